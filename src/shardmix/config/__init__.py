@@ -1,0 +1,1 @@
+"""Typed settings, config files, and messages for mistakes in them."""

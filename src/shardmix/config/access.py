@@ -1,0 +1,57 @@
+"""Settings for reaching shards. None of them changes the order of samples."""
+
+from shardmix.config.model import Model
+from shardmix.config.values import Bytes, Count, Location, Positive, Whole
+
+MIB = 2**20
+GIB = 2**30
+
+
+class Limits(Model):
+    """Sizes past which data is refused instead of allocated."""
+
+    member_bytes: Bytes = 4 * GIB
+    """The largest file in a shard."""
+    pax_bytes: Bytes = 4 * MIB
+    """The largest PAX or GNU long-name header."""
+    decompressed_bytes: Bytes = GIB
+    """The largest field, index or sidecar after decompression."""
+    shard_bytes: Bytes = 1024 * GIB
+    """The largest compressed or piped shard after decompression."""
+    image_pixels: Count = 2**28
+    """The largest image that is decoded."""
+    auto_index_bytes: Bytes = GIB
+    """The most remote data per subset that is indexed on first use."""
+
+
+class Network(Model):
+    """Timeouts and retries of remote reads."""
+
+    timeout: Positive = 30.0
+    """Seconds to wait for a connection, or for the next bytes of a reply or a command."""
+    retries: Whole = 8
+    """Further tries after a request fails without bringing a byte."""
+    backoff: Positive = 0.1
+    """Seconds before the first retry. It doubles each time, up to 10 s."""
+    concurrency: Count = 64
+    """Requests in flight per process."""
+
+
+class Cache(Model):
+    """A disk cache of remote bytes, shared by a machine's processes."""
+
+    max_bytes: Bytes
+    """The size limit. The least recently used pieces go first."""
+    dir: Location | None = None
+    """The folder. By default it is in the per-user cache folder."""
+
+
+class Reach(Model):
+    """Everything that reading a shard needs besides its address."""
+
+    limits: Limits = Limits()
+    """Sizes past which data is refused."""
+    network: Network = Network()
+    """Timeouts and retries."""
+    cache: Cache | None = None
+    """An optional disk cache for remote shards."""

@@ -1,0 +1,66 @@
+"""Loads a config file: variables, relative paths and overrides."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from shardmix.config.model import checked
+from shardmix.config.settings import Settings
+from shardmix.config.text import parse
+from shardmix.errors import ConfigError, shown
+
+SUFFIXES = (".yaml", ".yml", ".json", ".toml")
+
+
+def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Settings:
+    path = os.path.expanduser(os.fspath(path))
+    overrides = overrides or {}
+    try:
+        with open(path, "rb") as file:
+            config = parse(file.read(), path)
+        if not isinstance(config, dict):
+            raise ValueError("a config is a mapping of settings, with at least the key 'subsets'")
+        config = _expand({key: value for key, value in config.items() if key not in (*overrides, "$schema")}, "")
+        _anchor(config, os.path.dirname(os.path.abspath(path)))
+        return checked(Settings, {**config, **overrides})
+    except OSError as error:
+        raise ConfigError(f"cannot read the config {shown(path)}: {error.strerror}") from None
+    except ValueError as error:
+        raise ConfigError(f"{shown(path)}: {error}") from None
+
+
+def _expand(value: Any, where: str) -> Any:
+    def variable(match: re.Match[str]) -> str:
+        if not os.environ.get(match[1]):
+            raise ValueError(f"{where}: the variable {match[1]} is not set, or is empty")
+        return os.environ[match[1]]
+
+    if isinstance(value, dict):
+        return {key: _expand(item, f"{where}.{key}".lstrip(".")) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expand(item, where) for item in value]
+    return re.sub(r"\$\{(\w+)\}", variable, value) if isinstance(value, str) else value
+
+
+def _anchor(config: dict[str, Any], folder: str) -> None:
+    """Make the config's relative paths start at its folder."""
+
+    def absolute(value: Any) -> Any:
+        if isinstance(value, list):
+            return [absolute(item) for item in value]
+        if not isinstance(value, str) or not value.strip():
+            return value
+        value = value.strip()
+        if "://" in value or value.startswith("pipe:"):
+            return value
+        return "::".join(os.path.join(folder, os.path.expanduser(part)) for part in value.split("::"))
+
+    subsets = config.get("subsets")
+    for name, subset in subsets.items() if isinstance(subsets, dict) else ():
+        if isinstance(subset, dict):
+            subset.update({key: absolute(subset[key]) for key in ("shards", "index") if key in subset})
+        else:
+            config["subsets"][name] = absolute(subset)
+    if isinstance(config.get("cache"), dict):
+        config["cache"]["dir"] = absolute(config["cache"].get("dir"))

@@ -1,0 +1,112 @@
+"""The settings of a whole mix, and the combinations that are refused."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from shardmix.config.access import MIB, Reach
+from shardmix.config.model import Model
+from shardmix.config.rules import Scales, Stage, Stop
+from shardmix.config.subset import Handling, SubsetSettings
+from shardmix.config.values import Bytes, Count, Function, Positive, Whole, Word, named
+
+
+class Rules(Model):
+    """Everything but the data and its weights that decides which samples a batch holds."""
+
+    seed: Whole = 0
+    """Decides every draw and shuffle. The same on all ranks."""
+    batch_size: Annotated[Count, Field(le=2**20)] = 1
+    """Samples per batch, per rank."""
+    batching: Annotated[Literal["mixed", "per_subset"], Word] = "mixed"
+    """Whether a batch mixes subsets or comes from one."""
+    given_stop: Stop | None = Field(None, alias="stop")
+    """When an epoch ends. By default up_down, or total under per_subset batching."""
+    draws: Annotated[Literal["random", "even"], Word] = "random"
+    """even keeps each subset's count in every batch within 1 of its expectation."""
+    drop_last: bool = False
+    """Drop short batches."""
+    shuffle: bool = True
+    """False keeps each subset in stored order."""
+    sync_ranks: bool = False
+    """Under per_subset batching, give all ranks the same subset in a step."""
+    repeats: Count = 1
+    """Emit each batch this many times in a row, to neighbouring ranks."""
+    truncate_repeats: bool = False
+    """Keep the epoch's length despite repeats."""
+    scales: Scales | None = None
+    """Draw a resolution, and with it a batch size, for each step."""
+
+    @property
+    def stop(self) -> Stop:
+        return self.given_stop or Stop.model_validate("total" if self.per_subset else "up_down")
+
+    @property
+    def per_subset(self) -> bool:
+        return self.batching == "per_subset"
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        for reason in self._conflicts():
+            raise ValueError(reason)
+        return self
+
+    def _conflicts(self) -> Iterator[str]:
+        rule = self.stop.rule
+        if self.sync_ranks and not self.per_subset:
+            yield "sync_ranks needs batching: per_subset, because a mixed batch has no one subset to share"
+        if self.repeats > 1 and rule == "once":
+            yield "repeats cannot go with stop: once, which gives each sample exactly once"
+        if self.truncate_repeats and rule == "all_exhausted":
+            yield "truncate_repeats cannot go with stop: all_exhausted, which must finish every subset"
+        if self.scales and self.per_subset:
+            yield "scales cannot go with batching: per_subset, where a pass is a fixed number of batches"
+
+
+class Settings(Reach, Handling, Rules):
+    """A shardmix config."""
+
+    subsets: Annotated[dict[str, SubsetSettings], Field(min_length=1), BeforeValidator(named)]
+    """The datasets to mix, by name."""
+    temperature: Positive | None = None
+    """A subset without a weight gets size^(1/temperature)."""
+    schedule: tuple[Stage, ...] = ()
+    """Changes of weights at known steps."""
+    shuffle_window: Count | None = None
+    """Samples shuffled together per lane, over all subsets. By default about 256 MiB worth."""
+    lanes: Annotated[Count, Field(le=2**20)] | None = None
+    """Virtual readers. Pins the order across machines. By default ranks x workers."""
+    group_size: Count | None = None
+    """Ranks per step that schedule, sync_ranks and scales are planned for. By default the first world size."""
+    buffer_bytes: Bytes = 512 * MIB
+    """The cap on bytes held per worker process. Never changes the order."""
+    on_error: Annotated[Literal["raise", "substitute"], Word] = "raise"
+    """substitute replaces a damaged sample with another of its subset."""
+    max_substitutions: Whole = 1000
+    """Substitutions per rank and epoch past which the loader raises."""
+    exact_resize: bool = False
+    """Resize with Pillow from the full image, instead of the fast way."""
+    collate: Function | None = None
+    """A function from a list of samples to a batch. In a config file, module:function."""
+
+    def handling(self, name: str) -> Handling:
+        own = self.subsets[name]
+        chosen = {key: getattr(own if getattr(own, key) is not None else self, key) for key in Handling.model_fields}
+        return Handling.model_construct(**chosen)
+
+    def _conflicts(self) -> Iterator[str]:
+        yield from super()._conflicts()
+        for name, subset in self.subsets.items():
+            if subset.batch_size and not self.per_subset:
+                yield f"subsets.{name}.batch_size needs batching: per_subset"
+            if subset.split_by == "aspect" and not self.per_subset:
+                yield f"subsets.{name}.split_by: aspect needs batching: per_subset, to keep its shapes apart"
+            if self.scales and self.handling(name).resize:
+                yield f"subset {name!r} has resize, but scales decide the size of every image"
+        if self.schedule and self.stop.rule == "once":
+            yield "schedule cannot go with stop: once, where weights play no part"
+        for earlier, later in pairwise(self.schedule):
+            if later.step < earlier.step + max(earlier.ramp, 1):
+                yield f"schedule: the stage at step {later.step} must start after the one at step {earlier.step} ends"

@@ -1,0 +1,185 @@
+"""The settings of one subset."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
+
+from shardmix.config.model import Model, checked
+from shardmix.config.values import (
+    Count,
+    Function,
+    Location,
+    Real,
+    Size,
+    Weight,
+    Weights,
+    Word,
+    label,
+    named,
+    number,
+    word,
+)
+
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _picks(value: Any) -> Any:
+    """Each output name with its source fields, best first. A list of fields keeps their names."""
+    if isinstance(value, str | list | tuple):
+        value = {str(choice).split(";")[0].strip(" .?"): choice for choice in _listed(value)}
+    if not isinstance(value, Mapping):
+        return value
+    picks = {}
+    for name, source in named(value).items():
+        text = ";".join(map(str, source)) if isinstance(source, list | tuple) else str(source or "")
+        picks[name] = ";".join(choice.strip().lstrip(".").lower() for choice in text.split(";"))
+        if not picks[name].strip(";?") or (name.startswith("__") and name.endswith("__")):
+            raise ValueError(f"{name!r} needs a field to read, and a name that is not of the form __name__")
+    return picks
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, str):
+        value = _SWITCHES.get(word(value), [value])
+    return (["*"] if value else []) if isinstance(value, int) else value
+
+
+def _switches(value: Any) -> Any:
+    """Storage options have no types to go by, and ``anon: no`` would be true as text."""
+    if not isinstance(value, Mapping):
+        return value
+    flags = ("anon", "use_ssl", "ssl", "requester_pays", "version_aware")
+    return {key: _SWITCHES.get(word(str(item)), item) if key in flags else item for key, item in value.items()}
+
+
+def _labels(value: Any) -> Any:
+    return frozenset(map(label, value if isinstance(value, Iterable) and not isinstance(value, str) else [value]))
+
+
+def _ratio(value: Any) -> Any:
+    sides = [number(side) for side in value.split(":")] if isinstance(value, str) else [number(value)]
+    if len(sides) > 2 or min(sides) <= 0:
+        raise ValueError(f"{value!r} is not a ratio such as 4:3 or 1.5")
+    return ":".join(map(label, [*sides, 1][:2]))
+
+
+Fields = Annotated[dict[str, str], BeforeValidator(_picks), WithJsonSchema({"type": ["object", "array", "string"]})]
+Decode = Annotated[tuple[str, ...], BeforeValidator(_decoded), WithJsonSchema({"type": ["boolean", "array", "string"]})]
+Options = Annotated[dict[str, Any], BeforeValidator(_switches)]
+Labels = Annotated[frozenset[str], BeforeValidator(_labels), WithJsonSchema({})]
+Ratio = Annotated[str, BeforeValidator(_ratio), WithJsonSchema({"type": ["string", "number"]})]
+
+
+class Condition(Model):
+    """What a sample's value must be. A single value or a list is short for ``in``."""
+
+    among: Labels | None = Field(None, alias="in")
+    not_in: Labels | None = None
+    min: Real | None = None
+    max: Real | None = None
+    above: Real | None = None
+    below: Real | None = None
+
+    @classmethod
+    def longhand(cls, value: Any) -> Any:
+        if value is None or (isinstance(value, Mapping) and not value):
+            raise ValueError("give a value, a list, or a range such as {min: 0.5}")
+        return value if isinstance(value, Mapping | cls) else {"in": value}
+
+
+class Aspect(Model):
+    """The buckets of ``split_by: aspect``."""
+
+    ratios: tuple[Ratio, ...] = Field(("1:2", "9:16", "2:3", "3:4", "1:1", "4:3", "3:2", "16:9", "2:1"), min_length=1)
+    """Width to height. Each image goes to the nearest."""
+    multiple: Count = 32
+    """Each bucket's sides are multiples of this."""
+    size_from: tuple[str, str] | None = None
+    """Values that hold height and width, such as [json.height, json.width]. By default, the image's header."""
+
+
+class Handling(Model):
+    """What is done to each sample. A subset's own setting beats the mix's."""
+
+    fields: Fields | None = None
+    """Fields to read, as {name: "jpg;png"}. The rest is not read. End with ? if a subset may lack the field."""
+    decode: Decode | None = None
+    """True decodes each field by its extension. A list decodes those fields, and * stands for all safe ones."""
+    resize: Size | None = None
+    """[height, width]. Images become uint8 CHW tensors: scaled to cover, then cropped at the centre."""
+    transform: Function | None = None
+    """A function from sample to sample. In a config file, module:function."""
+
+
+class SubsetSettings(Handling):
+    """One dataset of the mix."""
+
+    shards: Annotated[
+        tuple[Location, ...],
+        Field(min_length=1, repr=False),
+        BeforeValidator(_listed),
+        WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+    ]
+    """Braces, a glob, a folder, a manifest, or a list of these."""
+    weight: Weight | None = None
+    """A number, or a fixed share such as 25%."""
+    batch_size: Count | None = None
+    """This subset's batch size, under per_subset batching."""
+    storage_options: Options = Field({}, repr=False)
+    """Options for the fsspec filesystem."""
+    access: Annotated[Literal["seek", "sequential"], Word] | None = None
+    """How shards are read. By default seek, where shards can be entered in the middle."""
+    index: Location | None = Field(None, repr=False)
+    """Where `shardmix index --out` wrote the index."""
+    samples_per_shard: Count | None = None
+    """The count of every shard that no index or sidecar covers."""
+    split: Annotated[str, BeforeValidator(label)] | None = None
+    """The split of an Energon or timm dataset, or all. By default train."""
+    where: Annotated[dict[str, Condition], WithJsonSchema({"type": "object"})] = {}
+    """Keep the samples whose values match, such as {json.lang: [en, de], json.score: {min: 0.5}}."""
+    split_by: str | None = None
+    """Make one subset per value, such as cls or json.lang, or per bucket with aspect."""
+    split_weights: Weights = {}
+    """Weights of the values of split_by, within this subset's share."""
+    aspect: Aspect = Aspect()
+    """The buckets of split_by: aspect."""
+
+    @classmethod
+    def longhand(cls, value: Any) -> Any:
+        if isinstance(value, Subset):
+            return value.settings
+        return {"shards": value} if isinstance(value, str | os.PathLike | list | tuple) else value
+
+    @model_validator(mode="after")
+    def _needs_split(self) -> Self:
+        if self.split_weights and not self.split_by:
+            raise ValueError("split_weights needs split_by")
+        if "aspect" in self.model_fields_set and self.split_by != "aspect":
+            raise ValueError("aspect needs split_by: aspect")
+        return self
+
+
+class Subset:
+    """One dataset of a mix: its shards, its weight, and how its samples are read.
+
+    The keywords are the keys of a subset in a config; docs/config.md lists them.
+
+    >>> Subset("/data/art/*.tar", weight="25%", fields={"image": "jpg;png"}, resize=(512, 512))
+    """
+
+    def __init__(
+        self,
+        shards: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        weight: float | str | None = None,
+        **settings: Any,
+    ) -> None:
+        self.settings: SubsetSettings = checked(SubsetSettings, {"shards": shards, "weight": weight, **settings})
+
+    def __repr__(self) -> str:
+        return f"Subset({self.settings})"

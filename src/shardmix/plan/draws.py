@@ -1,0 +1,108 @@
+"""The endless sequence of subset picks, and the three questions that the rest of the plan asks of it."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmix.arrays import Ints, IntsLike, ceil_div, ranges, runs, starts_of
+from shardmix.plan.table import Table
+
+NEVER = 2**50  # the batch of a draw that does not come
+
+
+class Draws(Protocol):
+    def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
+        """For batches in rising order: their widths, their picks joined, and the number of each one's scale."""
+
+    def count(self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1) -> Ints:
+        """Picks of `subset` before pick `within` of `batch`, in one lane of `lanes`."""
+
+    def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
+        """The batch, and the pick within it, of each subset's `draw`-th draw."""
+
+
+class Timeline:
+    """Tables that follow each other, one per stretch of constant weights. The last has no end."""
+
+    def __init__(self, starts: Sequence[int], tables: Sequence[Table]) -> None:
+        self._stretches = list(zip(starts, [*starts[1:], NEVER], tables))
+        self._starts = np.asarray(starts)
+        subsets = np.arange(len(tables[0].totals))
+        whole = [table.count(subsets, end - start, 0, 0, 1) for start, end, table in self._stretches[:-1]]
+        self._before = np.cumsum([np.zeros_like(subsets), *whole], axis=0)
+
+    def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
+        stretch = np.searchsorted(self._starts, batches, side="right") - 1
+        parts = []
+        for first, length in zip(*runs(stretch)):
+            start, _, table = self._stretches[stretch[first]]
+            local = batches[first : first + length] - start
+            scales = np.zeros_like(local) if table.scales is None else table.scales[local % table.rows]
+            parts.append((*table.take(local), scales))
+        widths, picks, scales = map(np.concatenate, zip(*parts))
+        return widths, picks, scales
+
+    def count(self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1) -> Ints:
+        if len(self._stretches) == 1:
+            return self._stretches[0][2].count(subset, batch, within, lane, lanes)
+        total: Any = 0
+        for start, end, table in self._stretches:
+            if start <= np.max(batch):
+                inside = (batch >= start) & (batch < end)
+                local = np.clip(batch, start, end) - start
+                total = total + table.count(subset, local, within * inside, (lane - start) % lanes, lanes)
+        return total
+
+    def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
+        stretch = (self._before[:, subset] <= draw).sum(axis=0) - 1
+        batch, within = np.full(len(subset), NEVER), np.zeros(len(subset), np.int64)
+        for number in np.unique(stretch):
+            start, _, table = self._stretches[number]
+            found = (stretch == number) & (table.totals[subset] > 0)
+            local, within[found] = table.when(subset[found], draw[found] - self._before[number, subset[found]])
+            batch[found] = start + local
+        return batch, within
+
+
+class Joined:
+    """The subsets one after another, for `once` without shuffling. It has one lane."""
+
+    def __init__(self, units: Ints, width: int) -> None:
+        self._units, self._starts, self._width = units, starts_of(units), width
+
+    def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
+        widths = np.full(len(batches), self._width)
+        positions = ranges(batches * self._width, widths) % self._starts[-1]
+        return widths, np.searchsorted(self._starts, positions, side="right") - 1, np.zeros_like(widths)
+
+    def count(self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1) -> Ints:
+        cycles, position = np.divmod(batch * self._width + within, self._starts[-1])
+        return cycles * self._units[subset] + np.clip(position - self._starts[subset], 0, self._units[subset])
+
+    def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
+        cycles, nth = np.divmod(draw, self._units[subset])
+        return np.divmod(cycles * self._starts[-1] + self._starts[subset] + nth, self._width)
+
+
+class Synced:
+    """Gives each pick of `steps` to `group` batches in a row. The lanes must be one, or a multiple of `group`."""
+
+    def __init__(self, steps: Draws, group: int) -> None:
+        self._steps, self._group = steps, group
+
+    def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
+        return self._steps.take(batches // self._group)
+
+    def count(self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1) -> Ints:
+        group = self._group
+        if lanes > 1:
+            return self._steps.count(subset, ceil_div(batch - lane % group, group), 0, lane // group, lanes // group)
+        step, member = np.divmod(batch, group)
+        before = self._steps.count(subset, step)
+        return before * group + (self._steps.count(subset, step + 1) - before) * member
+
+    def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
+        step, within = self._steps.when(subset, draw // self._group)
+        return np.minimum(step, NEVER // self._group) * self._group + draw % self._group, within

@@ -1,0 +1,146 @@
+"""The samples of any batches of a stream, computed directly from their numbers."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmix.arrays import Bools, Ints, ceil_div, ranges, runs, split, stable_order, starts_of
+from shardmix.plan.chance import derive, key_of
+from shardmix.plan.epochs import Epochs, Position
+from shardmix.plan.scales import Scale
+from shardmix.plan.shuffle import Shuffle, whole_pass
+from shardmix.plan.slices import Slices
+from shardmix.plan.stop import End
+
+# A subset below these sizes wraps so often that cutting each pass into slices costs more than it saves.
+SMALL_SUBSET = 256
+SMALL_SLICE = 32
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What was resolved at the first start. A resume keeps it, whatever machines it runs on."""
+
+    lanes: int
+    group: int
+    sizes: Mapping[str, tuple[int, int]]  # each subset's shuffle window and block
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Some batches of the global stream. Batch i has the rows bounds[i] to bounds[i + 1]."""
+
+    numbers: Ints
+    bounds: Ints
+    scales: list[Scale | None]
+    subset: Ints
+    sample: Ints  # the sample's number in its subset's stored order
+    pad: Bools
+
+
+class Plan:
+    """The batches `numbers` of the stream that `position` lies in. One process reads one such range."""
+
+    def __init__(self, epochs: Epochs, layout: Layout, position: Position, numbers: range) -> None:
+        recipe, rules = epochs.recipe, epochs.rules
+        self.numbers = numbers
+        self._recipe, self._rules, self._lanes = recipe, rules, layout.lanes
+        self._course = epochs.course(position)
+        self._once = recipe.stop.rule == "once"
+        stream = (rules.seed, position.era, -1 if recipe.stop.continuous else position.epoch)
+        self._keys = np.array([key_of(*stream, name) for name in recipe.names], np.uint64)
+        self._sliced = np.array(
+            [
+                rules.shuffle
+                and pool.sample_bytes > 0
+                and pool.size >= max(SMALL_SUBSET, 0 if pool.sequential else SMALL_SLICE * layout.lanes)
+                for pool in recipe.pools
+            ]
+        )
+        cycle = layout.lanes * rules.repeats
+        period = np.arange(cycle // math.gcd(numbers.step, cycle))
+        self.owned = np.unique((numbers.start + period * numbers.step) // rules.repeats % layout.lanes)
+        end = self._course.end
+        if rules.truncate_repeats and rules.repeats > 1:
+            end = End(ceil_div(end.batches, rules.repeats))
+        cut = None if recipe.stop.continuous else end
+        self._slices = Slices(recipe, self._course.draws, layout.lanes, self.owned, cut)
+        self._shuffle = Shuffle(recipe, layout.sizes)
+
+    def chunks(self, most_samples: int, first_samples: int | None = None) -> Iterator[Batches]:
+        """All batches, several at a time. The chunks start small and grow, so that the first comes quickly."""
+        per_batch = max(self._recipe.width, int(self._recipe.per_draw.max()))
+        left, samples = self.numbers, first_samples or most_samples
+        while left:
+            count = max(1, min(samples, most_samples) // per_batch)
+            yield self.batches(left[:count])
+            left, samples = left[count:], min(4 * samples, most_samples)
+
+    def batches(self, numbers: range) -> Batches:
+        """Any stretch of `self.numbers`."""
+        recipe, course = self._recipe, self._course
+        emitted = np.arange(numbers.start, numbers.stop, numbers.step)
+        planned = emitted // self._rules.repeats
+        widths, picks, scales = course.draws.take(planned)
+        owner = np.repeat(np.arange(len(planned)), widths)
+        if course.end.extra and (short := planned == course.end.batches).any():
+            keep = ~short[owner] | (ranges(0, widths) < course.end.extra)
+            picks, owner = picks[keep], owner[keep]
+            widths = np.where(short, course.end.extra, widths)
+
+        # Sorted by subset, a batch's picks of one subset form a run, and one count serves the whole run.
+        order = stable_order(picks)
+        subset, owner = picks[order].astype(np.int64), owner[order]
+        first, lengths = runs(subset, owner)
+        head = subset[first], planned[owner[first]]
+        passes, unit = split(ranges(course.draws.count(*head), lengths), recipe.units[subset])
+        pad = (passes > 0) if self._once else np.zeros(len(subset), bool)
+        if self._once and not course.end.extra:
+            pad |= planned[owner] >= course.end.batches
+        in_lane = None
+        if self._sliced.any():
+            in_lane = ranges(course.draws.count(*head, 0, head[1] % self._lanes, self._lanes), lengths)
+
+        within: Ints | int = 0
+        if self._rules.per_subset:  # each pick becomes a batch of samples
+            per_draw = recipe.per_draw[subset]
+            taken = np.minimum(per_draw, recipe.sizes[subset] - unit * per_draw)
+            widths = np.empty_like(taken)
+            widths[order] = taken
+            within, order = ranges(0, taken), ranges(starts_of(widths)[order], taken)
+            subset, owner, passes, unit, pad = (np.repeat(a, taken) for a in (subset, owner, passes, unit, pad))
+            in_lane = None if in_lane is None else np.repeat(in_lane, taken)
+
+        sample = self._samples(subset, passes, unit, within, in_lane, planned, owner)
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        chosen = [course.scales[scale] if course.scales else None for scale in scales.tolist()]
+        return Batches(emitted, starts_of(widths), chosen, subset[back], sample[back], pad[back])
+
+    def _samples(
+        self, subset: Ints, passes: Ints, unit: Ints, within: Ints | int, in_lane: Ints | None, planned: Ints, owner: Ints
+    ) -> Ints:
+        """Turn draws into samples: by the global draw count, or by the lane's own count within its slice."""
+        recipe = self._recipe
+        per_draw = recipe.per_draw[subset]
+        sample = unit * per_draw + within
+        if not self._rules.shuffle:
+            return sample
+        keys = derive(self._keys[subset], passes)
+        if in_lane is None:
+            return whole_pass(sample, recipe.sizes[subset], keys)
+        sliced = self._sliced[subset]
+        rows: Ints | slice = slice(None)
+        if not sliced.all():
+            whole, rows = np.flatnonzero(~sliced), np.flatnonzero(sliced)
+            sample[whole] = whole_pass(sample[whole], recipe.sizes[subset[whole]], keys[whole])
+        if sliced.any():
+            subset, keys = subset[rows], keys[rows]
+            before, offset, length, cut = self._slices.find(subset, passes[rows], (planned % self._lanes)[owner[rows]])
+            place = (in_lane * per_draw + within)[rows] - before * per_draw[rows]
+            sample[rows] = self._shuffle.in_pass(
+                subset, keys, self._shuffle.in_slice(subset, keys, place, offset, length, cut)
+            )
+        return sample

@@ -1,0 +1,64 @@
+"""Lanes: how each pass of a subset is cut into one slice per lane.
+
+Batch g belongs to lane g mod L. A lane's slice is as long as its number of draws in that pass, so the lanes finish
+the pass together, and fairness is exact with no communication.
+"""
+
+import numpy as np
+from cachetools import LRUCache
+
+from shardmix.arrays import Ints, runs
+from shardmix.plan.draws import NEVER, Draws
+from shardmix.plan.recipe import Recipe
+from shardmix.plan.stop import End
+
+_CELLS = 2**18  # (pass, lane) counts worked out at once
+
+
+class Slices:
+    """The slices of the lanes in `owned`, worked out once per pass.
+
+    A slice has a cut where `end` falls, so that no shuffle window straddles the end of the epoch. That place is the
+    stop rule's own and not the rounded one, or another world size would change the order.
+    """
+
+    def __init__(self, recipe: Recipe, draws: Draws, lanes: int, owned: Ints, end: End | None) -> None:
+        self._recipe, self._draws, self._lanes, self._owned, self._end = recipe, draws, lanes, owned, end
+        self._known: LRUCache[tuple[int, int], Ints] = LRUCache(2 * len(recipe.pools) + 16)
+
+    def find(self, subset: Ints, passes: Ints, lane: Ints) -> Ints:
+        """For each query: the lane's draws before the pass, and its slice's offset, length and cut in samples."""
+        first, lengths = runs(subset, passes)
+        keys = list(zip(subset[first].tolist(), passes[first].tolist()))
+        found = {key: self._known[key] for key in keys if key in self._known}
+        missing = [key for key in dict.fromkeys(keys) if key not in found]
+        step = max(1, _CELLS // self._lanes)
+        for start in range(0, len(missing), step):
+            some = missing[start : start + step]
+            fresh = dict(zip(some, self._cut(*np.array(some).T)))
+            found.update(fresh)
+            self._known.update(fresh)
+        table = np.stack([found[key] for key in keys])
+        return table[np.repeat(np.arange(len(keys)), lengths), np.searchsorted(self._owned, lane)].T
+
+    def _cut(self, subset: Ints, passes: Ints) -> Ints:
+        recipe, draws, lanes, owned = self._recipe, self._draws, self._lanes, self._owned
+        units, per_draw = recipe.units[subset], recipe.per_draw[subset, None]
+
+        def counts(place: tuple[Ints, Ints], lane: Ints) -> Ints:
+            return draws.count(subset[:, None], place[0][:, None], place[1][:, None], lane, lanes)
+
+        every = np.arange(owned[-1] + 1)
+        before = counts(draws.when(subset, passes * units), every)
+        length = (counts(draws.when(subset, (passes + 1) * units), every) - before) * per_draw
+        # The lane that has the pass's last draw has its short batch.
+        last = draws.when(subset, (passes + 1) * units - 1)[0][:, None]
+        shortfall = np.maximum(0, units[:, None] * per_draw - recipe.sizes[subset, None])
+        length -= shortfall * ((last % lanes == every) & (last < NEVER // 2))
+        offset = (np.cumsum(length, axis=1) - length)[:, owned]
+        before, length = before[:, owned], length[:, owned]
+        cut = length
+        if self._end is not None:
+            at_end = counts((np.array([self._end.batches]), np.array([self._end.extra])), owned)
+            cut = np.clip((at_end - before) * per_draw, 0, length)
+        return np.stack([before, offset, length, cut], axis=-1)

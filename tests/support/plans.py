@@ -1,0 +1,55 @@
+"""Plans made from sizes alone, with no shards behind them."""
+
+import numpy as np
+
+from shardmix.config.model import checked
+from shardmix.config.settings import Rules
+from shardmix.plan.epochs import Epochs
+from shardmix.plan.plan import Layout, Plan
+from shardmix.plan.recipe import Pool, Recipe
+
+
+class Planned:
+    """`shards` has an entry per subset: its size, or the list of its shards' sizes."""
+
+    def __init__(self, shards, weights, *, lanes=1, group=1, window=None, stages=(), batch_sizes=None,
+                 sequential=False, **rules):  # fmt: skip
+        pools = [
+            Pool(f"s{i}", np.atleast_1d(counts), batch_sizes and batch_sizes[i], sequential, 1000)
+            for i, counts in enumerate(shards)
+        ]
+        stages = [(step, ramp, np.divide(w, sum(w))) for step, ramp, w in stages]
+        self.recipe = Recipe(checked(Rules, rules), pools, np.divide(weights, sum(weights)), stages)
+        self.epochs = Epochs(self.recipe, group)
+        self.layout = Layout(lanes, group, self.recipe.shuffle_sizes(window, lanes))
+        self.sizes = self.recipe.sizes.tolist()
+
+    def arrays(self, epoch=0, world=1):
+        """A whole epoch of the global stream."""
+        position = self.epochs.walk(epoch, world)
+        numbers = range(position.start, position.start + self.epochs.steps_left(position, world) * world)
+        return Plan(self.epochs, self.layout, position, numbers).batches(numbers)
+
+    def epoch(self, epoch=0, world=1):
+        return listed(self.arrays(epoch, world))
+
+    def batches(self, numbers, epoch=0):
+        """Some batches, as the process that reads only these would plan them."""
+        plan = Plan(self.epochs, self.layout, self.epochs.walk(epoch, 1), numbers)
+        return [batch for chunk in plan.chunks(300, 1) for batch in listed(chunk)]
+
+
+def listed(batches):
+    """Each batch as a list of (subset, sample, pad)."""
+    rows = list(zip(batches.subset.tolist(), batches.sample.tolist(), batches.pad.tolist()))
+    return [rows[a:b] for a, b in zip(batches.bounds, batches.bounds[1:])]
+
+
+def assert_fair(batches, sizes):
+    """At every draw, no sample has been used k+1 times while another of its subset has been used under k times."""
+    unused = [set() for _ in sizes]
+    for number, batch in enumerate(batches):
+        for subset, sample, *_ in batch:
+            unused[subset] = unused[subset] or set(range(sizes[subset]))
+            assert sample in unused[subset], f"batch {number} repeats sample {sample} of subset {subset} too early"
+            unused[subset].remove(sample)
