@@ -1,0 +1,214 @@
+"""A subset's shards with all their counts: everything that planning and reading need to know up front."""
+
+import hashlib
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmix.arrays import Ints, starts_of
+from shardmix.config.access import Reach
+from shardmix.config.subset import SubsetSettings
+from shardmix.errors import ConfigError, DataError, plain, shown, some, warn
+from shardmix.shards import compression, private, shared
+from shardmix.shards.finder import Finder
+from shardmix.shards.listing import Listing, Origin
+from shardmix.shards.offsets import Offsets
+from shardmix.shards.parallel import in_order
+from shardmix.shards.samples import LOST
+from shardmix.shards.sidecars import SIDECARS
+from shardmix.shards.storage import urls
+from shardmix.shards.storage.base import Missing, Stat, changed
+from shardmix.shards.storage.store import Storage, at
+
+USUAL_SAMPLE_BYTES = 2**17  # assumed where nothing tells
+USUAL_PACKING = 3  # how much a compressed shard is assumed to grow, where no index tells
+
+
+@dataclass(frozen=True, eq=False)
+class Catalog:
+    """Only arrays grow with the number of shards, so that workers can share them instead of copying."""
+
+    name: str
+    options: Mapping[str, Any]
+    text: NDArray[np.uint8]  # the addresses, joined
+    text_starts: Ints
+    rows: NDArray[Any]
+    starts: Ints  # each shard's first sample in stored order, and then the total
+    origins: list[Origin]
+    excluded: Mapping[int, set[str]]
+    damaged: Mapping[int, str]  # shards that were indexed only up to some damage
+    sequential: bool
+    remote: bool
+    sample_bytes: int
+    names_digest: str
+
+    def url(self, shard: int) -> str:
+        return self.text[self.text_starts[shard] : self.text_starts[shard + 1]].tobytes().decode("utf-8", "surrogateescape")
+
+    def place(self, shard: int) -> str:
+        return f"subset {plain(self.name)!r}, shard {shown(self.url(shard))}"
+
+    def origin(self, shard: int) -> Origin:
+        return self.origins[self.rows["origin"][shard]]
+
+    def wrong_count(self, shard: int, found: object) -> DataError:
+        origin = self.origin(shard)
+        source = {"index": "the index", "cache": "the index", "sidecar": "its sidecar"}.get(origin.offsets or "", origin.place)
+        return DataError(
+            f"it holds {found} samples, but {source} says {self.rows['count'][shard]}. Correct the count, or run "
+            "`shardmix index`"
+        )
+
+    def offsets(self, shard: int, storage: Storage) -> Offsets:
+        """A shard's offsets, made now if only its count was known. They may end early, at damage."""
+        url, row, origin = self.url(shard), self.rows[shard], self.origin(shard)
+        if origin.offsets == "index":
+            found = Offsets(storage.read(shared.part_file(origin.place, int(row["part"]), "offsets")))
+        elif origin.offsets == "sidecar":
+            found = SIDECARS[origin.place].offsets(storage, url)
+        else:
+            made = private.offsets_of(storage, url, storage.stat(url), tolerant=True)
+            assert made is not None
+            found = made
+        if row["mark"] and int(found.summary.mark, 16) != row["mark"]:
+            raise DataError(found.summary.damage) if found.summary.damage else changed("other keys or sizes")
+        if found.summary.compression:
+            raise ConfigError(f"it is {found.summary.compression} data, which cannot be entered. Set access: sequential")
+        return found
+
+
+def open_catalog(name: str, settings: SubsetSettings, reach: Reach, tolerant: bool) -> Catalog:
+    """Find the shards and count them. With `tolerant`, a damaged shard counts up to its damage."""
+    storage = Storage(settings.storage_options, reach)
+    with at(f"subset {plain(name)!r}"):
+        finder = Finder(settings, storage)
+        listing = finder.shards()
+        loose = listing.uncounted()
+        finder.add_counts(listing)
+        stats = _check_local(listing, loose, storage, tolerant)
+        if settings.samples_per_shard:
+            rest = listing.uncounted()
+            listing.rows["count"][rest] = settings.samples_per_shard
+            listing.rows["origin"][rest] = listing.origin(Origin("samples_per_shard"))
+        damaged = _index(name, listing, stats, settings, storage, tolerant)
+        sample_bytes, compressed = _measure(listing, storage)
+        local = np.fromiter(map(urls.is_local, listing.urls), bool, len(listing.urls))
+        sequential = _is_sequential(listing, local, compressed, settings.access)
+    encoded = [url.encode("utf-8", "surrogateescape") for url in listing.urls]
+    names = "/".join(["" if urls.is_pipe(url) else urls.name_of(url) for url in listing.urls[:: 1 + len(encoded) // 1000]])
+    return Catalog(
+        name=name,
+        options=settings.storage_options,
+        text=np.frombuffer(b"".join(encoded), np.uint8),
+        text_starts=starts_of(list(map(len, encoded))),
+        rows=listing.rows,
+        starts=starts_of(listing.rows["count"]),
+        origins=listing.origins,
+        excluded={n: listing.excluded[u] for n, u in enumerate(listing.urls if listing.excluded else ()) if u in listing.excluded},
+        damaged=damaged,
+        sequential=sequential,
+        remote=not local.all(),
+        sample_bytes=sample_bytes,
+        names_digest=hashlib.blake2b(names.encode("utf-8", "surrogateescape"), digest_size=3).hexdigest() if names.strip("/") else "",
+    )
+
+
+def _check_local(listing: Listing, numbers: list[int], storage: Storage, tolerant: bool) -> dict[int, Stat]:
+    """Local shards are cheap to look at, so a missing or changed one is reported before training starts."""
+    stats = {}
+    for number in numbers:
+        url, (count, size) = listing.urls[number], listing.rows[["count", "size"]][number]
+        if urls.is_local(url) and not (tolerant and count >= 0):
+            with at(f"shard {shown(url)}"):
+                stat = stats[number] = storage.stat(url)
+                if size not in (-1, stat.size):
+                    raise changed(f"{size} bytes then, {stat.size} now")
+    return stats
+
+
+def _index(
+    name: str, listing: Listing, stats: dict[int, Stat], settings: SubsetSettings, storage: Storage, tolerant: bool
+) -> dict[int, str]:
+    """Index the shards that still have no count, unless that means downloading too much."""
+    numbers = listing.uncounted()
+    remote = [number for number in numbers if number not in stats]
+    pipes = [number for number in remote if urls.is_pipe(listing.urls[number])]
+
+    def stat(number: int) -> Stat:
+        with at(f"shard {shown(listing.urls[number])}"):
+            return storage.stat(listing.urls[number])
+
+    def summaries(some: list[int], title: str) -> list[private.Summary]:
+        return private.summaries(storage, [(listing.urls[n], stats[n]) for n in some], tolerant, title)
+
+    total, found = 0, {}
+    for number, answer in zip(remote, in_order(stat, remote, storage.reach.network.concurrency)):
+        stats[number] = answer
+        total += max(0, answer.size)
+        if pipes and number == pipes[0]:  # a command has no size, so the first one's output stands for all
+            [found[number]] = summaries([number], f"Indexing {plain(name)}")
+            total += found[number].length * len(pipes)
+        if total > storage.limits.auto_index_bytes:
+            target = shlex.quote(shown(settings.shards[0])) if len(settings.shards) == 1 and not pipes else "CONFIG"
+            raise ConfigError(
+                f"{len(remote)} remote shards have no counts, and they are too large to index on first use "
+                f"(limits.auto_index_bytes). Run this once: shardmix index {target}  (add --out FOLDER and set index "
+                "if you cannot write there). Or set samples_per_shard"
+            )
+    rest = [number for number in numbers if number not in found]
+    found.update(zip(rest, summaries(rest, f"Indexing {plain(name)}")))
+    for number, summary in found.items():
+        listing.record(number, summary, Origin("first use", "cache"))
+        if summary.damage:
+            warn(f"subset {plain(name)!r}, shard {shown(listing.urls[number])}: {summary.damage}. Only its first "
+                 f"{summary.samples} samples are used")  # fmt: skip
+    for note in LOST:
+        if odd := [shown(listing.urls[number]) for number, summary in found.items() if note in summary.notes]:
+            warn(f"subset {plain(name)!r} has {note}, in {some(odd, 2)}. Repack with `tar -h --hard-dereference`")
+    return {number: summary.damage for number, summary in found.items() if summary.damage}
+
+
+def _measure(listing: Listing, storage: Storage) -> tuple[int, bool]:
+    """The bytes that a sample takes in a tar, and whether any shard is compressed.
+
+    Where no index tells, the first shard stands for all.
+    """
+    rows = listing.rows
+    first = int(np.argmax(rows["count"] > 0))
+    url = listing.urls[first]
+    unknown = np.flatnonzero(rows["compressed"] < 0).tolist()
+    named = any(urls.unsigned(listing.urls[number]).endswith(compression.SUFFIXES) for number in unknown)
+    compressed, size = bool((rows["compressed"] > 0).any()) or named, -1
+    if rows["compressed"][first] < 0 and not urls.is_pipe(url):
+        try:
+            size = _size(storage, url)
+            compressed |= bool(compression.compression_of(storage.read(url, 512)))
+        except Missing:  # a plan can be made from manifests alone, and reading will report the shard
+            pass
+    known = rows["length"] >= 0
+    if known[first]:
+        length, count = int(rows["length"][known].sum()), int(rows["count"][known].sum())
+    elif size >= 0:
+        length, count = size * (USUAL_PACKING if compressed else 1), int(rows["count"][first])
+    else:
+        length, count = USUAL_SAMPLE_BYTES, 1
+    return max(512, length // max(count, 1)), compressed
+
+
+def _size(storage: Storage, url: str) -> int:
+    with at(f"shard {shown(url)}"):
+        return storage.stat(url).size
+
+
+def _is_sequential(listing: Listing, local: NDArray[np.bool_], compressed: bool, access: str | None) -> bool:
+    piped = not local.all() and any(map(urls.is_pipe, listing.urls))
+    if access == "seek" and (compressed or piped):
+        raise ConfigError(f"access: seek needs plain tar files, but shards here are {'piped' if piped else 'compressed'}")
+    if access:
+        return access == "sequential"
+    counts_only = np.array([origin.offsets is None for origin in listing.origins])[listing.rows["origin"]]
+    return compressed or piped or bool((counts_only & ~local).any())

@@ -1,0 +1,107 @@
+"""Recognises compressed shards by their first bytes, and unpacks them as they are read."""
+
+import bz2
+import io
+import lzma
+import sys
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from shardmix.errors import DataError, ShardmixError, cause
+from shardmix.shards.storage.base import Source, Stream
+from shardmix.shards.tar import is_header
+
+try:
+    from isal import igzip as gzip
+    from isal.isal_zlib import error as IsalError
+except ImportError:  # no wheel for this processor
+    import gzip  # type: ignore[no-redef]
+
+    IsalError = zlib.error  # type: ignore[misc, assignment]
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+SUFFIXES = (".gz", ".tgz", ".zst", ".zstd", ".tzst", ".xz", ".txz", ".bz2", ".tbz", ".tbz2")
+_FORMATS: dict[str, tuple[bytes | tuple[bytes, ...], Callable[..., Any]]] = {
+    "gzip": (b"\x1f\x8b\x08", gzip.open),
+    "zstd": ((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"), zstd.open),
+    "xz": (b"\xfd7zXZ\x00", lzma.open),
+    "bzip2": (b"BZh", bz2.open),
+}
+
+
+def compression_of(head: bytes) -> str | None:
+    found = next((name for name, (magic, _) in _FORMATS.items() if head.startswith(magic)), None)
+    return None if found is None or is_header(head[:512]) else found
+
+
+class Peeked(io.RawIOBase):
+    """A source whose first bytes have been looked at. It also serves as the file that a decompressor reads."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.head = b""
+        while len(self.head) < 512 and (more := source.read(2**14)):
+            self.head += more
+        self._rest = memoryview(self.head)
+        self.head = self.head[:512]
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(self._source.read(2**18))
+        size = min(len(rest), len(buffer))
+        buffer[:size] = rest[:size]
+        self._rest = rest[size:] or memoryview(b"")
+        return size
+
+    def read(self, size: int = 2**18) -> bytes:
+        if not self._rest:
+            data = self._source.read(max(size, 2**14))
+            if len(data) <= size:
+                return data
+            self._rest = memoryview(data)
+        data, self._rest = bytes(self._rest[:size]), self._rest[size:] or memoryview(b"")
+        return data
+
+    def skip(self, size: int) -> None:
+        if size > len(self._rest):
+            self._source.skip(size - len(self._rest))
+        self._rest = self._rest[size:] or memoryview(b"")
+
+
+class Unpacked(Stream):
+    def __init__(self, source: Peeked, compression: str) -> None:
+        self._compression = compression
+        self._file = _FORMATS[compression][1](source, "rb")
+
+    def read(self, size: int) -> bytes:
+        try:
+            # Small steps, so that a damaged stream still gives the samples before the damage.
+            return self._file.read1(min(size, 2**18))
+        except ShardmixError:
+            raise
+        except EOFError:
+            raise DataError(f"its {self._compression} data is cut off. Copy or download the shard again") from None
+        except (OSError, ValueError, MemoryError, zlib.error, IsalError, lzma.LZMAError, zstd.ZstdError) as error:
+            raise DataError(f"its {self._compression} data is damaged ({cause(error)}). Copy it again") from None
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def gunzip(data: bytes, limit: int) -> bytes:
+    """Unpack a ``.gz`` field."""
+    parts, size = [], 0
+    with gzip.open(io.BytesIO(data)) as file:
+        while part := file.read(min(limit + 1, 2**20)):
+            parts.append(part)
+            size += len(part)
+            if size > limit:
+                raise DataError(f"it unpacks to more than {limit} bytes (limits.decompressed_bytes)")
+    return b"".join(parts)

@@ -1,0 +1,197 @@
+"""Finds a subset's shards, and the counts and offsets that already exist for them. It reads no shard."""
+
+import fnmatch
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from shardmix.config.subset import SubsetSettings
+from shardmix.config.text import parse
+from shardmix.errors import ConfigError, nearest, shown, some, warn
+from shardmix.shards import manifests, patterns, shared
+from shardmix.shards.listing import Listing, Origin
+from shardmix.shards.manifests import Manifest
+from shardmix.shards.parallel import in_order
+from shardmix.shards.sidecars import SIDECARS
+from shardmix.shards.storage import urls
+from shardmix.shards.storage.base import Missing
+from shardmix.shards.storage.store import Storage
+
+_LEVELS = 3  # how far above its shards a dataset's root may be
+
+
+class Finder:
+    def __init__(self, settings: SubsetSettings, storage: Storage) -> None:
+        self._settings, self._storage = settings, storage
+        self._width = storage.reach.network.concurrency
+        self._probed: dict[str, Manifest | None] = {}
+
+    def shards(self) -> Listing:
+        """The shards that the subset names, with counts for those that a manifest gave."""
+        listings: list[Listing] = []
+        loose: list[str] = []
+        for url in (url for entry in self._settings.shards for url in patterns.expand(entry)):
+            found = self._resolve(url)
+            if isinstance(found, Listing):
+                listings += Listing.of(loose), found
+                loose = []
+            else:
+                loose += found
+        listing = Listing.joined([*listings, Listing.of(loose)])
+        if not listing.urls:
+            raise ConfigError(f"{shown(self._settings.shards[0])} lists no shards")
+        if len(set(listing.urls)) < len(listing.urls):
+            twice = Counter(listing.urls).most_common(1)[0][0]
+            raise ConfigError(f"shard {shown(twice)} is listed twice. To see it more often, raise a weight instead")
+        self._probe_around(self._folders(listing, listing.uncounted()))
+        return self._split(listing)
+
+    def _resolve(self, url: str) -> Listing | list[str]:
+        if patterns.is_glob(url):
+            if urls.is_http(url):
+                listed = self._in_http_folder(urls.folder_of(url))
+                return listed.only([fnmatch.fnmatchcase(shard, url) for shard in listed.urls])
+            found = patterns.matches(self._storage, url)
+            if not found:
+                raise ConfigError(f"the pattern {shown(url)} matches nothing")
+            return found
+        if not urls.is_pipe(url) and urls.name_of(url).lower().endswith(manifests.SUFFIXES):
+            manifest = self._probed[url] = manifests.load(self._storage, url, self._storage.read(url))
+            assert manifest is not None
+            return manifest.listing
+        if not patterns.is_folder(url):
+            return [url]
+        roots = self._probe([f"{url}/{name}" for name in manifests.AT_ROOT])
+        if roots:
+            return list(roots[0].listing.urls)
+        if urls.is_http(url):
+            return self._in_http_folder(url, or_shard=True)
+        found = patterns.in_folder(self._storage, url) or self._if_file(url)
+        if not found:
+            raise ConfigError(f"the folder {shown(url)} holds no shards")
+        return found
+
+    def _if_file(self, url: str) -> list[str]:
+        try:
+            return [] if urls.is_local(url) or not self._storage.stat(url) else [url]
+        except Missing:
+            return []
+
+    def _in_http_folder(self, folder: str, or_shard: bool = False) -> Listing:
+        for manifest in self._probe([f"{folder}/{name}" for name in (manifests.OWN, *manifests.BESIDE)]):
+            return manifest.listing
+        if or_shard and self._storage.find(folder, 512):
+            return Listing.of([folder])
+        raise ConfigError(
+            f"HTTP cannot list {shown(folder)}, and no index was found there. Name the shards with braces, such as "
+            "shard-{000..099}.tar, or name a manifest"
+        )
+
+    def _probe(self, candidates: list[str]) -> list[Manifest]:
+        """The manifests among some addresses where one may be."""
+
+        def look(url: str) -> Manifest | None:
+            data = self._storage.find(url)
+            return None if data is None else manifests.load(self._storage, url, data, required=False)
+
+        new = [url for url in dict.fromkeys(candidates) if url not in self._probed]
+        local = all(map(urls.is_local, new))
+        self._probed.update(zip(new, map(look, new) if local else in_order(look, new, self._width)))
+        return [manifest for url in dict.fromkeys(candidates) if (manifest := self._probed[url])]
+
+    def _probe_around(self, folders: dict[str, list[int]]) -> list[Manifest]:
+        above, level = [], list(folders)
+        for _ in range(_LEVELS):
+            above += level
+            level = [parent for parent in dict.fromkeys(map(urls.folder_of, level)) if parent]
+        return self._probe([f"{folder}/{name}" for folder in above for name in manifests.AT_ROOT])
+
+    @staticmethod
+    def _folders(listing: Listing, numbers: list[int]) -> dict[str, list[int]]:
+        folders = defaultdict(list)
+        for number in numbers:
+            folders[urls.folder_of(listing.urls[number])].append(number)
+        folders.pop("", None)
+        return folders
+
+    def _split(self, listing: Listing) -> Listing:
+        """Apply the splits and excludes of Energon and timm, so that validation data stays out of training."""
+        wanted, applied = self._settings.split, False
+        for url, manifest in self._probed.items():
+            if manifest is None or not (manifest.splits or manifest.barred):
+                continue
+            named, covered = set(listing.urls), set(manifest.listing.urls)
+            if not named & covered:
+                continue
+            applied = True
+            listing.excluded |= manifest.listing.excluded
+            held = {name: members & named for name, members in manifest.splits.items() if members & named}
+            if wanted == "all" or (wanted is None and len(held) < 2):
+                keep = covered if wanted or not held else next(iter(held.values()))
+            elif (wanted or "train") in held:
+                keep = held[wanted or "train"]
+            else:
+                raise ConfigError(f"split: {shown(url)} has no split {wanted or 'train'!r} here. {nearest(wanted, held)}")
+            if wanted is None and held and (named & covered) - keep - manifest.barred:
+                warn(f"{shown(url)} has the splits {some(held)}, and only {'train' if len(held) > 1 else next(iter(held))} "
+                     "is used. Set split to choose one, or to all")  # fmt: skip
+            listing = listing.only([(u in keep or u not in covered) and u not in manifest.barred for u in listing.urls])
+        if wanted not in (None, "all") and not applied:
+            raise ConfigError(f"split: {wanted!r} is set, but no Energon or timm manifest covers these shards")
+        return listing
+
+    def add_counts(self, listing: Listing) -> None:
+        """Fill in what indexes and sidecars know. A shared index comes first, since it knows most."""
+        if self._settings.index:
+            self._from_named_index(listing, urls.normal(self._settings.index).rstrip("/"))
+        indexed = [number for number, origin in enumerate(listing.origins) if origin.offsets == "index"]
+        others = np.flatnonzero(~np.isin(listing.rows["origin"], indexed)).tolist()
+        # A manifest may span thousands of folders, so its first one decides whether the rest are searched.
+        if not others or not self._probe([f"{folder}/{manifests.OWN}" for folder in self._folders(listing, others[:1])]):
+            others = listing.uncounted()
+        self._adopt(listing, others, self._probe([f"{f}/{manifests.OWN}" for f in self._folders(listing, others)]))
+        folders = self._folders(listing, listing.uncounted())
+        beside = self._probe([f"{folder}/{name}" for folder in folders for name in manifests.BESIDE])
+        self._adopt(listing, listing.uncounted(), [*self._probe_around(folders), *beside])
+        self._from_sidecars(listing)
+
+    @staticmethod
+    def _adopt(listing: Listing, numbers: list[int], found: list[Manifest]) -> None:
+        if not found:
+            return
+        wanted = {shared.entry_name(listing.urls[number], beside=False): number for number in numbers}
+        for manifest in found:
+            names = (shared.entry_name(url, beside=False) for url in manifest.listing.urls)
+            pairs = {wanted.pop(name): there for there, name in enumerate(names) if name in wanted}
+            listing.adopt(list(pairs), manifest.listing, list(pairs.values()))
+
+    def _from_named_index(self, listing: Listing, place: str) -> None:
+        url = place if urls.name_of(place) == shared.FILE else f"{place}/{shared.FILE}"
+        data = self._storage.read(url)
+        with manifests.reading(url):
+            index = shared.decode(parse(data, url), url)
+        pairs = shared.match(index, listing.urls)
+        if not pairs:
+            raise ConfigError(f"index: {shown(url)} covers none of these shards")
+        listing.adopt(list(pairs), index, list(pairs.values()))
+
+    def _from_sidecars(self, listing: Listing) -> None:
+        """A folder's first shard decides which kind of sidecar the others are asked for."""
+        for numbers in self._folders(listing, listing.uncounted()).values():
+            shards = [listing.urls[number] for number in numbers]
+            for sidecar in SIDECARS.values():
+                if sidecar.find_count(self._storage, shards[0]) is None:
+                    continue
+                place = sidecar.suffix if sidecar.has_offsets else f"its {sidecar.suffix}"
+                origin = listing.origin(Origin(place, "sidecar" if sidecar.has_offsets else None))
+                counts = in_order(lambda url, s=sidecar: s.find_count(self._storage, url), shards, self._width)  # type: ignore[misc]
+                for number, count in zip(numbers, counts):
+                    if count is not None:
+                        listing.rows["count"][number], listing.rows["origin"][number] = count, origin
+                break
+        for number, known in enumerate(listing.origins):
+            first = listing.urls[int(np.argmax(listing.rows["origin"] == number))]
+            for sidecar in SIDECARS.values() if known.offsets is None else ():
+                if sidecar.has_offsets and sidecar.find_count(self._storage, first) is not None:
+                    listing.origins[number] = Origin(sidecar.suffix, "sidecar")
+                    break

@@ -1,0 +1,154 @@
+"""Writes the shared index: one small file per shard, then an index.json that lists them.
+
+Every file is written whole or not at all, and a shard whose file is current is not read again. So a run that was
+killed loses only the shards it was in, and ranks need no more than the folder to work together.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from multiprocessing import get_context
+from typing import Any, NamedTuple
+
+from shardmix.config.access import Reach
+from shardmix.config.text import parse
+from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, shown
+from shardmix.shards import manifests, offsets, shared, values
+from shardmix.shards.offsets import Offsets, Summary
+from shardmix.shards.parallel import in_order, with_progress
+from shardmix.shards.storage import urls
+from shardmix.shards.storage.store import Storage, at, digest
+
+
+class Job(NamedTuple):
+    url: str
+    folder: str
+    name: str
+    options: Mapping[str, Any]
+    reach: Reach
+    paths: tuple[str, ...]  # per-sample values to gather
+
+    def part(self, suffix: str) -> str:
+        return shared.part_file(self.folder, digest(self.name), suffix)
+
+
+@dataclass
+class Outcome:
+    indexed: int = 0
+    unchanged: int = 0
+    samples: int = 0
+    written: list[str] = field(default_factory=list)
+    left_to_other_ranks: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def job_for(url: str, out: str | None, options: Mapping[str, Any], reach: Reach, paths: Sequence[str]) -> Job:
+    if out is None and (urls.is_pipe(url) or urls.is_http(url)):
+        raise ConfigError(f"an index cannot be written beside {shown(url)}. Pass --out FOLDER, and set index: FOLDER")
+    folder = f"{urls.folder_of(url)}/{shared.FOLDER}" if out is None else urls.normal(out).rstrip("/")
+    return Job(url, folder, shared.entry_name(url, beside=out is None), options, reach, tuple(paths))
+
+
+def _current(job: Job, storage: Storage) -> Summary | None:
+    """The summary in the index, if the shard is still the one that it describes."""
+    data = storage.find(job.part("offsets"))
+    try:
+        found = Offsets(data or b"")
+        for page in range(0 if found.summary.compression else -(-found.summary.samples // offsets.PAGE)):
+            found.page(page, storage.limits)
+    except DataError:
+        return None
+    return found.summary if (found.summary.size, found.summary.stamp) == storage.stat(job.url) else None
+
+
+def _index(job: Job) -> tuple[Summary, bool] | str:
+    """A shard's summary and whether it is new, or what is wrong with the shard."""
+    storage = Storage(job.options, job.reach)
+    try:
+        with at(f"shard {shown(job.url)}"):
+            summary = None if urls.is_pipe(job.url) else _current(job, storage)
+            data = None if summary else offsets.build(storage, job.url, storage.stat(job.url))
+            summary = summary or Offsets(data or b"").summary
+            mark = int(summary.mark, 16)
+            missing = [
+                path
+                for path in job.paths
+                if data or values.decode(storage.find(job.part(values.suffix(path))), path, mark) is None
+            ]
+            gathered = values.gather(storage, job.url, missing) if missing else {}
+    except (DataError, StorageError) as error:
+        return str(error)
+    try:
+        for path, found in gathered.items():
+            storage.write(job.part(values.suffix(path)), values.encode(found, path, mark))
+        if data:
+            storage.write(job.part("offsets"), data)
+    except StorageError as error:
+        raise StorageError(f"{error}. Pass --out FOLDER to write the index elsewhere") from None
+    return summary, data is not None
+
+
+def run_jobs(work: Any, jobs: Sequence[Any], workers: int | None, title: str) -> Iterator[Any]:
+    """Run in processes, because walking headers is Python's work. Remote shards mostly wait, so they get more."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    local = all(urls.is_local(job.url) for job in jobs)
+    workers = min(workers or (cores if local else max(cores, 8)), len(jobs))
+    pool = ProcessPoolExecutor(workers, get_context("fork")) if workers > 1 else None
+    return with_progress(in_order(work, jobs, workers, pool) if pool else map(work, jobs), len(jobs), title)
+
+
+def write_index(jobs: Sequence[Job], workers: int | None = None, rank: int = 0, world: int = 1) -> Outcome:
+    """Index this rank's share. Whichever rank finishes last finds every shard done, and writes index.json."""
+    outcome = Outcome()
+    done: dict[int, Summary] = {}
+    own = range(rank, len(jobs), world)
+    for number, result in zip(own, run_jobs(_index, jobs[rank::world], workers, "Indexing"), strict=True):
+        if isinstance(result, str):
+            outcome.problems.append(result)
+            continue
+        done[number] = result[0]
+        outcome.samples += result[0].samples
+        outcome.indexed += result[1]
+        outcome.unchanged += not result[1]
+
+    def look(number: int) -> Summary | None:
+        try:
+            return _current(jobs[number], Storage(jobs[number].options, jobs[number].reach))
+        except ShardmixError:  # the rank that owns the shard reports it
+            return None
+
+    others = [number for number in reversed(range(len(jobs))) if number not in own]
+    for number, summary in zip(others, in_order(look, others, 16)):
+        if summary is None:
+            outcome.left_to_other_ranks = len(others)
+            return outcome
+        done[number] = summary
+
+    folders = defaultdict(list)
+    for number, job in enumerate(jobs):
+        folders[job.folder].append(number)
+    for folder, numbers in folders.items():
+        storage, url = Storage(jobs[numbers[0]].options, jobs[numbers[0]].reach), f"{folder}/{shared.FILE}"
+        entries = _earlier_entries(storage, url)
+        for number in numbers:
+            entries.pop(jobs[number].name, None)
+            if number in done:
+                entries[jobs[number].name] = shared.entry(jobs[number].name, done[number])
+        if entries:
+            storage.write(url, shared.encode(entries))
+            outcome.written.append(shown(url))
+    return outcome
+
+
+def _earlier_entries(storage: Storage, url: str) -> dict[str, tuple[Any, ...]]:
+    """Entries of other runs, which may have covered other shards of the folder. A damaged index has none."""
+    data = storage.find(url)
+    try:
+        with manifests.reading(url):
+            document = parse(data or b"", url)
+            shared.decode(document, url)
+            return shared.entries(document)
+    except DataError:
+        return {}

@@ -1,0 +1,151 @@
+"""Files that list shards with their counts: our index, and those of wids, timm, open_clip and Energon."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from braceexpand import braceexpand
+
+from shardmix.config.text import parse
+from shardmix.config.values import number
+from shardmix.errors import DataError, ShardmixError, plain, shown
+from shardmix.shards import shared
+from shardmix.shards.listing import Listing, Origin
+from shardmix.shards.storage import urls
+from shardmix.shards.storage.store import Storage, at
+
+SUFFIXES = (".json", ".yaml", ".yml")
+OWN = f"{shared.FOLDER}/{shared.FILE}"
+AT_ROOT = (".nv-meta/.info.json", ".nv-meta/.info.yaml", "_info.json", "info.json")  # may be above the shards
+BESIDE = ("sizes.json", "shardindex.json")
+
+
+@dataclass
+class Manifest:
+    listing: Listing
+    splits: dict[str, set[str]] = field(default_factory=dict)  # the shards of each
+    barred: set[str] = field(default_factory=set)  # shards that belong to no split at all
+
+
+@contextlib.contextmanager
+def reading(url: str) -> Iterator[None]:
+    """Whatever is wrong with a file's layout becomes an error that names it."""
+    with at(shown(url)):
+        try:
+            yield
+        except ShardmixError:
+            raise
+        except ValueError as error:
+            raise DataError(plain(error)) from None
+        except KeyError as error:
+            raise DataError(f"the key {plain(error)} is missing") from None
+        except (TypeError, AttributeError, IndexError, OverflowError):
+            raise DataError("it does not have the layout that its name or keys promise") from None
+
+
+def count(value: Any, name: str) -> int:
+    try:
+        found = value if type(value) is int else number(value)
+        if found != int(found) or not 0 <= found < 2**40:
+            raise ValueError(f"{value!r} is not a count")
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{shown(name)}: {error}") from None
+    return int(found)
+
+
+def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Manifest | None:
+    """Read a manifest of any known layout. Other files are an error if `required`, and otherwise None."""
+    folder, name = urls.folder_of(url), urls.name_of(url)
+    with reading(url):
+        try:
+            document = parse(data, name)
+        except ValueError:
+            if required or name != "info.json":  # many tools write a file of that name
+                raise
+            return None
+        keys = document if isinstance(document, dict) else {}
+        if shared.is_index(document):
+            listing = shared.decode(document, url)
+            listing.urls = _addresses(urls.folder_of(folder), listing.urls)
+            return Manifest(listing)
+        if "shardlist" in keys:
+            return _wids(document, url)
+        if "shard_counts" in keys:
+            return _energon(storage, document["shard_counts"], url)
+        if isinstance(keys.get("splits"), dict) and any("filenames" in split for split in keys["splits"].values()):
+            return _timm(document["splits"], url)
+        if keys and (name == "sizes.json" or all(".t" in key for key in keys)):
+            return Manifest(_listing(folder, list(keys), list(keys.values()), url))
+        if required or name != "info.json":
+            raise ValueError("it is not a manifest of shardmix, wids, timm, open_clip or Energon")
+    return None
+
+
+def is_manifest(document: Any) -> bool:
+    """Tells a manifest from a config, which has the same file endings."""
+    return isinstance(document, dict) and "subsets" not in document and (
+        bool({"shardlist", "shard_counts", "splits", "format"} & set(document)) or any(".tar" in key for key in document)
+    )  # fmt: skip
+
+
+def _addresses(folder: str, names: list[str]) -> list[str]:
+    """A manifest is data. It may name files, but no command and no chain of filesystems."""
+    text = "\n" + "\n".join(names)
+    if "pipe:" in text or "::" in text:
+        for name in names:
+            if name.lstrip().startswith("pipe:") or ("::" in name and not urls.is_http(name)):
+                raise ValueError(f"it holds {shown(name.lstrip())!r}. Commands and chains work only in a config or in code")
+    return [urls.join(folder, name) for name in names]
+
+
+def _listing(folder: str, names: list[str], counts: list[Any], url: str) -> Listing:
+    if len(names) != len(counts):
+        raise ValueError(f"it lists {len(names)} shards but {len(counts)} counts")
+    return Listing.of(_addresses(folder, names), list(map(count, counts, names)), Origin(shown(url)))
+
+
+def _wids(document: dict[str, Any], url: str) -> Manifest:
+    shards, folder = document["shardlist"], urls.folder_of(url)
+    if base := document.get("base"):
+        [folder] = _addresses(folder, [base.rstrip("/")])
+        folder = urls.folder_of(folder) if folder.endswith(SUFFIXES) else folder
+    listing = _listing(folder, [shard["url"] for shard in shards], [shard["nsamples"] for shard in shards], url)
+    if all("filesize" in shard for shard in shards):
+        listing.rows["length"] = [count(shard["filesize"], "filesize") for shard in shards]
+    return Manifest(listing)
+
+
+def _timm(splits: dict[str, Any], url: str) -> Manifest:
+    listings = {}
+    for name, split in splits.items():
+        files = split["filenames"]
+        files = list(braceexpand(files)) if isinstance(files, str) else files
+        listings[name] = _listing(urls.folder_of(url), files, split["shard_lengths"], url)
+    members = {name: set(listing.urls) for name, listing in listings.items()}
+    whole = Listing.joined(list(listings.values()))
+    first = {shard: number for number, shard in reversed(list(enumerate(whole.urls)))}  # splits may share shards
+    return Manifest(whole.only([first[shard] == number for number, shard in enumerate(whole.urls)]), members)
+
+
+def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
+    meta = urls.folder_of(url)
+    root = urls.folder_of(meta)
+    manifest = Manifest(_listing(root, list(counts), list(counts.values()), url))
+    for name in ("split.yaml", "split.json"):
+        data = storage.find(f"{meta}/{name}")
+        if data is None:
+            continue
+        with reading(f"{meta}/{name}"):
+            document = parse(data, name)
+            for split, patterns in document["split_parts"].items():
+                manifest.splits[split] = set(_addresses(root, [n for p in patterns or () for n in braceexpand(p)]))
+            for excluded in (n for pattern in document.get("exclude") or () for n in braceexpand(pattern)):
+                shard, found, key = excluded.partition(".tar/")
+                [address] = _addresses(root, [shard + ".tar" if found else shard])
+                if key:
+                    manifest.listing.excluded.setdefault(address, set()).add(key)
+                else:
+                    manifest.barred.add(address)
+        break
+    return manifest

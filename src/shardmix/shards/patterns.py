@@ -1,0 +1,71 @@
+"""From what a user writes under ``shards`` to a list of addresses."""
+
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterator
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from shardmix.errors import ConfigError, shown
+from shardmix.shards import compression
+from shardmix.shards.storage import urls
+from shardmix.shards.storage.store import Storage
+
+SUFFIXES = (".tar", *(f".tar{s}" if s in (".gz", ".zst", ".zstd", ".xz", ".bz2") else s for s in compression.SUFFIXES))
+_MOST = 20_000_000
+
+
+def is_shard(url: str) -> bool:
+    return urls.name_of(url).lower().endswith(SUFFIXES)
+
+
+def expand(entry: str) -> Iterator[str]:
+    """Split a webdataset ``::`` list, and expand braces. A piece without a path is a link in an fsspec chain."""
+    pieces = [entry] if urls.is_pipe(entry) else re.split(r"::(?![0-9a-fA-F:]*\])", entry)
+    if not all(is_shard(piece) for piece in pieces[:-1]):
+        pieces = [entry]
+    for piece in pieces:
+        piece = piece if urls.is_pipe(piece) else urls.normal(piece.strip()).rstrip("/")
+        if "{" not in piece or (urls.is_local(piece) and os.path.exists(piece)):
+            yield piece
+            continue
+        try:
+            names = list(itertools.islice(braceexpand(piece, escape=False), _MOST + 1))
+        except UnbalancedBracesError:
+            raise ConfigError(f"the braces in {shown(piece)} do not match") from None
+        if len(names) > _MOST:
+            raise ConfigError(f"{shown(piece)} stands for more than {_MOST:,} shards")
+        yield from names
+
+
+def is_glob(url: str) -> bool:
+    if urls.is_pipe(url) or (urls.is_local(url) and glob.has_magic(url) and os.path.exists(url)):
+        return False
+    return "*" in urls.unsigned(url) if urls.is_http(url) else glob.has_magic(url)
+
+
+def is_folder(url: str) -> bool:
+    """For remote addresses this is a guess, and the address may still turn out to be a shard."""
+    if urls.is_local(url):
+        return os.path.isdir(url)
+    return not (urls.is_pipe(url) or is_shard(url) or "?" in url)
+
+
+def matches(storage: Storage, pattern: str) -> list[str]:
+    """The files that match. An open ending, as in ``data/*``, leaves out the sidecars among the shards."""
+    if urls.is_local(pattern):  # a folder that exists is meant literally, brackets and all
+        folder = os.path.dirname(pattern)
+        pattern = os.path.join(glob.escape(folder), os.path.basename(pattern)) if os.path.isdir(folder) else pattern
+    found = storage.glob(pattern)
+    return list(filter(is_shard, found)) or found if pattern.endswith("*") else found
+
+
+def in_folder(storage: Storage, folder: str) -> list[str]:
+    """The shards in a folder or, if it has none of its own, in the folders below it."""
+    escaped = glob.escape(folder) if urls.is_local(folder) else folder
+    for pattern in ("*", "**/*"):
+        if found := list(filter(is_shard, storage.glob(f"{escaped}/{pattern}"))):
+            return found
+    return []

@@ -1,0 +1,83 @@
+"""The per-user index: what first use learns about a shard, kept in the cache folder and never beside the data."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from filelock import FileLock, Timeout
+
+from shardmix.errors import ShardmixError, StorageError, shown
+from shardmix.shards import offsets
+from shardmix.shards.offsets import Offsets, Summary
+from shardmix.shards.parallel import in_order, with_progress
+from shardmix.shards.storage import local, urls
+from shardmix.shards.storage.base import Stat
+from shardmix.shards.storage.store import Storage, at
+
+T = TypeVar("T")
+
+
+def path_of(storage: Storage, url: str, suffix: str) -> str:
+    name = storage.identity(url)
+    return local.cache_folder(f"index-v{offsets.VERSION}", name[:2], f"{name}.{suffix}")
+
+
+def kept(path: str, load: Callable[[], T | None], make: Callable[[], bytes], wait: bool = True) -> T | None:
+    """Load a cache entry, or make it under a lock so that processes which start together do the work once.
+
+    Without `wait`, the answer is None while another process is making it.
+    """
+    if (found := load()) is not None:
+        return found
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with FileLock(os.path.join(os.path.dirname(path), "lock"), timeout=-1 if wait else 0):
+            if (found := load()) is not None:
+                return found
+            local.write_atomically(path, make())
+            return load()
+    except Timeout:
+        return None
+    except OSError as error:
+        folder = shown(local.cache_folder())
+        raise StorageError(f"cannot write to the cache in {folder} ({error.strerror}). Set SHARDMIX_CACHE") from None
+
+
+def _load(path: str, stat: Stat, tolerant: bool, whole: bool) -> Offsets | None:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(-1 if whole else 4096)
+            found = Offsets(data + file.read(max(0, min(offsets.header_size(data), 2**26) - len(data))))
+            complete = os.fstat(file.fileno()).st_size == found.file_size
+    except (OSError, ShardmixError):
+        return None
+    current = complete and (found.summary.size, found.summary.stamp) == stat
+    return found if current and (tolerant or not found.summary.damage) else None
+
+
+def offsets_of(
+    storage: Storage, url: str, stat: Stat, tolerant: bool, *, whole: bool = True, wait: bool = True
+) -> Offsets | None:
+    if urls.is_pipe(url):  # nothing tells whether a command's output has changed
+        return Offsets(offsets.build(storage, url, stat, tolerant))
+    path = path_of(storage, url, "offsets")
+    return kept(path, lambda: _load(path, stat, tolerant, whole), lambda: offsets.build(storage, url, stat, tolerant), wait)
+
+
+def summaries(storage: Storage, shards: Sequence[tuple[str, Stat]], tolerant: bool, title: str) -> list[Summary]:
+    """Index the shards that need it. Shards that another process is working on are left until last."""
+    known = [_load(path_of(storage, url, "offsets"), stat, tolerant, False) for url, stat in shards]
+    results = {number: found.summary for number, found in enumerate(known) if found}
+
+    def index(job: tuple[int, bool]) -> None:
+        url, stat = shards[job[0]]
+        with at(f"shard {shown(url)}"):
+            if found := offsets_of(storage, url, stat, tolerant, whole=False, wait=job[1]):
+                results[job[0]] = found.summary
+
+    for wait in (False, True):
+        jobs = [(number, wait) for number in range(len(shards)) if number not in results]
+        width = 1 if all(urls.is_local(shards[number][0]) for number, _ in jobs) else 8
+        for _ in with_progress(in_order(index, jobs, width), len(jobs), title):
+            pass
+    return [results[number] for number in range(len(shards))]

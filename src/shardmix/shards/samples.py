@@ -1,0 +1,182 @@
+"""Groups a shard's members into samples, by webdataset's rules.
+
+A sample is a run of neighbouring files with the same key. The key is the path up to the first dot of the base
+name, and the rest, in lower case, is the field.
+"""
+
+import contextlib
+import io
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator
+from typing import TypeAlias
+
+from cachetools import LRUCache
+
+from shardmix.config.access import Limits
+from shardmix.errors import DataError, plain
+from shardmix.shards.compression import Peeked, Unpacked, compression_of
+from shardmix.shards.storage import urls
+from shardmix.shards.storage.base import Source, Stream
+from shardmix.shards.storage.store import Storage
+from shardmix.shards.tar import LINK, Member, walk
+
+Sample: TypeAlias = tuple[str, dict[str, Member]]
+
+RESERVED = ("__key__", "__url__", "__subset__", "__pad__", "__substituted__", "__scale__")
+LOST = ("symbolic links, skipped", "hard links without a sample of their own, skipped")
+_META = re.compile(rb"__[^/]*__($|/)|(.*/)?__MACOSX/", re.DOTALL).match
+_NO_LIMIT = 2**62
+
+
+def group(
+    members: Iterator[Member | None], notes: Counter[str], follow: Callable[[Member], Member], remember: int = _NO_LIMIT
+) -> Iterator[Sample]:
+    """`follow` resolves a hard link. The first `remember` keys are kept, to notice a shard that is not sorted."""
+    names: dict[bytes, str] = {}
+    seen: dict[bytes, str] = {}
+    key, fields = b"", dict[str, Member]()
+    linked = False
+
+    def finished() -> Iterator[Sample]:
+        text = key.decode("utf-8", "surrogateescape")
+        if key in seen:
+            if seen[key] not in fields:
+                raise DataError(
+                    f"its members are not sorted: the files of sample {plain(text)!r} are not next to each other. "
+                    "Repack it with `tar --sort=name`"
+                )
+            notes["repeated keys"] += 1
+        elif len(seen) < remember:
+            seen[key] = next(iter(fields))
+        if not linked:
+            yield text, fields
+        elif len(fields) == 1:  # a second name for a file that is already a sample's
+            notes[LOST[1]] += 1
+        else:
+            notes["hard links"] += 1
+            yield text, {name: follow(file) if file[1] == LINK else file for name, file in fields.items()}
+
+    for member in members:
+        if member is None:
+            if fields:
+                yield from finished()
+            key, fields, linked = b"", {}, False
+            seen.clear()
+            continue
+        path = member[0]
+        base = path.rfind(b"/") + 1
+        dot = path.find(b".", base)
+        if dot <= base or (b"__" in path and _META(path)):
+            if base < len(path):
+                notes["hidden, macOS or extensionless files, skipped"] += 1
+            continue
+        if path[:dot] != key:
+            if fields:
+                yield from finished()
+            key, fields, linked = path[:dot], {}, False
+        name = names.get(path[dot:]) or names.setdefault(path[dot:], _field_name(path, dot))
+        if name in fields:
+            raise DataError(
+                f"sample {plain(key.decode(errors='replace'))!r} has the field {plain(name)!r} twice. A key ends at "
+                "the first dot of a file's name, and fields ignore case. Rename or remove one of the files"
+            )
+        fields[name] = member
+        if member[1] == LINK:
+            linked = True
+    if fields:
+        yield from finished()
+
+
+def _field_name(path: bytes, dot: int) -> str:
+    name = path[dot + 1 :].decode("utf-8", "surrogateescape").lower()
+    if name in RESERVED:
+        raise DataError(f"the file {plain(path.decode(errors='replace'))!r} has a reserved field name. Rename it")
+    return name
+
+
+class Shard:
+    """One shard, read from its start. `size` is what an index says, if anything."""
+
+    def __init__(self, storage: Storage, url: str, size: int = -1, ahead: int = 4 * 2**20) -> None:
+        self._storage, self._url, self._size, self._ahead = storage, url, size, ahead
+        self.notes: Counter[str] = Counter()
+        self.compression: str | None = None
+        self.source: Source | None = None  # the one opened first
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Source]:
+        with contextlib.closing(self._storage.open(self._url, self._size, self._ahead)) as source:
+            self.source = self.source or source
+            peeked = Peeked(source)
+            self.compression = compression_of(peeked.head)
+            yield Unpacked(peeked, self.compression) if self.compression else peeked
+
+    def _members(self, notes: Counter[str], payloads: bool) -> Generator[Member | None, None, None]:
+        limits = self._storage.limits
+        with self._open() as source:
+            unbounded = self.compression or urls.is_pipe(self._url)
+            yield from walk(source, limits, notes, payloads, limits.shard_bytes if unbounded else _NO_LIMIT)
+
+    def samples(self, payloads: bool = True, remember: int = _NO_LIMIT) -> Generator[Sample, None, None]:
+        """The shard's samples. Close the generator to release the shard early."""
+        # Hard links are rare, so their targets are found by a second walk instead of remembering every name.
+        behind = self._members(Counter(), False)
+        earlier: dict[bytes, Member | None] = {}
+        reached = -1
+        recent: LRUCache[int, bytes] = LRUCache(2**22, lambda data: len(data) + 100)
+
+        def follow(link: Member) -> Member:
+            nonlocal reached
+            while reached < link[2] and (member := next(filter(None, behind), None)):
+                reached = member[2]
+                target = earlier.get(posixpath.normpath(member[6])) if member[1] == LINK else member
+                earlier[posixpath.normpath(member[0])] = target
+            target = earlier.get(posixpath.normpath(link[0]))
+            if target is None or target[1]:
+                name = plain(link[0].decode(errors="replace"))
+                raise DataError(f"{name!r} is a hard link to no earlier file. Repack with `tar --hard-dereference`")
+            if not payloads:
+                return target
+            data = recent.get(target[3]) or self._payload(target)
+            if len(data) < 2**20:
+                recent[target[3]] = data
+            return (*target[:6], data)
+
+        with contextlib.closing(behind), contextlib.closing(self._members(self.notes, payloads)) as members:
+            yield from group(members, self.notes, follow, remember)
+
+    def _payload(self, member: Member) -> bytes:
+        with self._open() as source:
+            source.skip(member[3])
+            parts, left = [], member[4]
+            while left > 0 and (part := source.read(left)):
+                parts.append(part)
+                left -= len(part)
+        return b"".join(parts)
+
+
+class _Bytes(Stream):
+    def __init__(self, data: bytes) -> None:
+        self._file = io.BytesIO(data)
+
+    def read(self, size: int) -> bytes:
+        return self._file.read(size)
+
+    def close(self) -> None:
+        pass
+
+
+def parse_sample(data: bytes, limits: Limits) -> Sample:
+    """The one sample in a stretch of a shard, for offsets that say only where samples start."""
+
+    def follow(_: Member) -> Member:
+        raise DataError("a hard link cannot be followed with these offsets. Run `shardmix index`")
+
+    notes: Counter[str] = Counter()
+    members = walk(_Bytes(data + bytes(1024 + -len(data) % 512)), limits, notes, True, _NO_LIMIT)
+    found = list(group(members, notes, follow))
+    if len(found) != 1 or any(member[3] + member[4] > len(data) for member in found[0][1].values()):
+        raise DataError("its offsets do not frame one sample, so they are stale. Run `shardmix index`")
+    return found[0]

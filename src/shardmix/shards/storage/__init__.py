@@ -1,0 +1,1 @@
+"""Bytes from local files, fsspec URLs and commands, behind one interface."""

@@ -1,0 +1,83 @@
+"""What the kinds of storage share: their interface, their errors and their counters."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from shardmix.errors import DataError, StorageError, warn
+
+
+class Missing(DataError):
+    """There is no such file."""
+
+
+class Denied(StorageError):
+    """Storage refuses this request, and will again."""
+
+
+class Stat(NamedTuple):
+    size: int  # -1 if unknown
+    stamp: str  # changes when the file is replaced: a modification time or an ETag
+
+
+class Source(Protocol):
+    """A stream of bytes that only moves forward."""
+
+    def read(self, size: int) -> bytes:
+        """Some bytes, usually about `size` of them. Empty only at the end."""
+
+    def skip(self, size: int) -> None:
+        """Pass over bytes. Going past the end shows in the next read."""
+
+    def close(self) -> None: ...
+
+
+class Stream:
+    """Base of the sources that can only skip by reading."""
+
+    def read(self, size: int) -> bytes:
+        raise NotImplementedError
+
+    def skip(self, size: int) -> None:
+        while size > 0 and (passed := self.read(min(size, 2**20))):
+            size -= len(passed)
+
+
+def changed(detail: str) -> DataError:
+    return DataError(f"it has changed since it was indexed ({detail}). Run `shardmix index` again")
+
+
+class Monitor:
+    """Counts traffic, passes each kind of warning on once, and tells waiting threads when to give up."""
+
+    def __init__(self, on_warning: Callable[[str, str], None] | None = None) -> None:
+        self.stopped = threading.Event()
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+        self._on_warning = on_warning or warn_once
+        self._warned: set[str] = set()
+
+    def add(self, name: str, amount: float = 1) -> None:
+        with self._lock:
+            self._counts[name] += amount  # type: ignore[assignment]
+
+    def take(self) -> dict[str, float]:
+        """The counts since the last call."""
+        with self._lock:
+            counts, self._counts = self._counts, Counter()
+        return dict(counts)
+
+    def warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._on_warning(topic, message)
+
+
+_warned: set[str] = set()
+
+
+def warn_once(topic: str, message: str) -> None:
+    if topic not in _warned:
+        _warned.add(topic)
+        warn(message)
