@@ -90,7 +90,9 @@ def test_stops_where_the_model_does(seed, stop):
     found = picks_of(planned.epoch(), settings)
     endless = Planned(shards, weights, stop="never", **settings).batches(range(len(found) + 2))
     sizes = settings.get("batch_sizes")
-    units = [math.ceil(sum(s) / (sizes[i] or settings["batch_size"])) if sizes else sum(s) for i, s in enumerate(shards)]
+    units = [
+        math.ceil(sum(s) / (sizes[i] or settings["batch_size"])) if sizes else sum(s) for i, s in enumerate(shards)
+    ]
     assert found == naive_epoch(picks_of(endless, settings), units, stop)
     assert picks_of(Planned(shards, weights, stop=stop, **settings | {"lanes": 5}).epoch(), settings) == found
 
@@ -124,7 +126,9 @@ def test_fair_when_lanes_divide_the_table_or_the_table_wraps(monkeypatch, lanes)
 
 
 def test_drop_last_drops_a_short_batch_and_nothing_else():
-    kept, dropped = (Planned([100, 300], [1, 2], batch_size=16, stop="down", drop_last=d).epoch() for d in (False, True))
+    kept, dropped = (
+        Planned([100, 300], [1, 2], batch_size=16, stop="down", drop_last=d).epoch() for d in (False, True)
+    )
     assert len(kept[-1]) < 16
     assert [len(batch) for batch in dropped] == [16] * (len(kept) - 1)
     epoch = Planned([[200, 110]], [1], batching="per_subset", batch_size=16, drop_last=True, lanes=3).epoch()

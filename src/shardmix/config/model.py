@@ -1,6 +1,6 @@
 """The base of all settings, and messages that name the wrong key and its cure."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
@@ -20,18 +20,18 @@ class Model(BaseModel):
         """Turn a setting's short form into its mapping."""
         return value
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _known_keys(cls, value: Any) -> Any:
+    def _known_keys(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
         value = cls.longhand(value)
         if not isinstance(value, Mapping):
-            return value
+            return validate(value)
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in value:
             if key not in known:
                 hint = "Is a comma used as a decimal point?" if str(key)[:1].isdigit() else nearest(key, known)
                 raise ValueError(f"unknown key {plain(key)!r}. {hint}")
-        return {key: item for key, item in value.items() if item is not None}
+        return validate({key: item for key, item in value.items() if item is not None})
 
 
 def checked(kind: type[T] | Any, value: Any, where: str = "") -> T:
@@ -39,9 +39,18 @@ def checked(kind: type[T] | Any, value: Any, where: str = "") -> T:
     try:
         if isinstance(kind, type) and issubclass(kind, BaseModel):
             return kind.model_validate(value)  # type: ignore[return-value]
-        return TypeAdapter(kind).validate_python(value)
+        return _adapter(kind).validate_python(value)
     except ValidationError as error:
         raise ConfigError("\n".join(_describe(problem, where) for problem in error.errors()[:10])) from None
+
+
+_adapters: dict[int, tuple[Any, TypeAdapter[Any]]] = {}
+
+
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    if id(kind) not in _adapters:
+        _adapters[id(kind)] = kind, TypeAdapter(kind)  # holding the type keeps its id from being reused
+    return _adapters[id(kind)][1]
 
 
 def _describe(problem: Any, where: str) -> str:

@@ -16,7 +16,9 @@ class Draws(Protocol):
     def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
         """For batches in rising order: their widths, their picks joined, and the number of each one's scale."""
 
-    def count(self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1) -> Ints:
+    def count(
+        self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1
+    ) -> Ints:
         """Picks of `subset` before pick `within` of `batch`, in one lane of `lanes`."""
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
@@ -44,7 +46,9 @@ class Timeline:
         widths, picks, scales = map(np.concatenate, zip(*parts))
         return widths, picks, scales
 
-    def count(self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1) -> Ints:
+    def count(
+        self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1
+    ) -> Ints:
         if len(self._stretches) == 1:
             return self._stretches[0][2].count(subset, batch, within, lane, lanes)
         total: Any = 0
@@ -77,7 +81,9 @@ class Joined:
         positions = ranges(batches * self._width, widths) % self._starts[-1]
         return widths, np.searchsorted(self._starts, positions, side="right") - 1, np.zeros_like(widths)
 
-    def count(self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1) -> Ints:
+    def count(
+        self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1
+    ) -> Ints:
         cycles, position = np.divmod(batch * self._width + within, self._starts[-1])
         return cycles * self._units[subset] + np.clip(position - self._starts[subset], 0, self._units[subset])
 
@@ -95,7 +101,9 @@ class Synced:
     def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
         return self._steps.take(batches // self._group)
 
-    def count(self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1) -> Ints:
+    def count(
+        self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1
+    ) -> Ints:
         group = self._group
         if lanes > 1:
             return self._steps.count(subset, ceil_div(batch - lane % group, group), 0, lane // group, lanes // group)

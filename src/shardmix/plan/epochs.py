@@ -75,17 +75,33 @@ class Epochs:
         left = max(0, position.end - position.next)
         return left // world if self.stop.rule == "down" else ceil_div(left, world)
 
-    def following(self, position: Position, world: int, restart: bool = False) -> Position:
-        """The start of the next epoch. With `restart`, or under other scales, every subset starts a new pass."""
+    def following(self, position: Position, world: int) -> Position:
+        """The start of the next epoch."""
         epoch = position.epoch + 1
         if self.stop.rule == "never":
             return self.first(world, epoch, era=epoch)
         if not self.stop.continuous:
             return self.first(world, epoch, position.clock + ceil_div(position.end, self.group) * self.group)
         start = position.next + self.steps_left(position, world) * world
-        if restart or self._scales(epoch) != self._scales(position.epoch):
-            return self.first(world, epoch, position.clock + start, era=epoch)
-        return self.fitted(replace(position, epoch=epoch, start=start, next=start), world)
+        after = replace(position, epoch=epoch, start=start, next=start)
+        same_scales = self._scales(epoch) == self._scales(position.epoch)
+        return self.fitted(after, world) if same_scales else self.restarted(after, world)
+
+    def restarted(self, position: Position, world: int) -> Position:
+        """The start of an epoch in which every subset starts a new pass, because the draws have changed."""
+        era = position.epoch if self.stop.continuous else 0
+        return self.first(world, position.epoch, position.clock + position.start, era)
+
+    def grafted(self, position: Position) -> Position:
+        """The rest of a started epoch as a new stream, after a resume with other weights or subsets.
+
+        The epoch keeps its end, unless `down` would repeat a sample before that.
+        """
+        done, era = position.next - position.start, key_of(position.era, position.epoch, position.next)
+        rest = Position(position.epoch, -done, position.end - position.next, 0, position.clock + position.next, era)
+        if self.stop.rule != "down":
+            return rest
+        return replace(rest, end=min(rest.end, self.course(rest).end.batches * self.rules.repeats))
 
     def walk(self, epoch: int, world: int, origin: Position | None = None) -> Position:
         """The start of `epoch`, reached from `origin` or from the very beginning."""
@@ -140,7 +156,9 @@ class Epochs:
         for number in ahead.values():
             step, shares = recipe.stairs[number]
             ends = number + 1 < len(recipe.stairs)
-            batches = ceil_div(recipe.stairs[number + 1][0] - step, rules.repeats) * self.group // sync if ends else None
+            batches = (
+                ceil_div(recipe.stairs[number + 1][0] - step, rules.repeats) * self.group // sync if ends else None
+            )
             key = (number, scales)
             if key not in self._tables:
                 self._tables[key] = dealing.weighted_table(

@@ -39,6 +39,13 @@ class Batches:
     sample: Ints  # the sample's number in its subset's stored order
     pad: Bools
 
+    def halves(self) -> Iterator["Batches"]:
+        middle = len(self.numbers) // 2
+        for start, stop in ((0, middle), (middle, len(self.numbers))):
+            rows = slice(self.bounds[start], self.bounds[stop])
+            own = self.numbers[start:stop], self.bounds[start : stop + 1] - rows.start, self.scales[start:stop]
+            yield Batches(*own, self.subset[rows], self.sample[rows], self.pad[rows])
+
 
 class Plan:
     """The batches `numbers` of the stream that `position` lies in. One process reads one such range."""
@@ -110,7 +117,8 @@ class Plan:
             widths = np.empty_like(taken)
             widths[order] = taken
             within, order = ranges(0, taken), ranges(starts_of(widths)[order], taken)
-            subset, owner, passes, unit, pad = (np.repeat(a, taken) for a in (subset, owner, passes, unit, pad))
+            subset, owner, passes, unit = (np.repeat(a, taken) for a in (subset, owner, passes, unit))
+            pad = np.repeat(pad, taken)
             in_lane = None if in_lane is None else np.repeat(in_lane, taken)
 
         sample = self._samples(subset, passes, unit, within, in_lane, planned, owner)
@@ -120,7 +128,14 @@ class Plan:
         return Batches(emitted, starts_of(widths), chosen, subset[back], sample[back], pad[back])
 
     def _samples(
-        self, subset: Ints, passes: Ints, unit: Ints, within: Ints | int, in_lane: Ints | None, planned: Ints, owner: Ints
+        self,
+        subset: Ints,
+        passes: Ints,
+        unit: Ints,
+        within: Ints | int,
+        in_lane: Ints | None,
+        planned: Ints,
+        owner: Ints,
     ) -> Ints:
         """Turn draws into samples: by the global draw count, or by the lane's own count within its slice."""
         recipe = self._recipe

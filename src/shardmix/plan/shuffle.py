@@ -70,7 +70,9 @@ class Shuffle:
         first = np.minimum(quotient(number, group), groups - 1) * group
         members = np.where(first + 2 * group > blocks, blocks - first, group)
         moves = number < blocks
-        shuffled = first + permute((number - first) * moves, np.maximum(members, 1), derive(derive(keys, _BLOCKS), first))
+        shuffled = first + permute(
+            (number - first) * moves, np.maximum(members, 1), derive(derive(keys, _BLOCKS), first)
+        )
         sample = np.where(moves, shuffled, number) * block + within
         for start, length in zip(*(part.tolist() for part in runs(keys))):
             ends, shift = self._line(int(subset[start]), keys[start : start + 1])

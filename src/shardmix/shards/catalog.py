@@ -16,7 +16,7 @@ from shardmix.errors import ConfigError, DataError, plain, shown, some, warn
 from shardmix.shards import compression, private, shared
 from shardmix.shards.finder import Finder
 from shardmix.shards.listing import Listing, Origin
-from shardmix.shards.offsets import Offsets
+from shardmix.shards.offsets import Offsets, Summary
 from shardmix.shards.parallel import in_order
 from shardmix.shards.samples import LOST
 from shardmix.shards.sidecars import SIDECARS
@@ -47,7 +47,11 @@ class Catalog:
     names_digest: str
 
     def url(self, shard: int) -> str:
-        return self.text[self.text_starts[shard] : self.text_starts[shard + 1]].tobytes().decode("utf-8", "surrogateescape")
+        return (
+            self.text[self.text_starts[shard] : self.text_starts[shard + 1]]
+            .tobytes()
+            .decode("utf-8", "surrogateescape")
+        )
 
     def place(self, shard: int) -> str:
         return f"subset {plain(self.name)!r}, shard {shown(self.url(shard))}"
@@ -57,7 +61,9 @@ class Catalog:
 
     def wrong_count(self, shard: int, found: object) -> DataError:
         origin = self.origin(shard)
-        source = {"index": "the index", "cache": "the index", "sidecar": "its sidecar"}.get(origin.offsets or "", origin.place)
+        source = {"index": "the index", "cache": "the index", "sidecar": "its sidecar"}.get(
+            origin.offsets or "", origin.place
+        )
         return DataError(
             f"it holds {found} samples, but {source} says {self.rows['count'][shard]}. Correct the count, or run "
             "`shardmix index`"
@@ -77,7 +83,9 @@ class Catalog:
         if row["mark"] and int(found.summary.mark, 16) != row["mark"]:
             raise DataError(found.summary.damage) if found.summary.damage else changed("other keys or sizes")
         if found.summary.compression:
-            raise ConfigError(f"it is {found.summary.compression} data, which cannot be entered. Set access: sequential")
+            raise ConfigError(
+                f"it is {found.summary.compression} data, which cannot be entered. Set access: sequential"
+            )
         return found
 
 
@@ -99,7 +107,9 @@ def open_catalog(name: str, settings: SubsetSettings, reach: Reach, tolerant: bo
         local = np.fromiter(map(urls.is_local, listing.urls), bool, len(listing.urls))
         sequential = _is_sequential(listing, local, compressed, settings.access)
     encoded = [url.encode("utf-8", "surrogateescape") for url in listing.urls]
-    names = "/".join(["" if urls.is_pipe(url) else urls.name_of(url) for url in listing.urls[:: 1 + len(encoded) // 1000]])
+    names = "/".join(
+        ["" if urls.is_pipe(url) else urls.name_of(url) for url in listing.urls[:: 1 + len(encoded) // 1000]]
+    )
     return Catalog(
         name=name,
         options=settings.storage_options,
@@ -108,12 +118,18 @@ def open_catalog(name: str, settings: SubsetSettings, reach: Reach, tolerant: bo
         rows=listing.rows,
         starts=starts_of(listing.rows["count"]),
         origins=listing.origins,
-        excluded={n: listing.excluded[u] for n, u in enumerate(listing.urls if listing.excluded else ()) if u in listing.excluded},
+        excluded={
+            n: listing.excluded[u]
+            for n, u in enumerate(listing.urls if listing.excluded else ())
+            if u in listing.excluded
+        },
         damaged=damaged,
         sequential=sequential,
         remote=not local.all(),
         sample_bytes=sample_bytes,
-        names_digest=hashlib.blake2b(names.encode("utf-8", "surrogateescape"), digest_size=3).hexdigest() if names.strip("/") else "",
+        names_digest=hashlib.blake2b(names.encode("utf-8", "surrogateescape"), digest_size=3).hexdigest()
+        if names.strip("/")
+        else "",
     )
 
 
@@ -142,7 +158,7 @@ def _index(
         with at(f"shard {shown(listing.urls[number])}"):
             return storage.stat(listing.urls[number])
 
-    def summaries(some: list[int], title: str) -> list[private.Summary]:
+    def summaries(some: list[int], title: str) -> list[Summary]:
         return private.summaries(storage, [(listing.urls[n], stats[n]) for n in some], tolerant, title)
 
     total, found = 0, {}
@@ -207,7 +223,9 @@ def _size(storage: Storage, url: str) -> int:
 def _is_sequential(listing: Listing, local: NDArray[np.bool_], compressed: bool, access: str | None) -> bool:
     piped = not local.all() and any(map(urls.is_pipe, listing.urls))
     if access == "seek" and (compressed or piped):
-        raise ConfigError(f"access: seek needs plain tar files, but shards here are {'piped' if piped else 'compressed'}")
+        raise ConfigError(
+            f"access: seek needs plain tar files, but shards here are {'piped' if piped else 'compressed'}"
+        )
     if access:
         return access == "sequential"
     counts_only = np.array([origin.offsets is None for origin in listing.origins])[listing.rows["origin"]]

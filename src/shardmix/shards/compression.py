@@ -14,11 +14,13 @@ from shardmix.shards.tar import is_header
 
 try:
     from isal import igzip as gzip
-    from isal.isal_zlib import error as IsalError
+    from isal import isal_zlib
+
+    _GZIP_ERROR: Any = isal_zlib.error
 except ImportError:  # no wheel for this processor
     import gzip  # type: ignore[no-redef]
 
-    IsalError = zlib.error  # type: ignore[misc, assignment]
+    _GZIP_ERROR = zlib.error
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -88,7 +90,7 @@ class Unpacked(Stream):
             raise
         except EOFError:
             raise DataError(f"its {self._compression} data is cut off. Copy or download the shard again") from None
-        except (OSError, ValueError, MemoryError, zlib.error, IsalError, lzma.LZMAError, zstd.ZstdError) as error:
+        except (OSError, ValueError, MemoryError, zlib.error, _GZIP_ERROR, lzma.LZMAError, zstd.ZstdError) as error:
             raise DataError(f"its {self._compression} data is damaged ({cause(error)}). Copy it again") from None
 
     def close(self) -> None:

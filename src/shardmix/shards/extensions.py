@@ -52,7 +52,12 @@ class Records:
         get = self.text.get
         real = get(b"GNU.sparse.realsize") or get(b"GNU.sparse.size")
         holes = Holes(int(real), None if get(b"GNU.sparse.major") == b"1" else self.stretches) if real else None
-        return get(b"GNU.sparse.name") or get(b"path") or name, get(b"linkpath") or link, int(get(b"size") or size), holes
+        return (
+            get(b"GNU.sparse.name") or get(b"path") or name,
+            get(b"linkpath") or link,
+            int(get(b"size") or size),
+            holes,
+        )
 
 
 _NUMERIC = (b"size", b"GNU.sparse.realsize", b"GNU.sparse.size")

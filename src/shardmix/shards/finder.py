@@ -131,10 +131,12 @@ class Finder:
             elif (wanted or "train") in held:
                 keep = held[wanted or "train"]
             else:
-                raise ConfigError(f"split: {shown(url)} has no split {wanted or 'train'!r} here. {nearest(wanted, held)}")
+                raise ConfigError(
+                    f"split: {shown(url)} has no split {wanted or 'train'!r} here. {nearest(wanted, held)}"
+                )
             if wanted is None and held and (named & covered) - keep - manifest.barred:
-                warn(f"{shown(url)} has the splits {some(held)}, and only {'train' if len(held) > 1 else next(iter(held))} "
-                     "is used. Set split to choose one, or to all")  # fmt: skip
+                used = "train" if len(held) > 1 else some(held)
+                warn(f"{shown(url)}: only the split {used} is used, of {some(held)}. Set split to one of them, or all")
             listing = listing.only([(u in keep or u not in covered) and u not in manifest.barred for u in listing.urls])
         if wanted not in (None, "all") and not applied:
             raise ConfigError(f"split: {wanted!r} is set, but no Energon or timm manifest covers these shards")
@@ -147,7 +149,9 @@ class Finder:
         indexed = [number for number, origin in enumerate(listing.origins) if origin.offsets == "index"]
         others = np.flatnonzero(~np.isin(listing.rows["origin"], indexed)).tolist()
         # A manifest may span thousands of folders, so its first one decides whether the rest are searched.
-        if not others or not self._probe([f"{folder}/{manifests.OWN}" for folder in self._folders(listing, others[:1])]):
+        if not others or not self._probe(
+            [f"{folder}/{manifests.OWN}" for folder in self._folders(listing, others[:1])]
+        ):
             others = listing.uncounted()
         self._adopt(listing, others, self._probe([f"{f}/{manifests.OWN}" for f in self._folders(listing, others)]))
         folders = self._folders(listing, listing.uncounted())

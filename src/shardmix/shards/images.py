@@ -7,7 +7,23 @@ if TYPE_CHECKING:
     from PIL import Image
 
 # Formats that Pillow decodes itself. EPS is left out because Pillow would hand it to Ghostscript, which runs it.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF", "ICO", "PCX", "QOI", "SGI", "DDS", "TGA")
+_FORMATS = (
+    "JPEG",
+    "PNG",
+    "WEBP",
+    "GIF",
+    "BMP",
+    "TIFF",
+    "PPM",
+    "JPEG2000",
+    "AVIF",
+    "ICO",
+    "PCX",
+    "QOI",
+    "SGI",
+    "DDS",
+    "TGA",
+)
 _EXTENSIONS = frozenset(
     "jpg jpeg jpe jfif png apng webp gif bmp dib tif tiff ppm pgm pbm pnm pfm jp2 j2k j2c jpc jpf jpx avif ico pcx "  # noqa: SIM905
     "qoi sgi dds tga".split()

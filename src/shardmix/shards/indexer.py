@@ -4,12 +4,9 @@ Every file is written whole or not at all, and a shard whose file is current is 
 killed loses only the shards it was in, and ranks need no more than the folder to work together.
 """
 
-import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from multiprocessing import get_context
 from typing import Any, NamedTuple
 
 from shardmix.config.access import Reach
@@ -17,7 +14,7 @@ from shardmix.config.text import parse
 from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, shown
 from shardmix.shards import manifests, offsets, shared, values
 from shardmix.shards.offsets import Offsets, Summary
-from shardmix.shards.parallel import in_order, with_progress
+from shardmix.shards.parallel import in_order, in_processes
 from shardmix.shards.storage import urls
 from shardmix.shards.storage.store import Storage, at, digest
 
@@ -28,7 +25,7 @@ class Job(NamedTuple):
     name: str
     options: Mapping[str, Any]
     reach: Reach
-    paths: tuple[str, ...]  # per-sample values to gather
+    paths: tuple[str, ...] = ()  # per-sample values to gather
 
     def part(self, suffix: str) -> str:
         return shared.part_file(self.folder, digest(self.name), suffix)
@@ -44,11 +41,12 @@ class Outcome:
     problems: list[str] = field(default_factory=list)
 
 
-def job_for(url: str, out: str | None, options: Mapping[str, Any], reach: Reach, paths: Sequence[str]) -> Job:
+def job_for(url: str, out: str | None, options: Mapping[str, Any], reach: Reach) -> Job:
     if out is None and (urls.is_pipe(url) or urls.is_http(url)):
         raise ConfigError(f"an index cannot be written beside {shown(url)}. Pass --out FOLDER, and set index: FOLDER")
+    own = Reach(limits=reach.limits, network=reach.network)  # a whole config would be sent along with every job
     folder = f"{urls.folder_of(url)}/{shared.FOLDER}" if out is None else urls.normal(out).rstrip("/")
-    return Job(url, folder, shared.entry_name(url, beside=out is None), options, reach, tuple(paths))
+    return Job(url, folder, shared.entry_name(url, beside=out is None), options, own)
 
 
 def _current(job: Job, storage: Storage) -> Summary | None:
@@ -90,21 +88,12 @@ def _index(job: Job) -> tuple[Summary, bool] | str:
     return summary, data is not None
 
 
-def run_jobs(work: Any, jobs: Sequence[Any], workers: int | None, title: str) -> Iterator[Any]:
-    """Run in processes, because walking headers is Python's work. Remote shards mostly wait, so they get more."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    local = all(urls.is_local(job.url) for job in jobs)
-    workers = min(workers or (cores if local else max(cores, 8)), len(jobs))
-    pool = ProcessPoolExecutor(workers, get_context("fork")) if workers > 1 else None
-    return with_progress(in_order(work, jobs, workers, pool) if pool else map(work, jobs), len(jobs), title)
-
-
 def write_index(jobs: Sequence[Job], workers: int | None = None, rank: int = 0, world: int = 1) -> Outcome:
     """Index this rank's share. Whichever rank finishes last finds every shard done, and writes index.json."""
     outcome = Outcome()
     done: dict[int, Summary] = {}
     own = range(rank, len(jobs), world)
-    for number, result in zip(own, run_jobs(_index, jobs[rank::world], workers, "Indexing"), strict=True):
+    for number, result in zip(own, in_processes(_index, jobs[rank::world], workers, "Indexing"), strict=True):
         if isinstance(result, str):
             outcome.problems.append(result)
             continue

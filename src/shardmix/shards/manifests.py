@@ -85,7 +85,7 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
 def is_manifest(document: Any) -> bool:
     """Tells a manifest from a config, which has the same file endings."""
     return isinstance(document, dict) and "subsets" not in document and (
-        bool({"shardlist", "shard_counts", "splits", "format"} & set(document)) or any(".tar" in key for key in document)
+        any(key in ("shardlist", "shard_counts", "splits", "format") or ".tar" in key for key in document)
     )  # fmt: skip
 
 
@@ -95,7 +95,9 @@ def _addresses(folder: str, names: list[str]) -> list[str]:
     if "pipe:" in text or "::" in text:
         for name in names:
             if name.lstrip().startswith("pipe:") or ("::" in name and not urls.is_http(name)):
-                raise ValueError(f"it holds {shown(name.lstrip())!r}. Commands and chains work only in a config or in code")
+                raise ValueError(
+                    f"it holds {shown(name.lstrip())!r}. Commands and chains work only in a config or in code"
+                )
     return [urls.join(folder, name) for name in names]
 
 

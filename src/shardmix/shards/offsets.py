@@ -4,7 +4,7 @@ import hashlib
 import json
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from shardmix.errors import ConfigError, DataError
 from shardmix.shards.samples import Shard
 from shardmix.shards.storage.base import Missing, Stat
 from shardmix.shards.storage.store import Storage
+from shardmix.shards.tar import Member
 
 VERSION = 1
 PAGE = 1024  # samples that are compressed, loaded and dropped together
@@ -61,6 +62,22 @@ def encode(summary: Summary, fields: Sequence[str], keys: Sequence[str], widths:
     return b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header), zlib.crc32(header)), header, *pages])
 
 
+def rows_of(files: Mapping[str, Member]) -> list[tuple[str, int, int, int]]:
+    """A sample's members as (field, offset, size, check). A sparse file has no one offset, so its sample goes whole."""
+    rows = []
+    for name, (_, sparse, _, offset, size, check, _) in files.items():
+        if sparse:
+            start, end = min(file[2] for file in files.values()), max(file[3] + file[4] for file in files.values())
+            return [(WHOLE, start, end - start, 0)]
+        rows.append((name, offset, size, check))
+    return rows
+
+
+def mark(keys: Sequence[str], sizes: Sequence[int] | Ints) -> str:
+    text = "\0".join(keys).encode("utf-8", "surrogateescape")
+    return hashlib.blake2b(text + np.asarray(sizes, "<i8").tobytes(), digest_size=8).hexdigest()
+
+
 def build(storage: Storage, url: str, stat: Stat, tolerant: bool = False) -> bytes:
     """Walk a shard's headers. With `tolerant`, damage ends the index instead of raising."""
     shard = Shard(storage, url)
@@ -70,24 +87,20 @@ def build(storage: Storage, url: str, stat: Stat, tolerant: bool = False) -> byt
     damage = None
     try:
         for key, files in shard.samples(payloads=False):
-            before = len(rows)
-            for name, (_, sparse, _, offset, size, check, _) in files.items():
-                if sparse:
-                    start, end = min(m[2] for m in files.values()), max(m[3] + m[4] for m in files.values())
-                    rows[before:] = fields.setdefault(WHOLE, len(fields)), start, end - start, 0
-                    break
+            own = rows_of(files)
+            for name, offset, size, check in own:
                 rows += fields.setdefault(name, len(fields)), offset, size, check
             keys.append(key)
-            widths.append((len(rows) - before) // 4)
+            widths.append(len(own))
     except DataError as error:
         if not tolerant or isinstance(error, Missing):
             raise
         damage = str(error)
     members = np.array(rows, np.int64).reshape(-1, 4)
-    mark = hashlib.blake2b("\0".join(keys).encode("utf-8", "surrogateescape"), digest_size=8)
-    mark.update(members[:, SIZE].astype("<i8").tobytes())
     length = int((members[:, OFFSET] + members[:, SIZE]).max(initial=0))
-    summary = Summary(len(keys), *stat, length, shard.compression, mark.hexdigest(), damage, dict(shard.notes))
+    summary = Summary(
+        len(keys), *stat, length, shard.compression, mark(keys, members[:, SIZE]), damage, dict(shard.notes)
+    )
     return encode(summary, list(fields), [] if shard.compression else keys, np.array(widths, np.int64), members)
 
 
@@ -121,7 +134,9 @@ class Offsets:
         samples = min(PAGE, self.summary.samples - number * PAGE)
         try:
             unpacker = zlib.decompressobj()
-            raw = unpacker.decompress(self.data[self._pages[number] : self._pages[number + 1]], limits.decompressed_bytes)
+            raw = unpacker.decompress(
+                self.data[self._pages[number] : self._pages[number + 1]], limits.decompressed_bytes
+            )
             [count] = struct.unpack_from("<Q", raw)
             numbers = np.frombuffer(raw, np.uint8, 8 * count, 8).reshape(8, -1).T.copy().view("<i8").ravel()
             keys = np.array(raw[8 + 8 * count :].decode("utf-8", "surrogateescape").split("\0"), object)

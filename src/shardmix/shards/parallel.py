@@ -1,12 +1,18 @@
 """Work on many shards at once, with a progress bar on standard error."""
 
 import itertools
+import multiprocessing
 import os
+import signal
+import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from shardmix.shards.storage import urls
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -49,3 +55,27 @@ def with_progress(results: Iterable[T], total: int, title: str) -> Iterator[T]:
     finally:
         if console.is_terminal:
             bar.stop()
+
+
+def in_processes(work: Callable[[Any], R], jobs: Sequence[Any], workers: int | None, title: str) -> Iterator[R]:
+    """For the commands, since walking headers is Python's work. Jobs whose `url` is remote mostly wait, so more run."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(workers or (cores if all(urls.is_local(job.url) for job in jobs) else max(cores, 8)), len(jobs))
+    if workers < 2:
+        return with_progress(map(work, jobs), len(jobs), title)
+    method = "fork" if sys.platform == "linux" else "spawn"
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context(method), _end_with_parent)
+    return with_progress(in_order(work, jobs, workers, pool), len(jobs), title)
+
+
+def _end_with_parent() -> None:
+    """A pool's processes would otherwise wait for ever after their parent is killed."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=watch, daemon=True).start()

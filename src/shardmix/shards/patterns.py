@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from shardmix.errors import ConfigError, shown
 from shardmix.shards import compression
@@ -33,7 +33,7 @@ def expand(entry: str) -> Iterator[str]:
             continue
         try:
             names = list(itertools.islice(braceexpand(piece, escape=False), _MOST + 1))
-        except UnbalancedBracesError:
+        except ValueError:
             raise ConfigError(f"the braces in {shown(piece)} do not match") from None
         if len(names) > _MOST:
             raise ConfigError(f"{shown(piece)} stands for more than {_MOST:,} shards")

@@ -61,7 +61,9 @@ def offsets_of(
     if urls.is_pipe(url):  # nothing tells whether a command's output has changed
         return Offsets(offsets.build(storage, url, stat, tolerant))
     path = path_of(storage, url, "offsets")
-    return kept(path, lambda: _load(path, stat, tolerant, whole), lambda: offsets.build(storage, url, stat, tolerant), wait)
+    return kept(
+        path, lambda: _load(path, stat, tolerant, whole), lambda: offsets.build(storage, url, stat, tolerant), wait
+    )
 
 
 def summaries(storage: Storage, shards: Sequence[tuple[str, Stat]], tolerant: bool, title: str) -> list[Summary]:

@@ -32,7 +32,15 @@ def part_file(folder: str, part: int | str, suffix: str) -> str:
 
 
 def entry(name: str, summary: Summary) -> tuple[Any, ...]:
-    return name, summary.samples, summary.size, summary.length, int(bool(summary.compression)), summary.mark, digest(name)
+    return (
+        name,
+        summary.samples,
+        summary.size,
+        summary.length,
+        int(bool(summary.compression)),
+        summary.mark,
+        digest(name),
+    )
 
 
 def entries(document: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:

@@ -40,7 +40,9 @@ def _dali(text: str) -> Offsets:
         name = " ".join(words[3 : files[1] if len(files) > 1 else None])
         keys.append(name.removesuffix("." + words[0]))
         widths.append(len(files))
-        rows += [(fields.setdefault(words[i].lower(), len(fields)), int(words[i + 1]), int(words[i + 2]), 0) for i in files]
+        rows += [
+            (fields.setdefault(words[i].lower(), len(fields)), int(words[i + 1]), int(words[i + 2]), 0) for i in files
+        ]
     members = np.array(rows, np.int64).reshape(-1, 4)
     if (members[:, offsets.OFFSET] < 512).any():
         raise ValueError("its offsets are damaged")

@@ -13,7 +13,7 @@ from zlib import adler32
 from shardmix.config.access import Limits
 from shardmix.errors import DataError, plain
 from shardmix.shards import extensions
-from shardmix.shards.storage.base import Source
+from shardmix.shards.storage.base import Source, changed
 
 BLOCK = 512
 FILE, SPARSE, LINK = range(3)
@@ -24,7 +24,9 @@ FILE, SPARSE, LINK = range(3)
 Member: TypeAlias = tuple[bytes, int, int, int, int, int, bytes]
 
 _FIELDS = struct.Struct("100s24x12s12x8sB188xB").unpack_from  # name, size, checksum, type, first byte of the prefix
-_ONLY_TIMES = re.compile(rb"(?:\d\d [mac]time=[0-9.]{1,32}\n)+").fullmatch  # the PAX header that writers add to everything
+_ONLY_TIMES = re.compile(
+    rb"(?:\d\d [mac]time=[0-9.]{1,32}\n)+"
+).fullmatch  # the PAX header that writers add to everything
 _REGULAR, _EXTENDED = frozenset(b"0\x007S"), frozenset(b"xXgLK")
 _NO_PAYLOAD = frozenset(b"123456")
 _MOST_PADDING = 4 * 2**20
@@ -42,12 +44,10 @@ def is_header(block: bytes) -> bool:
     return len(block) == BLOCK and stored in (unsigned, unsigned - 256 * sum(byte > 127 for byte in block))
 
 
-def payload_size(block: bytes) -> int | None:
-    """The size that a header gives, or None if the block is no header."""
-    try:
-        return extensions.number(block[124:136]) if is_header(block) else None
-    except ValueError:
-        return None
+def check_header(block: bytes, size: int, check: int) -> None:
+    """Raise unless this is the header that an index saw. Where the index kept no `check`, go by the size."""
+    if adler32(block) != check and (check or not is_header(block) or _size(block[124:136], 0) != size):
+        raise changed("a header is not what it was")
 
 
 def walk(source: Source, limits: Limits, notes: Counter[str], payloads: bool, most: int) -> Iterator[Member | None]:

@@ -32,7 +32,9 @@ def suffix(path: str) -> str:
 
 
 def encode(found: list[Any], path: str, version_of_shard: object) -> bytes:
-    return zlib.compress(json.dumps({"version": VERSION, "path": path, "of": version_of_shard, "values": found}).encode())
+    return zlib.compress(
+        json.dumps({"version": VERSION, "path": path, "of": version_of_shard, "values": found}).encode()
+    )
 
 
 def decode(data: bytes | None, path: str, version_of_shard: object, limit: int = 2**30) -> list[Any] | None:
@@ -62,7 +64,9 @@ def _value(path: str, key: str, files: Mapping[str, Member], parsed: dict[str, A
     if name not in parsed:
         kind, data = name.rpartition(".")[2], files[name][6]
         is_json = kind in ("json", "jsn")
-        parsed[name] = json.loads(data) if is_json else int(data) if kind in _INTEGERS else data.decode("utf-8-sig").strip()
+        parsed[name] = (
+            json.loads(data) if is_json else int(data) if kind in _INTEGERS else data.decode("utf-8-sig").strip()
+        )
     value = parsed[name]
     for part in parts[end:]:
         value = value.get(part) if isinstance(value, dict) else None
@@ -82,12 +86,16 @@ def gather(storage: Storage, url: str, paths: Sequence[str], tolerant: bool = Fa
                     column.append(_value(path, key, files, parsed))
                 except (ValueError, OSError, RecursionError):
                     if not tolerant:
-                        raise DataError(f"sample {plain(key)!r}: {path} cannot be read, as its field is damaged") from None
+                        raise DataError(
+                            f"sample {plain(key)!r}: {path} cannot be read, as its field is damaged"
+                        ) from None
                     column.append(None)
     return found
 
 
-def _of_shard(catalog: Catalog, shard: int, storage: Storage, paths: Sequence[str], tolerant: bool) -> dict[str, list[Any]]:
+def of_shard(
+    catalog: Catalog, shard: int, storage: Storage, paths: Sequence[str], tolerant: bool
+) -> dict[str, list[Any]]:
     """From the shared index, else from the user's cache, else from the shard."""
     url, row, origin = catalog.url(shard), catalog.rows[shard], catalog.origin(shard)
     found: dict[str, Any] = {}
@@ -125,7 +133,7 @@ def of_shards(
 
     def load(shard: int) -> dict[str, list[Any]]:
         with at(catalog.place(shard)):
-            return _of_shard(catalog, shard, storage, paths, tolerant)
+            return of_shard(catalog, shard, storage, paths, tolerant)
 
     results = in_order(load, shards, 8) if catalog.remote else map(load, shards)
     return with_progress(results, len(shards), f"Selecting from {plain(catalog.name)}")

@@ -16,7 +16,16 @@ from shardmix.errors import ConfigError, ShardmixError, cause
 from shardmix.shards.storage import urls
 from shardmix.shards.storage.base import Denied, Missing, Stat
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure", "hf": "hf"}
+_EXTRAS = {
+    "s3": "s3",
+    "s3a": "s3",
+    "gs": "gcs",
+    "gcs": "gcs",
+    "az": "azure",
+    "abfs": "azure",
+    "abfss": "azure",
+    "hf": "hf",
+}
 _PIECE = 4 * 2**20
 
 
@@ -134,7 +143,9 @@ class Backend:
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
         total = self.stat(url).size if total is None else total
         end = max(start, min(end, total))
-        data = self.fs.cat_file(self.path(url), start=start, end=end, **self._timeout(end - start)) if end > start else b""
+        data = (
+            self.fs.cat_file(self.path(url), start=start, end=end, **self._timeout(end - start)) if end > start else b""
+        )
         if len(data) == end - start:
             return Reply(start, end, total, data=data)
         total = self.stat(url).size

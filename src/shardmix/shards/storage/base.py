@@ -68,6 +68,10 @@ class Monitor:
             counts, self._counts = self._counts, Counter()
         return dict(counts)
 
+    def damaged(self, place: str, error: Exception) -> None:
+        """Report damage that `on_error: substitute` reads past."""
+        self.warn(f"damage {place}", f"{error}. Reading on, because of on_error: substitute")
+
     def warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)

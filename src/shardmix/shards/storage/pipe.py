@@ -48,7 +48,9 @@ class PipeSource(Stream):
         if status:
             self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 4096))
             lines = self._errors.read().decode(errors="replace").strip().splitlines()
-            raise StorageError(": ".join([f"the command failed with status {status}", *map(plain, map(scrub, lines[-1:]))]))
+            raise StorageError(
+                ": ".join([f"the command failed with status {status}", *map(plain, map(scrub, lines[-1:]))])
+            )
 
     def close(self) -> None:
         if self._process.returncode is None:

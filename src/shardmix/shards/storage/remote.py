@@ -39,7 +39,9 @@ class Ranges(Protocol):
 class RemoteFile:
     """One reader of one file. `size` is what an index says, if anything."""
 
-    def __init__(self, url: str, size: int, backend: Backend, network: Network, monitor: Monitor, tag: str = "") -> None:
+    def __init__(
+        self, url: str, size: int, backend: Backend, network: Network, monitor: Monitor, tag: str = ""
+    ) -> None:
         self._url, self._backend, self._network, self._monitor = url, backend, network, monitor
         self._total = size if size >= 0 else None
         self._tag = tag

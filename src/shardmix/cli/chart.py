@@ -1,0 +1,81 @@
+"""Draws a plan: shares, coverage and the weights over time."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shardmix.errors import ConfigError, cause, plain, shown
+from shardmix.mix.render import percent
+
+MOST_BARS, MOST_BANDS = 24, 9
+_BLUE, _GREY, _ORANGE = "#2a6fb0", "#b8bec6", "#d9822b"
+
+
+def draw(plan: Mapping[str, Any], path: str) -> None:
+    try:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import PercentFormatter
+    except ImportError:
+        raise ConfigError("--plot needs matplotlib. Install shardmix with its plot extra: shardmix[plot]") from None
+    rows = sorted(plan["subsets"], key=lambda row: -row["planned_share"])[:MOST_BARS]
+    height = 1.5 + 0.36 * len(rows)
+    figure = Figure(figsize=(11, height + 3.2), layout="constrained")
+    axes = figure.subplot_mosaic([["shares", "coverage"], ["schedule", "schedule"]], height_ratios=[height, 2.8])
+    part = f", the {len(rows)} largest of {len(plan['subsets']):,} subsets" if len(rows) < len(plan["subsets"]) else ""
+    span = f"Epoch {plan['epoch']}:" if plan["steps_per_rank"] else "The first"
+    figure.suptitle(f"{span} {plan['steps_described']:,} steps per rank, {plan['samples_per_epoch']:,} samples{part}")
+    y = np.arange(len(rows))
+
+    shares = axes["shares"]
+    for shift, key, colour in ((-0.19, "asked", _GREY), (0.19, "planned", _BLUE)):
+        values = [row[f"{key}_share"] for row in rows]
+        shares.bar_label(shares.barh(y + shift, values, 0.38, color=colour, label=key), list(map(percent, values)),
+                         padding=3, fontsize=8)  # fmt: skip
+    shares.set_title("Share of " + ("batches" if plan["batching"] == "per_subset" else "samples"), loc="left")
+    shares.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0, fontsize=9)
+    shares.margins(x=0.15)
+
+    coverage = axes["coverage"]
+    colours = [_ORANGE if row["repeats"] > 1.05 else _BLUE for row in rows]
+    labels = [f"{row['repeats']:,.1f} passes" if row["repeats"] > 1.05 else percent(row["coverage"]) for row in rows]
+    coverage.bar_label(
+        coverage.barh(y, [row["coverage"] for row in rows], 0.6, color=colours), labels, padding=3, fontsize=8
+    )
+    coverage.set_title("Coverage: the part of each subset that is seen", loc="left")
+    coverage.set(xlim=(0, 1.25), xticks=np.linspace(0, 1, 5))
+    for bars in (shares, coverage):
+        bars.set_yticks(y, [_label(row["name"]) for row in rows])
+        bars.set_ylim(len(rows) - 0.4, -0.6)
+        bars.xaxis.set_major_formatter(PercentFormatter(1))
+
+    _schedule(axes["schedule"], plan)
+    axes["schedule"].yaxis.set_major_formatter(PercentFormatter(1))
+    for panel in axes.values():
+        panel.spines[["top", "right"]].set_visible(False)
+    try:
+        figure.savefig(path, dpi=110)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"--plot: cannot write {shown(path)}: {cause(error)}") from None
+
+
+def _label(name: str) -> str:
+    return plain(name, 30).replace("$", r"\$")  # matplotlib would read $...$ as a formula
+
+
+def _schedule(axes: Any, plan: Mapping[str, Any]) -> None:
+    stairs = plan["schedule"] or [{"step": 0, "shares": [row["asked_share"] for row in plan["subsets"]]}]
+    steps = [stair["step"] for stair in stairs]
+    steps.append(max(round(steps[-1] * 1.2) + 1, plan["steps_described"]))
+    shares = np.array([stair["shares"] for stair in [*stairs, stairs[-1]]]).T
+    order = np.argsort(-shares.max(axis=1), kind="stable")
+    bands, names = list(shares[order[:MOST_BANDS]]), [_label(plan["subsets"][i]["name"]) for i in order[:MOST_BANDS]]
+    if len(order) > MOST_BANDS:
+        bands.append(shares[order[MOST_BANDS:]].sum(axis=0))
+        names.append(f"{len(order) - MOST_BANDS:,} others")
+    areas = axes.stackplot(steps, bands, step="post", alpha=0.85)
+    if len(order) > MOST_BANDS:
+        areas[-1].set_color(_GREY)
+    axes.set_title("Weight schedule" if plan["schedule"] else "Weights (no schedule)", loc="left")
+    axes.set(xlabel="training step", xlim=(0, steps[-1]), ylim=(0, 1))
+    axes.legend(areas[::-1], names[::-1], frameon=False, loc="center left", bbox_to_anchor=(1, 0.5), fontsize=9)

@@ -1,0 +1,66 @@
+"""``shardmix check``"""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from shardmix.cli.options import Json, Processes, StorageOptions, Targets, print_json
+from shardmix.errors import ShardmixError, plain
+
+EXAMPLE = "shardmix check 'data/train-*.tar' --decode"
+
+
+def command(
+    targets: Targets,
+    decode: Annotated[bool, typer.Option("--decode", help="Also decode every sample. Pickles stay unopened.")] = False,
+    workers: Processes = None,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Find damaged or odd shards before a long run does.
+
+    Every shard is read, and compared with its index or sidecar. The exit status is 1 if any is broken.
+    """
+    from shardmix.cli.targets import settings_of, subsets_in_use
+    from shardmix.shards.finder import Finder
+    from shardmix.shards.parallel import in_processes
+    from shardmix.shards.storage.store import Storage
+    from shardmix.stream.checking import Job, check_shard
+
+    settings = settings_of(targets, storage_options)
+    jobs, problems = [], []
+    for name in subsets_in_use(settings):
+        subset, listing = settings.subsets[name], None
+        finder = Finder(subset, Storage(subset.storage_options, settings))
+        try:
+            listing = finder.shards()
+            finder.add_counts(listing)
+        except ShardmixError as error:
+            problems.append(f"subset {plain(name)!r}: {error}")
+        own = settings.model_copy(update={"subsets": {name: subset}})
+        for url, (count, size, mark) in (
+            zip(listing.urls, listing.rows[["count", "size", "mark"]].tolist()) if listing else ()
+        ):
+            jobs.append(
+                Job(url, name, own, decode, count if count >= 0 else subset.samples_per_shard or -1, size, mark)
+            )
+    findings = list(in_processes(check_shard, jobs, workers, "Checking"))
+    broken, odd = sum(bool(f.problems) for f in findings), sum(bool(f.notes and not f.problems) for f in findings)
+    samples = sum(finding.samples for finding in findings)
+
+    if as_json:
+        listed = [dataclasses.asdict(finding) for finding in findings if finding.problems or finding.notes]
+        totals = {"shards": len(findings), "samples": samples, "broken": broken, "odd": odd}
+        print_json({**totals, "problems": problems, "findings": listed})
+    else:
+        for problem in problems:
+            print(f"BROKEN {problem}")
+        for finding in findings:
+            for problem in finding.problems:
+                print(f"BROKEN {finding.shard}: {problem}")
+            for note, count in finding.notes.items():
+                print(f"odd    {finding.shard}: {note} ({count:,})")
+        print(f"Checked {len(findings):,} shards with {samples:,} samples: {broken:,} broken, {odd:,} odd but whole.")
+    if broken or problems:
+        raise typer.Exit(1)

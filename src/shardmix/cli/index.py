@@ -1,0 +1,69 @@
+"""``shardmix index``"""
+
+import dataclasses
+import os
+from typing import Annotated
+
+import typer
+
+from shardmix.cli.options import Json, Processes, StorageOptions, Targets, print_json
+from shardmix.errors import ConfigError, DataError, plain
+
+EXAMPLE = "shardmix index 's3://bucket/web-{0000..0999}.tar'"
+
+
+def command(
+    targets: Targets,
+    out: Annotated[
+        str | None, typer.Option(metavar="URL", help="Write here instead of beside the shards, and set `index` to it.")
+    ] = None,
+    value: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="Also gather a per-sample value, such as json.lang.")
+    ] = None,
+    workers: Processes = None,
+    storage_options: StorageOptions = None,
+    as_json: Json = False,
+) -> None:
+    """Build an index that others can share.
+
+    Only new and changed shards are read, so a run that was stopped goes on where it was. Under torchrun the ranks
+    divide the shards.
+    """
+    from shardmix.cli.targets import settings_of, subsets_in_use
+    from shardmix.config.model import checked
+    from shardmix.config.values import Count, Whole
+    from shardmix.mix.selection import paths_of
+    from shardmix.shards import indexer
+    from shardmix.shards.finder import Finder
+    from shardmix.shards.storage.store import Storage, at
+
+    rank: int = checked(Whole, os.environ.get("RANK") or 0, "RANK")
+    world: int = checked(Count, os.environ.get("WORLD_SIZE") or 1, "WORLD_SIZE")
+    if rank >= world:
+        raise ConfigError(f"RANK must be below WORLD_SIZE, got {rank} and {world}")
+    settings = settings_of(targets, storage_options)
+    jobs: dict[tuple[str, str], indexer.Job] = {}
+    for name in subsets_in_use(settings):
+        subset = settings.subsets[name]
+        with at(f"subset {plain(name)!r}"):
+            for url in Finder(subset, Storage(subset.storage_options, settings)).shards().urls:
+                job = indexer.job_for(url, out or subset.index, subset.storage_options, settings)
+                earlier = jobs.get((job.folder, job.name), job).paths  # subsets may select from the same shards
+                paths = dict.fromkeys([*earlier, *paths_of(subset), *(value or ())])
+                jobs[job.folder, job.name] = job._replace(paths=tuple(paths))
+    outcome = indexer.write_index(list(jobs.values()), workers, rank, world)
+
+    if as_json:
+        print_json(dataclasses.asdict(outcome))
+    else:
+        print(
+            f"Indexed {outcome.indexed:,} shards, {outcome.unchanged:,} more unchanged: {outcome.samples:,} samples."
+        )
+        for url in outcome.written:
+            print(f"Wrote {url}")
+        if outcome.left_to_other_ranks:
+            print("The last rank to finish writes index.json.")
+        elif out and outcome.written:
+            print("To use it, set the subset's `index` to that folder.")
+    if outcome.problems:
+        raise DataError("\n  ".join([f"{len(outcome.problems)} shards could not be indexed:", *outcome.problems]))

@@ -1,0 +1,58 @@
+"""``shardmix plan``"""
+
+import itertools
+from typing import Annotated, Any
+
+import typer
+
+from shardmix.cli.options import Config, Epoch, Json, Workers, WorldSize, print_json
+from shardmix.errors import ConfigError, plain
+
+EXAMPLE = "shardmix plan mix.yaml --world-size 8 --workers 4 --plot mix.png"
+
+
+def command(
+    config: Config,
+    world_size: WorldSize = 1,
+    workers: Workers = 0,
+    epoch: Epoch = 0,
+    step: Annotated[
+        int | None,
+        typer.Option(min=0, help="List this step's shards and keys on every rank. Counts from 0 at the epoch's start."),
+    ] = None,
+    plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw shares, coverage and the schedule.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show shares, epoch length, coverage, repeats and warnings, without reading a sample.
+
+    For --step, give the --world-size and --workers that the training run first started with.
+    """
+    from shardmix.config import files
+    from shardmix.mix.mix import Mix
+    from shardmix.mix.report import report
+    from shardmix.mix.tracing import step_samples
+
+    if step is not None and plot:
+        raise ConfigError("--plot draws a whole epoch, so it cannot go with --step")
+    mix = Mix(files.load(config))
+    run = mix.start(epoch, world_size, workers)
+    if step is not None:
+        samples = step_samples(mix, run, world_size, step)
+        print_json({"step": step, "lanes": run.layout.lanes, "samples": samples}) if as_json else _list(step, samples)
+        return
+    plan = report(mix, run, world_size, workers)
+    print_json(plan) if as_json else print(plan)
+    if plot:
+        from shardmix.cli.chart import draw
+
+        draw(plan, plot)
+
+
+def _list(step: int, samples: list[dict[str, Any]]) -> None:
+    print(f"Step {step:,}, in epoch {samples[0]['epoch']}")
+    width = max(len(plain(sample["subset"])) for sample in samples)
+    for rank, own in itertools.groupby(samples, lambda sample: sample["rank"]):
+        print(f"rank {rank}")
+        for sample in own:
+            key = f"(unreadable, sample {sample['index']})" if sample["key"] is None else plain(sample["key"])
+            print(f"  {plain(sample['subset']):{width}}  {sample['shard']}  {key}{'  (padding)' * sample['pad']}")

@@ -1,0 +1,40 @@
+"""Makes settings of a SHARDS_OR_CONFIG argument."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from shardmix.config import files
+from shardmix.config.model import checked
+from shardmix.config.settings import Settings
+from shardmix.config.text import parse
+from shardmix.errors import ConfigError
+from shardmix.plan.weights import is_zero
+from shardmix.shards.manifests import is_manifest
+
+
+def _is_config(target: str) -> bool:
+    if "://" in target or target.startswith("pipe:") or not target.lower().endswith(files.SUFFIXES):
+        return False
+    with contextlib.suppress(OSError, ValueError):  # loading it as a config reports these
+        return not is_manifest(parse(Path(os.path.expanduser(target)).read_bytes(), target))
+    return True
+
+
+def settings_of(targets: list[str], storage_options: str | None) -> Settings:
+    if len(targets) == 1 and _is_config(targets[0]):
+        if storage_options:
+            raise ConfigError("--storage-options is for shards. In a config, set storage_options on the subset")
+        return files.load(targets[0])
+    try:
+        options = json.loads(storage_options or "{}")
+    except ValueError as error:
+        raise ConfigError(f"--storage-options is not JSON: {error}") from None
+    return checked(Settings, {"subsets": {"shards": {"shards": targets, "storage_options": options, "split": "all"}}})
+
+
+def subsets_in_use(settings: Settings) -> list[str]:
+    """A subset that never has a weight is never opened."""
+    later = {name for stage in settings.schedule for name, weight in stage.weights.items() if not is_zero(weight)}
+    return [name for name, subset in settings.subsets.items() if name in later or not is_zero(subset.weight)]

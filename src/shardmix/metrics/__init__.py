@@ -1,0 +1,1 @@
+"""Collects per-batch results into metrics."""

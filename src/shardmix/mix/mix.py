@@ -1,0 +1,207 @@
+"""A mix without torch: its data, its edits, and the runs through its epochs."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardmix.arrays import ceil_div
+from shardmix.config.model import checked
+from shardmix.config.rules import Scales
+from shardmix.config.settings import Settings
+from shardmix.config.values import Weights, label
+from shardmix.errors import ConfigError, nearest, plain
+from shardmix.mix.blend import Blend, Edits, make_blend
+from shardmix.mix.selection import Chosen, Selection, select
+from shardmix.mix.sharing import Frozen, starting_a_process
+from shardmix.plan.diagnostics import diagnose
+from shardmix.plan.epochs import Epochs, Position
+from shardmix.plan.plan import Layout, Plan
+from shardmix.shards.catalog import Catalog, open_catalog
+from shardmix.shards.storage.store import Storage
+
+_KEPT = 2  # blends and selections: the one in use, and the one for the next epoch
+
+
+@dataclass(frozen=True)
+class Run:
+    """With the settings and the data, all that decides the batches from here on."""
+
+    edits: Edits
+    layout: Layout
+    position: Position
+
+    def moved(self, batches: int) -> "Run":
+        at = self.position
+        return Run(self.edits, self.layout, Position(at.epoch, at.start, at.end, at.next + batches, at.clock, at.era))
+
+
+class Mix:
+    """`edits` are the user's latest. A run takes them up at the start of an epoch."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.edits = settings, Edits()
+        self._catalogs: dict[str, Catalog] = {}
+        self._selections: dict[str, list[tuple[Chosen | None, Selection]]] = {}
+        self._forget()
+        self.blend()
+
+    def _forget(self) -> None:
+        self._blends: list[tuple[Edits, Blend, dict[int, Epochs]]] = []
+        self._frozen: Frozen | None = None
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        data: Any = self._catalogs, self._selections
+        if starting_a_process():
+            data = self._frozen = self._frozen or Frozen(data)
+        return self.settings, self.edits, data
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.settings, self.edits, data = state
+        self._catalogs, self._selections = data.thaw() if isinstance(data, Frozen) else data
+        self._forget()
+
+    def _open(self, name: str, chosen: Chosen | None) -> tuple[Catalog, Selection]:
+        subset, tolerant = self.settings.subsets[name], self.settings.on_error == "substitute"
+        if name not in self._catalogs:
+            self._catalogs[name] = open_catalog(name, subset, self.settings, tolerant)
+        catalog, known = self._catalogs[name], self._selections.setdefault(name, [])
+        selection = next((selection for earlier, selection in known if earlier == chosen), None)
+        if selection is None:
+            selection = select(catalog, subset, chosen, Storage(catalog.options, self.settings), tolerant)
+            known[:] = [(chosen, selection), *known][:_KEPT]
+            self._frozen = None
+        return catalog, selection
+
+    def _entry(self, edits: Edits) -> tuple[Edits, Blend, dict[int, Epochs]]:
+        entry = next((entry for entry in self._blends if entry[0] is edits or entry[0] == edits), None)
+        entry = entry or (
+            edits,
+            make_blend(self.settings, edits, lambda name: self._open(name, edits.chosen.get(name))),
+            {},
+        )
+        self._blends = [entry, *(other for other in self._blends if other is not entry)][:_KEPT]
+        return entry
+
+    def blend(self, edits: Edits | None = None) -> Blend:
+        return self._entry(edits or self.edits)[1]
+
+    def epochs(self, edits: Edits, group: int) -> Epochs:
+        _, blend, known = self._entry(edits)
+        return known.get(group) or known.setdefault(group, Epochs(blend.recipe, group))
+
+    def warnings(self) -> list[str]:
+        recipe = self.blend().recipe
+        if recipe.stop.rule != "down":
+            return []
+        unit = "batches" if self.settings.per_subset else "samples"
+        return diagnose(recipe.names, recipe.units, recipe.stairs[0][1], recipe.width, unit).warnings
+
+    # Edits. Each is tried before it is kept, so that a mistake shows at the call and changes nothing.
+
+    def edit(self, edits: Edits) -> None:
+        self.blend(edits)
+        self.edits = edits
+
+    def set_weights(self, weights: Mapping[str, Any]) -> None:
+        given: dict[str, Any] = checked(Weights, weights, "set_weights")
+        short = {name: w if isinstance(w, str) else float(f"{w:.9g}") for name, w in given.items()}  # for the state
+        self.edit(replace(self.edits, weights={**self.edits.weights, **short}))
+
+    def update_indices(self, subset: str, samples: Iterable[Any] | None) -> None:
+        subset = label(subset)
+        if subset not in self.settings.subsets:
+            raise ConfigError(f"update_indices: no subset {plain(subset)!r}. {nearest(subset, self.settings.subsets)}")
+        chosen = {name: kept for name, kept in self.edits.chosen.items() if name != subset}
+        if samples is not None:
+            listed = frozenset(samples.tolist() if hasattr(samples, "tolist") else samples)
+            kinds = {
+                "key" if isinstance(i, str) else hasattr(i, "__index__") and not isinstance(i, bool) for i in listed
+            }
+            if isinstance(samples, str) or kinds not in ({"key"}, {True}):
+                raise ConfigError("update_indices takes a list that is not empty, of either keys or integer indices")
+            chosen[subset] = listed if kinds == {"key"} else frozenset(map(int, listed))
+        self.edit(replace(self.edits, chosen=chosen))
+
+    def update_scales(self, low: Any, high: Any, epoch: int) -> None:
+        scales = self.blend().settings.scales
+        if scales is None:
+            raise ConfigError("update_scales needs a mix with scales")
+        now = scales.bounds(epoch)
+        new: Scales = checked(
+            Scales, {"base": scales.base, "min": low or now[0], "max": high or now[1]}, "update_scales"
+        )
+        self.edit(replace(self.edits, bounds=(new.min, new.max)))
+
+    # Runs
+
+    def layout(self, edits: Edits, lanes: int, group: int) -> Layout:
+        return Layout(lanes, group, self.blend(edits).recipe.shuffle_sizes(self.settings.shuffle_window, lanes))
+
+    def start(self, epoch: int, world: int, workers: int, since: int = 0, layout: Layout | None = None) -> Run:
+        """The start of an epoch, with the edits in force from epoch `since` on. A `layout` keeps its lanes."""
+        settings = self.settings
+        group = layout.group if layout else settings.group_size or world
+        lanes = layout.lanes if layout else settings.lanes or world * max(1, workers)
+        if settings.sync_ranks:
+            lanes = ceil_div(lanes, group) * group
+        epochs = self.epochs(self.edits, group)
+        origin = epochs.restarted(epochs.walk(since, world), world) if 0 < since <= epoch else None
+        run = Run(self.edits, self.layout(self.edits, lanes, group), epochs.walk(epoch, world, origin))
+        self.check_world(run, world, ConfigError)
+        return run
+
+    def check_world(self, run: Run, world: int, error: type[Exception]) -> None:
+        """Where all ranks share a step's draw, a step must lie within one planned group."""
+        if not self.settings.sync_ranks and not (self.settings.scales and self.settings.stop.rule != "once"):
+            return
+        feature, group = "sync_ranks" if self.settings.sync_ranks else "scales", run.layout.group
+        if group % world:
+            raise error(f"{feature} is planned for groups of {group} ranks (group_size), and needs a world size that "
+                        f"divides that, not {world}")  # fmt: skip
+        if run.position.next % world:
+            raise error(f"{feature}: this position is inside a step of {world} ranks. Go on with the world size that "
+                        "saved it, and save again when the steps so far times that size are a "
+                        f"multiple of {world}")  # fmt: skip
+
+    def steps_left(self, run: Run, world: int) -> int:
+        return self.epochs(run.edits, run.layout.group).steps_left(run.position, world)
+
+    def epoch_steps(self, run: Run, world: int) -> int:
+        """The steps of the whole epoch that a run is in."""
+        if self.settings.stop.rule == "never":
+            raise TypeError("a mix with stop: never has no length")
+        epochs = self.epochs(run.edits, run.layout.group)
+        return epochs.steps_left(epochs.fitted(replace(run.position, start=0, next=0), world), world)
+
+    def settled(self, run: Run, world: int) -> Run:
+        """The run as it goes on: past a finished epoch, and at an epoch's start with the latest edits."""
+        epochs, position = self.epochs(run.edits, run.layout.group), run.position
+        if position.next > position.start:
+            if epochs.steps_left(position, world):
+                return run
+            position = epochs.following(position, world)
+        if run.edits == self.edits:
+            return Run(run.edits, run.layout, epochs.fitted(position, world))
+        layout = self.layout(self.edits, run.layout.lanes, run.layout.group)
+        return Run(self.edits, layout, self.epochs(self.edits, layout.group).restarted(position, world))
+
+    def sought(self, run: Run, epoch: int, world: int) -> Run:
+        """The start of `epoch`, going on from a run where that is possible."""
+        position, epochs = run.position, self.epochs(run.edits, run.layout.group)
+        if epoch < position.epoch or (epoch == position.epoch and position.start < 0):
+            return self.start(epoch, world, 0, layout=run.layout)
+        if epoch == position.epoch:
+            return replace(run, position=epochs.fitted(replace(position, next=position.start), world))
+        return replace(run, position=epochs.walk(epoch, world, position))
+
+    def numbers(self, run: Run, rank: int, world: int) -> range:
+        """The global batches that a rank has left in the run's epoch."""
+        first = run.position.next + rank
+        return range(first, first + self.steps_left(run, world) * world, world)
+
+    def plan(self, run: Run, numbers: range) -> Plan:
+        return Plan(self.epochs(run.edits, run.layout.group), run.layout, run.position, numbers)
+
+    def prepare_for_workers(self, run: Run) -> None:
+        """Plan one batch, which builds the tables that forked workers then share."""
+        self.plan(run, range(1)).batches(range(1))

@@ -1,0 +1,86 @@
+"""The plan of an epoch as text for a terminal, and as HTML for a notebook."""
+
+import html
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from shardmix.errors import plain
+
+MOST_ROWS = 50
+
+
+def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(header, *rows)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(row[1:], widths[1:]))])
+        for row in (header, *rows)
+    )
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 or not share else f"{100 * share:.2g}%"
+
+
+class PlanReport(dict[str, Any]):
+    """Plain JSON data that prints as a table. docs/cli.md lists the keys."""
+
+    def _table(self) -> tuple[list[str], list[list[str]]]:
+        columns: dict[str, tuple[str, Any]] = {
+            "name": ("subset", lambda name: plain(name, 40)),
+            "size": ("size", "{:,}".format),
+            "asked_share": ("asked", percent),
+            "planned_share": ("planned", percent),
+            "sample_share": ("of samples", percent),
+            "samples_per_epoch": ("per epoch", "{:,}".format),
+            "coverage": ("coverage", percent),
+            "repeats": ("repeats", "{:,.2f}x".format),
+            "runs_out_first": ("out first", "{:.0%}".format),
+        }
+        if self["batching"] == "mixed":
+            del columns["sample_share"]
+        rows = [[show(row[key]) for key, (_, show) in columns.items()] for row in self["subsets"][:MOST_ROWS]]
+        return [title for title, _ in columns.values()], rows
+
+    def _lines(self) -> list[str]:
+        lines = []
+        if (hidden := len(self["subsets"]) - MOST_ROWS) > 0:
+            lines.append(f"{hidden:,} more subsets are in the data, which --json prints.")
+        steps, samples = f"{self['steps_described']:,} steps per rank", f"{self['samples_per_epoch']:,} samples"
+        if self["steps_per_rank"] is None:
+            lines.append(f"The stream never stops. The table is for its first {steps}: {samples}.")
+        else:
+            lines.append(f"Epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']}).")
+        if self["batching"] == "per_subset":
+            lines.append("Asked and planned are shares of the batches.")
+        if self["stop"] == "once":
+            lines.append("Under stop: once every sample comes once, whatever was asked.")
+        if self["schedule"]:
+            lines.append(
+                f"Asked is the share at the epoch's start. Weights change until step {self['schedule'][-1]['step']:,}."
+            )
+        if self["scales"]:
+            lines.append(
+                "Scales: " + ", ".join("{height}x{width} (batch {batch_size})".format(**s) for s in self["scales"])
+            )
+        lines.append(f"Ranks: {self['world_size']}, workers per rank: {self['workers']}, lanes: {self['lanes']}.")
+        memory = max(1, round(self["memory_bytes"] / 2**20))
+        lines.append(f"Buffers: about {memory:,} MiB per process. Read overhead: about {self['read_overhead']:.2f}x.")
+        return lines
+
+    def __repr__(self) -> str:
+        warnings = [textwrap.fill(f"Warning: {warning}", 100, subsequent_indent="  ") for warning in self["warnings"]]
+        return "\n\n".join([text_table(*self._table()), "\n".join(self._lines()), *warnings])
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str:
+        header, rows = self._table()
+        cells = [("th", header), *(("td", row) for row in rows)]
+        table = "".join(
+            "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in row) + "</tr>" for tag, row in cells
+        )
+        lines = [*map(html.escape, self._lines()), *(f"<b>Warning:</b> {html.escape(w)}" for w in self["warnings"])]
+        return f"<table>{table}</table><p>{'<br>'.join(lines)}</p>"

@@ -1,0 +1,49 @@
+"""Memory that worker processes share, under fork, spawn and forkserver alike.
+
+It lives in files that have no name, so /dev/shm's size does not limit it and a killed job leaves nothing behind.
+"""
+
+import mmap
+import os
+import pickle
+import tempfile
+import weakref
+from multiprocessing import context, reduction
+from typing import Any
+
+
+def starting_a_process() -> bool:
+    """Whether the object being pickled is on its way to a new process, which can inherit descriptors."""
+    return context.get_spawning_popen() is not None
+
+
+class SharedFile:
+    def __init__(self, inherited: Any = None) -> None:
+        if inherited is not None:
+            self.descriptor: int = inherited.detach()
+        elif hasattr(os, "memfd_create"):
+            self.descriptor = os.memfd_create("shardmix")
+        else:
+            self.descriptor, path = tempfile.mkstemp()
+            os.unlink(path)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedFile, (reduction.DupFd(self.descriptor),)
+
+
+class Frozen:
+    """An object whose arrays every spawned process maps, read-only, instead of receiving a copy."""
+
+    def __init__(self, value: Any) -> None:
+        buffers: list[pickle.PickleBuffer] = []
+        self._pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
+        self._file, self._spans = SharedFile(), []
+        with open(self._file.descriptor, "wb", closefd=False) as file:
+            for buffer in buffers:
+                self._spans.append((file.tell(), file.write(buffer.raw())))
+                file.write(bytes(64 - file.tell() % 64))
+
+    def thaw(self) -> Any:
+        view = memoryview(mmap.mmap(self._file.descriptor, 0, prot=mmap.PROT_READ) if self._spans else b"")
+        return pickle.loads(self._pickled, buffers=[view[start : start + size] for start, size in self._spans])

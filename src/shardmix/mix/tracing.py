@@ -1,0 +1,61 @@
+"""Traces a training step back to its shards and keys, without reading the stream."""
+
+from typing import Any
+
+import numpy as np
+
+from shardmix.errors import DataError, shown
+from shardmix.mix.mix import Mix, Run
+from shardmix.shards import values
+from shardmix.shards.catalog import Catalog
+from shardmix.shards.offsets import PAGE
+from shardmix.shards.parallel import in_order
+from shardmix.shards.storage.store import Storage
+
+
+def step_samples(mix: Mix, run: Run, world: int, step: int) -> list[dict[str, Any]]:
+    """The samples of one step on every rank. Steps count from 0, and go on into later epochs.
+
+    Keys come from the offsets. Sequential shards have none, so their names are gathered as a selection's are.
+    """
+    within = step
+    while within >= (steps := mix.steps_left(run, world)):
+        within -= steps
+        run = mix.settled(run.moved(steps * world), world)
+    blend = mix.blend(run.edits)
+    numbers = range(run.position.next + within * world, run.position.next + (within + 1) * world)
+    batches = mix.plan(run, numbers).batches(numbers)
+    ranks = np.repeat(np.arange(world), np.diff(batches.bounds)).tolist()
+    rows: list[dict[str, Any]] = []
+    by_shard: dict[tuple[Catalog, int], list[dict[str, Any]]] = {}
+    for rank, subset, sample, pad in zip(ranks, batches.subset.tolist(), batches.sample.tolist(), batches.pad.tolist()):
+        part = blend.parts[subset]
+        sample = sample if part.group.samples is None else int(part.group.samples[sample])
+        shard = int(part.catalog.starts.searchsorted(sample, "right")) - 1
+        place = {"shard": shown(part.catalog.url(shard)), "index": sample - int(part.catalog.starts[shard])}
+        rows.append({"epoch": run.position.epoch, "rank": rank, "subset": part.name, **place, "pad": pad})
+        by_shard.setdefault((part.catalog, shard), []).append(rows[-1])
+
+    def name(job: tuple[Catalog, int]) -> None:
+        keys = _keys(*job, Storage(job[0].options, mix.settings), [row["index"] for row in by_shard[job]])
+        for row, key in zip(by_shard[job], keys):
+            row["key"] = key
+
+    for _ in in_order(name, by_shard, 16):
+        pass
+    return rows
+
+
+def _keys(catalog: Catalog, shard: int, storage: Storage, indexes: list[int]) -> list[str | None]:
+    """None where the shard cannot be read: its address and the sample's index still say where to look."""
+    try:
+        if not catalog.sequential or (catalog.origin(shard).offsets and not catalog.rows["compressed"][shard]):
+            offsets = catalog.offsets(shard, storage)
+            pages = {index // PAGE: offsets.page(index // PAGE, storage.limits).keys for index in indexes}
+            keys = [pages[index // PAGE][index % PAGE] for index in indexes]
+            if all(keys):
+                return keys
+        found = values.of_shard(catalog, shard, storage, [values.KEY], tolerant=True)[values.KEY]
+        return [found[index] for index in indexes]
+    except (DataError, IndexError):
+        return [None] * len(indexes)

@@ -1,0 +1,1 @@
+"""Runs a plan against shards: locating, fetching ahead, the error policy, decoding and collation."""

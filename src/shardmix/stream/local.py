@@ -1,0 +1,106 @@
+"""Reads local shards on demand, with one `pread` per field and no buffer."""
+
+import os
+import resource
+from typing import Any
+
+import numpy as np
+
+from shardmix.arrays import Ints
+from shardmix.errors import DataError, ShardmixError
+from shardmix.shards import tar
+from shardmix.shards.offsets import OFFSET, SIZE, WHOLE, Offsets, Page
+from shardmix.shards.storage import local
+from shardmix.shards.storage.base import Stat, changed
+from shardmix.stream.chunk import Chunk, Raw, Shards
+from shardmix.stream.locating import Locator, place
+
+
+def descriptor_allowance() -> int:
+    """How many shards one reader may hold open."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 1024 if limit == resource.RLIM_INFINITY else max(4, min(1024, limit // 3))
+
+
+class _Files(dict[int, int]):
+    """Descriptors by shard. A missing one is opened, in place of the oldest if need be."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards, self._most = shards, descriptor_allowance()
+        self.stats: dict[int, Stat] = {}  # what the offsets were checked against
+
+    def __missing__(self, shard: int) -> int:
+        if len(self) >= self._most:
+            self.drop(next(iter(self)))
+        dataset, number = self._shards.find(shard)
+        with local.os_errors():
+            self[shard] = os.open(dataset.catalog.url(number), os.O_RDONLY)
+        self.verify(shard)
+        return self[shard]
+
+    def verify(self, shard: int) -> None:
+        now = local.stat(self[shard])
+        if self.stats.get(shard, now) != now:
+            self.drop(shard)
+            raise DataError("it was replaced while it was being read")
+
+    def drop(self, shard: int) -> None:
+        os.close(self.pop(shard))
+
+
+class LocalReader:
+    def __init__(self, shards: Shards, budget: int) -> None:
+        self._shards, self._files = shards, _Files(shards)
+        self._locator = Locator(shards, budget, self._inspect)
+
+    def _inspect(self, shard: int, offsets: Offsets, page: Page) -> None:
+        """Notice a replaced shard: by its size and, unless it is the very file that was indexed, by its headers."""
+        descriptor, summary = self._files[shard], offsets.summary
+        stat = self._files.stats.setdefault(shard, local.stat(descriptor))
+        if summary.size not in (-1, stat.size):
+            raise changed(f"{summary.size} bytes then, {stat.size} now")
+        if stat.stamp == summary.stamp:
+            return
+        some = np.unique(np.linspace(0, len(page.members) - 1, 16).astype(int))
+        for field, offset, size, check in page.members[some].tolist():
+            if offsets.fields[field] != WHOLE and offset < stat.size:
+                with local.os_errors():
+                    tar.check_header(os.pread(descriptor, tar.BLOCK, offset - tar.BLOCK), size, check)
+
+    def prepare(self, chunk: Chunk, rows: Ints) -> None:
+        members = self._locator.locate(chunk, rows)
+        for shard in self._files.keys() & set(np.unique(members.shard).tolist()):
+            try:
+                self._files.verify(shard)
+            except ShardmixError:  # it is closed now, and reading it fails with the same error
+                continue
+        table = members.table
+        chunk.notes[self] = members, members.shard.tolist(), table[:, SIZE].tolist(), table[:, OFFSET].tolist()
+
+    def fill(self, chunk: Chunk, batch: int, raw: Raw) -> None:
+        members, shards, sizes, offsets = chunk.notes[self]
+        for column, start, stop in members.spans[batch]:
+            shard, size, offset = shards[start:stop], sizes[start:stop], offsets[start:stop]
+            try:
+                values: list[Any] = list(map(os.pread, map(self._files.__getitem__, shard), size, offset))
+                faulty = sum(map(len, values)) != sum(size)
+            except (OSError, ShardmixError):
+                faulty = True
+            if faulty:
+                values = list(map(self._read_carefully, shard, size, offset))
+            place(self._shards, raw, column, members.rows[start:stop], values, faulty)
+
+    def _read_carefully(self, shard: int, size: int, offset: int) -> bytes | ShardmixError:
+        parts = []
+        try:
+            with local.os_errors():
+                while size and (part := os.pread(self._files[shard], size, offset)):  # one call gives under 2 GiB
+                    parts.append(part)
+                    size, offset = size - len(part), offset + len(part)
+        except ShardmixError as error:
+            return error
+        return DataError(f"it is cut off at byte {offset}. Copy or download it again") if size else b"".join(parts)
+
+    def close(self) -> None:
+        for shard in list(self._files):
+            self._files.drop(shard)

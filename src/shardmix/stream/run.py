@@ -1,0 +1,55 @@
+"""One process's share of an epoch, as batches with a report each."""
+
+import contextlib
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+from shardmix.errors import DataError
+from shardmix.mix.mix import Mix, Run
+from shardmix.shards.storage.base import Monitor
+from shardmix.stream.finishing import Finisher
+from shardmix.stream.reading import Reader
+
+
+class Report(NamedTuple):
+    """What happened since the last batch. It travels with the batch, so the main process can keep the books."""
+
+    delivered: dict[str, int]  # samples by subset, padding left out
+    counts: dict[str, float]
+    warnings: list[tuple[str, str]]  # topic and message
+
+
+def check_substitutions(count: float, limit: int, latest: object = None) -> None:
+    if count > limit:
+        detail = f" The latest: {latest}" if latest else ""
+        raise DataError(
+            f"{count:.0f} samples were substituted in this epoch, above max_substitutions ({limit}).{detail}"
+        )
+
+
+def stream(
+    mix: Mix, run: Run, numbers: range, collated: bool = True, after: Callable[[Any], Any] | None = None
+) -> Generator[tuple[Any, Report], None, None]:
+    """The global batches `numbers`, each put through `after`. Closing the generator releases all it holds."""
+    blend, position, settings = mix.blend(run.edits), run.position, mix.settings
+    plan, warnings, substituted = mix.plan(run, numbers), deque[tuple[str, str]](), 0
+    monitor = Monitor(lambda topic, message: warnings.append((topic, message)))
+    with contextlib.ExitStack() as stack:
+        reader = stack.enter_context(contextlib.closing(Reader(blend, monitor, len(plan.owned))))
+        key = settings.seed, position.era, position.epoch
+        finisher = stack.enter_context(contextlib.closing(Finisher(blend, reader.shards, key, after)))
+        started = time.perf_counter()
+        for raw in stack.enter_context(contextlib.closing(reader.stream(plan, run.layout))):
+            read = time.perf_counter()
+            batch, replaced = finisher.finish(raw, collated)
+            counts = monitor.take()
+            counts["seconds_reading"], counts["seconds_decoding"] = read - started, time.perf_counter() - read
+            if replaced:
+                counts["substitutions"] = replaced
+                substituted += replaced
+                check_substitutions(substituted, settings.max_substitutions, raw.failures[max(raw.failures)])
+            delivered = dict(Counter(reader.shards.names[raw.subset[~raw.pad]].tolist()))
+            yield batch, Report(delivered, counts, [warnings.popleft() for _ in range(len(warnings))])
+            started = time.perf_counter()

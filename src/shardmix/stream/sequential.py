@@ -1,0 +1,179 @@
+"""Reads shards that cannot be entered in the middle.
+
+A cursor moves forward through its shard to the samples that are due, and keeps those it passes that are already in
+view. A sample that it passed too early, because memory was short, is reached by another cursor from the start.
+"""
+
+import threading
+from collections import defaultdict
+from typing import TypeAlias
+
+import numpy as np
+
+from shardmix.arrays import Ints
+from shardmix.errors import DataError, ShardmixError, StorageError
+from shardmix.shards.parallel import in_order
+from shardmix.shards.samples import Shard
+from shardmix.shards.storage import urls
+from shardmix.stream.chunk import Chunk, Raw, Shards, groups
+from shardmix.stream.local import descriptor_allowance
+from shardmix.stream.locating import OVERHEAD
+from shardmix.stream.picking import Column
+
+_Held: TypeAlias = tuple[str, list[tuple[Column, bytes]], int]  # key, values, and the bytes that they take
+_THREADS = 8
+_REMEMBERED_KEYS = 500  # per cursor, to notice a shard that is not sorted
+
+
+class _Cursor:
+    def __init__(self, shard: Shard) -> None:
+        self.samples, self.at = shard.samples(remember=_REMEMBERED_KEYS), 0
+
+
+class SequentialReader:
+    """`streams` is how many subsets times lanes are read, and `budget` caps the samples held before they are due."""
+
+    def __init__(self, shards: Shards, budget: int, streams: int) -> None:
+        self._shards, self._budget = shards, budget
+        self._ahead = max(2**16, min(4 * 2**20, budget // (16 * (streams + _THREADS))))
+        piped = any(urls.is_pipe(dataset.catalog.url(0)) for dataset in shards.datasets)
+        self._most_idle, self._most = streams + 2, descriptor_allowance() // 3 if piped else 4096
+        self._sample_bytes = np.array([part.catalog.sample_bytes for part in shards.parts])
+        self._tickets = 0
+        self._wanted: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)  # tickets by shard and index
+        self._cursors: dict[int, list[_Cursor]] = {}  # the least recently used shard first
+        self._broken: dict[int, tuple[int, ShardmixError]] = {}
+        self._arrived: dict[int, _Held | ShardmixError] = {}
+        self._held, self._lock = 0, threading.Lock()
+
+    def prepare(self, chunk: Chunk, rows: Ints) -> None:
+        chunk.notes[self] = rows
+        chunk.cost += int(self._sample_bytes[chunk.batches.subset[rows]].sum()) + OVERHEAD * len(rows)
+
+    def admit(self, chunk: Chunk) -> None:
+        rows, first = chunk.notes[self], self._tickets
+        self._tickets += len(rows)
+        by_shard = {}
+        for shard, own in groups(chunk.shard[rows]):
+            indexes = by_shard[shard] = chunk.index[rows[own]].tolist()
+            wanted = self._wanted[shard]
+            for index, ticket in zip(indexes, (own + first).tolist()):
+                wanted.setdefault(index, []).append(ticket)
+            dataset, number = self._shards.find(shard)
+            chunk.urls[rows[own]] = dataset.catalog.url(number)
+        bounds = chunk.batches.bounds
+        edges = np.searchsorted(rows, bounds)
+        chunk.notes[self] = (rows - np.repeat(bounds[:-1], np.diff(edges))).tolist(), edges.tolist(), first, by_shard
+
+    def request(self, chunk: Chunk) -> None:
+        rows, _, first, by_shard = chunk.notes[self]
+        due, jobs = first + len(rows), []
+        for shard, indexes in by_shard.items():
+            wanted = self._wanted[shard]
+            if needed := sorted({index for index in indexes if index in wanted and wanted[index][0] < due}):
+                self._cursors[shard] = self._cursors.pop(shard, [])
+                jobs.append((shard, needed, due))
+        waits = any(self._shards.find(job[0])[0].catalog.remote for job in jobs)
+        for start in range(0, len(jobs), self._most):
+            some = jobs[start : start + self._most]
+            for _ in in_order(self._serve, some, _THREADS) if waits else map(self._serve, some):
+                pass
+            self._release()
+        for shard in by_shard:
+            if not self._wanted[shard]:
+                del self._wanted[shard]
+
+    def _release(self) -> None:
+        self._cursors = {shard: cursors for shard, cursors in self._cursors.items() if cursors}
+        idle = [shard for shard in self._cursors if not self._wanted.get(shard)]
+        for shard in {*idle[: -self._most_idle], *list(self._cursors)[: -self._most]}:
+            for cursor in self._cursors.pop(shard):
+                cursor.samples.close()
+
+    def _serve(self, job: tuple[int, list[int], int]) -> None:
+        shard, needed, due = job
+        dataset, number = self._shards.find(shard)
+        cursors, wanted = self._cursors.setdefault(shard, []), self._wanted[shard]
+        for target in needed:
+            while target in wanted:
+                since, error = self._broken.get(shard, (target + 1, None))
+                if error and target >= since:
+                    self._arrived.update(dict.fromkeys(wanted.pop(target), error))
+                    continue
+                cursor = max((own for own in cursors if own.at <= target), key=lambda own: own.at, default=None)
+                if cursor is None:
+                    size = int(dataset.catalog.rows["size"][number])
+                    cursor = _Cursor(Shard(dataset.storage, dataset.catalog.url(number), size, self._ahead))
+                else:
+                    cursors.remove(cursor)
+                try:
+                    # Go on to the last sample that is due, unless another cursor is nearer to it.
+                    stop = min((own.at for own in cursors if own.at > target), default=needed[-1] + 1)
+                    if self._advance(shard, cursor, max(index for index in needed if index < stop), due):
+                        cursors.append(cursor)
+                except ShardmixError as fault:
+                    cursor.samples.close()
+                    self._broken[shard] = cursor.at, self._shards.placed(shard, fault)
+        for cursor in cursors[: -self._most_idle]:
+            cursors.remove(cursor)
+            cursor.samples.close()
+
+    def _advance(self, shard: int, cursor: _Cursor, target: int, due: int) -> bool:
+        """Read up to and including `target`. False if that was the end of the shard."""
+        (catalog, _, picker), number = self._shards.find(shard)
+        wanted, arrived, stopped = self._wanted[shard], self._arrived, self._shards.monitor.stopped.is_set
+        last, room, taken = int(catalog.rows["count"][number]) - 1, self._budget - self._held, 0
+        try:
+            for key, files in cursor.samples:
+                if cursor.at == last:
+                    self._check_end(shard, cursor)
+                tickets = wanted.get(cursor.at)
+                if tickets and (taken < room or tickets[0] < due):
+                    values = picker.values(files)
+                    size = OVERHEAD * (2 + len(values)) + sum([len(value[1]) for value in values])
+                    for ticket in wanted.pop(cursor.at):
+                        arrived[ticket] = key, values, size
+                        taken += size
+                cursor.at += 1
+                if cursor.at > target:
+                    return target < last
+                if stopped():
+                    raise StorageError("reading was stopped")
+            raise catalog.wrong_count(number, cursor.at)
+        finally:
+            with self._lock:
+                self._held += taken
+
+    def _check_end(self, shard: int, cursor: _Cursor) -> None:
+        """Read past the last sample, which shows further samples, a bad checksum or a command's failure."""
+        (catalog, *_), number = self._shards.find(shard)
+        try:
+            if extra := sum(1 for _ in cursor.samples):
+                raise catalog.wrong_count(number, cursor.at + 1 + extra)
+        except DataError as fault:
+            if not self._shards.tolerant:
+                raise
+            if number not in catalog.damaged:
+                self._shards.monitor.damaged(catalog.place(number), self._shards.placed(shard, fault))
+
+    def fill(self, chunk: Chunk, batch: int, raw: Raw) -> None:
+        rows, edges, first, _ = chunk.notes[self]
+        start, stop, freed = edges[batch], edges[batch + 1], 0
+        keys, columns = raw.keys, raw.columns
+        for row, held in zip(rows[start:stop], map(self._arrived.pop, range(first + start, first + stop))):
+            if isinstance(held, ShardmixError):
+                raw.failures[row] = held
+                continue
+            keys[row], values, size = held
+            freed += size
+            for column, data in values:
+                (columns.get(column) or raw.column(column))[row] = data
+        with self._lock:
+            self._held -= freed
+
+    def close(self) -> None:
+        for cursors in self._cursors.values():
+            for cursor in cursors:
+                cursor.samples.close()
+        self._cursors.clear()
+        self._arrived.clear()

@@ -1,0 +1,1 @@
+"""What PyTorch sees: the Mixer, the Loader and the map-style samplers."""

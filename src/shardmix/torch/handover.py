@@ -1,0 +1,144 @@
+"""Hands batches from workers to the main process through shared memory, instead of through a pipe.
+
+A worker pickles a parcel straight into one of its slots and sends only the slot's number. The main process copies
+it out on arrival, so a batch that the user keeps is never overwritten.
+"""
+
+import io
+import mmap
+import os
+import pickle
+import time
+import uuid
+import weakref
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from shardmix.errors import cause
+from shardmix.mix.sharing import SharedFile
+from shardmix.shards.storage.base import warn_once
+from shardmix.stream.run import Report
+
+SLOT = 2**30  # of address space. Memory is taken only as it is written
+_HEADER = 64  # a slot's first byte says whether it is in use
+_arenas: "weakref.WeakValueDictionary[str, Arena]" = weakref.WeakValueDictionary()
+
+
+class Parcel:
+    """Some batches of one worker, and the error that came after them, if any."""
+
+    def __init__(self, batches: list[tuple[Any, Report]], error: Exception | None = None) -> None:
+        self.batches, self.error = batches, error
+        self.seconds = 0.0  # spent on packing and unpacking
+
+    def pin_memory(self) -> "Parcel":
+        """Called by DataLoader. Its own walk would visit every byte string of every list."""
+        self.batches = [(_pinned(batch), report) for batch, report in self.batches]
+        return self
+
+
+def _pinned(batch: Any) -> Any:
+    if type(batch) is not dict:
+        return pin_memory(batch)
+    plain = (name for name, value in batch.items() if type(value) is list and set(map(type, value)) <= {bytes, str})
+    return batch | {name: pin_memory(batch[name]) for name in batch.keys() - set(plain)}
+
+
+class _Pickler(pickle.Pickler):
+    """Writes tensors as their bytes. torch's own way would put each into /dev/shm."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or value.requires_grad or not value.is_cpu or value.is_nested:
+            return NotImplemented
+        try:
+            return torch.from_numpy, (value.contiguous().numpy(),)
+        except (TypeError, RuntimeError):  # sparse, or of a type that numpy lacks
+            return NotImplemented
+
+
+class Packed:
+    """Unpickles as the parcel that it stands for."""
+
+    def __init__(self, *place: Any) -> None:
+        self.place = place
+
+
+def _unpack(name: str, start: int, content: int | bytes, seconds: float) -> Parcel:
+    started, arena = time.perf_counter(), _arenas.get(name)
+    if isinstance(content, bytes):
+        parcel: Parcel = pickle.loads(content)
+    elif arena is None:  # the loader is gone, and this is being thrown away
+        return Parcel([])
+    else:
+        with memoryview(arena.memory) as view:
+            parcel = pickle.loads(view[start + _HEADER : start + _HEADER + content])
+        arena.memory[start] = 0
+    parcel.seconds = seconds + time.perf_counter() - started
+    return parcel
+
+
+ForkingPickler.register(Packed, lambda packed: (_unpack, packed.place))
+
+
+class Arena:
+    """`slots` for each of `workers`. Where it cannot be had, parcels go through the pipe, with a warning."""
+
+    def __init__(self, workers: int, slots: int) -> None:
+        self._name, self._slots = uuid.uuid4().hex, slots
+        self._file: SharedFile | None = None
+        self._memory: mmap.mmap | None = None
+        try:
+            if not hasattr(os, "memfd_create"):
+                raise OSError("this system has no memfd_create")
+            self._file = SharedFile()
+            os.ftruncate(self._file.descriptor, workers * slots * SLOT)
+            self._memory = self.memory
+        except OSError as error:
+            self._file = None
+            warn_once("handover", f"shared memory is not available ({cause(error)}), so batches take a slower way")
+        _arenas[self._name] = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_memory": None}
+
+    @property
+    def memory(self) -> mmap.mmap:
+        assert self._file is not None
+        if self._memory is None:
+            self._memory = mmap.mmap(self._file.descriptor, 0)
+        return self._memory
+
+    def pack(self, parcel: Parcel, worker: int) -> Packed:
+        started = time.perf_counter()
+        own = range(worker * self._slots * SLOT, (worker + 1) * self._slots * SLOT, SLOT) if self._file else ()
+        for start in (start for start in own if not self.memory[start]):
+            slot = _Slot(self.memory, start + _HEADER, start + SLOT)
+            try:
+                _Pickler(slot, 5).dump(parcel)
+            except _Full:
+                break
+            self.memory[start] = 1
+            return Packed(self._name, start, slot.at - start - _HEADER, time.perf_counter() - started)
+        file = io.BytesIO()
+        _Pickler(file, 5).dump(parcel)
+        return Packed(self._name, 0, file.getvalue(), time.perf_counter() - started)
+
+
+class _Full(Exception):
+    pass
+
+
+class _Slot:
+    def __init__(self, memory: mmap.mmap, start: int, end: int) -> None:
+        self._memory, self.at, self._end = memory, start, end
+
+    def write(self, data: Any) -> None:
+        data = data.raw() if isinstance(data, pickle.PickleBuffer) else data
+        end = self.at + len(data)
+        if end > self._end:
+            raise _Full
+        self._memory[self.at : end] = data
+        self.at = end

@@ -1,0 +1,212 @@
+"""The Loader: a DataLoader that knows its position, and resumes from it on any number of ranks and workers."""
+
+import inspect
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from shardmix.config.model import checked
+from shardmix.config.values import Whole
+from shardmix.errors import ConfigError, StateError, nearest
+from shardmix.mix import state
+from shardmix.mix.mix import Run
+from shardmix.shards.storage.base import warn_once
+from shardmix.stream.run import Report, check_substitutions
+from shardmix.torch.mixer import Mixer
+from shardmix.torch.workers import Workers
+
+_OF_THE_MIX = {
+    "batch_size": "Set batch_size on the Mixer",
+    "shuffle": "Set shuffle on the Mixer",
+    "drop_last": "Set drop_last on the Mixer",
+    "sampler": "The Mixer chooses the samples",
+    "batch_sampler": "The Mixer makes the batches",
+}
+_PASSED_ON = (
+    "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator",
+    "prefetch_factor", "persistent_workers", "pin_memory_device",
+)  # fmt: skip
+_TOTALS = (
+    "batches", "samples", "substitutions", "damaged_shards", "retries", "requests", "bytes_fetched",
+    "bytes_from_cache", "seconds_reading", "seconds_decoding", "seconds_handing_over", "seconds_waiting",
+)  # fmt: skip
+
+
+class Loader(DataLoader[Any]):
+    """A DataLoader for a `Mixer`. It takes DataLoader's keywords, except those that belong to the mix.
+
+    An epoch is finished once its last batch is delivered, and the next ``iter()`` starts the next one. After a
+    ``break`` or an error, it goes on from the last batch delivered.
+
+    >>> loader = Loader(mix, num_workers=4)
+    >>> for epoch in range(loader.epoch, 10):
+    ...     loader.set_epoch(epoch)
+    ...     for batch in loader:
+    ...         state = loader.state_dict()
+    """
+
+    def __init__(self, dataset: Mixer, **options: Any) -> None:
+        if not isinstance(dataset, Mixer):
+            raise ConfigError(
+                f"Loader takes a Mixer, not a {type(dataset).__name__}. For other data use get_data_loader"
+            )
+        known = inspect.signature(DataLoader.__init__).parameters.keys() - {"self", "dataset"}
+        for name, value in options.items():
+            if name in _OF_THE_MIX and value is not None:
+                raise ConfigError(f"Loader does not take {name}. {_OF_THE_MIX[name]}")
+            if name == "in_order" and not value:
+                raise ConfigError(
+                    "Loader does not take in_order=False, since a position means nothing without an order"
+                )
+            if name not in known:
+                raise ConfigError(f"Loader has no option {name!r}. {nearest(name, known - _OF_THE_MIX.keys())}")
+        try:
+            super().__init__(dataset, batch_size=None, **{k: v for k, v in options.items() if k not in _OF_THE_MIX})
+        except (ValueError, TypeError) as error:
+            raise ConfigError(f"Loader: {error}") from None
+        self._mixer, self._mix, self._after = dataset, dataset._mix, options.get("collate_fn")
+        self._saver = state.Saver(self._mix)
+        self._run: Run | None = None  # None until the first start, when the lanes are decided
+        self._epochs_set = dataset._epochs_set
+        self._restored: set[int] = set()  # epochs whose naming keeps the position
+        self._after_epoch = self._nothing_left = False
+        self._owner: object = None  # the iteration that moves the position
+        self._workers: Workers | None = None
+        self._user: object = None  # the iteration that has the workers
+        self._totals: Counter[str] = Counter()
+        self._delivered: Counter[str] = Counter()
+        self._damaged: set[str] = set()
+        self._substituted: Counter[int] = Counter()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_workers": None, "_owner": None, "_user": None}
+
+    def _current(self) -> Run:
+        """Where the next batch comes from."""
+        if self._epochs_set != self._mixer._epochs_set:  # someone called set_epoch on the mix
+            self.set_epoch(self._mixer._epoch)
+        if self._run is None:
+            return self._mixer._start(self.num_workers)
+        return self._mix.settled(self._run, self._mixer._ranks.get()[1])
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._current().position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of an epoch. Naming the epoch that was just restored keeps the position."""
+        epoch = checked(Whole, epoch, "set_epoch")
+        self._epochs_set = self._mixer._epochs_set
+        if epoch in self._restored:
+            self._nothing_left = epoch < self.epoch
+            return
+        world = self._mixer._ranks.get()[1]
+        if self._run is not None:
+            self._run = self._mix.sought(self._run, epoch, world)
+        self._mixer._move_to(epoch)
+        self._restored, self._after_epoch, self._nothing_left, self._owner = set(), False, False, None
+        self._substituted.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch delivered, as plain JSON data. It is the same on every rank."""
+        return self._saver.save(self._current(), self._after_epoch)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, new_weights: bool = False) -> None:
+        """Go on from a saved position, on any number of ranks and workers.
+
+        A state from other data or settings is refused. With `new_weights`, this mix's weights and subsets take over
+        from that position, and every subset starts its next pass.
+        """
+        self._run, self._after_epoch = state.load(self._mix, state_dict, self._mixer._ranks.get()[1], new_weights)
+        self._epochs_set, self._nothing_left, self._owner = self._mixer._epochs_set, False, None
+        self._restored = {self._run.position.epoch - self._after_epoch, self._run.position.epoch, self.epoch}
+        self._mixer._move_to(self.epoch)
+
+    def stats(self) -> dict[str, float]:
+        """Totals for this rank since the loader was made, as a flat dict for any logger."""
+        names = sorted({*self._mix.blend().recipe.names, *self._delivered})
+        totals = {name: self._totals[name] for name in _TOTALS}
+        indexed = {part.catalog.place(shard) for part in self._mix.blend().parts for shard in part.catalog.damaged}
+        totals |= {"samples": self._delivered.total(), "damaged_shards": len(self._damaged | indexed)}
+        totals |= {f"samples/{name}": self._delivered[name] for name in names}
+        if self._mix.settings.per_subset:
+            totals |= {f"batches/{name}": self._totals[f"batches/{name}"] for name in names}
+        return dict(totals)
+
+    def __len__(self) -> int:
+        """The exact number of batches that this rank gets in a whole epoch, also after a resume."""
+        return self._mix.epoch_steps(self._current(), self._mixer._ranks.get()[1])
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        run = self._run = self._current()
+        self._restored = set()
+        if self._nothing_left:
+            self._nothing_left = False
+            return iter(())
+        self._owner = token = object()
+        return self._iterate(run, token)
+
+    def _iterate(self, run: Run, token: object) -> Iterator[Any]:
+        rank, world = self._mixer._ranks.get()
+        numbers = self._mix.numbers(run, rank, world)
+        workers, left = self._hire(run, token), len(numbers)
+        keep = self.persistent_workers
+        try:
+            asked = time.perf_counter()
+            for batch, report in workers.batches(run, numbers):
+                self._record(report, time.perf_counter() - asked, run.position.epoch)
+                run, left = run.moved(world), left - 1
+                if self._owner is token:
+                    self._run, self._after_epoch = run, not left
+                    if not left:
+                        self._mixer._move_to(run.position.epoch + 1)
+                yield batch
+                if not left:
+                    break
+                if self._user is not token:
+                    raise StateError("this iteration has ended, because the loader was iterated again")
+                asked = time.perf_counter()
+        except GeneratorExit:
+            raise
+        except BaseException:
+            keep = False
+            raise
+        finally:
+            if self._user is token and not keep:
+                self._dismiss()
+
+    def _hire(self, run: Run, token: object) -> Workers:
+        workers = self._workers
+        if workers is None or not (self.persistent_workers and workers.edits == run.edits and workers.healthy()):
+            self._dismiss()
+            self._mix.prepare_for_workers(run)
+            options = {name: getattr(self, name) for name in _PASSED_ON}
+            workers = self._workers = Workers(self._mix, run.edits, self._after, options)
+        self._user = token
+        return workers
+
+    def _dismiss(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers:
+            workers.close()
+
+    def _record(self, report: Report, waited: float, epoch: int) -> None:
+        totals = self._totals
+        for topic, message in report.warnings:
+            if topic.startswith("damage "):
+                self._damaged.add(topic.removeprefix("damage "))
+            warn_once(topic, message)
+        if substituted := int(report.counts.get("substitutions", 0)):
+            check_substitutions(self._substituted[epoch] + substituted, self._mix.settings.max_substitutions)
+            self._substituted[epoch] += substituted
+        totals.update(report.counts, batches=1, seconds_waiting=waited)  # type: ignore[call-overload]
+        self._delivered.update(report.delivered)
+        if self._mix.settings.per_subset:
+            totals.update(f"batches/{name}" for name in report.delivered)

@@ -1,0 +1,44 @@
+"""Carries `set_epoch` and edits to the persistent workers of a stock DataLoader, which never see attributes change."""
+
+import contextlib
+import fcntl
+import os
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from shardmix.mix.sharing import SharedFile, starting_a_process
+
+
+class Mailbox:
+    """Letters are filed under the sender's process, since ranks that one parent started share the box."""
+
+    def __init__(self, file: SharedFile | None = None) -> None:
+        self._file = file or SharedFile()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mailbox, (self._file if starting_a_process() else None,)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[dict[Any, Any]]:
+        descriptor = self._file.descriptor
+        fcntl.lockf(descriptor, fcntl.LOCK_EX)  # released by the kernel if the holder dies
+        try:
+            data = os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+            letters = pickle.loads(data) if data else {}
+            yield letters
+            os.ftruncate(descriptor, os.pwrite(descriptor, pickle.dumps(letters), 0))
+        finally:
+            fcntl.lockf(descriptor, fcntl.LOCK_UN)
+
+    def post(self, letter: Any) -> None:
+        with self._opened() as letters:
+            letters[os.getpid()] = letter
+
+    def collect(self, sender: int, loader: int, iteration: int) -> Any:
+        """The sender's latest letter. All workers of an iteration get the one that the first of them saw."""
+        with self._opened() as letters:
+            seen = letters.get((sender, loader))
+            if seen is None or seen[0] != iteration:
+                seen = letters[sender, loader] = iteration, letters.get(sender)
+            return seen[1]

@@ -1,0 +1,212 @@
+"""The Mixer: a weighted mix of sharded datasets as one IterableDataset."""
+
+import multiprocessing
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Any, NoReturn, Self
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from shardmix.config import files
+from shardmix.config.model import checked
+from shardmix.config.settings import Settings
+from shardmix.config.subset import Subset
+from shardmix.config.values import Count, Whole
+from shardmix.errors import ShardmixError, StateError, warn
+from shardmix.mix import state
+from shardmix.mix.blend import Edits
+from shardmix.mix.mix import Mix, Run
+from shardmix.mix.render import PlanReport
+from shardmix.mix.report import report
+from shardmix.shards.storage.base import warn_once
+from shardmix.shards.storage.store import Storage
+from shardmix.stream.picking import Picker
+from shardmix.stream.run import Report, stream
+from shardmix.torch.mailbox import Mailbox
+from shardmix.torch.ranks import Ranks
+
+
+class Mixer(IterableDataset[Any]):
+    """A weighted mix of WebDataset shards, as an IterableDataset of whole batches.
+
+    `subsets` maps names to `Subset`s, or to their shards. The other keywords are the keys of a config, which
+    docs/config.md lists. `rank` and `world_size` default to torch.distributed, then to torchrun's variables.
+
+    >>> mix = Mixer({"web": Subset("web-{00..99}.tar", weight=3), "art": "art/*.tar"}, batch_size=64)
+    >>> for batch in Loader(mix, num_workers=4): ...
+    """
+
+    def __init__(
+        self,
+        subsets: Mapping[str, Subset | Mapping[str, Any] | str | os.PathLike[str] | list[str]],
+        batch_size: int | None = None,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **settings: Any,
+    ) -> None:
+        self._setup(
+            checked(Settings, {"subsets": subsets, "batch_size": batch_size, **settings}), Ranks(rank, world_size)
+        )
+
+    @classmethod
+    def from_config(
+        cls, path: str | os.PathLike[str], *, rank: int | None = None, world_size: int | None = None, **overrides: Any
+    ) -> Self:
+        """Build a mix from a YAML, JSON or TOML file. Each override replaces a top-level key."""
+        mixer = cls.__new__(cls)
+        mixer._setup(files.load(path, overrides), Ranks(rank, world_size))
+        return mixer
+
+    def _setup(self, settings: Settings, ranks: Ranks) -> None:
+        self._mix, self._ranks = Mix(settings), ranks
+        self._epoch, self._epochs_set = 0, 0
+        self._since: tuple[Edits, int] = self._mix.edits, 0  # the edits of the current epoch, and their first epoch
+        self._mailbox, self._iterations = Mailbox(), 0
+        for name, catalog in {part.catalog.name: part.catalog for part in self._mix.blend().parts}.items():
+            Picker(settings.handling(name).fields).check(catalog, Storage(catalog.options, settings))
+        if (warnings := self._mix.warnings()) and ranks.get()[0] == 0:
+            warn(" ".join(["stop: down.", *warnings]))
+        self._start(0)  # an epoch of no steps is refused now, and forked workers inherit the draw table
+
+    def _start(self, workers: int, world: int | None = None) -> Run:
+        edits, since = self._since
+        since = since if edits == self._mix.edits else self._epoch
+        return self._mix.start(self._epoch, world or self._ranks.get()[1], workers, since)
+
+    def _post(self) -> None:
+        self._mailbox.post((self._epoch, self._since, self._mix.edits))
+
+    def _move_to(self, epoch: int) -> None:
+        self._epoch = epoch
+        if self._since[0] != self._mix.edits:
+            self._since = self._mix.edits, epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that iterating gives. A `Loader` moves on by itself, but a stock DataLoader needs this."""
+        self._move_to(checked(Whole, epoch, "set_epoch"))
+        self._epochs_set += 1
+        self._post()
+
+    def set_weights(self, weights: Mapping[str, float | str]) -> None:
+        """Change some weights from the next epoch on, in place of any schedule. Call it on every rank.
+
+        Every subset then starts its next pass.
+        """
+        self._mix.set_weights(weights)
+        self._post()
+
+    def update_indices(self, subset: str, samples: Iterable[str] | Iterable[int] | None) -> None:
+        """Keep only these samples of a subset from the next epoch on. Call it on every rank.
+
+        `samples` are keys, or indices in stored order. None goes back to the subset as it was configured.
+        """
+        self._mix.update_indices(subset, samples)
+        self._post()
+
+    def update_scales(
+        self, min_size: int | tuple[int, int] | None = None, max_size: int | tuple[int, int] | None = None
+    ) -> None:
+        """Change the bounds of `scales` from the next epoch on, in place of any listed updates."""
+        self._mix.update_scales(min_size, max_size, self._epoch)
+        self._post()
+
+    def plan(self, world_size: int | None = None, workers: int = 0) -> PlanReport:
+        """Shares, epoch length, coverage, memory and warnings, without reading a sample. Print it to read it."""
+        world = self._ranks.get()[1] if world_size is None else checked(Count, world_size, "world_size")
+        workers = checked(Whole, workers, "workers")
+        return report(self._mix, self._start(workers, world), world, workers)
+
+    def samples(self) -> IterableDataset[dict[str, Any]]:
+        """The same samples one at a time, not collated. Workers interleave them."""
+        return _Samples(self)
+
+    def __len__(self) -> int:
+        """The exact number of batches that this rank gets in a whole epoch."""
+        return self._mix.epoch_steps(self._start(0), self._ranks.get()[1])
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Iterator(self, collated=True)
+
+    def state_dict(self) -> NoReturn:
+        # There is no load_state_dict, so that StatefulDataLoader does not call this and asks the iterator instead.
+        raise StateError(
+            "a Mixer cannot tell what was consumed, because workers run ahead. Use shardmix.Loader and its state_dict()"
+        )
+
+    def _share(self) -> tuple[Run, range]:
+        """The run of the current epoch, and the batches that this process reads of it."""
+        worker, parent = get_worker_info(), multiprocessing.parent_process()
+        if worker is None or parent is None:
+            run = self._start(0)
+            return run, self._mix.numbers(run, *self._ranks.get())
+        self._iterations += 1
+        # A new worker's copy is exact. A persistent one is told what has changed since.
+        if self._iterations > 1 and (
+            letter := self._mailbox.collect(parent.pid or 0, worker.seed - worker.id, self._iterations)
+        ):
+            self._epoch, self._since, self._mix.edits = letter
+        run = self._start(worker.num_workers)
+        return run, self._mix.numbers(run, *self._ranks.get())[worker.id :: worker.num_workers]
+
+
+class _Iterator(Iterator[Any]):
+    """One process's batches. Its state methods serve torchdata's StatefulDataLoader."""
+
+    def __init__(self, mixer: Mixer, collated: bool) -> None:
+        self._mixer, self._collated, self._saver = mixer, collated, state.Saver(mixer._mix)
+        self._stream: Generator[tuple[Any, Report], None, None] | None = None
+        self._done = 0
+        self._error: ShardmixError | None = None
+        try:
+            self._run, self._numbers = mixer._share()
+        except ShardmixError as error:  # raised from here, it would kill a persistent worker without a word
+            self._error = error
+
+    def __next__(self) -> Any:
+        if self._error:
+            raise self._error
+        self._stream = self._stream or stream(self._mixer._mix, self._run, self._numbers[self._done :], self._collated)
+        try:
+            batch, news = next(self._stream)
+        except StopIteration:
+            raise
+        except BaseException:  # a caller that goes on gets the same batch again, and loses none
+            self._stream = None
+            raise
+        self._done += 1
+        for warning in news.warnings:
+            warn_once(*warning)
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._error:
+            raise self._error
+        return {"run": self._saver.save(self._run), "stride": self._numbers.step, "done": self._done}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        rank, world = self._mixer._ranks.get()
+        if self._error or saved["stride"] != self._numbers.step:
+            raise self._error or StateError(
+                "this state is from other ranks x workers. Only shardmix.Loader resumes on any"
+            )
+        worker = get_worker_info()
+        self._run, _ = state.load(self._mixer._mix, saved["run"], world, new_weights=False)
+        self._numbers = self._mixer._mix.numbers(self._run, rank, world)[
+            worker.id if worker else 0 :: saved["stride"] // world
+        ]
+        self._done, self._stream = saved["done"], None
+
+
+class _Samples(IterableDataset[dict[str, Any]]):
+    def __init__(self, mixer: Mixer) -> None:
+        self._mixer = mixer
+
+    def set_epoch(self, epoch: int) -> None:
+        self._mixer.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (sample for samples in _Iterator(self._mixer, collated=False) for sample in samples)
