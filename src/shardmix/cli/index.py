@@ -56,9 +56,7 @@ def command(
     if as_json:
         print_json(dataclasses.asdict(outcome))
     else:
-        print(
-            f"Indexed {outcome.indexed:,} shards, {outcome.unchanged:,} more unchanged: {outcome.samples:,} samples."
-        )
+        print(f"Indexed {outcome.indexed:,} shards, {outcome.unchanged:,} more unchanged: {outcome.samples:,} samples.")
         for url in outcome.written:
             print(f"Wrote {url}")
         if outcome.left_to_other_ranks:

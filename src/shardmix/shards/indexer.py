@@ -54,11 +54,10 @@ def _current(job: Job, storage: Storage) -> Summary | None:
     data = storage.find(job.part("offsets"))
     try:
         found = Offsets(data or b"")
-        for page in range(0 if found.summary.compression else -(-found.summary.samples // offsets.PAGE)):
-            found.page(page, storage.limits)
     except DataError:
         return None
-    return found.summary if (found.summary.size, found.summary.stamp) == storage.stat(job.url) else None
+    current = found.is_whole() and (found.summary.size, found.summary.stamp) == storage.stat(job.url)
+    return found.summary if current else None
 
 
 def _index(job: Job) -> tuple[Summary, bool] | str:

@@ -58,7 +58,9 @@ def encode(summary: Summary, fields: Sequence[str], keys: Sequence[str], widths:
         planes = numbers.view(np.uint8).reshape(-1, 8).T  # most planes of bytes are all zero, and pack well
         text = "\0".join(keys[start:stop]).encode("utf-8", "surrogateescape")
         pages.append(zlib.compress(struct.pack("<Q", len(numbers)) + planes.tobytes() + text, 1))
-    header = json.dumps({**asdict(summary), "fields": list(fields), "pages": list(map(len, pages))}).encode()
+    header = json.dumps(
+        {**asdict(summary), "fields": list(fields), "pages": list(map(len, pages)), "crc": zlib.crc32(b"".join(pages))}
+    ).encode()
     return b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header), zlib.crc32(header)), header, *pages])
 
 
@@ -123,12 +125,16 @@ class Offsets:
             if header:
                 self.fields: list[str] = header.pop("fields")
                 self._pages = starts_of(header.pop("pages")) + _PREFIX.size + length
+                self._crc = header.pop("crc")
                 self.summary = Summary(**header)
         except (ValueError, TypeError, KeyError, struct.error):
             raise DataError(_DAMAGED) from None
         if not header:
             raise ConfigError(f"its index has format version {version}, which needs a newer shardmix")
         self.file_size = int(self._pages[-1])
+
+    def is_whole(self) -> bool:
+        return len(self.data) == self.file_size and zlib.crc32(self.data[self._pages[0] :]) == self._crc
 
     def page(self, number: int, limits: Limits) -> Page:
         samples = min(PAGE, self.summary.samples - number * PAGE)

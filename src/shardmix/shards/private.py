@@ -48,7 +48,7 @@ def _load(path: str, stat: Stat, tolerant: bool, whole: bool) -> Offsets | None:
         with open(path, "rb") as file:
             data = file.read(-1 if whole else 4096)
             found = Offsets(data + file.read(max(0, min(offsets.header_size(data), 2**26) - len(data))))
-            complete = os.fstat(file.fileno()).st_size == found.file_size
+            complete = found.is_whole() if whole else os.fstat(file.fileno()).st_size == found.file_size
     except (OSError, ShardmixError):
         return None
     current = complete and (found.summary.size, found.summary.stamp) == stat
