@@ -1,0 +1,117 @@
+"""Writes the benchmarks' shards, with webdataset's writer. The same scale always gives the same samples.
+
+Each function returns the subsets' names with their brace patterns, and skips the shards that are already there.
+"""
+
+import gzip
+import io
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import webdataset
+from braceexpand import braceexpand
+from PIL import Image
+
+WEIGHTS = {"a": 0.5, "b": 0.3, "c": 0.2}  # also each subset's share of the samples
+SMALL_SAMPLES = 100_000
+IMAGE_SAMPLES = 10_000
+WIDTH, HEIGHT = 640, 480
+
+Values = Callable[[np.random.Generator, int], Iterator[dict[str, Any]]]
+
+
+def small(folder: str | Path, scale: float = 1) -> dict[str, str]:
+    """100,000 samples per unit of scale, each a 1 KB ``txt`` and a 100 B ``json``."""
+    return _write(Path(folder, f"small-x{scale:g}"), SMALL_SAMPLES, scale, _texts)
+
+
+def images(folder: str | Path, scale: float = 1) -> dict[str, str]:
+    """10,000 samples per unit of scale, each a 640x480 ``jpg`` of about 80 KB and a ``cls``."""
+    return _write(Path(folder, f"images-x{scale:g}"), IMAGE_SAMPLES, scale, _photos)
+
+
+def small_gzip(folder: str | Path, scale: float = 1) -> dict[str, str]:
+    """The shards of ``small``, compressed."""
+    patterns = {}
+    for name, pattern in small(folder, scale).items():
+        target = Path(folder, f"small-gzip-x{scale:g}", name).absolute()
+        target.mkdir(parents=True, exist_ok=True)
+        for shard in shards(pattern):
+            packed = target / f"{shard.name}.gz"
+            if not packed.exists():
+                with shard.open("rb") as source, gzip.open(_draft(packed), "wb", compresslevel=6) as sink:
+                    shutil.copyfileobj(source, sink)
+                _draft(packed).replace(packed)
+        patterns[name] = f"{target / Path(pattern).name}.gz"
+    return patterns
+
+
+def shards(pattern: str) -> list[Path]:
+    return [Path(path) for path in braceexpand(pattern)]
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}")
+
+
+def _write(folder: Path, samples: int, scale: float, values: Values) -> dict[str, str]:
+    """Twenty shards per unit of scale. Below a scale of 1 they shrink instead, so that every worker still gets some."""
+    per_shard = max(1, round(samples * min(scale, 1) / 20))
+
+    def write(path: Path, seed: tuple[int, int]) -> None:
+        if path.exists():
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _draft(path).open("wb") as stream, webdataset.TarWriter(stream, mtime=0) as writer:
+            for row, fields in enumerate(values(np.random.default_rng(seed), per_shard)):
+                writer.write({"__key__": f"{path.stem}-{row:05d}", **fields})
+        _draft(path).replace(path)
+
+    patterns = {
+        name: f"{folder.absolute()}/{name}/{name}-{{0000..{round(20 * max(scale, 1) * weight) - 1:04d}}}.tar"
+        for name, weight in WEIGHTS.items()
+    }
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        jobs = [
+            pool.submit(write, path, (subset, number))
+            for subset, pattern in enumerate(patterns.values())
+            for number, path in enumerate(shards(pattern))
+        ]
+    for job in jobs:
+        job.result()
+    return patterns
+
+
+def _texts(rng: np.random.Generator, count: int) -> Iterator[dict[str, Any]]:
+    """Made-up words at Zipf frequencies, so that the text compresses roughly as prose does."""
+    words = np.array([bytes(rng.integers(97, 123, size, np.uint8)) for size in rng.integers(2, 10, 5000)], object)
+    odds = 1 / np.arange(1, len(words) + 1)
+    for row, chosen in enumerate(rng.choice(words, (count, 350), p=odds / odds.sum())):
+        meta = f'{{"id": {row}, "lang": "en", "score": {rng.random():.4f}, "digest": "{rng.bytes(21).hex()}"}}'
+        yield {"txt": b" ".join(chosen)[:1000], "json": meta.encode()}
+
+
+def _photos(rng: np.random.Generator, count: int) -> Iterator[dict[str, Any]]:
+    """Each image is a random tint over two random crops of a texture with detail at every scale, as photos have."""
+    texture = np.zeros((2 * HEIGHT, 2 * WIDTH, 3), np.float32)
+    for cell, strength in ((160, 30), (64, 22), (24, 14), (8, 11), (3, 9), (1, 4)):
+        noise = rng.integers(0, 256, (2 * HEIGHT // cell, 2 * WIDTH // cell, 4), np.uint8)
+        layer = np.stack([_enlarged(noise[..., band]) for band in range(4)], -1)
+        texture += (layer[..., :3] * min(1, cell / 64) + layer[..., 3:] - 128 * (1 + min(1, cell / 64))) * strength / 74
+    canvas = Image.fromarray((texture + 128).clip(0, 255).astype(np.uint8))
+    for _ in range(count):
+        corners = rng.integers(0, (WIDTH, HEIGHT), (2, 2)).tolist()
+        first, second = (canvas.crop((x, y, x + WIDTH, y + HEIGHT)) for x, y in corners)
+        tint = (np.arange(256) * rng.uniform(0.8, 1.2, (3, 1))).clip(0, 255).astype(int).ravel().tolist()
+        jpeg = io.BytesIO()
+        Image.blend(first, second, rng.uniform(0.1, 0.4)).point(tint).save(jpeg, "JPEG", quality=90)
+        yield {"jpg": jpeg.getvalue(), "cls": int(rng.integers(1000))}
+
+
+def _enlarged(band: np.ndarray) -> np.ndarray:
+    return np.asarray(Image.fromarray(band).resize((2 * WIDTH, 2 * HEIGHT), Image.Resampling.BICUBIC), np.float32)
