@@ -55,13 +55,24 @@ def shards(pattern: str) -> list[Path]:
     return [Path(path) for path in braceexpand(pattern)]
 
 
+def count(samples: int, scale: float) -> int:
+    """The exact total at a scale, given ``SMALL_SAMPLES`` or ``IMAGE_SAMPLES``."""
+    per_shard, shard_counts = _layout(samples, scale)
+    return per_shard * sum(shard_counts.values())
+
+
+def _layout(samples: int, scale: float) -> tuple[int, dict[str, int]]:
+    """Twenty shards per unit of scale. Below a scale of 1 they shrink instead, so that every worker still gets some."""
+    shard_counts = {name: round(20 * max(scale, 1) * weight) for name, weight in WEIGHTS.items()}
+    return max(1, round(samples * min(scale, 1) / 20)), shard_counts
+
+
 def _draft(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.getpid()}")
 
 
 def _write(folder: Path, samples: int, scale: float, values: Values) -> dict[str, str]:
-    """Twenty shards per unit of scale. Below a scale of 1 they shrink instead, so that every worker still gets some."""
-    per_shard = max(1, round(samples * min(scale, 1) / 20))
+    per_shard, shard_counts = _layout(samples, scale)
 
     def write(path: Path, seed: tuple[int, int]) -> None:
         if path.exists():
@@ -73,8 +84,8 @@ def _write(folder: Path, samples: int, scale: float, values: Values) -> dict[str
         _draft(path).replace(path)
 
     patterns = {
-        name: f"{folder.absolute()}/{name}/{name}-{{0000..{round(20 * max(scale, 1) * weight) - 1:04d}}}.tar"
-        for name, weight in WEIGHTS.items()
+        name: f"{folder.absolute()}/{name}/{name}-{{0000..{number - 1:04d}}}.tar"
+        for name, number in shard_counts.items()
     }
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = [
@@ -87,16 +98,16 @@ def _write(folder: Path, samples: int, scale: float, values: Values) -> dict[str
     return patterns
 
 
-def _texts(rng: np.random.Generator, count: int) -> Iterator[dict[str, Any]]:
+def _texts(rng: np.random.Generator, samples: int) -> Iterator[dict[str, Any]]:
     """Made-up words at Zipf frequencies, so that the text compresses roughly as prose does."""
     words = np.array([bytes(rng.integers(97, 123, size, np.uint8)) for size in rng.integers(2, 10, 5000)], object)
     odds = 1 / np.arange(1, len(words) + 1)
-    for row, chosen in enumerate(rng.choice(words, (count, 350), p=odds / odds.sum())):
+    for row, chosen in enumerate(rng.choice(words, (samples, 350), p=odds / odds.sum())):
         meta = f'{{"id": {row}, "lang": "en", "score": {rng.random():.4f}, "digest": "{rng.bytes(21).hex()}"}}'
         yield {"txt": b" ".join(chosen)[:1000], "json": meta.encode()}
 
 
-def _photos(rng: np.random.Generator, count: int) -> Iterator[dict[str, Any]]:
+def _photos(rng: np.random.Generator, samples: int) -> Iterator[dict[str, Any]]:
     """Each image is a random tint over two random crops of a texture with detail at every scale, as photos have."""
     texture = np.zeros((2 * HEIGHT, 2 * WIDTH, 3), np.float32)
     for cell, strength in ((160, 30), (64, 22), (24, 14), (8, 11), (3, 9), (1, 4)):
@@ -104,7 +115,7 @@ def _photos(rng: np.random.Generator, count: int) -> Iterator[dict[str, Any]]:
         layer = np.stack([_enlarged(noise[..., band]) for band in range(4)], -1)
         texture += (layer[..., :3] * min(1, cell / 64) + layer[..., 3:] - 128 * (1 + min(1, cell / 64))) * strength / 74
     canvas = Image.fromarray((texture + 128).clip(0, 255).astype(np.uint8))
-    for _ in range(count):
+    for _ in range(samples):
         corners = rng.integers(0, (WIDTH, HEIGHT), (2, 2)).tolist()
         first, second = (canvas.crop((x, y, x + WIDTH, y + HEIGHT)) for x, y in corners)
         tint = (np.arange(256) * rng.uniform(0.8, 1.2, (3, 1))).clip(0, 255).astype(int).ravel().tolist()

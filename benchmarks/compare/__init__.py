@@ -1,0 +1,1 @@
+"""shardmix beside other loaders. Run ``python -m benchmarks.compare --help``."""

@@ -1,0 +1,79 @@
+"""Measures shardmix beside other loaders. The exit status is 1 if any contender failed."""
+
+import argparse
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from benchmarks.compare import figures, table
+from benchmarks.compare.contenders import CEILING, CONTENDERS, PEERS, SUBJECT
+from benchmarks.compare.launch import ROOT
+from benchmarks.compare.rows import ROWS
+
+
+def _some_of(known: Collection[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = list(known) if text == "all" else [name.strip() for name in text.split(",")]
+        if unknown := [name for name in names if name not in known]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(known)}")
+        return list(dict.fromkeys(names))
+
+    return parse
+
+
+def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+        return kind(text)
+
+    return number
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
+    add, usual = parser.add_argument, ",".join(name for name in PEERS if CONTENDERS[name].default)
+    add("--rows", type=_some_of(ROWS), metavar="A,B", help=f"all, or some of: {', '.join(ROWS)}")
+    add("--peers", type=_some_of(PEERS), default=usual, metavar="A,B", help=f"all, or some of: {', '.join(PEERS)}")
+    add("--scale", type=_positive(float), default=1, help="1, the default, is 100,000 small samples and 10,000 images")
+    add("--seconds", type=_positive(float), default=3, help="the timed stretch of one measurement (default 3)")
+    add("--rounds", type=_positive(int), default=3, help="measurements of each cell (default 3)")
+    add("--folder", type=Path, default=ROOT / ".bench", help="for data, environments and results (default .bench)")
+    add("--out", type=Path, metavar="FILE", help="the JSON to write (default: a new file in the folder's results/)")
+    add("--load", type=Path, metavar="FILE", help="measure nothing, and show this saved JSON")
+    add("--chart", type=Path, metavar="FILE", help="also draw a PNG")
+    arguments = parser.parse_args()
+    if arguments.load and not arguments.load.is_file():
+        parser.error(f"{arguments.load} is not a file")
+    return arguments
+
+
+def main() -> int:
+    arguments = _arguments()
+    if arguments.load:
+        results = json.loads(arguments.load.read_text())
+    else:
+        from benchmarks.compare import rounds  # imports torch
+
+        folder, peers = arguments.folder.resolve(), arguments.peers
+        usual = [row.name for row in ROWS.values() if row.default and set(row.contenders) & set(peers)]
+        rows = [ROWS[name] for name in arguments.rows or usual]
+        names = [SUBJECT, *peers, CEILING]
+        results = rounds.run(rows, names, folder, arguments.scale, arguments.seconds, arguments.rounds)
+        out = arguments.out or folder / "results" / time.strftime("compare-%Y%m%d-%H%M%S.json")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(json.dumps(results, indent=1) + "\n")
+        print(f"Wrote {out}", file=sys.stderr)
+    print(table.markdown(results))
+    if arguments.chart:
+        from benchmarks.compare import chart
+
+        chart.draw(results, arguments.chart)
+    return 1 if figures.failures(results) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

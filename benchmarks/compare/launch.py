@@ -1,0 +1,61 @@
+"""Runs one job in a fresh process, and watches its memory."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from benchmarks.compare import usage
+from benchmarks.compare.environments import Failure
+from benchmarks.compare.job import Job
+
+ROOT = Path(__file__).resolve().parents[2]
+MEMORY_INTERVAL = 0.5  # reading PSS walks page tables, on the cores that are being measured
+EXIT_SECONDS = 5
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+
+
+def launch(python: Path, action: str, job: Job, timeout: float) -> dict[str, Any]:
+    job.home.mkdir(parents=True, exist_ok=True)
+    log = job.home.with_name(f"{job.home.name}.{action}.{job.row.name}.log")
+    caches = {"SHARDMIX_CACHE": str(job.home / "cache"), "HF_HOME": str(job.home / "cache")}
+    with tempfile.TemporaryDirectory(dir=job.home.parent) as name, log.open("wb") as output:
+        result = Path(name, "result.json")
+        Path(name, "job.pickle").write_bytes(pickle.dumps(job))
+        process = subprocess.Popen(
+            [python, "-m", "benchmarks.compare.child", action, name],
+            cwd=ROOT,
+            env={**os.environ, **OFFLINE, **caches},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        peak, deadline = 0, time.monotonic() + timeout
+        try:
+            while not result.exists() and not _ended(process, MEMORY_INTERVAL):
+                if time.monotonic() > deadline:
+                    raise Failure(f"no result after {timeout:.0f} s (see {log})")
+                peak = max(peak, usage.memory_bytes(process.pid))
+            _ended(process, EXIT_SECONDS)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # a worker left behind would slow the next contender
+            process.wait()
+        if not result.exists():
+            lines = log.read_text(errors="replace").strip().splitlines() or [f"exit status {process.returncode}"]
+            raise Failure(f"{lines[-1][:300]} (see {log})")
+        found = json.loads(result.read_text())
+    return {**found, "memory": max(peak, found.get("memory", 0))}
+
+
+def _ended(process: subprocess.Popen[bytes], seconds: float) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+    return process.returncode is not None

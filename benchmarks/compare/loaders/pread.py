@@ -1,0 +1,77 @@
+"""The ceiling for a warm cache: one ``pread`` for each field, at known offsets, in an order shuffled once.
+
+It has no mixing rule, keys or checks. Workers read straight into shared memory, and the consumer copies the bytes out.
+With a cold cache it waits for one read at a time, so a loader that reads ahead can beat it.
+"""
+
+import itertools
+import mmap
+import multiprocessing
+import os
+import tarfile
+from collections.abc import Iterator
+from multiprocessing.synchronize import Semaphore
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.compare.job import Job
+from benchmarks.compare.rows import BATCH_SIZE
+from benchmarks.compare.samples import Batch
+
+SLOTS = 4  # batches in each worker's ring
+
+
+def _shards(job: Job) -> list[Path]:
+    return [shard for subset in job.subsets for shard in subset.shards]
+
+
+def prepare(job: Job) -> None:
+    places: dict[str, list[tuple[int, int, int]]] = {field: [] for field in job.row.fields}
+    for number, shard in enumerate(_shards(job)):
+        with tarfile.open(shard) as tar:
+            for member in tar:
+                places[member.name.partition(".")[2]].append((number, member.size, member.offset_data))
+    np.save(job.home / "places.npy", np.stack(list(places.values()), 1))
+
+
+def batches(job: Job) -> Iterator[Batch]:
+    places = np.load(job.home / "places.npy")  # sample, field, (file, size, offset)
+    places[..., 0] = np.array([os.open(shard, os.O_RDONLY) for shard in _shards(job)])[places[..., 0]]
+    order = np.random.default_rng(job.seed).permutation(len(places))[: len(places) // BATCH_SIZE * BATCH_SIZE]
+    plan = places[order].reshape(-1, 2 * BATCH_SIZE, 3)
+    first, second = job.row.fields
+    for values in _through_workers(plan, job.row.workers) if job.row.workers else _direct(plan):
+        yield {first: values[::2], second: values[1::2]}
+
+
+def _direct(plan: np.ndarray) -> Iterator[list[bytes]]:
+    for reads in itertools.cycle(plan):
+        yield list(map(os.pread, *reads.T.tolist()))
+
+
+def _through_workers(plan: np.ndarray, workers: int) -> Iterator[list[bytes]]:
+    context = multiprocessing.get_context("fork")
+    edges = np.pad(plan[..., 1].cumsum(1), ((0, 0), (1, 0)))
+    slot = int(edges.max())
+    memory = mmap.mmap(-1, workers * SLOTS * slot)
+
+    def edges_at(step: int) -> list[int]:
+        return (edges[step % len(plan)] + step % (workers * SLOTS) * slot).tolist()
+
+    def work(worker: int, free: Semaphore, full: Semaphore) -> None:
+        view = memoryview(memory)
+        for step in itertools.count(worker, workers):
+            free.acquire()
+            for (file, size, offset), start in zip(plan[step % len(plan)].tolist(), edges_at(step)):
+                os.preadv(file, [view[start : start + size]], offset)
+            full.release()
+
+    rings = [(context.Semaphore(SLOTS), context.Semaphore(0)) for _ in range(workers)]
+    for worker, ring in enumerate(rings):
+        context.Process(target=work, args=(worker, *ring), daemon=True).start()
+    for step, (free, full) in enumerate(itertools.cycle(rings)):
+        full.acquire()
+        values = [memory[start:end] for start, end in itertools.pairwise(edges_at(step))]
+        free.release()
+        yield values

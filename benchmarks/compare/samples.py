@@ -1,0 +1,59 @@
+"""What a user of the peers writes: reading tars for conversion, decoding with Pillow, and collating."""
+
+import io
+import itertools
+import tarfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from benchmarks.compare.rows import SIDE, Row
+
+Sample = dict[str, Any]
+Batch = dict[str, Any]
+
+
+def stored(shard: Path) -> Iterator[Sample]:
+    """Fields only. Converted copies leave the keys out, which spares the peers a field."""
+    with tarfile.open(shard) as tar:
+        for _, members in itertools.groupby(tar, lambda member: member.name.partition(".")[0]):
+            yield {member.name.partition(".")[2]: tar.extractfile(member).read() for member in members}
+
+
+def resized(jpeg: bytes, draft: bool) -> np.ndarray:
+    """Cover and centre crop, as one bicubic resize of only the part that is kept."""
+    image = Image.open(io.BytesIO(jpeg))
+    if draft:
+        image.draft("RGB", (SIDE, SIDE))
+    kept = min(image.size)
+    left, top = (image.width - kept) / 2, (image.height - kept) / 2
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    return np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BICUBIC, (left, top, left + kept, top + kept)))
+
+
+def arrays(row: Row, samples: list[Sample]) -> Batch:
+    """Lists of bytes, or NumPy arrays in a row that decodes."""
+    if not row.decode:
+        return {field: [sample[field] for sample in samples] for field in row.fields}
+    images = np.empty((len(samples), 3, SIDE, SIDE), np.uint8)
+    for image, sample in zip(images, samples):
+        image[:] = resized(sample["jpg"], row.decode == "draft").transpose(2, 0, 1)
+    return {"jpg": images, "cls": np.array([int(sample["cls"]) for sample in samples], np.int64)}
+
+
+def tensors(row: Row, batch: Batch) -> Batch:
+    import torch  # Grain's workers import this module, and would start seconds later with torch
+
+    return {field: torch.from_numpy(values) for field, values in batch.items()} if row.decode else batch
+
+
+def collate(row: Row, samples: list[Sample]) -> Batch:
+    return tensors(row, arrays(row, samples))
+
+
+def epochs(loader: Iterable[Batch]) -> Iterator[Batch]:
+    while True:
+        yield from loader
