@@ -55,8 +55,8 @@ def shown(url: str) -> str:
 
 def scrub(text: str) -> str:
     """Remove the credentials and query strings of all URLs in a text."""
-    text = re.sub(r"(?<=://)[^/\s]*@", "", text)
-    return re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text)
+    text = re.sub(r"(?<=://)(?:[^/\s:]*:(?!\d+/)[^\s@]*|[^/\s]*)@", "", text)  # a password may hold slashes
+    return re.sub(r"(https?://[^\s?]*|://[^\s?]*(?=\?\w+=))\?[^\s'\"]*", r"\1", text)
 
 
 def cause(error: BaseException) -> str:

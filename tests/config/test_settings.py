@@ -1,6 +1,7 @@
 import pytest
 
 import shardmix
+from shardmix.errors import shown
 from tests.support.data import keys_of
 
 NAN = float("nan")
@@ -32,6 +33,7 @@ NAN = float("nan")
         ({"transform": "os:nothing"}, "transform: cannot import 'os:nothing'"),
         ({"rank": 2, "world_size": 2}, "rank must be below world_size"),
         ({"rank": 1}, "together"),
+        ({"decode": "ture"}, "decode names the field 'ture', but the samples have cls, txt"),
     ],
 )
 def test_a_wrong_setting_is_named(subsets, settings, message):
@@ -54,6 +56,21 @@ def test_a_batch_size_per_subset_needs_per_subset_batching():
 
 def test_the_order_of_subsets_does_not_matter(subsets):
     assert keys_of(shardmix.Mixer(subsets, 8)) == keys_of(shardmix.Mixer(dict(reversed(subsets.items())), 8))
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("s3://AKIA:hun/ter2@bucket/x.tar", "s3://bucket/x.tar"),
+        ("az://c/x.tar?sig=hunter2", "az://c/x.tar"),
+        ("https://hunter2@h:80/x.tar?hunter2", "https://h:80/x.tar"),
+        ("http://h:80/me@work/x.tar", "http://h:80/me@work/x.tar"),
+        ("s3://bucket/x-?.tar", "s3://bucket/x-?.tar"),
+        ("pipe:TOKEN=hunter2 curl -H 'Authorization: hunter2' http://h/x-1.tar", "pipe:curl ... x-1.tar"),
+    ],
+)
+def test_addresses_are_shown_without_secrets(url, expected):
+    assert shown(url) == expected
 
 
 def test_secrets_stay_out_of_reprs():

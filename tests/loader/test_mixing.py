@@ -64,7 +64,7 @@ def test_never_has_no_length_and_goes_on(subsets):
 
 
 def test_down_warns_once_with_names_and_figures(subsets):
-    with pytest.warns(shardmix.ShardmixWarning, match=r"'tiny' ends the epoch after about 60 samples") as caught:
+    with pytest.warns(shardmix.ShardmixWarning, match=r"'tiny' ends the epoch after about 60.0 samples") as caught:
         list(shardmix.Loader(shardmix.Mixer(subsets, 100, stop="down"), num_workers=2))
     assert sum(issubclass(warning.category, shardmix.ShardmixWarning) for warning in caught) == 1
 

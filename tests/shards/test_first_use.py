@@ -8,11 +8,7 @@ import pytest
 
 import shardmix
 from shardmix.shards import offsets
-from tests.support.data import all_keys, flat, write_subset
-
-
-def everything(shards, **settings):
-    return flat(shardmix.Mixer({"s": shardmix.Subset(shards, **settings)}, 16, stop="once", shuffle=False))
+from tests.support.data import all_keys, everything, flat, write_subset
 
 
 def test_every_way_to_name_shards(tmp_path, monkeypatch):
@@ -108,3 +104,8 @@ def test_a_cache_that_cannot_be_written_names_the_variable(subsets, tmp_path, mo
     monkeypatch.setenv("SHARDMIX_CACHE", str(tmp_path / "file"))
     with pytest.raises(shardmix.StorageError, match="SHARDMIX_CACHE"):
         shardmix.Mixer(subsets)
+
+
+def test_a_folder_that_exists_is_meant_literally(tmp_path):
+    braces = write_subset(tmp_path / "x{a,b} [1]" / "data", "a", [3, 4])
+    assert everything(braces) == everything(tmp_path / "x{a,b} [1]" / "d*" / "*.tar") == all_keys("a", 7)

@@ -36,8 +36,8 @@ def test_bytes_are_untouched_by_default(tmp_path):
 
 def test_decoding_matches_webdataset(tmp_path):
     array = np.arange(6, dtype="f4").reshape(2, 3)
-    sample = {"__key__": "k", "txt": "é", "cls": 7, "json": {"a": [1]}, "npy": array, "npz": {"x": array}, "ten": [array],
-              "mp": {"b": 2}, "note.txt.gz": "zipped", "raw.gz": b"z", "bin": b"\0",
+    sample = {"__key__": "k", "txt": "é", "cls": 7, "json": {"a": [1]}, "npy": array, "npz": {"x": array},
+              "ten": [array], "mp": {"b": 2}, "note.txt.gz": "zipped", "raw.gz": b"z", "bin": b"\0",
               "png": image_bytes(3, 5), "jpg": image_bytes(9, 4, "JPEG")}  # fmt: skip
     with open(tmp_path / "a.tar", "wb") as file, webdataset.TarWriter(file) as writer:
         writer.write(sample)

@@ -10,6 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+import shardmix
+from shardmix.cli.index import command as index_command
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -95,3 +98,14 @@ def shardmix_cli(*args, status=0, **options):
 
 def cli_json(*args, **options):
     return json.loads(shardmix_cli(*args, "--json", **options).stdout)
+
+
+def index(*shards, out=None, options=None, **keywords):
+    """`shardmix index`, in this process."""
+    index_command(list(map(str, shards)), out, workers=1, storage_options=json.dumps(options or {}), **keywords)
+
+
+def everything(shards, mix=(), **subset):
+    """A subset's keys in stored order."""
+    subsets = {"s": shardmix.Subset(shards, **subset)}
+    return flat(shardmix.Mixer(subsets, 16, stop="once", shuffle=False, **dict(mix)))

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from shardmix.config.model import checked
@@ -13,21 +13,28 @@ from shardmix.errors import ConfigError, shown
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
 
-def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Settings:
-    path = os.path.expanduser(os.fspath(path))
-    overrides = overrides or {}
+def read(path: str | os.PathLike[str], without: Iterable[str] = ()) -> dict[str, Any]:
+    """A file's settings with their variables expanded, leaving some keys out."""
+    path, left_out = os.path.expanduser(os.fspath(path)), {*without, "$schema"}
     try:
         with open(path, "rb") as file:
             config = parse(file.read(), path)
         if not isinstance(config, dict):
-            raise ValueError("a config is a mapping of settings, with at least the key 'subsets'")
-        config = _expand({key: value for key, value in config.items() if key not in (*overrides, "$schema")}, "")
-        _anchor(config, os.path.dirname(os.path.abspath(path)))
-        return checked(Settings, {**config, **overrides})
+            raise ValueError("a config is a mapping of settings")
+        return _expand({key: value for key, value in config.items() if key not in left_out}, "")
     except OSError as error:
         raise ConfigError(f"cannot read the config {shown(path)}: {error.strerror}") from None
     except ValueError as error:
         raise ConfigError(f"{shown(path)}: {error}") from None
+
+
+def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Settings:
+    config = read(path, overrides or ())
+    _anchor(config, os.path.dirname(os.path.abspath(os.path.expanduser(path))))
+    try:
+        return checked(Settings, {**config, **(overrides or {})})
+    except ConfigError as error:
+        raise ConfigError(f"{shown(os.fspath(path))}: {error}") from None
 
 
 def _expand(value: Any, where: str) -> Any:

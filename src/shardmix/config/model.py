@@ -1,5 +1,6 @@
 """The base of all settings, and messages that name the wrong key and its cure."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -20,17 +21,21 @@ class Model(BaseModel):
         """Turn a setting's short form into its mapping."""
         return value
 
+    @classmethod
+    def refuse_unknown(cls, settings: Mapping[str, Any]) -> None:
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in settings:
+            if key not in known:
+                hint = "Is a comma used as a decimal point?" if str(key)[:1].isdigit() else nearest(key, known)
+                raise ValueError(f"unknown key {plain(key)!r}. {hint}")
+
     @model_validator(mode="wrap")
     @classmethod
     def _known_keys(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
         value = cls.longhand(value)
         if not isinstance(value, Mapping):
             return validate(value)
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in value:
-            if key not in known:
-                hint = "Is a comma used as a decimal point?" if str(key)[:1].isdigit() else nearest(key, known)
-                raise ValueError(f"unknown key {plain(key)!r}. {hint}")
+        cls.refuse_unknown(value)
         return validate({key: item for key, item in value.items() if item is not None})
 
 
@@ -44,13 +49,9 @@ def checked(kind: type[T] | Any, value: Any, where: str = "") -> T:
         raise ConfigError("\n".join(_describe(problem, where) for problem in error.errors()[:10])) from None
 
 
-_adapters: dict[int, tuple[Any, TypeAdapter[Any]]] = {}
-
-
+@functools.cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
-    if id(kind) not in _adapters:
-        _adapters[id(kind)] = kind, TypeAdapter(kind)  # holding the type keeps its id from being reused
-    return _adapters[id(kind)][1]
+    return TypeAdapter(kind)
 
 
 def _describe(problem: Any, where: str) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from shardmix.config.model import Model
+from shardmix.config.model import Model, checked
 from shardmix.config.values import Count, Real, Size, Weights, Whole, word
 from shardmix.errors import nearest
 
@@ -103,6 +103,11 @@ class Scales(Model):
             if update.epoch <= epoch:
                 low, high = update.min or low, update.max or high
         return low, high
+
+    def within(self, low: Any, high: Any) -> "Scales":
+        """These scales with other bounds, where given, and no listed updates."""
+        given = {"base": self.base, "count": self.count, "min": low or self.min, "max": high or self.max}
+        return checked(Scales, given, "update_scales")
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

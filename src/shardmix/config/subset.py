@@ -47,6 +47,8 @@ def _picks(value: Any) -> Any:
 def _decoded(value: Any) -> Any:
     if isinstance(value, str):
         value = _SWITCHES.get(word(value), [value])
+    if isinstance(value, list | tuple):
+        return [name.strip().lstrip(".") if isinstance(name, str) else name for name in value]
     return (["*"] if value else []) if isinstance(value, int) else value
 
 

@@ -72,5 +72,8 @@ def _yaml_problem(error: yaml.MarkedYAMLError, text: str) -> str:
     line = "".join(text.splitlines()[number : number + 1])
     if "\t" in line and "\\t" in str(error.problem):
         return f"line {number + 1}: YAML does not allow a tab here. Use spaces"
-    hint = ". Put quotes around a value that holds { or *" if re.search(r"[{*]", line) else ""
-    return f"line {number + 1}: {error.problem}{hint}"
+    problem = str(error.problem)
+    if re.search(r"\b(tag|alias|handle)\b", problem) and "stands twice" not in problem:  # these quote the value
+        problem = "the value cannot be read"
+    hint = ". Put quotes around a value that holds {, * or !" if re.search(r"[{*!]", line) else ""
+    return f"line {number + 1}: {problem}{hint}"

@@ -1,28 +1,18 @@
 """The subsets that are drawn from, after selections and splits, with their shares at every stage."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from shardmix.arrays import Floats
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, nearest, plain
 from shardmix.mix.buckets import Buckets
-from shardmix.mix.selection import Chosen, Group, Selection
+from shardmix.mix.edits import Edits, Size
+from shardmix.mix.selection import Group, Selection
 from shardmix.plan.recipe import Pool, Recipe, draws_per_pass
 from shardmix.plan.weights import Weight, is_zero, missing_weights, probabilities, settle
 from shardmix.shards.catalog import Catalog
 from shardmix.shards.storage.store import at
-
-Size = tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Edits:
-    """What `set_weights`, `update_indices` and `update_scales` have changed."""
-
-    weights: Mapping[str, Weight] = field(default_factory=dict)
-    chosen: Mapping[str, Chosen] = field(default_factory=dict)
-    bounds: tuple[Size, Size] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +48,8 @@ def _stage_weights(settings: Settings, edits: Edits) -> list[dict[str, Weight]]:
 def make_blend(settings: Settings, edits: Edits, open_subset: Callable[[str], tuple[Catalog, Selection]]) -> Blend:
     stages = _stage_weights(settings, edits)
     splits = tuple(f"{name}/" for name, subset in settings.subsets.items() if subset.split_by)
-    _check_names([name for name in stages[-1] if not name.startswith(splits)], settings.subsets)
+    of_values = [name for name in stages[-1] if name not in settings.subsets]
+    _check_names([name for name in of_values if not name.startswith(splits)], settings.subsets)
     for weights in stages:  # mistakes in weights show before any shard is opened
         probabilities({name: weights[name] for name in settings.subsets})
 
@@ -72,7 +63,7 @@ def make_blend(settings: Settings, edits: Edits, open_subset: Callable[[str], tu
             raise ConfigError(f"subset {plain(name)!r} has no samples but a positive weight. Give it data or weight 0")
         families[name] = [_part(settings, catalog, value, group) for value, group in selection.groups.items()]
         lacking[name] = selection.lacking
-        own = [key for key in stages[-1] if key.startswith(f"{name}/") and key not in settings.subsets]
+        own = [key for key in of_values if key.startswith(f"{name}/")]
         _check_names(own, {part.name: part for part in families[name]})
 
     parts = {part.name: part for family in families.values() for part in family}
@@ -83,8 +74,7 @@ def make_blend(settings: Settings, edits: Edits, open_subset: Callable[[str], tu
     names = sorted(name for name in parts if any(stage.get(name) for stage in shares))
     first, *later = (settle([stage.get(name, 0) for name in names]) for stage in shares)
     if edits.bounds and settings.scales:
-        scales = settings.scales.model_copy(update={"min": edits.bounds[0], "max": edits.bounds[1], "updates": ()})
-        settings = settings.model_copy(update={"scales": scales})
+        settings = settings.model_copy(update={"scales": settings.scales.within(*edits.bounds)})
     schedule = [(stage.step, stage.ramp, target) for stage, target in zip(settings.schedule, later)]
     recipe = Recipe(settings, [pools[name] for name in names], first, schedule)
     return Blend(settings, [parts[name] for name in names], recipe, first, lacking)

@@ -1,16 +1,13 @@
 """A mix without torch: its data, its edits, and the runs through its epochs."""
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from shardmix.arrays import ceil_div
-from shardmix.config.model import checked
-from shardmix.config.rules import Scales
 from shardmix.config.settings import Settings
-from shardmix.config.values import Weights, label
-from shardmix.errors import ConfigError, nearest, plain
-from shardmix.mix.blend import Blend, Edits, make_blend
+from shardmix.errors import ConfigError
+from shardmix.mix.blend import Blend, make_blend
+from shardmix.mix.edits import Edits
 from shardmix.mix.selection import Chosen, Selection, select
 from shardmix.mix.sharing import Frozen, starting_a_process
 from shardmix.plan.diagnostics import diagnose
@@ -91,48 +88,17 @@ class Mix:
 
     def warnings(self) -> list[str]:
         recipe = self.blend().recipe
+        if recipe.stop.rule == "once" and self.settings.drop_last:
+            return ["drop_last drops short batches, so some samples never come. For exact metrics, turn it off."]
         if recipe.stop.rule != "down":
             return []
         unit = "batches" if self.settings.per_subset else "samples"
         return diagnose(recipe.names, recipe.units, recipe.stairs[0][1], recipe.width, unit).warnings
 
-    # Edits. Each is tried before it is kept, so that a mistake shows at the call and changes nothing.
-
-    def edit(self, edits: Edits) -> None:
-        self.blend(edits)
+    def edit(self, edits: Edits, world: int) -> None:
+        """Edits are tried before they are kept, so that a mistake shows at the call and changes nothing."""
+        self.epochs(edits, self.settings.group_size or world).first(world)
         self.edits = edits
-
-    def set_weights(self, weights: Mapping[str, Any]) -> None:
-        given: dict[str, Any] = checked(Weights, weights, "set_weights")
-        short = {name: w if isinstance(w, str) else float(f"{w:.9g}") for name, w in given.items()}  # for the state
-        self.edit(replace(self.edits, weights={**self.edits.weights, **short}))
-
-    def update_indices(self, subset: str, samples: Iterable[Any] | None) -> None:
-        subset = label(subset)
-        if subset not in self.settings.subsets:
-            raise ConfigError(f"update_indices: no subset {plain(subset)!r}. {nearest(subset, self.settings.subsets)}")
-        chosen = {name: kept for name, kept in self.edits.chosen.items() if name != subset}
-        if samples is not None:
-            listed = frozenset(samples.tolist() if hasattr(samples, "tolist") else samples)
-            kinds = {
-                "key" if isinstance(i, str) else hasattr(i, "__index__") and not isinstance(i, bool) for i in listed
-            }
-            if isinstance(samples, str) or kinds not in ({"key"}, {True}):
-                raise ConfigError("update_indices takes a list that is not empty, of either keys or integer indices")
-            chosen[subset] = listed if kinds == {"key"} else frozenset(map(int, listed))
-        self.edit(replace(self.edits, chosen=chosen))
-
-    def update_scales(self, low: Any, high: Any, epoch: int) -> None:
-        scales = self.blend().settings.scales
-        if scales is None:
-            raise ConfigError("update_scales needs a mix with scales")
-        now = scales.bounds(epoch)
-        new: Scales = checked(
-            Scales, {"base": scales.base, "min": low or now[0], "max": high or now[1]}, "update_scales"
-        )
-        self.edit(replace(self.edits, bounds=(new.min, new.max)))
-
-    # Runs
 
     def layout(self, edits: Edits, lanes: int, group: int) -> Layout:
         return Layout(lanes, group, self.blend(edits).recipe.shuffle_sizes(self.settings.shuffle_window, lanes))

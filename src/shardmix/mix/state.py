@@ -11,7 +11,8 @@ from pydantic import Field
 from shardmix.config.model import Model, checked
 from shardmix.config.values import Count, Size, Weight, Whole
 from shardmix.errors import ConfigError, StateError, plain, some
-from shardmix.mix.blend import Blend, Edits, Part
+from shardmix.mix.blend import Blend, Part
+from shardmix.mix.edits import Edits
 from shardmix.mix.mix import Mix, Run
 from shardmix.plan.epochs import Position
 from shardmix.plan.plan import Layout
@@ -222,5 +223,5 @@ def load(mix: Mix, state: Any, world: int, new_weights: bool) -> tuple[Run, bool
         raise StateError(f"the state is from another mix: {'; '.join(changes[:6])}{more}. {cure}")
     run = Run(edits, layout, position)
     mix.check_world(run, world, StateError)
-    mix.edit(edits if new_weights or saved.next_edits is None else _loaded_edits(mix, saved.next_edits))
+    mix.edits = edits if new_weights or saved.next_edits is None else _loaded_edits(mix, saved.next_edits)
     return run, saved.after_epoch

@@ -59,6 +59,11 @@ def _even(shares: Floats, widths: Ints, rng: np.random.RandomState) -> NDArray[A
     return picks
 
 
+def scale_draws(steps: int, scales: int, rng: np.random.RandomState) -> Ints:
+    """A scale for each step, with all scales equally often."""
+    return (rng.permutation(steps) + rng.randint(scales)) % scales if scales > 1 else np.zeros(steps, np.int64)
+
+
 def weighted_table(
     shares: Floats, widths: Sequence[int], *, size: int, even: bool, group: int, batches: int | None, key: int
 ) -> Table:
@@ -74,7 +79,7 @@ def weighted_table(
     steps = next_prime(max(math.ceil(size / per_step), min(101, 2**24 // int(per_step)), len(widths)))
     if batches is not None:
         steps = min(steps, ceil_div(batches, group * span))
-    scales = np.repeat((rng.permutation(steps) + rng.randint(len(widths))) % len(widths), group * span)
+    scales = np.repeat(scale_draws(steps, len(widths), rng), group * span)
     rows = np.asarray(widths)[scales]
     picks = _even(shares, rows[::span] * span, rng) if even else _random(shares, int(rows.sum()), rng)
     return Table(picks, rows, len(shares), scales)

@@ -58,7 +58,7 @@ class Epochs:
         course = self.course(position)
         length = NEVER if self.stop.rule == "never" else course.end.batches + bool(course.end.extra)
         if self.stop.steps:
-            length = self.stop.steps * world
+            length = min(self.stop.steps * world, NEVER)
         elif not self.rules.truncate_repeats:
             length = min(length * self.rules.repeats, NEVER)
         position = replace(position, end=position.start + length)
@@ -79,9 +79,12 @@ class Epochs:
         """The start of the next epoch."""
         epoch = position.epoch + 1
         if self.stop.rule == "never":
-            return self.first(world, epoch, era=epoch)
+            if position.next == position.start:  # there is no place to go on from
+                return self.first(world, epoch, position.clock + position.next, era=epoch)
+            position = replace(position, end=position.next)
         if not self.stop.continuous:
-            return self.first(world, epoch, position.clock + ceil_div(position.end, self.group) * self.group)
+            steps = self.steps_left(replace(position, next=0), self.group)
+            return self.first(world, epoch, position.clock + steps * self.group)
         start = position.next + self.steps_left(position, world) * world
         after = replace(position, epoch=epoch, start=start, next=start)
         same_scales = self._scales(epoch) == self._scales(position.epoch)

@@ -1,6 +1,7 @@
 """A subset's shards with all their counts: everything that planning and reading need to know up front."""
 
 import hashlib
+import itertools
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -108,7 +109,7 @@ def open_catalog(name: str, settings: SubsetSettings, reach: Reach, tolerant: bo
         sequential = _is_sequential(listing, local, compressed, settings.access)
     encoded = [url.encode("utf-8", "surrogateescape") for url in listing.urls]
     names = "/".join(
-        ["" if urls.is_pipe(url) else urls.name_of(url) for url in listing.urls[:: 1 + len(encoded) // 1000]]
+        ["" if urls.is_pipe(url) else urls.name_of(url) for url in listing.urls[:: 1 + len(encoded) // 50]]
     )
     return Catalog(
         name=name,
@@ -196,8 +197,8 @@ def _measure(listing: Listing, storage: Storage) -> tuple[int, bool]:
     rows = listing.rows
     first = int(np.argmax(rows["count"] > 0))
     url = listing.urls[first]
-    unknown = np.flatnonzero(rows["compressed"] < 0).tolist()
-    named = any(urls.unsigned(listing.urls[number]).endswith(compression.SUFFIXES) for number in unknown)
+    unknown = itertools.compress(listing.urls, (rows["compressed"] < 0).tolist())
+    named = any(urls.unsigned(u).endswith(compression.SUFFIXES) for u in unknown if not u.endswith(".tar"))
     compressed, size = bool((rows["compressed"] > 0).any()) or named, -1
     if rows["compressed"][first] < 0 and not urls.is_pipe(url):
         try:

@@ -18,6 +18,7 @@ from shardmix.shards.storage.store import Storage, at
 SUFFIXES = (".json", ".yaml", ".yml")
 OWN = f"{shared.FOLDER}/{shared.FILE}"
 AT_ROOT = (".nv-meta/.info.json", ".nv-meta/.info.yaml", "_info.json", "info.json")  # may be above the shards
+_MOST = 2**44
 BESIDE = ("sizes.json", "shardindex.json")
 
 
@@ -47,11 +48,16 @@ def reading(url: str) -> Iterator[None]:
 def count(value: Any, name: str) -> int:
     try:
         found = value if type(value) is int else number(value)
-        if found != int(found) or not 0 <= found < 2**40:
+        if found != int(found) or not 0 <= found < _MOST:
             raise ValueError(f"{value!r} is not a count")
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{shown(name)}: {error}") from None
     return int(found)
+
+
+def _counts(values: list[Any], names: list[str]) -> list[int]:
+    clean = set(map(type, values)) == {int} and 0 <= min(values) <= max(values) < _MOST
+    return values if clean else list(map(count, values, names))
 
 
 def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Manifest | None:
@@ -98,13 +104,15 @@ def _addresses(folder: str, names: list[str]) -> list[str]:
                 raise ValueError(
                     f"it holds {shown(name.lstrip())!r}. Commands and chains work only in a config or in code"
                 )
+    if not (urls.is_http(folder) or "\n/" in text or "://" in text or "./" in text or ".\n" in text + "\n"):
+        return [f"{folder}/{name}" for name in names]  # the usual case, and there may be millions
     return [urls.join(folder, name) for name in names]
 
 
 def _listing(folder: str, names: list[str], counts: list[Any], url: str) -> Listing:
     if len(names) != len(counts):
         raise ValueError(f"it lists {len(names)} shards but {len(counts)} counts")
-    return Listing.of(_addresses(folder, names), list(map(count, counts, names)), Origin(shown(url)))
+    return Listing.of(_addresses(folder, names), _counts(counts, names), Origin(shown(url)))
 
 
 def _wids(document: dict[str, Any], url: str) -> Manifest:
@@ -114,7 +122,7 @@ def _wids(document: dict[str, Any], url: str) -> Manifest:
         folder = urls.folder_of(folder) if folder.endswith(SUFFIXES) else folder
     listing = _listing(folder, [shard["url"] for shard in shards], [shard["nsamples"] for shard in shards], url)
     if all("filesize" in shard for shard in shards):
-        listing.rows["length"] = [count(shard["filesize"], "filesize") for shard in shards]
+        listing.rows["length"] = _counts([shard["filesize"] for shard in shards], listing.urls)
     return Manifest(listing)
 
 

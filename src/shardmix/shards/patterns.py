@@ -21,18 +21,24 @@ def is_shard(url: str) -> bool:
     return urls.name_of(url).lower().endswith(SUFFIXES)
 
 
+def _existing_start(url: str) -> tuple[str, str]:
+    """Split off the part of a local path that exists. It is meant literally, whatever brackets it holds."""
+    start = url if urls.is_local(url) else ""
+    while start and not os.path.exists(start):
+        start = start.rpartition("/")[0]
+    return start, url[len(start) :]
+
+
 def expand(entry: str) -> Iterator[str]:
     """Split a webdataset ``::`` list, and expand braces. A piece without a path is a link in an fsspec chain."""
     pieces = [entry] if urls.is_pipe(entry) else re.split(r"::(?![0-9a-fA-F:]*\])", entry)
-    if not all(is_shard(piece) for piece in pieces[:-1]):
+    if urls.in_archive(entry) or not all(is_shard(piece) for piece in pieces[:-1]):
         pieces = [entry]
     for piece in pieces:
         piece = piece if urls.is_pipe(piece) else urls.normal(piece.strip()).rstrip("/")
-        if "{" not in piece or (urls.is_local(piece) and os.path.exists(piece)):
-            yield piece
-            continue
+        literal, pattern = _existing_start(piece) if "{" in piece else (piece, "")
         try:
-            names = list(itertools.islice(braceexpand(piece, escape=False), _MOST + 1))
+            names = [literal + name for name in itertools.islice(braceexpand(pattern, escape=False), _MOST + 1)]
         except ValueError:
             raise ConfigError(f"the braces in {shown(piece)} do not match") from None
         if len(names) > _MOST:
@@ -50,15 +56,13 @@ def is_folder(url: str) -> bool:
     """For remote addresses this is a guess, and the address may still turn out to be a shard."""
     if urls.is_local(url):
         return os.path.isdir(url)
-    return not (urls.is_pipe(url) or is_shard(url) or "?" in url)
+    return not (urls.is_pipe(url) or is_shard(url.partition("::")[0]) or is_shard(url) or "?" in url)
 
 
 def matches(storage: Storage, pattern: str) -> list[str]:
     """The files that match. An open ending, as in ``data/*``, leaves out the sidecars among the shards."""
-    if urls.is_local(pattern):  # a folder that exists is meant literally, brackets and all
-        folder = os.path.dirname(pattern)
-        pattern = os.path.join(glob.escape(folder), os.path.basename(pattern)) if os.path.isdir(folder) else pattern
-    found = storage.glob(pattern)
+    literal, rest = _existing_start(pattern)
+    found = storage.glob(glob.escape(literal) + rest)
     return list(filter(is_shard, found)) or found if pattern.endswith("*") else found
 
 

@@ -66,7 +66,7 @@ class Sidecar(NamedTuple):
         return urls.unsigned(url).rpartition(".tar")[0] + self.suffix
 
     def find_count(self, storage: Storage, url: str) -> int | None:
-        data = storage.find(self.beside(url)) if ".tar" in urls.name_of(url) and not urls.is_pipe(url) else None
+        data = storage.find(self.beside(url)) if ".tar" in urls.name_of(url) and urls.folder_of(url) else None
         with reading(self.beside(url)):
             return None if data is None else self.count(data)
 

@@ -46,7 +46,7 @@ def is_header(block: bytes) -> bool:
 
 def check_header(block: bytes, size: int, check: int) -> None:
     """Raise unless this is the header that an index saw. Where the index kept no `check`, go by the size."""
-    if adler32(block) != check and (check or not is_header(block) or _size(block[124:136], 0) != size):
+    if adler32(block) != check and (check or _size(block[124:136], 0) != size or not block[148:156].strip(b"\0")):
         raise changed("a header is not what it was")
 
 
@@ -110,6 +110,8 @@ def walk(source: Source, limits: Limits, notes: Counter[str], payloads: bool, mo
                 if not buffer:
                     if zeros < 2 * BLOCK:
                         raise DataError(f"it is cut off inside its end marker. {_CURE}")
+                    if zeros % BLOCK:  # bytes went missing or came in, and may have moved the last file's
+                        raise DataError(f"it is cut off or damaged: it does not end on a whole block. {_CURE}")
                     return
                 if zeros < 2 * BLOCK or zeros % BLOCK:
                     raise DataError(_damaged(where + zeros // BLOCK * BLOCK, name))

@@ -22,7 +22,7 @@ def decoder_for(
 ) -> Decoder | None:
     """None leaves the bytes as they are. `decode` lists fields, by their name in the shard or in the batch."""
     limits, field = settings.limits, column.field.removesuffix(".gz")
-    named = column.name in decode or column.field in decode
+    named = column.name in decode or column.field in map(str.lower, decode)
     extension = field.rpartition(".")[2]
     inner: Decoder | None
     if is_image(field) and size:

@@ -61,7 +61,8 @@ class LocalReader:
             raise changed(f"{summary.size} bytes then, {stat.size} now")
         if stat.stamp == summary.stamp:
             return
-        some = np.unique(np.linspace(0, len(page.members) - 1, 16).astype(int))
+        # Another tool's offsets have no checksum of their own, so each of them is checked.
+        some = np.unique(np.linspace(0, len(page.members) - 1, 16).astype(int)) if summary.size >= 0 else slice(None)
         for field, offset, size, check in page.members[some].tolist():
             if offsets.fields[field] != WHOLE and offset < stat.size:
                 with local.os_errors():

@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, plain, some
 from shardmix.shards.catalog import Catalog
 from shardmix.shards.samples import Shard
@@ -39,22 +40,37 @@ class Picker:
     def values(self, files: Mapping[str, Member]) -> list[tuple[Column, bytes]]:
         return [(column, files[column[1]][6]) for column in self.columns(tuple(files))]
 
-    def check(self, catalog: Catalog, storage: Storage) -> None:
-        """Refuse a misspelt field before training, by the first samples of the subset's first shard."""
-        missing, seen = set(self.required), set[str]()
+
+def check_fields(settings: Settings, catalogs: Iterable[Catalog]) -> None:
+    """Refuse a misspelt name in `fields` or `decode` before training, by the first samples of each subset."""
+    unmatched: dict[str, set[str]] = {}  # names in decode, with the fields that were there instead
+    matched = {"*"}
+    for catalog in catalogs:
+        handling = settings.handling(catalog.name)
+        picker, seen = Picker(handling.fields), set[str]()
+        unpicked, undecoded = set(picker.required), set(handling.decode or ()) - matched - picker.choices.keys()
         shard = int((catalog.rows["count"] > 0).argmax())
-        samples = Shard(storage, catalog.url(shard), ahead=2**18).samples(payloads=False)
+        samples = Shard(Storage(catalog.options, settings), catalog.url(shard), ahead=2**18).samples(payloads=False)
         try:
             with at(catalog.place(shard)), contextlib.closing(samples):
-                for _, files in itertools.islice(samples, _LOOKED_AT if missing else 0):
+                for _, files in itertools.islice(samples, _LOOKED_AT if unpicked or undecoded else 0):
                     seen.update(files)
-                    missing -= {column.name for column in self.columns(tuple(files))}
-                    if not missing:
-                        return
+                    unpicked -= {column.name for column in picker.columns(tuple(files))}
+                    undecoded -= {name for name in undecoded if name.lower() in files}
+                    if not unpicked and not undecoded:
+                        break
         except DataError:  # reading reports it, or substitutes
-            return
-        for name in sorted(missing):
+            continue
+        for name in sorted(unpicked):
             raise ConfigError(
-                f"{catalog.place(shard)}: fields.{plain(name)} asks for {';'.join(self.choices[name])!r}, but the "
+                f"{catalog.place(shard)}: fields.{plain(name)} asks for {';'.join(picker.choices[name])!r}, but the "
                 f"samples have {some(sorted(seen), 10)}. End the value with ? if the field may be absent"
             )
+        matched |= set(handling.decode or ()) - undecoded
+        for name in undecoded:
+            unmatched.setdefault(name, set()).update(seen)
+    for name in sorted(unmatched.keys() - matched):
+        raise ConfigError(
+            f"decode names the field {plain(name)!r}, but the samples have {some(sorted(unmatched[name]), 10)}. If "
+            "the field is rare, list it in fields with a ? at its end"
+        )

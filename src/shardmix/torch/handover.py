@@ -53,10 +53,14 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not torch.Tensor or value.requires_grad or not value.is_cpu or value.is_nested:
             return NotImplemented
-        try:
-            return torch.from_numpy, (value.contiguous().numpy(),)
-        except (TypeError, RuntimeError):  # sparse, or of a type that numpy lacks
+        if value.layout != torch.strided or value.is_quantized or not value.numel():
             return NotImplemented
+        flat = value.resolve_conj().resolve_neg().contiguous().view(-1)
+        return _tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy().data), value.dtype, tuple(value.shape))
+
+
+def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
 class Packed:

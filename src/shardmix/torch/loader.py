@@ -67,10 +67,12 @@ class Loader(DataLoader[Any]):
             super().__init__(dataset, batch_size=None, **{k: v for k, v in options.items() if k not in _OF_THE_MIX})
         except (ValueError, TypeError) as error:
             raise ConfigError(f"Loader: {error}") from None
+        if (self.timeout and not self.num_workers) or self.prefetch_factor == 0:
+            raise ConfigError("Loader: timeout needs num_workers, and prefetch_factor must be at least 1")
         self._mixer, self._mix, self._after = dataset, dataset._mix, options.get("collate_fn")
         self._saver = state.Saver(self._mix)
         self._run: Run | None = None  # None until the first start, when the lanes are decided
-        self._epochs_set = dataset._epochs_set
+        self._first_epoch, self._epochs_set = dataset._epoch, dataset._epochs_set
         self._restored: set[int] = set()  # epochs whose naming keeps the position
         self._after_epoch = self._nothing_left = False
         self._owner: object = None  # the iteration that moves the position
@@ -89,7 +91,7 @@ class Loader(DataLoader[Any]):
         if self._epochs_set != self._mixer._epochs_set:  # someone called set_epoch on the mix
             self.set_epoch(self._mixer._epoch)
         if self._run is None:
-            return self._mixer._start(self.num_workers)
+            return self._mixer._start(self.num_workers, epoch=self._first_epoch)
         return self._mix.settled(self._run, self._mixer._ranks.get()[1])
 
     @property
@@ -104,11 +106,12 @@ class Loader(DataLoader[Any]):
         if epoch in self._restored:
             self._nothing_left = epoch < self.epoch
             return
-        world = self._mixer._ranks.get()[1]
+        self._first_epoch = epoch
         if self._run is not None:
-            self._run = self._mix.sought(self._run, epoch, world)
-        self._mixer._move_to(epoch)
-        self._restored, self._after_epoch, self._nothing_left, self._owner = set(), False, False, None
+            before, self._run = self._run, self._mix.sought(self._run, epoch, self._mixer._ranks.get()[1])
+            if self._run.position != before.position:  # Lightning calls iter() first, and then names the same epoch
+                self._owner = None
+        self._restored, self._after_epoch, self._nothing_left = set(), False, False
         self._substituted.clear()
 
     def state_dict(self) -> dict[str, Any]:
@@ -124,7 +127,6 @@ class Loader(DataLoader[Any]):
         self._run, self._after_epoch = state.load(self._mix, state_dict, self._mixer._ranks.get()[1], new_weights)
         self._epochs_set, self._nothing_left, self._owner = self._mixer._epochs_set, False, None
         self._restored = {self._run.position.epoch - self._after_epoch, self._run.position.epoch, self.epoch}
-        self._mixer._move_to(self.epoch)
 
     def stats(self) -> dict[str, float]:
         """Totals for this rank since the loader was made, as a flat dict for any logger."""
@@ -146,9 +148,8 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         run = self._run = self._current()
-        self._restored = set()
         if self._nothing_left:
-            self._nothing_left = False
+            self._restored, self._nothing_left = set(), False
             return iter(())
         self._owner = token = object()
         return self._iterate(run, token)
@@ -164,9 +165,8 @@ class Loader(DataLoader[Any]):
                 self._record(report, time.perf_counter() - asked, run.position.epoch)
                 run, left = run.moved(world), left - 1
                 if self._owner is token:
-                    self._run, self._after_epoch = run, not left
-                    if not left:
-                        self._mixer._move_to(run.position.epoch + 1)
+                    self._run, self._after_epoch, self._nothing_left = run, not left, False
+                    self._restored.clear()
                 yield batch
                 if not left:
                     break

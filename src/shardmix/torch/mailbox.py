@@ -42,3 +42,12 @@ class Mailbox:
             if seen is None or seen[0] != iteration:
                 seen = letters[sender, loader] = iteration, letters.get(sender)
             return seen[1]
+
+    def answer(self, sender: int, reply: Any) -> None:
+        with self._opened() as letters:
+            letters[sender, None] = reply
+
+    def reply(self) -> Any:
+        """The latest answer to this process. It is given out once."""
+        with self._opened() as letters:
+            return letters.pop((os.getpid(), None), None)

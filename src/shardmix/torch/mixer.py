@@ -14,13 +14,12 @@ from shardmix.config.subset import Subset
 from shardmix.config.values import Count, Whole
 from shardmix.errors import ShardmixError, StateError, warn
 from shardmix.mix import state
-from shardmix.mix.blend import Edits
+from shardmix.mix.edits import Edits
 from shardmix.mix.mix import Mix, Run
 from shardmix.mix.render import PlanReport
 from shardmix.mix.report import report
 from shardmix.shards.storage.base import warn_once
-from shardmix.shards.storage.store import Storage
-from shardmix.stream.picking import Picker
+from shardmix.stream.picking import check_fields
 from shardmix.stream.run import Report, stream
 from shardmix.torch.mailbox import Mailbox
 from shardmix.torch.ranks import Ranks
@@ -63,28 +62,29 @@ class Mixer(IterableDataset[Any]):
         self._epoch, self._epochs_set = 0, 0
         self._since: tuple[Edits, int] = self._mix.edits, 0  # the edits of the current epoch, and their first epoch
         self._mailbox, self._iterations = Mailbox(), 0
-        for name, catalog in {part.catalog.name: part.catalog for part in self._mix.blend().parts}.items():
-            Picker(settings.handling(name).fields).check(catalog, Storage(catalog.options, settings))
+        check_fields(settings, dict.fromkeys(part.catalog for part in self._mix.blend().parts))
         if (warnings := self._mix.warnings()) and ranks.get()[0] == 0:
-            warn(" ".join(["stop: down.", *warnings]))
+            warn(" ".join([f"stop: {settings.stop.rule}.", *warnings]))
         self._start(0)  # an epoch of no steps is refused now, and forked workers inherit the draw table
 
-    def _start(self, workers: int, world: int | None = None) -> Run:
-        edits, since = self._since
-        since = since if edits == self._mix.edits else self._epoch
-        return self._mix.start(self._epoch, world or self._ranks.get()[1], workers, since)
+    def _start(self, workers: int, world: int | None = None, epoch: int | None = None) -> Run:
+        epoch = self._epoch if epoch is None else epoch
+        since = self._since[1] if self._since[0] == self._mix.edits else epoch
+        return self._mix.start(epoch, world or self._ranks.get()[1], workers, since)
 
     def _post(self) -> None:
         self._mailbox.post((self._epoch, self._since, self._mix.edits))
 
-    def _move_to(self, epoch: int) -> None:
-        self._epoch = epoch
-        if self._since[0] != self._mix.edits:
-            self._since = self._mix.edits, epoch
+    def _edit(self, edits: Edits) -> None:
+        self._mix.edit(edits, self._ranks.get()[1])
+        self._post()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that iterating gives. A `Loader` moves on by itself, but a stock DataLoader needs this."""
-        self._move_to(checked(Whole, epoch, "set_epoch"))
+        self._epoch = checked(Whole, epoch, "set_epoch")
+        if self._since[0] != self._mix.edits:  # they start now, unless an iteration has already taken them up
+            taken = self._mailbox.reply()
+            self._since = taken if taken and taken[0] == self._mix.edits else (self._mix.edits, self._epoch)
         self._epochs_set += 1
         self._post()
 
@@ -93,23 +93,23 @@ class Mixer(IterableDataset[Any]):
 
         Every subset then starts its next pass.
         """
-        self._mix.set_weights(weights)
-        self._post()
+        self._edit(self._mix.edits.with_weights(weights))
 
     def update_indices(self, subset: str, samples: Iterable[str] | Iterable[int] | None) -> None:
         """Keep only these samples of a subset from the next epoch on. Call it on every rank.
 
         `samples` are keys, or indices in stored order. None goes back to the subset as it was configured.
         """
-        self._mix.update_indices(subset, samples)
-        self._post()
+        self._edit(self._mix.edits.with_samples(self._mix.settings, subset, samples))
 
     def update_scales(
         self, min_size: int | tuple[int, int] | None = None, max_size: int | tuple[int, int] | None = None
     ) -> None:
-        """Change the bounds of `scales` from the next epoch on, in place of any listed updates."""
-        self._mix.update_scales(min_size, max_size, self._epoch)
-        self._post()
+        """Change the bounds of `scales` from the next epoch on, in place of any listed updates.
+
+        A bound that was never passed is the config's first.
+        """
+        self._edit(self._mix.edits.with_bounds(self._mix.settings, min_size, max_size))
 
     def plan(self, world_size: int | None = None, workers: int = 0) -> PlanReport:
         """Shares, epoch length, coverage, memory and warnings, without reading a sample. Print it to read it."""
@@ -140,17 +140,16 @@ class Mixer(IterableDataset[Any]):
     def _share(self) -> tuple[Run, range]:
         """The run of the current epoch, and the batches that this process reads of it."""
         worker, parent = get_worker_info(), multiprocessing.parent_process()
-        if worker is None or parent is None:
-            run = self._start(0)
-            return run, self._mix.numbers(run, *self._ranks.get())
-        self._iterations += 1
-        # A new worker's copy is exact. A persistent one is told what has changed since.
-        if self._iterations > 1 and (
-            letter := self._mailbox.collect(parent.pid or 0, worker.seed - worker.id, self._iterations)
-        ):
-            self._epoch, self._since, self._mix.edits = letter
-        run = self._start(worker.num_workers)
-        return run, self._mix.numbers(run, *self._ranks.get())[worker.id :: worker.num_workers]
+        sender = (parent.pid or 0) if worker and parent else os.getpid()
+        self._iterations += bool(worker)
+        if worker and self._iterations > 1:  # a new worker's copy is exact, and a persistent one is told what changed
+            letter = self._mailbox.collect(sender, worker.seed - worker.id, self._iterations)
+            self._epoch, self._since, self._mix.edits = letter or (self._epoch, self._since, self._mix.edits)
+        if self._since[0] != self._mix.edits:
+            self._mailbox.answer(sender, (self._mix.edits, self._epoch))
+        own, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        run = self._start(workers)
+        return run, self._mix.numbers(run, *self._ranks.get())[own::workers]
 
 
 class _Iterator(Iterator[Any]):

@@ -7,14 +7,15 @@ persistent worker in turn with the requests for batches, and there is no shared 
 import contextlib
 import itertools
 import multiprocessing.util
+import pickle
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from shardmix.errors import ShardmixError
-from shardmix.mix.blend import Edits
+from shardmix.errors import ConfigError, ShardmixError, cause
+from shardmix.mix.edits import Edits
 from shardmix.mix.mix import Mix, Run
 from shardmix.plan.epochs import Position
 from shardmix.plan.plan import Layout
@@ -104,7 +105,15 @@ class Workers:
                 done, size = done + size, min(2 * size, self._per_parcel)
 
         self._orders.make = lambda: itertools.chain.from_iterable(rounds())
-        self._parcels = iter(self._loader)
+        try:
+            self._parcels = iter(self._loader)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            if "pickle" not in str(error) and "local object" not in str(error):
+                raise
+            raise ConfigError(
+                f"the workers cannot be started ({cause(error)}). Unless they are forked, transform and collate must "
+                "be functions or objects of a module's top level"
+            ) from error
         for orders in rounds():
             parcels: list[Parcel] = []
             for turn, worker in itertools.product(range(orders[0].batches), range(count)):

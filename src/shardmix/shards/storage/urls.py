@@ -18,6 +18,11 @@ def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
+def in_archive(url: str) -> bool:
+    """Whether this is an fsspec chain to a file inside another, such as ``zip://a.tar::s3://bucket/all.zip``."""
+    return url.startswith(("zip://", "tar://", "libarchive://"))
+
+
 def normal(url: str) -> str:
     """Local addresses become absolute paths, and the others stay as they are."""
     url = url.removeprefix("file://").removeprefix("local://")
@@ -30,7 +35,7 @@ def unsigned(url: str) -> str:
 
 def folder_of(url: str) -> str:
     """The folder, without a trailing slash. Empty for a command, and at the top of a bucket or server."""
-    folder = "" if is_pipe(url) else unsigned(url).rpartition("/")[0]
+    folder = "" if is_pipe(url) or in_archive(url) else unsigned(url).rpartition("/")[0]
     return "" if folder.endswith(":/") else folder
 
 

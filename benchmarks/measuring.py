@@ -1,0 +1,55 @@
+"""What the benchmarks share: their folder, timing and memory readings."""
+
+import contextlib
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+T = TypeVar("T")
+MIB = 2**20
+FOLDER = Path(__file__).parents[1] / ".bench"
+DATA = FOLDER / "data"
+os.environ.setdefault("SHARDMIX_CACHE", str(FOLDER / "cache"))
+
+
+def timed(action: Callable[[], T]) -> tuple[float, T]:
+    started = time.perf_counter()
+    result = action()
+    return time.perf_counter() - started, result
+
+
+def apart(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function in a forked process, so that it starts with no caches and leaves no memory behind."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def private_memory() -> int:
+    """Resident bytes that no file backs."""
+    info = psutil.Process().memory_info()
+    return info.rss - info.shared
+
+
+@contextlib.contextmanager
+def memory_growth() -> Iterator[Callable[[], int]]:
+    """Gives a function for the most that private memory has risen since the block began, sampled every 20 ms."""
+    base = peak = private_memory()
+    done = threading.Event()
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.02):
+            peak = max(peak, private_memory())
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield lambda: peak - base
+    finally:
+        done.set()

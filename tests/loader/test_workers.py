@@ -1,0 +1,187 @@
+"""Worker processes: start methods, persistence, faults and leaks."""
+
+import gc
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import shardmix
+from shardmix.mix.sharing import Frozen
+from shardmix.torch import handover
+from tests.support.data import keys_of
+
+
+def epochs(mix, *numbers):
+    return [mix.set_epoch(number) or keys_of(mix) for number in numbers]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("stock", [False, True])
+def test_set_epoch_reaches_persistent_workers(subsets, method, stock):
+    mix = shardmix.Mixer(subsets, 8, lanes=2)
+    expected = epochs(mix, 3, 0, 7)
+    options = {
+        "num_workers": 2 if method == "fork" else 1,
+        "persistent_workers": True,
+        "multiprocessing_context": method,
+    }
+    loader = DataLoader(mix, batch_size=None, **options) if stock else shardmix.Loader(mix, **options)
+    for epoch, batches in zip([3, 0, 7], expected):
+        (mix if stock else loader).set_epoch(epoch)
+        assert keys_of(itertools.islice(loader, 2)) == batches[:2]
+        (mix if stock else loader).set_epoch(epoch)
+        assert keys_of(loader) == batches
+
+
+def test_set_epoch_does_not_reach_into_an_iteration_that_has_begun(subsets):
+    mix = shardmix.Mixer(subsets, 8, lanes=2)
+    expected = epochs(mix, 0, 1, 2, 3)
+    loader = shardmix.Loader(mix, num_workers=2, persistent_workers=True)
+    loader.set_epoch(0)
+    for epoch in range(4):
+        batches = iter(loader)
+        loader.set_epoch(epoch + 1)
+        assert keys_of(batches) == expected[epoch]
+
+
+def test_new_weights_reach_the_persistent_workers_of_a_stock_loader(subsets):
+    mix = shardmix.Mixer(subsets, 8, lanes=2, stop="total")
+    loader = DataLoader(mix, batch_size=None, num_workers=2, persistent_workers=True)
+    list(loader)
+    mix.set_weights({"big": 0})
+    mix.set_epoch(1)
+    assert keys_of(loader) == keys_of(mix)
+    assert not any("big" in batch["__subset__"] for batch in loader)
+    with pytest.raises(shardmix.StateError, match=r"shardmix\.Loader"):
+        mix.state_dict()
+
+
+def test_ranks_come_from_torchruns_variables_when_they_are_needed(subsets, monkeypatch):
+    mix = shardmix.Mixer(subsets, 8, lanes=1, stop="total")
+    whole = keys_of(mix)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert keys_of(mix)[: len(whole) // 2] == whole[1::2]
+    assert keys_of(shardmix.Mixer(subsets, 8, lanes=1, stop="total", rank=0, world_size=1)) == whole
+
+
+def resources():
+    gc.collect()
+    threads = [thread.name for thread in threading.enumerate() if thread.name != "QueueFeederThread"]
+    maps = sum("memfd:shardmix" in line for line in Path("/proc/self/maps").read_text().splitlines())
+    return len(multiprocessing.active_children()), len(threads), psutil.Process().num_fds(), maps
+
+
+def settles_at(expected):
+    """A queue's feeder thread closes its pipe a moment after the queue is closed."""
+    for _ in range(100):
+        if all(now <= before for now, before in zip(resources(), expected)):
+            return True
+        time.sleep(0.05)
+    return False
+
+
+@pytest.mark.parametrize("access", ["seek", "sequential"])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_breaking_out_leaks_nothing(subsets, workers, access):
+    mix = shardmix.Mixer({"big": subsets["big"] | {"access": access}}, 4, stop="never")
+    loader, before = shardmix.Loader(mix, num_workers=workers), resources()
+    for source in (loader, loader, mix):
+        for _ in source:
+            break
+        assert len(multiprocessing.active_children()) <= before[0]
+    assert settles_at(before), (before, resources())
+
+
+class FailsOnce:
+    def __init__(self, flag, key, kill):
+        self.flag, self.key, self.kill = flag, key, kill
+
+    def __call__(self, sample):
+        if sample["__key__"] == self.key and not self.flag.exists():
+            self.flag.touch()
+            if self.kill:
+                time.sleep(0.5)  # until the main process is waiting for this batch
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError("this once")
+        return sample
+
+
+@pytest.mark.parametrize(
+    ("workers", "persistent", "kill"), [(0, False, False), (2, True, False), (2, False, True), (2, True, True)]
+)
+def test_iterating_again_goes_on_after_a_fault(subsets, tmp_path, workers, persistent, kill):
+    big, settings = {"big": subsets["big"]}, {"batch_size": 10, "lanes": 2, "stop": "down"}
+    expected = keys_of(shardmix.Mixer(big, **settings))
+    mix = shardmix.Mixer(big, transform=FailsOnce(tmp_path / "flag", expected[11][3], kill), **settings)
+    loader, found = shardmix.Loader(mix, num_workers=workers, persistent_workers=persistent), []
+    with pytest.raises(RuntimeError if kill else shardmix.ShardmixError):
+        found.extend(loader)
+    assert 0 < len(found) <= 11
+    assert keys_of([*found, *loader]) == expected
+
+
+def test_a_caller_that_catches_an_error_of_a_stock_loader_loses_nothing(subsets, tmp_path):
+    mix = shardmix.Mixer(
+        {"one": subsets["one"]}, 4, stop="once", transform=FailsOnce(tmp_path / "flag", "one_00007", False)
+    )
+    batches, found = iter(DataLoader(mix, batch_size=None, num_workers=2)), []
+    with pytest.raises(shardmix.ShardmixError, match="this once"):
+        found.extend(batches)
+    assert len({key for batch in [*found, *batches] for key in batch["__key__"]}) == 41
+
+
+def with_tensors(sample):
+    number = int(sample["__key__"][-5:])
+    return sample | {"x": torch.full((300,), number), "half": torch.tensor(number % 8, dtype=torch.bfloat16)}
+
+
+@pytest.mark.parametrize("trouble", [None, "small slots", "no shared memory"])
+def test_kept_batches_are_never_overwritten(subsets, monkeypatch, recwarn, trouble):
+    mix = shardmix.Mixer(subsets, 8, stop={"steps": 60}, transform=with_tensors)
+    segments = set(os.listdir("/dev/shm"))
+    if trouble == "small slots":
+        monkeypatch.setattr(handover, "SLOT", 4096)
+    elif trouble:
+        monkeypatch.delattr(os, "memfd_create")
+    batches = list(shardmix.Loader(mix, num_workers=2))
+    for batch, keys in zip(batches, keys_of(batches), strict=True):
+        assert batch["x"][:, -1].tolist() == [int(key[-5:]) for key in keys]
+        assert batch["half"].tolist() == [int(key[-5:]) % 8 for key in keys]
+        assert not batch["x"].is_shared() and not batch["half"].is_shared()
+        batch["x"] += 1
+    assert not {name for name in set(os.listdir("/dev/shm")) - segments if "shardmix" in name}
+    assert any("shared memory" in str(w.message) for w in recwarn) == (trouble == "no shared memory")
+
+
+def test_a_mix_and_a_loader_can_be_pickled(subsets):
+    loader = shardmix.Loader(shardmix.Mixer(subsets, 8), num_workers=1, persistent_workers=True)
+    next(iter(loader))
+    assert keys_of(pickle.loads(pickle.dumps(loader))) == keys_of(loader)
+
+
+def test_spawned_workers_map_the_catalog_instead_of_copying_it(subsets):
+    catalog = shardmix.Mixer(subsets)._mix.blend().parts[0].catalog
+    thawed = Frozen(catalog).thaw()
+    assert thawed.url(1) == catalog.url(1)
+    assert not any(array.flags.writeable for array in (thawed.rows, thawed.text, thawed.starts))
+
+
+def test_stats_count_what_was_delivered(subsets):
+    loader = shardmix.Loader(shardmix.Mixer(subsets, 8, stop="once", rank=0, world_size=1), num_workers=2)
+    batches = list(itertools.islice(loader, 3))
+    assert (loader.stats()["batches"], loader.stats()["samples"]) == (3, 24)
+    batches += loader
+    stats = loader.stats()
+    assert [stats[f"samples/{name}"] for name in subsets] == [300, 41, 3]
+    assert all(type(value) in (int, float) for value in stats.values())
