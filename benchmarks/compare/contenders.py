@@ -16,11 +16,33 @@ class Contender:
     default: bool = True
 
 
+MOSAIC_NEEDS = (
+    "numpy<2.2",
+    "brotli",
+    "catalogue<3",
+    "python-snappy<1",
+    "transformers<5",
+    "xxhash<4",
+    "zstd<2",
+)
+
 CONTENDERS = {
     contender.name: contender
     for contender in (
         Contender(SUBJECT, "shardmix", prepares="index"),
         Contender(BASELINE, "webdataset"),
+        Contender("litdata", "litdata", ("obstore", "tifffile"), ("litdata==0.2.76",), prepares="copy"),
+        Contender("grain", "grain", ("grain==0.2.19",), prepares="copy"),
+        Contender("datasets", "datasets", ("datasets==5.2.0",), default=False),
+        Contender("energon", "megatron-energon", ("megatron-energon==7.4.1",), prepares="copy", default=False),
+        Contender(
+            "mosaic",
+            "mosaicml-streaming",
+            MOSAIC_NEEDS,
+            ("mosaicml-streaming==0.13.0",),
+            prepares="copy",
+            default=False,
+        ),
         Contender(CEILING, prepares="index"),
     )
 }
