@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import signal
 import sys
 import time
 from collections.abc import Callable, Collection
@@ -53,6 +54,7 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = _arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the running contender is ended too
     if arguments.load:
         results = json.loads(arguments.load.read_text())
     else:
