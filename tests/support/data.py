@@ -102,7 +102,7 @@ def cli_json(*args, **options):
 
 def index(*shards, out=None, options=None, **keywords):
     """`shardmix index`, in this process."""
-    index_command(list(map(str, shards)), out, workers=1, storage_options=json.dumps(options or {}), **keywords)
+    index_command(list(map(str, shards)), out, workers=1, storage_options=options and json.dumps(options), **keywords)
 
 
 def everything(shards, mix=(), **subset):

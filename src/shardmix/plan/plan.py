@@ -83,7 +83,7 @@ class Plan:
         while left:
             count = max(1, min(samples, most_samples) // per_batch)
             yield self.batches(left[:count])
-            left, samples = left[count:], min(4 * samples, most_samples)
+            left, samples = left[count:], min(8 * samples, most_samples)
 
     def batches(self, numbers: range) -> Batches:
         """Any stretch of `self.numbers`."""

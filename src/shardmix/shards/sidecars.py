@@ -1,5 +1,6 @@
 """Files beside a single shard: img2dataset's statistics, and the offsets of Energon and DALI."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from shardmix.shards.manifests import count, reading
 from shardmix.shards.offsets import WHOLE, Offsets, Summary
 from shardmix.shards.storage import urls
 from shardmix.shards.storage.store import Storage
+
+_DALI_FILE = re.compile(r"((\S+) +(\d+) +(\d+) +(.+?)\.\2(?: +|$))")  # a name may hold spaces
 
 
 def _energon(data: bytes) -> Offsets:
@@ -27,24 +30,21 @@ def _energon(data: bytes) -> Offsets:
 
 def _dali(text: str) -> Offsets:
     """A version and a count, then a line per sample with each file's extension, offset, size and name."""
-    (version, claimed), *lines = (line.split() for line in text.splitlines() if line.strip())
+    head, *lines = filter(None, map(str.strip, text.splitlines()))
+    version, _, claimed = head.partition(" ")
     if len(lines) != count(claimed, "line 1"):
         raise ValueError(f"line 1 promises {claimed} samples, but {len(lines)} follow")
     fields: dict[str, int] = {}
     keys, widths, rows = [], [], []
-    for number, words in enumerate(lines, 2):
-        # Names may hold spaces, so a file starts wherever two numbers follow a word.
-        files = [i for i in range(len(words) - 2) if words[i + 1].isdigit() and words[i + 2].isdigit()]
-        if version != "v1.2" or not files or files[0] or len(words) < files[-1] + 4:
+    for number, line in enumerate(lines, 2):
+        files = _DALI_FILE.findall(line)
+        if version != "v1.2" or "".join(file[0] for file in files) != line or len({file[4] for file in files}) > 1:
             raise ValueError(f"line {number} is not in the layout of DALI's v1.2")
-        name = " ".join(words[3 : files[1] if len(files) > 1 else None])
-        keys.append(name.removesuffix("." + words[0]))
+        keys.append(files[0][4])
         widths.append(len(files))
-        rows += [
-            (fields.setdefault(words[i].lower(), len(fields)), int(words[i + 1]), int(words[i + 2]), 0) for i in files
-        ]
+        rows += [(fields.setdefault(file[1].lower(), len(fields)), int(file[2]), int(file[3]), 0) for file in files]
     members = np.array(rows, np.int64).reshape(-1, 4)
-    if (members[:, offsets.OFFSET] < 512).any():
+    if (members[:, offsets.OFFSET] < 512).any() or (members[:, offsets.OFFSET] % 512).any():
         raise ValueError("its offsets are damaged")
     return Offsets(offsets.encode(Summary(len(keys)), list(fields), keys, np.array(widths, np.int64), members))
 

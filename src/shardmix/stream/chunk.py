@@ -101,6 +101,7 @@ class Raw:
     pad: Bools
     keys: list[str]
     urls: list[str]
+    names: list[str]  # of the subsets
     columns: dict[Column, list[Any]] = field(default_factory=dict)
     failures: dict[int, ShardmixError] = field(default_factory=dict)
 

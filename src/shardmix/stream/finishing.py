@@ -1,6 +1,5 @@
 """From a raw batch to what the user gets: decoding, substitution, transforms and collation."""
 
-import contextlib
 import functools
 import traceback
 from collections.abc import Callable, Mapping
@@ -36,6 +35,7 @@ class Finisher:
         handling = {dataset.catalog.name: settings.handling(dataset.catalog.name) for dataset in shards.datasets}
         self._handling = [handling[part.catalog.name] for part in blend.parts]
         self._picked = [list(own.fields or ()) for own in self._handling]
+        self._picks = any(self._picked)
         self._once = settings.stop.rule == "once"
         transforms = any(own.transform for own in self._handling)
         self._runs_user_code = bool(transforms or settings.collate or after)
@@ -47,23 +47,27 @@ class Finisher:
 
     def finish(self, raw: Raw, collated: bool) -> tuple[Any, int]:
         """The batch, or else its list of samples, and how many rows were substituted."""
-        with seeded(key_of(*self._stream, raw.number)) if self._runs_user_code else contextlib.nullcontext():
-            if self._bytes_only and collated and not raw.failures:
-                batch: Any = self._as_bytes(raw)
-            else:
-                samples = self._samples(raw)
-                batch = (self._settings.collate or collate)(samples) if collated else samples
+        if not self._runs_user_code:
+            return self._batch(raw, collated), len(raw.failures)
+        with seeded(key_of(*self._stream, raw.number)):
+            batch = self._batch(raw, collated)
             return self._after(batch) if self._after else batch, len(raw.failures)
+
+    def _batch(self, raw: Raw, collated: bool) -> Any:
+        if self._bytes_only and collated and not raw.failures:
+            return self._as_bytes(raw)
+        samples = self._samples(raw)
+        return (self._settings.collate or collate)(samples) if collated else samples
 
     def _as_bytes(self, raw: Raw) -> dict[str, Any]:
         batch: dict[str, Any] = {
             "__key__": raw.keys,
             "__url__": raw.urls,
-            "__subset__": self._shards.names[raw.subset].tolist(),
+            "__subset__": raw.names,
         }
         for (name, _), values in raw.columns.items():
             batch[name] = [a if b is None else b for a, b in zip(batch[name], values)] if name in batch else values
-        if any(self._picked):
+        if self._picks:
             for name in (name for part in set(raw.subset.tolist()) for name in self._picked[part] if name not in batch):
                 batch[name] = [None] * len(raw.keys)
         if self._once:
@@ -100,7 +104,7 @@ class Finisher:
         """Adds the rows that cannot be decoded to the batch's failures."""
         samples, scale = [], raw.scale and raw.scale[:2]
         for row, part in enumerate(raw.subset.tolist()):
-            sample = {"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": self._shards.names[part]}
+            sample = {"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]}
             sample |= dict.fromkeys(self._picked[part])
             samples.append(sample)
             for column, values in raw.columns.items():

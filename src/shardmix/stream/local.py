@@ -1,19 +1,24 @@
 """Reads local shards on demand, with one `pread` per field and no buffer."""
 
+import contextlib
 import os
 import resource
 from typing import Any
 
 import numpy as np
 
-from shardmix.arrays import Ints
+from shardmix.arrays import Ints, runs
 from shardmix.errors import DataError, ShardmixError
 from shardmix.shards import tar
 from shardmix.shards.offsets import OFFSET, SIZE, WHOLE, Offsets, Page
 from shardmix.shards.storage import local
 from shardmix.shards.storage.base import Stat, changed
 from shardmix.stream.chunk import Chunk, Raw, Shards
-from shardmix.stream.locating import Locator, place
+from shardmix.stream.locating import Locator, Members, place
+
+_ADVISED_GAP = 2**17  # a chunk takes scattered samples of a block, and later chunks will want those between them
+_ADVISED_PIECE = 2**21  # the kernel reads no more than a few megabytes for one call
+_ADVISED_BYTES = 2**29
 
 
 def descriptor_allowance() -> int:
@@ -76,7 +81,34 @@ class LocalReader:
             except ShardmixError:  # it is closed now, and reading it fails with the same error
                 continue
         table = members.table
+        self._advise(members)
         chunk.notes[self] = members, members.shard.tolist(), table[:, SIZE].tolist(), table[:, OFFSET].tolist()
+
+    def _advise(self, members: Members) -> None:
+        """If the members are not in the page cache, tell the kernel of them, so that it reads long runs ahead of us."""
+        offset, size = members.table[:, OFFSET], members.table[:, SIZE]
+        probes = slice(None, None, len(offset) // 4 + 1)
+        if not hasattr(os, "posix_fadvise") or all(
+            map(self._cached, members.shard[probes].tolist(), offset[probes].tolist())
+        ):
+            return
+        order = np.lexsort((offset, members.shard))
+        shard, start, end = members.shard[order], offset[order], (offset + size)[order]
+        first, lengths = runs(shard, np.cumsum(np.concatenate([[0], start[1:] - end[:-1] > _ADVISED_GAP])))
+        soonest = np.minimum.reduceat(order, first)
+        stretches = np.stack([shard[first], start[first], end[first + lengths - 1]], axis=1)[np.argsort(soonest)]
+        stretches = stretches[np.cumsum(stretches[:, 2] - stretches[:, 1]) <= _ADVISED_BYTES]
+        with contextlib.suppress(OSError, ShardmixError):  # reading reports these
+            for own, begin, stop in stretches.tolist():
+                for piece in range(begin, stop, _ADVISED_PIECE):
+                    os.posix_fadvise(self._files[own], piece, min(stop - piece, _ADVISED_PIECE), os.POSIX_FADV_WILLNEED)
+
+    def _cached(self, shard: int, offset: int) -> bool:
+        try:
+            os.preadv(self._files[shard], [bytearray(1)], offset, os.RWF_NOWAIT)
+        except (OSError, AttributeError, ShardmixError):  # also where the filesystem cannot tell
+            return False
+        return True
 
     def fill(self, chunk: Chunk, batch: int, raw: Raw) -> None:
         members, shards, sizes, offsets = chunk.notes[self]

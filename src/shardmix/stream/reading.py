@@ -18,6 +18,7 @@ from shardmix.stream.ranges import RangeReader
 from shardmix.stream.sequential import SequentialReader
 
 CHUNK_SAMPLES = 2**14  # enough that numpy's work outweighs Python's
+CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is told of a chunk at a time
 FIRST_CHUNK_SAMPLES = 2**8
 _LOCAL, _RANGES, _SEQUENTIAL = range(3)
 
@@ -38,7 +39,9 @@ class Reader:
 
     def stream(self, plan: Plan, layout: Layout) -> Generator[Raw, None, None]:
         if not self._fetchers:
-            for batches in plan.chunks(CHUNK_SAMPLES, FIRST_CHUNK_SAMPLES):
+            sample_bytes = self._blend.recipe.stairs[0][1] @ [part.catalog.sample_bytes for part in self._blend.parts]
+            samples = max(CHUNK_SAMPLES, min(64 * len(self._blend.parts), 4 * CHUNK_SAMPLES))  # each subset costs a bit
+            for batches in plan.chunks(min(samples, int(CHUNK_BYTES / sample_bytes)), FIRST_CHUNK_SAMPLES):
                 yield from self._deliver(self.shards.chunk(batches))
             return
         windows = np.array([layout.sizes[part.name][0] for part in self._blend.parts])
@@ -91,11 +94,11 @@ class Reader:
             self._local.prepare(chunk, local_rows)
             readers.append(self._local)
         batches, bounds = chunk.batches, chunk.batches.bounds.tolist()
-        keys, addresses = chunk.keys.tolist(), chunk.urls.tolist()
+        keys, addresses, names = chunk.keys.tolist(), chunk.urls.tolist(), self.shards.names[batches.subset].tolist()
         for batch, (number, start, stop) in enumerate(zip(batches.numbers.tolist(), bounds, bounds[1:])):
             rows = slice(start, stop)
             places = batches.subset[rows], chunk.shard[rows], batches.pad[rows]
-            raw = Raw(number, batches.scales[batch], *places, keys[rows], addresses[rows])
+            raw = Raw(number, batches.scales[batch], *places, keys[rows], addresses[rows], names[rows])
             if chunk.failures:
                 raw.failures = {row - start: chunk.failures[row] for row in range(start, stop) if row in chunk.failures}
             for reader in readers:

@@ -1,8 +1,9 @@
 """One process's share of an epoch, as batches with a report each."""
 
 import contextlib
+import itertools
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from shardmix.stream.reading import Reader
 class Report(NamedTuple):
     """What happened since the last batch. It travels with the batch, so the main process can keep the books."""
 
-    delivered: dict[str, int]  # samples by subset, padding left out
+    delivered: list[str]  # the subset of each sample that is not padding
     counts: dict[str, float]
     warnings: list[tuple[str, str]]  # topic and message
 
@@ -40,7 +41,7 @@ def stream(
         reader = stack.enter_context(contextlib.closing(Reader(blend, monitor, len(plan.owned))))
         key = settings.seed, position.era, position.epoch
         finisher = stack.enter_context(contextlib.closing(Finisher(blend, reader.shards, key, after)))
-        started = time.perf_counter()
+        padded, started = settings.stop.rule == "once", time.perf_counter()
         for raw in stack.enter_context(contextlib.closing(reader.stream(plan, run.layout))):
             read = time.perf_counter()
             batch, replaced = finisher.finish(raw, collated)
@@ -50,6 +51,9 @@ def stream(
                 counts["substitutions"] = replaced
                 substituted += replaced
                 check_substitutions(substituted, settings.max_substitutions, raw.failures[max(raw.failures)])
-            delivered = dict(Counter(reader.shards.names[raw.subset[~raw.pad]].tolist()))
-            yield batch, Report(delivered, counts, [warnings.popleft() for _ in range(len(warnings))])
+            delivered = list(itertools.compress(raw.names, ~raw.pad)) if padded else raw.names.copy()
+            yield (
+                batch,
+                Report(delivered, counts, [warnings.popleft() for _ in range(len(warnings))] if warnings else []),
+            )
             started = time.perf_counter()

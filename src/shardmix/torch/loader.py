@@ -2,19 +2,18 @@
 
 import inspect
 import time
-from collections import Counter
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
 
 from shardmix.config.model import checked
 from shardmix.config.values import Whole
 from shardmix.errors import ConfigError, StateError, nearest
 from shardmix.mix import state
 from shardmix.mix.mix import Run
-from shardmix.shards.storage.base import warn_once
-from shardmix.stream.run import Report, check_substitutions
+from shardmix.torch.books import Books
 from shardmix.torch.mixer import Mixer
 from shardmix.torch.workers import Workers
 
@@ -29,10 +28,22 @@ _PASSED_ON = (
     "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator",
     "prefetch_factor", "persistent_workers", "pin_memory_device",
 )  # fmt: skip
-_TOTALS = (
-    "batches", "samples", "substitutions", "damaged_shards", "retries", "requests", "bytes_fetched",
-    "bytes_from_cache", "seconds_reading", "seconds_decoding", "seconds_handing_over", "seconds_waiting",
-)  # fmt: skip
+
+
+class _Iteration:
+    def __init__(self, run: Run | None) -> None:
+        self.run, self.started = run, False  # no run, for an epoch with nothing left
+
+
+class _EpochSetter(Sampler[None]):
+    """Stands as ``loader.sampler``, where Lightning and many training loops look for `set_epoch`."""
+
+    def __init__(self, loader: "Loader") -> None:
+        self._loader = weakref.ref(loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        if loader := self._loader():
+            loader._set_epoch_of_pending_iteration(epoch)
 
 
 class Loader(DataLoader[Any]):
@@ -75,16 +86,17 @@ class Loader(DataLoader[Any]):
         self._first_epoch, self._epochs_set = dataset._epoch, dataset._epochs_set
         self._restored: set[int] = set()  # epochs whose naming keeps the position
         self._after_epoch = self._nothing_left = False
-        self._owner: object = None  # the iteration that moves the position
+        self._owner: _Iteration | None = None  # the iteration that moves the position
         self._workers: Workers | None = None
         self._user: object = None  # the iteration that has the workers
-        self._totals: Counter[str] = Counter()
-        self._delivered: Counter[str] = Counter()
-        self._damaged: set[str] = set()
-        self._substituted: Counter[int] = Counter()
+        self._books = Books(self._mix)
+        vars(self)["sampler"] = _EpochSetter(self)  # DataLoader forbids the plain assignment
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_workers": None, "_owner": None, "_user": None}
+        return vars(self) | dict.fromkeys(("_workers", "_owner", "_user", "sampler"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, sampler=_EpochSetter(self))
 
     def _current(self) -> Run:
         """Where the next batch comes from."""
@@ -109,10 +121,17 @@ class Loader(DataLoader[Any]):
         self._first_epoch = epoch
         if self._run is not None:
             before, self._run = self._run, self._mix.sought(self._run, epoch, self._mixer._ranks.get()[1])
-            if self._run.position != before.position:  # Lightning calls iter() first, and then names the same epoch
+            if self._run.position != before.position:  # an iteration that has begun keeps its own way
                 self._owner = None
         self._restored, self._after_epoch, self._nothing_left = set(), False, False
-        self._substituted.clear()
+        self._books.substituted.clear()
+
+    def _set_epoch_of_pending_iteration(self, epoch: int) -> None:
+        """Lightning names the epoch after it has called iter(), and before it takes the first batch."""
+        pending = self._owner
+        self.set_epoch(epoch)
+        if pending and not pending.started:
+            pending.run, self._owner = self._begin(), pending
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as plain JSON data. It is the same on every rank."""
@@ -130,14 +149,7 @@ class Loader(DataLoader[Any]):
 
     def stats(self) -> dict[str, float]:
         """Totals for this rank since the loader was made, as a flat dict for any logger."""
-        names = sorted({*self._mix.blend().recipe.names, *self._delivered})
-        totals = {name: self._totals[name] for name in _TOTALS}
-        indexed = {part.catalog.place(shard) for part in self._mix.blend().parts for shard in part.catalog.damaged}
-        totals |= {"samples": self._delivered.total(), "damaged_shards": len(self._damaged | indexed)}
-        totals |= {f"samples/{name}": self._delivered[name] for name in names}
-        if self._mix.settings.per_subset:
-            totals |= {f"batches/{name}": self._totals[f"batches/{name}"] for name in names}
-        return dict(totals)
+        return self._books.totals()
 
     def __len__(self) -> int:
         """The exact number of batches that this rank gets in a whole epoch, also after a resume."""
@@ -147,14 +159,20 @@ class Loader(DataLoader[Any]):
         return True
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        run = self._run = self._current()
+        self._owner = _Iteration(self._begin())
+        return self._iterate(self._owner)
+
+    def _begin(self) -> Run | None:
+        self._run = self._current()
         if self._nothing_left:
             self._restored, self._nothing_left = set(), False
-            return iter(())
-        self._owner = token = object()
-        return self._iterate(run, token)
+            return None
+        return self._run
 
-    def _iterate(self, run: Run, token: object) -> Iterator[Any]:
+    def _iterate(self, token: _Iteration) -> Iterator[Any]:
+        run, token.started = token.run, True
+        if run is None:
+            return
         rank, world = self._mixer._ranks.get()
         numbers = self._mix.numbers(run, rank, world)
         workers, left = self._hire(run, token), len(numbers)
@@ -162,7 +180,7 @@ class Loader(DataLoader[Any]):
         try:
             asked = time.perf_counter()
             for batch, report in workers.batches(run, numbers):
-                self._record(report, time.perf_counter() - asked, run.position.epoch)
+                self._books.record(report, time.perf_counter() - asked, run.position.epoch)
                 run, left = run.moved(world), left - 1
                 if self._owner is token:
                     self._run, self._after_epoch, self._nothing_left = run, not left, False
@@ -196,17 +214,3 @@ class Loader(DataLoader[Any]):
         workers, self._workers = self._workers, None
         if workers:
             workers.close()
-
-    def _record(self, report: Report, waited: float, epoch: int) -> None:
-        totals = self._totals
-        for topic, message in report.warnings:
-            if topic.startswith("damage "):
-                self._damaged.add(topic.removeprefix("damage "))
-            warn_once(topic, message)
-        if substituted := int(report.counts.get("substitutions", 0)):
-            check_substitutions(self._substituted[epoch] + substituted, self._mix.settings.max_substitutions)
-            self._substituted[epoch] += substituted
-        totals.update(report.counts, batches=1, seconds_waiting=waited)  # type: ignore[call-overload]
-        self._delivered.update(report.delivered)
-        if self._mix.settings.per_subset:
-            totals.update(f"batches/{name}" for name in report.delivered)

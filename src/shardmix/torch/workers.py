@@ -44,9 +44,7 @@ class _Work(Dataset[Parcel | Packed]):
             multiprocessing.util.Finalize(None, self.close, exitpriority=0)
             self._closes_at_exit = True
         if order.start:
-            self.close()
-            layout, position, numbers = order.start
-            self._stream = stream(self._mix, Run(self._edits, layout, position), numbers, after=self._after)
+            self.begin(*order.start)
         parcel = Parcel([])
         try:
             parcel.batches.extend(itertools.islice(self._stream or (), order.batches))
@@ -55,6 +53,11 @@ class _Work(Dataset[Parcel | Packed]):
         if order.last:
             self.close()
         return self._arena.pack(parcel, worker.id) if self._arena and worker else parcel
+
+    def begin(self, layout: Layout, position: Position, numbers: range) -> Iterator[tuple[Any, Report]]:
+        self.close()
+        self._stream = stream(self._mix, Run(self._edits, layout, position), numbers, after=self._after)
+        return self._stream
 
     def close(self) -> None:
         if self._stream:
@@ -94,6 +97,11 @@ class Workers:
 
     def batches(self, run: Run, numbers: range) -> Iterator[tuple[Any, Report]]:
         """Worker w reads every count-th batch from the w-th on, so that it stays in its own lanes."""
+        if not self._count and not self._loader.pin_memory:  # DataLoader would add nothing but its own time
+            return self._work.begin(run.layout, run.position, numbers)
+        return self._through_workers(run, numbers)
+
+    def _through_workers(self, run: Run, numbers: range) -> Iterator[tuple[Any, Report]]:
         count = max(1, self._count)
         shares = [numbers[worker::count] for worker in range(count)]
 

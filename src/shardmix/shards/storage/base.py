@@ -1,7 +1,6 @@
 """What the kinds of storage share: their interface, their errors and their counters."""
 
 import threading
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -53,20 +52,20 @@ class Monitor:
 
     def __init__(self, on_warning: Callable[[str, str], None] | None = None) -> None:
         self.stopped = threading.Event()
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, float] = {}
         self._lock = threading.Lock()
         self._on_warning = on_warning or warn_once
         self._warned: set[str] = set()
 
     def add(self, name: str, amount: float = 1) -> None:
         with self._lock:
-            self._counts[name] += amount  # type: ignore[assignment]
+            self._counts[name] = self._counts.get(name, 0) + amount
 
     def take(self) -> dict[str, float]:
         """The counts since the last call."""
         with self._lock:
-            counts, self._counts = self._counts, Counter()
-        return dict(counts)
+            counts, self._counts = self._counts, {}
+        return counts
 
     def damaged(self, place: str, error: Exception) -> None:
         """Report damage that `on_error: substitute` reads past."""

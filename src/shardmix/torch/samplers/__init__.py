@@ -1,0 +1,1 @@
+"""Samplers for data that has ``__getitem__``, on the same plan as the streams."""
