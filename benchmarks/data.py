@@ -78,7 +78,8 @@ def _write(folder: Path, samples: int, scale: float, values: Values) -> dict[str
         if path.exists():
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _draft(path).open("wb") as stream, webdataset.TarWriter(stream, mtime=0) as writer:
+        # A fractional time, like the default one, gives every member a PAX header.
+        with _draft(path).open("wb") as stream, webdataset.TarWriter(stream, mtime=0.5) as writer:
             for row, fields in enumerate(values(np.random.default_rng(seed), per_shard)):
                 writer.write({"__key__": f"{path.stem}-{row:05d}", **fields})
         _draft(path).replace(path)

@@ -46,11 +46,15 @@ def plain(text: object, limit: int = 300) -> str:
 def shown(url: str) -> str:
     """A shard's address without passwords, signatures, or the arguments of a command."""
     if url.startswith("pipe:"):
-        words = url[5:].split()
+        program = re.match(r"""\s*(?:\w+=(?:"[^"]*"|'[^']*'|\S)*\s+)*([\w./-]*)""", url[5:])
         shards = re.findall(r"[^\s/'\"=]+\.(?:tar|tgz|tzst)[\w.]*", url)
-        program = next((word for word in words if "=" not in word), "")
-        return plain(" ... ".join([f"pipe:{program}", *shards[-1:]]))
-    return plain(scrub(url), 1000)
+        return plain(" ... ".join([f"pipe:{program[1] if program else ''}", *shards[-1:]]))
+    return plain(without_secrets(url), 1000)
+
+
+def without_secrets(url: str) -> str:
+    """One URL without its credentials and query string. Unlike in `scrub`, it may hold spaces."""
+    return scrub(re.sub(r"(?s)(https?://[^?]*|://[^?]*(?=\?\w+=))\?.*", r"\1", url))
 
 
 def scrub(text: str) -> str:

@@ -5,12 +5,17 @@ import json
 import os
 import subprocess
 import sys
+import threading
+import time
 
 import fsspec
 import pytest
 
 import shardmix
+from shardmix.config.access import Reach
+from shardmix.shards.shared import entry_name
 from shardmix.shards.storage import cache as disk
+from shardmix.shards.storage.store import Storage
 from tests.support.data import all_keys, everything, flat, index, keys_of, usual_fields, write_subset
 from tests.support.server import FAULTS
 
@@ -108,6 +113,8 @@ def test_an_index_is_found_without_a_listing(server, tmp_path):
     index(write_subset(tmp_path / "d", "a", [3, 4]))
     for shards in ("/d/*.tar", "/d", "/d/", "/d/_shardmix/index.json"):
         assert everything(server.url + shards, {"limits": {"auto_index_bytes": 1}}) == all_keys("a", 7)
+    with pytest.raises(shardmix.ConfigError, match="matches nothing"):
+        everything([server.url + "/d/a*.tar", server.url + "/d/b*.tar"])
     with pytest.raises(shardmix.ConfigError, match="HTTP cannot list"):
         everything(server.url + "/*.tar")
 
@@ -200,3 +207,21 @@ class TestDiskCache:
         with pytest.warns(shardmix.ShardmixWarning, match="No space left"):
             self.epoch()
         assert not list(self.folder.glob("*.piece"))
+
+
+def test_a_query_that_names_the_file_keeps_shards_apart():
+    storage = Storage({}, Reach())
+    first, resigned, other = (f"http://host/get?file={name}.tar&token={token}" for name, token in ["a1", "a2", "b1"])
+    assert storage.identity(first) == storage.identity(resigned) != storage.identity(other)
+    assert entry_name(first, False) == entry_name(resigned, False) != entry_name(other, False)
+
+
+def test_closing_does_not_wait_for_a_stalled_server(server, tmp_path):
+    index(write_subset(tmp_path, "a", [40, 40]))
+    server.fault_rate, server.faults, server.faulty, server.stall = 1, ["stall"], "a-001.tar", 1000
+    batches = iter(shardmix.Mixer({"a": server.url}, 4, shuffle=False, network={"timeout": 1000}))
+    next(batches)
+    while not server.injected:
+        time.sleep(0.01)
+    del batches
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("shardmix")]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import shardmix
-from tests.support.data import all_keys, everything, flat, write_subset
+from tests.support.data import all_keys, everything, flat, index, write_subset
 
 COUNTS = {"a-000.tar": 30, "a-001.tar": 12}
 NO_INDEXING = {"limits": {"auto_index_bytes": 1}}
@@ -57,6 +57,7 @@ def shards(tmp_path):
     return write_subset(tmp_path / "d", "a", list(COUNTS.values())).removeprefix(str(tmp_path))
 
 
+@pytest.mark.filterwarnings("ignore:.*no split.yaml")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("kind", ["img2dataset", "open_clip", "timm", "wids", "energon", "energon offsets", "dali"])
 def test_no_preparation_is_needed(server, tmp_path, shards, kind, encoding):
@@ -91,14 +92,16 @@ def test_a_wrong_count_is_an_error_or_is_counted(tmp_path, shards, claimed, acce
     assert (loader.stats()["substitutions"], loader.stats()["damaged_shards"]) == (max(0, claimed - 12), 1)
 
 
-def test_energons_splits_and_excludes_keep_data_out(tmp_path, shards):
+def test_energons_splits_and_excludes_keep_data_out(server, tmp_path, shards):
     write_subset(tmp_path / "d", "v", [5, 5])
     split = "split_parts:\n  train: ['d/a-{000..001}.tar']\n  val: [d/v-000.tar, d/v-001.tar]\n  test: []\n"
     split += "exclude: [d/v-001.tar, d/a-001.tar/a_00033]\n"
     counts = COUNTS | {"v-000.tar": 5, "v-001.tar": 5}
     write(tmp_path, sidecars("energon offsets", tmp_path, counts) | {".nv-meta/split.yaml": split.encode()})
     train = [key for key in all_keys("a", 42) if key != "a_00033"]
-    for whole in (tmp_path, tmp_path / "d/*.tar", tmp_path / ".nv-meta/.info.json"):
+    index(tmp_path / "d/*.tar")
+    remote = server.url + "/d/*.tar", server.url + "/d/{a,v}-{000..001}.tar?download=true"
+    for whole in (tmp_path, tmp_path / "d/*.tar", tmp_path / ".nv-meta/.info.json", *remote):
         with pytest.warns(shardmix.ShardmixWarning, match="only the split train"):
             assert everything(whole) == train
     assert everything(f"{tmp_path}{shards}") == everything(tmp_path, split="train") == train
@@ -127,5 +130,21 @@ def test_a_bad_sidecar_is_named(tmp_path, shards, name, content, message):
 
 
 def test_another_tools_info_file_is_left_alone(tmp_path, shards):
-    write(tmp_path, {"info.json": {"about": "cats"}, "d/info.json": b"not even JSON"})
+    write(tmp_path, {"info.json": {"splits": {"train": 0.9}}, "d/info.json": b"not even JSON"})
     assert everything(f"{tmp_path}{shards}") == all_keys("a", 42)
+
+
+def test_sidecars_that_cover_too_little_lose_no_sample_in_silence(tmp_path, shards):
+    first, second = (tmp_path / "d" / name for name in COUNTS)
+    write(tmp_path, {"d/sizes.json": COUNTS | {"a-001.tar": 0}})
+    with pytest.raises(shardmix.DataError, match=r"a-001\.tar: it holds samples, but its count is 0"):
+        everything(f"{tmp_path}{shards}")
+    write(tmp_path, {"d/sizes.json": COUNTS, "d/a-000.tar.idx": energon_offsets(first)})
+    first.write_bytes(first.read_bytes() + second.read_bytes())
+    with pytest.raises(shardmix.DataError, match="holds 42 samples, but its sidecar says 30"):
+        everything(first)
+
+
+def test_an_http_manifest_may_name_paths_from_the_servers_root(server, tmp_path):
+    write(tmp_path, {"list.json": {"shardlist": [{"url": "/d/a-000.tar", "nsamples": 30}]}})
+    assert everything(server.url + "/list.json") == all_keys("a", 30)

@@ -1,5 +1,6 @@
 import gzip
 import json
+import tracemalloc
 
 import psutil
 import pytest
@@ -36,7 +37,7 @@ def test_a_silent_command_times_out_and_is_ended():
     assert not [child for child in psutil.Process().children(True) if "987" in " ".join(child.cmdline())]
 
 
-@pytest.mark.parametrize("layout", ["wids", "base", "open_clip", "timm", "chain"])
+@pytest.mark.parametrize("layout", ["wids", "base", "open_clip", "timm", "chain", "file"])
 def test_a_manifest_never_runs_a_command(tmp_path, layout):
     command = f"pipe:touch {tmp_path}/ran.tar"
     manifest = {
@@ -44,9 +45,21 @@ def test_a_manifest_never_runs_a_command(tmp_path, layout):
         "base": {"base": command + " #", "shardlist": [{"url": "a.tar", "nsamples": 1}]},
         "open_clip": {command: 1},
         "timm": {"splits": {"train": {"filenames": [command], "shard_lengths": [1]}}},
+        "file": {"shardlist": [{"url": f"file://{command}", "nsamples": 1}]},
         "chain": {"shardlist": [{"url": f"a.tar::{command}", "nsamples": 1}]},
     }[layout]
     (tmp_path / "list.json").write_text(json.dumps(manifest))
     with pytest.raises(shardmix.DataError, match="only in a config or in code"):
         everything(tmp_path / "list.json")
     assert not (tmp_path / "ran.tar").exists()
+
+
+def test_samples_far_larger_than_expected_keep_to_the_buffer(tmp_path):
+    shards = write_subset(tmp_path, "a", [60], lambda *_: {"bin": bytes(2**20)})
+    mix = shardmix.Mixer({"a": shardmix.Subset(f"pipe:cat {shards}", samples_per_shard=60)}, 2, buffer_bytes="12MiB")
+    tracemalloc.start()
+    try:
+        assert sum(len(batch["bin"]) for batch in mix) == 60
+        assert tracemalloc.get_traced_memory()[1] < 30 * 2**20
+    finally:
+        tracemalloc.stop()

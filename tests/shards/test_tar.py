@@ -107,6 +107,11 @@ def test_a_name_that_is_not_utf8(tmp_path):
     assert read(tmp_path / "a.tar", data) == [("caf\udce9", {"txt": b"1"})]
 
 
+def test_a_large_blocking_factor_is_no_damage(tmp_path):
+    assert len(read(tmp_path / "a.tar", THREE.ljust(2**20, b"\0"))) == 3
+    assert len(read(tmp_path / "b.tar", THREE.ljust(102400, b"\0"), limits={"padding_bytes": "100KiB"})) == 3
+
+
 def test_joined_archives_are_all_read(tmp_path):
     data = tar_bytes([("a.txt", b"1")]) + tar_bytes([]) + tar_bytes([("a.txt", b"2"), ("b.txt", b"3")])
     assert read(tmp_path / "a.tar", data) == [("a", {"txt": b"1"}), ("a", {"txt": b"2"}), ("b", {"txt": b"3"})]
@@ -128,7 +133,8 @@ BROKEN = {
         "PAX header at byte 0 is damaged",
     ),
     "rubbish after the end": (THREE + b"x" * 600, "is damaged"),
-    "zeros to the end": (THREE[:4096] + bytes(5 * 2**20), "only zeros"),
+    "zeros to the end": (THREE[:4096] + bytes(40960 - 4096), "only zeros"),
+    "zeros in the middle": (THREE[:4096] + bytes(5 * 4096) + THREE[4096:], "only zeros"),
     "unsorted": (
         tar_bytes([("a.jpg", b""), ("b.jpg", b""), ("a.cls", b""), ("b.cls", b"")]),
         "not sorted.*--sort=name",

@@ -22,6 +22,7 @@ class Server(ThreadingHTTPServer):
         self.root, self.url = Path(root), f"http://127.0.0.1:{self.server_port}"
         self.latency, self.ranges = 0, True
         self.fault_rate, self.faults, self.stall = 0, FAULTS, 0.6
+        self.faulty = ""  # the end of the paths that faults befall
         self.status = {}  # by the end of a path
         self.query = None  # the exact query string that shards need, as with a signature
         self.log = []  # the path, first byte and length of each reply with a body
@@ -60,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
         name, _, query = self.path.partition("?")
         path = server.root / unquote(name).lstrip("/")
         time.sleep(server.latency)
-        fault = server.rng.choice(server.faults) if server.rng.random() < server.fault_rate else None
+        fault = server.rng.choice(server.faults) if name.endswith(server.faulty) and server.rng.random() < server.fault_rate else None
         server.injected += [fault] * bool(fault)
         status = next((status for end, status in server.status.items() if name.endswith(end)), None)
         if fault == "reset":

@@ -18,6 +18,8 @@ class Limits(Model):
     """The largest field, index or sidecar after decompression."""
     shard_bytes: Bytes = 1024 * GIB
     """The largest compressed or piped shard after decompression."""
+    padding_bytes: Bytes = 11 * 1024
+    """The most zeros at the end of an archive, unless they fill it to a power of two."""
     image_pixels: Count = 2**28
     """The largest image that is decoded."""
     auto_index_bytes: Bytes = GIB

@@ -1,5 +1,6 @@
 """A subset's shards with all their counts: everything that planning and reading need to know up front."""
 
+import contextlib
 import hashlib
 import itertools
 import shlex
@@ -13,13 +14,13 @@ from numpy.typing import NDArray
 from shardmix.arrays import Ints, starts_of
 from shardmix.config.access import Reach
 from shardmix.config.subset import SubsetSettings
-from shardmix.errors import ConfigError, DataError, plain, shown, some, warn
+from shardmix.errors import ConfigError, DataError, plain, shown, warn
 from shardmix.shards import compression, private, shared
 from shardmix.shards.finder import Finder
 from shardmix.shards.listing import Listing, Origin
-from shardmix.shards.offsets import Offsets, Summary
+from shardmix.shards.offsets import Offsets, Summary, warn_of_losses
 from shardmix.shards.parallel import in_order
-from shardmix.shards.samples import LOST
+from shardmix.shards.samples import Shard
 from shardmix.shards.sidecars import SIDECARS
 from shardmix.shards.storage import urls
 from shardmix.shards.storage.base import Missing, Stat, changed
@@ -73,14 +74,15 @@ class Catalog:
     def offsets(self, shard: int, storage: Storage) -> Offsets:
         """A shard's offsets, made now if only its count was known. They may end early, at damage."""
         url, row, origin = self.url(shard), self.rows[shard], self.origin(shard)
+        found = None
         if origin.offsets == "index":
             found = Offsets(storage.read(shared.part_file(origin.place, int(row["part"]), "offsets")))
         elif origin.offsets == "sidecar":
             found = SIDECARS[origin.place].offsets(storage, url)
-        else:
-            made = private.offsets_of(storage, url, storage.stat(url), tolerant=True)
-            assert made is not None
-            found = made
+            if storage.stat(url).size - found.end(storage.limits) > storage.limits.padding_bytes + 512:
+                found = None  # there is more in the shard, and only its headers can tell whether that is samples
+        found = found or private.offsets_of(storage, url, storage.stat(url), tolerant=True)
+        assert found is not None
         if row["mark"] and int(found.summary.mark, 16) != row["mark"]:
             raise DataError(found.summary.damage) if found.summary.damage else changed("other keys or sizes")
         if found.summary.compression:
@@ -103,6 +105,7 @@ def open_catalog(name: str, settings: SubsetSettings, reach: Reach, tolerant: bo
             rest = listing.uncounted()
             listing.rows["count"][rest] = settings.samples_per_shard
             listing.rows["origin"][rest] = listing.origin(Origin("samples_per_shard"))
+        _check_empty(listing, storage, tolerant)
         damaged = _index(name, listing, stats, settings, storage, tolerant)
         sample_bytes, compressed = _measure(listing, storage)
         local = np.fromiter(map(urls.is_local, listing.urls), bool, len(listing.urls))
@@ -147,6 +150,27 @@ def _check_local(listing: Listing, numbers: list[int], storage: Storage, toleran
     return stats
 
 
+def _check_empty(listing: Listing, storage: Storage, tolerant: bool) -> None:
+    """A shard with a count of 0 is never read, so a wrong count of that kind would not show later."""
+
+    def has_samples(url: str) -> bool:
+        with (
+            contextlib.suppress(DataError),
+            contextlib.closing(Shard(storage, url, ahead=2**16).samples(False)) as found,
+        ):
+            return any(found)
+        return False
+
+    claimed = [listing.urls[n] for n in np.flatnonzero((listing.rows["count"] == 0) & (listing.rows["mark"] == 0))]
+    for url in itertools.compress(claimed, in_order(has_samples, claimed, 16) if claimed else ()):
+        message = (
+            f"shard {shown(url)}: it holds samples, but its count is 0. Correct the count, or run `shardmix index`"
+        )
+        if not tolerant:
+            raise DataError(message)
+        warn(message)
+
+
 def _index(
     name: str, listing: Listing, stats: dict[int, Stat], settings: SubsetSettings, storage: Storage, tolerant: bool
 ) -> dict[int, str]:
@@ -183,9 +207,7 @@ def _index(
         if summary.damage:
             warn(f"subset {plain(name)!r}, shard {shown(listing.urls[number])}: {summary.damage}. Only its first "
                  f"{summary.samples} samples are used")  # fmt: skip
-    for note in LOST:
-        if odd := [shown(listing.urls[number]) for number, summary in found.items() if note in summary.notes]:
-            warn(f"subset {plain(name)!r} has {note}, in {some(odd, 2)}. Repack with `tar -h --hard-dereference`")
+    warn_of_losses({listing.urls[number]: summary for number, summary in found.items()})
     return {number: summary.damage for number, summary in found.items() if summary.damage}
 
 

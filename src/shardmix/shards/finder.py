@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -18,6 +19,11 @@ from shardmix.shards.storage.base import Missing
 from shardmix.shards.storage.store import Storage
 
 _LEVELS = 3  # how far above its shards a dataset's root may be
+
+
+def _name(url: str) -> str:
+    """What two spellings of one shard's address have in common."""
+    return shared.entry_name(url, beside=False)
 
 
 class Finder:
@@ -43,18 +49,15 @@ class Finder:
         if len(set(listing.urls)) < len(listing.urls):
             twice = Counter(listing.urls).most_common(1)[0][0]
             raise ConfigError(f"shard {shown(twice)} is listed twice. To see it more often, raise a weight instead")
-        self._probe_around(self._folders(listing, listing.uncounted()))
+        ours = [number for number, origin in enumerate(listing.origins) if origin.offsets == "index"]
+        self._probe_around(
+            self._folders(listing, np.flatnonzero(np.isin(listing.rows["origin"], [-1, *ours])).tolist())
+        )
         return self._split(listing)
 
     def _resolve(self, url: str) -> Listing | list[str]:
         if patterns.is_glob(url):
-            if urls.is_http(url):
-                listed = self._in_http_folder(urls.folder_of(url))
-                return listed.only([fnmatch.fnmatchcase(shard, url) for shard in listed.urls])
-            found = patterns.matches(self._storage, url)
-            if not found:
-                raise ConfigError(f"the pattern {shown(url)} matches nothing")
-            return found
+            return self._matches(url)
         if not urls.is_pipe(url) and urls.name_of(url).lower().endswith(manifests.SUFFIXES):
             manifest = self._probed[url] = manifests.load(self._storage, url, self._storage.read(url))
             assert manifest is not None
@@ -69,6 +72,17 @@ class Finder:
         found = patterns.in_folder(self._storage, url) or self._if_file(url)
         if not found:
             raise ConfigError(f"the folder {shown(url)} holds no shards")
+        return found
+
+    def _matches(self, pattern: str) -> Listing | list[str]:
+        found: Listing | list[str]
+        if urls.is_http(pattern):
+            listed = self._in_http_folder(urls.folder_of(pattern))
+            found = listed.only([fnmatch.fnmatchcase(_name(shard), _name(pattern)) for shard in listed.urls])
+        else:
+            found = patterns.matches(self._storage, pattern)
+        if not (found.urls if isinstance(found, Listing) else found):
+            raise ConfigError(f"the pattern {shown(pattern)} matches nothing")
         return found
 
     def _if_file(self, url: str) -> list[str]:
@@ -120,12 +134,19 @@ class Finder:
         for url, manifest in self._probed.items():
             if manifest is None or not (manifest.splits or manifest.barred):
                 continue
-            named, covered = set(listing.urls), set(manifest.listing.urls)
-            if not named & covered:
+            spelt = {_name(shard): shard for shard in listing.urls}
+
+            def among(shards: Iterable[str], spelt: dict[str, str] = spelt) -> set[str]:
+                return {spelt[name] for name in map(_name, shards) if name in spelt}
+
+            covered, barred = among(manifest.listing.urls), among(manifest.barred)
+            if not covered:
                 continue
             applied = True
-            listing.excluded |= manifest.listing.excluded
-            held = {name: members & named for name, members in manifest.splits.items() if members & named}
+            listing.excluded |= {
+                own: keys for shard, keys in manifest.listing.excluded.items() for own in among([shard])
+            }
+            held = {name: own for name, members in manifest.splits.items() if (own := among(members))}
             if wanted == "all" or (wanted is None and len(held) < 2):
                 keep = covered if wanted or not held else next(iter(held.values()))
             elif (wanted or "train") in held:
@@ -134,10 +155,10 @@ class Finder:
                 raise ConfigError(
                     f"split: {shown(url)} has no split {wanted or 'train'!r} here. {nearest(wanted, held)}"
                 )
-            if wanted is None and held and (named & covered) - keep - manifest.barred:
+            if wanted is None and held and covered - keep - barred:
                 used = "train" if len(held) > 1 else some(held)
                 warn(f"{shown(url)}: only the split {used} is used, of {some(held)}. Set split to one of them, or all")
-            listing = listing.only([(u in keep or u not in covered) and u not in manifest.barred for u in listing.urls])
+            listing = listing.only([(u in keep or u not in covered) and u not in barred for u in listing.urls])
         if wanted not in (None, "all") and not applied:
             raise ConfigError(f"split: {wanted!r} is set, but no Energon or timm manifest covers these shards")
         return listing
@@ -163,9 +184,9 @@ class Finder:
     def _adopt(listing: Listing, numbers: list[int], found: list[Manifest]) -> None:
         if not found:
             return
-        wanted = {shared.entry_name(listing.urls[number], beside=False): number for number in numbers}
+        wanted = {_name(listing.urls[number]): number for number in numbers}
         for manifest in found:
-            names = (shared.entry_name(url, beside=False) for url in manifest.listing.urls)
+            names = map(_name, manifest.listing.urls)
             pairs = {wanted.pop(name): there for there, name in enumerate(names) if name in wanted}
             listing.adopt(list(pairs), manifest.listing, list(pairs.values()))
 

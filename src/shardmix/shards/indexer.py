@@ -101,6 +101,8 @@ def write_index(jobs: Sequence[Job], workers: int | None = None, rank: int = 0, 
         outcome.indexed += result[1]
         outcome.unchanged += not result[1]
 
+    offsets.warn_of_losses({jobs[number].url: summary for number, summary in done.items()})
+
     def look(number: int) -> Summary | None:
         try:
             return _current(jobs[number], Storage(jobs[number].options, jobs[number].reach))

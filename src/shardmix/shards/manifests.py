@@ -1,17 +1,17 @@
 """Files that list shards with their counts: our index, and those of wids, timm, open_clip and Energon."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from braceexpand import braceexpand
-
 from shardmix.config.text import parse
 from shardmix.config.values import number
-from shardmix.errors import DataError, ShardmixError, plain, shown
+from shardmix.errors import DataError, ShardmixError, plain, shown, warn
 from shardmix.shards import shared
 from shardmix.shards.listing import Listing, Origin
+from shardmix.shards.patterns import braces
 from shardmix.shards.storage import urls
 from shardmix.shards.storage.store import Storage, at
 
@@ -79,7 +79,9 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
             return _wids(document, url)
         if "shard_counts" in keys:
             return _energon(storage, document["shard_counts"], url)
-        if isinstance(keys.get("splits"), dict) and any("filenames" in split for split in keys["splits"].values()):
+        if isinstance(keys.get("splits"), dict) and any(
+            isinstance(split, dict) and "filenames" in split for split in keys["splits"].values()
+        ):
             return _timm(document["splits"], url)
         if keys and (name == "sizes.json" or all(".t" in key for key in keys)):
             return Manifest(_listing(folder, list(keys), list(keys.values()), url))
@@ -100,7 +102,7 @@ def _addresses(folder: str, names: list[str]) -> list[str]:
     text = "\n" + "\n".join(names)
     if "pipe:" in text or "::" in text:
         for name in names:
-            if name.lstrip().startswith("pipe:") or ("::" in name and not urls.is_http(name)):
+            if re.match(r"\s*(\w+://)*pipe:", name) or ("::" in name and not urls.is_http(name)):
                 raise ValueError(
                     f"it holds {shown(name.lstrip())!r}. Commands and chains work only in a config or in code"
                 )
@@ -130,7 +132,7 @@ def _timm(splits: dict[str, Any], url: str) -> Manifest:
     listings = {}
     for name, split in splits.items():
         files = split["filenames"]
-        files = list(braceexpand(files)) if isinstance(files, str) else files
+        files = braces(files) if isinstance(files, str) else files
         listings[name] = _listing(urls.folder_of(url), files, split["shard_lengths"], url)
     members = {name: set(listing.urls) for name, listing in listings.items()}
     whole = Listing.joined(list(listings.values()))
@@ -149,13 +151,14 @@ def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
         with reading(f"{meta}/{name}"):
             document = parse(data, name)
             for split, patterns in document["split_parts"].items():
-                manifest.splits[split] = set(_addresses(root, [n for p in patterns or () for n in braceexpand(p)]))
-            for excluded in (n for pattern in document.get("exclude") or () for n in braceexpand(pattern)):
+                manifest.splits[split] = set(_addresses(root, [n for p in patterns or () for n in braces(p)]))
+            for excluded in (n for pattern in document.get("exclude") or () for n in braces(pattern)):
                 shard, found, key = excluded.partition(".tar/")
                 [address] = _addresses(root, [shard + ".tar" if found else shard])
                 if key:
                     manifest.listing.excluded.setdefault(address, set()).add(key)
                 else:
                     manifest.barred.add(address)
-        break
+        return manifest
+    warn(f"{shown(meta)} has no split.yaml that can be read, so validation shards may be among those used")
     return manifest

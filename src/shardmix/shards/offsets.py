@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from shardmix.arrays import Ints, starts_of
 from shardmix.config.access import Limits
-from shardmix.errors import ConfigError, DataError
-from shardmix.shards.samples import Shard
+from shardmix.errors import ConfigError, DataError, shown, some, warn
+from shardmix.shards.samples import LOST, Shard
 from shardmix.shards.storage.base import Missing, Stat
 from shardmix.shards.storage.store import Storage
 from shardmix.shards.tar import Member
@@ -133,6 +133,11 @@ class Offsets:
             raise ConfigError(f"its index has format version {version}, which needs a newer shardmix")
         self.file_size = int(self._pages[-1])
 
+    def end(self, limits: Limits) -> int:
+        """Where the last sample's members end."""
+        members = self.page((self.summary.samples - 1) // PAGE, limits).members if self.summary.samples else None
+        return 0 if members is None else int((members[:, OFFSET] + members[:, SIZE]).max())
+
     def is_whole(self) -> bool:
         return len(self.data) == self.file_size and zlib.crc32(self.data[self._pages[0] :]) == self._crc
 
@@ -156,3 +161,10 @@ class Offsets:
         if (largest := members[:, SIZE].max()) > limits.member_bytes:
             raise DataError(f"a member has {largest} bytes, above limits.member_bytes")
         return Page(keys, first, members)
+
+
+def warn_of_losses(summaries: Mapping[str, Summary]) -> None:
+    """Name the shards, given by address, that have files which look like data but were skipped."""
+    for note in LOST:
+        if shards := [shown(url) for url, summary in summaries.items() if note in summary.notes]:
+            warn(f"there are {note}, in {some(shards, 2)}. To keep them, repack with `tar -h --hard-dereference`")

@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -37,13 +38,19 @@ def expand(entry: str) -> Iterator[str]:
     for piece in pieces:
         piece = piece if urls.is_pipe(piece) else urls.normal(piece.strip()).rstrip("/")
         literal, pattern = _existing_start(piece) if "{" in piece else (piece, "")
-        try:
-            names = [literal + name for name in itertools.islice(braceexpand(pattern, escape=False), _MOST + 1)]
-        except ValueError:
-            raise ConfigError(f"the braces in {shown(piece)} do not match") from None
-        if len(names) > _MOST:
-            raise ConfigError(f"{shown(piece)} stands for more than {_MOST:,} shards")
-        yield from names
+        yield from (literal + name for name in braces(pattern))
+
+
+def braces(pattern: str) -> list[str]:
+    ranges = re.findall(r"\{(\d{1,30})\.\.(\d{1,30})\}", pattern)
+    too_many = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > _MOST
+    try:
+        names = [] if too_many else list(itertools.islice(braceexpand(pattern, escape=False), _MOST + 1))
+    except ValueError:
+        raise ConfigError(f"the braces in {shown(pattern)} do not match") from None
+    if too_many or len(names) > _MOST:
+        raise ConfigError(f"{shown(pattern)} stands for more than {_MOST:,} shards")
+    return names
 
 
 def is_glob(url: str) -> bool:

@@ -6,19 +6,23 @@ from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
+from shardmix.config.access import Limits
 from shardmix.errors import ShardmixError, StorageError, shown
 from shardmix.shards import offsets
 from shardmix.shards.offsets import Offsets, Summary
 from shardmix.shards.parallel import in_order, with_progress
 from shardmix.shards.storage import local, urls
 from shardmix.shards.storage.base import Stat
-from shardmix.shards.storage.store import Storage, at
+from shardmix.shards.storage.store import Storage, at, digest
 
 T = TypeVar("T")
+_USUAL_LIMITS = Limits()
 
 
 def path_of(storage: Storage, url: str, suffix: str) -> str:
     name = storage.identity(url)
+    if storage.limits != _USUAL_LIMITS:  # what was refused under some limits may be fine under others
+        suffix = f"{digest(storage.limits)}.{suffix}"
     return local.cache_folder(f"index-v{offsets.VERSION}", name[:2], f"{name}.{suffix}")
 
 

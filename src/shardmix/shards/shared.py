@@ -8,9 +8,10 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from shardmix.errors import ConfigError, scrub
+from shardmix.errors import ConfigError, without_secrets
 from shardmix.shards.listing import Listing, Origin
 from shardmix.shards.offsets import Summary
+from shardmix.shards.patterns import is_shard
 from shardmix.shards.storage import urls
 from shardmix.shards.storage.store import digest
 
@@ -24,7 +25,12 @@ def entry_name(url: str, beside: bool) -> str:
     """What a shard is called in an index. It holds no secret and no command."""
     if urls.is_pipe(url):
         return f"command-{digest(url)}"
-    return urls.name_of(url) if beside else unquote(scrub(url)) if urls.is_http(url) else scrub(url)
+    if beside:
+        return urls.name_of(url)
+    if not urls.is_http(url):
+        return without_secrets(url)
+    query = "" if is_shard(url) else urls.stable(url).partition("?")[2]  # it may be what names the file
+    return unquote(without_secrets(url)) + (f"#{digest(query)}" if query else "")
 
 
 def part_file(folder: str, part: int | str, suffix: str) -> str:

@@ -29,7 +29,7 @@ _ONLY_TIMES = re.compile(
 ).fullmatch  # the PAX header that writers add to everything
 _REGULAR, _EXTENDED = frozenset(b"0\x007S"), frozenset(b"xXgLK")
 _NO_PAYLOAD = frozenset(b"123456")
-_MOST_PADDING = 4 * 2**20
+_RECORD, _LARGEST_RECORD = 20 * BLOCK, 4 * 2**20
 _CURE = "Copy or download the shard again"
 _sums: dict[bytes, int] = {}
 
@@ -58,6 +58,7 @@ def walk(source: Source, limits: Limits, notes: Counter[str], payloads: bool, mo
     buffer, base, at = b"", 0, 0  # the buffer starts at byte `base`, and the next header is at buffer[at]
     start, name, size = -1, b"", 0
     records: extensions.Records | None = None
+    archive, most_zeros = 0, limits.padding_bytes + _LARGEST_RECORD  # where the present archive starts
     known_sum, largest = _sums.get, limits.member_bytes
 
     def fill(need: int) -> bool:
@@ -101,12 +102,18 @@ def walk(source: Source, limits: Limits, notes: Counter[str], payloads: bool, mo
                 where = base + at
                 if any(header) or start >= 0:
                     raise DataError(_damaged(where, name) if where else _not_a_tar(header))
-                while fill(1) and not (rest := buffer.lstrip(b"\0")) and base - where <= _MOST_PADDING:
+                while fill(1) and not (rest := buffer.lstrip(b"\0")) and base - where <= most_zeros:
                     at = len(buffer)
                 at = len(buffer) - len(rest) if buffer else 0
                 zeros = base + at - where
-                if zeros > _MOST_PADDING:
-                    raise DataError(f"it holds only zeros from byte {where} on, as a half-done download does. {_CURE}")
+                length = where + zeros - archive  # a large blocking factor pads it to a multiple of a power of two
+                spare = _RECORD if buffer and not length % _RECORD else 0  # an empty archive among joined ones
+                if zeros > max(limits.padding_bytes + spare, min(length & -length, _LARGEST_RECORD) + 2 * BLOCK):
+                    raise DataError(
+                        f"it holds only zeros for a stretch from byte {where} on, as a half-done download does "
+                        f"(limits.padding_bytes). {_CURE}"
+                    )
+                archive = where + zeros
                 if not buffer:
                     if zeros < 2 * BLOCK:
                         raise DataError(f"it is cut off inside its end marker. {_CURE}")

@@ -8,12 +8,17 @@ from shardmix.stream.chunk import Chunk
 
 
 def ahead(
-    chunks: Iterator[Chunk], request: Callable[[Chunk], None], reach: int, budget: int, stopped: threading.Event
+    chunks: Iterator[Chunk],
+    request: Callable[[Chunk], None],
+    crowded: Callable[[], bool],
+    reach: int,
+    budget: int,
+    stopped: threading.Event,
 ) -> Generator[Chunk, None, None]:
     """Yield `chunks`, each after `request` was called for it with `reach` bytes of later chunks in view.
 
     A request may fetch anything in view. So the budget counts all chunks from the one being delivered to the
-    farthest in view, whether fetched yet or not.
+    farthest in view, whether fetched yet or not. Where costs are estimates, `crowded` says when they were too low.
     """
     ready: deque[Chunk | BaseException | None] = deque()
     change = threading.Condition()
@@ -35,7 +40,11 @@ def ahead(
                     in_view.append(chunk)
                     cost += chunk.cost + 2**12
                 with change:
-                    while undelivered and (undelivered + cost > budget or len(ready) > 64) and not stopped.is_set():
+                    while (
+                        undelivered
+                        and (undelivered + cost > budget or len(ready) > 64 or crowded())
+                        and not stopped.is_set()
+                    ):
                         change.wait()
                 if stopped.is_set() or not in_view:
                     return hand_over(None)

@@ -46,9 +46,13 @@ class Shards:
         self._first = starts_of([len(catalog.rows) for catalog in catalogs.values()])
         self._selected = any(part.group.samples is not None for part in blend.parts)
 
+    def number_of(self, shard: int) -> int:
+        """The number of a shard's dataset."""
+        return int(self._first.searchsorted(shard, "right")) - 1
+
     def find(self, shard: int) -> tuple[Dataset, int]:
         """A shard's dataset, and its number there."""
-        number = int(self._first.searchsorted(shard, "right")) - 1
+        number = self.number_of(shard)
         return self.datasets[number], shard - int(self._first[number])
 
     def placed(self, shard: int, error: ShardmixError) -> ShardmixError:

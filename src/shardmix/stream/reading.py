@@ -50,7 +50,9 @@ class Reader:
         largest, reach = self._budget.view(window * self._lanes)
         samples = min(CHUNK_SAMPLES, largest * int(windows.sum()) // window)
         chunks = (chunk for batches in plan.chunks(samples) for chunk in self._admitted(batches, 2 * largest))
-        with contextlib.closing(ahead(chunks, self._request, reach, budget, self.shards.monitor.stopped)) as ready:
+        crowded = getattr(self._fetchers.get(_SEQUENTIAL), "crowded", lambda: False)
+        stopped = self.shards.monitor.stopped
+        with contextlib.closing(ahead(chunks, self._request, crowded, reach, budget, stopped)) as ready:
             for chunk in ready:
                 yield from self._deliver(chunk)
 

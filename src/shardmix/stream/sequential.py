@@ -4,6 +4,8 @@ A cursor moves forward through its shard to the samples that are due, and keeps 
 view. A sample that it passed too early, because memory was short, is reached by another cursor from the start.
 """
 
+import contextlib
+import itertools
 import threading
 from collections import defaultdict
 from typing import TypeAlias
@@ -38,7 +40,7 @@ class SequentialReader:
         self._ahead = max(2**16, min(4 * 2**20, budget // (16 * (streams + _THREADS))))
         piped = any(urls.is_pipe(dataset.catalog.url(0)) for dataset in shards.datasets)
         self._most_idle, self._most = streams + 2, descriptor_allowance() // 3 if piped else 4096
-        self._sample_bytes = np.array([part.catalog.sample_bytes for part in shards.parts])
+        self._sample_bytes = np.zeros(len(shards.datasets), np.int64)  # the most that has been expected or seen
         self._tickets = 0
         self._wanted: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)  # tickets by shard and index
         self._cursors: dict[int, list[_Cursor]] = {}  # the least recently used shard first
@@ -48,7 +50,27 @@ class SequentialReader:
 
     def prepare(self, chunk: Chunk, rows: Ints) -> None:
         chunk.notes[self] = rows
-        chunk.cost += int(self._sample_bytes[chunk.batches.subset[rows]].sum()) + OVERHEAD * len(rows)
+        datasets = self._shards.dataset_of[chunk.batches.subset[rows]]
+        for row in np.flatnonzero(self._sample_bytes[datasets] == 0).tolist():
+            if not self._sample_bytes[datasets[row]]:
+                self._sample_bytes[datasets[row]] = self._expected(int(chunk.shard[rows[row]]))
+        chunk.cost += int(self._sample_bytes[datasets].sum()) + OVERHEAD * len(rows)
+
+    def _expected(self, shard: int) -> int:
+        """A sample's bytes. Where the catalog had to guess, a shard's first samples tell better."""
+        (catalog, storage, _), number = self._shards.find(shard)
+        url, seen = catalog.url(number), [0]
+        if (catalog.rows["mark"][number] == 0 and not urls.unsigned(url).endswith(".tar")) or urls.is_pipe(url):
+            with (
+                contextlib.suppress(ShardmixError),
+                contextlib.closing(Shard(storage, url, ahead=2**16).samples(False)) as own,
+            ):
+                seen = [sum(file[4] for file in files.values()) for _, files in itertools.islice(own, 4)] or seen
+        return max(catalog.sample_bytes, sum(seen) // len(seen))
+
+    def crowded(self) -> bool:
+        """Whether samples have turned out larger than expected, and fill the budget."""
+        return self._held > self._budget
 
     def admit(self, chunk: Chunk) -> None:
         rows, first = chunk.notes[self], self._tickets
@@ -122,18 +144,18 @@ class SequentialReader:
         """Read up to and including `target`. False if that was the end of the shard."""
         (catalog, _, picker), number = self._shards.find(shard)
         wanted, arrived, stopped = self._wanted[shard], self._arrived, self._shards.monitor.stopped.is_set
-        last, room, taken = int(catalog.rows["count"][number]) - 1, self._budget - self._held, 0
+        last, taken, kept = int(catalog.rows["count"][number]) - 1, 0, 0
         try:
             for key, files in cursor.samples:
                 if cursor.at == last:
                     self._check_end(shard, cursor)
                 tickets = wanted.get(cursor.at)
-                if tickets and (taken < room or tickets[0] < due):
+                if tickets and (self._held + taken < self._budget or tickets[0] < due):
                     values = picker.values(files)
                     size = OVERHEAD * (2 + len(values)) + sum([len(value[1]) for value in values])
                     for ticket in wanted.pop(cursor.at):
                         arrived[ticket] = key, values, size
-                        taken += size
+                        taken, kept = taken + size, kept + 1
                 cursor.at += 1
                 if cursor.at > target:
                     return target < last
@@ -143,6 +165,8 @@ class SequentialReader:
         finally:
             with self._lock:
                 self._held += taken
+                own = self._shards.number_of(shard)
+                self._sample_bytes[own] = max(self._sample_bytes[own], taken // max(kept, 8))
 
     def _check_end(self, shard: int, cursor: _Cursor) -> None:
         """Read past the last sample, which shows further samples, a bad checksum or a command's failure."""

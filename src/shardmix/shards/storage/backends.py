@@ -4,15 +4,18 @@ HTTP and S3 use the filesystem's own client directly. `cat_file` would hide the 
 throw away the bytes that came before a fault.
 """
 
+import asyncio
 import os
 import re
 import threading
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent import futures
+from contextvars import ContextVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from shardmix.config.access import Network
-from shardmix.errors import ConfigError, ShardmixError, cause
+from shardmix.errors import ConfigError, ShardmixError, StorageError, cause
 from shardmix.shards.storage import urls
 from shardmix.shards.storage.base import Denied, Missing, Stat
 
@@ -27,10 +30,24 @@ _EXTRAS = {
     "hf": "hf",
 }
 _PIECE = 4 * 2**20
+T = TypeVar("T")
+STOPPED: ContextVar[threading.Event] = ContextVar("stopped")  # of the reader that is making a request
 
 
 class Passing(Exception):
     """A fault that may be gone on the next try."""
+
+
+def _wait(work: Coroutine[Any, Any, T], loop: Any) -> T:
+    """Run on fsspec's event loop. A stalled server must not hold up a reader that is closing."""
+    future, stopped = asyncio.run_coroutine_threadsafe(work, loop), STOPPED.get(None)
+    try:
+        while futures.wait([future], 0.1).not_done:
+            if stopped and stopped.is_set():
+                raise StorageError("reading was stopped")
+        return future.result()
+    finally:
+        future.cancel()
 
 
 def status_error(status: int) -> Exception:
@@ -95,9 +112,7 @@ class _Streamed(Reply):
         self._fault: Exception | None = None
 
     def read(self) -> bytes:
-        from fsspec.asyn import sync
-
-        parts = [] if self._fault else sync(self._loop, self._gather)
+        parts = [] if self._fault else _wait(self._gather(), self._loop)
         if not parts and self._fault:
             raise self._fault
         return b"".join(parts)
@@ -176,9 +191,7 @@ class _Streaming(Backend):
         raise NotImplementedError
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
-        from fsspec.asyn import sync
-
-        reply = sync(self.fs.loop, self._request, url, f"bytes={start}-{end - 1}")
+        reply = _wait(self._request(url, f"bytes={start}-{end - 1}"), self.fs.loop)
         return reply or Reply(start, start, self.stat(url).size if start else 0)
 
     def stat(self, url: str) -> Stat:

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from shardmix.config.access import Network
 from shardmix.errors import DataError, StorageError, shown
-from shardmix.shards.storage.backends import Backend, Passing, Reply, classified
+from shardmix.shards.storage.backends import STOPPED, Backend, Passing, Reply, classified
 from shardmix.shards.storage.base import Monitor, changed
 
 T = TypeVar("T")
@@ -14,6 +14,7 @@ _jitter = random.SystemRandom()  # the global generator belongs to the user
 
 
 def retrying(action: Callable[[], T], network: Network, monitor: Monitor) -> T:
+    STOPPED.set(monitor.stopped)
     for attempt in range(network.retries + 1):
         if attempt:
             monitor.add("retries")

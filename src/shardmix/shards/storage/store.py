@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from shardmix.config.access import Reach
-from shardmix.errors import DataError, ShardmixError, StorageError, scrub, shown
+from shardmix.errors import DataError, ShardmixError, StorageError, shown
 from shardmix.shards.storage import local, urls
 from shardmix.shards.storage.backends import Backend, backend
 from shardmix.shards.storage.base import Denied, Missing, Monitor, Source, Stat, changed
@@ -49,8 +49,7 @@ class Storage:
         if urls.is_local(url):
             return digest(os.path.realpath(url))
         endpoint = self.options.get("endpoint_url") or self.options.get("client_kwargs", {}).get("endpoint_url")
-        signed = any(word in url.partition("?")[2].lower() for word in ("sig", "token", "expires"))
-        return digest(scrub(url) if signed else url, endpoint)
+        return digest(urls.stable(url), endpoint)
 
     def stat(self, url: str) -> Stat:
         if urls.is_pipe(url):

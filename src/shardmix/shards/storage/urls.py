@@ -2,7 +2,14 @@
 
 import os
 import posixpath
+import re
 from urllib.parse import quote, unquote
+
+from shardmix.errors import without_secrets
+
+_SIGNATURE = re.compile(
+    r"(?i)x-(amz|goog)-.*|.*(sig|token|expires|policy|key-pair|access(key)?id).*|s[etpvr]|spr|sk\w+"
+)
 
 
 def is_pipe(url: str) -> bool:
@@ -25,12 +32,21 @@ def in_archive(url: str) -> bool:
 
 def normal(url: str) -> str:
     """Local addresses become absolute paths, and the others stay as they are."""
-    url = url.removeprefix("file://").removeprefix("local://")
-    return url if is_pipe(url) or "://" in url else os.path.abspath(os.path.expanduser(url))
+    path = url.removeprefix("file://").removeprefix("local://")
+    return url if path == url and (is_pipe(url) or "://" in url) else os.path.abspath(os.path.expanduser(path))
 
 
 def unsigned(url: str) -> str:
     return url.partition("?")[0] if is_http(url) else url
+
+
+def stable(url: str) -> str:
+    """The address without its user and the parameters of a signature, which change while the file does not."""
+    if is_pipe(url) or is_local(url):
+        return url
+    address, _, query = url.partition("?") if is_http(url) else (url, "", "")
+    kept = [pair for pair in query.split("&") if pair and not _SIGNATURE.fullmatch(pair.partition("=")[0])]
+    return "?".join([without_secrets(address), *filter(None, ["&".join(kept)])])
 
 
 def folder_of(url: str) -> str:
@@ -46,7 +62,9 @@ def name_of(url: str) -> str:
 
 def join(folder: str, name: str) -> str:
     """Resolve a name, which may be an address of its own, against a folder."""
-    if name.startswith("/") or "://" in name:
+    if name.startswith("/") and is_http(folder):
+        folder, name = "/".join(folder.split("/")[:3]), name[1:]
+    elif name.startswith("/") or "://" in name:
         return normal(name)
     if is_http(folder):
         path, mark, query = name.partition("?")
