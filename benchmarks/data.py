@@ -73,11 +73,18 @@ def _draft(path: Path) -> Path:
 
 def _write(folder: Path, samples: int, scale: float, values: Values) -> dict[str, str]:
     per_shard, shard_counts = _layout(samples, scale)
+    unit = _write(folder.with_name(f"{folder.name.rpartition('-x')[0]}-x1"), samples, 1, values) if scale > 1 else {}
+    originals = {name: shards(pattern) for name, pattern in unit.items()}
 
     def write(path: Path, seed: tuple[int, int]) -> None:
         if path.exists():
             return
         path.parent.mkdir(parents=True, exist_ok=True)
+        if scale > 1:  # copies are as good to read, and take seconds to make instead of many minutes
+            own = originals[path.parent.name]
+            shutil.copyfile(own[seed[1] % len(own)], _draft(path))
+            _draft(path).replace(path)
+            return
         # A fractional time, like the default one, gives every member a PAX header.
         with _draft(path).open("wb") as stream, webdataset.TarWriter(stream, mtime=0.5) as writer:
             for row, fields in enumerate(values(np.random.default_rng(seed), per_shard)):

@@ -61,7 +61,11 @@ class Handler(BaseHTTPRequestHandler):
         name, _, query = self.path.partition("?")
         path = server.root / unquote(name).lstrip("/")
         time.sleep(server.latency)
-        fault = server.rng.choice(server.faults) if name.endswith(server.faulty) and server.rng.random() < server.fault_rate else None
+        fault = (
+            server.rng.choice(server.faults)
+            if name.endswith(server.faulty) and server.rng.random() < server.fault_rate
+            else None
+        )
         server.injected += [fault] * bool(fault)
         status = next((status for end, status in server.status.items() if name.endswith(end)), None)
         if fault == "reset":

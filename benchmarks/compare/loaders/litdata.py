@@ -29,7 +29,11 @@ def _collate(row: Row, samples: list[Sample]) -> Batch:
 
 
 def batches(job: Job) -> Iterator[Batch]:
-    sources = [StreamingDataset(str(job.home / subset.name), shuffle=True, seed=job.seed) for subset in job.subsets]
+    # Its default unpacks windows of rows. That is fastest for small samples in one process, and ten times slower
+    # elsewhere, where the shuffle leaves each window again and again.
+    window = "auto" if job.row.data == "small" and not job.row.workers else 0
+    folders = [str(job.home / subset.name) for subset in job.subsets]
+    sources = [StreamingDataset(folder, shuffle=True, seed=job.seed, batch_decode=window) for folder in folders]
     weights = [subset.weight for subset in job.subsets]
     mix = CombinedStreamingDataset(sources, seed=job.seed, weights=weights, iterate_over_all=False)
     loader = StreamingDataLoader(

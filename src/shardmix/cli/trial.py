@@ -17,7 +17,7 @@ _STAGES = {"storage": "seconds_reading", "decoding": "seconds_decoding", "hand-o
 _CURES = {
     "storage": "More workers, fewer fields, an index for seek access, or a cache would help.",
     "decoding": "More workers, or a lighter transform, would help.",
-    "hand-over": "Smaller batches in bytes would help: resize or pick fields in the workers.",
+    "hand-over": "More workers will not help. Fewer bytes per batch would: resize, or pick fields.",
 }
 
 
@@ -60,6 +60,12 @@ def trial(
     return _result(plan, loader.stats(), elapsed, first)
 
 
+def limit_of(spent: Mapping[str, float], workers: int, elapsed: float) -> str:
+    """The stage that takes most time. Workers that are mostly idle are waiting for the main process."""
+    idle = workers * elapsed > 2 * sum(spent.values())
+    return "hand-over" if idle else max(spent, key=spent.__getitem__)
+
+
 def _result(plan: Mapping[str, Any], stats: Mapping[str, float], elapsed: float, first: float) -> dict[str, Any]:
     unit = "batches" if plan["batching"] == "per_subset" else "samples"
     subsets = [
@@ -81,7 +87,7 @@ def _result(plan: Mapping[str, Any], stats: Mapping[str, float], elapsed: float,
         "seconds_to_first_batch": first,
         "samples_per_second": stats["samples"] / elapsed,
         "seconds_spent": spent,
-        "limit": max(spent, key=spent.__getitem__),
+        "limit": limit_of(spent, plan["workers"], elapsed - first),
         "subsets": subsets,
         "stats": dict(stats),
     }

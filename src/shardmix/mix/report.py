@@ -39,7 +39,8 @@ def report(mix: Mix, run: Run, world: int, workers: int) -> PlanReport:
         per_pass = np.minimum(recipe.sizes, recipe.units * recipe.per_draw)
         return draws // recipe.units * per_pass + draws % recipe.units * recipe.per_draw
 
-    draws, samples = ends - starts, samples_in(ends) - samples_in(starts)
+    draws, planned = ends - starts, samples_in(ends) - samples_in(starts)
+    samples = planned * settings.repeats
     asked = blend.asked if settings.stop.rule == "once" else course.shares
     columns = {
         "name": recipe.names,
@@ -50,14 +51,14 @@ def report(mix: Mix, run: Run, world: int, workers: int) -> PlanReport:
         "planned_share": draws / draws.sum(),
         "sample_share": samples / samples.sum(),
         "samples_per_epoch": samples,
-        "coverage": np.minimum(1, samples / recipe.sizes),
+        "coverage": np.minimum(1, planned / recipe.sizes),
         "repeats": samples / recipe.sizes,
         "runs_out_first": _chance_to_run_out_first(recipe.units, course.shares),
     }
     rows = [dict(zip(columns, row)) for row in zip(*(np.asarray(column).tolist() for column in columns.values()))]
     lanes = len(mix.plan(run, range(0, 1, world * max(1, workers))).owned)
     sharing = lanes * world * max(1, workers) / run.layout.lanes
-    memory, overhead, notes = _cost(blend, run, samples, lanes, sharing)
+    memory, overhead, notes = _cost(blend, run, planned, lanes, sharing)
     return PlanReport(
         batching=settings.batching,
         stop=settings.stop.rule,

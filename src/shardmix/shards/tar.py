@@ -90,7 +90,12 @@ def walk(source: Source, limits: Limits, notes: Counter[str], payloads: bool, mo
         at += BLOCK
         return buffer[at - BLOCK : at]
 
+    usual, usual_end = b"", 0  # the last PAX header that held only times. Most are the very same bytes
     while True:
+        if usual and at + 1024 <= len(buffer) and buffer.startswith(usual, at) and start < 0:  # noqa: SIM102
+            if _ONLY_TIMES(buffer, at + BLOCK, at + usual_end):
+                start = base + at
+                at += 1024
         if at + BLOCK > len(buffer) and not fill(BLOCK):
             raise cut_off()
         header = buffer[at : at + BLOCK]
@@ -144,6 +149,8 @@ def walk(source: Source, limits: Limits, notes: Counter[str], payloads: bool, mo
                 raise cut_off()
             if not _ONLY_TIMES(buffer, at, at + size):
                 records = extensions.read(kind, buffer[at : at + size], records, start)
+            elif kind == 120 and size <= BLOCK:
+                usual, usual_end = header, BLOCK + size
             at += (size + 511) & -BLOCK
             if kind == 103:  # a global header belongs to no file
                 start = -1

@@ -198,8 +198,8 @@ def place(shards: Shards, raw: Raw, column: Column, rows: list[int], values: lis
                 raise value
             if column is UNPARSED:
                 raw.keys[row], files = parse_sample(value, shards.settings.limits)
-                for own, data in shards.find(shard)[0].picker.values(files):
-                    raw.column(own)[row] = data
+                for own in shards.find(shard)[0].picker.columns(tuple(files)):
+                    raw.column(own)[row] = files[own.field][6]
         except ShardmixError as error:
             raw.failures.setdefault(row, shards.placed(shard, error))
     if column is not UNPARSED:

@@ -10,7 +10,6 @@ from shardmix.errors import ConfigError, DataError, plain, some
 from shardmix.shards.catalog import Catalog
 from shardmix.shards.samples import Shard
 from shardmix.shards.storage.store import Storage, at
-from shardmix.shards.tar import Member
 
 _LOOKED_AT = 2000  # samples in which a picked field must occur
 
@@ -36,9 +35,6 @@ class Picker:
             best = {name: next((field for field in own if field in fields), None) for name, own in choices.items()}
             found = self._known[fields] = [Column(name, field) for name, field in best.items() if field is not None]
         return found
-
-    def values(self, files: Mapping[str, Member]) -> list[tuple[Column, bytes]]:
-        return [(column, files[column[1]][6]) for column in self.columns(tuple(files))]
 
 
 def check_fields(settings: Settings, catalogs: Iterable[Catalog]) -> None:

@@ -13,6 +13,7 @@ from shardmix.shards.storage import urls
 from shardmix.shards.storage.base import Monitor
 from shardmix.stream.ahead import ahead
 from shardmix.stream.chunk import Chunk, Raw, Shards
+from shardmix.stream.heap import keep_freed_memory
 from shardmix.stream.local import LocalReader
 from shardmix.stream.ranges import RangeReader
 from shardmix.stream.sequential import SequentialReader
@@ -39,6 +40,7 @@ class Reader:
 
     def stream(self, plan: Plan, layout: Layout) -> Generator[Raw, None, None]:
         if not self._fetchers:
+            keep_freed_memory()
             sample_bytes = self._blend.recipe.stairs[0][1] @ [part.catalog.sample_bytes for part in self._blend.parts]
             samples = max(CHUNK_SAMPLES, min(64 * len(self._blend.parts), 4 * CHUNK_SAMPLES))  # each subset costs a bit
             for batches in plan.chunks(min(samples, int(CHUNK_BYTES / sample_bytes)), FIRST_CHUNK_SAMPLES):

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import threading
 from collections import defaultdict
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,7 +22,8 @@ from shardmix.stream.local import descriptor_allowance
 from shardmix.stream.locating import OVERHEAD
 from shardmix.stream.picking import Column
 
-_Held: TypeAlias = tuple[str, list[tuple[Column, bytes]], int]  # key, values, and the bytes that they take
+# Tens of thousands of samples are held. As tuples of plain values they give the garbage collector nothing to walk.
+_Held: TypeAlias = tuple[Any, ...]  # the key, the bytes that it takes, the number of its layout, and its values
 _THREADS = 8
 _REMEMBERED_KEYS = 500  # per cursor, to notice a shard that is not sorted
 
@@ -42,10 +43,12 @@ class SequentialReader:
         self._most_idle, self._most = streams + 2, descriptor_allowance() // 3 if piped else 4096
         self._sample_bytes = np.zeros(len(shards.datasets), np.int64)  # the most that has been expected or seen
         self._tickets = 0
-        self._wanted: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)  # tickets by shard and index
+        self._wanted: defaultdict[int, dict[int, tuple[int, ...]]] = defaultdict(dict)  # tickets by shard and index
         self._cursors: dict[int, list[_Cursor]] = {}  # the least recently used shard first
         self._broken: dict[int, tuple[int, ShardmixError]] = {}
         self._arrived: dict[int, _Held | ShardmixError] = {}
+        self._layouts: list[list[Column]] = []
+        self._layout_numbers: dict[tuple[Column, ...], int] = {}
         self._held, self._lock = 0, threading.Lock()
 
     def prepare(self, chunk: Chunk, rows: Ints) -> None:
@@ -80,7 +83,7 @@ class SequentialReader:
             indexes = by_shard[shard] = chunk.index[rows[own]].tolist()
             wanted = self._wanted[shard]
             for index, ticket in zip(indexes, (own + first).tolist()):
-                wanted.setdefault(index, []).append(ticket)
+                wanted[index] = (*wanted[index], ticket) if index in wanted else (ticket,)
             dataset, number = self._shards.find(shard)
             chunk.urls[rows[own]] = dataset.catalog.url(number)
         bounds = chunk.batches.bounds
@@ -145,16 +148,20 @@ class SequentialReader:
         (catalog, _, picker), number = self._shards.find(shard)
         wanted, arrived, stopped = self._wanted[shard], self._arrived, self._shards.monitor.stopped.is_set
         last, taken, kept = int(catalog.rows["count"][number]) - 1, 0, 0
+        fields, layout, picked = tuple[str, ...](), 0, list[str]()
         try:
             for key, files in cursor.samples:
                 if cursor.at == last:
                     self._check_end(shard, cursor)
                 tickets = wanted.get(cursor.at)
                 if tickets and (self._held + taken < self._budget or tickets[0] < due):
-                    values = picker.values(files)
-                    size = OVERHEAD * (2 + len(values)) + sum([len(value[1]) for value in values])
+                    if tuple(files) != fields:
+                        fields = tuple(files)
+                        layout, picked = self._layout(picker.columns(fields))
+                    values = [files[field][6] for field in picked]
+                    size = OVERHEAD * (1 + len(values)) + sum(map(len, values))
                     for ticket in wanted.pop(cursor.at):
-                        arrived[ticket] = key, values, size
+                        arrived[ticket] = key, size, layout, *values
                         taken, kept = taken + size, kept + 1
                 cursor.at += 1
                 if cursor.at > target:
@@ -167,6 +174,13 @@ class SequentialReader:
                 self._held += taken
                 own = self._shards.number_of(shard)
                 self._sample_bytes[own] = max(self._sample_bytes[own], taken // max(kept, 8))
+
+    def _layout(self, columns: list[Column]) -> tuple[int, list[str]]:
+        with self._lock:
+            number = self._layout_numbers.setdefault(tuple(columns), len(self._layouts))
+            if number == len(self._layouts):
+                self._layouts.append(columns)
+        return number, [column.field for column in columns]
 
     def _check_end(self, shard: int, cursor: _Cursor) -> None:
         """Read past the last sample, which shows further samples, a bad checksum or a command's failure."""
@@ -182,18 +196,20 @@ class SequentialReader:
 
     def fill(self, chunk: Chunk, batch: int, raw: Raw) -> None:
         rows, edges, first, _ = chunk.notes[self]
-        start, stop, freed = edges[batch], edges[batch + 1], 0
-        keys, columns = raw.keys, raw.columns
+        start, stop = edges[batch], edges[batch + 1]
+        by_layout: defaultdict[int, dict[int, _Held]] = defaultdict(dict)
         for row, held in zip(rows[start:stop], map(self._arrived.pop, range(first + start, first + stop))):
-            if isinstance(held, ShardmixError):
+            if isinstance(held, tuple):
+                raw.keys[row] = held[0]
+                by_layout[held[2]][row] = held
+            else:
                 raw.failures[row] = held
-                continue
-            keys[row], values, size = held
-            freed += size
-            for column, data in values:
-                (columns.get(column) or raw.column(column))[row] = data
-        with self._lock:
-            self._held -= freed
+        for layout, samples in by_layout.items():
+            _, sizes, _, *columns = zip(*samples.values())
+            for column, values in zip(self._layouts[layout], columns):
+                raw.put(column, list(samples), list(values))
+            with self._lock:
+                self._held -= sum(sizes)
 
     def close(self) -> None:
         for cursors in self._cursors.values():

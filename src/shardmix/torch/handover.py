@@ -20,6 +20,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from shardmix.errors import cause
 from shardmix.mix.sharing import SharedFile
 from shardmix.shards.storage.base import warn_once
+from shardmix.stream.heap import keep_freed_memory
 from shardmix.stream.run import Report
 
 SLOT = 2**30  # of address space. Memory is taken only as it is written
@@ -104,6 +105,7 @@ class Arena:
             self._file = None
             warn_once("handover", f"shared memory is not available ({cause(error)}), so batches take a slower way")
         _arenas[self._name] = self
+        keep_freed_memory()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_memory": None}

@@ -1,0 +1,62 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from shardmix.cli.run import command
+from shardmix.cli.trial import limit_of
+from tests.support.data import image_bytes, shardmix_cli, write_config, write_subset
+
+COMMANDS = ["demo", "index", "plan", "run", "check"]
+
+
+def test_help_and_plan_do_not_import_torch(subsets, tmp_path):
+    config = write_config(tmp_path / "mix.json", subsets=subsets)
+    for arguments in (["--help"], *([name, "--help"] for name in COMMANDS), ["plan", config]):
+        done = subprocess.run(
+            [sys.executable, "-X", "importtime", "-m", "shardmix", *arguments], capture_output=True, text=True
+        )
+        assert done.returncode == 0
+        assert "| torch" not in " ".join(done.stderr.split())
+        assert "Example: shardmix" in done.stdout or "--help" not in arguments
+        assert "--json" in done.stdout or arguments[0] == "--help" or "--help" not in arguments
+
+
+@pytest.mark.parametrize("name", ["index", "plan", "check"])
+def test_a_mistake_prints_one_message(tmp_path, name):
+    done = shardmix_cli(name, write_config(tmp_path / "mix.json", subsets={"a": "a.tar"}, sede=1), status=1)
+    assert done.stderr == f"Error: {tmp_path}/mix.json: unknown key 'sede'. Did you mean 'seed'?\n"
+
+
+def test_run_reports_shares_and_where_the_time_went(subsets, tmp_path, capsys):
+    config = write_config(tmp_path / "mix.json", subsets=subsets, batch_size=20, draws="even")
+    command(config, workers=2, steps=50, as_json=True)
+    result = json.loads(capsys.readouterr().out)
+    assert (result["batches"], result["samples"], result["subsets"][2]["delivered_share"]) == (50, 1000, 0.05)
+    assert all(seconds > 0 for seconds in result["seconds_spent"].values())
+    command(config)
+    assert "The limit is" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("workers", "elapsed", "spent", "expected"),
+    [
+        (0, 10, (7, 3, 0), "storage"),
+        (4, 10, (5, 33, 1), "decoding"),
+        (4, 10, (12, 3, 2), "hand-over"),  # the workers are mostly idle, so the main process holds them up
+    ],
+)
+def test_the_limit_is_named(workers, elapsed, spent, expected):
+    assert limit_of(dict(zip(("storage", "decoding", "hand-over"), spent)), workers, elapsed) == expected
+
+
+@pytest.mark.parametrize("settings", [{}, {"resize": 16, "decode": True}], ids=["bytes", "tensors"])
+def test_the_preview_shows_pictures_and_text(subsets, tmp_path, settings):
+    pictures = write_subset(tmp_path, "p", [9], lambda *_: {"png": image_bytes(9, 9, colour=(1, 222, 3))})
+    config = write_config(tmp_path / "mix.json", subsets={"pictures": pictures, "texts": subsets["one"]}, batch_size=8,
+                          draws="even", **settings)  # fmt: skip
+    command(config, steps=3, preview=str(tmp_path / "sheet.png"))
+    counts = {colour: count for count, colour in Image.open(tmp_path / "sheet.png").getcolors(2**24)}
+    assert counts[1, 222, 3] == 3 * 2 * 128 * 128

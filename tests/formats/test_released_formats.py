@@ -1,0 +1,64 @@
+"""Files written by released versions. They are never written again: a new version adds its own beside them."""
+
+import hashlib
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import shardmix
+from tests.support.data import all_keys, everything, keys_of, write_subset
+
+HERE = Path(__file__).parent
+STATES = [case for path in sorted(HERE.glob("states-v*.json")) for case in json.loads(path.read_text())]
+
+pytestmark = pytest.mark.filterwarnings("ignore:stop. down")
+
+
+def write_data(folder):
+    write_subset(folder, "a", [1100, 0, 90, *[60] * 12])
+    write_subset(folder, "b", [330])
+    write_subset(folder, "c", [5])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("released")
+    write_data(folder)
+    return folder
+
+
+def loader_for(case, folder):
+    subsets = {name: {"shards": f"{folder}/{name}-*.tar", **own} for name, own in case["subsets"].items()}
+    return shardmix.Loader(shardmix.Mixer(subsets, **case["settings"]))
+
+
+def going_on(loader):
+    """The first keys, and a hash of the rest of this epoch and all of the next."""
+    batches = keys_of(itertools.chain(loader, loader))
+    return [batches[0][:3], hashlib.sha256(json.dumps(batches).encode()).hexdigest()]
+
+
+@pytest.mark.parametrize("case", STATES, ids=lambda case: case["name"])
+def test_a_state_goes_on_with_the_same_batches(case, folder):
+    loader = loader_for(case, folder)
+    loader.load_state_dict(case["state"])
+    assert going_on(loader) == case["expected"]
+
+
+@pytest.mark.parametrize("index", sorted(HERE.glob("index-v*")), ids=lambda path: path.name)
+def test_an_index_opens_whole(index, folder, tmp_path, cache):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    shutil.copytree(index, tmp_path / "_shardmix")
+    assert everything(tmp_path / "_shardmix/index.json") == all_keys("a", 1910) + all_keys("b", 330) + all_keys("c", 5)
+    assert everything(tmp_path / "a-*.tar", where={"cls": 1}) == all_keys("a", 1910)[1::3]
+    assert os.listdir(cache) == []
+
+
+def test_a_newer_index_is_refused(tmp_path):
+    (tmp_path / "index.json").write_text(json.dumps({"format": "shardmix-index", "version": 99}))
+    with pytest.raises(shardmix.ConfigError, match="version 99, which needs a newer shardmix"):
+        everything(tmp_path / "index.json")

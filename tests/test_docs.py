@@ -1,0 +1,68 @@
+"""The manual's code runs, its settings are valid, and its links lead somewhere."""
+
+import re
+import shlex
+
+import pytest
+from typer.main import get_command
+
+import shardmix
+from shardmix.cli import app, toys
+from shardmix.config.model import checked
+from shardmix.config.settings import Settings
+from shardmix.config.subset import SubsetSettings
+from shardmix.config.text import parse
+from tests.support.data import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language, pages=PAGES):
+    found = [(page, text) for page in pages for text in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+    return [pytest.param(text, id=f"{page.stem}-{number}") for number, (page, text) in enumerate(found)]
+
+
+@pytest.fixture(scope="module")
+def demo_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    toys.write(folder / "data")
+    return folder
+
+
+# The blocks of recipes.md are excerpts of examples/, and are run with those.
+@pytest.mark.parametrize("code", blocks("python", [page for page in PAGES if page.stem != "recipes"]))
+def test_python_runs(code, demo_folder, monkeypatch):
+    monkeypatch.chdir(demo_folder)
+    names = {}
+    exec(code, names)
+    assert names["shardmix"] is shardmix
+
+
+@pytest.mark.parametrize("text", blocks("yaml"))
+def test_settings_are_valid(text):
+    config = parse(text.encode(), ".yaml")
+    assert checked(Settings, {"subsets": {"web": "a.tar"}} | config).model_fields_set
+
+
+@pytest.mark.parametrize("script", [block for block in blocks("sh") if "shardmix " in block.values[0]])
+def test_commands_parse(script):
+    lines = re.findall(r"shardmix ((?:demo|index|plan|run|check)\b.*)", script)
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        assert get_command(app).commands[name].make_context(name, arguments).params
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], heading
+
+
+def test_every_setting_and_public_name_is_in_the_manual():
+    config, manual = (ROOT / "docs/config.md").read_text(), "".join(page.read_text() for page in PAGES)
+    keys = [field.alias or name for model in (Settings, SubsetSettings) for name, field in model.model_fields.items()]
+    assert [key for key in keys if f"`{key}`" not in config] == []
+    assert [name for name in shardmix.__all__ if name not in manual or not getattr(shardmix, name)] == []
