@@ -59,4 +59,4 @@ def test_the_preview_shows_pictures_and_text(subsets, tmp_path, settings):
                           draws="even", **settings)  # fmt: skip
     command(config, steps=3, preview=str(tmp_path / "sheet.png"))
     counts = {colour: count for count, colour in Image.open(tmp_path / "sheet.png").getcolors(2**24)}
-    assert counts[1, 222, 3] == 3 * 2 * 128 * 128
+    assert counts[1, 222, 3] == 3 * 2 * 126 * 126

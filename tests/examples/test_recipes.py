@@ -62,6 +62,40 @@ def test_lightning_resumes_from_a_checkpoint_of_an_epochs_last_step(config, tmp_
     assert keys(before + watch(*arguments)) == stream(config)
 
 
+def test_lightning_moves_a_bare_loader_to_its_own_epoch(config, tmp_path):
+    import lightning
+
+    from examples.with_lightning import Classifier
+
+    seen = []
+
+    class Watched(Classifier):
+        def training_step(self, batch):
+            seen.append(batch["__key__"])
+            return super().training_step(batch)
+
+        def predict_step(self, batch):
+            return batch["__key__"]
+
+    def loader():
+        return shardmix.Loader(shardmix.Mixer.from_config(config))
+
+    for epochs, checkpoint in [(1, None), (EPOCHS, tmp_path / "last.ckpt")]:
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, logger=False, enable_checkpointing=False)
+        trainer.fit(Watched(), loader(), ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+    assert seen == stream(config)
+    assert len(trainer.predict(Watched(), loader())) == STEPS
+
+
+def test_a_loader_that_accelerate_has_rebuilt_is_refused(config):
+    from accelerate.data_loader import prepare_data_loader
+
+    loader = shardmix.Loader(shardmix.Mixer.from_config(config))
+    with pytest.raises(shardmix.ConfigError, match="register_for_checkpointing"):
+        list(prepare_data_loader(loader, num_processes=1, process_index=0, dispatch_batches=False))
+
+
 @pytest.mark.parametrize("example", ["ddp.py", "with_accelerate.py"])
 def test_two_processes_resume(example, config, tmp_path):
     arguments = example, config, tmp_path / "checkpoints", *OPTIONS

@@ -164,6 +164,15 @@ def test_kept_batches_are_never_overwritten(subsets, monkeypatch, recwarn, troub
     assert any("shared memory" in str(w.message) for w in recwarn) == (trouble == "no shared memory")
 
 
+def test_odd_tensors_survive_the_hand_over(subsets):
+    def odd(_):
+        grid = torch.arange(12.0).view(3, 4)
+        return [grid[:1, 1], grid.T, grid[2, 2], grid[:0], torch.ones(1).expand(2), grid > 3, grid.to_sparse()]
+
+    found = next(iter(shardmix.Loader(shardmix.Mixer(subsets, collate=odd), num_workers=1)))
+    torch.testing.assert_close(found, odd(None))
+
+
 def test_a_mix_and_a_loader_can_be_pickled(subsets):
     loader = shardmix.Loader(shardmix.Mixer(subsets, 8), num_workers=1, persistent_workers=True)
     next(iter(loader))

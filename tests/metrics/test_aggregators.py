@@ -113,3 +113,18 @@ def test_rows_are_grouped_by_subset_and_padding_is_left_out():
     assert results.by_subset()["a"]["key"].tolist() == [b"k\0", b"m"]
     results.reset()
     assert (results.results(), results.by_subset()) == ({"loss": None, "key": None}, {})
+
+
+def test_keys_ragged_outputs_and_integers_beside_narrow_floats():
+    results = BatchAggregatorDict(outputs=["__key__", "tokens", "x"])
+    batch = {"__key__": ["k", "l"], "__subset__": np.array(["a", "b"])}
+    results.add({**batch, "tokens": [torch.ones(1), torch.ones(2)], "x": np.array([907, 1001])})
+    results.add({"x": torch.ones(1, dtype=torch.bfloat16)})
+    assert results["x"].get().tolist() == [907, 1001, 1]
+    assert (results.by_subset()["b"]["__key__"].tolist(), len(results.by_subset()["b"]["tokens"][0])) == (["l"], 2)
+
+
+def test_merging_ranks_without_a_process_group_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(shardmix.ConfigError, match="process group"):
+        BatchAggregatorDict().across_ranks()

@@ -49,7 +49,8 @@ def test_class_balance(replacement):
     ("sampler", "options"),
     [
         ("sequential", {}), (data.RandomSampler, {}), ("SubsetRandomSampler", {}), ("sharded", {"repeats": 2}),
-        ("weighted_random", {"weights": [1] * 50}), ("distributed", {"num_replicas": 1, "rank": 0}),
+        ("weighted_random", {"weights": [1] * 50, "replacement": False}),
+        ("distributed", {"num_replicas": 1, "rank": 0}),
         ("stratified_subsets_batch", {"stop": "all_exhausted"}),
     ],
 )  # fmt: skip
@@ -95,3 +96,26 @@ def test_mistakes_are_refused(dataset, options, message):
 def test_names():
     assert get_sampler_by_name("DistributedSampler") is data.DistributedSampler
     assert get_sampler_by_name("mixed-batch") is shardmix.MixedBatchSampler
+
+
+def test_weighted_random_keeps_its_own_default_of_replacement():
+    options = {"weights": [0] * 49 + [1]}
+    assert indices(get_data_loader(Labelled(), 10, sampler="weighted_random", sampler_options=options)) == [49] * 50
+
+
+def test_draws_with_replacement_follow_set_epoch():
+    first, second = (get_data_loader(Labelled(), 10, replacement=True, seed=3) for _ in range(2))
+    second.sampler.set_epoch(1)
+    assert indices(first) != indices(first) == indices(second)
+
+
+def test_num_epochs_counts_each_epoch_by_its_own_scales():
+    scales = {"base": 64, "min": 32, "max": 64, "updates": [{"epoch": 1, "min": 64, "max": 128}]}
+    loader = get_data_loader(range(300), 8, sampler="sharded", sampler_options={"scales": scales}, num_epochs=3)
+    length, batches = len(loader), list(loader.batch_sampler)
+    assert (len(batches), sum(map(len, batches))) == (length, 900)
+
+
+def test_set_epoch_replays_nothing_in_a_sized_loader(subsets):
+    loader, plain = (get_data_loader(shardmix.Mixer(subsets, 8), num_epochs=epochs) for epochs in (2, 4))
+    assert [keys for epoch in range(2) for keys in loader.set_epoch(epoch) or keys_of(loader)] == keys_of(plain)

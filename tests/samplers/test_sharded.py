@@ -62,3 +62,7 @@ def test_scales_agree_across_ranks_and_grow(drop_last):
         assert 1000 - 32 * drop_last <= len(set(indices)) == len(indices)
         for sampler in samplers if len(expected) == 3 else ():
             sampler.update_scales(64, 64)
+
+
+def test_padding_that_drop_last_drops_is_not_counted():
+    assert [sampler.padding for sampler in ranks(2, 9, 2, drop_last=True)] == [0, 0]

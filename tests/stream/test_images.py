@@ -65,3 +65,9 @@ def test_fine_stripes_turn_grey_instead_of_aliasing(kind):
     file = io.BytesIO()
     Image.fromarray(np.tile(np.uint8([0, 255]), (700, 350))).save(file, kind, quality=95)
     assert abs(resize(file.getvalue(), (100, 100), 2**28, exact=False).float() - 127.5).max() < 12
+
+
+def test_sixteen_bit_grey_is_scaled_and_not_clipped():
+    file = io.BytesIO()
+    Image.fromarray(np.full((8, 8), 0x8000, np.uint16)).save(file, "PNG")
+    assert resize(file.getvalue(), (4, 4), 2**28, exact=False).unique().tolist() == [128]

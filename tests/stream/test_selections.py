@@ -154,3 +154,15 @@ def test_aspect_buckets_have_equal_areas_and_need_no_decoding(tmp_path, monkeypa
     [epoch, _] = check_resume({"a": subset | {"fields": ["jpg"]}}, batch_size=3, batching="per_subset", stop="once")
     shapes = {(b["__subset__"][0], len(b["jpg"][0][0]), len(b["jpg"][0][0][0])) for b in epoch}
     assert shapes == {("a/1:1", 32, 32), ("a/1:2", 48, 24), ("a/2:1", 24, 48)}
+
+
+def test_labels_may_be_text_and_a_list_may_empty_a_weighted_one(tmp_path):
+    shards = write_subset(tmp_path, "a", [9], lambda _, number: {"cls": [b"cat\n", b"dog", b"007"][number % 3]})
+    mix = shardmix.Mixer({"a": shardmix.Subset(shards, split_by="cls", split_weights={"cat": 2})})
+    assert {row["name"]: row["asked_share"] for row in mix.plan()["subsets"]} == {
+        "a/7": 0.25,
+        "a/cat": 0.5,
+        "a/dog": 0.25,
+    }
+    mix.update_indices("a", [1, 2])
+    assert [row["name"] for row in mix.plan()["subsets"]] == ["a/7", "a/dog"]

@@ -64,6 +64,7 @@ class ContactSheet:
                 pen.rectangle((left, y, left + TILE - 1, y + LINE), _COLOURS[names.index(name) % len(_COLOURS)])
                 pen.text((left + 3, y + 1), self._fitted(name), "white", self._font)
                 sheet.paste(tile, (left, y + LINE))
+                pen.rectangle((left, y + LINE, left + TILE - 1, y + LINE + TILE - 1), outline="#cccccc")
                 key = batch["__key__"][row] if "__key__" in batch else ""
                 pen.text((left, y + LINE + TILE + 1), self._fitted(f"{size} {key}".strip()), "#555555", self._font)
         try:

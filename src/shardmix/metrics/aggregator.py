@@ -3,6 +3,7 @@
 import copy
 import enum
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, Self, TypeVar
 
@@ -10,6 +11,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from shardmix.config.model import checked
+from shardmix.config.values import Real
 from shardmix.errors import ConfigError, nearest
 
 T = TypeVar("T")
@@ -27,7 +30,9 @@ def as_array(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach()
     if isinstance(value, list | tuple) and value and all(isinstance(item, torch.Tensor) for item in value):
-        return torch.stack([item.detach() for item in value])
+        if len({item.shape for item in value}) == 1:
+            return torch.stack([item.detach() for item in value])
+        return np.fromiter((item.detach().to("cpu", copy=True) for item in value), object)
     try:
         array = np.asarray(value)
     except ValueError:  # rows of unequal length
@@ -40,6 +45,8 @@ def as_array(value: Any) -> Any:
 def from_all_ranks(own: T, group: Any) -> list[T]:
     """A collective call, unless there is no process group."""
     if not (dist.is_available() and dist.is_initialized()):
+        if os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
+            raise ConfigError("across_ranks needs a process group. Call torch.distributed.init_process_group first")
         return [own]
     gathered: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(gathered, own, group)
@@ -80,8 +87,8 @@ class BatchAggregator:
 
     def add(self, value: Any, weight: float = 1) -> None:
         """Under ``AVERAGE``, each element counts `weight` times. The other modes take no weight."""
-        weight = float(weight)
-        if not 0 <= weight < math.inf or (weight != 1 and self.mode is not Mode.AVERAGE):
+        weight = checked(Real, weight, "weight")
+        if weight < 0 or (weight != 1 and self.mode is not Mode.AVERAGE):
             raise ConfigError(
                 f"weight is for AVERAGE, and must be finite and not negative. Got {weight} for {self.mode.name}"
             )
@@ -180,7 +187,12 @@ def _on_cpu(part: Any) -> Any:
 def _alike(parts: list[Any]) -> list[Any]:
     """All as tensors on one device, if any is a tensor."""
     device = next((part.device for part in parts if isinstance(part, torch.Tensor)), None)
+    if device is None:
+        return parts
     try:
-        return parts if device is None else [torch.as_tensor(part, device=device) for part in parts]
+        parts = [torch.as_tensor(part, device=device) for part in parts]
     except TypeError:
         raise ConfigError("tensors cannot be joined with values that are not numbers") from None
+    # torch would round integers to the floats beside them, however narrow those are.
+    rounds = len({part.is_floating_point() for part in parts}) > 1 and not any(part.is_complex() for part in parts)
+    return [part.double() for part in parts] if rounds else parts

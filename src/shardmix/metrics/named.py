@@ -6,6 +6,8 @@ from typing import Any, Final, Self
 
 import numpy as np
 
+from shardmix.config.model import checked
+from shardmix.config.values import Real
 from shardmix.errors import ConfigError, nearest, some
 from shardmix.metrics.aggregator import BatchAggregator, Mode, as_array, from_all_ranks
 
@@ -86,21 +88,17 @@ class BatchAggregatorDict(Mapping[str, BatchAggregator]):
         else from `values`. A single number is taken as the mean, or under ``SUM`` the sum, of all the batch's rows.
         """
         marks = values if batch is None else batch
-        subsets, pad = marks.get("__subset__"), marks.get("__pad__")
-        groups: dict[str | None, Any] = {None: None}
-        if subsets is not None or pad is not None:
-            real = np.ones(len(subsets or ()), bool) if pad is None else ~np.array(as_array(pad).tolist(), bool)
-            names = np.array(() if subsets is None else subsets, object)
-            groups = {None: real} | {name: real & (names == name) for name in dict.fromkeys(names[real[: len(names)]])}
-        for name, value in values.items():
-            overall = None if name.startswith("__") else self.get(name)
-            if overall is None:
-                continue
-            array = as_array(value)
-            shares = {subset: _rows(name, array, rows, overall) for subset, rows in groups.items()}
-            for subset, (own, count) in shares.items():
-                target = overall if subset is None else self._of_subset(subset, name)
-                target.add(own, weight * count if target.mode is Mode.AVERAGE else 1)
+        if not isinstance(values, Mapping) or not isinstance(marks, Mapping):
+            raise ConfigError("add takes a dict of values, and a batch that is a dict")
+        groups, shares = _groups(marks.get("__subset__"), marks.get("__pad__")), []
+        for name, value in values.items():  # all are checked before any is added
+            overall = self._overall.get(name) if name.startswith("__") else self.get(name)
+            if overall is not None:
+                array = as_array(value)
+                shares += [(name, subset, *_rows(name, array, rows, overall)) for subset, rows in groups.items()]
+        for name, subset, own, count in shares:
+            target = self._overall[name] if subset is None else self._of_subset(subset, name)
+            target.add(own, checked(Real, weight, "weight") * count if target.mode is Mode.AVERAGE else 1)
 
     def _of_subset(self, subset: str, name: str) -> BatchAggregator:
         own = self._subsets.setdefault(subset, {})
@@ -137,6 +135,15 @@ class BatchAggregatorDict(Mapping[str, BatchAggregator]):
         for other in from_all_ranks(self, group):
             merged.merge(other)
         return merged
+
+
+def _groups(subsets: Any, pad: Any) -> dict[Any, Any]:
+    """Which rows belong to each subset, and under None to any. The rows are None where nothing tells them apart."""
+    if subsets is None and pad is None:
+        return {None: None}
+    names = np.array([] if subsets is None else as_array(subsets).tolist(), object)
+    real = np.ones(len(names), bool) if pad is None else ~np.array(as_array(pad).tolist(), bool)
+    return {None: real} | {name: real & (names == name) for name in dict.fromkeys(names[real[: len(names)]])}
 
 
 def _rows(name: str, array: Any, rows: Any, aggregator: BatchAggregator) -> tuple[Any, int]:

@@ -64,7 +64,8 @@ def make_blend(settings: Settings, edits: Edits, open_subset: Callable[[str], tu
         families[name] = [_part(settings, catalog, value, group) for value, group in selection.groups.items()]
         lacking[name] = selection.lacking
         own = [key for key in of_values if key.startswith(f"{name}/")]
-        _check_names(own, {part.name: part for part in families[name]})
+        if name not in edits.chosen:  # a list from update_indices may leave a weighted value without samples
+            _check_names(own, {part.name: part for part in families[name]})
 
     parts = {part.name: part for family in families.values() for part in family}
     if len(parts) < sum(map(len, families.values())):

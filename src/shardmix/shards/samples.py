@@ -103,12 +103,10 @@ class Shard:
         self._storage, self._url, self._size, self._ahead = storage, url, size, ahead
         self.notes: Counter[str] = Counter()
         self.compression: str | None = None
-        self.source: Source | None = None  # the one opened first
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Source]:
         with contextlib.closing(self._storage.open(self._url, self._size, self._ahead)) as source:
-            self.source = self.source or source
             peeked = Peeked(source)
             self.compression = compression_of(peeked.head)
             yield Unpacked(peeked, self.compression) if self.compression else peeked

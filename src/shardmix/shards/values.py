@@ -64,9 +64,9 @@ def _value(path: str, key: str, files: Mapping[str, Member], parsed: dict[str, A
     if name not in parsed:
         kind, data = name.rpartition(".")[2], files[name][6]
         is_json = kind in ("json", "jsn")
-        parsed[name] = (
-            json.loads(data) if is_json else int(data) if kind in _INTEGERS else data.decode("utf-8-sig").strip()
-        )
+        parsed[name] = json.loads(data) if is_json else data.decode("utf-8-sig").strip()
+        if kind in _INTEGERS and parsed[name].removeprefix("-").isdecimal():
+            parsed[name] = int(parsed[name])
     value = parsed[name]
     for part in parts[end:]:
         value = value.get(part) if isinstance(value, dict) else None

@@ -46,6 +46,8 @@ def resize(data: bytes, size: tuple[int, int], most_pixels: int, exact: bool) ->
     """Upright, and filtered bicubically with antialiasing. `exact` gives what Pillow's ``ImageOps.fit`` gives."""
     image = _open(data, most_pixels)
     turn = orientation(image)
+    if image.mode.startswith("I;16"):  # converting would clip all but the darkest pixels to white
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if exact:
         upright = _rgb(image).transpose(_UPRIGHT[turn]) if turn in _UPRIGHT else _rgb(image)
         return _tensor(ImageOps.fit(upright, size[::-1], Image.Resampling.BICUBIC))

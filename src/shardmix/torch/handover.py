@@ -56,7 +56,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         if value.layout != torch.strided or value.is_quantized or not value.numel():
             return NotImplemented
-        flat = value.resolve_conj().resolve_neg().contiguous().view(-1)
+        flat = value.resolve_conj().resolve_neg().contiguous().as_strided((value.numel(),), (1,))
         return _tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy().data), value.dtype, tuple(value.shape))
 
 

@@ -4,7 +4,7 @@ import inspect
 import time
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader, Sampler
 
@@ -46,6 +46,14 @@ class _EpochSetter(Sampler[None]):
             loader._set_epoch_of_pending_iteration(epoch)
 
 
+def _refuse_rebuilding(batch: Any) -> NoReturn:
+    """Stands as ``loader.collate_fn``, which only a DataLoader that was built from a Loader's attributes calls."""
+    raise ConfigError(
+        "a shardmix.Loader was rebuilt as another DataLoader, which would split the data again and lose the position. "
+        "With Accelerate, leave the loader out of prepare() and pass it to register_for_checkpointing()"
+    )
+
+
 class Loader(DataLoader[Any]):
     """A DataLoader for a `Mixer`. It takes DataLoader's keywords, except those that belong to the mix.
 
@@ -81,6 +89,8 @@ class Loader(DataLoader[Any]):
         if (self.timeout and not self.num_workers) or self.prefetch_factor == 0:
             raise ConfigError("Loader: timeout needs num_workers, and prefetch_factor must be at least 1")
         self._mixer, self._mix, self._after = dataset, dataset._mix, options.get("collate_fn")
+        self._after = None if self._after is _refuse_rebuilding else self._after
+        self.collate_fn = _refuse_rebuilding
         self._saver = state.Saver(self._mix)
         self._run: Run | None = None  # None until the first start, when the lanes are decided
         self._first_epoch, self._epochs_set = dataset._epoch, dataset._epochs_set

@@ -5,18 +5,19 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
-from shardmix.arrays import ceil_div
+from shardmix.arrays import ceil_div, stable_order, starts_of
 from shardmix.config.model import checked
 from shardmix.config.values import Count, Whole
 from shardmix.errors import ConfigError, cause, some
-from shardmix.plan.chance import key_of
+from shardmix.plan.chance import frozen_rng, key_of
 from shardmix.torch.loader import Loader
 from shardmix.torch.mixer import Mixer
 from shardmix.torch.ranks import Ranks
-from shardmix.torch.samplers.base import Seed, size_of
+from shardmix.torch.samplers.base import EpochSampler, Options, size_of
 from shardmix.torch.samplers.mixing import MixedBatchSampler, StratifiedSubsetsBatchSampler, coded
 from shardmix.torch.samplers.sharded import ShardedSampler
 
@@ -39,7 +40,7 @@ def get_sampler_by_name(name: str) -> type[data.Sampler[Any]]:
 
 
 class _Stretch:
-    """Several epochs of a sampler or a loader as one, or else a number of its items, however many epochs that takes."""
+    """Several epochs of a sampler as one, or else a number of its items, however many epochs that takes."""
 
     def __init__(self, source: Any, epochs: int | None, items: int | None) -> None:
         self._source, self._epochs, self._items, self._next_epoch = source, epochs, items, 0
@@ -48,7 +49,12 @@ class _Stretch:
         self._next_epoch = epoch * (self._epochs or ceil_div(self._items, len(self._source)))
 
     def __len__(self) -> int:
-        return self._items or (self._epochs or 1) * len(self._source)
+        return self._items or sum(map(self._length, range(self._next_epoch, self._next_epoch + (self._epochs or 1))))
+
+    def _length(self, epoch: int) -> int:
+        if hasattr(self._source, "set_epoch"):  # scales may change with the epoch
+            self._source.set_epoch(epoch)
+        return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
         left = len(self)
@@ -73,6 +79,11 @@ class _SizedLoader(Loader):
     def __len__(self) -> int:
         return self._batches
 
+    def set_epoch(self, epoch: int) -> None:
+        """Only forwards, since an earlier iteration may have gone past this epoch's start."""
+        if self._run is None or epoch > self._run.position.epoch:
+            super().set_epoch(epoch)
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         epochs = (Loader.__iter__(self) for _ in itertools.count())
         return itertools.islice(itertools.chain.from_iterable(epochs), self._batches)
@@ -86,7 +97,7 @@ def get_data_loader(
     class_balanced: bool = False,
     sampler: str | type[data.Sampler[Any]] | None = None,
     sampler_options: Mapping[str, Any] | None = None,
-    replacement: bool = False,
+    replacement: bool | None = None,
     num_epochs: int | None = None,
     num_iters: int | None = None,
     drop_last: bool = False,
@@ -113,7 +124,9 @@ def get_data_loader(
             raise ConfigError(f"a Mixer chooses and batches its own samples, so it cannot go with this {some(wrong)}")
         if epochs and settings.stop.rule == "never":
             raise ConfigError("num_epochs cannot go with stop: never. Pass num_iters")
-        batches, options = iters or (epochs and epochs * len(dataset)), loader_options | {"generator": generator}
+        runs = (dataset._start(0, epoch=dataset._epoch + number) for number in range(epochs or 0))
+        batches = iters or sum(dataset._mix.epoch_steps(run, dataset._ranks.get()[1]) for run in runs)
+        options = loader_options | {"generator": generator}
         return _SizedLoader(dataset, batches, **options) if batches else Loader(dataset, **options)
 
     if isinstance(dataset, data.IterableDataset) or not size_of(dataset, "dataset"):
@@ -133,14 +146,14 @@ def get_data_loader(
         known = {"batch_size": size, "drop_last": drop_last}
         source = _given(sampler, dataset, known, shuffle, replacement, seed, generator, sampler_options or {})
     elif replacement:
-        source = _with_replacement(dataset, class_balanced, Seed(seed, generator))
+        source = _WithReplacement(dataset, class_balanced, seed, generator)
     elif class_balanced:
         source = StratifiedSubsetsBatchSampler(
             size, _targets(dataset), stop="total", drop_last=drop_last, seed=seed, generator=generator
         )
     else:
         source = ShardedSampler(dataset, shuffle=bool(shuffle), seed=seed, generator=generator)
-    batched = isinstance(source, MixedBatchSampler) or getattr(source, "batch_size", None) is not None
+    batched = "batch" in type(source).__name__.lower() or (isinstance(source, ShardedSampler) and source.batch_size)
     if epochs or iters:
         source = _Stretch(source, epochs, iters and iters * (1 if batched else size))
     sampling = {"batch_sampler": source} if batched else {"sampler": source, "batch_size": size, "drop_last": drop_last}
@@ -161,18 +174,27 @@ def _targets(dataset: Any) -> Any:
     return dataset.targets
 
 
-def _with_replacement(dataset: Any, class_balanced: bool, seed: Seed) -> data.Sampler[int]:
-    """Draws are independent, so each rank makes its part of them with a generator of its own."""
-    rank, world = Ranks(None, None).get()
-    count, generator = ceil_div(len(dataset), world), torch.Generator().manual_seed(key_of(seed.get(world), rank))
-    if not class_balanced:
-        return data.RandomSampler(dataset, True, count, generator)
-    codes = torch.from_numpy(coded(_targets(dataset))[1])
-    return data.WeightedRandomSampler((1 / codes.bincount().double())[codes].tolist(), count, True, generator)
+class _WithReplacement(EpochSampler):
+    """Draws are independent, so each rank makes its own part of them."""
+
+    def __init__(self, dataset: Any, class_balanced: bool, seed: int | None, generator: torch.Generator | None) -> None:
+        super().__init__(Options.model_validate({"seed": seed}), generator, Ranks(None, None))
+        classes = coded(_targets(dataset))[1] if class_balanced else np.zeros(len(dataset), np.int64)
+        self._sizes, self._order = np.bincount(classes), stable_order(classes)
+
+    def __len__(self) -> int:
+        return ceil_div(len(self._order), self._ranks.get()[1])
+
+    def _items(self, epoch: int) -> Iterator[int]:
+        rank, world = self._ranks.get()
+        rng = frozen_rng(key_of(self._seed.get(world), epoch, rank))
+        classes = rng.randint(len(self._sizes), size=len(self))
+        yield from self._order[starts_of(self._sizes)[classes] + rng.randint(self._sizes[classes])].tolist()
 
 
 def _given(
-    sampler: Any, dataset: Any, known: dict[str, Any], shuffle: bool | None, replacement: bool, seed: int | None,
+    sampler: Any, dataset: Any, known: dict[str, Any], shuffle: bool | None, replacement: bool | None,
+    seed: int | None,
     generator: torch.Generator | None, options: Mapping[str, Any],
 ) -> Any:  # fmt: skip
     """Build a sampler, giving it each argument that it names and that we know."""
@@ -182,6 +204,8 @@ def _given(
     names = {*inspect.signature(kind).parameters, *getattr(getattr(kind, "_Options", None), "model_fields", ())}
     if replacement and "replacement" not in names:
         raise ConfigError(f"{kind.__name__} cannot draw with replacement")
+    if shuffle is not None and "shuffle" not in names and shuffle == issubclass(kind, data.SequentialSampler):
+        raise ConfigError(f"{kind.__name__} cannot go with shuffle={shuffle}")
     if seed is not None and "seed" not in names:
         generator = torch.Generator().manual_seed(seed)
     known |= {"data_source": dataset, "dataset": dataset, "replacement": replacement, "shuffle": shuffle, "seed": seed}

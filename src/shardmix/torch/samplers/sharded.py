@@ -96,7 +96,8 @@ class ShardedSampler(EpochSampler):
     def padding(self) -> int:
         """How many of this rank's last samples are padding, to leave out of metrics."""
         turn, ranks, start, stop, length = self._share()
-        return length - len(range(turn, self._emitted(stop - start), ranks))
+        yielded = int(self._batches(self._epoch, length)[0][-1]) if self._options.drop_last else length
+        return max(0, yielded - len(range(turn, self._emitted(stop - start), ranks)))
 
     def _refuse_empty(self) -> None:
         if not len(self):
@@ -129,11 +130,13 @@ class ShardedSampler(EpochSampler):
         if options.scales and not options.evaluation:
             table = scale_table(options.scales, batch_size, epoch)
         sizes = np.array([scale.batch_size for scale in table])
-        rng = frozen_rng(key_of(self._seed.get(self._ranks.get()[1]), "scales"))
-        drawn = scale_draws(ceil_div(length, int(sizes.min())), len(table), rng)
+        seed = self._seed.get(self._ranks.get()[1])
+        drawn = scale_draws(ceil_div(length, int(sizes.min())), len(table), frozen_rng(key_of(seed, "scales")))
         bounds = starts_of(sizes[drawn])
         steps = int(bounds.searchsorted(length, "right")) - 1 if options.drop_last else int(bounds.searchsorted(length))
-        return np.minimum(bounds[: steps + 1], length), [table[number] for number in drawn[:steps].tolist()]
+        if len(table) > 1 and steps:  # the same steps in a new order, so that the length stays
+            frozen_rng(key_of(seed, epoch)).shuffle(drawn[: steps - 1])
+        return np.minimum(starts_of(sizes[drawn[:steps]]), length), [table[number] for number in drawn[:steps].tolist()]
 
     def __len__(self) -> int:
         length = self._share()[4]
