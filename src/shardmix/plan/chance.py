@@ -8,7 +8,7 @@ import hashlib
 
 import numpy as np
 
-from shardmix.arrays import Hashes, Ints, IntsLike, quotient, split
+from shardmix.arrays import Hashes, Ints, IntsLike, quotient
 
 
 def key_of(*parts: int | str) -> int:
@@ -38,7 +38,9 @@ def uniform(keys: Hashes, size: IntsLike) -> Ints:
 
 
 def permute(index: Ints, size: Ints, keys: Hashes) -> Ints:
-    """Where `index` lands in the permutation of range(size) that its key selects. Sizes are below 2**32.
+    """Where `index` lands in the permutation of range(size) that its key selects. Sizes are below 4 * 10**9.
+
+    `size` and `keys` have an entry for each index, or one for all, which is faster.
 
     A Feistel network permutes the smallest near-square grid that holds `size`. The few results that land outside
     the range go through it again, which keeps the map one to one.
@@ -48,14 +50,16 @@ def permute(index: Ints, size: Ints, keys: Hashes) -> Ints:
     result = _feistel(index, high, low, keys)
     outside = np.flatnonzero(result >= size)
     while len(outside):
-        result[outside] = _feistel(result[outside], high[outside], low[outside], keys[outside])
-        outside = outside[result[outside] >= size[outside]]
+        own = outside if len(size) > 1 else slice(None)
+        result[outside] = _feistel(result[outside], high[own], low[own], keys[own])
+        outside = outside[result[outside] >= size[own]]
     return result
 
 
 def _feistel(index: Ints, high: Ints, low: Ints, keys: Hashes) -> Ints:
-    halves = [half.astype(np.uint32) for half in split(index, low)]
-    sizes = [high.astype(np.uint32), low.astype(np.uint32)]
+    sizes, narrow = [high.astype(np.uint32), low.astype(np.uint32)], index.astype(np.uint32)
+    row = narrow // sizes[1]
+    halves = [row, narrow - row * sizes[1]]
     salts = [keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)]
     for turn in range(6):
         side = turn & 1
@@ -68,5 +72,5 @@ def _feistel(index: Ints, high: Ints, low: Ints, keys: Hashes) -> Ints:
         noise *= sizes[side]
         noise >>= np.uint32(16)
         noise += halves[side]
-        halves[side] = np.minimum(noise, noise - sizes[side])  # modulo, since a negative difference wraps around
-    return halves[0] * low + halves[1]
+        np.minimum(noise, noise - sizes[side], out=halves[side])  # modulo, since a negative difference wraps around
+    return (halves[0] * sizes[1] + halves[1]).astype(np.int64)

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardmix.arrays import Bools, Ints, ceil_div, ranges, runs, split, stable_order, starts_of
 from shardmix.plan.chance import derive, key_of
@@ -17,6 +19,7 @@ from shardmix.plan.stop import End
 # A subset below these sizes wraps so often that cutting each pass into slices costs more than it saves.
 SMALL_SUBSET = 256
 SMALL_SLICE = 32
+LONG_RUN = 4096  # samples of one pass, from which a call for each pass beats one call with a key for each sample
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,12 @@ class Batches:
             rows = slice(self.bounds[start], self.bounds[stop])
             own = self.numbers[start:stop], self.bounds[start : stop + 1] - rows.start, self.scales[start:stop]
             yield Batches(*own, self.subset[rows], self.sample[rows], self.pad[rows])
+
+
+def _unsorted(values: NDArray[Any], order: Ints) -> NDArray[Any]:
+    result = np.empty_like(values)
+    result[order] = values
+    return result
 
 
 class Plan:
@@ -91,7 +100,7 @@ class Plan:
         emitted = np.arange(numbers.start, numbers.stop, numbers.step)
         planned = emitted // self._rules.repeats
         widths, picks, scales = course.draws.take(planned)
-        owner = np.repeat(np.arange(len(planned)), widths)
+        owner: NDArray[Any] = np.repeat(np.arange(len(planned), dtype=np.int32), widths)
         if course.end.extra and (short := planned == course.end.batches).any():
             keep = ~short[owner] | (ranges(0, widths) < course.end.extra)
             picks, owner = picks[keep], owner[keep]
@@ -99,8 +108,9 @@ class Plan:
 
         # Sorted by subset, a batch's picks of one subset form a run, and one count serves the whole run.
         order = stable_order(picks)
-        subset, owner = picks[order].astype(np.int64), owner[order]
-        first, lengths = runs(subset, owner)
+        narrow, owner = picks.take(order), owner.take(order)
+        first, lengths = runs(narrow, owner)
+        subset = narrow.astype(np.int64)
         head = subset[first], planned[owner[first]]
         passes, unit = split(ranges(course.draws.count(*head), lengths), recipe.units[subset])
         pad = (passes > 0) if self._once else np.zeros(len(subset), bool)
@@ -117,15 +127,17 @@ class Plan:
             widths = np.empty_like(taken)
             widths[order] = taken
             within, order = ranges(0, taken), ranges(starts_of(widths)[order], taken)
-            subset, owner, passes, unit = (np.repeat(a, taken) for a in (subset, owner, passes, unit))
-            pad = np.repeat(pad, taken)
+            columns: list[NDArray[Any]] = [np.repeat(a, taken) for a in (subset, owner, passes, unit, pad)]
+            subset, owner, passes, unit, pad = columns
             in_lane = None if in_lane is None else np.repeat(in_lane, taken)
 
         sample = self._samples(subset, passes, unit, within, in_lane, planned, owner)
-        back = np.empty_like(order)
-        back[order] = np.arange(len(order))
+        if not self._rules.per_subset and not self._once:  # the usual case needs only the samples put back in order
+            subset, sample = picks.astype(np.int64), _unsorted(sample, order)
+        else:
+            subset, sample, pad = _unsorted(subset, order), _unsorted(sample, order), _unsorted(pad, order)
         chosen = [course.scales[scale] if course.scales else None for scale in scales.tolist()]
-        return Batches(emitted, starts_of(widths), chosen, subset[back], sample[back], pad[back])
+        return Batches(emitted, starts_of(widths), chosen, subset, sample, pad)
 
     def _samples(
         self,
@@ -139,9 +151,14 @@ class Plan:
     ) -> Ints:
         """Turn draws into samples: by the global draw count, or by the lane's own count within its slice."""
         recipe = self._recipe
-        per_draw = recipe.per_draw[subset]
-        sample = unit * per_draw + within
+        per_draw = recipe.per_draw[subset] if self._rules.per_subset else np.broadcast_to(1, subset.shape)
+        sample = unit * per_draw + within if self._rules.per_subset else unit
         if not self._rules.shuffle:
+            return sample
+        if in_lane is None and len((spans := runs(subset, passes))[0]) * LONG_RUN <= len(sample):
+            for first, length in zip(*spans):
+                own, span = subset[first : first + 1], slice(first, first + length)
+                sample[span] = whole_pass(sample[span], recipe.sizes[own], derive(self._keys[own], passes[first]))
             return sample
         keys = derive(self._keys[subset], passes)
         if in_lane is None:

@@ -1,5 +1,6 @@
 """Batch samplers that mix subsets by the streams' rules."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -17,10 +18,11 @@ from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout, Plan
 from shardmix.plan.recipe import Pool, Recipe, draws_per_pass
 from shardmix.plan.weights import missing_weights, probabilities, settle
+from shardmix.stream.heap import keep_freed_memory
 from shardmix.torch.ranks import Ranks
 from shardmix.torch.samplers.base import EpochSampler, Options, size_of
 
-_CHUNK = 2**14
+_CHUNK = 2**17
 
 
 class _PlannedSampler(EpochSampler):
@@ -37,7 +39,8 @@ class _PlannedSampler(EpochSampler):
         kept = sorted((i for i, pool in enumerate(pools) if shares[pool.name]), key=lambda i: pools[i].name)
         self._rules, self._pools = rules, [pools[i] for i in kept]
         self._shares = settle([shares[pool.name] for pool in self._pools])
-        self._first, self._order = first[kept], order
+        self._first = first[kept]
+        self._order = None if order is None else order.astype(np.min_scalar_type(order.max()))  # fewer cache misses
         self._known: tuple[int, Epochs] | None = None
         len(self)  # refuses an epoch of no steps now
 
@@ -53,14 +56,16 @@ class _PlannedSampler(EpochSampler):
 
     def _items(self, epoch: int) -> Iterator[list[int]]:
         rank, world = self._ranks.get()
+        keep_freed_memory()
         epochs = self._epochs(world)
         position = epochs.walk(epoch, world)
         numbers = range(position.start + rank, position.start + len(self) * world, world)
         layout = Layout(1, world, epochs.recipe.shuffle_sizes(1, 1))
         for batches in Plan(epochs, layout, position, numbers).chunks(_CHUNK):
             places = self._first[batches.subset] + batches.sample
-            indices, bounds = (places if self._order is None else self._order[places]).tolist(), batches.bounds.tolist()
-            yield from map(indices.__getitem__, map(slice, bounds, bounds[1:]))
+            indices = places if self._order is None else self._order.take(places)
+            for start, stop in itertools.pairwise(batches.bounds.tolist()):
+                yield indices[start:stop].tolist()
 
 
 class _StratifiedOptions(Options):
