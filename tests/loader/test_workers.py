@@ -8,6 +8,7 @@ import pickle
 import signal
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import psutil
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader
 import shardmix
 from shardmix.mix.sharing import Frozen
 from shardmix.torch import handover
-from tests.support.data import keys_of
+from tests.support.data import keys_of, write_subset
 
 
 def epochs(mix, *numbers):
@@ -101,6 +102,18 @@ def test_breaking_out_leaks_nothing(subsets, workers, access):
             break
         assert len(multiprocessing.active_children()) <= before[0]
     assert settles_at(before), (before, resources())
+
+
+def test_epochs_leave_no_memory_for_the_garbage_collector(tmp_path):
+    loader = shardmix.Loader(shardmix.Mixer({"a": write_subset(tmp_path, "a", [2000])}, 100))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        held = [sum(1 for _ in loader) and tracemalloc.get_traced_memory()[0] for _ in range(6)]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert (held[5] - held[1]) / 4 < 30_000  # one epoch's offsets take 250 KB
 
 
 class FailsOnce:

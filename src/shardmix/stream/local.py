@@ -135,5 +135,6 @@ class LocalReader:
         return DataError(f"it is cut off at byte {offset}. Copy or download it again") if size else b"".join(parts)
 
     def close(self) -> None:
+        self._locator.clear()
         for shard in list(self._files):
             self._files.drop(shard)

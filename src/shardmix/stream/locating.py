@@ -185,6 +185,11 @@ class Locator:
         members[:, FIELD] = np.concatenate(columns)[order]
         return np.bincount(owner[taken], minlength=samples), members
 
+    def clear(self) -> None:
+        """Give the pages back now. A reader and its locator refer to each other, and the collector is in no hurry."""
+        self._pages.clear()
+        self._files.clear()
+
     def _number(self, column: Column) -> int:
         return self._columns.setdefault(column, len(self._columns))
 

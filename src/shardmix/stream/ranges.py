@@ -109,3 +109,4 @@ class RangeReader:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         self._arrived.clear()
+        self._locator.clear()
