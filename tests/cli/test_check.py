@@ -26,7 +26,7 @@ def test_odd_shards_are_noted_and_pass(tmp_path):
         "hard links (2)",
         "without samples",
         "field 'y' (1)",
-        "0 broken",
+        "Broken or missing: 0",
     ):
         assert note in text
 

@@ -84,3 +84,10 @@ def test_the_plot(subsets, tmp_path):
     assert len(Image.open(tmp_path / "plan.png").getcolors(2**24)) > 50
     with pytest.raises(shardmix.ConfigError, match="cannot write"):
         command(str(tmp_path / "mix.json"), plot=str(tmp_path / "none/plan.png"))
+
+
+def test_it_warns_of_unseen_data_and_refuses_a_misspelt_field(subsets, tmp_path):
+    shards = {name: subsets[name]["shards"] for name in ("big", "tiny")}
+    assert "little of 'big'" in str(shardmix.Mixer(shards, stop="down").plan())
+    with pytest.raises(shardmix.ConfigError, match="asks for 'jpg'"):
+        command(write_config(tmp_path / "mix.json", subsets=shards, fields=["jpg"]))

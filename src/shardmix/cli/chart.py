@@ -1,5 +1,6 @@
 """Draws a plan: shares, coverage and the weights over time."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from shardmix.errors import ConfigError, cause, plain, shown
 from shardmix.mix.render import percent
 
 MOST_BARS, MOST_BANDS = 24, 9
-_BLUE, _GREY, _ORANGE = "#2a6fb0", "#b8bec6", "#d9822b"
+_BLUE, _GREY, _DARK = "#5b7f95", "#c9ced4", "#2f4858"  # the hues are kept for the subsets
 
 
 def draw(plan: Mapping[str, Any], path: str) -> None:
@@ -37,13 +38,15 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
     shares.margins(x=0.15)
 
     coverage = axes["coverage"]
-    colours = [_ORANGE if row["repeats"] > 1.05 else _BLUE for row in rows]
-    labels = [f"{row['repeats']:,.1f} passes" if row["repeats"] > 1.05 else percent(row["coverage"]) for row in rows]
+    colours = [_DARK if row["repeats"] > 1.05 else _BLUE for row in rows]
+    labels = [
+        f"all, {row['repeats']:,.1f} times" if row["repeats"] > 1.05 else percent(row["coverage"]) for row in rows
+    ]
     coverage.bar_label(
         coverage.barh(y, [row["coverage"] for row in rows], 0.6, color=colours), labels, padding=3, fontsize=8
     )
     coverage.set_title("Coverage: the part of each subset that is seen", loc="left")
-    coverage.set(xlim=(0, 1.25), xticks=np.linspace(0, 1, 5))
+    coverage.set(xlim=(0, 1.3), xticks=np.linspace(0, 1, 5))
     for bars in (shares, coverage):
         bars.set_yticks(y, [_label(row["name"]) for row in rows])
         bars.set_ylim(len(rows) - 0.4, -0.6)
@@ -54,7 +57,7 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
     for panel in axes.values():
         panel.spines[["top", "right"]].set_visible(False)
     try:
-        figure.savefig(path, dpi=110)
+        figure.savefig(path, dpi=110, format=os.path.splitext(path)[1][1:] or "png")
     except (OSError, ValueError) as error:
         raise ConfigError(f"--plot: cannot write {shown(path)}: {cause(error)}") from None
 
@@ -69,6 +72,7 @@ def _schedule(axes: Any, plan: Mapping[str, Any]) -> None:
     steps.append(max(round(steps[-1] * 1.2) + 1, plan["steps_described"]))
     shares = np.array([stair["shares"] for stair in [*stairs, stairs[-1]]]).T
     order = np.argsort(-shares.max(axis=1), kind="stable")
+    order[:MOST_BANDS].sort()  # by name, which gives a subset the hue that it has in a preview
     bands, names = list(shares[order[:MOST_BANDS]]), [_label(plan["subsets"][i]["name"]) for i in order[:MOST_BANDS]]
     if len(order) > MOST_BANDS:
         bands.append(shares[order[MOST_BANDS:]].sum(axis=0))
@@ -76,6 +80,9 @@ def _schedule(axes: Any, plan: Mapping[str, Any]) -> None:
     areas = axes.stackplot(steps, bands, step="post", alpha=0.85)
     if len(order) > MOST_BANDS:
         areas[-1].set_color(_GREY)
+    if plan["schedule"] and plan["steps_per_rank"] and not plan["epoch"]:
+        axes.axvline(plan["steps_per_rank"], color="white", linestyle="--", linewidth=1)
+        axes.text(plan["steps_per_rank"], 0.03, " end of epoch 0", color="white", fontsize=8)
     axes.set_title("Weight schedule" if plan["schedule"] else "Weights (no schedule)", loc="left")
     axes.set(xlabel="training step", xlim=(0, steps[-1]), ylim=(0, 1))
     axes.legend(areas[::-1], names[::-1], frameon=False, loc="center left", bbox_to_anchor=(1, 0.5), fontsize=9)

@@ -61,6 +61,8 @@ def command(
                 print(f"BROKEN {finding.shard}: {problem}")
             for note, count in finding.notes.items():
                 print(f"odd    {finding.shard}: {note} ({count:,})")
-        print(f"Checked {len(findings):,} shards with {samples:,} samples: {broken:,} broken, {odd:,} odd but whole.")
+        print(
+            f"Shards: {len(findings):,}. Samples: {samples:,}. Broken or missing: {broken:,}. Odd but whole: {odd:,}."
+        )
     if broken or problems:
         raise typer.Exit(1)

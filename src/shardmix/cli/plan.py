@@ -18,7 +18,7 @@ def command(
     epoch: Epoch = 0,
     step: Annotated[
         int | None,
-        typer.Option(min=0, help="List this step's shards and keys on every rank. Counts from 0 at the epoch's start."),
+        typer.Option(min=0, help="List this step's shards and keys on every rank. Steps count from 0, across epochs."),
     ] = None,
     plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw shares, coverage and the schedule.")] = None,
     as_json: Json = False,
@@ -31,10 +31,12 @@ def command(
     from shardmix.mix.mix import Mix
     from shardmix.mix.report import report
     from shardmix.mix.tracing import step_samples
+    from shardmix.stream.picking import check_fields
 
     if step is not None and plot:
         raise ConfigError("--plot draws a whole epoch, so it cannot go with --step")
     mix = Mix(files.load(config))
+    check_fields(mix.settings, dict.fromkeys(part.catalog for part in mix.blend().parts))
     run = mix.start(epoch, world_size, workers)
     if step is not None:
         samples = step_samples(mix, run, world_size, step)
@@ -46,6 +48,7 @@ def command(
         from shardmix.cli.chart import draw
 
         draw(plan, plot)
+        typer.echo(f"Wrote {plot}", err=True)
 
 
 def _list(step: int, samples: list[dict[str, Any]]) -> None:

@@ -36,3 +36,4 @@ def command(
     print_json(result) if as_json else print(shares_text(result), speed_text(result), sep="\n\n")
     if sheet:
         sheet.save()
+        typer.echo(f"Wrote {preview}", err=True)

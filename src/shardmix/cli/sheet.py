@@ -45,7 +45,7 @@ class ContactSheet:
 
     def save(self) -> None:
         columns = min(COLUMNS, max((len(batch["__subset__"]) for batch in self._batches), default=1))
-        pitch = TILE + 3 * LINE + 2 * GAP
+        pitch = TILE + 4 * LINE + 2 * GAP
         sheet = Image.new("RGB", (GAP + max(columns, 3) * (TILE + GAP), GAP + len(self._batches) * pitch), "white")
         pen = ImageDraw.Draw(sheet)
         names = sorted({name for batch in self._batches for name in batch["__subset__"]})
@@ -67,6 +67,8 @@ class ContactSheet:
                 pen.rectangle((left, y + LINE, left + TILE - 1, y + LINE + TILE - 1), outline="#cccccc")
                 key = batch["__key__"][row] if "__key__" in batch else ""
                 pen.text((left, y + LINE + TILE + 1), self._fitted(f"{size} {key}".strip()), "#555555", self._font)
+                caption = next((f"{k}: {_text(v)}" for k, v in values.items() if size and _is_short(v)), "")
+                pen.text((left, y + 2 * LINE + TILE - 1), self._fitted(caption), "#555555", self._font)
         try:
             sheet.save(self._path)
         except OSError as error:
@@ -111,6 +113,13 @@ def _picture(value: Any) -> Image.Image | None:
         pixels = pixels.float().nan_to_num() - pixels.float().nan_to_num().min()
         pixels = (pixels / pixels.max().clamp(min=1e-9) * 255).to(torch.uint8)
     return Image.fromarray(pixels.expand(-1, -1, 3).contiguous().numpy())
+
+
+def _is_short(value: Any) -> bool:
+    """Whether a value can be a picture's caption."""
+    if isinstance(value, bytes):
+        return _picture(value) is None
+    return isinstance(value, str | int | float | dict) or getattr(value, "ndim", None) == 0
 
 
 def _text(value: Any) -> str:

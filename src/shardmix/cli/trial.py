@@ -15,8 +15,8 @@ from shardmix.torch.mixer import Mixer
 
 _STAGES = {"storage": "seconds_reading", "decoding": "seconds_decoding", "hand-over": "seconds_handing_over"}
 _CURES = {
-    "storage": "More workers, fewer fields, an index for seek access, or a cache would help.",
-    "decoding": "More workers, or a lighter transform, would help.",
+    "storage": "More workers or fewer fields would help, and for remote data an index or a cache.",
+    "decoding": "More workers would help, or less work per sample.",
     "hand-over": "More workers will not help. Fewer bytes per batch would: resize, or pick fields.",
 }
 
@@ -115,6 +115,8 @@ def speed_text(result: Mapping[str, Any]) -> str:
         f"{result['seconds_to_first_batch']:.2f} s.",
         f"Time: {shares}. The limit is {result['limit']}. {_CURES[result['limit']]}",
     ]
+    if result["seconds"] < 1:
+        lines.append("A run this short is mostly start-up. Pass more --steps for figures to go by.")
     if stats["requests"]:
         lines.append(f"Fetched {stats['bytes_fetched'] / 2**20:,.1f} MiB in {stats['requests']:,} requests, with "
                      f"{stats['retries']:,} retries.")  # fmt: skip

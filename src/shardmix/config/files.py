@@ -16,6 +16,8 @@ SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 def read(path: str | os.PathLike[str], without: Iterable[str] = ()) -> dict[str, Any]:
     """A file's settings with their variables expanded, leaving some keys out."""
     path, left_out = os.path.expanduser(os.fspath(path)), {*without, "$schema"}
+    if re.search(r"\.(tar(\.\w+)?|tgz)$", path):
+        raise ConfigError(f"{shown(path)} is a shard, and a config is needed here, such as: subsets: {{name: SHARDS}}")
     try:
         with open(path, "rb") as file:
             config = parse(file.read(), path)

@@ -13,7 +13,8 @@ from shardmix.mix.sharing import Frozen, starting_a_process
 from shardmix.plan.diagnostics import diagnose
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.plan import Layout, Plan
-from shardmix.shards.catalog import Catalog, open_catalog
+from shardmix.shards.catalog import Catalog
+from shardmix.shards.counting import open_catalog
 from shardmix.shards.storage.store import Storage
 
 _KEPT = 2  # blends and selections: the one in use, and the one for the next epoch

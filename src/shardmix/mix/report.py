@@ -142,11 +142,14 @@ def _warnings(blend: Blend, rows: list[dict[str, Any]]) -> Iterator[str]:
     settings = blend.settings
     if repeated := [f"{row['name']!r} ({row['repeats']:,.0f} times)" for row in rows if row["repeats"] >= 10]:
         yield f"An epoch repeats {some(repeated)}. If that is too often, lower the weight or shorten the epoch."
-    unseen = [
-        f"{row['name']!r} ({row['coverage']:.1%})" for row in rows if row["coverage"] < 0.05 and row["asked_share"]
-    ]
-    if unseen and settings.stop.rule == "up_down":
-        yield f"An epoch sees little of {some(unseen)}. Raise the weight, or use stop: total, which goes on next epoch."
+    little = {"down": 0.25, "up_down": 0.1}.get(settings.stop.rule, 0)
+    drawn = [row for row in rows if row["asked_share"]]
+    if unseen := [f"{row['name']!r} ({row['coverage']:.1%})" for row in drawn if row["coverage"] < little]:
+        first = max(rows, key=lambda row: row["runs_out_first"])["name"]
+        yield (
+            f"An epoch sees little of {some(unseen)}, because {first!r} runs out early. Lower that subset's weight, or "
+            "use stop: total, whose passes go on in the next epoch."
+        )
     for name, counts in blend.lacking.items():
         for path, count in counts.items():
             yield f"{count:,} samples of {plain(name)!r} lack {path} and are left out. Check the name, or add it."

@@ -12,7 +12,7 @@ from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.subset import Subset
 from shardmix.config.values import Count, Whole
-from shardmix.errors import ShardmixError, StateError, warn
+from shardmix.errors import ConfigError, ShardmixError, StateError, warn
 from shardmix.mix import state
 from shardmix.mix.edits import Edits
 from shardmix.mix.mix import Mix, Run
@@ -44,6 +44,10 @@ class Mixer(IterableDataset[Any]):
         world_size: int | None = None,
         **settings: Any,
     ) -> None:
+        if not isinstance(subsets, Mapping):
+            raise ConfigError(
+                'subsets must map names to subsets, as in {"web": Subset(...)}. For a file, use from_config'
+            )
         self._setup(
             checked(Settings, {"subsets": subsets, "batch_size": batch_size, **settings}), Ranks(rank, world_size)
         )

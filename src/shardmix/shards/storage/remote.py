@@ -6,8 +6,10 @@ from typing import Protocol, TypeVar
 
 from shardmix.config.access import Network
 from shardmix.errors import DataError, StorageError, shown
-from shardmix.shards.storage.backends import STOPPED, Backend, Passing, Reply, classified
 from shardmix.shards.storage.base import Monitor, changed
+from shardmix.shards.storage.faults import Passing, classified
+from shardmix.shards.storage.generic import Backend, Reply
+from shardmix.shards.storage.streaming import STOPPED
 
 T = TypeVar("T")
 _jitter = random.SystemRandom()  # the global generator belongs to the user

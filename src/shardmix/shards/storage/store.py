@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 from shardmix.config.access import Reach
 from shardmix.errors import DataError, ShardmixError, StorageError, shown
 from shardmix.shards.storage import local, urls
-from shardmix.shards.storage.backends import Backend, backend
+from shardmix.shards.storage.backends import backend
 from shardmix.shards.storage.base import Denied, Missing, Monitor, Source, Stat, changed
 from shardmix.shards.storage.cache import CachedFile, DiskCache
+from shardmix.shards.storage.generic import Backend
 from shardmix.shards.storage.pipe import PipeSource
 from shardmix.shards.storage.remote import Ranges, RangeSource, RemoteFile, retrying
 

@@ -56,8 +56,7 @@ def folder_of(url: str) -> str:
 
 
 def name_of(url: str) -> str:
-    name = unsigned(url).rpartition("/")[2]
-    return unquote(name) if is_http(url) else name
+    return unquote(unsigned(url).rpartition("/")[2]) if is_http(url) else url.rpartition("/")[2]
 
 
 def join(folder: str, name: str) -> str:
