@@ -108,7 +108,7 @@ def test_the_callers_generators_are_left_alone(subsets, workers):
 
 
 def test_epochs_follow_each_other_and_set_epoch_goes_to_a_start(subsets):
-    [loader] = loaders(subsets, 1, batch_size=8)
+    [loader] = loaders(subsets, 1, batch_size=8, stop="all_exhausted")
     first, second = keys_of(loader), keys_of(take(loader, 3))
     assert loader.epoch == 1
     second += keys_of(loader)
@@ -182,7 +182,7 @@ def test_the_state_stays_small_with_many_long_names_and_new_weights(subsets):
 
 
 def test_naming_the_epoch_after_iter_keeps_the_position_moving(subsets):
-    [loader] = loaders(subsets, 1, batch_size=8)
+    [loader] = loaders(subsets, 1, batch_size=8, stop="all_exhausted")
     for done in (2, 4):
         batches = iter(loader)
         loader.set_epoch(0)

@@ -29,7 +29,7 @@ def epochs(mix, *numbers):
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 @pytest.mark.parametrize("stock", [False, True])
 def test_set_epoch_reaches_persistent_workers(subsets, method, stock):
-    mix = shardmix.Mixer(subsets, 8, lanes=2)
+    mix = shardmix.Mixer(subsets, 8, lanes=2, stop="all_exhausted")
     expected = epochs(mix, 3, 0, 7)
     options = {
         "num_workers": 2 if method == "fork" else 1,
@@ -45,7 +45,7 @@ def test_set_epoch_reaches_persistent_workers(subsets, method, stock):
 
 
 def test_set_epoch_does_not_reach_into_an_iteration_that_has_begun(subsets):
-    mix = shardmix.Mixer(subsets, 8, lanes=2)
+    mix = shardmix.Mixer(subsets, 8, lanes=2, stop="all_exhausted")
     expected = epochs(mix, 0, 1, 2, 3)
     loader = shardmix.Loader(mix, num_workers=2, persistent_workers=True)
     loader.set_epoch(0)
@@ -187,7 +187,7 @@ def test_odd_tensors_survive_the_hand_over(subsets):
 
 
 def test_a_mix_and_a_loader_can_be_pickled(subsets):
-    loader = shardmix.Loader(shardmix.Mixer(subsets, 8), num_workers=1, persistent_workers=True)
+    loader = shardmix.Loader(shardmix.Mixer(subsets, 8, stop="total"), num_workers=1, persistent_workers=True)
     next(iter(loader))
     assert keys_of(pickle.loads(pickle.dumps(loader))) == keys_of(loader)
 

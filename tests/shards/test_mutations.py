@@ -91,6 +91,7 @@ def test_our_index(tmp_path, file):
     assert outcomes(path, 150, lambda: everything(shards), all_keys("a", 12))["refused"] > 100
 
 
+@pytest.mark.filterwarnings("ignore:.*no split.yaml")
 @pytest.mark.parametrize("kind", ["open_clip", "wids", "timm", "energon offsets", "dali"])
 def test_sidecars(tmp_path, kind):
     shards = write_subset(tmp_path / "d", "a", list(COUNTS.values()))
