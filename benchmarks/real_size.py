@@ -1,0 +1,212 @@
+"""Data of the size that shardmix is for: tens of millions of samples in thousands of shards, on little disk.
+
+All shards of a kind are hard links to one sparse tar, whose images are holes. So they also share one copy in the page
+cache. ``python -m benchmarks.real_size`` writes every folder.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measuring import DATA
+
+BUCKET = "real-size"  # the folder below the data's, and so the bucket's name on S3
+RANK, WORLD_SIZE = 7, 256
+VALUE, VALUE_COUNT = "json.bucket", 9
+A_THIRD = {VALUE: [0, 1, 2]}
+
+Members = Iterator[tuple[str, bytes | int]]  # a name with its payload, or with the size of a hole
+
+
+def _images(samples: int) -> Members:
+    """As img2dataset writes them: a JPEG of about 30 KB, its metadata and its caption."""
+    rng = np.random.default_rng(0)
+    for row in range(samples):
+        key, caption = f"{row:09d}", _words(rng, int(rng.integers(20, 120)))
+        meta = {
+            "caption": caption.decode(),
+            "url": f"https://images.example.com/{rng.bytes(12).hex()}.jpg",
+            "key": key,
+            "status": "success",
+            "width": 256,
+            "height": 256,
+            "sha256": rng.bytes(32).hex(),
+            "bucket": int(rng.integers(VALUE_COUNT)),
+        }
+        yield f"{key}.jpg", int(rng.gamma(9, 30_000 / 9)) + 1000
+        yield f"{key}.json", json.dumps(meta).encode()
+        yield f"{key}.txt", caption
+
+
+def _texts(samples: int) -> Members:
+    rng = np.random.default_rng(1)
+    for row in range(samples):
+        yield f"{row:09d}.txt", _words(rng, int(rng.integers(950, 1025)))
+
+
+def _labels(samples: int) -> Members:
+    for row in range(samples):
+        yield f"{row:09d}.cls", b"%d" % (row % 1000)
+
+
+def _words(rng: np.random.Generator, size: int) -> bytes:
+    return rng.integers(ord("a") - 5, ord("z") + 1, size, np.uint8).tobytes().translate(_SPACES)
+
+
+_SPACES = bytes(ord(" ") if code < ord("a") else code for code in range(256))
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What each shard of a folder holds."""
+
+    name: str
+    samples: int
+    fields: tuple[str, ...]
+    members: Callable[[int], Members]
+
+    def original(self, data: Path) -> Path:
+        """The one tar, written on first use."""
+        path = data / "real-size-originals" / self.name / "shard.tar"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_name(f".draft.{os.getpid()}")
+            _write_tar(draft, self.members(self.samples))
+            draft.replace(path)
+        return path
+
+    def sample_bytes(self, data: Path) -> float:
+        """The mean size of a sample in the tar, with its headers and padding."""
+        return self.original(data).stat().st_size / self.samples
+
+
+IMAGES = Kind("images", 10_000, ("jpg", "json", "txt"), _images)
+TEXT = Kind("text", 50_000, ("txt",), _texts)
+LABELS = Kind("labels", 1_500_000, ("cls",), _labels)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Shards with a shared index, or else with only img2dataset's counts beside them."""
+
+    name: str
+    kind: Kind
+    shards: int
+    indexed: bool = True
+    values: bool = False
+
+    @property
+    def samples(self) -> int:
+        return self.shards * self.kind.samples
+
+    def pattern(self, root: str | Path, first: int = 0, count: int | None = None) -> str:
+        """The shards' brace pattern. The root is the data's folder, a server's URL, or ``s3:/``."""
+        last = first + (count or self.shards) - 1
+        return f"{root}/{BUCKET}/{self.name}/{{{first:05d}..{last:05d}}}.tar"
+
+    def write(self, data: Path) -> None:
+        """Does nothing if the folder is there already."""
+        target = data / BUCKET / self.name
+        if target.exists():
+            return
+        draft = target.with_name(f".{self.name}.{os.getpid()}")
+        draft.mkdir(parents=True)
+        original = self.kind.original(data)
+        shards = [draft / f"{number:05d}.tar" for number in range(self.shards)]
+        for shard in shards:
+            os.link(original, shard)
+        if self.indexed:
+            _multiply_index(_index_of(original, self.values), shards)
+        else:
+            _write_counts(shards, self.kind.samples)
+        draft.replace(target)
+
+
+FOLDERS = {
+    folder.name: folder
+    for folder in (
+        Folder("images", IMAGES, 2000),
+        Folder("text", TEXT, 1000),
+        Folder("images-counts", IMAGES, 2000, indexed=False),
+        Folder("text-counts", TEXT, 1000, indexed=False),
+        Folder("images-20", IMAGES, 20),
+        Folder("images-values", IMAGES, 100, values=True),
+    )
+}
+
+
+def _write_tar(path: Path, members: Members) -> None:
+    """Plain ustar headers with no PAX records, which are the quickest for a reader that parses them all."""
+    with path.open("wb") as file:
+        for name, payload in members:
+            info = tarfile.TarInfo(name)
+            info.size, info.mtime = payload if isinstance(payload, int) else len(payload), 1_700_000_000
+            file.write(info.tobuf(tarfile.USTAR_FORMAT))
+            padding = -info.size % tarfile.BLOCKSIZE
+            if isinstance(payload, int):
+                file.seek(payload + padding, os.SEEK_CUR)
+            else:
+                file.write(payload + bytes(padding))
+        file.write(bytes(2 * tarfile.BLOCKSIZE))
+
+
+def _index_of(original: Path, values: bool) -> Path:
+    """Has ``shardmix index`` index a link to the tar, and returns that index's folder."""
+    folder = original.parent / ("with-values" if values else "plain")
+    index = folder / "_shardmix"
+    if not (index / "index.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        os.link(original, folder / original.name)
+        command = [sys.executable, "-m", "shardmix", "index", str(folder / original.name)]
+        subprocess.run([*command, *(["--value", VALUE] if values else [])], check=True, stdout=subprocess.DEVNULL)
+    return index
+
+
+def _multiply_index(source: Path, shards: list[Path]) -> None:
+    """Turns the index of one shard into that of all its links, as docs/formats.md describes version 1."""
+    document = json.loads((source / "index.json").read_text())
+    if document["version"] != 1:
+        raise ValueError(f"only an index of version 1 can be multiplied, and {source} has {document['version']}")
+    target = shards[0].parent / "_shardmix"
+    (target / "shards").mkdir(parents=True)
+    parts = [blake2b(shard.name.encode(), digest_size=8).hexdigest() for shard in shards]
+    for file in (source / "shards").iterdir():
+        for part in parts:
+            os.link(file, target / "shards" / f"{part}.{file.name.partition('.')[2]}")
+    same = ("samples", "size", "length", "compressed", "mark")
+    columns = {
+        "name": [shard.name for shard in shards],
+        **{column: document["shards"][column] * len(shards) for column in same},
+        "part": parts,
+    }
+    checksum = zlib.crc32(json.dumps(list(columns.values())).encode())
+    (target / "index.json").write_text(json.dumps({**document, "checksum": checksum, "shards": columns}))
+
+
+def _write_counts(shards: list[Path], samples: int) -> None:
+    stats = {"count": samples, "successes": samples, "failed_to_download": 0, "failed_to_resize": 0}
+    first, *others = (shard.with_name(f"{shard.stem}_stats.json") for shard in shards)
+    first.write_text(json.dumps({**stats, "status_dict": {"success": samples}}, indent=4))
+    for other in others:
+        os.link(first, other)
+
+
+def main() -> None:
+    for folder in FOLDERS.values():
+        folder.write(DATA)
+        print(folder.pattern(DATA))
+
+
+if __name__ == "__main__":
+    main()
