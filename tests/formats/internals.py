@@ -1,0 +1,53 @@
+"""All that the tests of recorded orders know of shardmix's insides. When those move, only this file follows."""
+
+import importlib
+import pkgutil
+
+import shardmix.plan
+
+PLAN_MODULES = [f"plan.{module.name}" for module in pkgutil.iter_modules(shardmix.plan.__path__)]
+
+
+def numbers_left(loader, rank, world):
+    """The numbers of the global batches that a rank has left in the loader's epoch."""
+    return loader._mix.numbers(loader._current(), rank, world)
+
+
+def planned(loader, numbers, stretches):
+    """What the process that reads `numbers` would be given in some stretches of them, without opening a shard.
+
+    Each batch is a dict of plain values. A sample is its number in its subset's stored order.
+    """
+    run = loader._current()
+    plan, names = loader._mix.plan(run, numbers), loader._mix.blend(run.edits).recipe.names
+    for stretch in stretches:
+        batches = plan.batches(stretch)
+        for number, scale, start, stop in zip(stretch, batches.scales, batches.bounds, batches.bounds[1:]):
+            yield {
+                "number": number,
+                "scale": list(scale or ()),
+                "subsets": [names[subset] for subset in batches.subset[start:stop].tolist()],
+                "samples": batches.sample[start:stop].tolist(),
+                "pad": batches.pad[start:stop].tolist(),
+            }
+
+
+def _modules():
+    return [importlib.import_module(f"shardmix.{name}") for name in [*PLAN_MODULES, "shards.counting"]]
+
+
+def constants():
+    """The named numbers of the plan, and of the measuring of samples that sizes its shuffle."""
+    return {
+        name: value
+        for module in _modules()
+        for name, value in vars(module).items()
+        if name.isupper() and isinstance(value, int | float)
+    }
+
+
+def set_constant(monkeypatch, name, value):
+    """Change a constant where it is defined, and in each module that has imported it by name."""
+    for module in _modules():
+        if name in vars(module):
+            monkeypatch.setattr(module, name, value)

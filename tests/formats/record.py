@@ -1,0 +1,52 @@
+"""Records the cases that have no record yet, into a new file. It never changes a record that exists.
+
+Run it with a released version first on the path, so that the order comes from code that users have:
+
+    PYTHONPATH=RELEASE/src python -m tests.formats.record tests/formats/orders-v1-more.json
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import shardmix
+from tests.formats import large, small
+from tests.formats.records import recorded, write_new
+
+
+def unrecorded(kind, cases):
+    known = recorded(kind)
+    return [({"kind": kind, "name": name}, case) for name, case in cases.items() if name not in known]
+
+
+def new_records(folder):
+    manifests, tars = large.write_manifests(folder / "manifests"), small.write_tars(folder / "tars")
+    for title, case in unrecorded("plan", large.PLANS):
+        yield title | {"expected": case.outcome(manifests)}
+    for title, case in unrecorded("state", large.RESUMES):
+        state = case.save(manifests)
+        yield title | {"state": state, "expected": case.outcome(manifests, state)}
+    for title, case in unrecorded("stream", small.STREAMS):
+        state = case.save(tars)
+        yield title | {"state": state, "expected": case.outcome(tars, Path(tempfile.mkdtemp(dir=folder)), state)}
+    for title, make in unrecorded("sampler", small.SAMPLERS):
+        yield title | {"expected": small.sampled(make())}
+
+
+def main(path):
+    if os.path.lexists(path):
+        sys.exit(f"{path} exists, and records are never written again. Name a new file")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SHARDMIX_CACHE"] = f"{folder}/cache"
+        records = list(new_records(Path(folder)))
+    if not records:
+        sys.exit("every case has a record")
+    write_new(path, records)
+    print(f"Recorded {len(records)} cases from {Path(shardmix.__file__).parent}")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(sys.argv[1])

@@ -1,0 +1,109 @@
+"""Orders that released versions gave, which saved states count on. A failure here means that the code has to change.
+
+The records are never written again. Another order needs a new state version, with its own records beside these.
+"""
+
+import pytest
+
+from tests.formats import internals, large, record, small
+from tests.formats.records import recorded, write_new
+
+PLANS, STATES, STREAMS, SAMPLERS = map(recorded, ("plan", "state", "stream", "sampler"))
+
+# Each constant that decides an order, with a plan that shows it.
+DECIDING = {
+    "SMALL_TABLE": "the smallest table",
+    "LARGE_TABLE": "blocks by window",
+    "STAIR_TABLE": "schedule, a long stair",
+    "STAIRS": "schedule, fresh passes",
+    "EVEN_SPAN": "per subset, even, drop_last",
+    "SMALL_SUBSET": "subsets that are just sliced",
+    "SMALL_SLICE": "subsets that are just sliced",
+    "GROUP_SHARDS": "no sizes",
+    "STRANDS": "sequential, all strands",
+    "WINDOW_BYTES": "no sizes",
+    "LARGEST_WINDOW": "the largest window",
+    "USUAL_SAMPLE_BYTES": "no sizes",
+    "USUAL_PACKING": "the size of a compressed shard",
+    "_ROTATION": "no sizes",
+    "_SHARDS": "no sizes",
+    "_BLOCKS": "no sizes",
+    "_WINDOWS": "no sizes",
+}
+# Each of the others, with a plan that uses it and values that must give the same order.
+HARMLESS = {
+    "LONG_RUN": ("small subsets alone", [1, 2**30]),
+    "_CELLS": ("a table by size", [1, 2**30]),
+    "NEVER": ("per subset, once, synced", [2**45]),
+    "SMALLEST_SHARE": ("the smallest table", [1e-9]),
+}
+
+pytestmark = pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
+
+
+@pytest.fixture(scope="module")
+def manifests(tmp_path_factory):
+    return large.write_manifests(tmp_path_factory.mktemp("manifests"))
+
+
+@pytest.fixture(scope="module")
+def tars(tmp_path_factory):
+    return small.write_tars(tmp_path_factory.mktemp("tars"))
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_a_large_mix_has_the_same_plan(name, manifests):
+    assert large.PLANS[name].outcome(manifests) == PLANS[name]["expected"]
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_large_state_goes_on_with_the_same_plan(name, manifests):
+    assert large.RESUMES[name].outcome(manifests, STATES[name]["state"]) == STATES[name]["expected"]
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_stream_delivers_the_same_batches(name, tars, tmp_path):
+    assert small.STREAMS[name].outcome(tars, tmp_path, STREAMS[name]["state"]) == STREAMS[name]["expected"]
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_sampler_gives_the_same_indices(name):
+    assert small.sampled(small.SAMPLERS[name]()) == SAMPLERS[name]["expected"]
+
+
+@pytest.mark.parametrize("direction", ["lower", "higher"])
+@pytest.mark.parametrize("constant", DECIDING)
+def test_a_change_of_a_deciding_constant_is_noticed(constant, direction, manifests, monkeypatch):
+    value, name = internals.constants()[constant], DECIDING[constant]
+    change = max(1, value // 4)
+    internals.set_constant(monkeypatch, constant, value - change if direction == "lower" else value + change)
+    assert large.PLANS[name].outcome(manifests) != PLANS[name]["expected"]
+
+
+@pytest.mark.parametrize("constant", HARMLESS)
+def test_the_other_constants_leave_the_order_alone(constant, manifests, monkeypatch):
+    name, values = HARMLESS[constant]
+    for value in values:
+        internals.set_constant(monkeypatch, constant, value)
+        assert large.PLANS[name].outcome(manifests) == PLANS[name]["expected"]
+
+
+def test_each_constant_is_listed_as_deciding_or_harmless():
+    assert sorted(internals.constants()) == sorted([*DECIDING, *HARMLESS])
+
+
+def test_each_case_has_a_record():
+    assert PLANS.keys() == large.PLANS.keys()
+    assert STATES.keys() == large.RESUMES.keys()
+    assert STREAMS.keys() == small.STREAMS.keys()
+    assert SAMPLERS.keys() == small.SAMPLERS.keys()
+
+
+def test_records_are_never_overwritten(tmp_path):
+    path = tmp_path / "orders-v1.json"
+    path.write_text("[]")
+    with pytest.raises(SystemExit, match="never written again"):
+        record.main(path)
+    with pytest.raises(FileExistsError):
+        write_new(path, [{}])
+    assert path.read_text() == "[]"
