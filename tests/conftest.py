@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from shardmix.shards.storage import base
+from shardmix.storage import base
 from tests.support.data import write_subset
 
 # Cloud clients get dummy keys and no metadata look-up. Each test that uses one also gives it a loopback endpoint.

@@ -14,8 +14,8 @@ import pytest
 import shardmix
 from shardmix.config.access import Reach
 from shardmix.shards.shared import entry_name
-from shardmix.shards.storage import cache as disk
-from shardmix.shards.storage.store import Storage
+from shardmix.storage import cache as disk
+from shardmix.storage.store import Storage
 from tests.support.data import all_keys, everything, flat, index, keys_of, usual_fields, write_subset
 from tests.support.server import FAULTS
 

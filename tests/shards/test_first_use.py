@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import shardmix
-from shardmix.shards import offsets
+from shardmix.formats.tar import offsets
 from tests.support.data import all_keys, everything, flat, write_subset
 
 

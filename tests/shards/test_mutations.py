@@ -10,8 +10,8 @@ import pytest
 
 import shardmix
 from shardmix.config.access import Reach
-from shardmix.shards.samples import Shard
-from shardmix.shards.storage.store import Storage
+from shardmix.formats.tar.samples import Shard
+from shardmix.storage.store import Storage
 from tests.remote.test_sidecars import COUNTS, sidecars, write
 from tests.support.data import all_keys, everything, index, members_of, tar_bytes, write_subset
 

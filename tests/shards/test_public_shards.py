@@ -7,8 +7,8 @@ import webdataset
 
 import shardmix
 from shardmix.config.access import Reach
-from shardmix.shards.samples import Shard
-from shardmix.shards.storage.store import Storage
+from shardmix.formats.tar.samples import Shard
+from shardmix.storage.store import Storage
 from tests.support.data import ROOT, cli_json, write_config
 
 FOLDER = ROOT.parent / "shared" / "shards"

@@ -10,9 +10,9 @@ import pytest
 
 import shardmix
 from shardmix.config.access import Reach
-from shardmix.shards.compression import zstd
-from shardmix.shards.samples import Shard
-from shardmix.shards.storage.store import Storage
+from shardmix.formats.compression import zstd
+from shardmix.formats.tar.samples import Shard
+from shardmix.storage.store import Storage
 from tests.support.data import link, members_of, tar_bytes
 
 PACKERS = {"gzip": gzip.compress, "zstd": zstd.compress, "xz": lzma.compress, "bzip2": bz2.compress}

@@ -25,7 +25,7 @@ def command(
     from shardmix.cli.targets import settings_of, subsets_in_use
     from shardmix.shards.finder import Finder
     from shardmix.shards.parallel import in_processes
-    from shardmix.shards.storage.store import Storage
+    from shardmix.storage.store import Storage
     from shardmix.stream.checking import Job, check_shard
 
     settings = settings_of(targets, storage_options)

@@ -35,7 +35,7 @@ def command(
     from shardmix.mix.selection import paths_of
     from shardmix.shards import indexer
     from shardmix.shards.finder import Finder
-    from shardmix.shards.storage.store import Storage, at
+    from shardmix.storage.store import Storage, at
 
     rank: int = checked(Whole, os.environ.get("RANK") or 0, "RANK")
     world: int = checked(Count, os.environ.get("WORLD_SIZE") or 1, "WORLD_SIZE")

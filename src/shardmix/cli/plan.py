@@ -31,7 +31,7 @@ def command(
     from shardmix.mix.mix import Mix
     from shardmix.mix.report import report
     from shardmix.mix.tracing import step_samples
-    from shardmix.stream.picking import check_fields
+    from shardmix.read.picking import check_fields
 
     if step is not None and plot:
         raise ConfigError("--plot draws a whole epoch, so it cannot go with --step")

@@ -12,7 +12,7 @@ from shardmix.mix.selection import Group, Selection
 from shardmix.plan.recipe import Pool, Recipe, draws_per_pass
 from shardmix.plan.weights import Weight, is_zero, missing_weights, probabilities, settle
 from shardmix.shards.catalog import Catalog
-from shardmix.shards.storage.store import at
+from shardmix.storage.store import at
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.plan import Layout, Plan
 from shardmix.shards.catalog import Catalog
 from shardmix.shards.counting import open_catalog
-from shardmix.shards.storage.store import Storage
+from shardmix.storage.store import Storage
 
 _KEPT = 2  # blends and selections: the one in use, and the one for the next epoch
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from shardmix.arrays import Floats, Ints
 from shardmix.errors import plain, some
+from shardmix.formats.tar.offsets import PAGE
 from shardmix.mix.blend import Blend
 from shardmix.mix.budget import Budget
 from shardmix.mix.mix import Mix, Run
 from shardmix.mix.render import PlanReport
 from shardmix.plan.chance import frozen_rng
 from shardmix.plan.shuffle import STRANDS
-from shardmix.shards.offsets import PAGE
 
 NEVER_STEPS = 10_000  # the stretch that is described under stop: never
 _TRIALS = 4000

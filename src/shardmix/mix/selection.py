@@ -17,7 +17,7 @@ from shardmix.errors import ConfigError, plain, some, warn
 from shardmix.mix.buckets import Buckets
 from shardmix.shards import values
 from shardmix.shards.catalog import Catalog
-from shardmix.shards.storage.store import Storage
+from shardmix.storage.store import Storage
 
 Chosen = frozenset[str] | frozenset[int]  # keys, or numbers in stored order
 

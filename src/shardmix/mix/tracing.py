@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from shardmix.errors import DataError, shown
+from shardmix.formats.tar.offsets import PAGE
 from shardmix.mix.mix import Mix, Run
 from shardmix.shards import values
 from shardmix.shards.catalog import Catalog
-from shardmix.shards.offsets import PAGE
 from shardmix.shards.parallel import in_order
-from shardmix.shards.storage.store import Storage
+from shardmix.storage.store import Storage
 
 
 def step_samples(mix: Mix, run: Run, world: int, step: int) -> list[dict[str, Any]]:

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from shardmix.arrays import Ints
 from shardmix.errors import ConfigError, DataError, plain, shown
+from shardmix.formats.tar.offsets import Offsets
 from shardmix.shards import private, shared
 from shardmix.shards.listing import Origin
-from shardmix.shards.offsets import Offsets
 from shardmix.shards.sidecars import SIDECARS
-from shardmix.shards.storage.base import changed
-from shardmix.shards.storage.store import Storage
+from shardmix.storage.base import changed
+from shardmix.storage.store import Storage
 
 
 @dataclass(frozen=True, eq=False)

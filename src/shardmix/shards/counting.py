@@ -12,16 +12,17 @@ from shardmix.arrays import starts_of
 from shardmix.config.access import Reach
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, DataError, plain, shown, warn
-from shardmix.shards import compression, private
+from shardmix.formats import compression
+from shardmix.formats.tar.offsets import Summary, warn_of_losses
+from shardmix.formats.tar.samples import Shard
+from shardmix.shards import private
 from shardmix.shards.catalog import Catalog
 from shardmix.shards.finder import Finder
 from shardmix.shards.listing import Listing, Origin
-from shardmix.shards.offsets import Summary, warn_of_losses
 from shardmix.shards.parallel import in_order
-from shardmix.shards.samples import Shard
-from shardmix.shards.storage import urls
-from shardmix.shards.storage.base import Missing, Stat, changed
-from shardmix.shards.storage.store import Storage, at
+from shardmix.storage import urls
+from shardmix.storage.base import Missing, Stat, changed
+from shardmix.storage.store import Storage, at
 
 USUAL_SAMPLE_BYTES = 2**17  # assumed where nothing tells
 USUAL_PACKING = 3  # how much a compressed shard is assumed to grow, where no index tells

@@ -14,9 +14,9 @@ from shardmix.shards.listing import Listing, Origin
 from shardmix.shards.manifests import Manifest
 from shardmix.shards.parallel import in_order
 from shardmix.shards.sidecars import SIDECARS
-from shardmix.shards.storage import urls
-from shardmix.shards.storage.base import Missing
-from shardmix.shards.storage.store import Storage
+from shardmix.storage import urls
+from shardmix.storage.base import Missing
+from shardmix.storage.store import Storage
 
 _LEVELS = 3  # how far above its shards a dataset's root may be
 

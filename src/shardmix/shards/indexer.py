@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 from shardmix.config.access import Reach
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, shown
-from shardmix.shards import manifests, offsets, shared, values
-from shardmix.shards.offsets import Offsets, Summary
+from shardmix.formats.tar import offsets
+from shardmix.formats.tar.offsets import Offsets, Summary
+from shardmix.shards import manifests, shared, values
 from shardmix.shards.parallel import in_order, in_processes
-from shardmix.shards.storage import urls
-from shardmix.shards.storage.store import Storage, at, digest
+from shardmix.storage import urls
+from shardmix.storage.store import Storage, at, digest
 
 
 class Job(NamedTuple):

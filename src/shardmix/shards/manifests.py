@@ -12,8 +12,8 @@ from shardmix.errors import DataError, ShardmixError, plain, shown, warn
 from shardmix.shards import shared
 from shardmix.shards.listing import Listing, Origin
 from shardmix.shards.patterns import braces
-from shardmix.shards.storage import urls
-from shardmix.shards.storage.store import Storage, at
+from shardmix.storage import urls
+from shardmix.storage.store import Storage, at
 
 SUFFIXES = (".json", ".yaml", ".yml")
 OWN = f"{shared.FOLDER}/{shared.FILE}"

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from shardmix.shards.storage import urls
+from shardmix.storage import urls
 
 T = TypeVar("T")
 R = TypeVar("R")

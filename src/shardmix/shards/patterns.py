@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from braceexpand import braceexpand
 
 from shardmix.errors import ConfigError, shown
-from shardmix.shards import compression
-from shardmix.shards.storage import urls
-from shardmix.shards.storage.store import Storage
+from shardmix.formats import compression
+from shardmix.storage import urls
+from shardmix.storage.store import Storage
 
 SUFFIXES = (".tar", *(f".tar{s}" if s in (".gz", ".zst", ".zstd", ".xz", ".bz2") else s for s in compression.SUFFIXES))
 _MOST = 20_000_000

@@ -8,12 +8,12 @@ from filelock import FileLock, Timeout
 
 from shardmix.config.access import Limits
 from shardmix.errors import ShardmixError, StorageError, shown
-from shardmix.shards import offsets
-from shardmix.shards.offsets import Offsets, Summary
+from shardmix.formats.tar import offsets
+from shardmix.formats.tar.offsets import Offsets, Summary
 from shardmix.shards.parallel import in_order, with_progress
-from shardmix.shards.storage import local, urls
-from shardmix.shards.storage.base import Stat
-from shardmix.shards.storage.store import Storage, at, digest
+from shardmix.storage import local, urls
+from shardmix.storage.base import Stat
+from shardmix.storage.store import Storage, at, digest
 
 T = TypeVar("T")
 _USUAL_LIMITS = Limits()

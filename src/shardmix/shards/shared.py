@@ -9,11 +9,11 @@ from urllib.parse import unquote
 import numpy as np
 
 from shardmix.errors import ConfigError, without_secrets
+from shardmix.formats.tar.offsets import Summary
 from shardmix.shards.listing import Listing, Origin
-from shardmix.shards.offsets import Summary
 from shardmix.shards.patterns import is_shard
-from shardmix.shards.storage import urls
-from shardmix.shards.storage.store import digest
+from shardmix.storage import urls
+from shardmix.storage.store import digest
 
 VERSION = 1
 FOLDER = "_shardmix"

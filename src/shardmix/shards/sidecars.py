@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmix.config.text import parse
-from shardmix.shards import offsets
+from shardmix.formats.tar import offsets
+from shardmix.formats.tar.offsets import WHOLE, Offsets, Summary
 from shardmix.shards.manifests import count, reading
-from shardmix.shards.offsets import WHOLE, Offsets, Summary
-from shardmix.shards.storage import urls
-from shardmix.shards.storage.store import Storage
+from shardmix.storage import urls
+from shardmix.storage.store import Storage
 
 _DALI_FILE = re.compile(r"((\S+) +(\d+) +(\d+) +(.+?)\.\2(?: +|$))")  # a name may hold spaces
 

@@ -12,14 +12,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardmix.errors import DataError, plain
+from shardmix.formats.tar.samples import Shard
+from shardmix.formats.tar.walk import Member
 from shardmix.shards import private, shared
 from shardmix.shards.catalog import Catalog
 from shardmix.shards.images import header_size, is_image
 from shardmix.shards.parallel import in_order, with_progress
-from shardmix.shards.samples import Shard
-from shardmix.shards.storage import urls
-from shardmix.shards.storage.store import Storage, at, digest
-from shardmix.shards.tar import Member
+from shardmix.storage import urls
+from shardmix.storage.store import Storage, at, digest
 
 VERSION = 1
 KEY, IMAGE_SIZE = "__key__", "__size__"

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, ShardmixError, cause, plain, shown
-from shardmix.shards import offsets
-from shardmix.shards.samples import Shard
-from shardmix.shards.storage.base import changed
-from shardmix.shards.storage.store import Storage
-from shardmix.shards.tar import Member
-from shardmix.stream.picking import Column
+from shardmix.formats.tar import offsets
+from shardmix.formats.tar.samples import Shard
+from shardmix.formats.tar.walk import Member
+from shardmix.read.picking import Column
+from shardmix.storage.base import changed
+from shardmix.storage.store import Storage
 
 _LISTED = 20  # undecodable samples that are named per shard
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
-from shardmix.shards.compression import gunzip
+from shardmix.formats.compression import gunzip
+from shardmix.read.picking import Column
 from shardmix.shards.images import is_image
 from shardmix.stream import images
-from shardmix.stream.picking import Column
 
 Decoder = Callable[[bytes], Any]
 PICKLES = ("pkl", "pickle", "pyd", "pth")  # loading these runs code, so only a field that is named is loaded

@@ -12,12 +12,12 @@ from shardmix.errors import ConfigError, DataError, ShardmixError, cause, plain,
 from shardmix.mix.blend import Blend
 from shardmix.plan.chance import key_of
 from shardmix.plan.plan import Batches
-from shardmix.shards.storage.base import Monitor
-from shardmix.stream.chunk import Raw, Shards
+from shardmix.read.chunk import Raw, Shards
+from shardmix.read.picking import Column
+from shardmix.read.reading import Reader
+from shardmix.storage.base import Monitor
 from shardmix.stream.collate import Sample, collate
 from shardmix.stream.decoding import Decoder, decoder_for
-from shardmix.stream.picking import Column
-from shardmix.stream.reading import Reader
 from shardmix.stream.seeding import seeded
 
 _TRIES = 200  # to find a whole sample

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from shardmix.errors import DataError
 from shardmix.mix.mix import Mix, Run
-from shardmix.shards.storage.base import Monitor
+from shardmix.read.reading import Reader
+from shardmix.storage.base import Monitor
 from shardmix.stream.finishing import Finisher
-from shardmix.stream.reading import Reader
 
 
 class Report(NamedTuple):

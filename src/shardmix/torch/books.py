@@ -3,7 +3,7 @@
 from collections import Counter
 
 from shardmix.mix.mix import Mix
-from shardmix.shards.storage.base import warn_once
+from shardmix.storage.base import warn_once
 from shardmix.stream.run import Report, check_substitutions
 
 _TOTALS = (

@@ -19,8 +19,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from shardmix.errors import cause
 from shardmix.mix.sharing import SharedFile
-from shardmix.shards.storage.base import warn_once
-from shardmix.stream.heap import keep_freed_memory
+from shardmix.read.heap import keep_freed_memory
+from shardmix.storage.base import warn_once
 from shardmix.stream.run import Report
 
 SLOT = 2**30  # of address space. Memory is taken only as it is written

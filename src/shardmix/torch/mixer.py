@@ -18,8 +18,8 @@ from shardmix.mix.edits import Edits
 from shardmix.mix.mix import Mix, Run
 from shardmix.mix.render import PlanReport
 from shardmix.mix.report import report
-from shardmix.shards.storage.base import warn_once
-from shardmix.stream.picking import check_fields
+from shardmix.read.picking import check_fields
+from shardmix.storage.base import warn_once
 from shardmix.stream.run import Report, stream
 from shardmix.torch.mailbox import Mailbox
 from shardmix.torch.ranks import Ranks

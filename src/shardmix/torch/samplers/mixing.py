@@ -18,7 +18,7 @@ from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout, Plan
 from shardmix.plan.recipe import Pool, Recipe, draws_per_pass
 from shardmix.plan.weights import missing_weights, probabilities, settle
-from shardmix.stream.heap import keep_freed_memory
+from shardmix.read.heap import keep_freed_memory
 from shardmix.torch.ranks import Ranks
 from shardmix.torch.samplers.base import EpochSampler, Options, size_of
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, plain, some
+from shardmix.formats.tar.samples import Shard
 from shardmix.shards.catalog import Catalog
-from shardmix.shards.samples import Shard
-from shardmix.shards.storage.store import Storage, at
+from shardmix.storage.store import Storage, at
 
 _LOOKED_AT = 2000  # samples in which a picked field must occur
 

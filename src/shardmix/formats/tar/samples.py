@@ -16,11 +16,11 @@ from cachetools import LRUCache
 
 from shardmix.config.access import Limits
 from shardmix.errors import DataError, plain
-from shardmix.shards.compression import Peeked, Unpacked, compression_of
-from shardmix.shards.storage import urls
-from shardmix.shards.storage.base import Source, Stream
-from shardmix.shards.storage.store import Storage
-from shardmix.shards.tar import LINK, Member, walk
+from shardmix.formats.compression import Peeked, Unpacked, compression_of
+from shardmix.formats.tar.walk import LINK, Member, walk
+from shardmix.storage import urls
+from shardmix.storage.base import Source, Stream
+from shardmix.storage.store import Storage
 
 Sample: TypeAlias = tuple[str, dict[str, Member]]
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from shardmix.arrays import Ints, runs
 from shardmix.errors import DataError, ShardmixError
-from shardmix.shards import tar
-from shardmix.shards.offsets import CHECK, FIELD, OFFSET, SIZE
-from shardmix.stream.chunk import Chunk, Raw, Shards
-from shardmix.stream.locating import Locator, Members, place
+from shardmix.formats.tar import walk as tar
+from shardmix.formats.tar.offsets import CHECK, FIELD, OFFSET, SIZE
+from shardmix.read.chunk import Chunk, Raw, Shards
+from shardmix.read.locating import Locator, Members, place
 
 GAP = 2**14  # unwanted bytes that are cheaper to fetch than to start another request for
 LONGEST = 4 * 2**20

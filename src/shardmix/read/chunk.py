@@ -12,10 +12,10 @@ from shardmix.errors import ShardmixError
 from shardmix.mix.blend import Blend
 from shardmix.plan.plan import Batches
 from shardmix.plan.scales import Scale
+from shardmix.read.picking import Column, Picker
 from shardmix.shards.catalog import Catalog
-from shardmix.shards.storage.base import Monitor
-from shardmix.shards.storage.store import Storage
-from shardmix.stream.picking import Column, Picker
+from shardmix.storage.base import Monitor
+from shardmix.storage.store import Storage
 
 
 class Dataset(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Protocol, TypeVar
 
 from shardmix.config.access import Network
 from shardmix.errors import DataError, StorageError, shown
-from shardmix.shards.storage.base import Monitor, changed
-from shardmix.shards.storage.faults import Passing, classified
-from shardmix.shards.storage.generic import Backend, Reply
-from shardmix.shards.storage.streaming import STOPPED
+from shardmix.storage.base import Monitor, changed
+from shardmix.storage.faults import Passing, classified
+from shardmix.storage.generic import Backend, Reply
+from shardmix.storage.streaming import STOPPED
 
 T = TypeVar("T")
 _jitter = random.SystemRandom()  # the global generator belongs to the user

@@ -9,7 +9,7 @@ import tempfile
 import time
 
 from shardmix.errors import StorageError, plain, scrub
-from shardmix.shards.storage.base import Monitor, Stream
+from shardmix.storage.base import Monitor, Stream
 
 
 class PipeSource(Stream):

@@ -9,14 +9,14 @@ from shardmix.arrays import Ints
 from shardmix.mix.blend import Blend
 from shardmix.mix.budget import Budget
 from shardmix.plan.plan import Batches, Layout, Plan
-from shardmix.shards.storage import urls
-from shardmix.shards.storage.base import Monitor
-from shardmix.stream.ahead import ahead
-from shardmix.stream.chunk import Chunk, Raw, Shards
-from shardmix.stream.heap import keep_freed_memory
-from shardmix.stream.local import LocalReader
-from shardmix.stream.ranges import RangeReader
-from shardmix.stream.sequential import SequentialReader
+from shardmix.read.ahead import ahead
+from shardmix.read.chunk import Chunk, Raw, Shards
+from shardmix.read.heap import keep_freed_memory
+from shardmix.read.local import LocalReader
+from shardmix.read.ranges import RangeReader
+from shardmix.read.sequential import SequentialReader
+from shardmix.storage import urls
+from shardmix.storage.base import Monitor
 
 CHUNK_SAMPLES = 2**14  # enough that numpy's work outweighs Python's
 CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is told of a chunk at a time

@@ -14,9 +14,9 @@ from urllib.parse import quote
 
 from shardmix.config.access import Network
 from shardmix.errors import StorageError
-from shardmix.shards.storage.base import Denied, Stat
-from shardmix.shards.storage.faults import Passing, status_error
-from shardmix.shards.storage.generic import Backend, Reply
+from shardmix.storage.base import Denied, Stat
+from shardmix.storage.faults import Passing, status_error
+from shardmix.storage.generic import Backend, Reply
 
 _PIECE = 4 * 2**20
 T = TypeVar("T")

@@ -7,9 +7,9 @@ from typing import Any
 
 from shardmix.config.access import Network
 from shardmix.errors import ConfigError, cause
-from shardmix.shards.storage import urls
-from shardmix.shards.storage.generic import Backend
-from shardmix.shards.storage.streaming import S3, Http
+from shardmix.storage import urls
+from shardmix.storage.generic import Backend
+from shardmix.storage.streaming import S3, Http
 
 _EXTRAS = {
     "s3": "s3",

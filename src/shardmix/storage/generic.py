@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardmix.config.access import Network
-from shardmix.shards.storage.base import Missing, Stat
+from shardmix.storage.base import Missing, Stat
 
 
 class Reply:

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from shardmix.arrays import Ints, starts_of
 from shardmix.config.access import Limits
 from shardmix.errors import ConfigError, DataError, shown, some, warn
-from shardmix.shards.samples import LOST, Shard
-from shardmix.shards.storage.base import Missing, Stat
-from shardmix.shards.storage.store import Storage
-from shardmix.shards.tar import Member
+from shardmix.formats.tar.samples import LOST, Shard
+from shardmix.formats.tar.walk import Member
+from shardmix.storage.base import Missing, Stat
+from shardmix.storage.store import Storage
 
 VERSION = 1
 PAGE = 1024  # samples that are compressed, loaded and dropped together

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from shardmix.arrays import Ints, ranges, runs, starts_of
 from shardmix.errors import DataError, ShardmixError
-from shardmix.shards.offsets import FIELD, PAGE, SIZE, WHOLE, Offsets, Page
+from shardmix.formats.tar.offsets import FIELD, PAGE, SIZE, WHOLE, Offsets, Page
+from shardmix.formats.tar.samples import parse_sample
+from shardmix.read.chunk import Chunk, Raw, Shards
+from shardmix.read.picking import Column, Picker
 from shardmix.shards.parallel import in_order
-from shardmix.shards.samples import parse_sample
-from shardmix.stream.chunk import Chunk, Raw, Shards
-from shardmix.stream.picking import Column, Picker
 
 UNPARSED = Column(WHOLE, WHOLE)
 OVERHEAD = 200  # bytes that Python and numpy spend on one held member

@@ -14,13 +14,13 @@ import numpy as np
 
 from shardmix.arrays import Ints
 from shardmix.errors import DataError, ShardmixError, StorageError
+from shardmix.formats.tar.samples import Shard
+from shardmix.read.chunk import Chunk, Raw, Shards, groups
+from shardmix.read.local import descriptor_allowance
+from shardmix.read.locating import OVERHEAD
+from shardmix.read.picking import Column
 from shardmix.shards.parallel import in_order
-from shardmix.shards.samples import Shard
-from shardmix.shards.storage import urls
-from shardmix.stream.chunk import Chunk, Raw, Shards, groups
-from shardmix.stream.local import descriptor_allowance
-from shardmix.stream.locating import OVERHEAD
-from shardmix.stream.picking import Column
+from shardmix.storage import urls
 
 # Tens of thousands of samples are held. As tuples of plain values they give the garbage collector nothing to walk.
 _Held: TypeAlias = tuple[Any, ...]  # the key, the bytes that it takes, the number of its layout, and its values

@@ -9,9 +9,9 @@ from filelock import FileLock
 
 from shardmix.config.access import Cache
 from shardmix.errors import shown
-from shardmix.shards.storage.base import Monitor
-from shardmix.shards.storage.local import cache_folder, write_atomically
-from shardmix.shards.storage.remote import Ranges
+from shardmix.storage.base import Monitor
+from shardmix.storage.local import cache_folder, write_atomically
+from shardmix.storage.remote import Ranges
 
 PIECE = 2**19
 

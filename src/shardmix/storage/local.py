@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import platformdirs
 
 from shardmix.errors import StorageError
-from shardmix.shards.storage.base import Denied, Missing, Stat
+from shardmix.storage.base import Denied, Missing, Stat
 
 
 @contextlib.contextmanager

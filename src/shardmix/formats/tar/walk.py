@@ -12,8 +12,8 @@ from zlib import adler32
 
 from shardmix.config.access import Limits
 from shardmix.errors import DataError, plain
-from shardmix.shards import extensions
-from shardmix.shards.storage.base import Source, changed
+from shardmix.formats.tar import extensions
+from shardmix.storage.base import Source, changed
 
 BLOCK = 512
 FILE, SPARSE, LINK = range(3)

@@ -9,12 +9,12 @@ import numpy as np
 
 from shardmix.arrays import Ints, runs
 from shardmix.errors import DataError, ShardmixError
-from shardmix.shards import tar
-from shardmix.shards.offsets import OFFSET, SIZE, WHOLE, Offsets, Page
-from shardmix.shards.storage import local
-from shardmix.shards.storage.base import Stat, changed
-from shardmix.stream.chunk import Chunk, Raw, Shards
-from shardmix.stream.locating import Locator, Members, place
+from shardmix.formats.tar import walk as tar
+from shardmix.formats.tar.offsets import OFFSET, SIZE, WHOLE, Offsets, Page
+from shardmix.read.chunk import Chunk, Raw, Shards
+from shardmix.read.locating import Locator, Members, place
+from shardmix.storage import local
+from shardmix.storage.base import Stat, changed
 
 _ADVISED_GAP = 2**17  # a chunk takes scattered samples of a block, and later chunks will want those between them
 _ADVISED_PIECE = 2**21  # the kernel reads no more than a few megabytes for one call

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 
-from shardmix.stream.chunk import Chunk
+from shardmix.read.chunk import Chunk
 
 
 def ahead(

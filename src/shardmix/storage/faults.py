@@ -3,7 +3,7 @@
 import re
 
 from shardmix.errors import ShardmixError, cause
-from shardmix.shards.storage.base import Denied, Missing
+from shardmix.storage.base import Denied, Missing
 
 
 class Passing(Exception):

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from shardmix.errors import DataError, ShardmixError, cause
-from shardmix.shards.storage.base import Source, Stream
-from shardmix.shards.tar import is_header
+from shardmix.formats.tar.walk import is_header
+from shardmix.storage.base import Source, Stream
 
 try:
     from isal import igzip as gzip

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from shardmix.config.access import Reach
 from shardmix.errors import DataError, ShardmixError, StorageError, shown
-from shardmix.shards.storage import local, urls
-from shardmix.shards.storage.backends import backend
-from shardmix.shards.storage.base import Denied, Missing, Monitor, Source, Stat, changed
-from shardmix.shards.storage.cache import CachedFile, DiskCache
-from shardmix.shards.storage.generic import Backend
-from shardmix.shards.storage.pipe import PipeSource
-from shardmix.shards.storage.remote import Ranges, RangeSource, RemoteFile, retrying
+from shardmix.storage import local, urls
+from shardmix.storage.backends import backend
+from shardmix.storage.base import Denied, Missing, Monitor, Source, Stat, changed
+from shardmix.storage.cache import CachedFile, DiskCache
+from shardmix.storage.generic import Backend
+from shardmix.storage.pipe import PipeSource
+from shardmix.storage.remote import Ranges, RangeSource, RemoteFile, retrying
 
 T = TypeVar("T")
 

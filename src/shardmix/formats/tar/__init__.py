@@ -1,0 +1,1 @@
+"""WebDataset tar shards: the header walk, samples, and their offsets."""
