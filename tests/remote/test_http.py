@@ -197,13 +197,15 @@ class TestDiskCache:
         assert self.epoch() > 0
 
     def test_a_full_disk_leaves_no_entry_and_stops_nothing(self, monkeypatch):
-        real = disk.write_atomically
+        real = disk.append
 
-        def on_a_full_disk(path, data, scratch):
-            os.symlink("/dev/full", scratch)
-            real(path, data, scratch)
+        def on_a_full_disk(path, record):
+            with one_at_a_time:
+                os.symlink("/dev/full", path)
+                real(path, record)
 
-        monkeypatch.setattr(disk, "write_atomically", on_a_full_disk)
+        one_at_a_time = threading.Lock()
+        monkeypatch.setattr(disk, "append", on_a_full_disk)
         with pytest.warns(shardmix.ShardmixWarning, match="No space left"):
             self.epoch()
         assert not list(self.folder.glob("*.piece"))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardmix.errors import ConfigError, cause, plain, shown
-from shardmix.mix.render import percent
+from shardmix.report.render import percent
 
 MOST_BARS, MOST_BANDS = 24, 9
 _BLUE, _GREY, _DARK = "#5b7f95", "#c9ced4", "#2f4858"  # the hues are kept for the subsets

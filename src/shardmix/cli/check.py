@@ -23,16 +23,17 @@ def command(
     Every shard is read, and compared with its index or sidecar. The exit status is 1 if any is broken.
     """
     from shardmix.cli.targets import settings_of, subsets_in_use
-    from shardmix.shards.finder import Finder
-    from shardmix.shards.parallel import in_processes
+    from shardmix.shards.finder import Finder, ManifestCache
+    from shardmix.storage import urls
     from shardmix.storage.store import Storage
     from shardmix.stream.checking import Job, check_shard
+    from shardmix.util.processes import in_processes
 
     settings = settings_of(targets, storage_options)
-    jobs, problems = [], []
+    jobs, problems, manifests = [], [], ManifestCache()
     for name in subsets_in_use(settings):
         subset, listing = settings.subsets[name], None
-        finder = Finder(subset, Storage(subset.storage_options, settings))
+        finder = Finder(subset, Storage(subset.storage_options, settings), manifests)
         try:
             listing = finder.shards()
             finder.add_counts(listing)
@@ -45,7 +46,8 @@ def command(
             jobs.append(
                 Job(url, name, own, decode, count if count >= 0 else subset.samples_per_shard or -1, size, mark)
             )
-    findings = list(in_processes(check_shard, jobs, workers, "Checking"))
+    remote = not all(urls.is_local(job.url) for job in jobs)
+    findings = list(in_processes(check_shard, jobs, workers, "Checking", remote))
     broken, odd = sum(bool(f.problems) for f in findings), sum(bool(f.notes and not f.problems) for f in findings)
     samples = sum(finding.samples for finding in findings)
 

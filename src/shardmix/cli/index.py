@@ -34,7 +34,7 @@ def command(
     from shardmix.config.values import Count, Whole
     from shardmix.mix.selection import paths_of
     from shardmix.shards import indexer
-    from shardmix.shards.finder import Finder
+    from shardmix.shards.finder import Finder, ManifestCache
     from shardmix.storage.store import Storage, at
 
     rank: int = checked(Whole, os.environ.get("RANK") or 0, "RANK")
@@ -43,10 +43,11 @@ def command(
         raise ConfigError(f"RANK must be below WORLD_SIZE, got {rank} and {world}")
     settings = settings_of(targets, storage_options)
     jobs: dict[tuple[str, str], indexer.Job] = {}
+    manifests = ManifestCache()
     for name in subsets_in_use(settings):
         subset = settings.subsets[name]
         with at(f"subset {plain(name)!r}"):
-            for url in Finder(subset, Storage(subset.storage_options, settings)).shards().urls:
+            for url in Finder(subset, Storage(subset.storage_options, settings), manifests).shards().urls:
                 job = indexer.job_for(url, out or subset.index, subset.storage_options, settings)
                 earlier = jobs.get((job.folder, job.name), job).paths  # subsets may select from the same shards
                 paths = dict.fromkeys([*earlier, *paths_of(subset), *(value or ())])

@@ -29,9 +29,9 @@ def command(
     """
     from shardmix.config import files
     from shardmix.mix.mix import Mix
-    from shardmix.mix.report import report
-    from shardmix.mix.tracing import step_samples
     from shardmix.read.picking import check_fields
+    from shardmix.report.epoch import report
+    from shardmix.report.tracing import step_samples
 
     if step is not None and plot:
         raise ConfigError("--plot draws a whole epoch, so it cannot go with --step")

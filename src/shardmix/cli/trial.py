@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from shardmix.errors import plain
-from shardmix.mix.render import MOST_ROWS, percent, text_table
+from shardmix.report.render import MOST_ROWS, percent, text_table
 from shardmix.torch.loader import Loader
 from shardmix.torch.mixer import Mixer
 

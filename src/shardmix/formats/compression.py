@@ -16,11 +16,11 @@ try:
     from isal import igzip as gzip
     from isal import isal_zlib
 
-    _GZIP_ERROR: Any = isal_zlib.error
+    fast_zlib: Any = isal_zlib
 except ImportError:  # no wheel for this processor
     import gzip  # type: ignore[no-redef]
 
-    _GZIP_ERROR = zlib.error
+    fast_zlib = zlib
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -41,16 +41,34 @@ def compression_of(head: bytes) -> str | None:
     return None if found is None or is_header(head[:512]) else found
 
 
-class Peeked(io.RawIOBase):
-    """A source whose first bytes have been looked at. It also serves as the file that a decompressor reads."""
+class Peeked:
+    """A source whose first bytes have been looked at."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        self.head = b""
-        while len(self.head) < 512 and (more := source.read(2**14)):
-            self.head += more
-        self._rest = memoryview(self.head)
-        self.head = self.head[:512]
+        self._rest = b""
+        while len(self._rest) < 512 and (more := source.read(2**14)):
+            self._rest += more
+        self.head = self._rest[:512]
+
+    def read(self, size: int) -> bytes:
+        rest, self._rest = self._rest, b""
+        return rest or self._source.read(size)
+
+    def skip(self, size: int) -> None:
+        if size > len(self._rest):
+            self._source.skip(size - len(self._rest))
+        self._rest = self._rest[size:]
+
+    def close(self) -> None:
+        self._source.close()
+
+
+class _AsFile(io.RawIOBase):
+    """A source as the file that a decompressor reads, which takes no more bytes than it asks for."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._rest = source, memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -62,25 +80,11 @@ class Peeked(io.RawIOBase):
         self._rest = rest[size:] or memoryview(b"")
         return size
 
-    def read(self, size: int = 2**18) -> bytes:
-        if not self._rest:
-            data = self._source.read(max(size, 2**14))
-            if len(data) <= size:
-                return data
-            self._rest = memoryview(data)
-        data, self._rest = bytes(self._rest[:size]), self._rest[size:] or memoryview(b"")
-        return data
-
-    def skip(self, size: int) -> None:
-        if size > len(self._rest):
-            self._source.skip(size - len(self._rest))
-        self._rest = self._rest[size:] or memoryview(b"")
-
 
 class Unpacked(Stream):
-    def __init__(self, source: Peeked, compression: str) -> None:
+    def __init__(self, source: Source, compression: str) -> None:
         self._compression = compression
-        self._file = _FORMATS[compression][1](source, "rb")
+        self._file = _FORMATS[compression][1](_AsFile(source), "rb")
 
     def read(self, size: int) -> bytes:
         try:
@@ -90,7 +94,7 @@ class Unpacked(Stream):
             raise
         except EOFError:
             raise DataError(f"its {self._compression} data is cut off. Copy or download the shard again") from None
-        except (OSError, ValueError, MemoryError, zlib.error, _GZIP_ERROR, lzma.LZMAError, zstd.ZstdError) as error:
+        except (OSError, ValueError, MemoryError, zlib.error, fast_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             raise DataError(f"its {self._compression} data is damaged ({cause(error)}). Copy it again") from None
 
     def close(self) -> None:

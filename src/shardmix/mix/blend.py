@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from shardmix.arrays import Floats
 from shardmix.config.settings import Settings
-from shardmix.errors import ConfigError, nearest, plain
+from shardmix.errors import ConfigError, DataError, nearest, plain
 from shardmix.mix.buckets import Buckets
 from shardmix.mix.edits import Edits, Size
 from shardmix.mix.selection import Group, Selection
 from shardmix.plan.recipe import Pool, Recipe, draws_per_pass
 from shardmix.plan.weights import Weight, is_zero, missing_weights, probabilities, settle
 from shardmix.shards.catalog import Catalog
+from shardmix.storage import urls
 from shardmix.storage.store import at
 
 
@@ -32,6 +33,16 @@ class Blend:
     recipe: Recipe
     asked: Floats  # the shares that the first weights ask for
     lacking: dict[str, dict[str, int]]
+    private_counts: list[str]  # the damage of local shards whose samples were counted or selected only up to it
+
+    def refuse_private_counts(self) -> None:
+        """For ranks on several machines. Another's copy may be whole, and then it would plan other steps."""
+        for damage in self.private_counts:
+            raise DataError(
+                f"{damage}. Other ranks may have a whole copy and would then take other steps, so on_error: substitute "
+                "cannot cover this. Replace the shard or leave it out, or give all ranks the same counts and values: "
+                "by `shardmix index` on a whole copy, or by a sizes.json"
+            )
 
 
 def _stage_weights(settings: Settings, edits: Edits) -> list[dict[str, Weight]]:
@@ -45,7 +56,9 @@ def _stage_weights(settings: Settings, edits: Edits) -> list[dict[str, Weight]]:
     return stages
 
 
-def make_blend(settings: Settings, edits: Edits, open_subset: Callable[[str], tuple[Catalog, Selection]]) -> Blend:
+def make_blend(
+    settings: Settings, edits: Edits, open_subsets: Callable[[list[str]], list[tuple[Catalog, Selection]]]
+) -> Blend:
     stages = _stage_weights(settings, edits)
     splits = tuple(f"{name}/" for name, subset in settings.subsets.items() if subset.split_by)
     of_values = [name for name in stages[-1] if name not in settings.subsets]
@@ -54,15 +67,16 @@ def make_blend(settings: Settings, edits: Edits, open_subset: Callable[[str], tu
         probabilities({name: weights[name] for name in settings.subsets})
 
     families: dict[str, list[Part]] = {}
-    lacking = {}
-    for name in sorted(settings.subsets):
-        if all(is_zero(weights[name]) for weights in stages):
-            continue
-        catalog, selection = open_subset(name)
+    lacking, private_counts = {}, []
+    used = [name for name in sorted(settings.subsets) if not all(is_zero(weights[name]) for weights in stages)]
+    for name, (catalog, selection) in zip(used, open_subsets(used)):
         if not catalog.starts[-1]:
             raise ConfigError(f"subset {plain(name)!r} has no samples but a positive weight. Give it data or weight 0")
         families[name] = [_part(settings, catalog, value, group) for value, group in selection.groups.items()]
         lacking[name] = selection.lacking
+        for shard, damage in (selection.damaged | dict(catalog.damaged)).items():
+            if urls.is_local(catalog.url(shard)):
+                private_counts.append(f"{catalog.place(shard)}: {damage}")
         own = [key for key in of_values if key.startswith(f"{name}/")]
         if name not in edits.chosen:  # a list from update_indices may leave a weighted value without samples
             _check_names(own, {part.name: part for part in families[name]})
@@ -78,7 +92,7 @@ def make_blend(settings: Settings, edits: Edits, open_subset: Callable[[str], tu
         settings = settings.model_copy(update={"scales": settings.scales.within(*edits.bounds)})
     schedule = [(stage.step, stage.ramp, target) for stage, target in zip(settings.schedule, later)]
     recipe = Recipe(settings, [pools[name] for name in names], first, schedule)
-    return Blend(settings, [parts[name] for name in names], recipe, first, lacking)
+    return Blend(settings, [parts[name] for name in names], recipe, first, lacking, private_counts)
 
 
 def _check_names(names: list[str], known: Mapping[str, object]) -> None:

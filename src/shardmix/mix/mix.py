@@ -1,5 +1,6 @@
 """A mix without torch: its data, its edits, and the runs through its epochs."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,9 +14,12 @@ from shardmix.mix.sharing import Frozen, starting_a_process
 from shardmix.plan.diagnostics import diagnose
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.plan import Layout, Plan
-from shardmix.shards.catalog import Catalog
+from shardmix.shards.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.shards.counting import open_catalog
+from shardmix.shards.finder import ManifestCache
+from shardmix.storage.base import Monitor
 from shardmix.storage.store import Storage
+from shardmix.util.threads import in_order
 
 _KEPT = 2  # blends and selections: the one in use, and the one for the next epoch
 
@@ -40,6 +44,7 @@ class Mix:
         self.settings, self.edits = settings, Edits()
         self._catalogs: dict[str, Catalog] = {}
         self._selections: dict[str, list[tuple[Chosen | None, Selection]]] = {}
+        self.traffic: Counter[str] = Counter()  # of opening the subsets
         self._forget()
         self.blend()
 
@@ -51,21 +56,38 @@ class Mix:
         data: Any = self._catalogs, self._selections
         if starting_a_process():
             data = self._frozen = self._frozen or Frozen(data)
-        return self.settings, self.edits, data
+        return self.settings, self.edits, self.traffic, data
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.settings, self.edits, data = state
+        self.settings, self.edits, self.traffic, data = state
         self._catalogs, self._selections = data.thaw() if isinstance(data, Frozen) else data
         self._forget()
 
-    def _open(self, name: str, chosen: Chosen | None) -> tuple[Catalog, Selection]:
+    def _open_subsets(self, names: list[str], edits: Edits) -> list[tuple[Catalog, Selection]]:
+        manifests, monitor = ManifestCache(), Monitor()
+
+        def open_subset(name: str) -> tuple[Catalog, Selection]:
+            storage = Storage(self.settings.subsets[name].storage_options, self.settings, monitor)
+            return self._open(name, edits.chosen.get(name), storage, manifests)
+
+        try:
+            if all(name in self._catalogs for name in names):  # as in every worker, which then starts no threads
+                return list(map(open_subset, names))
+            return list(in_order(open_subset, names, SUBSETS_AT_ONCE, "Opening subsets" if len(names) > 1 else None))
+        finally:
+            monitor.stopped.set()  # after an error or Ctrl-C, the other subsets give up
+            self.traffic.update(monitor.take())
+
+    def _open(
+        self, name: str, chosen: Chosen | None, storage: Storage, manifests: ManifestCache
+    ) -> tuple[Catalog, Selection]:
         subset, tolerant = self.settings.subsets[name], self.settings.on_error == "substitute"
         if name not in self._catalogs:
-            self._catalogs[name] = open_catalog(name, subset, self.settings, tolerant)
+            self._catalogs[name] = open_catalog(name, subset, storage, manifests, tolerant)
         catalog, known = self._catalogs[name], self._selections.setdefault(name, [])
         selection = next((selection for earlier, selection in known if earlier == chosen), None)
         if selection is None:
-            selection = select(catalog, subset, chosen, Storage(catalog.options, self.settings), tolerant)
+            selection = select(catalog, subset, chosen, storage, tolerant)
             known[:] = [(chosen, selection), *known][:_KEPT]
             self._frozen = None
         return catalog, selection
@@ -74,7 +96,7 @@ class Mix:
         entry = next((entry for entry in self._blends if entry[0] is edits or entry[0] == edits), None)
         entry = entry or (
             edits,
-            make_blend(self.settings, edits, lambda name: self._open(name, edits.chosen.get(name))),
+            make_blend(self.settings, edits, lambda names: self._open_subsets(names, edits)),
             {},
         )
         self._blends = [entry, *(other for other in self._blends if other is not entry)][:_KEPT]
@@ -101,8 +123,10 @@ class Mix:
         self.epochs(edits, self.settings.group_size or world).first(world)
         self.edits = edits
 
-    def layout(self, edits: Edits, lanes: int, group: int) -> Layout:
-        return Layout(lanes, group, self.blend(edits).recipe.shuffle_sizes(self.settings.shuffle_window, lanes))
+    def layout(self, edits: Edits, lanes: int, group: int, earlier: Layout | None = None) -> Layout:
+        """The layout for some edits. Subsets keep the access that they had in an `earlier` one."""
+        sizes = self.blend(edits).recipe.shuffle_sizes(self.settings.shuffle_window, lanes)
+        return Layout(lanes, group, sizes, earlier.sequential if earlier else {})
 
     def start(self, epoch: int, world: int, workers: int, since: int = 0, layout: Layout | None = None) -> Run:
         """The start of an epoch, with the edits in force from epoch `since` on. A `layout` keeps its lanes."""
@@ -113,7 +137,7 @@ class Mix:
             lanes = ceil_div(lanes, group) * group
         epochs = self.epochs(self.edits, group)
         origin = epochs.restarted(epochs.walk(since, world), world) if 0 < since <= epoch else None
-        run = Run(self.edits, self.layout(self.edits, lanes, group), epochs.walk(epoch, world, origin))
+        run = Run(self.edits, self.layout(self.edits, lanes, group, layout), epochs.walk(epoch, world, origin))
         self.check_world(run, world, ConfigError)
         return run
 
@@ -149,7 +173,7 @@ class Mix:
             position = epochs.following(position, world)
         if run.edits == self.edits:
             return Run(run.edits, run.layout, epochs.fitted(position, world))
-        layout = self.layout(self.edits, run.layout.lanes, run.layout.group)
+        layout = self.layout(self.edits, run.layout.lanes, run.layout.group, run.layout)
         return Run(self.edits, layout, self.epochs(self.edits, layout.group).restarted(position, world))
 
     def sought(self, run: Run, epoch: int, world: int) -> Run:

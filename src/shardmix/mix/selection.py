@@ -39,6 +39,7 @@ class Group:
 class Selection:
     groups: dict[str | None, Group]  # by the value of split_by
     lacking: dict[str, int]  # samples left out for want of a value, by the value's path
+    damaged: dict[int, str]  # shards whose values could be read only up to some damage
 
 
 def _split_paths(settings: SubsetSettings) -> tuple[str, ...]:
@@ -107,7 +108,7 @@ def select(
     if chosen is not None and not by_number:
         where[values.KEY] = Condition.model_validate(chosen)
     if not (where or settings.split_by or catalog.excluded or by_number):
-        return Selection({None: Group(counts)}, {})
+        return Selection({None: Group(counts)}, {}, {})
 
     codes = np.zeros(catalog.starts[-1], np.int32)  # each sample's group, or -1 if it is left out
     if by_number:
@@ -118,10 +119,10 @@ def select(
         codes[numbers] = 0
     barred = list(catalog.excluded)
     for shard, found in zip(barred, values.of_shards(catalog, barred, storage, [values.KEY], tolerant)):
-        keep = np.array([key not in catalog.excluded[shard] for key in found[values.KEY]], bool)
+        keep = np.array([key not in catalog.excluded[shard] for key in found.columns[values.KEY]], bool)
         codes[catalog.starts[shard] : catalog.starts[shard + 1]][~keep] = -1
 
-    labels, lacking = _apply(catalog, settings, where, codes, storage, tolerant)
+    labels, lacking, damaged = _apply(catalog, settings, where, codes, storage, tolerant)
     for path, count in lacking.items():
         warn(f"subset {name!r}: {count:,} of {len(codes):,} samples have no usable value for {path}, and are left out")
     kept = np.flatnonzero(codes >= 0)
@@ -133,21 +134,25 @@ def select(
     for first, length in zip(*runs(codes[kept])):
         samples = kept[first : first + length]
         groups[labels[codes[samples[0]]]] = Group(runs(catalog.starts.searchsorted(samples, "right"))[1], samples)
-    return Selection(groups, lacking)
+    return Selection(groups, lacking, damaged)
 
 
 def _apply(
     catalog: Catalog, settings: SubsetSettings, where: Mapping[str, Condition], codes: NDArray[np.int32],
     storage: Storage, tolerant: bool,
-) -> tuple[list[str | None], dict[str, int]]:  # fmt: skip
-    """Update `codes` shard by shard. Returns the label of each code, and how many samples lack each value."""
+) -> tuple[list[str | None], dict[str, int], dict[int, str]]:  # fmt: skip
+    """Update `codes` shard by shard. Returns the label of each code, and the `lacking` and `damaged` of a selection."""
     split = _split_paths(settings)
     paths = list(dict.fromkeys([*where, *split]))
     shards = np.flatnonzero(catalog.rows["count"]).tolist() if paths else []
     labeller, known = _labeller(settings), dict[str | None, int]()
     lacking: Counter[str] = Counter()
     unseen = set(where[values.KEY].among or ()) if values.KEY in where else set()
-    for shard, found in zip(shards, values.of_shards(catalog, shards, storage, paths, tolerant), strict=True):
+    damaged = {}
+    loaded = values.of_shards(catalog, shards, storage, paths, tolerant)
+    for shard, (found, missing) in zip(shards, loaded, strict=True):
+        if missing:
+            damaged[shard] = f"its last {missing:,} samples cannot be read"
         own = codes[catalog.starts[shard] : catalog.starts[shard + 1]]
         keep = own >= 0
         unseen.difference_update(found.get(values.KEY, ()))
@@ -162,4 +167,4 @@ def _apply(
         own[~keep] = -1
     if unseen:
         warn(f"subset {plain(catalog.name)!r} lacks {len(unseen):,} of the listed keys: {some(sorted(unseen))}")
-    return list(known) or [None], dict(+lacking)
+    return list(known) or [None], dict(+lacking), damaged

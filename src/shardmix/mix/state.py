@@ -68,6 +68,24 @@ def _short(name: str) -> str:
     return name if len(json.dumps(name)) <= 24 else json.dumps(name)[1:16].replace("\\", "") + "~" + _digest(name)
 
 
+def _arrangement(blend: Blend, number: int, sequential: bool) -> str:
+    return _digest([blend.parts[number].group.digest, sequential, int(blend.recipe.per_draw[number])])
+
+
+def _saved_access(blend: Blend, then: Mapping[str, _Row]) -> dict[str, bool]:
+    """The subsets that were saved under the other access, and can go on with it, and whether that is sequential.
+
+    Their data was indexed since, or moved. An `access` in the settings is not overruled.
+    """
+    found = {}
+    for number, part in enumerate(blend.parts):
+        row, other = then.get(_short(part.name)), not part.catalog.sequential
+        possible = blend.settings.subsets[part.catalog.name].access is None and (other or part.catalog.seekable)
+        if row and possible and row.arrangement == _arrangement(blend, number, other):
+            found[part.name] = other
+    return found
+
+
 def _rows(blend: Blend, layout: Layout) -> dict[str, _Row]:
     contents: dict[str, str] = {}
 
@@ -80,7 +98,7 @@ def _rows(blend: Blend, layout: Layout) -> dict[str, _Row]:
     rows = {}
     for number, (part, pool) in enumerate(zip(blend.parts, blend.recipe.pools)):
         shares = [(step, f"{shares[number]:.7g}") for step, shares in blend.recipe.stairs]
-        arrangement = _digest([part.group.digest, pool.sequential, int(blend.recipe.per_draw[number])])
+        arrangement = _arrangement(blend, number, layout.is_sequential(pool))
         names = part.catalog.names_digest or UNKNOWN
         sizes = map(str, layout.sizes[part.name])
         rows[_short(part.name)] = _Row(str(pool.size), arrangement, content(part), names, _digest(shares), *sizes)
@@ -207,6 +225,7 @@ def load(mix: Mix, state: Any, world: int, new_weights: bool) -> tuple[Run, bool
         raise StateError(f"the weights in the state do not fit this mix: {error}") from None
     position = Position(saved.epoch, saved.start, saved.end, saved.next, saved.clock, saved.era)
     then = {name: _Row(*text.split()) for name, text in saved.subsets.items()}
+    layout = replace(layout, sequential=_saved_access(mix.blend(edits), then))
     changes = list(_subset_changes(then, _rows(mix.blend(edits), layout)))
     started = position.next > position.start
     if not changes:

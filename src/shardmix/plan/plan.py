@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from shardmix.arrays import Bools, Ints, ceil_div, ranges, runs, split, stable_order, starts_of
 from shardmix.plan.chance import derive, key_of
 from shardmix.plan.epochs import Epochs, Position
+from shardmix.plan.recipe import Pool
 from shardmix.plan.scales import Scale
 from shardmix.plan.shuffle import Shuffle, whole_pass
 from shardmix.plan.slices import Slices
@@ -29,6 +30,10 @@ class Layout:
     lanes: int
     group: int
     sizes: Mapping[str, tuple[int, int]]  # each subset's shuffle window and block
+    sequential: Mapping[str, bool] = field(default_factory=dict)  # for subsets that keep the access of a saved state
+
+    def is_sequential(self, pool: Pool) -> bool:
+        return self.sequential.get(pool.name, pool.sequential)
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Plan:
             [
                 rules.shuffle
                 and pool.sample_bytes > 0
-                and pool.size >= max(SMALL_SUBSET, 0 if pool.sequential else SMALL_SLICE * layout.lanes)
+                and pool.size >= max(SMALL_SUBSET, 0 if layout.is_sequential(pool) else SMALL_SLICE * layout.lanes)
                 for pool in recipe.pools
             ]
         )
@@ -83,7 +88,7 @@ class Plan:
             end = End(ceil_div(end.batches, rules.repeats))
         cut = None if recipe.stop.continuous else end
         self._slices = Slices(recipe, self._course.draws, layout.lanes, self.owned, cut)
-        self._shuffle = Shuffle(recipe, layout.sizes)
+        self._shuffle = Shuffle(recipe, layout.sizes, np.array(list(map(layout.is_sequential, recipe.pools))))
 
     def chunks(self, most_samples: int, first_samples: int | None = None) -> Iterator[Batches]:
         """All batches, several at a time. The chunks start small and grow, so that the first comes quickly."""

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 from cachetools import LRUCache
 
-from shardmix.arrays import Hashes, Ints, ceil_div, quotient, runs, split, starts_of
+from shardmix.arrays import Bools, Hashes, Ints, ceil_div, quotient, runs, split, starts_of
 from shardmix.plan.chance import derive, permute, uniform
 from shardmix.plan.recipe import Recipe
 
@@ -33,11 +33,10 @@ def _rotate(position: Ints, size: Ints, keys: Hashes) -> Ints:
 class Shuffle:
     """Maps places in a lane's slice to samples. All arguments have one entry per sample."""
 
-    def __init__(self, recipe: Recipe, sizes: Mapping[str, tuple[int, int]]) -> None:
+    def __init__(self, recipe: Recipe, sizes: Mapping[str, tuple[int, int]], sequential: Bools) -> None:
         self._recipe = recipe
         self._window, self._block = np.array([sizes[name] for name in recipe.names]).T
         shard = ceil_div(recipe.sizes, np.array([len(pool.counts) for pool in recipe.pools]))
-        sequential = np.array([pool.sequential for pool in recipe.pools])
         # A group of one block leaves the shards whole.
         self._group = np.where(sequential, 1, np.minimum(ceil_div(GROUP_SHARDS * shard, self._block), 2**30))
         # Each strand starts in the middle of a shard and skips to there, so it has to be several shards long.

@@ -1,77 +1,90 @@
-"""A thread that works ahead of delivery, within a budget of bytes."""
+"""A thread that works ahead of delivery."""
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from queue import SimpleQueue
+from typing import Generic, Protocol, TypeVar
 
-from shardmix.read.chunk import Chunk
+from shardmix.read.budget import Budget
+from shardmix.read.buffer import Buffer
+from shardmix.util.threads import join_briefly
+
+_MOST_READY = 24  # chunks. Their samples are bounded by the buffer, but local ones take none of it
 
 
-def ahead(
-    chunks: Iterator[Chunk],
-    request: Callable[[Chunk], None],
-    crowded: Callable[[], bool],
-    reach: int,
-    budget: int,
-    stopped: threading.Event,
-) -> Generator[Chunk, None, None]:
-    """Yield `chunks`, each after `request` was called for it with `reach` bytes of later chunks in view.
+class Sized(Protocol):
+    """A chunk, with its number of samples and the bytes that they will hold."""
 
-    A request may fetch anything in view. So the budget counts all chunks from the one being delivered to the
-    farthest in view, whether fetched yet or not. Where costs are estimates, `crowded` says when they were too low.
+    @property
+    def samples(self) -> int: ...
+
+    @property
+    def cost(self) -> int: ...
+
+
+C = TypeVar("C", bound=Sized)
+
+
+class Scout(Generic[C]):
+    """Calls `prefetch` for each of `chunks`, with later ones in view, and then passes the chunk on.
+
+    The scout goes no further than the first chunk until `start_reading_ahead` is called, so that nothing competes with
+    the first batch. With `first_alone`, that chunk also has no others in view.
     """
-    ready: deque[Chunk | BaseException | None] = deque()
-    change = threading.Condition()
-    undelivered = 0
 
-    def hand_over(item: Chunk | BaseException | None) -> None:
-        nonlocal undelivered
-        with change:
-            undelivered += item.cost + 1 if isinstance(item, Chunk) else 0
-            ready.append(item)
-            change.notify_all()
+    def __init__(
+        self,
+        chunks: Iterator[C],
+        prefetch: Callable[[Sequence[C]], None],
+        buffer: Buffer,
+        budget: Budget,
+        first_alone: bool,
+    ) -> None:
+        self._chunks, self._prefetch, self._buffer = chunks, prefetch, buffer
+        self._budget, self._first_alone = budget, first_alone
+        self._ready: SimpleQueue[C | BaseException | None] = SimpleQueue()
+        self._turns = threading.Semaphore(1)  # one for each chunk that may be made ready
+        self._reading_ahead = self._closed = False
+        self._thread = threading.Thread(target=self._scout, name="shardmix-ahead", daemon=True)
+        self._thread.start()
 
-    def scout() -> None:
-        in_view: deque[Chunk] = deque()
-        cost = 0
+    def _scout(self) -> None:
+        view: deque[C] = deque()
+        alone = self._first_alone
         try:
-            while True:
-                while (cost < reach or not in_view) and not stopped.is_set() and (chunk := next(chunks, None)):
-                    in_view.append(chunk)
-                    cost += chunk.cost + 2**12
-                with change:
-                    while (
-                        undelivered
-                        and (undelivered + cost > budget or len(ready) > 64 or crowded())
-                        and not stopped.is_set()
-                    ):
-                        change.wait()
-                if stopped.is_set() or not in_view:
-                    return hand_over(None)
-                request(in_view[0])
-                cost -= in_view[0].cost + 2**12
-                hand_over(in_view.popleft())
+            while self._turns.acquire() and not self._closed:
+                while not (view and (alone or self._is_full(view))) and (chunk := next(self._chunks, None)):
+                    view.append(chunk)
+                if not view:
+                    break
+                self._prefetch(view)
+                self._buffer.add_pending()
+                self._ready.put(view.popleft())
+                alone = False
+            self._ready.put(None)
         except BaseException as error:
-            hand_over(error)
+            self._ready.put(error)
 
-    thread = threading.Thread(target=scout, name="shardmix-ahead", daemon=True)
-    thread.start()
-    try:
-        while True:
-            with change:
-                change.wait_for(lambda: ready)
-                item = ready.popleft()
-            if item is None:
-                return
-            if isinstance(item, BaseException):
-                raise item
-            yield item
-            with change:
-                undelivered -= item.cost + 1
-                change.notify_all()
-    finally:
-        stopped.set()
-        with change:
-            change.notify_all()
-        if thread is not threading.current_thread():  # the garbage collector may close us from any thread
-            thread.join()
+    def _is_full(self, view: Sequence[C]) -> bool:
+        samples, cost = sum(chunk.samples for chunk in view), sum(chunk.cost for chunk in view)
+        return samples >= self._budget.view_samples or cost >= self._budget.view or self._closed
+
+    def __iter__(self) -> Iterator[C]:
+        while (chunk := self._ready.get()) is not None:
+            if isinstance(chunk, BaseException):
+                raise chunk
+            yield chunk
+            self._buffer.release(0, pending=1)
+            self._turns.release()
+
+    def start_reading_ahead(self) -> None:
+        if not self._reading_ahead:
+            self._reading_ahead = True
+            self._turns.release(_MOST_READY)
+
+    def close(self) -> None:
+        self._closed = True
+        self._buffer.close()
+        self._turns.release()
+        join_briefly([self._thread])

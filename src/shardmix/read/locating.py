@@ -1,197 +1,161 @@
-"""Looks up where planned samples lie, a page of offsets at a time."""
+"""Looks up where requested samples lie, for the readers that enter shards in the middle."""
 
-import itertools
-from collections.abc import Callable
+import functools
+from collections import defaultdict
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
-from numpy.typing import NDArray
 
 from shardmix.arrays import Ints, ranges, runs, starts_of
-from shardmix.errors import DataError, ShardmixError
-from shardmix.formats.tar.offsets import FIELD, PAGE, SIZE, WHOLE, Offsets, Page
-from shardmix.formats.tar.samples import parse_sample
-from shardmix.read.chunk import Chunk, Raw, Shards
-from shardmix.read.picking import Column, Picker
-from shardmix.shards.parallel import in_order
-
-UNPARSED = Column(WHOLE, WHOLE)
-OVERHEAD = 200  # bytes that Python and numpy spend on one held member
-
-
-class _Page(NamedTuple):
-    url: str
-    keys: NDArray[np.object_]
-    members: Ints  # by sample and member, if all samples have equally many
-    first: Ints | None  # otherwise, where each sample's members start
-    beyond: ShardmixError | None  # the failure of a sample that the shard turns out not to have
+from shardmix.errors import ShardmixError
+from shardmix.formats.base import FIELD, Summary
+from shardmix.read.excerpts import Excerpt, Excerpts
+from shardmix.read.picking import UNPARSED, Column
+from shardmix.read.reader import Raw, Request
+from shardmix.read.shards import Shards
+from shardmix.util.progress import Progress
+from shardmix.util.threads import wait_with_progress
 
 
 @dataclass
 class Members:
-    """A chunk's members, ordered by batch, column and row, so that each column of a batch is one slice."""
+    """A request's members, ordered by batch, column and row, so that each column of a batch is one slice."""
 
-    shard: Ints
-    table: Ints  # with column numbers in the place of fields
+    sample: Ints  # within the request
+    table: Ints  # with a column's number as the FIELD, which is 0 for a whole sample
     rows: list[int]  # within the batch
+    bounds: list[int]  # batch i has the members bounds[i] to bounds[i + 1]
     spans: list[list[tuple[Column, int, int]]]  # for each batch, its columns' slices
+    keys: list[str]  # for each of the request's samples
+    failures: dict[int, dict[int, ShardmixError]]  # by batch and row
+    summaries: dict[int, Summary]  # by shard
 
-    @property
-    def cost(self) -> int:
-        return int(self.table[:, SIZE].sum()) + OVERHEAD * len(self.table)
+
+class Lookup:
+    """A request whose excerpts are being loaded. Its samples that share a block of a shard are one visit to it."""
+
+    def __init__(
+        self, request: Request, order: Ints, visits: Ints, excerpts: list[Future[Excerpt]], slow: bool
+    ) -> None:
+        self.request = request
+        self._order, self._visits, self._excerpts = order, visits, excerpts
+        self._title = "Indexing shards that have only counts" if slow else None
+
+    @functools.cached_property
+    def members(self) -> Members:
+        """Waits for the excerpts."""
+        with Progress(self._title, len(self._excerpts)) as progress:
+            excerpts = [wait_with_progress(excerpt, progress) for excerpt in self._excerpts]
+        request, order, edges = self.request, self._order, self._visits.tolist()
+        self._excerpts = []
+        lengths = np.diff(self._visits)
+        within = request.index[order] - np.repeat([excerpt.first for excerpt in excerpts], lengths).astype(np.int64)
+        widths, keys = np.zeros(len(order), np.int64), np.empty(len(order), object)
+        tables = [np.empty((0, 4), np.int64)]
+        failed: dict[int, ShardmixError] = {}
+        for excerpt, start, stop in zip(excerpts, edges, edges[1:]):
+            own = within[start:stop]
+            if excerpt.beyond is not None:
+                own = own[own < len(excerpt.keys)]
+                failed.update(dict.fromkeys(order[start + len(own) : stop].tolist(), excerpt.beyond))
+                stop = start + len(own)
+            keys[start:stop] = excerpt.keys[own]
+            if excerpt.starts is None:
+                widths[start:stop] = excerpt.members.shape[1]
+                tables.append(excerpt.members.take(own, 0).reshape(-1, 4))
+            else:
+                widths[start:stop] = excerpt.starts[own + 1] - excerpt.starts[own]
+                tables.append(excerpt.members[ranges(excerpt.starts[own], widths[start:stop])])
+        table = np.concatenate(tables)
+        columns = _number_columns(table, excerpts, [len(own) for own in tables[1:]])
+        in_order = np.empty_like(keys)
+        in_order[order] = keys
+        shards = request.shard[order[self._visits[:-1]]].tolist()
+        summaries = {shard: excerpt.summary for shard, excerpt in zip(shards, excerpts) if excerpt.summary}
+        return _by_column(request, np.repeat(order, widths), table, columns, in_order.tolist(), failed, summaries)
+
+    def put_keys(self, batch: int, raw: Raw) -> None:
+        """Put a batch's keys into `raw`, and the failures of the samples that could not be located."""
+        members, (start, stop) = self.members, self.request.bounds[batch : batch + 2].tolist()
+        if stop - start == len(raw.keys):
+            raw.keys = members.keys[start:stop]
+        else:
+            for row, key in zip(self.request.row[start:stop].tolist(), members.keys[start:stop]):
+                raw.keys[row] = key
+        if batch in members.failures:
+            raw.failures.update(members.failures[batch])
+
+
+def _number_columns(table: Ints, excerpts: list[Excerpt], lengths: list[int]) -> list[Column]:
+    """Each excerpt numbers its columns in its own way. Give the table one numbering, and return that."""
+    numbers = {UNPARSED: 0}
+    places: dict[tuple[Column, ...], int] = {}
+    lookup: list[int] = []
+    for columns in dict.fromkeys(excerpt.columns for excerpt in excerpts):
+        places[columns] = len(lookup)
+        lookup += [numbers.setdefault(column, len(numbers)) for column in columns]
+    if lookup:
+        place = np.repeat([places[excerpt.columns] for excerpt in excerpts], lengths)
+        table[:, FIELD] = np.array(lookup)[place + table[:, FIELD]]
+    return list(numbers)
+
+
+def _by_column(
+    request: Request,
+    sample: Ints,
+    table: Ints,
+    columns: list[Column],
+    keys: list[str],
+    failed: dict[int, ShardmixError],
+    summaries: dict[int, Summary],
+) -> Members:
+    batches = len(request.bounds) - 1
+    batch_of = np.repeat(np.arange(batches), np.diff(request.bounds))
+    span = batch_of[sample] * len(columns) + table[:, FIELD]
+    order = np.argsort(span * len(batch_of) + sample)
+    sample, span, table = sample[order], span[order], table.take(order, 0)
+    first, lengths = runs(span)
+    spans: list[list[tuple[Column, int, int]]] = [[] for _ in range(batches)]
+    for number, start, length in zip(span[first].tolist(), first.tolist(), lengths.tolist()):
+        spans[number // len(columns)].append((columns[number % len(columns)], start, start + length))
+    failures: defaultdict[int, dict[int, ShardmixError]] = defaultdict(dict)
+    for number, error in failed.items():
+        failures[int(batch_of[number])][int(request.row[number])] = error
+    bounds = starts_of(np.bincount(batch_of[sample], minlength=batches)).tolist()
+    return Members(sample, table, request.row[sample].tolist(), bounds, spans, keys, failures, summaries)
 
 
 class Locator:
-    """`inspect` is given each new page, to check it against its shard."""
+    """Starts the look-up of requests. Indexes are read in `pool`, and kept within `budget` bytes."""
 
-    def __init__(
-        self, shards: Shards, budget: int, inspect: Callable[[int, Offsets, Page], None] | None = None
-    ) -> None:
-        self._shards, self._inspect = shards, inspect
-        self._columns: dict[Column, int] = {UNPARSED: 0}
-        budget = max(budget, 2**21)
-        self._files: LRUCache[int, Offsets | ShardmixError] = LRUCache(
-            budget // 4, lambda found: min(budget // 4, 1000 + len(getattr(found, "data", "")))
-        )
-        self._pages: LRUCache[tuple[int, int], _Page] = LRUCache(
-            budget - budget // 4, lambda page: min(budget // 2, 1000 + page.members.nbytes + 80 * len(page.keys))
-        )
+    def __init__(self, shards: Shards, budget: int, pool: Executor) -> None:
+        self._excerpts = Excerpts(shards, budget, pool)
+        self._block = np.array([part.catalog.format.block_samples for part in shards.parts])
+        self._unindexed = np.array([part.catalog.unindexed_bytes > 0 for part in shards.parts])
+        # How far apart the samples of one of the shuffle's blocks are stored.
+        stretch = np.ceil(shards.block * shards.spread).astype(np.int64)
+        self._stretch = stretch if shards.settings.shuffle else self._block
 
-    def locate(self, chunk: Chunk, rows: Ints, concurrency: int = 1) -> Members:
-        """Fill in the keys and addresses of some of a chunk's rows, and list their members."""
-        rows = rows[np.argsort(chunk.shard[rows] << 32 | chunk.index[rows])]
-        shard = chunk.shard[rows]
-        number, within = chunk.index[rows] // PAGE, chunk.index[rows] % PAGE
-        first, lengths = runs(shard, number)
-        names = list(zip(shard[first].tolist(), number[first].tolist()))
-        pages = self._get(names, concurrency)
+    def start(self, request: Request) -> Lookup:
+        order = np.argsort(request.shard << 32 | request.index)
+        shard, index, part = request.shard[order], request.index[order], request.part[order]
+        block_start = index - index % self._block[part]
+        first, lengths = runs(shard, block_start)
+        low, high, part = index[first], index[first + lengths - 1] + 1, part[first]
+        # Later chunks want the rest of the shuffle's block, which may lie on either side of what this one wants.
+        margin = np.maximum(self._stretch[part] - (high - low), self._stretch[part] // 8)
+        visits = np.column_stack([shard[first], block_start[first], self._block[part], low, high, margin])
+        soonest = np.minimum.reduceat(order, first) if len(first) else first
+        excerpts: list[Any] = [None] * len(visits)
+        for visit in np.argsort(soonest).tolist():
+            number, start, size, begin, end, beyond = visits[visit].tolist()
+            excerpts[visit] = self._excerpts.get(number, range(start, start + size), range(begin, end), beyond)
+        return Lookup(request, order, starts_of(lengths), excerpts, bool(self._unindexed[part].any()))
 
-        widths = np.zeros(len(rows), np.int64)
-        keys = np.empty(len(rows), object)
-        tables = [np.empty((0, 4), np.int64)]
-        for page, start, stop in zip(pages, first.tolist(), (first + lengths).tolist()):
-            own = within[start:stop]
-            if page.beyond is not None:
-                own = own[own < len(page.keys)]
-                chunk.failures.update(dict.fromkeys(rows[start + len(own) : stop].tolist(), page.beyond))
-                stop = start + len(own)
-            keys[start:stop] = page.keys[own]
-            if page.first is None:
-                widths[start:stop] = page.members.shape[1]
-                tables.append(page.members.take(own, 0).reshape(-1, 4))
-            else:
-                widths[start:stop] = page.first[own + 1] - page.first[own]
-                tables.append(page.members[ranges(page.first[own], widths[start:stop])])
-        chunk.keys[rows] = keys
-        chunk.urls[rows] = np.array([page.url for page in pages], object).repeat(lengths)
-        return self._by_column(chunk, np.repeat(rows, widths), np.concatenate(tables))
-
-    def _by_column(self, chunk: Chunk, row: Ints, table: Ints) -> Members:
-        bounds = chunk.batches.bounds
-        batch = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))[row]
-        span = batch * len(self._columns) + table[:, FIELD]
-        order = np.argsort(span * bounds[-1] + row)
-        row, batch, table = row[order], batch[order], table.take(order, 0)
-        first, lengths = runs(span[order])
-        columns = list(self._columns)
-        spans: list[list[tuple[Column, int, int]]] = [[] for _ in bounds[1:]]
-        for number, column, start, length in zip(
-            *(a.tolist() for a in (batch[first], table[first, FIELD], first, lengths))
-        ):
-            spans[number].append((columns[column], start, start + length))
-        return Members(chunk.shard[row], table, (row - bounds[batch]).tolist(), spans)
-
-    def _get(self, names: list[tuple[int, int]], concurrency: int) -> list[_Page]:
-        pages = {name: page for name in names if (page := self._pages.get(name))}
-        missing = {
-            shard: list(own)
-            for shard, own in itertools.groupby((name for name in names if name not in pages), lambda name: name[0])
-        }
-        at_hand = {shard: self._files.get(shard) for shard in missing}
-
-        def load(shard: int) -> Offsets | ShardmixError:
-            return at_hand[shard] or self._load(shard)
-
-        waits = concurrency > 1 and None in at_hand.values()
-        for shard, found in zip(missing, in_order(load, missing, concurrency) if waits else map(load, missing)):
-            self._files[shard] = found
-            for name in missing[shard]:
-                pages[name] = self._pages[name] = self._page(*name, found)
-        return [pages[name] for name in names]
-
-    def _load(self, shard: int) -> Offsets | ShardmixError:
-        dataset, number = self._shards.find(shard)
-        try:
-            found = dataset.catalog.offsets(number, dataset.storage)
-        except ShardmixError as error:
-            return error
-        fault = self._fault(shard, found)
-        if fault is not None and not self._shards.tolerant:
-            return fault
-        if fault is not None and number not in dataset.catalog.damaged:
-            self._shards.monitor.damaged(dataset.catalog.place(number), self._shards.placed(shard, fault))
-        return found
-
-    def _fault(self, shard: int, found: Offsets) -> DataError | None:
-        (catalog, *_), number = self._shards.find(shard)
-        if found.summary.damage:
-            return DataError(found.summary.damage)
-        samples = found.summary.samples
-        return None if samples == catalog.rows["count"][number] else catalog.wrong_count(number, samples)
-
-    def _page(self, shard: int, number: int, found: Offsets | ShardmixError) -> _Page:
-        dataset, own = self._shards.find(shard)
-        url = dataset.catalog.url(own)
-        fault = found if isinstance(found, ShardmixError) else self._fault(shard, found)
-        if isinstance(found, Offsets) and number * PAGE < found.summary.samples:
-            try:
-                page = found.page(number, dataset.storage.limits)
-                if self._inspect:
-                    self._inspect(shard, found, page)
-            except ShardmixError as error:
-                fault = error
-            else:
-                widths, members = self._picked(page, found.fields, dataset.picker)
-                beyond = fault and self._shards.placed(shard, fault)
-                if (widths == widths[0]).all():
-                    return _Page(url, page.keys, members.reshape(len(widths), widths[0], 4), None, beyond)
-                return _Page(url, page.keys, members, starts_of(widths), beyond)
-        assert fault is not None
-        return _Page(url, np.empty(0, object), np.empty((0, 0, 4), np.int64), None, self._shards.placed(shard, fault))
-
-    def _picked(self, page: Page, fields: list[str], picker: Picker) -> tuple[Ints, Ints]:
-        """Each sample's number of wanted members, and those members with their column numbers."""
-        samples, field = len(page.keys), page.members[:, FIELD]
-        if not picker.choices:
-            present = np.unique(field)
-            lookup = np.zeros(len(fields), np.int64)
-            lookup[present] = [self._number(Column(fields[f], fields[f])) for f in present.tolist()]
-            page.members[:, FIELD] = lookup[field]
-            return np.diff(page.first), page.members
-        owner = np.repeat(np.arange(samples), np.diff(page.first))
-        chosen, columns = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
-        for name, choices in [*picker.choices.items(), (WHOLE, [WHOLE])]:
-            served = np.zeros(samples, bool)
-            for choice in filter(fields.__contains__, choices):
-                found = np.flatnonzero((field == fields.index(choice)) & ~served[owner])
-                served[owner[found]] = True
-                chosen.append(found)
-                columns.append(np.full(len(found), self._number(Column(name, choice))))
-        taken = np.concatenate(chosen)
-        order = np.argsort(taken, kind="stable")
-        members = page.members[taken[order]]
-        members[:, FIELD] = np.concatenate(columns)[order]
-        return np.bincount(owner[taken], minlength=samples), members
-
-    def clear(self) -> None:
-        """Give the pages back now. A reader and its locator refer to each other, and the collector is in no hurry."""
-        self._pages.clear()
-        self._files.clear()
-
-    def _number(self, column: Column) -> int:
-        return self._columns.setdefault(column, len(self._columns))
+    def close(self) -> None:
+        self._excerpts.clear()
 
 
 def place(shards: Shards, raw: Raw, column: Column, rows: list[int], values: list[Any], faulty: bool) -> None:
@@ -200,11 +164,12 @@ def place(shards: Shards, raw: Raw, column: Column, rows: list[int], values: lis
         shard = int(raw.shard[row])
         try:
             if isinstance(value, ShardmixError):
-                raise value
+                raise value.with_traceback(None)
             if column is UNPARSED:
-                raw.keys[row], files = parse_sample(value, shards.settings.limits)
-                for own in shards.find(shard)[0].picker.columns(tuple(files)):
-                    raw.column(own)[row] = files[own.field][6]
+                catalog, _, picker = shards.find(shard)[0]
+                raw.keys[row], fields = catalog.format.parse(value, shards.settings.limits)
+                for own in picker.columns(tuple(fields)):
+                    raw.column(own)[row] = fields[own.field]
         except ShardmixError as error:
             raw.failures.setdefault(row, shards.placed(shard, error))
     if column is not UNPARSED:

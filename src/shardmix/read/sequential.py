@@ -8,178 +8,218 @@ import contextlib
 import itertools
 import threading
 from collections import defaultdict
-from typing import Any, TypeAlias
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from shardmix.arrays import Ints
-from shardmix.errors import DataError, ShardmixError, StorageError
-from shardmix.formats.tar.samples import Shard
-from shardmix.read.chunk import Chunk, Raw, Shards, groups
-from shardmix.read.local import descriptor_allowance
-from shardmix.read.locating import OVERHEAD
+from shardmix.errors import DataError, ShardmixError
+from shardmix.formats.base import Sample
+from shardmix.read.budget import Budget
+from shardmix.read.buffer import Buffer
+from shardmix.read.open_files import descriptor_allowance
 from shardmix.read.picking import Column
-from shardmix.shards.parallel import in_order
+from shardmix.read.reader import OVERHEAD, Raw, Request
+from shardmix.read.shards import Shards, groups
 from shardmix.storage import urls
+from shardmix.storage.remote_source import ReadAhead
+from shardmix.storage.store import PIECE_BYTES
+from shardmix.util.threads import ThreadPool, in_order
 
 # Tens of thousands of samples are held. As tuples of plain values they give the garbage collector nothing to walk.
-_Held: TypeAlias = tuple[Any, ...]  # the key, the bytes that it takes, the number of its layout, and its values
+_Held: TypeAlias = tuple[Any, ...]  # the key, the bytes that it takes, the number of its columns, and its values
 _THREADS = 8
-_REMEMBERED_KEYS = 500  # per cursor, to notice a shard that is not sorted
+_RESERVATIONS = 512  # room is taken from the buffer in steps of this part of it
 
 
+def piece_bytes(budget: Budget, streams: int) -> int:
+    """The size of a request. Each open shard holds one piece, and as many again should fit on their way."""
+    return max(2**16, min(PIECE_BYTES, budget.pieces // (2 * streams + _THREADS)))
+
+
+@dataclass(eq=False)
 class _Cursor:
-    def __init__(self, shard: Shard) -> None:
-        self.samples, self.at = shard.samples(remember=_REMEMBERED_KEYS), 0
+    samples: Generator[Sample, None, None]
+    ahead: ReadAhead
+    at: int = 0  # the index of the next sample
+
+    def close(self) -> None:
+        with contextlib.suppress(ValueError):  # a thread that hangs in storage is still running it
+            self.samples.close()
+
+
+class _Job(NamedTuple):
+    """What one shard has to give now."""
+
+    shard: int
+    needed: list[int]  # the indexes, in rising order
+    due: int  # tickets below this are needed, and later ones are taken along
+
+
+@dataclass
+class LocatedStreams:
+    """A request to the `SequentialReader`. Its samples get their tickets when it first comes into view."""
+
+    request: Request
+    cost: int  # an estimate
+    first_ticket: int | None = None
+    by_shard: dict[int, list[int]] = field(default_factory=dict)  # its samples' indexes
 
 
 class SequentialReader:
-    """`streams` is how many subsets times lanes are read, and `budget` caps the samples held before they are due."""
+    """A `Reader` for shards that are read from their start. `streams` is how many subsets times lanes it serves."""
 
-    def __init__(self, shards: Shards, budget: int, streams: int) -> None:
-        self._shards, self._budget = shards, budget
-        self._ahead = max(2**16, min(4 * 2**20, budget // (16 * (streams + _THREADS))))
+    def __init__(self, shards: Shards, budget: Budget, buffer: Buffer, streams: int) -> None:
+        self._shards, self._buffer = shards, buffer
+        self._piece = piece_bytes(budget, streams)
+        self._pieces_ahead = max(0, budget.pieces // self._piece - streams - 2)
+        self._slots = threading.Semaphore(self._pieces_ahead)
+        self._pool = ThreadPool(shards.settings.network.concurrency, "shardmix-fetch")
         piped = any(urls.is_pipe(dataset.catalog.url(0)) for dataset in shards.datasets)
         self._most_idle, self._most = streams + 2, descriptor_allowance() // 3 if piped else 4096
         self._sample_bytes = np.zeros(len(shards.datasets), np.int64)  # the most that has been expected or seen
         self._tickets = 0
+        self._depth = 0  # pieces that each of the cursors now moving may fetch ahead
         self._wanted: defaultdict[int, dict[int, tuple[int, ...]]] = defaultdict(dict)  # tickets by shard and index
         self._cursors: dict[int, list[_Cursor]] = {}  # the least recently used shard first
         self._broken: dict[int, tuple[int, ShardmixError]] = {}
         self._arrived: dict[int, _Held | ShardmixError] = {}
-        self._layouts: list[list[Column]] = []
-        self._layout_numbers: dict[tuple[Column, ...], int] = {}
-        self._held, self._lock = 0, threading.Lock()
+        self._columns: list[tuple[Column, ...]] = []
+        self._column_numbers: dict[tuple[Column, ...], int] = {}
+        self._lock = threading.Lock()
 
-    def prepare(self, chunk: Chunk, rows: Ints) -> None:
-        chunk.notes[self] = rows
-        datasets = self._shards.dataset_of[chunk.batches.subset[rows]]
-        for row in np.flatnonzero(self._sample_bytes[datasets] == 0).tolist():
-            if not self._sample_bytes[datasets[row]]:
-                self._sample_bytes[datasets[row]] = self._expected(int(chunk.shard[rows[row]]))
-        chunk.cost += int(self._sample_bytes[datasets].sum()) + OVERHEAD * len(rows)
+    def locate(self, request: Request) -> LocatedStreams:
+        datasets = self._shards.dataset_of[request.part]
+        new, first = np.unique(datasets, return_index=True)
+        if (unknown := self._sample_bytes[new] == 0).any():
+            shards = request.shard[first[unknown]].tolist()
+            self._sample_bytes[new[unknown]] = list(in_order(self._expected, shards, _THREADS))
+        return LocatedStreams(request, int(self._sample_bytes[datasets].sum()))
 
     def _expected(self, shard: int) -> int:
         """A sample's bytes. Where the catalog had to guess, a shard's first samples tell better."""
         (catalog, storage, _), number = self._shards.find(shard)
         url, seen = catalog.url(number), [0]
         if (catalog.rows["mark"][number] == 0 and not urls.unsigned(url).endswith(".tar")) or urls.is_pipe(url):
-            with (
-                contextlib.suppress(ShardmixError),
-                contextlib.closing(Shard(storage, url, ahead=2**16).samples(False)) as own,
-            ):
-                seen = [sum(file[4] for file in files.values()) for _, files in itertools.islice(own, 4)] or seen
+            samples = catalog.format.scan(storage, url, piece=2**16)
+            with contextlib.suppress(ShardmixError), contextlib.closing(samples):
+                seen = [sum(map(len, fields.values())) for _, fields in itertools.islice(samples, 4)] or seen
         return max(catalog.sample_bytes, sum(seen) // len(seen))
 
-    def crowded(self) -> bool:
-        """Whether samples have turned out larger than expected, and fill the budget."""
-        return self._held > self._budget
-
-    def admit(self, chunk: Chunk) -> None:
-        rows, first = chunk.notes[self], self._tickets
-        self._tickets += len(rows)
-        by_shard = {}
-        for shard, own in groups(chunk.shard[rows]):
-            indexes = by_shard[shard] = chunk.index[rows[own]].tolist()
-            wanted = self._wanted[shard]
-            for index, ticket in zip(indexes, (own + first).tolist()):
-                wanted[index] = (*wanted[index], ticket) if index in wanted else (ticket,)
-            dataset, number = self._shards.find(shard)
-            chunk.urls[rows[own]] = dataset.catalog.url(number)
-        bounds = chunk.batches.bounds
-        edges = np.searchsorted(rows, bounds)
-        chunk.notes[self] = (rows - np.repeat(bounds[:-1], np.diff(edges))).tolist(), edges.tolist(), first, by_shard
-
-    def request(self, chunk: Chunk) -> None:
-        rows, _, first, by_shard = chunk.notes[self]
-        due, jobs = first + len(rows), []
-        for shard, indexes in by_shard.items():
+    def prefetch(self, view: Sequence[LocatedStreams]) -> None:
+        for located in view:
+            if located.first_ticket is None:
+                self._bring_into_view(located)
+        head, jobs = view[0], []
+        due = (head.first_ticket or 0) + len(head.request.shard)
+        for shard, indexes in head.by_shard.items():
             wanted = self._wanted[shard]
             if needed := sorted({index for index in indexes if index in wanted and wanted[index][0] < due}):
                 self._cursors[shard] = self._cursors.pop(shard, [])
-                jobs.append((shard, needed, due))
-        waits = any(self._shards.find(job[0])[0].catalog.remote for job in jobs)
+                jobs.append(_Job(shard, needed, due))
+        waits = any(self._shards.find(job.shard)[0].catalog.remote for job in jobs)
+        title = None if head.first_ticket else "Reading the shards of the first shuffle window"
+        self._depth = -(-self._pieces_ahead // max(1, min(len(jobs), _THREADS)))
         for start in range(0, len(jobs), self._most):
-            some = jobs[start : start + self._most]
-            for _ in in_order(self._serve, some, _THREADS) if waits else map(self._serve, some):
-                pass
-            self._release()
-        for shard in by_shard:
+            list(in_order(self._serve, jobs[start : start + self._most], _THREADS if waits else 1, title))
+            self._close_idle_cursors()
+        for shard in head.by_shard:
             if not self._wanted[shard]:
                 del self._wanted[shard]
 
-    def _release(self) -> None:
+    def _bring_into_view(self, located: LocatedStreams) -> None:
+        request, first = located.request, self._tickets
+        located.first_ticket, self._tickets = first, first + len(request.shard)
+        for shard, own in groups(request.shard):
+            indexes = located.by_shard[shard] = request.index[own].tolist()
+            wanted = self._wanted[shard]
+            for index, ticket in zip(indexes, (own + first).tolist()):
+                wanted[index] = (*wanted[index], ticket) if index in wanted else (ticket,)
+
+    def _close_idle_cursors(self) -> None:
         self._cursors = {shard: cursors for shard, cursors in self._cursors.items() if cursors}
         idle = [shard for shard in self._cursors if not self._wanted.get(shard)]
         for shard in {*idle[: -self._most_idle], *list(self._cursors)[: -self._most]}:
             for cursor in self._cursors.pop(shard):
-                cursor.samples.close()
+                cursor.close()
 
-    def _serve(self, job: tuple[int, list[int], int]) -> None:
-        shard, needed, due = job
-        dataset, number = self._shards.find(shard)
-        cursors, wanted = self._cursors.setdefault(shard, []), self._wanted[shard]
-        for target in needed:
+    def _serve(self, job: _Job) -> None:
+        cursors, wanted = self._cursors.setdefault(job.shard, []), self._wanted[job.shard]
+        for target in job.needed:
             while target in wanted:
-                since, error = self._broken.get(shard, (target + 1, None))
+                since, error = self._broken.get(job.shard, (target + 1, None))
                 if error and target >= since:
                     self._arrived.update(dict.fromkeys(wanted.pop(target), error))
                     continue
                 cursor = max((own for own in cursors if own.at <= target), key=lambda own: own.at, default=None)
                 if cursor is None:
-                    size = int(dataset.catalog.rows["size"][number])
-                    cursor = _Cursor(Shard(dataset.storage, dataset.catalog.url(number), size, self._ahead))
+                    cursor = self._new_cursor(job.shard)
                 else:
                     cursors.remove(cursor)
                 try:
                     # Go on to the last sample that is due, unless another cursor is nearer to it.
-                    stop = min((own.at for own in cursors if own.at > target), default=needed[-1] + 1)
-                    if self._advance(shard, cursor, max(index for index in needed if index < stop), due):
+                    stop = min((own.at for own in cursors if own.at > target), default=job.needed[-1] + 1)
+                    if self._advance(job, cursor, max(index for index in job.needed if index < stop)):
                         cursors.append(cursor)
+                    else:
+                        cursor.close()
                 except ShardmixError as fault:
-                    cursor.samples.close()
-                    self._broken[shard] = cursor.at, self._shards.placed(shard, fault)
+                    cursor.close()
+                    self._broken[job.shard] = cursor.at, self._shards.placed(job.shard, fault)
         for cursor in cursors[: -self._most_idle]:
             cursors.remove(cursor)
-            cursor.samples.close()
+            cursor.close()
 
-    def _advance(self, shard: int, cursor: _Cursor, target: int, due: int) -> bool:
+    def _new_cursor(self, shard: int) -> _Cursor:
+        (catalog, storage, _), number = self._shards.find(shard)
+        ahead, size = ReadAhead(self._pool, self._slots), int(catalog.rows["size"][number])
+        return _Cursor(
+            catalog.format.scan(storage, catalog.url(number), size=size, piece=self._piece, ahead=ahead), ahead
+        )
+
+    def _advance(self, job: _Job, cursor: _Cursor, target: int) -> bool:
         """Read up to and including `target`. False if that was the end of the shard."""
-        (catalog, _, picker), number = self._shards.find(shard)
-        wanted, arrived, stopped = self._wanted[shard], self._arrived, self._shards.monitor.stopped.is_set
-        last, taken, kept = int(catalog.rows["count"][number]) - 1, 0, 0
-        fields, layout, picked = tuple[str, ...](), 0, list[str]()
+        (catalog, _, picker), number = self._shards.find(job.shard)
+        wanted, arrived, monitor = self._wanted[job.shard], self._arrived, self._shards.monitor
+        count = int(catalog.rows["count"][number])
+        cursor.ahead.depth, cursor.ahead.until = self._depth, (target + 1) / count
+        stored, columns, picked = tuple[str, ...](), 0, list[str]()
+        room = taken = kept = 0  # `room` is reserved in the buffer and not yet used
         try:
-            for key, files in cursor.samples:
-                if cursor.at == last:
-                    self._check_end(shard, cursor)
-                tickets = wanted.get(cursor.at)
-                if tickets and (self._held + taken < self._budget or tickets[0] < due):
-                    if tuple(files) != fields:
-                        fields = tuple(files)
-                        layout, picked = self._layout(picker.columns(fields))
-                    values = [files[field][6] for field in picked]
+            for key, fields in cursor.samples:
+                if cursor.at == count - 1:
+                    self._check_end(job.shard, cursor)
+                if tickets := wanted.get(cursor.at):
+                    if tuple(fields) != stored:
+                        stored = tuple(fields)
+                        columns, picked = self._numbered(picker.columns(stored))
+                    values = [fields[name] for name in picked]
                     size = OVERHEAD * (1 + len(values)) + sum(map(len, values))
-                    for ticket in wanted.pop(cursor.at):
-                        arrived[ticket] = key, size, layout, *values
-                        taken, kept = taken + size, kept + 1
+                    need = size * len(tickets)
+                    if need > room:
+                        step = max(need, self._buffer.limit // _RESERVATIONS)
+                        room += step if self._buffer.reserve(step, needed=tickets[0] < job.due) else 0
+                    if need <= room:
+                        for ticket in wanted.pop(cursor.at):
+                            arrived[ticket] = key, size, columns, *values
+                        room, taken, kept = room - need, taken + size, kept + 1
                 cursor.at += 1
                 if cursor.at > target:
-                    return target < last
-                if stopped():
-                    raise StorageError("reading was stopped")
+                    return cursor.at < count
+                monitor.raise_if_stopped()
             raise catalog.wrong_count(number, cursor.at)
         finally:
-            with self._lock:
-                self._held += taken
-                own = self._shards.number_of(shard)
-                self._sample_bytes[own] = max(self._sample_bytes[own], taken // max(kept, 8))
+            self._buffer.release(room)
+            own = self._shards.number_of(job.shard)
+            self._sample_bytes[own] = max(self._sample_bytes[own], taken // max(kept, 8))
 
-    def _layout(self, columns: list[Column]) -> tuple[int, list[str]]:
+    def _numbered(self, columns: tuple[Column, ...]) -> tuple[int, list[str]]:
+        """The number that held samples know their columns by, and the fields that fill those."""
         with self._lock:
-            number = self._layout_numbers.setdefault(tuple(columns), len(self._layouts))
-            if number == len(self._layouts):
-                self._layouts.append(columns)
+            number = self._column_numbers.setdefault(columns, len(self._columns))
+            if number == len(self._columns):
+                self._columns.append(columns)
         return number, [column.field for column in columns]
 
     def _check_end(self, shard: int, cursor: _Cursor) -> None:
@@ -194,26 +234,25 @@ class SequentialReader:
             if number not in catalog.damaged:
                 self._shards.monitor.damaged(catalog.place(number), self._shards.placed(shard, fault))
 
-    def fill(self, chunk: Chunk, batch: int, raw: Raw) -> None:
-        rows, edges, first, _ = chunk.notes[self]
-        start, stop = edges[batch], edges[batch + 1]
-        by_layout: defaultdict[int, dict[int, _Held]] = defaultdict(dict)
-        for row, held in zip(rows[start:stop], map(self._arrived.pop, range(first + start, first + stop))):
+    def take(self, located: LocatedStreams, batch: int, raw: Raw) -> None:
+        first, (start, stop) = located.first_ticket or 0, located.request.bounds[batch : batch + 2].tolist()
+        rows, by_columns = located.request.row[start:stop].tolist(), defaultdict[int, dict[int, _Held]](dict)
+        for row, held in zip(rows, map(self._arrived.pop, range(first + start, first + stop))):
             if isinstance(held, tuple):
                 raw.keys[row] = held[0]
-                by_layout[held[2]][row] = held
+                by_columns[held[2]][row] = held
             else:
                 raw.failures[row] = held
-        for layout, samples in by_layout.items():
+        for number, samples in by_columns.items():
             _, sizes, _, *columns = zip(*samples.values())
-            for column, values in zip(self._layouts[layout], columns):
+            for column, values in zip(self._columns[number], columns):
                 raw.put(column, list(samples), list(values))
-            with self._lock:
-                self._held -= sum(sizes)
+            self._buffer.release(sum(sizes))
 
     def close(self) -> None:
-        for cursors in self._cursors.values():
+        for cursors in list(self._cursors.values()):
             for cursor in cursors:
-                cursor.samples.close()
+                cursor.close()
+        self._pool.shutdown()
         self._cursors.clear()
         self._arrived.clear()

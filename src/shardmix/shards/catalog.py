@@ -1,20 +1,32 @@
 """A subset's shards with all their counts: everything that planning and reading need to know up front."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.arrays import Ints
-from shardmix.errors import ConfigError, DataError, plain, shown
-from shardmix.formats.tar.offsets import Offsets
+from shardmix.errors import ConfigError, DataError, ShardmixError, plain, shown
+from shardmix.formats.base import ReadRange, ShardFormat, ShardIndex
 from shardmix.shards import private, shared
 from shardmix.shards.listing import Origin
 from shardmix.shards.sidecars import SIDECARS
+from shardmix.storage import urls
 from shardmix.storage.base import changed
 from shardmix.storage.store import Storage
+
+SUBSETS_AT_ONCE = 16  # are opened in parallel
+
+
+class OpenIndex(NamedTuple):
+    """A shard's index, ready to locate samples."""
+
+    offsets: ShardIndex
+    held_bytes: int  # of memory, if the index is no file that can be read in parts
+    fault: DataError | None  # why it has other samples than the catalog counts
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +42,12 @@ class Catalog:
     origins: list[Origin]
     excluded: Mapping[int, set[str]]
     damaged: Mapping[int, str]  # shards that were indexed only up to some damage
-    sequential: bool
-    remote: bool
+    format: ShardFormat
+    sequential: bool  # the access of a new run. A saved state may bring the other
+    seekable: bool  # whether the shards can be entered in the middle, once they have offsets
+    unindexed_bytes: int  # about how much of the data has counts only
+    remote: bool  # whether any shard is
+    local: bool  # the same
     sample_bytes: int
     names_digest: str
 
@@ -58,22 +74,32 @@ class Catalog:
             "`shardmix index`"
         )
 
-    def offsets(self, shard: int, storage: Storage) -> Offsets:
-        """A shard's offsets, made now if only its count was known. They may end early, at damage."""
+    def open_index(
+        self, shard: int, storage: Storage, cached: Callable[[ReadRange], ReadRange] = functools.cache
+    ) -> OpenIndex:
+        """A shard's index, which is made now if only its count was known. `cached` wraps the reads of a remote one."""
         url, row, origin = self.url(shard), self.rows[shard], self.origin(shard)
-        found = None
+        index, held, count = None, 0, int(row["count"])
         if origin.offsets == "index":
-            found = Offsets(storage.read(shared.part_file(origin.place, int(row["part"]), "offsets")))
+            file = shared.part_file(origin.place, int(row["part"]), "offsets")
+            read: ReadRange = functools.partial(_read_index, storage, file)
+            index = self.format.open_index(read if urls.is_local(file) else cached(read), count, storage.limits)
         elif origin.offsets == "sidecar":
-            found = SIDECARS[origin.place].offsets(storage, url)
-            if storage.stat(url).size - found.end(storage.limits) > storage.limits.padding_bytes + 512:
-                found = None  # there is more in the shard, and only its headers can tell whether that is samples
-        found = found or private.offsets_of(storage, url, storage.stat(url), tolerant=True)
-        assert found is not None
-        if row["mark"] and int(found.summary.mark, 16) != row["mark"]:
-            raise DataError(found.summary.damage) if found.summary.damage else changed("other keys or sizes")
-        if found.summary.compression:
-            raise ConfigError(
-                f"it is {found.summary.compression} data, which cannot be entered. Set access: sequential"
-            )
-        return found
+            index, held = SIDECARS[origin.place].index_of(storage, url)
+        index = index or private.index_of(storage, url, storage.stat(url), tolerant=True)
+        assert index is not None
+        summary = index.summary
+        if row["mark"] and int(summary.mark, 16) != row["mark"]:
+            raise DataError(summary.damage) if summary.damage else changed("other keys or sizes")
+        if summary.compression:
+            raise ConfigError(f"it is {summary.compression} data, which cannot be entered. Set access: sequential")
+        if summary.damage:
+            return OpenIndex(index, held, DataError(summary.damage))
+        return OpenIndex(index, held, None if summary.samples == count else self.wrong_count(shard, summary.samples))
+
+
+def _read_index(storage: Storage, file: str, start: int, end: int) -> bytes:
+    try:
+        return storage.read_range(file, start, end, cached=False)
+    except ShardmixError as error:  # the name is made only now, as this runs for every page
+        raise type(error)(f"{shown(file)}: {error}") from None

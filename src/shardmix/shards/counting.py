@@ -6,33 +6,34 @@ import itertools
 import shlex
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardmix.arrays import starts_of
-from shardmix.config.access import Reach
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, DataError, plain, shown, warn
 from shardmix.formats import compression
-from shardmix.formats.tar.offsets import Summary, warn_of_losses
-from shardmix.formats.tar.samples import Shard
+from shardmix.formats.base import Summary
+from shardmix.formats.tar.format import TAR
+from shardmix.formats.tar.offsets import warn_of_losses
 from shardmix.shards import private
 from shardmix.shards.catalog import Catalog
-from shardmix.shards.finder import Finder
+from shardmix.shards.finder import Finder, ManifestCache
 from shardmix.shards.listing import Listing, Origin
-from shardmix.shards.parallel import in_order
 from shardmix.storage import urls
 from shardmix.storage.base import Missing, Stat, changed
 from shardmix.storage.store import Storage, at
+from shardmix.util.progress import Progress
+from shardmix.util.threads import in_order
 
 USUAL_SAMPLE_BYTES = 2**17  # assumed where nothing tells
 USUAL_PACKING = 3  # how much a compressed shard is assumed to grow, where no index tells
 
 
-def open_catalog(name: str, settings: SubsetSettings, reach: Reach, tolerant: bool) -> Catalog:
+def open_catalog(
+    name: str, settings: SubsetSettings, storage: Storage, manifests: ManifestCache, tolerant: bool
+) -> Catalog:
     """Find the shards and count them. With `tolerant`, a damaged shard counts up to its damage."""
-    storage = Storage(settings.storage_options, reach)
     with at(f"subset {plain(name)!r}"):
-        finder = Finder(settings, storage)
+        finder = Finder(settings, storage, manifests)
         listing = finder.shards()
         loose = listing.uncounted()
         finder.add_counts(listing)
@@ -45,7 +46,16 @@ def open_catalog(name: str, settings: SubsetSettings, reach: Reach, tolerant: bo
         damaged = _index(name, listing, stats, settings, storage, tolerant)
         sample_bytes, compressed = _measure(listing, storage)
         local = np.fromiter(map(urls.is_local, listing.urls), bool, len(listing.urls))
-        sequential = _is_sequential(listing, local, compressed, settings.access)
+        piped = not local.all() and any(map(urls.is_pipe, listing.urls))
+        if settings.access == "seek" and (compressed or piped):
+            raise ConfigError(
+                f"access: seek needs plain tar files, but shards here are {'piped' if piped else 'compressed'}"
+            )
+    counts_only = np.array([origin.offsets is None for origin in listing.origins])[listing.rows["origin"]]
+    unindexed_bytes = int(listing.rows["count"][counts_only].sum()) * sample_bytes
+    # A window touches hundreds of shards, so making their offsets on the way is quick only for small local data.
+    quickly_indexed = local[counts_only].all() and unindexed_bytes <= storage.limits.auto_index_bytes
+    sequential = settings.access == "sequential" if settings.access else compressed or piped or not quickly_indexed
     encoded = [url.encode("utf-8", "surrogateescape") for url in listing.urls]
     barred = enumerate(listing.urls if listing.excluded else ())
     return Catalog(
@@ -58,11 +68,21 @@ def open_catalog(name: str, settings: SubsetSettings, reach: Reach, tolerant: bo
         origins=listing.origins,
         excluded={number: listing.excluded[url] for number, url in barred if url in listing.excluded},
         damaged=damaged,
+        format=TAR,
         sequential=sequential,
+        seekable=not (compressed or piped),
+        unindexed_bytes=unindexed_bytes,
         remote=not local.all(),
+        local=bool(local.any()),
         sample_bytes=sample_bytes,
         names_digest=_names_digest(listing.urls),
     )
+
+
+def index_command(settings: SubsetSettings) -> str:
+    """The command that indexes a subset, to show to the user."""
+    first, *more = settings.shards
+    return f"shardmix index {'CONFIG' if more or urls.is_pipe(first) else shlex.quote(shown(first))}"
 
 
 def _names_digest(shards: list[str]) -> str:
@@ -76,13 +96,15 @@ def _names_digest(shards: list[str]) -> str:
 def _check_local(listing: Listing, numbers: list[int], storage: Storage, tolerant: bool) -> dict[int, Stat]:
     """Local shards are cheap to look at, so a missing or changed one is reported before training starts."""
     stats = {}
-    for number in numbers:
-        url, (count, size) = listing.urls[number], listing.rows[["count", "size"]][number]
-        if urls.is_local(url) and not (tolerant and count >= 0):
-            with at(f"shard {shown(url)}"):
-                stat = stats[number] = storage.stat(url)
-                if size not in (-1, stat.size):
-                    raise changed(f"{size} bytes then, {stat.size} now")
+    with Progress("Looking at shards", len(numbers)) as progress:
+        for number in numbers:
+            url, (count, size) = listing.urls[number], listing.rows[["count", "size"]][number]
+            if urls.is_local(url) and not (tolerant and count >= 0):
+                with at(f"shard {shown(url)}"):
+                    stat = stats[number] = storage.stat(url)
+                    if size not in (-1, stat.size):
+                        raise changed(f"{size} bytes then, {stat.size} now")
+            progress.advance(1)
     return stats
 
 
@@ -92,13 +114,13 @@ def _check_empty(listing: Listing, storage: Storage, tolerant: bool) -> None:
     def has_samples(url: str) -> bool:
         with (
             contextlib.suppress(DataError),
-            contextlib.closing(Shard(storage, url, ahead=2**16).samples(False)) as found,
+            contextlib.closing(TAR.scan(storage, url, values=False, piece=2**16)) as found,
         ):
             return any(found)
         return False
 
     claimed = [listing.urls[n] for n in np.flatnonzero((listing.rows["count"] == 0) & (listing.rows["mark"] == 0))]
-    for url in itertools.compress(claimed, in_order(has_samples, claimed, 16) if claimed else ()):
+    for url in itertools.compress(claimed, in_order(has_samples, claimed, 16, "Looking into empty shards")):
         message = (
             f"shard {shown(url)}: it holds samples, but its count is 0. Correct the count, or run `shardmix index`"
         )
@@ -123,17 +145,16 @@ def _index(
         return private.summaries(storage, [(listing.urls[n], stats[n]) for n in some], tolerant, title)
 
     total, found = 0, {}
-    for number, answer in zip(remote, in_order(stat, remote, storage.reach.network.concurrency)):
+    for number, answer in zip(remote, in_order(stat, remote, storage.reach.network.concurrency, "Sizing up shards")):
         stats[number] = answer
         total += max(0, answer.size)
         if pipes and number == pipes[0]:  # a command has no size, so the first one's output stands for all
             [found[number]] = summaries([number], f"Indexing {plain(name)}")
             total += found[number].length * len(pipes)
         if total > storage.limits.auto_index_bytes:
-            target = shlex.quote(shown(settings.shards[0])) if len(settings.shards) == 1 and not pipes else "CONFIG"
             raise ConfigError(
                 f"{len(remote)} remote shards have no counts, and they are too large to index on first use "
-                f"(limits.auto_index_bytes). Run this once: shardmix index {target}  (add --out FOLDER and set index "
+                f"(limits.auto_index_bytes). Run this once: {index_command(settings)}  (add --out FOLDER and set index "
                 "if you cannot write there). Or set samples_per_shard"
             )
     rest = [number for number in numbers if number not in found]
@@ -173,15 +194,3 @@ def _measure(listing: Listing, storage: Storage) -> tuple[int, bool]:
     else:
         length, count = USUAL_SAMPLE_BYTES, 1
     return max(512, length // max(count, 1)), compressed
-
-
-def _is_sequential(listing: Listing, local: NDArray[np.bool_], compressed: bool, access: str | None) -> bool:
-    piped = not local.all() and any(map(urls.is_pipe, listing.urls))
-    if access == "seek" and (compressed or piped):
-        raise ConfigError(
-            f"access: seek needs plain tar files, but shards here are {'piped' if piped else 'compressed'}"
-        )
-    if access:
-        return access == "sequential"
-    counts_only = np.array([origin.offsets is None for origin in listing.origins])[listing.rows["origin"]]
-    return compressed or piped or bool((counts_only & ~local).any())

@@ -1,8 +1,10 @@
 """Finds a subset's shards, and the counts and offsets that already exist for them. It reads no shard."""
 
 import fnmatch
+import functools
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -11,26 +13,35 @@ from shardmix.config.text import parse
 from shardmix.errors import ConfigError, nearest, shown, some, warn
 from shardmix.shards import manifests, patterns, shared
 from shardmix.shards.listing import Listing, Origin
-from shardmix.shards.manifests import Manifest
-from shardmix.shards.parallel import in_order
+from shardmix.shards.manifests import Manifest, common_name
 from shardmix.shards.sidecars import SIDECARS
 from shardmix.storage import urls
 from shardmix.storage.base import Missing
 from shardmix.storage.store import Storage
+from shardmix.util.threads import SharedCache, in_order
 
 _LEVELS = 3  # how far above its shards a dataset's root may be
+_LOCAL_WIDTH = 8  # files that are read at once, since a local path may be on a network filesystem
+_CACHED_SHARDS = 2**19
 
 
-def _name(url: str) -> str:
-    """What two spellings of one shard's address have in common."""
-    return shared.entry_name(url, beside=False)
+class ManifestCache(SharedCache[Manifest | None]):
+    """What was found at the addresses of manifests, so that the subsets of one folder read its index once."""
+
+    def __init__(self) -> None:
+        super().__init__(_CACHED_SHARDS, lambda manifest: 1 + len(manifest.listing.urls) if manifest else 1)
 
 
 class Finder:
-    def __init__(self, settings: SubsetSettings, storage: Storage) -> None:
-        self._settings, self._storage = settings, storage
+    """Finds the shards of one subset."""
+
+    def __init__(self, settings: SubsetSettings, storage: Storage, cache: ManifestCache) -> None:
+        self._settings, self._storage, self._cache = settings, storage, cache
         self._width = storage.reach.network.concurrency
         self._probed: dict[str, Manifest | None] = {}
+
+    def _cached(self, role: str, url: str, load: Callable[[], Manifest | None]) -> Manifest | None:
+        return self._cache.get((role, url, repr(self._storage.options)), load)
 
     def shards(self) -> Listing:
         """The shards that the subset names, with counts for those that a manifest gave."""
@@ -59,7 +70,8 @@ class Finder:
         if patterns.is_glob(url):
             return self._matches(url)
         if not urls.is_pipe(url) and urls.name_of(url).lower().endswith(manifests.SUFFIXES):
-            manifest = self._probed[url] = manifests.load(self._storage, url, self._storage.read(url))
+            manifest = self._cached("named", url, lambda: manifests.load(self._storage, url, self._storage.read(url)))
+            self._probed[url] = manifest
             assert manifest is not None
             return manifest.listing
         if not patterns.is_folder(url):
@@ -68,7 +80,7 @@ class Finder:
         if roots:
             return list(roots[0].listing.urls)
         if urls.is_http(url):
-            return self._in_http_folder(url, or_shard=True)
+            return self._in_http_folder(url, or_shard=True).listing
         found = patterns.in_folder(self._storage, url) or self._if_file(url)
         if not found:
             raise ConfigError(f"the folder {shown(url)} holds no shards")
@@ -78,7 +90,8 @@ class Finder:
         found: Listing | list[str]
         if urls.is_http(pattern):
             listed = self._in_http_folder(urls.folder_of(pattern))
-            found = listed.only([fnmatch.fnmatchcase(_name(shard), _name(pattern)) for shard in listed.urls])
+            fits = re.compile(fnmatch.translate(common_name(pattern))).match
+            found = listed.listing.only([bool(fits(name)) for name in listed.names])
         else:
             found = patterns.matches(self._storage, pattern)
         if not (found.urls if isinstance(found, Listing) else found):
@@ -91,11 +104,11 @@ class Finder:
         except Missing:
             return []
 
-    def _in_http_folder(self, folder: str, or_shard: bool = False) -> Listing:
+    def _in_http_folder(self, folder: str, or_shard: bool = False) -> Manifest:
         for manifest in self._probe([f"{folder}/{name}" for name in (manifests.OWN, *manifests.BESIDE)]):
-            return manifest.listing
+            return manifest
         if or_shard and self._storage.find(folder, 512):
-            return Listing.of([folder])
+            return Manifest(Listing.of([folder]))
         raise ConfigError(
             f"HTTP cannot list {shown(folder)}, and no index was found there. Name the shards with braces, such as "
             "shard-{000..099}.tar, or name a manifest"
@@ -104,13 +117,17 @@ class Finder:
     def _probe(self, candidates: list[str]) -> list[Manifest]:
         """The manifests among some addresses where one may be."""
 
-        def look(url: str) -> Manifest | None:
+        def load(url: str) -> Manifest | None:
             data = self._storage.find(url)
             return None if data is None else manifests.load(self._storage, url, data, required=False)
 
+        def look(url: str) -> Manifest | None:
+            return self._cached("found", url, lambda: load(url))
+
         new = [url for url in dict.fromkeys(candidates) if url not in self._probed]
         local = all(map(urls.is_local, new))
-        self._probed.update(zip(new, map(look, new) if local else in_order(look, new, self._width)))
+        found = map(look, new) if local else in_order(look, new, self._width, "Looking for indexes")
+        self._probed.update(zip(new, found))
         return [manifest for url in dict.fromkeys(candidates) if (manifest := self._probed[url])]
 
     def _probe_around(self, folders: dict[str, list[int]]) -> list[Manifest]:
@@ -134,19 +151,21 @@ class Finder:
         for url, manifest in self._probed.items():
             if manifest is None or not (manifest.splits or manifest.barred):
                 continue
-            spelt = {_name(shard): shard for shard in listing.urls}
+            spelt = {common_name(shard): shard for shard in listing.urls}
 
             def among(shards: Iterable[str], spelt: dict[str, str] = spelt) -> set[str]:
-                return {spelt[name] for name in map(_name, shards) if name in spelt}
+                return {spelt[name] for name in map(common_name, shards) if name in spelt}
 
-            covered, barred = among(manifest.listing.urls), among(manifest.barred)
+            covered = {shard for name, shard in spelt.items() if name in manifest.numbers}
+            barred = among(manifest.barred)
             if not covered:
                 continue
             applied = True
             listing.excluded |= {
                 own: keys for shard, keys in manifest.listing.excluded.items() for own in among([shard])
             }
-            held = {name: own for name, members in manifest.splits.items() if (own := among(members))}
+            members = {split: spelt.keys() & names for split, names in manifest.names_of_splits.items()}
+            held = {split: {spelt[name] for name in names} for split, names in members.items() if names}
             if wanted == "all" or (wanted is None and len(held) < 2):
                 keep = covered if wanted or not held else next(iter(held.values()))
             elif (wanted or "train") in held:
@@ -184,17 +203,22 @@ class Finder:
     def _adopt(listing: Listing, numbers: list[int], found: list[Manifest]) -> None:
         if not found:
             return
-        wanted = {_name(listing.urls[number]): number for number in numbers}
+        wanted = {common_name(listing.urls[number]): number for number in numbers}
         for manifest in found:
-            names = map(_name, manifest.listing.urls)
-            pairs = {wanted.pop(name): there for there, name in enumerate(names) if name in wanted}
+            pairs = {wanted.pop(name): manifest.numbers[name] for name in list(wanted) if name in manifest.numbers}
             listing.adopt(list(pairs), manifest.listing, list(pairs.values()))
 
     def _from_named_index(self, listing: Listing, place: str) -> None:
         url = place if urls.name_of(place) == shared.FILE else f"{place}/{shared.FILE}"
-        data = self._storage.read(url)
-        with manifests.reading(url):
-            index = shared.decode(parse(data, url), url)
+
+        def load() -> Manifest:
+            data = self._storage.read(url)
+            with manifests.reading(url):
+                return Manifest(shared.decode(parse(data, url), url))
+
+        manifest = self._cached("index", url, load)
+        assert manifest is not None
+        index = manifest.listing
         pairs = shared.match(index, listing.urls)
         if not pairs:
             raise ConfigError(f"index: {shown(url)} covers none of these shards")
@@ -209,8 +233,10 @@ class Finder:
                     continue
                 place = sidecar.suffix if sidecar.has_offsets else f"its {sidecar.suffix}"
                 origin = listing.origin(Origin(place, "sidecar" if sidecar.has_offsets else None))
-                counts = in_order(lambda url, s=sidecar: s.find_count(self._storage, url), shards, self._width)  # type: ignore[misc]
-                for number, count in zip(numbers, counts):
+                find = functools.partial(sidecar.find_count, self._storage)
+                width = _LOCAL_WIDTH if urls.is_local(shards[0]) else self._width
+                counts = in_order(find, shards, width, f"Reading the counts in *{sidecar.suffix}")
+                for number, count in zip(numbers, counts, strict=True):
                     if count is not None:
                         listing.rows["count"][number], listing.rows["origin"][number] = count, origin
                 break

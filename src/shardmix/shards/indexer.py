@@ -12,12 +12,15 @@ from typing import Any, NamedTuple
 from shardmix.config.access import Reach
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, shown
+from shardmix.formats.base import Summary
 from shardmix.formats.tar import offsets
-from shardmix.formats.tar.offsets import Offsets, Summary
+from shardmix.formats.tar.format import TAR
+from shardmix.formats.tar.offsets import Offsets
 from shardmix.shards import manifests, shared, values
-from shardmix.shards.parallel import in_order, in_processes
 from shardmix.storage import urls
 from shardmix.storage.store import Storage, at, digest
+from shardmix.util.processes import in_processes
+from shardmix.util.threads import in_order
 
 
 class Job(NamedTuple):
@@ -54,7 +57,7 @@ def _current(job: Job, storage: Storage) -> Summary | None:
     """The summary in the index, if the shard is still the one that it describes."""
     data = storage.find(job.part("offsets"))
     try:
-        found = Offsets(data or b"")
+        found = Offsets(offsets.in_memory(data or b""))
     except DataError:
         return None
     current = found.is_whole() and (found.summary.size, found.summary.stamp) == storage.stat(job.url)
@@ -67,8 +70,8 @@ def _index(job: Job) -> tuple[Summary, bool] | str:
     try:
         with at(f"shard {shown(job.url)}"):
             summary = None if urls.is_pipe(job.url) else _current(job, storage)
-            data = None if summary else offsets.build(storage, job.url, storage.stat(job.url))
-            summary = summary or Offsets(data or b"").summary
+            data = None if summary else TAR.build_index(storage, job.url, storage.stat(job.url))
+            summary = summary or Offsets(offsets.in_memory(data or b"")).summary
             mark = int(summary.mark, 16)
             missing = [
                 path
@@ -93,7 +96,8 @@ def write_index(jobs: Sequence[Job], workers: int | None = None, rank: int = 0, 
     outcome = Outcome()
     done: dict[int, Summary] = {}
     own = range(rank, len(jobs), world)
-    for number, result in zip(own, in_processes(_index, jobs[rank::world], workers, "Indexing"), strict=True):
+    remote = not all(urls.is_local(job.url) for job in jobs)
+    for number, result in zip(own, in_processes(_index, jobs[rank::world], workers, "Indexing", remote), strict=True):
         if isinstance(result, str):
             outcome.problems.append(result)
             continue
@@ -111,7 +115,7 @@ def write_index(jobs: Sequence[Job], workers: int | None = None, rank: int = 0, 
             return None
 
     others = [number for number in reversed(range(len(jobs))) if number not in own]
-    for number, summary in zip(others, in_order(look, others, 16)):
+    for number, summary in zip(others, in_order(look, others, 16, "Looking at the shards of other ranks")):
         if summary is None:
             outcome.left_to_other_ranks = len(others)
             return outcome

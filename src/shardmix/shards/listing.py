@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.formats.tar.offsets import Summary
+from shardmix.formats.base import Summary
 
 ROW = np.dtype(
     [

@@ -1,6 +1,7 @@
 """Files that list shards with their counts: our index, and those of wids, timm, open_clip and Energon."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -24,9 +25,29 @@ BESIDE = ("sizes.json", "shardindex.json")
 
 @dataclass
 class Manifest:
+    """One file's shards. Several subsets may share it, so none changes it."""
+
     listing: Listing
     splits: dict[str, set[str]] = field(default_factory=dict)  # the shards of each
     barred: set[str] = field(default_factory=set)  # shards that belong to no split at all
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return list(map(common_name, self.listing.urls))
+
+    @functools.cached_property
+    def numbers(self) -> dict[str, int]:
+        """Each shard's first place in the listing, by its `common_name`."""
+        return {name: number for number, name in reversed(list(enumerate(self.names)))}
+
+    @functools.cached_property
+    def names_of_splits(self) -> dict[str, set[str]]:
+        return {split: set(map(common_name, shards)) for split, shards in self.splits.items()}
+
+
+def common_name(url: str) -> str:
+    """What two spellings of one shard's address have in common."""
+    return shared.entry_name(url, beside=False)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """The per-user index: what first use learns about a shard, kept in the cache folder and never beside the data."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -8,12 +9,14 @@ from filelock import FileLock, Timeout
 
 from shardmix.config.access import Limits
 from shardmix.errors import ShardmixError, StorageError, shown
+from shardmix.formats.base import Summary
 from shardmix.formats.tar import offsets
-from shardmix.formats.tar.offsets import Offsets, Summary
-from shardmix.shards.parallel import in_order, with_progress
+from shardmix.formats.tar.format import TAR
+from shardmix.formats.tar.offsets import Offsets
 from shardmix.storage import local, urls
 from shardmix.storage.base import Stat
 from shardmix.storage.store import Storage, at, digest
+from shardmix.util.threads import in_order
 
 T = TypeVar("T")
 _USUAL_LIMITS = Limits()
@@ -47,43 +50,42 @@ def kept(path: str, load: Callable[[], T | None], make: Callable[[], bytes], wai
         raise StorageError(f"cannot write to the cache in {folder} ({error.strerror}). Set SHARDMIX_CACHE") from None
 
 
-def _load(path: str, stat: Stat, tolerant: bool, whole: bool) -> Offsets | None:
+def _load(path: str, stat: Stat, tolerant: bool, limits: Limits, whole: bool) -> Offsets | None:
+    """An entry that is current. With `whole` its pages are checked too, so that a damaged one is made again."""
     try:
-        with open(path, "rb") as file:
-            data = file.read(-1 if whole else 4096)
-            found = Offsets(data + file.read(max(0, min(offsets.header_size(data), 2**26) - len(data))))
-            complete = found.is_whole() if whole else os.fstat(file.fileno()).st_size == found.file_size
-    except (OSError, ShardmixError):
+        found = Offsets(functools.partial(local.read_range, path), limits=limits)
+        complete = local.stat(path).size == found.file_size and (not whole or found.is_whole())
+    except ShardmixError:
         return None
     current = complete and (found.summary.size, found.summary.stamp) == stat
     return found if current and (tolerant or not found.summary.damage) else None
 
 
-def offsets_of(
+def index_of(
     storage: Storage, url: str, stat: Stat, tolerant: bool, *, whole: bool = True, wait: bool = True
 ) -> Offsets | None:
+    """A shard's index from the cache, which is made if need be. See `kept` for `wait`."""
+    build = functools.partial(TAR.build_index, storage, url, stat, tolerant)
     if urls.is_pipe(url):  # nothing tells whether a command's output has changed
-        return Offsets(offsets.build(storage, url, stat, tolerant))
+        return Offsets(offsets.in_memory(build()), limits=storage.limits)
     path = path_of(storage, url, "offsets")
-    return kept(
-        path, lambda: _load(path, stat, tolerant, whole), lambda: offsets.build(storage, url, stat, tolerant), wait
-    )
+    return kept(path, lambda: _load(path, stat, tolerant, storage.limits, whole), build, wait)
 
 
 def summaries(storage: Storage, shards: Sequence[tuple[str, Stat]], tolerant: bool, title: str) -> list[Summary]:
     """Index the shards that need it. Shards that another process is working on are left until last."""
-    known = [_load(path_of(storage, url, "offsets"), stat, tolerant, False) for url, stat in shards]
+    known = [_load(path_of(storage, url, "offsets"), stat, tolerant, storage.limits, False) for url, stat in shards]
     results = {number: found.summary for number, found in enumerate(known) if found}
 
     def index(job: tuple[int, bool]) -> None:
         url, stat = shards[job[0]]
+        storage.monitor.raise_if_stopped()
         with at(f"shard {shown(url)}"):
-            if found := offsets_of(storage, url, stat, tolerant, whole=False, wait=job[1]):
+            if found := index_of(storage, url, stat, tolerant, whole=False, wait=job[1]):
                 results[job[0]] = found.summary
 
     for wait in (False, True):
         jobs = [(number, wait) for number in range(len(shards)) if number not in results]
         width = 1 if all(urls.is_local(shards[number][0]) for number, _ in jobs) else 8
-        for _ in with_progress(in_order(index, jobs, width), len(jobs), title):
-            pass
+        list(in_order(index, jobs, width, title))
     return [results[number] for number in range(len(shards))]

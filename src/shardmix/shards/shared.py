@@ -9,7 +9,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from shardmix.errors import ConfigError, without_secrets
-from shardmix.formats.tar.offsets import Summary
+from shardmix.formats.base import Summary
 from shardmix.shards.listing import Listing, Origin
 from shardmix.shards.patterns import is_shard
 from shardmix.storage import urls

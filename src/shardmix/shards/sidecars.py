@@ -1,14 +1,17 @@
 """Files beside a single shard: img2dataset's statistics, and the offsets of Energon and DALI."""
 
+import itertools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
+from shardmix.arrays import Ints
 from shardmix.config.text import parse
+from shardmix.formats.base import WHOLE, Summary
 from shardmix.formats.tar import offsets
-from shardmix.formats.tar.offsets import WHOLE, Offsets, Summary
+from shardmix.formats.tar.offsets import Offsets, Writer
 from shardmix.shards.manifests import count, reading
 from shardmix.storage import urls
 from shardmix.storage.store import Storage
@@ -16,7 +19,7 @@ from shardmix.storage.store import Storage
 _DALI_FILE = re.compile(r"((\S+) +(\d+) +(\d+) +(.+?)\.\2(?: +|$))")  # a name may hold spaces
 
 
-def _energon(data: bytes) -> Offsets:
+def _energon_starts(data: bytes) -> Ints:
     """Where each sample's first header is, and then the end, as 64-bit integers."""
     if not data or len(data) % 8:
         raise ValueError("it is cut off, or is no index of Energon or DALI")
@@ -24,34 +27,46 @@ def _energon(data: bytes) -> Offsets:
     sizes = np.diff(starts)
     if (starts < 0).any() or (starts[:-1] % 512).any() or (sizes < 512).any():
         raise ValueError("its offsets are damaged")
-    members = np.stack([np.zeros_like(sizes), starts[:-1], sizes, np.zeros_like(sizes)], axis=1)
-    return Offsets(offsets.encode(Summary(len(sizes)), [WHOLE], [""] * len(sizes), np.ones_like(sizes), members))
+    return starts
 
 
-def _dali(text: str) -> Offsets:
+def _energon(data: bytes) -> Writer:
+    writer = Writer()
+    for start, end in itertools.pairwise(_energon_starts(data).tolist()):
+        writer.add("", [(WHOLE, start, end - start, 0)])
+    return writer
+
+
+def _dali_lines(data: bytes) -> list[str]:
     """A version and a count, then a line per sample with each file's extension, offset, size and name."""
-    head, *lines = filter(None, map(str.strip, text.splitlines()))
+    head, *lines = filter(None, map(str.strip, data.decode("utf-8-sig", "surrogateescape").splitlines()))
     version, _, claimed = head.partition(" ")
     if len(lines) != count(claimed, "line 1"):
         raise ValueError(f"line 1 promises {claimed} samples, but {len(lines)} follow")
-    fields: dict[str, int] = {}
-    keys, widths, rows = [], [], []
-    for number, line in enumerate(lines, 2):
+    if version != "v1.2" and lines:
+        raise ValueError("line 2 is not in the layout of DALI's v1.2")
+    return lines
+
+
+def _dali(data: bytes) -> Writer:
+    writer = Writer()
+    for number, line in enumerate(_dali_lines(data), 2):
         files = _DALI_FILE.findall(line)
-        if version != "v1.2" or "".join(file[0] for file in files) != line or len({file[4] for file in files}) > 1:
+        if "".join(file[0] for file in files) != line or len({file[4] for file in files}) > 1:
             raise ValueError(f"line {number} is not in the layout of DALI's v1.2")
-        keys.append(files[0][4])
-        widths.append(len(files))
-        rows += [(fields.setdefault(file[1].lower(), len(fields)), int(file[2]), int(file[3]), 0) for file in files]
-    members = np.array(rows, np.int64).reshape(-1, 4)
-    if (members[:, offsets.OFFSET] < 512).any() or (members[:, offsets.OFFSET] % 512).any():
-        raise ValueError("its offsets are damaged")
-    return Offsets(offsets.encode(Summary(len(keys)), list(fields), keys, np.array(widths, np.int64), members))
+        rows = [(file[1].lower(), int(file[2]), int(file[3]), 0) for file in files]
+        if any(offset < 512 or offset % 512 for _, offset, _, _ in rows):
+            raise ValueError("its offsets are damaged")
+        writer.add(files[0][4], rows)
+    return writer
 
 
-def _offsets(data: bytes) -> Offsets:
-    text = data.removeprefix(b"\xef\xbb\xbf")
-    return _dali(text.decode("utf-8", "surrogateescape")) if text.startswith(b"v1.") else _energon(data)
+def _is_dali(data: bytes) -> bool:
+    return data.removeprefix(b"\xef\xbb\xbf").startswith(b"v1.")
+
+
+def _count_offsets(data: bytes) -> int:
+    return len(_dali_lines(data)) if _is_dali(data) else len(_energon_starts(data)) - 1
 
 
 class Sidecar(NamedTuple):
@@ -70,17 +85,25 @@ class Sidecar(NamedTuple):
         with reading(self.beside(url)):
             return None if data is None else self.count(data)
 
-    def offsets(self, storage: Storage, url: str) -> Offsets:
+    def index_of(self, storage: Storage, url: str) -> tuple[Offsets | None, int]:
+        """The offsets in our own format, and the memory that they hold.
+
+        None if there is more in the shard, since only its headers can tell whether that is samples.
+        """
         data = storage.read(self.beside(url))
         with reading(self.beside(url)):
-            return _offsets(data)
+            writer = _dali(data) if _is_dali(data) else _energon(data)
+            file = writer.file(Summary(writer.samples))
+        if storage.stat(url).size - writer.length > storage.limits.padding_bytes + 512:
+            return None, 0
+        return Offsets(offsets.in_memory(file), limits=storage.limits), len(file)
 
 
 SIDECARS = {
     sidecar.suffix: sidecar
     for sidecar in (
-        Sidecar(".tar.idx", lambda data: _offsets(data).summary.samples),
-        Sidecar(".idx", lambda data: _offsets(data).summary.samples),
+        Sidecar(".tar.idx", _count_offsets),
+        Sidecar(".idx", _count_offsets),
         Sidecar("_stats.json", lambda data: count(parse(data, ".json")["successes"], "successes")),
     )
 }

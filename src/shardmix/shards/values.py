@@ -9,7 +9,7 @@ import io
 import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardmix.errors import DataError, plain
 from shardmix.formats.tar.samples import Shard
@@ -17,14 +17,22 @@ from shardmix.formats.tar.walk import Member
 from shardmix.shards import private, shared
 from shardmix.shards.catalog import Catalog
 from shardmix.shards.images import header_size, is_image
-from shardmix.shards.parallel import in_order, with_progress
 from shardmix.storage import urls
 from shardmix.storage.store import Storage, at, digest
+from shardmix.util.threads import in_order
 
 VERSION = 1
 KEY, IMAGE_SIZE = "__key__", "__size__"
 _INTEGERS = ("cls", "cls2", "index", "inx", "id")
+_REMOTE_SHARDS = 8  # whose values are loaded at once
 _LONGEST = 1000  # a longer text is content, not a label
+
+
+class Values(NamedTuple):
+    """One shard's values, by path, with one for each sample that the catalog counts."""
+
+    columns: dict[str, list[Any]]
+    missing: int  # samples at its end that could not be reached, and so have None
 
 
 def suffix(path: str) -> str:
@@ -93,9 +101,7 @@ def gather(storage: Storage, url: str, paths: Sequence[str], tolerant: bool = Fa
     return found
 
 
-def of_shard(
-    catalog: Catalog, shard: int, storage: Storage, paths: Sequence[str], tolerant: bool
-) -> dict[str, list[Any]]:
+def of_shard(catalog: Catalog, shard: int, storage: Storage, paths: Sequence[str], tolerant: bool) -> Values:
     """From the shared index, else from the user's cache, else from the shard."""
     url, row, origin = catalog.url(shard), catalog.rows[shard], catalog.origin(shard)
     found: dict[str, Any] = {}
@@ -119,21 +125,21 @@ def of_shard(
 
             found[path] = private.kept(file, lambda f=file, p=path: decode(storage.find(f), p, version), make)  # type: ignore[misc]
     count = int(row["count"])
+    unreached = max(0, count - min(map(len, found.values())))
     for path, column in found.items():
         if len(column) != count and not tolerant:
             raise catalog.wrong_count(shard, len(column))
         found[path] = column[:count] + [None] * (count - len(column))
-    return found
+    return Values(found, unreached)
 
 
 def of_shards(
     catalog: Catalog, shards: Sequence[int], storage: Storage, paths: Sequence[str], tolerant: bool
-) -> Iterator[dict[str, list[Any]]]:
-    """Each shard's values, by path."""
+) -> Iterator[Values]:
+    """The values of several shards, in order."""
 
-    def load(shard: int) -> dict[str, list[Any]]:
+    def load(shard: int) -> Values:
         with at(catalog.place(shard)):
             return of_shard(catalog, shard, storage, paths, tolerant)
 
-    results = in_order(load, shards, 8) if catalog.remote else map(load, shards)
-    return with_progress(results, len(shards), f"Selecting from {plain(catalog.name)}")
+    return in_order(load, shards, _REMOTE_SHARDS if catalog.remote else 1, f"Selecting from {plain(catalog.name)}")

@@ -8,8 +8,11 @@ from typing import Any
 from shardmix.config.access import Network
 from shardmix.errors import ConfigError, cause
 from shardmix.storage import urls
-from shardmix.storage.generic import Backend
-from shardmix.storage.streaming import S3, Http
+from shardmix.storage.backend import Backend
+from shardmix.storage.event_loop import Aiohttp
+from shardmix.storage.filesystem import Filesystem
+from shardmix.storage.http import Http
+from shardmix.storage.s3 import S3
 
 _EXTRAS = {
     "s3": "s3",
@@ -28,20 +31,30 @@ _backends: dict[tuple[int, str, str], Backend] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
-def backend(url: str, options: Mapping[str, Any], network: Network) -> Backend:
-    protocol = url.rpartition("://")[0]
-    # Some filesystems are bound to a host, or to an archive that the URL names.
-    root = url if "::" in url and not urls.is_http(url) else "/".join(url.split("/")[:3])
-    key = (os.getpid(), root, repr((options, network)))
+def root_of(url: str) -> str:
+    """The part of an address that a backend is bound to: a host, a bucket, or an archive that the URL names."""
+    return url if "::" in url and not urls.is_http(url) else "/".join(url.split("/", 3)[:3])
+
+
+def backend_for(url: str, options: Mapping[str, Any], network: Network) -> Backend:
+    key = (os.getpid(), root_of(url), repr((options, network)))
     with _locks.setdefault(key[0], threading.Lock()):
         if key not in _backends:
-            kind = Http if urls.is_http(url) else S3 if protocol in ("s3", "s3a") else Backend
-            try:
-                _backends[key] = kind(root if kind is Http else url, options, network)
-            except ImportError as error:
-                extra = _EXTRAS.get(protocol.rpartition("::")[2])
-                cure = f"Install shardmix with its {extra} extra: shardmix[{extra}]" if extra else cause(error)
-                raise ConfigError(f"the backend for {protocol}:// is not installed. {cure}") from None
-            except (ValueError, TypeError) as error:
-                raise ConfigError(f"cannot open {protocol}:// with these storage_options: {cause(error)}") from None
+            _backends[key] = _new_backend(url, options, network)
     return _backends[key]
+
+
+def _new_backend(url: str, options: Mapping[str, Any], network: Network) -> Backend:
+    protocol = url.partition("://")[0] if urls.is_http(url) else url.rpartition("://")[0]
+    try:
+        if urls.is_http(url):
+            if options.keys() <= {"headers"}:
+                return Http(options.get("headers") or {}, network)
+            return Aiohttp(options, network)
+        return S3(url, options, network) if protocol in ("s3", "s3a") else Filesystem(url, options, network)
+    except ImportError as error:
+        extra = _EXTRAS.get(protocol.rpartition("::")[2])
+        cure = f"Install shardmix with its {extra} extra: shardmix[{extra}]" if extra else cause(error)
+        raise ConfigError(f"the backend for {protocol}:// is not installed. {cure}") from None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ConfigError(f"cannot open {protocol}:// with these storage_options: {cause(error)}") from None

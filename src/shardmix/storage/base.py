@@ -24,7 +24,7 @@ class Source(Protocol):
     """A stream of bytes that only moves forward."""
 
     def read(self, size: int) -> bytes:
-        """Some bytes, usually about `size` of them. Empty only at the end."""
+        """Some bytes: about `size`, or a whole piece as it came from a server. Empty only at the end."""
 
     def skip(self, size: int) -> None:
         """Pass over bytes. Going past the end shows in the next read."""
@@ -50,8 +50,10 @@ def changed(detail: str) -> DataError:
 class Monitor:
     """Counts traffic, passes each kind of warning on once, and tells waiting threads when to give up."""
 
-    def __init__(self, on_warning: Callable[[str, str], None] | None = None) -> None:
-        self.stopped = threading.Event()
+    def __init__(
+        self, on_warning: Callable[[str, str], None] | None = None, stopped: threading.Event | None = None
+    ) -> None:
+        self.stopped = stopped or threading.Event()
         self._counts: dict[str, float] = {}
         self._lock = threading.Lock()
         self._on_warning = on_warning or warn_once
@@ -66,6 +68,10 @@ class Monitor:
         with self._lock:
             counts, self._counts = self._counts, {}
         return counts
+
+    def raise_if_stopped(self) -> None:
+        if self.stopped.is_set():
+            raise StorageError("reading was stopped")
 
     def damaged(self, place: str, error: Exception) -> None:
         """Report damage that `on_error: substitute` reads past."""

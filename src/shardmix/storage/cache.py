@@ -1,99 +1,164 @@
-"""A disk cache of remote bytes, in aligned pieces, shared by all processes of a machine."""
+"""A disk cache of remote bytes, shared by all processes of a machine.
+
+A file's bytes are filed in pieces, one for each aligned 512 KiB. A piece holds only the stretches that were asked for,
+each as a record with its place and a checksum, so filling the cache downloads little more than reading without it.
+"""
 
 import contextlib
+import fcntl
 import os
+import struct
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-
-from filelock import FileLock
 
 from shardmix.config.access import Cache
 from shardmix.errors import shown
 from shardmix.storage.base import Monitor
-from shardmix.storage.local import cache_folder, write_atomically
+from shardmix.storage.local import cache_folder
 from shardmix.storage.remote import Ranges
 
 PIECE = 2**19
+_RECORD = struct.Struct("<QII")  # the stretch's start in the file, its length, and the CRC-32 of both with its bytes
+_MARGIN = 2**11  # fetched before a stretch: the headers between two reads, which another epoch's reads will span
+
+
+def _checksum(start: int, data: bytes | memoryview) -> int:
+    return zlib.crc32(data, zlib.crc32(struct.pack("<QQ", start, len(data))))
 
 
 class DiskCache:
-    """Pieces are renamed into place and carry a checksum, so neither a kill nor a full disk leaves a bad one."""
+    """Records are appended under a lock. A piece with a bad one, as a kill or a full disk may leave, is dropped."""
 
     def __init__(self, settings: Cache, monitor: Monitor) -> None:
         self._folder = Path(settings.dir or cache_folder("bytes")).absolute()
         self._limit, self._monitor = settings.max_bytes, monitor
 
-    def get(self, name: str) -> bytes | None:
-        path = self._folder / f"{name}.piece"
-        try:
-            stored = path.read_bytes()
-        except OSError:
-            return None
-        data = stored[4:]
-        if not data or stored[:4] != _checksum(data):
-            return None
-        with contextlib.suppress(OSError):
-            os.utime(path)
-        self._monitor.add("bytes_from_cache", len(data))
-        return data
+    def get(self, name: str, start: int, end: int) -> list[tuple[int, bytes]]:
+        """The stretches of a piece that reach into a range, each with its start."""
+        path, found = self._folder / f"{name}.piece", []
+        with (
+            contextlib.suppress(OSError),
+            _locked(path, os.O_RDONLY, fcntl.LOCK_SH) as descriptor,
+            open(descriptor, "rb", closefd=False) as file,
+        ):
+            size = os.fstat(descriptor).st_size
+            while file.tell() < size:
+                first, length, checksum = _RECORD.unpack(file.read(_RECORD.size).ljust(_RECORD.size))
+                whole = 0 < length <= min(PIECE, size - file.tell())
+                if whole and first < end and start < first + length:
+                    found.append((first, file.read(length)))
+                    whole = _checksum(*found[-1]) == checksum
+                else:
+                    file.seek(length, os.SEEK_CUR)
+                if not whole:
+                    found.clear()
+                    path.unlink()
+                    break
+            if found:
+                os.utime(descriptor)
+        return found
 
-    def put(self, name: str, data: bytes) -> None:
-        stored = _checksum(data) + data
-        if len(stored) > self._limit:
+    def put(self, name: str, start: int, data: memoryview) -> None:
+        record = _RECORD.pack(start, len(data), _checksum(start, data)) + data
+        if len(record) > self._limit:
             return
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self._folder / "lock"):
-                self._reserve(len(stored))
-                write_atomically(str(self._folder / f"{name}.piece"), stored, str(self._folder / "scratch"))
+            self._reserve(len(record))
+            append(self._folder / f"{name}.piece", record)
         except OSError as error:
             where = shown(str(self._folder))
             self._monitor.warn(f"cache {where}", f"cannot write to the cache in {where} ({error.strerror}); reading on")
 
     def _reserve(self, size: int) -> None:
         """Count bytes before they are written. After a kill the count is too high, which the next sweep mends."""
-        ledger = self._folder / "used"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with _locked(self._folder / "used", os.O_RDWR | os.O_CREAT) as ledger:
+            text = os.pread(ledger, 32, 0).strip()
+            used = int(text) if text.isdigit() else self._limit
+            if used + size > self._limit:
+                used = self._sweep(int(0.9 * self._limit) - size)
+            os.pwrite(ledger, b"%32d" % (used + size), 0)
+
+    def _sweep(self, most: int) -> int:
+        """Remove the least recently used pieces until `most` bytes are left, and say how many are."""
+        pieces = []
+        for path in self._folder.glob("*.piece"):
+            with contextlib.suppress(FileNotFoundError):  # a reader has dropped it
+                found = path.stat()
+                pieces.append((found.st_mtime_ns, found.st_size, path))
+        used = sum(length for _, length, _ in pieces)
+        for _, length, path in sorted(pieces):
+            if used <= most:
+                break
+            path.unlink(missing_ok=True)
+            used -= length
+        return used
+
+
+@contextlib.contextmanager
+def _locked(path: Path, flags: int, lock: int = fcntl.LOCK_EX) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        fcntl.flock(descriptor, lock)
+        yield descriptor
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if another thread has forked meanwhile
+        os.close(descriptor)
+
+
+def append(path: Path, record: bytes) -> None:
+    """Add a whole record to a piece, or else remove the piece."""
+    with _locked(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT) as descriptor:
         try:
-            used = int(ledger.read_text())
-        except (OSError, ValueError):
-            used = self._limit
-        if used + size > self._limit:
-            pieces = sorted((found.st_mtime_ns, found.st_size, path)
-                            for path in self._folder.glob("*.piece") if (found := path.stat()))  # fmt: skip
-            used = sum(piece[1] for piece in pieces)
-            for _, length, path in pieces:
-                if used + size <= 0.9 * self._limit:
-                    break
-                path.unlink()
-                used -= length
-        ledger.write_text(str(used + size))
-
-
-def _checksum(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(4, "little")
+            while record:
+                record = record[os.write(descriptor, record) :]
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
 
 
 class CachedFile:
-    """`name` stands for one version of one file."""
+    """A remote file that fetches only what the cache lacks. `name` stands for one version of it."""
 
-    def __init__(self, file: Ranges, size: int, name: str, cache: DiskCache) -> None:
-        self._file, self._size, self._name, self._cache = file, size, name, cache
+    def __init__(self, file: Ranges, size: int, name: str, cache: DiskCache, monitor: Monitor) -> None:
+        self._file, self._name, self._cache, self._monitor = file, name, cache, monitor
+        self.size: int | None = size
 
     def read(self, start: int, end: int) -> bytes:
-        end = min(end, self._size)
+        end = min(end, self.size or 0)
         if start >= end:
             return b""
-        first = start // PIECE
-        pieces = [self._cache.get(f"{self._name}-{number}") for number in range(first, (end - 1) // PIECE + 1)]
-        while None in pieces:
-            low = pieces.index(None)
-            high = next((i for i in range(low, len(pieces)) if pieces[i] is not None), len(pieces))
-            data = self._file.read((first + low) * PIECE, (first + high) * PIECE)
-            for i in range(low, high):
-                piece = pieces[i] = data[(i - low) * PIECE : (i - low + 1) * PIECE]
-                if len(piece) == min(PIECE, self._size - (first + i) * PIECE):
-                    self._cache.put(f"{self._name}-{first + i}", piece)
-        return b"".join(piece or b"" for piece in pieces)[start - first * PIECE : end - first * PIECE]
+        covered = max(0, start - _MARGIN)  # no byte before this is still to be fetched
+        held = sorted(
+            stretch
+            for number in range(covered // PIECE, (end - 1) // PIECE + 1)
+            for stretch in self._cache.get(f"{self._name}-{number}", covered, end)
+        )
+        parts = []
+        for first, data in [*held, (end, b"")]:
+            if max(covered, start) < first:
+                fetched = self._fetch(covered, first)
+                parts.append(memoryview(fetched)[max(0, start - covered) :])
+                if len(fetched) < first - covered:
+                    break
+            parts.append(memoryview(data)[max(covered, start, first) - first : end - first])
+            self._monitor.add("bytes_from_cache", len(parts[-1]))
+            covered = max(covered, first + len(data))
+        return b"".join(parts)
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        data = self._file.read(start, end)
+        for number in range(start // PIECE, (start + len(data) - 1) // PIECE + 1):
+            first = max(start, number * PIECE)
+            self._cache.put(
+                f"{self._name}-{number}", first, memoryview(data)[first - start : (number + 1) * PIECE - start]
+            )
+        return data
+
+    def twin(self) -> "CachedFile | None":
+        file = self._file.twin()
+        return CachedFile(file, self.size or 0, self._name, self._cache, self._monitor) if file else None
 
     def close(self) -> None:
         self._file.close()

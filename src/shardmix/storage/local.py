@@ -10,6 +10,8 @@ import platformdirs
 from shardmix.errors import StorageError
 from shardmix.storage.base import Denied, Missing, Stat
 
+_WITNESS_BYTES = 2**12
+
 
 @contextlib.contextmanager
 def os_errors() -> Iterator[None]:
@@ -23,9 +25,12 @@ def os_errors() -> Iterator[None]:
         raise StorageError(getattr(error, "strerror", None) or str(error)) from None
 
 
-def stat(file: str | int) -> Stat:
+def stat(path: str) -> Stat:
     with os_errors():
-        found = os.stat(file)
+        return stat_of(os.stat(path))
+
+
+def stat_of(found: os.stat_result) -> Stat:
     return Stat(found.st_size, str(found.st_mtime_ns))
 
 
@@ -34,10 +39,10 @@ def cache_folder(*parts: str) -> str:
     return os.path.join(os.path.abspath(os.path.expanduser(root)), *parts)
 
 
-def write_atomically(path: str, data: bytes, scratch: str | None = None) -> None:
+def write_atomically(path: str, data: bytes) -> None:
     """Readers see the old file or the whole new one, whenever this process dies."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    scratch = scratch or f"{path}.{uuid.uuid4().hex}.part"
+    scratch = f"{path}.{uuid.uuid4().hex}.part"
     try:
         with open(scratch, "wb") as file:
             file.write(data)
@@ -47,28 +52,45 @@ def write_atomically(path: str, data: bytes, scratch: str | None = None) -> None
             os.unlink(scratch)
 
 
+def read_range(path: str, start: int, end: int) -> bytes:
+    """The bytes of a range. Fewer only where the file ends."""
+    with os_errors():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.pread(descriptor, end - start, start)
+        finally:
+            os.close(descriptor)
+
+
 class LocalSource:
-    """Opens the file for each read, so that many half-read shards hold no descriptors."""
+    """Reads a file front to back. It is opened for each read, so that many half-read shards hold no descriptors."""
 
     def __init__(self, path: str) -> None:
         self._path, self._at = path, 0
         self._stat = stat(path)
+        self._witnesses: dict[str, tuple[int, bytes]] = {}  # the first and the latest bytes read, with their places
 
     def read(self, size: int) -> bytes:
         size = min(size, self._stat.size - self._at)
         if size <= 0:
             return b""
-        with os_errors():
-            descriptor = os.open(self._path, os.O_RDONLY)
-            try:
-                data = os.pread(descriptor, size, self._at)
-                now = stat(descriptor)
-            finally:
-                os.close(descriptor)
-        if now != self._stat:
-            raise Missing("it was replaced while it was being read")
+        data = read_range(self._path, self._at, self._at + size)
+        while (now := stat(self._path)) != self._stat:
+            if not self._was_only_touched(now):
+                raise Missing("it was replaced while it was being read")
+            self._stat = now
+            data = read_range(self._path, self._at, self._at + size)
+        self._witnesses.setdefault("first", (self._at, data[:_WITNESS_BYTES]))
         self._at += len(data)
+        latest = data[-_WITNESS_BYTES:]
+        self._witnesses["latest"] = self._at - len(latest), latest
         return data
+
+    def _was_only_touched(self, now: Stat) -> bool:
+        """Whether a file with a new date still has the size and the bytes that were seen."""
+        return now.size == self._stat.size and all(
+            read_range(self._path, start, start + len(seen)) == seen for start, seen in self._witnesses.values()
+        )
 
     def skip(self, size: int) -> None:
         self._at += size

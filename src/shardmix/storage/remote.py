@@ -6,23 +6,23 @@ from typing import Protocol, TypeVar
 
 from shardmix.config.access import Network
 from shardmix.errors import DataError, StorageError, shown
+from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import Monitor, changed
+from shardmix.storage.deadline import MONITOR
 from shardmix.storage.faults import Passing, classified
-from shardmix.storage.generic import Backend, Reply
-from shardmix.storage.streaming import STOPPED
 
 T = TypeVar("T")
+_LONGEST_READ = 2**24  # a reply may claim any length, so memory is taken only as its bytes come
 _jitter = random.SystemRandom()  # the global generator belongs to the user
 
 
 def retrying(action: Callable[[], T], network: Network, monitor: Monitor) -> T:
-    STOPPED.set(monitor.stopped)
+    MONITOR.set(monitor)
     for attempt in range(network.retries + 1):
         if attempt:
             monitor.add("retries")
             monitor.stopped.wait(min(network.backoff * 2 ** min(attempt - 1, 30), 10) * _jitter.uniform(0.5, 1))
-        if monitor.stopped.is_set():
-            raise StorageError("reading was stopped")
+        monitor.raise_if_stopped()
         try:
             return action()
         except Exception as error:
@@ -33,8 +33,15 @@ def retrying(action: Callable[[], T], network: Network, monitor: Monitor) -> T:
 
 
 class Ranges(Protocol):
+    """A remote file that is read by ranges, from one thread at a time."""
+
+    size: int | None  # known after the first read, unless the server does not say
+
     def read(self, start: int, end: int) -> bytes:
         """The bytes of a range. Fewer only where the file ends."""
+
+    def twin(self) -> "Ranges | None":
+        """A reader of the same version of the file for another thread. None until ranges are known to be cheap."""
 
     def close(self) -> None: ...
 
@@ -46,20 +53,26 @@ class RemoteFile:
         self, url: str, size: int, backend: Backend, network: Network, monitor: Monitor, tag: str = ""
     ) -> None:
         self._url, self._backend, self._network, self._monitor = url, backend, network, monitor
-        self._total = size if size >= 0 else None
+        self.size = size if size >= 0 else None
         self._tag = tag
+        self._honours_ranges = False
         self._reply: Reply | None = None
         self._at, self._rest = 0, b""  # the unread bytes of the reply, and where they start
 
     def read(self, start: int, end: int) -> bytes:
         parts = []
-        while start < min(end, end if self._total is None else self._total):
+        while start < min(end, end if self.size is None else self.size):
             part = retrying(lambda at=start: self._next(at, end), self._network, self._monitor)  # type: ignore[misc]
             if not part:
                 break
             parts.append(part)
             start += len(part)
         return b"".join(parts)
+
+    def twin(self) -> "RemoteFile | None":
+        if not self._honours_ranges or self.size is None:
+            return None
+        return RemoteFile(self._url, self.size, self._backend, self._network, self._monitor, self._tag)
 
     def _next(self, start: int, end: int) -> bytes:
         try:
@@ -73,16 +86,17 @@ class RemoteFile:
     def _request(self, start: int, end: int) -> None:
         self.close()
         self._monitor.add("requests")
-        reply = self._reply = self._backend.get(self._url, start, end, self._total)
+        reply = self._reply = self._backend.get(self._url, start, end, self.size)
         self._at = reply.start
-        if None not in (reply.total, self._total) and reply.total != self._total:
-            raise changed(f"{self._total} bytes then, {reply.total} now")
+        if None not in (reply.total, self.size) and reply.total != self.size:
+            raise changed(f"{self.size} bytes then, {reply.total} now")
         if reply.tag and self._tag and reply.tag != self._tag:
             raise DataError("it was replaced while it was being read")
         if reply.start > start:
             raise Passing("the server sent another range than the one asked for")
-        self._total = self._total if reply.total is None else reply.total
+        self.size = self.size if reply.total is None else reply.total
         self._tag = reply.tag or self._tag
+        self._honours_ranges = not reply.ignored_range
         if reply.ignored_range and start > 0:
             server = shown("/".join(self._url.split("/")[:3]))
             self._monitor.warn(
@@ -96,12 +110,11 @@ class RemoteFile:
         assert reply is not None
         while self._at + len(self._rest) <= start:
             self._at += len(self._rest)
-            self._rest = reply.read()
+            self._rest = reply.read(min(end - self._at, _LONGEST_READ))
             self._monitor.add("bytes_fetched", len(self._rest))
-            if self._monitor.stopped.is_set():
-                raise StorageError("reading was stopped")
+            self._monitor.raise_if_stopped()
             if not self._rest:
-                if reply.end is not None and (self._at < reply.end or start < (self._total or 0)):
+                if reply.end is not None and (self._at < reply.end or start < (self.size or 0)):
                     raise Passing("the reply was cut short")
                 self.close()
                 return b""
@@ -116,25 +129,3 @@ class RemoteFile:
         if self._reply is not None:
             self._reply.close()
         self._reply, self._rest = None, b""
-
-
-class RangeSource:
-    """Reads a remote file front to back, one bounded request at a time.
-
-    A half-read shard then holds no connection that could time out while the others have their turn.
-    """
-
-    def __init__(self, file: Ranges, ahead: int) -> None:
-        self._file, self._at = file, 0
-        self.ahead = ahead  # the least that one request asks for
-
-    def read(self, size: int) -> bytes:
-        data = self._file.read(self._at, self._at + max(size, self.ahead))
-        self._at += len(data)
-        return data
-
-    def skip(self, size: int) -> None:
-        self._at += size
-
-    def close(self) -> None:
-        self._file.close()

@@ -10,14 +10,18 @@ from typing import Any, TypeVar
 from shardmix.config.access import Reach
 from shardmix.errors import DataError, ShardmixError, StorageError, shown
 from shardmix.storage import local, urls
-from shardmix.storage.backends import backend
+from shardmix.storage.backend import Backend
+from shardmix.storage.backends import backend_for, root_of
 from shardmix.storage.base import Denied, Missing, Monitor, Source, Stat, changed
 from shardmix.storage.cache import CachedFile, DiskCache
-from shardmix.storage.generic import Backend
 from shardmix.storage.pipe import PipeSource
-from shardmix.storage.remote import Ranges, RangeSource, RemoteFile, retrying
+from shardmix.storage.remote import Ranges, RemoteFile, retrying
+from shardmix.storage.remote_source import ReadAhead, RemoteSource
+from shardmix.util.threads import SharedCache
 
 T = TypeVar("T")
+PIECE_BYTES = 4 * 2**20
+_KNOWN_VERSIONS = 2**12
 
 
 @contextlib.contextmanager
@@ -34,16 +38,31 @@ def digest(*parts: object) -> str:
 
 
 class Storage:
-    """Errors from `stat`, `open` and `ranges` leave it to the caller to name the file."""
+    """Reads, lists and writes the files of one subset, in one process and from any thread.
+
+    Errors from `stat`, `open` and `read_range` leave it to the caller to name the file.
+    """
 
     def __init__(self, options: Mapping[str, Any], reach: Reach, monitor: Monitor | None = None) -> None:
         self.options, self.reach, self.limits = options, reach, reach.limits
         self.monitor = monitor or Monitor()
-        self._versions: dict[str, Stat] = {}
+        self._backends: dict[str, Backend] = {}
+        self._versions: SharedCache[Stat] = SharedCache(_KNOWN_VERSIONS)
+
+    def _backend(self, url: str) -> Backend:
+        root, network = root_of(url), self.reach.network
+        if root not in self._backends:
+            self._backends[root] = retrying(lambda: backend_for(url, self.options, network), network, self.monitor)
+        return self._backends[root]
 
     def _call(self, url: str, action: Callable[[Backend], T]) -> T:
-        network = self.reach.network
-        return retrying(lambda: action(backend(url, self.options, network)), network, self.monitor)
+        backend = self._backend(url)
+
+        def request() -> T:
+            self.monitor.add("requests")
+            return action(backend)
+
+        return retrying(request, self.reach.network, self.monitor)
 
     def identity(self, url: str) -> str:
         """A name for a file in this machine's caches. A new signature does not make it another file."""
@@ -57,22 +76,29 @@ class Storage:
             return Stat(-1, "")
         return local.stat(url) if urls.is_local(url) else self._call(url, lambda remote: remote.stat(url))
 
-    def ranges(self, url: str, size: int = -1, *, cached: bool = True) -> Ranges:
-        """A remote file, which must have `size` bytes if that is known."""
-        remote, network = self._call(url, lambda remote: remote), self.reach.network
+    def _ranges(self, url: str, size: int = -1, *, cached: bool = True) -> Ranges:
+        backend, network = self._backend(url), self.reach.network
         if cached and self.reach.cache:
-            version = self._versions.get(url) or self._versions.setdefault(url, self.stat(url))
+            version = self._versions.get(url, lambda: self.stat(url))
             if version.size >= 0 and size in (-1, version.size):
-                file = RemoteFile(url, version.size, remote, network, self.monitor, version.stamp)
-                name = digest(self.identity(url), version)
-                return CachedFile(file, version.size, name, DiskCache(self.reach.cache, self.monitor))
-        return RemoteFile(url, size, remote, network, self.monitor)
+                file = RemoteFile(url, version.size, backend, network, self.monitor, version.stamp)
+                name, cache = digest(self.identity(url), *version), DiskCache(self.reach.cache, self.monitor)
+                return CachedFile(file, version.size, name, cache, self.monitor)
+        return RemoteFile(url, size, backend, network, self.monitor)
 
-    def open(self, url: str, size: int = -1, ahead: int = 4 * 2**20) -> Source:
+    def read_range(self, url: str, start: int, end: int, size: int = -1, *, cached: bool = True) -> bytes:
+        """Some bytes of a file, and fewer only where it ends. A remote one must have `size` bytes if that is known."""
+        if urls.is_local(url):
+            return local.read_range(url, start, end)
+        with contextlib.closing(self._ranges(url, size, cached=cached)) as file:
+            return file.read(start, end)
+
+    def open(self, url: str, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None) -> Source:
+        """A file from its start. It must have `size` bytes if that is known, and a remote one comes by the `piece`."""
         if urls.is_pipe(url):
             return PipeSource(url, self.reach.network.timeout, self.monitor)
         if not urls.is_local(url):
-            return RangeSource(self.ranges(url, size), ahead)
+            return RemoteSource(self._ranges(url, size), piece, ahead)
         if size >= 0 and (now := local.stat(url).size) != size:
             raise changed(f"{size} bytes then, {now} now")
         return local.LocalSource(url)
@@ -84,8 +110,7 @@ class Storage:
             if urls.is_local(url):
                 data = local.LocalSource(url).read(most or limit + 1)
             else:
-                with contextlib.closing(self.ranges(url, cached=False)) as file:
-                    data = file.read(0, most or limit + 1)
+                data = self.read_range(url, 0, most or limit + 1, cached=False)
             if len(data) > limit:
                 raise DataError(f"it is larger than {limit} bytes (limits.decompressed_bytes)")
         return data

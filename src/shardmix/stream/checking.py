@@ -41,24 +41,23 @@ def check_shard(job: Job) -> Finding:
     storage = Storage(job.settings.subsets[job.subset].storage_options, job.settings)
     finding, shard = Finding(job.subset, shown(job.url)), Shard(storage, job.url)
     fields: Counter[str] = Counter()
-    keys, sizes, undecodable = [], [], 0
+    index, undecodable = offsets.Writer(), 0
     try:
         with contextlib.closing(shard.samples(payloads=job.decode)) as samples:
             for key, files in samples:
-                keys.append(key)
-                sizes += [size for _, _, size, _ in offsets.rows_of(files)]
+                index.add(key, offsets.rows_of(files))
                 fields.update(files.keys())
                 for problem in _undecodable(job, files) if job.decode else ():
                     undecodable += 1
                     if undecodable <= _LISTED:
                         finding.problems.append(f"sample {plain(key)!r}: {problem}")
-        if job.samples not in (-1, len(keys)):
+        if job.samples not in (-1, index.samples):
             finding.problems.append(
-                f"it holds {len(keys)} samples, but its index or sidecar says {job.samples}. Run `shardmix index`"
+                f"it holds {index.samples} samples, but its index or sidecar says {job.samples}. Run `shardmix index`"
             )
         elif job.size not in (-1, storage.stat(job.url).size) or job.mark not in (
             0,
-            int(offsets.mark(keys, sizes), 16),
+            int(index.mark(), 16),
         ):
             finding.problems.append(str(changed("other keys or sizes")))
     except ConfigError:
@@ -67,11 +66,11 @@ def check_shard(job: Job) -> Finding:
         finding.problems.append(str(error))
     if undecodable > _LISTED:
         finding.problems.append(f"{undecodable - _LISTED} more fields cannot be decoded")
-    finding.samples, finding.notes = len(keys), dict(shard.notes)
+    finding.samples, finding.notes = index.samples, dict(shard.notes)
     for name, count in fields.most_common(_LISTED):
-        if count < len(keys):
-            finding.notes[f"samples without the field {plain(name)!r}"] = len(keys) - count
-    if not keys and not finding.problems:
+        if count < index.samples:
+            finding.notes[f"samples without the field {plain(name)!r}"] = index.samples - count
+    if not index.samples and not finding.problems:
         finding.notes["shard without samples"] = 1
     return finding
 

@@ -12,10 +12,10 @@ from shardmix.errors import ConfigError, DataError, ShardmixError, cause, plain,
 from shardmix.mix.blend import Blend
 from shardmix.plan.chance import key_of
 from shardmix.plan.plan import Batches
-from shardmix.read.chunk import Raw, Shards
+from shardmix.read.batches import BatchReader
 from shardmix.read.picking import Column
-from shardmix.read.reading import Reader
-from shardmix.storage.base import Monitor
+from shardmix.read.reader import Raw
+from shardmix.read.shards import Shards
 from shardmix.stream.collate import Sample, collate
 from shardmix.stream.decoding import Decoder, decoder_for
 from shardmix.stream.seeding import seeded
@@ -43,7 +43,7 @@ class Finisher:
             transforms or settings.collate or settings.scales or any(own.decode or own.resize for own in self._handling)
         )
         self._decoder = functools.lru_cache(2**14)(self._choose_decoder)
-        self._spare: Reader | None = None
+        self._spare: BatchReader | None = None
 
     def finish(self, raw: Raw, collated: bool) -> tuple[Any, int]:
         """The batch, or else its list of samples, and how many rows were substituted."""
@@ -122,19 +122,17 @@ class Finisher:
         """Another sample of the row's subset. The position alone decides which, so a resume picks the same."""
         part = int(raw.subset[row])
         pool = self._blend.recipe.pools[part]
-        self._spare = self._spare or Reader(self._blend, Monitor(self._shards.monitor.warn), buffer_bytes=_SPARE_BYTES)
+        self._spare = self._spare or BatchReader(self._shards, 1, _SPARE_BYTES)
         for attempt in range(_TRIES):
             key = key_of(*self._stream, raw.number, row, attempt)
             sample = key % pool.size
-            if pool.sequential:  # only the start of a shard is cheap to reach
+            if self._shards.sequential[part]:  # only the start of a shard is cheap to reach
                 ends = np.cumsum(pool.counts)
                 shard = ends.searchsorted(sample, "right")
                 sample = int(ends[shard] - pool.counts[shard] + (key >> 32) % min(256, int(pool.counts[shard])))
             one = np.array([0, 1]), [raw.scale], np.array([part]), np.array([sample]), np.zeros(1, bool)
             [other] = self._spare.fetch(Batches(np.array([raw.number]), *one))
             [found] = self._decoded(other)
-            for name, amount in self._spare.shards.monitor.take().items():
-                self._shards.monitor.add(name, amount)
             if not other.failures:
                 return found
             if not isinstance(other.failures[0], DataError):

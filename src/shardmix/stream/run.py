@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 
 from shardmix.errors import DataError
 from shardmix.mix.mix import Mix, Run
-from shardmix.read.reading import Reader
+from shardmix.read.batches import BatchReader
+from shardmix.read.shards import Shards
 from shardmix.storage.base import Monitor
 from shardmix.stream.finishing import Finisher
 
@@ -31,18 +33,27 @@ def check_substitutions(count: float, limit: int, latest: object = None) -> None
 
 
 def stream(
-    mix: Mix, run: Run, numbers: range, collated: bool = True, after: Callable[[Any], Any] | None = None
+    mix: Mix,
+    run: Run,
+    numbers: range,
+    collated: bool = True,
+    after: Callable[[Any], Any] | None = None,
+    stopped: threading.Event | None = None,
 ) -> Generator[tuple[Any, Report], None, None]:
-    """The global batches `numbers`, each put through `after`. Closing the generator releases all it holds."""
+    """The global batches `numbers`, each put through `after`. Closing the generator releases all it holds.
+
+    Another thread may set `stopped`, which makes the stream fail instead of waiting for storage.
+    """
     blend, position, settings = mix.blend(run.edits), run.position, mix.settings
     plan, warnings, substituted = mix.plan(run, numbers), deque[tuple[str, str]](), 0
-    monitor = Monitor(lambda topic, message: warnings.append((topic, message)))
+    monitor = Monitor(lambda topic, message: warnings.append((topic, message)), stopped)
     with contextlib.ExitStack() as stack:
-        reader = stack.enter_context(contextlib.closing(Reader(blend, monitor, len(plan.owned))))
+        shards = Shards(blend, run.layout, monitor)
+        reader = stack.enter_context(contextlib.closing(BatchReader(shards, len(plan.owned), settings.buffer_bytes)))
         key = settings.seed, position.era, position.epoch
-        finisher = stack.enter_context(contextlib.closing(Finisher(blend, reader.shards, key, after)))
+        finisher = stack.enter_context(contextlib.closing(Finisher(blend, shards, key, after)))
         padded, started = settings.stop.rule == "once", time.perf_counter()
-        for raw in stack.enter_context(contextlib.closing(reader.stream(plan, run.layout))):
+        for raw in stack.enter_context(contextlib.closing(reader.stream(plan))):
             read = time.perf_counter()
             batch, replaced = finisher.finish(raw, collated)
             counts = monitor.take()

@@ -7,9 +7,20 @@ from shardmix.storage.base import warn_once
 from shardmix.stream.run import Report, check_substitutions
 
 _TOTALS = (
-    "batches", "samples", "substitutions", "damaged_shards", "retries", "requests", "bytes_fetched",
-    "bytes_from_cache", "seconds_reading", "seconds_decoding", "seconds_handing_over", "seconds_waiting",
-)  # fmt: skip
+    "batches",
+    "samples",
+    "substitutions",
+    "damaged_shards",
+    "retries",
+    "requests",
+    "bytes_fetched",
+    "index_bytes_fetched",
+    "bytes_from_cache",
+    "seconds_reading",
+    "seconds_decoding",
+    "seconds_handing_over",
+    "seconds_waiting",
+)
 
 
 class Books:
@@ -43,5 +54,6 @@ class Books:
         names = sorted({*blend.recipe.names, *self._samples})
         at_first_use = {part.catalog.place(shard) for part in blend.parts for shard in part.catalog.damaged}
         totals = self._counts | {"samples": self._samples.total(), "damaged_shards": len(self._damaged | at_first_use)}
+        totals |= {f"setup_{name}": self._mix.traffic[name] for name in ("requests", "bytes_fetched")}
         totals |= {f"samples/{name}": self._samples[name] for name in names}
         return totals | {f"batches/{name}": self._batches[name] for name in names if self._per_subset}

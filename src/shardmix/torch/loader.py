@@ -10,9 +10,10 @@ from torch.utils.data import DataLoader, Sampler
 
 from shardmix.config.model import checked
 from shardmix.config.values import Whole
-from shardmix.errors import ConfigError, StateError, nearest
+from shardmix.errors import ConfigError, StateError, nearest, warn
 from shardmix.mix import state
 from shardmix.mix.mix import Run
+from shardmix.report import advice
 from shardmix.torch.books import Books
 from shardmix.torch.mixer import Mixer
 from shardmix.torch.workers import Workers
@@ -153,9 +154,12 @@ class Loader(DataLoader[Any]):
         A state from other data or settings is refused. With `new_weights`, this mix's weights and subsets take over
         from that position, and every subset starts its next pass.
         """
-        self._run, self._after_epoch = state.load(self._mix, state_dict, self._mixer._ranks.get()[1], new_weights)
+        rank, world = self._mixer._ranks.get()
+        self._run, self._after_epoch = state.load(self._mix, state_dict, world, new_weights)
         self._epochs_set, self._nothing_left, self._owner = self._mixer._epochs_set, False, None
         self._restored = {self._run.position.epoch - self._after_epoch, self._run.position.epoch, self.epoch}
+        for message in advice.about_resume(self._mix, self._current(), world, self.num_workers) if rank == 0 else ():
+            warn(message)
 
     def stats(self) -> dict[str, float]:
         """Totals for this rank since the loader was made, as a flat dict for any logger."""

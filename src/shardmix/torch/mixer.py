@@ -16,9 +16,10 @@ from shardmix.errors import ConfigError, ShardmixError, StateError, warn
 from shardmix.mix import state
 from shardmix.mix.edits import Edits
 from shardmix.mix.mix import Mix, Run
-from shardmix.mix.render import PlanReport
-from shardmix.mix.report import report
 from shardmix.read.picking import check_fields
+from shardmix.report import advice
+from shardmix.report.epoch import report
+from shardmix.report.render import PlanReport
 from shardmix.storage.base import warn_once
 from shardmix.stream.run import Report, stream
 from shardmix.torch.mailbox import Mailbox
@@ -69,9 +70,17 @@ class Mixer(IterableDataset[Any]):
         check_fields(settings, dict.fromkeys(part.catalog for part in self._mix.blend().parts))
         if (warnings := self._mix.warnings()) and ranks.get()[0] == 0:
             warn(" ".join([f"stop: {settings.stop.rule}.", *warnings]))
-        self._start(0)  # an epoch of no steps is refused now, and forked workers inherit the draw table
+        run = self._planned(0)  # an epoch of no steps is refused now, and forked workers inherit the draw table
+        for message in advice.about_counts_only(self._mix.blend(), run.layout) if ranks.get()[0] == 0 else ():
+            warn(message)
 
-    def _start(self, workers: int, world: int | None = None, epoch: int | None = None) -> Run:
+    def _start(self, workers: int, epoch: int | None = None) -> Run:
+        """A new run of this job. Unlike a saved state, it has nothing to check the ranks' counts against."""
+        if not self._ranks.on_one_machine():
+            self._mix.blend().refuse_private_counts()
+        return self._planned(workers, epoch=epoch)
+
+    def _planned(self, workers: int, world: int | None = None, epoch: int | None = None) -> Run:
         epoch = self._epoch if epoch is None else epoch
         since = self._since[1] if self._since[0] == self._mix.edits else epoch
         return self._mix.start(epoch, world or self._ranks.get()[1], workers, since)
@@ -119,7 +128,7 @@ class Mixer(IterableDataset[Any]):
         """Shares, epoch length, coverage, memory and warnings, without reading a sample. Print it to read it."""
         world = self._ranks.get()[1] if world_size is None else checked(Count, world_size, "world_size")
         workers = checked(Whole, workers, "workers")
-        return report(self._mix, self._start(workers, world), world, workers)
+        return report(self._mix, self._planned(workers, world), world, workers)
 
     def samples(self) -> IterableDataset[dict[str, Any]]:
         """The same samples one at a time, not collated. Workers interleave them."""

@@ -31,6 +31,10 @@ class Ranks:
         variables = os.environ.get("RANK") or 0, os.environ.get("WORLD_SIZE") or 1
         return self._given or from_group() or self._inherited or self._checked(*variables, "RANK", "WORLD_SIZE")
 
+    def on_one_machine(self) -> bool:
+        """Whether all ranks are known to see the same local files."""
+        return self.get()[1] in (1, int(os.environ.get("LOCAL_WORLD_SIZE") or 0))
+
     @staticmethod
     def _checked(rank: object, world: object, rank_name: str, world_name: str) -> tuple[int, int]:
         place: tuple[int, int] = checked(Whole, rank, rank_name), checked(Count, world, world_name)

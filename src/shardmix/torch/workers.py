@@ -7,7 +7,10 @@ persistent worker in turn with the requests for batches, and there is no shared 
 import contextlib
 import itertools
 import multiprocessing.util
+import os
 import pickle
+import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
@@ -17,8 +20,10 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from shardmix.errors import ConfigError, ShardmixError, cause
 from shardmix.mix.edits import Edits
 from shardmix.mix.mix import Mix, Run
+from shardmix.mix.sharing import SharedFile
 from shardmix.plan.epochs import Position
 from shardmix.plan.plan import Layout
+from shardmix.storage.deadline import POLL_SECONDS
 from shardmix.stream.run import Report, stream
 from shardmix.torch.handover import Arena, Packed, Parcel
 
@@ -36,12 +41,15 @@ class _Work(Dataset[Parcel | Packed]):
     def __init__(self, mix: Mix, edits: Edits, after: Callable[[Any], Any] | None, arena: Arena | None) -> None:
         self._mix, self._edits, self._after, self._arena = mix, edits, after, arena
         self._stream: Generator[tuple[Any, Report], None, None] | None = None
+        self._stopped: threading.Event | None = None  # of the stream
         self._closes_at_exit = False
+        self._dismissal = SharedFile() if arena else None  # gets a byte when the workers are to end
 
     def __getitem__(self, order: _Order) -> Parcel | Packed:
         worker = get_worker_info() if self._arena else None
         if worker and not self._closes_at_exit:
             multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+            threading.Thread(target=self._stop_when_dismissed, name="shardmix-watch", daemon=True).start()
             self._closes_at_exit = True
         if order.start:
             self.begin(*order.start)
@@ -56,8 +64,21 @@ class _Work(Dataset[Parcel | Packed]):
 
     def begin(self, layout: Layout, position: Position, numbers: range) -> Iterator[tuple[Any, Report]]:
         self.close()
-        self._stream = stream(self._mix, Run(self._edits, layout, position), numbers, after=self._after)
+        self._stopped, run = threading.Event(), Run(self._edits, layout, position)
+        self._stream = stream(self._mix, run, numbers, after=self._after, stopped=self._stopped)
         return self._stream
+
+    def dismiss(self) -> None:
+        """Tell the workers to give up. One that waits for a stalled server would not see DataLoader's signal."""
+        if self._dismissal:
+            os.pwrite(self._dismissal.descriptor, b"!", 0)
+
+    def _stop_when_dismissed(self) -> None:
+        assert self._dismissal is not None
+        while True:
+            time.sleep(POLL_SECONDS)
+            if self._stopped and os.pread(self._dismissal.descriptor, 1, 0):
+                self._stopped.set()
 
     def close(self) -> None:
         if self._stream:
@@ -137,6 +158,7 @@ class Workers:
 
     def close(self) -> None:
         self._work.close()
+        self._work.dismiss()
         with contextlib.suppress(RuntimeError):  # torch reports a dead worker from a signal handler, wherever we are
             getattr(self._parcels, "_shutdown_workers", lambda: None)()
         self._parcels = None

@@ -4,68 +4,38 @@ import hashlib
 import json
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.arrays import Ints, starts_of
+from shardmix.arrays import Ints, ceil_div, starts_of
 from shardmix.config.access import Limits
 from shardmix.errors import ConfigError, DataError, shown, some, warn
+from shardmix.formats.base import FIELD, OFFSET, SIZE, WHOLE, Extents, ReadRange, Summary
+from shardmix.formats.compression import fast_zlib
 from shardmix.formats.tar.samples import LOST, Shard
 from shardmix.formats.tar.walk import Member
 from shardmix.storage.base import Missing, Stat
 from shardmix.storage.store import Storage
 
 VERSION = 1
-PAGE = 1024  # samples that are compressed, loaded and dropped together
-WHOLE = "/"  # in place of a field: the sample's members with their headers, to be parsed when read
-FIELD, OFFSET, SIZE, CHECK = range(4)  # the columns of a table of members
+PAGE = 1024  # samples that are compressed together
+
+Row = tuple[str, int, int, int]  # a member's field, offset, size and check
 
 _MAGIC = b"SHARDMIX"
 _PREFIX = struct.Struct("<8sIII")  # magic, version, the header's length and its CRC-32
+_LONGEST_HEADER = 2**26
+_USUAL_HEADER, _ONE_PAGE = 2**9, 2**16  # guesses at the bytes of a header besides its pages, and of a one-page file
+_PLANE_WEIGHTS = np.uint64(256) ** np.arange(8, dtype=np.uint64)
 _DAMAGED = "its index is damaged. Run `shardmix index` again"
 
 
-@dataclass(frozen=True)
-class Summary:
-    samples: int
-    size: int = -1  # of the file
-    stamp: str = ""
-    length: int = -1  # of the tar, after decompression
-    compression: str | None = None
-    mark: str = "0" * 16  # a hash of the keys and sizes, which a copy of the shard shares
-    damage: str | None = None  # why the shard could not be read past its first `samples` samples
-    notes: dict[str, int] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Page:
-    keys: NDArray[np.object_]
-    first: Ints  # sample i has members[first[i] : first[i + 1]]
-    members: Ints
-
-
-def encode(summary: Summary, fields: Sequence[str], keys: Sequence[str], widths: Ints, members: Ints) -> bytes:
-    first, pages = starts_of(widths), []
-    for start in range(0, len(keys), PAGE):
-        stop = min(start + PAGE, len(keys))
-        columns = members[first[start] : first[stop]].T.copy()
-        columns[OFFSET, 1:] = np.diff(columns[OFFSET])
-        numbers = np.concatenate([widths[start:stop], columns.ravel()]).astype("<i8")
-        planes = numbers.view(np.uint8).reshape(-1, 8).T  # most planes of bytes are all zero, and pack well
-        text = "\0".join(keys[start:stop]).encode("utf-8", "surrogateescape")
-        pages.append(zlib.compress(struct.pack("<Q", len(numbers)) + planes.tobytes() + text, 1))
-    header = json.dumps(
-        {**asdict(summary), "fields": list(fields), "pages": list(map(len, pages)), "crc": zlib.crc32(b"".join(pages))}
-    ).encode()
-    return b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header), zlib.crc32(header)), header, *pages])
-
-
-def rows_of(files: Mapping[str, Member]) -> list[tuple[str, int, int, int]]:
-    """A sample's members as (field, offset, size, check). A sparse file has no one offset, so its sample goes whole."""
+def rows_of(files: Mapping[str, Member]) -> list[Row]:
+    """A sample's members. A sparse file has no one offset, so its sample goes whole."""
     rows = []
     for name, (_, sparse, _, offset, size, check, _) in files.items():
         if sparse:
@@ -75,92 +45,176 @@ def rows_of(files: Mapping[str, Member]) -> list[tuple[str, int, int, int]]:
     return rows
 
 
-def mark(keys: Sequence[str], sizes: Sequence[int] | Ints) -> str:
-    text = "\0".join(keys).encode("utf-8", "surrogateescape")
-    return hashlib.blake2b(text + np.asarray(sizes, "<i8").tobytes(), digest_size=8).hexdigest()
+class Writer:
+    """Makes an offsets file of samples as they come. It holds only compressed pages, a few bytes for each sample."""
+
+    def __init__(self) -> None:
+        self.samples = 0
+        self.length = 0  # where the farthest member ends
+        self._fields: dict[str, int] = {}
+        self._keys: list[str] = []
+        self._widths: list[int] = []
+        self._numbers: list[int] = []
+        self._pages: list[bytes] = []
+        self._hash_of_keys = hashlib.blake2b(digest_size=8)
+        self._sizes: list[bytes] = []  # compressed. The mark takes them after all the keys
+
+    def add(self, key: str, rows: Iterable[Row]) -> None:
+        before = len(self._numbers)
+        for name, offset, size, check in rows:
+            self._numbers += self._fields.setdefault(name, len(self._fields)), offset, size, check
+        self._keys.append(key)
+        self._widths.append((len(self._numbers) - before) // 4)
+        self.samples += 1
+        if len(self._keys) == PAGE:
+            self._close_page()
+
+    def _close_page(self) -> None:
+        if not self._keys:
+            return
+        columns = np.array(self._numbers, "<i8").reshape(-1, 4).T.copy()
+        text = "\0".join(self._keys).encode("utf-8", "surrogateescape")
+        self.length = max(self.length, int((columns[OFFSET] + columns[SIZE]).max()))
+        self._hash_of_keys.update(b"\0" + text if self._pages else text)
+        self._sizes.append(fast_zlib.compress(columns[SIZE].tobytes(), 1))
+        columns[OFFSET, 1:] = np.diff(columns[OFFSET])
+        numbers = np.concatenate([self._widths, columns.ravel()]).astype("<i8")
+        planes = numbers.view(np.uint8).reshape(-1, 8).T  # most planes of bytes are all zero, and pack well
+        self._pages.append(zlib.compress(struct.pack("<Q", len(numbers)) + planes.tobytes() + text, 1))
+        self._keys, self._widths, self._numbers = [], [], []
+
+    def mark(self) -> str:
+        """The hash of the keys and sizes. No sample may be added after this."""
+        self._close_page()
+        whole = self._hash_of_keys.copy()
+        for sizes in self._sizes:
+            whole.update(fast_zlib.decompress(sizes))
+        return whole.hexdigest()
+
+    def file(self, summary: Summary) -> bytes:
+        self._close_page()
+        pages, checksum = [] if summary.compression else self._pages, 0
+        for page in pages:
+            checksum = zlib.crc32(page, checksum)
+        facts = {**asdict(summary), "fields": list(self._fields), "pages": list(map(len, pages)), "crc": checksum}
+        header = json.dumps(facts).encode()
+        return b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header), zlib.crc32(header)), header, *pages])
 
 
 def build(storage: Storage, url: str, stat: Stat, tolerant: bool = False) -> bytes:
     """Walk a shard's headers. With `tolerant`, damage ends the index instead of raising."""
-    shard = Shard(storage, url)
-    fields: dict[str, int] = {}
-    keys, widths = [], []
-    rows: list[int] = []
-    damage = None
+    shard, writer, damage = Shard(storage, url), Writer(), None
     try:
         for key, files in shard.samples(payloads=False):
-            own = rows_of(files)
-            for name, offset, size, check in own:
-                rows += fields.setdefault(name, len(fields)), offset, size, check
-            keys.append(key)
-            widths.append(len(own))
+            writer.add(key, rows_of(files))
     except DataError as error:
         if not tolerant or isinstance(error, Missing):
             raise
         damage = str(error)
-    members = np.array(rows, np.int64).reshape(-1, 4)
-    length = int((members[:, OFFSET] + members[:, SIZE]).max(initial=0))
-    summary = Summary(
-        len(keys), *stat, length, shard.compression, mark(keys, members[:, SIZE]), damage, dict(shard.notes)
+    mark = writer.mark()
+    return writer.file(
+        Summary(writer.samples, *stat, writer.length, shard.compression, mark, damage, dict(shard.notes))
     )
-    return encode(summary, list(fields), [] if shard.compression else keys, np.array(widths, np.int64), members)
 
 
-def header_size(data: bytes) -> int:
-    """How many bytes of a file `Offsets` needs for the summary alone."""
-    return _PREFIX.size + (_PREFIX.unpack_from(data)[2] if len(data) >= _PREFIX.size else 0)
+def in_memory(data: bytes) -> ReadRange:
+    return lambda start, end: data[start:end]
 
 
 class Offsets:
-    """An offsets file. It stays compressed, and a page is unpacked when it is asked for."""
+    """An offsets file as a `ShardIndex`. Opening it reads its header, and `locate` reads one page.
 
-    def __init__(self, data: bytes) -> None:
-        self.data = data
+    `samples` is how many are expected, to guess the header's length. A file of one page comes with its header.
+    """
+
+    def __init__(self, read: ReadRange, samples: int = 0, limits: Limits | None = None) -> None:
+        self._read, self._limits = read, limits or Limits()
+        self._first_read = _ONE_PAGE if 0 < samples <= PAGE else _USUAL_HEADER + 8 * ceil_div(samples, PAGE)
         try:
-            magic, version, length, checksum = _PREFIX.unpack_from(data)
-            text = data[_PREFIX.size : _PREFIX.size + length]
-            if magic != _MAGIC or zlib.crc32(text) != checksum or not version:
+            magic, version, length, checksum = _PREFIX.unpack(self._bytes(0, _PREFIX.size))
+            if magic != _MAGIC or not version or length > _LONGEST_HEADER:
                 raise ValueError("not an offsets file")
+            text = self._bytes(_PREFIX.size, _PREFIX.size + length)
+            if zlib.crc32(text) != checksum:
+                raise ValueError("the header is damaged")
             header: dict[str, Any] = json.loads(text) if version <= VERSION else {}
             if header:
                 self.fields: list[str] = header.pop("fields")
-                self._pages = starts_of(header.pop("pages")) + _PREFIX.size + length
+                self._pages: list[int] = (starts_of(header.pop("pages")) + _PREFIX.size + length).tolist()
                 self._crc = header.pop("crc")
                 self.summary = Summary(**header)
+        except ConfigError:
+            raise
         except (ValueError, TypeError, KeyError, struct.error):
             raise DataError(_DAMAGED) from None
         if not header:
             raise ConfigError(f"its index has format version {version}, which needs a newer shardmix")
-        self.file_size = int(self._pages[-1])
+        self.file_size = self._pages[-1]
 
-    def end(self, limits: Limits) -> int:
-        """Where the last sample's members end."""
-        members = self.page((self.summary.samples - 1) // PAGE, limits).members if self.summary.samples else None
-        return 0 if members is None else int((members[:, OFFSET] + members[:, SIZE]).max())
+    def _bytes(self, start: int, end: int) -> bytes:
+        """What lies in the first read is asked for as that, so that a cache of ranges has it."""
+        return self._read(0, self._first_read)[start:end] if end <= self._first_read else self._read(start, end)
 
     def is_whole(self) -> bool:
-        return len(self.data) == self.file_size and zlib.crc32(self.data[self._pages[0] :]) == self._crc
+        """Whether the file has all its pages, undamaged. This reads them."""
+        pages = self._read(self._pages[0], self.file_size + 1)
+        return len(pages) == self.file_size - self._pages[0] and zlib.crc32(pages) == self._crc
 
-    def page(self, number: int, limits: Limits) -> Page:
-        samples = min(PAGE, self.summary.samples - number * PAGE)
+    def locate(self, first: int, stop: int) -> Extents:
+        page, within = divmod(first, PAGE)
+        if page + 1 >= len(self._pages):
+            raise DataError(_DAMAGED)
+        data = self._bytes(self._pages[page], self._pages[page + 1])
         try:
-            unpacker = zlib.decompressobj()
-            raw = unpacker.decompress(
-                self.data[self._pages[number] : self._pages[number + 1]], limits.decompressed_bytes
-            )
-            [count] = struct.unpack_from("<Q", raw)
-            numbers = np.frombuffer(raw, np.uint8, 8 * count, 8).reshape(8, -1).T.copy().view("<i8").ravel()
-            keys = np.array(raw[8 + 8 * count :].decode("utf-8", "surrogateescape").split("\0"), object)
-            first, members = starts_of(numbers[:samples]), numbers[samples:].reshape(4, -1).T.copy()
-            members[:, OFFSET] = np.cumsum(members[:, OFFSET])
-            whole = unpacker.eof and len(keys) == samples and first[-1] == len(members) and numbers[:samples].min() > 0
-            if not whole or members.min() < 0 or members[:, FIELD].max() >= len(self.fields):
-                raise ValueError("the page does not add up")
-        except (ValueError, IndexError, OverflowError, struct.error, zlib.error):
+            samples = min(PAGE, self.summary.samples - page * PAGE)
+            found = _unpack(data, samples, within, within + stop - first, self._limits.decompressed_bytes)
+            largest = found.members.view(np.uint64).max(axis=0).tolist()  # a negative number is a huge one here
+            if max(largest) >= 2**62 or largest[FIELD] >= len(self.fields):
+                raise ValueError("a member is out of range")
+        except (ValueError, IndexError, OverflowError, struct.error, fast_zlib.error):
             raise DataError(_DAMAGED) from None
-        if (largest := members[:, SIZE].max()) > limits.member_bytes:
-            raise DataError(f"a member has {largest} bytes, above limits.member_bytes")
-        return Page(keys, first, members)
+        if largest[SIZE] > self._limits.member_bytes:
+            raise DataError(f"a member has {largest[SIZE]} bytes, above limits.member_bytes")
+        return found
+
+
+def _unpack(data: bytes, samples: int, first: int, stop: int, limit: int) -> Extents:
+    """Some of the samples of a page. Only their numbers are put together from the planes of bytes."""
+    unpacker = fast_zlib.decompressobj()
+    raw = unpacker.decompress(data, limit)
+    [count] = struct.unpack_from("<Q", raw)
+    planes = np.frombuffer(raw, np.uint8, 8 * count, 8).reshape(8, count)
+    columns = planes[:, samples:].reshape(8, 4, -1)
+    keys = _keys(raw[8 + 8 * count :], samples, first, stop)
+    if not unpacker.eof or len(keys) != stop - first:
+        raise ValueError("the page is cut off")
+    widths = _numbers(planes[:, first:stop])
+    start = _sum(planes[:, :first])
+    end = start + int(widths.sum())
+    if widths.min() <= 0 or not 0 <= start < end <= columns.shape[2]:
+        raise ValueError("the page does not add up")
+    members = _numbers(columns[:, :, start:end])
+    members[0, OFFSET] += _sum(columns[:, OFFSET, :start])
+    members[:, OFFSET] = members[:, OFFSET].cumsum()
+    return Extents(np.array(keys, object), widths, members)
+
+
+def _numbers(planes: NDArray[np.uint8]) -> Ints:
+    return planes.T.copy().view("<i8")[..., 0]
+
+
+def _sum(planes: NDArray[np.uint8]) -> int:
+    """The sum of numbers, from the sums of their planes. It wraps around, so negative ones count rightly."""
+    return int((planes.sum(axis=1, dtype=np.uint32) @ _PLANE_WEIGHTS).view(np.int64))
+
+
+def _keys(text: bytes, samples: int, first: int, stop: int) -> Sequence[str]:
+    """Keys are nearly always of one length, and then the wanted ones can be cut out without splitting all."""
+    step, rest = divmod(len(text) + 1, samples)
+    if not rest and text[step - 1 :: step] == bytes(samples - 1):
+        return text[first * step : stop * step - 1].decode("utf-8", "surrogateescape").split("\0")
+    keys = text.decode("utf-8", "surrogateescape").split("\0")
+    return keys[first:stop] if len(keys) == samples else []
 
 
 def warn_of_losses(summaries: Mapping[str, Summary]) -> None:

@@ -17,10 +17,12 @@ from cachetools import LRUCache
 from shardmix.config.access import Limits
 from shardmix.errors import DataError, plain
 from shardmix.formats.compression import Peeked, Unpacked, compression_of
+from shardmix.formats.tar.seen_keys import SeenKeys
 from shardmix.formats.tar.walk import LINK, Member, walk
 from shardmix.storage import urls
 from shardmix.storage.base import Source, Stream
-from shardmix.storage.store import Storage
+from shardmix.storage.remote_source import ReadAhead
+from shardmix.storage.store import PIECE_BYTES, Storage
 
 Sample: TypeAlias = tuple[str, dict[str, Member]]
 
@@ -35,21 +37,19 @@ def group(
 ) -> Iterator[Sample]:
     """`follow` resolves a hard link. The first `remember` keys are kept, to notice a shard that is not sorted."""
     names: dict[bytes, str] = {}
-    seen: dict[bytes, str] = {}
+    seen = SeenKeys(remember)
     key, fields = b"", dict[str, Member]()
     linked = False
 
     def finished() -> Iterator[Sample]:
         text = key.decode("utf-8", "surrogateescape")
-        if key in seen:
-            if seen[key] not in fields:
+        if (first_field := seen.add(key, next(iter(fields)))) is not None:
+            if first_field not in fields:
                 raise DataError(
                     f"its members are not sorted: the files of sample {plain(text)!r} are not next to each other. "
                     "Repack it with `tar --sort=name`"
                 )
             notes["repeated keys"] += 1
-        elif len(seen) < remember:
-            seen[key] = next(iter(fields))
         if not linked:
             yield text, fields
         elif len(fields) == 1:  # a second name for a file that is already a sample's
@@ -63,7 +63,7 @@ def group(
             if fields:
                 yield from finished()
             key, fields, linked = b"", {}, False
-            seen.clear()
+            seen = SeenKeys(remember)
             continue
         path = member[0]
         base = path.rfind(b"/") + 1
@@ -97,23 +97,25 @@ def _field_name(path: bytes, dot: int) -> str:
 
 
 class Shard:
-    """One shard, read from its start. `size` is what an index says, if anything."""
+    """One shard, read from its start. The other arguments are those of `Storage.open`."""
 
-    def __init__(self, storage: Storage, url: str, size: int = -1, ahead: int = 4 * 2**20) -> None:
-        self._storage, self._url, self._size, self._ahead = storage, url, size, ahead
+    def __init__(
+        self, storage: Storage, url: str, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None
+    ) -> None:
+        self._storage, self._url, self._size, self._piece, self._ahead = storage, url, size, piece, ahead
         self.notes: Counter[str] = Counter()
         self.compression: str | None = None
 
     @contextlib.contextmanager
-    def _open(self) -> Iterator[Source]:
-        with contextlib.closing(self._storage.open(self._url, self._size, self._ahead)) as source:
+    def _open(self, ahead: ReadAhead | None = None) -> Iterator[Source]:
+        with contextlib.closing(self._storage.open(self._url, self._size, self._piece, ahead)) as source:
             peeked = Peeked(source)
             self.compression = compression_of(peeked.head)
             yield Unpacked(peeked, self.compression) if self.compression else peeked
 
     def _members(self, notes: Counter[str], payloads: bool) -> Generator[Member | None, None, None]:
         limits = self._storage.limits
-        with self._open() as source:
+        with self._open(self._ahead if payloads else None) as source:
             unbounded = self.compression or urls.is_pipe(self._url)
             yield from walk(source, limits, notes, payloads, limits.shard_bytes if unbounded else _NO_LIMIT)
 
@@ -152,7 +154,7 @@ class Shard:
             while left > 0 and (part := source.read(left)):
                 parts.append(part)
                 left -= len(part)
-        return b"".join(parts)
+        return b"".join(parts)[: member[4]]
 
 
 class _Bytes(Stream):

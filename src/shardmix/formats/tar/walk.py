@@ -30,6 +30,7 @@ _ONLY_TIMES = re.compile(
 _REGULAR, _EXTENDED = frozenset(b"0\x007S"), frozenset(b"xXgLK")
 _NO_PAYLOAD = frozenset(b"123456")
 _RECORD, _LARGEST_RECORD = 20 * BLOCK, 4 * 2**20
+_READ_BYTES, _LONGEST_READ = 2**18, 2**26
 _CURE = "Copy or download the shard again"
 _sums: dict[bytes, int] = {}
 
@@ -70,12 +71,26 @@ def walk(source: Source, limits: Limits, notes: Counter[str], payloads: bool, mo
             source.skip(at - len(buffer))
         parts = [buffer[at:]] if at < len(buffer) else []
         base, at, have = base + at, 0, sum(map(len, parts))
-        ahead = 2**13 if size > 2**15 and not payloads else 2**18  # between large files, read only the headers
-        while have < need and (more := source.read(min(max(need - have, ahead), 2**26))):
+        ahead = 2**13 if size > 2**15 and not payloads else _READ_BYTES  # between large files, read only the headers
+        while have < need and (more := source.read(min(max(need - have, ahead), _LONGEST_READ))):
             parts.append(more)
             have += len(more)
         buffer = b"".join(parts)
         return have >= need
+
+    def payload_past_the_buffer() -> bytes:
+        """Join only the payload's own bytes, and go on in the last piece read, so that no piece is copied whole."""
+        nonlocal buffer, base, at
+        if base + at + size > most:
+            raise DataError(f"it unpacks to more than {most} bytes (limits.shard_bytes)")
+        parts = [memoryview(buffer)[at:]]
+        while at + size > len(buffer):
+            base, at = base + len(buffer), at - len(buffer)  # `at` is negative until the payload is passed
+            buffer = source.read(min(max(at + size, _READ_BYTES), _LONGEST_READ))
+            if not buffer:
+                raise cut_off()
+            parts.append(memoryview(buffer)[: at + size])
+        return b"".join(parts)
 
     def cut_off() -> DataError:
         if base + at == 0:
@@ -179,9 +194,7 @@ def walk(source: Source, limits: Limits, notes: Counter[str], payloads: bool, mo
         if kind in _REGULAR:
             data = b""
             if payloads:
-                if at + size > len(buffer) and not fill(size):
-                    raise cut_off()
-                data = buffer[at : at + size]
+                data = buffer[at : at + size] if at + size <= len(buffer) else payload_past_the_buffer()
             if holes is None:
                 yield name, FILE, start, base + at, size, check, data
             else:

@@ -1,18 +1,15 @@
-"""Planned samples with their places in the shards, and the raw batches that are read for them."""
+"""All shards of a mix under one numbering, so that readers can handle samples of many subsets together."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from shardmix.arrays import Bools, Ints, runs, stable_order, starts_of
-from shardmix.config.settings import Settings
+from shardmix.arrays import Ints, runs, stable_order, starts_of
 from shardmix.errors import ShardmixError
 from shardmix.mix.blend import Blend
-from shardmix.plan.plan import Batches
-from shardmix.plan.scales import Scale
-from shardmix.read.picking import Column, Picker
+from shardmix.plan.plan import Batches, Layout
+from shardmix.read.picking import Picker
 from shardmix.shards.catalog import Catalog
 from shardmix.storage.base import Monitor
 from shardmix.storage.store import Storage
@@ -27,11 +24,11 @@ class Dataset(NamedTuple):
 
 
 class Shards:
-    """All shards of a blend under one numbering, so that a chunk's rows can be handled together."""
+    """What the readers of one run share. Its arrays have an entry for each of the blend's parts."""
 
-    def __init__(self, blend: Blend, monitor: Monitor) -> None:
-        self.settings: Settings = blend.settings
-        self.parts, self.monitor = blend.parts, monitor
+    def __init__(self, blend: Blend, layout: Layout, monitor: Monitor) -> None:
+        self.blend, self.layout, self.monitor = blend, layout, monitor
+        self.settings, self.parts = blend.settings, blend.parts
         self.tolerant = self.settings.on_error == "substitute"
         catalogs = {part.catalog.name: part.catalog for part in blend.parts}
         self.datasets = [
@@ -43,6 +40,12 @@ class Shards:
         numbers = {name: number for number, name in enumerate(catalogs)}
         self.dataset_of = np.array([numbers[part.catalog.name] for part in blend.parts])
         self.names = np.array([part.name for part in blend.parts], object)
+        self.sequential = np.array([layout.is_sequential(pool) for pool in blend.recipe.pools])
+        self.remote = np.array([part.catalog.remote for part in blend.parts])
+        self.sample_bytes = np.array([part.catalog.sample_bytes for part in blend.parts])
+        self.window, self.block = np.array([layout.sizes[part.name] for part in blend.parts]).T
+        # Stored samples for each selected one.
+        self.spread = np.array([part.catalog.starts[-1] for part in blend.parts]) / blend.recipe.sizes
         self._first = starts_of([len(catalog.rows) for catalog in catalogs.values()])
         self._selected = any(part.group.samples is not None for part in blend.parts)
 
@@ -55,11 +58,17 @@ class Shards:
         number = self.number_of(shard)
         return self.datasets[number], shard - int(self._first[number])
 
+    def url(self, shard: int) -> str:
+        dataset, number = self.find(shard)
+        return dataset.catalog.url(number)
+
     def placed(self, shard: int, error: ShardmixError) -> ShardmixError:
+        """The error with the names of the shard and its subset."""
         dataset, number = self.find(shard)
         return type(error)(f"{dataset.catalog.place(number)}: {error}")
 
-    def chunk(self, batches: Batches) -> "Chunk":
+    def places(self, batches: Batches) -> tuple[Ints, Ints]:
+        """Each planned sample's shard, and its index there."""
         sample = batches.sample
         if self._selected:
             sample = sample.copy()
@@ -71,7 +80,7 @@ class Shards:
             starts, own = self.datasets[number].catalog.starts, sample[rows]
             found = starts.searchsorted(own, "right") - 1
             shard[rows], index[rows] = found + self._first[number], own - starts[found]
-        return Chunk(batches, shard, index)
+        return shard, index
 
 
 def groups(values: Ints) -> Iterator[tuple[int, Ints]]:
@@ -80,42 +89,3 @@ def groups(values: Ints) -> Iterator[tuple[int, Ints]]:
     first, lengths = runs(values[order])
     for value, start, stop in zip(values[order[first]].tolist(), first.tolist(), (first + lengths).tolist()):
         yield value, order[start:stop]
-
-
-class Chunk:
-    """A few batches' samples. Readers fill in what they learn, and keep their own notes in `notes`."""
-
-    def __init__(self, batches: Batches, shard: Ints, index: Ints) -> None:
-        self.batches, self.shard, self.index = batches, shard, index
-        self.keys = np.empty(len(shard), object)
-        self.urls = np.empty(len(shard), object)
-        self.failures: dict[int, ShardmixError] = {}
-        self.notes: dict[object, Any] = {}
-        self.cost = 0  # bytes that it holds once it is fetched
-
-
-@dataclass
-class Raw:
-    """One batch as bytes. A row in `failures` has no usable values."""
-
-    number: int
-    scale: Scale | None
-    subset: Ints
-    shard: Ints
-    pad: Bools
-    keys: list[str]
-    urls: list[str]
-    names: list[str]  # of the subsets
-    columns: dict[Column, list[Any]] = field(default_factory=dict)
-    failures: dict[int, ShardmixError] = field(default_factory=dict)
-
-    def column(self, column: Column) -> list[Any]:
-        return self.columns.get(column) or self.columns.setdefault(column, [None] * len(self.keys))
-
-    def put(self, column: Column, rows: Sequence[int], values: list[bytes]) -> None:
-        if len(values) == len(self.keys):
-            self.columns[column] = values
-            return
-        target = self.column(column)
-        for row, value in zip(rows, values):
-            target[row] = value

@@ -5,27 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardmix.config.access import Network
+from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import Missing, Stat
 
 
-class Reply:
-    """The bytes from `start` to `end` of a file of `total` bytes. Either is None where the server does not say."""
-
-    def __init__(self, start: int, end: int | None, total: int | None, tag: str = "", data: bytes = b"") -> None:
-        self.start, self.end, self.total, self.tag = start, end, total, tag
-        self.ignored_range = False
-        self._data = data
-
-    def read(self) -> bytes:
-        data, self._data = self._data, b""
-        return data
-
-    def close(self) -> None:
-        pass
-
-
-class Backend:
-    """Any fsspec filesystem."""
+class Filesystem(Backend):
+    """The backend for every protocol that has none of its own."""
 
     def __init__(self, url: str, options: Mapping[str, Any], network: Network) -> None:
         from fsspec.core import url_to_fs
@@ -51,9 +36,7 @@ class Backend:
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
         total = self.stat(url).size if total is None else total
         end = max(start, min(end, total))
-        data = (
-            self.fs.cat_file(self.path(url), start=start, end=end, **self._timeout(end - start)) if end > start else b""
-        )
+        data = self._read(self.path(url), start, end) if end > start else b""
         if len(data) == end - start:
             return Reply(start, end, total, data=data)
         total = self.stat(url).size
@@ -62,6 +45,14 @@ class Backend:
         whole = Reply(0, total, total, data=data)
         whole.ignored_range = True
         return whole
+
+    def _read(self, path: str, start: int, end: int) -> bytes:
+        from fsspec import AbstractFileSystem
+
+        if type(self.fs).cat_file is AbstractFileSystem.cat_file and not self.fs.async_impl:
+            # This one opens the file, which by default reads megabytes ahead. The Hub's filesystem is of that kind.
+            return self.fs.cat_file(path, start=start, end=end, cache_type="none")
+        return self.fs.cat_file(path, start=start, end=end, **self._timeout(end - start))
 
     def put(self, url: str, data: bytes) -> None:
         path = self.path(url)

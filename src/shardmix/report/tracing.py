@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 
 from shardmix.errors import DataError, shown
-from shardmix.formats.tar.offsets import PAGE
 from shardmix.mix.mix import Mix, Run
 from shardmix.shards import values
 from shardmix.shards.catalog import Catalog
-from shardmix.shards.parallel import in_order
 from shardmix.storage.store import Storage
+from shardmix.util.threads import in_order
 
 
 def step_samples(mix: Mix, run: Run, world: int, step: int) -> list[dict[str, Any]]:
@@ -41,21 +40,19 @@ def step_samples(mix: Mix, run: Run, world: int, step: int) -> list[dict[str, An
         for row, key in zip(by_shard[job], keys):
             row["key"] = key
 
-    for _ in in_order(name, by_shard, 16):
-        pass
+    list(in_order(name, list(by_shard), 16, "Looking up keys"))
     return rows
 
 
 def _keys(catalog: Catalog, shard: int, storage: Storage, indexes: list[int]) -> list[str | None]:
     """None where the shard cannot be read: its address and the sample's index still say where to look."""
     try:
-        if not catalog.sequential or (catalog.origin(shard).offsets and not catalog.rows["compressed"][shard]):
-            offsets = catalog.offsets(shard, storage)
-            pages = {index // PAGE: offsets.page(index // PAGE, storage.limits).keys for index in indexes}
-            keys = [pages[index // PAGE][index % PAGE] for index in indexes]
-            if all(keys):
+        if catalog.origin(shard).offsets and catalog.seekable:
+            opened = catalog.open_index(shard, storage).offsets
+            keys = [opened.locate(index, index + 1).keys[0] for index in indexes if index < opened.summary.samples]
+            if len(keys) == len(indexes) and all(keys):
                 return keys
-        found = values.of_shard(catalog, shard, storage, [values.KEY], tolerant=True)[values.KEY]
+        found = values.of_shard(catalog, shard, storage, [values.KEY], tolerant=True).columns[values.KEY]
         return [found[index] for index in indexes]
     except (DataError, IndexError):
         return [None] * len(indexes)

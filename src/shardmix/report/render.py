@@ -67,6 +67,10 @@ class PlanReport(dict[str, Any]):
         lines.append(f"Ranks: {self['world_size']}, workers per rank: {self['workers']}, lanes: {self['lanes']}.")
         memory = max(1, round(self["memory_bytes"] / 2**20))
         lines.append(f"Buffers: about {memory:,} MiB per process. Read overhead: about {self['read_overhead']:.2f}x.")
+        if self["bytes_fetched"]:
+            total, index = (self[key] / 2**20 for key in ("bytes_fetched", "index_bytes_fetched"))
+            requests = f"{self['requests']:,} requests"
+            lines.append(f"Each rank fetches about {total:,.1f} MiB in {requests}, {index:,.1f} MiB of it index.")
         return lines
 
     def __repr__(self) -> str:

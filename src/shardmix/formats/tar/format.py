@@ -1,0 +1,73 @@
+"""WebDataset tar shards as a `ShardFormat`."""
+
+import contextlib
+from collections.abc import Generator
+from zlib import adler32
+
+from shardmix.arrays import Ints
+from shardmix.config.access import Limits
+from shardmix.errors import DataError
+from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, ReadRange, Sample, ShardIndex
+from shardmix.formats.tar import offsets
+from shardmix.formats.tar.samples import Shard, parse_sample
+from shardmix.formats.tar.walk import BLOCK, check_header
+from shardmix.storage.base import Stat
+from shardmix.storage.remote_source import ReadAhead
+from shardmix.storage.store import PIECE_BYTES, Storage
+
+_REMEMBERED_KEYS = 500  # by a scan, to notice a shard that is not sorted. Hundreds of scans may be open
+
+
+class Tar:
+    """A member is a file in the archive, and its check is the Adler-32 of the header before it."""
+
+    block_samples = offsets.PAGE
+    lead_bytes = BLOCK
+
+    def scan(
+        self,
+        storage: Storage,
+        url: str,
+        *,
+        size: int = -1,
+        values: bool = True,
+        piece: int = PIECE_BYTES,
+        ahead: ReadAhead | None = None,
+    ) -> Generator[Sample, None, None]:
+        shard = Shard(storage, url, size, piece, ahead)
+        with contextlib.closing(shard.samples(values, _REMEMBERED_KEYS)) as samples:
+            for key, files in samples:
+                yield key, {name: file[6] for name, file in files.items()}
+
+    def build_index(self, storage: Storage, url: str, stat: Stat, tolerant: bool = False) -> bytes:
+        return offsets.build(storage, url, stat, tolerant)
+
+    def open_index(self, read: ReadRange, samples: int, limits: Limits) -> ShardIndex:
+        return offsets.Offsets(read, samples, limits)
+
+    def unpack(self, data: bytes, start: int, members: Ints) -> list[bytes | DataError]:
+        begins = members[:, OFFSET] - start
+        firsts, ends = begins.tolist(), (begins + members[:, SIZE]).tolist()
+        checks = [adler32(data[first - BLOCK : first]) for first in firsts]
+        values: list[bytes | DataError] = [data[first:end] for first, end in zip(firsts, ends)]
+        if checks == members[:, CHECK].tolist() and max(ends) <= len(data):
+            return values
+        for number, (field, size, check) in enumerate(members[:, [FIELD, SIZE, CHECK]].tolist()):
+            try:
+                if ends[number] > len(data):
+                    raise DataError(f"it is cut off before byte {start + ends[number]}. Copy or download it again")
+                if field:  # a whole sample has its headers inside it, and `parse` checks those
+                    check_header(data[firsts[number] - BLOCK : firsts[number]], size, check)
+            except DataError as error:
+                values[number] = error.with_traceback(None)
+        return values
+
+    def leads_match(self, leads: list[bytes], checks: list[int]) -> bool:
+        return list(map(adler32, leads)) == checks
+
+    def parse(self, data: bytes, limits: Limits) -> Sample:
+        key, files = parse_sample(data, limits)
+        return key, {name: file[6] for name, file in files.items()}
+
+
+TAR = Tar()

@@ -1,0 +1,169 @@
+"""Turns a plan into raw batches, sending each sample to the reader for its kind of shard."""
+
+import contextlib
+import functools
+import itertools
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardmix.arrays import Ints, ceil_div, ranges
+from shardmix.plan.plan import Batches, Plan
+from shardmix.read.ahead import Scout
+from shardmix.read.budget import CHUNK_SAMPLES, Budget
+from shardmix.read.buffer import Buffer
+from shardmix.read.heap import keep_freed_memory
+from shardmix.read.local import LocalReader
+from shardmix.read.ranges import RangeReader
+from shardmix.read.reader import Located, Raw, Reader, Request
+from shardmix.read.sequential import SequentialReader
+from shardmix.read.shards import Shards
+from shardmix.storage import urls
+
+LOCAL_CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is told of a chunk at a time
+FIRST_LOCAL_CHUNK_SAMPLES = 2**8
+_PLANNED_BYTES = 64  # of the arrays that say where one sample is
+_MOST_LOCATED_AHEAD = 16  # chunks
+_LOCAL, _RANGES, _SEQUENTIAL = range(3)
+
+
+@dataclass
+class Chunk:
+    """A few batches, which are planned and located together. Each reader has a request for its share of them."""
+
+    batches: Batches
+    shard: Ints
+    located: dict[int, Located]  # by the kind of reader
+
+    @property
+    def samples(self) -> int:
+        return len(self.shard)
+
+    @functools.cached_property
+    def cost(self) -> int:
+        return _PLANNED_BYTES * self.samples + sum(located.cost for located in self.located.values())
+
+
+class BatchReader:
+    """Reads the batches of a process that has `lanes`, within `buffer_bytes`."""
+
+    def __init__(self, shards: Shards, lanes: int, buffer_bytes: int) -> None:
+        self._shards = shards
+        self._kinds = np.where(shards.sequential, _SEQUENTIAL, np.where(shards.remote, _RANGES, _LOCAL))
+        self._budget = budget = Budget.of(shards, lanes, buffer_bytes)
+        self._buffer = Buffer(budget.held)
+        self._url = functools.lru_cache(2**12)(shards.url)
+        # A remote subset may list local shards too.
+        self._partly_local = np.array([part.catalog.local for part in shards.parts]) & (self._kinds == _RANGES)
+        has_local, has_ranges = _LOCAL in self._kinds or self._partly_local.any(), _RANGES in self._kinds
+        offsets_bytes = budget.offsets // (2 if has_local and has_ranges else 1)
+        self._readers: dict[int, Reader[Any]] = {}
+        if has_local:
+            self._readers[_LOCAL] = LocalReader(shards, offsets_bytes)
+        if has_ranges:
+            self._readers[_RANGES] = RangeReader(shards, budget, offsets_bytes, self._buffer)
+        if streams := int(shards.sequential.sum()):
+            self._readers[_SEQUENTIAL] = SequentialReader(shards, budget, self._buffer, streams * lanes)
+
+    def stream(self, plan: Plan) -> Generator[Raw, None, None]:
+        keep_freed_memory()
+        return self._ahead_of_need(plan) if self._budget.held else self._on_demand(plan)
+
+    def _on_demand(self, plan: Plan) -> Generator[Raw, None, None]:
+        """Local shards alone need no buffer, and the kernel does the reading ahead."""
+        shards = self._shards
+        sample_bytes = shards.blend.recipe.stairs[0][1] @ shards.sample_bytes
+        samples = max(CHUNK_SAMPLES, min(64 * len(shards.parts), 4 * CHUNK_SAMPLES))  # each subset costs a bit
+        for batches in plan.chunks(min(samples, int(LOCAL_CHUNK_BYTES / sample_bytes)), FIRST_LOCAL_CHUNK_SAMPLES):
+            yield from self.fetch(batches)
+
+    def _ahead_of_need(self, plan: Plan) -> Generator[Raw, None, None]:
+        budget = self._budget
+        located = _early(map(self._locate, plan.chunks(budget.chunk_samples, 1)), self._located_ahead())
+        chunks = (half for chunk in located for half in self._halved(chunk))
+        # A sequential reader passes a whole window on its way to the first batch, and must know what to keep of it.
+        scout = Scout(chunks, self._prefetch, self._buffer, budget, _SEQUENTIAL not in self._readers)
+        with contextlib.closing(scout):
+            try:
+                for chunk in scout:
+                    for raw in self._deliver(chunk):
+                        scout.start_reading_ahead()
+                        yield raw
+            finally:
+                self._shards.monitor.stopped.set()
+
+    def _located_ahead(self) -> int:
+        """Offsets are asked for about a window before they come into view, which hides the wait for them."""
+        budget = self._budget
+        window = min(ceil_div(budget.view, budget.chunk), ceil_div(budget.view_samples, budget.chunk_samples))
+        return min(window, _MOST_LOCATED_AHEAD) if _RANGES in self._readers else 0
+
+    def fetch(self, batches: Batches) -> Iterator[Raw]:
+        """Read some batches now, with nothing else in view."""
+        chunk = self._locate(batches)
+        self._prefetch([chunk])
+        return self._deliver(chunk)
+
+    def _locate(self, batches: Batches) -> Chunk:
+        shard, index = self._shards.places(batches)
+        row, kinds = ranges(0, np.diff(batches.bounds)), self._kinds[batches.subset]
+        for number in np.unique(shard[self._partly_local[batches.subset]]).tolist():
+            if urls.is_local(self._url(number)):
+                kinds[(shard == number) & (kinds == _RANGES)] = _LOCAL
+        located = {}
+        for kind, reader in self._readers.items():
+            own = np.flatnonzero(kinds == kind)
+            request = Request(batches.subset[own], shard[own], index[own], row[own], own.searchsorted(batches.bounds))
+            located[kind] = reader.locate(request)
+        return Chunk(batches, shard, located)
+
+    def _halved(self, chunk: Chunk) -> Iterator[Chunk]:
+        """The chunk, or parts of it if its samples have turned out much larger than was expected."""
+        if chunk.cost <= 2 * self._budget.chunk or len(chunk.batches.numbers) == 1:
+            yield chunk
+            return
+        for half in chunk.batches.halves():
+            yield from self._halved(self._locate(half))
+
+    def _prefetch(self, view: Sequence[Chunk]) -> None:
+        for kind, reader in self._readers.items():
+            reader.prefetch([chunk.located[kind] for chunk in view])
+
+    def _deliver(self, chunk: Chunk) -> Iterator[Raw]:
+        batches, bounds = chunk.batches, chunk.batches.bounds.tolist()
+        addresses, names = list(map(self._url, chunk.shard.tolist())), self._shards.names[batches.subset].tolist()
+        for batch, (number, start, stop) in enumerate(zip(batches.numbers.tolist(), bounds, bounds[1:])):
+            rows = slice(start, stop)
+            raw = Raw(
+                number=number,
+                scale=batches.scales[batch],
+                subset=batches.subset[rows],
+                shard=chunk.shard[rows],
+                pad=batches.pad[rows],
+                keys=[None] * (stop - start),
+                urls=addresses[rows],
+                names=names[rows],
+            )
+            for kind, reader in self._readers.items():
+                reader.take(chunk.located[kind], batch, raw)
+            yield raw
+
+    def close(self) -> None:
+        self._shards.monitor.stopped.set()
+        self._buffer.close()
+        for reader in self._readers.values():
+            reader.close()
+
+
+def _early(chunks: Iterator[Chunk], count: int) -> Iterator[Chunk]:
+    """The chunks, each but the first only after `count` later ones were made."""
+    yield from itertools.islice(chunks, 1)
+    made = deque(itertools.islice(chunks, count))
+    for chunk in chunks:
+        made.append(chunk)
+        yield made.popleft()
+    while made:
+        yield made.popleft()

@@ -1,0 +1,183 @@
+"""Loads the parts of shards' indexes that are needed, and keeps them for as long as they are.
+
+A shuffle window takes a few dozen neighbouring samples from each of hundreds of shards. An excerpt is what the index
+says about such a stretch, in a form that is quick to look samples up in.
+"""
+
+import itertools
+from concurrent.futures import Executor, Future
+from typing import NamedTuple
+
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+
+from shardmix.arrays import Ints, starts_of
+from shardmix.errors import DataError, ShardmixError
+from shardmix.formats.base import FIELD, Extents, ReadRange, Summary
+from shardmix.read.picking import Column, Picker
+from shardmix.read.shards import Shards
+from shardmix.shards.catalog import OpenIndex
+from shardmix.storage.base import Monitor
+from shardmix.storage.store import Storage
+from shardmix.util.threads import SharedCache
+
+_SMALLEST_CACHE = 2**23  # enough for the pages of one window, which would otherwise be fetched again and again
+_ENTRY_BYTES, _KEY_BYTES = 2000, 100  # about what Python spends on an entry of a cache, and on a key
+_PARTIAL_LOADS = 2  # of one block, before all of it is loaded
+
+
+def cache_bytes(budget: int) -> int:
+    """The size of each of the two caches."""
+    return max(budget // 2, _SMALLEST_CACHE)
+
+
+class Excerpt(NamedTuple):
+    """The picked members of a shard's samples from `first` on. Their FIELD is a number in `columns`."""
+
+    first: int
+    keys: NDArray[np.object_]
+    columns: tuple[Column, ...]
+    members: Ints  # by sample and member, if all samples have the same fields
+    starts: Ints | None  # otherwise, where each sample's members start
+    summary: Summary | None
+    beyond: ShardmixError | None  # the failure of any later sample, if the shard turns out not to have them all
+
+
+class _Entry(NamedTuple):
+    first: int
+    stop: int
+    excerpt: Future[Excerpt]
+    loads: int
+
+
+class _IndexTraffic(Monitor):
+    """Passes counts and warnings on to `whole`, and also counts the bytes apart."""
+
+    def __init__(self, whole: Monitor) -> None:
+        super().__init__(whole.warn, whole.stopped)
+        self._whole = whole
+
+    def add(self, name: str, amount: float = 1) -> None:
+        self._whole.add(name, amount)
+        if name == "bytes_fetched":
+            self._whole.add("index_bytes_fetched", amount)
+
+
+class Excerpts:
+    """Half of `budget` is for excerpts, and half for open indexes and what was fetched of them.
+
+    Call `get` from one thread. The loading is done in `pool`.
+    """
+
+    def __init__(self, shards: Shards, budget: int, pool: Executor) -> None:
+        self._shards, self._pool = shards, pool
+        monitor = _IndexTraffic(shards.monitor)
+        self._storages = [Storage(dataset.catalog.options, shards.settings, monitor) for dataset in shards.datasets]
+        half = cache_bytes(budget)
+        self._sample_bytes = _KEY_BYTES  # the most that one sample has taken in an excerpt
+        self._entries: LRUCache[tuple[int, int], _Entry] = LRUCache(
+            half, lambda entry: min(half, _ENTRY_BYTES + (entry.stop - entry.first) * self._sample_bytes)
+        )
+        self._files: SharedCache[OpenIndex | ShardmixError | bytes] = SharedCache(half, _size_of)
+
+    def get(self, shard: int, block: range, wanted: range, margin: int) -> Future[Excerpt]:
+        """An excerpt with the `wanted` samples of a block. A new one reaches `margin` further, for the next chunks."""
+        known = self._entries.get((shard, block.start))
+        if known and known.first <= wanted.start and wanted.stop <= known.stop:
+            return known.excerpt
+        loads = known.loads if known else 0
+        margin = margin if loads < _PARTIAL_LOADS else len(block)
+        first, stop = max(block.start, wanted.start - margin), min(block.stop, wanted.stop + margin)
+        excerpt = self._pool.submit(self._load, shard, first, stop)
+        self._entries[shard, block.start] = _Entry(first, stop, excerpt, loads + 1)
+        return excerpt
+
+    def _load(self, shard: int, first: int, stop: int) -> Excerpt:
+        try:
+            try:
+                return self._excerpt(shard, first, stop)
+            except DataError:  # the index may have been written anew, or the user's cache emptied, since it was opened
+                self._files.forget(shard)
+                return self._excerpt(shard, first, stop)
+        except ShardmixError as error:
+            return self._failed(shard, first, error)
+
+    def _excerpt(self, shard: int, first: int, stop: int) -> Excerpt:
+        opened = self._files.get(shard, lambda: self._open(shard))
+        if isinstance(opened, ShardmixError):
+            return self._failed(shard, first, opened)
+        assert isinstance(opened, OpenIndex)
+        index, stop = opened.offsets, min(stop, opened.offsets.summary.samples)
+        if first >= stop:
+            assert opened.fault is not None
+            return self._failed(shard, first, opened.fault)
+        extents = index.locate(first, stop)
+        columns, members, starts = pick(extents, index.fields, self._shards.find(shard)[0].picker)
+        self._sample_bytes = max(self._sample_bytes, _KEY_BYTES + members.nbytes // len(extents.keys))
+        beyond = opened.fault and self._shards.placed(shard, opened.fault)
+        return Excerpt(first, extents.keys, columns, members, starts, index.summary, beyond)
+
+    def _failed(self, shard: int, first: int, error: ShardmixError) -> Excerpt:
+        nothing = np.empty((0, 0, 4), np.int64)
+        return Excerpt(first, np.empty(0, object), (), nothing, None, None, self._shards.placed(shard, error))
+
+    def _open(self, shard: int) -> OpenIndex | ShardmixError:
+        dataset, number = self._shards.find(shard)
+        try:
+            opened = dataset.catalog.open_index(number, self._storages[self._shards.number_of(shard)], self._cached)
+        except ShardmixError as error:
+            return error.with_traceback(None)
+        if opened.fault is not None and not self._shards.tolerant:
+            return opened.fault
+        if opened.fault is not None and number not in dataset.catalog.damaged:
+            self._shards.monitor.damaged(dataset.catalog.place(number), self._shards.placed(shard, opened.fault))
+        return opened
+
+    def _cached(self, read: ReadRange) -> ReadRange:
+        version = object()
+
+        def read_once(start: int, end: int) -> bytes:
+            data = self._files.get((version, start, end), lambda: read(start, end))
+            assert isinstance(data, bytes)
+            return data
+
+        return read_once
+
+    def clear(self) -> None:
+        """Give the memory back now. The caches refer back to their owner, and the collector is in no hurry."""
+        self._entries.clear()
+        self._files.clear()
+
+
+def _size_of(value: OpenIndex | ShardmixError | bytes) -> int:
+    if isinstance(value, bytes):
+        return len(value) + _KEY_BYTES
+    return _ENTRY_BYTES + (value.held_bytes if isinstance(value, OpenIndex) else 0)
+
+
+def pick(extents: Extents, fields: list[str], picker: Picker) -> tuple[tuple[Column, ...], Ints, Ints | None]:
+    """The `columns`, `members` and `starts` of an excerpt."""
+    samples, members = len(extents.keys), extents.members
+    numbers = members[:, FIELD].tolist()
+    width = int(extents.widths[0])
+    if numbers == numbers[:width] * samples and extents.widths.max() == width:
+        stored = tuple(fields[number] for number in numbers[:width])
+        columns = picker.columns(stored)
+        members = members.reshape(samples, width, 4)
+        if picker.choices:
+            members = members[:, [stored.index(column.field) for column in columns]]
+        members[:, :, FIELD] = np.arange(len(columns))
+        return columns, members, None
+
+    known: dict[Column, int] = {}
+    taken, taken_as, widths = [], [], []
+    for start, end in itertools.pairwise(starts_of(extents.widths).tolist()):
+        stored = tuple(fields[number] for number in numbers[start:end])
+        columns = picker.columns(stored)
+        taken += [start + stored.index(column.field) for column in columns]
+        taken_as += [known.setdefault(column, len(known)) for column in columns]
+        widths.append(len(columns))
+    members = members[np.array(taken, np.int64)]
+    members[:, FIELD] = taken_as
+    return tuple(known), members, starts_of(widths)

@@ -1,0 +1,81 @@
+"""The contract of all readers: what they are asked for, and what they fill in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from shardmix.arrays import Bools, Ints
+from shardmix.errors import ShardmixError
+from shardmix.plan.scales import Scale
+from shardmix.read.picking import Column
+
+OVERHEAD = 300  # bytes that Python and numpy spend on one held value
+
+
+@dataclass(frozen=True)
+class Request:
+    """The samples that one reader serves in a few batches, in the order of their delivery."""
+
+    part: Ints  # the subset, by its number in the blend
+    shard: Ints  # in the numbering of `Shards`
+    index: Ints  # within the shard
+    row: Ints  # within the batch
+    bounds: Ints  # batch i has the samples bounds[i] to bounds[i + 1]
+
+
+@dataclass
+class Raw:
+    """One batch as bytes. A row in `failures` has no usable values."""
+
+    number: int
+    scale: Scale | None
+    subset: Ints
+    shard: Ints
+    pad: Bools
+    keys: list[Any]
+    urls: list[str]
+    names: list[str]  # of the subsets
+    columns: dict[Column, list[Any]] = field(default_factory=dict)
+    failures: dict[int, ShardmixError] = field(default_factory=dict)
+
+    def column(self, column: Column) -> list[Any]:
+        return self.columns.get(column) or self.columns.setdefault(column, [None] * len(self.keys))
+
+    def put(self, column: Column, rows: Sequence[int], values: list[Any]) -> None:
+        """Set a column in some rows. Values for all rows must be in their order."""
+        if len(values) == len(self.keys):
+            self.columns[column] = values
+            return
+        target = self.column(column)
+        for row, value in zip(rows, values):
+            target[row] = value
+
+
+class Located(Protocol):
+    """A request with what its reader has found out about it."""
+
+    @property
+    def cost(self) -> int:
+        """The bytes that its samples hold once they are fetched. Asking may wait for storage."""
+
+
+L = TypeVar("L", bound=Located)
+
+
+class Reader(Protocol[L]):
+    """Gets samples from one kind of shard.
+
+    Each request goes through `locate`, `prefetch` and `take`, in the order of delivery. The first two may run well
+    ahead, in a thread of their own. Damage is not raised, but is put into the failures of the batch that it befalls.
+    """
+
+    def locate(self, request: Request) -> L:
+        """Start finding out where the samples lie, without waiting. The result may be dropped unused."""
+
+    def prefetch(self, view: Sequence[L]) -> None:
+        """Fetch what the first request still lacks, and take along what is near it and is wanted by the later ones."""
+
+    def take(self, located: L, batch: int, raw: Raw) -> None:
+        """Put the keys and values of one of the request's batches into `raw`, and give their memory back."""
+
+    def close(self) -> None: ...

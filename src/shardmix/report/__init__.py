@@ -1,0 +1,1 @@
+"""What `plan` works out about a run before it starts, and how that is printed."""

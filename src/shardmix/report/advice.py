@@ -1,0 +1,106 @@
+"""Says why reading will be slow or costly, with the figure and the cure."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shardmix.arrays import Ints
+from shardmix.errors import some
+from shardmix.mix.blend import Blend
+from shardmix.mix.mix import Mix, Run
+from shardmix.plan.plan import Layout
+from shardmix.plan.shuffle import GROUP_SHARDS, STRANDS
+from shardmix.report.cost import Cost, Process
+from shardmix.report.stretch import stretch_ahead
+from shardmix.shards.counting import index_command
+
+_MUCH_OVERHEAD = 1.5
+_MANY_REQUESTS = 4  # times those of lanes that fit the machines
+
+
+def about_counts_only(blend: Blend, layout: Layout) -> Iterator[str]:
+    """What an index would add to large data that has none."""
+    settings = blend.settings
+    by_access: dict[bool, dict[str, None]] = {True: {}, False: {}}
+    for part, pool in zip(blend.parts, blend.recipe.pools):
+        catalog, sequential = part.catalog, layout.is_sequential(pool)
+        chosen = sequential and settings.subsets[catalog.name].access
+        if catalog.seekable and catalog.unindexed_bytes > settings.limits.auto_index_bytes and not chosen:
+            by_access[sequential][catalog.name] = None
+    for sequential, names in by_access.items():
+        if not names:
+            continue
+        command = index_command(settings.subsets[next(iter(names))]) if len(names) == 1 else "shardmix index CONFIG"
+        start = f"The shards of {some(map(repr, names))} have counts but no offsets"
+        if sequential:
+            yield (
+                f"{start}, so they are read from their start. An index would shuffle about {GROUP_SHARDS} places "
+                f"together instead of {STRANDS} at most, and let a start or resume skip to its samples. Run this once: "
+                f"{command}  (or set access: sequential to go on without this warning)"
+            )
+        else:
+            yield (
+                f"{start}, so seek access must first walk each shard that it touches, and the first batches can take "
+                f"many minutes. Run this once: {command}"
+            )
+
+
+def about_cost(process: Process, samples: Ints, cost: Cost) -> Iterator[str]:
+    shards = process.shards
+    if process.crowding(samples) > 1:
+        windows = process.windows(samples) / 2**20
+        yield (
+            f"The shuffle windows of one process take {windows:,.0f} MiB, which buffer_bytes cannot hold, so reads "
+            f"will be small or repeated. Raise buffer_bytes to {math.ceil(2 * windows)}MiB, or lower shuffle_window."
+        )
+    if process.sharing > 1 and process.fetches.any() and shards.settings.repeats == 1:
+        yield (
+            f"Processes share the {shards.layout.lanes} lanes, so reads will be small or repeated. Make lanes a "
+            "multiple of ranks x workers."
+        )
+    if cost.overhead <= _MUCH_OVERHEAD:
+        return
+    figure = f"about {cost.overhead:.1f} bytes for each byte delivered"
+    sparse = shards.remote & ~shards.sequential & (shards.spread > 1)
+    if shards.sequential.any():
+        yield (
+            f"Sequential access reads {figure}. Use plain tars and run `shardmix index`, or use smaller shards or "
+            "fewer lanes."
+        )
+    if sparse.any():
+        names = sorted({part.catalog.name for part, own in zip(shards.parts, sparse) if own})
+        yield (
+            f"Selections in {some(names)} are scattered over remote shards, and reading fetches {figure}. Set cache, "
+            "or copy the shards to a local disk."
+        )
+    elif not shards.sequential.any():
+        yield f"Reads are so small that they fetch {figure}. Set cache, raise shuffle_window, or use fewer lanes."
+
+
+def about_resume(mix: Mix, run: Run, world: int, workers: int) -> Iterator[str]:
+    """What it costs to go on with the lanes and the access of a saved state on these machines."""
+    blend, processes = mix.blend(run.edits), world * max(1, workers)
+    if run.layout.sequential:
+        known = set(about_counts_only(blend, replace(run.layout, sequential={})))
+        yield from (advice for advice in about_counts_only(blend, run.layout) if advice not in known)
+    if run.layout.lanes == processes:
+        return
+    steps, _, samples = stretch_ahead(mix, run, world)
+    numbers = range(run.position.next, run.position.next + steps * world, processes)
+    process = Process(mix, run, numbers)
+    if not numbers or not process.fetches.any() or (process.sharing == 1 and process.crowding(samples) == 1):
+        return
+    fitting = replace(run, layout=mix.layout(run.edits, processes, run.layout.group, run.layout))
+    cost, usual = process.cost(samples), Process(mix, fitting, numbers).cost(samples)
+    more_requests = cost.fetched.requests / max(1, usual.fetched.requests)
+    if cost.overhead > _MUCH_OVERHEAD * usual.overhead:
+        figure = f"read about {cost.overhead:.1f} times the bytes that it delivers"
+    elif more_requests > _MANY_REQUESTS:
+        figure = f"make about {more_requests:.0f} times the usual number of requests"
+    else:
+        return
+    cure = f"Resume with ranks x workers = {run.layout.lanes}"
+    if process.crowding(samples) > 1:
+        cure += f", or raise buffer_bytes to {math.ceil(2 * process.windows(samples) / 2**20)}MiB"
+    machines = f"ranks x workers = {processes}"
+    yield f"The state has {run.layout.lanes} lanes, and with {machines} this run will {figure}. {cure}."

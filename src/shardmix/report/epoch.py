@@ -1,0 +1,100 @@
+"""What an epoch will hold and cost, worked out from the plan alone."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shardmix.arrays import Floats, Ints
+from shardmix.errors import plain, some
+from shardmix.mix.blend import Blend
+from shardmix.mix.mix import Mix, Run
+from shardmix.plan.chance import frozen_rng
+from shardmix.report import advice
+from shardmix.report.cost import Process
+from shardmix.report.render import PlanReport
+from shardmix.report.stretch import stretch_ahead
+
+_TRIALS = 4000
+
+
+def report(mix: Mix, run: Run, world: int, workers: int) -> PlanReport:
+    blend, settings = mix.blend(run.edits), mix.settings
+    recipe, position = blend.recipe, run.position
+    course = mix.epochs(run.edits, run.layout.group).course(position)
+    endless = settings.stop.rule == "never"
+    steps, draws, planned = stretch_ahead(mix, run, world)
+    samples = planned * settings.repeats
+    asked = blend.asked if settings.stop.rule == "once" else course.shares
+    columns = {
+        "name": recipe.names,
+        "size": recipe.sizes,
+        "shards": [len(pool.counts) for pool in recipe.pools],
+        "access": ["sequential" if run.layout.is_sequential(pool) else "seek" for pool in recipe.pools],
+        "asked_share": asked,
+        "planned_share": draws / draws.sum(),
+        "sample_share": samples / samples.sum(),
+        "samples_per_epoch": samples,
+        "coverage": np.minimum(1, planned / recipe.sizes),
+        "repeats": samples / recipe.sizes,
+        "runs_out_first": _chance_to_run_out_first(recipe.units, course.shares),
+    }
+    rows = [dict(zip(columns, row)) for row in zip(*(np.asarray(column).tolist() for column in columns.values()))]
+    per_rank = max(1, workers)
+    process = Process(mix, run, range(position.next, position.next + steps * world, world * per_rank))
+    cost = process.cost(samples)
+    notes = [*advice.about_counts_only(blend, run.layout), *advice.about_cost(process, samples, cost)]
+    return PlanReport(
+        batching=settings.batching,
+        stop=settings.stop.rule,
+        epoch=position.epoch,
+        world_size=world,
+        workers=workers,
+        lanes=run.layout.lanes,
+        steps_per_rank=None if endless else steps,
+        steps_described=steps,
+        samples_per_epoch=int(samples.sum()),
+        memory_bytes=cost.memory,
+        read_overhead=cost.overhead,
+        bytes_fetched=round(cost.fetched.total_bytes * per_rank),
+        index_bytes_fetched=round(cost.fetched.index_bytes * per_rank),
+        requests=round(cost.fetched.requests * per_rank),
+        subsets=rows,
+        schedule=[{"step": step, "shares": shares.tolist()} for step, shares in recipe.stairs]
+        if len(recipe.stairs) > 1
+        else [],
+        scales=[scale._asdict() for scale in course.scales],
+        lacking_values={name: counts for name, counts in blend.lacking.items() if counts},
+        warnings=[*mix.warnings(), *_warnings(blend, rows), *notes],
+    )
+
+
+def _chance_to_run_out_first(units: Ints, shares: Floats) -> Floats:
+    """Simulated. With draws arriving at random times, subset i runs out after a Gamma(n[i] + 1) / p[i] wait."""
+    with np.errstate(divide="ignore"):
+        mean, spread = (units + 1) / shares, np.sqrt(units + 1) / shares
+    able = np.flatnonzero(shares > 0)
+    near = able[(mean[able] - 6 * spread[able]) <= (mean[able] + 6 * spread[able]).min()]
+    trials = min(_TRIALS, 4 * 10**6 // len(near))
+    waits = frozen_rng(0).standard_gamma(units[near] + 1.0, (trials, len(near))) / shares[near]
+    return np.bincount(near[waits.argmin(axis=1)], minlength=len(units)) / trials
+
+
+def _warnings(blend: Blend, rows: list[dict[str, Any]]) -> Iterator[str]:
+    settings = blend.settings
+    if repeated := [f"{row['name']!r} ({row['repeats']:,.0f} times)" for row in rows if row["repeats"] >= 10]:
+        yield f"An epoch repeats {some(repeated)}. If that is too often, lower the weight or shorten the epoch."
+    little = {"down": 0.25, "up_down": 0.1}.get(settings.stop.rule, 0)
+    drawn = [row for row in rows if row["asked_share"]]
+    if unseen := [f"{row['name']!r} ({row['coverage']:.1%})" for row in drawn if row["coverage"] < little]:
+        first = max(rows, key=lambda row: row["runs_out_first"])["name"]
+        yield (
+            f"An epoch sees little of {some(unseen)}, because {first!r} runs out early. Lower that subset's weight, or "
+            "use stop: total, whose passes go on in the next epoch."
+        )
+    for name, counts in blend.lacking.items():
+        for path, count in counts.items():
+            yield f"{count:,} samples of {plain(name)!r} lack {path} and are left out. Check the name, or add it."
+    for catalog in {part.catalog.name: part.catalog for part in blend.parts}.values():
+        for shard, damage in catalog.damaged.items():
+            yield f"{catalog.place(shard)}: {damage}."

@@ -1,0 +1,69 @@
+"""What each kind of remote storage provides: single requests, with no retries."""
+
+import contextlib
+import re
+
+from shardmix.storage.base import Denied, Stat
+from shardmix.storage.faults import Passing
+
+_CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
+
+
+class Reply:
+    """The bytes from `start` to `end` of a file of `total` bytes. Either is None where the server does not say."""
+
+    def __init__(self, start: int, end: int | None, total: int | None, data: bytes = b"") -> None:
+        self.start, self.end, self.total = start, end, total
+        self.tag = ""  # tells this version of the file from others
+        self.ignored_range = False
+        self._data = data
+
+    def describe(self, content_range: str | None, length: int | None, tag: str) -> None:
+        """Take the place of the bytes from an HTTP reply's headers. With no `content_range`, it is the whole file."""
+        self.tag = tag
+        if content_range is None:
+            self.start, self.end, self.total, self.ignored_range = 0, length, length, True
+        elif found := _CONTENT_RANGE.fullmatch(content_range.strip()):
+            self.start, self.end = int(found[1]), int(found[2]) + 1
+            self.total = None if found[3] == "*" else int(found[3])
+        else:
+            self.close()
+            raise Passing("the server sent a malformed Content-Range")
+
+    def read(self, size: int) -> bytes:
+        """The next bytes, usually up to `size` of them. Those before a fault come first, then the fault."""
+        data, self._data = self._data, b""
+        return data
+
+    def discard(self, most: int) -> None:
+        """Close a reply that is not wanted. A short one is read first, so that its connection can be used again."""
+        with contextlib.closing(self), contextlib.suppress(Passing, OSError, EOFError):
+            if not self.ignored_range:
+                self.read(most)
+
+    def close(self) -> None:
+        pass
+
+
+class Backend:
+    """One kind of remote storage. Only `get` is needed for reading."""
+
+    def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
+        """Ask for a range of a file, whose size is `total` if that is known."""
+        raise NotImplementedError
+
+    def stat(self, url: str) -> Stat:
+        """Asks for one byte, because a signed URL is not valid for HEAD."""
+        reply = self.get(url, 0, 1, None)
+        reply.discard(1)
+        return Stat(-1 if reply.total is None else reply.total, reply.tag)
+
+    def past_the_end(self, url: str, start: int) -> Reply:
+        """The reply for a range that the file does not reach."""
+        return Reply(start, start, self.stat(url).size if start else 0)
+
+    def put(self, url: str, data: bytes) -> None:
+        raise Denied("HTTP cannot be written to")
+
+    def glob(self, pattern: str) -> list[str]:
+        raise Denied("HTTP cannot list files")

@@ -1,0 +1,95 @@
+"""Requests through the asynchronous clients of fsspec's filesystems, for settings that only those understand.
+
+`cat_file` would hide the status, miss an ignored Range, and throw away the bytes that came before a fault.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from concurrent import futures
+from typing import Any, TypeVar
+
+from shardmix.config.access import Network
+from shardmix.storage.backend import Backend, Reply
+from shardmix.storage.deadline import POLL_SECONDS, Deadline, check_stopped
+from shardmix.storage.faults import status_error
+from shardmix.storage.http import escaped
+
+T = TypeVar("T")
+
+
+def wait_for(work: Coroutine[Any, Any, T], loop: Any) -> T:
+    """Run on fsspec's event loop. A stalled server must not hold up a reader that is closing."""
+    future = asyncio.run_coroutine_threadsafe(work, loop)
+    try:
+        while futures.wait([future], POLL_SECONDS).not_done:
+            check_stopped()
+        return future.result()
+    finally:
+        future.cancel()
+
+
+class LoopReply(Reply):
+    """A reply whose body arrives on fsspec's event loop. `receive` gives up to so many of its next bytes."""
+
+    def __init__(
+        self, loop: Any, timeout: float, receive: Callable[[int], Awaitable[bytes]], release: Callable[[], Any]
+    ) -> None:
+        super().__init__(0, 0, None)
+        self._loop, self._timeout, self._receive, self._release = loop, timeout, receive, release
+        self._fault: Exception | None = None
+
+    def read(self, size: int) -> bytes:
+        parts = [] if self._fault else wait_for(self._gather(size), self._loop)
+        if not parts and self._fault:
+            raise self._fault
+        return b"".join(parts)
+
+    async def _gather(self, size: int) -> list[bytes]:
+        parts, deadline = [], Deadline(self._timeout)
+        try:
+            while size > 0 and (part := await self._receive(size)):
+                parts.append(part)
+                size -= len(part)
+                deadline.received(len(part))
+                deadline.check()
+        except Exception as fault:  # raised by the next read, so that the bytes before it are kept
+            self._fault = fault
+        return parts
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._release)
+
+
+class Aiohttp(Backend):
+    """HTTP with `storage_options` other than headers, which are aiohttp's: its auth, proxy or TLS settings."""
+
+    def __init__(self, options: Mapping[str, Any], network: Network) -> None:
+        import fsspec
+
+        self._fs, self._timeout = fsspec.filesystem("http", **options), network.timeout
+
+    def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
+        reply = wait_for(self._request(url, f"bytes={start}-{end - 1}"), self._fs.loop)
+        return reply or self.past_the_end(url, start)
+
+    async def _request(self, url: str, byte_range: str) -> Reply | None:
+        """None if the range lies past the end of the file."""
+        import aiohttp
+        import yarl
+
+        session = await self._fs.set_session()
+        options = dict(self._fs.kwargs)
+        options["headers"] = {**options.get("headers", {}), "Range": byte_range, "Accept-Encoding": "identity"}
+        options["timeout"] = aiohttp.ClientTimeout(sock_connect=self._timeout, sock_read=self._timeout)
+        exact = yarl.URL(escaped(url), encoded=True)
+        response = await session.get(exact, auto_decompress=False, read_bufsize=2**20, **options)
+        if response.status not in (200, 206):
+            response.release()
+            if response.status == 416:
+                return None
+            raise status_error(response.status)
+        reply = LoopReply(self._fs.loop, self._timeout, response.content.read, response.release)
+        content_range = response.headers.get("Content-Range", "") if response.status == 206 else None
+        tag = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
+        reply.describe(content_range, response.content_length, tag)
+        return reply

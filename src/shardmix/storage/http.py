@@ -1,0 +1,123 @@
+"""Range requests over HTTP and HTTPS, on connections that are kept open."""
+
+import base64
+import functools
+import ssl
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urljoin, urlsplit
+
+from shardmix.config.access import Network
+from shardmix.storage.backend import Backend, Reply
+from shardmix.storage.base import Denied
+from shardmix.storage.connection import Closed, Connection
+from shardmix.storage.faults import status_error
+
+_REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
+_DRAINED_BYTES = 2**16  # an error's page is read up to this size, to keep its connection
+
+
+def escaped(url: str) -> str:
+    """Escape only what cannot stand in a URL. Anything more would break a signature."""
+    return quote(url, safe="%/:?#[]@!$&'()*+,;=~|^{}", errors="surrogateescape")
+
+
+class _Server(NamedTuple):
+    secure: bool
+    host: str
+    port: int
+
+
+class _Address(NamedTuple):
+    server: _Server
+    target: str  # the path and query
+    headers: dict[str, str]  # those that follow from the URL
+
+
+@functools.lru_cache(2**11)
+def _parse(url: str) -> _Address:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("not an HTTP address")
+    secure = parts.scheme == "https"
+    headers = {"host": parts.netloc.rpartition("@")[2].encode("idna").decode()}
+    if parts.username is not None:
+        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+    target = escaped((parts.path or "/") + (f"?{parts.query}" if parts.query else ""))
+    return _Address(_Server(secure, parts.hostname, parts.port or (443 if secure else 80)), target, headers)
+
+
+class _Body(Reply):
+    """A reply that is read from a connection. Closing it puts the connection back among the `idle` ones."""
+
+    def __init__(self, connection: Connection, idle: deque[Connection]) -> None:
+        super().__init__(0, 0, None)
+        self._connection: Connection | None = connection
+        self._idle = idle
+
+    def read(self, size: int) -> bytes:
+        return self._connection.read(size) if self._connection else b""
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection and connection.finish() and len(self._idle) != self._idle.maxlen:
+            self._idle.append(connection)
+        elif connection:
+            connection.close()
+
+
+class Http(Backend):
+    """Files on HTTP servers. `headers` go with each request, except after a redirect to another server."""
+
+    def __init__(self, headers: Mapping[str, Any], network: Network, redirects: bool = True) -> None:
+        self._network, self._redirects = network, _REDIRECTS if redirects else ()
+        self._headers = {str(name).lower(): str(value) for name, value in headers.items()}
+        if any(character in name + value for name, value in self._headers.items() for character in "\r\n"):
+            raise ValueError("a header holds a line break")
+        self._idle: dict[_Server, deque[Connection]] = {}
+
+    @functools.cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
+        address = _parse(url)
+        origin, own = address.server, address.headers | self._headers
+        for _ in range(_MOST_REDIRECTS):
+            headers = {"user-agent": "shardmix", **address.headers, **(own if address.server == origin else {})}
+            headers |= {"range": f"bytes={start}-{end - 1}", "accept-encoding": "identity"}
+            connection, status, found = self._send(address, headers)
+            reply = _Body(connection, self._idle[address.server])
+            if status in (200, 206):
+                content_range = found.get("content-range", "") if status == 206 else None
+                reply.describe(content_range, connection.length, found.get("etag") or found.get("last-modified", ""))
+                return reply
+            reply.discard(_DRAINED_BYTES)
+            if status == 416:
+                return self.past_the_end(url, start)
+            if status not in self._redirects or "location" not in found:
+                raise status_error(status)
+            url = urljoin(url, found["location"].encode("latin-1").decode("utf-8", "surrogateescape"))
+            address = _parse(url)
+        raise Denied(f"the server redirected the request more than {_MOST_REDIRECTS} times")
+
+    def _send(self, address: _Address, headers: Mapping[str, str]) -> tuple[Connection, int, dict[str, str]]:
+        lines = [f"GET {address.target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+        message, server = "\r\n".join(lines).encode(), address.server
+        idle = self._idle.setdefault(server, deque(maxlen=self._network.concurrency))
+        try:
+            return _exchange(idle.pop(), message)
+        except (IndexError, Closed):  # there is no idle connection, or the server has given it up
+            pass
+        tls = self._tls if server.secure else None
+        return _exchange(Connection(server.host, server.port, tls, self._network.timeout), message)
+
+
+def _exchange(connection: Connection, message: bytes) -> tuple[Connection, int, dict[str, str]]:
+    try:
+        return connection, *connection.request(message)
+    except BaseException:
+        connection.close()
+        raise
