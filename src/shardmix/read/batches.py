@@ -42,7 +42,7 @@ class Chunk:
     def samples(self) -> int:
         return len(self.shard)
 
-    @functools.cached_property
+    @property
     def cost(self) -> int:
         return _PLANNED_BYTES * self.samples + sum(located.cost for located in self.located.values())
 

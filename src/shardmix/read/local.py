@@ -1,7 +1,6 @@
 """Reads local shards on demand, with one `pread` per field and no buffer."""
 
 import contextlib
-import functools
 import itertools
 import os
 from collections.abc import Sequence
@@ -33,13 +32,6 @@ class LocatedFiles:
     def __init__(self, request: Request) -> None:
         self.request = request
 
-    @functools.cached_property
-    def reads(self) -> tuple[list[int], list[int], list[int]]:
-        """The shard, size and offset of each member."""
-        members = self.lookup.members
-        shards = self.request.shard[members.sample]
-        return shards.tolist(), members.table[:, SIZE].tolist(), members.table[:, OFFSET].tolist()
-
 
 class LocalReader:
     """A `Reader` for local shards that can be entered in the middle. Only `take` touches the open files."""
@@ -49,6 +41,7 @@ class LocalReader:
         self._pool = ThreadPool(1, "shardmix-index")
         self._locator = Locator(shards, offsets_bytes, self._pool)
         formats = {dataset.catalog.format for dataset in shards.datasets}
+        self._reads: list[list[int]] = []  # the shard, size and offset of each member of the present request
         self._format = formats.pop() if len(formats) == 1 else None
 
     def locate(self, request: Request) -> LocatedFiles:
@@ -61,12 +54,14 @@ class LocalReader:
         members = located.lookup.members
         if batch == 0:
             self._files.summaries = members.summaries
-            self._advise(located.request.shard[members.sample], members.table)
+            shard = located.request.shard[members.sample]
+            self._reads = [shard.tolist(), members.table[:, SIZE].tolist(), members.table[:, OFFSET].tolist()]
+            self._advise(shard, members.table)
         first, last = members.bounds[batch : batch + 2]
         values: list[Any] | None = self._read_quickly(located, first, last)
         faulty = values is None
         if values is None:
-            values = [self._read_carefully(located.reads[0][i], members.table[i : i + 1]) for i in range(first, last)]
+            values = [self._read_carefully(self._reads[0][i], members.table[i : i + 1]) for i in range(first, last)]
         located.lookup.put_keys(batch, raw)
         for column, start, stop in members.spans[batch]:
             place(self._shards, raw, column, members.rows[start:stop], values[start - first : stop - first], faulty)
@@ -76,7 +71,7 @@ class LocalReader:
 
         The shards are looked at after the reads, so that one which is overwritten meanwhile gives no wrong bytes.
         """
-        shards, sizes, offsets = (column[first:last] for column in located.reads)
+        shards, sizes, offsets = (column[first:last] for column in self._reads)
         descriptor = self._files.__getitem__
         try:
             values = list(map(os.pread, map(descriptor, shards), sizes, offsets))

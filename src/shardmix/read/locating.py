@@ -1,6 +1,5 @@
 """Looks up where requested samples lie, for the readers that enter shards in the middle."""
 
-import functools
 from collections import defaultdict
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
@@ -10,10 +9,10 @@ import numpy as np
 
 from shardmix.arrays import Ints, ranges, runs, starts_of
 from shardmix.errors import ShardmixError
-from shardmix.formats.base import FIELD, Summary
+from shardmix.formats.base import FIELD, SIZE, Summary
 from shardmix.read.excerpts import Excerpt, Excerpts
 from shardmix.read.picking import UNPARSED, Column
-from shardmix.read.reader import Raw, Request
+from shardmix.read.reader import OVERHEAD, Raw, Request
 from shardmix.read.shards import Shards
 from shardmix.util.progress import Progress
 from shardmix.util.threads import wait_with_progress
@@ -31,6 +30,7 @@ class Members:
     keys: list[str]  # for each of the request's samples
     failures: dict[int, dict[int, ShardmixError]]  # by batch and row
     summaries: dict[int, Summary]  # by shard
+    costs: list[int]  # the bytes that the batches before each batch hold once they are fetched, and then all
 
 
 class Lookup:
@@ -42,10 +42,15 @@ class Lookup:
         self.request = request
         self._order, self._visits, self._excerpts = order, visits, excerpts
         self._title = "Indexing shards that have only counts" if slow else None
+        self._members: Members | None = None
 
-    @functools.cached_property
+    @property
     def members(self) -> Members:
-        """Waits for the excerpts."""
+        """Waits for the excerpts. A `cached_property` would hold a lock meanwhile that all instances share."""
+        self._members = self._members or self._gather()
+        return self._members
+
+    def _gather(self) -> Members:
         with Progress(self._title, len(self._excerpts)) as progress:
             excerpts = [wait_with_progress(excerpt, progress) for excerpt in self._excerpts]
         request, order, edges = self.request, self._order, self._visits.tolist()
@@ -124,7 +129,8 @@ def _by_column(
     for number, error in failed.items():
         failures[int(batch_of[number])][int(request.row[number])] = error
     bounds = starts_of(np.bincount(batch_of[sample], minlength=batches)).tolist()
-    return Members(sample, table, request.row[sample].tolist(), bounds, spans, keys, failures, summaries)
+    costs = starts_of(table[:, SIZE] + OVERHEAD)[bounds].tolist()
+    return Members(sample, table, request.row[sample].tolist(), bounds, spans, keys, failures, summaries, costs)
 
 
 class Locator:

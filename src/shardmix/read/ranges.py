@@ -1,13 +1,12 @@
 """Reads remote shards by concurrent, merged range requests."""
 
-import functools
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 
 import numpy as np
 
-from shardmix.arrays import Ints, starts_of
+from shardmix.arrays import Ints
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import SIZE
 from shardmix.read.budget import Budget
@@ -26,15 +25,9 @@ class LocatedRanges:
         self.lookup = lookup
         self.first_ticket: int | None = None
 
-    @functools.cached_property
-    def costs(self) -> list[int]:
-        """The bytes of the batches before each batch, and then of all."""
-        members = self.lookup.members
-        return starts_of(members.table[:, SIZE] + OVERHEAD)[members.bounds].tolist()
-
     @property
     def cost(self) -> int:
-        return self.costs[-1]
+        return self.lookup.members.costs[-1]
 
 
 class RangeReader:
@@ -101,7 +94,7 @@ class RangeReader:
         for column, start, stop in members.spans[batch]:
             values = list(map(self._arrived.pop, range(first + start, first + stop)))
             place(self._shards, raw, column, members.rows[start:stop], values, self._faulty)
-        self._buffer.release(located.costs[batch + 1] - located.costs[batch])
+        self._buffer.release(members.costs[batch + 1] - members.costs[batch])
 
     def close(self) -> None:
         self._pool.shutdown()
