@@ -1,9 +1,10 @@
-"""S3. Its SDK signs a URL once for each file, and the ranges then go the plain HTTP way, which is many times faster.
+"""S3. Ranges go the plain HTTP way on signed URLs, which is many times faster than through the SDK.
 
 The SDK stays the authority. It repeats any request that a signed URL was refused, and so deals with expired
 credentials and with buckets in another region, and gives the error if there is one.
 """
 
+import functools
 import os
 import time
 import urllib.request
@@ -18,15 +19,17 @@ from shardmix.storage.event_loop import LoopReply, wait_for
 from shardmix.storage.faults import classified
 from shardmix.storage.filesystem import Filesystem
 from shardmix.storage.http import Http
+from shardmix.storage.s3_signing import PATTERN_KEY, Signer, signer_like
 from shardmix.util.threads import SharedCache
 
 _SIGNED_SECONDS = 3600
-_SIGNED_URLS = 2**12
+_RENEWED_SECONDS = 300  # the SDK renews temporary credentials when they have ten minutes left
+_SIGNERS = 2**8
 _MOST_REFUSALS = 3  # of newly signed URLs in a row, before a bucket's policy is taken to forbid them
 
 
-class _Signed(NamedTuple):
-    url: str
+class _Signing(NamedTuple):
+    signer: Signer | None
     made: float
 
 
@@ -42,18 +45,32 @@ class S3(Filesystem):
         self.fs.connect()
         encryption = {name: value for name, value in self.fs.s3_additional_kwargs.items() if "SSECustomer" in name}
         self._parameters = self.fs.req_kw | encryption
-        self._http = Http({"x-amz-request-payer": "requester"} if self.fs.req_kw else {}, network, redirects=False)
-        self._signed: SharedCache[_Signed] = SharedCache(_SIGNED_URLS)
+        self._headers = {"x-amz-request-payer": "requester"} if self.fs.req_kw else {}
+        self._http = Http(self._headers, network, redirects=False, certificates=self._certificates())
+        self._signings: SharedCache[_Signing] = SharedCache(_SIGNERS)  # by bucket and version
+        self._split = functools.lru_cache(2**11)(self.fs.split_path)
         self._by_sdk_only = bool(encryption) or self._has_own_network_settings()
         self._refusals, self._last_refusal = 0, 0.0
 
+    def _certificates(self) -> str | None:
+        """The file or folder of certificates that the SDK trusts, or None if it was told to check none."""
+        from botocore.httpsession import get_cert_path
+
+        places = (
+            self.fs.client_kwargs.get("verify"),
+            self.fs.session.get_config_variable("ca_bundle"),
+            os.environ.get("REQUESTS_CA_BUNDLE"),
+            True,  # those that come with it
+        )
+        return get_cert_path(next(place for place in places if place is not None)) or None
+
     def _has_own_network_settings(self) -> bool:
-        """Whether the SDK was told of a proxy or of certificates, which plain requests would pass by."""
+        """Whether the SDK was told of a proxy or of unusual TLS, which plain requests would pass by."""
         meta = self.fs.s3.meta
         endpoint = urlsplit(meta.endpoint_url)
         proxied = endpoint.scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(endpoint.netloc)
-        certificates = "verify" in self.fs.client_kwargs or "AWS_CA_BUNDLE" in os.environ or meta.config.client_cert
-        return bool(proxied or meta.config.proxies or certificates)
+        unusual_tls = endpoint.scheme == "https" and (meta.config.client_cert or not self._certificates())
+        return bool(proxied or meta.config.proxies or unusual_tls)
 
     def stat(self, url: str) -> Stat:
         return Backend.stat(self, url)
@@ -61,40 +78,49 @@ class S3(Filesystem):
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
         if self._by_sdk_only or self._refusals >= _MOST_REFUSALS:
             return self._get_by_sdk(url, start, end)
-        signed = self._signed_url(url)
+        bucket, key, version = self._split(url)
+        signer, made = self._signing(bucket, version)
+        if signer is None:
+            return self._get_by_sdk(url, start, end)
         try:
-            reply = self._http.get(signed.url, start, end, total)
+            reply = self._http.get(signer.url(key), start, end, total)
         except Exception as error:
             if not isinstance(classified(error), Denied):
                 raise
         else:
             self._refusals = 0
             return reply
-        self._signed.forget(url)
         reply = self._get_by_sdk(url, start, end)
-        if signed.made > self._last_refusal:  # URLs from before the last refusal share its cause
+        if made > self._last_refusal:  # signers from before the last refusal share its cause
             self._refusals, self._last_refusal = self._refusals + 1, time.monotonic()
         return reply
 
-    def _signed_url(self, url: str) -> _Signed:
-        def sign() -> _Signed:
+    def _signing(self, bucket: str, version: str | None) -> _Signing:
+        def make() -> _Signing:
             started = time.monotonic()
-            return _Signed(wait_for(self._sign(url), self.fs.loop), started)
+            return _Signing(wait_for(self._new_signer(bucket, version), self.fs.loop), started)
 
-        if time.monotonic() - (signed := self._signed.get(url, sign)).made < _SIGNED_SECONDS / 2:
-            return signed
-        self._signed.forget(url)
-        return self._signed.get(url, sign)
+        signing = self._signings.get((bucket, version), make)
+        if time.monotonic() - signing.made > _RENEWED_SECONDS or signing.made < self._last_refusal:
+            self._signings.forget((bucket, version))
+            signing = self._signings.get((bucket, version), make)
+        return signing
 
-    async def _client_and_parameters(self, url: str) -> tuple[Any, dict[str, Any]]:
-        bucket, key, version = self.fs.split_path(url)
-        parameters = {"Bucket": bucket, "Key": key, **self._parameters, **({"VersionId": version} if version else {})}
-        return await self.fs.get_s3(bucket), parameters
-
-    async def _sign(self, url: str) -> str:
-        client, parameters = await self._client_and_parameters(url)
+    async def _new_signer(self, bucket: str, version: str | None) -> Signer | None:
+        client = await self.fs.get_s3(bucket)
         client.meta.events.register_first("choose-signer.s3.GetObject", _keep_version_4, "shardmix-sign")
-        return await client.generate_presigned_url("get_object", parameters, _SIGNED_SECONDS)
+        parameters = self._parameters_for(bucket, PATTERN_KEY, version)
+        pattern = await client.generate_presigned_url("get_object", parameters, _SIGNED_SECONDS)
+        return signer_like(pattern, await self._secret() if "X-Amz-Signature" in pattern else "", self._headers)
+
+    async def _secret(self) -> str:
+        if given := self.fs.secret or self.fs.client_kwargs.get("aws_secret_access_key"):
+            return given
+        credentials = await self.fs.session.get_credentials()
+        return (await credentials.get_frozen_credentials()).secret_key if credentials else ""
+
+    def _parameters_for(self, bucket: str, key: str, version: str | None) -> dict[str, Any]:
+        return {"Bucket": bucket, "Key": key, **self._parameters, **({"VersionId": version} if version else {})}
 
     def _get_by_sdk(self, url: str, start: int, end: int) -> Reply:
         reply = wait_for(self._request(url, f"bytes={start}-{end - 1}"), self.fs.loop)
@@ -104,7 +130,8 @@ class S3(Filesystem):
         """None if the range lies past the end of the file."""
         from botocore.exceptions import ClientError
 
-        client, parameters = await self._client_and_parameters(url)
+        bucket, key, version = self._split(url)
+        client, parameters = await self.fs.get_s3(bucket), self._parameters_for(bucket, key, version)
         try:
             response = await client.get_object(Range=byte_range, **parameters)
         except ClientError as error:
@@ -118,4 +145,4 @@ class S3(Filesystem):
 
 def _keep_version_4(signature_version: Any, **_: Any) -> str | None:
     """In its oldest regions botocore would sign URLs with version 2, which newer buckets refuse."""
-    return "s3v4-query" if signature_version == "s3v4-query" else None
+    return "s3v4-query" if signature_version in ("v4-query", "s3v4-query") else None
