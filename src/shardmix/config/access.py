@@ -23,19 +23,19 @@ class Limits(Model):
     image_pixels: Count = 2**28
     """The largest image that is decoded."""
     auto_index_bytes: Bytes = GIB
-    """The most remote data per subset that is indexed on first use."""
+    """The most data per subset that is indexed on first use, if it is remote or has counts without offsets."""
 
 
 class Network(Model):
     """Timeouts and retries of remote reads."""
 
     timeout: Positive = 30.0
-    """Seconds to wait for a connection, or for the next bytes of a reply or a command."""
+    """Seconds to wait for a connection, for the next 4 KiB of a reply, or for the next bytes of a command."""
     retries: Whole = 8
     """Further tries after a request fails without bringing a byte."""
     backoff: Positive = 0.1
     """Seconds before the first retry. It doubles each time, up to 10 s."""
-    concurrency: Count = 64
+    concurrency: Count = 128
     """Requests in flight per process."""
 
 

@@ -84,7 +84,7 @@ class ShardFormat(Protocol):
     def open_index(self, read: ReadRange, samples: int, limits: Limits) -> ShardIndex:
         """The index in the file that `read` reads, of a shard that should hold `samples`."""
 
-    def unpack(self, data: bytes, start: int, members: Ints) -> list[bytes | DataError]:
+    def unpack(self, data: memoryview, start: int, members: Ints) -> list[bytes | DataError]:
         """The value of each member, or why there is none, from a shard's `data` that begins at byte `start`.
 
         Here a member's FIELD is 0 if it is `WHOLE`, and any other number if not.

@@ -10,10 +10,11 @@ _SMALLEST_CHUNK = 2**22
 
 @dataclass(frozen=True)
 class Budget:
-    """One process's limits, in bytes unless their names say samples. An eighth is left for copies in passing."""
+    """One process's limits, in bytes unless their names say samples."""
 
     offsets: int  # of shards that are entered in the middle
     pieces: int  # of remote sequential shards, fetched but not yet taken apart
+    in_flight: int  # ranges that are being fetched, or are not yet cut into samples
     held: int  # samples that are fetched or on their way
     chunk: int  # the fetched samples of the batches that are handled together
     view: int  # those of the chunks that a request may take along
@@ -25,15 +26,17 @@ class Budget:
         """For a process that reads `lanes`. Local shards that can be entered are read on demand, and take none."""
         fetched = shards.sequential | shards.remote
         if not fetched.any():
-            return cls(buffer_bytes // 2, 0, 0, 0, 0, CHUNK_SAMPLES, 0)
+            return cls(buffer_bytes // 2, 0, 0, 0, 0, 0, CHUNK_SAMPLES, 0)
         seeks, streams = int((~shards.sequential).any()), int((shards.sequential & shards.remote).any())
-        side, held = buffer_bytes // 8 // max(1, seeks + streams), buffer_bytes * 3 // 4
+        ranges = int((~shards.sequential & shards.remote).any())
+        side, held = buffer_bytes // 4 // max(1, seeks + ranges + streams), buffer_bytes * 3 // 4
         window_samples, window = int(shards.window.sum()), int(shards.window * fetched @ shards.sample_bytes)
         chunk = max(1, min(max(window * lanes // 8, _SMALLEST_CHUNK), held // 12))
         chunk_samples = max(1, min(CHUNK_SAMPLES, chunk * window_samples // window))
         return cls(
             offsets=side * seeks,
             pieces=side * streams,
+            in_flight=side * ranges,
             held=max(1, held),
             chunk=chunk,
             view=held * 7 // 8 - chunk,

@@ -9,7 +9,7 @@ class Buffer:
     """Room for `limit` bytes.
 
     Waiting only helps while something is `pending`: a chunk that is being delivered, or a request that will give back
-    part of what it took. Otherwise the consumer is waiting for the very reader that wants room.
+    what it took. Otherwise the consumer is waiting for the very reader that wants room.
     """
 
     def __init__(self, limit: int) -> None:

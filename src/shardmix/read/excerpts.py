@@ -5,7 +5,6 @@ says about such a stretch, in a form that is quick to look samples up in.
 """
 
 import itertools
-from concurrent.futures import Executor, Future
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ from shardmix.read.shards import Shards
 from shardmix.shards.catalog import OpenIndex
 from shardmix.storage.base import Monitor
 from shardmix.storage.store import Storage
-from shardmix.util.threads import SharedCache
+from shardmix.util.threads import Job, SharedCache, ThreadPool
 
 _SMALLEST_CACHE = 2**23  # enough for the pages of one window, which would otherwise be fetched again and again
 _ENTRY_BYTES, _KEY_BYTES = 2000, 100  # about what Python spends on an entry of a cache, and on a key
@@ -47,7 +46,7 @@ class Excerpt(NamedTuple):
 class _Entry(NamedTuple):
     first: int
     stop: int
-    excerpt: Future[Excerpt]
+    excerpt: Job[Excerpt]
     loads: int
 
 
@@ -70,7 +69,7 @@ class Excerpts:
     Call `get` from one thread. The loading is done in `pool`.
     """
 
-    def __init__(self, shards: Shards, budget: int, pool: Executor) -> None:
+    def __init__(self, shards: Shards, budget: int, pool: ThreadPool) -> None:
         self._shards, self._pool = shards, pool
         monitor = _IndexTraffic(shards.monitor)
         self._storages = [Storage(dataset.catalog.options, shards.settings, monitor) for dataset in shards.datasets]
@@ -81,7 +80,7 @@ class Excerpts:
         )
         self._files: SharedCache[OpenIndex | ShardmixError | bytes] = SharedCache(half, _size_of)
 
-    def get(self, shard: int, block: range, wanted: range, margin: int) -> Future[Excerpt]:
+    def get(self, shard: int, block: range, wanted: range, margin: int) -> Job[Excerpt]:
         """An excerpt with the `wanted` samples of a block. A new one reaches `margin` further, for the next chunks."""
         known = self._entries.get((shard, block.start))
         if known and known.first <= wanted.start and wanted.stop <= known.stop:

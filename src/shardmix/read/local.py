@@ -38,7 +38,8 @@ class LocalReader:
 
     def __init__(self, shards: Shards, offsets_bytes: int) -> None:
         self._shards, self._files = shards, OpenFiles(shards)
-        self._pool = ThreadPool(1, "shardmix-index")
+        # Loading pages is quicker without a thread. But indexing a shard takes long, and its progress must be shown.
+        self._pool = ThreadPool(int(any(part.catalog.unindexed_bytes for part in shards.parts)), "shardmix-index")
         self._locator = Locator(shards, offsets_bytes, self._pool)
         formats = {dataset.catalog.format for dataset in shards.datasets}
         self._reads: list[list[int]] = []  # the shard, size and offset of each member of the present request
@@ -100,7 +101,7 @@ class LocalReader:
                     at += len(part)
         except ShardmixError as error:
             return error
-        return shard_format.unpack(b"".join(parts), start, member)[0]
+        return shard_format.unpack(memoryview(b"".join(parts)), start, member)[0]
 
     def _advise(self, shard: Ints, table: Ints) -> None:
         """If the members are not in the page cache, tell the kernel of them, so that it reads long runs ahead of us."""

@@ -1,7 +1,6 @@
 """Looks up where requested samples lie, for the readers that enter shards in the middle."""
 
 from collections import defaultdict
-from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +14,7 @@ from shardmix.read.picking import UNPARSED, Column
 from shardmix.read.reader import OVERHEAD, Raw, Request
 from shardmix.read.shards import Shards
 from shardmix.util.progress import Progress
-from shardmix.util.threads import wait_with_progress
+from shardmix.util.threads import Job, ThreadPool, wait_with_progress
 
 
 @dataclass
@@ -36,9 +35,7 @@ class Members:
 class Lookup:
     """A request whose excerpts are being loaded. Its samples that share a block of a shard are one visit to it."""
 
-    def __init__(
-        self, request: Request, order: Ints, visits: Ints, excerpts: list[Future[Excerpt]], slow: bool
-    ) -> None:
+    def __init__(self, request: Request, order: Ints, visits: Ints, excerpts: list[Job[Excerpt]], slow: bool) -> None:
         self.request = request
         self._order, self._visits, self._excerpts = order, visits, excerpts
         self._title = "Indexing shards that have only counts" if slow else None
@@ -136,7 +133,7 @@ def _by_column(
 class Locator:
     """Starts the look-up of requests. Indexes are read in `pool`, and kept within `budget` bytes."""
 
-    def __init__(self, shards: Shards, budget: int, pool: Executor) -> None:
+    def __init__(self, shards: Shards, budget: int, pool: ThreadPool) -> None:
         self._excerpts = Excerpts(shards, budget, pool)
         self._block = np.array([part.catalog.format.block_samples for part in shards.parts])
         self._unindexed = np.array([part.catalog.unindexed_bytes > 0 for part in shards.parts])

@@ -19,8 +19,8 @@ SELECTION_GAP = 2**18  # the same between the samples of a selection. A request 
 
 
 def longest_request(budget: Budget) -> int:
-    """Long requests are cheap, but many must fit into the buffer beside the samples in view."""
-    return max(2**16, min(4 * 2**20, budget.held // 32))
+    """Long requests are cheap, but many must be in flight at once."""
+    return max(2**16, min(4 * 2**20, budget.in_flight // 8))
 
 
 class Range(NamedTuple):
@@ -30,6 +30,7 @@ class Range(NamedTuple):
     shard: int
     start: int
     end: int
+    size: int  # of the members together
     members: Ints
 
 
@@ -60,8 +61,9 @@ class Waiting:
         soonest = np.minimum.reduceat(table[:, TICKET], first)
         needed = soonest < due
         self._tables = [table[~np.repeat(needed, lengths)]]
-        found = np.column_stack([soonest, shard[first], start[first], np.maximum.reduceat(end, first), first, lengths])
+        ends, sizes = np.maximum.reduceat(end, first), np.add.reduceat(table[:, SIZE], first)
+        found = np.column_stack([soonest, shard[first], start[first], ends, sizes, first, lengths])
         return [
-            Range(ticket, number, begin, stop, table[row : row + length])
-            for ticket, number, begin, stop, row, length in sorted(found[needed].tolist())
+            Range(ticket, number, begin, stop, size, table[row : row + length])
+            for ticket, number, begin, stop, size, row, length in sorted(found[needed].tolist())
         ]

@@ -1,21 +1,22 @@
 """Reads remote shards by concurrent, merged range requests."""
 
+import threading
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future
 
 import numpy as np
 
-from shardmix.arrays import Ints
+from shardmix.arrays import Ints, ceil_div
 from shardmix.errors import ShardmixError
-from shardmix.formats.base import SIZE
+from shardmix.formats.base import SIZE, ShardFormat
 from shardmix.read.budget import Budget
 from shardmix.read.buffer import Buffer
 from shardmix.read.locating import Locator, Lookup, place
 from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, TICKET, Range, Waiting, longest_request
 from shardmix.read.reader import OVERHEAD, Raw, Request
 from shardmix.read.shards import Shards
-from shardmix.util.threads import ThreadPool
+from shardmix.storage.remote import room_for
+from shardmix.util.threads import Job, ThreadPool
 
 
 class LocatedRanges:
@@ -31,16 +32,26 @@ class LocatedRanges:
 
 
 class RangeReader:
-    """A `Reader` for remote shards that have offsets."""
+    """A `Reader` for remote shards that have offsets.
+
+    Many threads fetch ranges, and one cuts them into members. Each member gets bytes of its own, so that memory is
+    given back as soon as it is delivered, and all of them come from one arena of the allocator (see `room_for`).
+    """
 
     def __init__(self, shards: Shards, budget: Budget, offsets_bytes: int, buffer: Buffer) -> None:
         self._shards, self._buffer = shards, buffer
-        self._pool = ThreadPool(shards.settings.network.concurrency, "shardmix-fetch")
-        self._locator = Locator(shards, offsets_bytes, self._pool)
+        concurrency = shards.settings.network.concurrency
+        turns = threading.Semaphore(concurrency)
+        self._pool = ThreadPool(concurrency, "shardmix-fetch", turns)
+        # A window's pages are asked for in one burst, long before they are needed. They leave turns for its ranges.
+        self._index_pool = ThreadPool(ceil_div(concurrency, 2), "shardmix-index", turns)
+        self._unpacker = ThreadPool(1, "shardmix-unpack")
+        self._in_flight = Buffer(budget.in_flight)
+        self._locator = Locator(shards, offsets_bytes, self._index_pool)
         self._waiting = Waiting(longest_request(budget))
-        self._copies = 2 if shards.settings.cache else 1  # of a request's bytes, while it runs
+        self._lead_bytes = max(dataset.catalog.format.lead_bytes for dataset in shards.datasets)
         self._picks = np.array([bool(dataset.picker.choices) for dataset in shards.datasets])[shards.dataset_of]
-        self._requests: deque[tuple[int, Future[None]]] = deque()  # by their first ticket
+        self._requests: deque[tuple[int, Job[Job[None]]]] = deque()  # by their first ticket
         self._arrived: dict[int, bytes | ShardmixError] = {}  # by ticket
         self._faulty = False
 
@@ -55,10 +66,11 @@ class RangeReader:
                 self._waiting.add(members.table, request.shard[members.sample], self._gaps(located.lookup))
         due = (view[0].first_ticket or 0) + len(view[0].lookup.members.table)
         for wanted in self._waiting.take(due):
-            kept = int(wanted.members[:, SIZE].sum()) + OVERHEAD * len(wanted.members)
-            passing = max(0, self._copies * (wanted.end - wanted.start) - kept)
-            self._buffer.reserve(kept + passing, pending=1)
-            self._requests.append((wanted.ticket, self._pool.submit(self._fetch, wanted, passing)))
+            start = max(0, wanted.start - self._lead_bytes)
+            self._buffer.reserve(wanted.size + OVERHEAD * len(wanted.members))
+            self._in_flight.reserve(wanted.end - start, pending=1)
+            job = self._pool.submit(self._fetch, wanted, start, room_for(wanted.end - start))
+            self._requests.append((wanted.ticket, job))
 
     def _gaps(self, lookup: Lookup) -> Ints:
         """A selection reads through the samples that it leaves out, unless `fields` leaves out much of each sample."""
@@ -69,19 +81,28 @@ class RangeReader:
         reads_through = (shards.spread > 1) & ~(self._picks & (unpicked > FIELD_GAP))
         return np.where(reads_through, SELECTION_GAP, FIELD_GAP)[part[members.sample]]
 
-    def _fetch(self, wanted: Range, passing: int) -> None:
-        """Each member gets bytes of its own, so that memory is given back as soon as it is delivered."""
+    def _fetch(self, wanted: Range, start: int, room: memoryview) -> Job[None]:
         (catalog, storage, _), number = self._shards.find(wanted.shard)
-        start, tickets = max(0, wanted.start - catalog.format.lead_bytes), wanted.members[:, TICKET].tolist()
+        data: memoryview | ShardmixError
+        try:
+            data = storage.read_into(catalog.url(number), start, room, int(catalog.rows["size"][number]))
+        except ShardmixError as error:
+            data = error.with_traceback(None)
+        except BaseException:
+            self._in_flight.release(len(room), pending=1)
+            raise
+        return self._unpacker.submit(self._unpack, catalog.format, wanted, start, data)
+
+    def _unpack(self, shard_format: ShardFormat, wanted: Range, start: int, data: memoryview | ShardmixError) -> None:
+        tickets = wanted.members[:, TICKET].tolist()
         values: Sequence[bytes | ShardmixError]
         try:
-            data = storage.read_range(catalog.url(number), start, wanted.end, int(catalog.rows["size"][number]))
-            values = catalog.format.unpack(data, start, wanted.members)
-            del data
-        except ShardmixError as error:
-            values = [error.with_traceback(None)] * len(tickets)
+            if isinstance(data, ShardmixError):
+                values = [data] * len(tickets)
+            else:
+                values = shard_format.unpack(data, start, wanted.members)
         finally:
-            self._buffer.release(passing, pending=1)
+            self._in_flight.release(wanted.end - start, pending=1)
         if set(map(type, values)) != {bytes}:
             self._faulty = True
         self._arrived.update(zip(tickets, values))
@@ -89,7 +110,7 @@ class RangeReader:
     def take(self, located: LocatedRanges, batch: int, raw: Raw) -> None:
         members, first = located.lookup.members, located.first_ticket or 0
         while self._requests and self._requests[0][0] < first + members.bounds[batch + 1]:
-            self._requests.popleft()[1].result()
+            self._requests.popleft()[1].result().result()
         located.lookup.put_keys(batch, raw)
         for column, start, stop in members.spans[batch]:
             values = list(map(self._arrived.pop, range(first + start, first + stop)))
@@ -97,6 +118,8 @@ class RangeReader:
         self._buffer.release(members.costs[batch + 1] - members.costs[batch])
 
     def close(self) -> None:
-        self._pool.shutdown()
+        self._in_flight.close()
+        for pool in (self._pool, self._index_pool, self._unpacker):
+            pool.shutdown()
         self._arrived.clear()
         self._locator.close()

@@ -2,13 +2,14 @@
 
 A cursor moves forward through its shard to the samples that are due, and keeps those it passes that are already in
 view. A sample that it passed too early, because memory was short, is reached by another cursor from the start.
+
+One thread moves all cursors, so that the samples come from one arena of the allocator. Others fetch the bytes ahead.
 """
 
 import contextlib
 import itertools
-import threading
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,30 +24,44 @@ from shardmix.read.picking import Column
 from shardmix.read.reader import OVERHEAD, Raw, Request
 from shardmix.read.shards import Shards, groups
 from shardmix.storage import urls
-from shardmix.storage.remote_source import ReadAhead
+from shardmix.storage.remote_source import Prefetcher, ReadAhead
 from shardmix.storage.store import PIECE_BYTES
+from shardmix.util.progress import Progress
 from shardmix.util.threads import ThreadPool, in_order
 
 # Tens of thousands of samples are held. As tuples of plain values they give the garbage collector nothing to walk.
 _Held: TypeAlias = tuple[Any, ...]  # the key, the bytes that it takes, the number of its columns, and its values
-_THREADS = 8
+_OPENED_AT_ONCE = 16  # shards
+_SPARE_PIECES = 8
+_LOOKS_UP_EVERY = 16  # samples, to show progress and to see whether reading was stopped
 _RESERVATIONS = 512  # room is taken from the buffer in steps of this part of it
 
 
 def piece_bytes(budget: Budget, streams: int) -> int:
     """The size of a request. Each open shard holds one piece, and as many again should fit on their way."""
-    return max(2**16, min(PIECE_BYTES, budget.pieces // (2 * streams + _THREADS)))
+    return max(2**16, min(PIECE_BYTES, budget.pieces // (2 * streams + _SPARE_PIECES)))
 
 
-@dataclass(eq=False)
 class _Cursor:
-    samples: Generator[Sample, None, None]
-    ahead: ReadAhead
-    at: int = 0  # the index of the next sample
+    """A place in a shard. `samples` goes on from there."""
+
+    def __init__(self, scan: Generator[Sample, None, None], ahead: ReadAhead) -> None:
+        self._scan, self.ahead = scan, ahead
+        self.samples: Iterator[Sample] = scan
+        self.at = 0  # the index of the next sample
+
+    def open(self) -> None:
+        """Wait for the first sample, which is then still to come from `samples`."""
+        self.samples = itertools.chain(list(itertools.islice(self._scan, 1)), self._scan)
 
     def close(self) -> None:
         with contextlib.suppress(ValueError):  # a thread that hangs in storage is still running it
-            self.samples.close()
+            self._scan.close()
+
+
+def _nearest(cursors: list[_Cursor], index: int) -> _Cursor | None:
+    """The one with the shortest way forward to a sample."""
+    return max((cursor for cursor in cursors if cursor.at <= index), key=lambda cursor: cursor.at, default=None)
 
 
 class _Job(NamedTuple):
@@ -73,28 +88,26 @@ class SequentialReader:
     def __init__(self, shards: Shards, budget: Budget, buffer: Buffer, streams: int) -> None:
         self._shards, self._buffer = shards, buffer
         self._piece = piece_bytes(budget, streams)
-        self._pieces_ahead = max(0, budget.pieces // self._piece - streams - 2)
-        self._slots = threading.Semaphore(self._pieces_ahead)
         self._pool = ThreadPool(shards.settings.network.concurrency, "shardmix-fetch")
+        self._prefetcher = Prefetcher(self._pool, max(0, budget.pieces // self._piece - streams - 2))
         piped = any(urls.is_pipe(dataset.catalog.url(0)) for dataset in shards.datasets)
         self._most_idle, self._most = streams + 2, descriptor_allowance() // 3 if piped else 4096
         self._sample_bytes = np.zeros(len(shards.datasets), np.int64)  # the most that has been expected or seen
         self._tickets = 0
-        self._depth = 0  # pieces that each of the cursors now moving may fetch ahead
         self._wanted: defaultdict[int, dict[int, tuple[int, ...]]] = defaultdict(dict)  # tickets by shard and index
         self._cursors: dict[int, list[_Cursor]] = {}  # the least recently used shard first
+        self._first_keys: dict[int, str] = {}  # to tell that a further cursor finds the same shard
         self._broken: dict[int, tuple[int, ShardmixError]] = {}
         self._arrived: dict[int, _Held | ShardmixError] = {}
         self._columns: list[tuple[Column, ...]] = []
         self._column_numbers: dict[tuple[Column, ...], int] = {}
-        self._lock = threading.Lock()
 
     def locate(self, request: Request) -> LocatedStreams:
         datasets = self._shards.dataset_of[request.part]
         new, first = np.unique(datasets, return_index=True)
         if (unknown := self._sample_bytes[new] == 0).any():
             shards = request.shard[first[unknown]].tolist()
-            self._sample_bytes[new[unknown]] = list(in_order(self._expected, shards, _THREADS))
+            self._sample_bytes[new[unknown]] = list(in_order(self._expected, shards, _OPENED_AT_ONCE))
         return LocatedStreams(request, int(self._sample_bytes[datasets].sum()))
 
     def _expected(self, shard: int) -> int:
@@ -118,12 +131,14 @@ class SequentialReader:
             if needed := sorted({index for index in indexes if index in wanted and wanted[index][0] < due}):
                 self._cursors[shard] = self._cursors.pop(shard, [])
                 jobs.append(_Job(shard, needed, due))
-        waits = any(self._shards.find(job.shard)[0].catalog.remote for job in jobs)
         title = None if head.first_ticket else "Reading the shards of the first shuffle window"
-        self._depth = -(-self._pieces_ahead // max(1, min(len(jobs), _THREADS)))
-        for start in range(0, len(jobs), self._most):
-            list(in_order(self._serve, jobs[start : start + self._most], _THREADS if waits else 1, title))
-            self._close_idle_cursors()
+        with Progress(title, len(jobs)) as progress:
+            for start in range(0, len(jobs), self._most):
+                self._prepare(jobs[start : start + self._most])
+                for job in jobs[start : start + self._most]:
+                    self._serve(job, progress)
+                    progress.advance(1)
+                self._close_idle_cursors()
         for shard in head.by_shard:
             if not self._wanted[shard]:
                 del self._wanted[shard]
@@ -144,7 +159,28 @@ class SequentialReader:
             for cursor in self._cursors.pop(shard):
                 cursor.close()
 
-    def _serve(self, job: _Job) -> None:
+    def _prepare(self, jobs: list[_Job]) -> None:
+        """Open remote shards side by side and ask for their next bytes, so that serving them in turn seldom waits."""
+        remote = [job for job in jobs if self._shards.find(job.shard)[0].catalog.remote]
+        unopened = [job.shard for job in remote if not self._cursors.get(job.shard) and job.shard not in self._broken]
+        list(in_order(self._open, unopened, _OPENED_AT_ONCE))
+        streams = []
+        for job in remote:
+            (catalog, *_), number = self._shards.find(job.shard)
+            if cursor := _nearest(self._cursors.get(job.shard, []), job.needed[-1]):
+                cursor.ahead.until = (job.needed[-1] + 1) / int(catalog.rows["count"][number])
+                streams.append(cursor.ahead)
+        self._prefetcher.expect(streams)
+
+    def _open(self, shard: int) -> None:
+        cursors = self._cursors[shard] = [self._new_cursor(shard)]
+        try:
+            cursors[0].open()
+        except ShardmixError as fault:
+            cursors.pop().close()
+            self._broken[shard] = 0, self._shards.placed(shard, fault)
+
+    def _serve(self, job: _Job, progress: Progress) -> None:
         cursors, wanted = self._cursors.setdefault(job.shard, []), self._wanted[job.shard]
         for target in job.needed:
             while target in wanted:
@@ -152,7 +188,7 @@ class SequentialReader:
                 if error and target >= since:
                     self._arrived.update(dict.fromkeys(wanted.pop(target), error))
                     continue
-                cursor = max((own for own in cursors if own.at <= target), key=lambda own: own.at, default=None)
+                cursor = _nearest(cursors, target)
                 if cursor is None:
                     cursor = self._new_cursor(job.shard)
                 else:
@@ -160,7 +196,7 @@ class SequentialReader:
                 try:
                     # Go on to the last sample that is due, unless another cursor is nearer to it.
                     stop = min((own.at for own in cursors if own.at > target), default=job.needed[-1] + 1)
-                    if self._advance(job, cursor, max(index for index in job.needed if index < stop)):
+                    if self._advance(job, cursor, max(index for index in job.needed if index < stop), progress):
                         cursors.append(cursor)
                     else:
                         cursor.close()
@@ -173,21 +209,22 @@ class SequentialReader:
 
     def _new_cursor(self, shard: int) -> _Cursor:
         (catalog, storage, _), number = self._shards.find(shard)
-        ahead, size = ReadAhead(self._pool, self._slots), int(catalog.rows["size"][number])
-        return _Cursor(
-            catalog.format.scan(storage, catalog.url(number), size=size, piece=self._piece, ahead=ahead), ahead
-        )
+        ahead, size = ReadAhead(self._prefetcher), int(catalog.rows["size"][number])
+        scan = catalog.format.scan(storage, catalog.url(number), size=size, piece=self._piece, ahead=ahead)
+        return _Cursor(scan, ahead)
 
-    def _advance(self, job: _Job, cursor: _Cursor, target: int) -> bool:
+    def _advance(self, job: _Job, cursor: _Cursor, target: int, progress: Progress) -> bool:
         """Read up to and including `target`. False if that was the end of the shard."""
         (catalog, _, picker), number = self._shards.find(job.shard)
         wanted, arrived, monitor = self._wanted[job.shard], self._arrived, self._shards.monitor
         count = int(catalog.rows["count"][number])
-        cursor.ahead.depth, cursor.ahead.until = self._depth, (target + 1) / count
+        cursor.ahead.until = (target + 1) / count
         stored, columns, picked = tuple[str, ...](), 0, list[str]()
         room = taken = kept = 0  # `room` is reserved in the buffer and not yet used
         try:
             for key, fields in cursor.samples:
+                if cursor.at == 0 and self._first_keys.setdefault(job.shard, key) != key:
+                    raise DataError("it was replaced while it was being read")
                 if cursor.at == count - 1:
                     self._check_end(job.shard, cursor)
                 if tickets := wanted.get(cursor.at):
@@ -207,7 +244,9 @@ class SequentialReader:
                 cursor.at += 1
                 if cursor.at > target:
                     return cursor.at < count
-                monitor.raise_if_stopped()
+                if cursor.at % _LOOKS_UP_EVERY == 0:
+                    monitor.raise_if_stopped()
+                    progress.advance(0)
             raise catalog.wrong_count(number, cursor.at)
         finally:
             self._buffer.release(room)
@@ -216,10 +255,9 @@ class SequentialReader:
 
     def _numbered(self, columns: tuple[Column, ...]) -> tuple[int, list[str]]:
         """The number that held samples know their columns by, and the fields that fill those."""
-        with self._lock:
-            number = self._column_numbers.setdefault(columns, len(self._columns))
-            if number == len(self._columns):
-                self._columns.append(columns)
+        number = self._column_numbers.setdefault(columns, len(self._columns))
+        if number == len(self._columns):
+            self._columns.append(columns)
         return number, [column.field for column in columns]
 
     def _check_end(self, shard: int, cursor: _Cursor) -> None:

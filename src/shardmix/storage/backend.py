@@ -35,6 +35,10 @@ class Reply:
         data, self._data = self._data, b""
         return data
 
+    def read_into(self, room: memoryview) -> bytes | memoryview:
+        """Like `read`. A reply that can do so puts the bytes into `room`, and returns that part of it."""
+        return self.read(len(room))
+
     def discard(self, most: int) -> None:
         """Close a reply that is not wanted. A short one is read first, so that its connection can be used again."""
         with contextlib.closing(self), contextlib.suppress(Passing, OSError, EOFError):

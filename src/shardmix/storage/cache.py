@@ -127,8 +127,18 @@ class CachedFile:
 
     def read(self, start: int, end: int) -> bytes:
         end = min(end, self.size or 0)
+        return b"".join(self._parts(start, end))
+
+    def read_into(self, start: int, room: memoryview) -> memoryview:
+        filled = 0
+        for part in self._parts(start, min(start + len(room), self.size or 0)):
+            room[filled : filled + len(part)] = part
+            filled += len(part)
+        return room[:filled]
+
+    def _parts(self, start: int, end: int) -> list[memoryview]:
         if start >= end:
-            return b""
+            return []
         covered = max(0, start - _MARGIN)  # no byte before this is still to be fetched
         held = sorted(
             stretch
@@ -145,7 +155,7 @@ class CachedFile:
             parts.append(memoryview(data)[max(covered, start, first) - first : end - first])
             self._monitor.add("bytes_from_cache", len(parts[-1]))
             covered = max(covered, first + len(data))
-        return b"".join(parts)
+        return parts
 
     def _fetch(self, start: int, end: int) -> bytes:
         data = self._file.read(start, end)

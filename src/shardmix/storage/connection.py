@@ -120,17 +120,29 @@ class Connection:
 
     def read(self, size: int) -> bytes:
         """Up to `size` bytes of the body, and none at its end. Those before a fault come first, then the fault."""
-        self._deadline.restart()  # the time since the last call was not the server's
+        size = self._readable(size)
+        data = self._file.read(size)
+        self._count(len(data), size)
+        return data
+
+    def read_into(self, room: memoryview) -> int:
+        """Like `read`, but the bytes go into `room`, and their number is returned."""
+        size = self._readable(len(room))
+        return self._count(self._file.readinto(room[:size]), size)
+
+    def _readable(self, size: int) -> int:
+        """How many of so many bytes belong to the body or its present chunk."""
+        self._deadline.restart()  # the time since the last read was not the server's
         if self._left == 0 and self._chunks_follow:
             self._start_chunk()
-        if self._left == 0:
-            return b""
-        data = self._file.read(size if self._left is None else min(size, self._left))
-        if not data and (self._socket.fault or self._left):
+        return size if self._left is None else min(size, self._left)
+
+    def _count(self, received: int, expected: int) -> int:
+        if expected and not received and (self._socket.fault or self._left):
             raise self._socket.fault or Passing("the reply was cut short")
         if self._left is not None:
-            self._left -= len(data)
-        return data
+            self._left -= received
+        return received
 
     def _start_chunk(self) -> None:
         line = self._line() or self._line()  # the chunk before ends with an empty line

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import os
 import ssl
 from collections import deque
 from collections.abc import Mapping
@@ -41,7 +42,8 @@ def _parse(url: str) -> _Address:
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError("not an HTTP address")
     secure = parts.scheme == "https"
-    headers = {"host": parts.netloc.rpartition("@")[2].encode("idna").decode()}
+    host = parts.netloc.rpartition("@")[2].removesuffix(":443" if secure else ":80")  # as signatures have it
+    headers = {"host": host.encode("idna").decode()}
     if parts.username is not None:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
@@ -60,6 +62,9 @@ class _Body(Reply):
     def read(self, size: int) -> bytes:
         return self._connection.read(size) if self._connection else b""
 
+    def read_into(self, room: memoryview) -> memoryview:
+        return room[: self._connection.read_into(room) if self._connection else 0]
+
     def close(self) -> None:
         connection, self._connection = self._connection, None
         if connection and connection.finish() and len(self._idle) != self._idle.maxlen:
@@ -69,9 +74,15 @@ class _Body(Reply):
 
 
 class Http(Backend):
-    """Files on HTTP servers. `headers` go with each request, except after a redirect to another server."""
+    """Files on HTTP servers. `headers` go with each request, except after a redirect to another server.
 
-    def __init__(self, headers: Mapping[str, Any], network: Network, redirects: bool = True) -> None:
+    `certificates` is a file or folder of those to trust, in place of the system's.
+    """
+
+    def __init__(
+        self, headers: Mapping[str, Any], network: Network, redirects: bool = True, certificates: str | None = None
+    ) -> None:
+        self._certificates = certificates
         self._network, self._redirects = network, _REDIRECTS if redirects else ()
         self._headers = {str(name).lower(): str(value) for name, value in headers.items()}
         if any(character in name + value for name, value in self._headers.items() for character in "\r\n"):
@@ -80,7 +91,9 @@ class Http(Backend):
 
     @functools.cached_property
     def _tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context()
+        if self._certificates and os.path.isdir(self._certificates):
+            return ssl.create_default_context(capath=self._certificates)
+        return ssl.create_default_context(cafile=self._certificates)
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
         address = _parse(url)

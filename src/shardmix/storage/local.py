@@ -62,23 +62,30 @@ def read_range(path: str, start: int, end: int) -> bytes:
             os.close(descriptor)
 
 
+def _version(path: str) -> Stat:
+    """Stamped with the inode's last change, which a writer cannot put back as it can the file's date."""
+    with os_errors():
+        found = os.stat(path)
+    return Stat(found.st_size, str(found.st_ctime_ns))
+
+
 class LocalSource:
     """Reads a file front to back. It is opened for each read, so that many half-read shards hold no descriptors."""
 
     def __init__(self, path: str) -> None:
         self._path, self._at = path, 0
-        self._stat = stat(path)
+        self._version = _version(path)
         self._witnesses: dict[str, tuple[int, bytes]] = {}  # the first and the latest bytes read, with their places
 
     def read(self, size: int) -> bytes:
-        size = min(size, self._stat.size - self._at)
+        size = min(size, self._version.size - self._at)
         if size <= 0:
             return b""
         data = read_range(self._path, self._at, self._at + size)
-        while (now := stat(self._path)) != self._stat:
+        while (now := _version(self._path)) != self._version:
             if not self._was_only_touched(now):
                 raise Missing("it was replaced while it was being read")
-            self._stat = now
+            self._version = now
             data = read_range(self._path, self._at, self._at + size)
         self._witnesses.setdefault("first", (self._at, data[:_WITNESS_BYTES]))
         self._at += len(data)
@@ -88,7 +95,7 @@ class LocalSource:
 
     def _was_only_touched(self, now: Stat) -> bool:
         """Whether a file with a new date still has the size and the bytes that were seen."""
-        return now.size == self._stat.size and all(
+        return now.size == self._version.size and all(
             read_range(self._path, start, start + len(seen)) == seen for start, seen in self._witnesses.values()
         )
 

@@ -1,8 +1,11 @@
 """Range reads that survive faults: bounded retries with backoff, going on from the byte reached."""
 
+import functools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
+
+import numpy as np
 
 from shardmix.config.access import Network
 from shardmix.errors import DataError, StorageError, shown
@@ -32,6 +35,15 @@ def retrying(action: Callable[[], T], network: Network, monitor: Monitor) -> T:
     raise StorageError(f"{fault}; gave up after {network.retries + 1} tries (network.retries)")
 
 
+def room_for(size: int) -> memoryview:
+    """Memory for `read_into`, to be taken by the thread that wants the bytes and not by the one that fetches them.
+
+    glibc gives each thread an arena of its own, and keeps much of each arena's peak. With dozens of threads that fetch,
+    those peaks would add up to more than the whole buffer.
+    """
+    return np.empty(size, np.uint8).data
+
+
 class Ranges(Protocol):
     """A remote file that is read by ranges, from one thread at a time."""
 
@@ -39,6 +51,9 @@ class Ranges(Protocol):
 
     def read(self, start: int, end: int) -> bytes:
         """The bytes of a range. Fewer only where the file ends."""
+
+    def read_into(self, start: int, room: memoryview) -> memoryview:
+        """The same for the range that fills `room`. Returns the part of it that was filled."""
 
     def twin(self) -> "Ranges | None":
         """A reader of the same version of the file for another thread. None until ranges are known to be cheap."""
@@ -57,28 +72,39 @@ class RemoteFile:
         self._tag = tag
         self._honours_ranges = False
         self._reply: Reply | None = None
-        self._at, self._rest = 0, b""  # the unread bytes of the reply, and where they start
+        self._rest: bytes | memoryview = b""  # bytes of the reply that were received and not yet read
+        self._at = 0  # where they start
 
     def read(self, start: int, end: int) -> bytes:
-        parts = []
+        return b"".join(self._parts(start, end, None))
+
+    def read_into(self, start: int, room: memoryview) -> memoryview:
+        filled = 0
+        for part in self._parts(start, start + len(room), room):
+            if isinstance(part, bytes):  # the others are in their place already
+                room[filled : filled + len(part)] = part
+            filled += len(part)
+        return room[:filled]
+
+    def _parts(self, start: int, end: int, room: memoryview | None) -> Iterator[bytes | memoryview]:
+        """The bytes of a range as they come. `room` is for the whole range."""
         while start < min(end, end if self.size is None else self.size):
-            part = retrying(lambda at=start: self._next(at, end), self._network, self._monitor)  # type: ignore[misc]
+            part = retrying(functools.partial(self._next, start, end, room), self._network, self._monitor)
             if not part:
                 break
-            parts.append(part)
+            yield part
             start += len(part)
-        return b"".join(parts)
 
     def twin(self) -> "RemoteFile | None":
         if not self._honours_ranges or self.size is None:
             return None
         return RemoteFile(self._url, self.size, self._backend, self._network, self._monitor, self._tag)
 
-    def _next(self, start: int, end: int) -> bytes:
+    def _next(self, start: int, end: int, room: memoryview | None) -> bytes | memoryview:
         try:
             if self._reply is None or self._at > start:
                 self._request(start, end)
-            return self._receive(start, end)
+            return self._receive(start, end, room)
         except BaseException:
             self.close()
             raise
@@ -105,12 +131,15 @@ class RemoteFile:
                 "right, but this costs many times the bytes. Enable ranges on the server, or set access: sequential",
             )
 
-    def _receive(self, start: int, end: int) -> bytes:
+    def _receive(self, start: int, end: int, room: memoryview | None) -> bytes | memoryview:
         reply = self._reply
         assert reply is not None
         while self._at + len(self._rest) <= start:
             self._at += len(self._rest)
-            self._rest = reply.read(min(end - self._at, _LONGEST_READ))
+            if room is not None and self._at == start:
+                self._rest = reply.read_into(room[start - end :])
+            else:
+                self._rest = reply.read(min(end - self._at, _LONGEST_READ))
             self._monitor.add("bytes_fetched", len(self._rest))
             self._monitor.raise_if_stopped()
             if not self._rest:
@@ -119,7 +148,7 @@ class RemoteFile:
                 self.close()
                 return b""
         stop = min(end - self._at, len(self._rest))
-        data, self._rest = self._rest[start - self._at : stop], self._rest[stop:]
+        data, self._rest = self._rest[start - self._at : stop], self._rest[stop:] or b""
         self._at += stop
         if self._at == reply.end:
             self.close()

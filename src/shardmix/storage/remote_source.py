@@ -1,22 +1,40 @@
 """Reads a remote file front to back, with its next pieces already on their way."""
 
 import contextlib
-import threading
 from collections import deque
-from concurrent.futures import Executor, Future
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-from shardmix.storage.remote import Ranges
+from shardmix.storage.remote import Ranges, room_for
+from shardmix.util.threads import Job, ThreadPool
 
 
-@dataclass
+class Prefetcher:
+    """Asks for pieces of the streams that one thread reads in turn, in the order in which it will need them."""
+
+    def __init__(self, pool: ThreadPool, pieces: int) -> None:
+        self.pool = pool
+        self.free = pieces  # how many more may be held
+        self._turns: deque[ReadAhead] = deque()
+
+    def expect(self, streams: Iterable["ReadAhead"]) -> None:
+        """Say which streams are read next."""
+        self._turns = deque(streams)
+        self.top_up()
+
+    def top_up(self) -> None:
+        while self._turns and self.free:
+            source = self._turns[0].source
+            if source is None or not source.ask_ahead():
+                self._turns.popleft()
+
+
 class ReadAhead:
-    """How far one stream may fetch ahead of its reader, which changes `depth` and `until` as it learns more."""
+    """How far one stream may fetch ahead of its reader, which raises `until` as it learns more."""
 
-    pool: Executor
-    slots: threading.Semaphore  # one for each piece that is held, shared by all streams of a reader
-    depth: int = 0  # pieces that this stream may hold
-    until: float = 0  # the part of the file that will be read, from 0 to 1
+    def __init__(self, prefetcher: Prefetcher) -> None:
+        self.prefetcher = prefetcher
+        self.until = 0.0  # the part of the file that will be read, from 0 to 1
+        self.source: RemoteSource | None = None  # while it is open
 
 
 class RemoteSource:
@@ -27,40 +45,47 @@ class RemoteSource:
 
     def __init__(self, file: Ranges, piece: int, ahead: ReadAhead | None = None) -> None:
         self._file, self._piece, self._ahead = file, piece, ahead
-        self._at = 0
-        self._coming: deque[tuple[int, Future[bytes]]] = deque()  # pieces that follow each other, with their starts
+        self._at = self._asked = 0  # the next byte to be read, and the first that no request has asked for
+        self._coming: deque[tuple[int, Job[memoryview]]] = deque()  # pieces that follow each other, with their starts
+        if ahead:
+            ahead.source = self
 
     def read(self, size: int) -> bytes:
         while self._coming and self._coming[0][0] + self._piece <= self._at:  # they were skipped
             self._pop()
         if self._coming:
             start, piece = self._pop()
-            self._ask_ahead(start + self._piece)
-            data = piece.result()[self._at - start :]
+            self._top_up()
+            data = piece.result()[self._at - start :].tobytes()
         else:
-            end = self._at + max(size, self._piece)
-            self._ask_ahead(end)
+            end = self._asked = self._at + max(size, self._piece)
+            self._top_up()
             data = self._file.read(self._at, end)
-            self._ask_ahead(end)  # the first reply tells whether that is possible
         self._at += len(data)
         return data
 
-    def _pop(self) -> tuple[int, Future[bytes]]:
+    def _pop(self) -> tuple[int, Job[memoryview]]:
         assert self._ahead is not None
-        self._ahead.slots.release()
+        self._ahead.prefetcher.free += 1
         return self._coming.popleft()
 
-    def _ask_ahead(self, start: int) -> None:
-        ahead = self._ahead
-        if ahead is None:
-            return
-        start = self._coming[-1][0] + self._piece if self._coming else start
-        while len(self._coming) < ahead.depth and start < min(ahead.until, 1) * (self._file.size or 0):
-            twin = self._file.twin()
-            if twin is None or not ahead.slots.acquire(blocking=False):
-                return
-            self._coming.append((start, ahead.pool.submit(_read_once, twin, start, start + self._piece)))
-            start += self._piece
+    def _top_up(self) -> None:
+        if self._ahead and self._ahead.until:
+            while self.ask_ahead():
+                pass
+            self._ahead.prefetcher.top_up()
+
+    def ask_ahead(self) -> bool:
+        """Ask for one more piece, if it will be read and there is room for it."""
+        assert self._ahead is not None
+        prefetcher, start, size = self._ahead.prefetcher, self._asked, self._file.size or 0
+        if not prefetcher.free or start >= min(self._ahead.until, 1) * size or not (twin := self._file.twin()):
+            return False
+        prefetcher.free -= 1
+        room = room_for(min(self._piece, size - start))
+        self._coming.append((start, prefetcher.pool.submit(_read_once, twin, start, room)))
+        self._asked += self._piece
+        return True
 
     def skip(self, size: int) -> None:
         self._at += size
@@ -68,9 +93,11 @@ class RemoteSource:
     def close(self) -> None:
         while self._coming:
             self._pop()
+        if self._ahead:
+            self._ahead.source = None
         self._file.close()
 
 
-def _read_once(file: Ranges, start: int, end: int) -> bytes:
+def _read_once(file: Ranges, start: int, room: memoryview) -> memoryview:
     with contextlib.closing(file):
-        return file.read(start, end)
+        return file.read_into(start, room)

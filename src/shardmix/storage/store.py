@@ -93,6 +93,11 @@ class Storage:
         with contextlib.closing(self._ranges(url, size, cached=cached)) as file:
             return file.read(start, end)
 
+    def read_into(self, url: str, start: int, room: memoryview, size: int = -1) -> memoryview:
+        """Like `read_range` for a remote file, into memory from `room_for`. Returns the part that was filled."""
+        with contextlib.closing(self._ranges(url, size)) as file:
+            return file.read_into(start, room)
+
     def open(self, url: str, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None) -> Source:
         """A file from its start. It must have `size` bytes if that is known, and a remote one comes by the `piece`."""
         if urls.is_pipe(url):

@@ -37,7 +37,7 @@ class _ProcessPool(ProcessPoolExecutor):
         self._abandoned = context.Value("b", False, lock=False)
         super().__init__(workers, context, _end_when_abandoned, (self._abandoned,))
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = True) -> None:
         self._abandoned.value = True
         super().shutdown(wait, cancel_futures=cancel_futures)
 

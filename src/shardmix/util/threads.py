@@ -1,13 +1,14 @@
 """Threads for work that mostly waits for storage. None of them keeps a process from exiting."""
 
 import contextlib
+import functools
 import itertools
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import CancelledError, Executor, Future
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -29,78 +30,117 @@ def join_briefly(threads: Sequence[threading.Thread]) -> None:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-class ThreadPool(Executor):
+class Job(Generic[R]):
+    """A call that one thread runs and others wait for. Readers make thousands a second, so it is a light `Future`."""
+
+    __slots__ = ("_error", "_result", "_unfinished", "_work")
+
+    def __init__(self, work: Callable[[], R]) -> None:
+        self._work: Callable[[], R] | None = work  # None once it is done
+        self._error: BaseException | None = None
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+
+    def run(self) -> None:
+        assert self._work is not None
+        try:
+            self._result = self._work()
+        except BaseException as error:
+            self._error = error
+        self._finish()
+
+    def cancel(self) -> None:
+        """Call this in place of `run`."""
+        self._error = CancelledError()
+        self._finish()
+
+    def _finish(self) -> None:
+        self._work = None
+        self._unfinished.release()
+
+    def done(self) -> bool:
+        return self._work is None
+
+    def result(self, timeout: float = -1) -> R:
+        if self._work is not None:
+            if not self._unfinished.acquire(timeout=timeout):
+                raise TimeoutError
+            self._unfinished.release()
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+
+class ThreadPool:
     """Runs jobs in order on up to `width` threads, which are started as they are needed.
 
-    Python joins a `ThreadPoolExecutor`'s threads at exit, so one stalled request would hold up Ctrl-C.
+    Python joins a `ThreadPoolExecutor`'s threads at exit, so one stalled request would hold up Ctrl-C. With a width of
+    0, each job runs at once in the caller's thread. Pools that share `turns` run only so many jobs together.
     """
 
-    def __init__(self, width: int, name: str = "shardmix") -> None:
-        self._width, self._name = width, name
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+    def __init__(self, width: int, name: str = "shardmix", turns: threading.Semaphore | None = None) -> None:
+        self._width, self._name, self._turns = width, name, turns or contextlib.nullcontext()
+        self._jobs: SimpleQueue[Job[Any] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
-        self._unfinished = 0
+        self._idle: deque[None] = deque(maxlen=width)  # an entry for each thread that is free for a new job
         self._closed = False
 
-    def submit(self, work: Callable[..., R], /, *args: Any, **keywords: Any) -> Future[R]:
-        future: Future[R] = Future()
+    def submit(self, work: Callable[..., R], /, *args: Any) -> Job[R]:
+        job = Job(functools.partial(work, *args))
+        if not self._width:
+            job.run()
+            return job
         with self._lock:
             if self._closed:
-                future.cancel()
-                return future
-            self._jobs.put((future, lambda: work(*args, **keywords)))
-            self._unfinished += 1
-            if len(self._threads) < min(self._unfinished, self._width):
+                job.cancel()
+                return job
+            self._jobs.put(job)
+            if self._idle:
+                self._idle.pop()
+            elif len(self._threads) < self._width:
                 thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 thread.start()
                 self._threads.append(thread)
-        return future
+        return job
 
     def _serve(self) -> None:
         while job := self._jobs.get():
-            if self._closed:
-                job[0].cancel()
-            else:
-                _run(*job)
+            with self._turns:
+                if self._closed:
+                    job.cancel()
+                else:
+                    job.run()
             del job  # or an idle thread would keep its last result alive
-            with self._lock:
-                self._unfinished -= 1
+            self._idle.append(None)
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = True) -> None:
+    def shutdown(self) -> None:
         """Drop the jobs that have not started, and give the others a moment to end."""
-        self._closed = True
-        for _ in range(self._width):
+        with self._lock:
+            self._closed = True
+        for _ in self._threads:
             self._jobs.put(None)
-        if wait:
-            join_briefly(self._threads)
+        join_briefly(self._threads)
 
 
-def _run(future: Future[R], work: Callable[[], R]) -> None:
-    try:
-        future.set_result(work())
-    except BaseException as error:
-        future.set_exception(error)
-
-
-def wait_with_progress(future: Future[R], progress: Progress) -> R:
+def wait_with_progress(job: Job[R] | Future[R], progress: Progress) -> R:
     """The result of one step of some work, which goes on being shown however long the step takes."""
-    while not future.done():
+    while not job.done():
         with contextlib.suppress(TimeoutError):
-            future.exception(_TICK_SECONDS)
+            job.result(_TICK_SECONDS)
         progress.advance(0)
     progress.advance(1)
-    return future.result()
+    return job.result()
 
 
 def in_order(
-    work: Callable[[T], R], items: Sequence[T], width: int, title: str | None = None, pool: Executor | None = None
+    work: Callable[[T], R], items: Sequence[T], width: int, title: str | None = None, processes: Executor | None = None
 ) -> Iterator[R]:
-    """`map` with `width` calls running, which stops soon after an error or when the caller does.
+    """`map` with `width` calls running, in threads or else in `processes`. It stops when a call or the caller does.
 
     With a `title`, work that takes long shows its progress.
     """
-    pool, left = pool or ThreadPool(width), iter(items)
+    pool, left = processes or ThreadPool(width), iter(items)
     try:
         with Progress(title, len(items)) as progress:
             running = deque(pool.submit(work, item) for item in itertools.islice(left, 2 * width))
@@ -109,7 +149,7 @@ def in_order(
                 running.extend(pool.submit(work, item) for item in itertools.islice(left, 1))
                 yield result
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown()
 
 
 class SharedCache(Generic[T]):
@@ -117,7 +157,7 @@ class SharedCache(Generic[T]):
 
     def __init__(self, size: int, size_of: Callable[[T], int] = lambda _: 1) -> None:
         self._values: LRUCache[Hashable, T] = LRUCache(size, lambda value: min(size, size_of(value)))
-        self._making: dict[Hashable, Future[T]] = {}
+        self._making: dict[Hashable, Job[T]] = {}
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -126,10 +166,10 @@ class SharedCache(Generic[T]):
                 return self._values[key]
             theirs = self._making.get(key)
             if theirs is None:
-                own = self._making[key] = Future()
+                own = self._making[key] = Job(make)
         if theirs is not None:
             return theirs.result()
-        _run(own, make)
+        own.run()
         with self._lock:
             del self._making[key]
             self._values[key] = own.result()

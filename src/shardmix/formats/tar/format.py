@@ -45,11 +45,11 @@ class Tar:
     def open_index(self, read: ReadRange, samples: int, limits: Limits) -> ShardIndex:
         return offsets.Offsets(read, samples, limits)
 
-    def unpack(self, data: bytes, start: int, members: Ints) -> list[bytes | DataError]:
+    def unpack(self, data: memoryview, start: int, members: Ints) -> list[bytes | DataError]:
         begins = members[:, OFFSET] - start
         firsts, ends = begins.tolist(), (begins + members[:, SIZE]).tolist()
         checks = [adler32(data[first - BLOCK : first]) for first in firsts]
-        values: list[bytes | DataError] = [data[first:end] for first, end in zip(firsts, ends)]
+        values: list[bytes | DataError] = [data[first:end].tobytes() for first, end in zip(firsts, ends)]
         if checks == members[:, CHECK].tolist() and max(ends) <= len(data):
             return values
         for number, (field, size, check) in enumerate(members[:, [FIELD, SIZE, CHECK]].tolist()):
@@ -57,7 +57,7 @@ class Tar:
                 if ends[number] > len(data):
                     raise DataError(f"it is cut off before byte {start + ends[number]}. Copy or download it again")
                 if field:  # a whole sample has its headers inside it, and `parse` checks those
-                    check_header(data[firsts[number] - BLOCK : firsts[number]], size, check)
+                    check_header(data[firsts[number] - BLOCK : firsts[number]].tobytes(), size, check)
             except DataError as error:
                 values[number] = error.with_traceback(None)
         return values
