@@ -49,7 +49,7 @@ _SHARD = re.compile(r"\.(tar|bin)(\?|$)")  # the second is a chunk of litdata's
 _FILES = """
         error_page 404 @missing;
         location @missing { default_type application/xml; return 404 '<Error><Code>NoSuchKey</Code></Error>'; }
-        location @files { }
+        location @files { try_files $uri =404; }  # a folder is a missing key, as on S3
 """
 _CONFIG = Template("""
 $load_module
@@ -76,7 +76,7 @@ http {
     server {
         listen $host:$port backlog=4096;
         location = /.status { stub_status; }
-        location / { }
+        location / { try_files $$uri =404; }
         $files
     }
     server {
@@ -128,6 +128,10 @@ class Traffic:
     @property
     def index_bytes(self) -> int:
         return sum(request.size for request in self.log if not request.of_shard)
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(request.size for request in self.log)
 
     def bytes_within(self, start: float, end: float = math.inf) -> float:
         return sum(request.size_within(start, end) for request in self.log)

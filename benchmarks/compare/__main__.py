@@ -9,10 +9,13 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from benchmarks.compare import figures, table
-from benchmarks.compare.contenders import CEILING, CONTENDERS, PEERS, SUBJECT
+from benchmarks.compare import baseline, figures, table, targets
+from benchmarks.compare.contenders import PEERS
+from benchmarks.compare.environments import Failure
 from benchmarks.compare.launch import ROOT
 from benchmarks.compare.rows import ROWS
+from benchmarks.compare.settings import Settings
+from benchmarks.nginx import ServerError
 
 
 def _some_of(known: Collection[str]) -> Callable[[str], list[str]]:
@@ -34,13 +37,27 @@ def _positive(kind: type[int] | type[float]) -> Callable[[str], float]:
     return number
 
 
+def _commit(revision: str) -> str:
+    try:
+        return baseline.commit_of(revision)
+    except Failure as failure:
+        raise argparse.ArgumentTypeError(str(failure)) from None
+
+
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
-    add, usual = parser.add_argument, ",".join(name for name in PEERS if CONTENDERS[name].default)
+    add = parser.add_argument
     add("--rows", type=_some_of(ROWS), metavar="A,B", help=f"all, or some of: {', '.join(ROWS)}")
-    add("--peers", type=_some_of(PEERS), default=usual, metavar="A,B", help=f"all, or some of: {', '.join(PEERS)}")
-    add("--scale", type=_positive(float), default=1, help="1, the default, is 100,000 small samples and 10,000 images")
-    add("--seconds", type=_positive(float), default=3, help="the timed stretch of one measurement (default 3)")
+    add("--peers", type=_some_of(PEERS), metavar="A,B", help=f"all, or some of: {', '.join(PEERS)}")
+    add("--baseline", type=_commit, metavar="REV", help="also measure shardmix as it was at this git revision")
+    add(
+        "--baseline-rows",
+        type=_some_of(ROWS),
+        metavar="A,B",
+        help="where to measure the baseline (default: in all of --rows, or else in the rows whose targets need it)",
+    )
+    add("--scale", type=_positive(float), default=1, help="of the small rows: 1 is 100,000 samples and 10,000 images")
+    add("--seconds", type=_positive(float), default=2, help="the least timed stretch, and the unit of caps (default 2)")
     add("--rounds", type=_positive(int), default=3, help="measurements of each cell (default 3)")
     add("--folder", type=Path, default=ROOT / ".bench", help="for data, environments and results (default .bench)")
     add("--out", type=Path, metavar="FILE", help="the JSON to write (default: a new file in the folder's results/)")
@@ -60,16 +77,26 @@ def main() -> int:
     else:
         from benchmarks.compare import rounds  # imports torch
 
-        folder, peers = arguments.folder.resolve(), arguments.peers
-        usual = [row.name for row in ROWS.values() if row.default and set(row.contenders) & set(peers)]
-        rows = [ROWS[name] for name in arguments.rows or usual]
-        names = [SUBJECT, *peers, CEILING]
-        results = rounds.run(rows, names, folder, arguments.scale, arguments.seconds, arguments.rounds)
+        folder = arguments.folder.resolve()
+        rows = [ROWS[name] for name in arguments.rows] if arguments.rows else [r for r in ROWS.values() if r.default]
+        settings = Settings(
+            folder=folder,
+            peers=arguments.peers,
+            baseline=arguments.baseline,
+            baseline_rows=arguments.baseline_rows or arguments.rows or targets.rows_with_baseline(),
+            scale=arguments.scale,
+            seconds=arguments.seconds,
+            rounds=arguments.rounds,
+        )
+        try:
+            results = rounds.run(rows, settings)
+        except ServerError as error:
+            sys.exit(f"Error: {error}")
         out = arguments.out or folder / "results" / time.strftime("compare-%Y%m%d-%H%M%S.json")
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(json.dumps(results, indent=1) + "\n")
         print(f"Wrote {out}", file=sys.stderr)
-    print(table.markdown(results))
+    print(table.report(results))
     if arguments.chart:
         from benchmarks.compare import chart
 

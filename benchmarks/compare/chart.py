@@ -9,15 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.compare import figures
-from benchmarks.compare.contenders import CEILING, SUBJECT
+from benchmarks.compare.contenders import BASELINE, CEILING, SUBJECT
 
-COLOURS = {SUBJECT: "#1f6fd0", CEILING: "#e2e2e2"}
+COLOURS = {SUBJECT: "#1f6fd0", BASELINE: "#a5c6ee", CEILING: "#e2e2e2"}
 PEER_COLOUR = "#9aa3ad"
 
 
 def draw(results: dict[str, Any], path: Path) -> None:
-    rows, slots = results["rows"], len(results["contenders"])
-    columns = min(2, len(rows))
+    rows = results["rows"]
+    slots = max(len(row["cells"]) for row in rows)
+    columns = min(2 if len(rows) <= 8 else 3, len(rows))
     lines = math.ceil(len(rows) / columns)
     figure = Figure((5.5 * columns, 0.6 + lines * (0.5 + 0.24 * slots)), layout="constrained")
     for number, row in enumerate(rows, 1):

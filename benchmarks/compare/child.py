@@ -7,29 +7,31 @@ import pickle
 import sys
 from pathlib import Path
 
-from benchmarks.compare import timing
+from benchmarks.compare import steady, timing
 from benchmarks.compare.contenders import CONTENDERS
-from benchmarks.compare.job import Job
+from benchmarks.compare.job import AnyJob, RealJob
 
 
 def main(action: str, folder: Path) -> None:
-    job: Job = pickle.loads((folder / "job.pickle").read_bytes())
+    job: AnyJob = pickle.loads((folder / "job.pickle").read_bytes())
+    contender, real = CONTENDERS[job.contender], isinstance(job, RealJob)
     if action == "measure" and not job.row.index:
         importlib.import_module("torch")  # every consumer is a training process, so memory is compared like for like
-    module = importlib.import_module(f"benchmarks.compare.loaders.{job.contender}")
+    module = importlib.import_module(f"benchmarks.compare.loaders.{contender.module}")
     if action == "prepare":
-        module.prepare(job)
+        (module.prepare_real if real else module.prepare)(job)
         result = {}
+    elif real:
+        batches = module.real_batches(job, folder)  # a generator, so the loader is built on the clock
+        result = steady.streaming(batches, job)
     elif job.row.index:
-        result = timing.indexing(module.indexer(job, folder), job)
+        result = timing.indexing(module.build_index, job, folder)
     else:
-        batches = module.batches(job)  # a generator, so the loader is built on the clock
+        batches = module.batches(job)
         result = timing.streaming(batches, job)
         batches.close()
-    package = CONTENDERS[job.contender].package
-    (folder / "draft.json").write_text(
-        json.dumps({**result, "version": package and importlib.metadata.version(package)})
-    )
+    version = contender.package and importlib.metadata.version(contender.package)
+    (folder / "draft.json").write_text(json.dumps({**result, "version": version}))
     (folder / "draft.json").replace(folder / "result.json")
 
 

@@ -1,9 +1,11 @@
-"""Who takes part, and what each one needs installed. A contender's code is the module of its name in ``loaders``."""
+"""Who takes part, and what each one needs installed. A contender's code is its module in ``loaders``."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-SUBJECT, BASELINE, CEILING = "shardmix", "webdataset", "pread"
+SUBJECT, WEBDATASET, CEILING = "shardmix", "webdataset", "pread"
+BASELINE = "baseline"  # shardmix at another git revision
+OURS = (SUBJECT, BASELINE)
 
 
 @dataclass(frozen=True)
@@ -13,7 +15,11 @@ class Contender:
     install: tuple[str, ...] = ()  # with nothing to install, it runs in the development environment
     install_alone: tuple[str, ...] = ()  # without dependencies, because torchvision is one and would replace torch
     prepares: Literal["copy", "index"] | None = None  # what it needs written first. A copy replaces the tars
-    default: bool = True
+    default: bool = True  # in the small rows
+
+    @property
+    def module(self) -> str:
+        return SUBJECT if self.name == BASELINE else self.name
 
 
 MOSAIC_NEEDS = (
@@ -30,7 +36,8 @@ CONTENDERS = {
     contender.name: contender
     for contender in (
         Contender(SUBJECT, "shardmix", prepares="index"),
-        Contender(BASELINE, "webdataset"),
+        Contender(BASELINE, prepares="index"),
+        Contender(WEBDATASET, "webdataset"),
         Contender("litdata", "litdata", ("obstore", "tifffile"), ("litdata==0.2.76",), prepares="copy"),
         Contender("grain", "grain", ("grain==0.2.19",), prepares="copy"),
         Contender("datasets", "datasets", ("datasets==5.2.0",), default=False),
@@ -46,4 +53,4 @@ CONTENDERS = {
         Contender(CEILING, prepares="index"),
     )
 }
-PEERS = [name for name in CONTENDERS if name not in (SUBJECT, CEILING)]
+PEERS = [name for name in CONTENDERS if name not in (*OURS, CEILING)]

@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks.compare.contenders import Contender
 
@@ -17,14 +18,19 @@ class Failure(Exception):
     """A contender could not be installed, prepared or measured."""
 
 
-def python_for(contender: Contender, folder: Path) -> Path:
+class Python(NamedTuple):
+    program: Path
+    first_path: Path | None = None  # searched for modules before all else
+
+
+def python_for(contender: Contender, folder: Path) -> Python:
     if not contender.install and not contender.install_alone:
-        return Path(sys.executable)
+        return Python(Path(sys.executable))
     home = folder / contender.name
     python, stamp, borrowed = home / "bin" / "python", home / "installed.txt", sysconfig.get_path("purelib")
     wanted = "\n".join([sys.version, borrowed, *contender.install, *contender.install_alone])
     if stamp.exists() and stamp.read_text() == wanted:
-        return python
+        return Python(python)
     print(f"Installing {contender.name}", file=sys.stderr)
     venv.create(home, clear=True, symlinks=True)
     Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}), "development.pth").write_text(f"{borrowed}\n")
@@ -35,4 +41,4 @@ def python_for(contender: Contender, folder: Path) -> Path:
             if done.returncode:
                 raise Failure(f"pip could not install {' '.join(packages)}: {done.stderr.strip()[-500:]}")
     stamp.write_text(wanted)
-    return python
+    return Python(python)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from statistics import median
 from typing import Any
 
-from benchmarks.compare.contenders import CEILING, SUBJECT
+from benchmarks.compare.contenders import CEILING, PEERS, SUBJECT
 
 Cell = dict[str, Any]
 
@@ -18,8 +18,17 @@ def middle(cell: Cell, figure: Callable[[dict[str, float]], float]) -> float:
     return median(map(figure, cell["runs"]))
 
 
+def is_steady(cell: Cell) -> bool:
+    """False if a run was cut short by the time limit, so that its speed is only a lower bound."""
+    return all(run.get("steady", True) for run in cell["runs"])
+
+
+def index_share(run: dict[str, float]) -> float:
+    return run["index_bytes"] / run["shard_bytes"]
+
+
 def fastest_peer(cells: dict[str, Cell]) -> str | None:
-    peers = [name for name, cell in cells.items() if name not in (SUBJECT, CEILING) and rates(cell)]
+    peers = [name for name, cell in cells.items() if name in PEERS and rates(cell)]
     return max(peers, key=lambda name: median(rates(cells[name])), default=None)
 
 

@@ -1,10 +1,10 @@
-"""What the parent tells a contender's process. Workers import this too, so it needs only the standard library."""
+"""What the parent tells a contender's process. Workers import this too, so it must not need torch."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.compare.rows import Row
+from benchmarks.compare.rows import RealRow, Row
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Subset:
 
 @dataclass(frozen=True)
 class Job:
+    """A measurement of a small row."""
+
     contender: str
     row: Row
     subsets: list[Subset]
@@ -29,3 +31,37 @@ class Job:
     home: Path  # the contender's own files for this data: a converted copy, an index, caches
     seconds: float
     seed: int = 0
+
+
+@dataclass(frozen=True)
+class RealJob:
+    """A measurement at real size."""
+
+    contender: str
+    row: RealRow
+    data: Path  # the folder that the server serves
+    url: str | None  # the server's, unless the row is local
+    seconds: float
+    seed: int = 0
+
+    @property
+    def home(self) -> Path:
+        """The contender's own layout of this data. It is served too."""
+        return self.data / "peers" / self.row.folder.kind.name / self.contender
+
+    @property
+    def home_on_s3(self) -> str:
+        """The bucket and the prefix."""
+        return self.home.relative_to(self.data).as_posix()
+
+    @property
+    def original(self) -> Path:
+        """The tar that every shard is a link to."""
+        return self.row.folder.kind.original(self.data)
+
+    @property
+    def pattern(self) -> str:
+        return self.row.folder.pattern("s3:/" if self.row.source == "s3" else self.url or self.data)
+
+
+AnyJob = Job | RealJob

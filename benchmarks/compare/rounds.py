@@ -1,105 +1,98 @@
 """Prepares every contender, then measures them in interleaved rounds."""
 
+import contextlib
 import os
 import platform
 import random
-import shutil
 import sys
+import time
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
-from benchmarks import data
-from benchmarks.compare import page_cache
-from benchmarks.compare.contenders import CONTENDERS, SUBJECT
-from benchmarks.compare.environments import Failure, python_for
-from benchmarks.compare.job import Job, Subset
+from benchmarks import nginx
+from benchmarks.compare import page_cache, steady
+from benchmarks.compare.contenders import BASELINE, CONTENDERS, OURS
+from benchmarks.compare.environments import Failure
+from benchmarks.compare.figures import Cell
+from benchmarks.compare.job import AnyJob, RealJob
 from benchmarks.compare.launch import launch
-from benchmarks.compare.rows import Row
+from benchmarks.compare.preparation import Preparation, files
+from benchmarks.compare.rows import AnyRow, RealRow, entrants
+from benchmarks.compare.settings import Settings
 
 
-def run(rows: list[Row], names: list[str], folder: Path, scale: float, seconds: float, rounds: int) -> dict[str, Any]:
+def run(rows: list[AnyRow], settings: Settings) -> dict[str, Any]:
     """The results as JSON data. A cell holds its runs, and an error if any step for it failed."""
     started = datetime.now(UTC).isoformat(timespec="seconds")
-    subsets = {kind: _subsets(kind, folder, scale) for kind in dict.fromkeys(row.data for row in rows)}
-    jobs: dict[str, list[Job]] = {row.name: [] for row in rows}
-    for row in rows:
-        samples = data.count(data.IMAGE_SAMPLES if row.data == "images" else data.SMALL_SAMPLES, scale)
-        for name in (name for name in names if name in row.contenders):
-            home = folder / "prepared" / f"{row.data}-x{scale:g}" / name
-            jobs[row.name].append(Job(name, row, subsets[row.data], samples, home, seconds))
-    cells: dict[str, dict[str, Any]] = {row: {job.contender: {"runs": []} for job in jobs[row]} for row in jobs}
-
-    pythons: dict[Path, Path | Failure] = {}
-    for job in (job for row in jobs.values() for job in row):
-        if job.home not in pythons:
-            try:
-                pythons[job.home] = _prepared(job, folder, timeout=900 * max(scale, 1))
-            except Failure as failure:
-                pythons[job.home] = failure
-
     versions = {name: version(name) for name in ("torch", "pillow")}
-    for number in range(rounds):
-        for row in rows:
-            for job in random.Random(f"{number} {row.name}").sample(jobs[row.name], len(jobs[row.name])):
-                cell, python = cells[row.name][job.contender], pythons[job.home]
-                if "error" in cell:
-                    continue
-                try:
-                    if isinstance(python, Failure):
-                        raise python
-                    (page_cache.evict if row.cold else page_cache.fill)(_files(job))
-                    result = launch(python, "measure", replace(job, seed=number), 120 * max(scale, 1) + 2 * seconds)
-                except Failure as failure:
-                    cell["error"], outcome = str(failure), f"FAILED: {failure}"
-                else:
-                    if found := result.pop("version"):
-                        versions[job.contender] = found
-                    cell["runs"].append(result)
-                    outcome = f"{result['samples'] / result['seconds']:,.0f} samples/s"
-                print(f"Round {number + 1}/{rounds}, {row.name}, {job.contender}: {outcome}", file=sys.stderr)
+    remote = any(isinstance(row, RealRow) and row.source != "local" for row in rows)
+    with nginx.serving(settings.data) if remote else contextlib.nullcontext() as server:
+        preparation = Preparation(settings, server)
+        cells, work = _cells(rows, preparation)
+        for number in range(settings.rounds):
+            for row in rows:
+                for job in random.Random(f"{number} {row.name}").sample(work[row.name], len(work[row.name])):
+                    if "error" not in (cell := cells[row.name][job.contender]):
+                        outcome = _record(replace(job, seed=number), preparation, cell, versions)
+                        print(f"Round {number + 1}, {row.name}, {job.contender}: {outcome}", file=sys.stderr)
 
+    if settings.baseline:
+        versions[BASELINE] = settings.baseline
     system = f"{platform.machine()} {platform.system()}"
     return {
         "started": started,
         "machine": f"{os.cpu_count()} cores, {system}, Python {platform.python_version()}",
-        "settings": {"scale": scale, "seconds": seconds, "rounds": rounds},
+        "settings": {"scale": settings.scale, "seconds": settings.seconds, "rounds": settings.rounds},
         "versions": versions,
-        "contenders": [name for name in names if any(name in row for row in cells.values())],
+        "contenders": [name for name in CONTENDERS if any(name in row for row in cells.values())],
         "rows": [{"name": row.name, "title": row.title, "cells": cells[row.name]} for row in rows],
     }
 
 
-def _subsets(kind: str, folder: Path, scale: float) -> list[Subset]:
-    print(f"Making the data: {kind}", file=sys.stderr)
-    patterns = getattr(data, kind)(folder / "data", scale)
-    return [Subset(name, data.WEIGHTS[name], data.shards(pattern)) for name, pattern in patterns.items()]
+def _cells(rows: list[AnyRow], preparation: Preparation) -> tuple[dict[str, dict[str, Cell]], dict[str, list[AnyJob]]]:
+    """Each row's empty cells, and the prepared jobs that fill them. Rows that are the same to a peer share its cell."""
+    cells: dict[str, dict[str, Cell]] = {row.name: {} for row in rows}
+    work: dict[str, list[AnyJob]] = {row.name: [] for row in rows}
+    distinct: dict[object, Cell] = {}
+    settings = preparation.settings
+    for row in rows:
+        for name in entrants(row, settings.peers, settings.baseline is not None and row.name in settings.baseline_rows):
+            key = name, (row.for_peers if isinstance(row, RealRow) and name not in OURS else row.name)
+            if key not in distinct:
+                distinct[key], job = {"runs": []}, preparation.job(row, name)
+                preparation.python(job)
+                work[row.name].append(job)
+            cells[row.name][name] = distinct[key]
+    return cells, work
 
 
-def _prepared(job: Job, folder: Path, timeout: float) -> Path:
-    """Installs the contender and has it write its copy or index, unless that is current. Returns its Python."""
-    contender = CONTENDERS[job.contender]
-    python = python_for(contender, folder / "envs")
-    if contender.prepares is None:
-        return python
-    stamp = job.home / "prepared.txt"
-    code = Path(__file__).with_name("loaders") / f"{job.contender}.py"
-    sources = [code, *(shard for subset in job.subsets for shard in subset.shards)]
-    wanted = repr([contender, *(source.stat().st_mtime_ns for source in sources)])
-    # shardmix's index is always written anew, since it must match the code in the working tree.
-    if job.contender == SUBJECT or not stamp.exists() or stamp.read_text() != wanted:
-        print(f"Preparing {job.row.data} for {job.contender}", file=sys.stderr)
-        shutil.rmtree(job.home, ignore_errors=True)
-        launch(python, "prepare", job, timeout)
-        stamp.write_text(wanted)
-        os.sync()  # or writeback would run during the first measurements
-    return python
+def _record(job: AnyJob, preparation: Preparation, cell: Cell, versions: dict[str, str]) -> str:
+    """Measures once, and adds the run or the error to the cell. Returns a line of progress."""
+    started = time.monotonic()
+    try:
+        result = _measure(job, preparation)
+    except Failure as failure:
+        cell["error"] = str(failure)
+        return f"FAILED: {failure}"
+    if found := result.pop("version"):
+        versions[job.contender] = found
+    cell["runs"].append(result)
+    return f"{result['samples'] / result['seconds']:,.0f} samples/s (took {time.monotonic() - started:.0f} s)"
 
 
-def _files(job: Job) -> list[Path]:
-    own = [path for path in job.home.rglob("*") if path.is_file()]
-    if CONTENDERS[job.contender].prepares == "copy":
-        return own
-    return own + [shard for subset in job.subsets for shard in subset.shards]
+def _measure(job: AnyJob, preparation: Preparation) -> dict[str, Any]:
+    python, server = preparation.python(job), preparation.server
+    if isinstance(python, Failure):
+        raise python
+    (page_cache.evict if job.row.cold else page_cache.fill)(files(job))
+    timeout = 120 * max(preparation.settings.scale, 1) + steady.LIMIT * job.seconds
+    if not isinstance(job, RealJob) or job.url is None:
+        return launch(python, "measure", job, timeout)
+    try:
+        result = launch(python, "measure", job, timeout)
+    finally:
+        traffic = server.traffic()  # also after a failure, or the next job would be charged for it
+    counts = {name: getattr(traffic, name) for name in ("requests", "shard_requests", "shard_bytes", "index_bytes")}
+    return {**result, **counts, "timed_bytes": traffic.bytes_within(result["from"], result["to"])}

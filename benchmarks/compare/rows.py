@@ -1,16 +1,24 @@
 """The workloads, one for each row of the table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from benchmarks.compare.contenders import BASELINE, CEILING, CONTENDERS, SUBJECT
+from benchmarks.compare.contenders import CEILING, CONTENDERS, OURS, WEBDATASET
+from benchmarks.real_size import FOLDERS, Folder
 
 BATCH_SIZE = 64
 SIDE = 224
+SHUFFLE_BUFFER = 1000  # the samples that webdataset and Energon shuffle together
+DOWNLOAD_CACHE = 512 * 2**20  # the bytes that litdata may keep: as much as our buffer, and more is no faster
+
+_LOADERS = tuple(name for name in CONTENDERS if name != CEILING)
+_PAIR = (*OURS, WEBDATASET)
 
 
 @dataclass(frozen=True)
 class Row:
+    """Three small local subsets, mixed."""
+
     name: str
     title: str
     data: Literal["small", "images", "small_gzip"]
@@ -23,26 +31,83 @@ class Row:
     default: bool = True
 
     @property
-    def fields(self) -> tuple[str, str]:
+    def fields(self) -> tuple[str, ...]:
         return ("jpg", "cls") if self.data == "images" else ("txt", "json")
 
 
-_LOADERS = tuple(name for name in CONTENDERS if name != CEILING)
-_PAIR = (SUBJECT, BASELINE)
+@dataclass(frozen=True)
+class RealRow:
+    """One folder of real size, read as bytes by one process of many ranks."""
 
-ROWS = {
-    row.name: row
-    for row in (
-        Row("small", "Small, one process", "small"),
-        Row("image", "Images as bytes, one process", "images"),
-        Row("small-workers", "Small, 2 workers", "small", 2),
-        Row("image-workers", "Images as bytes, 2 workers", "images", 2),
-        Row("decode", "Decode and resize, 2 workers", "images", 2, "full", contenders=_LOADERS),
-        Row("decode-draft", "Decode, peers with draft()", "images", 2, "draft", contenders=_LOADERS, default=False),
-        Row("sequential", "Small, sequential access", "small", sequential=True, contenders=_PAIR),
-        Row("gzip", "Small, gzip shards", "small_gzip", sequential=True, contenders=_PAIR, default=False),
-        Row("small-cold", "Small, cold page cache", "small", cold=True, default=False),
-        Row("image-cold", "Images, cold page cache", "images", cold=True, default=False),
-        Row("index", "Building the index, 2 workers", "small", 2, index=True, contenders=(SUBJECT, "energon")),
-    )
-}
+    name: str
+    title: str
+    folder: Folder
+    source: Literal["local", "http", "s3"] = "http"
+    delayed: bool = False
+    per_subset: bool = False
+    selection: Literal["split_by", "where"] | None = None
+    contenders: tuple[str, ...] = _PAIR
+    default: bool = True
+
+    workers = 0
+    decode = None
+    cold = False
+    index = False
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return self.folder.kind.fields
+
+    @property
+    def for_peers(self) -> tuple[object, ...]:
+        """All that matters to a peer. It reads none of our index, and one shard is like the next."""
+        return self.folder.kind.name, self.source, self.delayed, self.selection
+
+
+AnyRow = Row | RealRow
+
+
+def _delayed(row: RealRow) -> RealRow:
+    return replace(row, name=f"{row.name}-50ms", title=f"{row.title}, 50 ms", delayed=True)
+
+
+_HTTP = (
+    RealRow("http-images", "HTTP, indexed, images", FOLDERS["images"]),
+    RealRow("http-text", "HTTP, indexed, text", FOLDERS["text"]),
+    RealRow("http-counts", "HTTP, counts only", FOLDERS["images-counts"]),
+)
+_UNSPLIT = RealRow("unsplit", "HTTP, 100 shards, per_subset", FOLDERS["images-values"], per_subset=True)
+_REAL = (
+    *_HTTP,
+    RealRow("local-counts", "Local, counts only", FOLDERS["images-counts"], "local"),
+    RealRow("local-images", "Local, indexed", FOLDERS["images"], "local"),
+    RealRow("local-20", "Local, indexed, 20 shards", FOLDERS["images-20"], "local"),
+    RealRow("http-20", "HTTP, indexed, 20 shards", FOLDERS["images-20"]),
+    RealRow("s3-images", "S3, indexed, images", FOLDERS["images"], "s3", contenders=(*OURS, "litdata", "energon")),
+    *map(_delayed, _HTTP),
+    _UNSPLIT,
+    replace(_UNSPLIT, name="split-by", title="HTTP, split_by into 9", selection="split_by", contenders=OURS),
+    replace(_UNSPLIT, name="where", title="HTTP, where keeps a third", selection="where"),
+)
+_SMALL = (
+    Row("small", "Small, one process", "small"),
+    Row("image", "Images as bytes, one process", "images"),
+    Row("small-workers", "Small, 2 workers", "small", 2),
+    Row("image-workers", "Images as bytes, 2 workers", "images", 2),
+    Row("decode", "Decode and resize, 2 workers", "images", 2, "draft", contenders=_LOADERS),
+    Row("decode-full", "Decode, peers without draft()", "images", 2, "full", contenders=_LOADERS, default=False),
+    Row("sequential", "Small, sequential access", "small", sequential=True, contenders=_PAIR, default=False),
+    Row("gzip", "Small, gzip shards", "small_gzip", sequential=True, contenders=_PAIR, default=False),
+    Row("small-cold", "Small, cold page cache", "small", cold=True, default=False),
+    Row("image-cold", "Images, cold page cache", "images", cold=True, default=False),
+    Row("index", "Building the index, 2 workers", "small", 2, index=True, contenders=(*OURS, "energon"), default=False),
+)
+ROWS: dict[str, AnyRow] = {row.name: row for row in (*_REAL, *_SMALL)}
+
+
+def entrants(row: AnyRow, peers: list[str] | None, baseline: bool) -> list[str]:
+    """Who is measured in a row. Unless peers are named, the small rows leave out those that are not the default."""
+    if peers is None:
+        peers = [name for name in row.contenders if isinstance(row, RealRow) or row.index or CONTENDERS[name].default]
+    ours = OURS if baseline else OURS[:1]
+    return [name for name in row.contenders if name in ours or name == CEILING or (name in peers and name not in OURS)]

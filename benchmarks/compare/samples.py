@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.compare.rows import SIDE, Row
+from benchmarks.compare.rows import SIDE, AnyRow
 
 Sample = dict[str, Any]
 Batch = dict[str, Any]
@@ -34,7 +34,7 @@ def resized(jpeg: bytes, draft: bool) -> np.ndarray:
     return np.asarray(image.resize((SIDE, SIDE), Image.Resampling.BICUBIC, (left, top, left + kept, top + kept)))
 
 
-def arrays(row: Row, samples: list[Sample]) -> Batch:
+def arrays(row: AnyRow, samples: list[Sample]) -> Batch:
     """Lists of bytes, or NumPy arrays in a row that decodes."""
     if not row.decode:
         return {field: [sample[field] for sample in samples] for field in row.fields}
@@ -44,13 +44,13 @@ def arrays(row: Row, samples: list[Sample]) -> Batch:
     return {"jpg": images, "cls": np.array([int(sample["cls"]) for sample in samples], np.int64)}
 
 
-def tensors(row: Row, batch: Batch) -> Batch:
+def tensors(row: AnyRow, batch: Batch) -> Batch:
     import torch  # Grain's workers import this module, and would start seconds later with torch
 
     return {field: torch.from_numpy(values) for field, values in batch.items()} if row.decode else batch
 
 
-def collate(row: Row, samples: list[Sample]) -> Batch:
+def collate(row: AnyRow, samples: list[Sample]) -> Batch:
     return tensors(row, arrays(row, samples))
 
 

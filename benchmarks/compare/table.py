@@ -4,22 +4,33 @@ from collections.abc import Callable
 from statistics import median
 from typing import Any
 
-from benchmarks.compare import figures
-from benchmarks.compare.contenders import BASELINE
+from benchmarks import markdown
+from benchmarks.compare import figures, targets
+from benchmarks.compare.contenders import BASELINE, WEBDATASET
 from benchmarks.compare.figures import Cell
 
+_UNSTEADY = "†"
+_UNSTEADY_NOTE = (
+    f"{_UNSTEADY} Too slow to reach a steady state in time, so timed from the start. The speed is a lower bound."
+)
 
-def markdown(results: dict[str, Any]) -> str:
-    settings, rows, names = results["settings"], results["rows"], results["contenders"]
+
+def report(results: dict[str, Any]) -> str:
+    settings = results["settings"]
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
-    streams = [row for row in rows if row["name"] != "index"]
+    cells = [cell for row in results["rows"] for cell in row["cells"].values()]
     parts = [
-        f"Medians of {settings['rounds']} rounds of {settings['seconds']:g} s at scale {settings['scale']:g}. "
-        f"{results['machine']}. {versions}.",
-        _table("Samples/s (± half the range)", rows, names, _rate, ratios=True),
-        _table("CPU µs per sample, all processes", rows, names, _cpu),
-        _table("Peak memory in MiB, all processes", rows, names, _memory),
-        _table("First batch in ms", streams, names, _first_batch) if streams else "",
+        f"Medians of {settings['rounds']} rounds of at least {settings['seconds']:g} s, with the small rows at scale "
+        f"{settings['scale']:g}. {results['machine']}. {versions}.",
+        _table(results, "Samples/s (± half the range)", "samples", _rate, ratios=True),
+        "" if all(map(figures.is_steady, cells)) else _UNSTEADY_NOTE,
+        _table(results, "CPU µs per sample, all processes", "cpu", _cpu),
+        _table(results, "Peak memory in MiB, all processes", "memory", _memory),
+        _table(results, "First batch in ms", "first_batch", _first_batch),
+        _table(results, "Bytes served per delivered byte, while timed", "requests", _overhead),
+        _table(results, "Index bytes to shard bytes", "requests", _index_share),
+        _table(results, "Mean request for shards in KiB", "requests", _request_size),
+        _targets(results),
         "\n".join(f"- {failure}" for failure in figures.failures(results)),
     ]
     return "\n\n".join(filter(None, parts))
@@ -28,7 +39,7 @@ def markdown(results: dict[str, Any]) -> str:
 def _rate(cell: Cell) -> str:
     rates = figures.rates(cell)
     spread = f" ±{(max(rates) - min(rates)) / 2 / median(rates):.0%}" if len(rates) > 1 else ""
-    return f"{median(rates):,.0f}{spread}"
+    return f"{median(rates):,.0f}{spread}{'' if figures.is_steady(cell) else _UNSTEADY}"
 
 
 def _cpu(cell: Cell) -> str:
@@ -43,19 +54,46 @@ def _first_batch(cell: Cell) -> str:
     return f"{figures.middle(cell, lambda run: run['first_batch']) * 1e3:,.0f}"
 
 
-def _ratios(cells: dict[str, Cell]) -> list[str]:
+def _overhead(cell: Cell) -> str:
+    return f"{figures.middle(cell, lambda run: run['timed_bytes'] / run['delivered_bytes']):.2f}"
+
+
+def _index_share(cell: Cell) -> str:
+    return f"{figures.middle(cell, figures.index_share):.1%}"
+
+
+def _request_size(cell: Cell) -> str:
+    return f"{figures.middle(cell, lambda run: run['shard_bytes'] / run['shard_requests']) / 1024:,.0f}"
+
+
+def _ratios(cells: dict[str, Cell], others: list[str]) -> list[str]:
     peer = figures.fastest_peer(cells)
-    to_fastest, to_baseline = figures.ratio(cells, peer), figures.ratio(cells, BASELINE)
-    return [f"{to_fastest:.2f}x ({peer})" if to_fastest else "", f"{to_baseline:.2f}x" if to_baseline else ""]
+    to_fastest, *to_others = (figures.ratio(cells, name) for name in (peer, *others))
+    return [f"{to_fastest:.2f}x ({peer})" if to_fastest else "", *(f"{r:.2f}x" if r else "" for r in to_others)]
 
 
-def _table(
-    title: str, rows: list[dict[str, Any]], names: list[str], show: Callable[[Cell], str], ratios: bool = False
-) -> str:
-    head = [title, *map(figures.label, names), *(["To the fastest peer", f"To {BASELINE}"] if ratios else [])]
-    lines = [head, ["---", *["---:"] * (len(head) - 1)]]
+def _table(results: dict[str, Any], title: str, key: str, show: Callable[[Cell], str], ratios: bool = False) -> str:
+    """One figure of every cell, in the rows whose runs have the key."""
+    rows = [row for row in results["rows"] if any(key in run for cell in row["cells"].values() for run in cell["runs"])]
+    names = [name for name in results["contenders"] if any(name in row["cells"] for row in rows)]
+    others = [name for name in (WEBDATASET, BASELINE) if name in names]
+    ratio_titles = ["To the fastest peer", *(f"To {name}" for name in others)]
+    lines = []
     for row in rows:
         cells = [row["cells"].get(name) for name in names]
         shown = ["" if cell is None else "**failed**" if "error" in cell else show(cell) for cell in cells]
-        lines.append([row["title"], *shown, *(_ratios(row["cells"]) if ratios else [])])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        lines.append([row["title"], *shown, *(_ratios(row["cells"], others) if ratios else [])])
+    return markdown.table([title, *map(figures.label, names), *(ratio_titles if ratios else [])], lines)
+
+
+def _targets(results: dict[str, Any]) -> str:
+    lines = [
+        [
+            ratio.title,
+            ratio.form.format(ratio.value) + ("" if ratio.steady else _UNSTEADY),
+            f"{'at most' if ratio.at_most else 'at least'} {ratio.form.format(ratio.target)}",
+            markdown.verdict(ratio.met),
+        ]
+        for ratio in targets.ratios(results)
+    ]
+    return markdown.table(["Ratio", "Measured", "Target", "Met"], lines)

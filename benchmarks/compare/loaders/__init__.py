@@ -2,5 +2,7 @@
 
 - ``batches(job)`` is a generator that builds the loader and yields batches without end.
 - ``prepare(job)``, if the contender needs it, writes a converted copy or an index into ``job.home``. It is not timed.
-- ``indexer(job, folder)``, for the index row, returns the work to time, which returns the number of samples.
+- ``real_batches(job, scratch)`` and ``prepare_real(job)`` do the same for the rows of real size. The scratch folder is
+  empty at the start, and removed afterwards.
+- ``build_index(folder, workers)``, for the index row, indexes a folder's shards and returns the number of samples.
 """

@@ -1,13 +1,17 @@
 """litdata on its own uncompressed 64 MB chunks, through CombinedStreamingDataset and StreamingDataLoader."""
 
+import json
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 from litdata import CombinedStreamingDataset, StreamingDataLoader, StreamingDataset, optimize
+from litdata.streaming import downloader
 
-from benchmarks.compare.job import Job
-from benchmarks.compare.rows import BATCH_SIZE, Row
+from benchmarks import real_size
+from benchmarks.compare.job import Job, RealJob
+from benchmarks.compare.rows import BATCH_SIZE, DOWNLOAD_CACHE, AnyRow
 from benchmarks.compare.samples import Batch, Sample, collate, epochs, stored
 
 
@@ -21,7 +25,7 @@ def prepare(job: Job) -> None:
         optimize(partial(_samples, subset.shards), numbers, folder, chunk_bytes="64MB", num_workers=1)
 
 
-def _collate(row: Row, samples: list[Sample]) -> Batch:
+def _collate(row: AnyRow, samples: list[Sample]) -> Batch:
     """litdata gives views of a mapped chunk. Their data has not been read yet, and they cannot leave a worker."""
     if row.decode:
         return collate(row, samples)
@@ -44,3 +48,33 @@ def batches(job: Job) -> Iterator[Batch]:
         collate_fn=partial(_collate, job.row),
     )
     yield from epochs(loader)
+
+
+def prepare_real(job: RealJob) -> None:
+    """Converts the one tar, and then links its chunks once for each shard."""
+    converted = job.home / "converted"
+    optimize(partial(_samples, [job.original]), [0], str(converted), chunk_bytes="64MB", num_workers=1)
+    index = json.loads((converted / "index.json").read_text())
+    chunks = []
+    for shard in range(job.row.folder.shards):
+        for number, chunk in enumerate(index["chunks"]):
+            chunks.append({**chunk, "filename": f"chunk-{shard}-{number}.bin"})
+            os.link(converted / chunk["filename"], job.home / chunks[-1]["filename"])
+    (job.home / "index.json").write_text(json.dumps({**index, "chunks": chunks}))
+
+
+def real_batches(job: RealJob, scratch: Path) -> Iterator[Batch]:
+    os.environ.update(GLOBAL_RANK=str(real_size.RANK), WORLD_SIZE=str(real_size.WORLD_SIZE))
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for an endpoint without TLS
+    # Images are fastest unpacked one by one. A deeper max_pre_download or a cache in /dev/shm gains nothing, and its
+    # default of asynchronous downloads is many times faster than the other way.
+    source = StreamingDataset(
+        f"s3://{job.home_on_s3}",
+        cache_dir=str(scratch / "chunks"),
+        max_cache_size=DOWNLOAD_CACHE,
+        batch_decode=0,
+        shuffle=True,
+        seed=job.seed,
+        storage_options={"endpoint_url": job.url},
+    )
+    yield from epochs(StreamingDataLoader(source, batch_size=BATCH_SIZE, collate_fn=partial(_collate, job.row)))

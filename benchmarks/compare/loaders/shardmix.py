@@ -1,20 +1,17 @@
 """shardmix at its defaults, on the tars, with an index made beforehand."""
 
 import contextlib
-import importlib
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import shardmix
-from benchmarks.compare.job import Job
+from benchmarks import nginx, real_size
+from benchmarks.compare.job import Job, RealJob
 from benchmarks.compare.rows import BATCH_SIZE, SIDE
 from benchmarks.compare.samples import Batch
 from shardmix import Loader, Mixer, Subset
 from shardmix.cli import index
-
-_LAZY_IMPORTS = ("cli.targets", "mix.selection", "shards.indexer", "shards.finder")
 
 
 def prepare(job: Job) -> None:
@@ -35,15 +32,22 @@ def batches(job: Job) -> Iterator[Batch]:
     yield from Loader(mix, num_workers=job.row.workers)
 
 
-def indexer(job: Job, folder: Path) -> Callable[[], int]:
-    for name in _LAZY_IMPORTS:
-        importlib.import_module(f"{shardmix.__name__}.{name}")
-    for subset in job.subsets:
-        subset.link_into(folder / "shards")
+def real_batches(job: RealJob, scratch: Path) -> Iterator[Batch]:
+    row = job.row
+    storage = {"storage_options": nginx.s3_options(job.url)} if row.source == "s3" else {}
+    mix = Mixer(
+        {"data": Subset(job.pattern, **storage, **real_size.SELECTIONS.get(row.selection, {}))},
+        batch_size=BATCH_SIZE,
+        batching="per_subset" if row.per_subset else "mixed",
+        stop="never",
+        seed=job.seed,
+        rank=real_size.RANK,
+        world_size=real_size.WORLD_SIZE,
+    )
+    yield from Loader(mix)
 
-    def work() -> int:
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            index.command([str(folder / "shards" / "*.tar")], workers=job.row.workers, as_json=True)
-        return json.loads(output.getvalue())["samples"]
 
-    return work
+def build_index(folder: Path, workers: int) -> int:
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        index.command([str(folder / "*.tar")], workers=workers, as_json=True)
+    return json.loads(output.getvalue())["samples"]

@@ -1,0 +1,31 @@
+"""Gets shardmix as it was at a git revision, so that it can be measured in the same run as the working tree."""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+from benchmarks.compare.environments import Failure
+
+_REPOSITORY = Path(__file__).resolve().parents[2]
+
+
+def commit_of(revision: str) -> str:
+    command = ["git", "rev-parse", "--verify", "--quiet", "--short", "--end-of-options", f"{revision}^{{commit}}"]
+    done = subprocess.run(command, cwd=_REPOSITORY, capture_output=True, text=True)
+    if done.returncode:
+        raise Failure(f"{revision!r} is not a revision of this repository")
+    return done.stdout.strip()
+
+
+def source_of(commit: str, folder: Path) -> Path:
+    """The folder to put on ``PYTHONPATH``. The dependencies are those of the development environment."""
+    source = folder / commit
+    if not source.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        archive = subprocess.run(["git", "archive", commit, "src"], cwd=_REPOSITORY, capture_output=True)
+        if archive.returncode:
+            raise Failure(f"git cannot archive src at {commit}: {archive.stderr.decode().strip()}")
+        with tempfile.TemporaryDirectory(dir=folder) as draft:
+            subprocess.run(["tar", "-x", "-C", draft], input=archive.stdout, check=True)
+            Path(draft, "src").replace(source)
+    return source

@@ -1,0 +1,77 @@
+"""The ratios that shardmix is held to at real size. Each comes from one run, so the machine's speed cancels out."""
+
+from collections.abc import Iterator
+from statistics import median
+from typing import Any, NamedTuple
+
+from benchmarks.compare import figures
+from benchmarks.compare.contenders import BASELINE, SUBJECT, WEBDATASET
+from benchmarks.compare.figures import Cell
+
+_SMALL_ROWS = ("small", "image", "small-workers", "image-workers", "decode")
+_HTTP_ROWS = {"http-images": "images", "http-text": "text", "http-counts": "counts only"}
+
+
+class Ratio(NamedTuple):
+    title: str
+    value: float
+    target: float
+    form: str  # of both numbers
+    at_most: bool = False
+    steady: bool = True  # false if a speed in it is only a lower bound
+
+    @property
+    def met(self) -> bool:
+        return self.value <= self.target if self.at_most else self.value >= self.target
+
+
+def ratios(results: dict[str, Any]) -> Iterator[Ratio]:
+    """Those whose cells the run has."""
+    cells = {
+        (row["name"], name): cell
+        for row in results["rows"]
+        for name, cell in row["cells"].items()
+        if figures.rates(cell)
+    }
+    for title, row, other, target, form in _speeds():
+        if (ours := cells.get((row, SUBJECT))) and (theirs := cells.get(other)):
+            steady = figures.is_steady(ours) and figures.is_steady(theirs)
+            yield Ratio(title, _speed(ours) / _speed(theirs), target, form, steady=steady)
+    for row in ("http-images", "http-text"):
+        if ours := cells.get((row, SUBJECT)):
+            title = f"Index bytes to shard bytes, {_HTTP_ROWS[row]}"
+            yield Ratio(title, figures.middle(ours, figures.index_share), 0.05, "{:.1%}", at_most=True)
+    if (ours := cells.get(("http-images", SUBJECT))) and (theirs := cells.get(("http-images", WEBDATASET))):
+        wait = figures.middle(ours, lambda run: run["first_batch"]) * _speed(theirs)
+        yield Ratio("First batch of HTTP images, in webdataset's samples", wait, 5000, "{:,.0f}", at_most=True)
+
+
+def rows_with_baseline() -> list[str]:
+    """The rows in which a target compares us with the baseline."""
+    return [row for _, _, (row, contender), _, _ in _speeds() if contender == BASELINE]
+
+
+def _speeds() -> Iterator[tuple[str, str, tuple[str, str], float, str]]:
+    """A title, our row, the row and contender that it is divided by, the target and its form."""
+    times, share = "{:.2f}x", "{:.0%}"
+    for title, row, target in (
+        ("HTTP, indexed, images", "http-images", 4),
+        ("HTTP, indexed, text", "http-text", 6),
+        ("HTTP, counts only", "http-counts", 3),
+        ("Local, counts only", "local-counts", 3),
+    ):
+        yield f"{title}, to webdataset", row, (row, WEBDATASET), target, times
+    yield "S3 to our HTTP", "s3-images", ("http-images", SUBJECT), 0.8, share
+    for peer in ("litdata", "energon"):
+        yield f"S3 to {peer}", "s3-images", ("s3-images", peer), 1, times
+    for row, title in _HTTP_ROWS.items():
+        yield f"With 50 ms to without, {title}", f"{row}-50ms", (row, SUBJECT), 0.8, share
+    yield "2,000 shards to 20, local", "local-images", ("local-20", SUBJECT), 0.8, share
+    yield "2,000 shards to 20, HTTP", "http-images", ("http-20", SUBJECT), 0.8, share
+    yield "split_by into 9, to the baseline", "split-by", ("split-by", BASELINE), 3, times
+    for row in _SMALL_ROWS:
+        yield f"The local row {row}, to the baseline", row, (row, BASELINE), 1, times
+
+
+def _speed(cell: Cell) -> float:
+    return median(figures.rates(cell))
