@@ -22,13 +22,13 @@ from shardmix.storage.store import Storage
 from shardmix.util.threads import Job, SharedCache, ThreadPool
 
 _SMALLEST_CACHE = 2**23  # enough for the pages of one window, which would otherwise be fetched again and again
-_ENTRY_BYTES, _KEY_BYTES = 2000, 100  # about what Python spends on an entry of a cache, and on a key
-_PARTIAL_LOADS = 2  # of one block, before all of it is loaded
+_LARGEST_FILE_CACHE = 2**25
+_ENTRY_BYTES, _OBJECT_BYTES = 2000, 64  # about what Python spends on an entry of a cache, and on a key besides its text
 
 
-def cache_bytes(budget: int) -> int:
-    """The size of each of the two caches."""
-    return max(budget // 2, _SMALLEST_CACHE)
+def file_cache_bytes(budget: int) -> int:
+    """The part of a budget that is for open indexes and what was fetched of them. The rest is for excerpts."""
+    return max(min(budget // 2, _LARGEST_FILE_CACHE), _SMALLEST_CACHE)
 
 
 class Excerpt(NamedTuple):
@@ -37,7 +37,7 @@ class Excerpt(NamedTuple):
     first: int
     keys: NDArray[np.object_]
     columns: tuple[Column, ...]
-    members: Ints  # by sample and member, if all samples have the same fields
+    members: NDArray[np.integer]  # by sample and member, if all samples have the same fields
     starts: Ints | None  # otherwise, where each sample's members start
     summary: Summary | None
     beyond: ShardmixError | None  # the failure of any later sample, if the shard turns out not to have them all
@@ -47,7 +47,6 @@ class _Entry(NamedTuple):
     first: int
     stop: int
     excerpt: Job[Excerpt]
-    loads: int
 
 
 class _IndexTraffic(Monitor):
@@ -64,7 +63,7 @@ class _IndexTraffic(Monitor):
 
 
 class Excerpts:
-    """Half of `budget` is for excerpts, and half for open indexes and what was fetched of them.
+    """The excerpts of one reader, and the index files that they come from, within `budget` bytes.
 
     Call `get` from one thread. The loading is done in `pool`.
     """
@@ -73,23 +72,28 @@ class Excerpts:
         self._shards, self._pool = shards, pool
         monitor = _IndexTraffic(shards.monitor)
         self._storages = [Storage(dataset.catalog.options, shards.settings, monitor) for dataset in shards.datasets]
-        half = cache_bytes(budget)
-        self._sample_bytes = _KEY_BYTES  # the most that one sample has taken in an excerpt
+        self._files: SharedCache[OpenIndex | ShardmixError | bytes] = SharedCache(file_cache_bytes(budget), _size_of)
+        size = max(budget - file_cache_bytes(budget), _SMALLEST_CACHE)
         self._entries: LRUCache[tuple[int, int], _Entry] = LRUCache(
-            half, lambda entry: min(half, _ENTRY_BYTES + (entry.stop - entry.first) * self._sample_bytes)
+            size, lambda entry: min(size, _ENTRY_BYTES + (entry.stop - entry.first) * self._sample_bytes)
         )
-        self._files: SharedCache[OpenIndex | ShardmixError | bytes] = SharedCache(half, _size_of)
+        self._sample_bytes = 2 * _OBJECT_BYTES  # the most that one sample has taken in an excerpt
+        entered = np.unique(shards.dataset_of[~shards.sequential]).tolist()
+        self._samples = sum(int(shards.datasets[number].catalog.starts[-1]) for number in entered)
 
     def get(self, shard: int, block: range, wanted: range, margin: int) -> Job[Excerpt]:
-        """An excerpt with the `wanted` samples of a block. A new one reaches `margin` further, for the next chunks."""
+        """An excerpt with the `wanted` samples of a block. A new one reaches `margin` further, for the next chunks.
+
+        A block that is wanted again is loaded whole, if there is room to keep all blocks so.
+        """
         known = self._entries.get((shard, block.start))
         if known and known.first <= wanted.start and wanted.stop <= known.stop:
             return known.excerpt
-        loads = known.loads if known else 0
-        margin = margin if loads < _PARTIAL_LOADS else len(block)
+        if known and self._samples * self._sample_bytes <= self._entries.maxsize:
+            margin = len(block)
         first, stop = max(block.start, wanted.start - margin), min(block.stop, wanted.stop + margin)
         excerpt = self._pool.submit(self._load, shard, first, stop)
-        self._entries[shard, block.start] = _Entry(first, stop, excerpt, loads + 1)
+        self._entries[shard, block.start] = _Entry(first, stop, excerpt)
         return excerpt
 
     def _load(self, shard: int, first: int, stop: int) -> Excerpt:
@@ -113,9 +117,11 @@ class Excerpts:
             return self._failed(shard, first, opened.fault)
         extents = index.locate(first, stop)
         columns, members, starts = pick(extents, index.fields, self._shards.find(shard)[0].picker)
-        self._sample_bytes = max(self._sample_bytes, _KEY_BYTES + members.nbytes // len(extents.keys))
+        narrow = members.astype(np.uint32) if members.max(initial=0) < 2**32 else members
+        sample_bytes = _OBJECT_BYTES + len(extents.keys[0]) + narrow.nbytes // len(extents.keys)
+        self._sample_bytes = max(self._sample_bytes, sample_bytes)
         beyond = opened.fault and self._shards.placed(shard, opened.fault)
-        return Excerpt(first, extents.keys, columns, members, starts, index.summary, beyond)
+        return Excerpt(first, extents.keys, columns, narrow, starts, index.summary, beyond)
 
     def _failed(self, shard: int, first: int, error: ShardmixError) -> Excerpt:
         nothing = np.empty((0, 0, 4), np.int64)
@@ -151,7 +157,7 @@ class Excerpts:
 
 def _size_of(value: OpenIndex | ShardmixError | bytes) -> int:
     if isinstance(value, bytes):
-        return len(value) + _KEY_BYTES
+        return len(value) + 2 * _OBJECT_BYTES
     return _ENTRY_BYTES + (value.held_bytes if isinstance(value, OpenIndex) else 0)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardmix.arrays import Ints, ranges, runs, starts_of
 from shardmix.errors import ShardmixError
@@ -55,7 +56,7 @@ class Lookup:
         lengths = np.diff(self._visits)
         within = request.index[order] - np.repeat([excerpt.first for excerpt in excerpts], lengths).astype(np.int64)
         widths, keys = np.zeros(len(order), np.int64), np.empty(len(order), object)
-        tables = [np.empty((0, 4), np.int64)]
+        tables: list[NDArray[np.integer]] = [np.empty((0, 4), np.int64)]
         failed: dict[int, ShardmixError] = {}
         for excerpt, start, stop in zip(excerpts, edges, edges[1:]):
             own = within[start:stop]
@@ -70,7 +71,7 @@ class Lookup:
             else:
                 widths[start:stop] = excerpt.starts[own + 1] - excerpt.starts[own]
                 tables.append(excerpt.members[ranges(excerpt.starts[own], widths[start:stop])])
-        table = np.concatenate(tables)
+        table = np.concatenate(tables, dtype=np.int64)
         columns = _number_columns(table, excerpts, [len(own) for own in tables[1:]])
         in_order = np.empty_like(keys)
         in_order[order] = keys

@@ -16,7 +16,7 @@ from shardmix.errors import ShardmixError
 from shardmix.formats.base import OFFSET, SIZE, ReadRange
 from shardmix.plan.plan import Plan
 from shardmix.read.budget import Budget
-from shardmix.read.excerpts import cache_bytes, pick
+from shardmix.read.excerpts import file_cache_bytes, pick
 from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, Waiting, longest_request
 from shardmix.read.shards import Shards
 from shardmix.shards.catalog import SUBSETS_AT_ONCE
@@ -89,7 +89,7 @@ class _Rehearsal:
         self._ranges, self._picked = np.array([(own.ranges, own.picked) for own in typical]).T
         self._block = np.array([part.catalog.format.block_samples for part in shards.parts])
         self._waiting = Waiting(longest_request(budget))
-        self._pages = LRUCache[tuple[int, int], float](cache_bytes(budget.offsets), lambda size: size)
+        self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.offsets), lambda size: size)
         self.counts = np.zeros(5)
 
     def bring_into_view(self, part: Ints, shard: Ints, index: Ints) -> int:
