@@ -26,7 +26,8 @@ class SharedFile:
         else:
             self.descriptor, path = tempfile.mkstemp()
             os.unlink(path)
-        weakref.finalize(self, os.close, self.descriptor)
+        closing = weakref.finalize(self, os.close, self.descriptor)
+        closing.atexit = False  # an iteration that is still open at exit is closed later than that, and uses the file
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedFile, (reduction.DupFd(self.descriptor),)
