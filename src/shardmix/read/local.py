@@ -1,10 +1,11 @@
 """Reads local shards on demand, with one `pread` per field and no buffer."""
 
+import bisect
 import contextlib
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,16 @@ from shardmix.util.threads import ThreadPool
 _ADVISED_GAP = 2**17  # a chunk takes scattered samples of a block, and later chunks will want those between them
 _ADVISED_PIECE = 2**21  # the kernel reads no more than a few megabytes for one call
 _ADVISED_BYTES = 2**29
+_READ_TOGETHER = 2**20  # bytes, which stay in the processor's cache
+
+
+class _Read(NamedTuple):
+    """The members of some batches, which have been read."""
+
+    batches: range
+    first: int  # the number of the first member
+    values: list[Any]
+    faulty: bool  # whether errors may stand among them
 
 
 class LocatedFiles:
@@ -42,7 +53,8 @@ class LocalReader:
         self._pool = ThreadPool(int(any(part.catalog.unindexed_bytes for part in shards.parts)), "shardmix-index")
         self._locator = Locator(shards, offsets_bytes, self._pool)
         formats = {dataset.catalog.format for dataset in shards.datasets}
-        self._reads: list[list[int]] = []  # the shard, size and offset of each member of the present request
+        self._places: list[list[int]] = []  # the shard, size and offset of each member of the present request
+        self._read = _Read(range(0), 0, [], False)
         self._format = formats.pop() if len(formats) == 1 else None
 
     def locate(self, request: Request) -> LocatedFiles:
@@ -56,23 +68,33 @@ class LocalReader:
         if batch == 0:
             self._files.summaries = members.summaries
             shard = located.request.shard[members.sample]
-            self._reads = [shard.tolist(), members.table[:, SIZE].tolist(), members.table[:, OFFSET].tolist()]
+            self._places = [shard.tolist(), members.table[:, SIZE].tolist(), members.table[:, OFFSET].tolist()]
             self._advise(shard, members.table)
-        first, last = members.bounds[batch : batch + 2]
-        values: list[Any] | None = self._read_quickly(located, first, last)
-        faulty = values is None
-        if values is None:
-            values = [self._read_carefully(self._reads[0][i], members.table[i : i + 1]) for i in range(first, last)]
+        if batch == 0 or batch == self._read.batches.stop:
+            self._read = self._read_from(located, batch)
+        _, first, values, faulty = self._read
         located.lookup.put_keys(batch, raw)
         for column, start, stop in members.spans[batch]:
             place(self._shards, raw, column, members.rows[start:stop], values[start - first : stop - first], faulty)
+        if batch + 1 == self._read.batches.stop:
+            values.clear()  # so that the next batch can have this one's memory
+
+    def _read_from(self, located: LocatedFiles, batch: int) -> _Read:
+        """A batch, and those after it if they are small. They then share one look at whether their shards changed."""
+        members = located.lookup.members
+        stop = max(batch + 1, bisect.bisect_right(members.costs, members.costs[batch] + _READ_TOGETHER) - 1)
+        first, last = members.bounds[batch], members.bounds[stop]
+        if (quick := self._read_quickly(located, first, last)) is not None:
+            return _Read(range(batch, stop), first, quick, False)
+        values = [self._read_carefully(self._places[0][i], members.table[i : i + 1]) for i in range(first, last)]
+        return _Read(range(batch, stop), first, values, True)
 
     def _read_quickly(self, located: LocatedFiles, first: int, last: int) -> list[bytes] | None:
         """Some members, unless anything about them is in doubt.
 
         The shards are looked at after the reads, so that one which is overwritten meanwhile gives no wrong bytes.
         """
-        shards, sizes, offsets = (column[first:last] for column in self._reads)
+        shards, sizes, offsets = (column[first:last] for column in self._places)
         descriptor = self._files.__getitem__
         try:
             values = list(map(os.pread, map(descriptor, shards), sizes, offsets))

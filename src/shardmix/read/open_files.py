@@ -2,7 +2,6 @@
 
 import os
 import resource
-from collections.abc import Iterable
 
 from shardmix.formats.base import Summary
 from shardmix.read.shards import Shards
@@ -42,16 +41,11 @@ class OpenFiles(dict[int, int]):
         self[shard] = descriptor
         return descriptor
 
-    def trusted(self, shards: Iterable[int]) -> bool:
+    def trusted(self, shards: set[int]) -> bool:
         """Whether what has just been read from these shards is what their indexes describe."""
-        for shard in shards:
-            opened_as = self._trusted.get(shard)
-            if opened_as is None:
-                return False
-            if os.fstat(self[shard]).st_ctime_ns != opened_as:
-                del self._trusted[shard]
-                return False
-        return True
+        if not self._trusted.keys() >= shards:
+            return False
+        return [os.fstat(self[shard]).st_ctime_ns for shard in shards] == [self._trusted[shard] for shard in shards]
 
     def _drop(self, shard: int) -> None:
         self._trusted.pop(shard, None)
