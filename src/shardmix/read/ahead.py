@@ -1,6 +1,8 @@
 """A thread that works ahead of delivery."""
 
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
@@ -10,6 +12,7 @@ from shardmix.read.budget import Budget
 from shardmix.read.buffer import Buffer
 from shardmix.util.threads import join_briefly
 
+_PATIENCE_SECONDS = 1.0
 _MOST_READY = 24  # chunks. Their samples are bounded by the buffer, but local ones take none of it
 
 
@@ -30,7 +33,8 @@ class Scout(Generic[C]):
     """Calls `prefetch` for each of `chunks`, with later ones in view, and then passes the chunk on.
 
     The scout goes no further than the first chunk until `start_reading_ahead` is called, so that nothing competes with
-    the first batch. With `first_alone`, that chunk also has no others in view.
+    the first batch. A `hurried` scout also has no others in view for that chunk, and widens its view over several
+    turns where looking samples up is slow. That costs some smaller requests.
     """
 
     def __init__(
@@ -39,10 +43,10 @@ class Scout(Generic[C]):
         prefetch: Callable[[Sequence[C]], None],
         buffer: Buffer,
         budget: Budget,
-        first_alone: bool,
+        hurried: bool,
     ) -> None:
         self._chunks, self._prefetch, self._buffer = chunks, prefetch, buffer
-        self._budget, self._first_alone = budget, first_alone
+        self._budget, self._hurried = budget, hurried
         self._ready: SimpleQueue[C | BaseException | None] = SimpleQueue()
         self._turns = threading.Semaphore(1)  # one for each chunk that may be made ready
         self._reading_ahead = self._closed = False
@@ -51,20 +55,27 @@ class Scout(Generic[C]):
 
     def _scout(self) -> None:
         view: deque[C] = deque()
-        alone = self._first_alone
+        patience = 0 if self._hurried else math.inf
         try:
             while self._turns.acquire() and not self._closed:
-                while not (view and (alone or self._is_full(view))) and (chunk := next(self._chunks, None)):
-                    view.append(chunk)
+                self._fill(view, patience)
                 if not view:
                     break
                 self._prefetch(view)
                 self._buffer.add_pending()
                 self._ready.put(view.popleft())
-                alone = False
+                patience = _PATIENCE_SECONDS if self._hurried else math.inf
             self._ready.put(None)
         except BaseException as error:
             self._ready.put(error)
+
+    def _fill(self, view: deque[C], patience: float) -> None:
+        """Bring chunks into view until it is full, or delivery has waited for `patience` seconds."""
+        deadline = time.monotonic() + patience
+        while not (view and self._is_full(view)) and (chunk := next(self._chunks, None)):
+            view.append(chunk)
+            if time.monotonic() >= deadline and self._ready.empty():
+                break
 
     def _is_full(self, view: Sequence[C]) -> bool:
         samples, cost = sum(chunk.samples for chunk in view), sum(chunk.cost for chunk in view)

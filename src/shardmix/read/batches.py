@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,6 @@ LOCAL_CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
 _PLANNED_BYTES = 64  # of the arrays that say where one sample is
 _MOST_LOCATED_AHEAD = 16  # chunks
-_GROWING_CHUNKS = 4  # the first ones, which are small
 _LOCAL, _RANGES, _SEQUENTIAL = range(3)
 
 
@@ -159,11 +159,11 @@ class BatchReader:
 
 
 def _early(chunks: Iterator[Chunk], count: int) -> Iterator[Chunk]:
-    """The chunks, each after `count` later ones were made. That lead is built up after the first window."""
-    made: deque[Chunk] = deque()
-    for number, chunk in enumerate(chunks):
+    """The chunks, each but the first only after `count` later ones were made."""
+    yield from itertools.islice(chunks, 1)
+    made = deque(itertools.islice(chunks, count))
+    for chunk in chunks:
         made.append(chunk)
-        if len(made) > min(count, (number - count - _GROWING_CHUNKS) // 2):
-            yield made.popleft()
+        yield made.popleft()
     while made:
         yield made.popleft()

@@ -11,7 +11,7 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from shardmix.arrays import Ints, starts_of
+from shardmix.arrays import Ints, ranges, starts_of
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.base import FIELD, Extents, ReadRange, Summary
 from shardmix.read.picking import Column, Picker
@@ -34,7 +34,7 @@ def file_cache_bytes(budget: int) -> int:
 class Excerpt(NamedTuple):
     """The picked members of a shard's samples from `first` on. Their FIELD is a number in `columns`."""
 
-    first: int
+    first: int | None  # None if it has only the samples that one request wants
     keys: NDArray[np.object_]
     columns: tuple[Column, ...]
     members: NDArray[np.integer]  # by sample and member, if all samples have the same fields
@@ -42,10 +42,25 @@ class Excerpt(NamedTuple):
     summary: Summary | None
     beyond: ShardmixError | None  # the failure of any later sample, if the shard turns out not to have them all
 
+    def only(self, indexes: Ints) -> "Excerpt":
+        """Some of its samples, by their rising indexes in the shard."""
+        own = indexes - (self.first or 0)
+        own = own[own < len(self.keys)]
+        members, widths = self.members_of(own)
+        if self.starts is None:
+            return self._replace(first=None, keys=self.keys[own], members=members)
+        return self._replace(first=None, keys=self.keys[own], members=members, starts=starts_of(np.asarray(widths)))
+
+    def members_of(self, own: Ints) -> tuple[NDArray[np.integer], Ints | int]:
+        """The members of the samples at some places in the excerpt, and how many each has."""
+        if self.starts is None:
+            return self.members.take(own, 0), self.members.shape[1]
+        widths = self.starts[own + 1] - self.starts[own]
+        return self.members[ranges(self.starts[own], widths)], widths
+
 
 class _Entry(NamedTuple):
-    first: int
-    stop: int
+    samples: range
     excerpt: Job[Excerpt]
 
 
@@ -65,52 +80,67 @@ class _IndexTraffic(Monitor):
 class Excerpts:
     """The excerpts of one reader, and the index files that they come from, within `budget` bytes.
 
-    Call `get` from one thread. The loading is done in `pool`.
+    Call it from one thread. The loading is done in `pool`.
     """
 
     def __init__(self, shards: Shards, budget: int, pool: ThreadPool) -> None:
         self._shards, self._pool = shards, pool
         monitor = _IndexTraffic(shards.monitor)
         self._storages = [Storage(dataset.catalog.options, shards.settings, monitor) for dataset in shards.datasets]
-        self._files: SharedCache[OpenIndex | ShardmixError | bytes] = SharedCache(file_cache_bytes(budget), _size_of)
-        size = max(budget - file_cache_bytes(budget), _SMALLEST_CACHE)
+        files = file_cache_bytes(budget)
+        # Our own indexes are small while open, and come by the page. Those of other tools are held whole.
+        foreign = any(origin.offsets == "sidecar" for dataset in shards.datasets for origin in dataset.catalog.origins)
+        indexes = files * 3 // 4 if foreign else files // 4
+        self._indexes: SharedCache[OpenIndex | ShardmixError] = SharedCache(indexes, _size_of_index)
+        self._pages: SharedCache[bytes] = SharedCache(files - indexes, lambda data: len(data) + 2 * _OBJECT_BYTES)
+        self.limit = limit = max(budget - files, _SMALLEST_CACHE // 2)  # on the bytes of excerpts that are kept
         self._entries: LRUCache[tuple[int, int], _Entry] = LRUCache(
-            size, lambda entry: min(size, _ENTRY_BYTES + (entry.stop - entry.first) * self._sample_bytes)
+            limit, lambda entry: min(limit, self.size_of(entry.samples))
         )
-        self._sample_bytes = 2 * _OBJECT_BYTES  # the most that one sample has taken in an excerpt
+        self._sample_bytes = _OBJECT_BYTES  # the most that one sample has taken in an excerpt
         entered = np.unique(shards.dataset_of[~shards.sequential]).tolist()
         self._samples = sum(int(shards.datasets[number].catalog.starts[-1]) for number in entered)
 
-    def get(self, shard: int, block: range, wanted: range, margin: int) -> Job[Excerpt]:
-        """An excerpt with the `wanted` samples of a block. A new one reaches `margin` further, for the next chunks.
+    def size_of(self, samples: range) -> int:
+        return _ENTRY_BYTES + len(samples) * self._sample_bytes
 
-        A block that is wanted again is loaded whole, if there is room to keep all blocks so.
-        """
+    def find(self, shard: int, block: range, wanted: range) -> Job[Excerpt] | None:
+        """The excerpt of a block that is kept, if it has the `wanted` samples."""
         known = self._entries.get((shard, block.start))
-        if known and known.first <= wanted.start and wanted.stop <= known.stop:
+        if known and known.samples.start <= wanted.start and wanted.stop <= known.samples.stop:
             return known.excerpt
-        if known and self._samples * self._sample_bytes <= self._entries.maxsize:
-            margin = len(block)
-        first, stop = max(block.start, wanted.start - margin), min(block.stop, wanted.stop + margin)
-        excerpt = self._pool.submit(self._load, shard, first, stop)
-        self._entries[shard, block.start] = _Entry(first, stop, excerpt)
+        return None
+
+    def worth_loading(self, shard: int, block: range, wanted: range, margin: int) -> range:
+        """The wanted samples and a `margin` for the next chunks. At a second visit, all, if all blocks can be kept."""
+        if (shard, block.start) in self._entries and self._samples * self._sample_bytes <= self.limit:
+            return block
+        return range(max(block.start, wanted.start - margin), min(block.stop, wanted.stop + margin))
+
+    def load(self, shard: int, block: range, samples: range) -> Job[Excerpt]:
+        """Load and keep an excerpt with some neighbouring samples of a block."""
+        excerpt = self._pool.submit(self._load, shard, samples.start, samples.stop)
+        self._entries[shard, block.start] = _Entry(samples, excerpt)
         return excerpt
+
+    def load_only(self, shard: int, indexes: Ints) -> Job[Excerpt]:
+        """Load an excerpt with just these samples of a block, in rising order. It is not kept."""
+        return self._pool.submit(lambda: self._load(shard, int(indexes[0]), int(indexes[-1]) + 1).only(indexes))
 
     def _load(self, shard: int, first: int, stop: int) -> Excerpt:
         try:
             try:
                 return self._excerpt(shard, first, stop)
             except DataError:  # the index may have been written anew, or the user's cache emptied, since it was opened
-                self._files.forget(shard)
+                self._indexes.forget(shard)
                 return self._excerpt(shard, first, stop)
         except ShardmixError as error:
             return self._failed(shard, first, error)
 
     def _excerpt(self, shard: int, first: int, stop: int) -> Excerpt:
-        opened = self._files.get(shard, lambda: self._open(shard))
+        opened = self._indexes.get(shard, lambda: self._open(shard))
         if isinstance(opened, ShardmixError):
             return self._failed(shard, first, opened)
-        assert isinstance(opened, OpenIndex)
         index, stop = opened.offsets, min(stop, opened.offsets.summary.samples)
         if first >= stop:
             assert opened.fault is not None
@@ -141,24 +171,17 @@ class Excerpts:
 
     def _cached(self, read: ReadRange) -> ReadRange:
         version = object()
-
-        def read_once(start: int, end: int) -> bytes:
-            data = self._files.get((version, start, end), lambda: read(start, end))
-            assert isinstance(data, bytes)
-            return data
-
-        return read_once
+        return lambda start, end: self._pages.get((version, start, end), lambda: read(start, end))
 
     def clear(self) -> None:
         """Give the memory back now. The caches refer back to their owner, and the collector is in no hurry."""
         self._entries.clear()
-        self._files.clear()
+        self._indexes.clear()
+        self._pages.clear()
 
 
-def _size_of(value: OpenIndex | ShardmixError | bytes) -> int:
-    if isinstance(value, bytes):
-        return len(value) + 2 * _OBJECT_BYTES
-    return _ENTRY_BYTES + (value.held_bytes if isinstance(value, OpenIndex) else 0)
+def _size_of_index(index: OpenIndex | ShardmixError) -> int:
+    return _ENTRY_BYTES + (index.held_bytes if isinstance(index, OpenIndex) else 0)
 
 
 def pick(extents: Extents, fields: list[str], picker: Picker) -> tuple[tuple[Column, ...], Ints, Ints | None]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.arrays import Ints, ranges, runs, starts_of
+from shardmix.arrays import Ints, runs, starts_of
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import FIELD, SIZE, Summary
 from shardmix.read.excerpts import Excerpt, Excerpts
@@ -36,8 +36,11 @@ class Members:
 class Lookup:
     """A request whose excerpts are being loaded. Its samples that share a block of a shard are one visit to it."""
 
-    def __init__(self, request: Request, order: Ints, visits: Ints, excerpts: list[Job[Excerpt]], slow: bool) -> None:
+    def __init__(
+        self, request: Request, order: Ints, visits: Ints, excerpts: list[Job[Excerpt]], held_bytes: int, slow: bool
+    ) -> None:
         self.request = request
+        self.held_bytes = held_bytes  # of the excerpts that were loaded for it, until its members are gathered
         self._order, self._visits, self._excerpts = order, visits, excerpts
         self._title = "Indexing shards that have only counts" if slow else None
         self._members: Members | None = None
@@ -52,25 +55,23 @@ class Lookup:
         with Progress(self._title, len(self._excerpts)) as progress:
             excerpts = [wait_with_progress(excerpt, progress) for excerpt in self._excerpts]
         request, order, edges = self.request, self._order, self._visits.tolist()
-        self._excerpts = []
+        self._excerpts, self.held_bytes = [], 0
         lengths = np.diff(self._visits)
-        within = request.index[order] - np.repeat([excerpt.first for excerpt in excerpts], lengths).astype(np.int64)
+        within = request.index[order] - np.repeat([excerpt.first or 0 for excerpt in excerpts], lengths).astype(
+            np.int64
+        )
         widths, keys = np.zeros(len(order), np.int64), np.empty(len(order), object)
         tables: list[NDArray[np.integer]] = [np.empty((0, 4), np.int64)]
         failed: dict[int, ShardmixError] = {}
         for excerpt, start, stop in zip(excerpts, edges, edges[1:]):
-            own = within[start:stop]
+            own = np.arange(stop - start) if excerpt.first is None else within[start:stop]
             if excerpt.beyond is not None:
                 own = own[own < len(excerpt.keys)]
                 failed.update(dict.fromkeys(order[start + len(own) : stop].tolist(), excerpt.beyond))
                 stop = start + len(own)
             keys[start:stop] = excerpt.keys[own]
-            if excerpt.starts is None:
-                widths[start:stop] = excerpt.members.shape[1]
-                tables.append(excerpt.members.take(own, 0).reshape(-1, 4))
-            else:
-                widths[start:stop] = excerpt.starts[own + 1] - excerpt.starts[own]
-                tables.append(excerpt.members[ranges(excerpt.starts[own], widths[start:stop])])
+            members, widths[start:stop] = excerpt.members_of(own)
+            tables.append(members.reshape(-1, 4))
         table = np.concatenate(tables, dtype=np.int64)
         columns = _number_columns(table, excerpts, [len(own) for own in tables[1:]])
         in_order = np.empty_like(keys)
@@ -136,6 +137,7 @@ class Locator:
 
     def __init__(self, shards: Shards, budget: int, pool: ThreadPool) -> None:
         self._excerpts = Excerpts(shards, budget, pool)
+        self._ungathered: list[Lookup] = []
         self._block = np.array([part.catalog.format.block_samples for part in shards.parts])
         self._unindexed = np.array([part.catalog.unindexed_bytes > 0 for part in shards.parts])
         # How far apart the samples of one of the shuffle's blocks are stored.
@@ -153,12 +155,27 @@ class Locator:
         visits = np.column_stack([shard[first], block_start[first], self._block[part], low, high, margin])
         soonest = np.minimum.reduceat(order, first) if len(first) else first
         excerpts: list[Any] = [None] * len(visits)
+        # Look-ups hold on to their excerpts until they are gathered, even to those that the cache has dropped.
+        self._ungathered = [lookup for lookup in self._ungathered if lookup.held_bytes]
+        limit, held = self._excerpts.limit, 0
+        room = min(limit, 2 * limit - sum(lookup.held_bytes for lookup in self._ungathered))
         for visit in np.argsort(soonest).tolist():
             number, start, size, begin, end, beyond = visits[visit].tolist()
-            excerpts[visit] = self._excerpts.get(number, range(start, start + size), range(begin, end), beyond)
-        return Lookup(request, order, starts_of(lengths), excerpts, bool(self._unindexed[part].any()))
+            block, wanted = range(start, start + size), range(begin, end)
+            excerpts[visit] = self._excerpts.find(number, block, wanted)
+            if excerpts[visit] is None:
+                samples = self._excerpts.worth_loading(number, block, wanted, beyond)
+                if held + self._excerpts.size_of(samples) <= room:
+                    held += self._excerpts.size_of(samples)
+                    excerpts[visit] = self._excerpts.load(number, block, samples)
+                else:
+                    excerpts[visit] = self._excerpts.load_only(number, index[first[visit] :][: lengths[visit]])
+        lookup = Lookup(request, order, starts_of(lengths), excerpts, held, bool(self._unindexed[part].any()))
+        self._ungathered.append(lookup)
+        return lookup
 
     def close(self) -> None:
+        self._ungathered.clear()
         self._excerpts.clear()
 
 

@@ -9,6 +9,7 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, plain, some
 from shardmix.formats.base import WHOLE
 from shardmix.shards.catalog import SUBSETS_AT_ONCE, Catalog
+from shardmix.storage.base import Monitor
 from shardmix.storage.store import Storage, at
 from shardmix.util.threads import in_order
 
@@ -44,7 +45,7 @@ class Picker:
         return found
 
 
-def check_fields(settings: Settings, catalogs: Iterable[Catalog]) -> None:
+def check_fields(settings: Settings, catalogs: Iterable[Catalog], monitor: Monitor | None = None) -> None:
     """Refuse a misspelt name in `fields` or `decode` before training, by the first samples of each subset."""
     matched = {"*"}
     unmatched: dict[str, set[str]] = {}  # names in decode, with the fields that were there instead
@@ -54,7 +55,7 @@ def check_fields(settings: Settings, catalogs: Iterable[Catalog]) -> None:
         picker, seen = Picker(handling.fields), set[str]()
         unpicked, undecoded = set(picker.required), set(handling.decode or ()) - matched - picker.choices.keys()
         shard = int((catalog.rows["count"] > 0).argmax())
-        storage = Storage(catalog.options, settings)
+        storage = Storage(catalog.options, settings, monitor)
         samples = catalog.format.scan(storage, catalog.url(shard), values=False, piece=2**18)
         try:
             with at(catalog.place(shard)), contextlib.closing(samples):

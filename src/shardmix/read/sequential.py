@@ -134,7 +134,7 @@ class SequentialReader:
         title = None if head.first_ticket else "Reading the shards of the first shuffle window"
         with Progress(title, len(jobs)) as progress:
             for start in range(0, len(jobs), self._most):
-                self._prepare(jobs[start : start + self._most])
+                self._prepare(jobs[start : start + self._most], title)
                 for job in jobs[start : start + self._most]:
                     self._serve(job, progress)
                     progress.advance(1)
@@ -159,11 +159,11 @@ class SequentialReader:
             for cursor in self._cursors.pop(shard):
                 cursor.close()
 
-    def _prepare(self, jobs: list[_Job]) -> None:
+    def _prepare(self, jobs: list[_Job], title: str | None) -> None:
         """Open remote shards side by side and ask for their next bytes, so that serving them in turn seldom waits."""
         remote = [job for job in jobs if self._shards.find(job.shard)[0].catalog.remote]
         unopened = [job.shard for job in remote if not self._cursors.get(job.shard) and job.shard not in self._broken]
-        list(in_order(self._open, unopened, _OPENED_AT_ONCE))
+        list(in_order(self._open, unopened, _OPENED_AT_ONCE, title))
         streams = []
         for job in remote:
             (catalog, *_), number = self._shards.find(job.shard)

@@ -4,6 +4,7 @@ import contextlib
 import re
 
 from shardmix.storage.base import Denied, Stat
+from shardmix.storage.deadline import count
 from shardmix.storage.faults import Passing
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
@@ -60,10 +61,12 @@ class Backend:
         """Asks for one byte, because a signed URL is not valid for HEAD."""
         reply = self.get(url, 0, 1, None)
         reply.discard(1)
+        count("bytes_fetched", int(reply.end != 0))
         return Stat(-1 if reply.total is None else reply.total, reply.tag)
 
     def past_the_end(self, url: str, start: int) -> Reply:
         """The reply for a range that the file does not reach."""
+        count("requests", int(start > 0))
         return Reply(start, start, self.stat(url).size if start else 0)
 
     def put(self, url: str, data: bytes) -> None:

@@ -16,6 +16,12 @@ def check_stopped() -> None:
         monitor.raise_if_stopped()
 
 
+def count(name: str, amount: int = 1) -> None:
+    """Report traffic that the reader cannot see, such as a second request within one of its own."""
+    if monitor := MONITOR.get(None):
+        monitor.add(name, amount)
+
+
 class Deadline:
     """The time by which a reply's next bytes must have come."""
 

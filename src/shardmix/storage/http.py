@@ -3,6 +3,7 @@
 import base64
 import functools
 import os
+import re
 import ssl
 from collections import deque
 from collections.abc import Mapping
@@ -13,15 +14,18 @@ from shardmix.config.access import Network
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import Denied
 from shardmix.storage.connection import Closed, Connection
+from shardmix.storage.deadline import count
 from shardmix.storage.faults import status_error
 
 _REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
+_URL = re.compile(r"(?P<origin>https?://[^/?#]*)/?(?P<target>[^#]*)", re.IGNORECASE)
+_UNSAFE = re.compile(r"[^\w%/:?#\[\]@!$&'()*+,;=~|^{}.-]+", re.ASCII)
 _DRAINED_BYTES = 2**16  # an error's page is read up to this size, to keep its connection
 
 
 def escaped(url: str) -> str:
     """Escape only what cannot stand in a URL. Anything more would break a signature."""
-    return quote(url, safe="%/:?#[]@!$&'()*+,;=~|^{}", errors="surrogateescape")
+    return _UNSAFE.sub(lambda found: quote(found[0], errors="surrogateescape"), url)
 
 
 class _Server(NamedTuple):
@@ -32,14 +36,21 @@ class _Server(NamedTuple):
 
 class _Address(NamedTuple):
     server: _Server
-    target: str  # the path and query
     headers: dict[str, str]  # those that follow from the URL
+    target: str  # the path and query
 
 
-@functools.lru_cache(2**11)
 def _parse(url: str) -> _Address:
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
+    parts = _URL.match(url)
+    if parts is None:
+        raise ValueError("not an HTTP address")
+    return _Address(*_parse_origin(parts["origin"]), "/" + escaped(parts["target"]))
+
+
+@functools.lru_cache(2**8)
+def _parse_origin(origin: str) -> tuple[_Server, dict[str, str]]:
+    parts = urlsplit(origin)
+    if not parts.hostname:
         raise ValueError("not an HTTP address")
     secure = parts.scheme == "https"
     host = parts.netloc.rpartition("@")[2].removesuffix(":443" if secure else ":80")  # as signatures have it
@@ -47,8 +58,7 @@ def _parse(url: str) -> _Address:
     if parts.username is not None:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-    target = escaped((parts.path or "/") + (f"?{parts.query}" if parts.query else ""))
-    return _Address(_Server(secure, parts.hostname, parts.port or (443 if secure else 80)), target, headers)
+    return _Server(secure, parts.hostname, parts.port or (443 if secure else 80)), headers
 
 
 class _Body(Reply):
@@ -114,6 +124,7 @@ class Http(Backend):
                 raise status_error(status)
             url = urljoin(url, found["location"].encode("latin-1").decode("utf-8", "surrogateescape"))
             address = _parse(url)
+            count("requests")
         raise Denied(f"the server redirected the request more than {_MOST_REDIRECTS} times")
 
     def _send(self, address: _Address, headers: Mapping[str, str]) -> tuple[Connection, int, dict[str, str]]:

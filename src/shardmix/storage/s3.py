@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from shardmix.config.access import Network
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import Denied, Stat
+from shardmix.storage.deadline import count
 from shardmix.storage.event_loop import LoopReply, wait_for
 from shardmix.storage.faults import classified
 from shardmix.storage.filesystem import Filesystem
@@ -90,6 +91,7 @@ class S3(Filesystem):
         else:
             self._refusals = 0
             return reply
+        count("requests")
         reply = self._get_by_sdk(url, start, end)
         if made > self._last_refusal:  # signers from before the last refusal share its cause
             self._refusals, self._last_refusal = self._refusals + 1, time.monotonic()

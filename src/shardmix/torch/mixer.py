@@ -20,7 +20,7 @@ from shardmix.read.picking import check_fields
 from shardmix.report import advice
 from shardmix.report.epoch import report
 from shardmix.report.render import PlanReport
-from shardmix.storage.base import warn_once
+from shardmix.storage.base import Monitor, warn_once
 from shardmix.stream.run import Report, stream
 from shardmix.torch.mailbox import Mailbox
 from shardmix.torch.ranks import Ranks
@@ -67,7 +67,9 @@ class Mixer(IterableDataset[Any]):
         self._epoch, self._epochs_set = 0, 0
         self._since: tuple[Edits, int] = self._mix.edits, 0  # the edits of the current epoch, and their first epoch
         self._mailbox, self._iterations = Mailbox(), 0
-        check_fields(settings, dict.fromkeys(part.catalog for part in self._mix.blend().parts))
+        monitor = Monitor()
+        check_fields(settings, dict.fromkeys(part.catalog for part in self._mix.blend().parts), monitor)
+        self._mix.traffic.update(monitor.take())
         if (warnings := self._mix.warnings()) and ranks.get()[0] == 0:
             warn(" ".join([f"stop: {settings.stop.rule}.", *warnings]))
         run = self._planned(0)  # an epoch of no steps is refused now, and forked workers inherit the draw table
