@@ -14,6 +14,7 @@ os.environ.update(
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
 )
+os.environ.pop("AWS_CA_BUNDLE", None)  # it bears on which client reads S3
 
 
 @pytest.fixture(autouse=True)

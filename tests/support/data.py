@@ -2,9 +2,11 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 import tarfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from PIL import Image
 
 import shardmix
 from shardmix.cli.index import command as index_command
+from shardmix.storage.store import digest
 
 ROOT = Path(__file__).parents[2]
 
@@ -58,6 +61,30 @@ def write_subset(folder, name, counts, fields=usual_fields):
     return str(folder / f"{name}-{{000..{len(counts) - 1:03}}}.tar")
 
 
+def write_linked(folder, name, shards, count, fields=usual_fields, values=()):
+    """Many indexed shards at the cost of one. They are hard links, and so all have the same keys."""
+    first = folder / f"{name}-000.tar"
+    index(write_subset(folder, name, [count], fields), value=list(values))
+    parts = list((folder / "_shardmix/shards").glob(f"{digest(first.name)}.*"))
+    for shard in range(1, shards):
+        path = folder / f"{name}-{shard:03}.tar"
+        os.link(first, path)
+        for part in parts:
+            os.link(part, part.with_name(part.name.replace(digest(first.name), digest(path.name))))
+    index(folder / f"{name}-*.tar", value=list(values))  # finds each shard's files current, and lists them
+
+
+def padded(size):
+    """The usual fields, and one more of `size` bytes."""
+    return lambda key, number: usual_fields(key, number) | {"bin": bytes(size)}
+
+
+def write_counts(folder, count):
+    """What img2dataset leaves beside each shard."""
+    for path in folder.glob("*.tar"):
+        path.with_name(f"{path.stem}_stats.json").write_text(json.dumps({"count": count + 2, "successes": count}))
+
+
 def all_keys(name, count):
     return [f"{name}_{number:05}" for number in range(count)]
 
@@ -74,6 +101,13 @@ def keys_of(batches):
 
 def flat(batches):
     return [key for batch in keys_of(batches) for key in batch]
+
+
+def warnings_of(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    return [str(warning.message) for warning in caught if warning.category is shardmix.ShardmixWarning]
 
 
 def image_bytes(height, width, kind="PNG", colour=(200, 30, 90), **options):
