@@ -1,0 +1,88 @@
+"""A stalled server keeps no process alive. It would stall for ever here, and no timeout runs out."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.support.data import index, padded, write_config, write_subset
+
+ENDS_WITHIN = 20
+BUILD = """
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits an ignored SIGINT
+import shardmix
+mix = shardmix.Mixer.from_config(sys.argv[1])
+"""
+FIRST_BATCH = """
+batches = iter(shardmix.Loader(mix, num_workers=int(sys.argv[2])))
+print(next(batches)["__key__"][0], flush=True)
+"""
+
+
+@contextlib.contextmanager
+def stalled_job(server, code, *arguments):
+    """A Python process, from the moment that the server holds one of its requests."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    with subprocess.Popen(command, text=True, start_new_session=True, **pipes) as job:
+        try:
+            server.wait_until_held()
+            yield job
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+
+
+def config_of(folder, subsets):
+    return write_config(folder / "mix.json", subsets=subsets, batch_size=4, shuffle=False, network={"timeout": 3600})
+
+
+def test_ctrl_c_ends_a_build(server, tmp_path):
+    """One subset for each client, and for each stage at which a build can wait."""
+    write_subset(tmp_path / "small", "a", [5, 5])
+    server.holds = lambda request: request.path.startswith(("/d/", "/aiohttp/", "/s3/")) or request.is_for_shard
+    subsets = {
+        "looking for an index": server.url + "/d/a-{000..009}.tar",
+        "sizing up shards": server.url + "/small/a-{000..001}.tar",
+        "aiohttp": {"shards": server.url + "/aiohttp/a.tar", "storage_options": {"cookies": {}}},
+        "s3": {"shards": "s3://s3/a.tar", "storage_options": {"endpoint_url": server.url}},
+    }
+    with stalled_job(server, BUILD, config_of(tmp_path, subsets)) as job:
+        for folder in ("/d/", "/small/", "/aiohttp/", "/s3/"):
+            server.wait_until_held(folder)
+        os.killpg(job.pid, signal.SIGINT)
+        assert "KeyboardInterrupt" in job.communicate(timeout=ENDS_WITHIN)[1]
+
+
+@pytest.fixture
+def config(server, tmp_path):
+    """A mix that is read by ranges and from the start, whose second shards never come."""
+    index(write_subset(tmp_path, "a", [300, 20], padded(20_000)))
+    server.holds = lambda request: request.path == "/a-001.tar"
+    shards = server.url + "/a-{000..001}.tar"
+    return config_of(tmp_path, {access: {"shards": shards, "access": access} for access in ("seek", "sequential")})
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_script_that_ends_in_mid_epoch_exits_quietly_and_leaves_no_worker(server, config, workers):
+    with stalled_job(server, BUILD + FIRST_BATCH + "sys.stdin.read()", config, workers) as job:
+        assert job.stdout.readline() == "a_00000\n"
+        children = psutil.Process(job.pid).children()
+        assert len(children) >= workers
+        _, errors = job.communicate(timeout=ENDS_WITHIN)
+        assert job.returncode == 0
+        assert "Traceback" not in errors
+        assert not psutil.wait_procs(children, ENDS_WITHIN)[1]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_ctrl_c_ends_a_loop_that_waits_for_a_batch(server, config, workers):
+    with stalled_job(server, BUILD + FIRST_BATCH + "list(batches)", config, workers) as job:
+        assert job.stdout.readline() == "a_00000\n"
+        os.killpg(job.pid, signal.SIGINT)
+        assert "KeyboardInterrupt" in job.communicate(timeout=ENDS_WITHIN)[1]  # workers hold this pipe too
