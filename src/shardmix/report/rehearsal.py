@@ -13,11 +13,12 @@ from cachetools import LRUCache
 
 from shardmix.arrays import Bools, Ints
 from shardmix.errors import ShardmixError
-from shardmix.formats.base import OFFSET, SIZE, ReadRange
+from shardmix.formats.base import OFFSET, SIZE, Extents, ReadRange
 from shardmix.plan.plan import Plan
 from shardmix.read.budget import Budget
 from shardmix.read.excerpts import file_cache_bytes, pick
 from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, Waiting, longest_request
+from shardmix.read.reader import OVERHEAD
 from shardmix.read.shards import Shards
 from shardmix.shards.catalog import SUBSETS_AT_ONCE
 from shardmix.storage.store import Storage
@@ -46,7 +47,9 @@ class _Typical(NamedTuple):
 
     opening_bytes: float = 0  # of index, for each shard
     opening_requests: float = 0
-    page_bytes: float = 0  # 0 if the pages come with the opening
+    entry_bytes: float = 0  # of a page, for each sample in it. 0 if the pages come with the opening
+    held: float = 1  # what a sample takes in the buffer, as a part of its stored bytes
+    edge_bytes: float = 0  # stored before a sample's first member and after its last, which a request leaves out
     # If `fields` cuts samples into ranges of their own: how many, and what part of a sample's bytes they are.
     ranges: float = 0
     picked: float = 1
@@ -68,9 +71,11 @@ def _typical(shards: Shards, dataset: int) -> _Typical:
         opening, before = storage.monitor.take(), len(fetched)
         extents = index.locate(0, min(count, index.summary.samples, catalog.format.block_samples))
         page_bytes = sum(map(len, list(fetched.values())[before:]))
-        typical = _Typical(opening.get("bytes_fetched", 0), opening.get("requests", 0), page_bytes)
         stored = int(np.ptp(extents.members[:, OFFSET]) + extents.members[-1, SIZE]) + catalog.format.lead_bytes
         members, samples = pick(extents, index.fields, picker)[1].reshape(-1, 4), len(extents.keys)
+        held = int((members[:, SIZE] + OVERHEAD).sum()) / stored
+        typical = _Typical(opening.get("bytes_fetched", 0), opening.get("requests", 0), page_bytes / samples, held)
+        typical = typical._replace(edge_bytes=_edge_bytes(extents, catalog.format.lead_bytes))
         if not picker.choices or stored - members[:, SIZE].sum() <= FIELD_GAP * samples:
             return typical
         waiting = Waiting(stored)
@@ -81,8 +86,15 @@ def _typical(shards: Shards, dataset: int) -> _Typical:
     return _Typical()
 
 
+def _edge_bytes(extents: Extents, lead_bytes: int) -> float:
+    following = extents.widths.cumsum()[:-1]
+    last, first = extents.members[following - 1], extents.members[following]
+    gaps = first[:, OFFSET] - lead_bytes - last[:, OFFSET] - last[:, SIZE]
+    return max(0.0, float(np.median(gaps))) if len(gaps) else 0.0
+
+
 class _Rehearsal:
-    """The counts are those of `Traffic`, then the bytes that `fields` spares, then the samples that they are for."""
+    """The counts are those of `Traffic`, then the stored bytes that are spared, then the samples that they are for."""
 
     def __init__(self, shards: Shards, budget: Budget, typical: list[_Typical]) -> None:
         self._shards, self._typical = shards, typical
@@ -105,8 +117,10 @@ class _Rehearsal:
 
     def request(self, due: int) -> None:
         for wanted in self._waiting.take(due):
-            self.counts += wanted.end - wanted.start, 0, 1, 0, len(wanted.members)
             (part, *_, first), (*_, last) = wanted.members[[0, -1], :4].tolist()
+            size = wanted.end - wanted.start
+            edges = min(size, self._typical[part].edge_bytes)
+            self.counts += size - edges, 0, 1, edges, len(wanted.members)
             for page in range(first, last + 1):
                 self._load_page(part, wanted.shard, page)
 
@@ -117,7 +131,9 @@ class _Rehearsal:
     def _load_page(self, part: int, shard: int, page: int) -> None:
         typical = self._typical[part]
         self._load((shard, -1), typical.opening_bytes, typical.opening_requests)
-        self._load((shard, page), typical.page_bytes, 1)
+        (catalog, *_), number = self._shards.find(shard)
+        entries = min(self._block[part], catalog.rows["count"][number] - page * self._block[part])
+        self._load((shard, page), typical.entry_bytes * int(entries), 1)
 
     def _load(self, key: tuple[int, int], size: float, requests: float) -> None:
         if size and not self._pages.get(key):
@@ -126,12 +142,15 @@ class _Rehearsal:
 
 
 def rehearse(shards: Shards, plan: Plan, budget: Budget, samples: float) -> tuple[Traffic, float]:
-    """The traffic for so many `samples` of remote shards that have offsets, and the bytes that `fields` spares."""
+    """The traffic for so many `samples` of remote shards that have offsets, and the stored bytes that it spares."""
     ranged = ~shards.sequential & shards.remote
     if not samples:
         return Traffic(), 0
-    rehearsal = _Rehearsal(shards, budget, _typical_by_part(shards, ranged))
-    in_view = min(budget.view_samples, budget.view * budget.chunk_samples // budget.chunk)
+    typical = _typical_by_part(shards, ranged)
+    rehearsal = _Rehearsal(shards, budget, typical)
+    stored = shards.window * shards.sample_bytes * (shards.sequential | shards.remote)
+    held = np.average(np.where(ranged, [own.held for own in typical], 1), weights=stored)
+    in_view = min(budget.view_samples, int(budget.view / max(held, 1e-6)) * budget.chunk_samples // budget.chunk)
     chunks_in_view = max(1, -(-in_view // budget.chunk_samples))
     dues: deque[int] = deque()
     at_first, complete = rehearsal.counts.copy(), True
