@@ -22,7 +22,6 @@ from benchmarks.measuring import DATA
 
 BUCKET = "real-size"  # the folder below the data's, and so the bucket's name on S3
 RANK, WORLD_SIZE = 7, 256
-WINDOW_BYTES = 256 * 2**20  # of shardmix's default shuffle window
 VALUE, VALUE_COUNT = "json.bucket", 9
 A_THIRD = {VALUE: [0, 1, 2]}
 SELECTIONS = {"split_by": {"split_by": VALUE}, "where": {"where": A_THIRD}}  # as keywords of a Subset

@@ -13,8 +13,8 @@ from benchmarks.compare import timing, usage
 from benchmarks.compare.contenders import OURS
 from benchmarks.compare.job import RealJob
 from benchmarks.compare.rows import DOWNLOAD_CACHE, SHUFFLE_BUFFER
-from benchmarks.real_size import WINDOW_BYTES
 
+WINDOW_BYTES = 256 * 2**20  # shardmix's default
 WINDOWS = 3
 ENOUGH, LIMIT = 3, 12  # in a job's seconds: when fewer windows will do, and when to give up after the first batch
 

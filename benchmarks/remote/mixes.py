@@ -1,0 +1,16 @@
+"""The mixes that the measurements read."""
+
+from typing import Any
+
+from benchmarks.measuring import DATA
+from benchmarks.real_size import Folder
+from shardmix import Subset
+
+BATCH_SIZE = 64
+
+
+def subsets(folder: Folder, url: str, count: int = 1, **settings: Any) -> dict[str, Subset]:
+    """Divides a folder's shards evenly among `count` subsets, and writes the folder if it is missing."""
+    folder.write(DATA)
+    each = folder.shards // count
+    return {f"{number:03d}": Subset(folder.pattern(url, number * each, each), **settings) for number in range(count)}
