@@ -18,6 +18,7 @@ from shardmix.storage import urls
 from shardmix.storage.base import Monitor
 
 _EXCERPT_BYTES = 200  # for each sample
+_SPARE_CURSORS = 2  # that the sequential reader keeps in a shard, beyond one for each stream
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Process:
         """The samples that a sequential reader passes for each one that it delivers.
 
         It passes over those that are not selected or are another process's, and over half a shard to reach a place.
-        For each further part of a window that does not fit into its buffer, it does all that again.
+        Each further part of a window that does not fit into its buffer takes another cursor along the same way. Those
+        that the reader cannot keep open go back to the shard's start for every window.
         """
         shards = self.shards
         if not shards.settings.shuffle:
@@ -79,11 +81,16 @@ class Process:
         stored = shards.spread * shards.blend.recipe.sizes
         shard = stored / [len(part.catalog.rows) for part in shards.parts]
         slices, passing = self._slices(samples), shards.spread * self.sharing
-        strands = np.clip(slices // np.maximum(shards.window, 4 * shard / shards.spread), 1, STRANDS)
+        # Where passes go on across epochs, a lane's strands are laid over its slice of a whole pass.
+        whole = self._slices(shards.blend.recipe.sizes) if shards.settings.stop.continuous else slices
+        strands = np.clip(whole // np.maximum(shards.window, 4 * shard / shards.spread), 1, STRANDS)
         # Lanes that start in one shard share the way there.
         skipped = np.minimum(strands * shard / 2, stored / self.lanes - slices * shards.spread).clip(0) * self.sharing
-        again = passing + np.minimum(strands * shard / 2, stored / self.lanes) * self.sharing / self._held(samples)
-        return passing + skipped / slices + (self.crowding(samples) - 1) * again
+        way_in = np.minimum(strands * shard / 2, stored / self.lanes) * self.sharing
+        further = self.crowding(samples) - 1
+        kept = min(further, int(shards.sequential.sum()) * self.lanes + _SPARE_CURSORS - 1)
+        again = further * passing + way_in * (kept / slices + (further - kept) / self._held(samples))
+        return passing + skipped / slices + again
 
     def _streamed(self, passed: Floats) -> Traffic:
         """The traffic of passing so many samples of remote sequential shards."""
