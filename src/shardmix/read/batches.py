@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -159,11 +158,11 @@ class BatchReader:
 
 
 def _early(chunks: Iterator[Chunk], count: int) -> Iterator[Chunk]:
-    """The chunks, each but the first only after `count` later ones were made."""
-    yield from itertools.islice(chunks, 1)
-    made = deque(itertools.islice(chunks, count))
-    for chunk in chunks:
+    """The chunks, each after `count` later ones were made. That lead grows by one with each of the first chunks."""
+    made: deque[Chunk] = deque()
+    for number, chunk in enumerate(chunks):
         made.append(chunk)
-        yield made.popleft()
+        if len(made) > min(count, (number + 1) // 2):
+            yield made.popleft()
     while made:
         yield made.popleft()
