@@ -1,1 +1,1 @@
-"""Runs a plan against shards: locating, fetching ahead, the error policy, decoding and collation."""
+"""From fetched bytes to batches: the error policy, decoding, transforms and collation."""
