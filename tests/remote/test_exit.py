@@ -5,10 +5,12 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
 
+import shardmix
 from tests.support.data import index, padded, write_config, write_subset
 
 ENDS_WITHIN = 20
@@ -86,3 +88,23 @@ def test_ctrl_c_ends_a_loop_that_waits_for_a_batch(server, config, workers):
         assert job.stdout.readline() == "a_00000\n"
         os.killpg(job.pid, signal.SIGINT)
         assert "KeyboardInterrupt" in job.communicate(timeout=ENDS_WITHIN)[1]  # workers hold this pipe too
+
+
+def test_an_iterator_may_be_collected_by_a_helper_that_holds_a_lock(server, tmp_path, monkeypatch):
+    """The collector runs wherever memory is taken, and so also while a helper starts another."""
+    index(write_subset(tmp_path, "g", [200] * 4))
+    mix = shardmix.Mixer({"g": f"{server.url}/g-{{000..003}}.tar"}, 4, stop="never", shuffle_window=16)
+    start, dropped, closed = threading.Thread.start, [], threading.Event()
+
+    def start_and_collect(thread):
+        if dropped and threading.current_thread().name.startswith("shardmix"):
+            dropped.clear()
+            closed.set()
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_and_collect)
+    batches, server.latency = iter(mix), 0.1
+    next(batches)
+    dropped.append(batches)
+    del batches
+    assert closed.wait(60)

@@ -4,9 +4,11 @@ import base64
 import itertools
 import json
 
+import fsspec
 import pytest
 
 import shardmix
+from shardmix.storage import idle_connections
 from tests.support.data import all_keys, everything, flat, index, padded, write_subset
 from tests.support.server import Server, self_signed
 
@@ -236,3 +238,42 @@ class TestHttps:
 
     def test_aiohttp_takes_its_own_tls_settings(self, server):
         assert everything(server.url + SHARDS, storage_options={"ssl": False}) == KEYS
+
+
+def test_a_cookie_from_a_redirect_goes_back_to_that_server_alone(server, other_server):
+    server.cookie = "ticket=7; Path=/; HttpOnly"
+    server.redirects = lambda request: (
+        302,
+        (other_server.url if request.headers.get("cookie") == "ticket=7" else "") + request.path,
+    )
+    assert flat(loader_of(server.url)) == KEYS
+    assert header_values(other_server, "cookie") == {None}
+
+
+def test_headers_in_fsspecs_own_configuration_are_sent(server, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "http", {"headers": {"Authorization": "Bearer 1"}})
+    server.refuses = lambda request: request.headers.get("authorization") != "Bearer 1" and 401
+    assert flat(loader_of(server.url)) == KEYS
+
+
+@pytest.mark.parametrize("expired", [False, True], ids=["young", "old"])
+def test_connections_that_were_dropped_in_silence_cost_one_timeout_at_most(server, expired, monkeypatch):
+    server.latency = 0.1  # so that the build opens many connections
+    loader = loader_of(server.url, {"timeout": 1, "retries": 1, "backoff": 0.005})
+    dropped, server.latency = set(server.connections), 0
+    assert len(dropped) > 2
+    server.holds = lambda request: request.connection in dropped
+    if expired:
+        monkeypatch.setattr(idle_connections, "IDLE_SECONDS", 0)
+    assert flat(loader) == KEYS
+    assert bool(server.held) != expired
+
+
+def test_subsets_that_are_opened_together_share_the_limit_on_requests(server, tmp_path):
+    for subset, shard in itertools.product(range(8), range(12)):
+        (tmp_path / f"{subset}-{shard}.tar").hardlink_to(tmp_path / "a-000.tar")
+        (tmp_path / f"{subset}-{shard}_stats.json").write_text('{"successes": 30}')
+    server.latency = 0.05
+    subsets = {str(subset): f"{server.url}/{subset}-{{0..11}}.tar" for subset in range(8)}
+    shardmix.Mixer(subsets, 10, network={"concurrency": 8})
+    assert len(server.connections) <= 8 + len(subsets)  # each subset's own thread makes single requests too

@@ -31,6 +31,7 @@ class Request(NamedTuple):
     path: str
     query: str
     headers: dict[str, str]  # with names in lower case
+    connection: socket.socket
 
     @property
     def is_for_shard(self):
@@ -54,6 +55,7 @@ class Server(ThreadingHTTPServer):
         self.faulty = ""  # the end of the paths that faults befall
         self.status = {}  # by the end of a path
         self.query = None  # the exact query string that shards need, as with a signature
+        self.cookie = None  # that redirects set
         self.log = []  # the path, first byte and length of each reply with a body
         self.requests, self.connections = [], []
         self.injected = []
@@ -134,7 +136,9 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         name, _, query = self.path.partition("?")
         path = server.root / unquote(name).lstrip("/")
-        request = self.asked = Request(name, query, {key.lower(): value for key, value in self.headers.items()})
+        request = self.asked = Request(
+            name, query, {key.lower(): value for key, value in self.headers.items()}, self.connection
+        )
         server.requests.append(request)
         if server.holds(request):
             server.hold(request)
@@ -154,7 +158,7 @@ class Handler(BaseHTTPRequestHandler):
         elif fault == "503" or status:
             self.reply(status or 503)
         elif redirect := server.redirects(request):
-            self.reply(redirect[0], Location=redirect[1])
+            self.reply(redirect[0], Location=redirect[1], Set_Cookie=server.cookie)
         elif server.query not in (None, query):
             self.reply(403)
         elif not path.is_file():

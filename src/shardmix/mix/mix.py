@@ -19,7 +19,7 @@ from shardmix.shards.counting import open_catalog
 from shardmix.shards.finder import ManifestCache
 from shardmix.storage.base import Monitor
 from shardmix.storage.store import Storage
-from shardmix.util.threads import in_order
+from shardmix.util.threads import ThreadPool, in_order
 
 _KEPT = 2  # blends and selections: the one in use, and the one for the next epoch
 
@@ -65,9 +65,10 @@ class Mix:
 
     def _open_subsets(self, names: list[str], edits: Edits) -> list[tuple[Catalog, Selection]]:
         manifests, monitor = ManifestCache(), Monitor()
+        requests = ThreadPool(self.settings.network.concurrency)
 
         def open_subset(name: str) -> tuple[Catalog, Selection]:
-            storage = Storage(self.settings.subsets[name].storage_options, self.settings, monitor)
+            storage = Storage(self.settings.subsets[name].storage_options, self.settings, monitor, requests)
             return self._open(name, edits.chosen.get(name), storage, manifests)
 
         try:
@@ -76,6 +77,7 @@ class Mix:
             return list(in_order(open_subset, names, SUBSETS_AT_ONCE, "Opening subsets" if len(names) > 1 else None))
         finally:
             monitor.stopped.set()  # after an error or Ctrl-C, the other subsets give up
+            requests.shutdown()
             self.traffic.update(monitor.take())
 
     def _open(

@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 
 from shardmix.read.budget import Budget
 from shardmix.read.buffer import Buffer
-from shardmix.util.threads import join_briefly
+from shardmix.util.threads import join_briefly, never_on_helper_threads
 
 _PATIENCE_SECONDS = 1.0
 _MOST_READY = 24  # chunks. Their samples are bounded by the buffer, but local ones take none of it
@@ -43,10 +43,11 @@ class Scout(Generic[C]):
         prefetch: Callable[[Sequence[C]], None],
         buffer: Buffer,
         budget: Budget,
+        stopped: threading.Event,
         hurried: bool,
     ) -> None:
         self._chunks, self._prefetch, self._buffer = chunks, prefetch, buffer
-        self._budget, self._hurried = budget, hurried
+        self._budget, self._stopped, self._hurried = budget, stopped, hurried
         self._ready: SimpleQueue[C | BaseException | None] = SimpleQueue()
         self._turns = threading.Semaphore(1)  # one for each chunk that may be made ready
         self._reading_ahead = self._closed = False
@@ -94,8 +95,10 @@ class Scout(Generic[C]):
             self._reading_ahead = True
             self._turns.release(_MOST_READY)
 
+    @never_on_helper_threads
     def close(self) -> None:
         self._closed = True
+        self._stopped.set()
         self._buffer.close()
         self._turns.release()
         join_briefly([self._thread])

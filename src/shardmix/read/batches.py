@@ -21,6 +21,7 @@ from shardmix.read.reader import Located, Raw, Reader, Request
 from shardmix.read.sequential import SequentialReader
 from shardmix.read.shards import Shards
 from shardmix.storage import urls
+from shardmix.util.threads import never_on_helper_threads
 
 LOCAL_CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is told of a chunk at a time
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
@@ -84,15 +85,13 @@ class BatchReader:
         located = _early(map(self._locate, plan.chunks(budget.chunk_samples, 1)), self._located_ahead())
         chunks = (half for chunk in located for half in self._halved(chunk))
         # A sequential reader passes a whole window on its way to the first batch, and must know what to keep of it.
-        scout = Scout(chunks, self._prefetch, self._buffer, budget, _SEQUENTIAL not in self._readers)
+        hurried = _SEQUENTIAL not in self._readers
+        scout = Scout(chunks, self._prefetch, self._buffer, budget, self._shards.monitor.stopped, hurried)
         with contextlib.closing(scout):
-            try:
-                for chunk in scout:
-                    for raw in self._deliver(chunk):
-                        scout.start_reading_ahead()
-                        yield raw
-            finally:
-                self._shards.monitor.stopped.set()
+            for chunk in scout:
+                for raw in self._deliver(chunk):
+                    scout.start_reading_ahead()
+                    yield raw
 
     def _located_ahead(self) -> int:
         """Offsets are asked for about a window before they come into view, which hides the wait for them."""
@@ -150,6 +149,7 @@ class BatchReader:
                 reader.take(chunk.located[kind], batch, raw)
             yield raw
 
+    @never_on_helper_threads
     def close(self) -> None:
         self._shards.monitor.stopped.set()
         self._buffer.close()

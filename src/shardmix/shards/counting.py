@@ -145,7 +145,7 @@ def _index(
         return private.summaries(storage, [(listing.urls[n], stats[n]) for n in some], tolerant, title)
 
     total, found = 0, {}
-    for number, answer in zip(remote, in_order(stat, remote, storage.reach.network.concurrency, "Sizing up shards")):
+    for number, answer in zip(remote, storage.side_by_side(stat, remote, "Sizing up shards")):
         stats[number] = answer
         total += max(0, answer.size)
         if pipes and number == pipes[0]:  # a command has no size, so the first one's output stands for all

@@ -37,7 +37,6 @@ class Finder:
 
     def __init__(self, settings: SubsetSettings, storage: Storage, cache: ManifestCache) -> None:
         self._settings, self._storage, self._cache = settings, storage, cache
-        self._width = storage.reach.network.concurrency
         self._probed: dict[str, Manifest | None] = {}
 
     def _cached(self, role: str, url: str, load: Callable[[], Manifest | None]) -> Manifest | None:
@@ -126,7 +125,7 @@ class Finder:
 
         new = [url for url in dict.fromkeys(candidates) if url not in self._probed]
         local = all(map(urls.is_local, new))
-        found = map(look, new) if local else in_order(look, new, self._width, "Looking for indexes")
+        found = map(look, new) if local else self._storage.side_by_side(look, new, "Looking for indexes")
         self._probed.update(zip(new, found))
         return [manifest for url in dict.fromkeys(candidates) if (manifest := self._probed[url])]
 
@@ -234,8 +233,11 @@ class Finder:
                 place = sidecar.suffix if sidecar.has_offsets else f"its {sidecar.suffix}"
                 origin = listing.origin(Origin(place, "sidecar" if sidecar.has_offsets else None))
                 find = functools.partial(sidecar.find_count, self._storage)
-                width = _LOCAL_WIDTH if urls.is_local(shards[0]) else self._width
-                counts = in_order(find, shards, width, f"Reading the counts in *{sidecar.suffix}")
+                title = f"Reading the counts in *{sidecar.suffix}"
+                if urls.is_local(shards[0]):
+                    counts = in_order(find, shards, _LOCAL_WIDTH, title)
+                else:
+                    counts = self._storage.side_by_side(find, shards, title)
                 for number, count in zip(numbers, counts, strict=True):
                     if count is not None:
                         listing.rows["count"][number], listing.rows["origin"][number] = count, origin

@@ -45,9 +45,12 @@ def backend_for(url: str, options: Mapping[str, Any], network: Network) -> Backe
 
 
 def _new_backend(url: str, options: Mapping[str, Any], network: Network) -> Backend:
+    import fsspec.config
+
     protocol = url.partition("://")[0] if urls.is_http(url) else url.rpartition("://")[0]
     try:
         if urls.is_http(url):
+            options = {**fsspec.config.conf.get("http", {}), **fsspec.config.conf.get("https", {}), **options}
             if options.keys() <= {"headers"}:
                 return Http(options.get("headers") or {}, network)
             return Aiohttp(options, network)

@@ -80,7 +80,7 @@ class Connection:
         self.length: int | None = None  # of the body, if the server says
 
     def request(self, message: bytes) -> tuple[int, dict[str, str]]:
-        """Send a request, and return the reply's status and its headers, whose names are in lower case."""
+        """Send a request, and return the reply's status and its headers, by their names in lower case."""
         self._deadline.restart()
         self._stays_open = False
         try:
@@ -115,7 +115,8 @@ class Connection:
             if not (line := self._line()):
                 return headers
             name, _, value = line.partition(":")
-            headers[name.lower()] = value.strip()
+            name, value = name.lower(), value.strip()
+            headers[name] = f"{headers[name]}\n{value}" if name == "set-cookie" and name in headers else value
         raise Passing(_MALFORMED)
 
     def read(self, size: int) -> bytes:

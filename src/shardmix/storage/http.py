@@ -5,17 +5,17 @@ import functools
 import os
 import re
 import ssl
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from shardmix.config.access import Network
+from shardmix.storage import idle_connections
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import Denied
 from shardmix.storage.connection import Closed, Connection
 from shardmix.storage.deadline import count
-from shardmix.storage.faults import status_error
+from shardmix.storage.faults import Passing, status_error
 
 _REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
 _URL = re.compile(r"(?P<origin>https?://[^/?#]*)/?(?P<target>[^#]*)", re.IGNORECASE)
@@ -62,12 +62,12 @@ def _parse_origin(origin: str) -> tuple[_Server, dict[str, str]]:
 
 
 class _Body(Reply):
-    """A reply that is read from a connection. Closing it puts the connection back among the `idle` ones."""
+    """A reply that is read from a connection. Closing it hands the connection to `keep`, if it can be used again."""
 
-    def __init__(self, connection: Connection, idle: deque[Connection]) -> None:
+    def __init__(self, connection: Connection, keep: Callable[[Connection], None]) -> None:
         super().__init__(0, 0, None)
         self._connection: Connection | None = connection
-        self._idle = idle
+        self._keep = keep
 
     def read(self, size: int) -> bytes:
         return self._connection.read(size) if self._connection else b""
@@ -77,8 +77,8 @@ class _Body(Reply):
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
-        if connection and connection.finish() and len(self._idle) != self._idle.maxlen:
-            self._idle.append(connection)
+        if connection and connection.finish():
+            self._keep(connection)
         elif connection:
             connection.close()
 
@@ -97,7 +97,6 @@ class Http(Backend):
         self._headers = {str(name).lower(): str(value) for name, value in headers.items()}
         if any(character in name + value for name, value in self._headers.items() for character in "\r\n"):
             raise ValueError("a header holds a line break")
-        self._idle: dict[_Server, deque[Connection]] = {}
 
     @functools.cached_property
     def _tls(self) -> ssl.SSLContext:
@@ -108,11 +107,14 @@ class Http(Backend):
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
         address = _parse(url)
         origin, own = address.server, address.headers | self._headers
+        cookies: dict[_Server, dict[str, str]] = {}  # which redirects have set
         for _ in range(_MOST_REDIRECTS):
             headers = {"user-agent": "shardmix", **address.headers, **(own if address.server == origin else {})}
             headers |= {"range": f"bytes={start}-{end - 1}", "accept-encoding": "identity"}
+            if jar := cookies.get(address.server):
+                headers["cookie"] = "; ".join(filter(None, [headers.get("cookie"), *jar.values()]))
             connection, status, found = self._send(address, headers)
-            reply = _Body(connection, self._idle[address.server])
+            reply = _Body(connection, functools.partial(self._keep, address.server))
             if status in (200, 206):
                 content_range = found.get("content-range", "") if status == 206 else None
                 reply.describe(content_range, connection.length, found.get("etag") or found.get("last-modified", ""))
@@ -122,6 +124,8 @@ class Http(Backend):
                 return self.past_the_end(url, start)
             if status not in self._redirects or "location" not in found:
                 raise status_error(status)
+            for cookie in found.get("set-cookie", "").splitlines():
+                cookies.setdefault(address.server, {})[cookie.partition("=")[0]] = cookie.partition(";")[0]
             url = urljoin(url, found["location"].encode("latin-1").decode("utf-8", "surrogateescape"))
             address = _parse(url)
             count("requests")
@@ -130,13 +134,23 @@ class Http(Backend):
     def _send(self, address: _Address, headers: Mapping[str, str]) -> tuple[Connection, int, dict[str, str]]:
         lines = [f"GET {address.target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
         message, server = "\r\n".join(lines).encode(), address.server
-        idle = self._idle.setdefault(server, deque(maxlen=self._network.concurrency))
-        try:
-            return _exchange(idle.pop(), message)
-        except (IndexError, Closed):  # there is no idle connection, or the server has given it up
-            pass
+        if idle := idle_connections.take(self._route(server)):
+            try:
+                return _exchange(idle, message)
+            except Closed:  # the server has given it up
+                pass
+            except Passing:  # it may have been cut off in silence, and then the others were too
+                idle_connections.drop(self._route(server))
+                raise
         tls = self._tls if server.secure else None
         return _exchange(Connection(server.host, server.port, tls, self._network.timeout), message)
+
+    def _route(self, server: _Server) -> Hashable:
+        """What two connections must have in common to stand for each other."""
+        return server, self._certificates, self._network.timeout
+
+    def _keep(self, server: _Server, connection: Connection) -> None:
+        idle_connections.keep(self._route(server), connection, most=2 * self._network.concurrency)
 
 
 def _exchange(connection: Connection, message: bytes) -> tuple[Connection, int, dict[str, str]]:

@@ -4,7 +4,7 @@ import contextlib
 import glob
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from shardmix.config.access import Reach
@@ -17,9 +17,10 @@ from shardmix.storage.cache import CachedFile, DiskCache
 from shardmix.storage.pipe import PipeSource
 from shardmix.storage.remote import Ranges, RemoteFile, retrying
 from shardmix.storage.remote_source import ReadAhead, RemoteSource
-from shardmix.util.threads import SharedCache
+from shardmix.util.threads import SharedCache, ThreadPool, in_order
 
 T = TypeVar("T")
+R = TypeVar("R")
 PIECE_BYTES = 4 * 2**20
 _KNOWN_VERSIONS = 2**12
 
@@ -43,9 +44,12 @@ class Storage:
     Errors from `stat`, `open` and `read_range` leave it to the caller to name the file.
     """
 
-    def __init__(self, options: Mapping[str, Any], reach: Reach, monitor: Monitor | None = None) -> None:
+    def __init__(
+        self, options: Mapping[str, Any], reach: Reach, monitor: Monitor | None = None, pool: ThreadPool | None = None
+    ) -> None:
         self.options, self.reach, self.limits = options, reach, reach.limits
         self.monitor = monitor or Monitor()
+        self._pool = pool
         self._backends: dict[str, Backend] = {}
         self._versions: SharedCache[Stat] = SharedCache(_KNOWN_VERSIONS)
 
@@ -63,6 +67,10 @@ class Storage:
             return action(backend)
 
         return retrying(request, self.reach.network, self.monitor)
+
+    def side_by_side(self, request: Callable[[T], R], items: Sequence[T], title: str) -> Iterator[R]:
+        """Make a small request for each item. Storages that share a `pool` keep to `network.concurrency` together."""
+        return in_order(request, items, self.reach.network.concurrency, title, self._pool)
 
     def identity(self, url: str) -> str:
         """A name for a file in this machine's caches. A new signature does not make it another file."""

@@ -25,8 +25,10 @@ def in_processes(
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(workers or (max(cores, _REMOTE_WORKERS) if remote else cores), len(jobs))
     if workers < 2:
-        return in_order(work, jobs, 1, title)
-    return in_order(work, jobs, workers, title, _ProcessPool(workers))
+        yield from in_order(work, jobs, 1, title)
+        return
+    with _ProcessPool(workers) as pool:
+        yield from in_order(work, jobs, workers, title, pool)
 
 
 class _ProcessPool(ProcessPoolExecutor):

@@ -1,5 +1,6 @@
 """Threads for work that mostly waits for storage. None of them keeps a process from exiting."""
 
+import _thread
 import contextlib
 import functools
 import itertools
@@ -28,6 +29,23 @@ def join_briefly(threads: Sequence[threading.Thread]) -> None:
     for thread in threads:
         if thread is not threading.current_thread() and not sys.is_finalizing():  # the collector closes from anywhere
             thread.join(max(0, deadline - time.monotonic()))
+
+
+def never_on_helper_threads(close: Callable[[T], None]) -> Callable[[T], None]:
+    """Makes a method that takes its helpers' locks safe for the garbage collector.
+
+    That closes a dropped iterator in whichever thread it happens to run, and a helper may hold one of those locks just
+    then. `Thread.start` will not do for handing the call on, as it waits for a lock too.
+    """
+
+    @functools.wraps(close)
+    def guarded(owner: T) -> None:
+        if threading.current_thread().name.startswith("shardmix"):
+            _thread.start_new_thread(close, (owner,))
+        else:
+            close(owner)
+
+    return guarded
 
 
 class Job(Generic[R]):
@@ -134,22 +152,26 @@ def wait_with_progress(job: Job[R] | Future[R], progress: Progress) -> R:
 
 
 def in_order(
-    work: Callable[[T], R], items: Sequence[T], width: int, title: str | None = None, processes: Executor | None = None
+    work: Callable[[T], R],
+    items: Sequence[T],
+    width: int,
+    title: str | None = None,
+    pool: ThreadPool | Executor | None = None,
 ) -> Iterator[R]:
-    """`map` with `width` calls running, in threads or else in `processes`. It stops when a call or the caller does.
+    """`map` with `width` calls running, in threads of its own or in a `pool`. It stops when a call or the caller does.
 
     With a `title`, work that takes long shows its progress.
     """
-    pool, left = processes or ThreadPool(width), iter(items)
-    try:
-        with Progress(title, len(items)) as progress:
-            running = deque(pool.submit(work, item) for item in itertools.islice(left, 2 * width))
-            while running:
-                result = wait_with_progress(running.popleft(), progress)
-                running.extend(pool.submit(work, item) for item in itertools.islice(left, 1))
-                yield result
-    finally:
-        pool.shutdown()
+    left = iter(items)
+    with contextlib.ExitStack() as stack, Progress(title, len(items)) as progress:
+        if pool is None:
+            pool = ThreadPool(width)
+            stack.callback(pool.shutdown)
+        running = deque(pool.submit(work, item) for item in itertools.islice(left, 2 * width))
+        while running:
+            result = wait_with_progress(running.popleft(), progress)
+            running.extend(pool.submit(work, item) for item in itertools.islice(left, 1))
+            yield result
 
 
 class SharedCache(Generic[T]):

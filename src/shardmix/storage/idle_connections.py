@@ -1,0 +1,46 @@
+"""Keeps a process's HTTP connections open between requests."""
+
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Hashable
+
+from shardmix.storage.connection import Connection
+
+IDLE_SECONDS = 15.0  # after which a firewall or a NAT may have dropped a connection without a word
+
+# By process and route, the newest last, each with the time since which it is idle. A child never uses its parent's.
+# There is no lock, because the garbage collector may close a reply in any thread at any moment.
+_idle: dict[int, dict[Hashable, deque[tuple[float, Connection]]]] = {}
+
+
+def take(route: Hashable) -> Connection | None:
+    """The connection that was last used on a route, unless it has been idle for too long."""
+    try:
+        since, connection = _idle[os.getpid()][route].pop()
+    except (KeyError, IndexError):
+        return None
+    if time.monotonic() - since <= IDLE_SECONDS:
+        return connection
+    connection.close()
+    drop(route)
+    return None
+
+
+def keep(route: Hashable, connection: Connection, most: int) -> None:
+    """Put a connection aside. Past `most` on all routes together, the oldest of the fullest route is closed."""
+    routes = _idle.setdefault(os.getpid(), {})
+    routes.setdefault(route, deque()).append((time.monotonic(), connection))
+    waiting = list(routes.values())
+    if sum(map(len, waiting)) > most:
+        with contextlib.suppress(IndexError):  # another thread was quicker
+            max(waiting, key=len).popleft()[1].close()
+
+
+def drop(route: Hashable) -> None:
+    """Close a route's idle connections."""
+    waiting = _idle.get(os.getpid(), {}).pop(route, deque())
+    with contextlib.suppress(IndexError):
+        while True:
+            waiting.pop()[1].close()
