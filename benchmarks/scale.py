@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.measuring import FOLDER, MIB, apart, timed
 from shardmix.config import files
-from shardmix.mix.mix import Mix
+from shardmix.mixture.cursor import Mix
 
 WORLD, WORKERS = 1024, 8
 CASES = [(10**6, 100), (10**5, 100), (10**6, 5000)]  # shards and subsets, for 10^10 samples

@@ -7,7 +7,7 @@ import pytest
 from typer.main import get_command
 
 import shardmix
-from shardmix.cli import app, toys
+from shardmix.cli import app, demo_data
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SubsetSettings
@@ -25,7 +25,7 @@ def blocks(language, pages=PAGES):
 @pytest.fixture(scope="module")
 def demo_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("manual")
-    toys.write(folder / "data")
+    demo_data.write(folder / "data")
     return folder
 
 

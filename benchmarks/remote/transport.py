@@ -13,7 +13,7 @@ from benchmarks import markdown, nginx
 from benchmarks.measuring import DATA, MIB, timed
 from benchmarks.real_size import BUCKET, FOLDERS
 from benchmarks.remote.process import fresh
-from shardmix.config.access import Reach
+from shardmix.config.storage import Reach
 from shardmix.storage.store import Storage
 
 THREADS, SECONDS = 16, 1.5

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from shardmix.config.subset import Subset
     from shardmix.metrics.aggregator import BatchAggregator
     from shardmix.metrics.named import BatchAggregatorDict
+    from shardmix.samplers.factory import get_data_loader, get_sampler_by_name
+    from shardmix.samplers.mixing import MixedBatchSampler, StratifiedSubsetsBatchSampler
+    from shardmix.samplers.sharded import ShardedSampler
     from shardmix.torch.loader import Loader
     from shardmix.torch.mixer import Mixer
-    from shardmix.torch.samplers.factory import get_data_loader, get_sampler_by_name
-    from shardmix.torch.samplers.mixing import MixedBatchSampler, StratifiedSubsetsBatchSampler
-    from shardmix.torch.samplers.sharded import ShardedSampler
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,13 +42,13 @@ _HOMES = {
     "BatchAggregator": "metrics.aggregator",
     "BatchAggregatorDict": "metrics.named",
     "Loader": "torch.loader",
-    "MixedBatchSampler": "torch.samplers.mixing",
+    "MixedBatchSampler": "samplers.mixing",
     "Mixer": "torch.mixer",
-    "ShardedSampler": "torch.samplers.sharded",
-    "StratifiedSubsetsBatchSampler": "torch.samplers.mixing",
+    "ShardedSampler": "samplers.sharded",
+    "StratifiedSubsetsBatchSampler": "samplers.mixing",
     "Subset": "config.subset",
-    "get_data_loader": "torch.samplers.factory",
-    "get_sampler_by_name": "torch.samplers.factory",
+    "get_data_loader": "samplers.factory",
+    "get_sampler_by_name": "samplers.factory",
 }
 
 if not TYPE_CHECKING:

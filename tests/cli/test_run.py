@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from shardmix.cli.run import command
-from shardmix.cli.trial import limit_of
+from shardmix.cli.timed_run import limit_of
 from tests.support.data import image_bytes, shardmix_cli, write_config, write_subset
 
 COMMANDS = ["demo", "index", "plan", "run", "check"]

@@ -1,7 +1,7 @@
 import pytest
 
 import shardmix
-from shardmix.errors import shown
+from shardmix.util.urls import redact_url
 from tests.support.data import keys_of
 
 NAN = float("nan")
@@ -72,7 +72,7 @@ def test_the_order_of_subsets_does_not_matter(subsets):
     ],
 )
 def test_addresses_are_shown_without_secrets(url, expected):
-    assert shown(url) == expected
+    assert redact_url(url) == expected
 
 
 def test_secrets_stay_out_of_reprs():

@@ -17,8 +17,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardmix
-from shardmix.mix.sharing import Frozen
 from shardmix.torch import handover
+from shardmix.util.shared_memory import Frozen
 from tests.support.data import keys_of, write_subset
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from shardmix.errors import ConfigError
-from shardmix.plan import dealing
-from shardmix.plan.chance import derive, permute
+from shardmix.plan import draw_table
+from shardmix.plan.randomness import derive, permute
 from tests.support.plans import Planned, assert_fair
 
 STOPS = ["down", "up_down", "all_exhausted", "once", "total", {"steps": 37}]
@@ -110,7 +110,7 @@ def test_once_gives_each_sample_once_and_marks_the_rest(seed, world):
 
 
 def test_once_is_exact_over_several_cycles_of_the_table(monkeypatch):
-    monkeypatch.setattr(dealing, "LARGE_TABLE", 500)
+    monkeypatch.setattr(draw_table, "LARGE_TABLE", 500)
     planned = Planned([[900, 1200, 31], 3, [2500]], [1, 1, 1], stop="once", batch_size=7, lanes=4)
     epoch = planned.epoch()
     assert_fair(epoch, planned.sizes)
@@ -120,7 +120,7 @@ def test_once_is_exact_over_several_cycles_of_the_table(monkeypatch):
 
 @pytest.mark.parametrize("lanes", [4, 101, 202])
 def test_fair_when_lanes_divide_the_table_or_the_table_wraps(monkeypatch, lanes):
-    monkeypatch.setattr(dealing, "table_size", lambda *_: 300)  # 101 rows
+    monkeypatch.setattr(draw_table, "table_size", lambda *_: 300)  # 101 rows
     planned = Planned([[4000, 3000], [7000]], [3, 1], batch_size=3, lanes=lanes, stop="all_exhausted")
     assert_fair(planned.epoch(), planned.sizes)
 

@@ -12,8 +12,8 @@ import fsspec
 import pytest
 
 import shardmix
-from shardmix.config.access import Reach
-from shardmix.shards.shared import entry_name
+from shardmix.catalog.shared_index import entry_name
+from shardmix.config.storage import Reach
 from shardmix.storage import cache as disk
 from shardmix.storage.store import Storage
 from tests.support.data import all_keys, everything, flat, index, keys_of, usual_fields, write_subset

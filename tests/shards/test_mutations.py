@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 import shardmix
-from shardmix.config.access import Reach
+from shardmix.config.storage import Reach
 from shardmix.formats.tar.samples import Shard
 from shardmix.storage.store import Storage
 from tests.remote.test_sidecars import COUNTS, sidecars, write

@@ -6,7 +6,7 @@ import pytest
 import webdataset
 
 import shardmix
-from shardmix.config.access import Reach
+from shardmix.config.storage import Reach
 from shardmix.formats.tar.samples import Shard
 from shardmix.storage.store import Storage
 from tests.support.data import ROOT, cli_json, write_config

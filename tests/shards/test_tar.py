@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 import shardmix
-from shardmix.config.access import Reach
+from shardmix.config.storage import Reach
 from shardmix.formats.compression import zstd
 from shardmix.formats.tar.samples import Shard
 from shardmix.storage.store import Storage

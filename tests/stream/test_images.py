@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageOps
 
-from shardmix.stream.images import resize
+from shardmix.process.images import resize
 
 LEAST_PSNR = 30  # dB, as docs/performance.md states
 

@@ -6,7 +6,7 @@ from shardmix.config.model import checked
 from shardmix.config.settings import Rules
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout, Plan
-from shardmix.plan.recipe import Pool, Recipe
+from shardmix.plan.spec import Pool, Recipe
 
 
 class Planned:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.errors import ConfigError, cause, plain, shown
+from shardmix.errors import ConfigError
 from shardmix.report.render import percent
+from shardmix.util.text import describe_error, printable
+from shardmix.util.urls import redact_url
 
 MOST_BARS, MOST_BANDS = 24, 9
 _BLUE, _GREY, _DARK = "#5b7f95", "#c9ced4", "#2f4858"  # the hues are kept for the subsets
@@ -59,11 +61,11 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
     try:
         figure.savefig(path, dpi=110, format=os.path.splitext(path)[1][1:] or "png")
     except (OSError, ValueError) as error:
-        raise ConfigError(f"--plot: cannot write {shown(path)}: {cause(error)}") from None
+        raise ConfigError(f"--plot: cannot write {redact_url(path)}: {describe_error(error)}") from None
 
 
 def _label(name: str) -> str:
-    return plain(name, 30).replace("$", r"\$")  # matplotlib would read $...$ as a formula
+    return printable(name, 30).replace("$", r"\$")  # matplotlib would read $...$ as a formula
 
 
 def _schedule(axes: Any, plan: Mapping[str, Any]) -> None:

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from shardmix.cli.options import Json, Processes, StorageOptions, Targets, print_json
-from shardmix.errors import ShardmixError, plain
+from shardmix.errors import ShardmixError
+from shardmix.util.text import printable
 
 EXAMPLE = "shardmix check 'data/train-*.tar' --decode"
 
@@ -22,11 +23,11 @@ def command(
 
     Every shard is read, and compared with its index or sidecar. The exit status is 1 if any is broken.
     """
+    from shardmix.catalog.finder import Finder, ManifestCache
     from shardmix.cli.targets import settings_of, subsets_in_use
-    from shardmix.shards.finder import Finder, ManifestCache
-    from shardmix.storage import urls
+    from shardmix.report.check import Job, check_shard
     from shardmix.storage.store import Storage
-    from shardmix.stream.checking import Job, check_shard
+    from shardmix.util import urls
     from shardmix.util.processes import in_processes
 
     settings = settings_of(targets, storage_options)
@@ -38,7 +39,7 @@ def command(
             listing = finder.shards()
             finder.add_counts(listing)
         except ShardmixError as error:
-            problems.append(f"subset {plain(name)!r}: {error}")
+            problems.append(f"subset {printable(name)!r}: {error}")
         own = settings.model_copy(update={"subsets": {name: subset}})
         for url, (count, size, mark) in (
             zip(listing.urls, listing.rows[["count", "size", "mark"]].tolist()) if listing else ()

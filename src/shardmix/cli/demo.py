@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from shardmix.cli.options import Json, Workers, print_json
-from shardmix.errors import ConfigError, shown
+from shardmix.errors import ConfigError
+from shardmix.util.urls import redact_url
 
 EXAMPLE = "shardmix demo --keep demo-data"
 
@@ -21,27 +22,29 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Build a small mix, stream it through workers, and print asked against delivered shares."""
-    from shardmix.cli import toys
-    from shardmix.cli.trial import shares_text, trial
+    from shardmix.cli import demo_data
+    from shardmix.cli.timed_run import shares_text, timed_run
     from shardmix.torch.mixer import Mixer
 
     results = {}
     with contextlib.nullcontext(keep) if keep else tempfile.TemporaryDirectory() as folder:
         try:
-            configs = toys.write(folder)
+            configs = demo_data.write(folder)
         except OSError as error:
-            raise ConfigError(f"cannot write to {shown(folder)}: {error.strerror}") from None
+            raise ConfigError(f"cannot write to {redact_url(folder)}: {error.strerror}") from None
         if not as_json:
             print("Wrote three subsets with webdataset's writer:")
-            for name, toy in toys.TOYS.items():
-                print(f"  {name:8} {toy.samples:5,} images of {toy.size[0]}x{toy.size[1]}, in {toy.shards} tar")
+            for name, subset in demo_data.SUBSETS.items():
+                print(
+                    f"  {name:8} {subset.samples:5,} images of {subset.size[0]}x{subset.size[1]}, in {subset.shards} tar"
+                )
         for batching, config in configs.items():
             shapes: set[tuple[int, ...]] = set()
 
             def watch(batch: Any, shapes: set[tuple[int, ...]] = shapes) -> None:
                 shapes.add(tuple(batch["image"].shape))
 
-            result = results[batching] = trial(Mixer.from_config(config), workers, watch=watch)
+            result = results[batching] = timed_run(Mixer.from_config(config), workers, watch=watch)
             result["shapes"] = sorted(shapes, reverse=True)
             if not as_json:
                 print(f"\nbatching: {batching}, {result['batches']} batches through {workers} workers")

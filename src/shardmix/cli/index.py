@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from shardmix.cli.options import Json, Processes, StorageOptions, Targets, print_json
-from shardmix.errors import ConfigError, DataError, plain
+from shardmix.errors import ConfigError, DataError
+from shardmix.util.text import printable
 
 EXAMPLE = "shardmix index 's3://bucket/web-{0000..0999}.tar'"
 
@@ -29,13 +30,14 @@ def command(
     Only new and changed shards are read, so a run that was stopped goes on where it was. Under torchrun the ranks
     divide the shards.
     """
+    from shardmix.catalog import indexer
+    from shardmix.catalog.finder import Finder, ManifestCache
+    from shardmix.catalog.selection import paths_of
     from shardmix.cli.targets import settings_of, subsets_in_use
     from shardmix.config.model import checked
     from shardmix.config.values import Count, Whole
-    from shardmix.mix.selection import paths_of
-    from shardmix.shards import indexer
-    from shardmix.shards.finder import Finder, ManifestCache
-    from shardmix.storage.store import Storage, at
+    from shardmix.errors import errors_at
+    from shardmix.storage.store import Storage
 
     rank: int = checked(Whole, os.environ.get("RANK") or 0, "RANK")
     world: int = checked(Count, os.environ.get("WORLD_SIZE") or 1, "WORLD_SIZE")
@@ -46,7 +48,7 @@ def command(
     manifests = ManifestCache()
     for name in subsets_in_use(settings):
         subset = settings.subsets[name]
-        with at(f"subset {plain(name)!r}"):
+        with errors_at(f"subset {printable(name)!r}"):
             for url in Finder(subset, Storage(subset.storage_options, settings), manifests).shards().urls:
                 job = indexer.job_for(url, out or subset.index, subset.storage_options, settings)
                 earlier = jobs.get((job.folder, job.name), job).paths  # subsets may select from the same shards

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from shardmix.cli.options import Config, Epoch, Json, Workers, WorldSize, print_json
-from shardmix.errors import ConfigError, plain
+from shardmix.errors import ConfigError
+from shardmix.util.text import printable
 
 EXAMPLE = "shardmix plan mix.yaml --world-size 8 --workers 4 --plot mix.png"
 
@@ -28,8 +29,8 @@ def command(
     For --step, give the --world-size and --workers that the training run first started with.
     """
     from shardmix.config import files
-    from shardmix.mix.mix import Mix
-    from shardmix.read.picking import check_fields
+    from shardmix.mixture.cursor import Mix
+    from shardmix.read.fields import check_fields
     from shardmix.report.epoch import report
     from shardmix.report.tracing import step_samples
 
@@ -53,9 +54,9 @@ def command(
 
 def _list(step: int, samples: list[dict[str, Any]]) -> None:
     print(f"Step {step:,}, in epoch {samples[0]['epoch']}")
-    width = max(len(plain(sample["subset"])) for sample in samples)
+    width = max(len(printable(sample["subset"])) for sample in samples)
     for rank, own in itertools.groupby(samples, lambda sample: sample["rank"]):
         print(f"rank {rank}")
         for sample in own:
-            key = f"(unreadable, sample {sample['index']})" if sample["key"] is None else plain(sample["key"])
-            print(f"  {plain(sample['subset']):{width}}  {sample['shard']}  {key}{'  (padding)' * sample['pad']}")
+            key = f"(unreadable, sample {sample['index']})" if sample["key"] is None else printable(sample["key"])
+            print(f"  {printable(sample['subset']):{width}}  {sample['shard']}  {key}{'  (padding)' * sample['pad']}")

@@ -26,13 +26,13 @@ def command(
 
     Ctrl-C stops early and still reports.
     """
-    from shardmix.cli.sheet import ContactSheet
-    from shardmix.cli.trial import shares_text, speed_text, trial
+    from shardmix.cli.preview import ContactSheet
+    from shardmix.cli.timed_run import shares_text, speed_text, timed_run
     from shardmix.torch.mixer import Mixer
 
     sheet = ContactSheet(preview) if preview else None
     mixer = Mixer.from_config(config, rank=rank, world_size=world_size)
-    result = trial(mixer, workers, steps, epoch, seconds, sheet.add if sheet else None)
+    result = timed_run(mixer, workers, steps, epoch, seconds, sheet.add if sheet else None)
     print_json(result) if as_json else print(shares_text(result), speed_text(result), sep="\n\n")
     if sheet:
         sheet.save()

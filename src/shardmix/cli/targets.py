@@ -5,13 +5,13 @@ import json
 import os
 from pathlib import Path
 
+from shardmix.catalog.manifests import is_manifest
 from shardmix.config import files
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError
 from shardmix.plan.weights import is_zero
-from shardmix.shards.manifests import is_manifest
 
 
 def _is_config(target: str) -> bool:

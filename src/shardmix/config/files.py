@@ -8,7 +8,8 @@ from typing import Any
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.text import parse
-from shardmix.errors import ConfigError, shown
+from shardmix.errors import ConfigError
+from shardmix.util.urls import redact_url
 
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
@@ -17,7 +18,9 @@ def read(path: str | os.PathLike[str], without: Iterable[str] = ()) -> dict[str,
     """A file's settings with their variables expanded, leaving some keys out."""
     path, left_out = os.path.expanduser(os.fspath(path)), {*without, "$schema"}
     if re.search(r"\.(tar(\.\w+)?|tgz)$", path):
-        raise ConfigError(f"{shown(path)} is a shard, and a config is needed here, such as: subsets: {{name: SHARDS}}")
+        raise ConfigError(
+            f"{redact_url(path)} is a shard, and a config is needed here, such as: subsets: {{name: SHARDS}}"
+        )
     try:
         with open(path, "rb") as file:
             config = parse(file.read(), path)
@@ -25,9 +28,9 @@ def read(path: str | os.PathLike[str], without: Iterable[str] = ()) -> dict[str,
             raise ValueError("a config is a mapping of settings")
         return _expand({key: value for key, value in config.items() if key not in left_out}, "")
     except OSError as error:
-        raise ConfigError(f"cannot read the config {shown(path)}: {error.strerror}") from None
+        raise ConfigError(f"cannot read the config {redact_url(path)}: {error.strerror}") from None
     except ValueError as error:
-        raise ConfigError(f"{shown(path)}: {error}") from None
+        raise ConfigError(f"{redact_url(path)}: {error}") from None
 
 
 def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Settings:
@@ -36,7 +39,7 @@ def load(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = Non
     try:
         return checked(Settings, {**config, **(overrides or {})})
     except ConfigError as error:
-        raise ConfigError(f"{shown(os.fspath(path))}: {error}") from None
+        raise ConfigError(f"{redact_url(os.fspath(path))}: {error}") from None
 
 
 def _expand(value: Any, where: str) -> Any:

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
-from shardmix.errors import ConfigError, nearest, plain
+from shardmix.errors import ConfigError
+from shardmix.util.text import printable, suggest
 
 T = TypeVar("T")
 
@@ -26,8 +27,8 @@ class Model(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in settings:
             if key not in known:
-                hint = "Is a comma used as a decimal point?" if str(key)[:1].isdigit() else nearest(key, known)
-                raise ValueError(f"unknown key {plain(key)!r}. {hint}")
+                hint = "Is a comma used as a decimal point?" if str(key)[:1].isdigit() else suggest(key, known)
+                raise ValueError(f"unknown key {printable(key)!r}. {hint}")
 
     @model_validator(mode="wrap")
     @classmethod
@@ -55,7 +56,7 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 def _describe(problem: Any, where: str) -> str:
-    path = ".".join(plain(part) for part in (where, *problem["loc"]) if part != "")
+    path = ".".join(printable(part) for part in (where, *problem["loc"]) if part != "")
     given = problem["input"]
     if problem["type"] == "value_error":
         text = str(problem["ctx"]["error"])
@@ -67,5 +68,5 @@ def _describe(problem: Any, where: str) -> str:
         text = problem["msg"].removeprefix("Input ")
         may_hold_secrets = "storage_options" in path or "shards" in path or "://" in str(given)
         if isinstance(given, str | int | float) and not may_hold_secrets:
-            text += f", got {plain(repr(given), 60)}"
+            text += f", got {printable(repr(given), 60)}"
     return f"{path}: {text}" if path else text

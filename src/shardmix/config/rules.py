@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from shardmix.config.model import Model, checked
 from shardmix.config.values import Count, Real, Size, Weights, Whole, word
-from shardmix.errors import nearest
+from shardmix.util.text import suggest
 
 Rule = Literal["down", "up_down", "all_exhausted", "once", "total", "never", "steps"]
 Share = Annotated[Real, Field(ge=0, le=1)]
@@ -52,7 +52,7 @@ class Stop(Model):
             raise ValueError("give one rule: a name such as 'down', or {steps: N}, or {up_down: {...}}")
         rule = word(name)
         if rule not in get_args(Rule):
-            raise ValueError(f"unknown stop rule {name!r}. {nearest(rule, get_args(Rule))}")
+            raise ValueError(f"unknown stop rule {name!r}. {suggest(rule, get_args(Rule))}")
         if rule == "steps" and detail is None:
             raise ValueError("say how many steps: {steps: 1000}")
         if rule not in ("steps", "up_down") and detail:

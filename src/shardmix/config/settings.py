@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from shardmix.config.access import MIB, Reach
 from shardmix.config.model import Model
 from shardmix.config.rules import Scales, Stage, Stop
+from shardmix.config.storage import MIB, Reach
 from shardmix.config.subset import Handling, SubsetSettings
 from shardmix.config.values import Bytes, Count, Function, Positive, Whole, Word, named
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, WithJsonSchema
 
-from shardmix.errors import cause
+from shardmix.util.text import describe_error
 
 _BYTES = TypeAdapter(ByteSize)
 
@@ -78,7 +78,7 @@ def _function(value: Any) -> Any:
         for part in name.split("."):
             found = getattr(found, part)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise ValueError(f"cannot import {value!r}: {cause(error)}") from None
+        raise ValueError(f"cannot import {value!r}: {describe_error(error)}") from None
     return found
 
 

@@ -11,12 +11,12 @@ from typing import NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.arrays import Ints
-from shardmix.config.access import Limits
+from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.storage.base import Stat
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.store import PIECE_BYTES, Storage
+from shardmix.util.arrays import Ints
 
 FIELD, OFFSET, SIZE, CHECK = range(4)  # the columns of a table of members. CHECK is the format's own
 WHOLE = "/"  # in place of a field: a whole sample, which `ShardFormat.parse` takes apart

@@ -8,9 +8,10 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from shardmix.errors import DataError, ShardmixError, cause
+from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.tar.walk import is_header
 from shardmix.storage.base import Source, Stream
+from shardmix.util.text import describe_error
 
 try:
     from isal import igzip as gzip
@@ -95,7 +96,9 @@ class Unpacked(Stream):
         except EOFError:
             raise DataError(f"its {self._compression} data is cut off. Copy or download the shard again") from None
         except (OSError, ValueError, MemoryError, zlib.error, fast_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-            raise DataError(f"its {self._compression} data is damaged ({cause(error)}). Copy it again") from None
+            raise DataError(
+                f"its {self._compression} data is damaged ({describe_error(error)}). Copy it again"
+            ) from None
 
     def close(self) -> None:
         self._file.close()

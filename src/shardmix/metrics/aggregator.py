@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from shardmix.config.model import checked
 from shardmix.config.values import Real
-from shardmix.errors import ConfigError, nearest
+from shardmix.errors import ConfigError
+from shardmix.util.text import suggest
 
 T = TypeVar("T")
 Axis = int | Sequence[int] | None
@@ -71,7 +72,7 @@ class BatchAggregator:
         try:
             self.mode = Mode(mode.lower() if isinstance(mode, str) else mode)
         except ValueError:
-            raise ConfigError(f"unknown mode {mode!r}. {nearest(mode, (known.value for known in Mode))}") from None
+            raise ConfigError(f"unknown mode {mode!r}. {suggest(mode, (known.value for known in Mode))}") from None
         axes = (axis,) if isinstance(axis, int) else tuple(axis) if isinstance(axis, list | tuple) else ()
         if axis is not None and not (axes and all(isinstance(own, int) for own in axes)):
             raise ConfigError(f"axis must be an integer or a tuple of them, got {axis!r}")

@@ -8,8 +8,9 @@ import numpy as np
 
 from shardmix.config.model import checked
 from shardmix.config.values import Real
-from shardmix.errors import ConfigError, nearest, some
+from shardmix.errors import ConfigError
 from shardmix.metrics.aggregator import BatchAggregator, Mode, as_array, from_all_ranks
+from shardmix.util.text import first_few, suggest
 
 _ALL: Final = "ALL"
 _VALIDATION, _PREDICTION = ("val_", "valid_"), ("pred_", "predict_")
@@ -47,7 +48,7 @@ class BatchAggregatorDict(Mapping[str, BatchAggregator]):
     ) -> None:
         prefixes = _STAGES.get(str(getattr(stage, "value", stage)).lower())
         if prefixes is None:
-            raise ConfigError(f"unknown stage {stage!r}. {nearest(stage, _STAGES)}")
+            raise ConfigError(f"unknown stage {stage!r}. {suggest(stage, _STAGES)}")
         all_outputs = isinstance(outputs, str) and outputs == _ALL
         all_metrics = not all_outputs if metrics is None else isinstance(metrics, str) and metrics == _ALL
         if all_outputs and all_metrics:
@@ -59,7 +60,7 @@ class BatchAggregatorDict(Mapping[str, BatchAggregator]):
 
         given = dict(zip(staged(aggregators), (aggregators or {}).values()))
         if wrong := [name for name, aggregator in given.items() if not isinstance(aggregator, BatchAggregator)]:
-            raise ConfigError(f"aggregators must be BatchAggregator objects, and these are not: {some(wrong)}")
+            raise ConfigError(f"aggregators must be BatchAggregator objects, and these are not: {first_few(wrong)}")
         self._excluded = set(staged(exclude))
         self._default = Mode.CONCAT if all_outputs else Mode.AVERAGE if all_metrics else None
         listed = {name: BatchAggregator(Mode.AVERAGE) for name in staged(metrics)}

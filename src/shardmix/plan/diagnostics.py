@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmix.arrays import Floats, Ints
-from shardmix.errors import some
+from shardmix.util.arrays import Floats, Ints
+from shardmix.util.text import first_few
 
 
 def constraining_factors(units: Ints, shares: Floats, draws: int) -> Floats:
@@ -39,10 +39,10 @@ def diagnose(names: Sequence[str], units: Ints, shares: Floats, width: int, unit
     if expected < width:
         warnings.append(f"{tightest!r} ends the epoch after about {expected:.1f} samples, under one batch. {cure}")
     if (at_batch > 0.05).any():
-        risks = some(f"{name!r} ({factor:.0%})" for name, factor in zip(names, at_batch) if factor > 0.05)
+        risks = first_few(f"{name!r} ({factor:.0%})" for name, factor in zip(names, at_batch) if factor > 0.05)
         warnings.append(f"The first batch of {width} may already exhaust {risks}. {cure}")
     if len(names) > 1 and ((at_end > 0.05).mean() < 0.2 or (induced > 2 * expected).mean() > 0.7):
-        used = some(f"{names[i]!r} {expected / induced[i]:.1%}" for i in np.argsort(-induced, kind="stable")[:-1])
+        used = first_few(f"{names[i]!r} {expected / induced[i]:.1%}" for i in np.argsort(-induced, kind="stable")[:-1])
         warnings.append(
             f"{tightest!r} ends the epoch after about {expected:,.0f} {unit}, when other subsets have given only "
             f"part of their data: {used}. {cure}"

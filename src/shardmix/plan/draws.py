@@ -6,8 +6,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.arrays import Ints, IntsLike, ceil_div, ranges, runs, starts_of
-from shardmix.plan.table import Table
+from shardmix.plan.draw_table import DrawTable
+from shardmix.util.arrays import Ints, IntsLike, ceil_div, ranges, runs, starts_of
 
 NEVER = 2**50  # the batch of a draw that does not come
 
@@ -28,7 +28,7 @@ class Draws(Protocol):
 class Timeline:
     """Tables that follow each other, one per stretch of constant weights. The last has no end."""
 
-    def __init__(self, starts: Sequence[int], tables: Sequence[Table]) -> None:
+    def __init__(self, starts: Sequence[int], tables: Sequence[DrawTable]) -> None:
         self._stretches = list(zip(starts, [*starts[1:], NEVER], tables))
         self._starts = np.asarray(starts)
         subsets = np.arange(len(tables[0].totals))

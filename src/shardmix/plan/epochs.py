@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from cachetools import LRUCache
 
-from shardmix.arrays import Floats, ceil_div
 from shardmix.errors import ConfigError
-from shardmix.plan import dealing
-from shardmix.plan.chance import key_of
+from shardmix.plan import draw_table
+from shardmix.plan.draw_table import DrawTable
 from shardmix.plan.draws import NEVER, Draws, Joined, Synced, Timeline
-from shardmix.plan.recipe import Recipe
+from shardmix.plan.randomness import key_of
 from shardmix.plan.scales import Scale, scale_table
+from shardmix.plan.spec import Recipe
 from shardmix.plan.stop import End, coverage_end, first_shortage, first_true
-from shardmix.plan.table import Table
+from shardmix.util.arrays import Floats, ceil_div
 
 STAIR_TABLE = 2**18  # picks for a stretch of weights that is short or one of many
 
@@ -46,7 +46,7 @@ class Epochs:
 
     def __init__(self, recipe: Recipe, group: int) -> None:
         self.recipe, self.rules, self.stop, self.group = recipe, recipe.rules, recipe.stop, group
-        self._tables: LRUCache[object, Table] = LRUCache(len(recipe.stairs) + 1)
+        self._tables: LRUCache[object, DrawTable] = LRUCache(len(recipe.stairs) + 1)
         self._courses: LRUCache[object, Course] = LRUCache(2)
 
     def first(self, world: int, epoch: int = 0, clock: int = 0, era: int = 0) -> Position:
@@ -137,7 +137,7 @@ class Epochs:
             shares, units = recipe.stairs[0][1], ceil_div(recipe.units, sync)
             draws = Joined(units, recipe.width)
             if rules.shuffle:
-                tables, lengths = zip(*dealing.exact_tables(units, recipe.width, key_of(rules.seed, "once")))
+                tables, lengths = zip(*draw_table.exact_tables(units, recipe.width, key_of(rules.seed, "once")))
                 draws = Timeline([0, *lengths[:-1]], tables)
         else:
             draws, shares = self._timeline(clock, scales, sync)
@@ -154,7 +154,7 @@ class Epochs:
             max(0, ceil_div(step * self.group - clock, per_step)) * self.group // sync: number
             for number, (step, _) in enumerate(recipe.stairs)
         }
-        size = dealing.table_size(int(recipe.units.sum()), recipe.smallest_share)
+        size = draw_table.table_size(int(recipe.units.sum()), recipe.smallest_share)
         tables = []
         for number in ahead.values():
             step, shares = recipe.stairs[number]
@@ -164,7 +164,7 @@ class Epochs:
             )
             key = (number, scales)
             if key not in self._tables:
-                self._tables[key] = dealing.weighted_table(
+                self._tables[key] = draw_table.weighted_table(
                     shares,
                     [scale.batch_size for scale in scales] or [recipe.width],
                     size=min(size, max(STAIR_TABLE, int(100 / recipe.smallest_share))) if ends else size,

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.arrays import Bools, Ints, ceil_div, ranges, runs, split, stable_order, starts_of
-from shardmix.plan.chance import derive, key_of
 from shardmix.plan.epochs import Epochs, Position
-from shardmix.plan.recipe import Pool
+from shardmix.plan.randomness import derive, key_of
 from shardmix.plan.scales import Scale
 from shardmix.plan.shuffle import Shuffle, whole_pass
 from shardmix.plan.slices import Slices
+from shardmix.plan.spec import Pool
 from shardmix.plan.stop import End
+from shardmix.util.arrays import Bools, Ints, ceil_div, ranges, runs, split, stable_order, starts_of
 
 # A subset below these sizes wraps so often that cutting each pass into slices costs more than it saves.
 SMALL_SUBSET = 256

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 import numpy as np
 from cachetools import LRUCache
 
-from shardmix.arrays import Bools, Hashes, Ints, ceil_div, quotient, runs, split, starts_of
-from shardmix.plan.chance import derive, permute, uniform
-from shardmix.plan.recipe import Recipe
+from shardmix.plan.randomness import derive, permute, uniform
+from shardmix.plan.spec import Recipe
+from shardmix.util.arrays import Bools, Hashes, Ints, ceil_div, quotient, runs, split, starts_of
 
 GROUP_SHARDS = 256  # blocks are permuted among about this many shards
 STRANDS = 8  # places that a lane reads a sequential subset from at once

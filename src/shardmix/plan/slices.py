@@ -7,10 +7,10 @@ the pass together, and fairness is exact with no communication.
 import numpy as np
 from cachetools import LRUCache
 
-from shardmix.arrays import Ints, runs
 from shardmix.plan.draws import NEVER, Draws
-from shardmix.plan.recipe import Recipe
+from shardmix.plan.spec import Recipe
 from shardmix.plan.stop import End
+from shardmix.util.arrays import Ints, runs
 
 _CELLS = 2**18  # (pass, lane) counts worked out at once
 
@@ -34,8 +34,8 @@ class Slices:
         missing = [key for key in dict.fromkeys(keys) if key not in found]
         step = max(1, _CELLS // self._lanes)
         for start in range(0, len(missing), step):
-            some = missing[start : start + step]
-            fresh = dict(zip(some, self._cut(*np.array(some).T)))
+            step_keys = missing[start : start + step]
+            fresh = dict(zip(step_keys, self._cut(*np.array(step_keys).T)))
             found.update(fresh)
             self._known.update(fresh)
         table = np.stack([found[key] for key in keys])

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmix.arrays import Bools, Floats, Ints
 from shardmix.config.rules import Coverage
 from shardmix.plan.draws import NEVER, Draws
+from shardmix.util.arrays import Bools, Floats, Ints
 
 
 class End(NamedTuple):

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from shardmix.arrays import Floats
-from shardmix.errors import ConfigError, some
+from shardmix.errors import ConfigError
+from shardmix.util.arrays import Floats
+from shardmix.util.text import first_few
 
 Weight = float | str | None
 STAIRS = 16  # a ramp is this many constant stretches
@@ -33,14 +34,14 @@ def probabilities(weights: Mapping[str, Weight], defaults: Mapping[str, float] |
         if not isinstance(w, str)
     }
     taken, largest = math.fsum(fixed.values()), max(free.values(), default=0)
-    listed = some(f"{name} {share * 100:g}%" for name, share in fixed.items() if share)
+    listed = first_few(f"{name} {share * 100:g}%" for name, share in fixed.items() if share)
     full = math.isclose(taken, 1, abs_tol=1e-9)
     if not taken and not largest:
         raise ConfigError("all weights are zero, so there is nothing to draw from")
     if taken > 1 and not full:
         raise ConfigError(f"percentage weights add up to {taken * 100:g}%, which is above 100% ({listed})")
     if full and largest:
-        starved = some(name for name, w in free.items() if w)
+        starved = first_few(name for name, w in free.items() if w)
         raise ConfigError(f"percentage weights add up to 100% ({listed}), which leaves nothing for {starved}")
     if not full and not largest:
         raise ConfigError(f"percentage weights add up to {taken * 100:g}% ({listed}), and no subset takes the rest")

@@ -9,18 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.arrays import Ints, ceil_div, ranges
 from shardmix.plan.plan import Batches, Plan
-from shardmix.read.ahead import Scout
-from shardmix.read.budget import CHUNK_SAMPLES, Budget
-from shardmix.read.buffer import Buffer
-from shardmix.read.heap import keep_freed_memory
+from shardmix.read.budget import CHUNK_SAMPLES, Budget, Buffer
 from shardmix.read.local import LocalReader
+from shardmix.read.prefetch import Scout
 from shardmix.read.ranges import RangeReader
 from shardmix.read.reader import Located, Raw, Reader, Request
 from shardmix.read.sequential import SequentialReader
 from shardmix.read.shards import Shards
-from shardmix.storage import urls
+from shardmix.util import urls
+from shardmix.util.allocator import keep_freed_memory
+from shardmix.util.arrays import Ints, ceil_div, ranges
 from shardmix.util.threads import never_on_helper_threads
 
 LOCAL_CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is told of a chunk at a time

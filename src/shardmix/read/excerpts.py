@@ -11,14 +11,14 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from shardmix.arrays import Ints, ranges, starts_of
+from shardmix.catalog.catalog import OpenIndex
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.base import FIELD, Extents, ReadRange, Summary
-from shardmix.read.picking import Column, Picker
+from shardmix.read.fields import Column, Picker
 from shardmix.read.shards import Shards
-from shardmix.shards.catalog import OpenIndex
 from shardmix.storage.base import Monitor
 from shardmix.storage.store import Storage
+from shardmix.util.arrays import Ints, ranges, starts_of
 from shardmix.util.threads import Job, SharedCache, ThreadPool
 
 _SMALLEST_CACHE = 2**23  # enough for the pages of one window, which would otherwise be fetched again and again

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmix.arrays import Ints, runs
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import CHECK, OFFSET, SIZE
 from shardmix.read.locating import Locator, Lookup, place
@@ -17,6 +16,7 @@ from shardmix.read.open_files import OpenFiles
 from shardmix.read.reader import Raw, Request
 from shardmix.read.shards import Shards
 from shardmix.storage import local
+from shardmix.util.arrays import Ints, runs
 from shardmix.util.threads import ThreadPool
 
 _ADVISED_GAP = 2**17  # a chunk takes scattered samples of a block, and later chunks will want those between them

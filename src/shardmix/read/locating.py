@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.arrays import Ints, runs, starts_of
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import FIELD, SIZE, Summary
 from shardmix.read.excerpts import Excerpt, Excerpts
-from shardmix.read.picking import UNPARSED, Column
+from shardmix.read.fields import UNPARSED, Column
 from shardmix.read.reader import OVERHEAD, Raw, Request
 from shardmix.read.shards import Shards
+from shardmix.util.arrays import Ints, runs, starts_of
 from shardmix.util.progress import Progress
 from shardmix.util.threads import Job, ThreadPool, wait_with_progress
 

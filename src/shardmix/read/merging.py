@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmix.arrays import Ints, runs
 from shardmix.formats.base import OFFSET, SIZE
 from shardmix.read.budget import Budget
+from shardmix.util.arrays import Ints, runs
 
 SHARD, TICKET, GAP = 4, 5, 6  # further columns of a table of members. Tickets count members in the order of delivery
 FIELD_GAP = 2**14  # unwanted bytes that a request reads through: headers and small fields that were not picked

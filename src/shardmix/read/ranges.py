@@ -6,16 +6,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardmix.arrays import Ints, ceil_div
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import SIZE, ShardFormat
-from shardmix.read.budget import Budget
-from shardmix.read.buffer import Buffer
+from shardmix.read.budget import Budget, Buffer
 from shardmix.read.locating import Locator, Lookup, place
 from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, TICKET, Range, Waiting, longest_request
 from shardmix.read.reader import OVERHEAD, Raw, Request
 from shardmix.read.shards import Shards
-from shardmix.storage.remote import room_for
+from shardmix.util.allocator import room_for
+from shardmix.util.arrays import Ints, ceil_div
 from shardmix.util.threads import Job, ThreadPool
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from shardmix.arrays import Bools, Ints
 from shardmix.errors import ShardmixError
 from shardmix.plan.scales import Scale
-from shardmix.read.picking import Column
+from shardmix.read.fields import Column
+from shardmix.util.arrays import Bools, Ints
 
 OVERHEAD = 300  # bytes that Python and numpy spend on one held value
 

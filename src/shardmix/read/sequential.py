@@ -17,15 +17,14 @@ import numpy as np
 
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.base import Sample
-from shardmix.read.budget import Budget
-from shardmix.read.buffer import Buffer
+from shardmix.read.budget import Budget, Buffer
+from shardmix.read.fields import Column
 from shardmix.read.open_files import descriptor_allowance
-from shardmix.read.picking import Column
 from shardmix.read.reader import OVERHEAD, Raw, Request
 from shardmix.read.shards import Shards, groups
-from shardmix.storage import urls
 from shardmix.storage.remote_source import Prefetcher, ReadAhead
 from shardmix.storage.store import PIECE_BYTES
+from shardmix.util import urls
 from shardmix.util.progress import Progress
 from shardmix.util.threads import ThreadPool, in_order
 

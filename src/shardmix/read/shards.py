@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmix.arrays import Ints, runs, stable_order, starts_of
+from shardmix.catalog.catalog import Catalog
 from shardmix.errors import ShardmixError
-from shardmix.mix.blend import Blend
+from shardmix.mixture.mixture import Blend
 from shardmix.plan.plan import Batches, Layout
-from shardmix.read.picking import Picker
-from shardmix.shards.catalog import Catalog
+from shardmix.read.fields import Picker
 from shardmix.storage.base import Monitor
 from shardmix.storage.store import Storage
+from shardmix.util.arrays import Ints, runs, stable_order, starts_of
 
 
 class Dataset(NamedTuple):

@@ -1,1 +1,1 @@
-"""What `plan` works out about a run before it starts, and how that is printed."""
+"""What the commands `plan` and `check` work out about a mix before it runs, and how that is printed."""

@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardmix.arrays import Ints
-from shardmix.errors import some
-from shardmix.mix.blend import Blend
-from shardmix.mix.mix import Mix, Run
+from shardmix.catalog.counting import index_command
+from shardmix.mixture.cursor import Mix, Run
+from shardmix.mixture.mixture import Blend
 from shardmix.plan.plan import Layout
 from shardmix.plan.shuffle import GROUP_SHARDS, STRANDS
 from shardmix.report.cost import Cost, Process
 from shardmix.report.stretch import stretch_ahead
-from shardmix.shards.counting import index_command
+from shardmix.util.arrays import Ints
+from shardmix.util.text import first_few
 
 _MUCH_OVERHEAD = 1.5
 _MANY_REQUESTS = 4  # times those of lanes that fit the machines
@@ -31,7 +31,7 @@ def about_counts_only(blend: Blend, layout: Layout) -> Iterator[str]:
         if not names:
             continue
         command = index_command(settings.subsets[next(iter(names))]) if len(names) == 1 else "shardmix index CONFIG"
-        start = f"The shards of {some(map(repr, names))} have counts but no offsets"
+        start = f"The shards of {first_few(map(repr, names))} have counts but no offsets"
         if sequential:
             yield (
                 f"{start}, so they are read from their start. An index would shuffle about {GROUP_SHARDS} places "
@@ -70,7 +70,7 @@ def about_cost(process: Process, samples: Ints, cost: Cost) -> Iterator[str]:
     if sparse.any():
         names = sorted({part.catalog.name for part, own in zip(shards.parts, sparse) if own})
         yield (
-            f"Selections in {some(names)} are scattered over remote shards, and reading fetches {figure}. Set cache, "
+            f"Selections in {first_few(names)} are scattered over remote shards, and reading fetches {figure}. Set cache, "
             "or copy the shards to a local disk."
         )
     elif not shards.sequential.any():

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardmix.arrays import Floats, Ints
-from shardmix.mix.mix import Mix, Run
+from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.counting import USUAL_PACKING
+from shardmix.mixture.cursor import Mix, Run
 from shardmix.plan.shuffle import STRANDS
 from shardmix.read.budget import Budget
 from shardmix.read.sequential import piece_bytes
 from shardmix.read.shards import Shards
-from shardmix.report.rehearsal import Traffic, rehearse
-from shardmix.shards.catalog import Catalog
-from shardmix.shards.counting import USUAL_PACKING
-from shardmix.storage import urls
+from shardmix.report.dry_run import Traffic, rehearse
 from shardmix.storage.base import Monitor
+from shardmix.util import urls
+from shardmix.util.arrays import Floats, Ints
 
 _EXCERPT_BYTES = 200  # for each sample
 _SPARE_CURSORS = 2  # that the sequential reader keeps in a shard, beyond one for each stream

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.arrays import Floats, Ints
-from shardmix.errors import plain, some
-from shardmix.mix.blend import Blend
-from shardmix.mix.mix import Mix, Run
-from shardmix.plan.chance import frozen_rng
+from shardmix.mixture.cursor import Mix, Run
+from shardmix.mixture.mixture import Blend
+from shardmix.plan.randomness import frozen_rng
 from shardmix.report import advice
 from shardmix.report.cost import Process
 from shardmix.report.render import PlanReport
 from shardmix.report.stretch import stretch_ahead
+from shardmix.util.arrays import Floats, Ints
+from shardmix.util.text import first_few, printable
 
 _TRIALS = 4000
 
@@ -83,18 +83,18 @@ def _chance_to_run_out_first(units: Ints, shares: Floats) -> Floats:
 def _warnings(blend: Blend, rows: list[dict[str, Any]]) -> Iterator[str]:
     settings = blend.settings
     if repeated := [f"{row['name']!r} ({row['repeats']:,.0f} times)" for row in rows if row["repeats"] >= 10]:
-        yield f"An epoch repeats {some(repeated)}. If that is too often, lower the weight or shorten the epoch."
+        yield f"An epoch repeats {first_few(repeated)}. If that is too often, lower the weight or shorten the epoch."
     little = {"down": 0.25, "up_down": 0.1}.get(settings.stop.rule, 0)
     drawn = [row for row in rows if row["asked_share"]]
     if unseen := [f"{row['name']!r} ({row['coverage']:.1%})" for row in drawn if row["coverage"] < little]:
         first = max(rows, key=lambda row: row["runs_out_first"])["name"]
         yield (
-            f"An epoch sees little of {some(unseen)}, because {first!r} runs out early. Lower that subset's weight, or "
+            f"An epoch sees little of {first_few(unseen)}, because {first!r} runs out early. Lower that subset's weight, or "
             "use stop: total, whose passes go on in the next epoch."
         )
     for name, counts in blend.lacking.items():
         for path, count in counts.items():
-            yield f"{count:,} samples of {plain(name)!r} lack {path} and are left out. Check the name, or add it."
+            yield f"{count:,} samples of {printable(name)!r} lack {path} and are left out. Check the name, or add it."
     for catalog in {part.catalog.name: part.catalog for part in blend.parts}.values():
         for shard, damage in catalog.damaged.items():
             yield f"{catalog.place(shard)}: {damage}."

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from shardmix.errors import plain
+from shardmix.util.text import printable
 
 MOST_ROWS = 50
 
@@ -28,7 +28,7 @@ class PlanReport(dict[str, Any]):
 
     def _table(self) -> tuple[list[str], list[list[str]]]:
         columns: dict[str, tuple[str, Any]] = {
-            "name": ("subset", lambda name: plain(name, 40)),
+            "name": ("subset", lambda name: printable(name, 40)),
             "size": ("size", "{:,}".format),
             "asked_share": ("asked", percent),
             "planned_share": ("planned", percent),

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmix.arrays import Ints, ceil_div
-from shardmix.mix.mix import Mix, Run
+from shardmix.mixture.cursor import Mix, Run
+from shardmix.util.arrays import Ints, ceil_div
 
 NEVER_STEPS = 10_000  # the stretch that is described under stop: never
 

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.errors import DataError, shown
-from shardmix.mix.mix import Mix, Run
-from shardmix.shards import values
-from shardmix.shards.catalog import Catalog
+from shardmix.catalog import values
+from shardmix.catalog.catalog import Catalog
+from shardmix.errors import DataError
+from shardmix.mixture.cursor import Mix, Run
 from shardmix.storage.store import Storage
 from shardmix.util.threads import in_order
+from shardmix.util.urls import redact_url
 
 
 def step_samples(mix: Mix, run: Run, world: int, step: int) -> list[dict[str, Any]]:
@@ -31,7 +32,7 @@ def step_samples(mix: Mix, run: Run, world: int, step: int) -> list[dict[str, An
         part = blend.parts[subset]
         sample = sample if part.group.samples is None else int(part.group.samples[sample])
         shard = int(part.catalog.starts.searchsorted(sample, "right")) - 1
-        place = {"shard": shown(part.catalog.url(shard)), "index": sample - int(part.catalog.starts[shard])}
+        place = {"shard": redact_url(part.catalog.url(shard)), "index": sample - int(part.catalog.starts[shard])}
         rows.append({"epoch": run.position.epoch, "rank": rank, "subset": part.name, **place, "pad": pad})
         by_shard.setdefault((part.catalog, shard), []).append(rows[-1])
 

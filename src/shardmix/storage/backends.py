@@ -5,14 +5,15 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from shardmix.config.access import Network
-from shardmix.errors import ConfigError, cause
-from shardmix.storage import urls
+from shardmix.config.storage import Network
+from shardmix.errors import ConfigError
 from shardmix.storage.backend import Backend
 from shardmix.storage.event_loop import Aiohttp
 from shardmix.storage.filesystem import Filesystem
 from shardmix.storage.http import Http
 from shardmix.storage.s3 import S3
+from shardmix.util import urls
+from shardmix.util.text import describe_error
 
 _EXTRAS = {
     "s3": "s3",
@@ -57,7 +58,7 @@ def _new_backend(url: str, options: Mapping[str, Any], network: Network) -> Back
         return S3(url, options, network) if protocol in ("s3", "s3a") else Filesystem(url, options, network)
     except ImportError as error:
         extra = _EXTRAS.get(protocol.rpartition("::")[2])
-        cure = f"Install shardmix with its {extra} extra: shardmix[{extra}]" if extra else cause(error)
+        cure = f"Install shardmix with its {extra} extra: shardmix[{extra}]" if extra else describe_error(error)
         raise ConfigError(f"the backend for {protocol}:// is not installed. {cure}") from None
     except (ValueError, TypeError, AttributeError) as error:
-        raise ConfigError(f"cannot open {protocol}:// with these storage_options: {cause(error)}") from None
+        raise ConfigError(f"cannot open {protocol}:// with these storage_options: {describe_error(error)}") from None

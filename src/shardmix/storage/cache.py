@@ -12,11 +12,11 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardmix.config.access import Cache
-from shardmix.errors import shown
+from shardmix.config.storage import Cache
 from shardmix.storage.base import Monitor
 from shardmix.storage.local import cache_folder
 from shardmix.storage.remote import Ranges
+from shardmix.util.urls import redact_url
 
 PIECE = 2**19
 _RECORD = struct.Struct("<QII")  # the stretch's start in the file, its length, and the CRC-32 of both with its bytes
@@ -67,7 +67,7 @@ class DiskCache:
             self._reserve(len(record))
             append(self._folder / f"{name}.piece", record)
         except OSError as error:
-            where = shown(str(self._folder))
+            where = redact_url(str(self._folder))
             self._monitor.warn(f"cache {where}", f"cannot write to the cache in {where} ({error.strerror}); reading on")
 
     def _reserve(self, size: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent import futures
 from typing import Any, TypeVar
 
-from shardmix.config.access import Network
+from shardmix.config.storage import Network
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.deadline import POLL_SECONDS, Deadline, check_stopped
 from shardmix.storage.faults import status_error

@@ -2,8 +2,9 @@
 
 import re
 
-from shardmix.errors import ShardmixError, cause
+from shardmix.errors import ShardmixError
 from shardmix.storage.base import Denied, Missing
+from shardmix.util.text import describe_error
 
 
 class Passing(Exception):
@@ -31,7 +32,7 @@ def classified(error: Exception) -> Exception:
     if isinstance(error, FileNotFoundError | IsADirectoryError):
         return Missing("not found")
     if isinstance(error, PermissionError) or re.search("Credential|Certificate", type(error).__name__):
-        return Denied(f"access denied ({cause(error)}). Check the credentials in storage_options")
+        return Denied(f"access denied ({describe_error(error)}). Check the credentials in storage_options")
     if isinstance(error, ValueError | TypeError | NotImplementedError) or "Validation" in type(error).__name__:
-        return Denied(f"the request could not be made ({cause(error)}). Check the URL and storage_options")
-    return Passing("timed out (network.timeout)" if "Timeout" in type(error).__name__ else cause(error))
+        return Denied(f"the request could not be made ({describe_error(error)}). Check the URL and storage_options")
+    return Passing("timed out (network.timeout)" if "Timeout" in type(error).__name__ else describe_error(error))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from shardmix.config.access import Network
+from shardmix.config.storage import Network
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import Missing, Stat
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from shardmix.config.access import Network
+from shardmix.config.storage import Network
 from shardmix.storage import idle_connections
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import Denied

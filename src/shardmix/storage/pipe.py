@@ -8,8 +8,9 @@ import subprocess
 import tempfile
 import time
 
-from shardmix.errors import StorageError, plain, scrub
+from shardmix.errors import StorageError
 from shardmix.storage.base import Monitor, Stream
+from shardmix.util.text import printable, redact_urls_in
 
 
 class PipeSource(Stream):
@@ -49,7 +50,9 @@ class PipeSource(Stream):
             self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 4096))
             lines = self._errors.read().decode(errors="replace").strip().splitlines()
             raise StorageError(
-                ": ".join([f"the command failed with status {status}", *map(plain, map(scrub, lines[-1:]))])
+                ": ".join(
+                    [f"the command failed with status {status}", *map(printable, map(redact_urls_in, lines[-1:]))]
+                )
             )
 
     def close(self) -> None:

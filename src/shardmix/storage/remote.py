@@ -5,14 +5,13 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
-import numpy as np
-
-from shardmix.config.access import Network
-from shardmix.errors import DataError, StorageError, shown
+from shardmix.config.storage import Network
+from shardmix.errors import DataError, StorageError
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import Monitor, changed
 from shardmix.storage.deadline import MONITOR
 from shardmix.storage.faults import Passing, classified
+from shardmix.util.urls import redact_url
 
 T = TypeVar("T")
 _LONGEST_READ = 2**24  # a reply may claim any length, so memory is taken only as its bytes come
@@ -33,15 +32,6 @@ def retrying(action: Callable[[], T], network: Network, monitor: Monitor) -> T:
         if not isinstance(fault, Passing):
             raise fault
     raise StorageError(f"{fault}; gave up after {network.retries + 1} tries (network.retries)")
-
-
-def room_for(size: int) -> memoryview:
-    """Memory for `read_into`, to be taken by the thread that wants the bytes and not by the one that fetches them.
-
-    glibc gives each thread an arena of its own, and keeps much of each arena's peak. With dozens of threads that fetch,
-    those peaks would add up to more than the whole buffer.
-    """
-    return np.empty(size, np.uint8).data
 
 
 class Ranges(Protocol):
@@ -124,7 +114,7 @@ class RemoteFile:
         self._tag = reply.tag or self._tag
         self._honours_ranges = not reply.ignored_range
         if reply.ignored_range and start > 0:
-            server = shown("/".join(self._url.split("/")[:3]))
+            server = redact_url("/".join(self._url.split("/")[:3]))
             self._monitor.warn(
                 f"range {server}",
                 f"{server} ignores Range requests, so every read downloads a shard from its start. The samples are "

@@ -4,7 +4,8 @@ import contextlib
 from collections import deque
 from collections.abc import Iterable
 
-from shardmix.storage.remote import Ranges, room_for
+from shardmix.storage.remote import Ranges
+from shardmix.util.allocator import room_for
 from shardmix.util.threads import Job, ThreadPool
 
 

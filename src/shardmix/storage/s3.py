@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from shardmix.config.access import Network
+from shardmix.config.storage import Network
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import Denied, Stat
 from shardmix.storage.deadline import count

@@ -7,9 +7,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from shardmix.config.access import Reach
-from shardmix.errors import DataError, ShardmixError, StorageError, shown
-from shardmix.storage import local, urls
+from shardmix.config.storage import Reach
+from shardmix.errors import DataError, StorageError, errors_at
+from shardmix.storage import local
 from shardmix.storage.backend import Backend
 from shardmix.storage.backends import backend_for, root_of
 from shardmix.storage.base import Denied, Missing, Monitor, Source, Stat, changed
@@ -17,21 +17,14 @@ from shardmix.storage.cache import CachedFile, DiskCache
 from shardmix.storage.pipe import PipeSource
 from shardmix.storage.remote import Ranges, RemoteFile, retrying
 from shardmix.storage.remote_source import ReadAhead, RemoteSource
+from shardmix.util import urls
 from shardmix.util.threads import SharedCache, ThreadPool, in_order
+from shardmix.util.urls import redact_url
 
 T = TypeVar("T")
 R = TypeVar("R")
 PIECE_BYTES = 4 * 2**20
 _KNOWN_VERSIONS = 2**12
-
-
-@contextlib.contextmanager
-def at(place: str) -> Iterator[None]:
-    """Say where an error happened, keeping its kind."""
-    try:
-        yield
-    except ShardmixError as error:
-        raise type(error)(f"{place}: {error}") from None
 
 
 def digest(*parts: object) -> str:
@@ -119,7 +112,7 @@ class Storage:
     def read(self, url: str, most: int | None = None) -> bytes:
         """A whole index or sidecar, or its first `most` bytes."""
         limit = self.limits.decompressed_bytes
-        with at(shown(url)):
+        with errors_at(redact_url(url)):
             if urls.is_local(url):
                 data = local.LocalSource(url).read(most or limit + 1)
             else:
@@ -137,7 +130,7 @@ class Storage:
         return None if data.lstrip()[:9].lower().startswith((b"<!doctype", b"<html")) else data
 
     def write(self, url: str, data: bytes) -> None:
-        with at(f"cannot write {shown(url)}"):
+        with errors_at(f"cannot write {redact_url(url)}"):
             if not urls.is_local(url):
                 return self._call(url, lambda remote: remote.put(url, data))
             try:
@@ -146,7 +139,7 @@ class Storage:
                 raise StorageError(error.strerror) from None
 
     def glob(self, pattern: str) -> list[str]:
-        with at(shown(pattern)):
+        with errors_at(redact_url(pattern)):
             if urls.is_local(pattern):
                 return sorted(path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path))
             found = self._call(pattern, lambda remote: remote.glob(pattern))

@@ -1,1 +1,1 @@
-"""What PyTorch sees: the Mixer, the Loader and the map-style samplers."""
+"""What PyTorch sees: the Mixer, the Loader, its workers, and the hand-over of batches from them."""

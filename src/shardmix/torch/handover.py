@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from shardmix.errors import cause
-from shardmix.mix.sharing import SharedFile
-from shardmix.read.heap import keep_freed_memory
+from shardmix.process.pipeline import Report
 from shardmix.storage.base import warn_once
-from shardmix.stream.run import Report
+from shardmix.util.allocator import keep_freed_memory
+from shardmix.util.shared_memory import SharedFile
+from shardmix.util.text import describe_error
 
 SLOT = 2**30  # of address space. Memory is taken only as it is written
 _HEADER = 64  # a slot's first byte says whether it is in use
@@ -44,8 +44,8 @@ class Parcel:
 def _pinned(batch: Any) -> Any:
     if type(batch) is not dict:
         return pin_memory(batch)
-    plain = (name for name, value in batch.items() if type(value) is list and set(map(type, value)) <= {bytes, str})
-    return batch | {name: pin_memory(batch[name]) for name in batch.keys() - set(plain)}
+    unpinned = (name for name, value in batch.items() if type(value) is list and set(map(type, value)) <= {bytes, str})
+    return batch | {name: pin_memory(batch[name]) for name in batch.keys() - set(unpinned)}
 
 
 class _Pickler(pickle.Pickler):
@@ -103,7 +103,9 @@ class Arena:
             self._memory = self.memory
         except OSError as error:
             self._file = None
-            warn_once("handover", f"shared memory is not available ({cause(error)}), so batches take a slower way")
+            warn_once(
+                "handover", f"shared memory is not available ({describe_error(error)}), so batches take a slower way"
+            )
         _arenas[self._name] = self
         keep_freed_memory()
 

@@ -10,13 +10,14 @@ from torch.utils.data import DataLoader, Sampler
 
 from shardmix.config.model import checked
 from shardmix.config.values import Whole
-from shardmix.errors import ConfigError, StateError, nearest, warn
-from shardmix.mix import state
-from shardmix.mix.mix import Run
+from shardmix.errors import ConfigError, StateError, warn
+from shardmix.mixture import state
+from shardmix.mixture.cursor import Run
 from shardmix.report import advice
-from shardmix.torch.books import Books
 from shardmix.torch.mixer import Mixer
+from shardmix.torch.stats import Books
 from shardmix.torch.workers import Workers
+from shardmix.util.text import suggest
 
 _OF_THE_MIX = {
     "batch_size": "Set batch_size on the Mixer",
@@ -82,7 +83,7 @@ class Loader(DataLoader[Any]):
                     "Loader does not take in_order=False, since a position means nothing without an order"
                 )
             if name not in known:
-                raise ConfigError(f"Loader has no option {name!r}. {nearest(name, known - _OF_THE_MIX.keys())}")
+                raise ConfigError(f"Loader has no option {name!r}. {suggest(name, known - _OF_THE_MIX.keys())}")
         try:
             super().__init__(dataset, batch_size=None, **{k: v for k, v in options.items() if k not in _OF_THE_MIX})
         except (ValueError, TypeError) as error:

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-from shardmix.mix.sharing import SharedFile, starting_a_process
+from shardmix.util.shared_memory import SharedFile, starting_a_process
 
 
 class Mailbox:

@@ -13,15 +13,15 @@ from shardmix.config.settings import Settings
 from shardmix.config.subset import Subset
 from shardmix.config.values import Count, Whole
 from shardmix.errors import ConfigError, ShardmixError, StateError, warn
-from shardmix.mix import state
-from shardmix.mix.edits import Edits
-from shardmix.mix.mix import Mix, Run
-from shardmix.read.picking import check_fields
+from shardmix.mixture import state
+from shardmix.mixture.cursor import Mix, Run
+from shardmix.mixture.overrides import Edits
+from shardmix.process.pipeline import Report, stream
+from shardmix.read.fields import check_fields
 from shardmix.report import advice
 from shardmix.report.epoch import report
 from shardmix.report.render import PlanReport
 from shardmix.storage.base import Monitor, warn_once
-from shardmix.stream.run import Report, stream
 from shardmix.torch.mailbox import Mailbox
 from shardmix.torch.ranks import Ranks
 

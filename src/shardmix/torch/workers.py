@@ -17,15 +17,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from shardmix.errors import ConfigError, ShardmixError, cause
-from shardmix.mix.edits import Edits
-from shardmix.mix.mix import Mix, Run
-from shardmix.mix.sharing import SharedFile
+from shardmix.errors import ConfigError, ShardmixError
+from shardmix.mixture.cursor import Mix, Run
+from shardmix.mixture.overrides import Edits
 from shardmix.plan.epochs import Position
 from shardmix.plan.plan import Layout
+from shardmix.process.pipeline import Report, stream
 from shardmix.storage.deadline import POLL_SECONDS
-from shardmix.stream.run import Report, stream
 from shardmix.torch.handover import Arena, Packed, Parcel
+from shardmix.util.shared_memory import SharedFile
+from shardmix.util.text import describe_error
 
 PARCEL_BYTES = 2**22  # a message costs as much as a hundred small samples, so small batches travel together
 PARCEL_BATCHES = 16
@@ -140,7 +141,7 @@ class Workers:
             if "pickle" not in str(error) and "local object" not in str(error):
                 raise
             raise ConfigError(
-                f"the workers cannot be started ({cause(error)}). Unless they are forked, transform and collate must "
+                f"the workers cannot be started ({describe_error(error)}). Unless they are forked, transform and collate must "
                 "be functions or objects of a module's top level"
             ) from error
         for orders in rounds():

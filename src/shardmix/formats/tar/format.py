@@ -4,8 +4,7 @@ import contextlib
 from collections.abc import Generator
 from zlib import adler32
 
-from shardmix.arrays import Ints
-from shardmix.config.access import Limits
+from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, ReadRange, Sample, ShardIndex
 from shardmix.formats.tar import offsets
@@ -14,6 +13,7 @@ from shardmix.formats.tar.walk import BLOCK, check_header
 from shardmix.storage.base import Stat
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.store import PIECE_BYTES, Storage
+from shardmix.util.arrays import Ints
 
 _REMEMBERED_KEYS = 500  # by a scan, to notice a shard that is not sorted. Hundreds of scans may be open
 

@@ -11,15 +11,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.arrays import Ints, ceil_div, starts_of
-from shardmix.config.access import Limits
-from shardmix.errors import ConfigError, DataError, shown, some, warn
+from shardmix.config.storage import Limits
+from shardmix.errors import ConfigError, DataError, warn
 from shardmix.formats.base import FIELD, OFFSET, SIZE, WHOLE, Extents, ReadRange, Summary
 from shardmix.formats.compression import fast_zlib
 from shardmix.formats.tar.samples import LOST, Shard
 from shardmix.formats.tar.walk import Member
 from shardmix.storage.base import Missing, Stat
 from shardmix.storage.store import Storage
+from shardmix.util.arrays import Ints, ceil_div, starts_of
+from shardmix.util.text import first_few
+from shardmix.util.urls import redact_url
 
 VERSION = 1
 PAGE = 1024  # samples that are compressed together
@@ -220,5 +222,5 @@ def _keys(text: bytes, samples: int, first: int, stop: int) -> Sequence[str]:
 def warn_of_losses(summaries: Mapping[str, Summary]) -> None:
     """Name the shards, given by address, that have files which look like data but were skipped."""
     for note in LOST:
-        if shards := [shown(url) for url, summary in summaries.items() if note in summary.notes]:
-            warn(f"there are {note}, in {some(shards, 2)}. To keep them, repack with `tar -h --hard-dereference`")
+        if shards := [redact_url(url) for url, summary in summaries.items() if note in summary.notes]:
+            warn(f"there are {note}, in {first_few(shards, 2)}. To keep them, repack with `tar -h --hard-dereference`")

@@ -14,15 +14,16 @@ from typing import TypeAlias
 
 from cachetools import LRUCache
 
-from shardmix.config.access import Limits
-from shardmix.errors import DataError, plain
+from shardmix.config.storage import Limits
+from shardmix.errors import DataError
 from shardmix.formats.compression import Peeked, Unpacked, compression_of
 from shardmix.formats.tar.seen_keys import SeenKeys
 from shardmix.formats.tar.walk import LINK, Member, walk
-from shardmix.storage import urls
 from shardmix.storage.base import Source, Stream
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.store import PIECE_BYTES, Storage
+from shardmix.util import urls
+from shardmix.util.text import printable
 
 Sample: TypeAlias = tuple[str, dict[str, Member]]
 
@@ -46,7 +47,7 @@ def group(
         if (first_field := seen.add(key, next(iter(fields)))) is not None:
             if first_field not in fields:
                 raise DataError(
-                    f"its members are not sorted: the files of sample {plain(text)!r} are not next to each other. "
+                    f"its members are not sorted: the files of sample {printable(text)!r} are not next to each other. "
                     "Repack it with `tar --sort=name`"
                 )
             notes["repeated keys"] += 1
@@ -79,7 +80,7 @@ def group(
         name = names.get(path[dot:]) or names.setdefault(path[dot:], _field_name(path, dot))
         if name in fields:
             raise DataError(
-                f"sample {plain(key.decode(errors='replace'))!r} has the field {plain(name)!r} twice. A key ends at "
+                f"sample {printable(key.decode(errors='replace'))!r} has the field {printable(name)!r} twice. A key ends at "
                 "the first dot of a file's name, and fields ignore case. Rename or remove one of the files"
             )
         fields[name] = member
@@ -92,7 +93,7 @@ def group(
 def _field_name(path: bytes, dot: int) -> str:
     name = path[dot + 1 :].decode("utf-8", "surrogateescape").lower()
     if name in RESERVED:
-        raise DataError(f"the file {plain(path.decode(errors='replace'))!r} has a reserved field name. Rename it")
+        raise DataError(f"the file {printable(path.decode(errors='replace'))!r} has a reserved field name. Rename it")
     return name
 
 
@@ -135,7 +136,7 @@ class Shard:
                 earlier[posixpath.normpath(member[0])] = target
             target = earlier.get(posixpath.normpath(link[0]))
             if target is None or target[1]:
-                name = plain(link[0].decode(errors="replace"))
+                name = printable(link[0].decode(errors="replace"))
                 raise DataError(f"{name!r} is a hard link to no earlier file. Repack with `tar --hard-dereference`")
             if not payloads:
                 return target

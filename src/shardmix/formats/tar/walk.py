@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from typing import TypeAlias
 from zlib import adler32
 
-from shardmix.config.access import Limits
-from shardmix.errors import DataError, plain
+from shardmix.config.storage import Limits
+from shardmix.errors import DataError
 from shardmix.formats.tar import extensions
 from shardmix.storage.base import Source, changed
+from shardmix.util.text import printable
 
 BLOCK = 512
 FILE, SPARSE, LINK = range(3)
@@ -95,7 +96,7 @@ def walk(source: Source, limits: Limits, notes: Counter[str], payloads: bool, mo
     def cut_off() -> DataError:
         if base + at == 0:
             return DataError(_not_a_tar(buffer))
-        place = f"in or after {plain(name.decode(errors='replace'))!r}" if name else "in its first header"
+        place = f"in or after {printable(name.decode(errors='replace'))!r}" if name else "in its first header"
         return DataError(f"it is cut off {place}, with no end marker. {_CURE}")
 
     def block() -> bytes:
@@ -190,7 +191,9 @@ def walk(source: Source, limits: Limits, notes: Counter[str], payloads: bool, mo
             continue
         if size > largest or (holes is not None and holes.size > largest):
             claimed = max(size, holes.size if holes else 0)
-            raise DataError(f"{plain(name.decode(errors='replace'))!r} has {claimed} bytes, above limits.member_bytes")
+            raise DataError(
+                f"{printable(name.decode(errors='replace'))!r} has {claimed} bytes, above limits.member_bytes"
+            )
         if kind in _REGULAR:
             data = b""
             if payloads:
@@ -211,7 +214,7 @@ def _size(field: bytes, where: int) -> int:
 
 
 def _damaged(where: int, last: bytes) -> str:
-    after = f", after {plain(last.decode(errors='replace'))!r}" if last else ""
+    after = f", after {printable(last.decode(errors='replace'))!r}" if last else ""
     return f"the header at byte {where} is damaged{after}. {_CURE}"
 
 

@@ -1,0 +1,152 @@
+"""Writes the shared index: one small file per shard, then an index.json that lists them.
+
+Every file is written whole or not at all, and a shard whose file is current is not read again. So a run that was
+killed loses only the shards it was in, and ranks need no more than the folder to work together.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from shardmix.catalog import manifests, shared_index, values
+from shardmix.config.storage import Reach
+from shardmix.config.text import parse
+from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, errors_at
+from shardmix.formats.base import Summary
+from shardmix.formats.tar import offsets
+from shardmix.formats.tar.format import TAR
+from shardmix.formats.tar.offsets import Offsets
+from shardmix.storage.store import Storage, digest
+from shardmix.util import urls
+from shardmix.util.processes import in_processes
+from shardmix.util.threads import in_order
+from shardmix.util.urls import redact_url
+
+
+class Job(NamedTuple):
+    url: str
+    folder: str
+    name: str
+    options: Mapping[str, Any]
+    reach: Reach
+    paths: tuple[str, ...] = ()  # per-sample values to gather
+
+    def part(self, suffix: str) -> str:
+        return shared_index.part_file(self.folder, digest(self.name), suffix)
+
+
+@dataclass
+class Outcome:
+    indexed: int = 0
+    unchanged: int = 0
+    samples: int = 0
+    written: list[str] = field(default_factory=list)
+    left_to_other_ranks: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+def job_for(url: str, out: str | None, options: Mapping[str, Any], reach: Reach) -> Job:
+    if out is None and (urls.is_pipe(url) or urls.is_http(url)):
+        raise ConfigError(
+            f"an index cannot be written beside {redact_url(url)}. Pass --out FOLDER, and set index: FOLDER"
+        )
+    own = Reach(limits=reach.limits, network=reach.network)  # a whole config would be sent along with every job
+    folder = f"{urls.folder_of(url)}/{shared_index.FOLDER}" if out is None else urls.normal(out).rstrip("/")
+    return Job(url, folder, shared_index.entry_name(url, beside=out is None), options, own)
+
+
+def _current(job: Job, storage: Storage) -> Summary | None:
+    """The summary in the index, if the shard is still the one that it describes."""
+    data = storage.find(job.part("offsets"))
+    try:
+        found = Offsets(offsets.in_memory(data or b""))
+    except DataError:
+        return None
+    current = found.is_whole() and (found.summary.size, found.summary.stamp) == storage.stat(job.url)
+    return found.summary if current else None
+
+
+def _index(job: Job) -> tuple[Summary, bool] | str:
+    """A shard's summary and whether it is new, or what is wrong with the shard."""
+    storage = Storage(job.options, job.reach)
+    try:
+        with errors_at(f"shard {redact_url(job.url)}"):
+            summary = None if urls.is_pipe(job.url) else _current(job, storage)
+            data = None if summary else TAR.build_index(storage, job.url, storage.stat(job.url))
+            summary = summary or Offsets(offsets.in_memory(data or b"")).summary
+            mark = int(summary.mark, 16)
+            missing = [
+                path
+                for path in job.paths
+                if data or values.decode(storage.find(job.part(values.suffix(path))), path, mark) is None
+            ]
+            gathered = values.gather(storage, job.url, missing) if missing else {}
+    except (DataError, StorageError) as error:
+        return str(error)
+    try:
+        for path, found in gathered.items():
+            storage.write(job.part(values.suffix(path)), values.encode(found, path, mark))
+        if data:
+            storage.write(job.part("offsets"), data)
+    except StorageError as error:
+        raise StorageError(f"{error}. Pass --out FOLDER to write the index elsewhere") from None
+    return summary, data is not None
+
+
+def write_index(jobs: Sequence[Job], workers: int | None = None, rank: int = 0, world: int = 1) -> Outcome:
+    """Index this rank's share. Whichever rank finishes last finds every shard done, and writes index.json."""
+    outcome = Outcome()
+    done: dict[int, Summary] = {}
+    own = range(rank, len(jobs), world)
+    remote = not all(urls.is_local(job.url) for job in jobs)
+    for number, result in zip(own, in_processes(_index, jobs[rank::world], workers, "Indexing", remote), strict=True):
+        if isinstance(result, str):
+            outcome.problems.append(result)
+            continue
+        done[number] = result[0]
+        outcome.samples += result[0].samples
+        outcome.indexed += result[1]
+        outcome.unchanged += not result[1]
+
+    offsets.warn_of_losses({jobs[number].url: summary for number, summary in done.items()})
+
+    def look(number: int) -> Summary | None:
+        try:
+            return _current(jobs[number], Storage(jobs[number].options, jobs[number].reach))
+        except ShardmixError:  # the rank that owns the shard reports it
+            return None
+
+    others = [number for number in reversed(range(len(jobs))) if number not in own]
+    for number, summary in zip(others, in_order(look, others, 16, "Looking at the shards of other ranks")):
+        if summary is None:
+            outcome.left_to_other_ranks = len(others)
+            return outcome
+        done[number] = summary
+
+    folders = defaultdict(list)
+    for number, job in enumerate(jobs):
+        folders[job.folder].append(number)
+    for folder, numbers in folders.items():
+        storage, url = Storage(jobs[numbers[0]].options, jobs[numbers[0]].reach), f"{folder}/{shared_index.FILE}"
+        entries = _earlier_entries(storage, url)
+        for number in numbers:
+            entries.pop(jobs[number].name, None)
+            if number in done:
+                entries[jobs[number].name] = shared_index.entry(jobs[number].name, done[number])
+        if entries:
+            storage.write(url, shared_index.encode(entries))
+            outcome.written.append(redact_url(url))
+    return outcome
+
+
+def _earlier_entries(storage: Storage, url: str) -> dict[str, tuple[Any, ...]]:
+    """Entries of other runs, which may have covered other shards of the folder. A damaged index has none."""
+    data = storage.find(url)
+    try:
+        with manifests.reading(url):
+            document = parse(data or b"", url)
+            shared_index.decode(document, url)
+            return shared_index.entries(document)
+    except DataError:
+        return {}

@@ -1,0 +1,187 @@
+"""Files that list shards with their counts: our index, and those of wids, timm, open_clip and Energon."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardmix.catalog import shared_index
+from shardmix.catalog.listing import Listing, Origin
+from shardmix.catalog.patterns import braces
+from shardmix.config.text import parse
+from shardmix.config.values import number
+from shardmix.errors import DataError, ShardmixError, errors_at, warn
+from shardmix.storage.store import Storage
+from shardmix.util import urls
+from shardmix.util.text import printable
+from shardmix.util.urls import redact_url
+
+SUFFIXES = (".json", ".yaml", ".yml")
+OWN = f"{shared_index.FOLDER}/{shared_index.FILE}"
+AT_ROOT = (".nv-meta/.info.json", ".nv-meta/.info.yaml", "_info.json", "info.json")  # may be above the shards
+_MOST = 2**44
+BESIDE = ("sizes.json", "shardindex.json")
+
+
+@dataclass
+class Manifest:
+    """One file's shards. Several subsets may share it, so none changes it."""
+
+    listing: Listing
+    splits: dict[str, set[str]] = field(default_factory=dict)  # the shards of each
+    barred: set[str] = field(default_factory=set)  # shards that belong to no split at all
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return list(map(common_name, self.listing.urls))
+
+    @functools.cached_property
+    def numbers(self) -> dict[str, int]:
+        """Each shard's first place in the listing, by its `common_name`."""
+        return {name: number for number, name in reversed(list(enumerate(self.names)))}
+
+    @functools.cached_property
+    def names_of_splits(self) -> dict[str, set[str]]:
+        return {split: set(map(common_name, shards)) for split, shards in self.splits.items()}
+
+
+def common_name(url: str) -> str:
+    """What two spellings of one shard's address have in common."""
+    return shared_index.entry_name(url, beside=False)
+
+
+@contextlib.contextmanager
+def reading(url: str) -> Iterator[None]:
+    """Whatever is wrong with a file's layout becomes an error that names it."""
+    with errors_at(redact_url(url)):
+        try:
+            yield
+        except ShardmixError:
+            raise
+        except ValueError as error:
+            raise DataError(printable(error)) from None
+        except KeyError as error:
+            raise DataError(f"the key {printable(error)} is missing") from None
+        except (TypeError, AttributeError, IndexError, OverflowError):
+            raise DataError("it does not have the layout that its name or keys promise") from None
+
+
+def count(value: Any, name: str) -> int:
+    try:
+        found = value if type(value) is int else number(value)
+        if found != int(found) or not 0 <= found < _MOST:
+            raise ValueError(f"{value!r} is not a count")
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{redact_url(name)}: {error}") from None
+    return int(found)
+
+
+def _counts(values: list[Any], names: list[str]) -> list[int]:
+    clean = set(map(type, values)) == {int} and 0 <= min(values) <= max(values) < _MOST
+    return values if clean else list(map(count, values, names))
+
+
+def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Manifest | None:
+    """Read a manifest of any known layout. Other files are an error if `required`, and otherwise None."""
+    folder, name = urls.folder_of(url), urls.name_of(url)
+    with reading(url):
+        try:
+            document = parse(data, name)
+        except ValueError:
+            if required or name != "info.json":  # many tools write a file of that name
+                raise
+            return None
+        keys = document if isinstance(document, dict) else {}
+        if shared_index.is_index(document):
+            listing = shared_index.decode(document, url)
+            listing.urls = _addresses(urls.folder_of(folder), listing.urls)
+            return Manifest(listing)
+        if "shardlist" in keys:
+            return _wids(document, url)
+        if "shard_counts" in keys:
+            return _energon(storage, document["shard_counts"], url)
+        if isinstance(keys.get("splits"), dict) and any(
+            isinstance(split, dict) and "filenames" in split for split in keys["splits"].values()
+        ):
+            return _timm(document["splits"], url)
+        if keys and (name == "sizes.json" or all(".t" in key for key in keys)):
+            return Manifest(_listing(folder, list(keys), list(keys.values()), url))
+        if required or name != "info.json":
+            raise ValueError("it is not a manifest of shardmix, wids, timm, open_clip or Energon")
+    return None
+
+
+def is_manifest(document: Any) -> bool:
+    """Tells a manifest from a config, which has the same file endings."""
+    return isinstance(document, dict) and "subsets" not in document and (
+        any(key in ("shardlist", "shard_counts", "splits", "format") or ".tar" in key for key in document)
+    )  # fmt: skip
+
+
+def _addresses(folder: str, names: list[str]) -> list[str]:
+    """A manifest is data. It may name files, but no command and no chain of filesystems."""
+    text = "\n" + "\n".join(names)
+    if "pipe:" in text or "::" in text:
+        for name in names:
+            if re.match(r"\s*(\w+://)*pipe:", name) or ("::" in name and not urls.is_http(name)):
+                raise ValueError(
+                    f"it holds {redact_url(name.lstrip())!r}. Commands and chains work only in a config or in code"
+                )
+    if not (urls.is_http(folder) or "\n/" in text or "://" in text or "./" in text or ".\n" in text + "\n"):
+        return [f"{folder}/{name}" for name in names]  # the usual case, and there may be millions
+    return [urls.join(folder, name) for name in names]
+
+
+def _listing(folder: str, names: list[str], counts: list[Any], url: str) -> Listing:
+    if len(names) != len(counts):
+        raise ValueError(f"it lists {len(names)} shards but {len(counts)} counts")
+    return Listing.of(_addresses(folder, names), _counts(counts, names), Origin(redact_url(url)))
+
+
+def _wids(document: dict[str, Any], url: str) -> Manifest:
+    shards, folder = document["shardlist"], urls.folder_of(url)
+    if base := document.get("base"):
+        [folder] = _addresses(folder, [base.rstrip("/")])
+        folder = urls.folder_of(folder) if folder.endswith(SUFFIXES) else folder
+    listing = _listing(folder, [shard["url"] for shard in shards], [shard["nsamples"] for shard in shards], url)
+    if all("filesize" in shard for shard in shards):
+        listing.rows["length"] = _counts([shard["filesize"] for shard in shards], listing.urls)
+    return Manifest(listing)
+
+
+def _timm(splits: dict[str, Any], url: str) -> Manifest:
+    listings = {}
+    for name, split in splits.items():
+        files = split["filenames"]
+        files = braces(files) if isinstance(files, str) else files
+        listings[name] = _listing(urls.folder_of(url), files, split["shard_lengths"], url)
+    members = {name: set(listing.urls) for name, listing in listings.items()}
+    whole = Listing.joined(list(listings.values()))
+    first = {shard: number for number, shard in reversed(list(enumerate(whole.urls)))}  # splits may share shards
+    return Manifest(whole.only([first[shard] == number for number, shard in enumerate(whole.urls)]), members)
+
+
+def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
+    meta = urls.folder_of(url)
+    root = urls.folder_of(meta)
+    manifest = Manifest(_listing(root, list(counts), list(counts.values()), url))
+    for name in ("split.yaml", "split.json"):
+        data = storage.find(f"{meta}/{name}")
+        if data is None:
+            continue
+        with reading(f"{meta}/{name}"):
+            document = parse(data, name)
+            for split, patterns in document["split_parts"].items():
+                manifest.splits[split] = set(_addresses(root, [n for p in patterns or () for n in braces(p)]))
+            for excluded in (n for pattern in document.get("exclude") or () for n in braces(pattern)):
+                shard, found, key = excluded.partition(".tar/")
+                [address] = _addresses(root, [shard + ".tar" if found else shard])
+                if key:
+                    manifest.listing.excluded.setdefault(address, set()).add(key)
+                else:
+                    manifest.barred.add(address)
+        return manifest
+    warn(f"{redact_url(meta)} has no split.yaml that can be read, so validation shards may be among those used")
+    return manifest

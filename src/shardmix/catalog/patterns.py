@@ -1,0 +1,83 @@
+"""From what a user writes under ``shards`` to a list of addresses."""
+
+import glob
+import itertools
+import math
+import os
+import re
+from collections.abc import Iterator
+
+from braceexpand import braceexpand
+
+from shardmix.errors import ConfigError
+from shardmix.formats import compression
+from shardmix.storage.store import Storage
+from shardmix.util import urls
+from shardmix.util.urls import redact_url
+
+SUFFIXES = (".tar", *(f".tar{s}" if s in (".gz", ".zst", ".zstd", ".xz", ".bz2") else s for s in compression.SUFFIXES))
+_MOST = 20_000_000
+
+
+def is_shard(url: str) -> bool:
+    return urls.name_of(url).lower().endswith(SUFFIXES)
+
+
+def _existing_start(url: str) -> tuple[str, str]:
+    """Split off the part of a local path that exists. It is meant literally, whatever brackets it holds."""
+    start = url if urls.is_local(url) else ""
+    while start and not os.path.exists(start):
+        start = start.rpartition("/")[0]
+    return start, url[len(start) :]
+
+
+def expand(entry: str) -> Iterator[str]:
+    """Split a webdataset ``::`` list, and expand braces. A piece without a path is a link in an fsspec chain."""
+    pieces = [entry] if urls.is_pipe(entry) else re.split(r"::(?![0-9a-fA-F:]*\])", entry)
+    if urls.in_archive(entry) or not all(is_shard(piece) for piece in pieces[:-1]):
+        pieces = [entry]
+    for piece in pieces:
+        piece = piece if urls.is_pipe(piece) else urls.normal(piece.strip()).rstrip("/")
+        literal, pattern = _existing_start(piece) if "{" in piece else (piece, "")
+        yield from (literal + name for name in braces(pattern))
+
+
+def braces(pattern: str) -> list[str]:
+    ranges = re.findall(r"\{(\d{1,30})\.\.(\d{1,30})\}", pattern)
+    too_many = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > _MOST
+    try:
+        names = [] if too_many else list(itertools.islice(braceexpand(pattern, escape=False), _MOST + 1))
+    except ValueError:
+        raise ConfigError(f"the braces in {redact_url(pattern)} do not match") from None
+    if too_many or len(names) > _MOST:
+        raise ConfigError(f"{redact_url(pattern)} stands for more than {_MOST:,} shards")
+    return names
+
+
+def is_glob(url: str) -> bool:
+    if urls.is_pipe(url) or (urls.is_local(url) and glob.has_magic(url) and os.path.exists(url)):
+        return False
+    return "*" in urls.unsigned(url) if urls.is_http(url) else glob.has_magic(url)
+
+
+def is_folder(url: str) -> bool:
+    """For remote addresses this is a guess, and the address may still turn out to be a shard."""
+    if urls.is_local(url):
+        return os.path.isdir(url)
+    return not (urls.is_pipe(url) or is_shard(url.partition("::")[0]) or is_shard(url) or "?" in url)
+
+
+def matches(storage: Storage, pattern: str) -> list[str]:
+    """The files that match. An open ending, as in ``data/*``, leaves out the sidecars among the shards."""
+    literal, rest = _existing_start(pattern)
+    found = storage.glob(glob.escape(literal) + rest)
+    return list(filter(is_shard, found)) or found if pattern.endswith("*") else found
+
+
+def in_folder(storage: Storage, folder: str) -> list[str]:
+    """The shards in a folder or, if it has none of its own, in the folders below it."""
+    escaped = glob.escape(folder) if urls.is_local(folder) else folder
+    for pattern in ("*", "**/*"):
+        if found := list(filter(is_shard, storage.glob(f"{escaped}/{pattern}"))):
+            return found
+    return []

@@ -1,0 +1,146 @@
+"""Per-sample values that selections go by, gathered once and kept in the index.
+
+A path names a value: ``__key__``, a small field such as ``cls``, a key inside a JSON field such as ``json.lang``,
+or ``__size__`` for the [height, width] in the header of the sample's first image.
+"""
+
+import contextlib
+import io
+import json
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shardmix.catalog import index_cache, shared_index
+from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.images import header_size, is_image
+from shardmix.errors import DataError, errors_at
+from shardmix.formats.tar.samples import Shard
+from shardmix.formats.tar.walk import Member
+from shardmix.storage.store import Storage, digest
+from shardmix.util import urls
+from shardmix.util.text import printable
+from shardmix.util.threads import in_order
+
+VERSION = 1
+KEY, IMAGE_SIZE = "__key__", "__size__"
+_INTEGERS = ("cls", "cls2", "index", "inx", "id")
+_REMOTE_SHARDS = 8  # whose values are loaded at once
+_LONGEST = 1000  # a longer text is content, not a label
+
+
+class Values(NamedTuple):
+    """One shard's values, by path, with one for each sample that the catalog counts."""
+
+    columns: dict[str, list[Any]]
+    missing: int  # samples at its end that could not be reached, and so have None
+
+
+def suffix(path: str) -> str:
+    return f"{digest(path)}.values"
+
+
+def encode(found: list[Any], path: str, version_of_shard: object) -> bytes:
+    return zlib.compress(
+        json.dumps({"version": VERSION, "path": path, "of": version_of_shard, "values": found}).encode()
+    )
+
+
+def decode(data: bytes | None, path: str, version_of_shard: object, limit: int = 2**30) -> list[Any] | None:
+    """The values in a file, or None if it is absent, damaged, or of another version of the shard."""
+    try:
+        unpacker = zlib.decompressobj()
+        document = json.loads(unpacker.decompress(data or b"", limit))
+        current = (document["version"], document["path"], document["of"]) == (VERSION, path, version_of_shard)
+        return list(document["values"]) if current and unpacker.eof else None
+    except (zlib.error, ValueError, KeyError, TypeError):
+        return None
+
+
+def _value(path: str, key: str, files: Mapping[str, Member], parsed: dict[str, Any]) -> Any:
+    """None where the sample lacks the value."""
+    if path == KEY:
+        return key
+    if path == IMAGE_SIZE:
+        return next((header_size(io.BytesIO(file[6])) for name, file in files.items() if is_image(name)), None)
+    parts = path.split(".")
+    for end in range(len(parts), 0, -1):
+        name = ".".join(parts[:end]).lower()
+        if name in files:
+            break
+    else:
+        return None
+    if name not in parsed:
+        kind, data = name.rpartition(".")[2], files[name][6]
+        is_json = kind in ("json", "jsn")
+        parsed[name] = json.loads(data) if is_json else data.decode("utf-8-sig").strip()
+        if kind in _INTEGERS and parsed[name].removeprefix("-").isdecimal():
+            parsed[name] = int(parsed[name])
+    value = parsed[name]
+    for part in parts[end:]:
+        value = value.get(part) if isinstance(value, dict) else None
+    unusable = isinstance(value, dict | list) or value != value or (isinstance(value, str) and len(value) > _LONGEST)
+    return None if unusable else value
+
+
+def gather(storage: Storage, url: str, paths: Sequence[str], tolerant: bool = False) -> dict[str, list[Any]]:
+    """Read a shard once for all paths. With `tolerant`, a value that cannot be read is a lacking one."""
+    found: dict[str, list[Any]] = {path: [] for path in paths}
+    samples = Shard(storage, url).samples(payloads=set(paths) != {KEY})
+    with contextlib.closing(samples), contextlib.suppress(*[DataError] if tolerant else []):
+        for key, files in samples:
+            parsed: dict[str, Any] = {}
+            for path, column in found.items():
+                try:
+                    column.append(_value(path, key, files, parsed))
+                except (ValueError, OSError, RecursionError):
+                    if not tolerant:
+                        raise DataError(
+                            f"sample {printable(key)!r}: {path} cannot be read, as its field is damaged"
+                        ) from None
+                    column.append(None)
+    return found
+
+
+def of_shard(catalog: Catalog, shard: int, storage: Storage, paths: Sequence[str], tolerant: bool) -> Values:
+    """From the shared index, else from the user's cache, else from the shard."""
+    url, row, origin = catalog.url(shard), catalog.rows[shard], catalog.origin(shard)
+    found: dict[str, Any] = {}
+    if origin.offsets == "index":
+        for path in paths:
+            data = storage.find(shared_index.part_file(origin.place, int(row["part"]), suffix(path)))
+            found[path] = decode(data, path, int(row["mark"]))
+    missing = [path for path in paths if found.get(path) is None]
+    if missing and urls.is_pipe(url):
+        found |= gather(storage, url, missing, tolerant)
+    elif missing:
+        version = [*storage.stat(url), tolerant]
+        gathered: dict[str, list[Any]] = {}
+        for path in missing:
+            file = index_cache.path_of(storage, url, suffix(path))
+
+            def make(path: str = path) -> bytes:
+                if not gathered:
+                    gathered.update(gather(storage, url, missing, tolerant))
+                return encode(gathered[path], path, version)
+
+            found[path] = index_cache.kept(file, lambda f=file, p=path: decode(storage.find(f), p, version), make)  # type: ignore[misc]
+    count = int(row["count"])
+    unreached = max(0, count - min(map(len, found.values())))
+    for path, column in found.items():
+        if len(column) != count and not tolerant:
+            raise catalog.wrong_count(shard, len(column))
+        found[path] = column[:count] + [None] * (count - len(column))
+    return Values(found, unreached)
+
+
+def of_shards(
+    catalog: Catalog, shards: Sequence[int], storage: Storage, paths: Sequence[str], tolerant: bool
+) -> Iterator[Values]:
+    """The values of several shards, in order."""
+
+    def load(shard: int) -> Values:
+        with errors_at(catalog.place(shard)):
+            return of_shard(catalog, shard, storage, paths, tolerant)
+
+    return in_order(load, shards, _REMOTE_SHARDS if catalog.remote else 1, f"Selecting from {printable(catalog.name)}")

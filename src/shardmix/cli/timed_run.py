@@ -1,0 +1,130 @@
+"""Streams a mix for a while, and reports what was delivered and where the time went."""
+
+import itertools
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from shardmix.report.render import MOST_ROWS, percent, text_table
+from shardmix.torch.loader import Loader
+from shardmix.torch.mixer import Mixer
+from shardmix.util.text import printable
+
+_STAGES = {"storage": "seconds_reading", "decoding": "seconds_decoding", "hand-over": "seconds_handing_over"}
+_CURES = {
+    "storage": "More workers or fewer fields would help, and for remote data an index or a cache.",
+    "decoding": "More workers would help, or less work per sample.",
+    "hand-over": "More workers will not help. Fewer bytes per batch would: resize, or pick fields.",
+}
+
+
+def timed_run(
+    mixer: Mixer, workers: int, steps: int | None = None, epoch: int = 0, seconds: float | None = None,
+    watch: Callable[[Any], None] | None = None,
+) -> dict[str, Any]:  # fmt: skip
+    """`steps` may reach into later epochs. Without it the trial is one epoch, or lasts until it is interrupted."""
+    loader = Loader(mixer, num_workers=workers)
+    loader.set_epoch(epoch)
+    plan = mixer.plan(workers=workers)
+    steps = steps or plan["steps_per_rank"]
+    batches = (batch for _ in itertools.count() for batch in loader)
+    console = Console(stderr=True)
+    columns = TextColumn("Streaming"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
+    # The bar has no thread of its own, because workers are forked while it is shown.
+    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal,
+                   redirect_stdout=False, redirect_stderr=False)  # fmt: skip
+    task = bar.add_task("", total=steps)
+    started = drawn = time.perf_counter()
+    first = 0.0
+    try:
+        with bar:
+            for done, batch in enumerate(itertools.islice(batches, steps), 1):
+                now = time.perf_counter()
+                first = first or now - started
+                if watch:
+                    watch(batch)
+                if now - drawn > (0.2 if console.is_terminal else 10):
+                    drawn, speed = now, f"{loader.stats()['samples'] / (now - started):,.0f} samples/s"
+                    bar.update(task, completed=done, description=speed, refresh=True)
+                    if not console.is_terminal:
+                        console.out(f"Streaming: {done:,} batches, {speed}", highlight=False)
+                if seconds and now - started > seconds:
+                    break
+    except KeyboardInterrupt:
+        pass
+    elapsed = time.perf_counter() - started
+    batches.close()
+    return _result(plan, loader.stats(), elapsed, first)
+
+
+def limit_of(spent: Mapping[str, float], workers: int, elapsed: float) -> str:
+    """The stage that takes most time. Workers that are mostly idle are waiting for the main process."""
+    idle = workers * elapsed > 2 * sum(spent.values())
+    return "hand-over" if idle else max(spent, key=spent.__getitem__)
+
+
+def _result(plan: Mapping[str, Any], stats: Mapping[str, float], elapsed: float, first: float) -> dict[str, Any]:
+    unit = "batches" if plan["batching"] == "per_subset" else "samples"
+    subsets = [
+        {
+            "name": row["name"],
+            "asked_share": row["asked_share"],
+            "delivered_share": stats[f"{unit}/{row['name']}"] / max(1, stats[unit]),
+            "samples": stats[f"samples/{row['name']}"],
+        }
+        for row in plan["subsets"]
+    ]
+    spent = {stage: stats[key] for stage, key in _STAGES.items()}
+    return {
+        "batching": plan["batching"],
+        "workers": plan["workers"],
+        "batches": stats["batches"],
+        "samples": stats["samples"],
+        "seconds": elapsed,
+        "seconds_to_first_batch": first,
+        "samples_per_second": stats["samples"] / elapsed,
+        "seconds_spent": spent,
+        "limit": limit_of(spent, plan["workers"], elapsed - first),
+        "subsets": subsets,
+        "stats": dict(stats),
+    }
+
+
+def shares_text(result: Mapping[str, Any]) -> str:
+    rows = [
+        [
+            printable(row["name"], 40),
+            percent(row["asked_share"]),
+            percent(row["delivered_share"]),
+            f"{row['samples']:,}",
+        ]
+        for row in result["subsets"][:MOST_ROWS]
+    ]
+    lines = [text_table(["subset", "asked", "delivered", "samples"], rows)]
+    if len(rows) < len(result["subsets"]):
+        lines.append(f"{len(result['subsets']) - len(rows):,} more subsets are in the data, which --json prints.")
+    if result["batching"] == "per_subset":
+        lines.append("Asked and delivered are shares of the batches.")
+    return "\n".join(lines)
+
+
+def speed_text(result: Mapping[str, Any]) -> str:
+    spent, stats = result["seconds_spent"], result["stats"]
+    shares = ", ".join(f"{stage} {seconds / (sum(spent.values()) or 1):.0%}" for stage, seconds in spent.items())
+    lines = [
+        f"{result['samples']:,} samples in {result['batches']:,} batches took {result['seconds']:.1f} s: "
+        f"{result['samples_per_second']:,.0f} samples/s, with the first batch after "
+        f"{result['seconds_to_first_batch']:.2f} s.",
+        f"Time: {shares}. The limit is {result['limit']}. {_CURES[result['limit']]}",
+    ]
+    if result["seconds"] < 1:
+        lines.append("A run this short is mostly start-up. Pass more --steps for figures to go by.")
+    if stats["requests"]:
+        lines.append(f"Fetched {stats['bytes_fetched'] / 2**20:,.1f} MiB in {stats['requests']:,} requests, with "
+                     f"{stats['retries']:,} retries.")  # fmt: skip
+    if stats["damaged_shards"]:
+        lines.append(f"Substituted {stats['substitutions']:,} samples. Damaged shards: {stats['damaged_shards']:,}.")
+    return "\n".join(lines)

@@ -1,0 +1,103 @@
+"""A thread that works ahead of delivery."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from queue import SimpleQueue
+from typing import Generic, Protocol, TypeVar
+
+from shardmix.read.budget import Budget, Buffer
+from shardmix.util.threads import join_briefly, never_on_helper_threads
+
+_PATIENCE_SECONDS = 1.0
+_MOST_READY = 24  # chunks. Their samples are bounded by the buffer, but local ones take none of it
+
+
+class Sized(Protocol):
+    """A chunk, with its number of samples and the bytes that they will hold."""
+
+    @property
+    def samples(self) -> int: ...
+
+    @property
+    def cost(self) -> int: ...
+
+
+C = TypeVar("C", bound=Sized)
+
+
+class Scout(Generic[C]):
+    """Calls `prefetch` for each of `chunks`, with later ones in view, and then passes the chunk on.
+
+    The scout goes no further than the first chunk until `start_reading_ahead` is called, so that nothing competes with
+    the first batch. A `hurried` scout also has no others in view for that chunk, and widens its view over several
+    turns where looking samples up is slow. That costs some smaller requests.
+    """
+
+    def __init__(
+        self,
+        chunks: Iterator[C],
+        prefetch: Callable[[Sequence[C]], None],
+        buffer: Buffer,
+        budget: Budget,
+        stopped: threading.Event,
+        hurried: bool,
+    ) -> None:
+        self._chunks, self._prefetch, self._buffer = chunks, prefetch, buffer
+        self._budget, self._stopped, self._hurried = budget, stopped, hurried
+        self._ready: SimpleQueue[C | BaseException | None] = SimpleQueue()
+        self._turns = threading.Semaphore(1)  # one for each chunk that may be made ready
+        self._reading_ahead = self._closed = False
+        self._thread = threading.Thread(target=self._scout, name="shardmix-ahead", daemon=True)
+        self._thread.start()
+
+    def _scout(self) -> None:
+        view: deque[C] = deque()
+        patience = 0 if self._hurried else math.inf
+        try:
+            while self._turns.acquire() and not self._closed:
+                self._fill(view, patience)
+                if not view:
+                    break
+                self._prefetch(view)
+                self._buffer.add_pending()
+                self._ready.put(view.popleft())
+                patience = _PATIENCE_SECONDS if self._hurried else math.inf
+            self._ready.put(None)
+        except BaseException as error:
+            self._ready.put(error)
+
+    def _fill(self, view: deque[C], patience: float) -> None:
+        """Bring chunks into view until it is full, or delivery has waited for `patience` seconds."""
+        deadline = time.monotonic() + patience
+        while not (view and self._is_full(view)) and (chunk := next(self._chunks, None)):
+            view.append(chunk)
+            if time.monotonic() >= deadline and self._ready.empty():
+                break
+
+    def _is_full(self, view: Sequence[C]) -> bool:
+        samples, cost = sum(chunk.samples for chunk in view), sum(chunk.cost for chunk in view)
+        return samples >= self._budget.view_samples or cost >= self._budget.view or self._closed
+
+    def __iter__(self) -> Iterator[C]:
+        while (chunk := self._ready.get()) is not None:
+            if isinstance(chunk, BaseException):
+                raise chunk
+            yield chunk
+            self._buffer.release(0, pending=1)
+            self._turns.release()
+
+    def start_reading_ahead(self) -> None:
+        if not self._reading_ahead:
+            self._reading_ahead = True
+            self._turns.release(_MOST_READY)
+
+    @never_on_helper_threads
+    def close(self) -> None:
+        self._closed = True
+        self._stopped.set()
+        self._buffer.close()
+        self._turns.release()
+        join_briefly([self._thread])

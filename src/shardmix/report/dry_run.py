@@ -1,0 +1,180 @@
+"""Counts the range requests of a process, by putting the start of its plan through the reader's own merging.
+
+No shard is read. All samples of a subset are taken to be alike, and one page of its index tells what they are like.
+"""
+
+import contextlib
+from collections import deque
+from dataclasses import astuple, dataclass
+from typing import NamedTuple
+
+import numpy as np
+from cachetools import LRUCache
+
+from shardmix.catalog.catalog import SUBSETS_AT_ONCE
+from shardmix.errors import ShardmixError
+from shardmix.formats.base import OFFSET, SIZE, Extents, ReadRange
+from shardmix.plan.plan import Plan
+from shardmix.read.budget import Budget
+from shardmix.read.excerpts import file_cache_bytes, pick
+from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, Waiting, longest_request
+from shardmix.read.reader import OVERHEAD
+from shardmix.read.shards import Shards
+from shardmix.storage.store import Storage
+from shardmix.util.arrays import Bools, Ints
+from shardmix.util.threads import in_order
+
+_VIEWS = 3  # that are rehearsed. The first is not typical, as nothing is cached yet
+_LOOKED_AT = 32  # subsets whose index is looked into. The others are taken to be like the largest
+
+
+@dataclass(frozen=True)
+class Traffic:
+    shard_bytes: float = 0
+    index_bytes: float = 0
+    requests: float = 0
+
+    @property
+    def total_bytes(self) -> float:
+        return self.shard_bytes + self.index_bytes
+
+    def __add__(self, other: "Traffic") -> "Traffic":
+        return Traffic(*(own + theirs for own, theirs in zip(astuple(self), astuple(other))))
+
+
+class _Typical(NamedTuple):
+    """What reading a subset's samples is like. The defaults are for an index that is not in pages."""
+
+    opening_bytes: float = 0  # of index, for each shard
+    opening_requests: float = 0
+    entry_bytes: float = 0  # of a page, for each sample in it. 0 if the pages come with the opening
+    held: float = 1  # what a sample takes in the buffer, as a part of its stored bytes
+    edge_bytes: float = 0  # stored before a sample's first member and after its last, which a request leaves out
+    # If `fields` cuts samples into ranges of their own: how many, and what part of a sample's bytes they are.
+    ranges: float = 0
+    picked: float = 1
+
+
+def _typical(shards: Shards, dataset: int) -> _Typical:
+    catalog, _, picker = shards.datasets[dataset]
+    storage = Storage(catalog.options, shards.settings)  # with counters of its own
+    shard, fetched = int((catalog.rows["count"] > 0).argmax()), dict[tuple[int, int], bytes]()
+    count, origin = int(catalog.rows["count"][shard]), catalog.origin(shard).offsets
+
+    def recorded(read: ReadRange) -> ReadRange:
+        return lambda start, end: fetched.get((start, end)) or fetched.setdefault((start, end), read(start, end))
+
+    with contextlib.suppress(ShardmixError):  # reading reports it
+        if origin is None:  # opening would download the shard
+            return _Typical()
+        index = catalog.open_index(shard, storage, recorded).offsets
+        opening, before = storage.monitor.take(), len(fetched)
+        extents = index.locate(0, min(count, index.summary.samples, catalog.format.block_samples))
+        page_bytes = sum(map(len, list(fetched.values())[before:]))
+        stored = int(np.ptp(extents.members[:, OFFSET]) + extents.members[-1, SIZE]) + catalog.format.lead_bytes
+        members, samples = pick(extents, index.fields, picker)[1].reshape(-1, 4), len(extents.keys)
+        held = int((members[:, SIZE] + OVERHEAD).sum()) / stored
+        typical = _Typical(opening.get("bytes_fetched", 0), opening.get("requests", 0), page_bytes / samples, held)
+        typical = typical._replace(edge_bytes=_edge_bytes(extents, catalog.format.lead_bytes))
+        if not picker.choices or stored - members[:, SIZE].sum() <= FIELD_GAP * samples:
+            return typical
+        waiting = Waiting(stored)
+        waiting.add(members, np.zeros(len(members), np.int64), np.full(len(members), FIELD_GAP))
+        found = waiting.take(len(members))
+        picked = sum(own.end - own.start + catalog.format.lead_bytes for own in found) / stored
+        return typical._replace(ranges=len(found) / samples, picked=picked)
+    return _Typical()
+
+
+def _edge_bytes(extents: Extents, lead_bytes: int) -> float:
+    following = extents.widths.cumsum()[:-1]
+    last, first = extents.members[following - 1], extents.members[following]
+    gaps = first[:, OFFSET] - lead_bytes - last[:, OFFSET] - last[:, SIZE]
+    return max(0.0, float(np.median(gaps))) if len(gaps) else 0.0
+
+
+class _Rehearsal:
+    """The counts are those of `Traffic`, then the stored bytes that are spared, then the samples that they are for."""
+
+    def __init__(self, shards: Shards, budget: Budget, typical: list[_Typical]) -> None:
+        self._shards, self._typical = shards, typical
+        self._ranges, self._picked = np.array([(own.ranges, own.picked) for own in typical]).T
+        self._block = np.array([part.catalog.format.block_samples for part in shards.parts])
+        self._waiting = Waiting(longest_request(budget))
+        self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.offsets), lambda size: size)
+        self.counts = np.zeros(5)
+
+    def bring_into_view(self, part: Ints, shard: Ints, index: Ints) -> int:
+        """Returns the number of tickets that have been given out."""
+        size, cut = self._shards.sample_bytes[part], self._ranges[part] > 0
+        picked = size[cut] @ self._picked[part[cut]]
+        self.counts += picked, 0, self._ranges[part].sum(), size[cut].sum() - picked, cut.sum()
+        members = np.column_stack([part, index * size, size, index // self._block[part]])[~cut]
+        gap = np.where(self._shards.spread[part] > 1, SELECTION_GAP, FIELD_GAP)
+        self._waiting.add(members, shard[~cut], gap[~cut])
+        self._load_pages(part[cut], shard[cut], (index // self._block[part])[cut])
+        return self._waiting.tickets
+
+    def request(self, due: int) -> None:
+        for wanted in self._waiting.take(due):
+            (part, *_, first), (*_, last) = wanted.members[[0, -1], :4].tolist()
+            size = wanted.end - wanted.start
+            edges = min(size, self._typical[part].edge_bytes)
+            self.counts += size - edges, 0, 1, edges, len(wanted.members)
+            for page in range(first, last + 1):
+                self._load_page(part, wanted.shard, page)
+
+    def _load_pages(self, part: Ints, shard: Ints, page: Ints) -> None:
+        for place in dict.fromkeys(zip(part.tolist(), shard.tolist(), page.tolist())):
+            self._load_page(*place)
+
+    def _load_page(self, part: int, shard: int, page: int) -> None:
+        typical = self._typical[part]
+        self._load((shard, -1), typical.opening_bytes, typical.opening_requests)
+        (catalog, *_), number = self._shards.find(shard)
+        entries = min(self._block[part], catalog.rows["count"][number] - page * self._block[part])
+        self._load((shard, page), typical.entry_bytes * int(entries), 1)
+
+    def _load(self, key: tuple[int, int], size: float, requests: float) -> None:
+        if size and not self._pages.get(key):
+            self._pages[key] = min(size, self._pages.maxsize)
+            self.counts += 0, size, requests, 0, 0
+
+
+def rehearse(shards: Shards, plan: Plan, budget: Budget, samples: float) -> tuple[Traffic, float]:
+    """The traffic for so many `samples` of remote shards that have offsets, and the stored bytes that it spares."""
+    ranged = ~shards.sequential & shards.remote
+    if not samples:
+        return Traffic(), 0
+    typical = _typical_by_part(shards, ranged)
+    rehearsal = _Rehearsal(shards, budget, typical)
+    stored = shards.window * shards.sample_bytes * (shards.sequential | shards.remote)
+    held = np.average(np.where(ranged, [own.held for own in typical], 1), weights=stored)
+    in_view = min(budget.view_samples, int(budget.view / max(held, 1e-6)) * budget.chunk_samples // budget.chunk)
+    chunks_in_view = max(1, -(-in_view // budget.chunk_samples))
+    dues: deque[int] = deque()
+    at_first, complete = rehearsal.counts.copy(), True
+    for number, batches in enumerate(plan.chunks(budget.chunk_samples)):
+        if number == (_VIEWS + 1) * chunks_in_view:
+            complete = False
+            break
+        own, (shard, index) = ranged[batches.subset], shards.places(batches)
+        dues.append(rehearsal.bring_into_view(batches.subset[own], shard[own], index[own]))
+        if len(dues) == chunks_in_view:
+            rehearsal.request(dues.popleft())
+        if number < 2 * chunks_in_view:
+            at_first = rehearsal.counts.copy()
+    counts = rehearsal.counts
+    if complete or not counts[-1]:
+        rehearsal.request(dues[-1] if dues else 0)
+    else:
+        later = counts - at_first if counts[-1] > at_first[-1] else counts
+        counts = counts + later / later[-1] * max(0, samples - counts[-1])
+    return Traffic(*counts[:3].tolist()), float(counts[3])
+
+
+def _typical_by_part(shards: Shards, ranged: Bools) -> list[_Typical]:
+    weights = np.bincount(shards.dataset_of, shards.window * ranged)
+    largest = [number for number in np.argsort(-weights)[:_LOOKED_AT].tolist() if weights[number]]
+    found = dict(zip(largest, in_order(lambda number: _typical(shards, number), largest, SUBSETS_AT_ONCE)))
+    return [found.get(number, found[largest[0]]) for number in shards.dataset_of.tolist()]
