@@ -13,7 +13,7 @@ from benchmarks import markdown, nginx
 from benchmarks.measuring import DATA, MIB, timed
 from benchmarks.real_size import BUCKET, FOLDERS
 from benchmarks.remote.process import fresh
-from shardmix.config.storage import Reach
+from shardmix.config.storage import StorageConfig
 from shardmix.storage.store import Storage
 
 THREADS, SECONDS = 16, 1.5
@@ -47,12 +47,12 @@ def _urllib3(server: nginx.Server) -> Read:
 
 
 def _our_http(server: nginx.Server) -> Read:
-    storage = Storage({}, Reach())
+    storage = Storage({}, StorageConfig())
     return lambda path, start, end: storage.read_range(f"{server.url}{path}", start, end)
 
 
 def _our_s3(server: nginx.Server) -> Read:
-    storage = Storage(nginx.s3_options(server.url), Reach())
+    storage = Storage(nginx.s3_options(server.url), StorageConfig())
     return lambda path, start, end: storage.read_range(f"s3:/{path}", start, end)
 
 

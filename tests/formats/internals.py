@@ -19,7 +19,7 @@ def planned(loader, numbers, stretches):
     Each batch is a dict of plain values. A sample is its number in its subset's stored order.
     """
     run = loader._current()
-    plan, names = loader._mix.plan(run, numbers), loader._mix.blend(run.edits).recipe.names
+    plan, names = loader._mix.plan(run, numbers), loader._mix.blend(run.edits).spec.names
     for stretch in stretches:
         batches = plan.batches(stretch)
         for number, scale, start, stop in zip(stretch, batches.scales, batches.bounds, batches.bounds[1:]):

@@ -3,7 +3,6 @@ from collections import Counter
 import pytest
 
 import shardmix
-from shardmix.config.rules import Scales
 from shardmix.plan.scales import round_side, scale_table
 from tests.loader.test_resume import noisy
 from tests.support.data import image_bytes, keys_of, write_subset
@@ -32,9 +31,9 @@ def test_copies_count_as_one_use_and_steps_stay_steps(lanes):
 
 
 def test_the_scale_table():
-    table = scale_table(Scales(base=224, min=160, max=320, count=5), 128, 0)
+    table = scale_table((224, 224), (160, 160), (320, 320), 5, 128)
     assert table == ((160, 160, 250), (192, 192, 174), (224, 224, 128), (256, 256, 98), (288, 288, 77), (320, 320, 62))
-    wide = scale_table(Scales(base=(64, 128), min=(32, 64), max=(96, 512), count=2), 1, 0)
+    wide = scale_table((64, 128), (32, 64), (96, 512), 2, 1)
     assert wide == ((32, 64, 4), (64, 128, 1), (96, 512, 1))
     assert [round_side(side) for side in (10, 35, 40, 70, 72, 200)] == [32, 32, 64, 64, 96, 192]
 

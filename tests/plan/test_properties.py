@@ -47,17 +47,21 @@ def naive_covered(ratios):
     return max(ratios) >= 1 and met / (len(ratios) + 1) >= 0.75
 
 
-def naive_epoch(picks, units, stop):
+def naive_epoch(picks, draws_per_pass, stop):
     """The picks of an epoch's batches, from an endless list of batches of picks."""
-    taken, epoch = [0] * len(units), []
+    taken, epoch = [0] * len(draws_per_pass), []
     for batch in picks:
         for nth, subset in enumerate(batch):
-            if stop == "down" and taken[subset] == units[subset]:
+            if stop == "down" and taken[subset] == draws_per_pass[subset]:
                 return epoch + [batch[:nth]] * (nth > 0)
             taken[subset] += 1
         epoch.append(batch)
-        ratios = [t / n for t, n in zip(taken, units)]
-        ends = {"up_down": naive_covered(ratios), "all_exhausted": min(ratios) >= 1, "total": sum(taken) >= sum(units)}
+        ratios = [t / n for t, n in zip(taken, draws_per_pass)]
+        ends = {
+            "up_down": naive_covered(ratios),
+            "all_exhausted": min(ratios) >= 1,
+            "total": sum(taken) >= sum(draws_per_pass),
+        }
         if ends.get(stop):
             return epoch
     raise AssertionError("the model did not stop")
@@ -74,7 +78,7 @@ def test_fair_at_every_draw_and_the_same_for_any_split_of_the_work(seed, stop):
     planned = Planned(shards, weights, stop=stop, **settings)
     first, second = planned.epoch(0), planned.epoch(1)
     assert len(first) == len(second)
-    for stream in [first + second] if planned.recipe.stop.continuous else [first, second]:
+    for stream in [first + second] if planned.spec.stop.continuous else [first, second]:
         assert_fair(stream, planned.sizes)
     for stride in (2, 3):
         assert planned.batches(range(1, len(first), stride)) == first[1::stride]
@@ -90,10 +94,10 @@ def test_stops_where_the_model_does(seed, stop):
     found = picks_of(planned.epoch(), settings)
     endless = Planned(shards, weights, stop="never", **settings).batches(range(len(found) + 2))
     sizes = settings.get("batch_sizes")
-    units = [
+    draws_per_pass = [
         math.ceil(sum(s) / (sizes[i] or settings["batch_size"])) if sizes else sum(s) for i, s in enumerate(shards)
     ]
-    assert found == naive_epoch(picks_of(endless, settings), units, stop)
+    assert found == naive_epoch(picks_of(endless, settings), draws_per_pass, stop)
     assert picks_of(Planned(shards, weights, stop=stop, **settings | {"lanes": 5}).epoch(), settings) == found
 
 
@@ -149,8 +153,10 @@ def test_a_partly_used_pass_favours_no_sample(stop, sequential):
                       sequential=sequential)  # fmt: skip
     uses = np.zeros(1600)
     position = planned.epochs.first(1)
-    for era in range(1500):
-        planned.epochs.walk = lambda *_, era=era: position.__class__(**vars(position) | {"era": era})
+    for generation in range(1500):
+        planned.epochs.seek_epoch = lambda *_, generation=generation: position.__class__(
+            **vars(position) | {"era": generation}
+        )
         batches = planned.arrays()
         np.add.at(uses, batches.sample[batches.subset == 0], 1)
     uses = uses.reshape(4, 400).sum(axis=0) / uses.mean() / 4

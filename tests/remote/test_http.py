@@ -13,7 +13,7 @@ import pytest
 
 import shardmix
 from shardmix.catalog.shared_index import entry_name
-from shardmix.config.storage import Reach
+from shardmix.config.storage import StorageConfig
 from shardmix.storage import cache as disk
 from shardmix.storage.store import Storage
 from tests.support.data import all_keys, everything, flat, index, keys_of, usual_fields, write_subset
@@ -212,7 +212,7 @@ class TestDiskCache:
 
 
 def test_a_query_that_names_the_file_keeps_shards_apart():
-    storage = Storage({}, Reach())
+    storage = Storage({}, StorageConfig())
     first, resigned, other = (f"http://host/get?file={name}.tar&token={token}" for name, token in ["a1", "a2", "b1"])
     assert storage.identity(first) == storage.identity(resigned) != storage.identity(other)
     assert entry_name(first, False) == entry_name(resigned, False) != entry_name(other, False)

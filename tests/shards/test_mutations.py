@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 
 import shardmix
-from shardmix.config.storage import Reach
+from shardmix.config.storage import StorageConfig
 from shardmix.formats.tar.samples import Shard
 from shardmix.storage.store import Storage
 from tests.remote.test_sidecars import COUNTS, sidecars, write
@@ -44,7 +44,7 @@ def outcomes(path, rounds, read, expected, places=None):
 
 
 def read_shard(path):
-    samples = Shard(Storage({}, Reach()), str(path)).samples()
+    samples = Shard(Storage({}, StorageConfig()), str(path)).samples()
     return [(key, {name: member[6] for name, member in files.items()}) for key, files in samples]
 
 

@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 import shardmix
-from shardmix.config.storage import Reach
+from shardmix.config.storage import StorageConfig
 from shardmix.formats.compression import zstd
 from shardmix.formats.tar.samples import Shard
 from shardmix.storage.store import Storage
@@ -161,7 +161,7 @@ def test_a_cut_anywhere_is_noticed(tmp_path, payloads):
     for length in [*range(0, END + 1024, 512), *range(1, END + 1024, 97)]:
         (tmp_path / "a.tar").write_bytes(THREE[:length])
         with pytest.raises(shardmix.DataError, match=r"cut off|empty"):
-            list(Shard(Storage({}, Reach()), str(tmp_path / "a.tar")).samples(payloads))
+            list(Shard(Storage({}, StorageConfig()), str(tmp_path / "a.tar")).samples(payloads))
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,11 @@
 import numpy as np
 
 from shardmix.config.model import checked
-from shardmix.config.settings import Rules
+from shardmix.config.settings import OrderSettings
+from shardmix.mixture.rules import plan_rules
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout, Plan
-from shardmix.plan.spec import Pool, Recipe
+from shardmix.plan.spec import PlanSpec, SubsetSpec
 
 
 class Planned:
@@ -14,19 +15,21 @@ class Planned:
 
     def __init__(self, shards, weights, *, lanes=1, group=1, window=None, stages=(), batch_sizes=None,
                  sequential=False, **rules):  # fmt: skip
-        pools = [
-            Pool(f"s{i}", np.atleast_1d(counts), batch_sizes and batch_sizes[i], sequential, 1000)
+        subsets = [
+            SubsetSpec(f"s{i}", np.atleast_1d(counts), batch_sizes and batch_sizes[i], sequential, 1000)
             for i, counts in enumerate(shards)
         ]
         stages = [(step, ramp, np.divide(w, sum(w))) for step, ramp, w in stages]
-        self.recipe = Recipe(checked(Rules, rules), pools, np.divide(weights, sum(weights)), stages)
-        self.epochs = Epochs(self.recipe, group)
-        self.layout = Layout(lanes, group, self.recipe.shuffle_sizes(window, lanes))
-        self.sizes = self.recipe.sizes.tolist()
+        self.spec = PlanSpec(
+            plan_rules(checked(OrderSettings, rules)), subsets, np.divide(weights, sum(weights)), stages
+        )
+        self.epochs = Epochs(self.spec, group)
+        self.layout = Layout(lanes, group, self.spec.shuffle_sizes(window, lanes))
+        self.sizes = self.spec.sizes.tolist()
 
     def arrays(self, epoch=0, world=1):
         """A whole epoch of the global stream."""
-        position = self.epochs.walk(epoch, world)
+        position = self.epochs.seek_epoch(epoch, world)
         numbers = range(position.start, position.start + self.epochs.steps_left(position, world) * world)
         return Plan(self.epochs, self.layout, position, numbers).batches(numbers)
 
@@ -35,7 +38,7 @@ class Planned:
 
     def batches(self, numbers, epoch=0):
         """Some batches, as the process that reads only these would plan them."""
-        plan = Plan(self.epochs, self.layout, self.epochs.walk(epoch, 1), numbers)
+        plan = Plan(self.epochs, self.layout, self.epochs.seek_epoch(epoch, 1), numbers)
         return [batch for chunk in plan.chunks(300, 1) for batch in listed(chunk)]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardmix.catalog import manifests, shared_index, values
-from shardmix.config.storage import Reach
+from shardmix.config.storage import StorageConfig
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, errors_at
 from shardmix.formats.base import Summary
@@ -29,7 +29,7 @@ class Job(NamedTuple):
     folder: str
     name: str
     options: Mapping[str, Any]
-    reach: Reach
+    config: StorageConfig
     paths: tuple[str, ...] = ()  # per-sample values to gather
 
     def part(self, suffix: str) -> str:
@@ -46,12 +46,14 @@ class Outcome:
     problems: list[str] = field(default_factory=list)
 
 
-def job_for(url: str, out: str | None, options: Mapping[str, Any], reach: Reach) -> Job:
+def job_for(url: str, out: str | None, options: Mapping[str, Any], config: StorageConfig) -> Job:
     if out is None and (urls.is_pipe(url) or urls.is_http(url)):
         raise ConfigError(
             f"an index cannot be written beside {redact_url(url)}. Pass --out FOLDER, and set index: FOLDER"
         )
-    own = Reach(limits=reach.limits, network=reach.network)  # a whole config would be sent along with every job
+    own = StorageConfig(
+        limits=config.limits, network=config.network
+    )  # a whole config would be sent along with every job
     folder = f"{urls.folder_of(url)}/{shared_index.FOLDER}" if out is None else urls.normal(out).rstrip("/")
     return Job(url, folder, shared_index.entry_name(url, beside=out is None), options, own)
 
@@ -69,7 +71,7 @@ def _current(job: Job, storage: Storage) -> Summary | None:
 
 def _index(job: Job) -> tuple[Summary, bool] | str:
     """A shard's summary and whether it is new, or what is wrong with the shard."""
-    storage = Storage(job.options, job.reach)
+    storage = Storage(job.options, job.config)
     try:
         with errors_at(f"shard {redact_url(job.url)}"):
             summary = None if urls.is_pipe(job.url) else _current(job, storage)
@@ -113,7 +115,7 @@ def write_index(jobs: Sequence[Job], workers: int | None = None, rank: int = 0, 
 
     def look(number: int) -> Summary | None:
         try:
-            return _current(jobs[number], Storage(jobs[number].options, jobs[number].reach))
+            return _current(jobs[number], Storage(jobs[number].options, jobs[number].config))
         except ShardmixError:  # the rank that owns the shard reports it
             return None
 
@@ -128,7 +130,7 @@ def write_index(jobs: Sequence[Job], workers: int | None = None, rank: int = 0, 
     for number, job in enumerate(jobs):
         folders[job.folder].append(number)
     for folder, numbers in folders.items():
-        storage, url = Storage(jobs[numbers[0]].options, jobs[numbers[0]].reach), f"{folder}/{shared_index.FILE}"
+        storage, url = Storage(jobs[numbers[0]].options, jobs[numbers[0]].config), f"{folder}/{shared_index.FILE}"
         entries = _earlier_entries(storage, url)
         for number in numbers:
             entries.pop(jobs[number].name, None)

@@ -59,11 +59,6 @@ class Stop(Model):
             raise ValueError(f"the rule {rule!r} has no settings")
         return {"rule": rule, rule: detail} if rule in ("steps", "up_down") else {"rule": rule}
 
-    @property
-    def continuous(self) -> bool:
-        """Whether epochs are windows on one stream, instead of each starting fresh passes."""
-        return self.rule in ("total", "steps", "never")
-
 
 class Stage(Model):
     """A change of weights, known in advance."""

@@ -8,12 +8,12 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from shardmix.config.model import Model
 from shardmix.config.rules import Scales, Stage, Stop
-from shardmix.config.storage import MIB, Reach
-from shardmix.config.subset import Handling, SubsetSettings
+from shardmix.config.storage import MIB, StorageConfig
+from shardmix.config.subset import SampleSettings, SubsetSettings
 from shardmix.config.values import Bytes, Count, Function, Positive, Whole, Word, named
 
 
-class Rules(Model):
+class OrderSettings(Model):
     """Everything but the data and its weights that decides which samples a batch holds."""
 
     seed: Whole = 0
@@ -65,7 +65,7 @@ class Rules(Model):
             yield "scales cannot go with batching: per_subset, where a pass is a fixed number of batches"
 
 
-class Settings(Reach, Handling, Rules):
+class Settings(StorageConfig, SampleSettings, OrderSettings):
     """A shardmix config."""
 
     subsets: Annotated[dict[str, SubsetSettings], Field(min_length=1), BeforeValidator(named)]
@@ -91,10 +91,12 @@ class Settings(Reach, Handling, Rules):
     collate: Function | None = None
     """A function from a list of samples to a batch. In a config file, module:function."""
 
-    def handling(self, name: str) -> Handling:
+    def for_samples_of(self, name: str) -> SampleSettings:
         own = self.subsets[name]
-        chosen = {key: getattr(own if getattr(own, key) is not None else self, key) for key in Handling.model_fields}
-        return Handling.model_construct(**chosen)
+        chosen = {
+            key: getattr(own if getattr(own, key) is not None else self, key) for key in SampleSettings.model_fields
+        }
+        return SampleSettings.model_construct(**chosen)
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
@@ -103,7 +105,7 @@ class Settings(Reach, Handling, Rules):
                 yield f"subsets.{name}.batch_size needs batching: per_subset"
             if subset.split_by == "aspect" and not self.per_subset:
                 yield f"subsets.{name}.split_by: aspect needs batching: per_subset, to keep its shapes apart"
-            if self.scales and self.handling(name).resize:
+            if self.scales and self.for_samples_of(name).resize:
                 yield f"subset {name!r} has resize, but scales decide the size of every image"
         if self.schedule and self.stop.rule == "once":
             yield "schedule cannot go with stop: once, where weights play no part"

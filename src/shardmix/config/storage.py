@@ -48,7 +48,7 @@ class Cache(Model):
     """The folder. By default it is in the per-user cache folder."""
 
 
-class Reach(Model):
+class StorageConfig(Model):
     """Everything that reading a shard needs besides its address."""
 
     limits: Limits = Limits()

@@ -106,7 +106,7 @@ class Aspect(Model):
     """Values that hold height and width, such as [json.height, json.width]. By default, the image's header."""
 
 
-class Handling(Model):
+class SampleSettings(Model):
     """What is done to each sample. A subset's own setting beats the mix's."""
 
     fields: Fields | None = None
@@ -119,7 +119,7 @@ class Handling(Model):
     """A function from sample to sample. In a config file, module:function."""
 
 
-class SubsetSettings(Handling):
+class SubsetSettings(SampleSettings):
     """One dataset of the mix."""
 
     shards: Annotated[

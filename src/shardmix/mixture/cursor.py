@@ -34,7 +34,11 @@ class Run:
 
     def moved(self, batches: int) -> "Run":
         at = self.position
-        return Run(self.edits, self.layout, Position(at.epoch, at.start, at.end, at.next + batches, at.clock, at.era))
+        return Run(
+            self.edits,
+            self.layout,
+            Position(at.epoch, at.start, at.end, at.next + batches, at.batches_before, at.generation),
+        )
 
 
 class Mix:
@@ -107,39 +111,41 @@ class Mix:
     def blend(self, edits: Edits | None = None) -> Blend:
         return self._entry(edits or self.edits)[1]
 
-    def epochs(self, edits: Edits, group: int) -> Epochs:
+    def epochs(self, edits: Edits, group_size: int) -> Epochs:
         _, blend, known = self._entry(edits)
-        return known.get(group) or known.setdefault(group, Epochs(blend.recipe, group))
+        return known.get(group_size) or known.setdefault(group_size, Epochs(blend.spec, group_size))
 
     def warnings(self) -> list[str]:
-        recipe = self.blend().recipe
-        if recipe.stop.rule == "once" and self.settings.drop_last:
+        spec = self.blend().spec
+        if spec.stop.rule == "once" and self.settings.drop_last:
             return ["drop_last drops short batches, so some samples never come. For exact metrics, turn it off."]
-        if recipe.stop.rule != "down":
+        if spec.stop.rule != "down":
             return []
         unit = "batches" if self.settings.per_subset else "samples"
-        return diagnose(recipe.names, recipe.units, recipe.stairs[0][1], recipe.width, unit).warnings
+        return diagnose(spec.names, spec.draws_per_pass, spec.schedule[0][1], spec.draws_per_batch, unit).warnings
 
     def edit(self, edits: Edits, world: int) -> None:
         """Edits are tried before they are kept, so that a mistake shows at the call and changes nothing."""
         self.epochs(edits, self.settings.group_size or world).first(world)
         self.edits = edits
 
-    def layout(self, edits: Edits, lanes: int, group: int, earlier: Layout | None = None) -> Layout:
+    def layout(self, edits: Edits, lanes: int, group_size: int, earlier: Layout | None = None) -> Layout:
         """The layout for some edits. Subsets keep the access that they had in an `earlier` one."""
-        sizes = self.blend(edits).recipe.shuffle_sizes(self.settings.shuffle_window, lanes)
-        return Layout(lanes, group, sizes, earlier.sequential if earlier else {})
+        sizes = self.blend(edits).spec.shuffle_sizes(self.settings.shuffle_window, lanes)
+        return Layout(lanes, group_size, sizes, earlier.sequential if earlier else {})
 
     def start(self, epoch: int, world: int, workers: int, since: int = 0, layout: Layout | None = None) -> Run:
         """The start of an epoch, with the edits in force from epoch `since` on. A `layout` keeps its lanes."""
         settings = self.settings
-        group = layout.group if layout else settings.group_size or world
+        group_size = layout.group_size if layout else settings.group_size or world
         lanes = layout.lanes if layout else settings.lanes or world * max(1, workers)
         if settings.sync_ranks:
-            lanes = ceil_div(lanes, group) * group
-        epochs = self.epochs(self.edits, group)
-        origin = epochs.restarted(epochs.walk(since, world), world) if 0 < since <= epoch else None
-        run = Run(self.edits, self.layout(self.edits, lanes, group, layout), epochs.walk(epoch, world, origin))
+            lanes = ceil_div(lanes, group_size) * group_size
+        epochs = self.epochs(self.edits, group_size)
+        origin = epochs.restart_passes(epochs.seek_epoch(since, world), world) if 0 < since <= epoch else None
+        run = Run(
+            self.edits, self.layout(self.edits, lanes, group_size, layout), epochs.seek_epoch(epoch, world, origin)
+        )
         self.check_world(run, world, ConfigError)
         return run
 
@@ -147,9 +153,9 @@ class Mix:
         """Where all ranks share a step's draw, a step must lie within one planned group."""
         if not self.settings.sync_ranks and not (self.settings.scales and self.settings.stop.rule != "once"):
             return
-        feature, group = "sync_ranks" if self.settings.sync_ranks else "scales", run.layout.group
-        if group % world:
-            raise error(f"{feature} is planned for groups of {group} ranks (group_size), and needs a world size that "
+        feature, group_size = "sync_ranks" if self.settings.sync_ranks else "scales", run.layout.group_size
+        if group_size % world:
+            raise error(f"{feature} is planned for groups of {group_size} ranks (group_size), and needs a world size that "
                         f"divides that, not {world}")  # fmt: skip
         if run.position.next % world:
             raise error(f"{feature}: this position is inside a step of {world} ranks. Go on with the world size that "
@@ -157,35 +163,35 @@ class Mix:
                         f"multiple of {world}")  # fmt: skip
 
     def steps_left(self, run: Run, world: int) -> int:
-        return self.epochs(run.edits, run.layout.group).steps_left(run.position, world)
+        return self.epochs(run.edits, run.layout.group_size).steps_left(run.position, world)
 
     def epoch_steps(self, run: Run, world: int) -> int:
         """The steps of the whole epoch that a run is in."""
         if self.settings.stop.rule == "never":
             raise TypeError("a mix with stop: never has no length")
-        epochs = self.epochs(run.edits, run.layout.group)
-        return epochs.steps_left(epochs.fitted(replace(run.position, start=0, next=0), world), world)
+        epochs = self.epochs(run.edits, run.layout.group_size)
+        return epochs.steps_left(epochs.with_end(replace(run.position, start=0, next=0), world), world)
 
     def settled(self, run: Run, world: int) -> Run:
         """The run as it goes on: past a finished epoch, and at an epoch's start with the latest edits."""
-        epochs, position = self.epochs(run.edits, run.layout.group), run.position
+        epochs, position = self.epochs(run.edits, run.layout.group_size), run.position
         if position.next > position.start:
             if epochs.steps_left(position, world):
                 return run
-            position = epochs.following(position, world)
+            position = epochs.next_epoch(position, world)
         if run.edits == self.edits:
-            return Run(run.edits, run.layout, epochs.fitted(position, world))
-        layout = self.layout(self.edits, run.layout.lanes, run.layout.group, run.layout)
-        return Run(self.edits, layout, self.epochs(self.edits, layout.group).restarted(position, world))
+            return Run(run.edits, run.layout, epochs.with_end(position, world))
+        layout = self.layout(self.edits, run.layout.lanes, run.layout.group_size, run.layout)
+        return Run(self.edits, layout, self.epochs(self.edits, layout.group_size).restart_passes(position, world))
 
     def sought(self, run: Run, epoch: int, world: int) -> Run:
         """The start of `epoch`, going on from a run where that is possible."""
-        position, epochs = run.position, self.epochs(run.edits, run.layout.group)
+        position, epochs = run.position, self.epochs(run.edits, run.layout.group_size)
         if epoch < position.epoch or (epoch == position.epoch and position.start < 0):
             return self.start(epoch, world, 0, layout=run.layout)
         if epoch == position.epoch:
-            return replace(run, position=epochs.fitted(replace(position, next=position.start), world))
-        return replace(run, position=epochs.walk(epoch, world, position))
+            return replace(run, position=epochs.with_end(replace(position, next=position.start), world))
+        return replace(run, position=epochs.seek_epoch(epoch, world, position))
 
     def numbers(self, run: Run, rank: int, world: int) -> range:
         """The global batches that a rank has left in the run's epoch."""
@@ -193,7 +199,7 @@ class Mix:
         return range(first, first + self.steps_left(run, world) * world, world)
 
     def plan(self, run: Run, numbers: range) -> Plan:
-        return Plan(self.epochs(run.edits, run.layout.group), run.layout, run.position, numbers)
+        return Plan(self.epochs(run.edits, run.layout.group_size), run.layout, run.position, numbers)
 
     def prepare_for_workers(self, run: Run) -> None:
         """Plan one batch, which builds the tables that forked workers then share."""

@@ -9,8 +9,8 @@ from shardmix.catalog.selection import Group, Selection
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.mixture.overrides import Edits, Size
-from shardmix.plan.spec import Pool, Recipe, draws_per_pass
-from shardmix.plan.weights import Weight, is_zero, missing_weights, probabilities, settle
+from shardmix.plan.spec import PlanSpec, SubsetSpec, draws_in_pass
+from shardmix.plan.weights import Weight, is_zero, missing_weights, probabilities, rounded_shares
 from shardmix.util import urls
 from shardmix.util.arrays import Floats
 from shardmix.util.text import printable, suggest
@@ -30,7 +30,7 @@ class Part:
 class Blend:
     settings: Settings
     parts: list[Part]  # in the recipe's order
-    recipe: Recipe
+    spec: PlanSpec
     asked: Floats  # the shares that the first weights ask for
     lacking: dict[str, dict[str, int]]
     private_counts: list[str]  # the damage of local shards whose samples were counted or selected only up to it
@@ -86,15 +86,15 @@ def make_blend(
     parts = {part.name: part for family in families.values() for part in family}
     if len(parts) < sum(map(len, families.values())):
         raise ConfigError("split_by gives a subset the name of another. Rename the one with a / in its name")
-    pools = {name: _pool(settings, part) for name, part in parts.items()}
-    shares = [_shares(settings, families, pools, weights) for weights in stages]
+    subsets = {name: _pool(settings, part) for name, part in parts.items()}
+    shares = [_shares(settings, families, subsets, weights) for weights in stages]
     names = sorted(name for name in parts if any(stage.get(name) for stage in shares))
-    first, *later = (settle([stage.get(name, 0) for name in names]) for stage in shares)
+    first, *later = (rounded_shares([stage.get(name, 0) for name in names]) for stage in shares)
     if edits.bounds and settings.scales:
         settings = settings.model_copy(update={"scales": settings.scales.within(*edits.bounds)})
     schedule = [(stage.step, stage.ramp, target) for stage, target in zip(settings.schedule, later)]
-    recipe = Recipe(settings, [pools[name] for name in names], first, schedule)
-    return Blend(settings, [parts[name] for name in names], recipe, first, lacking, private_counts)
+    spec = PlanSpec(settings, [subsets[name] for name in names], first, schedule)
+    return Blend(settings, [parts[name] for name in names], spec, first, lacking, private_counts)
 
 
 def _check_names(names: list[str], known: Mapping[str, object]) -> None:
@@ -104,26 +104,29 @@ def _check_names(names: list[str], known: Mapping[str, object]) -> None:
 
 
 def _part(settings: Settings, catalog: Catalog, value: str | None, group: Group) -> Part:
-    subset, resize = settings.subsets[catalog.name], settings.handling(catalog.name).resize
+    subset, resize = settings.subsets[catalog.name], settings.for_samples_of(catalog.name).resize
     if value and resize and subset.split_by == "aspect":
         resize = Buckets(subset.aspect).size(value, resize)
     return Part(catalog.name if value is None else f"{catalog.name}/{value}", catalog, group, resize)
 
 
-def _pool(settings: Settings, part: Part) -> Pool:
+def _pool(settings: Settings, part: Part) -> SubsetSpec:
     catalog = part.catalog
     batch_size = settings.subsets[catalog.name].batch_size
-    return Pool(part.name, part.group.counts, batch_size, catalog.sequential, catalog.sample_bytes)
+    return SubsetSpec(part.name, part.group.counts, batch_size, catalog.sequential, catalog.sample_bytes)
 
 
 def _shares(
-    settings: Settings, families: Mapping[str, list[Part]], pools: Mapping[str, Pool], weights: Mapping[str, Weight]
+    settings: Settings,
+    families: Mapping[str, list[Part]],
+    subsets: Mapping[str, SubsetSpec],
+    weights: Mapping[str, Weight],
 ) -> dict[str, float]:
     """The config's subsets divide the whole, and then the values of a split divide their subset's share."""
-    sizes = {name: pool.size for name, pool in pools.items()}
+    sizes = {name: pool.size for name, pool in subsets.items()}
     batches = {  # at least one, so that the recipe gets to refuse a subset that drop_last empties
-        name: max(1, draws_per_pass(pool.size, pool.batch_size or settings.batch_size, settings.drop_last))
-        for name, pool in pools.items()
+        name: max(1, draws_in_pass(pool.size, pool.batch_size or settings.batch_size, settings.drop_last))
+        for name, pool in subsets.items()
     }
 
     def divide(members: Mapping[str, list[str]], by_batches: bool) -> dict[str, float]:

@@ -37,8 +37,8 @@ class _State(Model):
     start: _Batch
     end: _Batch
     next: Annotated[_Batch, Field(ge=0)]
-    clock: Annotated[_Batch, Field(ge=0)]
-    era: Whole
+    batches_before: Annotated[_Batch, Field(ge=0)]
+    generation: Whole
     after_epoch: bool
     lanes: Annotated[Count, Field(le=2**24)]
     group: Count
@@ -70,7 +70,7 @@ def _short(name: str) -> str:
 
 
 def _arrangement(blend: Blend, number: int, sequential: bool) -> str:
-    return _digest([blend.parts[number].group.digest, sequential, int(blend.recipe.per_draw[number])])
+    return _digest([blend.parts[number].group.digest, sequential, int(blend.spec.samples_per_draw[number])])
 
 
 def _saved_access(blend: Blend, then: Mapping[str, _Row]) -> dict[str, bool]:
@@ -97,8 +97,8 @@ def _rows(blend: Blend, layout: Layout) -> dict[str, _Row]:
         return contents[part.catalog.name]
 
     rows = {}
-    for number, (part, pool) in enumerate(zip(blend.parts, blend.recipe.pools)):
-        shares = [(step, f"{shares[number]:.7g}") for step, shares in blend.recipe.stairs]
+    for number, (part, pool) in enumerate(zip(blend.parts, blend.spec.subsets)):
+        shares = [(step, f"{shares[number]:.7g}") for step, shares in blend.spec.schedule]
         arrangement = _arrangement(blend, number, layout.is_sequential(pool))
         names = part.catalog.names_digest or UNKNOWN
         sizes = map(str, layout.sizes[part.name])
@@ -155,7 +155,7 @@ class Saver:
             **asdict(run.position),
             "after_epoch": after_epoch,
             "lanes": run.layout.lanes,
-            "group": run.layout.group,
+            "group": run.layout.group_size,
             "settings": _settings(mix),
             "subsets": dict(self._known[2]),
             **({"edits": edits} if edits else {}),
@@ -226,7 +226,7 @@ def load(mix: Mix, state: Any, world: int, new_weights: bool) -> tuple[Run, bool
         layout = mix.layout(edits, saved.lanes, saved.group)
     except ConfigError as error:
         raise StateError(f"the weights in the state do not fit this mix: {error}") from None
-    position = Position(saved.epoch, saved.start, saved.end, saved.next, saved.clock, saved.era)
+    position = Position(saved.epoch, saved.start, saved.end, saved.next, saved.batches_before, saved.generation)
     then = {name: _Row(*text.split()) for name, text in saved.subsets.items()}
     layout = replace(layout, sequential=_saved_access(mix.blend(edits), then))
     changes = list(_subset_changes(then, _rows(mix.blend(edits), layout)))
@@ -236,7 +236,7 @@ def load(mix: Mix, state: Any, world: int, new_weights: bool) -> tuple[Run, bool
         layout = replace(layout, sizes=sizes)
     elif new_weights and not (started and mix.settings.stop.rule == "once"):
         epochs = mix.epochs(edits, saved.group)
-        position = epochs.grafted(position) if started else epochs.restarted(position, world)
+        position = epochs.restart_mid_epoch(position) if started else epochs.restart_passes(position, world)
     else:
         more = f"; and {len(changes) - 6} more" if len(changes) > 6 else ""
         cure = "An epoch under stop: once cannot change its data" if new_weights else (

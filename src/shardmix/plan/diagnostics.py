@@ -10,11 +10,15 @@ from shardmix.util.arrays import Floats, Ints
 from shardmix.util.text import first_few
 
 
-def constraining_factors(units: Ints, shares: Floats, draws: int) -> Floats:
+def constraining_factors(draws_per_pass: Ints, shares: Floats, draws: int) -> Floats:
     """P(Binomial(draws, share) > size) for each subset."""
     from scipy.special import betainc  # slow to import, and only `down` and reports need it
 
-    return np.where(units < draws, betainc(units + 1, np.maximum(draws - units, 1), np.minimum(shares, 1)), 0.0)
+    return np.where(
+        draws_per_pass < draws,
+        betainc(draws_per_pass + 1, np.maximum(draws - draws_per_pass, 1), np.minimum(shares, 1)),
+        0.0,
+    )
 
 
 @dataclass(frozen=True)
@@ -26,14 +30,16 @@ class Diagnostics:
     warnings: list[str]
 
 
-def diagnose(names: Sequence[str], units: Ints, shares: Floats, width: int, unit: str = "samples") -> Diagnostics:
-    """Diagnose `down` for subsets of `units` draws each, and batches of `width` draws."""
+def diagnose(
+    names: Sequence[str], draws_per_pass: Ints, shares: Floats, width: int, unit: str = "samples"
+) -> Diagnostics:
+    """Diagnose `down` for subsets of `draws_per_pass` draws each, and batches of `width` draws."""
     names = [name for name, share in zip(names, shares) if share]
-    units, shares = units[shares > 0], shares[shares > 0]
-    induced = units / shares
+    draws_per_pass, shares = draws_per_pass[shares > 0], shares[shares > 0]
+    induced = draws_per_pass / shares
     expected, tightest = float(induced.min()), names[int(induced.argmin())]
-    at_batch = constraining_factors(units, shares, width)
-    at_end = constraining_factors(units, shares, math.floor(expected * (1 + 1e-8)))
+    at_batch = constraining_factors(draws_per_pass, shares, width)
+    at_end = constraining_factors(draws_per_pass, shares, math.floor(expected * (1 + 1e-8)))
     cure = f"Lower the weight of {tightest!r}, or use stop: up_down."
     warnings = []
     if expected < width:

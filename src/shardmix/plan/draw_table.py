@@ -88,9 +88,9 @@ def next_prime(floor: int) -> int:
     return next(n for n in itertools.count(max(floor, 2)) if all(n % d for d in range(2, math.isqrt(n) + 1)))
 
 
-def table_size(units: int, smallest_share: float) -> int:
+def table_size(draws_per_pass: int, smallest_share: float) -> int:
     """Picks enough to look independent over an epoch, and to hold the smallest share within 1% of itself."""
-    return max(min(max(8 * units, SMALL_TABLE), LARGE_TABLE), math.ceil(100 / smallest_share))
+    return max(min(max(8 * draws_per_pass, SMALL_TABLE), LARGE_TABLE), math.ceil(100 / smallest_share))
 
 
 def _picks(u: Floats, shares: Floats) -> NDArray[Any]:
@@ -132,41 +132,43 @@ def scale_draws(steps: int, scales: int, rng: np.random.RandomState) -> Ints:
 
 
 def weighted_table(
-    shares: Floats, widths: Sequence[int], *, size: int, even: bool, group: int, batches: int | None, key: int
+    shares: Floats, widths: Sequence[int], *, size: int, even: bool, group_size: int, batches: int | None, key: int
 ) -> DrawTable:
     """A table of about `size` picks, or just enough for `batches` if that is less.
 
-    With several `widths` each step draws one uniformly, and `group` rows in a row make a step. The number of steps
+    With several `widths` each step draws one uniformly, and `group_size` rows in a row make a step. The number of steps
     is prime, so that no lane or rank falls into step with the table.
     """
     rng = frozen_rng(key)
     span = EVEN_SPAN if even and max(widths) == 1 else 1
-    group = group if len(widths) > 1 else 1
-    per_step = sum(widths) * span * group / len(widths)
+    group_size = group_size if len(widths) > 1 else 1
+    per_step = sum(widths) * span * group_size / len(widths)
     steps = next_prime(max(math.ceil(size / per_step), min(101, 2**24 // int(per_step)), len(widths)))
     if batches is not None:
-        steps = min(steps, ceil_div(batches, group * span))
-    scales = np.repeat(scale_draws(steps, len(widths), rng), group * span)
+        steps = min(steps, ceil_div(batches, group_size * span))
+    scales = np.repeat(scale_draws(steps, len(widths), rng), group_size * span)
     rows = np.asarray(widths)[scales]
     picks = _even(shares, rows[::span] * span, rng) if even else _random(shares, int(rows.sum()), rng)
     return DrawTable(picks, rows, len(shares), scales)
 
 
-def exact_tables(units: Ints, width: int, key: int) -> list[tuple[DrawTable, int]]:
+def exact_tables(draws_per_pass: Ints, width: int, key: int) -> list[tuple[DrawTable, int]]:
     """Tables, each with the batches it lasts, whose first sum(units) picks hold subset i exactly units[i] times.
 
     The last table goes on for ever, and its later picks are padding.
     """
     rng = frozen_rng(key)
     tables = []
-    cycles = int(units.sum()) // LARGE_TABLE
+    cycles = int(draws_per_pass.sum()) // LARGE_TABLE
     if cycles > 1:
-        each = units // cycles
+        each = draws_per_pass // cycles
         picks = _shuffled(each, rng)[: int(each.sum()) // width * width]
-        tables.append((DrawTable(picks, np.full(len(picks) // width, width), len(units)), len(picks) // width * cycles))
-        units = units - cycles * tables[0][0].totals
-    rest = _shuffled(units, rng)
+        tables.append(
+            (DrawTable(picks, np.full(len(picks) // width, width), len(draws_per_pass)), len(picks) // width * cycles)
+        )
+        draws_per_pass = draws_per_pass - cycles * tables[0][0].totals
+    rest = _shuffled(draws_per_pass, rng)
     if len(rest):
         rows = ceil_div(len(rest), width)
-        tables.append((DrawTable(np.resize(rest, rows * width), np.full(rows, width), len(units)), rows))
+        tables.append((DrawTable(np.resize(rest, rows * width), np.full(rows, width), len(draws_per_pass)), rows))
     return tables

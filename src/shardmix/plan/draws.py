@@ -73,8 +73,8 @@ class Timeline:
 class Joined:
     """The subsets one after another, for `once` without shuffling. It has one lane."""
 
-    def __init__(self, units: Ints, width: int) -> None:
-        self._units, self._starts, self._width = units, starts_of(units), width
+    def __init__(self, draws_per_pass: Ints, width: int) -> None:
+        self._units, self._starts, self._width = draws_per_pass, starts_of(draws_per_pass), width
 
     def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
         widths = np.full(len(batches), self._width)
@@ -93,24 +93,26 @@ class Joined:
 
 
 class Synced:
-    """Gives each pick of `steps` to `group` batches in a row. The lanes must be one, or a multiple of `group`."""
+    """Gives each pick of `steps` to `group_size` batches in a row. The lanes must be one, or a multiple of `group_size`."""
 
-    def __init__(self, steps: Draws, group: int) -> None:
-        self._steps, self._group = steps, group
+    def __init__(self, steps: Draws, group_size: int) -> None:
+        self._steps, self._group_size = steps, group_size
 
     def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
-        return self._steps.take(batches // self._group)
+        return self._steps.take(batches // self._group_size)
 
     def count(
         self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1
     ) -> Ints:
-        group = self._group
+        group_size = self._group_size
         if lanes > 1:
-            return self._steps.count(subset, ceil_div(batch - lane % group, group), 0, lane // group, lanes // group)
-        step, member = np.divmod(batch, group)
+            return self._steps.count(
+                subset, ceil_div(batch - lane % group_size, group_size), 0, lane // group_size, lanes // group_size
+            )
+        step, member = np.divmod(batch, group_size)
         before = self._steps.count(subset, step)
-        return before * group + (self._steps.count(subset, step + 1) - before) * member
+        return before * group_size + (self._steps.count(subset, step + 1) - before) * member
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
-        step, within = self._steps.when(subset, draw // self._group)
-        return np.minimum(step, NEVER // self._group) * self._group + draw % self._group, within
+        step, within = self._steps.when(subset, draw // self._group_size)
+        return np.minimum(step, NEVER // self._group_size) * self._group_size + draw % self._group_size, within

@@ -13,7 +13,7 @@ from shardmix.plan.randomness import derive, key_of
 from shardmix.plan.scales import Scale
 from shardmix.plan.shuffle import Shuffle, whole_pass
 from shardmix.plan.slices import Slices
-from shardmix.plan.spec import Pool
+from shardmix.plan.spec import SubsetSpec
 from shardmix.plan.stop import End
 from shardmix.util.arrays import Bools, Ints, ceil_div, ranges, runs, split, stable_order, starts_of
 
@@ -25,15 +25,15 @@ LONG_RUN = 4096  # samples of one pass, from which a call for each pass beats on
 
 @dataclass(frozen=True)
 class Layout:
-    """What was resolved at the first start. A resume keeps it, whatever machines it runs on."""
+    """The lanes and shuffle sizes that the first start resolved. A resume keeps them, whatever machines it runs on."""
 
     lanes: int
-    group: int
+    group_size: int  # the ranks that a step is planned for
     sizes: Mapping[str, tuple[int, int]]  # each subset's shuffle window and block
     sequential: Mapping[str, bool] = field(default_factory=dict)  # for subsets that keep the access of a saved state
 
-    def is_sequential(self, pool: Pool) -> bool:
-        return self.sequential.get(pool.name, pool.sequential)
+    def is_sequential(self, own: SubsetSpec) -> bool:
+        return self.sequential.get(own.name, own.sequential)
 
 
 @dataclass(frozen=True)
@@ -62,37 +62,40 @@ def _unsorted(values: NDArray[Any], order: Ints) -> NDArray[Any]:
 
 
 class Plan:
-    """The batches `numbers` of the stream that `position` lies in. One process reads one such range."""
+    """Turns the numbers of global batches into (subset, sample) pairs. It is pure, and keeps nothing to replay.
+
+    It serves the batches `numbers` of the stream that `position` lies in. One process reads one such range.
+    """
 
     def __init__(self, epochs: Epochs, layout: Layout, position: Position, numbers: range) -> None:
-        recipe, rules = epochs.recipe, epochs.rules
+        spec, rules = epochs.spec, epochs.rules
         self.numbers = numbers
-        self._recipe, self._rules, self._lanes = recipe, rules, layout.lanes
-        self._course = epochs.course(position)
-        self._once = recipe.stop.rule == "once"
-        stream = (rules.seed, position.era, -1 if recipe.stop.continuous else position.epoch)
-        self._keys = np.array([key_of(*stream, name) for name in recipe.names], np.uint64)
+        self._recipe, self._rules, self._lanes = spec, rules, layout.lanes
+        self._epoch_draws = epochs.epoch_draws(position)
+        self._once = spec.stop.each_once
+        stream = (rules.seed, position.generation, -1 if spec.stop.continuous else position.epoch)
+        self._keys = np.array([key_of(*stream, name) for name in spec.names], np.uint64)
         self._sliced = np.array(
             [
                 rules.shuffle
-                and pool.sample_bytes > 0
-                and pool.size >= max(SMALL_SUBSET, 0 if layout.is_sequential(pool) else SMALL_SLICE * layout.lanes)
-                for pool in recipe.pools
+                and own.sample_bytes > 0
+                and own.size >= max(SMALL_SUBSET, 0 if layout.is_sequential(own) else SMALL_SLICE * layout.lanes)
+                for own in spec.subsets
             ]
         )
         cycle = layout.lanes * rules.repeats
         period = np.arange(cycle // math.gcd(numbers.step, cycle))
         self.owned = np.unique((numbers.start + period * numbers.step) // rules.repeats % layout.lanes)
-        end = self._course.end
+        end = self._epoch_draws.end
         if rules.truncate_repeats and rules.repeats > 1:
             end = End(ceil_div(end.batches, rules.repeats))
-        cut = None if recipe.stop.continuous else end
-        self._slices = Slices(recipe, self._course.draws, layout.lanes, self.owned, cut)
-        self._shuffle = Shuffle(recipe, layout.sizes, np.array(list(map(layout.is_sequential, recipe.pools))))
+        cut = None if spec.stop.continuous else end
+        self._slices = Slices(spec, self._epoch_draws.draws, layout.lanes, self.owned, cut)
+        self._shuffle = Shuffle(spec, layout.sizes, np.array(list(map(layout.is_sequential, spec.subsets))))
 
     def chunks(self, most_samples: int, first_samples: int | None = None) -> Iterator[Batches]:
         """All batches, several at a time. The chunks start small and grow, so that the first comes quickly."""
-        per_batch = max(self._recipe.width, int(self._recipe.per_draw.max()))
+        per_batch = max(self._recipe.width, int(self._recipe.samples_per_draw.max()))
         left, samples = self.numbers, first_samples or most_samples
         while left:
             count = max(1, min(samples, most_samples) // per_batch)
@@ -101,15 +104,15 @@ class Plan:
 
     def batches(self, numbers: range) -> Batches:
         """Any stretch of `self.numbers`."""
-        recipe, course = self._recipe, self._course
+        spec, epoch_draws = self._recipe, self._epoch_draws
         emitted = np.arange(numbers.start, numbers.stop, numbers.step)
         planned = emitted // self._rules.repeats
-        widths, picks, scales = course.draws.take(planned)
+        widths, picks, scales = epoch_draws.draws.take(planned)
         owner: NDArray[Any] = np.repeat(np.arange(len(planned), dtype=np.int32), widths)
-        if course.end.extra and (short := planned == course.end.batches).any():
-            keep = ~short[owner] | (ranges(0, widths) < course.end.extra)
+        if epoch_draws.end.extra and (short := planned == epoch_draws.end.batches).any():
+            keep = ~short[owner] | (ranges(0, widths) < epoch_draws.end.extra)
             picks, owner = picks[keep], owner[keep]
-            widths = np.where(short, course.end.extra, widths)
+            widths = np.where(short, epoch_draws.end.extra, widths)
 
         # Sorted by subset, a batch's picks of one subset form a run, and one count serves the whole run.
         order = stable_order(picks)
@@ -117,18 +120,18 @@ class Plan:
         first, lengths = runs(narrow, owner)
         subset = narrow.astype(np.int64)
         head = subset[first], planned[owner[first]]
-        passes, unit = split(ranges(course.draws.count(*head), lengths), recipe.units[subset])
+        passes, unit = split(ranges(epoch_draws.draws.count(*head), lengths), spec.draws_per_pass[subset])
         pad = (passes > 0) if self._once else np.zeros(len(subset), bool)
-        if self._once and not course.end.extra:
-            pad |= planned[owner] >= course.end.batches
+        if self._once and not epoch_draws.end.extra:
+            pad |= planned[owner] >= epoch_draws.end.batches
         in_lane = None
         if self._sliced.any():
-            in_lane = ranges(course.draws.count(*head, 0, head[1] % self._lanes, self._lanes), lengths)
+            in_lane = ranges(epoch_draws.draws.count(*head, 0, head[1] % self._lanes, self._lanes), lengths)
 
         within: Ints | int = 0
         if self._rules.per_subset:  # each pick becomes a batch of samples
-            per_draw = recipe.per_draw[subset]
-            taken = np.minimum(per_draw, recipe.sizes[subset] - unit * per_draw)
+            samples_per_draw = spec.samples_per_draw[subset]
+            taken = np.minimum(samples_per_draw, spec.sizes[subset] - unit * samples_per_draw)
             widths = np.empty_like(taken)
             widths[order] = taken
             within, order = ranges(0, taken), ranges(starts_of(widths)[order], taken)
@@ -141,7 +144,7 @@ class Plan:
             subset, sample = picks.astype(np.int64), _unsorted(sample, order)
         else:
             subset, sample, pad = _unsorted(subset, order), _unsorted(sample, order), _unsorted(pad, order)
-        chosen = [course.scales[scale] if course.scales else None for scale in scales.tolist()]
+        chosen = [epoch_draws.scales[scale] if epoch_draws.scales else None for scale in scales.tolist()]
         return Batches(emitted, starts_of(widths), chosen, subset, sample, pad)
 
     def _samples(
@@ -155,28 +158,28 @@ class Plan:
         owner: Ints,
     ) -> Ints:
         """Turn draws into samples: by the global draw count, or by the lane's own count within its slice."""
-        recipe = self._recipe
-        per_draw = recipe.per_draw[subset] if self._rules.per_subset else np.broadcast_to(1, subset.shape)
-        sample = unit * per_draw + within if self._rules.per_subset else unit
+        spec = self._recipe
+        samples_per_draw = spec.samples_per_draw[subset] if self._rules.per_subset else np.broadcast_to(1, subset.shape)
+        sample = unit * samples_per_draw + within if self._rules.per_subset else unit
         if not self._rules.shuffle:
             return sample
         if in_lane is None and len((spans := runs(subset, passes))[0]) * LONG_RUN <= len(sample):
             for first, length in zip(*spans):
                 own, span = subset[first : first + 1], slice(first, first + length)
-                sample[span] = whole_pass(sample[span], recipe.sizes[own], derive(self._keys[own], passes[first]))
+                sample[span] = whole_pass(sample[span], spec.sizes[own], derive(self._keys[own], passes[first]))
             return sample
         keys = derive(self._keys[subset], passes)
         if in_lane is None:
-            return whole_pass(sample, recipe.sizes[subset], keys)
+            return whole_pass(sample, spec.sizes[subset], keys)
         sliced = self._sliced[subset]
         rows: Ints | slice = slice(None)
         if not sliced.all():
             whole, rows = np.flatnonzero(~sliced), np.flatnonzero(sliced)
-            sample[whole] = whole_pass(sample[whole], recipe.sizes[subset[whole]], keys[whole])
+            sample[whole] = whole_pass(sample[whole], spec.sizes[subset[whole]], keys[whole])
         if sliced.any():
             subset, keys = subset[rows], keys[rows]
             before, offset, length, cut = self._slices.find(subset, passes[rows], (planned % self._lanes)[owner[rows]])
-            place = (in_lane * per_draw + within)[rows] - before * per_draw[rows]
+            place = (in_lane * samples_per_draw + within)[rows] - before * samples_per_draw[rows]
             sample[rows] = self._shuffle.in_pass(
                 subset, keys, self._shuffle.in_slice(subset, keys, place, offset, length, cut)
             )

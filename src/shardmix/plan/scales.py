@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmix.config.rules import Scales
+Size = tuple[int, int]  # height and width
 
 
 class Scale(NamedTuple):
+    """A resolution that a step may draw, with the batch size that goes with it."""
+
     height: int
     width: int
     batch_size: int
@@ -19,10 +21,10 @@ def round_side(side: float, multiple: int = 32) -> int:
     return rounded + multiple if rounded < 0.9 * side else rounded
 
 
-def scale_table(scales: Scales, batch_size: int, epoch: int) -> tuple[Scale, ...]:
-    """The scales of an epoch, each with the batch size that keeps the pixels per batch about constant."""
+def scale_table(base: Size, smallest: Size, largest: Size, count: int, batch_size: int) -> tuple[Scale, ...]:
+    """`count` sizes between the bounds and the base, with batch sizes that keep the pixels per batch about constant."""
     sides = []
-    for base, low, high in zip(scales.base, *scales.bounds(epoch)):
-        sides.append(sorted(round_side(side) for side in [*np.linspace(low, high, scales.count), base]))
-    pixels = scales.base[0] * scales.base[1] * batch_size
+    for base_side, low, high in zip(base, smallest, largest):
+        sides.append(sorted(round_side(side) for side in [*np.linspace(low, high, count), base_side]))
+    pixels = base[0] * base[1] * batch_size
     return tuple(Scale(h, w, max(1, pixels // (h * w))) for h, w in sorted(set(zip(*sides))))

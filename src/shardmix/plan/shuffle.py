@@ -11,7 +11,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from shardmix.plan.randomness import derive, permute, uniform
-from shardmix.plan.spec import Recipe
+from shardmix.plan.spec import PlanSpec
 from shardmix.util.arrays import Bools, Hashes, Ints, ceil_div, quotient, runs, split, starts_of
 
 GROUP_SHARDS = 256  # blocks are permuted among about this many shards
@@ -33,15 +33,15 @@ def _rotate(position: Ints, size: Ints, keys: Hashes) -> Ints:
 class Shuffle:
     """Maps places in a lane's slice to samples. All arguments have one entry per sample."""
 
-    def __init__(self, recipe: Recipe, sizes: Mapping[str, tuple[int, int]], sequential: Bools) -> None:
-        self._recipe = recipe
-        self._window, self._block = np.array([sizes[name] for name in recipe.names]).T
-        shard = ceil_div(recipe.sizes, np.array([len(pool.counts) for pool in recipe.pools]))
+    def __init__(self, spec: PlanSpec, sizes: Mapping[str, tuple[int, int]], sequential: Bools) -> None:
+        self._recipe = spec
+        self._window, self._block = np.array([sizes[name] for name in spec.names]).T
+        shard = ceil_div(spec.sizes, np.array([len(own.counts) for own in spec.subsets]))
         # A group of one block leaves the shards whole.
         self._group = np.where(sequential, 1, np.minimum(ceil_div(GROUP_SHARDS * shard, self._block), 2**30))
         # Each strand starts in the middle of a shard and skips to there, so it has to be several shards long.
-        self._strand = np.where(sequential, np.maximum(self._window, 4 * shard), recipe.sizes + 1)
-        self._lines: LRUCache[tuple[int, int], tuple[Ints, Ints]] = LRUCache(len(recipe.pools) + 8)
+        self._strand = np.where(sequential, np.maximum(self._window, 4 * shard), spec.sizes + 1)
+        self._lines: LRUCache[tuple[int, int], tuple[Ints, Ints]] = LRUCache(len(spec.subsets) + 8)
 
     def in_slice(self, subset: Ints, keys: Hashes, place: Ints, offset: Ints, length: Ints, cut: Ints) -> Ints:
         """The position in the pass of the `place`-th sample that a lane takes from its slice."""
@@ -84,7 +84,7 @@ class Shuffle:
         name = (subset, int(key[0]))
         line = self._lines.get(name)
         if line is None:
-            counts = self._recipe.pools[subset].counts
+            counts = self._recipe.subsets[subset].counts
             order = np.argsort(derive(derive(key, _SHARDS), np.arange(len(counts))))
             starts = starts_of(counts[order])
             line = self._lines[name] = (starts[1:], starts_of(counts)[order] - starts[:-1])

@@ -8,7 +8,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from shardmix.plan.draws import NEVER, Draws
-from shardmix.plan.spec import Recipe
+from shardmix.plan.spec import PlanSpec
 from shardmix.plan.stop import End
 from shardmix.util.arrays import Ints, runs
 
@@ -22,9 +22,9 @@ class Slices:
     stop rule's own and not the rounded one, or another world size would change the order.
     """
 
-    def __init__(self, recipe: Recipe, draws: Draws, lanes: int, owned: Ints, end: End | None) -> None:
-        self._recipe, self._draws, self._lanes, self._owned, self._end = recipe, draws, lanes, owned, end
-        self._known: LRUCache[tuple[int, int], Ints] = LRUCache(2 * len(recipe.pools) + 16)
+    def __init__(self, spec: PlanSpec, draws: Draws, lanes: int, owned: Ints, end: End | None) -> None:
+        self._recipe, self._draws, self._lanes, self._owned, self._end = spec, draws, lanes, owned, end
+        self._known: LRUCache[tuple[int, int], Ints] = LRUCache(2 * len(spec.subsets) + 16)
 
     def find(self, subset: Ints, passes: Ints, lane: Ints) -> Ints:
         """For each query: the lane's draws before the pass, and its slice's offset, length and cut in samples."""
@@ -42,23 +42,23 @@ class Slices:
         return table[np.repeat(np.arange(len(keys)), lengths), np.searchsorted(self._owned, lane)].T
 
     def _cut(self, subset: Ints, passes: Ints) -> Ints:
-        recipe, draws, lanes, owned = self._recipe, self._draws, self._lanes, self._owned
-        units, per_draw = recipe.units[subset], recipe.per_draw[subset, None]
+        spec, draws, lanes, owned = self._recipe, self._draws, self._lanes, self._owned
+        draws_per_pass, samples_per_draw = spec.draws_per_pass[subset], spec.samples_per_draw[subset, None]
 
         def counts(place: tuple[Ints, Ints], lane: Ints) -> Ints:
             return draws.count(subset[:, None], place[0][:, None], place[1][:, None], lane, lanes)
 
         every = np.arange(owned[-1] + 1)
-        before = counts(draws.when(subset, passes * units), every)
-        length = (counts(draws.when(subset, (passes + 1) * units), every) - before) * per_draw
+        before = counts(draws.when(subset, passes * draws_per_pass), every)
+        length = (counts(draws.when(subset, (passes + 1) * draws_per_pass), every) - before) * samples_per_draw
         # The lane that has the pass's last draw has its short batch.
-        last = draws.when(subset, (passes + 1) * units - 1)[0][:, None]
-        shortfall = np.maximum(0, units[:, None] * per_draw - recipe.sizes[subset, None])
+        last = draws.when(subset, (passes + 1) * draws_per_pass - 1)[0][:, None]
+        shortfall = np.maximum(0, draws_per_pass[:, None] * samples_per_draw - spec.sizes[subset, None])
         length -= shortfall * ((last % lanes == every) & (last < NEVER // 2))
         offset = (np.cumsum(length, axis=1) - length)[:, owned]
         before, length = before[:, owned], length[:, owned]
         cut = length
         if self._end is not None:
             at_end = counts((np.array([self._end.batches]), np.array([self._end.extra])), owned)
-            cut = np.clip((at_end - before) * per_draw, 0, length)
+            cut = np.clip((at_end - before) * samples_per_draw, 0, length)
         return np.stack([before, offset, length, cut], axis=-1)

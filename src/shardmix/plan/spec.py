@@ -1,14 +1,15 @@
-"""The inputs of a plan: the subsets as counts, their shares over time, and the resolved sizes of the shuffle."""
+"""The inputs of a plan: its rules, the subsets as counts, their shares over time, and the sizes of the shuffle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from shardmix.config.settings import Rules
 from shardmix.errors import ConfigError
 from shardmix.plan.draw_table import SMALLEST_SHARE
+from shardmix.plan.scales import Scale
+from shardmix.plan.stop import StopRule
 from shardmix.plan.weights import staircase
 from shardmix.util.arrays import Floats, Ints, ceil_div
 
@@ -16,8 +17,25 @@ WINDOW_BYTES = 256 * 2**20
 LARGEST_WINDOW = 2**30
 
 
+@dataclass(frozen=True)
+class Rules:
+    """The settings that decide an order. None has a default here, so that a changed default cannot change a state."""
+
+    seed: int
+    batch_size: int
+    per_subset: bool
+    stop: StopRule
+    even_draws: bool
+    drop_last: bool
+    shuffle: bool
+    sync_ranks: bool
+    repeats: int
+    truncate_repeats: bool
+    scales: Callable[[int], tuple[Scale, ...]] | None  # from an epoch to the scales that its steps draw from
+
+
 @dataclass(frozen=True, eq=False)
-class Pool:
+class SubsetSpec:
     """One subset, as the plan sees it."""
 
     name: str
@@ -31,36 +49,50 @@ class Pool:
         return int(self.counts.sum())
 
 
-def draws_per_pass(size: int, per_draw: int, drop_last: bool) -> int:
-    return size // per_draw if drop_last else ceil_div(size, per_draw)
+def draws_in_pass(size: int, samples_per_draw: int, drop_last: bool) -> int:
+    """How many draws it takes to go once through `size` samples."""
+    return size // samples_per_draw if drop_last else ceil_div(size, samples_per_draw)
 
 
-class Recipe:
-    """Subsets in the order of their names, with `stages` as (step, ramp, shares)."""
+class PlanSpec:
+    """All that a plan is computed from, but for the position and the layout.
+
+    Subsets come in the order of their names, and each array has an entry for each. `stages` are (step, ramp, shares).
+    """
 
     def __init__(
-        self, rules: Rules, pools: Sequence[Pool], shares: Floats, stages: Sequence[tuple[int, int, Floats]] = ()
+        self,
+        rules: Rules,
+        subsets: Sequence[SubsetSpec],
+        shares: Floats,
+        stages: Sequence[tuple[int, int, Floats]] = (),
     ) -> None:
-        self.rules, self.pools, self.stop = rules, pools, rules.stop
-        self.names = [pool.name for pool in pools]
-        self.sizes = np.array([pool.size for pool in pools], np.int64)
+        self.rules, self.subsets, self.stop = rules, subsets, rules.stop
+        self.names = [subset.name for subset in subsets]
+        self.sizes = np.array([subset.size for subset in subsets], np.int64)
         # One draw is one sample of a mixed batch, or one whole batch of a subset.
-        self.width = 1 if rules.per_subset else rules.batch_size
-        self.per_draw = np.array([(pool.batch_size or rules.batch_size) if rules.per_subset else 1 for pool in pools])
-        self.units = np.array([draws_per_pass(*pair, rules.drop_last) for pair in zip(self.sizes, self.per_draw)])
-        for name, size, per_draw, units in zip(self.names, self.sizes, self.per_draw, self.units):
+        self.draws_per_batch = 1 if rules.per_subset else rules.batch_size
+        self.samples_per_draw = np.array(
+            [(subset.batch_size or rules.batch_size) if rules.per_subset else 1 for subset in subsets]
+        )
+        self.draws_per_pass = np.array(
+            [draws_in_pass(*pair, rules.drop_last) for pair in zip(self.sizes, self.samples_per_draw)]
+        )
+        for name, size, samples_per_draw, draws_per_pass in zip(
+            self.names, self.sizes, self.samples_per_draw, self.draws_per_pass
+        ):
             if not size:
                 raise ConfigError(f"subset {name!r} has no samples but a positive weight. Give it data or weight 0")
-            if not units:
+            if not draws_per_pass:
                 raise ConfigError(
-                    f"subset {name!r} has {size} samples, under its batch size of {per_draw}, so drop_last drops "
+                    f"subset {name!r} has {size} samples, under its batch size of {samples_per_draw}, so drop_last drops "
                     "them all. Lower its batch_size or turn drop_last off"
                 )
-        if self.stop.rule == "once":
-            shares = self.units / self.units.sum()
-        self.stairs = staircase(shares, stages)
+        if self.stop.each_once:
+            shares = self.draws_per_pass / self.draws_per_pass.sum()
+        self.schedule = staircase(shares, stages)
         self.smallest_share = 1.0
-        for target in [] if self.stop.rule == "once" else [shares, *(stage[2] for stage in stages)]:
+        for target in [] if self.stop.each_once else [shares, *(stage[2] for stage in stages)]:
             tiniest = int(np.where(target > 0, target, 2).argmin())
             self.smallest_share = min(self.smallest_share, float(target[tiniest]))
             if target[tiniest] < SMALLEST_SHARE:
@@ -69,19 +101,24 @@ class Recipe:
                     f"supported is {SMALLEST_SHARE:g}. Raise its weight, or join it with another subset"
                 )
 
+    @property
+    def draw_unit(self) -> str:
+        """What is drawn, and so what the shares are shares of."""
+        return "batches" if self.rules.per_subset else "samples"
+
     def shuffle_sizes(self, window: int | None, lanes: int) -> dict[str, tuple[int, int]]:
         """Each subset's (window, block) in samples, given the window of all subsets together.
 
         Blocks are as long as they can be, for long reads, while a window and a lane's slice still hold hundreds.
         """
-        shares = np.max([shares for _, shares in self.stairs], axis=0) * self.per_draw
+        shares = np.max([shares for _, shares in self.schedule], axis=0) * self.samples_per_draw
         shares = shares / shares.sum()
         if window is None:
-            window = int(WINDOW_BYTES / max(1.0, float(shares @ [pool.sample_bytes for pool in self.pools])))
+            window = int(WINDOW_BYTES / max(1.0, float(shares @ [subset.sample_bytes for subset in self.subsets])))
         window = min(window, LARGEST_WINDOW)
         sizes = {}
-        for pool, share in zip(self.pools, shares):
+        for subset, share in zip(self.subsets, shares):
             own = max(1, round(window * float(share)))
             block = own // 128 if self.rules.per_subset else min(window // 256, own // 4)
-            sizes[pool.name] = (own, max(1, min(block, pool.size // (200 * lanes))))
+            sizes[subset.name] = (own, max(1, min(block, subset.size // (200 * lanes))))
         return sizes

@@ -50,18 +50,18 @@ def probabilities(weights: Mapping[str, Weight], defaults: Mapping[str, float] |
     return {name: shares[name] for name in sorted(shares)}
 
 
-def settle(shares: Sequence[float] | Floats) -> Floats:
+def rounded_shares(shares: Sequence[float] | Floats) -> Floats:
     """Round to nine digits, so that a last-bit difference between machines cannot change a draw."""
     return np.array([float(f"{share:.9g}") for share in shares])
 
 
 def staircase(first: Floats, stages: Sequence[tuple[int, int, Floats]]) -> list[tuple[int, Floats]]:
     """The (step, probabilities) from which each constant stretch runs, given (step, ramp, probabilities) stages."""
-    stairs = {0: first}
+    schedule = {0: first}
     for step, ramp, target in stages:
         count = min(ramp, STAIRS)
         for stair in range(count):
             begin, end = ramp * stair // count, ramp * (stair + 1) // count
-            stairs[step + begin] = first + (target - first) * (begin + end) / (2 * ramp)
-        stairs[step + ramp] = first = target
-    return sorted(stairs.items(), key=lambda stair: stair[0])
+            schedule[step + begin] = first + (target - first) * (begin + end) / (2 * ramp)
+        schedule[step + ramp] = first = target
+    return sorted(schedule.items(), key=lambda stair: stair[0])

@@ -34,7 +34,7 @@ class Finisher:
     ) -> None:
         self._blend, self._shards, self._stream, self._after = blend, shards, stream, after
         self._settings = settings = blend.settings
-        handling = {dataset.catalog.name: settings.handling(dataset.catalog.name) for dataset in shards.datasets}
+        handling = {dataset.catalog.name: settings.for_samples_of(dataset.catalog.name) for dataset in shards.datasets}
         self._handling = [handling[part.catalog.name] for part in blend.parts]
         self._picked = [list(own.fields or ()) for own in self._handling]
         self._picks = any(self._picked)
@@ -125,7 +125,7 @@ class Finisher:
     def _substitute(self, raw: Raw, row: int) -> Sample:
         """Another sample of the row's subset. The position alone decides which, so a resume picks the same."""
         part = int(raw.subset[row])
-        pool = self._blend.recipe.pools[part]
+        pool = self._blend.spec.subsets[part]
         self._spare = self._spare or BatchReader(self._shards, 1, _SPARE_BYTES)
         for attempt in range(_TRIES):
             key = key_of(*self._stream, raw.number, row, attempt)

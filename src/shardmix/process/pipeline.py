@@ -50,7 +50,7 @@ def stream(
     with contextlib.ExitStack() as stack:
         shards = Shards(blend, run.layout, monitor)
         reader = stack.enter_context(contextlib.closing(BatchReader(shards, len(plan.owned), settings.buffer_bytes)))
-        key = settings.seed, position.era, position.epoch
+        key = settings.seed, position.generation, position.epoch
         finisher = stack.enter_context(contextlib.closing(Finisher(blend, shards, key, after)))
         padded, started = settings.stop.rule == "once", time.perf_counter()
         for raw in stack.enter_context(contextlib.closing(reader.stream(plan))):

@@ -74,7 +74,7 @@ class BatchReader:
     def _on_demand(self, plan: Plan) -> Generator[Raw, None, None]:
         """Local shards alone need no buffer, and the kernel does the reading ahead."""
         shards = self._shards
-        sample_bytes = shards.blend.recipe.stairs[0][1] @ shards.sample_bytes
+        sample_bytes = shards.blend.spec.schedule[0][1] @ shards.sample_bytes
         samples = max(CHUNK_SAMPLES, min(64 * len(shards.parts), 4 * CHUNK_SAMPLES))  # each subset costs a bit
         for batches in plan.chunks(min(samples, int(LOCAL_CHUNK_BYTES / sample_bytes)), FIRST_LOCAL_CHUNK_SAMPLES):
             yield from self.fetch(batches)

@@ -52,7 +52,7 @@ def check_fields(settings: Settings, catalogs: Iterable[Catalog], monitor: Monit
     unmatched: dict[str, set[str]] = {}  # names in decode, with the fields that were there instead
 
     def look(catalog: Catalog) -> None:
-        handling = settings.handling(catalog.name)
+        handling = settings.for_samples_of(catalog.name)
         picker, seen = Picker(handling.fields), set[str]()
         unpicked, undecoded = set(picker.required), set(handling.decode or ()) - matched - picker.choices.keys()
         shard = int((catalog.rows["count"] > 0).argmax())

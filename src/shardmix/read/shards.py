@@ -33,19 +33,21 @@ class Shards:
         catalogs = {part.catalog.name: part.catalog for part in blend.parts}
         self.datasets = [
             Dataset(
-                catalog, Storage(catalog.options, self.settings, monitor), Picker(self.settings.handling(name).fields)
+                catalog,
+                Storage(catalog.options, self.settings, monitor),
+                Picker(self.settings.for_samples_of(name).fields),
             )
             for name, catalog in catalogs.items()
         ]
         numbers = {name: number for number, name in enumerate(catalogs)}
         self.dataset_of = np.array([numbers[part.catalog.name] for part in blend.parts])
         self.names = np.array([part.name for part in blend.parts], object)
-        self.sequential = np.array([layout.is_sequential(pool) for pool in blend.recipe.pools])
+        self.sequential = np.array([layout.is_sequential(pool) for pool in blend.spec.subsets])
         self.remote = np.array([part.catalog.remote for part in blend.parts])
         self.sample_bytes = np.array([part.catalog.sample_bytes for part in blend.parts])
         self.window, self.block = np.array([layout.sizes[part.name] for part in blend.parts]).T
         # Stored samples for each selected one.
-        self.spread = np.array([part.catalog.starts[-1] for part in blend.parts]) / blend.recipe.sizes
+        self.spread = np.array([part.catalog.starts[-1] for part in blend.parts]) / blend.spec.sizes
         self._first = starts_of([len(catalog.rows) for catalog in catalogs.values()])
         self._selected = any(part.group.samples is not None for part in blend.parts)
 

@@ -22,7 +22,7 @@ def about_counts_only(blend: Blend, layout: Layout) -> Iterator[str]:
     """What an index would add to large data that has none."""
     settings = blend.settings
     by_access: dict[bool, dict[str, None]] = {True: {}, False: {}}
-    for part, pool in zip(blend.parts, blend.recipe.pools):
+    for part, pool in zip(blend.parts, blend.spec.subsets):
         catalog, sequential = part.catalog, layout.is_sequential(pool)
         chosen = sequential and settings.subsets[catalog.name].access
         if catalog.seekable and catalog.unindexed_bytes > settings.limits.auto_index_bytes and not chosen:
@@ -90,7 +90,7 @@ def about_resume(mix: Mix, run: Run, world: int, workers: int) -> Iterator[str]:
     process = Process(mix, run, numbers)
     if not numbers or not process.fetches.any() or (process.sharing == 1 and process.crowding(samples) == 1):
         return
-    fitting = replace(run, layout=mix.layout(run.edits, processes, run.layout.group, run.layout))
+    fitting = replace(run, layout=mix.layout(run.edits, processes, run.layout.group_size, run.layout))
     cost, usual = process.cost(samples), Process(mix, fitting, numbers).cost(samples)
     more_requests = cost.fetched.requests / max(1, usual.fetched.requests)
     if cost.overhead > _MUCH_OVERHEAD * usual.overhead:

@@ -48,7 +48,7 @@ class Process:
         return max(1.0, self.windows(samples) / max(1, self.budget.view)) if self.shards.settings.shuffle else 1.0
 
     def _slices(self, samples: Ints) -> Floats:
-        return np.maximum(1, np.minimum(samples, self.shards.blend.recipe.sizes) / self.shards.layout.lanes)
+        return np.maximum(1, np.minimum(samples, self.shards.blend.spec.sizes) / self.shards.layout.lanes)
 
     def _held(self, samples: Ints) -> Floats:
         return np.minimum(self.shards.window, self._slices(samples))
@@ -78,11 +78,11 @@ class Process:
         shards = self.shards
         if not shards.settings.shuffle:
             return shards.spread * self._processes
-        stored = shards.spread * shards.blend.recipe.sizes
+        stored = shards.spread * shards.blend.spec.sizes
         shard = stored / [len(part.catalog.rows) for part in shards.parts]
         slices, passing = self._slices(samples), shards.spread * self.sharing
         # Where passes go on across epochs, a lane's strands are laid over its slice of a whole pass.
-        whole = self._slices(shards.blend.recipe.sizes) if shards.settings.stop.continuous else slices
+        whole = self._slices(shards.blend.spec.sizes) if shards.blend.spec.stop.continuous else slices
         strands = np.clip(whole // np.maximum(shards.window, 4 * shard / shards.spread), 1, STRANDS)
         # Lanes that start in one shard share the way there.
         skipped = np.minimum(strands * shard / 2, stored / self.lanes - slices * shards.spread).clip(0) * self.sharing

@@ -20,24 +20,24 @@ _TRIALS = 4000
 
 def report(mix: Mix, run: Run, world: int, workers: int) -> PlanReport:
     blend, settings = mix.blend(run.edits), mix.settings
-    recipe, position = blend.recipe, run.position
-    course = mix.epochs(run.edits, run.layout.group).course(position)
-    endless = settings.stop.rule == "never"
+    spec, position = blend.spec, run.position
+    epoch_draws = mix.epochs(run.edits, run.layout.group_size).epoch_draws(position)
+    endless = spec.stop.endless
     steps, draws, planned = stretch_ahead(mix, run, world)
     samples = planned * settings.repeats
-    asked = blend.asked if settings.stop.rule == "once" else course.shares
+    asked = blend.asked if spec.stop.each_once else epoch_draws.shares
     columns = {
-        "name": recipe.names,
-        "size": recipe.sizes,
-        "shards": [len(pool.counts) for pool in recipe.pools],
-        "access": ["sequential" if run.layout.is_sequential(pool) else "seek" for pool in recipe.pools],
+        "name": spec.names,
+        "size": spec.sizes,
+        "shards": [len(pool.counts) for pool in spec.subsets],
+        "access": ["sequential" if run.layout.is_sequential(pool) else "seek" for pool in spec.subsets],
         "asked_share": asked,
         "planned_share": draws / draws.sum(),
         "sample_share": samples / samples.sum(),
         "samples_per_epoch": samples,
-        "coverage": np.minimum(1, planned / recipe.sizes),
-        "repeats": samples / recipe.sizes,
-        "runs_out_first": _chance_to_run_out_first(recipe.units, course.shares),
+        "coverage": np.minimum(1, planned / spec.sizes),
+        "repeats": samples / spec.sizes,
+        "runs_out_first": _chance_to_run_out_first(spec.draws_per_pass, epoch_draws.shares),
     }
     rows = [dict(zip(columns, row)) for row in zip(*(np.asarray(column).tolist() for column in columns.values()))]
     per_rank = max(1, workers)
@@ -60,24 +60,24 @@ def report(mix: Mix, run: Run, world: int, workers: int) -> PlanReport:
         index_bytes_fetched=round(cost.fetched.index_bytes * per_rank),
         requests=round(cost.fetched.requests * per_rank),
         subsets=rows,
-        schedule=[{"step": step, "shares": shares.tolist()} for step, shares in recipe.stairs]
-        if len(recipe.stairs) > 1
+        schedule=[{"step": step, "shares": shares.tolist()} for step, shares in spec.schedule]
+        if len(spec.schedule) > 1
         else [],
-        scales=[scale._asdict() for scale in course.scales],
+        scales=[scale._asdict() for scale in epoch_draws.scales],
         lacking_values={name: counts for name, counts in blend.lacking.items() if counts},
         warnings=[*mix.warnings(), *_warnings(blend, rows), *notes],
     )
 
 
-def _chance_to_run_out_first(units: Ints, shares: Floats) -> Floats:
+def _chance_to_run_out_first(draws_per_pass: Ints, shares: Floats) -> Floats:
     """Simulated. With draws arriving at random times, subset i runs out after a Gamma(n[i] + 1) / p[i] wait."""
     with np.errstate(divide="ignore"):
-        mean, spread = (units + 1) / shares, np.sqrt(units + 1) / shares
+        mean, spread = (draws_per_pass + 1) / shares, np.sqrt(draws_per_pass + 1) / shares
     able = np.flatnonzero(shares > 0)
     near = able[(mean[able] - 6 * spread[able]) <= (mean[able] + 6 * spread[able]).min()]
     trials = min(_TRIALS, 4 * 10**6 // len(near))
-    waits = frozen_rng(0).standard_gamma(units[near] + 1.0, (trials, len(near))) / shares[near]
-    return np.bincount(near[waits.argmin(axis=1)], minlength=len(units)) / trials
+    waits = frozen_rng(0).standard_gamma(draws_per_pass[near] + 1.0, (trials, len(near))) / shares[near]
+    return np.bincount(near[waits.argmin(axis=1)], minlength=len(draws_per_pass)) / trials
 
 
 def _warnings(blend: Blend, rows: list[dict[str, Any]]) -> Iterator[str]:

@@ -17,20 +17,20 @@ class Stretch(NamedTuple):
 
 
 def stretch_ahead(mix: Mix, run: Run, world: int) -> Stretch:
-    recipe, settings, position = mix.blend(run.edits).recipe, mix.settings, run.position
-    course = mix.epochs(run.edits, run.layout.group).course(position)
-    steps = NEVER_STEPS if settings.stop.rule == "never" else mix.steps_left(run, world)
+    spec, settings, position = mix.blend(run.edits).spec, mix.settings, run.position
+    epoch_draws = mix.epochs(run.edits, run.layout.group_size).epoch_draws(position)
+    steps = NEVER_STEPS if spec.stop.endless else mix.steps_left(run, world)
 
-    everyone = np.arange(len(recipe.names))
+    everyone = np.arange(len(spec.names))
     first, last = position.next // settings.repeats, ceil_div(position.next + steps * world, settings.repeats)
-    short = course.end.extra and last > course.end.batches
-    ends = course.draws.count(everyone, *(course.end if short else (last,)))
-    if settings.stop.rule == "once":
-        ends = np.minimum(ends, recipe.units)
-    starts = np.minimum(ends, course.draws.count(everyone, first))
+    short = epoch_draws.end.extra and last > epoch_draws.end.batches
+    ends = epoch_draws.draws.count(everyone, *(epoch_draws.end if short else (last,)))
+    if spec.stop.each_once:
+        ends = np.minimum(ends, spec.draws_per_pass)
+    starts = np.minimum(ends, epoch_draws.draws.count(everyone, first))
 
     def samples_in(draws: Ints) -> Ints:
-        per_pass = np.minimum(recipe.sizes, recipe.units * recipe.per_draw)
-        return draws // recipe.units * per_pass + draws % recipe.units * recipe.per_draw
+        per_pass = np.minimum(spec.sizes, spec.draws_per_pass * spec.samples_per_draw)
+        return draws // spec.draws_per_pass * per_pass + draws % spec.draws_per_pass * spec.samples_per_draw
 
     return Stretch(steps, ends - starts, samples_in(ends) - samples_in(starts))

@@ -9,14 +9,15 @@ import torch
 from pydantic import Field
 
 from shardmix.config.model import checked
-from shardmix.config.settings import Rules
+from shardmix.config.settings import OrderSettings
 from shardmix.config.values import Count, Positive, Weight, Weights, Word, label
 from shardmix.errors import ConfigError, warn
+from shardmix.mixture.rules import plan_rules
 from shardmix.plan.diagnostics import diagnose
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout, Plan
-from shardmix.plan.spec import Pool, Recipe, draws_per_pass
-from shardmix.plan.weights import missing_weights, probabilities, settle
+from shardmix.plan.spec import PlanSpec, SubsetSpec, draws_in_pass
+from shardmix.plan.weights import missing_weights, probabilities, rounded_shares
 from shardmix.samplers.base import EpochSampler, Options, size_of
 from shardmix.torch.ranks import Ranks
 from shardmix.util.allocator import keep_freed_memory
@@ -32,14 +33,14 @@ class _PlannedSampler(EpochSampler):
     def _plan_with(
         self,
         rules: dict[str, Any],
-        pools: list[Pool],
+        subsets: list[SubsetSpec],
         shares: Mapping[str, float],
         first: Ints,
         order: Ints | None = None,
     ) -> None:
-        kept = sorted((i for i, pool in enumerate(pools) if shares[pool.name]), key=lambda i: pools[i].name)
-        self._rules, self._pools = rules, [pools[i] for i in kept]
-        self._shares = settle([shares[pool.name] for pool in self._pools])
+        kept = sorted((i for i, subset in enumerate(subsets) if shares[subset.name]), key=lambda i: subsets[i].name)
+        self._rules, self._subsets = rules, [subsets[i] for i in kept]
+        self._shares = rounded_shares([shares[subset.name] for subset in self._subsets])
         self._first = first[kept]
         self._order = None if order is None else order.astype(np.min_scalar_type(order.max()))  # fewer cache misses
         self._known: tuple[int, Epochs] | None = None
@@ -47,8 +48,8 @@ class _PlannedSampler(EpochSampler):
 
     def _epochs(self, world: int) -> Epochs:
         if self._known is None or self._known[0] != world:
-            rules: Rules = checked(Rules, self._rules | {"seed": self._seed.get(world)})
-            self._known = world, Epochs(Recipe(rules, self._pools, self._shares), world)
+            rules = plan_rules(checked(OrderSettings, self._rules | {"seed": self._seed.get(world)}))
+            self._known = world, Epochs(PlanSpec(rules, self._subsets, self._shares), world)
         return self._known[1]
 
     def __len__(self) -> int:
@@ -59,9 +60,9 @@ class _PlannedSampler(EpochSampler):
         rank, world = self._ranks.get()
         keep_freed_memory()
         epochs = self._epochs(world)
-        position = epochs.walk(epoch, world)
+        position = epochs.seek_epoch(epoch, world)
         numbers = range(position.start + rank, position.start + len(self) * world, world)
-        layout = Layout(1, world, epochs.recipe.shuffle_sizes(1, 1))
+        layout = Layout(1, world, epochs.spec.shuffle_sizes(1, 1))
         for batches in Plan(epochs, layout, position, numbers).chunks(_CHUNK):
             places = self._first[batches.subset] + batches.sample
             indices = places if self._order is None else self._order.take(places)
@@ -109,9 +110,9 @@ class StratifiedSubsetsBatchSampler(_PlannedSampler):
         options: _StratifiedOptions = checked(_StratifiedOptions, given)
         super().__init__(options, generator, Ranks(rank, world_size))
         rules = options.model_dump(include={"batch_size", "stop", "draws", "shuffle", "drop_last"})
-        stop: str = checked(Rules, rules).stop.rule
-        if stop in ("once", "never"):
-            raise ConfigError(f"stop: {stop} is for streams. For evaluation use ShardedSampler(evaluation=True)")
+        stop = plan_rules(checked(OrderSettings, rules)).stop
+        if stop.each_once or stop.endless:
+            raise ConfigError(f"stop: {stop.name} is for streams. For evaluation use ShardedSampler(evaluation=True)")
         labels, codes, indices = coded(subset_name_by_sample_idx)
         names = list(map(label, labels))
         for name in options.subsets_weighting.keys() - set(names):
@@ -119,11 +120,11 @@ class StratifiedSubsetsBatchSampler(_PlannedSampler):
         sizes = np.bincount(codes)
         defaults = missing_weights(dict(zip(names, sizes.tolist())), options.temperature)
         shares = probabilities({name: options.subsets_weighting.get(name) for name in names}, defaults)
-        pools = [Pool(name, size) for name, size in zip(names, sizes[:, None])]
-        self._plan_with(rules, pools, shares, starts_of(sizes), indices[stable_order(codes)])
+        subsets = [SubsetSpec(name, size) for name, size in zip(names, sizes[:, None])]
+        self._plan_with(rules, subsets, shares, starts_of(sizes), indices[stable_order(codes)])
 
-        recipe = self._epochs(self._ranks.get()[1]).recipe
-        found = diagnose(recipe.names, recipe.units, self._shares, recipe.width)
+        spec = self._epochs(self._ranks.get()[1]).spec
+        found = diagnose(spec.names, spec.draws_per_pass, self._shares, spec.draws_per_batch)
         own = dict(zip(names, labels))
         self.batch_size = options.batch_size
         self.probabilities: dict[Any, float] = {own[name]: share for name, share in shares.items()}
@@ -133,7 +134,7 @@ class StratifiedSubsetsBatchSampler(_PlannedSampler):
         #: Each subset's chance to have run out after the expected epoch, and after the first batch.
         self.constraining_factors: dict[Any, float] = {own[n]: f for n, f in found.factors_at_expected.items()}
         self.batch_constraining_factors: dict[Any, float] = {own[n]: f for n, f in found.factors_at_batch.items()}
-        if stop == "down" and found.warnings and self._ranks.get()[0] == 0:
+        if stop.down_samples and found.warnings and self._ranks.get()[0] == 0:
             warn(" ".join(["stop: down.", *found.warnings]))
 
 
@@ -206,10 +207,13 @@ class MixedBatchSampler(_PlannedSampler):
         for name, values in (("batch_size", each), ("prob", options.prob)):
             if values is not None and len(values) != len(sizes):
                 raise ConfigError(f"{name} has {len(values)} entries for {len(sizes)} datasets")
-        pools = [
-            Pool(f"dataset {i}", sizes[i : i + 1], checked(Count, own, "batch_size")) for i, own in enumerate(each)
+        subsets = [
+            SubsetSpec(f"dataset {i}", sizes[i : i + 1], checked(Count, own, "batch_size"))
+            for i, own in enumerate(each)
         ]
-        batches = [float(max(1, draws_per_pass(pool.size, pool.batch_size or 1, options.drop_last))) for pool in pools]
-        shares = probabilities({pool.name: weight for pool, weight in zip(pools, options.prob or batches)})
+        batches = [
+            float(max(1, draws_in_pass(subset.size, subset.batch_size or 1, options.drop_last))) for subset in subsets
+        ]
+        shares = probabilities({subset.name: weight for subset, weight in zip(subsets, options.prob or batches)})
         rules = options.model_dump(include={"shuffle", "drop_last", "sync_ranks"}) | {"batching": "per_subset"}
-        self._plan_with(rules, pools, shares, starts_of(sizes))
+        self._plan_with(rules, subsets, shares, starts_of(sizes))

@@ -11,9 +11,10 @@ from shardmix.config.model import checked
 from shardmix.config.rules import Scales
 from shardmix.config.values import Count
 from shardmix.errors import ConfigError
+from shardmix.mixture.rules import scales_of_epoch
 from shardmix.plan.draw_table import scale_draws
 from shardmix.plan.randomness import frozen_rng, key_of
-from shardmix.plan.scales import Scale, scale_table
+from shardmix.plan.scales import Scale
 from shardmix.plan.shuffle import whole_pass
 from shardmix.samplers.base import EpochSampler, Options, size_of
 from shardmix.torch.ranks import Ranks
@@ -126,9 +127,9 @@ class ShardedSampler(EpochSampler):
     def _batches(self, epoch: int, length: int) -> tuple[Ints, list[Scale]]:
         """Where the batches start and end among a rank's samples, and their scales. The same on all ranks."""
         options, batch_size = self._options, self._options.batch_size or 1
-        table: tuple[Scale, ...] = (Scale(*(options.scales.base if options.scales else (0, 0)), batch_size),)
-        if options.scales and not options.evaluation:
-            table = scale_table(options.scales, batch_size, epoch)
+        table: tuple[Scale, ...] = (Scale(0, 0, batch_size),)
+        if options.scales:
+            table = scales_of_epoch(options.scales, batch_size, options.evaluation, epoch)
         sizes = np.array([scale.batch_size for scale in table])
         seed = self._seed.get(self._ranks.get()[1])
         drawn = scale_draws(ceil_div(length, int(sizes.min())), len(table), frozen_rng(key_of(seed, "scales")))

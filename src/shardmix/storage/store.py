@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from shardmix.config.storage import Reach
+from shardmix.config.storage import StorageConfig
 from shardmix.errors import DataError, StorageError, errors_at
 from shardmix.storage import local
 from shardmix.storage.backend import Backend
@@ -38,16 +38,16 @@ class Storage:
     """
 
     def __init__(
-        self, options: Mapping[str, Any], reach: Reach, monitor: Monitor | None = None, pool: ThreadPool | None = None
+        self, options: Mapping[str, Any], config: StorageConfig, monitor: Monitor | None = None, pool: ThreadPool | None = None
     ) -> None:
-        self.options, self.reach, self.limits = options, reach, reach.limits
+        self.options, self.config, self.limits = options, config, config.limits
         self.monitor = monitor or Monitor()
         self._pool = pool
         self._backends: dict[str, Backend] = {}
         self._versions: SharedCache[Stat] = SharedCache(_KNOWN_VERSIONS)
 
     def _backend(self, url: str) -> Backend:
-        root, network = root_of(url), self.reach.network
+        root, network = root_of(url), self.config.network
         if root not in self._backends:
             self._backends[root] = retrying(lambda: backend_for(url, self.options, network), network, self.monitor)
         return self._backends[root]
@@ -59,11 +59,11 @@ class Storage:
             self.monitor.add("requests")
             return action(backend)
 
-        return retrying(request, self.reach.network, self.monitor)
+        return retrying(request, self.config.network, self.monitor)
 
     def side_by_side(self, request: Callable[[T], R], items: Sequence[T], title: str) -> Iterator[R]:
         """Make a small request for each item. Storages that share a `pool` keep to `network.concurrency` together."""
-        return in_order(request, items, self.reach.network.concurrency, title, self._pool)
+        return in_order(request, items, self.config.network.concurrency, title, self._pool)
 
     def identity(self, url: str) -> str:
         """A name for a file in this machine's caches. A new signature does not make it another file."""
@@ -78,12 +78,12 @@ class Storage:
         return local.stat(url) if urls.is_local(url) else self._call(url, lambda remote: remote.stat(url))
 
     def _ranges(self, url: str, size: int = -1, *, cached: bool = True) -> Ranges:
-        backend, network = self._backend(url), self.reach.network
-        if cached and self.reach.cache:
+        backend, network = self._backend(url), self.config.network
+        if cached and self.config.cache:
             version = self._versions.get(url, lambda: self.stat(url))
             if version.size >= 0 and size in (-1, version.size):
                 file = RemoteFile(url, version.size, backend, network, self.monitor, version.stamp)
-                name, cache = digest(self.identity(url), *version), DiskCache(self.reach.cache, self.monitor)
+                name, cache = digest(self.identity(url), *version), DiskCache(self.config.cache, self.monitor)
                 return CachedFile(file, version.size, name, cache, self.monitor)
         return RemoteFile(url, size, backend, network, self.monitor)
 
@@ -102,7 +102,7 @@ class Storage:
     def open(self, url: str, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None) -> Source:
         """A file from its start. It must have `size` bytes if that is known, and a remote one comes by the `piece`."""
         if urls.is_pipe(url):
-            return PipeSource(url, self.reach.network.timeout, self.monitor)
+            return PipeSource(url, self.config.network.timeout, self.monitor)
         if not urls.is_local(url):
             return RemoteSource(self._ranges(url, size), piece, ahead)
         if size >= 0 and (now := local.stat(url).size) != size:

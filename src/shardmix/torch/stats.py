@@ -51,7 +51,7 @@ class Books:
 
     def totals(self) -> dict[str, float]:
         blend = self._mix.blend()
-        names = sorted({*blend.recipe.names, *self._samples})
+        names = sorted({*blend.spec.names, *self._samples})
         at_first_use = {part.catalog.place(shard) for part in blend.parts for shard in part.catalog.damaged}
         totals = self._counts | {"samples": self._samples.total(), "damaged_shards": len(self._damaged | at_first_use)}
         totals |= {f"setup_{name}": self._mix.traffic[name] for name in ("requests", "bytes_fetched")}

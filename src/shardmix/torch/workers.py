@@ -167,8 +167,8 @@ class Workers:
 
 def _batches_per_parcel(mix: Mix, edits: Edits) -> int:
     blend, settings = mix.blend(edits), mix.settings
-    handling = [settings.handling(name) for name in settings.subsets]
+    handling = [settings.for_samples_of(name) for name in settings.subsets]
     if settings.collate or settings.scales or any(own.transform or own.resize or own.decode for own in handling):
         return 1  # such batches may be large or slow to make
-    largest = max(part.catalog.sample_bytes * int(n) for part, n in zip(blend.parts, blend.recipe.per_draw))
-    return max(1, min(PARCEL_BATCHES, PARCEL_BYTES // (largest * blend.recipe.width)))
+    largest = max(part.catalog.sample_bytes * int(n) for part, n in zip(blend.parts, blend.spec.samples_per_draw))
+    return max(1, min(PARCEL_BATCHES, PARCEL_BYTES // (largest * blend.spec.draws_per_batch)))
