@@ -10,7 +10,7 @@ import pytest
 
 import shardmix
 from shardmix.config.storage import StorageConfig
-from shardmix.formats.tar.samples import Shard
+from shardmix.formats.tar.samples import TarShard
 from shardmix.storage.store import Storage
 from tests.remote.test_sidecars import COUNTS, sidecars, write
 from tests.support.data import all_keys, everything, index, members_of, tar_bytes, write_subset
@@ -44,8 +44,8 @@ def outcomes(path, rounds, read, expected, places=None):
 
 
 def read_shard(path):
-    samples = Shard(Storage({}, StorageConfig()), str(path)).samples()
-    return [(key, {name: member[6] for name, member in files.items()}) for key, files in samples]
+    samples = TarShard(Storage({}, StorageConfig()), str(path)).samples()
+    return [(key, {name: member.data for name, member in files.items()}) for key, files in samples]
 
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, "gzip"])

@@ -7,7 +7,7 @@ import webdataset
 
 import shardmix
 from shardmix.config.storage import StorageConfig
-from shardmix.formats.tar.samples import Shard
+from shardmix.formats.tar.samples import TarShard
 from shardmix.storage.store import Storage
 from tests.support.data import ROOT, cli_json, write_config
 
@@ -29,7 +29,7 @@ def test_reads_as_webdataset_does(case):
     expected = contents(webdataset.WebDataset(path, shardshuffle=False, empty_check=False))
     assert len(expected) == case["samples"]
     if not expected:
-        assert list(Shard(Storage({}, StorageConfig()), path).samples()) == []
+        assert list(TarShard(Storage({}, StorageConfig()), path).samples()) == []
     for access in (None, "sequential") if expected else ():
         mix = shardmix.Mixer({"s": shardmix.Subset(path, access=access)}, batch_size=7, stop="once", shuffle=False)
         assert contents(mix.samples()) == expected

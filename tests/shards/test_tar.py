@@ -11,7 +11,7 @@ import pytest
 import shardmix
 from shardmix.config.storage import StorageConfig
 from shardmix.formats.compression import zstd
-from shardmix.formats.tar.samples import Shard
+from shardmix.formats.tar.samples import TarShard
 from shardmix.storage.store import Storage
 from tests.support.data import link, members_of, tar_bytes
 
@@ -161,7 +161,7 @@ def test_a_cut_anywhere_is_noticed(tmp_path, payloads):
     for length in [*range(0, END + 1024, 512), *range(1, END + 1024, 97)]:
         (tmp_path / "a.tar").write_bytes(THREE[:length])
         with pytest.raises(shardmix.DataError, match=r"cut off|empty"):
-            list(Shard(Storage({}, StorageConfig()), str(tmp_path / "a.tar")).samples(payloads))
+            list(TarShard(Storage({}, StorageConfig()), str(tmp_path / "a.tar")).samples(payloads))
 
 
 @pytest.mark.parametrize(

@@ -1,39 +1,29 @@
 """A subset's shards with all their counts: everything that planning and reading need to know up front."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.catalog import index_cache, shared_index
 from shardmix.catalog.listing import Origin
-from shardmix.catalog.sidecars import SIDECARS
-from shardmix.errors import ConfigError, DataError, ShardmixError
-from shardmix.formats.base import ReadRange, ShardFormat, ShardIndex
-from shardmix.storage.base import changed
-from shardmix.storage.store import Storage
+from shardmix.errors import DataError
+from shardmix.formats.base import ShardFormat
 from shardmix.util import urls
-from shardmix.util.arrays import Ints
+from shardmix.util.arrays import Ints, find_runs
 from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
 SUBSETS_AT_ONCE = 16  # are opened in parallel
 
 
-class OpenIndex(NamedTuple):
-    """A shard's index, ready to locate samples."""
-
-    offsets: ShardIndex
-    held_bytes: int  # of memory, if the index is no file that can be read in parts
-    fault: DataError | None  # why it has other samples than the catalog counts
-
-
 @dataclass(frozen=True, eq=False)
 class Catalog:
-    """Only arrays grow with the number of shards, so that workers can share them instead of copying."""
+    """The shards of one subset of the config, and how many samples each has. It is frozen, and does no I/O.
+
+    Only arrays grow with the number of shards, so that workers can share them instead of copying.
+    """
 
     name: str
     options: Mapping[str, Any]
@@ -50,6 +40,7 @@ class Catalog:
     unindexed_bytes: int  # about how much of the data has counts only
     remote: bool  # whether any shard is
     local: bool  # the same
+    piped: bool  # the same, for shards that are a command's output
     sample_bytes: int
     names_digest: str
 
@@ -60,7 +51,15 @@ class Catalog:
             .decode("utf-8", "surrogateescape")
         )
 
+    def is_local(self, shard: int) -> bool:
+        return urls.is_local(self.url(shard))
+
+    def locate(self, samples: Ints) -> tuple[Ints, Ints]:
+        """The shard of each sample, given by its number in stored order, and its index in that shard."""
+        return find_runs(self.starts, samples)
+
     def place(self, shard: int) -> str:
+        """How messages name a shard."""
         return f"subset {printable(self.name)!r}, shard {redact_url(self.url(shard))}"
 
     def origin(self, shard: int) -> Origin:
@@ -75,33 +74,3 @@ class Catalog:
             f"it holds {found} samples, but {source} says {self.rows['count'][shard]}. Correct the count, or run "
             "`shardmix index`"
         )
-
-    def open_index(
-        self, shard: int, storage: Storage, cached: Callable[[ReadRange], ReadRange] = functools.cache
-    ) -> OpenIndex:
-        """A shard's index, which is made now if only its count was known. `cached` wraps the reads of a remote one."""
-        url, row, origin = self.url(shard), self.rows[shard], self.origin(shard)
-        index, held, count = None, 0, int(row["count"])
-        if origin.offsets == "index":
-            file = shared_index.part_file(origin.place, int(row["part"]), "offsets")
-            read: ReadRange = functools.partial(_read_index, storage, file)
-            index = self.format.open_index(read if urls.is_local(file) else cached(read), count, storage.limits)
-        elif origin.offsets == "sidecar":
-            index, held = SIDECARS[origin.place].index_of(storage, url)
-        index = index or index_cache.index_of(storage, url, storage.stat(url), tolerant=True)
-        assert index is not None
-        summary = index.summary
-        if row["mark"] and int(summary.mark, 16) != row["mark"]:
-            raise DataError(summary.damage) if summary.damage else changed("other keys or sizes")
-        if summary.compression:
-            raise ConfigError(f"it is {summary.compression} data, which cannot be entered. Set access: sequential")
-        if summary.damage:
-            return OpenIndex(index, held, DataError(summary.damage))
-        return OpenIndex(index, held, None if summary.samples == count else self.wrong_count(shard, summary.samples))
-
-
-def _read_index(storage: Storage, file: str, start: int, end: int) -> bytes:
-    try:
-        return storage.read_range(file, start, end, cached=False)
-    except ShardmixError as error:  # the name is made only now, as this runs for every page
-        raise type(error)(f"{redact_url(file)}: {error}") from None

@@ -15,8 +15,7 @@ from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, DataError, errors_at, warn
 from shardmix.formats import compression
 from shardmix.formats.base import Summary
-from shardmix.formats.tar.format import TAR
-from shardmix.formats.tar.offsets import warn_of_losses
+from shardmix.formats.registry import format_of, warn_of_losses
 from shardmix.storage.base import Missing, Stat, changed
 from shardmix.storage.store import Storage
 from shardmix.util import urls
@@ -30,28 +29,26 @@ USUAL_SAMPLE_BYTES = 2**17  # assumed where nothing tells
 USUAL_PACKING = 3  # how much a compressed shard is assumed to grow, where no index tells
 
 
-def open_catalog(
-    name: str, settings: SubsetSettings, storage: Storage, manifests: ManifestCache, tolerant: bool
-) -> Catalog:
-    """Find the shards and count them. With `tolerant`, a damaged shard counts up to its damage."""
+def open_catalog(name: str, settings: SubsetSettings, storage: Storage, manifests: ManifestCache) -> Catalog:
+    """Find the shards and count them. Where damage is tolerated, a damaged shard counts up to it."""
     with errors_at(f"subset {printable(name)!r}"):
         finder = Finder(settings, storage, manifests)
         listing = finder.shards()
         loose = listing.uncounted()
         finder.add_counts(listing)
-        stats = _check_local(listing, loose, storage, tolerant)
+        stats = _check_local(listing, loose, storage)
         if settings.samples_per_shard:
             rest = listing.uncounted()
             listing.rows["count"][rest] = settings.samples_per_shard
             listing.rows["origin"][rest] = listing.origin(Origin("samples_per_shard"))
-        _check_empty(listing, storage, tolerant)
-        damaged = _index(name, listing, stats, settings, storage, tolerant)
+        _check_empty(listing, storage)
+        damaged = _index(name, listing, stats, settings, storage)
         sample_bytes, compressed = _measure(listing, storage)
         local = np.fromiter(map(urls.is_local, listing.urls), bool, len(listing.urls))
         piped = not local.all() and any(map(urls.is_pipe, listing.urls))
         if settings.access == "seek" and (compressed or piped):
             raise ConfigError(
-                f"access: seek needs plain tar files, but shards here are {'piped' if piped else 'compressed'}"
+                f"access: seek needs plain files, but shards here are {'piped' if piped else 'compressed'}"
             )
     counts_only = np.array([origin.offsets is None for origin in listing.origins])[listing.rows["origin"]]
     unindexed_bytes = int(listing.rows["count"][counts_only].sum()) * sample_bytes
@@ -70,12 +67,13 @@ def open_catalog(
         origins=listing.origins,
         excluded={number: listing.excluded[url] for number, url in barred if url in listing.excluded},
         damaged=damaged,
-        format=TAR,
+        format=format_of(listing.urls[0]),
         sequential=sequential,
         seekable=not (compressed or piped),
         unindexed_bytes=unindexed_bytes,
         remote=not local.all(),
         local=bool(local.any()),
+        piped=piped,
         sample_bytes=sample_bytes,
         names_digest=_names_digest(listing.urls),
     )
@@ -95,13 +93,13 @@ def _names_digest(shards: list[str]) -> str:
     return hashlib.blake2b(names.encode("utf-8", "surrogateescape"), digest_size=3).hexdigest()
 
 
-def _check_local(listing: Listing, numbers: list[int], storage: Storage, tolerant: bool) -> dict[int, Stat]:
+def _check_local(listing: Listing, numbers: list[int], storage: Storage) -> dict[int, Stat]:
     """Local shards are cheap to look at, so a missing or changed one is reported before training starts."""
     stats = {}
     with Progress("Looking at shards", len(numbers)) as progress:
         for number in numbers:
             url, (count, size) = listing.urls[number], listing.rows[["count", "size"]][number]
-            if urls.is_local(url) and not (tolerant and count >= 0):
+            if urls.is_local(url) and not (storage.config.tolerant and count >= 0):
                 with errors_at(f"shard {redact_url(url)}"):
                     stat = stats[number] = storage.stat(url)
                     if size not in (-1, stat.size):
@@ -110,13 +108,13 @@ def _check_local(listing: Listing, numbers: list[int], storage: Storage, toleran
     return stats
 
 
-def _check_empty(listing: Listing, storage: Storage, tolerant: bool) -> None:
+def _check_empty(listing: Listing, storage: Storage) -> None:
     """A shard with a count of 0 is never read, so a wrong count of that kind would not show later."""
 
     def has_samples(url: str) -> bool:
         with (
             contextlib.suppress(DataError),
-            contextlib.closing(TAR.scan(storage, url, values=False, piece=2**16)) as found,
+            contextlib.closing(format_of(url).scan(storage, url, values=False, piece=2**16)) as found,
         ):
             return any(found)
         return False
@@ -126,13 +124,12 @@ def _check_empty(listing: Listing, storage: Storage, tolerant: bool) -> None:
         message = (
             f"shard {redact_url(url)}: it holds samples, but its count is 0. Correct the count, or run `shardmix index`"
         )
-        if not tolerant:
-            raise DataError(message)
+        storage.config.tolerate(DataError(message))
         warn(message)
 
 
 def _index(
-    name: str, listing: Listing, stats: dict[int, Stat], settings: SubsetSettings, storage: Storage, tolerant: bool
+    name: str, listing: Listing, stats: dict[int, Stat], settings: SubsetSettings, storage: Storage
 ) -> dict[int, str]:
     """Index the shards that still have no count, unless that means downloading too much."""
     numbers = listing.uncounted()
@@ -144,7 +141,7 @@ def _index(
             return storage.stat(listing.urls[number])
 
     def summaries(numbers: list[int], title: str) -> list[Summary]:
-        return index_cache.summaries(storage, [(listing.urls[n], stats[n]) for n in numbers], tolerant, title)
+        return index_cache.summaries(storage, [(listing.urls[n], stats[n]) for n in numbers], title)
 
     total, found = 0, {}
     for number, answer in zip(remote, storage.side_by_side(stat, remote, "Sizing up shards")):
@@ -164,14 +161,14 @@ def _index(
     for number, summary in found.items():
         listing.record(number, summary, Origin("first use", "cache"))
         if summary.damage:
-            warn(f"subset {printable(name)!r}, shard {redact_url(listing.urls[number])}: {summary.damage}. Only its first "
-                 f"{summary.samples} samples are used")  # fmt: skip
+            place = f"subset {printable(name)!r}, shard {redact_url(listing.urls[number])}"
+            warn(f"{place}: {summary.damage}. Only its first {summary.samples} samples are used")
     warn_of_losses({listing.urls[number]: summary for number, summary in found.items()})
     return {number: summary.damage for number, summary in found.items() if summary.damage}
 
 
 def _measure(listing: Listing, storage: Storage) -> tuple[int, bool]:
-    """The bytes that a sample takes in a tar, and whether any shard is compressed.
+    """The bytes that a sample takes in an uncompressed shard, and whether any shard is compressed.
 
     Where no index tells, the first shard stands for all.
     """
@@ -179,13 +176,13 @@ def _measure(listing: Listing, storage: Storage) -> tuple[int, bool]:
     first = int(np.argmax(rows["count"] > 0))
     url = listing.urls[first]
     unknown = itertools.compress(listing.urls, (rows["compressed"] < 0).tolist())
-    named = any(urls.unsigned(u).endswith(compression.SUFFIXES) for u in unknown if not u.endswith(".tar"))
+    named = any(urls.unsigned(u).endswith(compression.SUFFIXES) for u in unknown)
     compressed, size = bool((rows["compressed"] > 0).any()) or named, -1
     if rows["compressed"][first] < 0 and not urls.is_pipe(url):
         try:
             with errors_at(f"shard {redact_url(url)}"):
                 size = storage.stat(url).size
-            compressed |= bool(compression.compression_of(storage.read(url, 512)))
+            compressed |= bool(compression.compression_of(storage.read(url, compression.HEAD_BYTES)))
         except Missing:  # a plan can be made from manifests alone, and reading will report the shard
             pass
     known = rows["length"] >= 0

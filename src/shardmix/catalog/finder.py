@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from shardmix.catalog import manifests, patterns, shared_index
+from shardmix.catalog import manifests, patterns, shared_index, sidecars
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.manifests import Manifest, common_name
-from shardmix.catalog.sidecars import SIDECARS
 from shardmix.config.subset import SubsetSettings
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, warn
@@ -128,8 +127,7 @@ class Finder:
             return self._cached("found", url, lambda: load(url))
 
         new = [url for url in dict.fromkeys(candidates) if url not in self._probed]
-        local = all(map(urls.is_local, new))
-        found = map(look, new) if local else self._storage.side_by_side(look, new, "Looking for indexes")
+        found = map(look, new) if urls.all_local(new) else self._storage.side_by_side(look, new, "Looking for indexes")
         self._probed.update(zip(new, found))
         return [manifest for url in dict.fromkeys(candidates) if (manifest := self._probed[url])]
 
@@ -233,12 +231,12 @@ class Finder:
         """A folder's first shard decides which kind of sidecar the others are asked for."""
         for numbers in self._folders(listing, listing.uncounted()).values():
             shards = [listing.urls[number] for number in numbers]
-            for sidecar in SIDECARS.values():
-                if sidecar.find_count(self._storage, shards[0]) is None:
+            for sidecar in sidecars.kinds_for(shards[0]):
+                if sidecars.find_count(self._storage, sidecar, shards[0]) is None:
                     continue
-                place = sidecar.suffix if sidecar.has_offsets else f"its {sidecar.suffix}"
-                origin = listing.origin(Origin(place, "sidecar" if sidecar.has_offsets else None))
-                find = functools.partial(sidecar.find_count, self._storage)
+                place = sidecar.suffix if sidecar.to_index else f"its {sidecar.suffix}"
+                origin = listing.origin(Origin(place, "sidecar" if sidecar.to_index else None))
+                find = functools.partial(sidecars.find_count, self._storage, sidecar)
                 title = f"Reading the counts in *{sidecar.suffix}"
                 if urls.is_local(shards[0]):
                     counts = in_order(find, shards, _LOCAL_WIDTH, title)
@@ -250,7 +248,7 @@ class Finder:
                 break
         for number, known in enumerate(listing.origins):
             first = listing.urls[int(np.argmax(listing.rows["origin"] == number))]
-            for sidecar in SIDECARS.values() if known.offsets is None else ():
-                if sidecar.has_offsets and sidecar.find_count(self._storage, first) is not None:
+            for sidecar in sidecars.kinds_for(first) if known.offsets is None else ():
+                if sidecar.to_index and sidecars.find_count(self._storage, sidecar, first) is not None:
                     listing.origins[number] = Origin(sidecar.suffix, "sidecar")
                     break

@@ -1,6 +1,7 @@
 """Opens images without decoding them."""
 
-import struct
+import functools
+import threading
 from typing import IO, TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ _EXTENSIONS = frozenset(
     "qoi sgi dds tga".split()
 )
 ORIENTATION = 0x0112
+_pixel_limit_lock = threading.Lock()
 
 
 def is_image(field: str) -> bool:
@@ -36,21 +38,28 @@ def is_image(field: str) -> bool:
 
 
 def open_image(file: IO[bytes]) -> "Image.Image":
-    """`Image.open`, but by content alone and without Pillow's global pixel limit: ours is a setting."""
+    """An image of a safe format, whatever its size: the limit on pixels is our own setting, and not Pillow's."""
     from PIL import Image
 
-    head = file.read(16)
-    for name in _FORMATS:
-        if name not in Image.OPEN:
-            Image.preinit() if name in ("JPEG", "PNG") else Image.init()
-        factory, accepts = Image.OPEN.get(name, (None, None))
-        if factory and (accepts is None or accepts(head) is True):
-            file.seek(0)
+    try:
+        return Image.open(file, formats=_installed_formats())
+    except Image.UnidentifiedImageError:
+        raise ValueError("not an image of a known format") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        with _pixel_limit_lock:  # Pillow's limit is global, so it is lifted only for an image that needs it
+            limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
             try:
-                return factory(file, "")
-            except (SyntaxError, IndexError, TypeError, struct.error):
-                continue
-    raise ValueError("not an image of a known format")
+                return Image.open(file, formats=_installed_formats())
+            finally:
+                Image.MAX_IMAGE_PIXELS = limit
+
+
+@functools.cache
+def _installed_formats() -> list[str]:
+    from PIL import Image
+
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
 
 
 def orientation(image: "Image.Image") -> int:

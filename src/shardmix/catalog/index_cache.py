@@ -8,11 +8,9 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 
 from shardmix.config.storage import Limits
-from shardmix.errors import ShardmixError, StorageError, errors_at
-from shardmix.formats.base import Summary
-from shardmix.formats.tar import offsets
-from shardmix.formats.tar.format import TAR
-from shardmix.formats.tar.offsets import Offsets
+from shardmix.errors import DataError, ShardmixError, StorageError, errors_at
+from shardmix.formats.base import ShardIndex, Summary, in_memory
+from shardmix.formats.registry import format_of
 from shardmix.storage import local
 from shardmix.storage.base import Stat
 from shardmix.storage.store import Storage, digest
@@ -22,16 +20,18 @@ from shardmix.util.urls import redact_url
 
 T = TypeVar("T")
 _USUAL_LIMITS = Limits()
+_REMOTE_SHARDS = 8  # that are indexed at once
 
 
 def path_of(storage: Storage, url: str, suffix: str) -> str:
+    """Where the cache keeps one kind of file about a shard."""
     name = storage.identity(url)
     if storage.limits != _USUAL_LIMITS:  # what was refused under some limits may be fine under others
         suffix = f"{digest(storage.limits)}.{suffix}"
-    return local.cache_folder(f"index-v{offsets.VERSION}", name[:2], f"{name}.{suffix}")
+    return local.cache_folder(f"index-v{format_of(url).index_version}", name[:2], f"{name}.{suffix}")
 
 
-def kept(path: str, load: Callable[[], T | None], make: Callable[[], bytes], wait: bool = True) -> T | None:
+def load_or_make(path: str, load: Callable[[], T | None], make: Callable[[], bytes], wait: bool = True) -> T | None:
     """Load a cache entry, or make it under a lock so that processes which start together do the work once.
 
     Without `wait`, the answer is None while another process is making it.
@@ -52,42 +52,53 @@ def kept(path: str, load: Callable[[], T | None], make: Callable[[], bytes], wai
         raise StorageError(f"cannot write to the cache in {folder} ({error.strerror}). Set SHARDMIX_CACHE") from None
 
 
-def _load(path: str, stat: Stat, tolerant: bool, limits: Limits, whole: bool) -> Offsets | None:
+def _load(storage: Storage, url: str, stat: Stat, up_to_damage: bool, whole: bool) -> ShardIndex | None:
     """An entry that is current. With `whole` its pages are checked too, so that a damaged one is made again."""
+    path = path_of(storage, url, "offsets")
     try:
-        found = Offsets(functools.partial(local.read_range, path), limits=limits)
+        found = format_of(url).open_index(functools.partial(local.read_range, path), 0, storage.limits)
         complete = local.stat(path).size == found.file_size and (not whole or found.is_whole())
     except ShardmixError:
         return None
     current = complete and (found.summary.size, found.summary.stamp) == stat
-    return found if current and (tolerant or not found.summary.damage) else None
+    return found if current and (up_to_damage or not found.summary.damage) else None
 
 
 def index_of(
-    storage: Storage, url: str, stat: Stat, tolerant: bool, *, whole: bool = True, wait: bool = True
-) -> Offsets | None:
-    """A shard's index from the cache, which is made if need be. See `kept` for `wait`."""
-    build = functools.partial(TAR.build_index, storage, url, stat, tolerant)
+    storage: Storage, url: str, stat: Stat, up_to_damage: bool, *, whole: bool = True, wait: bool = True
+) -> ShardIndex | None:
+    """A shard's index from the cache, which is made if need be. See `load_or_make` for `wait`.
+
+    A damaged shard is an error, unless an index `up_to_damage` will do.
+    """
+
+    def build() -> bytes:
+        summary, file = format_of(url).build_index(storage, url, stat)
+        if summary.damage and not up_to_damage:
+            raise DataError(summary.damage)
+        return file
+
     if urls.is_pipe(url):  # nothing tells whether a command's output has changed
-        return Offsets(offsets.in_memory(build()), limits=storage.limits)
-    path = path_of(storage, url, "offsets")
-    return kept(path, lambda: _load(path, stat, tolerant, storage.limits, whole), build, wait)
+        return format_of(url).open_index(in_memory(build()), 0, storage.limits)
+    load = functools.partial(_load, storage, url, stat, up_to_damage, whole)
+    return load_or_make(path_of(storage, url, "offsets"), load, build, wait)
 
 
-def summaries(storage: Storage, shards: Sequence[tuple[str, Stat]], tolerant: bool, title: str) -> list[Summary]:
+def summaries(storage: Storage, shards: Sequence[tuple[str, Stat]], title: str) -> list[Summary]:
     """Index the shards that need it. Shards that another process is working on are left until last."""
-    known = [_load(path_of(storage, url, "offsets"), stat, tolerant, storage.limits, False) for url, stat in shards]
+    up_to_damage = storage.config.tolerant
+    known = [_load(storage, url, stat, up_to_damage, whole=False) for url, stat in shards]
     results = {number: found.summary for number, found in enumerate(known) if found}
 
-    def index(job: tuple[int, bool]) -> None:
-        url, stat = shards[job[0]]
+    def index(wait: bool, number: int) -> None:
+        url, stat = shards[number]
         storage.monitor.raise_if_stopped()
         with errors_at(f"shard {redact_url(url)}"):
-            if found := index_of(storage, url, stat, tolerant, whole=False, wait=job[1]):
-                results[job[0]] = found.summary
+            if found := index_of(storage, url, stat, up_to_damage, whole=False, wait=wait):
+                results[number] = found.summary
 
     for wait in (False, True):
-        jobs = [(number, wait) for number in range(len(shards)) if number not in results]
-        width = 1 if all(urls.is_local(shards[number][0]) for number, _ in jobs) else 8
-        list(in_order(index, jobs, width, title))
+        left = [number for number in range(len(shards)) if number not in results]
+        width = 1 if urls.all_local(shards[number][0] for number in left) else _REMOTE_SHARDS
+        list(in_order(functools.partial(index, wait), left, width, title))
     return [results[number] for number in range(len(shards))]

@@ -13,10 +13,8 @@ from shardmix.catalog import manifests, shared_index, values
 from shardmix.config.storage import StorageConfig
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, errors_at
-from shardmix.formats.base import Summary
-from shardmix.formats.tar import offsets
-from shardmix.formats.tar.format import TAR
-from shardmix.formats.tar.offsets import Offsets
+from shardmix.formats.base import Summary, in_memory
+from shardmix.formats.registry import format_of, warn_of_losses
 from shardmix.storage.store import Storage, digest
 from shardmix.util import urls
 from shardmix.util.processes import in_processes
@@ -24,7 +22,9 @@ from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url
 
 
-class Job(NamedTuple):
+class IndexJob(NamedTuple):
+    """One shard to be indexed into `folder`, where it is called `name`."""
+
     url: str
     folder: str
     name: str
@@ -38,6 +38,8 @@ class Job(NamedTuple):
 
 @dataclass
 class Outcome:
+    """What one rank's run of `shardmix index` has done."""
+
     indexed: int = 0
     unchanged: int = 0
     samples: int = 0
@@ -46,7 +48,7 @@ class Outcome:
     problems: list[str] = field(default_factory=list)
 
 
-def job_for(url: str, out: str | None, options: Mapping[str, Any], config: StorageConfig) -> Job:
+def job_for(url: str, out: str | None, options: Mapping[str, Any], config: StorageConfig) -> IndexJob:
     if out is None and (urls.is_pipe(url) or urls.is_http(url)):
         raise ConfigError(
             f"an index cannot be written beside {redact_url(url)}. Pass --out FOLDER, and set index: FOLDER"
@@ -55,28 +57,31 @@ def job_for(url: str, out: str | None, options: Mapping[str, Any], config: Stora
         limits=config.limits, network=config.network
     )  # a whole config would be sent along with every job
     folder = f"{urls.folder_of(url)}/{shared_index.FOLDER}" if out is None else urls.normal(out).rstrip("/")
-    return Job(url, folder, shared_index.entry_name(url, beside=out is None), options, own)
+    return IndexJob(url, folder, shared_index.entry_name(url, beside=out is None), options, own)
 
 
-def _current(job: Job, storage: Storage) -> Summary | None:
+def _current(job: IndexJob, storage: Storage) -> Summary | None:
     """The summary in the index, if the shard is still the one that it describes."""
     data = storage.find(job.part("offsets"))
     try:
-        found = Offsets(offsets.in_memory(data or b""))
+        found = format_of(job.url).open_index(in_memory(data or b""), 0, storage.limits)
     except DataError:
         return None
     current = found.is_whole() and (found.summary.size, found.summary.stamp) == storage.stat(job.url)
     return found.summary if current else None
 
 
-def _index(job: Job) -> tuple[Summary, bool] | str:
+def _index(job: IndexJob) -> tuple[Summary, bool] | str:
     """A shard's summary and whether it is new, or what is wrong with the shard."""
     storage = Storage(job.options, job.config)
     try:
         with errors_at(f"shard {redact_url(job.url)}"):
             summary = None if urls.is_pipe(job.url) else _current(job, storage)
-            data = None if summary else TAR.build_index(storage, job.url, storage.stat(job.url))
-            summary = summary or Offsets(offsets.in_memory(data or b"")).summary
+            data = None
+            if summary is None:
+                summary, data = format_of(job.url).build_index(storage, job.url, storage.stat(job.url))
+            if summary.damage:
+                raise DataError(summary.damage)
             mark = int(summary.mark, 16)
             missing = [
                 path
@@ -96,22 +101,22 @@ def _index(job: Job) -> tuple[Summary, bool] | str:
     return summary, data is not None
 
 
-def write_index(jobs: Sequence[Job], workers: int | None = None, rank: int = 0, world: int = 1) -> Outcome:
+def write_index(jobs: Sequence[IndexJob], workers: int | None = None, rank: int = 0, world: int = 1) -> Outcome:
     """Index this rank's share. Whichever rank finishes last finds every shard done, and writes index.json."""
     outcome = Outcome()
     done: dict[int, Summary] = {}
     own = range(rank, len(jobs), world)
-    remote = not all(urls.is_local(job.url) for job in jobs)
+    remote = not urls.all_local(job.url for job in jobs)
     for number, result in zip(own, in_processes(_index, jobs[rank::world], workers, "Indexing", remote), strict=True):
         if isinstance(result, str):
             outcome.problems.append(result)
             continue
-        done[number] = result[0]
-        outcome.samples += result[0].samples
-        outcome.indexed += result[1]
-        outcome.unchanged += not result[1]
+        done[number], is_new = result
+        outcome.samples += done[number].samples
+        outcome.indexed += is_new
+        outcome.unchanged += not is_new
 
-    offsets.warn_of_losses({jobs[number].url: summary for number, summary in done.items()})
+    warn_of_losses({jobs[number].url: summary for number, summary in done.items()})
 
     def look(number: int) -> Summary | None:
         try:

@@ -11,8 +11,9 @@ from shardmix.catalog import shared_index
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.patterns import braces
 from shardmix.config.text import parse
-from shardmix.config.values import number
+from shardmix.config.values import MOST_SAMPLES, sample_count
 from shardmix.errors import DataError, ShardmixError, errors_at, warn
+from shardmix.formats.registry import is_shard, mentions_shard
 from shardmix.storage.store import Storage
 from shardmix.util import urls
 from shardmix.util.text import printable
@@ -21,7 +22,6 @@ from shardmix.util.urls import redact_url
 SUFFIXES = (".json", ".yaml", ".yml")
 OWN = f"{shared_index.FOLDER}/{shared_index.FILE}"
 AT_ROOT = (".nv-meta/.info.json", ".nv-meta/.info.yaml", "_info.json", "info.json")  # may be above the shards
-_MOST = 2**44
 BESIDE = ("sizes.json", "shardindex.json")
 
 
@@ -68,19 +68,9 @@ def reading(url: str) -> Iterator[None]:
             raise DataError("it does not have the layout that its name or keys promise") from None
 
 
-def count(value: Any, name: str) -> int:
-    try:
-        found = value if type(value) is int else number(value)
-        if found != int(found) or not 0 <= found < _MOST:
-            raise ValueError(f"{value!r} is not a count")
-    except (ValueError, OverflowError) as error:
-        raise ValueError(f"{redact_url(name)}: {error}") from None
-    return int(found)
-
-
 def _counts(values: list[Any], names: list[str]) -> list[int]:
-    clean = set(map(type, values)) == {int} and 0 <= min(values) <= max(values) < _MOST
-    return values if clean else list(map(count, values, names))
+    clean = set(map(type, values)) == {int} and 0 <= min(values) <= max(values) < MOST_SAMPLES
+    return values if clean else list(map(sample_count, values, names))
 
 
 def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Manifest | None:
@@ -106,7 +96,7 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
             isinstance(split, dict) and "filenames" in split for split in keys["splits"].values()
         ):
             return _timm(document["splits"], url)
-        if keys and (name == "sizes.json" or all(".t" in key for key in keys)):
+        if keys and (name == "sizes.json" or all(map(mentions_shard, keys))):
             return Manifest(_listing(folder, list(keys), list(keys.values()), url))
         if required or name != "info.json":
             raise ValueError("it is not a manifest of shardmix, wids, timm, open_clip or Energon")
@@ -115,9 +105,9 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
 
 def is_manifest(document: Any) -> bool:
     """Tells a manifest from a config, which has the same file endings."""
-    return isinstance(document, dict) and "subsets" not in document and (
-        any(key in ("shardlist", "shard_counts", "splits", "format") or ".tar" in key for key in document)
-    )  # fmt: skip
+    if not isinstance(document, dict) or "subsets" in document:
+        return False
+    return any(key in ("shardlist", "shard_counts", "splits", "format") or mentions_shard(key) for key in document)
 
 
 def _addresses(folder: str, names: list[str]) -> list[str]:
@@ -176,8 +166,8 @@ def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
             for split, patterns in document["split_parts"].items():
                 manifest.splits[split] = set(_addresses(root, [n for p in patterns or () for n in braces(p)]))
             for excluded in (n for pattern in document.get("exclude") or () for n in braces(pattern)):
-                shard, found, key = excluded.partition(".tar/")
-                [address] = _addresses(root, [shard + ".tar" if found else shard])
+                shard, key = _shard_and_key(excluded)
+                [address] = _addresses(root, [shard])
                 if key:
                     manifest.listing.excluded.setdefault(address, set()).add(key)
                 else:
@@ -185,3 +175,10 @@ def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
         return manifest
     warn(f"{redact_url(meta)} has no split.yaml that can be read, so validation shards may be among those used")
     return manifest
+
+
+def _shard_and_key(excluded: str) -> tuple[str, str]:
+    """Energon excludes a whole shard by its path, and one sample by its key below that path."""
+    parts = excluded.split("/")
+    end = next((number for number, part in enumerate(parts, 1) if is_shard(part)), len(parts))
+    return "/".join(parts[:end]), "/".join(parts[end:])

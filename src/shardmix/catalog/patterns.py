@@ -10,17 +10,12 @@ from collections.abc import Iterator
 from braceexpand import braceexpand
 
 from shardmix.errors import ConfigError
-from shardmix.formats import compression
+from shardmix.formats.registry import is_shard
 from shardmix.storage.store import Storage
 from shardmix.util import urls
 from shardmix.util.urls import redact_url
 
-SUFFIXES = (".tar", *(f".tar{s}" if s in (".gz", ".zst", ".zstd", ".xz", ".bz2") else s for s in compression.SUFFIXES))
 _MOST = 20_000_000
-
-
-def is_shard(url: str) -> bool:
-    return urls.name_of(url).lower().endswith(SUFFIXES)
 
 
 def _existing_start(url: str) -> tuple[str, str]:

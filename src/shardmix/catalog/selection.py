@@ -99,9 +99,7 @@ def _labeller(settings: SubsetSettings) -> Callable[..., str | None]:
     return bucket
 
 
-def select(
-    catalog: Catalog, settings: SubsetSettings, chosen: Chosen | None, storage: Storage, tolerant: bool
-) -> Selection:
+def select(catalog: Catalog, settings: SubsetSettings, chosen: Chosen | None, storage: Storage) -> Selection:
     """`chosen` is the list from `update_indices`. It takes the place of a condition on ``__key__``."""
     counts, name = catalog.rows["count"], printable(catalog.name)
     where = {path: condition for path, condition in settings.where.items() if chosen is None or path != values.KEY}
@@ -119,11 +117,11 @@ def select(
         codes[:] = -1
         codes[numbers] = 0
     barred = list(catalog.excluded)
-    for shard, found in zip(barred, values.of_shards(catalog, barred, storage, [values.KEY], tolerant)):
+    for shard, found in zip(barred, values.of_shards(catalog, barred, storage, [values.KEY])):
         keep = np.array([key not in catalog.excluded[shard] for key in found.columns[values.KEY]], bool)
         codes[catalog.starts[shard] : catalog.starts[shard + 1]][~keep] = -1
 
-    labels, lacking, damaged = _apply(catalog, settings, where, codes, storage, tolerant)
+    labels, lacking, damaged = _apply(catalog, settings, where, codes, storage)
     for path, count in lacking.items():
         warn(f"subset {name!r}: {count:,} of {len(codes):,} samples have no usable value for {path}, and are left out")
     kept = np.flatnonzero(codes >= 0)
@@ -140,7 +138,7 @@ def select(
 
 def _apply(
     catalog: Catalog, settings: SubsetSettings, where: Mapping[str, Condition], codes: NDArray[np.int32],
-    storage: Storage, tolerant: bool,
+    storage: Storage,
 ) -> tuple[list[str | None], dict[str, int], dict[int, str]]:  # fmt: skip
     """Update `codes` shard by shard. Returns the label of each code, and the `lacking` and `damaged` of a selection."""
     split = _split_paths(settings)
@@ -150,7 +148,7 @@ def _apply(
     lacking: Counter[str] = Counter()
     unseen = set(where[values.KEY].among or ()) if values.KEY in where else set()
     damaged = {}
-    loaded = values.of_shards(catalog, shards, storage, paths, tolerant)
+    loaded = values.of_shards(catalog, shards, storage, paths)
     for shard, (found, missing) in zip(shards, loaded, strict=True):
         if missing:
             damaged[shard] = f"its last {missing:,} samples cannot be read"

@@ -9,9 +9,9 @@ from urllib.parse import unquote
 import numpy as np
 
 from shardmix.catalog.listing import Listing, Origin
-from shardmix.catalog.patterns import is_shard
 from shardmix.errors import ConfigError
 from shardmix.formats.base import Summary
+from shardmix.formats.registry import is_shard
 from shardmix.storage.store import digest
 from shardmix.util import urls
 from shardmix.util.urls import without_secrets

@@ -5,6 +5,7 @@ or ``__size__`` for the [height, width] in the header of the sample's first imag
 """
 
 import contextlib
+import functools
 import io
 import json
 import zlib
@@ -15,11 +16,10 @@ from shardmix.catalog import index_cache, shared_index
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.images import header_size, is_image
 from shardmix.errors import DataError, errors_at
-from shardmix.formats.tar.samples import Shard
-from shardmix.formats.tar.walk import Member
+from shardmix.formats.registry import format_of
 from shardmix.storage.store import Storage, digest
 from shardmix.util import urls
-from shardmix.util.text import printable
+from shardmix.util.text import printable, to_text
 from shardmix.util.threads import in_order
 
 VERSION = 1
@@ -57,12 +57,12 @@ def decode(data: bytes | None, path: str, version_of_shard: object, limit: int =
         return None
 
 
-def _value(path: str, key: str, files: Mapping[str, Member], parsed: dict[str, Any]) -> Any:
-    """None where the sample lacks the value."""
+def _value(path: str, key: str, files: Mapping[str, bytes], parsed: dict[str, Any]) -> Any:
+    """The value at a path, or None where the sample lacks it. `parsed` keeps the sample's fields for other paths."""
     if path == KEY:
         return key
     if path == IMAGE_SIZE:
-        return next((header_size(io.BytesIO(file[6])) for name, file in files.items() if is_image(name)), None)
+        return next((header_size(io.BytesIO(data)) for name, data in files.items() if is_image(name)), None)
     parts = path.split(".")
     for end in range(len(parts), 0, -1):
         name = ".".join(parts[:end]).lower()
@@ -71,9 +71,9 @@ def _value(path: str, key: str, files: Mapping[str, Member], parsed: dict[str, A
     else:
         return None
     if name not in parsed:
-        kind, data = name.rpartition(".")[2], files[name][6]
+        kind, data = name.rpartition(".")[2], files[name]
         is_json = kind in ("json", "jsn")
-        parsed[name] = json.loads(data) if is_json else data.decode("utf-8-sig").strip()
+        parsed[name] = json.loads(data) if is_json else to_text(data).strip()
         if kind in _INTEGERS and parsed[name].removeprefix("-").isdecimal():
             parsed[name] = int(parsed[name])
     value = parsed[name]
@@ -83,64 +83,63 @@ def _value(path: str, key: str, files: Mapping[str, Member], parsed: dict[str, A
     return None if unusable else value
 
 
-def gather(storage: Storage, url: str, paths: Sequence[str], tolerant: bool = False) -> dict[str, list[Any]]:
-    """Read a shard once for all paths. With `tolerant`, a value that cannot be read is a lacking one."""
+def gather(storage: Storage, url: str, paths: Sequence[str]) -> dict[str, list[Any]]:
+    """Read a shard once for all paths. Where damage is tolerated, a value that cannot be read is a lacking one."""
     found: dict[str, list[Any]] = {path: [] for path in paths}
-    samples = Shard(storage, url).samples(payloads=set(paths) != {KEY})
-    with contextlib.closing(samples), contextlib.suppress(*[DataError] if tolerant else []):
-        for key, files in samples:
-            parsed: dict[str, Any] = {}
-            for path, column in found.items():
-                try:
-                    column.append(_value(path, key, files, parsed))
-                except (ValueError, OSError, RecursionError):
-                    if not tolerant:
-                        raise DataError(
-                            f"sample {printable(key)!r}: {path} cannot be read, as its field is damaged"
-                        ) from None
-                    column.append(None)
+    try:
+        with contextlib.closing(format_of(url).scan(storage, url, values=set(paths) != {KEY})) as samples:
+            for key, fields in samples:
+                parsed: dict[str, Any] = {}
+                for path, column in found.items():
+                    try:
+                        column.append(_value(path, key, fields, parsed))
+                    except (ValueError, OSError, RecursionError):
+                        column.append(None)
+                        problem = f"sample {printable(key)!r}: {path} cannot be read, as its field is damaged"
+                        storage.config.tolerate(DataError(problem))
+    except DataError as damage:
+        storage.config.tolerate(damage)
     return found
 
 
-def of_shard(catalog: Catalog, shard: int, storage: Storage, paths: Sequence[str], tolerant: bool) -> Values:
-    """From the shared index, else from the user's cache, else from the shard."""
+def _through_cache(storage: Storage, url: str, paths: Sequence[str]) -> dict[str, Any]:
+    """A shard's values from the user's cache. The first that is missing there has all of them gathered."""
+    version = [*storage.stat(url), storage.config.tolerant]
+    gathered = functools.cache(lambda: gather(storage, url, paths))
+
+    def column(path: str) -> list[Any] | None:
+        file = index_cache.path_of(storage, url, suffix(path))
+        return index_cache.load_or_make(
+            file, lambda: decode(storage.find(file), path, version), lambda: encode(gathered()[path], path, version)
+        )
+
+    return {path: column(path) for path in paths}
+
+
+def of_shard(catalog: Catalog, shard: int, storage: Storage, paths: Sequence[str]) -> Values:
+    """A shard's values: from the shared index, else from the user's cache, else from the shard."""
     url, row, origin = catalog.url(shard), catalog.rows[shard], catalog.origin(shard)
     found: dict[str, Any] = {}
     if origin.offsets == "index":
         for path in paths:
             data = storage.find(shared_index.part_file(origin.place, int(row["part"]), suffix(path)))
             found[path] = decode(data, path, int(row["mark"]))
-    missing = [path for path in paths if found.get(path) is None]
-    if missing and urls.is_pipe(url):
-        found |= gather(storage, url, missing, tolerant)
-    elif missing:
-        version = [*storage.stat(url), tolerant]
-        gathered: dict[str, list[Any]] = {}
-        for path in missing:
-            file = index_cache.path_of(storage, url, suffix(path))
-
-            def make(path: str = path) -> bytes:
-                if not gathered:
-                    gathered.update(gather(storage, url, missing, tolerant))
-                return encode(gathered[path], path, version)
-
-            found[path] = index_cache.kept(file, lambda f=file, p=path: decode(storage.find(f), p, version), make)  # type: ignore[misc]
+    if missing := [path for path in paths if found.get(path) is None]:
+        found |= gather(storage, url, missing) if urls.is_pipe(url) else _through_cache(storage, url, missing)
     count = int(row["count"])
     unreached = max(0, count - min(map(len, found.values())))
     for path, column in found.items():
-        if len(column) != count and not tolerant:
-            raise catalog.wrong_count(shard, len(column))
+        if len(column) != count:
+            storage.config.tolerate(catalog.wrong_count(shard, len(column)))
         found[path] = column[:count] + [None] * (count - len(column))
     return Values(found, unreached)
 
 
-def of_shards(
-    catalog: Catalog, shards: Sequence[int], storage: Storage, paths: Sequence[str], tolerant: bool
-) -> Iterator[Values]:
+def of_shards(catalog: Catalog, shards: Sequence[int], storage: Storage, paths: Sequence[str]) -> Iterator[Values]:
     """The values of several shards, in order."""
 
     def load(shard: int) -> Values:
         with errors_at(catalog.place(shard)):
-            return of_shard(catalog, shard, storage, paths, tolerant)
+            return of_shard(catalog, shard, storage, paths)
 
     return in_order(load, shards, _REMOTE_SHARDS if catalog.remote else 1, f"Selecting from {printable(catalog.name)}")

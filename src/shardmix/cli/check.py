@@ -25,7 +25,7 @@ def command(
     """
     from shardmix.catalog.finder import Finder, ManifestCache
     from shardmix.cli.targets import settings_of, subsets_in_use
-    from shardmix.report.check import Job, check_shard
+    from shardmix.report.check import CheckJob, check_shard
     from shardmix.storage.store import Storage
     from shardmix.util import urls
     from shardmix.util.processes import in_processes
@@ -45,9 +45,9 @@ def command(
             zip(listing.urls, listing.rows[["count", "size", "mark"]].tolist()) if listing else ()
         ):
             jobs.append(
-                Job(url, name, own, decode, count if count >= 0 else subset.samples_per_shard or -1, size, mark)
+                CheckJob(url, name, own, decode, count if count >= 0 else subset.samples_per_shard or -1, size, mark)
             )
-    remote = not all(urls.is_local(job.url) for job in jobs)
+    remote = not urls.all_local(job.url for job in jobs)
     findings = list(in_processes(check_shard, jobs, workers, "Checking", remote))
     broken, odd = sum(bool(f.problems) for f in findings), sum(bool(f.notes and not f.problems) for f in findings)
     samples = sum(finding.samples for finding in findings)

@@ -44,7 +44,7 @@ def command(
     if rank >= world:
         raise ConfigError(f"RANK must be below WORLD_SIZE, got {rank} and {world}")
     settings = settings_of(targets, storage_options)
-    jobs: dict[tuple[str, str], indexer.Job] = {}
+    jobs: dict[tuple[str, str], indexer.IndexJob] = {}
     manifests = ManifestCache()
     for name in subsets_in_use(settings):
         subset = settings.subsets[name]

@@ -12,10 +12,11 @@ from shardmix.config.settings import Settings
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError
 from shardmix.plan.weights import is_zero
+from shardmix.util.urls import is_path
 
 
 def _is_config(target: str) -> bool:
-    if "://" in target or target.startswith("pipe:") or not target.lower().endswith(files.SUFFIXES):
+    if not is_path(target) or not target.lower().endswith(files.SUFFIXES):
         return False
     with contextlib.suppress(OSError, ValueError):  # loading it as a config reports these
         return not is_manifest(parse(Path(os.path.expanduser(target)).read_bytes(), target))

@@ -9,7 +9,7 @@ from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError
-from shardmix.util.urls import redact_url
+from shardmix.util.urls import is_path, redact_url
 
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
@@ -17,10 +17,6 @@ SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 def read(path: str | os.PathLike[str], without: Iterable[str] = ()) -> dict[str, Any]:
     """A file's settings with their variables expanded, leaving some keys out."""
     path, left_out = os.path.expanduser(os.fspath(path)), {*without, "$schema"}
-    if re.search(r"\.(tar(\.\w+)?|tgz)$", path):
-        raise ConfigError(
-            f"{redact_url(path)} is a shard, and a config is needed here, such as: subsets: {{name: SHARDS}}"
-        )
     try:
         with open(path, "rb") as file:
             config = parse(file.read(), path)
@@ -64,7 +60,7 @@ def _anchor(config: dict[str, Any], folder: str) -> None:
         if not isinstance(value, str) or not value.strip():
             return value
         value = value.strip()
-        if "://" in value or value.startswith("pipe:"):
+        if not is_path(value):
             return value
         return "::".join(os.path.join(folder, os.path.expanduser(part)) for part in value.split("::"))
 

@@ -82,8 +82,6 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """Ranks per step that schedule, sync_ranks and scales are planned for. By default the first world size."""
     buffer_bytes: Bytes = 512 * MIB
     """The cap on bytes held per worker process. Never changes the order."""
-    on_error: Annotated[Literal["raise", "substitute"], Word] = "raise"
-    """substitute replaces a damaged sample with another of its subset."""
     max_substitutions: Whole = 1000
     """Substitutions per rank and epoch past which the loader raises."""
     exact_resize: bool = False

@@ -1,7 +1,10 @@
 """Settings for reaching shards. None of them changes the order of samples."""
 
+from typing import Annotated, Literal
+
 from shardmix.config.model import Model
-from shardmix.config.values import Bytes, Count, Location, Positive, Whole
+from shardmix.config.values import Bytes, Count, Location, Positive, Whole, Word
+from shardmix.errors import DataError
 
 MIB = 2**20
 GIB = 2**30
@@ -57,3 +60,15 @@ class StorageConfig(Model):
     """Timeouts and retries."""
     cache: Cache | None = None
     """An optional disk cache for remote shards."""
+    on_error: Annotated[Literal["raise", "substitute"], Word] = "raise"
+    """substitute replaces a damaged sample with another of its subset."""
+
+    @property
+    def tolerant(self) -> bool:
+        """Whether reading goes on past damage."""
+        return self.on_error == "substitute"
+
+    def tolerate(self, damage: Exception) -> None:
+        """Raise an error, unless it is damage to the data and reading goes on past that."""
+        if not (self.tolerant and isinstance(damage, DataError)):
+            raise damage

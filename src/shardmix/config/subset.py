@@ -19,10 +19,8 @@ from shardmix.config.values import (
     label,
     named,
     number,
-    word,
+    switch,
 )
-
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def _listed(value: Any) -> Any:
@@ -46,7 +44,7 @@ def _picks(value: Any) -> Any:
 
 def _decoded(value: Any) -> Any:
     if isinstance(value, str):
-        value = _SWITCHES.get(word(value), [value])
+        value = [value] if switch(value) is None else switch(value)
     if isinstance(value, list | tuple):
         return [name.strip().lstrip(".") if isinstance(name, str) else name for name in value]
     return (["*"] if value else []) if isinstance(value, int) else value
@@ -57,7 +55,8 @@ def _switches(value: Any) -> Any:
     if not isinstance(value, Mapping):
         return value
     flags = ("anon", "use_ssl", "ssl", "requester_pays", "version_aware")
-    return {key: _SWITCHES.get(word(str(item)), item) if key in flags else item for key, item in value.items()}
+    switches = {key: switch(value[key]) for key in flags if key in value}
+    return dict(value) | {key: on for key, on in switches.items() if on is not None}
 
 
 def _labels(value: Any) -> Any:

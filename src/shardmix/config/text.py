@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 import yaml
 
+from shardmix.util.text import to_text
+
 
 class _Loader(yaml.SafeLoader):
     """YAML whose keys are always text, and whose values are text unless they plainly are not.
@@ -41,7 +43,7 @@ for _tag, _pattern in {
 def parse(data: bytes, name: str) -> Any:
     """Parse a file by its name's ending. A ValueError gives the line but never quotes it: it may hold a secret."""
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = to_text(data)
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise ValueError(f"line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8") from None

@@ -1,9 +1,9 @@
 """Single values as people type them: ``25 %``, ``1e3``, ``512MiB``, ``Down``."""
 
-import importlib
 import math
 import numbers
 import os
+import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
@@ -12,8 +12,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError, WithJsonSchema
 
 from shardmix.util.text import describe_error
+from shardmix.util.urls import redact_url
 
-_BYTES = TypeAdapter(ByteSize)
+MOST_SAMPLES = 2**44
+_BYTES, _BOOL = TypeAdapter(ByteSize), TypeAdapter(bool)
 
 
 def number(value: Any) -> Any:
@@ -33,6 +35,17 @@ def number(value: Any) -> Any:
     return value
 
 
+def sample_count(value: Any, name: str) -> int:
+    """A count of samples in another tool's file. `name` says whose it is."""
+    try:
+        found = value if type(value) is int else number(value)
+        if found != int(found) or not 0 <= found < MOST_SAMPLES:
+            raise ValueError(f"{value!r} is not a count")
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"{redact_url(name)}: {error}") from None
+    return int(found)
+
+
 def weight(value: Any) -> float | str:
     """A plain weight as a float, or a fixed share as text such as ``'25.0%'``."""
     fixed = isinstance(value, str) and value.strip().endswith("%")
@@ -45,6 +58,15 @@ def weight(value: Any) -> float | str:
 def word(value: Any) -> Any:
     """One of a few fixed words, in any case and with ``-`` or ``_``."""
     return re.sub(r"[\s-]+", "_", value.strip().lower()) if isinstance(value, str) else value
+
+
+def switch(value: Any) -> bool | None:
+    """True or False for a word such as ``yes`` or ``Off``, and otherwise None. A single letter may be a field."""
+    text = str(value).strip()
+    try:
+        return _BOOL.validate_python(text) if len(text) > 1 else None
+    except ValidationError:
+        return None
 
 
 def _byte_count(value: Any) -> Any:
@@ -70,16 +92,12 @@ def _path(value: Any) -> Any:
 def _function(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    module, _, name = value.strip().partition(":")
-    if not name:
+    if not value.strip().partition(":")[2]:
         raise ValueError(f"{value!r} does not name a function as 'module:function'")
     try:
-        found: Any = importlib.import_module(module)
-        for part in name.split("."):
-            found = getattr(found, part)
+        return pkgutil.resolve_name(value.strip())
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise ValueError(f"cannot import {value!r}: {describe_error(error)}") from None
-    return found
 
 
 def label(value: Any) -> str:

@@ -4,7 +4,7 @@ A shard is read in one of two ways. A scan goes through it from its start. Where
 `ShardIndex` says which bytes hold each field of each sample, a reader fetches them, and the format unpacks the values.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias
 
@@ -23,6 +23,12 @@ WHOLE = "/"  # in place of a field: a whole sample, which `ShardFormat.parse` ta
 
 Sample: TypeAlias = tuple[str, dict[str, bytes]]  # the key, and the value of each field
 ReadRange: TypeAlias = Callable[[int, int], bytes]  # from a start and an end to a file's bytes
+Visit: TypeAlias = Callable[[str, dict[str, bytes]], None]  # is shown a sample's key and values
+
+
+def in_memory(data: bytes) -> ReadRange:
+    """Bytes in place of a file that is read by ranges."""
+    return lambda start, end: data[start:end]
 
 
 @dataclass(frozen=True)
@@ -52,19 +58,47 @@ class ShardIndex(Protocol):
 
     summary: Summary
     fields: list[str]
+    file_size: int
 
     def locate(self, first: int, stop: int) -> Extents:
         """The samples from `first` up to `stop`, which are in one block."""
 
+    def is_whole(self) -> bool:
+        """Whether the index's file is complete and undamaged. This reads all of it."""
+
+
+class Sidecar(NamedTuple):
+    """A file that another tool leaves beside each shard. Its functions raise ValueError for a damaged one."""
+
+    suffix: str  # follows the shard's `stem`
+    count: Callable[[bytes], int]  # from the file to the shard's number of samples
+    # From the file and the shard's size to an index for `open_index`, or to None if that would not cover the shard.
+    to_index: Callable[[bytes, int, Limits], bytes | None] | None = None
+
 
 class ShardFormat(Protocol):
     """One way of storing samples in a file."""
+
+    suffixes: tuple[str, ...]
+    """The endings by which its shards are told from other files, in lower case."""
+
+    sidecars: tuple[Sidecar, ...]
+    """Other tools' indexes of its shards, the most trusted first."""
+
+    losses: Mapping[str, str]
+    """The notes of a `Summary` which mean that data was left out, each with its cure."""
+
+    index_version: int
+    """The version of the indexes that it builds."""
 
     block_samples: int
     """The natural block: so many neighbouring samples are looked up at the price of one."""
 
     lead_bytes: int
     """The bytes before a member that `unpack` needs, to tell that the shard is still the one that was indexed."""
+
+    def stem(self, url: str) -> str | None:
+        """A shard's address without its ending, or None if it has no ending that sidecars replace."""
 
     def scan(
         self,
@@ -78,8 +112,13 @@ class ShardFormat(Protocol):
     ) -> Generator[Sample, None, None]:
         """A shard's samples from its start, with empty values unless `values`. The rest is `Storage.open`'s."""
 
-    def build_index(self, storage: Storage, url: str, stat: Stat, tolerant: bool = False) -> bytes:
-        """Count and index a shard, as a file for `open_index`. With `tolerant`, damage ends the index."""
+    def build_index(
+        self, storage: Storage, url: str, stat: Stat, visit: Visit | None = None, values: bool = False
+    ) -> tuple[Summary, bytes]:
+        """Count and index a shard, as a file for `open_index`. Damage ends the index, and stands in its summary.
+
+        `visit` is shown each sample on the way, with empty values unless `values`.
+        """
 
     def open_index(self, read: ReadRange, samples: int, limits: Limits) -> ShardIndex:
         """The index in the file that `read` reads, of a shard that should hold `samples`."""

@@ -28,6 +28,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+HEAD_BYTES = 512  # enough to tell whether a file is compressed
 SUFFIXES = (".gz", ".tgz", ".zst", ".zstd", ".tzst", ".xz", ".txz", ".bz2", ".tbz", ".tbz2")
 _FORMATS: dict[str, tuple[bytes | tuple[bytes, ...], Callable[..., Any]]] = {
     "gzip": (b"\x1f\x8b\x08", gzip.open),
@@ -38,8 +39,9 @@ _FORMATS: dict[str, tuple[bytes | tuple[bytes, ...], Callable[..., Any]]] = {
 
 
 def compression_of(head: bytes) -> str | None:
+    """The compression that a file's first bytes announce. A plain tar's first name may begin with such bytes too."""
     found = next((name for name, (magic, _) in _FORMATS.items() if head.startswith(magic)), None)
-    return None if found is None or is_header(head[:512]) else found
+    return None if found is None or is_header(head[:HEAD_BYTES]) else found
 
 
 class Peeked:
@@ -48,9 +50,9 @@ class Peeked:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._rest = b""
-        while len(self._rest) < 512 and (more := source.read(2**14)):
+        while len(self._rest) < HEAD_BYTES and (more := source.read(2**14)):
             self._rest += more
-        self.head = self._rest[:512]
+        self.head = self._rest[:HEAD_BYTES]
 
     def read(self, size: int) -> bytes:
         rest, self._rest = self._rest, b""
@@ -83,6 +85,8 @@ class _AsFile(io.RawIOBase):
 
 
 class Unpacked(Stream):
+    """A compressed source, read as the bytes inside it."""
+
     def __init__(self, source: Source, compression: str) -> None:
         self._compression = compression
         self._file = _FORMATS[compression][1](_AsFile(source), "rb")

@@ -1,6 +1,5 @@
 """Reads whole shards to find what is broken or odd in them."""
 
-import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,11 +7,10 @@ from typing import NamedTuple
 
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, ShardmixError
-from shardmix.formats.tar import offsets
-from shardmix.formats.tar.samples import Shard
-from shardmix.formats.tar.walk import Member
+from shardmix.formats.base import Summary
+from shardmix.formats.registry import format_of
 from shardmix.read.fields import Column
-from shardmix.storage.base import changed
+from shardmix.storage.base import Stat, changed
 from shardmix.storage.store import Storage
 from shardmix.util.text import describe_error, printable
 from shardmix.util.urls import redact_url
@@ -20,18 +18,22 @@ from shardmix.util.urls import redact_url
 _LISTED = 20  # undecodable samples that are named per shard
 
 
-class Job(NamedTuple):
+class CheckJob(NamedTuple):
+    """One shard to be checked, with what an index or sidecar says about it."""
+
     url: str
     subset: str
     settings: Settings
     decode: bool
-    samples: int  # what an index or sidecar says, or -1
-    size: int
-    mark: int
+    samples: int  # or -1 if nothing says
+    size: int  # the same
+    mark: int  # or 0
 
 
 @dataclass
 class Finding:
+    """What is broken in one shard, and what is odd but whole."""
+
     subset: str
     shard: str
     samples: int = 0
@@ -39,54 +41,61 @@ class Finding:
     notes: dict[str, int] = field(default_factory=dict)
 
 
-def check_shard(job: Job) -> Finding:
+def check_shard(job: CheckJob) -> Finding:
+    """Read a whole shard, and compare it with what is said about it."""
     storage = Storage(job.settings.subsets[job.subset].storage_options, job.settings)
-    finding, shard = Finding(job.subset, redact_url(job.url)), Shard(storage, job.url)
+    finding = Finding(job.subset, redact_url(job.url))
     fields: Counter[str] = Counter()
-    index, undecodable = offsets.Writer(), 0
+    undecodable = 0
+
+    def visit(key: str, values: dict[str, bytes]) -> None:
+        nonlocal undecodable
+        finding.samples += 1
+        fields.update(values.keys())
+        for problem in _undecodable(job.settings, values) if job.decode else ():
+            undecodable += 1
+            if undecodable <= _LISTED:
+                finding.problems.append(f"sample {printable(key)!r}: {problem}")
+
     try:
-        with contextlib.closing(shard.samples(payloads=job.decode)) as samples:
-            for key, files in samples:
-                index.add(key, offsets.rows_of(files))
-                fields.update(files.keys())
-                for problem in _undecodable(job, files) if job.decode else ():
-                    undecodable += 1
-                    if undecodable <= _LISTED:
-                        finding.problems.append(f"sample {printable(key)!r}: {problem}")
-        if job.samples not in (-1, index.samples):
-            finding.problems.append(
-                f"it holds {index.samples} samples, but its index or sidecar says {job.samples}. Run `shardmix index`"
-            )
-        elif job.size not in (-1, storage.stat(job.url).size) or job.mark not in (
-            0,
-            int(index.mark(), 16),
-        ):
-            finding.problems.append(str(changed("other keys or sizes")))
+        summary, _ = format_of(job.url).build_index(storage, job.url, Stat(-1, ""), visit, values=job.decode)
+        finding.notes = summary.notes
+        if problem := summary.damage or _disagreement(job, summary, storage):
+            finding.problems.append(problem)
     except ConfigError:
         raise
     except ShardmixError as error:
         finding.problems.append(str(error))
     if undecodable > _LISTED:
         finding.problems.append(f"{undecodable - _LISTED} more fields cannot be decoded")
-    finding.samples, finding.notes = index.samples, dict(shard.notes)
     for name, count in fields.most_common(_LISTED):
-        if count < index.samples:
-            finding.notes[f"samples without the field {printable(name)!r}"] = index.samples - count
-    if not index.samples and not finding.problems:
+        if count < finding.samples:
+            finding.notes[f"samples without the field {printable(name)!r}"] = finding.samples - count
+    if not finding.samples and not finding.problems:
         finding.notes["shard without samples"] = 1
     return finding
 
 
-def _undecodable(job: Job, files: Mapping[str, Member]) -> Iterator[str]:
-    """Every field that has a safe decoder. Pickles stay unopened."""
-    from shardmix.process.decoding import decoder_for  # brings in torch
+def _disagreement(job: CheckJob, summary: Summary, storage: Storage) -> str | None:
+    if job.samples not in (-1, summary.samples):
+        return f"it holds {summary.samples} samples, but its index or sidecar says {job.samples}. Run `shardmix index`"
+    if job.size not in (-1, storage.stat(job.url).size) or job.mark not in (0, int(summary.mark, 16)):
+        return str(changed("other keys or sizes"))
+    return None
 
-    for name, member in files.items():
-        decode = decoder_for(job.settings, ("*",), Column(name, name), None)
+
+def _undecodable(settings: Settings, values: Mapping[str, bytes]) -> Iterator[str]:
+    """Try every field that has a safe decoder. Pickles stay unopened."""
+    from shardmix.process.decoders import DecodeContext, decoder_for  # brings in torch
+
+    context = DecodeContext(None, settings.exact_resize, settings.limits)
+    for name, data in values.items():
+        decoder = decoder_for(Column(name, name), ("*",), resized=False)
         try:
-            if decode:
-                decode(member[6])
+            if decoder:
+                decoder(data, context)
         except ConfigError:
             raise
         except Exception as error:
-            yield f"cannot decode {printable(name)!r}: {describe_error(error)}. Remove the sample, or set on_error: substitute"
+            cure = "Remove the sample, or set on_error: substitute"
+            yield f"cannot decode {printable(name)!r}: {describe_error(error)}. {cure}"

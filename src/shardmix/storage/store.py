@@ -124,10 +124,9 @@ class Storage:
     def find(self, url: str, most: int | None = None) -> bytes | None:
         """A file that may not be there. Buckets answer 403 for those too, unless listing is allowed."""
         try:
-            data = self.read(url, most)
+            return self.read(url, most)
         except (Missing, Denied):
             return None
-        return None if data.lstrip()[:9].lower().startswith((b"<!doctype", b"<html")) else data
 
     def write(self, url: str, data: bytes) -> None:
         with errors_at(f"cannot write {redact_url(url)}"):

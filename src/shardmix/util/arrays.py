@@ -1,5 +1,6 @@
 """Small array helpers for runs and ranges."""
 
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -17,6 +18,20 @@ def starts_of(lengths: IntsLike) -> Ints:
     starts = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=starts[1:])
     return starts
+
+
+def find_runs(starts: Ints, places: IntsLike) -> tuple[Ints, Ints]:
+    """Given the `starts_of` some runs: the run that each place lies in, and how far into it."""
+    found = starts.searchsorted(places, "right") - 1
+    return found, places - starts[found]
+
+
+def places_by_value(values: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each distinct value, with the places where it stands."""
+    order = stable_order(values)
+    first, lengths = runs(values[order])
+    for value, start, stop in zip(values[order[first]].tolist(), first.tolist(), (first + lengths).tolist()):
+        yield value, order[start:stop]
 
 
 def ranges(first: IntsLike, lengths: Ints) -> Ints:

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
 from shardmix.util.text import printable, redact_urls_in
@@ -21,6 +22,15 @@ def is_local(url: str) -> bool:
     return url.startswith("/")
 
 
+def all_local(addresses: Iterable[str]) -> bool:
+    return all(map(is_local, addresses))
+
+
+def is_path(url: str) -> bool:
+    """Whether an address, as a user wrote it, is a plain path and neither a URL nor a command."""
+    return not (is_pipe(url) or "://" in url)
+
+
 def is_http(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
@@ -33,7 +43,7 @@ def in_archive(url: str) -> bool:
 def normal(url: str) -> str:
     """Local addresses become absolute paths, and the others stay as they are."""
     path = url.removeprefix("file://").removeprefix("local://")
-    return url if path == url and (is_pipe(url) or "://" in url) else os.path.abspath(os.path.expanduser(path))
+    return url if path == url and not is_path(url) else os.path.abspath(os.path.expanduser(path))
 
 
 def unsigned(url: str) -> str:

@@ -1,28 +1,50 @@
 """WebDataset tar shards as a `ShardFormat`."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from zlib import adler32
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
-from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, ReadRange, Sample, ShardIndex
+from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, ReadRange, Sample, ShardIndex, Sidecar, Summary, Visit
 from shardmix.formats.tar import offsets
-from shardmix.formats.tar.samples import Shard, parse_sample
+from shardmix.formats.tar.samples import LOST, TarShard, parse_sample
+from shardmix.formats.tar.sidecars import SIDECARS
 from shardmix.formats.tar.walk import BLOCK, check_header
 from shardmix.storage.base import Stat
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.store import PIECE_BYTES, Storage
+from shardmix.util import urls
 from shardmix.util.arrays import Ints
 
+_SUFFIXES = (
+    ".tar",
+    ".tar.gz",
+    ".tar.zst",
+    ".tar.zstd",
+    ".tar.xz",
+    ".tar.bz2",
+    ".tgz",
+    ".tzst",
+    ".txz",
+    ".tbz",
+    ".tbz2",
+)
 _REMEMBERED_KEYS = 500  # by a scan, to notice a shard that is not sorted. Hundreds of scans may be open
 
 
 class Tar:
-    """A member is a file in the archive, and its check is the Adler-32 of the header before it."""
+    """Tar archives, plain or compressed. A member is one file, and its check is the Adler-32 of its header."""
 
+    suffixes: tuple[str, ...] = _SUFFIXES
+    sidecars: tuple[Sidecar, ...] = SIDECARS
+    losses: Mapping[str, str] = dict.fromkeys(LOST, "To keep them, repack with `tar -h --hard-dereference`")
+    index_version = offsets.VERSION
     block_samples = offsets.PAGE
     lead_bytes = BLOCK
+
+    def stem(self, url: str) -> str | None:
+        return urls.unsigned(url).rpartition(".tar")[0] if ".tar" in urls.name_of(url) else None
 
     def scan(
         self,
@@ -34,13 +56,15 @@ class Tar:
         piece: int = PIECE_BYTES,
         ahead: ReadAhead | None = None,
     ) -> Generator[Sample, None, None]:
-        shard = Shard(storage, url, size, piece, ahead)
+        shard = TarShard(storage, url, size, piece, ahead)
         with contextlib.closing(shard.samples(values, _REMEMBERED_KEYS)) as samples:
             for key, files in samples:
-                yield key, {name: file[6] for name, file in files.items()}
+                yield key, {name: file.data for name, file in files.items()}
 
-    def build_index(self, storage: Storage, url: str, stat: Stat, tolerant: bool = False) -> bytes:
-        return offsets.build(storage, url, stat, tolerant)
+    def build_index(
+        self, storage: Storage, url: str, stat: Stat, visit: Visit | None = None, values: bool = False
+    ) -> tuple[Summary, bytes]:
+        return offsets.build(storage, url, stat, visit, values)
 
     def open_index(self, read: ReadRange, samples: int, limits: Limits) -> ShardIndex:
         return offsets.Offsets(read, samples, limits)
@@ -67,7 +91,7 @@ class Tar:
 
     def parse(self, data: bytes, limits: Limits) -> Sample:
         key, files = parse_sample(data, limits)
-        return key, {name: file[6] for name, file in files.items()}
+        return key, {name: file.data for name, file in files.items()}
 
 
 TAR = Tar()

@@ -1,5 +1,6 @@
 """The offsets of one shard's samples: building them, and their file format (docs/formats.md)."""
 
+import contextlib
 import hashlib
 import json
 import struct
@@ -12,16 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.config.storage import Limits
-from shardmix.errors import ConfigError, DataError, warn
-from shardmix.formats.base import FIELD, OFFSET, SIZE, WHOLE, Extents, ReadRange, Summary
+from shardmix.errors import ConfigError, DataError
+from shardmix.formats.base import FIELD, OFFSET, SIZE, WHOLE, Extents, ReadRange, Summary, Visit
 from shardmix.formats.compression import fast_zlib
-from shardmix.formats.tar.samples import LOST, Shard
-from shardmix.formats.tar.walk import Member
+from shardmix.formats.tar.samples import TarShard
+from shardmix.formats.tar.walk import SPARSE, Member
 from shardmix.storage.base import Missing, Stat
 from shardmix.storage.store import Storage
 from shardmix.util.arrays import Ints, ceil_div, starts_of
-from shardmix.util.text import first_few
-from shardmix.util.urls import redact_url
 
 VERSION = 1
 PAGE = 1024  # samples that are compressed together
@@ -39,11 +38,11 @@ _DAMAGED = "its index is damaged. Run `shardmix index` again"
 def rows_of(files: Mapping[str, Member]) -> list[Row]:
     """A sample's members. A sparse file has no one offset, so its sample goes whole."""
     rows = []
-    for name, (_, sparse, _, offset, size, check, _) in files.items():
-        if sparse:
-            start, end = min(file[2] for file in files.values()), max(file[3] + file[4] for file in files.values())
+    for name, file in files.items():
+        if file.kind == SPARSE:
+            start, end = min(own.start for own in files.values()), max(own.offset + own.size for own in files.values())
             return [(WHOLE, start, end - start, 0)]
-        rows.append((name, offset, size, check))
+        rows.append((name, file.offset, file.size, file.check))
     return rows
 
 
@@ -103,24 +102,31 @@ class Writer:
         return b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header), zlib.crc32(header)), header, *pages])
 
 
-def build(storage: Storage, url: str, stat: Stat, tolerant: bool = False) -> bytes:
-    """Walk a shard's headers. With `tolerant`, damage ends the index instead of raising."""
-    shard, writer, damage = Shard(storage, url), Writer(), None
+def build(storage: Storage, url: str, stat: Stat, visit: Visit | None, values: bool) -> tuple[Summary, bytes]:
+    """Walk a shard and make its offsets file, as `ShardFormat.build_index` says."""
+    shard, writer, damage = TarShard(storage, url), Writer(), None
     try:
-        for key, files in shard.samples(payloads=False):
-            writer.add(key, rows_of(files))
+        with contextlib.closing(shard.samples(payloads=values)) as samples:
+            for key, files in samples:
+                writer.add(key, rows_of(files))
+                if visit:
+                    visit(key, {name: file.data for name, file in files.items()})
+    except Missing:
+        raise
     except DataError as error:
-        if not tolerant or isinstance(error, Missing):
-            raise
         damage = str(error)
     mark = writer.mark()
-    return writer.file(
-        Summary(writer.samples, *stat, writer.length, shard.compression, mark, damage, dict(shard.notes))
+    summary = Summary(
+        samples=writer.samples,
+        size=stat.size,
+        stamp=stat.stamp,
+        length=writer.length,
+        compression=shard.compression,
+        mark=mark,
+        damage=damage,
+        notes=dict(shard.notes),
     )
-
-
-def in_memory(data: bytes) -> ReadRange:
-    return lambda start, end: data[start:end]
+    return summary, writer.file(summary)
 
 
 class Offsets:
@@ -217,10 +223,3 @@ def _keys(text: bytes, samples: int, first: int, stop: int) -> Sequence[str]:
         return text[first * step : stop * step - 1].decode("utf-8", "surrogateescape").split("\0")
     keys = text.decode("utf-8", "surrogateescape").split("\0")
     return keys[first:stop] if len(keys) == samples else []
-
-
-def warn_of_losses(summaries: Mapping[str, Summary]) -> None:
-    """Name the shards, given by address, that have files which look like data but were skipped."""
-    for note in LOST:
-        if shards := [redact_url(url) for url, summary in summaries.items() if note in summary.notes]:
-            warn(f"there are {note}, in {first_few(shards, 2)}. To keep them, repack with `tar -h --hard-dereference`")

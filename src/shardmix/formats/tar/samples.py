@@ -18,7 +18,7 @@ from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.compression import Peeked, Unpacked, compression_of
 from shardmix.formats.tar.seen_keys import SeenKeys
-from shardmix.formats.tar.walk import LINK, Member, walk
+from shardmix.formats.tar.walk import FILE, LINK, Member, Walk
 from shardmix.storage.base import Source, Stream
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.store import PIECE_BYTES, Storage
@@ -33,10 +33,13 @@ _META = re.compile(rb"__[^/]*__($|/)|(.*/)?__MACOSX/", re.DOTALL).match
 _NO_LIMIT = 2**62
 
 
-def group(
+def samples_of(
     members: Iterator[Member | None], notes: Counter[str], follow: Callable[[Member], Member], remember: int = _NO_LIMIT
 ) -> Iterator[Sample]:
-    """`follow` resolves a hard link. The first `remember` keys are kept, to notice a shard that is not sorted."""
+    """The samples that some members make.
+
+    `follow` resolves a hard link. The first `remember` keys are kept, to notice a shard that is not sorted.
+    """
     names: dict[bytes, str] = {}
     seen = SeenKeys(remember)
     key, fields = b"", dict[str, Member]()
@@ -57,7 +60,7 @@ def group(
             notes[LOST[1]] += 1
         else:
             notes["hard links"] += 1
-            yield text, {name: follow(file) if file[1] == LINK else file for name, file in fields.items()}
+            yield text, {name: follow(file) if file.kind == LINK else file for name, file in fields.items()}
 
     for member in members:
         if member is None:
@@ -66,7 +69,7 @@ def group(
             key, fields, linked = b"", {}, False
             seen = SeenKeys(remember)
             continue
-        path = member[0]
+        path = member.name
         base = path.rfind(b"/") + 1
         dot = path.find(b".", base)
         if dot <= base or (b"__" in path and _META(path)):
@@ -80,11 +83,11 @@ def group(
         name = names.get(path[dot:]) or names.setdefault(path[dot:], _field_name(path, dot))
         if name in fields:
             raise DataError(
-                f"sample {printable(key.decode(errors='replace'))!r} has the field {printable(name)!r} twice. A key ends at "
-                "the first dot of a file's name, and fields ignore case. Rename or remove one of the files"
+                f"sample {printable(key.decode(errors='replace'))!r} has the field {printable(name)!r} twice. A key "
+                "ends at the first dot of a file's name, and fields ignore case. Rename or remove one of the files"
             )
         fields[name] = member
-        if member[1] == LINK:
+        if member.kind == LINK:
             linked = True
     if fields:
         yield from finished()
@@ -97,7 +100,7 @@ def _field_name(path: bytes, dot: int) -> str:
     return name
 
 
-class Shard:
+class TarShard:
     """One shard, read from its start. The other arguments are those of `Storage.open`."""
 
     def __init__(
@@ -118,7 +121,8 @@ class Shard:
         limits = self._storage.limits
         with self._open(self._ahead if payloads else None) as source:
             unbounded = self.compression or urls.is_pipe(self._url)
-            yield from walk(source, limits, notes, payloads, limits.shard_bytes if unbounded else _NO_LIMIT)
+            most = limits.shard_bytes if unbounded else _NO_LIMIT
+            yield from Walk(source, limits, notes, payloads, most).members()
 
     def samples(self, payloads: bool = True, remember: int = _NO_LIMIT) -> Generator[Sample, None, None]:
         """The shard's samples. Close the generator to release the shard early."""
@@ -130,35 +134,37 @@ class Shard:
 
         def follow(link: Member) -> Member:
             nonlocal reached
-            while reached < link[2] and (member := next(filter(None, behind), None)):
-                reached = member[2]
-                target = earlier.get(posixpath.normpath(member[6])) if member[1] == LINK else member
-                earlier[posixpath.normpath(member[0])] = target
-            target = earlier.get(posixpath.normpath(link[0]))
-            if target is None or target[1]:
-                name = printable(link[0].decode(errors="replace"))
+            while reached < link.start and (member := next(filter(None, behind), None)):
+                reached = member.start
+                target = earlier.get(posixpath.normpath(member.data)) if member.kind == LINK else member
+                earlier[posixpath.normpath(member.name)] = target
+            target = earlier.get(posixpath.normpath(link.name))
+            if target is None or target.kind != FILE:
+                name = printable(link.name.decode(errors="replace"))
                 raise DataError(f"{name!r} is a hard link to no earlier file. Repack with `tar --hard-dereference`")
             if not payloads:
                 return target
-            data = recent.get(target[3]) or self._payload(target)
+            data = recent.get(target.offset) or self._payload(target)
             if len(data) < 2**20:
-                recent[target[3]] = data
-            return (*target[:6], data)
+                recent[target.offset] = data
+            return target._replace(data=data)
 
         with contextlib.closing(behind), contextlib.closing(self._members(self.notes, payloads)) as members:
-            yield from group(members, self.notes, follow, remember)
+            yield from samples_of(members, self.notes, follow, remember)
 
     def _payload(self, member: Member) -> bytes:
         with self._open() as source:
-            source.skip(member[3])
-            parts, left = [], member[4]
+            source.skip(member.offset)
+            parts, left = [], member.size
             while left > 0 and (part := source.read(left)):
                 parts.append(part)
                 left -= len(part)
-        return b"".join(parts)[: member[4]]
+        return b"".join(parts)[: member.size]
 
 
 class _Bytes(Stream):
+    """Bytes in memory as a source."""
+
     def __init__(self, data: bytes) -> None:
         self._file = io.BytesIO(data)
 
@@ -176,8 +182,8 @@ def parse_sample(data: bytes, limits: Limits) -> Sample:
         raise DataError("a hard link cannot be followed with these offsets. Run `shardmix index`")
 
     notes: Counter[str] = Counter()
-    members = walk(_Bytes(data + bytes(1024 + -len(data) % 512)), limits, notes, True, _NO_LIMIT)
-    found = list(group(members, notes, follow))
-    if len(found) != 1 or any(member[3] + member[4] > len(data) for member in found[0][1].values()):
+    members = Walk(_Bytes(data + bytes(1024 + -len(data) % 512)), limits, notes, True, _NO_LIMIT).members()
+    found = list(samples_of(members, notes, follow))
+    if len(found) != 1 or any(member.offset + member.size > len(data) for member in found[0][1].values()):
         raise DataError("its offsets do not frame one sample, so they are stale. Run `shardmix index`")
     return found[0]

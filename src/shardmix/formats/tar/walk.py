@@ -7,203 +7,259 @@ import re
 import struct
 from collections import Counter
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import NamedTuple
 from zlib import adler32
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.tar import extensions
 from shardmix.storage.base import Source, changed
-from shardmix.util.text import printable
+from shardmix.util.text import printable, to_text
 
 BLOCK = 512
-FILE, SPARSE, LINK = range(3)
+FILE, SPARSE, LINK = range(3)  # the kinds of member
 
-# A plain tuple, because there is one per file: the name, its kind, the offsets of its first header and of its
-# payload, the payload's stored size, the Adler-32 of the header before the payload, and the payload if it was
-# asked for. A hard link's payload is the name of its target.
-Member: TypeAlias = tuple[bytes, int, int, int, int, int, bytes]
 
-_FIELDS = struct.Struct("100s24x12s12x8sB188xB").unpack_from  # name, size, checksum, type, first byte of the prefix
-_ONLY_TIMES = re.compile(
-    rb"(?:\d\d [mac]time=[0-9.]{1,32}\n)+"
-).fullmatch  # the PAX header that writers add to everything
-_REGULAR, _EXTENDED = frozenset(b"0\x007S"), frozenset(b"xXgLK")
-_NO_PAYLOAD = frozenset(b"123456")
+class Member(NamedTuple):
+    """One file or hard link in an archive."""
+
+    name: bytes
+    kind: int
+    start: int  # of its first header
+    offset: int  # of its payload
+    size: int  # of the payload as it is stored
+    check: int  # the Adler-32 of the header before the payload
+    data: bytes  # the payload, if it was asked for. That of a hard link is its target's name
+
+
+# The type flags of headers.
+_HARD_LINK, _SYMBOLIC_LINK, _GNU_SPARSE, _PAX, _PAX_GLOBAL = b"12Sxg"
+_REGULAR, _EXTENDED, _NO_PAYLOAD = frozenset(b"0\x007S"), frozenset(b"xXgLK"), frozenset(b"123456")
+
+# The fields of a header. All headers need its name, size, checksum, type flag, and the first byte of its prefix.
+_COMMON_FIELDS = struct.Struct("100s24x12s12x8sB188xB").unpack_from
+_SIZE, _CHECKSUM, _LINK_NAME = slice(124, 136), slice(148, 156), slice(157, 257)
+_MAGIC, _PREFIX = slice(257, 263), slice(345, 500)
+
+_ONLY_TIMES = re.compile(rb"(?:\d\d [mac]time=[0-9.]{1,32}\n)+").fullmatch  # writers add such a PAX header to all files
 _RECORD, _LARGEST_RECORD = 20 * BLOCK, 4 * 2**20
 _READ_BYTES, _LONGEST_READ = 2**18, 2**26
+_LARGE_FILE, _HEADERS_BYTES = 2**15, 2**13  # between large files whose payloads are not wanted, little is read
 _CURE = "Copy or download the shard again"
-_sums: dict[bytes, int] = {}
+_sums: dict[bytes, int] = {}  # checksum fields that were seen, each with its header's sum of bytes
 
 
 def is_header(block: bytes) -> bool:
     """Whether a block's checksum holds. Some old writers summed signed bytes."""
     try:
-        stored = extensions.number(block[148:156])
+        stored = extensions.number(block[_CHECKSUM])
     except ValueError:
         return False
-    unsigned = sum(block) - sum(block[148:156]) + 256
+    unsigned = sum(block) - sum(block[_CHECKSUM]) + 256
     return len(block) == BLOCK and stored in (unsigned, unsigned - 256 * sum(byte > 127 for byte in block))
 
 
 def check_header(block: bytes, size: int, check: int) -> None:
     """Raise unless this is the header that an index saw. Where the index kept no `check`, go by the size."""
-    if adler32(block) != check and (check or _size(block[124:136], 0) != size or not block[148:156].strip(b"\0")):
+    if adler32(block) != check and (check or _size(block[_SIZE], 0) != size or not block[_CHECKSUM].strip(b"\0")):
         raise changed("a header is not what it was")
 
 
-def walk(source: Source, limits: Limits, notes: Counter[str], payloads: bool, most: int) -> Iterator[Member | None]:
-    """Yield the files and hard links of an archive of at most `most` bytes, and None where another archive follows.
+class Walk:
+    """Goes through an archive of at most `most` bytes, and takes the files' bytes along if `payloads` are wanted.
 
     What is odd but whole is counted in `notes`, and anything else raises DataError.
     """
-    buffer, base, at = b"", 0, 0  # the buffer starts at byte `base`, and the next header is at buffer[at]
-    start, name, size = -1, b"", 0
-    records: extensions.Records | None = None
-    archive, most_zeros = 0, limits.padding_bytes + _LARGEST_RECORD  # where the present archive starts
-    known_sum, largest = _sums.get, limits.member_bytes
 
-    def fill(need: int) -> bool:
-        """Have `need` bytes from `at` on in the buffer."""
-        nonlocal buffer, base, at
-        if base + at + need > most:
-            raise DataError(f"it unpacks to more than {most} bytes (limits.shard_bytes)")
-        if at > len(buffer):
-            source.skip(at - len(buffer))
-        parts = [buffer[at:]] if at < len(buffer) else []
-        base, at, have = base + at, 0, sum(map(len, parts))
-        ahead = 2**13 if size > 2**15 and not payloads else _READ_BYTES  # between large files, read only the headers
-        while have < need and (more := source.read(min(max(need - have, ahead), _LONGEST_READ))):
-            parts.append(more)
-            have += len(more)
-        buffer = b"".join(parts)
-        return have >= need
+    def __init__(self, source: Source, limits: Limits, notes: Counter[str], payloads: bool, most: int) -> None:
+        self._source, self._limits, self._notes, self._payloads, self._most = source, limits, notes, payloads, most
+        self._buffer = b""
+        self._base = 0  # where in the shard the buffer starts
+        self._at = 0  # where in the buffer the next header is
+        self._archive_start = 0  # a shard may be several archives, joined
+        self._name, self._size = b"", 0  # of the latest file
+        self._times_header, self._times_length = b"", 0  # the last PAX header that held only times
 
-    def payload_past_the_buffer() -> bytes:
-        """Join only the payload's own bytes, and go on in the last piece read, so that no piece is copied whole."""
-        nonlocal buffer, base, at
-        if base + at + size > most:
-            raise DataError(f"it unpacks to more than {most} bytes (limits.shard_bytes)")
-        parts = [memoryview(buffer)[at:]]
-        while at + size > len(buffer):
-            base, at = base + len(buffer), at - len(buffer)  # `at` is negative until the payload is passed
-            buffer = source.read(min(max(at + size, _READ_BYTES), _LONGEST_READ))
-            if not buffer:
-                raise cut_off()
-            parts.append(memoryview(buffer)[: at + size])
-        return b"".join(parts)
-
-    def cut_off() -> DataError:
-        if base + at == 0:
-            return DataError(_not_a_tar(buffer))
-        place = f"in or after {printable(name.decode(errors='replace'))!r}" if name else "in its first header"
-        return DataError(f"it is cut off {place}, with no end marker. {_CURE}")
-
-    def block() -> bytes:
-        nonlocal at
-        if at + BLOCK > len(buffer) and not fill(BLOCK):
-            raise cut_off()
-        at += BLOCK
-        return buffer[at - BLOCK : at]
-
-    usual, usual_end = b"", 0  # the last PAX header that held only times. Most are the very same bytes
-    while True:
-        if usual and at + 1024 <= len(buffer) and buffer.startswith(usual, at) and start < 0:  # noqa: SIM102
-            if _ONLY_TIMES(buffer, at + BLOCK, at + usual_end):
-                start = base + at
-                at += 1024
-        if at + BLOCK > len(buffer) and not fill(BLOCK):
-            raise cut_off()
-        header = buffer[at : at + BLOCK]
-        own_name, size_field, sum_field, kind, prefixed = _FIELDS(header)
-        check = adler32(header)
-        # Adler-32's low half is the sum of the bytes, so a checksum field seen before needs no slow sum().
-        if known_sum(sum_field) != check & 0xFFFF:
-            if not is_header(header):
-                where = base + at
+    def members(self) -> Iterator[Member | None]:
+        """The files and hard links, and None where another archive follows."""
+        start = -1  # of the present member's first header, once that was seen
+        records: extensions.Records | None = None
+        while True:
+            if start < 0 and self._times_header:
+                start = self._skip_times_header()
+            header = self._block()
+            where = self._base + self._at - BLOCK
+            name, size_field, sum_field, kind, prefixed = _COMMON_FIELDS(header)
+            check = adler32(header)
+            # Adler-32's low half is the sum of the bytes, so a checksum field seen before needs no slow sum().
+            if _sums.get(sum_field) != check & 0xFFFF and not _learn_checksum(header, check):
                 if any(header) or start >= 0:
-                    raise DataError(_damaged(where, name) if where else _not_a_tar(header))
-                while fill(1) and not (rest := buffer.lstrip(b"\0")) and base - where <= most_zeros:
-                    at = len(buffer)
-                at = len(buffer) - len(rest) if buffer else 0
-                zeros = base + at - where
-                length = where + zeros - archive  # a large blocking factor pads it to a multiple of a power of two
-                spare = _RECORD if buffer and not length % _RECORD else 0  # an empty archive among joined ones
-                if zeros > max(limits.padding_bytes + spare, min(length & -length, _LARGEST_RECORD) + 2 * BLOCK):
-                    raise DataError(
-                        f"it holds only zeros for a stretch from byte {where} on, as a half-done download does "
-                        f"(limits.padding_bytes). {_CURE}"
-                    )
-                archive = where + zeros
-                if not buffer:
-                    if zeros < 2 * BLOCK:
-                        raise DataError(f"it is cut off inside its end marker. {_CURE}")
-                    if zeros % BLOCK:  # bytes went missing or came in, and may have moved the last file's
-                        raise DataError(f"it is cut off or damaged: it does not end on a whole block. {_CURE}")
+                    raise DataError(_damaged(where, self._name) if where else _not_a_tar(header))
+                if not self._pass_end_marker():
                     return
-                if zeros < 2 * BLOCK or zeros % BLOCK:
-                    raise DataError(_damaged(where + zeros // BLOCK * BLOCK, name))
-                notes["joined archives"] += 1
                 yield None
                 continue
-            if len(_sums) < 2**16:
-                _sums[sum_field] = check & 0xFFFF
-        try:
-            size = int(size_field.rstrip(b"\0"), 8)
-        except ValueError:
-            size = _size(size_field, base + at)
-        if size < 0:
-            raise DataError(_damaged(base + at, name))
-        if start < 0:
-            start = base + at
-        at += BLOCK
+            try:
+                size = self._size = int(size_field.rstrip(b"\0"), 8)
+            except ValueError:
+                size = self._size = _size(size_field, where)
+            if size < 0:
+                raise DataError(_damaged(where, self._name))
+            if start < 0:
+                start = where
 
-        if kind in _EXTENDED:
-            if size > limits.pax_bytes:
-                raise DataError(f"the header at byte {start} has {size} bytes, above limits.pax_bytes")
-            if at + size > len(buffer) and not fill(size):
-                raise cut_off()
-            if not _ONLY_TIMES(buffer, at, at + size):
-                records = extensions.read(kind, buffer[at : at + size], records, start)
-            elif kind == 120 and size <= BLOCK:
-                usual, usual_end = header, BLOCK + size
-            at += (size + 511) & -BLOCK
-            if kind == 103:  # a global header belongs to no file
-                start = -1
-            continue
+            if kind in _EXTENDED:
+                records = self._read_extended(header, kind, records, start)
+                start = -1 if kind == _PAX_GLOBAL else start  # a global header belongs to no file
+                continue
+            self._name = name.partition(b"\0")[0]
+            if prefixed and header[_MAGIC] == b"ustar\0":
+                self._name = header[_PREFIX].partition(b"\0")[0] + b"/" + self._name
+            if member := self._read_member(header, kind, records, start, check):
+                yield member
+            start, records = -1, None
 
-        name = own_name.partition(b"\0")[0]
-        if prefixed and header[257:263] == b"ustar\0":
-            name = header[345:500].partition(b"\0")[0] + b"/" + name
-        link = header[157:257].partition(b"\0")[0] if kind == 49 else b""
+    def _read_member(
+        self, header: bytes, kind: int, records: extensions.Records | None, start: int, check: int
+    ) -> Member | None:
+        """What follows a header that is no extended one. None for folders, devices and the like."""
+        link = header[_LINK_NAME].partition(b"\0")[0] if kind == _HARD_LINK else b""
         holes = None
         if records is not None:
-            name, link, size, holes = records.apply(name, link, size)
-            records = None
-        if kind == 83:
-            holes = extensions.old_sparse(header, block, limits.pax_bytes)
+            self._name, link, self._size, holes = records.apply(self._name, link, self._size)
+        if kind == _GNU_SPARSE:
+            holes = extensions.old_sparse(header, self._block, self._limits.pax_bytes)
+        name, size, offset = self._name, self._size, self._base + self._at
         if kind in _NO_PAYLOAD:
-            if kind == 49:
-                yield name, LINK, start, base + at, 0, check, link
-            elif kind == 50 and b"." in name.rpartition(b"/")[2]:
-                notes["symbolic links, skipped"] += 1
-            start = -1
-            continue
-        if size > largest or (holes is not None and holes.size > largest):
-            claimed = max(size, holes.size if holes else 0)
+            if kind == _SYMBOLIC_LINK and b"." in name.rpartition(b"/")[2]:
+                self._notes["symbolic links, skipped"] += 1
+            return Member(name, LINK, start, offset, 0, check, link) if kind == _HARD_LINK else None
+        claimed = size if holes is None else max(size, holes.size)
+        if claimed > self._limits.member_bytes:
+            raise DataError(f"{_quoted(name)} has {claimed} bytes, above limits.member_bytes")
+
+        data = b""
+        if self._payloads and kind in _REGULAR:
+            end = self._at + size
+            data = self._buffer[self._at : end] if end <= len(self._buffer) else self._payload_past_the_buffer()
+            if holes is not None:
+                data = holes.expand(data)
+        self._at += (size + BLOCK - 1) & -BLOCK
+        if kind not in _REGULAR:
+            return None
+        return Member(name, FILE if holes is None else SPARSE, start, offset, size, check, data)
+
+    def _read_extended(
+        self, header: bytes, kind: int, records: extensions.Records | None, start: int
+    ) -> extensions.Records | None:
+        """Add what a PAX or GNU header says about the next member to its `records`."""
+        size = self._size
+        if size > self._limits.pax_bytes:
+            raise DataError(f"the header at byte {start} has {size} bytes, above limits.pax_bytes")
+        if self._at + size > len(self._buffer) and not self._fill(size):
+            raise self._cut_off()
+        if not _ONLY_TIMES(self._buffer, self._at, self._at + size):
+            records = extensions.read(kind, self._buffer[self._at : self._at + size], records, start)
+        elif kind == _PAX and size <= BLOCK:
+            self._times_header, self._times_length = header, size
+        self._at += (size + BLOCK - 1) & -BLOCK
+        return records
+
+    def _skip_times_header(self) -> int:
+        """Pass a PAX header that has the very bytes of the last one, and only times. Returns its start, or else -1."""
+        buffer, at = self._buffer, self._at
+        if (
+            at + 2 * BLOCK <= len(buffer)
+            and buffer.startswith(self._times_header, at)
+            and _ONLY_TIMES(buffer, at + BLOCK, at + BLOCK + self._times_length)
+        ):
+            self._at += 2 * BLOCK
+            return self._base + at
+        return -1
+
+    def _pass_end_marker(self) -> bool:
+        """Pass the zeros that end an archive, of which one block was read. Returns whether another archive follows."""
+        self._at -= BLOCK
+        where, padding = self._base + self._at, self._limits.padding_bytes
+        while self._fill(1) and not self._buffer.lstrip(b"\0") and self._base - where <= padding + _LARGEST_RECORD:
+            self._at = len(self._buffer)
+        self._at = len(self._buffer) - len(self._buffer.lstrip(b"\0"))
+        zeros, goes_on = self._base + self._at - where, bool(self._buffer)
+        length = where + zeros - self._archive_start
+        spare = _RECORD if goes_on and not length % _RECORD else 0  # an empty archive among joined ones
+        blocking = min(length & -length, _LARGEST_RECORD)  # a large blocking factor pads to a power of two's multiple
+        if zeros > max(padding + spare, blocking + 2 * BLOCK):
             raise DataError(
-                f"{printable(name.decode(errors='replace'))!r} has {claimed} bytes, above limits.member_bytes"
+                f"it holds only zeros for a stretch from byte {where} on, as a half-done download does "
+                f"(limits.padding_bytes). {_CURE}"
             )
-        if kind in _REGULAR:
-            data = b""
-            if payloads:
-                data = buffer[at : at + size] if at + size <= len(buffer) else payload_past_the_buffer()
-            if holes is None:
-                yield name, FILE, start, base + at, size, check, data
-            else:
-                yield name, SPARSE, start, base + at, size, check, holes.expand(data) if payloads else data
-        at += (size + 511) & -BLOCK
-        start = -1
+        if goes_on and (zeros < 2 * BLOCK or zeros % BLOCK):
+            raise DataError(_damaged(where + zeros // BLOCK * BLOCK, self._name))
+        if zeros < 2 * BLOCK:
+            raise DataError(f"it is cut off inside its end marker. {_CURE}")
+        if zeros % BLOCK:  # bytes went missing or came in, and may have moved the last file's
+            raise DataError(f"it is cut off or damaged: it does not end on a whole block. {_CURE}")
+        if goes_on:
+            self._archive_start = where + zeros
+            self._notes["joined archives"] += 1
+        return goes_on
+
+    def _block(self) -> bytes:
+        if self._at + BLOCK > len(self._buffer) and not self._fill(BLOCK):
+            raise self._cut_off()
+        self._at += BLOCK
+        return self._buffer[self._at - BLOCK : self._at]
+
+    def _fill(self, need: int) -> bool:
+        """Make the buffer start at the present place, and hold `need` bytes if the shard has them."""
+        self._check_length(need)
+        if self._at > len(self._buffer):
+            self._source.skip(self._at - len(self._buffer))
+        parts = [self._buffer[self._at :]] if self._at < len(self._buffer) else []
+        self._base, self._at, have = self._base + self._at, 0, sum(map(len, parts))
+        ahead = _HEADERS_BYTES if self._size > _LARGE_FILE and not self._payloads else _READ_BYTES
+        while have < need and (more := self._source.read(min(max(need - have, ahead), _LONGEST_READ))):
+            parts.append(more)
+            have += len(more)
+        self._buffer = b"".join(parts)
+        return have >= need
+
+    def _payload_past_the_buffer(self) -> bytes:
+        """Join only the payload's own bytes, and go on in the last piece read, so that no piece is copied whole."""
+        size = self._size
+        self._check_length(size)
+        parts = [memoryview(self._buffer)[self._at :]]
+        while self._at + size > len(self._buffer):
+            self._base += len(self._buffer)
+            self._at -= len(self._buffer)  # it is negative until the payload is passed
+            self._buffer = self._source.read(min(max(self._at + size, _READ_BYTES), _LONGEST_READ))
+            if not self._buffer:
+                raise self._cut_off()
+            parts.append(memoryview(self._buffer)[: self._at + size])
+        return b"".join(parts)
+
+    def _check_length(self, more: int) -> None:
+        if self._base + self._at + more > self._most:
+            raise DataError(f"it unpacks to more than {self._most} bytes (limits.shard_bytes)")
+
+    def _cut_off(self) -> DataError:
+        if self._base + self._at == 0:
+            return DataError(_not_a_tar(self._buffer))
+        place = f"in or after {_quoted(self._name)}" if self._name else "in its first header"
+        return DataError(f"it is cut off {place}, with no end marker. {_CURE}")
+
+
+def _learn_checksum(header: bytes, check: int) -> bool:
+    """Whether a block is a header. If so, its checksum field is known from now on."""
+    if not is_header(header):
+        return False
+    if len(_sums) < 2**16:
+        _sums[header[_CHECKSUM]] = check & 0xFFFF
+    return True
+
+
+def _quoted(name: bytes) -> str:
+    return repr(printable(name.decode(errors="replace")))
 
 
 def _size(field: bytes, where: int) -> int:
@@ -214,17 +270,17 @@ def _size(field: bytes, where: int) -> int:
 
 
 def _damaged(where: int, last: bytes) -> str:
-    after = f", after {printable(last.decode(errors='replace'))!r}" if last else ""
+    after = f", after {_quoted(last)}" if last else ""
     return f"the header at byte {where} is damaged{after}. {_CURE}"
 
 
 def _not_a_tar(head: bytes) -> str:
-    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    text = to_text(head, "replace").lstrip().lower()
     if not head:
         return f"the file is empty, and even a tar without members has an end marker. {_CURE}"
-    if text.startswith(b"version https://git-lfs"):
+    if text.startswith("version https://git-lfs"):
         return "it is a Git LFS pointer, not a tar. Run `git lfs pull`"
-    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml", b"<error", b'{"')):
+    if text.startswith(("<!doctype", "<html", "<head", "<?xml", "<error", '{"')):
         return "it is an HTML, XML or JSON page, probably a server's error saved as the shard. Download it again"
     if head.startswith(b"PK\x03\x04"):
         return "it is a zip file, not a tar. Repack it with `tar --sort=name`"

@@ -1,0 +1,77 @@
+"""The offsets that Energon and DALI leave beside a tar, turned into our own."""
+
+import itertools
+import re
+
+import numpy as np
+
+from shardmix.config.storage import Limits
+from shardmix.config.values import sample_count
+from shardmix.formats.base import WHOLE, Sidecar, Summary
+from shardmix.formats.tar.offsets import Writer
+from shardmix.formats.tar.walk import BLOCK
+from shardmix.util.arrays import Ints
+from shardmix.util.text import to_text
+
+# One file of a sample. Its name may hold spaces.
+_DALI_FILE = re.compile(r"(?P<field>\S+) +(?P<offset>\d+) +(?P<size>\d+) +(?P<key>.+?)\.(?P=field)(?: +|$)")
+
+
+def _energon_starts(data: bytes) -> Ints:
+    """Where each sample's first header is, and then the end, as 64-bit integers."""
+    if not data or len(data) % 8:
+        raise ValueError("it is cut off, or is no index of Energon or DALI")
+    starts = np.frombuffer(data, "<u8").astype(np.int64)
+    sizes = np.diff(starts)
+    if (starts < 0).any() or (starts[:-1] % BLOCK).any() or (sizes < BLOCK).any():
+        raise ValueError("its offsets are damaged")
+    return starts
+
+
+def _energon(data: bytes) -> Writer:
+    writer = Writer()
+    for start, end in itertools.pairwise(_energon_starts(data).tolist()):
+        writer.add("", [(WHOLE, start, end - start, 0)])
+    return writer
+
+
+def _dali_lines(data: bytes) -> list[str]:
+    """A version and a count, then a line per sample with each file's extension, offset, size and name."""
+    head, *lines = filter(None, map(str.strip, to_text(data, "surrogateescape").splitlines()))
+    version, _, claimed = head.partition(" ")
+    if len(lines) != sample_count(claimed, "line 1"):
+        raise ValueError(f"line 1 promises {claimed} samples, but {len(lines)} follow")
+    if version != "v1.2" and lines:
+        raise ValueError("line 2 is not in the layout of DALI's v1.2")
+    return lines
+
+
+def _dali(data: bytes) -> Writer:
+    writer = Writer()
+    for number, line in enumerate(_dali_lines(data), 2):
+        files = list(_DALI_FILE.finditer(line))
+        if "".join(file[0] for file in files) != line or len({file["key"] for file in files}) > 1:
+            raise ValueError(f"line {number} is not in the layout of DALI's v1.2")
+        rows = [(file["field"].lower(), int(file["offset"]), int(file["size"]), 0) for file in files]
+        if any(offset < BLOCK or offset % BLOCK for _, offset, _, _ in rows):
+            raise ValueError("its offsets are damaged")
+        writer.add(files[0]["key"], rows)
+    return writer
+
+
+def _is_dali(data: bytes) -> bool:
+    return to_text(data[:16], "replace").startswith("v1.")
+
+
+def _count_offsets(data: bytes) -> int:
+    return len(_dali_lines(data)) if _is_dali(data) else len(_energon_starts(data)) - 1
+
+
+def _to_index(data: bytes, shard_size: int, limits: Limits) -> bytes | None:
+    """None if there is more in the shard, since only its headers can tell whether that is samples."""
+    writer = _dali(data) if _is_dali(data) else _energon(data)
+    file = writer.file(Summary(writer.samples))
+    return file if shard_size - writer.length <= limits.padding_bytes + BLOCK else None
+
+
+SIDECARS = (Sidecar(".tar.idx", _count_offsets, _to_index), Sidecar(".idx", _count_offsets, _to_index))
