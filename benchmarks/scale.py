@@ -11,7 +11,8 @@ import psutil
 
 from benchmarks.measuring import FOLDER, MIB, apart, timed
 from shardmix.config import files
-from shardmix.mixture.cursor import Mix
+from shardmix.mixture.mixture import Mixture
+from shardmix.mixture.stream_state import Start
 
 WORLD, WORKERS = 1024, 8
 CASES = [(10**6, 100), (10**5, 100), (10**6, 5000)]  # shards and subsets, for 10^10 samples
@@ -46,17 +47,16 @@ def plan_command(config: Path) -> tuple[float, int]:
 
 def in_worker(config: Path) -> tuple[float, float, int]:
     """The slowest of three seeks, the seconds per planned sample, and the memory that a forked worker adds."""
-    mix = Mix(files.load(config))
-    run = mix.start(0, WORLD, WORKERS)
-    mix.prepare_for_workers(run)
-    numbers = mix.numbers(run, WORLD - 1, WORLD)[WORKERS - 1 :: WORKERS]  # the last lane has the most before it
+    state = Start(Mixture.open(files.load(config))).state(WORLD, WORKERS)
+    state.build_draw_tables()
+    numbers = state.batch_numbers(WORLD - 1, WORLD)[WORKERS - 1 :: WORKERS]  # the last lane has the most before it
     reader, writer = os.pipe()
     if not os.fork():
         seeks = []
         for part in (0, 0.5, 0.9):
             rest = numbers[int(part * len(numbers)) :]
-            seeks.append(timed(lambda rest=rest: mix.plan(run, rest).batches(rest[:1]))[0])
-        chunks = mix.plan(run, numbers).chunks(2**14)
+            seeks.append(timed(lambda rest=rest: state.plan(rest).batches(rest[:1]))[0])
+        chunks = state.plan(numbers).chunks(2**14)
         next(chunks)
         seconds, samples = timed(lambda: sum(len(chunk.sample) for chunk in chunks))
         os.write(writer, json.dumps([max(seeks), seconds / samples, psutil.Process().memory_full_info().uss]).encode())

@@ -10,7 +10,7 @@ PLAN_MODULES = [f"plan.{module.name}" for module in pkgutil.iter_modules(shardmi
 
 def numbers_left(loader, rank, world):
     """The numbers of the global batches that a rank has left in the loader's epoch."""
-    return loader._mix.numbers(loader._current(), rank, world)
+    return loader._current().batch_numbers(rank, world)
 
 
 def planned(loader, numbers, stretches):
@@ -18,8 +18,8 @@ def planned(loader, numbers, stretches):
 
     Each batch is a dict of plain values. A sample is its number in its subset's stored order.
     """
-    run = loader._current()
-    plan, names = loader._mix.plan(run, numbers), loader._mix.blend(run.edits).spec.names
+    state = loader._current()
+    plan, names = state.plan(numbers), state.mixture.spec.names
     for stretch in stretches:
         batches = plan.batches(stretch)
         for number, scale, start, stop in zip(stretch, batches.scales, batches.bounds, batches.bounds[1:]):

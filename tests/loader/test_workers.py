@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import shardmix
 from shardmix.torch import handover
-from shardmix.util.shared_memory import Frozen
+from shardmix.util.shared_memory import SharedPickle
 from tests.support.data import keys_of, write_subset
 
 
@@ -193,8 +193,8 @@ def test_a_mix_and_a_loader_can_be_pickled(subsets):
 
 
 def test_spawned_workers_map_the_catalog_instead_of_copying_it(subsets):
-    catalog = shardmix.Mixer(subsets)._mix.blend().parts[0].catalog
-    thawed = Frozen(catalog).thaw()
+    catalog = shardmix.Mixer(subsets)._start.mixture.catalogs[0]
+    thawed = SharedPickle(catalog).load()
     assert thawed.url(1) == catalog.url(1)
     assert not any(array.flags.writeable for array in (thawed.rows, thawed.text, thawed.starts))
 

@@ -16,7 +16,7 @@ from shardmix.errors import ConfigError, DataError, errors_at, warn
 from shardmix.formats import compression
 from shardmix.formats.base import Summary
 from shardmix.formats.registry import format_of, warn_of_losses
-from shardmix.storage.base import Missing, Stat, changed
+from shardmix.storage.base import NotFound, Stat, changed
 from shardmix.storage.store import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import starts_of
@@ -183,7 +183,7 @@ def _measure(listing: Listing, storage: Storage) -> tuple[int, bool]:
             with errors_at(f"shard {redact_url(url)}"):
                 size = storage.stat(url).size
             compressed |= bool(compression.compression_of(storage.read(url, compression.HEAD_BYTES)))
-        except Missing:  # a plan can be made from manifests alone, and reading will report the shard
+        except NotFound:  # a plan can be made from manifests alone, and reading will report the shard
             pass
     known = rows["length"] >= 0
     if known[first]:

@@ -14,7 +14,7 @@ from shardmix.catalog.manifests import Manifest, common_name
 from shardmix.config.subset import SubsetSettings
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, warn
-from shardmix.storage.base import Missing
+from shardmix.storage.base import NotFound
 from shardmix.storage.store import Storage
 from shardmix.util import urls
 from shardmix.util.text import first_few, suggest
@@ -103,7 +103,7 @@ class Finder:
     def _if_file(self, url: str) -> list[str]:
         try:
             return [] if urls.is_local(url) or not self._storage.stat(url) else [url]
-        except Missing:
+        except NotFound:
             return []
 
     def _in_http_folder(self, folder: str, or_shard: bool = False) -> Manifest:

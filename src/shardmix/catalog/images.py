@@ -39,11 +39,11 @@ def is_image(field: str) -> bool:
 
 def open_image(file: IO[bytes]) -> "Image.Image":
     """An image of a safe format, whatever its size: the limit on pixels is our own setting, and not Pillow's."""
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         return Image.open(file, formats=_installed_formats())
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError("not an image of a known format") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         with _pixel_limit_lock:  # Pillow's limit is global, so it is lifted only for an image that needs it

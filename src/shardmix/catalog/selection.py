@@ -1,4 +1,4 @@
-"""Chooses and groups a subset's samples by their values: `where`, `split_by` and `update_indices`."""
+"""Chooses and splits a subset's samples by their values: `where`, `split_by` and `update_indices`."""
 
 import functools
 import hashlib
@@ -20,11 +20,11 @@ from shardmix.storage.store import Storage
 from shardmix.util.arrays import Ints, runs, stable_order
 from shardmix.util.text import first_few, printable
 
-Chosen = frozenset[str] | frozenset[int]  # keys, or numbers in stored order
+SampleList = frozenset[str] | frozenset[int]  # keys, or numbers in stored order
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class SampleSet:
     """Samples of one catalog that are mixed as one subset."""
 
     counts: Ints  # per shard
@@ -38,7 +38,9 @@ class Group:
 
 @dataclass(frozen=True)
 class Selection:
-    groups: dict[str | None, Group]  # by the value of split_by
+    """What `where`, `split_by` and `update_indices` make of one catalog."""
+
+    by_value: dict[str | None, SampleSet]  # by the value of split_by
     lacking: dict[str, int]  # samples left out for want of a value, by the value's path
     damaged: dict[int, str]  # shards whose values could be read only up to some damage
 
@@ -87,7 +89,7 @@ def _matches(condition: Condition, column: list[Any]) -> tuple[NDArray[np.bool_]
 
 
 def _labeller(settings: SubsetSettings) -> Callable[..., str | None]:
-    """From the values of a sample's split paths to its group, or None if it lacks them."""
+    """From the values of a sample's split paths to the label of its subset, or None if it lacks them."""
     if settings.split_by != "aspect":
         return functools.lru_cache(2**16, typed=True)(lambda value: None if value is None else label(value))
     nearest_bucket = functools.lru_cache(2**16)(Buckets(settings.aspect).nearest)
@@ -99,19 +101,22 @@ def _labeller(settings: SubsetSettings) -> Callable[..., str | None]:
     return bucket
 
 
-def select(catalog: Catalog, settings: SubsetSettings, chosen: Chosen | None, storage: Storage) -> Selection:
-    """`chosen` is the list from `update_indices`. It takes the place of a condition on ``__key__``."""
-    counts, name = catalog.rows["count"], printable(catalog.name)
-    where = {path: condition for path, condition in settings.where.items() if chosen is None or path != values.KEY}
-    by_number = chosen is not None and not any(isinstance(item, str) for item in chosen)
-    if chosen is not None and not by_number:
-        where[values.KEY] = Condition.model_validate(chosen)
-    if not (where or settings.split_by or catalog.excluded or by_number):
-        return Selection({None: Group(counts)}, {}, {})
+def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None, storage: Storage) -> Selection:
+    """Choose and split a catalog's samples.
 
-    codes = np.zeros(catalog.starts[-1], np.int32)  # each sample's group, or -1 if it is left out
+    `listed` is the list from `update_indices`. It takes the place of a condition on ``__key__``.
+    """
+    counts, name = catalog.rows["count"], printable(catalog.name)
+    where = {path: condition for path, condition in settings.where.items() if listed is None or path != values.KEY}
+    by_number = listed is not None and not any(isinstance(item, str) for item in listed)
+    if listed is not None and not by_number:
+        where[values.KEY] = Condition.model_validate(listed)
+    if not (where or settings.split_by or catalog.excluded or by_number):
+        return Selection({None: SampleSet(counts)}, {}, {})
+
+    codes = np.zeros(catalog.starts[-1], np.int32)  # each sample's value of split_by, or -1 if it is left out
     if by_number:
-        numbers = np.fromiter(chosen or (), np.int64)
+        numbers = np.fromiter(listed or (), np.int64)
         if len(numbers) and not 0 <= numbers.min() <= numbers.max() < len(codes):
             raise ConfigError(f"update_indices: subset {name!r} has the indices 0 to {len(codes) - 1} only")
         codes[:] = -1
@@ -129,17 +134,20 @@ def select(catalog: Catalog, settings: SubsetSettings, chosen: Chosen | None, st
         asked = first_few([*where, *_split_paths(settings)] or ["update_indices"])
         raise ConfigError(f"subset {name!r}: none of its {len(codes):,} samples is selected by {asked}")
     kept = kept[stable_order(codes[kept])].astype(np.min_scalar_type(len(codes)))
-    groups = {}
+    by_value = {}
     for first, length in zip(*runs(codes[kept])):
         samples = kept[first : first + length]
-        groups[labels[codes[samples[0]]]] = Group(runs(catalog.starts.searchsorted(samples, "right"))[1], samples)
-    return Selection(groups, lacking, damaged)
+        by_value[labels[codes[samples[0]]]] = SampleSet(runs(catalog.locate(samples)[0])[1], samples)
+    return Selection(by_value, lacking, damaged)
 
 
 def _apply(
-    catalog: Catalog, settings: SubsetSettings, where: Mapping[str, Condition], codes: NDArray[np.int32],
+    catalog: Catalog,
+    settings: SubsetSettings,
+    where: Mapping[str, Condition],
+    codes: NDArray[np.int32],
     storage: Storage,
-) -> tuple[list[str | None], dict[str, int], dict[int, str]]:  # fmt: skip
+) -> tuple[list[str | None], dict[str, int], dict[int, str]]:
     """Update `codes` shard by shard. Returns the label of each code, and the `lacking` and `damaged` of a selection."""
     split = _split_paths(settings)
     paths = list(dict.fromkeys([*where, *split]))
@@ -160,8 +168,8 @@ def _apply(
             lacking[path] += int((keep & ~has).sum())
             keep &= meets
         if split:
-            groups = map(labeller, *(found[path] for path in split))
-            own[:] = [-1 if group is None else known.setdefault(group, len(known)) for group in groups]
+            labels = map(labeller, *(found[path] for path in split))
+            own[:] = [-1 if text is None else known.setdefault(text, len(known)) for text in labels]
             lacking[" and ".join(split)] += int((keep & (own < 0)).sum())
         own[~keep] = -1
     if unseen:

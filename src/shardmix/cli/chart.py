@@ -33,8 +33,12 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
     shares = axes["shares"]
     for shift, key, colour in ((-0.19, "asked", _GREY), (0.19, "planned", _BLUE)):
         values = [row[f"{key}_share"] for row in rows]
-        shares.bar_label(shares.barh(y + shift, values, 0.38, color=colour, label=key), list(map(percent, values)),
-                         padding=3, fontsize=8)  # fmt: skip
+        shares.bar_label(
+            shares.barh(y + shift, values, 0.38, color=colour, label=key),
+            list(map(percent, values)),
+            padding=3,
+            fontsize=8,
+        )
     shares.set_title("Share of " + ("batches" if plan["batching"] == "per_subset" else "samples"), loc="left")
     shares.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0, fontsize=9)
     shares.margins(x=0.15)

@@ -1,13 +1,12 @@
 """``shardmix index``"""
 
 import dataclasses
-import os
 from typing import Annotated
 
 import typer
 
 from shardmix.cli.options import Json, Processes, StorageOptions, Targets, print_json
-from shardmix.errors import ConfigError, DataError
+from shardmix.errors import DataError
 from shardmix.util.text import printable
 
 EXAMPLE = "shardmix index 's3://bucket/web-{0000..0999}.tar'"
@@ -34,15 +33,11 @@ def command(
     from shardmix.catalog.finder import Finder, ManifestCache
     from shardmix.catalog.selection import paths_of
     from shardmix.cli.targets import settings_of, subsets_in_use
-    from shardmix.config.model import checked
-    from shardmix.config.values import Count, Whole
+    from shardmix.config.ranks import rank_from_environment
     from shardmix.errors import errors_at
     from shardmix.storage.store import Storage
 
-    rank: int = checked(Whole, os.environ.get("RANK") or 0, "RANK")
-    world: int = checked(Count, os.environ.get("WORLD_SIZE") or 1, "WORLD_SIZE")
-    if rank >= world:
-        raise ConfigError(f"RANK must be below WORLD_SIZE, got {rank} and {world}")
+    rank, world = rank_from_environment()
     settings = settings_of(targets, storage_options)
     jobs: dict[tuple[str, str], indexer.IndexJob] = {}
     manifests = ManifestCache()

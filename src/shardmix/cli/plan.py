@@ -28,22 +28,23 @@ def command(
 
     For --step, give the --world-size and --workers that the training run first started with.
     """
-    from shardmix.config import files
-    from shardmix.mixture.cursor import Mix
+    from shardmix.mixture.mixture import Mixture
+    from shardmix.mixture.opening import load_settings
+    from shardmix.mixture.stream_state import Start
     from shardmix.read.fields import check_fields
     from shardmix.report.epoch import report
     from shardmix.report.tracing import step_samples
 
     if step is not None and plot:
         raise ConfigError("--plot draws a whole epoch, so it cannot go with --step")
-    mix = Mix(files.load(config))
-    check_fields(mix.settings, dict.fromkeys(part.catalog for part in mix.blend().parts))
-    run = mix.start(epoch, world_size, workers)
+    mixture = Mixture.open(load_settings(config))
+    check_fields(mixture)
+    state = Start(mixture, epoch).state(world_size, workers)
     if step is not None:
-        samples = step_samples(mix, run, world_size, step)
-        print_json({"step": step, "lanes": run.layout.lanes, "samples": samples}) if as_json else _list(step, samples)
+        samples = step_samples(state, world_size, step)
+        print_json({"step": step, "lanes": state.layout.lanes, "samples": samples}) if as_json else _list(step, samples)
         return
-    plan = report(mix, run, world_size, workers)
+    plan = report(state, world_size, workers)
     print_json(plan) if as_json else print(plan)
     if plot:
         from shardmix.cli.chart import draw

@@ -22,9 +22,13 @@ _CURES = {
 
 
 def timed_run(
-    mixer: Mixer, workers: int, steps: int | None = None, epoch: int = 0, seconds: float | None = None,
+    mixer: Mixer,
+    workers: int,
+    steps: int | None = None,
+    epoch: int = 0,
+    seconds: float | None = None,
     watch: Callable[[Any], None] | None = None,
-) -> dict[str, Any]:  # fmt: skip
+) -> dict[str, Any]:
     """`steps` may reach into later epochs. Without it the trial is one epoch, or lasts until it is interrupted."""
     loader = Loader(mixer, num_workers=workers)
     loader.set_epoch(epoch)
@@ -34,8 +38,15 @@ def timed_run(
     console = Console(stderr=True)
     columns = TextColumn("Streaming"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
     # The bar has no thread of its own, because workers are forked while it is shown.
-    bar = Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal,
-                   redirect_stdout=False, redirect_stderr=False)  # fmt: skip
+    bar = Progress(
+        *columns,
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
     task = bar.add_task("", total=steps)
     started = drawn = time.perf_counter()
     first = 0.0
@@ -123,8 +134,10 @@ def speed_text(result: Mapping[str, Any]) -> str:
     if result["seconds"] < 1:
         lines.append("A run this short is mostly start-up. Pass more --steps for figures to go by.")
     if stats["requests"]:
-        lines.append(f"Fetched {stats['bytes_fetched'] / 2**20:,.1f} MiB in {stats['requests']:,} requests, with "
-                     f"{stats['retries']:,} retries.")  # fmt: skip
+        lines.append(
+            f"Fetched {stats['bytes_fetched'] / 2**20:,.1f} MiB in {stats['requests']:,} requests, with "
+            f"{stats['retries']:,} retries."
+        )
     if stats["damaged_shards"]:
         lines.append(f"Substituted {stats['substitutions']:,} samples. Damaged shards: {stats['damaged_shards']:,}.")
     return "\n".join(lines)

@@ -89,7 +89,14 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     collate: Function | None = None
     """A function from a list of samples to a batch. In a config file, module:function."""
 
+    @property
+    def delivers_bytes(self) -> bool:
+        """Whether batches hold the fields just as they are stored."""
+        subsets = map(self.for_samples_of, self.subsets)
+        return not (self.collate or self.scales or any(own.decode or own.resize or own.transform for own in subsets))
+
     def for_samples_of(self, name: str) -> SampleSettings:
+        """What is done to a subset's samples: by its own settings, or else by the mix's."""
         own = self.subsets[name]
         chosen = {
             key: getattr(own if getattr(own, key) is not None else self, key) for key in SampleSettings.model_fields

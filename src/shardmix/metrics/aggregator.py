@@ -140,9 +140,11 @@ class BatchAggregator:
         first = next((known for known in self._parts if 0 not in known.shape), part)
         if 0 in part.shape:
             return
-        if not -part.ndim <= axis < part.ndim or first.ndim != part.ndim or (
-            np.delete(first.shape, axis).tolist() != np.delete(part.shape, axis).tolist()
-        ):  # fmt: skip
+        if (
+            not -part.ndim <= axis < part.ndim
+            or first.ndim != part.ndim
+            or (np.delete(first.shape, axis).tolist() != np.delete(part.shape, axis).tolist())
+        ):
             raise ConfigError(f"CONCAT along axis {axis} cannot join shape {list(part.shape)} to {list(first.shape)}")
 
     def get(self) -> Any:

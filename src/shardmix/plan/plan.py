@@ -70,7 +70,7 @@ class Plan:
     def __init__(self, epochs: Epochs, layout: Layout, position: Position, numbers: range) -> None:
         spec, rules = epochs.spec, epochs.rules
         self.numbers = numbers
-        self._recipe, self._rules, self._lanes = spec, rules, layout.lanes
+        self._spec, self._rules, self._lanes = spec, rules, layout.lanes
         self._epoch_draws = epochs.epoch_draws(position)
         self._once = spec.stop.each_once
         stream = (rules.seed, position.generation, -1 if spec.stop.continuous else position.epoch)
@@ -95,7 +95,7 @@ class Plan:
 
     def chunks(self, most_samples: int, first_samples: int | None = None) -> Iterator[Batches]:
         """All batches, several at a time. The chunks start small and grow, so that the first comes quickly."""
-        per_batch = max(self._recipe.width, int(self._recipe.samples_per_draw.max()))
+        per_batch = max(self._spec.draws_per_batch, int(self._spec.samples_per_draw.max()))
         left, samples = self.numbers, first_samples or most_samples
         while left:
             count = max(1, min(samples, most_samples) // per_batch)
@@ -104,7 +104,7 @@ class Plan:
 
     def batches(self, numbers: range) -> Batches:
         """Any stretch of `self.numbers`."""
-        spec, epoch_draws = self._recipe, self._epoch_draws
+        spec, epoch_draws = self._spec, self._epoch_draws
         emitted = np.arange(numbers.start, numbers.stop, numbers.step)
         planned = emitted // self._rules.repeats
         widths, picks, scales = epoch_draws.draws.take(planned)
@@ -158,7 +158,7 @@ class Plan:
         owner: Ints,
     ) -> Ints:
         """Turn draws into samples: by the global draw count, or by the lane's own count within its slice."""
-        spec = self._recipe
+        spec = self._spec
         samples_per_draw = spec.samples_per_draw[subset] if self._rules.per_subset else np.broadcast_to(1, subset.shape)
         sample = unit * samples_per_draw + within if self._rules.per_subset else unit
         if not self._rules.shuffle:

@@ -14,6 +14,10 @@ class Scale(NamedTuple):
     width: int
     batch_size: int
 
+    @property
+    def size(self) -> Size:
+        return self.height, self.width
+
 
 def round_side(side: float, multiple: int = 32) -> int:
     """The nearest multiple, or the next one up if rounding lost over 10%."""

@@ -34,7 +34,7 @@ class Shuffle:
     """Maps places in a lane's slice to samples. All arguments have one entry per sample."""
 
     def __init__(self, spec: PlanSpec, sizes: Mapping[str, tuple[int, int]], sequential: Bools) -> None:
-        self._recipe = spec
+        self._spec = spec
         self._window, self._block = np.array([sizes[name] for name in spec.names]).T
         shard = ceil_div(spec.sizes, np.array([len(own.counts) for own in spec.subsets]))
         # A group of one block leaves the shards whole.
@@ -62,7 +62,7 @@ class Shuffle:
 
     def in_pass(self, subset: Ints, keys: Hashes, position: Ints) -> Ints:
         """The sample, by its number in stored order, at a position of the pass that its key stands for."""
-        size, block, group = self._recipe.sizes[subset], self._block[subset], self._group[subset]
+        size, block, group = self._spec.sizes[subset], self._block[subset], self._group[subset]
         number, within = split(_rotate(position, size, keys), block)
         blocks = quotient(size, block)  # a shorter last block stays in place
         groups = np.maximum(1, quotient(blocks, group))
@@ -84,7 +84,7 @@ class Shuffle:
         name = (subset, int(key[0]))
         line = self._lines.get(name)
         if line is None:
-            counts = self._recipe.subsets[subset].counts
+            counts = self._spec.subsets[subset].counts
             order = np.argsort(derive(derive(key, _SHARDS), np.arange(len(counts))))
             starts = starts_of(counts[order])
             line = self._lines[name] = (starts[1:], starts_of(counts)[order] - starts[:-1])

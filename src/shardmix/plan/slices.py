@@ -23,7 +23,7 @@ class Slices:
     """
 
     def __init__(self, spec: PlanSpec, draws: Draws, lanes: int, owned: Ints, end: End | None) -> None:
-        self._recipe, self._draws, self._lanes, self._owned, self._end = spec, draws, lanes, owned, end
+        self._spec, self._draws, self._lanes, self._owned, self._end = spec, draws, lanes, owned, end
         self._known: LRUCache[tuple[int, int], Ints] = LRUCache(2 * len(spec.subsets) + 16)
 
     def find(self, subset: Ints, passes: Ints, lane: Ints) -> Ints:
@@ -42,7 +42,7 @@ class Slices:
         return table[np.repeat(np.arange(len(keys)), lengths), np.searchsorted(self._owned, lane)].T
 
     def _cut(self, subset: Ints, passes: Ints) -> Ints:
-        spec, draws, lanes, owned = self._recipe, self._draws, self._lanes, self._owned
+        spec, draws, lanes, owned = self._spec, self._draws, self._lanes, self._owned
         draws_per_pass, samples_per_draw = spec.draws_per_pass[subset], spec.samples_per_draw[subset, None]
 
         def counts(place: tuple[Ints, Ints], lane: Ints) -> Ints:

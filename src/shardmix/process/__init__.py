@@ -1,1 +1,1 @@
-"""From fetched bytes to batches: the error policy, decoding, transforms and collation."""
+"""From fetched bytes to batches, in steps: decoding, substitution, transforms and collation."""

@@ -1,56 +1,63 @@
-"""Chooses how each field is decoded. Extensions mean what they mean to webdataset."""
+"""The first step: from a batch's bytes to its decoded samples."""
 
-import functools
-import io
-import zipfile
-from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
-from shardmix.catalog.images import is_image
-from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
-from shardmix.formats.compression import gunzip
-from shardmix.process import images
-from shardmix.read.fields import Column
+from shardmix.mixture.mixture import Mixture
+from shardmix.process.decoders import DecodeContext, decoder_for
+from shardmix.read.reader import RawBatch
+from shardmix.util.text import describe_error, printable
+from shardmix.util.urls import redact_url
 
-Decoder = Callable[[bytes], Any]
-PICKLES = ("pkl", "pickle", "pyd", "pth")  # loading these runs code, so only a field that is named is loaded
-
-
-def decoder_for(
-    settings: Settings, decode: tuple[str, ...], column: Column, size: tuple[int, int] | None
-) -> Decoder | None:
-    """None leaves the bytes as they are. `decode` lists fields, by their name in the shard or in the batch."""
-    limits, field = settings.limits, column.field.removesuffix(".gz")
-    named = column.name in decode or column.field in map(str.lower, decode)
-    extension = field.rpartition(".")[2]
-    inner: Decoder | None
-    if is_image(field) and size:
-        inner = functools.partial(
-            images.resize, size=size, most_pixels=limits.image_pixels, exact=settings.exact_resize
-        )
-    elif not named and ("*" not in decode or extension in PICKLES):
-        return None
-    elif is_image(field):
-        inner = functools.partial(images.decode, most_pixels=limits.image_pixels)
-    else:
-        inner = _by_extension(extension, limits.decompressed_bytes)
-    if field == column.field:
-        return inner
-    return lambda data: (inner or bytes)(gunzip(data, limits.decompressed_bytes))
+Sample: TypeAlias = dict[str, Any]  # by the fields' names in the batch, with __key__, __url__ and __subset__
 
 
-def _by_extension(extension: str, limit: int) -> Decoder | None:
-    from webdataset.autodecode import decoders  # slow to import, and reading bytes does not need it
+class Decoding:
+    """Decodes each sample by the settings of its subset."""
 
-    load = decoders.get(extension)
+    def __init__(self, mixture: Mixture) -> None:
+        self._settings = settings = mixture.settings
+        own = [settings.for_samples_of(subset.catalog.name) for subset in mixture.subsets]
+        self._decode = [subset.decode or () for subset in own]
+        self._picked = [list(subset.fields or ()) for subset in own]  # these are None where a sample lacks them
+        self._resize = [subset.resize for subset in mixture.subsets]
 
-    def checked(data: bytes) -> Any:
-        if extension == "npz" and sum(file.file_size for file in zipfile.ZipFile(io.BytesIO(data)).filelist) > limit:
-            raise DataError(f"it unpacks to more than {limit} bytes (limits.decompressed_bytes)")
-        try:
-            return load(data)
-        except ModuleNotFoundError as error:
-            raise ConfigError(f"decoding .{extension} needs the module {error.name}. Install it") from None
+    def samples(self, raw: RawBatch) -> list[Sample]:
+        """A sample for each row. Those that cannot be decoded are added to the batch's failures."""
+        samples = []
+        for row, subset in enumerate(raw.subset.tolist()):
+            sample = {"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]}
+            sample |= dict.fromkeys(self._picked[subset])
+            samples.append(sample)
+            size = raw.scale.size if raw.scale else self._resize[subset]
+            context = DecodeContext(size, self._settings.exact_resize, self._settings.limits)
+            for column, values in raw.columns.items():
+                if values[row] is None or row in raw.failures:
+                    continue
+                decoder = decoder_for(column, self._decode[subset], size is not None)
+                try:
+                    sample[column.name] = decoder(values[row], context) if decoder else values[row]
+                except Exception as error:  # decoders raise all kinds
+                    kind = ConfigError if isinstance(error, ConfigError) else DataError
+                    problem = f"cannot decode {printable(column.field)!r}: {describe_error(error)}"
+                    raw.failures[row] = kind(f"{place_of(sample)}: {problem}")
+        return samples
 
-    return load and checked
+    def undecoded(self, raw: RawBatch) -> dict[str, list[Any]]:
+        """The same values by field, for a batch that stays bytes. No dict is made for each sample then."""
+        columns = {"__key__": raw.keys, "__url__": raw.urls, "__subset__": raw.names}
+        for column, values in raw.columns.items():
+            if column.name in columns:  # some rows have it from another field
+                values = [known if new is None else new for known, new in zip(columns[column.name], values)]
+            columns[column.name] = values
+        for subset in set(raw.subset.tolist()):
+            for name in self._picked[subset]:
+                if name not in columns:
+                    columns[name] = [None] * len(raw.keys)
+        return columns
+
+
+def place_of(sample: Sample) -> str:
+    """How messages name a sample."""
+    subset, key = printable(sample["__subset__"]), printable(sample["__key__"])
+    return f"subset {subset!r}, shard {redact_url(sample['__url__'])}, sample {key!r}"

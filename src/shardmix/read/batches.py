@@ -12,12 +12,11 @@ import numpy as np
 from shardmix.plan.plan import Batches, Plan
 from shardmix.read.budget import CHUNK_SAMPLES, Budget, Buffer
 from shardmix.read.local import LocalReader
-from shardmix.read.prefetch import Scout
+from shardmix.read.prefetch import PrefetchThread
 from shardmix.read.ranges import RangeReader
-from shardmix.read.reader import Located, Raw, Reader, Request
+from shardmix.read.reader import Located, RawBatch, Reader, Request
 from shardmix.read.sequential import SequentialReader
-from shardmix.read.shards import Shards
-from shardmix.util import urls
+from shardmix.read.shards import ShardTable
 from shardmix.util.allocator import keep_freed_memory
 from shardmix.util.arrays import Ints, ceil_div, ranges
 from shardmix.util.threads import never_on_helper_threads
@@ -49,14 +48,14 @@ class Chunk:
 class BatchReader:
     """Reads the batches of a process that has `lanes`, within `buffer_bytes`."""
 
-    def __init__(self, shards: Shards, lanes: int, buffer_bytes: int) -> None:
+    def __init__(self, shards: ShardTable, lanes: int, buffer_bytes: int) -> None:
         self._shards = shards
         self._kinds = np.where(shards.sequential, _SEQUENTIAL, np.where(shards.remote, _RANGES, _LOCAL))
         self._budget = budget = Budget.of(shards, lanes, buffer_bytes)
         self._buffer = Buffer(budget.held)
         self._url = functools.lru_cache(2**12)(shards.url)
         # A remote subset may list local shards too.
-        self._partly_local = np.array([part.catalog.local for part in shards.parts]) & (self._kinds == _RANGES)
+        self._partly_local = np.array([subset.catalog.local for subset in shards.subsets]) & (self._kinds == _RANGES)
         has_local, has_ranges = _LOCAL in self._kinds or self._partly_local.any(), _RANGES in self._kinds
         offsets_bytes = budget.offsets // (2 if has_local and has_ranges else 1)
         self._readers: dict[int, Reader[Any]] = {}
@@ -67,29 +66,29 @@ class BatchReader:
         if streams := int(shards.sequential.sum()):
             self._readers[_SEQUENTIAL] = SequentialReader(shards, budget, self._buffer, streams * lanes)
 
-    def stream(self, plan: Plan) -> Generator[Raw, None, None]:
+    def stream(self, plan: Plan) -> Generator[RawBatch, None, None]:
         keep_freed_memory()
         return self._ahead_of_need(plan) if self._budget.held else self._on_demand(plan)
 
-    def _on_demand(self, plan: Plan) -> Generator[Raw, None, None]:
+    def _on_demand(self, plan: Plan) -> Generator[RawBatch, None, None]:
         """Local shards alone need no buffer, and the kernel does the reading ahead."""
         shards = self._shards
-        sample_bytes = shards.blend.spec.schedule[0][1] @ shards.sample_bytes
-        samples = max(CHUNK_SAMPLES, min(64 * len(shards.parts), 4 * CHUNK_SAMPLES))  # each subset costs a bit
+        sample_bytes = shards.mixture.spec.schedule[0][1] @ shards.sample_bytes
+        samples = max(CHUNK_SAMPLES, min(64 * len(shards.subsets), 4 * CHUNK_SAMPLES))  # each subset costs a bit
         for batches in plan.chunks(min(samples, int(LOCAL_CHUNK_BYTES / sample_bytes)), FIRST_LOCAL_CHUNK_SAMPLES):
             yield from self.fetch(batches)
 
-    def _ahead_of_need(self, plan: Plan) -> Generator[Raw, None, None]:
+    def _ahead_of_need(self, plan: Plan) -> Generator[RawBatch, None, None]:
         budget = self._budget
         located = _early(map(self._locate, plan.chunks(budget.chunk_samples, 1)), self._located_ahead())
         chunks = (half for chunk in located for half in self._halved(chunk))
         # A sequential reader passes a whole window on its way to the first batch, and must know what to keep of it.
         hurried = _SEQUENTIAL not in self._readers
-        scout = Scout(chunks, self._prefetch, self._buffer, budget, self._shards.monitor.stopped, hurried)
-        with contextlib.closing(scout):
-            for chunk in scout:
+        thread = PrefetchThread(chunks, self._prefetch, self._buffer, budget, self._shards.monitor.stopped, hurried)
+        with contextlib.closing(thread):
+            for chunk in thread:
                 for raw in self._deliver(chunk):
-                    scout.start_reading_ahead()
+                    thread.start_reading_ahead()
                     yield raw
 
     def _located_ahead(self) -> int:
@@ -98,17 +97,17 @@ class BatchReader:
         window = min(ceil_div(budget.view, budget.chunk), ceil_div(budget.view_samples, budget.chunk_samples))
         return min(window, _MOST_LOCATED_AHEAD) if _RANGES in self._readers else 0
 
-    def fetch(self, batches: Batches) -> Iterator[Raw]:
+    def fetch(self, batches: Batches) -> Iterator[RawBatch]:
         """Read some batches now, with nothing else in view."""
         chunk = self._locate(batches)
         self._prefetch([chunk])
         return self._deliver(chunk)
 
     def _locate(self, batches: Batches) -> Chunk:
-        shard, index = self._shards.places(batches)
+        shard, index = self._shards.locate(batches)
         row, kinds = ranges(0, np.diff(batches.bounds)), self._kinds[batches.subset]
         for number in np.unique(shard[self._partly_local[batches.subset]]).tolist():
-            if urls.is_local(self._url(number)):
+            if self._shards[number].catalog.is_local(self._shards[number].number):
                 kinds[(shard == number) & (kinds == _RANGES)] = _LOCAL
         located = {}
         for kind, reader in self._readers.items():
@@ -129,12 +128,12 @@ class BatchReader:
         for kind, reader in self._readers.items():
             reader.prefetch([chunk.located[kind] for chunk in view])
 
-    def _deliver(self, chunk: Chunk) -> Iterator[Raw]:
+    def _deliver(self, chunk: Chunk) -> Iterator[RawBatch]:
         batches, bounds = chunk.batches, chunk.batches.bounds.tolist()
         addresses, names = list(map(self._url, chunk.shard.tolist())), self._shards.names[batches.subset].tolist()
         for batch, (number, start, stop) in enumerate(zip(batches.numbers.tolist(), bounds, bounds[1:])):
             rows = slice(start, stop)
-            raw = Raw(
+            raw = RawBatch(
                 number=number,
                 scale=batches.scales[batch],
                 subset=batches.subset[rows],

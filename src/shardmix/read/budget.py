@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass
 
 from shardmix.errors import StorageError
-from shardmix.read.shards import Shards
+from shardmix.read.shards import ShardTable
 
 CHUNK_SAMPLES = 2**14  # planned and located together: enough that numpy's work outweighs Python's
 _SMALLEST_CHUNK = 2**22
@@ -24,7 +24,7 @@ class Budget:
     view_samples: int  # enough to see the shuffle windows of the process's lanes whole, if `view` allows
 
     @classmethod
-    def of(cls, shards: Shards, lanes: int, buffer_bytes: int) -> "Budget":
+    def of(cls, shards: ShardTable, lanes: int, buffer_bytes: int) -> "Budget":
         """For a process that reads `lanes`. Local shards that can be entered are read on demand, and take none."""
         fetched = shards.sequential | shards.remote
         if not fetched.any():

@@ -11,11 +11,11 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from shardmix.catalog.catalog import OpenIndex
+from shardmix.catalog.indexes import OpenIndex, open_index
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.base import FIELD, Extents, ReadRange, Summary
-from shardmix.read.fields import Column, Picker
-from shardmix.read.shards import Shards
+from shardmix.read.fields import Column, FieldPicker
+from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
 from shardmix.storage.store import Storage
 from shardmix.util.arrays import Ints, ranges, starts_of
@@ -60,6 +60,8 @@ class Excerpt(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    """An excerpt in the cache, which may still be loading."""
+
     samples: range
     excerpt: Job[Excerpt]
 
@@ -83,13 +85,13 @@ class Excerpts:
     Call it from one thread. The loading is done in `pool`.
     """
 
-    def __init__(self, shards: Shards, budget: int, pool: ThreadPool) -> None:
+    def __init__(self, shards: ShardTable, budget: int, pool: ThreadPool) -> None:
         self._shards, self._pool = shards, pool
         monitor = _IndexTraffic(shards.monitor)
-        self._storages = [Storage(dataset.catalog.options, shards.settings, monitor) for dataset in shards.datasets]
+        self._storages = [Storage(catalog.options, shards.settings, monitor) for catalog in shards.catalogs]
         files = file_cache_bytes(budget)
         # Our own indexes are small while open, and come by the page. Those of other tools are held whole.
-        foreign = any(origin.offsets == "sidecar" for dataset in shards.datasets for origin in dataset.catalog.origins)
+        foreign = any(origin.offsets == "sidecar" for catalog in shards.catalogs for origin in catalog.origins)
         indexes = files * 3 // 4 if foreign else files // 4
         self._indexes: SharedCache[OpenIndex | ShardmixError] = SharedCache(indexes, _size_of_index)
         self._pages: SharedCache[bytes] = SharedCache(files - indexes, lambda data: len(data) + 2 * _OBJECT_BYTES)
@@ -98,8 +100,8 @@ class Excerpts:
             limit, lambda entry: min(limit, self.size_of(entry.samples))
         )
         self._sample_bytes = _OBJECT_BYTES  # the most that one sample has taken in an excerpt
-        entered = np.unique(shards.dataset_of[~shards.sequential]).tolist()
-        self._samples = sum(int(shards.datasets[number].catalog.starts[-1]) for number in entered)
+        entered = np.unique(shards.catalog_of[~shards.sequential]).tolist()
+        self._samples = sum(int(shards.catalogs[number].starts[-1]) for number in entered)
 
     def size_of(self, samples: range) -> int:
         return _ENTRY_BYTES + len(samples) * self._sample_bytes
@@ -146,7 +148,7 @@ class Excerpts:
             assert opened.fault is not None
             return self._failed(shard, first, opened.fault)
         extents = index.locate(first, stop)
-        columns, members, starts = pick(extents, index.fields, self._shards.find(shard)[0].picker)
+        columns, members, starts = pick(extents, index.fields, self._shards[shard].picker)
         narrow = members.astype(np.uint32) if members.max(initial=0) < 2**32 else members
         sample_bytes = _OBJECT_BYTES + len(extents.keys[0]) + narrow.nbytes // len(extents.keys)
         self._sample_bytes = max(self._sample_bytes, sample_bytes)
@@ -158,15 +160,13 @@ class Excerpts:
         return Excerpt(first, np.empty(0, object), (), nothing, None, None, self._shards.placed(shard, error))
 
     def _open(self, shard: int) -> OpenIndex | ShardmixError:
-        dataset, number = self._shards.find(shard)
+        own, storage = self._shards[shard], self._storages[self._shards.catalog_number(shard)]
         try:
-            opened = dataset.catalog.open_index(number, self._storages[self._shards.number_of(shard)], self._cached)
+            opened = open_index(own.catalog, own.number, storage, self._cached)
+            if opened.fault is not None:
+                self._shards.tolerate_whole(shard, opened.fault)
         except ShardmixError as error:
             return error.with_traceback(None)
-        if opened.fault is not None and not self._shards.tolerant:
-            return opened.fault
-        if opened.fault is not None and number not in dataset.catalog.damaged:
-            self._shards.monitor.damaged(dataset.catalog.place(number), self._shards.placed(shard, opened.fault))
         return opened
 
     def _cached(self, read: ReadRange) -> ReadRange:
@@ -184,7 +184,7 @@ def _size_of_index(index: OpenIndex | ShardmixError) -> int:
     return _ENTRY_BYTES + (index.held_bytes if isinstance(index, OpenIndex) else 0)
 
 
-def pick(extents: Extents, fields: list[str], picker: Picker) -> tuple[tuple[Column, ...], Ints, Ints | None]:
+def pick(extents: Extents, fields: list[str], picker: FieldPicker) -> tuple[tuple[Column, ...], Ints, Ints | None]:
     """The `columns`, `members` and `starts` of an excerpt."""
     samples, members = len(extents.keys), extents.members
     numbers = members[:, FIELD].tolist()

@@ -2,13 +2,13 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
-from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.formats.base import WHOLE
+from shardmix.mixture.mixture import Mixture
 from shardmix.storage.base import Monitor
 from shardmix.storage.store import Storage
 from shardmix.util.text import first_few, printable
@@ -18,6 +18,8 @@ _LOOKED_AT = 2000  # samples in which a picked field must occur
 
 
 class Column(NamedTuple):
+    """A field as it goes into a batch."""
+
     name: str  # in the batch
     field: str  # in the shard, whose extension says how to decode it
 
@@ -25,7 +27,7 @@ class Column(NamedTuple):
 UNPARSED = Column(WHOLE, WHOLE)
 
 
-class Picker:
+class FieldPicker:
     """Chooses the fields of one subset's samples."""
 
     def __init__(self, fields: Mapping[str, str] | None) -> None:
@@ -46,15 +48,15 @@ class Picker:
         return found
 
 
-def check_fields(settings: Settings, catalogs: Iterable[Catalog], monitor: Monitor | None = None) -> None:
+def check_fields(mixture: Mixture) -> None:
     """Refuse a misspelt name in `fields` or `decode` before training, by the first samples of each subset."""
-    matched = {"*"}
+    settings, monitor, matched = mixture.settings, Monitor(), {"*"}
     unmatched: dict[str, set[str]] = {}  # names in decode, with the fields that were there instead
 
     def look(catalog: Catalog) -> None:
-        handling = settings.for_samples_of(catalog.name)
-        picker, seen = Picker(handling.fields), set[str]()
-        unpicked, undecoded = set(picker.required), set(handling.decode or ()) - matched - picker.choices.keys()
+        own = settings.for_samples_of(catalog.name)
+        picker, seen = FieldPicker(own.fields), set[str]()
+        unpicked, undecoded = set(picker.required), set(own.decode or ()) - matched - picker.choices.keys()
         shard = int((catalog.rows["count"] > 0).argmax())
         storage = Storage(catalog.options, settings, monitor)
         samples = catalog.format.scan(storage, catalog.url(shard), values=False, piece=2**18)
@@ -70,16 +72,17 @@ def check_fields(settings: Settings, catalogs: Iterable[Catalog], monitor: Monit
             return
         for name in sorted(unpicked):
             raise ConfigError(
-                f"{catalog.place(shard)}: fields.{printable(name)} asks for {';'.join(picker.choices[name])!r}, but the "
-                f"samples have {first_few(sorted(seen), 10)}. End the value with ? if the field may be absent"
+                f"{catalog.place(shard)}: fields.{printable(name)} asks for {';'.join(picker.choices[name])!r}, but "
+                f"the samples have {first_few(sorted(seen), 10)}. End the value with ? if the field may be absent"
             )
-        matched.update(set(handling.decode or ()) - undecoded)
+        matched.update(set(own.decode or ()) - undecoded)
         for name in undecoded:
             unmatched.setdefault(name, set()).update(seen)
 
-    list(in_order(look, list(catalogs), SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
+    list(in_order(look, mixture.catalogs, SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
+    mixture.opener.traffic.update(monitor.take())
     for name in sorted(unmatched.keys() - matched):
         raise ConfigError(
-            f"decode names the field {printable(name)!r}, but the samples have {first_few(sorted(unmatched[name]), 10)}. If "
-            "the field is rare, list it in fields with a ? at its end"
+            f"decode names the field {printable(name)!r}, but the samples have {first_few(sorted(unmatched[name]), 10)}. "
+            "If the field is rare, list it in fields with a ? at its end"
         )

@@ -13,8 +13,8 @@ from shardmix.errors import ShardmixError
 from shardmix.formats.base import CHECK, OFFSET, SIZE
 from shardmix.read.locating import Locator, Lookup, place
 from shardmix.read.open_files import OpenFiles
-from shardmix.read.reader import Raw, Request
-from shardmix.read.shards import Shards
+from shardmix.read.reader import RawBatch, Request
+from shardmix.read.shards import ShardTable
 from shardmix.storage import local
 from shardmix.util.arrays import Ints, runs
 from shardmix.util.threads import ThreadPool
@@ -47,12 +47,12 @@ class LocatedFiles:
 class LocalReader:
     """A `Reader` for local shards that can be entered in the middle. Only `take` touches the open files."""
 
-    def __init__(self, shards: Shards, offsets_bytes: int) -> None:
+    def __init__(self, shards: ShardTable, offsets_bytes: int) -> None:
         self._shards, self._files = shards, OpenFiles(shards)
         # Loading pages is quicker without a thread. But indexing a shard takes long, and its progress must be shown.
-        self._pool = ThreadPool(int(any(part.catalog.unindexed_bytes for part in shards.parts)), "shardmix-index")
+        self._pool = ThreadPool(int(any(catalog.unindexed_bytes for catalog in shards.catalogs)), "shardmix-index")
         self._locator = Locator(shards, offsets_bytes, self._pool)
-        formats = {dataset.catalog.format for dataset in shards.datasets}
+        formats = {catalog.format for catalog in shards.catalogs}
         self._places: list[list[int]] = []  # the shard, size and offset of each member of the present request
         self._read = _Read(range(0), 0, [], False)
         self._format = formats.pop() if len(formats) == 1 else None
@@ -63,7 +63,7 @@ class LocalReader:
     def prefetch(self, view: Sequence[LocatedFiles]) -> None:
         view[0].lookup = self._locator.start(view[0].request)
 
-    def take(self, located: LocatedFiles, batch: int, raw: Raw) -> None:
+    def take(self, located: LocatedFiles, batch: int, raw: RawBatch) -> None:
         members = located.lookup.members
         if batch == 0:
             self._files.summaries = members.summaries
@@ -112,7 +112,7 @@ class LocalReader:
             return None
 
     def _read_carefully(self, shard: int, member: Ints) -> bytes | ShardmixError:
-        shard_format = self._shards.find(shard)[0].catalog.format
+        shard_format = self._shards[shard].catalog.format
         offset, size = int(member[0, OFFSET]), int(member[0, SIZE])
         start = at = max(0, offset - shard_format.lead_bytes)
         parts = []

@@ -11,8 +11,8 @@ from shardmix.errors import ShardmixError
 from shardmix.formats.base import FIELD, SIZE, Summary
 from shardmix.read.excerpts import Excerpt, Excerpts
 from shardmix.read.fields import UNPARSED, Column
-from shardmix.read.reader import OVERHEAD, Raw, Request
-from shardmix.read.shards import Shards
+from shardmix.read.reader import OVERHEAD, RawBatch, Request
+from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, runs, starts_of
 from shardmix.util.progress import Progress
 from shardmix.util.threads import Job, ThreadPool, wait_with_progress
@@ -80,7 +80,7 @@ class Lookup:
         summaries = {shard: excerpt.summary for shard, excerpt in zip(shards, excerpts) if excerpt.summary}
         return _by_column(request, np.repeat(order, widths), table, columns, in_order.tolist(), failed, summaries)
 
-    def put_keys(self, batch: int, raw: Raw) -> None:
+    def put_keys(self, batch: int, raw: RawBatch) -> None:
         """Put a batch's keys into `raw`, and the failures of the samples that could not be located."""
         members, (start, stop) = self.members, self.request.bounds[batch : batch + 2].tolist()
         if stop - start == len(raw.keys):
@@ -135,24 +135,24 @@ def _by_column(
 class Locator:
     """Starts the look-up of requests. Indexes are read in `pool`, and kept within `budget` bytes."""
 
-    def __init__(self, shards: Shards, budget: int, pool: ThreadPool) -> None:
+    def __init__(self, shards: ShardTable, budget: int, pool: ThreadPool) -> None:
         self._excerpts = Excerpts(shards, budget, pool)
         self._ungathered: list[Lookup] = []
-        self._block = np.array([part.catalog.format.block_samples for part in shards.parts])
-        self._unindexed = np.array([part.catalog.unindexed_bytes > 0 for part in shards.parts])
+        self._block = np.array([subset.catalog.format.block_samples for subset in shards.subsets])
+        self._unindexed = np.array([subset.catalog.unindexed_bytes > 0 for subset in shards.subsets])
         # How far apart the samples of one of the shuffle's blocks are stored.
         stretch = np.ceil(shards.block * shards.spread).astype(np.int64)
         self._stretch = stretch if shards.settings.shuffle else self._block
 
     def start(self, request: Request) -> Lookup:
         order = np.argsort(request.shard << 32 | request.index)
-        shard, index, part = request.shard[order], request.index[order], request.part[order]
-        block_start = index - index % self._block[part]
+        shard, index, subset = request.shard[order], request.index[order], request.subset[order]
+        block_start = index - index % self._block[subset]
         first, lengths = runs(shard, block_start)
-        low, high, part = index[first], index[first + lengths - 1] + 1, part[first]
+        low, high, subset = index[first], index[first + lengths - 1] + 1, subset[first]
         # Later chunks want the rest of the shuffle's block, which may lie on either side of what this one wants.
-        margin = np.maximum(self._stretch[part] - (high - low), self._stretch[part] // 8)
-        visits = np.column_stack([shard[first], block_start[first], self._block[part], low, high, margin])
+        margin = np.maximum(self._stretch[subset] - (high - low), self._stretch[subset] // 8)
+        visits = np.column_stack([shard[first], block_start[first], self._block[subset], low, high, margin])
         soonest = np.minimum.reduceat(order, first) if len(first) else first
         excerpts: list[Any] = [None] * len(visits)
         # Look-ups hold on to their excerpts until they are gathered, even to those that the cache has dropped.
@@ -170,7 +170,7 @@ class Locator:
                     excerpts[visit] = self._excerpts.load(number, block, samples)
                 else:
                     excerpts[visit] = self._excerpts.load_only(number, index[first[visit] :][: lengths[visit]])
-        lookup = Lookup(request, order, starts_of(lengths), excerpts, held, bool(self._unindexed[part].any()))
+        lookup = Lookup(request, order, starts_of(lengths), excerpts, held, bool(self._unindexed[subset].any()))
         self._ungathered.append(lookup)
         return lookup
 
@@ -179,7 +179,7 @@ class Locator:
         self._excerpts.clear()
 
 
-def place(shards: Shards, raw: Raw, column: Column, rows: list[int], values: list[Any], faulty: bool) -> None:
+def place(shards: ShardTable, raw: RawBatch, column: Column, rows: list[int], values: list[Any], faulty: bool) -> None:
     """Put a column's values into a batch. With `faulty`, errors may stand among them."""
     for row, value in zip(rows, values) if faulty or column is UNPARSED else ():
         shard = int(raw.shard[row])
@@ -187,7 +187,7 @@ def place(shards: Shards, raw: Raw, column: Column, rows: list[int], values: lis
             if isinstance(value, ShardmixError):
                 raise value.with_traceback(None)
             if column is UNPARSED:
-                catalog, _, picker = shards.find(shard)[0]
+                catalog, picker = shards[shard].catalog, shards[shard].picker
                 raw.keys[row], fields = catalog.format.parse(value, shards.settings.limits)
                 for own in picker.columns(tuple(fields)):
                     raw.column(own)[row] = fields[own.field]

@@ -34,7 +34,7 @@ class Range(NamedTuple):
     members: Ints
 
 
-class Waiting:
+class RangeMerger:
     """Members that are in view and not yet asked for. A request is cut after about `longest` bytes."""
 
     def __init__(self, longest: int) -> None:

@@ -4,7 +4,7 @@ import os
 import resource
 
 from shardmix.formats.base import Summary
-from shardmix.read.shards import Shards
+from shardmix.read.shards import ShardTable
 from shardmix.storage import local
 from shardmix.storage.base import changed
 
@@ -22,7 +22,7 @@ class OpenFiles(dict[int, int]):
     others, such as copies and files that were touched, may be fine too, but only their bytes can tell.
     """
 
-    def __init__(self, shards: Shards) -> None:
+    def __init__(self, shards: ShardTable) -> None:
         self._shards, self._most = shards, descriptor_allowance()
         self._trusted: dict[int, int] = {}  # the time of the inode's last change, by shard
         self.summaries: dict[int, Summary] = {}  # of the shards that are being read

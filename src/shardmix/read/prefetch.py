@@ -28,10 +28,10 @@ class Sized(Protocol):
 C = TypeVar("C", bound=Sized)
 
 
-class Scout(Generic[C]):
+class PrefetchThread(Generic[C]):
     """Calls `prefetch` for each of `chunks`, with later ones in view, and then passes the chunk on.
 
-    The scout goes no further than the first chunk until `start_reading_ahead` is called, so that nothing competes with
+    The thread goes no further than the first chunk until `start_reading_ahead` is called, so that nothing competes with
     the first batch. A `hurried` scout also has no others in view for that chunk, and widens its view over several
     turns where looking samples up is slow. That costs some smaller requests.
     """
@@ -50,10 +50,10 @@ class Scout(Generic[C]):
         self._ready: SimpleQueue[C | BaseException | None] = SimpleQueue()
         self._turns = threading.Semaphore(1)  # one for each chunk that may be made ready
         self._reading_ahead = self._closed = False
-        self._thread = threading.Thread(target=self._scout, name="shardmix-ahead", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="shardmix-ahead", daemon=True)
         self._thread.start()
 
-    def _scout(self) -> None:
+    def _run(self) -> None:
         view: deque[C] = deque()
         patience = 0 if self._hurried else math.inf
         try:

@@ -10,9 +10,9 @@ from shardmix.errors import ShardmixError
 from shardmix.formats.base import SIZE, ShardFormat
 from shardmix.read.budget import Budget, Buffer
 from shardmix.read.locating import Locator, Lookup, place
-from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, TICKET, Range, Waiting, longest_request
-from shardmix.read.reader import OVERHEAD, Raw, Request
-from shardmix.read.shards import Shards
+from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, TICKET, Range, RangeMerger, longest_request
+from shardmix.read.reader import OVERHEAD, RawBatch, Request
+from shardmix.read.shards import ShardTable
 from shardmix.util.allocator import room_for
 from shardmix.util.arrays import Ints, ceil_div
 from shardmix.util.threads import Job, ThreadPool
@@ -37,7 +37,7 @@ class RangeReader:
     given back as soon as it is delivered, and all of them come from one arena of the allocator (see `room_for`).
     """
 
-    def __init__(self, shards: Shards, budget: Budget, offsets_bytes: int, buffer: Buffer) -> None:
+    def __init__(self, shards: ShardTable, budget: Budget, offsets_bytes: int, buffer: Buffer) -> None:
         self._shards, self._buffer = shards, buffer
         concurrency = shards.settings.network.concurrency
         turns = threading.Semaphore(concurrency)
@@ -47,9 +47,9 @@ class RangeReader:
         self._unpacker = ThreadPool(1, "shardmix-unpack")
         self._in_flight = Buffer(budget.in_flight)
         self._locator = Locator(shards, offsets_bytes, self._index_pool)
-        self._waiting = Waiting(longest_request(budget))
-        self._lead_bytes = max(dataset.catalog.format.lead_bytes for dataset in shards.datasets)
-        self._picks = np.array([bool(dataset.picker.choices) for dataset in shards.datasets])[shards.dataset_of]
+        self._merger = RangeMerger(longest_request(budget))
+        self._lead_bytes = max(catalog.format.lead_bytes for catalog in shards.catalogs)
+        self._picks = np.array([bool(picker.choices) for picker in shards.pickers])[shards.catalog_of]
         self._requests: deque[tuple[int, Job[Job[None]]]] = deque()  # by their first ticket
         self._arrived: dict[int, bytes | ShardmixError] = {}  # by ticket
         self._faulty = False
@@ -60,11 +60,11 @@ class RangeReader:
     def prefetch(self, view: Sequence[LocatedRanges]) -> None:
         for located in view:
             if located.first_ticket is None:
-                located.first_ticket = self._waiting.tickets
+                located.first_ticket = self._merger.tickets
                 members, request = located.lookup.members, located.lookup.request
-                self._waiting.add(members.table, request.shard[members.sample], self._gaps(located.lookup))
+                self._merger.add(members.table, request.shard[members.sample], self._gaps(located.lookup))
         due = (view[0].first_ticket or 0) + len(view[0].lookup.members.table)
-        for wanted in self._waiting.take(due):
+        for wanted in self._merger.take(due):
             start = max(0, wanted.start - self._lead_bytes)
             self._buffer.reserve(wanted.size + OVERHEAD * len(wanted.members))
             self._in_flight.reserve(wanted.end - start, pending=1)
@@ -73,24 +73,24 @@ class RangeReader:
 
     def _gaps(self, lookup: Lookup) -> Ints:
         """A selection reads through the samples that it leaves out, unless `fields` leaves out much of each sample."""
-        shards, members, part = self._shards, lookup.members, lookup.request.part
-        parts = len(shards.parts)
-        picked = np.bincount(part[members.sample], members.table[:, SIZE], parts)
-        unpicked = shards.sample_bytes - picked / np.maximum(1, np.bincount(part, minlength=parts))
+        shards, members, subset = self._shards, lookup.members, lookup.request.subset
+        subsets = len(shards.subsets)
+        picked = np.bincount(subset[members.sample], members.table[:, SIZE], subsets)
+        unpicked = shards.sample_bytes - picked / np.maximum(1, np.bincount(subset, minlength=subsets))
         reads_through = (shards.spread > 1) & ~(self._picks & (unpicked > FIELD_GAP))
-        return np.where(reads_through, SELECTION_GAP, FIELD_GAP)[part[members.sample]]
+        return np.where(reads_through, SELECTION_GAP, FIELD_GAP)[subset[members.sample]]
 
     def _fetch(self, wanted: Range, start: int, room: memoryview) -> Job[None]:
-        (catalog, storage, _), number = self._shards.find(wanted.shard)
+        shard = self._shards[wanted.shard]
         data: memoryview | ShardmixError
         try:
-            data = storage.read_into(catalog.url(number), start, room, int(catalog.rows["size"][number]))
+            data = shard.storage.read_into(shard.url, start, room, shard.size)
         except ShardmixError as error:
             data = error.with_traceback(None)
         except BaseException:
             self._in_flight.release(len(room), pending=1)
             raise
-        return self._unpacker.submit(self._unpack, catalog.format, wanted, start, data)
+        return self._unpacker.submit(self._unpack, shard.catalog.format, wanted, start, data)
 
     def _unpack(self, shard_format: ShardFormat, wanted: Range, start: int, data: memoryview | ShardmixError) -> None:
         tickets = wanted.members[:, TICKET].tolist()
@@ -106,7 +106,7 @@ class RangeReader:
             self._faulty = True
         self._arrived.update(zip(tickets, values))
 
-    def take(self, located: LocatedRanges, batch: int, raw: Raw) -> None:
+    def take(self, located: LocatedRanges, batch: int, raw: RawBatch) -> None:
         members, first = located.lookup.members, located.first_ticket or 0
         while self._requests and self._requests[0][0] < first + members.bounds[batch + 1]:
             self._requests.popleft()[1].result().result()

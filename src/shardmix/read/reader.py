@@ -16,15 +16,15 @@ OVERHEAD = 300  # bytes that Python and numpy spend on one held value
 class Request:
     """The samples that one reader serves in a few batches, in the order of their delivery."""
 
-    part: Ints  # the subset, by its number in the blend
-    shard: Ints  # in the numbering of `Shards`
+    subset: Ints  # by its number in the mixture
+    shard: Ints  # in the numbering of `ShardTable`
     index: Ints  # within the shard
     row: Ints  # within the batch
     bounds: Ints  # batch i has the samples bounds[i] to bounds[i + 1]
 
 
 @dataclass
-class Raw:
+class RawBatch:
     """One batch as bytes. A row in `failures` has no usable values."""
 
     number: int
@@ -75,7 +75,7 @@ class Reader(Protocol[L]):
     def prefetch(self, view: Sequence[L]) -> None:
         """Fetch what the first request still lacks, and take along what is near it and is wanted by the later ones."""
 
-    def take(self, located: L, batch: int, raw: Raw) -> None:
+    def take(self, located: L, batch: int, raw: RawBatch) -> None:
         """Put the keys and values of one of the request's batches into `raw`, and give their memory back."""
 
     def close(self) -> None: ...

@@ -1,9 +1,9 @@
 """Reads shards that cannot be entered in the middle.
 
-A cursor moves forward through its shard to the samples that are due, and keeps those it passes that are already in
-view. A sample that it passed too early, because memory was short, is reached by another cursor from the start.
+A scan moves forward through its shard to the samples that are due, and keeps those it passes that are already in
+view. A sample that it passed too early, because memory was short, is reached by another scan from the start.
 
-One thread moves all cursors, so that the samples come from one arena of the allocator. Others fetch the bytes ahead.
+One thread moves all scans, so that the samples come from one arena of the allocator. Others fetch the bytes ahead.
 """
 
 import contextlib
@@ -20,11 +20,11 @@ from shardmix.formats.base import Sample
 from shardmix.read.budget import Budget, Buffer
 from shardmix.read.fields import Column
 from shardmix.read.open_files import descriptor_allowance
-from shardmix.read.reader import OVERHEAD, Raw, Request
-from shardmix.read.shards import Shards, groups
+from shardmix.read.reader import OVERHEAD, RawBatch, Request
+from shardmix.read.shards import ShardTable
 from shardmix.storage.remote_source import Prefetcher, ReadAhead
 from shardmix.storage.store import PIECE_BYTES
-from shardmix.util import urls
+from shardmix.util.arrays import places_by_value
 from shardmix.util.progress import Progress
 from shardmix.util.threads import ThreadPool, in_order
 
@@ -41,29 +41,29 @@ def piece_bytes(budget: Budget, streams: int) -> int:
     return max(2**16, min(PIECE_BYTES, budget.pieces // (2 * streams + _SPARE_PIECES)))
 
 
-class _Cursor:
-    """A place in a shard. `samples` goes on from there."""
+class _Scan:
+    """One pass through a shard from its start, which has reached the sample `at`."""
 
-    def __init__(self, scan: Generator[Sample, None, None], ahead: ReadAhead) -> None:
-        self._scan, self.ahead = scan, ahead
-        self.samples: Iterator[Sample] = scan
+    def __init__(self, generator: Generator[Sample, None, None], ahead: ReadAhead) -> None:
+        self._generator, self.ahead = generator, ahead
+        self.samples: Iterator[Sample] = generator
         self.at = 0  # the index of the next sample
 
     def open(self) -> None:
         """Wait for the first sample, which is then still to come from `samples`."""
-        self.samples = itertools.chain(list(itertools.islice(self._scan, 1)), self._scan)
+        self.samples = itertools.chain(list(itertools.islice(self._generator, 1)), self._generator)
 
     def close(self) -> None:
         with contextlib.suppress(ValueError):  # a thread that hangs in storage is still running it
-            self._scan.close()
+            self._generator.close()
 
 
-def _nearest(cursors: list[_Cursor], index: int) -> _Cursor | None:
+def _nearest(scans: list[_Scan], index: int) -> _Scan | None:
     """The one with the shortest way forward to a sample."""
-    return max((cursor for cursor in cursors if cursor.at <= index), key=lambda cursor: cursor.at, default=None)
+    return max((scan for scan in scans if scan.at <= index), key=lambda scan: scan.at, default=None)
 
 
-class _Job(NamedTuple):
+class _Demand(NamedTuple):
     """What one shard has to give now."""
 
     shard: int
@@ -84,37 +84,37 @@ class LocatedStreams:
 class SequentialReader:
     """A `Reader` for shards that are read from their start. `streams` is how many subsets times lanes it serves."""
 
-    def __init__(self, shards: Shards, budget: Budget, buffer: Buffer, streams: int) -> None:
+    def __init__(self, shards: ShardTable, budget: Budget, buffer: Buffer, streams: int) -> None:
         self._shards, self._buffer = shards, buffer
         self._piece = piece_bytes(budget, streams)
         self._pool = ThreadPool(shards.settings.network.concurrency, "shardmix-fetch")
         self._prefetcher = Prefetcher(self._pool, max(0, budget.pieces // self._piece - streams - 2))
-        piped = any(urls.is_pipe(dataset.catalog.url(0)) for dataset in shards.datasets)
+        piped = any(catalog.piped for catalog in shards.catalogs)
         self._most_idle, self._most = streams + 2, descriptor_allowance() // 3 if piped else 4096
-        self._sample_bytes = np.zeros(len(shards.datasets), np.int64)  # the most that has been expected or seen
+        self._sample_bytes = np.zeros(len(shards.catalogs), np.int64)  # the most that has been expected or seen
         self._tickets = 0
         self._wanted: defaultdict[int, dict[int, tuple[int, ...]]] = defaultdict(dict)  # tickets by shard and index
-        self._cursors: dict[int, list[_Cursor]] = {}  # the least recently used shard first
-        self._first_keys: dict[int, str] = {}  # to tell that a further cursor finds the same shard
+        self._scans: dict[int, list[_Scan]] = {}  # the least recently used shard first
+        self._first_keys: dict[int, str] = {}  # to tell that a further scan finds the same shard
         self._broken: dict[int, tuple[int, ShardmixError]] = {}
         self._arrived: dict[int, _Held | ShardmixError] = {}
         self._columns: list[tuple[Column, ...]] = []
         self._column_numbers: dict[tuple[Column, ...], int] = {}
 
     def locate(self, request: Request) -> LocatedStreams:
-        datasets = self._shards.dataset_of[request.part]
-        new, first = np.unique(datasets, return_index=True)
+        catalogs = self._shards.catalog_of[request.subset]
+        new, first = np.unique(catalogs, return_index=True)
         if (unknown := self._sample_bytes[new] == 0).any():
             shards = request.shard[first[unknown]].tolist()
             self._sample_bytes[new[unknown]] = list(in_order(self._expected, shards, _OPENED_AT_ONCE))
-        return LocatedStreams(request, int(self._sample_bytes[datasets].sum()))
+        return LocatedStreams(request, int(self._sample_bytes[catalogs].sum()))
 
     def _expected(self, shard: int) -> int:
         """A sample's bytes. Where the catalog had to guess, a shard's first samples tell better."""
-        (catalog, storage, _), number = self._shards.find(shard)
-        url, seen = catalog.url(number), [0]
-        if (catalog.rows["mark"][number] == 0 and not urls.unsigned(url).endswith(".tar")) or urls.is_pipe(url):
-            samples = catalog.format.scan(storage, url, piece=2**16)
+        own, seen = self._shards[shard], [0]
+        catalog = own.catalog
+        if catalog.rows["mark"][own.number] == 0 and not catalog.seekable:
+            samples = catalog.format.scan(own.storage, own.url, piece=2**16)
             with contextlib.suppress(ShardmixError), contextlib.closing(samples):
                 seen = [sum(map(len, fields.values())) for _, fields in itertools.islice(samples, 4)] or seen
         return max(catalog.sample_bytes, sum(seen) // len(seen))
@@ -123,21 +123,21 @@ class SequentialReader:
         for located in view:
             if located.first_ticket is None:
                 self._bring_into_view(located)
-        head, jobs = view[0], []
+        head, demands = view[0], []
         due = (head.first_ticket or 0) + len(head.request.shard)
         for shard, indexes in head.by_shard.items():
             wanted = self._wanted[shard]
             if needed := sorted({index for index in indexes if index in wanted and wanted[index][0] < due}):
-                self._cursors[shard] = self._cursors.pop(shard, [])
-                jobs.append(_Job(shard, needed, due))
+                self._scans[shard] = self._scans.pop(shard, [])
+                demands.append(_Demand(shard, needed, due))
         title = None if head.first_ticket else "Reading the shards of the first shuffle window"
-        with Progress(title, len(jobs)) as progress:
-            for start in range(0, len(jobs), self._most):
-                self._prepare(jobs[start : start + self._most], title)
-                for job in jobs[start : start + self._most]:
-                    self._serve(job, progress)
+        with Progress(title, len(demands)) as progress:
+            for start in range(0, len(demands), self._most):
+                self._prepare(demands[start : start + self._most], title)
+                for demand in demands[start : start + self._most]:
+                    self._serve(demand, progress)
                     progress.advance(1)
-                self._close_idle_cursors()
+                self._close_idle_scans()
         for shard in head.by_shard:
             if not self._wanted[shard]:
                 del self._wanted[shard]
@@ -145,111 +145,111 @@ class SequentialReader:
     def _bring_into_view(self, located: LocatedStreams) -> None:
         request, first = located.request, self._tickets
         located.first_ticket, self._tickets = first, first + len(request.shard)
-        for shard, own in groups(request.shard):
+        for shard, own in places_by_value(request.shard):
             indexes = located.by_shard[shard] = request.index[own].tolist()
             wanted = self._wanted[shard]
             for index, ticket in zip(indexes, (own + first).tolist()):
                 wanted[index] = (*wanted[index], ticket) if index in wanted else (ticket,)
 
-    def _close_idle_cursors(self) -> None:
-        self._cursors = {shard: cursors for shard, cursors in self._cursors.items() if cursors}
-        idle = [shard for shard in self._cursors if not self._wanted.get(shard)]
-        for shard in {*idle[: -self._most_idle], *list(self._cursors)[: -self._most]}:
-            for cursor in self._cursors.pop(shard):
-                cursor.close()
+    def _close_idle_scans(self) -> None:
+        self._scans = {shard: scans for shard, scans in self._scans.items() if scans}
+        idle = [shard for shard in self._scans if not self._wanted.get(shard)]
+        for shard in {*idle[: -self._most_idle], *list(self._scans)[: -self._most]}:
+            for scan in self._scans.pop(shard):
+                scan.close()
 
-    def _prepare(self, jobs: list[_Job], title: str | None) -> None:
+    def _prepare(self, demands: list[_Demand], title: str | None) -> None:
         """Open remote shards side by side and ask for their next bytes, so that serving them in turn seldom waits."""
-        remote = [job for job in jobs if self._shards.find(job.shard)[0].catalog.remote]
-        unopened = [job.shard for job in remote if not self._cursors.get(job.shard) and job.shard not in self._broken]
+        remote = [demand for demand in demands if self._shards[demand.shard].catalog.remote]
+        unopened = [
+            demand.shard for demand in remote if not self._scans.get(demand.shard) and demand.shard not in self._broken
+        ]
         list(in_order(self._open, unopened, _OPENED_AT_ONCE, title))
         streams = []
-        for job in remote:
-            (catalog, *_), number = self._shards.find(job.shard)
-            if cursor := _nearest(self._cursors.get(job.shard, []), job.needed[-1]):
-                cursor.ahead.until = (job.needed[-1] + 1) / int(catalog.rows["count"][number])
-                streams.append(cursor.ahead)
+        for demand in remote:
+            if scan := _nearest(self._scans.get(demand.shard, []), demand.needed[-1]):
+                scan.ahead.until = (demand.needed[-1] + 1) / self._shards[demand.shard].samples
+                streams.append(scan.ahead)
         self._prefetcher.expect(streams)
 
     def _open(self, shard: int) -> None:
-        cursors = self._cursors[shard] = [self._new_cursor(shard)]
+        scans = self._scans[shard] = [self._new_scan(shard)]
         try:
-            cursors[0].open()
+            scans[0].open()
         except ShardmixError as fault:
-            cursors.pop().close()
+            scans.pop().close()
             self._broken[shard] = 0, self._shards.placed(shard, fault)
 
-    def _serve(self, job: _Job, progress: Progress) -> None:
-        cursors, wanted = self._cursors.setdefault(job.shard, []), self._wanted[job.shard]
-        for target in job.needed:
+    def _serve(self, demand: _Demand, progress: Progress) -> None:
+        scans, wanted = self._scans.setdefault(demand.shard, []), self._wanted[demand.shard]
+        for target in demand.needed:
             while target in wanted:
-                since, error = self._broken.get(job.shard, (target + 1, None))
+                since, error = self._broken.get(demand.shard, (target + 1, None))
                 if error and target >= since:
                     self._arrived.update(dict.fromkeys(wanted.pop(target), error))
                     continue
-                cursor = _nearest(cursors, target)
-                if cursor is None:
-                    cursor = self._new_cursor(job.shard)
+                scan = _nearest(scans, target)
+                if scan is None:
+                    scan = self._new_scan(demand.shard)
                 else:
-                    cursors.remove(cursor)
+                    scans.remove(scan)
                 try:
-                    # Go on to the last sample that is due, unless another cursor is nearer to it.
-                    stop = min((own.at for own in cursors if own.at > target), default=job.needed[-1] + 1)
-                    if self._advance(job, cursor, max(index for index in job.needed if index < stop), progress):
-                        cursors.append(cursor)
+                    # Go on to the last sample that is due, unless another scan is nearer to it.
+                    stop = min((own.at for own in scans if own.at > target), default=demand.needed[-1] + 1)
+                    if self._advance(demand, scan, max(index for index in demand.needed if index < stop), progress):
+                        scans.append(scan)
                     else:
-                        cursor.close()
+                        scan.close()
                 except ShardmixError as fault:
-                    cursor.close()
-                    self._broken[job.shard] = cursor.at, self._shards.placed(job.shard, fault)
-        for cursor in cursors[: -self._most_idle]:
-            cursors.remove(cursor)
-            cursor.close()
+                    scan.close()
+                    self._broken[demand.shard] = scan.at, self._shards.placed(demand.shard, fault)
+        for scan in scans[: -self._most_idle]:
+            scans.remove(scan)
+            scan.close()
 
-    def _new_cursor(self, shard: int) -> _Cursor:
-        (catalog, storage, _), number = self._shards.find(shard)
-        ahead, size = ReadAhead(self._prefetcher), int(catalog.rows["size"][number])
-        scan = catalog.format.scan(storage, catalog.url(number), size=size, piece=self._piece, ahead=ahead)
-        return _Cursor(scan, ahead)
+    def _new_scan(self, shard: int) -> _Scan:
+        own, ahead = self._shards[shard], ReadAhead(self._prefetcher)
+        generator = own.catalog.format.scan(own.storage, own.url, size=own.size, piece=self._piece, ahead=ahead)
+        return _Scan(generator, ahead)
 
-    def _advance(self, job: _Job, cursor: _Cursor, target: int, progress: Progress) -> bool:
+    def _advance(self, demand: _Demand, scan: _Scan, target: int, progress: Progress) -> bool:
         """Read up to and including `target`. False if that was the end of the shard."""
-        (catalog, _, picker), number = self._shards.find(job.shard)
-        wanted, arrived, monitor = self._wanted[job.shard], self._arrived, self._shards.monitor
-        count = int(catalog.rows["count"][number])
-        cursor.ahead.until = (target + 1) / count
+        shard = self._shards[demand.shard]
+        wanted, arrived, monitor = self._wanted[demand.shard], self._arrived, self._shards.monitor
+        count = shard.samples
+        scan.ahead.until = (target + 1) / count
         stored, columns, picked = tuple[str, ...](), 0, list[str]()
         room = taken = kept = 0  # `room` is reserved in the buffer and not yet used
         try:
-            for key, fields in cursor.samples:
-                if cursor.at == 0 and self._first_keys.setdefault(job.shard, key) != key:
+            for key, fields in scan.samples:
+                if scan.at == 0 and self._first_keys.setdefault(demand.shard, key) != key:
                     raise DataError("it was replaced while it was being read")
-                if cursor.at == count - 1:
-                    self._check_end(job.shard, cursor)
-                if tickets := wanted.get(cursor.at):
+                if scan.at == count - 1:
+                    self._check_end(demand.shard, scan)
+                if tickets := wanted.get(scan.at):
                     if tuple(fields) != stored:
                         stored = tuple(fields)
-                        columns, picked = self._numbered(picker.columns(stored))
+                        columns, picked = self._numbered(shard.picker.columns(stored))
                     values = [fields[name] for name in picked]
                     size = OVERHEAD * (1 + len(values)) + sum(map(len, values))
                     need = size * len(tickets)
                     if need > room:
                         step = max(need, self._buffer.limit // _RESERVATIONS)
-                        room += step if self._buffer.reserve(step, needed=tickets[0] < job.due) else 0
+                        room += step if self._buffer.reserve(step, needed=tickets[0] < demand.due) else 0
                     if need <= room:
-                        for ticket in wanted.pop(cursor.at):
+                        for ticket in wanted.pop(scan.at):
                             arrived[ticket] = key, size, columns, *values
                         room, taken, kept = room - need, taken + size, kept + 1
-                cursor.at += 1
-                if cursor.at > target:
-                    return cursor.at < count
-                if cursor.at % _LOOKS_UP_EVERY == 0:
+                scan.at += 1
+                if scan.at > target:
+                    return scan.at < count
+                if scan.at % _LOOKS_UP_EVERY == 0:
                     monitor.raise_if_stopped()
                     progress.advance(0)
-            raise catalog.wrong_count(number, cursor.at)
+            raise shard.catalog.wrong_count(shard.number, scan.at)
         finally:
             self._buffer.release(room)
-            own = self._shards.number_of(job.shard)
+            own = self._shards.catalog_number(demand.shard)
             self._sample_bytes[own] = max(self._sample_bytes[own], taken // max(kept, 8))
 
     def _numbered(self, columns: tuple[Column, ...]) -> tuple[int, list[str]]:
@@ -259,19 +259,16 @@ class SequentialReader:
             self._columns.append(columns)
         return number, [column.field for column in columns]
 
-    def _check_end(self, shard: int, cursor: _Cursor) -> None:
+    def _check_end(self, shard: int, scan: _Scan) -> None:
         """Read past the last sample, which shows further samples, a bad checksum or a command's failure."""
-        (catalog, *_), number = self._shards.find(shard)
+        own = self._shards[shard]
         try:
-            if extra := sum(1 for _ in cursor.samples):
-                raise catalog.wrong_count(number, cursor.at + 1 + extra)
+            if extra := sum(1 for _ in scan.samples):
+                raise own.catalog.wrong_count(own.number, scan.at + 1 + extra)
         except DataError as fault:
-            if not self._shards.tolerant:
-                raise
-            if number not in catalog.damaged:
-                self._shards.monitor.damaged(catalog.place(number), self._shards.placed(shard, fault))
+            self._shards.tolerate_whole(shard, fault)
 
-    def take(self, located: LocatedStreams, batch: int, raw: Raw) -> None:
+    def take(self, located: LocatedStreams, batch: int, raw: RawBatch) -> None:
         first, (start, stop) = located.first_ticket or 0, located.request.bounds[batch : batch + 2].tolist()
         rows, by_columns = located.request.row[start:stop].tolist(), defaultdict[int, dict[int, _Held]](dict)
         for row, held in zip(rows, map(self._arrived.pop, range(first + start, first + stop))):
@@ -287,9 +284,9 @@ class SequentialReader:
             self._buffer.release(sum(sizes))
 
     def close(self) -> None:
-        for cursors in list(self._cursors.values()):
-            for cursor in cursors:
-                cursor.close()
+        for scans in list(self._scans.values()):
+            for scan in scans:
+                scan.close()
         self._pool.shutdown()
-        self._cursors.clear()
+        self._scans.clear()
         self._arrived.clear()

@@ -1,93 +1,106 @@
-"""All shards of a mix under one numbering, so that readers can handle samples of many subsets together."""
+"""All shards of a mixture under one numbering, so that readers can handle samples of many subsets together."""
 
-from collections.abc import Iterator
+import bisect
 from typing import NamedTuple
 
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.errors import ShardmixError
-from shardmix.mixture.mixture import Blend
+from shardmix.mixture.mixture import Mixture
 from shardmix.plan.plan import Batches, Layout
-from shardmix.read.fields import Picker
+from shardmix.read.fields import FieldPicker
 from shardmix.storage.base import Monitor
 from shardmix.storage.store import Storage
-from shardmix.util.arrays import Ints, runs, stable_order, starts_of
+from shardmix.util.arrays import Ints, find_runs, places_by_value, starts_of
 
 
-class Dataset(NamedTuple):
-    """One subset of the config, ready to be read."""
+class Shard(NamedTuple):
+    """One shard, with all that it takes to read it."""
 
     catalog: Catalog
+    number: int  # in the catalog
     storage: Storage
-    picker: Picker
+    picker: FieldPicker
+
+    @property
+    def url(self) -> str:
+        return self.catalog.url(self.number)
+
+    @property
+    def samples(self) -> int:
+        return int(self.catalog.rows["count"][self.number])
+
+    @property
+    def size(self) -> int:
+        """Of the file, or -1 if that is not known."""
+        return int(self.catalog.rows["size"][self.number])
+
+    @property
+    def place(self) -> str:
+        return self.catalog.place(self.number)
 
 
-class Shards:
-    """What the readers of one run share. Its arrays have an entry for each of the blend's parts."""
+class ShardTable:
+    """Numbers the shards of all catalogs in a row, for the readers of one stream.
 
-    def __init__(self, blend: Blend, layout: Layout, monitor: Monitor) -> None:
-        self.blend, self.layout, self.monitor = blend, layout, monitor
-        self.settings, self.parts = blend.settings, blend.parts
-        self.tolerant = self.settings.on_error == "substitute"
-        catalogs = {part.catalog.name: part.catalog for part in blend.parts}
-        self.datasets = [
-            Dataset(
-                catalog,
-                Storage(catalog.options, self.settings, monitor),
-                Picker(self.settings.for_samples_of(name).fields),
-            )
-            for name, catalog in catalogs.items()
-        ]
-        numbers = {name: number for number, name in enumerate(catalogs)}
-        self.dataset_of = np.array([numbers[part.catalog.name] for part in blend.parts])
-        self.names = np.array([part.name for part in blend.parts], object)
-        self.sequential = np.array([layout.is_sequential(pool) for pool in blend.spec.subsets])
-        self.remote = np.array([part.catalog.remote for part in blend.parts])
-        self.sample_bytes = np.array([part.catalog.sample_bytes for part in blend.parts])
-        self.window, self.block = np.array([layout.sizes[part.name] for part in blend.parts]).T
+    `storages` and `pickers` have an entry for each catalog, and the arrays have one for each subset. Several subsets
+    have the same catalog if `split_by` made them.
+    """
+
+    def __init__(self, mixture: Mixture, layout: Layout, monitor: Monitor) -> None:
+        self.mixture, self.layout, self.monitor = mixture, layout, monitor
+        self.settings, self.subsets, self.catalogs = mixture.settings, mixture.subsets, mixture.catalogs
+        settings, subsets, catalogs = self.settings, self.subsets, self.catalogs
+        self.storages = [Storage(catalog.options, settings, monitor) for catalog in catalogs]
+        self.pickers = [FieldPicker(settings.for_samples_of(catalog.name).fields) for catalog in catalogs]
+        numbers = {catalog: number for number, catalog in enumerate(catalogs)}
+        self.catalog_of = np.array([numbers[subset.catalog] for subset in subsets])
+        self.names = np.array([subset.name for subset in subsets], object)
+        self.sequential = np.array([layout.is_sequential(subset) for subset in subsets])
+        self.remote = np.array([subset.catalog.remote for subset in subsets])
+        self.sample_bytes = np.array([subset.sample_bytes for subset in subsets])
+        self.window, self.block = np.array([layout.sizes[subset.name] for subset in subsets]).T
         # Stored samples for each selected one.
-        self.spread = np.array([part.catalog.starts[-1] for part in blend.parts]) / blend.spec.sizes
-        self._first = starts_of([len(catalog.rows) for catalog in catalogs.values()])
-        self._selected = any(part.group.samples is not None for part in blend.parts)
+        self.spread = np.array([subset.catalog.starts[-1] for subset in subsets]) / mixture.spec.sizes
+        self._first: list[int] = starts_of([len(catalog.rows) for catalog in catalogs]).tolist()
+        self._selected = any(subset.selected.samples is not None for subset in subsets)
 
-    def number_of(self, shard: int) -> int:
-        """The number of a shard's dataset."""
-        return int(self._first.searchsorted(shard, "right")) - 1
+    def catalog_number(self, shard: int) -> int:
+        return bisect.bisect_right(self._first, shard) - 1
 
-    def find(self, shard: int) -> tuple[Dataset, int]:
-        """A shard's dataset, and its number there."""
-        number = self.number_of(shard)
-        return self.datasets[number], shard - int(self._first[number])
+    def __getitem__(self, shard: int) -> Shard:
+        catalog = self.catalog_number(shard)
+        number = shard - self._first[catalog]
+        return Shard(self.catalogs[catalog], number, self.storages[catalog], self.pickers[catalog])
 
     def url(self, shard: int) -> str:
-        dataset, number = self.find(shard)
-        return dataset.catalog.url(number)
+        return self[shard].url
 
-    def placed(self, shard: int, error: ShardmixError) -> ShardmixError:
-        """The error with the names of the shard and its subset."""
-        dataset, number = self.find(shard)
-        return type(error)(f"{dataset.catalog.place(number)}: {error}")
-
-    def places(self, batches: Batches) -> tuple[Ints, Ints]:
+    def locate(self, batches: Batches) -> tuple[Ints, Ints]:
         """Each planned sample's shard, and its index there."""
         sample = batches.sample
         if self._selected:
             sample = sample.copy()
-            for part, rows in groups(batches.subset):
-                if (chosen := self.parts[part].group.samples) is not None:
-                    sample[rows] = chosen[sample[rows]]
+            for subset, rows in places_by_value(batches.subset):
+                sample[rows] = self.subsets[subset].stored(sample[rows])
         shard, index = np.empty_like(sample), np.empty_like(sample)
-        for number, rows in groups(self.dataset_of[batches.subset]):
-            starts, own = self.datasets[number].catalog.starts, sample[rows]
-            found = starts.searchsorted(own, "right") - 1
-            shard[rows], index[rows] = found + self._first[number], own - starts[found]
+        for catalog, rows in places_by_value(self.catalog_of[batches.subset]):
+            number, index[rows] = self.catalogs[catalog].locate(sample[rows])
+            shard[rows] = self._first[catalog] + number
         return shard, index
 
+    def placed(self, shard: int, error: ShardmixError) -> ShardmixError:
+        """The error with the names of the shard and its subset."""
+        return type(error)(f"{self[shard].place}: {error}")
 
-def groups(values: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each distinct value, with the places where it stands."""
-    order = stable_order(values)
-    first, lengths = runs(values[order])
-    for value, start, stop in zip(values[order[first]].tolist(), first.tolist(), (first + lengths).tolist()):
-        yield value, order[start:stop]
+    def tolerate(self, shard: int, error: ShardmixError) -> None:
+        """Raise an error about a shard, unless it is damage that is read past. Then warn, once for each shard."""
+        self.settings.tolerate(error)
+        self.monitor.damaged(self[shard].place, error)
+
+    def tolerate_whole(self, shard: int, fault: ShardmixError) -> None:
+        """The same for a fault of the whole shard that has no names yet, and that counting may have warned of."""
+        self.settings.tolerate(fault)
+        if self[shard].number not in self[shard].catalog.damaged:
+            self.tolerate(shard, self.placed(shard, fault))

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from shardmix.catalog.counting import index_command
-from shardmix.mixture.cursor import Mix, Run
-from shardmix.mixture.mixture import Blend
+from shardmix.mixture.mixture import Mixture
+from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.plan import Layout
 from shardmix.plan.shuffle import GROUP_SHARDS, STRANDS
-from shardmix.report.cost import Cost, Process
-from shardmix.report.stretch import stretch_ahead
+from shardmix.report.cost import Cost, CostModel, rest_of_epoch
 from shardmix.util.arrays import Ints
 from shardmix.util.text import first_few
 
@@ -18,12 +17,12 @@ _MUCH_OVERHEAD = 1.5
 _MANY_REQUESTS = 4  # times those of lanes that fit the machines
 
 
-def about_counts_only(blend: Blend, layout: Layout) -> Iterator[str]:
+def about_counts_only(mixture: Mixture, layout: Layout) -> Iterator[str]:
     """What an index would add to large data that has none."""
-    settings = blend.settings
+    settings = mixture.settings
     by_access: dict[bool, dict[str, None]] = {True: {}, False: {}}
-    for part, pool in zip(blend.parts, blend.spec.subsets):
-        catalog, sequential = part.catalog, layout.is_sequential(pool)
+    for subset in mixture.subsets:
+        catalog, sequential = subset.catalog, layout.is_sequential(subset)
         chosen = sequential and settings.subsets[catalog.name].access
         if catalog.seekable and catalog.unindexed_bytes > settings.limits.auto_index_bytes and not chosen:
             by_access[sequential][catalog.name] = None
@@ -45,15 +44,15 @@ def about_counts_only(blend: Blend, layout: Layout) -> Iterator[str]:
             )
 
 
-def about_cost(process: Process, samples: Ints, cost: Cost) -> Iterator[str]:
-    shards = process.shards
-    if process.crowding(samples) > 1:
-        windows = process.windows(samples) / 2**20
+def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
+    shards = model.shards
+    if model.crowding(samples) > 1:
+        windows = model.windows(samples) / 2**20
         yield (
             f"The shuffle windows of one process take {windows:,.0f} MiB, which buffer_bytes cannot hold, so reads "
             f"will be small or repeated. Raise buffer_bytes to {math.ceil(2 * windows)}MiB, or lower shuffle_window."
         )
-    if process.sharing > 1 and process.fetches.any() and shards.settings.repeats == 1:
+    if model.sharing > 1 and model.fetches.any() and shards.settings.repeats == 1:
         yield (
             f"Processes share the {shards.layout.lanes} lanes, so reads will be small or repeated. Make lanes a "
             "multiple of ranks x workers."
@@ -68,30 +67,30 @@ def about_cost(process: Process, samples: Ints, cost: Cost) -> Iterator[str]:
             "fewer lanes."
         )
     if sparse.any():
-        names = sorted({part.catalog.name for part, own in zip(shards.parts, sparse) if own})
+        names = sorted({subset.catalog.name for subset, own in zip(shards.subsets, sparse) if own})
         yield (
-            f"Selections in {first_few(names)} are scattered over remote shards, and reading fetches {figure}. Set cache, "
-            "or copy the shards to a local disk."
+            f"Selections in {first_few(names)} are scattered over remote shards, and reading fetches {figure}. Set "
+            "cache, or copy the shards to a local disk."
         )
     elif not shards.sequential.any():
         yield f"Reads are so small that they fetch {figure}. Set cache, raise shuffle_window, or use fewer lanes."
 
 
-def about_resume(mix: Mix, run: Run, world: int, workers: int) -> Iterator[str]:
+def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
     """What it costs to go on with the lanes and the access of a saved state on these machines."""
-    blend, processes = mix.blend(run.edits), world * max(1, workers)
-    if run.layout.sequential:
-        known = set(about_counts_only(blend, replace(run.layout, sequential={})))
-        yield from (advice for advice in about_counts_only(blend, run.layout) if advice not in known)
-    if run.layout.lanes == processes:
+    mixture, layout, processes = state.mixture, state.layout, world * max(1, workers)
+    if layout.sequential:
+        known = set(about_counts_only(mixture, replace(layout, sequential={})))
+        yield from (advice for advice in about_counts_only(mixture, layout) if advice not in known)
+    if layout.lanes == processes:
         return
-    steps, _, samples = stretch_ahead(mix, run, world)
-    numbers = range(run.position.next, run.position.next + steps * world, processes)
-    process = Process(mix, run, numbers)
-    if not numbers or not process.fetches.any() or (process.sharing == 1 and process.crowding(samples) == 1):
+    steps, _, samples = rest_of_epoch(state, world)
+    numbers = range(state.position.next, state.position.next + steps * world, processes)
+    model = CostModel(state, numbers)
+    if not numbers or not model.fetches.any() or (model.sharing == 1 and model.crowding(samples) == 1):
         return
-    fitting = replace(run, layout=mix.layout(run.edits, processes, run.layout.group_size, run.layout))
-    cost, usual = process.cost(samples), Process(mix, fitting, numbers).cost(samples)
+    fitting = replace(state, layout=mixture.layout(processes, layout.group_size, layout))
+    cost, usual = model.cost(samples), CostModel(fitting, numbers).cost(samples)
     more_requests = cost.fetched.requests / max(1, usual.fetched.requests)
     if cost.overhead > _MUCH_OVERHEAD * usual.overhead:
         figure = f"read about {cost.overhead:.1f} times the bytes that it delivers"
@@ -99,8 +98,8 @@ def about_resume(mix: Mix, run: Run, world: int, workers: int) -> Iterator[str]:
         figure = f"make about {more_requests:.0f} times the usual number of requests"
     else:
         return
-    cure = f"Resume with ranks x workers = {run.layout.lanes}"
-    if process.crowding(samples) > 1:
-        cure += f", or raise buffer_bytes to {math.ceil(2 * process.windows(samples) / 2**20)}MiB"
+    cure = f"Resume with ranks x workers = {layout.lanes}"
+    if model.crowding(samples) > 1:
+        cure += f", or raise buffer_bytes to {math.ceil(2 * model.windows(samples) / 2**20)}MiB"
     machines = f"ranks x workers = {processes}"
-    yield f"The state has {run.layout.lanes} lanes, and with {machines} this run will {figure}. {cure}."
+    yield f"The state has {layout.lanes} lanes, and with {machines} this run will {figure}. {cure}."

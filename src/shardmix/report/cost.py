@@ -2,41 +2,74 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.counting import USUAL_PACKING
-from shardmix.mixture.cursor import Mix, Run
+from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.shuffle import STRANDS
 from shardmix.read.budget import Budget
 from shardmix.read.sequential import piece_bytes
-from shardmix.read.shards import Shards
-from shardmix.report.dry_run import Traffic, rehearse
+from shardmix.read.shards import ShardTable
+from shardmix.report.dry_run import Traffic, dry_run
 from shardmix.storage.base import Monitor
-from shardmix.util import urls
-from shardmix.util.arrays import Floats, Ints
+from shardmix.util.arrays import Floats, Ints, ceil_div
 
+ENDLESS_STEPS = 10_000  # that are described where an epoch has no end
 _EXCERPT_BYTES = 200  # for each sample
-_SPARE_CURSORS = 2  # that the sequential reader keeps in a shard, beyond one for each stream
+_SPARE_SCANS = 2  # that the sequential reader keeps in a shard, beyond one for each stream
 
 
 @dataclass(frozen=True)
 class Cost:
+    """What reading the rest of an epoch takes in one process."""
+
     memory: int  # bytes of buffers
     fetched: Traffic  # from remote storage
     overhead: float  # bytes read, here or remotely, for each stored byte that is delivered
 
 
-class Process:
-    """The process that reads the global batches `numbers` of a run."""
+class RestOfEpoch(NamedTuple):
+    """How much of each subset lies between a position and the end of its epoch."""
 
-    def __init__(self, mix: Mix, run: Run, numbers: range) -> None:
-        self.shards = shards = Shards(mix.blend(run.edits), run.layout, Monitor())
-        self._plan, self._processes = mix.plan(run, numbers), numbers.step
+    steps: int
+    draws: Ints  # by subset, on all ranks together
+    samples: Ints  # the same, without padding and before `repeats`
+
+
+def rest_of_epoch(state: StreamState, world: int) -> RestOfEpoch:
+    spec, position, repeats = state.mixture.spec, state.position, state.mixture.settings.repeats
+    epoch_draws = state.epochs.epoch_draws(position)
+    draws, end = epoch_draws.draws, epoch_draws.end
+    steps = ENDLESS_STEPS if spec.stop.endless else state.steps_left(world)
+
+    everyone = np.arange(len(spec.names))
+    first, last = position.next // repeats, ceil_div(position.next + steps * world, repeats)
+    ends_short = end.extra and last > end.batches
+    ends = draws.count(everyone, end.batches, end.extra) if ends_short else draws.count(everyone, last)
+    if spec.stop.each_once:
+        ends = np.minimum(ends, spec.draws_per_pass)
+    starts = np.minimum(ends, draws.count(everyone, first))
+
+    def samples_in(drawn: Ints) -> Ints:
+        passes, rest = np.divmod(drawn, spec.draws_per_pass)
+        per_pass = np.minimum(spec.sizes, spec.draws_per_pass * spec.samples_per_draw)
+        return passes * per_pass + rest * spec.samples_per_draw
+
+    return RestOfEpoch(steps, ends - starts, samples_in(ends) - samples_in(starts))
+
+
+class CostModel:
+    """Estimates the costs of the process that reads the global batches `numbers`."""
+
+    def __init__(self, state: StreamState, numbers: range) -> None:
+        self.shards = shards = ShardTable(state.mixture, state.layout, Monitor())
+        self._plan, self._processes = state.plan(numbers), numbers.step
         self.lanes = len(self._plan.owned)
-        self.sharing = max(1.0, self.lanes * numbers.step / run.layout.lanes)  # processes that read each lane
-        self.budget = Budget.of(shards, self.lanes, mix.settings.buffer_bytes)
+        self.sharing = max(1.0, self.lanes * numbers.step / state.layout.lanes)  # processes that read each lane
+        self.budget = Budget.of(shards, self.lanes, shards.settings.buffer_bytes)
         self.fetches = shards.sequential | shards.remote
 
     def windows(self, samples: Ints) -> int:
@@ -48,7 +81,7 @@ class Process:
         return max(1.0, self.windows(samples) / max(1, self.budget.view)) if self.shards.settings.shuffle else 1.0
 
     def _slices(self, samples: Ints) -> Floats:
-        return np.maximum(1, np.minimum(samples, self.shards.blend.spec.sizes) / self.shards.layout.lanes)
+        return np.maximum(1, np.minimum(samples, self.shards.mixture.spec.sizes) / self.shards.layout.lanes)
 
     def _held(self, samples: Ints) -> Floats:
         return np.minimum(self.shards.window, self._slices(samples))
@@ -60,7 +93,7 @@ class Process:
         passed = own * self._sequential_overhead(samples) * shards.sequential
         streamed = self._streamed(passed * shards.remote)
         ranged = ~shards.sequential & shards.remote
-        traffic, spared = rehearse(shards, self._plan, self.budget, float(own @ ranged))
+        traffic, spared = dry_run(shards, self._plan, self.budget, float(own @ ranged))
         read = passed @ shards.sample_bytes + delivered @ ~self.fetches + traffic.total_bytes + spared
 
         excerpts = int(self._held(samples) @ ~shards.sequential * self.lanes * _EXCERPT_BYTES)
@@ -72,23 +105,23 @@ class Process:
         """The samples that a sequential reader passes for each one that it delivers.
 
         It passes over those that are not selected or are another process's, and over half a shard to reach a place.
-        Each further part of a window that does not fit into its buffer takes another cursor along the same way. Those
+        Each further part of a window that does not fit into its buffer takes another scan along the same way. Those
         that the reader cannot keep open go back to the shard's start for every window.
         """
         shards = self.shards
         if not shards.settings.shuffle:
             return shards.spread * self._processes
-        stored = shards.spread * shards.blend.spec.sizes
-        shard = stored / [len(part.catalog.rows) for part in shards.parts]
+        stored = shards.spread * shards.mixture.spec.sizes
+        shard = stored / [len(subset.catalog.rows) for subset in shards.subsets]
         slices, passing = self._slices(samples), shards.spread * self.sharing
         # Where passes go on across epochs, a lane's strands are laid over its slice of a whole pass.
-        whole = self._slices(shards.blend.spec.sizes) if shards.blend.spec.stop.continuous else slices
+        whole = self._slices(shards.mixture.spec.sizes) if shards.mixture.spec.stop.continuous else slices
         strands = np.clip(whole // np.maximum(shards.window, 4 * shard / shards.spread), 1, STRANDS)
         # Lanes that start in one shard share the way there.
         skipped = np.minimum(strands * shard / 2, stored / self.lanes - slices * shards.spread).clip(0) * self.sharing
         way_in = np.minimum(strands * shard / 2, stored / self.lanes) * self.sharing
         further = self.crowding(samples) - 1
-        kept = min(further, int(shards.sequential.sum()) * self.lanes + _SPARE_CURSORS - 1)
+        kept = min(further, int(shards.sequential.sum()) * self.lanes + _SPARE_SCANS - 1)
         again = further * passing + way_in * (kept / slices + (further - kept) / self._held(samples))
         return passing + skipped / slices + again
 
@@ -97,17 +130,17 @@ class Process:
         shards, total = self.shards, Traffic()
         piece = piece_bytes(self.budget, int(shards.sequential.sum()) * self.lanes)
         for number in np.flatnonzero(passed).tolist():
-            catalog = shards.parts[number].catalog
+            catalog = shards.subsets[number].catalog
             size = passed[number] * _file_bytes(catalog)
             opened = passed[number] * len(catalog.rows) / catalog.starts[-1]
             requests = opened * math.ceil(size / opened / piece)
-            total += Traffic(size, 0, 0 if urls.is_pipe(catalog.url(0)) else requests)
+            total += Traffic(size, 0, 0 if catalog.piped else requests)
         return total
 
 
 def _file_bytes(catalog: Catalog) -> float:
-    """What a sample takes in its shard's file, which is less than in the tar if that is compressed."""
+    """What a sample takes in its shard's file, which is less than inside it if that is compressed."""
     known = catalog.rows[catalog.rows["size"] >= 0]
     if known["count"].any():
         return known["size"].sum() / known["count"].sum()
-    return catalog.sample_bytes / (1 if catalog.seekable or urls.is_pipe(catalog.url(0)) else USUAL_PACKING)
+    return catalog.sample_bytes / (1 if catalog.seekable or catalog.piped else USUAL_PACKING)

@@ -12,24 +12,28 @@ import numpy as np
 from cachetools import LRUCache
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE
+from shardmix.catalog.indexes import open_index
 from shardmix.errors import ShardmixError
-from shardmix.formats.base import OFFSET, SIZE, Extents, ReadRange
+from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, Extents, ReadRange
 from shardmix.plan.plan import Plan
 from shardmix.read.budget import Budget
 from shardmix.read.excerpts import file_cache_bytes, pick
-from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, Waiting, longest_request
+from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, RangeMerger, longest_request
 from shardmix.read.reader import OVERHEAD
-from shardmix.read.shards import Shards
+from shardmix.read.shards import ShardTable
 from shardmix.storage.store import Storage
 from shardmix.util.arrays import Bools, Ints
 from shardmix.util.threads import in_order
 
-_VIEWS = 3  # that are rehearsed. The first is not typical, as nothing is cached yet
+_SUBSET, _PAGE = FIELD, CHECK  # what these columns of a table of members hold here
+_VIEWS = 3  # that are run. The first is not typical, as nothing is cached yet
 _LOOKED_AT = 32  # subsets whose index is looked into. The others are taken to be like the largest
 
 
 @dataclass(frozen=True)
 class Traffic:
+    """What is fetched from remote storage."""
+
     shard_bytes: float = 0
     index_bytes: float = 0
     requests: float = 0
@@ -55,8 +59,8 @@ class _Typical(NamedTuple):
     picked: float = 1
 
 
-def _typical(shards: Shards, dataset: int) -> _Typical:
-    catalog, _, picker = shards.datasets[dataset]
+def _typical(shards: ShardTable, catalog_number: int) -> _Typical:
+    catalog, picker = shards.catalogs[catalog_number], shards.pickers[catalog_number]
     storage = Storage(catalog.options, shards.settings)  # with counters of its own
     shard, fetched = int((catalog.rows["count"] > 0).argmax()), dict[tuple[int, int], bytes]()
     count, origin = int(catalog.rows["count"][shard]), catalog.origin(shard).offsets
@@ -67,7 +71,7 @@ def _typical(shards: Shards, dataset: int) -> _Typical:
     with contextlib.suppress(ShardmixError):  # reading reports it
         if origin is None:  # opening would download the shard
             return _Typical()
-        index = catalog.open_index(shard, storage, recorded).offsets
+        index = open_index(catalog, shard, storage, recorded).offsets
         opening, before = storage.monitor.take(), len(fetched)
         extents = index.locate(0, min(count, index.summary.samples, catalog.format.block_samples))
         page_bytes = sum(map(len, list(fetched.values())[before:]))
@@ -78,9 +82,9 @@ def _typical(shards: Shards, dataset: int) -> _Typical:
         typical = typical._replace(edge_bytes=_edge_bytes(extents, catalog.format.lead_bytes))
         if not picker.choices or stored - members[:, SIZE].sum() <= FIELD_GAP * samples:
             return typical
-        waiting = Waiting(stored)
-        waiting.add(members, np.zeros(len(members), np.int64), np.full(len(members), FIELD_GAP))
-        found = waiting.take(len(members))
+        merger = RangeMerger(stored)
+        merger.add(members, np.zeros(len(members), np.int64), np.full(len(members), FIELD_GAP))
+        found = merger.take(len(members))
         picked = sum(own.end - own.start + catalog.format.lead_bytes for own in found) / stored
         return typical._replace(ranges=len(found) / samples, picked=picked)
     return _Typical()
@@ -93,46 +97,49 @@ def _edge_bytes(extents: Extents, lead_bytes: int) -> float:
     return max(0.0, float(np.median(gaps))) if len(gaps) else 0.0
 
 
-class _Rehearsal:
-    """The counts are those of `Traffic`, then the stored bytes that are spared, then the samples that they are for."""
+class _DryRun:
+    """Stands in for a `RangeReader`, and counts in place of fetching.
 
-    def __init__(self, shards: Shards, budget: Budget, typical: list[_Typical]) -> None:
+    The counts are those of `Traffic`, then the stored bytes that are spared, then the samples that they are for.
+    """
+
+    def __init__(self, shards: ShardTable, budget: Budget, typical: list[_Typical]) -> None:
         self._shards, self._typical = shards, typical
         self._ranges, self._picked = np.array([(own.ranges, own.picked) for own in typical]).T
-        self._block = np.array([part.catalog.format.block_samples for part in shards.parts])
-        self._waiting = Waiting(longest_request(budget))
+        self._block = np.array([subset.catalog.format.block_samples for subset in shards.subsets])
+        self._merger = RangeMerger(longest_request(budget))
         self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.offsets), lambda size: size)
         self.counts = np.zeros(5)
 
-    def bring_into_view(self, part: Ints, shard: Ints, index: Ints) -> int:
+    def bring_into_view(self, subset: Ints, shard: Ints, index: Ints) -> int:
         """Returns the number of tickets that have been given out."""
-        size, cut = self._shards.sample_bytes[part], self._ranges[part] > 0
-        picked = size[cut] @ self._picked[part[cut]]
-        self.counts += picked, 0, self._ranges[part].sum(), size[cut].sum() - picked, cut.sum()
-        members = np.column_stack([part, index * size, size, index // self._block[part]])[~cut]
-        gap = np.where(self._shards.spread[part] > 1, SELECTION_GAP, FIELD_GAP)
-        self._waiting.add(members, shard[~cut], gap[~cut])
-        self._load_pages(part[cut], shard[cut], (index // self._block[part])[cut])
-        return self._waiting.tickets
+        size, cut = self._shards.sample_bytes[subset], self._ranges[subset] > 0
+        picked = size[cut] @ self._picked[subset[cut]]
+        self.counts += picked, 0, self._ranges[subset].sum(), size[cut].sum() - picked, cut.sum()
+        members = np.column_stack([subset, index * size, size, index // self._block[subset]])[~cut]
+        gap = np.where(self._shards.spread[subset] > 1, SELECTION_GAP, FIELD_GAP)
+        self._merger.add(members, shard[~cut], gap[~cut])
+        self._load_pages(subset[cut], shard[cut], (index // self._block[subset])[cut])
+        return self._merger.tickets
 
     def request(self, due: int) -> None:
-        for wanted in self._waiting.take(due):
-            (part, *_, first), (*_, last) = wanted.members[[0, -1], :4].tolist()
+        for wanted in self._merger.take(due):
+            subset = int(wanted.members[0, _SUBSET])
+            first, last = wanted.members[[0, -1], _PAGE].tolist()
             size = wanted.end - wanted.start
-            edges = min(size, self._typical[part].edge_bytes)
+            edges = min(size, self._typical[subset].edge_bytes)
             self.counts += size - edges, 0, 1, edges, len(wanted.members)
             for page in range(first, last + 1):
-                self._load_page(part, wanted.shard, page)
+                self._load_page(subset, wanted.shard, page)
 
-    def _load_pages(self, part: Ints, shard: Ints, page: Ints) -> None:
-        for place in dict.fromkeys(zip(part.tolist(), shard.tolist(), page.tolist())):
+    def _load_pages(self, subset: Ints, shard: Ints, page: Ints) -> None:
+        for place in dict.fromkeys(zip(subset.tolist(), shard.tolist(), page.tolist())):
             self._load_page(*place)
 
-    def _load_page(self, part: int, shard: int, page: int) -> None:
-        typical = self._typical[part]
+    def _load_page(self, subset: int, shard: int, page: int) -> None:
+        typical = self._typical[subset]
         self._load((shard, -1), typical.opening_bytes, typical.opening_requests)
-        (catalog, *_), number = self._shards.find(shard)
-        entries = min(self._block[part], catalog.rows["count"][number] - page * self._block[part])
+        entries = min(self._block[subset], self._shards[shard].samples - page * self._block[subset])
         self._load((shard, page), typical.entry_bytes * int(entries), 1)
 
     def _load(self, key: tuple[int, int], size: float, requests: float) -> None:
@@ -141,40 +148,40 @@ class _Rehearsal:
             self.counts += 0, size, requests, 0, 0
 
 
-def rehearse(shards: Shards, plan: Plan, budget: Budget, samples: float) -> tuple[Traffic, float]:
+def dry_run(shards: ShardTable, plan: Plan, budget: Budget, samples: float) -> tuple[Traffic, float]:
     """The traffic for so many `samples` of remote shards that have offsets, and the stored bytes that it spares."""
     ranged = ~shards.sequential & shards.remote
     if not samples:
         return Traffic(), 0
     typical = _typical_by_part(shards, ranged)
-    rehearsal = _Rehearsal(shards, budget, typical)
+    run = _DryRun(shards, budget, typical)
     stored = shards.window * shards.sample_bytes * (shards.sequential | shards.remote)
     held = np.average(np.where(ranged, [own.held for own in typical], 1), weights=stored)
     in_view = min(budget.view_samples, int(budget.view / max(held, 1e-6)) * budget.chunk_samples // budget.chunk)
     chunks_in_view = max(1, -(-in_view // budget.chunk_samples))
     dues: deque[int] = deque()
-    at_first, complete = rehearsal.counts.copy(), True
+    at_first, complete = run.counts.copy(), True
     for number, batches in enumerate(plan.chunks(budget.chunk_samples)):
         if number == (_VIEWS + 1) * chunks_in_view:
             complete = False
             break
-        own, (shard, index) = ranged[batches.subset], shards.places(batches)
-        dues.append(rehearsal.bring_into_view(batches.subset[own], shard[own], index[own]))
+        own, (shard, index) = ranged[batches.subset], shards.locate(batches)
+        dues.append(run.bring_into_view(batches.subset[own], shard[own], index[own]))
         if len(dues) == chunks_in_view:
-            rehearsal.request(dues.popleft())
+            run.request(dues.popleft())
         if number < 2 * chunks_in_view:
-            at_first = rehearsal.counts.copy()
-    counts = rehearsal.counts
+            at_first = run.counts.copy()
+    counts = run.counts
     if complete or not counts[-1]:
-        rehearsal.request(dues[-1] if dues else 0)
+        run.request(dues[-1] if dues else 0)
     else:
         later = counts - at_first if counts[-1] > at_first[-1] else counts
         counts = counts + later / later[-1] * max(0, samples - counts[-1])
     return Traffic(*counts[:3].tolist()), float(counts[3])
 
 
-def _typical_by_part(shards: Shards, ranged: Bools) -> list[_Typical]:
-    weights = np.bincount(shards.dataset_of, shards.window * ranged)
+def _typical_by_part(shards: ShardTable, ranged: Bools) -> list[_Typical]:
+    weights = np.bincount(shards.catalog_of, shards.window * ranged)
     largest = [number for number in np.argsort(-weights)[:_LOOKED_AT].tolist() if weights[number]]
     found = dict(zip(largest, in_order(lambda number: _typical(shards, number), largest, SUBSETS_AT_ONCE)))
-    return [found.get(number, found[largest[0]]) for number in shards.dataset_of.tolist()]
+    return [found.get(number, found[largest[0]]) for number in shards.catalog_of.tolist()]

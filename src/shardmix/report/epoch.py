@@ -5,32 +5,31 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.mixture.cursor import Mix, Run
-from shardmix.mixture.mixture import Blend
+from shardmix.mixture.mixture import Mixture
+from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import frozen_rng
 from shardmix.report import advice
-from shardmix.report.cost import Process
+from shardmix.report.cost import CostModel, rest_of_epoch
 from shardmix.report.render import PlanReport
-from shardmix.report.stretch import stretch_ahead
 from shardmix.util.arrays import Floats, Ints
 from shardmix.util.text import first_few, printable
 
 _TRIALS = 4000
 
 
-def report(mix: Mix, run: Run, world: int, workers: int) -> PlanReport:
-    blend, settings = mix.blend(run.edits), mix.settings
-    spec, position = blend.spec, run.position
-    epoch_draws = mix.epochs(run.edits, run.layout.group_size).epoch_draws(position)
-    endless = spec.stop.endless
-    steps, draws, planned = stretch_ahead(mix, run, world)
+def report(state: StreamState, world: int, workers: int) -> PlanReport:
+    """The plan of the epoch that starts at `state`, for so many ranks and workers."""
+    mixture, position = state.mixture, state.position
+    spec, settings = mixture.spec, mixture.settings
+    epoch_draws = state.epochs.epoch_draws(position)
+    steps, draws, planned = rest_of_epoch(state, world)
     samples = planned * settings.repeats
-    asked = blend.asked if spec.stop.each_once else epoch_draws.shares
+    asked = mixture.asked if spec.stop.each_once else epoch_draws.shares
     columns = {
         "name": spec.names,
         "size": spec.sizes,
-        "shards": [len(pool.counts) for pool in spec.subsets],
-        "access": ["sequential" if run.layout.is_sequential(pool) else "seek" for pool in spec.subsets],
+        "shards": [len(subset.counts) for subset in spec.subsets],
+        "access": ["sequential" if state.layout.is_sequential(subset) else "seek" for subset in spec.subsets],
         "asked_share": asked,
         "planned_share": draws / draws.sum(),
         "sample_share": samples / samples.sum(),
@@ -41,17 +40,17 @@ def report(mix: Mix, run: Run, world: int, workers: int) -> PlanReport:
     }
     rows = [dict(zip(columns, row)) for row in zip(*(np.asarray(column).tolist() for column in columns.values()))]
     per_rank = max(1, workers)
-    process = Process(mix, run, range(position.next, position.next + steps * world, world * per_rank))
-    cost = process.cost(samples)
-    notes = [*advice.about_counts_only(blend, run.layout), *advice.about_cost(process, samples, cost)]
+    model = CostModel(state, range(position.next, position.next + steps * world, world * per_rank))
+    cost = model.cost(samples)
+    notes = [*advice.about_counts_only(mixture, state.layout), *advice.about_cost(model, samples, cost)]
     return PlanReport(
         batching=settings.batching,
-        stop=settings.stop.rule,
+        stop=spec.stop.name,
         epoch=position.epoch,
         world_size=world,
         workers=workers,
-        lanes=run.layout.lanes,
-        steps_per_rank=None if endless else steps,
+        lanes=state.layout.lanes,
+        steps_per_rank=None if spec.stop.endless else steps,
         steps_described=steps,
         samples_per_epoch=int(samples.sum()),
         memory_bytes=cost.memory,
@@ -64,8 +63,8 @@ def report(mix: Mix, run: Run, world: int, workers: int) -> PlanReport:
         if len(spec.schedule) > 1
         else [],
         scales=[scale._asdict() for scale in epoch_draws.scales],
-        lacking_values={name: counts for name, counts in blend.lacking.items() if counts},
-        warnings=[*mix.warnings(), *_warnings(blend, rows), *notes],
+        lacking_values={name: counts for name, counts in mixture.lacking.items() if counts},
+        warnings=[*mixture.warnings(), *_warnings(mixture, rows), *notes],
     )
 
 
@@ -80,8 +79,8 @@ def _chance_to_run_out_first(draws_per_pass: Ints, shares: Floats) -> Floats:
     return np.bincount(near[waits.argmin(axis=1)], minlength=len(draws_per_pass)) / trials
 
 
-def _warnings(blend: Blend, rows: list[dict[str, Any]]) -> Iterator[str]:
-    settings = blend.settings
+def _warnings(mixture: Mixture, rows: list[dict[str, Any]]) -> Iterator[str]:
+    settings = mixture.settings
     if repeated := [f"{row['name']!r} ({row['repeats']:,.0f} times)" for row in rows if row["repeats"] >= 10]:
         yield f"An epoch repeats {first_few(repeated)}. If that is too often, lower the weight or shorten the epoch."
     little = {"down": 0.25, "up_down": 0.1}.get(settings.stop.rule, 0)
@@ -89,12 +88,12 @@ def _warnings(blend: Blend, rows: list[dict[str, Any]]) -> Iterator[str]:
     if unseen := [f"{row['name']!r} ({row['coverage']:.1%})" for row in drawn if row["coverage"] < little]:
         first = max(rows, key=lambda row: row["runs_out_first"])["name"]
         yield (
-            f"An epoch sees little of {first_few(unseen)}, because {first!r} runs out early. Lower that subset's weight, or "
-            "use stop: total, whose passes go on in the next epoch."
+            f"An epoch sees little of {first_few(unseen)}, because {first!r} runs out early. Lower that subset's "
+            "weight, or use stop: total, whose passes go on in the next epoch."
         )
-    for name, counts in blend.lacking.items():
+    for name, counts in mixture.lacking.items():
         for path, count in counts.items():
             yield f"{count:,} samples of {printable(name)!r} lack {path} and are left out. Check the name, or add it."
-    for catalog in {part.catalog.name: part.catalog for part in blend.parts}.values():
+    for catalog in mixture.catalogs:
         for shard, damage in catalog.damaged.items():
             yield f"{catalog.place(shard)}: {damage}."

@@ -1,6 +1,7 @@
 """The plan of an epoch as text for a terminal, and as HTML for a notebook."""
 
 import html
+import io
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +12,17 @@ MOST_ROWS = 50
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """The first column is aligned left, and the others right."""
-    widths = [max(map(len, column)) for column in zip(header, *rows)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(row[1:], widths[1:]))])
-        for row in (header, *rows)
-    )
+    """A table as plain text. The first column is aligned left, and the others right."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = [Column(title, justify="right" if number else "left") for number, title in enumerate(header)]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    text = io.StringIO()
+    Console(file=text, width=1000, color_system=None, force_jupyter=False, markup=False, emoji=False).print(table)
+    return text.getvalue().rstrip("\n")
 
 
 def percent(share: float) -> str:

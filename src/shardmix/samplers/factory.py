@@ -23,9 +23,16 @@ from shardmix.util.arrays import ceil_div, stable_order, starts_of
 from shardmix.util.text import describe_error, first_few
 
 _SAMPLERS: tuple[type[data.Sampler[Any]], ...] = (
-    data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler,
-    data.BatchSampler, data.DistributedSampler, StratifiedSubsetsBatchSampler, MixedBatchSampler, ShardedSampler,
-)  # fmt: skip
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    data.BatchSampler,
+    data.DistributedSampler,
+    StratifiedSubsetsBatchSampler,
+    MixedBatchSampler,
+    ShardedSampler,
+)
 
 
 def get_sampler_by_name(name: str) -> type[data.Sampler[Any]]:
@@ -82,7 +89,7 @@ class _SizedLoader(Loader):
 
     def set_epoch(self, epoch: int) -> None:
         """Only forwards, since an earlier iteration may have gone past this epoch's start."""
-        if self._run is None or epoch > self._run.position.epoch:
+        if self._cursor.state is None or epoch > self._cursor.state.position.epoch:
             super().set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
@@ -115,20 +122,26 @@ def get_data_loader(
         raise ConfigError("pass num_epochs or num_iters, not both")
     epochs: int | None = checked(Count | None, num_epochs, "num_epochs")
     iters: int | None = checked(Count | None, num_iters, "num_iters")
-    choices = {"class_balanced": class_balanced, "sampler": sampler, "sampler_options": sampler_options,
-               "replacement": replacement, "drop_last": drop_last}  # fmt: skip
+    choices = {
+        "class_balanced": class_balanced,
+        "sampler": sampler,
+        "sampler_options": sampler_options,
+        "replacement": replacement,
+        "drop_last": drop_last,
+    }
     if isinstance(dataset, Mixer):
-        settings = dataset._mix.settings
+        mixture = dataset._start.mixture
+        settings = mixture.settings
         shared = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}
         differing = [name for name, value in shared.items() if value not in (None, getattr(settings, name))]
         if wrong := [*differing, *(name for name, value in choices.items() if value)]:
             raise ConfigError(
                 f"a Mixer chooses and batches its own samples, so it cannot go with this {first_few(wrong)}"
             )
-        if epochs and settings.stop.rule == "never":
+        if epochs and mixture.spec.stop.endless:
             raise ConfigError("num_epochs cannot go with stop: never. Pass num_iters")
-        runs = (dataset._start(0, epoch=dataset._epoch + number) for number in range(epochs or 0))
-        batches = iters or sum(dataset._mix.epoch_steps(run, dataset._ranks.get()[1]) for run in runs)
+        runs = (dataset._new_run(epochs_later=number) for number in range(epochs or 0))
+        batches = iters or sum(run.epoch_steps(dataset._ranks.world) for run in runs)
         options = loader_options | {"generator": generator}
         return _SizedLoader(dataset, batches, **options) if batches else Loader(dataset, **options)
 
@@ -186,7 +199,7 @@ class _WithReplacement(EpochSampler):
         self._sizes, self._order = np.bincount(classes), stable_order(classes)
 
     def __len__(self) -> int:
-        return ceil_div(len(self._order), self._ranks.get()[1])
+        return ceil_div(len(self._order), self._ranks.world)
 
     def _items(self, epoch: int) -> Iterator[int]:
         rank, world = self._ranks.get()
@@ -196,10 +209,15 @@ class _WithReplacement(EpochSampler):
 
 
 def _given(
-    sampler: Any, dataset: Any, known: dict[str, Any], shuffle: bool | None, replacement: bool | None,
+    sampler: Any,
+    dataset: Any,
+    known: dict[str, Any],
+    shuffle: bool | None,
+    replacement: bool | None,
     seed: int | None,
-    generator: torch.Generator | None, options: Mapping[str, Any],
-) -> Any:  # fmt: skip
+    generator: torch.Generator | None,
+    options: Mapping[str, Any],
+) -> Any:
     """Build a sampler, giving it each argument that it names and that we know."""
     kind = get_sampler_by_name(sampler) if isinstance(sampler, str) else sampler
     if not isinstance(kind, type):

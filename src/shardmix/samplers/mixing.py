@@ -53,7 +53,7 @@ class _PlannedSampler(EpochSampler):
         return self._known[1]
 
     def __len__(self) -> int:
-        world = self._ranks.get()[1]
+        world = self._ranks.world
         return self._epochs(world).steps_left(self._epochs(world).first(world), world)
 
     def _items(self, epoch: int) -> Iterator[list[int]]:
@@ -123,7 +123,7 @@ class StratifiedSubsetsBatchSampler(_PlannedSampler):
         subsets = [SubsetSpec(name, size) for name, size in zip(names, sizes[:, None])]
         self._plan_with(rules, subsets, shares, starts_of(sizes), indices[stable_order(codes)])
 
-        spec = self._epochs(self._ranks.get()[1]).spec
+        spec = self._epochs(self._ranks.world).spec
         found = diagnose(spec.names, spec.draws_per_pass, self._shares, spec.draws_per_batch)
         own = dict(zip(names, labels))
         self.batch_size = options.batch_size
@@ -134,7 +134,7 @@ class StratifiedSubsetsBatchSampler(_PlannedSampler):
         #: Each subset's chance to have run out after the expected epoch, and after the first batch.
         self.constraining_factors: dict[Any, float] = {own[n]: f for n, f in found.factors_at_expected.items()}
         self.batch_constraining_factors: dict[Any, float] = {own[n]: f for n, f in found.factors_at_batch.items()}
-        if stop.down_samples and found.warnings and self._ranks.get()[0] == 0:
+        if stop.down_samples and found.warnings and self._ranks.rank == 0:
             warn(" ".join(["stop: down.", *found.warnings]))
 
 

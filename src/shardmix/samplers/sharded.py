@@ -131,7 +131,7 @@ class ShardedSampler(EpochSampler):
         if options.scales:
             table = scales_of_epoch(options.scales, batch_size, options.evaluation, epoch)
         sizes = np.array([scale.batch_size for scale in table])
-        seed = self._seed.get(self._ranks.get()[1])
+        seed = self._seed.get(self._ranks.world)
         drawn = scale_draws(ceil_div(length, int(sizes.min())), len(table), frozen_rng(key_of(seed, "scales")))
         bounds = starts_of(sizes[drawn])
         steps = int(bounds.searchsorted(length, "right")) - 1 if options.drop_last else int(bounds.searchsorted(length))
@@ -147,7 +147,7 @@ class ShardedSampler(EpochSampler):
         options, (turn, ranks, start, stop, length) = self._options, self._share()
         places = (turn + ranks * np.arange(length)) % self._emitted(stop - start) // options.repeats
         if options.shuffle:
-            key = key_of(self._seed.get(self._ranks.get()[1]), epoch, start)
+            key = key_of(self._seed.get(self._ranks.world), epoch, start)
             places = whole_pass(places, np.full(length, stop - start), np.full(length, key, np.uint64))
         indices = start + places if self._indices is None else self._indices[start + places]
         if self.batch_size is None:
@@ -156,4 +156,4 @@ class ShardedSampler(EpochSampler):
         bounds, scales = self._batches(epoch, length)
         for first, last, scale in zip(bounds.tolist(), bounds[1:].tolist(), scales):
             batch = indices[first:last].tolist()
-            yield [(index, scale[:2]) for index in batch] if options.scales else batch
+            yield [(index, scale.size) for index in batch] if options.scales else batch

@@ -3,9 +3,9 @@
 import contextlib
 import re
 
-from shardmix.storage.base import Denied, Stat
+from shardmix.storage.base import AccessDenied, Stat
 from shardmix.storage.deadline import count
-from shardmix.storage.faults import Passing
+from shardmix.storage.faults import TransientError
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
 
@@ -29,7 +29,7 @@ class Reply:
             self.total = None if found[3] == "*" else int(found[3])
         else:
             self.close()
-            raise Passing("the server sent a malformed Content-Range")
+            raise TransientError("the server sent a malformed Content-Range")
 
     def read(self, size: int) -> bytes:
         """The next bytes, usually up to `size` of them. Those before a fault come first, then the fault."""
@@ -42,7 +42,7 @@ class Reply:
 
     def discard(self, most: int) -> None:
         """Close a reply that is not wanted. A short one is read first, so that its connection can be used again."""
-        with contextlib.closing(self), contextlib.suppress(Passing, OSError, EOFError):
+        with contextlib.closing(self), contextlib.suppress(TransientError, OSError, EOFError):
             if not self.ignored_range:
                 self.read(most)
 
@@ -70,7 +70,7 @@ class Backend:
         return Reply(start, start, self.stat(url).size if start else 0)
 
     def put(self, url: str, data: bytes) -> None:
-        raise Denied("HTTP cannot be written to")
+        raise AccessDenied("HTTP cannot be written to")
 
     def glob(self, pattern: str) -> list[str]:
-        raise Denied("HTTP cannot list files")
+        raise AccessDenied("HTTP cannot list files")

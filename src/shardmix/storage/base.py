@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol
 from shardmix.errors import DataError, StorageError, warn
 
 
-class Missing(DataError):
+class NotFound(DataError):
     """There is no such file."""
 
 
-class Denied(StorageError):
+class AccessDenied(StorageError):
     """Storage refuses this request, and will again."""
 
 

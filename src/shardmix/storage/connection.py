@@ -12,14 +12,14 @@ from typing import Any
 
 from shardmix.errors import StorageError
 from shardmix.storage.deadline import POLL_SECONDS, Deadline
-from shardmix.storage.faults import Passing
+from shardmix.storage.faults import TransientError
 
 _BUFFER = 2**15  # a reply below this size takes one system call
 _LONGEST_LINE, _MOST_HEADERS = 2**16, 256
 _MALFORMED = "the server's reply is not HTTP"
 
 
-class Closed(Passing):
+class Closed(TransientError):
     """The server closed the connection instead of answering, as servers do with idle ones."""
 
 
@@ -91,7 +91,7 @@ class Connection:
         while True:
             version, _, rest = line.partition(" ")
             if not version.startswith("HTTP/1.") or not rest[:3].isdecimal():
-                raise Passing(_MALFORMED)
+                raise TransientError(_MALFORMED)
             status, headers = int(rest[:3]), self._headers()
             if status >= 200:  # lower ones only announce the real reply
                 break
@@ -106,7 +106,7 @@ class Connection:
     def _line(self) -> str:
         line = self._file.readline(_LONGEST_LINE)
         if not line.endswith(b"\n"):
-            raise self._socket.fault or (Passing(_MALFORMED) if line else EOFError("the reply was cut short"))
+            raise self._socket.fault or (TransientError(_MALFORMED) if line else EOFError("the reply was cut short"))
         return line.decode("latin-1").rstrip("\r\n")
 
     def _headers(self) -> dict[str, str]:
@@ -117,7 +117,7 @@ class Connection:
             name, _, value = line.partition(":")
             name, value = name.lower(), value.strip()
             headers[name] = f"{headers[name]}\n{value}" if name == "set-cookie" and name in headers else value
-        raise Passing(_MALFORMED)
+        raise TransientError(_MALFORMED)
 
     def read(self, size: int) -> bytes:
         """Up to `size` bytes of the body, and none at its end. Those before a fault come first, then the fault."""
@@ -140,7 +140,7 @@ class Connection:
 
     def _count(self, received: int, expected: int) -> int:
         if expected and not received and (self._socket.fault or self._left):
-            raise self._socket.fault or Passing("the reply was cut short")
+            raise self._socket.fault or TransientError("the reply was cut short")
         if self._left is not None:
             self._left -= received
         return received
@@ -149,7 +149,7 @@ class Connection:
         line = self._line() or self._line()  # the chunk before ends with an empty line
         digits = line.partition(";")[0].strip()
         if not digits or digits.strip("0123456789abcdefABCDEF"):
-            raise Passing(_MALFORMED)
+            raise TransientError(_MALFORMED)
         self._left = int(digits, 16)
         if not self._left:
             self._headers()
@@ -161,7 +161,7 @@ class Connection:
             return False
         try:
             return not self.read(1)  # a chunked body has its closing chunk still to come
-        except (OSError, EOFError, Passing, StorageError):
+        except (OSError, EOFError, TransientError, StorageError):
             return False
 
     def close(self) -> None:

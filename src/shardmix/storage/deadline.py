@@ -4,7 +4,7 @@ import time
 from contextvars import ContextVar
 
 from shardmix.storage.base import Monitor
-from shardmix.storage.faults import Passing
+from shardmix.storage.faults import TransientError
 
 LEAST_BYTES = 2**12  # what a reply must bring in each `network.timeout`. One that drips is as bad as a silent one
 POLL_SECONDS = 0.2
@@ -40,4 +40,4 @@ class Deadline:
     def check(self) -> None:
         check_stopped()
         if time.monotonic() > self._due:
-            raise Passing("timed out (network.timeout)")
+            raise TransientError("timed out (network.timeout)")

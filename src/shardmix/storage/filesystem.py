@@ -6,7 +6,7 @@ from typing import Any
 
 from shardmix.config.storage import Network
 from shardmix.storage.backend import Backend, Reply
-from shardmix.storage.base import Missing, Stat
+from shardmix.storage.base import NotFound, Stat
 
 
 class Filesystem(Backend):
@@ -29,7 +29,7 @@ class Filesystem(Backend):
     def stat(self, url: str) -> Stat:
         info = self.fs.info(self.path(url), **self._timeout(0))
         if info.get("type") == "directory":
-            raise Missing("it is a folder")
+            raise NotFound("it is a folder")
         stamps = (info.get(key) for key in ("etag", "ETag", "blob_id", "mtime", "last_modified", "created"))
         return Stat(int(info["size"]), str(next(filter(None, stamps), "")))
 

@@ -12,10 +12,10 @@ from urllib.parse import quote, unquote, urljoin, urlsplit
 from shardmix.config.storage import Network
 from shardmix.storage import idle_connections
 from shardmix.storage.backend import Backend, Reply
-from shardmix.storage.base import Denied
+from shardmix.storage.base import AccessDenied
 from shardmix.storage.connection import Closed, Connection
 from shardmix.storage.deadline import count
-from shardmix.storage.faults import Passing, status_error
+from shardmix.storage.faults import TransientError, status_error
 
 _REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
 _URL = re.compile(r"(?P<origin>https?://[^/?#]*)/?(?P<target>[^#]*)", re.IGNORECASE)
@@ -129,7 +129,7 @@ class Http(Backend):
             url = urljoin(url, found["location"].encode("latin-1").decode("utf-8", "surrogateescape"))
             address = _parse(url)
             count("requests")
-        raise Denied(f"the server redirected the request more than {_MOST_REDIRECTS} times")
+        raise AccessDenied(f"the server redirected the request more than {_MOST_REDIRECTS} times")
 
     def _send(self, address: _Address, headers: Mapping[str, str]) -> tuple[Connection, int, dict[str, str]]:
         lines = [f"GET {address.target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
@@ -139,7 +139,7 @@ class Http(Backend):
                 return _exchange(idle, message)
             except Closed:  # the server has given it up
                 pass
-            except Passing:  # it may have been cut off in silence, and then the others were too
+            except TransientError:  # it may have been cut off in silence, and then the others were too
                 idle_connections.drop(self._route(server))
                 raise
         tls = self._tls if server.secure else None

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import platformdirs
 
 from shardmix.errors import StorageError
-from shardmix.storage.base import Denied, Missing, Stat
+from shardmix.storage.base import AccessDenied, NotFound, Stat
 
 _WITNESS_BYTES = 2**12
 
@@ -18,9 +18,9 @@ def os_errors() -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        raise Missing("there is no such file") from None
+        raise NotFound("there is no such file") from None
     except PermissionError:
-        raise Denied("permission denied") from None
+        raise AccessDenied("permission denied") from None
     except (OSError, ValueError) as error:
         raise StorageError(getattr(error, "strerror", None) or str(error)) from None
 
@@ -84,7 +84,7 @@ class LocalSource:
         data = read_range(self._path, self._at, self._at + size)
         while (now := _version(self._path)) != self._version:
             if not self._was_only_touched(now):
-                raise Missing("it was replaced while it was being read")
+                raise NotFound("it was replaced while it was being read")
             self._version = now
             data = read_range(self._path, self._at, self._at + size)
         self._witnesses.setdefault("first", (self._at, data[:_WITNESS_BYTES]))

@@ -10,7 +10,7 @@ from shardmix.errors import DataError, StorageError
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import Monitor, changed
 from shardmix.storage.deadline import MONITOR
-from shardmix.storage.faults import Passing, classified
+from shardmix.storage.faults import TransientError, classified
 from shardmix.util.urls import redact_url
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ def retrying(action: Callable[[], T], network: Network, monitor: Monitor) -> T:
             return action()
         except Exception as error:
             fault = classified(error)
-        if not isinstance(fault, Passing):
+        if not isinstance(fault, TransientError):
             raise fault
     raise StorageError(f"{fault}; gave up after {network.retries + 1} tries (network.retries)")
 
@@ -109,7 +109,7 @@ class RemoteFile:
         if reply.tag and self._tag and reply.tag != self._tag:
             raise DataError("it was replaced while it was being read")
         if reply.start > start:
-            raise Passing("the server sent another range than the one asked for")
+            raise TransientError("the server sent another range than the one asked for")
         self.size = self.size if reply.total is None else reply.total
         self._tag = reply.tag or self._tag
         self._honours_ranges = not reply.ignored_range
@@ -134,7 +134,7 @@ class RemoteFile:
             self._monitor.raise_if_stopped()
             if not self._rest:
                 if reply.end is not None and (self._at < reply.end or start < (self.size or 0)):
-                    raise Passing("the reply was cut short")
+                    raise TransientError("the reply was cut short")
                 self.close()
                 return b""
         stop = min(end - self._at, len(self._rest))

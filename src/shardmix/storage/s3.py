@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from shardmix.config.storage import Network
 from shardmix.storage.backend import Backend, Reply
-from shardmix.storage.base import Denied, Stat
+from shardmix.storage.base import AccessDenied, Stat
 from shardmix.storage.deadline import count
 from shardmix.storage.event_loop import LoopReply, wait_for
 from shardmix.storage.faults import classified
@@ -86,7 +86,7 @@ class S3(Filesystem):
         try:
             reply = self._http.get(signer.url(key), start, end, total)
         except Exception as error:
-            if not isinstance(classified(error), Denied):
+            if not isinstance(classified(error), AccessDenied):
                 raise
         else:
             self._refusals = 0

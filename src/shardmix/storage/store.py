@@ -12,7 +12,7 @@ from shardmix.errors import DataError, StorageError, errors_at
 from shardmix.storage import local
 from shardmix.storage.backend import Backend
 from shardmix.storage.backends import backend_for, root_of
-from shardmix.storage.base import Denied, Missing, Monitor, Source, Stat, changed
+from shardmix.storage.base import AccessDenied, Monitor, NotFound, Source, Stat, changed
 from shardmix.storage.cache import CachedFile, DiskCache
 from shardmix.storage.pipe import PipeSource
 from shardmix.storage.remote import Ranges, RemoteFile, retrying
@@ -38,7 +38,11 @@ class Storage:
     """
 
     def __init__(
-        self, options: Mapping[str, Any], config: StorageConfig, monitor: Monitor | None = None, pool: ThreadPool | None = None
+        self,
+        options: Mapping[str, Any],
+        config: StorageConfig,
+        monitor: Monitor | None = None,
+        pool: ThreadPool | None = None,
     ) -> None:
         self.options, self.config, self.limits = options, config, config.limits
         self.monitor = monitor or Monitor()
@@ -125,7 +129,7 @@ class Storage:
         """A file that may not be there. Buckets answer 403 for those too, unless listing is allowed."""
         try:
             return self.read(url, most)
-        except (Missing, Denied):
+        except (NotFound, AccessDenied):
             return None
 
     def write(self, url: str, data: bytes) -> None:

@@ -1,6 +1,6 @@
 """Hands batches from workers to the main process through shared memory, instead of through a pipe.
 
-A worker pickles a parcel straight into one of its slots and sends only the slot's number. The main process copies
+A worker pickles a bundle straight into one of its slots and sends only the slot's number. The main process copies
 it out on arrival, so a batch that the user keeps is never overwritten.
 """
 
@@ -15,10 +15,10 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
-from shardmix.process.pipeline import Report
+from shardmix.process.pipeline import BatchReport
 from shardmix.storage.base import warn_once
+from shardmix.torch.internals import pin_memory
 from shardmix.util.allocator import keep_freed_memory
 from shardmix.util.shared_memory import SharedFile
 from shardmix.util.text import describe_error
@@ -28,14 +28,14 @@ _HEADER = 64  # a slot's first byte says whether it is in use
 _arenas: "weakref.WeakValueDictionary[str, Arena]" = weakref.WeakValueDictionary()
 
 
-class Parcel:
+class Bundle:
     """Some batches of one worker, and the error that came after them, if any."""
 
-    def __init__(self, batches: list[tuple[Any, Report]], error: Exception | None = None) -> None:
+    def __init__(self, batches: list[tuple[Any, BatchReport]], error: Exception | None = None) -> None:
         self.batches, self.error = batches, error
         self.seconds = 0.0  # spent on packing and unpacking
 
-    def pin_memory(self) -> "Parcel":
+    def pin_memory(self) -> "Bundle":
         """Called by DataLoader. Its own walk would visit every byte string of every list."""
         self.batches = [(_pinned(batch), report) for batch, report in self.batches]
         return self
@@ -64,32 +64,35 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torc
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
-class Packed:
-    """Unpickles as the parcel that it stands for."""
+class PackedBundle:
+    """What a worker sends in place of a bundle. It unpickles as that bundle."""
 
     def __init__(self, *place: Any) -> None:
         self.place = place
 
 
-def _unpack(name: str, start: int, content: int | bytes, seconds: float) -> Parcel:
+def _unpack(name: str, start: int, content: int | bytes, seconds: float) -> Bundle:
     started, arena = time.perf_counter(), _arenas.get(name)
     if isinstance(content, bytes):
-        parcel: Parcel = pickle.loads(content)
+        bundle: Bundle = pickle.loads(content)
     elif arena is None:  # the loader is gone, and this is being thrown away
-        return Parcel([])
+        return Bundle([])
     else:
         with memoryview(arena.memory) as view:
-            parcel = pickle.loads(view[start + _HEADER : start + _HEADER + content])
+            bundle = pickle.loads(view[start + _HEADER : start + _HEADER + content])
         arena.memory[start] = 0
-    parcel.seconds = seconds + time.perf_counter() - started
-    return parcel
+    bundle.seconds = seconds + time.perf_counter() - started
+    return bundle
 
 
-ForkingPickler.register(Packed, lambda packed: (_unpack, packed.place))
+ForkingPickler.register(PackedBundle, lambda packed: (_unpack, packed.place))
 
 
 class Arena:
-    """`slots` for each of `workers`. Where it cannot be had, parcels go through the pipe, with a warning."""
+    """The shared memory of a Loader, with some `slots` for each of its `workers`.
+
+    Where it cannot be had, bundles go through the pipe, with a warning.
+    """
 
     def __init__(self, workers: int, slots: int) -> None:
         self._name, self._slots = uuid.uuid4().hex, slots
@@ -119,27 +122,29 @@ class Arena:
             self._memory = mmap.mmap(self._file.descriptor, 0)
         return self._memory
 
-    def pack(self, parcel: Parcel, worker: int) -> Packed:
+    def pack(self, bundle: Bundle, worker: int) -> PackedBundle:
         started = time.perf_counter()
         own = range(worker * self._slots * SLOT, (worker + 1) * self._slots * SLOT, SLOT) if self._file else ()
         for start in (start for start in own if not self.memory[start]):
             slot = _Slot(self.memory, start + _HEADER, start + SLOT)
             try:
-                _Pickler(slot, 5).dump(parcel)
+                _Pickler(slot, 5).dump(bundle)
             except _Full:
                 break
             self.memory[start] = 1
-            return Packed(self._name, start, slot.at - start - _HEADER, time.perf_counter() - started)
+            return PackedBundle(self._name, start, slot.at - start - _HEADER, time.perf_counter() - started)
         file = io.BytesIO()
-        _Pickler(file, 5).dump(parcel)
-        return Packed(self._name, 0, file.getvalue(), time.perf_counter() - started)
+        _Pickler(file, 5).dump(bundle)
+        return PackedBundle(self._name, 0, file.getvalue(), time.perf_counter() - started)
 
 
 class _Full(Exception):
-    pass
+    """A bundle does not fit into its slot."""
 
 
 class _Slot:
+    """A stretch of the arena, as a file that is pickled into."""
+
     def __init__(self, memory: mmap.mmap, start: int, end: int) -> None:
         self._memory, self.at, self._end = memory, start, end
 

@@ -1,9 +1,10 @@
 """The Loader: a DataLoader that knows its position, and resumes from it on any number of ranks and workers."""
 
+import copy
 import inspect
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader, Sampler
@@ -11,11 +12,11 @@ from torch.utils.data import DataLoader, Sampler
 from shardmix.config.model import checked
 from shardmix.config.values import Whole
 from shardmix.errors import ConfigError, StateError, warn
-from shardmix.mixture import state
-from shardmix.mixture.cursor import Run
+from shardmix.mixture.cursor import Cursor
+from shardmix.mixture.stream_state import StreamState
 from shardmix.report import advice
 from shardmix.torch.mixer import Mixer
-from shardmix.torch.stats import Books
+from shardmix.torch.stats import LoaderStats
 from shardmix.torch.workers import Workers
 from shardmix.util.text import suggest
 
@@ -27,14 +28,23 @@ _OF_THE_MIX = {
     "batch_sampler": "The Mixer makes the batches",
 }
 _PASSED_ON = (
-    "num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context", "generator",
-    "prefetch_factor", "persistent_workers", "pin_memory_device",
-)  # fmt: skip
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "generator",
+    "prefetch_factor",
+    "persistent_workers",
+    "pin_memory_device",
+)
 
 
 class _Iteration:
-    def __init__(self, run: Run | None) -> None:
-        self.run, self.started = run, False  # no run, for an epoch with nothing left
+    """One call of ``iter(loader)``, with the state that it starts from. That is None for an epoch with nothing left."""
+
+    def __init__(self, state: StreamState | None) -> None:
+        self.state, self.started = state, False
 
 
 class _EpochSetter(Sampler[None]):
@@ -90,33 +100,43 @@ class Loader(DataLoader[Any]):
             raise ConfigError(f"Loader: {error}") from None
         if (self.timeout and not self.num_workers) or self.prefetch_factor == 0:
             raise ConfigError("Loader: timeout needs num_workers, and prefetch_factor must be at least 1")
-        self._mixer, self._mix, self._after = dataset, dataset._mix, options.get("collate_fn")
-        self._after = None if self._after is _refuse_rebuilding else self._after
+        collate_fn = options.get("collate_fn")
+        self._user_collate_fn = None if collate_fn is _refuse_rebuilding else collate_fn
         self.collate_fn = _refuse_rebuilding
-        self._saver = state.Saver(self._mix)
-        self._run: Run | None = None  # None until the first start, when the lanes are decided
-        self._first_epoch, self._epochs_set = dataset._epoch, dataset._epochs_set
-        self._restored: set[int] = set()  # epochs whose naming keeps the position
-        self._after_epoch = self._nothing_left = False
-        self._owner: _Iteration | None = None  # the iteration that moves the position
+        self._mixer, self._cursor = dataset, Cursor(dataset._start)
+        self._stats = LoaderStats(self._cursor.mixture)
+        self._attach()
+
+    def _attach(self) -> None:
+        """Set up what belongs to this very object, and so is not pickled."""
+        self._mixer._cursors.add(self._cursor)
+        self._iteration: _Iteration | None = None  # the latest
         self._workers: Workers | None = None
-        self._user: object = None  # the iteration that has the workers
-        self._books = Books(self._mix)
+        self._stop_workers: Callable[[], object] = lambda: None
         vars(self)["sampler"] = _EpochSetter(self)  # DataLoader forbids the plain assignment
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_workers", "_owner", "_user", "sampler"))
+        return vars(self) | dict.fromkeys(("_iteration", "_workers", "_stop_workers", "sampler"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, sampler=_EpochSetter(self))
+        vars(self).update(state, _cursor=copy.copy(state["_cursor"]))
+        self._attach()
 
-    def _current(self) -> Run:
+    @property
+    def _world(self) -> int:
+        return self._mixer._ranks.world
+
+    def _ready_cursor(self) -> Cursor:
+        """The cursor, once it has caught up with a `set_epoch` that was called on the Mixer."""
+        if (epoch := self._cursor.take_requested_epoch()) is not None:
+            self.set_epoch(epoch)
+        if self._cursor.state is None:
+            self._mixer._check_new_run(self._cursor.mixture)
+        return self._cursor
+
+    def _current(self) -> StreamState:
         """Where the next batch comes from."""
-        if self._epochs_set != self._mixer._epochs_set:  # someone called set_epoch on the mix
-            self.set_epoch(self._mixer._epoch)
-        if self._run is None:
-            return self._mixer._start(self.num_workers, epoch=self._first_epoch)
-        return self._mix.settled(self._run, self._mixer._ranks.get()[1])
+        return self._ready_cursor().current(self._world, self.num_workers)
 
     @property
     def epoch(self) -> int:
@@ -125,107 +145,86 @@ class Loader(DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the epoch that was just restored keeps the position."""
-        epoch = checked(Whole, epoch, "set_epoch")
-        self._epochs_set = self._mixer._epochs_set
-        if epoch in self._restored:
-            self._nothing_left = epoch < self.epoch
-            return
-        self._first_epoch = epoch
-        if self._run is not None:
-            before, self._run = self._run, self._mix.sought(self._run, epoch, self._mixer._ranks.get()[1])
-            if self._run.position != before.position:  # an iteration that has begun keeps its own way
-                self._owner = None
-        self._restored, self._after_epoch, self._nothing_left = set(), False, False
-        self._books.substituted.clear()
+        self._cursor.seek_epoch(checked(Whole, epoch, "set_epoch"), self._world, self.num_workers)
+        self._stats.substituted.clear()
 
     def _set_epoch_of_pending_iteration(self, epoch: int) -> None:
         """Lightning names the epoch after it has called iter(), and before it takes the first batch."""
-        pending = self._owner
+        latest = self._iteration
+        pending = latest and not latest.started and (latest.state is None or latest.state is self._cursor.state)
         self.set_epoch(epoch)
-        if pending and not pending.started:
-            pending.run, self._owner = self._begin(), pending
+        if latest and pending:
+            latest.state = self._ready_cursor().begin(self._world, self.num_workers)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch delivered, as plain JSON data. It is the same on every rank."""
-        return self._saver.save(self._current(), self._after_epoch)
+        return self._ready_cursor().save(self._world, self.num_workers)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, new_weights: bool = False) -> None:
         """Go on from a saved position, on any number of ranks and workers.
 
         A state from other data or settings is refused. With `new_weights`, this mix's weights and subsets take over
-        from that position, and every subset starts its next pass.
+        from that position, and every subset starts its next pass. The Mixer and its other Loaders stay as they are.
         """
         rank, world = self._mixer._ranks.get()
-        self._run, self._after_epoch = state.load(self._mix, state_dict, world, new_weights)
-        self._epochs_set, self._nothing_left, self._owner = self._mixer._epochs_set, False, None
-        self._restored = {self._run.position.epoch - self._after_epoch, self._run.position.epoch, self.epoch}
-        for message in advice.about_resume(self._mix, self._current(), world, self.num_workers) if rank == 0 else ():
+        self._cursor.load(state_dict, world, new_weights)
+        for message in advice.about_resume(self._current(), world, self.num_workers) if rank == 0 else ():
             warn(message)
 
     def stats(self) -> dict[str, float]:
         """Totals for this rank since the loader was made, as a flat dict for any logger."""
-        return self._books.totals()
+        return self._stats.totals(self._cursor.mixture)
 
     def __len__(self) -> int:
         """The exact number of batches that this rank gets in a whole epoch, also after a resume."""
-        return self._mix.epoch_steps(self._current(), self._mixer._ranks.get()[1])
+        return self._current().epoch_steps(self._world)
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._owner = _Iteration(self._begin())
-        return self._iterate(self._owner)
+        self._iteration = _Iteration(self._ready_cursor().begin(self._world, self.num_workers))
+        return self._iterate(self._iteration)
 
-    def _begin(self) -> Run | None:
-        self._run = self._current()
-        if self._nothing_left:
-            self._restored, self._nothing_left = set(), False
-            return None
-        return self._run
-
-    def _iterate(self, token: _Iteration) -> Iterator[Any]:
-        run, token.started = token.run, True
-        if run is None:
+    def _iterate(self, iteration: _Iteration) -> Iterator[Any]:
+        state, iteration.started = iteration.state, True
+        if state is None:
             return
         rank, world = self._mixer._ranks.get()
-        numbers = self._mix.numbers(run, rank, world)
-        workers, left = self._hire(run, token), len(numbers)
-        keep = self.persistent_workers
+        numbers = state.batch_numbers(rank, world)
+        workers, left = self._start_workers(state), len(numbers)
+        workers.user, keep_workers = iteration, self.persistent_workers
         try:
             asked = time.perf_counter()
-            for batch, report in workers.batches(run, numbers):
-                self._books.record(report, time.perf_counter() - asked, run.position.epoch)
-                run, left = run.moved(world), left - 1
-                if self._owner is token:
-                    self._run, self._after_epoch, self._nothing_left = run, not left, False
-                    self._restored.clear()
+            for batch, report in workers.batches(state, numbers):
+                self._stats.record(report, time.perf_counter() - asked, state.position.epoch)
+                left -= 1
+                state = self._cursor.advance(state, world, ends_epoch=not left)
                 yield batch
                 if not left:
                     break
-                if self._user is not token:
+                if workers.user is not iteration:
                     raise StateError("this iteration has ended, because the loader was iterated again")
                 asked = time.perf_counter()
         except GeneratorExit:
             raise
         except BaseException:
-            keep = False
+            keep_workers = False
             raise
         finally:
-            if self._user is token and not keep:
-                self._dismiss()
+            if workers.user is iteration and not keep_workers:
+                self._stop_workers()
+                self._workers = None
 
-    def _hire(self, run: Run, token: object) -> Workers:
-        workers = self._workers
-        if workers is None or not (self.persistent_workers and workers.edits == run.edits and workers.healthy()):
-            self._dismiss()
-            self._mix.prepare_for_workers(run)
-            options = {name: getattr(self, name) for name in _PASSED_ON}
-            workers = self._workers = Workers(self._mix, run.edits, self._after, options)
-        self._user = token
-        return workers
-
-    def _dismiss(self) -> None:
-        workers, self._workers = self._workers, None
-        if workers:
-            workers.close()
+    def _start_workers(self, state: StreamState) -> Workers:
+        """New workers, or else the persistent ones, if they are well and read the same mixture."""
+        workers, overrides = self._workers, state.mixture.overrides
+        if workers and self.persistent_workers and workers.mixture.overrides == overrides and workers.healthy():
+            return workers
+        self._stop_workers()
+        state.build_draw_tables()
+        options = {name: getattr(self, name) for name in _PASSED_ON}
+        self._workers = Workers(state.mixture, self._user_collate_fn, options)
+        self._stop_workers = weakref.finalize(self, self._workers.close)  # also when the Loader is dropped
+        self._stop_workers.atexit = False  # torch ends its workers at exit
+        return self._workers

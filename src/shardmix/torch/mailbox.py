@@ -1,4 +1,4 @@
-"""Carries `set_epoch` and edits to the persistent workers of a stock DataLoader, which never see attributes change."""
+"""Carries `set_epoch` and overrides to a stock DataLoader's persistent workers, which never see attributes change."""
 
 import contextlib
 import fcntl
@@ -11,7 +11,10 @@ from shardmix.util.shared_memory import SharedFile, starting_a_process
 
 
 class Mailbox:
-    """Letters are filed under the sender's process, since ranks that one parent started share the box."""
+    """A shared file with a Mixer's latest letter to its workers, and their answer.
+
+    Letters are filed under the sender's process, since ranks that one parent started share the box.
+    """
 
     def __init__(self, file: SharedFile | None = None) -> None:
         self._file = file or SharedFile()

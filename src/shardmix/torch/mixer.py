@@ -1,27 +1,32 @@
 """The Mixer: a weighted mix of sharded datasets as one IterableDataset."""
 
+import functools
 import multiprocessing
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from shardmix.config import files
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.subset import Subset
-from shardmix.config.values import Count, Whole
+from shardmix.config.values import Count, Whole, label
 from shardmix.errors import ConfigError, ShardmixError, StateError, warn
-from shardmix.mixture import state
-from shardmix.mixture.cursor import Mix, Run
-from shardmix.mixture.overrides import Edits
-from shardmix.process.pipeline import Report, stream
+from shardmix.mixture import saving
+from shardmix.mixture.cursor import Cursor
+from shardmix.mixture.mixture import Mixture
+from shardmix.mixture.opening import load_settings
+from shardmix.mixture.overrides import Overrides, sample_list
+from shardmix.mixture.stream_state import Start, StreamState
+from shardmix.process.pipeline import BatchReport, stream
 from shardmix.read.fields import check_fields
 from shardmix.report import advice
 from shardmix.report.epoch import report
 from shardmix.report.render import PlanReport
-from shardmix.storage.base import Monitor, warn_once
+from shardmix.storage.base import warn_once
 from shardmix.torch.mailbox import Mailbox
 from shardmix.torch.ranks import Ranks
 
@@ -59,63 +64,86 @@ class Mixer(IterableDataset[Any]):
     ) -> Self:
         """Build a mix from a YAML, JSON or TOML file. Each override replaces a top-level key."""
         mixer = cls.__new__(cls)
-        mixer._setup(files.load(path, overrides), Ranks(rank, world_size))
+        mixer._setup(load_settings(path, overrides), Ranks(rank, world_size))
         return mixer
 
     def _setup(self, settings: Settings, ranks: Ranks) -> None:
-        self._mix, self._ranks = Mix(settings), ranks
-        self._epoch, self._epochs_set = 0, 0
-        self._since: tuple[Edits, int] = self._mix.edits, 0  # the edits of the current epoch, and their first epoch
+        mixture = Mixture.open(settings)
+        self._start, self._ranks = Start(mixture), ranks
+        self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()  # of its Loaders, which are told of each change
         self._mailbox, self._iterations = Mailbox(), 0
-        monitor = Monitor()
-        check_fields(settings, dict.fromkeys(part.catalog for part in self._mix.blend().parts), monitor)
-        self._mix.traffic.update(monitor.take())
-        if (warnings := self._mix.warnings()) and ranks.get()[0] == 0:
-            warn(" ".join([f"stop: {settings.stop.rule}.", *warnings]))
-        run = self._planned(0)  # an epoch of no steps is refused now, and forked workers inherit the draw table
-        for message in advice.about_counts_only(self._mix.blend(), run.layout) if ranks.get()[0] == 0 else ():
+        check_fields(mixture)
+        if (warnings := mixture.warnings()) and ranks.rank == 0:
+            warn(" ".join([f"stop: {mixture.spec.stop.name}.", *warnings]))
+        state = self._start.state(ranks.world)  # this refuses an epoch of no steps, and builds the draw table
+        for message in advice.about_counts_only(mixture, state.layout) if ranks.rank == 0 else ():
             warn(message)
 
-    def _start(self, workers: int, epoch: int | None = None) -> Run:
-        """A new run of this job. Unlike a saved state, it has nothing to check the ranks' counts against."""
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_cursors": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _cursors=weakref.WeakSet())
+
+    def _check_new_run(self, mixture: Mixture) -> None:
+        """Unlike a saved state, a new run has nothing to check the ranks' counts against."""
         if not self._ranks.on_one_machine():
-            self._mix.blend().refuse_private_counts()
-        return self._planned(workers, epoch=epoch)
+            mixture.refuse_local_damage()
 
-    def _planned(self, workers: int, world: int | None = None, epoch: int | None = None) -> Run:
-        epoch = self._epoch if epoch is None else epoch
-        since = self._since[1] if self._since[0] == self._mix.edits else epoch
-        return self._mix.start(epoch, world or self._ranks.get()[1], workers, since)
+    def _new_run(self, workers: int = 0, epochs_later: int = 0) -> StreamState:
+        """The start of the epoch that was last named, or of a later one."""
+        self._check_new_run(self._start.mixture)
+        return replace(self._start, epoch=self._start.epoch + epochs_later).state(self._ranks.world, workers)
 
-    def _post(self) -> None:
-        self._mailbox.post((self._epoch, self._since, self._mix.edits))
+    def _move_start(self, start: Start) -> None:
+        self._start = start
+        self._mailbox.post((start.mixture.overrides, start.epoch, start.applied))
 
-    def _edit(self, edits: Edits) -> None:
-        self._mix.edit(edits, self._ranks.get()[1])
-        self._post()
+    def _override(self, change: Callable[[Overrides], Overrides]) -> None:
+        """Make a change here and in each Loader. All are tried first, so a mistake shows now and changes nothing."""
+        world = self._ranks.world
+
+        @functools.cache
+        def changed(mixture: Mixture) -> Mixture:
+            new = mixture.with_overrides(change(mixture.overrides))
+            new.epochs(new.settings.group_size or world).first(world)  # this refuses an epoch of no steps
+            return new
+
+        of_loaders = {cursor: changed(cursor.mixture) for cursor in self._cursors}
+        try:
+            own = changed(self._start.mixture)
+        except ConfigError:
+            if not of_loaders:
+                raise
+            own = next(iter(of_loaders.values()))  # the change fits only the weights that a Loader has restored
+        for cursor, mixture in of_loaders.items():
+            cursor.mixture = mixture
+        self._move_start(replace(self._start, mixture=own))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that iterating gives. A `Loader` moves on by itself, but a stock DataLoader needs this."""
-        self._epoch = checked(Whole, epoch, "set_epoch")
-        if self._since[0] != self._mix.edits:  # they start now, unless an iteration has already taken them up
-            taken = self._mailbox.reply()
-            self._since = taken if taken and taken[0] == self._mix.edits else (self._mix.edits, self._epoch)
-        self._epochs_set += 1
-        self._post()
+        start = replace(self._start, epoch=checked(Whole, epoch, "set_epoch"))
+        if start.has_new_overrides:  # they start now, unless an iteration has already taken them up
+            overrides, taken = start.mixture.overrides, self._mailbox.reply()
+            start = replace(start, applied=taken if taken and taken[0] == overrides else (overrides, start.epoch))
+        self._move_start(start)
+        for cursor in self._cursors:
+            cursor.request_epoch(start)
 
     def set_weights(self, weights: Mapping[str, float | str]) -> None:
         """Change some weights from the next epoch on, in place of any schedule. Call it on every rank.
 
         Every subset then starts its next pass.
         """
-        self._edit(self._mix.edits.with_weights(weights))
+        self._override(lambda overrides: overrides.with_weights(weights))
 
     def update_indices(self, subset: str, samples: Iterable[str] | Iterable[int] | None) -> None:
         """Keep only these samples of a subset from the next epoch on. Call it on every rank.
 
         `samples` are keys, or indices in stored order. None goes back to the subset as it was configured.
         """
-        self._edit(self._mix.edits.with_samples(self._mix.settings, subset, samples))
+        settings, listed = self._start.mixture.settings, None if samples is None else sample_list(samples)
+        self._override(lambda overrides: overrides.with_samples(settings, label(subset), listed))
 
     def update_scales(
         self, min_size: int | tuple[int, int] | None = None, max_size: int | tuple[int, int] | None = None
@@ -124,13 +152,13 @@ class Mixer(IterableDataset[Any]):
 
         A bound that was never passed is the config's first.
         """
-        self._edit(self._mix.edits.with_bounds(self._mix.settings, min_size, max_size))
+        self._override(lambda overrides: overrides.with_bounds(self._start.mixture.settings, min_size, max_size))
 
     def plan(self, world_size: int | None = None, workers: int = 0) -> PlanReport:
         """Shares, epoch length, coverage, memory and warnings, without reading a sample. Print it to read it."""
-        world = self._ranks.get()[1] if world_size is None else checked(Count, world_size, "world_size")
+        world = self._ranks.world if world_size is None else checked(Count, world_size, "world_size")
         workers = checked(Whole, workers, "workers")
-        return report(self._mix, self._planned(workers, world), world, workers)
+        return report(self._start.state(world, workers), world, workers)
 
     def samples(self) -> IterableDataset[dict[str, Any]]:
         """The same samples one at a time, not collated. Workers interleave them."""
@@ -138,7 +166,7 @@ class Mixer(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The exact number of batches that this rank gets in a whole epoch."""
-        return self._mix.epoch_steps(self._start(0), self._ranks.get()[1])
+        return self._new_run().epoch_steps(self._ranks.world)
 
     def __bool__(self) -> bool:
         return True
@@ -152,54 +180,59 @@ class Mixer(IterableDataset[Any]):
             "a Mixer cannot tell what was consumed, because workers run ahead. Use shardmix.Loader and its state_dict()"
         )
 
-    def _share(self) -> tuple[Run, range]:
-        """The run of the current epoch, and the batches that this process reads of it."""
+    def _own_batches(self) -> tuple[StreamState, range]:
+        """Without a Loader: the start of the named epoch, and the batches that this process reads of it."""
         worker, parent = get_worker_info(), multiprocessing.parent_process()
         sender = (parent.pid or 0) if worker and parent else os.getpid()
         self._iterations += bool(worker)
-        if worker and self._iterations > 1:  # a new worker's copy is exact, and a persistent one is told what changed
+        # A new worker's copy of the Mixer is exact, and a persistent one is told what has changed.
+        letter = None
+        if worker and self._iterations > 1:
             letter = self._mailbox.collect(sender, worker.seed - worker.id, self._iterations)
-            self._epoch, self._since, self._mix.edits = letter or (self._epoch, self._since, self._mix.edits)
-        if self._since[0] != self._mix.edits:
-            self._mailbox.answer(sender, (self._mix.edits, self._epoch))
+        if letter:
+            overrides, epoch, applied = letter
+            self._start = Start(self._start.mixture.with_overrides(overrides), epoch, applied)
+        if self._start.has_new_overrides:
+            self._mailbox.answer(sender, (self._start.mixture.overrides, self._start.epoch))
         own, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        run = self._start(workers)
-        return run, self._mix.numbers(run, *self._ranks.get())[own::workers]
+        state = self._new_run(workers)
+        return state, state.batch_numbers(*self._ranks.get())[own::workers]
 
 
 class _Iterator(Iterator[Any]):
-    """One process's batches. Its state methods serve torchdata's StatefulDataLoader."""
+    """One process's batches, where there is no Loader. Its state methods serve torchdata's StatefulDataLoader."""
 
     def __init__(self, mixer: Mixer, collated: bool) -> None:
-        self._mixer, self._collated, self._saver = mixer, collated, state.Saver(mixer._mix)
-        self._stream: Generator[tuple[Any, Report], None, None] | None = None
+        self._mixer, self._collated = mixer, collated
+        self._stream: Generator[tuple[Any, BatchReport], None, None] | None = None
         self._done = 0
         self._error: ShardmixError | None = None
         try:
-            self._run, self._numbers = mixer._share()
+            self._state, self._numbers = mixer._own_batches()
         except ShardmixError as error:  # raised from here, it would kill a persistent worker without a word
             self._error = error
 
     def __next__(self) -> Any:
         if self._error:
             raise self._error
-        self._stream = self._stream or stream(self._mixer._mix, self._run, self._numbers[self._done :], self._collated)
+        self._stream = self._stream or stream(self._state, self._numbers[self._done :], self._collated)
         try:
-            batch, news = next(self._stream)
+            batch, batch_report = next(self._stream)
         except StopIteration:
             raise
         except BaseException:  # a caller that goes on gets the same batch again, and loses none
             self._stream = None
             raise
         self._done += 1
-        for warning in news.warnings:
+        for warning in batch_report.warnings:
             warn_once(*warning)
         return batch
 
     def state_dict(self) -> dict[str, Any]:
         if self._error:
             raise self._error
-        return {"run": self._saver.save(self._run), "stride": self._numbers.step, "done": self._done}
+        saved = saving.save(self._state, self._mixer._start.mixture)
+        return {"run": saved, "stride": self._numbers.step, "done": self._done}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         rank, world = self._mixer._ranks.get()
@@ -208,14 +241,17 @@ class _Iterator(Iterator[Any]):
                 "this state is from other ranks x workers. Only shardmix.Loader resumes on any"
             )
         worker = get_worker_info()
-        self._run, _ = state.load(self._mixer._mix, saved["run"], world, new_weights=False)
-        self._numbers = self._mixer._mix.numbers(self._run, rank, world)[
-            worker.id if worker else 0 :: saved["stride"] // world
-        ]
+        start = self._mixer._start
+        self._state, latest, _ = saving.load(start.mixture, saved["run"], world, new_weights=False)
+        self._mixer._start = replace(start, mixture=latest)
+        own, workers = worker.id if worker else 0, saved["stride"] // world
+        self._numbers = self._state.batch_numbers(rank, world)[own::workers]
         self._done, self._stream = saved["done"], None
 
 
 class _Samples(IterableDataset[dict[str, Any]]):
+    """What `Mixer.samples` returns."""
+
     def __init__(self, mixer: Mixer) -> None:
         self._mixer = mixer
 

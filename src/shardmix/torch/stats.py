@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from shardmix.mixture.cursor import Mix
-from shardmix.process.pipeline import Report, check_substitutions
+from shardmix.mixture.mixture import Mixture
+from shardmix.process.pipeline import BatchReport
+from shardmix.process.substitution import check_substitutions
 from shardmix.storage.base import warn_once
 
 _TOTALS = (
@@ -23,22 +24,25 @@ _TOTALS = (
 )
 
 
-class Books:
-    def __init__(self, mix: Mix) -> None:
-        self._mix, self._per_subset = mix, mix.settings.per_subset
+class LoaderStats:
+    """Adds up the reports, shows their warnings, and holds a rank's epoch to `max_substitutions`."""
+
+    def __init__(self, mixture: Mixture) -> None:
+        self._max_substitutions = mixture.settings.max_substitutions
+        self._counts_batches = mixture.spec.draw_unit == "batches"  # each is then of one subset
         self._counts: dict[str, float] = dict.fromkeys(_TOTALS, 0)
         self._samples: Counter[str] = Counter()
         self._batches: Counter[str] = Counter()
         self._damaged: set[str] = set()
         self.substituted: Counter[int] = Counter()  # by epoch
 
-    def record(self, report: Report, waited: float, epoch: int) -> None:
+    def record(self, report: BatchReport, waited: float, epoch: int) -> None:
         for topic, message in report.warnings:
             if topic.startswith("damage "):
                 self._damaged.add(topic.removeprefix("damage "))
             warn_once(topic, message)
         if substituted := int(report.counts.get("substitutions", 0)):
-            check_substitutions(self.substituted[epoch] + substituted, self._mix.settings.max_substitutions)
+            check_substitutions(self.substituted[epoch] + substituted, self._max_substitutions)
             self.substituted[epoch] += substituted
         counts = self._counts
         counts["batches"] += 1
@@ -46,14 +50,13 @@ class Books:
         for name, amount in report.counts.items():
             counts[name] += amount
         self._samples.update(report.delivered)
-        if self._per_subset and report.delivered:
+        if self._counts_batches and report.delivered:
             self._batches[report.delivered[0]] += 1
 
-    def totals(self) -> dict[str, float]:
-        blend = self._mix.blend()
-        names = sorted({*blend.spec.names, *self._samples})
-        at_first_use = {part.catalog.place(shard) for part in blend.parts for shard in part.catalog.damaged}
+    def totals(self, mixture: Mixture) -> dict[str, float]:
+        names = sorted({*mixture.spec.names, *self._samples})
+        at_first_use = {catalog.place(shard) for catalog in mixture.catalogs for shard in catalog.damaged}
         totals = self._counts | {"samples": self._samples.total(), "damaged_shards": len(self._damaged | at_first_use)}
-        totals |= {f"setup_{name}": self._mix.traffic[name] for name in ("requests", "bytes_fetched")}
+        totals |= {f"setup_{name}": mixture.opener.traffic[name] for name in ("requests", "bytes_fetched")}
         totals |= {f"samples/{name}": self._samples[name] for name in names}
-        return totals | {f"batches/{name}": self._batches[name] for name in names if self._per_subset}
+        return totals | {f"batches/{name}": self._batches[name] for name in names if self._counts_batches}

@@ -1,6 +1,6 @@
 """The Loader's workers. A stock DataLoader runs them, as if they served a map-style dataset.
 
-Its sampler sends each worker orders through the worker's own queue. An epoch or a position therefore reaches a
+Its sampler sends each worker tasks through the worker's own queue. An epoch or a position therefore reaches a
 persistent worker in turn with the requests for batches, and there is no shared value to race for.
 """
 
@@ -18,67 +18,72 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from shardmix.errors import ConfigError, ShardmixError
-from shardmix.mixture.cursor import Mix, Run
-from shardmix.mixture.overrides import Edits
+from shardmix.mixture.mixture import Mixture
+from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.epochs import Position
 from shardmix.plan.plan import Layout
-from shardmix.process.pipeline import Report, stream
+from shardmix.process.pipeline import BatchReport, stream
 from shardmix.storage.deadline import POLL_SECONDS
-from shardmix.torch.handover import Arena, Packed, Parcel
+from shardmix.torch import internals
+from shardmix.torch.handover import Arena, Bundle, PackedBundle
 from shardmix.util.shared_memory import SharedFile
 from shardmix.util.text import describe_error
 
-PARCEL_BYTES = 2**22  # a message costs as much as a hundred small samples, so small batches travel together
-PARCEL_BATCHES = 16
+BUNDLE_BYTES = 2**22  # a message costs as much as a hundred small samples, so small batches travel together
+BUNDLE_BATCHES = 16
 
 
-class _Order(NamedTuple):
+class _Task(NamedTuple):
+    """Asks a worker for its next bundle of batches."""
+
     batches: int
-    start: tuple[Layout, Position, range] | None  # in a worker's first order of an iteration
+    start: tuple[Layout, Position, range] | None  # in a worker's first task of an iteration, with its batch numbers
     last: bool
 
 
-class _Work(Dataset[Parcel | Packed]):
-    def __init__(self, mix: Mix, edits: Edits, after: Callable[[Any], Any] | None, arena: Arena | None) -> None:
-        self._mix, self._edits, self._after, self._arena = mix, edits, after, arena
-        self._stream: Generator[tuple[Any, Report], None, None] | None = None
+class _WorkerDataset(Dataset[Bundle | PackedBundle]):
+    """What runs in each worker: its items are tasks, and it answers them from one open stream."""
+
+    def __init__(self, mixture: Mixture, collate_fn: Callable[[Any], Any] | None, arena: Arena | None) -> None:
+        self._mixture, self._collate_fn, self._arena = mixture, collate_fn, arena
+        self._stream: Generator[tuple[Any, BatchReport], None, None] | None = None
         self._stopped: threading.Event | None = None  # of the stream
         self._closes_at_exit = False
-        self._dismissal = SharedFile() if arena else None  # gets a byte when the workers are to end
+        self._cancelled = SharedFile() if arena else None  # gets a byte when the workers are to end
 
-    def __getitem__(self, order: _Order) -> Parcel | Packed:
+    def __getitem__(self, task: _Task) -> Bundle | PackedBundle:
         worker = get_worker_info() if self._arena else None
         if worker and not self._closes_at_exit:
             multiprocessing.util.Finalize(None, self.close, exitpriority=0)
-            threading.Thread(target=self._stop_when_dismissed, name="shardmix-watch", daemon=True).start()
+            threading.Thread(target=self._stop_when_cancelled, name="shardmix-watch", daemon=True).start()
             self._closes_at_exit = True
-        if order.start:
-            self.begin(*order.start)
-        parcel = Parcel([])
+        if task.start:
+            self.begin(*task.start)
+        bundle = Bundle([])
         try:
-            parcel.batches.extend(itertools.islice(self._stream or (), order.batches))
+            bundle.batches.extend(itertools.islice(self._stream or (), task.batches))
         except ShardmixError as error:  # as a value, so that it arrives as it is and after the batches before it
-            parcel.error = error
-        if order.last:
+            bundle.error = error
+        if task.last:
             self.close()
-        return self._arena.pack(parcel, worker.id) if self._arena and worker else parcel
+        return self._arena.pack(bundle, worker.id) if self._arena and worker else bundle
 
-    def begin(self, layout: Layout, position: Position, numbers: range) -> Iterator[tuple[Any, Report]]:
+    def begin(self, layout: Layout, position: Position, numbers: range) -> Iterator[tuple[Any, BatchReport]]:
         self.close()
-        self._stopped, run = threading.Event(), Run(self._edits, layout, position)
-        self._stream = stream(self._mix, run, numbers, after=self._after, stopped=self._stopped)
+        self._stopped, state = threading.Event(), StreamState(self._mixture, layout, position)
+        self._stream = stream(state, numbers, collate_fn=self._collate_fn, stopped=self._stopped)
         return self._stream
 
-    def dismiss(self) -> None:
+    def cancel(self) -> None:
         """Tell the workers to give up. One that waits for a stalled server would not see DataLoader's signal."""
-        if self._dismissal:
-            os.pwrite(self._dismissal.descriptor, b"!", 0)
+        if self._cancelled:
+            os.pwrite(self._cancelled.descriptor, b"!", 0)
 
-    def _stop_when_dismissed(self) -> None:
-        assert self._dismissal is not None
+    def _stop_when_cancelled(self) -> None:
+        assert self._cancelled is not None
         while True:
             time.sleep(POLL_SECONDS)
-            if self._stopped and os.pread(self._dismissal.descriptor, 1, 0):
+            if self._stopped and os.pread(self._cancelled.descriptor, 1, 0):
                 self._stopped.set()
 
     def close(self) -> None:
@@ -87,88 +92,103 @@ class _Work(Dataset[Parcel | Packed]):
         self._stream = None
 
 
-class _Orders:
-    """DataLoader deals these to its workers in turn, from worker 0 on."""
+class _TaskSampler:
+    """The tasks of one iteration. DataLoader hands them to its workers in turn, from worker 0 on."""
 
-    def __init__(self) -> None:
-        self.make: Callable[[], Iterator[_Order]] = lambda: iter(())
+    def __init__(self, workers: int, most_batches: int) -> None:
+        self._workers, self._most_batches = workers, most_batches
+        self.state: StreamState | None = None
+        self.numbers = range(0)
 
-    def __iter__(self) -> Iterator[_Order]:
-        return self.make()
+    def __iter__(self) -> Iterator[_Task]:
+        return itertools.chain.from_iterable(self.rounds())
+
+    def rounds(self) -> Iterator[list[_Task]]:
+        """A task for each worker at a time. Worker w gets every n-th batch from the w-th on, to stay in its lanes."""
+        assert self.state is not None
+        layout, position = self.state.layout, self.state.position
+        shares = [self.numbers[worker :: self._workers] for worker in range(self._workers)]
+        done, size = 0, 1  # bundles start small, so that the first batch comes quickly
+        while done < len(shares[0]):
+            yield [
+                _Task(size, None if done else (layout, position, share), last=done + size >= len(share))
+                for share in shares
+            ]
+            done, size = done + size, min(2 * size, self._most_batches)
 
 
-def _as_it_is(parcel: Any) -> Any:
-    return parcel
+def _as_it_is(bundle: Any) -> Any:
+    return bundle
 
 
 class Workers:
-    """The processes for one set of edits. `options` are DataLoader's keywords."""
+    """The processes that read one mixture for a Loader. `options` are DataLoader's keywords."""
 
-    def __init__(self, mix: Mix, edits: Edits, after: Callable[[Any], Any] | None, options: dict[str, Any]) -> None:
-        self.edits, self._count = edits, options["num_workers"]
+    def __init__(self, mixture: Mixture, collate_fn: Callable[[Any], Any] | None, options: dict[str, Any]) -> None:
+        self.mixture, self._count, self._owner = mixture, options["num_workers"], os.getpid()
         arena = Arena(self._count, options["prefetch_factor"] + 2) if self._count else None
-        self._work, self._orders = _Work(mix, edits, after, arena), _Orders()
-        self._per_parcel = _batches_per_parcel(mix, edits) if self._count and not after else 1
+        self._dataset = _WorkerDataset(mixture, collate_fn, arena)
+        most_batches = _batches_per_bundle(mixture) if self._count and not collate_fn else 1
+        self._tasks = _TaskSampler(max(1, self._count), most_batches)
         # With a generator of its own, starting an iteration draws nothing from the user's.
         options = options | {"generator": options["generator"] or torch.Generator()}
-        self._loader = DataLoader(self._work, batch_size=None, sampler=self._orders, collate_fn=_as_it_is, **options)
-        self._parcels: Any = None
+        self._loader = DataLoader(self._dataset, batch_size=None, sampler=self._tasks, collate_fn=_as_it_is, **options)
+        self._bundles: Any = None  # the DataLoader's iterator
+        self.user: object = None  # the iteration that they serve
+
+    @property
+    def _started(self) -> bool:
+        return self._count > 0 and self._bundles is not None
 
     def healthy(self) -> bool:
-        return all(process.is_alive() for process in getattr(self._parcels, "_workers", ()))
+        return not self._started or internals.workers_alive(self._bundles)
 
-    def batches(self, run: Run, numbers: range) -> Iterator[tuple[Any, Report]]:
-        """Worker w reads every count-th batch from the w-th on, so that it stays in its own lanes."""
+    def batches(self, state: StreamState, numbers: range) -> Iterator[tuple[Any, BatchReport]]:
+        """The global batches `numbers`, in their order."""
         if not self._count and not self._loader.pin_memory:  # DataLoader would add nothing but its own time
-            return self._work.begin(run.layout, run.position, numbers)
-        return self._through_workers(run, numbers)
+            return self._dataset.begin(state.layout, state.position, numbers)
+        return self._through_dataloader(state, numbers)
 
-    def _through_workers(self, run: Run, numbers: range) -> Iterator[tuple[Any, Report]]:
-        count = max(1, self._count)
-        shares = [numbers[worker::count] for worker in range(count)]
-
-        def rounds() -> Iterator[list[_Order]]:
-            done, size = 0, 1  # parcels start small, so that the first batch comes quickly
-            while done < len(shares[0]):
-                starts = [(run.layout, run.position, share) if not done else None for share in shares]
-                yield [_Order(size, start, done + size >= len(share)) for start, share in zip(starts, shares)]
-                done, size = done + size, min(2 * size, self._per_parcel)
-
-        self._orders.make = lambda: itertools.chain.from_iterable(rounds())
+    def _through_dataloader(self, state: StreamState, numbers: range) -> Iterator[tuple[Any, BatchReport]]:
+        self._tasks.state, self._tasks.numbers = state, numbers
         try:
-            self._parcels = iter(self._loader)
+            self._bundles = iter(self._loader)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             if "pickle" not in str(error) and "local object" not in str(error):
                 raise
             raise ConfigError(
-                f"the workers cannot be started ({describe_error(error)}). Unless they are forked, transform and collate must "
-                "be functions or objects of a module's top level"
+                f"the workers cannot be started ({describe_error(error)}). Unless they are forked, transform and "
+                "collate must be functions or objects of a module's top level"
             ) from error
-        for orders in rounds():
-            parcels: list[Parcel] = []
-            for turn, worker in itertools.product(range(orders[0].batches), range(count)):
+        for tasks in self._tasks.rounds():
+            bundles: list[Bundle] = []
+            for turn, worker in itertools.product(range(tasks[0].batches), range(len(tasks))):
                 if not turn:
-                    parcels.append(next(self._parcels))
-                parcel = parcels[worker]
-                if parcel.batches:
-                    batch, report = parcel.batches.pop(0)
-                    report.counts["seconds_handing_over"] = 0 if turn else parcel.seconds
+                    bundles.append(next(self._bundles))
+                bundle = bundles[worker]
+                if bundle.batches:
+                    batch, report = bundle.batches.pop(0)
+                    report.counts["seconds_handing_over"] = 0 if turn else bundle.seconds
                     yield batch, report
-                elif parcel.error:
-                    raise parcel.error
+                elif bundle.error:
+                    raise bundle.error
 
     def close(self) -> None:
-        self._work.close()
-        self._work.dismiss()
-        with contextlib.suppress(RuntimeError):  # torch reports a dead worker from a signal handler, wherever we are
-            getattr(self._parcels, "_shutdown_workers", lambda: None)()
-        self._parcels = None
+        if os.getpid() != self._owner:  # a forked process has dropped its copy of the Loader
+            return
+        self.user = None
+        self._dataset.close()
+        self._dataset.cancel()
+        if self._started:
+            # torch reports a dead worker from a signal handler, wherever we are.
+            with contextlib.suppress(RuntimeError):
+                internals.shut_down_workers(self._bundles)
+        self._bundles = None
 
 
-def _batches_per_parcel(mix: Mix, edits: Edits) -> int:
-    blend, settings = mix.blend(edits), mix.settings
-    handling = [settings.for_samples_of(name) for name in settings.subsets]
-    if settings.collate or settings.scales or any(own.transform or own.resize or own.decode for own in handling):
+def _batches_per_bundle(mixture: Mixture) -> int:
+    if not mixture.settings.delivers_bytes:
         return 1  # such batches may be large or slow to make
-    largest = max(part.catalog.sample_bytes * int(n) for part, n in zip(blend.parts, blend.spec.samples_per_draw))
-    return max(1, min(PARCEL_BATCHES, PARCEL_BYTES // (largest * blend.spec.draws_per_batch)))
+    spec = mixture.spec
+    largest_draw = max(subset.sample_bytes * int(n) for subset, n in zip(mixture.subsets, spec.samples_per_draw))
+    return max(1, min(BUNDLE_BATCHES, BUNDLE_BYTES // (largest_draw * spec.draws_per_batch)))

@@ -22,7 +22,7 @@ def starts_of(lengths: IntsLike) -> Ints:
 
 def find_runs(starts: Ints, places: IntsLike) -> tuple[Ints, Ints]:
     """Given the `starts_of` some runs: the run that each place lies in, and how far into it."""
-    found = starts.searchsorted(places, "right") - 1
+    found: IntsLike = starts.searchsorted(places, "right") - 1
     return found, places - starts[found]
 
 

@@ -33,7 +33,7 @@ class SharedFile:
         return SharedFile, (reduction.DupFd(self.descriptor),)
 
 
-class Frozen:
+class SharedPickle:
     """An object whose arrays every spawned process maps, read-only, instead of receiving a copy."""
 
     def __init__(self, value: Any) -> None:
@@ -45,6 +45,6 @@ class Frozen:
                 self._spans.append((file.tell(), file.write(buffer.raw())))
                 file.write(bytes(64 - file.tell() % 64))
 
-    def thaw(self) -> Any:
+    def load(self) -> Any:
         view = memoryview(mmap.mmap(self._file.descriptor, 0, prot=mmap.PROT_READ) if self._spans else b"")
         return pickle.loads(self._pickled, buffers=[view[start : start + size] for start, size in self._spans])

@@ -18,7 +18,7 @@ from shardmix.formats.base import FIELD, OFFSET, SIZE, WHOLE, Extents, ReadRange
 from shardmix.formats.compression import fast_zlib
 from shardmix.formats.tar.samples import TarShard
 from shardmix.formats.tar.walk import SPARSE, Member
-from shardmix.storage.base import Missing, Stat
+from shardmix.storage.base import NotFound, Stat
 from shardmix.storage.store import Storage
 from shardmix.util.arrays import Ints, ceil_div, starts_of
 
@@ -111,7 +111,7 @@ def build(storage: Storage, url: str, stat: Stat, visit: Visit | None, values: b
                 writer.add(key, rows_of(files))
                 if visit:
                     visit(key, {name: file.data for name, file in files.items()})
-    except Missing:
+    except NotFound:
         raise
     except DataError as error:
         damage = str(error)

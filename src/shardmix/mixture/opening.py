@@ -1,0 +1,79 @@
+"""Opens the subsets of a config, each once, and shares the result with worker processes."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from cachetools import LRUCache
+
+from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
+from shardmix.catalog.counting import open_catalog
+from shardmix.catalog.finder import ManifestCache
+from shardmix.catalog.selection import SampleList, Selection, select
+from shardmix.config import files
+from shardmix.config.settings import Settings
+from shardmix.errors import ConfigError
+from shardmix.formats.registry import is_shard
+from shardmix.storage.base import Monitor
+from shardmix.storage.store import Storage
+from shardmix.util.shared_memory import SharedPickle, starting_a_process
+from shardmix.util.threads import ThreadPool, in_order
+from shardmix.util.urls import redact_url
+
+_KEPT_SELECTIONS = 2  # of each subset: the one in use, and the one for the next epoch
+
+
+def load_settings(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Settings:
+    """The settings in a config file. Each override replaces a top-level key."""
+    if is_shard(name := os.fspath(path)):
+        example = "subsets: {name: SHARDS}"
+        raise ConfigError(f"{redact_url(name)} is a shard, and a config is needed here, such as: {example}")
+    return files.load(path, overrides)
+
+
+class SubsetOpener:
+    """Makes catalogs and selections, and keeps them for all mixtures of the same settings."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.traffic: Counter[str] = Counter()  # the remote reads that opening took
+        self._catalogs: dict[str, Catalog] = {}
+        self._selections: dict[str, LRUCache[SampleList | None, Selection]] = {}
+        self._shared: SharedPickle | None = None
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        opened: Any = self._catalogs, self._selections
+        if starting_a_process():
+            opened = self._shared = self._shared or SharedPickle(opened)
+        return self.settings, self.traffic, opened
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.settings, self.traffic, opened = state
+        self._catalogs, self._selections = opened.load() if isinstance(opened, SharedPickle) else opened
+        self._shared = None
+
+    def open(self, names: list[str], samples: Mapping[str, SampleList]) -> list[tuple[Catalog, Selection]]:
+        """Open some subsets side by side. `samples` has the lists that `update_indices` gave for some of them."""
+        manifests, monitor = ManifestCache(), Monitor()
+        requests = ThreadPool(self.settings.network.concurrency)
+
+        def open_subset(name: str) -> tuple[Catalog, Selection]:
+            subset, listed = self.settings.subsets[name], samples.get(name)
+            storage = Storage(subset.storage_options, self.settings, monitor, requests)
+            if name not in self._catalogs:
+                self._catalogs[name] = open_catalog(name, subset, storage, manifests)
+            selections = self._selections.setdefault(name, LRUCache(_KEPT_SELECTIONS))
+            if listed not in selections:
+                selections[listed] = select(self._catalogs[name], subset, listed, storage)
+                self._shared = None
+            return self._catalogs[name], selections[listed]
+
+        try:
+            if all(name in self._catalogs for name in names):  # as in every worker, which then starts no threads
+                return list(map(open_subset, names))
+            return list(in_order(open_subset, names, SUBSETS_AT_ONCE, "Opening subsets" if len(names) > 1 else None))
+        finally:
+            monitor.stopped.set()  # after an error or Ctrl-C, the other subsets give up
+            requests.shutdown()
+            self.traffic.update(monitor.take())

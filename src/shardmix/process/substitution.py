@@ -1,0 +1,73 @@
+"""The second step: under `on_error: substitute`, other samples take the place of damaged ones."""
+
+import numpy as np
+
+from shardmix.errors import DataError
+from shardmix.plan.plan import Batches
+from shardmix.plan.randomness import key_of
+from shardmix.process.decoding import Decoding, Sample
+from shardmix.read.batches import BatchReader
+from shardmix.read.reader import RawBatch
+from shardmix.read.shards import ShardTable
+from shardmix.util.arrays import find_runs, starts_of
+
+_TRIES = 200  # to find a whole sample
+_BUFFER_BYTES = 2**24
+_NEAR_THE_START = 256  # samples of a sequential shard, which are cheap to reach
+
+
+class Substitution:
+    """Finds substitutes with a small reader of its own. `stream_key` tells this epoch's randomness from all others."""
+
+    def __init__(self, shards: ShardTable, decoding: Decoding, stream_key: tuple[int, ...]) -> None:
+        self._shards, self._decoding, self._stream_key = shards, decoding, stream_key
+        self._reader: BatchReader | None = None
+
+    def repair(self, raw: RawBatch, samples: list[Sample]) -> None:
+        """Replace the samples that have failed, or raise the first failure that cannot be read past."""
+        for row, error in sorted(raw.failures.items()):
+            self._shards.tolerate(int(raw.shard[row]), error)
+            samples[row] = self._substitute(raw, row)
+
+    def _substitute(self, raw: RawBatch, row: int) -> Sample:
+        """Another sample of the row's subset. The position alone decides which, so a resume picks the same."""
+        subset = int(raw.subset[row])
+        self._reader = self._reader or BatchReader(self._shards, 1, _BUFFER_BYTES)
+        for attempt in range(_TRIES):
+            sample = self._candidate(subset, key_of(*self._stream_key, raw.number, row, attempt))
+            alone = Batches(
+                numbers=np.array([raw.number]),
+                bounds=np.array([0, 1]),
+                scales=[raw.scale],
+                subset=np.array([subset]),
+                sample=np.array([sample]),
+                pad=np.zeros(1, bool),
+            )
+            [other] = self._reader.fetch(alone)
+            [found] = self._decoding.samples(other)
+            if not other.failures:
+                return found
+            if not isinstance(other.failures[0], DataError):
+                raise other.failures[0]
+        raise DataError(f"{raw.failures[row]}. No substitute was found: {_TRIES} other samples were damaged too")
+
+    def _candidate(self, subset: int, key: int) -> int:
+        own = self._shards.subsets[subset]
+        sample = key % own.size
+        if not self._shards.sequential[subset]:
+            return sample
+        shard, index = find_runs(starts_of(own.counts), sample)
+        return sample - int(index) + (key >> 32) % min(_NEAR_THE_START, int(own.counts[shard]))
+
+    def close(self) -> None:
+        if self._reader:
+            self._reader.close()
+
+
+def check_substitutions(count: float, limit: int, latest: object = None) -> None:
+    """Refuse to go on past `max_substitutions`."""
+    if count > limit:
+        detail = f" The latest: {latest}" if latest else ""
+        raise DataError(
+            f"{count:.0f} samples were substituted in this epoch, above max_substitutions ({limit}).{detail}"
+        )
