@@ -53,7 +53,8 @@ class DiskCache:
                     file.seek(length, os.SEEK_CUR)
                 if not whole:
                     found.clear()
-                    path.unlink()
+                    if os.fstat(descriptor).st_nlink:  # otherwise the path may already be that of a new piece
+                        path.unlink()
                     break
             if found:
                 os.utime(descriptor)

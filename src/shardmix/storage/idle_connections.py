@@ -29,13 +29,14 @@ def take(route: Hashable) -> Connection | None:
 
 
 def keep(route: Hashable, connection: Connection, most: int) -> None:
-    """Put a connection aside. Past `most` on all routes together, the oldest of the fullest route is closed."""
+    """Put a connection aside. Past `most` on all routes together, the one that has waited longest is closed."""
     routes = _idle.setdefault(os.getpid(), {})
     routes.setdefault(route, deque()).append((time.monotonic(), connection))
-    waiting = list(routes.values())
-    if sum(map(len, waiting)) > most:
-        with contextlib.suppress(IndexError):  # another thread was quicker
-            max(waiting, key=len).popleft()[1].close()
+    queues = list(routes.values())
+    if sum(map(len, queues)) > most:
+        with contextlib.suppress(IndexError, ValueError):  # other threads were quicker
+            _, oldest = min(filter(None, queues), key=lambda queue: queue[0][0]).popleft()
+            oldest.close()
 
 
 def drop(route: Hashable) -> None:
