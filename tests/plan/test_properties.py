@@ -193,7 +193,7 @@ def test_random_draws_vary_per_batch_like_independent_ones():
 
 def test_a_tiny_share_is_within_one_percent_of_itself_or_refused():
     planned = Planned([10, 10], [1, 2e-5], batch_size=64, stop="never")
-    draws = planned.epochs.course(planned.epochs.first(1)).draws
+    draws = planned.epochs.epoch_draws(planned.epochs.first(1)).draws
     assert draws.count(1, 10**9) / (64 * 10**9) == pytest.approx(2e-5, rel=0.01)
     with pytest.raises(ConfigError, match=r"'s1'.*smallest supported"):
         Planned([10, 10], [1, 1e-7])

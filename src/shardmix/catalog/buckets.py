@@ -6,6 +6,8 @@ from shardmix.config.subset import Aspect
 
 
 class Buckets:
+    """The buckets of `split_by: aspect`: which one an image goes to, and the size that each has."""
+
     def __init__(self, aspect: Aspect) -> None:
         self._multiple = aspect.multiple
         self._ratios = {name: float(name.split(":")[0]) / float(name.split(":")[1]) for name in aspect.ratios}

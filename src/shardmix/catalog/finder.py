@@ -112,8 +112,8 @@ class Finder:
         if or_shard and self._storage.find(folder, 512):
             return Manifest(Listing.of([folder]))
         raise ConfigError(
-            f"HTTP cannot list {redact_url(folder)}, and no index was found there. Name the shards with braces, such as "
-            "shard-{000..099}.tar, or name a manifest"
+            f"HTTP cannot list {redact_url(folder)}, and no index was found there. Name the shards with braces, "
+            "such as shard-{000..099}.tar, or name a manifest"
         )
 
     def _probe(self, candidates: list[str]) -> list[Manifest]:
@@ -178,7 +178,8 @@ class Finder:
             if wanted is None and held and covered - keep - barred:
                 used = "train" if len(held) > 1 else first_few(held)
                 warn(
-                    f"{redact_url(url)}: only the split {used} is used, of {first_few(held)}. Set split to one of them, or all"
+                    f"{redact_url(url)}: only the split {used} is used, of {first_few(held)}. "
+                    "Set split to one of them, or all"
                 )
             listing = listing.only([(u in keep or u not in covered) and u not in barred for u in listing.urls])
         if wanted not in (None, "all") and not applied:

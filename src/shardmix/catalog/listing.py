@@ -32,6 +32,8 @@ class Origin(NamedTuple):
 
 @dataclass
 class Listing:
+    """Some shards with what is known of them so far. A subset's listing becomes its `Catalog` once all are counted."""
+
     urls: list[str]
     rows: NDArray[Any]
     origins: list[Origin] = field(default_factory=list)

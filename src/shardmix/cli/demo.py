@@ -35,9 +35,8 @@ def command(
         if not as_json:
             print("Wrote three subsets with webdataset's writer:")
             for name, subset in demo_data.SUBSETS.items():
-                print(
-                    f"  {name:8} {subset.samples:5,} images of {subset.size[0]}x{subset.size[1]}, in {subset.shards} tar"
-                )
+                height, width = subset.size
+                print(f"  {name:8} {subset.samples:5,} images of {height}x{width}, in {subset.shards} tar")
         for batching, config in configs.items():
             shapes: set[tuple[int, ...]] = set()
 

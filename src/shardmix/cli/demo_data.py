@@ -10,6 +10,8 @@ from PIL import Image, ImageDraw
 
 
 class DemoSubset(NamedTuple):
+    """How many images one subset has, in how many shards, and of which height and width."""
+
     samples: int
     shards: int
     size: tuple[int, int]

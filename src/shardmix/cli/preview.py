@@ -33,6 +33,8 @@ _COLOURS = (
 
 
 class ContactSheet:
+    """Collects the first batches of a run, and draws them as one picture."""
+
     def __init__(self, path: str) -> None:
         if os.path.splitext(path)[1].lower() not in (".png", ".jpg", ".jpeg", ".webp"):
             raise ConfigError("--preview takes a file name that ends in .png, .jpg or .webp")

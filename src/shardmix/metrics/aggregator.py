@@ -21,6 +21,8 @@ Axis = int | Sequence[int] | None
 
 
 class Mode(enum.Enum):
+    """How the values of many batches are combined."""
+
     CONCAT = "concat"
     SUM = "sum"
     AVERAGE = "average"

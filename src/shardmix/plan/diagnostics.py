@@ -23,6 +23,8 @@ def constraining_factors(draws_per_pass: Ints, shares: Floats, draws: int) -> Fl
 
 @dataclass(frozen=True)
 class Diagnostics:
+    """What to expect of an epoch under `down`. A factor is a subset's chance to have run out by then."""
+
     expected_epoch_size: float
     most_constraining: str
     factors_at_batch: dict[str, float]

@@ -36,6 +36,8 @@ class _Tally:
 
 
 class DrawTable:
+    """The picks of some batches, which repeat for ever. `widths` has each row's number of picks."""
+
     def __init__(self, picks: NDArray[Any], widths: Ints, subsets: int, scales: Ints | None = None) -> None:
         self.picks, self.widths, self.rows = picks, widths, len(widths)
         self.scales = scales
@@ -153,7 +155,7 @@ def weighted_table(
 
 
 def exact_tables(draws_per_pass: Ints, width: int, key: int) -> list[tuple[DrawTable, int]]:
-    """Tables, each with the batches it lasts, whose first sum(units) picks hold subset i exactly units[i] times.
+    """Tables, each with the batches it lasts, whose first picks hold each subset exactly `draws_per_pass` times.
 
     The last table goes on for ever, and its later picks are padding.
     """

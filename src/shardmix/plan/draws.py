@@ -13,6 +13,8 @@ NEVER = 2**50  # the batch of a draw that does not come
 
 
 class Draws(Protocol):
+    """The endless sequence of picks, batch by batch. Each method is a look-up, and none replays the sequence."""
+
     def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
         """For batches in rising order: their widths, their picks joined, and the number of each one's scale."""
 
@@ -93,7 +95,10 @@ class Joined:
 
 
 class Synced:
-    """Gives each pick of `steps` to `group_size` batches in a row. The lanes must be one, or a multiple of `group_size`."""
+    """The draws of `sync_ranks`: each pick of `steps` goes to `group_size` batches in a row.
+
+    The lanes must be one, or a multiple of `group_size`.
+    """
 
     def __init__(self, steps: Draws, group_size: int) -> None:
         self._steps, self._group_size = steps, group_size

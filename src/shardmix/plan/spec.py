@@ -85,8 +85,8 @@ class PlanSpec:
                 raise ConfigError(f"subset {name!r} has no samples but a positive weight. Give it data or weight 0")
             if not draws_per_pass:
                 raise ConfigError(
-                    f"subset {name!r} has {size} samples, under its batch size of {samples_per_draw}, so drop_last drops "
-                    "them all. Lower its batch_size or turn drop_last off"
+                    f"subset {name!r} has {size} samples, under its batch size of {samples_per_draw}, so "
+                    "drop_last drops them all. Lower its batch_size or turn drop_last off"
                 )
         if self.stop.each_once:
             shares = self.draws_per_pass / self.draws_per_pass.sum()

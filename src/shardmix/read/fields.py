@@ -83,6 +83,6 @@ def check_fields(mixture: Mixture) -> None:
     mixture.opener.traffic.update(monitor.take())
     for name in sorted(unmatched.keys() - matched):
         raise ConfigError(
-            f"decode names the field {printable(name)!r}, but the samples have {first_few(sorted(unmatched[name]), 10)}. "
-            "If the field is rare, list it in fields with a ? at its end"
+            f"decode names the field {printable(name)!r}, but the samples have "
+            f"{first_few(sorted(unmatched[name]), 10)}. If the field is rare, list it in fields with a ? at its end"
         )

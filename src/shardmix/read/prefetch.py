@@ -32,7 +32,7 @@ class PrefetchThread(Generic[C]):
     """Calls `prefetch` for each of `chunks`, with later ones in view, and then passes the chunk on.
 
     The thread goes no further than the first chunk until `start_reading_ahead` is called, so that nothing competes with
-    the first batch. A `hurried` scout also has no others in view for that chunk, and widens its view over several
+    the first batch. A `hurried` one also has no others in view for that chunk, and widens its view over several
     turns where looking samples up is slow. That costs some smaller requests.
     """
 

@@ -12,7 +12,7 @@ from shardmix.plan.plan import Batches, Layout
 from shardmix.read.fields import FieldPicker
 from shardmix.storage.base import Monitor
 from shardmix.storage.store import Storage
-from shardmix.util.arrays import Ints, find_runs, places_by_value, starts_of
+from shardmix.util.arrays import Ints, places_by_value, starts_of
 
 
 class Shard(NamedTuple):

@@ -26,7 +26,7 @@ from shardmix.util.arrays import Bools, Ints
 from shardmix.util.threads import in_order
 
 _SUBSET, _PAGE = FIELD, CHECK  # what these columns of a table of members hold here
-_VIEWS = 3  # that are run. The first is not typical, as nothing is cached yet
+_VIEWS = 3  # that are gone through. The first is not typical, as nothing is cached yet
 _LOOKED_AT = 32  # subsets whose index is looked into. The others are taken to be like the largest
 
 

@@ -18,6 +18,8 @@ from shardmix.torch.ranks import Ranks
 
 
 class Options(Model):
+    """The settings that every sampler takes."""
+
     seed: Whole | None = Field(None, description="Decides every shuffle. The same on all ranks.")
     shuffle: bool = Field(True, description="Shuffle each pass.")
     drop_last: bool = Field(False, description="Drop short batches.")

@@ -71,6 +71,8 @@ class _PlannedSampler(EpochSampler):
 
 
 class _StratifiedOptions(Options):
+    """The settings of a `StratifiedSubsetsBatchSampler`."""
+
     batch_size: Count
     """Samples per batch, per rank."""
     subsets_weighting: Weights = Field({})
@@ -166,6 +168,8 @@ def coded(subsets: Any) -> tuple[list[Any], Ints, Ints]:
 
 
 class _MixedOptions(Options):
+    """The settings of a `MixedBatchSampler`."""
+
     batch_size: Any
     """Samples per batch, or a list with one size for each dataset."""
     prob: tuple[Weight, ...] | None = None

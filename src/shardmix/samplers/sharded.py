@@ -22,6 +22,8 @@ from shardmix.util.arrays import Ints, ceil_div, starts_of
 
 
 class _ShardedOptions(Options):
+    """The settings of a `ShardedSampler`."""
+
     batch_size: Count | None = None
     """Yield batches of this size per rank, instead of single indices."""
     repeats: Count = 1

@@ -16,6 +16,8 @@ class AccessDenied(StorageError):
 
 
 class Stat(NamedTuple):
+    """What tells one version of a file from another."""
+
     size: int  # -1 if unknown
     stamp: str  # changes when the file is replaced: a modification time or an ETag
 

@@ -29,12 +29,16 @@ def escaped(url: str) -> str:
 
 
 class _Server(NamedTuple):
+    """Where a connection goes."""
+
     secure: bool
     host: str
     port: int
 
 
 class _Address(NamedTuple):
+    """A URL, taken apart for a request."""
+
     server: _Server
     headers: dict[str, str]  # those that follow from the URL
     target: str  # the path and query

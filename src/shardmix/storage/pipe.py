@@ -14,6 +14,8 @@ from shardmix.util.text import printable, redact_urls_in
 
 
 class PipeSource(Stream):
+    """Runs the command of a ``pipe:`` address, and reads its output."""
+
     def __init__(self, url: str, timeout: float, monitor: Monitor) -> None:
         self._timeout, self._monitor = timeout, monitor
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 (closed by close)

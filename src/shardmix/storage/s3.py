@@ -30,11 +30,15 @@ _MOST_REFUSALS = 3  # of newly signed URLs in a row, before a bucket's policy is
 
 
 class _Signing(NamedTuple):
+    """A bucket's signer, or None if only the SDK can sign for it, and the time at which it was made."""
+
     signer: Signer | None
     made: float
 
 
 class S3(Filesystem):
+    """The backend for buckets of S3 and its likes. Listing and writing go through s3fs."""
+
     def __init__(self, url: str, options: Mapping[str, Any], network: Network) -> None:
         config = {
             "connect_timeout": network.timeout,

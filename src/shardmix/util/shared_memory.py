@@ -18,6 +18,8 @@ def starting_a_process() -> bool:
 
 
 class SharedFile:
+    """A file in memory without a name, which a process's workers inherit."""
+
     def __init__(self, inherited: Any = None) -> None:
         if inherited is not None:
             self.descriptor: int = inherited.detach()
