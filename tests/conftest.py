@@ -5,6 +5,8 @@ import pytest
 from shardmix.storage import base
 from tests.support.data import write_subset
 
+pytest_plugins = ["tests.support.stores"]
+
 # Cloud clients get dummy keys and no metadata look-up. Each test that uses one also gives it a loopback endpoint.
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",

@@ -4,6 +4,7 @@ import re
 import shlex
 
 import pytest
+import torch
 from typer.main import get_command
 
 import shardmix
@@ -29,29 +30,49 @@ def demo_folder(tmp_path_factory):
     return folder
 
 
+# What the examples leave in their variables, as their comments and the text around them say.
+OUTCOMES = {
+    "images": lambda images: images.dtype == torch.uint8 and images.shape[1:] == (3, 32, 32),
+    "labels": lambda labels: labels.dtype == torch.int64,
+    "args": lambda args: (args.sampler_batch_size, args.sampler_repeats) == (4, 2),
+    "merged": lambda merged: merged.results()["loss"] == 1 and len(set(merged.results()["key"])) == 4080,
+    "image": lambda image: image.mode == "RGB",
+    "resumed": lambda loader: loader.stats()["batches"] == 1 and loader.state_dict()["next"] == 1 + 4,
+}
+
+
 # The blocks of recipes.md are excerpts of examples/, and are run with those.
 @pytest.mark.parametrize("code", blocks("python", [page for page in PAGES if page.stem != "recipes"]))
 def test_python_runs(code, demo_folder, monkeypatch):
     monkeypatch.chdir(demo_folder)
     names = {}
     exec(code, names)
-    assert names["shardmix"] is shardmix
+    expected = {name: holds for name, holds in OUTCOMES.items() if name in names}
+    assert expected, "add what this example should leave behind to OUTCOMES"
+    for name, holds in expected.items():
+        assert holds(names[name]), name
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))
 def test_settings_are_valid(text):
     config = parse(text.encode(), ".yaml")
-    assert checked(Settings, {"subsets": {"web": "a.tar"}} | config).model_fields_set
+    settings = checked(Settings, {"subsets": {"web": "a.tar"}} | config)
+    taken = {Settings.model_fields[name].alias or name for name in settings.model_fields_set}
+    assert taken == {"subsets", *config}  # a key without a value, as wrong indenting leaves, would take its default
 
 
 @pytest.mark.parametrize("script", [block for block in blocks("sh") if "shardmix " in block.values[0]])
 def test_commands_parse(script):
     lines = re.findall(r"shardmix ((?:demo|index|plan|run|check)\b.*)", script)
+    assert len(lines) == sum("shardmix " in line.partition("#")[0] for line in script.splitlines())
     for name, *arguments in (shlex.split(line, comments=True) for line in lines):
-        assert get_command(app).commands[name].make_context(name, arguments).params
+        context = get_command(app).commands[name].make_context(name, list(arguments))
+        given = [key for key in context.params if context.get_parameter_source(key).name != "DEFAULT"]
+        assert len(given) == (name != "demo") + sum(argument.startswith("--") for argument in arguments)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.quick
 def test_links(page):
     for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page

@@ -1,6 +1,6 @@
 import re
 
-from tests.shards.test_tar import BROKEN, ODD
+from tests.formats.tar.test_tar import BROKEN, ODD
 from tests.support.data import cli_json, image_bytes, index, shardmix_cli, tar_bytes, write_config, write_subset
 
 

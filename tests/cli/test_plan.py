@@ -44,6 +44,7 @@ def test_the_chance_of_running_out_first(subsets):
     assert [row["runs_out_first"] for row in plan["subsets"]] == pytest.approx([0.929, 0.071], abs=0.02)
 
 
+@pytest.mark.quick
 def test_it_reads_as_text_html_and_json_with_cures_for_its_warnings(subsets, tmp_path):
     named = {"<b>\x1b": subsets["tiny"], "big": subsets["big"] | {"access": "sequential"}}
     config = write_config(tmp_path / "mix.json", subsets=named, batch_size=64, stop={"steps": 50}, buffer_bytes="4KiB")

@@ -7,6 +7,8 @@ import pytest
 import shardmix
 from tests.support.data import keys_of, write_subset
 
+pytestmark = pytest.mark.quick
+
 CLEAN = """\
 seed: 1000
 batch_size: 4

@@ -4,6 +4,8 @@ import shardmix
 from shardmix.util.urls import redact_url
 from tests.support.data import keys_of
 
+pytestmark = pytest.mark.quick
+
 NAN = float("nan")
 
 

@@ -67,6 +67,7 @@ def test_a_stream_delivers_the_same_batches(name, tars, tmp_path):
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.quick
 def test_a_sampler_gives_the_same_indices(name):
     assert small.sampled(small.SAMPLERS[name]()) == SAMPLERS[name]["expected"]
 

@@ -15,7 +15,7 @@ from tests.support.data import all_keys, everything, keys_of, write_subset
 HERE = Path(__file__).parent
 STATES = [case for path in sorted(HERE.glob("states-v*.json")) for case in json.loads(path.read_text())]
 
-pytestmark = pytest.mark.filterwarnings("ignore:stop. down")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore:stop. down")]
 
 
 def write_data(folder):

@@ -5,6 +5,8 @@ import torch
 import shardmix
 from shardmix import BatchAggregator, BatchAggregatorDict
 
+pytestmark = pytest.mark.quick
+
 ALL = BatchAggregatorDict.ALL
 BATCHES = [np.random.default_rng(seed).normal(size=(rows, 3)) for seed, rows in enumerate([4, 0, 1, 7])]
 

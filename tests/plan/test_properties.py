@@ -155,7 +155,7 @@ def test_a_partly_used_pass_favours_no_sample(stop, sequential):
     position = planned.epochs.first(1)
     for generation in range(1500):
         planned.epochs.seek_epoch = lambda *_, generation=generation: position.__class__(
-            **vars(position) | {"era": generation}
+            **vars(position) | {"generation": generation}
         )
         batches = planned.arrays()
         np.add.at(uses, batches.sample[batches.subset == 0], 1)

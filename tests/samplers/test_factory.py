@@ -8,6 +8,8 @@ import shardmix
 from shardmix import get_data_loader, get_sampler_by_name
 from tests.support.data import keys_of
 
+pytestmark = pytest.mark.quick
+
 
 class Labelled(data.Dataset):
     targets = [907 if i % 10 == 0 else 12 for i in range(50)]

@@ -10,6 +10,8 @@ import pytest
 import shardmix
 from tests.support.data import all_keys, everything, flat, index, write_subset
 
+pytestmark = pytest.mark.quick
+
 COUNTS = {"a-000.tar": 30, "a-001.tar": 12}
 NO_INDEXING = {"limits": {"auto_index_bytes": 1}}
 

@@ -12,6 +12,8 @@ import webdataset
 import shardmix
 from tests.support.data import image_bytes, tar_bytes, write_subset
 
+pytestmark = pytest.mark.quick
+
 
 def first(shards, batch_size=4, mix=(), **subset):
     return next(iter(shardmix.Mixer({"s": shardmix.Subset(shards, **subset)}, batch_size, shuffle=False, **dict(mix))))

@@ -8,6 +8,8 @@ import pytest
 import shardmix
 from tests.support.data import all_keys, everything, flat, index, write_subset
 
+pytestmark = pytest.mark.quick
+
 
 def test_commands_work_in_code_and_in_configs(tmp_path):
     pattern = write_subset(tmp_path, "a", [300, 20])

@@ -12,7 +12,7 @@ import shardmix
 from shardmix.config.storage import StorageConfig
 from shardmix.formats.tar.samples import TarShard
 from shardmix.storage.store import Storage
-from tests.remote.test_sidecars import COUNTS, sidecars, write
+from tests.catalog.test_sidecars import COUNTS, sidecars, write
 from tests.support.data import all_keys, everything, index, members_of, tar_bytes, write_subset
 
 

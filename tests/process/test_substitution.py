@@ -4,7 +4,7 @@ import shardmix
 from tests.support.data import all_keys, flat, index, usual_fields, write_subset
 from tests.support.resume import check_resume, global_epoch, loaders
 
-pytestmark = pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")]
 
 
 def every_tenth_undecodable(key, number):

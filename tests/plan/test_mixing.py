@@ -33,6 +33,7 @@ def test_length_fairness_and_mix_hold_with_any_workers(subsets, stop, batching):
         assert [[key[:-6] for key in batch] for batch in batches] == [[key[:-6] for key in batch] for batch in alone]
 
 
+@pytest.mark.quick
 def test_shares_hold_for_each_worker(subsets):
     mix = shardmix.Mixer(subsets, 40, stop={"steps": 90}, draws="even")
     for batch in shardmix.Loader(mix, num_workers=3):
@@ -49,6 +50,7 @@ def test_missing_weights(subsets, settings, expected):
     assert [row["asked_share"] for row in mix.plan()["subsets"]] == pytest.approx(np.divide(expected, sum(expected)))
 
 
+@pytest.mark.quick
 def test_samples_are_those_of_the_batches(subsets):
     mix = shardmix.Mixer(subsets, 8, lanes=2)
     assert [sample["__key__"] for sample in mix.samples()] == flat(mix)

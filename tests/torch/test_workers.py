@@ -14,11 +14,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 import shardmix
 from shardmix.torch import handover
-from shardmix.util.shared_memory import SharedPickle
 from tests.support.data import keys_of, write_subset
 
 
@@ -162,7 +161,6 @@ def with_tensors(sample):
 @pytest.mark.parametrize("trouble", [None, "small slots", "no shared memory"])
 def test_kept_batches_are_never_overwritten(subsets, monkeypatch, recwarn, trouble):
     mix = shardmix.Mixer(subsets, 8, stop={"steps": 60}, transform=with_tensors)
-    segments = set(os.listdir("/dev/shm"))
     if trouble == "small slots":
         monkeypatch.setattr(handover, "SLOT", 4096)
     elif trouble:
@@ -173,10 +171,10 @@ def test_kept_batches_are_never_overwritten(subsets, monkeypatch, recwarn, troub
         assert batch["half"].tolist() == [int(key[-5:]) % 8 for key in keys]
         assert not batch["x"].is_shared() and not batch["half"].is_shared()
         batch["x"] += 1
-    assert not {name for name in set(os.listdir("/dev/shm")) - segments if "shardmix" in name}
     assert any("shared memory" in str(w.message) for w in recwarn) == (trouble == "no shared memory")
 
 
+@pytest.mark.quick
 def test_odd_tensors_survive_the_hand_over(subsets):
     def odd(_):
         grid = torch.arange(12.0).view(3, 4)
@@ -186,19 +184,57 @@ def test_odd_tensors_survive_the_hand_over(subsets):
     torch.testing.assert_close(found, odd(None))
 
 
+@pytest.mark.quick
 def test_a_mix_and_a_loader_can_be_pickled(subsets):
     loader = shardmix.Loader(shardmix.Mixer(subsets, 8, stop="total"), num_workers=1, persistent_workers=True)
     next(iter(loader))
     assert keys_of(pickle.loads(pickle.dumps(loader))) == keys_of(loader)
 
 
-def test_spawned_workers_map_the_catalog_instead_of_copying_it(subsets):
-    catalog = shardmix.Mixer(subsets)._start.mixture.catalogs[0]
-    thawed = SharedPickle(catalog).load()
-    assert thawed.url(1) == catalog.url(1)
-    assert not any(array.flags.writeable for array in (thawed.rows, thawed.text, thawed.starts))
+def bytes_mapped_from_dev_shm():
+    """Without the semaphores of the queues, which glibc keeps there."""
+    maps = psutil.Process().memory_maps()
+    return sum(own.size for own in maps if own.path.startswith("/dev/shm") and "/sem." not in own.path)
 
 
+def test_batches_do_not_go_through_dev_shm(subsets):
+    mix = shardmix.Mixer(subsets, 8, stop="never", transform=with_tensors)
+    gc.collect()
+    before, batches = bytes_mapped_from_dev_shm(), iter(shardmix.Loader(mix, num_workers=1))
+    kept = list(itertools.islice(batches, 5))
+    assert bytes_mapped_from_dev_shm() == before
+    kept += itertools.islice(DataLoader(mix, batch_size=None, num_workers=1), 5)
+    assert bytes_mapped_from_dev_shm() > before  # so the look does find torch's own way
+
+
+def with_writable_arrays(samples):
+    """Runs in the worker, and says which of its catalog's arrays are its own."""
+    catalog = get_worker_info().dataset._mixture.catalogs[0]
+    return [array.flags.writeable for array in (catalog.rows, catalog.text_starts, catalog.starts)]
+
+
+@pytest.mark.parametrize(("method", "own"), [("fork", True), ("spawn", False)])
+def test_spawned_workers_map_the_catalog_instead_of_copying_it(subsets, method, own):
+    mix = shardmix.Mixer(subsets, collate=with_writable_arrays)
+    assert next(iter(shardmix.Loader(mix, num_workers=1, multiprocessing_context=method))) == [own] * 3
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("batches", [None, 2], ids=["after an epoch", "after break"])
+def test_a_dropped_loader_ends_its_persistent_workers_at_once(subsets, batches):
+    before = set(multiprocessing.active_children())
+    loader = shardmix.Loader(shardmix.Mixer(subsets, 8), num_workers=2, persistent_workers=True)
+    list(itertools.islice(loader, batches))
+    workers = set(multiprocessing.active_children()) - before
+    gc.disable()
+    try:
+        del loader
+        assert [worker.is_alive() for worker in workers] == [False, False]
+    finally:
+        gc.enable()
+
+
+@pytest.mark.quick
 def test_stats_count_what_was_delivered(subsets):
     loader = shardmix.Loader(shardmix.Mixer(subsets, 8, stop="once", rank=0, world_size=1), num_workers=2)
     batches = list(itertools.islice(loader, 3))

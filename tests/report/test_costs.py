@@ -116,6 +116,7 @@ def test_stats_equal_the_servers_count(server, subset, settings):
     assert {name: loader.stats()[name] for name in expected} == expected
 
 
+@pytest.mark.quick
 def test_stats_count_failed_requests_and_cut_replies(server):
     loader = shardmix.Loader(mixer(server.url, {}, rank=3, world_size=256, network={"backoff": 0.001, "retries": 30}))
     server.forget()

@@ -58,11 +58,11 @@ def test_set_weights_applies_from_the_next_epoch_and_is_saved(pair, stop):
     [loader] = loaders(pair, 1, 2, **settings)
     list(itertools.islice(loader, 3))
     loader.dataset.set_weights({"one": "50%"})
-    for expected in (0.25, 0.5, 0.5):
+    for expected, taken in [(0.25, 3), (0.5, 0), (0.5, 0)]:
         [resumed] = loaders(pair, 1, state=loader.state_dict(), **settings)
         length, batches = len(loader), list(loader)
         assert (share(batches), keys_of(resumed)) == (expected, keys_of(batches))
-        assert len(batches) in (length, length - 3)
+        assert len(batches) == length - taken
         if expected == 0.25:
             assert keys_of(resumed) == keys_of(loaders(pair, 1, state=loader.state_dict(), **settings)[0])
 

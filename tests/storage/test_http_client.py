@@ -94,6 +94,7 @@ def test_connections_are_used_again(server, options, framing):
     assert len(server.connections) <= 4
 
 
+@pytest.mark.quick
 def test_idle_connections_that_the_server_closed_cost_no_retry(server):
     loader = loader_of(server.url, {"retries": 0}, ["txt"])
     assert flat(loader) == KEYS

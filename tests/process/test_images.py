@@ -8,6 +8,8 @@ from PIL import Image, ImageDraw, ImageOps
 
 from shardmix.process.images import resize
 
+pytestmark = pytest.mark.quick
+
 LEAST_PSNR = 30  # dB, as docs/performance.md states
 
 

@@ -12,6 +12,8 @@ import shardmix
 from tests.support.data import all_keys, flat, index, padded, write_subset
 from tests.support.server import Handler, Server
 
+pytestmark = pytest.mark.quick
+
 REPOSITORY = "datasets/someone/data"
 both_accesses = pytest.mark.parametrize("access", ["seek", "sequential"])
 

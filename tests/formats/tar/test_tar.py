@@ -15,6 +15,8 @@ from shardmix.formats.tar.samples import TarShard
 from shardmix.storage.store import Storage
 from tests.support.data import link, members_of, tar_bytes
 
+pytestmark = pytest.mark.quick
+
 PACKERS = {"gzip": gzip.compress, "zstd": zstd.compress, "xz": lzma.compress, "bzip2": bz2.compress}
 LONG = "d" * 90 + "/" + "n" * 60
 THREE = tar_bytes(members_of("a", range(3)))

@@ -4,7 +4,7 @@ import pytest
 
 import shardmix
 from shardmix.plan.scales import round_side, scale_table
-from tests.loader.test_resume import noisy
+from tests.mixture.test_resume import noisy
 from tests.support.data import image_bytes, keys_of, write_subset
 from tests.support.plans import Planned, assert_fair, listed
 from tests.support.resume import check_resume, global_epoch, loaders, steps

@@ -1,0 +1,33 @@
+"""Text as people save it, and pages that servers send in place of a file."""
+
+import json
+
+import pytest
+
+import shardmix
+from tests.support.data import flat, tar_bytes, write_subset
+
+pytestmark = pytest.mark.quick
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_labels_select_the_same_however_they_were_saved(tmp_path, encoding):
+    members = [(f"{number}.txt", label.encode(encoding)) for number, label in enumerate(["käse\r\n", "brot\r\n"])]
+    (tmp_path / "a.tar").write_bytes(tar_bytes(members))
+    [batch] = shardmix.Mixer({"a": shardmix.Subset(tmp_path / "a.tar", where={"txt": "käse"})}, stop="once")
+    assert batch["__key__"] == ["0"]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, encoding):
+    write_subset(tmp_path, "a", [4])
+    (tmp_path / "sizes.json").write_bytes(json.dumps({"a-000.tar": 4}).encode(encoding))
+    assert len(flat(shardmix.Mixer({"a": tmp_path / "sizes.json"}, stop="once"))) == 4
+
+
+def test_a_web_page_in_place_of_a_manifest_is_named_and_not_taken_for_absent(tmp_path):
+    shards = write_subset(tmp_path, "a", [4])
+    (tmp_path / "_info.json").write_text("<!DOCTYPE html><html>Please log in</html>")
+    with pytest.raises(shardmix.DataError, match=r"_info\.json: line 1"):
+        shardmix.Mixer({"a": shards})
