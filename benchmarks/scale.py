@@ -12,7 +12,7 @@ import psutil
 from benchmarks.measuring import FOLDER, MIB, apart, timed
 from shardmix.config import files
 from shardmix.mixture.mixture import Mixture
-from shardmix.mixture.stream_state import Start
+from shardmix.mixture.stream_state import NewRun
 
 WORLD, WORKERS = 1024, 8
 CASES = [(10**6, 100), (10**5, 100), (10**6, 5000)]  # shards and subsets, for 10^10 samples
@@ -47,7 +47,7 @@ def plan_command(config: Path) -> tuple[float, int]:
 
 def in_worker(config: Path) -> tuple[float, float, int]:
     """The slowest of three seeks, the seconds per planned sample, and the memory that a forked worker adds."""
-    state = Start(Mixture.open(files.load(config))).state(WORLD, WORKERS)
+    state = NewRun(Mixture.open(files.load(config))).state(WORLD, WORKERS)
     state.build_draw_tables()
     numbers = state.batch_numbers(WORLD - 1, WORLD)[WORKERS - 1 :: WORKERS]  # the last lane has the most before it
     reader, writer = os.pipe()

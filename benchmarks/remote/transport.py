@@ -14,7 +14,7 @@ from benchmarks.measuring import DATA, MIB, timed
 from benchmarks.real_size import BUCKET, FOLDERS
 from benchmarks.remote.process import fresh
 from shardmix.config.storage import StorageConfig
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 
 THREADS, SECONDS = 16, 1.5
 SMALL, LARGE = 32 * 1024, MIB

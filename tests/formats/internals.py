@@ -33,7 +33,7 @@ def planned(loader, numbers, stretches):
 
 
 def _modules():
-    return [importlib.import_module(f"shardmix.{name}") for name in [*PLAN_MODULES, "catalog.counting"]]
+    return [importlib.import_module(f"shardmix.{name}") for name in [*PLAN_MODULES, "catalog.opening"]]
 
 
 def constants():

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.quick
 
 
 def test_each_decoder_of_webdataset_is_listed_as_safe_or_as_a_pickle():
-    assert sorted(autodecode.decoders) == sorted([*decoders.SAFE, *decoders.PICKLES])
+    assert sorted(autodecode.decoders) == sorted([*decoders.SAFE_EXTENSIONS, *decoders.ONLY_IF_NAMED])
 
 
 @pytest.mark.parametrize("decode", [True, ["*", "dill"]])

@@ -15,7 +15,7 @@ import shardmix
 from shardmix.catalog.shared_index import entry_name
 from shardmix.config.storage import StorageConfig
 from shardmix.storage import cache as disk
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from tests.support.data import all_keys, everything, flat, index, keys_of, usual_fields, write_subset
 from tests.support.server import FAULTS
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import shardmix
 from shardmix.cli.index import command as index_command
-from shardmix.storage.store import digest
+from shardmix.storage.storage import digest
 
 ROOT = Path(__file__).parents[2]
 

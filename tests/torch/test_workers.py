@@ -210,7 +210,7 @@ def test_batches_do_not_go_through_dev_shm(subsets):
 def with_writable_arrays(samples):
     """Runs in the worker, and says which of its catalog's arrays are its own."""
     catalog = get_worker_info().dataset._mixture.catalogs[0]
-    return [array.flags.writeable for array in (catalog.rows, catalog.text_starts, catalog.starts)]
+    return [array.flags.writeable for array in (catalog.rows, catalog.url_starts, catalog.starts)]
 
 
 @pytest.mark.parametrize(("method", "own"), [("fork", True), ("spawn", False)])

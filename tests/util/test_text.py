@@ -11,7 +11,7 @@ pytestmark = pytest.mark.quick
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_labels_select_the_same_however_they_were_saved(tmp_path, encoding):
     members = [(f"{number}.txt", label.encode(encoding)) for number, label in enumerate(["käse\r\n", "brot\r\n"])]
     (tmp_path / "a.tar").write_bytes(tar_bytes(members))
@@ -24,6 +24,20 @@ def test_a_manifest_reads_the_same_however_it_was_saved(tmp_path, encoding):
     write_subset(tmp_path, "a", [4])
     (tmp_path / "sizes.json").write_bytes(json.dumps({"a-000.tar": 4}).encode(encoding))
     assert len(flat(shardmix.Mixer({"a": tmp_path / "sizes.json"}, stop="once"))) == 4
+
+
+def test_labels_with_zero_bytes_are_not_taken_for_another_encoding(tmp_path):
+    """They would be other labels then, and a saved state would no longer fit."""
+    (tmp_path / "a.tar").write_bytes(tar_bytes([("0.txt", b"7\0"), ("1.txt", b"7")]))
+    [batch] = shardmix.Mixer({"a": shardmix.Subset(tmp_path / "a.tar", where={"txt": "7"})}, stop="once")
+    assert batch["__key__"] == ["1"]
+
+
+def test_a_function_may_be_in_a_file_whose_name_is_no_identifier(tmp_path, monkeypatch):
+    (tmp_path / "01-aug.py").write_text("class Aug:\n    def mark(sample):\n        return sample | {'marked': 1}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    [batch] = shardmix.Mixer({"a": write_subset(tmp_path, "a", [1])}, transform="01-aug:Aug.mark", stop="once")
+    assert batch["marked"].tolist() == [1]
 
 
 def test_a_web_page_in_place_of_a_manifest_is_named_and_not_taken_for_absent(tmp_path):

@@ -26,10 +26,10 @@ class Catalog:
     """
 
     name: str
-    options: Mapping[str, Any]
-    text: NDArray[np.uint8]  # the addresses, joined
-    text_starts: Ints
-    rows: NDArray[Any]
+    storage_options: Mapping[str, Any]
+    url_bytes: NDArray[np.uint8]  # the addresses, joined
+    url_starts: Ints
+    rows: NDArray[Any]  # a record for each shard, of the type `listing.ROW`
     starts: Ints  # each shard's first sample in stored order, and then the total
     origins: list[Origin]
     excluded: Mapping[int, set[str]]
@@ -46,7 +46,7 @@ class Catalog:
 
     def url(self, shard: int) -> str:
         return (
-            self.text[self.text_starts[shard] : self.text_starts[shard + 1]]
+            self.url_bytes[self.url_starts[shard] : self.url_starts[shard + 1]]
             .tobytes()
             .decode("utf-8", "surrogateescape")
         )
@@ -58,7 +58,7 @@ class Catalog:
         """The shard of each sample, given by its number in stored order, and its index in that shard."""
         return find_runs(self.starts, samples)
 
-    def place(self, shard: int) -> str:
+    def describe_shard(self, shard: int) -> str:
         """How messages name a shard."""
         return f"subset {printable(self.name)!r}, shard {redact_url(self.url(shard))}"
 

@@ -15,7 +15,7 @@ from shardmix.config.subset import SubsetSettings
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, warn
 from shardmix.storage.base import NotFound
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.text import first_few, suggest
 from shardmix.util.threads import SharedCache, in_order

@@ -13,7 +13,7 @@ from shardmix.formats.base import ShardIndex, Summary, in_memory
 from shardmix.formats.registry import format_of
 from shardmix.storage import local
 from shardmix.storage.base import Stat
-from shardmix.storage.store import Storage, digest
+from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
 from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url

@@ -15,7 +15,7 @@ from shardmix.config.text import parse
 from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, errors_at
 from shardmix.formats.base import Summary, in_memory
 from shardmix.formats.registry import format_of, warn_of_losses
-from shardmix.storage.store import Storage, digest
+from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
 from shardmix.util.processes import in_processes
 from shardmix.util.threads import in_order

@@ -9,7 +9,7 @@ from shardmix.catalog.catalog import Catalog
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.formats.base import ReadRange, ShardIndex, in_memory
 from shardmix.storage.base import changed
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util import urls
 
 

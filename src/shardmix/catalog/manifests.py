@@ -14,7 +14,7 @@ from shardmix.config.text import parse
 from shardmix.config.values import MOST_SAMPLES, sample_count
 from shardmix.errors import DataError, ShardmixError, errors_at, warn
 from shardmix.formats.registry import is_shard, mentions_shard
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.text import printable
 from shardmix.util.urls import redact_url

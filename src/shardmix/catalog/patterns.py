@@ -11,7 +11,7 @@ from braceexpand import braceexpand
 
 from shardmix.errors import ConfigError
 from shardmix.formats.registry import is_shard
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.urls import redact_url
 

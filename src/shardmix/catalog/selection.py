@@ -16,7 +16,7 @@ from shardmix.catalog.catalog import Catalog
 from shardmix.config.subset import Condition, SubsetSettings
 from shardmix.config.values import label, number
 from shardmix.errors import ConfigError, warn
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, runs, stable_order
 from shardmix.util.text import first_few, printable
 

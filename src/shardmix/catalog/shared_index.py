@@ -12,7 +12,7 @@ from shardmix.catalog.listing import Listing, Origin
 from shardmix.errors import ConfigError
 from shardmix.formats.base import Summary
 from shardmix.formats.registry import is_shard
-from shardmix.storage.store import digest
+from shardmix.storage.storage import digest
 from shardmix.util import urls
 from shardmix.util.urls import without_secrets
 

@@ -5,7 +5,7 @@ from shardmix.config.text import parse
 from shardmix.config.values import sample_count
 from shardmix.formats.base import Sidecar
 from shardmix.formats.registry import format_of
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util import urls
 
 _IMG2DATASET = Sidecar("_stats.json", lambda data: sample_count(parse(data, ".json")["successes"], "successes"))

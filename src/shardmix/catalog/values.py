@@ -4,7 +4,6 @@ A path names a value: ``__key__``, a small field such as ``cls``, a key inside a
 or ``__size__`` for the [height, width] in the header of the sample's first image.
 """
 
-import contextlib
 import functools
 import io
 import json
@@ -17,9 +16,10 @@ from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.images import header_size, is_image
 from shardmix.errors import DataError, errors_at
 from shardmix.formats.registry import format_of
-from shardmix.storage.store import Storage, digest
+from shardmix.storage.base import Stat
+from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
-from shardmix.util.text import printable, to_text
+from shardmix.util.text import printable
 from shardmix.util.threads import in_order
 
 VERSION = 1
@@ -73,7 +73,7 @@ def _value(path: str, key: str, files: Mapping[str, bytes], parsed: dict[str, An
     if name not in parsed:
         kind, data = name.rpartition(".")[2], files[name]
         is_json = kind in ("json", "jsn")
-        parsed[name] = json.loads(data) if is_json else to_text(data).strip()
+        parsed[name] = json.loads(data) if is_json else data.decode("utf-8-sig").strip()
         if kind in _INTEGERS and parsed[name].removeprefix("-").isdecimal():
             parsed[name] = int(parsed[name])
     value = parsed[name]
@@ -86,17 +86,21 @@ def _value(path: str, key: str, files: Mapping[str, bytes], parsed: dict[str, An
 def gather(storage: Storage, url: str, paths: Sequence[str]) -> dict[str, list[Any]]:
     """Read a shard once for all paths. Where damage is tolerated, a value that cannot be read is a lacking one."""
     found: dict[str, list[Any]] = {path: [] for path in paths}
-    try:
-        with contextlib.closing(format_of(url).scan(storage, url, values=set(paths) != {KEY})) as samples:
-            for key, fields in samples:
-                parsed: dict[str, Any] = {}
-                for path, column in found.items():
-                    try:
-                        column.append(_value(path, key, fields, parsed))
-                    except (ValueError, OSError, RecursionError):
-                        column.append(None)
-                        problem = f"sample {printable(key)!r}: {path} cannot be read, as its field is damaged"
-                        storage.config.tolerate(DataError(problem))
+
+    def visit(key: str, fields: dict[str, bytes]) -> None:
+        parsed: dict[str, Any] = {}
+        for path, column in found.items():
+            try:
+                column.append(_value(path, key, fields, parsed))
+            except (ValueError, OSError, RecursionError):
+                column.append(None)
+                problem = f"sample {printable(key)!r}: {path} cannot be read, as its field is damaged"
+                storage.config.tolerate(DataError(problem))
+
+    try:  # indexing checks a shard more closely than a scan does
+        summary, _ = format_of(url).build_index(storage, url, Stat(-1, ""), visit, values=set(paths) != {KEY})
+        if summary.damage:
+            raise DataError(summary.damage)
     except DataError as damage:
         storage.config.tolerate(damage)
     return found
@@ -139,7 +143,7 @@ def of_shards(catalog: Catalog, shards: Sequence[int], storage: Storage, paths: 
     """The values of several shards, in order."""
 
     def load(shard: int) -> Values:
-        with errors_at(catalog.place(shard)):
+        with errors_at(catalog.describe_shard(shard)):
             return of_shard(catalog, shard, storage, paths)
 
     return in_order(load, shards, _REMOTE_SHARDS if catalog.remote else 1, f"Selecting from {printable(catalog.name)}")

@@ -26,7 +26,7 @@ def command(
     from shardmix.catalog.finder import Finder, ManifestCache
     from shardmix.cli.targets import settings_of, subsets_in_use
     from shardmix.report.check import CheckJob, check_shard
-    from shardmix.storage.store import Storage
+    from shardmix.storage.storage import Storage
     from shardmix.util import urls
     from shardmix.util.processes import in_processes
 

@@ -35,7 +35,7 @@ def command(
     from shardmix.cli.targets import settings_of, subsets_in_use
     from shardmix.config.ranks import rank_from_environment
     from shardmix.errors import errors_at
-    from shardmix.storage.store import Storage
+    from shardmix.storage.storage import Storage
 
     rank, world = rank_from_environment()
     settings = settings_of(targets, storage_options)

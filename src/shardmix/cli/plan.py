@@ -30,7 +30,7 @@ def command(
     """
     from shardmix.mixture.mixture import Mixture
     from shardmix.mixture.opening import load_settings
-    from shardmix.mixture.stream_state import Start
+    from shardmix.mixture.stream_state import NewRun
     from shardmix.read.fields import check_fields
     from shardmix.report.epoch import report
     from shardmix.report.tracing import step_samples
@@ -39,7 +39,7 @@ def command(
         raise ConfigError("--plot draws a whole epoch, so it cannot go with --step")
     mixture = Mixture.open(load_settings(config))
     check_fields(mixture)
-    state = Start(mixture, epoch).state(world_size, workers)
+    state = NewRun(mixture, epoch).state(world_size, workers)
     if step is not None:
         samples = step_samples(state, world_size, step)
         print_json({"step": step, "lanes": state.layout.lanes, "samples": samples}) if as_json else _list(step, samples)

@@ -1,9 +1,10 @@
 """Single values as people type them: ``25 %``, ``1e3``, ``512MiB``, ``Down``."""
 
+import importlib
 import math
 import numbers
+import operator
 import os
-import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
@@ -92,10 +93,11 @@ def _path(value: Any) -> Any:
 def _function(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if not value.strip().partition(":")[2]:
+    module, _, name = value.strip().partition(":")
+    if not name:
         raise ValueError(f"{value!r} does not name a function as 'module:function'")
-    try:
-        return pkgutil.resolve_name(value.strip())
+    try:  # pydantic's ImportString refuses `module:Class.method`, and pkgutil a file such as 01-aug.py
+        return operator.attrgetter(name)(importlib.import_module(module))
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise ValueError(f"cannot import {value!r}: {describe_error(error)}") from None
 

@@ -15,7 +15,7 @@ from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.storage.base import Stat
 from shardmix.storage.remote_source import ReadAhead
-from shardmix.storage.store import PIECE_BYTES, Storage
+from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util.arrays import Ints
 
 FIELD, OFFSET, SIZE, CHECK = range(4)  # the columns of a table of members. CHECK is the format's own
@@ -61,7 +61,7 @@ class ShardIndex(Protocol):
     file_size: int
 
     def locate(self, first: int, stop: int) -> Extents:
-        """The samples from `first` up to `stop`, which are in one block."""
+        """The samples from `first` up to `stop`, which are in one page."""
 
     def is_whole(self) -> bool:
         """Whether the index's file is complete and undamaged. This reads all of it."""
@@ -91,8 +91,8 @@ class ShardFormat(Protocol):
     index_version: int
     """The version of the indexes that it builds."""
 
-    block_samples: int
-    """The natural block: so many neighbouring samples are looked up at the price of one."""
+    page_samples: int
+    """The natural unit of its index: so many neighbouring samples are looked up at the price of one."""
 
     lead_bytes: int
     """The bytes before a member that `unpack` needs, to tell that the shard is still the one that was indexed."""

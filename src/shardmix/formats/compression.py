@@ -10,7 +10,7 @@ from typing import Any
 
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.tar.walk import is_header
-from shardmix.storage.base import Source, Stream
+from shardmix.storage.base import SkipsByReading, Source
 from shardmix.util.text import describe_error
 
 try:
@@ -84,7 +84,7 @@ class _AsFile(io.RawIOBase):
         return size
 
 
-class Unpacked(Stream):
+class Unpacked(SkipsByReading):
     """A compressed source, read as the bytes inside it."""
 
     def __init__(self, source: Source, compression: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardmix.mixture import saving
 from shardmix.mixture.mixture import Mixture
-from shardmix.mixture.stream_state import Start, StreamState
+from shardmix.mixture.stream_state import NewRun, StreamState
 
 
 class Cursor:
@@ -16,7 +16,7 @@ class Cursor:
     are passed to each call, because a Loader is often made before the process group is.
     """
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: NewRun) -> None:
         self._start = start
         self.state: StreamState | None = None  # after the last batch delivered. None until the first start
         self._after_epoch = False  # whether that batch was its epoch's last
@@ -41,7 +41,7 @@ class Cursor:
 
     def begin(self, world: int, workers: int) -> StreamState | None:
         """The state for a new iteration, which alone moves the cursor from now on. None if it has nothing to give."""
-        self.state = replace(self.current(world, workers))
+        self.state = replace(self.current(world, workers))  # a new object, as `advance` goes by identity
         if self._named_finished_epoch:
             self._restored_epochs, self._named_finished_epoch = (), False
             return None
@@ -55,20 +55,21 @@ class Cursor:
             self._restored_epochs = ()
         return advanced
 
-    def seek_epoch(self, epoch: int, world: int, workers: int) -> None:
-        """Go to the start of an epoch, unless it is the one that was just restored."""
+    def seek_epoch(self, epoch: int, world: int, workers: int) -> bool:
+        """Go to the start of an epoch, unless it is the one that was just restored. Returns whether it went."""
         self._requested_epoch = None
         if epoch in self._restored_epochs:
             self._named_finished_epoch = epoch < self.current(world, workers).position.epoch
-            return
+            return False
         self._start = replace(self._start, epoch=epoch)
         if self.state is not None:
             target = self.state.seek_epoch(epoch, self.mixture, world)
             if target.position != self.state.position:  # otherwise an iteration that is about to begin stays in charge
                 self.state = target
         self._restored_epochs, self._after_epoch, self._named_finished_epoch = (), False, False
+        return True
 
-    def request_epoch(self, start: Start) -> None:
+    def request_epoch(self, start: NewRun) -> None:
         """Note that `set_epoch` was called on the Mixer. The Loader acts on it when it is next used."""
         self._start, self._requested_epoch = replace(self._start, applied=start.applied), start.epoch
 
@@ -82,5 +83,6 @@ class Cursor:
     def load(self, saved: Mapping[str, Any], world: int, new_weights: bool) -> None:
         self.state, self.mixture, self._after_epoch = saving.load(self.mixture, saved, world, new_weights)
         self._requested_epoch, self._named_finished_epoch = None, False
-        epoch = self.state.position.epoch
-        self._restored_epochs = epoch - self._after_epoch, epoch, self.current(world, 0).position.epoch
+        saved_in, upcoming = self.state.position.epoch, self.current(world, 0).position.epoch
+        finished = saved_in - self._after_epoch
+        self._restored_epochs = finished, saved_in, upcoming

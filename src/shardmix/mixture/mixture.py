@@ -11,7 +11,7 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.mixture.opening import SubsetOpener
 from shardmix.mixture.overrides import Overrides
-from shardmix.mixture.rules import plan_rules
+from shardmix.mixture.plan_rules import plan_rules
 from shardmix.plan.diagnostics import diagnose
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout
@@ -60,6 +60,7 @@ class Mixture:
         self.asked = first  # the shares that the first weights ask for
         self.subsets = [by_name[name] for name in names]
         self.catalogs = list(dict.fromkeys(subset.catalog for subset in self.subsets))
+        self.delivers_bytes = settings.delivers_bytes(catalog.name for catalog in self.catalogs)
         self.spec = PlanSpec(_rules(settings, overrides), self.subsets, first, schedule)
 
     @classmethod
@@ -86,7 +87,7 @@ class Mixture:
             self.lacking[name] = selection.lacking
             for shard, damage in (selection.damaged | dict(catalog.damaged)).items():
                 if catalog.is_local(shard):
-                    self._local_damage.append(f"{catalog.place(shard)}: {damage}")
+                    self._local_damage.append(f"{catalog.describe_shard(shard)}: {damage}")
             if name not in self.overrides.samples:  # such a list may leave a weighted value without samples
                 weighted = [key for key in stages[-1] if key.startswith(f"{name}/") and key not in settings.subsets]
                 _check_names(weighted, {subset.name: subset for subset in families[name]})

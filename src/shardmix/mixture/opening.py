@@ -8,15 +8,15 @@ from typing import Any
 from cachetools import LRUCache
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
-from shardmix.catalog.counting import open_catalog
 from shardmix.catalog.finder import ManifestCache
+from shardmix.catalog.opening import open_catalog
 from shardmix.catalog.selection import SampleList, Selection, select
 from shardmix.config import files
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
 from shardmix.formats.registry import is_shard
 from shardmix.storage.base import Monitor
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util.shared_memory import SharedPickle, starting_a_process
 from shardmix.util.threads import ThreadPool, in_order
 from shardmix.util.urls import redact_url
@@ -24,12 +24,12 @@ from shardmix.util.urls import redact_url
 _KEPT_SELECTIONS = 2  # of each subset: the one in use, and the one for the next epoch
 
 
-def load_settings(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Settings:
-    """The settings in a config file. Each override replaces a top-level key."""
+def load_settings(path: str | os.PathLike[str], replaced: Mapping[str, Any] | None = None) -> Settings:
+    """The settings in a config file. Those in `replaced` take the place of its top-level keys."""
     if is_shard(name := os.fspath(path)):
         example = "subsets: {name: SHARDS}"
         raise ConfigError(f"{redact_url(name)} is a shard, and a config is needed here, such as: {example}")
-    return files.load(path, overrides)
+    return files.load(path, replaced)
 
 
 class SubsetOpener:

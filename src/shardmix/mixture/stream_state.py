@@ -66,7 +66,7 @@ class StreamState:
         """The start of an epoch. One that lies behind is reached from the very beginning, in the `latest` mixture."""
         position, layout = self.position, self.layout
         if epoch < position.epoch or (epoch == position.epoch and position.start < 0):
-            return Start(latest, epoch, (latest.overrides, 0)).state(world, layout=layout)
+            return NewRun(latest, epoch, (latest.overrides, 0)).state(world, layout=layout)
         if epoch == position.epoch:
             return replace(self, position=self.epochs.with_end(replace(position, next=position.start), world))
         return replace(self, position=self.epochs.seek_epoch(epoch, world, position))
@@ -90,7 +90,7 @@ class StreamState:
 
 
 @dataclass(frozen=True)
-class Start:
+class NewRun:
     """Where a run begins that has no saved state: the mixture with the latest overrides, and the epoch last named.
 
     It has no lanes yet, because those depend on the ranks and workers that the run first starts with.

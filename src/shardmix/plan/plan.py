@@ -44,7 +44,7 @@ class Batches:
     bounds: Ints
     scales: list[Scale | None]
     subset: Ints
-    sample: Ints  # the sample's number in its subset's stored order
+    sample: Ints  # the sample's number among its subset's, which are in stored order
     pad: Bools
 
     def halves(self) -> Iterator["Batches"]:
@@ -106,40 +106,30 @@ class Plan:
         """Any stretch of `self.numbers`."""
         spec, epoch_draws = self._spec, self._epoch_draws
         emitted = np.arange(numbers.start, numbers.stop, numbers.step)
-        planned = emitted // self._rules.repeats
-        widths, picks, scales = epoch_draws.draws.take(planned)
-        owner: NDArray[Any] = np.repeat(np.arange(len(planned), dtype=np.int32), widths)
-        if epoch_draws.end.extra and (short := planned == epoch_draws.end.batches).any():
-            keep = ~short[owner] | (ranges(0, widths) < epoch_draws.end.extra)
-            picks, owner = picks[keep], owner[keep]
-            widths = np.where(short, epoch_draws.end.extra, widths)
+        planned = emitted // self._rules.repeats  # the copies of a batch share its draws
+        widths, picks, batch_of_draw, scales = self._draws_of(planned)
 
-        # Sorted by subset, a batch's picks of one subset form a run, and one count serves the whole run.
+        # The work is done with the draws sorted by subset, and `order` puts them back.
         order = stable_order(picks)
-        narrow, owner = picks.take(order), owner.take(order)
-        first, lengths = runs(narrow, owner)
-        subset = narrow.astype(np.int64)
-        head = subset[first], planned[owner[first]]
-        passes, unit = split(ranges(epoch_draws.draws.count(*head), lengths), spec.draws_per_pass[subset])
+        sorted_picks, batch_of_draw = picks.take(order), batch_of_draw.take(order)
+        subset = sorted_picks.astype(np.int64)
+        before, in_lane = self._earlier_draws(sorted_picks, batch_of_draw, planned)
+        passes, draw_in_pass = split(before, spec.draws_per_pass[subset])
         pad = (passes > 0) if self._once else np.zeros(len(subset), bool)
         if self._once and not epoch_draws.end.extra:
-            pad |= planned[owner] >= epoch_draws.end.batches
-        in_lane = None
-        if self._sliced.any():
-            in_lane = ranges(epoch_draws.draws.count(*head, 0, head[1] % self._lanes, self._lanes), lengths)
+            pad |= planned[batch_of_draw] >= epoch_draws.end.batches
 
-        within: Ints | int = 0
-        if self._rules.per_subset:  # each pick becomes a batch of samples
+        within: Ints | int = 0  # each sample's place in its draw
+        if self._rules.per_subset:  # each draw becomes a batch of samples
             samples_per_draw = spec.samples_per_draw[subset]
-            taken = np.minimum(samples_per_draw, spec.sizes[subset] - unit * samples_per_draw)
-            widths = np.empty_like(taken)
-            widths[order] = taken
+            taken = np.minimum(samples_per_draw, spec.sizes[subset] - draw_in_pass * samples_per_draw)
+            widths = _unsorted(taken, order)
             within, order = ranges(0, taken), ranges(starts_of(widths)[order], taken)
-            columns: list[NDArray[Any]] = [np.repeat(a, taken) for a in (subset, owner, passes, unit, pad)]
-            subset, owner, passes, unit, pad = columns
+            subset, batch_of_draw = np.repeat(subset, taken), np.repeat(batch_of_draw, taken)
+            passes, draw_in_pass, pad = np.repeat(passes, taken), np.repeat(draw_in_pass, taken), np.repeat(pad, taken)
             in_lane = None if in_lane is None else np.repeat(in_lane, taken)
 
-        sample = self._samples(subset, passes, unit, within, in_lane, planned, owner)
+        sample = self._samples(subset, passes, draw_in_pass, within, in_lane, planned, batch_of_draw)
         if not self._rules.per_subset and not self._once:  # the usual case needs only the samples put back in order
             subset, sample = picks.astype(np.int64), _unsorted(sample, order)
         else:
@@ -147,20 +137,46 @@ class Plan:
         chosen = [epoch_draws.scales[scale] if epoch_draws.scales else None for scale in scales.tolist()]
         return Batches(emitted, starts_of(widths), chosen, subset, sample, pad)
 
+    def _draws_of(self, planned: Ints) -> tuple[Ints, NDArray[Any], NDArray[Any], Ints]:
+        """Each batch's number of draws, each draw's subset and its batch among these, and each batch's scale."""
+        end = self._epoch_draws.end
+        widths, picks, scales = self._epoch_draws.draws.take(planned)
+        batch_of_draw: NDArray[Any] = np.repeat(np.arange(len(planned), dtype=np.int32), widths)
+        if end.extra and (short := planned == end.batches).any():
+            keep = ~short[batch_of_draw] | (ranges(0, widths) < end.extra)
+            picks, batch_of_draw = picks[keep], batch_of_draw[keep]
+            widths = np.where(short, end.extra, widths)
+        return widths, picks, batch_of_draw, scales
+
+    def _earlier_draws(
+        self, picks: NDArray[Any], batch_of_draw: NDArray[Any], planned: Ints
+    ) -> tuple[Ints, Ints | None]:
+        """How often each draw's subset was drawn before it: in all lanes, and in its own if any subset is sliced.
+
+        The draws are sorted by subset, so a batch's draws of one subset form a run, and one count serves the whole run.
+        """
+        draws = self._epoch_draws.draws
+        first, lengths = runs(picks, batch_of_draw)
+        subset, batch = picks[first].astype(np.int64), planned[batch_of_draw[first]]
+        in_all = ranges(draws.count(subset, batch), lengths)
+        if not self._sliced.any():
+            return in_all, None
+        return in_all, ranges(draws.count(subset, batch, 0, batch % self._lanes, self._lanes), lengths)
+
     def _samples(
         self,
         subset: Ints,
         passes: Ints,
-        unit: Ints,
+        draw_in_pass: Ints,
         within: Ints | int,
         in_lane: Ints | None,
         planned: Ints,
-        owner: Ints,
+        batch_of_draw: Ints,
     ) -> Ints:
         """Turn draws into samples: by the global draw count, or by the lane's own count within its slice."""
         spec = self._spec
         samples_per_draw = spec.samples_per_draw[subset] if self._rules.per_subset else np.broadcast_to(1, subset.shape)
-        sample = unit * samples_per_draw + within if self._rules.per_subset else unit
+        sample = draw_in_pass * samples_per_draw + within if self._rules.per_subset else draw_in_pass
         if not self._rules.shuffle:
             return sample
         if in_lane is None and len((spans := runs(subset, passes))[0]) * LONG_RUN <= len(sample):
@@ -178,7 +194,9 @@ class Plan:
             sample[whole] = whole_pass(sample[whole], spec.sizes[subset[whole]], keys[whole])
         if sliced.any():
             subset, keys = subset[rows], keys[rows]
-            before, offset, length, cut = self._slices.find(subset, passes[rows], (planned % self._lanes)[owner[rows]])
+            before, offset, length, cut = self._slices.find(
+                subset, passes[rows], (planned % self._lanes)[batch_of_draw[rows]]
+            )
             place = (in_lane * samples_per_draw + within)[rows] - before * samples_per_draw[rows]
             sample[rows] = self._shuffle.in_pass(
                 subset, keys, self._shuffle.in_slice(subset, keys, place, offset, length, cut)

@@ -30,7 +30,7 @@ class End(NamedTuple):
 
 @dataclass(frozen=True)
 class StopRule:
-    """One of the rules by its name in a config. Other code asks what a rule does, and never which one it is."""
+    """A stop rule: where an epoch ends, and the properties that planning and reading ask about."""
 
     name: str
     steps: int | None  # for each rank, under the rule `steps`
@@ -70,8 +70,10 @@ class StopRule:
             end = End(*divmod(int(ceil_div(draws_per_pass, sync).sum()) * sync, draws_per_batch))
         elif self.name == "total":
             end = total_end(draws, draws_per_pass, drop_last)
-        else:
+        elif self.name in ("steps", "never"):  # the draws go on, and `Epochs` counts the steps
             end = End(NEVER)
+        else:
+            raise NotImplementedError(f"the stop rule {self.name} has no end")
         return end._replace(extra=0) if drop_last else end
 
 

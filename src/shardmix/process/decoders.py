@@ -26,13 +26,14 @@ class DecodeContext(NamedTuple):
 Decoder: TypeAlias = Callable[[bytes, DecodeContext], Any]  # from a field's bytes to its value. It may raise anything
 
 # The decoders of webdataset that run no code from the data. Any that it gains later stays unused until it is listed.
-SAFE = (
+SAFE_EXTENSIONS = (
     *("txt", "text", "transcript"),
     *("cls", "cls2", "index", "inx", "id"),
     *("json", "jsn", "mp", "msg", "cbor"),
     *("npy", "npz", "ten", "tb"),
 )
-PICKLES = ("pkl", "pickle", "pyd", "pth")  # loading these runs code, so only a field that `decode` names is loaded
+# Loading these runs code, so only a field that `decode` names is loaded.
+ONLY_IF_NAMED = ("pkl", "pickle", "pyd", "pth")
 
 
 @functools.lru_cache(2**14)
@@ -45,12 +46,12 @@ def decoder_for(column: Column, decode: tuple[str, ...], resized: bool) -> Decod
     field = column.field.removesuffix(".gz")
     extension = field.rpartition(".")[2]
     named = column.name in decode or column.field in map(str.lower, decode)
-    if not (named or ("*" in decode and extension not in PICKLES) or (resized and is_image(field))):
+    if not (named or ("*" in decode and extension not in ONLY_IF_NAMED) or (resized and is_image(field))):
         return None
     decoder: Decoder | None = None
     if is_image(field):
         decoder = _image
-    elif extension in SAFE or extension in PICKLES:
+    elif extension in SAFE_EXTENSIONS or extension in ONLY_IF_NAMED:
         decoder = functools.partial(_as_webdataset_does, extension)
     return decoder if field == column.field else functools.partial(_gzipped, decoder)
 

@@ -19,7 +19,7 @@ class Decoding:
         self._settings = settings = mixture.settings
         own = [settings.for_samples_of(subset.catalog.name) for subset in mixture.subsets]
         self._decode = [subset.decode or () for subset in own]
-        self._picked = [list(subset.fields or ()) for subset in own]  # these are None where a sample lacks them
+        self._named_fields = [list(subset.fields or ()) for subset in own]  # these are None where a sample lacks them
         self._resize = [subset.resize for subset in mixture.subsets]
 
     def samples(self, raw: RawBatch) -> list[Sample]:
@@ -27,7 +27,7 @@ class Decoding:
         samples = []
         for row, subset in enumerate(raw.subset.tolist()):
             sample = {"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]}
-            sample |= dict.fromkeys(self._picked[subset])
+            sample |= dict.fromkeys(self._named_fields[subset])
             samples.append(sample)
             size = raw.scale.size if raw.scale else self._resize[subset]
             context = DecodeContext(size, self._settings.exact_resize, self._settings.limits)
@@ -40,7 +40,7 @@ class Decoding:
                 except Exception as error:  # decoders raise all kinds
                     kind = ConfigError if isinstance(error, ConfigError) else DataError
                     problem = f"cannot decode {printable(column.field)!r}: {describe_error(error)}"
-                    raw.failures[row] = kind(f"{place_of(sample)}: {problem}")
+                    raw.failures[row] = kind(f"{describe_sample(sample)}: {problem}")
         return samples
 
     def undecoded(self, raw: RawBatch) -> dict[str, list[Any]]:
@@ -51,13 +51,13 @@ class Decoding:
                 values = [known if new is None else new for known, new in zip(columns[column.name], values)]
             columns[column.name] = values
         for subset in set(raw.subset.tolist()):
-            for name in self._picked[subset]:
+            for name in self._named_fields[subset]:
                 if name not in columns:
                     columns[name] = [None] * len(raw.keys)
         return columns
 
 
-def place_of(sample: Sample) -> str:
+def describe_sample(sample: Sample) -> str:
     """How messages name a sample."""
     subset, key = printable(sample["__subset__"]), printable(sample["__key__"])
     return f"subset {subset!r}, shard {redact_url(sample['__url__'])}, sample {key!r}"

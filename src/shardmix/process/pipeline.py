@@ -78,7 +78,7 @@ class Pipeline:
         self._substitution = Substitution(shards, self._decoding, self._stream_key)
         self._transforms = [settings.for_samples_of(subset.catalog.name).transform for subset in mixture.subsets]
         self._runs_user_code = bool(any(self._transforms) or settings.collate or collate_fn)
-        self._stays_bytes = collated and settings.delivers_bytes
+        self._stays_bytes = collated and mixture.delivers_bytes
 
     def process(self, raw: RawBatch) -> Any:
         if not self._runs_user_code:

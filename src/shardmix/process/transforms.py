@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shardmix.errors import ConfigError, ShardmixError
-from shardmix.process.decoding import Sample, place_of
+from shardmix.process.decoding import Sample, describe_sample
 from shardmix.util.text import describe_error
 
 
@@ -19,13 +19,13 @@ def transformed(transform: Callable[[Sample], Any], sample: Sample, flags: Sampl
     try:
         result = transform(dict(sample))
     except Exception as error:
-        failure = ShardmixError(f"{place_of(sample)}: the transform raised {describe_error(error)}")
+        failure = ShardmixError(f"{describe_sample(sample)}: the transform raised {describe_error(error)}")
         failure.add_note("".join(traceback.format_tb(error.__traceback__)[1:]))  # a cause does not survive pickling
         raise failure from error
     if not isinstance(result, Mapping):
         raise ConfigError(
-            f"{place_of(sample)}: the transform returned {type(result).__name__}, and must return the sample as a "
-            "dict. To leave samples out, use where. For another kind of batch, use collate"
+            f"{describe_sample(sample)}: the transform returned {type(result).__name__}, and must return the sample "
+            "as a dict. To leave samples out, use where. For another kind of batch, use collate"
         )
     origin = {name: sample[name] for name in ("__key__", "__url__", "__subset__")}
     return {**flags, **origin, **result}

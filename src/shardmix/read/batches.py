@@ -14,7 +14,7 @@ from shardmix.read.budget import CHUNK_SAMPLES, Budget, Buffer
 from shardmix.read.local import LocalReader
 from shardmix.read.prefetch import PrefetchThread
 from shardmix.read.ranges import RangeReader
-from shardmix.read.reader import Located, RawBatch, Reader, Request
+from shardmix.read.reader import Located, RawBatch, Reader, SampleRequest
 from shardmix.read.sequential import SequentialReader
 from shardmix.read.shards import ShardTable
 from shardmix.util.allocator import keep_freed_memory
@@ -46,7 +46,7 @@ class Chunk:
 
 
 class BatchReader:
-    """Reads the batches of a process that has `lanes`, within `buffer_bytes`."""
+    """Turns a plan into `RawBatch`es, within `buffer_bytes`. `lanes` is how many lanes this process reads."""
 
     def __init__(self, shards: ShardTable, lanes: int, buffer_bytes: int) -> None:
         self._shards = shards
@@ -80,7 +80,7 @@ class BatchReader:
 
     def _ahead_of_need(self, plan: Plan) -> Generator[RawBatch, None, None]:
         budget = self._budget
-        located = _early(map(self._locate, plan.chunks(budget.chunk_samples, 1)), self._located_ahead())
+        located = _made_ahead(map(self._locate, plan.chunks(budget.chunk_samples, 1)), self._located_ahead())
         chunks = (half for chunk in located for half in self._halved(chunk))
         # A sequential reader passes a whole window on its way to the first batch, and must know what to keep of it.
         hurried = _SEQUENTIAL not in self._readers
@@ -112,7 +112,9 @@ class BatchReader:
         located = {}
         for kind, reader in self._readers.items():
             own = np.flatnonzero(kinds == kind)
-            request = Request(batches.subset[own], shard[own], index[own], row[own], own.searchsorted(batches.bounds))
+            request = SampleRequest(
+                batches.subset[own], shard[own], index[own], row[own], own.searchsorted(batches.bounds)
+            )
             located[kind] = reader.locate(request)
         return Chunk(batches, shard, located)
 
@@ -155,7 +157,7 @@ class BatchReader:
             reader.close()
 
 
-def _early(chunks: Iterator[Chunk], count: int) -> Iterator[Chunk]:
+def _made_ahead(chunks: Iterator[Chunk], count: int) -> Iterator[Chunk]:
     """The chunks, each after `count` later ones were made. That lead grows by one with each of the first chunks."""
     made: deque[Chunk] = deque()
     for number, chunk in enumerate(chunks):

@@ -17,7 +17,7 @@ from shardmix.formats.base import FIELD, Extents, ReadRange, Summary
 from shardmix.read.fields import Column, FieldPicker
 from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, ranges, starts_of
 from shardmix.util.threads import Job, SharedCache, ThreadPool
 
@@ -88,7 +88,7 @@ class Excerpts:
     def __init__(self, shards: ShardTable, budget: int, pool: ThreadPool) -> None:
         self._shards, self._pool = shards, pool
         monitor = _IndexTraffic(shards.monitor)
-        self._storages = [Storage(catalog.options, shards.settings, monitor) for catalog in shards.catalogs]
+        self._storages = [Storage(catalog.storage_options, shards.settings, monitor) for catalog in shards.catalogs]
         files = file_cache_bytes(budget)
         # Our own indexes are small while open, and come by the page. Those of other tools are held whole.
         foreign = any(origin.offsets == "sidecar" for catalog in shards.catalogs for origin in catalog.origins)
@@ -106,27 +106,27 @@ class Excerpts:
     def size_of(self, samples: range) -> int:
         return _ENTRY_BYTES + len(samples) * self._sample_bytes
 
-    def find(self, shard: int, block: range, wanted: range) -> Job[Excerpt] | None:
-        """The excerpt of a block that is kept, if it has the `wanted` samples."""
-        known = self._entries.get((shard, block.start))
+    def find(self, shard: int, page: range, wanted: range) -> Job[Excerpt] | None:
+        """The excerpt of a page that is kept, if it has the `wanted` samples."""
+        known = self._entries.get((shard, page.start))
         if known and known.samples.start <= wanted.start and wanted.stop <= known.samples.stop:
             return known.excerpt
         return None
 
-    def worth_loading(self, shard: int, block: range, wanted: range, margin: int) -> range:
-        """The wanted samples and a `margin` for the next chunks. At a second visit, all, if all blocks can be kept."""
-        if (shard, block.start) in self._entries and self._samples * self._sample_bytes <= self.limit:
-            return block
-        return range(max(block.start, wanted.start - margin), min(block.stop, wanted.stop + margin))
+    def worth_loading(self, shard: int, page: range, wanted: range, margin: int) -> range:
+        """The wanted samples and a `margin` for the next chunks. At a second visit, all, if all pages can be kept."""
+        if (shard, page.start) in self._entries and self._samples * self._sample_bytes <= self.limit:
+            return page
+        return range(max(page.start, wanted.start - margin), min(page.stop, wanted.stop + margin))
 
-    def load(self, shard: int, block: range, samples: range) -> Job[Excerpt]:
-        """Load and keep an excerpt with some neighbouring samples of a block."""
+    def load(self, shard: int, page: range, samples: range) -> Job[Excerpt]:
+        """Load and keep an excerpt with some neighbouring samples of a page."""
         excerpt = self._pool.submit(self._load, shard, samples.start, samples.stop)
-        self._entries[shard, block.start] = _Entry(samples, excerpt)
+        self._entries[shard, page.start] = _Entry(samples, excerpt)
         return excerpt
 
     def load_only(self, shard: int, indexes: Ints) -> Job[Excerpt]:
-        """Load an excerpt with just these samples of a block, in rising order. It is not kept."""
+        """Load an excerpt with just these samples of a page, in rising order. It is not kept."""
         return self._pool.submit(lambda: self._load(shard, int(indexes[0]), int(indexes[-1]) + 1).only(indexes))
 
     def _load(self, shard: int, first: int, stop: int) -> Excerpt:
@@ -152,12 +152,12 @@ class Excerpts:
         narrow = members.astype(np.uint32) if members.max(initial=0) < 2**32 else members
         sample_bytes = _OBJECT_BYTES + len(extents.keys[0]) + narrow.nbytes // len(extents.keys)
         self._sample_bytes = max(self._sample_bytes, sample_bytes)
-        beyond = opened.fault and self._shards.placed(shard, opened.fault)
+        beyond = opened.fault and self._shards.with_shard_name(shard, opened.fault)
         return Excerpt(first, extents.keys, columns, narrow, starts, index.summary, beyond)
 
     def _failed(self, shard: int, first: int, error: ShardmixError) -> Excerpt:
         nothing = np.empty((0, 0, 4), np.int64)
-        return Excerpt(first, np.empty(0, object), (), nothing, None, None, self._shards.placed(shard, error))
+        return Excerpt(first, np.empty(0, object), (), nothing, None, None, self._shards.with_shard_name(shard, error))
 
     def _open(self, shard: int) -> OpenIndex | ShardmixError:
         own, storage = self._shards[shard], self._storages[self._shards.catalog_number(shard)]

@@ -10,7 +10,7 @@ from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.formats.base import WHOLE
 from shardmix.mixture.mixture import Mixture
 from shardmix.storage.base import Monitor
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util.text import first_few, printable
 from shardmix.util.threads import in_order
 
@@ -58,10 +58,10 @@ def check_fields(mixture: Mixture) -> None:
         picker, seen = FieldPicker(own.fields), set[str]()
         unpicked, undecoded = set(picker.required), set(own.decode or ()) - matched - picker.choices.keys()
         shard = int((catalog.rows["count"] > 0).argmax())
-        storage = Storage(catalog.options, settings, monitor)
+        storage = Storage(catalog.storage_options, settings, monitor)
         samples = catalog.format.scan(storage, catalog.url(shard), values=False, piece=2**18)
         try:
-            with errors_at(catalog.place(shard)), contextlib.closing(samples):
+            with errors_at(catalog.describe_shard(shard)), contextlib.closing(samples):
                 for _, fields in itertools.islice(samples, _LOOKED_AT if unpicked or undecoded else 0):
                     seen.update(fields)
                     unpicked -= {column.name for column in picker.columns(tuple(fields))}
@@ -72,8 +72,9 @@ def check_fields(mixture: Mixture) -> None:
             return
         for name in sorted(unpicked):
             raise ConfigError(
-                f"{catalog.place(shard)}: fields.{printable(name)} asks for {';'.join(picker.choices[name])!r}, but "
-                f"the samples have {first_few(sorted(seen), 10)}. End the value with ? if the field may be absent"
+                f"{catalog.describe_shard(shard)}: fields.{printable(name)} asks for "
+                f"{';'.join(picker.choices[name])!r}, but the samples have {first_few(sorted(seen), 10)}. End the "
+                "value with ? if the field may be absent"
             )
         matched.update(set(own.decode or ()) - undecoded)
         for name in undecoded:

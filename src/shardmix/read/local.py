@@ -11,9 +11,9 @@ import numpy as np
 
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import CHECK, OFFSET, SIZE
-from shardmix.read.locating import Locator, Lookup, place
+from shardmix.read.locating import Locator, PendingMembers, put_values
 from shardmix.read.open_files import OpenFiles
-from shardmix.read.reader import RawBatch, Request
+from shardmix.read.reader import RawBatch, SampleRequest
 from shardmix.read.shards import ShardTable
 from shardmix.storage import local
 from shardmix.util.arrays import Ints, runs
@@ -38,9 +38,9 @@ class LocatedFiles:
     """A request to the `LocalReader`. It holds no samples, and its look-up starts only when it is next to be read."""
 
     cost = 0
-    lookup: Lookup
+    lookup: PendingMembers
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SampleRequest) -> None:
         self.request = request
 
 
@@ -57,7 +57,7 @@ class LocalReader:
         self._read = _Read(range(0), 0, [], False)
         self._format = formats.pop() if len(formats) == 1 else None
 
-    def locate(self, request: Request) -> LocatedFiles:
+    def locate(self, request: SampleRequest) -> LocatedFiles:
         return LocatedFiles(request)
 
     def prefetch(self, view: Sequence[LocatedFiles]) -> None:
@@ -75,7 +75,9 @@ class LocalReader:
         _, first, values, faulty = self._read
         located.lookup.put_keys(batch, raw)
         for column, start, stop in members.spans[batch]:
-            place(self._shards, raw, column, members.rows[start:stop], values[start - first : stop - first], faulty)
+            put_values(
+                self._shards, raw, column, members.rows[start:stop], values[start - first : stop - first], faulty
+            )
         if batch + 1 == self._read.batches.stop:
             values.clear()  # so that the next batch can have this one's memory
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from shardmix.errors import ShardmixError
 from shardmix.formats.base import FIELD, SIZE, Summary
 from shardmix.read.excerpts import Excerpt, Excerpts
 from shardmix.read.fields import UNPARSED, Column
-from shardmix.read.reader import OVERHEAD, RawBatch, Request
+from shardmix.read.reader import OVERHEAD, RawBatch, SampleRequest
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, runs, starts_of
 from shardmix.util.progress import Progress
@@ -19,7 +19,7 @@ from shardmix.util.threads import Job, ThreadPool, wait_with_progress
 
 
 @dataclass
-class Members:
+class MemberTable:
     """A request's members, ordered by batch, column and row, so that each column of a batch is one slice."""
 
     sample: Ints  # within the request
@@ -33,25 +33,31 @@ class Members:
     costs: list[int]  # the bytes that the batches before each batch hold once they are fetched, and then all
 
 
-class Lookup:
-    """A request whose excerpts are being loaded. Its samples that share a block of a shard are one visit to it."""
+class PendingMembers:
+    """A request whose excerpts are being loaded. Its samples that share a page of an index are one visit to it."""
 
     def __init__(
-        self, request: Request, order: Ints, visits: Ints, excerpts: list[Job[Excerpt]], held_bytes: int, slow: bool
+        self,
+        request: SampleRequest,
+        order: Ints,
+        visits: Ints,
+        excerpts: list[Job[Excerpt]],
+        held_bytes: int,
+        slow: bool,
     ) -> None:
         self.request = request
         self.held_bytes = held_bytes  # of the excerpts that were loaded for it, until its members are gathered
         self._order, self._visits, self._excerpts = order, visits, excerpts
         self._title = "Indexing shards that have only counts" if slow else None
-        self._members: Members | None = None
+        self._members: MemberTable | None = None
 
     @property
-    def members(self) -> Members:
+    def members(self) -> MemberTable:
         """Waits for the excerpts. A `cached_property` would hold a lock meanwhile that all instances share."""
         self._members = self._members or self._gather()
         return self._members
 
-    def _gather(self) -> Members:
+    def _gather(self) -> MemberTable:
         with Progress(self._title, len(self._excerpts)) as progress:
             excerpts = [wait_with_progress(excerpt, progress) for excerpt in self._excerpts]
         request, order, edges = self.request, self._order, self._visits.tolist()
@@ -107,14 +113,14 @@ def _number_columns(table: Ints, excerpts: list[Excerpt], lengths: list[int]) ->
 
 
 def _by_column(
-    request: Request,
+    request: SampleRequest,
     sample: Ints,
     table: Ints,
     columns: list[Column],
     keys: list[str],
     failed: dict[int, ShardmixError],
     summaries: dict[int, Summary],
-) -> Members:
+) -> MemberTable:
     batches = len(request.bounds) - 1
     batch_of = np.repeat(np.arange(batches), np.diff(request.bounds))
     span = batch_of[sample] * len(columns) + table[:, FIELD]
@@ -129,59 +135,82 @@ def _by_column(
         failures[int(batch_of[number])][int(request.row[number])] = error
     bounds = starts_of(np.bincount(batch_of[sample], minlength=batches)).tolist()
     costs = starts_of(table[:, SIZE] + OVERHEAD)[bounds].tolist()
-    return Members(sample, table, request.row[sample].tolist(), bounds, spans, keys, failures, summaries, costs)
+    return MemberTable(sample, table, request.row[sample].tolist(), bounds, spans, keys, failures, summaries, costs)
+
+
+class _Visit(NamedTuple):
+    """The samples of a request that share a page of a shard's index."""
+
+    shard: int
+    page_start: int
+    page_stop: int
+    first: int  # the lowest of their indexes in the shard
+    stop: int  # past the highest
+    margin: int  # the neighbours on either side that later chunks may want
 
 
 class Locator:
-    """Starts the look-up of requests. Indexes are read in `pool`, and kept within `budget` bytes."""
+    """Finds the byte ranges of samples in their shards' indexes, which it reads in `pool` and keeps within `budget`."""
 
     def __init__(self, shards: ShardTable, budget: int, pool: ThreadPool) -> None:
         self._excerpts = Excerpts(shards, budget, pool)
-        self._ungathered: list[Lookup] = []
-        self._block = np.array([subset.catalog.format.block_samples for subset in shards.subsets])
+        self._ungathered: list[PendingMembers] = []
+        self._page = np.array([subset.catalog.format.page_samples for subset in shards.subsets])
         self._unindexed = np.array([subset.catalog.unindexed_bytes > 0 for subset in shards.subsets])
         # How far apart the samples of one of the shuffle's blocks are stored.
         stretch = np.ceil(shards.block * shards.spread).astype(np.int64)
-        self._stretch = stretch if shards.settings.shuffle else self._block
+        self._stretch = stretch if shards.settings.shuffle else self._page
 
-    def start(self, request: Request) -> Lookup:
+    def start(self, request: SampleRequest) -> PendingMembers:
+        """Start loading the excerpts that a request needs, the most urgent first."""
         order = np.argsort(request.shard << 32 | request.index)
-        shard, index, subset = request.shard[order], request.index[order], request.subset[order]
-        block_start = index - index % self._block[subset]
-        first, lengths = runs(shard, block_start)
-        low, high, subset = index[first], index[first + lengths - 1] + 1, subset[first]
-        # Later chunks want the rest of the shuffle's block, which may lie on either side of what this one wants.
-        margin = np.maximum(self._stretch[subset] - (high - low), self._stretch[subset] // 8)
-        visits = np.column_stack([shard[first], block_start[first], self._block[subset], low, high, margin])
+        index = request.index[order]
+        visits, first, lengths = self._visits(request.subset[order], request.shard[order], index)
         soonest = np.minimum.reduceat(order, first) if len(first) else first
         excerpts: list[Any] = [None] * len(visits)
         # Look-ups hold on to their excerpts until they are gathered, even to those that the cache has dropped.
         self._ungathered = [lookup for lookup in self._ungathered if lookup.held_bytes]
         limit, held = self._excerpts.limit, 0
         room = min(limit, 2 * limit - sum(lookup.held_bytes for lookup in self._ungathered))
-        for visit in np.argsort(soonest).tolist():
-            number, start, size, begin, end, beyond = visits[visit].tolist()
-            block, wanted = range(start, start + size), range(begin, end)
-            excerpts[visit] = self._excerpts.find(number, block, wanted)
-            if excerpts[visit] is None:
-                samples = self._excerpts.worth_loading(number, block, wanted, beyond)
+        for number in np.argsort(soonest).tolist():
+            visit = visits[number]
+            page, wanted = range(visit.page_start, visit.page_stop), range(visit.first, visit.stop)
+            excerpts[number] = self._excerpts.find(visit.shard, page, wanted)
+            if excerpts[number] is None:
+                samples = self._excerpts.worth_loading(visit.shard, page, wanted, visit.margin)
                 if held + self._excerpts.size_of(samples) <= room:
                     held += self._excerpts.size_of(samples)
-                    excerpts[visit] = self._excerpts.load(number, block, samples)
+                    excerpts[number] = self._excerpts.load(visit.shard, page, samples)
                 else:
-                    excerpts[visit] = self._excerpts.load_only(number, index[first[visit] :][: lengths[visit]])
-        lookup = Lookup(request, order, starts_of(lengths), excerpts, held, bool(self._unindexed[subset].any()))
+                    excerpts[number] = self._excerpts.load_only(visit.shard, index[first[number] :][: lengths[number]])
+        slow = bool(self._unindexed[request.subset].any())
+        lookup = PendingMembers(request, order, starts_of(lengths), excerpts, held, slow)
         self._ungathered.append(lookup)
         return lookup
+
+    def _visits(self, subset: Ints, shard: Ints, index: Ints) -> tuple[list[_Visit], Ints, Ints]:
+        """The visits of samples that are in stored order, with each one's first sample and number of samples."""
+        page_start = index - index % self._page[subset]
+        first, lengths = runs(shard, page_start)
+        low, high, subset = index[first], index[first + lengths - 1] + 1, subset[first]
+        # Later chunks want the rest of the shuffle's block, which may lie on either side of what this one wants.
+        margin = np.maximum(self._stretch[subset] - (high - low), self._stretch[subset] // 8)
+        columns = shard[first], page_start[first], page_start[first] + self._page[subset], low, high, margin
+        return list(map(_Visit._make, np.column_stack(columns).tolist())), first, lengths
 
     def close(self) -> None:
         self._ungathered.clear()
         self._excerpts.clear()
 
 
-def place(shards: ShardTable, raw: RawBatch, column: Column, rows: list[int], values: list[Any], faulty: bool) -> None:
+def put_values(
+    shards: ShardTable, raw: RawBatch, column: Column, rows: list[int], values: list[Any], faulty: bool
+) -> None:
     """Put a column's values into a batch. With `faulty`, errors may stand among them."""
-    for row, value in zip(rows, values) if faulty or column is UNPARSED else ():
+    if not faulty and column is not UNPARSED:
+        raw.put(column, rows, values)
+        return
+    for row, value in zip(rows, values):
         shard = int(raw.shard[row])
         try:
             if isinstance(value, ShardmixError):
@@ -192,6 +221,6 @@ def place(shards: ShardTable, raw: RawBatch, column: Column, rows: list[int], va
                 for own in picker.columns(tuple(fields)):
                     raw.column(own)[row] = fields[own.field]
         except ShardmixError as error:
-            raw.failures.setdefault(row, shards.placed(shard, error))
+            raw.failures.setdefault(row, shards.with_shard_name(shard, error))
     if column is not UNPARSED:
         raw.put(column, rows, values)

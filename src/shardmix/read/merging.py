@@ -35,7 +35,7 @@ class Range(NamedTuple):
 
 
 class RangeMerger:
-    """Members that are in view and not yet asked for. A request is cut after about `longest` bytes."""
+    """Joins the byte ranges of the members in view into few requests, each of up to about `longest` bytes."""
 
     def __init__(self, longest: int) -> None:
         self._longest = longest

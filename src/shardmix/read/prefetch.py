@@ -29,7 +29,7 @@ C = TypeVar("C", bound=Sized)
 
 
 class PrefetchThread(Generic[C]):
-    """Calls `prefetch` for each of `chunks`, with later ones in view, and then passes the chunk on.
+    """Locates and fetches chunks ahead of delivery: it calls `prefetch` for each, with later ones in view.
 
     The thread goes no further than the first chunk until `start_reading_ahead` is called, so that nothing competes with
     the first batch. A `hurried` one also has no others in view for that chunk, and widens its view over several

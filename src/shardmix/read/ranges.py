@@ -9,9 +9,9 @@ import numpy as np
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import SIZE, ShardFormat
 from shardmix.read.budget import Budget, Buffer
-from shardmix.read.locating import Locator, Lookup, place
+from shardmix.read.locating import Locator, PendingMembers, put_values
 from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, TICKET, Range, RangeMerger, longest_request
-from shardmix.read.reader import OVERHEAD, RawBatch, Request
+from shardmix.read.reader import OVERHEAD, RawBatch, SampleRequest
 from shardmix.read.shards import ShardTable
 from shardmix.util.allocator import room_for
 from shardmix.util.arrays import Ints, ceil_div
@@ -21,7 +21,7 @@ from shardmix.util.threads import Job, ThreadPool
 class LocatedRanges:
     """A request to the `RangeReader`. Its members get their tickets when it first comes into view."""
 
-    def __init__(self, lookup: Lookup) -> None:
+    def __init__(self, lookup: PendingMembers) -> None:
         self.lookup = lookup
         self.first_ticket: int | None = None
 
@@ -50,11 +50,11 @@ class RangeReader:
         self._merger = RangeMerger(longest_request(budget))
         self._lead_bytes = max(catalog.format.lead_bytes for catalog in shards.catalogs)
         self._picks = np.array([bool(picker.choices) for picker in shards.pickers])[shards.catalog_of]
-        self._requests: deque[tuple[int, Job[Job[None]]]] = deque()  # by their first ticket
+        self._fetches: deque[tuple[int, Job[Job[None]]]] = deque()  # by their first ticket
         self._arrived: dict[int, bytes | ShardmixError] = {}  # by ticket
         self._faulty = False
 
-    def locate(self, request: Request) -> LocatedRanges:
+    def locate(self, request: SampleRequest) -> LocatedRanges:
         return LocatedRanges(self._locator.start(request))
 
     def prefetch(self, view: Sequence[LocatedRanges]) -> None:
@@ -69,9 +69,9 @@ class RangeReader:
             self._buffer.reserve(wanted.size + OVERHEAD * len(wanted.members))
             self._in_flight.reserve(wanted.end - start, pending=1)
             job = self._pool.submit(self._fetch, wanted, start, room_for(wanted.end - start))
-            self._requests.append((wanted.ticket, job))
+            self._fetches.append((wanted.ticket, job))
 
-    def _gaps(self, lookup: Lookup) -> Ints:
+    def _gaps(self, lookup: PendingMembers) -> Ints:
         """A selection reads through the samples that it leaves out, unless `fields` leaves out much of each sample."""
         shards, members, subset = self._shards, lookup.members, lookup.request.subset
         subsets = len(shards.subsets)
@@ -108,12 +108,12 @@ class RangeReader:
 
     def take(self, located: LocatedRanges, batch: int, raw: RawBatch) -> None:
         members, first = located.lookup.members, located.first_ticket or 0
-        while self._requests and self._requests[0][0] < first + members.bounds[batch + 1]:
-            self._requests.popleft()[1].result().result()
+        while self._fetches and self._fetches[0][0] < first + members.bounds[batch + 1]:
+            self._fetches.popleft()[1].result().result()
         located.lookup.put_keys(batch, raw)
         for column, start, stop in members.spans[batch]:
             values = list(map(self._arrived.pop, range(first + start, first + stop)))
-            place(self._shards, raw, column, members.rows[start:stop], values, self._faulty)
+            put_values(self._shards, raw, column, members.rows[start:stop], values, self._faulty)
         self._buffer.release(members.costs[batch + 1] - members.costs[batch])
 
     def close(self) -> None:

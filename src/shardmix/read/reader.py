@@ -13,7 +13,7 @@ OVERHEAD = 300  # bytes that Python and numpy spend on one held value
 
 
 @dataclass(frozen=True)
-class Request:
+class SampleRequest:
     """The samples that one reader serves in a few batches, in the order of their delivery."""
 
     subset: Ints  # by its number in the mixture
@@ -69,7 +69,7 @@ class Reader(Protocol[L]):
     ahead, in a thread of their own. Damage is not raised, but is put into the failures of the batch that it befalls.
     """
 
-    def locate(self, request: Request) -> L:
+    def locate(self, request: SampleRequest) -> L:
         """Start finding out where the samples lie, without waiting. The result may be dropped unused."""
 
     def prefetch(self, view: Sequence[L]) -> None:

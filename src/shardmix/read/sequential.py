@@ -20,10 +20,10 @@ from shardmix.formats.base import Sample
 from shardmix.read.budget import Budget, Buffer
 from shardmix.read.fields import Column
 from shardmix.read.open_files import descriptor_allowance
-from shardmix.read.reader import OVERHEAD, RawBatch, Request
+from shardmix.read.reader import OVERHEAD, RawBatch, SampleRequest
 from shardmix.read.shards import ShardTable
 from shardmix.storage.remote_source import Prefetcher, ReadAhead
-from shardmix.storage.store import PIECE_BYTES
+from shardmix.storage.storage import PIECE_BYTES
 from shardmix.util.arrays import places_by_value
 from shardmix.util.progress import Progress
 from shardmix.util.threads import ThreadPool, in_order
@@ -75,7 +75,7 @@ class _Demand(NamedTuple):
 class LocatedStreams:
     """A request to the `SequentialReader`. Its samples get their tickets when it first comes into view."""
 
-    request: Request
+    request: SampleRequest
     cost: int  # an estimate
     first_ticket: int | None = None
     by_shard: dict[int, list[int]] = field(default_factory=dict)  # its samples' indexes
@@ -101,7 +101,7 @@ class SequentialReader:
         self._columns: list[tuple[Column, ...]] = []
         self._column_numbers: dict[tuple[Column, ...], int] = {}
 
-    def locate(self, request: Request) -> LocatedStreams:
+    def locate(self, request: SampleRequest) -> LocatedStreams:
         catalogs = self._shards.catalog_of[request.subset]
         new, first = np.unique(catalogs, return_index=True)
         if (unknown := self._sample_bytes[new] == 0).any():
@@ -178,7 +178,7 @@ class SequentialReader:
             scans[0].open()
         except ShardmixError as fault:
             scans.pop().close()
-            self._broken[shard] = 0, self._shards.placed(shard, fault)
+            self._broken[shard] = 0, self._shards.with_shard_name(shard, fault)
 
     def _serve(self, demand: _Demand, progress: Progress) -> None:
         scans, wanted = self._scans.setdefault(demand.shard, []), self._wanted[demand.shard]
@@ -202,7 +202,7 @@ class SequentialReader:
                         scan.close()
                 except ShardmixError as fault:
                     scan.close()
-                    self._broken[demand.shard] = scan.at, self._shards.placed(demand.shard, fault)
+                    self._broken[demand.shard] = scan.at, self._shards.with_shard_name(demand.shard, fault)
         for scan in scans[: -self._most_idle]:
             scans.remove(scan)
             scan.close()

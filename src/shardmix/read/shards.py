@@ -11,7 +11,7 @@ from shardmix.mixture.mixture import Mixture
 from shardmix.plan.plan import Batches, Layout
 from shardmix.read.fields import FieldPicker
 from shardmix.storage.base import Monitor
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, places_by_value, starts_of
 
 
@@ -37,8 +37,8 @@ class Shard(NamedTuple):
         return int(self.catalog.rows["size"][self.number])
 
     @property
-    def place(self) -> str:
-        return self.catalog.place(self.number)
+    def description(self) -> str:
+        return self.catalog.describe_shard(self.number)
 
 
 class ShardTable:
@@ -52,7 +52,7 @@ class ShardTable:
         self.mixture, self.layout, self.monitor = mixture, layout, monitor
         self.settings, self.subsets, self.catalogs = mixture.settings, mixture.subsets, mixture.catalogs
         settings, subsets, catalogs = self.settings, self.subsets, self.catalogs
-        self.storages = [Storage(catalog.options, settings, monitor) for catalog in catalogs]
+        self.storages = [Storage(catalog.storage_options, settings, monitor) for catalog in catalogs]
         self.pickers = [FieldPicker(settings.for_samples_of(catalog.name).fields) for catalog in catalogs]
         numbers = {catalog: number for number, catalog in enumerate(catalogs)}
         self.catalog_of = np.array([numbers[subset.catalog] for subset in subsets])
@@ -90,17 +90,17 @@ class ShardTable:
             shard[rows] = self._first[catalog] + number
         return shard, index
 
-    def placed(self, shard: int, error: ShardmixError) -> ShardmixError:
+    def with_shard_name(self, shard: int, error: ShardmixError) -> ShardmixError:
         """The error with the names of the shard and its subset."""
-        return type(error)(f"{self[shard].place}: {error}")
+        return type(error)(f"{self[shard].description}: {error}")
 
     def tolerate(self, shard: int, error: ShardmixError) -> None:
         """Raise an error about a shard, unless it is damage that is read past. Then warn, once for each shard."""
         self.settings.tolerate(error)
-        self.monitor.damaged(self[shard].place, error)
+        self.monitor.damaged(self[shard].description, error)
 
     def tolerate_whole(self, shard: int, fault: ShardmixError) -> None:
         """The same for a fault of the whole shard that has no names yet, and that counting may have warned of."""
         self.settings.tolerate(fault)
         if self[shard].number not in self[shard].catalog.damaged:
-            self.tolerate(shard, self.placed(shard, fault))
+            self.tolerate(shard, self.with_shard_name(shard, fault))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardmix.catalog.counting import index_command
+from shardmix.catalog.opening import index_command
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.plan import Layout

@@ -11,7 +11,7 @@ from shardmix.formats.base import Summary
 from shardmix.formats.registry import format_of
 from shardmix.read.fields import Column
 from shardmix.storage.base import Stat, changed
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util.text import describe_error, printable
 from shardmix.util.urls import redact_url
 

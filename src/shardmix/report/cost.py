@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.counting import USUAL_PACKING
+from shardmix.catalog.opening import USUAL_PACKING
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.shuffle import STRANDS
 from shardmix.read.budget import Budget

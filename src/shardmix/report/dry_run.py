@@ -21,7 +21,7 @@ from shardmix.read.excerpts import file_cache_bytes, pick
 from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, RangeMerger, longest_request
 from shardmix.read.reader import OVERHEAD
 from shardmix.read.shards import ShardTable
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Bools, Ints
 from shardmix.util.threads import in_order
 
@@ -61,7 +61,7 @@ class _Typical(NamedTuple):
 
 def _typical(shards: ShardTable, catalog_number: int) -> _Typical:
     catalog, picker = shards.catalogs[catalog_number], shards.pickers[catalog_number]
-    storage = Storage(catalog.options, shards.settings)  # with counters of its own
+    storage = Storage(catalog.storage_options, shards.settings)  # with counters of its own
     shard, fetched = int((catalog.rows["count"] > 0).argmax()), dict[tuple[int, int], bytes]()
     count, origin = int(catalog.rows["count"][shard]), catalog.origin(shard).offsets
 
@@ -73,7 +73,7 @@ def _typical(shards: ShardTable, catalog_number: int) -> _Typical:
             return _Typical()
         index = open_index(catalog, shard, storage, recorded).offsets
         opening, before = storage.monitor.take(), len(fetched)
-        extents = index.locate(0, min(count, index.summary.samples, catalog.format.block_samples))
+        extents = index.locate(0, min(count, index.summary.samples, catalog.format.page_samples))
         page_bytes = sum(map(len, list(fetched.values())[before:]))
         stored = int(np.ptp(extents.members[:, OFFSET]) + extents.members[-1, SIZE]) + catalog.format.lead_bytes
         members, samples = pick(extents, index.fields, picker)[1].reshape(-1, 4), len(extents.keys)
@@ -106,7 +106,7 @@ class _DryRun:
     def __init__(self, shards: ShardTable, budget: Budget, typical: list[_Typical]) -> None:
         self._shards, self._typical = shards, typical
         self._ranges, self._picked = np.array([(own.ranges, own.picked) for own in typical]).T
-        self._block = np.array([subset.catalog.format.block_samples for subset in shards.subsets])
+        self._page = np.array([subset.catalog.format.page_samples for subset in shards.subsets])
         self._merger = RangeMerger(longest_request(budget))
         self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.offsets), lambda size: size)
         self.counts = np.zeros(5)
@@ -116,10 +116,10 @@ class _DryRun:
         size, cut = self._shards.sample_bytes[subset], self._ranges[subset] > 0
         picked = size[cut] @ self._picked[subset[cut]]
         self.counts += picked, 0, self._ranges[subset].sum(), size[cut].sum() - picked, cut.sum()
-        members = np.column_stack([subset, index * size, size, index // self._block[subset]])[~cut]
+        members = np.column_stack([subset, index * size, size, index // self._page[subset]])[~cut]
         gap = np.where(self._shards.spread[subset] > 1, SELECTION_GAP, FIELD_GAP)
         self._merger.add(members, shard[~cut], gap[~cut])
-        self._load_pages(subset[cut], shard[cut], (index // self._block[subset])[cut])
+        self._load_pages(subset[cut], shard[cut], (index // self._page[subset])[cut])
         return self._merger.tickets
 
     def request(self, due: int) -> None:
@@ -139,7 +139,7 @@ class _DryRun:
     def _load_page(self, subset: int, shard: int, page: int) -> None:
         typical = self._typical[subset]
         self._load((shard, -1), typical.opening_bytes, typical.opening_requests)
-        entries = min(self._block[subset], self._shards[shard].samples - page * self._block[subset])
+        entries = min(self._page[subset], self._shards[shard].samples - page * self._page[subset])
         self._load((shard, page), typical.entry_bytes * int(entries), 1)
 
     def _load(self, key: tuple[int, int], size: float, requests: float) -> None:

@@ -96,4 +96,4 @@ def _warnings(mixture: Mixture, rows: list[dict[str, Any]]) -> Iterator[str]:
             yield f"{count:,} samples of {printable(name)!r} lack {path} and are left out. Check the name, or add it."
     for catalog in mixture.catalogs:
         for shard, damage in catalog.damaged.items():
-            yield f"{catalog.place(shard)}: {damage}."
+            yield f"{catalog.describe_shard(shard)}: {damage}."

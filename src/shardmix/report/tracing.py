@@ -11,7 +11,7 @@ from shardmix.errors import DataError
 from shardmix.mixture.stream_state import StreamState
 from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, places_by_value
 from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url
@@ -48,7 +48,7 @@ def step_samples(state: StreamState, world: int, step: int) -> list[dict[str, An
     def add_keys(visit: tuple[int, Ints]) -> None:
         number, places = visit
         own = shards[number]
-        keys = _keys(own.catalog, own.number, Storage(own.catalog.options, config), index[places].tolist())
+        keys = _keys(own.catalog, own.number, Storage(own.catalog.storage_options, config), index[places].tolist())
         for row, key in zip(places.tolist(), keys):
             rows[row]["key"] = key
 

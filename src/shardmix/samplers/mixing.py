@@ -12,7 +12,7 @@ from shardmix.config.model import checked
 from shardmix.config.settings import OrderSettings
 from shardmix.config.values import Count, Positive, Weight, Weights, Word, label
 from shardmix.errors import ConfigError, warn
-from shardmix.mixture.rules import plan_rules
+from shardmix.mixture.plan_rules import plan_rules
 from shardmix.plan.diagnostics import diagnose
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout, Plan

@@ -11,7 +11,7 @@ from shardmix.config.model import checked
 from shardmix.config.rules import Scales
 from shardmix.config.values import Count
 from shardmix.errors import ConfigError
-from shardmix.mixture.rules import scales_of_epoch
+from shardmix.mixture.plan_rules import scales_of_epoch
 from shardmix.plan.draw_table import scale_draws
 from shardmix.plan.randomness import frozen_rng, key_of
 from shardmix.plan.scales import Scale

@@ -34,7 +34,7 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-class Stream:
+class SkipsByReading:
     """Base of the sources that can only skip by reading."""
 
     def read(self, size: int) -> bytes:

@@ -145,8 +145,8 @@ class Loader(DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the epoch that was just restored keeps the position."""
-        self._cursor.seek_epoch(checked(Whole, epoch, "set_epoch"), self._world, self.num_workers)
-        self._stats.substituted.clear()
+        if self._cursor.seek_epoch(checked(Whole, epoch, "set_epoch"), self._world, self.num_workers):
+            self._stats.substituted.clear()
 
     def _set_epoch_of_pending_iteration(self, epoch: int) -> None:
         """Lightning names the epoch after it has called iter(), and before it takes the first batch."""
@@ -168,6 +168,7 @@ class Loader(DataLoader[Any]):
         """
         rank, world = self._mixer._ranks.get()
         self._cursor.load(state_dict, world, new_weights)
+        self._iteration = None
         for message in advice.about_resume(self._current(), world, self.num_workers) if rank == 0 else ():
             warn(message)
 

@@ -20,7 +20,7 @@ from shardmix.mixture.cursor import Cursor
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.opening import load_settings
 from shardmix.mixture.overrides import Overrides, sample_list
-from shardmix.mixture.stream_state import Start, StreamState
+from shardmix.mixture.stream_state import NewRun, StreamState
 from shardmix.process.pipeline import BatchReport, stream
 from shardmix.read.fields import check_fields
 from shardmix.report import advice
@@ -69,7 +69,7 @@ class Mixer(IterableDataset[Any]):
 
     def _setup(self, settings: Settings, ranks: Ranks) -> None:
         mixture = Mixture.open(settings)
-        self._start, self._ranks = Start(mixture), ranks
+        self._start, self._ranks = NewRun(mixture), ranks
         self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()  # of its Loaders, which are told of each change
         self._mailbox, self._iterations = Mailbox(), 0
         check_fields(mixture)
@@ -95,7 +95,7 @@ class Mixer(IterableDataset[Any]):
         self._check_new_run(self._start.mixture)
         return replace(self._start, epoch=self._start.epoch + epochs_later).state(self._ranks.world, workers)
 
-    def _move_start(self, start: Start) -> None:
+    def _move_start(self, start: NewRun) -> None:
         self._start = start
         self._mailbox.post((start.mixture.overrides, start.epoch, start.applied))
 
@@ -191,7 +191,7 @@ class Mixer(IterableDataset[Any]):
             letter = self._mailbox.collect(sender, worker.seed - worker.id, self._iterations)
         if letter:
             overrides, epoch, applied = letter
-            self._start = Start(self._start.mixture.with_overrides(overrides), epoch, applied)
+            self._start = NewRun(self._start.mixture.with_overrides(overrides), epoch, applied)
         if self._start.has_new_overrides:
             self._mailbox.answer(sender, (self._start.mixture.overrides, self._start.epoch))
         own, workers = (worker.id, worker.num_workers) if worker else (0, 1)

@@ -187,7 +187,7 @@ class Workers:
 
 
 def _batches_per_bundle(mixture: Mixture) -> int:
-    if not mixture.settings.delivers_bytes:
+    if not mixture.delivers_bytes:
         return 1  # such batches may be large or slow to make
     spec = mixture.spec
     largest_draw = max(subset.sample_bytes * int(n) for subset, n in zip(mixture.subsets, spec.samples_per_draw))

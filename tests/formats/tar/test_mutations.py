@@ -11,7 +11,7 @@ import pytest
 import shardmix
 from shardmix.config.storage import StorageConfig
 from shardmix.formats.tar.samples import TarShard
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from tests.catalog.test_sidecars import COUNTS, sidecars, write
 from tests.support.data import all_keys, everything, index, members_of, tar_bytes, write_subset
 

@@ -8,7 +8,7 @@ import webdataset
 import shardmix
 from shardmix.config.storage import StorageConfig
 from shardmix.formats.tar.samples import TarShard
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from tests.support.data import ROOT, cli_json, write_config
 
 FOLDER = ROOT.parent / "shared" / "shards"

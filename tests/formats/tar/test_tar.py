@@ -12,7 +12,7 @@ import shardmix
 from shardmix.config.storage import StorageConfig
 from shardmix.formats.compression import zstd
 from shardmix.formats.tar.samples import TarShard
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from tests.support.data import link, members_of, tar_bytes
 
 pytestmark = pytest.mark.quick

@@ -13,7 +13,7 @@ from shardmix.formats.tar.sidecars import SIDECARS
 from shardmix.formats.tar.walk import BLOCK, check_header
 from shardmix.storage.base import Stat
 from shardmix.storage.remote_source import ReadAhead
-from shardmix.storage.store import PIECE_BYTES, Storage
+from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Ints
 
@@ -40,7 +40,7 @@ class Tar:
     sidecars: tuple[Sidecar, ...] = SIDECARS
     losses: Mapping[str, str] = dict.fromkeys(LOST, "To keep them, repack with `tar -h --hard-dereference`")
     index_version = offsets.VERSION
-    block_samples = offsets.PAGE
+    page_samples = offsets.PAGE
     lead_bytes = BLOCK
 
     def stem(self, url: str) -> str | None:

@@ -19,7 +19,7 @@ from shardmix.formats.compression import fast_zlib
 from shardmix.formats.tar.samples import TarShard
 from shardmix.formats.tar.walk import SPARSE, Member
 from shardmix.storage.base import NotFound, Stat
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, ceil_div, starts_of
 
 VERSION = 1

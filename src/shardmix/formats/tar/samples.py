@@ -19,9 +19,9 @@ from shardmix.errors import DataError
 from shardmix.formats.compression import Peeked, Unpacked, compression_of
 from shardmix.formats.tar.seen_keys import SeenKeys
 from shardmix.formats.tar.walk import FILE, LINK, Member, Walk
-from shardmix.storage.base import Source, Stream
+from shardmix.storage.base import SkipsByReading, Source
 from shardmix.storage.remote_source import ReadAhead
-from shardmix.storage.store import PIECE_BYTES, Storage
+from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
 from shardmix.util.text import printable
 
@@ -162,7 +162,7 @@ class TarShard:
         return b"".join(parts)[: member.size]
 
 
-class _Bytes(Stream):
+class _Bytes(SkipsByReading):
     """Bytes in memory as a source."""
 
     def __init__(self, data: bytes) -> None:

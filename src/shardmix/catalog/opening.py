@@ -17,7 +17,7 @@ from shardmix.formats import compression
 from shardmix.formats.base import Summary
 from shardmix.formats.registry import format_of, warn_of_losses
 from shardmix.storage.base import NotFound, Stat, changed
-from shardmix.storage.store import Storage
+from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import starts_of
 from shardmix.util.progress import Progress
@@ -59,9 +59,9 @@ def open_catalog(name: str, settings: SubsetSettings, storage: Storage, manifest
     barred = enumerate(listing.urls if listing.excluded else ())
     return Catalog(
         name=name,
-        options=settings.storage_options,
-        text=np.frombuffer(b"".join(encoded), np.uint8),
-        text_starts=starts_of(list(map(len, encoded))),
+        storage_options=settings.storage_options,
+        url_bytes=np.frombuffer(b"".join(encoded), np.uint8),
+        url_starts=starts_of(list(map(len, encoded))),
         rows=listing.rows,
         starts=starts_of(listing.rows["count"]),
         origins=listing.origins,
