@@ -33,7 +33,7 @@ class Member(NamedTuple):
 
 
 # The type flags of headers.
-_HARD_LINK, _SYMBOLIC_LINK, _GNU_SPARSE, _PAX, _PAX_GLOBAL = b"12Sxg"
+_PLAIN_FILE, _HARD_LINK, _SYMBOLIC_LINK, _GNU_SPARSE, _PAX, _PAX_GLOBAL = b"012Sxg"
 _REGULAR, _EXTENDED, _NO_PAYLOAD = frozenset(b"0\x007S"), frozenset(b"xXgLK"), frozenset(b"123456")
 
 # The fields of a header. All headers need its name, size, checksum, type flag, and the first byte of its prefix.
@@ -85,8 +85,8 @@ class Walk:
         start = -1  # of the present member's first header, once that was seen
         records: extensions.Records | None = None
         while True:
-            if start < 0 and self._times_header:
-                start = self._skip_times_header()
+            if start < 0 and records is None:
+                yield from self._usual_members()
             header = self._block()
             where = self._base + self._at - BLOCK
             name, size_field, sum_field, kind, prefixed = _COMMON_FIELDS(header)
@@ -118,6 +118,36 @@ class Walk:
             if member := self._read_member(header, kind, records, start, check):
                 yield member
             start, records = -1, None
+
+    def _usual_members(self) -> Iterator[Member]:
+        """The plain files that come next in the buffer, up to the first thing that takes any care.
+
+        Nearly all members go this way, so it is one loop on local names. It raises nothing: `members` takes over.
+        """
+        buffer, base, at, name, size = self._buffer, self._base, self._at, self._name, self._size
+        times_header, times_end = self._times_header, BLOCK + self._times_length
+        payloads, largest, known_sum, new = self._payloads, self._limits.member_bytes, _sums.get, tuple.__new__
+        length = len(buffer)
+        while at + 3 * BLOCK <= length:
+            offset = at + BLOCK
+            if times_header and buffer.startswith(times_header, at) and _ONLY_TIMES(buffer, offset, at + times_end):
+                offset += 2 * BLOCK
+            header = buffer[offset - BLOCK : offset]
+            name_field, size_field, sum_field, kind, prefixed = _COMMON_FIELDS(header)
+            check = adler32(header)
+            if kind != _PLAIN_FILE or prefixed or known_sum(sum_field) != check & 0xFFFF:
+                break
+            try:
+                claimed = int(size_field.rstrip(b"\0"), 8)
+            except ValueError:
+                break
+            if not 0 <= claimed <= largest or (payloads and offset + claimed > length):
+                break
+            name, size = name_field.partition(b"\0")[0], claimed
+            data = buffer[offset : offset + size] if payloads else b""
+            yield new(Member, (name, FILE, base + at, base + offset, size, check, data))
+            at = offset + ((size + BLOCK - 1) & -BLOCK)
+        self._at, self._name, self._size = at, name, size
 
     def _read_member(
         self, header: bytes, kind: int, records: extensions.Records | None, start: int, check: int
@@ -164,18 +194,6 @@ class Walk:
             self._times_header, self._times_length = header, size
         self._at += (size + BLOCK - 1) & -BLOCK
         return records
-
-    def _skip_times_header(self) -> int:
-        """Pass a PAX header that has the very bytes of the last one, and only times. Returns its start, or else -1."""
-        buffer, at = self._buffer, self._at
-        if (
-            at + 2 * BLOCK <= len(buffer)
-            and buffer.startswith(self._times_header, at)
-            and _ONLY_TIMES(buffer, at + BLOCK, at + BLOCK + self._times_length)
-        ):
-            self._at += 2 * BLOCK
-            return self._base + at
-        return -1
 
     def _pass_end_marker(self) -> bool:
         """Pass the zeros that end an archive, of which one block was read. Returns whether another archive follows."""
