@@ -15,7 +15,7 @@ from benchmarks.remote import mixes
 from benchmarks.remote.process import fresh
 from shardmix import Loader, Mixer
 
-WORKING_MIB, OPEN_SHARD_MIB = 100, 1  # what docs/storage.md allows on top of the buffer
+WORKING_MIB, OPEN_SHARD_MIB = 100, 1  # at most what docs/storage.md allows on top of the buffer
 BUFFERS_MIB = (512, 64)
 MANY, SHORTER = 300, 50  # subsets, and how many times shorter their shards are
 SECONDS = 8  # a run ends once it has delivered a buffer's worth of samples, or else after so long
