@@ -1,6 +1,6 @@
 """The settings of a whole mix, and the combinations that are refused."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
@@ -88,11 +88,6 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """Resize with Pillow from the full image, instead of the fast way."""
     collate: Function | None = None
     """A function from a list of samples to a batch. In a config file, module:function."""
-
-    def delivers_bytes(self, names: Iterable[str]) -> bool:
-        """Whether batches of these subsets hold the fields just as they are stored."""
-        subsets = map(self.for_samples_of, names)
-        return not (self.collate or self.scales or any(own.decode or own.resize or own.transform for own in subsets))
 
     def for_samples_of(self, name: str) -> SampleSettings:
         """What is done to a subset's samples: by its own settings, or else by the mix's."""

@@ -44,7 +44,8 @@ def _picks(value: Any) -> Any:
 
 def _decoded(value: Any) -> Any:
     if isinstance(value, str):
-        value = [value] if switch(value) is None else switch(value)
+        on = switch(value)
+        value = [value] if on is None else on
     if isinstance(value, list | tuple):
         return [name.strip().lstrip(".") if isinstance(name, str) else name for name in value]
     return (["*"] if value else []) if isinstance(value, int) else value

@@ -8,6 +8,7 @@ from shardmix.catalog.buckets import Buckets
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selection import SampleSet
 from shardmix.config.settings import Settings
+from shardmix.config.subset import SampleSettings
 from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.mixture.opening import SubsetOpener
 from shardmix.mixture.overrides import Overrides
@@ -28,7 +29,8 @@ class MixedSubset(SubsetSpec):
 
     catalog: Catalog
     selected: SampleSet
-    resize: Size | None
+    sample_settings: SampleSettings
+    resize: Size | None  # that of the settings, or of its aspect bucket
 
     def stored(self, samples: Ints) -> Ints:
         """From samples as the plan numbers them to their numbers in the catalog."""
@@ -60,7 +62,7 @@ class Mixture:
         self.asked = first  # the shares that the first weights ask for
         self.subsets = [by_name[name] for name in names]
         self.catalogs = list(dict.fromkeys(subset.catalog for subset in self.subsets))
-        self.delivers_bytes = settings.delivers_bytes(catalog.name for catalog in self.catalogs)
+        self.delivers_bytes = _delivers_bytes(settings, self.subsets)
         self.spec = PlanSpec(_rules(settings, overrides), self.subsets, first, schedule)
 
     @classmethod
@@ -78,6 +80,7 @@ class Mixture:
         """For each subset of the config that ever has a weight: itself, or the subsets that its `split_by` makes."""
         settings, families = self.settings, {}
         used = [name for name in sorted(settings.subsets) if not all(is_zero(weights[name]) for weights in stages)]
+        of_values = [name for name in stages[-1] if name not in settings.subsets]
         for name, (catalog, selection) in zip(used, self.opener.open(used, self.overrides.samples)):
             if not catalog.starts[-1]:
                 raise ConfigError(
@@ -89,7 +92,7 @@ class Mixture:
                 if catalog.is_local(shard):
                     self._local_damage.append(f"{catalog.describe_shard(shard)}: {damage}")
             if name not in self.overrides.samples:  # such a list may leave a weighted value without samples
-                weighted = [key for key in stages[-1] if key.startswith(f"{name}/") and key not in settings.subsets]
+                weighted = [key for key in of_values if key.startswith(f"{name}/")]
                 _check_names(weighted, {subset.name: subset for subset in families[name]})
         return families
 
@@ -155,7 +158,8 @@ def _rules(settings: Settings, overrides: Overrides) -> Rules:
 
 
 def _subset(settings: Settings, catalog: Catalog, value: str | None, selected: SampleSet) -> MixedSubset:
-    own, resize = settings.subsets[catalog.name], settings.for_samples_of(catalog.name).resize
+    own, sample_settings = settings.subsets[catalog.name], settings.for_samples_of(catalog.name)
+    resize = sample_settings.resize
     if value and resize and own.split_by == "aspect":
         resize = Buckets(own.aspect).size(value, resize)
     return MixedSubset(
@@ -166,8 +170,15 @@ def _subset(settings: Settings, catalog: Catalog, value: str | None, selected: S
         sample_bytes=catalog.sample_bytes,
         catalog=catalog,
         selected=selected,
+        sample_settings=sample_settings,
         resize=resize,
     )
+
+
+def _delivers_bytes(settings: Settings, subsets: list[MixedSubset]) -> bool:
+    """Whether batches hold the fields just as they are stored."""
+    each = (subset.sample_settings for subset in subsets)
+    return not (settings.collate or settings.scales or any(own.decode or own.resize or own.transform for own in each))
 
 
 def _shares(

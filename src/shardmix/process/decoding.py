@@ -16,8 +16,8 @@ class Decoding:
     """Decodes each sample by the settings of its subset."""
 
     def __init__(self, mixture: Mixture) -> None:
-        self._settings = settings = mixture.settings
-        own = [settings.for_samples_of(subset.catalog.name) for subset in mixture.subsets]
+        self._settings = mixture.settings
+        own = [subset.sample_settings for subset in mixture.subsets]
         self._decode = [subset.decode or () for subset in own]
         self._named_fields = [list(subset.fields or ()) for subset in own]  # these are None where a sample lacks them
         self._resize = [subset.resize for subset in mixture.subsets]

@@ -76,7 +76,7 @@ class Pipeline:
         self._stream_key = settings.seed, state.position.generation, state.position.epoch
         self._decoding = Decoding(mixture)
         self._substitution = Substitution(shards, self._decoding, self._stream_key)
-        self._transforms = [settings.for_samples_of(subset.catalog.name).transform for subset in mixture.subsets]
+        self._transforms = [subset.sample_settings.transform for subset in mixture.subsets]
         self._runs_user_code = bool(any(self._transforms) or settings.collate or collate_fn)
         self._stays_bytes = collated and mixture.delivers_bytes
 

@@ -107,7 +107,7 @@ class BatchReader:
         shard, index = self._shards.locate(batches)
         row, kinds = ranges(0, np.diff(batches.bounds)), self._kinds[batches.subset]
         for number in np.unique(shard[self._partly_local[batches.subset]]).tolist():
-            if self._shards[number].catalog.is_local(self._shards[number].number):
+            if self._shards[number].is_local:
                 kinds[(shard == number) & (kinds == _RANGES)] = _LOCAL
         located = {}
         for kind, reader in self._readers.items():

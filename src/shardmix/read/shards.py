@@ -28,6 +28,10 @@ class Shard(NamedTuple):
         return self.catalog.url(self.number)
 
     @property
+    def is_local(self) -> bool:
+        return self.catalog.is_local(self.number)
+
+    @property
     def samples(self) -> int:
         return int(self.catalog.rows["count"][self.number])
 
@@ -102,5 +106,6 @@ class ShardTable:
     def tolerate_whole(self, shard: int, fault: ShardmixError) -> None:
         """The same for a fault of the whole shard that has no names yet, and that counting may have warned of."""
         self.settings.tolerate(fault)
-        if self[shard].number not in self[shard].catalog.damaged:
+        own = self[shard]
+        if own.number not in own.catalog.damaged:
             self.tolerate(shard, self.with_shard_name(shard, fault))

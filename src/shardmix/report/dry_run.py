@@ -153,7 +153,7 @@ def dry_run(shards: ShardTable, plan: Plan, budget: Budget, samples: float) -> t
     ranged = ~shards.sequential & shards.remote
     if not samples:
         return Traffic(), 0
-    typical = _typical_by_part(shards, ranged)
+    typical = _typical_by_subset(shards, ranged)
     run = _DryRun(shards, budget, typical)
     stored = shards.window * shards.sample_bytes * (shards.sequential | shards.remote)
     held = np.average(np.where(ranged, [own.held for own in typical], 1), weights=stored)
@@ -180,7 +180,7 @@ def dry_run(shards: ShardTable, plan: Plan, budget: Budget, samples: float) -> t
     return Traffic(*counts[:3].tolist()), float(counts[3])
 
 
-def _typical_by_part(shards: ShardTable, ranged: Bools) -> list[_Typical]:
+def _typical_by_subset(shards: ShardTable, ranged: Bools) -> list[_Typical]:
     weights = np.bincount(shards.catalog_of, shards.window * ranged)
     largest = [number for number in np.argsort(-weights)[:_LOOKED_AT].tolist() if weights[number]]
     found = dict(zip(largest, in_order(lambda number: _typical(shards, number), largest, SUBSETS_AT_ONCE)))

@@ -8,7 +8,7 @@ from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, ReadRange, Sample, ShardIndex, Sidecar, Summary, Visit
 from shardmix.formats.tar import offsets
-from shardmix.formats.tar.samples import LOST, TarShard, parse_sample
+from shardmix.formats.tar.samples import LOST, TarShard, parse_sample, values_of
 from shardmix.formats.tar.sidecars import SIDECARS
 from shardmix.formats.tar.walk import BLOCK, check_header
 from shardmix.storage.base import Stat
@@ -59,7 +59,7 @@ class Tar:
         shard = TarShard(storage, url, size, piece, ahead)
         with contextlib.closing(shard.samples(values, _REMEMBERED_KEYS)) as samples:
             for key, files in samples:
-                yield key, {name: file.data for name, file in files.items()}
+                yield key, values_of(files)
 
     def build_index(
         self, storage: Storage, url: str, stat: Stat, visit: Visit | None = None, values: bool = False
@@ -91,7 +91,7 @@ class Tar:
 
     def parse(self, data: bytes, limits: Limits) -> Sample:
         key, files = parse_sample(data, limits)
-        return key, {name: file.data for name, file in files.items()}
+        return key, values_of(files)
 
 
 TAR = Tar()

@@ -16,7 +16,7 @@ from shardmix.config.storage import Limits
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import FIELD, OFFSET, SIZE, WHOLE, Extents, ReadRange, Summary, Visit
 from shardmix.formats.compression import fast_zlib
-from shardmix.formats.tar.samples import TarShard
+from shardmix.formats.tar.samples import TarShard, values_of
 from shardmix.formats.tar.walk import SPARSE, Member
 from shardmix.storage.base import NotFound, Stat
 from shardmix.storage.storage import Storage
@@ -110,7 +110,7 @@ def build(storage: Storage, url: str, stat: Stat, visit: Visit | None, values: b
             for key, files in samples:
                 writer.add(key, rows_of(files))
                 if visit:
-                    visit(key, {name: file.data for name, file in files.items()})
+                    visit(key, values_of(files))
     except NotFound:
         raise
     except DataError as error:

@@ -9,7 +9,7 @@ import io
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import TypeAlias
 
 from cachetools import LRUCache
@@ -18,7 +18,7 @@ from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.compression import Peeked, Unpacked, compression_of
 from shardmix.formats.tar.seen_keys import SeenKeys
-from shardmix.formats.tar.walk import FILE, LINK, Member, Walk
+from shardmix.formats.tar.walk import FILE, LINK, Member, Walk, quoted
 from shardmix.storage.base import SkipsByReading, Source
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.storage import PIECE_BYTES, Storage
@@ -83,7 +83,7 @@ def samples_of(
         name = names.get(path[dot:]) or names.setdefault(path[dot:], _field_name(path, dot))
         if name in fields:
             raise DataError(
-                f"sample {printable(key.decode(errors='replace'))!r} has the field {printable(name)!r} twice. A key "
+                f"sample {quoted(key)} has the field {printable(name)!r} twice. A key "
                 "ends at the first dot of a file's name, and fields ignore case. Rename or remove one of the files"
             )
         fields[name] = member
@@ -93,10 +93,15 @@ def samples_of(
         yield from finished()
 
 
+def values_of(files: Mapping[str, Member]) -> dict[str, bytes]:
+    """A sample's bytes by field, as the rest of shardmix gets them."""
+    return {name: file.data for name, file in files.items()}
+
+
 def _field_name(path: bytes, dot: int) -> str:
     name = path[dot + 1 :].decode("utf-8", "surrogateescape").lower()
     if name in RESERVED:
-        raise DataError(f"the file {printable(path.decode(errors='replace'))!r} has a reserved field name. Rename it")
+        raise DataError(f"the file {quoted(path)} has a reserved field name. Rename it")
     return name
 
 
@@ -140,8 +145,8 @@ class TarShard:
                 earlier[posixpath.normpath(member.name)] = target
             target = earlier.get(posixpath.normpath(link.name))
             if target is None or target.kind != FILE:
-                name = printable(link.name.decode(errors="replace"))
-                raise DataError(f"{name!r} is a hard link to no earlier file. Repack with `tar --hard-dereference`")
+                name = quoted(link.name)
+                raise DataError(f"{name} is a hard link to no earlier file. Repack with `tar --hard-dereference`")
             if not payloads:
                 return target
             data = recent.get(target.offset) or self._payload(target)

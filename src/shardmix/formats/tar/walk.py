@@ -166,7 +166,7 @@ class Walk:
             return Member(name, LINK, start, offset, 0, check, link) if kind == _HARD_LINK else None
         claimed = size if holes is None else max(size, holes.size)
         if claimed > self._limits.member_bytes:
-            raise DataError(f"{_quoted(name)} has {claimed} bytes, above limits.member_bytes")
+            raise DataError(f"{quoted(name)} has {claimed} bytes, above limits.member_bytes")
 
         data = b""
         if self._payloads and kind in _REGULAR:
@@ -263,7 +263,7 @@ class Walk:
     def _cut_off(self) -> DataError:
         if self._base + self._at == 0:
             return DataError(_not_a_tar(self._buffer))
-        place = f"in or after {_quoted(self._name)}" if self._name else "in its first header"
+        place = f"in or after {quoted(self._name)}" if self._name else "in its first header"
         return DataError(f"it is cut off {place}, with no end marker. {_CURE}")
 
 
@@ -276,7 +276,8 @@ def _learn_checksum(header: bytes, check: int) -> bool:
     return True
 
 
-def _quoted(name: bytes) -> str:
+def quoted(name: bytes) -> str:
+    """A name from an archive, as messages show it."""
     return repr(printable(name.decode(errors="replace")))
 
 
@@ -288,7 +289,7 @@ def _size(field: bytes, where: int) -> int:
 
 
 def _damaged(where: int, last: bytes) -> str:
-    after = f", after {_quoted(last)}" if last else ""
+    after = f", after {quoted(last)}" if last else ""
     return f"the header at byte {where} is damaged{after}. {_CURE}"
 
 
