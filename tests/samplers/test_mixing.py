@@ -122,6 +122,7 @@ def test_settings_come_from_a_config_or_flags(tmp_path):
         (lambda: StratifiedSubsetsBatchSampler(8, LABELS, stop="never"), "for streams"),
         (lambda: StratifiedSubsetsBatchSampler(8, LABELS, sede=1), "Did you mean 'seed'"),
         (lambda: StratifiedSubsetsBatchSampler.from_config({"batchsize": 1}), "Did you mean 'batch_size'"),
+        (lambda: StratifiedSubsetsBatchSampler.from_config("a-000.tar"), "is a shard"),
         (lambda: MixedBatchSampler([5, 5], 2, prob=[1]), "prob has 1 entries for 2 datasets"),
         (lambda: MixedBatchSampler([5, 1], 2, True), "'dataset 1' has 1 samples"),
         (lambda: MixedBatchSampler([5, []], 2), "'dataset 1' has no samples"),

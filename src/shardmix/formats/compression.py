@@ -10,7 +10,7 @@ from typing import Any
 
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.tar.walk import is_header
-from shardmix.storage.base import SkipsByReading, Source
+from shardmix.storage.base import Source
 from shardmix.util.text import describe_error
 
 try:
@@ -44,7 +44,7 @@ def compression_of(head: bytes) -> str | None:
     return None if found is None or is_header(head[:HEAD_BYTES]) else found
 
 
-class Peeked:
+class Peeked(Source):
     """A source whose first bytes have been looked at."""
 
     def __init__(self, source: Source) -> None:
@@ -84,7 +84,7 @@ class _AsFile(io.RawIOBase):
         return size
 
 
-class Unpacked(SkipsByReading):
+class Unpacked(Source):
     """A compressed source, read as the bytes inside it."""
 
     def __init__(self, source: Source, compression: str) -> None:

@@ -71,7 +71,8 @@ class Cursor:
 
     def request_epoch(self, start: NewRun) -> None:
         """Note that `set_epoch` was called on the Mixer. The Loader acts on it when it is next used."""
-        self._start, self._requested_epoch = replace(self._start, applied=start.applied), start.epoch
+        self._start = replace(self._start, applied=start.applied, applied_since=start.applied_since)
+        self._requested_epoch = start.epoch
 
     def take_requested_epoch(self) -> int | None:
         epoch, self._requested_epoch = self._requested_epoch, None

@@ -26,10 +26,15 @@ _KEPT_SELECTIONS = 2  # of each subset: the one in use, and the one for the next
 
 def load_settings(path: str | os.PathLike[str], replaced: Mapping[str, Any] | None = None) -> Settings:
     """The settings in a config file. Those in `replaced` take the place of its top-level keys."""
+    return files.load(config_path(path), replaced)
+
+
+def config_path(path: str | os.PathLike[str]) -> str:
+    """The path of a config file. A shard in its place is a common mistake, and is named as that."""
     if is_shard(name := os.fspath(path)):
         example = "subsets: {name: SHARDS}"
         raise ConfigError(f"{redact_url(name)} is a shard, and a config is needed here, such as: {example}")
-    return files.load(path, replaced)
+    return name
 
 
 class SubsetOpener:

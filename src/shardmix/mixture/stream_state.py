@@ -66,7 +66,7 @@ class StreamState:
         """The start of an epoch. One that lies behind is reached from the very beginning, in the `latest` mixture."""
         position, layout = self.position, self.layout
         if epoch < position.epoch or (epoch == position.epoch and position.start < 0):
-            return NewRun(latest, epoch, (latest.overrides, 0)).state(world, layout=layout)
+            return NewRun(latest, epoch, latest.overrides).state(world, layout=layout)
         if epoch == position.epoch:
             return replace(self, position=self.epochs.with_end(replace(position, next=position.start), world))
         return replace(self, position=self.epochs.seek_epoch(epoch, world, position))
@@ -98,12 +98,12 @@ class NewRun:
 
     mixture: Mixture
     epoch: int = 0
-    # The overrides that an epoch has last taken up, and the first epoch that had them.
-    applied: tuple[Overrides, int] = field(default_factory=lambda: (Overrides(), 0))
+    applied: Overrides = field(default_factory=Overrides)  # those that an epoch has last taken up
+    applied_since: int = 0  # the first epoch that had them
 
     @property
     def has_new_overrides(self) -> bool:
-        return self.applied[0] != self.mixture.overrides
+        return self.applied != self.mixture.overrides
 
     def state(self, world: int, workers: int = 0, layout: Layout | None = None) -> StreamState:
         """The start of the epoch on so many ranks and workers, or else with the lanes of an earlier `layout`."""
@@ -113,7 +113,7 @@ class NewRun:
         if settings.sync_ranks:
             lanes = ceil_div(lanes, group_size) * group_size
         epochs, origin = mixture.epochs(group_size), None
-        since = self.epoch if self.has_new_overrides else self.applied[1]
+        since = self.epoch if self.has_new_overrides else self.applied_since
         if 0 < since <= self.epoch:
             origin = epochs.restart_passes(epochs.seek_epoch(since, world), world)
         position = epochs.seek_epoch(self.epoch, world, origin)

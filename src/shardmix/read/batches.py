@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,35 +13,17 @@ from shardmix.read.budget import CHUNK_SAMPLES, Budget, Buffer
 from shardmix.read.local import LocalReader
 from shardmix.read.prefetch import PrefetchThread
 from shardmix.read.ranges import RangeReader
-from shardmix.read.reader import Located, RawBatch, Reader, SampleRequest
+from shardmix.read.reader import Chunk, RawBatch, Reader, SampleRequest
 from shardmix.read.sequential import SequentialReader
 from shardmix.read.shards import ShardTable
 from shardmix.util.allocator import keep_freed_memory
-from shardmix.util.arrays import Ints, ceil_div, ranges
+from shardmix.util.arrays import ceil_div, ranges
 from shardmix.util.threads import never_on_helper_threads
 
 LOCAL_CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is told of a chunk at a time
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
-_PLANNED_BYTES = 64  # of the arrays that say where one sample is
 _MOST_LOCATED_AHEAD = 16  # chunks
 _LOCAL, _RANGES, _SEQUENTIAL = range(3)
-
-
-@dataclass
-class Chunk:
-    """A few batches, which are planned and located together. Each reader has a request for its share of them."""
-
-    batches: Batches
-    shard: Ints
-    located: dict[int, Located]  # by the kind of reader
-
-    @property
-    def samples(self) -> int:
-        return len(self.shard)
-
-    @property
-    def cost(self) -> int:
-        return _PLANNED_BYTES * self.samples + sum(located.cost for located in self.located.values())
 
 
 class BatchReader:
@@ -63,8 +44,8 @@ class BatchReader:
             self._readers[_LOCAL] = LocalReader(shards, offsets_bytes)
         if has_ranges:
             self._readers[_RANGES] = RangeReader(shards, budget, offsets_bytes, self._buffer)
-        if streams := int(shards.sequential.sum()):
-            self._readers[_SEQUENTIAL] = SequentialReader(shards, budget, self._buffer, streams * lanes)
+        if subsets := int(shards.sequential.sum()):
+            self._readers[_SEQUENTIAL] = SequentialReader(shards, budget, self._buffer, subsets * lanes)
 
     def stream(self, plan: Plan) -> Generator[RawBatch, None, None]:
         keep_freed_memory()
@@ -115,20 +96,20 @@ class BatchReader:
             request = SampleRequest(
                 batches.subset[own], shard[own], index[own], row[own], own.searchsorted(batches.bounds)
             )
-            located[kind] = reader.locate(request)
+            located[reader] = reader.locate(request)
         return Chunk(batches, shard, located)
 
     def _halved(self, chunk: Chunk) -> Iterator[Chunk]:
         """The chunk, or parts of it if its samples have turned out much larger than was expected."""
-        if chunk.cost <= 2 * self._budget.chunk or len(chunk.batches.numbers) == 1:
+        if chunk.held_bytes <= 2 * self._budget.chunk or len(chunk.batches.numbers) == 1:
             yield chunk
             return
         for half in chunk.batches.halves():
             yield from self._halved(self._locate(half))
 
     def _prefetch(self, view: Sequence[Chunk]) -> None:
-        for kind, reader in self._readers.items():
-            reader.prefetch([chunk.located[kind] for chunk in view])
+        for reader in self._readers.values():
+            reader.prefetch([chunk.located[reader] for chunk in view])
 
     def _deliver(self, chunk: Chunk) -> Iterator[RawBatch]:
         batches, bounds = chunk.batches, chunk.batches.bounds.tolist()
@@ -145,8 +126,8 @@ class BatchReader:
                 urls=addresses[rows],
                 names=names[rows],
             )
-            for kind, reader in self._readers.items():
-                reader.take(chunk.located[kind], batch, raw)
+            for reader, located in chunk.located.items():
+                reader.take(located, batch, raw)
             yield raw
 
     @never_on_helper_threads

@@ -59,13 +59,6 @@ class Excerpt(NamedTuple):
         return self.members[ranges(self.starts[own], widths)], widths
 
 
-class _Entry(NamedTuple):
-    """An excerpt in the cache, which may still be loading."""
-
-    samples: range
-    excerpt: Job[Excerpt]
-
-
 class _IndexTraffic(Monitor):
     """Passes counts and warnings on to `whole`, and also counts the bytes apart."""
 
@@ -96,8 +89,9 @@ class Excerpts:
         self._indexes: SharedCache[OpenIndex | ShardmixError] = SharedCache(indexes, _size_of_index)
         self._pages: SharedCache[bytes] = SharedCache(files - indexes, lambda data: len(data) + 2 * _OBJECT_BYTES)
         self.limit = limit = max(budget - files, _SMALLEST_CACHE // 2)  # on the bytes of excerpts that are kept
-        self._entries: LRUCache[tuple[int, int], _Entry] = LRUCache(
-            limit, lambda entry: min(limit, self.size_of(entry.samples))
+        # By shard and page: the samples that an excerpt has, and the excerpt, which may still be loading.
+        self._entries: LRUCache[tuple[int, int], tuple[range, Job[Excerpt]]] = LRUCache(
+            limit, lambda entry: min(limit, self.size_of(entry[0]))
         )
         self._sample_bytes = _OBJECT_BYTES  # the most that one sample has taken in an excerpt
         entered = np.unique(shards.catalog_of[~shards.sequential]).tolist()
@@ -108,10 +102,8 @@ class Excerpts:
 
     def find(self, shard: int, page: range, wanted: range) -> Job[Excerpt] | None:
         """The excerpt of a page that is kept, if it has the `wanted` samples."""
-        known = self._entries.get((shard, page.start))
-        if known and known.samples.start <= wanted.start and wanted.stop <= known.samples.stop:
-            return known.excerpt
-        return None
+        samples, excerpt = self._entries.get((shard, page.start), (range(0), None))
+        return excerpt if samples.start <= wanted.start and wanted.stop <= samples.stop else None
 
     def worth_loading(self, shard: int, page: range, wanted: range, margin: int) -> range:
         """The wanted samples and a `margin` for the next chunks. At a second visit, all, if all pages can be kept."""
@@ -122,7 +114,7 @@ class Excerpts:
     def load(self, shard: int, page: range, samples: range) -> Job[Excerpt]:
         """Load and keep an excerpt with some neighbouring samples of a page."""
         excerpt = self._pool.submit(self._load, shard, samples.start, samples.stop)
-        self._entries[shard, page.start] = _Entry(samples, excerpt)
+        self._entries[shard, page.start] = samples, excerpt
         return excerpt
 
     def load_only(self, shard: int, indexes: Ints) -> Job[Excerpt]:
@@ -148,7 +140,7 @@ class Excerpts:
             assert opened.fault is not None
             return self._failed(shard, first, opened.fault)
         extents = index.locate(first, stop)
-        columns, members, starts = pick(extents, index.fields, self._shards[shard].picker)
+        columns, members, starts = chosen_members(extents, index.fields, self._shards[shard].picker)
         narrow = members.astype(np.uint32) if members.max(initial=0) < 2**32 else members
         sample_bytes = _OBJECT_BYTES + len(extents.keys[0]) + narrow.nbytes // len(extents.keys)
         self._sample_bytes = max(self._sample_bytes, sample_bytes)
@@ -184,7 +176,9 @@ def _size_of_index(index: OpenIndex | ShardmixError) -> int:
     return _ENTRY_BYTES + (index.held_bytes if isinstance(index, OpenIndex) else 0)
 
 
-def pick(extents: Extents, fields: list[str], picker: FieldPicker) -> tuple[tuple[Column, ...], Ints, Ints | None]:
+def chosen_members(
+    extents: Extents, fields: list[str], picker: FieldPicker
+) -> tuple[tuple[Column, ...], Ints, Ints | None]:
     """The `columns`, `members` and `starts` of an excerpt."""
     samples, members = len(extents.keys), extents.members
     numbers = members[:, FIELD].tolist()

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import CHECK, OFFSET, SIZE
-from shardmix.read.locating import Locator, PendingMembers, put_values
+from shardmix.read.locating import Locator, Lookup, MemberTable, put_values
 from shardmix.read.open_files import OpenFiles
 from shardmix.read.reader import RawBatch, SampleRequest
 from shardmix.read.shards import ShardTable
@@ -34,16 +34,6 @@ class _Read(NamedTuple):
     faulty: bool  # whether errors may stand among them
 
 
-class LocatedFiles:
-    """A request to the `LocalReader`. It holds no samples, and its look-up starts only when it is next to be read."""
-
-    cost = 0
-    lookup: PendingMembers
-
-    def __init__(self, request: SampleRequest) -> None:
-        self.request = request
-
-
 class LocalReader:
     """A `Reader` for local shards that can be entered in the middle. Only `take` touches the open files."""
 
@@ -53,27 +43,34 @@ class LocalReader:
         self._pool = ThreadPool(int(any(catalog.unindexed_bytes for catalog in shards.catalogs)), "shardmix-index")
         self._locator = Locator(shards, offsets_bytes, self._pool)
         formats = {catalog.format for catalog in shards.catalogs}
+        self._lookups: dict[SampleRequest, Lookup] = {}  # until their last batch is taken
         self._places: list[list[int]] = []  # the shard, size and offset of each member of the present request
         self._read = _Read(range(0), 0, [], False)
         self._format = formats.pop() if len(formats) == 1 else None
 
-    def locate(self, request: SampleRequest) -> LocatedFiles:
-        return LocatedFiles(request)
+    def locate(self, request: SampleRequest) -> SampleRequest:
+        """A look-up starts only when its request is the next to be read."""
+        return request
 
-    def prefetch(self, view: Sequence[LocatedFiles]) -> None:
-        view[0].lookup = self._locator.start(view[0].request)
+    def held_bytes(self, located: SampleRequest) -> int:
+        return 0
 
-    def take(self, located: LocatedFiles, batch: int, raw: RawBatch) -> None:
-        members = located.lookup.members
+    def prefetch(self, view: Sequence[SampleRequest]) -> None:
+        self._lookups[view[0]] = self._locator.start(view[0])
+
+    def take(self, located: SampleRequest, batch: int, raw: RawBatch) -> None:
+        last = batch == len(located.bounds) - 2
+        lookup = self._lookups.pop(located) if last else self._lookups[located]
+        members = lookup.members
         if batch == 0:
             self._files.summaries = members.summaries
-            shard = located.request.shard[members.sample]
+            shard = located.shard[members.sample]
             self._places = [shard.tolist(), members.table[:, SIZE].tolist(), members.table[:, OFFSET].tolist()]
             self._advise(shard, members.table)
         if batch == 0 or batch == self._read.batches.stop:
-            self._read = self._read_from(located, batch)
+            self._read = self._read_from(members, batch)
         _, first, values, faulty = self._read
-        located.lookup.put_keys(batch, raw)
+        lookup.put_keys(batch, raw)
         for column, start, stop in members.spans[batch]:
             put_values(
                 self._shards, raw, column, members.rows[start:stop], values[start - first : stop - first], faulty
@@ -81,17 +78,16 @@ class LocalReader:
         if batch + 1 == self._read.batches.stop:
             values.clear()  # so that the next batch can have this one's memory
 
-    def _read_from(self, located: LocatedFiles, batch: int) -> _Read:
+    def _read_from(self, members: MemberTable, batch: int) -> _Read:
         """A batch, and those after it if they are small. They then share one look at whether their shards changed."""
-        members = located.lookup.members
         stop = max(batch + 1, bisect.bisect_right(members.costs, members.costs[batch] + _READ_TOGETHER) - 1)
         first, last = members.bounds[batch], members.bounds[stop]
-        if (quick := self._read_quickly(located, first, last)) is not None:
+        if (quick := self._read_quickly(members, first, last)) is not None:
             return _Read(range(batch, stop), first, quick, False)
         values = [self._read_carefully(self._places[0][i], members.table[i : i + 1]) for i in range(first, last)]
         return _Read(range(batch, stop), first, values, True)
 
-    def _read_quickly(self, located: LocatedFiles, first: int, last: int) -> list[bytes] | None:
+    def _read_quickly(self, members: MemberTable, first: int, last: int) -> list[bytes] | None:
         """Some members, unless anything about them is in doubt.
 
         The shards are looked at after the reads, so that one which is overwritten meanwhile gives no wrong bytes.
@@ -106,7 +102,7 @@ class LocalReader:
                 return values
             if self._format is None:
                 return None
-            table, lead = located.lookup.members.table[first:last], self._format.lead_bytes
+            table, lead = members.table[first:last], self._format.lead_bytes
             starts = np.maximum(table[:, OFFSET] - lead, 0).tolist()
             leads = list(map(os.pread, map(descriptor, shards), itertools.repeat(lead), starts))
             return values if self._format.leads_match(leads, table[:, CHECK].tolist()) else None
@@ -153,5 +149,6 @@ class LocalReader:
 
     def close(self) -> None:
         self._pool.shutdown()
+        self._lookups.clear()
         self._locator.close()
         self._files.close()

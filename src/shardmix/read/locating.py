@@ -33,7 +33,7 @@ class MemberTable:
     costs: list[int]  # the bytes that the batches before each batch hold once they are fetched, and then all
 
 
-class PendingMembers:
+class Lookup:
     """A request whose excerpts are being loaded. Its samples that share a page of an index are one visit to it."""
 
     def __init__(
@@ -42,11 +42,12 @@ class PendingMembers:
         order: Ints,
         visits: Ints,
         excerpts: list[Job[Excerpt]],
-        held_bytes: int,
+        excerpt_bytes: int,
         slow: bool,
     ) -> None:
         self.request = request
-        self.held_bytes = held_bytes  # of the excerpts that were loaded for it, until its members are gathered
+        self.excerpt_bytes = excerpt_bytes  # that were loaded for it, until its members are gathered
+        self.first_ticket: int | None = None  # of its members, once a `RangeReader` has it in view
         self._order, self._visits, self._excerpts = order, visits, excerpts
         self._title = "Indexing shards that have only counts" if slow else None
         self._members: MemberTable | None = None
@@ -61,7 +62,7 @@ class PendingMembers:
         with Progress(self._title, len(self._excerpts)) as progress:
             excerpts = [wait_with_progress(excerpt, progress) for excerpt in self._excerpts]
         request, order, edges = self.request, self._order, self._visits.tolist()
-        self._excerpts, self.held_bytes = [], 0
+        self._excerpts, self.excerpt_bytes = [], 0
         lengths = np.diff(self._visits)
         within = request.index[order] - np.repeat([excerpt.first or 0 for excerpt in excerpts], lengths).astype(
             np.int64
@@ -154,14 +155,14 @@ class Locator:
 
     def __init__(self, shards: ShardTable, budget: int, pool: ThreadPool) -> None:
         self._excerpts = Excerpts(shards, budget, pool)
-        self._ungathered: list[PendingMembers] = []
+        self._ungathered: list[Lookup] = []
         self._page = np.array([subset.catalog.format.page_samples for subset in shards.subsets])
         self._unindexed = np.array([subset.catalog.unindexed_bytes > 0 for subset in shards.subsets])
         # How far apart the samples of one of the shuffle's blocks are stored.
         stretch = np.ceil(shards.block * shards.spread).astype(np.int64)
         self._stretch = stretch if shards.settings.shuffle else self._page
 
-    def start(self, request: SampleRequest) -> PendingMembers:
+    def start(self, request: SampleRequest) -> Lookup:
         """Start loading the excerpts that a request needs, the most urgent first."""
         order = np.argsort(request.shard << 32 | request.index)
         index = request.index[order]
@@ -169,9 +170,9 @@ class Locator:
         soonest = np.minimum.reduceat(order, first) if len(first) else first
         excerpts: list[Any] = [None] * len(visits)
         # Look-ups hold on to their excerpts until they are gathered, even to those that the cache has dropped.
-        self._ungathered = [lookup for lookup in self._ungathered if lookup.held_bytes]
+        self._ungathered = [lookup for lookup in self._ungathered if lookup.excerpt_bytes]
         limit, held = self._excerpts.limit, 0
-        room = min(limit, 2 * limit - sum(lookup.held_bytes for lookup in self._ungathered))
+        room = min(limit, 2 * limit - sum(lookup.excerpt_bytes for lookup in self._ungathered))
         for number in np.argsort(soonest).tolist():
             visit = visits[number]
             page, wanted = range(visit.page_start, visit.page_stop), range(visit.first, visit.stop)
@@ -184,7 +185,7 @@ class Locator:
                 else:
                     excerpts[number] = self._excerpts.load_only(visit.shard, index[first[number] :][: lengths[number]])
         slow = bool(self._unindexed[request.subset].any())
-        lookup = PendingMembers(request, order, starts_of(lengths), excerpts, held, slow)
+        lookup = Lookup(request, order, starts_of(lengths), excerpts, held, slow)
         self._ungathered.append(lookup)
         return lookup
 

@@ -6,29 +6,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
-from typing import Generic, Protocol, TypeVar
 
 from shardmix.read.budget import Budget, Buffer
+from shardmix.read.reader import Chunk
 from shardmix.util.threads import join_briefly, never_on_helper_threads
 
 _PATIENCE_SECONDS = 1.0
 _MOST_READY = 24  # chunks. Their samples are bounded by the buffer, but local ones take none of it
 
 
-class Sized(Protocol):
-    """A chunk, with its number of samples and the bytes that they will hold."""
-
-    @property
-    def samples(self) -> int: ...
-
-    @property
-    def cost(self) -> int: ...
-
-
-C = TypeVar("C", bound=Sized)
-
-
-class PrefetchThread(Generic[C]):
+class PrefetchThread:
     """Locates and fetches chunks ahead of delivery: it calls `prefetch` for each, with later ones in view.
 
     The thread goes no further than the first chunk until `start_reading_ahead` is called, so that nothing competes with
@@ -38,8 +25,8 @@ class PrefetchThread(Generic[C]):
 
     def __init__(
         self,
-        chunks: Iterator[C],
-        prefetch: Callable[[Sequence[C]], None],
+        chunks: Iterator[Chunk],
+        prefetch: Callable[[Sequence[Chunk]], None],
         buffer: Buffer,
         budget: Budget,
         stopped: threading.Event,
@@ -47,14 +34,14 @@ class PrefetchThread(Generic[C]):
     ) -> None:
         self._chunks, self._prefetch, self._buffer = chunks, prefetch, buffer
         self._budget, self._stopped, self._hurried = budget, stopped, hurried
-        self._ready: SimpleQueue[C | BaseException | None] = SimpleQueue()
+        self._ready: SimpleQueue[Chunk | BaseException | None] = SimpleQueue()
         self._turns = threading.Semaphore(1)  # one for each chunk that may be made ready
         self._reading_ahead = self._closed = False
         self._thread = threading.Thread(target=self._run, name="shardmix-ahead", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
-        view: deque[C] = deque()
+        view: deque[Chunk] = deque()
         patience = 0 if self._hurried else math.inf
         try:
             while self._turns.acquire() and not self._closed:
@@ -69,7 +56,7 @@ class PrefetchThread(Generic[C]):
         except BaseException as error:
             self._ready.put(error)
 
-    def _fill(self, view: deque[C], patience: float) -> None:
+    def _fill(self, view: deque[Chunk], patience: float) -> None:
         """Bring chunks into view until it is full, or delivery has waited for `patience` seconds."""
         deadline = time.monotonic() + patience
         while not (view and self._is_full(view)) and (chunk := next(self._chunks, None)):
@@ -77,11 +64,11 @@ class PrefetchThread(Generic[C]):
             if time.monotonic() >= deadline and self._ready.empty():
                 break
 
-    def _is_full(self, view: Sequence[C]) -> bool:
-        samples, cost = sum(chunk.samples for chunk in view), sum(chunk.cost for chunk in view)
-        return samples >= self._budget.view_samples or cost >= self._budget.view or self._closed
+    def _is_full(self, view: Sequence[Chunk]) -> bool:
+        samples, held = sum(chunk.samples for chunk in view), sum(chunk.held_bytes for chunk in view)
+        return samples >= self._budget.view_samples or held >= self._budget.view or self._closed
 
-    def __iter__(self) -> Iterator[C]:
+    def __iter__(self) -> Iterator[Chunk]:
         while (chunk := self._ready.get()) is not None:
             if isinstance(chunk, BaseException):
                 raise chunk

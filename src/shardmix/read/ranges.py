@@ -9,25 +9,13 @@ import numpy as np
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import SIZE, ShardFormat
 from shardmix.read.budget import Budget, Buffer
-from shardmix.read.locating import Locator, PendingMembers, put_values
+from shardmix.read.locating import Locator, Lookup, put_values
 from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, TICKET, Range, RangeMerger, longest_request
 from shardmix.read.reader import OVERHEAD, RawBatch, SampleRequest
 from shardmix.read.shards import ShardTable
 from shardmix.util.allocator import room_for
 from shardmix.util.arrays import Ints, ceil_div
 from shardmix.util.threads import Job, ThreadPool
-
-
-class LocatedRanges:
-    """A request to the `RangeReader`. Its members get their tickets when it first comes into view."""
-
-    def __init__(self, lookup: PendingMembers) -> None:
-        self.lookup = lookup
-        self.first_ticket: int | None = None
-
-    @property
-    def cost(self) -> int:
-        return self.lookup.members.costs[-1]
 
 
 class RangeReader:
@@ -54,16 +42,19 @@ class RangeReader:
         self._arrived: dict[int, bytes | ShardmixError] = {}  # by ticket
         self._faulty = False
 
-    def locate(self, request: SampleRequest) -> LocatedRanges:
-        return LocatedRanges(self._locator.start(request))
+    def locate(self, request: SampleRequest) -> Lookup:
+        return self._locator.start(request)
 
-    def prefetch(self, view: Sequence[LocatedRanges]) -> None:
+    def held_bytes(self, located: Lookup) -> int:
+        return located.members.costs[-1]
+
+    def prefetch(self, view: Sequence[Lookup]) -> None:
         for located in view:
             if located.first_ticket is None:
                 located.first_ticket = self._merger.tickets
-                members, request = located.lookup.members, located.lookup.request
-                self._merger.add(members.table, request.shard[members.sample], self._gaps(located.lookup))
-        due = (view[0].first_ticket or 0) + len(view[0].lookup.members.table)
+                members, request = located.members, located.request
+                self._merger.add(members.table, request.shard[members.sample], self._gaps(located))
+        due = (view[0].first_ticket or 0) + len(view[0].members.table)
         for wanted in self._merger.take(due):
             start = max(0, wanted.start - self._lead_bytes)
             self._buffer.reserve(wanted.size + OVERHEAD * len(wanted.members))
@@ -71,7 +62,7 @@ class RangeReader:
             job = self._pool.submit(self._fetch, wanted, start, room_for(wanted.end - start))
             self._fetches.append((wanted.ticket, job))
 
-    def _gaps(self, lookup: PendingMembers) -> Ints:
+    def _gaps(self, lookup: Lookup) -> Ints:
         """A selection reads through the samples that it leaves out, unless `fields` leaves out much of each sample."""
         shards, members, subset = self._shards, lookup.members, lookup.request.subset
         subsets = len(shards.subsets)
@@ -106,11 +97,11 @@ class RangeReader:
             self._faulty = True
         self._arrived.update(zip(tickets, values))
 
-    def take(self, located: LocatedRanges, batch: int, raw: RawBatch) -> None:
-        members, first = located.lookup.members, located.first_ticket or 0
+    def take(self, located: Lookup, batch: int, raw: RawBatch) -> None:
+        members, first = located.members, located.first_ticket or 0
         while self._fetches and self._fetches[0][0] < first + members.bounds[batch + 1]:
             self._fetches.popleft()[1].result().result()
-        located.lookup.put_keys(batch, raw)
+        located.put_keys(batch, raw)
         for column, start, stop in members.spans[batch]:
             values = list(map(self._arrived.pop, range(first + start, first + stop)))
             put_values(self._shards, raw, column, members.rows[start:stop], values, self._faulty)

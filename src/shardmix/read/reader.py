@@ -5,14 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from shardmix.errors import ShardmixError
+from shardmix.plan.plan import Batches
 from shardmix.plan.scales import Scale
 from shardmix.read.fields import Column
 from shardmix.util.arrays import Bools, Ints
 
 OVERHEAD = 300  # bytes that Python and numpy spend on one held value
+_PLANNED_BYTES = 64  # of the arrays that say where one sample is
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SampleRequest:
     """The samples that one reader serves in a few batches, in the order of their delivery."""
 
@@ -51,15 +53,7 @@ class RawBatch:
             target[row] = value
 
 
-class Located(Protocol):
-    """A request with what its reader has found out about it."""
-
-    @property
-    def cost(self) -> int:
-        """The bytes that its samples hold once they are fetched. Asking may wait for storage."""
-
-
-L = TypeVar("L", bound=Located)
+L = TypeVar("L")  # a request, with what its reader has found out about it
 
 
 class Reader(Protocol[L]):
@@ -72,6 +66,9 @@ class Reader(Protocol[L]):
     def locate(self, request: SampleRequest) -> L:
         """Start finding out where the samples lie, without waiting. The result may be dropped unused."""
 
+    def held_bytes(self, located: L) -> int:
+        """The bytes that a request's samples hold once they are fetched. Asking may wait for storage."""
+
     def prefetch(self, view: Sequence[L]) -> None:
         """Fetch what the first request still lacks, and take along what is near it and is wanted by the later ones."""
 
@@ -79,3 +76,20 @@ class Reader(Protocol[L]):
         """Put the keys and values of one of the request's batches into `raw`, and give their memory back."""
 
     def close(self) -> None: ...
+
+
+@dataclass
+class Chunk:
+    """A few batches, which are planned and located together."""
+
+    batches: Batches
+    shard: Ints
+    located: dict[Reader[Any], Any]  # what each reader's `locate` has made of its share
+
+    @property
+    def samples(self) -> int:
+        return len(self.shard)
+
+    @property
+    def held_bytes(self) -> int:
+        return _PLANNED_BYTES * self.samples + sum(reader.held_bytes(own) for reader, own in self.located.items())

@@ -36,9 +36,9 @@ _LOOKS_UP_EVERY = 16  # samples, to show progress and to see whether reading was
 _RESERVATIONS = 512  # room is taken from the buffer in steps of this part of it
 
 
-def piece_bytes(budget: Budget, streams: int) -> int:
+def piece_bytes(budget: Budget, scans: int) -> int:
     """The size of a request. Each open shard holds one piece, and as many again should fit on their way."""
-    return max(2**16, min(PIECE_BYTES, budget.pieces // (2 * streams + _SPARE_PIECES)))
+    return max(2**16, min(PIECE_BYTES, budget.pieces // (2 * scans + _SPARE_PIECES)))
 
 
 class _Scan:
@@ -72,25 +72,25 @@ class _Demand(NamedTuple):
 
 
 @dataclass
-class LocatedStreams:
+class ScanRequest:
     """A request to the `SequentialReader`. Its samples get their tickets when it first comes into view."""
 
     request: SampleRequest
-    cost: int  # an estimate
+    held_bytes: int  # an estimate
     first_ticket: int | None = None
     by_shard: dict[int, list[int]] = field(default_factory=dict)  # its samples' indexes
 
 
 class SequentialReader:
-    """A `Reader` for shards that are read from their start. `streams` is how many subsets times lanes it serves."""
+    """A `Reader` for shards that are read from their start. `scans` is the subsets times lanes that it serves."""
 
-    def __init__(self, shards: ShardTable, budget: Budget, buffer: Buffer, streams: int) -> None:
+    def __init__(self, shards: ShardTable, budget: Budget, buffer: Buffer, scans: int) -> None:
         self._shards, self._buffer = shards, buffer
-        self._piece = piece_bytes(budget, streams)
+        self._piece = piece_bytes(budget, scans)
         self._pool = ThreadPool(shards.settings.network.concurrency, "shardmix-fetch")
-        self._prefetcher = Prefetcher(self._pool, max(0, budget.pieces // self._piece - streams - 2))
+        self._prefetcher = Prefetcher(self._pool, max(0, budget.pieces // self._piece - scans - 2))
         piped = any(catalog.piped for catalog in shards.catalogs)
-        self._most_idle, self._most = streams + 2, descriptor_allowance() // 3 if piped else 4096
+        self._most_idle, self._most = scans + 2, descriptor_allowance() // 3 if piped else 4096
         self._sample_bytes = np.zeros(len(shards.catalogs), np.int64)  # the most that has been expected or seen
         self._tickets = 0
         self._wanted: defaultdict[int, dict[int, tuple[int, ...]]] = defaultdict(dict)  # tickets by shard and index
@@ -101,13 +101,16 @@ class SequentialReader:
         self._columns: list[tuple[Column, ...]] = []
         self._column_numbers: dict[tuple[Column, ...], int] = {}
 
-    def locate(self, request: SampleRequest) -> LocatedStreams:
+    def locate(self, request: SampleRequest) -> ScanRequest:
         catalogs = self._shards.catalog_of[request.subset]
         new, first = np.unique(catalogs, return_index=True)
         if (unknown := self._sample_bytes[new] == 0).any():
             shards = request.shard[first[unknown]].tolist()
             self._sample_bytes[new[unknown]] = list(in_order(self._expected, shards, _OPENED_AT_ONCE))
-        return LocatedStreams(request, int(self._sample_bytes[catalogs].sum()))
+        return ScanRequest(request, int(self._sample_bytes[catalogs].sum()))
+
+    def held_bytes(self, located: ScanRequest) -> int:
+        return located.held_bytes
 
     def _expected(self, shard: int) -> int:
         """A sample's bytes. Where the catalog had to guess, a shard's first samples tell better."""
@@ -119,7 +122,7 @@ class SequentialReader:
                 seen = [sum(map(len, fields.values())) for _, fields in itertools.islice(samples, 4)] or seen
         return max(catalog.sample_bytes, sum(seen) // len(seen))
 
-    def prefetch(self, view: Sequence[LocatedStreams]) -> None:
+    def prefetch(self, view: Sequence[ScanRequest]) -> None:
         for located in view:
             if located.first_ticket is None:
                 self._bring_into_view(located)
@@ -142,7 +145,7 @@ class SequentialReader:
             if not self._wanted[shard]:
                 del self._wanted[shard]
 
-    def _bring_into_view(self, located: LocatedStreams) -> None:
+    def _bring_into_view(self, located: ScanRequest) -> None:
         request, first = located.request, self._tickets
         located.first_ticket, self._tickets = first, first + len(request.shard)
         for shard, own in places_by_value(request.shard):
@@ -165,12 +168,12 @@ class SequentialReader:
             demand.shard for demand in remote if not self._scans.get(demand.shard) and demand.shard not in self._broken
         ]
         list(in_order(self._open, unopened, _OPENED_AT_ONCE, title))
-        streams = []
+        ahead = []
         for demand in remote:
             if scan := _nearest(self._scans.get(demand.shard, []), demand.needed[-1]):
                 scan.ahead.until = (demand.needed[-1] + 1) / self._shards[demand.shard].samples
-                streams.append(scan.ahead)
-        self._prefetcher.expect(streams)
+                ahead.append(scan.ahead)
+        self._prefetcher.expect(ahead)
 
     def _open(self, shard: int) -> None:
         scans = self._scans[shard] = [self._new_scan(shard)]
@@ -268,7 +271,7 @@ class SequentialReader:
         except DataError as fault:
             self._shards.tolerate_whole(shard, fault)
 
-    def take(self, located: LocatedStreams, batch: int, raw: RawBatch) -> None:
+    def take(self, located: ScanRequest, batch: int, raw: RawBatch) -> None:
         first, (start, stop) = located.first_ticket or 0, located.request.bounds[batch : batch + 2].tolist()
         rows, by_columns = located.request.row[start:stop].tolist(), defaultdict[int, dict[int, _Held]](dict)
         for row, held in zip(rows, map(self._arrived.pop, range(first + start, first + stop))):

@@ -17,7 +17,7 @@ from shardmix.errors import ShardmixError
 from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, Extents, ReadRange
 from shardmix.plan.plan import Plan
 from shardmix.read.budget import Budget
-from shardmix.read.excerpts import file_cache_bytes, pick
+from shardmix.read.excerpts import chosen_members, file_cache_bytes
 from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, RangeMerger, longest_request
 from shardmix.read.reader import OVERHEAD
 from shardmix.read.shards import ShardTable
@@ -76,7 +76,7 @@ def _typical(shards: ShardTable, catalog_number: int) -> _Typical:
         extents = index.locate(0, min(count, index.summary.samples, catalog.format.page_samples))
         page_bytes = sum(map(len, list(fetched.values())[before:]))
         stored = int(np.ptp(extents.members[:, OFFSET]) + extents.members[-1, SIZE]) + catalog.format.lead_bytes
-        members, samples = pick(extents, index.fields, picker)[1].reshape(-1, 4), len(extents.keys)
+        members, samples = chosen_members(extents, index.fields, picker)[1].reshape(-1, 4), len(extents.keys)
         held = int((members[:, SIZE] + OVERHEAD).sum()) / stored
         typical = _Typical(opening.get("bytes_fetched", 0), opening.get("requests", 0), page_bytes / samples, held)
         typical = typical._replace(edge_bytes=_edge_bytes(extents, catalog.format.lead_bytes))

@@ -14,6 +14,7 @@ from shardmix.config.model import Model, checked
 from shardmix.config.text import parse
 from shardmix.config.values import Whole
 from shardmix.errors import ConfigError
+from shardmix.mixture.opening import config_path
 from shardmix.torch.ranks import Ranks
 
 
@@ -67,7 +68,7 @@ class EpochSampler(Sampler[Any]):
 
         `arguments` give the data, by the constructor's names, and override settings.
         """
-        settings = dict(config) if isinstance(config, Mapping) else files.read(config)
+        settings = dict(config) if isinstance(config, Mapping) else files.read(config_path(config))
         try:
             cls._Options.refuse_unknown(settings)
             return cls(**settings | arguments)

@@ -1,8 +1,9 @@
 """What the kinds of storage share: their interface, their errors and their counters."""
 
+import abc
 import threading
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from shardmix.errors import DataError, StorageError, warn
 
@@ -22,27 +23,20 @@ class Stat(NamedTuple):
     stamp: str  # changes when the file is replaced: a modification time or an ETag
 
 
-class Source(Protocol):
-    """A stream of bytes that only moves forward."""
+class Source(abc.ABC):
+    """A file's bytes, read from front to back."""
 
+    @abc.abstractmethod
     def read(self, size: int) -> bytes:
         """Some bytes: about `size`, or a whole piece as it came from a server. Empty only at the end."""
 
     def skip(self, size: int) -> None:
-        """Pass over bytes. Going past the end shows in the next read."""
-
-    def close(self) -> None: ...
-
-
-class SkipsByReading:
-    """Base of the sources that can only skip by reading."""
-
-    def read(self, size: int) -> bytes:
-        raise NotImplementedError
-
-    def skip(self, size: int) -> None:
+        """Pass over bytes, by reading them if there is no better way. Going past the end shows in the next read."""
         while size > 0 and (passed := self.read(min(size, 2**20))):
             size -= len(passed)
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
 
 
 def changed(detail: str) -> DataError:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import platformdirs
 
 from shardmix.errors import StorageError
-from shardmix.storage.base import AccessDenied, NotFound, Stat
+from shardmix.storage.base import AccessDenied, NotFound, Source, Stat
 
 _WITNESS_BYTES = 2**12
 
@@ -69,7 +69,7 @@ def _version(path: str) -> Stat:
     return Stat(found.st_size, str(found.st_ctime_ns))
 
 
-class LocalSource:
+class LocalSource(Source):
     """Reads a file front to back. It is opened for each read, so that many half-read shards hold no descriptors."""
 
     def __init__(self, path: str) -> None:

@@ -9,11 +9,11 @@ import tempfile
 import time
 
 from shardmix.errors import StorageError
-from shardmix.storage.base import Monitor, SkipsByReading
+from shardmix.storage.base import Monitor, Source
 from shardmix.util.text import printable, redact_urls_in
 
 
-class PipeSource(SkipsByReading):
+class PipeSource(Source):
     """Runs the command of a ``pipe:`` address, and reads its output."""
 
     def __init__(self, url: str, timeout: float, monitor: Monitor) -> None:

@@ -4,22 +4,23 @@ import contextlib
 from collections import deque
 from collections.abc import Iterable
 
+from shardmix.storage.base import Source
 from shardmix.storage.remote import Ranges
 from shardmix.util.allocator import room_for
 from shardmix.util.threads import Job, ThreadPool
 
 
 class Prefetcher:
-    """Asks for pieces of the streams that one thread reads in turn, in the order in which it will need them."""
+    """Asks for pieces of the scans that one thread reads in turn, in the order in which it will need them."""
 
     def __init__(self, pool: ThreadPool, pieces: int) -> None:
         self.pool = pool
         self.free = pieces  # how many more may be held
         self._turns: deque[ReadAhead] = deque()
 
-    def expect(self, streams: Iterable["ReadAhead"]) -> None:
-        """Say which streams are read next."""
-        self._turns = deque(streams)
+    def expect(self, scans: Iterable["ReadAhead"]) -> None:
+        """Say which scans are read next."""
+        self._turns = deque(scans)
         self.top_up()
 
     def top_up(self) -> None:
@@ -30,7 +31,7 @@ class Prefetcher:
 
 
 class ReadAhead:
-    """How far one stream may fetch ahead of its reader, which raises `until` as it learns more."""
+    """How far one scan may fetch ahead of its reader, which raises `until` as it learns more."""
 
     def __init__(self, prefetcher: Prefetcher) -> None:
         self.prefetcher = prefetcher
@@ -38,7 +39,7 @@ class ReadAhead:
         self.source: RemoteSource | None = None  # while it is open
 
 
-class RemoteSource:
+class RemoteSource(Source):
     """Asks for one bounded `piece` at a time.
 
     A half-read shard then holds no connection that could time out while the others have their turn.

@@ -9,7 +9,7 @@ import os
 import time
 import urllib.request
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 from shardmix.config.storage import Network
@@ -23,17 +23,12 @@ from shardmix.storage.http import Http
 from shardmix.storage.s3_signing import PATTERN_KEY, Signer, signer_like
 from shardmix.util.threads import SharedCache
 
+# A bucket's signer, or None if only the SDK can sign for it, and the time at which it was made.
+_Signing: TypeAlias = tuple[Signer | None, float]
 _SIGNED_SECONDS = 3600
 _RENEWED_SECONDS = 300  # the SDK renews temporary credentials when they have ten minutes left
 _SIGNERS = 2**8
 _MOST_REFUSALS = 3  # of newly signed URLs in a row, before a bucket's policy is taken to forbid them
-
-
-class _Signing(NamedTuple):
-    """A bucket's signer, or None if only the SDK can sign for it, and the time at which it was made."""
-
-    signer: Signer | None
-    made: float
 
 
 class S3(Filesystem):
@@ -104,13 +99,13 @@ class S3(Filesystem):
     def _signing(self, bucket: str, version: str | None) -> _Signing:
         def make() -> _Signing:
             started = time.monotonic()
-            return _Signing(wait_for(self._new_signer(bucket, version), self.fs.loop), started)
+            return wait_for(self._new_signer(bucket, version), self.fs.loop), started
 
-        signing = self._signings.get((bucket, version), make)
-        if time.monotonic() - signing.made > _RENEWED_SECONDS or signing.made < self._last_refusal:
+        signer, made = self._signings.get((bucket, version), make)
+        if time.monotonic() - made > _RENEWED_SECONDS or made < self._last_refusal:
             self._signings.forget((bucket, version))
-            signing = self._signings.get((bucket, version), make)
-        return signing
+            return self._signings.get((bucket, version), make)
+        return signer, made
 
     async def _new_signer(self, bucket: str, version: str | None) -> Signer | None:
         client = await self.fs.get_s3(bucket)

@@ -11,10 +11,10 @@ from shardmix.config.storage import StorageConfig
 from shardmix.errors import DataError, StorageError, errors_at
 from shardmix.storage import local
 from shardmix.storage.backend import Backend
-from shardmix.storage.backends import backend_for, root_of
 from shardmix.storage.base import AccessDenied, Monitor, NotFound, Source, Stat, changed
 from shardmix.storage.cache import CachedFile, DiskCache
 from shardmix.storage.pipe import PipeSource
+from shardmix.storage.registry import backend_for, root_of
 from shardmix.storage.remote import Ranges, RemoteFile, retrying
 from shardmix.storage.remote_source import ReadAhead, RemoteSource
 from shardmix.util import urls

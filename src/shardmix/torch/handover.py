@@ -98,6 +98,7 @@ class Arena:
         self._name, self._slots = uuid.uuid4().hex, slots
         self._file: SharedFile | None = None
         self._memory: mmap.mmap | None = None
+        self._mapped_slots: dict[int, mmap.mmap] = {}  # in a worker
         try:
             if not hasattr(os, "memfd_create"):
                 raise OSError("this system has no memfd_create")
@@ -122,36 +123,25 @@ class Arena:
             self._memory = mmap.mmap(self._file.descriptor, 0)
         return self._memory
 
+    def _slot(self, start: int) -> mmap.mmap:
+        """One slot as a file to pickle into. It stays mapped, as touching its pages anew would be slow."""
+        assert self._file is not None
+        if start not in self._mapped_slots:
+            self._mapped_slots[start] = mmap.mmap(self._file.descriptor, SLOT, offset=start)
+        return self._mapped_slots[start]
+
     def pack(self, bundle: Bundle, worker: int) -> PackedBundle:
         started = time.perf_counter()
         own = range(worker * self._slots * SLOT, (worker + 1) * self._slots * SLOT, SLOT) if self._file else ()
         for start in (start for start in own if not self.memory[start]):
-            slot = _Slot(self.memory, start + _HEADER, start + SLOT)
+            slot = self._slot(start)
+            slot.seek(_HEADER)
             try:
                 _Pickler(slot, 5).dump(bundle)
-            except _Full:
+            except ValueError:  # it does not fit
                 break
             self.memory[start] = 1
-            return PackedBundle(self._name, start, slot.at - start - _HEADER, time.perf_counter() - started)
+            return PackedBundle(self._name, start, slot.tell() - _HEADER, time.perf_counter() - started)
         file = io.BytesIO()
         _Pickler(file, 5).dump(bundle)
         return PackedBundle(self._name, 0, file.getvalue(), time.perf_counter() - started)
-
-
-class _Full(Exception):
-    """A bundle does not fit into its slot."""
-
-
-class _Slot:
-    """A stretch of the arena, as a file that is pickled into."""
-
-    def __init__(self, memory: mmap.mmap, start: int, end: int) -> None:
-        self._memory, self.at, self._end = memory, start, end
-
-    def write(self, data: Any) -> None:
-        data = data.raw() if isinstance(data, pickle.PickleBuffer) else data
-        end = self.at + len(data)
-        if end > self._end:
-            raise _Full
-        self._memory[self.at : end] = data
-        self.at = end

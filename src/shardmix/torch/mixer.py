@@ -97,7 +97,7 @@ class Mixer(IterableDataset[Any]):
 
     def _move_start(self, start: NewRun) -> None:
         self._start = start
-        self._mailbox.post((start.mixture.overrides, start.epoch, start.applied))
+        self._mailbox.post((start.mixture.overrides, start.epoch, start.applied, start.applied_since))
 
     def _override(self, change: Callable[[Overrides], Overrides]) -> None:
         """Make a change here and in each Loader. All are tried first, so a mistake shows now and changes nothing."""
@@ -125,7 +125,8 @@ class Mixer(IterableDataset[Any]):
         start = replace(self._start, epoch=checked(Whole, epoch, "set_epoch"))
         if start.has_new_overrides:  # they start now, unless an iteration has already taken them up
             overrides, taken = start.mixture.overrides, self._mailbox.reply()
-            start = replace(start, applied=taken if taken and taken[0] == overrides else (overrides, start.epoch))
+            since = taken[1] if taken and taken[0] == overrides else start.epoch
+            start = replace(start, applied=overrides, applied_since=since)
         self._move_start(start)
         for cursor in self._cursors:
             cursor.request_epoch(start)
@@ -190,8 +191,8 @@ class Mixer(IterableDataset[Any]):
         if worker and self._iterations > 1:
             letter = self._mailbox.collect(sender, worker.seed - worker.id, self._iterations)
         if letter:
-            overrides, epoch, applied = letter
-            self._start = NewRun(self._start.mixture.with_overrides(overrides), epoch, applied)
+            overrides, epoch, applied, since = letter
+            self._start = NewRun(self._start.mixture.with_overrides(overrides), epoch, applied, since)
         if self._start.has_new_overrides:
             self._mailbox.answer(sender, (self._start.mixture.overrides, self._start.epoch))
         own, workers = (worker.id, worker.num_workers) if worker else (0, 1)

@@ -19,7 +19,7 @@ from shardmix.errors import DataError
 from shardmix.formats.compression import Peeked, Unpacked, compression_of
 from shardmix.formats.tar.seen_keys import SeenKeys
 from shardmix.formats.tar.walk import FILE, LINK, Member, Walk, quoted
-from shardmix.storage.base import SkipsByReading, Source
+from shardmix.storage.base import Source
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
@@ -167,7 +167,7 @@ class TarShard:
         return b"".join(parts)[: member.size]
 
 
-class _Bytes(SkipsByReading):
+class _Bytes(Source):
     """Bytes in memory as a source."""
 
     def __init__(self, data: bytes) -> None:
