@@ -6,12 +6,13 @@ The public names are those listed here. They are imported on first use, so that 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardmix.errors import ConfigError, DataError, ShardmixError, ShardmixWarning, StateError, StorageError
+from shardmix.errors import BadSample, ConfigError, DataError, ShardmixError, ShardmixWarning, StateError, StorageError
 
 if TYPE_CHECKING:
     from shardmix.config.subset import Subset
     from shardmix.metrics.aggregator import BatchAggregator
     from shardmix.metrics.named import BatchAggregatorDict
+    from shardmix.process.collate import collate
     from shardmix.samplers.factory import get_data_loader, get_sampler_by_name
     from shardmix.samplers.mixing import MixedBatchSampler, StratifiedSubsetsBatchSampler
     from shardmix.samplers.sharded import ShardedSampler
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "BadSample",
     "BatchAggregator",
     "BatchAggregatorDict",
     "ConfigError",
@@ -34,6 +36,7 @@ __all__ = [
     "StorageError",
     "StratifiedSubsetsBatchSampler",
     "Subset",
+    "collate",
     "get_data_loader",
     "get_sampler_by_name",
 ]
@@ -47,6 +50,7 @@ _HOMES = {
     "ShardedSampler": "samplers.sharded",
     "StratifiedSubsetsBatchSampler": "samplers.mixing",
     "Subset": "config.subset",
+    "collate": "process.collate",
     "get_data_loader": "samplers.factory",
     "get_sampler_by_name": "samplers.factory",
 }

@@ -20,6 +20,10 @@ class DataError(ShardmixError):
     """A shard, an index or a sample is missing or damaged. Trying again will not help."""
 
 
+class BadSample(DataError):
+    """Raise this in a transform to mark its sample as damaged. `on_error` then decides what happens."""
+
+
 class StorageError(ShardmixError):
     """Storage refused a request or kept failing. The data itself may be fine."""
 

@@ -6,11 +6,15 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageOps
 
-from shardmix.process.images import resize
+from tests.support.pictures import decoded
 
 pytestmark = pytest.mark.quick
 
 LEAST_PSNR = 30  # dB, as docs/performance.md states
+
+
+def resize(data, size, exact):
+    return decoded({"png": data}, resize=size, exact_resize=exact)["png"]
 
 
 def picture(height, width):
@@ -29,8 +33,8 @@ def check(image, size, kind, **options):
     image.save(file, kind, **options)
     upright = ImageOps.exif_transpose(Image.open(file)).convert("RGB")
     expected = np.asarray(ImageOps.fit(upright, size[::-1], Image.Resampling.BICUBIC)).transpose(2, 0, 1)
-    np.testing.assert_array_equal(resize(file.getvalue(), size, 2**28, exact=True), expected)
-    error = resize(file.getvalue(), size, 2**28, exact=False).numpy() - expected.astype(float)
+    np.testing.assert_array_equal(resize(file.getvalue(), size, exact=True), expected)
+    error = resize(file.getvalue(), size, exact=False) - expected.astype(float)
     assert 10 * np.log10(255**2 / max(np.mean(error**2), 1e-9)) >= LEAST_PSNR
 
 
@@ -66,10 +70,10 @@ def test_exif_orientation(orientation, kind):
 def test_fine_stripes_turn_grey_instead_of_aliasing(kind):
     file = io.BytesIO()
     Image.fromarray(np.tile(np.uint8([0, 255]), (700, 350))).save(file, kind, quality=95)
-    assert abs(resize(file.getvalue(), (100, 100), 2**28, exact=False).float() - 127.5).max() < 12
+    assert abs(resize(file.getvalue(), (100, 100), exact=False) - 127.5).max() < 12
 
 
 def test_sixteen_bit_grey_is_scaled_and_not_clipped():
     file = io.BytesIO()
     Image.fromarray(np.full((8, 8), 0x8000, np.uint16)).save(file, "PNG")
-    assert resize(file.getvalue(), (4, 4), 2**28, exact=False).unique().tolist() == [128]
+    assert np.unique(resize(file.getvalue(), (4, 4), exact=False)).tolist() == [128]

@@ -1,8 +1,10 @@
 """Opens images without decoding them."""
 
 import functools
+import io
 import threading
-from typing import IO, TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -30,6 +32,10 @@ _EXTENSIONS = frozenset(
     "qoi sgi dds tga".split()
 )
 ORIENTATION = 0x0112
+_JPEG_SCAN = 0xDA
+_JPEG_METADATA = {*range(0xE0, 0xEE), 0xEF, 0xFE}  # comments, and each application's segment but Adobe's colour space
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 _pixel_limit_lock = threading.Lock()
 
 
@@ -37,8 +43,16 @@ def is_image(field: str) -> bool:
     return field.rpartition(".")[2] in _EXTENSIONS
 
 
-def open_image(file: IO[bytes]) -> "Image.Image":
-    """An image of a safe format, whatever its size: the limit on pixels is our own setting, and not Pillow's."""
+def open_image(data: bytes) -> "Image.Image":
+    """An image of a safe format, whatever its size, and even if its metadata is damaged."""
+    try:
+        return _open(io.BytesIO(data))
+    except Exception:  # Pillow raises all kinds
+        return _open(io.BytesIO(without_metadata(data)))
+
+
+def _open(file: io.BytesIO) -> "Image.Image":
+    """The limit on pixels is our own setting, and not Pillow's."""
     from PIL import Image, UnidentifiedImageError
 
     try:
@@ -63,11 +77,42 @@ def _installed_formats() -> list[str]:
 
 
 def orientation(image: "Image.Image") -> int:
-    """The EXIF orientation in the header. 5 to 8 swap height and width."""
-    return image.getexif().get(ORIENTATION, 1) if "exif" in image.info else 1
+    """The EXIF orientation in the header, or 1 if there is none that can be read. 5 to 8 swap height and width."""
+    try:
+        found = image.getexif().get(ORIENTATION, 1) if "exif" in image.info else 1
+    except Exception:  # damaged metadata must not cost the picture
+        return 1
+    return int(found) if found in range(1, 9) else 1
 
 
-def header_size(file: IO[bytes]) -> list[int]:
+def header_size(data: bytes) -> list[int]:
     """Height and width as the image is shown."""
-    image = open_image(file)
+    image = open_image(data)
     return list(image.size if orientation(image) in (5, 6, 7, 8) else image.size[::-1])
+
+
+def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each segment before a JPEG's pixels. Nothing for another format."""
+    start = 2 if data.startswith(b"\xff\xd8") else len(data)
+    while start + 4 <= len(data) and data[start] == 0xFF and (marker := data[start + 1]) not in (_JPEG_SCAN, 0xFF):
+        end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        yield marker, start, end
+        start = end
+
+
+def without_metadata(data: bytes) -> bytes:
+    """A JPEG or PNG with only the parts that its pixels depend on. Other formats stay as they are."""
+    if segments := list(jpeg_segments(data)):
+        kept = (data[start:end] for marker, start, end in segments if marker not in _JPEG_METADATA)
+        return b"".join([data[:2], *kept, data[segments[-1][2] :]])
+    if not data.startswith(_PNG_SIGNATURE):
+        return data
+    parts, start = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
+    while start < len(data):
+        end = (
+            start + 12 + int.from_bytes(data[start : start + 4])
+        )  # a length, a name and a checksum go with the content
+        if data[start + 4 : start + 8] in _PNG_PIXEL_CHUNKS:
+            parts.append(data[start:end])
+        start = end
+    return b"".join(parts)

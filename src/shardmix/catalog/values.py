@@ -5,7 +5,6 @@ or ``__size__`` for the [height, width] in the header of the sample's first imag
 """
 
 import functools
-import io
 import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -62,7 +61,7 @@ def _value(path: str, key: str, files: Mapping[str, bytes], parsed: dict[str, An
     if path == KEY:
         return key
     if path == IMAGE_SIZE:
-        return next((header_size(io.BytesIO(data)) for name, data in files.items() if is_image(name)), None)
+        return next((header_size(data) for name, data in files.items() if is_image(name)), None)
     parts = path.split(".")
     for end in range(len(parts), 0, -1):
         name = ".".join(parts[:end]).lower()

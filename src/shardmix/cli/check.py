@@ -14,7 +14,7 @@ EXAMPLE = "shardmix check 'data/train-*.tar' --decode"
 
 def command(
     targets: Targets,
-    decode: Annotated[bool, typer.Option("--decode", help="Also decode every sample. Pickles stay unopened.")] = False,
+    decode: Annotated[bool, typer.Option("--decode", help="Also decode every sample as the config does.")] = False,
     workers: Processes = None,
     storage_options: StorageOptions = None,
     as_json: Json = False,

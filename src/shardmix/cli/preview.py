@@ -1,6 +1,5 @@
 """A contact sheet of the first few batches, with each sample labelled by its subset."""
 
-import io
 import os
 import textwrap
 from collections.abc import Mapping
@@ -10,14 +9,15 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from shardmix.catalog.images import open_image
-from shardmix.config.storage import Limits
+from shardmix.cli.pictures import as_picture
 from shardmix.errors import ConfigError
 from shardmix.util.text import describe_error, printable
 from shardmix.util.urls import redact_url
 
 BATCHES, COLUMNS = 6, 8
+PICTURES = 4  # of one sample
 TILE, GAP, LINE = 128, 8, 16
+_BLANK = "#f0f1f3"
 _COLOURS = (
     "#1f6fb2",
     "#c8650f",
@@ -30,6 +30,19 @@ _COLOURS = (
     "#80801a",
     "#128a99",
 )
+
+
+class _Card:
+    """One sample on the sheet: its pictures side by side, those in colour first, and its other values."""
+
+    def __init__(self, batch: Mapping[str, Any], row: int) -> None:
+        self.subset, self.key = batch["__subset__"][row], batch["__key__"][row] if "__key__" in batch else ""
+        values = {k: v[row] for k, v in batch.items() if not k.startswith("__") and hasattr(v, "__getitem__")}
+        in_order = sorted(values, key=lambda name: getattr(values[name], "dtype", torch.uint8) != torch.uint8)
+        drawn = {name: picture for name in in_order if (picture := as_picture(values[name])) is not None}
+        self.pictures = dict(list(drawn.items())[:PICTURES])
+        self.others = {name: value for name, value in values.items() if name not in drawn}
+        self.width = TILE * max(1, len(self.pictures))
 
 
 class ContactSheet:
@@ -48,35 +61,40 @@ class ContactSheet:
             self._batches.append(batch)
 
     def save(self) -> None:
-        columns = min(COLUMNS, max((len(batch["__subset__"]) for batch in self._batches), default=1))
+        rows = [[_Card(batch, row) for row in range(min(COLUMNS, len(batch["__subset__"])))] for batch in self._batches]
+        for cards in rows:  # a sample with several pictures takes the room of several
+            while len(cards) > 2 and sum(card.width for card in cards) > COLUMNS * (TILE + GAP) + TILE:
+                cards.pop()
+        width = max([3 * (TILE + GAP), *(sum(card.width + GAP for card in cards) for cards in rows)])
         pitch = TILE + 4 * LINE + 2 * GAP
-        sheet = Image.new("RGB", (GAP + max(columns, 3) * (TILE + GAP), GAP + len(self._batches) * pitch), "white")
-        pen = ImageDraw.Draw(sheet)
+        sheet = Image.new("RGB", (GAP + width, GAP + len(rows) * pitch), "white")
         names = sorted({name for batch in self._batches for name in batch["__subset__"]})
-        for number, batch in enumerate(self._batches):
-            top, subsets = GAP + number * pitch, batch["__subset__"]
-            pen.text(
-                (GAP, top),
-                f"batch {number}: {min(columns, len(subsets))} of {len(subsets)} samples",
-                "black",
-                self._font,
-            )
-            for row, name in enumerate(subsets[:columns]):
-                left, y = GAP + row * (TILE + GAP), top + LINE + 2
-                values = {k: v[row] for k, v in batch.items() if not k.startswith("__") and hasattr(v, "__getitem__")}
-                tile, size = self._tile(values)
-                pen.rectangle((left, y, left + TILE - 1, y + LINE), _COLOURS[names.index(name) % len(_COLOURS)])
-                pen.text((left + 3, y + 1), self._fitted(name), "white", self._font)
-                sheet.paste(tile, (left, y + LINE))
-                pen.rectangle((left, y + LINE, left + TILE - 1, y + LINE + TILE - 1), outline="#cccccc")
-                key = batch["__key__"][row] if "__key__" in batch else ""
-                pen.text((left, y + LINE + TILE + 1), self._fitted(f"{size} {key}".strip()), "#555555", self._font)
-                caption = next((f"{k}: {_text(v)}" for k, v in values.items() if size and _is_short(v)), "")
-                pen.text((left, y + 2 * LINE + TILE - 1), self._fitted(caption), "#555555", self._font)
+        for number, (batch, cards) in enumerate(zip(self._batches, rows)):
+            top, left = GAP + number * pitch, GAP
+            title = f"batch {number}: {len(cards)} of {len(batch['__subset__'])} samples"
+            ImageDraw.Draw(sheet).text((GAP, top), title, "black", self._font)
+            for card in cards:
+                self._draw(sheet, card, left, top + LINE + 2, _COLOURS[names.index(card.subset) % len(_COLOURS)])
+                left += card.width + GAP
         try:
             sheet.save(self._path)
         except OSError as error:
             raise ConfigError(f"--preview: cannot write {redact_url(self._path)}: {describe_error(error)}") from None
+
+    def _draw(self, sheet: Image.Image, card: _Card, left: int, top: int, colour: str) -> None:
+        pen, below = ImageDraw.Draw(sheet), top + LINE + TILE
+        pen.rectangle((left, top, left + card.width - 1, top + LINE), colour)
+        pen.text((left + 3, top + 1), self._fitted(card.subset), "white", self._font)
+        tiles = list(map(_tile, card.pictures.values())) or [self._text_tile(card.others)]
+        for number, tile in enumerate(tiles):
+            x = left + number * TILE
+            sheet.paste(tile, (x, top + LINE))
+            pen.rectangle((x, top + LINE, x + TILE - 1, below - 1), outline="#cccccc")
+        sizes = [f"{picture.height}x{picture.width}" for picture in card.pictures.values()]
+        for number, label in enumerate([" ".join([*sizes[:1], card.key]), *list(card.pictures)[1:]]):
+            pen.text((left + number * TILE, below + 1), self._fitted(label), "#555555", self._font)
+        short = (f"{name}: {_text(value)}" for name, value in card.others.items() if sizes and _is_short(value))
+        pen.text((left, below + LINE - 1), self._fitted(next(short, "")), "#555555", self._font)
 
     def _fitted(self, text: str) -> str:
         text = printable(text, 60)
@@ -84,46 +102,22 @@ class ContactSheet:
             text = text[:-4] + "..."
         return text
 
-    def _tile(self, values: Mapping[str, Any]) -> tuple[Image.Image, str]:
-        """The sample's first picture and its size, or else its fields as text."""
-        tile = Image.new("RGB", (TILE, TILE), "#f0f1f3")
-        picture = next((found for found in map(_picture, values.values()) if found is not None), None)
-        if picture is not None:
-            smooth = Image.Resampling.NEAREST if max(picture.size) < TILE else Image.Resampling.BICUBIC
-            return ImageOps.pad(picture, tile.size, smooth, "#f0f1f3"), f"{picture.height}x{picture.width}"
+    def _text_tile(self, values: Mapping[str, Any]) -> Image.Image:
+        tile = Image.new("RGB", (TILE, TILE), _BLANK)
         texts = (f"{printable(name)}: {_text(value)}" for name, value in values.items() if value is not None)
         lines = [self._fitted(line) for text in texts for line in textwrap.wrap(text, 19)[:4]]
         ImageDraw.Draw(tile).multiline_text((3, 3), "\n".join(lines[:8]), "black", self._font, spacing=3)
-        return tile, ""
+        return tile
 
 
-def _picture(value: Any) -> Image.Image | None:
-    if isinstance(value, bytes):
-        try:
-            image = open_image(io.BytesIO(value))
-            small = image.width * image.height <= Limits().image_pixels
-            return ImageOps.exif_transpose(image).convert("RGB") if small else None
-        except Exception:  # not a picture, so it is shown as text
-            return None
-    if isinstance(value, Image.Image):
-        return value.convert("RGB")
-    if not isinstance(value, torch.Tensor | np.ndarray) or value.ndim not in (2, 3) or 0 in value.shape:
-        return None
-    pixels = torch.as_tensor(value)
-    pixels = pixels[..., None] if pixels.ndim == 2 else pixels.permute(1, 2, 0) if len(pixels) in (1, 3) else pixels
-    if pixels.shape[2] not in (1, 3):
-        return None
-    if pixels.dtype != torch.uint8:  # normalised values, stretched to fill the range
-        pixels = pixels.float().nan_to_num() - pixels.float().nan_to_num().min()
-        pixels = (pixels / pixels.max().clamp(min=1e-9) * 255).to(torch.uint8)
-    return Image.fromarray(pixels.expand(-1, -1, 3).contiguous().numpy())
+def _tile(picture: Image.Image) -> Image.Image:
+    smooth = Image.Resampling.NEAREST if max(picture.size) < TILE else Image.Resampling.BICUBIC
+    return ImageOps.pad(picture, (TILE, TILE), smooth, _BLANK)
 
 
 def _is_short(value: Any) -> bool:
     """Whether a value can be a picture's caption."""
-    if isinstance(value, bytes):
-        return _picture(value) is None
-    return isinstance(value, str | int | float | dict) or getattr(value, "ndim", None) == 0
+    return isinstance(value, bytes | str | int | float | dict) or getattr(value, "ndim", None) == 0
 
 
 def _text(value: Any) -> str:

@@ -86,6 +86,8 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """Substitutions per rank and epoch past which the loader raises."""
     exact_resize: bool = False
     """Resize with Pillow from the full image, instead of the fast way."""
+    pad: bool = False
+    """Pad arrays of unequal first length with zeros, and add NAME_lengths."""
     collate: Function | None = None
     """A function from a list of samples to a batch. In a config file, module:function."""
 
@@ -104,8 +106,14 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
                 yield f"subsets.{name}.batch_size needs batching: per_subset"
             if subset.split_by == "aspect" and not self.per_subset:
                 yield f"subsets.{name}.split_by: aspect needs batching: per_subset, to keep its shapes apart"
-            if self.scales and self.for_samples_of(name).resize:
+            own = self.for_samples_of(name)
+            if self.scales and own.resize:
                 yield f"subset {name!r} has resize, but scales decide the size of every image"
+            if own.crop and own.crop.name != "center" and not (own.resize or self.scales):
+                yield (
+                    f"subset {name!r} has crop: {own.crop.name}, which needs a size from resize or scales. If only "
+                    "some subsets have pictures, set crop on those"
+                )
         if self.schedule and self.stop.rule == "once":
             yield "schedule cannot go with stop: once, where weights play no part"
         for earlier, later in pairwise(self.schedule):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
+from shardmix.config.decoding import Chance, Crop, Decode
 from shardmix.config.model import Model, checked
 from shardmix.config.values import (
     Count,
@@ -42,15 +43,6 @@ def _picks(value: Any) -> Any:
     return picks
 
 
-def _decoded(value: Any) -> Any:
-    if isinstance(value, str):
-        on = switch(value)
-        value = [value] if on is None else on
-    if isinstance(value, list | tuple):
-        return [name.strip().lstrip(".") if isinstance(name, str) else name for name in value]
-    return (["*"] if value else []) if isinstance(value, int) else value
-
-
 def _switches(value: Any) -> Any:
     """Storage options have no types to go by, and ``anon: no`` would be true as text."""
     if not isinstance(value, Mapping):
@@ -72,7 +64,6 @@ def _ratio(value: Any) -> Any:
 
 
 Fields = Annotated[dict[str, str], BeforeValidator(_picks), WithJsonSchema({"type": ["object", "array", "string"]})]
-Decode = Annotated[tuple[str, ...], BeforeValidator(_decoded), WithJsonSchema({"type": ["boolean", "array", "string"]})]
 Options = Annotated[dict[str, Any], BeforeValidator(_switches)]
 Labels = Annotated[frozenset[str], BeforeValidator(_labels), WithJsonSchema({})]
 Ratio = Annotated[str, BeforeValidator(_ratio), WithJsonSchema({"type": ["string", "number"]})]
@@ -112,11 +103,19 @@ class SampleSettings(Model):
     fields: Fields | None = None
     """Fields to read, as {name: "jpg;png"}. The rest is not read. End with ? if a subset may lack the field."""
     decode: Decode | None = None
-    """True decodes each field by its extension. A list decodes those fields, and * stands for all safe ones."""
+    """True decodes each field by its extension, and a list decodes those fields. {field: kind} says what each is."""
     resize: Size | None = None
-    """[height, width]. Images become uint8 CHW tensors: scaled to cover, then cropped at the centre."""
+    """[height, width]. Pictures are turned upright, cropped, and scaled to this size."""
+    crop: Crop | None = None
+    """Which part of a picture is kept: center, random or random_resized."""
+    flip: Chance | None = None
+    """The chance of a horizontal flip."""
     transform: Function | None = None
     """A function from sample to sample. In a config file, module:function."""
+
+    @property
+    def sets_geometry(self) -> bool:
+        return self.crop is not None or self.flip is not None
 
 
 class SubsetSettings(SampleSettings):

@@ -178,7 +178,8 @@ def _subset(settings: Settings, catalog: Catalog, value: str | None, selected: S
 def _delivers_bytes(settings: Settings, subsets: list[MixedSubset]) -> bool:
     """Whether batches hold the fields just as they are stored."""
     each = (subset.sample_settings for subset in subsets)
-    return not (settings.collate or settings.scales or any(own.decode or own.resize or own.transform for own in each))
+    processed = any(own.decode or own.resize or own.sets_geometry or own.transform for own in each)
+    return not (settings.collate or settings.scales or processed)
 
 
 def _shares(

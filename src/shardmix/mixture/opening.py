@@ -1,6 +1,7 @@
 """Opens the subsets of a config, each once, and shares the result with worker processes."""
 
 import os
+import uuid
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -42,6 +43,7 @@ class SubsetOpener:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.id = uuid.uuid4().hex  # tells this mix's warnings from those of others, also in its workers
         self.traffic: Counter[str] = Counter()  # the remote reads that opening took
         self._catalogs: dict[str, Catalog] = {}
         self._selections: dict[str, LRUCache[SampleList | None, Selection]] = {}
@@ -51,10 +53,10 @@ class SubsetOpener:
         opened: Any = self._catalogs, self._selections
         if starting_a_process():
             opened = self._shared = self._shared or SharedPickle(opened)
-        return self.settings, self.traffic, opened
+        return self.settings, self.id, self.traffic, opened
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.settings, self.traffic, opened = state
+        self.settings, self.id, self.traffic, opened = state
         self._catalogs, self._selections = opened.load() if isinstance(opened, SharedPickle) else opened
         self._shared = None
 

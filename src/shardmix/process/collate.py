@@ -1,50 +1,196 @@
-"""The last step: joins samples into a batch."""
+"""The last step: joins samples into a batch, without changing a value."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from shardmix.errors import DataError
-from shardmix.process.decoding import Sample
+from shardmix.errors import ConfigError, DataError
 from shardmix.util.text import first_few, printable
+
+Sample: TypeAlias = dict[str, Any]  # by the fields' names in the batch, with __key__, __url__ and __subset__
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
 
 
-def collate(samples: Sequence[Sample]) -> dict[str, Any]:
-    """The batch of some samples. A field is None in those that lack it."""
+class PictureRows:
+    """The arrays of a batch's pictures. Each picture is written straight into its row, so collation copies nothing."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._arrays: dict[str, NDArray[Any]] = {}
+        self._given: dict[str, list[torch.Tensor | None]] = {}
+        self.stills: set[str] = set()  # the fields whose first axis is not time
+
+    def put(self, name: str, row: int, pixels: NDArray[Any]) -> torch.Tensor:
+        """Copy a picture into its row, or else into memory of its own if it is unlike the field's first."""
+        if name not in self._arrays:
+            self._arrays[name] = np.empty((self._count, *pixels.shape), pixels.dtype)
+            self._given[name] = [None] * self._count
+            self.stills.update([name] if pixels.ndim < 4 else [])
+        place = self._arrays[name][row]
+        if (place.shape, place.dtype) != (pixels.shape, pixels.dtype):
+            return torch.from_numpy(pixels.copy())
+        np.copyto(place, pixels)
+        tensor = self._given[name][row] = torch.from_numpy(place)
+        return tensor
+
+    def collate(self, samples: Sequence[Sample]) -> dict[str, Any]:
+        """As `collate`. A field whose values are all still in their rows is there already."""
+        columns = _columns(samples)
+        ready = {name for name in self._arrays.keys() & columns.keys() if self._untouched(name, columns[name])}
+        return {
+            name: torch.from_numpy(self._arrays[name]) if name in ready else _joined(name, columns) for name in columns
+        }
+
+    def _untouched(self, name: str, values: list[Any]) -> bool:
+        shape = self._arrays[name].shape[1:]
+        return all(
+            given is not None and value is given and value.shape == shape and value.is_contiguous()
+            for value, given in zip(values, self._given[name])
+        )
+
+
+def collate(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The default collation: from a list of samples to a batch. Call it in a `collate` function of your own.
+
+    Arrays and numbers become tensors. Everything else stays a list, as does a field that some samples lack.
+    """
+    return collate_columns(_columns(samples))
+
+
+def _columns(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     names = dict.fromkeys(name for sample in samples for name in sample)
-    return collate_columns({name: [sample.get(name) for sample in samples] for name in names})
+    return {name: [sample.get(name) for sample in samples] for name in names}
 
 
 def collate_columns(columns: Mapping[str, list[Any]]) -> dict[str, Any]:
-    """Arrays and numbers become tensors. Everything else, and any field with gaps, stays a list."""
-    return {name: values[0] if name == "__scale__" else _stacked(name, columns) for name, values in columns.items()}
+    """The same for values that are listed by field."""
+    return {name: _joined(name, columns) for name in columns}
 
 
-def _stacked(name: str, columns: Mapping[str, list[Any]]) -> Any:
+def _joined(name: str, columns: Mapping[str, list[Any]]) -> Any:
     values = columns[name]
+    if name == "__scale__":
+        return values[0]
     if isinstance(values[0], bytes | str):  # the most common, and so the first
         return values
     if all(isinstance(value, _NUMBERS) for value in values):
-        array = np.array(values)
-        return values if array.dtype == object else torch.from_numpy(array)
+        return _numbers(values)
     if not all(map(_is_array, values)):
         return values
     if len({tuple(value.shape) for value in values}) > 1:
-        keys = dict(zip(zip((tuple(value.shape) for value in values), columns["__subset__"]), columns["__key__"]))
-        found = first_few(f"{list(shape)} in subset {own!r} (sample {key!r})" for (shape, own), key in keys.items())
+        found = _examples(columns, [str(list(value.shape)) for value in values])
         raise DataError(
-            f"the field {printable(name)!r} cannot be stacked, because its shapes differ: {found}. Set resize, or "
-            "batching: per_subset, or pass collate"
+            f"the field {printable(name)!r} cannot be stacked, because its shapes differ: {found}. {_cure(values)}"
         )
-    # The copy makes an array writable and native-endian, as torch needs it.
-    return torch.stack(
-        [torch.from_numpy(np.array(v, v.dtype.newbyteorder("="))) if isinstance(v, np.ndarray) else v for v in values]
-    ).contiguous()
+    tensors = list(map(_tensor, values))
+    dtype = _common_dtype(tensors)
+    if dtype is None:
+        found = _examples(columns, [str(tensor.dtype).removeprefix("torch.") for tensor in tensors])
+        raise DataError(
+            f"the field {printable(name)!r} cannot be stacked, because no one type holds all its values: {found}. "
+            "Convert it in a transform"
+        )
+    return torch.stack([tensor.to(dtype) for tensor in tensors]).contiguous()
+
+
+def _numbers(values: list[Any]) -> Any:
+    """A tensor, or else the list if no type of tensor holds each of the numbers exactly."""
+    array = np.array(values)
+    if not _is_array(array):
+        return values
+    if array.dtype.kind in "fc":
+        integers = [row for row, value in enumerate(values) if isinstance(value, int | np.integer)]
+        if len(integers) == len(values) or any(int(array[row].real) != int(values[row]) for row in integers):
+            return values
+    return torch.from_numpy(array)
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc")
+    """Whether a value is a tensor, or an array of a type that tensors have."""
+    return isinstance(value, torch.Tensor) or (
+        isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.char not in "gG"
+    )
+
+
+def _tensor(value: Any) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    return torch.from_numpy(np.array(value, f"={value.dtype.kind}{value.itemsize}"))  # writable and native-endian
+
+
+def _common_dtype(tensors: list[torch.Tensor]) -> torch.dtype | None:
+    """The type that torch promotes them to, or else a wider one, if that changes no value."""
+    dtypes = list(dict.fromkeys(tensor.dtype for tensor in tensors))
+    if len(dtypes) == 1:
+        return dtypes[0]
+    try:
+        candidates = [functools.reduce(torch.promote_types, dtypes)]
+    except RuntimeError:  # torch promotes no unsigned type of over 8 bits
+        candidates = []
+    if any(dtype.is_complex for dtype in dtypes):
+        candidates.append(torch.complex128)
+    else:
+        candidates.append(torch.float64 if any(dtype.is_floating_point for dtype in dtypes) else torch.int64)
+    # Promotion widens floats without loss, so only integers can change. Python compares those with floats exactly.
+    integers = [tensor for tensor in tensors if not (tensor.is_floating_point() or tensor.is_complex())]
+    return next(
+        (dtype for dtype in candidates if all(own.to(dtype).tolist() == own.tolist() for own in integers)), None
+    )
+
+
+def _examples(columns: Mapping[str, list[Any]], traits: list[str]) -> str:
+    """Each trait that a field's values have, with a sample that has it."""
+    if "__subset__" not in columns or "__key__" not in columns:
+        return first_few(dict.fromkeys(traits))
+    keys = dict(zip(zip(traits, columns["__subset__"]), columns["__key__"]))
+    return first_few(f"{trait} in subset {subset!r} (sample {key!r})" for (trait, subset), key in keys.items())
+
+
+def _cure(values: list[Any]) -> str:
+    ranks = {value.ndim for value in values}
+    if len(ranks) > 1:
+        return "Give them the same axes in a transform, or pass collate"
+    differing = {axis for axis in range(ranks.pop()) if len({value.shape[axis] for value in values}) > 1}
+    first = values[0]
+    if differing == {0}:
+        return "Set pad: true, or pass collate"
+    if first.ndim == 2 and max(value.shape[1] for value in values) <= 8:
+        return "If these are channels of audio, decode it as mono. Otherwise give them one width in a transform"
+    is_picture = isinstance(first, torch.Tensor) and first.ndim <= 4 and differing & {first.ndim - 2, first.ndim - 1}
+    if is_picture:
+        return "Set resize, or batching: per_subset, or pass collate"
+    return (
+        "If it is a picture, give it the kind depth or mask and set resize. Otherwise use a transform, or pass collate"
+    )
+
+
+def pad(samples: list[Sample], stills: Collection[str]) -> None:
+    """Bring each field's arrays to one first length with zeros, and add its true lengths as NAME_lengths.
+
+    `stills` are pictures, whose first axis is no length.
+    """
+    for name, values in _columns(samples).items():
+        present = [value for value in values if value is not None]
+        if name.startswith("__") or not present or not all(_is_array(value) and value.ndim for value in present):
+            continue
+        lengths = [0 if value is None else len(value) for value in values]
+        if name in stills and len(set(map(len, present))) == 1:
+            continue
+        longest = max(lengths)
+        for sample, value, length in zip(samples, values, lengths):
+            if f"{name}_lengths" in sample:
+                raise ConfigError(
+                    f"pad adds the field {printable(name)}_lengths, which the samples have. Rename theirs"
+                )
+            sample[f"{name}_lengths"] = length
+            if value is not None and length < longest:
+                shape = (longest, *value.shape[1:])
+                sample[name] = (
+                    value.new_zeros(shape) if isinstance(value, torch.Tensor) else np.zeros(shape, value.dtype)
+                )
+                sample[name][:length] = value

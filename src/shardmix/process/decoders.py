@@ -1,65 +1,87 @@
-"""The decoders, and which of them a field gets. Extensions mean what they mean to webdataset."""
+"""Which decoder a field gets. Under the kind `auto`, extensions mean what they mean to webdataset."""
 
 import functools
+import importlib
 import io
 import zipfile
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from shardmix.catalog.images import is_image
-from shardmix.config.storage import Limits
+from shardmix.config.decoding import ALL_FIELDS, Kind
+from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.compression import gunzip
-from shardmix.plan.scales import Size
-from shardmix.process import images
+from shardmix.process import audio, images, labels, video
+from shardmix.process.context import DecodeContext, Decoder
 from shardmix.read.fields import Column
+from shardmix.util.text import describe_error, printable
 
+AUTO, BYTES = Kind.model_validate("auto"), Kind.model_validate("bytes")
 
-class DecodeContext(NamedTuple):
-    """What a decoder knows besides the bytes. All fields of a sample get the same."""
-
-    size: Size | None  # that its images are brought to
-    exact_resize: bool
-    limits: Limits
-
-
-Decoder: TypeAlias = Callable[[bytes, DecodeContext], Any]  # from a field's bytes to its value. It may raise anything
-
+_TEXTS, _INTEGERS = ("txt", "text", "transcript"), ("cls", "cls2", "index", "inx", "id")
 # The decoders of webdataset that run no code from the data. Any that it gains later stays unused until it is listed.
-SAFE_EXTENSIONS = (
-    *("txt", "text", "transcript"),
-    *("cls", "cls2", "index", "inx", "id"),
-    *("json", "jsn", "mp", "msg", "cbor"),
-    *("npy", "npz", "ten", "tb"),
-)
+SAFE_EXTENSIONS = (*_TEXTS, *_INTEGERS, "json", "jsn", "mp", "msg", "cbor", "npy", "npz", "ten", "tb")
 # Loading these runs code, so only a field that `decode` names is loaded.
 ONLY_IF_NAMED = ("pkl", "pickle", "pyd", "pth")
 
+_OF_KINDS: dict[str, Decoder] = {"rgb": images.rgb, "mask": labels.mask, "depth": labels.depth, "video": video.video}
+_EXTRAS = {"audio": ("soundfile", "soxr", "av"), "video": ("av",)}  # each kind's extra has its name
 
-@functools.lru_cache(2**14)
-def decoder_for(column: Column, decode: tuple[str, ...], resized: bool) -> Decoder | None:
-    """A field's decoder, or None if it stays bytes.
 
-    `decode` is the setting, which lists fields by their name in the shard or in the batch. Images that are `resized`
-    are decoded whether it lists them or not.
-    """
-    field = column.field.removesuffix(".gz")
-    extension = field.rpartition(".")[2]
-    named = column.name in decode or column.field in map(str.lower, decode)
-    if not (named or ("*" in decode and extension not in ONLY_IF_NAMED) or (resized and is_image(field))):
+def require_extras(settings: Settings) -> None:
+    """Name an extra that a kind in `decode` needs, and that is not installed."""
+    for subset in settings.subsets:
+        for name, kind in (settings.for_samples_of(subset).decode or {}).items():
+            try:
+                for module in _EXTRAS.get(kind.name, ()):
+                    importlib.import_module(module)
+            except (ImportError, OSError) as error:
+                raise ConfigError(
+                    f"decode.{printable(name)}: the kind {kind.name} needs shardmix's {kind.name} extra. Install "
+                    f"shardmix[{kind.name}] ({describe_error(error)})"
+                ) from None
+
+
+def extension_of(column: Column) -> str:
+    return column.field.removesuffix(".gz").rpartition(".")[2]
+
+
+def name_in(decode: Mapping[str, Kind], column: Column) -> str | None:
+    """The key of `decode` that names a field: by its name in the batch, or else by that in the shard."""
+    return column.name if column.name in decode else next((key for key in decode if key.lower() == column.field), None)
+
+
+def kind_of(column: Column, decode: Mapping[str, Kind], reshaped: bool) -> Kind:
+    """A field's kind. Images that are `reshaped`, by a size or a flip, are decoded even if `decode` leaves them out."""
+    if name := name_in(decode, column):
+        return decode[name]
+    if ALL_FIELDS in decode and extension_of(column) not in ONLY_IF_NAMED:
+        return decode[ALL_FIELDS]
+    return AUTO if reshaped and is_image(extension_of(column)) else BYTES
+
+
+def decoder_for(column: Column, kind: Kind) -> Decoder | None:
+    """A field's decoder, or None if it stays bytes."""
+    if kind.name == "bytes":
         return None
-    decoder: Decoder | None = None
-    if is_image(field):
-        decoder = _image
-    elif extension in SAFE_EXTENSIONS or extension in ONLY_IF_NAMED:
+    if kind.function:
+        return functools.partial(_by_function, kind.function)
+    extension, decoder = extension_of(column), _OF_KINDS.get(kind.name)
+    if kind.name == "audio":
+        decoder = functools.partial(audio.audio, extension)
+    elif kind.name == "auto" and is_image(extension):
+        decoder = images.rgb
+    elif kind.name == "auto" and extension in (*SAFE_EXTENSIONS, *ONLY_IF_NAMED):
         decoder = functools.partial(_as_webdataset_does, extension)
-    return decoder if field == column.field else functools.partial(_gzipped, decoder)
+    return functools.partial(_gzipped, decoder) if column.field.endswith(".gz") else decoder
 
 
-def _image(data: bytes, context: DecodeContext) -> Any:
-    if context.size is None:
-        return images.decode(data, context.limits.image_pixels)
-    return images.resize(data, context.size, context.limits.image_pixels, context.exact_resize)
+def _by_function(function: Callable[[bytes], Any], data: bytes, context: DecodeContext) -> Any:
+    try:
+        return function(data)
+    except Exception as error:  # of whatever kind, it marks the sample as damaged
+        raise DataError(describe_error(error)) from error
 
 
 def _gzipped(inner: Decoder | None, data: bytes, context: DecodeContext) -> Any:
@@ -68,9 +90,11 @@ def _gzipped(inner: Decoder | None, data: bytes, context: DecodeContext) -> Any:
 
 
 def _as_webdataset_does(extension: str, data: bytes, context: DecodeContext) -> Any:
-    limit = context.limits.decompressed_bytes
-    if extension == "npz" and sum(file.file_size for file in zipfile.ZipFile(io.BytesIO(data)).filelist) > limit:
-        raise DataError(f"it unpacks to more than {limit} bytes (limits.decompressed_bytes)")
+    if extension in _TEXTS or extension in _INTEGERS:  # webdataset would keep a byte-order mark
+        text = data.decode("utf-8-sig")
+        return text if extension in _TEXTS else int(text)
+    if extension == "npz":
+        context.check_bytes(sum(file.file_size for file in zipfile.ZipFile(io.BytesIO(data)).filelist))
     try:
         return _webdataset_decoders()[extension](data)
     except ModuleNotFoundError as error:

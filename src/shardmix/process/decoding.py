@@ -1,60 +1,126 @@
 """The first step: from a batch's bytes to its decoded samples."""
 
-from typing import Any, TypeAlias
+import functools
+from collections import defaultdict
+from typing import Any
 
-from shardmix.errors import ConfigError, DataError
-from shardmix.mixture.mixture import Mixture
-from shardmix.process.decoders import DecodeContext, decoder_for
+import numpy as np
+import torch
+
+from shardmix.errors import DataError, ShardmixError
+from shardmix.process.collate import PictureRows, Sample
+from shardmix.process.geometry import Geometry
+from shardmix.process.sample_decoder import SampleDecoder, describe_field
+from shardmix.read.fields import Column
 from shardmix.read.reader import RawBatch
-from shardmix.util.text import describe_error, printable
+from shardmix.read.shards import ShardTable
+from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
-Sample: TypeAlias = dict[str, Any]  # by the fields' names in the batch, with __key__, __url__ and __subset__
+GEOMETRY_FIELDS = ("__original_size__", "__crop__", "__flipped__")
 
 
 class Decoding:
-    """Decodes each sample by the settings of its subset."""
+    """Decodes each sample by the settings of its subset, and reports the picked fields that samples lack."""
 
-    def __init__(self, mixture: Mixture) -> None:
-        self._settings = mixture.settings
-        own = [subset.sample_settings for subset in mixture.subsets]
-        self._decode = [subset.decode or () for subset in own]
-        self._named_fields = [list(subset.fields or ()) for subset in own]  # these are None where a sample lacks them
+    def __init__(self, shards: ShardTable) -> None:
+        mixture = shards.mixture
+        self._shards, self._catalog_of = shards, shards.catalog_of.tolist()
         self._resize = [subset.resize for subset in mixture.subsets]
+        self._reports_geometry = any(subset.sample_settings.sets_geometry for subset in mixture.subsets)
+        self._picks_fields = any(picker.choices for picker in shards.pickers)
+        self._decoders: dict[int, SampleDecoder] = {}  # by catalog
 
-    def samples(self, raw: RawBatch) -> list[Sample]:
-        """A sample for each row. Those that cannot be decoded are added to the batch's failures."""
+    def samples(self, raw: RawBatch, key: int, rows: PictureRows | None = None) -> list[Sample]:
+        """A sample for each row. Those that cannot be decoded are added to the batch's failures.
+
+        `key` seeds the batch's crops and flips. Pictures are written into `rows`, if there are any.
+        """
         samples = []
         for row, subset in enumerate(raw.subset.tolist()):
+            catalog = self._catalog_of[subset]
             sample = {"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]}
-            sample |= dict.fromkeys(self._named_fields[subset])
+            sample |= dict.fromkeys(self._shards.pickers[catalog].choices)  # these are None where it lacks them
             samples.append(sample)
+            if row in raw.failures:
+                continue
+            stored = {column: values[row] for column, values in raw.columns.items() if values[row] is not None}
             size = raw.scale.size if raw.scale else self._resize[subset]
-            context = DecodeContext(size, self._settings.exact_resize, self._settings.limits)
-            for column, values in raw.columns.items():
-                if values[row] is None or row in raw.failures:
-                    continue
-                decoder = decoder_for(column, self._decode[subset], size is not None)
-                try:
-                    sample[column.name] = decoder(values[row], context) if decoder else values[row]
-                except Exception as error:  # decoders raise all kinds
-                    kind = ConfigError if isinstance(error, ConfigError) else DataError
-                    problem = f"cannot decode {printable(column.field)!r}: {describe_error(error)}"
-                    raw.failures[row] = kind(f"{describe_sample(sample)}: {problem}")
+            try:
+                values, geometries = self._decoder(catalog).decode(stored, size, key << 32 | row)
+            except ShardmixError as error:
+                raw.failures[row] = type(error)(f"{describe_sample(sample)}: {error}")
+                continue
+            for name in geometries:
+                pixels = values[name]
+                values[name] = rows.put(name, row, pixels) if rows else torch.from_numpy(pixels.copy())
+            sample |= values
+            if self._reports_geometry:
+                sample |= _geometry_fields(next(iter(geometries.values()), None))
         return samples
+
+    def _decoder(self, catalog: int) -> SampleDecoder:
+        if catalog not in self._decoders:
+            mixture, name = self._shards.mixture, self._shards.catalogs[catalog].name
+            warn = functools.partial(self._warn_of_loss, name)
+            self._decoders[catalog] = SampleDecoder(mixture.settings, name, mixture.spec.stop.each_once, warn)
+        return self._decoders[catalog]
+
+    def _warn_of_loss(self, subset: str, column: Column, loss: str) -> None:
+        message = f"subset {printable(subset)!r}, {describe_field(column)}: {loss}"
+        self._shards.warn(message, f"{message}. A kind is set by decode: {{{printable(column.name)}: KIND}}")
 
     def undecoded(self, raw: RawBatch) -> dict[str, list[Any]]:
         """The same values by field, for a batch that stays bytes. No dict is made for each sample then."""
-        columns = {"__key__": raw.keys, "__url__": raw.urls, "__subset__": raw.names}
-        for column, values in raw.columns.items():
-            if column.name in columns:  # some rows have it from another field
-                values = [known if new is None else new for known, new in zip(columns[column.name], values)]
-            columns[column.name] = values
-        for subset in set(raw.subset.tolist()):
-            for name in self._named_fields[subset]:
+        columns = {"__key__": raw.keys, "__url__": raw.urls, "__subset__": raw.names} | _by_name(raw)
+        for subset in set(raw.subset.tolist()) if self._picks_fields else ():
+            for name in self._shards.pickers[self._catalog_of[subset]].choices:
                 if name not in columns:
                     columns[name] = [None] * len(raw.keys)
         return columns
+
+    def find_missing_fields(self, raw: RawBatch) -> None:
+        """Count the fields that were picked without a ``?`` and are not there. Under `substitute` they are damage."""
+        if not self._picks_fields:
+            return
+        shards, columns, missing = self._shards, _by_name(raw), defaultdict(list)
+        catalogs = shards.catalog_of[raw.subset]
+        for catalog in set(catalogs.tolist()):
+            for name in shards.pickers[catalog].required:
+                values = columns.get(name)
+                if values is None or None in values:
+                    for row in np.flatnonzero(catalogs == catalog).tolist():
+                        if row not in raw.failures and (values is None or values[row] is None):
+                            missing[row].append(name)
+        for row, names in missing.items():
+            shards.monitor.add("missing_fields", 0 if raw.pad[row] else len(names))
+            place = describe_sample({"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]})
+            for name in names:
+                problem = f"{place}: it lacks the field {printable(name)!r}"
+                if shards.settings.tolerant:
+                    raw.failures.setdefault(row, DataError(problem))
+                else:
+                    shards.warn(
+                        f"{shards.catalogs[catalogs[row]].name} lacks {name}",
+                        f"{problem}, which is None in its batch. stats() counts these. End its value in fields with ? "
+                        "if it may be absent, or set on_error: substitute",
+                    )
+
+
+def _by_name(raw: RawBatch) -> dict[str, list[Any]]:
+    columns: dict[str, list[Any]] = {}
+    for column, values in raw.columns.items():
+        if column.name in columns:  # some rows have it from another field
+            values = [known if new is None else new for known, new in zip(columns[column.name], values)]
+        columns[column.name] = values
+    return columns
+
+
+def _geometry_fields(first: Geometry | None) -> Sample:
+    """What the batch says of a sample's first picture. Zeros for a sample that has none."""
+    size, box, flipped = (first.upright, first.box, first.flipped) if first else ((0, 0), (0, 0, 0, 0), False)
+    arrays = np.array(size), np.array([round(side) for side in box])
+    return dict(zip(GEOMETRY_FIELDS, (*arrays, flipped)))
 
 
 def describe_sample(sample: Sample) -> str:

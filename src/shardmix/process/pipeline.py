@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
+from shardmix.errors import BadSample
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import key_of
-from shardmix.process.collate import collate, collate_columns
-from shardmix.process.decoding import Decoding, Sample
+from shardmix.process.collate import PictureRows, Sample, collate_columns, pad
+from shardmix.process.decoding import Decoding
 from shardmix.process.substitution import Substitution, check_substitutions
 from shardmix.process.transforms import seeded, transformed
 from shardmix.read.batches import BatchReader
@@ -71,45 +72,73 @@ class Pipeline:
         self, state: StreamState, shards: ShardTable, collated: bool, collate_fn: Callable[[Any], Any] | None
     ) -> None:
         mixture, settings = state.mixture, state.mixture.settings
-        self._settings, self._collated, self._collate_fn = settings, collated, collate_fn
+        self._shards, self._settings, self._collated, self._collate_fn = shards, settings, collated, collate_fn
         self.pads = mixture.spec.stop.each_once
         self._stream_key = settings.seed, state.position.generation, state.position.epoch
-        self._decoding = Decoding(mixture)
+        self._decoding = Decoding(shards)
         self._substitution = Substitution(shards, self._decoding, self._stream_key)
-        self._transforms = [subset.sample_settings.transform for subset in mixture.subsets]
-        self._runs_user_code = bool(any(self._transforms) or settings.collate or collate_fn)
+        each = [subset.sample_settings for subset in mixture.subsets]
+        self._transforms = [own.transform for own in each]
+        decodes_by_function = any(kind.function for own in each for kind in (own.decode or {}).values())
+        self._runs_user_code = bool(any(self._transforms) or decodes_by_function or settings.collate or collate_fn)
         self._stays_bytes = collated and mixture.delivers_bytes
 
     def process(self, raw: RawBatch) -> Any:
         if not self._runs_user_code:
             return self._batch(raw)
-        with seeded(key_of(*self._stream_key, raw.number)):
+        with self._seeded(key_of(*self._stream_key, raw.number)):
             batch = self._batch(raw)
             return self._collate_fn(batch) if self._collate_fn else batch
 
+    def _seeded(self, key: int) -> contextlib.AbstractContextManager[None]:
+        """The generators are global, so a thread that seeded them would rewind the draws of the main one."""
+        if threading.current_thread() is threading.main_thread():
+            return seeded(key)
+        self._shards.warn(
+            "thread",
+            "this mix is iterated in a thread other than the main one, with no workers. The global random generators "
+            "are not seeded there, because that would rewind those of the training loop, so random transforms will not "
+            "repeat after a resume. To have them seeded, set num_workers to 1 or more",
+        )
+        return contextlib.nullcontext()
+
     def _batch(self, raw: RawBatch) -> Any:
+        self._decoding.find_missing_fields(raw)
         if self._stays_bytes and not raw.failures:
             return collate_columns(self._decoding.undecoded(raw) | self._flags(raw))
-        samples = self._decoding.samples(raw)
-        self._substitution.repair(raw, samples)
-        samples = self._transformed(raw, samples)
-        return (self._settings.collate or collate)(samples) if self._collated else samples
-
-    def _transformed(self, raw: RawBatch, samples: list[Sample]) -> list[Sample]:
-        """The samples with their flags, put through their subsets' transforms."""
+        rows = PictureRows(len(raw.keys)) if self._collated else None
+        decoded = self._decoding.samples(raw, key_of(*self._stream_key, raw.number, "geometry"), rows)
         flags = self._flags(raw)
-        for row, subset in enumerate(raw.subset.tolist()):
-            own = {name: values[row] for name, values in flags.items()}
-            samples[row] |= own
-            if transform := self._transforms[subset]:
-                samples[row] = transformed(transform, samples[row], own)
-        return samples
+        samples = [
+            self._finished(raw, row, sample, {name: values[row] for name, values in flags.items()})
+            for row, sample in enumerate(decoded)
+        ]
+        if rows is None:
+            return samples
+        if self._settings.pad:
+            pad(samples, rows.stills)
+        return (self._settings.collate or rows.collate)(samples)
+
+    def _finished(self, raw: RawBatch, row: int, sample: Sample, flags: Sample) -> Sample:
+        """A row's sample or its substitute, with its flags, and put through its subset's transform."""
+        transform = self._transforms[raw.subset[row]]
+
+        def finish(own: Sample) -> Sample:
+            return transformed(transform, own | flags) if transform else own | flags
+
+        if row not in raw.failures:
+            try:
+                return finish(sample)
+            except BadSample as error:
+                raw.failures[row] = error
+                flags = {name: values[row] for name, values in self._flags(raw).items()}
+        return self._substitution.substitute(raw, row, finish)
 
     def _flags(self, raw: RawBatch) -> dict[str, list[Any]]:
         """The fields that say something about each row, and that no shard holds."""
         flags: dict[str, list[Any]] = {"__scale__": [raw.scale.size] * len(raw.keys)} if raw.scale else {}
         if self.pads:
-            flags["__pad__"] = [pad or row in raw.failures for row, pad in enumerate(raw.pad.tolist())]
+            flags["__pad__"] = [padding or row in raw.failures for row, padding in enumerate(raw.pad.tolist())]
         elif self._settings.tolerant:
             flags["__substituted__"] = [row in raw.failures for row in range(len(raw.keys))]
         return flags

@@ -1,11 +1,15 @@
-"""The second step: under `on_error: substitute`, other samples take the place of damaged ones."""
+"""Under `on_error: substitute`, other samples take the place of damaged ones."""
+
+import contextlib
+from collections.abc import Callable
 
 import numpy as np
 
-from shardmix.errors import DataError
+from shardmix.errors import BadSample, DataError
 from shardmix.plan.plan import Batches
 from shardmix.plan.randomness import key_of
-from shardmix.process.decoding import Decoding, Sample
+from shardmix.process.collate import Sample
+from shardmix.process.decoding import Decoding
 from shardmix.read.batches import BatchReader
 from shardmix.read.reader import RawBatch
 from shardmix.read.shards import ShardTable
@@ -23,31 +27,32 @@ class Substitution:
         self._shards, self._decoding, self._stream_key = shards, decoding, stream_key
         self._reader: BatchReader | None = None
 
-    def repair(self, raw: RawBatch, samples: list[Sample]) -> None:
-        """Replace the samples that have failed, or raise the first failure that cannot be read past."""
-        for row, error in sorted(raw.failures.items()):
-            self._shards.tolerate(int(raw.shard[row]), error)
-            samples[row] = self._substitute(raw, row)
+    def substitute(self, raw: RawBatch, row: int, finish: Callable[[Sample], Sample]) -> Sample:
+        """Another sample of its subset for a row that has failed, or else the failure if it cannot be read past.
 
-    def _substitute(self, raw: RawBatch, row: int) -> Sample:
-        """Another sample of the row's subset. The position alone decides which, so a resume picks the same."""
+        The position alone decides which, so a resume picks the same. `finish` gets it, and may raise `BadSample`.
+        """
+        self._shards.tolerate(int(raw.shard[row]), raw.failures[row])
         subset = int(raw.subset[row])
         self._reader = self._reader or BatchReader(self._shards, 1, _BUFFER_BYTES)
         for attempt in range(_TRIES):
-            sample = self._candidate(subset, key_of(*self._stream_key, raw.number, row, attempt))
+            key = key_of(*self._stream_key, raw.number, row, attempt)
+            sample = self._candidate(subset, key)
             alone = Batches(
                 numbers=np.array([raw.number]),
                 bounds=np.array([0, 1]),
                 scales=[raw.scale],
                 subset=np.array([subset]),
                 sample=np.array([sample]),
-                pad=np.zeros(1, bool),
+                pad=np.ones(1, bool),  # so that it is not counted
             )
             [other] = self._reader.fetch(alone)
-            [found] = self._decoding.samples(other)
+            self._decoding.find_missing_fields(other)
+            [found] = self._decoding.samples(other, key)
             if not other.failures:
-                return found
-            if not isinstance(other.failures[0], DataError):
+                with contextlib.suppress(BadSample):
+                    return finish(found)
+            elif not isinstance(other.failures[0], DataError):
                 raise other.failures[0]
         raise DataError(f"{raw.failures[row]}. No substitute was found: {_TRIES} other samples were damaged too")
 

@@ -1,4 +1,4 @@
-"""The third step: the user's transform, with the global random generators seeded for it."""
+"""The user's transform, with the global random generators seeded for it."""
 
 import contextlib
 import random
@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardmix.errors import ConfigError, ShardmixError
-from shardmix.process.decoding import Sample, describe_sample
-from shardmix.util.text import describe_error
+from shardmix.errors import BadSample, ConfigError, ShardmixError
+from shardmix.process.collate import Sample
+from shardmix.process.decoding import describe_sample
+from shardmix.util.text import describe_error, printable
 
 
-def transformed(transform: Callable[[Sample], Any], sample: Sample, flags: Sample) -> Sample:
-    """What a transform makes of a sample. Its `flags` and its origin stay, even if the transform drops them."""
+def transformed(transform: Callable[[Sample], Any], sample: Sample) -> Sample:
+    """What a transform makes of a sample. The fields of the form ``__name__`` stay, even if it drops them."""
     try:
         result = transform(dict(sample))
+    except BadSample as error:
+        raise BadSample(f"{describe_sample(sample)}: the transform refused it: {printable(error)}") from error
     except Exception as error:
         failure = ShardmixError(f"{describe_sample(sample)}: the transform raised {describe_error(error)}")
         failure.add_note("".join(traceback.format_tb(error.__traceback__)[1:]))  # a cause does not survive pickling
@@ -27,8 +30,10 @@ def transformed(transform: Callable[[Sample], Any], sample: Sample, flags: Sampl
             f"{describe_sample(sample)}: the transform returned {type(result).__name__}, and must return the sample "
             "as a dict. To leave samples out, use where. For another kind of batch, use collate"
         )
-    origin = {name: sample[name] for name in ("__key__", "__url__", "__subset__")}
-    return {**flags, **origin, **result}
+    return {
+        **{name: value for name, value in sample.items() if name.startswith("__") and name.endswith("__")},
+        **result,
+    }
 
 
 @contextlib.contextmanager

@@ -74,7 +74,7 @@ def check_fields(mixture: Mixture) -> None:
             raise ConfigError(
                 f"{catalog.describe_shard(shard)}: fields.{printable(name)} asks for "
                 f"{';'.join(picker.choices[name])!r}, but the samples have {first_few(sorted(seen), 10)}. End the "
-                "value with ? if the field may be absent"
+                "value with ? if the field may be absent. A key ends at the first dot of a file's name"
             )
         matched.update(set(own.decode or ()) - undecoded)
         for name in undecoded:

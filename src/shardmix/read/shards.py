@@ -98,6 +98,10 @@ class ShardTable:
         """The error with the names of the shard and its subset."""
         return type(error)(f"{self[shard].description}: {error}")
 
+    def warn(self, topic: str, message: str) -> None:
+        """Warn once of each topic in this mix, however many epochs and workers come across it."""
+        self.monitor.warn(f"{self.mixture.opener.id} {topic}", message)
+
     def tolerate(self, shard: int, error: ShardmixError) -> None:
         """Raise an error about a shard, unless it is damage that is read past. Then warn, once for each shard."""
         self.settings.tolerate(error)

@@ -1,18 +1,19 @@
 """Reads whole shards to find what is broken or odd in them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
-from shardmix.errors import ConfigError, ShardmixError
+from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.formats.base import Summary
 from shardmix.formats.registry import format_of
-from shardmix.read.fields import Column
+from shardmix.read.fields import Column, FieldPicker
 from shardmix.storage.base import Stat, changed
 from shardmix.storage.storage import Storage
-from shardmix.util.text import describe_error, printable
+from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
 _LISTED = 20  # undecodable samples that are named per shard
@@ -46,20 +47,21 @@ def check_shard(job: CheckJob) -> Finding:
     storage = Storage(job.settings.subsets[job.subset].storage_options, job.settings)
     finding = Finding(job.subset, redact_url(job.url))
     fields: Counter[str] = Counter()
-    undecodable = 0
+    losses: Counter[str] = Counter()
+    problem_of, undecodable = _decoding(job, losses) if job.decode else None, 0
 
     def visit(key: str, values: dict[str, bytes]) -> None:
         nonlocal undecodable
         finding.samples += 1
         fields.update(values.keys())
-        for problem in _undecodable(job.settings, values) if job.decode else ():
+        if problem_of and (problem := problem_of(values)):
             undecodable += 1
             if undecodable <= _LISTED:
                 finding.problems.append(f"sample {printable(key)!r}: {problem}")
 
     try:
         summary, _ = format_of(job.url).build_index(storage, job.url, Stat(-1, ""), visit, values=job.decode)
-        finding.notes = summary.notes
+        finding.notes = summary.notes | losses
         if problem := summary.damage or _disagreement(job, summary, storage):
             finding.problems.append(problem)
     except ConfigError:
@@ -67,7 +69,7 @@ def check_shard(job: CheckJob) -> Finding:
     except ShardmixError as error:
         finding.problems.append(str(error))
     if undecodable > _LISTED:
-        finding.problems.append(f"{undecodable - _LISTED} more fields cannot be decoded")
+        finding.problems.append(f"{undecodable - _LISTED} more samples cannot be decoded")
     for name, count in fields.most_common(_LISTED):
         if count < finding.samples:
             finding.notes[f"samples without the field {printable(name)!r}"] = finding.samples - count
@@ -84,18 +86,35 @@ def _disagreement(job: CheckJob, summary: Summary, storage: Storage) -> str | No
     return None
 
 
-def _undecodable(settings: Settings, values: Mapping[str, bytes]) -> Iterator[str]:
-    """Try every field that has a safe decoder. Pickles stay unopened."""
-    from shardmix.process.decoders import DecodeContext, decoder_for  # brings in torch
+def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, bytes]], str | None]:
+    """A function that decodes a sample as the config does, and says why it cannot. Losses are counted in `notes`.
 
-    context = DecodeContext(None, settings.exact_resize, settings.limits)
-    for name, data in values.items():
-        decoder = decoder_for(Column(name, name), ("*",), resized=False)
+    Where the config decodes nothing, every field that has a safe decoder is tried. Pickles always stay unopened.
+    """
+    from shardmix.process import decoders, sample_decoder  # these bring in torch
+
+    settings, own = job.settings, job.settings.for_samples_of(job.subset)
+    decoders.require_extras(settings)
+    size = settings.scales.base if settings.scales else own.resize
+    if not (own.decode or size or own.sets_geometry):
+        subset = settings.subsets[job.subset].model_copy(update={"decode": {ALL_FIELDS: decoders.AUTO}})
+        settings = settings.model_copy(update={"subsets": {job.subset: subset}})
+
+    def note(column: Column, loss: str) -> None:
+        notes[f"{sample_decoder.describe_field(column)}: {loss}"] += 1
+
+    picker = FieldPicker(own.fields)
+    decoder = sample_decoder.SampleDecoder(settings, job.subset, evaluation=True, warn=note)
+
+    def problem_of(values: Mapping[str, bytes]) -> str | None:
+        columns = picker.columns(tuple(values))
+        for name in set(picker.required) - {column.name for column in columns}:
+            notes[f"samples without the picked field {printable(name)!r}"] += 1
+        safe = (column for column in columns if decoders.extension_of(column) not in decoders.ONLY_IF_NAMED)
         try:
-            if decoder:
-                decoder(data, context)
-        except ConfigError:
-            raise
-        except Exception as error:
-            cure = "Remove the sample, or set on_error: substitute"
-            yield f"cannot decode {printable(name)!r}: {describe_error(error)}. {cure}"
+            decoder.decode({column: values[column.field] for column in safe}, size, key=0)
+        except DataError as error:
+            return f"{error}. Remove the sample, or set on_error: substitute"
+        return None
+
+    return problem_of

@@ -21,10 +21,12 @@ from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.opening import load_settings
 from shardmix.mixture.overrides import Overrides, sample_list
 from shardmix.mixture.stream_state import NewRun, StreamState
+from shardmix.process.decoders import require_extras
 from shardmix.process.pipeline import BatchReport, stream
 from shardmix.read.fields import check_fields
 from shardmix.report import advice
 from shardmix.report.epoch import report
+from shardmix.report.merged_samples import about_merged_samples
 from shardmix.report.render import PlanReport
 from shardmix.storage.base import warn_once
 from shardmix.torch.mailbox import Mailbox
@@ -68,11 +70,14 @@ class Mixer(IterableDataset[Any]):
         return mixer
 
     def _setup(self, settings: Settings, ranks: Ranks) -> None:
+        require_extras(settings)
         mixture = Mixture.open(settings)
         self._start, self._ranks = NewRun(mixture), ranks
         self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()  # of its Loaders, which are told of each change
         self._mailbox, self._iterations = Mailbox(), 0
         check_fields(mixture)
+        for message in about_merged_samples(mixture) if ranks.rank == 0 else ():
+            warn(message)
         if (warnings := mixture.warnings()) and ranks.rank == 0:
             warn(" ".join([f"stop: {mixture.spec.stop.name}.", *warnings]))
         state = self._start.state(ranks.world)  # this refuses an epoch of no steps, and builds the draw table

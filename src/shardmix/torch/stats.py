@@ -12,6 +12,7 @@ _TOTALS = (
     "samples",
     "substitutions",
     "damaged_shards",
+    "missing_fields",
     "retries",
     "requests",
     "bytes_fetched",

@@ -1,0 +1,80 @@
+"""Notices names with dots, such as ``img.001.jpg``. A key ends at the first dot, so their samples merge into one."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
+from shardmix.catalog.indexes import open_index
+from shardmix.errors import ShardmixError
+from shardmix.formats.base import FIELD
+from shardmix.mixture.mixture import Mixture
+from shardmix.storage.base import Monitor
+from shardmix.storage.storage import Storage
+from shardmix.util.arrays import starts_of
+from shardmix.util.text import first_few, printable
+from shardmix.util.threads import in_order
+
+_INDEXED_SAMPLES, _SCANNED_SAMPLES = 256, 4  # that are looked at, with an index and without one
+_REMOTE_SUBSETS = 8  # that are looked at, since each costs requests
+
+
+def about_merged_samples(mixture: Mixture) -> Iterator[str]:
+    """A warning for each subset whose first samples look merged."""
+    monitor = Monitor()
+
+    def look(catalog: Catalog) -> str | None:
+        shard = int((catalog.rows["count"] > 0).argmax())
+        try:
+            samples = _first_samples(catalog, shard, Storage(catalog.storage_options, mixture.settings, monitor))
+        except ShardmixError:  # reading reports it
+            return None
+        for key, fields in samples:
+            if _looks_merged(fields, [own for _, own in samples]):
+                files = first_few((f"{key}.{field}" for field in fields), 4)
+                return (
+                    f"{catalog.describe_shard(shard)}: the files {files} are all one sample, {printable(key)!r}, "
+                    "because a key ends at the first dot of a file's name. If they are several, repack them with no "
+                    "dots in their keys. If not, name the fields in fields"
+                )
+        return None
+
+    # Whoever picks fields has been told of wrong ones. A command is not run just for this.
+    unpicked = [c for c in mixture.catalogs if not c.piped and not mixture.settings.for_samples_of(c.name).fields]
+    local, remote = [c for c in unpicked if not c.remote], [c for c in unpicked if c.remote]
+    yield from filter(
+        None, itertools.chain(map(look, local), in_order(look, remote[:_REMOTE_SUBSETS], SUBSETS_AT_ONCE))
+    )
+    mixture.opener.traffic.update(monitor.take())
+
+
+def _first_samples(catalog: Catalog, shard: int, storage: Storage) -> list[tuple[str, list[str]]]:
+    """Their keys and fields."""
+    if catalog.seekable and catalog.origin(shard).offsets in ("index", "cache"):
+        index = open_index(catalog, shard, storage).offsets
+        if all("." not in field for field in index.fields):
+            return []
+        keys, widths, members = index.locate(0, min(index.summary.samples, _INDEXED_SAMPLES))
+        fields = [index.fields[number] for number in members[:, FIELD].tolist()]
+        return [(key, fields[start:end]) for key, (start, end) in zip(keys, itertools.pairwise(starts_of(widths)))]
+    with contextlib.closing(catalog.format.scan(storage, catalog.url(shard), values=False, piece=2**16)) as found:
+        return [(key, list(fields)) for key, fields in itertools.islice(found, _SCANNED_SAMPLES)]
+
+
+def _looks_merged(fields: list[str], samples: list[list[str]]) -> bool:
+    """Whether a sample's fields repeat a set of extensions, under names that are not those of every sample.
+
+    So ``left.jpg`` and ``right.jpg`` in each sample are fine. Numbered sets of several files are not.
+    """
+    extensions = defaultdict(set)
+    for field in fields:
+        name, _, extension = field.removesuffix(".gz").rpartition(".")
+        extensions[name].add(extension)
+    first, *others = extensions.values()
+    if "" in extensions or not others or not all(own & first for own in others):
+        return False
+    numbered = all(any(map(str.isdigit, name)) for name in extensions)
+    if len(samples) == 1:
+        return numbered or (len(first) > 1 and all(own == first for own in others))
+    return (numbered and len(first) > 1) or any(sum(field in own for own in samples) == 1 for field in fields)
