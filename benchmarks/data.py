@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from PIL import Image
 WEIGHTS = {"a": 0.5, "b": 0.3, "c": 0.2}  # also each subset's share of the samples
 SMALL_SAMPLES = 100_000
 IMAGE_SAMPLES = 10_000
-WIDTH, HEIGHT = 640, 480
+SAMPLES = {"small": SMALL_SAMPLES, "small_gzip": SMALL_SAMPLES, "images": IMAGE_SAMPLES}  # per unit of scale
+SAMPLES |= {"thumbnails": IMAGE_SAMPLES, "large_images": IMAGE_SAMPLES // 5}
 
 Values = Callable[[np.random.Generator, int], Iterator[dict[str, Any]]]
 
@@ -32,7 +34,18 @@ def small(folder: str | Path, scale: float = 1) -> dict[str, str]:
 
 def images(folder: str | Path, scale: float = 1) -> dict[str, str]:
     """10,000 samples per unit of scale, each a 640x480 ``jpg`` of about 80 KB and a ``cls``."""
-    return _write(Path(folder, f"images-x{scale:g}"), IMAGE_SAMPLES, scale, _photos)
+    return _write(Path(folder, f"images-x{scale:g}"), IMAGE_SAMPLES, scale, partial(_photos, 640, 480, 90))
+
+
+def thumbnails(folder: str | Path, scale: float = 1) -> dict[str, str]:
+    """The same at 256x256 and about 28 KB."""
+    return _write(Path(folder, f"thumbnails-x{scale:g}"), IMAGE_SAMPLES, scale, partial(_photos, 256, 256, 96))
+
+
+def large_images(folder: str | Path, scale: float = 1) -> dict[str, str]:
+    """The same at 1600x1200 and about 265 KB, and a fifth as many."""
+    photos = partial(_photos, 1600, 1200, 75)
+    return _write(Path(folder, f"large-images-x{scale:g}"), SAMPLES["large_images"], scale, photos)
 
 
 def small_gzip(folder: str | Path, scale: float = 1) -> dict[str, str]:
@@ -56,7 +69,7 @@ def shards(pattern: str) -> list[Path]:
 
 
 def count(samples: int, scale: float) -> int:
-    """The exact total at a scale, given ``SMALL_SAMPLES`` or ``IMAGE_SAMPLES``."""
+    """The exact total at a scale, given one of ``SAMPLES``."""
     per_shard, shard_counts = _layout(samples, scale)
     return per_shard * sum(shard_counts.values())
 
@@ -115,22 +128,22 @@ def _texts(rng: np.random.Generator, samples: int) -> Iterator[dict[str, Any]]:
         yield {"txt": b" ".join(chosen)[:1000], "json": meta.encode()}
 
 
-def _photos(rng: np.random.Generator, samples: int) -> Iterator[dict[str, Any]]:
+def _photos(width: int, height: int, quality: int, rng: np.random.Generator, samples: int) -> Iterator[dict[str, Any]]:
     """Each image is a random tint over two random crops of a texture with detail at every scale, as photos have."""
-    texture = np.zeros((2 * HEIGHT, 2 * WIDTH, 3), np.float32)
+    texture = np.zeros((2 * height, 2 * width, 3), np.float32)
     for cell, strength in ((160, 30), (64, 22), (24, 14), (8, 11), (3, 9), (1, 4)):
-        noise = rng.integers(0, 256, (2 * HEIGHT // cell, 2 * WIDTH // cell, 4), np.uint8)
-        layer = np.stack([_enlarged(noise[..., band]) for band in range(4)], -1)
+        noise = rng.integers(0, 256, (2 * height // cell, 2 * width // cell, 4), np.uint8)
+        layer = np.stack([_enlarged(noise[..., band], 2 * width, 2 * height) for band in range(4)], -1)
         texture += (layer[..., :3] * min(1, cell / 64) + layer[..., 3:] - 128 * (1 + min(1, cell / 64))) * strength / 74
     canvas = Image.fromarray((texture + 128).clip(0, 255).astype(np.uint8))
     for _ in range(samples):
-        corners = rng.integers(0, (WIDTH, HEIGHT), (2, 2)).tolist()
-        first, second = (canvas.crop((x, y, x + WIDTH, y + HEIGHT)) for x, y in corners)
+        corners = rng.integers(0, (width, height), (2, 2)).tolist()
+        first, second = (canvas.crop((x, y, x + width, y + height)) for x, y in corners)
         tint = (np.arange(256) * rng.uniform(0.8, 1.2, (3, 1))).clip(0, 255).astype(int).ravel().tolist()
         jpeg = io.BytesIO()
-        Image.blend(first, second, rng.uniform(0.1, 0.4)).point(tint).save(jpeg, "JPEG", quality=90)
+        Image.blend(first, second, rng.uniform(0.1, 0.4)).point(tint).save(jpeg, "JPEG", quality=quality)
         yield {"jpg": jpeg.getvalue(), "cls": int(rng.integers(1000))}
 
 
-def _enlarged(band: np.ndarray) -> np.ndarray:
-    return np.asarray(Image.fromarray(band).resize((2 * WIDTH, 2 * HEIGHT), Image.Resampling.BICUBIC), np.float32)
+def _enlarged(band: np.ndarray, width: int, height: int) -> np.ndarray:
+    return np.asarray(Image.fromarray(band).resize((width, height), Image.Resampling.BICUBIC), np.float32)

@@ -40,6 +40,8 @@ CONTENDERS = {
         Contender(WEBDATASET, "webdataset"),
         Contender("litdata", "litdata", ("obstore", "tifffile"), ("litdata==0.2.76",), prepares="copy"),
         Contender("grain", "grain", ("grain==0.2.19",), prepares="copy"),
+        Contender("dali", "nvidia-dali-cuda130", ("nvidia-dali-cuda130==2.4.0",), prepares="index"),
+        Contender("spdl", "spdl", ("spdl==0.8.0",)),
         Contender("datasets", "datasets", ("datasets==5.2.0",), default=False),
         Contender("energon", "megatron-energon", ("megatron-energon==7.4.1",), prepares="copy", default=False),
         Contender(

@@ -37,7 +37,7 @@ class Preparation:
             print(f"Making the data: {row.data}", file=sys.stderr)
             patterns = getattr(data, row.data)(settings.data, settings.scale)
             self._subsets[row.data] = [Subset(n, data.WEIGHTS[n], data.shards(p)) for n, p in patterns.items()]
-        samples = data.count(data.IMAGE_SAMPLES if row.data == "images" else data.SMALL_SAMPLES, settings.scale)
+        samples = data.count(data.SAMPLES[row.data], settings.scale)
         home = settings.folder / "prepared" / f"{row.data}-x{settings.scale:g}" / contender
         return Job(contender, row, self._subsets[row.data], samples, home, settings.seconds)
 

@@ -3,15 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from benchmarks.compare.contenders import CEILING, CONTENDERS, OURS, WEBDATASET
+from benchmarks.compare.contenders import CEILING, CONTENDERS, OURS, SUBJECT, WEBDATASET
 from benchmarks.real_size import FOLDERS, Folder
+
+Data = Literal["small", "small_gzip", "images", "thumbnails", "large_images"]  # the functions of benchmarks.data
 
 BATCH_SIZE = 64
 SIDE = 224
 SHUFFLE_BUFFER = 1000  # the samples that webdataset and Energon shuffle together
 DOWNLOAD_CACHE = 512 * 2**20  # the bytes that litdata may keep: as much as our buffer, and more is no faster
 
-_LOADERS = tuple(name for name in CONTENDERS if name != CEILING)
+_DECODERS = ("dali", "spdl")  # which only the rows that decode have
+_LOADERS = tuple(name for name in CONTENDERS if name not in (CEILING, *_DECODERS))
 _PAIR = (*OURS, WEBDATASET)
 
 
@@ -21,18 +24,19 @@ class Row:
 
     name: str
     title: str
-    data: Literal["small", "images", "small_gzip"]
+    data: Data
     workers: int = 0
     decode: Literal["full", "draft"] | None = None  # how the peers call Pillow
+    augment: bool = False  # a random resized crop and a flip, in place of the centre
     sequential: bool = False  # shardmix reads whole shards through a shuffle window
     cold: bool = False
     index: bool = False
-    contenders: tuple[str, ...] = tuple(CONTENDERS)
+    contenders: tuple[str, ...] = (*_LOADERS, CEILING)
     default: bool = True
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return ("jpg", "cls") if self.data == "images" else ("txt", "json")
+        return ("txt", "json") if self.data.startswith("small") else ("jpg", "cls")
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,11 @@ def _delayed(row: RealRow) -> RealRow:
     return replace(row, name=f"{row.name}-50ms", title=f"{row.title}, 50 ms", delayed=True)
 
 
+def _augmenting(name: str, size: str, data: Data) -> Row:
+    contenders = SUBJECT, WEBDATASET, "litdata", "grain", *_DECODERS, CEILING
+    return Row(name, f"Random crop and flip, {size}", data, 2, "draft", augment=True, contenders=contenders)
+
+
 _HTTP = (
     RealRow("http-images", "HTTP, indexed, images", FOLDERS["images"]),
     RealRow("http-text", "HTTP, indexed, text", FOLDERS["text"]),
@@ -94,7 +103,10 @@ _SMALL = (
     Row("image", "Images as bytes, one process", "images"),
     Row("small-workers", "Small, 2 workers", "small", 2),
     Row("image-workers", "Images as bytes, 2 workers", "images", 2),
-    Row("decode", "Decode and resize, 2 workers", "images", 2, "draft", contenders=_LOADERS),
+    Row("decode", "Decode and resize, 2 workers", "images", 2, "draft", contenders=(*_LOADERS, *_DECODERS)),
+    _augmenting("crop-256", "256x256", "thumbnails"),
+    _augmenting("crop-640", "640x480", "images"),
+    _augmenting("crop-1600", "1600x1200", "large_images"),
     Row("decode-full", "Decode, peers without draft()", "images", 2, "full", contenders=_LOADERS, default=False),
     Row("sequential", "Small, sequential access", "small", sequential=True, contenders=_PAIR, default=False),
     Row("gzip", "Small, gzip shards", "small_gzip", sequential=True, contenders=_PAIR, default=False),

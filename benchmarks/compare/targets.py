@@ -5,7 +5,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from benchmarks.compare import figures
-from benchmarks.compare.contenders import BASELINE, SUBJECT, WEBDATASET
+from benchmarks.compare.contenders import BASELINE, CEILING, SUBJECT, WEBDATASET
 from benchmarks.compare.figures import Cell
 
 _SMALL_ROWS = ("small", "image", "small-workers", "image-workers", "decode")
@@ -41,6 +41,12 @@ def ratios(results: dict[str, Any]) -> Iterator[Ratio]:
         if ours := cells.get((row, SUBJECT)):
             title = f"Index bytes to shard bytes, {_HTTP_ROWS[row]}"
             yield Ratio(title, figures.middle(ours, figures.index_share), 0.05, "{:.1%}", at_most=True)
+    for row in results["rows"]:
+        if row["name"].startswith("crop-") and (peer := figures.fastest_peer(row["cells"])):
+            if lead := figures.ratio(row["cells"], peer):
+                yield Ratio(f"{row['title']}, to the fastest peer", lead, 1.7, "{:.2f}x")
+            if row["name"] != "crop-256" and (part := figures.ratio(row["cells"], CEILING)):
+                yield Ratio(f"{row['title']}, in times the bare decode's time", 1 / part, 1.35, "{:.2f}x", at_most=True)
     if (ours := cells.get(("http-images", SUBJECT))) and (theirs := cells.get(("http-images", WEBDATASET))):
         wait = figures.middle(ours, lambda run: run["first_batch"]) * _speed(theirs)
         yield Ratio("First batch of HTTP images, in webdataset's samples", wait, 5000, "{:,.0f}", at_most=True)

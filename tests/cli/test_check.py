@@ -1,7 +1,10 @@
 import re
 
+import numpy as np
+
 from tests.formats.tar.test_tar import BROKEN, ODD
 from tests.support.data import cli_json, image_bytes, index, shardmix_cli, tar_bytes, write_config, write_subset
+from tests.support.pictures import saved, shard_of
 
 
 def test_every_broken_shard_is_found_in_one_run(tmp_path):
@@ -50,3 +53,19 @@ def test_decode_tries_every_sample(tmp_path):
     assert cli_json("check", tmp_path)["broken"] == 0
     [finding] = cli_json("check", tmp_path, "--decode", status=1)["findings"]
     assert [problem[:10] for problem in finding["problems"]] == ["sample 'b'", "sample 'c'"]
+
+
+def test_decode_goes_by_the_config(tmp_path):
+    ids = np.arange(12, dtype=np.uint16).reshape(3, 4) * 5000
+    good = {"depth.png": saved(ids), "seg.png": saved(ids), "json": b"{", "thumb.png": b"unpicked"}
+    colours = saved(np.arange(36, dtype=np.uint8).reshape(3, 4, 3))
+    shards = shard_of(tmp_path, [good, good | {"seg.png": colours}, {"seg.png": saved(ids)}])
+    fields, kinds = {"depth": "depth.png", "mask": "seg.png", "meta": "json?"}, {"depth": "auto", "mask": "mask"}
+    config = write_config(tmp_path / "mix.json", subsets={"d": shards}, fields=fields, decode=kinds)
+    [finding] = cli_json("check", config, "--decode", status=1)["findings"]
+    [problem] = finding["problems"]
+    assert problem.startswith("sample '001': cannot decode 'seg.png': it has 3 channels")
+    assert finding["notes"]["samples without the picked field 'depth'"] == 1
+    assert [count for note, count in finding["notes"].items() if "'depth' (depth.png): it has more than 8" in note] == [
+        2
+    ]

@@ -2,12 +2,14 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from shardmix.cli.run import command
 from shardmix.cli.timed_run import limit_of
 from tests.support.data import image_bytes, shardmix_cli, write_config, write_subset
+from tests.support.pictures import saved, shard_of
 
 COMMANDS = ["demo", "index", "plan", "run", "check"]
 
@@ -60,3 +62,20 @@ def test_the_preview_shows_pictures_and_text(subsets, tmp_path, settings):
     command(config, steps=3, preview=str(tmp_path / "sheet.png"))
     counts = {colour: count for count, colour in Image.open(tmp_path / "sheet.png").getcolors(2**24)}
     assert counts[1, 222, 3] == 3 * 2 * 126 * 126
+
+
+def test_the_preview_shows_masks_and_depth_beside_their_image(tmp_path):
+    halves = np.repeat([[0, 1]], 4, 0).repeat(2, 1)
+    files = {"depth.png": saved((halves * 9000 + 300).astype(np.uint16)), "seg.png": saved(halves.astype(np.uint8))}
+    shards = shard_of(tmp_path, [files | {"png": image_bytes(4, 4, colour=(1, 222, 3))}])
+    kinds = {"depth.png": "depth", "png": "rgb", "seg.png": "mask"}
+    command(
+        write_config(tmp_path / "mix.json", subsets={"d": shards}, decode=kinds),
+        steps=1,
+        preview=str(tmp_path / "s.png"),
+    )
+    sheet = Image.open(tmp_path / "s.png")
+    image, same, near, far, background, marked = (sheet.getpixel((40 + 64 * half, 100)) for half in range(6))
+    assert (image, same, background) == ((1, 222, 3), (1, 222, 3), (0, 0, 0))
+    assert sum(near) + 200 < sum(far)
+    assert sum(marked) > 100

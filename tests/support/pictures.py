@@ -57,11 +57,11 @@ def raw_png(rows, width, bits, colour_type):
     return b"\x89PNG\r\n\x1a\n" + png_chunk(b"IHDR", header) + png_chunk(b"IDAT", pixels) + png_chunk(b"IEND", b"")
 
 
-def video_file(frames, container="mp4", codec="libx264", fps=10, rotation=0, mux=None, **options):
+def video_file(frames, container="mp4", codec="libx264", fps=10, rotation=0, **options):
     import av
 
     file = io.BytesIO()
-    with av.open(file, "w", container, options=mux or {}) as output:
+    with av.open(file, "w", container) as output:
         stream = output.add_stream(codec, fps, options={key: str(value) for key, value in options.items()})
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"

@@ -2,6 +2,9 @@
 
 It has no mixing rule, keys or checks. Workers read straight into shared memory, and the consumer copies the bytes out.
 With a cold cache it waits for one read at a time, so a loader that reads ahead can beat it.
+
+In the rows that crop, it is the bare decode: each JPEG is decoded whole, at the scale that a random crop needs, and
+nothing is cropped, resized or handed over.
 """
 
 import itertools
@@ -14,10 +17,12 @@ from multiprocessing.synchronize import Semaphore
 from pathlib import Path
 
 import numpy as np
+import simplejpeg
+import torch
 
 from benchmarks.compare.job import Job
-from benchmarks.compare.rows import BATCH_SIZE
-from benchmarks.compare.samples import Batch
+from benchmarks.compare.rows import BATCH_SIZE, SIDE
+from benchmarks.compare.samples import Batch, random_box, reduction
 
 SLOTS = 4  # batches in each worker's ring
 
@@ -41,6 +46,8 @@ def batches(job: Job) -> Iterator[Batch]:
     order = np.random.default_rng(job.seed).permutation(len(places))[: len(places) // BATCH_SIZE * BATCH_SIZE]
     plan = places[order].reshape(-1, 2 * BATCH_SIZE, 3)
     first, second = job.row.fields
+    if job.row.augment:
+        yield from _bare_decode(plan, job.row.workers)
     for values in _through_workers(plan, job.row.workers) if job.row.workers else _direct(plan):
         yield {first: values[::2], second: values[1::2]}
 
@@ -48,6 +55,26 @@ def batches(job: Job) -> Iterator[Batch]:
 def _direct(plan: np.ndarray) -> Iterator[list[bytes]]:
     for reads in itertools.cycle(plan):
         yield list(map(os.pread, *reads.T.tolist()))
+
+
+def _bare_decode(plan: np.ndarray, workers: int) -> Iterator[Batch]:
+    context = multiprocessing.get_context("fork")
+    done = context.Semaphore(0)
+
+    def work(worker: int) -> None:
+        buffer = bytearray(2**23)
+        for values in _direct(plan[worker::workers]):
+            for jpeg in filter(simplejpeg.is_jpeg, values):
+                height, width, *_ = simplejpeg.decode_jpeg_header(jpeg)
+                factor = reduction(*random_box(width, height)[2:])
+                simplejpeg.decode_jpeg(jpeg, min_height=height // factor, min_width=width // factor, buffer=buffer)
+            done.release()
+
+    for worker in range(workers):
+        context.Process(target=work, args=(worker,), daemon=True).start()
+    images = torch.zeros((BATCH_SIZE, 3, SIDE, SIDE), dtype=torch.uint8)
+    while done.acquire():
+        yield {"jpg": images, "cls": torch.zeros(BATCH_SIZE, dtype=torch.int64)}
 
 
 def _through_workers(plan: np.ndarray, workers: int) -> Iterator[list[bytes]]:

@@ -22,6 +22,8 @@ def prepare(job: Job) -> None:
 def batches(job: Job) -> Iterator[Batch]:
     access = {"access": "sequential"} if job.row.sequential else {}
     decoding = {"decode": True, "resize": SIDE} if job.row.decode else {}
+    if job.row.augment:
+        decoding |= {"crop": "random_resized", "flip": 0.5}
     subsets = {
         subset.name: Subset(
             [str(shard) for shard in subset.shards], weight=subset.weight, index=str(job.home / subset.name), **access

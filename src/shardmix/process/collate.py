@@ -107,7 +107,7 @@ def _numbers(values: list[Any]) -> Any:
         integers = [row for row, value in enumerate(values) if isinstance(value, int | np.integer)]
         if len(integers) == len(values) or any(int(array[row].real) != int(values[row]) for row in integers):
             return values
-    return torch.from_numpy(array)
+    return _tensor(array)
 
 
 def _is_array(value: Any) -> bool:

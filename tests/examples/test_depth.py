@@ -1,0 +1,13 @@
+import re
+import subprocess
+import sys
+
+from tests.support.data import ROOT
+
+
+def test_the_depth_example_learns_on_both_datasets(tmp_path):
+    command = [sys.executable, "-W", "error::UserWarning", ROOT / "examples/depth.py", tmp_path]
+    done = subprocess.run([*command, "--samples=40", "--epochs=1", "--steps=40"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    before, after = (list(map(float, re.findall(r"depth error ([\d.]+)", line))) for line in done.stdout.splitlines())
+    assert [new < 0.7 * old for old, new in zip(before, after)] == [True, True]
