@@ -120,7 +120,8 @@ def _is_array(value: Any) -> bool:
 def _tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
-    return torch.from_numpy(np.array(value, f"={value.dtype.kind}{value.itemsize}"))  # writable and native-endian
+    dtype = f"={value.dtype.kind}{value.itemsize}"  # torch needs a writable copy, native-endian and of a plain type
+    return torch.from_numpy(np.array(value, dtype).view(dtype))
 
 
 def _common_dtype(tensors: list[torch.Tensor]) -> torch.dtype | None:
