@@ -109,7 +109,10 @@ def test_the_manual_quotes_the_examples():
     quoted = set()
     for section in (ROOT / "docs/recipes.md").read_text().split("\n## "):
         for block in re.findall(r"```python\n(.*?)```", section, re.DOTALL):
-            name = re.search(r"\(\.\./examples/(\w+\.py)\)", section)[1]
+            if not (example := re.search(r"\(\.\./examples/(\w+\.py)\)", section)):
+                compile(block, "recipes.md", "exec")  # a sketch
+                continue
+            name = example[1]
             source = (ROOT / "examples" / name).read_text()
             assert any("\n" + textwrap.indent(block, " " * depth) in source for depth in (0, 4, 8)), block
             quoted.add(name)

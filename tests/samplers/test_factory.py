@@ -121,3 +121,22 @@ def test_num_epochs_counts_each_epoch_by_its_own_scales():
 def test_set_epoch_replays_nothing_in_a_sized_loader(subsets):
     loader, plain = (get_data_loader(shardmix.Mixer(subsets, 8), num_epochs=epochs) for epochs in (2, 4))
     assert [keys for epoch in range(2) for keys in loader.set_epoch(epoch) or keys_of(loader)] == keys_of(plain)
+
+
+@pytest.mark.parametrize(
+    ("name", "items", "expected"),
+    [("Buckets", [[0, 1, 2], [3]], [[0, 1, 2], [3]]), ("BatchOrder", [3, 2, 1], [[3, 2], [1]])],
+)
+def test_a_batch_sampler_is_told_by_what_it_yields(name, items, expected):
+    sampler = type(name, (), {"__init__": lambda self: None, "__iter__": lambda self: iter(items)})
+    assert [batch.tolist() for batch in shardmix.get_data_loader(list(range(4)), 2, sampler=sampler)] == expected
+
+
+def test_num_iters_goes_on_with_its_count_after_a_resume(subsets):
+    first, second = (shardmix.get_data_loader(shardmix.Mixer(subsets, 4), num_iters=7) for _ in range(2))
+    batches = iter(first)
+    for _ in range(3):
+        next(batches)
+    second.load_state_dict(first.state_dict())
+    assert [batch["__key__"] for batch in second] == [batch["__key__"] for batch in batches]
+    assert len(list(second)) == 7

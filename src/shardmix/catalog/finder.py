@@ -14,6 +14,7 @@ from shardmix.catalog.manifests import Manifest, common_name
 from shardmix.config.subset import SubsetSettings
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, warn
+from shardmix.formats.compression import without_encoding
 from shardmix.storage.base import NotFound
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
@@ -86,6 +87,8 @@ class Finder:
         found = patterns.in_folder(self._storage, url) or self._if_file(url)
         if not found:
             raise ConfigError(f"the folder {redact_url(url)} holds no shards")
+        if self._settings.split is None:
+            patterns.warn_of_mixed_splits(url, found)
         return found
 
     def _matches(self, pattern: str) -> Listing | list[str]:
@@ -119,12 +122,8 @@ class Finder:
     def _probe(self, candidates: list[str]) -> list[Manifest]:
         """The manifests among some addresses where one may be."""
 
-        def load(url: str) -> Manifest | None:
-            data = self._storage.find(url)
-            return None if data is None else manifests.load(self._storage, url, data, required=False)
-
         def look(url: str) -> Manifest | None:
-            return self._cached("found", url, lambda: load(url))
+            return self._cached("found", url, lambda: manifests.find(self._storage, url))
 
         new = [url for url in dict.fromkeys(candidates) if url not in self._probed]
         found = map(look, new) if urls.all_local(new) else self._storage.side_by_side(look, new, "Looking for indexes")
@@ -135,7 +134,7 @@ class Finder:
         above, level = [], list(folders)
         for _ in range(_LEVELS):
             above += level
-            level = [parent for parent in dict.fromkeys(map(urls.folder_of, level)) if parent]
+            level = [parent for parent in dict.fromkeys(map(urls.parent_of, level)) if parent]
         return self._probe([f"{folder}/{name}" for folder in above for name in manifests.AT_ROOT])
 
     @staticmethod
@@ -218,7 +217,11 @@ class Finder:
         def load() -> Manifest:
             data = self._storage.read(url)
             with manifests.reading(url):
-                return Manifest(shared_index.decode(parse(data, url), url))
+                return Manifest(
+                    shared_index.decode(
+                        parse(without_encoding(data, self._storage.limits.decompressed_bytes), url), url
+                    )
+                )
 
         manifest = self._cached("index", url, load)
         assert manifest is not None
@@ -235,6 +238,8 @@ class Finder:
             for sidecar in sidecars.kinds_for(shards[0]):
                 if sidecars.find_count(self._storage, sidecar, shards[0]) is None:
                     continue
+                if sidecars.counts_videos_of_clips(self._storage, sidecar, shards[0]):
+                    break
                 place = sidecar.suffix if sidecar.to_index else f"its {sidecar.suffix}"
                 origin = listing.origin(Origin(place, "sidecar" if sidecar.to_index else None))
                 find = functools.partial(sidecars.find_count, self._storage, sidecar)

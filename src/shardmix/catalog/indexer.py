@@ -71,8 +71,8 @@ def _current(job: IndexJob, storage: Storage) -> Summary | None:
     return found.summary if current else None
 
 
-def _index(job: IndexJob) -> tuple[Summary, bool] | str:
-    """A shard's summary and whether it is new, or what is wrong with the shard."""
+def _index(job: IndexJob) -> tuple[Summary, bool, dict[str, bytes]] | str:
+    """A shard's summary, whether it is new, and its files if they wait for a commit. Or else what is wrong with it."""
     storage = Storage(job.options, job.config)
     try:
         with errors_at(f"shard {redact_url(job.url)}"):
@@ -91,32 +91,49 @@ def _index(job: IndexJob) -> tuple[Summary, bool] | str:
             gathered = values.gather(storage, job.url, missing) if missing else {}
     except (DataError, StorageError) as error:
         return str(error)
+    files = {job.part(values.suffix(path)): values.encode(found, path, mark) for path, found in gathered.items()}
+    files |= {job.part("offsets"): data} if data else {}
+    if not urls.makes_commits(job.folder):
+        _write(job, files)
+    return summary, data is not None, files if urls.makes_commits(job.folder) else {}
+
+
+def _write(job: IndexJob, files: Mapping[str, bytes]) -> None:
     try:
-        for path, found in gathered.items():
-            storage.write(job.part(values.suffix(path)), values.encode(found, path, mark))
-        if data:
-            storage.write(job.part("offsets"), data)
+        if files:
+            Storage(job.options, job.config).write_together(files)
     except StorageError as error:
         raise StorageError(f"{error}. Pass --out FOLDER to write the index elsewhere") from None
-    return summary, data is not None
+
+
+def _commit(jobs: Sequence[IndexJob], waiting: dict[str, dict[str, bytes]]) -> None:
+    """Write the files that wait, which are listed by their index's folder."""
+    of_folders = {job.folder: job for job in jobs}
+    while waiting:
+        folder, files = waiting.popitem()
+        _write(of_folders[folder], files)
 
 
 def write_index(jobs: Sequence[IndexJob], workers: int | None = None, rank: int = 0, world: int = 1) -> Outcome:
     """Index this rank's share. Whichever rank finishes last finds every shard done, and writes index.json."""
     outcome = Outcome()
     done: dict[int, Summary] = {}
+    waiting: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
     own = range(rank, len(jobs), world)
     remote = not urls.all_local(job.url for job in jobs)
     for number, result in zip(own, in_processes(_index, jobs[rank::world], workers, "Indexing", remote), strict=True):
         if isinstance(result, str):
             outcome.problems.append(result)
             continue
-        done[number], is_new = result
+        done[number], is_new, files = result
+        waiting[jobs[number].folder] |= files
         outcome.samples += done[number].samples
         outcome.indexed += is_new
         outcome.unchanged += not is_new
 
     warn_of_losses({jobs[number].url: summary for number, summary in done.items()})
+    if world > 1:  # the other ranks must see them
+        _commit(jobs, waiting)
 
     def look(number: int) -> Summary | None:
         try:
@@ -142,8 +159,9 @@ def write_index(jobs: Sequence[IndexJob], workers: int | None = None, rank: int 
             if number in done:
                 entries[jobs[number].name] = shared_index.entry(jobs[number].name, done[number])
         if entries:
-            storage.write(url, shared_index.encode(entries))
+            waiting[folder][url] = shared_index.encode(entries)
             outcome.written.append(redact_url(url))
+    _commit(jobs, waiting)
     return outcome
 
 

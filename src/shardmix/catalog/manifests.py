@@ -1,4 +1,4 @@
-"""Files that list shards with their counts: our index, and those of wids, timm, open_clip and Energon."""
+"""Files that list shards: our index, plain lists, and those of wids, timm, open_clip and Energon."""
 
 import contextlib
 import functools
@@ -12,14 +12,17 @@ from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.patterns import braces
 from shardmix.config.text import parse
 from shardmix.config.values import MOST_SAMPLES, sample_count
-from shardmix.errors import DataError, ShardmixError, errors_at, warn
+from shardmix.errors import ConfigError, DataError, ShardmixError, errors_at, warn
+from shardmix.formats.compression import without_encoding
 from shardmix.formats.registry import is_shard, mentions_shard
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
-from shardmix.util.text import printable
+from shardmix.util.text import printable, to_text
 from shardmix.util.urls import redact_url
 
-SUFFIXES = (".json", ".yaml", ".yml")
+_TEXT_LISTS = (".txt", ".lst", ".list")
+_DEEPEST = 8  # manifests within manifests
+SUFFIXES = (".json", ".yaml", ".yml", *_TEXT_LISTS)
 OWN = f"{shared_index.FOLDER}/{shared_index.FILE}"
 AT_ROOT = (".nv-meta/.info.json", ".nv-meta/.info.yaml", "_info.json", "info.json")  # may be above the shards
 BESIDE = ("sizes.json", "shardindex.json")
@@ -73,23 +76,44 @@ def _counts(values: list[Any], names: list[str]) -> list[int]:
     return values if clean else list(map(sample_count, values, names))
 
 
+@contextlib.contextmanager
+def passed_over(storage: Storage, topic: str) -> Iterator[None]:
+    """Another tool's file that nobody named may be anything. So what is wrong with it is only a warning."""
+    try:
+        yield
+    except (DataError, ConfigError) as error:
+        storage.monitor.warn(f"unusable {topic}", f"{error}. Going on without that file, its counts and any splits")
+
+
+def find(storage: Storage, url: str) -> Manifest | None:
+    """The manifest at an address where one may be."""
+    data = storage.find(url)
+    if data is None or url.endswith(OWN):
+        return None if data is None else load(storage, url, data)
+    with passed_over(storage, url):
+        return load(storage, url, data, required=False)
+    return None
+
+
 def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Manifest | None:
-    """Read a manifest of any known layout. Other files are an error if `required`, and otherwise None."""
+    """Read a manifest of any known layout. Others are an error, but for an ``info.json`` that is not `required`."""
     folder, name = urls.folder_of(url), urls.name_of(url)
     with reading(url):
         try:
-            document = parse(data, name)
+            document = _parse(storage, data, name)
         except ValueError:
             if required or name != "info.json":  # many tools write a file of that name
                 raise
             return None
+        if required and isinstance(document, list):
+            return Manifest(_plain_list(document, folder, url))
         keys = document if isinstance(document, dict) else {}
         if shared_index.is_index(document):
             listing = shared_index.decode(document, url)
             listing.urls = _addresses(urls.folder_of(folder), listing.urls)
             return Manifest(listing)
-        if "shardlist" in keys:
-            return _wids(document, url)
+        if "shardlist" in keys or ("wids_version" in keys and "datasets" in keys):
+            return Manifest(_wids(storage, document, folder, url))
         if "shard_counts" in keys:
             return _energon(storage, document["shard_counts"], url)
         if isinstance(keys.get("splits"), dict) and any(
@@ -106,8 +130,11 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
 def is_manifest(document: Any) -> bool:
     """Tells a manifest from a config, which has the same file endings."""
     if not isinstance(document, dict) or "subsets" in document:
-        return False
-    return any(key in ("shardlist", "shard_counts", "splits", "format") or mentions_shard(key) for key in document)
+        return isinstance(document, list)
+    return any(
+        key in ("shardlist", "wids_version", "shard_counts", "splits", "format") or mentions_shard(key)
+        for key in document
+    )
 
 
 def _addresses(folder: str, names: list[str]) -> list[str]:
@@ -130,15 +157,40 @@ def _listing(folder: str, names: list[str], counts: list[Any], url: str) -> List
     return Listing.of(_addresses(folder, names), _counts(counts, names), Origin(redact_url(url)))
 
 
-def _wids(document: dict[str, Any], url: str) -> Manifest:
-    shards, folder = document["shardlist"], urls.folder_of(url)
+def _parse(storage: Storage, data: bytes, name: str) -> Any:
+    """A text list has a shard on each line, and may have comments."""
+    data = without_encoding(data, storage.limits.decompressed_bytes)
+    if not name.lower().endswith(_TEXT_LISTS):
+        return parse(data, name)
+    return [line for line in map(str.strip, to_text(data).splitlines()) if line and not line.startswith("#")]
+
+
+def _plain_list(entries: list[Any], folder: str, url: str) -> Listing:
+    """Addresses, or else the entries of wids' `shardlist`."""
+    if all(isinstance(entry, str) for entry in entries):
+        return Listing.of(_addresses(folder, [name for entry in entries for name in braces(entry)]))
+    listing = _listing(folder, [shard["url"] for shard in entries], [shard["nsamples"] for shard in entries], url)
+    if all("filesize" in shard for shard in entries):
+        listing.rows["length"] = _counts([shard["filesize"] for shard in entries], listing.urls)
+    return listing
+
+
+def _wids(storage: Storage, document: dict[str, Any], folder: str, url: str, depth: int = 0) -> Listing:
+    """Its own shards, and then those of its `datasets`, which stand in it or in files of their own."""
+    if depth > _DEEPEST:
+        raise ValueError("its datasets include each other")
+    if "choose" in document:
+        raise ValueError("one of its datasets has `choose`, which takes shards at random. List the shards instead")
     if base := document.get("base"):
         [folder] = _addresses(folder, [base.rstrip("/")])
         folder = urls.folder_of(folder) if folder.endswith(SUFFIXES) else folder
-    listing = _listing(folder, [shard["url"] for shard in shards], [shard["nsamples"] for shard in shards], url)
-    if all("filesize" in shard for shard in shards):
-        listing.rows["length"] = _counts([shard["filesize"] for shard in shards], listing.urls)
-    return Manifest(listing)
+    listings = [_plain_list(document.get("shardlist", []), folder, url)]
+    if "source_url" in document:
+        [source] = _addresses(folder, [document["source_url"]])
+        other = _parse(storage, storage.read(source), urls.name_of(source))
+        listings.append(_wids(storage, other, urls.folder_of(source), source, depth + 1))
+    listings += [_wids(storage, part, folder, url, depth + 1) for part in document.get("datasets", ())]
+    return Listing.joined(listings) if len(listings) > 1 else listings[0]
 
 
 def _timm(splits: dict[str, Any], url: str) -> Manifest:
@@ -162,7 +214,7 @@ def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
         if data is None:
             continue
         with reading(f"{meta}/{name}"):
-            document = parse(data, name)
+            document = _parse(storage, data, name)
             for split, patterns in document["split_parts"].items():
                 manifest.splits[split] = set(_addresses(root, [n for p in patterns or () for n in braces(p)]))
             for excluded in (n for pattern in document.get("exclude") or () for n in braces(pattern)):

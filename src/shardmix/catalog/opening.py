@@ -14,7 +14,7 @@ from shardmix.catalog.listing import Listing, Origin
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, DataError, errors_at, warn
 from shardmix.formats import compression
-from shardmix.formats.base import Summary
+from shardmix.formats.base import REPEATED, Summary
 from shardmix.formats.registry import format_of, warn_of_losses
 from shardmix.storage.base import NotFound, Stat, changed
 from shardmix.storage.storage import Storage
@@ -162,7 +162,10 @@ def _index(
         listing.record(number, summary, Origin("first use", "cache"))
         if summary.damage:
             place = f"subset {printable(name)!r}, shard {redact_url(listing.urls[number])}"
-            warn(f"{place}: {summary.damage}. Only its first {summary.samples} samples are used")
+            used = f"Only its first {summary.samples} samples are used"
+            if REPEATED in summary.notes:
+                used = f"Repeated files are left out, and {summary.samples} samples are used"
+            warn(f"{place}: {summary.damage}. {used}")
     warn_of_losses({listing.urls[number]: summary for number, summary in found.items()})
     return {number: summary.damage for number, summary in found.items() if summary.damage}
 

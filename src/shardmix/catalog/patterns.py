@@ -9,13 +9,14 @@ from collections.abc import Iterator
 
 from braceexpand import braceexpand
 
-from shardmix.errors import ConfigError
+from shardmix.errors import ConfigError, warn
 from shardmix.formats.registry import is_shard
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.urls import redact_url
 
 _MOST = 20_000_000
+_TRAINING, _HELD_OUT = {"train", "training"}, {"test", "testing", "val", "valid", "validation", "eval", "dev"}
 
 
 def _existing_start(url: str) -> tuple[str, str]:
@@ -76,3 +77,13 @@ def in_folder(storage: Storage, folder: str) -> list[str]:
         if found := list(filter(is_shard, storage.glob(f"{escaped}/{pattern}"))):
             return found
     return []
+
+
+def warn_of_mixed_splits(folder: str, shards: list[str]) -> None:
+    """Say so if a folder has shards for training and for testing, by the words in their paths below it."""
+    words = {word for shard in shards for word in re.findall("[a-z]+", shard[len(folder) :].lower())}
+    if words & _TRAINING and (held_out := words & _HELD_OUT):
+        warn(
+            f"the folder {redact_url(folder)} has shards named both {min(words & _TRAINING)} and {min(held_out)}, "
+            "and all are used. Name the folder or the shards of one split, or set split: all"
+        )

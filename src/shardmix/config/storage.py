@@ -23,6 +23,8 @@ class Limits(Model):
     """The largest compressed or piped shard after decompression."""
     padding_bytes: Bytes = 11 * 1024
     """The most zeros at the end of an archive, unless they fill it to a power of two."""
+    require_end_marker: bool = True
+    """False accepts a tar that ends after a whole file. One that was cut off just there then goes unnoticed."""
     image_pixels: Count = 2**28
     """The largest image that is decoded."""
     auto_index_bytes: Bytes = GIB
@@ -38,6 +40,8 @@ class Network(Model):
     """Further tries after a request fails without bringing a byte."""
     backoff: Positive = 0.1
     """Seconds before the first retry. It doubles each time, up to 10 s."""
+    longest_wait: Positive = 300.0
+    """The most seconds before a retry, whatever a server asks for."""
     concurrency: Count = 128
     """Requests in flight per process."""
 

@@ -20,6 +20,7 @@ from shardmix.util.arrays import Ints
 
 FIELD, OFFSET, SIZE, CHECK = range(4)  # the columns of a table of members. CHECK is the format's own
 WHOLE = "/"  # in place of a field: a whole sample, which `ShardFormat.parse` takes apart
+REPEATED = "repeated files, skipped"  # the note of a `Summary` whose damage may have cost only those
 
 Sample: TypeAlias = tuple[str, dict[str, bytes]]  # the key, and the value of each field
 ReadRange: TypeAlias = Callable[[int, int], bytes]  # from a start and an end to a file's bytes
@@ -41,7 +42,7 @@ class Summary:
     length: int = -1  # of the data, after decompression
     compression: str | None = None
     mark: str = "0" * 16  # a hash of the keys and sizes, which a copy of the shard shares
-    damage: str | None = None  # why the shard could not be read past its first `samples` samples
+    damage: str | None = None  # what is wrong with the shard. Only its `samples` can be read
     notes: dict[str, int] = field(default_factory=dict)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.tar.walk import is_header
-from shardmix.storage.base import Source
+from shardmix.storage.base import BytesSource, Source
 from shardmix.util.text import describe_error
 
 try:
@@ -30,17 +30,23 @@ else:
 
 HEAD_BYTES = 512  # enough to tell whether a file is compressed
 SUFFIXES = (".gz", ".tgz", ".zst", ".zstd", ".tzst", ".xz", ".txz", ".bz2", ".tbz", ".tbz2")
-_FORMATS: dict[str, tuple[bytes | tuple[bytes, ...], Callable[..., Any]]] = {
-    "gzip": (b"\x1f\x8b\x08", gzip.open),
-    "zstd": ((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"), zstd.open),
-    "xz": (b"\xfd7zXZ\x00", lzma.open),
-    "bzip2": (b"BZh", bz2.open),
+_MAGIC: dict[str, bytes | tuple[bytes, ...]] = {
+    "gzip": b"\x1f\x8b\x08",
+    "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),
+    "xz": b"\xfd7zXZ\x00",
+    "bzip2": b"BZh",
 }
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),  # for --long=31
+    "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ),
+    "bzip2": bz2.BZ2Decompressor,
+}
+_STEP = 2**18  # bytes. Small steps let a damaged stream still give the samples before the damage
 
 
 def compression_of(head: bytes) -> str | None:
     """The compression that a file's first bytes announce. A plain tar's first name may begin with such bytes too."""
-    found = next((name for name, (magic, _) in _FORMATS.items() if head.startswith(magic)), None)
+    found = next((name for name, magic in _MAGIC.items() if head.startswith(magic)), None)
     return None if found is None or is_header(head[:HEAD_BYTES]) else found
 
 
@@ -84,21 +90,52 @@ class _AsFile(io.RawIOBase):
         return size
 
 
+class _Streams:
+    """Compressed streams that follow each other, with any zeros between and after them.
+
+    The files of `lzma` and `bz2` take whatever they cannot read after a stream for the end, and say nothing.
+    """
+
+    def __init__(self, source: Source, compression: str) -> None:
+        self._source, self._new = source, _DECOMPRESSORS[compression]
+        self._stream = self._new()
+
+    def read1(self, size: int) -> bytes:
+        while True:
+            data = b""
+            if self._stream.eof:
+                data = self._stream.unused_data.lstrip(b"\0")
+                while not data and (more := self._source.read(_STEP)):
+                    data = more.lstrip(b"\0")
+                if not data:
+                    return b""
+                self._stream = self._new()
+            elif self._stream.needs_input and not (data := self._source.read(_STEP)):
+                raise EOFError
+            if unpacked := self._stream.decompress(data, size):
+                return unpacked
+
+    def close(self) -> None:
+        pass
+
+
 class Unpacked(Source):
     """A compressed source, read as the bytes inside it."""
 
     def __init__(self, source: Source, compression: str) -> None:
         self._compression = compression
-        self._file = _FORMATS[compression][1](_AsFile(source), "rb")
+        is_gzip = compression == "gzip"
+        self._file: Any = (
+            gzip.GzipFile(fileobj=_AsFile(source), mode="rb") if is_gzip else _Streams(source, compression)
+        )
 
     def read(self, size: int) -> bytes:
         try:
-            # Small steps, so that a damaged stream still gives the samples before the damage.
-            return self._file.read1(min(size, 2**18))
+            return self._file.read1(min(size, _STEP))
         except ShardmixError:
             raise
         except EOFError:
-            raise DataError(f"its {self._compression} data is cut off. Copy or download the shard again") from None
+            raise DataError(f"its {self._compression} data is cut off. Copy or download it again") from None
         except (OSError, ValueError, MemoryError, zlib.error, fast_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
             raise DataError(
                 f"its {self._compression} data is damaged ({describe_error(error)}). Copy it again"
@@ -108,13 +145,18 @@ class Unpacked(Source):
         self._file.close()
 
 
-def gunzip(data: bytes, limit: int) -> bytes:
-    """Unpack a ``.gz`` field."""
-    parts, size = [], 0
-    with gzip.open(io.BytesIO(data)) as file:
-        while part := file.read(min(limit + 1, 2**20)):
-            parts.append(part)
-            size += len(part)
-            if size > limit:
-                raise DataError(f"it unpacks to more than {limit} bytes (limits.decompressed_bytes)")
+def unpack_whole(data: bytes, compression: str, limit: int) -> bytes:
+    """Unpack a field or a small file."""
+    source, parts, size = Unpacked(BytesSource(data), compression), [], 0
+    while part := source.read(limit + 1):
+        parts.append(part)
+        size += len(part)
+        if size > limit:
+            raise DataError(f"it unpacks to more than {limit} bytes (limits.decompressed_bytes)")
     return b"".join(parts)
+
+
+def without_encoding(data: bytes, limit: int) -> bytes:
+    """A text file that may be stored with a Content-Encoding. Some clients and copies undo that, and others do not."""
+    compression = compression_of(data[:HEAD_BYTES])
+    return unpack_whole(data, compression, limit) if compression in ("gzip", "zstd") else data

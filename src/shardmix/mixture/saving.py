@@ -54,6 +54,7 @@ class _SavedState(Model):
     subsets: dict[str, Annotated[str, Field(pattern=r"^\d+( [0-9a-f-]+){4} [1-9]\d{0,9} [1-9]\d{0,9}$")]]
     edits: _SavedOverrides = _SavedOverrides()
     next_edits: _SavedOverrides | None = None
+    delivered: Whole = 0  # of an iteration of `get_data_loader`
 
 
 class _Row(NamedTuple):

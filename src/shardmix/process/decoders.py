@@ -11,7 +11,7 @@ from shardmix.catalog.images import is_image
 from shardmix.config.decoding import ALL_FIELDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
-from shardmix.formats.compression import gunzip
+from shardmix.formats.compression import unpack_whole
 from shardmix.process import audio, images, labels, video
 from shardmix.process.context import DecodeContext, Decoder
 from shardmix.read.fields import Column
@@ -85,7 +85,7 @@ def _by_function(function: Callable[[bytes], Any], data: bytes, context: DecodeC
 
 
 def _gzipped(inner: Decoder | None, data: bytes, context: DecodeContext) -> Any:
-    data = gunzip(data, context.limits.decompressed_bytes)
+    data = unpack_whole(data, "gzip", context.limits.decompressed_bytes)
     return inner(data, context) if inner else data
 
 

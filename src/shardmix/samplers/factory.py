@@ -13,6 +13,7 @@ from shardmix.config.model import checked
 from shardmix.config.values import Count, Whole
 from shardmix.errors import ConfigError
 from shardmix.plan.randomness import frozen_rng, key_of
+from shardmix.process.transforms import seeded
 from shardmix.samplers.base import EpochSampler, Options, size_of
 from shardmix.samplers.mixing import MixedBatchSampler, StratifiedSubsetsBatchSampler, coded
 from shardmix.samplers.sharded import ShardedSampler
@@ -33,6 +34,7 @@ _SAMPLERS: tuple[type[data.Sampler[Any]], ...] = (
     MixedBatchSampler,
     ShardedSampler,
 )
+_BATCH_SAMPLERS = (data.BatchSampler, StratifiedSubsetsBatchSampler, MixedBatchSampler)
 
 
 def get_sampler_by_name(name: str) -> type[data.Sampler[Any]]:
@@ -83,6 +85,7 @@ class _SizedLoader(Loader):
     def __init__(self, dataset: Mixer, batches: int, **options: Any) -> None:
         super().__init__(dataset, **options)
         self._batches = batches
+        self._delivered, self._restored = 0, False  # the batches of the present iteration, and whether a state says so
 
     def __len__(self) -> int:
         return self._batches
@@ -93,8 +96,22 @@ class _SizedLoader(Loader):
             super().set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._delivered, self._restored = self._delivered if self._restored else 0, False
         epochs = (Loader.__iter__(self) for _ in itertools.count())
-        return itertools.islice(itertools.chain.from_iterable(epochs), self._batches)
+        return self._counted(itertools.islice(itertools.chain.from_iterable(epochs), self._batches - self._delivered))
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            self._delivered = (self._delivered + 1) % self._batches
+            yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | ({"delivered": self._delivered} if self._delivered else {})
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, new_weights: bool = False) -> None:
+        """The next iteration gives what was left of the one that was saved."""
+        super().load_state_dict(state_dict, new_weights=new_weights)
+        self._delivered, self._restored = min(int(state_dict.get("delivered", 0)), self._batches), True
 
 
 def get_data_loader(
@@ -159,8 +176,8 @@ def get_data_loader(
     seed = checked(Whole | None, seed, "seed")
     source: Any
     if sampler:
-        known = {"batch_size": size, "drop_last": drop_last}
-        source = _given(sampler, dataset, known, shuffle, replacement, seed, generator, sampler_options or {})
+        known, own = {"batch_size": size, "drop_last": drop_last}, sampler_options or {}
+        source = _given(sampler, dataset, dict(known), shuffle, replacement, seed, generator, own)
     elif replacement:
         source = _WithReplacement(dataset, class_balanced, seed, generator)
     elif class_balanced:
@@ -169,7 +186,12 @@ def get_data_loader(
         )
     else:
         source = ShardedSampler(dataset, shuffle=bool(shuffle), seed=seed, generator=generator)
-    batched = "batch" in type(source).__name__.lower() or (isinstance(source, ShardedSampler) and source.batch_size)
+    if type(source) in (*_SAMPLERS, _WithReplacement):
+        batched = isinstance(source, _BATCH_SAMPLERS) or bool(isinstance(source, ShardedSampler) and source.batch_size)
+    else:
+        with seeded(0):  # a twin is asked, so that neither the sampler nor a generator moves on
+            twin = _given(sampler, dataset, known, shuffle, replacement, seed, generator and torch.Generator(), own)
+            batched = _yields_batches(twin)
     if epochs or iters:
         source = _Stretch(source, epochs, iters and iters * (1 if batched else size))
     sampling = {"batch_sampler": source} if batched else {"sampler": source, "batch_size": size, "drop_last": drop_last}
@@ -177,6 +199,18 @@ def get_data_loader(
         return data.DataLoader(dataset, generator=generator, **sampling, **loader_options)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"get_data_loader: {error}") from None
+
+
+def _yields_batches(sampler: Any) -> bool:
+    """Goes by its first item. A tuple may also be one sample's index, with a size or a seed."""
+    first = next(iter(sampler), 0)
+    if isinstance(first, tuple):
+        return (
+            isinstance(sampler, _BATCH_SAMPLERS)
+            or hasattr(sampler, "batch_size")
+            or "batch" in type(sampler).__name__.lower()
+        )
+    return isinstance(first, list | range | Iterator) or getattr(first, "ndim", 0) > 0
 
 
 def _targets(dataset: Any) -> Any:

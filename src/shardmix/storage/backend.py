@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Mapping
 
 from shardmix.storage.base import AccessDenied, Stat
 from shardmix.storage.deadline import count
@@ -17,6 +18,7 @@ class Reply:
         self.start, self.end, self.total = start, end, total
         self.tag = ""  # tells this version of the file from others
         self.ignored_range = False
+        self.moved_to: str | None = None  # where redirects have led, if that is another server
         self._data = data
 
     def describe(self, content_range: str | None, length: int | None, tag: str) -> None:
@@ -40,11 +42,12 @@ class Reply:
         """Like `read`. A reply that can do so puts the bytes into `room`, and returns that part of it."""
         return self.read(len(room))
 
-    def discard(self, most: int) -> None:
-        """Close a reply that is not wanted. A short one is read first, so that its connection can be used again."""
+    def discard(self, most: int) -> bytes:
+        """Close a reply, and return its first bytes. Reading a short one lets its connection be used again."""
         with contextlib.closing(self), contextlib.suppress(TransientError, OSError, EOFError):
             if not self.ignored_range:
-                self.read(most)
+                return self.read(most)
+        return b""
 
     def close(self) -> None:
         pass
@@ -71,6 +74,10 @@ class Backend:
 
     def put(self, url: str, data: bytes) -> None:
         raise AccessDenied("HTTP cannot be written to")
+
+    def commit(self, files: Mapping[str, bytes]) -> None:
+        for url, data in files.items():
+            self.put(url, data)
 
     def glob(self, pattern: str) -> list[str]:
         raise AccessDenied("HTTP cannot list files")

@@ -1,6 +1,7 @@
 """What the kinds of storage share: their interface, their errors and their counters."""
 
 import abc
+import io
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,6 +15,10 @@ class NotFound(DataError):
 
 class AccessDenied(StorageError):
     """Storage refuses this request, and will again."""
+
+
+class Hidden(AccessDenied):
+    """A refusal that a file which is not there would get too. Buckets answer so to those who may not list them."""
 
 
 class Stat(NamedTuple):
@@ -37,6 +42,19 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+
+class BytesSource(Source):
+    """Bytes in memory as a source."""
+
+    def __init__(self, data: bytes) -> None:
+        self._file = io.BytesIO(data)
+
+    def read(self, size: int) -> bytes:
+        return self._file.read(size)
+
+    def close(self) -> None:
+        pass
 
 
 def changed(detail: str) -> DataError:

@@ -13,6 +13,7 @@ from typing import Any
 from shardmix.errors import StorageError
 from shardmix.storage.deadline import POLL_SECONDS, Deadline
 from shardmix.storage.faults import TransientError
+from shardmix.storage.proxy import Proxy
 
 _BUFFER = 2**15  # a reply below this size takes one system call
 _LONGEST_LINE, _MOST_HEADERS = 2**16, 256
@@ -67,8 +68,11 @@ class _Socket(io.RawIOBase):
 class Connection:
     """Call `request`, then `read` until the body ends. After `finish`, the next request may follow."""
 
-    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float) -> None:
-        connected = socket.create_connection((host, port), timeout)
+    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float, proxy: Proxy | None) -> None:
+        if proxy and tls:
+            connected = proxy.tunnel(host, port, timeout)
+        else:
+            connected = socket.create_connection((proxy.host, proxy.port) if proxy else (host, port), timeout)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if tls:
             connected = tls.wrap_socket(connected, server_hostname=host)

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from shardmix.config.storage import Network
 from shardmix.storage.backend import Backend, Reply
+from shardmix.storage.base import AccessDenied
 from shardmix.storage.deadline import POLL_SECONDS, Deadline, check_stopped
-from shardmix.storage.faults import status_error
-from shardmix.storage.http import escaped
+from shardmix.storage.faults import cause_in, status_error
+from shardmix.storage.http import MOST_REDIRECTS, REDIRECTS, escaped, redirected, same_server
 
 T = TypeVar("T")
 
@@ -66,7 +67,12 @@ class Aiohttp(Backend):
     def __init__(self, options: Mapping[str, Any], network: Network) -> None:
         import fsspec
 
-        self._fs, self._timeout = fsspec.filesystem("http", **options), network.timeout
+        # A session would send its credentials to every server, so they go with the requests instead.
+        session = {"trust_env": True, **options.get("client_kwargs", {})}
+        self._headers = {**(session.pop("headers", None) or {}), **(options.get("headers") or {})}
+        self._auth = options.get("auth") or session.get("auth")
+        session.pop("auth", None)
+        self._fs, self._timeout = fsspec.filesystem("http", **{**options, "client_kwargs": session}), network.timeout
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
         reply = wait_for(self._request(url, f"bytes={start}-{end - 1}"), self._fs.loop)
@@ -74,22 +80,35 @@ class Aiohttp(Backend):
 
     async def _request(self, url: str, byte_range: str) -> Reply | None:
         """None if the range lies past the end of the file."""
-        import aiohttp
-        import yarl
-
-        session = await self._fs.set_session()
-        options = dict(self._fs.kwargs)
-        options["headers"] = {**options.get("headers", {}), "Range": byte_range, "Accept-Encoding": "identity"}
-        options["timeout"] = aiohttp.ClientTimeout(sock_connect=self._timeout, sock_read=self._timeout)
-        exact = yarl.URL(escaped(url), encoded=True)
-        response = await session.get(exact, auto_decompress=False, read_bufsize=2**20, **options)
+        response = await self._follow(url, byte_range)
         if response.status not in (200, 206):
+            page = await response.content.read(2**16)
             response.release()
             if response.status == 416:
                 return None
-            raise status_error(response.status)
+            raise status_error(response.status, response.headers, cause_in(page))
         reply = LoopReply(self._fs.loop, self._timeout, response.content.read, response.release)
         content_range = response.headers.get("Content-Range", "") if response.status == 206 else None
         tag = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
         reply.describe(content_range, response.content_length, tag)
         return reply
+
+    async def _follow(self, url: str, byte_range: str) -> Any:
+        """The response at the end of any redirects. aiohttp would re-encode addresses, and pass our headers on."""
+        import aiohttp
+        import yarl
+
+        session, place = await self._fs.set_session(), url
+        timeout = aiohttp.ClientTimeout(sock_connect=self._timeout, sock_read=self._timeout)
+        for _ in range(MOST_REDIRECTS):
+            options = {**self._fs.kwargs, "headers": self._headers, "auth": self._auth}
+            if not same_server(place, url):
+                options |= {"headers": {}, "auth": None, "cookies": None}
+            options["headers"] = {**options["headers"], "Range": byte_range, "Accept-Encoding": "identity"}
+            options |= {"timeout": timeout, "allow_redirects": False, "auto_decompress": False, "read_bufsize": 2**20}
+            response = await session.get(yarl.URL(escaped(place), encoded=True), **options)
+            if response.status not in REDIRECTS or "Location" not in response.headers:
+                return response
+            response.release()
+            place = redirected(place, response.headers["Location"])
+        raise AccessDenied(f"the server redirected the request more than {MOST_REDIRECTS} times")

@@ -1,13 +1,12 @@
 """Range requests over HTTP and HTTPS, on connections that are kept open."""
 
-import base64
 import functools
 import os
 import re
 import ssl
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.parse import quote, urljoin, urlsplit
 
 from shardmix.config.storage import Network
 from shardmix.storage import idle_connections
@@ -15,9 +14,10 @@ from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import AccessDenied
 from shardmix.storage.connection import Closed, Connection
 from shardmix.storage.deadline import count
-from shardmix.storage.faults import TransientError, status_error
+from shardmix.storage.faults import TransientError, cause_in, status_error
+from shardmix.storage.proxy import basic_login, proxy_for
 
-_REDIRECTS, _MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
+REDIRECTS, MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
 _URL = re.compile(r"(?P<origin>https?://[^/?#]*)/?(?P<target>[^#]*)", re.IGNORECASE)
 _UNSAFE = re.compile(r"[^\w%/:?#\[\]@!$&'()*+,;=~|^{}.-]+", re.ASCII)
 _DRAINED_BYTES = 2**16  # an error's page is read up to this size, to keep its connection
@@ -26,6 +26,16 @@ _DRAINED_BYTES = 2**16  # an error's page is read up to this size, to keep its c
 def escaped(url: str) -> str:
     """Escape only what cannot stand in a URL. Anything more would break a signature."""
     return _UNSAFE.sub(lambda found: quote(found[0], errors="surrogateescape"), url)
+
+
+def redirected(url: str, location: str) -> str:
+    """Where a redirect leads. `urljoin` would tidy a whole address, and so break its signature."""
+    path, mark, query = location.partition("?")
+    return location if _URL.match(location) else urljoin(url, path) + mark + query
+
+
+def same_server(one: str, other: str) -> bool:
+    return _parse(one).server == _parse(other).server
 
 
 class _Server(NamedTuple):
@@ -59,9 +69,8 @@ def _parse_origin(origin: str) -> tuple[_Server, dict[str, str]]:
     secure = parts.scheme == "https"
     host = parts.netloc.rpartition("@")[2].removesuffix(":443" if secure else ":80")  # as signatures have it
     headers = {"host": host.encode("idna").decode()}
-    if parts.username is not None:
-        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-        headers["authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
+    if login := basic_login(parts):
+        headers["authorization"] = login
     return _Server(secure, parts.hostname, parts.port or (443 if secure else 80)), headers
 
 
@@ -96,8 +105,8 @@ class Http(Backend):
     def __init__(
         self, headers: Mapping[str, Any], network: Network, redirects: bool = True, certificates: str | None = None
     ) -> None:
-        self._certificates = certificates
-        self._network, self._redirects = network, _REDIRECTS if redirects else ()
+        self._certificates, self._proxy_for = certificates, functools.cache(proxy_for)
+        self._network, self._redirects = network, REDIRECTS if redirects else ()
         self._headers = {str(name).lower(): str(value) for name, value in headers.items()}
         if any(character in name + value for name, value in self._headers.items() for character in "\r\n"):
             raise ValueError("a header holds a line break")
@@ -112,7 +121,7 @@ class Http(Backend):
         address = _parse(url)
         origin, own = address.server, address.headers | self._headers
         cookies: dict[_Server, dict[str, str]] = {}  # which redirects have set
-        for _ in range(_MOST_REDIRECTS):
+        for _ in range(MOST_REDIRECTS):
             headers = {"user-agent": "shardmix", **address.headers, **(own if address.server == origin else {})}
             headers |= {"range": f"bytes={start}-{end - 1}", "accept-encoding": "identity"}
             if jar := cookies.get(address.server):
@@ -122,22 +131,28 @@ class Http(Backend):
             if status in (200, 206):
                 content_range = found.get("content-range", "") if status == 206 else None
                 reply.describe(content_range, connection.length, found.get("etag") or found.get("last-modified", ""))
+                reply.moved_to = None if address.server == origin else url
                 return reply
-            reply.discard(_DRAINED_BYTES)
+            page = reply.discard(_DRAINED_BYTES)
             if status == 416:
                 return self.past_the_end(url, start)
             if status not in self._redirects or "location" not in found:
-                raise status_error(status)
+                raise status_error(status, found, cause_in(page))
             for cookie in found.get("set-cookie", "").splitlines():
                 cookies.setdefault(address.server, {})[cookie.partition("=")[0]] = cookie.partition(";")[0]
-            url = urljoin(url, found["location"].encode("latin-1").decode("utf-8", "surrogateescape"))
+            url = redirected(url, found["location"].encode("latin-1").decode("utf-8", "surrogateescape"))
             address = _parse(url)
             count("requests")
-        raise AccessDenied(f"the server redirected the request more than {_MOST_REDIRECTS} times")
+        raise AccessDenied(f"the server redirected the request more than {MOST_REDIRECTS} times")
 
     def _send(self, address: _Address, headers: Mapping[str, str]) -> tuple[Connection, int, dict[str, str]]:
-        lines = [f"GET {address.target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
-        message, server = "\r\n".join(lines).encode(), address.server
+        server, target = address.server, address.target
+        proxy = self._proxy_for(*server)
+        if proxy and not server.secure:
+            target = f"http://{headers['host']}{target}"
+            headers = {**headers, "proxy-authorization": proxy.login} if proxy.login else headers
+        lines = [f"GET {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+        message = "\r\n".join(lines).encode()
         if idle := idle_connections.take(self._route(server)):
             try:
                 return _exchange(idle, message)
@@ -147,11 +162,11 @@ class Http(Backend):
                 idle_connections.drop(self._route(server))
                 raise
         tls = self._tls if server.secure else None
-        return _exchange(Connection(server.host, server.port, tls, self._network.timeout), message)
+        return _exchange(Connection(server.host, server.port, tls, self._network.timeout, proxy), message)
 
     def _route(self, server: _Server) -> Hashable:
         """What two connections must have in common to stand for each other."""
-        return server, self._certificates, self._network.timeout
+        return server, self._proxy_for(*server), self._certificates, self._network.timeout
 
     def _keep(self, server: _Server, connection: Connection) -> None:
         idle_connections.keep(self._route(server), connection, most=2 * self._network.concurrency)

@@ -7,14 +7,56 @@ import signal
 import subprocess
 import tempfile
 import time
+import zlib
 
+from shardmix.config.storage import Network
 from shardmix.errors import StorageError
 from shardmix.storage.base import Monitor, Source
+from shardmix.storage.faults import TransientError
+from shardmix.storage.remote import retrying
 from shardmix.util.text import printable, redact_urls_in
+
+_NOT_RUNNABLE = (126, 127)  # the shell's statuses for a command that it cannot find or start
 
 
 class PipeSource(Source):
-    """Runs the command of a ``pipe:`` address, and reads its output."""
+    """The output of a ``pipe:`` address. A command that fails is run again, and read on from the byte reached."""
+
+    def __init__(self, url: str, network: Network, monitor: Monitor) -> None:
+        self._url, self._network, self._monitor = url, network, monitor
+        self._command: _Command | None = None
+        self._given = self._checksum = 0  # how many bytes have been read, and their CRC-32
+
+    def read(self, size: int) -> bytes:
+        data = retrying(lambda: self._read(size), self._network, self._monitor)
+        self._given, self._checksum = self._given + len(data), zlib.crc32(data, self._checksum)
+        return data
+
+    def _read(self, size: int) -> bytes:
+        try:
+            if self._command is None:
+                self._command = _Command(self._url, self._network.timeout, self._monitor)
+                self._catch_up(self._command)
+            return self._command.read(size)
+        except BaseException:
+            self.close()
+            raise
+
+    def _catch_up(self, command: "_Command") -> None:
+        left, checksum = self._given, 0
+        while left and (data := command.read(left)):
+            left, checksum = left - len(data), zlib.crc32(data, checksum)
+        if left or checksum != self._checksum:
+            raise StorageError("the command failed, and gave other bytes when it was run again")
+
+    def close(self) -> None:
+        if self._command:
+            self._command.close()
+        self._command = None
+
+
+class _Command:
+    """One run of a command."""
 
     def __init__(self, url: str, timeout: float, monitor: Monitor) -> None:
         self._timeout, self._monitor = timeout, monitor
@@ -35,8 +77,9 @@ class PipeSource(Source):
     def read(self, size: int) -> bytes:
         deadline = time.monotonic() + self._timeout
         while not self._ready.select(0.1):
-            if time.monotonic() > deadline or self._monitor.stopped.is_set():
-                raise StorageError(f"the command wrote nothing for {self._timeout:g} s (network.timeout)")
+            self._monitor.raise_if_stopped()
+            if time.monotonic() > deadline:
+                raise TransientError(f"the command wrote nothing for {self._timeout:g} s (network.timeout)")
         data = os.read(self._output.fileno(), min(size, 2**16))
         self._monitor.add("bytes_fetched", len(data))
         if not data:
@@ -47,15 +90,13 @@ class PipeSource(Source):
         try:
             status = self._process.wait(self._timeout)
         except subprocess.TimeoutExpired:
-            raise StorageError("the command closed its output but did not exit (network.timeout)") from None
+            raise TransientError("the command closed its output but did not exit (network.timeout)") from None
         if status:
             self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 4096))
             lines = self._errors.read().decode(errors="replace").strip().splitlines()
-            raise StorageError(
-                ": ".join(
-                    [f"the command failed with status {status}", *map(printable, map(redact_urls_in, lines[-1:]))]
-                )
-            )
+            cause = "".join(f": {printable(redact_urls_in(line))}" for line in lines[-1:])
+            kind = StorageError if status in _NOT_RUNNABLE else TransientError
+            raise kind(f"the command failed with status {status}{cause}")
 
     def close(self) -> None:
         if self._process.returncode is None:

@@ -11,10 +11,12 @@ from shardmix.storage.backend import Backend
 from shardmix.storage.event_loop import Aiohttp
 from shardmix.storage.filesystem import Filesystem
 from shardmix.storage.http import Http
+from shardmix.storage.hub import Hub
 from shardmix.storage.s3 import S3
 from shardmix.util import urls
 from shardmix.util.text import describe_error
 
+_BACKENDS: dict[str, type[Filesystem]] = {"s3": S3, "s3a": S3, "hf": Hub}
 _EXTRAS = {
     "s3": "s3",
     "s3a": "s3",
@@ -55,7 +57,7 @@ def _new_backend(url: str, options: Mapping[str, Any], network: Network) -> Back
             if options.keys() <= {"headers"}:
                 return Http(options.get("headers") or {}, network)
             return Aiohttp(options, network)
-        return S3(url, options, network) if protocol in ("s3", "s3a") else Filesystem(url, options, network)
+        return _BACKENDS.get(protocol, Filesystem)(url, options, network)
     except ImportError as error:
         extra = _EXTRAS.get(protocol.rpartition("::")[2])
         cure = f"Install shardmix with its {extra} extra: shardmix[{extra}]" if extra else describe_error(error)

@@ -15,15 +15,14 @@ from shardmix.util.urls import redact_url
 
 T = TypeVar("T")
 _LONGEST_READ = 2**24  # a reply may claim any length, so memory is taken only as its bytes come
+_LONGEST_BACKOFF = 10  # seconds
 _jitter = random.SystemRandom()  # the global generator belongs to the user
 
 
 def retrying(action: Callable[[], T], network: Network, monitor: Monitor) -> T:
+    """Do something until it succeeds, fails for good, or has used up its tries."""
     MONITOR.set(monitor)
     for attempt in range(network.retries + 1):
-        if attempt:
-            monitor.add("retries")
-            monitor.stopped.wait(min(network.backoff * 2 ** min(attempt - 1, 30), 10) * _jitter.uniform(0.5, 1))
         monitor.raise_if_stopped()
         try:
             return action()
@@ -31,7 +30,19 @@ def retrying(action: Callable[[], T], network: Network, monitor: Monitor) -> T:
             fault = classified(error)
         if not isinstance(fault, TransientError):
             raise fault
+        if attempt < network.retries:
+            monitor.add("retries")
+            monitor.stopped.wait(_wait(fault, attempt, network, monitor))
     raise StorageError(f"{fault}; gave up after {network.retries + 1} tries (network.retries)")
+
+
+def _wait(fault: TransientError, attempt: int, network: Network, monitor: Monitor) -> float:
+    backoff = min(network.backoff * 2 ** min(attempt, 30), _LONGEST_BACKOFF) * _jitter.uniform(0.5, 1)
+    seconds = min(fault.wait + backoff, network.longest_wait)
+    if fault.wait > _LONGEST_BACKOFF:
+        asked = f"it asks for {fault.wait:.0f} s before the next try"
+        monitor.warn("long wait", f"{fault}, and {asked}. Waiting {seconds:.0f} s (network.longest_wait)")
+    return seconds
 
 
 class Ranges(Protocol):

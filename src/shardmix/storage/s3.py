@@ -41,8 +41,10 @@ class S3(Filesystem):
             "max_pool_connections": network.concurrency,
             "retries": {"total_max_attempts": 1},  # ours go on from the byte reached
         }
-        super().__init__(url, {**options, "config_kwargs": config | options.get("config_kwargs", {})}, network)
+        own = {"config_kwargs": config | options.get("config_kwargs", {}), "skip_instance_cache": True}
+        super().__init__(url, {**options, **own}, network)
         self.fs.connect()
+        self._require_credentials()
         encryption = {name: value for name, value in self.fs.s3_additional_kwargs.items() if "SSECustomer" in name}
         self._parameters = self.fs.req_kw | encryption
         self._headers = {"x-amz-request-payer": "requester"} if self.fs.req_kw else {}
@@ -51,6 +53,14 @@ class S3(Filesystem):
         self._split = functools.lru_cache(2**11)(self.fs.split_path)
         self._by_sdk_only = bool(encryption) or self._has_own_network_settings()
         self._refusals, self._last_refusal = 0, 0.0
+
+    def _require_credentials(self) -> None:
+        """A client that found none would never look again, so the next try must make a new one."""
+        from botocore import UNSIGNED
+        from botocore.exceptions import NoCredentialsError
+
+        if self.fs.s3.meta.config.signature_version is not UNSIGNED and not wait_for(self._secret(), self.fs.loop):
+            raise NoCredentialsError()
 
     def _certificates(self) -> str | None:
         """The file or folder of certificates that the SDK trusts, or None if it was told to check none."""

@@ -11,7 +11,7 @@ from shardmix.config.storage import StorageConfig
 from shardmix.errors import DataError, StorageError, errors_at
 from shardmix.storage import local
 from shardmix.storage.backend import Backend
-from shardmix.storage.base import AccessDenied, Monitor, NotFound, Source, Stat, changed
+from shardmix.storage.base import AccessDenied, Hidden, Monitor, NotFound, Source, Stat, changed
 from shardmix.storage.cache import CachedFile, DiskCache
 from shardmix.storage.pipe import PipeSource
 from shardmix.storage.registry import backend_for, root_of
@@ -106,7 +106,7 @@ class Storage:
     def open(self, url: str, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None) -> Source:
         """A file from its start. It must have `size` bytes if that is known, and a remote one comes by the `piece`."""
         if urls.is_pipe(url):
-            return PipeSource(url, self.config.network.timeout, self.monitor)
+            return PipeSource(url, self.config.network, self.monitor)
         if not urls.is_local(url):
             return RemoteSource(self._ranges(url, size), piece, ahead)
         if size >= 0 and (now := local.stat(url).size) != size:
@@ -126,10 +126,15 @@ class Storage:
         return data
 
     def find(self, url: str, most: int | None = None) -> bytes | None:
-        """A file that may not be there. Buckets answer 403 for those too, unless listing is allowed."""
+        """A file that may not be there. That storage could not be asked is an error, and never means that it is not."""
         try:
             return self.read(url, most)
-        except (NotFound, AccessDenied):
+        except (NotFound, Hidden):
+            return None
+        except AccessDenied as error:
+            if not urls.is_local(url):
+                raise
+            self.monitor.warn(f"unreadable {url}", f"{error}, so it is not used")
             return None
 
     def write(self, url: str, data: bytes) -> None:
@@ -140,6 +145,15 @@ class Storage:
                 local.write_atomically(url, data)
             except OSError as error:
                 raise StorageError(error.strerror) from None
+
+    def write_together(self, files: Mapping[str, bytes]) -> None:
+        """Write some files of one folder, in their order. Where writing makes commits, they are one."""
+        first = next(iter(files))
+        if urls.makes_commits(first):
+            with errors_at(f"cannot write {redact_url(first)}"):
+                return self._call(first, lambda remote: remote.commit(files))
+        for url, data in files.items():
+            self.write(url, data)
 
     def glob(self, pattern: str) -> list[str]:
         with errors_at(redact_url(pattern)):

@@ -20,7 +20,7 @@ from shardmix.process.pipeline import BatchReport
 from shardmix.storage.base import warn_once
 from shardmix.torch.internals import pin_memory
 from shardmix.util.allocator import keep_freed_memory
-from shardmix.util.shared_memory import SharedFile
+from shardmix.util.shared_memory import SharedFile, memory_file
 from shardmix.util.text import describe_error
 
 SLOT = 2**30  # of address space. Memory is taken only as it is written
@@ -100,8 +100,7 @@ class Arena:
         self._memory: mmap.mmap | None = None
         self._mapped_slots: dict[int, mmap.mmap] = {}  # in a worker
         try:
-            if not hasattr(os, "memfd_create"):
-                raise OSError("this system has no memfd_create")
+            os.close(memory_file())  # a SharedFile would fall back on the disk
             self._file = SharedFile()
             os.ftruncate(self._file.descriptor, workers * slots * SLOT)
             self._memory = self.memory

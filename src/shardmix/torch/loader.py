@@ -79,6 +79,8 @@ class Loader(DataLoader[Any]):
     ...         state = loader.state_dict()
     """
 
+    _collated = True  # or else `collate_fn` gets lists of samples
+
     def __init__(self, dataset: Mixer, **options: Any) -> None:
         if not isinstance(dataset, Mixer):
             raise ConfigError(
@@ -178,7 +180,7 @@ class Loader(DataLoader[Any]):
 
     def __len__(self) -> int:
         """The exact number of batches that this rank gets in a whole epoch, also after a resume."""
-        return self._current().epoch_steps(self._world)
+        return self._current().epoch_steps(self._mixer._ranks.world_for_length())
 
     def __bool__(self) -> bool:
         return True
@@ -191,6 +193,7 @@ class Loader(DataLoader[Any]):
         state, iteration.started = iteration.state, True
         if state is None:
             return
+        self._mixer._ranks.check_start()
         rank, world = self._mixer._ranks.get()
         numbers = state.batch_numbers(rank, world)
         workers, left = self._start_workers(state), len(numbers)
@@ -225,7 +228,7 @@ class Loader(DataLoader[Any]):
         self._stop_workers()
         state.build_draw_tables()
         options = {name: getattr(self, name) for name in _PASSED_ON}
-        self._workers = Workers(state.mixture, self._user_collate_fn, options)
+        self._workers = Workers(state.mixture, self._collated, self._user_collate_fn, options)
         self._stop_workers = weakref.finalize(self, self._workers.close)  # also when the Loader is dropped
         self._stop_workers.atexit = False  # torch ends its workers at exit
         return self._workers

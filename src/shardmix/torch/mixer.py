@@ -85,6 +85,7 @@ class Mixer(IterableDataset[Any]):
             warn(message)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._ranks.refuse_splitting_again()  # a spawned worker could not tell
         return vars(self) | {"_cursors": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -172,7 +173,7 @@ class Mixer(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The exact number of batches that this rank gets in a whole epoch."""
-        return self._new_run().epoch_steps(self._ranks.world)
+        return self._new_run().epoch_steps(self._ranks.world_for_length())
 
     def __bool__(self) -> bool:
         return True
@@ -189,6 +190,9 @@ class Mixer(IterableDataset[Any]):
     def _own_batches(self) -> tuple[StreamState, range]:
         """Without a Loader: the start of the named epoch, and the batches that this process reads of it."""
         worker, parent = get_worker_info(), multiprocessing.parent_process()
+        self._ranks.refuse_splitting_again()
+        if not (worker and worker.id):
+            self._ranks.check_start()
         sender = (parent.pid or 0) if worker and parent else os.getpid()
         self._iterations += bool(worker)
         # A new worker's copy of the Mixer is exact, and a persistent one is told what has changed.

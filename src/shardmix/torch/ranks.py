@@ -1,11 +1,12 @@
 """Which rank this process is."""
 
 import os
+import traceback
 
 import torch.distributed as dist
 
-from shardmix.config.ranks import checked_rank, rank_from_environment
-from shardmix.errors import ConfigError
+from shardmix.config.ranks import checked_rank, rank_from_environment, sign_of_other_tasks
+from shardmix.errors import ConfigError, warn
 
 
 def _from_process_group() -> tuple[int, int] | None:
@@ -20,10 +21,12 @@ class Ranks:
             raise ConfigError("pass rank and world_size together, or neither")
         self._given = None if world_size is None else checked_rank(rank or 0, world_size)
         self._inherited: tuple[int, int] | None = None
+        self._world_of_length: int | None = None  # for which a length was last given out
+        self._told_of_other_tasks = False
 
     def __getstate__(self) -> dict[str, object]:
         """A spawned worker is in no process group, so it is told its parent's place."""
-        return {"_given": self._given, "_inherited": _from_process_group() or self._inherited}
+        return vars(self) | {"_inherited": _from_process_group() or self._inherited}
 
     def get(self) -> tuple[int, int]:
         """The rank and the world size."""
@@ -36,6 +39,41 @@ class Ranks:
     @property
     def world(self) -> int:
         return self.get()[1]
+
+    def world_for_length(self) -> int:
+        """The world size, for a length that the user will plan with."""
+        self._warn_of_another_world()
+        self._world_of_length = self.world
+        return self._world_of_length
+
+    def check_start(self) -> None:
+        """Warn as an iteration starts, if the ranks are not what the user thinks. Any process group is up by now."""
+        self._warn_of_another_world()
+        if not (self._given or self._told_of_other_tasks) and self.world == 1 and (sign := sign_of_other_tasks()):
+            self._told_of_other_tasks = True
+            warn(
+                f"{sign} shows several tasks, but this one is rank 0 of 1, so each will read all the data. Call "
+                "torch.distributed.init_process_group first, set RANK and WORLD_SIZE, or pass rank and world_size"
+            )
+
+    def _warn_of_another_world(self) -> None:
+        before, self._world_of_length = self._world_of_length, None
+        if before not in (None, self.world):
+            warn(
+                f"len() was taken with a world size of {before}, which is now {self.world}, so a schedule that was "
+                "made from it has the wrong number of steps. Take the length once the process group is up"
+            )
+
+    def refuse_splitting_again(self) -> None:
+        """Accelerate divides an IterableDataset among the ranks itself. Only the call stack shows that it does."""
+        for frame, _ in traceback.walk_stack(None) if self.world > 1 else ():
+            splits = frame.f_code.co_qualname.startswith(("DataLoaderDispatcher.", "IterableDatasetShard."))
+            if splits and frame.f_globals["__name__"] == "accelerate.data_loader":
+                raise ConfigError(
+                    "Accelerate would divide this mix among the ranks, but each rank's mix is its own share already, "
+                    "so data would be lost. Use shardmix.Loader and leave it out of prepare(), or use "
+                    "shardmix.huggingface.Trainer in place of transformers' own"
+                )
 
     def on_one_machine(self) -> bool:
         """Whether all ranks are known to see the same local files."""

@@ -44,8 +44,10 @@ class _Task(NamedTuple):
 class _WorkerDataset(Dataset[Bundle | PackedBundle]):
     """What runs in each worker: its items are tasks, and it answers them from one open stream."""
 
-    def __init__(self, mixture: Mixture, collate_fn: Callable[[Any], Any] | None, arena: Arena | None) -> None:
-        self._mixture, self._collate_fn, self._arena = mixture, collate_fn, arena
+    def __init__(
+        self, mixture: Mixture, collated: bool, collate_fn: Callable[[Any], Any] | None, arena: Arena | None
+    ) -> None:
+        self._mixture, self._collated, self._collate_fn, self._arena = mixture, collated, collate_fn, arena
         self._stream: Generator[tuple[Any, BatchReport], None, None] | None = None
         self._stopped: threading.Event | None = None  # of the stream
         self._closes_at_exit = False
@@ -71,7 +73,7 @@ class _WorkerDataset(Dataset[Bundle | PackedBundle]):
     def begin(self, layout: Layout, position: Position, numbers: range) -> Iterator[tuple[Any, BatchReport]]:
         self.close()
         self._stopped, state = threading.Event(), StreamState(self._mixture, layout, position)
-        self._stream = stream(state, numbers, collate_fn=self._collate_fn, stopped=self._stopped)
+        self._stream = stream(state, numbers, self._collated, self._collate_fn, self._stopped)
         return self._stream
 
     def cancel(self) -> None:
@@ -124,10 +126,12 @@ def _as_it_is(bundle: Any) -> Any:
 class Workers:
     """The processes that read one mixture for a Loader. `options` are DataLoader's keywords."""
 
-    def __init__(self, mixture: Mixture, collate_fn: Callable[[Any], Any] | None, options: dict[str, Any]) -> None:
+    def __init__(
+        self, mixture: Mixture, collated: bool, collate_fn: Callable[[Any], Any] | None, options: dict[str, Any]
+    ) -> None:
         self.mixture, self._count, self._owner = mixture, options["num_workers"], os.getpid()
         arena = Arena(self._count, options["prefetch_factor"] + 2) if self._count else None
-        self._dataset = _WorkerDataset(mixture, collate_fn, arena)
+        self._dataset = _WorkerDataset(mixture, collated, collate_fn, arena)
         most_batches = _batches_per_bundle(mixture) if self._count and not collate_fn else 1
         self._tasks = _TaskSampler(max(1, self._count), most_batches)
         # With a generator of its own, starting an iteration draws nothing from the user's.

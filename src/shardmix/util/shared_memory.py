@@ -3,6 +3,7 @@
 It lives in files that have no name, so /dev/shm's size does not limit it and a killed job leaves nothing behind.
 """
 
+import ctypes
 import mmap
 import os
 import pickle
@@ -11,10 +12,25 @@ import weakref
 from multiprocessing import context, reduction
 from typing import Any
 
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
+
 
 def starting_a_process() -> bool:
     """Whether the object being pickled is on its way to a new process, which can inherit descriptors."""
     return context.get_spawning_popen() is not None
+
+
+def memory_file() -> int:
+    """The descriptor of a new file in memory, or an OSError where the system has none."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("shardmix")
+    try:  # conda-forge builds Python for an old libc, and the one that it runs on has the call
+        create = ctypes.CDLL(None, use_errno=True).memfd_create
+    except AttributeError:
+        raise OSError("this system has no memfd_create") from None
+    if (descriptor := create(b"shardmix", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class SharedFile:
@@ -23,11 +39,12 @@ class SharedFile:
     def __init__(self, inherited: Any = None) -> None:
         if inherited is not None:
             self.descriptor: int = inherited.detach()
-        elif hasattr(os, "memfd_create"):
-            self.descriptor = os.memfd_create("shardmix")
         else:
-            self.descriptor, path = tempfile.mkstemp()
-            os.unlink(path)
+            try:
+                self.descriptor = memory_file()
+            except OSError:
+                self.descriptor, path = tempfile.mkstemp()
+                os.unlink(path)
         closing = weakref.finalize(self, os.close, self.descriptor)
         closing.atexit = False  # an iteration that is still open at exit is closed later than that, and uses the file
 

@@ -11,6 +11,7 @@ from shardmix.util.text import printable, redact_urls_in
 _SIGNATURE = re.compile(
     r"(?i)x-(amz|goog)-.*|.*(sig|token|expires|policy|key-pair|access(key)?id).*|s[etpvr]|spr|sk\w+"
 )
+_HUB_REPOSITORY = re.compile(r"hf://((datasets|models|spaces|buckets)/)?+[^/]+/[^/@]+(@(refs/\w+/)?[^/]+)?")
 
 
 def is_pipe(url: str) -> bool:
@@ -40,6 +41,11 @@ def in_archive(url: str) -> bool:
     return url.startswith(("zip://", "tar://", "libarchive://"))
 
 
+def makes_commits(url: str) -> bool:
+    """Whether this is in a repository, where each write is a commit and commits are rationed."""
+    return url.startswith("hf://")
+
+
 def normal(url: str) -> str:
     """Local addresses become absolute paths, and the others stay as they are."""
     path = url.removeprefix("file://").removeprefix("local://")
@@ -63,6 +69,11 @@ def folder_of(url: str) -> str:
     """The folder, without a trailing slash. Empty for a command, and at the top of a bucket or server."""
     folder = "" if is_pipe(url) or in_archive(url) else unsigned(url).rpartition("/")[0]
     return "" if folder.endswith(":/") else folder
+
+
+def parent_of(folder: str) -> str:
+    """The folder above a folder. Empty at the top of a bucket, a server or a repository on the Hub."""
+    return "" if _HUB_REPOSITORY.fullmatch(folder) else folder_of(folder)
 
 
 def name_of(url: str) -> str:

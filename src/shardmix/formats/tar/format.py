@@ -57,7 +57,12 @@ class Tar:
         ahead: ReadAhead | None = None,
     ) -> Generator[Sample, None, None]:
         shard = TarShard(storage, url, size, piece, ahead)
-        with contextlib.closing(shard.samples(values, _REMEMBERED_KEYS)) as samples:
+
+        def tolerate(repeat: DataError) -> None:
+            storage.config.tolerate(repeat)
+            storage.monitor.damaged(urls.redact_url(url), DataError(f"shard {urls.redact_url(url)}: {repeat}"))
+
+        with contextlib.closing(shard.samples(tolerate, values, _REMEMBERED_KEYS)) as samples:
             for key, files in samples:
                 yield key, values_of(files)
 

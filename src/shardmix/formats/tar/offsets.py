@@ -105,8 +105,13 @@ class Writer:
 def build(storage: Storage, url: str, stat: Stat, visit: Visit | None, values: bool) -> tuple[Summary, bytes]:
     """Walk a shard and make its offsets file, as `ShardFormat.build_index` says."""
     shard, writer, damage = TarShard(storage, url), Writer(), None
+
+    def note(repeat: DataError) -> None:
+        nonlocal damage
+        damage = damage or str(repeat)
+
     try:
-        with contextlib.closing(shard.samples(payloads=values)) as samples:
+        with contextlib.closing(shard.samples(note, payloads=values)) as samples:
             for key, files in samples:
                 writer.add(key, rows_of(files))
                 if visit:

@@ -5,7 +5,6 @@ name, and the rest, in lower case, is the field.
 """
 
 import contextlib
-import io
 import posixpath
 import re
 from collections import Counter
@@ -16,10 +15,11 @@ from cachetools import LRUCache
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
+from shardmix.formats.base import REPEATED
 from shardmix.formats.compression import Peeked, Unpacked, compression_of
 from shardmix.formats.tar.seen_keys import SeenKeys
 from shardmix.formats.tar.walk import FILE, LINK, Member, Walk, quoted
-from shardmix.storage.base import Source
+from shardmix.storage.base import BytesSource, Source
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
@@ -31,14 +31,20 @@ RESERVED = ("__key__", "__url__", "__subset__", "__pad__", "__substituted__", "_
 LOST = ("symbolic links, skipped", "hard links without a sample of their own, skipped")
 _META = re.compile(rb"__[^/]*__($|/)|(.*/)?__MACOSX/", re.DOTALL).match
 _NO_LIMIT = 2**62
+_RENAME = "A key ends at the first dot of a file's name, and fields ignore case. Rename or remove one of the files"
 
 
 def samples_of(
-    members: Iterator[Member | None], notes: Counter[str], follow: Callable[[Member], Member], remember: int = _NO_LIMIT
+    members: Iterator[Member | None],
+    notes: Counter[str],
+    follow: Callable[[Member], Member],
+    on_repeat: Callable[[DataError], None],
+    remember: int = _NO_LIMIT,
 ) -> Iterator[Sample]:
     """The samples that some members make.
 
     `follow` resolves a hard link. The first `remember` keys are kept, to notice a shard that is not sorted.
+    A file that its sample has already is left out, unless `on_repeat` raises the error that it is given.
     """
     names: dict[bytes, str] = {}
     seen = SeenKeys(remember)
@@ -82,10 +88,9 @@ def samples_of(
             key, fields, linked = path[:dot], {}, False
         name = names.get(path[dot:]) or names.setdefault(path[dot:], _field_name(path, dot))
         if name in fields:
-            raise DataError(
-                f"sample {quoted(key)} has the field {printable(name)!r} twice. A key "
-                "ends at the first dot of a file's name, and fields ignore case. Rename or remove one of the files"
-            )
+            on_repeat(DataError(f"sample {quoted(key)} has the field {printable(name)!r} twice. {_RENAME}"))
+            notes[REPEATED] += 1
+            continue
         fields[name] = member
         if member.kind == LINK:
             linked = True
@@ -129,7 +134,9 @@ class TarShard:
             most = limits.shard_bytes if unbounded else _NO_LIMIT
             yield from Walk(source, limits, notes, payloads, most).members()
 
-    def samples(self, payloads: bool = True, remember: int = _NO_LIMIT) -> Generator[Sample, None, None]:
+    def samples(
+        self, on_repeat: Callable[[DataError], None], payloads: bool = True, remember: int = _NO_LIMIT
+    ) -> Generator[Sample, None, None]:
         """The shard's samples. Close the generator to release the shard early."""
         # Hard links are rare, so their targets are found by a second walk instead of remembering every name.
         behind = self._members(Counter(), False)
@@ -155,7 +162,7 @@ class TarShard:
             return target._replace(data=data)
 
         with contextlib.closing(behind), contextlib.closing(self._members(self.notes, payloads)) as members:
-            yield from samples_of(members, self.notes, follow, remember)
+            yield from samples_of(members, self.notes, follow, on_repeat, remember)
 
     def _payload(self, member: Member) -> bytes:
         with self._open() as source:
@@ -167,28 +174,18 @@ class TarShard:
         return b"".join(parts)[: member.size]
 
 
-class _Bytes(Source):
-    """Bytes in memory as a source."""
-
-    def __init__(self, data: bytes) -> None:
-        self._file = io.BytesIO(data)
-
-    def read(self, size: int) -> bytes:
-        return self._file.read(size)
-
-    def close(self) -> None:
-        pass
-
-
 def parse_sample(data: bytes, limits: Limits) -> Sample:
     """The one sample in a stretch of a shard, for offsets that say only where samples start."""
 
     def follow(_: Member) -> Member:
         raise DataError("a hard link cannot be followed with these offsets. Run `shardmix index`")
 
+    def refuse(repeat: DataError) -> None:
+        raise repeat
+
     notes: Counter[str] = Counter()
-    members = Walk(_Bytes(data + bytes(1024 + -len(data) % 512)), limits, notes, True, _NO_LIMIT).members()
-    found = list(samples_of(members, notes, follow))
+    members = Walk(BytesSource(data + bytes(1024 + -len(data) % 512)), limits, notes, True, _NO_LIMIT).members()
+    found = list(samples_of(members, notes, follow, refuse))
     if len(found) != 1 or any(member.offset + member.size > len(data) for member in found[0][1].values()):
         raise DataError("its offsets do not frame one sample, so they are stale. Run `shardmix index`")
     return found[0]

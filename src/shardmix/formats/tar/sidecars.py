@@ -35,20 +35,38 @@ def _energon(data: bytes) -> Writer:
     return writer
 
 
-def _dali_lines(data: bytes) -> list[str]:
-    """A version and a count, then a line per sample with each file's extension, offset, size and name."""
+def _dali_lines(data: bytes) -> tuple[str, list[str]]:
+    """A version and a count, then a line per sample with each file's extension, offset, size and, in v1.2, name."""
     head, *lines = filter(None, map(str.strip, to_text(data, "surrogateescape").splitlines()))
     version, _, claimed = head.partition(" ")
     if len(lines) != sample_count(claimed, "line 1"):
         raise ValueError(f"line 1 promises {claimed} samples, but {len(lines)} follow")
-    if version != "v1.2" and lines:
-        raise ValueError("line 2 is not in the layout of DALI's v1.2")
-    return lines
+    if version not in ("v1.1", "v1.2") and lines:
+        raise ValueError("line 2 is not in the layout of DALI's v1.1 or v1.2")
+    return version, lines
+
+
+def _dali_without_names(lines: list[str]) -> Writer:
+    """Only a sample's headers have its key, and those start where the sample before it ends."""
+    writer, start = Writer(), 0
+    for number, line in enumerate(lines, 2):
+        if not re.fullmatch(r"(\S+ +\d+ +\d+( +|$))+", line):
+            raise ValueError(f"line {number} is not in the layout of DALI's v1.1")
+        words = line.split()
+        end = max(int(offset) + int(size) for offset, size in zip(words[1::3], words[2::3]))
+        if any(int(offset) < start + BLOCK or int(offset) % BLOCK for offset in words[1::3]):
+            raise ValueError("its offsets are damaged")
+        writer.add("", [(WHOLE, start, end - start, 0)])
+        start = end + -end % BLOCK
+    return writer
 
 
 def _dali(data: bytes) -> Writer:
+    version, lines = _dali_lines(data)
+    if version == "v1.1":
+        return _dali_without_names(lines)
     writer = Writer()
-    for number, line in enumerate(_dali_lines(data), 2):
+    for number, line in enumerate(lines, 2):
         files = list(_DALI_FILE.finditer(line))
         if "".join(file[0] for file in files) != line or len({file["key"] for file in files}) > 1:
             raise ValueError(f"line {number} is not in the layout of DALI's v1.2")
@@ -64,7 +82,7 @@ def _is_dali(data: bytes) -> bool:
 
 
 def _count_offsets(data: bytes) -> int:
-    return len(_dali_lines(data)) if _is_dali(data) else len(_energon_starts(data)) - 1
+    return len(_dali_lines(data)[1]) if _is_dali(data) else len(_energon_starts(data)) - 1
 
 
 def _to_index(data: bytes, shard_size: int, limits: Limits) -> bytes | None:

@@ -42,7 +42,7 @@ _SIZE, _CHECKSUM, _LINK_NAME = slice(124, 136), slice(148, 156), slice(157, 257)
 _MAGIC, _PREFIX = slice(257, 263), slice(345, 500)
 
 _ONLY_TIMES = re.compile(rb"(?:\d\d [mac]time=[0-9.]{1,32}\n)+").fullmatch  # writers add such a PAX header to all files
-_RECORD, _LARGEST_RECORD = 20 * BLOCK, 4 * 2**20
+_RECORD, _TAPE_RECORD, _LARGEST_RECORD = 20 * BLOCK, 126 * BLOCK, 4 * 2**20
 _READ_BYTES, _LONGEST_READ = 2**18, 2**26
 _LARGE_FILE, _HEADERS_BYTES = 2**15, 2**13  # between large files whose payloads are not wanted, little is read
 _CURE = "Copy or download the shard again"
@@ -87,6 +87,8 @@ class Walk:
         while True:
             if start < 0 and records is None:
                 yield from self._usual_members()
+                if self._at_the_last_byte():
+                    return self._accept_no_end_marker("with no")
             header = self._block()
             where = self._base + self._at - BLOCK
             name, size_field, sum_field, kind, prefixed = _COMMON_FIELDS(header)
@@ -195,6 +197,23 @@ class Walk:
         self._at += (size + BLOCK - 1) & -BLOCK
         return records
 
+    def _at_the_last_byte(self) -> bool:
+        """Whether the shard ends just here. The byte before is read to tell, since skipping shows no end."""
+        if self._at < len(self._buffer) or not self._at:
+            return False
+        self._at -= 1
+        self._fill(2)
+        self._at = 1
+        return len(self._buffer) == 1
+
+    def _accept_no_end_marker(self, how: str) -> None:
+        if self._limits.require_end_marker:
+            raise DataError(
+                f"it is cut off after {quoted(self._name)}, {how} end marker. {_CURE}. If its writer leaves the marker "
+                "out, set limits: {require_end_marker: false}"
+            )
+        self._notes["no end marker"] += 1
+
     def _pass_end_marker(self) -> bool:
         """Pass the zeros that end an archive, of which one block was read. Returns whether another archive follows."""
         self._at -= BLOCK
@@ -206,14 +225,17 @@ class Walk:
         length = where + zeros - self._archive_start
         spare = _RECORD if goes_on and not length % _RECORD else 0  # an empty archive among joined ones
         blocking = min(length & -length, _LARGEST_RECORD)  # a large blocking factor pads to a power of two's multiple
+        blocking = max(blocking, 0 if length % _TAPE_RECORD else _TAPE_RECORD)
         if zeros > max(padding + spare, blocking + 2 * BLOCK):
             raise DataError(
-                f"it holds only zeros for a stretch from byte {where} on, as a half-done download does "
-                f"(limits.padding_bytes). {_CURE}"
+                f"it holds only zeros for a stretch from byte {where} on, as a half-done download does. {_CURE}. "
+                f"If it was written with an unusual `tar -b`, set limits.padding_bytes to that many times 512"
             )
         if goes_on and (zeros < 2 * BLOCK or zeros % BLOCK):
             raise DataError(_damaged(where + zeros // BLOCK * BLOCK, self._name))
-        if zeros < 2 * BLOCK:
+        if zeros == BLOCK:
+            self._accept_no_end_marker("inside its")
+        elif zeros < 2 * BLOCK:
             raise DataError(f"it is cut off inside its end marker. {_CURE}")
         if zeros % BLOCK:  # bytes went missing or came in, and may have moved the last file's
             raise DataError(f"it is cut off or damaged: it does not end on a whole block. {_CURE}")
