@@ -45,7 +45,7 @@ class _ToInputs:
         if self._data_collator:
             return dict(self._data_collator(list(map(self._picked, samples)))), len(real)
         if self._pad:
-            pad(samples, stills=())
+            pad(samples, stills={})
         batch = self._collate(samples) if self._collate else collate(list(map(self._picked, samples)))
         if not isinstance(batch, Mapping):
             raise ConfigError(f"the Trainer needs batches that are dicts, and collate gives a {type(batch).__name__}")

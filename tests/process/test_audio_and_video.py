@@ -183,6 +183,13 @@ def test_a_cut_off_video_is_damage(tmp_path):
         decoded({"v": (tmp_path / "v.mp4").read_bytes()[:-400]}, decode={"v": {"video": {"frames": 2}}})
 
 
+@pytest.mark.parametrize("name", ["WAV", "FLAC", "mkv"])
+def test_files_that_know_their_length_are_damage_when_cut(name):
+    data, kind = (VIDEOS[name](), "video") if name in VIDEOS else (sound_file(STEREO, 48000, name), "audio")
+    with pytest.raises(shardmix.DataError):
+        decoded({"x": data[: len(data) // 2]}, decode={"x": kind})
+
+
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
     (tmp_path / "other.mp4").write_bytes(VIDEOS["mp4"]())
     monkeypatch.chdir(tmp_path)

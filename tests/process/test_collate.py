@@ -60,6 +60,7 @@ def test_arrays_that_no_type_holds_are_refused():
         (torch.zeros, [(8, 3, 4, 4), (6, 3, 4, 4)], "pad: true"),
         (torch.zeros, [(8, 3, 4, 4), (8, 3, 4, 5)], "resize"),
         (torch.zeros, [(3, 4, 4), (3, 5, 4)], "resize"),
+        (torch.zeros, [(80, 100), (80, 90)], "pad: true"),
         (np.zeros, [(40, 40), (50, 50)], "kind depth or mask"),
     ],
 )
@@ -82,6 +83,11 @@ def test_pad_adds_zeros_and_lengths_to_arrays_but_not_to_images(tmp_path, collat
 
 def test_lengths_are_there_when_they_happen_to_be_equal(tmp_path):
     assert batch_of(tmp_path, ragged(2, 2), decode=True, pad=True)["npy_lengths"].tolist() == [2, 2]
+
+
+def test_masks_are_not_padded_with_a_class(tmp_path):
+    with pytest.raises(shardmix.DataError, match="Set resize"):
+        batch_of(tmp_path, ragged(3, 4), decode={"npy": "mask"}, pad=True)
 
 
 def test_pad_overwrites_no_field(tmp_path):

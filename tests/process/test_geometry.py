@@ -70,6 +70,21 @@ def test_a_mask_that_was_saved_upright_or_with_its_own_turn_is_turned_once(own_t
     assert values["seg.png"].tolist() == values["png"][0].tolist() == ids.tolist()
 
 
+@pytest.mark.parametrize("turn", [3, 6])
+@pytest.mark.parametrize(
+    ("photo", "mask", "tagged"),
+    [("PNG", "TIFF", True), ("TIFF", "PNG", True), ("TIFF", "PNG", False), ("PNG", "TIFF", False)],
+)
+def test_a_tiff_lines_up_although_pillow_turns_it_itself(turn, photo, mask, tagged):
+    ids = np.arange(24, dtype=np.uint8).reshape(4, 6)
+    files = {
+        "a": saved(as_stored(np.dstack([ids] * 3), turn), photo, turn),
+        "b": saved(as_stored(ids, turn), mask, tagged and turn, compression="tiff_lzw"),
+    }
+    values = decoded(files, decode={"a": "rgb", "b": "mask"})
+    assert values["b"].tolist() == values["a"][0].tolist() == ids.tolist()
+
+
 def test_unrelated_images_keep_their_own_centre_unless_a_geometry_is_set():
     wide = np.zeros((8, 32, 3), np.uint8)
     wide[:, 12:20] = 200

@@ -32,6 +32,7 @@ def deep_png(channels, colour_type):
     return raw_png([row.astype(">u2").tobytes() for row in values], 4, 16, colour_type), values
 
 
+PHOTOMETRIC = b"\x06\x01\x03\0\x01\0\0\0\x01", b"\x06\x01\x03\0\x01\0\0\0\0"  # the tag with 1, and with 0
 STORED = {
     "grey": (saved(IDS), IDS),
     "palette": (saved(with_palette(IDS)), IDS),
@@ -43,6 +44,7 @@ STORED = {
     "16-bit TIFF": (saved(DEEP, "TIFF", compression="tiff_lzw"), DEEP),
     "big-endian TIFF": (saved(DEEP.astype(">u2"), "TIFF"), DEEP),
     "signed TIFF": (saved(DEEP.astype(np.int32) - 70000, "TIFF"), DEEP.astype(int) - 70000),
+    "min-is-white TIFF": (saved(IDS, "TIFF").replace(*PHOTOMETRIC), IDS),
     "float TIFF": (saved(DEEP.astype(np.float32), "TIFF"), DEEP),
     "PGM up to 3": (b"P5 4 2 3\n" + IDS.tobytes(), IDS),
     "PGM up to 65000": (b"P5 4 2 65000\n" + (DEEP // 2).astype(">u2").tobytes(), DEEP // 2),
@@ -65,6 +67,14 @@ def test_masks_and_depth_have_the_stored_values(tmp_path, name):
 def test_depth_keeps_16_bits_of_every_channel(channels, colour_type):
     data, values = deep_png(channels, colour_type)
     assert decoded({"png": data}, decode={"png": "depth"})["png"].tolist() == values.transpose(2, 0, 1).tolist()
+
+
+def test_depth_that_was_saved_with_its_channels_first():
+    assert decoded({"npy": npy(np.zeros((1, 64, 80)))}, decode={"npy": "depth"})["npy"].shape == (1, 64, 80)
+
+
+def test_dark_16_bit_images_are_scaled_like_bright_ones_under_resize():
+    assert decoded({"png": saved(np.full((4, 4), 200, np.uint16))}, resize=4)["png"].max() == 0
 
 
 def test_depth_keeps_holes():
@@ -106,7 +116,7 @@ LOSSY = {
     "grey ids": ({"png": saved(IDS)}, {"resize": 8}, "kind mask"),
     "grey beside a photo": ({"jpg": saved(PHOTO, "JPEG"), "png": saved(PHOTO[..., 0])}, {"resize": 8}, "kind mask"),
     "alpha": ({"png": saved(np.dstack([PHOTO, PHOTO[..., 0]]))}, {"decode": True}, "background: white"),
-    "frames": ({"webp": animated()}, {"decode": True}, "kind video"),
+    "frames": ({"webp": animated()}, {"decode": True}, "use a function"),
     "array": ({"png": saved(PHOTO), "npy": npy(PHOTO[..., 0])}, {"decode": True, "flip": 1}, "not cropped"),
     "large ids": ({"npy": npy(np.array([[2**24 + 1]]))}, {"decode": {"npy": "depth"}}, "float32 cannot"),
     "no decoder": ({"wav": b"x"}, {"decode": ["wav"]}, "stays bytes"),
@@ -225,6 +235,8 @@ def test_a_picked_field_that_a_sample_lacks(tmp_path, decode):
         ("img.001.jpg img.002.jpg", True),
         ("a.1.jpg a.1.txt a.2.jpg a.2.txt b.1.jpg b.1.txt b.2.jpg b.2.txt", True),
         ("0.jpg St.Louis.jpg St.Paul.jpg", True),
+        (" ".join(f"{pet}.{n}.jpg" for pet in ("cat", "dog") for n in range(30)), True),
+        (" ".join(f"{key}.cam{n}.{kind}" for key in "ab" for n in range(2) for kind in ("jpg", "json")), False),
         ("a.left.jpg a.right.jpg b.left.jpg b.right.jpg", False),
         ("a.0.jpg a.1.jpg b.0.jpg b.1.jpg", False),
         ("a.jpg a.depth.png a.seg.png", False),

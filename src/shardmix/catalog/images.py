@@ -58,7 +58,7 @@ def _open(file: io.BytesIO) -> "Image.Image":
     try:
         return Image.open(file, formats=_installed_formats())
     except UnidentifiedImageError:
-        raise ValueError("not an image of a known format") from None
+        raise ValueError("not an image of a known format, or of a type of pixel that Pillow reads") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         with _pixel_limit_lock:  # Pillow's limit is global, so it is lifted only for an image that needs it
             limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
@@ -76,19 +76,24 @@ def _installed_formats() -> list[str]:
     return [name for name in _FORMATS if name in Image.OPEN]
 
 
-def orientation(image: "Image.Image") -> int:
-    """The EXIF orientation in the header, or 1 if there is none that can be read. 5 to 8 swap height and width."""
+def orientation(image: "Image.Image") -> int | None:
+    """The EXIF orientation in the header, if there is one that can be read. 5 to 8 swap height and width."""
     try:
-        found = image.getexif().get(ORIENTATION, 1) if "exif" in image.info else 1
+        found = image.getexif().get(ORIENTATION) if "exif" in image.info or comes_upright(image) else None
     except Exception:  # damaged metadata must not cost the picture
-        return 1
-    return int(found) if found in range(1, 9) else 1
+        return None
+    return next((turn for turn in range(1, 9) if turn == found), None)
+
+
+def comes_upright(image: "Image.Image") -> bool:
+    """Whether Pillow applies the orientation itself, to the size and to the pixels."""
+    return image.format == "TIFF"
 
 
 def header_size(data: bytes) -> list[int]:
     """Height and width as the image is shown."""
     image = open_image(data)
-    return list(image.size if orientation(image) in (5, 6, 7, 8) else image.size[::-1])
+    return list(image.size if orientation(image) in (5, 6, 7, 8) and not comes_upright(image) else image.size[::-1])
 
 
 def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:

@@ -1,4 +1,4 @@
-"""The kind `audio`. libsndfile reads sound files, and FFmpeg the sound in MP4, WebM and other containers."""
+"""The kind `audio`. libsndfile is the quicker for plain sound files, and FFmpeg reads all others."""
 
 import io
 
@@ -7,20 +7,20 @@ import torch
 from numpy.typing import NDArray
 
 from shardmix.errors import DataError
-from shardmix.process.containers import open_container
+from shardmix.process.containers import open_container, packets_of
 from shardmix.process.context import DecodeContext
 
 Waveform = NDArray[np.float32]  # [T, C]
 
-IN_CONTAINERS = ("m4a", "aac", "mp4", "mov", "3gp", "webm", "weba", "mka", "mkv", "avi", "wma", "ac3", "amr")
+_UNKNOWN_SIZE = 0x7F000000  # and above: what writers to a pipe put into a WAV's header
 _BLOCK = 2**20  # samples. A header may claim any length, so memory is taken only as they come
 
 
-def audio(extension: str, data: bytes, context: DecodeContext) -> torch.Tensor:
+def audio(data: bytes, context: DecodeContext) -> torch.Tensor:
     import soxr
 
     kind = context.kind
-    waveform, rate = (_from_container if extension in IN_CONTAINERS else _from_sound_file)(data, context)
+    waveform, rate = _from_sound_file(data, context) or _from_container(data, context)
     if kind.mono:
         waveform = waveform[:, 0] if waveform.shape[1] == 1 else waveform.mean(axis=1)
     if kind.rate and kind.rate != rate:
@@ -31,19 +31,23 @@ def audio(extension: str, data: bytes, context: DecodeContext) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(waveform))
 
 
-def _from_sound_file(data: bytes, context: DecodeContext) -> tuple[Waveform, int]:
+def _from_sound_file(data: bytes, context: DecodeContext) -> tuple[Waveform, int] | None:
     import soundfile
 
+    if data.startswith(b"RIFF") and len(data) + 64 < int.from_bytes(data[4:8], "little") < _UNKNOWN_SIZE:
+        raise DataError("it is cut off")
     try:
         with soundfile.SoundFile(io.BytesIO(data)) as file:
+            if file.format == "MP3":  # it would stop at a length that it has guessed
+                return None
             blocks = [file.read(_BLOCK, "float32", always_2d=True)]
             while len(blocks[-1]) == _BLOCK:
                 context.check_bytes(blocks[0].nbytes * len(blocks))
                 blocks.append(file.read(_BLOCK, "float32", always_2d=True))
             context.check_bytes(sum(block.nbytes for block in blocks))
             return blocks[0] if len(blocks) == 1 else np.concatenate(blocks), file.samplerate
-    except soundfile.LibsndfileError as error:  # its own text has the address of a Python object
-        raise DataError(f"it is not whole audio of a known format ({error.error_string})") from None
+    except soundfile.LibsndfileError:
+        return None
 
 
 def _from_container(data: bytes, context: DecodeContext) -> tuple[Waveform, int]:
@@ -53,7 +57,8 @@ def _from_container(data: bytes, context: DecodeContext) -> tuple[Waveform, int]
         if not container.streams.audio:
             raise DataError("it has no sound")
         to_floats, parts, size = av.AudioResampler("fltp"), [], 0
-        for frame in container.decode(audio=0):
+        stream = container.streams.audio[0]
+        for frame in (own for packet in [*packets_of(container, stream), None] for own in stream.decode(packet)):
             parts += to_floats.resample(frame)
             size += 4 * frame.samples * len(frame.layout.channels)
             context.check_bytes(size)

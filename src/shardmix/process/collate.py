@@ -1,7 +1,7 @@
 """The last step: joins samples into a batch, without changing a value."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,14 +23,14 @@ class PictureRows:
         self._count = count
         self._arrays: dict[str, NDArray[Any]] = {}
         self._given: dict[str, list[torch.Tensor | None]] = {}
-        self.stills: set[str] = set()  # the fields whose first axis is not time
+        self.stills: dict[str, int] = {}  # the fields whose first axis is not time, each with its number of axes
 
     def put(self, name: str, row: int, pixels: NDArray[Any]) -> torch.Tensor:
         """Copy a picture into its row, or else into memory of its own if it is unlike the field's first."""
         if name not in self._arrays:
             self._arrays[name] = np.empty((self._count, *pixels.shape), pixels.dtype)
             self._given[name] = [None] * self._count
-            self.stills.update([name] if pixels.ndim < 4 else [])
+            self.stills |= {name: pixels.ndim} if pixels.ndim < 4 else {}
         place = self._arrays[name][row]
         if (place.shape, place.dtype) != (pixels.shape, pixels.dtype):
             return torch.from_numpy(pixels.copy())
@@ -157,30 +157,34 @@ def _cure(values: list[Any]) -> str:
     if len(ranks) > 1:
         return "Give them the same axes in a transform, or pass collate"
     differing = {axis for axis in range(ranks.pop()) if len({value.shape[axis] for value in values}) > 1}
-    first = values[0]
+    first, is_tensor = values[0], isinstance(values[0], torch.Tensor)
+    is_mask = is_tensor and first.ndim == 2 and first.dtype == torch.int64
+    if is_mask or (is_tensor and first.ndim in (3, 4) and differing & {first.ndim - 2, first.ndim - 1}):
+        return "Set resize, or batching: per_subset, or pass collate"
+    if is_tensor and first.ndim == 3 and max(map(len, values)) <= 4:
+        return "If these are channels, give them one number in a transform. If they are lengths, set pad: true"
     if differing == {0}:
         return "Set pad: true, or pass collate"
     if first.ndim == 2 and max(value.shape[1] for value in values) <= 8:
         return "If these are channels of audio, decode it as mono. Otherwise give them one width in a transform"
-    is_picture = isinstance(first, torch.Tensor) and first.ndim <= 4 and differing & {first.ndim - 2, first.ndim - 1}
-    if is_picture:
-        return "Set resize, or batching: per_subset, or pass collate"
+    if first.ndim == 2 and differing == {1}:
+        return "If the last axis is time, make it the first and set pad: true"
     return (
         "If it is a picture, give it the kind depth or mask and set resize. Otherwise use a transform, or pass collate"
     )
 
 
-def pad(samples: list[Sample], stills: Collection[str]) -> None:
+def pad(samples: list[Sample], stills: Mapping[str, int]) -> None:
     """Bring each field's arrays to one first length with zeros, and add its true lengths as NAME_lengths.
 
-    `stills` are pictures, whose first axis is no length.
+    `stills` are pictures, whose first axis is no length, unless a transform has given them other axes.
     """
     for name, values in _columns(samples).items():
         present = [value for value in values if value is not None]
         if name.startswith("__") or not present or not all(_is_array(value) and value.ndim for value in present):
             continue
         lengths = [0 if value is None else len(value) for value in values]
-        if name in stills and len(set(map(len, present))) == 1:
+        if stills.get(name) == present[0].ndim:
             continue
         longest = max(lengths)
         for sample, value, length in zip(samples, values, lengths):

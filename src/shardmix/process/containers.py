@@ -3,8 +3,12 @@
 import io
 from typing import Any
 
+from shardmix.errors import DataError
+
 # Only formats that hold their own data. A playlist in a shard would have FFmpeg open other files and addresses.
 _FORMATS = "mov,matroska,avi,flv,asf,mpeg,mpegts,ogg,gif,apng,h264,hevc,ivf,yuv4mpegpipe,aac,ac3,amr,mp3,wav,flac"
+_KNOW_THEIR_LENGTH = ("mov", "matroska", "flac")
+_SLACK_SECONDS = 0.25
 
 
 def open_container(data: bytes) -> Any:
@@ -12,3 +16,17 @@ def open_container(data: bytes) -> Any:
 
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
     return av.open(io.BytesIO(data), "r", container_options=options, metadata_errors="ignore")
+
+
+def packets_of(container: Any, stream: Any) -> list[Any]:
+    """A stream's packets, still compressed. A file that ends before the time in its header is an error."""
+    everything = [packet for packet in container.demux() if packet.size]
+    own = [packet for packet in everything if packet.stream.index == stream.index]
+    cut_off = not own or own[-1].is_corrupt
+    if container.duration and container.format.name.startswith(_KNOW_THEIR_LENGTH) and not cut_off:
+        timed = (packet for packet in everything if packet.pts is not None)
+        end = max((float((packet.pts + 2 * (packet.duration or 0)) * packet.time_base) for packet in timed), default=0)
+        cut_off = end + _SLACK_SECONDS < container.duration / 1e6
+    if cut_off:
+        raise DataError("it is empty or cut off")
+    return own

@@ -13,6 +13,7 @@ class DecodeContext(NamedTuple):
 
     kind: Kind
     limits: Limits
+    resized: bool  # whether its subset's pictures are brought to a size
     exact_resize: bool
     warn: Callable[[str], None]  # says what was lost and names the cure. The user sees each text once
     seen: dict[str, Any]  # for a decoder to compare a sample with earlier ones

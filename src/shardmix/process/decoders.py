@@ -25,7 +25,13 @@ SAFE_EXTENSIONS = (*_TEXTS, *_INTEGERS, "json", "jsn", "mp", "msg", "cbor", "npy
 # Loading these runs code, so only a field that `decode` names is loaded.
 ONLY_IF_NAMED = ("pkl", "pickle", "pyd", "pth")
 
-_OF_KINDS: dict[str, Decoder] = {"rgb": images.rgb, "mask": labels.mask, "depth": labels.depth, "video": video.video}
+_OF_KINDS: dict[str, Decoder] = {
+    "rgb": images.rgb,
+    "mask": labels.mask,
+    "depth": labels.depth,
+    "audio": audio.audio,
+    "video": video.video,
+}
 _EXTRAS = {"audio": ("soundfile", "soxr", "av"), "video": ("av",)}  # each kind's extra has its name
 
 
@@ -61,6 +67,10 @@ def kind_of(column: Column, decode: Mapping[str, Kind], reshaped: bool) -> Kind:
     return AUTO if reshaped and is_image(extension_of(column)) else BYTES
 
 
+def unpickles(column: Column, decode: Mapping[str, Kind]) -> bool:
+    return extension_of(column) in ONLY_IF_NAMED and kind_of(column, decode, reshaped=False).name == "auto"
+
+
 def decoder_for(column: Column, kind: Kind) -> Decoder | None:
     """A field's decoder, or None if it stays bytes."""
     if kind.name == "bytes":
@@ -68,9 +78,7 @@ def decoder_for(column: Column, kind: Kind) -> Decoder | None:
     if kind.function:
         return functools.partial(_by_function, kind.function)
     extension, decoder = extension_of(column), _OF_KINDS.get(kind.name)
-    if kind.name == "audio":
-        decoder = functools.partial(audio.audio, extension)
-    elif kind.name == "auto" and is_image(extension):
+    if kind.name == "auto" and is_image(extension):
         decoder = images.rgb
     elif kind.name == "auto" and extension in (*SAFE_EXTENSIONS, *ONLY_IF_NAMED):
         decoder = functools.partial(_as_webdataset_does, extension)

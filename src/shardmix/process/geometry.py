@@ -72,10 +72,15 @@ class Geometry(NamedTuple):
 class Picture(NamedTuple):
     """A field of which the header has been read. `cut` decodes it, to an array that ends in rows and columns."""
 
-    size: Size  # as stored
-    turn: int
+    size: Size  # as its decoder gives it
+    turn: int | None  # the EXIF orientation that its file has
     cut: Callable[[Geometry], NDArray[Any]]
     auto: bool = False  # whether only its extension says that it is a picture
+    comes_upright: bool = False  # whether its decoder has turned it already
+
+    @property
+    def turn_left_to_do(self) -> int:
+        return 1 if self.comes_upright else self.turn or 1
 
 
 class Framing(NamedTuple):
@@ -128,7 +133,7 @@ def reduction(box: Box, size: Size) -> int:
 
 def _by_itself(picture: Picture, size: Size | None, alone: bool) -> Geometry:
     """Images that only `decode: true` or `resize` reaches may have nothing to do with each other."""
-    turn = picture.turn if size else 1
+    turn = picture.turn_left_to_do if size else 1
     upright = _upright(picture.size, turn)
     return Geometry(turn, upright, _centre(upright, size), size or upright, flipped=False, bilinear=False, alone=alone)
 
@@ -139,15 +144,17 @@ def _upright(stored: Size, turn: int) -> Size:
 
 def _shared_turns(pictures: Sequence[Picture]) -> list[int]:
     """A picture without a turn of its own takes the sample's, unless its shape shows that it was saved upright."""
-    leader = next((picture for picture in pictures if picture.turn != 1), None)
+    leader = next((picture for picture in pictures if picture.turn not in (None, 1)), None)
     if leader is None:
         return [1] * len(pictures)
+    turn = leader.turn or 1
+    height, width = _upright(leader.size, leader.turn_left_to_do)
 
-    def is_upright(picture: Picture) -> bool:
-        lie_crosswise = (picture.size[0] - picture.size[1]) * (leader.size[0] - leader.size[1]) < 0
-        return _TURNS[leader.turn][0] and lie_crosswise
+    def follows(picture: Picture) -> bool:
+        lies_as_upright = (picture.size[0] - picture.size[1]) * (height - width) > 0
+        return picture.turn is None and not (_TURNS[turn][0] and lies_as_upright)
 
-    return [picture.turn if picture.turn != 1 or is_upright(picture) else leader.turn for picture in pictures]
+    return [turn if follows(picture) else picture.turn_left_to_do for picture in pictures]
 
 
 def _centre(picture: Size, size: Size | None) -> Box:

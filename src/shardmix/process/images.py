@@ -6,14 +6,14 @@ import functools
 import numpy as np
 from PIL import Image
 
-from shardmix.catalog.images import open_image, orientation, without_metadata
+from shardmix.catalog.images import comes_upright, open_image, orientation, without_metadata
 from shardmix.process import jpeg
 from shardmix.process.context import DecodeContext
 from shardmix.process.geometry import Geometry, Picture, reduction
 from shardmix.process.resampling import Pixels, filtered
 
 _PHOTOGRAPHS = ("JPEG", "MPO")
-_FEW_LEVELS = 12  # a lone picture with no more than these looks like a mask
+_FEW_LEVELS = 40  # a lone picture with no more than these looks like a mask
 _FEW_COLOURS = 32  # the same, for a picture in colour that goes with another
 
 
@@ -22,7 +22,7 @@ def rgb(data: bytes, context: DecodeContext) -> Picture:
     if header is None or context.exact_resize:
         image = opened(data, context)
         cut = functools.partial(_by_pillow, image, data, context)
-        return Picture((image.height, image.width), orientation(image), cut, auto)
+        return Picture((image.height, image.width), orientation(image), cut, auto, comes_upright(image))
     context.check_pixels(*header.size)
 
     def cut_quickly(geometry: Geometry) -> Pixels:
@@ -30,7 +30,7 @@ def rgb(data: bytes, context: DecodeContext) -> Picture:
             return filtered(found[0], geometry, exact=False, reduced=found[1])
         return _by_pillow(opened(data, context), data, context, geometry)
 
-    return Picture(header.size, orientation(open_image(data)) if header.has_exif else 1, cut_quickly, auto)
+    return Picture(header.size, orientation(open_image(data)) if header.has_exif else None, cut_quickly, auto)
 
 
 def opened(data: bytes, context: DecodeContext) -> Image.Image:
@@ -85,20 +85,24 @@ def _by_pillow(image: Image.Image, data: bytes, context: DecodeContext, geometry
             "it may hold class ids or depth, which decoding it as an image changes. If so, use the kind mask or "
             "depth, and otherwise rgb"
         )
-    pixels = np.asarray(_opaque(_in_8_bits(image, context, geometry), context))
+    pixels = np.asarray(_opaque(_in_8_bits(image, context), context))
     with contextlib.suppress(Exception):  # later frames may be damaged
-        if image.format not in _PHOTOGRAPHS and getattr(image, "is_animated", False):
-            context.warn("it has several frames, and only the first is used. For all, use the kind video or a function")
+        if auto and image.format not in _PHOTOGRAPHS and getattr(image, "is_animated", False):
+            for_all = "the kind video" if image.format in ("GIF", "PNG") else "a function"
+            context.warn(
+                f"it has several frames, and only the first is used. For all, use {for_all}, and otherwise rgb"
+            )
     return filtered(pixels, geometry, context.exact_resize, reduced)
 
 
 def _may_be_labels(image: Image.Image, geometry: Geometry) -> bool:
     """Whether an image looks like a mask, and will not keep its values. Nothing in a file says that it is one."""
-    if image.format in _PHOTOGRAPHS or image.mode not in ("1", "L", "LA", "P", "PA", "I", "RGB"):
+    if image.format in _PHOTOGRAPHS or image.mode not in ("1", "L", "LA", "P", "PA", "I", "RGB", "RGBA"):
         return False
-    if not (geometry.rescales or image.mode.startswith("P")) or (geometry.alone and image.mode == "RGB"):
+    in_colour = image.mode.startswith("RGB")
+    if not (geometry.rescales or image.mode.startswith("P")) or (geometry.alone and in_colour):
         return False
-    most = _FEW_LEVELS if geometry.alone else _FEW_COLOURS if image.mode == "RGB" else 2**10
+    most = _FEW_LEVELS if geometry.alone else _FEW_COLOURS if in_colour else 2**10
     return len(image.getcolors(most) or ()) > 1
 
 
@@ -106,15 +110,14 @@ def _warn_of_depth(context: DecodeContext) -> None:
     context.warn("it has more than 8 bits, which are reduced to 8. To keep its values, use the kind depth or mask")
 
 
-def _in_8_bits(image: Image.Image, context: DecodeContext, geometry: Geometry) -> Image.Image:
+def _in_8_bits(image: Image.Image, context: DecodeContext) -> Image.Image:
     """Scale an image with a wider range. Pillow's own conversion would clip all but its darkest pixels to white."""
     if image.mode[0] not in "IF":
         return image
     values, auto = np.nan_to_num(np.asarray(image)), context.kind.name == "auto"
     low, high = values.min(), values.max()
     fits = low >= 0 and high <= 255 and (image.mode != "F" or not (values % 1).any())
-    untouched = geometry.box[2:] == geometry.size == geometry.upright
-    if image.mode.startswith("I;16") and not (fits and auto and untouched):
+    if image.mode.startswith("I;16") and not (fits and auto and not context.resized):
         values, lossy = values >> 8, auto
     elif fits:
         lossy = False

@@ -1,6 +1,7 @@
 """Decodes one sample by the settings of its subset. Batches and `shardmix check` both go through here."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from shardmix.process.geometry import Framing, Geometry, Picture
 from shardmix.read.fields import Column
 from shardmix.util.text import describe_error, printable
 
+_SMALLEST_MAP = 8
+
 
 class SampleDecoder:
     """For the samples of the config's subset `name`. `warn` is told of each field that loses something, and what."""
@@ -23,7 +26,8 @@ class SampleDecoder:
         own = settings.for_samples_of(name)
         self._settings, self._decode, self._warn = settings, own.decode or {}, warn
         self._fields = list(own.fields or ())
-        self._reshaped = bool(own.resize or settings.scales or own.sets_geometry)
+        self._resized = bool(own.resize or settings.scales)
+        self._reshaped = self._resized or own.sets_geometry
         self._framing = Framing(own.crop, own.flip, evaluation, settings.subsets[name].split_by == "aspect")
         self._decoders: dict[Column, tuple[Decoder | None, DecodeContext]] = {}
 
@@ -66,7 +70,7 @@ class SampleDecoder:
             warn("no decoder goes with its extension, so it stays bytes. Give it a kind, such as audio, or a function")
         if len(self._decoders) > 10_000:  # some data has fields of its own in every sample
             self._decoders.clear()
-        context = DecodeContext(kind, self._settings.limits, self._settings.exact_resize, warn, seen={})
+        context = DecodeContext(kind, self._settings.limits, self._resized, self._settings.exact_resize, warn, seen={})
         self._decoders[column] = decoder, context
         return decoder, context
 
@@ -81,12 +85,21 @@ class SampleDecoder:
     ) -> None:
         for column in stored:
             value = values[column.name]
-            if type(value) is np.ndarray and first.size in (value.shape[:2], value.shape[-2:]):
+            if type(value) is np.ndarray and (
+                _lies_like(value.shape[:2], first) or _lies_like(value.shape[-2:], first)
+            ):
                 self._warn(
                     column,
-                    "it has the size of the sample's picture, but is not cropped, scaled or flipped with it. If it "
+                    "it has the shape of the sample's picture, but is not cropped, scaled or flipped with it. If it "
                     "should be, use the kind depth or mask",
                 )
+
+
+def _lies_like(sides: tuple[int, ...], picture: Picture) -> bool:
+    """Whether two axes are a picture's, perhaps turned or scaled. Small ones may be a camera's matrix."""
+    if len(sides) < 2 or min(sides) < _SMALLEST_MAP:
+        return sides == picture.size
+    return math.isclose(max(sides) / min(sides), max(picture.size) / min(picture.size), rel_tol=0.02)
 
 
 def _failure(column: Column, error: Exception) -> ShardmixError:

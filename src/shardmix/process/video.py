@@ -8,20 +8,31 @@ from typing import Any
 import numpy as np
 
 from shardmix.errors import DataError
-from shardmix.process.containers import open_container
+from shardmix.process.containers import open_container, packets_of
 from shardmix.process.context import DecodeContext
 from shardmix.process.geometry import Geometry, Picture
 from shardmix.process.resampling import Pixels, filtered
 from shardmix.util.arrays import Floats
 
-_TURNS = {0: 1, 90: 8, 180: 3, 270: 6}  # from a frame's rotation to the EXIF orientation with the same effect
-_UNTIMED = ("avi", "h264", "hevc")  # formats that do not say when each frame is shown
+# From the signs in a display matrix to the EXIF orientation with the same effect.
+_TURNS = {
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
+_UNTIMED = ("avi", "asf", "h264", "hevc")  # formats that do not say when each frame is shown
 _USUAL_FPS = 25
 
 
 def video(data: bytes, context: DecodeContext) -> Picture:
     count, frames = _chosen_frames(data, context)
     first = next(frames)
+    if first.format.components[0].bits > 8:
+        context.warn("it has more than 8 bits, which are reduced to 8. To keep its values, use a function")
 
     def cut(geometry: Geometry) -> Pixels:
         context.check_bytes(count * 3 * geometry.size[0] * geometry.size[1])
@@ -31,7 +42,7 @@ def video(data: bytes, context: DecodeContext) -> Picture:
             place[:] = filtered(pixels, geometry, context.exact_resize)
         return clip
 
-    return Picture((first.height, first.width), _TURNS.get(first.rotation % 360, 1), cut)
+    return Picture((first.height, first.width), _turn(first), cut)
 
 
 def _chosen_frames(data: bytes, context: DecodeContext) -> tuple[int, Iterator[Any]]:
@@ -39,27 +50,31 @@ def _chosen_frames(data: bytes, context: DecodeContext) -> tuple[int, Iterator[A
     container = open_container(data)
     if not container.streams.video:
         raise DataError("it has no video")
-    stream = container.streams.video[0]
+    stream = max(container.streams.video, key=lambda own: own.frames)  # another may be a cover or a still
     decoder = stream.codec_context
     context.check_pixels(decoder.height, decoder.width)
     decoder.thread_count = 1  # the workers are the parallelism
-    packets = [packet for packet in container.demux(stream) if packet.size]
-    if not packets or packets[-1].is_corrupt or (container.format.name.startswith("mov") and _lacks(stream, packets)):
-        raise DataError("its video is empty or cut off")
+    packets = list(itertools.dropwhile(lambda packet: not packet.is_keyframe, packets_of(container, stream)))
+    if not packets:
+        raise DataError("it has no key frame")
     frame_seconds = 1 / float(stream.average_rate or _USUAL_FPS)
     if container.format.name in _UNTIMED or any(packet.pts is None for packet in packets):
-        numbers = _numbers(np.arange(len(packets), dtype=np.float64) * frame_seconds, frame_seconds, context)
+        times = np.arange(len(packets), dtype=np.float64) * frame_seconds
+        if all(packet.dts is not None for packet in packets):  # these show where frames were dropped
+            times = np.array(sorted(packet.dts - packets[0].dts for packet in packets)) * float(stream.time_base)
+        numbers = _numbers(times, frame_seconds, context)
         return len(numbers), _in_order(stream, packets, numbers)
-    stamps = np.array(sorted(packet.pts for packet in packets if not packet.is_discard))
+    # A stream that was cut from a longer one may start with frames that refer to what came before.
+    stamps = np.array(
+        sorted(packet.pts for packet in packets if not packet.is_discard and packet.pts >= packets[0].pts)
+    )
     numbers = _numbers((stamps - stamps[0]) * float(stream.time_base), frame_seconds, context)
     return len(numbers), _by_stamps(stream, packets, stamps[numbers].tolist())
 
 
-def _lacks(stream: Any, packets: list[Any]) -> bool:
-    """Whether an MP4 ends before the frames and the time that its header promises."""
-    if len(packets) >= stream.frames or stream.duration is None:
-        return False
-    return max(packet.pts + 2 * packet.duration for packet in packets) < (stream.start_time or 0) + stream.duration
+def _turn(frame: Any) -> int | None:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    return _TURNS.get(tuple(np.sign(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]).tolist())) if matrix else None
 
 
 def _numbers(times: Floats, frame_seconds: float, context: DecodeContext) -> list[int]:

@@ -109,8 +109,10 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, byte
     def problem_of(values: Mapping[str, bytes]) -> str | None:
         columns = picker.columns(tuple(values))
         for name in set(picker.required) - {column.name for column in columns}:
+            if settings.tolerant:
+                return f"it lacks the picked field {printable(name)!r}, and will be substituted"
             notes[f"samples without the picked field {printable(name)!r}"] += 1
-        safe = (column for column in columns if decoders.extension_of(column) not in decoders.ONLY_IF_NAMED)
+        safe = (column for column in columns if not decoders.unpickles(column, own.decode or {}))
         try:
             decoder.decode({column: values[column.field] for column in safe}, size, key=0)
         except DataError as error:

@@ -17,6 +17,7 @@ from shardmix.util.text import first_few, printable
 from shardmix.util.threads import in_order
 
 _INDEXED_SAMPLES, _SCANNED_SAMPLES = 256, 4  # that are looked at, with an index and without one
+_MANY = 16
 _REMOTE_SUBSETS = 8  # that are looked at, since each costs requests
 
 
@@ -58,6 +59,8 @@ def _first_samples(catalog: Catalog, shard: int, storage: Storage) -> list[tuple
         keys, widths, members = index.locate(0, min(index.summary.samples, _INDEXED_SAMPLES))
         fields = [index.fields[number] for number in members[:, FIELD].tolist()]
         return [(key, fields[start:end]) for key, (start, end) in zip(keys, itertools.pairwise(starts_of(widths)))]
+    if catalog.remote:  # building a mix reads no remote shard that it need not
+        return []
     with contextlib.closing(catalog.format.scan(storage, catalog.url(shard), values=False, piece=2**16)) as found:
         return [(key, list(fields)) for key, fields in itertools.islice(found, _SCANNED_SAMPLES)]
 
@@ -65,7 +68,8 @@ def _first_samples(catalog: Catalog, shard: int, storage: Storage) -> list[tuple
 def _looks_merged(fields: list[str], samples: list[list[str]]) -> bool:
     """Whether a sample's fields repeat a set of extensions, under names that are not those of every sample.
 
-    So ``left.jpg`` and ``right.jpg`` in each sample are fine. Numbered sets of several files are not.
+    So ``left.jpg`` and ``right.jpg`` in each sample are fine. Bare numbers are not, if there are many or each has
+    several files.
     """
     extensions = defaultdict(set)
     for field in fields:
@@ -74,7 +78,9 @@ def _looks_merged(fields: list[str], samples: list[list[str]]) -> bool:
     first, *others = extensions.values()
     if "" in extensions or not others or not all(own & first for own in others):
         return False
-    numbered = all(any(map(str.isdigit, name)) for name in extensions)
     if len(samples) == 1:
+        numbered = all(any(map(str.isdigit, name)) for name in extensions)
         return numbered or (len(first) > 1 and all(own == first for own in others))
-    return (numbered and len(first) > 1) or any(sum(field in own for own in samples) == 1 for field in fields)
+    if all(name.replace(".", "").isdecimal() for name in extensions) and (len(first) > 1 or len(others) >= _MANY):
+        return True
+    return any(sum(field in own for own in samples) == 1 for field in fields)

@@ -62,7 +62,7 @@ class Tar:
             storage.config.tolerate(repeat)
             storage.monitor.damaged(urls.redact_url(url), DataError(f"shard {urls.redact_url(url)}: {repeat}"))
 
-        with contextlib.closing(shard.samples(tolerate, values, _REMEMBERED_KEYS)) as samples:
+        with contextlib.closing(shard.samples(values, _REMEMBERED_KEYS, tolerate)) as samples:
             for key, files in samples:
                 yield key, values_of(files)
 

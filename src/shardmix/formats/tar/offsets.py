@@ -111,7 +111,7 @@ def build(storage: Storage, url: str, stat: Stat, visit: Visit | None, values: b
         damage = damage or str(repeat)
 
     try:
-        with contextlib.closing(shard.samples(note, payloads=values)) as samples:
+        with contextlib.closing(shard.samples(values, on_repeat=note)) as samples:
             for key, files in samples:
                 writer.add(key, rows_of(files))
                 if visit:

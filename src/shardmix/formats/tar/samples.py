@@ -110,6 +110,10 @@ def _field_name(path: bytes, dot: int) -> str:
     return name
 
 
+def _refuse(repeat: DataError) -> None:
+    raise repeat
+
+
 class TarShard:
     """One shard, read from its start. The other arguments are those of `Storage.open`."""
 
@@ -135,7 +139,7 @@ class TarShard:
             yield from Walk(source, limits, notes, payloads, most).members()
 
     def samples(
-        self, on_repeat: Callable[[DataError], None], payloads: bool = True, remember: int = _NO_LIMIT
+        self, payloads: bool = True, remember: int = _NO_LIMIT, on_repeat: Callable[[DataError], None] = _refuse
     ) -> Generator[Sample, None, None]:
         """The shard's samples. Close the generator to release the shard early."""
         # Hard links are rare, so their targets are found by a second walk instead of remembering every name.
@@ -180,12 +184,9 @@ def parse_sample(data: bytes, limits: Limits) -> Sample:
     def follow(_: Member) -> Member:
         raise DataError("a hard link cannot be followed with these offsets. Run `shardmix index`")
 
-    def refuse(repeat: DataError) -> None:
-        raise repeat
-
     notes: Counter[str] = Counter()
     members = Walk(BytesSource(data + bytes(1024 + -len(data) % 512)), limits, notes, True, _NO_LIMIT).members()
-    found = list(samples_of(members, notes, follow, refuse))
+    found = list(samples_of(members, notes, follow, _refuse))
     if len(found) != 1 or any(member.offset + member.size > len(data) for member in found[0][1].values()):
         raise DataError("its offsets do not frame one sample, so they are stale. Run `shardmix index`")
     return found[0]

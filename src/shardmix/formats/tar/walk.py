@@ -88,7 +88,7 @@ class Walk:
             if start < 0 and records is None:
                 yield from self._usual_members()
                 if self._at_the_last_byte():
-                    return self._accept_no_end_marker("with no")
+                    return self._accept_no_end_marker(f"in or after {quoted(self._name)}, with no")
             header = self._block()
             where = self._base + self._at - BLOCK
             name, size_field, sum_field, kind, prefixed = _COMMON_FIELDS(header)
@@ -209,8 +209,8 @@ class Walk:
     def _accept_no_end_marker(self, how: str) -> None:
         if self._limits.require_end_marker:
             raise DataError(
-                f"it is cut off after {quoted(self._name)}, {how} end marker. {_CURE}. If its writer leaves the marker "
-                "out, set limits: {require_end_marker: false}"
+                f"it is cut off {how} end marker. {_CURE}. If its writer leaves the marker out, "
+                "set limits: {require_end_marker: false}"
             )
         self._notes["no end marker"] += 1
 
