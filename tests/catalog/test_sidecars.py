@@ -127,8 +127,11 @@ def test_energons_splits_and_excludes_keep_data_out(server, tmp_path, shards):
 )
 def test_a_bad_sidecar_is_named(tmp_path, shards, name, content, message):
     write(tmp_path, {name: content})
-    with pytest.raises(shardmix.DataError, match=f"{name}: .*{message}"):
-        everything(f"{tmp_path}{shards}")
+    with pytest.warns(shardmix.ShardmixWarning, match=f"{name}: .*{message}"):
+        assert everything(f"{tmp_path}{shards}") == all_keys("a", 42)
+    if name.endswith(("sizes.json", "shardindex.json")):
+        with pytest.raises(shardmix.DataError, match=f"{name}: .*{message}"):
+            everything(tmp_path / name)
 
 
 def test_another_tools_info_file_is_left_alone(tmp_path, shards):

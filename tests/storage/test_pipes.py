@@ -29,13 +29,14 @@ def test_commands_work_in_code_and_in_configs(tmp_path):
 )
 def test_a_failing_command_is_an_error_even_under_substitute(tmp_path, command):
     write_subset(tmp_path, "a", [5])
-    with pytest.raises(shardmix.StorageError, match="failed with status 3: oops"):
-        everything("pipe:" + command.format(tmp_path / "a-000.tar"), {"on_error": "substitute"}, samples_per_shard=5)
+    settings = {"on_error": "substitute", "network": {"retries": 1, "backoff": 0.01}}
+    with pytest.raises(shardmix.StorageError, match="failed with status 3: oops; gave up after 2 tries"):
+        everything("pipe:" + command.format(tmp_path / "a-000.tar"), settings, samples_per_shard=5)
 
 
 def test_a_silent_command_times_out_and_is_ended():
     with pytest.raises(shardmix.StorageError, match="wrote nothing"):
-        everything("pipe:sleep 987", {"network": {"timeout": 0.2}})
+        everything("pipe:sleep 987", {"network": {"timeout": 0.2, "retries": 1}})
     assert not [child for child in psutil.Process().children(True) if "987" in " ".join(child.cmdline())]
 
 

@@ -1,5 +1,6 @@
 """Worker processes: start methods, persistence, faults and leaks."""
 
+import ctypes
 import gc
 import itertools
 import multiprocessing
@@ -158,13 +159,15 @@ def with_tensors(sample):
     return sample | {"x": torch.full((300,), number), "half": torch.tensor(number % 8, dtype=torch.bfloat16)}
 
 
-@pytest.mark.parametrize("trouble", [None, "small slots", "no shared memory"])
+@pytest.mark.parametrize("trouble", [None, "small slots", "only in libc", "no shared memory"])
 def test_kept_batches_are_never_overwritten(subsets, monkeypatch, recwarn, trouble):
     mix = shardmix.Mixer(subsets, 8, stop={"steps": 60}, transform=with_tensors)
     if trouble == "small slots":
         monkeypatch.setattr(handover, "SLOT", 4096)
     elif trouble:
         monkeypatch.delattr(os, "memfd_create")
+    if trouble == "no shared memory":
+        monkeypatch.setattr(ctypes, "CDLL", lambda *_, **__: object())
     batches = list(shardmix.Loader(mix, num_workers=2))
     for batch, keys in zip(batches, keys_of(batches), strict=True):
         assert batch["x"][:, -1].tolist() == [int(key[-5:]) for key in keys]

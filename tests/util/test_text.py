@@ -43,5 +43,5 @@ def test_a_function_may_be_in_a_file_whose_name_is_no_identifier(tmp_path, monke
 def test_a_web_page_in_place_of_a_manifest_is_named_and_not_taken_for_absent(tmp_path):
     shards = write_subset(tmp_path, "a", [4])
     (tmp_path / "_info.json").write_text("<!DOCTYPE html><html>Please log in</html>")
-    with pytest.raises(shardmix.DataError, match=r"_info\.json: line 1"):
+    with pytest.warns(shardmix.ShardmixWarning, match=r"_info\.json: line 1"):
         shardmix.Mixer({"a": shards})

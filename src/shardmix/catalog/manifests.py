@@ -88,8 +88,10 @@ def passed_over(storage: Storage, topic: str) -> Iterator[None]:
 def find(storage: Storage, url: str) -> Manifest | None:
     """The manifest at an address where one may be."""
     data = storage.find(url)
-    if data is None or url.endswith(OWN):
-        return None if data is None else load(storage, url, data)
+    if data is None:
+        return None
+    if url.endswith(OWN) and shared_index.FORMAT.encode() in data[:100]:  # a server's page may stand there too
+        return load(storage, url, data)
     with passed_over(storage, url):
         return load(storage, url, data, required=False)
     return None

@@ -16,6 +16,7 @@ from shardmix.storage.storage import digest
 from shardmix.util import urls
 from shardmix.util.urls import without_secrets
 
+FORMAT = "shardmix-index"
 VERSION = 1
 FOLDER = "_shardmix"
 FILE = "index.json"
@@ -60,12 +61,12 @@ def _checksum(columns: Mapping[str, Any]) -> int:
 
 def encode(rows: Mapping[str, tuple[Any, ...]]) -> bytes:
     columns = dict(zip(_COLUMNS, zip(*(rows[name] for name in sorted(rows)))))
-    document = {"format": "shardmix-index", "version": VERSION, "checksum": _checksum(columns), "shards": columns}
+    document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(columns), "shards": columns}
     return json.dumps(document).encode()
 
 
 def is_index(document: Any) -> bool:
-    return isinstance(document, dict) and document.get("format") == "shardmix-index"
+    return isinstance(document, dict) and document.get("format") == FORMAT
 
 
 def decode(document: Mapping[str, Any], url: str) -> Listing:

@@ -91,9 +91,9 @@ def test_our_index(tmp_path, file):
     assert outcomes(path, 150, lambda: everything(shards), all_keys("a", 12))["refused"] > 100
 
 
-@pytest.mark.filterwarnings("ignore:.*no split.yaml")
+@pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
 @pytest.mark.parametrize("kind", ["open_clip", "wids", "timm", "energon offsets", "dali"])
-def test_sidecars(tmp_path, kind):
+def test_a_damaged_sidecar_is_passed_over_or_refused_and_changes_no_sample(tmp_path, kind):
     shards = write_subset(tmp_path / "d", "a", list(COUNTS.values()))
     files = sidecars(kind, tmp_path)
     write(tmp_path, files)
@@ -103,4 +103,4 @@ def test_sidecars(tmp_path, kind):
         samples = shardmix.Mixer({"a": shards}, 16, stop="once", shuffle=False).samples()
         return [sorted(value for name, value in sample.items() if name[:2] != "__") for sample in samples]
 
-    assert outcomes(tmp_path / list(files)[-1], 80, read, read())["refused"] > 30
+    assert outcomes(tmp_path / list(files)[-1], 80, read, read())["read"] > 30
