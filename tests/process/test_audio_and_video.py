@@ -37,6 +37,7 @@ def m4a(waveform, rate):
 STEREO = np.stack([tone(1, 48000), tone(1, 48000) / 2], 1)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["wav", "flac", "ogg", "mp3", "m4a"])
 def test_audio_is_mixed_down_and_resampled(kind):
     data = m4a(STEREO, 48000) if kind == "m4a" else sound_file(STEREO, 48000, kind.upper())
@@ -96,6 +97,7 @@ VIDEOS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", VIDEOS)
 def test_video_gives_the_frames_asked_for(name):
     data = VIDEOS[name]()

@@ -85,6 +85,14 @@ class Hub(JsonHandler):
 
     def do_POST(self):
         (path, _), body = self.parse(), self.rfile.read(int(self.headers["Content-Length"]))
+        if "/paths-info/" in path:  # which older clients ask
+            found = ((name, self.server.root / name) for name in parse_qs(body.decode())["paths"])
+            facts = [
+                {"path": name, "oid": "1", "size": own.stat().st_size, "type": "file" if own.is_file() else "directory"}
+                for name, own in found
+                if own.exists()
+            ]
+            return self.answer(200, facts)
         if "/preupload/" in path:
             modes = [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]]
             return self.answer(200, {"files": modes})
