@@ -13,6 +13,8 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="testing",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,

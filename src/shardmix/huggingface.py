@@ -13,7 +13,7 @@ import transformers
 from accelerate.utils import recursively_apply
 from transformers.trainer_utils import get_last_checkpoint
 
-from shardmix.errors import ConfigError, StateError
+from shardmix.errors import ConfigError, StateError, warn
 from shardmix.process.collate import Sample, collate, pad
 from shardmix.report.cost import rest_of_epoch
 from shardmix.torch.loader import Loader
@@ -28,6 +28,7 @@ class _Inputs(dict[str, Any]):
     """A model's inputs. `rows` is how many samples they hold, or 0 if they only keep the ranks in step."""
 
     rows = 0
+    loader: Loader  # that has delivered them
 
 
 class _ToInputs:
@@ -80,7 +81,7 @@ class _Batches:
         steps = None if self.mix._start.mixture.spec.stop.endless else len(self)
         for fields, rows in itertools.islice(itertools.chain.from_iterable(itertools.repeat(self.loader)), steps):
             inputs = _Inputs(fields)
-            inputs.rows = rows
+            inputs.rows, inputs.loader = rows, self.loader
             yield inputs
 
 
@@ -117,12 +118,15 @@ class Trainer(transformers.Trainer):
             return super().get_train_dataloader()
         batches = self._batches(self.train_dataset, training=True)
         if self._checkpoint and not self.args.ignore_data_skip:
+            if not hasattr(transformers.Trainer, "get_resumed_dataloader"):  # it would skip the batches a second time
+                raise ConfigError(
+                    "resuming a mix needs a transformers with Trainer.get_resumed_dataloader, such as 5.27"
+                )
             if not (self._checkpoint / _STATE_FILE).is_file():
                 raise StateError(
                     f"{self._checkpoint} has no {_STATE_FILE}. To start the data anew, set ignore_data_skip"
                 )
             batches.loader.load_state_dict(json.loads((self._checkpoint / _STATE_FILE).read_bytes()))
-        self._training = self._training or batches.loader  # a callback may ask for another
         return batches
 
     def get_resumed_dataloader(self, train_dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -167,6 +171,8 @@ class Trainer(transformers.Trainer):
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """A batch that only keeps the ranks in step must go backward too, but teaches nothing."""
+        if isinstance(inputs, _Inputs):
+            self._training = inputs.loader
         if not isinstance(inputs, _Inputs) or inputs.rows:
             return super().training_step(model, inputs, *args, **kwargs)
         backward = self.accelerator.backward
@@ -178,6 +184,8 @@ class Trainer(transformers.Trainer):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         if dataloader.mix._start.mixture.spec.stop.endless or self.args.batch_eval_metrics:
             raise ConfigError("evaluating a mix cannot go with stop: never, nor with batch_eval_metrics")
+        if not dataloader.mix._start.mixture.spec.stop.each_once:
+            warn("an evaluation of this mix leaves samples out or counts them twice. For exact metrics, set stop: once")
         # Each rank's loss must be that of its own rows, and owe nothing to the padding on others.
         with (
             _replaced(self.args, "average_tokens_across_devices", False),

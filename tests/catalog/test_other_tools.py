@@ -84,6 +84,15 @@ def test_a_file_that_we_found_and_cannot_use_is_a_warning(tmp_path, name, text):
     assert (keys, name in warning) == (all_keys("a", 3), True)
 
 
+def test_a_damaged_split_file_lets_no_validation_data_in(tmp_path):
+    shards = write_subset(tmp_path, "a", [2])
+    (tmp_path / ".nv-meta").mkdir()
+    (tmp_path / ".nv-meta/.info.json").write_text('{"shard_counts": {"a-000.tar": 2}}')
+    (tmp_path / ".nv-meta/split.yaml").write_text("split_parts: [")
+    with pytest.raises(shardmix.DataError, match=r"split\.yaml: line"):
+        everything(shards)
+
+
 @pytest.mark.parametrize(("split", "warned"), [(None, 1), ("all", 0)])
 def test_a_folder_with_train_and_test_below_it(tmp_path, split, warned):
     write_subset(tmp_path / "train", "a", [2]), write_subset(tmp_path / "test", "b", [2])

@@ -11,8 +11,8 @@ import pytest
 
 import shardmix
 from shardmix.config.storage import Network
-from shardmix.storage.base import Monitor
-from shardmix.storage.faults import status_error
+from shardmix.storage.base import AccessDenied, Hidden, Monitor
+from shardmix.storage.faults import TransientError, cause_in, status_error
 from shardmix.storage.remote import retrying
 from tests.support.clouds import scripted
 from tests.support.data import all_keys, everything, write_subset
@@ -70,7 +70,12 @@ def test_errors_in_a_program_are_not_retried(error):
 @CLIENTS
 @pytest.mark.parametrize(
     ("status", "code", "absent"),
-    [(403, "AccessDenied", True), (400, "ExpiredToken", False), (403, "InvalidObjectState", False)],
+    [
+        (403, "AccessDenied", True),
+        (400, "ExpiredToken", False),
+        (403, "InvalidObjectState", False),
+        (423, "Locked", False),
+    ],
 )
 def test_only_a_plain_refusal_of_an_optional_file_counts_as_absent(tmp_path, client, status, code, absent):
     write_subset(tmp_path, "a", [3])
@@ -81,6 +86,27 @@ def test_only_a_plain_refusal_of_an_optional_file_counts_as_absent(tmp_path, cli
         else:
             with pytest.raises(shardmix.StorageError, match=rf"HTTP {status}: {code}: Why\)"):
                 everything(f"{server.url}/a-000.tar", storage_options=client)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "cause", "kind"),
+    [
+        (403, {}, "AccessDenied: no s3:ListBucket on arn:aws:s3:::archived-expired-kms", Hidden),
+        (401, {"WWW-Authenticate": 'Bearer error="invalid_token"'}, "", AccessDenied),
+        (401, {}, cause_in(b'{"message": "Token expired"}'), AccessDenied),
+        (403, {"Retry-After": "1"}, "", TransientError),
+    ],
+)
+def test_what_a_refusal_means(status, headers, cause, kind):
+    assert type(status_error(status, headers, cause)) is kind
+
+
+def test_a_proxys_password_stays_out_of_messages(monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://me:hush/x@127.0.0.1:9")
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(shardmix.ConfigError, match="Percent-encode") as error:
+        everything("http://127.0.0.1:9/a.tar")
+    assert "hush" not in str(error.value)
 
 
 @pytest.mark.parametrize("failures", [1, 100])
@@ -108,7 +134,13 @@ def test_a_failed_credential_fetch_is_retried_and_hides_no_split(tmp_path, monke
                 everything(shards, QUICK, storage_options=options)
 
 
-@pytest.mark.parametrize("options", [{"headers": {"X-Key": "k"}}, {"client_kwargs": {"headers": {"X-Key": "k"}}}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"headers": {"X-Key": "k"}},
+        {"client_kwargs": {"headers": {"X-Key": "k"}, "cookies": {"c": "k"}}, "params": {"key": "k"}},
+    ],
+)
 def test_a_redirect_is_followed_as_written_and_without_credentials(tmp_path, options):
     write_subset(tmp_path, "a", [3])
     with Server(tmp_path).running() as other, Server(tmp_path).running() as server:
@@ -117,6 +149,7 @@ def test_a_redirect_is_followed_as_written_and_without_credentials(tmp_path, opt
         assert everything(f"{server.url}/a-000.tar", storage_options=options) == all_keys("a", 3)
     assert {request.headers.get("x-key") for request in server.requests} == {"k"}
     assert {request.headers.get("x-key") for request in other.requests} == {None}
+    assert not any("cookie" in request.headers for request in other.requests)
 
 
 @CLIENTS

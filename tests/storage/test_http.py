@@ -156,10 +156,13 @@ def test_any_fsspec_filesystem(tmp_path):
 
 
 @pytest.mark.parametrize(("protocol", "module", "extra"), [("gs", "gcsfs", "gcs"), ("az", "adlfs", "azure")])
-def test_a_missing_backend_names_its_extra(monkeypatch, protocol, module, extra):
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(shardmix.ConfigError, match=rf"shardmix\[{extra}\]"):
-        everything(f"{protocol}://bucket/a.tar")
+def test_a_missing_backend_names_its_extra(protocol, module, extra):
+    """In a new process, where no part of the package has been imported yet."""
+    code = f"import sys; sys.modules[{module!r}] = None; from shardmix.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "index", f"{protocol}://bucket/a.tar"], capture_output=True, text=True
+    )
+    assert (done.returncode, f"shardmix[{extra}]" in done.stderr) == (1, True), done.stderr
 
 
 class TestDiskCache:
@@ -221,9 +224,10 @@ def test_a_query_that_names_the_file_keeps_shards_apart():
 def test_closing_does_not_wait_for_a_stalled_server(server, tmp_path):
     index(write_subset(tmp_path, "a", [40, 40]))
     server.fault_rate, server.faults, server.faulty, server.stall = 1, ["stall"], "a-001.tar", 1000
+    of_other_tests = set(threading.enumerate())
     batches = iter(shardmix.Mixer({"a": server.url}, 4, shuffle=False, network={"timeout": 1000}))
     next(batches)
     while not server.injected:
         time.sleep(0.01)
     del batches
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("shardmix")]
+    assert not [thread for thread in set(threading.enumerate()) - of_other_tests if thread.name.startswith("shardmix")]

@@ -64,7 +64,7 @@ def test_large_data_without_counts_needs_the_command_or_a_count(store, tmp_path)
 def test_a_missing_shard_is_named(store, tmp_path):
     write_subset(tmp_path, "a", [2])
     store.publish()
-    with pytest.raises(shardmix.DataError, match=r"a-001\.tar: not found \(HTTP 404\)"):
+    with pytest.raises(shardmix.DataError, match=r"a-001\.tar: not found \(HTTP 404"):
         everything(store.url + "/a-{000..001}.tar", storage_options=store.options)
 
 

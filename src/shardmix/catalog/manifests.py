@@ -28,6 +28,10 @@ AT_ROOT = (".nv-meta/.info.json", ".nv-meta/.info.yaml", "_info.json", "info.jso
 BESIDE = ("sizes.json", "shardindex.json")
 
 
+class _UnusableSplits(DataError):
+    """Energon's split file is there but cannot be read. Going on without it would train on validation data."""
+
+
 @dataclass
 class Manifest:
     """One file's shards. Several subsets may share it, so none changes it."""
@@ -56,7 +60,7 @@ def common_name(url: str) -> str:
 
 
 @contextlib.contextmanager
-def reading(url: str) -> Iterator[None]:
+def reading(url: str, kind: type[DataError] = DataError) -> Iterator[None]:
     """Whatever is wrong with a file's layout becomes an error that names it."""
     with errors_at(redact_url(url)):
         try:
@@ -64,11 +68,11 @@ def reading(url: str) -> Iterator[None]:
         except ShardmixError:
             raise
         except ValueError as error:
-            raise DataError(printable(error)) from None
+            raise kind(printable(error)) from None
         except KeyError as error:
-            raise DataError(f"the key {printable(error)} is missing") from None
+            raise kind(f"the key {printable(error)} is missing") from None
         except (TypeError, AttributeError, IndexError, OverflowError):
-            raise DataError("it does not have the layout that its name or keys promise") from None
+            raise kind("it does not have the layout that its name or keys promise") from None
 
 
 def _counts(values: list[Any], names: list[str]) -> list[int]:
@@ -81,6 +85,8 @@ def passed_over(storage: Storage, topic: str) -> Iterator[None]:
     """Another tool's file that nobody named may be anything. So what is wrong with it is only a warning."""
     try:
         yield
+    except _UnusableSplits:
+        raise
     except (DataError, ConfigError) as error:
         storage.monitor.warn(f"unusable {topic}", f"{error}. Going on without that file, its counts and any splits")
 
@@ -215,7 +221,7 @@ def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
         data = storage.find(f"{meta}/{name}")
         if data is None:
             continue
-        with reading(f"{meta}/{name}"):
+        with reading(f"{meta}/{name}", _UnusableSplits):
             document = _parse(storage, data, name)
             for split, patterns in document["split_parts"].items():
                 manifest.splits[split] = set(_addresses(root, [n for p in patterns or () for n in braces(p)]))

@@ -13,7 +13,7 @@ from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import AccessDenied
 from shardmix.storage.deadline import POLL_SECONDS, Deadline, check_stopped
 from shardmix.storage.faults import cause_in, status_error
-from shardmix.storage.http import MOST_REDIRECTS, REDIRECTS, escaped, redirected, same_server
+from shardmix.storage.http import MOST_REDIRECTS, REDIRECTS, escaped, proxy_of, redirected, same_server
 
 T = TypeVar("T")
 
@@ -68,7 +68,8 @@ class Aiohttp(Backend):
         import fsspec
 
         # A session would send its credentials to every server, so they go with the requests instead.
-        session = {"trust_env": True, **options.get("client_kwargs", {})}
+        session = dict(options.get("client_kwargs", {}))
+        self._cookies = {**(session.pop("cookies", None) or {}), **(options.get("cookies") or {})}
         self._headers = {**(session.pop("headers", None) or {}), **(options.get("headers") or {})}
         self._auth = options.get("auth") or session.get("auth")
         session.pop("auth", None)
@@ -101,9 +102,13 @@ class Aiohttp(Backend):
         session, place = await self._fs.set_session(), url
         timeout = aiohttp.ClientTimeout(sock_connect=self._timeout, sock_read=self._timeout)
         for _ in range(MOST_REDIRECTS):
-            options = {**self._fs.kwargs, "headers": self._headers, "auth": self._auth}
+            options = {**self._fs.kwargs, "headers": self._headers, "auth": self._auth, "cookies": self._cookies}
             if not same_server(place, url):
                 options |= {"headers": {}, "auth": None, "cookies": None}
+            if place != url:  # a redirect's address is whole as it stands
+                options.pop("params", None)
+            if "proxy" not in options and (proxy := proxy_of(place)):
+                options["proxy"] = proxy.url
             options["headers"] = {**options["headers"], "Range": byte_range, "Accept-Encoding": "identity"}
             options |= {"timeout": timeout, "allow_redirects": False, "auto_decompress": False, "read_bufsize": 2**20}
             response = await session.get(yarl.URL(escaped(place), encoded=True), **options)

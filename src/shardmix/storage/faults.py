@@ -14,10 +14,14 @@ from shardmix.errors import ShardmixError
 from shardmix.storage.base import AccessDenied, Hidden, NotFound
 from shardmix.util.text import describe_error, printable, redact_urls_in
 
-# Causes of a refusal which say nothing of whether the file is there, or even say that it is.
+# The statuses that servers give for a file that is not there, to those who may not know that or have no signature.
+_HIDING = (400, 401, 403, 405, 406)
+_HIDING_CODE = "PublicAccessNotPermitted"  # Azure's, with a 409
+# Causes of such a refusal which say nothing of whether the file is there, or even say that it is.
 _COULD_NOT_LOOK = re.compile(
-    r"expired|TokenRefresh|Invalid ?(Token|AccessKeyId|ObjectState|Credentials)|SignatureDoesNotMatch|TimeTooSkewed"
-    r"|AuthenticationFailed|InvalidAuthenticationInfo|archived|GatedRepo|Repo(sitory)? ?Not ?Found|KMS",
+    r"^(ExpiredToken|TokenRefreshRequired|Invalid(Token|AccessKeyId|ObjectState|AuthenticationInfo)|SignatureDoesNotMatch"
+    r"|RequestTimeTooSkewed|AuthenticationFailed|GatedRepo|Repo(sitory)?NotFound|KMS\.)"
+    r"|invalid[ _](token|credentials)|\btoken (has |is )?expired|\bexpired token|rate limit",
     re.IGNORECASE,
 )
 _CREDENTIAL_FAULT = re.compile("Credential|RefreshError|Authentication|TokenRetrieval|SSOToken")  # in an error's type
@@ -37,15 +41,18 @@ def status_error(status: int, headers: Mapping[str, str] | None = None, cause: s
     headers = {name.lower(): value for name, value in (headers or {}).items()}
     code = headers.get("x-error-code") or headers.get("x-ms-error-code") or ""
     cause = headers.get("x-error-message") or cause
+    if challenge := re.search(r'\berror="?(\w+)', headers.get("www-authenticate", "")):
+        code = code or challenge[1]
     cause = cause if code in cause else f"{code}: {cause}".removesuffix(": ")
     said = printable(_SECRET.sub(r"\1...", redact_urls_in(cause.partition("\n")[0])), 200)
     reply = f"HTTP {status}: {said}" if said else f"HTTP {status}"
-    if status >= 500 or status in (408, 425, 429) or cause.startswith("RequestTimeout"):
-        return TransientError(f"the server is unavailable ({reply})", _asked_wait(status, headers))
-    could_not_look = status == 407 or _COULD_NOT_LOOK.search(cause)
-    if status in (404, 410) and not (could_not_look and "repo" in cause.lower()):
+    wait = _asked_wait(status, headers)
+    if status >= 500 or status in (408, 425, 429) or cause.startswith("RequestTimeout") or (status == 403 and wait):
+        return TransientError(f"the server is unavailable ({reply})", wait)
+    could_not_look = _COULD_NOT_LOOK.search(cause)
+    if status in (404, 410) and not could_not_look:
         return NotFound(f"not found ({reply})")
-    kind = AccessDenied if could_not_look else Hidden
+    kind = Hidden if (status in _HIDING or code == _HIDING_CODE) and not could_not_look else AccessDenied
     if status in (401, 403, 404, 407):
         return kind(f"access denied ({reply}). Check the credentials, or whether a signed URL has expired")
     return kind(f"the server refused the request ({reply})")
@@ -54,8 +61,9 @@ def status_error(status: int, headers: Mapping[str, str] | None = None, cause: s
 def cause_in(page: bytes) -> str:
     """The code and message of an error page in XML or JSON. The rest may repeat the request's secrets."""
     text = page.decode(errors="replace")
-    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        error = json.loads(text)["error"]
+    with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        document = json.loads(text)
+        error = document.get("error", document)
         return str(error if isinstance(error, str) else error["message"])
     return html.unescape(": ".join(re.findall(r"<(?:Code|Message)>([^<]*)<", text)[:2]))
 

@@ -22,9 +22,8 @@ def _open_filesystem(url: str, options: dict[str, Any]) -> tuple[Any, str]:
     if url.startswith(("gs://", "gcs://")) and "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" not in os.environ:
         from gcsfs.core import GCSFileSystem  # the default one talks gRPC, which does not survive a fork
 
-        return GCSFileSystem(
-            **options | {"session_kwargs": {"trust_env": True} | options.get("session_kwargs", {})}
-        ), url
+        session = {"trust_env": True, **options.get("session_kwargs", {})}
+        return GCSFileSystem(**options | {"session_kwargs": session}), url
     return url_to_fs(url, **options)
 
 
@@ -33,6 +32,7 @@ class Filesystem(Backend):
 
     def __init__(self, url: str, options: Mapping[str, Any], network: Network) -> None:
         self._network = network
+        self._downloads_whole_files = url.startswith(("simplecache::", "filecache::"))  # however little is read
         self._resolve = lambda address: _open_filesystem(address, dict(options))
         self.fs = self._resolve(url)[0]
 
@@ -42,8 +42,7 @@ class Filesystem(Backend):
     def timed(self, call: Callable[[], T], size: int = 0, timeouts: int = 1) -> T:
         """Make a call in a thread, and stop waiting when it takes too long.
 
-        Filesystems have no common setting for that. They show no progress either,
-        so the time allows for 1 MiB/s on top.
+        Filesystems have no common setting for that, and show no progress. So the time allows for 1 MiB/s on top.
         """
         future: futures.Future[T] = futures.Future()
 
@@ -56,6 +55,8 @@ class Filesystem(Backend):
         threading.Thread(target=run, name="shardmix-call", daemon=True).start()
         deadline = Deadline(self._network.timeout * timeouts + size / 2**20)
         while futures.wait([future], POLL_SECONDS).not_done:
+            if self._downloads_whole_files:
+                deadline.restart()
             deadline.check()
         return future.result()
 

@@ -15,7 +15,7 @@ from shardmix.storage.base import AccessDenied
 from shardmix.storage.connection import Closed, Connection
 from shardmix.storage.deadline import count
 from shardmix.storage.faults import TransientError, cause_in, status_error
-from shardmix.storage.proxy import basic_login, proxy_for
+from shardmix.storage.proxy import Proxy, basic_login, proxy_for
 
 REDIRECTS, MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
 _URL = re.compile(r"(?P<origin>https?://[^/?#]*)/?(?P<target>[^#]*)", re.IGNORECASE)
@@ -36,6 +36,10 @@ def redirected(url: str, location: str) -> str:
 
 def same_server(one: str, other: str) -> bool:
     return _parse(one).server == _parse(other).server
+
+
+def proxy_of(url: str) -> Proxy | None:
+    return proxy_for(*_parse(url).server)
 
 
 class _Server(NamedTuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from shardmix.errors import ConfigError
+from shardmix.storage.base import warn_once
 from shardmix.storage.faults import status_error
 
 
@@ -25,6 +26,7 @@ class Proxy(NamedTuple):
     host: str
     port: int
     login: str | None
+    url: str
 
     def tunnel(self, host: str, port: int, timeout: float) -> socket.socket:
         target = f"[{host}]:{port}" if ":" in host else f"{host.encode('idna').decode()}:{port}"
@@ -44,7 +46,12 @@ def proxy_for(secure: bool, host: str, port: int) -> Proxy | None:
     url = known.get("https" if secure else "http") or known.get("all")
     if not url or urllib.request.proxy_bypass(f"{host}:{port}"):
         return None
-    address = urlsplit(url if "://" in url else f"http://{url}")
-    if address.scheme != "http" or not address.hostname:
-        raise ConfigError(f"the proxy variables name a {address.scheme}:// proxy, and only http:// ones are supported")
-    return Proxy(address.hostname, address.port or 80, basic_login(address))
+    url = url if "://" in url else f"http://{url}"
+    if not url.lower().startswith("http://"):
+        warn_once("proxy", "only http:// proxies are supported, so the one in the proxy variables is not used")
+        return None
+    try:
+        address = urlsplit(url)
+        return Proxy(address.hostname or "", address.port or 80, basic_login(address), url)
+    except ValueError:  # its text may quote the password
+        raise ConfigError("the address in the proxy variables cannot be read. Percent-encode its password") from None
