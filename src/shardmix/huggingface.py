@@ -62,6 +62,8 @@ class _ToInputs:
 
 
 class _SampleLoader(Loader):
+    """A Loader whose `collate_fn` gets lists of samples."""
+
     _collated = False
 
 
