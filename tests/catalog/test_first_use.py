@@ -10,8 +10,6 @@ import shardmix
 from shardmix.formats.tar import offsets
 from tests.support.data import all_keys, everything, flat, write_subset
 
-pytestmark = pytest.mark.quick
-
 
 def test_every_way_to_name_shards(tmp_path, monkeypatch):
     braces = write_subset(tmp_path / "my data", "a", [3, 4])

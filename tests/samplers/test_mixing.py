@@ -10,8 +10,6 @@ import shardmix
 from shardmix import MixedBatchSampler, ShardedSampler, StratifiedSubsetsBatchSampler
 from tests.support.plans import assert_fair
 
-pytestmark = pytest.mark.quick
-
 LABELS = [907 if i % 10 == 0 else 12 for i in range(200)]
 SAMPLERS = {
     "stratified": lambda **options: StratifiedSubsetsBatchSampler(8, LABELS, **options),

@@ -2,8 +2,6 @@ import pytest
 
 from shardmix import ShardedSampler
 
-pytestmark = pytest.mark.quick
-
 
 def ranks(world, size, *arguments, **settings):
     return [ShardedSampler(size, *arguments, rank=rank, world_size=world, **settings) for rank in range(world)]
