@@ -12,9 +12,7 @@ from shardmix.catalog import manifests, patterns, shared_index, sidecars
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.manifests import Manifest, common_name
 from shardmix.config.subset import SubsetSettings
-from shardmix.config.text import parse
 from shardmix.errors import ConfigError, warn
-from shardmix.formats.compression import without_encoding
 from shardmix.storage.base import NotFound
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
@@ -217,11 +215,7 @@ class Finder:
         def load() -> Manifest:
             data = self._storage.read(url)
             with manifests.reading(url):
-                return Manifest(
-                    shared_index.decode(
-                        parse(without_encoding(data, self._storage.limits.decompressed_bytes), url), url
-                    )
-                )
+                return Manifest(shared_index.decode(manifests.parse_file(self._storage, data, url), url))
 
         manifest = self._cached("index", url, load)
         assert manifest is not None

@@ -114,9 +114,7 @@ def without_metadata(data: bytes) -> bytes:
         return data
     parts, start = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
     while start < len(data):
-        end = (
-            start + 12 + int.from_bytes(data[start : start + 4])
-        )  # a length, a name and a checksum go with the content
+        end = start + 12 + int.from_bytes(data[start : start + 4])  # with its length, name and checksum
         if data[start + 4 : start + 8] in _PNG_PIXEL_CHUNKS:
             parts.append(data[start:end])
         start = end

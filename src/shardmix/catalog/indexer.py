@@ -93,9 +93,10 @@ def _index(job: IndexJob) -> tuple[Summary, bool, dict[str, bytes]] | str:
         return str(error)
     files = {job.part(values.suffix(path)): values.encode(found, path, mark) for path, found in gathered.items()}
     files |= {job.part("offsets"): data} if data else {}
-    if not urls.makes_commits(job.folder):
-        _write(job, files)
-    return summary, data is not None, files if urls.makes_commits(job.folder) else {}
+    if urls.makes_commits(job.folder):
+        return summary, data is not None, files
+    _write(job, files)
+    return summary, data is not None, {}
 
 
 def _write(job: IndexJob, files: Mapping[str, bytes]) -> None:

@@ -108,7 +108,7 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
     folder, name = urls.folder_of(url), urls.name_of(url)
     with reading(url):
         try:
-            document = _parse(storage, data, name)
+            document = parse_file(storage, data, name)
         except ValueError:
             if required or name != "info.json":  # many tools write a file of that name
                 raise
@@ -165,8 +165,8 @@ def _listing(folder: str, names: list[str], counts: list[Any], url: str) -> List
     return Listing.of(_addresses(folder, names), _counts(counts, names), Origin(redact_url(url)))
 
 
-def _parse(storage: Storage, data: bytes, name: str) -> Any:
-    """A text list has a shard on each line, and may have comments."""
+def parse_file(storage: Storage, data: bytes, name: str) -> Any:
+    """The document in a manifest's file. A text list has a shard on each line, and may have comments."""
     data = without_encoding(data, storage.limits.decompressed_bytes)
     if not name.lower().endswith(_TEXT_LISTS):
         return parse(data, name)
@@ -195,7 +195,7 @@ def _wids(storage: Storage, document: dict[str, Any], folder: str, url: str, dep
     listings = [_plain_list(document.get("shardlist", []), folder, url)]
     if "source_url" in document:
         [source] = _addresses(folder, [document["source_url"]])
-        other = _parse(storage, storage.read(source), urls.name_of(source))
+        other = parse_file(storage, storage.read(source), urls.name_of(source))
         listings.append(_wids(storage, other, urls.folder_of(source), source, depth + 1))
     listings += [_wids(storage, part, folder, url, depth + 1) for part in document.get("datasets", ())]
     return Listing.joined(listings) if len(listings) > 1 else listings[0]
@@ -222,7 +222,7 @@ def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
         if data is None:
             continue
         with reading(f"{meta}/{name}", _UnusableSplits):
-            document = _parse(storage, data, name)
+            document = parse_file(storage, data, name)
             for split, patterns in document["split_parts"].items():
                 manifest.splits[split] = set(_addresses(root, [n for p in patterns or () for n in braces(p)]))
             for excluded in (n for pattern in document.get("exclude") or () for n in braces(pattern)):

@@ -39,7 +39,7 @@ class Decoding:
         samples = []
         for row, subset in enumerate(raw.subset.tolist()):
             catalog = self._catalog_of[subset]
-            sample = {"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]}
+            sample = _origin(raw, row)
             sample |= dict.fromkeys(self._shards.pickers[catalog].choices)  # these are None where it lacks them
             samples.append(sample)
             if row in raw.failures:
@@ -94,7 +94,7 @@ class Decoding:
                             missing[row].append(name)
         for row, names in missing.items():
             shards.monitor.add("missing_fields", 0 if raw.pad[row] else len(names))
-            place = describe_sample({"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]})
+            place = describe_sample(_origin(raw, row))
             for name in names:
                 problem = f"{place}: it lacks the field {printable(name)!r}"
                 if shards.settings.tolerant:
@@ -105,6 +105,10 @@ class Decoding:
                         f"{problem}, which is None in its batch. stats() counts these. End its value in fields with ? "
                         "if it may be absent, or set on_error: substitute",
                     )
+
+
+def _origin(raw: RawBatch, row: int) -> Sample:
+    return {"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]}
 
 
 def _by_name(raw: RawBatch) -> dict[str, list[Any]]:

@@ -46,6 +46,10 @@ class Geometry(NamedTuple):
     alone: bool  # whether it is its sample's only picture
 
     @property
+    def keeps_every_pixel(self) -> bool:
+        return self.box[2:] == self.size == self.upright
+
+    @property
     def rescales(self) -> bool:
         return self.box[2:] != self.size or self.box.top % 1 > 0 or self.box.left % 1 > 0
 

@@ -19,7 +19,7 @@ Pixels = NDArray[np.uint8]
 def nearest(values: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
     """Stored values, whose last two axes are rows and columns, in a geometry. No new value arises."""
     values, box, (height, width) = geometry.turned(values), geometry.box, geometry.size
-    if not box[2:] == geometry.size == geometry.upright:
+    if not geometry.keeps_every_pixel:
         rows = _nearest_places(box.top, box.height, height, values.shape[-2])
         columns = _nearest_places(box.left, box.width, width, values.shape[-1])
         values = values[..., rows, :].take(columns, -1)
@@ -35,7 +35,7 @@ def filtered(pixels: Pixels, geometry: Geometry, exact: bool, reduced: int = 1) 
 
     With `exact`, the result is Pillow's.
     """
-    if geometry.box[2:] == geometry.size == geometry.upright:
+    if geometry.keeps_every_pixel:
         return geometry.mirrored(geometry.turned(pixels.transpose(2, 0, 1)))
     if exact:
         upright = geometry.turned(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
