@@ -66,6 +66,7 @@ def test_the_order_of_subsets_does_not_matter(subsets):
         ("s3://AKIA:hun/ter2@bucket/x.tar", "s3://bucket/x.tar"),
         ("http://h/my data/x.tar?sig=hunter2", "http://h/my data/x.tar"),
         ('pipe:AUTH="Bearer hunter2" get x.tar', "pipe:get ... x.tar"),
+        ("pipe:curl 'http://h/x.tar.gz?sig=hunter2.target' | gunzip", "pipe:curl ... x.tar.gz"),
         ("az://c/x.tar?sig=hunter2", "az://c/x.tar"),
         ("https://hunter2@h:80/x.tar?hunter2", "https://h:80/x.tar"),
         ("http://h:80/me@work/x.tar", "http://h:80/me@work/x.tar"),

@@ -13,7 +13,7 @@ ROW = np.dtype(
     [
         ("count", "i8"),
         ("size", "i8"),  # of the file
-        ("length", "i8"),  # of the tar inside it
+        ("length", "i8"),  # of its contents, once they are decompressed
         ("mark", "u8"),  # see Summary
         ("part", "u8"),  # names the shard's files in a shared index
         ("origin", "i4"),

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from shardmix.errors import warn
+from shardmix.formats import suffixes
 from shardmix.formats.base import ShardFormat, Summary
 from shardmix.formats.tar.format import TAR
 from shardmix.util import urls
 from shardmix.util.text import first_few
 
 FORMATS: tuple[ShardFormat, ...] = (TAR,)
-_SUFFIXES = tuple(suffix for shard_format in FORMATS for suffix in shard_format.suffixes)
 
 
 def format_of(url: str) -> ShardFormat:
@@ -20,12 +20,12 @@ def format_of(url: str) -> ShardFormat:
 
 def is_shard(url: str) -> bool:
     """Whether a file's name ends as a shard's does."""
-    return urls.name_of(url).lower().endswith(_SUFFIXES)
+    return urls.name_of(url).lower().endswith(suffixes.ALL)
 
 
 def mentions_shard(text: str) -> bool:
     """Whether a shard's ending stands anywhere in a text, such as a key of a manifest."""
-    return any(suffix in text for suffix in _SUFFIXES)
+    return any(suffix in text for suffix in suffixes.ALL)
 
 
 def warn_of_losses(summaries: Mapping[str, Summary]) -> None:

@@ -11,7 +11,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -63,14 +63,6 @@ def _nearest(scans: list[_Scan], index: int) -> _Scan | None:
     return max((scan for scan in scans if scan.at <= index), key=lambda scan: scan.at, default=None)
 
 
-class _Demand(NamedTuple):
-    """What one shard has to give now."""
-
-    shard: int
-    needed: list[int]  # the indexes, in rising order
-    due: int  # tickets below this are needed, and later ones are taken along
-
-
 @dataclass
 class ScanRequest:
     """A request to the `SequentialReader`. Its samples get their tickets when it first comes into view."""
@@ -93,6 +85,8 @@ class SequentialReader:
         self._most_idle, self._most = scans + 2, descriptor_allowance() // 3 if piped else 4096
         self._sample_bytes = np.zeros(len(shards.catalogs), np.int64)  # the most that has been expected or seen
         self._tickets = 0
+        self._due = 0  # tickets below this are needed now, and later ones are taken along
+        self._needed: dict[int, list[int]] = {}  # the indexes with such tickets, by shard and in rising order
         self._wanted: defaultdict[int, dict[int, tuple[int, ...]]] = defaultdict(dict)  # tickets by shard and index
         self._scans: dict[int, list[_Scan]] = {}  # the least recently used shard first
         self._first_keys: dict[int, str] = {}  # to tell that a further scan finds the same shard
@@ -126,19 +120,21 @@ class SequentialReader:
         for located in view:
             if located.first_ticket is None:
                 self._bring_into_view(located)
-        head, demands = view[0], []
-        due = (head.first_ticket or 0) + len(head.request.shard)
+        head = view[0]
+        self._due = (head.first_ticket or 0) + len(head.request.shard)
+        self._needed.clear()
         for shard, indexes in head.by_shard.items():
             wanted = self._wanted[shard]
-            if needed := sorted({index for index in indexes if index in wanted and wanted[index][0] < due}):
+            if needed := sorted({index for index in indexes if index in wanted and wanted[index][0] < self._due}):
                 self._scans[shard] = self._scans.pop(shard, [])
-                demands.append(_Demand(shard, needed, due))
+                self._needed[shard] = needed
+        shards = list(self._needed)
         title = None if head.first_ticket else "Reading the shards of the first shuffle window"
-        with Progress(title, len(demands)) as progress:
-            for start in range(0, len(demands), self._most):
-                self._prepare(demands[start : start + self._most], title)
-                for demand in demands[start : start + self._most]:
-                    self._serve(demand, progress)
+        with Progress(title, len(shards)) as progress:
+            for start in range(0, len(shards), self._most):
+                self._prepare(shards[start : start + self._most], title)
+                for shard in shards[start : start + self._most]:
+                    self._serve(shard, progress)
                     progress.advance(1)
                 self._close_idle_scans()
         for shard in head.by_shard:
@@ -161,17 +157,16 @@ class SequentialReader:
             for scan in self._scans.pop(shard):
                 scan.close()
 
-    def _prepare(self, demands: list[_Demand], title: str | None) -> None:
+    def _prepare(self, shards: list[int], title: str | None) -> None:
         """Open remote shards side by side and ask for their next bytes, so that serving them in turn seldom waits."""
-        remote = [demand for demand in demands if self._shards[demand.shard].catalog.remote]
-        unopened = [
-            demand.shard for demand in remote if not self._scans.get(demand.shard) and demand.shard not in self._broken
-        ]
+        remote = [shard for shard in shards if self._shards[shard].catalog.remote]
+        unopened = [shard for shard in remote if not self._scans.get(shard) and shard not in self._broken]
         list(in_order(self._open, unopened, _OPENED_AT_ONCE, title))
         ahead = []
-        for demand in remote:
-            if scan := _nearest(self._scans.get(demand.shard, []), demand.needed[-1]):
-                scan.ahead.until = (demand.needed[-1] + 1) / self._shards[demand.shard].samples
+        for shard in remote:
+            last = self._needed[shard][-1]
+            if scan := _nearest(self._scans.get(shard, []), last):
+                scan.ahead.until = (last + 1) / self._shards[shard].samples
                 ahead.append(scan.ahead)
         self._prefetcher.expect(ahead)
 
@@ -183,29 +178,29 @@ class SequentialReader:
             scans.pop().close()
             self._broken[shard] = 0, self._shards.with_shard_name(shard, fault)
 
-    def _serve(self, demand: _Demand, progress: Progress) -> None:
-        scans, wanted = self._scans.setdefault(demand.shard, []), self._wanted[demand.shard]
-        for target in demand.needed:
+    def _serve(self, shard: int, progress: Progress) -> None:
+        scans, wanted, needed = self._scans.setdefault(shard, []), self._wanted[shard], self._needed[shard]
+        for target in needed:
             while target in wanted:
-                since, error = self._broken.get(demand.shard, (target + 1, None))
+                since, error = self._broken.get(shard, (target + 1, None))
                 if error and target >= since:
                     self._arrived.update(dict.fromkeys(wanted.pop(target), error))
                     continue
                 scan = _nearest(scans, target)
                 if scan is None:
-                    scan = self._new_scan(demand.shard)
+                    scan = self._new_scan(shard)
                 else:
                     scans.remove(scan)
                 try:
                     # Go on to the last sample that is due, unless another scan is nearer to it.
-                    stop = min((own.at for own in scans if own.at > target), default=demand.needed[-1] + 1)
-                    if self._advance(demand, scan, max(index for index in demand.needed if index < stop), progress):
+                    stop = min((own.at for own in scans if own.at > target), default=needed[-1] + 1)
+                    if self._advance(shard, scan, max(index for index in needed if index < stop), progress):
                         scans.append(scan)
                     else:
                         scan.close()
                 except ShardmixError as fault:
                     scan.close()
-                    self._broken[demand.shard] = scan.at, self._shards.with_shard_name(demand.shard, fault)
+                    self._broken[shard] = scan.at, self._shards.with_shard_name(shard, fault)
         for scan in scans[: -self._most_idle]:
             scans.remove(scan)
             scan.close()
@@ -215,20 +210,20 @@ class SequentialReader:
         generator = own.catalog.format.scan(own.storage, own.url, size=own.size, piece=self._piece, ahead=ahead)
         return _Scan(generator, ahead)
 
-    def _advance(self, demand: _Demand, scan: _Scan, target: int, progress: Progress) -> bool:
+    def _advance(self, number: int, scan: _Scan, target: int, progress: Progress) -> bool:
         """Read up to and including `target`. False if that was the end of the shard."""
-        shard = self._shards[demand.shard]
-        wanted, arrived, monitor = self._wanted[demand.shard], self._arrived, self._shards.monitor
+        shard = self._shards[number]
+        wanted, arrived, monitor = self._wanted[number], self._arrived, self._shards.monitor
         count = shard.samples
         scan.ahead.until = (target + 1) / count
         stored, columns, picked = tuple[str, ...](), 0, list[str]()
         room = taken = kept = 0  # `room` is reserved in the buffer and not yet used
         try:
             for key, fields in scan.samples:
-                if scan.at == 0 and self._first_keys.setdefault(demand.shard, key) != key:
+                if scan.at == 0 and self._first_keys.setdefault(number, key) != key:
                     raise DataError("it was replaced while it was being read")
                 if scan.at == count - 1:
-                    self._check_end(demand.shard, scan)
+                    self._check_end(number, scan)
                 if tickets := wanted.get(scan.at):
                     if tuple(fields) != stored:
                         stored = tuple(fields)
@@ -238,7 +233,7 @@ class SequentialReader:
                     need = size * len(tickets)
                     if need > room:
                         step = max(need, self._buffer.limit // _RESERVATIONS)
-                        room += step if self._buffer.reserve(step, needed=tickets[0] < demand.due) else 0
+                        room += step if self._buffer.reserve(step, needed=tickets[0] < self._due) else 0
                     if need <= room:
                         for ticket in wanted.pop(scan.at):
                             arrived[ticket] = key, size, columns, *values
@@ -252,7 +247,7 @@ class SequentialReader:
             raise shard.catalog.wrong_count(shard.number, scan.at)
         finally:
             self._buffer.release(room)
-            own = self._shards.catalog_number(demand.shard)
+            own = self._shards.catalog_number(number)
             self._sample_bytes[own] = max(self._sample_bytes[own], taken // max(kept, 8))
 
     def _numbered(self, columns: tuple[Column, ...]) -> tuple[int, list[str]]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
+from shardmix.formats import suffixes
 from shardmix.util.text import printable, redact_urls_in
 
 _SIGNATURE = re.compile(
@@ -99,7 +100,8 @@ def redact_url(url: str) -> str:
     """A shard's address without passwords, signatures, or the arguments of a command."""
     if is_pipe(url):
         program = re.match(r"""\s*(?:\w+=(?:"[^"]*"|'[^']*'|\S)*\s+)*([\w./-]*)""", url[5:])
-        shards = re.findall(r"[^\s/'\"=]+\.(?:tar|tgz|tzst)[\w.]*", url)
+        # Only its ending tells a shard's name from a secret.
+        shards = [word for word in re.findall(r"""[^\s/'"=?|;&]+""", url) if word.endswith(suffixes.ALL)]
         return printable(" ... ".join([f"pipe:{program[1] if program else ''}", *shards[-1:]]))
     return printable(without_secrets(url), 1000)
 

@@ -6,6 +6,7 @@ from zlib import adler32
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
+from shardmix.formats import suffixes
 from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, ReadRange, Sample, ShardIndex, Sidecar, Summary, Visit
 from shardmix.formats.tar import offsets
 from shardmix.formats.tar.samples import LOST, TarShard, parse_sample, values_of
@@ -17,26 +18,13 @@ from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Ints
 
-_SUFFIXES = (
-    ".tar",
-    ".tar.gz",
-    ".tar.zst",
-    ".tar.zstd",
-    ".tar.xz",
-    ".tar.bz2",
-    ".tgz",
-    ".tzst",
-    ".txz",
-    ".tbz",
-    ".tbz2",
-)
 _REMEMBERED_KEYS = 500  # by a scan, to notice a shard that is not sorted. Hundreds of scans may be open
 
 
 class Tar:
     """Tar archives, plain or compressed. A member is one file, and its check is the Adler-32 of its header."""
 
-    suffixes: tuple[str, ...] = _SUFFIXES
+    suffixes: tuple[str, ...] = suffixes.TAR
     sidecars: tuple[Sidecar, ...] = SIDECARS
     losses: Mapping[str, str] = dict.fromkeys(LOST, "To keep them, repack with `tar -h --hard-dereference`")
     index_version = offsets.VERSION
