@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import shlex
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -75,7 +76,7 @@ def open_catalog(name: str, settings: SubsetSettings, storage: Storage, manifest
         local=bool(local.any()),
         piped=piped,
         sample_bytes=sample_bytes,
-        names_digest=_names_digest(listing.urls),
+        names_digest="" if piped else names_digest(map(urls.name_of, listing.urls)),  # commands have no names
     )
 
 
@@ -85,12 +86,9 @@ def index_command(settings: SubsetSettings) -> str:
     return f"shardmix index {'CONFIG' if more or urls.is_pipe(first) else shlex.quote(redact_url(first))}"
 
 
-def _names_digest(shards: list[str]) -> str:
-    """A hash of the base names, which stay when data moves. Empty for commands, which have none."""
-    if any(map(urls.is_pipe, shards)):
-        return ""
-    names = "/".join(map(urls.name_of, shards))
-    return hashlib.blake2b(names.encode("utf-8", "surrogateescape"), digest_size=3).hexdigest()
+def names_digest(names: Iterable[str]) -> str:
+    """A hash of some shards' base names, which stay when data moves."""
+    return hashlib.blake2b("/".join(names).encode("utf-8", "surrogateescape"), digest_size=3).hexdigest()
 
 
 def _check_local(listing: Listing, numbers: list[int], storage: Storage) -> dict[int, Stat]:

@@ -1,10 +1,9 @@
 """A Loader's place in the stream."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from shardmix.mixture import saving
+from shardmix.mixture import changing, loading, saving
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import NewRun, StreamState
 
@@ -20,8 +19,8 @@ class Cursor:
         self._start = start
         self.state: StreamState | None = None  # after the last batch delivered. None until the first start
         self._after_epoch = False  # whether that batch was its epoch's last
-        self._restored_epochs: tuple[int, ...] = ()  # naming one of these keeps the position that was just loaded
-        self._named_finished_epoch = False  # then the next iteration is empty
+        self._restored_epochs = range(0)  # naming one of these keeps the position that was just loaded or skipped to
+        self._named_finished_epoch: int | None = None  # then the next iteration is empty
         self._requested_epoch: int | None = None
 
     @property
@@ -42,8 +41,9 @@ class Cursor:
     def begin(self, world: int, workers: int) -> StreamState | None:
         """The state for a new iteration, which alone moves the cursor from now on. None if it has nothing to give."""
         self.state = replace(self.current(world, workers))  # a new object, as `advance` goes by identity
-        if self._named_finished_epoch:
-            self._restored_epochs, self._named_finished_epoch = (), False
+        if self._named_finished_epoch is not None:
+            self._restored_epochs = range(self._named_finished_epoch + 1, self._restored_epochs.stop)
+            self._named_finished_epoch = None
             return None
         return self.state
 
@@ -51,22 +51,22 @@ class Cursor:
         """An iteration's state after one more step. The cursor follows, unless it was sent elsewhere meanwhile."""
         advanced = state.advanced(world)
         if self.state is state:
-            self.state, self._after_epoch, self._named_finished_epoch = advanced, ends_epoch, False
-            self._restored_epochs = ()
+            self.state, self._after_epoch, self._named_finished_epoch = advanced, ends_epoch, None
+            self._restored_epochs = range(0)
         return advanced
 
     def seek_epoch(self, epoch: int, world: int, workers: int) -> bool:
         """Go to the start of an epoch, unless it is the one that was just restored. Returns whether it went."""
         self._requested_epoch = None
         if epoch in self._restored_epochs:
-            self._named_finished_epoch = epoch < self.current(world, workers).position.epoch
+            self._named_finished_epoch = epoch if epoch < self.current(world, workers).position.epoch else None
             return False
         self._start = replace(self._start, epoch=epoch)
         if self.state is not None:
             target = self.state.seek_epoch(epoch, self.mixture, world)
             if target.position != self.state.position:  # otherwise an iteration that is about to begin stays in charge
                 self.state = target
-        self._restored_epochs, self._after_epoch, self._named_finished_epoch = (), False, False
+        self._restored_epochs, self._after_epoch, self._named_finished_epoch = range(0), False, None
         return True
 
     def request_epoch(self, start: NewRun) -> None:
@@ -78,12 +78,36 @@ class Cursor:
         epoch, self._requested_epoch = self._requested_epoch, None
         return epoch
 
-    def save(self, world: int, workers: int) -> dict[str, Any]:
-        return saving.save(self.current(world, workers), self.mixture, self._after_epoch)
+    def reweight(self, weights: Any, world: int, workers: int) -> None:
+        """Go on with other weights from the next batch. An error leaves all as it was."""
+        before = self.current(world, workers)
+        state, self.mixture = changing.reweighted(before, self.mixture, weights, world)
+        if state is not before and (self.state is not None or state.position.change):  # else a new run starts with them
+            self.state = state
+            self._after_epoch |= not state.steps_left(world)
+            if self._restored_epochs:
+                self._keep_position(self._restored_epochs.start, world)
 
-    def load(self, saved: Mapping[str, Any], world: int, new_weights: bool) -> None:
-        self.state, self.mixture, self._after_epoch = saving.load(self.mixture, saved, world, new_weights)
-        self._requested_epoch, self._named_finished_epoch = None, False
-        saved_in, upcoming = self.state.position.epoch, self.current(world, 0).position.epoch
-        finished = saved_in - self._after_epoch
-        self._restored_epochs = finished, saved_in, upcoming
+    def skip(self, steps: int, world: int, workers: int) -> None:
+        """Move on as if so many steps had been delivered."""
+        if steps:
+            before = self.current(world, workers)
+            self.state = before.skipped(steps, self.mixture, world)
+            self._after_epoch = not self.state.steps_left(world)
+            self._keep_position(min([before.position.epoch, *self._restored_epochs[:1]]), world)
+
+    def _keep_position(self, first_epoch: int, world: int) -> None:
+        """A loop names each epoch from `first_epoch` on before it iterates, and that must not move the cursor."""
+        self._restored_epochs = range(first_epoch, self.current(world, 0).position.epoch + 1)
+
+    def save(self, world: int, workers: int, delivered: int = 0) -> dict[str, Any]:
+        return saving.save(self.current(world, workers), self.mixture, self._after_epoch, delivered)
+
+    def load(self, saved: saving.SavedRun, world: int, workers: int, new_weights: bool, adapt: bool) -> None:
+        if adapt:
+            self.state = loading.adapt(self.mixture, saved, world, workers)
+            self.mixture = self.state.mixture
+        else:
+            self.state, self.mixture = loading.load(self.mixture, saved, world, new_weights)
+        self._after_epoch, self._requested_epoch, self._named_finished_epoch = saved.keys.after_epoch, None, None
+        self._keep_position(self.state.position.epoch - self._after_epoch, world)

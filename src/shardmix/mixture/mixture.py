@@ -50,36 +50,44 @@ class Mixture:
         self._local_damage: list[str] = []  # of shards whose samples were counted or selected only up to it
         self._epochs: dict[int, Epochs] = {}
 
-        stages = _stage_weights(settings, overrides)
+        stages = stage_weights(settings, overrides)
         families = self._open(stages)
         by_name = {subset.name: subset for family in families.values() for subset in family}
         if len(by_name) < sum(map(len, families.values())):
             raise ConfigError("split_by gives a subset the name of another. Rename the one with a / in its name")
-        shares = [_shares(settings, families, weights) for weights in stages]
-        names = sorted(name for name in by_name if any(stage.get(name) for stage in shares))
+        weighted = {name: family for name, family in families.items() if _ever_weighted(name, stages)}
+        shares = [_shares(settings, weighted, weights) for weights in stages]
+        names = sorted(name for name in by_name if name in overrides.paused or any(own.get(name) for own in shares))
         first, *later = (rounded_shares([stage.get(name, 0) for name in names]) for stage in shares)
         schedule = [(stage.step, stage.ramp, target) for stage, target in zip(settings.schedule, later)]
         self.asked = first  # the shares that the first weights ask for
         self.subsets = [by_name[name] for name in names]
         self.catalogs = list(dict.fromkeys(subset.catalog for subset in self.subsets))
         self.delivers_bytes = _delivers_bytes(settings, self.subsets)
-        self.spec = PlanSpec(_rules(settings, overrides), self.subsets, first, schedule)
+        self.spec = PlanSpec(rules_of(settings, overrides), self.subsets, first, schedule)
 
     @classmethod
     def open(cls, settings: Settings) -> "Mixture":
         """Find, count and select the data that some settings name."""
-        return cls(SubsetOpener(settings), Overrides())
+        mixture = cls(SubsetOpener(settings), Overrides())
+        mixture.opener.configured = mixture.spec.names
+        return mixture
 
     def with_overrides(self, overrides: Overrides) -> "Mixture":
         return self if overrides == self.overrides else Mixture(self.opener, overrides)
+
+    def reads_like(self, other: "Mixture") -> bool:
+        """Whether both have the same samples, so that a reader or a worker of one can serve the other."""
+        return self.spec.names == other.spec.names and self.overrides.samples == other.overrides.samples
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mixture, (self.opener, self.overrides)  # the opener shares its arrays with a spawned worker
 
     def _open(self, stages: list[dict[str, Weight]]) -> dict[str, list[MixedSubset]]:
-        """For each subset of the config that ever has a weight: itself, or the subsets that its `split_by` makes."""
+        """For each subset of the config that is in use: itself, or the subsets that its `split_by` makes."""
         settings, families = self.settings, {}
-        used = [name for name in sorted(settings.subsets) if not all(is_zero(weights[name]) for weights in stages)]
+        paused = {configured_name(settings, name) for name in self.overrides.paused}
+        used = [name for name in sorted(settings.subsets) if name in paused or _ever_weighted(name, stages)]
         of_values = [name for name in stages[-1] if name not in settings.subsets]
         for name, (catalog, selection) in zip(used, self.opener.open(used, self.overrides.samples)):
             if not catalog.starts[-1]:
@@ -128,8 +136,8 @@ class Mixture:
             )
 
 
-def _stage_weights(settings: Settings, overrides: Overrides) -> list[dict[str, Weight]]:
-    """All weights at the start, and after each stage. `set_weights` takes the place of a schedule."""
+def stage_weights(settings: Settings, overrides: Overrides) -> list[dict[str, Weight]]:
+    """All weights at the start, and after each stage. Overridden weights take the place of a schedule."""
     first: dict[str, Weight] = {name: subset.weight for name, subset in settings.subsets.items()}
     for name, subset in settings.subsets.items():
         first |= {f"{name}/{value}": weight for value, weight in subset.split_weights.items()}
@@ -145,13 +153,26 @@ def _stage_weights(settings: Settings, overrides: Overrides) -> list[dict[str, W
     return stages
 
 
+def _ever_weighted(name: str, stages: list[dict[str, Weight]]) -> bool:
+    return not all(is_zero(weights[name]) for weights in stages)
+
+
+def configured_name(settings: Settings, subset: str) -> str | None:
+    """The subset of the config that has this name, or whose `split_by` may make one of this name."""
+    if subset in settings.subsets and not settings.subsets[subset].split_by:
+        return subset
+    splits = (name for name, own in settings.subsets.items() if own.split_by and subset.startswith(f"{name}/"))
+    return max(splits, key=len, default=None)
+
+
 def _check_names(names: list[str], known: Mapping[str, object]) -> None:
     for name in names:
         if name not in known:
             raise ConfigError(f"there is a weight for {printable(name)!r}, but no such subset. {suggest(name, known)}")
 
 
-def _rules(settings: Settings, overrides: Overrides) -> Rules:
+def rules_of(settings: Settings, overrides: Overrides) -> Rules:
+    """The plan's rules, with the scales that `update_scales` has set."""
     if overrides.bounds and settings.scales:
         settings = settings.model_copy(update={"scales": settings.scales.within(*overrides.bounds)})
     return plan_rules(settings)

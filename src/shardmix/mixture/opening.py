@@ -45,6 +45,7 @@ class SubsetOpener:
         self.settings = settings
         self.id = uuid.uuid4().hex  # tells this mix's warnings from those of others, also in its workers
         self.traffic: Counter[str] = Counter()  # the remote reads that opening took
+        self.configured: list[str] = []  # the subsets of the mixture that has no overrides
         self._catalogs: dict[str, Catalog] = {}
         self._selections: dict[str, LRUCache[SampleList | None, Selection]] = {}
         self._shared: SharedPickle | None = None
@@ -53,10 +54,10 @@ class SubsetOpener:
         opened: Any = self._catalogs, self._selections
         if starting_a_process():
             opened = self._shared = self._shared or SharedPickle(opened)
-        return self.settings, self.id, self.traffic, opened
+        return self.settings, self.id, self.traffic, self.configured, opened
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.settings, self.id, self.traffic, opened = state
+        self.settings, self.id, self.traffic, self.configured, opened = state
         self._catalogs, self._selections = opened.load() if isinstance(opened, SharedPickle) else opened
         self._shared = None
 

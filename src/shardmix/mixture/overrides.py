@@ -1,4 +1,4 @@
-"""What `set_weights`, `update_indices` and `update_scales` have changed in a mix."""
+"""What `reweight`, `set_weights`, `update_indices` and `update_scales` have changed in a mix."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,14 +16,15 @@ from shardmix.util.text import printable, suggest
 
 @dataclass(frozen=True)
 class Overrides:
-    """The user's changes to a mix since it was built. They take the place of the settings from an epoch's start on."""
+    """The user's changes to a mix since it was built. They take the place of the settings."""
 
     weights: Mapping[str, Weight] = field(default_factory=dict)
     samples: Mapping[str, SampleList] = field(default_factory=dict)  # by subset
     bounds: tuple[Size, Size] | None = None  # of the scales
+    paused: frozenset[str] = frozenset()  # subsets that stay in the mixture at weight 0, so that they keep their pass
 
-    def with_weights(self, weights: Mapping[str, Any]) -> "Overrides":
-        given: dict[str, Any] = checked(Weights, weights, "set_weights")
+    def with_weights(self, weights: Mapping[str, Any], caller: str) -> "Overrides":
+        given: dict[str, Any] = checked(Weights, weights, caller)
         short = {name: w if isinstance(w, str) else float(f"{w:.9g}") for name, w in given.items()}  # for the state
         return replace(self, weights={**self.weights, **short})
 

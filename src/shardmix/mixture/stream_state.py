@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.overrides import Overrides
@@ -22,6 +23,11 @@ class StreamState:
     def epochs(self) -> Epochs:
         return self.mixture.epochs(self.layout.group_size)
 
+    @property
+    def step(self) -> int:
+        """The steps since the start of the run, as a schedule counts them."""
+        return (self.position.batches_before + self.position.next) // self.layout.group_size
+
     def steps_left(self, world: int) -> int:
         return self.epochs.steps_left(self.position, world)
 
@@ -29,7 +35,10 @@ class StreamState:
         """The steps of the whole epoch."""
         if self.mixture.spec.stop.endless:
             raise TypeError("a mix with stop: never has no length")
-        return self.epochs.steps_left(self.epochs.with_end(replace(self.position, start=0, next=0), world), world)
+        position = self.position
+        if position.change and not position.can_rewind:  # the change may have moved this epoch's end
+            return self.epochs.steps_left(replace(position, next=position.start), world)
+        return self.epochs.steps_left(self.epochs.with_end(replace(position, start=0, next=0), world), world)
 
     def batch_numbers(self, rank: int, world: int) -> range:
         """The global batches that a rank has left in the epoch."""
@@ -42,12 +51,13 @@ class StreamState:
 
     def build_draw_tables(self) -> None:
         """Plan one batch, which builds the tables that forked workers then share."""
-        self.plan(range(1)).batches(range(1))
+        numbers = range(self.position.next, self.position.next + 1)
+        self.plan(numbers).batches(numbers)
 
     def advanced(self, batches: int) -> "StreamState":
         """So many global batches later. This runs at every step, and `replace` would take several times as long."""
         at = self.position
-        moved = Position(at.epoch, at.start, at.end, at.next + batches, at.batches_before, at.generation)
+        moved = Position(at.epoch, at.start, at.end, at.next + batches, at.batches_before, at.generation, at.change)
         return StreamState(self.mixture, self.layout, moved)
 
     def at_next_batch(self, latest: Mixture, world: int) -> "StreamState":
@@ -62,31 +72,49 @@ class StreamState:
         position = latest.epochs(layout.group_size).restart_passes(position, world)
         return StreamState(latest, latest.layout(layout.lanes, layout.group_size, layout), position)
 
+    def skipped(self, steps: int, latest: Mixture, world: int) -> "StreamState":
+        """So many steps later, across epochs too. One that lands on an epoch's end stays in that epoch."""
+        state = self
+        while steps > (left := state.steps_left(world)):
+            state, steps = state.advanced(left * world).at_next_batch(latest, world), steps - left
+        return state.advanced(steps * world)
+
     def seek_epoch(self, epoch: int, latest: Mixture, world: int) -> "StreamState":
         """The start of an epoch. One that lies behind is reached from the very beginning, in the `latest` mixture."""
         position, layout = self.position, self.layout
-        if epoch < position.epoch or (epoch == position.epoch and position.start < 0):
+        if epoch < position.epoch or (epoch == position.epoch and not position.can_rewind):
             return NewRun(latest, epoch, latest.overrides).state(world, layout=layout)
         if epoch == position.epoch:
             return replace(self, position=self.epochs.with_end(replace(position, next=position.start), world))
         return replace(self, position=self.epochs.seek_epoch(epoch, world, position))
 
-    def check_world(self, world: int, error: type[Exception]) -> None:
-        """Refuse a world size that would split a step whose ranks all share one draw."""
-        rules, group_size = self.mixture.spec.rules, self.layout.group_size
+    def fits(self, world: int) -> bool:
+        """Whether a world size keeps whole the steps whose ranks all share one draw."""
+        rules = self.mixture.spec.rules
         if not rules.sync_ranks and not (rules.scales and not rules.stop.each_once):
+            return True
+        return not (self.layout.group_size % world or self.position.next % world)
+
+    def check_world(self, world: int, error: type[Exception], cure: str = "") -> None:
+        """Refuse a world size that does not fit. `cure` is a further way out."""
+        if self.fits(world):
             return
-        feature = "sync_ranks" if rules.sync_ranks else "scales"
+        feature, group_size = "sync_ranks" if self.mixture.spec.rules.sync_ranks else "scales", self.layout.group_size
         if group_size % world:
             raise error(
                 f"{feature} is planned for groups of {group_size} ranks (group_size), and needs a world size that "
-                f"divides that, not {world}"
+                f"divides that, not {world}{cure}"
             )
-        if self.position.next % world:
-            raise error(
-                f"{feature}: this position is inside a step of {world} ranks. Go on with the world size that saved "
-                f"it, and save again when the steps so far times that size are a multiple of {world}"
-            )
+        raise error(
+            f"{feature}: this position is inside a step of {world} ranks. Go on with the world size that saved "
+            f"it, and save again when the steps so far times that size are a multiple of {world}{cure}"
+        )
+
+
+def fitting_lanes(settings: Settings, world: int, workers: int) -> tuple[int, int]:
+    """The lanes and the group size for so many ranks and workers, unless the settings pin them."""
+    lanes, group_size = settings.lanes or world * max(1, workers), settings.group_size or world
+    return ceil_div(lanes, group_size) * group_size if settings.sync_ranks else lanes, group_size
 
 
 @dataclass(frozen=True)
@@ -108,10 +136,7 @@ class NewRun:
     def state(self, world: int, workers: int = 0, layout: Layout | None = None) -> StreamState:
         """The start of the epoch on so many ranks and workers, or else with the lanes of an earlier `layout`."""
         mixture, settings = self.mixture, self.mixture.settings
-        group_size = layout.group_size if layout else settings.group_size or world
-        lanes = layout.lanes if layout else settings.lanes or world * max(1, workers)
-        if settings.sync_ranks:
-            lanes = ceil_div(lanes, group_size) * group_size
+        lanes, group_size = (layout.lanes, layout.group_size) if layout else fitting_lanes(settings, world, workers)
         epochs, origin = mixture.epochs(group_size), None
         since = self.epoch if self.has_new_overrides else self.applied_since
         if 0 < since <= self.epoch:

@@ -90,7 +90,7 @@ class Joined:
         return cycles * self._units[subset] + np.clip(position - self._starts[subset], 0, self._units[subset])
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
-        cycles, nth = np.divmod(draw, self._units[subset])
+        cycles, nth = np.divmod(draw, np.maximum(self._units[subset], 1))
         return np.divmod(cycles * self._starts[-1] + self._starts[subset] + nth, self._width)
 
 
@@ -121,3 +121,29 @@ class Synced:
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
         step, within = self._steps.when(subset, draw // self._group_size)
         return np.minimum(step, NEVER // self._group_size) * self._group_size + draw % self._group_size, within
+
+
+class Continued:
+    """The draws after a change. They start at the batch `origin`, by which each subset counts as `drawn` so often.
+
+    Counts within one of several lanes start from 0, since only their differences are used.
+    """
+
+    def __init__(self, draws: Draws, origin: int, drawn: Ints) -> None:
+        self._draws, self._origin, self._drawn = draws, origin, drawn
+
+    def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
+        return self._draws.take(batches - self._origin)
+
+    def count(
+        self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1
+    ) -> Ints:
+        batch, lane = np.maximum(batch - self._origin, 0), (lane - self._origin) % lanes
+        since = self._draws.count(subset, batch, within, lane, lanes)
+        return since + self._drawn[subset] if lanes == 1 else since
+
+    def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
+        """A draw from before the change is placed at the origin."""
+        since = draw - self._drawn[subset]
+        batch, within = self._draws.when(subset, np.maximum(since, 0))
+        return self._origin + batch * (since >= 0), within * (since >= 0)

@@ -1,6 +1,9 @@
 """Where epochs start and end in the global stream, and how a position moves through them."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 from cachetools import LRUCache
@@ -8,14 +11,15 @@ from cachetools import LRUCache
 from shardmix.errors import ConfigError
 from shardmix.plan import draw_table
 from shardmix.plan.draw_table import DrawTable
-from shardmix.plan.draws import NEVER, Draws, Joined, Synced, Timeline
+from shardmix.plan.draws import NEVER, Continued, Draws, Joined, Synced, Timeline
+from shardmix.plan.passes import Change, Pass
 from shardmix.plan.randomness import key_of
 from shardmix.plan.scales import Scale
 from shardmix.plan.spec import PlanSpec
 from shardmix.plan.stop import End
-from shardmix.util.arrays import Floats, ceil_div
+from shardmix.util.arrays import Floats, Ints, ceil_div
 
-STAIR_TABLE = 2**18  # picks for a stretch of weights that is short or one of many
+STAIR_TABLE = 2**18  # picks for a stretch of weights that is short or one of many, or that follows a change
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,12 @@ class Position:
     next: int  # the first batch not yet delivered
     batches_before: int = 0  # the batches before batch 0 of this stream, which a schedule counts too
     generation: int = 0  # tells this stream from those before a change of weights, scales or samples
+    change: Change | None = None  # the latest that has kept the passes
+
+    @property
+    def can_rewind(self) -> bool:
+        """Whether the present draws reach back to the epoch's start."""
+        return self.start >= (self.change.batch if self.change else 0)
 
 
 @dataclass(frozen=True)
@@ -112,6 +122,34 @@ class Epochs:
             return rest
         return replace(rest, end=min(rest.end, self.epoch_draws(rest).end.batches * self.rules.repeats))
 
+    def carry_on(self, position: Position, passes: Mapping[str, Pass], stretch: Fraction, world: int) -> Position:
+        """Where this spec takes over from another, which has come to `position` and left these passes unfinished.
+
+        `stretch` is how many new batches hold the samples of an old one. An epoch that is a length keeps its samples.
+        """
+        rules = self.rules
+        # Batches keep their numbers, and so their lanes. But new draws cannot start among batches that share a draw.
+        together = rules.repeats * (self.group_size if rules.sync_ranks or rules.scales else 1)
+        first = ceil_div(position.next, together) * together
+        changed = replace(
+            position,
+            start=first - math.ceil((position.next - position.start) * stretch),
+            end=first + (NEVER if self.stop.endless else math.ceil((position.end - position.next) * stretch)),
+            next=first,
+            batches_before=position.batches_before + position.next - first,
+            change=Change(first, passes),
+        )
+        if self.stop.continuous:
+            return self.with_end(changed, world) if changed.start == first else changed
+        end = self.epoch_draws(changed).end
+        by_rule = max(first, min((end.batches + bool(end.extra)) * rules.repeats, NEVER))
+        return replace(changed, end=min(by_rule, changed.end) if self._cut_short else by_rule)
+
+    @property
+    def _cut_short(self) -> bool:
+        """Whether an epoch has the length that it would have without `repeats`, and so ends before its rule says."""
+        return self.rules.truncate_repeats and self.rules.repeats > 1
+
     def seek_epoch(self, epoch: int, world: int, origin: Position | None = None) -> Position:
         """The start of `epoch`, reached from `origin` or from the very beginning."""
         position = origin or self.first(world)
@@ -121,11 +159,10 @@ class Epochs:
 
     def epoch_draws(self, position: Position) -> EpochDraws:
         """The draws of the stream that a position lies in."""
-        per_step = self.group_size * self.rules.repeats
-        batches_before = min(
-            position.batches_before, self.spec.schedule[-1][0] * self.group_size + per_step
-        )  # later ones are all alike
-        key = (batches_before, self._scales(position.epoch))
+        per_step, change = self.group_size * self.rules.repeats, position.change
+        clock = position.batches_before + (change.batch if change else 0)
+        clock = min(clock, self.spec.schedule[-1][0] * self.group_size + per_step)  # later ones are all alike
+        key = (clock, self._scales(position.epoch), change)
         if key not in self._known_draws:
             self._known_draws[key] = self._make_draws(*key)
         return self._known_draws[key]
@@ -133,26 +170,44 @@ class Epochs:
     def _scales(self, epoch: int) -> tuple[Scale, ...]:
         return self.rules.scales(epoch) if self.rules.scales else ()
 
-    def _make_draws(self, batches_before: int, scales: tuple[Scale, ...]) -> EpochDraws:
+    def _make_draws(self, clock: int, scales: tuple[Scale, ...], change: Change | None) -> EpochDraws:
+        """`clock` is the number of batches that the schedule has counted when these draws start."""
         spec, rules = self.spec, self.rules
         sync = self.group_size if rules.sync_ranks else 1
+        drawn = change.progress(spec)[0] if change else np.zeros_like(spec.sizes)
+        # Draws after a change get tables of their own, or frequent changes would repeat the same first picks.
+        salt = (change.batch, int(drawn.sum())) if change else ()
+        # What the stop rule counts on: a paused subset adds nothing to a length, and `once` draws only what is left.
+        draws_per_pass = (
+            spec.draws_per_pass * (spec.largest_shares > 0) if self.stop.continuous else spec.draws_per_pass
+        )
         draws: Draws
         if self.stop.each_once:
-            shares, draws_per_pass = spec.schedule[0][1], ceil_div(spec.draws_per_pass, sync)
-            draws = Joined(draws_per_pass, spec.draws_per_batch)
-            if rules.shuffle:
-                tables, lengths = zip(
-                    *draw_table.exact_tables(draws_per_pass, spec.draws_per_batch, key_of(rules.seed, "once"))
-                )
-                draws = Timeline([0, *lengths[:-1]], tables)
+            shares, draws_per_pass = spec.schedule[0][1], np.maximum(0, draws_per_pass - drawn)
+            draws = self._each_once(ceil_div(draws_per_pass, sync), salt)
         else:
-            draws, shares = self._timeline(batches_before, scales, sync)
+            draws, shares = self._timeline(clock, scales, sync, salt)
         if sync > 1:
             draws = Synced(draws, sync)
-        end = self.stop.end(draws, spec.draws_per_pass, shares, spec.draws_per_batch, sync, rules.drop_last)
-        return EpochDraws(draws, scales, shares, end)
+        origin = change.batch // rules.repeats if change else 0
+        continued = Continued(draws, origin, drawn) if change else draws
+        counted = draws if self.stop.continuous else continued  # a length is the same wherever it starts
+        end = self.stop.end(counted, draws_per_pass, shares, spec.draws_per_batch, sync, rules.drop_last)
+        if self.stop.each_once:
+            end = end._replace(batches=origin + end.batches)
+        return EpochDraws(continued, scales, shares, end)
 
-    def _timeline(self, batches_before: int, scales: tuple[Scale, ...], sync: int) -> tuple[Timeline, Floats]:
+    def _each_once(self, counts: Ints, salt: tuple[int, ...]) -> Draws:
+        """Draws that start with so many picks of each subset."""
+        width = self.spec.draws_per_batch
+        if not (self.rules.shuffle and counts.any()):
+            return Joined(counts if counts.any() else self.spec.draws_per_pass, width)
+        tables, lengths = zip(*draw_table.exact_tables(counts, width, key_of(self.rules.seed, "once", *salt)))
+        return Timeline([0, *lengths[:-1]], tables)
+
+    def _timeline(
+        self, batches_before: int, scales: tuple[Scale, ...], sync: int, salt: tuple[int, ...]
+    ) -> tuple[Timeline, Floats]:
         """The schedule's stretches of constant shares that lie ahead, each starting on a whole step."""
         spec, rules = self.spec, self.rules
         per_step = self.group_size * rules.repeats
@@ -168,16 +223,16 @@ class Epochs:
             batches = (
                 ceil_div(spec.schedule[number + 1][0] - step, rules.repeats) * self.group_size // sync if ends else None
             )
-            key = (number, scales)
+            key = (number, scales, salt)
             if key not in self._tables:
                 self._tables[key] = draw_table.weighted_table(
                     shares,
                     [scale.batch_size for scale in scales] or [spec.draws_per_batch],
-                    size=min(size, max(STAIR_TABLE, int(100 / spec.smallest_share))) if ends else size,
+                    size=min(size, max(STAIR_TABLE, int(100 / spec.smallest_share))) if ends or salt else size,
                     even=rules.even_draws,
                     group_size=self.group_size,
                     batches=batches,
-                    key=key_of(rules.seed, "draws", number),
+                    key=key_of(rules.seed, "draws", number, *salt),
                 )
             tables.append(self._tables[key])
         return Timeline(list(ahead), tables), spec.schedule[ahead[0]][1]

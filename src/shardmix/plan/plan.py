@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmix.plan import intervals
+from shardmix.plan.carried import CarriedPasses
 from shardmix.plan.epochs import Epochs, Position
+from shardmix.plan.passes import Change, Part, Pass
 from shardmix.plan.randomness import derive, key_of
 from shardmix.plan.scales import Scale
 from shardmix.plan.shuffle import Shuffle, whole_pass
 from shardmix.plan.slices import Slices
-from shardmix.plan.spec import SubsetSpec
+from shardmix.plan.spec import SubsetSpec, is_sliced
 from shardmix.plan.stop import End
 from shardmix.util.arrays import Bools, Ints, ceil_div, ranges, runs, split, stable_order, starts_of
 
-# A subset below these sizes wraps so often that cutting each pass into slices costs more than it saves.
-SMALL_SUBSET = 256
-SMALL_SLICE = 32
 LONG_RUN = 4096  # samples of one pass, from which a call for each pass beats one call with a key for each sample
 
 
@@ -75,12 +75,12 @@ class Plan:
         self._once = spec.stop.each_once
         stream = (rules.seed, position.generation, -1 if spec.stop.continuous else position.epoch)
         self._keys = np.array([key_of(*stream, name) for name in spec.names], np.uint64)
+        self._sizes = [layout.sizes[name] for name in spec.names]
+        self._sequential = np.array(list(map(layout.is_sequential, spec.subsets)))
         self._sliced = np.array(
             [
-                rules.shuffle
-                and own.sample_bytes > 0
-                and own.size >= max(SMALL_SUBSET, 0 if layout.is_sequential(own) else SMALL_SLICE * layout.lanes)
-                for own in spec.subsets
+                rules.shuffle and own.sample_bytes > 0 and is_sliced(own.size, sequential, layout.lanes)
+                for own, sequential in zip(spec.subsets, self._sequential)
             ]
         )
         cycle = layout.lanes * rules.repeats
@@ -91,7 +91,26 @@ class Plan:
             end = End(ceil_div(end.batches, rules.repeats))
         cut = None if spec.stop.continuous else end
         self._slices = Slices(spec, self._epoch_draws.draws, layout.lanes, self.owned, cut)
-        self._shuffle = Shuffle(spec, layout.sizes, np.array(list(map(layout.is_sequential, spec.subsets))))
+        self._shuffle = Shuffle(spec.subsets, self._sizes, self._sequential)
+        self._carried: CarriedPasses | None = None
+        if position.change:
+            self._carry_over(position.change)
+
+    def _carry_over(self, change: Change) -> None:
+        """Deal what is left of the unfinished passes to the lanes, by their draws up to the end of each."""
+        spec = self._spec
+        self._drawn, self._carried_pass, left = change.progress(spec)
+        # The size that puts a carried pass's short batch where its last samples are.
+        self._carried_size = self._drawn % spec.draws_per_pass * spec.samples_per_draw + left
+        self._by_lane = self._sliced & (self._lanes > 1)
+        carried = np.flatnonzero(self._carried_pass >= 0)
+        wanted = {subset: left[subset : subset + 1] for subset in carried.tolist()}
+        if len(by_lane := carried[self._by_lane[carried]]):
+            passes, sizes = self._carried_pass[by_lane], self._carried_size[by_lane]
+            wanted.update(zip(by_lane.tolist(), self._slices.lengths(by_lane, passes, sizes, self._lanes)[1]))
+        if wanted:
+            parts = {subset: change.passes[spec.names[subset]].parts for subset in wanted}
+            self._carried = CarriedPasses(spec, parts, wanted)
 
     def chunks(self, most_samples: int, first_samples: int | None = None) -> Iterator[Batches]:
         """All batches, several at a time. The chunks start small and grow, so that the first comes quickly."""
@@ -121,15 +140,18 @@ class Plan:
 
         within: Ints | int = 0  # each sample's place in its draw
         if self._rules.per_subset:  # each draw becomes a batch of samples
-            samples_per_draw = spec.samples_per_draw[subset]
-            taken = np.minimum(samples_per_draw, spec.sizes[subset] - draw_in_pass * samples_per_draw)
+            samples_per_draw, sizes = spec.samples_per_draw[subset], spec.sizes[subset]
+            if self._carried:
+                sizes = np.where(passes == self._carried_pass[subset], self._carried_size[subset], sizes)
+            taken = np.minimum(samples_per_draw, sizes - draw_in_pass * samples_per_draw)
             widths = _unsorted(taken, order)
             within, order = ranges(0, taken), ranges(starts_of(widths)[order], taken)
             subset, batch_of_draw = np.repeat(subset, taken), np.repeat(batch_of_draw, taken)
             passes, draw_in_pass, pad = np.repeat(passes, taken), np.repeat(draw_in_pass, taken), np.repeat(pad, taken)
             in_lane = None if in_lane is None else np.repeat(in_lane, taken)
 
-        sample = self._samples(subset, passes, draw_in_pass, within, in_lane, planned, batch_of_draw)
+        find = self._samples_after_change if self._carried else self._samples
+        sample = find(subset, passes, draw_in_pass, within, in_lane, planned, batch_of_draw)
         if not self._rules.per_subset and not self._once:  # the usual case needs only the samples put back in order
             subset, sample = picks.astype(np.int64), _unsorted(sample, order)
         else:
@@ -162,6 +184,32 @@ class Plan:
         if not self._sliced.any():
             return in_all, None
         return in_all, ranges(draws.count(subset, batch, 0, batch % self._lanes, self._lanes), lengths)
+
+    def _samples_after_change(
+        self,
+        subset: Ints,
+        passes: Ints,
+        draw_in_pass: Ints,
+        within: Ints | int,
+        in_lane: Ints | None,
+        planned: Ints,
+        batch_of_draw: Ints,
+    ) -> Ints:
+        """`_samples`, where some draws may belong to a pass that was carried over."""
+        assert self._carried is not None
+        spec, sample, offsets = self._spec, np.empty_like(subset), np.broadcast_to(within, subset.shape)
+        is_carried = passes == self._carried_pass[subset]
+        if len(rows := np.flatnonzero(~is_carried)):
+            own = subset[rows], passes[rows], draw_in_pass[rows], offsets[rows]
+            sample[rows] = self._samples(*own, None if in_lane is None else in_lane[rows], planned, batch_of_draw[rows])
+        if len(rows := np.flatnonzero(is_carried)):
+            subset, by_lane = subset[rows], self._by_lane[subset[rows]]
+            draw = draw_in_pass[rows] - self._drawn[subset] % spec.draws_per_pass[subset]
+            if in_lane is not None:
+                draw = np.where(by_lane, in_lane[rows], draw)
+            lane = planned[batch_of_draw[rows]] % self._lanes * by_lane
+            sample[rows] = self._carried.samples(subset, lane, draw * spec.samples_per_draw[subset] + offsets[rows])
+        return sample
 
     def _samples(
         self,
@@ -202,3 +250,39 @@ class Plan:
                 subset, keys, self._shuffle.in_slice(subset, keys, place, offset, length, cut)
             )
         return sample
+
+    def passes_at(self, batch: int) -> dict[str, Pass]:
+        """Each subset's pass, as it stands before a global batch. The plan must own all lanes."""
+        spec, draws, lanes = self._spec, self._epoch_draws.draws, np.arange(self._lanes)
+        planned, everyone = ceil_div(batch, self._rules.repeats), np.arange(len(spec.names))
+        drawn = draws.count(everyone, planned)
+        if self._once:  # the rest is padding
+            drawn = np.minimum(drawn, spec.draws_per_pass)
+        numbers, in_pass = np.divmod(drawn, spec.draws_per_pass)
+        keys, passes = derive(self._keys, numbers).tolist(), {}
+        sliced = np.flatnonzero(self._sliced)
+        in_lanes = dict(zip(sliced.tolist(), draws.count(sliced[:, None], planned, 0, lanes, self._lanes)))
+        for subset, (own, number) in enumerate(zip(spec.subsets, numbers.tolist())):
+            per_draw, shards = int(spec.samples_per_draw[subset]), np.array([[0, len(own.counts)]])
+            parts: tuple[Part, ...]
+            if self._carried and number == self._carried_pass[subset]:
+                used = in_lanes[subset] if self._by_lane[subset] else (drawn - self._drawn)[subset : subset + 1]
+                parts = self._carried.parts_after(subset, used * per_draw)
+            elif not in_pass[subset]:
+                parts = ()
+            elif self._sliced[subset]:
+                order = keys[subset], *self._sizes[subset], bool(self._sequential[subset])
+                parts = (Part(shards, *order, *self._rest_of_slices(subset, number, in_lanes[subset])),)
+            else:
+                parts = (Part.unsliced(shards, keys[subset], int(in_pass[subset]) * per_draw, own.size),)
+            passes[own.name] = Pass(number, parts)
+        return passes
+
+    def _rest_of_slices(self, subset: int, number: int, in_lanes: Ints) -> tuple[Ints, Ints]:
+        """The edges of a pass's slices, and the intervals that are left of them after so many draws in each lane."""
+        lanes, size = np.arange(self._lanes), self._spec.sizes[subset]
+        before, offset, length, cut = self._slices.find(np.full_like(lanes, subset), np.full_like(lanes, number), lanes)
+        start = offset + (in_lanes - before) * self._spec.samples_per_draw[subset]
+        edges = np.unique(np.concatenate([offset, offset + cut, offset + length, [size]]))
+        end = np.append(offset[1:], size)  # the last lane gets what no slice holds, such as the rest under drop_last
+        return edges, intervals.table(start, end - start, lanes)

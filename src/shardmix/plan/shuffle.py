@@ -5,13 +5,13 @@ and rotates the result by a uniform offset. The rotation is what keeps a partly 
 that a lane does before it depends on positions alone, so each position is equally likely to be any sample.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import numpy as np
 from cachetools import LRUCache
 
 from shardmix.plan.randomness import derive, permute, uniform
-from shardmix.plan.spec import PlanSpec
+from shardmix.plan.spec import SubsetSpec
 from shardmix.util.arrays import Bools, Hashes, Ints, ceil_div, quotient, runs, split, starts_of
 
 GROUP_SHARDS = 256  # blocks are permuted among about this many shards
@@ -31,17 +31,20 @@ def _rotate(position: Ints, size: Ints, keys: Hashes) -> Ints:
 
 
 class Shuffle:
-    """Maps places in a lane's slice to samples. All arguments have one entry per sample."""
+    """Maps places in a lane's slice to samples. The arguments of its methods have one entry per sample.
 
-    def __init__(self, spec: PlanSpec, sizes: Mapping[str, tuple[int, int]], sequential: Bools) -> None:
-        self._spec = spec
-        self._window, self._block = np.array([sizes[name] for name in spec.names]).T
-        shard = ceil_div(spec.sizes, np.array([len(own.counts) for own in spec.subsets]))
+    `sizes` has each subset's window and block.
+    """
+
+    def __init__(self, subsets: Sequence[SubsetSpec], sizes: Sequence[tuple[int, int]], sequential: Bools) -> None:
+        self._subsets, self._sizes = subsets, np.array([own.size for own in subsets])
+        self._window, self._block = np.array(sizes).T
+        shard = ceil_div(self._sizes, np.array([len(own.counts) for own in subsets]))
         # A group of one block leaves the shards whole.
         self._group = np.where(sequential, 1, np.minimum(ceil_div(GROUP_SHARDS * shard, self._block), 2**30))
         # Each strand starts in the middle of a shard and skips to there, so it has to be several shards long.
-        self._strand = np.where(sequential, np.maximum(self._window, 4 * shard), spec.sizes + 1)
-        self._lines: LRUCache[tuple[int, int], tuple[Ints, Ints]] = LRUCache(len(spec.subsets) + 8)
+        self._strand = np.where(sequential, np.maximum(self._window, 4 * shard), self._sizes + 1)
+        self._lines: LRUCache[tuple[int, int], tuple[Ints, Ints]] = LRUCache(len(subsets) + 8)
 
     def in_slice(self, subset: Ints, keys: Hashes, place: Ints, offset: Ints, length: Ints, cut: Ints) -> Ints:
         """The position in the pass of the `place`-th sample that a lane takes from its slice."""
@@ -62,7 +65,7 @@ class Shuffle:
 
     def in_pass(self, subset: Ints, keys: Hashes, position: Ints) -> Ints:
         """The sample, by its number in stored order, at a position of the pass that its key stands for."""
-        size, block, group = self._spec.sizes[subset], self._block[subset], self._group[subset]
+        size, block, group = self._sizes[subset], self._block[subset], self._group[subset]
         number, within = split(_rotate(position, size, keys), block)
         blocks = quotient(size, block)  # a shorter last block stays in place
         groups = np.maximum(1, quotient(blocks, group))
@@ -73,7 +76,7 @@ class Shuffle:
             (number - first) * moves, np.maximum(members, 1), derive(derive(keys, _BLOCKS), first)
         )
         sample = np.where(moves, shuffled, number) * block + within
-        for start, length in zip(*(part.tolist() for part in runs(keys))):
+        for start, length in zip(*(part.tolist() for part in runs(keys, subset))):
             ends, shift = self._line(int(subset[start]), keys[start : start + 1])
             part = sample[start : start + length]
             part += shift[ends.searchsorted(part, "right")]
@@ -84,7 +87,7 @@ class Shuffle:
         name = (subset, int(key[0]))
         line = self._lines.get(name)
         if line is None:
-            counts = self._spec.subsets[subset].counts
+            counts = self._subsets[subset].counts
             order = np.argsort(derive(derive(key, _SHARDS), np.arange(len(counts))))
             starts = starts_of(counts[order])
             line = self._lines[name] = (starts[1:], starts_of(counts)[order] - starts[:-1])

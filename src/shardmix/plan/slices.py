@@ -42,23 +42,28 @@ class Slices:
         return table[np.repeat(np.arange(len(keys)), lengths), np.searchsorted(self._owned, lane)].T
 
     def _cut(self, subset: Ints, passes: Ints) -> Ints:
-        spec, draws, lanes, owned = self._spec, self._draws, self._lanes, self._owned
-        draws_per_pass, samples_per_draw = spec.draws_per_pass[subset], spec.samples_per_draw[subset, None]
-
-        def counts(place: tuple[Ints, Ints], lane: Ints) -> Ints:
-            return draws.count(subset[:, None], place[0][:, None], place[1][:, None], lane, lanes)
-
-        every = np.arange(owned[-1] + 1)
-        before = counts(draws.when(subset, passes * draws_per_pass), every)
-        length = (counts(draws.when(subset, (passes + 1) * draws_per_pass), every) - before) * samples_per_draw
-        # The lane that has the pass's last draw has its short batch.
-        last = draws.when(subset, (passes + 1) * draws_per_pass - 1)[0][:, None]
-        shortfall = np.maximum(0, draws_per_pass[:, None] * samples_per_draw - spec.sizes[subset, None])
-        length -= shortfall * ((last % lanes == every) & (last < NEVER // 2))
+        owned = self._owned
+        before, length = self.lengths(subset, passes, self._spec.sizes[subset], owned[-1] + 1)
         offset = (np.cumsum(length, axis=1) - length)[:, owned]
         before, length = before[:, owned], length[:, owned]
         cut = length
         if self._end is not None:
-            at_end = counts((np.array([self._end.batches]), np.array([self._end.extra])), owned)
-            cut = np.clip((at_end - before) * samples_per_draw, 0, length)
+            at_end = self._draws.count(subset[:, None], self._end.batches, self._end.extra, owned, self._lanes)
+            cut = np.clip((at_end - before) * self._spec.samples_per_draw[subset, None], 0, length)
         return np.stack([before, offset, length, cut], axis=-1)
+
+    def lengths(self, subset: Ints, passes: Ints, sizes: Ints, first_lanes: int) -> tuple[Ints, Ints]:
+        """By pass and lane: the draws before the pass, and the samples in it. `sizes` decide a short last batch."""
+        spec, draws, every = self._spec, self._draws, np.arange(first_lanes)
+        draws_per_pass, samples_per_draw = spec.draws_per_pass[subset], spec.samples_per_draw[subset, None]
+
+        def counts_at(draw: Ints) -> Ints:
+            batch, within = draws.when(subset, draw)
+            return draws.count(subset[:, None], batch[:, None], within[:, None], every, self._lanes)
+
+        before = counts_at(passes * draws_per_pass)
+        length = (counts_at((passes + 1) * draws_per_pass) - before) * samples_per_draw
+        # The lane that has the pass's last draw has its short batch.
+        last = draws.when(subset, (passes + 1) * draws_per_pass - 1)[0][:, None]
+        shortfall = np.maximum(0, draws_per_pass[:, None] * samples_per_draw - sizes[:, None])
+        return before, length - shortfall * ((last % self._lanes == every) & (last < NEVER // 2))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +12,13 @@ from shardmix.plan.draw_table import SMALLEST_SHARE
 from shardmix.plan.scales import Scale
 from shardmix.plan.stop import StopRule
 from shardmix.plan.weights import staircase
-from shardmix.util.arrays import Floats, Ints, ceil_div
+from shardmix.util.arrays import Floats, Ints, IntsLike, ceil_div
 
 WINDOW_BYTES = 256 * 2**20
 LARGEST_WINDOW = 2**30
+# A subset below these sizes wraps so often that cutting each pass into slices costs more than it saves.
+SMALL_SUBSET = 256
+SMALL_SLICE = 32
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,12 @@ class SubsetSpec:
         return int(self.counts.sum())
 
 
-def draws_in_pass(size: int, samples_per_draw: int, drop_last: bool) -> int:
+def is_sliced(size: int, sequential: bool, lanes: int) -> bool:
+    """Whether so many shuffled samples are cut into a slice for each lane, or else go by the count of all draws."""
+    return size >= max(SMALL_SUBSET, 0 if sequential else SMALL_SLICE * lanes)
+
+
+def draws_in_pass(size: IntsLike, samples_per_draw: IntsLike, drop_last: bool) -> Any:
     """How many draws it takes to go once through `size` samples."""
     return size // samples_per_draw if drop_last else ceil_div(size, samples_per_draw)
 
@@ -90,7 +99,9 @@ class PlanSpec:
                 )
         if self.stop.each_once:
             shares = self.draws_per_pass / self.draws_per_pass.sum()
+        self.first_shares, self.stages = shares, stages
         self.schedule = staircase(shares, stages)
+        self.largest_shares = np.max([shares for _, shares in self.schedule], axis=0)  # 0 for a subset that is paused
         self.smallest_share = 1.0
         for target in [] if self.stop.each_once else [shares, *(stage[2] for stage in stages)]:
             tiniest = int(np.where(target > 0, target, 2).argmin())
@@ -111,7 +122,7 @@ class PlanSpec:
 
         Blocks are as long as they can be, for long reads, while a window and a lane's slice still hold hundreds.
         """
-        shares = np.max([shares for _, shares in self.schedule], axis=0) * self.samples_per_draw
+        shares = self.largest_shares * self.samples_per_draw
         shares = shares / shares.sum()
         if window is None:
             window = int(WINDOW_BYTES / max(1.0, float(shares @ [subset.sample_bytes for subset in self.subsets])))

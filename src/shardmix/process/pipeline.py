@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Generator
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 from shardmix.errors import BadSample
@@ -28,6 +28,14 @@ class BatchReport(NamedTuple):
     counts: dict[str, float]
     warnings: list[tuple[str, str]]  # topic and message
 
+    def joined(self, dropped: Sequence["BatchReport"]) -> "BatchReport":
+        """With the work and the warnings of some batches that were made, but never delivered."""
+        counts = Counter(self.counts)
+        for other in dropped:
+            counts.update({name: amount for name, amount in other.counts.items() if name != "substitutions"})
+        warnings = [warning for other in [*dropped, self] for warning in other.warnings]
+        return BatchReport(self.delivered, dict(counts), warnings)
+
 
 def stream(
     state: StreamState,
@@ -35,11 +43,16 @@ def stream(
     collated: bool = True,
     collate_fn: Callable[[Any], Any] | None = None,
     stopped: threading.Event | None = None,
+    changes: deque[tuple[StreamState, range]] | None = None,
+    lead: int = 0,
 ) -> Generator[tuple[Any, BatchReport], None, None]:
     """The global batches `numbers`, each with its report. Closing the generator releases all it holds.
 
     A batch that is not `collated` is a list of samples. `collate_fn` is the Loader's, and gets each finished batch.
     Another thread may set `stopped`, which makes the stream fail instead of waiting for storage.
+
+    Between two batches the caller may put another state and other numbers into `changes`, of the same epoch and the
+    same samples, and the stream goes on with those. They may want the samples of its last `lead` batches again.
     """
     settings, plan = state.mixture.settings, state.plan(numbers)
     warnings: deque[tuple[str, str]] = deque()
@@ -48,7 +61,7 @@ def stream(
     with (
         contextlib.closing(BatchReader(shards, len(plan.owned), settings.buffer_bytes)) as reader,
         contextlib.closing(Pipeline(state, shards, collated, collate_fn)) as pipeline,
-        contextlib.closing(reader.stream(plan)) as raw_batches,
+        contextlib.closing(reader.stream(plan, lead)) as raw_batches,
     ):
         started, substituted = time.perf_counter(), 0
         for raw in raw_batches:
@@ -63,6 +76,9 @@ def stream(
             delivered = list(itertools.compress(raw.names, ~raw.pad)) if pipeline.pads else raw.names.copy()
             yield batch, BatchReport(delivered, counts, [warnings.popleft() for _ in range(len(warnings))])
             started = time.perf_counter()
+            if changes:
+                state, numbers = changes.pop()
+                reader.change_plan(state.plan(numbers))
 
 
 class Pipeline:

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,20 @@ import numpy as np
 from shardmix.plan.plan import Batches, Plan
 from shardmix.read.budget import CHUNK_SAMPLES, Budget, Buffer
 from shardmix.read.local import LocalReader
-from shardmix.read.prefetch import PrefetchThread
+from shardmix.read.prefetch import Chunk, PrefetchThread
 from shardmix.read.ranges import RangeReader
-from shardmix.read.reader import Chunk, RawBatch, Reader, SampleRequest
+from shardmix.read.reader import Fetched, RawBatch, Reader, SampleRequest, sample_ids
 from shardmix.read.sequential import SequentialReader
 from shardmix.read.shards import ShardTable
+from shardmix.read.stock import Stock
 from shardmix.util.allocator import keep_freed_memory
-from shardmix.util.arrays import ceil_div, ranges
+from shardmix.util.arrays import Ints, ceil_div, ranges
 from shardmix.util.threads import never_on_helper_threads
 
 LOCAL_CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is told of a chunk at a time
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
 _MOST_LOCATED_AHEAD = 16  # chunks
-_LOCAL, _RANGES, _SEQUENTIAL = range(3)
+_LOCAL, _RANGES, _SEQUENTIAL, _STOCK = range(4)
 
 
 class BatchReader:
@@ -34,6 +36,8 @@ class BatchReader:
         self._kinds = np.where(shards.sequential, _SEQUENTIAL, np.where(shards.remote, _RANGES, _LOCAL))
         self._budget = budget = Budget.of(shards, lanes, buffer_bytes)
         self._buffer = Buffer(budget.held)
+        self._stock, self._delivered = Stock(shards, budget, self._buffer), 0
+        self._next_plan: Plan | None = None
         self._url = functools.lru_cache(2**12)(shards.url)
         # A remote subset may list local shards too.
         self._partly_local = np.array([subset.catalog.local for subset in shards.subsets]) & (self._kinds == _RANGES)
@@ -47,9 +51,17 @@ class BatchReader:
         if subsets := int(shards.sequential.sum()):
             self._readers[_SEQUENTIAL] = SequentialReader(shards, budget, self._buffer, subsets * lanes)
 
-    def stream(self, plan: Plan) -> Generator[RawBatch, None, None]:
+    def stream(self, plan: Plan, lead: int = 0) -> Generator[RawBatch, None, None]:
+        """The batches of a plan. The last `lead` are kept, for a changed plan that wants their samples again."""
         keep_freed_memory()
-        return self._ahead_of_need(plan) if self._budget.held else self._on_demand(plan)
+        self._next_plan = plan
+        while own := self._next_plan:
+            self._next_plan = None
+            yield from self._ahead_of_need(own, lead) if self._budget.held else self._on_demand(own)
+
+    def change_plan(self, plan: Plan) -> None:
+        """Have `stream` go on with another plan for the same subsets, from its next batch."""
+        self._next_plan = plan
 
     def _on_demand(self, plan: Plan) -> Generator[RawBatch, None, None]:
         """Local shards alone need no buffer, and the kernel does the reading ahead."""
@@ -57,20 +69,40 @@ class BatchReader:
         sample_bytes = shards.mixture.spec.schedule[0][1] @ shards.sample_bytes
         samples = max(CHUNK_SAMPLES, min(64 * len(shards.subsets), 4 * CHUNK_SAMPLES))  # each subset costs a bit
         for batches in plan.chunks(min(samples, int(LOCAL_CHUNK_BYTES / sample_bytes)), FIRST_LOCAL_CHUNK_SAMPLES):
-            yield from self.fetch(batches)
+            for raw in self.fetch(batches):
+                yield raw
+                if self._next_plan:
+                    self._give_up([], [])
+                    return
 
-    def _ahead_of_need(self, plan: Plan) -> Generator[RawBatch, None, None]:
+    def _ahead_of_need(self, plan: Plan, lead: int) -> Generator[RawBatch, None, None]:
         budget = self._budget
         located = _made_ahead(map(self._locate, plan.chunks(budget.chunk_samples, 1)), self._located_ahead())
         chunks = (half for chunk in located for half in self._halved(chunk))
         # A sequential reader passes a whole window on its way to the first batch, and must know what to keep of it.
         hurried = _SEQUENTIAL not in self._readers
         thread = PrefetchThread(chunks, self._prefetch, self._buffer, budget, self._shards.monitor.stopped, hurried)
-        with contextlib.closing(thread):
+        latest: deque[tuple[Ints, RawBatch]] = deque(maxlen=lead)
+        with contextlib.ExitStack() as stack:
+            stack.callback(thread.close)
             for chunk in thread:
-                for raw in self._deliver(chunk):
+                for start, raw in zip(chunk.batches.bounds.tolist(), self._deliver(chunk)):
                     thread.start_reading_ahead()
+                    self._delivered += len(raw.keys)
+                    if lead:
+                        latest.append((chunk.ids[start : start + len(raw.keys)], _copy(raw)))
                     yield raw
+                    if self._next_plan:
+                        self._give_up([chunk, *thread.give_up()], latest)
+                        stack.pop_all()
+                        return
+
+    def _give_up(self, undelivered: Sequence[Chunk], latest: Iterable[tuple[Ints, RawBatch]]) -> None:
+        """Drop the present plan, and put all samples that were read for it into stock."""
+        samples = [sample for ids, raw in latest for sample in _samples_of(ids, raw)]
+        for reader in self._readers.values():
+            samples += reader.give_up([chunk.located[reader] for chunk in undelivered])
+        self._buffer.start_anew(self._stock.refill(samples, self._delivered))
 
     def _located_ahead(self) -> int:
         """Offsets are asked for about a window before they come into view, which hides the wait for them."""
@@ -90,14 +122,16 @@ class BatchReader:
         for number in np.unique(shard[self._partly_local[batches.subset]]).tolist():
             if self._shards[number].is_local:
                 kinds[(shard == number) & (kinds == _RANGES)] = _LOCAL
-        located = {}
+        ids, located = sample_ids(shard, index), {}
+        if in_stock := self._stock.find(ids):
+            kinds[in_stock.places] = _STOCK
         for kind, reader in self._readers.items():
             own = np.flatnonzero(kinds == kind)
             request = SampleRequest(
                 batches.subset[own], shard[own], index[own], row[own], own.searchsorted(batches.bounds)
             )
             located[reader] = reader.locate(request)
-        return Chunk(batches, shard, located)
+        return Chunk(batches, shard, ids, located, in_stock)
 
     def _halved(self, chunk: Chunk) -> Iterator[Chunk]:
         """The chunk, or parts of it if its samples have turned out much larger than was expected."""
@@ -128,14 +162,30 @@ class BatchReader:
             )
             for reader, located in chunk.located.items():
                 reader.take(located, batch, raw)
+            if chunk.in_stock:
+                self._stock.take(chunk.in_stock, start, raw)
             yield raw
 
     @never_on_helper_threads
     def close(self) -> None:
         self._shards.monitor.stopped.set()
         self._buffer.close()
+        self._stock.close()
         for reader in self._readers.values():
             reader.close()
+
+
+def _copy(raw: RawBatch) -> RawBatch:
+    """One that stays as it is, whatever is done to the lists of the batch."""
+    columns = {column: values.copy() for column, values in raw.columns.items()}
+    return replace(raw, keys=raw.keys.copy(), columns=columns, failures=raw.failures.copy())
+
+
+def _samples_of(ids: Ints, raw: RawBatch) -> Iterator[Fetched]:
+    for row, (number, key) in enumerate(zip(ids.tolist(), raw.keys)):
+        if row not in raw.failures:
+            fields = {column: values[row] for column, values in raw.columns.items() if values[row] is not None}
+            yield Fetched(number, key, fields)
 
 
 def _made_ahead(chunks: Iterator[Chunk], count: int) -> Iterator[Chunk]:

@@ -59,16 +59,17 @@ class Buffer:
         self.limit = limit
         self._held = self._pending = 0
         self._closed = False
+        self.interrupted = False  # then nobody waits for room, and readers stop as soon as they can
         self._change = threading.Condition()
 
     def reserve(self, size: int, needed: bool = True, pending: int = 0) -> bool:
         """Take room, after waiting for it as long as that can help. What is not `needed` may be refused."""
         with self._change:
-            while self._held + size > self.limit and self._pending and not self._closed:
+            while self._held + size > self.limit and self._pending and not (self._closed or self.interrupted):
                 self._change.wait()
             if self._closed:
                 raise StorageError("reading was stopped")
-            if self._held + size > self.limit and not needed:
+            if self._held + size > self.limit and not (needed or self.interrupted):
                 return False
             self._held += size
             self._pending += pending
@@ -83,6 +84,16 @@ class Buffer:
     def add_pending(self) -> None:
         with self._change:
             self._pending += 1
+
+    def interrupt(self) -> None:
+        with self._change:
+            self.interrupted = True
+            self._change.notify_all()
+
+    def start_anew(self, held: int) -> None:
+        """End an interruption, with so many bytes held and nothing pending."""
+        with self._change:
+            self._held, self._pending, self.interrupted = held, 0, False
 
     def close(self) -> None:
         with self._change:

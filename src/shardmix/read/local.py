@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from shardmix.errors import ShardmixError
 from shardmix.formats.base import CHECK, OFFSET, SIZE
 from shardmix.read.locating import Locator, Lookup, MemberTable, put_values
 from shardmix.read.open_files import OpenFiles
-from shardmix.read.reader import RawBatch, SampleRequest
+from shardmix.read.reader import Fetched, RawBatch, SampleRequest
 from shardmix.read.shards import ShardTable
 from shardmix.storage import local
 from shardmix.util.arrays import Ints, runs
@@ -146,6 +146,10 @@ class LocalReader:
         except (OSError, AttributeError, ShardmixError):  # also where the filesystem cannot tell
             return False
         return True
+
+    def give_up(self, undelivered: Sequence[SampleRequest]) -> Iterator[Fetched]:
+        self._lookups.clear()
+        return iter(())
 
     def close(self) -> None:
         self._pool.shutdown()

@@ -11,7 +11,7 @@ from shardmix.errors import ShardmixError
 from shardmix.formats.base import FIELD, SIZE, Summary
 from shardmix.read.excerpts import Excerpt, Excerpts
 from shardmix.read.fields import UNPARSED, Column
-from shardmix.read.reader import OVERHEAD, RawBatch, SampleRequest
+from shardmix.read.reader import OVERHEAD, RawBatch, SampleRequest, sample_ids
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, runs, starts_of
 from shardmix.util.progress import Progress
@@ -164,7 +164,7 @@ class Locator:
 
     def start(self, request: SampleRequest) -> Lookup:
         """Start loading the excerpts that a request needs, the most urgent first."""
-        order = np.argsort(request.shard << 32 | request.index)
+        order = np.argsort(sample_ids(request.shard, request.index))
         index = request.index[order]
         visits, first, lengths = self._visits(request.subset[order], request.shard[order], index)
         soonest = np.minimum.reduceat(order, first) if len(first) else first
@@ -199,8 +199,12 @@ class Locator:
         columns = shard[first], page_start[first], page_start[first] + self._page[subset], low, high, margin
         return list(map(_Visit._make, np.column_stack(columns).tolist())), first, lengths
 
-    def close(self) -> None:
+    def forget_lookups(self) -> None:
+        """For when none of those that were started will be gathered."""
         self._ungathered.clear()
+
+    def close(self) -> None:
+        self.forget_lookups()
         self._excerpts.clear()
 
 

@@ -39,8 +39,12 @@ class RangeMerger:
 
     def __init__(self, longest: int) -> None:
         self._longest = longest
-        self._tables = [np.empty((0, 7), np.int64)]
         self.tickets = 0
+        self.clear()
+
+    def clear(self) -> None:
+        """Drop the members that wait."""
+        self._tables = [np.empty((0, 7), np.int64)]
 
     def add(self, members: Ints, shard: Ints, gap: Ints) -> None:
         """Give tickets to members. `gap` is how many unwanted bytes may lie before each in its request."""

@@ -5,14 +5,40 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from queue import SimpleQueue
+from typing import Any
 
+from shardmix.plan.plan import Batches
 from shardmix.read.budget import Budget, Buffer
-from shardmix.read.reader import Chunk
+from shardmix.read.reader import Reader
+from shardmix.read.stock import Found
+from shardmix.util.arrays import Ints
 from shardmix.util.threads import join_briefly, never_on_helper_threads
 
 _PATIENCE_SECONDS = 1.0
 _MOST_READY = 24  # chunks. Their samples are bounded by the buffer, but local ones take none of it
+_PLANNED_BYTES = 64  # of the arrays that say where one sample is
+
+
+@dataclass
+class Chunk:
+    """A few batches, which are planned and located together."""
+
+    batches: Batches
+    shard: Ints
+    ids: Ints
+    located: dict[Reader[Any], Any]  # what each reader's `locate` has made of its share
+    in_stock: Found | None  # the samples that are no reader's share
+
+    @property
+    def samples(self) -> int:
+        return len(self.shard)
+
+    @property
+    def held_bytes(self) -> int:
+        fetched = sum(reader.held_bytes(own) for reader, own in self.located.items())
+        return _PLANNED_BYTES * self.samples + fetched + (self.in_stock.held_bytes if self.in_stock else 0)
 
 
 class PrefetchThread:
@@ -35,13 +61,14 @@ class PrefetchThread:
         self._chunks, self._prefetch, self._buffer = chunks, prefetch, buffer
         self._budget, self._stopped, self._hurried = budget, stopped, hurried
         self._ready: SimpleQueue[Chunk | BaseException | None] = SimpleQueue()
+        self._view: deque[Chunk] = deque()
         self._turns = threading.Semaphore(1)  # one for each chunk that may be made ready
         self._reading_ahead = self._closed = False
         self._thread = threading.Thread(target=self._run, name="shardmix-ahead", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
-        view: deque[Chunk] = deque()
+        view = self._view
         patience = 0 if self._hurried else math.inf
         try:
             while self._turns.acquire() and not self._closed:
@@ -80,6 +107,19 @@ class PrefetchThread:
         if not self._reading_ahead:
             self._reading_ahead = True
             self._turns.release(_MOST_READY)
+
+    def give_up(self) -> list[Chunk]:
+        """End the thread and leave the readers usable. Returns the chunks that it has not handed over."""
+        self._closed = True
+        self._buffer.interrupt()
+        self._turns.release()
+        self._thread.join()
+        chunks = []
+        while (chunk := self._ready.get()) is not None:
+            if isinstance(chunk, BaseException):
+                raise chunk
+            chunks.append(chunk)
+        return [*chunks, *self._view]
 
     @never_on_helper_threads
     def close(self) -> None:

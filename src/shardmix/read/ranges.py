@@ -1,17 +1,20 @@
 """Reads remote shards by concurrent, merged range requests."""
 
+import itertools
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import SIZE, ShardFormat
 from shardmix.read.budget import Budget, Buffer
+from shardmix.read.fields import Column
 from shardmix.read.locating import Locator, Lookup, put_values
 from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, TICKET, Range, RangeMerger, longest_request
-from shardmix.read.reader import OVERHEAD, RawBatch, SampleRequest
+from shardmix.read.reader import OVERHEAD, Fetched, RawBatch, SampleRequest, sample_ids
 from shardmix.read.shards import ShardTable
 from shardmix.util.allocator import room_for
 from shardmix.util.arrays import Ints, ceil_div
@@ -56,6 +59,8 @@ class RangeReader:
                 self._merger.add(members.table, request.shard[members.sample], self._gaps(located))
         due = (view[0].first_ticket or 0) + len(view[0].members.table)
         for wanted in self._merger.take(due):
+            if self._buffer.interrupted:
+                return
             start = max(0, wanted.start - self._lead_bytes)
             self._buffer.reserve(wanted.size + OVERHEAD * len(wanted.members))
             self._in_flight.reserve(wanted.end - start, pending=1)
@@ -106,6 +111,30 @@ class RangeReader:
             values = list(map(self._arrived.pop, range(first + start, first + stop)))
             put_values(self._shards, raw, column, members.rows[start:stop], values, self._faulty)
         self._buffer.release(members.costs[batch + 1] - members.costs[batch])
+
+    def give_up(self, undelivered: Sequence[Lookup]) -> Iterator[Fetched]:
+        while self._fetches:
+            self._fetches.popleft()[1].result().result()
+        self._merger.clear()
+        self._locator.forget_lookups()
+        for located in undelivered:
+            if located.first_ticket is not None:
+                yield from self._whole_samples(located, located.first_ticket)
+        self._arrived.clear()
+
+    def _whole_samples(self, located: Lookup, first_ticket: int) -> Iterator[Fetched]:
+        members, request = located.members, located.request
+        values: list[Any] = list(map(self._arrived.get, range(first_ticket, first_ticket + len(members.table))))
+        lacking = np.array([type(value) is not bytes for value in values], bool)
+        whole = np.setdiff1d(members.sample, members.sample[lacking])
+        fields: dict[int, dict[Column, bytes]] = {sample: {} for sample in whole.tolist()}
+        samples = members.sample.tolist()
+        for column, start, stop in itertools.chain.from_iterable(members.spans if fields else ()):
+            for sample, value in zip(samples[start:stop], values[start:stop]):
+                if sample in fields:
+                    fields[sample][column] = value
+        ids = sample_ids(request.shard[whole], request.index[whole]).tolist()
+        return map(Fetched, ids, map(members.keys.__getitem__, fields), fields.values())
 
     def close(self) -> None:
         self._in_flight.close()

@@ -1,17 +1,15 @@
 """The contract of all readers: what they are asked for, and what they fill in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from shardmix.errors import ShardmixError
-from shardmix.plan.plan import Batches
 from shardmix.plan.scales import Scale
 from shardmix.read.fields import Column
 from shardmix.util.arrays import Bools, Ints
 
 OVERHEAD = 300  # bytes that Python and numpy spend on one held value
-_PLANNED_BYTES = 64  # of the arrays that say where one sample is
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +21,19 @@ class SampleRequest:
     index: Ints  # within the shard
     row: Ints  # within the batch
     bounds: Ints  # batch i has the samples bounds[i] to bounds[i + 1]
+
+
+def sample_ids(shard: Ints, index: Ints) -> Ints:
+    """One number for each sample, whichever plan wants it. They rise in stored order."""
+    return shard << 32 | index
+
+
+class Fetched(NamedTuple):
+    """A whole sample that was read for a plan which has since been changed."""
+
+    id: int
+    key: str
+    fields: dict[Column, bytes]
 
 
 @dataclass
@@ -75,21 +86,7 @@ class Reader(Protocol[L]):
     def take(self, located: L, batch: int, raw: RawBatch) -> None:
         """Put the keys and values of one of the request's batches into `raw`, and give their memory back."""
 
+    def give_up(self, undelivered: Sequence[L]) -> Iterator[Fetched]:
+        """Forget all requests, and hand over the samples that were fetched for these. No other method is running."""
+
     def close(self) -> None: ...
-
-
-@dataclass
-class Chunk:
-    """A few batches, which are planned and located together."""
-
-    batches: Batches
-    shard: Ints
-    located: dict[Reader[Any], Any]  # what each reader's `locate` has made of its share
-
-    @property
-    def samples(self) -> int:
-        return len(self.shard)
-
-    @property
-    def held_bytes(self) -> int:
-        return _PLANNED_BYTES * self.samples + sum(reader.held_bytes(own) for reader, own in self.located.items())

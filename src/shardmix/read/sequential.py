@@ -20,7 +20,7 @@ from shardmix.formats.base import Sample
 from shardmix.read.budget import Budget, Buffer
 from shardmix.read.fields import Column
 from shardmix.read.open_files import descriptor_allowance
-from shardmix.read.reader import OVERHEAD, RawBatch, SampleRequest
+from shardmix.read.reader import OVERHEAD, Fetched, RawBatch, SampleRequest, sample_ids
 from shardmix.read.shards import ShardTable
 from shardmix.storage.remote_source import Prefetcher, ReadAhead
 from shardmix.storage.storage import PIECE_BYTES
@@ -136,6 +136,8 @@ class SequentialReader:
                 for shard in shards[start : start + self._most]:
                     self._serve(shard, progress)
                     progress.advance(1)
+                if self._buffer.interrupted:
+                    return
                 self._close_idle_scans()
         for shard in head.by_shard:
             if not self._wanted[shard]:
@@ -181,7 +183,7 @@ class SequentialReader:
     def _serve(self, shard: int, progress: Progress) -> None:
         scans, wanted, needed = self._scans.setdefault(shard, []), self._wanted[shard], self._needed[shard]
         for target in needed:
-            while target in wanted:
+            while target in wanted and not self._buffer.interrupted:
                 since, error = self._broken.get(shard, (target + 1, None))
                 if error and target >= since:
                     self._arrived.update(dict.fromkeys(wanted.pop(target), error))
@@ -239,7 +241,7 @@ class SequentialReader:
                             arrived[ticket] = key, size, columns, *values
                         room, taken, kept = room - need, taken + size, kept + 1
                 scan.at += 1
-                if scan.at > target:
+                if scan.at > target or self._buffer.interrupted:
                     return scan.at < count
                 if scan.at % _LOOKS_UP_EVERY == 0:
                     monitor.raise_if_stopped()
@@ -280,6 +282,17 @@ class SequentialReader:
             for column, values in zip(self._columns[number], columns):
                 raw.put(column, list(samples), list(values))
             self._buffer.release(sum(sizes))
+
+    def give_up(self, undelivered: Sequence[ScanRequest]) -> Iterator[Fetched]:
+        """The scans stay open where they are."""
+        for located in undelivered:
+            if located.first_ticket is not None:
+                ids = sample_ids(located.request.shard, located.request.index).tolist()
+                for ticket, number in enumerate(ids, located.first_ticket):
+                    if isinstance(held := self._arrived.get(ticket), tuple):
+                        yield Fetched(number, held[0], dict(zip(self._columns[held[2]], held[3:])))
+        self._arrived.clear()
+        self._wanted.clear()
 
     def close(self) -> None:
         for scans in list(self._scans.values()):

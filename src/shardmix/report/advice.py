@@ -99,6 +99,8 @@ def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
     else:
         return
     cure = f"Resume with ranks x workers = {layout.lanes}"
+    if not mixture.settings.lanes:
+        cure += ", or pass adapt=True to cut the lanes anew"
     if model.crowding(samples) > 1:
         cure += f", or raise buffer_bytes to {math.ceil(2 * model.windows(samples) / 2**20)}MiB"
     machines = f"ranks x workers = {processes}"

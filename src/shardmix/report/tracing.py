@@ -22,11 +22,9 @@ def step_samples(state: StreamState, world: int, step: int) -> list[dict[str, An
 
     Keys come from the offsets. Sequential shards have none, so their names are gathered as a selection's are.
     """
-    mixture, within = state.mixture, step
-    while within >= (steps := state.steps_left(world)):
-        within -= steps
-        state = state.advanced(steps * world).at_next_batch(mixture, world)
-    first = state.position.next + within * world
+    mixture = state.mixture
+    state = state.skipped(step, mixture, world).at_next_batch(mixture, world)
+    first = state.position.next
     numbers = range(first, first + world)
     batches = state.plan(numbers).batches(numbers)
     shards = ShardTable(mixture, state.layout, Monitor())

@@ -12,6 +12,7 @@ from torch.utils import data
 from shardmix.config.model import checked
 from shardmix.config.values import Count, Whole
 from shardmix.errors import ConfigError
+from shardmix.mixture.saving import SavedRun
 from shardmix.plan.randomness import frozen_rng, key_of
 from shardmix.process.transforms import seeded
 from shardmix.samplers.base import EpochSampler, Options, size_of
@@ -106,12 +107,12 @@ class _SizedLoader(Loader):
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | ({"delivered": self._delivered} if self._delivered else {})
+        return self._ready_cursor().save(self._world, self.num_workers, self._delivered)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *, new_weights: bool = False) -> None:
+    def _load(self, saved: SavedRun, new_weights: bool, adapt: bool) -> None:
         """The next iteration gives what was left of the one that was saved."""
-        super().load_state_dict(state_dict, new_weights=new_weights)
-        self._delivered, self._restored = min(int(state_dict.get("delivered", 0)), self._batches), True
+        super()._load(saved, new_weights, adapt)
+        self._delivered, self._restored = min(saved.era.delivered, self._batches), True
 
 
 def get_data_loader(

@@ -1,5 +1,6 @@
 """The Loader: a DataLoader that knows its position, and resumes from it on any number of ranks and workers."""
 
+import contextlib
 import copy
 import inspect
 import time
@@ -13,6 +14,7 @@ from shardmix.config.model import checked
 from shardmix.config.values import Whole
 from shardmix.errors import ConfigError, StateError, warn
 from shardmix.mixture.cursor import Cursor
+from shardmix.mixture.saving import SavedRun
 from shardmix.mixture.stream_state import StreamState
 from shardmix.report import advice
 from shardmix.torch.mixer import Mixer
@@ -41,7 +43,7 @@ _PASSED_ON = (
 
 
 class _Iteration:
-    """One call of ``iter(loader)``, with the state that it starts from. That is None for an epoch with nothing left."""
+    """One call of ``iter(loader)``, with the state of its next batch. That is None for an epoch with nothing left."""
 
     def __init__(self, state: StreamState | None) -> None:
         self.state, self.started = state, False
@@ -162,17 +164,49 @@ class Loader(DataLoader[Any]):
         """The position after the last batch delivered, as plain JSON data. It is the same on every rank."""
         return self._ready_cursor().save(self._world, self.num_workers)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *, new_weights: bool = False) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, new_weights: bool = False, adapt: bool = False) -> None:
         """Go on from a saved position, on any number of ranks and workers.
 
-        A state from other data or settings is refused. With `new_weights`, this mix's weights and subsets take over
-        from that position, and every subset starts its next pass. The Mixer and its other Loaders stay as they are.
+        A state from other data or settings is refused. With `adapt`, this mix's weights, subsets, added shards, batch
+        size and lanes take over from that position, and every subset goes on with its pass. With `new_weights`, its
+        weights and subsets do, and every subset starts a new pass. The Mixer and its other Loaders stay as they are.
         """
+        if adapt and new_weights:
+            raise ConfigError("pass adapt, which keeps the passes, or new_weights, which starts new ones, but not both")
+        self._load(SavedRun.parse(state_dict), new_weights, adapt)
+
+    def _load(self, saved: SavedRun, new_weights: bool, adapt: bool) -> None:
         rank, world = self._mixer._ranks.get()
-        self._cursor.load(state_dict, world, new_weights)
+        self._cursor.load(saved, world, self.num_workers, new_weights, adapt)
         self._iteration = None
         for message in advice.about_resume(self._current(), world, self.num_workers) if rank == 0 else ():
             warn(message)
+
+    def reweight(self, weights: Mapping[str, float | str]) -> None:
+        """Change some weights from the next step on, in place of any schedule. Call it on every rank at the same step.
+
+        Every subset goes on with its pass, also after some time at weight 0. The Mixer and its other Loaders stay as
+        they are.
+        """
+        with self._iteration_following():
+            self._cursor.reweight(weights, self._world, self.num_workers)
+
+    def skip(self, steps: int) -> None:
+        """Pass over steps without reading them, across epochs too. Call it on every rank at the same step.
+
+        Their samples count as used. A running iteration goes on after them, or ends if its epoch has.
+        """
+        with self._iteration_following():
+            self._cursor.skip(checked(Whole, steps, "skip"), self._world, self.num_workers)
+
+    @contextlib.contextmanager
+    def _iteration_following(self) -> Iterator[None]:
+        """Takes the iteration that is in charge of the cursor along to wherever that is moved."""
+        cursor, iteration = self._ready_cursor(), self._iteration
+        in_charge = iteration is not None and iteration.state is not None and iteration.state is cursor.state
+        yield
+        if iteration and in_charge:
+            iteration.state = cursor.state
 
     def stats(self) -> dict[str, float]:
         """Totals for this rank since the loader was made, as a flat dict for any logger."""
@@ -195,35 +229,40 @@ class Loader(DataLoader[Any]):
             return
         self._mixer._ranks.check_start()
         rank, world = self._mixer._ranks.get()
-        numbers = state.batch_numbers(rank, world)
-        workers, left = self._start_workers(state), len(numbers)
-        workers.user, keep_workers = iteration, self.persistent_workers
+        epoch, workers, keep_workers = state.position.epoch, None, self.persistent_workers
         try:
-            asked = time.perf_counter()
-            for batch, report in workers.batches(state, numbers):
-                self._stats.record(report, time.perf_counter() - asked, state.position.epoch)
-                left -= 1
-                state = self._cursor.advance(state, world, ends_epoch=not left)
-                yield batch
-                if not left:
-                    break
-                if workers.user is not iteration:
-                    raise StateError("this iteration has ended, because the loader was iterated again")
-                asked = time.perf_counter()
+            # This goes round again whenever `reweight` or `skip` has moved the iteration.
+            while state and state.position.epoch == epoch and (numbers := state.batch_numbers(rank, world)):
+                asked, left = time.perf_counter(), len(numbers)
+                workers = self._start_workers(state, iteration)
+                for batch, report in workers.batches(state, numbers, iteration):
+                    self._stats.record(report, time.perf_counter() - asked, epoch)
+                    left -= 1
+                    state = iteration.state = self._cursor.advance(state, world, ends_epoch=not left)
+                    yield batch
+                    if not left:
+                        return
+                    if workers.user is not iteration:
+                        raise StateError("this iteration has ended, because the loader was iterated again")
+                    if iteration.state is not state:
+                        break
+                    asked = time.perf_counter()
+                state = iteration.state
         except GeneratorExit:
             raise
         except BaseException:
             keep_workers = False
             raise
         finally:
-            if workers.user is iteration and not keep_workers:
+            if workers and workers.user is iteration and not keep_workers:
                 self._stop_workers()
                 self._workers = None
 
-    def _start_workers(self, state: StreamState) -> Workers:
-        """New workers, or else the persistent ones, if they are well and read the same mixture."""
-        workers, overrides = self._workers, state.mixture.overrides
-        if workers and self.persistent_workers and workers.mixture.overrides == overrides and workers.healthy():
+    def _start_workers(self, state: StreamState, iteration: _Iteration) -> Workers:
+        """New workers, or else the persistent ones or this iteration's, if they are well and read the same samples."""
+        workers = self._workers
+        reusable = workers and (self.persistent_workers or workers.user is iteration)
+        if workers and reusable and workers.mixture.reads_like(state.mixture) and workers.healthy():
             return workers
         self._stop_workers()
         state.build_draw_tables()

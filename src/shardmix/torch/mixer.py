@@ -15,7 +15,7 @@ from shardmix.config.settings import Settings
 from shardmix.config.subset import Subset
 from shardmix.config.values import Count, Whole, label
 from shardmix.errors import ConfigError, ShardmixError, StateError, warn
-from shardmix.mixture import saving
+from shardmix.mixture import loading, saving
 from shardmix.mixture.cursor import Cursor
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.opening import load_settings
@@ -140,9 +140,14 @@ class Mixer(IterableDataset[Any]):
     def set_weights(self, weights: Mapping[str, float | str]) -> None:
         """Change some weights from the next epoch on, in place of any schedule. Call it on every rank.
 
-        Every subset then starts its next pass.
+        Every subset then starts its next pass. `Loader.reweight` acts from the next step, and keeps the passes.
         """
-        self._override(lambda overrides: overrides.with_weights(weights))
+        self._override(lambda overrides: overrides.with_weights(weights, "set_weights"))
+        if self._start.mixture.spec.stop.endless and self._ranks.rank == 0:
+            warn(
+                "set_weights acts when an epoch starts, and under stop: never a running one does not end. To change "
+                "the weights from the next step, call loader.reweight(...)"
+            )
 
     def update_indices(self, subset: str, samples: Iterable[str] | Iterable[int] | None) -> None:
         """Keep only these samples of a subset from the next epoch on. Call it on every rank.
@@ -252,7 +257,7 @@ class _Iterator(Iterator[Any]):
             )
         worker = get_worker_info()
         start = self._mixer._start
-        self._state, latest, _ = saving.load(start.mixture, saved["run"], world, new_weights=False)
+        self._state, latest = loading.load(start.mixture, saving.SavedRun.parse(saved["run"]), world)
         self._mixer._start = replace(start, mixture=latest)
         own, workers = worker.id if worker else 0, saved["stride"] // world
         self._numbers = self._state.batch_numbers(rank, world)[own::workers]

@@ -5,13 +5,16 @@ persistent worker in turn with the requests for batches, and there is no shared 
 """
 
 import contextlib
+import inspect
 import itertools
 import multiprocessing.util
 import os
 import pickle
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from shardmix.errors import ConfigError, ShardmixError
 from shardmix.mixture.mixture import Mixture
+from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.epochs import Position
 from shardmix.plan.plan import Layout
@@ -33,11 +37,21 @@ BUNDLE_BYTES = 2**22  # a message costs as much as a hundred small samples, so s
 BUNDLE_BATCHES = 16
 
 
+class _Start(NamedTuple):
+    """A `StreamState` without its mixture, which a worker makes of its own, and the batches that the worker reads."""
+
+    overrides: Overrides
+    layout: Layout
+    position: Position
+    numbers: range
+    goes_on: bool  # whether this is a change of the worker's running stream
+
+
 class _Task(NamedTuple):
     """Asks a worker for its next bundle of batches."""
 
     batches: int
-    start: tuple[Layout, Position, range] | None  # in a worker's first task of an iteration, with its batch numbers
+    start: _Start | None  # in a worker's first task of an iteration, and after each change
     last: bool
 
 
@@ -45,8 +59,10 @@ class _WorkerDataset(Dataset[Bundle | PackedBundle]):
     """What runs in each worker: its items are tasks, and it answers them from one open stream."""
 
     def __init__(
-        self, mixture: Mixture, collated: bool, collate_fn: Callable[[Any], Any] | None, arena: Arena | None
+        self, mixture: Mixture, collated: bool, collate_fn: Callable[[Any], Any] | None, arena: Arena | None, lead: int
     ) -> None:
+        self._lead = lead  # the batches that it may have handed over before the user has taken them
+        self._changes: deque[tuple[StreamState, range]] = deque(maxlen=1)  # for the stream to take up
         self._mixture, self._collated, self._collate_fn, self._arena = mixture, collated, collate_fn, arena
         self._stream: Generator[tuple[Any, BatchReport], None, None] | None = None
         self._stopped: threading.Event | None = None  # of the stream
@@ -60,7 +76,9 @@ class _WorkerDataset(Dataset[Bundle | PackedBundle]):
             threading.Thread(target=self._stop_when_cancelled, name="shardmix-watch", daemon=True).start()
             self._closes_at_exit = True
         if task.start:
-            self.begin(*task.start)
+            overrides, layout, position, numbers, goes_on = task.start
+            self._mixture = self._mixture.with_overrides(replace(overrides, samples=self._mixture.overrides.samples))
+            self.begin(StreamState(self._mixture, layout, position), numbers, goes_on)
         bundle = Bundle([])
         try:
             bundle.batches.extend(itertools.islice(self._stream or (), task.batches))
@@ -70,10 +88,17 @@ class _WorkerDataset(Dataset[Bundle | PackedBundle]):
             self.close()
         return self._arena.pack(bundle, worker.id) if self._arena and worker else bundle
 
-    def begin(self, layout: Layout, position: Position, numbers: range) -> Iterator[tuple[Any, BatchReport]]:
+    def begin(self, state: StreamState, numbers: range, goes_on: bool) -> Iterator[tuple[Any, BatchReport]]:
+        """Open a stream. Or else turn the running one to these batches, so that it keeps what it has read ahead."""
+        if goes_on and self._stream and inspect.getgeneratorstate(self._stream) == inspect.GEN_SUSPENDED:
+            self._changes.append((state, numbers))
+            return self._stream
         self.close()
-        self._stopped, state = threading.Event(), StreamState(self._mixture, layout, position)
-        self._stream = stream(state, numbers, self._collated, self._collate_fn, self._stopped)
+        self._stopped = threading.Event()
+        self._changes.clear()
+        self._stream = stream(
+            state, numbers, self._collated, self._collate_fn, self._stopped, self._changes, self._lead
+        )
         return self._stream
 
     def cancel(self) -> None:
@@ -95,28 +120,27 @@ class _WorkerDataset(Dataset[Bundle | PackedBundle]):
 
 
 class _TaskSampler:
-    """The tasks of one iteration. DataLoader hands them to its workers in turn, from worker 0 on."""
+    """The tasks for some batches. DataLoader hands them to its workers in turn, from worker 0 on."""
 
     def __init__(self, workers: int, most_batches: int) -> None:
         self._workers, self._most_batches = workers, most_batches
-        self.state: StreamState | None = None
-        self.numbers = range(0)
+        self.start: _Start | None = None  # with the batches of all workers. None ends the tasks
+        self.first_worker = 0  # the one that reads the first batch
 
     def __iter__(self) -> Iterator[_Task]:
-        return itertools.chain.from_iterable(self.rounds())
+        return itertools.takewhile(lambda _: self.start, itertools.chain.from_iterable(self.rounds()))
 
     def rounds(self) -> Iterator[list[_Task]]:
-        """A task for each worker at a time. Worker w gets every n-th batch from the w-th on, to stay in its lanes."""
-        assert self.state is not None
-        layout, position = self.state.layout, self.state.position
-        shares = [self.numbers[worker :: self._workers] for worker in range(self._workers)]
-        done, size = 0, 1  # bundles start small, so that the first batch comes quickly
-        while done < len(shares[0]):
-            yield [
-                _Task(size, None if done else (layout, position, share), last=done + size >= len(share))
-                for share in shares
-            ]
-            done, size = done + size, min(2 * size, self._most_batches)
+        """A task for each worker at a time. A worker gets every n-th batch, to stay in its lanes."""
+        start, workers = self.start, range(self._workers)
+        assert start is not None
+        shares = [start.numbers[(worker - self.first_worker) % len(workers) :: len(workers)] for worker in workers]
+        sizes = [int(worker >= self.first_worker) for worker in workers]  # small, so that the first batch comes quickly
+        starts: list[_Start | None] = [start._replace(numbers=share) for share in shares]
+        while any(shares):
+            yield [_Task(size, own, size >= len(share)) for size, own, share in zip(sizes, starts, shares)]
+            shares = [share[size:] for share, size in zip(shares, sizes)]
+            sizes, starts = [min(2 * max(sizes), self._most_batches)] * len(workers), [None] * len(workers)
 
 
 def _as_it_is(bundle: Any) -> Any:
@@ -131,14 +155,19 @@ class Workers:
     ) -> None:
         self.mixture, self._count, self._owner = mixture, options["num_workers"], os.getpid()
         arena = Arena(self._count, options["prefetch_factor"] + 2) if self._count else None
-        self._dataset = _WorkerDataset(mixture, collated, collate_fn, arena)
         most_batches = _batches_per_bundle(mixture) if self._count and not collate_fn else 1
+        lead = most_batches * (options["prefetch_factor"] + 1) if self._count else 0
+        self._dataset = _WorkerDataset(mixture, collated, collate_fn, arena, lead)
         self._tasks = _TaskSampler(max(1, self._count), most_batches)
-        # With a generator of its own, starting an iteration draws nothing from the user's.
-        options = options | {"generator": options["generator"] or torch.Generator()}
+        # With a generator of its own, starting an iteration draws nothing from the user's. Workers always persist,
+        # since a change is a new iteration to the DataLoader, and the Loader ends them itself.
+        generator = options["generator"] or torch.Generator()
+        options = options | {"generator": generator, "persistent_workers": self._count > 0}
         self._loader = DataLoader(self._dataset, batch_size=None, sampler=self._tasks, collate_fn=_as_it_is, **options)
         self._bundles: Any = None  # the DataLoader's iterator
         self.user: object = None  # the iteration that they serve
+        self._first_number = 0  # the batch that worker 0 began that iteration with
+        self._in_hand: list[Bundle] = []  # the bundles that batches are being taken from
 
     @property
     def _started(self) -> bool:
@@ -147,14 +176,21 @@ class Workers:
     def healthy(self) -> bool:
         return not self._started or internals.workers_alive(self._bundles)
 
-    def batches(self, state: StreamState, numbers: range) -> Iterator[tuple[Any, BatchReport]]:
-        """The global batches `numbers`, in their order."""
+    def batches(self, state: StreamState, numbers: range, user: object) -> Iterator[tuple[Any, BatchReport]]:
+        """The global batches `numbers`, in their order. They replace those that the same `user` has asked for."""
+        goes_on, self.user = self.user is user, user
         if not self._count and not self._loader.pin_memory:  # DataLoader would add nothing but its own time
-            return self._dataset.begin(state.layout, state.position, numbers)
-        return self._through_dataloader(state, numbers)
+            return self._dataset.begin(state, numbers, goes_on)
+        return self._through_dataloader(state, numbers, goes_on)
 
-    def _through_dataloader(self, state: StreamState, numbers: range) -> Iterator[tuple[Any, BatchReport]]:
-        self._tasks.state, self._tasks.numbers = state, numbers
+    def _through_dataloader(
+        self, state: StreamState, numbers: range, goes_on: bool
+    ) -> Iterator[tuple[Any, BatchReport]]:
+        unused = self._drop_batches() if goes_on else None
+        self._first_number = self._first_number if goes_on else numbers.start
+        self._tasks.first_worker = (numbers.start - self._first_number) // numbers.step % max(1, self._count)
+        overrides = replace(state.mixture.overrides, samples={})  # the workers have these long lists already
+        self._tasks.start = _Start(overrides, state.layout, state.position, numbers, goes_on)
         try:
             self._bundles = iter(self._loader)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -165,17 +201,28 @@ class Workers:
                 "collate must be functions or objects of a module's top level"
             ) from error
         for tasks in self._tasks.rounds():
-            bundles: list[Bundle] = []
-            for turn, worker in itertools.product(range(tasks[0].batches), range(len(tasks))):
+            bundles = self._in_hand = []
+            for turn, worker in itertools.product(range(tasks[-1].batches), range(len(tasks))):
                 if not turn:
                     bundles.append(next(self._bundles))
                 bundle = bundles[worker]
                 if bundle.batches:
                     batch, report = bundle.batches.pop(0)
                     report.counts["seconds_handing_over"] = 0 if turn else bundle.seconds
+                    if unused:
+                        report, unused = report.joined(unused), None
                     yield batch, report
                 elif bundle.error:
                     raise bundle.error
+
+    def _drop_batches(self) -> list[BatchReport]:
+        """Take in what the workers have made ahead. The reports are kept, for their traffic and their warnings."""
+        self._tasks.start = None
+        for _ in range(self._count * (self._loader.prefetch_factor or 0)):
+            # An error belongs to a batch that is no longer wanted. If a worker has died, the next task finds that too.
+            with contextlib.suppress(Exception):
+                self._in_hand.append(next(self._bundles))
+        return [report for bundle in self._in_hand for _, report in bundle.batches]
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked process has dropped its copy of the Loader

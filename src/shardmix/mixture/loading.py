@@ -1,0 +1,188 @@
+"""Loads a saved state into a mix: checks that it fits, and says what to do if it does not."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shardmix.config.settings import Settings
+from shardmix.errors import ConfigError, StateError
+from shardmix.mixture.changing import taken_over
+from shardmix.mixture.earlier_plan import earlier_data, earlier_plan
+from shardmix.mixture.fingerprints import Row, rows_of, saved_access, settings_of, shares_digest, short, subset_changes
+from shardmix.mixture.mixture import Mixture, configured_name
+from shardmix.mixture.overrides import Overrides
+from shardmix.mixture.saving import SavedOverrides, SavedRun, damaged
+from shardmix.mixture.stream_state import StreamState, fitting_lanes
+from shardmix.plan.epochs import Position
+from shardmix.plan.plan import Layout
+from shardmix.plan.spec import PlanSpec
+from shardmix.util.text import printable
+
+_ADAPT = "To go on with this mix and keep each subset's pass, pass adapt=True"
+
+
+def load(present: Mixture, saved: SavedRun, world: int, new_weights: bool = False) -> tuple[StreamState, Mixture]:
+    """The state that was saved, and the mixture for the next epoch.
+
+    With `new_weights`, the weights and subsets of the `present` mixture take over, and every subset starts a new pass.
+    """
+    if changed := dict(_setting_changes(present.settings, saved)):
+        cure = f". {_ADAPT}" if _adaptable(present.settings, saved) >= changed.keys() else ""
+        raise StateError(f"the state is from a mix with other settings: {'; '.join(changed.values())}{cure}")
+    if new_weights:
+        mixture = _overridden(present, replace(present.overrides, bounds=saved.era.edits.bounds))
+    else:
+        mixture = _saved_mixture(present, saved)
+    rows, layout, changes = _compared(mixture, saved)
+    position = saved.position(rows)
+    started = position.next > position.start
+    if not changes:
+        layout = _with_saved_sizes(layout, rows)
+    elif not new_weights:
+        raise _another_mix(changes, _cures(mixture, saved, rows))
+    elif started and mixture.spec.stop.each_once:
+        raise _another_mix(changes, "An epoch under stop: once cannot start new passes. Try adapt=True instead")
+    else:
+        epochs = mixture.epochs(layout.group_size)
+        position = epochs.restart_mid_epoch(position) if started else epochs.restart_passes(position, world)
+    state = StreamState(mixture, layout, position)
+    _check(state, world)
+    waiting = None if new_weights else saved.era.next_edits
+    return state, mixture if waiting is None else _with_saved_overrides(mixture, saved, waiting)
+
+
+def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> StreamState:
+    """The saved position, from which the `present` mixture and these machines go on with each subset's pass."""
+    settings = present.settings
+    changed, adaptable = dict(_setting_changes(settings, saved)), _adaptable(settings, saved)
+    if refused := [text for key, text in changed.items() if key not in adaptable]:
+        raise StateError(f"the state is from a mix with other settings, which cannot be adapted: {'; '.join(refused)}")
+    overrides = replace(present.overrides, bounds=saved.era.edits.bounds, paused=_to_pause(present, saved))
+    mixture = _overridden(present, overrides)
+    rows, layout, changes = _compared(mixture, saved)
+    lanes, group_size = fitting_lanes(settings, world, workers)
+    if not changed and not changes and lanes == layout.lanes:
+        state = StreamState(mixture, _with_saved_sizes(layout, rows), saved.position(rows))
+        if state.fits(world):
+            _check(state, world)
+            return state
+
+    data = earlier_data(mixture, saved, rows)
+    epochs, earlier = earlier_plan(mixture, saved, rows, data)
+    position = saved.position(rows)
+    _check_passes(position, epochs.spec)
+    access = {name: own.sequential for name, own in data.items() if own.keeps_access}
+    layout = replace(mixture.layout(lanes, group_size), sequential=access)
+    grown = {name: own.shards for name, own in data.items() if own.has_grown}
+    state = taken_over(epochs, earlier, position, mixture, layout, grown, world)
+    state.check_world(world, StateError)
+    return state
+
+
+def _setting_changes(settings: Settings, saved: SavedRun) -> Iterator[tuple[str, str]]:
+    """Each setting that differs, with a sentence that says how."""
+    now, keys = settings_of(settings), saved.keys
+    for key in sorted(now.keys() | keys.settings.keys()):
+        if now.get(key) != keys.settings.get(key):
+            yield key, f"{printable(key)} was {printable(keys.settings.get(key))} and is now {now.get(key)}"
+    spare = keys.group if settings.sync_ranks else 1  # sync_ranks rounds the lanes up to whole groups
+    if settings.lanes and not 0 <= keys.lanes - settings.lanes < spare:
+        yield "lanes", f"lanes was {keys.lanes} and is now {settings.lanes}"
+    if settings.group_size not in (None, keys.group):
+        yield "group_size", f"group_size was {keys.group} and is now {settings.group_size}"
+
+
+def _adaptable(settings: Settings, saved: SavedRun) -> set[str]:
+    """The settings that may differ under `adapt`. Of the stop rule, only a number of steps may."""
+    by_steps = settings.stop.steps and str(saved.keys.settings.get("stop")).startswith("steps ")
+    return {"batch_size", "lanes", "group_size", "shuffle_window", *(["stop"] if by_steps else [])}
+
+
+def _compared(mixture: Mixture, saved: SavedRun) -> tuple[dict[str, Row], Layout, list[str]]:
+    """The saved rows, the mixture's layout for the saved lanes, and how its subsets differ from those rows."""
+    rows, layout = saved.rows(mixture.spec.names), mixture.layout(saved.keys.lanes, saved.keys.group)
+    if saved.keys.version == 1 and not rows.keys() >= set(mixture.spec.names):
+        # Of two long names with the same key, only the later was saved. The other is taken to be as it is now.
+        for number, (name, row) in enumerate(rows_of(mixture, layout).items()):
+            if name not in rows and short(name) in saved.keyed_rows:
+                rows[name] = row._replace(shares=shares_digest(mixture.spec.schedule, number))
+        rows = dict(sorted(rows.items()))
+    layout = replace(layout, sequential=saved_access(mixture, rows))
+    return rows, layout, list(subset_changes(rows, saved.era.stages, mixture, layout))
+
+
+def _with_saved_sizes(layout: Layout, rows: dict[str, Row]) -> Layout:
+    return replace(layout, sizes={name: (row.window, row.block) for name, row in rows.items()})
+
+
+def _check(state: StreamState, world: int) -> None:
+    _check_passes(state.position, state.mixture.spec)
+    state.check_world(world, StateError, "" if state.mixture.settings.group_size else f". {_ADAPT}")
+
+
+def _check_passes(position: Position, spec: PlanSpec) -> None:
+    if position.change is None:
+        return
+    for subset in spec.subsets:
+        own = position.change.passes.get(subset.name)
+        # Of a subset that has left the mix, the shards are unknown and the pass is not needed.
+        if own is None or (subset.sample_bytes and not own.fits(subset)):
+            raise damaged(f"the unfinished pass of subset {printable(subset.name)!r} does not fit it")
+
+
+def _saved_mixture(present: Mixture, saved: SavedRun) -> Mixture:
+    """The mixture with the overrides that were in force."""
+    mixture = _with_saved_overrides(present, saved, saved.era.edits)
+    # torch.distributed.checkpoint drops the overrides of version 1, so its users set them again before they load.
+    set_again = saved.keys.version == 1 and saved.era.edits == SavedOverrides() and mixture is not present
+    return present if set_again and _compared(mixture, saved)[2] and not _compared(present, saved)[2] else mixture
+
+
+def _with_saved_overrides(mixture: Mixture, saved: SavedRun, edits: SavedOverrides) -> Mixture:
+    """The lists of `update_indices` are not saved, so they are the ones that the mixture has now."""
+    names = _names_of_listed_weights(mixture, saved, len(edits.weights)) if edits.weights else []
+    weights = {name: weight for name, weight in zip(names, edits.weights) if weight is not None}
+    samples, paused = mixture.overrides.samples, frozenset(edits.paused)
+    return _overridden(mixture, Overrides(weights | edits.value_weights, samples, edits.bounds, paused), f". {_ADAPT}")
+
+
+def _names_of_listed_weights(mixture: Mixture, saved: SavedRun, count: int) -> list[str]:
+    settings, configured = mixture.settings, sorted(mixture.settings.subsets)
+    choices = [list(saved.rows(mixture.opener.configured))]
+    if saved.keys.version == 1:  # it lists the subsets of its config, and of those only the ones in use have rows
+        in_use = {configured_name(settings, name) for name in saved.rows(sorted({*configured, *choices[0]}))}
+        choices = [[name for name in configured if name in in_use], configured]
+    for names in choices:
+        if len(names) == count:
+            return names
+    raise StateError(f"the state has weights for {count} subsets, and this mix has other subsets. {_ADAPT}")
+
+
+def _overridden(mixture: Mixture, overrides: Overrides, cure: str = "") -> Mixture:
+    try:
+        return mixture.with_overrides(overrides)
+    except ConfigError as error:
+        raise StateError(f"the weights in the state do not fit this mix: {error}{cure}") from None
+
+
+def _to_pause(present: Mixture, saved: SavedRun) -> frozenset[str]:
+    """The subsets of the state that the config still has, but at weight 0."""
+    settings, spec = present.settings, present.spec
+    if spec.stop.each_once:
+        return frozenset()
+    drawn = {name for name, share in zip(spec.names, spec.largest_shares) if share}
+    names = saved.rows(sorted({*settings.subsets, *spec.names}))
+    return frozenset(name for name in names if name not in drawn and configured_name(settings, name))
+
+
+def _cures(mixture: Mixture, saved: SavedRun, rows: dict[str, Row]) -> str:
+    restart = "To go on with the new weights or subsets and start new passes, pass new_weights=True"
+    try:
+        earlier_data(mixture, saved, rows)
+    except StateError:
+        return restart
+    return f"{_ADAPT}. {restart}"
+
+
+def _another_mix(changes: list[str], cure: str) -> StateError:
+    more = f"; and {len(changes) - 6} more" if len(changes) > 6 else ""
+    return StateError(f"the state is from another mix: {'; '.join(changes[:6])}{more}. {cure}")
