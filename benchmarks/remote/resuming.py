@@ -1,7 +1,7 @@
-"""Holds the figure in the warning of a costly resume, from 8 ranks to 1, against the server's count.
+"""Counts the bytes of a `sequential` run that goes on from 8 ranks to 1: with its old lanes, and adapted.
 
-The figure is for the rest of the epoch, which at real size is terabytes. So the shards, the shuffle window and the
-buffer are all a tenth of their usual size, and the shards are few.
+The first is held against the figure in its warning. That is for the rest of the epoch, which at real size is terabytes.
+So there the shards, the shuffle window and the buffer are all a tenth of their usual size, and the shards are few.
 """
 
 import re
@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks import markdown
 from benchmarks.measuring import DATA, MIB
 from benchmarks.nginx import Server
-from benchmarks.real_size import IMAGES, Folder
+from benchmarks.real_size import FOLDERS, IMAGES, Folder
 from benchmarks.remote import mixes
 from benchmarks.remote.estimates import TOLERANCE, is_close
 from benchmarks.remote.process import fresh
@@ -21,6 +21,7 @@ from shardmix import Loader, Mixer
 RANKS, STEPS_BEFORE = 8, 10
 FOLDER = Folder("short-images", replace(IMAGES, name="short-images", samples=IMAGES.samples // 10), 30, indexed=False)
 SETTINGS = {"shuffle_window": 800, "buffer_bytes": 512 * MIB // 10}
+ADAPTED_STEPS = 4000  # at real size, before and after. That is 30 shuffle windows
 
 _FIGURE = re.compile(r"about ([\d.]+) times the bytes")
 
@@ -34,6 +35,35 @@ def table(server: Server) -> str:
     shown = ["no figure", ""] if warned is None else [f"{warned:.1f}", f"{warned / counted:.2f}x"]
     title = f"From {RANKS} ranks to 1 under `sequential`, at a tenth of the size"
     return markdown.table(head, [[title, f"{counted:.1f}", *shown, markdown.verdict(is_close(warned or 0, counted))]])
+
+
+def adapted_table(server: Server) -> str:
+    folder = FOLDERS["images-counts"]
+    state = fresh(_real_state, server, folder)
+    server.traffic()
+    samples = fresh(_adapt, server, folder, state)
+    counted = server.traffic().total_bytes / (samples * folder.kind.sample_bytes(DATA))
+    title = f"From {RANKS} ranks to 1 under `sequential`, with `adapt=True`"
+    head = ["Bytes read per delivered byte", "nginx", "At most 2"]
+    return markdown.table(head, [[title, f"{counted:.2f}", markdown.verdict(counted <= 2)]])
+
+
+def _real_loader(server: Server, folder: Folder, world_size: int) -> Loader:
+    return Loader(Mixer(mixes.subsets(folder, server.url), mixes.BATCH_SIZE, rank=0, world_size=world_size))
+
+
+def _real_state(server: Server, folder: Folder) -> dict[str, Any]:
+    loader = _real_loader(server, folder, RANKS)
+    loader.skip(ADAPTED_STEPS)
+    return loader.state_dict()
+
+
+def _adapt(server: Server, folder: Folder, state: dict[str, Any]) -> float:
+    loader = _real_loader(server, folder, 1)
+    loader.load_state_dict(state, adapt=True)
+    for _ in zip(range(ADAPTED_STEPS), loader):
+        pass
+    return loader.stats()["samples"]
 
 
 def _loader(server: Server, world_size: int) -> Loader:

@@ -92,3 +92,37 @@ def test_it_warns_of_unseen_data_and_refuses_a_misspelt_field(subsets, tmp_path)
     assert "little of 'big'" in str(shardmix.Mixer(shards, stop="down").plan())
     with pytest.raises(shardmix.ConfigError, match="asks for 'jpg'"):
         command(write_config(tmp_path / "mix.json", subsets=shards, fields=["jpg"]))
+
+
+@pytest.mark.parametrize("settings", [{"stop": "up_down"}, {"batching": "per_subset"}], ids=str)
+def test_the_rest_of_a_saved_run_is_what_it_delivers(subsets, settings, tmp_path, capsys):
+    def shown(**options):
+        command(write_config(tmp_path / "mix.json", subsets=subsets, **settings), as_json=True, **options)
+        return json.loads(capsys.readouterr().out)
+
+    settings, path = settings | {"batch_size": 7}, tmp_path / "state.json"
+    ranks = loaders(subsets, 2, **settings)
+    for loader in ranks:
+        loader.skip(3)
+        loader.reweight({"big": 20, "tiny": 0})
+    path.write_text(json.dumps(ranks[0].state_dict()), encoding="utf-8-sig")
+    plan, traced, rest = shown(state=str(path)), shown(state=str(path), step=1), global_epoch(ranks)
+    delivered = Counter(name for batch in rest for name in batch["__subset__"])
+    assert (plan["steps_done"], plan["steps_per_rank"]) == (3, len(rest) / 2)
+    assert Counter({row["name"]: row["samples_per_epoch"] for row in plan["subsets"]}) == delivered
+    assert [sample["key"] for sample in traced["samples"]] == flat(rest[2:4])
+
+    settings["batch_size"] = 5
+    [adapted] = loaders(subsets, 1, **settings)
+    adapted.load_state_dict(json.loads(path.read_bytes()), adapt=True)
+    assert shown(state=str(path), adapt=True, world_size=1, workers=0)["samples_per_epoch"] == len(flat(adapted))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "No such file"), (b"PK\x03\x04\xff", "json.dumps"), (b"{}", "not a state")]
+)
+def test_a_file_that_is_no_state_is_named(subsets, content, message, tmp_path):
+    if content:
+        (tmp_path / "last.pt").write_bytes(content)
+    with pytest.raises(shardmix.StateError, match=f"last.pt: .*{message}"):
+        command(write_config(tmp_path / "mix.json", subsets=subsets), state=str(tmp_path / "last.pt"))

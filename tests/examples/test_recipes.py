@@ -105,6 +105,23 @@ def test_two_processes_resume(example, config, tmp_path):
     assert [note["weights"] for note in ranks[0]] == [note["weights"] for note in ranks[1]]
 
 
+def test_reweighting_keeps_the_passes_on_half_the_ranks_with_twice_the_batch(config, tmp_path):
+    def run(ranks, batch_size, stop):
+        arguments = "reweighting.py", config, tmp_path / "run", "--steps", 14, "--every", 2, "--batch-size", batch_size
+        torchrun(ranks, ROOT / "tests/examples/watch.py", tmp_path, json.dumps([stop]), *arguments)
+        notes = [keys(json.loads((tmp_path / f"rank-{rank}.json").read_text())[0]) for rank in range(ranks)]
+        return [list(itertools.chain(*step)) for step in zip(*notes, strict=True)]
+
+    steps = run(2, 5, 5)[:4] + run(1, 10, None)  # the fifth step was not saved
+    assert list(map(len, steps)) == [10] * 14
+    for name, size in (("big", 47), ("tiny", 3)):
+        drawn = [key for step in steps for key in step if key.startswith(name)]
+        assert len(drawn) > size
+        assert all(len(set(own := drawn[at : at + size])) == len(own) for at in range(0, len(drawn), size))
+    assert str(steps[:2]).count("tiny") < str(steps[-2:]).count("tiny")
+    assert (tmp_path / "run/weights.png").stat().st_size
+
+
 def test_the_manual_quotes_the_examples():
     quoted = set()
     for section in (ROOT / "docs/recipes.md").read_text().split("\n## "):
@@ -116,4 +133,4 @@ def test_the_manual_quotes_the_examples():
             source = (ROOT / "examples" / name).read_text()
             assert any("\n" + textwrap.indent(block, " " * depth) in source for depth in (0, 4, 8)), block
             quoted.add(name)
-    assert quoted == {"ddp.py", "with_lightning.py", "with_accelerate.py", "with_torchdata.py"}
+    assert quoted == {"ddp.py", "reweighting.py", "with_lightning.py", "with_accelerate.py", "with_torchdata.py"}

@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 
 
 class Passes:
-    """The model: a set of the samples that each subset has not given in its pass, which is refilled when it is empty."""
+    """The model: a set of the samples that each subset has not given in its pass, refilled when it is empty."""
 
     def __init__(self):
         self.samples, self.unused, self.fresh = {}, {}, set()

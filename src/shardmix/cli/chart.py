@@ -27,6 +27,8 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
     axes = figure.subplot_mosaic([["shares", "coverage"], ["schedule", "schedule"]], height_ratios=[height, 2.8])
     part = f", the {len(rows)} largest of {len(plan['subsets']):,} subsets" if len(rows) < len(plan["subsets"]) else ""
     span = f"Epoch {plan['epoch']}:" if plan["steps_per_rank"] else "The first"
+    if plan["steps_done"]:
+        span = f"The rest of epoch {plan['epoch']}:" if plan["steps_per_rank"] else "The next"
     figure.suptitle(f"{span} {plan['steps_described']:,} steps per rank, {plan['samples_per_epoch']:,} samples{part}")
     y = np.arange(len(rows))
 
@@ -86,7 +88,7 @@ def _schedule(axes: Any, plan: Mapping[str, Any]) -> None:
     areas = axes.stackplot(steps, bands, step="post", alpha=0.85)
     if len(order) > MOST_BANDS:
         areas[-1].set_color(_GREY)
-    if plan["schedule"] and plan["steps_per_rank"] and not plan["epoch"]:
+    if plan["schedule"] and plan["steps_per_rank"] and not plan["epoch"] and not plan["steps_done"]:
         axes.axvline(plan["steps_per_rank"], color="white", linestyle="--", linewidth=1)
         axes.text(plan["steps_per_rank"], 0.03, " end of epoch 0", color="white", fontsize=8)
     axes.set_title("Weight schedule" if plan["schedule"] else "Weights (no schedule)", loc="left")

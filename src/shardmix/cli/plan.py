@@ -1,33 +1,49 @@
 """``shardmix plan``"""
 
 import itertools
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardmix.cli.options import Config, Epoch, Json, Workers, WorldSize, print_json
-from shardmix.errors import ConfigError
+from shardmix.cli.options import Config, Epoch, Json, print_json
+from shardmix.errors import ConfigError, StateError
 from shardmix.util.text import printable
+from shardmix.util.urls import redact_url
+
+if TYPE_CHECKING:
+    from shardmix.mixture.saving import SavedRun
 
 EXAMPLE = "shardmix plan mix.yaml --world-size 8 --workers 4 --plot mix.png"
 
 
 def command(
     config: Config,
-    world_size: WorldSize = 1,
-    workers: Workers = 0,
+    world_size: Annotated[int | None, typer.Option(min=1, help="The number of ranks. 1, or that of --state.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=0, help="DataLoader workers per rank. 0, or as many as fit --state.")
+    ] = None,
     epoch: Epoch = 0,
     step: Annotated[
         int | None,
-        typer.Option(min=0, help="List this step's shards and keys on every rank. Steps count from 0, across epochs."),
+        typer.Option(
+            min=0,
+            help="List this step's shards and keys on every rank. Step 0 is the first of --epoch, or the next of "
+            "--state, and the count goes on across epochs.",
+        ),
     ] = None,
     plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw shares, coverage and the schedule.")] = None,
     as_json: Json = False,
+    state: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Show the rest of a run, from its loader's state as JSON.")
+    ] = None,
+    adapt: Annotated[bool, typer.Option("--adapt", help="Load --state as adapt=True does.")] = False,
 ) -> None:
     """Show shares, epoch length, coverage, repeats and warnings, without reading a sample.
 
-    For --step, give the --world-size and --workers that the training run first started with.
+    For --step, give a --state, or else the --world-size and --workers that the training run first started with.
     """
+    from shardmix.mixture.cursor import Cursor
     from shardmix.mixture.mixture import Mixture
     from shardmix.mixture.opening import load_settings
     from shardmix.mixture.stream_state import NewRun
@@ -37,14 +53,26 @@ def command(
 
     if step is not None and plot:
         raise ConfigError("--plot draws a whole epoch, so it cannot go with --step")
+    if (state and epoch) or (adapt and not state):
+        raise ConfigError("--epoch cannot go with --state, which has its own" if state else "--adapt needs --state")
+    saved = _saved_run(state) if state else None
+    world_size = world_size or (saved.keys.group if saved else 1)
+    if workers is None:
+        workers = saved.keys.lanes // world_size if saved else 0
     mixture = Mixture.open(load_settings(config))
     check_fields(mixture)
-    state = NewRun(mixture, epoch).state(world_size, workers)
+    cursor = Cursor(NewRun(mixture, epoch))
+    if saved:
+        cursor.load(saved, world_size, workers, new_weights=False, adapt=adapt)
+    start = cursor.current(world_size, workers)
     if step is not None:
-        samples = step_samples(state, world_size, step)
-        print_json({"step": step, "lanes": state.layout.lanes, "samples": samples}) if as_json else _list(step, samples)
+        samples = step_samples(start, cursor.mixture, world_size, step)
+        title = f"Step {step:,}{' from the saved position' if saved else ''}"
+        print_json({"step": step, "lanes": start.layout.lanes, "samples": samples}) if as_json else _list(
+            title, samples
+        )
         return
-    plan = report(state, world_size, workers)
+    plan = report(start, world_size, workers)
     print_json(plan) if as_json else print(plan)
     if plot:
         from shardmix.cli.chart import draw
@@ -53,8 +81,22 @@ def command(
         typer.echo(f"Wrote {plot}", err=True)
 
 
-def _list(step: int, samples: list[dict[str, Any]]) -> None:
-    print(f"Step {step:,}, in epoch {samples[0]['epoch']}")
+def _saved_run(path: str) -> "SavedRun":
+    from shardmix.config.text import parse
+    from shardmix.mixture.saving import SavedRun
+
+    try:
+        return SavedRun.parse(parse(Path(path).expanduser().read_bytes(), ".json"))
+    except OSError as error:
+        raise StateError(f"--state {redact_url(path)}: {error.strerror}") from None
+    except StateError as error:
+        raise StateError(f"--state {redact_url(path)}: {error}") from None
+    except ValueError as error:
+        raise StateError(f"--state {redact_url(path)}: {error}. It must hold json.dumps(loader.state_dict())") from None
+
+
+def _list(title: str, samples: list[dict[str, Any]]) -> None:
+    print(f"{title}, in epoch {samples[0]['epoch']}")
     width = max(len(printable(sample["subset"])) for sample in samples)
     for rank, own in itertools.groupby(samples, lambda sample: sample["rank"]):
         print(f"rank {rank}")

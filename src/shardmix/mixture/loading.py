@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.changing import taken_over
@@ -13,6 +15,7 @@ from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.saving import SavedOverrides, SavedRun, damaged
 from shardmix.mixture.stream_state import StreamState, fitting_lanes
 from shardmix.plan.epochs import Position
+from shardmix.plan.passes import Part
 from shardmix.plan.plan import Layout
 from shardmix.plan.spec import PlanSpec
 from shardmix.util.text import printable
@@ -68,7 +71,7 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
 
     data = earlier_data(mixture, saved, rows)
     epochs, earlier = earlier_plan(mixture, saved, rows, data)
-    position = saved.position(rows)
+    position = _without_shards_of(rows.keys() - data.keys(), saved.position(rows))
     _check_passes(position, epochs.spec)
     access = {name: own.sequential for name, own in data.items() if own.keeps_access}
     layout = replace(mixture.layout(lanes, group_size), sequential=access)
@@ -76,6 +79,17 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     state = taken_over(epochs, earlier, position, mixture, layout, grown, world)
     state.check_world(world, StateError)
     return state
+
+
+def _without_shards_of(removed: set[str], position: Position) -> Position:
+    """The shards of subsets that have left the mix are unknown. Of their passes, only the length bears on the draws."""
+    if position.change is None:
+        return position
+    passes = dict(position.change.passes)
+    for name in removed & passes.keys():
+        if left := passes[name].samples_left:
+            passes[name] = replace(passes[name], parts=(Part.unsliced(np.array([[0, 1]]), 0, 0, left),))
+    return replace(position, change=replace(position.change, passes=passes))
 
 
 def _setting_changes(settings: Settings, saved: SavedRun) -> Iterator[tuple[str, str]]:
@@ -124,8 +138,7 @@ def _check_passes(position: Position, spec: PlanSpec) -> None:
         return
     for subset in spec.subsets:
         own = position.change.passes.get(subset.name)
-        # Of a subset that has left the mix, the shards are unknown and the pass is not needed.
-        if own is None or (subset.sample_bytes and not own.fits(subset)):
+        if own is None or not own.fits(subset):
             raise damaged(f"the unfinished pass of subset {printable(subset.name)!r} does not fit it")
 
 

@@ -111,3 +111,8 @@ class Change:
         draws_left = draws_in_pass(left, spec.samples_per_draw, spec.rules.drop_last)
         made = np.where(left > 0, (number + 1) * spec.draws_per_pass - draws_left, number * spec.draws_per_pass)
         return made, np.where(draws_left > 0, number, -1), left
+
+    def apparent_sizes(self, spec: PlanSpec) -> Ints:
+        """The sizes of subsets whose whole pass would end in the same short batch as the carried one does."""
+        made, _, left = self.progress(spec)
+        return made % spec.draws_per_pass * spec.samples_per_draw + left

@@ -100,8 +100,7 @@ class Plan:
         """Deal what is left of the unfinished passes to the lanes, by their draws up to the end of each."""
         spec = self._spec
         self._drawn, self._carried_pass, left = change.progress(spec)
-        # The size that puts a carried pass's short batch where its last samples are.
-        self._carried_size = self._drawn % spec.draws_per_pass * spec.samples_per_draw + left
+        self._carried_size = change.apparent_sizes(spec)
         self._by_lane = self._sliced & (self._lanes > 1)
         carried = np.flatnonzero(self._carried_pass >= 0)
         wanted = {subset: left[subset : subset + 1] for subset in carried.tolist()}

@@ -84,7 +84,7 @@ def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
         yield from (advice for advice in about_counts_only(mixture, layout) if advice not in known)
     if layout.lanes == processes:
         return
-    steps, _, samples = rest_of_epoch(state, world)
+    steps, _, samples, _ = rest_of_epoch(state, world)
     numbers = range(state.position.next, state.position.next + steps * world, processes)
     model = CostModel(state, numbers)
     if not numbers or not model.fetches.any() or (model.sharing == 1 and model.crowding(samples) == 1):

@@ -37,6 +37,7 @@ class RestOfEpoch(NamedTuple):
     steps: int
     draws: Ints  # by subset, on all ranks together
     samples: Ints  # the same, without padding and before `repeats`
+    left_in_pass: Ints  # the draws that each subset's pass has left at the position
 
 
 def rest_of_epoch(state: StreamState, world: int) -> RestOfEpoch:
@@ -58,7 +59,12 @@ def rest_of_epoch(state: StreamState, world: int) -> RestOfEpoch:
         per_pass = np.minimum(spec.sizes, spec.draws_per_pass * spec.samples_per_draw)
         return passes * per_pass + rest * spec.samples_per_draw
 
-    return RestOfEpoch(steps, ends - starts, samples_in(ends) - samples_in(starts))
+    samples = samples_in(ends) - samples_in(starts)
+    if position.change and not spec.rules.drop_last:  # a carried pass ends in a short batch of its own size
+        carried = position.change.progress(spec)[1]
+        ends_here = (starts // spec.draws_per_pass == carried) & (ends // spec.draws_per_pass > carried)
+        samples += (position.change.apparent_sizes(spec) - spec.sizes) * ends_here
+    return RestOfEpoch(steps, ends - starts, samples, spec.draws_per_pass - starts % spec.draws_per_pass)
 
 
 class CostModel:

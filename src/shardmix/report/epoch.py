@@ -11,20 +11,24 @@ from shardmix.plan.randomness import frozen_rng
 from shardmix.report import advice
 from shardmix.report.cost import CostModel, rest_of_epoch
 from shardmix.report.render import PlanReport
-from shardmix.util.arrays import Floats, Ints
+from shardmix.util.arrays import Floats, Ints, ceil_div
 from shardmix.util.text import first_few, printable
 
 _TRIALS = 4000
 
 
 def report(state: StreamState, world: int, workers: int) -> PlanReport:
-    """The plan of the epoch that starts at `state`, for so many ranks and workers."""
+    """The plan from `state` to the end of its epoch, for so many ranks and workers."""
     mixture, position = state.mixture, state.position
     spec, settings = mixture.spec, mixture.settings
     epoch_draws = state.epochs.epoch_draws(position)
-    steps, draws, planned = rest_of_epoch(state, world)
+    steps, draws, planned, left_in_pass = rest_of_epoch(state, world)
+    started = position.next > position.start
     samples = planned * settings.repeats
-    asked = mixture.asked if spec.stop.each_once else epoch_draws.shares
+    shares = epoch_draws.shares
+    if started:  # a schedule may have moved on since
+        shares = next(own for step, own in reversed(spec.schedule) if step <= state.step)
+    asked = mixture.asked if spec.stop.each_once else shares
     columns = {
         "name": spec.names,
         "size": spec.sizes,
@@ -36,7 +40,7 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         "samples_per_epoch": samples,
         "coverage": np.minimum(1, planned / spec.sizes),
         "repeats": samples / spec.sizes,
-        "runs_out_first": _chance_to_run_out_first(spec.draws_per_pass, epoch_draws.shares),
+        "runs_out_first": _chance_to_run_out_first(left_in_pass if started else spec.draws_per_pass, shares),
     }
     rows = [dict(zip(columns, row)) for row in zip(*(np.asarray(column).tolist() for column in columns.values()))]
     per_rank = max(1, workers)
@@ -52,6 +56,7 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         lanes=state.layout.lanes,
         steps_per_rank=None if spec.stop.endless else steps,
         steps_described=steps,
+        steps_done=ceil_div(position.next - position.start, world),
         samples_per_epoch=int(samples.sum()),
         memory_bytes=cost.memory,
         read_overhead=cost.overhead,
@@ -64,7 +69,12 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         else [],
         scales=[scale._asdict() for scale in epoch_draws.scales],
         lacking_values={name: counts for name, counts in mixture.lacking.items() if counts},
-        warnings=[*mixture.warnings(), *_warnings(mixture, rows), *notes],
+        warnings=[
+            *mixture.warnings(),
+            *([] if started else _about_coverage(mixture, rows)),
+            *_about_data(mixture),
+            *notes,
+        ],
     )
 
 
@@ -79,7 +89,7 @@ def _chance_to_run_out_first(draws_per_pass: Ints, shares: Floats) -> Floats:
     return np.bincount(near[waits.argmin(axis=1)], minlength=len(draws_per_pass)) / trials
 
 
-def _warnings(mixture: Mixture, rows: list[dict[str, Any]]) -> Iterator[str]:
+def _about_coverage(mixture: Mixture, rows: list[dict[str, Any]]) -> Iterator[str]:
     settings = mixture.settings
     if repeated := [f"{row['name']!r} ({row['repeats']:,.0f} times)" for row in rows if row["repeats"] >= 10]:
         yield f"An epoch repeats {first_few(repeated)}. If that is too often, lower the weight or shorten the epoch."
@@ -91,6 +101,9 @@ def _warnings(mixture: Mixture, rows: list[dict[str, Any]]) -> Iterator[str]:
             f"An epoch sees little of {first_few(unseen)}, because {first!r} runs out early. Lower that subset's "
             "weight, or use stop: total, whose passes go on in the next epoch."
         )
+
+
+def _about_data(mixture: Mixture) -> Iterator[str]:
     for name, counts in mixture.lacking.items():
         for path, count in counts.items():
             yield f"{count:,} samples of {printable(name)!r} lack {path} and are left out. Check the name, or add it."

@@ -55,7 +55,10 @@ class PlanReport(dict[str, Any]):
             lines.append(f"{hidden:,} more subsets are in the data, which --json prints.")
         steps, samples = f"{self['steps_described']:,} steps per rank", f"{self['samples_per_epoch']:,} samples"
         if self["steps_per_rank"] is None:
-            lines.append(f"The stream never stops. The table is for its first {steps}: {samples}.")
+            which = "next" if self["steps_done"] else "first"
+            lines.append(f"The stream never stops. The table is for its {which} {steps}: {samples}.")
+        elif self["steps_done"]:
+            lines.append(f"The rest of epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']}).")
         else:
             lines.append(f"Epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']}).")
         if self["batching"] == "per_subset":
@@ -64,7 +67,7 @@ class PlanReport(dict[str, Any]):
             lines.append("Under stop: once every sample comes once, whatever was asked.")
         if self["schedule"]:
             lines.append(
-                f"Asked is the share at the epoch's start. Weights change until step {self['schedule'][-1]['step']:,}."
+                f"Asked is the share at the start. Weights change until step {self['schedule'][-1]['step']:,}."
             )
         if self["scales"]:
             lines.append(

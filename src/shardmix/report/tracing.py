@@ -8,6 +8,7 @@ from shardmix.catalog import values
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.indexes import open_index
 from shardmix.errors import DataError
+from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
 from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
@@ -17,14 +18,13 @@ from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url
 
 
-def step_samples(state: StreamState, world: int, step: int) -> list[dict[str, Any]]:
-    """The samples of one step on every rank. Steps count from 0, and go on into later epochs.
+def step_samples(state: StreamState, latest: Mixture, world: int, step: int) -> list[dict[str, Any]]:
+    """The samples of one step on every rank. Steps count from `state`, and later epochs have the `latest` mixture.
 
     Keys come from the offsets. Sequential shards have none, so their names are gathered as a selection's are.
     """
-    mixture = state.mixture
-    state = state.skipped(step, mixture, world).at_next_batch(mixture, world)
-    first = state.position.next
+    state = state.skipped(step, latest, world).at_next_batch(latest, world)
+    mixture, first = state.mixture, state.position.next
     numbers = range(first, first + world)
     batches = state.plan(numbers).batches(numbers)
     shards = ShardTable(mixture, state.layout, Monitor())

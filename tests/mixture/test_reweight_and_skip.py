@@ -1,0 +1,145 @@
+"""`reweight` and `skip` in a running loop: with workers, over HTTP, and across epochs."""
+
+import itertools
+import json
+from collections import Counter
+
+import pytest
+
+import shardmix
+from tests.support.data import flat, index, keys_of, padded, warnings_of, write_subset
+
+pytestmark = pytest.mark.filterwarnings("ignore:stop. down")
+
+CHANGES = {
+    2: lambda loader: loader.reweight({"one": 9}),
+    3: lambda loader: loader.reweight({"big": 0}),
+    8: lambda loader: loader.skip(5),
+    11: lambda loader: (loader.reweight({"big": 2}), loader.skip(1), loader.reweight({"tiny": "30%"})),
+    30: lambda loader: loader.reweight({"tiny": 0}),
+}
+
+
+def changed_run(loader, changes=CHANGES, steps=50):
+    found = []
+    for step, batch in zip(range(steps), loader):
+        changes.get(step, lambda loader: None)(loader)
+        found.append((keys_of([batch]), loader.state_dict()))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("options", "settings"),
+    [
+        ({"num_workers": 3}, {}),
+        ({"num_workers": 2, "persistent_workers": True}, {"batching": "per_subset", "decode": True}),
+        ({"num_workers": 1, "multiprocessing_context": "spawn"}, {"repeats": 2}),
+    ],
+    ids=["fork", "persistent", "spawn"],
+)
+def test_workers_give_the_batches_of_one_process(subsets, options, settings):
+    mix = shardmix.Mixer(subsets, 4, lanes=6, stop="never", **settings)
+    assert changed_run(shardmix.Loader(mix, **options)) == changed_run(shardmix.Loader(mix))
+
+
+@pytest.mark.quick
+def test_a_subset_pauses_from_the_next_step_and_goes_on_with_its_pass(subsets):
+    loader = shardmix.Loader(shardmix.Mixer(subsets, 10, stop="never"))
+    batches = iter(loader)
+    before = flat(itertools.islice(batches, 20))
+    loader.reweight({"big": 0})
+    assert not [key for key in flat(itertools.islice(batches, 10)) if key.startswith("big")]
+    loader.reweight({"big": "90%"})
+    drawn = [key for key in before + flat(itertools.islice(batches, 40)) if key.startswith("big")]
+    assert len(set(drawn[:300])) == 300
+
+
+def test_a_subset_that_was_never_opened_joins_with_workers(subsets):
+    mix = shardmix.Mixer(subsets | {"one": subsets["one"] | {"weight": 0}}, 4, lanes=2, stop="never")
+    found = changed_run(shardmix.Loader(mix, num_workers=2), steps=8)
+    assert found == changed_run(shardmix.Loader(mix), steps=8)
+    assert ["one" in str(keys) for keys, _ in found[:4]] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(("access", "workers"), [("seek", 0), ("seek", 2), ("sequential", 0), ("sequential", 2)])
+def test_remote_shards_keep_what_was_read_ahead(access, workers, server, tmp_path):
+    for name in "ab":
+        index(write_subset(tmp_path, name, [400] * 4, padded(3000)))
+    changes = {step: lambda loader, step=step: loader.reweight({"a": 1 + step % 3 / 4}) for step in range(5, 150, 10)}
+
+    def run(root, changes):
+        subsets = {name: {"shards": f"{root}/{name}-{{000..003}}.tar", "access": access} for name in "ab"}
+        mix = shardmix.Mixer(subsets, 16, stop={"steps": 150}, lanes=2, shuffle_window=200)
+        server.forget()
+        return [keys for keys, _ in changed_run(shardmix.Loader(mix, num_workers=workers), changes, 150)]
+
+    run(server.url, {})
+    unchanged = server.bytes_sent(".tar")
+    found = run(server.url, changes)
+    assert server.bytes_sent(".tar") < 1.4 * unchanged
+    assert found == run(tmp_path, changes)
+
+
+@pytest.mark.parametrize("stop", ["up_down", "down", "once", "total", {"steps": 7}], ids=str)
+def test_skip_lands_where_reading_would_across_epochs(subsets, stop):
+    mix = shardmix.Mixer({name: subsets[name] for name in ("big", "one")}, 10, stop=stop, rank=1, world_size=2)
+    reading = shardmix.Loader(mix)
+    length, whole = len(reading), [keys for _ in range(4) for keys in keys_of(reading)]
+    for steps in (0, 1, length - 2, length - 1, length, 2 * length + 1):
+        loader, found = shardmix.Loader(mix), []
+        for epoch in range(4):
+            loader.set_epoch(epoch)
+            for batch in loader:
+                found += keys_of([batch])
+                loader.skip(steps if len(found) == 2 else 0)
+        assert found == whole[:2] + whole[2 + steps :]
+
+
+def test_skip_reads_nothing(server, tmp_path):
+    index(write_subset(tmp_path, "a", [50, 50]))
+    loader = shardmix.Loader(shardmix.Mixer({"a": f"{server.url}/a-{{000..001}}.tar"}, 10, stop="never"))
+    server.forget()
+    loader.skip(10**9)
+    assert (server.requests, loader.state_dict()["next"], loader.stats()["batches"]) == ([], 10**9, 0)
+
+
+def test_reweight_takes_the_place_of_a_schedule(subsets):
+    schedule = [{"step": 5, "weights": {"one": 0}}, {"step": 20, "weights": {"one": 100}}]
+    loader = shardmix.Loader(shardmix.Mixer(subsets, 10, stop="never", draws="even", schedule=schedule))
+    loader.skip(10)
+    loader.reweight({"tiny": "50%"})
+    assert Counter(key[:3] for key in flat(itertools.islice(loader, 30))) == {"big": 150, "tin": 150}
+
+
+def test_other_loaders_and_the_mix_keep_their_weights(subsets):
+    mix = shardmix.Mixer(subsets, 10)
+    expected, one, other = flat(mix), shardmix.Loader(mix), shardmix.Loader(mix)
+    one.reweight({"big": 0})
+    assert flat(other) == flat(mix) == expected != flat(one)
+
+
+@pytest.mark.parametrize(
+    ("settings", "change", "message"),
+    [
+        ({"stop": "once"}, lambda loader: loader.reweight({"big": 2}), "cannot go with stop: once"),
+        ({}, lambda loader: loader.reweight({"bigg": 2}), "'bigg', but no such subset. Did you mean 'big'"),
+        ({}, lambda loader: loader.reweight({"big": -1}), "reweight.big"),
+        ({}, lambda loader: loader.reweight({"big": "96%"}), "100%"),
+        ({"stop": "down"}, lambda loader: loader.reweight({"tiny": "99%"}), "an epoch has no steps: subset 'tiny'"),
+        ({}, lambda loader: loader.skip(-1), "skip"),
+    ],
+)
+def test_a_refused_change_leaves_all_as_it_was(subsets, settings, change, message):
+    mix = shardmix.Mixer(subsets, 2, rank=0, world_size=3, **settings)
+    loader = shardmix.Loader(mix)
+    batches = iter(loader)
+    first, state = keys_of([next(batches)]), json.dumps(loader.state_dict())
+    with pytest.raises(shardmix.ConfigError, match=message):
+        change(loader)
+    assert json.dumps(loader.state_dict()) == state
+    assert first + keys_of(batches) == keys_of(mix)
+
+
+def test_set_weights_points_to_reweight_where_no_epoch_ends(subsets):
+    [message] = warnings_of(lambda: shardmix.Mixer(subsets, stop="never").set_weights({"big": 1}))
+    assert "loader.reweight" in message
