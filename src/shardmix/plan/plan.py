@@ -47,9 +47,10 @@ class Batches:
     sample: Ints  # the sample's number among its subset's, which are in stored order
     pad: Bools
 
-    def halves(self) -> Iterator["Batches"]:
-        middle = len(self.numbers) // 2
-        for start, stop in ((0, middle), (middle, len(self.numbers))):
+    def split(self, most: int) -> Iterator["Batches"]:
+        """In parts of up to `most` batches."""
+        for start in range(0, len(self.numbers), most):
+            stop = min(start + most, len(self.numbers))
             rows = slice(self.bounds[start], self.bounds[stop])
             own = self.numbers[start:stop], self.bounds[start : stop + 1] - rows.start, self.scales[start:stop]
             yield Batches(*own, self.subset[rows], self.sample[rows], self.pad[rows])
@@ -111,14 +112,18 @@ class Plan:
             parts = {subset: change.passes[spec.names[subset]].parts for subset in wanted}
             self._carried = CarriedPasses(spec, parts, wanted)
 
-    def chunks(self, most_samples: int, first_samples: int | None = None) -> Iterator[Batches]:
-        """All batches, several at a time. The chunks start small and grow, so that the first comes quickly."""
+    def chunks(self, most_samples: int, first_samples: int | None = None, at_once: int = 1) -> Iterator[Batches]:
+        """All batches, several at a time. The chunks start small and grow, so that the first comes quickly.
+
+        Up to `at_once` chunks are planned by one call, whose cost hardly depends on its size while that is small.
+        """
         per_batch = max(self._spec.draws_per_batch, int(self._spec.samples_per_draw.max()))
+        most = max(1, most_samples // per_batch)
         left, samples = self.numbers, first_samples or most_samples
         while left:
-            count = max(1, min(samples, most_samples) // per_batch)
-            yield self.batches(left[:count])
-            left, samples = left[count:], min(8 * samples, most_samples)
+            count = max(1, samples // per_batch) if samples < most_samples else samples // most_samples * most
+            yield from self.batches(left[:count]).split(most)
+            left, samples = left[count:], min(8 * samples, most_samples * at_once)
 
     def batches(self, numbers: range) -> Batches:
         """Any stretch of `self.numbers`."""

@@ -4,7 +4,6 @@ import contextlib
 import functools
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,9 @@ from shardmix.read.ranges import RangeReader
 from shardmix.read.reader import Fetched, RawBatch, Reader, SampleRequest, sample_ids
 from shardmix.read.sequential import SequentialReader
 from shardmix.read.shards import ShardTable
-from shardmix.read.stock import Stock
+from shardmix.read.stock import Stock, samples_of
 from shardmix.util.allocator import keep_freed_memory
-from shardmix.util.arrays import Ints, ceil_div, ranges
+from shardmix.util.arrays import ceil_div, ranges
 from shardmix.util.threads import never_on_helper_threads
 
 LOCAL_CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is told of a chunk at a time
@@ -76,13 +75,16 @@ class BatchReader:
                     return
 
     def _ahead_of_need(self, plan: Plan, lead: int) -> Generator[RawBatch, None, None]:
-        budget = self._budget
-        located = _made_ahead(map(self._locate, plan.chunks(budget.chunk_samples, 1)), self._located_ahead())
+        budget, sample_bytes = self._budget, self._shards.sample_bytes
+        # After a change, the first batches are in stock, and so need not be planned apart.
+        first_samples = budget.chunk_samples if self._delivered else 1
+        planned = plan.chunks(budget.chunk_samples, first_samples, CHUNK_SAMPLES // budget.chunk_samples)
+        located = _made_ahead(map(self._locate, planned), self._located_ahead())
         chunks = (half for chunk in located for half in self._halved(chunk))
         # A sequential reader passes a whole window on its way to the first batch, and must know what to keep of it.
         hurried = _SEQUENTIAL not in self._readers
         thread = PrefetchThread(chunks, self._prefetch, self._buffer, budget, self._shards.monitor.stopped, hurried)
-        latest: deque[tuple[Ints, RawBatch]] = deque(maxlen=lead)
+        latest: deque[Fetched] = deque(maxlen=lead)
         with contextlib.ExitStack() as stack:
             stack.callback(thread.close)
             for chunk in thread:
@@ -90,16 +92,16 @@ class BatchReader:
                     thread.start_reading_ahead()
                     self._delivered += len(raw.keys)
                     if lead:
-                        latest.append((chunk.ids[start : start + len(raw.keys)], _copy(raw)))
+                        latest.append(samples_of(chunk.ids[start : start + len(raw.keys)], raw, sample_bytes))
                     yield raw
                     if self._next_plan:
                         self._give_up([chunk, *thread.give_up()], latest)
                         stack.pop_all()
                         return
 
-    def _give_up(self, undelivered: Sequence[Chunk], latest: Iterable[tuple[Ints, RawBatch]]) -> None:
+    def _give_up(self, undelivered: Sequence[Chunk], latest: Iterable[Fetched]) -> None:
         """Drop the present plan, and put all samples that were read for it into stock."""
-        samples = [sample for ids, raw in latest for sample in _samples_of(ids, raw)]
+        samples = list(latest)
         for reader in self._readers.values():
             samples += reader.give_up([chunk.located[reader] for chunk in undelivered])
         self._buffer.start_anew(self._stock.refill(samples, self._delivered))
@@ -138,7 +140,9 @@ class BatchReader:
         if chunk.held_bytes <= 2 * self._budget.chunk or len(chunk.batches.numbers) == 1:
             yield chunk
             return
-        for half in chunk.batches.halves():
+        if chunk.in_stock:
+            self._stock.forget(chunk.in_stock)
+        for half in chunk.batches.split(ceil_div(len(chunk.batches.numbers), 2)):
             yield from self._halved(self._locate(half))
 
     def _prefetch(self, view: Sequence[Chunk]) -> None:
@@ -173,19 +177,6 @@ class BatchReader:
         self._stock.close()
         for reader in self._readers.values():
             reader.close()
-
-
-def _copy(raw: RawBatch) -> RawBatch:
-    """One that stays as it is, whatever is done to the lists of the batch."""
-    columns = {column: values.copy() for column, values in raw.columns.items()}
-    return replace(raw, keys=raw.keys.copy(), columns=columns, failures=raw.failures.copy())
-
-
-def _samples_of(ids: Ints, raw: RawBatch) -> Iterator[Fetched]:
-    for row, (number, key) in enumerate(zip(ids.tolist(), raw.keys)):
-        if row not in raw.failures:
-            fields = {column: values[row] for column, values in raw.columns.items() if values[row] is not None}
-            yield Fetched(number, key, fields)
 
 
 def _made_ahead(chunks: Iterator[Chunk], count: int) -> Iterator[Chunk]:

@@ -2,9 +2,8 @@
 
 import itertools
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, TICKET, Range, Range
 from shardmix.read.reader import OVERHEAD, Fetched, RawBatch, SampleRequest, sample_ids
 from shardmix.read.shards import ShardTable
 from shardmix.util.allocator import room_for
-from shardmix.util.arrays import Ints, ceil_div
+from shardmix.util.arrays import Ints, Objects, ceil_div, objects
 from shardmix.util.threads import Job, ThreadPool
 
 
@@ -119,22 +118,19 @@ class RangeReader:
         self._locator.forget_lookups()
         for located in undelivered:
             if located.first_ticket is not None:
-                yield from self._whole_samples(located, located.first_ticket)
+                yield self._whole_samples(located, located.first_ticket)
         self._arrived.clear()
 
-    def _whole_samples(self, located: Lookup, first_ticket: int) -> Iterator[Fetched]:
+    def _whole_samples(self, located: Lookup, first_ticket: int) -> Fetched:
         members, request = located.members, located.request
-        values: list[Any] = list(map(self._arrived.get, range(first_ticket, first_ticket + len(members.table))))
-        lacking = np.array([type(value) is not bytes for value in values], bool)
-        whole = np.setdiff1d(members.sample, members.sample[lacking])
-        fields: dict[int, dict[Column, bytes]] = {sample: {} for sample in whole.tolist()}
-        samples = members.sample.tolist()
-        for column, start, stop in itertools.chain.from_iterable(members.spans if fields else ()):
-            for sample, value in zip(samples[start:stop], values[start:stop]):
-                if sample in fields:
-                    fields[sample][column] = value
-        ids = sample_ids(request.shard[whole], request.index[whole]).tolist()
-        return map(Fetched, ids, map(members.keys.__getitem__, fields), fields.values())
+        values = list(map(self._arrived.get, range(first_ticket, first_ticket + len(members.table))))
+        samples, arrived = len(request.shard), np.array([type(value) is bytes for value in values], bool)
+        columns: defaultdict[Column, Objects] = defaultdict(lambda: np.empty(samples, object))
+        for column, start, stop in itertools.chain.from_iterable(members.spans if arrived.any() else ()):
+            columns[column][members.sample[start:stop]] = objects(values[start:stop])
+        sizes = np.bincount(members.sample, members.table[:, SIZE] + OVERHEAD, samples).astype(np.int64)
+        whole = (sizes > 0) & (np.bincount(members.sample[~arrived], minlength=samples) == 0)
+        return Fetched(sample_ids(request.shard, request.index), sizes, objects(members.keys), columns).only(whole)
 
     def close(self) -> None:
         self._in_flight.close()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from shardmix.errors import ShardmixError
 from shardmix.plan.scales import Scale
 from shardmix.read.fields import Column
-from shardmix.util.arrays import Bools, Ints
+from shardmix.util.arrays import Bools, Ints, Objects
 
 OVERHEAD = 300  # bytes that Python and numpy spend on one held value
 
@@ -29,11 +29,16 @@ def sample_ids(shard: Ints, index: Ints) -> Ints:
 
 
 class Fetched(NamedTuple):
-    """A whole sample that was read for a plan which has since been changed."""
+    """Whole samples that were read for a plan which has since been changed. Each array has an entry for each."""
 
-    id: int
-    key: str
-    fields: dict[Column, bytes]
+    ids: Ints
+    sizes: Ints  # the bytes that they hold
+    keys: Objects
+    columns: dict[Column, Objects]  # with None where a sample has no such value
+
+    def only(self, rows: Ints | Bools) -> "Fetched":
+        columns = {column: values[rows] for column, values in self.columns.items()}
+        return Fetched(self.ids[rows], self.sizes[rows], self.keys[rows], columns)
 
 
 @dataclass

@@ -24,7 +24,7 @@ from shardmix.read.reader import OVERHEAD, Fetched, RawBatch, SampleRequest, sam
 from shardmix.read.shards import ShardTable
 from shardmix.storage.remote_source import Prefetcher, ReadAhead
 from shardmix.storage.storage import PIECE_BYTES
-from shardmix.util.arrays import places_by_value
+from shardmix.util.arrays import objects, places_by_value
 from shardmix.util.progress import Progress
 from shardmix.util.threads import ThreadPool, in_order
 
@@ -287,12 +287,19 @@ class SequentialReader:
         """The scans stay open where they are."""
         for located in undelivered:
             if located.first_ticket is not None:
-                ids = sample_ids(located.request.shard, located.request.index).tolist()
-                for ticket, number in enumerate(ids, located.first_ticket):
-                    if isinstance(held := self._arrived.get(ticket), tuple):
-                        yield Fetched(number, held[0], dict(zip(self._columns[held[2]], held[3:])))
+                yield from self._kept_samples(located.request, located.first_ticket)
         self._arrived.clear()
         self._wanted.clear()
+
+    def _kept_samples(self, request: SampleRequest, first_ticket: int) -> Iterator[Fetched]:
+        ids, by_columns = sample_ids(request.shard, request.index), defaultdict[int, dict[int, _Held]](dict)
+        for place, held in enumerate(map(self._arrived.get, range(first_ticket, first_ticket + len(ids)))):
+            if isinstance(held, tuple):
+                by_columns[held[2]][place] = held
+        for number, samples in by_columns.items():
+            keys, sizes, _, *values = zip(*samples.values())
+            columns = dict(zip(self._columns[number], map(objects, values)))
+            yield Fetched(ids[list(samples)], np.array(sizes), objects(keys), columns)
 
     def close(self) -> None:
         for scans in list(self._scans.values()):

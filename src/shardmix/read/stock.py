@@ -1,84 +1,112 @@
 """Keeps what was fetched ahead when the plan changes, since the new plan wants nearly the same samples next."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from shardmix.read.budget import Budget, Buffer
-from shardmix.read.fields import Column
 from shardmix.read.locating import put_values
 from shardmix.read.reader import OVERHEAD, Fetched, RawBatch
 from shardmix.read.shards import ShardTable
-from shardmix.util.arrays import Ints
+from shardmix.util.arrays import Bools, Ints, Objects, objects
 
 _LIFETIME = 8  # views. A sample that no plan has wanted while so many were delivered is dropped
-
-
-class _Stocked(NamedTuple):
-    sample: Fetched
-    size: int
-    since: int  # the samples that had been delivered when it came
+_NOTHING = Fetched(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, object), {})
 
 
 class Found(NamedTuple):
     """The samples of a chunk that are in stock."""
 
     places: Ints  # among the chunk's
-    stocked: list[_Stocked]
+    rows: Ints  # in the stock
     held_bytes: int
 
 
 class Stock:
-    """Samples by their ids, within the room of `buffer`. `find` may run in another thread than `take`."""
+    """Samples in the order of their ids, within the room of `buffer`. `find` may run in another thread than `take`."""
 
     def __init__(self, shards: ShardTable, budget: Budget, buffer: Buffer) -> None:
         self._shards, self._budget, self._buffer = shards, budget, buffer
-        self._wanted: dict[int, _Stocked] = {}  # by a chunk of the present plan
-        self._spare: dict[int, _Stocked] = {}
+        self._lock = threading.Lock()
+        self._set(_NOTHING, _NOTHING.ids)
+
+    def _set(self, samples: Fetched, since: Ints) -> None:
+        self._samples = samples
+        self._since = since  # how many samples had been delivered when each came
+        self._present = np.ones(len(since), bool)
+        self._claims = np.zeros(len(since), np.int64)  # by the chunks of the present plan
         self._misses = 0  # samples that were looked for since the last that was there
 
-    def refill(self, samples: Iterable[Fetched], delivered: int) -> int:
+    def refill(self, fetched: Sequence[Fetched], delivered: int) -> int:
         """Take in more samples at a change of the plan, and return the bytes of the whole stock."""
-        oldest = delivered - _LIFETIME * self._budget.view_samples
-        spare = {number: own for number, own in self._spare.items() if own.since >= oldest} | self._wanted
-        for sample in samples:
-            size = sum(map(len, sample.fields.values())) + OVERHEAD * (1 + len(sample.fields))
-            spare[sample.id] = _Stocked(sample, size, delivered)
-        self._spare, self._wanted, self._misses = spare, {}, 0
-        return sum(own.size for own in spare.values())
+        fresh = self._since >= delivered - _LIFETIME * self._budget.view_samples
+        kept = self._present & (fresh | (self._claims > 0))
+        samples = _joined([*fetched, self._samples.only(kept)])
+        since = np.concatenate([np.full(len(samples.ids) - kept.sum(), delivered), self._since[kept]])
+        rows = np.unique(samples.ids, return_index=True)[1]
+        self._set(samples.only(rows), since[rows])
+        return int(self._samples.sizes.sum())
 
     def find(self, ids: Ints) -> Found | None:
         """Set aside those of a chunk's samples that are here."""
-        if not self._spare and not self._wanted:
-            return None
-        places, stocked = [], []
-        for place, number in enumerate(ids.tolist()):
-            if own := self._spare.pop(number, None):
-                self._wanted[number] = own
-            if own := own or self._wanted.get(number):
-                places.append(place)
-                stocked.append(own)
-        self._misses = 0 if places else self._misses + len(ids)
-        if self._misses >= self._budget.chunk_samples:  # the plan has gone elsewhere, and needs the room
-            self._buffer.release(sum(own.size for own in self._spare.values()))
-            self._spare = {}
-        return Found(np.array(places), stocked, sum(own.size for own in stocked)) if places else None
+        with self._lock:
+            if not self._present.any():
+                return None
+            rows = self._samples.ids[:-1].searchsorted(ids)
+            places = np.flatnonzero((self._samples.ids[rows] == ids) & self._present[rows])
+            rows = rows[places]
+            np.add.at(self._claims, rows, 1)
+            self._misses = 0 if len(places) else self._misses + len(ids)
+            if self._misses >= self._budget.chunk_samples:  # the plan has gone elsewhere, and needs the room
+                self._drop(np.flatnonzero(self._present & (self._claims == 0)))
+            return Found(places, rows, int(self._samples.sizes[rows].sum())) if len(places) else None
+
+    def forget(self, found: Found) -> None:
+        """For a chunk that will not be delivered."""
+        with self._lock:
+            np.subtract.at(self._claims, found.rows, 1)
 
     def take(self, found: Found, start: int, raw: RawBatch) -> None:
         """Fill in those rows of a batch that were found. `start` is the batch's first place in its chunk."""
-        first, stop = found.places.searchsorted([start, start + len(raw.keys)]).tolist()
-        columns: defaultdict[Column, dict[int, bytes]] = defaultdict(dict)
-        released = 0
-        for row, (sample, size, _) in zip((found.places[first:stop] - start).tolist(), found.stocked[first:stop]):
-            raw.keys[row] = sample.key
-            for column, value in sample.fields.items():
-                columns[column][row] = value
-            released += size if self._wanted.pop(sample.id, None) else 0
-        for column, values in columns.items():
-            put_values(self._shards, raw, column, list(values), list(values.values()), faulty=False)
-        self._buffer.release(released)
+        own = slice(*found.places.searchsorted([start, start + len(raw.keys)]).tolist())
+        places, rows = found.places[own] - start, found.rows[own]
+        for place, key in zip(places.tolist(), self._samples.keys[rows].tolist()):
+            raw.keys[place] = key
+        for column, values in self._samples.columns.items():
+            if (given := _given(values[rows])).any():
+                put_values(self._shards, raw, column, places[given].tolist(), values[rows[given]].tolist(), False)
+        with self._lock:
+            np.subtract.at(self._claims, rows, 1)
+            self._drop(np.unique(rows[self._claims[rows] == 0]))
+
+    def _drop(self, rows: Ints) -> None:
+        self._present[rows] = False
+        for values in self._samples.columns.values():
+            values[rows] = None
+        self._buffer.release(int(self._samples.sizes[rows].sum()))
 
     def close(self) -> None:
-        self._wanted, self._spare = {}, {}
+        with self._lock:
+            self._set(_NOTHING, _NOTHING.ids)
+
+
+def samples_of(ids: Ints, raw: RawBatch, sample_bytes: Ints) -> Fetched:
+    """The samples of a batch, apart from its lists, which the next steps may change. Their sizes are estimates."""
+    columns = {column: objects(values) for column, values in raw.columns.items()}
+    samples = Fetched(ids, sample_bytes[raw.subset] + OVERHEAD, objects(raw.keys), columns)
+    return samples.only(np.delete(np.arange(len(ids)), list(raw.failures))) if raw.failures else samples
+
+
+def _given(values: Objects) -> Bools:
+    return np.array([value is not None for value in values.tolist()], bool)
+
+
+def _joined(parts: Sequence[Fetched]) -> Fetched:
+    columns = {
+        column: np.concatenate([part.columns.get(column, np.empty(len(part.ids), object)) for part in parts])
+        for column in dict.fromkeys(column for part in parts for column in part.columns)
+    }
+    ids, sizes, keys = (np.concatenate([part[field] for part in parts]) for field in range(3))
+    return Fetched(ids, sizes, keys, columns)

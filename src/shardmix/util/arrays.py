@@ -1,6 +1,6 @@
 """Small array helpers for runs and ranges."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 Ints: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
 Bools: TypeAlias = NDArray[np.bool_]
+Objects: TypeAlias = NDArray[np.object_]
 Hashes: TypeAlias = NDArray[np.uint64]
 IntsLike: TypeAlias = Any  # an int, or an integer array that broadcasts against the other arguments
 
@@ -69,3 +70,8 @@ def ceil_div(a: IntsLike, b: IntsLike) -> Any:
 def stable_order(values: NDArray[Any]) -> Ints:
     """A stable argsort of values that are not negative. Narrow ones get numpy's much faster radix sort."""
     return np.argsort(values.astype(np.min_scalar_type(values.max(initial=0)), copy=False), kind="stable")
+
+
+def objects(values: Sequence[Any]) -> Objects:
+    """One entry for each value, also where the values are lists or arrays themselves."""
+    return np.fromiter(values, object, len(values))
