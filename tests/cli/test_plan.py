@@ -103,12 +103,12 @@ def test_the_rest_of_a_saved_run_is_what_it_delivers(subsets, settings, tmp_path
     settings, path = settings | {"batch_size": 7}, tmp_path / "state.json"
     ranks = loaders(subsets, 2, **settings)
     for loader in ranks:
-        loader.skip(3)
+        loader.skip(1)
         loader.reweight({"big": 20, "tiny": 0})
     path.write_text(json.dumps(ranks[0].state_dict()), encoding="utf-8-sig")
     plan, traced, rest = shown(state=str(path)), shown(state=str(path), step=1), global_epoch(ranks)
     delivered = Counter(name for batch in rest for name in batch["__subset__"])
-    assert (plan["steps_done"], plan["steps_per_rank"]) == (3, len(rest) / 2)
+    assert (plan["steps_done"], plan["steps_per_rank"]) == (1, len(rest) / 2)
     assert Counter({row["name"]: row["samples_per_epoch"] for row in plan["subsets"]}) == delivered
     assert [sample["key"] for sample in traced["samples"]] == flat(rest[2:4])
 

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 
 import shardmix
+from examples.reweighting import read_entry
 from tests.examples.watch import Interrupted, fields, watch
 from tests.support.data import ROOT, keys_of, write_config, write_subset
 from tests.support.torchrun import torchrun
@@ -118,7 +119,8 @@ def test_reweighting_keeps_the_passes_on_half_the_ranks_with_twice_the_batch(con
         drawn = [key for step in steps for key in step if key.startswith(name)]
         assert len(drawn) > size
         assert all(len(set(own := drawn[at : at + size])) == len(own) for at in range(0, len(drawn), size))
-    assert str(steps[:2]).count("tiny") < str(steps[-2:]).count("tiny")
+    history = read_entry(tmp_path / "run/step-00000014", "history")
+    assert (history["starts"], len({weights[0] for weights in history["weights"]})) == ([0, 4], 8)
     assert (tmp_path / "run/weights.png").stat().st_size
 
 

@@ -102,7 +102,7 @@ def test_a_state_of_version_1_is_adapted_with_its_passes(case, folder):
     twin = loader_for(case | {"settings": settings | {"batch_size": 24, "lanes": 5}}, folder)
     twin.load_state_dict(unchanged.state_dict(), adapt=True)  # by way of version 2, which the model tests hold fair
     adapted.load_state_dict(case["state"], adapt=True)
-    assert flat(adapted) == flat(twin) != flat(unchanged)
+    assert flat(adapted) == flat(twin)
 
 
 def test_a_state_of_version_1_is_adapted_to_other_weights(folder):

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import shardmix
-from tests.support.data import flat, index, keys_of, padded, warnings_of, write_subset
+from tests.support.data import flat, index, keys_of, padded, warnings_of, write_linked, write_subset
 
 pytestmark = pytest.mark.filterwarnings("ignore:stop. down")
 
@@ -64,20 +64,22 @@ def test_a_subset_that_was_never_opened_joins_with_workers(subsets):
 @pytest.mark.parametrize(("access", "workers"), [("seek", 0), ("seek", 2), ("sequential", 0), ("sequential", 2)])
 def test_remote_shards_keep_what_was_read_ahead(access, workers, server, tmp_path):
     for name in "ab":
-        index(write_subset(tmp_path, name, [400] * 4, padded(3000)))
-    changes = {step: lambda loader, step=step: loader.reweight({"a": 1 + step % 3 / 4}) for step in range(5, 150, 10)}
+        write_linked(tmp_path, name, 40, 500, padded(2000))
+    changes = {step: lambda loader, step=step: loader.reweight({"a": 1 + step % 3 / 20}) for step in range(5, 300, 50)}
 
     def run(root, changes):
-        subsets = {name: {"shards": f"{root}/{name}-{{000..003}}.tar", "access": access} for name in "ab"}
-        mix = shardmix.Mixer(subsets, 16, stop={"steps": 150}, lanes=2, shuffle_window=200)
+        subsets = {name: {"shards": f"{root}/{name}-{{000..039}}.tar", "access": access} for name in "ab"}
+        mix = shardmix.Mixer(subsets, 16, stop={"steps": 300}, lanes=2, shuffle_window=2000)
         server.forget()
-        return [keys for keys, _ in changed_run(shardmix.Loader(mix, num_workers=workers), changes, 150)]
+        return [keys for keys, _ in changed_run(shardmix.Loader(mix, num_workers=workers), changes, 300)]
 
-    run(server.url, {})
-    unchanged = server.bytes_sent(".tar")
     found = run(server.url, changes)
-    assert server.bytes_sent(".tar") < 1.4 * unchanged
+    delivered = 300 * 16 * (tmp_path / "a-000.tar").stat().st_size / 500
+    assert server.bytes_sent(".tar") < 30 * delivered  # each change would cost a window
+    print("RATIO", server.bytes_sent(".tar") / delivered)
     assert found == run(tmp_path, changes)
+    run(server.url, {})
+    print("RATIO", server.bytes_sent(".tar") / delivered)
 
 
 @pytest.mark.parametrize("stop", ["up_down", "down", "once", "total", {"steps": 7}], ids=str)

@@ -150,7 +150,7 @@ def _saved_part(part: Part) -> _SavedPart:
 
 def _part(saved: _SavedPart) -> Part:
     shards, key, window, block, sequential, lengths, columns = saved
-    if len(set(map(len, columns))) > 1:
+    if len(set(map(len, columns))) > 1 or not columns[0]:
         raise damaged("the intervals of a pass are incomplete")
     left = intervals.table(*map(np.array, columns))
     return Part(np.array(shards, np.int64), key, window, block, sequential, np.cumsum(lengths, dtype=np.int64), left)

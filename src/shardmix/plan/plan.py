@@ -93,6 +93,7 @@ class Plan:
         cut = None if spec.stop.continuous else end
         self._slices = Slices(spec, self._epoch_draws.draws, layout.lanes, self.owned, cut)
         self._shuffle = Shuffle(spec.subsets, self._sizes, self._sequential)
+        self._change = position.change
         self._carried: CarriedPasses | None = None
         if position.change:
             self._carry_over(position.change)
@@ -111,6 +112,17 @@ class Plan:
         if wanted:
             parts = {subset: change.passes[spec.names[subset]].parts for subset in wanted}
             self._carried = CarriedPasses(spec, parts, wanted)
+
+    def window_stretch(self) -> float:
+        """How many times longer than planned the slowest sequential window lasts, as a carried pass keeps its own."""
+        drawn = self._sequential & (self._spec.largest_shares > 0)
+        parts = self._change.passes if self._change else {}
+        stretches = (
+            part.window / self._sizes[subset][0]
+            for subset in np.flatnonzero(drawn).tolist()
+            for part in parts.get(self._spec.names[subset], Pass()).parts
+        )
+        return max([1.0, *stretches])
 
     def chunks(self, most_samples: int, first_samples: int | None = None, at_once: int = 1) -> Iterator[Batches]:
         """All batches, several at a time. The chunks start small and grow, so that the first comes quickly.

@@ -75,14 +75,14 @@ class BatchReader:
                     return
 
     def _ahead_of_need(self, plan: Plan, lead: int) -> Generator[RawBatch, None, None]:
-        budget, sample_bytes = self._budget, self._shards.sample_bytes
-        # After a change, the first batches are in stock, and so need not be planned apart.
-        first_samples = budget.chunk_samples if self._delivered else 1
+        budget, sample_bytes = self._budget.with_longer_view(plan.window_stretch()), self._shards.sample_bytes
+        changed = self._delivered > 0  # then the first batches are in stock, and need no haste
+        first_samples = budget.chunk_samples if changed else 1
         planned = plan.chunks(budget.chunk_samples, first_samples, CHUNK_SAMPLES // budget.chunk_samples)
         located = _made_ahead(map(self._locate, planned), self._located_ahead())
         chunks = (half for chunk in located for half in self._halved(chunk))
         # A sequential reader passes a whole window on its way to the first batch, and must know what to keep of it.
-        hurried = _SEQUENTIAL not in self._readers
+        hurried = _SEQUENTIAL not in self._readers and not changed
         thread = PrefetchThread(chunks, self._prefetch, self._buffer, budget, self._shards.monitor.stopped, hurried)
         latest: deque[Fetched] = deque(maxlen=lead)
         with contextlib.ExitStack() as stack:
@@ -141,7 +141,7 @@ class BatchReader:
             yield chunk
             return
         if chunk.in_stock:
-            self._stock.forget(chunk.in_stock)
+            self._stock.release(chunk.in_stock, delivered=False)
         for half in chunk.batches.split(ceil_div(len(chunk.batches.numbers), 2)):
             yield from self._halved(self._locate(half))
 
@@ -169,6 +169,8 @@ class BatchReader:
             if chunk.in_stock:
                 self._stock.take(chunk.in_stock, start, raw)
             yield raw
+        if chunk.in_stock:
+            self._stock.release(chunk.in_stock, delivered=True)
 
     @never_on_helper_threads
     def close(self) -> None:

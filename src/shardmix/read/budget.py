@@ -1,13 +1,14 @@
 """How `buffer_bytes` is divided, and the counter that makes readers keep to their part of it."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardmix.errors import StorageError
 from shardmix.read.shards import ShardTable
 
 CHUNK_SAMPLES = 2**14  # planned and located together: enough that numpy's work outweighs Python's
 _SMALLEST_CHUNK = 2**22
+_LONGEST_STRETCH = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Budget:
             # A window may start anywhere in a chunk, and those of rare subsets last longer by chance.
             view_samples=window_samples * lanes * 9 // 8 + chunk_samples,
         )
+
+    def with_longer_view(self, times: float) -> "Budget":
+        """For windows that last longer. They hold no more, since a scan keeps only what it passes."""
+        times = min(times, _LONGEST_STRETCH)
+        return replace(self, view=int(self.view * times), view_samples=int(self.view_samples * times))
 
 
 class Buffer:

@@ -89,9 +89,10 @@ class Excerpts:
         self._indexes: SharedCache[OpenIndex | ShardmixError] = SharedCache(indexes, _size_of_index)
         self._pages: SharedCache[bytes] = SharedCache(files - indexes, lambda data: len(data) + 2 * _OBJECT_BYTES)
         self.limit = limit = max(budget - files, _SMALLEST_CACHE // 2)  # on the bytes of excerpts that are kept
-        # By shard and page: the samples that an excerpt has, and the excerpt, which may still be loading.
-        self._entries: LRUCache[tuple[int, int], tuple[range, Job[Excerpt]]] = LRUCache(
-            limit, lambda entry: min(limit, self.size_of(entry[0]))
+        # By shard and page: the samples that an excerpt has, and the excerpt, which may still be loading. The latest
+        # two are kept, since two blocks of a window now and then share a page.
+        self._entries: LRUCache[tuple[int, int], list[tuple[range, Job[Excerpt]]]] = LRUCache(
+            limit, lambda entry: min(limit, sum(self.size_of(samples) for samples, _ in entry))
         )
         self._sample_bytes = _OBJECT_BYTES  # the most that one sample has taken in an excerpt
         entered = np.unique(shards.catalog_of[~shards.sequential]).tolist()
@@ -102,8 +103,10 @@ class Excerpts:
 
     def find(self, shard: int, page: range, wanted: range) -> Job[Excerpt] | None:
         """The excerpt of a page that is kept, if it has the `wanted` samples."""
-        samples, excerpt = self._entries.get((shard, page.start), (range(0), None))
-        return excerpt if samples.start <= wanted.start and wanted.stop <= samples.stop else None
+        for samples, excerpt in self._entries.get((shard, page.start), ()):
+            if samples.start <= wanted.start and wanted.stop <= samples.stop:
+                return excerpt
+        return None
 
     def worth_loading(self, shard: int, page: range, wanted: range, margin: int) -> range:
         """The wanted samples and a `margin` for the next chunks. At a second visit, all, if all pages can be kept."""
@@ -114,7 +117,8 @@ class Excerpts:
     def load(self, shard: int, page: range, samples: range) -> Job[Excerpt]:
         """Load and keep an excerpt with some neighbouring samples of a page."""
         excerpt = self._pool.submit(self._load, shard, samples.start, samples.stop)
-        self._entries[shard, page.start] = samples, excerpt
+        earlier = [] if samples == page else self._entries.get((shard, page.start), [])[:1]
+        self._entries[shard, page.start] = [(samples, excerpt), *earlier]
         return excerpt
 
     def load_only(self, shard: int, indexes: Ints) -> Job[Excerpt]:

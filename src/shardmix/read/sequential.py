@@ -87,8 +87,10 @@ class SequentialReader:
         self._tickets = 0
         self._due = 0  # tickets below this are needed now, and later ones are taken along
         self._needed: dict[int, list[int]] = {}  # the indexes with such tickets, by shard and in rising order
-        self._wanted: defaultdict[int, dict[int, tuple[int, ...]]] = defaultdict(dict)  # tickets by shard and index
+        self._wanted: defaultdict[int, dict[int, Sequence[int]]] = defaultdict(dict)  # tickets by shard and index
         self._scans: dict[int, list[_Scan]] = {}  # the least recently used shard first
+        self._turn = 0  # counts the calls of `prefetch`
+        self._kept_until: dict[int, int] = {}  # by shard: the turn up to which its scans stay open although idle
         self._first_keys: dict[int, str] = {}  # to tell that a further scan finds the same shard
         self._broken: dict[int, tuple[int, ShardmixError]] = {}
         self._arrived: dict[int, _Held | ShardmixError] = {}
@@ -120,7 +122,7 @@ class SequentialReader:
         for located in view:
             if located.first_ticket is None:
                 self._bring_into_view(located)
-        head = view[0]
+        head, self._turn = view[0], self._turn + 1
         self._due = (head.first_ticket or 0) + len(head.request.shard)
         self._needed.clear()
         for shard, indexes in head.by_shard.items():
@@ -150,11 +152,17 @@ class SequentialReader:
             indexes = located.by_shard[shard] = request.index[own].tolist()
             wanted = self._wanted[shard]
             for index, ticket in zip(indexes, (own + first).tolist()):
-                wanted[index] = (*wanted[index], ticket) if index in wanted else (ticket,)
+                if index not in wanted:
+                    wanted[index] = (ticket,)
+                elif isinstance(tickets := wanted[index], list):  # a small subset may be in view thousands of times
+                    tickets.append(ticket)
+                else:
+                    wanted[index] = [*tickets, ticket]
 
     def _close_idle_scans(self) -> None:
         self._scans = {shard: scans for shard, scans in self._scans.items() if scans}
-        idle = [shard for shard in self._scans if not self._wanted.get(shard)]
+        self._kept_until = {shard: turn for shard, turn in self._kept_until.items() if turn >= self._turn}
+        idle = [shard for shard in self._scans if not self._wanted.get(shard) and shard not in self._kept_until]
         for shard in {*idle[: -self._most_idle], *list(self._scans)[: -self._most]}:
             for scan in self._scans.pop(shard):
                 scan.close()
@@ -284,7 +292,9 @@ class SequentialReader:
             self._buffer.release(sum(sizes))
 
     def give_up(self, undelivered: Sequence[ScanRequest]) -> Iterator[Fetched]:
-        """The scans stay open where they are."""
+        """The scans stay open where they are. They will be idle until the samples that they have read are used up."""
+        in_use = (shard for shard in self._scans if self._wanted.get(shard))
+        self._kept_until |= dict.fromkeys(in_use, self._turn + 2 * len(undelivered))
         for located in undelivered:
             if located.first_ticket is not None:
                 yield from self._kept_samples(located.request, located.first_ticket)

@@ -10,7 +10,7 @@ from shardmix.read.budget import Budget, Buffer
 from shardmix.read.locating import put_values
 from shardmix.read.reader import OVERHEAD, Fetched, RawBatch
 from shardmix.read.shards import ShardTable
-from shardmix.util.arrays import Bools, Ints, Objects, objects
+from shardmix.util.arrays import Ints, objects
 
 _LIFETIME = 8  # views. A sample that no plan has wanted while so many were delivered is dropped
 _NOTHING = Fetched(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, object), {})
@@ -21,7 +21,11 @@ class Found(NamedTuple):
 
     places: Ints  # among the chunk's
     rows: Ints  # in the stock
-    held_bytes: int
+    samples: Fetched
+
+    @property
+    def held_bytes(self) -> int:
+        return int(self.samples.sizes.sum())
 
 
 class Stock:
@@ -61,25 +65,24 @@ class Stock:
             self._misses = 0 if len(places) else self._misses + len(ids)
             if self._misses >= self._budget.chunk_samples:  # the plan has gone elsewhere, and needs the room
                 self._drop(np.flatnonzero(self._present & (self._claims == 0)))
-            return Found(places, rows, int(self._samples.sizes[rows].sum())) if len(places) else None
-
-    def forget(self, found: Found) -> None:
-        """For a chunk that will not be delivered."""
-        with self._lock:
-            np.subtract.at(self._claims, found.rows, 1)
+            return Found(places, rows, self._samples.only(rows)) if len(places) else None
 
     def take(self, found: Found, start: int, raw: RawBatch) -> None:
         """Fill in those rows of a batch that were found. `start` is the batch's first place in its chunk."""
         own = slice(*found.places.searchsorted([start, start + len(raw.keys)]).tolist())
-        places, rows = found.places[own] - start, found.rows[own]
-        for place, key in zip(places.tolist(), self._samples.keys[rows].tolist()):
-            raw.keys[place] = key
-        for column, values in self._samples.columns.items():
-            if (given := _given(values[rows])).any():
-                put_values(self._shards, raw, column, places[given].tolist(), values[rows[given]].tolist(), False)
+        rows = (found.places[own] - start).tolist()
+        for row, key in zip(rows, found.samples.keys[own].tolist()):
+            raw.keys[row] = key
+        for column, values in found.samples.columns.items():
+            if given := {row: value for row, value in zip(rows, values[own].tolist()) if value is not None}:
+                put_values(self._shards, raw, column, list(given), list(given.values()), faulty=False)
+
+    def release(self, found: Found, delivered: bool) -> None:
+        """End a chunk's claim. Samples that it has delivered are dropped, unless another chunk wants them too."""
         with self._lock:
-            np.subtract.at(self._claims, rows, 1)
-            self._drop(np.unique(rows[self._claims[rows] == 0]))
+            np.subtract.at(self._claims, found.rows, 1)
+            if delivered:
+                self._drop(np.unique(found.rows[self._claims[found.rows] == 0]))
 
     def _drop(self, rows: Ints) -> None:
         self._present[rows] = False
@@ -97,10 +100,6 @@ def samples_of(ids: Ints, raw: RawBatch, sample_bytes: Ints) -> Fetched:
     columns = {column: objects(values) for column, values in raw.columns.items()}
     samples = Fetched(ids, sample_bytes[raw.subset] + OVERHEAD, objects(raw.keys), columns)
     return samples.only(np.delete(np.arange(len(ids)), list(raw.failures))) if raw.failures else samples
-
-
-def _given(values: Objects) -> Bools:
-    return np.array([value is not None for value in values.tolist()], bool)
 
 
 def _joined(parts: Sequence[Fetched]) -> Fetched:
