@@ -63,11 +63,12 @@ class Job:
             "batching": rng.choice(["mixed", "mixed", "per_subset"]),
             "draws": rng.choice(["random", "even"]),
             "shuffle": rng.random() < 0.85,
-            "shuffle_window": rng.choice([16, 100, None]),
         }
         self.per_subset = self.settings["batching"] == "per_subset"
         self.settings["sync_ranks"] = self.per_subset and rng.random() < 0.3
         self.access = rng.choice(["seek", "sequential"])
+        # A sequential reader would fill the default window with hundreds of passes over these few samples.
+        self.settings["shuffle_window"] = rng.choice([16, 100, None if self.access == "seek" else 400])
         self.continuous = stop not in ("down", "up_down", "all_exhausted", "once")
         self.shards = {"big": range(3, 5), "mid": range(2), "small": range(1), "tiny": range(1)}
         if stop == "down":

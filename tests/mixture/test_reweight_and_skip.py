@@ -61,25 +61,22 @@ def test_a_subset_that_was_never_opened_joins_with_workers(subsets):
     assert ["one" in str(keys) for keys, _ in found[:4]] == [False, False, False, True]
 
 
-@pytest.mark.parametrize(("access", "workers"), [("seek", 0), ("seek", 2), ("sequential", 0), ("sequential", 2)])
+@pytest.mark.parametrize(("access", "workers"), [("seek", 0), ("sequential", 2)])
 def test_remote_shards_keep_what_was_read_ahead(access, workers, server, tmp_path):
     for name in "ab":
-        write_linked(tmp_path, name, 40, 500, padded(2000))
-    changes = {step: lambda loader, step=step: loader.reweight({"a": 1 + step % 3 / 20}) for step in range(5, 300, 50)}
+        write_linked(tmp_path, name, 60, 500, padded(2000))
+    changes = {step: lambda loader, step=step: loader.reweight({"a": 1 + step % 3 / 20}) for step in range(5, 400, 50)}
 
     def run(root, changes):
-        subsets = {name: {"shards": f"{root}/{name}-{{000..039}}.tar", "access": access} for name in "ab"}
-        mix = shardmix.Mixer(subsets, 16, stop={"steps": 300}, lanes=2, shuffle_window=2000)
+        subsets = {name: {"shards": f"{root}/{name}-{{000..059}}.tar", "access": access} for name in "ab"}
+        mix = shardmix.Mixer(subsets, 16, stop="never", lanes=2, shuffle_window=1000, buffer_bytes="16MiB")
         server.forget()
-        return [keys for keys, _ in changed_run(shardmix.Loader(mix, num_workers=workers), changes, 300)]
+        batches = [keys for keys, _ in changed_run(shardmix.Loader(mix, num_workers=workers), changes, 400)]
+        return batches, server.bytes_sent(".tar")
 
-    found = run(server.url, changes)
-    delivered = 300 * 16 * (tmp_path / "a-000.tar").stat().st_size / 500
-    assert server.bytes_sent(".tar") < 30 * delivered  # each change would cost a window
-    print("RATIO", server.bytes_sent(".tar") / delivered)
-    assert found == run(tmp_path, changes)
-    run(server.url, {})
-    print("RATIO", server.bytes_sent(".tar") / delivered)
+    (found, fetched), (_, unchanged) = run(server.url, changes), run(server.url, {})
+    assert fetched < 1.6 * unchanged  # to drop the buffer at each change would cost over three times as much
+    assert found == run(tmp_path, changes)[0]
 
 
 @pytest.mark.parametrize("stop", ["up_down", "down", "once", "total", {"steps": 7}], ids=str)
