@@ -40,12 +40,17 @@ def table(server: Server) -> str:
 def adapted_table(server: Server) -> str:
     folder = FOLDERS["images-counts"]
     state = fresh(_real_state, server, folder)
-    server.traffic()
-    samples = fresh(_adapt, server, folder, state)
-    counted = server.traffic().total_bytes / (samples * folder.kind.sample_bytes(DATA))
-    title = f"From {RANKS} ranks to 1 under `sequential`, with `adapt=True`"
-    head = ["Bytes read per delivered byte", "nginx", "At most 2"]
-    return markdown.table(head, [[title, f"{counted:.2f}", markdown.verdict(counted <= 2)]])
+    starts = {f"From {RANKS} ranks to 1, with `adapt=True`": state, "A fresh start on 1 rank": None}
+    lines = []
+    for title, saved in starts.items():
+        counted = []
+        for steps in (ADAPTED_STEPS, 3 * ADAPTED_STEPS):
+            server.traffic()
+            samples = fresh(_adapt, server, folder, saved, steps)
+            counted.append(server.traffic().total_bytes / (samples * folder.kind.sample_bytes(DATA)))
+        lines.append([title, *(f"{ratio:.2f}" for ratio in counted), markdown.verdict(max(counted) <= 2)])
+    lengths = f"{ADAPTED_STEPS:,} steps", f"{3 * ADAPTED_STEPS:,} steps"
+    return markdown.table(["Bytes read per delivered byte, under `sequential`", *lengths, "At most 2"], lines)
 
 
 def _real_loader(server: Server, folder: Folder, world_size: int) -> Loader:
@@ -58,10 +63,11 @@ def _real_state(server: Server, folder: Folder) -> dict[str, Any]:
     return loader.state_dict()
 
 
-def _adapt(server: Server, folder: Folder, state: dict[str, Any]) -> float:
+def _adapt(server: Server, folder: Folder, state: dict[str, Any] | None, steps: int) -> float:
     loader = _real_loader(server, folder, 1)
-    loader.load_state_dict(state, adapt=True)
-    for _ in zip(range(ADAPTED_STEPS), loader):
+    if state:
+        loader.load_state_dict(state, adapt=True)
+    for _ in zip(range(steps), loader):
         pass
     return loader.stats()["samples"]
 
