@@ -142,3 +142,30 @@ def test_a_refused_change_leaves_all_as_it_was(subsets, settings, change, messag
 def test_set_weights_points_to_reweight_where_no_epoch_ends(subsets):
     [message] = warnings_of(lambda: shardmix.Mixer(subsets, stop="never").set_weights({"big": 1}))
     assert "loader.reweight" in message
+
+
+def test_subsets_that_went_by_their_size_keep_their_proportions(subsets):
+    sized = {"big": {"shards": subsets["big"]["shards"], "split_by": "cls"}, "one": subsets["one"]["shards"]}
+    sized["tiny"] = subsets["tiny"]["shards"]
+    loader, resumed = (
+        shardmix.Loader(shardmix.Mixer(sized, 1, batching="per_subset", stop="never", draws="even")) for _ in range(2)
+    )
+    next(iter(loader))
+    loader.reweight({"tiny": "50%"})
+    resumed.load_state_dict(loader.state_dict())
+    counts = Counter(batch["__subset__"][0] for batch in itertools.islice(resumed, 682))
+    assert counts == pytest.approx({"tiny": 341, "one": 41, "big/0": 100, "big/1": 100, "big/2": 100}, abs=3)
+
+
+@pytest.mark.quick
+def test_no_weights_change_nothing_and_an_absurd_skip_is_refused(subsets):
+    schedule = [{"step": 1, "ramp": 100, "weights": {"big": 1}}]
+    loader = shardmix.Loader(shardmix.Mixer(subsets, 4, stop="never", schedule=schedule))
+    loader.skip(3)
+    before = loader.state_dict()
+    loader.reweight({})
+    with pytest.raises(shardmix.ConfigError, match="skip"):
+        loader.skip(10**18)
+    assert loader.state_dict() == before
+    with pytest.raises(shardmix.StateError, match="no subsets"):
+        loader.load_state_dict(before | {"subsets": {}}, adapt=True)

@@ -63,7 +63,10 @@ def command(
     check_fields(mixture)
     cursor = Cursor(NewRun(mixture, epoch))
     if saved:
-        cursor.load(saved, world_size, workers, new_weights=False, adapt=adapt)
+        try:
+            cursor.load(saved, world_size, workers, new_weights=False, adapt=adapt)
+        except StateError as error:
+            raise StateError(str(error).replace("adapt=True", "--adapt")) from None
     start = cursor.current(world_size, workers)
     if step is not None:
         samples = step_samples(start, cursor.mixture, world_size, step)

@@ -31,12 +31,15 @@ def reweighted(state: StreamState, latest: Mixture, weights: Any, world: int) ->
 
 
 def _with_weights(mixture: Mixture, weights: Any, step: int) -> Mixture:
-    """Subsets that are not named keep the weight that a schedule has last given them. Those at 0 are paused."""
+    """Subsets that are not named keep the weight that a schedule or their size gave them. Those at 0 are paused."""
     overrides = mixture.overrides
-    first, *stages = stage_weights(mixture.settings, overrides)
-    reached = [own for stage, own in zip(mixture.settings.schedule, stages) if stage.step <= step]
-    scheduled = {name: weight for name, weight in (reached or [first])[-1].items() if weight != first.get(name)}
-    overrides = replace(overrides, weights={**overrides.weights, **scheduled}).with_weights(weights, "reweight")
+    if overrides.with_weights(weights, "reweight") == overrides:
+        return mixture
+    stages = stage_weights(mixture.settings, overrides)
+    reached = sum(stage.step <= step for stage in mixture.settings.schedule[: len(stages) - 1])
+    scheduled = {name: weight for name, weight in stages[reached].items() if weight != stages[0].get(name)}
+    kept = {**overrides.weights, **scheduled, **mixture.weights_by_size[reached]}
+    overrides = replace(overrides, weights=kept).with_weights(weights, "reweight")
     changed = mixture.with_overrides(overrides)
     drawn = {name for name, share in zip(changed.spec.names, changed.spec.largest_shares) if share}
     return changed.with_overrides(replace(overrides, paused=frozenset(mixture.spec.names) - drawn))

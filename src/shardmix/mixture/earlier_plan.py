@@ -65,8 +65,8 @@ def earlier_data(mixture: Mixture, saved: SavedRun, rows: Mapping[str, Row]) -> 
             raise StateError(
                 f"subset {printable(catalog.name)!r} cannot keep its pass, because the {samples:,} samples that it had "
                 "are not all there as they were. Shards can be added before, after or in one place among the old ones, "
-                "so list new ones last. For any other change, rename the subset, which then starts a new pass, or pass "
-                "new_weights=True in place of adapt"
+                "so list new ones last. For any other change, such as of where, rename the subset, which then starts "
+                "a new pass, or pass new_weights=True in place of adapt"
             )
     return found
 
@@ -135,6 +135,8 @@ def earlier_plan(
     mixture: Mixture, saved: SavedRun, rows: Mapping[str, Row], data: Mapping[str, EarlierData]
 ) -> tuple[Epochs, Layout]:
     """The saved run's epochs and layout. A subset that has left the mix is there only to keep the draws the same."""
+    if not rows:
+        raise damaged("it has no subsets")
     rules = rules_of(mixture.settings.model_copy(update={"batch_size": _batch_size(saved)}), mixture.overrides)
     present, subsets = {subset.name: subset for subset in mixture.subsets}, []
     for name, row in rows.items():

@@ -56,7 +56,7 @@ class Mixture:
         if len(by_name) < sum(map(len, families.values())):
             raise ConfigError("split_by gives a subset the name of another. Rename the one with a / in its name")
         weighted = {name: family for name, family in families.items() if _ever_weighted(name, stages)}
-        shares = [_shares(settings, weighted, weights) for weights in stages]
+        shares, self.weights_by_size = zip(*(_shares(settings, weighted, weights) for weights in stages))
         names = sorted(name for name in by_name if name in overrides.paused or any(own.get(name) for own in shares))
         first, *later = (rounded_shares([stage.get(name, 0) for name in names]) for stage in shares)
         schedule = [(stage.step, stage.ramp, target) for stage, target in zip(settings.schedule, later)]
@@ -205,8 +205,12 @@ def _delivers_bytes(settings: Settings, subsets: list[MixedSubset]) -> bool:
 
 def _shares(
     settings: Settings, families: Mapping[str, list[MixedSubset]], weights: Mapping[str, Weight]
-) -> dict[str, float]:
-    """The config's subsets divide the whole, and then the values of a split divide their subset's share."""
+) -> tuple[dict[str, float], dict[str, float]]:
+    """The config's subsets divide the whole, and then the values of a split divide their subset's share.
+
+    Also returns weights, with a mean of 1, for the subsets that go by their batches only while none has a weight.
+    """
+    by_size: dict[str, float] = {}
 
     def batches(subset: MixedSubset) -> int:
         """At least one, so that the plan gets to refuse a subset that drop_last empties."""
@@ -216,6 +220,9 @@ def _shares(
         given = {name: weights.get(name) for name in members}
         by_batches = by_batches and not settings.temperature and all(w is None or is_zero(w) for w in given.values())
         amounts = {name: sum(batches(s) if by_batches else s.size for s in own) for name, own in members.items()}
+        if by_batches:
+            mean = sum(amounts.values()) / len(amounts)
+            by_size.update({name: amounts[name] / mean for name in members if given[name] is None})
         return probabilities(given, missing_weights(amounts, 1 if by_batches else settings.temperature))
 
     shares: dict[str, float] = {}
@@ -228,4 +235,4 @@ def _shares(
             shares |= {value: share * own for value, own in within.items()}
         elif not split_by:
             shares[name] = share
-    return shares
+    return shares, by_size

@@ -6,8 +6,9 @@ import inspect
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
+from pydantic import Field
 from torch.utils.data import DataLoader, Sampler
 
 from shardmix.config.model import checked
@@ -40,6 +41,8 @@ _PASSED_ON = (
     "persistent_workers",
     "pin_memory_device",
 )
+
+_Steps = Annotated[Whole, Field(lt=2**32)]  # more would take positions past the plan's arithmetic
 
 
 class _Iteration:
@@ -197,7 +200,7 @@ class Loader(DataLoader[Any]):
         Their samples count as used. A running iteration goes on after them, or ends if its epoch has.
         """
         with self._iteration_following():
-            self._cursor.skip(checked(Whole, steps, "skip"), self._world, self.num_workers)
+            self._cursor.skip(checked(_Steps, steps, "skip"), self._world, self.num_workers)
 
     @contextlib.contextmanager
     def _iteration_following(self) -> Iterator[None]:
