@@ -1,8 +1,9 @@
 """A subset's shards with all their counts: everything that planning and reading need to know up front."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,19 @@ from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
 SUBSETS_AT_ONCE = 16  # are opened in parallel
+_COMPARED, _NEAR = 2**16, 64  # samples
+
+
+def describe_source(subset: str, join: str | None) -> str:
+    return f"subset {printable(subset)!r}" + (f", join {printable(join)!r}" if join else "")
+
+
+class RowGroups(NamedTuple):
+    """What the row groups of some shards are like, going by the first shard."""
+
+    samples: int  # that are usually decoded together
+    least_samples: int  # smaller groups are decoded together with their neighbours, up to so many rows
+    file_bytes: float  # that the picked columns of a row take in the file
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +39,8 @@ class Catalog:
     Only arrays grow with the number of shards, so that workers can share them instead of copying.
     """
 
-    name: str
+    name: str  # of the subset
+    join: str | None  # the name of the subset's join, if these are its shards
     storage_options: Mapping[str, Any]
     url_bytes: NDArray[np.uint8]  # the addresses, joined
     url_starts: Ints
@@ -35,14 +50,26 @@ class Catalog:
     excluded: Mapping[int, set[str]]
     damaged: Mapping[int, str]  # shards that were indexed only up to some damage
     format: ShardFormat
+    key: str | None  # the column that gives a row its key
     sequential: bool  # the access of a new run. A saved state may bring the other
     seekable: bool  # whether the shards can be entered in the middle, once they have offsets
     unindexed_bytes: int  # about how much of the data has counts only
     remote: bool  # whether any shard is
     local: bool  # the same
     piped: bool  # the same, for shards that are a command's output
-    sample_bytes: int
+    sample_bytes: int  # of a `ColumnFormat`, only those of the picked columns count
+    groups: RowGroups | None  # for a `ColumnFormat`
     names_digest: str
+    joins: tuple["Join", ...] = ()
+
+    @property
+    def description(self) -> str:
+        """How messages name these shards."""
+        return describe_source(self.name, self.join)
+
+    @property
+    def read_joins(self) -> list["Join"]:
+        return [join for join in self.joins if join.is_read]
 
     def url(self, shard: int) -> str:
         return (
@@ -60,7 +87,7 @@ class Catalog:
 
     def describe_shard(self, shard: int) -> str:
         """How messages name a shard."""
-        return f"subset {printable(self.name)!r}, shard {redact_url(self.url(shard))}"
+        return f"{self.description}, shard {redact_url(self.url(shard))}"
 
     def origin(self, shard: int) -> Origin:
         return self.origins[self.rows["origin"][shard]]
@@ -74,3 +101,24 @@ class Catalog:
             f"it holds {found} samples, but {source} says {self.rows['count'][shard]}. Correct the count, or run "
             "`shardmix index`"
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    """Other shards with more fields of a catalog's samples, and how a sample's partner is found among them."""
+
+    name: str
+    catalog: Catalog
+    missing: str  # the setting
+    partner_shards: Ints | None  # for each shard, the one that has its partners. They are then looked up on demand
+    partners: NDArray[np.signedinteger] | None  # or else for each sample, its partner's number, or -1 if it has none
+    is_read: bool = True  # or else it serves only the selection
+
+    @functools.cached_property
+    def is_scattered(self) -> bool:
+        """Whether neighbouring samples mostly have their partners far apart."""
+        if self.partners is None:
+            return False
+        found = self.partners[:_COMPARED]
+        steps = np.abs(np.diff(found[found >= 0]))
+        return bool(len(steps)) and float(np.median(steps)) > _NEAR

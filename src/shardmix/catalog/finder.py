@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -11,8 +12,10 @@ import numpy as np
 from shardmix.catalog import manifests, patterns, shared_index, sidecars
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.manifests import Manifest, common_name
-from shardmix.config.subset import SubsetSettings
+from shardmix.config.subset import ShardSettings
 from shardmix.errors import ConfigError, warn
+from shardmix.formats.base import ShardFormat
+from shardmix.formats.registry import FORMATS, format_of, is_json, is_shard
 from shardmix.storage.base import NotFound
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
@@ -33,10 +36,13 @@ class ManifestCache(SharedCache[Manifest | None]):
 
 
 class Finder:
-    """Finds the shards of one subset."""
+    """Finds the shards of one subset or join. `format` is theirs, once `shards` has found them."""
 
-    def __init__(self, settings: SubsetSettings, storage: Storage, cache: ManifestCache) -> None:
+    format: ShardFormat
+
+    def __init__(self, settings: ShardSettings, storage: Storage, cache: ManifestCache) -> None:
         self._settings, self._storage, self._cache = settings, storage, cache
+        self._wanted = FORMATS[settings.format] if settings.format else None
         self._probed: dict[str, Manifest | None] = {}
 
     def _cached(self, role: str, url: str, load: Callable[[], Manifest | None]) -> Manifest | None:
@@ -61,6 +67,9 @@ class Finder:
             raise ConfigError(
                 f"shard {redact_url(twice)} is listed twice. To see it more often, raise a weight instead"
             )
+        self.format = self._wanted or format_of(listing.urls)
+        if self._settings.key and not self.format.has_rows:
+            raise ConfigError("key is for Parquet and JSON Lines. In a tar, the files' names give the key")
         ours = [number for number, origin in enumerate(listing.origins) if origin.offsets == "index"]
         self._probe_around(
             self._folders(listing, np.flatnonzero(np.isin(listing.rows["origin"], [-1, *ours])).tolist())
@@ -70,21 +79,23 @@ class Finder:
     def _resolve(self, url: str) -> Listing | list[str]:
         if patterns.is_glob(url):
             return self._matches(url)
+        if self._wanted is FORMATS["jsonl"] and is_json(url) and not url.endswith(shared_index.AT_FOLDER):
+            return [url]
         if not urls.is_pipe(url) and urls.name_of(url).lower().endswith(manifests.SUFFIXES):
             manifest = self._cached("named", url, lambda: manifests.load(self._storage, url, self._storage.read(url)))
             self._probed[url] = manifest
             assert manifest is not None
-            return manifest.listing
+            return self._of_one_format(manifest.listing, url)
         if not patterns.is_folder(url):
             return [url]
         roots = self._probe([f"{url}/{name}" for name in manifests.AT_ROOT])
-        if roots:
+        if roots and self._wanted in (None, FORMATS["tar"]):
             return list(roots[0].listing.urls)
         if urls.is_http(url):
-            return self._in_http_folder(url, or_shard=True).listing
-        found = patterns.in_folder(self._storage, url) or self._if_file(url)
+            return self._of_one_format(self._in_http_folder(url, or_shard=True).listing, url)
+        found = patterns.in_folder(self._storage, url, self._wanted) or self._if_file(url)
         if not found:
-            raise ConfigError(f"the folder {redact_url(url)} holds no shards")
+            raise ConfigError(f"the folder {redact_url(url)} holds no shards{self._other_files(url)}")
         if self._settings.split is None:
             patterns.warn_of_mixed_splits(url, found)
         return found
@@ -95,11 +106,25 @@ class Finder:
             listed = self._in_http_folder(urls.folder_of(pattern))
             fits = re.compile(fnmatch.translate(common_name(pattern))).match
             found = listed.listing.only([bool(fits(name)) for name in listed.names])
+            found = self._of_one_format(found, pattern) if pattern.endswith("*") else found
         else:
-            found = patterns.matches(self._storage, pattern)
+            found = patterns.matches(self._storage, pattern, self._wanted)
         if not (found.urls if isinstance(found, Listing) else found):
             raise ConfigError(f"the pattern {redact_url(pattern)} matches nothing")
         return found
+
+    def _of_one_format(self, listing: Listing, place: str) -> Listing:
+        """An index covers a whole folder, such as its tars and the Parquet files that are joined to them."""
+        if all(origin.offsets != "index" for origin in listing.origins):
+            return listing
+        chosen = set(patterns.shards_among(listing.urls, self._wanted, place))
+        others = [url not in chosen and is_shard(url) for url in listing.urls]
+        return listing.only([not other for other in others]) if chosen and any(others) else listing
+
+    def _other_files(self, folder: str) -> str:
+        endings = {posixpath.splitext(url)[1] for url in self._storage.glob(f"{folder}/*")} - {""}
+        known = self._settings.format or "tar, Parquet or JSON Lines"
+        return f" of {known}. Its files end in {first_few(sorted(endings))}" if endings else ""
 
     def _if_file(self, url: str) -> list[str]:
         try:
@@ -108,7 +133,7 @@ class Finder:
             return []
 
     def _in_http_folder(self, folder: str, or_shard: bool = False) -> Manifest:
-        for manifest in self._probe([f"{folder}/{name}" for name in (manifests.OWN, *manifests.BESIDE)]):
+        for manifest in self._probe([f"{folder}/{name}" for name in (shared_index.AT_FOLDER, *manifests.BESIDE)]):
             return manifest
         if or_shard and self._storage.find(folder, 512):
             return Manifest(Listing.of([folder]))
@@ -191,14 +216,17 @@ class Finder:
         others = np.flatnonzero(~np.isin(listing.rows["origin"], indexed)).tolist()
         # A manifest may span thousands of folders, so its first one decides whether the rest are searched.
         if not others or not self._probe(
-            [f"{folder}/{manifests.OWN}" for folder in self._folders(listing, others[:1])]
+            [f"{folder}/{shared_index.AT_FOLDER}" for folder in self._folders(listing, others[:1])]
         ):
             others = listing.uncounted()
-        self._adopt(listing, others, self._probe([f"{f}/{manifests.OWN}" for f in self._folders(listing, others)]))
+        self._adopt(
+            listing, others, self._probe([f"{f}/{shared_index.AT_FOLDER}" for f in self._folders(listing, others)])
+        )
         folders = self._folders(listing, listing.uncounted())
         beside = self._probe([f"{folder}/{name}" for folder in folders for name in manifests.BESIDE])
         self._adopt(listing, listing.uncounted(), [*self._probe_around(folders), *beside])
-        self._from_sidecars(listing)
+        if self.format.sidecars:
+            self._from_sidecars(listing)
 
     @staticmethod
     def _adopt(listing: Listing, numbers: list[int], found: list[Manifest]) -> None:
@@ -229,14 +257,14 @@ class Finder:
         """A folder's first shard decides which kind of sidecar the others are asked for."""
         for numbers in self._folders(listing, listing.uncounted()).values():
             shards = [listing.urls[number] for number in numbers]
-            for sidecar in sidecars.kinds_for(shards[0]):
-                if sidecars.find_count(self._storage, sidecar, shards[0]) is None:
+            for sidecar in sidecars.kinds_for(self.format):
+                if sidecars.find_count(self._storage, self.format, sidecar, shards[0]) is None:
                     continue
-                if sidecars.counts_videos_of_clips(self._storage, sidecar, shards[0]):
+                if sidecars.counts_videos_of_clips(self._storage, self.format, sidecar, shards[0]):
                     break
                 place = sidecar.suffix if sidecar.to_index else f"its {sidecar.suffix}"
                 origin = listing.origin(Origin(place, "sidecar" if sidecar.to_index else None))
-                find = functools.partial(sidecars.find_count, self._storage, sidecar)
+                find = functools.partial(sidecars.find_count, self._storage, self.format, sidecar)
                 title = f"Reading the counts in *{sidecar.suffix}"
                 if urls.is_local(shards[0]):
                     counts = in_order(find, shards, _LOCAL_WIDTH, title)
@@ -248,7 +276,7 @@ class Finder:
                 break
         for number, known in enumerate(listing.origins):
             first = listing.urls[int(np.argmax(listing.rows["origin"] == number))]
-            for sidecar in sidecars.kinds_for(first) if known.offsets is None else ():
-                if sidecar.to_index and sidecars.find_count(self._storage, sidecar, first) is not None:
+            for sidecar in sidecars.kinds_for(self.format) if known.offsets is None else ():
+                if sidecar.to_index and sidecars.find_count(self._storage, self.format, sidecar, first) is not None:
                     listing.origins[number] = Origin(sidecar.suffix, "sidecar")
                     break

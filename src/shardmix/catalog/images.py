@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -31,6 +32,12 @@ _EXTENSIONS = frozenset(
     "jpg jpeg jpe jfif png apng webp gif bmp dib tif tiff ppm pgm pbm pnm pfm jp2 j2k j2c jpc jpf jpx avif ico pcx "  # noqa: SIM905
     "qoi sgi dds tga".split()
 )
+_SIGNATURES = re.compile(
+    rb"\xff\xd8\xff|\x89PNG\r\n|RIFF....WEBP|GIF8[79]a"
+    rb"|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavi[fs]|\0\0\0\x0cjP  ",
+    re.DOTALL,
+)
+_IMAGE_COLUMN = re.compile(r"(?i)(^|[._ ])(image|img|picture|photo)$")
 ORIENTATION = 0x0112
 _JPEG_SCAN = 0xDA
 _JPEG_METADATA = {*range(0xE0, 0xEE), 0xEF, 0xFE}  # comments, and each application's segment but Adobe's colour space
@@ -41,6 +48,13 @@ _pixel_limit_lock = threading.Lock()
 
 def is_image(field: str) -> bool:
     return field.rpartition(".")[2] in _EXTENSIONS
+
+
+def holds_image(column: str, value: object) -> bool:
+    """Whether a row's value is an image: by its first bytes or, since those may be damaged, by its column's name."""
+    if not isinstance(value, bytes):
+        return False
+    return bool(_SIGNATURES.match(value)) or is_image(column.lower()) or bool(_IMAGE_COLUMN.search(column))
 
 
 def open_image(data: bytes) -> "Image.Image":

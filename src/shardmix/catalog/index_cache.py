@@ -9,8 +9,8 @@ from filelock import FileLock, Timeout
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError, ShardmixError, StorageError, errors_at
-from shardmix.formats.base import ShardIndex, Summary, in_memory
-from shardmix.formats.registry import format_of
+from shardmix.formats.base import ColumnFormat, ShardFormat, Summary, in_memory
+from shardmix.formats.offsets import VERSION, Offsets
 from shardmix.storage import local
 from shardmix.storage.base import Stat
 from shardmix.storage.storage import Storage, digest
@@ -20,15 +20,17 @@ from shardmix.util.urls import redact_url
 
 T = TypeVar("T")
 _USUAL_LIMITS = Limits()
-_REMOTE_SHARDS = 8  # that are indexed at once
+_REMOTE_SHARDS, _REMOTE_FOOTERS = 8, 64  # that are read at once
 
 
-def path_of(storage: Storage, url: str, suffix: str) -> str:
-    """Where the cache keeps one kind of file about a shard."""
+def path_of(storage: Storage, shard_format: ShardFormat, url: str, suffix: str) -> str:
+    """Where the cache keeps one kind of file about a shard. A file may be tried as several formats."""
     name = storage.identity(url)
     if storage.limits != _USUAL_LIMITS:  # what was refused under some limits may be fine under others
         suffix = f"{digest(storage.limits)}.{suffix}"
-    return local.cache_folder(f"index-v{format_of(url).index_version}", name[:2], f"{name}.{suffix}")
+    if shard_format.has_rows:
+        suffix = f"{shard_format.name}.{suffix}"
+    return local.cache_folder(f"index-v{VERSION}", name[:2], f"{name}.{suffix}")
 
 
 def load_or_make(path: str, load: Callable[[], T | None], make: Callable[[], bytes], wait: bool = True) -> T | None:
@@ -52,11 +54,13 @@ def load_or_make(path: str, load: Callable[[], T | None], make: Callable[[], byt
         raise StorageError(f"cannot write to the cache in {folder} ({error.strerror}). Set SHARDMIX_CACHE") from None
 
 
-def _load(storage: Storage, url: str, stat: Stat, up_to_damage: bool, whole: bool) -> ShardIndex | None:
+def _load(
+    storage: Storage, shard_format: ShardFormat, url: str, stat: Stat, up_to_damage: bool, whole: bool
+) -> Offsets | None:
     """An entry that is current. With `whole` its pages are checked too, so that a damaged one is made again."""
-    path = path_of(storage, url, "offsets")
+    path = path_of(storage, shard_format, url, "offsets")
     try:
-        found = format_of(url).open_index(functools.partial(local.read_range, path), 0, storage.limits)
+        found = Offsets(functools.partial(local.read_range, path), 0, storage.limits)
         complete = local.stat(path).size == found.file_size and (not whole or found.is_whole())
     except ShardmixError:
         return None
@@ -65,40 +69,51 @@ def _load(storage: Storage, url: str, stat: Stat, up_to_damage: bool, whole: boo
 
 
 def index_of(
-    storage: Storage, url: str, stat: Stat, up_to_damage: bool, *, whole: bool = True, wait: bool = True
-) -> ShardIndex | None:
+    storage: Storage,
+    shard_format: ShardFormat,
+    url: str,
+    stat: Stat,
+    up_to_damage: bool,
+    *,
+    whole: bool = True,
+    wait: bool = True,
+) -> Offsets | None:
     """A shard's index from the cache, which is made if need be. See `load_or_make` for `wait`.
 
     A damaged shard is an error, unless an index `up_to_damage` will do.
     """
 
     def build() -> bytes:
-        summary, file = format_of(url).build_index(storage, url, stat)
+        summary, file = shard_format.build_index(storage, url, stat)
         if summary.damage and not up_to_damage:
             raise DataError(summary.damage)
         return file
 
     if urls.is_pipe(url):  # nothing tells whether a command's output has changed
-        return format_of(url).open_index(in_memory(build()), 0, storage.limits)
-    load = functools.partial(_load, storage, url, stat, up_to_damage, whole)
-    return load_or_make(path_of(storage, url, "offsets"), load, build, wait)
+        return Offsets(in_memory(build()), 0, storage.limits)
+    load = functools.partial(_load, storage, shard_format, url, stat, up_to_damage, whole)
+    return load_or_make(path_of(storage, shard_format, url, "offsets"), load, build, wait)
 
 
-def summaries(storage: Storage, shards: Sequence[tuple[str, Stat]], title: str) -> list[Summary]:
+def summaries(
+    storage: Storage, shard_format: ShardFormat, shards: Sequence[tuple[str, Stat]], title: str
+) -> list[Summary]:
     """Index the shards that need it. Shards that another process is working on are left until last."""
     up_to_damage = storage.config.tolerant
-    known = [_load(storage, url, stat, up_to_damage, whole=False) for url, stat in shards]
+    known = [_load(storage, shard_format, url, stat, up_to_damage, whole=False) for url, stat in shards]
     results = {number: found.summary for number, found in enumerate(known) if found}
 
     def index(wait: bool, number: int) -> None:
         url, stat = shards[number]
         storage.monitor.raise_if_stopped()
         with errors_at(f"shard {redact_url(url)}"):
-            if found := index_of(storage, url, stat, up_to_damage, whole=False, wait=wait):
+            if found := index_of(storage, shard_format, url, stat, up_to_damage, whole=False, wait=wait):
                 results[number] = found.summary
 
+    most = min(_REMOTE_FOOTERS, storage.config.network.concurrency)
+    remote_width = most if isinstance(shard_format, ColumnFormat) else _REMOTE_SHARDS
     for wait in (False, True):
         left = [number for number in range(len(shards)) if number not in results]
-        width = 1 if urls.all_local(shards[number][0] for number in left) else _REMOTE_SHARDS
+        width = 1 if urls.all_local(shards[number][0] for number in left) else remote_width
         list(in_order(functools.partial(index, wait), left, width, title))
     return [results[number] for number in range(len(shards))]

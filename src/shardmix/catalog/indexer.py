@@ -14,7 +14,8 @@ from shardmix.config.storage import StorageConfig
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, errors_at
 from shardmix.formats.base import Summary, in_memory
-from shardmix.formats.registry import format_of, warn_of_losses
+from shardmix.formats.offsets import Offsets
+from shardmix.formats.registry import FORMATS, warn_of_losses
 from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
 from shardmix.util.processes import in_processes
@@ -26,6 +27,7 @@ class IndexJob(NamedTuple):
     """One shard to be indexed into `folder`, where it is called `name`."""
 
     url: str
+    format: str
     folder: str
     name: str
     options: Mapping[str, Any]
@@ -48,7 +50,7 @@ class Outcome:
     problems: list[str] = field(default_factory=list)
 
 
-def job_for(url: str, out: str | None, options: Mapping[str, Any], config: StorageConfig) -> IndexJob:
+def job_for(url: str, format_name: str, out: str | None, options: Mapping[str, Any], config: StorageConfig) -> IndexJob:
     if out is None and (urls.is_pipe(url) or urls.is_http(url)):
         raise ConfigError(
             f"an index cannot be written beside {redact_url(url)}. Pass --out FOLDER, and set index: FOLDER"
@@ -57,14 +59,14 @@ def job_for(url: str, out: str | None, options: Mapping[str, Any], config: Stora
         limits=config.limits, network=config.network
     )  # a whole config would be sent along with every job
     folder = f"{urls.folder_of(url)}/{shared_index.FOLDER}" if out is None else urls.normal(out).rstrip("/")
-    return IndexJob(url, folder, shared_index.entry_name(url, beside=out is None), options, own)
+    return IndexJob(url, format_name, folder, shared_index.entry_name(url, beside=out is None), options, own)
 
 
 def _current(job: IndexJob, storage: Storage) -> Summary | None:
     """The summary in the index, if the shard is still the one that it describes."""
     data = storage.find(job.part("offsets"))
     try:
-        found = format_of(job.url).open_index(in_memory(data or b""), 0, storage.limits)
+        found = Offsets(in_memory(data or b""), 0, storage.limits)
     except DataError:
         return None
     current = found.is_whole() and (found.summary.size, found.summary.stamp) == storage.stat(job.url)
@@ -73,22 +75,24 @@ def _current(job: IndexJob, storage: Storage) -> Summary | None:
 
 def _index(job: IndexJob) -> tuple[Summary, bool, dict[str, bytes]] | str:
     """A shard's summary, whether it is new, and its files if they wait for a commit. Or else what is wrong with it."""
-    storage = Storage(job.options, job.config)
+    storage, shard_format = Storage(job.options, job.config), FORMATS[job.format]
     try:
         with errors_at(f"shard {redact_url(job.url)}"):
             summary = None if urls.is_pipe(job.url) else _current(job, storage)
             data = None
             if summary is None:
-                summary, data = format_of(job.url).build_index(storage, job.url, storage.stat(job.url))
+                summary, data = shard_format.build_index(storage, job.url, storage.stat(job.url))
             if summary.damage:
                 raise DataError(summary.damage)
             mark = int(summary.mark, 16)
+            has_keys = not (shard_format.has_rows or summary.compression)  # in its offsets
             missing = [
                 path
                 for path in job.paths
+                if not (has_keys and path == values.KEY)
                 if data or values.decode(storage.find(job.part(values.suffix(path))), path, mark) is None
             ]
-            gathered = values.gather(storage, job.url, missing) if missing else {}
+            gathered = values.gather(storage, shard_format, job.url, missing) if missing else {}
     except (DataError, StorageError) as error:
         return str(error)
     files = {job.part(values.suffix(path)): values.encode(found, path, mark) for path, found in gathered.items()}

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from shardmix.catalog import index_cache, shared_index, sidecars
 from shardmix.catalog.catalog import Catalog
 from shardmix.errors import ConfigError, DataError, ShardmixError
-from shardmix.formats.base import ReadRange, ShardIndex, in_memory
+from shardmix.formats.base import ReadRange, in_memory
+from shardmix.formats.offsets import Offsets
 from shardmix.storage.base import changed
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
@@ -16,7 +17,7 @@ from shardmix.util import urls
 class OpenIndex(NamedTuple):
     """A shard's index, ready to locate samples."""
 
-    offsets: ShardIndex
+    offsets: Offsets
     held_bytes: int  # of memory, if the index is no file that can be read in parts
     fault: DataError | None  # why it has other samples than the catalog counts
 
@@ -30,10 +31,10 @@ def open_index(
     if origin.offsets == "index":
         file = shared_index.part_file(origin.place, int(row["part"]), "offsets")
         read: ReadRange = functools.partial(_read_index, storage, file)
-        index = catalog.format.open_index(read if urls.is_local(file) else cached(read), count, storage.limits)
-    elif origin.offsets == "sidecar" and (data := sidecars.index_from(storage, origin.place, url)):
-        index, held = catalog.format.open_index(in_memory(data), 0, storage.limits), len(data)
-    index = index or index_cache.index_of(storage, url, storage.stat(url), up_to_damage=True)
+        index = Offsets(read if urls.is_local(file) else cached(read), count, storage.limits)
+    elif origin.offsets == "sidecar" and (data := sidecars.index_from(storage, catalog.format, origin.place, url)):
+        index, held = Offsets(in_memory(data), 0, storage.limits), len(data)
+    index = index or index_cache.index_of(storage, catalog.format, url, storage.stat(url), up_to_damage=True)
     assert index is not None
     summary = index.summary
     if row["mark"] and int(summary.mark, 16) != row["mark"]:

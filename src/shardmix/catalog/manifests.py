@@ -23,7 +23,6 @@ from shardmix.util.urls import redact_url
 _TEXT_LISTS = (".txt", ".lst", ".list")
 _DEEPEST = 8  # manifests within manifests
 SUFFIXES = (".json", ".yaml", ".yml", *_TEXT_LISTS)
-OWN = f"{shared_index.FOLDER}/{shared_index.FILE}"
 AT_ROOT = (".nv-meta/.info.json", ".nv-meta/.info.yaml", "_info.json", "info.json")  # may be above the shards
 BESIDE = ("sizes.json", "shardindex.json")
 
@@ -96,7 +95,8 @@ def find(storage: Storage, url: str) -> Manifest | None:
     data = storage.find(url)
     if data is None:
         return None
-    if url.endswith(OWN) and shared_index.FORMAT.encode() in data[:100]:  # a server's page may stand there too
+    is_ours = shared_index.FORMAT.encode() in data[:100]  # a page of the server may stand there too
+    if url.endswith(shared_index.AT_FOLDER) and is_ours:
         return load(storage, url, data)
     with passed_over(storage, url):
         return load(storage, url, data, required=False)
@@ -109,7 +109,9 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
     with reading(url):
         try:
             document = parse_file(storage, data, name)
-        except ValueError:
+        except ValueError as error:
+            if required and "Extra data" in str(error):
+                raise ValueError(f"{error}. If it is JSON Lines and no manifest, set format: jsonl") from None
             if required or name != "info.json":  # many tools write a file of that name
                 raise
             return None

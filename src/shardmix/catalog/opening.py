@@ -4,47 +4,71 @@ import contextlib
 import hashlib
 import itertools
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from shardmix.catalog import index_cache
-from shardmix.catalog.catalog import Catalog
+from shardmix.catalog import index_cache, joins
+from shardmix.catalog.catalog import Catalog, describe_source
 from shardmix.catalog.finder import Finder, ManifestCache
 from shardmix.catalog.listing import Listing, Origin
-from shardmix.config.subset import SubsetSettings
+from shardmix.catalog.measuring import measure_row_groups, measure_samples
+from shardmix.config.settings import Settings
+from shardmix.config.subset import ShardSettings
 from shardmix.errors import ConfigError, DataError, errors_at, warn
-from shardmix.formats import compression
-from shardmix.formats.base import REPEATED, Summary
-from shardmix.formats.registry import format_of, warn_of_losses
-from shardmix.storage.base import NotFound, Stat, changed
+from shardmix.formats.base import REPEATED, ColumnFormat, ShardFormat, Summary
+from shardmix.formats.registry import warn_of_losses
+from shardmix.storage.base import Stat, changed
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import starts_of
 from shardmix.util.progress import Progress
-from shardmix.util.text import printable
 from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url
 
-USUAL_SAMPLE_BYTES = 2**17  # assumed where nothing tells
-USUAL_PACKING = 3  # how much a compressed shard is assumed to grow, where no index tells
+
+def open_subset(name: str, settings: Settings, storage: Storage, manifests: ManifestCache) -> Catalog:
+    """The catalog of a subset of the config, with its joins."""
+    own, fields = settings.subsets[name], settings.for_samples_of(name).fields
+    catalog, found = _open_catalog(name, None, own, own.picks_from(None, fields), storage, manifests), []
+    for join in own.join:
+        side = own.joined(join)
+        side_storage = storage.with_options(side.storage_options)
+        picks = own.picks_from(join, fields)
+        other = _open_catalog(name, join, side, picks, side_storage, manifests)
+        is_read = picks != {} or joins.goes_by_status(catalog, other)
+        found.append(replace(joins.resolve(catalog, join, other, side.missing, storage), is_read=is_read))
+    return replace(catalog, joins=tuple(found))
 
 
-def open_catalog(name: str, settings: SubsetSettings, storage: Storage, manifests: ManifestCache) -> Catalog:
+def _open_catalog(
+    name: str,
+    join: str | None,
+    settings: ShardSettings,
+    picks: Mapping[str, list[str]] | None,
+    storage: Storage,
+    manifests: ManifestCache,
+) -> Catalog:
     """Find the shards and count them. Where damage is tolerated, a damaged shard counts up to it."""
-    with errors_at(f"subset {printable(name)!r}"):
+    source = describe_source(name, join)
+    with errors_at(source):
         finder = Finder(settings, storage, manifests)
         listing = finder.shards()
-        loose = listing.uncounted()
+        shard_format, loose = finder.format, listing.uncounted()
         finder.add_counts(listing)
         stats = _check_local(listing, loose, storage)
         if settings.samples_per_shard:
             rest = listing.uncounted()
             listing.rows["count"][rest] = settings.samples_per_shard
             listing.rows["origin"][rest] = listing.origin(Origin("samples_per_shard"))
-        _check_empty(listing, storage)
-        damaged = _index(name, listing, stats, settings, storage)
-        sample_bytes, compressed = _measure(listing, storage)
+        _check_empty(listing, shard_format, storage)
+        damaged = _index(source, listing, shard_format, stats, settings, storage)
+        if isinstance(shard_format, ColumnFormat):
+            wanted = None if picks is None else {settings.key, *itertools.chain(*picks.values())}
+            (sample_bytes, groups), compressed = measure_row_groups(listing, shard_format, wanted, storage), False
+        else:
+            (sample_bytes, compressed), groups = measure_samples(listing, storage), None
         local = np.fromiter(map(urls.is_local, listing.urls), bool, len(listing.urls))
         piped = not local.all() and any(map(urls.is_pipe, listing.urls))
         if settings.access == "seek" and (compressed or piped):
@@ -52,6 +76,7 @@ def open_catalog(name: str, settings: SubsetSettings, storage: Storage, manifest
                 f"access: seek needs plain files, but shards here are {'piped' if piped else 'compressed'}"
             )
     counts_only = np.array([origin.offsets is None for origin in listing.origins])[listing.rows["origin"]]
+    counts_only &= groups is None  # a footer has the offsets of its row groups
     unindexed_bytes = int(listing.rows["count"][counts_only].sum()) * sample_bytes
     # A window touches hundreds of shards, so making their offsets on the way is quick only for small local data.
     quickly_indexed = local[counts_only].all() and unindexed_bytes <= storage.limits.auto_index_bytes
@@ -60,6 +85,7 @@ def open_catalog(name: str, settings: SubsetSettings, storage: Storage, manifest
     barred = enumerate(listing.urls if listing.excluded else ())
     return Catalog(
         name=name,
+        join=join,
         storage_options=settings.storage_options,
         url_bytes=np.frombuffer(b"".join(encoded), np.uint8),
         url_starts=starts_of(list(map(len, encoded))),
@@ -68,22 +94,25 @@ def open_catalog(name: str, settings: SubsetSettings, storage: Storage, manifest
         origins=listing.origins,
         excluded={number: listing.excluded[url] for number, url in barred if url in listing.excluded},
         damaged=damaged,
-        format=format_of(listing.urls[0]),
-        sequential=sequential,
+        format=shard_format,
+        key=settings.key,
+        sequential=sequential and groups is None,
         seekable=not (compressed or piped),
         unindexed_bytes=unindexed_bytes,
         remote=not local.all(),
         local=bool(local.any()),
         piped=piped,
         sample_bytes=sample_bytes,
+        groups=groups,
         names_digest="" if piped else names_digest(map(urls.name_of, listing.urls)),  # commands have no names
     )
 
 
-def index_command(settings: SubsetSettings) -> str:
+def index_command(settings: ShardSettings) -> str:
     """The command that indexes a subset, to show to the user."""
     first, *more = settings.shards
-    return f"shardmix index {'CONFIG' if more or urls.is_pipe(first) else shlex.quote(redact_url(first))}"
+    needs_config = more or settings.format or urls.is_pipe(first)
+    return f"shardmix index {'CONFIG' if needs_config else shlex.quote(redact_url(first))}"
 
 
 def names_digest(names: Iterable[str]) -> str:
@@ -106,13 +135,13 @@ def _check_local(listing: Listing, numbers: list[int], storage: Storage) -> dict
     return stats
 
 
-def _check_empty(listing: Listing, storage: Storage) -> None:
+def _check_empty(listing: Listing, shard_format: ShardFormat, storage: Storage) -> None:
     """A shard with a count of 0 is never read, so a wrong count of that kind would not show later."""
 
     def has_samples(url: str) -> bool:
         with (
             contextlib.suppress(DataError),
-            contextlib.closing(format_of(url).scan(storage, url, values=False, piece=2**16)) as found,
+            contextlib.closing(shard_format.glance(storage, url)) as found,
         ):
             return any(found)
         return False
@@ -127,7 +156,12 @@ def _check_empty(listing: Listing, storage: Storage) -> None:
 
 
 def _index(
-    name: str, listing: Listing, stats: dict[int, Stat], settings: SubsetSettings, storage: Storage
+    source: str,
+    listing: Listing,
+    shard_format: ShardFormat,
+    stats: dict[int, Stat],
+    settings: ShardSettings,
+    storage: Storage,
 ) -> dict[int, str]:
     """Index the shards that still have no count, unless that means downloading too much."""
     numbers = listing.uncounted()
@@ -139,14 +173,14 @@ def _index(
             return storage.stat(listing.urls[number])
 
     def summaries(numbers: list[int], title: str) -> list[Summary]:
-        return index_cache.summaries(storage, [(listing.urls[n], stats[n]) for n in numbers], title)
+        return index_cache.summaries(storage, shard_format, [(listing.urls[n], stats[n]) for n in numbers], title)
 
     total, found = 0, {}
     for number, answer in zip(remote, storage.side_by_side(stat, remote, "Sizing up shards")):
         stats[number] = answer
-        total += max(0, answer.size)
+        total += 0 if isinstance(shard_format, ColumnFormat) else max(0, answer.size)  # footers are small
         if pipes and number == pipes[0]:  # a command has no size, so the first one's output stands for all
-            [found[number]] = summaries([number], f"Indexing {printable(name)}")
+            [found[number]] = summaries([number], f"Indexing {source}")
             total += found[number].length * len(pipes)
         if total > storage.limits.auto_index_bytes:
             raise ConfigError(
@@ -155,42 +189,14 @@ def _index(
                 "if you cannot write there). Or set samples_per_shard"
             )
     rest = [number for number in numbers if number not in found]
-    found.update(zip(rest, summaries(rest, f"Indexing {printable(name)}")))
+    found.update(zip(rest, summaries(rest, f"Indexing {source}")))
     for number, summary in found.items():
         listing.record(number, summary, Origin("first use", "cache"))
         if summary.damage:
-            place = f"subset {printable(name)!r}, shard {redact_url(listing.urls[number])}"
+            place = f"{source}, shard {redact_url(listing.urls[number])}"
             used = f"Only its first {summary.samples} samples are used"
             if REPEATED in summary.notes:
                 used = f"Repeated files are left out, and {summary.samples} samples are used"
             warn(f"{place}: {summary.damage}. {used}")
     warn_of_losses({listing.urls[number]: summary for number, summary in found.items()})
     return {number: summary.damage for number, summary in found.items() if summary.damage}
-
-
-def _measure(listing: Listing, storage: Storage) -> tuple[int, bool]:
-    """The bytes that a sample takes in an uncompressed shard, and whether any shard is compressed.
-
-    Where no index tells, the first shard stands for all.
-    """
-    rows = listing.rows
-    first = int(np.argmax(rows["count"] > 0))
-    url = listing.urls[first]
-    unknown = itertools.compress(listing.urls, (rows["compressed"] < 0).tolist())
-    named = any(urls.unsigned(u).endswith(compression.SUFFIXES) for u in unknown)
-    compressed, size = bool((rows["compressed"] > 0).any()) or named, -1
-    if rows["compressed"][first] < 0 and not urls.is_pipe(url):
-        try:
-            with errors_at(f"shard {redact_url(url)}"):
-                size = storage.stat(url).size
-            compressed |= bool(compression.compression_of(storage.read(url, compression.HEAD_BYTES)))
-        except NotFound:  # a plan can be made from manifests alone, and reading will report the shard
-            pass
-    known = rows["length"] >= 0
-    if known[first]:
-        length, count = int(rows["length"][known].sum()), int(rows["count"][known].sum())
-    elif size >= 0:
-        length, count = size * (USUAL_PACKING if compressed else 1), int(rows["count"][first])
-    else:
-        length, count = USUAL_SAMPLE_BYTES, 1
-    return max(512, length // max(count, 1)), compressed

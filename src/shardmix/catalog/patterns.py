@@ -5,12 +5,15 @@ import itertools
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 from braceexpand import braceexpand
 
+from shardmix.catalog import shared_index
 from shardmix.errors import ConfigError, warn
-from shardmix.formats.registry import is_shard
+from shardmix.formats.base import ShardFormat
+from shardmix.formats.registry import FORMATS, format_in_name, is_json, is_shard
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.urls import redact_url
@@ -63,20 +66,36 @@ def is_folder(url: str) -> bool:
     return not (urls.is_pipe(url) or is_shard(url.partition("::")[0]) or is_shard(url) or "?" in url)
 
 
-def matches(storage: Storage, pattern: str) -> list[str]:
+def matches(storage: Storage, pattern: str, wanted: ShardFormat | None) -> list[str]:
     """The files that match. An open ending, as in ``data/*``, leaves out the sidecars among the shards."""
     literal, rest = _existing_start(pattern)
     found = storage.glob(glob.escape(literal) + rest)
-    return list(filter(is_shard, found)) or found if pattern.endswith("*") else found
+    return shards_among(found, wanted, pattern) or found if pattern.endswith("*") else found
 
 
-def in_folder(storage: Storage, folder: str) -> list[str]:
-    """The shards in a folder or, if it has none of its own, in the folders below it."""
+def in_folder(storage: Storage, folder: str, wanted: ShardFormat | None) -> list[str]:
+    """The shards in a folder or, if it has none of its own, in the folders below it. Tars there beat other formats."""
     escaped = glob.escape(folder) if urls.is_local(folder) else folder
-    for pattern in ("*", "**/*"):
-        if found := list(filter(is_shard, storage.glob(f"{escaped}/{pattern}"))):
-            return found
-    return []
+    own = storage.glob(f"{escaped}/*")
+    if found := shards_among(own, wanted or FORMATS["tar"], folder):
+        return found
+    below = storage.glob(f"{escaped}/**/*")
+    found = shards_among(below, wanted or FORMATS["tar"], folder)
+    return found or shards_among(own, wanted, folder) or shards_among(below, wanted, folder)
+
+
+def shards_among(files: list[str], wanted: ShardFormat | None, place: str) -> list[str]:
+    """The files whose names say the `wanted` format, or else the first format that any of them has."""
+    by_format = defaultdict(list)
+    for url in files:
+        by_format[format_in_name(url)].append(url)
+    if wanted is FORMATS["jsonl"] and wanted not in by_format:
+        return [url for url in files if is_json(url) and not url.endswith(shared_index.AT_FOLDER)]
+    present = [own for own in FORMATS.values() if own in by_format and wanted in (None, own)]
+    if len(present) > 1 and present[0].has_rows:  # beside tars, the others are metadata
+        used, other = (own.name for own in present)
+        warn(f"{redact_url(place)} has both {used} and {other} files, and only {used} is used. Set format to choose")
+    return by_format[present[0]] if present else []
 
 
 def warn_of_mixed_splits(folder: str, shards: list[str]) -> None:

@@ -1,104 +1,76 @@
-"""Chooses and splits a subset's samples by their values: `where`, `split_by` and `update_indices`."""
+"""Chooses and splits a subset's samples: by `where`, `split_by`, `update_indices`, and the keys that a join lacks."""
 
 import functools
 import hashlib
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.catalog import values
-from shardmix.catalog.buckets import Buckets
-from shardmix.catalog.catalog import Catalog
+from shardmix.catalog import conditions, joins, key_lists, prepared, values
+from shardmix.catalog.catalog import Catalog, Join
+from shardmix.catalog.conditions import LACKS, MEETS, Splitter, split_paths
+from shardmix.catalog.keys import KeyTable
 from shardmix.config.subset import Condition, SubsetSettings
-from shardmix.config.values import label, number
-from shardmix.errors import ConfigError, warn
+from shardmix.errors import ConfigError, DataError, errors_at, warn
+from shardmix.formats.base import ShardFormat
 from shardmix.storage.storage import Storage
-from shardmix.util.arrays import Ints, runs, stable_order
+from shardmix.util import urls
+from shardmix.util.arrays import Bools, Ints, places_by_value, starts_of
 from shardmix.util.text import first_few, printable
 
 SampleList = frozenset[str] | frozenset[int]  # keys, or numbers in stored order
+
+_HASHED_AT_ONCE = 2**20  # samples
 
 
 @dataclass(frozen=True, eq=False)
 class SampleSet:
     """Samples of one catalog that are mixed as one subset."""
 
-    counts: Ints  # per shard
+    counts: Ints  # per shard. Those of a selection leave out the shards that have none of its samples
     samples: NDArray[Any] | None = None  # their numbers in stored order, or None for all
 
     @functools.cached_property
     def digest(self) -> str:
-        which = self.counts if self.samples is None else self.samples
-        return hashlib.blake2b(np.ascontiguousarray(which, "<i8").data, digest_size=3).hexdigest()
+        which, hashed = self.counts if self.samples is None else self.samples, hashlib.blake2b(digest_size=3)
+        for first in range(0, len(which), _HASHED_AT_ONCE):
+            hashed.update(np.ascontiguousarray(which[first : first + _HASHED_AT_ONCE], "<i8").data)
+        return hashed.hexdigest()
+
+    def counts_in(self, catalog: Catalog) -> Ints:
+        """The counts for all shards of its catalog."""
+        if self.samples is None:
+            return self.counts
+        return np.diff(self.samples.searchsorted(catalog.starts.astype(self.samples.dtype)))
+
+    @classmethod
+    def of(cls, samples: NDArray[Any], catalog: Catalog) -> "SampleSet":
+        counts = cls(np.empty(0, np.int64), samples).counts_in(catalog)
+        return cls(counts[counts > 0], samples)
 
 
 @dataclass(frozen=True)
 class Selection:
-    """What `where`, `split_by` and `update_indices` make of one catalog."""
+    """What a subset's settings and `update_indices` make of its catalog."""
 
     by_value: dict[str | None, SampleSet]  # by the value of split_by
     lacking: dict[str, int]  # samples left out for want of a value, by the value's path
     damaged: dict[int, str]  # shards whose values could be read only up to some damage
 
 
-def _split_paths(settings: SubsetSettings) -> tuple[str, ...]:
-    if settings.split_by == "aspect":
-        return settings.aspect.size_from or (values.IMAGE_SIZE,)
-    return (settings.split_by,) if settings.split_by else ()
-
-
-def paths_of(settings: SubsetSettings) -> list[str]:
-    """The per-sample values that a subset's settings go by."""
-    return list(dict.fromkeys([*settings.where, *_split_paths(settings)]))
-
-
-def _as_number(value: Any) -> float:
-    try:
-        return float(number(value))
-    except (ValueError, OverflowError):
-        return np.nan
-
-
-def _matches(condition: Condition, column: list[Any]) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which samples have a usable value, and which of those meet the condition."""
-    has = np.array([value is not None for value in column], bool)
-    keep = np.ones(len(column), bool)
-    for labels, wanted in ((condition.among, True), (condition.not_in, False)):
-        if labels is not None:
-            keep &= np.array([label(value) in labels for value in column], bool) == wanted
-    bounds = [
-        (compare, bound)
-        for compare, bound in (
-            (np.greater_equal, condition.min),
-            (np.less_equal, condition.max),
-            (np.greater, condition.above),
-            (np.less, condition.below),
-        )
-        if bound is not None
-    ]
-    if bounds:
-        numbers = np.array([value if type(value) is float else _as_number(value) for value in column], float)
-        has &= ~np.isnan(numbers)
-        for compare, bound in bounds:
-            keep &= compare(numbers, bound)
-    return has, has & keep
-
-
-def _labeller(settings: SubsetSettings) -> Callable[..., str | None]:
-    """From the values of a sample's split paths to the label of its subset, or None if it lacks them."""
-    if settings.split_by != "aspect":
-        return functools.lru_cache(2**16, typed=True)(lambda value: None if value is None else label(value))
-    nearest_bucket = functools.lru_cache(2**16)(Buckets(settings.aspect).nearest)
-
-    def bucket(*size: Any) -> str | None:
-        sides = [_as_number(side) for side in (size if len(size) == 2 else size[0] or (0, 0))]
-        return nearest_bucket(*sides) if all(0 < side < np.inf for side in sides) else None
-
-    return bucket
+def paths_to_keep(
+    settings: SubsetSettings, join: str | None, shard_format: ShardFormat, more: Iterable[str]
+) -> list[str]:
+    """The per-sample values that an index should have of a subset's own shards, or of those of one of its joins."""
+    key = (settings.join[join] if join else settings).key
+    wanted = map(settings.source_of, [*settings.where, *split_paths(settings), *more])
+    paths = [path for source, path in wanted if source == join] + [values.KEY] * bool(settings.join)
+    is_numbered = shard_format.has_rows and not key
+    return [values.as_stored(path, key) for path in paths if not (path == values.KEY and is_numbered)]
 
 
 def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None, storage: Storage) -> Selection:
@@ -106,74 +78,180 @@ def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None
 
     `listed` is the list from `update_indices`. It takes the place of a condition on ``__key__``.
     """
-    counts, name = catalog.rows["count"], printable(catalog.name)
+    total, name = int(catalog.starts[-1]), printable(catalog.name)
     where = {path: condition for path, condition in settings.where.items() if listed is None or path != values.KEY}
-    by_number = listed is not None and not any(isinstance(item, str) for item in listed)
-    if listed is not None and not by_number:
+    numbers = None
+    if listed is not None and any(isinstance(item, str) for item in listed):
         where[values.KEY] = Condition.model_validate(listed)
-    if not (where or settings.split_by or catalog.excluded or by_number):
-        return Selection({None: SampleSet(counts)}, {}, {})
+    elif listed is not None:
+        numbers = np.sort(np.fromiter(listed, np.int64))
+        if len(numbers) and not 0 <= numbers[0] <= numbers[-1] < total:
+            raise ConfigError(f"update_indices: subset {name!r} has the indices 0 to {total - 1} only")
+    everything = Selection({None: SampleSet(catalog.rows["count"])}, {}, {})
+    chooses = bool(where or settings.split_by or catalog.excluded or numbers is not None)
+    if not total or not (chooses or any(map(_may_lose_samples, catalog.joins))):
+        return everything
 
-    codes = np.zeros(catalog.starts[-1], np.int32)  # each sample's value of split_by, or -1 if it is left out
-    if by_number:
-        numbers = np.fromiter(listed or (), np.int64)
-        if len(numbers) and not 0 <= numbers.min() <= numbers.max() < len(codes):
-            raise ConfigError(f"update_indices: subset {name!r} has the indices 0 to {len(codes) - 1} only")
-        codes[:] = -1
-        codes[numbers] = 0
-    barred = list(catalog.excluded)
-    for shard, found in zip(barred, values.of_shards(catalog, barred, storage, [values.KEY])):
-        keep = np.array([key not in catalog.excluded[shard] for key in found.columns[values.KEY]], bool)
-        codes[catalog.starts[shard] : catalog.starts[shard + 1]][~keep] = -1
+    def make() -> prepared.Result:
+        return _Selector(catalog, settings, where, numbers, storage).run()
 
-    labels, lacking, damaged = _apply(catalog, settings, where, codes, storage)
-    for path, count in lacking.items():
-        warn(f"subset {name!r}: {count:,} of {len(codes):,} samples have no usable value for {path}, and are left out")
-    kept = np.flatnonzero(codes >= 0)
-    if not len(kept) and len(codes):
-        asked = first_few([*where, *_split_paths(settings)] or ["update_indices"])
-        raise ConfigError(f"subset {name!r}: none of its {len(codes):,} samples is selected by {asked}")
-    kept = kept[stable_order(codes[kept])].astype(np.min_scalar_type(len(codes)))
-    by_value = {}
-    for first, length in zip(*runs(codes[kept])):
-        samples = kept[first : first + length]
-        by_value[labels[codes[samples[0]]]] = SampleSet(runs(catalog.locate(samples)[0])[1], samples)
-    return Selection(by_value, lacking, damaged)
+    sources = [catalog, *(join.catalog for join in catalog.joins)]
+    purpose = functools.partial(_purpose, catalog, settings, storage)
+    facts, samples = prepared.once(sources, storage, purpose, make) if listed is None else make()
+    for message in facts["warnings"]:
+        warn(message)
+    for path, count in facts["lacking"].items():
+        warn(f"subset {name!r}: {count:,} of {total:,} samples have no usable value for {path}, and are left out")
+    if not len(samples):
+        asked = first_few([*where, *split_paths(settings)] or facts["lacking"] or ["update_indices"])
+        raise ConfigError(f"subset {name!r}: none of its {total:,} samples is selected by {asked}")
+    if not chooses and len(samples) == total:
+        return everything
+    parts = np.split(samples, starts_of(facts["sizes"])[1:-1])
+    by_value = {value: SampleSet.of(own, catalog) for value, own in zip(facts["labels"], parts) if len(own)}
+    return Selection(by_value, facts["lacking"], dict(facts["damaged"]))
 
 
-def _apply(
-    catalog: Catalog,
-    settings: SubsetSettings,
-    where: Mapping[str, Condition],
-    codes: NDArray[np.int32],
-    storage: Storage,
-) -> tuple[list[str | None], dict[str, int], dict[int, str]]:
-    """Update `codes` shard by shard. Returns the label of each code, and the `lacking` and `damaged` of a selection."""
-    split = _split_paths(settings)
-    paths = list(dict.fromkeys([*where, *split]))
-    shards = np.flatnonzero(catalog.rows["count"]).tolist() if paths else []
-    labeller, known = _labeller(settings), dict[str | None, int]()
-    lacking: Counter[str] = Counter()
-    unseen = set(where[values.KEY].among or ()) if values.KEY in where else set()
-    damaged = {}
-    loaded = values.of_shards(catalog, shards, storage, paths)
-    for shard, (found, missing) in zip(shards, loaded, strict=True):
-        if missing:
-            damaged[shard] = f"its last {missing:,} samples cannot be read"
-        own = codes[catalog.starts[shard] : catalog.starts[shard + 1]]
-        keep = own >= 0
-        unseen.difference_update(found.get(values.KEY, ()))
+def _may_lose_samples(join: Join) -> bool:
+    return join.missing != "keep" and join.partners is not None and join.partners.min(initial=0) < 0
+
+
+def _purpose(catalog: Catalog, settings: SubsetSettings, storage: Storage) -> object:
+    """All that a selection depends on besides its shards, in a form that is the same in every process."""
+    where = []
+    for path, condition in settings.where.items():
+        parts = [sorted(part) if isinstance(part, frozenset) else part for _, part in condition]
+        with errors_at(f"{catalog.description}: where.{printable(path)}.in_file"):
+            where.append((path, parts, condition.in_file and storage.stat(urls.normal(condition.in_file))))
+    excluded = {shard: sorted(keys) for shard, keys in catalog.excluded.items()}
+    missing = [(join.name, join.missing) for join in catalog.joins]
+    return catalog.name, where, settings.split_by, settings.aspect, excluded, missing
+
+
+class _Criterion(NamedTuple):
+    """A condition of `where`, or the `split_by`."""
+
+    name: str  # in messages
+    measure: values.Measure
+    splits: bool
+
+
+class _ShardChoice(NamedTuple):
+    """What is selected in one shard."""
+
+    samples: NDArray[Any]  # by their numbers in the catalog
+    codes: NDArray[Any] | None  # the number of each one's value of split_by
+    lacking: Counter[str]
+    unreached: int  # samples behind damage
+
+
+class _Selector:
+    """Goes through a catalog shard by shard, so that only the selected samples' numbers add up."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        settings: SubsetSettings,
+        where: Mapping[str, Condition],
+        numbers: Ints | None,
+        storage: Storage,
+    ) -> None:
+        self._catalog, self._numbers, self._storage = catalog, numbers, storage
+        self._splitter = Splitter(settings)
+        self._unseen = set(where[values.KEY].among or ()) if values.KEY in where else set()
+        self._criteria: dict[str | None, list[_Criterion]] = {None: []}  # by the join that has their values
         for path, condition in where.items():
-            has, meets = _matches(condition, found[path])
-            lacking[path] += int((keep & ~has).sum())
-            keep &= meets
-        if split:
-            labels = map(labeller, *(found[path] for path in split))
-            own[:] = [-1 if text is None else known.setdefault(text, len(known)) for text in labels]
-            lacking[" and ".join(split)] += int((keep & (own < 0)).sum())
-        own[~keep] = -1
-    if unseen:
-        warn(
-            f"subset {printable(catalog.name)!r} lacks {len(unseen):,} of the listed keys: {first_few(sorted(unseen))}"
+            join, own = settings.source_of(path)
+            compute = functools.partial(conditions.verdicts, condition, self._listed(path, condition))
+            self._criteria.setdefault(join, []).append(_Criterion(path, values.Measure((own,), compute), False))
+        if split := split_paths(settings):
+            sources, paths = zip(*map(settings.source_of, split))
+            criterion = _Criterion(" and ".join(split), values.Measure(paths, self._splitter.codes), True)
+            self._criteria.setdefault(sources[0], []).append(criterion)
+        # A join that is only read comes last, so it need not have the samples that the others leave out.
+        self._joins = [join for join in catalog.joins if join.name in self._criteria]
+        self._joins += [join for join in catalog.joins if join not in self._joins and _may_lose_samples(join)]
+        self._of_joins = {join: self._measure_join(join) for join in self._joins}
+
+    def _listed(self, path: str, condition: Condition) -> KeyTable | None:
+        if condition.in_file is None:
+            return None
+        columns = [path, path.rpartition(".")[2], *([self._catalog.key or "key"] if path == values.KEY else [])]
+        with errors_at(f"{self._catalog.description}: where.{printable(path)}.in_file"):
+            return key_lists.load(self._storage, condition.in_file, list(dict.fromkeys(columns)))
+
+    def _measure_join(self, join: Join) -> list[NDArray[Any]]:
+        """The results of its criteria for all its samples, and then LACKS for a sample that has no partner."""
+        other, measures = join.catalog, [criterion.measure for criterion in self._criteria.get(join.name, ())]
+        storage = self._storage.with_options(other.storage_options)
+
+        def measure(shard: int) -> list[NDArray[Any]]:
+            return values.measured(other, shard, storage, measures)[0] if other.rows["count"][shard] else []
+
+        found = (
+            filter(None, joins.each_shard(other, measure, f"Selecting from {other.description}")) if measures else []
         )
-    return list(known) or [None], dict(+lacking), damaged
+        last = [np.array([LACKS], np.int8)] * len(measures)
+        return [np.concatenate(parts) for parts in zip(*found, last)]
+
+    def run(self) -> prepared.Result:
+        """The selected samples, those of each value together, and the facts that `select` needs."""
+        catalog = self._catalog
+        by_code: defaultdict[int, list[NDArray[Any]]] = defaultdict(list)
+        lacking, damaged = Counter[str](), []
+        choices = joins.each_shard(catalog, self._choose, f"Selecting from {catalog.description}")
+        for shard, (samples, codes, own, unreached) in enumerate(choices):
+            lacking += own
+            damaged += [(shard, f"its last {unreached:,} samples cannot be read")] if unreached else []
+            for code, places in [(0, slice(None))] if codes is None else places_by_value(codes):
+                by_code[code].append(samples[places])
+        labels: list[str | None] = list(self._splitter.labels) or [None]
+        each = [by_code[code] for code in range(len(labels))]
+        unseen = (
+            f"{catalog.description} lacks {len(self._unseen):,} of the listed keys: {first_few(sorted(self._unseen))}"
+        )
+        facts = {
+            "labels": labels,
+            "sizes": [sum(map(len, parts)) for parts in each],
+            "lacking": dict(lacking),
+            "damaged": damaged,
+            "warnings": [unseen] if self._unseen else [],
+        }
+        return facts, np.concatenate([samples[:0], *(part for parts in each for part in parts)])
+
+    def _choose(self, shard: int) -> _ShardChoice:
+        catalog, (start, stop) = self._catalog, self._catalog.starts[shard : shard + 2].tolist()
+        keep, codes, lacking, unreached = np.full(stop - start, self._numbers is None), None, Counter[str](), 0
+        if self._numbers is not None:
+            keep[self._numbers[slice(*self._numbers.searchsorted([start, stop]))] - start] = True
+        if stop > start and (shard in catalog.excluded or self._unseen):
+            keys = values.keys_of(catalog, shard, self._storage)
+            keep &= np.array([key not in catalog.excluded.get(shard, ()) for key in keys], bool)
+            self._unseen.difference_update(keys)
+
+        for join in [None, *self._joins] if stop > start else ():
+            criteria = self._criteria.get(join.name if join else None, [])
+            if join:
+                partners = joins.partners_in(catalog, join, shard, self._storage)
+                results = [result[partners] for result in self._of_joins[join]]
+                lacking[f"the join {join.name}"] += self._drop_unmatched(join, shard, keep, partners < 0)
+            elif criteria:
+                results, unreached = values.measured(catalog, shard, self._storage, [own.measure for own in criteria])
+            for criterion, result in zip(criteria, results if criteria else ()):
+                lacking[criterion.name] += int((keep & (result == LACKS)).sum())
+                keep &= result != LACKS if criterion.splits else result == MEETS
+                codes = result if criterion.splits else codes
+        samples = (np.flatnonzero(keep) + start).astype(np.min_scalar_type(catalog.starts[-1]))
+        return _ShardChoice(samples, None if codes is None else codes[keep], lacking, unreached)
+
+    def _drop_unmatched(self, join: Join, shard: int, keep: Bools, unmatched: Bools) -> int:
+        """Do what `missing` says with the samples that have no partner. Returns how many it has left out."""
+        lost = np.flatnonzero(keep & unmatched)
+        if join.missing == "drop":
+            keep[lost] = False
+            return len(lost)
+        if len(lost) and join.missing == "error" and not self._storage.config.tolerant:  # which substitutes them
+            key = values.keys_of(self._catalog, shard, self._storage)[lost[0]]
+            place = f"{self._catalog.describe_shard(shard)}, sample {printable(key)!r} and {len(lost) - 1:,} more there"
+            raise DataError(f"{place}: {joins.no_partner(join, self._storage)}")
+        return 0

@@ -20,6 +20,7 @@ FORMAT = "shardmix-index"
 VERSION = 1
 FOLDER = "_shardmix"
 FILE = "index.json"
+AT_FOLDER = f"{FOLDER}/{FILE}"  # where it is, from the folder of its shards
 _COLUMNS = ("name", "samples", "size", "length", "compressed", "mark", "part")
 
 

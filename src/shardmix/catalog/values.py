@@ -1,38 +1,56 @@
-"""Per-sample values that selections go by, gathered once and kept in the index.
+"""Per-sample values that selections and joins go by, gathered once and kept in the index.
 
-A path names a value: ``__key__``, a small field such as ``cls``, a key inside a JSON field such as ``json.lang``,
+A path names a value: ``__key__``, a column or a small field such as ``cls``, a key inside one such as ``json.lang``,
 or ``__size__`` for the [height, width] in the header of the sample's first image.
 """
 
+import contextlib
 import functools
+import itertools
 import json
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shardmix.catalog import index_cache, shared_index
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.images import header_size, is_image
+from shardmix.catalog.images import header_size, holds_image, is_image
+from shardmix.catalog.indexes import open_index
+from shardmix.catalog.keys import key_texts
+from shardmix.catalog.value_arrays import Values
 from shardmix.errors import DataError, errors_at
-from shardmix.formats.registry import format_of
+from shardmix.formats.base import ColumnFormat, ColumnShard, Rows, ShardFormat, row_key_prefix
 from shardmix.storage.base import Stat
 from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
+from shardmix.util.arrays import objects, runs
 from shardmix.util.text import printable
-from shardmix.util.threads import in_order
 
 VERSION = 1
 KEY, IMAGE_SIZE = "__key__", "__size__"
+_KEY_COLUMN = f"{KEY}="  # and a column's name: the path under which its values are kept as keys
 _INTEGERS = ("cls", "cls2", "index", "inx", "id")
-_REMOTE_SHARDS = 8  # whose values are loaded at once
 _LONGEST = 1000  # a longer text is content, not a label
+_PIECE_BYTES, _PIECE_ROWS = 2**22, 2**16  # the most of a shard's columns that is looked at together
 
 
-class Values(NamedTuple):
-    """One shard's values, by path, with one for each sample that the catalog counts."""
+class Measure(NamedTuple):
+    """Something that is worked out from values, such as whether they meet a condition."""
 
-    columns: dict[str, list[Any]]
-    missing: int  # samples at its end that could not be reached, and so have None
+    paths: tuple[str, ...]
+    compute: Callable[..., NDArray[Any]]  # from the `Values` of each path to an entry for each sample
+
+
+def as_stored(path: str, key_column: str | None) -> str:
+    """The path under which a value is gathered and kept. The keys of rows depend on a setting."""
+    return _KEY_COLUMN + key_column if path == KEY and key_column else path
+
+
+def as_they_are(path: str) -> Measure:
+    return Measure((path,), lambda values: values.mapped(objects))
 
 
 def suffix(path: str) -> str:
@@ -56,48 +74,80 @@ def decode(data: bytes | None, path: str, version_of_shard: object, limit: int =
         return None
 
 
-def _value(path: str, key: str, files: Mapping[str, bytes], parsed: dict[str, Any]) -> Any:
-    """The value at a path, or None where the sample lacks it. `parsed` keeps the sample's fields for other paths."""
-    if path == KEY:
-        return key
-    if path == IMAGE_SIZE:
-        return next((header_size(data) for name, data in files.items() if is_image(name)), None)
+def _split(path: str, fields: Container[str], spelt: Callable[[str], str] = str) -> list[str]:
+    """The field that a path starts with, which may have dots itself, and then the keys inside it. Empty for none."""
     parts = path.split(".")
     for end in range(len(parts), 0, -1):
-        name = ".".join(parts[:end]).lower()
-        if name in files:
-            break
-    else:
+        if (name := spelt(".".join(parts[:end]))) in fields:
+            return [name, *parts[end:]]
+    return []
+
+
+def _usable(value: Any) -> Any:
+    """A value as selections see it and JSON holds it: a number, a truth value or a short text, or else None."""
+    if value is None or isinstance(value, dict | list | tuple | bytes | DataError) or value != value:
         return None
-    if name not in parsed:
-        kind, data = name.rpartition(".")[2], files[name]
+    value = value if isinstance(value, int | float | str) else str(value)  # a date or a decimal
+    return None if isinstance(value, str) and len(value) > _LONGEST else value
+
+
+def _value(path: str, key: str, fields: Mapping[str, Any], parsed: dict[str, Any] | None) -> Any:
+    """The value at a path, or None where the sample lacks it.
+
+    `parsed` keeps the files of a tar's sample for other paths. It is None for a row, whose fields are values already.
+    """
+    if path == KEY:
+        return key
+    if path.startswith(_KEY_COLUMN):
+        return key_texts([fields.get(path.removeprefix(_KEY_COLUMN))])[0]
+    if path == IMAGE_SIZE:
+        images = (
+            data for name, data in fields.items() if (holds_image(name, data) if parsed is None else is_image(name))
+        )
+        return next(map(header_size, images), None)
+    if not (names := _split(path, fields, str if parsed is None else str.lower)):
+        return None
+    name, *inner = names
+    if parsed is not None and name not in parsed:
+        kind, data = name.rpartition(".")[2], fields[name]
         is_json = kind in ("json", "jsn")
         parsed[name] = json.loads(data) if is_json else data.decode("utf-8-sig").strip()
         if kind in _INTEGERS and parsed[name].removeprefix("-").isdecimal():
             parsed[name] = int(parsed[name])
-    value = parsed[name]
-    for part in parts[end:]:
+    value = (fields if parsed is None else parsed)[name]
+    for part in inner:
         value = value.get(part) if isinstance(value, dict) else None
-    unusable = isinstance(value, dict | list) or value != value or (isinstance(value, str) and len(value) > _LONGEST)
-    return None if unusable else value
+    return _usable(value)
 
 
-def gather(storage: Storage, url: str, paths: Sequence[str]) -> dict[str, list[Any]]:
-    """Read a shard once for all paths. Where damage is tolerated, a value that cannot be read is a lacking one."""
+def _value_or_none(storage: Storage, path: str, key: str, fields: Mapping[str, Any], parsed: Any) -> Any:
+    """Where damage is tolerated, a value that cannot be read is a lacking one."""
+    try:
+        return _value(path, key, fields, parsed)
+    except (ValueError, OSError, RecursionError):
+        storage.config.tolerate(DataError(f"sample {printable(key)!r}: {path} cannot be read, as its field is damaged"))
+        return None
+
+
+def gather(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequence[str]) -> dict[str, list[Any]]:
+    """Read a shard once for all paths."""
     found: dict[str, list[Any]] = {path: [] for path in paths}
+    if isinstance(shard_format, ColumnFormat):
+        for piece in _from_columns(storage, shard_format, url, paths):
+            for path, column in found.items():
+                column += piece[path].mapped(objects).tolist()
+        return found
 
-    def visit(key: str, fields: dict[str, bytes]) -> None:
-        parsed: dict[str, Any] = {}
+    def visit(key: str, fields: dict[str, Any] | DataError) -> None:
+        if isinstance(fields, DataError):
+            storage.config.tolerate(fields)
+            fields = {}
+        parsed: dict[str, Any] | None = None if shard_format.has_rows else {}
         for path, column in found.items():
-            try:
-                column.append(_value(path, key, fields, parsed))
-            except (ValueError, OSError, RecursionError):
-                column.append(None)
-                problem = f"sample {printable(key)!r}: {path} cannot be read, as its field is damaged"
-                storage.config.tolerate(DataError(problem))
+            column.append(_value_or_none(storage, path, key, fields, parsed))
 
     try:  # indexing checks a shard more closely than a scan does
-        summary, _ = format_of(url).build_index(storage, url, Stat(-1, ""), visit, values=set(paths) != {KEY})
+        summary, _ = shard_format.build_index(storage, url, Stat(-1, ""), visit, values=set(paths) != {KEY})
         if summary.damage:
             raise DataError(summary.damage)
     except DataError as damage:
@@ -105,13 +155,58 @@ def gather(storage: Storage, url: str, paths: Sequence[str]) -> dict[str, list[A
     return found
 
 
-def _through_cache(storage: Storage, url: str, paths: Sequence[str]) -> dict[str, Any]:
+def _from_columns(
+    storage: Storage, shard_format: ColumnFormat, url: str, paths: Sequence[str], size: int = -1
+) -> Iterator[dict[str, Values]]:
+    """A shard's values a piece at a time, for which only their columns are read. The pieces end at damage."""
+
+    def of_path(path: str, rows: Rows, first: int) -> Values:
+        names = _split(path, rows.schema.names)
+        if path == IMAGE_SIZE:
+            fields = [
+                dict(zip(rows.schema.names, row)) for row in zip(*(each(rows, name) for name in rows.schema.names))
+            ]
+            keys = (f"{row_key_prefix(url)}{number}" for number in itertools.count(first))
+            return Values([_value_or_none(storage, path, key, own, None) for key, own in zip(keys, fields)])
+        if path.startswith(_KEY_COLUMN) and (column := path.removeprefix(_KEY_COLUMN)) in rows.schema.names:
+            return Values(key_texts(each(rows, column)))
+        if not names:
+            return Values(np.full(len(rows), np.nan))
+        distinct, codes = shard_format.numbers_or_codes(rows, names)
+        if codes is not None and not (set(map(type, distinct)) == {str} and max(map(len, distinct)) <= _LONGEST):
+            distinct = list(map(_usable, distinct))
+        return Values(distinct, codes)
+
+    each, first = shard_format.values, 0
+    try:
+        shard = shard_format.open(storage, url, size)
+        named = {name for path in paths for name in _split(path.removeprefix(_KEY_COLUMN), shard.fields)[:1]}
+        fields = [field for field in shard.fields if field in named or IMAGE_SIZE in paths]
+        if not fields:
+            yield dict.fromkeys(paths, Values(np.full(shard.summary.samples, np.nan)))
+        for rows in in_pieces(shard, fields):
+            yield {path: of_path(path, rows, first) for path in paths}
+            first += len(rows)
+    except DataError as damage:
+        storage.config.tolerate(damage)
+
+
+def in_pieces(shard: ColumnShard, fields: Sequence[str]) -> Iterator[Rows]:
+    """Some columns of a whole shard, a few megabytes at a time."""
+    piece_rows = max(1, min(_PIECE_ROWS, int(_PIECE_BYTES / max(1.0, shard.row_bytes(fields)[1]))))
+    for first, groups in zip(*runs(shard.group_starts[:-1] // piece_rows)) if fields else ():
+        yield from shard.read(range(first, first + groups), fields, piece_rows)
+
+
+def _through_cache(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequence[str]) -> dict[str, Any]:
     """A shard's values from the user's cache. The first that is missing there has all of them gathered."""
+    gathered = functools.cache(lambda: gather(storage, shard_format, url, paths))
+    if urls.is_pipe(url):
+        return gathered()
     version = [*storage.stat(url), storage.config.tolerant]
-    gathered = functools.cache(lambda: gather(storage, url, paths))
 
     def column(path: str) -> list[Any] | None:
-        file = index_cache.path_of(storage, url, suffix(path))
+        file = index_cache.path_of(storage, shard_format, url, suffix(path))
         return index_cache.load_or_make(
             file, lambda: decode(storage.find(file), path, version), lambda: encode(gathered()[path], path, version)
         )
@@ -119,30 +214,65 @@ def _through_cache(storage: Storage, url: str, paths: Sequence[str]) -> dict[str
     return {path: column(path) for path in paths}
 
 
-def of_shard(catalog: Catalog, shard: int, storage: Storage, paths: Sequence[str]) -> Values:
-    """A shard's values: from the shared index, else from the user's cache, else from the shard."""
+def _known(catalog: Catalog, shard: int, storage: Storage, path: str) -> list[Any] | None:
+    """A path's values if the shard need not be read for them."""
     url, row, origin = catalog.url(shard), catalog.rows[shard], catalog.origin(shard)
-    found: dict[str, Any] = {}
-    if origin.offsets == "index":
-        for path in paths:
-            data = storage.find(shared_index.part_file(origin.place, int(row["part"]), suffix(path)))
-            found[path] = decode(data, path, int(row["mark"]))
-    if missing := [path for path in paths if found.get(path) is None]:
-        found |= gather(storage, url, missing) if urls.is_pipe(url) else _through_cache(storage, url, missing)
-    count = int(row["count"])
-    unreached = max(0, count - min(map(len, found.values())))
-    for path, column in found.items():
-        if len(column) != count:
-            storage.config.tolerate(catalog.wrong_count(shard, len(column)))
-        found[path] = column[:count] + [None] * (count - len(column))
-    return Values(found, unreached)
+    if path == KEY and not catalog.format.has_rows and origin.offsets in ("index", "cache") and not row["compressed"]:
+        return open_index(catalog, shard, storage).offsets.keys()
+    if origin.offsets == "index" and not (catalog.groups and urls.is_local(url)):  # whose columns are quicker to read
+        data = storage.find(shared_index.part_file(origin.place, int(row["part"]), suffix(path)))
+        return decode(data, path, int(row["mark"]))
+    return None
 
 
-def of_shards(catalog: Catalog, shards: Sequence[int], storage: Storage, paths: Sequence[str]) -> Iterator[Values]:
-    """The values of several shards, in order."""
+def _pieces(
+    catalog: Catalog, shard: int, storage: Storage, paths: Sequence[str]
+) -> Generator[dict[str, Values], None, None]:
+    """A shard's values: from its index, else from the user's cache, else from the shard."""
+    url, row = catalog.url(shard), catalog.rows[shard]
+    found: dict[str, Any] = {path: _known(catalog, shard, storage, path) for path in paths}
+    missing = [path for path, column in found.items() if column is None]
+    if missing and isinstance(catalog.format, ColumnFormat):
+        yield from _from_columns(storage, catalog.format, url, paths, int(row["size"]))
+        return
+    found |= _through_cache(storage, catalog.format, url, missing) if missing else {}
+    count = min(map(len, found.values()), default=int(row["count"]))
+    for first in range(0, count, _PIECE_ROWS):
+        piece = {path: column[first : min(count, first + _PIECE_ROWS)] for path, column in found.items()}
+        yield {path: Values(own) if path.startswith("__") else Values.of(own) for path, own in piece.items()}
 
-    def load(shard: int) -> Values:
-        with errors_at(catalog.describe_shard(shard)):
-            return of_shard(catalog, shard, storage, paths)
 
-    return in_order(load, shards, _REMOTE_SHARDS if catalog.remote else 1, f"Selecting from {printable(catalog.name)}")
+def measured(
+    catalog: Catalog, shard: int, storage: Storage, measures: Sequence[Measure]
+) -> tuple[list[NDArray[Any]], int]:
+    """Each measure for all samples that the catalog counts in a shard, and how many at its end lie behind damage."""
+    count, found = int(catalog.rows["count"][shard]), 0
+    paths = {path: as_stored(path, catalog.key) for measure in measures for path in measure.paths}
+    numbered = KEY in paths and catalog.format.has_rows and not catalog.key  # such keys are stored nowhere
+    if numbered:
+        del paths[KEY]
+    prefix, results = row_key_prefix(catalog.url(shard)), [list[NDArray[Any]]() for _ in measures]
+
+    def add(piece: Mapping[str, Values], samples: int) -> None:
+        values = {path: piece[stored] for path, stored in paths.items()}
+        values |= {KEY: Values([f"{prefix}{row}" for row in range(found, found + samples)])} if numbered else {}
+        for measure, own in zip(measures, results):
+            own.append(measure.compute(*(values[path] for path in measure.paths)))
+
+    with errors_at(catalog.describe_shard(shard)):
+        with contextlib.closing(_pieces(catalog, shard, storage, list(paths.values()))) as pieces:
+            for piece in pieces:
+                samples = len(next(iter(piece.values()))) if piece else min(_PIECE_ROWS, count - found)
+                add(piece, samples)
+                found += samples
+        if found != count:
+            storage.config.tolerate(catalog.wrong_count(shard, found))
+    unreached = max(0, count - found)
+    if unreached or not found:
+        add(dict.fromkeys(paths.values(), Values([None] * unreached)), unreached)
+    return [np.concatenate(own)[:count] for own in results], unreached
+
+
+def keys_of(catalog: Catalog, shard: int, storage: Storage) -> list[Any]:
+    """The keys of a shard's samples, with None for those that cannot be read."""
+    return measured(catalog, shard, storage, [as_they_are(KEY)])[0][0].tolist()

@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from shardmix.cli.options import Json, Processes, StorageOptions, Targets, print_json
+from shardmix.cli.options import Format, Json, Processes, StorageOptions, Targets, print_json
 from shardmix.errors import ShardmixError
-from shardmix.util.text import printable
 
 EXAMPLE = "shardmix check 'data/train-*.tar' --decode"
 
@@ -18,35 +17,35 @@ def command(
     workers: Processes = None,
     storage_options: StorageOptions = None,
     as_json: Json = False,
+    shard_format: Format = None,
 ) -> None:
     """Find damaged or odd shards before a long run does.
 
     Every shard is read, and compared with its index or sidecar. The exit status is 1 if any is broken.
     """
+    from shardmix.catalog.catalog import describe_source
     from shardmix.catalog.finder import Finder, ManifestCache
-    from shardmix.cli.targets import settings_of, subsets_in_use
+    from shardmix.cli.targets import settings_of, sources_in_use
     from shardmix.report.check import CheckJob, check_shard
     from shardmix.storage.storage import Storage
     from shardmix.util import urls
     from shardmix.util.processes import in_processes
 
-    settings = settings_of(targets, storage_options)
+    settings = settings_of(targets, storage_options, shard_format)
     jobs, problems, manifests = [], [], ManifestCache()
-    for name in subsets_in_use(settings):
-        subset, listing = settings.subsets[name], None
-        finder = Finder(subset, Storage(subset.storage_options, settings), manifests)
+    for name, join, source in sources_in_use(settings):
+        finder, listing = Finder(source, Storage(source.storage_options, settings), manifests), None
         try:
             listing = finder.shards()
             finder.add_counts(listing)
         except ShardmixError as error:
-            problems.append(f"subset {printable(name)!r}: {error}")
-        own = settings.model_copy(update={"subsets": {name: subset}})
+            problems.append(f"{describe_source(name, join)}: {error}")
+        own = settings.model_copy(update={"subsets": {name: settings.subsets[name]}})
         for url, (count, size, mark) in (
             zip(listing.urls, listing.rows[["count", "size", "mark"]].tolist()) if listing else ()
         ):
-            jobs.append(
-                CheckJob(url, name, own, decode, count if count >= 0 else subset.samples_per_shard or -1, size, mark)
-            )
+            samples = count if count >= 0 else source.samples_per_shard or -1
+            jobs.append(CheckJob(url, finder.format.name, name, join, own, decode, samples, size, mark))
     remote = not urls.all_local(job.url for job in jobs)
     findings = list(in_processes(check_shard, jobs, workers, "Checking", remote))
     broken, odd = sum(bool(f.problems) for f in findings), sum(bool(f.notes and not f.problems) for f in findings)

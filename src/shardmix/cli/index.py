@@ -5,9 +5,8 @@ from typing import Annotated
 
 import typer
 
-from shardmix.cli.options import Json, Processes, StorageOptions, Targets, print_json
+from shardmix.cli.options import Format, Json, Processes, StorageOptions, Targets, print_json
 from shardmix.errors import DataError
-from shardmix.util.text import printable
 
 EXAMPLE = "shardmix index 's3://bucket/web-{0000..0999}.tar'"
 
@@ -23,6 +22,7 @@ def command(
     workers: Processes = None,
     storage_options: StorageOptions = None,
     as_json: Json = False,
+    shard_format: Format = None,
 ) -> None:
     """Build an index that others can share.
 
@@ -30,25 +30,27 @@ def command(
     divide the shards.
     """
     from shardmix.catalog import indexer
+    from shardmix.catalog.catalog import describe_source
     from shardmix.catalog.finder import Finder, ManifestCache
-    from shardmix.catalog.selection import paths_of
-    from shardmix.cli.targets import settings_of, subsets_in_use
+    from shardmix.catalog.selection import paths_to_keep
+    from shardmix.cli.targets import settings_of, sources_in_use
     from shardmix.config.ranks import rank_from_environment
     from shardmix.errors import errors_at
     from shardmix.storage.storage import Storage
 
     rank, world = rank_from_environment()
-    settings = settings_of(targets, storage_options)
+    settings = settings_of(targets, storage_options, shard_format)
     jobs: dict[tuple[str, str], indexer.IndexJob] = {}
     manifests = ManifestCache()
-    for name in subsets_in_use(settings):
-        subset = settings.subsets[name]
-        with errors_at(f"subset {printable(name)!r}"):
-            for url in Finder(subset, Storage(subset.storage_options, settings), manifests).shards().urls:
-                job = indexer.job_for(url, out or subset.index, subset.storage_options, settings)
+    for name, join, source in sources_in_use(settings):
+        subset, finder = settings.subsets[name], Finder(source, Storage(source.storage_options, settings), manifests)
+        with errors_at(describe_source(name, join)):
+            shards = finder.shards().urls
+            paths = paths_to_keep(subset, join, finder.format, value or ())
+            for url in shards:
+                job = indexer.job_for(url, finder.format.name, out or source.index, source.storage_options, settings)
                 earlier = jobs.get((job.folder, job.name), job).paths  # subsets may select from the same shards
-                paths = dict.fromkeys([*earlier, *paths_of(subset), *(value or ())])
-                jobs[job.folder, job.name] = job._replace(paths=tuple(paths))
+                jobs[job.folder, job.name] = job._replace(paths=tuple(dict.fromkeys([*earlier, *paths])))
     outcome = indexer.write_index(list(jobs.values()), workers, rank, world)
 
     if as_json:

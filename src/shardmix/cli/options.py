@@ -13,6 +13,10 @@ Targets = Annotated[
 StorageOptions = Annotated[
     str | None, typer.Option(metavar="JSON", help='fsspec options for the shards, such as {"anon": true}.')
 ]
+Format = Annotated[
+    str | None,
+    typer.Option("--format", metavar="NAME", help="tar, parquet or jsonl, if the shards' names do not tell."),
+]
 Processes = Annotated[int | None, typer.Option("--workers", min=1, help="Processes to use. By default one per core.")]
 Workers = Annotated[int, typer.Option(min=0, help="DataLoader workers per rank.")]
 WorldSize = Annotated[int, typer.Option(min=1, help="The number of ranks.")]

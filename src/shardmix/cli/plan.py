@@ -47,8 +47,8 @@ def command(
     from shardmix.mixture.mixture import Mixture
     from shardmix.mixture.opening import load_settings
     from shardmix.mixture.stream_state import NewRun
-    from shardmix.read.fields import check_fields
     from shardmix.report.epoch import report
+    from shardmix.report.field_names import check_fields
     from shardmix.report.tracing import step_samples
 
     if step is not None and plot:

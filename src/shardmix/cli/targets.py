@@ -3,12 +3,14 @@
 import contextlib
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from shardmix.catalog.manifests import is_manifest
 from shardmix.config import files
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
+from shardmix.config.subset import ShardSettings
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError
 from shardmix.plan.weights import is_zero
@@ -23,8 +25,10 @@ def _is_config(target: str) -> bool:
     return True
 
 
-def settings_of(targets: list[str], storage_options: str | None) -> Settings:
-    if len(targets) == 1 and _is_config(targets[0]):
+def settings_of(targets: list[str], storage_options: str | None, shard_format: str | None = None) -> Settings:
+    if len(targets) == 1 and not (shard_format and targets[0].lower().endswith(".json")) and _is_config(targets[0]):
+        if shard_format:
+            raise ConfigError("--format is for shards. In a config, set format on the subset")
         if storage_options:
             raise ConfigError("--storage-options is for shards. In a config, set storage_options on the subset")
         return files.load(targets[0])
@@ -32,10 +36,14 @@ def settings_of(targets: list[str], storage_options: str | None) -> Settings:
         options = json.loads(storage_options or "{}")
     except ValueError as error:
         raise ConfigError(f"--storage-options is not JSON: {error}") from None
-    return checked(Settings, {"subsets": {"shards": {"shards": targets, "storage_options": options, "split": "all"}}})
+    subset = {"shards": targets, "format": shard_format, "storage_options": options, "split": "all"}
+    return checked(Settings, {"subsets": {"shards": subset}})
 
 
-def subsets_in_use(settings: Settings) -> list[str]:
-    """A subset that never has a weight is never opened."""
+def sources_in_use(settings: Settings) -> Iterator[tuple[str, str | None, ShardSettings]]:
+    """Each subset's own shards and those of its joins, with both names. One that never has a weight is left out."""
     later = {name for stage in settings.schedule for name, weight in stage.weights.items() if not is_zero(weight)}
-    return [name for name, subset in settings.subsets.items() if name in later or not is_zero(subset.weight)]
+    for name, subset in settings.subsets.items():
+        if name in later or not is_zero(subset.weight):
+            yield name, None, subset
+            yield from ((name, join, subset.joined(join)) for join in subset.join)

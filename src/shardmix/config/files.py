@@ -64,11 +64,21 @@ def _anchor(config: dict[str, Any], folder: str) -> None:
             return value
         return "::".join(os.path.join(folder, os.path.expanduser(part)) for part in value.split("::"))
 
-    subsets = config.get("subsets")
-    for name, subset in subsets.items() if isinstance(subsets, dict) else ():
-        if isinstance(subset, dict):
-            subset.update({key: absolute(subset[key]) for key in ("shards", "index") if key in subset})
-        else:
-            config["subsets"][name] = absolute(subset)
+    def entries(value: Any) -> dict[str, Any]:
+        return value if isinstance(value, dict) else {}
+
+    def anchor_shards(sources: dict[str, Any]) -> None:
+        for name, source in sources.items():
+            if isinstance(source, dict):
+                source.update({key: absolute(source[key]) for key in ("shards", "index") if key in source})
+            else:
+                sources[name] = absolute(source)
+
+    anchor_shards(entries(config.get("subsets")))
+    for subset in map(entries, entries(config.get("subsets")).values()):
+        anchor_shards(entries(subset.get("join")))
+        for condition in map(entries, entries(subset.get("where")).values()):
+            if "in_file" in condition:
+                condition["in_file"] = absolute(condition["in_file"])
     if isinstance(config.get("cache"), dict):
         config["cache"]["dir"] = absolute(config["cache"].get("dir"))

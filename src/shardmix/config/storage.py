@@ -15,6 +15,10 @@ class Limits(Model):
 
     member_bytes: Bytes = 4 * GIB
     """The largest file in a shard."""
+    line_bytes: Bytes = 256 * MIB
+    """The longest line of JSON Lines."""
+    row_group_bytes: Bytes = 16 * GIB
+    """The largest row group of a Parquet file: the columns that are read, after decompression."""
     pax_bytes: Bytes = 4 * MIB
     """The largest PAX or GNU long-name header."""
     decompressed_bytes: Bytes = GIB

@@ -21,7 +21,10 @@ from shardmix.config.values import (
     named,
     number,
     switch,
+    word,
 )
+from shardmix.util import urls
+from shardmix.util.text import printable
 
 
 def _listed(value: Any) -> Any:
@@ -37,10 +40,15 @@ def _picks(value: Any) -> Any:
     picks = {}
     for name, source in named(value).items():
         text = ";".join(map(str, source)) if isinstance(source, list | tuple) else str(source or "")
-        picks[name] = ";".join(choice.strip().lstrip(".").lower() for choice in text.split(";"))
+        picks[name] = ";".join(choice.strip().lstrip(".") for choice in text.split(";"))
         if not picks[name].strip(";?") or (name.startswith("__") and name.endswith("__")):
             raise ValueError(f"{name!r} needs a field to read, and a name that is not of the form __name__")
     return picks
+
+
+def choices_in(pick: str) -> list[str]:
+    """The stored fields that a value of `fields` names, best first."""
+    return pick.rstrip("?").split(";")
 
 
 def _switches(value: Any) -> Any:
@@ -63,6 +71,12 @@ def _ratio(value: Any) -> Any:
     return ":".join(map(label, [*sides, 1][:2]))
 
 
+def _format(value: Any) -> Any:
+    name = word(value)
+    return "jsonl" if name in ("json", "json_lines", "jsonlines", "ndjson") else name
+
+
+FormatName = Annotated[Literal["tar", "parquet", "jsonl"], BeforeValidator(_format)]
 Fields = Annotated[dict[str, str], BeforeValidator(_picks), WithJsonSchema({"type": ["object", "array", "string"]})]
 Options = Annotated[dict[str, Any], BeforeValidator(_switches)]
 Labels = Annotated[frozenset[str], BeforeValidator(_labels), WithJsonSchema({})]
@@ -74,6 +88,7 @@ class Condition(Model):
 
     among: Labels | None = Field(None, alias="in")
     not_in: Labels | None = None
+    in_file: Location | None = Field(None, repr=False)
     min: Real | None = None
     max: Real | None = None
     above: Real | None = None
@@ -118,8 +133,8 @@ class SampleSettings(Model):
         return self.crop is not None or self.flip is not None
 
 
-class SubsetSettings(SampleSettings):
-    """One dataset of the mix."""
+class ShardSettings(Model):
+    """Where some shards are, and how they are counted and read. A subset has these settings, and so has a join."""
 
     shards: Annotated[
         tuple[Location, ...],
@@ -128,10 +143,10 @@ class SubsetSettings(SampleSettings):
         WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
     ]
     """Braces, a glob, a folder, a manifest, or a list of these."""
-    weight: Weight | None = None
-    """A number, or a fixed share such as 25%."""
-    batch_size: Count | None = None
-    """This subset's batch size, under per_subset batching."""
+    format: FormatName | None = None
+    """tar, parquet or jsonl. By default the shards' names tell."""
+    key: Annotated[str, Field(min_length=1), BeforeValidator(label)] | None = None
+    """The column of Parquet or JSON Lines that gives __key__. By default the file's name and the row's number."""
     storage_options: Options = Field({}, repr=False)
     """Options for the fsspec filesystem."""
     access: Annotated[Literal["seek", "sequential"], Word] | None = None
@@ -142,6 +157,28 @@ class SubsetSettings(SampleSettings):
     """The count of every shard that no index or sidecar covers."""
     split: Annotated[str, BeforeValidator(label)] | None = None
     """The split of an Energon or timm dataset, or all. By default train."""
+
+    @classmethod
+    def longhand(cls, value: Any) -> Any:
+        return {"shards": value} if isinstance(value, str | os.PathLike | list | tuple) else value
+
+
+class JoinSettings(ShardSettings):
+    """Other shards that hold more fields of a subset's samples, under the same keys."""
+
+    missing: Annotated[Literal["error", "drop", "keep"], Word] = "error"
+    """What becomes of a sample whose key these shards lack."""
+
+
+class SubsetSettings(SampleSettings, ShardSettings):
+    """One dataset of the mix."""
+
+    weight: Weight | None = None
+    """A number, or a fixed share such as 25%."""
+    batch_size: Count | None = None
+    """This subset's batch size, under per_subset batching."""
+    join: Annotated[dict[str, JoinSettings], BeforeValidator(named)] = {}
+    """Other shards to join by key, each under a name. Their fields are NAME.FIELD."""
     where: Annotated[dict[str, Condition], WithJsonSchema({"type": "object"})] = {}
     """Keep the samples whose values match, such as {json.lang: [en, de], json.score: {min: 0.5}}."""
     split_by: str | None = None
@@ -153,16 +190,43 @@ class SubsetSettings(SampleSettings):
 
     @classmethod
     def longhand(cls, value: Any) -> Any:
-        if isinstance(value, Subset):
-            return value.settings
-        return {"shards": value} if isinstance(value, str | os.PathLike | list | tuple) else value
+        return value.settings if isinstance(value, Subset) else super().longhand(value)
+
+    def source_of(self, path: str) -> tuple[str | None, str]:
+        """The join that a field or a value comes from, or None for the subset's own shards, and its name there."""
+        join, _, rest = path.partition(".")
+        return (join, rest) if rest and join in self.join else (None, path)
+
+    def picks_from(self, join: str | None, fields: Mapping[str, str] | None) -> dict[str, list[str]] | None:
+        """What `fields` asks of a join or of the subset's own shards: each name's choices there. None for all."""
+        if not fields:
+            return None
+        picks: dict[str, list[str]] = {}
+        for name, text in fields.items():
+            for source, field in map(self.source_of, choices_in(text)):
+                if source == join:
+                    picks.setdefault(name, []).append(field)
+        return picks
+
+    def joined(self, name: str) -> JoinSettings:
+        """A join's settings. Beside the subset's own shards it has their storage options, which may hold keys."""
+        own = self.join[name]
+        roots = {urls.root_of(url) for url in (*own.shards, *self.shards)}
+        inherits = len(roots) == 1 and "storage_options" not in own.model_fields_set
+        options = self.storage_options if inherits else own.storage_options
+        return own.model_copy(update={"storage_options": options, "split": own.split or "all"})
 
     @model_validator(mode="after")
-    def _needs_split(self) -> Self:
+    def _consistent(self) -> Self:
         if self.split_weights and not self.split_by:
             raise ValueError("split_weights needs split_by")
         if "aspect" in self.model_fields_set and self.split_by != "aspect":
             raise ValueError("aspect needs split_by: aspect")
+        for name in self.join:
+            if not name or "." in name or name.startswith("__"):
+                raise ValueError(f"join: {printable(name)!r} must be a name with no dot, and not start with __")
+        if len({self.source_of(path)[0] for path in self.aspect.size_from or ()}) > 1:
+            raise ValueError("aspect.size_from: the height and the width must come from the same shards")
         return self
 
 

@@ -1,30 +1,42 @@
 """The contract between a file format and the rest of shardmix, which knows no file's layout.
 
-A shard is read in one of two ways. A scan goes through it from its start. Where it can be entered in the middle, its
-`ShardIndex` says which bytes hold each field of each sample, a reader fetches them, and the format unpacks the values.
+There are two kinds. In an `OffsetFormat`, each sample has bytes of its own. A scan goes through such a shard from its
+start. Where it can be entered in the middle, its index says which bytes hold each field of each sample, a reader
+fetches them, and the format unpacks the values. In a `ColumnFormat`, a group of rows is stored column by column, and is
+decoded together.
 """
 
-from collections.abc import Callable, Generator, Mapping
+import abc
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.storage.base import Stat
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.storage import PIECE_BYTES, Storage
+from shardmix.util import urls
 from shardmix.util.arrays import Ints
 
-FIELD, OFFSET, SIZE, CHECK = range(4)  # the columns of a table of members. CHECK is the format's own
-WHOLE = "/"  # in place of a field: a whole sample, which `ShardFormat.parse` takes apart
-REPEATED = "repeated files, skipped"  # the note of a `Summary` whose damage may have cost only those
+if TYPE_CHECKING:
+    import pyarrow
 
-Sample: TypeAlias = tuple[str, dict[str, bytes]]  # the key, and the value of each field
+FIELD, OFFSET, SIZE, CHECK = range(4)  # the columns of a table of members. CHECK is the format's own
+WHOLE = "/"  # in place of a field: a whole sample, which `OffsetFormat.parse` takes apart
+REPEATED = "repeated files, skipped"  # the note of a `Summary` whose damage may have cost only those
+REQUESTS_OF_A_READ = 8  # that one `ColumnShard.read` makes at once
+RESERVED = ("__key__", "__url__", "__subset__", "__pad__", "__substituted__", "__scale__")  # a batch's own fields
+
+Sample: TypeAlias = tuple[str, dict[str, Any]]  # the key, and the value of each field
 ReadRange: TypeAlias = Callable[[int, int], bytes]  # from a start and an end to a file's bytes
-Visit: TypeAlias = Callable[[str, dict[str, bytes]], None]  # is shown a sample's key and values
+Visit: TypeAlias = Callable[[str, dict[str, Any] | DataError], None]  # is shown a sample's key, and values or damage
+Rows: TypeAlias = "pyarrow.RecordBatch"
+
+
+def row_key_prefix(url: str) -> str:
+    """A row that has no key column goes by this and its number. Of a command, only the shard's name is no secret."""
+    return f"{urls.redact_url(url).rpartition(' ')[2] if urls.is_pipe(url) else urls.name_of(url)}:"
 
 
 def in_memory(data: bytes) -> ReadRange:
@@ -46,92 +58,109 @@ class Summary:
     notes: dict[str, int] = field(default_factory=dict)
 
 
-class Extents(NamedTuple):
-    """Where some neighbouring samples lie in their shard. A member is one field of one sample."""
-
-    keys: NDArray[np.object_]
-    widths: Ints  # each sample's number of members
-    members: Ints  # a row for each, with its field as a number in `ShardIndex.fields`
-
-
-class ShardIndex(Protocol):
-    """The index of one shard. It holds little itself, and reads the rest as it is asked."""
-
-    summary: Summary
-    fields: list[str]
-    file_size: int
-
-    def locate(self, first: int, stop: int) -> Extents:
-        """The samples from `first` up to `stop`, which are in one page."""
-
-    def is_whole(self) -> bool:
-        """Whether the index's file is complete and undamaged. This reads all of it."""
-
-
 class Sidecar(NamedTuple):
     """A file that another tool leaves beside each shard. Its functions raise ValueError for a damaged one."""
 
     suffix: str  # follows the shard's `stem`
     count: Callable[[bytes], int]  # from the file to the shard's number of samples
-    # From the file and the shard's size to an index for `open_index`, or to None if that would not cover the shard.
+    # From the file and the shard's size to an offsets file, or to None if that would not cover the shard.
     to_index: Callable[[bytes, int, Limits], bytes | None] | None = None
 
 
-class ShardFormat(Protocol):
+class ShardFormat(abc.ABC):
     """One way of storing samples in a file."""
+
+    name: str
+    """What the setting `format` calls it."""
 
     suffixes: tuple[str, ...]
     """The endings by which its shards are told from other files, in lower case."""
 
-    sidecars: tuple[Sidecar, ...]
+    has_rows: bool = True
+    """Whether a sample is a row of Python values. Otherwise it is some files, with a key of their own."""
+
+    sidecars: tuple[Sidecar, ...] = ()
     """Other tools' indexes of its shards, the most trusted first."""
 
-    losses: Mapping[str, str]
+    losses: Mapping[str, str] = {}
     """The notes of a `Summary` which mean that data was left out, each with its cure."""
-
-    index_version: int
-    """The version of the indexes that it builds."""
-
-    page_samples: int
-    """The natural unit of its index: so many neighbouring samples are looked up at the price of one."""
-
-    lead_bytes: int
-    """The bytes before a member that `unpack` needs, to tell that the shard is still the one that was indexed."""
 
     def stem(self, url: str) -> str | None:
         """A shard's address without its ending, or None if it has no ending that sidecars replace."""
+        return None
 
-    def scan(
-        self,
-        storage: Storage,
-        url: str,
-        *,
-        size: int = -1,
-        values: bool = True,
-        piece: int = PIECE_BYTES,
-        ahead: ReadAhead | None = None,
-    ) -> Generator[Sample, None, None]:
-        """A shard's samples from its start, with empty values unless `values`. The rest is `Storage.open`'s."""
+    @abc.abstractmethod
+    def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:
+        """A shard's first samples at a small cost, to see what fields they have. The values may be empty."""
 
+    @abc.abstractmethod
     def build_index(
         self, storage: Storage, url: str, stat: Stat, visit: Visit | None = None, values: bool = False
     ) -> tuple[Summary, bytes]:
-        """Count and index a shard, as a file for `open_index`. Damage ends the index, and stands in its summary.
+        """Count and index a shard, as an offsets file. Damage ends the index, and stands in its summary.
 
-        `visit` is shown each sample on the way, with empty values unless `values`.
+        `visit` is shown each sample on the way. The values may be empty unless `values`.
         """
 
-    def open_index(self, read: ReadRange, samples: int, limits: Limits) -> ShardIndex:
-        """The index in the file that `read` reads, of a shard that should hold `samples`."""
 
+class OffsetFormat(ShardFormat):
+    """A format in which each sample has bytes of its own."""
+
+    lead_bytes: int = 0
+    """The bytes before a member that `unpack` needs, to tell that the shard is still the one that was indexed."""
+
+    @abc.abstractmethod
+    def scan(
+        self, storage: Storage, url: str, *, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None
+    ) -> Generator[Sample, None, None]:
+        """A shard's samples from its start, with their members' bytes. The arguments are those of `Storage.open`."""
+
+    @abc.abstractmethod
     def unpack(self, data: memoryview, start: int, members: Ints) -> list[bytes | DataError]:
         """The value of each member, or why there is none, from a shard's `data` that begins at byte `start`.
 
         Here a member's FIELD is 0 if it is `WHOLE`, and any other number if not.
         """
 
-    def leads_match(self, leads: list[bytes], checks: list[int]) -> bool:
-        """A quick test that members' bytes are their values as they stand. If it fails, `unpack` decides."""
+    @abc.abstractmethod
+    def checks_of(self, values: list[bytes], leads: Iterable[bytes]) -> list[int]:
+        """The CHECK of some members as they are now. If it is not what the index says, `unpack` decides."""
 
-    def parse(self, data: bytes, limits: Limits) -> Sample:
-        """Take apart a member whose field is `WHOLE`."""
+    @abc.abstractmethod
+    def parse(self, key: str, data: bytes, limits: Limits) -> Sample:
+        """Take apart a member whose field is `WHOLE`. `key` is what the index or a scan calls its sample."""
+
+
+class ColumnShard(Protocol):
+    """An open shard of a `ColumnFormat`. Several threads may read it at once."""
+
+    summary: Summary
+    fields: tuple[str, ...]
+    group_starts: Ints  # each row group's first row, and then the number of rows
+    held_bytes: int  # of memory, for as long as it is open
+
+    def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
+        """About what these fields of one row take in the file, and after decompression."""
+
+    def read(self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0) -> Iterator[Rows]:
+        """Some fields of neighbouring row groups, in pieces. A request may read through `gap` unwanted bytes."""
+
+
+class ColumnFormat(ShardFormat):
+    """A format that stores groups of rows column by column. Decoded rows are held in Arrow's compact form."""
+
+    @abc.abstractmethod
+    def open(self, storage: Storage, url: str, size: int = -1) -> ColumnShard:
+        """Read what a shard says about itself. It must have `size` bytes if that is known."""
+
+    @abc.abstractmethod
+    def taken(self, parts: Sequence[Rows], places: Ints) -> Rows:
+        """A copy of some rows, by their places among `parts` of one schema that are laid end to end."""
+
+    @abc.abstractmethod
+    def values(self, rows: Rows, field: str) -> list[Any]:
+        """A column as Python values, with a `DataError` in place of each that cannot be one."""
+
+    @abc.abstractmethod
+    def numbers_or_codes(self, rows: Rows, path: Sequence[str]) -> tuple[Any, Ints | None]:
+        """A column, or a field nested in it: as floats with NaN for null, or as distinct values and each row's code."""

@@ -73,8 +73,8 @@ class Peeked(Source):
         self._source.close()
 
 
-class _AsFile(io.RawIOBase):
-    """A source as the file that a decompressor reads, which takes no more bytes than it asks for."""
+class AsFile(io.RawIOBase):
+    """A source as a file for another library, which takes no more bytes than it asks for."""
 
     def __init__(self, source: Source) -> None:
         self._source, self._rest = source, memoryview(b"")
@@ -125,9 +125,7 @@ class Unpacked(Source):
     def __init__(self, source: Source, compression: str) -> None:
         self._compression = compression
         is_gzip = compression == "gzip"
-        self._file: Any = (
-            gzip.GzipFile(fileobj=_AsFile(source), mode="rb") if is_gzip else _Streams(source, compression)
-        )
+        self._file: Any = gzip.GzipFile(fileobj=AsFile(source), mode="rb") if is_gzip else _Streams(source, compression)
 
     def read(self, size: int) -> bytes:
         try:

@@ -39,7 +39,7 @@ _Stages = Sequence[tuple[int, int, Floats]]
 class EarlierData(NamedTuple):
     """What a subset of the present mix was when the state was saved."""
 
-    shards: Ints  # the present numbers of those that it had
+    shards: Ints  # those that it had, by their places in its present counts
     sequential: bool
     samples_per_draw: int
     has_grown: bool
@@ -54,7 +54,7 @@ def earlier_data(mixture: Mixture, saved: SavedRun, rows: Mapping[str, Row]) -> 
             families.setdefault(subset.catalog, []).append(subset)
     found: dict[str, EarlierData] = {}
     for catalog, family in families.items():
-        counts = np.sum([subset.counts for subset in family], axis=0)
+        counts = np.sum([subset.selected.counts_in(catalog) for subset in family], axis=0)
         samples = sum(rows[subset.name].samples for subset in family)
         for shards in _old_shards(catalog, rows[family[0].name], counts, samples):
             matches = {own.name: _match(mixture, saved, own, rows[own.name], shards) for own in family}
@@ -99,8 +99,10 @@ def _runs_of(counts: Ints, samples: int) -> Iterator[tuple[int, int]]:
 
 def _match(mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: Row, shards: Ints) -> EarlierData | None:
     """What the subset was, if its samples in these shards are the row's."""
+    selected = _selected_in(subset, shards) if len(shards) < len(subset.catalog.rows) else subset.selected
+    if subset.selected.samples is not None:
+        shards = np.flatnonzero(np.isin(np.flatnonzero(subset.selected.counts_in(subset.catalog)), shards))
     has_grown = len(shards) < len(subset.counts)
-    selected = _selected_in(subset, shards) if has_grown else subset.selected
     batch_sizes = [row.batch_size or _batch_size(saved)] if mixture.settings.per_subset else [1]
     if mixture.settings.per_subset and saved.keys.version == 1:
         batch_sizes += [subset.batch_size or 1, *range(1, _LARGEST_BATCH + 1)]
@@ -117,10 +119,10 @@ def _selected_in(subset: MixedSubset, shards: Ints) -> SampleSet:
     samples, catalog = subset.selected.samples, subset.catalog
     if samples is not None:
         shard, index = find_runs(catalog.starts, samples)
-        starts = np.full(len(subset.counts), -1)
+        starts = np.full(len(catalog.rows), -1)
         starts[shards] = starts_of(catalog.rows["count"][shards])[:-1]
         samples = (starts[shard] + index)[starts[shard] >= 0]
-    return SampleSet(subset.counts[shards], samples)
+    return SampleSet(subset.selected.counts_in(catalog)[shards], samples)
 
 
 def _batch_size(saved: SavedRun) -> int:

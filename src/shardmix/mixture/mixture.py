@@ -22,6 +22,10 @@ from shardmix.plan.weights import Weight, is_zero, missing_weights, probabilitie
 from shardmix.util.arrays import Ints
 from shardmix.util.text import printable, suggest
 
+# A shuffle's block is at least so many row groups, or so many shards if a join's are read from their start.
+_BLOCK_GROUPS, _BLOCK_SHARDS = 12, 4
+_JOINED_BLOCKS = 16  # in a window. The keys of two shards are matched for each
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MixedSubset(SubsetSpec):
@@ -96,9 +100,9 @@ class Mixture:
                 )
             families[name] = [_subset(settings, catalog, value, own) for value, own in selection.by_value.items()]
             self.lacking[name] = selection.lacking
-            for shard, damage in (selection.damaged | dict(catalog.damaged)).items():
-                if catalog.is_local(shard):
-                    self._local_damage.append(f"{catalog.describe_shard(shard)}: {damage}")
+            joined = [(join.catalog, join.catalog.damaged) for join in catalog.joins]
+            for own, damaged in [(catalog, selection.damaged | dict(catalog.damaged)), *joined]:
+                self._local_damage += [f"{own.describe_shard(n)}: {damaged[n]}" for n in damaged if own.is_local(n)]
             if name not in self.overrides.samples:  # such a list may leave a weighted value without samples
                 weighted = [key for key in of_values if key.startswith(f"{name}/")]
                 _check_names(weighted, {subset.name: subset for subset in families[name]})
@@ -188,12 +192,22 @@ def _subset(settings: Settings, catalog: Catalog, value: str | None, selected: S
         counts=selected.counts,
         batch_size=own.batch_size,
         sequential=catalog.sequential,
-        sample_bytes=catalog.sample_bytes,
+        sample_bytes=catalog.sample_bytes + sum(join.catalog.sample_bytes for join in catalog.read_joins),
+        least_block=_least_block(catalog, selected),
+        most_blocks=_JOINED_BLOCKS if catalog.read_joins else None,
         catalog=catalog,
         selected=selected,
         sample_settings=sample_settings,
         resize=resize,
     )
+
+
+def _least_block(catalog: Catalog, selected: SampleSet) -> int:
+    """Blocks are cut anywhere, so each decodes one row group in vain, or passes over half a shard of a join."""
+    stored = _BLOCK_GROUPS * catalog.groups.samples if catalog.groups else 1
+    if any(join.catalog.sequential and not join.is_scattered for join in catalog.read_joins):
+        stored = max(stored, _BLOCK_SHARDS * int(catalog.starts[-1]) // len(catalog.rows))
+    return max(1, stored * int(selected.counts.sum()) // int(catalog.starts[-1]))
 
 
 def _delivers_bytes(settings: Settings, subsets: list[MixedSubset]) -> bool:

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.catalog.finder import ManifestCache
-from shardmix.catalog.opening import open_catalog
+from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selection import SampleList, Selection, select
 from shardmix.config import files
 from shardmix.config.settings import Settings
@@ -66,11 +66,11 @@ class SubsetOpener:
         manifests, monitor = ManifestCache(), Monitor()
         requests = ThreadPool(self.settings.network.concurrency)
 
-        def open_subset(name: str) -> tuple[Catalog, Selection]:
+        def open_one(name: str) -> tuple[Catalog, Selection]:
             subset, listed = self.settings.subsets[name], samples.get(name)
             storage = Storage(subset.storage_options, self.settings, monitor, requests)
             if name not in self._catalogs:
-                self._catalogs[name] = open_catalog(name, subset, storage, manifests)
+                self._catalogs[name] = open_subset(name, self.settings, storage, manifests)
             selections = self._selections.setdefault(name, LRUCache(_KEPT_SELECTIONS))
             if listed not in selections:
                 selections[listed] = select(self._catalogs[name], subset, listed, storage)
@@ -79,8 +79,8 @@ class SubsetOpener:
 
         try:
             if all(name in self._catalogs for name in names):  # as in every worker, which then starts no threads
-                return list(map(open_subset, names))
-            return list(in_order(open_subset, names, SUBSETS_AT_ONCE, "Opening subsets" if len(names) > 1 else None))
+                return list(map(open_one, names))
+            return list(in_order(open_one, names, SUBSETS_AT_ONCE, "Opening subsets" if len(names) > 1 else None))
         finally:
             monitor.stopped.set()  # after an error or Ctrl-C, the other subsets give up
             requests.shutdown()

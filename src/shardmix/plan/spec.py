@@ -47,6 +47,8 @@ class SubsetSpec:
     batch_size: int | None = None
     sequential: bool = False
     sample_bytes: int = 0  # 0 for data without shards, where every sample is as near as any other
+    least_block: int = 1  # a shorter stretch of neighbouring samples costs much more to read than it holds
+    most_blocks: int | None = None  # in a window, where it takes work to start on each
 
     @cached_property
     def size(self) -> int:
@@ -131,5 +133,7 @@ class PlanSpec:
         for subset, share in zip(self.subsets, shares):
             own = max(1, round(window * float(share)))
             block = own // 128 if self.rules.per_subset else min(window // 256, own // 4)
-            sizes[subset.name] = (own, max(1, min(block, subset.size // (200 * lanes))))
+            block = max(block, own // subset.most_blocks if subset.most_blocks else 1)
+            block = max(min(block, subset.size // (200 * lanes)), min(subset.least_block, subset.size))
+            sizes[subset.name] = (own, block)
         return sizes

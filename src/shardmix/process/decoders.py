@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardmix.catalog.images import is_image
+from shardmix.catalog.images import holds_image, is_image
 from shardmix.config.decoding import ALL_FIELDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
@@ -15,6 +15,7 @@ from shardmix.formats.compression import unpack_whole
 from shardmix.process import audio, images, labels, video
 from shardmix.process.context import DecodeContext, Decoder
 from shardmix.read.fields import Column
+from shardmix.read.reader import NULL
 from shardmix.util.text import describe_error, printable
 
 AUTO, BYTES = Kind.model_validate("auto"), Kind.model_validate("bytes")
@@ -50,12 +51,18 @@ def require_extras(settings: Settings) -> None:
 
 
 def extension_of(column: Column) -> str:
-    return column.field.removesuffix(".gz").rpartition(".")[2]
+    extension = column.field.lower().removesuffix(".gz").rpartition(".")[2]
+    return "" if column.of_row and extension in ("index", "inx", "id") else extension  # binary ids are not digits
 
 
 def name_in(decode: Mapping[str, Kind], column: Column) -> str | None:
     """The key of `decode` that names a field: by its name in the batch, or else by that in the shard."""
-    return column.name if column.name in decode else next((key for key in decode if key.lower() == column.field), None)
+    if column.name in decode:
+        return column.name
+    return next(
+        (key for key in decode if key == column.field or (key.lower() == column.field.lower() and not column.of_row)),
+        None,
+    )
 
 
 def kind_of(column: Column, decode: Mapping[str, Kind], reshaped: bool) -> Kind:
@@ -64,7 +71,9 @@ def kind_of(column: Column, decode: Mapping[str, Kind], reshaped: bool) -> Kind:
         return decode[name]
     if ALL_FIELDS in decode and extension_of(column) not in ONLY_IF_NAMED:
         return decode[ALL_FIELDS]
-    return AUTO if reshaped and is_image(extension_of(column)) else BYTES
+    extension = extension_of(column)
+    may_be_image = is_image(extension) or (column.of_row and extension not in (*SAFE_EXTENSIONS, *ONLY_IF_NAMED))
+    return AUTO if reshaped and may_be_image else BYTES
 
 
 def unpickles(column: Column, decode: Mapping[str, Kind]) -> bool:
@@ -73,6 +82,26 @@ def unpickles(column: Column, decode: Mapping[str, Kind]) -> bool:
 
 def decoder_for(column: Column, kind: Kind) -> Decoder | None:
     """A field's decoder, or None if it stays bytes."""
+    decoder = _of_bytes(column, kind)
+    return functools.partial(_of_row, column.field, decoder) if column.of_row else decoder
+
+
+def _of_row(field: str, decoder: Decoder | None, value: Any, context: DecodeContext) -> Any:
+    """A row's bytes are decoded like a tar's, and images among them need no extension. Other values are ready."""
+    kind = context.kind
+    if value is NULL:
+        return None
+    if decoder and (type(value) is bytes or kind.function):
+        return decoder(value, context)
+    if kind.name == "auto" and holds_image(field, value):
+        return images.rgb(value, context)
+    if kind.name in ("auto", "bytes"):
+        return value
+    holds = "a path to a file" if isinstance(value, dict) and "path" in value else f"a {type(value).__name__}"
+    raise DataError(f"the kind {kind.name} needs a file's bytes, and it holds {holds}")
+
+
+def _of_bytes(column: Column, kind: Kind) -> Decoder | None:
     if kind.name == "bytes":
         return None
     if kind.function:

@@ -12,7 +12,7 @@ from shardmix.process.collate import PictureRows, Sample
 from shardmix.process.geometry import Geometry
 from shardmix.process.sample_decoder import SampleDecoder, describe_field
 from shardmix.read.fields import Column
-from shardmix.read.reader import RawBatch
+from shardmix.read.reader import NULL, RawBatch
 from shardmix.read.shards import ShardTable
 from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
@@ -114,6 +114,8 @@ def _origin(raw: RawBatch, row: int) -> Sample:
 def _by_name(raw: RawBatch) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
     for column, values in raw.columns.items():
+        if column.of_row and NULL in values:
+            values = [None if value is NULL else value for value in values]
         if column.name in columns:  # some rows have it from another field
             values = [known if new is None else new for known, new in zip(columns[column.name], values)]
         columns[column.name] = values

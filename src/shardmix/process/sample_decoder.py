@@ -32,7 +32,7 @@ class SampleDecoder:
         self._decoders: dict[Column, tuple[Decoder | None, DecodeContext]] = {}
 
     def decode(
-        self, stored: Mapping[Column, bytes], size: Size | None, key: int
+        self, stored: Mapping[Column, Any], size: Size | None, key: int
     ) -> tuple[dict[str, Any], dict[str, Geometry]]:
         """A sample's values, and the geometry of those that are pictures, the first picture's first.
 
@@ -80,9 +80,7 @@ class SampleDecoder:
         name = column.name if self._fields else name_in(self._decode, column)
         return listed.index(name) if name in listed else len(listed), column.field.count("."), column.name
 
-    def _warn_of_arrays_left_behind(
-        self, stored: Mapping[Column, bytes], values: dict[str, Any], first: Picture
-    ) -> None:
+    def _warn_of_arrays_left_behind(self, stored: Mapping[Column, Any], values: dict[str, Any], first: Picture) -> None:
         for column in stored:
             value = values[column.name]
             if type(value) is np.ndarray and (

@@ -1,7 +1,6 @@
-"""Turns a plan into raw batches, sending each sample to the reader for its kind of shard."""
+"""Turns a plan into raw batches, which the readers fill ahead of need."""
 
 import contextlib
-import functools
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
@@ -10,11 +9,11 @@ import numpy as np
 
 from shardmix.plan.plan import Batches, Plan
 from shardmix.read.budget import CHUNK_SAMPLES, Budget, Buffer
-from shardmix.read.local import LocalReader
+from shardmix.read.joining import JoinReader
+from shardmix.read.parsing import Parser
 from shardmix.read.prefetch import Chunk, PrefetchThread
-from shardmix.read.ranges import RangeReader
 from shardmix.read.reader import Fetched, RawBatch, Reader, SampleRequest, sample_ids
-from shardmix.read.sequential import SequentialReader
+from shardmix.read.routing import Router
 from shardmix.read.shards import ShardTable
 from shardmix.read.stock import Stock, samples_of
 from shardmix.util.allocator import keep_freed_memory
@@ -24,7 +23,6 @@ from shardmix.util.threads import never_on_helper_threads
 LOCAL_CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is told of a chunk at a time
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
 _MOST_LOCATED_AHEAD = 16  # chunks
-_LOCAL, _RANGES, _SEQUENTIAL, _STOCK = range(4)
 
 
 class BatchReader:
@@ -32,23 +30,14 @@ class BatchReader:
 
     def __init__(self, shards: ShardTable, lanes: int, buffer_bytes: int) -> None:
         self._shards = shards
-        self._kinds = np.where(shards.sequential, _SEQUENTIAL, np.where(shards.remote, _RANGES, _LOCAL))
         self._budget = budget = Budget.of(shards, lanes, buffer_bytes)
         self._buffer = Buffer(budget.held)
-        self._stock, self._delivered = Stock(shards, budget, self._buffer), 0
+        self._stock, self._delivered = Stock(budget, self._buffer), 0
         self._next_plan: Plan | None = None
-        self._url = functools.lru_cache(2**12)(shards.url)
-        # A remote subset may list local shards too.
-        self._partly_local = np.array([subset.catalog.local for subset in shards.subsets]) & (self._kinds == _RANGES)
-        has_local, has_ranges = _LOCAL in self._kinds or self._partly_local.any(), _RANGES in self._kinds
-        offsets_bytes = budget.offsets // (2 if has_local and has_ranges else 1)
-        self._readers: dict[int, Reader[Any]] = {}
-        if has_local:
-            self._readers[_LOCAL] = LocalReader(shards, offsets_bytes)
-        if has_ranges:
-            self._readers[_RANGES] = RangeReader(shards, budget, offsets_bytes, self._buffer)
-        if subsets := int(shards.sequential.sum()):
-            self._readers[_SEQUENTIAL] = SequentialReader(shards, budget, self._buffer, subsets * lanes)
+        self._router, self._parser = Router(shards, budget, self._buffer, lanes), Parser(shards)
+        self._joins = [JoinReader(shards, number, budget, self._buffer, lanes) for number in range(len(shards.joins))]
+        self._readers: list[Reader[Any]] = [*self._router.readers, *self._joins]
+        self._tables = [shards, *shards.joins]
 
     def stream(self, plan: Plan, lead: int = 0) -> Generator[RawBatch, None, None]:
         """The batches of a plan. The last `lead` are kept, for a changed plan that wants their samples again."""
@@ -81,8 +70,8 @@ class BatchReader:
         planned = plan.chunks(budget.chunk_samples, first_samples, CHUNK_SAMPLES // budget.chunk_samples)
         located = _made_ahead(map(self._locate, planned), self._located_ahead())
         chunks = (half for chunk in located for half in self._halved(chunk))
-        # A sequential reader passes a whole window on its way to the first batch, and must know what to keep of it.
-        hurried = _SEQUENTIAL not in self._readers and not changed
+        # Scans and row groups pass a whole window on their way to the first batch, and must know what to keep of it.
+        hurried = not (changed or any((own.sequential | own.grouped).any() for own in self._tables))
         thread = PrefetchThread(chunks, self._prefetch, self._buffer, budget, self._shards.monitor.stopped, hurried)
         latest: deque[Fetched] = deque(maxlen=lead)
         with contextlib.ExitStack() as stack:
@@ -93,7 +82,7 @@ class BatchReader:
                     self._delivered += len(raw.keys)
                     if lead:
                         latest.append(samples_of(chunk.ids[start : start + len(raw.keys)], raw, sample_bytes))
-                    yield raw
+                    yield self._finished(raw)
                     if self._next_plan:
                         self._give_up([chunk, *thread.give_up()], latest)
                         stack.pop_all()
@@ -102,7 +91,7 @@ class BatchReader:
     def _give_up(self, undelivered: Sequence[Chunk], latest: Iterable[Fetched]) -> None:
         """Drop the present plan, and put all samples that were read for it into stock."""
         samples = list(latest)
-        for reader in self._readers.values():
+        for reader in self._readers:
             samples += reader.give_up([chunk.located[reader] for chunk in undelivered])
         self._buffer.start_anew(self._stock.refill(samples, self._delivered))
 
@@ -110,30 +99,22 @@ class BatchReader:
         """Offsets are asked for about a window before they come into view, which hides the wait for them."""
         budget = self._budget
         window = min(ceil_div(budget.view, budget.chunk), ceil_div(budget.view_samples, budget.chunk_samples))
-        return min(window, _MOST_LOCATED_AHEAD) if _RANGES in self._readers else 0
+        return min(window, _MOST_LOCATED_AHEAD) if any(own.ranged.any() for own in self._tables) else 0
 
     def fetch(self, batches: Batches) -> Iterator[RawBatch]:
         """Read some batches now, with nothing else in view."""
         chunk = self._locate(batches)
         self._prefetch([chunk])
-        return self._deliver(chunk)
+        return map(self._finished, self._deliver(chunk))
 
     def _locate(self, batches: Batches) -> Chunk:
         shard, index = self._shards.locate(batches)
-        row, kinds = ranges(0, np.diff(batches.bounds)), self._kinds[batches.subset]
-        for number in np.unique(shard[self._partly_local[batches.subset]]).tolist():
-            if self._shards[number].is_local:
-                kinds[(shard == number) & (kinds == _RANGES)] = _LOCAL
-        ids, located = sample_ids(shard, index), {}
-        if in_stock := self._stock.find(ids):
-            kinds[in_stock.places] = _STOCK
-        for kind, reader in self._readers.items():
-            own = np.flatnonzero(kinds == kind)
-            request = SampleRequest(
-                batches.subset[own], shard[own], index[own], row[own], own.searchsorted(batches.bounds)
-            )
-            located[reader] = reader.locate(request)
-        return Chunk(batches, shard, ids, located, in_stock)
+        request = SampleRequest(batches.subset, shard, index, ranges(0, np.diff(batches.bounds)), batches.bounds)
+        ids = sample_ids(shard, index)
+        in_stock = self._stock.find(ids)
+        located = self._router.locate(request, in_stock.places if in_stock else None)
+        located |= {join: join.locate(request) for join in self._joins}
+        return Chunk(batches, shard, index, ids, located, in_stock)
 
     def _halved(self, chunk: Chunk) -> Iterator[Chunk]:
         """The chunk, or parts of it if its samples have turned out much larger than was expected."""
@@ -146,12 +127,15 @@ class BatchReader:
             yield from self._halved(self._locate(half))
 
     def _prefetch(self, view: Sequence[Chunk]) -> None:
-        for reader in self._readers.values():
+        for reader in self._readers:
             reader.prefetch([chunk.located[reader] for chunk in view])
 
     def _deliver(self, chunk: Chunk) -> Iterator[RawBatch]:
         batches, bounds = chunk.batches, chunk.batches.bounds.tolist()
-        addresses, names = list(map(self._url, chunk.shard.tolist())), self._shards.names[batches.subset].tolist()
+        addresses, names = (
+            list(map(self._router.url, chunk.shard.tolist())),
+            self._shards.names[batches.subset].tolist(),
+        )
         for batch, (number, start, stop) in enumerate(zip(batches.numbers.tolist(), bounds, bounds[1:])):
             rows = slice(start, stop)
             raw = RawBatch(
@@ -159,6 +143,7 @@ class BatchReader:
                 scale=batches.scales[batch],
                 subset=batches.subset[rows],
                 shard=chunk.shard[rows],
+                index=chunk.index[rows],
                 pad=batches.pad[rows],
                 keys=[None] * (stop - start),
                 urls=addresses[rows],
@@ -172,12 +157,18 @@ class BatchReader:
         if chunk.in_stock:
             self._stock.release(chunk.in_stock, delivered=True)
 
+    def _finished(self, raw: RawBatch) -> RawBatch:
+        self._parser.finish(raw)
+        for join, partners in zip(self._joins, raw.partners):
+            join.merge(raw, partners)
+        return raw
+
     @never_on_helper_threads
     def close(self) -> None:
         self._shards.monitor.stopped.set()
         self._buffer.close()
         self._stock.close()
-        for reader in self._readers.values():
+        for reader in self._readers:
             reader.close()
 
 

@@ -13,11 +13,12 @@ _LONGEST_STRETCH = 8
 
 @dataclass(frozen=True)
 class Budget:
-    """One process's limits, in bytes unless their names say samples."""
+    """One process's limits, in bytes unless their names say samples. The first four hold for each `ShardTable`."""
 
     offsets: int  # of shards that are entered in the middle
     pieces: int  # of remote sequential shards, fetched but not yet taken apart
     in_flight: int  # ranges that are being fetched, or are not yet cut into samples
+    decoding: int  # row groups that are being decoded, or are paused in the middle
     held: int  # samples that are fetched or on their way
     chunk: int  # the fetched samples of the batches that are handled together
     view: int  # those of the chunks that a request may take along
@@ -27,19 +28,22 @@ class Budget:
     @classmethod
     def of(cls, shards: ShardTable, lanes: int, buffer_bytes: int) -> "Budget":
         """For a process that reads `lanes`. Local shards that can be entered are read on demand, and take none."""
-        fetched = shards.sequential | shards.remote
-        if not fetched.any():
-            return cls(buffer_bytes // 2, 0, 0, 0, 0, 0, CHUNK_SAMPLES, 0)
-        seeks, streams = int((~shards.sequential).any()), int((shards.sequential & shards.remote).any())
-        ranges = int((~shards.sequential & shards.remote).any())
-        side, held = buffer_bytes // 4 // max(1, seeks + ranges + streams), buffer_bytes * 3 // 4
-        window_samples, window = int(shards.window.sum()), int(shards.window * fetched @ shards.sample_bytes)
+        tables = [shards, *shards.joins]
+        if not any(own.buffered.any() for own in tables):
+            return cls(buffer_bytes // 2 // len(tables), 0, 0, 0, 0, 0, 0, CHUNK_SAMPLES, 0)
+        needs = [(~own.sequential, own.sequential & own.remote, own.ranged, own.grouped) for own in tables]
+        users = [sum(bool(subsets.any()) for subsets in of_tables) for of_tables in zip(*needs)]
+        side, held = buffer_bytes // 4 // max(1, sum(users)), buffer_bytes * 3 // 4
+        seeks, streams, ranges, groups = map(bool, users)
+        window_samples = int(shards.window.sum())
+        window = sum(int(own.window * own.buffered @ own.sample_bytes) for own in tables)
         chunk = max(1, min(max(window * lanes // 8, _SMALLEST_CHUNK), held // 12))
         chunk_samples = max(1, min(CHUNK_SAMPLES, chunk * window_samples // window))
         return cls(
             offsets=side * seeks,
             pieces=side * streams,
             in_flight=side * ranges,
+            decoding=side * groups,
             held=max(1, held),
             chunk=chunk,
             view=held * 7 // 8 - chunk,

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from shardmix.catalog.indexes import OpenIndex, open_index
 from shardmix.errors import DataError, ShardmixError
-from shardmix.formats.base import FIELD, Extents, ReadRange, Summary
+from shardmix.formats.base import FIELD, ReadRange, Summary
+from shardmix.formats.offsets import Extents
 from shardmix.read.fields import Column, FieldPicker
 from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
@@ -95,7 +96,7 @@ class Excerpts:
             limit, lambda entry: min(limit, sum(self.size_of(samples) for samples, _ in entry))
         )
         self._sample_bytes = _OBJECT_BYTES  # the most that one sample has taken in an excerpt
-        entered = np.unique(shards.catalog_of[~shards.sequential]).tolist()
+        entered = np.unique(shards.catalog_of[~(shards.sequential | shards.grouped)]).tolist()
         self._samples = sum(int(shards.catalogs[number].starts[-1]) for number in entered)
 
     def size_of(self, samples: range) -> int:

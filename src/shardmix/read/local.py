@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmix.errors import ShardmixError
-from shardmix.formats.base import CHECK, OFFSET, SIZE
+from shardmix.formats.base import CHECK, OFFSET, SIZE, OffsetFormat
 from shardmix.read.locating import Locator, Lookup, MemberTable, put_values
 from shardmix.read.open_files import OpenFiles
 from shardmix.read.reader import Fetched, RawBatch, SampleRequest
@@ -42,7 +42,7 @@ class LocalReader:
         # Loading pages is quicker without a thread. But indexing a shard takes long, and its progress must be shown.
         self._pool = ThreadPool(int(any(catalog.unindexed_bytes for catalog in shards.catalogs)), "shardmix-index")
         self._locator = Locator(shards, offsets_bytes, self._pool)
-        formats = {catalog.format for catalog in shards.catalogs}
+        formats = {catalog.format for catalog in shards.catalogs if isinstance(catalog.format, OffsetFormat)}
         self._lookups: dict[SampleRequest, Lookup] = {}  # until their last batch is taken
         self._places: list[list[int]] = []  # the shard, size and offset of each member of the present request
         self._read = _Read(range(0), 0, [], False)
@@ -104,13 +104,13 @@ class LocalReader:
                 return None
             table, lead = members.table[first:last], self._format.lead_bytes
             starts = np.maximum(table[:, OFFSET] - lead, 0).tolist()
-            leads = list(map(os.pread, map(descriptor, shards), itertools.repeat(lead), starts))
-            return values if self._format.leads_match(leads, table[:, CHECK].tolist()) else None
+            leads = map(os.pread, map(descriptor, shards), itertools.repeat(lead), starts)
+            return values if self._format.checks_of(values, leads) == table[:, CHECK].tolist() else None
         except (OSError, ShardmixError):
             return None
 
     def _read_carefully(self, shard: int, member: Ints) -> bytes | ShardmixError:
-        shard_format = self._shards[shard].catalog.format
+        shard_format = self._shards[shard].offset_format
         offset, size = int(member[0, OFFSET]), int(member[0, SIZE])
         start = at = max(0, offset - shard_format.lead_bytes)
         parts = []

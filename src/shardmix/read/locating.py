@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import FIELD, SIZE, Summary
+from shardmix.formats.offsets import PAGE
 from shardmix.read.excerpts import Excerpt, Excerpts
 from shardmix.read.fields import UNPARSED, Column
 from shardmix.read.reader import OVERHEAD, RawBatch, SampleRequest, sample_ids
@@ -156,11 +157,10 @@ class Locator:
     def __init__(self, shards: ShardTable, budget: int, pool: ThreadPool) -> None:
         self._excerpts = Excerpts(shards, budget, pool)
         self._ungathered: list[Lookup] = []
-        self._page = np.array([subset.catalog.format.page_samples for subset in shards.subsets])
         self._unindexed = np.array([subset.catalog.unindexed_bytes > 0 for subset in shards.subsets])
         # How far apart the samples of one of the shuffle's blocks are stored.
         stretch = np.ceil(shards.block * shards.spread).astype(np.int64)
-        self._stretch = stretch if shards.settings.shuffle else self._page
+        self._stretch = stretch if shards.settings.shuffle else np.full(len(stretch), PAGE)
 
     def start(self, request: SampleRequest) -> Lookup:
         """Start loading the excerpts that a request needs, the most urgent first."""
@@ -191,12 +191,12 @@ class Locator:
 
     def _visits(self, subset: Ints, shard: Ints, index: Ints) -> tuple[list[_Visit], Ints, Ints]:
         """The visits of samples that are in stored order, with each one's first sample and number of samples."""
-        page_start = index - index % self._page[subset]
+        page_start = index - index % PAGE
         first, lengths = runs(shard, page_start)
         low, high, subset = index[first], index[first + lengths - 1] + 1, subset[first]
         # Later chunks want the rest of the shuffle's block, which may lie on either side of what this one wants.
         margin = np.maximum(self._stretch[subset] - (high - low), self._stretch[subset] // 8)
-        columns = shard[first], page_start[first], page_start[first] + self._page[subset], low, high, margin
+        columns = shard[first], page_start[first], page_start[first] + PAGE, low, high, margin
         return list(map(_Visit._make, np.column_stack(columns).tolist())), first, lengths
 
     def forget_lookups(self) -> None:
@@ -212,20 +212,7 @@ def put_values(
     shards: ShardTable, raw: RawBatch, column: Column, rows: list[int], values: list[Any], faulty: bool
 ) -> None:
     """Put a column's values into a batch. With `faulty`, errors may stand among them."""
-    if not faulty and column is not UNPARSED:
-        raw.put(column, rows, values)
-        return
-    for row, value in zip(rows, values):
-        shard = int(raw.shard[row])
-        try:
-            if isinstance(value, ShardmixError):
-                raise value.with_traceback(None)
-            if column is UNPARSED:
-                catalog, picker = shards[shard].catalog, shards[shard].picker
-                raw.keys[row], fields = catalog.format.parse(value, shards.settings.limits)
-                for own in picker.columns(tuple(fields)):
-                    raw.column(own)[row] = fields[own.field]
-        except ShardmixError as error:
-            raw.failures.setdefault(row, shards.with_shard_name(shard, error))
-    if column is not UNPARSED:
-        raw.put(column, rows, values)
+    for row, value in zip(rows, values) if faulty else ():
+        if isinstance(value, ShardmixError):
+            raw.failures.setdefault(row, shards.with_shard_name(int(raw.shard[row]), value))
+    raw.put(column, rows, values)

@@ -27,6 +27,7 @@ class Chunk:
 
     batches: Batches
     shard: Ints
+    index: Ints
     ids: Ints
     located: dict[Reader[Any], Any]  # what each reader's `locate` has made of its share
     in_stock: Found | None  # the samples that are no reader's share

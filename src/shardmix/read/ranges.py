@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from shardmix.errors import ShardmixError
-from shardmix.formats.base import SIZE, ShardFormat
+from shardmix.formats.base import SIZE, OffsetFormat
 from shardmix.read.budget import Budget, Buffer
 from shardmix.read.fields import Column
 from shardmix.read.locating import Locator, Lookup, put_values
@@ -38,7 +38,8 @@ class RangeReader:
         self._in_flight = Buffer(budget.in_flight)
         self._locator = Locator(shards, offsets_bytes, self._index_pool)
         self._merger = RangeMerger(longest_request(budget))
-        self._lead_bytes = max(catalog.format.lead_bytes for catalog in shards.catalogs)
+        formats = (catalog.format for catalog in shards.catalogs)
+        self._lead_bytes = max(own.lead_bytes for own in formats if isinstance(own, OffsetFormat))
         self._picks = np.array([bool(picker.choices) for picker in shards.pickers])[shards.catalog_of]
         self._fetches: deque[tuple[int, Job[Job[None]]]] = deque()  # by their first ticket
         self._arrived: dict[int, bytes | ShardmixError] = {}  # by ticket
@@ -85,9 +86,9 @@ class RangeReader:
         except BaseException:
             self._in_flight.release(len(room), pending=1)
             raise
-        return self._unpacker.submit(self._unpack, shard.catalog.format, wanted, start, data)
+        return self._unpacker.submit(self._unpack, shard.offset_format, wanted, start, data)
 
-    def _unpack(self, shard_format: ShardFormat, wanted: Range, start: int, data: memoryview | ShardmixError) -> None:
+    def _unpack(self, shard_format: OffsetFormat, wanted: Range, start: int, data: memoryview | ShardmixError) -> None:
         tickets = wanted.members[:, TICKET].tolist()
         values: Sequence[bytes | ShardmixError]
         try:

@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
+
 from shardmix.errors import ShardmixError
 from shardmix.plan.scales import Scale
 from shardmix.read.fields import Column
 from shardmix.util.arrays import Bools, Ints, Objects
 
 OVERHEAD = 300  # bytes that Python and numpy spend on one held value
+NULL = object()  # a row's stored null in a `RawBatch`, where None means that the sample has no such field
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,21 +43,31 @@ class Fetched(NamedTuple):
         columns = {column: values[rows] for column, values in self.columns.items()}
         return Fetched(self.ids[rows], self.sizes[rows], self.keys[rows], columns)
 
+    def unchangeable(self) -> "Fetched":
+        """Those that can be delivered again. A transform may have changed a list or a dict."""
+        kept = np.ones(len(self.ids), bool)
+        for column, values in self.columns.items():
+            if column.of_row and not {list, dict}.isdisjoint(map(type, values)):
+                kept &= [type(value) not in (list, dict) for value in values]
+        return self if kept.all() else self.only(kept)
+
 
 @dataclass
 class RawBatch:
-    """One batch as bytes. A row in `failures` has no usable values."""
+    """One batch as it is stored. A row in `failures` has no usable values."""
 
     number: int
     scale: Scale | None
     subset: Ints
     shard: Ints
+    index: Ints
     pad: Bools
     keys: list[Any]
     urls: list[str]
     names: list[str]  # of the subsets
     columns: dict[Column, list[Any]] = field(default_factory=dict)
     failures: dict[int, ShardmixError] = field(default_factory=dict)
+    partners: list[Any] = field(default_factory=list)  # what each `JoinReader` has read for it, until that is merged
 
     def column(self, column: Column) -> list[Any]:
         return self.columns.get(column) or self.columns.setdefault(column, [None] * len(self.keys))

@@ -113,7 +113,7 @@ class SequentialReader:
         own, seen = self._shards[shard], [0]
         catalog = own.catalog
         if catalog.rows["mark"][own.number] == 0 and not catalog.seekable:
-            samples = catalog.format.scan(own.storage, own.url, piece=2**16)
+            samples = own.offset_format.scan(own.storage, own.url, piece=2**16)
             with contextlib.suppress(ShardmixError), contextlib.closing(samples):
                 seen = [sum(map(len, fields.values())) for _, fields in itertools.islice(samples, 4)] or seen
         return max(catalog.sample_bytes, sum(seen) // len(seen))
@@ -217,7 +217,7 @@ class SequentialReader:
 
     def _new_scan(self, shard: int) -> _Scan:
         own, ahead = self._shards[shard], ReadAhead(self._prefetcher)
-        generator = own.catalog.format.scan(own.storage, own.url, size=own.size, piece=self._piece, ahead=ahead)
+        generator = own.offset_format.scan(own.storage, own.url, size=own.size, piece=self._piece, ahead=ahead)
         return _Scan(generator, ahead)
 
     def _advance(self, number: int, scan: _Scan, target: int, progress: Progress) -> bool:

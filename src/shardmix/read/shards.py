@@ -1,12 +1,14 @@
 """All shards of a mixture under one numbering, so that readers can handle samples of many subsets together."""
 
 import bisect
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.errors import ShardmixError
+from shardmix.formats.base import OffsetFormat
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan.plan import Batches, Layout
 from shardmix.read.fields import FieldPicker
@@ -41,6 +43,11 @@ class Shard(NamedTuple):
         return int(self.catalog.rows["size"][self.number])
 
     @property
+    def offset_format(self) -> OffsetFormat:
+        assert isinstance(self.catalog.format, OffsetFormat)
+        return self.catalog.format
+
+    @property
     def description(self) -> str:
         return self.catalog.describe_shard(self.number)
 
@@ -50,23 +57,37 @@ class ShardTable:
 
     `storages` and `pickers` have an entry for each catalog, and the arrays have one for each subset. Several subsets
     have the same catalog if `split_by` made them.
+
+    The shards of joins have tables of their own, in `joins`: one for the first join of every subset that has one, and
+    so on. Given such a `join` number, the subsets are those that have it, with its catalog in place of theirs.
     """
 
-    def __init__(self, mixture: Mixture, layout: Layout, monitor: Monitor) -> None:
-        self.mixture, self.layout, self.monitor = mixture, layout, monitor
-        self.settings, self.subsets, self.catalogs = mixture.settings, mixture.subsets, mixture.catalogs
-        settings, subsets, catalogs = self.settings, self.subsets, self.catalogs
-        self.storages = [Storage(catalog.storage_options, settings, monitor) for catalog in catalogs]
-        self.pickers = [FieldPicker(settings.for_samples_of(catalog.name).fields) for catalog in catalogs]
+    def __init__(self, mixture: Mixture, layout: Layout, monitor: Monitor, join: int | None = None) -> None:
+        self.mixture, self.layout, self.monitor, self.settings = mixture, layout, monitor, mixture.settings
+        joins = np.array([len(subset.catalog.read_joins) for subset in mixture.subsets])
+        self.tables = 1 + int(joins.max())
+        self.owners = np.arange(len(joins)) if join is None else np.flatnonzero(joins > join)  # in the mixture
+        self.subsets = subsets = [mixture.subsets[number] for number in self.owners]
+        if join is not None:
+            self.subsets = subsets = [replace(own, catalog=own.catalog.read_joins[join].catalog) for own in subsets]
+        self.joins = [ShardTable(mixture, layout, monitor, own) for own in range(joins.max()) if join is None]
+        self.catalogs = catalogs = list(dict.fromkeys(subset.catalog for subset in subsets))
+        self.storages = [Storage(catalog.storage_options, self.settings, monitor) for catalog in catalogs]
+        self.pickers = [FieldPicker(self.settings, own.name, own.join, own.format) for own in catalogs]
         numbers = {catalog: number for number, catalog in enumerate(catalogs)}
         self.catalog_of = np.array([numbers[subset.catalog] for subset in subsets])
         self.names = np.array([subset.name for subset in subsets], object)
-        self.sequential = np.array([layout.is_sequential(subset) for subset in subsets])
+        # How the samples are reached: by row groups, by scans, by range requests, or else on demand on a local disk.
+        self.grouped = np.array([subset.catalog.groups is not None for subset in subsets])
+        scanned = [layout.is_sequential(own) if join is None else own.catalog.sequential for own in subsets]
+        self.sequential = np.array(scanned) & ~self.grouped
         self.remote = np.array([subset.catalog.remote for subset in subsets])
-        self.sample_bytes = np.array([subset.sample_bytes for subset in subsets])
+        self.ranged = self.remote & ~(self.grouped | self.sequential)
+        self.buffered = self.grouped | self.sequential | self.ranged
+        self.sample_bytes = np.array([subset.catalog.sample_bytes for subset in subsets])
         self.window, self.block = np.array([layout.sizes[subset.name] for subset in subsets]).T
         # Stored samples for each selected one.
-        self.spread = np.array([subset.catalog.starts[-1] for subset in subsets]) / mixture.spec.sizes
+        self.spread = np.array([subset.catalog.starts[-1] for subset in subsets]) / mixture.spec.sizes[self.owners]
         self._first: list[int] = starts_of([len(catalog.rows) for catalog in catalogs]).tolist()
         self._selected = any(subset.selected.samples is not None for subset in subsets)
 
@@ -88,8 +109,12 @@ class ShardTable:
             sample = sample.copy()
             for subset, rows in places_by_value(batches.subset):
                 sample[rows] = self.subsets[subset].stored(sample[rows])
+        return self.locate_stored(batches.subset, sample)
+
+    def locate_stored(self, subset: Ints, sample: Ints) -> tuple[Ints, Ints]:
+        """The same for samples that are given by their numbers in their catalogs."""
         shard, index = np.empty_like(sample), np.empty_like(sample)
-        for catalog, rows in places_by_value(self.catalog_of[batches.subset]):
+        for catalog, rows in places_by_value(self.catalog_of[subset]):
             number, index[rows] = self.catalogs[catalog].locate(sample[rows])
             shard[rows] = self._first[catalog] + number
         return shard, index

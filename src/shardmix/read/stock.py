@@ -7,9 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmix.read.budget import Budget, Buffer
-from shardmix.read.locating import put_values
 from shardmix.read.reader import OVERHEAD, Fetched, RawBatch
-from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, objects
 
 _LIFETIME = 8  # views. A sample that no plan has wanted while so many were delivered is dropped
@@ -31,8 +29,8 @@ class Found(NamedTuple):
 class Stock:
     """Samples in the order of their ids, within the room of `buffer`. `find` may run in another thread than `take`."""
 
-    def __init__(self, shards: ShardTable, budget: Budget, buffer: Buffer) -> None:
-        self._shards, self._budget, self._buffer = shards, budget, buffer
+    def __init__(self, budget: Budget, buffer: Buffer) -> None:
+        self._budget, self._buffer = budget, buffer
         self._lock = threading.Lock()
         self._set(_NOTHING, _NOTHING.ids)
 
@@ -75,7 +73,7 @@ class Stock:
             raw.keys[row] = key
         for column, values in found.samples.columns.items():
             if given := {row: value for row, value in zip(rows, values[own].tolist()) if value is not None}:
-                put_values(self._shards, raw, column, list(given), list(given.values()), faulty=False)
+                raw.put(column, list(given), list(given.values()))
 
     def release(self, found: Found, delivered: bool) -> None:
         """End a chunk's claim. Samples that it has delivered are dropped, unless another chunk wants them too."""
@@ -99,7 +97,8 @@ def samples_of(ids: Ints, raw: RawBatch, sample_bytes: Ints) -> Fetched:
     """The samples of a batch, apart from its lists, which the next steps may change. Their sizes are estimates."""
     columns = {column: objects(values) for column, values in raw.columns.items()}
     samples = Fetched(ids, sample_bytes[raw.subset] + OVERHEAD, objects(raw.keys), columns)
-    return samples.only(np.delete(np.arange(len(ids)), list(raw.failures))) if raw.failures else samples
+    whole = samples.only(np.delete(np.arange(len(ids)), list(raw.failures))) if raw.failures else samples
+    return whole.unchangeable()
 
 
 def _joined(parts: Sequence[Fetched]) -> Fetched:

@@ -9,11 +9,13 @@ from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.plan import Layout
 from shardmix.plan.shuffle import GROUP_SHARDS, STRANDS
+from shardmix.read.shards import ShardTable
 from shardmix.report.cost import Cost, CostModel, rest_of_epoch
 from shardmix.util.arrays import Ints
 from shardmix.util.text import first_few
 
 _MUCH_OVERHEAD = 1.5
+_FEW_GROUPS = 4  # in a window
 _MANY_REQUESTS = 4  # times those of lanes that fit the machines
 
 
@@ -57,10 +59,24 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
             f"Processes share the {shards.layout.lanes} lanes, so reads will be small or repeated. Make lanes a "
             "multiple of ranks x workers."
         )
+    yield from _about_long_groups(shards)
     if cost.overhead <= _MUCH_OVERHEAD:
         return
     figure = f"about {cost.overhead:.1f} bytes for each byte delivered"
-    sparse = shards.remote & ~shards.sequential & (shards.spread > 1)
+    sparse = shards.ranged & (shards.spread > 1)
+    if scattered := [
+        join.catalog.description for own in shards.catalogs for join in own.read_joins if join.is_scattered
+    ]:
+        yield (
+            f"The rows of {first_few(scattered)} are in another order than the samples that they are joined to, and "
+            f"reading takes {figure}. Write them in the same order, with a file for each shard."
+        )
+        return
+    if shards.grouped.any():
+        yield (
+            f"Row groups are decoded whole, and reading takes {figure}. Selections, many lanes and shuffle: false add "
+            "to that, and smaller row groups lower it."
+        )
     if shards.sequential.any():
         yield (
             f"Sequential access reads {figure}. Use plain tars and run `shardmix index`, or use smaller shards or "
@@ -72,8 +88,19 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
             f"Selections in {first_few(names)} are scattered over remote shards, and reading fetches {figure}. Set "
             "cache, or copy the shards to a local disk."
         )
-    elif not shards.sequential.any():
+    elif not (shards.sequential | shards.grouped).any():
         yield f"Reads are so small that they fetch {figure}. Set cache, raise shuffle_window, or use fewer lanes."
+
+
+def _about_long_groups(shards: ShardTable) -> Iterator[str]:
+    for subset, window, spread in zip(shards.subsets, shards.window, shards.spread) if shards.settings.shuffle else ():
+        groups = subset.catalog.groups
+        if groups and window < subset.size and window * spread < _FEW_GROUPS * groups.samples:
+            yield (
+                f"The row groups of {subset.name!r} have about {groups.samples:,} rows, so a shuffle window mixes only "
+                f"{window:,} neighbouring samples. If similar rows are stored together, raise shuffle_window and "
+                "buffer_bytes, or write smaller row groups."
+            )
 
 
 def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from shardmix.catalog.keys import key_texts
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.formats.base import Summary
-from shardmix.formats.registry import format_of
-from shardmix.read.fields import Column, FieldPicker
+from shardmix.formats.registry import FORMATS
+from shardmix.read.fields import KEY, Column, FieldPicker
 from shardmix.storage.base import Stat, changed
 from shardmix.storage.storage import Storage
 from shardmix.util.text import printable
@@ -23,7 +24,9 @@ class CheckJob(NamedTuple):
     """One shard to be checked, with what an index or sidecar says about it."""
 
     url: str
+    format: str
     subset: str
+    join: str | None
     settings: Settings
     decode: bool
     samples: int  # or -1 if nothing says
@@ -44,23 +47,33 @@ class Finding:
 
 def check_shard(job: CheckJob) -> Finding:
     """Read a whole shard, and compare it with what is said about it."""
-    storage = Storage(job.settings.subsets[job.subset].storage_options, job.settings)
+    own = job.settings.subsets[job.subset]
+    source = own.joined(job.join) if job.join else own
+    storage = Storage(source.storage_options, job.settings)
     finding = Finding(job.subset, redact_url(job.url))
     fields: Counter[str] = Counter()
     losses: Counter[str] = Counter()
-    problem_of, undecodable = _decoding(job, losses) if job.decode else None, 0
+    problem_of, undecodable, unparsed = _decoding(job, losses) if job.decode else None, 0, 0
 
-    def visit(key: str, values: dict[str, bytes]) -> None:
-        nonlocal undecodable
+    def visit(key: str, values: dict[str, Any] | DataError) -> None:
+        nonlocal undecodable, unparsed
         finding.samples += 1
-        fields.update(values.keys())
-        if problem_of and (problem := problem_of(values)):
+        if isinstance(values, DataError):
+            unparsed += 1
+            problem: str | None = f"{values}. Remove the sample, or set on_error: substitute"
+        else:
+            fields.update(values.keys())
+            keyless = source.key and key_texts([values.get(source.key)]) == [None]
+            problem = (
+                f"it has no key in {printable(source.key)!r}" if keyless else problem_of(values) if problem_of else None
+            )
+        if problem:
             undecodable += 1
             if undecodable <= _LISTED:
                 finding.problems.append(f"sample {printable(key)!r}: {problem}")
 
     try:
-        summary, _ = format_of(job.url).build_index(storage, job.url, Stat(-1, ""), visit, values=job.decode)
+        summary, _ = FORMATS[job.format].build_index(storage, job.url, Stat(-1, ""), visit, values=job.decode)
         finding.notes = summary.notes | losses
         if problem := summary.damage or _disagreement(job, summary, storage):
             finding.problems.append(problem)
@@ -71,8 +84,8 @@ def check_shard(job: CheckJob) -> Finding:
     if undecodable > _LISTED:
         finding.problems.append(f"{undecodable - _LISTED} more samples cannot be decoded")
     for name, count in fields.most_common(_LISTED):
-        if count < finding.samples:
-            finding.notes[f"samples without the field {printable(name)!r}"] = finding.samples - count
+        if count < finding.samples - unparsed:
+            finding.notes[f"samples without the field {printable(name)!r}"] = finding.samples - unparsed - count
     if not finding.samples and not finding.problems:
         finding.notes["shard without samples"] = 1
     return finding
@@ -86,7 +99,7 @@ def _disagreement(job: CheckJob, summary: Summary, storage: Storage) -> str | No
     return None
 
 
-def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, bytes]], str | None]:
+def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]], str | None]:
     """A function that decodes a sample as the config does, and says why it cannot. Losses are counted in `notes`.
 
     Where the config decodes nothing, every field that has a safe decoder is tried. Pickles always stay unopened.
@@ -103,18 +116,24 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, byte
     def note(column: Column, loss: str) -> None:
         notes[f"{sample_decoder.describe_field(column)}: {loss}"] += 1
 
-    picker = FieldPicker(own.fields)
+    picker, source_of = (
+        FieldPicker(settings, job.subset, job.join, FORMATS[job.format]),
+        settings.subsets[job.subset].source_of,
+    )
+    # A field that may come from other shards is not missed here.
+    required = {name for name in picker.required if {source_of(own)[0] for own in picker.choices[name]} == {job.join}}
     decoder = sample_decoder.SampleDecoder(settings, job.subset, evaluation=True, warn=note)
 
-    def problem_of(values: Mapping[str, bytes]) -> str | None:
-        columns = picker.columns(tuple(values))
-        for name in set(picker.required) - {column.name for column in columns}:
+    def problem_of(values: Mapping[str, Any]) -> str | None:
+        columns = [own for own in picker.columns(tuple(values)) if own.name != KEY and values[own.field] is not None]
+        for name in required - {column.name for column in columns}:
             if settings.tolerant:
                 return f"it lacks the picked field {printable(name)!r}, and will be substituted"
             notes[f"samples without the picked field {printable(name)!r}"] += 1
-        safe = (column for column in columns if not decoders.unpickles(column, own.decode or {}))
+        named = {column._replace(field=picker.prefix + column.field): values[column.field] for column in columns}
+        safe = {column: value for column, value in named.items() if not decoders.unpickles(column, own.decode or {})}
         try:
-            decoder.decode({column: values[column.field] for column in safe}, size, key=0)
+            decoder.decode(safe, size, key=0)
         except DataError as error:
             return f"{error}. Remove the sample, or set on_error: substitute"
         return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.opening import USUAL_PACKING
+from shardmix.catalog.measuring import USUAL_PACKING
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.shuffle import STRANDS
 from shardmix.read.budget import Budget
@@ -15,6 +15,7 @@ from shardmix.read.sequential import piece_bytes
 from shardmix.read.shards import ShardTable
 from shardmix.report.dry_run import Traffic, dry_run
 from shardmix.storage.base import Monitor
+from shardmix.storage.storage import PIECE_BYTES
 from shardmix.util.arrays import Floats, Ints, ceil_div
 
 ENDLESS_STEPS = 10_000  # that are described where an epoch has no end
@@ -76,11 +77,14 @@ class CostModel:
         self.lanes = len(self._plan.owned)
         self.sharing = max(1.0, self.lanes * numbers.step / state.layout.lanes)  # processes that read each lane
         self.budget = Budget.of(shards, self.lanes, shards.settings.buffer_bytes)
-        self.fetches = shards.sequential | shards.remote
+        self.fetches = shards.buffered
 
     def windows(self, samples: Ints) -> int:
         """The bytes of its share of its lanes' shuffle windows, if all processes together read `samples`."""
-        return int(self._held(samples) * self.fetches @ self.shards.sample_bytes * self.lanes / self.sharing)
+        held, tables = self._held(samples), [self.shards, *self.shards.joins]
+        return int(
+            sum(held[own.owners] * own.buffered @ own.sample_bytes for own in tables) * self.lanes / self.sharing
+        )
 
     def crowding(self, samples: Ints) -> float:
         """How many times the buffer would have to be filled to see those windows whole."""
@@ -98,14 +102,45 @@ class CostModel:
         delivered = own * shards.sample_bytes
         passed = own * self._sequential_overhead(samples) * shards.sequential
         streamed = self._streamed(passed * shards.remote)
-        ranged = ~shards.sequential & shards.remote
-        traffic, spared = dry_run(shards, self._plan, self.budget, float(own @ ranged))
+        traffic, spared = dry_run(shards, self._plan, self.budget, float(own @ shards.ranged))
         read = passed @ shards.sample_bytes + delivered @ ~self.fetches + traffic.total_bytes + spared
 
         excerpts = int(self._held(samples) @ ~shards.sequential * self.lanes * _EXCERPT_BYTES)
-        in_view = min(self.budget.held, int(delivered @ self.fetches))
+        total, buffered = delivered.sum(), delivered @ self.fetches
+        for number, table in enumerate([shards, *shards.joins]):
+            decoded, fetched = self._by_stretches(table, number - 1, samples)
+            read, traffic = read + decoded, traffic + fetched
+            if table is not shards:
+                joined = own[table.owners] * table.sample_bytes
+                total, buffered = total + joined.sum(), buffered + joined @ table.buffered
+        in_view = min(self.budget.held, int(buffered)) + min(self.budget.decoding, int(buffered))
         memory = min(self.budget.offsets, 3 * excerpts) + min(self.budget.pieces, int(streamed.total_bytes)) + in_view
-        return Cost(memory, traffic + streamed, round(float(read / max(1, delivered.sum())), 2))
+        return Cost(memory, traffic + streamed, round(float(read / max(1, total)), 2))
+
+    def _by_stretches(self, table: ShardTable, join: int, samples: Ints) -> tuple[float, Traffic]:
+        """The bytes that are read of row groups, or of any shards in the table of a `join`, and the traffic.
+
+        Each stretch of neighbouring samples also takes what lies around it in the unit that has to be read whole.
+        """
+        shuffled, read, traffic = self.shards.settings.shuffle, 0.0, Traffic()
+        slices, held = self._slices(samples), self._held(samples)
+        again = self.sharing * self.crowding(samples) if shuffled else self._processes
+        for number in np.flatnonzero(table.grouped | (join >= 0)).tolist():
+            catalog, owner, spread = table.subsets[number].catalog, table.owners[number], max(1, table.spread[number])
+            stored, groups = int(catalog.starts[-1]), catalog.groups
+            unit = groups.samples if groups else stored / len(catalog.rows) / 2 if table.sequential[number] else 0
+            stretch = min(table.block[number], slices[owner]) if shuffled else slices[owner]
+            if join >= 0 and self.shards.subsets[owner].catalog.read_joins[join].is_scattered:
+                stretch, spread = 1, 1
+            own = samples[owner] / self._processes
+            passed = own * (min(spread + unit / stretch, max(spread, stored / held[owner])) * again if unit else 1)
+            read += passed * catalog.sample_bytes
+            if catalog.remote:
+                size = passed * (groups.file_bytes if groups else _file_bytes(catalog))
+                traffic += Traffic(
+                    size, 0, max(passed / groups.samples if groups else own / stretch, size / PIECE_BYTES)
+                )
+        return read, traffic
 
     def _sequential_overhead(self, samples: Ints) -> Floats:
         """The samples that a sequential reader passes for each one that it delivers.

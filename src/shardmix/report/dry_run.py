@@ -14,7 +14,8 @@ from cachetools import LRUCache
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE
 from shardmix.catalog.indexes import open_index
 from shardmix.errors import ShardmixError
-from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, Extents, ReadRange
+from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, OffsetFormat, ReadRange
+from shardmix.formats.offsets import PAGE, Extents
 from shardmix.plan.plan import Plan
 from shardmix.read.budget import Budget
 from shardmix.read.excerpts import chosen_members, file_cache_bytes
@@ -64,6 +65,7 @@ def _typical(shards: ShardTable, catalog_number: int) -> _Typical:
     storage = Storage(catalog.storage_options, shards.settings)  # with counters of its own
     shard, fetched = int((catalog.rows["count"] > 0).argmax()), dict[tuple[int, int], bytes]()
     count, origin = int(catalog.rows["count"][shard]), catalog.origin(shard).offsets
+    lead_bytes = catalog.format.lead_bytes if isinstance(catalog.format, OffsetFormat) else 0
 
     def recorded(read: ReadRange) -> ReadRange:
         return lambda start, end: fetched.get((start, end)) or fetched.setdefault((start, end), read(start, end))
@@ -73,19 +75,19 @@ def _typical(shards: ShardTable, catalog_number: int) -> _Typical:
             return _Typical()
         index = open_index(catalog, shard, storage, recorded).offsets
         opening, before = storage.monitor.take(), len(fetched)
-        extents = index.locate(0, min(count, index.summary.samples, catalog.format.page_samples))
+        extents = index.locate(0, min(count, index.summary.samples, PAGE))
         page_bytes = sum(map(len, list(fetched.values())[before:]))
-        stored = int(np.ptp(extents.members[:, OFFSET]) + extents.members[-1, SIZE]) + catalog.format.lead_bytes
+        stored = int(np.ptp(extents.members[:, OFFSET]) + extents.members[-1, SIZE]) + lead_bytes
         members, samples = chosen_members(extents, index.fields, picker)[1].reshape(-1, 4), len(extents.keys)
         held = int((members[:, SIZE] + OVERHEAD).sum()) / stored
         typical = _Typical(opening.get("bytes_fetched", 0), opening.get("requests", 0), page_bytes / samples, held)
-        typical = typical._replace(edge_bytes=_edge_bytes(extents, catalog.format.lead_bytes))
+        typical = typical._replace(edge_bytes=_edge_bytes(extents, lead_bytes))
         if not picker.choices or stored - members[:, SIZE].sum() <= FIELD_GAP * samples:
             return typical
         merger = RangeMerger(stored)
         merger.add(members, np.zeros(len(members), np.int64), np.full(len(members), FIELD_GAP))
         found = merger.take(len(members))
-        picked = sum(own.end - own.start + catalog.format.lead_bytes for own in found) / stored
+        picked = sum(own.end - own.start + lead_bytes for own in found) / stored
         return typical._replace(ranges=len(found) / samples, picked=picked)
     return _Typical()
 
@@ -106,7 +108,6 @@ class _DryRun:
     def __init__(self, shards: ShardTable, budget: Budget, typical: list[_Typical]) -> None:
         self._shards, self._typical = shards, typical
         self._ranges, self._picked = np.array([(own.ranges, own.picked) for own in typical]).T
-        self._page = np.array([subset.catalog.format.page_samples for subset in shards.subsets])
         self._merger = RangeMerger(longest_request(budget))
         self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.offsets), lambda size: size)
         self.counts = np.zeros(5)
@@ -116,10 +117,10 @@ class _DryRun:
         size, cut = self._shards.sample_bytes[subset], self._ranges[subset] > 0
         picked = size[cut] @ self._picked[subset[cut]]
         self.counts += picked, 0, self._ranges[subset].sum(), size[cut].sum() - picked, cut.sum()
-        members = np.column_stack([subset, index * size, size, index // self._page[subset]])[~cut]
+        members = np.column_stack([subset, index * size, size, index // PAGE])[~cut]
         gap = np.where(self._shards.spread[subset] > 1, SELECTION_GAP, FIELD_GAP)
         self._merger.add(members, shard[~cut], gap[~cut])
-        self._load_pages(subset[cut], shard[cut], (index // self._page[subset])[cut])
+        self._load_pages(subset[cut], shard[cut], (index // PAGE)[cut])
         return self._merger.tickets
 
     def request(self, due: int) -> None:
@@ -139,7 +140,7 @@ class _DryRun:
     def _load_page(self, subset: int, shard: int, page: int) -> None:
         typical = self._typical[subset]
         self._load((shard, -1), typical.opening_bytes, typical.opening_requests)
-        entries = min(self._page[subset], self._shards[shard].samples - page * self._page[subset])
+        entries = min(PAGE, self._shards[shard].samples - page * PAGE)
         self._load((shard, page), typical.entry_bytes * int(entries), 1)
 
     def _load(self, key: tuple[int, int], size: float, requests: float) -> None:
@@ -150,12 +151,12 @@ class _DryRun:
 
 def dry_run(shards: ShardTable, plan: Plan, budget: Budget, samples: float) -> tuple[Traffic, float]:
     """The traffic for so many `samples` of remote shards that have offsets, and the stored bytes that it spares."""
-    ranged = ~shards.sequential & shards.remote
+    ranged = shards.ranged
     if not samples:
         return Traffic(), 0
     typical = _typical_by_subset(shards, ranged)
     run = _DryRun(shards, budget, typical)
-    stored = shards.window * shards.sample_bytes * (shards.sequential | shards.remote)
+    stored = shards.window * shards.sample_bytes * shards.buffered
     held = np.average(np.where(ranged, [own.held for own in typical], 1), weights=stored)
     in_view = min(budget.view_samples, int(budget.view / max(held, 1e-6)) * budget.chunk_samples // budget.chunk)
     chunks_in_view = max(1, -(-in_view // budget.chunk_samples))

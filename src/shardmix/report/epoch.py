@@ -107,6 +107,6 @@ def _about_data(mixture: Mixture) -> Iterator[str]:
     for name, counts in mixture.lacking.items():
         for path, count in counts.items():
             yield f"{count:,} samples of {printable(name)!r} lack {path} and are left out. Check the name, or add it."
-    for catalog in mixture.catalogs:
+    for catalog in (own for first in mixture.catalogs for own in (first, *(join.catalog for join in first.joins))):
         for shard, damage in catalog.damaged.items():
             yield f"{catalog.describe_shard(shard)}: {damage}."

@@ -42,7 +42,8 @@ def about_merged_samples(mixture: Mixture) -> Iterator[str]:
         return None
 
     # Whoever picks fields has been told of wrong ones. A command is not run just for this.
-    unpicked = [c for c in mixture.catalogs if not c.piped and not mixture.settings.for_samples_of(c.name).fields]
+    tars = [catalog for catalog in mixture.catalogs if not catalog.format.has_rows]
+    unpicked = [c for c in tars if not c.piped and not mixture.settings.for_samples_of(c.name).fields]
     local, remote = [c for c in unpicked if not c.remote], [c for c in unpicked if c.remote]
     yield from filter(
         None, itertools.chain(map(look, local), in_order(look, remote[:_REMOTE_SUBSETS], SUBSETS_AT_ONCE))
@@ -61,7 +62,7 @@ def _first_samples(catalog: Catalog, shard: int, storage: Storage) -> list[tuple
         return [(key, fields[start:end]) for key, (start, end) in zip(keys, itertools.pairwise(starts_of(widths)))]
     if catalog.remote:  # building a mix reads no remote shard that it need not
         return []
-    with contextlib.closing(catalog.format.scan(storage, catalog.url(shard), values=False, piece=2**16)) as found:
+    with contextlib.closing(catalog.format.glance(storage, catalog.url(shard))) as found:
         return [(key, list(fields)) for key, fields in itertools.islice(found, _SCANNED_SAMPLES)]
 
 

@@ -57,12 +57,12 @@ def step_samples(state: StreamState, latest: Mixture, world: int, step: int) -> 
 def _keys(catalog: Catalog, shard: int, storage: Storage, indexes: list[int]) -> list[str | None]:
     """None where the shard cannot be read: its address and the sample's index still say where to look."""
     try:
-        if catalog.origin(shard).offsets and catalog.seekable:
+        if catalog.origin(shard).offsets and catalog.seekable and not catalog.format.has_rows:
             opened = open_index(catalog, shard, storage).offsets
             keys = [opened.locate(index, index + 1).keys[0] for index in indexes if index < opened.summary.samples]
             if len(keys) == len(indexes) and all(keys):
                 return keys
-        found = values.of_shard(catalog, shard, storage, [values.KEY]).columns[values.KEY]
+        found = values.keys_of(catalog, shard, storage)
         return [found[index] for index in indexes]
     except (DataError, IndexError):
         return [None] * len(indexes)

@@ -34,13 +34,8 @@ _backends: dict[tuple[int, str, str], Backend] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
-def root_of(url: str) -> str:
-    """The part of an address that a backend is bound to: a host, a bucket, or an archive that the URL names."""
-    return url if "::" in url and not urls.is_http(url) else "/".join(url.split("/", 3)[:3])
-
-
 def backend_for(url: str, options: Mapping[str, Any], network: Network) -> Backend:
-    key = (os.getpid(), root_of(url), repr((options, network)))
+    key = (os.getpid(), urls.root_of(url), repr((options, network)))
     with _locks.setdefault(key[0], threading.Lock()):
         if key not in _backends:
             _backends[key] = _new_backend(url, options, network)

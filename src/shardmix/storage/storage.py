@@ -14,7 +14,7 @@ from shardmix.storage.backend import Backend
 from shardmix.storage.base import AccessDenied, Hidden, Monitor, NotFound, Source, Stat, changed
 from shardmix.storage.cache import CachedFile, DiskCache
 from shardmix.storage.pipe import PipeSource
-from shardmix.storage.registry import backend_for, root_of
+from shardmix.storage.registry import backend_for
 from shardmix.storage.remote import Ranges, RemoteFile, retrying
 from shardmix.storage.remote_source import ReadAhead, RemoteSource
 from shardmix.util import urls
@@ -50,8 +50,12 @@ class Storage:
         self._backends: dict[str, Backend] = {}
         self._versions: SharedCache[Stat] = SharedCache(_KNOWN_VERSIONS)
 
+    def with_options(self, options: Mapping[str, Any]) -> "Storage":
+        """For files that take other storage options. It shares this one's counters and pool."""
+        return self if options == self.options else Storage(options, self.config, self.monitor, self._pool)
+
     def _backend(self, url: str) -> Backend:
-        root, network = root_of(url), self.config.network
+        root, network = urls.root_of(url), self.config.network
         if root not in self._backends:
             self._backends[root] = retrying(lambda: backend_for(url, self.options, network), network, self.monitor)
         return self._backends[root]

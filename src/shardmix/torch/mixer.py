@@ -23,9 +23,9 @@ from shardmix.mixture.overrides import Overrides, sample_list
 from shardmix.mixture.stream_state import NewRun, StreamState
 from shardmix.process.decoders import require_extras
 from shardmix.process.pipeline import BatchReport, stream
-from shardmix.read.fields import check_fields
 from shardmix.report import advice
 from shardmix.report.epoch import report
+from shardmix.report.field_names import check_fields
 from shardmix.report.merged_samples import about_merged_samples
 from shardmix.report.render import PlanReport
 from shardmix.storage.base import warn_once

@@ -66,6 +66,11 @@ def stable(url: str) -> str:
     return "?".join([without_secrets(address), *filter(None, ["&".join(kept)])])
 
 
+def root_of(url: str) -> str:
+    """The part of an address that a backend is bound to: a host, a bucket, or an archive that the URL names."""
+    return url if "::" in url and not is_http(url) else "/".join(url.split("/", 3)[:3])
+
+
 def folder_of(url: str) -> str:
     """The folder, without a trailing slash. Empty for a command, and at the top of a bucket or server."""
     folder = "" if is_pipe(url) or in_archive(url) else unsigned(url).rpartition("/")[0]

@@ -1,13 +1,13 @@
 """WebDataset tar shards as a `ShardFormat`."""
 
 import contextlib
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable
 from zlib import adler32
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats import suffixes
-from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, ReadRange, Sample, ShardIndex, Sidecar, Summary, Visit
+from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, OffsetFormat, Sample, Summary, Visit
 from shardmix.formats.tar import offsets
 from shardmix.formats.tar.samples import LOST, TarShard, parse_sample, values_of
 from shardmix.formats.tar.sidecars import SIDECARS
@@ -21,46 +21,31 @@ from shardmix.util.arrays import Ints
 _REMEMBERED_KEYS = 500  # by a scan, to notice a shard that is not sorted. Hundreds of scans may be open
 
 
-class Tar:
+class Tar(OffsetFormat):
     """Tar archives, plain or compressed. A member is one file, and its check is the Adler-32 of its header."""
 
-    suffixes: tuple[str, ...] = suffixes.TAR
-    sidecars: tuple[Sidecar, ...] = SIDECARS
-    losses: Mapping[str, str] = dict.fromkeys(LOST, "To keep them, repack with `tar -h --hard-dereference`")
-    index_version = offsets.VERSION
-    page_samples = offsets.PAGE
+    name = "tar"
+    suffixes = suffixes.TAR
+    has_rows = False
+    sidecars = SIDECARS
+    losses = dict.fromkeys(LOST, "To keep them, repack with `tar -h --hard-dereference`")
     lead_bytes = BLOCK
 
     def stem(self, url: str) -> str | None:
         return urls.unsigned(url).rpartition(".tar")[0] if ".tar" in urls.name_of(url) else None
 
+    def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:
+        return _scan(TarShard(storage, url, piece=2**16), storage, url, values=False)
+
     def scan(
-        self,
-        storage: Storage,
-        url: str,
-        *,
-        size: int = -1,
-        values: bool = True,
-        piece: int = PIECE_BYTES,
-        ahead: ReadAhead | None = None,
+        self, storage: Storage, url: str, *, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None
     ) -> Generator[Sample, None, None]:
-        shard = TarShard(storage, url, size, piece, ahead)
-
-        def tolerate(repeat: DataError) -> None:
-            storage.config.tolerate(repeat)
-            storage.monitor.damaged(urls.redact_url(url), DataError(f"shard {urls.redact_url(url)}: {repeat}"))
-
-        with contextlib.closing(shard.samples(values, _REMEMBERED_KEYS, tolerate)) as samples:
-            for key, files in samples:
-                yield key, values_of(files)
+        return _scan(TarShard(storage, url, size, piece, ahead), storage, url, values=True)
 
     def build_index(
         self, storage: Storage, url: str, stat: Stat, visit: Visit | None = None, values: bool = False
     ) -> tuple[Summary, bytes]:
         return offsets.build(storage, url, stat, visit, values)
-
-    def open_index(self, read: ReadRange, samples: int, limits: Limits) -> ShardIndex:
-        return offsets.Offsets(read, samples, limits)
 
     def unpack(self, data: memoryview, start: int, members: Ints) -> list[bytes | DataError]:
         begins = members[:, OFFSET] - start
@@ -79,12 +64,22 @@ class Tar:
                 values[number] = error.with_traceback(None)
         return values
 
-    def leads_match(self, leads: list[bytes], checks: list[int]) -> bool:
-        return list(map(adler32, leads)) == checks
+    def checks_of(self, values: list[bytes], leads: Iterable[bytes]) -> list[int]:
+        return list(map(adler32, leads))
 
-    def parse(self, data: bytes, limits: Limits) -> Sample:
+    def parse(self, key: str, data: bytes, limits: Limits) -> Sample:
         key, files = parse_sample(data, limits)
         return key, values_of(files)
+
+
+def _scan(shard: TarShard, storage: Storage, url: str, values: bool) -> Generator[Sample, None, None]:
+    def tolerate(repeat: DataError) -> None:
+        storage.config.tolerate(repeat)
+        storage.monitor.damaged(urls.redact_url(url), DataError(f"shard {urls.redact_url(url)}: {repeat}"))
+
+    with contextlib.closing(shard.samples(values, _REMEMBERED_KEYS, tolerate)) as samples:
+        for key, files in samples:
+            yield key, values_of(files)
 
 
 TAR = Tar()

@@ -15,7 +15,7 @@ from cachetools import LRUCache
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
-from shardmix.formats.base import REPEATED
+from shardmix.formats.base import REPEATED, RESERVED
 from shardmix.formats.compression import Peeked, Unpacked, compression_of
 from shardmix.formats.tar.seen_keys import SeenKeys
 from shardmix.formats.tar.walk import FILE, LINK, Member, Walk, quoted
@@ -27,7 +27,6 @@ from shardmix.util.text import printable
 
 Sample: TypeAlias = tuple[str, dict[str, Member]]
 
-RESERVED = ("__key__", "__url__", "__subset__", "__pad__", "__substituted__", "__scale__")
 LOST = ("symbolic links, skipped", "hard links without a sample of their own, skipped")
 _META = re.compile(rb"__[^/]*__($|/)|(.*/)?__MACOSX/", re.DOTALL).match
 _NO_LIMIT = 2**62

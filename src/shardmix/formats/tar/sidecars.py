@@ -8,7 +8,7 @@ import numpy as np
 from shardmix.config.storage import Limits
 from shardmix.config.values import sample_count
 from shardmix.formats.base import WHOLE, Sidecar, Summary
-from shardmix.formats.tar.offsets import Writer
+from shardmix.formats.offsets import Writer
 from shardmix.formats.tar.walk import BLOCK
 from shardmix.util.arrays import Ints
 from shardmix.util.text import to_text

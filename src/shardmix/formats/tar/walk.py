@@ -12,9 +12,10 @@ from zlib import adler32
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
+from shardmix.formats.signatures import another_format
 from shardmix.formats.tar import extensions
 from shardmix.storage.base import Source, changed
-from shardmix.util.text import printable, to_text
+from shardmix.util.text import printable
 
 BLOCK = 512
 FILE, SPARSE, LINK = range(3)  # the kinds of member
@@ -316,15 +317,10 @@ def _damaged(where: int, last: bytes) -> str:
 
 
 def _not_a_tar(head: bytes) -> str:
-    text = to_text(head, "replace").lstrip().lower()
     if not head:
         return f"the file is empty, and even a tar without members has an end marker. {_CURE}"
-    if text.startswith("version https://git-lfs"):
-        return "it is a Git LFS pointer, not a tar. Run `git lfs pull`"
-    if text.startswith(("<!doctype", "<html", "<head", "<?xml", "<error", '{"')):
-        return "it is an HTML, XML or JSON page, probably a server's error saved as the shard. Download it again"
-    if head.startswith(b"PK\x03\x04"):
-        return "it is a zip file, not a tar. Repack it with `tar --sort=name`"
+    if other := another_format(head, "tar"):
+        return other
     if len(head) < BLOCK:
         return f"it is cut off in its first header, or is not a tar. {_CURE}"
     return f"its first header is damaged, or it is not a tar. {_CURE}"

@@ -1,0 +1,87 @@
+"""Reads the list that `in_file` names: an npy array, a Parquet column, or a text with a value on each line."""
+
+import contextlib
+import io
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from shardmix.catalog.keys import KeyTable, hashes_of, key_texts
+from shardmix.catalog.values import in_pieces
+from shardmix.errors import ConfigError, DataError, errors_at
+from shardmix.formats.base import ColumnFormat
+from shardmix.formats.compression import HEAD_BYTES, AsFile
+from shardmix.formats.lines import Lines
+from shardmix.formats.registry import FORMATS
+from shardmix.storage.base import Source
+from shardmix.storage.storage import Storage
+from shardmix.util import urls
+from shardmix.util.text import first_few, printable
+
+_PIECE_BYTES = 2**22
+_DATACOMP_UID = np.dtype("u8,u8")  # the two halves of 32 hexadecimal digits
+
+
+def load(storage: Storage, place: str, columns: list[str]) -> KeyTable:
+    """The values in a file. Of a Parquet file with several columns, the first of `columns` that it has is read."""
+    url = urls.normal(place)
+    head = storage.read(url, HEAD_BYTES)
+    with errors_at(urls.redact_url(url)), contextlib.closing(storage.open(url)) as source:
+        if head.startswith(b"PAR1"):
+            pieces = _of_parquet(storage, url, columns)
+        else:
+            pieces = _of_npy(source) if head.startswith(npy.MAGIC_PREFIX) else _of_text(source, storage)
+        table = KeyTable(map(hashes_of, pieces))
+        if not len(table):
+            raise ConfigError("it lists nothing")
+    return table
+
+
+def _of_parquet(storage: Storage, url: str, columns: list[str]) -> Iterator[list[str]]:
+    parquet = FORMATS["parquet"]
+    assert isinstance(parquet, ColumnFormat)
+    shard = parquet.open(storage, url)
+    fields = shard.fields if len(shard.fields) == 1 else [name for name in columns if name in shard.fields]
+    if not fields:
+        wanted = " or ".join(repr(printable(name)) for name in columns)
+        raise ConfigError(f"it needs one column only, or one named {wanted}. It has {first_few(shard.fields, 10)}")
+    for rows in in_pieces(shard, fields[:1]):
+        yield [key for key in key_texts(parquet.values(rows, fields[0])) if key is not None]
+
+
+def _of_npy(source: Source) -> Iterator[list[str]]:
+    file = io.BufferedReader(AsFile(source))
+    try:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+    except ValueError as error:
+        raise DataError(f"its header is damaged ({printable(error)})") from None
+    is_uid = bool(dtype.names) and [dtype[name].str[1:] for name in dtype.names or ()] == ["u8", "u8"]
+    if dtype.hasobject:
+        raise ConfigError("it holds Python objects, which only pickle can load. Save array.astype(str) instead")
+    if not (is_uid or dtype.kind in "SUiuf") or math.prod(shape) != max(shape, default=1) or not dtype.itemsize:
+        raise ConfigError(f"it must be a list of texts, numbers or DataComp's uids, and is {printable(dtype)} {shape}")
+    left = math.prod(shape)
+    while left:
+        count = min(left, max(1, _PIECE_BYTES // dtype.itemsize))
+        if len(data := file.read(count * dtype.itemsize)) < count * dtype.itemsize:
+            raise DataError("it is cut off. Copy or download it again")
+        array = np.frombuffer(data, dtype)
+        yield _uids(array) if is_uid else key_texts(array.tolist())
+        left -= count
+
+
+def _uids(array: NDArray[Any]) -> list[str]:
+    return array.astype(_DATACOMP_UID.newbyteorder(">")).tobytes().hex(" ", 16).split()
+
+
+def _of_text(source: Source, storage: Storage) -> Iterator[list[str]]:
+    lines = Lines(source, storage.limits)
+    if lines.head.startswith((b"{", b"[", b"PK\x03\x04", b"\x80", b"ARROW1")):
+        raise ConfigError("it is not a list that in_file reads: npy, Parquet, or text with a value on each line")
+    for block in lines.blocks():
+        yield [value.decode("utf-8", "surrogateescape") for value in map(bytes.strip, block) if value]

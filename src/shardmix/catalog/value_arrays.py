@@ -1,0 +1,54 @@
+"""Per-sample values in a form that scales: what is worked out for a value is worked out once for all that share it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmix.config.values import number
+from shardmix.util.arrays import Floats, Ints
+
+_EXACT = 2**53  # floats hold all integers below this
+
+
+@dataclass(frozen=True)
+class Values:
+    """One value for each of some samples. A sample that lacks it has None, or NaN among numbers."""
+
+    distinct: Floats | list[Any]
+    codes: Ints | None = None  # each sample's place in `distinct`. None if each has a place of its own
+
+    @classmethod
+    def of(cls, values: list[Any]) -> "Values":
+        kinds = set(map(type, values))
+        if kinds <= {int, float, type(None)} and all(abs(value) < _EXACT for value in values if type(value) is int):
+            return cls(np.array(values, float))
+        places: dict[tuple[type, Any], int] = {}  # by type too, since True == 1
+        codes = [places.setdefault((type(value), value), len(places)) for value in values]
+        return cls([value for _, value in places], np.array(codes))
+
+    def __len__(self) -> int:
+        return len(self.distinct if self.codes is None else self.codes)
+
+    def numbers(self) -> Floats:
+        """Each sample's value as a number, or NaN if it is none."""
+        if isinstance(self.distinct, np.ndarray):
+            return self.distinct
+        return self.mapped(lambda values: np.array(list(map(_as_number, values)), float))
+
+    def mapped(self, compute: Callable[[list[Any]], NDArray[Any]]) -> NDArray[Any]:
+        """For each sample, what `compute` makes of its value. That gets a list, and gives an entry for each."""
+        distinct, codes = self.distinct, self.codes
+        if isinstance(distinct, np.ndarray):
+            numbers, codes = np.unique(distinct, return_inverse=True)
+            distinct = [None if value != value else value for value in numbers.tolist()]
+        return compute(distinct) if codes is None else compute(distinct)[codes]
+
+
+def _as_number(value: Any) -> float:
+    try:
+        return float(number(value))
+    except (ValueError, OverflowError):
+        return np.nan

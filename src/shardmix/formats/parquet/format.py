@@ -1,0 +1,86 @@
+"""Parquet as a `ShardFormat`. pyarrow is an extra and is slow to import, so it is imported with the first file."""
+
+import importlib
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardmix.errors import ConfigError, DataError
+from shardmix.formats import suffixes
+from shardmix.formats.base import ColumnFormat, ColumnShard, Rows, Sample, Summary, Visit, row_key_prefix
+from shardmix.formats.offsets import Writer
+from shardmix.storage.base import NotFound, Stat
+from shardmix.storage.storage import Storage
+from shardmix.util import urls
+from shardmix.util.arrays import Ints
+from shardmix.util.text import describe_error
+
+_VISITED_BYTES = 2**22  # are decoded at a time
+
+
+class Parquet(ColumnFormat):
+    """A file's footer is its index, so ours has only the summary. The mark is a hash of the footer."""
+
+    name = "parquet"
+    suffixes = suffixes.PARQUET
+
+    def open(self, storage: Storage, url: str, size: int = -1) -> ColumnShard:
+        if urls.is_pipe(url):
+            raise ConfigError("Parquet is read from its end, so it cannot come from a command. Give its address")
+        try:
+            importlib.import_module("pyarrow.parquet")
+        except ImportError as error:
+            raise ConfigError(
+                f"Parquet needs shardmix's parquet extra. Install shardmix[parquet] ({describe_error(error)})"
+            ) from None
+        from shardmix.formats.parquet.shard import ParquetShard
+
+        return ParquetShard(storage, url, size)
+
+    def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:
+        shard = self.open(storage, url)
+        if shard.summary.samples:
+            yield f"{row_key_prefix(url)}0", dict.fromkeys(shard.fields)
+
+    def build_index(
+        self, storage: Storage, url: str, stat: Stat, visit: Visit | None = None, values: bool = False
+    ) -> tuple[Summary, bytes]:
+        summary = Summary(0)
+        try:
+            shard = self.open(storage, url, stat.size)
+            summary = shard.summary
+            if visit:
+                self._visit_rows(shard, row_key_prefix(url), visit)
+        except NotFound:
+            raise
+        except DataError as error:
+            summary = replace(summary, damage=str(error))
+        summary = replace(summary, size=stat.size, stamp=stat.stamp)
+        return summary, Writer().file(summary)
+
+    def _visit_rows(self, shard: ColumnShard, prefix: str, visit: Visit) -> None:
+        piece_rows = max(1, int(_VISITED_BYTES / max(1.0, shard.row_bytes(shard.fields)[1])))
+        for group, number in enumerate(shard.group_starts[:-1].tolist()):
+            for rows in shard.read(range(group, group + 1), shard.fields, piece_rows):
+                for row in zip(*(self.values(rows, field) for field in shard.fields)):
+                    damage = next((value for value in row if isinstance(value, DataError)), None)
+                    visit(f"{prefix}{number}", damage or dict(zip(shard.fields, row)))
+                    number += 1
+
+    def taken(self, parts: Sequence[Rows], places: Ints) -> Rows:
+        from shardmix.formats.parquet import values
+
+        return values.taken(parts, places)
+
+    def values(self, rows: Rows, field: str) -> list[Any]:
+        from shardmix.formats.parquet import values
+
+        return values.to_python(rows.column(field), field)
+
+    def numbers_or_codes(self, rows: Rows, path: Sequence[str]) -> tuple[Any, Ints | None]:
+        from shardmix.formats.parquet import values
+
+        return values.numbers_or_codes(rows.column(path[0]), path)
+
+
+PARQUET = Parquet()

@@ -1,0 +1,193 @@
+"""One Parquet file: its footer, and the reads that its row groups take.
+
+pyarrow gets its bytes from `Storage`, so they are retried, cached and counted like all others. It is never allowed
+threads of its own, which a forked worker would inherit in whatever state they were in.
+"""
+
+import bisect
+import contextlib
+import hashlib
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmix.errors import DataError
+from shardmix.formats.base import REQUESTS_OF_A_READ, Summary
+from shardmix.formats.compression import HEAD_BYTES, compression_of
+from shardmix.formats.parquet.values import plain
+from shardmix.formats.signatures import another_format
+from shardmix.storage.base import changed
+from shardmix.storage.storage import Storage
+from shardmix.util import urls
+from shardmix.util.arrays import starts_of
+from shardmix.util.text import describe_error, printable
+from shardmix.util.threads import in_order
+
+_MAGIC = b"PAR1"
+_TAIL_BYTES = 8  # the footer's length, and the magic
+_USUAL_FOOTER = 2**13
+_WHOLE_BYTES = 2**23  # row groups up to this size are fetched before they are decoded, and larger ones as they are
+_STREAMED_BYTES = 2**21
+_SAMPLED_GROUPS = 8
+_CURE = "Copy or download the file again"
+
+
+class ParquetShard:
+    """A `ColumnShard`. Opening it reads the footer."""
+
+    def __init__(self, storage: Storage, url: str, size: int) -> None:
+        self._storage, self._url = storage, url
+        self._stat = storage.stat(url) if size < 0 or urls.is_local(url) else None
+        self._size = self._stat.size if self._stat else size
+        if size not in (-1, self._size):
+            raise changed(f"{size} bytes then, {self._size} now")
+        if self._size < 0:
+            raise DataError("its server does not say how long it is, and Parquet is read from its end")
+        footer = self._footer()
+        with _damage("its footer"):
+            file = pq.ParquetFile(pa.BufferReader(footer))
+            self._metadata, self.fields = file.metadata, tuple(file.schema_arrow.names)
+            self._paths = [self._metadata.schema.column(leaf).path for leaf in range(self._metadata.num_columns)]
+            groups = [self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)]
+        counts = [group.num_rows for group in groups]
+        if min(counts, default=0) < 0 or sum(counts) >= 2**32:
+            raise DataError(f"its footer is damaged: it claims {sum(counts)} rows. {_CURE}")
+        if len(set(self.fields)) < len(self.fields):
+            raise DataError(f"it has the column {printable(Counter(self.fields).most_common(1)[0][0])!r} twice")
+        self.group_starts, self.held_bytes = starts_of(counts), 2**12 + 8 * len(footer)
+        length = sum(group.total_byte_size for group in groups)
+        self.summary = Summary(sum(counts), self._size, length=length, mark=_mark(footer))
+
+    def _footer(self) -> bytes:
+        """The end of the file from the start of its footer, which pyarrow takes for a whole file."""
+        tail = self._storage.read_range(self._url, max(0, self._size - _USUAL_FOOTER), self._size, self._size)
+        length = int.from_bytes(tail[-_TAIL_BYTES:-4], "little") + _TAIL_BYTES
+        if not tail.endswith(_MAGIC) or length > min(self._size, self._storage.limits.decompressed_bytes):
+            raise DataError(self._without_footer())
+        if length > len(tail):
+            tail = self._storage.read_range(self._url, self._size - length, self._size - len(tail), self._size) + tail
+        return tail[-length:]
+
+    def _without_footer(self) -> str:
+        head = self._storage.read_range(self._url, 0, HEAD_BYTES, self._size)
+        if packing := compression_of(head):
+            return f"it is {packing} data. Parquet compresses its own columns, and must be unpacked to be read"
+        return another_format(head, "parquet") or f"it is cut off or is not Parquet: it has no footer. {_CURE}"
+
+    def _leaves(self, fields: Sequence[str]) -> list[int]:
+        """The stored columns of some fields. A nested field has several."""
+        wanted, inside = set(fields), tuple(f"{field}." for field in fields)
+        return [leaf for leaf, path in enumerate(self._paths) if path in wanted or path.startswith(inside)]
+
+    def _chunks(self, groups: Sequence[int], fields: Sequence[str]) -> list[pq.ColumnChunkMetaData]:
+        leaves = self._leaves(fields)
+        with _damage("its footer"):
+            return [group.column(leaf) for group in map(self._metadata.row_group, groups) for leaf in leaves]
+
+    def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
+        counts = np.diff(self.group_starts)
+        groups = range(0, len(counts), len(counts) // _SAMPLED_GROUPS + 1)
+        chunks, rows = self._chunks(groups, fields), max(1, int(counts[groups].sum()))
+        stored = sum(chunk.total_compressed_size for chunk in chunks)
+        return stored / rows, sum(chunk.total_uncompressed_size for chunk in chunks) / rows
+
+    def read(self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0) -> Iterator[pa.RecordBatch]:
+        chunks, place = self._chunks(groups, fields), f"row group {groups[0]}"
+        place += f" to {groups[-1]}" if len(groups) > 1 else ""
+        if (size := sum(chunk.total_uncompressed_size for chunk in chunks)) > self._storage.limits.row_group_bytes:
+            raise DataError(f"{place} has {size} bytes, above limits.row_group_bytes")
+        whole = sum(chunk.total_compressed_size for chunk in chunks) <= _WHOLE_BYTES
+        view = _FileView(self._read, self._size, self._fetch(_merged(sorted(map(_span, chunks)), gap) if whole else []))
+        rows = 0
+        with _damage(place):
+            file = pq.ParquetFile(
+                view,
+                metadata=self._metadata,
+                buffer_size=0 if whole else _STREAMED_BYTES,
+                pre_buffer=False,
+                page_checksum_verification=True,
+            )
+            for piece in file.iter_batches(piece_rows, list(groups), list(fields), use_threads=False):
+                rows += piece.num_rows
+                yield plain(piece.select(list(fields)))
+        if rows != self.group_starts[groups.stop] - self.group_starts[groups.start]:
+            raise DataError(f"{place} is damaged: it has other rows than the footer says. {_CURE}")
+
+    def _fetch(self, spans: list[tuple[int, int]]) -> dict[int, bytes]:
+        width = min(REQUESTS_OF_A_READ, self._storage.config.network.concurrency)
+        if len(spans) < 2 or urls.is_local(self._url):
+            return {start: self._read(start, end) for start, end in spans}
+        fetched = in_order(lambda span: self._read(*span), spans, width)
+        return dict(zip([start for start, _ in spans], fetched, strict=True))
+
+    def _read(self, start: int, end: int) -> bytes:
+        if not 0 <= start <= end <= self._size:
+            raise DataError(f"its footer is damaged: it names bytes outside the file. {_CURE}")
+        data = self._storage.read_range(self._url, start, end, self._size)
+        if urls.is_local(self._url) and (now := self._storage.stat(self._url)) != self._stat:
+            if now.size != self._size or _mark(self._footer()) != self.summary.mark:
+                raise DataError("it was replaced while it was being read")
+            self._stat = now
+        return data
+
+
+def _mark(footer: bytes) -> str:
+    return hashlib.blake2b(footer, digest_size=8).hexdigest()
+
+
+def _span(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    """Where a column of one row group starts and ends. Some writers give a dictionary the offset 0."""
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return start, start + chunk.total_compressed_size
+
+
+def _merged(spans: list[tuple[int, int]], gap: int) -> list[tuple[int, int]]:
+    """One request for spans that are at most `gap` apart, or whose gap is a small part of the bytes that follow it."""
+    merged = spans[:1]
+    for start, end in spans[1:]:
+        if start - merged[-1][1] <= max(gap, (end - start) // 16):
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((start, end))
+    return merged
+
+
+class _FileView(io.RawIOBase):
+    """A file for pyarrow, of which some stretches are `fetched` already. They are listed by their rising starts."""
+
+    def __init__(self, read: Callable[[int, int], bytes], size: int, fetched: dict[int, bytes]) -> None:
+        self._read, self._size, self._fetched, self._starts, self._at = read, size, fetched, list(fetched), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._at
+        end = self._at = self._size if size < 0 else min(start + size, self._size)
+        if number := bisect.bisect_right(self._starts, start):
+            first = self._starts[number - 1]
+            if end <= first + len(self._fetched[first]):
+                return self._fetched[first][start - first : end - first]
+        return self._read(start, end)
+
+
+@contextlib.contextmanager
+def _damage(part: str) -> Iterator[None]:
+    """Whatever pyarrow finds wrong with a part of the file becomes an error that names the part."""
+    try:
+        yield
+    except pa.ArrowNotImplementedError as error:
+        raise DataError(f"pyarrow cannot read {part} ({describe_error(error)})") from None
+    except (pa.ArrowException, OSError, ValueError, MemoryError) as error:
+        raise DataError(f"{part} is damaged ({describe_error(error)}). {_CURE}") from None

@@ -1,0 +1,88 @@
+"""Turns Arrow's columns into what users get."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmix.errors import DataError
+from shardmix.util.arrays import Ints
+from shardmix.util.text import describe_error, printable
+
+_FAULTS = (pa.ArrowException, ValueError, OverflowError, KeyError)  # such as text that is not UTF-8, or a far date
+
+
+def plain(rows: pa.RecordBatch) -> pa.RecordBatch:
+    """The same values in types whose rows can be taken apart from the others: with no dictionaries and no views."""
+    columns = [own if (kind := _plain_type(own.type)) == own.type else own.cast(kind) for own in rows.columns]
+    return pa.RecordBatch.from_arrays(columns, rows.schema.names)
+
+
+@functools.lru_cache(2**10)
+def _plain_type(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return kind.value_type
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        return pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_plain_type(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        make = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return make(kind.value_field.with_type(_plain_type(kind.value_type)))
+    return kind
+
+
+def taken(parts: Sequence[pa.RecordBatch], places: Ints) -> pa.RecordBatch:
+    rows = parts[0]
+    if len(parts) > 1:
+        columns = [pa.concat_arrays(column) for column in zip(*(part.columns for part in parts))]
+        rows = pa.RecordBatch.from_arrays(columns, rows.schema.names)
+    # From a buffer, since pyarrow imports all of pandas to convert an array of numpy's.
+    buffer = pa.py_buffer(np.ascontiguousarray(places, np.int64))
+    return rows.take(pa.Array.from_buffers(pa.int64(), len(places), [None, buffer]))
+
+
+def to_python(column: pa.Array, name: str) -> list[Any]:
+    """As pyarrow gives them, but for the files of Hugging Face's datasets, which become their bytes."""
+    try:
+        values = column.to_pylist()
+    except _FAULTS as error:
+        if len(column) == 1:
+            return [DataError(f"the column {printable(name)!r} cannot be read ({describe_error(error)})")]
+        return [to_python(column.slice(row, 1), name)[0] for row in range(len(column))]
+    unwrap = _unwrapper(column.type)
+    return list(map(unwrap, values)) if unwrap else values
+
+
+@functools.lru_cache(2**10)
+def _unwrapper(kind: pa.DataType) -> Callable[[Any], Any] | None:
+    """A function that replaces each ``{bytes, path}`` in a value of this type, or None if there can be none."""
+    if pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}:
+        return lambda file: file if file is None or file["bytes"] is None else file["bytes"]
+    if pa.types.is_struct(kind):
+        inner = {field.name: unwrap for field in kind if (unwrap := _unwrapper(field.type))}
+        return (lambda row: row and row | {name: own(row[name]) for name, own in inner.items()}) if inner else None
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    each = _unwrapper(kind.value_type) if is_list else None
+    return (lambda items: items and list(map(each, items))) if each else None
+
+
+def numbers_or_codes(column: pa.Array, path: Sequence[str]) -> tuple[Any, Ints | None]:
+    """As `ColumnFormat.numbers_or_codes` says. `column` is that of the first name in `path`."""
+    for name in path[1:]:
+        place = column.type.get_field_index(name) if pa.types.is_struct(column.type) else -1
+        column = column.flatten()[place] if place >= 0 else pa.nulls(len(column))
+    kind = column.type
+    if pa.types.is_integer(kind) or pa.types.is_float32(kind) or pa.types.is_float64(kind):
+        numbers = column.to_numpy(zero_copy_only=False).astype(float)
+        if pa.types.is_floating(kind) or not (np.abs(numbers) >= 2**53).any():
+            return numbers, None
+    if pa.types.is_nested(kind) or pa.types.is_null(kind):
+        return np.full(len(column), np.nan), None
+    try:
+        coded = column.dictionary_encode(null_encoding="encode")
+    except pa.ArrowNotImplementedError:
+        return to_python(column, path[0]), np.arange(len(column))
+    return to_python(coded.dictionary, path[0]), coded.indices.to_numpy()
