@@ -6,6 +6,8 @@ import pkgutil
 import shardmix.plan
 
 PLAN_MODULES = [f"plan.{module.name}" for module in pkgutil.iter_modules(shardmix.plan.__path__)]
+# These size the shuffle of rows. A state keeps its own sizes, and test_released_formats.py has such states.
+OF_ROWS = ("_LEAST_SAMPLE_BYTES", "_LEAST_DECODED_BYTES", "_PROBED_ROWS", "_PROBED_ROW_BYTES")
 
 
 def numbers_left(loader, rank, world):
@@ -33,7 +35,7 @@ def planned(loader, numbers, stretches):
 
 
 def _modules():
-    return [importlib.import_module(f"shardmix.{name}") for name in [*PLAN_MODULES, "catalog.opening"]]
+    return [importlib.import_module(f"shardmix.{name}") for name in [*PLAN_MODULES, "catalog.measuring"]]
 
 
 def constants():
@@ -42,7 +44,7 @@ def constants():
         name: value
         for module in _modules()
         for name, value in vars(module).items()
-        if name.isupper() and isinstance(value, int | float)
+        if name.isupper() and isinstance(value, int | float) and name not in OF_ROWS
     }
 
 

@@ -165,3 +165,21 @@ def test_a_damaged_change_is_refused(subsets, damage, adapt):
     damage(era := json.loads(state["era"]))
     with pytest.raises(shardmix.StateError, match="the state is damaged"):
         loader(subsets, lanes=2).load_state_dict(state | {"era": json.dumps(era)}, adapt=adapt)
+
+
+def test_values_that_are_in_some_shards_only_keep_their_passes_when_shards_are_added(tmp_path):
+    def by_shard(key, number):
+        return {"cls": b"a" if number < 300 or number % 2 else b"b"}
+
+    def loader(shards):
+        subset = {"shards": f"{tmp_path}/s-{{000..00{shards - 1}}}.tar", "split_by": "cls"}
+        return shardmix.Loader(shardmix.Mixer({"s": subset}, 10, stop="never"))
+
+    write_subset(tmp_path, "s", [300, 600, 600], by_shard)
+    before = loader(2)
+    seen = flat(batch for _, batch in zip(range(20), before))
+    after = loader(3)
+    after.load_state_dict(before.state_dict(), adapt=True)
+    seen += flat(batch for _, batch in zip(range(90), after))
+    assert len(set(seen)) == 1100
+    assert max(seen) > "s_00900"

@@ -95,6 +95,8 @@ def keys_of(batches):
     for batch in batches:
         if "txt" in batch and isinstance(batch["txt"][0], bytes):
             assert batch["txt"] == [text_of(key) for key in batch["__key__"]]
+        for key, body in zip(batch["__key__"], batch.get("body", ())):  # a row's text, or None for a tar's sample
+            assert body is None or ":" in key or body == f"body of {key}"
         found.append(batch["__key__"])
     return found
 

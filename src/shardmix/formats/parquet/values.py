@@ -11,7 +11,7 @@ from shardmix.errors import DataError
 from shardmix.util.arrays import Ints
 from shardmix.util.text import describe_error, printable
 
-_FAULTS = (pa.ArrowException, ValueError, OverflowError, KeyError)  # such as text that is not UTF-8, or a far date
+_FAULTS = (pa.ArrowException, ValueError, OverflowError, KeyError)  # such as text that is not UTF-8
 
 
 def plain(rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -48,12 +48,31 @@ def to_python(column: pa.Array, name: str) -> list[Any]:
     """As pyarrow gives them, but for the files of Hugging Face's datasets, which become their bytes."""
     try:
         values = column.to_pylist()
-    except _FAULTS as error:
-        if len(column) == 1:
-            return [DataError(f"the column {printable(name)!r} cannot be read ({describe_error(error)})")]
-        return [to_python(column.slice(row, 1), name)[0] for row in range(len(column))]
+    except _FAULTS:
+        values = [_carefully(scalar, name) for scalar in column]
     unwrap = _unwrapper(column.type)
-    return list(map(unwrap, values)) if unwrap else values
+    return [value if isinstance(value, DataError) else unwrap(value) for value in values] if unwrap else values
+
+
+def _carefully(scalar: pa.Scalar, name: str) -> Any:
+    try:
+        return _with_any_time(scalar)
+    except _FAULTS as error:
+        return DataError(f"the column {printable(name)!r} cannot be read ({describe_error(error)})")
+
+
+def _with_any_time(scalar: pa.Scalar) -> Any:
+    """Python's times end with the year 9999 and with microseconds. One that they cannot hold becomes numpy's."""
+    try:
+        return scalar.as_py()
+    except _FAULTS:
+        if isinstance(scalar, pa.TimestampScalar):
+            return np.datetime64(scalar.value, scalar.type.unit)
+        if isinstance(scalar, pa.StructScalar):
+            return {name: _with_any_time(own) for name, own in scalar.items()}
+        if isinstance(scalar, pa.ListScalar):
+            return list(map(_with_any_time, scalar.values))
+        raise
 
 
 @functools.lru_cache(2**10)
