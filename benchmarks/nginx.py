@@ -44,7 +44,7 @@ S3_ENVIRONMENT = {
 
 _MISSING = "the remote benchmarks need nginx with its echo module: apt install nginx libnginx-mod-http-echo"
 _MODULE_FOLDERS = ("/usr/lib/nginx/modules", "/usr/lib64/nginx/modules", "/usr/share/nginx/modules")
-_SHARD = re.compile(r"\.(tar|bin)(\?|$)")  # the second is a chunk of litdata's
+_SHARD = re.compile(r"\.(tar|bin|parquet|jsonl|zst)(\?|$)")  # the second is a chunk of litdata's
 
 _FILES = """
         error_page 404 @missing;

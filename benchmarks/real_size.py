@@ -146,6 +146,31 @@ FOLDERS = {
 }
 
 
+def captions(root: str | Path, folder: Folder) -> str:
+    """The pattern of the Parquet files that `write_captions` makes."""
+    return f"{root}/{BUCKET}/{folder.name}-captions/{{00000..{folder.shards - 1:05d}}}.parquet"
+
+
+def write_captions(data: Path, folder: Folder) -> None:
+    """What img2dataset writes for each shard of images, in its row groups of 100, and an index of those files."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    target = data / BUCKET / f"{folder.name}-captions"
+    if (target / "_shardmix" / "index.json").exists():
+        return
+    shutil.rmtree(target, ignore_errors=True)
+    target.mkdir()
+    first, *others = (target / f"{number:05d}.parquet" for number in range(folder.shards))
+    rows = [json.loads(payload) for name, payload in _images(folder.kind.samples) if name.endswith(".json")]
+    pq.write_table(pa.Table.from_pylist(rows), first, row_group_size=100)
+    for other in others:
+        os.link(first, other)
+    config = {"subsets": {"a": {"shards": str(target), "key": "key", "where": {"__key__": {"not_in": ""}}}}}
+    (target / "index.yaml").write_text(json.dumps(config))  # which has the keys kept in the index, as a join does
+    subprocess.run([sys.executable, "-m", "shardmix", "index", target / "index.yaml"], check=True, capture_output=True)
+
+
 def _write_tar(path: Path, members: Members) -> None:
     """Plain ustar headers with no PAX records, which are the quickest for a reader that parses them all."""
     with path.open("wb") as file:

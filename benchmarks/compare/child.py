@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.compare import steady, timing
 from benchmarks.compare.contenders import CONTENDERS
-from benchmarks.compare.job import AnyJob, RealJob
+from benchmarks.compare.job import AnyJob, DocumentJob, RealJob
 
 
 def main(action: str, folder: Path) -> None:
@@ -21,6 +21,8 @@ def main(action: str, folder: Path) -> None:
     if action == "prepare":
         (module.prepare_real if real else module.prepare)(job)
         result = {}
+    elif isinstance(job, DocumentJob):
+        result = steady.streaming(module.document_batches(job, folder), job)
     elif real:
         batches = module.real_batches(job, folder)  # a generator, so the loader is built on the clock
         result = steady.streaming(batches, job)

@@ -38,11 +38,12 @@ CONTENDERS = {
         Contender(SUBJECT, "shardmix", prepares="index"),
         Contender(BASELINE, prepares="index"),
         Contender(WEBDATASET, "webdataset"),
-        Contender("litdata", "litdata", ("obstore", "tifffile"), ("litdata==0.2.76",), prepares="copy"),
+        Contender("litdata", "litdata", ("obstore", "tifffile", "polars"), ("litdata==0.2.76",), prepares="copy"),
         Contender("grain", "grain", ("grain==0.2.19",), prepares="copy"),
         Contender("dali", "nvidia-dali-cuda130", ("nvidia-dali-cuda130==2.4.0",), prepares="index"),
         Contender("spdl", "spdl", ("spdl==0.8.0",)),
-        Contender("datasets", "datasets", ("datasets==5.2.0",), default=False),
+        Contender("datasets", "datasets", default=False),
+        Contender("zephon", "zephon", ("zephon==0.2.0",), default=False),
         Contender("energon", "megatron-energon", ("megatron-energon==7.4.1",), prepares="copy", default=False),
         Contender(
             "mosaic",
@@ -52,7 +53,7 @@ CONTENDERS = {
             prepares="copy",
             default=False,
         ),
-        Contender(CEILING, prepares="index"),
+        Contender(CEILING, install=("orjson",), prepares="index"),
     )
 }
 PEERS = [name for name in CONTENDERS if name not in (*OURS, CEILING)]

@@ -48,4 +48,4 @@ def failures(results: dict[str, Any]) -> list[str]:
 
 
 def label(name: str) -> str:
-    return "bare pread" if name == CEILING else name
+    return "bare loop" if name == CEILING else name

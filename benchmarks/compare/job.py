@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.compare.rows import RealRow, Row
+from benchmarks import documents
+from benchmarks.compare.rows import DocumentRow, RealRow, Row
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Job:
     home: Path  # the contender's own files for this data: a converted copy, an index, caches
     seconds: float
     seed: int = 0
+
+    url = None
 
 
 @dataclass(frozen=True)
@@ -63,5 +66,30 @@ class RealJob:
     def pattern(self) -> str:
         return self.row.folder.pattern("s3:/" if self.row.source == "s3" else self.url or self.data)
 
+    @property
+    def sample_bytes(self) -> float:
+        return self.row.folder.kind.sample_bytes(self.data)
 
-AnyJob = Job | RealJob
+
+@dataclass(frozen=True)
+class DocumentJob:
+    """A measurement of Parquet or JSON Lines."""
+
+    contender: str
+    row: DocumentRow
+    subsets: list[Subset]
+    data: Path
+    url: str | None
+    seconds: float
+    seed: int = 0
+
+    @property
+    def home(self) -> Path:
+        return self.data / "peers" / "documents" / self.contender
+
+    @property
+    def sample_bytes(self) -> float:
+        return documents.stored_bytes(self.data, self.row.ending)
+
+
+AnyJob = Job | RealJob | DocumentJob

@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks import nginx
 from benchmarks.compare import usage
 from benchmarks.compare.environments import Failure, Python
-from benchmarks.compare.job import AnyJob, RealJob
+from benchmarks.compare.job import AnyJob, Job
 
 ROOT = Path(__file__).resolve().parents[2]
 MEMORY_INTERVAL = 0.5  # reading PSS walks page tables, on the cores that are being measured
@@ -63,7 +63,7 @@ def launch(python: Python, action: str, job: AnyJob, timeout: float) -> dict[str
 
 def _environment(python: Python, job: AnyJob, scratch: Path) -> dict[str, str]:
     """At real size, caches are in the scratch folder, so that no run profits from the one before."""
-    real = isinstance(job, RealJob)
+    real = not isinstance(job, Job)
     cache = str((scratch if real else job.home) / "cache")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     environment |= {**OFFLINE, **nginx.S3_ENVIRONMENT, "SHARDMIX_CACHE": cache, "HF_HOME": cache}

@@ -7,13 +7,13 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmarks import data
+from benchmarks import data, documents, real_size
 from benchmarks.compare import baseline
 from benchmarks.compare.contenders import BASELINE, CONTENDERS, SUBJECT
 from benchmarks.compare.environments import Failure, Python, python_for
-from benchmarks.compare.job import AnyJob, Job, RealJob, Subset
+from benchmarks.compare.job import AnyJob, DocumentJob, Job, RealJob, Subset
 from benchmarks.compare.launch import launch
-from benchmarks.compare.rows import AnyRow, RealRow
+from benchmarks.compare.rows import AnyRow, DocumentRow, RealRow
 from benchmarks.compare.settings import Settings
 from benchmarks.nginx import Server
 
@@ -29,8 +29,16 @@ class Preparation:
 
     def job(self, row: AnyRow, contender: str) -> AnyJob:
         settings = self.settings
+        if isinstance(row, DocumentRow):
+            if row.name not in self._subsets:
+                written = documents.write(settings.data, row.ending, row.files)
+                self._subsets[row.name] = [Subset(name, data.WEIGHTS[name], own) for name, own in written.items()]
+            url = None if row.source == "local" else self.server.url
+            return DocumentJob(contender, row, self._subsets[row.name], settings.data, url, settings.seconds)
         if isinstance(row, RealRow):
             row.folder.write(settings.data)
+            if row.join:
+                real_size.write_captions(settings.data, row.folder)
             url = None if row.source == "local" else self.server.delayed_url if row.delayed else self.server.url
             return RealJob(contender, row, settings.data, url, settings.seconds)
         if row.data not in self._subsets:
@@ -57,6 +65,8 @@ class Preparation:
 
     def _write_own_files(self, job: AnyJob, python: Python) -> None:
         contender = CONTENDERS[job.contender]
+        if isinstance(job, DocumentJob):
+            return  # all read the files as they are
         if contender.prepares is None or (isinstance(job, RealJob) and contender.prepares == "index"):
             return  # data of real size comes with its index
         stamp = job.home / "prepared.txt"
@@ -74,7 +84,9 @@ class Preparation:
 def files(job: AnyJob) -> list[Path]:
     """What a job reads, with each file once however many links it has."""
     own = [path for path in job.home.rglob("*") if path.is_file()]
-    found = own if CONTENDERS[job.contender].prepares == "copy" else own + _shards(job)
+    found = (
+        own if CONTENDERS[job.contender].prepares == "copy" and not isinstance(job, DocumentJob) else own + _shards(job)
+    )
     return list({path.stat().st_ino: path for path in found}.values())
 
 

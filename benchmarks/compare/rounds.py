@@ -16,10 +16,10 @@ from benchmarks.compare import page_cache, steady
 from benchmarks.compare.contenders import BASELINE, CONTENDERS, OURS
 from benchmarks.compare.environments import Failure
 from benchmarks.compare.figures import Cell
-from benchmarks.compare.job import AnyJob, RealJob
+from benchmarks.compare.job import AnyJob
 from benchmarks.compare.launch import launch
 from benchmarks.compare.preparation import Preparation, files
-from benchmarks.compare.rows import AnyRow, RealRow, entrants
+from benchmarks.compare.rows import AnyRow, RealRow, Row, entrants
 from benchmarks.compare.settings import Settings
 
 
@@ -27,7 +27,7 @@ def run(rows: list[AnyRow], settings: Settings) -> dict[str, Any]:
     """The results as JSON data. A cell holds its runs, and an error if any step for it failed."""
     started = datetime.now(UTC).isoformat(timespec="seconds")
     versions = {name: version(name) for name in ("torch", "pillow")}
-    remote = any(isinstance(row, RealRow) and row.source != "local" for row in rows)
+    remote = any(not isinstance(row, Row) and row.source != "local" for row in rows)
     with nginx.serving(settings.data) if remote else contextlib.nullcontext() as server:
         preparation = Preparation(settings, server)
         cells, work = _cells(rows, preparation)
@@ -88,7 +88,7 @@ def _measure(job: AnyJob, preparation: Preparation) -> dict[str, Any]:
         raise python
     (page_cache.evict if job.row.cold else page_cache.fill)(files(job))
     timeout = 120 * max(preparation.settings.scale, 1) + steady.LIMIT * job.seconds
-    if not isinstance(job, RealJob) or job.url is None:
+    if job.url is None:
         return launch(python, "measure", job, timeout)
     try:
         result = launch(python, "measure", job, timeout)

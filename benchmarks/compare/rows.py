@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from benchmarks import documents
 from benchmarks.compare.contenders import CEILING, CONTENDERS, OURS, SUBJECT, WEBDATASET
 from benchmarks.real_size import FOLDERS, Folder
 
@@ -11,10 +12,11 @@ Data = Literal["small", "small_gzip", "images", "thumbnails", "large_images"]  #
 BATCH_SIZE = 64
 SIDE = 224
 SHUFFLE_BUFFER = 1000  # the samples that webdataset and Energon shuffle together
+ZEPHON_CHUNK = 2**15  # samples that Zephon plans and fetches together
 DOWNLOAD_CACHE = 512 * 2**20  # the bytes that litdata may keep: as much as our buffer, and more is no faster
 
 _DECODERS = ("dali", "spdl")  # which only the rows that decode have
-_LOADERS = tuple(name for name in CONTENDERS if name not in (CEILING, *_DECODERS))
+_LOADERS = tuple(name for name in CONTENDERS if name not in (CEILING, "zephon", *_DECODERS))
 _PAIR = (*OURS, WEBDATASET)
 
 
@@ -50,6 +52,7 @@ class RealRow:
     delayed: bool = False
     per_subset: bool = False
     selection: Literal["split_by", "where"] | None = None
+    join: bool = False  # the captions come from Parquet files beside the tars
     contenders: tuple[str, ...] = _PAIR
     default: bool = True
 
@@ -68,7 +71,26 @@ class RealRow:
         return self.folder.kind.name, self.source, self.delayed, self.selection
 
 
-AnyRow = Row | RealRow
+@dataclass(frozen=True)
+class DocumentRow:
+    """Three subsets of Parquet or JSON Lines, mixed by one process."""
+
+    name: str
+    title: str
+    ending: str
+    contenders: tuple[str, ...]
+    files: int = documents.FILES
+    source: Literal["local", "http"] = "local"
+    default: bool = True
+
+    fields = documents.FIELDS
+    workers = 0
+    decode = None
+    cold = False
+    index = False
+
+
+AnyRow = Row | RealRow | DocumentRow
 
 
 def _delayed(row: RealRow) -> RealRow:
@@ -97,6 +119,23 @@ _REAL = (
     _UNSPLIT,
     replace(_UNSPLIT, name="split-by", title="HTTP, split_by into 9", selection="split_by", contenders=OURS),
     replace(_UNSPLIT, name="where", title="HTTP, where keeps a third", selection="where"),
+    RealRow(
+        "local-join", "Local, captions joined from Parquet", FOLDERS["images"], "local", join=True, contenders=OURS
+    ),
+    RealRow("http-join", "HTTP, captions joined from Parquet", FOLDERS["images"], join=True, contenders=OURS),
+)
+_DOCUMENTS = tuple(
+    row
+    for name, title, ending, peers in (
+        ("parquet", "Parquet", "parquet", ("litdata", "datasets", "zephon")),
+        ("jsonl", "JSON Lines", "jsonl", ("datasets", "zephon")),
+        ("zstd", "JSON Lines, zstd", "jsonl.zst", ("datasets", "zephon")),
+    )
+    for row in (
+        DocumentRow(name, title, ending, (SUBJECT, *peers, CEILING)),
+        DocumentRow(f"{name}-200", f"{title}, 200 files", ending, (SUBJECT,), 10 * documents.FILES),
+        DocumentRow(f"http-{name}", f"HTTP, {title}", ending, (SUBJECT,), source="http"),
+    )
 )
 _SMALL = (
     Row("small", "Small, one process", "small"),
@@ -114,12 +153,12 @@ _SMALL = (
     Row("image-cold", "Images, cold page cache", "images", cold=True, default=False),
     Row("index", "Building the index, 2 workers", "small", 2, index=True, contenders=(*OURS, "energon"), default=False),
 )
-ROWS: dict[str, AnyRow] = {row.name: row for row in (*_REAL, *_SMALL)}
+ROWS: dict[str, AnyRow] = {row.name: row for row in (*_REAL, *_SMALL, *_DOCUMENTS)}
 
 
 def entrants(row: AnyRow, peers: list[str] | None, baseline: bool) -> list[str]:
     """Who is measured in a row. Unless peers are named, the small rows leave out those that are not the default."""
     if peers is None:
-        peers = [name for name in row.contenders if isinstance(row, RealRow) or row.index or CONTENDERS[name].default]
+        peers = [name for name in row.contenders if not isinstance(row, Row) or row.index or CONTENDERS[name].default]
     ours = OURS if baseline else OURS[:1]
     return [name for name in row.contenders if name in ours or name == CEILING or (name in peers and name not in OURS)]

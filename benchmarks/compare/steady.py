@@ -9,10 +9,11 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from benchmarks import documents
 from benchmarks.compare import timing, usage
 from benchmarks.compare.contenders import OURS
-from benchmarks.compare.job import RealJob
-from benchmarks.compare.rows import DOWNLOAD_CACHE, SHUFFLE_BUFFER
+from benchmarks.compare.job import DocumentJob, RealJob
+from benchmarks.compare.rows import DOWNLOAD_CACHE, SHUFFLE_BUFFER, ZEPHON_CHUNK
 
 WINDOW_BYTES = 256 * 2**20  # shardmix's default
 WINDOWS = 3
@@ -30,9 +31,9 @@ class Mark(NamedTuple):
         return cls(samples, time.perf_counter(), time.process_time(), time.time())
 
 
-def streaming(batches: Iterator[dict[str, Any]], job: RealJob) -> dict[str, float]:
-    sample_bytes = job.row.folder.kind.sample_bytes(job.data)
-    window = _window(job.contender, sample_bytes)
+def streaming(batches: Iterator[dict[str, Any]], job: RealJob | DocumentJob) -> dict[str, float]:
+    sample_bytes = job.sample_bytes
+    window = _document_window(job.contender) if isinstance(job, DocumentJob) else _window(job.contender, sample_bytes)
     built = Mark.at(0)
     first = next(batches)
     first_batch = time.perf_counter() - built.seconds
@@ -66,6 +67,13 @@ def _window(contender: str, sample_bytes: float) -> float:
     if contender in OURS:
         return WINDOW_BYTES / sample_bytes
     return DOWNLOAD_CACHE / sample_bytes if contender == "litdata" else SHUFFLE_BUFFER
+
+
+def _document_window(contender: str) -> float:
+    """The same for documents. litdata holds a file of each subset."""
+    if contender in OURS:
+        return WINDOW_BYTES / documents.TEXT_BYTES
+    return {"litdata": 3 * documents.ROWS, "zephon": ZEPHON_CHUNK}.get(contender, SHUFFLE_BUFFER)
 
 
 def _is_enough(ends: list[Mark], seconds: float) -> bool:

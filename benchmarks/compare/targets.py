@@ -9,6 +9,7 @@ from benchmarks.compare.contenders import BASELINE, CEILING, SUBJECT, WEBDATASET
 from benchmarks.compare.figures import Cell
 
 _SMALL_ROWS = ("small", "image", "small-workers", "image-workers", "decode")
+_DOCUMENT_ROWS = {"parquet": ("Parquet", 0.7), "jsonl": ("JSON Lines", 0.4), "zstd": ("JSON Lines, zstd", 0.7)}
 _HTTP_ROWS = {"http-images": "images", "http-text": "text", "http-counts": "counts only"}
 
 
@@ -47,6 +48,11 @@ def ratios(results: dict[str, Any]) -> Iterator[Ratio]:
                 yield Ratio(f"{row['title']}, to the fastest peer", lead, 1.7, "{:.2f}x")
             if row["name"] != "crop-256" and (part := figures.ratio(row["cells"], CEILING)):
                 yield Ratio(f"{row['title']}, in times the bare decode's time", 1 / part, 1.35, "{:.2f}x", at_most=True)
+        if row["name"] in _DOCUMENT_ROWS and (lead := figures.ratio(row["cells"], figures.fastest_peer(row["cells"]))):
+            yield Ratio(f"{row['title']}, to the fastest peer", lead, 1, "{:.2f}x")
+    if ours := cells.get(("http-parquet", SUBJECT)):
+        overhead = figures.middle(ours, lambda run: run["timed_bytes"] / run["delivered_bytes"])
+        yield Ratio("Parquet over HTTP, to the picked columns' bytes", overhead, 1.2, "{:.2f}x", at_most=True)
     if (ours := cells.get(("http-images", SUBJECT))) and (theirs := cells.get(("http-images", WEBDATASET))):
         wait = figures.middle(ours, lambda run: run["first_batch"]) * _speed(theirs)
         yield Ratio("First batch of HTTP images, in webdataset's samples", wait, 5000, "{:,.0f}", at_most=True)
@@ -75,6 +81,11 @@ def _speeds() -> Iterator[tuple[str, str, tuple[str, str], float, str]]:
     yield "2,000 shards to 20, local", "local-images", ("local-20", SUBJECT), 0.8, share
     yield "2,000 shards to 20, HTTP", "http-images", ("http-20", SUBJECT), 0.8, share
     yield "split_by into 9, to the baseline", "split-by", ("split-by", BASELINE), 3, times
+    for row, (title, target) in _DOCUMENT_ROWS.items():
+        yield f"{title}, to the bare loop", row, (row, CEILING), target, share
+        yield f"{title}, 200 files to 20", f"{row}-200", (row, SUBJECT), 0.8, share
+    yield "A join to the same fields in the tar, local", "local-join", ("local-images", SUBJECT), 0.7, share
+    yield "A join to the same fields in the tar, HTTP", "http-join", ("http-images", SUBJECT), 0.7, share
     for row in _SMALL_ROWS:
         yield f"The local row {row}, to the baseline", row, (row, BASELINE), 1, times
 

@@ -90,6 +90,6 @@ def check(batch: dict[str, Any], row: AnyRow) -> None:
         good = good and all(str(extra.dtype) == "torch.int64" for extra in extras)
     else:
         good = len(payload) == BATCH_SIZE and all(type(value) in (bytes, str) and len(value) > 900 for value in payload)
-        good = good and all(type(value) in (bytes, dict, int) for extra in extras for value in extra)
+        good = good and all(type(value) in (bytes, str, dict, int) for extra in extras for value in extra)
     if not good:
         raise ValueError(f"the first batch is not what the row asks for: {str(batch)[:300]}")

@@ -122,13 +122,13 @@ def test_missing(tmp_path):
 
 def test_a_key_that_only_reading_finds_missing_is_named_or_substituted(tmp_path):
     def row(key, number):
-        return meta("other" if number == 45 else key, number)
+        return meta("other" if number == 47 else key, number)
 
     own = {"shards": write_subset(tmp_path, "a", [2] * 40)}
     own["join"] = {"m": {"shards": write_rows(tmp_path, "a", [2] * 40, "jsonl", row), "key": "key"}}
-    with pytest.raises(shardmix.DataError, match="sample 'a_00045': no such key"):
+    with pytest.raises(shardmix.DataError, match="sample 'a_00047': no such key"):
         everything(**own)
-    with pytest.warns(shardmix.ShardmixWarning, match="a_00045"):
+    with pytest.warns(shardmix.ShardmixWarning, match="a_00047"):
         [batch] = shardmix.Mixer({"a": own}, 80, stop="once", on_error="substitute")
     assert int(batch["__pad__"].sum()) == 1
 

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from litdata import CombinedStreamingDataset, StreamingDataLoader, StreamingDataset, optimize
+from litdata import CombinedStreamingDataset, StreamingDataLoader, StreamingDataset, index_parquet_dataset, optimize
 from litdata.streaming import downloader
+from litdata.streaming.item_loader import ParquetLoader
 
 from benchmarks import real_size
-from benchmarks.compare.job import Job, RealJob
+from benchmarks.compare.job import DocumentJob, Job, RealJob
 from benchmarks.compare.rows import BATCH_SIZE, DOWNLOAD_CACHE, AnyRow
 from benchmarks.compare.samples import Batch, Sample, collate, epochs, stored
 
@@ -78,3 +79,16 @@ def real_batches(job: RealJob, scratch: Path) -> Iterator[Batch]:
         storage_options={"endpoint_url": job.url},
     )
     yield from epochs(StreamingDataLoader(source, batch_size=BATCH_SIZE, collate_fn=partial(_collate, job.row)))
+
+
+def document_batches(job: DocumentJob, scratch: Path) -> Iterator[Batch]:
+    """With ``low_memory=False``, which decodes each file whole and is its fastest way to shuffle Parquet."""
+    sources = []
+    for subset in job.subsets:
+        subset.link_into(folder := scratch / subset.name)
+        index_parquet_dataset(str(folder))
+        rows = ParquetLoader(low_memory=False, columns=list(job.row.fields))
+        sources.append(StreamingDataset(str(folder), item_loader=rows, shuffle=True, seed=job.seed))
+    weights = [subset.weight for subset in job.subsets]
+    mix = CombinedStreamingDataset(sources, seed=job.seed, weights=weights, iterate_over_all=False)
+    yield from epochs(StreamingDataLoader(mix, batch_size=BATCH_SIZE, collate_fn=partial(collate, job.row)))

@@ -5,8 +5,11 @@ With a cold cache it waits for one read at a time, so a loader that reads ahead 
 
 In the rows that crop, it is the bare decode: each JPEG is decoded whole, at the scale that a random crop needs, and
 nothing is cropped, resized or handed over.
+
+For Parquet and JSON Lines it is pyarrow or orjson going through the files in their order, in one thread.
 """
 
+import io
 import itertools
 import mmap
 import multiprocessing
@@ -20,7 +23,7 @@ import numpy as np
 import simplejpeg
 import torch
 
-from benchmarks.compare.job import Job
+from benchmarks.compare.job import DocumentJob, Job
 from benchmarks.compare.rows import BATCH_SIZE, SIDE
 from benchmarks.compare.samples import Batch, random_box, reduction
 
@@ -50,6 +53,23 @@ def batches(job: Job) -> Iterator[Batch]:
         yield from _bare_decode(plan, job.row.workers)
     for values in _through_workers(plan, job.row.workers) if job.row.workers else _direct(plan):
         yield {first: values[::2], second: values[1::2]}
+
+
+def document_batches(job: DocumentJob, scratch: Path) -> Iterator[Batch]:
+    import orjson
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    for path in itertools.cycle(shard for subset in job.subsets for shard in subset.shards):
+        if job.row.ending == "parquet":
+            for group in pq.ParquetFile(path).iter_batches(1024, columns=list(job.row.fields), use_threads=False):
+                columns = group.to_pydict()
+                for first in range(0, len(group), BATCH_SIZE):
+                    yield {name: values[first : first + BATCH_SIZE] for name, values in columns.items()}
+            continue
+        with io.BufferedReader(pa.input_stream(path) if path.suffix == ".zst" else io.FileIO(path), 2**18) as file:
+            while rows := list(map(orjson.loads, itertools.islice(file, BATCH_SIZE))):
+                yield {name: [row[name] for row in rows] for name in job.row.fields}
 
 
 def _direct(plan: np.ndarray) -> Iterator[list[bytes]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import nginx, real_size
-from benchmarks.compare.job import Job, RealJob
+from benchmarks.compare.job import DocumentJob, Job, RealJob
 from benchmarks.compare.rows import BATCH_SIZE, SIDE
 from benchmarks.compare.samples import Batch
 from shardmix import Loader, Mixer, Subset
@@ -37,8 +37,10 @@ def batches(job: Job) -> Iterator[Batch]:
 def real_batches(job: RealJob, scratch: Path) -> Iterator[Batch]:
     row = job.row
     storage = {"storage_options": nginx.s3_options(job.url)} if row.source == "s3" else {}
+    join = {"meta": {"shards": real_size.captions(job.url or job.data, row.folder), "key": "key"}}
+    joined = {"join": join, "fields": {"jpg": "jpg", "json": "json", "txt": "meta.caption"}} if row.join else {}
     mix = Mixer(
-        {"data": Subset(job.pattern, **storage, **real_size.SELECTIONS.get(row.selection, {}))},
+        {"data": Subset(job.pattern, **storage, **joined, **real_size.SELECTIONS.get(row.selection, {}))},
         batch_size=BATCH_SIZE,
         batching="per_subset" if row.per_subset else "mixed",
         stop="never",
@@ -47,6 +49,14 @@ def real_batches(job: RealJob, scratch: Path) -> Iterator[Batch]:
         world_size=real_size.WORLD_SIZE,
     )
     yield from Loader(mix)
+
+
+def document_batches(job: DocumentJob, scratch: Path) -> Iterator[Batch]:
+    root = job.url or job.data
+    subsets = {
+        own.name: Subset(f"{root}/{own.shards[0].parent.relative_to(job.data)}", own.weight) for own in job.subsets
+    }
+    yield from Loader(Mixer(subsets, batch_size=BATCH_SIZE, stop="never", seed=job.seed, fields=job.row.fields))
 
 
 def build_index(folder: Path, workers: int) -> int:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardmix.catalog.listing import Origin
 from shardmix.errors import DataError
-from shardmix.formats.base import ShardFormat
+from shardmix.formats.base import ShardFormat, Summary
 from shardmix.util import urls
 from shardmix.util.arrays import Ints, find_runs
 from shardmix.util.text import printable
@@ -88,6 +88,11 @@ class Catalog:
     def describe_shard(self, shard: int) -> str:
         """How messages name a shard."""
         return f"{self.description}, shard {redact_url(self.url(shard))}"
+
+    def summary(self, shard: int) -> Summary:
+        """What is known of a shard. Where its length is not, that is an estimate."""
+        count, size, length, mark = self.rows[["count", "size", "length", "mark"]][shard].tolist()
+        return Summary(count, size, length=length if length >= 0 else count * self.sample_bytes, mark=f"{mark:016x}")
 
     def origin(self, shard: int) -> Origin:
         return self.origins[self.rows["origin"][shard]]

@@ -11,7 +11,7 @@ from shardmix.catalog.catalog import RowGroups
 from shardmix.catalog.listing import Listing
 from shardmix.errors import DataError, errors_at
 from shardmix.formats import compression
-from shardmix.formats.base import ColumnFormat
+from shardmix.formats.base import ColumnFormat, Summary
 from shardmix.storage.base import NotFound
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
@@ -59,7 +59,7 @@ def measure_row_groups(
     first = int(np.argmax(listing.rows["count"] > 0))
     url, stored, decoded, group = listing.urls[first], 0.0, float(USUAL_SAMPLE_BYTES), 1
     with errors_at(f"shard {redact_url(url)}"), contextlib.suppress(DataError):  # reading reports it
-        shard = shard_format.open(storage, url, int(listing.rows["size"][first]))
+        shard = shard_format.open(storage, url, Summary(-1, int(listing.rows["size"][first])))
         fields = [field for field in shard.fields if wanted is None or field in wanted]
         stored, decoded = shard.row_bytes(fields)
         counts = np.diff(shard.group_starts)
@@ -68,7 +68,7 @@ def measure_row_groups(
         if group and 0 < decoded < _PROBED_ROW_BYTES:
             largest = int(counts.argmax())
             for rows in itertools.islice(shard.read(range(largest, largest + 1), fields, _PROBED_ROWS), 1):
-                growth = rows.nbytes / len(rows) / decoded
+                growth = rows.held_bytes / len(rows) / decoded
                 decoded *= 2 ** int(math.log2(max(1, growth)))  # rounded, so that no release of pyarrow moves it
     sample_bytes = max(_LEAST_SAMPLE_BYTES, int(decoded))
     least = max(1, _LEAST_DECODED_BYTES // sample_bytes)

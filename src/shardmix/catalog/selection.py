@@ -252,6 +252,7 @@ class _Selector:
             return len(lost)
         if len(lost) and join.missing == "error" and not self._storage.config.tolerant:  # which substitutes them
             key = values.keys_of(self._catalog, shard, self._storage)[lost[0]]
-            place = f"{self._catalog.describe_shard(shard)}, sample {printable(key)!r} and {len(lost) - 1:,} more there"
+            more = f" and {len(lost) - 1:,} more there" if len(lost) > 1 else ""
+            place = f"{self._catalog.describe_shard(shard)}, sample {printable(key)!r}{more}"
             raise DataError(f"{place}: {joins.no_partner(join, self._storage)}")
         return 0

@@ -22,7 +22,7 @@ from shardmix.catalog.indexes import open_index
 from shardmix.catalog.keys import key_texts
 from shardmix.catalog.value_arrays import Values
 from shardmix.errors import DataError, errors_at
-from shardmix.formats.base import ColumnFormat, ColumnShard, Rows, ShardFormat, row_key_prefix
+from shardmix.formats.base import UNKNOWN, ColumnFormat, Rows, RowShard, ShardFormat, Summary, row_key_prefix
 from shardmix.storage.base import Stat
 from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
@@ -156,20 +156,18 @@ def gather(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequenc
 
 
 def _from_columns(
-    storage: Storage, shard_format: ColumnFormat, url: str, paths: Sequence[str], size: int = -1
+    storage: Storage, shard_format: ColumnFormat, url: str, paths: Sequence[str], known: Summary = UNKNOWN
 ) -> Iterator[dict[str, Values]]:
     """A shard's values a piece at a time, for which only their columns are read. The pieces end at damage."""
 
     def of_path(path: str, rows: Rows, first: int) -> Values:
-        names = _split(path, rows.schema.names)
+        names = _split(path, fields)
         if path == IMAGE_SIZE:
-            fields = [
-                dict(zip(rows.schema.names, row)) for row in zip(*(each(rows, name) for name in rows.schema.names))
-            ]
+            samples = [dict(zip(fields, row)) for row in zip(*map(rows.values, fields))]
             keys = (f"{row_key_prefix(url)}{number}" for number in itertools.count(first))
-            return Values([_value_or_none(storage, path, key, own, None) for key, own in zip(keys, fields)])
-        if path.startswith(_KEY_COLUMN) and (column := path.removeprefix(_KEY_COLUMN)) in rows.schema.names:
-            return Values(key_texts(each(rows, column)))
+            return Values([_value_or_none(storage, path, key, own, None) for key, own in zip(keys, samples)])
+        if path.startswith(_KEY_COLUMN) and (column := path.removeprefix(_KEY_COLUMN)) in fields:
+            return Values(key_texts(rows.values(column)))
         if not names:
             return Values(np.full(len(rows), np.nan))
         distinct, codes = shard_format.numbers_or_codes(rows, names)
@@ -177,9 +175,9 @@ def _from_columns(
             distinct = list(map(_usable, distinct))
         return Values(distinct, codes)
 
-    each, first = shard_format.values, 0
+    first = 0
     try:
-        shard = shard_format.open(storage, url, size)
+        shard = shard_format.open(storage, url, known)
         named = {name for path in paths for name in _split(path.removeprefix(_KEY_COLUMN), shard.fields)[:1]}
         fields = [field for field in shard.fields if field in named or IMAGE_SIZE in paths]
         if not fields:
@@ -191,7 +189,7 @@ def _from_columns(
         storage.config.tolerate(damage)
 
 
-def in_pieces(shard: ColumnShard, fields: Sequence[str]) -> Iterator[Rows]:
+def in_pieces(shard: RowShard, fields: Sequence[str]) -> Iterator[Rows]:
     """Some columns of a whole shard, a few megabytes at a time."""
     piece_rows = max(1, min(_PIECE_ROWS, int(_PIECE_BYTES / max(1.0, shard.row_bytes(fields)[1]))))
     for first, groups in zip(*runs(shard.group_starts[:-1] // piece_rows)) if fields else ():
@@ -233,7 +231,7 @@ def _pieces(
     found: dict[str, Any] = {path: _known(catalog, shard, storage, path) for path in paths}
     missing = [path for path, column in found.items() if column is None]
     if missing and isinstance(catalog.format, ColumnFormat):
-        yield from _from_columns(storage, catalog.format, url, paths, int(row["size"]))
+        yield from _from_columns(storage, catalog.format, url, paths, catalog.summary(shard))
         return
     found |= _through_cache(storage, catalog.format, url, missing) if missing else {}
     count = min(map(len, found.values()), default=int(row["count"]))

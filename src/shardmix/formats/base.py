@@ -1,15 +1,15 @@
 """The contract between a file format and the rest of shardmix, which knows no file's layout.
 
-There are two kinds. In an `OffsetFormat`, each sample has bytes of its own. A scan goes through such a shard from its
-start. Where it can be entered in the middle, its index says which bytes hold each field of each sample, a reader
-fetches them, and the format unpacks the values. In a `ColumnFormat`, a group of rows is stored column by column, and is
-decoded together.
+There are two kinds. In an `OffsetFormat`, each sample has bytes of its own: an index says which bytes hold each field
+of each sample, a reader fetches them, and the format unpacks the values. A `RowFormat` decodes many neighbouring rows
+at a time. Tar is of the first kind, and Parquet of the second. JSON Lines is of both, and a compressed file only of the
+second.
 """
 
 import abc
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
@@ -19,19 +19,15 @@ from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Ints
 
-if TYPE_CHECKING:
-    import pyarrow
-
 FIELD, OFFSET, SIZE, CHECK = range(4)  # the columns of a table of members. CHECK is the format's own
 WHOLE = "/"  # in place of a field: a whole sample, which `OffsetFormat.parse` takes apart
 REPEATED = "repeated files, skipped"  # the note of a `Summary` whose damage may have cost only those
-REQUESTS_OF_A_READ = 8  # that one `ColumnShard.read` makes at once
+REQUESTS_OF_A_READ = 8  # that one `RowShard.read` makes at once
 RESERVED = ("__key__", "__url__", "__subset__", "__pad__", "__substituted__", "__scale__")  # a batch's own fields
 
 Sample: TypeAlias = tuple[str, dict[str, Any]]  # the key, and the value of each field
 ReadRange: TypeAlias = Callable[[int, int], bytes]  # from a start and an end to a file's bytes
 Visit: TypeAlias = Callable[[str, dict[str, Any] | DataError], None]  # is shown a sample's key, and values or damage
-Rows: TypeAlias = "pyarrow.RecordBatch"
 
 
 def row_key_prefix(url: str) -> str:
@@ -58,6 +54,9 @@ class Summary:
     notes: dict[str, int] = field(default_factory=dict)
 
 
+UNKNOWN = Summary(-1)
+
+
 class Sidecar(NamedTuple):
     """A file that another tool leaves beside each shard. Its functions raise ValueError for a damaged one."""
 
@@ -76,7 +75,7 @@ class ShardFormat(abc.ABC):
     suffixes: tuple[str, ...]
     """The endings by which its shards are told from other files, in lower case."""
 
-    has_rows: bool = True
+    has_rows: bool = False
     """Whether a sample is a row of Python values. Otherwise it is some files, with a key of their own."""
 
     sidecars: tuple[Sidecar, ...] = ()
@@ -127,39 +126,59 @@ class OffsetFormat(ShardFormat):
         """The CHECK of some members as they are now. If it is not what the index says, `unpack` decides."""
 
     @abc.abstractmethod
-    def parse(self, key: str, data: bytes, limits: Limits) -> Sample:
-        """Take apart a member whose field is `WHOLE`. `key` is what the index or a scan calls its sample."""
+    def parse(self, keys: list[Any], wholes: list[bytes], limits: Limits) -> list[dict[str, Any] | DataError]:
+        """Take apart members whose field is `WHOLE`. `keys` are what the index calls them, and may be corrected."""
 
 
-class ColumnShard(Protocol):
-    """An open shard of a `ColumnFormat`. Several threads may read it at once."""
+class Rows(Protocol):
+    """Some decoded rows of a `RowFormat`, in a compact form until their values are asked for."""
+
+    @property
+    def layout(self) -> Hashable:
+        """The same for rows that can be joined."""
+
+    @property
+    def held_bytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def take(self, places: Ints, following: Sequence[Self] = ()) -> Self:
+        """A copy of some rows, by their places among these and the `following`."""
+
+    def values(self, field: str, places: slice = slice(None)) -> list[Any]:
+        """A field as Python values, with a `DataError` in place of each that cannot be one."""
+
+    def keys(self, places: slice = slice(None)) -> list[Any] | None:
+        """What `OffsetFormat.parse` needs, if the one field is `WHOLE`."""
+
+
+class RowShard(Protocol):
+    """An open shard of a `RowFormat`. Several threads may read it at once."""
 
     summary: Summary
     fields: tuple[str, ...]
-    group_starts: Ints  # each row group's first row, and then the number of rows
+    group_starts: Ints  # the first row of each group that can be read without those before it, and then the end
     held_bytes: int  # of memory, for as long as it is open
 
     def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
         """About what these fields of one row take in the file, and after decompression."""
 
-    def read(self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0) -> Iterator[Rows]:
+    def read(self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0) -> Generator[Rows, None, None]:
         """Some fields of neighbouring row groups, in pieces. A request may read through `gap` unwanted bytes."""
 
 
-class ColumnFormat(ShardFormat):
-    """A format that stores groups of rows column by column. Decoded rows are held in Arrow's compact form."""
+class RowFormat(ShardFormat):
+    """A format whose samples are rows, which are decoded many at a time."""
+
+    has_rows = True
 
     @abc.abstractmethod
-    def open(self, storage: Storage, url: str, size: int = -1) -> ColumnShard:
-        """Read what a shard says about itself. It must have `size` bytes if that is known."""
+    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> RowShard:
+        """Read a shard's footer, and compare it with what is `known`. A format without one just goes by that."""
 
-    @abc.abstractmethod
-    def taken(self, parts: Sequence[Rows], places: Ints) -> Rows:
-        """A copy of some rows, by their places among `parts` of one schema that are laid end to end."""
 
-    @abc.abstractmethod
-    def values(self, rows: Rows, field: str) -> list[Any]:
-        """A column as Python values, with a `DataError` in place of each that cannot be one."""
+class ColumnFormat(RowFormat):
+    """A format that stores groups of rows column by column, and lists them in a footer. It needs no offsets."""
 
     @abc.abstractmethod
     def numbers_or_codes(self, rows: Rows, path: Sequence[str]) -> tuple[Any, Ints | None]:

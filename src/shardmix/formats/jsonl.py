@@ -4,15 +4,29 @@ import contextlib
 import hashlib
 import json
 import struct
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from pydantic_core import from_json
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats import suffixes
-from shardmix.formats.base import CHECK, OFFSET, SIZE, WHOLE, OffsetFormat, Sample, Summary, Visit, row_key_prefix
+from shardmix.formats.base import (
+    CHECK,
+    OFFSET,
+    SIZE,
+    UNKNOWN,
+    WHOLE,
+    OffsetFormat,
+    RowFormat,
+    RowShard,
+    Sample,
+    Summary,
+    Visit,
+    row_key_prefix,
+)
 from shardmix.formats.compression import fast_zlib
 from shardmix.formats.lines import Lines
 from shardmix.formats.offsets import Writer
@@ -20,12 +34,13 @@ from shardmix.formats.signatures import another_format
 from shardmix.storage.base import NotFound, Source, Stat, changed
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.storage import PIECE_BYTES, Storage
-from shardmix.util.arrays import Ints
+from shardmix.util.arrays import Ints, Objects, objects
 
 _CHECK_BITS = 0xFFFF  # of a line's CRC-32 that the index keeps
+_LINE_OVERHEAD = 64  # bytes that Python spends on holding a line
 
 
-class JsonLines(OffsetFormat):
+class JsonLines(OffsetFormat, RowFormat):
     """A JSON object on each line. Any line that is not blank is a sample, so that counting need not parse.
 
     A member is a whole line without its end, and its check comes from its bytes. Indexes and scans give the number of
@@ -38,8 +53,11 @@ class JsonLines(OffsetFormat):
     def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:
         with contextlib.closing(self.scan(storage, url, piece=2**16)) as lines:
             for number, members in lines:
-                with contextlib.suppress(DataError):
-                    yield self.parse(number, members[WHOLE], storage.limits)
+                if not isinstance(row := _row(number, members[WHOLE]), DataError):
+                    yield number, row
+
+    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> RowShard:
+        return _Scanned(storage, url, known)
 
     def scan(
         self, storage: Storage, url: str, *, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None
@@ -64,19 +82,13 @@ class JsonLines(OffsetFormat):
                         writer.add(str(number), [(WHOLE, offset, len(line), crc & _CHECK_BITS)])
                     samples, length = samples + 1, length + len(line)
                     if visit:
-                        visit(f"{prefix}{samples - 1}", self._row_or_damage(str(number), line, storage.limits))
+                        visit(f"{prefix}{samples - 1}", _row(number, line))
         except NotFound:
             raise
         except DataError as error:
             damage = str(error)
         summary = Summary(samples, stat.size, stat.stamp, length, packing, mark.hexdigest(), damage)
         return summary, writer.file(summary)
-
-    def _row_or_damage(self, number: str, line: bytes, limits: Limits) -> dict[str, Any] | DataError:
-        try:
-            return self.parse(number, line, limits)[1]
-        except DataError as error:
-            return error
 
     def unpack(self, data: memoryview, start: int, members: Ints) -> list[bytes | DataError]:
         begins = members[:, OFFSET] - start
@@ -87,26 +99,93 @@ class JsonLines(OffsetFormat):
     def checks_of(self, values: list[bytes], leads: Iterable[bytes]) -> list[int]:
         return [crc & _CHECK_BITS for crc in map(fast_zlib.crc32, values)]
 
-    def parse(self, key: str, data: bytes, limits: Limits) -> Sample:
-        try:
-            row = from_json(data)
-        except ValueError:  # it is faster than json, but refuses half a surrogate pair, which web text often has
-            row = _as_json_does(key, data)
-        if type(row) is not dict:
-            raise DataError(f"line {key} is JSON, but not an object")
-        return key, row
+    def parse(self, keys: list[Any], wholes: list[bytes], limits: Limits) -> list[dict[str, Any] | DataError]:
+        with contextlib.suppress(ValueError):
+            rows = list(map(from_json, wholes))
+            if set(map(type, rows)) == {dict}:
+                return rows
+        return list(map(_row, keys, wholes))
 
 
-def _as_json_does(number: str, line: bytes) -> Any:
+def _row(number: object, line: bytes) -> dict[str, Any] | DataError:
     try:
-        return json.loads(line)
+        try:
+            row = from_json(line)
+        except ValueError:  # it is faster than json, but refuses half a surrogate pair, which web text often has
+            row = json.loads(line.rstrip())
     except json.JSONDecodeError as error:
-        problem = f"is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        return DataError(f"line {number} is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
     except UnicodeDecodeError:
-        problem = "is not UTF-8"
+        return DataError(f"line {number} is not UTF-8")
     except (ValueError, RecursionError):
-        problem = "has a number of too many digits, or is nested too deeply"
-    raise DataError(f"line {number} {problem}")
+        return DataError(f"line {number} has a number of too many digits, or is nested too deeply")
+    return row if type(row) is dict else DataError(f"line {number} is JSON, but not an object")
+
+
+class _LineRows:
+    """Lines that are not parsed yet, as `Rows`."""
+
+    layout = WHOLE
+
+    def __init__(self, lines: Objects, numbers: Ints) -> None:
+        self._lines, self._numbers = lines, numbers
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(map(len, self._lines.tolist())) + _LINE_OVERHEAD * len(self)
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def take(self, places: Ints, following: Sequence["_LineRows"] = ()) -> "_LineRows":
+        lines, numbers = self._lines, self._numbers
+        if following:
+            lines, numbers = map(np.concatenate, zip(*((own._lines, own._numbers) for own in (self, *following))))
+        return _LineRows(lines[places], numbers[places])
+
+    def values(self, field: str, places: slice = slice(None)) -> list[Any]:
+        return self._lines[places].tolist()
+
+    def keys(self, places: slice = slice(None)) -> list[Any]:
+        return self._numbers[places].tolist()
+
+
+class _Scanned:
+    """A file that is read from its start, as a `RowShard` of one group."""
+
+    fields: tuple[str, ...] = (WHOLE,)
+    held_bytes = 2**10
+
+    def __init__(self, storage: Storage, url: str, known: Summary) -> None:
+        self._storage, self._url, self.summary = storage, url, known
+        self.group_starts = np.array([0, known.samples])
+
+    def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
+        samples = max(1, self.summary.samples)
+        return self.summary.size / samples, self.summary.length / samples + _LINE_OVERHEAD
+
+    def read(
+        self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0
+    ) -> Generator[_LineRows, None, None]:
+        """A request is about as long as a piece is after decompression. What came before damage is given first."""
+        request = max(2**16, int(piece_rows * self.row_bytes(fields)[1]))
+        lines, number = list[bytes](), 1
+        try:
+            with contextlib.closing(self._storage.open(self._url, self.summary.size, request)) as source:
+                for block in _opened(source, self._storage.limits).blocks():
+                    lines += block
+                    if len(lines) >= piece_rows:
+                        yield _without_blanks(lines, number)
+                        lines, number = [], number + len(lines)
+        except DataError:
+            yield _without_blanks(lines, number)
+            raise
+        yield _without_blanks(lines, number)
+
+
+def _without_blanks(lines: list[bytes], first_number: int) -> _LineRows:
+    filled = np.flatnonzero(~np.fromiter(map(bytes.isspace, lines), bool, len(lines)))
+    return _LineRows(objects(lines)[filled], filled + first_number)
 
 
 def _opened(source: Source, limits: Limits) -> Lines:

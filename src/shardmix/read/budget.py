@@ -18,7 +18,7 @@ class Budget:
     offsets: int  # of shards that are entered in the middle
     pieces: int  # of remote sequential shards, fetched but not yet taken apart
     in_flight: int  # ranges that are being fetched, or are not yet cut into samples
-    decoding: int  # row groups that are being decoded, or are paused in the middle
+    decoding: int  # rows that are being decoded, and the scans that are paused among them
     held: int  # samples that are fetched or on their way
     chunk: int  # the fetched samples of the batches that are handled together
     view: int  # those of the chunks that a request may take along
@@ -31,7 +31,9 @@ class Budget:
         tables = [shards, *shards.joins]
         if not any(own.buffered.any() for own in tables):
             return cls(buffer_bytes // 2 // len(tables), 0, 0, 0, 0, 0, 0, CHUNK_SAMPLES, 0)
-        needs = [(~own.sequential, own.sequential & own.remote, own.ranged, own.grouped) for own in tables]
+        needs = [
+            (~own.sequential, own.sequential & own.remote & ~own.by_rows, own.ranged, own.by_rows) for own in tables
+        ]
         users = [sum(bool(subsets.any()) for subsets in of_tables) for of_tables in zip(*needs)]
         side, held = buffer_bytes // 4 // max(1, sum(users)), buffer_bytes * 3 // 4
         seeks, streams, ranges, groups = map(bool, users)

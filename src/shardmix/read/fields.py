@@ -31,6 +31,7 @@ class FieldPicker:
         self._picks = own.picks_from(join, fields)
         if self._picks and not self._has_rows:  # a tar's fields ignore case
             self._picks = {name: [field.lower() for field in choices] for name, choices in self._picks.items()}
+        self.identity = repr((self._picks, self._key, self.prefix))  # the same for pickers that choose alike
         self._known: dict[tuple[str, ...], tuple[Column, ...]] = {(WHOLE,): (UNPARSED,)}
 
     def columns(self, fields: tuple[str, ...]) -> tuple[Column, ...]:

@@ -91,11 +91,7 @@ class Lookup:
     def put_keys(self, batch: int, raw: RawBatch) -> None:
         """Put a batch's keys into `raw`, and the failures of the samples that could not be located."""
         members, (start, stop) = self.members, self.request.bounds[batch : batch + 2].tolist()
-        if stop - start == len(raw.keys):
-            raw.keys = members.keys[start:stop]
-        else:
-            for row, key in zip(self.request.row[start:stop].tolist(), members.keys[start:stop]):
-                raw.keys[row] = key
+        raw.put_keys(self.request.row[start:stop].tolist(), members.keys[start:stop])
         if batch in members.failures:
             raw.failures.update(members.failures[batch])
 

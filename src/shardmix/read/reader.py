@@ -72,6 +72,14 @@ class RawBatch:
     def column(self, column: Column) -> list[Any]:
         return self.columns.get(column) or self.columns.setdefault(column, [None] * len(self.keys))
 
+    def put_keys(self, rows: Sequence[int], keys: list[Any]) -> None:
+        """Set the keys of some rows. Those for all rows must be in their order."""
+        if len(keys) == len(self.keys):
+            self.keys = keys
+            return
+        for row, key in zip(rows, keys):
+            self.keys[row] = key
+
     def put(self, column: Column, rows: Sequence[int], values: list[Any]) -> None:
         """Set a column in some rows. Values for all rows must be in their order."""
         if len(values) == len(self.keys):

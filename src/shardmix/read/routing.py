@@ -10,12 +10,12 @@ from shardmix.read.budget import Budget, Buffer
 from shardmix.read.local import LocalReader
 from shardmix.read.ranges import RangeReader
 from shardmix.read.reader import Reader, SampleRequest
-from shardmix.read.row_groups import RowGroupReader
+from shardmix.read.rows import RowReader
 from shardmix.read.sequential import SequentialReader
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints
 
-_LOCAL, _RANGES, _SEQUENTIAL, _GROUPS, _NONE = range(5)
+_LOCAL, _RANGES, _SEQUENTIAL, _ROWS, _NONE = range(5)
 
 
 class Router:
@@ -25,7 +25,7 @@ class Router:
         self._shards = shards
         self.url: Callable[[int], str] = functools.lru_cache(2**12)(shards.url)
         self._kinds = np.select(
-            [shards.grouped, shards.sequential, shards.ranged], [_GROUPS, _SEQUENTIAL, _RANGES], _LOCAL
+            [shards.by_rows, shards.sequential, shards.ranged], [_ROWS, _SEQUENTIAL, _RANGES], _LOCAL
         )
         # A remote subset may list local shards too.
         self._partly_local = np.array([subset.catalog.local for subset in shards.subsets]) & shards.ranged
@@ -36,9 +36,9 @@ class Router:
             self._readers[_LOCAL] = LocalReader(shards, offsets_bytes)
         if _RANGES in kinds:
             self._readers[_RANGES] = RangeReader(shards, budget, offsets_bytes, buffer)
-        if subsets := int(shards.grouped.sum()):  # before the next, whose `prefetch` returns only when it has read
-            self._readers[_GROUPS] = RowGroupReader(shards, budget, offsets_bytes, buffer, subsets * lanes)
-        if subsets := int(shards.sequential.sum()):
+        if _ROWS in kinds:  # before the next, whose `prefetch` returns only when it has read
+            self._readers[_ROWS] = RowReader(shards, budget, offsets_bytes, buffer, lanes)
+        if subsets := int((self._kinds == _SEQUENTIAL).sum()):
             self._readers[_SEQUENTIAL] = SequentialReader(shards, budget, buffer, subsets * lanes)
         self.readers = list(self._readers.values())
 

@@ -83,6 +83,7 @@ class ShardTable:
         self.sequential = np.array(scanned) & ~self.grouped
         self.remote = np.array([subset.catalog.remote for subset in subsets])
         self.ranged = self.remote & ~(self.grouped | self.sequential)
+        self.by_rows = self.grouped | (self.sequential & [subset.catalog.format.has_rows for subset in subsets])
         self.buffered = self.grouped | self.sequential | self.ranged
         self.sample_bytes = np.array([subset.catalog.sample_bytes for subset in subsets])
         self.window, self.block = np.array([layout.sizes[subset.name] for subset in subsets]).T

@@ -69,8 +69,7 @@ class Stock:
         """Fill in those rows of a batch that were found. `start` is the batch's first place in its chunk."""
         own = slice(*found.places.searchsorted([start, start + len(raw.keys)]).tolist())
         rows = (found.places[own] - start).tolist()
-        for row, key in zip(rows, found.samples.keys[own].tolist()):
-            raw.keys[row] = key
+        raw.put_keys(rows, found.samples.keys[own].tolist())
         for column, values in found.samples.columns.items():
             if given := {row: value for row, value in zip(rows, values[own].tolist()) if value is not None}:
                 raw.put(column, list(given), list(given.values()))

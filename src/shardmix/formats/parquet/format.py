@@ -7,7 +7,7 @@ from typing import Any
 
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats import suffixes
-from shardmix.formats.base import ColumnFormat, ColumnShard, Rows, Sample, Summary, Visit, row_key_prefix
+from shardmix.formats.base import UNKNOWN, ColumnFormat, Rows, RowShard, Sample, Summary, Visit, row_key_prefix
 from shardmix.formats.offsets import Writer
 from shardmix.storage.base import NotFound, Stat
 from shardmix.storage.storage import Storage
@@ -24,7 +24,7 @@ class Parquet(ColumnFormat):
     name = "parquet"
     suffixes = suffixes.PARQUET
 
-    def open(self, storage: Storage, url: str, size: int = -1) -> ColumnShard:
+    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> RowShard:
         if urls.is_pipe(url):
             raise ConfigError("Parquet is read from its end, so it cannot come from a command. Give its address")
         try:
@@ -35,7 +35,7 @@ class Parquet(ColumnFormat):
             ) from None
         from shardmix.formats.parquet.shard import ParquetShard
 
-        return ParquetShard(storage, url, size)
+        return ParquetShard(storage, url, known)
 
     def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:
         shard = self.open(storage, url)
@@ -47,7 +47,7 @@ class Parquet(ColumnFormat):
     ) -> tuple[Summary, bytes]:
         summary = Summary(0)
         try:
-            shard = self.open(storage, url, stat.size)
+            shard = self.open(storage, url, Summary(-1, stat.size))
             summary = shard.summary
             if visit:
                 self._visit_rows(shard, row_key_prefix(url), visit)
@@ -58,29 +58,20 @@ class Parquet(ColumnFormat):
         summary = replace(summary, size=stat.size, stamp=stat.stamp)
         return summary, Writer().file(summary)
 
-    def _visit_rows(self, shard: ColumnShard, prefix: str, visit: Visit) -> None:
+    def _visit_rows(self, shard: RowShard, prefix: str, visit: Visit) -> None:
         piece_rows = max(1, int(_VISITED_BYTES / max(1.0, shard.row_bytes(shard.fields)[1])))
         for group, number in enumerate(shard.group_starts[:-1].tolist()):
             for rows in shard.read(range(group, group + 1), shard.fields, piece_rows):
-                for row in zip(*(self.values(rows, field) for field in shard.fields)):
+                for row in zip(*map(rows.values, shard.fields)):
                     damage = next((value for value in row if isinstance(value, DataError)), None)
                     visit(f"{prefix}{number}", damage or dict(zip(shard.fields, row)))
                     number += 1
 
-    def taken(self, parts: Sequence[Rows], places: Ints) -> Rows:
-        from shardmix.formats.parquet import values
-
-        return values.taken(parts, places)
-
-    def values(self, rows: Rows, field: str) -> list[Any]:
-        from shardmix.formats.parquet import values
-
-        return values.to_python(rows.column(field), field)
-
     def numbers_or_codes(self, rows: Rows, path: Sequence[str]) -> tuple[Any, Ints | None]:
-        from shardmix.formats.parquet import values
+        from shardmix.formats.parquet.rows import ArrowRows
 
-        return values.numbers_or_codes(rows.column(path[0]), path)
+        assert isinstance(rows, ArrowRows)
+        return rows.numbers_or_codes(path)
 
 
 PARQUET = Parquet()

@@ -9,7 +9,7 @@ import contextlib
 import hashlib
 import io
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 from shardmix.errors import DataError
 from shardmix.formats.base import REQUESTS_OF_A_READ, Summary
 from shardmix.formats.compression import HEAD_BYTES, compression_of
-from shardmix.formats.parquet.values import plain
+from shardmix.formats.parquet.rows import ArrowRows
 from shardmix.formats.signatures import another_format
 from shardmix.storage.base import changed
 from shardmix.storage.storage import Storage
@@ -37,10 +37,10 @@ _CURE = "Copy or download the file again"
 
 
 class ParquetShard:
-    """A `ColumnShard`. Opening it reads the footer."""
+    """A `RowShard`. Opening it reads the footer."""
 
-    def __init__(self, storage: Storage, url: str, size: int) -> None:
-        self._storage, self._url = storage, url
+    def __init__(self, storage: Storage, url: str, known: Summary) -> None:
+        self._storage, self._url, size = storage, url, known.size
         self._stat = storage.stat(url) if size < 0 or urls.is_local(url) else None
         self._size = self._stat.size if self._stat else size
         if size not in (-1, self._size):
@@ -48,6 +48,8 @@ class ParquetShard:
         if self._size < 0:
             raise DataError("its server does not say how long it is, and Parquet is read from its end")
         footer = self._footer()
+        if int(known.mark, 16) and known.mark != _mark(footer):
+            raise changed("another footer")
         with _damage("its footer"):
             file = pq.ParquetFile(pa.BufferReader(footer))
             self._metadata, self.fields = file.metadata, tuple(file.schema_arrow.names)
@@ -95,7 +97,9 @@ class ParquetShard:
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         return stored / rows, sum(chunk.total_uncompressed_size for chunk in chunks) / rows
 
-    def read(self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0) -> Iterator[pa.RecordBatch]:
+    def read(
+        self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0
+    ) -> Generator[ArrowRows, None, None]:
         chunks, place = self._chunks(groups, fields), f"row group {groups[0]}"
         place += f" to {groups[-1]}" if len(groups) > 1 else ""
         if (size := sum(chunk.total_uncompressed_size for chunk in chunks)) > self._storage.limits.row_group_bytes:
@@ -113,7 +117,7 @@ class ParquetShard:
             )
             for piece in file.iter_batches(piece_rows, list(groups), list(fields), use_threads=False):
                 rows += piece.num_rows
-                yield plain(piece.select(list(fields)))
+                yield ArrowRows.of(piece, fields)
         if rows != self.group_starts[groups.stop] - self.group_starts[groups.start]:
             raise DataError(f"{place} is damaged: it has other rows than the footer says. {_CURE}")
 

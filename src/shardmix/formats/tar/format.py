@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Generator, Iterable
+from typing import Any
 from zlib import adler32
 
 from shardmix.config.storage import Limits
@@ -26,7 +27,6 @@ class Tar(OffsetFormat):
 
     name = "tar"
     suffixes = suffixes.TAR
-    has_rows = False
     sidecars = SIDECARS
     losses = dict.fromkeys(LOST, "To keep them, repack with `tar -h --hard-dereference`")
     lead_bytes = BLOCK
@@ -67,9 +67,15 @@ class Tar(OffsetFormat):
     def checks_of(self, values: list[bytes], leads: Iterable[bytes]) -> list[int]:
         return list(map(adler32, leads))
 
-    def parse(self, key: str, data: bytes, limits: Limits) -> Sample:
-        key, files = parse_sample(data, limits)
-        return key, values_of(files)
+    def parse(self, keys: list[Any], wholes: list[bytes], limits: Limits) -> list[dict[str, Any] | DataError]:
+        samples: list[dict[str, Any] | DataError] = []
+        for number, data in enumerate(wholes):
+            try:
+                keys[number], files = parse_sample(data, limits)
+                samples.append(values_of(files))
+            except DataError as error:
+                samples.append(error.with_traceback(None))
+        return samples
 
 
 def _scan(shard: TarShard, storage: Storage, url: str, values: bool) -> Generator[Sample, None, None]:

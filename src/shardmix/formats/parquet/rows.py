@@ -1,7 +1,7 @@
-"""Turns Arrow's columns into what users get."""
+"""Decoded rows in Arrow's form, and how they become what users get."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,48 @@ from shardmix.util.text import describe_error, printable
 _FAULTS = (pa.ArrowException, ValueError, OverflowError, KeyError)  # such as text that is not UTF-8
 
 
-def plain(rows: pa.RecordBatch) -> pa.RecordBatch:
-    """The same values in types whose rows can be taken apart from the others: with no dictionaries and no views."""
-    columns = [own if (kind := _plain_type(own.type)) == own.type else own.cast(kind) for own in rows.columns]
-    return pa.RecordBatch.from_arrays(columns, rows.schema.names)
+class ArrowRows:
+    """`Rows` whose types let some be taken apart from the others: with no dictionaries and no views."""
+
+    def __init__(self, columns: dict[str, pa.Array], count: int) -> None:
+        self._columns, self._count = columns, count
+
+    @classmethod
+    def of(cls, batch: pa.RecordBatch, fields: Sequence[str]) -> "ArrowRows":
+        columns = {field: batch.column(field) for field in fields}
+        for field, column in columns.items():
+            if (kind := _plain_type(column.type)) != column.type:
+                columns[field] = column.cast(kind)
+        return cls(columns, len(batch))
+
+    @property
+    def layout(self) -> Hashable:
+        return tuple((field, column.type) for field, column in self._columns.items())
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(column.nbytes for column in self._columns.values())
+
+    def __len__(self) -> int:
+        return self._count
+
+    def take(self, places: Ints, following: Sequence["ArrowRows"] = ()) -> "ArrowRows":
+        # From a buffer, since pyarrow imports all of pandas to convert an array of numpy's.
+        buffer = pa.py_buffer(np.ascontiguousarray(places, np.int64))
+        indexes, columns = pa.Array.from_buffers(pa.int64(), len(places), [None, buffer]), {}
+        for field, column in self._columns.items():
+            whole = pa.concat_arrays([column, *(own._columns[field] for own in following)]) if following else column
+            columns[field] = whole.take(indexes)
+        return ArrowRows(columns, len(places))
+
+    def values(self, field: str, places: slice = slice(None)) -> list[Any]:
+        return _to_python(self._columns[field][places], field)
+
+    def keys(self, places: slice = slice(None)) -> None:
+        return None
+
+    def numbers_or_codes(self, path: Sequence[str]) -> tuple[Any, Ints | None]:
+        return _numbers_or_codes(self._columns[path[0]], path)
 
 
 @functools.lru_cache(2**10)
@@ -34,17 +72,7 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def taken(parts: Sequence[pa.RecordBatch], places: Ints) -> pa.RecordBatch:
-    rows = parts[0]
-    if len(parts) > 1:
-        columns = [pa.concat_arrays(column) for column in zip(*(part.columns for part in parts))]
-        rows = pa.RecordBatch.from_arrays(columns, rows.schema.names)
-    # From a buffer, since pyarrow imports all of pandas to convert an array of numpy's.
-    buffer = pa.py_buffer(np.ascontiguousarray(places, np.int64))
-    return rows.take(pa.Array.from_buffers(pa.int64(), len(places), [None, buffer]))
-
-
-def to_python(column: pa.Array, name: str) -> list[Any]:
+def _to_python(column: pa.Array, name: str) -> list[Any]:
     """As pyarrow gives them, but for the files of Hugging Face's datasets, which become their bytes."""
     try:
         values = column.to_pylist()
@@ -88,7 +116,7 @@ def _unwrapper(kind: pa.DataType) -> Callable[[Any], Any] | None:
     return (lambda items: items and list(map(each, items))) if each else None
 
 
-def numbers_or_codes(column: pa.Array, path: Sequence[str]) -> tuple[Any, Ints | None]:
+def _numbers_or_codes(column: pa.Array, path: Sequence[str]) -> tuple[Any, Ints | None]:
     """As `ColumnFormat.numbers_or_codes` says. `column` is that of the first name in `path`."""
     for name in path[1:]:
         place = column.type.get_field_index(name) if pa.types.is_struct(column.type) else -1
@@ -103,5 +131,5 @@ def numbers_or_codes(column: pa.Array, path: Sequence[str]) -> tuple[Any, Ints |
     try:
         coded = column.dictionary_encode(null_encoding="encode")
     except pa.ArrowNotImplementedError:
-        return to_python(column, path[0]), np.arange(len(column))
-    return to_python(coded.dictionary, path[0]), coded.indices.to_numpy()
+        return _to_python(column, path[0]), np.arange(len(column))
+    return _to_python(coded.dictionary, path[0]), coded.indices.to_numpy()
