@@ -156,6 +156,10 @@ def write_captions(data: Path, folder: Folder) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from shardmix.catalog.indexer import write_joins
+    from shardmix.config.model import checked
+    from shardmix.config.settings import Settings
+
     target = data / BUCKET / f"{folder.name}-captions"
     if (target / "_shardmix" / "index.json").exists():
         return
@@ -166,9 +170,10 @@ def write_captions(data: Path, folder: Folder) -> None:
     pq.write_table(pa.Table.from_pylist(rows), first, row_group_size=100)
     for other in others:
         os.link(first, other)
-    config = {"subsets": {"a": {"shards": str(target), "key": "key", "where": {"__key__": {"not_in": ""}}}}}
-    (target / "index.yaml").write_text(json.dumps(config))  # which has the keys kept in the index, as a join does
-    subprocess.run([sys.executable, "-m", "shardmix", "index", target / "index.yaml"], check=True, capture_output=True)
+    subprocess.run([sys.executable, "-m", "shardmix", "index", target], check=True, capture_output=True)
+    # The last step of `shardmix index CONFIG`. The steps before it would read each of the linked tars.
+    join = {"meta": {"shards": captions(data, folder), "key": "key"}}
+    write_joins(checked(Settings, {"subsets": {"a": {"shards": folder.pattern(data), "join": join}}}), ["a"], None)
 
 
 def _write_tar(path: Path, members: Members) -> None:

@@ -70,9 +70,9 @@ def _window(contender: str, sample_bytes: float) -> float:
 
 
 def _document_window(contender: str) -> float:
-    """The same for documents. litdata holds a file of each subset."""
+    """The same for documents. litdata holds a file of each subset, and our windows divide a pass over 20 files."""
     if contender in OURS:
-        return WINDOW_BYTES / documents.TEXT_BYTES
+        return documents.FILES * documents.ROWS
     return {"litdata": 3 * documents.ROWS, "zephon": ZEPHON_CHUNK}.get(contender, SHUFFLE_BUFFER)
 
 

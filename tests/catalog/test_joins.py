@@ -157,17 +157,18 @@ def test_repeated_keys(tmp_path):
 def test_shards_that_correspond_need_no_preparation_and_a_where_reads_no_tar(indexed, server, tmp_path):
     write_img2dataset(tmp_path, 40)
     if indexed:
-        index(tmp_path / "*.tar")
-        index(tmp_path / "*.parquet")
+        own = {"shards": "*.tar", "join": {"meta": {"shards": "*.parquet", "key": "key"}}}
+        index(write_config(tmp_path / "mix.json", subsets={"a": own}))
     join = {"meta": {"shards": f"{server.url}/a-{{000..039}}.parquet", "key": "key"}}
     own = {"shards": f"{server.url}/a-{{000..039}}.tar", "join": join}
     shardmix.Mixer({"a": own}, 8)
     assert len({request.path for request in server.requests if request.path.endswith(".parquet")}) == (
-        8 if indexed else 40
+        1 if indexed else 40
     )
     server.forget()
     mix = shardmix.Mixer({"a": own | {"where": {"meta.score": {"min": 7}}}}, 8, stop="once")
     assert server.bytes_sent(".tar") < 1000  # the first bytes of the first tell that it is not compressed
+    assert len([path for path, *_ in server.log if path.endswith(".offsets")]) < 20  # the index has the partners
     batches = list(mix)
     assert sorted(flat(batches)) == all_keys("a", 800)[700:]
     assert all(batch["meta.key"] == batch["__key__"] for batch in batches)

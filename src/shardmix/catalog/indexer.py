@@ -5,11 +5,14 @@ killed loses only the shards it was in, and ranks need no more than the folder t
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardmix.catalog import manifests, shared_index, values
+from shardmix.catalog import joins, manifests, shared_index, values
+from shardmix.catalog.finder import ManifestCache
+from shardmix.catalog.opening import open_subset
+from shardmix.config.settings import Settings
 from shardmix.config.storage import StorageConfig
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, errors_at
@@ -168,6 +171,23 @@ def write_index(jobs: Sequence[IndexJob], workers: int | None = None, rank: int 
             outcome.written.append(redact_url(url))
     _commit(jobs, waiting)
     return outcome
+
+
+def write_joins(settings: Settings, subsets: Iterable[str], out: str | None) -> None:
+    """Add each shard's partners to the indexes of subsets that have joins. All their shards must be indexed by now."""
+    for name in subsets:
+        own = settings.subsets[name]
+        if out:
+            sides = {join: side.model_copy(update={"index": out}) for join, side in own.join.items()}
+            own = own.model_copy(update={"index": out, "join": sides})
+        storage = Storage(own.storage_options, settings)
+        catalog = open_subset(name, settings.model_copy(update={"subsets": {name: own}}), storage, ManifestCache())
+        for join in catalog.joins:
+            by_folder: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+            for url, data in joins.files_for_index(catalog, join, storage):
+                by_folder[urls.folder_of(url)][url] = data
+            for files in by_folder.values():
+                storage.write_together(files)
 
 
 def _earlier_entries(storage: Storage, url: str) -> dict[str, tuple[Any, ...]]:

@@ -1,25 +1,27 @@
 """Finds each sample's partner in the shards of a join: the sample there that has the same key.
 
 Where the two sides' shards correspond one to one, nothing is prepared, and the keys of a pair of shards are matched
-when a reader first comes to it. Otherwise all keys are matched when the subset is opened.
+when a reader first comes to it, unless `shardmix index` has done that. Otherwise all keys are matched when the subset
+is opened.
 """
 
 import functools
 import itertools
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardmix.catalog import prepared, values
+from shardmix.catalog import prepared, shared_index, values
 from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.keys import KeyTable, hashes_of
 from shardmix.errors import DataError
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
-from shardmix.util.arrays import Hashes, Ints
+from shardmix.util.arrays import Hashes, Ints, ranges, runs
 from shardmix.util.text import printable
 from shardmix.util.threads import in_order
 
@@ -55,7 +57,55 @@ def partners_in(catalog: Catalog, join: Join, shard: int, storage: Storage) -> I
     if join.partner_shards is None:
         assert join.partners is not None
         return join.partners[catalog.starts[shard] : catalog.starts[shard + 1]].astype(np.int64)
-    return _match_pair(catalog, join.catalog, join.partner_shards, storage, shard)[1]
+    return _partners_in_pair(catalog, join.catalog, join.partner_shards, storage, shard)
+
+
+def files_for_index(catalog: Catalog, join: Join, storage: Storage) -> Iterator[tuple[str, bytes]]:
+    """The partners of each shard that has a shared index and one shard to match, where that index lacks them."""
+    other, pairs = join.catalog, _pairs_by_name(catalog, join.catalog)
+
+    def file_of(shard: int) -> tuple[str, bytes] | None:
+        if pairs is None or not (kept := _KeptPartners.of(catalog, other, pairs, shard)) or kept.load(storage):
+            return None
+        return kept.file, kept.encode(
+            _match_pair(catalog, other, pairs, storage, shard)[1] - other.starts[pairs[shard]]
+        )
+
+    return filter(None, each_shard(catalog, file_of, f"Matching the keys of {other.description}"))
+
+
+class _KeptPartners(NamedTuple):
+    """The file in a shared index that has the rows of one shard's partners. It holds runs of neighbouring rows."""
+
+    file: str
+    path: str
+    marks: list[int]  # of both shards
+
+    @classmethod
+    def of(cls, catalog: Catalog, other: Catalog, pairs: Ints, shard: int) -> "_KeptPartners | None":
+        origin, row, their_mark = catalog.origin(shard), catalog.rows[shard], other.rows["mark"][pairs[shard]]
+        if origin.offsets != "index" or not their_mark:
+            return None
+        partner = urls.name_of(other.url(int(pairs[shard])))
+        path = f"__partners__={json.dumps([other.join, partner, catalog.key, other.key])}"
+        file = shared_index.part_file(origin.place, int(row["part"]), values.suffix(path))
+        return cls(file, path, [int(row["mark"]), int(their_mark)])
+
+    def encode(self, rows: Ints) -> bytes:
+        rows = np.maximum(rows, -1)
+        first, lengths = runs(rows - np.arange(len(rows)), rows < 0)
+        return values.encode([rows[first].tolist(), lengths.tolist()], self.path, self.marks)
+
+    def load(self, storage: Storage) -> list[list[int]] | None:
+        return values.decode(storage.find(self.file), self.path, self.marks)
+
+
+def _partners_in_pair(catalog: Catalog, other: Catalog, pairs: Ints, storage: Storage, shard: int) -> Ints:
+    kept = _KeptPartners.of(catalog, other, pairs, shard)
+    if not (found := kept and kept.load(storage)):
+        return _match_pair(catalog, other, pairs, storage, shard)[1]
+    rows = ranges(*(np.array(own, np.int64) for own in found))
+    return np.where(rows < 0, -1, rows + other.starts[pairs[shard]])
 
 
 def no_partner(join: Join, storage: Storage | None = None) -> str:
@@ -128,7 +178,7 @@ def _match_all(catalog: Catalog, other: Catalog, pairs: Ints | None, keys_repeat
     partners = np.full(catalog.starts[-1], -1, np.int32 if other.starts[-1] < 2**31 else np.int64)
     of_shards, title = np.split(partners, catalog.starts[1:-1]), f"Matching the keys of {other.description}"
     if pairs is not None:
-        matched = each_shard(catalog, lambda shard: _match_pair(catalog, other, pairs, storage, shard)[1], title)
+        matched = each_shard(catalog, functools.partial(_partners_in_pair, catalog, other, pairs, storage), title)
         for own, found in zip(of_shards, matched, strict=True):
             own[:] = found
     if keys_repeat or (partners >= 0).all():

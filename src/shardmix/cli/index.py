@@ -52,6 +52,8 @@ def command(
                 earlier = jobs.get((job.folder, job.name), job).paths  # subsets may select from the same shards
                 jobs[job.folder, job.name] = job._replace(paths=tuple(dict.fromkeys([*earlier, *paths])))
     outcome = indexer.write_index(list(jobs.values()), workers, rank, world)
+    if outcome.written and not outcome.problems:
+        indexer.write_joins(settings, dict.fromkeys(name for name, join, _ in sources_in_use(settings) if join), out)
 
     if as_json:
         print_json(dataclasses.asdict(outcome))

@@ -7,7 +7,7 @@ second.
 """
 
 import abc
-from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
@@ -23,6 +23,7 @@ FIELD, OFFSET, SIZE, CHECK = range(4)  # the columns of a table of members. CHEC
 WHOLE = "/"  # in place of a field: a whole sample, which `OffsetFormat.parse` takes apart
 REPEATED = "repeated files, skipped"  # the note of a `Summary` whose damage may have cost only those
 REQUESTS_OF_A_READ = 8  # that one `RowShard.read` makes at once
+FETCHED_AT_ONCE = 2**24  # bytes. Larger row groups are fetched as they are decoded
 RESERVED = ("__key__", "__url__", "__subset__", "__pad__", "__substituted__", "__scale__")  # a batch's own fields
 
 Sample: TypeAlias = tuple[str, dict[str, Any]]  # the key, and the value of each field
@@ -159,12 +160,16 @@ class RowShard(Protocol):
     fields: tuple[str, ...]
     group_starts: Ints  # the first row of each group that can be read without those before it, and then the end
     held_bytes: int  # of memory, for as long as it is open
+    page_bytes: int  # the most above `FETCHED_AT_ONCE` that decoding has needed at once, so far
 
     def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
         """About what these fields of one row take in the file, and after decompression."""
 
-    def read(self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0) -> Generator[Rows, None, None]:
-        """Some fields of neighbouring row groups, in pieces. A request may read through `gap` unwanted bytes."""
+    def read(self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0) -> Iterator[Rows]:
+        """Some fields of neighbouring row groups, in pieces. A request may read through `gap` unwanted bytes.
+
+        Small groups are fetched by this call, and are decoded as the pieces are asked for.
+        """
 
 
 class RowFormat(ShardFormat):

@@ -154,7 +154,7 @@ class _Scanned:
     """A file that is read from its start, as a `RowShard` of one group."""
 
     fields: tuple[str, ...] = (WHOLE,)
-    held_bytes = 2**10
+    held_bytes, page_bytes = 2**10, 0
 
     def __init__(self, storage: Storage, url: str, known: Summary) -> None:
         self._storage, self._url, self.summary = storage, url, known

@@ -32,7 +32,8 @@ class Budget:
         if not any(own.buffered.any() for own in tables):
             return cls(buffer_bytes // 2 // len(tables), 0, 0, 0, 0, 0, 0, CHUNK_SAMPLES, 0)
         needs = [
-            (~own.sequential, own.sequential & own.remote & ~own.by_rows, own.ranged, own.by_rows) for own in tables
+            (~(own.sequential | own.grouped), own.sequential & own.remote & ~own.by_rows, own.ranged, own.by_rows)
+            for own in tables
         ]
         users = [sum(bool(subsets.any()) for subsets in of_tables) for of_tables in zip(*needs)]
         side, held = buffer_bytes // 4 // max(1, sum(users)), buffer_bytes * 3 // 4

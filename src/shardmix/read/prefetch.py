@@ -18,6 +18,7 @@ from shardmix.util.threads import join_briefly, never_on_helper_threads
 
 _PATIENCE_SECONDS = 1.0
 _MOST_READY = 24  # chunks. Their samples are bounded by the buffer, but local ones take none of it
+_READY_VIEWS = 3  # the same in views, where chunks are long
 _PLANNED_BYTES = 64  # of the arrays that say where one sample is
 
 
@@ -107,7 +108,9 @@ class PrefetchThread:
     def start_reading_ahead(self) -> None:
         if not self._reading_ahead:
             self._reading_ahead = True
-            self._turns.release(_MOST_READY)
+            self._turns.release(
+                min(_MOST_READY, _READY_VIEWS * self._budget.view_samples // self._budget.chunk_samples)
+            )
 
     def give_up(self) -> list[Chunk]:
         """End the thread and leave the readers usable. Returns the chunks that it has not handed over."""

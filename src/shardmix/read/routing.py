@@ -30,14 +30,14 @@ class Router:
         # A remote subset may list local shards too.
         self._partly_local = np.array([subset.catalog.local for subset in shards.subsets]) & shards.ranged
         kinds = {*self._kinds.tolist(), *([_LOCAL] if self._partly_local.any() else [])}
-        offsets_bytes = budget.offsets // max(1, len(kinds - {_SEQUENTIAL}))
+        offsets_bytes = budget.offsets // max(1, len(kinds & {_LOCAL, _RANGES}))
         self._readers: dict[int, Reader[Any]] = {}
         if _LOCAL in kinds:
             self._readers[_LOCAL] = LocalReader(shards, offsets_bytes)
         if _RANGES in kinds:
             self._readers[_RANGES] = RangeReader(shards, budget, offsets_bytes, buffer)
         if _ROWS in kinds:  # before the next, whose `prefetch` returns only when it has read
-            self._readers[_ROWS] = RowReader(shards, budget, offsets_bytes, buffer, lanes)
+            self._readers[_ROWS] = RowReader(shards, budget, buffer, lanes)
         if subsets := int((self._kinds == _SEQUENTIAL).sum()):
             self._readers[_SEQUENTIAL] = SequentialReader(shards, budget, buffer, subsets * lanes)
         self.readers = list(self._readers.values())

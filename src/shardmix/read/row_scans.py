@@ -1,18 +1,21 @@
 """Decodes a stretch of a shard's rows, and copies out those that requests want. It runs in a `RowReader`'s pool."""
 
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmix.errors import DataError, ShardmixError
-from shardmix.formats.base import RowFormat, Rows, RowShard
+from shardmix.formats.base import FETCHED_AT_ONCE, RowFormat, Rows, RowShard
 from shardmix.read.fields import Column
 from shardmix.read.merging import SELECTION_GAP
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints
+
+_PAGE_ROWS = 1024  # a page of Parquet is read whole, and writers put up to so many values into one, however large
+_PAGE_COPIES = 3  # as it is stored, unpacked, and as a dictionary
 
 
 class Part(NamedTuple):
@@ -68,7 +71,7 @@ class OpenShard:
     def __init__(self, shards: ShardTable, number: int) -> None:
         self.shards, self.number = shards, number
         shard = shards[number]
-        catalog = shard.catalog
+        self.catalog = catalog = shard.catalog
         assert isinstance(catalog.format, RowFormat)
         self.file: RowShard = catalog.format.open(shard.storage, shard.url, catalog.summary(shard.number))
         self.columns = shard.picker.columns(self.file.fields)
@@ -79,6 +82,16 @@ class OpenShard:
         if self.file.summary.samples != shard.samples:
             shards.tolerate_whole(number, self.wrong_count(self.file.summary.samples))
 
+    def working_bytes(self, groups: range, piece_rows: int, page_bytes: int | None) -> int:
+        """About the memory that a scan of some groups takes, where pages have `page_bytes` if that is known yet."""
+        if self.catalog.groups is None:
+            return int(2 * piece_rows * self.row_bytes)
+        size = int(self.row_bytes * (self.file.group_starts[groups.stop] - self.file.group_starts[groups.start]))
+        if size <= FETCHED_AT_ONCE:
+            return size
+        page_bytes = int(_PAGE_ROWS * self.row_bytes) if page_bytes is None else page_bytes
+        return FETCHED_AT_ONCE + _PAGE_COPIES * min(size, page_bytes)
+
     def wrong_count(self, found: int) -> DataError:
         shard = self.shards[self.number]
         return shard.catalog.wrong_count(shard.number, found)
@@ -88,26 +101,31 @@ class RowScan:
     """A pass through some row groups, which can be paused. It holds the rows that it has last decoded."""
 
     def __init__(self, shard: OpenShard, groups: range, piece_rows: int) -> None:
-        self.shard = shard
-        # A join's columns are small beside the samples that they go with, and requests are not.
-        gap = SELECTION_GAP if shard.shards[shard.number].catalog.join else 0
-        self._pieces: Generator[Rows, None, None] = shard.file.read(groups, shard.fields, piece_rows, gap)
+        self.shard, self._groups, self._piece_rows = shard, groups, piece_rows
+        self._pieces: Iterator[Rows] | None = None
         self._first = self._stop = int(shard.file.group_starts[groups.start])  # of the present piece
         self._end = int(shard.file.group_starts[groups.stop])
         self._rows: Rows | None = None
         self._error: ShardmixError | None = None  # which ended it
         self.decoded = np.zeros(2)  # the bytes that some of its rows took, and those that were expected of them
 
+    def open(self) -> None:
+        """Fetch what can be fetched before decoding begins."""
+        shard = self.shard
+        # A join's columns are small beside the samples that they go with, and requests are not.
+        gap = SELECTION_GAP if shard.shards[shard.number].catalog.join else 0
+        try:
+            self._pieces = self._pieces or shard.file.read(self._groups, shard.fields, self._piece_rows, gap)
+        except ShardmixError as error:
+            self._error = shard.shards.with_shard_name(shard.number, error)
+
     def serve(self, wants: list[Want]) -> None:
         """Go on to the last of some samples that it has not passed. Damage befalls those that are behind it."""
         shard, shards = self.shard, self.shard.shards
         last = max(int(want.indexes[-1]) for want in wants)
         while self._error is None:
-            for want in wants if self._rows else ():
-                if len((here := want.between(self._first, self._stop)).places):
-                    assert self._rows is not None
-                    rows = self._rows.take(here.indexes - self._first)
-                    want.decoded.parts.append(Part(shard.columns, here.places, rows))
+            if self._rows:
+                self._copy_out(self._rows, wants)
             if last < self._stop:
                 return
             try:
@@ -117,10 +135,15 @@ class RowScan:
         for want in wants:
             want.decoded.fail(want.between(self._first, self._end).places, self._error)
 
+    def _copy_out(self, rows: Rows, wants: list[Want]) -> None:
+        for want in wants:
+            if len((here := want.between(self._first, self._stop)).places):
+                want.decoded.parts.append(Part(self.shard.columns, here.places, rows.take(here.indexes - self._first)))
+
     def _advance(self) -> None:
         self._first, self._rows = self._stop, None  # the piece is freed before the next is decoded
         self.shard.shards.monitor.raise_if_stopped()
-        rows = next(self._pieces, None)
+        rows = next(self._pieces or iter(()), None)
         if rows is None:
             raise self.shard.wrong_count(self._stop)
         if not self.decoded.any():
@@ -132,7 +155,7 @@ class RowScan:
     def _check_end(self, count: int) -> None:
         """Read past the last sample, which shows further samples, a bad checksum or a command's failure."""
         try:
-            if (count := count + sum(map(len, self._pieces))) > self._end:
+            if (count := count + sum(map(len, self._pieces or ()))) > self._end:
                 raise self.shard.wrong_count(count)
         except DataError as fault:
             self.shard.shards.tolerate_whole(self.shard.number, fault)

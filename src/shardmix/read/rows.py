@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from cachetools import LRUCache
 
+from shardmix.catalog.catalog import Catalog
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.base import REQUESTS_OF_A_READ
 from shardmix.plan.shuffle import STRANDS
@@ -31,9 +32,9 @@ from shardmix.util.threads import Job, SharedCache, ThreadPool
 Section: TypeAlias = tuple[int, int]  # a shard, and the section's number in it
 
 _LONG_SECTION = 16  # one that holds more than this part of its subset's window is paused
-_LOCAL_THREADS = 2
+_LOCAL_THREADS, _REMOTE_SCANS = 2, 4
 _SMALLEST_PIECE, _LARGEST_PIECE = 2**18, 2**22  # bytes that are decoded at a time
-_PAGE_ROWS = 1024  # a page of Parquet is read whole, and writers put up to so many values into one, however large
+_FRAGMENTATION = 1.15  # of the memory that Arrow holds
 _ROW_OVERHEAD = 32  # bytes of the arrays that say where a held row belongs
 
 
@@ -46,6 +47,7 @@ class RowRequest(Decoded):
     sections: list[Section] | None = None  # once it is in view
     reserved: int = 0
     jobs: list[Job[Any]] = field(default_factory=list)
+    batches: list[tuple[list[int], list[int]]] = field(default_factory=list)  # by part: their bounds, and the rows
 
 
 class _Place(NamedTuple):
@@ -58,19 +60,28 @@ class _Place(NamedTuple):
 class RowReader:
     """A `Reader` for shards of a `RowFormat`, local or remote, in a process that reads `lanes`."""
 
-    def __init__(self, shards: ShardTable, budget: Budget, offsets_bytes: int, buffer: Buffer, lanes: int) -> None:
+    def __init__(self, shards: ShardTable, budget: Budget, buffer: Buffer, lanes: int) -> None:
         self._shards, self._buffer = shards, buffer
         threads = max(1, shards.settings.network.concurrency // REQUESTS_OF_A_READ)
-        threads = threads if (shards.by_rows & shards.remote).any() else _LOCAL_THREADS
-        self._pool, self._footer_pool = ThreadPool(threads, "shardmix-decode"), ThreadPool(threads, "shardmix-index")
+        remote_groups = (shards.grouped & shards.remote).any()
+        if not remote_groups:
+            threads = min(threads, _REMOTE_SCANS) if (shards.by_rows & shards.remote).any() else _LOCAL_THREADS
+        # Memory that a thread has freed serves only that thread. So what many threads fetch, few decode.
+        self._decoders = ThreadPool(_LOCAL_THREADS if remote_groups else 0, "shardmix-decode")
+        self._pool, self._footer_pool = ThreadPool(threads, "shardmix-fetch"), ThreadPool(threads, "shardmix-index")
         # A thread that is inside pyarrow when the interpreter ends takes the process down.
-        self._stop_decoding = weakref.finalize(self, _stop, shards, self._pool, self._footer_pool)
-        self._open_shards: SharedCache[OpenShard | ShardmixError] = SharedCache(max(2**23, offsets_bytes), _size_of)
-        self._in_flight = Buffer(budget.decoding // 2)
+        self._stop_decoding = weakref.finalize(self, _stop, shards, self._pool, self._footer_pool, self._decoders)
+        self._open_shards: SharedCache[OpenShard | ShardmixError] = SharedCache(
+            max(2**23, budget.decoding // 8), _size_of
+        )
+        self._in_flight = Buffer(budget.decoding * 3 // 4)
         # Each place that a lane reads from may pause a scan, whatever the budget, since starting anew costs far more.
         places = np.bincount(shards.catalog_of, shards.by_rows * np.where(shards.sequential, STRANDS, 1) * lanes)
-        self._paused = [LRUCache[_Place, Job[RowScan | None]](int(count) + 2) for count in places]  # by catalog
+        self._paused = [
+            LRUCache[_Place, tuple[RowScan, Job[None]]](2 * int(count) + 2) for count in places
+        ]  # by catalog
         self._piece_bytes = int(np.clip(budget.decoding // 4 // places.sum(), _SMALLEST_PIECE, _LARGEST_PIECE))
+        self._page_bytes: dict[Catalog, int] = {}  # the longest that a scan has met
         self._waiting: dict[Section, list[Want]] = {}
         # By catalog: the bytes that rows took once they were decoded, and those that were expected of them.
         self._decoded = np.array([[catalog.sample_bytes] * 2 for catalog in shards.catalogs], float)
@@ -102,12 +113,14 @@ class RowReader:
             if located.sections is None:
                 self._bring_into_view(located)
         head = view[0]
-        for section in head.sections or ():
+        begun = {place.section for paused in self._paused for place in paused}  # first, since they may end
+        for section in sorted(head.sections or (), key=lambda own: own not in begun):
             while due := [want for want in self._waiting.get(section, ()) if want.decoded is head]:
                 if self._buffer.interrupted:
                     return
                 self._start(section, head, due[0])
-        head.jobs = [self._pool.submit(_arrange, head, head.jobs)]
+        head.shards = {}  # footers may be large, and many chunks may wait for their delivery
+        head.jobs = [self._pool.submit(self._arrange, head, head.jobs)]
 
     def _bring_into_view(self, located: RowRequest) -> None:
         request, soonest = located.request, {}
@@ -141,27 +154,37 @@ class RowReader:
         window = self._shards.window[subset] * self._shards.spread[subset]
         is_long = self._shards.sequential[subset] or end - start > max(piece_rows, window / _LONG_SECTION)
 
-        stop, paused = int(due.indexes[-1]) + 1 if is_long else end, self._paused[self._shards.catalog_of[subset]]
+        stop, paused = int(due.indexes[-1]) + 1, self._paused[self._shards.catalog_of[subset]]
         nearest = max((place for place in paused if place.section == section and place.row < stop), default=None)
+        if not is_long or self._is_in_view(section, stop, end, self._shards.spread[subset]):
+            stop = end
         wants = self._take_waiting(section, nearest.row if nearest else start, stop)
         first, last = min(want.indexes[0] for want in wants), max(want.indexes[-1] for want in wants)
         first_group, last_group = find_runs(starts, np.array([first, last]))[0].tolist()
         groups = range(first_group, groups.stop if is_long else last_group + 1)
 
+        scan, earlier = paused.pop(nearest) if nearest else (RowScan(shard, groups, piece_rows), None)
+        # One scan in huge pages takes more than the part of the budget that is for all, so it has to make room.
+        working = shard.working_bytes(groups, piece_rows, self._page_bytes.get(shard.catalog))
+        excess = max(0, working - self._in_flight.limit)
+        row_bytes = int(row_bytes * _FRAGMENTATION) if self._shards.grouped[subset] else row_bytes
         self._buffer.reserve(sum(len(want.places) for want in wants) * row_bytes)
-        page_rows = piece_rows if self._shards.sequential[subset] else max(_PAGE_ROWS, piece_rows)
-        working = 2 * row_bytes * min(int(starts[groups.stop] - starts[groups.start]), page_rows)
         self._in_flight.reserve(working, pending=1)
-        earlier, pause = paused.pop(nearest) if nearest else None, is_long and stop < end
-        job = self._pool.submit(self._decode, earlier, RowScan(shard, groups, piece_rows), wants, pause, working)
-        if pause:
-            if working > self._in_flight.limit:  # several scans in such pages would take more than all other buffers
+        self._buffer.reserve(excess)
+        job = self._pool.submit(self._decode, scan, earlier, wants, is_long, working, excess)
+        if stop < end:
+            if excess:
                 paused.clear()
-            paused[_Place(section, stop)] = job
+            paused[_Place(section, stop)] = scan, job
         for want in wants:
             assert isinstance(want.decoded, RowRequest)
             want.decoded.reserved += len(want.places) * row_bytes
             want.decoded.jobs.append(job)
+
+    def _is_in_view(self, section: Section, first: int, stop: int, spread: float) -> bool:
+        """Whether about all the samples among some rows are waiting. Of a selection, only the average is known."""
+        waiting = sum(len(want.between(first, stop).places) for want in self._waiting[section])
+        return waiting >= (stop - first if spread == 1 else 3 / 4 * (stop - first) / spread - 4)
 
     def _take_waiting(self, section: Section, first: int, stop: int) -> list[Want]:
         waiting = self._waiting.pop(section)
@@ -170,24 +193,40 @@ class RowReader:
         return [own for want in waiting if len((own := want.between(first, stop)).places)]
 
     def _decode(
-        self, earlier: Job[RowScan | None] | None, new: RowScan, wants: list[Want], pause: bool, working: int
-    ) -> RowScan | None:
-        """Go on with the scan of an `earlier` job, or else with the `new` one."""
+        self, scan: RowScan, earlier: Job[None] | None, wants: list[Want], is_long: bool, working: int, excess: int
+    ) -> None:
+        """Move a scan on, once its `earlier` job is done."""
         try:
-            scan = (earlier and earlier.result()) or new
-            scan.serve(wants)
-            self._decoded[self._shards.catalog_number(new.shard.number)] += new.decoded
-            return scan if pause else None
+            if earlier:
+                earlier.result()
+            scan.open()
+            if is_long:  # it goes on fetching
+                scan.serve(wants)
+            else:
+                self._decoders.submit(scan.serve, wants).result()
+            shard = scan.shard
+            self._decoded[self._shards.catalog_number(shard.number)] += 0 if earlier else scan.decoded
+            self._page_bytes[shard.catalog] = max(shard.file.page_bytes, self._page_bytes.get(shard.catalog, 0))
         finally:
             self._in_flight.release(working, pending=1)
+            self._buffer.release(excess)
+
+    def _arrange(self, located: RowRequest, jobs: list[Job[Any]]) -> None:
+        for job in jobs:
+            job.result()
+        self._decoders.submit(located.arrange).result()
+        bounds, row = located.request.bounds, located.request.row
+        located.batches = [
+            (part.places.searchsorted(bounds).tolist(), row[part.places].tolist()) for part in located.parts
+        ]
 
     def take(self, located: RowRequest, batch: int, raw: RawBatch) -> None:
         if batch == 0:
             located.jobs.pop().result()
-        start, stop = bounds = located.request.bounds[batch : batch + 2].tolist()
-        for part in located.parts:
-            own = slice(*part.places.searchsorted(bounds).tolist())
-            if rows := located.request.row[part.places[own]].tolist():
+        start, stop = located.request.bounds[batch : batch + 2].tolist()
+        for part, (bounds, all_rows) in zip(located.parts, located.batches):
+            own = slice(bounds[batch], bounds[batch + 1])
+            if rows := all_rows[own]:
                 raw.put_keys(rows, part.rows.keys(own) or [])
                 for column in part.columns:
                     values = part.rows.values(column.field, own)
@@ -203,7 +242,7 @@ class RowReader:
     def give_up(self, undelivered: Sequence[RowRequest]) -> Iterator[Fetched]:
         self._waiting.clear()
         for located in undelivered:
-            _arrange(located, located.jobs)
+            self._arrange(located, located.jobs)
             ids, parts, located.parts = sample_ids(located.request.shard, located.request.index), located.parts, []
             for part in parts:
                 if len(_as_samples(part, ids, slice(1)).ids):  # or else its rows have lists, which are not kept
@@ -226,12 +265,6 @@ def _stop(shards: ShardTable, *pools: ThreadPool) -> None:
 
 def _size_of(shard: OpenShard | ShardmixError) -> int:
     return shard.file.held_bytes if isinstance(shard, OpenShard) else 1
-
-
-def _arrange(located: RowRequest, jobs: list[Job[Any]]) -> None:
-    for job in jobs:
-        job.result()
-    located.arrange()
 
 
 def _as_samples(part: Part, ids: Ints, own: slice) -> Fetched:

@@ -1,6 +1,10 @@
 """Works with the habits of glibc's allocator, which would otherwise cost time and memory."""
 
+import mmap
+
 import numpy as np
+
+_SMALLEST_MAP = 2**18
 
 
 def keep_freed_memory() -> None:
@@ -21,3 +25,8 @@ def room_for(size: int) -> memoryview:
     those peaks would add up to more than the whole buffer.
     """
     return np.empty(size, np.uint8).data
+
+
+def mapped_room(size: int) -> memoryview:
+    """The same for a thread that is one of many. The memory goes back to the system as soon as it is dropped."""
+    return room_for(size) if size < _SMALLEST_MAP else memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))

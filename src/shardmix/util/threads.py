@@ -40,6 +40,8 @@ def never_on_helper_threads(close: Callable[[T], None]) -> Callable[[T], None]:
 
     @functools.wraps(close)
     def guarded(owner: T) -> None:
+        if threading is None:  # the interpreter is ending, and has emptied the modules
+            return
         if threading.current_thread().name.startswith("shardmix"):
             _thread.start_new_thread(close, (owner,))
         else:

@@ -46,6 +46,9 @@ class ArrowRows:
         for field, column in self._columns.items():
             whole = pa.concat_arrays([column, *(own._columns[field] for own in following)]) if following else column
             columns[field] = whole.take(indexes)
+        if following:  # Arrow's allocator would keep what such large copies leave behind, and that doubles the memory
+            del whole
+            pa.default_memory_pool().release_unused()
         return ArrowRows(columns, len(places))
 
     def values(self, field: str, places: slice = slice(None)) -> list[Any]:

@@ -6,23 +6,25 @@ threads of its own, which a forked worker would inherit in whatever state they w
 
 import bisect
 import contextlib
-import hashlib
 import io
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from xxhash import xxh3_64_hexdigest
 
 from shardmix.errors import DataError
-from shardmix.formats.base import REQUESTS_OF_A_READ, Summary
+from shardmix.formats.base import FETCHED_AT_ONCE, REQUESTS_OF_A_READ, Summary
 from shardmix.formats.compression import HEAD_BYTES, compression_of
 from shardmix.formats.parquet.rows import ArrowRows
 from shardmix.formats.signatures import another_format
 from shardmix.storage.base import changed
-from shardmix.storage.storage import Storage
+from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
+from shardmix.util.allocator import mapped_room
 from shardmix.util.arrays import starts_of
 from shardmix.util.text import describe_error, printable
 from shardmix.util.threads import in_order
@@ -30,14 +32,17 @@ from shardmix.util.threads import in_order
 _MAGIC = b"PAR1"
 _TAIL_BYTES = 8  # the footer's length, and the magic
 _USUAL_FOOTER = 2**13
-_WHOLE_BYTES = 2**23  # row groups up to this size are fetched before they are decoded, and larger ones as they are
-_STREAMED_BYTES = 2**21
+_LOCAL_READ = 2**21  # bytes of a large row group
 _SAMPLED_GROUPS = 8
 _CURE = "Copy or download the file again"
+
+_Fetched: TypeAlias = dict[int, memoryview]  # stretches of the file, by their starts
 
 
 class ParquetShard:
     """A `RowShard`. Opening it reads the footer."""
+
+    page_bytes = 0
 
     def __init__(self, storage: Storage, url: str, known: Summary) -> None:
         self._storage, self._url, size = storage, url, known.size
@@ -97,42 +102,65 @@ class ParquetShard:
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         return stored / rows, sum(chunk.total_uncompressed_size for chunk in chunks) / rows
 
-    def read(
-        self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0
-    ) -> Generator[ArrowRows, None, None]:
+    def read(self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0) -> Iterator[ArrowRows]:
         chunks, place = self._chunks(groups, fields), f"row group {groups[0]}"
         place += f" to {groups[-1]}" if len(groups) > 1 else ""
         if (size := sum(chunk.total_uncompressed_size for chunk in chunks)) > self._storage.limits.row_group_bytes:
             raise DataError(f"{place} has {size} bytes, above limits.row_group_bytes")
-        whole = sum(chunk.total_compressed_size for chunk in chunks) <= _WHOLE_BYTES
-        view = _FileView(self._read, self._size, self._fetch(_merged(sorted(map(_span, chunks)), gap) if whole else []))
+        whole = sum(chunk.total_compressed_size for chunk in chunks) <= FETCHED_AT_ONCE
+        view = _FileView(
+            self._fetch, self._size, self._fetch(_merged(sorted(map(_span, chunks)), gap) if whole else [])
+        )
+        return self._decoded(view, groups, fields, piece_rows, place)
+
+    def _decoded(
+        self, view: "_FileView", groups: range, fields: Sequence[str], piece_rows: int, place: str
+    ) -> Iterator[ArrowRows]:
         rows = 0
         with _damage(place):
             file = pq.ParquetFile(
                 view,
                 metadata=self._metadata,
-                buffer_size=0 if whole else _STREAMED_BYTES,
+                buffer_size=0 if view.fetched else _LOCAL_READ if urls.is_local(self._url) else FETCHED_AT_ONCE,
                 pre_buffer=False,
                 page_checksum_verification=True,
             )
             for piece in file.iter_batches(piece_rows, list(groups), list(fields), use_threads=False):
                 rows += piece.num_rows
                 yield ArrowRows.of(piece, fields)
+        if not view.fetched:  # such scans run in many threads, and each would keep what it has freed
+            file = piece = None
+            pa.default_memory_pool().release_unused()
         if rows != self.group_starts[groups.stop] - self.group_starts[groups.start]:
             raise DataError(f"{place} is damaged: it has other rows than the footer says. {_CURE}")
 
-    def _fetch(self, spans: list[tuple[int, int]]) -> dict[int, bytes]:
-        width = min(REQUESTS_OF_A_READ, self._storage.config.network.concurrency)
-        if len(spans) < 2 or urls.is_local(self._url):
-            return {start: self._read(start, end) for start, end in spans}
-        fetched = in_order(lambda span: self._read(*span), spans, width)
-        return dict(zip([start for start, _ in spans], fetched, strict=True))
-
-    def _read(self, start: int, end: int) -> bytes:
-        if not 0 <= start <= end <= self._size:
+    def _fetch(self, spans: list[tuple[int, int]]) -> _Fetched:
+        """The bytes of some spans, by their starts. Remote ones come side by side, and long ones in several parts."""
+        if any(not 0 <= start <= end <= self._size for start, end in spans):
             raise DataError(f"its footer is damaged: it names bytes outside the file. {_CURE}")
-        data = self._storage.read_range(self._url, start, end, self._size)
-        if urls.is_local(self._url) and (now := self._storage.stat(self._url)) != self._stat:
+        self.page_bytes = max(
+            self.page_bytes, 0, *(end - start for start, end in spans if end - start > FETCHED_AT_ONCE)
+        )
+        if urls.is_local(self._url):
+            return {start: memoryview(self._read_local(start, end)) for start, end in spans}
+        rooms = {start: mapped_room(end - start) for start, end in spans}
+        parts = [
+            (at, rooms[start][at - start :][:PIECE_BYTES])
+            for start, end in spans
+            for at in range(start, end, PIECE_BYTES)
+        ]
+        width = min(REQUESTS_OF_A_READ, self._storage.config.network.concurrency) if len(parts) > 1 else 0
+
+        def fill(part: tuple[int, memoryview]) -> None:
+            if len(self._storage.read_into(self._url, *part, self._size)) < len(part[1]):
+                raise DataError(f"it is cut off. {_CURE}")
+
+        list(in_order(fill, parts, width) if width else map(fill, parts))
+        return rooms
+
+    def _read_local(self, start: int, end: int) -> bytes:
+        data = self._storage.read_range(self._url, start, end)
+        if (now := self._storage.stat(self._url)) != self._stat:
             if now.size != self._size or _mark(self._footer()) != self.summary.mark:
                 raise DataError("it was replaced while it was being read")
             self._stat = now
@@ -140,7 +168,7 @@ class ParquetShard:
 
 
 def _mark(footer: bytes) -> str:
-    return hashlib.blake2b(footer, digest_size=8).hexdigest()
+    return xxh3_64_hexdigest(footer)
 
 
 def _span(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
@@ -163,8 +191,8 @@ def _merged(spans: list[tuple[int, int]], gap: int) -> list[tuple[int, int]]:
 class _FileView(io.RawIOBase):
     """A file for pyarrow, of which some stretches are `fetched` already. They are listed by their rising starts."""
 
-    def __init__(self, read: Callable[[int, int], bytes], size: int, fetched: dict[int, bytes]) -> None:
-        self._read, self._size, self._fetched, self._starts, self._at = read, size, fetched, list(fetched), 0
+    def __init__(self, fetch: Callable[[list[tuple[int, int]]], _Fetched], size: int, fetched: _Fetched) -> None:
+        self._fetch, self._size, self.fetched, self._starts, self._at = fetch, size, fetched, list(fetched), 0
 
     def readable(self) -> bool:
         return True
@@ -176,14 +204,14 @@ class _FileView(io.RawIOBase):
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: int = -1) -> Any:
         start = self._at
         end = self._at = self._size if size < 0 else min(start + size, self._size)
         if number := bisect.bisect_right(self._starts, start):
             first = self._starts[number - 1]
-            if end <= first + len(self._fetched[first]):
-                return self._fetched[first][start - first : end - first]
-        return self._read(start, end)
+            if end <= first + len(self.fetched[first]):
+                return self.fetched[first][start - first : end - first]
+        return self._fetch([(start, end)])[start]
 
 
 @contextlib.contextmanager
