@@ -62,3 +62,24 @@ def test_a_newer_index_is_refused(tmp_path):
     (tmp_path / "index.json").write_text(json.dumps({"format": "shardmix-index", "version": 99}))
     with pytest.raises(shardmix.ConfigError, match="version 99, which needs a newer shardmix"):
         everything(tmp_path / "index.json")
+
+
+ROWS = HERE / "rows-v1"
+
+
+def mix_of_rows(folder):
+    """Parquet with a join and a selection, and JSON Lines of both accesses."""
+    join = {"more": {"shards": f"{folder}/more-*.jsonl", "key": "id"}}
+    subsets = {
+        "a": {"shards": f"{folder}/a-*.parquet", "key": "id", "join": join, "where": {"more.n": {"min": 20}}},
+        "b": f"{folder}/b-*.jsonl.gz",
+        "c": f"{folder}/more-*.jsonl",
+    }
+    return {"subsets": subsets, "batch_size": 16, "stop": "total", "shuffle_window": 300}
+
+
+def test_an_index_and_a_state_of_rows_go_on_with_the_same_batches(cache):
+    loader, saved = shardmix.Loader(shardmix.Mixer(**mix_of_rows(ROWS))), json.loads((ROWS / "state.json").read_text())
+    loader.load_state_dict(saved["state"])
+    assert going_on(loader) == saved["expected"]
+    assert os.listdir(cache) == []
