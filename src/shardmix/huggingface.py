@@ -14,8 +14,7 @@ from accelerate.utils import recursively_apply
 from transformers.trainer_utils import get_last_checkpoint
 
 from shardmix.errors import ConfigError, StateError, warn
-from shardmix.process.collate import Sample, collate, pad
-from shardmix.report.cost import rest_of_epoch
+from shardmix.process.collate import collate, pad
 from shardmix.torch.loader import Loader
 from shardmix.torch.mixer import Mixer
 
@@ -37,15 +36,21 @@ class _ToInputs:
     def __init__(self, mix: Mixer, data_collator: Any, wanted: set[str] | None) -> None:
         settings = mix._start.mixture.settings
         self._pad, self._collate, self._wanted = settings.pad, settings.collate, wanted
-        by_the_mix = settings.pad or settings.collate or data_collator is transformers.default_data_collator
+        by_the_mix = (
+            settings.pad or settings.collate or settings.pack or data_collator is transformers.default_data_collator
+        )
         self._data_collator = None if by_the_mix else data_collator
 
-    def __call__(self, samples: list[Sample]) -> tuple[dict[str, Any], int]:
-        real = [sample for sample in samples if not sample.get("__pad__")]
+    def __call__(self, samples: list[Any]) -> tuple[dict[str, Any], int]:
+        real = [sample for sample in samples if not (sample[0] if isinstance(sample, list) else sample).get("__pad__")]
         samples = real or samples
         if self._data_collator:
             return dict(self._data_collator(list(map(self._picked, samples)))), len(real)
-        if self._pad:
+        if isinstance(samples[0], list) and not self._collate:
+            raise ConfigError(
+                "pack with by gives lists of samples, so the Trainer needs a collate that makes its inputs"
+            )
+        if self._pad and not isinstance(samples[0], list):
             pad(samples, stills={})
         batch = self._collate(samples) if self._collate else collate(list(map(self._picked, samples)))
         if not isinstance(batch, Mapping):
@@ -152,7 +157,7 @@ class Trainer(transformers.Trainer):
         if not isinstance(dataloader, _Batches):
             return super().num_examples(dataloader)
         mix = dataloader.mix
-        return int(rest_of_epoch(mix._new_run(), mix._ranks.world).samples.sum()) * mix._start.mixture.settings.repeats
+        return mix.plan()["samples_per_epoch"]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         found = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint

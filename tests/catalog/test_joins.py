@@ -210,3 +210,39 @@ def test_a_large_join_and_selection_are_worked_out_once(tmp_path, monkeypatch):
     for part in range(3):
         write_file(tmp_path / f"m/part-{part}.parquet", [meta(f"a_{n:05}", 29 - n) for n in range(part, 30, 3)])
     assert everything(**own) == all_keys("a", 5)
+
+
+def test_a_key_of_another_shard_is_not_taken_where_each_shard_has_the_same_keys(tmp_path):
+    (tmp_path / "0.tar").write_bytes(tar_bytes(members_of("a", range(4))))
+    for shard in range(2):
+        write_file(tmp_path / f"{shard}.jsonl", [meta(key, shard) for key in all_keys("a", 3 + shard)])
+    join = {"m": {"shards": tmp_path / "*.jsonl", "key": "key", "missing": "keep"}}
+    assert [row["m.score"] for row in rows_in(tmp_path, join=join, fields="m.score?")] == [0, 0, 0, None]
+    with pytest.warns(shardmix.ShardmixWarning, match="no sample has a partner.*Set its key"):
+        everything(tmp_path, join={"m": join["m"] | {"key": None}})
+    own = {"shards": "0.tar", "join": {"m": {"shards": "0.jsonl", "key": "key"}}}
+    config = write_config(tmp_path / "mix.json", subsets={"a": own})
+    assert "sample 'a_00003': no such key" in shardmix_cli("check", config, status=1).stdout
+
+
+def test_indexing_again_follows_rows_that_were_reordered(tmp_path):
+    join = {"m": {"shards": tmp_path / "a-000.parquet", "key": "key"}}
+    own = {"shards": write_subset(tmp_path, "a", [6]), "join": join, "where": {"m.score": {"min": 0.04}}}
+    config = write_config(
+        tmp_path / "mix.json", subsets={"a": own | {"join": {"m": {"shards": "*.parquet", "key": "key"}}}}
+    )
+    for step in (1, -1):
+        rows = [meta(key, number) for number, key in enumerate(all_keys("a", 6))]
+        write_file(tmp_path / "a-000.parquet", rows[::step], compression="none")
+        index(config)
+        assert everything(**own, fields="txt") == all_keys("a", 6)[4:]
+
+
+def test_damage_among_the_joined_keys_costs_one_row_group_and_is_named(tmp_path):
+    path = tmp_path / "a-000.parquet"
+    write_rows(tmp_path, "a", [30], "parquet", meta, group=10, compression="none", write_page_checksum=True)
+    path.write_bytes(path.read_bytes().replace(b"a_00015", b"x_00015", 1))
+    join = {"m": {"shards": path, "key": "key", "missing": "drop"}}
+    with pytest.warns(shardmix.ShardmixWarning, match=r"a-000\.parquet: row group 1 is damaged"):
+        keys = everything(write_subset(tmp_path, "a", [30]), {"on_error": "substitute"}, join=join, fields="txt")
+    assert keys == all_keys("a", 10) + all_keys("a", 30)[20:]

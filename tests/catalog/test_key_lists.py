@@ -7,6 +7,7 @@ import shardmix
 from shardmix.catalog.keys import KeyTable
 from tests.support.data import everything, flat, write_config
 from tests.support.rows import write_file
+from tests.support.server import Server
 
 UIDS = [f"{number * 0x0123456789ABCDEF0123456789ABCDEF:032x}" for number in range(20)]
 WANTED = UIDS[3::4]
@@ -64,3 +65,11 @@ def test_hashes_that_agree_in_their_first_half_are_told_apart():
     table = KeyTable([np.array([[5, 1], [9, 9], [5, 2]], np.uint64)], numbered=True)
     places = table.find(np.array([[5, 2], [5, 3], [5, 1], [10, 0]], np.uint64))
     assert [table.numbers[place] if place >= 0 else None for place in places] == [2, None, 0, None]
+
+
+def test_a_list_on_another_server_gets_no_credentials(shards, server, tmp_path):
+    WRITERS["texts.npy"](tmp_path / "texts.npy")
+    with Server(tmp_path).running() as other:
+        where, options = {"uid": {"in_file": f"{other.url}/texts.npy"}}, {"headers": {"Authorization": "secret"}}
+        assert everything(f"{server.url}/a.jsonl", key="uid", where=where, storage_options=options) == WANTED
+    assert {request.headers.get("authorization") for request in other.requests} == {None}

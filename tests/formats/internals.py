@@ -5,7 +5,10 @@ import pkgutil
 
 import shardmix.plan
 
-PLAN_MODULES = [f"plan.{module.name}" for module in pkgutil.iter_modules(shardmix.plan.__path__)]
+# The orders of buckets and of packing have their records in test_released_formats.py.
+PLAN_MODULES = [
+    f"plan.{own.name}" for own in pkgutil.iter_modules(shardmix.plan.__path__) if own.name not in ("buckets", "packing")
+]
 # These size the shuffle of rows. A state keeps its own sizes, and test_released_formats.py has such states.
 OF_ROWS = ("_LEAST_SAMPLE_BYTES", "_LEAST_DECODED_BYTES", "_PROBED_ROWS", "_PROBED_ROW_BYTES")
 

@@ -104,3 +104,9 @@ def test_other_names_and_commands_take_a_format(tmp_path):
     for name in ("part-0.json", "rows"):
         with pytest.raises(shardmix.ShardmixError, match=r"[Ss]et format: jsonl"):
             everything(tmp_path / name)
+
+
+@pytest.mark.parametrize("first", [b'{"text": "' + b"x" * 246 + b'Mustard"}\n', b"[]\n", b"bad, line\nand another\n"])
+def test_a_first_line_does_not_make_it_another_format(first, tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(first + CLEAN)
+    assert shardmix.Mixer({"a": tmp_path}, stop="once").plan()["subsets"][0]["size"] == first.count(b"\n") + len(ROWS)

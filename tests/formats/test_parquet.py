@@ -151,3 +151,25 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(shardmix.ConfigError, match=r"Install shardmix\[parquet\]"):
         everything(path)
+
+
+def test_a_bound_holds_for_a_float32_that_was_written_as_it(tmp_path):
+    pq.write_table(pa.table({"score": pa.array([0.28, 0.7, 0.1, 0.9], pa.float32())}), tmp_path / "a.parquet")
+    assert everything(tmp_path, where={"score": {"min": 0.28, "max": 0.7}}) == ["a.parquet:0", "a.parquet:1"]
+    assert everything(tmp_path, where={"score": {"min": 0.7, "not_in": 0.9}}) == ["a.parquet:1"]
+
+
+def test_an_image_that_is_only_a_path_is_damaged(tmp_path):
+    write_file(
+        tmp_path / "a.parquet", [{"image": {"bytes": data, "path": "a.png"}} for data in (image_bytes(4, 4), None)]
+    )
+    with pytest.raises(shardmix.DataError, match="only the path of its file"):
+        rows_in(tmp_path, resize=4)
+
+
+def test_values_that_repeat_count_in_full_towards_the_buffer(tmp_path):
+    write_file(tmp_path / "a.parquet", [{"prompt": "ab"[number % 2] * 20_000} for number in range(5000)], 5000)
+    before = pa.total_allocated_bytes()
+    batches = iter(shardmix.Mixer({"a": tmp_path}, 8, shuffle_window=100, buffer_bytes="16MiB"))
+    next(batches)
+    assert pa.total_allocated_bytes() - before < 2**24

@@ -30,6 +30,7 @@ class RowGroups(NamedTuple):
     samples: int  # that are usually decoded together
     least_samples: int  # smaller groups are decoded together with their neighbours, up to so many rows
     file_bytes: float  # that the picked columns of a row take in the file
+    growth: int  # how many times larger they are once decoded than their footer says, since values repeat
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,11 @@ class Catalog:
     def description(self) -> str:
         """How messages name these shards."""
         return describe_source(self.name, self.join)
+
+    @property
+    def is_buffered(self) -> bool:
+        """Whether samples are read ahead into a buffer, and so are cheap only beside their neighbours."""
+        return self.remote or self.sequential or self.groups is not None
 
     @property
     def read_joins(self) -> list["Join"]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from shardmix.catalog import joins, manifests, shared_index, values
 from shardmix.catalog.finder import ManifestCache
-from shardmix.catalog.opening import open_subset
+from shardmix.catalog.opening import open_catalogs
 from shardmix.config.settings import Settings
 from shardmix.config.storage import StorageConfig
 from shardmix.config.text import parse
@@ -181,10 +181,12 @@ def write_joins(settings: Settings, subsets: Iterable[str], out: str | None) -> 
             sides = {join: side.model_copy(update={"index": out}) for join, side in own.join.items()}
             own = own.model_copy(update={"index": out, "join": sides})
         storage = Storage(own.storage_options, settings)
-        catalog = open_subset(name, settings.model_copy(update={"subsets": {name: own}}), storage, ManifestCache())
-        for join in catalog.joins:
+        catalog, *others = open_catalogs(
+            name, settings.model_copy(update={"subsets": {name: own}}), storage, ManifestCache()
+        )
+        for other in others:
             by_folder: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
-            for url, data in joins.files_for_index(catalog, join, storage):
+            for url, data in joins.files_for_index(catalog, other, storage):
                 by_folder[urls.folder_of(url)][url] = data
             for files in by_folder.values():
                 storage.write_together(files)

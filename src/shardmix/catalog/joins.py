@@ -18,7 +18,7 @@ import numpy as np
 from shardmix.catalog import prepared, shared_index, values
 from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.keys import KeyTable, hashes_of
-from shardmix.errors import DataError
+from shardmix.errors import DataError, warn
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Hashes, Ints, ranges, runs
@@ -28,6 +28,7 @@ from shardmix.util.threads import in_order
 T = TypeVar("T")
 _ENDING = re.compile(r"(\.[a-z][a-z0-9]*){1,2}$", re.IGNORECASE)
 _PROBED = 8  # pairs of shards that are matched to see whether all correspond
+_PROBED_KEYS, _MANY_REPEATS = 10_000, 0.1
 _FOLDERS = 3  # above a shard, whose names may be needed to tell it from others
 _REMOTE_SHARDS = 8  # that are read at once
 
@@ -49,7 +50,10 @@ def resolve(catalog: Catalog, name: str, other: Catalog, missing: str, storage: 
     def match_all() -> prepared.Result:
         return {}, _match_all(catalog, other, pairs, keys_repeat, storage)
 
-    return Join(name, other, missing, None, prepared.once([catalog, other], storage, lambda: "join", match_all)[1])
+    join = Join(name, other, missing, None, prepared.once([catalog, other], storage, lambda: "join", match_all)[1])
+    if missing == "keep" and join.partners is not None and join.partners.max(initial=-1) < 0 < catalog.starts[-1]:
+        warn(f"{catalog.description}: no sample has a partner, since {_lacks(join, storage)}")
+    return join
 
 
 def partners_in(catalog: Catalog, join: Join, shard: int, storage: Storage) -> Ints:
@@ -60,16 +64,18 @@ def partners_in(catalog: Catalog, join: Join, shard: int, storage: Storage) -> I
     return _partners_in_pair(catalog, join.catalog, join.partner_shards, storage, shard)
 
 
-def files_for_index(catalog: Catalog, join: Join, storage: Storage) -> Iterator[tuple[str, bytes]]:
-    """The partners of each shard that has a shared index and one shard to match, where that index lacks them."""
-    other, pairs = join.catalog, _pairs_by_name(catalog, join.catalog)
+def files_for_index(catalog: Catalog, other: Catalog, storage: Storage) -> Iterator[tuple[str, bytes]]:
+    """The partners of each shard that has a shared index and one shard to match, where that index has others.
+
+    They are all matched anew, since rows in another order may leave a Parquet file's mark as it was.
+    """
+    pairs = _pairs_by_name(catalog, other)
 
     def file_of(shard: int) -> tuple[str, bytes] | None:
-        if pairs is None or not (kept := _KeptPartners.of(catalog, other, pairs, shard)) or kept.load(storage):
+        if pairs is None or not (kept := _KeptPartners.of(catalog, other, pairs, shard)):
             return None
-        return kept.file, kept.encode(
-            _match_pair(catalog, other, pairs, storage, shard)[1] - other.starts[pairs[shard]]
-        )
+        data = kept.encode(_match_pair(catalog, other, pairs, storage, shard)[1] - other.starts[pairs[shard]])
+        return None if data == storage.find(kept.file) else (kept.file, data)
 
     return filter(None, each_shard(catalog, file_of, f"Matching the keys of {other.description}"))
 
@@ -110,19 +116,26 @@ def _partners_in_pair(catalog: Catalog, other: Catalog, pairs: Ints, storage: St
 
 def no_partner(join: Join, storage: Storage | None = None) -> str:
     """What is said of a sample that has no partner. Given a `storage`, it shows what the join's keys look like."""
-    other, example = join.catalog, ""
+    return f"{_lacks(join, storage)}. To go on without it, set missing to drop or keep"
+
+
+def _lacks(join: Join, storage: Storage | None) -> str:
+    other, text = join.catalog, f"no such key is in the join {printable(join.name)!r}"
     if storage and other.starts[-1]:
         first = int((other.rows["count"] > 0).argmax())
         key = values.keys_of(other, first, storage.with_options(other.storage_options))[0]
-        example = f", whose first key is {printable(key)!r}"
-    cure = "Set its key to the column that has the keys, or set" if other.format.has_rows and not other.key else "Set"
-    return f"no such key is in the join {printable(join.name)!r}{example}. {cure} its missing to drop or keep"
+        text += (
+            f", whose first row has no {printable(other.key)!r}"
+            if key is None
+            else f", whose first key is {printable(key)!r}"
+        )
+    return f"{text}. Set its key to the column that has the keys" if other.format.has_rows and not other.key else text
 
 
-def each_shard(catalog: Catalog, work: Callable[[int], T], title: str) -> Iterator[T]:
+def each_shard(catalog: Catalog, work: Callable[[int], T], title: str, local_width: int = 1) -> Iterator[T]:
     """`work` for every shard of a catalog, in order, and several at once if they are remote."""
     remote = catalog.remote or any(join.catalog.remote for join in catalog.joins)
-    return in_order(work, range(len(catalog.rows)), _REMOTE_SHARDS if remote else 1, title)
+    return in_order(work, range(len(catalog.rows)), max(local_width, _REMOTE_SHARDS * remote), title)
 
 
 def _pairs_by_name(catalog: Catalog, other: Catalog) -> Ints | None:
@@ -186,6 +199,9 @@ def _match_all(catalog: Catalog, other: Catalog, pairs: Ints | None, keys_repeat
 
     their_storage = storage.with_options(other.storage_options)
     table = KeyTable(each_shard(other, lambda shard: _hashes(other, shard, their_storage), title), numbered=True)
+    probed = np.arange(0, len(table), len(table) // _PROBED_KEYS + 1)
+    if pairs is not None and len(probed) and table.repeats(probed).mean() > _MANY_REPEATS:
+        return partners  # the same goes for the other side, so a key that is found elsewhere is another sample's
 
     def look_up(shard: int) -> None:
         own = of_shards[shard]

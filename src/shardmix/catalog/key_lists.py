@@ -49,8 +49,13 @@ def _of_parquet(storage: Storage, url: str, columns: list[str]) -> Iterator[list
     if not fields:
         wanted = " or ".join(repr(printable(name)) for name in columns)
         raise ConfigError(f"it needs one column only, or one named {wanted}. It has {first_few(shard.fields, 10)}")
-    for rows in in_pieces(shard, fields[:1]):
+    for rows in in_pieces(shard, fields[:1], _refuse):
+        assert not isinstance(rows, int)
         yield [key for key in key_texts(rows.values(fields[0])) if key is not None]
+
+
+def _refuse(damage: DataError) -> None:
+    raise damage
 
 
 def _of_npy(source: Source) -> Iterator[list[str]]:

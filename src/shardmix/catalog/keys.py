@@ -15,7 +15,9 @@ def key_texts(values: list[Any]) -> list[Any]:
     """A key column's values as text, with None for those that can be no key."""
     if set(map(type, values)) <= {str}:
         return values
-    return [None if own is None or isinstance(own, dict | list | DataError) else _text(own) for own in values]
+    return [
+        None if own is None or own != own or isinstance(own, dict | list | DataError) else _text(own) for own in values
+    ]
 
 
 def _text(value: Any) -> str:

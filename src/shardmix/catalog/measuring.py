@@ -58,6 +58,7 @@ def measure_row_groups(
     """The bytes that the `wanted` columns of a row take once they are decoded, and what the row groups are like."""
     first = int(np.argmax(listing.rows["count"] > 0))
     url, stored, decoded, group = listing.urls[first], 0.0, float(USUAL_SAMPLE_BYTES), 1
+    growth = 1
     with errors_at(f"shard {redact_url(url)}"), contextlib.suppress(DataError):  # reading reports it
         shard = shard_format.open(storage, url, Summary(-1, int(listing.rows["size"][first])))
         fields = [field for field in shard.fields if wanted is None or field in wanted]
@@ -68,8 +69,8 @@ def measure_row_groups(
         if group and 0 < decoded < _PROBED_ROW_BYTES:
             largest = int(counts.argmax())
             for rows in itertools.islice(shard.read(range(largest, largest + 1), fields, _PROBED_ROWS), 1):
-                growth = rows.held_bytes / len(rows) / decoded
-                decoded *= 2 ** int(math.log2(max(1, growth)))  # rounded, so that no release of pyarrow moves it
-    sample_bytes = max(_LEAST_SAMPLE_BYTES, int(decoded))
+                # Rounded, so that no release of pyarrow moves it.
+                growth = 2 ** int(math.log2(max(1, rows.held_bytes / len(rows) / decoded)))
+    sample_bytes = max(_LEAST_SAMPLE_BYTES, int(decoded * growth))
     least = max(1, _LEAST_DECODED_BYTES // sample_bytes)
-    return sample_bytes, RowGroups(max(group, least), least, stored)
+    return sample_bytes, RowGroups(max(group, least), least, stored, growth)

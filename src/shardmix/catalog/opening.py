@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -31,15 +31,20 @@ from shardmix.util.urls import redact_url
 def open_subset(name: str, settings: Settings, storage: Storage, manifests: ManifestCache) -> Catalog:
     """The catalog of a subset of the config, with its joins."""
     own, fields = settings.subsets[name], settings.for_samples_of(name).fields
-    catalog, found = _open_catalog(name, None, own, own.picks_from(None, fields), storage, manifests), []
-    for join in own.join:
-        side = own.joined(join)
-        side_storage = storage.with_options(side.storage_options)
-        picks = own.picks_from(join, fields)
-        other = _open_catalog(name, join, side, picks, side_storage, manifests)
-        is_read = picks != {} or joins.goes_by_status(catalog, other)
+    (catalog, *others), found = open_catalogs(name, settings, storage, manifests), []
+    for (join, side), other in zip(own.join.items(), others):
+        is_read = own.picks_from(join, fields) != {} or joins.goes_by_status(catalog, other)
         found.append(replace(joins.resolve(catalog, join, other, side.missing, storage), is_read=is_read))
     return replace(catalog, joins=tuple(found))
+
+
+def open_catalogs(name: str, settings: Settings, storage: Storage, manifests: ManifestCache) -> Iterator[Catalog]:
+    """That of a subset's own shards, and then those of its joins. No keys are matched yet."""
+    own, fields = settings.subsets[name], settings.for_samples_of(name).fields
+    for join in (None, *own.join):
+        source = own.joined(join) if join else own
+        own_storage = storage.with_options(source.storage_options)
+        yield _open_catalog(name, join, source, own.picks_from(join, fields), own_storage, manifests)
 
 
 def _open_catalog(

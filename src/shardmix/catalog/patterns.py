@@ -89,8 +89,12 @@ def shards_among(files: list[str], wanted: ShardFormat | None, place: str) -> li
     by_format = defaultdict(list)
     for url in files:
         by_format[format_in_name(url)].append(url)
-    if wanted is FORMATS["jsonl"] and wanted not in by_format:
-        return [url for url in files if is_json(url) and not url.endswith(shared_index.AT_FOLDER)]
+    if wanted is FORMATS["jsonl"]:
+        plain = [url for url in files if is_json(url) and not url.endswith(shared_index.AT_FOLDER)]
+        if wanted not in by_format:
+            return plain
+        if plain:
+            warn(f"{redact_url(plain[0])} and any other .json files there are left out. If they are shards, name them")
     present = [own for own in FORMATS.values() if own in by_format and wanted in (None, own)]
     if len(present) > 1 and present[0].has_rows:  # beside tars, the others are metadata
         used, other = (own.name for own in present)

@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,11 @@ from shardmix.catalog import conditions, joins, key_lists, prepared, values
 from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.conditions import LACKS, MEETS, Splitter, split_paths
 from shardmix.catalog.keys import KeyTable
+from shardmix.catalog.value_arrays import Values
 from shardmix.config.subset import Condition, SubsetSettings
 from shardmix.errors import ConfigError, DataError, errors_at, warn
 from shardmix.formats.base import ShardFormat
+from shardmix.plan.buckets import BucketedBatches
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Bools, Ints, places_by_value, starts_of
@@ -24,7 +26,16 @@ from shardmix.util.text import first_few, printable
 
 SampleList = frozenset[str] | frozenset[int]  # keys, or numbers in stored order
 
+_MANY_VALUES = 30
 _HASHED_AT_ONCE = 2**20  # samples
+
+
+class PackedRows(NamedTuple):
+    """The groups of documents that a subset's rows are packed from."""
+
+    shards: Ints  # of each group
+    documents: Ints  # each group's first, by its number among the subset's samples, and then their count
+    rows: Ints  # the same
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +44,10 @@ class SampleSet:
 
     counts: Ints  # per shard. Those of a selection leave out the shards that have none of its samples
     samples: NDArray[Any] | None = None  # their numbers in stored order, or None for all
+    # Where the plan does not draw the samples themselves:
+    batches: BucketedBatches | None = None  # then `samples` are in its order
+    rows: PackedRows | None = None
+    facts: Mapping[str, Any] = field(default_factory=dict)  # about their lengths, for `plan` to show
 
     @functools.cached_property
     def digest(self) -> str:
@@ -45,6 +60,8 @@ class SampleSet:
         """The counts for all shards of its catalog."""
         if self.samples is None:
             return self.counts
+        if self.batches:
+            return np.bincount(catalog.locate(self.samples)[0], minlength=len(catalog.rows))
         return np.diff(self.samples.searchsorted(catalog.starts.astype(self.samples.dtype)))
 
     @classmethod
@@ -60,6 +77,18 @@ class Selection:
     by_value: dict[str | None, SampleSet]  # by the value of split_by
     lacking: dict[str, int]  # samples left out for want of a value, by the value's path
     damaged: dict[int, str]  # shards whose values could be read only up to some damage
+    samples: NDArray[Any] | None = None  # those of all values, one after the other
+    together: dict[Any, SampleSet] = field(default_factory=dict)  # kept for `as_buckets`
+
+    def as_buckets(self, catalog: Catalog, batch_size: int, drop_last: bool) -> SampleSet:
+        """All values as the buckets of one subset."""
+        assert self.samples is not None
+        if (batch_size, drop_last) not in self.together:
+            starts = starts_of([own.counts.sum() for own in self.by_value.values()])
+            batches = BucketedBatches.of(self.samples, starts, np.full(len(self.by_value), batch_size), drop_last)
+            counts = np.sum([own.counts_in(catalog) for own in self.by_value.values()], axis=0)
+            self.together[batch_size, drop_last] = SampleSet(counts, self.samples, batches)
+        return self.together[batch_size, drop_last]
 
 
 def paths_to_keep(
@@ -109,11 +138,26 @@ def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None
         return everything
     parts = np.split(samples, starts_of(facts["sizes"])[1:-1])
     by_value = {value: SampleSet.of(own, catalog) for value, own in zip(facts["labels"], parts) if len(own)}
-    return Selection(by_value, facts["lacking"], dict(facts["damaged"]))
+    _warn_of_continuous_split(name, settings, list(by_value), len(samples))
+    return Selection(by_value, facts["lacking"], dict(facts["damaged"]), samples)
+
+
+def _warn_of_continuous_split(name: str, settings: SubsetSettings, labels: list[Any], samples: int) -> None:
+    if len(labels) < _MANY_VALUES or np.isnan(numbers := Values(labels).numbers()).any():
+        return
+    if (numbers % 1).any() or 2 * len(labels) > samples:
+        warn(
+            f"subset {name!r}: split_by makes {len(labels):,} subsets of {samples:,} samples, one for each value of "
+            f"{settings.split_by}. If that is a length, set batching: by_length with it as length instead"
+        )
 
 
 def _may_lose_samples(join: Join) -> bool:
     return join.missing != "keep" and join.partners is not None and join.partners.min(initial=0) < 0
+
+
+def _for_list(settings: SubsetSettings, url: str, storage: Storage) -> Storage:
+    return storage.with_options(settings.options_for([url]))
 
 
 def _purpose(catalog: Catalog, settings: SubsetSettings, storage: Storage) -> object:
@@ -122,7 +166,14 @@ def _purpose(catalog: Catalog, settings: SubsetSettings, storage: Storage) -> ob
     for path, condition in settings.where.items():
         parts = [sorted(part) if isinstance(part, frozenset) else part for _, part in condition]
         with errors_at(f"{catalog.description}: where.{printable(path)}.in_file"):
-            where.append((path, parts, condition.in_file and storage.stat(urls.normal(condition.in_file))))
+            where.append(
+                (
+                    path,
+                    parts,
+                    condition.in_file
+                    and _for_list(settings, condition.in_file, storage).stat(urls.normal(condition.in_file)),
+                )
+            )
     excluded = {shard: sorted(keys) for shard, keys in catalog.excluded.items()}
     missing = [(join.name, join.missing) for join in catalog.joins]
     return catalog.name, where, settings.split_by, settings.aspect, excluded, missing
@@ -157,7 +208,7 @@ class _Selector:
         storage: Storage,
     ) -> None:
         self._catalog, self._numbers, self._storage = catalog, numbers, storage
-        self._splitter = Splitter(settings)
+        self._settings, self._splitter = settings, Splitter(settings)
         self._unseen = set(where[values.KEY].among or ()) if values.KEY in where else set()
         self._criteria: dict[str | None, list[_Criterion]] = {None: []}  # by the join that has their values
         for path, condition in where.items():
@@ -178,7 +229,11 @@ class _Selector:
             return None
         columns = [path, path.rpartition(".")[2], *([self._catalog.key or "key"] if path == values.KEY else [])]
         with errors_at(f"{self._catalog.description}: where.{printable(path)}.in_file"):
-            return key_lists.load(self._storage, condition.in_file, list(dict.fromkeys(columns)))
+            return key_lists.load(
+                _for_list(self._settings, condition.in_file, self._storage),
+                condition.in_file,
+                list(dict.fromkeys(columns)),
+            )
 
     def _measure_join(self, join: Join) -> list[NDArray[Any]]:
         """The results of its criteria for all its samples, and then LACKS for a sample that has no partner."""

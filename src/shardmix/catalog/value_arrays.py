@@ -43,6 +43,8 @@ class Values:
         distinct, codes = self.distinct, self.codes
         if isinstance(distinct, np.ndarray):
             numbers, codes = np.unique(distinct, return_inverse=True)
+            if numbers.dtype == np.float32:  # as they were written, and not as 0.699999988
+                numbers = numbers.astype(str).astype(float)
             distinct = [None if value != value else value for value in numbers.tolist()]
         return compute(distinct) if codes is None else compute(distinct)[codes]
 

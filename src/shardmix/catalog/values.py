@@ -34,7 +34,45 @@ KEY, IMAGE_SIZE = "__key__", "__size__"
 _KEY_COLUMN = f"{KEY}="  # and a column's name: the path under which its values are kept as keys
 _INTEGERS = ("cls", "cls2", "index", "inx", "id")
 _LONGEST = 1000  # a longer text is content, not a label
+_DERIVED_AT_ONCE = 128  # samples
 _PIECE_BYTES, _PIECE_ROWS = 2**22, 2**16  # the most of a shard's columns that is looked at together
+
+
+class Derived(str):
+    """The path of a value that is worked out from the first of some fields that a sample has.
+
+    `compute` gets those of many samples at once, and gives a value or a `DataError` for each.
+    """
+
+    choices: list[str]
+    compute: Callable[[list[Any]], list[Any]]
+
+    def __new__(cls, path: str, choices: list[str], compute: Callable[[list[Any]], list[Any]]) -> "Derived":
+        own = super().__new__(cls, path)
+        own.choices, own.compute = choices, compute
+        return own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Derived, (str(self), self.choices, self.compute)
+
+    def source_in(self, fields: Mapping[str, Any], has_rows: bool) -> Any:
+        for names in filter(None, (_split(choice, fields, str if has_rows else str.lower) for choice in self.choices)):
+            return _inside(fields[names[0]], names[1:])
+        return None
+
+    def values(self, sources: list[Any], keys: Sequence[str], storage: Storage) -> list[Any]:
+        """None where the source is. Where damage is tolerated, also where that is damaged."""
+        found: list[Any] = [source if isinstance(source, DataError) else None for source in sources]
+        places = [place for place, source in enumerate(sources) if not (source is None or found[place])]
+        for place, value in zip(places, self.compute([sources[place] for place in places])):
+            found[place] = value
+        for place, value in enumerate(found):
+            if isinstance(value, DataError):
+                storage.config.tolerate(
+                    DataError(f"sample {printable(keys[place])!r}, {printable(self.choices[0])}: {value}")
+                )
+                found[place] = None
+        return found
 
 
 class Measure(NamedTuple):
@@ -83,7 +121,7 @@ def _split(path: str, fields: Container[str], spelt: Callable[[str], str] = str)
     return []
 
 
-def _usable(value: Any) -> Any:
+def usable(value: Any) -> Any:
     """A value as selections see it and JSON holds it: a number, a truth value or a short text, or else None."""
     if value is None or isinstance(value, dict | list | tuple | bytes | DataError) or value != value:
         return None
@@ -114,10 +152,13 @@ def _value(path: str, key: str, fields: Mapping[str, Any], parsed: dict[str, Any
         parsed[name] = json.loads(data) if is_json else data.decode("utf-8-sig").strip()
         if kind in _INTEGERS and parsed[name].removeprefix("-").isdecimal():
             parsed[name] = int(parsed[name])
-    value = (fields if parsed is None else parsed)[name]
-    for part in inner:
-        value = value.get(part) if isinstance(value, dict) else None
-    return _usable(value)
+    return usable(_inside((fields if parsed is None else parsed)[name], inner))
+
+
+def _inside(value: Any, keys: list[str]) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def _value_or_none(storage: Storage, path: str, key: str, fields: Mapping[str, Any], parsed: Any) -> Any:
@@ -138,13 +179,27 @@ def gather(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequenc
                 column += piece[path].mapped(objects).tolist()
         return found
 
+    waiting: list[tuple[str, Mapping[str, Any]]] = []  # for their derived values
+    derived = [path for path in found if isinstance(path, Derived)]
+
+    def derive() -> None:
+        keys, samples = [key for key, _ in waiting], [fields for _, fields in waiting]
+        waiting.clear()
+        for path in derived:
+            found[path] += path.values([path.source_in(own, shard_format.has_rows) for own in samples], keys, storage)
+
     def visit(key: str, fields: dict[str, Any] | DataError) -> None:
         if isinstance(fields, DataError):
-            storage.config.tolerate(fields)
+            _read_past(storage, url, fields)
             fields = {}
         parsed: dict[str, Any] | None = None if shard_format.has_rows else {}
         for path, column in found.items():
-            column.append(_value_or_none(storage, path, key, fields, parsed))
+            if not isinstance(path, Derived):
+                column.append(_value_or_none(storage, path, key, fields, parsed))
+        if derived:
+            waiting.append((key, fields))
+            if len(waiting) == _DERIVED_AT_ONCE:
+                derive()
 
     try:  # indexing checks a shard more closely than a scan does
         summary, _ = shard_format.build_index(storage, url, Stat(-1, ""), visit, values=set(paths) != {KEY})
@@ -152,19 +207,29 @@ def gather(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequenc
             raise DataError(summary.damage)
     except DataError as damage:
         storage.config.tolerate(damage)
+    derive()
     return found
 
 
 def _from_columns(
     storage: Storage, shard_format: ColumnFormat, url: str, paths: Sequence[str], known: Summary = UNKNOWN
 ) -> Iterator[dict[str, Values]]:
-    """A shard's values a piece at a time, for which only their columns are read. The pieces end at damage."""
+    """A shard's values a piece at a time, for which only their columns are read."""
 
     def of_path(path: str, rows: Rows, first: int) -> Values:
         names = _split(path, fields)
+        if isinstance(path, Derived):
+            names = next(filter(None, (_split(choice, fields) for choice in path.choices)), [])
+            sources = (
+                [_inside(own, names[1:]) for own in rows.values(names[0], compact=True)]
+                if names
+                else [None] * len(rows)
+            )
+            keys = [f"{prefix}{number}" for number in range(first, first + len(rows))]
+            return Values(path.values(sources, keys, storage))
         if path == IMAGE_SIZE:
             samples = [dict(zip(fields, row)) for row in zip(*map(rows.values, fields))]
-            keys = (f"{row_key_prefix(url)}{number}" for number in itertools.count(first))
+            keys = [f"{prefix}{number}" for number in range(first, first + len(rows))]
             return Values([_value_or_none(storage, path, key, own, None) for key, own in zip(keys, samples)])
         if path.startswith(_KEY_COLUMN) and (column := path.removeprefix(_KEY_COLUMN)) in fields:
             return Values(key_texts(rows.values(column)))
@@ -172,28 +237,52 @@ def _from_columns(
             return Values(np.full(len(rows), np.nan))
         distinct, codes = shard_format.numbers_or_codes(rows, names)
         if codes is not None and not (set(map(type, distinct)) == {str} and max(map(len, distinct)) <= _LONGEST):
-            distinct = list(map(_usable, distinct))
+            distinct = list(map(usable, distinct))
         return Values(distinct, codes)
 
-    first = 0
+    first, prefix = 0, row_key_prefix(url)
     try:
         shard = shard_format.open(storage, url, known)
-        named = {name for path in paths for name in _split(path.removeprefix(_KEY_COLUMN), shard.fields)[:1]}
+        stored = (own for path in paths for own in getattr(path, "choices", [path.removeprefix(_KEY_COLUMN)]))
+        named = {name for path in stored for name in _split(path, shard.fields)[:1]}
         fields = [field for field in shard.fields if field in named or IMAGE_SIZE in paths]
         if not fields:
             yield dict.fromkeys(paths, Values(np.full(shard.summary.samples, np.nan)))
-        for rows in in_pieces(shard, fields):
-            yield {path: of_path(path, rows, first) for path in paths}
-            first += len(rows)
+        for rows in in_pieces(shard, fields, functools.partial(_read_past, storage, url)):
+            if isinstance(rows, int):
+                yield dict.fromkeys(paths, Values([None] * rows))
+            else:
+                yield {path: of_path(path, rows, first) for path in paths}
+            first += rows if isinstance(rows, int) else len(rows)
     except DataError as damage:
-        storage.config.tolerate(damage)
+        _read_past(storage, url, damage)
 
 
-def in_pieces(shard: RowShard, fields: Sequence[str]) -> Iterator[Rows]:
-    """Some columns of a whole shard, a few megabytes at a time."""
+def _read_past(storage: Storage, url: str, damage: DataError) -> None:
+    storage.config.tolerate(damage)
+    storage.monitor.damaged(urls.redact_url(url), DataError(f"shard {urls.redact_url(url)}: {damage}"))
+
+
+def in_pieces(shard: RowShard, fields: Sequence[str], on_damage: Callable[[DataError], None]) -> Iterator[Rows | int]:
+    """Some columns of a whole shard, a few megabytes at a time. A number stands for so many rows that are damaged."""
     piece_rows = max(1, min(_PIECE_ROWS, int(_PIECE_BYTES / max(1.0, shard.row_bytes(fields)[1]))))
-    for first, groups in zip(*runs(shard.group_starts[:-1] // piece_rows)) if fields else ():
-        yield from shard.read(range(first, first + groups), fields, piece_rows)
+
+    def read(groups: range) -> Iterator[Rows | int]:
+        left = int(shard.group_starts[groups.stop] - shard.group_starts[groups.start])
+        given = False
+        try:
+            for rows in shard.read(groups, fields, piece_rows):
+                left, given = left - len(rows), True
+                yield rows
+        except DataError as damage:
+            if len(groups) > 1 and not given:  # so that the others are not lost with the damaged one
+                yield from itertools.chain.from_iterable(read(range(group, group + 1)) for group in groups)
+                return
+            on_damage(damage)
+            yield max(0, left)
+
+    for first, count in zip(*runs(shard.group_starts[:-1] // piece_rows)) if fields else ():
+        yield from read(range(first, first + count))
 
 
 def _through_cache(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequence[str]) -> dict[str, Any]:
@@ -217,7 +306,8 @@ def _known(catalog: Catalog, shard: int, storage: Storage, path: str) -> list[An
     url, row, origin = catalog.url(shard), catalog.rows[shard], catalog.origin(shard)
     if path == KEY and not catalog.format.has_rows and origin.offsets in ("index", "cache") and not row["compressed"]:
         return open_index(catalog, shard, storage).offsets.keys()
-    if origin.offsets == "index" and not (catalog.groups and urls.is_local(url)):  # whose columns are quicker to read
+    quicker_to_read = catalog.groups and urls.is_local(url) and not isinstance(path, Derived)
+    if origin.offsets == "index" and not quicker_to_read:
         data = storage.find(shared_index.part_file(origin.place, int(row["part"]), suffix(path)))
         return decode(data, path, int(row["mark"]))
     return None
@@ -230,14 +320,16 @@ def _pieces(
     url, row = catalog.url(shard), catalog.rows[shard]
     found: dict[str, Any] = {path: _known(catalog, shard, storage, path) for path in paths}
     missing = [path for path, column in found.items() if column is None]
-    if missing and isinstance(catalog.format, ColumnFormat):
+    if missing and isinstance(catalog.format, ColumnFormat) and not any(isinstance(own, Derived) for own in paths):
         yield from _from_columns(storage, catalog.format, url, paths, catalog.summary(shard))
         return
     found |= _through_cache(storage, catalog.format, url, missing) if missing else {}
     count = min(map(len, found.values()), default=int(row["count"]))
     for first in range(0, count, _PIECE_ROWS):
         piece = {path: column[first : min(count, first + _PIECE_ROWS)] for path, column in found.items()}
-        yield {path: Values(own) if path.startswith("__") else Values.of(own) for path, own in piece.items()}
+        yield {
+            path: Values(own) if path.startswith((KEY, IMAGE_SIZE)) else Values.of(own) for path, own in piece.items()
+        }
 
 
 def measured(

@@ -41,7 +41,7 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
             padding=3,
             fontsize=8,
         )
-    shares.set_title("Share of " + ("batches" if plan["batching"] == "per_subset" else "samples"), loc="left")
+    shares.set_title("Share of " + ("batches" if plan["batching"] != "mixed" else "samples"), loc="left")
     shares.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0, fontsize=9)
     shares.margins(x=0.15)
 

@@ -26,7 +26,7 @@ def command(
     from shardmix.catalog.catalog import describe_source
     from shardmix.catalog.finder import Finder, ManifestCache
     from shardmix.cli.targets import settings_of, sources_in_use
-    from shardmix.report.check import CheckJob, check_shard
+    from shardmix.report.check import CheckJob, check_shard, join_problem
     from shardmix.storage.storage import Storage
     from shardmix.util import urls
     from shardmix.util.processes import in_processes
@@ -49,6 +49,8 @@ def command(
     remote = not urls.all_local(job.url for job in jobs)
     findings = list(in_processes(check_shard, jobs, workers, "Checking", remote))
     broken, odd = sum(bool(f.problems) for f in findings), sum(bool(f.notes and not f.problems) for f in findings)
+    joined = dict.fromkeys(job.subset for job in jobs if job.join and not (broken or problems))
+    problems += filter(None, (join_problem(settings, name) for name in joined))
     samples = sum(finding.samples for finding in findings)
 
     if as_json:

@@ -32,7 +32,9 @@ def command(
     from shardmix.catalog import indexer
     from shardmix.catalog.catalog import describe_source
     from shardmix.catalog.finder import Finder, ManifestCache
+    from shardmix.catalog.lengths import LengthSource
     from shardmix.catalog.selection import paths_to_keep
+    from shardmix.catalog.tokenizer import tokenizer_of
     from shardmix.cli.targets import settings_of, sources_in_use
     from shardmix.config.ranks import rank_from_environment
     from shardmix.errors import errors_at
@@ -41,12 +43,14 @@ def command(
     rank, world = rank_from_environment()
     settings = settings_of(targets, storage_options, shard_format)
     jobs: dict[tuple[str, str], indexer.IndexJob] = {}
-    manifests = ManifestCache()
+    manifests, tokenizer = ManifestCache(), tokenizer_of(settings.pack)
     for name, join, source in sources_in_use(settings):
         subset, finder = settings.subsets[name], Finder(source, Storage(source.storage_options, settings), manifests)
         with errors_at(describe_source(name, join)):
             shards = finder.shards().urls
             paths = paths_to_keep(subset, join, finder.format, value or ())
+            if (lengths := LengthSource.of(settings, name, tokenizer)) and lengths.join == join:
+                paths.append(lengths.path(finder.format))
             for url in shards:
                 job = indexer.job_for(url, finder.format.name, out or source.index, source.storage_options, settings)
                 earlier = jobs.get((job.folder, job.name), job).paths  # subsets may select from the same shards

@@ -36,7 +36,8 @@ class _Card:
     """One sample on the sheet: its pictures side by side, those in colour first, and its other values."""
 
     def __init__(self, batch: Mapping[str, Any], row: int) -> None:
-        self.subset, self.key = batch["__subset__"][row], batch["__key__"][row] if "__key__" in batch else ""
+        subset, key = batch["__subset__"][row], batch["__key__"][row] if "__key__" in batch else ""
+        self.subset, self.key = _first(subset), _first(key)
         values = {k: v[row] for k, v in batch.items() if not k.startswith("__") and hasattr(v, "__getitem__")}
         in_order = sorted(values, key=lambda name: getattr(values[name], "dtype", torch.uint8) != torch.uint8)
         drawn = {name: picture for name in in_order if (picture := as_picture(values[name])) is not None}
@@ -68,7 +69,7 @@ class ContactSheet:
         width = max([3 * (TILE + GAP), *(sum(card.width + GAP for card in cards) for cards in rows)])
         pitch = TILE + 4 * LINE + 2 * GAP
         sheet = Image.new("RGB", (GAP + width, GAP + len(rows) * pitch), "white")
-        names = sorted({name for batch in self._batches for name in batch["__subset__"]})
+        names = sorted({_first(name) for batch in self._batches for name in batch["__subset__"]})
         for number, (batch, cards) in enumerate(zip(self._batches, rows)):
             top, left = GAP + number * pitch, GAP
             title = f"batch {number}: {len(cards)} of {len(batch['__subset__'])} samples"
@@ -108,6 +109,11 @@ class ContactSheet:
         lines = [self._fitted(line) for text in texts for line in textwrap.wrap(text, 19)[:4]]
         ImageDraw.Draw(tile).multiline_text((3, 3), "\n".join(lines[:8]), "black", self._font, spacing=3)
         return tile
+
+
+def _first(value: Any) -> str:
+    """A packed row has a list in place of a name."""
+    return "".join(value[:1]) if isinstance(value, list) else value
 
 
 def _tile(picture: Image.Image) -> Image.Image:

@@ -78,7 +78,7 @@ def limit_of(spent: Mapping[str, float], workers: int, elapsed: float) -> str:
 
 
 def _result(plan: Mapping[str, Any], stats: Mapping[str, float], elapsed: float, first: float) -> dict[str, Any]:
-    unit = "batches" if plan["batching"] == "per_subset" else "samples"
+    unit = "batches" if plan["batching"] != "mixed" else "samples"
     subsets = [
         {
             "name": row["name"],
@@ -117,7 +117,7 @@ def shares_text(result: Mapping[str, Any]) -> str:
     lines = [text_table(["subset", "asked", "delivered", "samples"], rows)]
     if len(rows) < len(result["subsets"]):
         lines.append(f"{len(result['subsets']) - len(rows):,} more subsets are in the data, which --json prints.")
-    if result["batching"] == "per_subset":
+    if result["batching"] != "mixed":
         lines.append("Asked and delivered are shares of the batches.")
     return "\n".join(lines)
 

@@ -80,5 +80,8 @@ def _anchor(config: dict[str, Any], folder: str) -> None:
         for condition in map(entries, entries(subset.get("where")).values()):
             if "in_file" in condition:
                 condition["in_file"] = absolute(condition["in_file"])
+    pack = entries(config.get("pack"))
+    if isinstance(pack.get("tokenizer"), str) and os.path.exists(absolute(pack["tokenizer"])):  # or else it is a name
+        pack["tokenizer"] = absolute(pack["tokenizer"])
     if isinstance(config.get("cache"), dict):
         config["cache"]["dir"] = absolute(config["cache"].get("dir"))

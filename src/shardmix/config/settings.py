@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from shardmix.config.lengths import BucketCount, Edges, Pack, TooLong
 from shardmix.config.model import Model
 from shardmix.config.rules import Scales, Stage, Stop
 from shardmix.config.storage import MIB, StorageConfig
@@ -20,8 +21,8 @@ class OrderSettings(Model):
     """Decides every draw and shuffle. The same on all ranks."""
     batch_size: Annotated[Count, Field(le=2**20)] = 1
     """Samples per batch, per rank."""
-    batching: Annotated[Literal["mixed", "per_subset"], Word] = "mixed"
-    """Whether a batch mixes subsets or comes from one."""
+    batching: Annotated[Literal["mixed", "per_subset", "by_length"], Word] = "mixed"
+    """Whether a batch mixes subsets, comes from one, or comes from one and from one bucket of lengths."""
     given_stop: Stop | None = Field(None, alias="stop")
     """When an epoch ends. By default up_down, or total under per_subset batching."""
     draws: Annotated[Literal["random", "even"], Word] = "random"
@@ -45,7 +46,13 @@ class OrderSettings(Model):
 
     @property
     def per_subset(self) -> bool:
-        return self.batching == "per_subset"
+        """Whether each batch is from one subset."""
+        return self.batching != "mixed"
+
+    @property
+    def ranks_share_draws(self) -> bool:
+        """Batches by length do unless told not to, since only then can the ranks get the same bucket."""
+        return self.sync_ranks or (self.batching == "by_length" and "sync_ranks" not in self.model_fields_set)
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
@@ -62,7 +69,7 @@ class OrderSettings(Model):
         if self.truncate_repeats and rule == "all_exhausted":
             yield "truncate_repeats cannot go with stop: all_exhausted, which must finish every subset"
         if self.scales and self.per_subset:
-            yield "scales cannot go with batching: per_subset, where a pass is a fixed number of batches"
+            yield f"scales cannot go with batching: {self.batching}, where a pass is a fixed number of batches"
 
 
 class Settings(StorageConfig, SampleSettings, OrderSettings):
@@ -90,6 +97,19 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """Pad arrays of unequal first length with zeros, and add NAME_lengths."""
     collate: Function | None = None
     """A function from a list of samples to a batch. In a config file, module:function."""
+    batch_budget: Positive | None = None
+    """Under by_length, a batch's size times its longest length never exceeds this."""
+    buckets: BucketCount | Edges = 16
+    """Under by_length, the number of buckets of each subset, or their upper edges."""
+    pack: Pack | None = None
+    """Fill rows of one length with documents. batch_size then counts rows."""
+    given_too_long: TooLong | None = Field(None, alias="too_long")
+    """What becomes of a sample above batch_budget: error or drop. With pack, the same as its too_long."""
+
+    @property
+    def too_long(self) -> str:
+        splits = self.pack and not self.pack.by
+        return (self.pack and self.pack.too_long) or self.given_too_long or ("split" if splits else "error")
 
     def for_samples_of(self, name: str) -> SampleSettings:
         """What is done to a subset's samples: by its own settings, or else by the mix's."""
@@ -97,10 +117,13 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         chosen = {
             key: getattr(own if getattr(own, key) is not None else self, key) for key in SampleSettings.model_fields
         }
+        if self.pack and not (self.pack.by or chosen["fields"] or chosen["transform"]):  # nothing else would be used
+            chosen["fields"] = {self.pack.document_field: self.pack.document_field}
         return SampleSettings.model_construct(**chosen)
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
+        yield from self._conflicts_of_lengths()
         for name, subset in self.subsets.items():
             if subset.batch_size and not self.per_subset:
                 yield f"subsets.{name}.batch_size needs batching: per_subset"
@@ -119,3 +142,29 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         for earlier, later in pairwise(self.schedule):
             if later.step < earlier.step + max(earlier.ramp, 1):
                 yield f"schedule: the stage at step {later.step} must start after the one at step {earlier.step} ends"
+
+    def _conflicts_of_lengths(self) -> Iterator[str]:
+        by_length, pack = self.batching == "by_length", self.pack
+        if by_length and pack:
+            yield "pack cannot go with batching: by_length, since its rows all have one length"
+        if by_length and not self.batch_budget:
+            yield "batching: by_length needs batch_budget, the most that a batch's size times its longest length may be"
+        for key in ("batch_budget", "buckets") if not by_length else ():
+            if key in self.model_fields_set:
+                yield f"{key} needs batching: by_length"
+        if self.given_too_long and not (by_length or pack):
+            yield "too_long needs batching: by_length or pack"
+        if self.too_long in ("split", "truncate") and (by_length or (pack and pack.by)):
+            yield f"too_long: {self.too_long} is for packed tokens. A whole sample can only be dropped"
+        if pack and (self.scales or (self.pad and not pack.by)):
+            yield f"pack cannot go with {'scales' if self.scales else 'pad, since it pads its rows itself'}"
+        for name in self.subsets:
+            own = self.for_samples_of(name)
+            if by_length != bool(own.length):
+                yield (
+                    f"subset {name!r} needs length, such as json.duration"
+                    if by_length
+                    else ("length needs batching: by_length. To pack samples by a stored length, set pack: {by: ...}")
+                )
+            if pack and not pack.by and own.fields and pack.document_field not in own.fields:
+                yield f"pack takes the field {pack.document_field!r}, which the fields of subset {name!r} leave out"

@@ -127,6 +127,8 @@ class SampleSettings(Model):
     """The chance of a horizontal flip."""
     transform: Function | None = None
     """A function from sample to sample. In a config file, module:function."""
+    length: Annotated[str, Field(min_length=1)] | None = None
+    """Under by_length: a stored value such as json.duration, or a field of audio, an array or a list."""
 
     @property
     def sets_geometry(self) -> bool:
@@ -187,6 +189,8 @@ class SubsetSettings(SampleSettings, ShardSettings):
     """Weights of the values of split_by, within this subset's share."""
     aspect: Aspect = Aspect()
     """The buckets of split_by: aspect."""
+    share_reads: bool = True
+    """False keeps the values of split_by apart even where they could be read together."""
 
     @classmethod
     def longhand(cls, value: Any) -> Any:
@@ -208,12 +212,14 @@ class SubsetSettings(SampleSettings, ShardSettings):
                     picks.setdefault(name, []).append(field)
         return picks
 
+    def options_for(self, others: Iterable[str]) -> dict[str, Any]:
+        """The storage options for other files. They may hold keys, so they stay with the shards' bucket or server."""
+        return self.storage_options if len({urls.root_of(url) for url in (*others, *self.shards)}) == 1 else {}
+
     def joined(self, name: str) -> JoinSettings:
-        """A join's settings. Beside the subset's own shards it has their storage options, which may hold keys."""
+        """A join's settings, with their defaults."""
         own = self.join[name]
-        roots = {urls.root_of(url) for url in (*own.shards, *self.shards)}
-        inherits = len(roots) == 1 and "storage_options" not in own.model_fields_set
-        options = self.storage_options if inherits else own.storage_options
+        options = own.storage_options if "storage_options" in own.model_fields_set else self.options_for(own.shards)
         return own.model_copy(update={"storage_options": options, "split": own.split or "all"})
 
     @model_validator(mode="after")

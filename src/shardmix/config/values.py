@@ -90,7 +90,8 @@ def _path(value: Any) -> Any:
     return os.path.expanduser(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
 
 
-def _function(value: Any) -> Any:
+def import_function(value: Any) -> Any:
+    """The function that ``module:function`` names."""
     if not isinstance(value, str):
         return value
     module, _, name = value.strip().partition(":")
@@ -135,5 +136,5 @@ Weight = Annotated[float | str, BeforeValidator(weight), _NUMERIC]
 Weights = Annotated[dict[str, Weight], BeforeValidator(named)]
 Size = Annotated[tuple[Count, Count], BeforeValidator(_pair), _schema("array", "integer", "string")]
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
-Function = Annotated[Callable[..., Any], BeforeValidator(_function), _schema("string")]
+Function = Annotated[Callable[..., Any], BeforeValidator(import_function), _schema("string")]
 Word = BeforeValidator(word)

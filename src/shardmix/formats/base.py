@@ -146,8 +146,11 @@ class Rows(Protocol):
     def take(self, places: Ints, following: Sequence[Self] = ()) -> Self:
         """A copy of some rows, by their places among these and the `following`."""
 
-    def values(self, field: str, places: slice = slice(None)) -> list[Any]:
-        """A field as Python values, with a `DataError` in place of each that cannot be one."""
+    def values(self, field: str, places: slice = slice(None), compact: bool = False) -> list[Any]:
+        """A field as Python values, with a `DataError` in place of each that cannot be one.
+
+        With `compact`, a list of integers may be a memoryview.
+        """
 
     def keys(self, places: slice = slice(None)) -> list[Any] | None:
         """What `OffsetFormat.parse` needs, if the one field is `WHOLE`."""

@@ -143,7 +143,7 @@ class _LineRows:
             lines, numbers = map(np.concatenate, zip(*((own._lines, own._numbers) for own in (self, *following))))
         return _LineRows(lines[places], numbers[places])
 
-    def values(self, field: str, places: slice = slice(None)) -> list[Any]:
+    def values(self, field: str, places: slice = slice(None), compact: bool = False) -> list[Any]:
         return self._lines[places].tolist()
 
     def keys(self, places: slice = slice(None)) -> list[Any]:

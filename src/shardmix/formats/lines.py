@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import itertools
 import json
 from collections.abc import Iterator
 
@@ -41,7 +42,9 @@ class Lines:
             rest = None if lines[-1].endswith((b"\n", b"\r")) else lines.pop()
             if lines:
                 lines[0], begun, begun_bytes = b"".join([*begun, lines[0]]), [], 0
-                self._check(max(map(len, lines)))
+                if max(map(len, lines)) > self._limits.line_bytes:
+                    yield list(itertools.takewhile(lambda line: len(line) <= self._limits.line_bytes, lines))
+                    self._check(max(map(len, lines)))
                 yield lines
             if rest:
                 begun.append(rest)

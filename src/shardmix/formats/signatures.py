@@ -8,7 +8,7 @@ _FORMATS = {"tar": "a tar", "parquet": "Parquet", "jsonl": "JSON Lines"}
 _CONVERT = "which shardmix does not read. Convert it to tar, Parquet or JSON Lines"
 
 _BINARY = {
-    rb".{257}ustar": "tar",
+    rb".{257}ustar(\x00|  \x00)": "tar",
     rb"PAR1": "parquet",
     rb"PARE": "it is encrypted Parquet, which shardmix does not read",
     rb"PK\x03\x04": "it is a zip file, which shardmix does not read. Repack it with `tar --sort=name`",
@@ -28,11 +28,11 @@ _TEXT = {
     r"<(!doctype|html|head|\?xml|error)": (
         "it is an HTML or XML page, probably a server's error saved as the shard. Download it again"
     ),
-    r'\[\s*[{\]]|\{[ \t]*[\r\n]+\s*"': (
+    r'\[\s*(\{|\]\s*$)|\{[ \t]*[\r\n]+\s*"': (
         "it is one JSON document, and JSON Lines has an object on each line. Convert it with `jq -c '.[]'`"
     ),
     r"\{": "jsonl",
-    r"[^{\r\n\x00]*[,;\t][^{\r\n\x00]*[\r\n]+[^{\r\n\x00]": f"it looks like CSV or TSV, {_CONVERT}",
+    r"[^{\r\n\x00]*[,;\t][^{\r\n\x00]*[\r\n]+(?![\s\S]*[\r\n]\{)[^{\r\n\x00]": f"it looks like CSV or TSV, {_CONVERT}",
 }
 
 

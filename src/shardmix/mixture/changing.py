@@ -35,11 +35,25 @@ def _with_weights(mixture: Mixture, weights: Any, step: int) -> Mixture:
     overrides = mixture.overrides
     if overrides.with_weights(weights, "reweight") == overrides:
         return mixture
+    buckets = {value.name: own.name for own in mixture.subsets for value in own.shown if len(own.shown) > 1}
+    for name in buckets.keys() & overrides.with_weights(weights, "reweight").weights.keys():
+        raise ConfigError(
+            f"reweight: {name!r} shares its reads and its pass with the other values of {buckets[name]!r}. To weight "
+            "them one by one in mid-epoch, start the run with share_reads: false on that subset"
+        )
     stages = stage_weights(mixture.settings, overrides)
     reached = sum(stage.step <= step for stage in mixture.settings.schedule[: len(stages) - 1])
     scheduled = {name: weight for name, weight in stages[reached].items() if weight != stages[0].get(name)}
     kept = {**overrides.weights, **scheduled, **mixture.weights_by_size[reached]}
-    overrides = replace(overrides, weights=kept).with_weights(weights, "reweight")
+    # The subsets get weights now, which must not change how their splits are read.
+    together = {
+        own.catalog.name: len(own.shown) > 1
+        for own in mixture.subsets
+        if mixture.settings.subsets[own.catalog.name].split_by
+    }
+    overrides = replace(overrides, weights=kept, together={**overrides.together, **together}).with_weights(
+        weights, "reweight"
+    )
     changed = mixture.with_overrides(overrides)
     drawn = {name for name, share in zip(changed.spec.names, changed.spec.largest_shares) if share}
     return changed.with_overrides(replace(overrides, paused=frozenset(mixture.spec.names) - drawn))

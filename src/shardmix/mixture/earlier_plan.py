@@ -18,8 +18,9 @@ from shardmix.config.values import Count
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture import fingerprints
 from shardmix.mixture.fingerprints import UNKNOWN, Row
-from shardmix.mixture.mixture import MixedSubset, Mixture, rules_of
+from shardmix.mixture.mixture import Mixture, rules_of
 from shardmix.mixture.saving import SavedRun, damaged
+from shardmix.mixture.subsets import MixedSubset
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout
 from shardmix.plan.spec import PlanSpec, Rules, SubsetSpec, draws_in_pass
@@ -54,7 +55,12 @@ def earlier_data(mixture: Mixture, saved: SavedRun, rows: Mapping[str, Row]) -> 
             families.setdefault(subset.catalog, []).append(subset)
     found: dict[str, EarlierData] = {}
     for catalog, family in families.items():
-        counts = np.sum([subset.selected.counts_in(catalog) for subset in family], axis=0)
+        if family[0].batches:
+            found |= {own.name: _same_buckets(mixture, saved, own, rows[own.name]) for own in family}
+            continue
+        counts = np.sum(
+            [own.counts if own.selected.rows else own.selected.counts_in(catalog) for own in family], axis=0
+        )
         samples = sum(rows[subset.name].samples for subset in family)
         for shards in _old_shards(catalog, rows[family[0].name], counts, samples):
             matches = {own.name: _match(mixture, saved, own, rows[own.name], shards) for own in family}
@@ -69,6 +75,19 @@ def earlier_data(mixture: Mixture, saved: SavedRun, rows: Mapping[str, Row]) -> 
                 "a new pass, or pass new_weights=True in place of adapt"
             )
     return found
+
+
+def _same_buckets(mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: Row) -> EarlierData:
+    """A pass over buckets is a pass over their batches, so it cannot go on once those are others."""
+    catalog = subset.catalog
+    match = _match(mixture, saved, subset, row, np.arange(len(catalog.rows)))
+    if match and fingerprints.same_shards(row, fingerprints.content_digest(catalog), catalog.names_digest or UNKNOWN):
+        return match
+    raise StateError(
+        f"subset {printable(subset.name)!r} cannot keep its pass, because its buckets are read together, and their "
+        "samples or batch sizes have changed. Rename the subset, which then starts a new pass, or list added shards as "
+        "another subset"
+    )
 
 
 def _old_shards(catalog: Catalog, row: Row, counts: Ints, samples: int) -> Iterator[Ints]:
@@ -100,14 +119,16 @@ def _runs_of(counts: Ints, samples: int) -> Iterator[tuple[int, int]]:
 def _match(mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: Row, shards: Ints) -> EarlierData | None:
     """What the subset was, if its samples in these shards are the row's."""
     selected = _selected_in(subset, shards) if len(shards) < len(subset.catalog.rows) else subset.selected
-    if subset.selected.samples is not None:
+    if subset.batches:
+        shards = np.arange(len(subset.counts))
+    elif subset.selected.samples is not None and not subset.selected.rows:
         shards = np.flatnonzero(np.isin(np.flatnonzero(subset.selected.counts_in(subset.catalog)), shards))
     has_grown = len(shards) < len(subset.counts)
     batch_sizes = [row.batch_size or _batch_size(saved)] if mixture.settings.per_subset else [1]
     if mixture.settings.per_subset and saved.keys.version == 1:
         batch_sizes += [subset.batch_size or 1, *range(1, _LARGEST_BATCH + 1)]
     for per_draw, sequential in itertools.product(batch_sizes, (subset.sequential, not subset.sequential)):
-        if row.arrangement == fingerprints.arrangement_digest(selected.digest, sequential, per_draw):
+        if row.arrangement == fingerprints.arrangement_digest(selected.digest, subset.variant, sequential, per_draw):
             other = sequential != subset.sequential
             keeps_access = other and fingerprints.can_keep_access(mixture, subset.catalog, sequential)
             return EarlierData(shards, sequential, per_draw, has_grown, keeps_access)
@@ -144,7 +165,17 @@ def earlier_plan(
     for name, row in rows.items():
         if own := data.get(name):
             counts, sample_bytes = present[name].counts[own.shards], present[name].sample_bytes
-            subsets.append(SubsetSpec(name, counts, own.samples_per_draw, own.sequential, sample_bytes))
+            subsets.append(
+                SubsetSpec(
+                    name,
+                    counts,
+                    own.samples_per_draw,
+                    own.sequential,
+                    sample_bytes,
+                    holds=present[name].holds,
+                    batches=present[name].batches,
+                )
+            )
         elif saved.keys.version == 1 and (rules.per_subset or re.search("~[0-9a-f]{6}$", name)):
             raise StateError(f"the state has version 1, which says too little of {printable(name)!r}. {_SAVE_AGAIN}")
         else:

@@ -69,8 +69,8 @@ def short(name: str) -> str:
     return name if len(json.dumps(name)) <= 24 else json.dumps(name)[1:16].replace("\\", "") + "~" + digest(name)
 
 
-def arrangement_digest(selected: str, sequential: bool, samples_per_draw: int) -> str:
-    return digest([selected, sequential, int(samples_per_draw)])
+def arrangement_digest(selected: str, variant: str, sequential: bool, samples_per_draw: int) -> str:
+    return digest([selected + variant, sequential, int(samples_per_draw)])
 
 
 def content_digest(catalog: Catalog, shards: Ints | slice = slice(None)) -> str:
@@ -91,7 +91,9 @@ def rows_of(mixture: Mixture, layout: Layout) -> dict[str, Row]:
         window, block = layout.sizes[subset.name]
         rows[subset.name] = Row(
             samples=subset.size,
-            arrangement=arrangement_digest(subset.selected.digest, layout.is_sequential(subset), per_draw),
+            arrangement=arrangement_digest(
+                subset.selected.digest, subset.variant, layout.is_sequential(subset), per_draw
+            ),
             content=contents[subset.catalog],
             names=subset.catalog.names_digest or UNKNOWN,
             shares=tuple(shares[number]),
@@ -117,6 +119,10 @@ def settings_of(settings: Settings) -> dict[str, Any]:
         saved["scales"] = digest(
             [scales.base, scales.min, scales.max, scales.count, [(u.epoch, u.min, u.max) for u in scales.updates]]
         )
+    if pack := settings.pack:
+        saved["pack"] = f"{pack.length} {settings.too_long}"
+    if settings.ranks_share_draws:
+        saved["sync_ranks"] = True
     return saved
 
 
@@ -130,7 +136,7 @@ def saved_access(mixture: Mixture, then: Mapping[str, Row]) -> dict[str, bool]:
     found = {}
     for subset, per_draw in zip(mixture.subsets, mixture.spec.samples_per_draw):
         row, other = then.get(subset.name), not subset.sequential
-        matches = row and row.arrangement == arrangement_digest(subset.selected.digest, other, per_draw)
+        matches = row and row.arrangement == arrangement_digest(subset.selected.digest, subset.variant, other, per_draw)
         if matches and can_keep_access(mixture, subset.catalog, other):
             found[subset.name] = other
     return found
@@ -148,6 +154,7 @@ def subset_changes(
 ) -> Iterator[str]:
     """How a mixture differs from the one that had these rows, and stages with these steps and ramps."""
     now, spec = rows_of(mixture, layout), mixture.spec
+    of_lengths = ", or other buckets or tokens" if any(own.variant for own in mixture.subsets) else ""
     if gone := then.keys() - now.keys():
         yield f"the state has subsets that the mix lacks: {first_few(sorted(gone))}"
     if new := now.keys() - then.keys():
@@ -159,7 +166,7 @@ def subset_changes(
         if old.samples != row.samples:
             yield f"{subset} had {old.samples} samples and now has {row.samples}"
         elif old.arrangement != row.arrangement:
-            yield f"{subset} has other shard counts, or another selection, access or batch_size"
+            yield f"{subset} has other shard counts, or another selection, access or batch_size{of_lengths}"
         elif not same_shards(old, row.content, row.names):
             yield f"{subset} has other shards"
         elif not _same_shares(old, row, stages, spec, number):

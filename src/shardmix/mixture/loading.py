@@ -34,7 +34,7 @@ def load(present: Mixture, saved: SavedRun, world: int, new_weights: bool = Fals
     if new_weights:
         mixture = _overridden(present, replace(present.overrides, bounds=saved.era.edits.bounds))
     else:
-        mixture = _saved_mixture(present, saved)
+        mixture = _saved_mixture(_split_as_saved(present, saved), saved)
     rows, layout, changes = _compared(mixture, saved)
     position = saved.position(rows)
     started = position.next > position.start
@@ -59,6 +59,7 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     changed, adaptable = dict(_setting_changes(settings, saved)), _adaptable(settings, saved)
     if refused := [text for key, text in changed.items() if key not in adaptable]:
         raise StateError(f"the state is from a mix with other settings, which cannot be adapted: {'; '.join(refused)}")
+    present = _split_as_saved(present, saved)
     overrides = replace(present.overrides, bounds=saved.era.edits.bounds, paused=_to_pause(present, saved))
     mixture = _overridden(present, overrides)
     rows, layout, changes = _compared(mixture, saved)
@@ -98,7 +99,7 @@ def _setting_changes(settings: Settings, saved: SavedRun) -> Iterator[tuple[str,
     for key in sorted(now.keys() | keys.settings.keys()):
         if now.get(key) != keys.settings.get(key):
             yield key, f"{printable(key)} was {printable(keys.settings.get(key))} and is now {now.get(key)}"
-    spare = keys.group if settings.sync_ranks else 1  # sync_ranks rounds the lanes up to whole groups
+    spare = keys.group if settings.ranks_share_draws else 1  # sync_ranks rounds the lanes up to whole groups
     if settings.lanes and not 0 <= keys.lanes - settings.lanes < spare:
         yield "lanes", f"lanes was {keys.lanes} and is now {settings.lanes}"
     if settings.group_size not in (None, keys.group):
@@ -142,6 +143,17 @@ def _check_passes(position: Position, spec: PlanSpec) -> None:
             raise damaged(f"the unfinished pass of subset {printable(subset.name)!r} does not fit it")
 
 
+def _split_as_saved(present: Mixture, saved: SavedRun) -> Mixture:
+    """The values of a split go on sharing their reads, or staying apart, wherever their shards are now."""
+    rows, together = saved.rows(present.shown_names), dict(present.overrides.together)
+    for subset in present.subsets:
+        name = subset.catalog.name
+        was_together, was_apart = name in saved.named_rows, any(value.name in rows for value in subset.shown)
+        if present.settings.subsets[name].split_by and (was_apart if subset.name == name else was_together):
+            together[name] = was_together
+    return _overridden(present, replace(present.overrides, together=together))
+
+
 def _saved_mixture(present: Mixture, saved: SavedRun) -> Mixture:
     """The mixture with the overrides that were in force."""
     mixture = _with_saved_overrides(present, saved, saved.era.edits)
@@ -155,7 +167,11 @@ def _with_saved_overrides(mixture: Mixture, saved: SavedRun, edits: SavedOverrid
     names = _names_of_listed_weights(mixture, saved, len(edits.weights)) if edits.weights else []
     weights = {name: weight for name, weight in zip(names, edits.weights) if weight is not None}
     samples, paused = mixture.overrides.samples, frozenset(edits.paused)
-    return _overridden(mixture, Overrides(weights | edits.value_weights, samples, edits.bounds, paused), f". {_ADAPT}")
+    return _overridden(
+        mixture,
+        Overrides(weights | edits.value_weights, samples, edits.bounds, paused, mixture.overrides.together),
+        f". {_ADAPT}",
+    )
 
 
 def _names_of_listed_weights(mixture: Mixture, saved: SavedRun, count: int) -> list[str]:
@@ -184,6 +200,7 @@ def _to_pause(present: Mixture, saved: SavedRun) -> frozenset[str]:
         return frozenset()
     drawn = {name for name, share in zip(spec.names, spec.largest_shares) if share}
     names = saved.rows(sorted({*settings.subsets, *spec.names}))
+    drawn |= {subset.catalog.name for subset in present.subsets if subset.name in drawn}  # it may be split since
     return frozenset(name for name in names if name not in drawn and configured_name(settings, name))
 
 

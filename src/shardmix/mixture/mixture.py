@@ -1,44 +1,22 @@
 """The subsets that are drawn from, after selections and splits, with their shares at every stage."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from shardmix.catalog.buckets import Buckets
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.selection import SampleSet
+from shardmix.catalog.selection import Selection
 from shardmix.config.settings import Settings
-from shardmix.config.subset import SampleSettings
 from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.mixture.opening import SubsetOpener
 from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.plan_rules import plan_rules
+from shardmix.mixture.subsets import MixedSubset, subsets_of
 from shardmix.plan.diagnostics import diagnose
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout
-from shardmix.plan.scales import Size
-from shardmix.plan.spec import PlanSpec, Rules, SubsetSpec, draws_in_pass
+from shardmix.plan.spec import PlanSpec, Rules, draws_in_pass
 from shardmix.plan.weights import Weight, is_zero, missing_weights, probabilities, rounded_shares
-from shardmix.util.arrays import Ints
 from shardmix.util.text import printable, suggest
-
-# A shuffle's block is at least so many row groups, or so many shards if a join's are read from their start.
-_BLOCK_GROUPS, _BLOCK_SHARDS = 12, 4
-_JOINED_BLOCKS = 16  # in a window. The keys of two shards are matched for each
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class MixedSubset(SubsetSpec):
-    """A subset as the user sees it in a batch: one of the config's, or one value of its `split_by`."""
-
-    catalog: Catalog
-    selected: SampleSet
-    sample_settings: SampleSettings
-    resize: Size | None  # that of the settings, or of its aspect bucket
-
-    def stored(self, samples: Ints) -> Ints:
-        """From samples as the plan numbers them to their numbers in the catalog."""
-        return samples if self.selected.samples is None else self.selected.samples[samples]
 
 
 class Mixture:
@@ -74,7 +52,7 @@ class Mixture:
     def open(cls, settings: Settings) -> "Mixture":
         """Find, count and select the data that some settings name."""
         mixture = cls(SubsetOpener(settings), Overrides())
-        mixture.opener.configured = mixture.spec.names
+        mixture.opener.configured = mixture.shown_names
         return mixture
 
     def with_overrides(self, overrides: Overrides) -> "Mixture":
@@ -89,7 +67,7 @@ class Mixture:
 
     def _open(self, stages: list[dict[str, Weight]]) -> dict[str, list[MixedSubset]]:
         """For each subset of the config that is in use: itself, or the subsets that its `split_by` makes."""
-        settings, families = self.settings, {}
+        settings, tokenizer, families = self.settings, self.opener.tokenizer, {}
         paused = {configured_name(settings, name) for name in self.overrides.paused}
         used = [name for name in sorted(settings.subsets) if name in paused or _ever_weighted(name, stages)]
         of_values = [name for name in stages[-1] if name not in settings.subsets]
@@ -98,7 +76,10 @@ class Mixture:
                 raise ConfigError(
                     f"subset {printable(name)!r} has no samples but a positive weight. Give it data or weight 0"
                 )
-            families[name] = [_subset(settings, catalog, value, own) for value, own in selection.by_value.items()]
+            together = self._shares_reads(catalog, selection, stages)
+            families[name] = subsets_of(
+                settings, catalog, selection, together, tokenizer.fingerprint if tokenizer else ""
+            )
             self.lacking[name] = selection.lacking
             joined = [(join.catalog, join.catalog.damaged) for join in catalog.joins]
             for own, damaged in [(catalog, selection.damaged | dict(catalog.damaged)), *joined]:
@@ -107,6 +88,27 @@ class Mixture:
                 weighted = [key for key in of_values if key.startswith(f"{name}/")]
                 _check_names(weighted, {subset.name: subset for subset in families[name]})
         return families
+
+    def _shares_reads(self, catalog: Catalog, selection: Selection, stages: list[dict[str, Weight]]) -> bool:
+        """Whether the values of a split are the buckets of one subset. Each is drawn by its size either way."""
+        settings, name = self.settings, catalog.name
+        own, sizes = settings.subsets[name], [int(each.counts.sum()) for each in selection.by_value.values()]
+        named = any(key.startswith(f"{name}/") for key in (*stages[-1], *self.overrides.paused))
+        if len(sizes) < 2 or named or settings.batching != "per_subset" or settings.pack or not settings.shuffle:
+            return False
+        if settings.drop_last and min(sizes) < (own.batch_size or settings.batch_size):  # which the plan refuses
+            return False
+        if name in self.overrides.together:
+            return self.overrides.together[name]
+        unweighted = all(weights[other] is None for weights in stages for other in settings.subsets)
+        by_size = (own.split_by == "aspect" or unweighted) and not settings.temperature
+        same_epochs = settings.stop.rule in ("total", "steps", "never", "once") and not settings.sync_ranks
+        return own.share_reads and by_size and same_epochs and catalog.is_buffered
+
+    @property
+    def shown_names(self) -> list[str]:
+        """The subsets as the user knows them, with each value of a split."""
+        return sorted(value.name for subset in self.subsets for value in subset.shown)
 
     def epochs(self, group_size: int) -> Epochs:
         """The epochs for steps of `group_size` ranks. They are kept, since they hold the draw tables."""
@@ -163,7 +165,7 @@ def _ever_weighted(name: str, stages: list[dict[str, Weight]]) -> bool:
 
 def configured_name(settings: Settings, subset: str) -> str | None:
     """The subset of the config that has this name, or whose `split_by` may make one of this name."""
-    if subset in settings.subsets and not settings.subsets[subset].split_by:
+    if subset in settings.subsets:
         return subset
     splits = (name for name, own in settings.subsets.items() if own.split_by and subset.startswith(f"{name}/"))
     return max(splits, key=len, default=None)
@@ -180,34 +182,6 @@ def rules_of(settings: Settings, overrides: Overrides) -> Rules:
     if overrides.bounds and settings.scales:
         settings = settings.model_copy(update={"scales": settings.scales.within(*overrides.bounds)})
     return plan_rules(settings)
-
-
-def _subset(settings: Settings, catalog: Catalog, value: str | None, selected: SampleSet) -> MixedSubset:
-    own, sample_settings = settings.subsets[catalog.name], settings.for_samples_of(catalog.name)
-    resize = sample_settings.resize
-    if value and resize and own.split_by == "aspect":
-        resize = Buckets(own.aspect).size(value, resize)
-    return MixedSubset(
-        name=catalog.name if value is None else f"{catalog.name}/{value}",
-        counts=selected.counts,
-        batch_size=own.batch_size,
-        sequential=catalog.sequential,
-        sample_bytes=catalog.sample_bytes + sum(join.catalog.sample_bytes for join in catalog.read_joins),
-        least_block=_least_block(catalog, selected),
-        most_blocks=_JOINED_BLOCKS if catalog.read_joins else None,
-        catalog=catalog,
-        selected=selected,
-        sample_settings=sample_settings,
-        resize=resize,
-    )
-
-
-def _least_block(catalog: Catalog, selected: SampleSet) -> int:
-    """Blocks are cut anywhere, so each decodes one row group in vain, or passes over half a shard of a join."""
-    stored = _BLOCK_GROUPS * catalog.groups.samples if catalog.groups else 1
-    if any(join.catalog.sequential and not join.is_scattered for join in catalog.read_joins):
-        stored = max(stored, _BLOCK_SHARDS * int(catalog.starts[-1]) // len(catalog.rows))
-    return max(1, stored * int(selected.counts.sum()) // int(catalog.starts[-1]))
 
 
 def _delivers_bytes(settings: Settings, subsets: list[MixedSubset]) -> bool:
@@ -242,7 +216,7 @@ def _shares(
     shares: dict[str, float] = {}
     unweighted = settings.per_subset and all(weights[name] is None for name in families)
     for name, share in divide(families, settings.per_subset).items():
-        split_by = settings.subsets[name].split_by
+        split_by = None if families[name][0].name == name else settings.subsets[name].split_by
         if split_by and share:
             with errors_at(f"the values of subset {printable(name)!r}"):
                 within = divide({own.name: [own] for own in families[name]}, unweighted or split_by == "aspect")

@@ -8,10 +8,13 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from shardmix.catalog.by_length import arranged
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.catalog.finder import ManifestCache
+from shardmix.catalog.lengths import Lengths, LengthSource
 from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selection import SampleList, Selection, select
+from shardmix.catalog.tokenizer import tokenizer_of
 from shardmix.config import files
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
@@ -46,6 +49,7 @@ class SubsetOpener:
         self.id = uuid.uuid4().hex  # tells this mix's warnings from those of others, also in its workers
         self.traffic: Counter[str] = Counter()  # the remote reads that opening took
         self.configured: list[str] = []  # the subsets of the mixture that has no overrides
+        self.tokenizer = tokenizer_of(settings.pack)
         self._catalogs: dict[str, Catalog] = {}
         self._selections: dict[str, LRUCache[SampleList | None, Selection]] = {}
         self._shared: SharedPickle | None = None
@@ -54,12 +58,17 @@ class SubsetOpener:
         opened: Any = self._catalogs, self._selections
         if starting_a_process():
             opened = self._shared = self._shared or SharedPickle(opened)
-        return self.settings, self.id, self.traffic, self.configured, opened
+        return self.settings, self.id, self.traffic, self.configured, self.tokenizer, opened
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.settings, self.id, self.traffic, self.configured, opened = state
+        self.settings, self.id, self.traffic, self.configured, self.tokenizer, opened = state
         self._catalogs, self._selections = opened.load() if isinstance(opened, SharedPickle) else opened
         self._shared = None
+
+    def lengths_of(self, catalog: Catalog, storage: Storage) -> Lengths | None:
+        """None if the settings ask for no lengths."""
+        source = LengthSource.of(self.settings, catalog.name, self.tokenizer)
+        return source and Lengths(catalog, source, storage)
 
     def open(self, names: list[str], samples: Mapping[str, SampleList]) -> list[tuple[Catalog, Selection]]:
         """Open some subsets side by side. `samples` has the lists that `update_indices` gave for some of them."""
@@ -73,8 +82,11 @@ class SubsetOpener:
                 self._catalogs[name] = open_subset(name, self.settings, storage, manifests)
             selections = self._selections.setdefault(name, LRUCache(_KEPT_SELECTIONS))
             if listed not in selections:
-                selections[listed] = select(self._catalogs[name], subset, listed, storage)
-                self._shared = None
+                catalog = self._catalogs[name]
+                selection = select(catalog, subset, listed, storage)
+                if (lengths := self.lengths_of(catalog, storage)) and catalog.starts[-1]:
+                    selection = arranged(catalog, selection, lengths, self.settings, storage)
+                selections[listed], self._shared = selection, None
             return self._catalogs[name], selections[listed]
 
         try:

@@ -22,6 +22,7 @@ class Overrides:
     samples: Mapping[str, SampleList] = field(default_factory=dict)  # by subset
     bounds: tuple[Size, Size] | None = None  # of the scales
     paused: frozenset[str] = frozenset()  # subsets that stay in the mixture at weight 0, so that they keep their pass
+    together: Mapping[str, bool] = field(default_factory=dict)  # whether a split shares its reads, as a state had it
 
     def with_weights(self, weights: Mapping[str, Any], caller: str) -> "Overrides":
         given: dict[str, Any] = checked(Weights, weights, caller)

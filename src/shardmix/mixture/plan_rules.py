@@ -23,7 +23,7 @@ def plan_rules(settings: OrderSettings) -> Rules:
         even_draws=settings.draws == "even",
         drop_last=settings.drop_last,
         shuffle=settings.shuffle,
-        sync_ranks=settings.sync_ranks,
+        sync_ranks=settings.ranks_share_draws,
         repeats=settings.repeats,
         truncate_repeats=settings.truncate_repeats,
         scales=scales,

@@ -65,6 +65,7 @@ class _Era(Model):
     next_edits: SavedOverrides | None = None
     changed_at: Annotated[_Batch, Field(ge=0)] | None = None
     passes: list[tuple[_Number, list[_SavedPart]]] = []  # at that batch, in the order of the subsets' names
+    clocks: dict[str, list[_Batch]] = {}  # of the passes in buckets, which have one part, by subset
     delivered: Whole = 0  # of an iteration of `get_data_loader`
 
 
@@ -128,6 +129,10 @@ def _rows_and_era(state: StreamState, latest: Mixture) -> tuple[dict[str, str], 
     if change:
         passes = (change.passes[name] for name in mixture.spec.names)
         era |= {"changed_at": change.batch, "passes": [(own.number, [*map(_saved_part, own.parts)]) for own in passes]}
+        if clocks := {
+            name: own.parts[0].clock for name, own in change.passes.items() if own.parts and own.parts[0].clock
+        }:
+            era["clocks"] = clocks
     return keyed, era
 
 
@@ -148,12 +153,25 @@ def _saved_part(part: Part) -> _SavedPart:
     return part.shards.tolist(), part.key, part.window, part.block, part.sequential, lengths, part.left.T.tolist()
 
 
-def _part(saved: _SavedPart) -> Part:
+def _part(saved: _SavedPart, clock: list[int]) -> Part:
     shards, key, window, block, sequential, lengths, columns = saved
-    if len(set(map(len, columns))) > 1 or not columns[0]:
+    if (
+        len(set(map(len, columns))) > 1
+        or not columns[0]
+        or (clock and (clock[0] < 1 or len(clock) <= max(1, len(lengths))))
+    ):
         raise damaged("the intervals of a pass are incomplete")
     left = intervals.table(*map(np.array, columns))
-    return Part(np.array(shards, np.int64), key, window, block, sequential, np.cumsum(lengths, dtype=np.int64), left)
+    return Part(
+        np.array(shards, np.int64),
+        key,
+        window,
+        block,
+        sequential,
+        np.cumsum(lengths, dtype=np.int64),
+        left,
+        tuple(clock),
+    )
 
 
 def damaged(reason: object) -> StateError:
@@ -203,6 +221,9 @@ class SavedRun:
         """`names` are those of `rows`, in their order."""
         keys, era, change = self.keys, self.era, None
         if era.changed_at is not None:
-            passes = [Pass(number, tuple(map(_part, parts))) for number, parts in era.passes]
-            change = Change(era.changed_at, dict(zip(names, passes)))
+            passes = {
+                name: Pass(number, tuple(_part(part, era.clocks.get(name, [])) for part in parts))
+                for name, (number, parts) in zip(names, era.passes)
+            }
+            change = Change(era.changed_at, passes)
         return Position(keys.epoch, keys.start, keys.end, keys.next, keys.clock, era.generation, change)

@@ -91,7 +91,7 @@ class StreamState:
     def fits(self, world: int) -> bool:
         """Whether a world size keeps whole the steps whose ranks all share one draw."""
         rules = self.mixture.spec.rules
-        if not rules.sync_ranks and not (rules.scales and not rules.stop.each_once):
+        if not self.mixture.settings.sync_ranks and not (rules.scales and not rules.stop.each_once):
             return True
         return not (self.layout.group_size % world or self.position.next % world)
 
@@ -114,7 +114,7 @@ class StreamState:
 def fitting_lanes(settings: Settings, world: int, workers: int) -> tuple[int, int]:
     """The lanes and the group size for so many ranks and workers, unless the settings pin them."""
     lanes, group_size = settings.lanes or world * max(1, workers), settings.group_size or world
-    return ceil_div(lanes, group_size) * group_size if settings.sync_ranks else lanes, group_size
+    return ceil_div(lanes, group_size) * group_size if settings.ranks_share_draws else lanes, group_size
 
 
 @dataclass(frozen=True)

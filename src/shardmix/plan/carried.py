@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardmix.plan import intervals
+from shardmix.plan.buckets import Spot
 from shardmix.plan.passes import Part
 from shardmix.plan.shuffle import Shuffle, whole_pass
 from shardmix.plan.spec import PlanSpec, SubsetSpec
@@ -82,6 +83,19 @@ class CarriedPasses:
                 sample[rows] = in_subset[shard] + index
         place[order] = sample
         return place
+
+    def spots(self, subset: Ints, lane: Ints, nth: Ints) -> list[Spot]:
+        """The same for draws of subsets in buckets."""
+        found = []
+        for number, place in zip(*(own.tolist() for own in self._places(subset, lane, nth))):
+            part = self._parts[number]
+            edges = part.edges if len(part.edges) else np.array([0, self._sizes[number]])
+            edge = int(edges.searchsorted(place, "right")) - 1
+            start, stop = edges[edge : edge + 2].tolist()
+            stride, phase = (part.clock[0], part.clock[1 + edge]) if part.clock else (0, 0)
+            order = part.key, part.window * bool(len(part.edges)), part.block, part.sequential
+            found.append(Spot(*order, start, stop - start, phase, stride, place - start))
+        return found
 
     def _places(self, subset: Ints, lane: Ints, nth: Ints) -> tuple[Ints, Ints]:
         """The part that each sample is from, and its place in that part's order."""

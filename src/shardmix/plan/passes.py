@@ -25,6 +25,7 @@ class Part:
     sequential: bool
     edges: Ints  # where the slices that it was first cut into start, and then its size. Empty if it was not sliced
     left: Ints  # a table of `intervals`
+    clock: tuple[int, ...] = ()  # for buckets that the ranks share: the `Spot.stride`, and the phase at each edge
 
     @classmethod
     def unsliced(cls, shards: Ints, key: int, used: int, size: int) -> "Part":

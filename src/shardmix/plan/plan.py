@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.plan import intervals
+from shardmix.plan.buckets import Dealer, Spot
 from shardmix.plan.carried import CarriedPasses
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.passes import Change, Part, Pass
 from shardmix.plan.randomness import derive, key_of
 from shardmix.plan.scales import Scale
-from shardmix.plan.shuffle import Shuffle, whole_pass
+from shardmix.plan.shuffle import STRANDS, Shuffle, whole_pass
 from shardmix.plan.slices import Slices
 from shardmix.plan.spec import SubsetSpec, is_sliced
 from shardmix.plan.stop import End
@@ -46,6 +47,7 @@ class Batches:
     subset: Ints
     sample: Ints  # the sample's number among its subset's, which are in stored order
     pad: Bools
+    pieces: Ints | None = None  # once packed rows are replaced by their documents, a table of these
 
     def split(self, most: int) -> Iterator["Batches"]:
         """In parts of up to `most` batches."""
@@ -53,7 +55,14 @@ class Batches:
             stop = min(start + most, len(self.numbers))
             rows = slice(self.bounds[start], self.bounds[stop])
             own = self.numbers[start:stop], self.bounds[start : stop + 1] - rows.start, self.scales[start:stop]
-            yield Batches(*own, self.subset[rows], self.sample[rows], self.pad[rows])
+            pieces = None if self.pieces is None else self.pieces[rows]
+            yield Batches(*own, self.subset[rows], self.sample[rows], self.pad[rows], pieces)
+
+
+def _is_sliced(subset: SubsetSpec, sequential: bool, window: int, lanes: int) -> bool:
+    """Rows and batches hold many samples each, so a few for each lane may already be too much to shuffle whole."""
+    is_large = subset.holds > 1 and subset.size > max(window, 4 * lanes)
+    return is_large or is_sliced(subset.size, sequential, lanes)
 
 
 def _unsorted(values: NDArray[Any], order: Ints) -> NDArray[Any]:
@@ -80,8 +89,8 @@ class Plan:
         self._sequential = np.array(list(map(layout.is_sequential, spec.subsets)))
         self._sliced = np.array(
             [
-                rules.shuffle and own.sample_bytes > 0 and is_sliced(own.size, sequential, layout.lanes)
-                for own, sequential in zip(spec.subsets, self._sequential)
+                rules.shuffle and own.sample_bytes > 0 and _is_sliced(own, sequential, window, layout.lanes)
+                for own, sequential, (window, _) in zip(spec.subsets, self._sequential, self._sizes)
             ]
         )
         cycle = layout.lanes * rules.repeats
@@ -93,6 +102,13 @@ class Plan:
         cut = None if spec.stop.continuous else end
         self._slices = Slices(spec, self._epoch_draws.draws, layout.lanes, self.owned, cut)
         self._shuffle = Shuffle(spec.subsets, self._sizes, self._sequential)
+        self._dealers = {
+            number: Dealer(own, own.batches, 2 * len(self.owned) + 2)
+            for number, own in enumerate(spec.subsets)
+            if own.batches
+        }
+        self._group_size = layout.group_size if rules.sync_ranks else 0
+        self._drawn = np.zeros_like(spec.sizes)
         self._change = position.change
         self._carried: CarriedPasses | None = None
         if position.change:
@@ -114,7 +130,7 @@ class Plan:
             self._carried = CarriedPasses(spec, parts, wanted)
 
     def window_stretch(self) -> float:
-        """How many times longer than planned the slowest sequential window lasts, as a carried pass keeps its own."""
+        """How many windows a scan has to have in view. A carried pass keeps its own window, which may last longer."""
         drawn = self._sequential & (self._spec.largest_shares > 0)
         parts = self._change.passes if self._change else {}
         stretches = (
@@ -122,14 +138,21 @@ class Plan:
             for subset in np.flatnonzero(drawn).tolist()
             for part in parts.get(self._spec.names[subset], Pass()).parts
         )
-        return max([1.0, *stretches])
+        # A scan passes the first samples of a row or a batch before it is due, and must have it in view by then.
+        reaching = (
+            2 + own.reach * (STRANDS if sequential else 1) / window
+            for own, sequential, (window, _) in zip(self._spec.subsets, self._sequential, self._sizes)
+            if own.reach and (sequential or own.paused_scans)
+        )
+        return max([1.0, *stretches, *reaching])
 
     def chunks(self, most_samples: int, first_samples: int | None = None, at_once: int = 1) -> Iterator[Batches]:
         """All batches, several at a time. The chunks start small and grow, so that the first comes quickly.
 
         Up to `at_once` chunks are planned by one call, whose cost hardly depends on its size while that is small.
         """
-        per_batch = max(self._spec.draws_per_batch, int(self._spec.samples_per_draw.max()))
+        stored = self._spec.samples_per_draw * [own.holds for own in self._spec.subsets]
+        per_batch = int(self._spec.draws_per_batch * stored.max())
         most = max(1, most_samples // per_batch)
         left, samples = self.numbers, first_samples or most_samples
         while left:
@@ -168,12 +191,59 @@ class Plan:
 
         find = self._samples_after_change if self._carried else self._samples
         sample = find(subset, passes, draw_in_pass, within, in_lane, planned, batch_of_draw)
-        if not self._rules.per_subset and not self._once:  # the usual case needs only the samples put back in order
+        if self._dealers:
+            dealt = self._dealt(sample, subset, passes, draw_in_pass, in_lane, planned[batch_of_draw] % self._lanes)
+            counts = np.ones(len(sample), np.int64)
+            counts[order[list(dealt)]] = list(map(len, dealt.values()))
+            subset, sample, pad = (np.repeat(_unsorted(own, order), counts) for own in (subset, sample, pad))
+            starts = starts_of(counts)
+            for row, samples in dealt.items():
+                sample[starts[order[row]] :][: len(samples)] = samples
+            widths = np.diff(starts[starts_of(widths)])
+        elif not self._rules.per_subset and not self._once:  # the usual case needs only the samples put back in order
             subset, sample = picks.astype(np.int64), _unsorted(sample, order)
         else:
             subset, sample, pad = _unsorted(subset, order), _unsorted(sample, order), _unsorted(pad, order)
         chosen = [epoch_draws.scales[scale] if epoch_draws.scales else None for scale in scales.tolist()]
         return Batches(emitted, starts_of(widths), chosen, subset, sample, pad)
+
+    def _dealt(
+        self, batch: Ints, subset: Ints, passes: Ints, draw_in_pass: Ints, in_lane: Ints | None, lane: Ints
+    ) -> dict[int, Ints]:
+        """The samples of those draws that are of subsets in buckets. Without a shuffle, each is the `batch` itself."""
+        rows, subsets = np.flatnonzero(np.isin(subset, list(self._dealers))), self._spec.subsets
+        if not self._rules.shuffle:
+            return {row: own.samples_in(batch[row]) for row in rows.tolist() if (own := subsets[subset[row]].batches)}
+        in_lane, spots = draw_in_pass if in_lane is None else in_lane, dict[int, Spot]()
+        if self._carried:
+            is_carried = passes[rows] == self._carried_pass[subset[rows]]
+            own, rows = rows[is_carried], rows[~is_carried]
+            places = self._carried_places(subset[own], draw_in_pass[own], in_lane[own], lane[own])
+            spots.update(zip(own.tolist(), self._carried.spots(subset[own], *places)))
+        sliced, whole = rows[self._sliced[subset[rows]]], rows[~self._sliced[subset[rows]]]
+        keys = dict(zip(rows.tolist(), derive(self._keys[subset[rows]], passes[rows]).tolist()))
+        for row in whole.tolist():
+            size, phase = int(self._spec.sizes[subset[row]]), self._phase(subset[row], passes[row])
+            spots[row] = Spot(keys[row], 0, 1, False, 0, size, phase, self._group_size, int(draw_in_pass[row]))
+        slices = self._slices.find(subset[sliced], passes[sliced], lane[sliced]).T.tolist() if len(sliced) else []
+        for row, (before, offset, length, cut) in zip(sliced.tolist(), slices):
+            place = int(in_lane[row]) - before
+            start, stop = (cut, length) if place >= cut else (0, cut)
+            window, block = self._sizes[subset[row]]
+            order = keys[row], window, block, bool(self._sequential[subset[row]])
+            stride = min(1, self._group_size)
+            spots[row] = Spot(*order, offset + start, stop - start, (before + start) * stride, stride, place - start)
+        return {row: self._dealers[subset[row]].samples_at(spot) for row, spot in spots.items()}
+
+    def _phase(self, subset: int, number: int) -> int:
+        """How far into a step a pass starts that is not sliced."""
+        drawn = number * self._spec.draws_per_pass[subset] - self._drawn[subset]
+        return int(drawn % self._group_size) if self._group_size else 0
+
+    def _carried_places(self, subset: Ints, draw_in_pass: Ints, in_lane: Ints | None, lane: Ints) -> tuple[Ints, Ints]:
+        """For draws of carried passes: the lane whose share each is of, and its number among that lane's."""
+        by_lane, draw = self._by_lane[subset], draw_in_pass - self._drawn[subset] % self._spec.draws_per_pass[subset]
+        return lane * by_lane, draw if in_lane is None else np.where(by_lane, in_lane, draw)
 
     def _draws_of(self, planned: Ints) -> tuple[Ints, NDArray[Any], NDArray[Any], Ints]:
         """Each batch's number of draws, each draw's subset and its batch among these, and each batch's scale."""
@@ -219,11 +289,10 @@ class Plan:
             own = subset[rows], passes[rows], draw_in_pass[rows], offsets[rows]
             sample[rows] = self._samples(*own, None if in_lane is None else in_lane[rows], planned, batch_of_draw[rows])
         if len(rows := np.flatnonzero(is_carried)):
-            subset, by_lane = subset[rows], self._by_lane[subset[rows]]
-            draw = draw_in_pass[rows] - self._drawn[subset] % spec.draws_per_pass[subset]
-            if in_lane is not None:
-                draw = np.where(by_lane, in_lane[rows], draw)
-            lane = planned[batch_of_draw[rows]] % self._lanes * by_lane
+            subset, lane = subset[rows], planned[batch_of_draw[rows]] % self._lanes
+            lane, draw = self._carried_places(
+                subset, draw_in_pass[rows], None if in_lane is None else in_lane[rows], lane
+            )
             sample[rows] = self._carried.samples(subset, lane, draw * spec.samples_per_draw[subset] + offsets[rows])
         return sample
 
@@ -290,15 +359,24 @@ class Plan:
                 order = keys[subset], *self._sizes[subset], bool(self._sequential[subset])
                 parts = (Part(shards, *order, *self._rest_of_slices(subset, number, in_lanes[subset])),)
             else:
-                parts = (Part.unsliced(shards, keys[subset], int(in_pass[subset]) * per_draw, own.size),)
+                clock = (self._group_size, self._phase(subset, number)) if own.batches and self._group_size else ()
+                parts = (
+                    replace(
+                        Part.unsliced(shards, keys[subset], int(in_pass[subset]) * per_draw, own.size), clock=clock
+                    ),
+                )
             passes[own.name] = Pass(number, parts)
         return passes
 
-    def _rest_of_slices(self, subset: int, number: int, in_lanes: Ints) -> tuple[Ints, Ints]:
-        """The edges of a pass's slices, and the intervals that are left of them after so many draws in each lane."""
+    def _rest_of_slices(self, subset: int, number: int, in_lanes: Ints) -> tuple[Ints, Ints, tuple[int, ...]]:
+        """The edges of a pass's slices, the intervals that are left after so many draws in each lane, and its clock."""
         lanes, size = np.arange(self._lanes), self._spec.sizes[subset]
         before, offset, length, cut = self._slices.find(np.full_like(lanes, subset), np.full_like(lanes, number), lanes)
         start = offset + (in_lanes - before) * self._spec.samples_per_draw[subset]
         edges = np.unique(np.concatenate([offset, offset + cut, offset + length, [size]]))
         end = np.append(offset[1:], size)  # the last lane gets what no slice holds, such as the rest under drop_last
-        return edges, intervals.table(start, end - start, lanes)
+        clock: tuple[int, ...] = ()
+        if self._spec.subsets[subset].batches and self._group_size:
+            lane = offset.searchsorted(edges, "right") - 1
+            clock = 1, *(before[lane] + edges - offset[lane]).tolist()
+        return edges, intervals.table(start, end - start, lanes), clock

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from shardmix.plan.randomness import derive, permute, uniform
 from shardmix.plan.spec import SubsetSpec
-from shardmix.util.arrays import Bools, Hashes, Ints, ceil_div, quotient, runs, split, starts_of
+from shardmix.util.arrays import Bools, Hashes, Ints, IntsLike, ceil_div, quotient, runs, split, starts_of
 
 GROUP_SHARDS = 256  # blocks are permuted among about this many shards
 STRANDS = 8  # places that a lane reads a sequential subset from at once
@@ -28,6 +28,14 @@ def whole_pass(position: Ints, size: Ints, keys: Hashes) -> Ints:
 def _rotate(position: Ints, size: Ints, keys: Hashes) -> Ints:
     position = position + uniform(derive(keys, _ROTATION), size)
     return position - size * (position >= size)
+
+
+def window_of(place: IntsLike, length: IntsLike, window: IntsLike) -> tuple[Ints, Ints]:
+    """The start and the size of the window that a place lies in, in a stretch of some `length`."""
+    windows = quotient(length + window - 1, window)
+    window = quotient(length + windows - 1, windows)  # equal windows, so that the last is no sliver
+    start = quotient(place, window) * window
+    return start, np.minimum(window, length - start)
 
 
 class Shuffle:
@@ -50,12 +58,9 @@ class Shuffle:
         """The position in the pass of the `place`-th sample that a lane takes from its slice."""
         late = place >= cut
         place, offset, length = place - cut * late, offset + cut * late, np.where(late, length - cut, cut)
-        window = self._window[subset]
-        windows = quotient(length + window - 1, window)
-        window = quotient(length + windows - 1, windows)  # equal windows, so that the last is no sliver
-        start = quotient(place, window) * window
+        start, size = window_of(place, length, self._window[subset])
         keys = derive(derive(keys, _WINDOWS), offset + start)
-        place = start + permute(place - start, np.minimum(window, length - start), keys)
+        place = start + permute(place - start, size, keys)
         strands = np.clip(quotient(length, self._strand[subset]), 1, STRANDS)
         if strands.max() > 1:
             along, strand = split(place, strands)

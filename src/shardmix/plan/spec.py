@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from shardmix.plan.scales import Scale
 from shardmix.plan.stop import StopRule
 from shardmix.plan.weights import staircase
 from shardmix.util.arrays import Floats, Ints, IntsLike, ceil_div
+
+if TYPE_CHECKING:
+    from shardmix.plan.buckets import BucketedBatches
 
 WINDOW_BYTES = 256 * 2**20
 LARGEST_WINDOW = 2**30
@@ -40,7 +43,10 @@ class Rules:
 
 @dataclass(frozen=True, eq=False)
 class SubsetSpec:
-    """One subset, as the plan sees it."""
+    """One subset, as the plan sees it.
+
+    What the plan calls a sample may be a packed row, or one of the subset's `batches`. It then holds several.
+    """
 
     name: str
     counts: Ints  # samples in each shard
@@ -49,6 +55,11 @@ class SubsetSpec:
     sample_bytes: int = 0  # 0 for data without shards, where every sample is as near as any other
     least_block: int = 1  # a shorter stretch of neighbouring samples costs much more to read than it holds
     most_blocks: int | None = None  # in a window, where it takes work to start on each
+    least_window: int = 1
+    holds: float = 1  # stored samples in each of the plan's, on average. `sample_bytes` are those of a stored one
+    reach: int = 0  # how far before one of the plan's samples its stored ones may lie, in the plan's samples
+    paused_scans: bool = False  # whether it is scanned even if it is not `sequential`
+    batches: "BucketedBatches | None" = None
 
     @cached_property
     def size(self) -> int:
@@ -124,15 +135,15 @@ class PlanSpec:
 
         Blocks are as long as they can be, for long reads, while a window and a lane's slice still hold hundreds.
         """
-        shares = self.largest_shares * self.samples_per_draw
+        shares = self.largest_shares * self.samples_per_draw * [subset.holds for subset in self.subsets]
         shares = shares / shares.sum()
         if window is None:
             window = int(WINDOW_BYTES / max(1.0, float(shares @ [subset.sample_bytes for subset in self.subsets])))
         window = min(window, LARGEST_WINDOW)
         sizes = {}
         for subset, share in zip(self.subsets, shares):
-            own = max(1, round(window * float(share)))
-            block = own // 128 if self.rules.per_subset else min(window // 256, own // 4)
+            own = max(subset.least_window, round(window * float(share) / subset.holds))
+            block = own // 128 if self.rules.per_subset else min(int(window / subset.holds) // 256, own // 4)
             block = max(block, own // subset.most_blocks if subset.most_blocks else 1)
             block = max(min(block, subset.size // (200 * lanes)), min(subset.least_block, subset.size))
             sizes[subset.name] = (own, block)

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 
 from shardmix.errors import DataError
-from shardmix.process.containers import open_container, packets_of
 from shardmix.process.context import DecodeContext
+from shardmix.util.containers import open_container, packets_of
 
 Waveform = NDArray[np.float32]  # [T, C]
 

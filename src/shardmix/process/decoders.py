@@ -95,10 +95,11 @@ def _of_row(field: str, decoder: Decoder | None, value: Any, context: DecodeCont
         return decoder(value, context)
     if kind.name == "auto" and holds_image(field, value):
         return images.rgb(value, context)
+    if kind.name != "bytes" and isinstance(value, dict) and value.keys() == {"bytes", "path"}:
+        raise DataError("it has only the path of its file, which is not embedded. To get the path, use the kind bytes")
     if kind.name in ("auto", "bytes"):
         return value
-    holds = "a path to a file" if isinstance(value, dict) and "path" in value else f"a {type(value).__name__}"
-    raise DataError(f"the kind {kind.name} needs a file's bytes, and it holds {holds}")
+    raise DataError(f"the kind {kind.name} needs a file's bytes, and it holds a {type(value).__name__}")
 
 
 def _of_bytes(column: Column, kind: Kind) -> Decoder | None:

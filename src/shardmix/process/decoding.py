@@ -26,7 +26,6 @@ class Decoding:
     def __init__(self, shards: ShardTable) -> None:
         mixture = shards.mixture
         self._shards, self._catalog_of = shards, shards.catalog_of.tolist()
-        self._resize = [subset.resize for subset in mixture.subsets]
         self._reports_geometry = any(subset.sample_settings.sets_geometry for subset in mixture.subsets)
         self._picks_fields = any(picker.choices for picker in shards.pickers)
         self._decoders: dict[int, SampleDecoder] = {}  # by catalog
@@ -39,13 +38,13 @@ class Decoding:
         samples = []
         for row, subset in enumerate(raw.subset.tolist()):
             catalog = self._catalog_of[subset]
-            sample = _origin(raw, row)
+            sample = origin_of(raw, row)
             sample |= dict.fromkeys(self._shards.pickers[catalog].choices)  # these are None where it lacks them
             samples.append(sample)
             if row in raw.failures:
                 continue
             stored = {column: values[row] for column, values in raw.columns.items() if values[row] is not None}
-            size = raw.scale.size if raw.scale else self._resize[subset]
+            size = raw.scale.size if raw.scale else self._shards.subsets[subset].shown_as(raw.sample[row]).resize
             try:
                 values, geometries = self._decoder(catalog).decode(stored, size, key << 32 | row)
             except ShardmixError as error:
@@ -94,7 +93,7 @@ class Decoding:
                             missing[row].append(name)
         for row, names in missing.items():
             shards.monitor.add("missing_fields", 0 if raw.pad[row] else len(names))
-            place = describe_sample(_origin(raw, row))
+            place = describe_sample(origin_of(raw, row))
             for name in names:
                 problem = f"{place}: it lacks the field {printable(name)!r}"
                 if shards.settings.tolerant:
@@ -107,7 +106,7 @@ class Decoding:
                     )
 
 
-def _origin(raw: RawBatch, row: int) -> Sample:
+def origin_of(raw: RawBatch, row: int) -> Sample:
     return {"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]}
 
 

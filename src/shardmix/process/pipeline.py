@@ -8,11 +8,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from shardmix.errors import BadSample
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import key_of
 from shardmix.process.collate import PictureRows, Sample, collate_columns, pad
 from shardmix.process.decoding import Decoding
+from shardmix.process.packing import TokenRows, collate_rows, first_pieces, in_rows
 from shardmix.process.substitution import Substitution, check_substitutions
 from shardmix.process.transforms import seeded, transformed
 from shardmix.read.batches import BatchReader
@@ -73,7 +76,7 @@ def stream(
                 counts["substitutions"] = len(raw.failures)
                 substituted += len(raw.failures)
                 check_substitutions(substituted, settings.max_substitutions, raw.failures[max(raw.failures)])
-            delivered = list(itertools.compress(raw.names, ~raw.pad)) if pipeline.pads else raw.names.copy()
+            delivered = pipeline.delivered(raw)
             yield batch, BatchReport(delivered, counts, [warnings.popleft() for _ in range(len(warnings))])
             started = time.perf_counter()
             if changes:
@@ -98,6 +101,13 @@ class Pipeline:
         decodes_by_function = any(kind.function for own in each for kind in (own.decode or {}).values())
         self._runs_user_code = bool(any(self._transforms) or decodes_by_function or settings.collate or collate_fn)
         self._stays_bytes = collated and mixture.delivers_bytes
+        self._token_rows = TokenRows(shards) if mixture.opener.tokenizer else None
+
+    def delivered(self, raw: RawBatch) -> list[str]:
+        """The subset of each sample, or of each packed row, that is not padding."""
+        if raw.pieces is not None:
+            return [raw.names[first] for first in first_pieces(raw) if not raw.pad[first]]
+        return list(itertools.compress(raw.names, ~raw.pad)) if self.pads else raw.names.copy()
 
     def process(self, raw: RawBatch) -> Any:
         if not self._runs_user_code:
@@ -120,20 +130,61 @@ class Pipeline:
 
     def _batch(self, raw: RawBatch) -> Any:
         self._decoding.find_missing_fields(raw)
+        if self._token_rows:
+            return self._packed_tokens(raw, self._token_rows)
+        if raw.pieces is not None:
+            return self._packed_samples(raw)
         if self._stays_bytes and not raw.failures:
             return collate_columns(self._decoding.undecoded(raw) | self._flags(raw))
         rows = PictureRows(len(raw.keys)) if self._collated else None
-        decoded = self._decoding.samples(raw, key_of(*self._stream_key, raw.number, "geometry"), rows)
-        flags = self._flags(raw)
-        samples = [
-            self._finished(raw, row, sample, {name: values[row] for name, values in flags.items()})
-            for row, sample in enumerate(decoded)
-        ]
+        samples = self._samples(raw, rows)
         if rows is None:
             return samples
         if self._settings.pad:
             pad(samples, rows.stills)
         return (self._settings.collate or rows.collate)(samples)
+
+    def _decoded(self, raw: RawBatch, rows: PictureRows | None = None) -> list[Sample]:
+        return self._decoding.samples(raw, key_of(*self._stream_key, raw.number, "geometry"), rows)
+
+    def _samples(self, raw: RawBatch, rows: PictureRows | None = None) -> list[Sample]:
+        decoded, flags = self._decoded(raw, rows), self._flags(raw)
+        return [
+            self._finished(raw, row, sample, {name: values[row] for name, values in flags.items()})
+            for row, sample in enumerate(decoded)
+        ]
+
+    def _packed_samples(self, raw: RawBatch) -> Any:
+        rows = in_rows(raw, self._samples(raw))
+        for samples in rows if self._collated and self._settings.pad else ():
+            pad(samples, stills={})
+        return (self._settings.collate or collate_rows)(rows) if self._collated else rows
+
+    def _packed_tokens(self, raw: RawBatch, token_rows: TokenRows) -> Any:
+        def transformed_sample(row: int, sample: Sample) -> Sample:
+            transform = self._transforms[raw.subset[row]]
+            return transformed(transform, sample) if transform else sample
+
+        def substitute(row: int, check: Callable[[Sample], Any]) -> Any:
+            return self._substitution.substitute(raw, row, lambda own: check(transformed_sample(row, own)))
+
+        documents: list[Any] = [None] * len(raw.keys)
+        if self._shards.mixture.delivers_bytes:
+            documents = self._decoding.undecoded(raw).get(token_rows.field, documents)
+        for row, sample in enumerate(() if self._shards.mixture.delivers_bytes else self._decoded(raw)):
+            try:
+                documents[row] = None if row in raw.failures else transformed_sample(row, sample).get(token_rows.field)
+            except BadSample as error:
+                raw.failures[row] = error
+        batch = token_rows.batch(raw, documents, substitute)
+        if self.pads:
+            batch["__pad__"] = torch.from_numpy(raw.pad[first_pieces(raw)])
+        elif self._settings.tolerant:
+            batch["__substituted__"] = torch.tensor(list(map(any, in_rows(raw, self._flags(raw)["__substituted__"]))))
+        if self._collated and not self._settings.collate:
+            return batch
+        rows = [dict(zip(batch, row)) for row in zip(*batch.values())]
+        return self._settings.collate(rows) if self._collated and self._settings.collate else rows
 
     def _finished(self, raw: RawBatch, row: int, sample: Sample, flags: Sample) -> Sample:
         """A row's sample or its substitute, with its flags, and put through its subset's transform."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shardmix.errors import BadSample, DataError
+from shardmix.plan import packing
 from shardmix.plan.plan import Batches
 from shardmix.plan.randomness import key_of
 from shardmix.process.collate import Sample
@@ -37,7 +38,9 @@ class Substitution:
         self._reader = self._reader or BatchReader(self._shards, 1, _BUFFER_BYTES)
         for attempt in range(_TRIES):
             key = key_of(*self._stream_key, raw.number, row, attempt)
-            sample = self._candidate(subset, key)
+            sample = self._candidate(subset, key, int(raw.sample[row]))
+            if self._is_too_long(raw, row, sample):
+                continue
             alone = Batches(
                 numbers=np.array([raw.number]),
                 bounds=np.array([0, 1]),
@@ -45,6 +48,7 @@ class Substitution:
                 subset=np.array([subset]),
                 sample=np.array([sample]),
                 pad=np.ones(1, bool),  # so that it is not counted
+                pieces=None if raw.pieces is None else raw.pieces[row : row + 1],
             )
             [other] = self._reader.fetch(alone)
             self._decoding.find_missing_fields(other)
@@ -56,13 +60,25 @@ class Substitution:
                 raise other.failures[0]
         raise DataError(f"{raw.failures[row]}. No substitute was found: {_TRIES} other samples were damaged too")
 
-    def _candidate(self, subset: int, key: int) -> int:
-        own = self._shards.subsets[subset]
-        sample = key % own.size
-        if not self._shards.sequential[subset]:
+    def _candidate(self, subset: int, key: int, damaged: int) -> int:
+        own, sequential = self._shards.subsets[subset], self._shards.sequential[subset]
+        if own.batches:  # one of the same bucket
+            start, stop = own.batches.starts[own.batches.bucket_of(damaged) :][:2].tolist()
+            return start + key % (min(stop - start, _NEAR_THE_START) if sequential else stop - start)
+        counts = own.selected.counts
+        sample = key % int(counts.sum())
+        if not sequential:
             return sample
-        shard, index = find_runs(starts_of(own.counts), sample)
-        return sample - int(index) + (key >> 32) % min(_NEAR_THE_START, int(own.counts[shard]))
+        shard, index = find_runs(starts_of(counts), sample)
+        return sample - int(index) + (key >> 32) % min(_NEAR_THE_START, int(counts[shard]))
+
+    def _is_too_long(self, raw: RawBatch, row: int, candidate: int) -> bool:
+        """A whole sample must fit the room that the damaged one had in its packed row. Tokens are cut to fit."""
+        pack = self._shards.settings.pack
+        if not (pack and pack.by):
+            return False
+        assert self._reader and self._reader.rows and raw.pieces is not None
+        return not 0 < self._reader.rows.length_of(int(raw.subset[row]), candidate) <= raw.pieces[row, packing.LENGTH]
 
     def close(self) -> None:
         if self._reader:

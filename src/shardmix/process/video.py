@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from shardmix.errors import DataError
-from shardmix.process.containers import open_container, packets_of
 from shardmix.process.context import DecodeContext
 from shardmix.process.geometry import Geometry, Picture
 from shardmix.process.resampling import Pixels, filtered
 from shardmix.util.arrays import Floats
+from shardmix.util.containers import open_container, packets_of
 
 # From the signs in a display matrix to the EXIF orientation with the same effect.
 _TURNS = {

@@ -10,6 +10,7 @@ import numpy as np
 from shardmix.plan.plan import Batches, Plan
 from shardmix.read.budget import CHUNK_SAMPLES, Budget, Buffer
 from shardmix.read.joining import JoinReader
+from shardmix.read.packed_rows import RowContents
 from shardmix.read.parsing import Parser
 from shardmix.read.prefetch import Chunk, PrefetchThread
 from shardmix.read.reader import Fetched, RawBatch, Reader, SampleRequest, sample_ids
@@ -37,6 +38,7 @@ class BatchReader:
         self._router, self._parser = Router(shards, budget, self._buffer, lanes), Parser(shards)
         self._joins = [JoinReader(shards, number, budget, self._buffer, lanes) for number in range(len(shards.joins))]
         self._readers: list[Reader[Any]] = [*self._router.readers, *self._joins]
+        self.rows = RowContents(shards) if shards.settings.pack else None
         self._tables = [shards, *shards.joins]
 
     def stream(self, plan: Plan, lead: int = 0) -> Generator[RawBatch, None, None]:
@@ -108,6 +110,8 @@ class BatchReader:
         return map(self._finished, self._deliver(chunk))
 
     def _locate(self, batches: Batches) -> Chunk:
+        if self.rows and batches.pieces is None:
+            batches = self.rows.documents(batches)
         shard, index = self._shards.locate(batches)
         request = SampleRequest(batches.subset, shard, index, ranges(0, np.diff(batches.bounds)), batches.bounds)
         ids = sample_ids(shard, index)
@@ -134,7 +138,7 @@ class BatchReader:
         batches, bounds = chunk.batches, chunk.batches.bounds.tolist()
         addresses, names = (
             list(map(self._router.url, chunk.shard.tolist())),
-            self._shards.names[batches.subset].tolist(),
+            self._shards.names_in(batches),
         )
         for batch, (number, start, stop) in enumerate(zip(batches.numbers.tolist(), bounds, bounds[1:])):
             rows = slice(start, stop)
@@ -144,6 +148,8 @@ class BatchReader:
                 subset=batches.subset[rows],
                 shard=chunk.shard[rows],
                 index=chunk.index[rows],
+                sample=batches.sample[rows],
+                pieces=None if batches.pieces is None else batches.pieces[rows],
                 pad=batches.pad[rows],
                 keys=[None] * (stop - start),
                 urls=addresses[rows],

@@ -98,7 +98,16 @@ class JoinReader:
         subset, shard, count = request.subset[own], request.shard[own], own.stop - own.start
         addresses = list(map(self._router.url, shard.tolist()))
         theirs = RawBatch(
-            raw.number, None, subset, shard, request.index[own], raw.pad[:0], [None] * count, addresses, []
+            raw.number,
+            None,
+            subset,
+            shard,
+            request.index[own],
+            raw.sample[:0],
+            raw.pad[:0],
+            [None] * count,
+            addresses,
+            [],
         )
         for reader, share in located.located.items():
             reader.take(share, batch, theirs)

@@ -73,7 +73,7 @@ class RangeReader:
         subsets = len(shards.subsets)
         picked = np.bincount(subset[members.sample], members.table[:, SIZE], subsets)
         unpicked = shards.sample_bytes - picked / np.maximum(1, np.bincount(subset, minlength=subsets))
-        reads_through = (shards.spread > 1) & ~(self._picks & (unpicked > FIELD_GAP))
+        reads_through = shards.has_gaps & ~(self._picks & (unpicked > FIELD_GAP))
         return np.where(reads_through, SELECTION_GAP, FIELD_GAP)[subset[members.sample]]
 
     def _fetch(self, wanted: Range, start: int, room: memoryview) -> Job[None]:

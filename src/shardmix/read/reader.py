@@ -61,12 +61,14 @@ class RawBatch:
     subset: Ints
     shard: Ints
     index: Ints
+    sample: Ints  # its number in its subset
     pad: Bools
     keys: list[Any]
     urls: list[str]
     names: list[str]  # of the subsets
     columns: dict[Column, list[Any]] = field(default_factory=dict)
     failures: dict[int, ShardmixError] = field(default_factory=dict)
+    pieces: Ints | None = None  # as in `Batches`
     partners: list[Any] = field(default_factory=list)  # what each `JoinReader` has read for it, until that is merged
 
     def column(self, column: Column) -> list[Any]:

@@ -76,7 +76,7 @@ class OpenShard:
         self.file: RowShard = catalog.format.open(shard.storage, shard.url, catalog.summary(shard.number))
         self.columns = shard.picker.columns(self.file.fields)
         self.fields = list(dict.fromkeys(column.field for column in self.columns))
-        self.row_bytes = self.file.row_bytes(self.fields)[1]
+        self.row_bytes = self.file.row_bytes(self.fields)[1] * (catalog.groups.growth if catalog.groups else 1)
         # Small groups are decoded together with their neighbours, as one section.
         self.sections = self.file.group_starts[:-1] // (catalog.groups.least_samples if catalog.groups else 1)
         if self.file.summary.samples != shard.samples:

@@ -1,6 +1,7 @@
 """All shards of a mixture under one numbering, so that readers can handle samples of many subsets together."""
 
 import bisect
+import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -86,10 +87,16 @@ class ShardTable:
         self.by_rows = self.grouped | (self.sequential & [subset.catalog.format.has_rows for subset in subsets])
         self.buffered = self.grouped | self.sequential | self.ranged
         self.sample_bytes = np.array([subset.catalog.sample_bytes for subset in subsets])
-        self.window, self.block = np.array([layout.sizes[subset.name] for subset in subsets]).T
+        # These count stored samples, of which a packed row or a batch in the plan `holds` several.
+        self.holds = np.array([subset.holds for subset in subsets])
+        self.sizes = np.array([subset.selected.counts.sum() for subset in subsets])
+        sizes = np.array([layout.sizes[subset.name] for subset in subsets]).T
+        self.window, self.block = np.ceil(sizes * self.holds).astype(np.int64)
         # Stored samples for each selected one.
-        self.spread = np.array([subset.catalog.starts[-1] for subset in subsets]) / mixture.spec.sizes[self.owners]
+        self.spread = np.array([subset.catalog.starts[-1] for subset in subsets]) / self.sizes
+        self.has_gaps = (self.spread > 1) | (self.holds > 1)  # between the samples that are read together
         self._first: list[int] = starts_of([len(catalog.rows) for catalog in catalogs]).tolist()
+        self._has_buckets = any(len(subset.shown) > 1 for subset in subsets)
         self._selected = any(subset.selected.samples is not None for subset in subsets)
 
     def catalog_number(self, shard: int) -> int:
@@ -119,6 +126,13 @@ class ShardTable:
             number, index[rows] = self.catalogs[catalog].locate(sample[rows])
             shard[rows] = self._first[catalog] + number
         return shard, index
+
+    def names_in(self, batches: Batches) -> list[str]:
+        """Each planned sample's subset, as the user knows it."""
+        names = self.names[batches.subset]
+        for start, stop in itertools.pairwise(batches.bounds.tolist()) if self._has_buckets else ():
+            names[start:stop] = self.subsets[batches.subset[start]].shown_as(batches.sample[start]).name
+        return names.tolist()
 
     def with_shard_name(self, shard: int, error: ShardmixError) -> ShardmixError:
         """The error with the names of the shard and its subset."""

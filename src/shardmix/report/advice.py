@@ -95,7 +95,7 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
 def _about_long_groups(shards: ShardTable) -> Iterator[str]:
     for subset, window, spread in zip(shards.subsets, shards.window, shards.spread) if shards.settings.shuffle else ():
         groups = subset.catalog.groups
-        if groups and window < subset.size and window * spread < _FEW_GROUPS * groups.samples:
+        if groups and window < subset.size * subset.holds and window * spread < _FEW_GROUPS * groups.samples:
             yield (
                 f"The row groups of {subset.name!r} have about {groups.samples:,} rows, so a shuffle window mixes only "
                 f"{window:,} neighbouring samples. If similar rows are stored together, raise shuffle_window and "
@@ -112,6 +112,7 @@ def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
     if layout.lanes == processes:
         return
     steps, _, samples, _ = rest_of_epoch(state, world)
+    samples = (samples * [subset.holds for subset in mixture.subsets]).round().astype(int)
     numbers = range(state.position.next, state.position.next + steps * world, processes)
     model = CostModel(state, numbers)
     if not numbers or not model.fetches.any() or (model.sharing == 1 and model.crowding(samples) == 1):

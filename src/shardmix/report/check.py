@@ -2,10 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from shardmix.catalog import joins
+from shardmix.catalog.finder import ManifestCache
 from shardmix.catalog.keys import key_texts
+from shardmix.catalog.opening import open_subset
+from shardmix.catalog.selection import select
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
@@ -89,6 +95,21 @@ def check_shard(job: CheckJob) -> Finding:
     if not finding.samples and not finding.problems:
         finding.notes["shard without samples"] = 1
     return finding
+
+
+def join_problem(settings: Settings, name: str) -> str | None:
+    """What keeps a subset's joins from opening, or from giving every sample its partner."""
+    storage = Storage(settings.subsets[name].storage_options, settings.model_copy(update={"on_error": "raise"}))
+    try:
+        catalog = open_subset(name, settings, storage, ManifestCache())
+        shards, matched = range(len(catalog.rows)), []
+        for join in catalog.joins:
+            partners = np.concatenate([joins.partners_in(catalog, join, shard, storage) for shard in shards])
+            matched.append(replace(join, partner_shards=None, partners=partners))
+        select(replace(catalog, joins=tuple(matched)), settings.subsets[name], None, storage)
+    except ShardmixError as error:
+        return str(error)
+    return None
 
 
 def _disagreement(job: CheckJob, summary: Summary, storage: Storage) -> str | None:

@@ -69,7 +69,7 @@ def rest_of_epoch(state: StreamState, world: int) -> RestOfEpoch:
 
 
 class CostModel:
-    """Estimates the costs of the process that reads the global batches `numbers`."""
+    """Estimates the costs of the process that reads the global batches `numbers`. It counts stored samples."""
 
     def __init__(self, state: StreamState, numbers: range) -> None:
         self.shards = shards = ShardTable(state.mixture, state.layout, Monitor())
@@ -91,7 +91,7 @@ class CostModel:
         return max(1.0, self.windows(samples) / max(1, self.budget.view)) if self.shards.settings.shuffle else 1.0
 
     def _slices(self, samples: Ints) -> Floats:
-        return np.maximum(1, np.minimum(samples, self.shards.mixture.spec.sizes) / self.shards.layout.lanes)
+        return np.maximum(1, np.minimum(samples, self.shards.sizes) / self.shards.layout.lanes)
 
     def _held(self, samples: Ints) -> Floats:
         return np.minimum(self.shards.window, self._slices(samples))
@@ -102,7 +102,8 @@ class CostModel:
         delivered = own * shards.sample_bytes
         passed = own * self._sequential_overhead(samples) * shards.sequential
         streamed = self._streamed(passed * shards.remote)
-        traffic, spared = dry_run(shards, self._plan, self.budget, float(own @ shards.ranged))
+        ranged = 0 if shards.settings.pack else float(own @ shards.ranged)  # a dry run would need the lengths
+        traffic, spared = dry_run(shards, self._plan, self.budget, ranged)
         read = passed @ shards.sample_bytes + delivered @ ~self.fetches + traffic.total_bytes + spared
 
         excerpts = int(self._held(samples) @ ~shards.sequential * self.lanes * _EXCERPT_BYTES)
@@ -125,7 +126,7 @@ class CostModel:
         shuffled, read, traffic = self.shards.settings.shuffle, 0.0, Traffic()
         slices, held = self._slices(samples), self._held(samples)
         again = self.sharing * self.crowding(samples) if shuffled else self._processes
-        for number in np.flatnonzero(table.grouped | (join >= 0)).tolist():
+        for number in np.flatnonzero(table.grouped | (join >= 0) | (table.ranged & bool(table.settings.pack))).tolist():
             catalog, owner, spread = table.subsets[number].catalog, table.owners[number], max(1, table.spread[number])
             stored, groups = int(catalog.starts[-1]), catalog.groups
             unit = groups.samples if groups else stored / len(catalog.rows) / 2 if table.sequential[number] else 0
@@ -152,11 +153,11 @@ class CostModel:
         shards = self.shards
         if not shards.settings.shuffle:
             return shards.spread * self._processes
-        stored = shards.spread * shards.mixture.spec.sizes
+        stored = shards.spread * shards.sizes
         shard = stored / [len(subset.catalog.rows) for subset in shards.subsets]
         slices, passing = self._slices(samples), shards.spread * self.sharing
         # Where passes go on across epochs, a lane's strands are laid over its slice of a whole pass.
-        whole = self._slices(shards.mixture.spec.sizes) if shards.mixture.spec.stop.continuous else slices
+        whole = self._slices(shards.sizes) if shards.mixture.spec.stop.continuous else slices
         strands = np.clip(whole // np.maximum(shards.window, 4 * shard / shards.spread), 1, STRANDS)
         # Lanes that start in one shard share the way there.
         skipped = np.minimum(strands * shard / 2, stored / self.lanes - slices * shards.spread).clip(0) * self.sharing

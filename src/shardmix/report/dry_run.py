@@ -118,7 +118,7 @@ class _DryRun:
         picked = size[cut] @ self._picked[subset[cut]]
         self.counts += picked, 0, self._ranges[subset].sum(), size[cut].sum() - picked, cut.sum()
         members = np.column_stack([subset, index * size, size, index // PAGE])[~cut]
-        gap = np.where(self._shards.spread[subset] > 1, SELECTION_GAP, FIELD_GAP)
+        gap = np.where(self._shards.has_gaps[subset], SELECTION_GAP, FIELD_GAP)
         self._merger.add(members, shard[~cut], gap[~cut])
         self._load_pages(subset[cut], shard[cut], (index // PAGE)[cut])
         return self._merger.tickets

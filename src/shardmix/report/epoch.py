@@ -11,6 +11,7 @@ from shardmix.plan.randomness import frozen_rng
 from shardmix.report import advice
 from shardmix.report.cost import CostModel, rest_of_epoch
 from shardmix.report.render import PlanReport
+from shardmix.report.shown import add_shares, as_shown, shown_shares
 from shardmix.util.arrays import Floats, Ints, ceil_div
 from shardmix.util.text import first_few, printable
 
@@ -32,21 +33,27 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     columns = {
         "name": spec.names,
         "size": spec.sizes,
-        "shards": [len(subset.counts) for subset in spec.subsets],
+        "shards": [
+            int(np.count_nonzero(own.selected.counts)) if own.batches else len(own.selected.counts)
+            for own in mixture.subsets
+        ],
         "access": ["sequential" if state.layout.is_sequential(subset) else "seek" for subset in spec.subsets],
         "asked_share": asked,
         "planned_share": draws / draws.sum(),
-        "sample_share": samples / samples.sum(),
         "samples_per_epoch": samples,
         "coverage": np.minimum(1, planned / spec.sizes),
         "repeats": samples / spec.sizes,
         "runs_out_first": _chance_to_run_out_first(left_in_pass if started else spec.draws_per_pass, shares),
     }
     rows = [dict(zip(columns, row)) for row in zip(*(np.asarray(column).tolist() for column in columns.values()))]
+    rows = [shown for row, subset in zip(rows, mixture.subsets) for shown in as_shown(row, subset)]
+    add_shares(rows)
+    rows.sort(key=lambda row: row["name"])
+    stored = (samples * [subset.holds for subset in mixture.subsets]).round().astype(np.int64)
     per_rank = max(1, workers)
     model = CostModel(state, range(position.next, position.next + steps * world, world * per_rank))
-    cost = model.cost(samples)
-    notes = [*advice.about_counts_only(mixture, state.layout), *advice.about_cost(model, samples, cost)]
+    cost = model.cost(stored)
+    notes = [*advice.about_counts_only(mixture, state.layout), *advice.about_cost(model, stored, cost)]
     return PlanReport(
         batching=settings.batching,
         stop=spec.stop.name,
@@ -57,14 +64,15 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         steps_per_rank=None if spec.stop.endless else steps,
         steps_described=steps,
         steps_done=ceil_div(position.next - position.start, world),
-        samples_per_epoch=int(samples.sum()),
+        samples_per_epoch=sum(row["samples_per_epoch"] for row in rows),
+        packed=bool(settings.pack),
         memory_bytes=cost.memory,
         read_overhead=cost.overhead,
         bytes_fetched=round(cost.fetched.total_bytes * per_rank),
         index_bytes_fetched=round(cost.fetched.index_bytes * per_rank),
         requests=round(cost.fetched.requests * per_rank),
         subsets=rows,
-        schedule=[{"step": step, "shares": shares.tolist()} for step, shares in spec.schedule]
+        schedule=[{"step": step, "shares": shown_shares(mixture, shares)} for step, shares in spec.schedule]
         if len(spec.schedule) > 1
         else [],
         scales=[scale._asdict() for scale in epoch_draws.scales],

@@ -42,7 +42,7 @@ def check_fields(mixture: Mixture) -> None:
                 if KEY in needed and source.starts[-1]:
                     raise ConfigError(
                         f"{source.description}: key is {printable(source.key)!r}, but the rows have "
-                        f"{first_few(sorted(seen), 10)}"
+                        f"{first_few(sorted(own.removeprefix(f'{source.join}.') for own in seen), 10)}"
                     )
         except DataError:  # reading reports it, or substitutes
             return

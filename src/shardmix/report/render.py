@@ -46,6 +46,26 @@ class PlanReport(dict[str, Any]):
         }
         if self["batching"] == "mixed":
             del columns["sample_share"]
+        return self._of_columns(columns)
+
+    def _tables(self) -> list[tuple[list[str], list[list[str]]]]:
+        if "length" not in self["subsets"][0]:
+            return [self._table()]
+        columns: dict[str, tuple[str, Any]] = {
+            "name": ("subset", lambda name: printable(name, 40)),
+            "documents": ("documents" if self["packed"] else "samples", "{:,}".format),
+            "length": ("length", "{:,.0f}".format),
+            "length_per_epoch": ("per epoch", "{:,.0f}".format),
+            "length_share": ("share", percent),
+            "fill": ("fill", percent),
+            "padding": ("padding", percent),
+            **({key: (key, "{:,}".format) for key in ("split", "truncated")} if self["packed"] else {}),
+            **({} if self["packed"] else {"buckets": ("buckets", lambda buckets: str(len(buckets)))}),
+            "dropped": ("dropped", "{:,}".format),
+        }
+        return [self._table(), self._of_columns(columns)]
+
+    def _of_columns(self, columns: dict[str, tuple[str, Any]]) -> tuple[list[str], list[list[str]]]:
         rows = [[show(row[key]) for key, (_, show) in columns.items()] for row in self["subsets"][:MOST_ROWS]]
         return [title for title, _ in columns.values()], rows
 
@@ -53,7 +73,8 @@ class PlanReport(dict[str, Any]):
         lines = []
         if (hidden := len(self["subsets"]) - MOST_ROWS) > 0:
             lines.append(f"{hidden:,} more subsets are in the data, which --json prints.")
-        steps, samples = f"{self['steps_described']:,} steps per rank", f"{self['samples_per_epoch']:,} samples"
+        unit = "rows" if self["packed"] else "samples"
+        steps, samples = f"{self['steps_described']:,} steps per rank", f"{self['samples_per_epoch']:,} {unit}"
         if self["steps_per_rank"] is None:
             which = "next" if self["steps_done"] else "first"
             lines.append(f"The stream never stops. The table is for its {which} {steps}: {samples}.")
@@ -61,7 +82,9 @@ class PlanReport(dict[str, Any]):
             lines.append(f"The rest of epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']}).")
         else:
             lines.append(f"Epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']}).")
-        if self["batching"] == "per_subset":
+        if self["packed"]:
+            lines.append("The first table counts packed rows, and the lengths in the second are those of a whole pass.")
+        if self["batching"] != "mixed":
             lines.append("Asked and planned are shares of the batches.")
         if self["stop"] == "once":
             lines.append("Under stop: once every sample comes once, whatever was asked.")
@@ -84,16 +107,17 @@ class PlanReport(dict[str, Any]):
 
     def __repr__(self) -> str:
         warnings = [textwrap.fill(f"Warning: {warning}", 100, subsequent_indent="  ") for warning in self["warnings"]]
-        return "\n\n".join([text_table(*self._table()), "\n".join(self._lines()), *warnings])
+        return "\n\n".join([*(text_table(*table) for table in self._tables()), "\n".join(self._lines()), *warnings])
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
-        header, rows = self._table()
-        cells = [("th", header), *(("td", row) for row in rows)]
-        table = "".join(
-            "<tr>" + "".join(f"<{tag}>{html.escape(c)}</{tag}>" for c in row) + "</tr>" for tag, row in cells
-        )
         lines = [*map(html.escape, self._lines()), *(f"<b>Warning:</b> {html.escape(w)}" for w in self["warnings"])]
-        return f"<table>{table}</table><p>{'<br>'.join(lines)}</p>"
+        return f"{''.join(_html_table(*table) for table in self._tables())}<p>{'<br>'.join(lines)}</p>"
+
+
+def _html_table(header: list[str], rows: list[list[str]]) -> str:
+    cells = [("th", header), *(("td", row) for row in rows)]
+    lines = ("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in cells)
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"

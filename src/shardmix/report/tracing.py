@@ -10,6 +10,7 @@ from shardmix.catalog.indexes import open_index
 from shardmix.errors import DataError
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
+from shardmix.read.packed_rows import RowContents
 from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
@@ -28,13 +29,14 @@ def step_samples(state: StreamState, latest: Mixture, world: int, step: int) -> 
     numbers = range(first, first + world)
     batches = state.plan(numbers).batches(numbers)
     shards = ShardTable(mixture, state.layout, Monitor())
-    shard, index = shards.locate(batches)
+    batches = RowContents(shards).documents(batches) if mixture.settings.pack else batches
+    (shard, index), names = shards.locate(batches), shards.names_in(batches)
     ranks = np.repeat(np.arange(world), np.diff(batches.bounds))
     rows = [
         {
             "epoch": state.position.epoch,
             "rank": int(ranks[row]),
-            "subset": shards.names[batches.subset[row]],
+            "subset": names[row],
             "shard": redact_url(shards.url(int(shard[row]))),
             "index": int(index[row]),
             "pad": bool(batches.pad[row]),

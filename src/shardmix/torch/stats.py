@@ -55,7 +55,7 @@ class LoaderStats:
             self._batches[report.delivered[0]] += 1
 
     def totals(self, mixture: Mixture) -> dict[str, float]:
-        names = sorted({*mixture.spec.names, *self._samples})
+        names = sorted({*mixture.shown_names, *self._samples})
         at_first_use = {catalog.describe_shard(shard) for catalog in mixture.catalogs for shard in catalog.damaged}
         totals = self._counts | {"samples": self._samples.total(), "damaged_shards": len(self._damaged | at_first_use)}
         totals |= {f"setup_{name}": mixture.opener.traffic[name] for name in ("requests", "bytes_fetched")}

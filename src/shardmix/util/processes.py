@@ -18,12 +18,15 @@ R = TypeVar("R")
 _REMOTE_WORKERS = 8
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def in_processes(
     work: Callable[[T], R], jobs: Sequence[T], workers: int | None, title: str, remote: bool
 ) -> Iterator[R]:
     """`map` in several processes, with its progress shown. `remote` jobs mostly wait, so by default more run."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(workers or (max(cores, _REMOTE_WORKERS) if remote else cores), len(jobs))
+    workers = min(workers or (max(cores(), _REMOTE_WORKERS) if remote else cores()), len(jobs))
     if workers < 2:
         yield from in_order(work, jobs, 1, title)
         return

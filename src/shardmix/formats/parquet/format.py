@@ -16,6 +16,7 @@ from shardmix.util.arrays import Ints
 from shardmix.util.text import describe_error
 
 _VISITED_BYTES = 2**22  # are decoded at a time
+_LEAST_ROW_BYTES = 2**12  # a footer counts a value that repeats only once
 
 
 class Parquet(ColumnFormat):
@@ -59,7 +60,7 @@ class Parquet(ColumnFormat):
         return summary, Writer().file(summary)
 
     def _visit_rows(self, shard: RowShard, prefix: str, visit: Visit) -> None:
-        piece_rows = max(1, int(_VISITED_BYTES / max(1.0, shard.row_bytes(shard.fields)[1])))
+        piece_rows = max(1, int(_VISITED_BYTES / max(_LEAST_ROW_BYTES, shard.row_bytes(shard.fields)[1])))
         for group, number in enumerate(shard.group_starts[:-1].tolist()):
             for rows in shard.read(range(group, group + 1), shard.fields, piece_rows):
                 for row in zip(*map(rows.values, shard.fields)):

@@ -1,11 +1,13 @@
 """Decoded rows in Arrow's form, and how they become what users get."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from shardmix.errors import DataError
 from shardmix.util.arrays import Ints
@@ -51,8 +53,9 @@ class ArrowRows:
             pa.default_memory_pool().release_unused()
         return ArrowRows(columns, len(places))
 
-    def values(self, field: str, places: slice = slice(None)) -> list[Any]:
-        return _to_python(self._columns[field][places], field)
+    def values(self, field: str, places: slice = slice(None), compact: bool = False) -> list[Any]:
+        column = self._columns[field][places]
+        return (compact and _integer_lists(column)) or _to_python(column, field)
 
     def keys(self, places: slice = slice(None)) -> None:
         return None
@@ -73,6 +76,21 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
         make = pa.list_ if pa.types.is_list(kind) else pa.large_list
         return make(kind.value_field.with_type(_plain_type(kind.value_type)))
     return kind
+
+
+def _integer_lists(column: pa.Array) -> list[memoryview] | None:
+    """Each list as a view of the column's memory. None if it holds anything else, or nulls."""
+    is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    if not (is_list and pa.types.is_integer(column.type.value_type)) or column.null_count or column.values.null_count:
+        return None
+    numbers = _as_numpy(column.values).data
+    return [numbers[start:stop] for start, stop in itertools.pairwise(_as_numpy(column.offsets).tolist())]
+
+
+def _as_numpy(integers: pa.Array) -> NDArray[Any]:
+    """pyarrow's own way imports all of pandas."""
+    kind = np.dtype(str(integers.type))
+    return np.frombuffer(integers.buffers()[1] or b"", kind, len(integers), integers.offset * kind.itemsize)
 
 
 def _to_python(column: pa.Array, name: str) -> list[Any]:
@@ -126,7 +144,7 @@ def _numbers_or_codes(column: pa.Array, path: Sequence[str]) -> tuple[Any, Ints 
         column = column.flatten()[place] if place >= 0 else pa.nulls(len(column))
     kind = column.type
     if pa.types.is_integer(kind) or pa.types.is_float32(kind) or pa.types.is_float64(kind):
-        numbers = column.to_numpy(zero_copy_only=False).astype(float)
+        numbers = column.to_numpy(zero_copy_only=False).astype(np.float32 if pa.types.is_float32(kind) else float)
         if pa.types.is_floating(kind) or not (np.abs(numbers) >= 2**53).any():
             return numbers, None
     if pa.types.is_nested(kind) or pa.types.is_null(kind):

@@ -1,0 +1,197 @@
+"""Arranges a selection by its samples' lengths: into buckets, or into packed rows."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from shardmix.catalog import joins, prepared, values
+from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.lengths import Lengths
+from shardmix.catalog.selection import PackedRows, SampleSet, Selection
+from shardmix.config.settings import Settings
+from shardmix.errors import ConfigError, DataError, warn
+from shardmix.plan import packing
+from shardmix.plan.buckets import BucketedBatches
+from shardmix.storage.storage import Storage
+from shardmix.util.arrays import Floats, Ints, stable_order, starts_of
+from shardmix.util.processes import cores
+from shardmix.util.text import printable
+
+_CANDIDATE_EDGES = 256  # by quantile, and as many again at even ratios
+_LARGEST_BATCH = 2**16
+
+
+def arranged(
+    catalog: Catalog, selection: Selection, lengths: Lengths, settings: Settings, storage: Storage
+) -> Selection:
+    """Each of the selection's subsets with its `batches` or its `rows`. One that is left with nothing is gone."""
+    by_value, left_out = {}, Counter[str]()
+    for value, selected in selection.by_value.items():
+        arrangement = _Arrangement(catalog, selected, lengths, settings, storage)
+        own = arrangement.packed() if settings.pack else arrangement.bucketed()
+        left_out.update({reason: own.facts[reason] for reason in ("lacking", "dropped")})
+        if own.facts["samples"]:
+            by_value[value] = own
+    name, total = printable(lengths.source.name), sum(int(own.counts.sum()) for own in selection.by_value.values())
+    if not by_value:
+        cause = f"has a usable value for {name}" if left_out["lacking"] == total else "fits into a row or a batch"
+        raise ConfigError(f"{catalog.description}: none of its {total:,} samples {cause}")
+    if left_out["lacking"]:
+        warn(
+            f"{catalog.description}: {left_out['lacking']:,} of {total:,} samples have no usable value for {name}, "
+            "and are left out"
+        )
+    if left_out["dropped"]:
+        warn(
+            f"{catalog.description}: {left_out['dropped']:,} of {total:,} samples are left out by too_long or drop_last"
+        )
+    return replace(
+        selection, by_value=by_value, lacking=dict(Counter(selection.lacking) + Counter({name: left_out["lacking"]}))
+    )
+
+
+def _lengths_in(catalog: Catalog, selected: SampleSet, lengths: Lengths, shard: int) -> tuple[Ints, Floats]:
+    """The stored numbers and the lengths of the selected samples in a shard."""
+    start, stop = catalog.starts[shard : shard + 2].tolist()
+    if selected.samples is None:
+        return np.arange(start, stop), lengths.of_shard(shard)
+    stored = selected.samples[slice(*selected.samples.searchsorted(np.array([start, stop], selected.samples.dtype)))]
+    return stored.astype(np.int64), lengths.of_shard(shard)[stored - start] if len(stored) else np.empty(0)
+
+
+def whole_lengths(lengths: Floats) -> Ints:
+    """As packing takes them: rounded up, and 0 where there is none."""
+    return np.ceil(np.nan_to_num(lengths)).astype(np.int64)
+
+
+class _Arrangement:
+    """Works out one subset's buckets or rows, once on each machine if it is large."""
+
+    def __init__(
+        self, catalog: Catalog, selected: SampleSet, lengths: Lengths, settings: Settings, storage: Storage
+    ) -> None:
+        self._catalog, self._selected, self._lengths = catalog, selected, lengths
+        self._settings, self._storage = settings, storage
+        self._limit = settings.pack.length if settings.pack else settings.batch_budget or 0
+
+    def _once(self, make: Callable[[], prepared.Result], *purpose: object) -> prepared.Result:
+        catalog, selected, source = self._catalog, self._selected, self._lengths.source
+        common = source.join, str(self._lengths.path), self._limit, self._settings.too_long, int(selected.counts.sum())
+        catalogs = [catalog, *(join.catalog for join in catalog.joins)]
+        return prepared.once(catalogs, self._storage, lambda: (*common, selected.digest, *purpose), make)
+
+    def _shards(self) -> Iterator[tuple[Ints, Floats]]:
+        """`_lengths_in` each shard. A sample that is too long is an error, unless the settings say what to do."""
+
+        def load(shard: int) -> tuple[Ints, Floats]:
+            stored, lengths = _lengths_in(self._catalog, self._selected, self._lengths, shard)
+            for place in np.flatnonzero(lengths > self._limit) if self._settings.too_long == "error" else ():
+                key = values.keys_of(self._catalog, shard, self._storage)[stored[place] - self._catalog.starts[shard]]
+                setting = "pack.length" if self._settings.pack else "batch_budget"
+                raise DataError(
+                    f"{self._catalog.describe_shard(shard)}, sample {printable(key)!r}: its length is "
+                    f"{lengths[place]:g}, above {setting} ({self._limit:g}). Raise that, or set too_long: drop"
+                )
+            return stored, lengths
+
+        return joins.each_shard(self._catalog, load, f"Gathering the lengths of {self._catalog.description}", cores())
+
+    def bucketed(self) -> SampleSet:
+        settings = self._settings
+        given = settings.subsets[self._catalog.name].batch_size
+        most = given or (settings.batch_size if "batch_size" in settings.model_fields_set else _LARGEST_BATCH)
+        facts, samples = self._once(lambda: self._sort_into_buckets(most), settings.buckets, most, settings.drop_last)
+        starts, sizes = (
+            np.array([own[key] for own in facts["buckets"]], np.int64) for key in ("samples", "batch_size")
+        )
+        batches = BucketedBatches.of(samples, starts_of(starts), sizes, settings.drop_last)
+        return SampleSet(np.array(facts["counts"], np.int64), samples, batches, facts=facts)
+
+    def _sort_into_buckets(self, most: int) -> prepared.Result:
+        narrow, settings = np.min_scalar_type(self._catalog.starts[-1]), self._settings
+        stored, lengths = map(np.concatenate, zip(*((own.astype(narrow), length) for own, length in self._shards())))
+        fits = lengths <= self._limit
+        lacking, selected = int(np.isnan(lengths).sum()), len(stored)
+        stored, lengths = stored[fits], lengths[fits]
+        edges = (
+            _best_edges(lengths, settings.buckets) if isinstance(settings.buckets, int) else np.array(settings.buckets)
+        )
+        bucket = edges.searchsorted(lengths)
+        order = stable_order(bucket)
+        buckets, kept, padded = [], [], 0.0
+        for places in filter(len, np.split(order, np.bincount(bucket).cumsum())):
+            own, longest = lengths[places], float(lengths[places].max())
+            size = min(most, int(self._limit // longest)) if longest else most
+            if len(own) >= size or not settings.drop_last:
+                first = np.arange(0, len(own), size)
+                padded += float(np.maximum.reduceat(own, first) @ np.diff(first, append=len(own)))
+                buckets.append(
+                    {"longest": longest, "batch_size": size, "samples": len(own), "length": float(own.sum())}
+                )
+                kept.append(stored[places])
+        samples, length = np.concatenate([stored[:0], *kept]), sum(own["length"] for own in buckets)
+        batches = sum(-(-own["samples"] // own["batch_size"]) for own in buckets)
+        facts = {
+            "samples": len(samples),
+            "lacking": lacking,
+            "dropped": selected - lacking - len(samples),
+            "length": length,
+            "fill": length / max(1, batches) / self._limit,
+            "padding": 1 - length / padded if padded else 0.0,
+            "buckets": buckets,
+            "counts": np.bincount(self._catalog.locate(samples)[0], minlength=len(self._catalog.rows)).tolist(),
+        }
+        return facts, samples
+
+    def packed(self) -> SampleSet:
+        facts, table = self._once(self._pack_groups, "rows")
+        shards, documents, rows = table.reshape(-1, 3).T
+        return replace(self._selected, rows=PackedRows(shards, starts_of(documents), starts_of(rows)), facts=facts)
+
+    def _pack_groups(self) -> prepared.Result:
+        """A table with each group's shard, and its numbers of documents and of rows."""
+        groups, facts, row_length, too_long = [], Counter[str](), int(self._limit), self._settings.too_long
+        for shard, (_, found) in enumerate(self._shards()):
+            lengths = whole_lengths(found)
+            for own in filter(len, np.split(lengths, packing.group_starts(lengths, row_length)[1:-1])):
+                pieces = packing.packed(own, row_length, too_long)
+                groups.append((shard, len(own), int(pieces[:, packing.ROW].max(initial=-1)) + 1))
+                facts.update(pieces=len(pieces), length=int(pieces[:, packing.LENGTH].sum()))
+                facts.update(length_read=int(pieces[:, packing.WHOLE].sum()))
+            facts.update(samples=int((lengths > 0).sum()), lacking=int((lengths == 0).sum()))
+            facts[{"drop": "dropped", "truncate": "truncated"}.get(too_long, "split")] += int(
+                (lengths > row_length).sum()
+            )
+        table = np.array(groups, np.int64).reshape(-1, 3)
+        fill = facts["length"] / max(1, int(table[:, 2].sum()) * row_length)
+        result: dict[str, Any] = dict.fromkeys(("split", "truncated", "dropped"), 0) | dict(facts)
+        return result | {
+            "samples": facts["samples"] - facts["dropped"],
+            "fill": fill,
+            "padding": 1 - fill,
+        }, table.ravel()
+
+
+def _best_edges(lengths: Floats, count: int) -> Floats:
+    """The upper edges of up to `count` buckets that leave the least padding if all are padded to their edge."""
+    ordered = np.sort(lengths)
+    if not len(ordered) or not ordered[-1]:
+        return np.zeros(1)
+    by_quantile = ordered[np.arange(1, _CANDIDATE_EDGES + 1) * len(ordered) // _CANDIDATE_EDGES - 1]
+    ratios = np.cumprod(np.full(_CANDIDATE_EDGES, 0.97))  # for the long tail, which few quantiles fall into
+    edges = np.unique([*by_quantile, *ordered[ordered.searchsorted(ordered[-1] * ratios)]])
+    below = np.append(0, ordered.searchsorted(edges, "right"))
+    # cost[i, j] is that of one bucket from above edge i - 1 up to edge j.
+    cost = np.where(below[1:] >= below[:, None], (below[1:] - below[:, None]) * edges, np.inf)
+    best, starts = cost[0], []
+    for _ in range(count - 1):
+        totals = np.append(0, best)[:, None] + cost
+        best = totals.min(axis=0)
+        starts.append(totals.argmin(axis=0))
+    chosen = [len(edges) - 1]
+    for start in reversed(starts):
+        chosen.append(start[chosen[-1]] - 1 if chosen[-1] >= 0 else -1)
+    return edges[np.unique([edge for edge in chosen if edge >= 0])]

@@ -1,0 +1,130 @@
+"""Each sample's length, for batches by length and for packing. Lengths are per-sample values, and are kept as those."""
+
+import io
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+
+from shardmix.catalog import joins, values
+from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.tokenizer import Tokenizer
+from shardmix.catalog.value_arrays import Values
+from shardmix.config.settings import Settings
+from shardmix.config.subset import choices_in
+from shardmix.errors import ConfigError, DataError
+from shardmix.formats.base import ShardFormat
+from shardmix.storage.storage import Storage
+from shardmix.util.arrays import Floats, places_by_value
+from shardmix.util.containers import open_container, packets_of
+from shardmix.util.text import describe_error, printable
+from shardmix.util.threads import SharedCache
+
+_WITH_HEADERS = frozenset("npy wav flac mp3 ogg oga opus m4a mp4 aac aif aiff au sph webm mka wma amr".split())  # noqa: SIM905
+_KEPT_BYTES = 2**27  # of lengths that were loaded, by the shard
+
+
+class LengthSource(NamedTuple):
+    """Where the lengths of one subset of the config come from."""
+
+    name: str  # in messages
+    join: str | None
+    choices: list[str]  # the values or fields there, best first
+    tokenizer: Tokenizer | None
+
+    @classmethod
+    def of(cls, settings: Settings, subset: str, tokenizer: Tokenizer | None) -> "LengthSource | None":
+        """None if the settings ask for no lengths."""
+        own, pack = settings.for_samples_of(subset), settings.pack
+        if not (name := (pack.by or pack.document_field) if pack else own.length):
+            return None
+        sources, choices = zip(*map(settings.subsets[subset].source_of, choices_in((own.fields or {}).get(name, name))))
+        if len(set(sources)) > 1:
+            raise ConfigError(
+                f"subset {printable(subset)!r}: {printable(name)} gives the length, so all its choices must be in "
+                "the same shards"
+            )
+        return cls(name, sources[0], list(choices), tokenizer)
+
+    def path(self, shard_format: ShardFormat) -> str:
+        """The value that they are gathered and kept as."""
+        if self.tokenizer:
+            return values.Derived(
+                f"__tokens__={json.dumps([*self.choices, self.tokenizer.fingerprint])}", self.choices, self._count
+            )
+        first, *others = self.choices
+        if shard_format.has_rows or others or first.rpartition(".")[2].lower() in _WITH_HEADERS:
+            return values.Derived(f"__length__={json.dumps(self.choices)}", self.choices, _measure)
+        return first
+
+    def _count(self, documents: list[Any]) -> list[Any]:
+        assert self.tokenizer is not None
+        return [ids if isinstance(ids, DataError) else len(ids) for ids in self.tokenizer.ids(documents)]
+
+
+def _measure(found: list[Any]) -> list[Any]:
+    return list(map(_length_of, found))
+
+
+def _length_of(value: Any) -> Any:
+    """A number itself, the entries of a list or along an array's first axis, or the seconds of a sound."""
+    if isinstance(value, list | memoryview):
+        return len(value)
+    if not isinstance(value, bytes):
+        return values.usable(value)
+    try:
+        if not value.startswith(npy.MAGIC_PREFIX):
+            return _seconds(value)
+        file = io.BytesIO(value)
+        return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)[0][0]
+    except ImportError as error:
+        raise ConfigError(f"the length of a sound needs shardmix[audio] ({describe_error(error)})") from None
+    except Exception as error:  # decoders raise all kinds
+        return DataError(f"it is no sound and no array, or is damaged ({describe_error(error)})")
+
+
+def _seconds(data: bytes) -> float:
+    import soundfile
+
+    try:
+        with soundfile.SoundFile(io.BytesIO(data)) as file:
+            if file.format != "MP3" and file.frames < 2**62:  # of an MP3, it would guess
+                return file.frames / file.samplerate
+    except soundfile.LibsndfileError:
+        pass
+    with open_container(data) as container:
+        stream = container.streams.audio[0]
+        return float(sum(packet.duration or 0 for packet in packets_of(container, stream)) * stream.time_base)
+
+
+class Lengths:
+    """Loads the lengths of one catalog's shards, and keeps the latest. Several threads may ask at once."""
+
+    def __init__(self, catalog: Catalog, source: LengthSource, storage: Storage) -> None:
+        self._catalog, self._storage, self.source = catalog, storage, source
+        self._join = next((join for join in catalog.joins if join.name == source.join), None)
+        self._stored_in = self._join.catalog if self._join else catalog
+        self.path = source.path(self._stored_in.format)
+        self._loaded: SharedCache[Floats] = SharedCache(_KEPT_BYTES, lambda lengths: lengths.nbytes)
+
+    def of_shard(self, shard: int) -> Floats:
+        """With NaN for a sample that has none, or a negative one."""
+        if self._join is None:
+            return self._stored(shard)
+        partners = joins.partners_in(self._catalog, self._join, shard, self._storage)
+        lengths, matched = np.full(len(partners), np.nan), np.flatnonzero(partners >= 0)
+        shards, indexes = self._stored_in.locate(partners[matched])
+        for own, places in places_by_value(shards):
+            lengths[matched[places]] = self._stored(own)[indexes[places]]
+        return lengths
+
+    def _stored(self, shard: int) -> Floats:
+        def load() -> Floats:
+            storage = self._storage.with_options(self._stored_in.storage_options)
+            [lengths], _ = values.measured(
+                self._stored_in, shard, storage, [values.Measure((self.path,), Values.numbers)]
+            )
+            return np.where((lengths >= 0) & (lengths < 2**40), lengths.astype(float), np.nan)
+
+        return self._loaded.get(shard, load) if self._stored_in.rows["count"][shard] else np.empty(0)

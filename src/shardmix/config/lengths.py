@@ -1,0 +1,62 @@
+"""The settings of batches by length, and of packing."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+
+from shardmix.config.model import Model
+from shardmix.config.values import Count, Positive, Word, import_function
+
+TooLong = Annotated[Literal["error", "split", "truncate", "drop"], Word]
+
+
+def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(sorted(set(edges)))
+
+
+Edges = Annotated[tuple[Positive, ...], Field(min_length=1, max_length=1000), AfterValidator(_rising)]
+BucketCount = Annotated[Count, Field(le=256)]
+
+
+def _tokenizer(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        text = os.path.expanduser(os.fspath(value).strip())
+        return import_function(text) if re.fullmatch(r"[\w.-]+:[\w.]+", text) else text
+    if not (callable(value) or hasattr(value, "encode_batch")):
+        raise ValueError("give a name on the Hub, a file or a folder, a tokenizer, or a function from text to ids")
+    return value
+
+
+class Pack(Model):
+    """Rows of one length, each filled with several documents or samples of one subset."""
+
+    length: Annotated[Count, Field(le=2**24)]
+    """The length of a row."""
+    field: str | None = None
+    """The field with each document's text or token ids, by its name in a batch. By default text, or input_ids."""
+    tokenizer: Annotated[Any, BeforeValidator(_tokenizer), WithJsonSchema({"type": "string"})] = None
+    """A name on the Hub, a tokenizer.json or its folder, or module:function. None for stored ids."""
+    end_token: Annotated[int, Field(ge=0)] | str | None = None
+    """The id or the text of the token that follows each document. By default the tokenizer's own."""
+    by: str | None = None
+    """Pack whole samples by this stored length, and leave the rows to collate."""
+    too_long: TooLong | None = None
+    """What becomes of a document that is longer than a row. By default split, and with by an error."""
+
+    @classmethod
+    def longhand(cls, value: Any) -> Any:
+        return {"length": value} if isinstance(value, int | str) else value
+
+    @property
+    def document_field(self) -> str:
+        return self.field or ("input_ids" if self.tokenizer is None else "text")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.by and (self.field or self.tokenizer is not None or self.end_token is not None):
+            raise ValueError("by packs whole samples, so it cannot go with field, tokenizer or end_token")
+        if isinstance(self.end_token, str) and self.tokenizer is None:
+            raise ValueError("without a tokenizer, end_token must be an id")
+        return self

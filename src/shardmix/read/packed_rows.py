@@ -1,0 +1,92 @@
+"""Replaces the packed rows of a plan by their documents, which the readers then fetch like any samples."""
+
+from dataclasses import replace
+
+import numpy as np
+from cachetools import LRUCache
+
+from shardmix.catalog.by_length import whole_lengths
+from shardmix.errors import DataError
+from shardmix.plan import packing
+from shardmix.plan.plan import Batches
+from shardmix.read.shards import ShardTable
+from shardmix.util.arrays import Ints, find_runs, places_by_value, ranges, stable_order, starts_of
+from shardmix.util.threads import in_order
+
+_KEPT_BYTES = 2**26  # of groups that were packed
+_REMOTE_SHARDS = 16  # whose lengths are loaded at once
+
+
+class RowContents:
+    """Says which pieces of which documents a row holds, by packing its group again. Call it from one thread."""
+
+    def __init__(self, shards: ShardTable) -> None:
+        assert shards.settings.pack is not None
+        self._shards, self._row_length = shards, shards.settings.pack.length
+        opener = shards.mixture.opener
+        self._lengths = [opener.lengths_of(*pair) for pair in zip(shards.catalogs, shards.storages)]
+        # By subset and group: the pieces, and where each row's start.
+        self._groups = LRUCache[tuple[int, int], tuple[Ints, Ints]](
+            _KEPT_BYTES, lambda own: min(_KEPT_BYTES, own[0].nbytes)
+        )
+
+    def documents(self, batches: Batches) -> Batches:
+        """The same batches with a sample for each piece. In their `pieces`, ROW is the row within the batch."""
+        tables, owners = [], []
+        for subset, places in places_by_value(batches.subset):
+            rows = self._shards.subsets[subset].selected.rows
+            assert rows is not None
+            groups, within = find_runs(rows.rows, batches.sample[places])
+            self._load_lengths(
+                subset, {rows.shards[own] for own in set(groups.tolist()) if (subset, own) not in self._groups}
+            )
+            for group, own in places_by_value(groups):
+                pieces, starts = self._group(subset, group)
+                counts = starts[within[own] + 1] - starts[within[own]]
+                tables.append(pieces[ranges(starts[within[own]], counts)])
+                owners.append(np.repeat(places[own], counts))
+        owner = np.concatenate(owners)
+        order = stable_order(owner)
+        owner, pieces = owner[order], np.concatenate(tables)[order]
+        pieces[:, packing.ROW] = ranges(0, np.diff(batches.bounds))[owner]
+        return replace(
+            batches,
+            bounds=owner.searchsorted(batches.bounds),
+            subset=batches.subset[owner],
+            sample=pieces[:, packing.DOCUMENT],
+            pad=batches.pad[owner],
+            pieces=pieces,
+        )
+
+    def length_of(self, subset: int, document: int) -> int:
+        rows = self._shards.subsets[subset].selected.rows
+        assert rows is not None
+        group, within = find_runs(rows.documents, document)
+        return int(self._lengths_of_group(subset, int(group))[within])
+
+    def _load_lengths(self, subset: int, shards: set[int]) -> None:
+        lengths = self._lengths[self._shards.catalog_of[subset]]
+        if lengths and len(shards) > 1 and self._shards.remote[subset]:
+            list(in_order(lambda shard: len(lengths.of_shard(shard)), sorted(shards), _REMOTE_SHARDS))
+
+    def _lengths_of_group(self, subset: int, group: int) -> Ints:
+        own, lengths = self._shards.subsets[subset], self._lengths[self._shards.catalog_of[subset]]
+        rows = own.selected.rows
+        assert rows is not None and lengths is not None
+        shard, (first, stop) = int(rows.shards[group]), rows.documents[group : group + 2]
+        return whole_lengths(lengths.of_shard(shard)[own.stored(np.arange(first, stop)) - own.catalog.starts[shard]])
+
+    def _group(self, subset: int, group: int) -> tuple[Ints, Ints]:
+        if (subset, group) not in self._groups:
+            own = self._shards.subsets[subset]
+            rows = own.selected.rows
+            assert rows is not None
+            pieces = packing.packed(
+                self._lengths_of_group(subset, group), self._row_length, self._shards.settings.too_long
+            )
+            pieces[:, packing.DOCUMENT] += rows.documents[group]
+            starts = starts_of(np.bincount(pieces[:, packing.ROW]))
+            if len(starts) - 1 != rows.rows[group + 1] - rows.rows[group]:
+                raise DataError(f"{own.catalog.describe_shard(rows.shards[group])}: its lengths have changed meanwhile")
+            self._groups[subset, group] = pieces, starts
+        return self._groups[subset, group]

@@ -1,0 +1,216 @@
+import contextlib
+import json
+import random
+from collections import Counter, defaultdict
+
+import pytest
+import torch
+
+import shardmix
+from shardmix.catalog import prepared, values
+from tests.support.data import cli_json, shardmix_cli, write_config, write_subset
+from tests.support.resume import check_resume, global_epoch, loaders
+from tests.support.rows import KINDS, write_file, write_rows
+from tests.support.tokens import END, by_function, document, ids_of, pieces_in, tokenizer
+
+LENGTH = 48
+
+
+def packing(**pack):
+    return {"pack": {"length": LENGTH, "tokenizer": tokenizer(), **pack}}
+
+
+def subset(folder, name, counts, kind="parquet", mean=12):
+    if kind == "tar":
+        shards = write_subset(folder, name, counts, lambda key, n: {"txt": document(key, n, mean)["text"].encode()})
+        return {"shards": shards, "fields": {"text": "txt"}}
+    return {
+        "shards": write_rows(folder, name, counts, kind, lambda key, n: document(key, n, mean), group=200),
+        "key": "id",
+    }
+
+
+def assert_each_once(batches, counts, end=(END,)):
+    """Every document's pieces, and no others."""
+    found = defaultdict(list)
+    for key, ids in (piece for batch in batches for piece in pieces_in(batch)):
+        found[key].append(ids)
+    expected = {f"{name}_{n:05}": [*ids_of(n), *end] for name, count in counts.items() for n in range(count)}
+    assert found.keys() == expected.keys()
+    for key, ids in expected.items():
+        assert sorted(found[key]) == sorted(ids[start : start + LENGTH] for start in range(0, len(ids), LENGTH))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_documents_in_the_rows_of_a_pass_are_the_tokenized_originals(seed, server, tmp_path):
+    rng, subsets, counts = random.Random(seed), {}, {}
+    for name, kind in zip("ab", rng.sample([*KINDS, "tar"], 2)):
+        shards = [rng.choice([0, 1, 300, 2100]), rng.randint(1, 500)]
+        subsets[name], counts[name] = subset(tmp_path, name, shards, kind), sum(shards)
+        subsets[name]["shards"] = subsets[name]["shards"].replace(
+            str(tmp_path), rng.choice([str(tmp_path), server.url])
+        )
+    settings = {"batch_size": rng.choice([3, 16]), "shuffle_window": rng.choice([None, 200]), "shuffle": seed != 0}
+    settings["batching"] = rng.choice(["mixed", "per_subset"])
+    assert_each_once(global_epoch(loaders(subsets, rng.randint(1, 3), stop="once", **settings, **packing())), counts)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+def test_stored_ids_and_a_function(kind, tmp_path):
+    subsets = {"a": subset(tmp_path, "a", [150], kind)}
+    batches = list(shardmix.Mixer(subsets, 4, stop="once", pack={"length": LENGTH}))
+    assert_each_once(batches, {"a": 150}, end=())
+    assert {(batch["labels"].dtype, batch["labels"].shape[1]) for batch in batches} == {(torch.int64, LENGTH)}
+    assert_each_once(shardmix.Mixer(subsets, 4, stop="once", pack={"length": LENGTH, "end_token": 7}), {"a": 150}, [7])
+    mix = shardmix.Mixer(subsets, 4, stop="once", transform=dict, **packing(tokenizer=by_function, end_token=7))
+    assert_each_once([shardmix.collate(list(mix.samples()))], {"a": 150}, [7])
+
+
+def test_rows_resume_on_other_ranks_and_in_forked_workers(tmp_path):
+    subsets = {"a": subset(tmp_path, "a", [900, 500]), "b": subset(tmp_path, "b", [200], "jsonl.zst")}
+    check_resume(subsets, batch_size=40, stop="total", shuffle_window=400, **packing())
+
+
+def test_weights_are_shares_of_tokens_whatever_the_documents_lengths(tmp_path):
+    shares = {"a": 0.45, "b": 0.45, "c": 0.1}
+    subsets = {
+        n: subset(tmp_path, n, [count], mean=mean) | {"weight": shares[n]}
+        for n, count, mean in zip("abc", (2000, 200, 1000), (6, 200, 3))
+    }
+    mix, tokens = shardmix.Mixer(subsets, 20, stop={"steps": 60}, draws="even", pack={"length": 128}), Counter()
+    for batch in mix:
+        for name, sequences in zip(batch["__subset__"], batch["sequence_ids"]):
+            tokens[name] += int((sequences >= 0).sum())
+    for row in mix.plan()["subsets"]:
+        assert tokens[row["name"]] / tokens.total() == pytest.approx(shares[row["name"]], abs=0.01)
+        assert row["length_per_epoch"] == pytest.approx(tokens[row["name"]], rel=0.01)
+
+
+def test_no_token_repeats_through_a_schedule_a_reweight_and_added_shards(tmp_path):
+    def loader(shards, batch_size):
+        subsets = {"a": own | {"shards": f"{tmp_path}/a-{{000..00{shards - 1}}}.parquet"}, "b": other}
+        schedule = [{"step": 3, "weights": {"b": 2}}]
+        return shardmix.Loader(shardmix.Mixer(subsets, batch_size, stop="never", schedule=schedule, **packing()))
+
+    own, other = subset(tmp_path, "a", [1200, 400]), subset(tmp_path, "b", [3000], "jsonl")
+    first = loader(1, 8)
+    batches = [batch for _, batch in zip(range(6), first)]
+    first.reweight({"a": 5})
+    batches += [batch for _, batch in zip(range(6), first)]
+    second = loader(2, 1)
+    second.load_state_dict(first.state_dict(), adapt=True)
+    second.reweight({"b": 0})
+    left = second._mixer.plan()["subsets"][0]["size"] - sum(batch["__subset__"].count("a") for batch in batches)
+    batches += [batch for _, batch in zip(range(left), second)]
+    of_a = [
+        {name: own[row : row + 1] for name, own in batch.items()}
+        for batch in batches
+        for row, name in enumerate(batch["__subset__"])
+        if name == "a"
+    ]
+    assert_each_once(of_a, {"a": 1600})
+
+
+@pytest.mark.quick
+def test_documents_that_are_too_long(tmp_path):
+    subsets, lengths = {"a": subset(tmp_path, "a", [200])}, [len(ids_of(number)) for number in range(200)]
+    long = sum(length > LENGTH for length in lengths)
+    for rule, count, tokens in [
+        ("split", "split", sum(lengths)),
+        ("truncate", "truncated", sum(min(length, LENGTH) for length in lengths)),
+        ("drop", "dropped", sum(length for length in lengths if length <= LENGTH)),
+    ]:
+        with pytest.warns(match=f"{long} of 200 samples are left out") if rule == "drop" else contextlib.nullcontext():
+            mix = shardmix.Mixer(subsets, 4, stop="once", pack={"length": LENGTH, "too_long": rule})
+        [row] = mix.plan()["subsets"]
+        assert (row[count], row["length"], row["fill"]) == (long, tokens, tokens / row["size"] / LENGTH) and long
+        assert sum(len(ids) for batch in mix for _, ids in pieces_in(batch)) == tokens
+    with pytest.raises(shardmix.DataError, match=r"sample 'a_\d+': its length is \d+, above pack.length \(48\)"):
+        shardmix.Mixer(subsets, pack=LENGTH, too_long="error")
+
+
+def test_a_damaged_document_is_substituted_in_its_place(tmp_path):
+    def refuse(sample):
+        if sample["__key__"] == "a_00007":
+            raise shardmix.BadSample("no")
+        return sample
+
+    subsets = {"a": subset(tmp_path, "a", [40])}
+    settings = {"transform": refuse, "on_error": "substitute", **packing()}
+    with pytest.warns(shardmix.ShardmixWarning, match="a_00007"):
+        batches = list(shardmix.Mixer(subsets, 2, stop="total", drop_last=False, **settings))
+    flagged = [keys for batch in batches for keys, flag in zip(batch["__key__"], batch["__substituted__"]) if flag]
+    assert len(flagged) == 1 and "a_00007" not in {key for batch in batches for key, _ in pieces_in(batch)}
+    keys = [
+        key
+        for batch in shardmix.Mixer(subsets, 2, stop="once", **settings)
+        for key, ids in pieces_in(batch)
+        if ids[-1] == END
+    ]
+    assert sorted(keys) == [f"a_{number:05}" for number in range(40) if number != 7]
+
+
+def test_counts_are_kept_by_tokenizer_and_a_wrong_one_is_an_error(tmp_path, cache, monkeypatch):
+    tokenizer().save(str(tmp_path / "tokenizer.json"))
+    own = subset(tmp_path, "a", [30, 30], "jsonl")
+    config = write_config(
+        tmp_path / "mix.json", subsets={"a": own}, stop="once", pack={"length": LENGTH, "tokenizer": "tokenizer.json"}
+    )
+    shardmix_cli("index", config)
+    monkeypatch.setattr(prepared, "LARGE", 10)
+    with monkeypatch.context() as patch:
+        patch.setattr(values, "gather", None)
+        assert_each_once(mix := shardmix.Mixer.from_config(config), {"a": 60})
+    assert [row["key"] for row in cli_json("plan", config, "--step", 1)["samples"]] == list(mix)[1]["__key__"][0]
+    assert all(word in repr(mix.plan()) for word in ("fill", "padding", "split"))
+
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "w5"}))
+    other = shardmix.Mixer.from_config(config)
+    assert_each_once(other, {"a": 60}, [5])
+    with pytest.raises(shardmix.StateError, match="other buckets or tokens"):
+        shardmix.Loader(other).load_state_dict(shardmix.Loader(mix).state_dict())
+    longer = shardmix.Mixer.from_config(
+        config, transform=lambda own: own | {"text": own["text"] + " w1"}, on_error="substitute"
+    )
+    with pytest.raises(shardmix.DataError, match=r"sample 'a_\d+' has \d+ tokens, but \d+ were counted"):
+        next(iter(longer))
+
+
+def test_any_samples_are_packed_by_a_stored_length(tmp_path):
+    def fields(key, number):
+        return {
+            "json": json.dumps({"tokens": 1 + number % 20}).encode(),
+            "cls": b"bad" if number == 9 else b"%d" % number,
+        }
+
+    subsets, pack = {"a": write_subset(tmp_path, "a", [60, 40], fields)}, {"length": 32, "by": "json.tokens"}
+    rows = [
+        row
+        for batch in shardmix.Mixer(subsets, 4, stop="once", pack=pack, decode="json", collate=list)
+        for row in batch
+    ]
+    assert sorted(sample["__key__"] for row in rows for sample in row) == [f"a_{number:05}" for number in range(100)]
+    assert max(sum(sample["json"]["tokens"] for sample in row) for row in rows) == 32 and len(rows) <= 35
+    with pytest.warns(shardmix.ShardmixWarning, match="a_00009"):
+        batches = list(shardmix.Mixer(subsets, 4, stop="total", pack=pack, decode=True, on_error="substitute"))
+    assert max(sum(own["tokens"] for own in row) for batch in batches for row in batch["json"]) == 32
+    assert batches[0]["cls"][0].tolist() == [int(key[2:]) for key in batches[0]["__key__"][0]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"pack": {"length": 8, "field": "text"}}, "If it is text, set pack.tokenizer"),
+        ({"pack": {"length": 8, "field": "body"}}, "none of its 1 samples has a usable value for body"),
+        ({"pack": {"length": 8, "tokenizer": "/no/tokenizer.json"}}, "cannot load a tokenizer.json"),
+        ({"pack": {"length": 8, "tokenizer": str.split}}, "must be a function from a text to a list of token ids"),
+        (packing(end_token="</s>"), "has no token '</s>'"),
+        (packing() | {"fields": "id"}, "pack takes the field 'text'"),
+        ({"pack": {"length": 8, "by": "tokens", "too_long": "split"}}, "A whole sample can only be dropped"),
+        ({"pack": 8, "batching": "by_length"}, "pack cannot go with batching: by_length"),
+    ],
+)
+def test_mistakes_show_when_the_mix_is_built(settings, message, tmp_path):
+    with pytest.raises(shardmix.ShardmixError, match=message):
+        shardmix.Mixer({"a": write_file(tmp_path / "a.jsonl", [document("a", 0)])}, **settings)
