@@ -52,6 +52,7 @@ class RealRow:
     delayed: bool = False
     per_subset: bool = False
     selection: Literal["split_by", "where"] | None = None
+    sequential: bool = False
     join: bool = False  # the captions come from Parquet files beside the tars
     contenders: tuple[str, ...] = _PAIR
     default: bool = True
@@ -108,6 +109,7 @@ _HTTP = (
     RealRow("http-counts", "HTTP, counts only", FOLDERS["images-counts"]),
 )
 _UNSPLIT = RealRow("unsplit", "HTTP, 100 shards, per_subset", FOLDERS["images-values"], per_subset=True)
+_SPLIT = replace(_UNSPLIT, name="split-by", title="HTTP, split_by into 9", selection="split_by", contenders=OURS)
 _REAL = (
     *_HTTP,
     RealRow("local-counts", "Local, counts only", FOLDERS["images-counts"], "local"),
@@ -117,7 +119,11 @@ _REAL = (
     RealRow("s3-images", "S3, indexed, images", FOLDERS["images"], "s3", contenders=(*OURS, "litdata", "energon")),
     *map(_delayed, _HTTP),
     _UNSPLIT,
-    replace(_UNSPLIT, name="split-by", title="HTTP, split_by into 9", selection="split_by", contenders=OURS),
+    _SPLIT,
+    *(
+        replace(row, name=f"{row.name}-sequential", title=f"{row.title}, sequential", sequential=True, contenders=OURS)
+        for row in (_UNSPLIT, _SPLIT)
+    ),
     replace(_UNSPLIT, name="where", title="HTTP, where keeps a third", selection="where"),
     RealRow(
         "local-join", "Local, captions joined from Parquet", FOLDERS["images"], "local", join=True, contenders=OURS

@@ -10,6 +10,7 @@ from benchmarks.compare.figures import Cell
 
 _SMALL_ROWS = ("small", "image", "small-workers", "image-workers", "decode")
 _DOCUMENT_ROWS = {"parquet": ("Parquet", 0.7), "jsonl": ("JSON Lines", 0.4), "zstd": ("JSON Lines, zstd", 0.7)}
+_ACCESSES = {"seek": "", "sequential": "-sequential"}  # with the ending of their rows' names
 _HTTP_ROWS = {"http-images": "images", "http-text": "text", "http-counts": "counts only"}
 
 
@@ -51,8 +52,11 @@ def ratios(results: dict[str, Any]) -> Iterator[Ratio]:
         if row["name"] in _DOCUMENT_ROWS and (lead := figures.ratio(row["cells"], figures.fastest_peer(row["cells"]))):
             yield Ratio(f"{row['title']}, to the fastest peer", lead, 1, "{:.2f}x")
     if ours := cells.get(("http-parquet", SUBJECT)):
-        overhead = figures.middle(ours, lambda run: run["timed_bytes"] / run["delivered_bytes"])
-        yield Ratio("Parquet over HTTP, to the picked columns' bytes", overhead, 1.2, "{:.2f}x", at_most=True)
+        yield Ratio("Parquet over HTTP, to the picked columns' bytes", _overhead(ours), 1.2, "{:.2f}x", at_most=True)
+    for access, ending in _ACCESSES.items():
+        if (split := cells.get((f"split-by{ending}", SUBJECT))) and (whole := cells.get((f"unsplit{ending}", SUBJECT))):
+            title = f"Bytes of split_by into 9 to unsplit, {access}"
+            yield Ratio(title, _overhead(split) / _overhead(whole), 1.5, "{:.2f}x", at_most=True)
     if (ours := cells.get(("http-images", SUBJECT))) and (theirs := cells.get(("http-images", WEBDATASET))):
         wait = figures.middle(ours, lambda run: run["first_batch"]) * _speed(theirs)
         yield Ratio("First batch of HTTP images, in webdataset's samples", wait, 5000, "{:,.0f}", at_most=True)
@@ -80,7 +84,8 @@ def _speeds() -> Iterator[tuple[str, str, tuple[str, str], float, str]]:
         yield f"With 50 ms to without, {title}", f"{row}-50ms", (row, SUBJECT), 0.8, share
     yield "2,000 shards to 20, local", "local-images", ("local-20", SUBJECT), 0.8, share
     yield "2,000 shards to 20, HTTP", "http-images", ("http-20", SUBJECT), 0.8, share
-    yield "split_by into 9, to the baseline", "split-by", ("split-by", BASELINE), 3, times
+    for access, ending in _ACCESSES.items():
+        yield f"split_by into 9 to unsplit, {access}", f"split-by{ending}", (f"unsplit{ending}", SUBJECT), 0.6, share
     for row, (title, target) in _DOCUMENT_ROWS.items():
         yield f"{title}, to the bare loop", row, (row, CEILING), target, share
         yield f"{title}, 200 files to 20", f"{row}-200", (row, SUBJECT), 0.8, share
@@ -92,3 +97,8 @@ def _speeds() -> Iterator[tuple[str, str, tuple[str, str], float, str]]:
 
 def _speed(cell: Cell) -> float:
     return median(figures.rates(cell))
+
+
+def _overhead(cell: Cell) -> float:
+    """The bytes fetched for each one delivered."""
+    return figures.middle(cell, lambda run: run["timed_bytes"] / run["delivered_bytes"])

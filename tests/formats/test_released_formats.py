@@ -11,6 +11,7 @@ import pytest
 
 import shardmix
 from tests.support.data import all_keys, everything, keys_of, write_subset
+from tests.support.rows import write_rows
 
 HERE = Path(__file__).parent
 STATES = [case for path in sorted(HERE.glob("states-v*.json")) for case in json.loads(path.read_text())]
@@ -83,3 +84,27 @@ def test_an_index_and_a_state_of_rows_go_on_with_the_same_batches(cache):
     loader.load_state_dict(saved["state"])
     assert going_on(loader) == saved["expected"]
     assert os.listdir(cache) == []
+
+
+def keys_in_rows(rows):
+    return {"__key__": [sample["__key__"] for row in rows for sample in row]}
+
+
+BY_LENGTH = {
+    "buckets": {"batching": "by_length", "length": "n", "batch_budget": 900, "buckets": 4},
+    "rows": {"pack": {"length": 700, "by": "n"}, "batch_size": 2, "collate": keys_in_rows},
+    "split": {"batching": "per_subset", "batch_size": 4},
+}
+
+
+def loader_by_length(name, folder):
+    shards = write_rows(folder, "a", [2500, 2000], "jsonl.gz", lambda key, n: {"n": 1 + n**2 % 293, "m": n**2 % 7})
+    subsets = {"a": {"shards": shards, "split_by": "m" if name == "split" else None}}
+    return shardmix.Loader(shardmix.Mixer(subsets, stop="total", shuffle_window=300, **BY_LENGTH[name]))
+
+
+@pytest.mark.parametrize("name", BY_LENGTH)
+def test_a_state_of_buckets_or_packed_rows_goes_on_with_the_same_batches(name, tmp_path):
+    loader, saved = loader_by_length(name, tmp_path), json.loads((HERE / "by-length-v2.json").read_text())[name]
+    loader.load_state_dict(saved["state"])
+    assert going_on(loader) == saved["expected"]

@@ -178,6 +178,7 @@ def test_buckets_share_their_reads(access, photos, server):
     sizes = {row["name"]: row["size"] for row in apart.plan()["subsets"]}
     assert Counter(name for batch in batches for name in batch["__subset__"]) == sizes
     assert {row["name"]: row["samples_per_epoch"] for row in mix.plan()["subsets"]} == sizes
+    assert [value.name for value in mix._start.mixture.subsets[0].shown] == sorted(sizes)  # as on every other rank
 
 
 @pytest.mark.parametrize("adapt", [False, True])
@@ -208,8 +209,8 @@ def test_buckets_with_weights_of_their_own_stay_apart(photos, server, tmp_path):
         keys += found
     assert len(set(keys)) == len(keys)
     [apart] = loaders(aspect(server.url, share_reads=False), 1, **PER_SUBSET)
-    apart.reweight({"a/1:1": "100%"})
+    apart.reweight({"a/1:1": "99.99%"})
     assert {batch["__subset__"][0] for _, batch in zip(range(5), apart)} == {"a/1:1"}
     mix = shardmix.Mixer(aspect(server.url), **PER_SUBSET)
-    mix.set_weights({"a/1:1": "100%"})
+    mix.set_weights({"a/1:1": "99.99%"})
     assert {batch["__subset__"][0] for _, batch in zip(range(5), mix)} == {"a/1:1"}

@@ -39,8 +39,9 @@ def real_batches(job: RealJob, scratch: Path) -> Iterator[Batch]:
     storage = {"storage_options": nginx.s3_options(job.url)} if row.source == "s3" else {}
     join = {"meta": {"shards": real_size.captions(job.url or job.data, row.folder), "key": "key"}}
     joined = {"join": join, "fields": {"jpg": "jpg", "json": "json", "txt": "meta.caption"}} if row.join else {}
+    access = {"access": "sequential"} if row.sequential else {}
     mix = Mixer(
-        {"data": Subset(job.pattern, **storage, **joined, **real_size.SELECTIONS.get(row.selection, {}))},
+        {"data": Subset(job.pattern, **storage, **joined, **access, **real_size.SELECTIONS.get(row.selection, {}))},
         batch_size=BATCH_SIZE,
         batching="per_subset" if row.per_subset else "mixed",
         stop="never",

@@ -260,13 +260,13 @@ class _Selector:
             damaged += [(shard, f"its last {unreached:,} samples cannot be read")] if unreached else []
             for code, places in [(0, slice(None))] if codes is None else places_by_value(codes):
                 by_code[code].append(samples[places])
-        labels: list[str | None] = list(self._splitter.labels) or [None]
-        each = [by_code[code] for code in range(len(labels))]
+        labels = sorted(self._splitter.labels)  # their codes depend on which thread came first
+        each = [by_code[self._splitter.labels[label]] for label in labels] or [by_code[0]]
         unseen = (
             f"{catalog.description} lacks {len(self._unseen):,} of the listed keys: {first_few(sorted(self._unseen))}"
         )
         facts = {
-            "labels": labels,
+            "labels": labels or [None],
             "sizes": [sum(map(len, parts)) for parts in each],
             "lacking": dict(lacking),
             "damaged": damaged,

@@ -18,7 +18,7 @@ from shardmix.util.arrays import Ints
 # A shuffle's block is cut anywhere, and each cut wastes part of what is read as a whole. So a block holds at least:
 _BLOCK_GROUPS = 12  # row groups
 _BLOCK_SHARDS = 4  # shards, if those of a join are read from their start
-_BLOCK_REACHES = 4  # stretches over which the samples of a batch or a packed row lie
+_BLOCK_REACHES = 6  # stretches over which the samples of a batch or a packed row lie
 _JOINED_BLOCKS = 16  # the most in a window, since the keys of two shards are matched for each
 _CHAINED_SHARDS = 16  # stay in their order, since a batch of a bucket may begin in the shard before its own
 _LOCAL_WINDOW_BATCHES = 32  # of each bucket, where a window takes no memory. The ranks then agree on more buckets

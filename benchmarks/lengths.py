@@ -1,0 +1,149 @@
+"""Packing and batches by length, on documents whose lengths are log-normal with a mean of 665 tokens.
+
+``python -m benchmarks.lengths`` prints the fill and the padding, and then tokens per second beside the packers of
+Zephon and Grain and beside the bare tokenizer. That is GPT-2's, from the Hugging Face Hub.
+"""
+
+import itertools
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks import documents, markdown
+from benchmarks.compare.contenders import CONTENDERS
+from benchmarks.compare.environments import python_for
+from benchmarks.measuring import DATA, FOLDER
+
+MEAN, SIGMA = 665, 1.0  # of the lengths, and of their logarithm
+DOCUMENTS, TEXTS, FILES, VOCABULARY = 100_000, 4000, 4, 50_257
+LENGTH, ROWS, TOKENIZER = 2048, 8, "openai-community/gpt2"
+BINS = 32  # the rows that a peer's packer fills at once. With fewer it is faster, and they are less full
+ROUNDS, WARM_UP, SECONDS = 3, 1, 3
+IDS, TEXT = DATA / "lengths" / "ids", DATA / "lengths" / "text"
+
+
+def write() -> None:
+    rng = np.random.default_rng(0)
+    for folder, count in ((IDS, DOCUMENTS), (TEXT, TEXTS)):
+        folder.mkdir(parents=True, exist_ok=True)
+        for number in range(FILES):
+            lengths = np.ceil(rng.lognormal(np.log(MEAN) - SIGMA**2 / 2, SIGMA, count // FILES)).astype(np.int32)
+            if folder == IDS:
+                ids = rng.integers(1, VOCABULARY, lengths.sum(), np.int32)
+                columns = {"input_ids": pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), ids)}
+            else:  # a made-up word is about three tokens
+                columns = {"text": list(documents.texts(rng, lengths // 3 + 1))}
+            if not (path := folder / f"{number}.parquet").exists():
+                pq.write_table(pa.table(columns), path, row_group_size=1000, use_dictionary=False)
+
+
+def _ours(folder: Path, **pack: Any) -> Iterator[int]:
+    from shardmix import Loader, Mixer
+
+    for batch in Loader(Mixer({"documents": folder}, ROWS, stop="never", pack={"length": LENGTH, **pack})):
+        yield np.count_nonzero(batch["sequence_ids"].numpy() >= 0)
+
+
+def _grain() -> Iterator[int]:
+    """From arrays in memory, which are already cut to a row's length."""
+    import grain
+
+    column = pq.read_table(IDS)["input_ids"].combine_chunks()
+    stored = np.split(column.values.to_numpy(), column.offsets.to_numpy()[1:-1])
+    pieces = [{"ids": ids[start : start + LENGTH]} for ids in stored for start in range(0, len(ids), LENGTH)]
+    source = grain.MapDataset.source(pieces).shuffle(0).repeat().to_iter_dataset(grain.ReadOptions(0, 0))
+    rows = grain.experimental.FirstFitPackIterDataset(source, length_struct={"ids": LENGTH}, num_packing_bins=BINS)
+    for batch in rows.batch(ROWS):
+        yield np.count_nonzero(batch["ids_segment_ids"])
+
+
+def _zephon() -> Iterator[int]:
+    """From the same files, set up as in the comparison of documents. Wrapping is its fastest way to keep all tokens."""
+    from zephon import Pipeline
+    from zephon.build_index import build_index
+    from zephon.io import Dataset
+    from zephon.work import StaticMixtureWorkSource
+
+    if not (folder := IDS.with_name("zephon")).exists():
+        folder.mkdir()
+        for path in IDS.glob("*.parquet"):
+            os.link(path, folder / path.name)
+        build_index("parquet", folder)
+    work = StaticMixtureWorkSource(
+        [Dataset.from_path("documents", str(folder))],
+        {"documents": 1},
+        chunk_size=4096,
+        shuffle_block_size=1000,
+        exhausted_policy="repeat",
+        stop_after_passes=None,
+    )
+    rows = Pipeline(work).fetch(parallelism=1, max_batch=4096)
+    for batch in rows.pack_flat(LENGTH, algorithm="wrap", tokens_field="input_ids").batch(ROWS).options(runner="inline"):
+        yield np.stack([record.payload["input_ids"] for record in batch.records]).size
+
+
+def _bare_tokenizer() -> Iterator[int]:
+    """From texts in memory, 1,000 at a time, on all cores."""
+    from tokenizers import Tokenizer
+
+    tokenizer, texts = Tokenizer.from_pretrained(TOKENIZER), pq.read_table(TEXT)["text"].to_pylist()
+    for start in itertools.cycle(range(0, len(texts), 1000)):
+        yield sum(len(encoding.ids) for encoding in tokenizer.encode_batch_fast(texts[start : start + 1000]))
+
+
+# Each yields its batches' numbers of tokens, and runs in the environment of the contender that is named.
+PACKERS: dict[str, tuple[str, Callable[[], Iterator[int]]]] = {
+    "shardmix, stored ids": ("shardmix", lambda: _ours(IDS)),
+    "Grain, stored ids": ("grain", _grain),
+    "Zephon, stored ids": ("zephon", _zephon),
+    "shardmix, text": ("shardmix", lambda: _ours(TEXT, tokenizer=TOKENIZER)),
+    "The bare tokenizer": ("shardmix", _bare_tokenizer),
+}
+
+
+def tokens_per_second(batches: Iterator[int]) -> float:
+    next(batches)
+    for seconds in (WARM_UP, SECONDS):
+        tokens, start = 0, time.perf_counter()
+        while time.perf_counter() < start + seconds:
+            tokens += next(batches)
+    return tokens / (time.perf_counter() - start)
+
+
+def fill_and_padding() -> list[list[str]]:
+    from shardmix import Mixer
+
+    def planned(**settings: Any) -> dict[str, Any]:
+        return Mixer({"documents": IDS}, stop="once", **settings).plan()["subsets"][0]
+
+    lines = [[f"Rows of {length:,}: fill", f"{planned(pack=length)['fill']:.2%}"] for length in (2048, 8192)]
+    for buckets in (1, 16):
+        found = planned(batching="by_length", length="input_ids", batch_budget=2**17, buckets=buckets)
+        lines.append([f"buckets: {buckets}: padding", f"{found['padding']:.1%}"])
+    return lines
+
+
+def main() -> None:
+    if sys.argv[1:]:
+        return print(tokens_per_second(PACKERS[sys.argv[1]][1]()))
+    write()
+    print(markdown.table(["", "Of the tokens"], fill_and_padding()), flush=True)
+    speeds: dict[str, list[float]] = {name: [] for name in PACKERS}
+    for _, (name, (contender, _)) in itertools.product(range(ROUNDS), PACKERS.items()):
+        python = python_for(CONTENDERS[contender], FOLDER / "envs").program
+        speeds[name].append(float(subprocess.check_output([python, "-m", __spec__.name, name]).split()[-1]))
+    lines = [[name, f"{median(own):,.0f} ±{np.ptp(own) / 2 / median(own):.0%}"] for name, own in speeds.items()]
+    print(markdown.table(["", "Tokens/s"], lines))
+
+
+if __name__ == "__main__":
+    main()
