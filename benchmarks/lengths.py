@@ -5,7 +5,6 @@ Zephon and Grain and beside the bare tokenizer. That is GPT-2's, from the Huggin
 """
 
 import itertools
-import os
 import subprocess
 import sys
 import time
@@ -24,10 +23,11 @@ from benchmarks.compare.environments import python_for
 from benchmarks.measuring import DATA, FOLDER
 
 MEAN, SIGMA = 665, 1.0  # of the lengths, and of their logarithm
+SECONDS_MU, SECONDS_SIGMA = 2, 0.55  # of the logarithm of a clip's duration, which varies less
 DOCUMENTS, TEXTS, FILES, VOCABULARY = 100_000, 4000, 4, 50_257
 LENGTH, ROWS, TOKENIZER = 2048, 8, "openai-community/gpt2"
 BINS = 32  # the rows that a peer's packer fills at once. With fewer it is faster, and they are less full
-ROUNDS, WARM_UP, SECONDS = 3, 1, 3
+ROUNDS = 3
 IDS, TEXT = DATA / "lengths" / "ids", DATA / "lengths" / "text"
 
 
@@ -40,16 +40,18 @@ def write() -> None:
             if folder == IDS:
                 ids = rng.integers(1, VOCABULARY, lengths.sum(), np.int32)
                 columns = {"input_ids": pa.ListArray.from_arrays(np.append(0, lengths.cumsum()), ids)}
+                columns["duration"] = np.random.default_rng(number).lognormal(SECONDS_MU, SECONDS_SIGMA, len(lengths))
             else:  # a made-up word is about three tokens
                 columns = {"text": list(documents.texts(rng, lengths // 3 + 1))}
             if not (path := folder / f"{number}.parquet").exists():
                 pq.write_table(pa.table(columns), path, row_group_size=1000, use_dictionary=False)
 
 
-def _ours(folder: Path, **pack: Any) -> Iterator[int]:
+def _ours(folder: Path, workers: int = 0, **pack: Any) -> Iterator[int]:
     from shardmix import Loader, Mixer
 
-    for batch in Loader(Mixer({"documents": folder}, ROWS, stop="never", pack={"length": LENGTH, **pack})):
+    mix = Mixer({"documents": folder}, ROWS, stop="never", pack={"length": LENGTH, **pack})
+    for batch in Loader(mix, num_workers=workers):
         yield np.count_nonzero(batch["sequence_ids"].numpy() >= 0)
 
 
@@ -67,7 +69,7 @@ def _grain() -> Iterator[int]:
 
 
 def _zephon() -> Iterator[int]:
-    """From the same files, set up as in the comparison of documents. Wrapping is its fastest way to keep all tokens."""
+    """From a copy of the ids, set up as in the comparison of documents. Wrapping is its fastest way to keep all tokens."""
     from zephon import Pipeline
     from zephon.build_index import build_index
     from zephon.io import Dataset
@@ -75,8 +77,9 @@ def _zephon() -> Iterator[int]:
 
     if not (folder := IDS.with_name("zephon")).exists():
         folder.mkdir()
-        for path in IDS.glob("*.parquet"):
-            os.link(path, folder / path.name)
+        for path in IDS.glob("*.parquet"):  # it would decode every column
+            ids = pq.read_table(path, columns=["input_ids"])
+            pq.write_table(ids, folder / path.name, row_group_size=1000, use_dictionary=False)
         build_index("parquet", folder)
     work = StaticMixtureWorkSource(
         [Dataset.from_path("documents", str(folder))],
@@ -87,7 +90,9 @@ def _zephon() -> Iterator[int]:
         stop_after_passes=None,
     )
     rows = Pipeline(work).fetch(parallelism=1, max_batch=4096)
-    for batch in rows.pack_flat(LENGTH, algorithm="wrap", tokens_field="input_ids").batch(ROWS).options(runner="inline"):
+    for batch in (
+        rows.pack_flat(LENGTH, algorithm="wrap", tokens_field="input_ids").batch(ROWS).options(runner="inline")
+    ):
         yield np.stack([record.payload["input_ids"] for record in batch.records]).size
 
 
@@ -106,16 +111,17 @@ PACKERS: dict[str, tuple[str, Callable[[], Iterator[int]]]] = {
     "Grain, stored ids": ("grain", _grain),
     "Zephon, stored ids": ("zephon", _zephon),
     "shardmix, text": ("shardmix", lambda: _ours(TEXT, tokenizer=TOKENIZER)),
+    "shardmix, text, 2 workers": ("shardmix", lambda: _ours(TEXT, 2, tokenizer=TOKENIZER)),
     "The bare tokenizer": ("shardmix", _bare_tokenizer),
 }
 
 
-def tokens_per_second(batches: Iterator[int]) -> float:
-    next(batches)
-    for seconds in (WARM_UP, SECONDS):
-        tokens, start = 0, time.perf_counter()
-        while time.perf_counter() < start + seconds:
-            tokens += next(batches)
+def tokens_per_second(batches: Iterator[int], documents: int) -> float:
+    """Over the tokens of whole passes, so that reading ahead neither helps nor harms."""
+    list(itertools.islice(batches, 4))  # so that all workers have started
+    tokens, start = 0, time.perf_counter()
+    while tokens < documents * MEAN:
+        tokens += next(batches)
     return tokens / (time.perf_counter() - start)
 
 
@@ -126,17 +132,18 @@ def fill_and_padding() -> list[list[str]]:
         return Mixer({"documents": IDS}, stop="once", **settings).plan()["subsets"][0]
 
     lines = [[f"Rows of {length:,}: fill", f"{planned(pack=length)['fill']:.2%}"] for length in (2048, 8192)]
-    for buckets in (1, 16):
-        found = planned(batching="by_length", length="input_ids", batch_budget=2**17, buckets=buckets)
-        lines.append([f"buckets: {buckets}: padding", f"{found['padding']:.1%}"])
+    for length, budget, counts in (("duration", 3000, (1, 16)), ("input_ids", 2**17, (16, 32))):
+        for buckets in counts:
+            found = planned(batching="by_length", length=length, batch_budget=budget, buckets=buckets)
+            lines.append([f"By {length}, buckets: {buckets}: padding", f"{found['padding']:.1%}"])
     return lines
 
 
 def main() -> None:
     if sys.argv[1:]:
-        return print(tokens_per_second(PACKERS[sys.argv[1]][1]()))
+        return print(tokens_per_second(PACKERS[name := sys.argv[1]][1](), DOCUMENTS if "ids" in name else 2 * TEXTS))
     write()
-    print(markdown.table(["", "Of the tokens"], fill_and_padding()), flush=True)
+    print(markdown.table(["", "Share"], fill_and_padding()), flush=True)
     speeds: dict[str, list[float]] = {name: [] for name in PACKERS}
     for _, (name, (contender, _)) in itertools.product(range(ROUNDS), PACKERS.items()):
         python = python_for(CONTENDERS[contender], FOLDER / "envs").program

@@ -1,4 +1,4 @@
-"""Mix weighted WebDataset tar shards into one exact, resumable PyTorch stream.
+"""Mix weighted tar, Parquet and JSON Lines shards into one exact, resumable PyTorch stream.
 
 The public names are those listed here. They are imported on first use, so that the CLI starts without torch.
 """

@@ -173,3 +173,12 @@ def test_values_that_repeat_count_in_full_towards_the_buffer(tmp_path):
     batches = iter(shardmix.Mixer({"a": tmp_path}, 8, shuffle_window=100, buffer_bytes="16MiB"))
     next(batches)
     assert pa.total_allocated_bytes() - before < 2**24
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.int16()), pa.large_list(pa.uint32()), pa.list_(pa.int64())], ids=str)
+def test_lists_of_integers_stay_with_their_rows(kind, tmp_path):
+    lists = [list(range(number, number + number % 7)) for number in range(900)]
+    table = pa.table({"n": range(900), "ids": pa.array(lists, kind)})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=70)
+    mix = shardmix.Mixer({"a": tmp_path / "a.parquet"}, 16, stop="total", shuffle_window=200)
+    assert {sample["n"]: sample["ids"] for sample in mix.samples()} == dict(enumerate(lists))

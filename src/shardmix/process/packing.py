@@ -14,17 +14,19 @@ from shardmix.process.collate import Sample, collate
 from shardmix.process.decoding import describe_sample, origin_of
 from shardmix.read.reader import RawBatch, sample_ids
 from shardmix.read.shards import ShardTable
-from shardmix.util.arrays import Ints, ranges, runs, starts_of
+from shardmix.util.arrays import Ints
 from shardmix.util.text import printable
 
 IGNORED = -100  # the label that losses leave out
+_ARRAYS = ("input_ids", "position_ids", "sequence_ids", "labels")
 _KEPT_BYTES = 2**26  # of the ids of split documents, whose other pieces come in the same window
 
 
 def first_pieces(raw: RawBatch) -> Ints:
     """Where each packed row starts among a batch's samples."""
     assert raw.pieces is not None
-    return runs(raw.pieces[:, ROW])[0]
+    rows = raw.pieces[:, ROW]
+    return rows.searchsorted(np.arange(rows[-1] + 1))
 
 
 def in_rows(raw: RawBatch, values: list[Any]) -> list[list[Any]]:
@@ -46,6 +48,7 @@ class TokenRows:
         assert pack and tokenizer
         self._tokenizer, self._length, self.field = tokenizer, pack.length, pack.document_field
         self._splits = shards.settings.too_long == "split" and tokenizer.takes_text
+        self._positions = np.arange(pack.length)
         self._evaluates = shards.mixture.spec.stop.each_once
         # By sample: the ids, and how many of them have not been used yet.
         self._split = LRUCache[int, list[Any]](_KEPT_BYTES, lambda own: min(_KEPT_BYTES, own[0].nbytes))
@@ -75,19 +78,14 @@ class TokenRows:
                     "index and the cache folder"
                 )
             pieces.append(ids[start : start + length])
-        lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
-        kept = [
-            [own for own, length in row if length]
-            for field in (keys, addresses)
-            for row in in_rows(raw, list(zip(field, lengths)))
-        ]
-        first = first_pieces(raw)
+        bounds = [*first_pieces(raw).tolist(), len(pieces)]
+        rows = [[own for own in range(*row) if len(pieces[own])] for row in itertools.pairwise(bounds)]
         origins = {
-            "__key__": kept[: len(first)],
-            "__url__": kept[len(first) :],
-            "__subset__": [raw.names[own] for own in first],
+            "__key__": [[keys[own] for own in row] for row in rows],
+            "__url__": [[addresses[own] for own in row] for row in rows],
+            "__subset__": [raw.names[first] for first in bounds[:-1]],
         }
-        return origins | self._arrays(pieces, lengths, raw.pieces[:, ROW], first)
+        return origins | self._arrays([[pieces[own] for own in row] for row in rows])
 
     def _with_ids(self, sample: Sample) -> tuple[Sample, Any]:
         [ids] = self._tokenizer.ids([sample.get(self.field)])
@@ -113,18 +111,18 @@ class TokenRows:
                     split[name] = entry
         return [found[name] for name in names]
 
-    def _arrays(self, pieces: list[Any], lengths: Ints, row: Ints, first: Ints) -> dict[str, torch.Tensor]:
-        rows, filled = len(first), np.add.reduceat(lengths, first)
-        # Each row's padding is one more piece, so that all arrays are runs that lie end to end.
-        after = np.append(first[1:], len(lengths))
-        spans = np.insert(lengths, after, self._length - filled)
-        earlier = starts_of(lengths > 0)
-        numbers = np.insert(earlier[:-1] - earlier[first][row], after, -1)
-        padding = np.full(self._length, self._tokenizer.padding)
-        for place, missing in zip(after[::-1].tolist(), (self._length - filled)[::-1].tolist()):
-            pieces.insert(place, padding[:missing])
-        ids = np.concatenate(pieces, dtype=np.int64, casting="unsafe")
-        positions, sequences = ranges(0, spans), np.repeat(numbers, spans)
-        labels = np.where((positions == 0) | (sequences < 0), IGNORED, ids)
-        arrays = {"input_ids": ids, "position_ids": positions, "sequence_ids": sequences, "labels": labels}
-        return {name: torch.from_numpy(array.reshape(rows, self._length)) for name, array in arrays.items()}
+    def _arrays(self, rows: list[list[Any]]) -> dict[str, torch.Tensor]:
+        """From the ids of each row's pieces. A row's padding has positions of its own, as one more piece would."""
+        arrays = {name: np.empty((len(rows), self._length), np.int64) for name in _ARRAYS}
+        for pieces, ids, positions, sequences, labels in zip(rows, *arrays.values()):
+            starts = [0, *itertools.accumulate(map(len, pieces))]
+            for number, (piece, start, stop) in enumerate(zip(pieces, starts, starts[1:])):
+                ids[start:stop], sequences[start:stop] = piece, number
+                positions[start:stop] = self._positions[: stop - start]
+            filled = starts.pop()
+            ids[filled:], sequences[filled:] = self._tokenizer.padding, -1
+            positions[filled:] = self._positions[: self._length - filled]
+            labels[:filled], labels[filled:] = ids[:filled], IGNORED
+            for start in starts:
+                labels[start] = IGNORED
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -34,7 +34,7 @@ from shardmix.torch.ranks import Ranks
 
 
 class Mixer(IterableDataset[Any]):
-    """A weighted mix of WebDataset shards, as an IterableDataset of whole batches.
+    """A weighted mix of tar, Parquet or JSON Lines shards, as an IterableDataset of whole batches.
 
     `subsets` maps names to `Subset`s, or to their shards. The other keywords are the keys of a config, which
     docs/config.md lists. `rank` and `world_size` default to torch.distributed, then to torchrun's variables.

@@ -47,7 +47,7 @@ class ArrowRows:
         indexes, columns = pa.Array.from_buffers(pa.int64(), len(places), [None, buffer]), {}
         for field, column in self._columns.items():
             whole = pa.concat_arrays([column, *(own._columns[field] for own in following)]) if following else column
-            columns[field] = whole.take(indexes)
+            columns[field] = _take_integer_lists(whole, indexes) if _has_integer_lists(whole) else whole.take(indexes)
         if following:  # Arrow's allocator would keep what such large copies leave behind, and that doubles the memory
             del whole
             pa.default_memory_pool().release_unused()
@@ -55,7 +55,7 @@ class ArrowRows:
 
     def values(self, field: str, places: slice = slice(None), compact: bool = False) -> list[Any]:
         column = self._columns[field][places]
-        return (compact and _integer_lists(column)) or _to_python(column, field)
+        return _views_of_lists(column) if compact and _has_integer_lists(column) else _to_python(column, field)
 
     def keys(self, places: slice = slice(None)) -> None:
         return None
@@ -78,11 +78,28 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
-def _integer_lists(column: pa.Array) -> list[memoryview] | None:
-    """Each list as a view of the column's memory. None if it holds anything else, or nulls."""
+def _has_integer_lists(column: pa.Array) -> bool:
+    """Whether it holds lists such as token ids, and no nulls."""
     is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
-    if not (is_list and pa.types.is_integer(column.type.value_type)) or column.null_count or column.values.null_count:
-        return None
+    integers = is_list and pa.types.is_integer(column.type.value_type)
+    return bool(integers and len(column) and not column.null_count and not column.values.null_count)
+
+
+def _take_integer_lists(column: pa.Array, indexes: pa.Array) -> pa.Array:
+    """Arrow copies lists entry by entry, but strings of bytes whole. So these are taken as strings of bytes."""
+    values, offsets = _as_numpy(column.values), _as_numpy(column.offsets)
+    buffers = [None, pa.py_buffer(offsets.astype(np.int64) * values.itemsize), pa.py_buffer(values)]
+    _, ends, data = pa.Array.from_buffers(pa.large_binary(), len(column), buffers).take(indexes).buffers()
+    starts = np.frombuffer(ends, np.int64, len(indexes) + 1) // values.itemsize
+    taken = pa.Array.from_buffers(column.type.value_type, int(starts[-1]), [None, data])
+    if starts[-1] > np.iinfo(offsets.dtype).max:
+        return column.take(indexes)
+    own = pa.py_buffer(starts.astype(offsets.dtype))
+    return pa.Array.from_buffers(column.type, len(indexes), [None, own], children=[taken])
+
+
+def _views_of_lists(column: pa.Array) -> list[memoryview]:
+    """Each list as a view of the column's memory."""
     numbers = _as_numpy(column.values).data
     return [numbers[start:stop] for start, stop in itertools.pairwise(_as_numpy(column.offsets).tolist())]
 
