@@ -69,7 +69,7 @@ def _grain() -> Iterator[int]:
 
 
 def _zephon() -> Iterator[int]:
-    """From a copy of the ids, set up as in the comparison of documents. Wrapping is its fastest way to keep all tokens."""
+    """From a copy of the ids, set up as in the comparison of documents. It wraps, which needs no search for a fit."""
     from zephon import Pipeline
     from zephon.build_index import build_index
     from zephon.io import Dataset

@@ -36,6 +36,9 @@ class _ToInputs:
     def __init__(self, mix: Mixer, data_collator: Any, wanted: set[str] | None) -> None:
         settings = mix._start.mixture.settings
         self._pad, self._collate, self._wanted = settings.pad, settings.collate, wanted
+        self._lengths = {
+            shown.name: own.sample_settings.length for own in mix._start.mixture.subsets for shown in own.shown
+        }
         by_the_mix = (
             settings.pad or settings.collate or settings.pack or data_collator is transformers.default_data_collator
         )
@@ -51,7 +54,7 @@ class _ToInputs:
                 "pack with by gives lists of samples, so the Trainer needs a collate that makes its inputs"
             )
         if self._pad and not isinstance(samples[0], list):
-            pad(samples, stills={})
+            pad(samples, {}, self._lengths.get(samples[0].get("__subset__")))
         batch = self._collate(samples) if self._collate else collate(list(map(self._picked, samples)))
         if not isinstance(batch, Mapping):
             raise ConfigError(f"the Trainer needs batches that are dicts, and collate gives a {type(batch).__name__}")

@@ -90,6 +90,15 @@ def test_samples_that_do_not_fit_and_buckets_that_are_empty(tmp_path):
     assert (mix.plan()["subsets"][0]["dropped"], len(capped)) == (1, 4)
 
 
+def test_lists_are_padded_and_the_plan_knows_what_drop_last_leaves(tmp_path):
+    path = write_file(tmp_path / "a.jsonl", [{"ids": [7] * length} for length in (0, 2, 2, 1, 2)])
+    settings = {"batching": "by_length", "length": "ids", "batch_budget": 8, "buckets": 1, "pad": True}
+    mix = shardmix.Mixer({"a": path}, shuffle=False, drop_last=True, **settings)
+    [batch], [row] = mix, mix.plan()["subsets"]
+    assert (batch["ids"].tolist(), batch["ids_lengths"].tolist()) == ([[0, 0], [7, 7], [7, 7], [7, 0]], [0, 2, 2, 1])
+    assert (row["coverage"], row["repeats"], row["length_per_epoch"]) == pytest.approx((0.8, 0.8, 0.8 * 7))
+
+
 def test_lengths_come_from_headers_and_from_joins(tmp_path):
     def fields(key, number):
         sound, array = io.BytesIO(), io.BytesIO()

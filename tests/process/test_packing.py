@@ -198,6 +198,23 @@ def test_any_samples_are_packed_by_a_stored_length(tmp_path):
     assert batches[0]["cls"][0].tolist() == [int(key[2:]) for key in batches[0]["__key__"][0]]
 
 
+def test_lengths_of_samples_that_are_fractions_or_zero(tmp_path):
+    path = write_file(tmp_path / "a.jsonl", [{"seconds": seconds} for seconds in [0, *[0.5] * 7]])
+    with pytest.warns(shardmix.ShardmixWarning, match="leaves 56% of the rows empty. Store seconds in a smaller unit"):
+        mix = shardmix.Mixer({"a": path}, stop="once", pack={"length": 4, "by": "seconds"})
+    assert [len(batch["__key__"][0]) for batch in mix] == [4, 4] and mix.plan()["subsets"][0]["length"] == 3.5
+
+
+def test_functions_with_one_source_have_their_own_counts(tmp_path):
+    def cut_at(most):
+        return lambda text: list(text.encode())[:most]
+
+    path = write_file(tmp_path / "a.jsonl", [{"text": "x" * 300}])
+    for most in (100, 200):
+        [batch] = shardmix.Mixer({"a": path}, stop="once", pack={"length": 256, "tokenizer": cut_at(most)})
+        assert (batch["sequence_ids"] == 0).sum() == most
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -206,6 +223,9 @@ def test_any_samples_are_packed_by_a_stored_length(tmp_path):
         ({"pack": {"length": 8, "tokenizer": "/no/tokenizer.json"}}, "cannot load a tokenizer.json"),
         ({"pack": {"length": 8, "tokenizer": str.split}}, "must be a function from a text to a list of token ids"),
         (packing(end_token="</s>"), "has no token '</s>'"),
+        (packing(end_token="999"), "no token with the id 999"),
+        (packing(too_long="drop") | {"too_long": "split"}, "too_long and pack.too_long differ"),
+        ({"batching": "by_length", "buckets": 0}, "^buckets.number: should be greater than or equal to 1, got 0$"),
         (packing() | {"fields": "id"}, "pack takes the field 'text'"),
         ({"pack": {"length": 8, "by": "tokens", "too_long": "split"}}, "A whole sample can only be dropped"),
         ({"pack": 8, "batching": "by_length"}, "pack cannot go with batching: by_length"),

@@ -11,10 +11,12 @@ from shardmix.catalog import joins, prepared, values
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.lengths import Lengths
 from shardmix.catalog.selection import PackedRows, SampleSet, Selection
+from shardmix.config.lengths import Pack
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, warn
 from shardmix.plan import packing
 from shardmix.plan.buckets import BucketedBatches
+from shardmix.plan.spec import draws_in_pass
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Floats, Ints, stable_order, starts_of
 from shardmix.util.processes import cores
@@ -22,6 +24,7 @@ from shardmix.util.text import printable
 
 _CANDIDATE_EDGES = 256  # by quantile, and as many again at even ratios
 _LARGEST_BATCH = 2**16
+_MUCH_ROUNDING = 0.02  # of the lengths
 
 
 def arranged(
@@ -31,13 +34,19 @@ def arranged(
     by_value, left_out = {}, Counter[str]()
     for value, selected in selection.by_value.items():
         arrangement = _Arrangement(catalog, selected, lengths, settings, storage)
-        own = arrangement.packed() if settings.pack else arrangement.bucketed()
+        own = arrangement.packed(settings.pack) if settings.pack else arrangement.bucketed()
         left_out.update({reason: own.facts[reason] for reason in ("lacking", "dropped")})
         if own.facts["samples"]:
             by_value[value] = own
     name, total = printable(lengths.source.name), sum(int(own.counts.sum()) for own in selection.by_value.values())
     if not by_value:
-        cause = f"has a usable value for {name}" if left_out["lacking"] == total else "fits into a row or a batch"
+        cause = "fits into a row or a batch"
+        if left_out["lacking"] == total:
+            cause = f"has a usable value for {name}. " + (
+                f"If the field has another name, map it as in fields: {{{name}: txt}}"
+                if lengths.source.tokenizer
+                else "That is a number, a sound, an npy file or a list"
+            )
         raise ConfigError(f"{catalog.description}: none of its {total:,} samples {cause}")
     if left_out["lacking"]:
         warn(
@@ -62,9 +71,9 @@ def _lengths_in(catalog: Catalog, selected: SampleSet, lengths: Lengths, shard: 
     return stored.astype(np.int64), lengths.of_shard(shard)[stored - start] if len(stored) else np.empty(0)
 
 
-def whole_lengths(lengths: Floats) -> Ints:
-    """As packing takes them: rounded up, and 0 where there is none."""
-    return np.ceil(np.nan_to_num(lengths)).astype(np.int64)
+def whole_lengths(lengths: Floats, pack: Pack) -> Ints:
+    """As packing takes them: rounded up, and 0 for nothing to pack. A whole sample takes room even if it is empty."""
+    return np.ceil(np.nan_to_num(np.maximum(lengths, 1 if pack.by else 0))).astype(np.int64)
 
 
 class _Arrangement:
@@ -133,29 +142,41 @@ class _Arrangement:
                 )
                 kept.append(stored[places])
         samples, length = np.concatenate([stored[:0], *kept]), sum(own["length"] for own in buckets)
-        batches = sum(-(-own["samples"] // own["batch_size"]) for own in buckets)
+        batches, delivered = 0, 0.0  # in a pass. Which samples drop_last leaves out is a matter of chance
+        for found in buckets:
+            in_pass = draws_in_pass(int(found["samples"]), int(found["batch_size"]), settings.drop_last)
+            batches += in_pass
+            delivered += found["length"] * min(1, in_pass * found["batch_size"] / found["samples"])
         facts = {
             "samples": len(samples),
             "lacking": lacking,
             "dropped": selected - lacking - len(samples),
             "length": length,
-            "fill": length / max(1, batches) / self._limit,
+            "length_delivered": delivered,
+            "fill": delivered / max(1, batches) / self._limit,
             "padding": 1 - length / padded if padded else 0.0,
             "buckets": buckets,
             "counts": np.bincount(self._catalog.locate(samples)[0], minlength=len(self._catalog.rows)).tolist(),
         }
         return facts, samples
 
-    def packed(self) -> SampleSet:
-        facts, table = self._once(self._pack_groups, "rows")
+    def packed(self, pack: Pack) -> SampleSet:
+        facts, table = self._once(lambda: self._pack_groups(pack), "rows")
+        if facts["rounding"] > _MUCH_ROUNDING * facts["length"]:
+            warn(
+                f"{self._catalog.description}: packing rounds each length up to a whole number, which leaves "
+                f"{facts['padding']:.0%} of the rows empty. Store {printable(pack.by)} in a smaller unit"
+            )
         shards, documents, rows = table.reshape(-1, 3).T
         return replace(self._selected, rows=PackedRows(shards, starts_of(documents), starts_of(rows)), facts=facts)
 
-    def _pack_groups(self) -> prepared.Result:
+    def _pack_groups(self, pack: Pack) -> prepared.Result:
         """A table with each group's shard, and its numbers of documents and of rows."""
         groups, facts, row_length, too_long = [], Counter[str](), int(self._limit), self._settings.too_long
+        rounding = 0.0
         for shard, (_, found) in enumerate(self._shards()):
-            lengths = whole_lengths(found)
+            lengths = whole_lengths(found, pack)
+            rounding += float(np.nansum((lengths - found)[lengths <= row_length]))
             for own in filter(len, np.split(lengths, packing.group_starts(lengths, row_length)[1:-1])):
                 pieces = packing.packed(own, row_length, too_long)
                 groups.append((shard, len(own), int(pieces[:, packing.ROW].max(initial=-1)) + 1))
@@ -166,13 +187,11 @@ class _Arrangement:
                 (lengths > row_length).sum()
             )
         table = np.array(groups, np.int64).reshape(-1, 3)
-        fill = facts["length"] / max(1, int(table[:, 2].sum()) * row_length)
-        result: dict[str, Any] = dict.fromkeys(("split", "truncated", "dropped"), 0) | dict(facts)
-        return result | {
-            "samples": facts["samples"] - facts["dropped"],
-            "fill": fill,
-            "padding": 1 - fill,
-        }, table.ravel()
+        length = facts["length"] - rounding if rounding else facts["length"]
+        fill = length / max(1, int(table[:, 2].sum()) * row_length)
+        totals = {"length": length, "rounding": rounding, "fill": fill, "padding": 1 - fill}
+        result: dict[str, Any] = dict.fromkeys(("split", "truncated", "dropped"), 0) | dict(facts) | totals
+        return result | {"samples": facts["samples"] - facts["dropped"]}, table.ravel()
 
 
 def _best_edges(lengths: Floats, count: int) -> Floats:

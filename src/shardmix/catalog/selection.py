@@ -266,7 +266,7 @@ class _Selector:
             f"{catalog.description} lacks {len(self._unseen):,} of the listed keys: {first_few(sorted(self._unseen))}"
         )
         facts = {
-            "labels": labels or [None],
+            "labels": labels if labels else [None],
             "sizes": [sum(map(len, parts)) for parts in each],
             "lacking": dict(lacking),
             "damaged": damaged,

@@ -52,7 +52,7 @@ class Tokenizer:
         source = ""
         with contextlib.suppress(OSError, TypeError):
             source = inspect.getsource(self._function)
-        [probed] = self.ids([_PROBE])
+        [probed] = self.ids([_PROBE * 500])  # long, so that it shows where a function cuts off
         return source, repr(probed) if isinstance(probed, DataError) else np.asarray(probed).tolist()
 
     def ids(self, values: Sequence[Any]) -> list[Any]:
@@ -113,7 +113,8 @@ def _stored_ids(value: Any) -> Any:
         ids = np.array("")
     if ids.ndim == 1 and (ids.dtype.kind in "iu" or not ids.size):
         return ids
-    return DataError("it is no list of token ids. If it is text, set pack.tokenizer")
+    hint = "" if isinstance(value, list) else ". If it is text, set pack.tokenizer"
+    return DataError(f"it is no list of token ids, which are all integers{hint}")
 
 
 def _backend_of(given: Any) -> tuple[Any, str | None]:
@@ -164,6 +165,8 @@ def _saved_end_token(place: str) -> str | None:
 
 def _end_id(backend: Any, end: int | str | None) -> int:
     if isinstance(end, int):
+        if end >= 2**32 or backend.id_to_token(end) is None:
+            raise ConfigError(f"pack.end_token: the tokenizer has no token with the id {end}")
         return end
     special = [token.content for token in backend.get_added_tokens_decoder().values()]
     for token in _USUAL_END_TOKENS if end is None else [end]:

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, WithJsonSchema, model_validator
 
 from shardmix.config.model import Model
 from shardmix.config.values import Count, Positive, Word, import_function
@@ -16,8 +16,12 @@ def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:
     return tuple(sorted(set(edges)))
 
 
-Edges = Annotated[tuple[Positive, ...], Field(min_length=1, max_length=1000), AfterValidator(_rising)]
-BucketCount = Annotated[Count, Field(le=256)]
+def _kind_of_buckets(value: Any) -> str:
+    return "edges" if isinstance(value, list | tuple) else "number"
+
+
+_Edges = Annotated[tuple[Positive, ...], Field(min_length=1, max_length=1000), AfterValidator(_rising), Tag("edges")]
+LengthBuckets = Annotated[Annotated[Count, Field(le=256), Tag("number")] | _Edges, Discriminator(_kind_of_buckets)]
 
 
 def _tokenizer(value: Any) -> Any:
@@ -26,6 +30,14 @@ def _tokenizer(value: Any) -> Any:
         return import_function(text) if re.fullmatch(r"[\w.-]+:[\w.]+", text) else text
     if not (callable(value) or hasattr(value, "encode_batch")):
         raise ValueError("give a name on the Hub, a file or a folder, a tokenizer, or a function from text to ids")
+    return value
+
+
+def _end_token(value: Any) -> Any:
+    if type(value) is str:
+        return int(value) if value.isdecimal() else value
+    if type(value) is not int or value < 0:
+        raise ValueError("give a token's id or its text")
     return value
 
 
@@ -38,7 +50,7 @@ class Pack(Model):
     """The field with each document's text or token ids, by its name in a batch. By default text, or input_ids."""
     tokenizer: Annotated[Any, BeforeValidator(_tokenizer), WithJsonSchema({"type": "string"})] = None
     """A name on the Hub, a tokenizer.json or its folder, or module:function. None for stored ids."""
-    end_token: Annotated[int, Field(ge=0)] | str | None = None
+    end_token: Annotated[int | str | None, BeforeValidator(_end_token)] = None
     """The id or the text of the token that follows each document. By default the tokenizer's own."""
     by: str | None = None
     """Pack whole samples by this stored length, and leave the rows to collate."""

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from shardmix.config.lengths import BucketCount, Edges, Pack, TooLong
+from shardmix.config.lengths import LengthBuckets, Pack, TooLong
 from shardmix.config.model import Model
 from shardmix.config.rules import Scales, Stage, Stop
 from shardmix.config.storage import MIB, StorageConfig
@@ -99,7 +99,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """A function from a list of samples to a batch. In a config file, module:function."""
     batch_budget: Positive | None = None
     """Under by_length, a batch's size times its longest length never exceeds this."""
-    buckets: BucketCount | Edges = 16
+    buckets: LengthBuckets = 16
     """Under by_length, the number of buckets of each subset, or their upper edges."""
     pack: Pack | None = None
     """Fill rows of one length with documents. batch_size then counts rows."""
@@ -154,6 +154,8 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
                 yield f"{key} needs batching: by_length"
         if self.given_too_long and not (by_length or pack):
             yield "too_long needs batching: by_length or pack"
+        if self.given_too_long not in (None, self.too_long):
+            yield "too_long and pack.too_long differ. Set only one of them"
         if self.too_long in ("split", "truncate") and (by_length or (pack and pack.by)):
             yield f"too_long: {self.too_long} is for packed tokens. A whole sample can only be dropped"
         if pack and (self.scales or (self.pad and not pack.by)):

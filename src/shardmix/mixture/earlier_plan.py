@@ -71,8 +71,8 @@ def earlier_data(mixture: Mixture, saved: SavedRun, rows: Mapping[str, Row]) -> 
             raise StateError(
                 f"subset {printable(catalog.name)!r} cannot keep its pass, because the {samples:,} samples that it had "
                 "are not all there as they were. Shards can be added before, after or in one place among the old ones, "
-                "so list new ones last. For any other change, such as of where, rename the subset, which then starts "
-                "a new pass, or pass new_weights=True in place of adapt"
+                "so list new ones last. For any other change, such as of where or the tokenizer, rename the subset, "
+                "which then starts a new pass, or pass new_weights=True in place of adapt"
             )
     return found
 

@@ -163,7 +163,10 @@ def subset_changes(
         if name not in then:
             continue
         old, subset = then[name], f"subset {printable(name)!r}"
-        if old.samples != row.samples:
+        if old.samples != row.samples and (own := mixture.subsets[number]).variant:
+            unit, cause = ("batches", "buckets") if own.batches else ("rows", "tokens")
+            yield f"{subset} had {old.samples} {unit} and now has {row.samples}, from other samples or other {cause}"
+        elif old.samples != row.samples:
             yield f"{subset} had {old.samples} samples and now has {row.samples}"
         elif old.arrangement != row.arrangement:
             yield f"{subset} has other shard counts, or another selection, access or batch_size{of_lengths}"

@@ -97,7 +97,7 @@ def _subset(
     elif rows := selected.rows:
         facts, in_group = selected.facts, -(-int(rows.rows[-1]) // len(rows.shards))
         # Each piece is read with its whole document.
-        growth = facts["length_read"] / facts["pieces"] / (facts["length"] / facts["samples"])
+        growth = facts["length_read"] / facts["pieces"] / ((facts["length"] + facts["rounding"]) / facts["samples"])
         spec |= {
             "counts": np.bincount(rows.shards, np.diff(rows.rows), len(catalog.rows)).astype(np.int64),
             "sample_bytes": int(spec["sample_bytes"] * growth),

@@ -174,11 +174,14 @@ def _cure(values: list[Any]) -> str:
     )
 
 
-def pad(samples: list[Sample], stills: Mapping[str, int]) -> None:
+def pad(samples: list[Sample], stills: Mapping[str, int], length_field: str | None = None) -> None:
     """Bring each field's arrays to one first length with zeros, and add its true lengths as NAME_lengths.
 
-    `stills` are pictures, whose first axis is no length, unless a transform has given them other axes.
+    `stills` are pictures, whose first axis is no length, unless a transform has given them other axes. Lists of
+    numbers count as arrays in the `length_field` alone, by which the samples were put into one batch.
     """
+    if length_field:
+        _lists_to_arrays(samples, length_field)
     for name, values in _columns(samples).items():
         present = [value for value in values if value is not None]
         if name.startswith("__") or not present or not all(_is_array(value) and value.ndim for value in present):
@@ -199,3 +202,12 @@ def pad(samples: list[Sample], stills: Mapping[str, int]) -> None:
                     value.new_zeros(shape) if isinstance(value, torch.Tensor) else np.zeros(shape, value.dtype)
                 )
                 sample[name][:length] = value
+
+
+def _lists_to_arrays(samples: list[Sample], name: str) -> None:
+    lists = [sample.get(name) for sample in samples]
+    if not all(isinstance(own, list) for own in lists):
+        return
+    kinds = {type(entry) for own in lists for entry in own or ()}
+    for sample in samples if kinds <= {int, float} else ():
+        sample[name] = np.array(sample[name], np.float64 if float in kinds else np.int64)

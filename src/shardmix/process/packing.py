@@ -73,9 +73,8 @@ class TokenRows:
             elif len(ids) != whole:
                 raise DataError(
                     f"{describe_sample(origin_of(raw, number))} has {len(ids)} tokens, but {whole} were counted. "
-                    "A transform must not "
-                    "change their number. If the tokenizer or the shard has changed, delete the *.values files of its "
-                    "index and the cache folder"
+                    "If the tokenizer or the shard has changed, delete the *.values files of its index and the cache "
+                    "folder. If there is a transform, it must not change their number"
                 )
             pieces.append(ids[start : start + length])
         bounds = [*first_pieces(raw).tolist(), len(pieces)]

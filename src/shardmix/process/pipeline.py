@@ -141,7 +141,7 @@ class Pipeline:
         if rows is None:
             return samples
         if self._settings.pad:
-            pad(samples, rows.stills)
+            pad(samples, rows.stills, self._shards.subsets[raw.subset[0]].sample_settings.length)
         return (self._settings.collate or rows.collate)(samples)
 
     def _decoded(self, raw: RawBatch, rows: PictureRows | None = None) -> list[Sample]:

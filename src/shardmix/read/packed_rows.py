@@ -22,7 +22,7 @@ class RowContents:
 
     def __init__(self, shards: ShardTable) -> None:
         assert shards.settings.pack is not None
-        self._shards, self._row_length = shards, shards.settings.pack.length
+        self._shards, self._pack = shards, shards.settings.pack
         opener = shards.mixture.opener
         self._lengths = [opener.lengths_of(*pair) for pair in zip(shards.catalogs, shards.storages)]
         # By subset and group: the pieces, and where each row's start.
@@ -74,7 +74,8 @@ class RowContents:
         rows = own.selected.rows
         assert rows is not None and lengths is not None
         shard, (first, stop) = int(rows.shards[group]), rows.documents[group : group + 2]
-        return whole_lengths(lengths.of_shard(shard)[own.stored(np.arange(first, stop)) - own.catalog.starts[shard]])
+        indexes = own.stored(np.arange(first, stop)) - own.catalog.starts[shard]
+        return whole_lengths(lengths.of_shard(shard)[indexes], self._pack)
 
     def _group(self, subset: int, group: int) -> tuple[Ints, Ints]:
         if (subset, group) not in self._groups:
@@ -82,7 +83,7 @@ class RowContents:
             rows = own.selected.rows
             assert rows is not None
             pieces = packing.packed(
-                self._lengths_of_group(subset, group), self._row_length, self._shards.settings.too_long
+                self._lengths_of_group(subset, group), self._pack.length, self._shards.settings.too_long
             )
             pieces[:, packing.DOCUMENT] += rows.documents[group]
             starts = starts_of(np.bincount(pieces[:, packing.ROW]))

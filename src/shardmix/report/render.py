@@ -83,7 +83,7 @@ class PlanReport(dict[str, Any]):
         else:
             lines.append(f"Epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']}).")
         if self["packed"]:
-            lines.append("The first table counts packed rows, and the lengths in the second are those of a whole pass.")
+            lines.append("The first table counts packed rows, and the second their documents and lengths.")
         if self["batching"] != "mixed":
             lines.append("Asked and planned are shares of the batches.")
         if self["stop"] == "once":

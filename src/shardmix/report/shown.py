@@ -17,16 +17,25 @@ def as_shown(row: dict[str, Any], subset: MixedSubset) -> Iterator[dict[str, Any
     facts, batches, passes = subset.selected.facts, subset.batches, row["repeats"]
     if facts:
         row = row | {key: facts[key] for key in _OF_LENGTHS if key in facts}
-        row |= {"documents": facts["samples"], "length_per_epoch": facts["length"] * passes}
+        row |= {
+            "documents": facts["samples"],
+            "length_per_epoch": facts.get("length_delivered", facts["length"]) * passes,
+        }
     if batches is None:
         yield row
     elif len(subset.shown) == 1:
-        yield row | {"size": int(batches.starts[-1]), "samples_per_epoch": round(int(batches.delivered.sum()) * passes)}
+        yield _of_samples(row, int(batches.starts[-1]), int(batches.delivered.sum()))
     else:
         sizes, delivered = np.diff(batches.starts).tolist(), batches.delivered.tolist()
         for value, part, size, in_pass in zip(subset.shown, _parts(subset), sizes, delivered):
             shares = {key: row[key] * part for key in ("asked_share", "planned_share", "runs_out_first")}
-            yield row | shares | {"name": value.name, "size": size, "samples_per_epoch": round(in_pass * passes)}
+            yield _of_samples(row, size, in_pass) | shares | {"name": value.name}
+
+
+def _of_samples(row: dict[str, Any], size: int, in_pass: int) -> dict[str, Any]:
+    """A row that counts batches, as one of `size` samples. Under drop_last a pass gives only some of those."""
+    parts = {key: row[key] * in_pass / size for key in ("coverage", "repeats")}
+    return row | parts | {"size": size, "samples_per_epoch": round(in_pass * row["repeats"])}
 
 
 def add_shares(rows: list[dict[str, Any]]) -> None:
