@@ -16,7 +16,7 @@ NAN = float("nan")
         ({"batch_size": 0}, "batch_size: should be greater than or equal to 1, got 0"),
         ({"batch_size": 2.5}, "batch_size"),
         ({"batch_size": True}, "batch_size"),
-        ({"batching": "single"}, "batching: should be 'mixed' or 'per_subset', got 'single'"),
+        ({"batching": "single"}, "batching: should be 'mixed', 'per_subset' or 'by_length', got 'single'"),
         ({"stop": "updown"}, "stop: unknown stop rule 'updown'. Did you mean 'up_down'"),
         ({"stop": "steps"}, "how many steps"),
         ({"stop": {"steps": 0}}, "stop.steps"),

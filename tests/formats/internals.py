@@ -47,7 +47,7 @@ def constants():
         name: value
         for module in _modules()
         for name, value in vars(module).items()
-        if name.isupper() and isinstance(value, int | float) and name not in OF_ROWS
+        if name.isupper() and isinstance(value, int | float) and name not in (*OF_ROWS, "TYPE_CHECKING")
     }
 
 

@@ -45,13 +45,15 @@ def counted(server):
 
 SELECTIONS = {
     "where": ({"where": {"cls": [0, 1, 2]}}, {}),
-    "split_by": ({"split_by": "cls"}, {"batching": "per_subset"}),
+    "split_by": ({"split_by": "cls", "share_reads": False}, {"batching": "per_subset"}),
 }
 CASES = {
     "seek": ({}, {}),
     "small window": ({}, {"shuffle_window": 2000}),
     "small buffer": ({}, {"buffer_bytes": "8MiB"}),
     "sequential": ({"access": "sequential"}, {}),
+    # These make so few requests that those for the hurried first batches would dominate a short run.
+    "shared reads": ({"split_by": "cls"}, {"batching": "per_subset", "rank": 1, "world_size": 2}),
     **SELECTIONS,
 }
 
@@ -70,7 +72,7 @@ def test_a_sparse_selection_reads_through_its_gaps(server, folder, case):
 @pytest.mark.parametrize("case", CASES)
 def test_the_plan_is_within_a_quarter_of_the_servers_count(server, case):
     subset, settings = CASES[case]
-    mix = mixer(server.url, subset, **settings, **ONE_RANK)
+    mix = mixer(server.url, subset, **ONE_RANK | settings)
     plan = mix.plan()
     server.forget()
     assert len(keys_of(mix)) == plan["steps_per_rank"]

@@ -55,13 +55,13 @@ def test_reading_counts(server, shows, tmp_path):
 
 def test_indexing_on_first_use(server, shows):
     server.holds = lambda request: request.path == "/a-002.tar" and request.headers["range"] != "bytes=0-0"
-    assert shows(r"Indexing s: [0-2]/4")
+    assert shows(r"Indexing subset 's': [0-2]/4")
 
 
 def test_gathering_the_values_of_a_selection(server, shows, tmp_path):
     index(tmp_path)
     server.holds = lambda request: request.path == "/a-002.tar"
-    assert shows(r"Selecting from s: [0-2]/4", where={"cls": [0, 1, 2]})
+    assert shows(r"Selecting from subset 's': [0-2]/4", where={"cls": [0, 1, 2]})
 
 
 @pytest.mark.parametrize("access", ["seek", "sequential"])
@@ -81,7 +81,7 @@ def test_only_long_work_of_a_machines_first_rank_is_shown(
     shardmix.Mixer({"a": f"{tmp_path}{SHARDS}"})
     out, errors = capsys.readouterr()
     assert out == ""
-    assert "Indexing a: " in errors if shown else errors == ""
+    assert "Indexing subset 'a': " in errors if shown else errors == ""
 
 
 @pytest.mark.timeout(60)
