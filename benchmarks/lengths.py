@@ -27,7 +27,7 @@ SECONDS_MU, SECONDS_SIGMA = 2, 0.55  # of the logarithm of a clip's duration, wh
 DOCUMENTS, TEXTS, FILES, VOCABULARY = 100_000, 4000, 4, 50_257
 LENGTH, ROWS, TOKENIZER = 2048, 8, "openai-community/gpt2"
 BINS = 32  # the rows that a peer's packer fills at once. With fewer it is faster, and they are less full
-ROUNDS = 3
+ROUNDS = 2
 IDS, TEXT = DATA / "lengths" / "ids", DATA / "lengths" / "text"
 
 

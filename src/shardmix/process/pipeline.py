@@ -100,7 +100,7 @@ class Pipeline:
         self._transforms = [own.transform for own in each]
         decodes_by_function = any(kind.function for own in each for kind in (own.decode or {}).values())
         self._runs_user_code = bool(any(self._transforms) or decodes_by_function or settings.collate or collate_fn)
-        self._stays_bytes = collated and mixture.delivers_bytes
+        self._stays_bytes = collated and mixture.delivers_bytes and not (settings.pad and settings.batch_budget)
         self._token_rows = TokenRows(shards) if mixture.opener.tokenizer else None
 
     def delivered(self, raw: RawBatch) -> list[str]:
