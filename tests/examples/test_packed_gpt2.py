@@ -1,9 +1,9 @@
+"""transformers is imported late, since the run on the lowest versions collects this file and cannot import it."""
+
 import pytest
 import torch
-from transformers import PreTrainedTokenizerFast
 
 import shardmix
-from examples.packed_gpt2 import tiny_gpt2, train
 from tests.support.rows import write_rows
 from tests.support.tokens import END, document, pieces_in, tokenizer
 
@@ -11,6 +11,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 
 
 def test_the_loss_of_a_packed_row_is_that_of_its_documents_alone(tmp_path):
+    from examples.packed_gpt2 import tiny_gpt2
+
     torch.manual_seed(0)
     model, shards = tiny_gpt2(END + 1, 48).eval(), write_rows(tmp_path, "a", [12], "parquet", document)
     pieces_of_rows = []
@@ -26,6 +28,10 @@ def test_the_loss_of_a_packed_row_is_that_of_its_documents_alone(tmp_path):
 
 
 def test_the_example_learns_and_resumes(tmp_path):
+    from transformers import PreTrainedTokenizerFast
+
+    from examples.packed_gpt2 import train
+
     def counting(key, number):
         return {"text": " ".join(f"w{word}" for word in range(1, 3 + number % 40))}
 
