@@ -30,7 +30,12 @@ CASES = (
     Case("Indexed images", FOLDERS["images"]),
     Case("Indexed text", FOLDERS["text"], 128),
     Case("Counts only", FOLDERS["images-counts"]),
-    Case("`split_by` into 9", FOLDERS["images-values"], 32, SELECTIONS["split_by"]),
+    Case(
+        "`split_by` into 9, without shared reads",
+        FOLDERS["images-values"],
+        32,
+        SELECTIONS["split_by"] | {"share_reads": False},
+    ),
     Case("`where` keeps a third", FOLDERS["images-values"], 16, SELECTIONS["where"]),
 )
 
