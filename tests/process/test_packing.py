@@ -1,6 +1,7 @@
 import contextlib
 import json
 import random
+import threading
 from collections import Counter, defaultdict
 
 import pytest
@@ -234,3 +235,38 @@ def test_functions_with_one_source_have_their_own_counts(tmp_path):
 def test_mistakes_show_when_the_mix_is_built(settings, message, tmp_path):
     with pytest.raises(shardmix.ShardmixError, match=message):
         shardmix.Mixer({"a": write_file(tmp_path / "a.jsonl", [document("a", 0)])}, **settings)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "tar"])
+def test_tokenizing_ahead_changes_no_batch_up_to_the_last(kind, server, tmp_path):
+    """A tokenizer of the library runs ahead in threads, and a function does not. The change falls into that lead."""
+    own = subset(tmp_path, "a", [150], kind)
+    subsets = {
+        "a": own | {"shards": own["shards"].replace(str(tmp_path), server.url)},
+        "b": subset(tmp_path, "b", [99]),
+    }
+
+    def pieces(**pack):
+        loader, found = shardmix.Loader(shardmix.Mixer(subsets, 2, stop={"steps": 20}, **packing(**pack))), []
+        for step, batch in enumerate(loader):
+            found.append(list(pieces_in(batch)))
+            if step in (5, 17):
+                loader.reweight({"a": step, "b": 10})
+        return found
+
+    ahead = pieces()
+    assert len(ahead) == 20 and ahead == pieces(tokenizer=by_function, end_token=END)
+    assert not [thread for thread in threading.enumerate() if thread.name == "shardmix-tokenize"]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_split_document_is_tokenized_once_in_each_pass(shuffle, tmp_path):
+    def counting(text):
+        calls[text] += 1
+        return by_function(text)
+
+    calls, texts = Counter(), [" ".join([f"w{number}"] * (30 + 7 * number)) for number in range(30)]
+    path = write_file(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    mix = shardmix.Mixer({"a": path}, 1, stop="once", shuffle=shuffle, **packing(tokenizer=counting))
+    calls.clear()
+    assert len(list(mix)) > 2 * len(texts) and calls == Counter(texts)

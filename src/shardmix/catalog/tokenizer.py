@@ -40,6 +40,11 @@ class Tokenizer:
         self.takes_text = given is not None
         self.fingerprint = digest(self._description(), self._end)
 
+    @property
+    def runs_in_parallel(self) -> bool:
+        """Whether it uses all cores. Its threads do not survive a fork, and workers are parallel already."""
+        return self._backend is not None and not multiprocessing.parent_process()
+
     def _description(self) -> object:
         """What tells this tokenizer from others, and stays the same in other releases of the library."""
         if self._backend is not None:
@@ -69,7 +74,7 @@ class Tokenizer:
     def _encoded(self, texts: list[str]) -> list[Any]:
         if self._function:
             return list(map(self._by_function, texts))
-        if multiprocessing.parent_process():  # its threads do not survive a fork, and workers are parallel already
+        if not self.runs_in_parallel:
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
         try:
             return [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]

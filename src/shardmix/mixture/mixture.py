@@ -188,7 +188,8 @@ def _delivers_bytes(settings: Settings, subsets: list[MixedSubset]) -> bool:
     """Whether batches hold the fields just as they are stored."""
     each = (subset.sample_settings for subset in subsets)
     processed = any(own.decode or own.resize or own.sets_geometry or own.transform for own in each)
-    return not (settings.collate or settings.scales or processed)
+    pads_lists = settings.pad and settings.batch_budget  # the list that gives a sample's length needs no decoding
+    return not (settings.collate or settings.scales or processed or pads_lists)
 
 
 def _shares(

@@ -2,36 +2,29 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from cachetools import LRUCache
 
+from shardmix.catalog.tokenizer import Tokenizer
+from shardmix.config.lengths import Pack
 from shardmix.errors import BadSample, DataError
-from shardmix.plan.packing import LENGTH, ROW, START, WHOLE
+from shardmix.plan.packing import LENGTH, START, WHOLE
 from shardmix.process.collate import Sample, collate
 from shardmix.process.decoding import describe_sample, origin_of
-from shardmix.read.reader import RawBatch, sample_ids
-from shardmix.read.shards import ShardTable
-from shardmix.util.arrays import Ints
+from shardmix.read.reader import RawBatch
+from shardmix.util.arrays import starts_of
 from shardmix.util.text import printable
 
+T = TypeVar("T")
 IGNORED = -100  # the label that losses leave out
 _ARRAYS = ("input_ids", "position_ids", "sequence_ids", "labels")
-_KEPT_BYTES = 2**26  # of the ids of split documents, whose other pieces come in the same window
 
 
-def first_pieces(raw: RawBatch) -> Ints:
-    """Where each packed row starts among a batch's samples."""
-    assert raw.pieces is not None
-    rows = raw.pieces[:, ROW]
-    return rows.searchsorted(np.arange(rows[-1] + 1))
-
-
-def in_rows(raw: RawBatch, values: list[Any]) -> list[list[Any]]:
-    """Something of each sample, as a list for each row."""
-    return [values[start:stop] for start, stop in itertools.pairwise([*first_pieces(raw).tolist(), len(values)])]
+def in_rows(bounds: list[int], values: list[T]) -> list[list[T]]:
+    """Something of each sample, as a list for each row. `bounds` are as in `RawBatch.row_bounds`."""
+    return [values[start:stop] for start, stop in itertools.pairwise(bounds)]
 
 
 def collate_rows(rows: list[list[Sample]]) -> dict[str, list[Any]]:
@@ -41,27 +34,21 @@ def collate_rows(rows: list[list[Sample]]) -> dict[str, list[Any]]:
 
 
 class TokenRows:
-    """Tokenizes a batch's documents, and fills its rows with their pieces."""
+    """Fills a batch's rows with the pieces of its documents."""
 
-    def __init__(self, shards: ShardTable) -> None:
-        pack, tokenizer = shards.settings.pack, shards.mixture.opener.tokenizer
-        assert pack and tokenizer
+    def __init__(self, pack: Pack, tokenizer: Tokenizer, evaluates: bool) -> None:
         self._tokenizer, self._length, self.field = tokenizer, pack.length, pack.document_field
-        self._splits = shards.settings.too_long == "split" and tokenizer.takes_text
         self._positions = np.arange(pack.length)
-        self._evaluates = shards.mixture.spec.stop.each_once
-        # By sample: the ids, and how many of them have not been used yet.
-        self._split = LRUCache[int, list[Any]](_KEPT_BYTES, lambda own: min(_KEPT_BYTES, own[0].nbytes))
+        self._evaluates = evaluates
 
     def batch(
-        self, raw: RawBatch, documents: list[Any], substitute: Callable[[int, Callable[[Sample], Any]], Any]
+        self, raw: RawBatch, all_ids: list[Any], substitute: Callable[[int, Callable[[Sample], Any]], Any]
     ) -> dict[str, Any]:
-        """`documents` has each sample's field. `substitute` finds another that passes a check."""
+        """`all_ids` has those of each sample's whole document. `substitute` finds another that passes a check."""
         assert raw.pieces is not None
-        all_ids, pieces, keys, addresses = self._ids(raw, documents), [], raw.keys.copy(), raw.urls.copy()
-        for number, (ids, (start, length, whole)) in enumerate(
-            zip(all_ids, raw.pieces[:, [START, LENGTH, WHOLE]].tolist())
-        ):
+        pieces, keys, addresses = [], raw.keys.copy(), raw.urls.copy()
+        places = raw.pieces[:, [START, LENGTH, WHOLE]].tolist()
+        for number, (ids, (start, length, whole)) in enumerate(zip(all_ids, places)):
             if isinstance(ids, DataError) and number not in raw.failures:
                 raw.failures[number] = DataError(
                     f"{describe_sample(origin_of(raw, number))}, {printable(self.field)}: {ids}"
@@ -77,38 +64,19 @@ class TokenRows:
                     "folder. If there is a transform, it must not change their number"
                 )
             pieces.append(ids[start : start + length])
-        bounds = [*first_pieces(raw).tolist(), len(pieces)]
-        rows = [[own for own in range(*row) if len(pieces[own])] for row in itertools.pairwise(bounds)]
-        origins = {
-            "__key__": [[keys[own] for own in row] for row in rows],
-            "__url__": [[addresses[own] for own in row] for row in rows],
-            "__subset__": [raw.names[first] for first in bounds[:-1]],
-        }
-        return origins | self._arrays([[pieces[own] for own in row] for row in rows])
+        bounds, names = raw.row_bounds, [raw.names[first] for first in raw.row_bounds[:-1]]
+        if raw.failures:  # their places may have stayed empty
+            kept = [len(piece) > 0 for piece in pieces]
+            pieces, keys, addresses = (list(itertools.compress(own, kept)) for own in (pieces, keys, addresses))
+            bounds = starts_of(kept)[bounds].tolist()
+        origins = {"__key__": in_rows(bounds, keys), "__url__": in_rows(bounds, addresses), "__subset__": names}
+        return origins | self._arrays(in_rows(bounds, pieces))
 
     def _with_ids(self, sample: Sample) -> tuple[Sample, Any]:
         [ids] = self._tokenizer.ids([sample.get(self.field)])
         if isinstance(ids, DataError) or not len(ids):
             raise BadSample("it has no tokens")
         return sample, ids
-
-    def _ids(self, raw: RawBatch, documents: list[Any]) -> list[Any]:
-        """A document that is split is tokenized only for the first of its pieces that comes here."""
-        assert raw.pieces is not None
-        if not self._splits:
-            return self._tokenizer.ids(documents)
-        names, split = sample_ids(raw.shard, raw.index).tolist(), self._split
-        known = {name: split[name] for name in names if name in split}
-        new = {name: document for name, document in zip(names, documents) if name not in known}
-        found = dict(zip(new, self._tokenizer.ids(list(new.values())))) | {name: own[0] for name, own in known.items()}
-        for number in np.flatnonzero(raw.pieces[:, WHOLE] > self._length).tolist():
-            name, ids = names[number], found[names[number]]
-            if not isinstance(ids, DataError):
-                entry = split.pop(name, None) or [np.asarray(ids, np.uint32), len(ids)]
-                entry[1] -= raw.pieces[number, LENGTH]
-                if entry[1] > 0:
-                    split[name] = entry
-        return [found[name] for name in names]
 
     def _arrays(self, rows: list[list[Any]]) -> dict[str, torch.Tensor]:
         """From the ids of each row's pieces. A row's padding has positions of its own, as one more piece would."""

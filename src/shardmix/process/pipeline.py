@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +15,15 @@ from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import key_of
 from shardmix.process.collate import PictureRows, Sample, collate_columns, pad
 from shardmix.process.decoding import Decoding
-from shardmix.process.packing import TokenRows, collate_rows, first_pieces, in_rows
+from shardmix.process.packing import TokenRows, collate_rows, in_rows
 from shardmix.process.substitution import Substitution, check_substitutions
+from shardmix.process.tokenizing import Tokenizing
 from shardmix.process.transforms import seeded, transformed
 from shardmix.read.batches import BatchReader
 from shardmix.read.reader import RawBatch
 from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
+from shardmix.util.threads import made_ahead
 
 
 class BatchReport(NamedTuple):
@@ -64,10 +66,11 @@ def stream(
     with (
         contextlib.closing(BatchReader(shards, len(plan.owned), settings.buffer_bytes)) as reader,
         contextlib.closing(Pipeline(state, shards, collated, collate_fn)) as pipeline,
-        contextlib.closing(reader.stream(plan, lead)) as raw_batches,
+        contextlib.closing(reader.stream(plan, lead + pipeline.batches_ahead)) as raw_batches,
     ):
         started, substituted = time.perf_counter(), 0
-        for raw in raw_batches:
+        due = pipeline.started_ahead(raw_batches, len(numbers))
+        while raw := next(due, None):
             read = time.perf_counter()
             batch = pipeline.process(raw)
             counts = monitor.take()
@@ -82,6 +85,14 @@ def stream(
             if changes:
                 state, numbers = changes.pop()
                 reader.change_plan(state.plan(numbers))
+                due = pipeline.started_ahead(raw_batches, len(numbers))
+
+
+class _Tokens(NamedTuple):
+    """The two steps of packing tokens."""
+
+    tokenizing: Tokenizing
+    rows: TokenRows
 
 
 class Pipeline:
@@ -100,13 +111,31 @@ class Pipeline:
         self._transforms = [own.transform for own in each]
         decodes_by_function = any(kind.function for own in each for kind in (own.decode or {}).values())
         self._runs_user_code = bool(any(self._transforms) or decodes_by_function or settings.collate or collate_fn)
-        self._stays_bytes = collated and mixture.delivers_bytes and not (settings.pad and settings.batch_budget)
-        self._token_rows = TokenRows(shards) if mixture.opener.tokenizer else None
+        self._as_stored = mixture.delivers_bytes
+        self._tokens: _Tokens | None = None
+        if settings.pack and (tokenizer := mixture.opener.tokenizer):
+            tokenizing = Tokenizing(tokenizer, settings.too_long == "split")
+            self._tokens = _Tokens(tokenizing, TokenRows(settings.pack, tokenizer, self.pads))
+        self.batches_ahead = self._tokens.tokenizing.batches_ahead if self._tokens and self._as_stored else 0
+
+    def started_ahead(self, raw_batches: Iterator[RawBatch], count: int) -> Iterator[RawBatch]:
+        """The next `count` batches, with later ones being tokenized meanwhile. None is asked for beyond those.
+
+        Asking past the last would close the reader, while a substitute or a changed plan may still need it.
+        """
+
+        def start(raw: RawBatch) -> RawBatch:
+            assert self._tokens is not None
+            raw.token_ids = self._tokens.tokenizing.start(raw, self._documents(raw, self._tokens.rows.field))
+            return raw
+
+        wanted = itertools.islice(raw_batches, count)
+        return made_ahead(map(start, wanted), self.batches_ahead) if self.batches_ahead else wanted
 
     def delivered(self, raw: RawBatch) -> list[str]:
         """The subset of each sample, or of each packed row, that is not padding."""
         if raw.pieces is not None:
-            return [raw.names[first] for first in first_pieces(raw) if not raw.pad[first]]
+            return [raw.names[first] for first in raw.row_bounds[:-1] if not raw.pad[first]]
         return list(itertools.compress(raw.names, ~raw.pad)) if self.pads else raw.names.copy()
 
     def process(self, raw: RawBatch) -> Any:
@@ -130,11 +159,11 @@ class Pipeline:
 
     def _batch(self, raw: RawBatch) -> Any:
         self._decoding.find_missing_fields(raw)
-        if self._token_rows:
-            return self._packed_tokens(raw, self._token_rows)
+        if self._tokens:
+            return self._packed_tokens(raw, self._tokens)
         if raw.pieces is not None:
             return self._packed_samples(raw)
-        if self._stays_bytes and not raw.failures:
+        if self._collated and self._as_stored and not raw.failures:
             return collate_columns(self._decoding.undecoded(raw) | self._flags(raw))
         rows = PictureRows(len(raw.keys)) if self._collated else None
         samples = self._samples(raw, rows)
@@ -155,32 +184,38 @@ class Pipeline:
         ]
 
     def _packed_samples(self, raw: RawBatch) -> Any:
-        rows = in_rows(raw, self._samples(raw))
+        rows = in_rows(raw.row_bounds, self._samples(raw))
         for samples in rows if self._collated and self._settings.pad else ():
             pad(samples, stills={})
         return (self._settings.collate or collate_rows)(rows) if self._collated else rows
 
-    def _packed_tokens(self, raw: RawBatch, token_rows: TokenRows) -> Any:
-        def transformed_sample(row: int, sample: Sample) -> Sample:
-            transform = self._transforms[raw.subset[row]]
-            return transformed(transform, sample) if transform else sample
+    def _transformed(self, raw: RawBatch, row: int, sample: Sample) -> Sample:
+        transform = self._transforms[raw.subset[row]]
+        return transformed(transform, sample) if transform else sample
 
-        def substitute(row: int, check: Callable[[Sample], Any]) -> Any:
-            return self._substitution.substitute(raw, row, lambda own: check(transformed_sample(row, own)))
-
+    def _documents(self, raw: RawBatch, field: str) -> list[Any]:
+        """The field that is packed, of each sample."""
         documents: list[Any] = [None] * len(raw.keys)
-        if self._shards.mixture.delivers_bytes:
-            documents = self._decoding.undecoded(raw).get(token_rows.field, documents)
-        for row, sample in enumerate(() if self._shards.mixture.delivers_bytes else self._decoded(raw)):
+        if self._as_stored:
+            return self._decoding.undecoded(raw).get(field, documents)
+        for row, sample in enumerate(self._decoded(raw)):
             try:
-                documents[row] = None if row in raw.failures else transformed_sample(row, sample).get(token_rows.field)
+                documents[row] = None if row in raw.failures else self._transformed(raw, row, sample).get(field)
             except BadSample as error:
                 raw.failures[row] = error
-        batch = token_rows.batch(raw, documents, substitute)
+        return documents
+
+    def _packed_tokens(self, raw: RawBatch, tokens: _Tokens) -> Any:
+        def substitute(row: int, check: Callable[[Sample], Any]) -> Any:
+            return self._substitution.substitute(raw, row, lambda own: check(self._transformed(raw, row, own)))
+
+        token_ids = raw.token_ids or tokens.tokenizing.start(raw, self._documents(raw, tokens.rows.field))
+        batch = tokens.rows.batch(raw, token_ids(), substitute)
         if self.pads:
-            batch["__pad__"] = torch.from_numpy(raw.pad[first_pieces(raw)])
+            batch["__pad__"] = torch.from_numpy(raw.pad[raw.row_bounds[:-1]])
         elif self._settings.tolerant:
-            batch["__substituted__"] = torch.tensor(list(map(any, in_rows(raw, self._flags(raw)["__substituted__"]))))
+            substituted = in_rows(raw.row_bounds, self._flags(raw)["__substituted__"])
+            batch["__substituted__"] = torch.tensor(list(map(any, substituted)))
         if self._collated and not self._settings.collate:
             return batch
         rows = [dict(zip(batch, row)) for row in zip(*batch.values())]
@@ -188,10 +223,9 @@ class Pipeline:
 
     def _finished(self, raw: RawBatch, row: int, sample: Sample, flags: Sample) -> Sample:
         """A row's sample or its substitute, with its flags, and put through its subset's transform."""
-        transform = self._transforms[raw.subset[row]]
 
         def finish(own: Sample) -> Sample:
-            return transformed(transform, own | flags) if transform else own | flags
+            return self._transformed(raw, row, own | flags)
 
         if row not in raw.failures:
             try:
@@ -212,3 +246,5 @@ class Pipeline:
 
     def close(self) -> None:
         self._substitution.close()
+        if self._tokens:
+            self._tokens.tokenizing.close()

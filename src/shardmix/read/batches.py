@@ -19,7 +19,7 @@ from shardmix.read.shards import ShardTable
 from shardmix.read.stock import Stock, samples_of
 from shardmix.util.allocator import keep_freed_memory
 from shardmix.util.arrays import ceil_div, ranges
-from shardmix.util.threads import never_on_helper_threads
+from shardmix.util.threads import made_ahead, never_on_helper_threads
 
 LOCAL_CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is told of a chunk at a time
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
@@ -70,7 +70,7 @@ class BatchReader:
         changed = self._delivered > 0  # then the first batches are in stock, and need no haste
         first_samples = budget.chunk_samples if changed else 1
         planned = plan.chunks(budget.chunk_samples, first_samples, CHUNK_SAMPLES // budget.chunk_samples)
-        located = _made_ahead(map(self._locate, planned), self._located_ahead())
+        located = made_ahead(map(self._locate, planned), self._located_ahead())
         chunks = (half for chunk in located for half in self._halved(chunk))
         # Scans and row groups pass a whole window on their way to the first batch, and must know what to keep of it.
         hurried = not (changed or any((own.sequential | own.grouped).any() for own in self._tables))
@@ -176,14 +176,3 @@ class BatchReader:
         self._stock.close()
         for reader in self._readers:
             reader.close()
-
-
-def _made_ahead(chunks: Iterator[Chunk], count: int) -> Iterator[Chunk]:
-    """The chunks, each after `count` later ones were made. That lead grows by one with each of the first chunks."""
-    made: deque[Chunk] = deque()
-    for number, chunk in enumerate(chunks):
-        made.append(chunk)
-        if len(made) > min(count, (number + 1) // 2):
-            yield made.popleft()
-    while made:
-        yield made.popleft()

@@ -1,12 +1,14 @@
 """The contract of all readers: what they are asked for, and what they fill in."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from shardmix.errors import ShardmixError
+from shardmix.plan import packing
 from shardmix.plan.scales import Scale
 from shardmix.read.fields import Column
 from shardmix.util.arrays import Bools, Ints, Objects
@@ -70,6 +72,14 @@ class RawBatch:
     failures: dict[int, ShardmixError] = field(default_factory=dict)
     pieces: Ints | None = None  # as in `Batches`
     partners: list[Any] = field(default_factory=list)  # what each `JoinReader` has read for it, until that is merged
+    token_ids: Callable[[], list[Any]] | None = None  # waits for them, if its documents are being tokenized already
+
+    @functools.cached_property
+    def row_bounds(self) -> list[int]:
+        """Where each packed row starts among its samples, and then the end."""
+        assert self.pieces is not None
+        rows = self.pieces[:, packing.ROW]
+        return rows.searchsorted(np.arange(rows[-1] + 2)).tolist()
 
     def column(self, column: Column) -> list[Any]:
         return self.columns.get(column) or self.columns.setdefault(column, [None] * len(self.keys))

@@ -176,6 +176,17 @@ def in_order(
             yield result
 
 
+def made_ahead(items: Iterator[T], count: int) -> Iterator[T]:
+    """Items whose making starts some work, each after `count` later ones were made. That lead grows from none."""
+    made: deque[T] = deque()
+    for number, item in enumerate(items):
+        made.append(item)
+        if len(made) > min(count, (number + 1) // 2):
+            yield made.popleft()
+    while made:
+        yield made.popleft()
+
+
 class SharedCache(Generic[T]):
     """An LRU cache for many threads. Those that ask for the same missing key wait for one of them to make it."""
 

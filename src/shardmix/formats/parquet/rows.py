@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmix.errors import DataError
-from shardmix.util.arrays import Ints
+from shardmix.util.arrays import Ints, starts_of
 from shardmix.util.text import describe_error, printable
 
 _FAULTS = (pa.ArrowException, ValueError, OverflowError, KeyError)  # such as text that is not UTF-8
@@ -88,12 +88,12 @@ def _has_integer_lists(column: pa.Array) -> bool:
 def _take_integer_lists(column: pa.Array, indexes: pa.Array) -> pa.Array:
     """Arrow copies lists entry by entry, but strings of bytes whole. So these are taken as strings of bytes."""
     values, offsets = _as_numpy(column.values), _as_numpy(column.offsets)
+    lengths = np.diff(offsets)[_as_numpy(indexes)]
+    if (starts := starts_of(lengths))[-1] > np.iinfo(offsets.dtype).max:
+        return column.take(indexes)  # which says that they do not fit
     buffers = [None, pa.py_buffer(offsets.astype(np.int64) * values.itemsize), pa.py_buffer(values)]
-    _, ends, data = pa.Array.from_buffers(pa.large_binary(), len(column), buffers).take(indexes).buffers()
-    starts = np.frombuffer(ends, np.int64, len(indexes) + 1) // values.itemsize
+    data = pa.Array.from_buffers(pa.large_binary(), len(column), buffers).take(indexes).buffers()[2]
     taken = pa.Array.from_buffers(column.type.value_type, int(starts[-1]), [None, data])
-    if starts[-1] > np.iinfo(offsets.dtype).max:
-        return column.take(indexes)
     own = pa.py_buffer(starts.astype(offsets.dtype))
     return pa.Array.from_buffers(column.type, len(indexes), [None, own], children=[taken])
 
