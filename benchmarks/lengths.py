@@ -26,8 +26,7 @@ MEAN, SIGMA = 665, 1.0  # of the lengths, and of their logarithm
 SECONDS_MU, SECONDS_SIGMA = 2, 0.55  # of the logarithm of a clip's duration, which varies less
 DOCUMENTS, TEXTS, FILES, VOCABULARY = 100_000, 4000, 4, 50_257
 LENGTH, ROWS, TOKENIZER = 2048, 8, "openai-community/gpt2"
-BINS = 32  # the rows that a peer's packer fills at once. With fewer it is faster, and they are less full
-ROUNDS = 2
+ROUNDS, WARM_UP_SECONDS, SECONDS = 3, 8, 15
 IDS, TEXT = DATA / "lengths" / "ids", DATA / "lengths" / "text"
 
 
@@ -56,20 +55,21 @@ def _ours(folder: Path, workers: int = 0, **pack: Any) -> Iterator[int]:
 
 
 def _grain() -> Iterator[int]:
-    """From arrays in memory, which are already cut to a row's length."""
+    """From arrays in memory. Wrapping them is faster than its first fit with 8 to 512 rows, and than 2 workers."""
     import grain
 
     column = pq.read_table(IDS)["input_ids"].combine_chunks()
     stored = np.split(column.values.to_numpy(), column.offsets.to_numpy()[1:-1])
-    pieces = [{"ids": ids[start : start + LENGTH]} for ids in stored for start in range(0, len(ids), LENGTH)]
-    source = grain.MapDataset.source(pieces).shuffle(0).repeat().to_iter_dataset(grain.ReadOptions(0, 0))
-    rows = grain.experimental.FirstFitPackIterDataset(source, length_struct={"ids": LENGTH}, num_packing_bins=BINS)
+    source = grain.MapDataset.source([{"ids": ids} for ids in stored]).shuffle(0).repeat()
+    rows = grain.experimental.ConcatThenSplitIterDataset(
+        source.to_iter_dataset(grain.ReadOptions(0, 0)), length_struct={"ids": LENGTH}
+    )
     for batch in rows.batch(ROWS):
         yield np.count_nonzero(batch["ids_segment_ids"])
 
 
 def _zephon() -> Iterator[int]:
-    """From a copy of the ids, set up as in the comparison of documents. It wraps, which needs no search for a fit."""
+    """From a copy of the ids. Wrapping them inline is faster than first fit, threads, processes or 2 workers."""
     from zephon import Pipeline
     from zephon.build_index import build_index
     from zephon.io import Dataset
@@ -84,12 +84,12 @@ def _zephon() -> Iterator[int]:
     work = StaticMixtureWorkSource(
         [Dataset.from_path("documents", str(folder))],
         {"documents": 1},
-        chunk_size=4096,
+        chunk_size=2**16,
         shuffle_block_size=1000,
         exhausted_policy="repeat",
         stop_after_passes=None,
     )
-    rows = Pipeline(work).fetch(parallelism=1, max_batch=4096)
+    rows = Pipeline(work).fetch(parallelism=1, max_batch=2**16)
     for batch in (
         rows.pack_flat(LENGTH, algorithm="wrap", tokens_field="input_ids").batch(ROWS).options(runner="inline")
     ):
@@ -116,13 +116,18 @@ PACKERS: dict[str, tuple[str, Callable[[], Iterator[int]]]] = {
 }
 
 
-def tokens_per_second(batches: Iterator[int], documents: int) -> float:
-    """Over the tokens of whole passes, so that reading ahead neither helps nor harms."""
-    list(itertools.islice(batches, 4))  # so that all workers have started
-    tokens, start = 0, time.perf_counter()
-    while tokens < documents * MEAN:
-        tokens += next(batches)
-    return tokens / (time.perf_counter() - start)
+def tokens_per_second(batches: Iterator[int]) -> float:
+    """After a warm-up in which buffers fill. Reading ahead would otherwise be charged to the few tokens that came."""
+
+    def speed_over(seconds: float) -> float:
+        tokens, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds:
+            tokens += next(batches)
+        return tokens / elapsed
+
+    next(batches)
+    speed_over(WARM_UP_SECONDS)
+    return speed_over(SECONDS)
 
 
 def fill_and_padding() -> list[list[str]]:
@@ -141,7 +146,7 @@ def fill_and_padding() -> list[list[str]]:
 
 def main() -> None:
     if sys.argv[1:]:
-        return print(tokens_per_second(PACKERS[name := sys.argv[1]][1](), DOCUMENTS if "ids" in name else 2 * TEXTS))
+        return print(tokens_per_second(PACKERS[sys.argv[1]][1]()))
     write()
     print(markdown.table(["", "Share"], fill_and_padding()), flush=True)
     speeds: dict[str, list[float]] = {name: [] for name in PACKERS}
