@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from shardmix.plan.randomness import derive
-from shardmix.plan.shuffle import Shuffle, window_of
+from shardmix.plan.shuffle import Shuffle, Stretch, window_of
 from shardmix.plan.spec import SubsetSpec
 from shardmix.util.arrays import Ints, ceil_div, ranges, runs, stable_order, starts_of
 
@@ -75,12 +75,16 @@ class Spot(NamedTuple):
     stride: int  # the places that one step takes of the stretch, or 0 if the ranks share no draws
     place: int
 
+    @classmethod
+    def unsliced(cls, key: int, size: int, phase: int, stride: int, place: int) -> "Spot":
+        return cls(key, 0, 1, False, 0, size, phase, stride, place)
+
 
 class Dealer:
     """Deals the samples of one subset's windows to their batches. It keeps the `windows` that it has last dealt."""
 
     def __init__(self, subset: SubsetSpec, batches: BucketedBatches, windows: int) -> None:
-        self._subset, self._batches = subset, batches
+        self._subset, self.batches = subset, batches
         self._dealt: LRUCache[tuple[Spot, int], list[Ints]] = LRUCache(windows)
         self._shuffles: LRUCache[tuple[int, int, bool], Shuffle] = LRUCache(2)
 
@@ -93,7 +97,7 @@ class Dealer:
 
     def _deal(self, spot: Spot, size: int) -> list[Ints]:
         """The batches of the window that starts at `spot`, in their order."""
-        own, keys = self._batches, derive(np.array([spot.key], np.uint64), spot.start + spot.place)
+        own, keys = self.batches, derive(np.array([spot.key], np.uint64), spot.start + spot.place)
         batches = self._batches_in(spot, size)
         batches = batches[np.lexsort((derive(derive(keys, _OF_BATCHES), batches), own.bucket[batches]))]
         bucket, held = own.bucket[batches], own.held[batches]
@@ -113,17 +117,15 @@ class Dealer:
         if (sizes := (spot.window, spot.block, spot.sequential)) not in self._shuffles:
             self._shuffles[sizes] = Shuffle([self._subset], [sizes[:2]], np.array([spot.sequential]))
         shuffle, subset, keys = self._shuffles[sizes], np.zeros(size, np.int64), np.full(size, spot.key, np.uint64)
-        start, length = np.full(size, spot.start), np.full(size, spot.length)
-        return shuffle.in_pass(
-            subset, keys, shuffle.in_slice(subset, keys, spot.place + np.arange(size), start, length, length)
-        )
+        stretch = Stretch(np.full(size, spot.start), np.full(size, spot.length), spot.place + np.arange(size))
+        return shuffle.samples(subset, keys, stretch)
 
     def _wished(self, spot: Spot, bucket: Ints) -> Ints:
         """For each place of a window, the bucket that the other ranks of its step wish for too."""
         steps = (spot.phase + spot.place + np.arange(len(bucket))) // spot.stride
         keys = derive(np.array([spot.key], np.uint64), _OF_WISHES)
         if spot.window:  # each rank sees only its own window, so all follow one even sequence
-            shares = self._batches.batches_in_buckets.cumsum() / len(self._batches.bucket)
+            shares = self.batches.batches_in_buckets.cumsum() / len(self.batches.bucket)
             return shares[:-1].searchsorted((int(keys[0]) / 2**64 + steps * _GOLDEN_RATIO) % 1, "right")
         # All see the same window. Whole steps go to the buckets that can fill them, and the rest to neighbours.
         first, lengths = runs(steps)

@@ -8,7 +8,7 @@ import numpy as np
 from shardmix.plan import intervals
 from shardmix.plan.buckets import Spot
 from shardmix.plan.passes import Part
-from shardmix.plan.shuffle import Shuffle, whole_pass
+from shardmix.plan.shuffle import Shuffle, Stretch, whole_pass
 from shardmix.plan.spec import PlanSpec, SubsetSpec
 from shardmix.util.arrays import Ints, IntsLike, find_runs, places_by_value, stable_order, starts_of
 
@@ -119,8 +119,7 @@ class CarriedPasses:
             own, keys = part[sliced], self._keys[part[sliced]]
             edge, within = find_runs(self._edges, self._part_start[own] + place[sliced])
             length = self._edges[edge + 1] - self._edges[edge]
-            position = self._shuffle.in_slice(own, keys, within, place[sliced] - within, length, length)
-            sample[sliced] = self._shuffle.in_pass(own, keys, position)
+            sample[sliced] = self._shuffle.samples(own, keys, Stretch(place[sliced] - within, length, within))
         return sample
 
     def parts_after(self, subset: int, used: Ints) -> tuple[Part, ...]:

@@ -1,9 +1,9 @@
 """The samples of any batches of a stream, computed directly from their numbers."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,11 +15,11 @@ from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.passes import Change, Part, Pass
 from shardmix.plan.randomness import derive, key_of
 from shardmix.plan.scales import Scale
-from shardmix.plan.shuffle import STRANDS, Shuffle, whole_pass
+from shardmix.plan.shuffle import STRANDS, Shuffle, Stretch, whole_pass
 from shardmix.plan.slices import Slices
 from shardmix.plan.spec import SubsetSpec, is_sliced
 from shardmix.plan.stop import End
-from shardmix.util.arrays import Bools, Ints, ceil_div, ranges, runs, split, stable_order, starts_of
+from shardmix.util.arrays import Bools, Hashes, Ints, ceil_div, ranges, runs, split, stable_order, starts_of
 
 LONG_RUN = 4096  # samples of one pass, from which a call for each pass beats one call with a key for each sample
 
@@ -58,11 +58,29 @@ class Batches:
             pieces = None if self.pieces is None else self.pieces[rows]
             yield Batches(*own, self.subset[rows], self.sample[rows], self.pad[rows], pieces)
 
+    def with_samples_for(self, rows: Ints, samples: list[Ints]) -> "Batches":
+        """The same batches, with several samples in place of each of some rows."""
+        counts = np.ones_like(self.sample)
+        counts[rows] = list(map(len, samples))
+        subset, sample, pad = self.subset.repeat(counts), self.sample.repeat(counts), self.pad.repeat(counts)
+        starts = starts_of(counts)
+        for start, own in zip(starts[rows].tolist(), samples):
+            sample[start : start + len(own)] = own
+        return replace(self, bounds=starts[self.bounds], subset=subset, sample=sample, pad=pad)
 
-def _is_sliced(subset: SubsetSpec, sequential: bool, window: int, lanes: int) -> bool:
-    """Rows and batches hold many samples each, so a few for each lane may already be too much to shuffle whole."""
-    is_large = subset.holds > 1 and subset.size > max(window, 4 * lanes)
-    return is_large or is_sliced(subset.size, sequential, lanes)
+
+class _Places(NamedTuple):
+    """Where samples fall in their subsets' passes. Each array has an entry for each sample."""
+
+    subset: Ints
+    passes: Ints
+    draw: Ints  # the number of its draw in the pass, among those of all lanes
+    lane: Ints
+    lane_draw: Ints  # the number of its draw among the lane's in all passes. Only that of a sliced subset counts
+    within: Ints  # its place in its draw
+
+    def only(self, rows: Ints | Bools) -> "_Places":
+        return _Places._make(column[rows] for column in self)
 
 
 def _unsorted(values: NDArray[Any], order: Ints) -> NDArray[Any]:
@@ -89,7 +107,9 @@ class Plan:
         self._sequential = np.array(list(map(layout.is_sequential, spec.subsets)))
         self._sliced = np.array(
             [
-                rules.shuffle and own.sample_bytes > 0 and _is_sliced(own, sequential, window, layout.lanes)
+                rules.shuffle
+                and own.sample_bytes > 0
+                and is_sliced(own.size, own.holds, window, sequential, layout.lanes)
                 for own, sequential, (window, _) in zip(spec.subsets, self._sequential, self._sizes)
             ]
         )
@@ -108,7 +128,7 @@ class Plan:
             if own.batches
         }
         self._group_size = layout.group_size if rules.sync_ranks else 0
-        self._drawn = np.zeros_like(spec.sizes)
+        self._drawn, self._carried_pass = np.zeros_like(spec.sizes), np.full_like(spec.sizes, -1)
         self._change = position.change
         self._carried: CarriedPasses | None = None
         if position.change:
@@ -171,79 +191,85 @@ class Plan:
         order = stable_order(picks)
         sorted_picks, batch_of_draw = picks.take(order), batch_of_draw.take(order)
         subset = sorted_picks.astype(np.int64)
-        before, in_lane = self._earlier_draws(sorted_picks, batch_of_draw, planned)
-        passes, draw_in_pass = split(before, spec.draws_per_pass[subset])
+        before, lane_draw = self._earlier_draws(sorted_picks, batch_of_draw, planned)
+        passes, draw = split(before, spec.draws_per_pass[subset])
         pad = (passes > 0) if self._once else np.zeros(len(subset), bool)
         if self._once and not epoch_draws.end.extra:
             pad |= planned[batch_of_draw] >= epoch_draws.end.batches
+        lane = (planned % self._lanes).take(batch_of_draw)
+        places = _Places(subset, passes, draw, lane, lane_draw, within=np.broadcast_to(0, subset.shape))
 
-        within: Ints | int = 0  # each sample's place in its draw
         if self._rules.per_subset:  # each draw becomes a batch of samples
             samples_per_draw, sizes = spec.samples_per_draw[subset], spec.sizes[subset]
             if self._carried:
-                sizes = np.where(passes == self._carried_pass[subset], self._carried_size[subset], sizes)
-            taken = np.minimum(samples_per_draw, sizes - draw_in_pass * samples_per_draw)
-            widths = _unsorted(taken, order)
-            within, order = ranges(0, taken), ranges(starts_of(widths)[order], taken)
-            subset, batch_of_draw = np.repeat(subset, taken), np.repeat(batch_of_draw, taken)
-            passes, draw_in_pass, pad = np.repeat(passes, taken), np.repeat(draw_in_pass, taken), np.repeat(pad, taken)
-            in_lane = None if in_lane is None else np.repeat(in_lane, taken)
+                sizes = np.where(self._is_carried(places), self._carried_size[subset], sizes)
+            taken = np.minimum(samples_per_draw, sizes - draw * samples_per_draw)
+            widths, pad = _unsorted(taken, order), np.repeat(pad, taken)
+            order = ranges(starts_of(widths)[order], taken)
+            places = _Places._make(np.repeat(column, taken) for column in places)._replace(within=ranges(0, taken))
 
-        find = self._samples_after_change if self._carried else self._samples
-        sample = find(subset, passes, draw_in_pass, within, in_lane, planned, batch_of_draw)
-        if self._dealers:
-            dealt = self._dealt(sample, subset, passes, draw_in_pass, in_lane, planned[batch_of_draw] % self._lanes)
-            counts = np.ones(len(sample), np.int64)
-            counts[order[list(dealt)]] = list(map(len, dealt.values()))
-            subset, sample, pad = (np.repeat(_unsorted(own, order), counts) for own in (subset, sample, pad))
-            starts = starts_of(counts)
-            for row, samples in dealt.items():
-                sample[starts[order[row]] :][: len(samples)] = samples
-            widths = np.diff(starts[starts_of(widths)])
-        elif not self._rules.per_subset and not self._once:  # the usual case needs only the samples put back in order
-            subset, sample = picks.astype(np.int64), _unsorted(sample, order)
-        else:
-            subset, sample, pad = _unsorted(subset, order), _unsorted(sample, order), _unsorted(pad, order)
+        sample = _unsorted(self._samples_after_change(places) if self._carried else self._samples(places), order)
+        subset = _unsorted(places.subset, order) if self._rules.per_subset else picks.astype(np.int64)
+        pad = _unsorted(pad, order) if self._once else pad
         chosen = [epoch_draws.scales[scale] if epoch_draws.scales else None for scale in scales.tolist()]
-        return Batches(emitted, starts_of(widths), chosen, subset, sample, pad)
+        batches = Batches(emitted, starts_of(widths), chosen, subset, sample, pad)
+        if not self._dealers:
+            return batches
+        in_buckets = np.isin(places.subset, list(self._dealers))
+        rows = order[in_buckets]
+        return batches.with_samples_for(rows, self._dealt(places.only(in_buckets), sample[rows]))
 
-    def _dealt(
-        self, batch: Ints, subset: Ints, passes: Ints, draw_in_pass: Ints, in_lane: Ints | None, lane: Ints
-    ) -> dict[int, Ints]:
-        """The samples of those draws that are of subsets in buckets. Without a shuffle, each is the `batch` itself."""
-        rows, subsets = np.flatnonzero(np.isin(subset, list(self._dealers))), self._spec.subsets
+    def _dealt(self, places: _Places, batch: Ints) -> list[Ints]:
+        """The samples of draws of subsets in buckets. Without a shuffle, each is the `batch` itself."""
+        dealers = [self._dealers[subset] for subset in places.subset.tolist()]
         if not self._rules.shuffle:
-            return {row: own.samples_in(batch[row]) for row in rows.tolist() if (own := subsets[subset[row]].batches)}
-        in_lane, spots = draw_in_pass if in_lane is None else in_lane, dict[int, Spot]()
-        if self._carried:
-            is_carried = passes[rows] == self._carried_pass[subset[rows]]
-            own, rows = rows[is_carried], rows[~is_carried]
-            places = self._carried_places(subset[own], draw_in_pass[own], in_lane[own], lane[own])
-            spots.update(zip(own.tolist(), self._carried.spots(subset[own], *places)))
-        sliced, whole = rows[self._sliced[subset[rows]]], rows[~self._sliced[subset[rows]]]
-        keys = dict(zip(rows.tolist(), derive(self._keys[subset[rows]], passes[rows]).tolist()))
-        for row in whole.tolist():
-            size, phase = int(self._spec.sizes[subset[row]]), self._phase(subset[row], passes[row])
-            spots[row] = Spot(keys[row], 0, 1, False, 0, size, phase, self._group_size, int(draw_in_pass[row]))
-        slices = self._slices.find(subset[sliced], passes[sliced], lane[sliced]).T.tolist() if len(sliced) else []
-        for row, (before, offset, length, cut) in zip(sliced.tolist(), slices):
-            place = int(in_lane[row]) - before
-            start, stop = (cut, length) if place >= cut else (0, cut)
-            window, block = self._sizes[subset[row]]
-            order = keys[row], window, block, bool(self._sequential[subset[row]])
-            stride = min(1, self._group_size)
-            spots[row] = Spot(*order, offset + start, stop - start, (before + start) * stride, stride, place - start)
-        return {row: self._dealers[subset[row]].samples_at(spot) for row, spot in spots.items()}
+            return [dealer.batches.samples_in(own) for dealer, own in zip(dealers, batch.tolist())]
+        carried = self._is_carried(places)
+        sliced = ~carried & self._sliced[places.subset]
+        kinds = (carried, self._carried_spots), (sliced, self._sliced_spots), (~carried & ~sliced, self._unsliced_spots)
+        spots: dict[int, Spot] = {}
+        for rows, find in kinds:
+            if rows.any():
+                spots.update(zip(np.flatnonzero(rows).tolist(), find(places.only(rows))))
+        return [dealer.samples_at(spots[row]) for row, dealer in enumerate(dealers)]
+
+    def _carried_spots(self, places: _Places) -> Iterable[Spot]:
+        assert self._carried is not None
+        return self._carried.spots(places.subset, *self._carried_places(places))
+
+    def _sliced_spots(self, places: _Places) -> Iterator[Spot]:
+        stretch, stride = self._stretch(places), min(1, self._group_size)
+        columns = places.subset, self._pass_keys(places), places.lane_draw, *stretch
+        for subset, key, draw, start, length, place in zip(*(column.tolist() for column in columns)):
+            (window, block), sequential = self._sizes[subset], bool(self._sequential[subset])
+            yield Spot(key, window, block, sequential, start, length, (draw - place) * stride, stride, place)
+
+    def _unsliced_spots(self, places: _Places) -> Iterator[Spot]:
+        columns = places.subset, self._pass_keys(places), places.passes, places.draw
+        for subset, key, number, draw in zip(*(column.tolist() for column in columns)):
+            yield Spot.unsliced(key, int(self._spec.sizes[subset]), self._phase(subset, number), self._group_size, draw)
+
+    def _pass_keys(self, places: _Places) -> Hashes:
+        return derive(self._keys[places.subset], places.passes)
+
+    def _stretch(self, places: _Places) -> Stretch:
+        return self._slices.stretch(places.subset, places.passes, places.lane, places.lane_draw, places.within)
+
+    def _is_carried(self, places: _Places) -> Bools:
+        return places.passes == self._carried_pass[places.subset]
 
     def _phase(self, subset: int, number: int) -> int:
         """How far into a step a pass starts that is not sliced."""
         drawn = number * self._spec.draws_per_pass[subset] - self._drawn[subset]
         return int(drawn % self._group_size) if self._group_size else 0
 
-    def _carried_places(self, subset: Ints, draw_in_pass: Ints, in_lane: Ints | None, lane: Ints) -> tuple[Ints, Ints]:
-        """For draws of carried passes: the lane whose share each is of, and its number among that lane's."""
-        by_lane, draw = self._by_lane[subset], draw_in_pass - self._drawn[subset] % self._spec.draws_per_pass[subset]
-        return lane * by_lane, draw if in_lane is None else np.where(by_lane, in_lane, draw)
+    def _carried_places(self, places: _Places) -> tuple[Ints, Ints]:
+        """For samples of carried passes: the lane whose share each is of, and its number among that lane's."""
+        subset, by_lane = places.subset, self._by_lane[places.subset]
+        draw = np.where(
+            by_lane, places.lane_draw, places.draw - self._drawn[subset] % self._spec.draws_per_pass[subset]
+        )
+        return places.lane * by_lane, draw * self._spec.samples_per_draw[subset] + places.within
 
     def _draws_of(self, planned: Ints) -> tuple[Ints, NDArray[Any], NDArray[Any], Ints]:
         """Each batch's number of draws, each draw's subset and its batch among these, and each batch's scale."""
@@ -256,10 +282,8 @@ class Plan:
             widths = np.where(short, end.extra, widths)
         return widths, picks, batch_of_draw, scales
 
-    def _earlier_draws(
-        self, picks: NDArray[Any], batch_of_draw: NDArray[Any], planned: Ints
-    ) -> tuple[Ints, Ints | None]:
-        """How often each draw's subset was drawn before it: in all lanes, and in its own if any subset is sliced.
+    def _earlier_draws(self, picks: NDArray[Any], batch_of_draw: NDArray[Any], planned: Ints) -> tuple[Ints, Ints]:
+        """How often each draw's subset was drawn before it: in all lanes, and in its own if that matters.
 
         The draws are sorted by subset, so a batch's draws of one subset form a run, and one count serves the whole run.
         """
@@ -268,72 +292,43 @@ class Plan:
         subset, batch = picks[first].astype(np.int64), planned[batch_of_draw[first]]
         in_all = ranges(draws.count(subset, batch), lengths)
         if not self._sliced.any():
-            return in_all, None
+            return in_all, in_all
         return in_all, ranges(draws.count(subset, batch, 0, batch % self._lanes, self._lanes), lengths)
 
-    def _samples_after_change(
-        self,
-        subset: Ints,
-        passes: Ints,
-        draw_in_pass: Ints,
-        within: Ints | int,
-        in_lane: Ints | None,
-        planned: Ints,
-        batch_of_draw: Ints,
-    ) -> Ints:
-        """`_samples`, where some draws may belong to a pass that was carried over."""
+    def _samples_after_change(self, places: _Places) -> Ints:
+        """`_samples`, where some may belong to a pass that was carried over."""
         assert self._carried is not None
-        spec, sample, offsets = self._spec, np.empty_like(subset), np.broadcast_to(within, subset.shape)
-        is_carried = passes == self._carried_pass[subset]
-        if len(rows := np.flatnonzero(~is_carried)):
-            own = subset[rows], passes[rows], draw_in_pass[rows], offsets[rows]
-            sample[rows] = self._samples(*own, None if in_lane is None else in_lane[rows], planned, batch_of_draw[rows])
-        if len(rows := np.flatnonzero(is_carried)):
-            subset, lane = subset[rows], planned[batch_of_draw[rows]] % self._lanes
-            lane, draw = self._carried_places(
-                subset, draw_in_pass[rows], None if in_lane is None else in_lane[rows], lane
-            )
-            sample[rows] = self._carried.samples(subset, lane, draw * spec.samples_per_draw[subset] + offsets[rows])
+        sample, carried = np.empty_like(places.subset), self._is_carried(places)
+        if not carried.all():
+            sample[~carried] = self._samples(places.only(~carried))
+        if carried.any():
+            own = places.only(carried)
+            sample[carried] = self._carried.samples(own.subset, *self._carried_places(own))
         return sample
 
-    def _samples(
-        self,
-        subset: Ints,
-        passes: Ints,
-        draw_in_pass: Ints,
-        within: Ints | int,
-        in_lane: Ints | None,
-        planned: Ints,
-        batch_of_draw: Ints,
-    ) -> Ints:
-        """Turn draws into samples: by the global draw count, or by the lane's own count within its slice."""
-        spec = self._spec
-        samples_per_draw = spec.samples_per_draw[subset] if self._rules.per_subset else np.broadcast_to(1, subset.shape)
-        sample = draw_in_pass * samples_per_draw + within if self._rules.per_subset else draw_in_pass
+    def _samples(self, places: _Places) -> Ints:
+        """The samples at some places: by the lane's own count of draws within its slice, or by the global count."""
+        sliced = self._sliced[places.subset]
+        if not sliced.any():
+            return self._unsliced_samples(places)
+        if sliced.all():
+            return self._shuffle.samples(places.subset, self._pass_keys(places), self._stretch(places))
+        sample = np.empty_like(places.subset)
+        for rows in (np.flatnonzero(sliced), np.flatnonzero(~sliced)):
+            sample[rows] = self._samples(places.only(rows))
+        return sample
+
+    def _unsliced_samples(self, places: _Places) -> Ints:
+        spec, subset = self._spec, places.subset
+        sample = places.draw * spec.samples_per_draw[subset] + places.within
         if not self._rules.shuffle:
             return sample
-        if in_lane is None and len((spans := runs(subset, passes))[0]) * LONG_RUN <= len(sample):
-            for first, length in zip(*spans):
-                own, span = subset[first : first + 1], slice(first, first + length)
-                sample[span] = whole_pass(sample[span], spec.sizes[own], derive(self._keys[own], passes[first]))
-            return sample
-        keys = derive(self._keys[subset], passes)
-        if in_lane is None:
-            return whole_pass(sample, spec.sizes[subset], keys)
-        sliced = self._sliced[subset]
-        rows: Ints | slice = slice(None)
-        if not sliced.all():
-            whole, rows = np.flatnonzero(~sliced), np.flatnonzero(sliced)
-            sample[whole] = whole_pass(sample[whole], spec.sizes[subset[whole]], keys[whole])
-        if sliced.any():
-            subset, keys = subset[rows], keys[rows]
-            before, offset, length, cut = self._slices.find(
-                subset, passes[rows], (planned % self._lanes)[batch_of_draw[rows]]
-            )
-            place = (in_lane * samples_per_draw + within)[rows] - before * samples_per_draw[rows]
-            sample[rows] = self._shuffle.in_pass(
-                subset, keys, self._shuffle.in_slice(subset, keys, place, offset, length, cut)
-            )
+        spans = runs(subset, places.passes)
+        if len(spans[0]) * LONG_RUN > len(sample):
+            return whole_pass(sample, spec.sizes[subset], self._pass_keys(places))
+        for first, length in zip(*spans):
+            own, span = subset[first : first + 1], slice(first, first + length)
+            sample[span] = whole_pass(sample[span], spec.sizes[own], derive(self._keys[own], places.passes[first]))
         return sample
 
     def passes_at(self, batch: int) -> dict[str, Pass]:

@@ -6,6 +6,7 @@ that a lane does before it depends on positions alone, so each position is equal
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
@@ -38,6 +39,14 @@ def window_of(place: IntsLike, length: IntsLike, window: IntsLike) -> tuple[Ints
     return start, np.minimum(window, length - start)
 
 
+class Stretch(NamedTuple):
+    """Places in stretches of a pass that are shuffled by themselves: a lane's slice, or one side of its cut."""
+
+    start: Ints  # in the pass
+    length: Ints
+    place: Ints  # from the start
+
+
 class Shuffle:
     """Maps places in a lane's slice to samples. The arguments of its methods have one entry per sample.
 
@@ -54,10 +63,13 @@ class Shuffle:
         self._strand = np.where(sequential, np.maximum(self._window, 4 * shard), self._sizes + 1)
         self._lines: LRUCache[tuple[int, int], tuple[Ints, Ints]] = LRUCache(len(subsets) + 8)
 
-    def in_slice(self, subset: Ints, keys: Hashes, place: Ints, offset: Ints, length: Ints, cut: Ints) -> Ints:
-        """The position in the pass of the `place`-th sample that a lane takes from its slice."""
-        late = place >= cut
-        place, offset, length = place - cut * late, offset + cut * late, np.where(late, length - cut, cut)
+    def samples(self, subset: Ints, keys: Hashes, stretch: Stretch) -> Ints:
+        """By their numbers in stored order. Each key stands for one pass of its subset."""
+        return self._in_pass(subset, keys, self._in_stretch(subset, keys, stretch))
+
+    def _in_stretch(self, subset: Ints, keys: Hashes, stretch: Stretch) -> Ints:
+        """The position in the pass of the sample that a lane takes at a place."""
+        offset, length, place = stretch
         start, size = window_of(place, length, self._window[subset])
         keys = derive(derive(keys, _WINDOWS), offset + start)
         place = start + permute(place - start, size, keys)
@@ -68,7 +80,7 @@ class Shuffle:
             place = strand * each + np.minimum(strand, longer) + along
         return offset + place
 
-    def in_pass(self, subset: Ints, keys: Hashes, position: Ints) -> Ints:
+    def _in_pass(self, subset: Ints, keys: Hashes, position: Ints) -> Ints:
         """The sample, by its number in stored order, at a position of the pass that its key stands for."""
         size, block, group = self._sizes[subset], self._block[subset], self._group[subset]
         number, within = split(_rotate(position, size, keys), block)

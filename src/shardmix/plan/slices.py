@@ -8,9 +8,10 @@ import numpy as np
 from cachetools import LRUCache
 
 from shardmix.plan.draws import NEVER, Draws
+from shardmix.plan.shuffle import Stretch
 from shardmix.plan.spec import PlanSpec
 from shardmix.plan.stop import End
-from shardmix.util.arrays import Ints, runs
+from shardmix.util.arrays import Ints, IntsLike, runs
 
 _CELLS = 2**18  # (pass, lane) counts worked out at once
 
@@ -40,6 +41,13 @@ class Slices:
             self._known.update(fresh)
         table = np.stack([found[key] for key in keys])
         return table[np.repeat(np.arange(len(keys)), lengths), np.searchsorted(self._owned, lane)].T
+
+    def stretch(self, subset: Ints, passes: Ints, lane: Ints, draw: Ints, within: IntsLike = 0) -> Stretch:
+        """Where a sample falls in its lane's slice. `draw` counts the lane's draws of the subset in all passes."""
+        before, offset, length, cut = self.find(subset, passes, lane)
+        place = (draw - before) * self._spec.samples_per_draw[subset] + within
+        late = place >= cut
+        return Stretch(offset + cut * late, np.where(late, length - cut, cut), place - cut * late)
 
     def _cut(self, subset: Ints, passes: Ints) -> Ints:
         owned = self._owned

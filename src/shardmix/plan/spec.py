@@ -66,8 +66,13 @@ class SubsetSpec:
         return int(self.counts.sum())
 
 
-def is_sliced(size: int, sequential: bool, lanes: int) -> bool:
-    """Whether so many shuffled samples are cut into a slice for each lane, or else go by the count of all draws."""
+def is_sliced(size: int, holds: float, window: int, sequential: bool, lanes: int) -> bool:
+    """Whether so many shuffled samples are cut into a slice for each lane, or else go by the count of all draws.
+
+    A row or a batch `holds` many stored samples, so a few for each lane may already be too much to shuffle whole.
+    """
+    if holds > 1 and size > max(window, 4 * lanes):
+        return True
     return size >= max(SMALL_SUBSET, 0 if sequential else SMALL_SLICE * lanes)
 
 
