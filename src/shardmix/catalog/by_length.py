@@ -10,13 +10,12 @@ import numpy as np
 from shardmix.catalog import joins, prepared, values
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.lengths import Lengths
-from shardmix.catalog.selection import PackedRows, SampleSet, Selection
+from shardmix.catalog.selection import LengthTotals, PackedRows, SampleSet, Selection, about_lacking
 from shardmix.config.lengths import Pack
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, warn
 from shardmix.plan import packing
 from shardmix.plan.buckets import BucketedBatches
-from shardmix.plan.spec import draws_in_pass
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Floats, Ints, stable_order, starts_of
 from shardmix.util.processes import cores
@@ -25,41 +24,37 @@ from shardmix.util.text import printable
 _CANDIDATE_EDGES = 256  # by quantile, and as many again at even ratios
 _LARGEST_BATCH = 2**16
 _MUCH_ROUNDING = 0.02  # of the lengths
+_FATES = {"split": "split", "truncate": "truncated", "drop": "dropped", "error": "dropped"}  # by too_long
 
 
 def arranged(
     catalog: Catalog, selection: Selection, lengths: Lengths, settings: Settings, storage: Storage
 ) -> Selection:
     """Each of the selection's subsets with its `batches` or its `rows`. One that is left with nothing is gone."""
-    by_value, left_out = {}, Counter[str]()
+    by_value, lacking, dropped = {}, 0, 0
     for value, selected in selection.by_value.items():
         arrangement = _Arrangement(catalog, selected, lengths, settings, storage)
         own = arrangement.packed(settings.pack) if settings.pack else arrangement.bucketed()
-        left_out.update({reason: own.facts[reason] for reason in ("lacking", "dropped")})
-        if own.facts["samples"]:
+        assert own.totals is not None
+        lacking, dropped = lacking + own.totals.lacking, dropped + own.totals.dropped
+        if own.totals.samples:
             by_value[value] = own
     name, total = printable(lengths.source.name), sum(int(own.counts.sum()) for own in selection.by_value.values())
     if not by_value:
         cause = "fits into a row or a batch"
-        if left_out["lacking"] == total:
+        if lacking == total:
             cause = f"has a usable value for {name}. " + (
                 f"If the field has another name, map it as in fields: {{{name}: txt}}"
                 if lengths.source.tokenizer
                 else "That is a number, a sound, an npy file or a list"
             )
         raise ConfigError(f"{catalog.description}: none of its {total:,} samples {cause}")
-    if left_out["lacking"]:
-        warn(
-            f"{catalog.description}: {left_out['lacking']:,} of {total:,} samples have no usable value for {name}, "
-            "and are left out"
-        )
-    if left_out["dropped"]:
-        warn(
-            f"{catalog.description}: {left_out['dropped']:,} of {total:,} samples are left out by too_long or drop_last"
-        )
-    return replace(
-        selection, by_value=by_value, lacking=dict(Counter(selection.lacking) + Counter({name: left_out["lacking"]}))
-    )
+    without_length = Counter({name: lacking} if lacking else {})
+    for message in about_lacking(catalog, without_length):
+        warn(message)
+    if dropped:
+        warn(f"{catalog.description}: {dropped:,} of {total:,} samples are left out by too_long or drop_last")
+    return replace(selection, by_value=by_value, lacking=dict(Counter(selection.lacking) + without_length))
 
 
 def _lengths_in(catalog: Catalog, selected: SampleSet, lengths: Lengths, shard: int) -> tuple[Ints, Floats]:
@@ -113,11 +108,22 @@ class _Arrangement:
         given = settings.subsets[self._catalog.name].batch_size
         most = given or (settings.batch_size if "batch_size" in settings.model_fields_set else _LARGEST_BATCH)
         facts, samples = self._once(lambda: self._sort_into_buckets(most), settings.buckets, most, settings.drop_last)
-        starts, sizes = (
-            np.array([own[key] for own in facts["buckets"]], np.int64) for key in ("samples", "batch_size")
+        buckets = facts["buckets"]
+        sizes, batch_sizes = (np.array([own[key] for own in buckets], np.int64) for key in ("samples", "batch_size"))
+        batches = BucketedBatches.of(samples, starts_of(sizes), batch_sizes, settings.drop_last)
+        lengths = np.array([own["length"] for own in buckets])
+        delivered = float(lengths @ (batches.delivered / sizes))  # which samples drop_last leaves out is by chance
+        totals = LengthTotals(
+            samples=len(samples),
+            lacking=facts["lacking"],
+            dropped=facts["dropped"],
+            length=float(lengths.sum()),
+            delivered=delivered,
+            fill=delivered / max(1, len(batches.bucket)) / self._limit,
+            padding=facts["padding"],
+            details={"buckets": buckets},
         )
-        batches = BucketedBatches.of(samples, starts_of(starts), sizes, settings.drop_last)
-        return SampleSet(np.array(facts["counts"], np.int64), samples, batches, facts=facts)
+        return SampleSet(np.array(facts["counts"], np.int64), samples, batches, totals=totals)
 
     def _sort_into_buckets(self, most: int) -> prepared.Result:
         narrow, settings = np.min_scalar_type(self._catalog.starts[-1]), self._settings
@@ -142,18 +148,9 @@ class _Arrangement:
                 )
                 kept.append(stored[places])
         samples, length = np.concatenate([stored[:0], *kept]), sum(own["length"] for own in buckets)
-        batches, delivered = 0, 0.0  # in a pass. Which samples drop_last leaves out is a matter of chance
-        for found in buckets:
-            in_pass = draws_in_pass(int(found["samples"]), int(found["batch_size"]), settings.drop_last)
-            batches += in_pass
-            delivered += found["length"] * min(1, in_pass * found["batch_size"] / found["samples"])
         facts = {
-            "samples": len(samples),
             "lacking": lacking,
             "dropped": selected - lacking - len(samples),
-            "length": length,
-            "length_delivered": delivered,
-            "fill": delivered / max(1, batches) / self._limit,
             "padding": 1 - length / padded if padded else 0.0,
             "buckets": buckets,
             "counts": np.bincount(self._catalog.locate(samples)[0], minlength=len(self._catalog.rows)).tolist(),
@@ -161,37 +158,48 @@ class _Arrangement:
         return facts, samples
 
     def packed(self, pack: Pack) -> SampleSet:
-        facts, table = self._once(lambda: self._pack_groups(pack), "rows")
+        facts, table = self._once(lambda: self._pack_groups(pack), "groups")
+        shards, documents, rows = table.reshape(-1, 3).T
+        fill = facts["length"] / max(1, int(rows.sum()) * pack.length)
         if facts["rounding"] > _MUCH_ROUNDING * facts["length"]:
             warn(
                 f"{self._catalog.description}: packing rounds each length up to a whole number, which leaves "
-                f"{facts['padding']:.0%} of the rows empty. Store {printable(pack.by)} in a smaller unit"
+                f"{1 - fill:.0%} of the rows empty. Store {printable(pack.by)} in a smaller unit"
             )
-        shards, documents, rows = table.reshape(-1, 3).T
-        return replace(self._selected, rows=PackedRows(shards, starts_of(documents), starts_of(rows)), facts=facts)
+        too_long = dict.fromkeys(_FATES.values(), 0) | {_FATES[self._settings.too_long]: facts["too_long"]}
+        totals = LengthTotals(
+            samples=facts["with_length"] - too_long["dropped"],
+            lacking=facts["lacking"],
+            dropped=too_long.pop("dropped"),
+            length=facts["length"],
+            delivered=facts["length"],
+            fill=fill,
+            padding=1 - fill,
+            details=too_long,
+        )
+        read_for_piece = facts["length_read"] / max(1, facts["pieces"])
+        growth = read_for_piece / ((facts["length"] + facts["rounding"]) / totals.samples) if totals.samples else 1
+        packed = PackedRows(shards, starts_of(documents), starts_of(rows), facts["pieces"], growth)
+        return replace(self._selected, rows=packed, totals=totals)
 
     def _pack_groups(self, pack: Pack) -> prepared.Result:
-        """A table with each group's shard, and its numbers of documents and of rows."""
-        groups, facts, row_length, too_long = [], Counter[str](), int(self._limit), self._settings.too_long
-        rounding = 0.0
+        """Sums over all documents, and a table with each group's shard and its numbers of documents and of rows."""
+        sums: dict[str, Any] = dict.fromkeys(("with_length", "lacking", "too_long", "pieces", "length_read"), 0)
+        groups, length, rounding = [], 0, 0.0
         for shard, (_, found) in enumerate(self._shards()):
             lengths = whole_lengths(found, pack)
-            rounding += float(np.nansum((lengths - found)[lengths <= row_length]))
-            for own in filter(len, np.split(lengths, packing.group_starts(lengths, row_length)[1:-1])):
-                pieces = packing.packed(own, row_length, too_long)
+            rounding += float(np.nansum((lengths - found)[lengths <= pack.length]))
+            sums["with_length"] += int((lengths > 0).sum())
+            sums["lacking"] += int((lengths == 0).sum())
+            sums["too_long"] += int((lengths > pack.length).sum())
+            for own in filter(len, np.split(lengths, packing.group_starts(lengths, pack.length)[1:-1])):
+                pieces = packing.packed(own, pack.length, self._settings.too_long)
                 groups.append((shard, len(own), int(pieces[:, packing.ROW].max(initial=-1)) + 1))
-                facts.update(pieces=len(pieces), length=int(pieces[:, packing.LENGTH].sum()))
-                facts.update(length_read=int(pieces[:, packing.WHOLE].sum()))
-            facts.update(samples=int((lengths > 0).sum()), lacking=int((lengths == 0).sum()))
-            facts[{"drop": "dropped", "truncate": "truncated"}.get(too_long, "split")] += int(
-                (lengths > row_length).sum()
-            )
-        table = np.array(groups, np.int64).reshape(-1, 3)
-        length = facts["length"] - rounding if rounding else facts["length"]
-        fill = length / max(1, int(table[:, 2].sum()) * row_length)
-        totals = {"length": length, "rounding": rounding, "fill": fill, "padding": 1 - fill}
-        result: dict[str, Any] = dict.fromkeys(("split", "truncated", "dropped"), 0) | dict(facts) | totals
-        return result | {"samples": facts["samples"] - facts["dropped"]}, table.ravel()
+                length += int(pieces[:, packing.LENGTH].sum())
+                sums["pieces"] += len(pieces)
+                sums["length_read"] += int(pieces[:, packing.WHOLE].sum())
+        sums |= {"length": length - rounding if rounding else length, "rounding": rounding}
+        return sums, np.array(groups, np.int64).ravel()
 
 
 def _best_edges(lengths: Floats, count: int) -> Floats:

@@ -26,6 +26,7 @@ from shardmix.util.text import first_few, printable
 
 SampleList = frozenset[str] | frozenset[int]  # keys, or numbers in stored order
 
+LACKING = "have no usable value for"
 _MANY_VALUES = 30
 _HASHED_AT_ONCE = 2**20  # samples
 
@@ -36,6 +37,21 @@ class PackedRows(NamedTuple):
     shards: Ints  # of each group
     documents: Ints  # each group's first, by its number among the subset's samples, and then their count
     rows: Ints  # the same
+    pieces: int  # of all rows
+    growth: float  # the mean length of a piece's whole document, which is read for it, over that of a document
+
+
+class LengthTotals(NamedTuple):
+    """What came of putting a subset's samples into buckets or rows."""
+
+    samples: int  # that are in them
+    lacking: int  # left out for want of a length
+    dropped: int  # left out by `too_long` or `drop_last`
+    length: float  # of the samples that are in them
+    delivered: float  # of that length, in a pass
+    fill: float
+    padding: float
+    details: Mapping[str, Any]  # for `plan` to show: the buckets, or the documents that were split or truncated
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +63,7 @@ class SampleSet:
     # Where the plan does not draw the samples themselves:
     batches: BucketedBatches | None = None  # then `samples` are in its order
     rows: PackedRows | None = None
-    facts: Mapping[str, Any] = field(default_factory=dict)  # about their lengths, for `plan` to show
+    totals: LengthTotals | None = None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -127,10 +143,8 @@ def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None
     sources = [catalog, *(join.catalog for join in catalog.joins)]
     purpose = functools.partial(_purpose, catalog, settings, storage)
     facts, samples = prepared.once(sources, storage, purpose, make) if listed is None else make()
-    for message in facts["warnings"]:
+    for message in [*facts["warnings"], *about_lacking(catalog, facts["lacking"])]:
         warn(message)
-    for path, count in facts["lacking"].items():
-        warn(f"subset {name!r}: {count:,} of {total:,} samples have no usable value for {path}, and are left out")
     if not len(samples):
         asked = first_few([*where, *split_paths(settings)] or facts["lacking"] or ["update_indices"])
         raise ConfigError(f"subset {name!r}: none of its {total:,} samples is selected by {asked}")
@@ -140,6 +154,15 @@ def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None
     by_value = {value: SampleSet.of(own, catalog) for value, own in zip(facts["labels"], parts) if len(own)}
     _warn_of_continuous_split(name, settings, list(by_value), len(samples))
     return Selection(by_value, facts["lacking"], dict(facts["damaged"]), samples)
+
+
+def about_lacking(catalog: Catalog, lacking: Mapping[str, int]) -> list[str]:
+    """The warnings, of a build and of its plan, about samples that are left out for want of some values."""
+    return [
+        f"{catalog.description}: {count:,} of {catalog.starts[-1]:,} samples {LACKING} {printable(path)}, "
+        "and are left out. Check the name, or add the value"
+        for path, count in lacking.items()
+    ]
 
 
 def _warn_of_continuous_split(name: str, settings: SubsetSettings, labels: list[Any], samples: int) -> None:

@@ -13,7 +13,7 @@ from shardmix.config.subset import SampleSettings
 from shardmix.plan.scales import Size
 from shardmix.plan.spec import SubsetSpec
 from shardmix.storage.storage import digest
-from shardmix.util.arrays import Ints
+from shardmix.util.arrays import Ints, ceil_div
 
 # A shuffle's block is cut anywhere, and each cut wastes part of what is read as a whole. So a block holds at least:
 _BLOCK_GROUPS = 12  # row groups
@@ -95,13 +95,11 @@ def _subset(
             "variant": digest(batches.starts.tolist(), batches.batch_sizes.tolist()),
         }
     elif rows := selected.rows:
-        facts, in_group = selected.facts, -(-int(rows.rows[-1]) // len(rows.shards))
-        # Each piece is read with its whole document.
-        growth = facts["length_read"] / facts["pieces"] / ((facts["length"] + facts["rounding"]) / facts["samples"])
+        in_group = ceil_div(int(rows.rows[-1]), len(rows.shards))
         spec |= {
             "counts": np.bincount(rows.shards, np.diff(rows.rows), len(catalog.rows)).astype(np.int64),
-            "sample_bytes": int(spec["sample_bytes"] * growth),
-            "holds": facts["pieces"] / int(rows.rows[-1]),
+            "sample_bytes": int(spec["sample_bytes"] * rows.growth),
+            "holds": rows.pieces / int(rows.rows[-1]),
             "reach": in_group,
             "least_block": reaches * in_group,
             "variant": digest(tokens),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shardmix.catalog.selection import about_lacking
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import frozen_rng
@@ -13,7 +14,7 @@ from shardmix.report.cost import CostModel, rest_of_epoch
 from shardmix.report.render import PlanReport
 from shardmix.report.shown import add_shares, as_shown, shown_shares
 from shardmix.util.arrays import Floats, Ints, ceil_div
-from shardmix.util.text import first_few, printable
+from shardmix.util.text import first_few
 
 _TRIALS = 4000
 
@@ -112,9 +113,8 @@ def _about_coverage(mixture: Mixture, rows: list[dict[str, Any]]) -> Iterator[st
 
 
 def _about_data(mixture: Mixture) -> Iterator[str]:
-    for name, counts in mixture.lacking.items():
-        for path, count in counts.items():
-            yield f"{count:,} samples of {printable(name)!r} lack {path} and are left out. Check the name, or add it."
+    for catalog in mixture.catalogs:
+        yield from (f"{message}." for message in about_lacking(catalog, mixture.lacking[catalog.name]))
     for catalog in (own for first in mixture.catalogs for own in (first, *(join.catalog for join in first.joins))):
         for shard, damage in catalog.damaged.items():
             yield f"{catalog.describe_shard(shard)}: {damage}."

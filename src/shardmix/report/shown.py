@@ -9,17 +9,20 @@ from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.subsets import MixedSubset
 from shardmix.util.arrays import Floats
 
-_OF_LENGTHS = ("length", "fill", "padding", "split", "truncated", "dropped", "buckets")
-
 
 def as_shown(row: dict[str, Any], subset: MixedSubset) -> Iterator[dict[str, Any]]:
     """A subset's row of the report, or one for each value of a split that shares its reads."""
-    facts, batches, passes = subset.selected.facts, subset.batches, row["repeats"]
-    if facts:
-        row = row | {key: facts[key] for key in _OF_LENGTHS if key in facts}
-        row |= {
-            "documents": facts["samples"],
-            "length_per_epoch": facts.get("length_delivered", facts["length"]) * passes,
+    batches = subset.batches
+    if totals := subset.selected.totals:
+        row = {
+            **row,
+            "documents": totals.samples,
+            "length": totals.length,
+            "length_per_epoch": totals.delivered * row["repeats"],
+            "fill": totals.fill,
+            "padding": totals.padding,
+            "dropped": totals.dropped,
+            **totals.details,
         }
     if batches is None:
         yield row
