@@ -163,7 +163,6 @@ def test_counts_are_kept_by_tokenizer_and_a_wrong_one_is_an_error(tmp_path, cach
     with monkeypatch.context() as patch:
         patch.setattr(values, "gather", None)
         assert_each_once(mix := shardmix.Mixer.from_config(config), {"a": 60})
-    assert [row["key"] for row in cli_json("plan", config, "--step", 1)["samples"]] == list(mix)[1]["__key__"][0]
     assert all(word in repr(mix.plan()) for word in ("fill", "padding", "split"))
 
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "w5"}))
@@ -270,3 +269,21 @@ def test_a_split_document_is_tokenized_once_in_each_pass(shuffle, tmp_path):
     mix = shardmix.Mixer({"a": path}, 1, stop="once", shuffle=shuffle, **packing(tokenizer=counting))
     calls.clear()
     assert len(list(mix)) > 2 * len(texts) and calls == Counter(texts)
+
+
+def test_the_commands_speak_of_rows_and_pieces(tmp_path):
+    path = write_file(tmp_path / "a.jsonl", [*(document(f"a{number}", number) for number in range(60)), {"id": "none"}])
+    config = write_config(
+        tmp_path / "mix.json", subsets={"a": {"shards": str(path), "key": "id"}}, batch_size=3, pack=8, stop="once"
+    )
+    with pytest.warns(shardmix.ShardmixWarning, match="1 of 61 samples have no usable value for input_ids"):
+        batch = list(shardmix.Mixer.from_config(config))[1]
+    listed = cli_json("plan", config, "--step", 1)["samples"]
+    text, run = shardmix_cli("plan", config, "--step", 1).stdout, shardmix_cli("run", config).stdout
+    assert [own["row"] for own in listed] == [row for row, keys in enumerate(batch["__key__"]) for _ in keys]
+    traced = [(own["key"], ids_of(own["index"])[own["start"] : own["stop"]]) for own in listed]
+    assert traced == list(pieces_in(batch))
+    assert "rank 0, row 2" in text and "{key}  [{start}:{stop}]".format(**listed[-1]) in text
+    assert "rows/s" in run and "samples" not in run
+    plan = shardmix_cli("plan", config)
+    assert "1 of 61 samples have no usable value" in plan.stdout and not plan.stderr

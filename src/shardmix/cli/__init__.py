@@ -11,7 +11,7 @@ from shardmix.cli import check, demo, index, plan, run
 from shardmix.errors import ShardmixError, ShardmixWarning
 
 app = typer.Typer(
-    help="Mix weighted WebDataset tar shards into one exact, resumable PyTorch stream.",
+    help="Mix weighted tar, Parquet and JSON Lines shards into one exact, resumable PyTorch stream.",
     epilog="Example: shardmix demo",
     no_args_is_help=True,
     add_completion=False,

@@ -1,13 +1,14 @@
 """``shardmix plan``"""
 
 import itertools
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from shardmix.cli.options import Config, Epoch, Json, print_json
-from shardmix.errors import ConfigError, StateError
+from shardmix.errors import ConfigError, ShardmixWarning, StateError
 from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
@@ -43,6 +44,7 @@ def command(
 
     For --step, give a --state, or else the --world-size and --workers that the training run first started with.
     """
+    from shardmix.catalog.selection import LACKING
     from shardmix.mixture.cursor import Cursor
     from shardmix.mixture.mixture import Mixture
     from shardmix.mixture.opening import load_settings
@@ -59,7 +61,10 @@ def command(
     world_size = world_size or (saved.keys.group if saved else 1)
     if workers is None:
         workers = saved.keys.lanes // world_size if saved else 0
-    mixture = Mixture.open(load_settings(config))
+    with warnings.catch_warnings():
+        if step is None:  # the report says it
+            warnings.filterwarnings("ignore", f".* {LACKING} ", ShardmixWarning)
+        mixture = Mixture.open(load_settings(config))
     check_fields(mixture)
     cursor = Cursor(NewRun(mixture, epoch))
     if saved:
@@ -71,9 +76,10 @@ def command(
     if step is not None:
         samples = step_samples(start, cursor.mixture, world_size, step)
         title = f"Step {step:,}{' from the saved position' if saved else ''}"
-        print_json({"step": step, "lanes": start.layout.lanes, "samples": samples}) if as_json else _list(
-            title, samples
-        )
+        if as_json:
+            print_json({"step": step, "lanes": start.layout.lanes, "samples": samples})
+        else:
+            _list(title, samples)
         return
     plan = report(start, world_size, workers)
     print_json(plan) if as_json else print(plan)
@@ -101,8 +107,10 @@ def _saved_run(path: str) -> "SavedRun":
 def _list(title: str, samples: list[dict[str, Any]]) -> None:
     print(f"{title}, in epoch {samples[0]['epoch']}")
     width = max(len(printable(sample["subset"])) for sample in samples)
-    for rank, own in itertools.groupby(samples, lambda sample: sample["rank"]):
-        print(f"rank {rank}")
+    for (rank, row), own in itertools.groupby(samples, lambda sample: (sample["rank"], sample.get("row"))):
+        print(f"rank {rank}" if row is None else f"rank {rank}, row {row}")
         for sample in own:
             key = f"(unreadable, sample {sample['index']})" if sample["key"] is None else printable(sample["key"])
-            print(f"  {printable(sample['subset']):{width}}  {sample['shard']}  {key}{'  (padding)' * sample['pad']}")
+            piece = f"  [{sample['start']}:{sample['stop']}]" if "start" in sample else ""
+            padding = "  (padding)" * sample["pad"]
+            print(f"  {printable(sample['subset']):{width}}  {sample['shard']}  {key}{piece}{padding}")

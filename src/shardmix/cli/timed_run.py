@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from shardmix.report.render import MOST_ROWS, percent, text_table
+from shardmix.report.render import MOST_ROWS, percent, text_table, unit_of
 from shardmix.torch.loader import Loader
 from shardmix.torch.mixer import Mixer
 from shardmix.util.text import printable
@@ -58,7 +58,7 @@ def timed_run(
                 if watch:
                     watch(batch)
                 if now - drawn > (0.2 if console.is_terminal else 10):
-                    drawn, speed = now, f"{loader.stats()['samples'] / (now - started):,.0f} samples/s"
+                    drawn, speed = now, f"{loader.stats()['samples'] / (now - started):,.0f} {unit_of(plan)}/s"
                     bar.update(task, completed=done, description=speed, refresh=True)
                     if not console.is_terminal:
                         console.out(f"Streaming: {done:,} batches, {speed}", highlight=False)
@@ -91,6 +91,7 @@ def _result(plan: Mapping[str, Any], stats: Mapping[str, float], elapsed: float,
     spent = {stage: stats[key] for stage, key in _STAGES.items()}
     return {
         "batching": plan["batching"],
+        "packed": plan["packed"],
         "workers": plan["workers"],
         "batches": stats["batches"],
         "samples": stats["samples"],
@@ -114,7 +115,7 @@ def shares_text(result: Mapping[str, Any]) -> str:
         ]
         for row in result["subsets"][:MOST_ROWS]
     ]
-    lines = [text_table(["subset", "asked", "delivered", "samples"], rows)]
+    lines = [text_table(["subset", "asked", "delivered", unit_of(result)], rows)]
     if len(rows) < len(result["subsets"]):
         lines.append(f"{len(result['subsets']) - len(rows):,} more subsets are in the data, which --json prints.")
     if result["batching"] != "mixed":
@@ -123,11 +124,11 @@ def shares_text(result: Mapping[str, Any]) -> str:
 
 
 def speed_text(result: Mapping[str, Any]) -> str:
-    spent, stats = result["seconds_spent"], result["stats"]
+    spent, stats, unit = result["seconds_spent"], result["stats"], unit_of(result)
     shares = ", ".join(f"{stage} {seconds / (sum(spent.values()) or 1):.0%}" for stage, seconds in spent.items())
     lines = [
-        f"{result['samples']:,} samples in {result['batches']:,} batches took {result['seconds']:.1f} s: "
-        f"{result['samples_per_second']:,.0f} samples/s, with the first batch after "
+        f"{result['samples']:,} {unit} in {result['batches']:,} batches took {result['seconds']:.1f} s: "
+        f"{result['samples_per_second']:,.0f} {unit}/s, with the first batch after "
         f"{result['seconds_to_first_batch']:.2f} s.",
         f"Time: {shares}. The limit is {result['limit']}. {_CURES[result['limit']]}",
     ]

@@ -3,7 +3,7 @@
 import html
 import io
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardmix.util.text import printable
@@ -27,6 +27,11 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.1%}" if share >= 0.001 or not share else f"{100 * share:.2g}%"
+
+
+def unit_of(report: Mapping[str, Any]) -> str:
+    """What the batches of a plan or a run are made of."""
+    return "rows" if report["packed"] else "samples"
 
 
 class PlanReport(dict[str, Any]):
@@ -73,7 +78,7 @@ class PlanReport(dict[str, Any]):
         lines = []
         if (hidden := len(self["subsets"]) - MOST_ROWS) > 0:
             lines.append(f"{hidden:,} more subsets are in the data, which --json prints.")
-        unit = "rows" if self["packed"] else "samples"
+        unit = unit_of(self)
         steps, samples = f"{self['steps_described']:,} steps per rank", f"{self['samples_per_epoch']:,} {unit}"
         if self["steps_per_rank"] is None:
             which = "next" if self["steps_done"] else "first"

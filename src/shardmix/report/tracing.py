@@ -10,6 +10,7 @@ from shardmix.catalog.indexes import open_index
 from shardmix.errors import DataError
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
+from shardmix.plan.packing import LENGTH, ROW, START
 from shardmix.read.packed_rows import RowContents
 from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
@@ -43,6 +44,9 @@ def step_samples(state: StreamState, latest: Mixture, world: int, step: int) -> 
         }
         for row in range(len(shard))
     ]
+    if batches.pieces is not None:
+        for sample, (row, start, length) in zip(rows, batches.pieces[:, [ROW, START, LENGTH]].tolist()):
+            sample |= {"row": row} | ({"start": start, "stop": start + length} if mixture.opener.tokenizer else {})
     config = mixture.settings.model_copy(update={"on_error": "substitute"})  # damage may be what is looked for
 
     def add_keys(visit: tuple[int, Ints]) -> None:
