@@ -79,3 +79,12 @@ def test_the_preview_shows_masks_and_depth_beside_their_image(tmp_path):
     assert (image, same, background) == ((1, 222, 3), (1, 222, 3), (0, 0, 0))
     assert sum(near) + 200 < sum(far)
     assert sum(marked) > 100
+
+
+def test_run_compares_with_the_shares_of_the_epoch_that_it_is_given(tmp_path, capsys):
+    subsets = {"a": write_subset(tmp_path, "a", [40]), "b": {"shards": write_subset(tmp_path, "b", [10]), "weight": 0}}
+    schedule = [{"step": 4, "weights": {"a": 0, "b": 1}}]
+    config = write_config(tmp_path / "mix.json", subsets=subsets, batch_size=10, stop={"steps": 4}, schedule=schedule)
+    command(config, epoch=1, as_json=True)
+    rows = json.loads(capsys.readouterr().out)["subsets"]
+    assert [(row["asked_share"], row["delivered_share"]) for row in rows] == [(0, 0), (1, 1)]

@@ -1,14 +1,18 @@
 import contextlib
+import io
 import json
 import random
 import threading
 from collections import Counter, defaultdict
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import shardmix
 from shardmix.catalog import prepared, values
+from shardmix.torch import workers
 from tests.support.data import cli_json, shardmix_cli, write_config, write_subset
 from tests.support.resume import check_resume, global_epoch, loaders
 from tests.support.rows import KINDS, write_file, write_rows
@@ -286,4 +290,43 @@ def test_the_commands_speak_of_rows_and_pieces(tmp_path):
     assert "rank 0, row 2" in text and "{key}  [{start}:{stop}]".format(**listed[-1]) in text
     assert "rows/s" in run and "samples" not in run
     plan = shardmix_cli("plan", config)
-    assert "1 of 61 samples have no usable value" in plan.stdout and not plan.stderr
+    assert "1 samples have no usable value" in plan.stdout and not plan.stderr
+
+
+def test_a_random_transform_of_split_documents_repeats_after_a_resume(tmp_path):
+    def shuffled(sample):
+        words = sample["text"].split()
+        return sample | {"text": " ".join(random.sample(words, len(words)))}
+
+    def loader():
+        return shardmix.Loader(shardmix.Mixer(subsets, 1, stop={"steps": 30}, transform=shuffled, **packing()))
+
+    subsets = {"a": subset(tmp_path, "a", [10], mean=200)}
+    first, second = loader(), loader()
+    batches = iter(first)
+    for _ in range(10):
+        next(batches)
+    second.load_state_dict(first.state_dict())
+    assert [batch["input_ids"].tolist() for batch in second] == [batch["input_ids"].tolist() for batch in batches]
+
+
+def test_padding_of_packed_samples_leaves_pictures_alone(tmp_path):
+    def fields(key, number):
+        return {"json": b'{"tokens": 3}', "png": picture, "npy": npy_of(np.ones(1 + number % 2))}
+
+    def npy_of(array):
+        np.save(file := io.BytesIO(), array)
+        return file.getvalue()
+
+    Image.new("RGB", (4, 4)).save(file := io.BytesIO(), "png")
+    picture, pack = file.getvalue(), {"length": 6, "by": "json.tokens"}
+    mix = shardmix.Mixer({"a": write_subset(tmp_path, "a", [2], fields)}, stop="once", pack=pack, decode=True, pad=True)
+    [batch] = mix
+    assert batch["png"][0].shape == (2, 3, 4, 4) and "png_lengths" not in batch
+    assert batch["npy_lengths"][0].tolist() == [1, 2]
+
+
+def test_workers_bundle_rows_by_the_bytes_of_all_their_documents(tmp_path):
+    path = write_file(tmp_path / "a.jsonl", [{"tokens": 1, "text": "x" * 2**16}] * 64)
+    mix = shardmix.Mixer({"a": path}, pack={"length": 30, "by": "tokens"})
+    assert workers._batches_per_bundle(mix._start.mixture) == 2

@@ -49,12 +49,14 @@ def arranged(
                 else "That is a number, a sound, an npy file or a list"
             )
         raise ConfigError(f"{catalog.description}: none of its {total:,} samples {cause}")
-    without_length = Counter({name: lacking} if lacking else {})
-    for message in about_lacking(catalog, without_length):
-        warn(message)
+    if lacking:
+        warn(about_lacking(catalog, name, lacking, total))
     if dropped:
-        warn(f"{catalog.description}: {dropped:,} of {total:,} samples are left out by too_long or drop_last")
-    return replace(selection, by_value=by_value, lacking=dict(Counter(selection.lacking) + without_length))
+        causes = ["too_long: drop"] * (settings.too_long == "drop") + ["drop_last"] * (
+            settings.drop_last and not settings.pack
+        )
+        warn(f"{catalog.description}: {dropped:,} of {total:,} samples are left out by {' or '.join(causes)}")
+    return replace(selection, by_value=by_value, lacking=dict(Counter(selection.lacking) + Counter({name: lacking})))
 
 
 def _lengths_in(catalog: Catalog, selected: SampleSet, lengths: Lengths, shard: int) -> tuple[Ints, Floats]:
@@ -84,8 +86,7 @@ class _Arrangement:
     def _once(self, make: Callable[[], prepared.Result], *purpose: object) -> prepared.Result:
         catalog, selected, source = self._catalog, self._selected, self._lengths.source
         common = source.join, str(self._lengths.path), self._limit, self._settings.too_long, int(selected.counts.sum())
-        catalogs = [catalog, *(join.catalog for join in catalog.joins)]
-        return prepared.once(catalogs, self._storage, lambda: (*common, selected.digest, *purpose), make)
+        return prepared.once(catalog.with_joins, self._storage, lambda: (*common, selected.digest, *purpose), make)
 
     def _shards(self) -> Iterator[tuple[Ints, Floats]]:
         """`_lengths_in` each shard. A sample that is too long is an error, unless the settings say what to do."""

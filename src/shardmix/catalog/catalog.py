@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.catalog.listing import Origin
+from shardmix.catalog.listing import Origin, first_with_samples
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat, Summary
 from shardmix.util import urls
@@ -17,6 +17,7 @@ from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
 SUBSETS_AT_ONCE = 16  # are opened in parallel
+SHARDS_AT_ONCE = 16  # are asked for something small in parallel, such as their keys or their first bytes
 _COMPARED, _NEAR = 2**16, 64  # samples
 
 
@@ -76,6 +77,15 @@ class Catalog:
     @property
     def read_joins(self) -> list["Join"]:
         return [join for join in self.joins if join.is_read]
+
+    @property
+    def with_joins(self) -> list["Catalog"]:
+        return [self, *(join.catalog for join in self.joins)]
+
+    @property
+    def first_shard(self) -> int:
+        """The first that has samples, which stands for all where one is looked into."""
+        return first_with_samples(self.rows)
 
     def url(self, shard: int) -> str:
         return (

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog import values
-from shardmix.catalog.buckets import Buckets
+from shardmix.catalog.aspects import AspectBuckets
 from shardmix.catalog.keys import KeyTable, hashes_of
 from shardmix.catalog.value_arrays import Values
 from shardmix.config.subset import Condition, SubsetSettings
@@ -56,7 +56,7 @@ class Splitter:
         self.labels: dict[str, int] = {}
         self._lock = threading.Lock()
         by_aspect = settings.split_by == "aspect"
-        self._nearest = functools.lru_cache(2**16)(Buckets(settings.aspect).nearest) if by_aspect else None
+        self._nearest = functools.lru_cache(2**16)(AspectBuckets(settings.aspect).nearest) if by_aspect else None
 
     def codes(self, *found: Values) -> NDArray[np.int32]:
         """The number of each sample's subset, from the values of its `split_paths`."""

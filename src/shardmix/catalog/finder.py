@@ -19,8 +19,9 @@ from shardmix.formats.registry import FORMATS, format_of, is_json, is_shard
 from shardmix.storage.base import NotFound
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
+from shardmix.util.caches import SharedCache
 from shardmix.util.text import first_few, suggest
-from shardmix.util.threads import SharedCache, in_order
+from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url
 
 _LEVELS = 3  # how far above its shards a dataset's root may be

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardmix.catalog import joins, manifests, shared_index, values
+from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.catalog.finder import ManifestCache
 from shardmix.catalog.opening import open_catalogs
 from shardmix.config.settings import Settings
@@ -150,7 +151,7 @@ def write_index(jobs: Sequence[IndexJob], workers: int | None = None, rank: int 
             return None
 
     others = [number for number in reversed(range(len(jobs))) if number not in own]
-    for number, summary in zip(others, in_order(look, others, 16, "Looking at the shards of other ranks")):
+    for number, summary in zip(others, in_order(look, others, SHARDS_AT_ONCE, "Looking at the shards of other ranks")):
         if summary is None:
             outcome.left_to_other_ranks = len(others)
             return outcome

@@ -122,8 +122,7 @@ def no_partner(join: Join, storage: Storage | None = None) -> str:
 def _lacks(join: Join, storage: Storage | None) -> str:
     other, text = join.catalog, f"no such key is in the join {printable(join.name)!r}"
     if storage and other.starts[-1]:
-        first = int((other.rows["count"] > 0).argmax())
-        key = values.keys_of(other, first, storage.with_options(other.storage_options))[0]
+        key = values.keys_of(other, other.first_shard, storage.with_options(other.storage_options))[0]
         text += (
             f", whose first row has no {printable(other.key)!r}"
             if key is None

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from shardmix.catalog.keys import KeyTable, hashes_of, key_texts
@@ -20,6 +19,7 @@ from shardmix.formats.registry import FORMATS
 from shardmix.storage.base import Source
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
+from shardmix.util.npy import is_npy, read_header
 from shardmix.util.text import first_few, printable
 
 _PIECE_BYTES = 2**22
@@ -34,7 +34,7 @@ def load(storage: Storage, place: str, columns: list[str]) -> KeyTable:
         if head.startswith(b"PAR1"):
             pieces = _of_parquet(storage, url, columns)
         else:
-            pieces = _of_npy(source) if head.startswith(npy.MAGIC_PREFIX) else _of_text(source, storage)
+            pieces = _of_npy(source) if is_npy(head) else _of_text(source, storage)
         table = KeyTable(map(hashes_of, pieces))
         if not len(table):
             raise ConfigError("it lists nothing")
@@ -61,8 +61,7 @@ def _refuse(damage: DataError) -> None:
 def _of_npy(source: Source) -> Iterator[list[str]]:
     file = io.BufferedReader(AsFile(source))
     try:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, _, dtype = read_header(file)
+        shape, dtype = read_header(file)
     except ValueError as error:
         raise DataError(f"its header is damaged ({printable(error)})") from None
     is_uid = bool(dtype.names) and [dtype[name].str[1:] for name in dtype.names or ()] == ["u8", "u8"]

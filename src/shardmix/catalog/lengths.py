@@ -5,7 +5,6 @@ import json
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib import format as npy
 
 from shardmix.catalog import joins, values
 from shardmix.catalog.catalog import Catalog
@@ -17,9 +16,11 @@ from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import ShardFormat
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Floats, places_by_value
-from shardmix.util.containers import open_container, packets_of
+from shardmix.util.caches import SharedCache
+from shardmix.util.containers import open_container, packets_of, sound_file
+from shardmix.util.extras import missing_extra
+from shardmix.util.npy import is_npy, read_header
 from shardmix.util.text import describe_error, printable
-from shardmix.util.threads import SharedCache
 
 _WITH_HEADERS = frozenset("npy wav flac mp3 ogg oga opus m4a mp4 aac aif aiff au sph webm mka wma amr".split())  # noqa: SIM905
 _KEPT_BYTES = 2**27  # of lengths that were loaded, by the shard
@@ -74,25 +75,17 @@ def _length_of(value: Any) -> Any:
     if not isinstance(value, bytes):
         return values.usable(value)
     try:
-        if not value.startswith(npy.MAGIC_PREFIX):
-            return _seconds(value)
-        file = io.BytesIO(value)
-        return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)[0][0]
+        return read_header(io.BytesIO(value))[0][0] if is_npy(value) else _seconds(value)
     except ImportError as error:
-        raise ConfigError(f"the length of a sound needs shardmix[audio] ({describe_error(error)})") from None
+        raise missing_extra("audio", "the length of a sound", error) from None
     except Exception as error:  # decoders raise all kinds
         return DataError(f"it is no sound and no array, or is damaged ({describe_error(error)})")
 
 
 def _seconds(data: bytes) -> float:
-    import soundfile
-
-    try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
-            if file.format != "MP3" and file.frames < 2**62:  # of an MP3, it would guess
-                return file.frames / file.samplerate
-    except soundfile.LibsndfileError:
-        pass
+    with sound_file(data) as file:
+        if file is not None and file.frames < 2**62:
+            return file.frames / file.samplerate
     with open_container(data) as container:
         stream = container.streams.audio[0]
         return float(sum(packet.duration or 0 for packet in packets_of(container, stream)) * stream.time_base)

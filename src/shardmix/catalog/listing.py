@@ -23,6 +23,10 @@ ROW = np.dtype(
 UNKNOWN = (-1, -1, -1, 0, 0, -1, -1)
 
 
+def first_with_samples(rows: NDArray[Any]) -> int:
+    return int(np.argmax(rows["count"] > 0))
+
+
 class Origin(NamedTuple):
     """Where a shard's count came from, and where its offsets are."""
 

@@ -8,7 +8,7 @@ from collections.abc import Container
 import numpy as np
 
 from shardmix.catalog.catalog import RowGroups
-from shardmix.catalog.listing import Listing
+from shardmix.catalog.listing import Listing, first_with_samples
 from shardmix.errors import DataError, errors_at
 from shardmix.formats import compression
 from shardmix.formats.base import ColumnFormat, Summary
@@ -30,7 +30,7 @@ def measure_samples(listing: Listing, storage: Storage) -> tuple[int, bool]:
     Where no index tells, the first shard stands for all.
     """
     rows = listing.rows
-    first = int(np.argmax(rows["count"] > 0))
+    first = first_with_samples(rows)
     url = listing.urls[first]
     unknown = itertools.compress(listing.urls, (rows["compressed"] < 0).tolist())
     named = any(urls.unsigned(u).endswith(compression.SUFFIXES) for u in unknown)
@@ -56,7 +56,7 @@ def measure_row_groups(
     listing: Listing, shard_format: ColumnFormat, wanted: Container[str | None] | None, storage: Storage
 ) -> tuple[int, RowGroups]:
     """The bytes that the `wanted` columns of a row take once they are decoded, and what the row groups are like."""
-    first = int(np.argmax(listing.rows["count"] > 0))
+    first = first_with_samples(listing.rows)
     url, stored, decoded, group = listing.urls[first], 0.0, float(USUAL_SAMPLE_BYTES), 1
     growth = 1
     with errors_at(f"shard {redact_url(url)}"), contextlib.suppress(DataError):  # reading reports it

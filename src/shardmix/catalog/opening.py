@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardmix.catalog import index_cache, joins
-from shardmix.catalog.catalog import Catalog, describe_source
+from shardmix.catalog.catalog import SHARDS_AT_ONCE, Catalog, describe_source
 from shardmix.catalog.finder import Finder, ManifestCache
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.measuring import measure_row_groups, measure_samples
@@ -152,7 +152,7 @@ def _check_empty(listing: Listing, shard_format: ShardFormat, storage: Storage) 
         return False
 
     claimed = [listing.urls[n] for n in np.flatnonzero((listing.rows["count"] == 0) & (listing.rows["mark"] == 0))]
-    for url in itertools.compress(claimed, in_order(has_samples, claimed, 16, "Looking into empty shards")):
+    for url in itertools.compress(claimed, in_order(has_samples, claimed, SHARDS_AT_ONCE, "Looking into empty shards")):
         message = (
             f"shard {redact_url(url)}: it holds samples, but its count is 0. Correct the count, or run `shardmix index`"
         )

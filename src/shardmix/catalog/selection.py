@@ -26,7 +26,7 @@ from shardmix.util.text import first_few, printable
 
 SampleList = frozenset[str] | frozenset[int]  # keys, or numbers in stored order
 
-LACKING = "have no usable value for"
+LACKING = "have no usable value for"  # `shardmix plan` knows this warning by its words
 _MANY_VALUES = 30
 _HASHED_AT_ONCE = 2**20  # samples
 
@@ -140,11 +140,12 @@ def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None
     def make() -> prepared.Result:
         return _Selector(catalog, settings, where, numbers, storage).run()
 
-    sources = [catalog, *(join.catalog for join in catalog.joins)]
     purpose = functools.partial(_purpose, catalog, settings, storage)
-    facts, samples = prepared.once(sources, storage, purpose, make) if listed is None else make()
-    for message in [*facts["warnings"], *about_lacking(catalog, facts["lacking"])]:
+    facts, samples = prepared.once(catalog.with_joins, storage, purpose, make) if listed is None else make()
+    for message in facts["warnings"]:
         warn(message)
+    for path, count in facts["lacking"].items():
+        warn(about_lacking(catalog, path, count, total))
     if not len(samples):
         asked = first_few([*where, *split_paths(settings)] or facts["lacking"] or ["update_indices"])
         raise ConfigError(f"subset {name!r}: none of its {total:,} samples is selected by {asked}")
@@ -156,13 +157,11 @@ def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None
     return Selection(by_value, facts["lacking"], dict(facts["damaged"]), samples)
 
 
-def about_lacking(catalog: Catalog, lacking: Mapping[str, int]) -> list[str]:
-    """The warnings, of a build and of its plan, about samples that are left out for want of some values."""
-    return [
-        f"{catalog.description}: {count:,} of {catalog.starts[-1]:,} samples {LACKING} {printable(path)}, "
-        "and are left out. Check the name, or add the value"
-        for path, count in lacking.items()
-    ]
+def about_lacking(catalog: Catalog, path: str, count: int, total: int | None = None) -> str:
+    """What a build and its plan say of samples that are left out for want of a value."""
+    samples = f"{count:,} samples" if total is None else f"{count:,} of {total:,} samples"
+    problem = f"{samples} {LACKING} {printable(path)}, and are left out"
+    return f"{catalog.description}: {problem}. Check the name, or add the value"
 
 
 def _warn_of_continuous_split(name: str, settings: SubsetSettings, labels: list[Any], samples: int) -> None:

@@ -12,8 +12,11 @@ from typing import Any
 import numpy as np
 
 from shardmix.config.lengths import Pack
+from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.storage.storage import digest
+from shardmix.util.extras import require_extra
+from shardmix.util.npy import is_npy
 from shardmix.util.text import describe_error, first_few, printable
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -94,9 +97,9 @@ class Tokenizer:
         return ids.tolist()
 
 
-def tokenizer_of(pack: Pack | None) -> Tokenizer | None:
+def tokenizer_of(settings: Settings) -> Tokenizer | None:
     """None unless tokens are packed."""
-    return Tokenizer(pack) if pack and not pack.by else None
+    return Tokenizer(settings.token_pack) if settings.token_pack else None
 
 
 def _text(value: Any) -> Any:
@@ -112,7 +115,7 @@ def _stored_ids(value: Any) -> Any:
         return value
     try:
         if isinstance(value, bytes):
-            value = np.load(io.BytesIO(value)) if value.startswith(b"\x93NUMPY") else json.loads(value)
+            value = np.load(io.BytesIO(value)) if is_npy(value) else json.loads(value)
         ids = np.asarray(value)
     except (ValueError, EOFError, OverflowError):
         ids = np.array("")
@@ -124,13 +127,9 @@ def _stored_ids(value: Any) -> Any:
 
 def _backend_of(given: Any) -> tuple[Any, str | None]:
     """A tokenizer of our own that neither pads nor truncates, and the text of its end token if that is known."""
-    try:
-        import tokenizers
-    except ImportError as error:
-        cure = "Install shardmix[tokenizers]"
-        raise ConfigError(
-            f"pack.tokenizer needs shardmix's tokenizers extra. {cure} ({describe_error(error)})"
-        ) from None
+    require_extra("tokenizers", "pack.tokenizer", "tokenizers")
+    import tokenizers
+
     try:
         if isinstance(given, str):
             backend, end = tokenizers.Tokenizer.from_file(_file(given, "tokenizer.json")), _saved_end_token(given)

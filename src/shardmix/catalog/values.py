@@ -32,7 +32,7 @@ from shardmix.util.text import printable
 VERSION = 1
 KEY, IMAGE_SIZE = "__key__", "__size__"
 _KEY_COLUMN = f"{KEY}="  # and a column's name: the path under which its values are kept as keys
-_INTEGERS = ("cls", "cls2", "index", "inx", "id")
+INTEGER_EXTENSIONS = ("cls", "cls2", "index", "inx", "id")  # as webdataset has them
 _LONGEST = 1000  # a longer text is content, not a label
 _DERIVED_AT_ONCE = 128  # samples
 _PIECE_BYTES, _PIECE_ROWS = 2**22, 2**16  # the most of a shard's columns that is looked at together
@@ -150,7 +150,7 @@ def _value(path: str, key: str, fields: Mapping[str, Any], parsed: dict[str, Any
         kind, data = name.rpartition(".")[2], fields[name]
         is_json = kind in ("json", "jsn")
         parsed[name] = json.loads(data) if is_json else data.decode("utf-8-sig").strip()
-        if kind in _INTEGERS and parsed[name].removeprefix("-").isdecimal():
+        if kind in INTEGER_EXTENSIONS and parsed[name].removeprefix("-").isdecimal():
             parsed[name] = int(parsed[name])
     return usable(_inside((fields if parsed is None else parsed)[name], inner))
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from shardmix.errors import ConfigError
-from shardmix.report.render import percent
+from shardmix.report.render import percent, shares_of_batches, unit_of
+from shardmix.util.extras import require_extra
 from shardmix.util.text import describe_error, printable
 from shardmix.util.urls import redact_url
 
@@ -16,11 +17,10 @@ _BLUE, _GREY, _DARK = "#5b7f95", "#c9ced4", "#2f4858"  # the hues are kept for t
 
 
 def draw(plan: Mapping[str, Any], path: str) -> None:
-    try:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import PercentFormatter
-    except ImportError:
-        raise ConfigError("--plot needs matplotlib. Install shardmix with its plot extra: shardmix[plot]") from None
+    require_extra("plot", "--plot", "matplotlib")
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
     rows = sorted(plan["subsets"], key=lambda row: -row["planned_share"])[:MOST_BARS]
     height = 1.5 + 0.36 * len(rows)
     figure = Figure(figsize=(11, height + 3.2), layout="constrained")
@@ -29,7 +29,8 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
     span = f"Epoch {plan['epoch']}:" if plan["steps_per_rank"] else "The first"
     if plan["steps_done"]:
         span = f"The rest of epoch {plan['epoch']}:" if plan["steps_per_rank"] else "The next"
-    figure.suptitle(f"{span} {plan['steps_described']:,} steps per rank, {plan['samples_per_epoch']:,} samples{part}")
+    steps, samples = plan["steps_described"], plan["samples_per_epoch"]
+    figure.suptitle(f"{span} {steps:,} steps per rank, {samples:,} {unit_of(plan)}{part}")
     y = np.arange(len(rows))
 
     shares = axes["shares"]
@@ -41,7 +42,7 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
             padding=3,
             fontsize=8,
         )
-    shares.set_title("Share of " + ("batches" if plan["batching"] != "mixed" else "samples"), loc="left")
+    shares.set_title("Share of " + ("batches" if shares_of_batches(plan) else unit_of(plan)), loc="left")
     shares.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0, fontsize=9)
     shares.margins(x=0.15)
 

@@ -43,7 +43,7 @@ def command(
     rank, world = rank_from_environment()
     settings = settings_of(targets, storage_options, shard_format)
     jobs: dict[tuple[str, str], indexer.IndexJob] = {}
-    manifests, tokenizer = ManifestCache(), tokenizer_of(settings.pack)
+    manifests, tokenizer = ManifestCache(), tokenizer_of(settings)
     for name, join, source in sources_in_use(settings):
         subset, finder = settings.subsets[name], Finder(source, Storage(source.storage_options, settings), manifests)
         with errors_at(describe_source(name, join)):

@@ -5,12 +5,10 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-from shardmix.report.render import MOST_ROWS, percent, text_table, unit_of
+from shardmix.report.render import MOST_ROWS, percent, shares_of_batches, text_table, unit_of
 from shardmix.torch.loader import Loader
 from shardmix.torch.mixer import Mixer
+from shardmix.util.progress import Progress
 from shardmix.util.text import printable
 
 _STAGES = {"storage": "seconds_reading", "decoding": "seconds_decoding", "hand-over": "seconds_handing_over"}
@@ -30,39 +28,24 @@ def timed_run(
     watch: Callable[[Any], None] | None = None,
 ) -> dict[str, Any]:
     """`steps` may reach into later epochs. Without it the trial is one epoch, or lasts until it is interrupted."""
+    mixer.set_epoch(epoch)
     loader = Loader(mixer, num_workers=workers)
-    loader.set_epoch(epoch)
     plan = mixer.plan(workers=workers)
     steps = steps or plan["steps_per_rank"]
     batches = (batch for _ in itertools.count() for batch in loader)
-    console = Console(stderr=True)
-    columns = TextColumn("Streaming"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}")
-    # The bar has no thread of its own, because workers are forked while it is shown.
-    bar = Progress(
-        *columns,
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    )
-    task = bar.add_task("", total=steps)
-    started = drawn = time.perf_counter()
-    first = 0.0
+    started, first = time.perf_counter(), 0.0
+
+    def speed() -> str:
+        return f"{loader.stats()['samples'] / (time.perf_counter() - started):,.0f} {unit_of(plan)}/s"
+
     try:
-        with bar:
-            for done, batch in enumerate(itertools.islice(batches, steps), 1):
-                now = time.perf_counter()
-                first = first or now - started
+        with Progress("Streaming", steps, speed) as progress:
+            for batch in itertools.islice(batches, steps):
+                first = first or time.perf_counter() - started
                 if watch:
                     watch(batch)
-                if now - drawn > (0.2 if console.is_terminal else 10):
-                    drawn, speed = now, f"{loader.stats()['samples'] / (now - started):,.0f} {unit_of(plan)}/s"
-                    bar.update(task, completed=done, description=speed, refresh=True)
-                    if not console.is_terminal:
-                        console.out(f"Streaming: {done:,} batches, {speed}", highlight=False)
-                if seconds and now - started > seconds:
+                progress.advance(1)
+                if seconds and time.perf_counter() - started > seconds:
                     break
     except KeyboardInterrupt:
         pass
@@ -78,7 +61,7 @@ def limit_of(spent: Mapping[str, float], workers: int, elapsed: float) -> str:
 
 
 def _result(plan: Mapping[str, Any], stats: Mapping[str, float], elapsed: float, first: float) -> dict[str, Any]:
-    unit = "batches" if plan["batching"] != "mixed" else "samples"
+    unit = "batches" if shares_of_batches(plan) else "samples"
     subsets = [
         {
             "name": row["name"],
@@ -118,7 +101,7 @@ def shares_text(result: Mapping[str, Any]) -> str:
     lines = [text_table(["subset", "asked", "delivered", unit_of(result)], rows)]
     if len(rows) < len(result["subsets"]):
         lines.append(f"{len(result['subsets']) - len(rows):,} more subsets are in the data, which --json prints.")
-    if result["batching"] != "mixed":
+    if shares_of_batches(result):
         lines.append("Asked and delivered are shares of the batches.")
     return "\n".join(lines)
 

@@ -107,9 +107,13 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """What becomes of a sample above batch_budget: error or drop. With pack, the same as its too_long."""
 
     @property
+    def token_pack(self) -> Pack | None:
+        """`pack`, if it is of tokens and not of whole samples."""
+        return None if self.pack is None or self.pack.by else self.pack
+
+    @property
     def too_long(self) -> str:
-        splits = self.pack and not self.pack.by
-        return (self.pack and self.pack.too_long) or self.given_too_long or ("split" if splits else "error")
+        return (self.pack and self.pack.too_long) or self.given_too_long or ("split" if self.token_pack else "error")
 
     def for_samples_of(self, name: str) -> SampleSettings:
         """What is done to a subset's samples: by its own settings, or else by the mix's."""
@@ -117,8 +121,8 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         chosen = {
             key: getattr(own if getattr(own, key) is not None else self, key) for key in SampleSettings.model_fields
         }
-        if self.pack and not (self.pack.by or chosen["fields"] or chosen["transform"]):  # nothing else would be used
-            chosen["fields"] = {self.pack.document_field: self.pack.document_field}
+        if (pack := self.token_pack) and not (chosen["fields"] or chosen["transform"]):  # nothing else would be used
+            chosen["fields"] = {pack.document_field: pack.document_field}
         return SampleSettings.model_construct(**chosen)
 
     def _conflicts(self) -> Iterator[str]:
@@ -144,7 +148,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
                 yield f"schedule: the stage at step {later.step} must start after the one at step {earlier.step} ends"
 
     def _conflicts_of_lengths(self) -> Iterator[str]:
-        by_length, pack = self.batching == "by_length", self.pack
+        by_length, pack, of_tokens = self.batching == "by_length", self.pack, self.token_pack
         if by_length and pack:
             yield "pack cannot go with batching: by_length, since its rows all have one length"
         if by_length and not self.batch_budget:
@@ -156,9 +160,9 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
             yield "too_long needs batching: by_length or pack"
         if self.given_too_long not in (None, self.too_long):
             yield "too_long and pack.too_long differ. Set only one of them"
-        if self.too_long in ("split", "truncate") and (by_length or (pack and pack.by)):
+        if self.too_long in ("split", "truncate") and (by_length or pack) and not of_tokens:
             yield f"too_long: {self.too_long} is for packed tokens. A whole sample can only be dropped"
-        if pack and (self.scales or (self.pad and not pack.by)):
+        if pack and (self.scales or (self.pad and of_tokens)):
             yield f"pack cannot go with {'scales' if self.scales else 'pad, since it pads its rows itself'}"
         for name in self.subsets:
             own = self.for_samples_of(name)
@@ -168,5 +172,5 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
                     if by_length
                     else ("length needs batching: by_length. To pack samples by a stored length, set pack: {by: ...}")
                 )
-            if pack and not pack.by and own.fields and pack.document_field not in own.fields:
-                yield f"pack takes the field {pack.document_field!r}, which the fields of subset {name!r} leave out"
+            if of_tokens and own.fields and (field := of_tokens.document_field) not in own.fields:
+                yield f"pack takes the field {field!r}, which the fields of subset {name!r} leave out"

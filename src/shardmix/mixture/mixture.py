@@ -45,7 +45,8 @@ class Mixture:
         self.asked = first  # the shares that the first weights ask for
         self.subsets = [by_name[name] for name in names]
         self.catalogs = list(dict.fromkeys(subset.catalog for subset in self.subsets))
-        self.delivers_bytes = _delivers_bytes(settings, self.subsets)
+        self.changes_samples = _changes_samples(settings, self.subsets)
+        self.delivers_bytes = not (self.changes_samples or settings.collate)  # with the fields just as they are stored
         self.spec = PlanSpec(rules_of(settings, overrides), self.subsets, first, schedule)
 
     @classmethod
@@ -184,12 +185,12 @@ def rules_of(settings: Settings, overrides: Overrides) -> Rules:
     return plan_rules(settings)
 
 
-def _delivers_bytes(settings: Settings, subsets: list[MixedSubset]) -> bool:
-    """Whether batches hold the fields just as they are stored."""
+def _changes_samples(settings: Settings, subsets: list[MixedSubset]) -> bool:
+    """Whether any is decoded, reshaped, transformed or padded."""
     each = (subset.sample_settings for subset in subsets)
     processed = any(own.decode or own.resize or own.sets_geometry or own.transform for own in each)
     pads_lists = settings.pad and settings.batch_budget  # the list that gives a sample's length needs no decoding
-    return not (settings.collate or settings.scales or processed or pads_lists)
+    return bool(settings.scales or processed or pads_lists)
 
 
 def _shares(

@@ -49,7 +49,7 @@ class SubsetOpener:
         self.id = uuid.uuid4().hex  # tells this mix's warnings from those of others, also in its workers
         self.traffic: Counter[str] = Counter()  # the remote reads that opening took
         self.configured: list[str] = []  # the subsets of the mixture that has no overrides
-        self.tokenizer = tokenizer_of(settings.pack)
+        self.tokenizer = tokenizer_of(settings)
         self._catalogs: dict[str, Catalog] = {}
         self._selections: dict[str, LRUCache[SampleList | None, Selection]] = {}
         self._shared: SharedPickle | None = None

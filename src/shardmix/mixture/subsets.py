@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmix.catalog.buckets import Buckets
+from shardmix.catalog.aspects import AspectBuckets
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selection import SampleSet, Selection
 from shardmix.config.settings import Settings
@@ -68,7 +68,7 @@ def subsets_of(
 def _shown(settings: Settings, catalog: Catalog, value: str | None) -> SplitValue:
     own, resize = settings.subsets[catalog.name], settings.for_samples_of(catalog.name).resize
     if value and resize and own.split_by == "aspect":
-        resize = Buckets(own.aspect).size(value, resize)
+        resize = AspectBuckets(own.aspect).size(value, resize)
     return SplitValue(catalog.name if value is None else f"{catalog.name}/{value}", resize)
 
 

@@ -82,7 +82,7 @@ class Pass:
         if number < 0 or not size:
             return replace(self, parts=parts)
         key = key_of(parts[-1].key if parts else number, subset.name, subset.size)
-        if not is_sliced(size, subset.holds, sizes[0], sequential, lanes):
+        if not is_sliced(size, 1, sizes[0], sequential, lanes):  # added rows go by their number alone
             return Pass(number, (*parts, Part.unsliced(runs_of(added), key, 0, size)))
         window = max(1, sizes[0] * size // (size + self.samples_left))  # so that it lasts as long as the others
         block = max(1, min(sizes[1], window // 4, size // (200 * lanes)))

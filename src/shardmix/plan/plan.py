@@ -47,7 +47,7 @@ class Batches:
     subset: Ints
     sample: Ints  # the sample's number among its subset's, which are in stored order
     pad: Bools
-    pieces: Ints | None = None  # once packed rows are replaced by their documents, a table of these
+    pieces: Ints | None = None  # once packed rows are replaced by their documents: a table as `packing.packed` makes
 
     def split(self, most: int) -> Iterator["Batches"]:
         """In parts of up to `most` batches."""
@@ -127,7 +127,7 @@ class Plan:
             for number, own in enumerate(spec.subsets)
             if own.batches
         }
-        self._group_size = layout.group_size if rules.sync_ranks else 0
+        self._ranks_in_step = layout.group_size if rules.sync_ranks else 0  # that share their draws
         self._drawn, self._carried_pass = np.zeros_like(spec.sizes), np.full_like(spec.sizes, -1)
         self._change = position.change
         self._carried: CarriedPasses | None = None
@@ -171,8 +171,7 @@ class Plan:
 
         Up to `at_once` chunks are planned by one call, whose cost hardly depends on its size while that is small.
         """
-        stored = self._spec.samples_per_draw * [own.holds for own in self._spec.subsets]
-        per_batch = int(self._spec.draws_per_batch * stored.max())
+        per_batch = int(self._spec.draws_per_batch * self._spec.stored_per_draw.max())
         most = max(1, most_samples // per_batch)
         left, samples = self.numbers, first_samples or most_samples
         while left:
@@ -238,7 +237,7 @@ class Plan:
         return self._carried.spots(places.subset, *self._carried_places(places))
 
     def _sliced_spots(self, places: _Places) -> Iterator[Spot]:
-        stretch, stride = self._stretch(places), min(1, self._group_size)
+        stretch, stride = self._stretch(places), min(1, self._ranks_in_step)
         columns = places.subset, self._pass_keys(places), places.lane_draw, *stretch
         for subset, key, draw, start, length, place in zip(*(column.tolist() for column in columns)):
             (window, block), sequential = self._sizes[subset], bool(self._sequential[subset])
@@ -247,7 +246,9 @@ class Plan:
     def _unsliced_spots(self, places: _Places) -> Iterator[Spot]:
         columns = places.subset, self._pass_keys(places), places.passes, places.draw
         for subset, key, number, draw in zip(*(column.tolist() for column in columns)):
-            yield Spot.unsliced(key, int(self._spec.sizes[subset]), self._phase(subset, number), self._group_size, draw)
+            yield Spot.unsliced(
+                key, int(self._spec.sizes[subset]), self._phase(subset, number), self._ranks_in_step, draw
+            )
 
     def _pass_keys(self, places: _Places) -> Hashes:
         return derive(self._keys[places.subset], places.passes)
@@ -261,7 +262,7 @@ class Plan:
     def _phase(self, subset: int, number: int) -> int:
         """How far into a step a pass starts that is not sliced."""
         drawn = number * self._spec.draws_per_pass[subset] - self._drawn[subset]
-        return int(drawn % self._group_size) if self._group_size else 0
+        return int(drawn % self._ranks_in_step) if self._ranks_in_step else 0
 
     def _carried_places(self, places: _Places) -> tuple[Ints, Ints]:
         """For samples of carried passes: the lane whose share each is of, and its number among that lane's."""
@@ -354,7 +355,9 @@ class Plan:
                 order = keys[subset], *self._sizes[subset], bool(self._sequential[subset])
                 parts = (Part(shards, *order, *self._rest_of_slices(subset, number, in_lanes[subset])),)
             else:
-                clock = (self._group_size, self._phase(subset, number)) if own.batches and self._group_size else ()
+                clock = (
+                    (self._ranks_in_step, self._phase(subset, number)) if own.batches and self._ranks_in_step else ()
+                )
                 parts = (
                     replace(
                         Part.unsliced(shards, keys[subset], int(in_pass[subset]) * per_draw, own.size), clock=clock
@@ -371,7 +374,7 @@ class Plan:
         edges = np.unique(np.concatenate([offset, offset + cut, offset + length, [size]]))
         end = np.append(offset[1:], size)  # the last lane gets what no slice holds, such as the rest under drop_last
         clock: tuple[int, ...] = ()
-        if self._spec.subsets[subset].batches and self._group_size:
+        if self._spec.subsets[subset].batches and self._ranks_in_step:
             lane = offset.searchsorted(edges, "right") - 1
             clock = 1, *(before[lane] + edges - offset[lane]).tolist()
         return edges, intervals.table(start, end - start, lanes), clock

@@ -11,7 +11,7 @@ from shardmix.plan.draws import NEVER, Draws
 from shardmix.plan.shuffle import Stretch
 from shardmix.plan.spec import PlanSpec
 from shardmix.plan.stop import End
-from shardmix.util.arrays import Ints, IntsLike, runs
+from shardmix.util.arrays import Ints, runs
 
 _CELLS = 2**18  # (pass, lane) counts worked out at once
 
@@ -42,7 +42,7 @@ class Slices:
         table = np.stack([found[key] for key in keys])
         return table[np.repeat(np.arange(len(keys)), lengths), np.searchsorted(self._owned, lane)].T
 
-    def stretch(self, subset: Ints, passes: Ints, lane: Ints, draw: Ints, within: IntsLike = 0) -> Stretch:
+    def stretch(self, subset: Ints, passes: Ints, lane: Ints, draw: Ints, within: Ints) -> Stretch:
         """Where a sample falls in its lane's slice. `draw` counts the lane's draws of the subset in all passes."""
         before, offset, length, cut = self.find(subset, passes, lane)
         place = (draw - before) * self._spec.samples_per_draw[subset] + within

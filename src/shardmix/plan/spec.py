@@ -57,8 +57,8 @@ class SubsetSpec:
     most_blocks: int | None = None  # in a window, where it takes work to start on each
     least_window: int = 1
     holds: float = 1  # stored samples in each of the plan's, on average. `sample_bytes` are those of a stored one
-    reach: int = 0  # how far before one of the plan's samples its stored ones may lie, in the plan's samples
-    paused_scans: bool = False  # whether it is scanned even if it is not `sequential`
+    reach: int = 0  # over how many of the plan's samples the stored ones of a single row or batch are spread
+    paused_scans: bool = False  # whether its row groups are decoded in order, so that it too passes samples early
     batches: "BucketedBatches | None" = None
 
     @cached_property
@@ -102,6 +102,8 @@ class PlanSpec:
         self.samples_per_draw = np.array(
             [(subset.batch_size or rules.batch_size) if rules.per_subset else 1 for subset in subsets]
         )
+        self.holds = np.array([subset.holds for subset in subsets])
+        self.stored_per_draw = self.samples_per_draw * self.holds
         self.draws_per_pass = np.array(
             [draws_in_pass(*pair, rules.drop_last) for pair in zip(self.sizes, self.samples_per_draw)]
         )
@@ -135,12 +137,16 @@ class PlanSpec:
         """What is drawn, and so what the shares are shares of."""
         return "batches" if self.rules.per_subset else "samples"
 
+    def stored(self, samples: Ints) -> Ints:
+        """About how many stored samples there are in so many of the plan's, by subset."""
+        return (samples * self.holds).round().astype(np.int64)
+
     def shuffle_sizes(self, window: int | None, lanes: int) -> dict[str, tuple[int, int]]:
         """Each subset's (window, block) in samples, given the window of all subsets together.
 
         Blocks are as long as they can be, for long reads, while a window and a lane's slice still hold hundreds.
         """
-        shares = self.largest_shares * self.samples_per_draw * [subset.holds for subset in self.subsets]
+        shares = self.largest_shares * self.samples_per_draw * self.holds
         shares = shares / shares.sum()
         if window is None:
             window = int(WINDOW_BYTES / max(1.0, float(shares @ [subset.sample_bytes for subset in self.subsets])))

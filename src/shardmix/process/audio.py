@@ -1,14 +1,12 @@
 """The kind `audio`. libsndfile is the quicker for plain sound files, and FFmpeg reads all others."""
 
-import io
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from shardmix.errors import DataError
 from shardmix.process.context import DecodeContext
-from shardmix.util.containers import open_container, packets_of
+from shardmix.util.containers import open_container, packets_of, sound_file
 
 Waveform = NDArray[np.float32]  # [T, C]
 
@@ -32,22 +30,17 @@ def audio(data: bytes, context: DecodeContext) -> torch.Tensor:
 
 
 def _from_sound_file(data: bytes, context: DecodeContext) -> tuple[Waveform, int] | None:
-    import soundfile
-
     if data.startswith(b"RIFF") and len(data) + 64 < int.from_bytes(data[4:8], "little") < _UNKNOWN_SIZE:
         raise DataError("it is cut off")
-    try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
-            if file.format == "MP3":  # it would stop at a length that it has guessed
-                return None
+    with sound_file(data) as file:
+        if file is not None:
             blocks = [file.read(_BLOCK, "float32", always_2d=True)]
             while len(blocks[-1]) == _BLOCK:
                 context.check_bytes(blocks[0].nbytes * len(blocks))
                 blocks.append(file.read(_BLOCK, "float32", always_2d=True))
             context.check_bytes(sum(block.nbytes for block in blocks))
             return blocks[0] if len(blocks) == 1 else np.concatenate(blocks), file.samplerate
-    except soundfile.LibsndfileError:
-        return None
+    return None
 
 
 def _from_container(data: bytes, context: DecodeContext) -> tuple[Waveform, int]:

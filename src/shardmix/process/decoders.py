@@ -1,13 +1,13 @@
 """Which decoder a field gets. Under the kind `auto`, extensions mean what they mean to webdataset."""
 
 import functools
-import importlib
 import io
 import zipfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardmix.catalog.images import holds_image, is_image
+from shardmix.catalog.values import INTEGER_EXTENSIONS
 from shardmix.config.decoding import ALL_FIELDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
@@ -16,13 +16,14 @@ from shardmix.process import audio, images, labels, video
 from shardmix.process.context import DecodeContext, Decoder
 from shardmix.read.fields import Column
 from shardmix.read.reader import NULL
+from shardmix.util.extras import require_extra
 from shardmix.util.text import describe_error, printable
 
 AUTO, BYTES = Kind.model_validate("auto"), Kind.model_validate("bytes")
 
-_TEXTS, _INTEGERS = ("txt", "text", "transcript"), ("cls", "cls2", "index", "inx", "id")
+_TEXTS = ("txt", "text", "transcript")
 # The decoders of webdataset that run no code from the data. Any that it gains later stays unused until it is listed.
-SAFE_EXTENSIONS = (*_TEXTS, *_INTEGERS, "json", "jsn", "mp", "msg", "cbor", "npy", "npz", "ten", "tb")
+SAFE_EXTENSIONS = (*_TEXTS, *INTEGER_EXTENSIONS, "json", "jsn", "mp", "msg", "cbor", "npy", "npz", "ten", "tb")
 # Loading these runs code, so only a field that `decode` names is loaded.
 ONLY_IF_NAMED = ("pkl", "pickle", "pyd", "pth")
 
@@ -40,14 +41,7 @@ def require_extras(settings: Settings) -> None:
     """Name an extra that a kind in `decode` needs, and that is not installed."""
     for subset in settings.subsets:
         for name, kind in (settings.for_samples_of(subset).decode or {}).items():
-            try:
-                for module in _EXTRAS.get(kind.name, ()):
-                    importlib.import_module(module)
-            except (ImportError, OSError) as error:
-                raise ConfigError(
-                    f"decode.{printable(name)}: the kind {kind.name} needs shardmix's {kind.name} extra. Install "
-                    f"shardmix[{kind.name}] ({describe_error(error)})"
-                ) from None
+            require_extra(kind.name, f"decode.{printable(name)}: the kind {kind.name}", *_EXTRAS.get(kind.name, ()))
 
 
 def extension_of(column: Column) -> str:
@@ -128,7 +122,7 @@ def _gzipped(inner: Decoder | None, data: bytes, context: DecodeContext) -> Any:
 
 
 def _as_webdataset_does(extension: str, data: bytes, context: DecodeContext) -> Any:
-    if extension in _TEXTS or extension in _INTEGERS:  # webdataset would keep a byte-order mark
+    if extension in _TEXTS or extension in INTEGER_EXTENSIONS:  # webdataset would keep a byte-order mark
         text = data.decode("utf-8-sig")
         return text if extension in _TEXTS else int(text)
     if extension == "npz":

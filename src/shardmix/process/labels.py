@@ -15,10 +15,10 @@ from shardmix.process import images
 from shardmix.process.context import DecodeContext
 from shardmix.process.geometry import Geometry, Picture
 from shardmix.process.resampling import nearest
+from shardmix.util.npy import is_npy
 
 Values = NDArray[Any]
 
-_NPY = b"\x93NUMPY"
 _STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads greys of few bits over 0 to 255
 _JPEG2000_SIZES = b"\xff\x4f\xff\x51"  # starts the header that has the bits of each channel
 
@@ -50,7 +50,7 @@ def _picture(
     def cut(read: Callable[[], Values], geometry: Geometry) -> Values:
         return convert(nearest(check(read()), geometry))
 
-    if data.startswith(_NPY):
+    if is_npy(data):
         array = _from_npy(data)
         return Picture(array.shape[1:], None, functools.partial(cut, lambda: array))
     image = images.opened(data, context)

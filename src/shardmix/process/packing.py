@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from shardmix.catalog.tokenizer import Tokenizer
-from shardmix.config.lengths import Pack
 from shardmix.errors import BadSample, DataError
+from shardmix.mixture.mixture import Mixture
 from shardmix.plan.packing import LENGTH, START, WHOLE
 from shardmix.process.collate import Sample, collate
 from shardmix.process.decoding import describe_sample, origin_of
+from shardmix.process.tokenizing import Tokenizing
 from shardmix.read.reader import RawBatch
 from shardmix.util.arrays import starts_of
 from shardmix.util.text import printable
@@ -34,21 +34,23 @@ def collate_rows(rows: list[list[Sample]]) -> dict[str, list[Any]]:
 
 
 class TokenRows:
-    """Fills a batch's rows with the pieces of its documents."""
+    """Tokenizes a batch's documents, and fills its rows with their pieces."""
 
-    def __init__(self, pack: Pack, tokenizer: Tokenizer, evaluates: bool) -> None:
+    def __init__(self, mixture: Mixture) -> None:
+        pack, tokenizer = mixture.settings.token_pack, mixture.opener.tokenizer
+        assert pack and tokenizer
         self._tokenizer, self._length, self.field = tokenizer, pack.length, pack.document_field
         self._positions = np.arange(pack.length)
-        self._evaluates = evaluates
+        self._evaluates = mixture.spec.stop.each_once
+        tokenizing = Tokenizing(tokenizer, splits=mixture.settings.too_long == "split")
+        self.tokenize, self.batches_ahead, self.close = tokenizing.start, tokenizing.batches_ahead, tokenizing.close
 
-    def batch(
-        self, raw: RawBatch, all_ids: list[Any], substitute: Callable[[int, Callable[[Sample], Any]], Any]
-    ) -> dict[str, Any]:
-        """`all_ids` has those of each sample's whole document. `substitute` finds another that passes a check."""
-        assert raw.pieces is not None
+    def batch(self, raw: RawBatch, substitute: Callable[[int, Callable[[Sample], Any]], Any]) -> dict[str, Any]:
+        """Of a batch that has its `token_ids`. `substitute` finds another sample that passes a check."""
+        assert raw.pieces is not None and raw.token_ids is not None
         pieces, keys, addresses = [], raw.keys.copy(), raw.urls.copy()
         places = raw.pieces[:, [START, LENGTH, WHOLE]].tolist()
-        for number, (ids, (start, length, whole)) in enumerate(zip(all_ids, places)):
+        for number, (ids, (start, length, whole)) in enumerate(zip(raw.token_ids(), places)):
             if isinstance(ids, DataError) and number not in raw.failures:
                 raw.failures[number] = DataError(
                     f"{describe_sample(origin_of(raw, number))}, {printable(self.field)}: {ids}"
@@ -61,7 +63,7 @@ class TokenRows:
                 raise DataError(
                     f"{describe_sample(origin_of(raw, number))} has {len(ids)} tokens, but {whole} were counted. "
                     "If the tokenizer or the shard has changed, delete the *.values files of its index and the cache "
-                    "folder. If there is a transform, it must not change their number"
+                    "folder. A transform must not change their number, since they are counted without it"
                 )
             pieces.append(ids[start : start + length])
         bounds, names = raw.row_bounds, [raw.names[first] for first in raw.row_bounds[:-1]]

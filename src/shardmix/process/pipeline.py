@@ -17,7 +17,6 @@ from shardmix.process.collate import PictureRows, Sample, collate_columns, pad
 from shardmix.process.decoding import Decoding
 from shardmix.process.packing import TokenRows, collate_rows, in_rows
 from shardmix.process.substitution import Substitution, check_substitutions
-from shardmix.process.tokenizing import Tokenizing
 from shardmix.process.transforms import seeded, transformed
 from shardmix.read.batches import BatchReader
 from shardmix.read.reader import RawBatch
@@ -88,15 +87,8 @@ def stream(
                 due = pipeline.started_ahead(raw_batches, len(numbers))
 
 
-class _Tokens(NamedTuple):
-    """The two steps of packing tokens."""
-
-    tokenizing: Tokenizing
-    rows: TokenRows
-
-
 class Pipeline:
-    """Turns a raw batch into what the user gets: decoding, substitution, transforms and collation, in that order."""
+    """Turns a raw batch into what the user gets: decoding, substitution, transforms, any packing, and collation."""
 
     def __init__(
         self, state: StreamState, shards: ShardTable, collated: bool, collate_fn: Callable[[Any], Any] | None
@@ -111,26 +103,17 @@ class Pipeline:
         self._transforms = [own.transform for own in each]
         decodes_by_function = any(kind.function for own in each for kind in (own.decode or {}).values())
         self._runs_user_code = bool(any(self._transforms) or decodes_by_function or settings.collate or collate_fn)
-        self._as_stored = mixture.delivers_bytes
-        self._tokens: _Tokens | None = None
-        if settings.pack and (tokenizer := mixture.opener.tokenizer):
-            tokenizing = Tokenizing(tokenizer, settings.too_long == "split")
-            self._tokens = _Tokens(tokenizing, TokenRows(settings.pack, tokenizer, self.pads))
-        self.batches_ahead = self._tokens.tokenizing.batches_ahead if self._tokens and self._as_stored else 0
+        self._changes_samples, self._stays_bytes = mixture.changes_samples, collated and mixture.delivers_bytes
+        self._token_rows = TokenRows(mixture) if settings.token_pack else None
+        self.batches_ahead = self._token_rows.batches_ahead if self._token_rows and not self._changes_samples else 0
 
     def started_ahead(self, raw_batches: Iterator[RawBatch], count: int) -> Iterator[RawBatch]:
         """The next `count` batches, with later ones being tokenized meanwhile. None is asked for beyond those.
 
         Asking past the last would close the reader, while a substitute or a changed plan may still need it.
         """
-
-        def start(raw: RawBatch) -> RawBatch:
-            assert self._tokens is not None
-            raw.token_ids = self._tokens.tokenizing.start(raw, self._documents(raw, self._tokens.rows.field))
-            return raw
-
         wanted = itertools.islice(raw_batches, count)
-        return made_ahead(map(start, wanted), self.batches_ahead) if self.batches_ahead else wanted
+        return made_ahead(map(self._tokenized, wanted), self.batches_ahead) if self.batches_ahead else wanted
 
     def delivered(self, raw: RawBatch) -> list[str]:
         """The subset of each sample, or of each packed row, that is not padding."""
@@ -159,11 +142,11 @@ class Pipeline:
 
     def _batch(self, raw: RawBatch) -> Any:
         self._decoding.find_missing_fields(raw)
-        if self._tokens:
-            return self._packed_tokens(raw, self._tokens)
+        if self._token_rows:
+            return self._packed_tokens(raw, self._token_rows)
         if raw.pieces is not None:
             return self._packed_samples(raw)
-        if self._collated and self._as_stored and not raw.failures:
+        if self._stays_bytes and not raw.failures:
             return collate_columns(self._decoding.undecoded(raw) | self._flags(raw))
         rows = PictureRows(len(raw.keys)) if self._collated else None
         samples = self._samples(raw, rows)
@@ -184,19 +167,27 @@ class Pipeline:
         ]
 
     def _packed_samples(self, raw: RawBatch) -> Any:
-        rows = in_rows(raw.row_bounds, self._samples(raw))
-        for samples in rows if self._collated and self._settings.pad else ():
-            pad(samples, stills={})
+        pictures = PictureRows(len(raw.keys)) if self._collated and self._settings.pad else None
+        rows = in_rows(raw.row_bounds, self._samples(raw, pictures))
+        if pictures:
+            for samples in rows:
+                pad(samples, pictures.stills)
         return (self._settings.collate or collate_rows)(rows) if self._collated else rows
 
     def _transformed(self, raw: RawBatch, row: int, sample: Sample) -> Sample:
         transform = self._transforms[raw.subset[row]]
         return transformed(transform, sample) if transform else sample
 
+    def _tokenized(self, raw: RawBatch) -> RawBatch:
+        """The batch with its `token_ids` on their way."""
+        assert self._token_rows is not None
+        raw.token_ids = raw.token_ids or self._token_rows.tokenize(raw, self._documents(raw, self._token_rows.field))
+        return raw
+
     def _documents(self, raw: RawBatch, field: str) -> list[Any]:
         """The field that is packed, of each sample."""
         documents: list[Any] = [None] * len(raw.keys)
-        if self._as_stored:
+        if not self._changes_samples:
             return self._decoding.undecoded(raw).get(field, documents)
         for row, sample in enumerate(self._decoded(raw)):
             try:
@@ -205,12 +196,11 @@ class Pipeline:
                 raw.failures[row] = error
         return documents
 
-    def _packed_tokens(self, raw: RawBatch, tokens: _Tokens) -> Any:
+    def _packed_tokens(self, raw: RawBatch, token_rows: TokenRows) -> Any:
         def substitute(row: int, check: Callable[[Sample], Any]) -> Any:
             return self._substitution.substitute(raw, row, lambda own: check(self._transformed(raw, row, own)))
 
-        token_ids = raw.token_ids or tokens.tokenizing.start(raw, self._documents(raw, tokens.rows.field))
-        batch = tokens.rows.batch(raw, token_ids(), substitute)
+        batch = token_rows.batch(self._tokenized(raw), substitute)
         if self.pads:
             batch["__pad__"] = torch.from_numpy(raw.pad[raw.row_bounds[:-1]])
         elif self._settings.tolerant:
@@ -246,5 +236,5 @@ class Pipeline:
 
     def close(self) -> None:
         self._substitution.close()
-        if self._tokens:
-            self._tokens.tokenizing.close()
+        if self._token_rows:
+            self._token_rows.close()

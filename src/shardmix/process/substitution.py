@@ -74,10 +74,9 @@ class Substitution:
 
     def _is_too_long(self, raw: RawBatch, row: int, candidate: int) -> bool:
         """A whole sample must fit the room that the damaged one had in its packed row. Tokens are cut to fit."""
-        pack = self._shards.settings.pack
-        if not (pack and pack.by):
+        if raw.pieces is None or self._shards.settings.token_pack:
             return False
-        assert self._reader and self._reader.rows and raw.pieces is not None
+        assert self._reader and self._reader.rows
         return not 0 < self._reader.rows.length_of(int(raw.subset[row]), candidate) <= raw.pieces[row, packing.LENGTH]
 
     def close(self) -> None:

@@ -12,16 +12,18 @@ from shardmix.catalog.tokenizer import Tokenizer
 from shardmix.errors import DataError
 from shardmix.plan.packing import LENGTH, WHOLE
 from shardmix.read.reader import RawBatch, sample_ids
+from shardmix.util.caches import sized_lru
 from shardmix.util.threads import Job, ThreadPool
 
 _THREADS = 4  # one call keeps few cores busy, since it waits for its longest text
-_KEPT_TOKENS = 2**23  # of split documents, whose other pieces come in the same window
+_KEPT_TOKENS = 2**22  # of split documents, whose other pieces come in the same window
 
 
 @dataclass
 class _SplitDocument:
     """One whose pieces are in several rows."""
 
+    text: str | bytes
     ids: Job[list[Any]]  # a list with its ids alone
     tokens: int
     unused: int  # the tokens of the pieces that have not come yet
@@ -37,7 +39,7 @@ class Tokenizing:
         self._pool = ThreadPool(threads, "shardmix-tokenize")
         # A thread that is inside the tokenizer when the interpreter ends may take the process down.
         self.close = weakref.finalize(self, self._pool.shutdown)
-        self._split = LRUCache[int, _SplitDocument](_KEPT_TOKENS, lambda own: min(_KEPT_TOKENS, own.tokens))
+        self._split: LRUCache[int, _SplitDocument] = sized_lru(_KEPT_TOKENS, lambda own: own.tokens)
 
     def start(self, raw: RawBatch, documents: list[Any]) -> Callable[[], list[Any]]:
         """Begin on each sample's document. The result waits for what `Tokenizer.ids` makes of them."""
@@ -56,11 +58,12 @@ class Tokenizing:
         """The jobs of those samples that are only a piece of their document, by their numbers in the batch."""
         assert raw.pieces is not None
         jobs, names = {}, sample_ids(raw.shard, raw.index).tolist()
-        for number, (length, whole) in enumerate(raw.pieces[:, [LENGTH, WHOLE]].tolist()):
-            if length == whole or documents[number] is None or number in raw.failures:
+        for number, (text, (length, whole)) in enumerate(zip(documents, raw.pieces[:, [LENGTH, WHOLE]].tolist())):
+            if length == whole or not isinstance(text, str | bytes) or number in raw.failures:
                 continue
             document = self._split.pop(names[number], None)
-            document = document or _SplitDocument(self._pool.submit(self._ids, [documents[number]]), whole, whole)
+            if document is None or document.text != text:  # a transform may give each piece another
+                document = _SplitDocument(text, self._pool.submit(self._ids, [text]), whole, whole)
             document.unused -= length
             if document.unused > 0:
                 self._split[names[number]] = document

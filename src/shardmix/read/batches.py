@@ -39,7 +39,6 @@ class BatchReader:
         self._joins = [JoinReader(shards, number, budget, self._buffer, lanes) for number in range(len(shards.joins))]
         self._readers: list[Reader[Any]] = [*self._router.readers, *self._joins]
         self.rows = RowContents(shards) if shards.settings.pack else None
-        self._tables = [shards, *shards.joins]
 
     def stream(self, plan: Plan, lead: int = 0) -> Generator[RawBatch, None, None]:
         """The batches of a plan. The last `lead` are kept, for a changed plan that wants their samples again."""
@@ -73,7 +72,7 @@ class BatchReader:
         located = made_ahead(map(self._locate, planned), self._located_ahead())
         chunks = (half for chunk in located for half in self._halved(chunk))
         # Scans and row groups pass a whole window on their way to the first batch, and must know what to keep of it.
-        hurried = not (changed or any((own.sequential | own.grouped).any() for own in self._tables))
+        hurried = not (changed or any((own.sequential | own.grouped).any() for own in self._shards.with_joins))
         thread = PrefetchThread(chunks, self._prefetch, self._buffer, budget, self._shards.monitor.stopped, hurried)
         latest: deque[Fetched] = deque(maxlen=lead)
         with contextlib.ExitStack() as stack:
@@ -101,7 +100,7 @@ class BatchReader:
         """Offsets are asked for about a window before they come into view, which hides the wait for them."""
         budget = self._budget
         window = min(ceil_div(budget.view, budget.chunk), ceil_div(budget.view_samples, budget.chunk_samples))
-        return min(window, _MOST_LOCATED_AHEAD) if any(own.ranged.any() for own in self._tables) else 0
+        return min(window, _MOST_LOCATED_AHEAD) if any(own.ranged.any() for own in self._shards.with_joins) else 0
 
     def fetch(self, batches: Batches) -> Iterator[RawBatch]:
         """Read some batches now, with nothing else in view."""

@@ -28,7 +28,7 @@ class Budget:
     @classmethod
     def of(cls, shards: ShardTable, lanes: int, buffer_bytes: int) -> "Budget":
         """For a process that reads `lanes`. Local shards that can be entered are read on demand, and take none."""
-        tables = [shards, *shards.joins]
+        tables = shards.with_joins
         if not any(own.buffered.any() for own in tables):
             return cls(buffer_bytes // 2 // len(tables), 0, 0, 0, 0, 0, 0, CHUNK_SAMPLES, 0)
         needs = [

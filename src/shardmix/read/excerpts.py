@@ -20,7 +20,8 @@ from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, ranges, starts_of
-from shardmix.util.threads import Job, SharedCache, ThreadPool
+from shardmix.util.caches import SharedCache, sized_lru
+from shardmix.util.threads import Job, ThreadPool
 
 _SMALLEST_CACHE = 2**23  # enough for the pages of one window, which would otherwise be fetched again and again
 _LARGEST_FILE_CACHE = 2**25
@@ -92,8 +93,8 @@ class Excerpts:
         self.limit = limit = max(budget - files, _SMALLEST_CACHE // 2)  # on the bytes of excerpts that are kept
         # By shard and page: the samples that an excerpt has, and the excerpt, which may still be loading. The latest
         # two are kept, since two blocks of a window now and then share a page.
-        self._entries: LRUCache[tuple[int, int], list[tuple[range, Job[Excerpt]]]] = LRUCache(
-            limit, lambda entry: min(limit, sum(self.size_of(samples) for samples, _ in entry))
+        self._entries: LRUCache[tuple[int, int], list[tuple[range, Job[Excerpt]]]] = sized_lru(
+            limit, lambda entry: sum(self.size_of(samples) for samples, _ in entry)
         )
         self._sample_bytes = _OBJECT_BYTES  # the most that one sample has taken in an excerpt
         entered = np.unique(shards.catalog_of[~(shards.sequential | shards.grouped)]).tolist()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmix.catalog import joins
-from shardmix.catalog.catalog import Join
+from shardmix.catalog.catalog import SHARDS_AT_ONCE, Join
 from shardmix.errors import DataError, ShardmixError
 from shardmix.read.budget import Budget, Buffer
 from shardmix.read.fields import Column
@@ -15,11 +15,11 @@ from shardmix.read.reader import NULL, Fetched, RawBatch, Reader, SampleRequest
 from shardmix.read.routing import Router
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, places_by_value, ranges
+from shardmix.util.caches import SharedCache
 from shardmix.util.text import printable
-from shardmix.util.threads import SharedCache, in_order
+from shardmix.util.threads import in_order
 
 _MATCHED_BYTES = 2**25  # of the partners that were looked up, which are kept by the shard
-_REMOTE_SHARDS = 16  # whose keys are matched at once
 
 
 class JoinRequest(NamedTuple):
@@ -60,7 +60,7 @@ class JoinReader:
         joined = np.flatnonzero(self._their_subset[request.subset] >= 0)
         visits = [(shard, joined[own]) for shard, own in places_by_value(request.shard[joined])]
         shards = [shard for shard, _ in visits]
-        found = in_order(self._partners, shards, _REMOTE_SHARDS) if self._remote else map(self._partners, shards)
+        found = in_order(self._partners, shards, SHARDS_AT_ONCE) if self._remote else map(self._partners, shards)
         partners, unmatched = np.full(len(request.shard), -1), dict[int, dict[int, ShardmixError | None]]()
         for (_, places), own in zip(visits, found, strict=True):
             error = own if isinstance(own, ShardmixError) else None

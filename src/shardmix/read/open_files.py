@@ -23,7 +23,7 @@ class OpenFiles(dict[int, int]):
     """
 
     def __init__(self, shards: ShardTable) -> None:
-        self._shards, self._most = shards, max(2, descriptor_allowance() // shards.tables)
+        self._shards, self._most = shards, max(2, descriptor_allowance() // shards.table_count)
         self._trusted: dict[int, int] = {}  # the time of the inode's last change, by shard
         self.summaries: dict[int, Summary] = {}  # of the shards that are being read
 

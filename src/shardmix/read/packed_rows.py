@@ -6,15 +6,16 @@ import numpy as np
 from cachetools import LRUCache
 
 from shardmix.catalog.by_length import whole_lengths
+from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.errors import DataError
 from shardmix.plan import packing
 from shardmix.plan.plan import Batches
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, find_runs, places_by_value, ranges, stable_order, starts_of
+from shardmix.util.caches import sized_lru
 from shardmix.util.threads import in_order
 
 _KEPT_BYTES = 2**26  # of groups that were packed
-_REMOTE_SHARDS = 16  # whose lengths are loaded at once
 
 
 class RowContents:
@@ -26,9 +27,7 @@ class RowContents:
         opener = shards.mixture.opener
         self._lengths = [opener.lengths_of(*pair) for pair in zip(shards.catalogs, shards.storages)]
         # By subset and group: the pieces, and where each row's start.
-        self._groups = LRUCache[tuple[int, int], tuple[Ints, Ints]](
-            _KEPT_BYTES, lambda own: min(_KEPT_BYTES, own[0].nbytes)
-        )
+        self._groups: LRUCache[tuple[int, int], tuple[Ints, Ints]] = sized_lru(_KEPT_BYTES, lambda own: own[0].nbytes)
 
     def documents(self, batches: Batches) -> Batches:
         """The same batches with a sample for each piece. In their `pieces`, ROW is the row within the batch."""
@@ -67,7 +66,7 @@ class RowContents:
     def _load_lengths(self, subset: int, shards: set[int]) -> None:
         lengths = self._lengths[self._shards.catalog_of[subset]]
         if lengths and len(shards) > 1 and self._shards.remote[subset]:
-            list(in_order(lambda shard: len(lengths.of_shard(shard)), sorted(shards), _REMOTE_SHARDS))
+            list(in_order(lambda shard: len(lengths.of_shard(shard)), sorted(shards), SHARDS_AT_ONCE))
 
     def _lengths_of_group(self, subset: int, group: int) -> Ints:
         own, lengths = self._shards.subsets[subset], self._lengths[self._shards.catalog_of[subset]]

@@ -27,7 +27,8 @@ from shardmix.read.reader import Fetched, RawBatch, SampleRequest, sample_ids
 from shardmix.read.row_scans import Decoded, OpenShard, Part, RowScan, Want
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, find_runs, objects, runs
-from shardmix.util.threads import Job, SharedCache, ThreadPool
+from shardmix.util.caches import SharedCache
+from shardmix.util.threads import Job, ThreadPool
 
 Section: TypeAlias = tuple[int, int]  # a shard, and the section's number in it
 
@@ -82,8 +83,8 @@ class RowReader:
         ]  # by catalog
         self._piece_bytes = int(np.clip(budget.decoding // 4 // places.sum(), _SMALLEST_PIECE, _LARGEST_PIECE))
         self._page_bytes: dict[Catalog, int] = {}  # the longest that a scan has met
-        pack = shards.settings.pack  # its ids need not become Python's lists, unless the user's code gets to see them
-        self._ids_field = pack.document_field if pack and not pack.by and shards.mixture.delivers_bytes else None
+        pack = shards.settings.token_pack  # its ids need not become Python's lists, unless the user's code sees them
+        self._ids_field = pack.document_field if pack and not shards.mixture.changes_samples else None
         self._waiting: dict[Section, list[Want]] = {}
         # By catalog: the bytes that rows took once they were decoded, and those that were expected of them.
         self._decoded = np.array([[catalog.sample_bytes] * 2 for catalog in shards.catalogs], float)

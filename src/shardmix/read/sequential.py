@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.base import Sample
 from shardmix.read.budget import Budget, Buffer
@@ -30,7 +31,6 @@ from shardmix.util.threads import ThreadPool, in_order
 
 # Tens of thousands of samples are held. As tuples of plain values they give the garbage collector nothing to walk.
 _Held: TypeAlias = tuple[Any, ...]  # the key, the bytes that it takes, the number of its columns, and its values
-_OPENED_AT_ONCE = 16  # shards
 _SPARE_PIECES = 8
 _LOOKS_UP_EVERY = 16  # samples, to show progress and to see whether reading was stopped
 _RESERVATIONS = 512  # room is taken from the buffer in steps of this part of it
@@ -102,7 +102,7 @@ class SequentialReader:
         new, first = np.unique(catalogs, return_index=True)
         if (unknown := self._sample_bytes[new] == 0).any():
             shards = request.shard[first[unknown]].tolist()
-            self._sample_bytes[new[unknown]] = list(in_order(self._expected, shards, _OPENED_AT_ONCE))
+            self._sample_bytes[new[unknown]] = list(in_order(self._expected, shards, SHARDS_AT_ONCE))
         return ScanRequest(request, int(self._sample_bytes[catalogs].sum()))
 
     def held_bytes(self, located: ScanRequest) -> int:
@@ -171,7 +171,7 @@ class SequentialReader:
         """Open remote shards side by side and ask for their next bytes, so that serving them in turn seldom waits."""
         remote = [shard for shard in shards if self._shards[shard].catalog.remote]
         unopened = [shard for shard in remote if not self._scans.get(shard) and shard not in self._broken]
-        list(in_order(self._open, unopened, _OPENED_AT_ONCE, title))
+        list(in_order(self._open, unopened, SHARDS_AT_ONCE, title))
         ahead = []
         for shard in remote:
             last = self._needed[shard][-1]

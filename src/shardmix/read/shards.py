@@ -66,7 +66,7 @@ class ShardTable:
     def __init__(self, mixture: Mixture, layout: Layout, monitor: Monitor, join: int | None = None) -> None:
         self.mixture, self.layout, self.monitor, self.settings = mixture, layout, monitor, mixture.settings
         joins = np.array([len(subset.catalog.read_joins) for subset in mixture.subsets])
-        self.tables = 1 + int(joins.max())
+        self.table_count = 1 + int(joins.max())  # of the stream: the main one, and those of its joins
         self.owners = np.arange(len(joins)) if join is None else np.flatnonzero(joins > join)  # in the mixture
         self.subsets = subsets = [mixture.subsets[number] for number in self.owners]
         if join is not None:
@@ -88,16 +88,20 @@ class ShardTable:
         self.buffered = self.grouped | self.sequential | self.ranged
         self.sample_bytes = np.array([subset.catalog.sample_bytes for subset in subsets])
         # These count stored samples, of which a packed row or a batch in the plan `holds` several.
-        self.holds = np.array([subset.holds for subset in subsets])
+        holds = mixture.spec.holds[self.owners]
         self.sizes = np.array([subset.selected.counts.sum() for subset in subsets])
         sizes = np.array([layout.sizes[subset.name] for subset in subsets]).T
-        self.window, self.block = np.ceil(sizes * self.holds).astype(np.int64)
+        self.window, self.block = np.ceil(sizes * holds).astype(np.int64)
         # Stored samples for each selected one.
         self.spread = np.array([subset.catalog.starts[-1] for subset in subsets]) / self.sizes
-        self.has_gaps = (self.spread > 1) | (self.holds > 1)  # between the samples that are read together
+        self.has_gaps = (self.spread > 1) | (holds > 1)  # between the samples that are read together
         self._first: list[int] = starts_of([len(catalog.rows) for catalog in catalogs]).tolist()
         self._has_buckets = any(len(subset.shown) > 1 for subset in subsets)
         self._selected = any(subset.selected.samples is not None for subset in subsets)
+
+    @property
+    def with_joins(self) -> list["ShardTable"]:
+        return [self, *self.joins]
 
     def catalog_number(self, shard: int) -> int:
         return bisect.bisect_right(self._first, shard) - 1

@@ -54,7 +54,7 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
             f"The shuffle windows of one process take {windows:,.0f} MiB, which buffer_bytes cannot hold, so reads "
             f"will be small or repeated. Raise buffer_bytes to {math.ceil(2 * windows)}MiB, or lower shuffle_window."
         )
-    if model.sharing > 1 and model.fetches.any() and shards.settings.repeats == 1:
+    if model.sharing > 1 and shards.buffered.any() and shards.settings.repeats == 1:
         yield (
             f"Processes share the {shards.layout.lanes} lanes, so reads will be small or repeated. Make lanes a "
             "multiple of ranks x workers."
@@ -112,10 +112,10 @@ def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
     if layout.lanes == processes:
         return
     steps, _, samples, _ = rest_of_epoch(state, world)
-    samples = (samples * [subset.holds for subset in mixture.subsets]).round().astype(int)
+    samples = mixture.spec.stored(samples)
     numbers = range(state.position.next, state.position.next + steps * world, processes)
     model = CostModel(state, numbers)
-    if not numbers or not model.fetches.any() or (model.sharing == 1 and model.crowding(samples) == 1):
+    if not numbers or not model.shards.buffered.any() or (model.sharing == 1 and model.crowding(samples) == 1):
         return
     fitting = replace(state, layout=mixture.layout(processes, layout.group_size, layout))
     cost, usual = model.cost(samples), CostModel(fitting, numbers).cost(samples)

@@ -77,14 +77,12 @@ class CostModel:
         self.lanes = len(self._plan.owned)
         self.sharing = max(1.0, self.lanes * numbers.step / state.layout.lanes)  # processes that read each lane
         self.budget = Budget.of(shards, self.lanes, shards.settings.buffer_bytes)
-        self.fetches = shards.buffered
 
     def windows(self, samples: Ints) -> int:
         """The bytes of its share of its lanes' shuffle windows, if all processes together read `samples`."""
-        held, tables = self._held(samples), [self.shards, *self.shards.joins]
-        return int(
-            sum(held[own.owners] * own.buffered @ own.sample_bytes for own in tables) * self.lanes / self.sharing
-        )
+        held = self._held(samples)
+        in_one_lane = sum(held[own.owners] * own.buffered @ own.sample_bytes for own in self.shards.with_joins)
+        return int(in_one_lane * self.lanes / self.sharing)
 
     def crowding(self, samples: Ints) -> float:
         """How many times the buffer would have to be filled to see those windows whole."""
@@ -104,11 +102,11 @@ class CostModel:
         streamed = self._streamed(passed * shards.remote)
         ranged = 0 if shards.settings.pack else float(own @ shards.ranged)  # a dry run would need the lengths
         traffic, spared = dry_run(shards, self._plan, self.budget, ranged)
-        read = passed @ shards.sample_bytes + delivered @ ~self.fetches + traffic.total_bytes + spared
+        read = passed @ shards.sample_bytes + delivered @ ~shards.buffered + traffic.total_bytes + spared
 
         excerpts = int(self._held(samples) @ ~shards.sequential * self.lanes * _EXCERPT_BYTES)
-        total, buffered = delivered.sum(), delivered @ self.fetches
-        for number, table in enumerate([shards, *shards.joins]):
+        total, buffered = delivered.sum(), delivered @ shards.buffered
+        for number, table in enumerate(shards.with_joins):
             decoded, fetched = self._by_stretches(table, number - 1, samples)
             read, traffic = read + decoded, traffic + fetched
             if table is not shards:

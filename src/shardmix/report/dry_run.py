@@ -63,7 +63,7 @@ class _Typical(NamedTuple):
 def _typical(shards: ShardTable, catalog_number: int) -> _Typical:
     catalog, picker = shards.catalogs[catalog_number], shards.pickers[catalog_number]
     storage = Storage(catalog.storage_options, shards.settings)  # with counters of its own
-    shard, fetched = int((catalog.rows["count"] > 0).argmax()), dict[tuple[int, int], bytes]()
+    shard, fetched = catalog.first_shard, dict[tuple[int, int], bytes]()
     count, origin = int(catalog.rows["count"][shard]), catalog.origin(shard).offsets
     lead_bytes = catalog.format.lead_bytes if isinstance(catalog.format, OffsetFormat) else 0
 

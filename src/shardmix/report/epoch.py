@@ -28,7 +28,7 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     started = position.next > position.start
     samples = planned * settings.repeats
     shares = epoch_draws.shares
-    if started:  # a schedule may have moved on since
+    if position.next:  # a schedule may have moved on since the stream's start, which may be epochs ago
         shares = next(own for step, own in reversed(spec.schedule) if step <= state.step)
     asked = mixture.asked if spec.stop.each_once else shares
     columns = {
@@ -50,7 +50,7 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     rows = [shown for row, subset in zip(rows, mixture.subsets) for shown in as_shown(row, subset)]
     add_shares(rows)
     rows.sort(key=lambda row: row["name"])
-    stored = (samples * [subset.holds for subset in mixture.subsets]).round().astype(np.int64)
+    stored = spec.stored(samples)
     per_rank = max(1, workers)
     model = CostModel(state, range(position.next, position.next + steps * world, world * per_rank))
     cost = model.cost(stored)
@@ -114,7 +114,8 @@ def _about_coverage(mixture: Mixture, rows: list[dict[str, Any]]) -> Iterator[st
 
 def _about_data(mixture: Mixture) -> Iterator[str]:
     for catalog in mixture.catalogs:
-        yield from (f"{message}." for message in about_lacking(catalog, mixture.lacking[catalog.name]))
-    for catalog in (own for first in mixture.catalogs for own in (first, *(join.catalog for join in first.joins))):
+        for path, count in mixture.lacking[catalog.name].items():
+            yield f"{about_lacking(catalog, path, count)}."
+    for catalog in (own for first in mixture.catalogs for own in first.with_joins):
         for shard, damage in catalog.damaged.items():
             yield f"{catalog.describe_shard(shard)}: {damage}."

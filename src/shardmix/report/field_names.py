@@ -28,7 +28,7 @@ def check_fields(mixture: Mixture) -> None:
         picker, seen = FieldPicker(settings, catalog.name, None, catalog.format), set[str]()
         unpicked, undecoded = set(picker.required), set(own.decode or ()) - matched - picker.choices.keys()
         try:
-            for source in (*(join.catalog for join in catalog.joins), catalog):
+            for source in (*catalog.with_joins[1:], catalog):
                 # What may be in the subset's own shards is not searched for in a join's, nor the other way round.
                 picks = settings.subsets[catalog.name].picks_from(source.join, own.fields) or {}
                 here = {name for name in undecoded if settings.subsets[catalog.name].source_of(name)[0] == source.join}
@@ -49,7 +49,7 @@ def check_fields(mixture: Mixture) -> None:
         for name in sorted(unpicked):
             hint = "" if catalog.format.has_rows else ". A key ends at the first dot of a file's name"
             raise ConfigError(
-                f"{catalog.describe_shard(_first_shard(catalog))}: fields.{printable(name)} asks for "
+                f"{catalog.describe_shard(catalog.first_shard)}: fields.{printable(name)} asks for "
                 f"{';'.join(picker.choices[name])!r}, but the samples have {first_few(sorted(seen), 20)}. End the "
                 f"value with ? if the field may be absent{hint}"
             )
@@ -66,10 +66,6 @@ def check_fields(mixture: Mixture) -> None:
         )
 
 
-def _first_shard(catalog: Catalog) -> int:
-    return int((catalog.rows["count"] > 0).argmax())
-
-
 def _as_in_a_tar(catalog: Catalog, name: str) -> str:
     prefix = f"{catalog.join}." if catalog.join else ""
     return name if catalog.format.has_rows else prefix + name.removeprefix(prefix).lower()
@@ -79,7 +75,7 @@ def _first_samples(
     catalog: Catalog, settings: Settings, monitor: Monitor, needed: set[str]
 ) -> Iterator[tuple[set[str], set[str]]]:
     """Each one's names in a batch, and its fields, for as long as the caller has left anything in `needed`."""
-    picker, shard = FieldPicker(settings, catalog.name, catalog.join, catalog.format), _first_shard(catalog)
+    picker, shard = FieldPicker(settings, catalog.name, catalog.join, catalog.format), catalog.first_shard
     may_lose_columns = catalog.format.has_rows and not (picker.choices or picker.prefix)
     if not (needed or may_lose_columns):
         return

@@ -26,7 +26,7 @@ def about_merged_samples(mixture: Mixture) -> Iterator[str]:
     monitor = Monitor()
 
     def look(catalog: Catalog) -> str | None:
-        shard = int((catalog.rows["count"] > 0).argmax())
+        shard = catalog.first_shard
         try:
             samples = _first_samples(catalog, shard, Storage(catalog.storage_options, mixture.settings, monitor))
         except ShardmixError:  # reading reports it

@@ -34,6 +34,11 @@ def unit_of(report: Mapping[str, Any]) -> str:
     return "rows" if report["packed"] else "samples"
 
 
+def shares_of_batches(report: Mapping[str, Any]) -> bool:
+    """Whether its weights and shares count batches, and not samples or rows."""
+    return report["batching"] != "mixed"
+
+
 class PlanReport(dict[str, Any]):
     """Plain JSON data that prints as a table. docs/cli.md lists the keys."""
 
@@ -49,7 +54,7 @@ class PlanReport(dict[str, Any]):
             "repeats": ("repeats", "{:,.2f}x".format),
             "runs_out_first": ("out first", "{:.0%}".format),
         }
-        if self["batching"] == "mixed":
+        if not shares_of_batches(self):
             del columns["sample_share"]
         return self._of_columns(columns)
 
@@ -89,7 +94,7 @@ class PlanReport(dict[str, Any]):
             lines.append(f"Epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']}).")
         if self["packed"]:
             lines.append("The first table counts packed rows, and the second their documents and lengths.")
-        if self["batching"] != "mixed":
+        if shares_of_batches(self):
             lines.append("Asked and planned are shares of the batches.")
         if self["stop"] == "once":
             lines.append("Under stop: once every sample comes once, whatever was asked.")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from shardmix.catalog import values
-from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.catalog import SHARDS_AT_ONCE, Catalog
 from shardmix.catalog.indexes import open_index
 from shardmix.errors import DataError
 from shardmix.mixture.mixture import Mixture
@@ -46,7 +46,7 @@ def step_samples(state: StreamState, latest: Mixture, world: int, step: int) -> 
     ]
     if batches.pieces is not None:
         for sample, (row, start, length) in zip(rows, batches.pieces[:, [ROW, START, LENGTH]].tolist()):
-            sample |= {"row": row} | ({"start": start, "stop": start + length} if mixture.opener.tokenizer else {})
+            sample |= {"row": row} | ({"start": start, "stop": start + length} if mixture.settings.token_pack else {})
     config = mixture.settings.model_copy(update={"on_error": "substitute"})  # damage may be what is looked for
 
     def add_keys(visit: tuple[int, Ints]) -> None:
@@ -56,7 +56,7 @@ def step_samples(state: StreamState, latest: Mixture, world: int, step: int) -> 
         for row, key in zip(places.tolist(), keys):
             rows[row]["key"] = key
 
-    list(in_order(add_keys, list(places_by_value(shard)), 16, "Looking up keys"))
+    list(in_order(add_keys, list(places_by_value(shard)), SHARDS_AT_ONCE, "Looking up keys"))
     return rows
 
 

@@ -61,6 +61,9 @@ def changed(detail: str) -> DataError:
     return DataError(f"it has changed since it was indexed ({detail}). Run `shardmix index` again")
 
 
+DAMAGE_TOPIC = "damage "  # and a shard: the topic of a warning that it was read past
+
+
 class Monitor:
     """Counts traffic, passes each kind of warning on once, and tells waiting threads when to give up."""
 
@@ -89,7 +92,7 @@ class Monitor:
 
     def damaged(self, place: str, error: Exception) -> None:
         """Report damage that `on_error: substitute` reads past."""
-        self.warn(f"damage {place}", f"{error}. Reading on, because of on_error: substitute")
+        self.warn(DAMAGE_TOPIC + place, f"{error}. Reading on, because of on_error: substitute")
 
     def warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -14,6 +14,7 @@ from shardmix.storage.http import Http
 from shardmix.storage.hub import Hub
 from shardmix.storage.s3 import S3
 from shardmix.util import urls
+from shardmix.util.extras import missing_extra
 from shardmix.util.text import describe_error
 
 _BACKENDS: dict[str, type[Filesystem]] = {"s3": S3, "s3a": S3, "hf": Hub}
@@ -54,8 +55,8 @@ def _new_backend(url: str, options: Mapping[str, Any], network: Network) -> Back
             return Aiohttp(options, network)
         return _BACKENDS.get(protocol, Filesystem)(url, options, network)
     except ImportError as error:
-        extra = _EXTRAS.get(protocol.rpartition("::")[2])
-        cure = f"Install shardmix with its {extra} extra: shardmix[{extra}]" if extra else describe_error(error)
-        raise ConfigError(f"the backend for {protocol}:// is not installed. {cure}") from None
+        if extra := _EXTRAS.get(protocol.rpartition("::")[2]):
+            raise missing_extra(extra, f"{protocol}://", error) from None
+        raise ConfigError(f"the backend for {protocol}:// is not installed. {describe_error(error)}") from None
     except (ValueError, TypeError, AttributeError) as error:
         raise ConfigError(f"cannot open {protocol}:// with these storage_options: {describe_error(error)}") from None

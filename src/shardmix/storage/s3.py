@@ -21,7 +21,7 @@ from shardmix.storage.faults import classified
 from shardmix.storage.filesystem import Filesystem
 from shardmix.storage.http import Http
 from shardmix.storage.s3_signing import PATTERN_KEY, Signer, signer_like
-from shardmix.util.threads import SharedCache
+from shardmix.util.caches import SharedCache
 
 # A bucket's signer, or None if only the SDK can sign for it, and the time at which it was made.
 _Signing: TypeAlias = tuple[Signer | None, float]

@@ -18,7 +18,8 @@ from shardmix.storage.registry import backend_for
 from shardmix.storage.remote import Ranges, RemoteFile, retrying
 from shardmix.storage.remote_source import ReadAhead, RemoteSource
 from shardmix.util import urls
-from shardmix.util.threads import SharedCache, ThreadPool, in_order
+from shardmix.util.caches import SharedCache
+from shardmix.util.threads import ThreadPool, in_order
 from shardmix.util.urls import redact_url
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ from collections import Counter
 from shardmix.mixture.mixture import Mixture
 from shardmix.process.pipeline import BatchReport
 from shardmix.process.substitution import check_substitutions
-from shardmix.storage.base import warn_once
+from shardmix.storage.base import DAMAGE_TOPIC, warn_once
 
 _TOTALS = (
     "batches",
@@ -39,8 +39,8 @@ class LoaderStats:
 
     def record(self, report: BatchReport, waited: float, epoch: int) -> None:
         for topic, message in report.warnings:
-            if topic.startswith("damage "):
-                self._damaged.add(topic.removeprefix("damage "))
+            if topic.startswith(DAMAGE_TOPIC):
+                self._damaged.add(topic.removeprefix(DAMAGE_TOPIC))
             warn_once(topic, message)
         if substituted := int(report.counts.get("substitutions", 0)):
             check_substitutions(self.substituted[epoch] + substituted, self._max_substitutions)

@@ -241,5 +241,5 @@ def _batches_per_bundle(mixture: Mixture) -> int:
     if not mixture.delivers_bytes:
         return 1  # such batches may be large or slow to make
     spec = mixture.spec
-    largest_draw = max(subset.sample_bytes * int(n) for subset, n in zip(mixture.subsets, spec.samples_per_draw))
+    largest_draw = max(int(own.sample_bytes * stored) for own, stored in zip(mixture.subsets, spec.stored_per_draw))
     return max(1, min(BUNDLE_BATCHES, BUNDLE_BYTES // (largest_draw * spec.draws_per_batch)))

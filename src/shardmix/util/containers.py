@@ -1,6 +1,8 @@
-"""Opens audio and video files with FFmpeg, which the package av brings along."""
+"""Opens audio and video files: with libsndfile, or with FFmpeg, which the package av brings along."""
 
+import contextlib
 import io
+from collections.abc import Iterator
 from typing import Any
 
 from shardmix.errors import DataError
@@ -9,6 +11,21 @@ from shardmix.errors import DataError
 _FORMATS = "mov,matroska,avi,flv,asf,mpeg,mpegts,ogg,gif,apng,h264,hevc,ivf,yuv4mpegpipe,aac,ac3,amr,mp3,wav,flac"
 _KNOW_THEIR_LENGTH = ("mov", "matroska", "flac")
 _SLACK_SECONDS = 0.25
+
+
+@contextlib.contextmanager
+def sound_file(data: bytes) -> Iterator[Any]:
+    """A plain sound file in libsndfile, which is the quicker, or None if FFmpeg has to read it.
+
+    A fault of libsndfile within the block just ends it, so that FFmpeg may try.
+    """
+    import soundfile
+
+    file = None
+    with contextlib.suppress(soundfile.LibsndfileError):
+        file = soundfile.SoundFile(io.BytesIO(data))
+    with contextlib.suppress(soundfile.LibsndfileError), contextlib.nullcontext() if file is None else file:
+        yield None if file is None or file.format == "MP3" else file  # it only guesses the length of an MP3
 
 
 def open_container(data: bytes) -> Any:

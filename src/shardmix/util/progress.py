@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
@@ -18,12 +19,13 @@ class Progress:
     """One piece of work: a bar in a terminal, and a line now and then in a log.
 
     Only each machine's first rank shows it, and only if it has a `title`. It draws when `advance` is called and has no
-    thread of its own, because processes may be forked while it is shown.
+    thread of its own, because processes may be forked while it is shown. Endless work has no `total`, and `detail`
+    says more, such as the speed.
     """
 
-    def __init__(self, title: str | None, total: int) -> None:
+    def __init__(self, title: str | None, total: int | None, detail: Callable[[], str] | None = None) -> None:
         self._title = title if os.environ.get("LOCAL_RANK", "0") == "0" else None
-        self._total, self._done = total, 0
+        self._total, self._done, self._detail = total, 0, detail
         self._due = time.monotonic() + QUIET_SECONDS
 
     def __enter__(self) -> Self:
@@ -36,11 +38,13 @@ class Progress:
         self._done += done
         if self._title is None or time.monotonic() < self._due:
             return
+        title = f"{self._title}, {self._detail()}" if self._detail else self._title
         if sys.stderr.isatty():
-            _bars.draw(self, self._title, self._done, self._total)
+            _bars.draw(self, title, self._done, self._total)
             self._due = time.monotonic() + _BAR_SECONDS
         else:
-            sys.stderr.write(f"{self._title}: {self._done:,}/{self._total:,}\n")
+            of_total = "" if self._total is None else f"/{self._total:,}"
+            sys.stderr.write(f"{title}: {self._done:,}{of_total}\n")
             self._due = time.monotonic() + _LINE_SECONDS
 
 
@@ -52,12 +56,12 @@ class _Bars:
         self._display: rich.progress.Progress | None = None
         self._tasks: dict[Progress, rich.progress.TaskID] = {}
 
-    def draw(self, work: Progress, title: str, done: int, total: int) -> None:
+    def draw(self, work: Progress, title: str, done: int, total: int | None) -> None:
         with self._lock:
             self._display = self._display or _start_display()
             if work not in self._tasks:
                 self._tasks[work] = self._display.add_task(title, total=total, completed=done)
-            self._display.update(self._tasks[work], completed=done, refresh=True)
+            self._display.update(self._tasks[work], description=title, completed=done, refresh=True)
 
     def remove(self, work: Progress) -> None:
         if work not in self._tasks:

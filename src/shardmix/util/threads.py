@@ -8,12 +8,10 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Executor, Future
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
-
-from cachetools import LRUCache
 
 from shardmix.util.progress import Progress
 
@@ -177,7 +175,10 @@ def in_order(
 
 
 def made_ahead(items: Iterator[T], count: int) -> Iterator[T]:
-    """Items whose making starts some work, each after `count` later ones were made. That lead grows from none."""
+    """Hides the wait for work that making an item starts: each comes after `count` later ones were made.
+
+    That lead grows from none, so that the first item comes at once.
+    """
     made: deque[T] = deque()
     for number, item in enumerate(items):
         made.append(item)
@@ -185,35 +186,3 @@ def made_ahead(items: Iterator[T], count: int) -> Iterator[T]:
             yield made.popleft()
     while made:
         yield made.popleft()
-
-
-class SharedCache(Generic[T]):
-    """An LRU cache for many threads. Those that ask for the same missing key wait for one of them to make it."""
-
-    def __init__(self, size: int, size_of: Callable[[T], int] = lambda _: 1) -> None:
-        self._values: LRUCache[Hashable, T] = LRUCache(size, lambda value: min(size, size_of(value)))
-        self._making: dict[Hashable, Job[T]] = {}
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        with self._lock:
-            if key in self._values:
-                return self._values[key]
-            theirs = self._making.get(key)
-            if theirs is None:
-                own = self._making[key] = Job(make)
-        if theirs is not None:
-            return theirs.result()
-        own.run()
-        with self._lock:
-            del self._making[key]
-            self._values[key] = own.result()
-        return own.result()
-
-    def forget(self, key: Hashable) -> None:
-        with self._lock:
-            self._values.pop(key, None)
-
-    def clear(self) -> None:
-        with self._lock:
-            self._values.clear()

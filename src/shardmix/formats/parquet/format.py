@@ -1,6 +1,5 @@
 """Parquet as a `ShardFormat`. pyarrow is an extra and is slow to import, so it is imported with the first file."""
 
-import importlib
 from collections.abc import Generator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,7 +12,7 @@ from shardmix.storage.base import NotFound, Stat
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Ints
-from shardmix.util.text import describe_error
+from shardmix.util.extras import require_extra
 
 _VISITED_BYTES = 2**22  # are decoded at a time
 _LEAST_ROW_BYTES = 2**12  # a footer counts a value that repeats only once
@@ -28,12 +27,7 @@ class Parquet(ColumnFormat):
     def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> RowShard:
         if urls.is_pipe(url):
             raise ConfigError("Parquet is read from its end, so it cannot come from a command. Give its address")
-        try:
-            importlib.import_module("pyarrow.parquet")
-        except ImportError as error:
-            raise ConfigError(
-                f"Parquet needs shardmix's parquet extra. Install shardmix[parquet] ({describe_error(error)})"
-            ) from None
+        require_extra("parquet", "Parquet", "pyarrow.parquet")
         from shardmix.formats.parquet.shard import ParquetShard
 
         return ParquetShard(storage, url, known)

@@ -5,7 +5,7 @@ import math
 from shardmix.config.subset import Aspect
 
 
-class Buckets:
+class AspectBuckets:
     """The buckets of `split_by: aspect`: which one an image goes to, and the size that each has."""
 
     def __init__(self, aspect: Aspect) -> None:
