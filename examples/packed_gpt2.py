@@ -7,6 +7,7 @@ torchrun --nproc-per-node 2 examples/packed_gpt2.py "web/*.parquet" "books/*.jso
 import argparse
 from pathlib import Path
 
+import torch
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel, TrainingArguments
 
 import shardmix
@@ -28,7 +29,13 @@ def train(web: str, books: str, folder: Path, tokenizer_name: str, length: int, 
         stop="never",
     )
     arguments = TrainingArguments(
-        str(folder), max_steps=steps, learning_rate=3e-3, logging_steps=5, save_steps=50, dataloader_num_workers=1
+        str(folder),
+        max_steps=steps,
+        learning_rate=3e-3,
+        logging_steps=5,
+        save_steps=50,
+        dataloader_num_workers=1,
+        use_cpu=not torch.cuda.is_available(),  # or processes without a GPU would not work together
     )
     trainer = Trainer(tiny_gpt2(len(tokenizer), length), arguments, train_dataset=mix)
     trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))

@@ -109,6 +109,11 @@ class Trainer(transformers.Trainer):
 
     def _batches(self, mix: Mixer, training: bool) -> _Batches:
         args, wanted = self.args, None
+        if args.world_size == 1 < mix._ranks.world:
+            warn(
+                f"this mix gives one share to each of {mix._ranks.world} ranks, but the Trainer runs alone, so each "
+                "process has a model of its own that sees only its share. Without a GPU, set use_cpu=True"
+            )
         if args.remove_unused_columns:
             model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
             model = model.get_base_model() if hasattr(model, "get_base_model") else model

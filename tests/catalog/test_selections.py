@@ -59,7 +59,10 @@ def test_a_lacking_value_is_counted_and_reported(shards):
 @pytest.mark.parametrize(
     ("subset", "message"),
     [
-        ({"where": {"json.lng": "en"}}, r"none of its 120 samples is selected by json\.lng"),
+        (
+            {"where": {"json.lng": "en"}},
+            r"none of its 120 samples is selected by json\.lng\. The first sample has .*json",
+        ),
         ({"where": {"cls": "__import__('os').abort()"}}, "none of its 120 samples"),
         ({"where": "cls > 3"}, "where"),
         ({"where": {"cls": {"minimum": 3}}}, "unknown key 'minimum'"),

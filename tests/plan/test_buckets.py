@@ -63,7 +63,12 @@ def test_batches_by_length_resume(tmp_path):
     two = loaders(subsets, 2, **BY_LENGTH)
     _, state = next(steps(two))
     rest = global_epoch(two)
-    assert global_epoch(loaders(subsets, 3, state=state, **BY_LENGTH))[: len(rest)] == rest
+    with pytest.warns(shardmix.ShardmixWarning, match="so these 3 get different subsets or buckets.*adapt=True"):
+        three = loaders(subsets, 3, state=state, **BY_LENGTH)
+    assert global_epoch(three)[: len(rest)] == rest
+    for loader in three:
+        loader.load_state_dict(state, adapt=True)
+    assert all(len({batch["__subset__"][0] for batch in batches}) == 1 for batches, _ in steps(three))
 
 
 def test_a_state_that_was_saved_after_a_reweight_goes_on_with_the_same_batches(tmp_path):

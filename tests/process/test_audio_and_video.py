@@ -11,6 +11,7 @@ import torch
 
 import shardmix
 from shardmix.process import video
+from tests.support.data import warnings_of, write_subset
 from tests.support.pictures import batch_of, decoded, mix_of, saved, video_file
 
 
@@ -66,6 +67,21 @@ def test_ragged_audio_is_told_of_pad_and_unequal_rates_of_rate(tmp_path):
     with pytest.warns(shardmix.ShardmixWarning, match="different sample rates"):
         batch = batch_of(tmp_path, samples, decode={"wav": "audio"}, pad=True)
     assert (batch["wav"].shape, batch["wav_lengths"].tolist()) == ((2, 8000), [4000, 8000])
+
+
+def test_rates_are_compared_between_subsets(tmp_path):
+    def sounds(field, rate, kind):
+        shards = write_subset(
+            tmp_path, field, [4], lambda *_: {field: sound_file(tone(0.1, rate), rate, field.upper())}
+        )
+        return {"shards": shards, "fields": {"sound": field}, "decode": {"sound": kind}}
+
+    def warnings_with(kind):
+        subsets = {"a": sounds("wav", 8000, "audio"), "b": sounds("flac", 16000, kind)}
+        return warnings_of(lambda: list(shardmix.Mixer(subsets, 2, pad=True, stop="once")))
+
+    assert "different sample rates" in warnings_with("audio")[0]
+    assert not warnings_with({"audio": {"rate": 8000}})
 
 
 @pytest.mark.parametrize(("kind", "module"), [("audio", "soundfile"), ("video", "av")])

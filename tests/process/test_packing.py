@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import random
+import re
 import threading
 from collections import Counter, defaultdict
 
@@ -13,7 +14,7 @@ from PIL import Image
 import shardmix
 from shardmix.catalog import prepared, values
 from shardmix.torch import workers
-from tests.support.data import cli_json, shardmix_cli, write_config, write_subset
+from tests.support.data import cli_json, index, shardmix_cli, write_config, write_subset
 from tests.support.resume import check_resume, global_epoch, loaders
 from tests.support.rows import KINDS, write_file, write_rows
 from tests.support.tokens import END, by_function, document, ids_of, pieces_in, tokenizer
@@ -224,6 +225,11 @@ def test_functions_with_one_source_have_their_own_counts(tmp_path):
     [
         ({"pack": {"length": 8, "field": "text"}}, "If it is text, set pack.tokenizer"),
         ({"pack": {"length": 8, "field": "body"}}, "none of its 1 samples has a usable value for body"),
+        (
+            packing() | {"fields": {"text": "txt"}},
+            r"for text \(txt\)\. The first sample has id, input_ids, text, tokens",
+        ),
+        (packing(field="input_ids"), "it is no text, but a list. If that has token ids, leave out pack.tokenizer"),
         ({"pack": {"length": 8, "tokenizer": "/no/tokenizer.json"}}, "cannot load a tokenizer.json"),
         ({"pack": {"length": 8, "tokenizer": str.split}}, "must be a function from a text to a list of token ids"),
         (packing(end_token="</s>"), "has no token '</s>'"),
@@ -330,3 +336,46 @@ def test_workers_bundle_rows_by_the_bytes_of_all_their_documents(tmp_path):
     path = write_file(tmp_path / "a.jsonl", [{"tokens": 1, "text": "x" * 2**16}] * 64)
     mix = shardmix.Mixer({"a": path}, pack={"length": 30, "by": "tokens"})
     assert workers._batches_per_bundle(mix._start.mixture) == 2
+
+
+def test_a_text_falls_back_from_a_join_to_the_samples_own(server, tmp_path):
+    def cleaned(key, number):
+        return {
+            "id": key if number % 5 else "other" + key,
+            "clean": document(key, number)["text"] if number % 3 else None,
+        }
+
+    def own(key, number):
+        return {"txt": b"w1" if number % 5 and number % 3 else document(key, number)["text"].encode()}
+
+    shards = write_subset(tmp_path / "tars", "a", [40, 20], own)
+    join = {"shards": write_rows(tmp_path / "meta", "a", [40, 20], "parquet", cleaned), "key": "id", "missing": "keep"}
+    subsets = {"a": {"shards": shards, "join": {"meta": join}, "fields": {"text": "meta.clean;txt"}}}
+    tokenizer().save(str(tmp_path / "tokenizer.json"))
+    settings = {"stop": "once", **packing(tokenizer=str(tmp_path / "tokenizer.json"))}
+    assert_each_once(shardmix.Mixer(subsets, 4, **settings), {"a": 60})
+
+    index(write_config(tmp_path / "mix.json", subsets=subsets, **settings))
+    remote = json.loads(json.dumps(subsets).replace(str(tmp_path), server.url))
+    mix = shardmix.Mixer(remote, 4, **settings)
+    assert not server.bytes_sent(".tar")
+    assert_each_once(mix, {"a": 60})
+
+    subsets["a"]["fields"] = {"text": "meta.clean;txt;meta.raw"}
+    with pytest.raises(shardmix.ConfigError, match="list its choices from the same shards next to each other"):
+        shardmix.Mixer(subsets, 4, **settings)
+
+
+def test_half_a_character_is_named_by_a_build_and_by_check(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "w1 w2"}\n{"text": "w3 \\ud83d"}\n')
+    tokenizer().save(str(tmp_path / "tokenizer.json"))
+    settings = {"subsets": {"a": str(tmp_path / "a.jsonl")}, **packing(tokenizer=str(tmp_path / "tokenizer.json"))}
+    problem = r"'a.jsonl:1'.*text: it is not Unicode, since U\+D83D is half of a character.*set on_error: substitute"
+    with pytest.raises(shardmix.DataError, match=problem):
+        shardmix.Mixer(**settings)
+    assert re.search(
+        problem, shardmix_cli("check", write_config(tmp_path / "mix.json", **settings), "--decode", status=1).stdout
+    )
+    with pytest.warns(shardmix.ShardmixWarning, match="1 of 2 samples have no usable value"):
+        [batch] = shardmix.Mixer(**settings, stop="once", on_error="substitute")
+    assert list(pieces_in(batch)) == [("a.jsonl:0", [1, 2, END])]

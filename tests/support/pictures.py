@@ -79,7 +79,7 @@ def decoded(files, key=0, losses=None, **settings):
     """One sample's values, without a mix. The warnings of its fields are added to `losses`."""
     own = checked(Settings, {"subsets": {"d": "d.tar"}, **settings})
     losses = [] if losses is None else losses
-    decoder = SampleDecoder(own, "d", False, lambda column, loss: losses.append(f"{column.name}: {loss}"))
+    decoder = SampleDecoder(own, "d", False, lambda column, loss: losses.append(f"{column.name}: {loss}"), {})
     values, geometries = decoder.decode({Column(name, name): data for name, data in files.items()}, own.resize, key)
     return values | {"geometry": next(iter(geometries.values()), None)}
 

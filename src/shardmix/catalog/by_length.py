@@ -9,8 +9,8 @@ import numpy as np
 
 from shardmix.catalog import joins, prepared, values
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.lengths import Lengths
-from shardmix.catalog.selection import LengthTotals, PackedRows, SampleSet, Selection, about_lacking
+from shardmix.catalog.lengths import Lengths, LengthSource
+from shardmix.catalog.selection import LengthTotals, PackedRows, SampleSet, Selection, about_fields, about_lacking
 from shardmix.config.lengths import Pack
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, warn
@@ -40,15 +40,11 @@ def arranged(
         if own.totals.samples:
             by_value[value] = own
     name, total = printable(lengths.source.name), sum(int(own.counts.sum()) for own in selection.by_value.values())
+    if lacking == total:
+        problem = _why_no_lengths(lengths.source, about_fields(catalog, storage))
+        raise ConfigError(f"{catalog.description}: none of its {total:,} samples {problem}")
     if not by_value:
-        cause = "fits into a row or a batch"
-        if lacking == total:
-            cause = f"has a usable value for {name}. " + (
-                f"If the field has another name, map it as in fields: {{{name}: txt}}"
-                if lengths.source.tokenizer
-                else "That is a number, a sound, an npy file or a list"
-            )
-        raise ConfigError(f"{catalog.description}: none of its {total:,} samples {cause}")
+        raise ConfigError(f"{catalog.description}: none of its {total:,} samples fits into a row or a batch")
     if lacking:
         warn(about_lacking(catalog, name, lacking, total))
     if dropped:
@@ -57,6 +53,16 @@ def arranged(
         )
         warn(f"{catalog.description}: {dropped:,} of {total:,} samples are left out by {' or '.join(causes)}")
     return replace(selection, by_value=by_value, lacking=dict(Counter(selection.lacking) + Counter({name: lacking})))
+
+
+def _why_no_lengths(source: LengthSource, fields: str) -> str:
+    stored = ";".join(f"{join}.{own}" if join else own for join, choices in source.choices.items() for own in choices)
+    name = printable(source.name)
+    problem = f"has a usable value for {name}" + ("" if stored == source.name else f" ({printable(stored)})")
+    if source.tokenizer is None:
+        return f"{problem}, which is a number, a sound, an npy file or a list{fields}"
+    cure = f"If the field has another name, map it as in fields: {{{name}: NAME}}"
+    return f"{problem}{fields}. {cure}" + ("" if source.tokenizer.takes_text else ". For text, set pack.tokenizer")
 
 
 def _lengths_in(catalog: Catalog, selected: SampleSet, lengths: Lengths, shard: int) -> tuple[Ints, Floats]:
@@ -84,8 +90,9 @@ class _Arrangement:
         self._limit = settings.pack.length if settings.pack else settings.batch_budget or 0
 
     def _once(self, make: Callable[[], prepared.Result], *purpose: object) -> prepared.Result:
-        catalog, selected, source = self._catalog, self._selected, self._lengths.source
-        common = source.join, str(self._lengths.path), self._limit, self._settings.too_long, int(selected.counts.sum())
+        catalog, selected = self._catalog, self._selected
+        paths = [(join, str(path)) for join, path in self._lengths.paths.items()]
+        common = paths, self._limit, self._settings.too_long, int(selected.counts.sum())
         return prepared.once(catalog.with_joins, self._storage, lambda: (*common, selected.digest, *purpose), make)
 
     def _shards(self) -> Iterator[tuple[Ints, Floats]]:

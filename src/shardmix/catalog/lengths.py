@@ -1,13 +1,14 @@
 """Each sample's length, for batches by length and for packing. Lengths are per-sample values, and are kept as those."""
 
 import io
+import itertools
 import json
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmix.catalog import joins, values
-from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.tokenizer import Tokenizer
 from shardmix.catalog.value_arrays import Values
 from shardmix.config.settings import Settings
@@ -30,8 +31,7 @@ class LengthSource(NamedTuple):
     """Where the lengths of one subset of the config come from."""
 
     name: str  # in messages
-    join: str | None
-    choices: list[str]  # the values or fields there, best first
+    choices: dict[str | None, list[str]]  # the values or fields, by their join or None, and best first
     tokenizer: Tokenizer | None
 
     @classmethod
@@ -40,23 +40,27 @@ class LengthSource(NamedTuple):
         own, pack = settings.for_samples_of(subset), settings.pack
         if not (name := (pack.by or pack.document_field) if pack else own.length):
             return None
-        sources, choices = zip(*map(settings.subsets[subset].source_of, choices_in((own.fields or {}).get(name, name))))
-        if len(set(sources)) > 1:
-            raise ConfigError(
-                f"subset {printable(subset)!r}: {printable(name)} gives the length, so all its choices must be in "
-                "the same shards"
-            )
-        return cls(name, sources[0], list(choices), tokenizer)
+        choices: dict[str | None, list[str]] = {}
+        sources = map(settings.subsets[subset].source_of, choices_in((own.fields or {}).get(name, name)))
+        for join, run in itertools.groupby(sources, key=lambda source: source[0]):
+            if join in choices:
+                raise ConfigError(
+                    f"subset {printable(subset)!r}: fields.{printable(name)} gives the length, so list its choices "
+                    "from the same shards next to each other"
+                )
+            choices[join] = [choice for _, choice in run]
+        return cls(name, choices, tokenizer)
 
-    def path(self, shard_format: ShardFormat) -> str:
-        """The value that they are gathered and kept as."""
+    def path(self, join: str | None, shard_format: ShardFormat) -> str:
+        """The value that they are gathered and kept as, for the subset's own shards or those of a join."""
+        choices = self.choices[join]
         if self.tokenizer:
             return values.Derived(
-                f"__tokens__={json.dumps([*self.choices, self.tokenizer.fingerprint])}", self.choices, self._count
+                f"__tokens__={json.dumps([*choices, self.tokenizer.fingerprint])}", choices, self._count
             )
-        first, *others = self.choices
+        first, *others = choices
         if shard_format.has_rows or others or first.rpartition(".")[2].lower() in _WITH_HEADERS:
-            return values.Derived(f"__length__={json.dumps(self.choices)}", self.choices, _measure)
+            return values.Derived(f"__length__={json.dumps(choices)}", choices, _measure)
         return first
 
     def _count(self, documents: list[Any]) -> list[Any]:
@@ -96,28 +100,35 @@ class Lengths:
 
     def __init__(self, catalog: Catalog, source: LengthSource, storage: Storage) -> None:
         self._catalog, self._storage, self.source = catalog, storage, source
-        self._join = next((join for join in catalog.joins if join.name == source.join), None)
-        self._stored_in = self._join.catalog if self._join else catalog
-        self.path = source.path(self._stored_in.format)
+        self._joins = {join.name: join for join in catalog.joins}
+        formats = {own.join: own.format for own in catalog.with_joins}
+        self.paths = {join: source.path(join, formats[join]) for join in source.choices}
         self._loaded: SharedCache[Floats] = SharedCache(_KEPT_BYTES, lambda lengths: lengths.nbytes)
 
     def of_shard(self, shard: int) -> Floats:
-        """With NaN for a sample that has none, or a negative one."""
-        if self._join is None:
-            return self._stored(shard)
-        partners = joins.partners_in(self._catalog, self._join, shard, self._storage)
-        lengths, matched = np.full(len(partners), np.nan), np.flatnonzero(partners >= 0)
-        shards, indexes = self._stored_in.locate(partners[matched])
-        for own, places in places_by_value(shards):
-            lengths[matched[places]] = self._stored(own)[indexes[places]]
+        """Each sample's from the first place that has one. NaN for a sample that has none, or a negative one."""
+        found = (
+            self._stored(self._catalog, shard) if join is None else self._of_partners(self._joins[join], shard)
+            for join in self.paths
+        )
+        lengths = next(found)
+        while np.isnan(lengths).any() and (fallback := next(found, None)) is not None:
+            lengths = np.where(np.isnan(lengths), fallback, lengths)
         return lengths
 
-    def _stored(self, shard: int) -> Floats:
+    def _of_partners(self, join: Join, shard: int) -> Floats:
+        partners = joins.partners_in(self._catalog, join, shard, self._storage)
+        lengths, matched = np.full(len(partners), np.nan), np.flatnonzero(partners >= 0)
+        shards, indexes = join.catalog.locate(partners[matched])
+        for own, places in places_by_value(shards):
+            lengths[matched[places]] = self._stored(join.catalog, own)[indexes[places]]
+        return lengths
+
+    def _stored(self, catalog: Catalog, shard: int) -> Floats:
         def load() -> Floats:
-            storage = self._storage.with_options(self._stored_in.storage_options)
-            [lengths], _ = values.measured(
-                self._stored_in, shard, storage, [values.Measure((self.path,), Values.numbers)]
-            )
+            storage = self._storage.with_options(catalog.storage_options)
+            measure = values.Measure((self.paths[catalog.join],), Values.numbers)
+            [lengths], _ = values.measured(catalog, shard, storage, [measure])
             return np.where((lengths >= 0) & (lengths < 2**40), lengths.astype(float), np.nan)
 
-        return self._loaded.get(shard, load) if self._stored_in.rows["count"][shard] else np.empty(0)
+        return self._loaded.get((catalog.join, shard), load) if catalog.rows["count"][shard] else np.empty(0)

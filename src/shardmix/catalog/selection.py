@@ -1,5 +1,6 @@
 """Chooses and splits a subset's samples: by `where`, `split_by`, `update_indices`, and the keys that a join lacks."""
 
+import contextlib
 import functools
 import hashlib
 from collections import Counter, defaultdict
@@ -148,7 +149,8 @@ def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None
         warn(about_lacking(catalog, path, count, total))
     if not len(samples):
         asked = first_few([*where, *split_paths(settings)] or facts["lacking"] or ["update_indices"])
-        raise ConfigError(f"subset {name!r}: none of its {total:,} samples is selected by {asked}")
+        fields = about_fields(catalog, storage) if facts["lacking"] else ""
+        raise ConfigError(f"subset {name!r}: none of its {total:,} samples is selected by {asked}{fields}")
     if not chooses and len(samples) == total:
         return everything
     parts = np.split(samples, starts_of(facts["sizes"])[1:-1])
@@ -162,6 +164,17 @@ def about_lacking(catalog: Catalog, path: str, count: int, total: int | None = N
     samples = f"{count:,} samples" if total is None else f"{count:,} of {total:,} samples"
     problem = f"{samples} {LACKING} {printable(path)}, and are left out"
     return f"{catalog.description}: {problem}. Check the name, or add the value"
+
+
+def about_fields(catalog: Catalog, storage: Storage) -> str:
+    """A sentence to add to an error about a value that is not found: what the first sample has instead."""
+    names: list[str] = []
+    for source in filter(lambda own: own.starts[-1], catalog.with_joins):
+        samples = source.format.glance(storage.with_options(source.storage_options), source.url(source.first_shard))
+        with contextlib.suppress(DataError), contextlib.closing(samples):
+            _, fields = next(samples, ("", {}))
+            names += [f"{source.join}.{name}" if source.join else name for name in sorted(fields)]
+    return f". The first sample has {first_few(names, 20)}" if names else ""
 
 
 def _warn_of_continuous_split(name: str, settings: SubsetSettings, labels: list[Any], samples: int) -> None:

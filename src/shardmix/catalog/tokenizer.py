@@ -6,6 +6,7 @@ import io
 import json
 import multiprocessing
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from shardmix.util.npy import is_npy
 from shardmix.util.text import describe_error, first_few, printable
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold one, as in a text that was cut inside an emoji
 _PROBE = "The quick brown fox, née Füchsin, jumps over 13 dogs.\n\tdef f(x): return x"
 
 
@@ -84,6 +86,8 @@ class Tokenizer:
         except Exception as error:  # the library raises no narrower kind
             if len(texts) > 1:
                 return [self._encoded([text])[0] for text in texts]
+            if half := _SURROGATE.search(texts[0]):
+                return [DataError(f"it is not Unicode, since U+{ord(half[0]):X} is half of a character")]
             return [DataError(f"it cannot be tokenized ({describe_error(error)})")]
 
     def _by_function(self, text: str) -> list[int] | DataError:
@@ -107,6 +111,8 @@ def _text(value: Any) -> Any:
         text = value.decode("utf-8-sig") if isinstance(value, bytes) else value
     except UnicodeDecodeError:
         return DataError("it is not UTF-8")
+    if isinstance(text, list | memoryview):
+        return DataError("it is no text, but a list. If that has token ids, leave out pack.tokenizer")
     return text if type(text) is str else DataError(f"it is no text, but a {type(value).__name__}")
 
 

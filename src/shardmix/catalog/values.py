@@ -68,9 +68,8 @@ class Derived(str):
             found[place] = value
         for place, value in enumerate(found):
             if isinstance(value, DataError):
-                storage.config.tolerate(
-                    DataError(f"sample {printable(keys[place])!r}, {printable(self.choices[0])}: {value}")
-                )
+                problem = f"sample {printable(keys[place])!r}, {printable(';'.join(self.choices))}: {value}"
+                storage.config.tolerate(DataError(f"{problem}. To leave such samples out, set on_error: substitute"))
                 found[place] = None
         return found
 

@@ -13,7 +13,9 @@ EXAMPLE = "shardmix check 'data/train-*.tar' --decode"
 
 def command(
     targets: Targets,
-    decode: Annotated[bool, typer.Option("--decode", help="Also decode every sample as the config does.")] = False,
+    decode: Annotated[
+        bool, typer.Option("--decode", help="Also decode or tokenize each sample as the config does.")
+    ] = False,
     workers: Processes = None,
     storage_options: StorageOptions = None,
     as_json: Json = False,
@@ -25,6 +27,8 @@ def command(
     """
     from shardmix.catalog.catalog import describe_source
     from shardmix.catalog.finder import Finder, ManifestCache
+    from shardmix.catalog.lengths import LengthSource
+    from shardmix.catalog.tokenizer import tokenizer_of
     from shardmix.cli.targets import settings_of, sources_in_use
     from shardmix.report.check import CheckJob, check_shard, join_problem
     from shardmix.storage.storage import Storage
@@ -33,6 +37,7 @@ def command(
 
     settings = settings_of(targets, storage_options, shard_format)
     jobs, problems, manifests = [], [], ManifestCache()
+    tokenizer = tokenizer_of(settings) if decode else None
     for name, join, source in sources_in_use(settings):
         finder, listing = Finder(source, Storage(source.storage_options, settings), manifests), None
         try:
@@ -41,11 +46,12 @@ def command(
         except ShardmixError as error:
             problems.append(f"{describe_source(name, join)}: {error}")
         own = settings.model_copy(update={"subsets": {name: settings.subsets[name]}})
+        lengths = LengthSource.of(settings, name, tokenizer) if decode else None
         for url, (count, size, mark) in (
             zip(listing.urls, listing.rows[["count", "size", "mark"]].tolist()) if listing else ()
         ):
             samples = count if count >= 0 else source.samples_per_shard or -1
-            jobs.append(CheckJob(url, finder.format.name, name, join, own, decode, samples, size, mark))
+            jobs.append(CheckJob(url, finder.format.name, name, join, own, decode, samples, size, mark, lengths))
     remote = not urls.all_local(job.url for job in jobs)
     findings = list(in_processes(check_shard, jobs, workers, "Checking", remote))
     broken, odd = sum(bool(f.problems) for f in findings), sum(bool(f.notes and not f.problems) for f in findings)

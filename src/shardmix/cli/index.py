@@ -49,8 +49,8 @@ def command(
         with errors_at(describe_source(name, join)):
             shards = finder.shards().urls
             paths = paths_to_keep(subset, join, finder.format, value or ())
-            if (lengths := LengthSource.of(settings, name, tokenizer)) and lengths.join == join:
-                paths.append(lengths.path(finder.format))
+            if (lengths := LengthSource.of(settings, name, tokenizer)) and join in lengths.choices:
+                paths.append(lengths.path(join, finder.format))
             for url in shards:
                 job = indexer.job_for(url, finder.format.name, out or source.index, source.storage_options, settings)
                 earlier = jobs.get((job.folder, job.name), job).paths  # subsets may select from the same shards
@@ -68,6 +68,7 @@ def command(
         if outcome.left_to_other_ranks:
             print("The last rank to finish writes index.json.")
         elif out and outcome.written:
-            print("To use it, set the subset's `index` to that folder.")
+            joins = " and of each join" if any(subset.join for subset in settings.subsets.values()) else ""
+            print(f"To use it, set the `index` of each subset{joins} to that folder.")
     if outcome.problems:
         raise DataError("\n  ".join([f"{len(outcome.problems)} shards could not be indexed:", *outcome.problems]))

@@ -84,9 +84,9 @@ def _same_buckets(mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: R
     if match and fingerprints.same_shards(row, fingerprints.content_digest(catalog), catalog.names_digest or UNKNOWN):
         return match
     raise StateError(
-        f"subset {printable(subset.name)!r} cannot keep its pass, because its buckets are read together, and their "
-        "samples or batch sizes have changed. Rename the subset, which then starts a new pass, or list added shards as "
-        "another subset"
+        f"subset {printable(subset.name)!r} cannot keep its pass, because one pass goes over all its buckets, and "
+        "their samples or batch sizes have changed. Rename the subset, which then starts a new pass, or list added "
+        "shards as another subset"
     )
 
 

@@ -98,7 +98,8 @@ def _setting_changes(settings: Settings, saved: SavedRun) -> Iterator[tuple[str,
     now, keys = settings_of(settings), saved.keys
     for key in sorted(now.keys() | keys.settings.keys()):
         if now.get(key) != keys.settings.get(key):
-            yield key, f"{printable(key)} was {printable(keys.settings.get(key))} and is now {now.get(key)}"
+            name = "pack (its length and too_long)" if key == "pack" else printable(key)
+            yield key, f"{name} was {printable(keys.settings.get(key))} and is now {now.get(key)}"
     spare = keys.group if settings.ranks_share_draws else 1  # sync_ranks rounds the lanes up to whole groups
     if settings.lanes and not 0 <= keys.lanes - settings.lanes < spare:
         yield "lanes", f"lanes was {keys.lanes} and is now {settings.lanes}"

@@ -89,10 +89,14 @@ class StreamState:
         return replace(self, position=self.epochs.seek_epoch(epoch, world, position))
 
     def fits(self, world: int) -> bool:
-        """Whether a world size keeps whole the steps whose ranks all share one draw."""
+        """Whether the run can go on with a world size. Batches by length sync the ranks only where that is possible."""
         rules = self.mixture.spec.rules
         if not self.mixture.settings.sync_ranks and not (rules.scales and not rules.stop.each_once):
             return True
+        return self.keeps_steps_whole(world)
+
+    def keeps_steps_whole(self, world: int) -> bool:
+        """Whether all ranks of a step fall into one group of those that share a draw."""
         return not (self.layout.group_size % world or self.position.next % world)
 
     def check_world(self, world: int, error: type[Exception], cure: str = "") -> None:

@@ -24,8 +24,13 @@ def audio(data: bytes, context: DecodeContext) -> torch.Tensor:
     if kind.rate and kind.rate != rate:
         context.check_bytes(waveform.nbytes * kind.rate // rate)
         waveform = soxr.resample(waveform, rate, kind.rate)
-    elif not kind.rate and context.seen.setdefault("rate", rate) != rate:
-        context.warn("its files have different sample rates. To give them one, use the kind {audio: {rate: 16000}}")
+    rates = context.seen.setdefault("rates", set())
+    rates.add(kind.rate or rate)
+    if len(rates) > 1 and not kind.rate:
+        context.warn(
+            "its files have different sample rates, or others than the same field of another subset. To give them "
+            "one, use the kind {audio: {rate: 16000}}"
+        )
     return torch.from_numpy(np.ascontiguousarray(waveform))
 
 

@@ -84,9 +84,8 @@ def _joined(name: str, columns: Mapping[str, list[Any]]) -> Any:
         return values
     if len({tuple(value.shape) for value in values}) > 1:
         found = _examples(columns, [str(list(value.shape)) for value in values])
-        raise DataError(
-            f"the field {printable(name)!r} cannot be stacked, because its shapes differ: {found}. {_cure(values)}"
-        )
+        cure = _cure(values, len(set(columns.get("__subset__", ()))) > 1)
+        raise DataError(f"the field {printable(name)!r} cannot be stacked, because its shapes differ: {found}. {cure}")
     tensors = list(map(_tensor, values))
     dtype = _common_dtype(tensors)
     if dtype is None:
@@ -152,7 +151,7 @@ def _examples(columns: Mapping[str, list[Any]], traits: list[str]) -> str:
     return first_few(f"{trait} in subset {subset!r} (sample {key!r})" for (trait, subset), key in keys.items())
 
 
-def _cure(values: list[Any]) -> str:
+def _cure(values: list[Any], mixes_subsets: bool) -> str:
     ranks = {value.ndim for value in values}
     if len(ranks) > 1:
         return "Give them the same axes in a transform, or pass collate"
@@ -160,7 +159,7 @@ def _cure(values: list[Any]) -> str:
     first, is_tensor = values[0], isinstance(values[0], torch.Tensor)
     is_mask = is_tensor and first.ndim == 2 and first.dtype == torch.int64
     if is_mask or (is_tensor and first.ndim in (3, 4) and differing & {first.ndim - 2, first.ndim - 1}):
-        return "Set resize, or batching: per_subset, or pass collate"
+        return f"Set resize, {'or batching: per_subset, ' if mixes_subsets else ''}or pass collate"
     if is_tensor and first.ndim == 3 and max(map(len, values)) <= 4:
         return "If these are channels, give them one number in a transform. If they are lengths, set pad: true"
     if differing == {0}:

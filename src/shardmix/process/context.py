@@ -16,7 +16,7 @@ class DecodeContext(NamedTuple):
     resized: bool  # whether its subset's pictures are brought to a size
     exact_resize: bool
     warn: Callable[[str], None]  # says what was lost and names the cure. The user sees each text once
-    seen: dict[str, Any]  # for a decoder to compare a sample with earlier ones
+    seen: dict[str, Any]  # to compare a sample with earlier ones. All fields with one name in the batch share it
 
     def check_pixels(self, height: int, width: int) -> None:
         if height * width > self.limits.image_pixels:

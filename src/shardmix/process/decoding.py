@@ -29,6 +29,7 @@ class Decoding:
         self._reports_geometry = any(subset.sample_settings.sets_geometry for subset in mixture.subsets)
         self._picks_fields = any(picker.choices for picker in shards.pickers)
         self._decoders: dict[int, SampleDecoder] = {}  # by catalog
+        self._seen: dict[str, dict[str, Any]] = {}
 
     def samples(self, raw: RawBatch, key: int, rows: PictureRows | None = None) -> list[Sample]:
         """A sample for each row. Those that cannot be decoded are added to the batch's failures.
@@ -62,7 +63,9 @@ class Decoding:
         if catalog not in self._decoders:
             mixture, name = self._shards.mixture, self._shards.catalogs[catalog].name
             warn = functools.partial(self._warn_of_loss, name)
-            self._decoders[catalog] = SampleDecoder(mixture.settings, name, mixture.spec.stop.each_once, warn)
+            self._decoders[catalog] = SampleDecoder(
+                mixture.settings, name, mixture.spec.stop.each_once, warn, self._seen
+            )
         return self._decoders[catalog]
 
     def _warn_of_loss(self, subset: str, column: Column, loss: str) -> None:

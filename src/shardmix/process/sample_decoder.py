@@ -20,12 +20,22 @@ _SMALLEST_MAP = 8
 
 
 class SampleDecoder:
-    """For the samples of the config's subset `name`. `warn` is told of each field that loses something, and what."""
+    """For the samples of the config's subset `name`. `warn` is told of each field that loses something, and what.
 
-    def __init__(self, settings: Settings, name: str, evaluation: bool, warn: Callable[[Column, str], None]) -> None:
+    `seen` has each field's `DecodeContext.seen`, and may be shared with the decoders of other subsets.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        evaluation: bool,
+        warn: Callable[[Column, str], None],
+        seen: dict[str, dict[str, Any]],
+    ) -> None:
         own = settings.for_samples_of(name)
         self._settings, self._decode, self._warn = settings, own.decode or {}, warn
-        self._fields = list(own.fields or ())
+        self._fields, self._seen = list(own.fields or ()), seen
         self._resized = bool(own.resize or settings.scales)
         self._reshaped = self._resized or own.sets_geometry
         self._framing = Framing(own.crop, own.flip, evaluation, settings.subsets[name].split_by == "aspect")
@@ -70,7 +80,9 @@ class SampleDecoder:
             warn("no decoder goes with its extension, so it stays bytes. Give it a kind, such as audio, or a function")
         if len(self._decoders) > 10_000:  # some data has fields of its own in every sample
             self._decoders.clear()
-        context = DecodeContext(kind, self._settings.limits, self._resized, self._settings.exact_resize, warn, seen={})
+            self._seen.clear()
+        seen = self._seen.setdefault(column.name, {})
+        context = DecodeContext(kind, self._settings.limits, self._resized, self._settings.exact_resize, warn, seen)
         self._decoders[column] = decoder, context
         return decoder, context
 

@@ -11,7 +11,7 @@ from shardmix.plan.plan import Layout
 from shardmix.plan.shuffle import GROUP_SHARDS, STRANDS
 from shardmix.read.shards import ShardTable
 from shardmix.report.cost import Cost, CostModel, rest_of_epoch
-from shardmix.util.arrays import Ints
+from shardmix.util.arrays import Bools, Ints
 from shardmix.util.text import first_few
 
 _MUCH_OVERHEAD = 1.5
@@ -74,22 +74,25 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
         return
     if shards.grouped.any():
         yield (
-            f"Row groups are decoded whole, and reading takes {figure}. Selections, many lanes and shuffle: false add "
-            "to that, and smaller row groups lower it."
+            f"The row groups of {_names(shards, shards.grouped)} are decoded whole, and reading takes {figure}. "
+            "Selections, many lanes and shuffle: false add to that, and smaller row groups lower it."
         )
     if shards.sequential.any():
         yield (
-            f"Sequential access reads {figure}. Use plain tars and run `shardmix index`, or use smaller shards or "
-            "fewer lanes."
+            f"The shards of {_names(shards, shards.sequential)} are read from their start, and reading takes {figure}. "
+            "Store them uncompressed and run `shardmix index`, or use smaller shards or fewer lanes."
         )
     if sparse.any():
-        names = sorted({subset.catalog.name for subset, own in zip(shards.subsets, sparse) if own})
         yield (
-            f"Selections in {first_few(names)} are scattered over remote shards, and reading fetches {figure}. Set "
-            "cache, or copy the shards to a local disk."
+            f"Selections in {_names(shards, sparse)} are scattered over remote shards, and reading fetches {figure}. "
+            "Set cache, or copy the shards to a local disk."
         )
     elif not (shards.sequential | shards.grouped).any():
         yield f"Reads are so small that they fetch {figure}. Set cache, raise shuffle_window, or use fewer lanes."
+
+
+def _names(shards: ShardTable, chosen: Bools) -> str:
+    return first_few(sorted({subset.catalog.name for subset, own in zip(shards.subsets, chosen) if own}))
 
 
 def _about_long_groups(shards: ShardTable) -> Iterator[str]:
@@ -109,6 +112,14 @@ def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
     if layout.sequential:
         known = set(about_counts_only(mixture, replace(layout, sequential={})))
         yield from (advice for advice in about_counts_only(mixture, layout) if advice not in known)
+    if mixture.settings.ranks_share_draws and not state.keeps_steps_whole(world):
+        cure = "Resume with the world size that saved it" + (
+            "" if mixture.settings.group_size else ", or pass adapt=True"
+        )
+        yield (
+            f"The state is planned for groups of {layout.group_size} ranks, so these {world} get different subsets or "
+            f"buckets in a step, and wait for the slowest. {cure}."
+        )
     if layout.lanes == processes:
         return
     steps, _, samples, _ = rest_of_epoch(state, world)

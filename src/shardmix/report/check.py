@@ -10,8 +10,10 @@ import numpy as np
 from shardmix.catalog import joins
 from shardmix.catalog.finder import ManifestCache
 from shardmix.catalog.keys import key_texts
+from shardmix.catalog.lengths import LengthSource
 from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selection import select
+from shardmix.catalog.values import Derived
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
@@ -38,6 +40,7 @@ class CheckJob(NamedTuple):
     samples: int  # or -1 if nothing says
     size: int  # the same
     mark: int  # or 0
+    lengths: LengthSource | None  # which are tried if `decode` is set
 
 
 @dataclass
@@ -143,7 +146,7 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
     )
     # A field that may come from other shards is not missed here.
     required = {name for name in picker.required if {source_of(own)[0] for own in picker.choices[name]} == {job.join}}
-    decoder = sample_decoder.SampleDecoder(settings, job.subset, evaluation=True, warn=note)
+    decoder = sample_decoder.SampleDecoder(settings, job.subset, evaluation=True, warn=note, seen={})
 
     def problem_of(values: Mapping[str, Any]) -> str | None:
         columns = [own for own in picker.columns(tuple(values)) if own.name != KEY and values[own.field] is not None]
@@ -157,6 +160,19 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
             decoder.decode(safe, size, key=0)
         except DataError as error:
             return f"{error}. Remove the sample, or set on_error: substitute"
-        return None
+        return _length_problem(job, values)
 
     return problem_of
+
+
+def _length_problem(job: CheckJob, fields: Mapping[str, Any]) -> str | None:
+    """Why a sample cannot be tokenized, or its length cannot be taken."""
+    if job.lengths is None or job.join not in job.lengths.choices:
+        return None
+    path = job.lengths.path(job.join, FORMATS[job.format])
+    if not isinstance(path, Derived) or (source := path.source_in(fields, FORMATS[job.format].has_rows)) is None:
+        return None
+    [length] = path.compute([source])
+    if not isinstance(length, DataError):
+        return None
+    return f"{printable(job.lengths.name)}: {length}. Remove the sample, or set on_error: substitute"
