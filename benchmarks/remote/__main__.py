@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 from benchmarks import nginx
 from benchmarks.measuring import DATA
-from benchmarks.remote import building, caching, changing, estimates, indexing, memory, resuming, transport
+from benchmarks.remote import building, caching, changing, estimates, indexing, memory, packing, resuming, transport
 
 PARTS: dict[str, tuple[Callable[[nginx.Server], str], ...]] = {
     "traffic": (estimates.table, resuming.table),
     "changes": (changing.speed_table, changing.state_table, resuming.adapted_table),
+    "packing": (packing.table,),
     "memory": (memory.table, lambda server: indexing.table()),
     "setup": (building.table, caching.table),
     "transport": (transport.table,),
