@@ -207,6 +207,6 @@ def _lists_to_arrays(samples: list[Sample], name: str) -> None:
     lists = [sample.get(name) for sample in samples]
     if not all(isinstance(own, list) for own in lists):
         return
-    kinds = {type(entry) for own in lists for entry in own or ()}
+    kinds = set().union(*(map(type, own or ()) for own in lists))
     for sample in samples if kinds <= {int, float} else ():
         sample[name] = np.array(sample[name], np.float64 if float in kinds else np.int64)
