@@ -78,9 +78,10 @@ def test_rates_are_compared_between_subsets(tmp_path):
 
     def warnings_with(kind):
         subsets = {"a": sounds("wav", 8000, "audio"), "b": sounds("flac", 16000, kind)}
-        return warnings_of(lambda: list(shardmix.Mixer(subsets, 2, pad=True, stop="once")))
+        return warnings_of(lambda: list(shardmix.Mixer(subsets, 2, pad=True, stop="once", shuffle=False)))
 
     assert "different sample rates" in warnings_with("audio")[0]
+    assert "different sample rates" in warnings_with({"audio": {"rate": 16000}})[0]
     assert not warnings_with({"audio": {"rate": 8000}})
 
 

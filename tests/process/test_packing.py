@@ -379,3 +379,38 @@ def test_half_a_character_is_named_by_a_build_and_by_check(tmp_path):
     with pytest.warns(shardmix.ShardmixWarning, match="1 of 2 samples have no usable value"):
         [batch] = shardmix.Mixer(**settings, stop="once", on_error="substitute")
     assert list(pieces_in(batch)) == [("a.jsonl:0", [1, 2, END])]
+
+
+@pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
+def test_only_the_choice_that_is_read_decides_the_length_or_is_damage(tmp_path):
+    half = "w1 \ud83d"
+
+    def config(own, joined, **settings):
+        for name, rows in {"own": own, "meta": joined}.items():
+            (tmp_path / f"{name}.jsonl").write_text(
+                "".join(json.dumps({"id": f"k{n}"} | row) + "\n" for n, row in enumerate(rows))
+            )
+        join = {"meta": {"shards": "meta.jsonl", "key": "id"}}
+        subset = {"shards": "own.jsonl", "key": "id", "join": join, "fields": {"text": "meta.info.text;meta.clean;txt"}}
+        return write_config(tmp_path / "mix.json", subsets={"a": subset}, stop="once", **settings)
+
+    def pieces(path):
+        return dict(piece for batch in shardmix.Mixer.from_config(path) for piece in pieces_in(batch))
+
+    tokenizer().save(str(tmp_path / "tokenizer.json"))
+    pack = packing(tokenizer=str(tmp_path / "tokenizer.json"))
+    path = config([{"txt": half}, {"txt": "w2"}], [{"clean": "w1"}, {"clean": None, "info": {"text": "w3 w3"}}], **pack)
+    assert pieces(path) == {"k0": [1, END], "k1": [2, END]}
+    assert "fallback for text is damaged (1)" in shardmix_cli("check", path, "--decode").stdout
+
+    for own, joined, place in [("w5", half, "meta.jsonl.*clean"), (half, None, "own.jsonl.*txt")]:
+        rows = [{"txt": "w2 w2"}, {"txt": own}], [{"clean": "w4"}, {"clean": joined}]
+        with pytest.raises(shardmix.DataError, match=f"{place}: it is not Unicode") as error:
+            pieces(config(*rows, **pack))
+        assert "'k1'" in str(error.value)
+        assert pieces(config(*rows, on_error="substitute", **pack)) == {"k0": [4, END]}
+
+    by_length = {"batching": "by_length", "length": "text", "batch_budget": 99, "buckets": 1}
+    path = config([{"txt": 7}] * 5, [{"clean": own} for own in (3, -1, float("nan"), "many", None)], **by_length)
+    [batch] = shardmix.Mixer.from_config(path)
+    assert dict(zip(batch["__key__"], batch["text"].tolist())) == {"k0": 3, "k4": 7}

@@ -3,12 +3,14 @@
 import io
 import itertools
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardmix.catalog import joins, values
-from shardmix.catalog.catalog import Catalog, Join
+from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.tokenizer import Tokenizer
 from shardmix.catalog.value_arrays import Values
 from shardmix.config.settings import Settings
@@ -16,7 +18,7 @@ from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import ShardFormat
 from shardmix.storage.storage import Storage
-from shardmix.util.arrays import Floats, places_by_value
+from shardmix.util.arrays import Floats, objects, places_by_value
 from shardmix.util.caches import SharedCache
 from shardmix.util.containers import open_container, packets_of, sound_file
 from shardmix.util.extras import missing_extra
@@ -25,6 +27,9 @@ from shardmix.util.text import describe_error, printable
 
 _WITH_HEADERS = frozenset("npy wav flac mp3 ogg oga opus m4a mp4 aac aif aiff au sph webm mka wma amr".split())  # noqa: SIM905
 _KEPT_BYTES = 2**27  # of lengths that were loaded, by the shard
+# In place of the length of a value that is there. A sample that has no value has NaN.
+_UNUSABLE, _BROKEN = -1, -2
+_DAMAGED = "damaged: "  # starts the text that is kept for a broken one
 
 
 class LengthSource(NamedTuple):
@@ -51,25 +56,36 @@ class LengthSource(NamedTuple):
             choices[join] = [choice for _, choice in run]
         return cls(name, choices, tokenizer)
 
+    @property
+    def falls_back(self) -> bool:
+        """Whether a sample that has no value in one place takes that of another. Some values are then never used."""
+        return len(self.choices) > 1
+
     def path(self, join: str | None, shard_format: ShardFormat) -> str:
         """The value that they are gathered and kept as, for the subset's own shards or those of a join."""
         choices = self.choices[join]
         if self.tokenizer:
-            return values.Derived(
-                f"__tokens__={json.dumps([*choices, self.tokenizer.fingerprint])}", choices, self._count
-            )
-        first, *others = choices
-        if shard_format.has_rows or others or first.rpartition(".")[2].lower() in _WITH_HEADERS:
-            return values.Derived(f"__length__={json.dumps(choices)}", choices, _measure)
-        return first
+            name = f"__tokens__={json.dumps([*choices, self.tokenizer.fingerprint])}"
+        elif shard_format.has_rows or len(choices) > 1 or choices[0].rpartition(".")[2].lower() in _WITH_HEADERS:
+            name = f"__length__={json.dumps(choices)}"
+        else:
+            return choices[0]
+        if self.falls_back:
+            return values.Derived(f"{name} or its fault", choices, self._measure_or_mark, nested=False)
+        return values.Derived(name, choices, self.measure, nested=not self.tokenizer)
 
-    def _count(self, documents: list[Any]) -> list[Any]:
-        assert self.tokenizer is not None
-        return [ids if isinstance(ids, DataError) else len(ids) for ids in self.tokenizer.ids(documents)]
+    def measure(self, found: list[Any]) -> list[Any]:
+        """The length of each value, None if it has none, or a `DataError`."""
+        if self.tokenizer is None:
+            return list(map(_length_of, found))
+        return [ids if isinstance(ids, DataError) else len(ids) for ids in self.tokenizer.ids(found)]
 
-
-def _measure(found: list[Any]) -> list[Any]:
-    return list(map(_length_of, found))
+    def _measure_or_mark(self, found: list[Any]) -> list[Any]:
+        """A value without a length must not pass for an absent one, and damage is an error only where it is used."""
+        return [
+            f"{_DAMAGED}{own}" if isinstance(own, DataError) else _UNUSABLE if own is None else own
+            for own in self.measure(found)
+        ]
 
 
 def _length_of(value: Any) -> Any:
@@ -106,17 +122,20 @@ class Lengths:
         self._loaded: SharedCache[Floats] = SharedCache(_KEPT_BYTES, lambda lengths: lengths.nbytes)
 
     def of_shard(self, shard: int) -> Floats:
-        """Each sample's from the first place that has one. NaN for a sample that has none, or a negative one."""
-        found = (
-            self._stored(self._catalog, shard) if join is None else self._of_partners(self._joins[join], shard)
-            for join in self.paths
-        )
-        lengths = next(found)
-        while np.isnan(lengths).any() and (fallback := next(found, None)) is not None:
-            lengths = np.where(np.isnan(lengths), fallback, lengths)
-        return lengths
+        """From the first place that has a value for each sample, as reading takes it. NaN where that has no length."""
+        lengths = np.full(self._catalog.rows["count"][shard], np.nan)
+        for join in self.paths:
+            if not (absent := np.isnan(lengths)).any():
+                break
+            lengths = np.where(absent, self._in_place(join, shard), lengths)
+            for index in np.flatnonzero(lengths == _BROKEN)[:1].tolist() if not self._storage.config.tolerant else ():
+                raise self._damage(join, shard, index)
+        return np.where(lengths < 0, np.nan, lengths)
 
-    def _of_partners(self, join: Join, shard: int) -> Floats:
+    def _in_place(self, name: str | None, shard: int) -> Floats:
+        if name is None:
+            return self._stored(self._catalog, shard)
+        join = self._joins[name]
         partners = joins.partners_in(self._catalog, join, shard, self._storage)
         lengths, matched = np.full(len(partners), np.nan), np.flatnonzero(partners >= 0)
         shards, indexes = join.catalog.locate(partners[matched])
@@ -125,10 +144,35 @@ class Lengths:
         return lengths
 
     def _stored(self, catalog: Catalog, shard: int) -> Floats:
-        def load() -> Floats:
-            storage = self._storage.with_options(catalog.storage_options)
-            measure = values.Measure((self.paths[catalog.join],), Values.numbers)
-            [lengths], _ = values.measured(catalog, shard, storage, [measure])
-            return np.where((lengths >= 0) & (lengths < 2**40), lengths.astype(float), np.nan)
+        return self._loaded.get((catalog.join, shard), lambda: self._measured(catalog, shard, _as_lengths))
 
-        return self._loaded.get((catalog.join, shard), load) if catalog.rows["count"][shard] else np.empty(0)
+    def _measured(self, catalog: Catalog, shard: int, compute: Callable[[Values], NDArray[Any]]) -> NDArray[Any]:
+        measure = values.Measure((self.paths[catalog.join],), compute)
+        return values.measured(catalog, shard, self._storage.with_options(catalog.storage_options), [measure])[0][0]
+
+    def _damage(self, name: str | None, shard: int, index: int) -> DataError:
+        catalog, key = self._catalog, values.keys_of(self._catalog, shard, self._storage)[index]
+        if name is not None:
+            partner = joins.partners_in(catalog, self._joins[name], shard, self._storage)[index : index + 1]
+            catalog = self._joins[name].catalog
+            [shard], [index] = (own.tolist() for own in catalog.locate(partner))
+        problem = self._measured(catalog, shard, lambda own: own.mapped(objects))[index].removeprefix(_DAMAGED)
+        choices = printable(";".join(self.source.choices[name]))
+        return DataError(
+            f"{catalog.describe_shard(shard)}, sample {printable(key)!r}, {choices}: {printable(problem)}. "
+            "To leave such samples out, set on_error: substitute"
+        )
+
+
+def _as_lengths(found: Values) -> Floats:
+    numbers = found.numbers().astype(float)
+    lengths = np.where((numbers < 0) | (numbers >= 2**40), _UNUSABLE, numbers)
+    if isinstance(found.distinct, np.ndarray):
+        return lengths
+    marks = found.mapped(lambda distinct: np.array(list(map(_mark_of, distinct)), float))
+    return np.where(np.isnan(lengths), marks, lengths)
+
+
+def _mark_of(value: Any) -> float:
+    """What stands for a value if it is no number."""
+    return np.nan if value is None else _BROKEN if str(value).startswith(_DAMAGED) else _UNUSABLE

@@ -41,24 +41,32 @@ _PIECE_BYTES, _PIECE_ROWS = 2**22, 2**16  # the most of a shard's columns that i
 class Derived(str):
     """The path of a value that is worked out from the first of some fields that a sample has.
 
-    `compute` gets those of many samples at once, and gives a value or a `DataError` for each.
+    `compute` gets those of many samples at once, and gives a value or a `DataError` for each. Choices that are `nested`
+    may go on to keys inside a field.
     """
 
     choices: list[str]
     compute: Callable[[list[Any]], list[Any]]
+    nested: bool
 
-    def __new__(cls, path: str, choices: list[str], compute: Callable[[list[Any]], list[Any]]) -> "Derived":
+    def __new__(
+        cls, path: str, choices: list[str], compute: Callable[[list[Any]], list[Any]], nested: bool
+    ) -> "Derived":
         own = super().__new__(cls, path)
-        own.choices, own.compute = choices, compute
+        own.choices, own.compute, own.nested = choices, compute, nested
         return own
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Derived, (str(self), self.choices, self.compute)
+        return Derived, (str(self), self.choices, self.compute, self.nested)
+
+    def chosen(self, fields: Container[str], has_rows: bool) -> list[str]:
+        """The first choice that is among the fields, as `_split` gives it."""
+        found = (_split(choice, fields, str if has_rows else str.lower) for choice in self.choices)
+        return next((names for names in found if names and (self.nested or len(names) == 1)), [])
 
     def source_in(self, fields: Mapping[str, Any], has_rows: bool) -> Any:
-        for names in filter(None, (_split(choice, fields, str if has_rows else str.lower) for choice in self.choices)):
-            return _inside(fields[names[0]], names[1:])
-        return None
+        names = self.chosen(fields, has_rows)
+        return _inside(fields[names[0]], names[1:]) if names else None
 
     def values(self, sources: list[Any], keys: Sequence[str], storage: Storage) -> list[Any]:
         """None where the source is. Where damage is tolerated, also where that is damaged."""
@@ -218,7 +226,7 @@ def _from_columns(
     def of_path(path: str, rows: Rows, first: int) -> Values:
         names = _split(path, fields)
         if isinstance(path, Derived):
-            names = next(filter(None, (_split(choice, fields) for choice in path.choices)), [])
+            names = path.chosen(fields, has_rows=True)
             sources = (
                 [_inside(own, names[1:]) for own in rows.values(names[0], compact=True)]
                 if names

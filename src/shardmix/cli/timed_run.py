@@ -39,7 +39,7 @@ def timed_run(
         return f"{loader.stats()['samples'] / (time.perf_counter() - started):,.0f} {unit_of(plan)}/s"
 
     try:
-        with Progress("Streaming", steps, speed) as progress:
+        with Progress("Streaming batches", steps, speed) as progress:
             for batch in itertools.islice(batches, steps):
                 first = first or time.perf_counter() - started
                 if watch:

@@ -24,9 +24,10 @@ def audio(data: bytes, context: DecodeContext) -> torch.Tensor:
     if kind.rate and kind.rate != rate:
         context.check_bytes(waveform.nbytes * kind.rate // rate)
         waveform = soxr.resample(waveform, rate, kind.rate)
-    rates = context.seen.setdefault("rates", set())
+    rates, asked = context.seen.setdefault("rates", set()), context.seen.setdefault("asked", set())
     rates.add(kind.rate or rate)
-    if len(rates) > 1 and not kind.rate:
+    asked.add(kind.rate)
+    if len(rates) > 1 and None in asked:  # rates that were all asked for may differ
         context.warn(
             "its files have different sample rates, or others than the same field of another subset. To give them "
             "one, use the kind {audio: {rate: 16000}}"

@@ -106,6 +106,17 @@ def _about_long_groups(shards: ShardTable) -> Iterator[str]:
             )
 
 
+def _about_ranks_out_of_step(state: StreamState, world: int) -> str:
+    group_size = state.layout.group_size
+    if group_size % world:
+        cause, cure = f"The state is planned for groups of {group_size} ranks", "Use a world size that divides that"
+    else:
+        cause, cure = f"The state lies inside a step of {world} ranks", "Go on with the world size that saved it"
+    if world != group_size and not state.mixture.settings.group_size:
+        cure += ", or pass adapt=True"
+    return f"{cause}, so these {world} get different subsets or buckets in a step, and wait for the slowest. {cure}."
+
+
 def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
     """What it costs to go on with the lanes and the access of a saved state on these machines."""
     mixture, layout, processes = state.mixture, state.layout, world * max(1, workers)
@@ -113,13 +124,7 @@ def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
         known = set(about_counts_only(mixture, replace(layout, sequential={})))
         yield from (advice for advice in about_counts_only(mixture, layout) if advice not in known)
     if mixture.settings.ranks_share_draws and not state.keeps_steps_whole(world):
-        cure = "Resume with the world size that saved it" + (
-            "" if mixture.settings.group_size else ", or pass adapt=True"
-        )
-        yield (
-            f"The state is planned for groups of {layout.group_size} ranks, so these {world} get different subsets or "
-            f"buckets in a step, and wait for the slowest. {cure}."
-        )
+        yield _about_ranks_out_of_step(state, world)
     if layout.lanes == processes:
         return
     steps, _, samples, _ = rest_of_epoch(state, world)

@@ -160,19 +160,22 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
             decoder.decode(safe, size, key=0)
         except DataError as error:
             return f"{error}. Remove the sample, or set on_error: substitute"
-        return _length_problem(job, values)
+        return _length_problem(job, values, notes)
 
     return problem_of
 
 
-def _length_problem(job: CheckJob, fields: Mapping[str, Any]) -> str | None:
-    """Why a sample cannot be tokenized, or its length cannot be taken."""
+def _length_problem(job: CheckJob, fields: Mapping[str, Any], notes: Counter[str]) -> str | None:
+    """Why a sample cannot be tokenized, or its length cannot be taken. A fallback may be unused, and is noted."""
     if job.lengths is None or job.join not in job.lengths.choices:
         return None
     path = job.lengths.path(job.join, FORMATS[job.format])
     if not isinstance(path, Derived) or (source := path.source_in(fields, FORMATS[job.format].has_rows)) is None:
         return None
-    [length] = path.compute([source])
+    [length] = job.lengths.measure([source])
     if not isinstance(length, DataError):
+        return None
+    if job.join != next(iter(job.lengths.choices)):
+        notes[f"samples whose fallback for {printable(job.lengths.name)} is damaged"] += 1
         return None
     return f"{printable(job.lengths.name)}: {length}. Remove the sample, or set on_error: substitute"

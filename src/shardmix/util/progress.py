@@ -38,7 +38,7 @@ class Progress:
         self._done += done
         if self._title is None or time.monotonic() < self._due:
             return
-        title = f"{self._title}, {self._detail()}" if self._detail else self._title
+        title = f"{self._title} ({self._detail()})" if self._detail else self._title
         if sys.stderr.isatty():
             _bars.draw(self, title, self._done, self._total)
             self._due = time.monotonic() + _BAR_SECONDS

@@ -36,14 +36,18 @@ def never_on_helper_threads(close: Callable[[T], None]) -> Callable[[T], None]:
     then. `Thread.start` will not do for handing the call on, as it waits for a lock too.
     """
 
+    is_finalizing = sys.is_finalizing  # an interpreter that ends empties the modules, this one too
+
     @functools.wraps(close)
     def guarded(owner: T) -> None:
-        if threading is None:  # the interpreter is ending, and has emptied the modules
-            return
-        if threading.current_thread().name.startswith("shardmix"):
-            _thread.start_new_thread(close, (owner,))
-        else:
-            close(owner)
+        try:
+            if threading.current_thread().name.startswith("shardmix"):
+                _thread.start_new_thread(close, (owner,))
+            else:
+                close(owner)
+        except Exception:
+            if not is_finalizing():
+                raise
 
     return guarded
 
