@@ -198,4 +198,5 @@ class Handler(BaseHTTPRequestHandler):
         chunks = (data[start : start + _CHUNK] for start in range(0, len(data), _CHUNK))
         self.wfile.write(b"".join(b"%X;note=1\r\n%s\r\n" % (len(chunk), chunk) for chunk in chunks))
         if last:
+            time.sleep(0.005)  # so that a client has the whole body before it learns of the end
             self.wfile.write(b"0\r\nX-Trailer: 1\r\n\r\n")

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent import futures
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from shardmix.storage.faults import cause_in, status_error
 from shardmix.storage.http import MOST_REDIRECTS, REDIRECTS, escaped, proxy_of, redirected, same_server
 
 T = TypeVar("T")
+_END_MARK_SECONDS = 0.5
 
 
 def wait_for(work: Coroutine[Any, Any, T], loop: Any) -> T:
@@ -88,7 +90,19 @@ class Aiohttp(Backend):
             if response.status == 416:
                 return None
             raise status_error(response.status, response.headers, cause_in(page))
-        reply = LoopReply(self._fs.loop, self._timeout, response.content.read, response.release)
+        received = 0
+
+        async def receive(size: int) -> bytes:
+            nonlocal received
+            part = await response.content.read(size)
+            received += len(part)
+            if part and reply.start + received == reply.end and not response.content.is_eof():
+                # A chunked body's end mark may come after its last byte, and only then is the connection kept.
+                with contextlib.suppress(Exception):
+                    await asyncio.wait_for(response.content.wait_eof(), _END_MARK_SECONDS)
+            return part
+
+        reply = LoopReply(self._fs.loop, self._timeout, receive, response.release)
         content_range = response.headers.get("Content-Range", "") if response.status == 206 else None
         tag = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
         reply.describe(content_range, response.content_length, tag)
