@@ -9,12 +9,11 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import shardmix
 from shardmix.catalog import prepared, values
 from shardmix.torch import workers
-from tests.support.data import cli_json, index, shardmix_cli, write_config, write_subset
+from tests.support.data import cli_json, image_bytes, index, shardmix_cli, write_config, write_subset
 from tests.support.resume import check_resume, global_epoch, loaders
 from tests.support.rows import KINDS, write_file, write_rows
 from tests.support.tokens import END, by_function, document, ids_of, pieces_in, tokenizer
@@ -324,8 +323,7 @@ def test_padding_of_packed_samples_leaves_pictures_alone(tmp_path):
         np.save(file := io.BytesIO(), array)
         return file.getvalue()
 
-    Image.new("RGB", (4, 4)).save(file := io.BytesIO(), "png")
-    picture, pack = file.getvalue(), {"length": 6, "by": "json.tokens"}
+    picture, pack = image_bytes(4, 4), {"length": 6, "by": "json.tokens"}
     mix = shardmix.Mixer({"a": write_subset(tmp_path, "a", [2], fields)}, stop="once", pack=pack, decode=True, pad=True)
     [batch] = mix
     assert batch["png"][0].shape == (2, 3, 4, 4) and "png_lengths" not in batch

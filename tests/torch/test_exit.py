@@ -113,7 +113,14 @@ def test_an_iterator_may_be_collected_by_a_helper_that_holds_a_lock(server, tmp_
 def test_an_iterator_that_outlives_the_modules_is_dropped_quietly(tmp_path):
     """Modules that are still held are emptied at the very end, the last one imported first."""
     config = write_config(tmp_path / "mix.json", subsets={"a": write_subset(tmp_path, "a", [20])})
-    code = BUILD + "sys.held = list(sys.modules.values())\nshardmix.batches = iter(mix)\nnext(shardmix.batches)"
-    code = code.replace("shardmix.batches", "sys.modules['shardmix.read.reader'].batches")
+    code = (
+        BUILD
+        + """
+sys.held = list(sys.modules.values())
+holder = sys.modules["shardmix.read.reader"]
+holder.batches = iter(mix)
+next(holder.batches)
+"""
+    )
     done = subprocess.run([sys.executable, "-c", code, config], capture_output=True, text=True, check=True)
     assert not done.stderr

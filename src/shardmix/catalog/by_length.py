@@ -48,9 +48,9 @@ def arranged(
     if lacking:
         warn(about_lacking(catalog, name, lacking, total))
     if dropped:
-        causes = ["too_long: drop"] * (settings.too_long == "drop") + ["drop_last"] * (
-            settings.drop_last and not settings.pack
-        )
+        causes = ["too_long: drop"] if settings.too_long == "drop" else []
+        if settings.drop_last and not settings.pack:
+            causes.append("drop_last")
         warn(f"{catalog.description}: {dropped:,} of {total:,} samples are left out by {' or '.join(causes)}")
     return replace(selection, by_value=by_value, lacking=dict(Counter(selection.lacking) + Counter({name: lacking})))
 

@@ -1,5 +1,6 @@
 """Each sample's length, for batches by length and for packing. Lengths are per-sample values, and are kept as those."""
 
+import functools
 import io
 import itertools
 import json
@@ -123,28 +124,32 @@ class Lengths:
 
     def of_shard(self, shard: int) -> Floats:
         """From the first place that has a value for each sample, as reading takes it. NaN where that has no length."""
+        return self._loaded.get((None, shard), lambda: self._first_found(shard))
+
+    def _first_found(self, shard: int) -> Floats:
         lengths = np.full(self._catalog.rows["count"][shard], np.nan)
         for join in self.paths:
-            if not (absent := np.isnan(lengths)).any():
+            absent = np.isnan(lengths)
+            if not absent.any():
                 break
-            lengths = np.where(absent, self._in_place(join, shard), lengths)
-            for index in np.flatnonzero(lengths == _BROKEN)[:1].tolist() if not self._storage.config.tolerant else ():
-                raise self._damage(join, shard, index)
+            found = (
+                self._measured(self._catalog, shard, _as_lengths) if join is None else self._of_partners(join, shard)
+            )
+            lengths = np.where(absent, found, lengths)
+            broken = np.flatnonzero(lengths == _BROKEN)
+            if len(broken) and not self._storage.config.tolerant:
+                raise self._damage(join, shard, int(broken[0]))
         return np.where(lengths < 0, np.nan, lengths)
 
-    def _in_place(self, name: str | None, shard: int) -> Floats:
-        if name is None:
-            return self._stored(self._catalog, shard)
+    def _of_partners(self, name: str, shard: int) -> Floats:
         join = self._joins[name]
         partners = joins.partners_in(self._catalog, join, shard, self._storage)
         lengths, matched = np.full(len(partners), np.nan), np.flatnonzero(partners >= 0)
         shards, indexes = join.catalog.locate(partners[matched])
         for own, places in places_by_value(shards):
-            lengths[matched[places]] = self._stored(join.catalog, own)[indexes[places]]
+            load = functools.partial(self._measured, join.catalog, own, _as_lengths)
+            lengths[matched[places]] = self._loaded.get((name, own), load)[indexes[places]]
         return lengths
-
-    def _stored(self, catalog: Catalog, shard: int) -> Floats:
-        return self._loaded.get((catalog.join, shard), lambda: self._measured(catalog, shard, _as_lengths))
 
     def _measured(self, catalog: Catalog, shard: int, compute: Callable[[Values], NDArray[Any]]) -> NDArray[Any]:
         measure = values.Measure((self.paths[catalog.join],), compute)
@@ -157,11 +162,8 @@ class Lengths:
             catalog = self._joins[name].catalog
             [shard], [index] = (own.tolist() for own in catalog.locate(partner))
         problem = self._measured(catalog, shard, lambda own: own.mapped(objects))[index].removeprefix(_DAMAGED)
-        choices = printable(";".join(self.source.choices[name]))
-        return DataError(
-            f"{catalog.describe_shard(shard)}, sample {printable(key)!r}, {choices}: {printable(problem)}. "
-            "To leave such samples out, set on_error: substitute"
-        )
+        damage = values.damaged_field(key, self.source.choices[name], printable(problem))
+        return DataError(f"{catalog.describe_shard(shard)}, {damage}")
 
 
 def _as_lengths(found: Values) -> Floats:

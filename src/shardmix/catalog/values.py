@@ -76,10 +76,15 @@ class Derived(str):
             found[place] = value
         for place, value in enumerate(found):
             if isinstance(value, DataError):
-                problem = f"sample {printable(keys[place])!r}, {printable(';'.join(self.choices))}: {value}"
-                storage.config.tolerate(DataError(f"{problem}. To leave such samples out, set on_error: substitute"))
+                storage.config.tolerate(damaged_field(keys[place], self.choices, value))
                 found[place] = None
         return found
+
+
+def damaged_field(key: str, choices: list[str], problem: object) -> DataError:
+    """The error for a sample from whose field no value can be derived."""
+    place = f"sample {printable(key)!r}, {printable(';'.join(choices))}"
+    return DataError(f"{place}: {problem}. To leave such samples out, set on_error: substitute")
 
 
 class Measure(NamedTuple):

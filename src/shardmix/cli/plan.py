@@ -1,7 +1,6 @@
 """``shardmix plan``"""
 
 import itertools
-import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -72,8 +71,9 @@ def command(
         try:
             cursor.load(saved, world_size, workers, new_weights=False, adapt=adapt)
         except StateError as error:
-            flags = {"adapt=True": "--adapt", "new_weights=True": "new_weights=True to the Loader's load_state_dict"}
-            raise StateError(re.sub("|".join(flags), lambda found: flags[found[0]], str(error))) from None
+            message = str(error).replace("adapt=True", "--adapt")
+            message = message.replace("new_weights=True", "new_weights=True to the Loader's load_state_dict")
+            raise StateError(message) from None
     start = cursor.current(world_size, workers)
     if step is not None:
         samples = step_samples(start, cursor.mixture, world_size, step)

@@ -148,6 +148,9 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
     required = {name for name in picker.required if {source_of(own)[0] for own in picker.choices[name]} == {job.join}}
     decoder = sample_decoder.SampleDecoder(settings, job.subset, evaluation=True, warn=note, seen={})
 
+    lengths = job.lengths if job.lengths and job.join in job.lengths.choices else None
+    length_path = lengths.path(job.join, FORMATS[job.format]) if lengths else None
+
     def problem_of(values: Mapping[str, Any]) -> str | None:
         columns = [own for own in picker.columns(tuple(values)) if own.name != KEY and values[own.field] is not None]
         for name in required - {column.name for column in columns}:
@@ -160,22 +163,21 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
             decoder.decode(safe, size, key=0)
         except DataError as error:
             return f"{error}. Remove the sample, or set on_error: substitute"
-        return _length_problem(job, values, notes)
+        if lengths is None or not isinstance(length_path, Derived):
+            return None
+        return _length_problem(lengths, job.join, length_path.source_in(values, FORMATS[job.format].has_rows), notes)
 
     return problem_of
 
 
-def _length_problem(job: CheckJob, fields: Mapping[str, Any], notes: Counter[str]) -> str | None:
-    """Why a sample cannot be tokenized, or its length cannot be taken. A fallback may be unused, and is noted."""
-    if job.lengths is None or job.join not in job.lengths.choices:
+def _length_problem(lengths: LengthSource, join: str | None, value: Any, notes: Counter[str]) -> str | None:
+    """Why a value cannot be tokenized, or its length cannot be taken. A fallback may be unused, and is noted."""
+    if value is None:
         return None
-    path = job.lengths.path(job.join, FORMATS[job.format])
-    if not isinstance(path, Derived) or (source := path.source_in(fields, FORMATS[job.format].has_rows)) is None:
-        return None
-    [length] = job.lengths.measure([source])
+    [length] = lengths.measure([value])
     if not isinstance(length, DataError):
         return None
-    if job.join != next(iter(job.lengths.choices)):
-        notes[f"samples whose fallback for {printable(job.lengths.name)} is damaged"] += 1
+    if join != next(iter(lengths.choices)):
+        notes[f"samples whose fallback for {printable(lengths.name)} is damaged"] += 1
         return None
-    return f"{printable(job.lengths.name)}: {length}. Remove the sample, or set on_error: substitute"
+    return f"{printable(lengths.name)}: {length}. Remove the sample, or set on_error: substitute"
