@@ -32,6 +32,13 @@ class Cursor:
     def mixture(self, mixture: Mixture) -> None:
         self._start = replace(self._start, mixture=mixture)
 
+    @property
+    def is_inside_epoch(self) -> bool:
+        """Whether the epoch of the next batch has begun, so that new overrides would wait for its end."""
+        if self.state is None or self._requested_epoch not in (None, *self._restored_epochs):
+            return False
+        return self.state.position.next > self.state.position.start
+
     def current(self, world: int, workers: int) -> StreamState:
         """Where the next batch comes from."""
         if self.state is None:

@@ -1,10 +1,12 @@
 """Says why reading will be slow or costly, with the figure and the cure."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
 from shardmix.catalog.opening import index_command
+from shardmix.errors import ShardmixWarning, warn
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.plan import Layout
@@ -12,11 +14,41 @@ from shardmix.plan.shuffle import GROUP_SHARDS, STRANDS
 from shardmix.read.shards import ShardTable
 from shardmix.report.cost import Cost, CostModel, rest_of_epoch
 from shardmix.util.arrays import Bools, Ints
-from shardmix.util.text import first_few
+from shardmix.util.text import describe_error, first_few
 
 _MUCH_OVERHEAD = 1.5
 _FEW_GROUPS = 4  # in a window
 _MANY_REQUESTS = 4  # times those of lanes that fit the machines
+
+
+def show(messages: Iterator[str], rank: int, world: int) -> None:
+    """Show advice as warnings, on rank 0 alone. `messages` is a generator, so the other ranks do none of its work.
+
+    Nothing that goes wrong here may stop rank 0, because the other ranks would go on and wait for it forever. That
+    includes a filter which turns warnings into errors.
+    """
+    if rank != 0:
+        return
+    found: list[str] = []
+    try:
+        found.extend(messages)
+    except Exception as error:
+        found.append(f"The cost of reading could not be estimated ({describe_error(error)}). No batch depends on it.")
+    for message in found:
+        try:
+            warn(message)
+        except ShardmixWarning as warning:
+            if world == 1:
+                raise
+            warnings.showwarning(warning, ShardmixWarning, __file__, 0)
+
+
+def about_new_run(state: StreamState) -> Iterator[str]:
+    """What the stop rule will do to this data, and what an index would add."""
+    mixture = state.mixture
+    if of_stop_rule := mixture.warnings():
+        yield " ".join([f"stop: {mixture.spec.stop.name}.", *of_stop_rule])
+    yield from about_counts_only(mixture, state.layout)
 
 
 def about_counts_only(mixture: Mixture, layout: Layout) -> Iterator[str]:

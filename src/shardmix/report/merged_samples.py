@@ -3,11 +3,10 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.catalog.indexes import open_index
-from shardmix.errors import ShardmixError
+from shardmix.errors import ConfigError, ShardmixError
 from shardmix.formats.base import FIELD
 from shardmix.mixture.mixture import Mixture
 from shardmix.storage.base import Monitor
@@ -21,8 +20,8 @@ _MANY = 16
 _REMOTE_SUBSETS = 8  # that are looked at, since each costs requests
 
 
-def about_merged_samples(mixture: Mixture) -> Iterator[str]:
-    """A warning for each subset whose first samples look merged."""
+def refuse_merged_samples(mixture: Mixture) -> None:
+    """Refuse a subset whose first samples look merged."""
     monitor = Monitor()
 
     def look(catalog: Catalog) -> str | None:
@@ -45,9 +44,9 @@ def about_merged_samples(mixture: Mixture) -> Iterator[str]:
     tars = [catalog for catalog in mixture.catalogs if not catalog.format.has_rows]
     unpicked = [c for c in tars if not c.piped and not mixture.settings.for_samples_of(c.name).fields]
     local, remote = [c for c in unpicked if not c.remote], [c for c in unpicked if c.remote]
-    yield from filter(
-        None, itertools.chain(map(look, local), in_order(look, remote[:_REMOTE_SUBSETS], SUBSETS_AT_ONCE))
-    )
+    for problem in itertools.chain(map(look, local), in_order(look, remote[:_REMOTE_SUBSETS], SUBSETS_AT_ONCE)):
+        if problem:
+            raise ConfigError(problem)
     mixture.opener.traffic.update(monitor.take())
 
 

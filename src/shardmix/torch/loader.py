@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from shardmix.config.model import checked
 from shardmix.config.values import Whole
-from shardmix.errors import ConfigError, StateError, warn
+from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.cursor import Cursor
 from shardmix.mixture.saving import SavedRun
 from shardmix.mixture.stream_state import StreamState
@@ -182,8 +182,7 @@ class Loader(DataLoader[Any]):
         rank, world = self._mixer._ranks.get()
         self._cursor.load(saved, world, self.num_workers, new_weights, adapt)
         self._iteration = None
-        for message in advice.about_resume(self._current(), world, self.num_workers) if rank == 0 else ():
-            warn(message)
+        advice.show(advice.about_resume(self._current(), world, self.num_workers), rank, world)
 
     def reweight(self, weights: Mapping[str, float | str]) -> None:
         """Change some weights from the next step on, in place of any schedule. Call it on every rank at the same step.

@@ -4,10 +4,13 @@ import contextlib
 import fcntl
 import os
 import pickle
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from shardmix.util.shared_memory import SharedFile, starting_a_process
+
+_READERS = "readers"
 
 
 class Mailbox:
@@ -37,6 +40,7 @@ class Mailbox:
     def post(self, letter: Any) -> None:
         with self._opened() as letters:
             letters[os.getpid()] = letter
+            letters.pop((os.getpid(), _READERS), None)
 
     def collect(self, sender: int, loader: int, iteration: int) -> Any:
         """The sender's latest letter. All workers of an iteration get the one that the first of them saw."""
@@ -54,3 +58,28 @@ class Mailbox:
         """The latest answer to this process. It is given out once."""
         with self._opened() as letters:
             return letters.pop((os.getpid(), None), None)
+
+    def note_reader(self, sender: int, iterator: object) -> None:
+        """Note that an iterator reads the sender's mix, until it or its process ends, or a letter is posted."""
+        reader = os.getpid(), id(iterator)
+        with self._opened() as letters:
+            letters.setdefault((sender, _READERS), set()).add(reader)
+        weakref.finalize(iterator, self._forget_reader, sender, reader).atexit = False
+
+    def _forget_reader(self, sender: int, reader: tuple[int, int]) -> None:
+        with self._opened() as letters:
+            letters.get((sender, _READERS), set()).discard(reader)
+
+    def is_being_read(self) -> bool:
+        """Whether an iterator that `note_reader` was told of still reads this process's mix."""
+        with self._opened() as letters:
+            readers = letters.get((os.getpid(), _READERS), ())
+        return any(_is_running(process) for process, _ in readers)
+
+
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)  # the signal 0 only asks
+    except OSError:
+        return False
+    return True

@@ -14,7 +14,7 @@ from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.subset import Subset
 from shardmix.config.values import Count, Whole, label
-from shardmix.errors import ConfigError, ShardmixError, StateError, warn
+from shardmix.errors import ConfigError, ShardmixError, StateError
 from shardmix.mixture import loading, saving
 from shardmix.mixture.cursor import Cursor
 from shardmix.mixture.mixture import Mixture
@@ -26,7 +26,7 @@ from shardmix.process.pipeline import BatchReport, stream
 from shardmix.report import advice
 from shardmix.report.epoch import report
 from shardmix.report.field_names import check_fields
-from shardmix.report.merged_samples import about_merged_samples
+from shardmix.report.merged_samples import refuse_merged_samples
 from shardmix.report.render import PlanReport
 from shardmix.storage.base import warn_once
 from shardmix.torch.mailbox import Mailbox
@@ -76,13 +76,9 @@ class Mixer(IterableDataset[Any]):
         self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()  # of its Loaders, which are told of each change
         self._mailbox, self._iterations = Mailbox(), 0
         check_fields(mixture)
-        for message in about_merged_samples(mixture) if ranks.rank == 0 else ():
-            warn(message)
-        if (warnings := mixture.warnings()) and ranks.rank == 0:
-            warn(" ".join([f"stop: {mixture.spec.stop.name}.", *warnings]))
+        refuse_merged_samples(mixture)
         state = self._start.state(ranks.world)  # this refuses an epoch of no steps, and builds the draw table
-        for message in advice.about_counts_only(mixture, state.layout) if ranks.rank == 0 else ():
-            warn(message)
+        advice.show(advice.about_new_run(state), *ranks.get())
 
     def __getstate__(self) -> dict[str, Any]:
         self._ranks.refuse_splitting_again()  # a spawned worker could not tell
@@ -105,8 +101,9 @@ class Mixer(IterableDataset[Any]):
         self._start = start
         self._mailbox.post((start.mixture.overrides, start.epoch, start.applied, start.applied_since))
 
-    def _override(self, change: Callable[[Overrides], Overrides]) -> None:
+    def _override(self, call: str, change: Callable[[Overrides], Overrides]) -> None:
         """Make a change here and in each Loader. All are tried first, so a mistake shows now and changes nothing."""
+        self._refuse_in_endless_epoch(call)
         world = self._ranks.world
 
         @functools.cache
@@ -126,6 +123,17 @@ class Mixer(IterableDataset[Any]):
             cursor.mixture = mixture
         self._move_start(replace(self._start, mixture=own))
 
+    def _refuse_in_endless_epoch(self, call: str) -> None:
+        """Refuse a call that would wait for the end of an epoch which has begun and has no end."""
+        if not self._start.mixture.spec.stop.endless:
+            return
+        if self._mailbox.is_being_read() or any(cursor.is_inside_epoch for cursor in self._cursors):
+            for_weights = " To change weights from the next step, call loader.reweight." * (call == "set_weights")
+            raise ConfigError(
+                f"{call} acts when an epoch starts, but under stop: never the running epoch does not end.{for_weights} "
+                f"To start a new epoch, call set_epoch(epoch + 1), then {call}, and then iterate again"
+            )
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that iterating gives. A `Loader` moves on by itself, but a stock DataLoader needs this."""
         start = replace(self._start, epoch=checked(Whole, epoch, "set_epoch"))
@@ -142,12 +150,7 @@ class Mixer(IterableDataset[Any]):
 
         Every subset then starts its next pass. `Loader.reweight` acts from the next step, and keeps the passes.
         """
-        self._override(lambda overrides: overrides.with_weights(weights, "set_weights"))
-        if self._start.mixture.spec.stop.endless and self._ranks.rank == 0:
-            warn(
-                "set_weights acts when an epoch starts, and under stop: never a running one does not end. To change "
-                "the weights from the next step, call loader.reweight(...)"
-            )
+        self._override("set_weights", lambda overrides: overrides.with_weights(weights, "set_weights"))
 
     def update_indices(self, subset: str, samples: Iterable[str] | Iterable[int] | None) -> None:
         """Keep only these samples of a subset from the next epoch on. Call it on every rank.
@@ -155,7 +158,7 @@ class Mixer(IterableDataset[Any]):
         `samples` are keys, or indices in stored order. None goes back to the subset as it was configured.
         """
         settings, listed = self._start.mixture.settings, None if samples is None else sample_list(samples)
-        self._override(lambda overrides: overrides.with_samples(settings, label(subset), listed))
+        self._override("update_indices", lambda overrides: overrides.with_samples(settings, label(subset), listed))
 
     def update_scales(
         self, min_size: int | tuple[int, int] | None = None, max_size: int | tuple[int, int] | None = None
@@ -164,7 +167,8 @@ class Mixer(IterableDataset[Any]):
 
         A bound that was never passed is the config's first.
         """
-        self._override(lambda overrides: overrides.with_bounds(self._start.mixture.settings, min_size, max_size))
+        settings = self._start.mixture.settings
+        self._override("update_scales", lambda overrides: overrides.with_bounds(settings, min_size, max_size))
 
     def plan(self, world_size: int | None = None, workers: int = 0) -> PlanReport:
         """Shares, epoch length, coverage, memory and warnings, without reading a sample. Print it to read it."""
@@ -192,7 +196,7 @@ class Mixer(IterableDataset[Any]):
             "a Mixer cannot tell what was consumed, because workers run ahead. Use shardmix.Loader and its state_dict()"
         )
 
-    def _own_batches(self) -> tuple[StreamState, range]:
+    def _own_batches(self, iterator: "_Iterator") -> tuple[StreamState, range]:
         """Without a Loader: the start of the named epoch, and the batches that this process reads of it."""
         worker, parent = get_worker_info(), multiprocessing.parent_process()
         self._ranks.refuse_splitting_again()
@@ -207,6 +211,8 @@ class Mixer(IterableDataset[Any]):
         if letter:
             overrides, epoch, applied, since = letter
             self._start = NewRun(self._start.mixture.with_overrides(overrides), epoch, applied, since)
+        if self._start.mixture.spec.stop.endless:
+            self._mailbox.note_reader(sender, iterator)
         if self._start.has_new_overrides:
             self._mailbox.answer(sender, (self._start.mixture.overrides, self._start.epoch))
         own, workers = (worker.id, worker.num_workers) if worker else (0, 1)
@@ -223,7 +229,7 @@ class _Iterator(Iterator[Any]):
         self._done = 0
         self._error: ShardmixError | None = None
         try:
-            self._state, self._numbers = mixer._own_batches()
+            self._state, self._numbers = mixer._own_batches(self)
         except ShardmixError as error:  # raised from here, it would kill a persistent worker without a word
             self._error = error
 
