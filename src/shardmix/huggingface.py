@@ -14,7 +14,8 @@ from accelerate.utils import recursively_apply
 from transformers.trainer_utils import get_last_checkpoint
 
 from shardmix.errors import ConfigError, StateError, warn
-from shardmix.process.collate import collate, pad
+from shardmix.process.collate import collate
+from shardmix.process.padding import pad
 from shardmix.torch.loader import Loader
 from shardmix.torch.mixer import Mixer
 
@@ -36,6 +37,7 @@ class _ToInputs:
     def __init__(self, mix: Mixer, data_collator: Any, wanted: set[str] | None) -> None:
         settings = mix._start.mixture.settings
         self._pad, self._collate, self._wanted = settings.pad, settings.collate, wanted
+        self._fills = settings.fills
         self._lengths = {
             shown.name: own.sample_settings.length for own in mix._start.mixture.subsets for shown in own.shown
         }
@@ -54,7 +56,7 @@ class _ToInputs:
                 "pack with by gives lists of samples, so the Trainer needs a collate that makes its inputs"
             )
         if self._pad and not isinstance(samples[0], list):
-            pad(samples, {}, self._lengths.get(samples[0].get("__subset__")))
+            pad(samples, self._fills, {}, self._lengths.get(samples[0].get("__subset__")))
         batch = self._collate(samples) if self._collate else collate(list(map(self._picked, samples)))
         if not isinstance(batch, Mapping):
             raise ConfigError(f"the Trainer needs batches that are dicts, and collate gives a {type(batch).__name__}")

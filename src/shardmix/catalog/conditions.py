@@ -11,7 +11,8 @@ from shardmix.catalog import values
 from shardmix.catalog.aspects import AspectBuckets
 from shardmix.catalog.keys import KeyTable, hashes_of
 from shardmix.catalog.value_arrays import Values
-from shardmix.config.subset import Condition, SubsetSettings
+from shardmix.config.conditions import Condition
+from shardmix.config.subset import SubsetSettings
 from shardmix.config.values import label
 from shardmix.util.arrays import Bools
 

@@ -21,7 +21,7 @@ from shardmix.formats.base import ShardFormat
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Floats, objects, places_by_value
 from shardmix.util.caches import SharedCache
-from shardmix.util.containers import open_container, packets_of, sound_file
+from shardmix.util.containers import sound_seconds
 from shardmix.util.extras import missing_extra
 from shardmix.util.npy import is_npy, read_header
 from shardmix.util.text import describe_error, printable
@@ -96,20 +96,11 @@ def _length_of(value: Any) -> Any:
     if not isinstance(value, bytes):
         return values.usable(value)
     try:
-        return read_header(io.BytesIO(value))[0][0] if is_npy(value) else _seconds(value)
+        return read_header(io.BytesIO(value))[0][0] if is_npy(value) else sound_seconds(value)
     except ImportError as error:
         raise missing_extra("audio", "the length of a sound", error) from None
     except Exception as error:  # decoders raise all kinds
         return DataError(f"it is no sound and no array, or is damaged ({describe_error(error)})")
-
-
-def _seconds(data: bytes) -> float:
-    with sound_file(data) as file:
-        if file is not None and file.frames < 2**62:
-            return file.frames / file.samplerate
-    with open_container(data) as container:
-        stream = container.streams.audio[0]
-        return float(sum(packet.duration or 0 for packet in packets_of(container, stream)) * stream.time_base)
 
 
 class Lengths:

@@ -16,7 +16,8 @@ from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.conditions import LACKS, MEETS, Splitter, split_paths
 from shardmix.catalog.keys import KeyTable
 from shardmix.catalog.value_arrays import Values
-from shardmix.config.subset import Condition, SubsetSettings
+from shardmix.config.conditions import Condition
+from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, DataError, errors_at, warn
 from shardmix.formats.base import ShardFormat
 from shardmix.plan.buckets import BucketedBatches

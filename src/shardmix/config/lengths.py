@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from shardmix.config.model import Model
 from shardmix.config.values import Count, Positive, Word, import_function
 
+IGNORED_LABEL = -100  # losses leave it out
 TooLong = Annotated[Literal["error", "split", "truncate", "drop"], Word]
 
 
@@ -56,6 +57,8 @@ class Pack(Model):
     """Pack whole samples by this stored length, and leave the rows to collate."""
     too_long: TooLong | None = None
     """What becomes of a document that is longer than a row. By default split, and with by an error."""
+    isolate: bool = True
+    """False accepts a model in which the documents of a row see each other."""
 
     @classmethod
     def longhand(cls, value: Any) -> Any:

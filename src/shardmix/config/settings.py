@@ -6,12 +6,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from shardmix.config.lengths import LengthBuckets, Pack, TooLong
+from shardmix.config.lengths import IGNORED_LABEL, LengthBuckets, Pack, TooLong
 from shardmix.config.model import Model
 from shardmix.config.rules import Scales, Stage, Stop
 from shardmix.config.storage import MIB, StorageConfig
 from shardmix.config.subset import SampleSettings, SubsetSettings
-from shardmix.config.values import Bytes, Count, Function, Positive, Whole, Word, named
+from shardmix.config.values import Bytes, Count, Function, Positive, Real, Whole, Word, named
 
 
 class OrderSettings(Model):
@@ -93,8 +93,8 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """Substitutions per rank and epoch past which the loader raises."""
     exact_resize: bool = False
     """Resize with Pillow from the full image, instead of the fast way."""
-    pad: bool = False
-    """Pad arrays of unequal first length with zeros, and add NAME_lengths."""
+    pad: bool | dict[str, Real] = False
+    """Pad arrays of unequal first length, and add NAME_lengths. {field: fill} sets what a field is padded with."""
     collate: Function | None = None
     """A function from a list of samples to a batch. In a config file, module:function."""
     batch_budget: Positive | None = None
@@ -107,6 +107,12 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """What becomes of a sample above batch_budget: error or drop. With pack, the same as its too_long."""
 
     @property
+    def fills(self) -> dict[str, float]:
+        """What `pad` fills some fields with. All others get zeros."""
+        given = self.pad if isinstance(self.pad, dict) else {}
+        return {"labels": IGNORED_LABEL, **given}
+
+    @property
     def token_pack(self) -> Pack | None:
         """`pack`, if it is of tokens and not of whole samples."""
         return None if self.pack is None or self.pack.by else self.pack
@@ -116,11 +122,13 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         return (self.pack and self.pack.too_long) or self.given_too_long or ("split" if self.token_pack else "error")
 
     def for_samples_of(self, name: str) -> SampleSettings:
-        """What is done to a subset's samples: by its own settings, or else by the mix's."""
+        """What is done to a subset's samples: by its own settings, or else by the mix's. Its kinds add to the mix's."""
         own = self.subsets[name]
         chosen = {
             key: getattr(own if getattr(own, key) is not None else self, key) for key in SampleSettings.model_fields
         }
+        if own.decode and self.decode:  # the subset's kinds come first, since the order ranks a sample's pictures
+            chosen["decode"] = own.decode | {name: kind for name, kind in self.decode.items() if name not in own.decode}
         if (pack := self.token_pack) and not (chosen["fields"] or chosen["transform"]):  # nothing else would be used
             chosen["fields"] = {pack.document_field: pack.document_field}
         return SampleSettings.model_construct(**chosen)

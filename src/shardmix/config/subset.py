@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
+from shardmix.config.conditions import Condition
 from shardmix.config.decoding import Chance, Crop, Decode
 from shardmix.config.model import Model, checked
 from shardmix.config.values import (
     Count,
     Function,
     Location,
-    Real,
     Size,
     Weight,
     Weights,
@@ -60,10 +60,6 @@ def _switches(value: Any) -> Any:
     return dict(value) | {key: on for key, on in switches.items() if on is not None}
 
 
-def _labels(value: Any) -> Any:
-    return frozenset(map(label, value if isinstance(value, Iterable) and not isinstance(value, str) else [value]))
-
-
 def _ratio(value: Any) -> Any:
     sides = [number(side) for side in value.split(":")] if isinstance(value, str) else [number(value)]
     if len(sides) > 2 or min(sides) <= 0:
@@ -79,26 +75,7 @@ def _format(value: Any) -> Any:
 FormatName = Annotated[Literal["tar", "parquet", "jsonl"], BeforeValidator(_format)]
 Fields = Annotated[dict[str, str], BeforeValidator(_picks), WithJsonSchema({"type": ["object", "array", "string"]})]
 Options = Annotated[dict[str, Any], BeforeValidator(_switches)]
-Labels = Annotated[frozenset[str], BeforeValidator(_labels), WithJsonSchema({})]
 Ratio = Annotated[str, BeforeValidator(_ratio), WithJsonSchema({"type": ["string", "number"]})]
-
-
-class Condition(Model):
-    """What a sample's value must be. A single value or a list is short for ``in``."""
-
-    among: Labels | None = Field(None, alias="in")
-    not_in: Labels | None = None
-    in_file: Location | None = Field(None, repr=False)
-    min: Real | None = None
-    max: Real | None = None
-    above: Real | None = None
-    below: Real | None = None
-
-    @classmethod
-    def longhand(cls, value: Any) -> Any:
-        if value is None or (isinstance(value, Mapping) and not value):
-            raise ValueError("give a value, a list, or a range such as {min: 0.5}")
-        return value if isinstance(value, Mapping | cls) else {"in": value}
 
 
 class Aspect(Model):

@@ -35,6 +35,17 @@ def audio(data: bytes, context: DecodeContext) -> torch.Tensor:
     return torch.from_numpy(np.ascontiguousarray(waveform))
 
 
+def stored_rate(data: bytes) -> int:
+    """Return the sample rate that decoding gives when no other is asked for."""
+    with sound_file(data) as file:
+        if file is not None:
+            return file.samplerate
+    with open_container(data) as container:
+        if not container.streams.audio:
+            raise DataError("it has no sound")
+        return container.streams.audio[0].rate
+
+
 def _from_sound_file(data: bytes, context: DecodeContext) -> tuple[Waveform, int] | None:
     if data.startswith(b"RIFF") and len(data) + 64 < int.from_bytes(data[4:8], "little") < _UNKNOWN_SIZE:
         raise DataError("it is cut off")

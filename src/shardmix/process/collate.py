@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardmix.errors import ConfigError, DataError
+from shardmix.errors import DataError
 from shardmix.util.text import first_few, printable
 
 Sample: TypeAlias = dict[str, Any]  # by the fields' names in the batch, with __key__, __url__ and __subset__
@@ -40,7 +40,7 @@ class PictureRows:
 
     def collate(self, samples: Sequence[Sample]) -> dict[str, Any]:
         """As `collate`. A field whose values are all still in their rows is there already."""
-        columns = _columns(samples)
+        columns = columns_of(samples)
         ready = {name for name in self._arrays.keys() & columns.keys() if self._untouched(name, columns[name])}
         return {
             name: torch.from_numpy(self._arrays[name]) if name in ready else _joined(name, columns) for name in columns
@@ -59,10 +59,11 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
     Arrays and numbers become tensors. Everything else stays a list, as does a field that some samples lack.
     """
-    return collate_columns(_columns(samples))
+    return collate_columns(columns_of(samples))
 
 
-def _columns(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+def columns_of(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Return the values of each field, with None where a sample lacks it."""
     names = dict.fromkeys(name for sample in samples for name in sample)
     return {name: [sample.get(name) for sample in samples] for name in names}
 
@@ -80,7 +81,7 @@ def _joined(name: str, columns: Mapping[str, list[Any]]) -> Any:
         return values
     if all(isinstance(value, _NUMBERS) for value in values):
         return _numbers(values)
-    if not all(map(_is_array, values)):
+    if not all(map(is_array, values)):
         return values
     if len({tuple(value.shape) for value in values}) > 1:
         found = _examples(columns, [str(list(value.shape)) for value in values])
@@ -100,7 +101,7 @@ def _joined(name: str, columns: Mapping[str, list[Any]]) -> Any:
 def _numbers(values: list[Any]) -> Any:
     """A tensor, or else the list if no type of tensor holds each of the numbers exactly."""
     array = np.array(values)
-    if not _is_array(array):
+    if not is_array(array):
         return values
     if array.dtype.kind in "fc":
         integers = [row for row, value in enumerate(values) if isinstance(value, int | np.integer)]
@@ -109,7 +110,7 @@ def _numbers(values: list[Any]) -> Any:
     return _tensor(array)
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     """Whether a value is a tensor, or an array of a type that tensors have."""
     return isinstance(value, torch.Tensor) or (
         isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.char not in "gG"
@@ -171,42 +172,3 @@ def _cure(values: list[Any], mixes_subsets: bool) -> str:
     return (
         "If it is a picture, give it the kind depth or mask and set resize. Otherwise use a transform, or pass collate"
     )
-
-
-def pad(samples: list[Sample], stills: Mapping[str, int], length_field: str | None = None) -> None:
-    """Bring each field's arrays to one first length with zeros, and add its true lengths as NAME_lengths.
-
-    `stills` are pictures, whose first axis is no length, unless a transform has given them other axes. Lists of
-    numbers count as arrays in the `length_field` alone, by which the samples were put into one batch.
-    """
-    if length_field:
-        _lists_to_arrays(samples, length_field)
-    for name, values in _columns(samples).items():
-        present = [value for value in values if value is not None]
-        if name.startswith("__") or not present or not all(_is_array(value) and value.ndim for value in present):
-            continue
-        lengths = [0 if value is None else len(value) for value in values]
-        if stills.get(name) == present[0].ndim:
-            continue
-        longest = max(lengths)
-        for sample, value, length in zip(samples, values, lengths):
-            if f"{name}_lengths" in sample:
-                raise ConfigError(
-                    f"pad adds the field {printable(name)}_lengths, which the samples have. Rename theirs"
-                )
-            sample[f"{name}_lengths"] = length
-            if value is not None and length < longest:
-                shape = (longest, *value.shape[1:])
-                sample[name] = (
-                    value.new_zeros(shape) if isinstance(value, torch.Tensor) else np.zeros(shape, value.dtype)
-                )
-                sample[name][:length] = value
-
-
-def _lists_to_arrays(samples: list[Sample], name: str) -> None:
-    lists = [sample.get(name) for sample in samples]
-    if not all(isinstance(own, list) for own in lists):
-        return
-    kinds = set().union(*(map(type, own or ()) for own in lists))
-    for sample in samples if kinds <= {int, float} else ():
-        sample[name] = np.array(sample[name], np.float64 if float in kinds else np.int64)

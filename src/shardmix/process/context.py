@@ -15,6 +15,7 @@ class DecodeContext(NamedTuple):
     limits: Limits
     resized: bool  # whether its subset's pictures are brought to a size
     exact_resize: bool
+    pads: bool  # whether arrays of unequal length are padded, and arrive with their lengths
     warn: Callable[[str], None]  # says what was lost and names the cure. The user sees each text once
     seen: dict[str, Any]  # to compare a sample with earlier ones. All fields with one name in the batch share it
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from shardmix.config.lengths import IGNORED_LABEL
 from shardmix.errors import BadSample, DataError
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan.packing import LENGTH, START, WHOLE
@@ -18,7 +19,6 @@ from shardmix.util.arrays import starts_of
 from shardmix.util.text import printable
 
 T = TypeVar("T")
-IGNORED = -100  # the label that losses leave out
 _ARRAYS = ("input_ids", "position_ids", "sequence_ids", "labels")
 
 
@@ -91,7 +91,7 @@ class TokenRows:
             filled = starts.pop()
             ids[filled:], sequences[filled:] = self._tokenizer.padding, -1
             positions[filled:] = self._positions[: self._length - filled]
-            labels[:filled], labels[filled:] = ids[:filled], IGNORED
+            labels[:filled], labels[filled:] = ids[:filled], IGNORED_LABEL
             for start in starts:
-                labels[start] = IGNORED
+                labels[start] = IGNORED_LABEL
         return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -13,9 +13,10 @@ import torch
 from shardmix.errors import BadSample
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import key_of
-from shardmix.process.collate import PictureRows, Sample, collate_columns, pad
+from shardmix.process.collate import PictureRows, Sample, collate_columns
 from shardmix.process.decoding import Decoding
 from shardmix.process.packing import TokenRows, collate_rows, in_rows
+from shardmix.process.padding import pad
 from shardmix.process.substitution import Substitution, check_substitutions
 from shardmix.process.transforms import seeded, transformed
 from shardmix.read.batches import BatchReader
@@ -153,7 +154,7 @@ class Pipeline:
         if rows is None:
             return samples
         if self._settings.pad:
-            pad(samples, rows.stills, self._shards.subsets[raw.subset[0]].sample_settings.length)
+            pad(samples, self._settings.fills, rows.stills, self._shards.subsets[raw.subset[0]].sample_settings.length)
         return (self._settings.collate or rows.collate)(samples)
 
     def _decoded(self, raw: RawBatch, rows: PictureRows | None = None) -> list[Sample]:
@@ -171,7 +172,7 @@ class Pipeline:
         rows = in_rows(raw.row_bounds, self._samples(raw, pictures))
         if pictures:
             for samples in rows:
-                pad(samples, pictures.stills)
+                pad(samples, self._settings.fills, pictures.stills)
         return (self._settings.collate or collate_rows)(rows) if self._collated else rows
 
     def _transformed(self, raw: RawBatch, row: int, sample: Sample) -> Sample:

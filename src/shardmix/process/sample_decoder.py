@@ -82,7 +82,15 @@ class SampleDecoder:
             self._decoders.clear()
             self._seen.clear()
         seen = self._seen.setdefault(column.name, {})
-        context = DecodeContext(kind, self._settings.limits, self._resized, self._settings.exact_resize, warn, seen)
+        context = DecodeContext(
+            kind,
+            self._settings.limits,
+            self._resized,
+            self._settings.exact_resize,
+            bool(self._settings.pad),
+            warn,
+            seen,
+        )
         self._decoders[column] = decoder, context
         return decoder, context
 

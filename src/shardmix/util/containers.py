@@ -47,3 +47,13 @@ def packets_of(container: Any, stream: Any) -> list[Any]:
     if cut_off:
         raise DataError("it is empty or cut off")
     return own
+
+
+def sound_seconds(data: bytes) -> float:
+    """Return the length of a sound."""
+    with sound_file(data) as file:
+        if file is not None and file.frames < 2**62:
+            return file.frames / file.samplerate
+    with open_container(data) as container:
+        stream = container.streams.audio[0]
+        return float(sum(packet.duration or 0 for packet in packets_of(container, stream)) * stream.time_base)
