@@ -68,6 +68,11 @@ class Pack(Model):
     def document_field(self) -> str:
         return self.field or ("input_ids" if self.tokenizer is None else "text")
 
+    @property
+    def token_fields(self) -> list[str]:
+        """The names of the fields that may have an entry for each token."""
+        return [self.document_field]
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.by and (self.field or self.tokenizer is not None or self.end_token is not None):
