@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.listing import Origin, first_with_samples
+from shardmix.catalog.row_paths import FileNames, Partitions
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat, Summary
 from shardmix.util import urls
@@ -87,6 +88,27 @@ class Catalog:
         """The first that has samples, which stands for all where one is looked into."""
         return first_with_samples(self.rows)
 
+    @property
+    def has_numbered_keys(self) -> bool:
+        """Whether its samples are rows without a key column, which go by their file and their number in it."""
+        return self.format.has_rows and not self.key
+
+    @functools.cached_property
+    def partitions(self) -> Partitions:
+        """The columns that its folders' names give. Tars have none."""
+        return Partitions.of(self.addresses() if self.format.has_rows else [])
+
+    @functools.cached_property
+    def _file_names(self) -> FileNames:
+        return FileNames.of(self.addresses())
+
+    def key_prefix(self, shard: int) -> str:
+        """Return what stands before the number in a row's numbered key. No two shards have the same."""
+        return self._file_names.key_prefix(shard, self.url(shard))
+
+    def addresses(self) -> list[str]:
+        return [self.url(shard) for shard in range(len(self.rows))]
+
     def url(self, shard: int) -> str:
         return (
             self.url_bytes[self.url_starts[shard] : self.url_starts[shard + 1]]
@@ -131,14 +153,14 @@ class Join:
     name: str
     catalog: Catalog
     missing: str  # the setting
-    partner_shards: Ints | None  # for each shard, the one that has its partners. They are then looked up on demand
-    partners: NDArray[np.signedinteger] | None  # or else for each sample, its partner's number, or -1 if it has none
+    partner_shards: Ints | None  # for each shard, the one that has its partners, if the shards correspond
+    partners: NDArray[np.signedinteger] | None  # each sample's partner, or -1. None if they are looked up on demand
     is_read: bool = True  # or else it serves only the selection
 
     @functools.cached_property
     def is_scattered(self) -> bool:
         """Whether neighbouring samples mostly have their partners far apart."""
-        if self.partners is None:
+        if self.partners is None or self.partner_shards is not None:
             return False
         found = self.partners[:_COMPARED]
         steps = np.abs(np.diff(found[found >= 0]))

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.config.values import number
+from shardmix.config.values import label, number
 from shardmix.util.arrays import Floats, Ints
 
 _EXACT = 2**53  # floats hold all integers below this
@@ -49,8 +50,27 @@ class Values:
         return compute(distinct) if codes is None else compute(distinct)[codes]
 
 
+def spellings(distinct: list[Any]) -> list[list[str]]:
+    """Return the labels by which a condition may name some values: one list, or two if there are decimals.
+
+    The decimal 1.50 is named by its stored text, and by the number 1.5.
+    """
+    kinds = set(map(type, distinct))
+    stored = distinct if kinds == {str} else list(map(label, distinct))
+    if Decimal not in kinds:
+        return [stored]
+    return [stored, [_shortest(value) if type(value) is Decimal else label(value) for value in distinct]]
+
+
+def _shortest(value: Decimal) -> str:
+    """Spell a decimal as the number that equals it. One with more digits than a float holds keeps them."""
+    if value == int(value):
+        return str(int(value))
+    return label(float(value)) if Decimal(repr(float(value))) == value else format(value, "f").rstrip("0")
+
+
 def _as_number(value: Any) -> float:
     try:
-        return float(number(value))
+        return float(value if type(value) is Decimal else number(value))
     except (ValueError, OverflowError):
         return np.nan

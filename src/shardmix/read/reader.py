@@ -16,6 +16,13 @@ from shardmix.util.arrays import Bools, Ints, Objects
 OVERHEAD = 300  # bytes that Python and numpy spend on one held value
 NULL = object()  # a row's stored null in a `RawBatch`, where None means that the sample has no such field
 
+_MUTABLE = frozenset((list, dict, np.ndarray))
+
+
+def has_marker(values: list[Any], marker: object) -> bool:
+    """Tell whether None or `NULL` is among a column's values. ``in`` would fail on the arrays of a tensor column."""
+    return type(marker) in map(type, values)
+
 
 @dataclass(frozen=True, eq=False)
 class SampleRequest:
@@ -46,11 +53,11 @@ class Fetched(NamedTuple):
         return Fetched(self.ids[rows], self.sizes[rows], self.keys[rows], columns)
 
     def unchangeable(self) -> "Fetched":
-        """Those that can be delivered again. A transform may have changed a list or a dict."""
+        """Drop the samples that hold lists, dicts or arrays, which a transform may have changed."""
         kept = np.ones(len(self.ids), bool)
         for column, values in self.columns.items():
-            if column.of_row and not {list, dict}.isdisjoint(map(type, values)):
-                kept &= [type(value) not in (list, dict) for value in values]
+            if column.of_row and not _MUTABLE.isdisjoint(map(type, values)):
+                kept &= [type(value) not in _MUTABLE for value in values]
         return self if kept.all() else self.only(kept)
 
 

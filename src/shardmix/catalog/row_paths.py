@@ -1,0 +1,142 @@
+"""What the addresses of Parquet and JSON Lines files say about their rows: partition columns, and numbered keys."""
+
+import math
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+from urllib.parse import unquote
+
+import numpy as np
+
+from shardmix.util import urls
+from shardmix.util.arrays import Ints, Objects, objects
+
+Path: TypeAlias = tuple[str, ...]  # an address's folders from the top, and then its name
+
+_PARTITION = re.compile(r"([^=]+)=([^=]*)")  # writers escape any further equals sign
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_TRUTH = {"true": True, "false": False, "True": True, "False": False}
+
+
+def path_of(url: str) -> Path:
+    """Split an address, without its secrets. Of a command, only the shard's name is no secret."""
+    if urls.is_pipe(url):
+        return (urls.redact_url(url).rpartition(" ")[2],)
+    if urls.is_local(url):
+        return tuple(url.split("/"))
+    parts = urls.without_secrets(url).split("/")
+    return tuple(map(unquote, parts) if urls.is_http(url) else parts)
+
+
+def root_depth(paths: Sequence[Path]) -> int:
+    """Count the folders from the top that all files share."""
+    return len(os.path.commonprefix([path[:-1] for path in paths]))
+
+
+def _table_depth(paths: Sequence[Path]) -> int:
+    """Count the folders down to the table's own: those that all files share, less partition folders at their end.
+
+    So ``table/lang=de/*.parquet`` has the column ``lang``, and ``runs/seed=1/table/*.parquet`` has no ``seed``.
+    """
+    depth = root_depth(paths)
+    while depth and _PARTITION.fullmatch(paths[0][depth - 1]):
+        depth -= 1
+    return depth
+
+
+class Partitions(NamedTuple):
+    """The columns that Hive's folders, such as ``lang=de/``, give to all rows of the files below them."""
+
+    folder_of_shard: Ints
+    columns: dict[str, Objects]  # with a value for each folder, which is None for null
+
+    @classmethod
+    def of(cls, addresses: Sequence[str]) -> "Partitions":
+        paths = [path_of(url) for url in addresses] if any("=" in url or "%3" in url for url in addresses) else []
+        top = _table_depth(paths)
+        numbers: dict[Path, int] = {}
+        folder_of_shard = np.array([numbers.setdefault(path[top:-1], len(numbers)) for path in paths], np.int64)
+        texts = [_partition_texts(folders) for folders in numbers]
+        names = dict.fromkeys(name for of_folder in texts for name in of_folder)
+        columns = {name: objects(_typed([of_folder.get(name) for of_folder in texts])) for name in names}
+        return cls(folder_of_shard, columns)
+
+    def of_shard(self, shard: int) -> dict[str, Any]:
+        """Return the value that each column has in one shard."""
+        return {name: values[self.folder_of_shard[shard]] for name, values in self.columns.items()}
+
+
+def _partition_texts(folders: Path) -> dict[str, str | None]:
+    matches = filter(None, map(_PARTITION.fullmatch, folders))
+    return {unquote(match[1]): None if match[2] == _NULL else unquote(match[2]) for match in matches}
+
+
+def _typed(texts: list[str | None]) -> list[Any]:
+    """Give a column the first type that holds all its values as they are written. So ``007`` stays text."""
+    converters: tuple[Callable[[str], Any], ...] = (_integer, _real, _TRUTH.__getitem__)
+    for convert in converters:
+        try:
+            return [None if text is None else convert(text) for text in texts]
+        except (ValueError, KeyError):
+            continue
+    return texts
+
+
+def _integer(text: str) -> int:
+    number = int(text)
+    if str(number) != text:
+        raise ValueError("an integer is not written that way")
+    return number
+
+
+def _real(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number) or repr(number) not in (text, f"{text}.0"):
+        raise ValueError("a float is not written that way")
+    return number
+
+
+class FileNames(NamedTuple):
+    """What the files of one catalog are called in the keys of rows that have no key column.
+
+    Where the files' names differ, those are used. Otherwise every file gets the same number of folders: its partition
+    folders, and as many more as it takes to tell all files apart. Folders above the table are never used, so keys
+    stay when the data moves. New files change them only if they need more folders.
+    """
+
+    top: int = 0  # the leading parts of a path that are never used
+    parts: int = 1  # the most that are used, from its end
+    repeats: dict[int, int] = {}  # numbers, from 2, for shards that no folder tells from an earlier one
+
+    @classmethod
+    def of(cls, addresses: Sequence[str]) -> "FileNames":
+        if len(set(map(_name_of, addresses))) == len(addresses):
+            return cls()
+        paths = [path_of(url) for url in addresses]
+        top, distinct_paths = _table_depth(paths), len(set(paths))
+        parts = max(_parts_with_partitions(path[top:]) for path in paths)
+        while len({path[top:][-parts:] for path in paths}) < distinct_paths:
+            parts += 1
+        times_seen, repeats = Counter[Path](), {}
+        for shard, path in enumerate(paths):  # commands, or URLs that differ only in a query, which may be secret
+            times_seen[path] += 1
+            if times_seen[path] > 1:
+                repeats[shard] = times_seen[path]
+        return cls(top, parts, repeats)
+
+    def key_prefix(self, shard: int, url: str) -> str:
+        """Return what stands before a row's number in its key, such as ``2024/000.parquet:``."""
+        name = _name_of(url) if self.parts == 1 else "/".join(path_of(url)[self.top :][-self.parts :])
+        return f"{name}#{self.repeats[shard]}:" if shard in self.repeats else f"{name}:"
+
+
+def _name_of(url: str) -> str:
+    return path_of(url)[-1] if urls.is_pipe(url) else urls.name_of(url)
+
+
+def _parts_with_partitions(path: Path) -> int:
+    """Count a path's parts from its first partition folder on, or only its name if it has none."""
+    first = next((place for place, folder in enumerate(path[:-1]) if _PARTITION.fullmatch(folder)), len(path) - 1)
+    return len(path) - first
