@@ -1,7 +1,7 @@
 """What the addresses of Parquet and JSON Lines files say about their rows: partition columns, and numbered keys."""
 
+import itertools
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -32,7 +32,8 @@ def path_of(url: str) -> Path:
 
 def root_depth(paths: Sequence[Path]) -> int:
     """Count the folders from the top that all files share."""
-    return len(os.path.commonprefix([path[:-1] for path in paths]))
+    levels = zip(*{path[:-1] for path in paths})
+    return len(list(itertools.takewhile(lambda folders: len(set(folders)) == 1, levels)))
 
 
 def _table_depth(paths: Sequence[Path]) -> int:

@@ -68,6 +68,18 @@ class Derived(str):
         names = self.chosen(fields, has_rows)
         return _inside(fields[names[0]], names[1:]) if names else None
 
+    def sources_in(self, rows: Rows, fields: Container[str]) -> list[Any]:
+        """Return `source_in` each of some decoded rows, which have these columns."""
+        names = self.chosen(fields, has_rows=True)
+        if not names:
+            return [None] * len(rows)
+        return [_inside(value, names[1:]) for value in rows.values(names[0], compact=True)]
+
+    @property
+    def reads(self) -> list[str]:
+        """All stored fields that the value may be worked out from."""
+        return self.choices
+
     def values(self, sources: list[Any], keys: Sequence[str], storage: Storage) -> list[Any]:
         """None where the source is. Where damage is tolerated, also where that is damaged."""
         found: list[Any] = [source if isinstance(source, DataError) else None for source in sources]
@@ -231,12 +243,7 @@ def _from_columns(
     def of_path(path: str, rows: Rows, first: int) -> Values:
         names = _split(path, fields)
         if isinstance(path, Derived):
-            names = path.chosen(fields, has_rows=True)
-            sources = (
-                [_inside(own, names[1:]) for own in rows.values(names[0], compact=True)]
-                if names
-                else [None] * len(rows)
-            )
+            sources = path.sources_in(rows, fields)
             keys = [f"{prefix}{number}" for number in range(first, first + len(rows))]
             return Values(path.values(sources, keys, storage))
         if path == IMAGE_SIZE:
@@ -255,7 +262,7 @@ def _from_columns(
     first, prefix = 0, row_key_prefix(url)
     try:
         shard = shard_format.open(storage, url, known)
-        stored = (own for path in paths for own in getattr(path, "choices", [path.removeprefix(_KEY_COLUMN)]))
+        stored = (own for path in paths for own in getattr(path, "reads", [path.removeprefix(_KEY_COLUMN)]))
         named = {name for path in stored for name in _split(path, shard.fields)[:1]}
         fields = [field for field in shard.fields if field in named or IMAGE_SIZE in paths]
         if not fields:

@@ -84,7 +84,7 @@ class RowReader:
         self._piece_bytes = int(np.clip(budget.decoding // 4 // places.sum(), _SMALLEST_PIECE, _LARGEST_PIECE))
         self._page_bytes: dict[Catalog, int] = {}  # the longest that a scan has met
         pack = shards.settings.token_pack  # its ids need not become Python's lists, unless the user's code sees them
-        self._ids_field = pack.document_field if pack and not shards.mixture.changes_samples else None
+        self._token_fields = set(pack.token_fields if pack and not shards.mixture.changes_samples else ())
         self._waiting: dict[Section, list[Want]] = {}
         # By catalog: the bytes that rows took once they were decoded, and those that were expected of them.
         self._decoded = np.array([[catalog.sample_bytes] * 2 for catalog in shards.catalogs], float)
@@ -232,7 +232,7 @@ class RowReader:
             if rows := all_rows[own]:
                 raw.put_keys(rows, part.rows.keys(own) or [])
                 for column in part.columns:
-                    values = part.rows.values(column.field, own, compact=column.name == self._ids_field)
+                    values = part.rows.values(column.field, own, compact=column.name in self._token_fields)
                     faulty = column.of_row and DataError in map(type, values)
                     put_values(self._shards, raw, column, rows, with_nulls(values) if column.of_row else values, faulty)
         for place in range(start, stop) if located.failures else ():
