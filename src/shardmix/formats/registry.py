@@ -11,14 +11,13 @@ from shardmix.formats.tar.format import TAR
 from shardmix.util import urls
 from shardmix.util.text import first_few
 
-# Where a folder has several, the first of these is taken, and the files of the others are likely its metadata.
-FORMATS: dict[str, ShardFormat] = {own.name: own for own in (TAR, PARQUET, JSONL)}
+FORMATS: dict[str, ShardFormat] = {known.name: known for known in (TAR, PARQUET, JSONL)}
 
 
 def format_in_name(url: str) -> ShardFormat | None:
     """The format that a file's name says. A command's arguments may say anything, so they are not asked."""
     name = "" if urls.is_pipe(url) else urls.name_of(url).lower()
-    return next((own for own in FORMATS.values() if name.endswith(own.suffixes)), None)
+    return next((known for known in FORMATS.values() if name.endswith(known.suffixes)), None)
 
 
 def format_of(shards: Sequence[str]) -> ShardFormat:
@@ -27,7 +26,7 @@ def format_of(shards: Sequence[str]) -> ShardFormat:
         return TAR
     found = {format_in_name(url) or (JSONL if is_json(url) else TAR): url for url in shards}
     if len(found) > 1:
-        examples = " and ".join(f"{own.name} ({urls.redact_url(url)})" for own, url in found.items())
+        examples = " and ".join(f"{kind.name} ({urls.redact_url(url)})" for kind, url in found.items())
         raise ConfigError(
             f"the shards are of several formats: {examples}. Make each a subset of its own, or join them by key"
         )

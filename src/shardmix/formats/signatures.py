@@ -1,49 +1,125 @@
-"""Tells by a file's first bytes what it is, so that one of another format is not called damaged."""
+"""Tells by a file's first bytes what it is, so that one of another format is not called damaged.
 
+Bare token ids may begin with any few bytes. So a pattern here is long enough not to match them by chance, and the
+patterns of text are tried only on text.
+"""
+
+import codecs
+import json
 import re
-
-from shardmix.util.text import to_text
 
 _FORMATS = {"tar": "a tar", "parquet": "Parquet", "jsonl": "JSON Lines"}
 _CONVERT = "which shardmix does not read. Convert it to tar, Parquet or JSON Lines"
+_PACK = "and no shard. Pack such files with `tar --sort=name`"
+_CRC32C_POLYNOMIAL, _TFRECORD_MASK = 0x82F63B78, 0xA282EAD8
+
+ONE_JSON_ARRAY = (
+    "it is one JSON document, an array, and JSON Lines has an object on each line. Convert it with "
+    "`jq -c '.[]' FILE > FILE.jsonl`"
+)
+ONE_JSON_OBJECT = (
+    "it is one JSON document, an object, and JSON Lines has an object on each line. Convert it with "
+    "`jq -c '.KEY[]' FILE > FILE.jsonl`, where KEY holds the samples"
+)
 
 _BINARY = {
     rb".{257}ustar(\x00|  \x00)": "tar",
     rb"PAR1": "parquet",
     rb"PARE": "it is encrypted Parquet, which shardmix does not read",
+    rb"PK\x03\x04.{26}[^\x00]{0,200}?data\.pkl": f"it is a file of torch.save, {_CONVERT}",
+    rb"PK\x03\x04.{26}[^\x00/]{0,200}?\.npy": f"it is a zip file of numpy arrays (.npz), {_CONVERT}",
     rb"PK\x03\x04": "it is a zip file, which shardmix does not read. Repack it with `tar --sort=name`",
-    rb"ARROW1|FEA1|\xff{4}.{3}\x00": f"it is an Arrow or Feather file, {_CONVERT}",
+    rb"ARROW1|FEA1|\xff{4}.{3}\x00[\x04-\x40]\x00{3}": f"it is an Arrow or Feather file, {_CONVERT}",
     rb"\x89HDF\r\n": f"it is an HDF5 file, {_CONVERT}",
     rb"\x93NUMPY": f"it is a numpy array, {_CONVERT}",
+    rb'.{4}\x00{4}\{\s*"': f"it is a safetensors file, {_CONVERT}",
+    rb"MMIDIDX\x00\x00|TNTIDX\x00\x00": f"it is the index of a Megatron or fairseq token file, {_CONVERT}",
     rb"SQLite format 3\x00": f"it is an SQLite database, {_CONVERT}",
     rb"Obj\x01": f"it is an Avro file, {_CONVERT}",
     rb"ORC[^ -~]": f"it is an ORC file, {_CONVERT}",
     rb".{16}\xde\xc0\xef\xbe": f"it is an LMDB database, {_CONVERT}",
-    rb"[^\x00].{3}\x00{4}.{4}\x0a": f"it is a TFRecord file, {_CONVERT}",
-    rb"\x80[\x02-\x05]": f"it is a pickle, {_CONVERT}",
-    rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18": "it is packed with 7z, rar or lz4. Unpack it, or use gzip or zstd",
+    rb"\x0a\x23\xd7\xce": f"it is an MXNet RecordIO file, {_CONVERT}",
+    rb"WARC/1\.": f"it is a WARC file, {_CONVERT}",
+    rb"\x80[\x04\x05]\x95.{4}\x00{4}|\x80[\x02\x03]([\]}]q\x00|c[\w.]+\n|\x8a\x0al\xfc)": f"it is a pickle, {_CONVERT}",
+    rb"\xff\xd8\xff[\xdb\xe0-\xef]|\x89PNG\r\n|GIF8[79]a|RIFF.{4}WEBP": f"it is one picture, {_PACK}",
+    rb"RIFF.{4}(WAVE|AVI )|fLaC|OggS|ID3[\x02-\x04]\x00|.{4}ftyp|\x1a\x45\xdf\xa3": f"it is one media file, {_PACK}",
+    rb"%PDF-": f"it is one PDF document, {_PACK}",
+    rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|\xff\x06\x00\x00sNaPpY": (
+        "it is packed with 7z, rar, lz4 or snappy. Unpack it, or use gzip or zstd"
+    ),
 }
 _TEXT = {
     r"version https://git-lfs": "it is a Git LFS pointer, and not the data. Run `git lfs pull`",
-    r"<(!doctype|html|head|\?xml|error)": (
+    r"<(!doctype html|html|head)|(<\?xml[^>]*>\s*)?<error": (
         "it is an HTML or XML page, probably a server's error saved as the shard. Download it again"
     ),
-    r'\[\s*(\{|\]\s*$)|\{[ \t]*[\r\n]+\s*"': (
-        "it is one JSON document, and JSON Lines has an object on each line. Convert it with `jq -c '.[]'`"
-    ),
+    r"<\?xml|<!doctype|<\w+ xmlns": f"it is an XML document, {_CONVERT}",
+    r"\[\s*(\{|\]\s*$)": ONE_JSON_ARRAY,
+    r'\{[ \t]*[\r\n]+\s*"': ONE_JSON_OBJECT,
     r"\{": "jsonl",
-    r"[^{\r\n\x00]*[,;\t][^{\r\n\x00]*[\r\n]+(?![\s\S]*[\r\n]\{)[^{\r\n\x00]": f"it looks like CSV or TSV, {_CONVERT}",
+    # Short names of columns, and no line of JSON after them.
+    r'("[^"\r\n]*"|[\w./#-]*( [\w./#-]+){0,2}?)([,;\t]("[^"\r\n]*"|[\w./#-]+( [\w./#-]+){0,2}?))+'
+    r"[\r\n]+(?![\s\S]*[\r\n]\{)[^{\r\n]": f"it looks like CSV or TSV, {_CONVERT}",
 }
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+_START_OF_A_TAR = re.compile(rb"[^\x00-\x1f]{1,100}\x00*[0-7 ]{0,7}\Z|.{100}[0-7 ]{6,7}\x00|.{124}[0-7]{11}", re.DOTALL)
 
 
 def another_format(head: bytes, expected: str) -> str | None:
-    """What is wrong with a file that starts with these bytes, if they are not of the `expected` format."""
-    text = to_text(head[: len(head) & -4] or head, "replace").lstrip()
-    found = next((kind for pattern, kind in _BINARY.items() if re.match(pattern, head, re.DOTALL)), None)
-    found = found or next((kind for pattern, kind in _TEXT.items() if re.match(pattern, text, re.IGNORECASE)), None)
-    if found is None or found == expected:
+    """Say what a file with these first bytes is. None if it may be of the `expected` format, whole or damaged."""
+    text = _as_text(head)
+    found = _binary_kind(head)
+    if found is None and text is not None:
+        found = next((kind for pattern, kind in _TEXT.items() if re.match(pattern, text, re.IGNORECASE)), None)
+    if found == expected:
         return None
+    if found is None:
+        return _unknown_kind(head, text, expected)
     if found not in _FORMATS:
         return found
     cure = f"it is {_FORMATS[found]}, not {_FORMATS[expected]}. Set format: {found}"
     return f"{cure}. If it is a server's error saved as the shard, download it again" if found == "jsonl" else cure
+
+
+def _as_text(head: bytes) -> str | None:
+    """Return the text without its leading white space, or None for binary data. The last character may be cut."""
+    encoding = json.detect_encoding(head) if head.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(head)
+    except UnicodeError:
+        return None
+    return None if _CONTROL.search(text) else text.lstrip()
+
+
+def _binary_kind(head: bytes) -> str | None:
+    found = next((kind for pattern, kind in _BINARY.items() if re.match(pattern, head, re.DOTALL)), None)
+    if found is None and head[4:8] == bytes(4) and head[8:12] == _tfrecord_checksum(head[:8]):
+        return f"it is a TFRecord file, {_CONVERT}"
+    return found
+
+
+def _tfrecord_checksum(data: bytes) -> bytes:
+    """Return the masked CRC-32C that follows a record's length."""
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (_CRC32C_POLYNOMIAL if crc & 1 else 0)
+    crc ^= 0xFFFFFFFF
+    return (((crc >> 15 | crc << 17) + _TFRECORD_MASK) % 2**32).to_bytes(4, "little")
+
+
+def _unknown_kind(head: bytes, text: str | None, expected: str) -> str | None:
+    """Describe a file without a known signature, unless it has something of the expected format."""
+    if not head.strip(b"\0"):  # as in a download that has only reserved its room
+        return None
+    if expected == "jsonl" and (text is not None or re.search(rb'\{\s*"|"[:}]', head.replace(b"\0", b""))):
+        return None  # its lines are judged one by one
+    if expected == "tar" and _START_OF_A_TAR.match(head):
+        return None
+    if text is not None:
+        return f"it is text, and not {_FORMATS[expected]}. Convert it to JSON Lines, with an object on each line"
+    return (
+        f"it is not {_FORMATS[expected]}, and its first bytes do not tell what it is. If it holds bare token ids or "
+        "other raw data, convert it to tar, Parquet or JSON Lines"
+    )

@@ -9,8 +9,9 @@ from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats import suffixes
 from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, OffsetFormat, Sample, Summary, Visit
+from shardmix.formats.links import refuse_skipped_links
 from shardmix.formats.tar import offsets
-from shardmix.formats.tar.samples import LOST, TarShard, parse_sample, values_of
+from shardmix.formats.tar.samples import TarShard, parse_sample, values_of
 from shardmix.formats.tar.sidecars import SIDECARS
 from shardmix.formats.tar.walk import BLOCK, check_header
 from shardmix.storage.base import Stat
@@ -28,7 +29,6 @@ class Tar(OffsetFormat):
     name = "tar"
     suffixes = suffixes.TAR
     sidecars = SIDECARS
-    losses = dict.fromkeys(LOST, "To keep them, repack with `tar -h --hard-dereference`")
     lead_bytes = BLOCK
 
     def stem(self, url: str) -> str | None:
@@ -86,6 +86,7 @@ def _scan(shard: TarShard, storage: Storage, url: str, values: bool) -> Generato
     with contextlib.closing(shard.samples(values, _REMEMBERED_KEYS, tolerate)) as samples:
         for key, files in samples:
             yield key, values_of(files)
+    refuse_skipped_links(shard.notes, storage.limits)
 
 
 TAR = Tar()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from shardmix.errors import DataError
 from shardmix.formats.base import WHOLE, Summary, Visit
+from shardmix.formats.merging import MERGED, FieldCensus
 from shardmix.formats.offsets import Row, Writer
 from shardmix.formats.tar.samples import TarShard, values_of
 from shardmix.formats.tar.walk import SPARSE, Member
@@ -25,7 +26,7 @@ def rows_of(files: Mapping[str, Member]) -> list[Row]:
 
 def build(storage: Storage, url: str, stat: Stat, visit: Visit | None, values: bool) -> tuple[Summary, bytes]:
     """Walk a shard and make its offsets file, as `ShardFormat.build_index` says."""
-    shard, writer, damage = TarShard(storage, url), Writer(), None
+    shard, writer, census, damage = TarShard(storage, url), Writer(), FieldCensus(), None
 
     def note(repeat: DataError) -> None:
         nonlocal damage
@@ -35,12 +36,15 @@ def build(storage: Storage, url: str, stat: Stat, visit: Visit | None, values: b
         with contextlib.closing(shard.samples(values, on_repeat=note)) as samples:
             for key, files in samples:
                 writer.add(key, rows_of(files))
+                census.add(key, files)
                 if visit:
                     visit(key, values_of(files))
     except NotFound:
         raise
     except DataError as error:
         damage = str(error)
+    if merged := census.merged():
+        shard.notes[MERGED] = len(merged)
     mark = writer.mark()
     summary = Summary(
         samples=writer.samples,

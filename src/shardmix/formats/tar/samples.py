@@ -17,6 +17,7 @@ from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.base import REPEATED, RESERVED
 from shardmix.formats.compression import Peeked, Unpacked, compression_of
+from shardmix.formats.links import LONE_HARD_LINKS
 from shardmix.formats.tar.seen_keys import SeenKeys
 from shardmix.formats.tar.walk import FILE, LINK, Member, Walk, quoted
 from shardmix.storage.base import BytesSource, Source
@@ -27,7 +28,6 @@ from shardmix.util.text import printable
 
 Sample: TypeAlias = tuple[str, dict[str, Member]]
 
-LOST = ("symbolic links, skipped", "hard links without a sample of their own, skipped")
 _META = re.compile(rb"__[^/]*__($|/)|(.*/)?__MACOSX/", re.DOTALL).match
 _NO_LIMIT = 2**62
 _RENAME = "A key ends at the first dot of a file's name, and fields ignore case. Rename or remove one of the files"
@@ -62,7 +62,7 @@ def samples_of(
         if not linked:
             yield text, fields
         elif len(fields) == 1:  # a second name for a file that is already a sample's
-            notes[LOST[1]] += 1
+            notes[LONE_HARD_LINKS] += 1
         else:
             notes["hard links"] += 1
             yield text, {name: follow(file) if file.kind == LINK else file for name, file in fields.items()}

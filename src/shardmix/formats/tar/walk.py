@@ -12,6 +12,7 @@ from zlib import adler32
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
+from shardmix.formats.links import SYMBOLIC_LINKS
 from shardmix.formats.signatures import another_format
 from shardmix.formats.tar import extensions
 from shardmix.storage.base import Source, changed
@@ -47,6 +48,7 @@ _RECORD, _TAPE_RECORD, _LARGEST_RECORD = 20 * BLOCK, 126 * BLOCK, 4 * 2**20
 _READ_BYTES, _LONGEST_READ = 2**18, 2**26
 _LARGE_FILE, _HEADERS_BYTES = 2**15, 2**13  # between large files whose payloads are not wanted, little is read
 _CURE = "Copy or download the shard again"
+_RAW = "If it holds raw data, convert it to tar, Parquet or JSON Lines. If it was a tar, its start is lost"
 _sums: dict[bytes, int] = {}  # checksum fields that were seen, each with its header's sum of bytes
 
 
@@ -164,8 +166,8 @@ class Walk:
             holes = extensions.old_sparse(header, self._block, self._limits.pax_bytes)
         name, size, offset = self._name, self._size, self._base + self._at
         if kind in _NO_PAYLOAD:
-            if kind == _SYMBOLIC_LINK and b"." in name.rpartition(b"/")[2]:
-                self._notes["symbolic links, skipped"] += 1
+            if kind == _SYMBOLIC_LINK and name.rpartition(b"/")[2].find(b".") > 0:  # it is named as a field is
+                self._notes[SYMBOLIC_LINKS] += 1
             return Member(name, LINK, start, offset, 0, check, link) if kind == _HARD_LINK else None
         claimed = size if holes is None else max(size, holes.size)
         if claimed > self._limits.member_bytes:
@@ -227,6 +229,8 @@ class Walk:
         spare = _RECORD if goes_on and not length % _RECORD else 0  # an empty archive among joined ones
         blocking = min(length & -length, _LARGEST_RECORD)  # a large blocking factor pads to a power of two's multiple
         blocking = max(blocking, 0 if length % _TAPE_RECORD else _TAPE_RECORD)
+        if not where and goes_on and zeros % BLOCK:  # raw data, such as a mask, may begin with zeros
+            raise DataError(f"it begins with {zeros} zeros, and is not a tar. {_RAW}")
         if zeros > max(padding + spare, blocking + 2 * BLOCK):
             raise DataError(
                 f"it holds only zeros for a stretch from byte {where} on, as a half-done download does. {_CURE}. "

@@ -1,0 +1,122 @@
+"""Refuses tars in which dots in the files' names have merged several samples into one."""
+
+import contextlib
+import itertools
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+
+from shardmix.config.subset import ShardSettings
+from shardmix.errors import ConfigError, DataError
+from shardmix.formats.base import FIELD, Summary
+from shardmix.formats.merging import MERGED, FieldCensus, doubtful_parts, parts_of, pattern_of, unknown_parts
+from shardmix.formats.offsets import PAGE, Offsets
+from shardmix.formats.registry import FORMATS
+from shardmix.storage.storage import Storage
+from shardmix.util.arrays import starts_of
+from shardmix.util.text import first_few, printable
+
+_ENOUGH_SAMPLES = 16  # to tell which parts come again
+_ENOUGH_FILES = 2**12  # of another shard, which may be one endless sample
+
+
+@dataclass
+class MergeCheck:
+    """Looks into those tars of one subset or join whose fields give a reason, and raises `ConfigError` for a merge.
+
+    Most fields give none, and then nothing is read. Parts that have proved real are remembered, so data with
+    ``left.jpg`` and ``right.jpg`` is looked into once. The errors leave it to the caller to name the shard.
+    """
+
+    first_shards: list[str]  # show what is usual, since a last shard may have too few samples for that
+    real: frozenset[str]  # the patterns of the parts that are known to be real
+    passed: set[str] = field(default_factory=set)  # shards whose every sample was seen
+
+    @classmethod
+    def of(
+        cls, settings: ShardSettings, picks: Mapping[str, list[str]] | None, shards: Sequence[str], has_rows: bool
+    ) -> "MergeCheck | None":
+        """Return the check for some shards, or None if they need none. Parts that `fields` picks are real."""
+        if has_rows or settings.multipart_fields:
+            return None
+        picked = parts_of(choice.lower() for choices in (picks or {}).values() for choice in choices)
+        return cls(list(shards[:2]), frozenset(pattern_of(part) for part in picked if part))
+
+    def check_summary(self, storage: Storage, url: str, summary: Summary) -> None:
+        """Follow up on what indexing has noted of a shard, which knew neither the settings nor the other shards."""
+        if MERGED in summary.notes:
+            self._examine(storage, url, _stored_fields(storage, url), None)
+
+    def check_index(self, storage: Storage, url: str, index: Offsets) -> None:
+        """Check a shard by the list of fields in its index, which any version of shardmix or DALI may have written."""
+        if parts := unknown_parts(index.fields, self.real):
+            samples = _stored_fields(storage, url) if index.summary.compression else _indexed_fields(index)
+            self._examine(storage, url, samples, parts)
+
+    def check_sample(self, storage: Storage, url: str, fields: tuple[str, ...]) -> None:
+        """Check a shard because of one sample that was read from it."""
+        if parts := doubtful_parts(fields, self.real):
+            self._examine(storage, url, _stored_fields(storage, url), set(parts))
+
+    def _examine(
+        self,
+        storage: Storage,
+        url: str,
+        samples: Generator[tuple[str, Iterable[str]], None, None],
+        parts: Set[str] | None,
+    ) -> None:
+        """Go through a shard until `parts` have proved real, or else to its end. None stands for any parts."""
+        if url in self.passed:
+            return
+        census, next_look = FieldCensus(), _ENOUGH_SAMPLES
+        with contextlib.closing(samples), contextlib.suppress(DataError):  # reading reports damage
+            for key, fields in samples:
+                census.add(key, fields)
+                if census.samples == next_look:
+                    next_look *= 2
+                    if self._learn(census) and parts is not None and set(map(pattern_of, parts)) <= self.real:
+                        return
+        if not self._learn(census):
+            self._learn_from_another_shard(storage, url)
+        if merged := census.merged(self.real):
+            key, fields = merged[0]
+            raise ConfigError(
+                f"the files {first_few((f'{key}.{name}' for name in fields), 4)} are all one sample, "
+                f"{printable(key)!r}, because a key ends at the first dot of a file's name. If they are several "
+                "samples, repack them with no dot before the extension. If they are one, set multipart_fields: true "
+                "on the subset or join"
+            )
+        self.passed.add(url)
+
+    def _learn(self, census: FieldCensus) -> bool:
+        """Remember the real parts of some samples, unless any of them looks merged. Return whether none does."""
+        if census.merged(self.real):
+            return False
+        self.real |= census.real_patterns()
+        return True
+
+    def _learn_from_another_shard(self, storage: Storage, url: str) -> None:
+        others = [shard for shard in self.first_shards if shard != url]
+        if not others:
+            return
+        census, files = FieldCensus(), 0
+        with contextlib.closing(_stored_fields(storage, others[0])) as samples, contextlib.suppress(DataError):
+            for key, fields in samples:
+                census.add(key, fields)
+                files += len(fields)
+                if files >= _ENOUGH_FILES or (census.samples >= _ENOUGH_SAMPLES and not census.merged(self.real)):
+                    break
+        self._learn(census)
+
+
+def _stored_fields(storage: Storage, url: str) -> Generator[tuple[str, Collection[str]], None, None]:
+    """Yield each sample's key and fields from the shard itself."""
+    yield from FORMATS["tar"].glance(storage, url)
+
+
+def _indexed_fields(index: Offsets) -> Generator[tuple[str, Collection[str]], None, None]:
+    """Yield each sample's key and fields from the pages of an index."""
+    for first in range(0, index.summary.samples, PAGE):
+        keys, widths, members = index.locate(first, min(first + PAGE, index.summary.samples))
+        fields = [index.fields[number] for number in members[:, FIELD].tolist()]
+        for key, (start, end) in zip(keys, itertools.pairwise(starts_of(widths).tolist())):
+            yield key, fields[start:end]

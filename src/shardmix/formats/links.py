@@ -1,0 +1,20 @@
+"""The links in a tar that give no data, as the notes of a `Summary` record them."""
+
+from collections.abc import Container
+
+from shardmix.config.storage import Limits
+from shardmix.errors import ConfigError
+
+SYMBOLIC_LINKS = "symbolic links, skipped"
+LONE_HARD_LINKS = "hard links without a sample of their own, skipped"
+_DESCRIPTIONS = {SYMBOLIC_LINKS: "symbolic links", LONE_HARD_LINKS: "hard links that are a sample's only file"}
+
+
+def refuse_skipped_links(notes: Container[str], limits: Limits) -> None:
+    """Refuse a shard that would lose the data of links, unless the user accepts that. The caller names the shard."""
+    for note, links in _DESCRIPTIONS.items():
+        if note in notes and not limits.skip_links:
+            raise ConfigError(
+                f"it has {links}, which would be left out. Repack it with `tar -h --hard-dereference`, or accept "
+                "that with limits: {skip_links: true}"
+            )

@@ -1,0 +1,139 @@
+"""Tells samples that dots in file names have merged from samples that have several parts.
+
+A key ends at the first dot of a file's name. So ``cat.1.jpg`` and ``cat.2.jpg`` become one sample with the fields
+``1.jpg`` and ``2.jpg``, just as ``a.left.jpg`` and ``a.right.jpg`` do. What stands before a field's extension is
+called its part here: ``1`` or ``left``. Real parts come again in other samples, and the ends of names do not.
+"""
+
+import functools
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Set
+from typing import NamedTuple
+
+MERGED = "samples that look merged by dots in their files' names"  # the note of a `Summary`
+
+_PACKED = (".gz", ".zst", ".xz", ".bz2")
+_NUMBER = re.compile(r"\d+")
+_LONG_SERIES = 16  # parts
+_PARTS_FOR_EACH_SAMPLE = 8  # a long series with this many is taken for a class and its pictures, and not for a clip
+
+
+class MergedSample(NamedTuple):
+    """A sample whose files are probably several samples."""
+
+    key: str
+    fields: tuple[str, ...]
+
+
+def parts_of(fields: Iterable[str]) -> dict[str, set[str]]:
+    """Return the extensions that each part has. Fields such as ``jpg`` and ``json.gz`` have the empty part."""
+    parts = defaultdict(set)
+    for field in fields:
+        unpacked = field.rpartition(".")[0] if field.endswith(_PACKED) else field
+        part, _, extension = unpacked.rpartition(".")
+        parts[part].add(extension)
+    return dict(parts)
+
+
+def pattern_of(part: str) -> str:
+    """Return what the parts of one series have in common, such as ``cam#`` for ``cam0`` and ``cam1``."""
+    return _NUMBER.sub("#", part)
+
+
+@functools.lru_cache(2**8)  # readers ask whenever the fields change from one sample to the next
+def doubtful_parts(fields: tuple[str, ...], real: frozenset[str]) -> list[str]:
+    """Return the parts of one sample that could be samples themselves. `real` has the patterns of known parts."""
+    parts = parts_of(fields)
+    plain = parts.pop("", set())
+    if any(pattern_of(part) in real for part in parts):
+        return []
+    if not plain:
+        return list(parts) if len(parts) > 1 else []
+    # Beside a.jpg and a.txt, the part of a.v2.jpg and a.v2.txt is a whole sample, and that of a.mask.jpg is not.
+    whole = [part for part, extensions in parts.items() if extensions >= plain]
+    if len(plain) > 1:
+        return whole
+    numbers = list(filter(_is_number, whole))
+    return numbers if len(numbers) > 1 else []
+
+
+def unknown_parts(fields: Iterable[str], real: Set[str]) -> set[str]:
+    """Return the parts to look into, given all the fields of a shard. Empty if no sample can have doubtful parts."""
+    parts = parts_of(field for field in fields if "." in field)
+    unknown = {part for part in parts if part and pattern_of(part) not in real}
+    if len(unknown) > 1 or any(len(parts[part]) > 1 for part in unknown):
+        return unknown
+    return set()
+
+
+class FieldCensus:
+    """Counts which fields the samples of one shard have, and judges by that which samples are merged."""
+
+    def __init__(self) -> None:
+        self.samples = 0
+        self._counts: dict[tuple[str, ...], int] = {}
+        self._first_keys: dict[tuple[str, ...], str] = {}
+
+    def add(self, key: str, fields: Iterable[str]) -> None:
+        self.samples += 1
+        layout = tuple(fields)
+        try:
+            self._counts[layout] += 1
+        except KeyError:
+            self._counts[layout] = 1
+            self._first_keys[layout] = key
+
+    def samples_by_part(self) -> Counter[str]:
+        """Return the number of samples that have each part."""
+        samples: Counter[str] = Counter()
+        for layout, count in self._counts.items():
+            samples.update(dict.fromkeys(parts_of(layout), count))
+        del samples[""]
+        return samples
+
+    def real_patterns(self) -> set[str]:
+        """Return the patterns of the parts that come again often enough to be real."""
+        return {pattern_of(part) for part, count in self.samples_by_part().items() if self._recurs(part, count)}
+
+    def merged(self, real: frozenset[str] = frozenset()) -> list[MergedSample]:
+        """Return the first merged sample with each set of fields. `real` has the patterns of known parts."""
+        samples_by_part = self.samples_by_part()
+        found = []
+        for layout, key in self._first_keys.items():
+            doubtful = doubtful_parts(layout, real)
+            if doubtful and self._are_samples(doubtful, parts_of(layout), samples_by_part):
+                found.append(MergedSample(key, layout))
+        return found
+
+    def _recurs(self, part: str, count: int) -> bool:
+        """Dates and times repeat by chance, so a part with a number must be in half of the samples."""
+        return count > 1 and (2 * count >= self.samples or not _NUMBER.search(part))
+
+    def _are_samples(self, doubtful: list[str], parts: dict[str, set[str]], samples_by_part: Counter[str]) -> bool:
+        has_several_files = all(len(parts[part]) > 1 for part in doubtful)
+        if self.samples == 1:  # nothing can come again
+            return has_several_files or all(map(_NUMBER.search, doubtful))
+        if "" in parts:
+            return all(samples_by_part[part] == 1 for part in doubtful)
+        recurring = [part for part in doubtful if self._recurs(part, samples_by_part[part])]
+        if not all(map(_is_number, doubtful)):
+            return not recurring
+        is_long = len(doubtful) >= max(_LONG_SERIES, _PARTS_FOR_EACH_SAMPLE * self.samples)
+        if has_several_files or is_long:
+            return True
+        # Clips of any length share their first frames. Other numbers must mostly come again.
+        return not recurring if _is_series(doubtful) else 2 * len(recurring) <= len(doubtful)
+
+
+def _is_number(part: str) -> bool:
+    return part.replace(".", "").isdecimal()
+
+
+def _is_series(parts: Collection[str]) -> bool:
+    """Return whether some parts are whole numbers at even steps."""
+    if not all(part.isdecimal() and len(part) < 20 for part in parts):
+        return False
+    numbers = sorted(map(int, parts))
+    return len({after - before for before, after in itertools.pairwise(numbers)}) == 1
