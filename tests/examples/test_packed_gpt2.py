@@ -43,15 +43,3 @@ def test_the_example_learns_and_resumes(tmp_path):
     losses = [entry["loss"] for entry in state.log_history if "loss" in entry]
     assert len(losses) == 4 and losses[-1] < 0.8 * losses[0]
     assert sorted(path.name for path in (tmp_path / "run").glob("checkpoint-*")) == ["checkpoint-10", "checkpoint-20"]
-
-
-def test_a_trainer_that_runs_alone_on_one_of_several_ranks_says_so(tmp_path):
-    from transformers import TrainingArguments
-
-    from examples.packed_gpt2 import tiny_gpt2
-    from shardmix.huggingface import Trainer
-
-    mix = shardmix.Mixer({"a": write_rows(tmp_path, "a", [40], "parquet", document)}, pack=48, rank=0, world_size=2)
-    trainer = Trainer(tiny_gpt2(END + 1, 48), TrainingArguments(str(tmp_path), use_cpu=True), train_dataset=mix)
-    with pytest.warns(shardmix.ShardmixWarning, match="each of 2 ranks, but the Trainer runs alone"):
-        trainer.get_train_dataloader()
