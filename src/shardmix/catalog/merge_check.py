@@ -2,13 +2,13 @@
 
 import contextlib
 import itertools
-from collections.abc import Collection, Generator, Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Generator, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
-from shardmix.config.subset import ShardSettings
+from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
-from shardmix.formats.base import FIELD, Summary
-from shardmix.formats.merging import MERGED, FieldCensus, doubtful_parts, parts_of, pattern_of, unknown_parts
+from shardmix.formats.base import FIELD, ShardFormat
+from shardmix.formats.merging import FieldCensus, doubtful_parts, parts_of, pattern_of, unknown_parts
 from shardmix.formats.offsets import PAGE, Offsets
 from shardmix.formats.registry import FORMATS
 from shardmix.storage.storage import Storage
@@ -33,18 +33,15 @@ class MergeCheck:
 
     @classmethod
     def of(
-        cls, settings: ShardSettings, picks: Mapping[str, list[str]] | None, shards: Sequence[str], has_rows: bool
+        cls, settings: Settings, name: str, join: str | None, shard_format: ShardFormat, shards: Sequence[str]
     ) -> "MergeCheck | None":
-        """Return the check for some shards, or None if they need none. Parts that `fields` picks are real."""
-        if has_rows or settings.multipart_fields:
+        """Return the check for a subset or its join, or None if it needs none. Parts that `fields` picks are real."""
+        subset = settings.subsets[name]
+        if shard_format.has_rows or (subset.join[join] if join else subset).multipart_fields:
             return None
+        picks = subset.picks_from(join, settings.for_samples_of(name).fields)
         picked = parts_of(choice.lower() for choices in (picks or {}).values() for choice in choices)
         return cls(list(shards[:2]), frozenset(pattern_of(part) for part in picked if part))
-
-    def check_summary(self, storage: Storage, url: str, summary: Summary) -> None:
-        """Follow up on what indexing has noted of a shard, which knew neither the settings nor the other shards."""
-        if MERGED in summary.notes:
-            self._examine(storage, url, _stored_fields(storage, url), None)
 
     def check_index(self, storage: Storage, url: str, index: Offsets) -> None:
         """Check a shard by the list of fields in its index, which any version of shardmix or DALI may have written."""
@@ -62,9 +59,9 @@ class MergeCheck:
         storage: Storage,
         url: str,
         samples: Generator[tuple[str, Iterable[str]], None, None],
-        parts: Set[str] | None,
+        parts: Set[str],
     ) -> None:
-        """Go through a shard until `parts` have proved real, or else to its end. None stands for any parts."""
+        """Go through a shard until `parts` have proved real, or else to its end."""
         if url in self.passed:
             return
         census, next_look = FieldCensus(), _ENOUGH_SAMPLES
@@ -73,7 +70,7 @@ class MergeCheck:
                 census.add(key, fields)
                 if census.samples == next_look:
                     next_look *= 2
-                    if self._learn(census) and parts is not None and set(map(pattern_of, parts)) <= self.real:
+                    if self._learn(census) and set(map(pattern_of, parts)) <= self.real:
                         return
         if not self._learn(census):
             self._learn_from_another_shard(storage, url)
