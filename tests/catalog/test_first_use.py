@@ -99,13 +99,6 @@ def test_processes_that_start_together_index_each_shard_once(tmp_path):
     assert sum(len(built) for _, built in results) == 12
 
 
-def test_a_cache_that_cannot_be_written_names_the_variable(subsets, tmp_path, monkeypatch):
-    (tmp_path / "file").write_text("")
-    monkeypatch.setenv("SHARDMIX_CACHE", str(tmp_path / "file"))
-    with pytest.raises(shardmix.StorageError, match="SHARDMIX_CACHE"):
-        shardmix.Mixer(subsets)
-
-
 def test_a_folder_that_exists_is_meant_literally(tmp_path):
     braces = write_subset(tmp_path / "x{a,b} [1]" / "data", "a", [3, 4])
     assert everything(braces) == everything(tmp_path / "x{a,b} [1]" / "d*" / "*.tar") == all_keys("a", 7)

@@ -1,5 +1,6 @@
 """The per-user index: what first use learns about a shard, kept in the cache folder and never beside the data."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -8,11 +9,11 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 
 from shardmix.config.storage import Limits
-from shardmix.errors import DataError, ShardmixError, StorageError, errors_at
+from shardmix.errors import DataError, ShardmixError, errors_at
 from shardmix.formats.base import ColumnFormat, ShardFormat, Summary, in_memory
 from shardmix.formats.offsets import VERSION, Offsets
 from shardmix.storage import local
-from shardmix.storage.base import Stat
+from shardmix.storage.base import Stat, warn_once
 from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
 from shardmix.util.threads import in_order
@@ -33,25 +34,45 @@ def path_of(storage: Storage, shard_format: ShardFormat, url: str, suffix: str) 
     return local.cache_folder(f"index-v{VERSION}", name[:2], f"{name}.{suffix}")
 
 
-def load_or_make(path: str, load: Callable[[], T | None], make: Callable[[], bytes], wait: bool = True) -> T | None:
+def load_or_make(
+    path: str,
+    load: Callable[[], T | None],
+    make: Callable[[], bytes],
+    unpack: Callable[[bytes], T | None] | None = None,
+    wait: bool = True,
+) -> T | None:
     """Load a cache entry, or make it under a lock so that processes which start together do the work once.
 
-    Without `wait`, the answer is None while another process is making it.
+    A cache that is full or cannot be written costs only time: `unpack` then gives the value of the entry's bytes.
+    Without `wait`, the answer is None while another process is making the entry.
     """
     if (found := load()) is not None:
         return found
-    try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with FileLock(os.path.join(os.path.dirname(path), "lock"), timeout=-1 if wait else 0):
-            if (found := load()) is not None:
-                return found
-            local.write_atomically(path, make())
-            return load()
-    except Timeout:
-        return None
-    except OSError as error:
-        folder = redact_url(local.cache_folder())
-        raise StorageError(f"cannot write to the cache in {folder} ({error.strerror}). Set SHARDMIX_CACHE") from None
+    with contextlib.ExitStack() as locked:
+        try:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            locked.enter_context(FileLock(os.path.join(os.path.dirname(path), "lock"), timeout=-1 if wait else 0))
+        except Timeout:
+            return None
+        except OSError as error:
+            _warn_of_unwritable_cache(error)
+        if (found := load()) is not None:
+            return found
+        data = make()
+        try:
+            local.write_atomically(path, data)
+        except OSError as error:
+            _warn_of_unwritable_cache(error)
+        found = load()
+    return unpack(data) if found is None and unpack else found
+
+
+def _warn_of_unwritable_cache(error: OSError) -> None:
+    warn_once(
+        "index cache",
+        f"cannot write to the cache in {redact_url(local.cache_folder())} ({error.strerror}), so each process indexes "
+        "and selects for itself, at every start. Set SHARDMIX_CACHE to a folder with room",
+    )
 
 
 def _load(
@@ -89,10 +110,13 @@ def index_of(
             raise DataError(summary.damage)
         return file
 
+    def unpack(file: bytes) -> Offsets:
+        return Offsets(in_memory(file), 0, storage.limits)
+
     if urls.is_pipe(url):  # nothing tells whether a command's output has changed
-        return Offsets(in_memory(build()), 0, storage.limits)
+        return unpack(build())
     load = functools.partial(_load, storage, shard_format, url, stat, up_to_damage, whole)
-    return load_or_make(path_of(storage, shard_format, url, "offsets"), load, build, wait)
+    return load_or_make(path_of(storage, shard_format, url, "offsets"), load, build, unpack, wait)
 
 
 def summaries(

@@ -8,11 +8,13 @@ import glob
 import json
 import mmap
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_128
 
 from shardmix.catalog import index_cache, shared_index
 from shardmix.catalog.catalog import Catalog
@@ -25,9 +27,11 @@ from shardmix.util import urls
 Result: TypeAlias = tuple[dict[str, Any], NDArray[Any]]  # facts that JSON holds, and an array
 
 LARGE = 2**20  # samples. Fewer are quick to go through again
-_FOLDER = "prepared-v1"
-_KEPT = 32  # results. Those that were used longest ago go first
+_FOLDER = "prepared-v2"
+_KEPT_BYTES = 2**32  # of results that no running mix has used. Those that were used longest ago go first
 _ALIGNMENT = 64
+_CHECKSUM_BYTES = 32  # a file starts with the hash of all its other bytes, in hexadecimal digits
+_STARTED = time.time()
 
 
 def once(
@@ -35,27 +39,37 @@ def once(
 ) -> Result:
     """What `make` gives for these catalogs as their shards are now. `purpose` gives all else that it depends on."""
     large = max(catalog.starts[-1] for catalog in catalogs) >= LARGE
-    if not large or any(catalog.piped for catalog in catalogs) or not _is_writable():
+    if not large or any(catalog.piped for catalog in catalogs):
         return make()
     versions = [_version(catalog, storage.with_options(catalog.storage_options)) for catalog in catalogs]
     name = digest(purpose(), versions, storage.limits, storage.config.tolerant)
     path = local.cache_folder(_FOLDER, name[:2], f"{name}.array")
-    found = index_cache.load_or_make(path, lambda: _load(path), lambda: _encode(make()))
+
+    def make_file() -> bytes:
+        _remove_old_results()
+        return _encode(make())
+
+    found = index_cache.load_or_make(path, lambda: _load(path), make_file, _decode)
     assert found is not None
-    with contextlib.suppress(OSError):  # another process may be doing the same
+    with contextlib.suppress(OSError):
         os.utime(path)
-        for old in sorted(glob.glob(f"{glob.escape(local.cache_folder(_FOLDER))}/*/*.array"), key=os.path.getmtime)[
-            :-_KEPT
-        ]:
-            os.unlink(old)
     return found
 
 
-def _is_writable() -> bool:
-    """Indexed data needs no cache, and can be read without one."""
-    with contextlib.suppress(OSError):
-        os.makedirs(local.cache_folder(_FOLDER), exist_ok=True)
-    return os.access(local.cache_folder(_FOLDER), os.W_OK)
+def _remove_old_results() -> None:
+    """Make room in the cache. What was used since this process started stays, so a mix never evicts its own results."""
+    old = []
+    for path in glob.glob(f"{glob.escape(local.cache_folder())}/prepared-v*/*/*.array"):
+        with contextlib.suppress(OSError):  # another process may be removing it too
+            found = os.stat(path)
+            if found.st_mtime < _STARTED:
+                old.append((found.st_mtime, found.st_size, path))
+    kept = 0
+    for _, size, path in sorted(old, reverse=True):
+        kept += size
+        if kept > _KEPT_BYTES:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 def _version(catalog: Catalog, storage: Storage) -> str:
@@ -77,16 +91,29 @@ def _version(catalog: Catalog, storage: Storage) -> str:
 
 
 def _encode(result: Result) -> bytes:
+    """A checksum, a line of JSON, and then the array, aligned so that it can be mapped."""
     facts, array = result
     header = json.dumps({"facts": facts, "dtype": array.dtype.str, "length": len(array)}).encode()
-    return b"".join([header, b" " * (-(len(header) + 1) % _ALIGNMENT), b"\n", np.ascontiguousarray(array).data])
+    header += b" " * (-(_CHECKSUM_BYTES + len(header) + 1) % _ALIGNMENT) + b"\n"
+    values = np.ascontiguousarray(array).data
+    checksum = xxh3_128(header)
+    checksum.update(values)
+    return b"".join([checksum.hexdigest().encode(), header, values])
+
+
+def _decode(data: bytes | mmap.mmap) -> Result | None:
+    """The result in a file, or None if the file is damaged."""
+    if xxh3_128(memoryview(data)[_CHECKSUM_BYTES:]).hexdigest().encode() != data[:_CHECKSUM_BYTES]:
+        return None
+    array_start = data.find(b"\n") + 1
+    header = json.loads(data[_CHECKSUM_BYTES:array_start])
+    return header["facts"], np.frombuffer(data, header["dtype"], header["length"], array_start)
 
 
 def _load(path: str) -> Result | None:
     try:
         with open(path, "rb") as file:
-            line, pages = file.readline(), mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        header = json.loads(line)
-        return header["facts"], np.frombuffer(pages, header["dtype"], header["length"], len(line))
-    except (OSError, ValueError, KeyError, TypeError):
+            pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    except (OSError, ValueError):  # it is absent or empty
         return None
+    return _decode(pages)
