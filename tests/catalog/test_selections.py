@@ -36,13 +36,14 @@ def numbers(keys):
         ({"cls": 907}, lambda n: n % 10 == 0),
         ({"cls": "12"}, lambda n: n % 10 != 0),
         ({"json.lang": ["no", "de"]}, lambda n: n % 6 in (3, 4)),
-        ({"json.lang": {"not_in": "en"}}, lambda n: n % 6 in (3, 4)),
+        ({"json.lang": {"not_in": "en", "missing": "drop"}}, lambda n: n % 6 in (3, 4)),
+        ({"json.lang": {"not_in": ["en", "fr"], "missing": "keep"}}, lambda n: n % 6 > 2),
         ({"json.score": {"min": 0.45, "below": 0.6}}, lambda n: 45 <= n < 60),
         ({"json.score": {"above": 0.45, "max": 0.6}, "json.ok": True}, lambda n: 45 < n <= 60 and n % 2 == 0),
         ({"json.a.b": 3}, lambda n: n % 4 == 3),
         ({"__key__": ["a_00119", "a_00003"]}, lambda n: n in (3, 119)),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_where(shards, where, keeps, access):
     assert numbers(everything(shards, where=where, access=access)) == list(filter(keeps, range(120)))
@@ -50,7 +51,11 @@ def test_where(shards, where, keeps, access):
 
 def test_a_lacking_value_is_counted_and_reported(shards):
     with pytest.warns(shardmix.ShardmixWarning, match=r"20 of 120 samples have no usable value for json\.lang"):
-        plan = shardmix.Mixer({"a": shardmix.Subset(shards, split_by="json.lang")}).plan()
+        shardmix.Mixer({"a": shardmix.Subset(shards, where={"json.lang": "en"})})
+    with pytest.raises(shardmix.ConfigError, match=r"20 of 120 .* set where: \{json.lang: \{missing: drop\}\}"):
+        shardmix.Mixer({"a": shardmix.Subset(shards, split_by="json.lang")})
+    subset = shardmix.Subset(shards, split_by="json.lang", where={"json.lang": {"missing": "drop"}})
+    plan = shardmix.Mixer({"a": subset}).plan()
     assert plan["lacking_values"] == {"a": {"json.lang": 20}}
     assert {row["name"]: row["size"] for row in plan["subsets"]} == {"a/de": 20, "a/en": 60, "a/no": 20}
 
@@ -90,10 +95,10 @@ def test_classes_are_balanced_within_their_subsets_share(shards, subsets):
     assert counts(where={"cls": 12}) == {"a/12": 600, "one": 200}
 
 
-@pytest.mark.filterwarnings("ignore:.*no usable value")
 @pytest.mark.parametrize("batching", ["mixed", "per_subset"])
 def test_selections_resume(shards, batching):
-    subset = {"shards": shards, "split_by": "json.lang", "where": {"json.score": {"min": 0.1}}}
+    where = {"json.score": {"min": 0.1}, "json.lang": {"missing": "drop"}}
+    subset = {"shards": shards, "split_by": "json.lang", "where": where}
     check_resume({"a": subset}, batch_size=7, batching=batching, stop="total")
 
 

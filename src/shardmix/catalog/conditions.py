@@ -1,7 +1,11 @@
 """What `where` and `split_by` make of a sample's values."""
 
 import functools
+import itertools
+import json
+import re
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,45 +13,99 @@ from numpy.typing import NDArray
 
 from shardmix.catalog import values
 from shardmix.catalog.aspects import AspectBuckets
-from shardmix.catalog.keys import KeyTable, hashes_of
-from shardmix.catalog.value_arrays import Values
+from shardmix.catalog.images import header_size
+from shardmix.catalog.value_arrays import Values, spellings
+from shardmix.catalog.value_lists import ValueList
 from shardmix.config.conditions import Condition
-from shardmix.config.subset import SubsetSettings
+from shardmix.config.subset import SubsetSettings, choices_in
 from shardmix.config.values import label
-from shardmix.util.arrays import Bools
+from shardmix.errors import DataError
+from shardmix.util.text import describe_error
 
 LACKS, FAILS, MEETS = -1, 0, 1  # a sample's verdict. `Splitter` gives LACKS too
+_NAME_OF_IDS = re.compile(r"(?i)(^|[._])(id|uid|uuid|key|url|hash|md5|sha\d*|path|name|filename)$")
+_BY_HEADER = f"{values.IMAGE_SIZE}="  # and the fields that may hold the picture
 
 
 def split_paths(settings: SubsetSettings) -> tuple[str, ...]:
+    """Return the paths of the values that `split_by` goes by, as the settings name them."""
     if settings.split_by == "aspect":
         return settings.aspect.size_from or (values.IMAGE_SIZE,)
     return (settings.split_by,) if settings.split_by else ()
 
 
-def verdicts(condition: Condition, listed: KeyTable | None, found: Values) -> NDArray[np.int8]:
-    """Whether each sample meets a condition. `listed` has the values of its `in_file`."""
+def split_source(settings: SubsetSettings) -> tuple[str | None, tuple[str, ...]]:
+    """Return the join that has the values of `split_by`, or None, and the paths under which they are gathered there."""
+    paths = split_paths(settings)
+    if settings.split_by == "aspect" and settings.aspect.size_from and len(paths) == 1:  # it names a picture
+        sources = [settings.source_of(choice) for choice in choices_in(paths[0])]
+        join = sources[0][0]
+        choices = [field for source, field in sources if source == join]
+        return join, (values.Derived(_BY_HEADER + json.dumps(choices), choices, _header_sizes, nested=False),)
+    sources = list(map(settings.source_of, paths))
+    return sources[0][0] if sources else None, tuple(path for _, path in sources)
 
-    def by_label(distinct: list[Any]) -> NDArray[np.int8]:
-        labels = distinct if set(map(type, distinct)) == {str} else list(map(label, distinct))
-        meets: Bools = listed.find(hashes_of(labels)) >= 0 if listed else np.ones(len(labels), bool)
-        for named, wanted in ((condition.among, True), (condition.not_in, False)):
-            if named is not None:
-                meets &= np.fromiter(map(named.__contains__, labels), bool, len(labels)) == wanted
-        lacks = np.array([value is None for value in distinct], bool) if labels is not distinct else False
-        return np.where(lacks, LACKS, meets).astype(np.int8)
 
-    limits = (condition.min, condition.max, condition.above, condition.below)
-    comparisons = (np.greater_equal, np.less_equal, np.greater, np.less)
-    bounds = [(compare, limit) for compare, limit in zip(comparisons, limits) if limit is not None]
-    has_labels = listed or condition.among is not None or condition.not_in is not None
-    result = found.mapped(by_label) if has_labels or not bounds else np.full(len(found), MEETS, np.int8)
-    if bounds:
-        numbers = found.numbers()
-        for compare, limit in bounds:
-            result[~compare(numbers, limit)] = FAILS
-        result[np.isnan(numbers)] = LACKS
-    return result
+def _header_sizes(files: list[Any]) -> list[Any]:
+    sizes: list[Any] = []
+    for data in files:
+        try:
+            sizes.append(header_size(data))
+        except (ValueError, OSError, TypeError) as error:
+            sizes.append(DataError(f"it has no size ({describe_error(error)})"))
+    return sizes
+
+
+class Matcher:
+    """Tells which samples meet one condition of `where`. Several threads may use it at once.
+
+    `lists` are the condition's lists of values, and `is_key` says that `path` gives the samples their keys.
+    """
+
+    def __init__(self, path: str, condition: Condition, lists: list[ValueList], is_key: bool) -> None:
+        self.lists, self._is_key = lists, is_key
+        self._may_be_ids = bool(_NAME_OF_IDS.search(path))
+        self._first_labels: list[str] = []  # of the first samples that have a value
+        self._first_labels_differ = False
+        limits = (condition.min, condition.max, condition.above, condition.below)
+        comparisons = (np.greater_equal, np.less_equal, np.greater, np.less)
+        self._bounds = [(compare, limit) for compare, limit in zip(comparisons, limits) if limit is not None]
+
+    def verdicts(self, found: Values) -> NDArray[np.int8]:
+        """Return LACKS, FAILS or MEETS for each sample."""
+        if self.lists or not self._bounds:
+            result = found.mapped(functools.partial(self._by_label, len(found)))
+        else:
+            result = np.full(len(found), MEETS, np.int8)
+        if self._bounds:
+            numbers = found.numbers()
+            for compare, limit in self._bounds:
+                result[~compare(numbers, limit)] = FAILS
+            result[np.isnan(numbers)] = LACKS
+        return result
+
+    def _by_label(self, samples: int, distinct: list[Any]) -> NDArray[np.int8]:
+        result = np.full(len(distinct), LACKS, np.int8)
+        present: Any = slice(None)
+        if None in distinct:
+            present = np.array([value is not None for value in distinct])
+            distinct = [value for value in distinct if value is not None]
+        each_spelling = spellings(distinct)
+        if distinct and not self._first_labels:
+            self._first_labels_differ = 2 * len(set(each_spelling[0])) > samples
+            self._first_labels = each_spelling[0][:1]
+        meets = np.ones(len(distinct), bool)
+        for listed in self.lists:
+            meets &= np.any([listed.contains(labels) for labels in each_spelling], axis=0) != listed.excludes
+        result[present] = meets
+        return result
+
+    def problems(self) -> Iterator[tuple[str, str]]:
+        """Yield the setting of each list that cannot mean what it says, and why. Call it after the last sample."""
+        are_keys = self._is_key or (self._may_be_ids and self._first_labels_differ)
+        for listed, example in itertools.product(self.lists, self._first_labels):
+            if problem := listed.problem(example, are_keys):
+                yield listed.setting, problem
 
 
 class Splitter:

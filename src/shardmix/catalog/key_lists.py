@@ -1,7 +1,8 @@
-"""Reads the list that `in_file` names: an npy array, a Parquet column, or a text with a value on each line."""
+"""Reads the file of `in_file` or `not_in_file`: an npy array, a Parquet column, or a text with a value on each line."""
 
 import contextlib
 import io
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -22,12 +23,16 @@ from shardmix.util import urls
 from shardmix.util.npy import is_npy, read_header
 from shardmix.util.text import first_few, printable
 
+SHORT_LIST = 100_000  # values. Such a list is held as texts, and their spelling is compared with the samples'
 _PIECE_BYTES = 2**22
 _DATACOMP_UID = np.dtype("u8,u8")  # the two halves of 32 hexadecimal digits
 
 
-def load(storage: Storage, place: str, columns: list[str]) -> KeyTable:
-    """The values in a file. Of a Parquet file with several columns, the first of `columns` that it has is read."""
+def load(storage: Storage, place: str, columns: list[str]) -> frozenset[str] | KeyTable:
+    """Return the values in a file, or their hashes if there are many.
+
+    Of a Parquet file with several columns, the first of `columns` that it has is read.
+    """
     url = urls.normal(place)
     head = storage.read(url, HEAD_BYTES)
     with errors_at(urls.redact_url(url)), contextlib.closing(storage.open(url)) as source:
@@ -35,10 +40,14 @@ def load(storage: Storage, place: str, columns: list[str]) -> KeyTable:
             pieces = _of_parquet(storage, url, columns)
         else:
             pieces = _of_npy(source) if is_npy(head) else _of_text(source, storage)
-        table = KeyTable(map(hashes_of, pieces))
-        if not len(table):
+        first_values: list[str] = []
+        for piece in pieces:
+            first_values += piece
+            if len(first_values) > SHORT_LIST:
+                return KeyTable(map(hashes_of, itertools.chain([first_values], pieces)))
+        if not first_values:
             raise ConfigError("it lists nothing")
-    return table
+    return frozenset(first_values)
 
 
 def _of_parquet(storage: Storage, url: str, columns: list[str]) -> Iterator[list[str]]:

@@ -78,8 +78,8 @@ def _anchor(config: dict[str, Any], folder: str) -> None:
     for subset in map(entries, entries(config.get("subsets")).values()):
         anchor_shards(entries(subset.get("join")))
         for condition in map(entries, entries(subset.get("where")).values()):
-            if "in_file" in condition:
-                condition["in_file"] = absolute(condition["in_file"])
+            for key in condition.keys() & {"in_file", "not_in_file"}:
+                condition[key] = absolute(condition[key])
     pack = entries(config.get("pack"))
     if isinstance(pack.get("tokenizer"), str) and os.path.exists(absolute(pack["tokenizer"])):  # or else it is a name
         pack["tokenizer"] = absolute(pack["tokenizer"])
