@@ -1,10 +1,9 @@
 """Single values as people type them: ``25 %``, ``1e3``, ``512MiB``, ``Down``."""
 
-import importlib
 import math
 import numbers
-import operator
 import os
+import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
@@ -94,12 +93,11 @@ def import_function(value: Any) -> Any:
     """The function that ``module:function`` names."""
     if not isinstance(value, str):
         return value
-    module, _, name = value.strip().partition(":")
-    if not name:
+    if ":" not in value:
         raise ValueError(f"{value!r} does not name a function as 'module:function'")
-    try:  # pydantic's ImportString refuses `module:Class.method`, and pkgutil a file such as 01-aug.py
-        return operator.attrgetter(name)(importlib.import_module(module))
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
+    try:
+        return pkgutil.resolve_name(value.strip())
+    except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"cannot import {value!r}: {describe_error(error)}") from None
 
 
