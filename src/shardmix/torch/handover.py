@@ -8,9 +8,11 @@ import io
 import mmap
 import os
 import pickle
+import resource
 import time
 import uuid
 import weakref
+from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -24,6 +26,7 @@ from shardmix.util.shared_memory import SharedFile, memory_file
 from shardmix.util.text import describe_error
 
 SLOT = 2**30  # of address space. Memory is taken only as it is written
+_PART_OF_LIMIT = 16  # under a limit on address space, as by `ulimit -v`, all slots take so small a part of it
 _HEADER = 64  # a slot's first byte says whether it is in use
 _arenas: "weakref.WeakValueDictionary[str, Arena]" = weakref.WeakValueDictionary()
 
@@ -88,6 +91,15 @@ def _unpack(name: str, start: int, content: int | bytes, seconds: float) -> Bund
 ForkingPickler.register(PackedBundle, lambda packed: (_unpack, packed.place))
 
 
+def _slot_bytes(count: int) -> int:
+    """The size of each of so many slots. A bundle that is larger goes through the pipe."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY:
+        return SLOT
+    pages = limit // _PART_OF_LIMIT // count // mmap.ALLOCATIONGRANULARITY
+    return min(SLOT, max(1, pages) * mmap.ALLOCATIONGRANULARITY)
+
+
 class Arena:
     """The shared memory of a Loader, with some `slots` for each of its `workers`.
 
@@ -96,13 +108,14 @@ class Arena:
 
     def __init__(self, workers: int, slots: int) -> None:
         self._name, self._slots = uuid.uuid4().hex, slots
+        self._slot_bytes = _slot_bytes(workers * slots)
         self._file: SharedFile | None = None
         self._memory: mmap.mmap | None = None
         self._mapped_slots: dict[int, mmap.mmap] = {}  # in a worker
         try:
             os.close(memory_file())  # a SharedFile would fall back on the disk
             self._file = SharedFile()
-            os.ftruncate(self._file.descriptor, workers * slots * SLOT)
+            os.ftruncate(self._file.descriptor, workers * slots * self._slot_bytes)
             self._memory = self.memory
         except OSError as error:
             self._file = None
@@ -126,14 +139,24 @@ class Arena:
         """One slot as a file to pickle into. It stays mapped, as touching its pages anew would be slow."""
         assert self._file is not None
         if start not in self._mapped_slots:
-            self._mapped_slots[start] = mmap.mmap(self._file.descriptor, SLOT, offset=start)
+            self._mapped_slots[start] = mmap.mmap(self._file.descriptor, self._slot_bytes, offset=start)
         return self._mapped_slots[start]
+
+    def _free_slots(self, worker: int) -> Iterator[int]:
+        """The starts of a worker's slots that the main process has emptied."""
+        if self._file is None:
+            return
+        for number in range(worker * self._slots, (worker + 1) * self._slots):
+            if not self.memory[number * self._slot_bytes]:
+                yield number * self._slot_bytes
 
     def pack(self, bundle: Bundle, worker: int) -> PackedBundle:
         started = time.perf_counter()
-        own = range(worker * self._slots * SLOT, (worker + 1) * self._slots * SLOT, SLOT) if self._file else ()
-        for start in (start for start in own if not self.memory[start]):
-            slot = self._slot(start)
+        for start in self._free_slots(worker):
+            try:
+                slot = self._slot(start)
+            except OSError:  # the address space is used up
+                break
             slot.seek(_HEADER)
             try:
                 _Pickler(slot, 5).dump(bundle)
