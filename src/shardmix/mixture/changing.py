@@ -42,7 +42,7 @@ def _with_weights(mixture: Mixture, weights: Any, step: int) -> Mixture:
             "them one by one in mid-epoch, start the run with share_reads: false on that subset"
         )
     stages = stage_weights(mixture.settings, overrides)
-    reached = sum(stage.step <= step for stage in mixture.settings.schedule[: len(stages) - 1])
+    reached = sum(first_step <= step for first_step, _, _ in mixture.spec.stages)
     scheduled = {name: weight for name, weight in stages[reached].items() if weight != stages[0].get(name)}
     kept = {**overrides.weights, **scheduled, **mixture.weights_by_size[reached]}
     # The subsets get weights now, which must not change how their splits are read.
@@ -97,7 +97,7 @@ def taken_over(
             sizes, sequential = layout.sizes[name], layout.is_sequential(subset)
             own = own.with_more_shards(subset, old_shards[name], sizes, sequential, layout.lanes)
         passes[name] = own
-    return StreamState(mixture, layout, epochs.carry_on(moved, passes, _stretch(earlier, epochs), world))
+    return StreamState(mixture, layout, epochs.carry_on(moved, passes, batch_stretch(earlier, epochs), world))
 
 
 def _with_earlier_blocks(layout: Layout, earlier: Layout) -> Layout:
@@ -109,7 +109,7 @@ def _with_earlier_blocks(layout: Layout, earlier: Layout) -> Layout:
     return replace(layout, sizes=sizes)
 
 
-def _stretch(earlier: Epochs, later: Epochs) -> Fraction:
+def batch_stretch(earlier: Epochs, later: Epochs) -> Fraction:
     """How many batches it now takes to hold the samples of one, on average over the subsets that are now drawn."""
     old, new = earlier.spec, later.spec
     if not new.rules.per_subset:

@@ -12,6 +12,7 @@ from shardmix.mixture.earlier_plan import earlier_data, earlier_plan
 from shardmix.mixture.fingerprints import Row, rows_of, saved_access, settings_of, shares_digest, short, subset_changes
 from shardmix.mixture.mixture import Mixture, configured_name
 from shardmix.mixture.overrides import Overrides
+from shardmix.mixture.rescheduling import rescheduled
 from shardmix.mixture.saving import SavedOverrides, SavedRun, damaged
 from shardmix.mixture.stream_state import StreamState, fitting_lanes
 from shardmix.plan.epochs import Position
@@ -32,7 +33,8 @@ def load(present: Mixture, saved: SavedRun, world: int, new_weights: bool = Fals
         cure = f". {_ADAPT}" if _adaptable(present.settings, saved) >= changed.keys() else ""
         raise StateError(f"the state is from a mix with other settings: {'; '.join(changed.values())}{cure}")
     if new_weights:
-        mixture = _overridden(present, replace(present.overrides, bounds=saved.era.edits.bounds))
+        edits = saved.era.edits
+        mixture = _overridden(present, replace(present.overrides, bounds=edits.bounds, moved_stages=edits.moved_stages))
     else:
         mixture = _saved_mixture(_split_as_saved(present, saved), saved)
     rows, layout, changes = _compared(mixture, saved)
@@ -60,7 +62,8 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     if refused := [text for key, text in changed.items() if key not in adaptable]:
         raise StateError(f"the state is from a mix with other settings, which cannot be adapted: {'; '.join(refused)}")
     present = _split_as_saved(present, saved)
-    overrides = replace(present.overrides, bounds=saved.era.edits.bounds, paused=_to_pause(present, saved))
+    edits, paused = saved.era.edits, _to_pause(present, saved)
+    overrides = replace(present.overrides, bounds=edits.bounds, paused=paused, moved_stages=edits.moved_stages)
     mixture = _overridden(present, overrides)
     rows, layout, changes = _compared(mixture, saved)
     lanes, group_size = fitting_lanes(settings, world, workers)
@@ -74,6 +77,7 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     epochs, earlier = earlier_plan(mixture, saved, rows, data)
     position = _without_shards_of(rows.keys() - data.keys(), saved.position(rows))
     _check_passes(position, epochs.spec)
+    mixture = rescheduled(mixture, group_size, epochs, position)
     access = {name: own.sequential for name, own in data.items() if own.keeps_access}
     layout = replace(mixture.layout(lanes, group_size), sequential=access)
     grown = {name: own.shards for name, own in data.items() if own.has_grown}
@@ -167,12 +171,14 @@ def _with_saved_overrides(mixture: Mixture, saved: SavedRun, edits: SavedOverrid
     """The lists of `update_indices` are not saved, so they are the ones that the mixture has now."""
     names = _names_of_listed_weights(mixture, saved, len(edits.weights)) if edits.weights else []
     weights = {name: weight for name, weight in zip(names, edits.weights) if weight is not None}
-    samples, paused = mixture.overrides.samples, frozenset(edits.paused)
-    return _overridden(
-        mixture,
-        Overrides(weights | edits.value_weights, samples, edits.bounds, paused, mixture.overrides.together),
-        f". {_ADAPT}",
+    overrides = replace(
+        mixture.overrides,
+        weights=weights | edits.value_weights,
+        bounds=edits.bounds,
+        paused=frozenset(edits.paused),
+        moved_stages=edits.moved_stages,
     )
+    return _overridden(mixture, overrides, f". {_ADAPT}")
 
 
 def _names_of_listed_weights(mixture: Mixture, saved: SavedRun, count: int) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardmix.catalog.selection import SampleList
 from shardmix.config.model import checked
@@ -14,6 +14,15 @@ from shardmix.plan.weights import Weight
 from shardmix.util.text import printable, suggest
 
 
+class MovedStage(NamedTuple):
+    """A stage of the schedule that `adapt` has moved, to keep its place in a run with steps of another size."""
+
+    configured_step: int
+    configured_ramp: int
+    step: int  # below 0 if its place would lie before the start of the run
+    ramp: int
+
+
 @dataclass(frozen=True)
 class Overrides:
     """The user's changes to a mix since it was built. They take the place of the settings."""
@@ -23,6 +32,15 @@ class Overrides:
     bounds: tuple[Size, Size] | None = None  # of the scales
     paused: frozenset[str] = frozenset()  # subsets that stay in the mixture at weight 0, so that they keep their pass
     together: Mapping[str, bool] = field(default_factory=dict)  # whether a split shares its reads, as a state had it
+    moved_stages: tuple[MovedStage, ...] = ()  # one for each stage of the schedule, or none
+
+    def stage_times(self, settings: Settings) -> list[tuple[int, int]]:
+        """The step and the ramp of each stage of the schedule. A stage that was edited since it was moved stays put."""
+        times = [(stage.step, stage.ramp) for stage in settings.schedule]
+        for number, moved in enumerate(self.moved_stages[: len(times)]):
+            if times[number] == (moved.configured_step, moved.configured_ramp):
+                times[number] = moved.step, moved.ramp
+        return times
 
     def with_weights(self, weights: Mapping[str, Any], caller: str) -> "Overrides":
         given: dict[str, Any] = checked(Weights, weights, caller)

@@ -18,7 +18,7 @@ from shardmix.config.values import Count, Size, Weight, Whole
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.fingerprints import UNKNOWN, Row, rows_of, settings_of, short
 from shardmix.mixture.mixture import Mixture
-from shardmix.mixture.overrides import Overrides
+from shardmix.mixture.overrides import MovedStage, Overrides
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan import intervals
 from shardmix.plan.epochs import Position
@@ -41,6 +41,7 @@ class SavedOverrides(Model):
     value_weights: dict[str, Weight] = {}  # all others
     bounds: tuple[Size, Size] | None = None
     paused: list[str] = []
+    moved_stages: tuple[MovedStage, ...] = ()
 
 
 # A `Part`: its shards, key, window, block, access, the lengths between its edges, and the three columns of `left`.
@@ -59,7 +60,7 @@ class _Era(Model):
     """What has happened to the stream beyond going on. Version 1 has some of these keys at its top level."""
 
     generation: Whole = 0
-    stages: list[tuple[Whole, Whole]] = []  # the step and ramp of each
+    stages: list[tuple[int, Whole]] = []  # the step and ramp of each
     subsets: dict[str, str] = {}  # the rows that have no key of their own, by their whole names
     edits: SavedOverrides = SavedOverrides()
     next_edits: SavedOverrides | None = None
@@ -144,6 +145,7 @@ def _saved_overrides(overrides: Overrides, names: list[str]) -> dict[str, Any]:
         "value_weights": others,
         "bounds": overrides.bounds,
         "paused": sorted(overrides.paused),
+        "moved_stages": overrides.moved_stages,
     }
     return {key: value for key, value in saved.items() if value}
 
@@ -202,6 +204,12 @@ class SavedRun:
             named = {name: Row.parse(text, keys.version) for name, text in era.subsets.items()}
         except (ConfigError, ValueError) as error:
             raise damaged(error) from None
+        except RecursionError:
+            raise damaged("its era is nested too deeply") from None
+        if keys.next > keys.end:
+            raise damaged("its position is past the end of its epoch")
+        if keys.clock + (era.changed_at or 0) < 0:
+            raise damaged("its clock is before the start of the run")
         if keys.next < max(keys.start, era.changed_at or 0):
             raise damaged("its position is before the start of its epoch")
         if version > 1 and any(len(row.shares) != len(era.stages) + 1 for row in (keyed | named).values()):

@@ -56,12 +56,16 @@ def rounded_shares(shares: Sequence[float] | Floats) -> Floats:
 
 
 def staircase(first: Floats, stages: Sequence[tuple[int, int, Floats]]) -> list[tuple[int, Floats]]:
-    """The (step, probabilities) from which each constant stretch runs, given (step, ramp, probabilities) stages."""
+    """The (step, probabilities) from which each constant stretch runs, given (step, ramp, probabilities) stages.
+
+    `adapt` may have moved stages that are past to steps below 0. They then count from step 1, after `first`.
+    """
     schedule = {0: first}
+    earliest = int(any(step < 0 for step, _, _ in stages))
     for step, ramp, target in stages:
         count = min(ramp, STAIRS)
         for stair in range(count):
             begin, end = ramp * stair // count, ramp * (stair + 1) // count
-            schedule[step + begin] = first + (target - first) * (begin + end) / (2 * ramp)
-        schedule[step + ramp] = first = target
+            schedule[max(earliest, step + begin)] = first + (target - first) * (begin + end) / (2 * ramp)
+        schedule[max(earliest, step + ramp)] = first = target
     return sorted(schedule.items(), key=lambda stair: stair[0])
