@@ -2,7 +2,7 @@
 
 Run it with a released version first on the path, so that the order comes from code that users have:
 
-    PYTHONPATH=RELEASE/src python -m tests.formats.record tests/formats/orders-v1-more.json
+    PYTHONPATH=RELEASE/src python -m tests.formats.record tests/formats/orders-v2-more.json
 """
 
 import os
@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import shardmix
-from tests.formats import large, small
+from tests.formats import large, runs, small
 from tests.formats.records import recorded, write_new
 
 
@@ -30,6 +30,10 @@ def new_records(folder):
     for title, case in unrecorded("stream", small.STREAMS):
         state = case.save(tars)
         yield title | {"state": state, "expected": case.outcome(tars, Path(tempfile.mkdtemp(dir=folder)), state)}
+    shards = runs.write_shards(folder / "shards")
+    for title, case in unrecorded("run", runs.RUNS):
+        states = case.save(shards)
+        yield title | {"states": states, "expected": case.outcome(shards, states)}
     for title, make in unrecorded("sampler", small.SAMPLERS):
         yield title | {"expected": small.sampled(make())}
 

@@ -5,10 +5,10 @@ The records are never written again. Another order needs a new state version, wi
 
 import pytest
 
-from tests.formats import internals, large, record, small
+from tests.formats import internals, large, record, runs, small
 from tests.formats.records import recorded, write_new
 
-PLANS, STATES, STREAMS, SAMPLERS = map(recorded, ("plan", "state", "stream", "sampler"))
+PLANS, STATES, STREAMS, RUNS, SAMPLERS = map(recorded, ("plan", "state", "stream", "run", "sampler"))
 
 # Each constant that decides an order, with a plan that shows it.
 DECIDING = {
@@ -49,6 +49,17 @@ def manifests(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tars(tmp_path_factory):
     return small.write_tars(tmp_path_factory.mktemp("tars"))
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    return runs.write_shards(tmp_path_factory.mktemp("shards"))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_over_thousands_of_shards_and_lanes_delivers_the_same_batches(name, shards, monkeypatch):
+    monkeypatch.setenv("SHARDMIX_CACHE", str(shards / "cache"))  # the cases share the work of indexing
+    assert runs.RUNS[name].outcome(shards, RUNS[name]["states"]) == RUNS[name]["expected"]
 
 
 @pytest.mark.parametrize("name", PLANS)
@@ -97,6 +108,7 @@ def test_each_case_has_a_record():
     assert PLANS.keys() == large.PLANS.keys()
     assert STATES.keys() == large.RESUMES.keys()
     assert STREAMS.keys() == small.STREAMS.keys()
+    assert RUNS.keys() == runs.RUNS.keys()
     assert SAMPLERS.keys() == small.SAMPLERS.keys()
 
 

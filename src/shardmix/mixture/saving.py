@@ -176,6 +176,23 @@ def _part(saved: _SavedPart, clock: list[int]) -> Part:
     )
 
 
+class _IteratorState(Model):
+    """What torchdata's StatefulDataLoader keeps of one process."""
+
+    run: Any
+    stride: Count  # ranks times workers
+    done: _Number  # batches
+
+
+def parts_of_iterator_state(saved: Any) -> tuple["SavedRun", int, int]:
+    """Return the run, the stride and the count of delivered batches in the state of a Mixer's iterator."""
+    try:
+        parts: _IteratorState = checked(_IteratorState, saved)
+    except ConfigError as error:
+        raise damaged(error) from None
+    return SavedRun.parse(parts.run), parts.stride, parts.done
+
+
 def damaged(reason: object) -> StateError:
     return StateError(f"the state is damaged: {reason}")
 
