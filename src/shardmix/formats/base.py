@@ -24,7 +24,10 @@ WHOLE = "/"  # in place of a field: a whole sample, which `OffsetFormat.parse` t
 REPEATED = "repeated files, skipped"  # the note of a `Summary` whose damage may have cost only those
 REQUESTS_OF_A_READ = 8  # that one `RowShard.read` makes at once
 FETCHED_AT_ONCE = 2**24  # bytes. Larger row groups are fetched as they are decoded
-RESERVED = ("__key__", "__url__", "__subset__", "__pad__", "__substituted__", "__scale__")  # a batch's own fields
+RESERVED = (  # a batch's own fields
+    *("__key__", "__url__", "__subset__", "__pad__", "__substituted__", "__scale__"),
+    *("__crop__", "__original_size__", "__flipped__"),
+)
 
 Sample: TypeAlias = tuple[str, dict[str, Any]]  # the key, and the value of each field
 ReadRange: TypeAlias = Callable[[int, int], bytes]  # from a start and an end to a file's bytes
@@ -32,7 +35,7 @@ Visit: TypeAlias = Callable[[str, dict[str, Any] | DataError], None]  # is shown
 
 
 def row_key_prefix(url: str) -> str:
-    """A row that has no key column goes by this and its number. Of a command, only the shard's name is no secret."""
+    """Name a file's rows in messages, before their numbers. Their keys may have more: see `Catalog.key_prefix`."""
     return f"{urls.redact_url(url).rpartition(' ')[2] if urls.is_pipe(url) else urls.name_of(url)}:"
 
 
@@ -91,7 +94,11 @@ class ShardFormat(abc.ABC):
 
     @abc.abstractmethod
     def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:
-        """A shard's first samples at a small cost, to see what fields they have. The values may be empty."""
+        """A shard's first samples at a small cost, to see what fields they have.
+
+        The values may be empty. Those of a `ColumnFormat` stand for their types: ``b""`` for a column that holds
+        bytes at any depth, ``[[]]`` for one that holds tensors or lists of lists, and None for any other.
+        """
 
     @abc.abstractmethod
     def build_index(
@@ -149,7 +156,7 @@ class Rows(Protocol):
     def values(self, field: str, places: slice = slice(None), compact: bool = False) -> list[Any]:
         """A field as Python values, with a `DataError` in place of each that cannot be one.
 
-        With `compact`, a list of integers may be a memoryview.
+        With `compact`, a list of integers may be a memoryview, and a tensor is nested lists.
         """
 
     def keys(self, places: slice = slice(None)) -> list[Any] | None:

@@ -35,6 +35,7 @@ from shardmix.storage.base import NotFound, Source, Stat, changed
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util.arrays import Ints, Objects, objects
+from shardmix.util.nesting import TOO_DEEP, parse_json
 
 _CHECK_BITS = 0xFFFF  # of a line's CRC-32 that the index keeps
 _LINE_OVERHEAD = 64  # bytes that Python spends on holding a line
@@ -109,16 +110,15 @@ class JsonLines(OffsetFormat, RowFormat):
 
 def _row(number: object, line: bytes) -> dict[str, Any] | DataError:
     try:
-        try:
-            row = from_json(line)
-        except ValueError:  # it is faster than json, but refuses half a surrogate pair, which web text often has
-            row = json.loads(line.rstrip())
+        row = parse_json(line.rstrip())
+    except DataError:
+        return DataError(f"line {number} is {TOO_DEEP}")
     except json.JSONDecodeError as error:
         return DataError(f"line {number} is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
     except UnicodeDecodeError:
         return DataError(f"line {number} is not UTF-8")
-    except (ValueError, RecursionError):
-        return DataError(f"line {number} has a number of too many digits, or is nested too deeply")
+    except ValueError:
+        return DataError(f"line {number} has a number of too many digits")
     return row if type(row) is dict else DataError(f"line {number} is JSON, but not an object")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats import suffixes
@@ -14,6 +14,9 @@ from shardmix.util import urls
 from shardmix.util.arrays import Ints
 from shardmix.util.extras import require_extra
 
+if TYPE_CHECKING:
+    from shardmix.formats.parquet.shard import ParquetShard
+
 _VISITED_BYTES = 2**22  # are decoded at a time
 _LEAST_ROW_BYTES = 2**12  # a footer counts a value that repeats only once
 
@@ -24,7 +27,7 @@ class Parquet(ColumnFormat):
     name = "parquet"
     suffixes = suffixes.PARQUET
 
-    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> RowShard:
+    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> "ParquetShard":
         if urls.is_pipe(url):
             raise ConfigError("Parquet is read from its end, so it cannot come from a command. Give its address")
         require_extra("parquet", "Parquet", "pyarrow.parquet")
@@ -35,7 +38,7 @@ class Parquet(ColumnFormat):
     def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:
         shard = self.open(storage, url)
         if shard.summary.samples:
-            yield f"{row_key_prefix(url)}0", dict.fromkeys(shard.fields)
+            yield f"{row_key_prefix(url)}0", shard.stand_ins()
 
     def build_index(
         self, storage: Storage, url: str, stat: Stat, visit: Visit | None = None, values: bool = False

@@ -1,38 +1,52 @@
 """Decoded rows in Arrow's form, and how they become what users get."""
 
-import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmix.errors import DataError
+from shardmix.formats.parquet.conversions import Conversion, Tensor, conversion_of
 from shardmix.util.arrays import Ints, starts_of
+from shardmix.util.nesting import inside
 from shardmix.util.text import describe_error, printable
 
-_FAULTS = (pa.ArrowException, ValueError, OverflowError, KeyError)  # such as text that is not UTF-8
+_FAULTS = (pa.ArrowException, ValueError, OverflowError, KeyError, TypeError)  # such as text that is not UTF-8
+
+
+class Conversions(NamedTuple):
+    """What is done to one column's values as they become Python's."""
+
+    plain_type: pa.DataType  # in which they are held until then
+    usual: Conversion | None
+    compact: Conversion | None  # for `Rows.values` with `compact`
+
+    @classmethod
+    def of(cls, field: pa.Field) -> "Conversions":
+        return cls(_plain_type(field.type), conversion_of(field), conversion_of(field, as_lists=True))
 
 
 class ArrowRows:
-    """`Rows` whose types let some be taken apart from the others: with no dictionaries and no views."""
+    """`Rows` whose types let some be taken apart from the others: with no dictionaries, views or tensor types."""
 
-    def __init__(self, columns: dict[str, pa.Array], count: int) -> None:
-        self._columns, self._count = columns, count
+    def __init__(self, columns: dict[str, pa.Array], count: int, conversions: Mapping[str, Conversions]) -> None:
+        self._columns, self._count, self._conversions = columns, count, conversions
 
     @classmethod
-    def of(cls, batch: pa.RecordBatch, fields: Sequence[str]) -> "ArrowRows":
-        columns = {field: batch.column(field) for field in fields}
+    def of(cls, batch: pa.RecordBatch, conversions: Mapping[str, Conversions]) -> "ArrowRows":
+        """Take the columns that `conversions` lists."""
+        columns = {field: batch.column(field) for field in conversions}
         for field, column in columns.items():
-            if (kind := _plain_type(column.type)) != column.type:
+            if (kind := conversions[field].plain_type) != column.type:
                 columns[field] = column.cast(kind)
-        return cls(columns, len(batch))
+        return cls(columns, len(batch), conversions)
 
     @property
     def layout(self) -> Hashable:
-        return tuple((field, column.type) for field, column in self._columns.items())
+        return tuple((field, column.type, self._conversions[field].usual) for field, column in self._columns.items())
 
     @property
     def held_bytes(self) -> int:
@@ -51,11 +65,13 @@ class ArrowRows:
         if following:  # Arrow's allocator would keep what such large copies leave behind, and that doubles the memory
             del whole
             pa.default_memory_pool().release_unused()
-        return ArrowRows(columns, len(places))
+        return ArrowRows(columns, len(places), self._conversions)
 
     def values(self, field: str, places: slice = slice(None), compact: bool = False) -> list[Any]:
-        column = self._columns[field][places]
-        return _views_of_lists(column) if compact and _has_integer_lists(column) else _to_python(column, field)
+        column, conversions = self._columns[field][places], self._conversions[field]
+        if compact and _has_integer_lists(column):
+            return _views_of_lists(column)
+        return _to_python(column, field, conversions.compact if compact else conversions.usual)
 
     def keys(self, places: slice = slice(None)) -> None:
         return None
@@ -64,8 +80,9 @@ class ArrowRows:
         return _numbers_or_codes(self._columns[path[0]], path)
 
 
-@functools.lru_cache(2**10)
 def _plain_type(kind: pa.DataType) -> pa.DataType:
+    if isinstance(kind, pa.BaseExtensionType) and pa.types.is_nested(kind.storage_type):
+        return _plain_type(kind.storage_type)
     if pa.types.is_dictionary(kind):
         return kind.value_type
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
@@ -110,19 +127,21 @@ def _as_numpy(integers: pa.Array) -> NDArray[Any]:
     return np.frombuffer(integers.buffers()[1] or b"", kind, len(integers), integers.offset * kind.itemsize)
 
 
-def _to_python(column: pa.Array, name: str) -> list[Any]:
-    """As pyarrow gives them, but for the files of Hugging Face's datasets, which become their bytes."""
+def _to_python(column: pa.Array, name: str, convert: Conversion | None = None) -> list[Any]:
+    """Return a column's values, with a `DataError` in place of each that cannot be read."""
     try:
+        if isinstance(convert, Tensor) and (arrays := convert.of_column(column)):
+            return arrays
         values = column.to_pylist()
+        return [None if value is None else convert(value) for value in values] if convert else values
     except _FAULTS:
-        values = [_carefully(scalar, name) for scalar in column]
-    unwrap = _unwrapper(column.type)
-    return [value if isinstance(value, DataError) else unwrap(value) for value in values] if unwrap else values
+        return [_carefully(scalar, name, convert) for scalar in column]
 
 
-def _carefully(scalar: pa.Scalar, name: str) -> Any:
+def _carefully(scalar: pa.Scalar, name: str, convert: Conversion | None) -> Any:
     try:
-        return _with_any_time(scalar)
+        value = _with_any_time(scalar)
+        return convert(value) if convert and value is not None else value
     except _FAULTS as error:
         return DataError(f"the column {printable(name)!r} cannot be read ({describe_error(error)})")
 
@@ -141,23 +160,12 @@ def _with_any_time(scalar: pa.Scalar) -> Any:
         raise
 
 
-@functools.lru_cache(2**10)
-def _unwrapper(kind: pa.DataType) -> Callable[[Any], Any] | None:
-    """A function that replaces each ``{bytes, path}`` in a value of this type, or None if there can be none."""
-    if pa.types.is_struct(kind) and {field.name for field in kind} == {"bytes", "path"}:
-        return lambda file: file if file is None or file["bytes"] is None else file["bytes"]
-    if pa.types.is_struct(kind):
-        inner = {field.name: unwrap for field in kind if (unwrap := _unwrapper(field.type))}
-        return (lambda row: row and row | {name: own(row[name]) for name, own in inner.items()}) if inner else None
-    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    each = _unwrapper(kind.value_type) if is_list else None
-    return (lambda items: items and list(map(each, items))) if each else None
-
-
 def _numbers_or_codes(column: pa.Array, path: Sequence[str]) -> tuple[Any, Ints | None]:
     """As `ColumnFormat.numbers_or_codes` says. `column` is that of the first name in `path`."""
-    for name in path[1:]:
-        place = column.type.get_field_index(name) if pa.types.is_struct(column.type) else -1
+    for depth, name in enumerate(path[1:], 1):
+        if not pa.types.is_struct(column.type):  # a map, or a text that may be JSON
+            return [inside(value, path[depth:]) for value in _to_python(column, path[0])], np.arange(len(column))
+        place = column.type.get_field_index(name)
         column = column.flatten()[place] if place >= 0 else pa.nulls(len(column))
     kind = column.type
     if pa.types.is_integer(kind) or pa.types.is_float32(kind) or pa.types.is_float64(kind):

@@ -7,6 +7,7 @@ threads of its own, which a forked worker would inherit in whatever state they w
 import bisect
 import contextlib
 import io
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -19,13 +20,16 @@ from xxhash import xxh3_64_hexdigest
 from shardmix.errors import DataError
 from shardmix.formats.base import FETCHED_AT_ONCE, REQUESTS_OF_A_READ, Summary
 from shardmix.formats.compression import HEAD_BYTES, compression_of
-from shardmix.formats.parquet.rows import ArrowRows
+from shardmix.formats.parquet import unpacked_size
+from shardmix.formats.parquet.conversions import stand_in_for
+from shardmix.formats.parquet.rows import ArrowRows, Conversions
 from shardmix.formats.signatures import another_format
 from shardmix.storage.base import changed
 from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
 from shardmix.util.allocator import mapped_room
 from shardmix.util.arrays import starts_of
+from shardmix.util.nesting import MOST_LEVELS, TOO_DEEP
 from shardmix.util.text import describe_error, printable
 from shardmix.util.threads import in_order
 
@@ -57,14 +61,20 @@ class ParquetShard:
             raise changed("another footer")
         with _damage("its footer"):
             file = pq.ParquetFile(pa.BufferReader(footer))
-            self._metadata, self.fields = file.metadata, tuple(file.schema_arrow.names)
-            self._paths = [self._metadata.schema.column(leaf).path for leaf in range(self._metadata.num_columns)]
+            self._metadata, self._schema = file.metadata, file.schema_arrow
+            self.fields = tuple(self._schema.names)
+            leaves = [self._metadata.schema.column(leaf) for leaf in range(self._metadata.num_columns)]
+            self._paths, self._fixed_lengths = [leaf.path for leaf in leaves], [leaf.length for leaf in leaves]
             groups = [self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)]
         counts = [group.num_rows for group in groups]
         if min(counts, default=0) < 0 or sum(counts) >= 2**32:
             raise DataError(f"its footer is damaged: it claims {sum(counts)} rows. {_CURE}")
         if len(set(self.fields)) < len(self.fields):
             raise DataError(f"it has the column {printable(Counter(self.fields).most_common(1)[0][0])!r} twice")
+        if any(path.count(".") > MOST_LEVELS for path in self._paths):  # newer releases of pyarrow stop before that
+            raise DataError(f"it has a column that is {TOO_DEEP}")
+        self._conversions: dict[str, Conversions] = {}
+        self._counted: dict[tuple[int, int], int] = {}  # unpacked bytes, by row group and stored column
         self.group_starts, self.held_bytes = starts_of(counts), 2**12 + 8 * len(footer)
         length = sum(group.total_byte_size for group in groups)
         self.summary = Summary(sum(counts), self._size, length=length, mark=_mark(footer))
@@ -95,6 +105,10 @@ class ParquetShard:
         with _damage("its footer"):
             return [group.column(leaf) for group in map(self._metadata.row_group, groups) for leaf in leaves]
 
+    def stand_ins(self) -> dict[str, Any]:
+        """Return a value for each column that tells what it holds, as `ShardFormat.glance` says."""
+        return {field.name: stand_in_for(field) for field in self._schema}
+
     def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
         counts = np.diff(self.group_starts)
         groups = range(0, len(counts), len(counts) // _SAMPLED_GROUPS + 1)
@@ -105,29 +119,80 @@ class ParquetShard:
     def read(self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0) -> Iterator[ArrowRows]:
         chunks, place = self._chunks(groups, fields), f"row group {groups[0]}"
         place += f" to {groups[-1]}" if len(groups) > 1 else ""
-        if (size := sum(chunk.total_uncompressed_size for chunk in chunks)) > self._storage.limits.row_group_bytes:
-            raise DataError(f"{place} has {size} bytes, above limits.row_group_bytes")
+        least, most = self._unpacked_bounds(chunks, fields)
+        if least > (limit := self._storage.limits.row_group_bytes):
+            self._refuse_large_groups(groups, fields, None)
         whole = sum(chunk.total_compressed_size for chunk in chunks) <= FETCHED_AT_ONCE
         view = _FileView(
             self._fetch, self._size, self._fetch(_merged(sorted(map(_span, chunks)), gap) if whole else [])
         )
-        return self._decoded(view, groups, fields, piece_rows, place)
+        pieces = self._decoded(view, groups, fields, piece_rows, place)
+        return pieces if most <= limit else self._within_limit(pieces, view, groups, fields, place)
+
+    def _unpacked_bounds(self, chunks: list[pq.ColumnChunkMetaData], fields: Sequence[str]) -> tuple[int, int]:
+        """Return the least and the most bytes that the `_chunks` of some fields can unpack to."""
+        lengths = [self._fixed_lengths[leaf] for leaf in self._leaves(fields)]
+        least = sum(map(unpacked_size.least_bytes, chunks, itertools.cycle(lengths)))
+        return least, sum(map(unpacked_size.most_bytes, chunks, itertools.cycle(lengths)))
+
+    def _within_limit(
+        self, pieces: Iterator[ArrowRows], view: "_FileView", groups: range, fields: Sequence[str], place: str
+    ) -> Iterator[ArrowRows]:
+        """Pass on the pieces of row groups that may be too large. What was not counted ahead is counted here."""
+        self._refuse_large_groups(groups, fields, view)
+        unpacked = 0
+        for piece in pieces:
+            unpacked += piece.held_bytes
+            if unpacked > self._storage.limits.row_group_bytes * len(groups):
+                raise _too_large(place, unpacked // len(groups))
+            yield piece
+
+    def _refuse_large_groups(self, groups: range, fields: Sequence[str], view: "_FileView | None") -> None:
+        """Check the limit by the footer. Given a `view`, also count the values that dictionaries repeat."""
+        limit = self._storage.limits.row_group_bytes
+        for group in groups:
+            chunks, size = self._chunks([group], fields), 0
+            for leaf, chunk in zip(self._leaves(fields), chunks):
+                least = unpacked_size.least_bytes(chunk, self._fixed_lengths[leaf])
+                may_matter = unpacked_size.most_bytes(chunk, self._fixed_lengths[leaf]) > limit // len(chunks)
+                if view and may_matter and unpacked_size.is_cheap_to_count(chunk):
+                    least = max(least, self._count(view, group, leaf))
+                size += least
+                if size > limit:
+                    raise _too_large(f"row group {group}", size)
+
+    def _count(self, view: "_FileView", group: int, leaf: int) -> int:
+        if (group, leaf) not in self._counted:
+            path, limit = self._paths[leaf], self._storage.limits.row_group_bytes
+            with _damage(f"row group {group}"):
+                file = self._reader(view, read_dictionary=[path])
+                self._counted[group, leaf] = unpacked_size.counted_bytes(file, group, path, limit)
+        return self._counted[group, leaf]
+
+    def _reader(self, view: "_FileView", read_dictionary: list[str] | None = None) -> pq.ParquetFile:
+        return pq.ParquetFile(
+            view,
+            metadata=self._metadata,
+            read_dictionary=read_dictionary,
+            buffer_size=0 if view.fetched else _LOCAL_READ if urls.is_local(self._url) else FETCHED_AT_ONCE,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+
+    def _conversions_of(self, field: str) -> Conversions:
+        if field not in self._conversions:
+            self._conversions[field] = Conversions.of(self._schema.field(field))
+        return self._conversions[field]
 
     def _decoded(
         self, view: "_FileView", groups: range, fields: Sequence[str], piece_rows: int, place: str
     ) -> Iterator[ArrowRows]:
         rows = 0
         with _damage(place):
-            file = pq.ParquetFile(
-                view,
-                metadata=self._metadata,
-                buffer_size=0 if view.fetched else _LOCAL_READ if urls.is_local(self._url) else FETCHED_AT_ONCE,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
+            file, conversions = self._reader(view), {field: self._conversions_of(field) for field in fields}
             for piece in file.iter_batches(piece_rows, list(groups), list(fields), use_threads=False):
                 rows += piece.num_rows
-                yield ArrowRows.of(piece, fields)
+                yield ArrowRows.of(piece, conversions)
         if not view.fetched:  # such scans run in many threads, and each would keep what it has freed
             file = piece = None
             pa.default_memory_pool().release_unused()
@@ -165,6 +230,13 @@ class ParquetShard:
                 raise DataError("it was replaced while it was being read")
             self._stat = now
         return data
+
+
+def _too_large(place: str, size: int) -> DataError:
+    return DataError(
+        f"{place} unpacks to at least {size} bytes, above limits.row_group_bytes. Raise that, or leave large columns "
+        "out of fields"
+    )
 
 
 def _mark(footer: bytes) -> str:
@@ -222,4 +294,8 @@ def _damage(part: str) -> Iterator[None]:
     except pa.ArrowNotImplementedError as error:
         raise DataError(f"pyarrow cannot read {part} ({describe_error(error)})") from None
     except (pa.ArrowException, OSError, ValueError, MemoryError) as error:
+        if "too deeply nested" in str(error):
+            raise DataError(
+                f"it has a column that is nested too deeply for pyarrow ({describe_error(error)})"
+            ) from None
         raise DataError(f"{part} is damaged ({describe_error(error)}). {_CURE}") from None
