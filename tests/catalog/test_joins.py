@@ -120,14 +120,20 @@ def test_missing(tmp_path):
         everything(shards, join={"m": side["shards"]})
 
 
-def test_a_key_that_only_reading_finds_missing_is_named_or_substituted(tmp_path):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_missing_key_is_named_or_substituted(is_large, tmp_path, monkeypatch):
+    if is_large:  # then only reading finds it
+        monkeypatch.setattr(joins, "_QUICK_BYTES", 0)
+
     def row(key, number):
         return meta("other" if number == 47 else key, number)
 
     own = {"shards": write_subset(tmp_path, "a", [2] * 40)}
     own["join"] = {"m": {"shards": write_rows(tmp_path, "a", [2] * 40, "jsonl", row), "key": "key"}}
     with pytest.raises(shardmix.DataError, match="sample 'a_00047': no such key"):
-        everything(**own)
+        mix = shardmix.Mixer({"a": own}, 80, stop="once")
+        if is_large:
+            list(mix)
     with pytest.warns(shardmix.ShardmixWarning, match="a_00047"):
         [batch] = shardmix.Mixer({"a": own}, 80, stop="once", on_error="substitute")
     assert int(batch["__pad__"].sum()) == 1
@@ -167,7 +173,7 @@ def test_shards_that_correspond_need_no_preparation_and_a_where_reads_no_tar(ind
     )
     server.forget()
     mix = shardmix.Mixer({"a": own | {"where": {"meta.score": {"min": 7}}}}, 8, stop="once")
-    assert server.bytes_sent(".tar") < 1000  # the first bytes of the first tell that it is not compressed
+    assert {request.path for request in server.requests if request.path.endswith(".tar")} <= {"/a-000.tar"}
     assert len([path for path, *_ in server.log if path.endswith(".offsets")]) < 20  # the index has the partners
     batches = list(mix)
     assert sorted(flat(batches)) == all_keys("a", 800)[700:]
@@ -179,8 +185,12 @@ def test_rows_that_are_not_in_the_order_of_an_unindexed_tar_are_noticed(tmp_path
     write_counts(tmp_path, 4)
     write_file(tmp_path / "a-000.parquet", [meta(key, 0) | {"status": "success"} for key in all_keys("a", 4)[::-1]])
     join = {"meta": {"shards": tmp_path / "*.parquet", "key": "key"}}
-    with pytest.raises(shardmix.DataError, match=r"its partner has the key 'a_00003'\. Run `shardmix index`"):
-        everything(tmp_path, join=join, fields="txt")
+    with pytest.raises(shardmix.ConfigError, match=r"its partner has the key 'a_00003'\. Run `shardmix index`"):
+        shardmix.Mixer({"a": {"shards": tmp_path / "*.tar", "join": join}}, 4)
+    rows = [meta(f"a_{number:05}", 0) | {"status": "success"} for number in (0, 1, 3, 2)]
+    write_file(tmp_path / "a-000.parquet", rows)
+    with pytest.raises(shardmix.ConfigError, match="sample 'a_00002': its partner has the key 'a_00003'"):
+        everything(tmp_path / "*.tar", {"on_error": "substitute"}, join=join, fields="txt")
     index(tmp_path)
     assert all(own["__key__"] == own["meta.key"] for own in samples_of(tmp_path, join=join))
 
@@ -204,7 +214,7 @@ def test_a_large_join_and_selection_are_worked_out_once(tmp_path, monkeypatch):
     assert everything(**own) == all_keys("a", 30)[25:]
     with monkeypatch.context() as patch:
         patch.setattr(joins, "_match_all", None)
-        patch.setattr(selection, "_Selector", None)
+        patch.setattr(selection, "Selector", None)
         assert everything(**own) == all_keys("a", 30)[25:]
     assert everything(**own | {"where": {"m.score": {"min": 0.28}}}) == all_keys("a", 30)[28:]
     for part in range(3):
@@ -218,7 +228,7 @@ def test_a_key_of_another_shard_is_not_taken_where_each_shard_has_the_same_keys(
         write_file(tmp_path / f"{shard}.jsonl", [meta(key, shard) for key in all_keys("a", 3 + shard)])
     join = {"m": {"shards": tmp_path / "*.jsonl", "key": "key", "missing": "keep"}}
     assert [row["m.score"] for row in rows_in(tmp_path, join=join, fields="m.score?")] == [0, 0, 0, None]
-    with pytest.warns(shardmix.ShardmixWarning, match="no sample has a partner.*Set its key"):
+    with pytest.raises(shardmix.ConfigError, match=r"no sample has a partner.*Set its key"):
         everything(tmp_path, join={"m": join["m"] | {"key": None}})
     own = {"shards": "0.tar", "join": {"m": {"shards": "0.jsonl", "key": "key"}}}
     config = write_config(tmp_path / "mix.json", subsets={"a": own})
@@ -246,3 +256,60 @@ def test_damage_among_the_joined_keys_costs_one_row_group_and_is_named(tmp_path)
     with pytest.warns(shardmix.ShardmixWarning, match=r"a-000\.parquet: row group 1 is damaged"):
         keys = everything(write_subset(tmp_path, "a", [30]), {"on_error": "substitute"}, join=join, fields="txt")
     assert keys == all_keys("a", 10) + all_keys("a", 30)[20:]
+
+
+def test_a_local_file_whose_rows_were_reordered_needs_no_new_index(tmp_path):
+    rows = [meta(key, number) for number, key in enumerate(all_keys("a", 6))]
+    write_file(tmp_path / "a-000.parquet", rows, compression="none")
+    subset = {"shards": write_subset(tmp_path, "a", [6]), "where": {"m.score": {"min": 0.04}}, "fields": "txt"}
+    subset["join"] = {"m": {"shards": str(tmp_path / "a-000.parquet"), "key": "key"}}
+    index(write_config(tmp_path / "mix.json", subsets={"a": subset}))
+    write_file(tmp_path / "a-000.parquet", rows[::-1], compression="none")
+    assert everything(**subset) == all_keys("a", 6)[4:]
+
+
+def test_keep_finds_a_partner_that_lies_in_another_shard(tmp_path, monkeypatch):
+    monkeypatch.setattr(joins, "_QUICK_BYTES", 0)
+    swapped = {2: "a_00004", 4: "a_00002"}  # in shards that are not probed
+    side = write_rows(tmp_path, "a", [2] * 40, "jsonl", lambda key, number: meta(swapped.get(number, key), number))
+    join = {"m": {"shards": side, "key": "key", "missing": "keep"}}
+    assert [row["m.key"] for row in rows_in(write_subset(tmp_path, "a", [2] * 40), join=join)] == all_keys("a", 80)
+
+
+def test_many_samples_find_one_partner_in_any_shard_though_the_names_correspond(tmp_path):
+    for shard, picture in enumerate(("cat", "dog")):
+        write_file(tmp_path / f"questions/{shard}.jsonl", [{"of": "cat"}, {"of": "dog"}])
+        write_file(tmp_path / f"pictures/{shard}.jsonl", [{"id": picture}])
+    join = {"p": {"shards": tmp_path / "pictures", "key": "id", "missing": "keep"}}
+    assert [row["p.id"] for row in rows_in(tmp_path / "questions", key="of", join=join)] == ["cat", "dog"] * 2
+
+
+def test_shards_that_count_their_keys_anew_never_get_the_partners_of_another(tmp_path):
+    def write(folder, *names):
+        return [write_file(tmp_path / folder / f"{name}.jsonl", [{"n": 0, "file": name}]) for name in names]
+
+    def joined(ours, theirs):
+        rows = rows_in(write("ours", *ours), key="n", join={"m": {"shards": write("theirs", *theirs), "key": "n"}})
+        return [row["m.file"] for row in rows]
+
+    assert joined(["x.en", "y.de"], ["x.de", "x.en", "y.de"]) == ["x.en", "y.de"]
+    assert joined(["0", "1"], ["0.meta", "1.meta"]) == ["0.meta", "1.meta"]
+    for ours, theirs in (
+        (["train-0", "val-1"], ["train-1", "val-0"]),
+        (["x.en", "y.de"], ["x.de", "y.en"]),
+        (["2023/0", "2024/1"], ["2023/1", "2024/0"]),
+    ):
+        with pytest.raises(shardmix.DataError, match="stands twice"):
+            joined(ours, theirs)
+    with pytest.raises(shardmix.ConfigError, match=r"1\.jsonl: the join 'm' has no file of its name"):
+        joined(["0", "1"], ["0"])
+
+
+def test_the_name_of_a_join_hides_nothing(tmp_path):
+    join = {"meta": write_file(tmp_path / "more/a.jsonl", [{"lang": "en", "score": 1}])}
+    with pytest.raises(shardmix.ConfigError, match=r"have 'meta\.lang', which the join 'meta' would hide"):
+        everything(write_file(tmp_path / "flat/a.jsonl", [{"meta.lang": "de"}]), join=join)
+    nested = write_file(tmp_path / "nested/a.parquet", [{"meta": {"lang": "de"}}])
+    with pytest.raises(shardmix.ConfigError, match=r"have 'meta\.lang', which the join 'meta' would hide"):
+        everything(nested, join=join, where={"meta.lang": "en"})
+    assert everything(nested, join=join, where={"meta.score": 1}) == ["a.parquet:0"]

@@ -111,18 +111,13 @@ def test_the_commands(tmp_path):
     assert cli_json("check", config)["broken"] == 0
 
 
-def test_a_folder_gives_one_format(tmp_path):
-    write_rows(tmp_path, "j", [2], "json.gz")
-    assert len(everything(tmp_path)) == 2
+def test_a_subset_has_one_format_and_only_rows_have_a_key_column(tmp_path):
     write_rows(tmp_path, "p", [3], "parquet")
-    with pytest.warns(shardmix.ShardmixWarning, match="both parquet and jsonl files, and only parquet is used"):
-        assert len(everything(tmp_path)) == 3
     write_subset(tmp_path / "below", "t", [4])
-    assert (len(everything(tmp_path)), len(everything(tmp_path, format="jsonl"))) == (4, 2)
     with pytest.raises(shardmix.ConfigError, match="several formats"):
         everything([tmp_path / "p-000.parquet", tmp_path / "below/t-000.tar"])
     with pytest.raises(shardmix.ConfigError, match="key is for Parquet and JSON Lines"):
-        everything(tmp_path, key="id")
+        everything(tmp_path / "below", key="id")
 
 
 def written(write):

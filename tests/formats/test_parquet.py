@@ -11,7 +11,7 @@ import soundfile
 import torch
 
 import shardmix
-from tests.support.data import all_keys, everything, flat, image_bytes, index, warnings_of
+from tests.support.data import all_keys, everything, flat, image_bytes, index
 from tests.support.rows import rows_in, samples_of, usual_row, write_file, write_rows
 
 
@@ -121,10 +121,9 @@ def test_faults_of_a_whole_file_are_named(tmp_path):
         everything(tmp_path / "cut.parquet")
 
 
-def test_a_column_with_a_name_of_the_batch_is_left_out_aloud(tmp_path):
+def test_a_column_with_a_name_of_the_batch_gets_a_prefix(tmp_path):
     path = write_file(tmp_path / "a.parquet", [{"__key__": "k", "a": 1}])
-    assert "a batch has its own __key__" in warnings_of(lambda: everything(path))[0]
-    assert warnings_of(lambda: everything(path, key="__key__")) == []
+    assert samples_of(path) == [{"__key__": "a.parquet:0", "stored__key__": "k", "a": 1}]
     assert samples_of(path, key="__key__") == [{"__key__": "k", "a": 1}]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.listing import Origin, first_with_samples
+from shardmix.catalog.merge_check import MergeCheck
 from shardmix.catalog.row_paths import FileNames, Partitions
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat, Summary
@@ -64,6 +65,7 @@ class Catalog:
     groups: RowGroups | None  # for a `ColumnFormat`
     names_digest: str
     joins: tuple["Join", ...] = ()
+    merge_check: MergeCheck | None = None  # for tars. It remembers what it has seen, so each shard is looked into once
 
     @property
     def description(self) -> str:

@@ -16,7 +16,10 @@ def key_texts(values: list[Any]) -> list[Any]:
     if set(map(type, values)) <= {str}:
         return values
     return [
-        None if own is None or own != own or isinstance(own, dict | list | DataError) else _text(own) for own in values
+        None
+        if value is None or isinstance(value, dict | list | np.ndarray | DataError) or value != value
+        else _text(value)
+        for value in values
     ]
 
 

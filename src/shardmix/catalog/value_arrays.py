@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.config.values import label, number
-from shardmix.util.arrays import Floats, Ints
+from shardmix.util.arrays import Floats, Ints, objects
 
 _EXACT = 2**53  # floats hold all integers below this
 
@@ -32,6 +32,14 @@ class Values:
 
     def __len__(self) -> int:
         return len(self.distinct if self.codes is None else self.codes)
+
+    def with_default(self, default: Any) -> "Values":
+        """Give a value to the samples that lack one."""
+        if default is None:
+            return self
+        if isinstance(self.distinct, np.ndarray) and np.isnan(self.distinct).all():  # as nearly always
+            return Values([default], np.zeros(len(self), np.int64))
+        return Values.of([default if value is None else value for value in self.mapped(objects).tolist()])
 
     def numbers(self) -> Floats:
         """Each sample's value as a number, or NaN if it is none."""

@@ -7,9 +7,7 @@ or ``__size__`` for the [height, width] in the header of the sample's first imag
 import contextlib
 import functools
 import itertools
-import json
-import zlib
-from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,19 +19,28 @@ from shardmix.catalog.images import header_size, holds_image, is_image
 from shardmix.catalog.indexes import open_index
 from shardmix.catalog.keys import key_texts
 from shardmix.catalog.value_arrays import Values
-from shardmix.errors import DataError, errors_at
+from shardmix.catalog.value_files import decode, encode, suffix
+from shardmix.catalog.value_paths import (
+    INTEGER_EXTENSIONS,
+    LONGEST_TEXT,
+    BinaryField,
+    split_path,
+    usable,
+    value_in_files,
+    value_in_row,
+)
+from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.formats.base import UNKNOWN, ColumnFormat, Rows, RowShard, ShardFormat, Summary, row_key_prefix
 from shardmix.storage.base import Stat
-from shardmix.storage.storage import Storage, digest
+from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import objects, runs
-from shardmix.util.text import printable
+from shardmix.util.nesting import inside
+from shardmix.util.text import describe_error, printable
 
-VERSION = 1
 KEY, IMAGE_SIZE = "__key__", "__size__"
 _KEY_COLUMN = f"{KEY}="  # and a column's name: the path under which its values are kept as keys
-INTEGER_EXTENSIONS = ("cls", "cls2", "index", "inx", "id")  # as webdataset has them
-_LONGEST = 1000  # a longer text is content, not a label
+__all__ = ["INTEGER_EXTENSIONS", "decode", "encode", "suffix", "usable"]
 _DERIVED_AT_ONCE = 128  # samples
 _PIECE_BYTES, _PIECE_ROWS = 2**22, 2**16  # the most of a shard's columns that is looked at together
 
@@ -60,20 +67,20 @@ class Derived(str):
         return Derived, (str(self), self.choices, self.compute, self.nested)
 
     def chosen(self, fields: Container[str], has_rows: bool) -> list[str]:
-        """The first choice that is among the fields, as `_split` gives it."""
-        found = (_split(choice, fields, str if has_rows else str.lower) for choice in self.choices)
+        """The first choice that is among the fields, as `split_path` gives it."""
+        found = (split_path(choice, fields, str if has_rows else str.lower) for choice in self.choices)
         return next((names for names in found if names and (self.nested or len(names) == 1)), [])
 
     def source_in(self, fields: Mapping[str, Any], has_rows: bool) -> Any:
         names = self.chosen(fields, has_rows)
-        return _inside(fields[names[0]], names[1:]) if names else None
+        return inside(fields[names[0]], names[1:]) if names else None
 
     def sources_in(self, rows: Rows, fields: Container[str]) -> list[Any]:
         """Return `source_in` each of some decoded rows, which have these columns."""
         names = self.chosen(fields, has_rows=True)
         if not names:
             return [None] * len(rows)
-        return [_inside(value, names[1:]) for value in rows.values(names[0], compact=True)]
+        return [inside(value, names[1:]) for value in rows.values(names[0], compact=True)]
 
     @property
     def reads(self) -> list[str]:
@@ -115,83 +122,47 @@ def as_they_are(path: str) -> Measure:
     return Measure((path,), lambda values: values.mapped(objects))
 
 
-def suffix(path: str) -> str:
-    return f"{digest(path)}.values"
+def _value_in_row(path: str, row: Mapping[str, Any]) -> Any:
+    """Return the value at any path but `KEY`, or None where the row lacks it."""
+    if path.startswith(_KEY_COLUMN):
+        return key_texts([row.get(path.removeprefix(_KEY_COLUMN))])[0]
+    if path == IMAGE_SIZE:
+        return _image_size(data for name, data in row.items() if holds_image(name, data))
+    return value_in_row(path, row)
 
 
-def encode(found: list[Any], path: str, version_of_shard: object) -> bytes:
-    return zlib.compress(
-        json.dumps({"version": VERSION, "path": path, "of": version_of_shard, "values": found}).encode()
-    )
-
-
-def decode(data: bytes | None, path: str, version_of_shard: object, limit: int = 2**30) -> list[Any] | None:
-    """The values in a file, or None if it is absent, damaged, or of another version of the shard."""
+def _image_size(images: Iterator[bytes]) -> list[int] | None:
     try:
-        unpacker = zlib.decompressobj()
-        document = json.loads(unpacker.decompress(data or b"", limit))
-        current = (document["version"], document["path"], document["of"]) == (VERSION, path, version_of_shard)
-        return list(document["values"]) if current and unpacker.eof else None
-    except (zlib.error, ValueError, KeyError, TypeError):
-        return None
+        return next(map(header_size, images), None)
+    except (ValueError, OSError, RecursionError) as error:
+        raise DataError(f"its image is damaged, or of an unknown format ({describe_error(error)})") from None
 
 
-def _split(path: str, fields: Container[str], spelt: Callable[[str], str] = str) -> list[str]:
-    """The field that a path starts with, which may have dots itself, and then the keys inside it. Empty for none."""
-    parts = path.split(".")
-    for end in range(len(parts), 0, -1):
-        if (name := spelt(".".join(parts[:end]))) in fields:
-            return [name, *parts[end:]]
-    return []
-
-
-def usable(value: Any) -> Any:
-    """A value as selections see it and JSON holds it: a number, a truth value or a short text, or else None."""
-    if value is None or isinstance(value, dict | list | tuple | bytes | DataError) or value != value:
-        return None
-    value = value if isinstance(value, int | float | str) else str(value)  # a date or a decimal
-    return None if isinstance(value, str) and len(value) > _LONGEST else value
-
-
-def _value(path: str, key: str, fields: Mapping[str, Any], parsed: dict[str, Any] | None) -> Any:
-    """The value at a path, or None where the sample lacks it.
+def _value_or_none(
+    storage: Storage, path: str, key: str, fields: Mapping[str, Any], parsed: dict[str, Any] | None
+) -> Any:
+    """Return the value at a path. Where damage is tolerated, a value that cannot be read is a lacking one.
 
     `parsed` keeps the files of a tar's sample for other paths. It is None for a row, whose fields are values already.
     """
     if path == KEY:
         return key
-    if path.startswith(_KEY_COLUMN):
-        return key_texts([fields.get(path.removeprefix(_KEY_COLUMN))])[0]
-    if path == IMAGE_SIZE:
-        images = (
-            data for name, data in fields.items() if (holds_image(name, data) if parsed is None else is_image(name))
-        )
-        return next(map(header_size, images), None)
-    if not (names := _split(path, fields, str if parsed is None else str.lower)):
-        return None
-    name, *inner = names
-    if parsed is not None and name not in parsed:
-        kind, data = name.rpartition(".")[2], fields[name]
-        is_json = kind in ("json", "jsn")
-        parsed[name] = json.loads(data) if is_json else data.decode("utf-8-sig").strip()
-        if kind in INTEGER_EXTENSIONS and parsed[name].removeprefix("-").isdecimal():
-            parsed[name] = int(parsed[name])
-    return usable(_inside((fields if parsed is None else parsed)[name], inner))
-
-
-def _inside(value: Any, keys: list[str]) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-def _value_or_none(storage: Storage, path: str, key: str, fields: Mapping[str, Any], parsed: Any) -> Any:
-    """Where damage is tolerated, a value that cannot be read is a lacking one."""
     try:
-        return _value(path, key, fields, parsed)
-    except (ValueError, OSError, RecursionError):
-        storage.config.tolerate(DataError(f"sample {printable(key)!r}: {path} cannot be read, as its field is damaged"))
+        if parsed is None:
+            return _value_in_row(path, fields)
+        if path == IMAGE_SIZE:
+            return _image_size(data for name, data in fields.items() if is_image(name))
+        return value_in_files(path, fields, parsed, storage.limits)
+    except DataError as error:
+        storage.config.tolerate(DataError(f"sample {printable(key)!r}: {path} cannot be read, as {error}"))
         return None
+
+
+def _not_a_value(path: str, field: str) -> ConfigError:
+    return ConfigError(
+        f"{printable(path)} cannot be a value, since the field {printable(field)!r} is neither text nor JSON. Use a "
+        "small field or a key inside JSON, such as json.height"
+    )
 
 
 def gather(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequence[str]) -> dict[str, list[Any]]:
@@ -205,6 +176,7 @@ def gather(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequenc
 
     waiting: list[tuple[str, Mapping[str, Any]]] = []  # for their derived values
     derived = [path for path in found if isinstance(path, Derived)]
+    binary_fields: dict[str, str] = {}  # by the paths that have led to one
 
     def derive() -> None:
         keys, samples = [key for key, _ in waiting], [fields for _, fields in waiting]
@@ -218,8 +190,13 @@ def gather(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequenc
             fields = {}
         parsed: dict[str, Any] | None = None if shard_format.has_rows else {}
         for path, column in found.items():
-            if not isinstance(path, Derived):
+            if isinstance(path, Derived):
+                continue
+            try:
                 column.append(_value_or_none(storage, path, key, fields, parsed))
+            except BinaryField as field:
+                binary_fields[path] = str(field)
+                column.append(None)
         if derived:
             waiting.append((key, fields))
             if len(waiting) == _DERIVED_AT_ONCE:
@@ -232,6 +209,9 @@ def gather(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequenc
     except DataError as damage:
         storage.config.tolerate(damage)
     derive()
+    for path, field in binary_fields.items():
+        if found[path].count(None) == len(found[path]):  # or else the path names a field that only some samples have
+            raise _not_a_value(path, field)
     return found
 
 
@@ -241,7 +221,7 @@ def _from_columns(
     """A shard's values a piece at a time, for which only their columns are read."""
 
     def of_path(path: str, rows: Rows, first: int) -> Values:
-        names = _split(path, fields)
+        names = split_path(path, fields)
         if isinstance(path, Derived):
             sources = path.sources_in(rows, fields)
             keys = [f"{prefix}{number}" for number in range(first, first + len(rows))]
@@ -255,7 +235,7 @@ def _from_columns(
         if not names:
             return Values(np.full(len(rows), np.nan))
         distinct, codes = shard_format.numbers_or_codes(rows, names)
-        if codes is not None and not (set(map(type, distinct)) == {str} and max(map(len, distinct)) <= _LONGEST):
+        if codes is not None and not (set(map(type, distinct)) == {str} and max(map(len, distinct)) <= LONGEST_TEXT):
             distinct = list(map(usable, distinct))
         return Values(distinct, codes)
 
@@ -263,7 +243,7 @@ def _from_columns(
     try:
         shard = shard_format.open(storage, url, known)
         stored = (own for path in paths for own in getattr(path, "reads", [path.removeprefix(_KEY_COLUMN)]))
-        named = {name for path in stored for name in _split(path, shard.fields)[:1]}
+        named = {name for path in stored for name in split_path(path, shard.fields)[:1]}
         fields = [field for field in shard.fields if field in named or IMAGE_SIZE in paths]
         if not fields:
             yield dict.fromkeys(paths, Values(np.full(shard.summary.samples, np.nan)))
@@ -313,8 +293,9 @@ def _through_cache(storage: Storage, shard_format: ShardFormat, url: str, paths:
 
     def column(path: str) -> list[Any] | None:
         file = index_cache.path_of(storage, shard_format, url, suffix(path))
+        unpack = functools.partial(decode, path=path, version_of_shard=version, shard_format=shard_format)
         return index_cache.load_or_make(
-            file, lambda: decode(storage.find(file), path, version), lambda: encode(gathered()[path], path, version)
+            file, lambda: unpack(storage.find(file)), lambda: encode(gathered()[path], path, version), unpack
         )
 
     return {path: column(path) for path in paths}
@@ -328,7 +309,7 @@ def _known(catalog: Catalog, shard: int, storage: Storage, path: str) -> list[An
     quicker_to_read = catalog.groups and urls.is_local(url) and not isinstance(path, Derived)
     if origin.offsets == "index" and not quicker_to_read:
         data = storage.find(shared_index.part_file(origin.place, int(row["part"]), suffix(path)))
-        return decode(data, path, int(row["mark"]))
+        return decode(data, path, int(row["mark"]), catalog.format)
     return None
 
 
@@ -351,19 +332,31 @@ def _pieces(
         }
 
 
+def _in_partition(partition: Mapping[str, Any], paths: Iterable[str]) -> dict[str, Any]:
+    """Return the values that a shard's folders give to its rows. These are never kept, since files may move."""
+    found = {}
+    for path in paths:
+        if not isinstance(path, Derived):
+            found[path] = _value_in_row(path, partition)
+        elif (source := path.source_in(partition, has_rows=True)) is not None:
+            found[path] = usable(path.compute([source])[0])
+    return found
+
+
 def measured(
     catalog: Catalog, shard: int, storage: Storage, measures: Sequence[Measure]
 ) -> tuple[list[NDArray[Any]], int]:
     """Each measure for all samples that the catalog counts in a shard, and how many at its end lie behind damage."""
     count, found = int(catalog.rows["count"][shard]), 0
     paths = {path: as_stored(path, catalog.key) for measure in measures for path in measure.paths}
-    numbered = KEY in paths and catalog.format.has_rows and not catalog.key  # such keys are stored nowhere
+    numbered = KEY in paths and catalog.has_numbered_keys  # such keys are stored nowhere
     if numbered:
         del paths[KEY]
-    prefix, results = row_key_prefix(catalog.url(shard)), [list[NDArray[Any]]() for _ in measures]
+    prefix, results = catalog.key_prefix(shard) if numbered else "", [list[NDArray[Any]]() for _ in measures]
+    defaults = _in_partition(catalog.partitions.of_shard(shard), paths.values())
 
     def add(piece: Mapping[str, Values], samples: int) -> None:
-        values = {path: piece[stored] for path, stored in paths.items()}
+        values = {path: piece[stored].with_default(defaults.get(stored)) for path, stored in paths.items()}
         values |= {KEY: Values([f"{prefix}{row}" for row in range(found, found + samples)])} if numbered else {}
         for measure, own in zip(measures, results):
             own.append(measure.compute(*(values[path] for path in measure.paths)))

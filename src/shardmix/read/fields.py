@@ -43,10 +43,20 @@ class FieldPicker:
             found = self._known[fields] = self._choose(fields)
         return found
 
+    def choices_here(self, name: str) -> list[str]:
+        """Return the fields of these shards that a name in the batch may come from, best first."""
+        return (self._picks or {}).get(name, [])
+
+    def _default_name(self, field: str) -> str | None:
+        """Name a field where `fields` is not set. A column that is called like one of the batch's gets a prefix."""
+        if self.prefix + field not in RESERVED:
+            return self.prefix + field
+        return f"stored{field}" if self._has_rows and field != self._key else None
+
     def _choose(self, fields: tuple[str, ...]) -> tuple[Column, ...]:
         picks = self._picks
         if picks is None:
-            picks = {self.prefix + field: [field] for field in fields if self.prefix + field not in RESERVED}
+            picks = {name: [field] for field in fields if (name := self._default_name(field))}
         picks = picks | ({KEY: [self._key]} if self._key else {})
         best = {name: next((field for field in choices if field in fields), None) for name, choices in picks.items()}
         return tuple(Column(name, field, self._has_rows) for name, field in best.items() if field is not None)

@@ -7,11 +7,10 @@ import numpy as np
 
 from shardmix.catalog import joins
 from shardmix.catalog.catalog import SHARDS_AT_ONCE, Join
-from shardmix.errors import DataError, ShardmixError
+from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.read.budget import Budget, Buffer
-from shardmix.read.fields import Column
 from shardmix.read.parsing import Parser
-from shardmix.read.reader import NULL, Fetched, RawBatch, Reader, SampleRequest
+from shardmix.read.reader import Fetched, RawBatch, Reader, SampleRequest
 from shardmix.read.routing import Router
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, places_by_value, ranges
@@ -47,6 +46,9 @@ class JoinReader:
         self._router, self._parser = Router(self._theirs, budget, buffer, lanes), Parser(self._theirs)
         self._their_subset = np.full(len(shards.subsets), -1)
         self._their_subset[self._theirs.owners] = np.arange(len(self._theirs.owners))
+        sides = zip(self._theirs.owners.tolist(), self._theirs.subsets)
+        self._by_number = [joins.goes_by_number(shards.subsets[owner].catalog, side.catalog) for owner, side in sides]
+        self._compares_keys = not all(self._by_number)
         self._remote = bool(shards.remote[self._theirs.owners].any() or self._theirs.remote.any())
         self._matched: SharedCache[Ints | ShardmixError] = SharedCache(
             _MATCHED_BYTES, lambda own: getattr(own, "nbytes", 1)
@@ -83,7 +85,7 @@ class JoinReader:
             except ShardmixError as error:
                 return error.with_traceback(None)
 
-        return match() if join.partner_shards is None else self._matched.get(number, match)
+        return self._matched.get(number, match) if join.partners is None else match()
 
     def held_bytes(self, located: JoinRequest) -> int:
         return sum(reader.held_bytes(own) for reader, own in located.located.items())
@@ -119,9 +121,8 @@ class JoinReader:
         rows, theirs, unmatched = partners
         for place, error in theirs.failures.items():
             raw.failures.setdefault(rows[place], error)
-        for row, key in zip(rows, theirs.keys) if [raw.keys[row] for row in rows] != theirs.keys else ():
-            if key != raw.keys[row]:
-                self._fail(raw, row, f"its partner has the key {printable(key)!r}. Run `shardmix index` on both sides")
+        if self._compares_keys and [raw.keys[row] for row in rows] != theirs.keys:
+            self._report_wrong_partners(raw, rows, theirs)
         for row, fault in unmatched.items():
             self._report_unmatched(raw, row, fault)
         catalogs = self._theirs.catalog_of[theirs.subset]
@@ -130,8 +131,14 @@ class JoinReader:
             for column, values in theirs.columns.items():
                 own = values if len(places) == len(rows) else [values[place] for place in places.tolist()]
                 merged = column._replace(field=picker.prefix + column.field)
-                if own.count(None) < len(own):
-                    _put_best(raw, merged, own_rows, own, picker.choices.get(column.name, []))
+                if any(value is not None for value in own):
+                    raw.put_best(merged, own_rows, own, picker.choices.get(column.name, []))
+
+    def _report_wrong_partners(self, raw: RawBatch, rows: list[int], theirs: RawBatch) -> None:
+        """Fail the rows whose partners have other keys. That is no damage, so no substitute hides it."""
+        for row, key, subset in zip(rows, theirs.keys, theirs.subset.tolist()):
+            if key != raw.keys[row] and not self._by_number[subset]:
+                self._fail(raw, row, joins.wrong_partner(key), ConfigError)
 
     def _report_unmatched(self, raw: RawBatch, row: int, fault: ShardmixError | None) -> None:
         join = self._join_of(int(raw.shard[row]))
@@ -140,9 +147,9 @@ class JoinReader:
         elif join.missing != "keep":
             self._fail(raw, row, joins.no_partner(join))
 
-    def _fail(self, raw: RawBatch, row: int, problem: str) -> None:
+    def _fail(self, raw: RawBatch, row: int, problem: str, kind: type[ShardmixError] = DataError) -> None:
         place = f"{self._shards[int(raw.shard[row])].description}, sample {printable(raw.keys[row])!r}"
-        raw.failures.setdefault(row, DataError(f"{place}: {problem}"))
+        raw.failures.setdefault(row, kind(f"{place}: {problem}"))
 
     def give_up(self, undelivered: Sequence[JoinRequest]) -> Iterator[Fetched]:
         """Partners are not kept, and the next plan reads them again."""
@@ -154,19 +161,3 @@ class JoinReader:
         for reader in self._router.readers:
             reader.close()
         self._matched.clear()
-
-
-def _put_best(raw: RawBatch, column: Column, rows: list[int], values: list[Any], choices: list[str]) -> None:
-    """Put a column into some rows. Where they have its name from another field, the earlier of the `choices` wins."""
-    ranks = {choice.lower(): rank for rank, choice in enumerate(choices)}
-    rivals = [rival for rival in raw.columns if rival.name == column.name and rival != column]
-    for rival in rivals if len(choices) > 1 else ():
-        others, is_better = raw.columns[rival], ranks.get(rival.field.lower(), 0) < ranks[column.field.lower()]
-        for place, row in enumerate(rows):
-            if others[row] is None or values[place] is None:
-                continue
-            if values[place] is NULL or (is_better and others[row] is not NULL):
-                values[place] = None
-            else:
-                others[row] = None
-    raw.put(column, rows, values)

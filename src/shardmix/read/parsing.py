@@ -1,4 +1,4 @@
-"""The last step of reading: takes apart the samples that were read whole, and gives each row its key.
+"""The last step of reading: takes apart the samples that were read whole, and gives rows their partitions and keys.
 
 It runs as a batch is delivered. So buffers hold compact bytes, and a row that comes twice is two separate objects.
 """
@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from shardmix.catalog.keys import key_texts
-from shardmix.errors import DataError
-from shardmix.formats.base import OffsetFormat, row_key_prefix
+from shardmix.errors import DataError, errors_at
+from shardmix.formats.base import OffsetFormat
 from shardmix.read.fields import KEY, UNPARSED
-from shardmix.read.reader import NULL, RawBatch
+from shardmix.read.reader import NULL, RawBatch, has_marker
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import places_by_value
 from shardmix.util.text import printable
@@ -34,13 +34,17 @@ class Parser:
         self._like = np.array(first_alike)[shards.catalog_of]
         self._all_alike = len(kinds) == 1
         self._keyed = np.array([subset.catalog.key is not None for subset in shards.subsets])
-        self._numbered = np.array([subset.catalog.format.has_rows for subset in shards.subsets]) & ~self._keyed
+        self._numbered = np.array([subset.catalog.has_numbered_keys for subset in shards.subsets])
         self._has_keyed, self._has_numbered = self._keyed.any(), self._numbered.any()
-        self._prefix = functools.lru_cache(2**12)(row_key_prefix)
+        self._prefix = functools.lru_cache(2**14)(shards.key_prefix)
+        self._partitioned = np.array([bool(catalog.partitions.columns) for catalog in shards.catalogs])
+        self._has_partitions = self._partitioned.any()
 
     def finish(self, raw: RawBatch) -> None:
         if UNPARSED in raw.columns:
             self._take_apart(raw, raw.columns.pop(UNPARSED))
+        if self._has_partitions:
+            self._add_partitions(raw)
         if self._has_numbered:
             self._number(raw, np.flatnonzero(self._numbered[raw.subset]).tolist())
         if self._has_keyed:
@@ -75,19 +79,41 @@ class Parser:
     def _put(
         self, raw: RawBatch, catalog: int, fields: tuple[str, ...], rows: Sequence[int], samples: list[Any]
     ) -> None:
+        if not self._shards.catalogs[catalog].format.has_rows:  # a tar whose index knows only whole samples
+            shard = self._shards[int(raw.shard[rows[0]])]
+            if shard.catalog.merge_check:
+                with errors_at(shard.description):
+                    shard.catalog.merge_check.check_sample(shard.storage, shard.url, fields)
         for column in self._shards.pickers[catalog].columns(fields):
             raw.put(column, rows, with_nulls(list(map(itemgetter(column.field), samples))))
 
+    def _add_partitions(self, raw: RawBatch) -> None:
+        """Add the columns that the rows' folders give. A stored value of the same name wins."""
+        shards = self._shards
+        for catalog, places in places_by_value(shards.catalog_of[raw.subset]):
+            if not self._partitioned[catalog]:
+                continue
+            partitions, picker, rows = shards.catalogs[catalog].partitions, shards.pickers[catalog], places.tolist()
+            folders = partitions.folder_of_shard[raw.shard[places] - shards.first_shard_of(catalog)]
+            for column in picker.columns(tuple(partitions.columns)):
+                values = with_nulls(partitions.columns[column.field][folders].tolist())
+                if stored := raw.columns.get(column):
+                    values = [
+                        value if stored[row] is None or stored[row] is NULL else stored[row]
+                        for row, value in zip(rows, values)
+                    ]
+                raw.put_best(column, rows, values, picker.choices_here(column.name))
+
     def _number(self, raw: RawBatch, rows: list[int]) -> None:
-        addresses = raw.urls if len(rows) == len(raw.urls) else [raw.urls[row] for row in rows]
-        indexes = (raw.index if len(rows) == len(raw.urls) else raw.index[rows]).tolist()
-        raw.put_keys(rows, [f"{prefix}{index}" for prefix, index in zip(map(self._prefix, addresses), indexes)])
+        shards, indexes = (raw.shard, raw.index) if len(rows) == len(raw.keys) else (raw.shard[rows], raw.index[rows])
+        prefixes = map(self._prefix, shards.tolist())
+        raw.put_keys(rows, [f"{prefix}{index}" for prefix, index in zip(prefixes, indexes.tolist())])
 
     def _take_keys(self, raw: RawBatch) -> None:
         keyless = set(np.flatnonzero(self._keyed[raw.subset]).tolist())
         for column in [column for column in raw.columns if column.name == KEY]:
             values = raw.columns.pop(column)
-            keys = key_texts([None if own is NULL else own for own in values] if NULL in values else values)
+            keys = key_texts([None if own is NULL else own for own in values] if has_marker(values, NULL) else values)
             rows = [row for row, key in enumerate(keys) if key is not None] if None in keys else range(len(keys))
             raw.put_keys(rows, keys if len(rows) == len(keys) else [keys[row] for row in rows])
             keyless.difference_update(rows)
@@ -100,4 +126,4 @@ class Parser:
 
 def with_nulls(values: list[Any]) -> list[Any]:
     """The stored values of some rows, as a `RawBatch` holds them."""
-    return [NULL if value is None else value for value in values] if None in values else values
+    return [NULL if value is None else value for value in values] if has_marker(values, None) else values

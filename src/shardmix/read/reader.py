@@ -108,6 +108,24 @@ class RawBatch:
         for row, value in zip(rows, values):
             target[row] = value
 
+    def put_best(self, column: Column, rows: list[int], values: list[Any], choices: list[str]) -> None:
+        """Set a column in some rows. Where they have its name from another field, the earlier of the `choices` wins.
+
+        A null loses to any value.
+        """
+        ranks = {choice.lower(): rank for rank, choice in enumerate(choices)}
+        rivals = [rival for rival in self.columns if rival.name == column.name and rival != column and len(choices) > 1]
+        for rival in rivals:
+            others, is_better = self.columns[rival], ranks.get(rival.field.lower(), 0) < ranks[column.field.lower()]
+            for place, row in enumerate(rows):
+                if others[row] is None or values[place] is None:
+                    continue
+                if values[place] is NULL or (is_better and others[row] is not NULL):
+                    values[place] = None
+                else:
+                    others[row] = None
+        self.put(column, rows, values)
+
 
 L = TypeVar("L")  # a request, with what its reader has found out about it
 

@@ -237,6 +237,8 @@ class SequentialReader:
                 if tickets := wanted.get(scan.at):
                     if tuple(fields) != stored:
                         stored = tuple(fields)
+                        if shard.catalog.merge_check:
+                            shard.catalog.merge_check.check_sample(shard.storage, shard.url, stored)
                         columns, picked = self._numbered(shard.picker.columns(stored))
                     values = [fields[name] for name in picked]
                     size = OVERHEAD * (1 + len(values)) + sum(map(len, values))

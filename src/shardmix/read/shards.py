@@ -106,6 +106,9 @@ class ShardTable:
     def catalog_number(self, shard: int) -> int:
         return bisect.bisect_right(self._first, shard) - 1
 
+    def first_shard_of(self, catalog: int) -> int:
+        return self._first[catalog]
+
     def __getitem__(self, shard: int) -> Shard:
         catalog = self.catalog_number(shard)
         number = shard - self._first[catalog]
@@ -113,6 +116,10 @@ class ShardTable:
 
     def url(self, shard: int) -> str:
         return self[shard].url
+
+    def key_prefix(self, shard: int) -> str:
+        found = self[shard]
+        return found.catalog.key_prefix(found.number)
 
     def locate(self, batches: Batches) -> tuple[Ints, Ints]:
         """Each planned sample's shard, and its index there."""
