@@ -14,6 +14,7 @@ from benchmarks.measuring import DATA, MIB, timed
 from benchmarks.real_size import BUCKET, FOLDERS
 from benchmarks.remote.process import fresh
 from shardmix.config.storage import StorageConfig
+from shardmix.config.storage_options import StorageOptions
 from shardmix.storage.storage import Storage
 
 THREADS, SECONDS = 16, 1.5
@@ -52,7 +53,7 @@ def _our_http(server: nginx.Server) -> Read:
 
 
 def _our_s3(server: nginx.Server) -> Read:
-    storage = Storage(nginx.s3_options(server.url), StorageConfig())
+    storage = Storage(StorageOptions.for_shards(nginx.s3_options(server.url), ["s3://bucket"]), StorageConfig())
     return lambda path, start, end: storage.read_range(f"s3:/{path}", start, end)
 
 

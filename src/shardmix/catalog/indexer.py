@@ -55,15 +55,13 @@ class Outcome:
 
 
 def job_for(url: str, format_name: str, out: str | None, options: Mapping[str, Any], config: StorageConfig) -> IndexJob:
-    if out is None and (urls.is_pipe(url) or urls.is_http(url)):
+    if out is None and (urls.is_pipe(url) or urls.is_http(url) or urls.version_of(url)):
         raise ConfigError(
             f"an index cannot be written beside {redact_url(url)}. Pass --out FOLDER, and set index: FOLDER"
         )
-    own = StorageConfig(
-        limits=config.limits, network=config.network
-    )  # a whole config would be sent along with every job
+    for_storage = config.for_indexing()  # a whole config would be sent along with every job
     folder = f"{urls.folder_of(url)}/{shared_index.FOLDER}" if out is None else urls.normal(out).rstrip("/")
-    return IndexJob(url, format_name, folder, shared_index.entry_name(url, beside=out is None), options, own)
+    return IndexJob(url, format_name, folder, shared_index.entry_name(url, beside=out is None), options, for_storage)
 
 
 def _current(job: IndexJob, storage: Storage) -> Summary | None:
@@ -174,17 +172,20 @@ def write_index(jobs: Sequence[IndexJob], workers: int | None = None, rank: int 
     return outcome
 
 
-def write_joins(settings: Settings, subsets: Iterable[str], out: str | None) -> None:
+def with_index(settings: Settings, out: str) -> Settings:
+    """The settings as they will be once the `index` of each subset and join is `out`."""
+    subsets = {}
+    for name, subset in settings.subsets.items():
+        sides = {join: side.with_index(out) for join, side in subset.join.items()}
+        subsets[name] = subset.with_index(out).model_copy(update={"join": sides})
+    return settings.model_copy(update={"subsets": subsets})
+
+
+def write_joins(settings: Settings, subsets: Iterable[str]) -> None:
     """Add each shard's partners to the indexes of subsets that have joins. All their shards must be indexed by now."""
     for name in subsets:
-        own = settings.subsets[name]
-        if out:
-            sides = {join: side.model_copy(update={"index": out}) for join, side in own.join.items()}
-            own = own.model_copy(update={"index": out, "join": sides})
-        storage = Storage(own.storage_options, settings)
-        catalog, *others = open_catalogs(
-            name, settings.model_copy(update={"subsets": {name: own}}), storage, ManifestCache()
-        )
+        storage = Storage(settings.subsets[name].storage_options, settings)
+        catalog, *others = open_catalogs(name, settings, storage, ManifestCache())
         for other in others:
             by_folder: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
             for url, data in joins.files_for_index(catalog, other, storage):

@@ -31,7 +31,8 @@ def entry_name(url: str, beside: bool) -> str:
     if beside:
         return urls.name_of(url)
     if not urls.is_http(url):
-        return without_secrets(url)
+        version = urls.version_of(url)
+        return without_secrets(url) + (f"#{digest(version)}" if version else "")
     query = "" if is_shard(url) else urls.stable(url).partition("?")[2]  # it may be what names the file
     return unquote(without_secrets(url)) + (f"#{digest(query)}" if query else "")
 

@@ -42,6 +42,8 @@ def command(
 
     rank, world = rank_from_environment()
     settings = settings_of(targets, storage_options, shard_format)
+    if out:
+        settings = indexer.with_index(settings, out)
     jobs: dict[tuple[str, str], indexer.IndexJob] = {}
     manifests, tokenizer = ManifestCache(), tokenizer_of(settings)
     for name, join, source in sources_in_use(settings):
@@ -52,12 +54,12 @@ def command(
             if (lengths := LengthSource.of(settings, name, tokenizer)) and join in lengths.choices:
                 paths.append(lengths.path(join, finder.format))
             for url in shards:
-                job = indexer.job_for(url, finder.format.name, out or source.index, source.storage_options, settings)
+                job = indexer.job_for(url, finder.format.name, source.index, source.storage_options, settings)
                 earlier = jobs.get((job.folder, job.name), job).paths  # subsets may select from the same shards
                 jobs[job.folder, job.name] = job._replace(paths=tuple(dict.fromkeys([*earlier, *paths])))
     outcome = indexer.write_index(list(jobs.values()), workers, rank, world)
     if outcome.written and not outcome.problems:
-        indexer.write_joins(settings, dict.fromkeys(name for name, join, _ in sources_in_use(settings) if join), out)
+        indexer.write_joins(settings, dict.fromkeys(name for name, join, _ in sources_in_use(settings) if join))
 
     if as_json:
         print_json(dataclasses.asdict(outcome))

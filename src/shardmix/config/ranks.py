@@ -6,6 +6,16 @@ from shardmix.config.model import checked
 from shardmix.config.values import Count, Whole
 from shardmix.errors import ConfigError
 
+# The variables in which launchers give the number of tasks, each with the one that has a task's own number.
+_RANK_VARIABLES = {
+    "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
+    "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
+    "PMI_SIZE": "PMI_RANK",
+    "MV2_COMM_WORLD_SIZE": "MV2_COMM_WORLD_RANK",
+    "SLURM_NTASKS": "SLURM_PROCID",
+    "WORLD_SIZE": None,
+}
+
 
 def checked_rank(rank: object, world: object, names: tuple[str, str] = ("rank", "world_size")) -> tuple[int, int]:
     """The rank and the world size as numbers. `names` are what messages call them."""
@@ -28,9 +38,23 @@ def rank_from_environment() -> tuple[int, int]:
 
 
 def sign_of_other_tasks() -> str | None:
-    """A variable, with its value, by which a launcher says that this process is one of several."""
-    names = ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "WORLD_SIZE"]
-    if os.environ.get("SLURM_PROCID", "0") != "0":  # a batch script has this too, and is one process
-        names.append("SLURM_NTASKS")
-    values = {name: os.environ.get(name, "") for name in names}
-    return next((f"{name}={value}" for name, value in values.items() if value.isdecimal() and int(value) > 1), None)
+    """A variable, with its value, by which a launcher says that this process is one of several.
+
+    None if RANK and WORLD_SIZE are both set, since they settle the matter.
+    """
+    if os.environ.get("RANK") and os.environ.get("WORLD_SIZE"):
+        return None
+    for name in _RANK_VARIABLES:
+        tasks = os.environ.get(name, "")
+        may_be_batch_script = name == "SLURM_NTASKS" and os.environ.get("SLURM_PROCID", "0") == "0"  # one process
+        if tasks.isdecimal() and int(tasks) > 1 and not may_be_batch_script:
+            return f"{name}={tasks}"
+    return None
+
+
+def how_to_export_ranks(sign: str) -> str:
+    """The shell line that gives a task its rank, under the launcher of a `sign_of_other_tasks`."""
+    name = sign.partition("=")[0]
+    if rank_name := _RANK_VARIABLES[name]:
+        return f"export RANK=${rank_name} WORLD_SIZE=${name}"
+    return "export RANK with its number"

@@ -2,6 +2,8 @@
 
 from typing import Annotated, Literal
 
+from pydantic import PrivateAttr
+
 from shardmix.config.model import Model
 from shardmix.config.values import Bytes, Count, Location, Positive, Whole, Word
 from shardmix.errors import DataError
@@ -29,6 +31,8 @@ class Limits(Model):
     """The most zeros at the end of an archive, unless they fill it to a power of two."""
     require_end_marker: bool = True
     """False accepts a tar that ends after a whole file. One that was cut off just there then goes unnoticed."""
+    skip_links: bool = False
+    """True leaves out a tar's symbolic links, and hard links that are a sample's only file, instead of refusing."""
     image_pixels: Count = 2**28
     """The largest image that is decoded."""
     auto_index_bytes: Bytes = GIB
@@ -70,6 +74,23 @@ class StorageConfig(Model):
     """An optional disk cache for remote shards."""
     on_error: Annotated[Literal["raise", "substitute"], Word] = "raise"
     """substitute replaces a damaged sample with another of its subset."""
+
+    _commits: dict[tuple[str, str], str] = PrivateAttr(default_factory=dict)
+
+    @property
+    def commits(self) -> dict[tuple[str, str], str]:
+        """The commit at which each branch on the Hub is read, by endpoint and repository.
+
+        Storage fills it in at a repository's first use. It lies here because all subsets and workers of one mix share
+        these settings, and no other mix does.
+        """
+        return self._commits
+
+    def for_indexing(self) -> "StorageConfig":
+        """Only the limits, the network and the commits. Indexing reads each shard once, and tolerates no damage."""
+        config = StorageConfig(limits=self.limits, network=self.network)
+        config._commits = self._commits
+        return config
 
     @property
     def tolerant(self) -> bool:

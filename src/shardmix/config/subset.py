@@ -4,11 +4,20 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    GetPydanticSchema,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
 
 from shardmix.config.conditions import Condition
 from shardmix.config.decoding import Chance, Crop, Decode
 from shardmix.config.model import Model, checked
+from shardmix.config.storage_options import StorageOptions
 from shardmix.config.values import (
     Count,
     Function,
@@ -23,7 +32,6 @@ from shardmix.config.values import (
     switch,
     word,
 )
-from shardmix.util import urls
 from shardmix.util.text import printable
 
 
@@ -60,6 +68,10 @@ def _switches(value: Any) -> Any:
     return dict(value) | {key: on for key, on in switches.items() if on is not None}
 
 
+def _for_the_shards(given: Mapping[str, Any], earlier: ValidationInfo) -> StorageOptions:
+    return StorageOptions.for_shards(given, earlier.data.get("shards", ()), earlier.data.get("index"))
+
+
 def _ratio(value: Any) -> Any:
     sides = [number(side) for side in value.split(":")] if isinstance(value, str) else [number(value)]
     if len(sides) > 2 or min(sides) <= 0:
@@ -74,7 +86,19 @@ def _format(value: Any) -> Any:
 
 FormatName = Annotated[Literal["tar", "parquet", "jsonl"], BeforeValidator(_format)]
 Fields = Annotated[dict[str, str], BeforeValidator(_picks), WithJsonSchema({"type": ["object", "array", "string"]})]
-Options = Annotated[dict[str, Any], BeforeValidator(_switches)]
+Options = Annotated[
+    StorageOptions,
+    GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any])),
+    BeforeValidator(_switches),
+    AfterValidator(_for_the_shards),
+    Field(default_factory=dict, validate_default=True, repr=False),
+]
+SizeSource = Annotated[
+    tuple[str, ...],
+    Field(min_length=1, max_length=2),
+    BeforeValidator(_listed),
+    WithJsonSchema({"type": ["array", "string"]}),
+]
 Ratio = Annotated[str, BeforeValidator(_ratio), WithJsonSchema({"type": ["string", "number"]})]
 
 
@@ -85,8 +109,11 @@ class Aspect(Model):
     """Width to height. Each image goes to the nearest."""
     multiple: Count = 32
     """Each bucket's sides are multiples of this."""
-    size_from: tuple[str, str] | None = None
-    """Values that hold height and width, such as [json.height, json.width]. By default, the image's header."""
+    size_from: SizeSource | None = None
+    """Values that hold height and width, such as [json.height, json.width], or a picture's field. By default, the
+    first picture."""
+    missing: Annotated[Literal["error", "drop"], Word] = "error"
+    """What becomes of a sample that has no picture, and so no bucket."""
 
 
 class SampleSettings(Model):
@@ -126,20 +153,29 @@ class ShardSettings(Model):
     """tar, parquet or jsonl. By default the shards' names tell."""
     key: Annotated[str, Field(min_length=1), BeforeValidator(label)] | None = None
     """The column of Parquet or JSON Lines that gives __key__. By default the file's name and the row's number."""
-    storage_options: Options = Field({}, repr=False)
-    """Options for the fsspec filesystem."""
     access: Annotated[Literal["seek", "sequential"], Word] | None = None
     """How shards are read. By default seek, where shards can be entered in the middle."""
     index: Location | None = Field(None, repr=False)
     """Where `shardmix index --out` wrote the index."""
+    storage_options: Options
+    """Options for the fsspec filesystem. They go only to the servers that `shards` names."""
     samples_per_shard: Count | None = None
     """The count of every shard that no index or sidecar covers."""
     split: Annotated[str, BeforeValidator(label)] | None = None
-    """The split of an Energon or timm dataset, or all. By default train."""
+    """The split to read, such as train or test, or all. An Energon or timm manifest tells it, or the shards' names."""
+    multipart_fields: bool = False
+    """True says that a tar's files such as a.1.jpg and a.2.jpg are one sample, where they look like several."""
 
     @classmethod
     def longhand(cls, value: Any) -> Any:
         return {"shards": value} if isinstance(value, str | os.PathLike | list | tuple) else value
+
+    def with_index(self, index: str) -> Self:
+        """The same settings with another `index`, as `shardmix index --out` gives it."""
+        changes: dict[str, Any] = {"index": index}
+        if "storage_options" in self.model_fields_set:  # a join that has none goes on borrowing its subset's
+            changes["storage_options"] = self.storage_options.with_index(index)
+        return self.model_copy(update=changes)
 
 
 class JoinSettings(ShardSettings):
@@ -189,15 +225,15 @@ class SubsetSettings(SampleSettings, ShardSettings):
                     picks.setdefault(name, []).append(field)
         return picks
 
-    def options_for(self, others: Iterable[str]) -> dict[str, Any]:
-        """The storage options for other files. They may hold keys, so they stay with the shards' bucket or server."""
-        return self.storage_options if len({urls.root_of(url) for url in (*others, *self.shards)}) == 1 else {}
+    def options_for(self, others: Iterable[str]) -> StorageOptions:
+        return self.storage_options
 
     def joined(self, name: str) -> JoinSettings:
         """A join's settings, with their defaults."""
-        own = self.join[name]
-        options = own.storage_options if "storage_options" in own.model_fields_set else self.options_for(own.shards)
-        return own.model_copy(update={"storage_options": options, "split": own.split or "all"})
+        join = self.join[name]
+        has_options = "storage_options" in join.model_fields_set
+        options = join.storage_options if has_options else self.storage_options.borrowed()
+        return join.model_copy(update={"storage_options": options, "split": join.split or "all"})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -54,8 +54,20 @@ class EpochSampler(Sampler[Any]):
     def set_epoch(self, epoch: int) -> None:
         self._epoch = checked(Whole, epoch, "set_epoch")
 
+    def __len__(self) -> int:
+        self._ranks.world_for_length(self._same_length_in_any_world)
+        return self._length()
+
+    @property
+    def _same_length_in_any_world(self) -> bool:
+        return False
+
+    def _length(self) -> int:
+        raise NotImplementedError
+
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that the epoch moves only when it is used: DataLoader makes an iterator and discards it.
+        self._ranks.check_start()
         self._epoch += 1
         yield from self._items(self._epoch - 1)
 

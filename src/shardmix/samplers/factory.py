@@ -158,8 +158,9 @@ def get_data_loader(
             )
         if epochs and mixture.spec.stop.endless:
             raise ConfigError("num_epochs cannot go with stop: never. Pass num_iters")
+        fixed_steps = mixture.spec.stop.steps is not None
         runs = (dataset._new_run(epochs_later=number) for number in range(epochs or 0))
-        batches = iters or sum(run.epoch_steps(dataset._ranks.world) for run in runs)
+        batches = iters or sum(run.epoch_steps(dataset._ranks.world_for_length(fixed_steps)) for run in runs)
         options = loader_options | {"generator": generator}
         return _SizedLoader(dataset, batches, **options) if batches else Loader(dataset, **options)
 
@@ -233,13 +234,13 @@ class _WithReplacement(EpochSampler):
         classes = coded(_targets(dataset))[1] if class_balanced else np.zeros(len(dataset), np.int64)
         self._sizes, self._order = np.bincount(classes), stable_order(classes)
 
-    def __len__(self) -> int:
+    def _length(self) -> int:
         return ceil_div(len(self._order), self._ranks.world)
 
     def _items(self, epoch: int) -> Iterator[int]:
         rank, world = self._ranks.get()
         rng = frozen_rng(key_of(self._seed.get(world), epoch, rank))
-        classes = rng.randint(len(self._sizes), size=len(self))
+        classes = rng.randint(len(self._sizes), size=self._length())
         yield from self._order[starts_of(self._sizes)[classes] + rng.randint(self._sizes[classes])].tolist()
 
 

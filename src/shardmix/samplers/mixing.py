@@ -44,7 +44,7 @@ class _PlannedSampler(EpochSampler):
         self._first = first[kept]
         self._order = None if order is None else order.astype(np.min_scalar_type(order.max()))  # fewer cache misses
         self._known: tuple[int, Epochs] | None = None
-        len(self)  # refuses an epoch of no steps now
+        self._length()  # refuses an epoch of no steps now
 
     def _epochs(self, world: int) -> Epochs:
         if self._known is None or self._known[0] != world:
@@ -52,7 +52,11 @@ class _PlannedSampler(EpochSampler):
             self._known = world, Epochs(PlanSpec(rules, self._subsets, self._shares), world)
         return self._known[1]
 
-    def __len__(self) -> int:
+    @property
+    def _same_length_in_any_world(self) -> bool:
+        return self._epochs(self._ranks.world).spec.stop.steps is not None
+
+    def _length(self) -> int:
         world = self._ranks.world
         return self._epochs(world).steps_left(self._epochs(world).first(world), world)
 
@@ -61,7 +65,7 @@ class _PlannedSampler(EpochSampler):
         keep_freed_memory()
         epochs = self._epochs(world)
         position = epochs.seek_epoch(epoch, world)
-        numbers = range(position.start + rank, position.start + len(self) * world, world)
+        numbers = range(position.start + rank, position.start + self._length() * world, world)
         layout = Layout(1, world, epochs.spec.shuffle_sizes(1, 1))
         for batches in Plan(epochs, layout, position, numbers).chunks(_CHUNK):
             places = self._first[batches.subset] + batches.sample

@@ -103,7 +103,7 @@ class ShardedSampler(EpochSampler):
         return max(0, yielded - len(range(turn, self._emitted(stop - start), ranks)))
 
     def _refuse_empty(self) -> None:
-        if not len(self):
+        if not self._length():
             raise ConfigError(
                 f"an epoch has no steps: each rank has {self._share()[4]} samples, and drop_last drops them"
             )
@@ -141,7 +141,7 @@ class ShardedSampler(EpochSampler):
             frozen_rng(key_of(seed, epoch)).shuffle(drawn[: steps - 1])
         return np.minimum(starts_of(sizes[drawn[:steps]]), length), [table[number] for number in drawn[:steps].tolist()]
 
-    def __len__(self) -> int:
+    def _length(self) -> int:
         length = self._share()[4]
         return length if self.batch_size is None else len(self._batches(self._epoch, length)[1])
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 from shardmix.storage.base import AccessDenied, Stat
 from shardmix.storage.deadline import count
@@ -10,15 +11,21 @@ from shardmix.storage.faults import TransientError
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
 
+AskAgain: TypeAlias = Callable[[int, int], "Reply"]  # requests another range of the same file
+
 
 class Reply:
     """The bytes from `start` to `end` of a file of `total` bytes. Either is None where the server does not say."""
+
+    modified = ""  # the file's date, as HTTP writes it
+    is_immutable = False  # whether the address has only one version, so that the tag need not be compared
+    mirror: str | None = None  # the server that redirects have led to, if that is another one
+    ask_mirror: AskAgain | None = None
 
     def __init__(self, start: int, end: int | None, total: int | None, data: bytes = b"") -> None:
         self.start, self.end, self.total = start, end, total
         self.tag = ""  # tells this version of the file from others
         self.ignored_range = False
-        self.moved_to: str | None = None  # where redirects have led, if that is another server
         self._data = data
 
     def describe(self, content_range: str | None, length: int | None, tag: str) -> None:
@@ -66,6 +73,14 @@ class Backend:
         reply.discard(1)
         count("bytes_fetched", int(reply.end != 0))
         return Stat(-1 if reply.total is None else reply.total, reply.tag)
+
+    def is_immutable(self, url: str) -> bool:
+        """Whether an address gives the same bytes for as long as this process reads it."""
+        return False
+
+    def commit_of(self, repository: str) -> str | None:
+        """The commit that a repository's branch is at now. None where there are no commits."""
+        return None
 
     def past_the_end(self, url: str, start: int) -> Reply:
         """The reply for a range that the file does not reach."""

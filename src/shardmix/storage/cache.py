@@ -16,6 +16,7 @@ from shardmix.config.storage import Cache
 from shardmix.storage.base import Monitor
 from shardmix.storage.local import cache_folder
 from shardmix.storage.remote import Ranges
+from shardmix.storage.versions import RemoteVersion
 from shardmix.util.urls import redact_url
 
 PIECE = 2**19
@@ -120,10 +121,12 @@ def append(path: Path, record: bytes) -> None:
 
 
 class CachedFile:
-    """A remote file that fetches only what the cache lacks. `name` stands for one version of it."""
+    """A remote file that fetches only what the cache lacks. `name` stands for its `version` in the cache."""
 
-    def __init__(self, file: Ranges, size: int, name: str, cache: DiskCache, monitor: Monitor) -> None:
-        self._file, self._name, self._cache, self._monitor = file, name, cache, monitor
+    def __init__(
+        self, file: Ranges, size: int, name: str, version: RemoteVersion, cache: DiskCache, monitor: Monitor
+    ) -> None:
+        self._file, self._name, self._version, self._cache, self._monitor = file, name, version, cache, monitor
         self.size: int | None = size
 
     def read(self, start: int, end: int) -> bytes:
@@ -146,6 +149,8 @@ class CachedFile:
             for number in range(covered // PIECE, (end - 1) // PIECE + 1)
             for stretch in self._cache.get(f"{self._name}-{number}", covered, end)
         )
+        if held:
+            self._version.remember(*held[0])
         parts = []
         for first, data in [*held, (end, b"")]:
             if max(covered, start) < first:
@@ -169,7 +174,7 @@ class CachedFile:
 
     def twin(self) -> "CachedFile | None":
         file = self._file.twin()
-        return CachedFile(file, self.size or 0, self._name, self._cache, self._monitor) if file else None
+        return CachedFile(file, self.size or 0, self._name, self._version, self._cache, self._monitor) if file else None
 
     def close(self) -> None:
         self._file.close()

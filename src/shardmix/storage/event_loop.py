@@ -5,16 +5,21 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent import futures
 from typing import Any, TypeVar
 
 from shardmix.config.storage import Network
+from shardmix.config.storage_options import route_options
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import AccessDenied
+from shardmix.storage.certificates import added_bundles, tls_context
 from shardmix.storage.deadline import POLL_SECONDS, Deadline, check_stopped
-from shardmix.storage.faults import cause_in, status_error
-from shardmix.storage.http import MOST_REDIRECTS, REDIRECTS, escaped, proxy_of, redirected, same_server
+from shardmix.storage.faults import after_redirect, cause_in, status_error
+from shardmix.storage.http import MOST_REDIRECTS, REDIRECTS, escaped, redirected
+from shardmix.storage.proxy import proxy_named_for
+from shardmix.util import urls
 
 T = TypeVar("T")
 _END_MARK_SECONDS = 0.5
@@ -71,25 +76,39 @@ class Aiohttp(Backend):
 
         # A session would send its credentials to every server, so they go with the requests instead.
         session = dict(options.get("client_kwargs", {}))
-        self._cookies = {**(session.pop("cookies", None) or {}), **(options.get("cookies") or {})}
-        self._headers = {**(session.pop("headers", None) or {}), **(options.get("headers") or {})}
-        self._auth = options.get("auth") or session.get("auth")
+        credentials = {
+            "cookies": {**(session.pop("cookies", None) or {}), **(options.get("cookies") or {})},
+            "headers": {**(session.pop("headers", None) or {}), **(options.get("headers") or {})},
+            "auth": options.get("auth") or session.get("auth"),
+        }
         session.pop("auth", None)
         self._fs, self._timeout = fsspec.filesystem("http", **{**options, "client_kwargs": session}), network.timeout
+        # The filesystem has added what is in fsspec's configuration, which the caller may have left out on purpose.
+        of_requests = {name: value for name, value in self._fs.kwargs.items() if name in options}
+        if added_bundles() and "connector" not in session:
+            of_requests.setdefault("ssl", tls_context())
+        self._for_the_server, self._for_others = of_requests | credentials, route_options(of_requests)
+        self._has_proxy = "proxy" in options or "proxy" in session
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
-        reply = wait_for(self._request(url, f"bytes={start}-{end - 1}"), self._fs.loop)
+        return self._get(url, url, start, end)
+
+    def _get(self, url: str, place: str, start: int, end: int) -> Reply:
+        """Ask for a range of the file at `url`, beginning at a `place` that it is known to redirect to."""
+        reply = wait_for(self._request(url, place, f"bytes={start}-{end - 1}"), self._fs.loop)
         return reply or self.past_the_end(url, start)
 
-    async def _request(self, url: str, byte_range: str) -> Reply | None:
+    async def _request(self, url: str, place: str, byte_range: str) -> Reply | None:
         """None if the range lies past the end of the file."""
-        response = await self._follow(url, byte_range)
+        response, place = await self._follow(url, place, byte_range)
+        has_moved = urls.server_of(place) != urls.server_of(url)
         if response.status not in (200, 206):
             page = await response.content.read(2**16)
             response.release()
             if response.status == 416:
                 return None
-            raise status_error(response.status, response.headers, cause_in(page))
+            error = status_error(response.status, response.headers, cause_in(page))
+            raise after_redirect(error) if has_moved else error
         received = 0
 
         async def receive(size: int) -> bytes:
@@ -104,30 +123,31 @@ class Aiohttp(Backend):
 
         reply = LoopReply(self._fs.loop, self._timeout, receive, response.release)
         content_range = response.headers.get("Content-Range", "") if response.status == 206 else None
-        tag = response.headers.get("ETag") or response.headers.get("Last-Modified", "")
-        reply.describe(content_range, response.content_length, tag)
+        reply.modified = response.headers.get("Last-Modified", "")
+        reply.describe(content_range, response.content_length, response.headers.get("ETag") or reply.modified)
+        if has_moved:
+            reply.mirror, reply.ask_mirror = urls.server_of(place), functools.partial(self._get, url, place)
         return reply
 
-    async def _follow(self, url: str, byte_range: str) -> Any:
-        """The response at the end of any redirects. aiohttp would re-encode addresses, and pass our headers on."""
+    async def _follow(self, url: str, place: str, byte_range: str) -> tuple[Any, str]:
+        """The response at the end of any redirects, and its address. aiohttp would pass our headers on."""
         import aiohttp
         import yarl
 
-        session, place = await self._fs.set_session(), url
+        session = await self._fs.set_session()
         timeout = aiohttp.ClientTimeout(sock_connect=self._timeout, sock_read=self._timeout)
         for _ in range(MOST_REDIRECTS):
-            options = {**self._fs.kwargs, "headers": self._headers, "auth": self._auth, "cookies": self._cookies}
-            if not same_server(place, url):
-                options |= {"headers": {}, "auth": None, "cookies": None}
+            options = dict(self._for_the_server if urls.server_of(place) == urls.server_of(url) else self._for_others)
             if place != url:  # a redirect's address is whole as it stands
                 options.pop("params", None)
-            if "proxy" not in options and (proxy := proxy_of(place)):
+            if not self._has_proxy and (proxy := proxy_named_for(place)):
+                proxy.require("http", "https")
                 options["proxy"] = proxy.url
-            options["headers"] = {**options["headers"], "Range": byte_range, "Accept-Encoding": "identity"}
+            options["headers"] = {**options.get("headers", {}), "Range": byte_range, "Accept-Encoding": "identity"}
             options |= {"timeout": timeout, "allow_redirects": False, "auto_decompress": False, "read_bufsize": 2**20}
             response = await session.get(yarl.URL(escaped(place), encoded=True), **options)
             if response.status not in REDIRECTS or "Location" not in response.headers:
-                return response
+                return response, place
             response.release()
             place = redirected(place, response.headers["Location"])
         raise AccessDenied(f"the server redirected the request more than {MOST_REDIRECTS} times")

@@ -25,6 +25,7 @@ _COULD_NOT_LOOK = re.compile(
     re.IGNORECASE,
 )
 _CREDENTIAL_FAULT = re.compile("Credential|RefreshError|Authentication|TokenRetrieval|SSOToken")  # in an error's type
+_AUTHORITY = "To trust a private authority, name its file in SSL_CERT_FILE, or for S3 in AWS_CA_BUNDLE"
 _SECRET = re.compile(r"(?i)\b(bearer\s+|(?:sig|signature|token|credential)=)\S+")
 
 
@@ -56,6 +57,13 @@ def status_error(status: int, headers: Mapping[str, str] | None = None, cause: s
     if status in (401, 403, 404, 407):
         return kind(f"access denied ({reply}). Check the credentials, or whether a signed URL has expired")
     return kind(f"the server refused the request ({reply})")
+
+
+def after_redirect(error: Exception) -> Exception:
+    """Add to another server's refusal that it got none of the headers."""
+    if not isinstance(error, AccessDenied):
+        return error
+    return type(error)(f"{error}. It came from another server after a redirect, which gets no storage_options or login")
 
 
 def cause_in(page: bytes) -> str:
@@ -96,7 +104,7 @@ def classified(error: Exception) -> Exception:
     if isinstance(error, PermissionError):
         return Hidden(f"access denied ({describe_error(error)}). Check the credentials in storage_options")
     if isinstance(error, ssl.SSLCertVerificationError) or "Certificate" in type(error).__name__:
-        return AccessDenied(f"access denied ({describe_error(error)}). Check the server's certificate")
+        return AccessDenied(f"access denied ({describe_error(error)}). Check the server's certificate. {_AUTHORITY}")
     if isinstance(error, ValueError | TypeError | NotImplementedError) or "Validation" in type(error).__name__:
         return AccessDenied(
             f"the request could not be made ({describe_error(error)}). Check the URL and storage_options"

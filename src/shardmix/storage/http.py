@@ -1,21 +1,21 @@
 """Range requests over HTTP and HTTPS, on connections that are kept open."""
 
 import functools
-import os
 import re
-import ssl
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, urljoin, urlsplit
 
 from shardmix.config.storage import Network
 from shardmix.storage import idle_connections
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import AccessDenied
+from shardmix.storage.certificates import tls_context
 from shardmix.storage.connection import Closed, Connection
 from shardmix.storage.deadline import count
-from shardmix.storage.faults import TransientError, cause_in, status_error
-from shardmix.storage.proxy import Proxy, basic_login, proxy_for
+from shardmix.storage.faults import TransientError, after_redirect, cause_in, status_error
+from shardmix.storage.proxy import basic_login, proxy_for
+from shardmix.util import urls
 
 REDIRECTS, MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
 _URL = re.compile(r"(?P<origin>https?://[^/?#]*)/?(?P<target>[^#]*)", re.IGNORECASE)
@@ -32,14 +32,6 @@ def redirected(url: str, location: str) -> str:
     """Where a redirect leads. `urljoin` would tidy a whole address, and so break its signature."""
     path, mark, query = location.partition("?")
     return location if _URL.match(location) else urljoin(url, path) + mark + query
-
-
-def same_server(one: str, other: str) -> bool:
-    return _parse(one).server == _parse(other).server
-
-
-def proxy_of(url: str) -> Proxy | None:
-    return proxy_for(*_parse(url).server)
 
 
 class _Server(NamedTuple):
@@ -84,7 +76,7 @@ class _Body(Reply):
     def __init__(self, connection: Connection, keep: Callable[[Connection], None]) -> None:
         super().__init__(0, 0, None)
         self._connection: Connection | None = connection
-        self._keep = keep
+        self._keep, self.length = keep, connection.length
 
     def read(self, size: int) -> bytes:
         return self._connection.read(size) if self._connection else b""
@@ -98,6 +90,19 @@ class _Body(Reply):
             self._keep(connection)
         elif connection:
             connection.close()
+
+
+class _Answer(NamedTuple):
+    """What came back at the end of any redirects, from `place`."""
+
+    body: _Body
+    status: int
+    headers: dict[str, str]
+    place: str
+    has_moved: bool  # to another server
+
+
+_Cookies: TypeAlias = dict[_Server, dict[str, str]]  # that redirects have set
 
 
 class Http(Backend):
@@ -115,37 +120,63 @@ class Http(Backend):
         if any(character in name + value for name, value in self._headers.items() for character in "\r\n"):
             raise ValueError("a header holds a line break")
 
-    @functools.cached_property
-    def _tls(self) -> ssl.SSLContext:
-        if self._certificates and os.path.isdir(self._certificates):
-            return ssl.create_default_context(capath=self._certificates)
-        return ssl.create_default_context(cafile=self._certificates)
-
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
-        address = _parse(url)
-        origin, own = address.server, address.headers | self._headers
-        cookies: dict[_Server, dict[str, str]] = {}  # which redirects have set
-        for _ in range(MOST_REDIRECTS):
-            headers = {"user-agent": "shardmix", **address.headers, **(own if address.server == origin else {})}
-            headers |= {"range": f"bytes={start}-{end - 1}", "accept-encoding": "identity"}
-            if jar := cookies.get(address.server):
-                headers["cookie"] = "; ".join(filter(None, [headers.get("cookie"), *jar.values()]))
-            connection, status, found = self._send(address, headers)
-            reply = _Body(connection, functools.partial(self._keep, address.server))
-            if status in (200, 206):
-                content_range = found.get("content-range", "") if status == 206 else None
-                reply.describe(content_range, connection.length, found.get("etag") or found.get("last-modified", ""))
-                reply.moved_to = None if address.server == origin else url
-                return reply
+        return self._get(url, url, {}, start, end)
+
+    def _get(self, url: str, place: str, cookies: _Cookies, start: int, end: int) -> Reply:
+        """Ask for a range of the file at `url`, beginning at a `place` that it is known to redirect to."""
+        answer = self._follow(url, place, cookies, f"bytes={start}-{end - 1}")
+        reply, status, found = answer.body, answer.status, answer.headers
+        if status not in (200, 206):
             page = reply.discard(_DRAINED_BYTES)
             if status == 416:
                 return self.past_the_end(url, start)
+            error = status_error(status, found, cause_in(page))
+            raise after_redirect(error) if answer.has_moved and self._headers else error
+        reply.modified = found.get("last-modified", "")
+        content_range = found.get("content-range", "") if status == 206 else None
+        reply.describe(content_range, reply.length, found.get("etag") or reply.modified)
+        if answer.has_moved:
+            reply.mirror = urls.server_of(answer.place)
+            reply.ask_mirror = functools.partial(self._get, url, answer.place, cookies)
+        return reply
+
+    def locate(self, url: str) -> str:
+        """The first address on another server that a file redirects to, or else its last on this one."""
+        answer = self._follow(url, url, {}, None)
+        if answer.status == 200:
+            answer.body.close()
+            return answer.place
+        page = answer.body.discard(_DRAINED_BYTES)
+        if answer.status in REDIRECTS and "location" in answer.headers:
+            return answer.place
+        raise status_error(answer.status, answer.headers, cause_in(page))
+
+    def _follow(self, url: str, place: str, cookies: _Cookies, byte_range: str | None) -> _Answer:
+        """Follow redirects from `place`. Without a `byte_range`, stop at one that leads to another server."""
+        origin = _parse(url)
+        address = origin if place is url else _parse(place)
+        for _ in range(MOST_REDIRECTS):
+            has_moved = address.server != origin.server
+            headers = {"user-agent": "shardmix", **address.headers}
+            if not has_moved:
+                headers |= origin.headers | self._headers
+            headers["accept-encoding"] = "identity"
+            if byte_range:
+                headers["range"] = byte_range
+            if jar := cookies.get(address.server):
+                headers["cookie"] = "; ".join(filter(None, [headers.get("cookie"), *jar.values()]))
+            connection, status, found = self._send(address, headers)
+            body = _Body(connection, functools.partial(self._keep, address.server))
             if status not in self._redirects or "location" not in found:
-                raise status_error(status, found, cause_in(page))
+                return _Answer(body, status, found, place, has_moved)
             for cookie in found.get("set-cookie", "").splitlines():
                 cookies.setdefault(address.server, {})[cookie.partition("=")[0]] = cookie.partition(";")[0]
-            url = redirected(url, found["location"].encode("latin-1").decode("utf-8", "surrogateescape"))
-            address = _parse(url)
+            body.discard(_DRAINED_BYTES)
+            place = redirected(place, found["location"].encode("latin-1").decode("utf-8", "surrogateescape"))
+            address = _parse(place)
+            if not byte_range and address.server != origin.server:
+                return _Answer(body, status, found, place, True)
             count("requests")
         raise AccessDenied(f"the server redirected the request more than {MOST_REDIRECTS} times")
 
@@ -165,7 +196,7 @@ class Http(Backend):
             except TransientError:  # it may have been cut off in silence, and then the others were too
                 idle_connections.drop(self._route(server))
                 raise
-        tls = self._tls if server.secure else None
+        tls = tls_context(self._certificates) if server.secure else None
         return _exchange(Connection(server.host, server.port, tls, self._network.timeout, proxy), message)
 
     def _route(self, server: _Server) -> Hashable:

@@ -1,21 +1,34 @@
 """The Hugging Face Hub. Its client lists and commits, and ranges go the plain HTTP way with its token."""
 
 import contextlib
-import threading
+import re
+import time
 from collections.abc import Mapping
-from typing import Any
-
-from cachetools import TTLCache
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 from shardmix.config.storage import Network
-from shardmix.errors import ShardmixError
 from shardmix.storage.backend import Reply
+from shardmix.storage.base import AccessDenied, NotFound
 from shardmix.storage.deadline import count
 from shardmix.storage.filesystem import Filesystem
 from shardmix.storage.http import Http
+from shardmix.storage.proxy import proxy_named_for
+from shardmix.util import urls
+from shardmix.util.caches import SharedCache
 
 _REMEMBERED_SECONDS = 600
 _COMMIT_TIMEOUTS = 60  # a commit uploads each of its files
+_COMMIT = re.compile("[0-9a-f]{40}")
+_TYPES = {"datasets": "dataset", "spaces": "space", "models": "model"}
+
+
+class _Place(NamedTuple):
+    """Where the Hub has said that a file's bytes are, and the client that may ask there."""
+
+    url: str
+    client: Http
+    since: float
 
 
 class Hub(Filesystem):
@@ -26,30 +39,58 @@ class Hub(Filesystem):
 
         super().__init__(url, options, network)
         self._with_token, self._without = Http(build_hf_headers(token=self.fs.token), network), Http({}, network)
-        self._signed: TTLCache[str, str] = TTLCache(2**14, _REMEMBERED_SECONDS)
-        self._lock = threading.Lock()
+        self._places: SharedCache[_Place] = SharedCache(2**14)
+
+    def _connect(self, url: str) -> Any:
+        filesystem = self._open(url, self._options)[0]
+        if proxy := proxy_named_for(filesystem.endpoint):
+            proxy.require("http")
+        return filesystem
+
+    def is_immutable(self, url: str) -> bool:
+        return bool(_COMMIT.fullmatch((urls.hub_repository(url) or "").partition("@")[2]))
+
+    def commit_of(self, repository: str) -> str | None:
+        from huggingface_hub import HfApi
+
+        path, _, revision = repository.removeprefix("hf://").partition("@")
+        *kind, owner, name = path.split("/")
+        if kind == ["buckets"] or self.is_immutable(repository):
+            return None
+        api = HfApi(self.fs.endpoint, self.fs.token)
+        place = {"repo_type": _TYPES[kind[0]] if kind else "model", "revision": unquote(revision) or None}
+        return self.timed(lambda: api.repo_info(f"{owner}/{name}", **place)).sha
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
-        from huggingface_hub import hf_hub_url
-
-        with self._lock:
-            signed = self._signed.get(url)
-        reply = None
-        if signed:
-            with contextlib.suppress(ShardmixError):  # it has expired
-                reply = self._without.get(signed, start, end, total)
+        asked, reply = time.monotonic(), None
+        place = self._places.get(url, lambda: self._resolve(url))
+        if place.since >= asked:
+            reply = place.client.get(place.url, start, end, total)
+        elif asked - place.since < _REMEMBERED_SECONDS:
+            with contextlib.suppress(AccessDenied, NotFound):  # it has expired
+                reply = place.client.get(place.url, start, end, total)
             count("requests", int(reply is None))
         if reply is None:
-            file = self._locate(url)
-            if not hasattr(file, "repo_id"):  # a bucket
-                return super().get(url, start, end, total)
-            place = {"repo_type": file.repo_type, "revision": file.revision, "endpoint": self.fs.endpoint}
-            reply = self._with_token.get(hf_hub_url(file.repo_id, file.path_in_repo, **place), start, end, total)
-            if reply.moved_to:
-                with self._lock:
-                    self._signed[url] = reply.moved_to
-        reply.tag = ""  # it is not the stamp that `stat` gives
+            if self._places.get(url, lambda: self._resolve(url)) is place:  # or else another thread has renewed it
+                self._places.forget(url)
+            return self.get(url, start, end, total)
+        reply.is_immutable = self.is_immutable(url)
         return reply
+
+    def _resolve(self, url: str) -> _Place:
+        """It is asked without a range, since a URL that was signed for a range serves no other."""
+        from huggingface_hub import hf_hub_url
+
+        file = self._locate(url)
+        if hasattr(file, "repo_id"):
+            within = {"repo_type": file.repo_type, "revision": file.revision, "endpoint": self.fs.endpoint}
+            address = hf_hub_url(file.repo_id, file.path_in_repo, **within)
+        else:
+            address = f"{self.fs.endpoint}/buckets/{file.bucket_id}/resolve/{quote(file.path)}"
+        found = self._with_token.locate(address)
+        count("requests")
+        is_on_the_hub = urls.server_of(found) == urls.server_of(address)
+        return _Place(found, self._with_token if is_on_the_hub else self._without, time.monotonic())
 
     def _locate(self, url: str) -> Any:
         return self.timed(lambda: self.fs.resolve_path(url))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import uuid
+import zlib
 from collections.abc import Iterator
 
 import platformdirs
@@ -62,42 +63,70 @@ def read_range(path: str, start: int, end: int) -> bytes:
             os.close(descriptor)
 
 
-def _version(path: str) -> Stat:
-    """Stamped with the inode's last change, which a writer cannot put back as it can the file's date."""
-    with os_errors():
-        found = os.stat(path)
-    return Stat(found.st_size, str(found.st_ctime_ns))
+class LocalVersion:
+    """The version of a file that was first read. It may be touched, or replaced by a copy, but not changed.
+
+    An inode's time of last change shows that something has happened, since a writer cannot put that back as it can the
+    file's date. The first and the latest bytes that were read then tell whether it is still the same file.
+    """
+
+    __slots__ = ("_first", "_latest", "_seen")
+
+    def __init__(self) -> None:
+        self._seen: tuple[int, int, int] | None = None  # the size, the inode and its last change
+        self._first = self._latest = (0, 0, 0)  # a start, a length and a checksum
+
+    def read(self, descriptor: int, start: int, end: int) -> bytes:
+        """The bytes of a range of this version. Fewer only where the file ends."""
+        if self._seen is None:
+            self.confirm(descriptor)
+        assert self._seen is not None
+        length = max(0, min(end, self._seen[0]) - start)
+        data = os.pread(descriptor, length, start)
+        while self.confirm(descriptor):
+            data = os.pread(descriptor, length, start)
+        if data:
+            latest = data[-_WITNESS_BYTES:]
+            self._latest = start + len(data) - len(latest), len(latest), zlib.crc32(latest)
+            if not self._first[1]:
+                self._first = start, min(len(data), _WITNESS_BYTES), zlib.crc32(data[:_WITNESS_BYTES])
+        return data
+
+    def read_at(self, path: str, start: int, end: int) -> bytes:
+        """Like `read`. The file is opened for each call, so that many half-read shards hold no descriptors."""
+        with os_errors():
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                return self.read(descriptor, start, end)
+            finally:
+                os.close(descriptor)
+
+    def confirm(self, descriptor: int) -> bool:
+        """Raise unless an open file is this version, and say whether it was touched since the last look."""
+        found = os.fstat(descriptor)
+        before, now = self._seen, (found.st_size, found.st_ino, found.st_ctime_ns)
+        if before is None or before == now:
+            self._seen = now
+            return False
+        witnesses = (self._first, self._latest)
+        has_same_bytes = all(zlib.crc32(os.pread(descriptor, size, start)) == crc for start, size, crc in witnesses)
+        if before[0] != found.st_size or not has_same_bytes:
+            raise NotFound("it was replaced while it was being read")
+        self._seen = now
+        return True
 
 
 class LocalSource(Source):
-    """Reads a file front to back. It is opened for each read, so that many half-read shards hold no descriptors."""
+    """Reads one version of a file front to back."""
 
-    def __init__(self, path: str) -> None:
-        self._path, self._at = path, 0
-        self._version = _version(path)
-        self._witnesses: dict[str, tuple[int, bytes]] = {}  # the first and the latest bytes read, with their places
+    def __init__(self, path: str, version: LocalVersion | None = None) -> None:
+        self._path, self._version, self._at = path, version or LocalVersion(), 0
+        self._version.read_at(path, 0, 0)  # a missing file is an error at once
 
     def read(self, size: int) -> bytes:
-        size = min(size, self._version.size - self._at)
-        if size <= 0:
-            return b""
-        data = read_range(self._path, self._at, self._at + size)
-        while (now := _version(self._path)) != self._version:
-            if not self._was_only_touched(now):
-                raise NotFound("it was replaced while it was being read")
-            self._version = now
-            data = read_range(self._path, self._at, self._at + size)
-        self._witnesses.setdefault("first", (self._at, data[:_WITNESS_BYTES]))
+        data = self._version.read_at(self._path, self._at, self._at + size)
         self._at += len(data)
-        latest = data[-_WITNESS_BYTES:]
-        self._witnesses["latest"] = self._at - len(latest), latest
         return data
-
-    def _was_only_touched(self, now: Stat) -> bool:
-        """Whether a file with a new date still has the size and the bytes that were seen."""
-        return now.size == self._version.size and all(
-            read_range(self._path, start, start + len(seen)) == seen for start, seen in self._witnesses.values()
-        )
 
     def skip(self, size: int) -> None:
         self._at += size

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
 from shardmix.config.storage import Network
-from shardmix.errors import DataError, StorageError
+from shardmix.errors import StorageError
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import Monitor, changed
 from shardmix.storage.deadline import MONITOR
 from shardmix.storage.faults import TransientError, classified
+from shardmix.storage.versions import RemoteVersion
 from shardmix.util.urls import redact_url
 
 T = TypeVar("T")
@@ -63,14 +64,14 @@ class Ranges(Protocol):
 
 
 class RemoteFile:
-    """One reader of one file. `size` is what an index says, if anything."""
+    """One reader of one file. `size` is what an index says, if anything, and `version` is shared with other readers."""
 
     def __init__(
-        self, url: str, size: int, backend: Backend, network: Network, monitor: Monitor, tag: str = ""
+        self, url: str, size: int, backend: Backend, network: Network, monitor: Monitor, version: RemoteVersion
     ) -> None:
         self._url, self._backend, self._network, self._monitor = url, backend, network, monitor
         self.size = size if size >= 0 else None
-        self._tag = tag
+        self._version = version
         self._honours_ranges = False
         self._reply: Reply | None = None
         self._rest: bytes | memoryview = b""  # bytes of the reply that were received and not yet read
@@ -99,30 +100,34 @@ class RemoteFile:
     def twin(self) -> "RemoteFile | None":
         if not self._honours_ranges or self.size is None:
             return None
-        return RemoteFile(self._url, self.size, self._backend, self._network, self._monitor, self._tag)
+        return RemoteFile(self._url, self.size, self._backend, self._network, self._monitor, self._version)
 
     def _next(self, start: int, end: int, room: memoryview | None) -> bytes | memoryview:
         try:
-            if self._reply is None or self._at > start:
-                self._request(start, end)
-            return self._receive(start, end, room)
+            if self._reply is not None and self._at <= start:
+                return self._receive(start, end, room)
+            reply = self._request(start, end)
+            data = self._receive(start, end, room)
+            if data:
+                self._version.confirm(reply, start, data, self._ask)
+            return data
         except BaseException:
             self.close()
             raise
 
-    def _request(self, start: int, end: int) -> None:
+    def _ask(self, start: int, end: int) -> Reply:
+        return self._backend.get(self._url, start, end, self.size)
+
+    def _request(self, start: int, end: int) -> Reply:
         self.close()
         self._monitor.add("requests")
-        reply = self._reply = self._backend.get(self._url, start, end, self.size)
+        reply = self._reply = self._ask(start, end)
         self._at = reply.start
         if None not in (reply.total, self.size) and reply.total != self.size:
             raise changed(f"{self.size} bytes then, {reply.total} now")
-        if reply.tag and self._tag and reply.tag != self._tag:
-            raise DataError("it was replaced while it was being read")
         if reply.start > start:
             raise TransientError("the server sent another range than the one asked for")
         self.size = self.size if reply.total is None else reply.total
-        self._tag = reply.tag or self._tag
         self._honours_ranges = not reply.ignored_range
         if reply.ignored_range and start > 0:
             server = redact_url("/".join(self._url.split("/")[:3]))
@@ -131,6 +136,7 @@ class RemoteFile:
                 f"{server} ignores Range requests, so every read downloads a shard from its start. The samples are "
                 "right, but this costs many times the bytes. Enable ranges on the server, or set access: sequential",
             )
+        return reply
 
     def _receive(self, start: int, end: int, room: memoryview | None) -> bytes | memoryview:
         reply = self._reply

@@ -10,7 +10,6 @@ import time
 import urllib.request
 from collections.abc import Mapping
 from typing import Any, TypeAlias
-from urllib.parse import urlsplit
 
 from shardmix.config.storage import Network
 from shardmix.storage.backend import Backend, Reply
@@ -20,6 +19,7 @@ from shardmix.storage.event_loop import LoopReply, wait_for
 from shardmix.storage.faults import classified
 from shardmix.storage.filesystem import Filesystem
 from shardmix.storage.http import Http
+from shardmix.storage.proxy import proxy_named_for
 from shardmix.storage.s3_signing import PATTERN_KEY, Signer, signer_like
 from shardmix.util.caches import SharedCache
 
@@ -41,18 +41,37 @@ class S3(Filesystem):
             "max_pool_connections": network.concurrency,
             "retries": {"total_max_attempts": 1},  # ours go on from the byte reached
         }
-        own = {"config_kwargs": config | options.get("config_kwargs", {}), "skip_instance_cache": True}
-        super().__init__(url, {**options, **own}, network)
-        self.fs.connect()
+        self._has_own_proxies = "proxies" in options.get("config_kwargs", {})
+        ours = {"config_kwargs": config | options.get("config_kwargs", {}), "skip_instance_cache": True}
+        super().__init__(url, {**options, **ours}, network)
         self._require_credentials()
         encryption = {name: value for name, value in self.fs.s3_additional_kwargs.items() if "SSECustomer" in name}
         self._parameters = self.fs.req_kw | encryption
         self._headers = {"x-amz-request-payer": "requester"} if self.fs.req_kw else {}
         self._http = Http(self._headers, network, redirects=False, certificates=self._certificates())
         self._signings: SharedCache[_Signing] = SharedCache(_SIGNERS)  # by bucket and version
-        self._split = functools.lru_cache(2**11)(self.fs.split_path)
+        self._split = functools.lru_cache(2**11)(self._split_anew)
         self._by_sdk_only = bool(encryption) or self._has_own_network_settings()
         self._refusals, self._last_refusal = 0, 0.0
+
+    def _connect(self, url: str) -> Any:
+        """The SDK reads neither all_proxy nor networks in no_proxy. So once its endpoint is known, it is told."""
+        filesystem = self._open(url, self._options)[0]
+        filesystem.connect()
+        if self._has_own_proxies or not urllib.request.getproxies().keys() & {"http", "https", "all"}:
+            return filesystem
+        proxy = proxy_named_for(filesystem.s3.meta.endpoint_url)
+        if proxy:
+            proxy.require("http", "https")
+        self._options["config_kwargs"]["proxies"] = dict.fromkeys(("http", "https"), proxy.url) if proxy else {}
+        filesystem = self._open(url, self._options)[0]
+        filesystem.connect()
+        return filesystem
+
+    def _split_anew(self, url: str) -> tuple[str, str, str | None]:
+        """The bucket, the key and any version. Unless it is `version_aware`, s3fs would drop the version."""
+        bucket, key, _ = self.fs.split_path(url)
+        return bucket, key, url.partition("?versionId=")[2] or None
 
     def _require_credentials(self) -> None:
         """A client that found none would never look again, so the next try must make a new one."""
@@ -77,10 +96,8 @@ class S3(Filesystem):
     def _has_own_network_settings(self) -> bool:
         """Whether the SDK was told of a proxy or of unusual TLS, which plain requests would pass by."""
         meta = self.fs.s3.meta
-        endpoint = urlsplit(meta.endpoint_url)
-        proxied = endpoint.scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(endpoint.netloc)
-        unusual_tls = endpoint.scheme == "https" and (meta.config.client_cert or not self._certificates())
-        return bool(proxied or meta.config.proxies or unusual_tls)
+        unusual_tls = meta.endpoint_url.startswith("https") and (meta.config.client_cert or not self._certificates())
+        return bool(self._has_own_proxies or meta.config.proxies or unusual_tls)
 
     def stat(self, url: str) -> Stat:
         return Backend.stat(self, url)

@@ -4,19 +4,24 @@ import contextlib
 import glob
 import hashlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from shardmix.config.storage import StorageConfig
+from shardmix.config.storage_options import StorageOptions
 from shardmix.errors import DataError, StorageError, errors_at
 from shardmix.storage import local
 from shardmix.storage.backend import Backend
 from shardmix.storage.base import AccessDenied, Hidden, Monitor, NotFound, Source, Stat, changed
 from shardmix.storage.cache import CachedFile, DiskCache
 from shardmix.storage.pipe import PipeSource
+from shardmix.storage.proxy import proxy_named_for
 from shardmix.storage.registry import backend_for
 from shardmix.storage.remote import Ranges, RemoteFile, retrying
 from shardmix.storage.remote_source import ReadAhead, RemoteSource
+from shardmix.storage.versions import RemoteVersion
+from shardmix.storage.without_options import WithoutOptions
 from shardmix.util import urls
 from shardmix.util.caches import SharedCache
 from shardmix.util.threads import ThreadPool, in_order
@@ -25,7 +30,10 @@ from shardmix.util.urls import redact_url
 T = TypeVar("T")
 R = TypeVar("R")
 PIECE_BYTES = 4 * 2**20
-_KNOWN_VERSIONS = 2**12
+_KNOWN_STATS = 2**12
+_KNOWN_VERSIONS = 2**16  # of the shards that one reader has read from last
+_STAMPED_BYTES = 2**16
+_pinning: dict[int, threading.Lock] = {}  # by process, so that subsets which are opened together get one commit
 
 
 def digest(*parts: object) -> str:
@@ -45,15 +53,57 @@ class Storage:
         monitor: Monitor | None = None,
         pool: ThreadPool | None = None,
     ) -> None:
-        self.options, self.config, self.limits = options, config, config.limits
+        if options and not isinstance(options, StorageOptions):
+            raise TypeError("options must be StorageOptions, which know the servers that they are for")
+        self.options = options if isinstance(options, StorageOptions) else StorageOptions()
+        self.config, self.limits = config, config.limits
         self.monitor = monitor or Monitor()
         self._pool = pool
         self._backends: dict[str, Backend] = {}
-        self._versions: SharedCache[Stat] = SharedCache(_KNOWN_VERSIONS)
+        self._cached_as: SharedCache[Stat] = SharedCache(_KNOWN_STATS)
+        self._remote_versions: dict[str, RemoteVersion] = {}
+        self._local_versions: dict[str, local.LocalVersion] = {}
 
     def with_options(self, options: Mapping[str, Any]) -> "Storage":
         """For files that take other storage options. It shares this one's counters and pool."""
-        return self if options == self.options else Storage(options, self.config, self.monitor, self._pool)
+        return self if options is self.options else Storage(options, self.config, self.monitor, self._pool)
+
+    def expect(self, shards: Sequence[str]) -> None:
+        """Get ready for the shards that a subset has turned out to have, so that what is refused is refused now.
+
+        This settles whom a local manifest's options are for, and pins the commits of repositories on the Hub.
+        """
+        examples = _one_from_each_place(shards)
+        servers = {urls.server_of(url) for url in (*examples, *self._backends)}
+        self.options.note_listed({server for server in servers if server})
+        self._backends.clear()
+        for url in examples:
+            with errors_at(f"shard {redact_url(url)}"):
+                if urls.is_http(url) and not self.options and (proxy := proxy_named_for(url)):
+                    proxy.require("http")
+                self._pinned(url)
+                if isinstance(self._backend(url), WithoutOptions):
+                    with contextlib.suppress(NotFound):  # that is damage, and is dealt with when it is read
+                        self.stat(url)
+
+    def _pinned(self, url: str) -> str:
+        """An address on the Hub at the commit that this mix reads. Any other address stays as it is."""
+        repository = urls.hub_repository(url)
+        if repository is None:
+            return url
+        key, commits = self._branch(repository), self.config.commits
+        if key not in commits:
+            with _pinning.setdefault(os.getpid(), threading.Lock()):
+                if key not in commits:
+                    commits[key] = self._call(url, lambda hub: hub.commit_of(repository)) or ""
+        commit = commits.get(key)
+        return f"{repository.partition('@')[0]}@{commit}{url[len(repository) :]}" if commit else url
+
+    def _branch(self, repository: str) -> tuple[str, str]:
+        return self._options_for(repository).get("endpoint") or "", repository
+
+    def _options_for(self, url: str) -> Mapping[str, Any]:
+        return self.options if self.options.are_for(url) else {}
 
     def _backend(self, url: str) -> Backend:
         root, network = urls.root_of(url), self.config.network
@@ -78,28 +128,59 @@ class Storage:
         """A name for a file in this machine's caches. A new signature does not make it another file."""
         if urls.is_local(url):
             return digest(os.path.realpath(url))
-        endpoint = self.options.get("endpoint_url") or self.options.get("client_kwargs", {}).get("endpoint_url")
+        options = self._options_for(url)
+        endpoint = options.get("endpoint_url") or options.get("client_kwargs", {}).get("endpoint_url")
         return digest(urls.stable(url), endpoint)
 
     def stat(self, url: str) -> Stat:
         if urls.is_pipe(url):
             return Stat(-1, "")
-        return local.stat(url) if urls.is_local(url) else self._call(url, lambda remote: remote.stat(url))
+        if urls.is_local(url):
+            return local.stat(url)
+        pinned = self._pinned(url)
+        found = self._call(url, lambda remote: remote.stat(pinned))
+        if found.stamp:
+            return found
+        # Caches go by the stamp, and would otherwise take any file of the same size for this one.
+        return Stat(found.size, digest(self.read_range(url, 0, _STAMPED_BYTES, cached=False)))
 
     def _ranges(self, url: str, size: int = -1, *, cached: bool = True) -> Ranges:
-        backend, network = self._backend(url), self.config.network
+        """A reader of a remote file. One that is `cached` is a shard, and all its readers keep to one version."""
+        backend, network, pinned = self._backend(url), self.config.network, self._pinned(url)
+        version = _kept(self._remote_versions, url, RemoteVersion) if cached else RemoteVersion()
         if cached and self.config.cache:
-            version = self._versions.get(url, lambda: self.stat(url))
-            if version.size >= 0 and size in (-1, version.size):
-                file = RemoteFile(url, version.size, backend, network, self.monitor, version.stamp)
-                name, cache = digest(self.identity(url), *version), DiskCache(self.config.cache, self.monitor)
-                return CachedFile(file, version.size, name, cache, self.monitor)
-        return RemoteFile(url, size, backend, network, self.monitor)
+            found = self._cached_as.get(url, lambda: self._stat_for_cache(url, version))
+            if found.stamp and found.size >= 0 and size in (-1, found.size):
+                file = RemoteFile(pinned, found.size, backend, network, self.monitor, version)
+                name, cache = digest(self.identity(url), *found), DiskCache(self.config.cache, self.monitor)
+                return CachedFile(file, found.size, name, version, cache, self.monitor)
+        return RemoteFile(pinned, size, backend, network, self.monitor, version)
+
+    def _stat_for_cache(self, url: str, version: RemoteVersion) -> Stat:
+        """The size and the tag of the version that is being read. It has no stamp if nothing tells it from others."""
+        backend, pinned = self._backend(url), self._pinned(url)
+        if backend.is_immutable(pinned):
+            return self._call(url, lambda remote: remote.stat(pinned))
+        with contextlib.closing(RemoteFile(pinned, -1, backend, self.config.network, self.monitor, version)) as file:
+            has_bytes = bool(file.read(0, 1))
+        if has_bytes and not version.first_tag:
+            server = urls.server_of(url)
+            self.monitor.warn(
+                f"no tag {server}",
+                f"{server} gives no ETag or date, so its shards are not kept in the disk cache, and are fetched anew",
+            )
+        return Stat(-1 if file.size is None else file.size, version.first_tag)
+
+    def _local_version(self, path: str) -> local.LocalVersion:
+        return _kept(self._local_versions, path, local.LocalVersion)
 
     def read_range(self, url: str, start: int, end: int, size: int = -1, *, cached: bool = True) -> bytes:
-        """Some bytes of a file, and fewer only where it ends. A remote one must have `size` bytes if that is known."""
+        """Some bytes of a file, and fewer only where it ends. A remote one must have `size` bytes if that is known.
+
+        A file that is not `cached` is no shard: it stays out of the disk cache, and may change between calls.
+        """
         if urls.is_local(url):
-            return local.read_range(url, start, end)
+            return self._local_version(url).read_at(url, start, end) if cached else local.read_range(url, start, end)
         with contextlib.closing(self._ranges(url, size, cached=cached)) as file:
             return file.read(start, end)
 
@@ -116,7 +197,7 @@ class Storage:
             return RemoteSource(self._ranges(url, size), piece, ahead)
         if size >= 0 and (now := local.stat(url).size) != size:
             raise changed(f"{size} bytes then, {now} now")
-        return local.LocalSource(url)
+        return local.LocalSource(url, self._local_version(url))
 
     def read(self, url: str, most: int | None = None) -> bytes:
         """A whole index or sidecar, or its first `most` bytes."""
@@ -130,8 +211,12 @@ class Storage:
                 raise DataError(f"it is larger than {limit} bytes (limits.decompressed_bytes)")
         return data
 
-    def find(self, url: str, most: int | None = None) -> bytes | None:
-        """A file that may not be there. That storage could not be asked is an error, and never means that it is not."""
+    def find(self, url: str, most: int | None = None, *, decides_samples: bool = False) -> bytes | None:
+        """A file that may not be there. That storage could not be asked is an error, and never means that it is not.
+
+        A local file that we may not read is passed over, unless it `decides_samples` as a split file does. The others
+        hold only what can be worked out again.
+        """
         try:
             return self.read(url, most)
         except (NotFound, Hidden):
@@ -139,13 +224,17 @@ class Storage:
         except AccessDenied as error:
             if not urls.is_local(url):
                 raise
-            self.monitor.warn(f"unreadable {url}", f"{error}, so it is not used")
+            if decides_samples:
+                cure = "It may say which shards are held out from training, so ask its owner to make it readable"
+                raise AccessDenied(f"{error}. {cure}") from None
+            self.monitor.warn(f"unreadable {url}", f"{error}, so what it holds is worked out from the shards")
             return None
 
     def write(self, url: str, data: bytes) -> None:
         with errors_at(f"cannot write {redact_url(url)}"):
             if not urls.is_local(url):
-                return self._call(url, lambda remote: remote.put(url, data))
+                self._call(url, lambda remote: remote.put(url, data))
+                return self._unpin(url)
             try:
                 local.write_atomically(url, data)
             except OSError as error:
@@ -156,13 +245,45 @@ class Storage:
         first = next(iter(files))
         if urls.makes_commits(first):
             with errors_at(f"cannot write {redact_url(first)}"):
-                return self._call(first, lambda remote: remote.commit(files))
+                self._call(first, lambda remote: remote.commit(files))
+            return self._unpin(first)
         for url, data in files.items():
             self.write(url, data)
+
+    def _unpin(self, url: str) -> None:
+        """Read a repository at its new commit from now on, since what was just written is only in that one."""
+        if repository := urls.hub_repository(url):
+            self.config.commits.pop(self._branch(repository), None)
 
     def glob(self, pattern: str) -> list[str]:
         with errors_at(redact_url(pattern)):
             if urls.is_local(pattern):
                 return sorted(path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path))
-            found = self._call(pattern, lambda remote: remote.glob(pattern))
+            pinned = self._pinned(pattern)
+            found = self._call(pattern, lambda remote: remote.glob(pinned))
+        if pinned != pattern:
+            as_named, as_pinned = urls.hub_repository(pattern) or "", urls.hub_repository(pinned) or ""
+            found = [as_named + url.removeprefix(as_pinned) for url in found]
         return sorted(url for url in found if not urls.name_of(url).startswith("."))
+
+
+def _kept(versions: dict[str, T], url: str, make: Callable[[], T]) -> T:
+    """A file's entry among the versions, which takes the place of the oldest if there are too many."""
+    if url not in versions and len(versions) >= _KNOWN_VERSIONS:
+        with contextlib.suppress(RuntimeError, KeyError):  # another thread was quicker
+            del versions[next(iter(versions))]
+    return versions.get(url) or versions.setdefault(url, make())
+
+
+def _one_from_each_place(shards: Sequence[str]) -> list[str]:
+    """One remote shard from each server and each repository. There may be millions, mostly in one folder."""
+    shared_start = os.path.commonprefix(list(shards))  # noqa: RUF071 (addresses are compared as text)
+    if urls.is_local(shared_start) or urls.is_pipe(shared_start):
+        return []
+    if shared_start.count("/") > (4 if shared_start.startswith("hf://") else 2) and "::" not in shards[0]:
+        return [shards[0]]
+    places: dict[str | None, str] = {}
+    for url in shards:
+        if not (urls.is_local(url) or urls.is_pipe(url)):
+            places.setdefault(urls.hub_repository(url) or urls.server_of(url), url)
+    return list(places.values())

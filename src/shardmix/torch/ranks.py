@@ -5,8 +5,8 @@ import traceback
 
 import torch.distributed as dist
 
-from shardmix.config.ranks import checked_rank, rank_from_environment, sign_of_other_tasks
-from shardmix.errors import ConfigError, warn
+from shardmix.config.ranks import checked_rank, how_to_export_ranks, rank_from_environment, sign_of_other_tasks
+from shardmix.errors import ConfigError
 
 
 def _from_process_group() -> tuple[int, int] | None:
@@ -21,8 +21,7 @@ class Ranks:
             raise ConfigError("pass rank and world_size together, or neither")
         self._given = None if world_size is None else checked_rank(rank or 0, world_size)
         self._inherited: tuple[int, int] | None = None
-        self._world_of_length: int | None = None  # for which a length was last given out
-        self._told_of_other_tasks = False
+        self._gave_length_alone = False  # whether a length was given out while no other rank was known
 
     def __getstate__(self) -> dict[str, object]:
         """A spawned worker is in no process group, so it is told its parent's place."""
@@ -40,28 +39,29 @@ class Ranks:
     def world(self) -> int:
         return self.get()[1]
 
-    def world_for_length(self) -> int:
-        """The world size, for a length that the user will plan with."""
-        self._warn_of_another_world()
-        self._world_of_length = self.world
-        return self._world_of_length
+    def world_for_length(self, same_in_any_world: bool = False) -> int:
+        """The world size, for a length that the user may plan with."""
+        world = self.world
+        if world == 1 and not same_in_any_world:
+            self._gave_length_alone = True
+        return world
 
     def check_start(self) -> None:
-        """Warn as an iteration starts, if the ranks are not what the user thinks. Any process group is up by now."""
-        self._warn_of_another_world()
-        if not (self._given or self._told_of_other_tasks) and self.world == 1 and (sign := sign_of_other_tasks()):
-            self._told_of_other_tasks = True
-            warn(
-                f"{sign} shows several tasks, but this one is rank 0 of 1, so each will read all the data. Call "
-                "torch.distributed.init_process_group first, set RANK and WORLD_SIZE, or pass rank and world_size"
+        """Refuse to start an iteration if the ranks are not what the user thinks. Any process group is up by now."""
+        if self._given:
+            return
+        world = self.world
+        if world == 1 and (sign := sign_of_other_tasks()):
+            raise ConfigError(
+                f"{sign} shows several tasks, but this one is rank 0 of 1, so each would read all the data. To divide "
+                "it, call torch.distributed.init_process_group before iterating, or pass rank and world_size, or "
+                f"in each task {how_to_export_ranks(sign)}. If each task should read everything, pass "
+                "rank=0, world_size=1, or export RANK=0 WORLD_SIZE=1"
             )
-
-    def _warn_of_another_world(self) -> None:
-        before, self._world_of_length = self._world_of_length, None
-        if before not in (None, self.world):
-            warn(
-                f"len() was taken with a world size of {before}, which is now {self.world}, so a schedule that was "
-                "made from it has the wrong number of steps. Take the length once the process group is up"
+        if world > 1 and self._gave_length_alone:
+            raise ConfigError(
+                f"len() was taken with a world size of 1, which is now {world}, so a schedule that was made from it "
+                "has too many steps. Take the length once the process group is up, or pass rank and world_size"
             )
 
     def refuse_splitting_again(self) -> None:

@@ -1,5 +1,6 @@
 """The three kinds of address: local paths, fsspec URLs and ``pipe:`` commands. Only this file tells them apart."""
 
+import functools
 import os
 import posixpath
 import re
@@ -13,6 +14,10 @@ _SIGNATURE = re.compile(
     r"(?i)x-(amz|goog)-.*|.*(sig|token|expires|policy|key-pair|access(key)?id).*|s[etpvr]|spr|sk\w+"
 )
 _HUB_REPOSITORY = re.compile(r"hf://((datasets|models|spaces|buckets)/)?+[^/]+/[^/@]+(@(refs/\w+/)?[^/]+)?")
+_LINK_MARK = re.compile(r"::(?![0-9a-fA-F:]*\])")  # not within an IPv6 address
+_VERSION = re.compile(r"\?(versionId|versionid|generation)=[^?]+$")  # of an object in S3, Azure or GCS
+_FAMILIES = {"https": "http", "s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
+_ONE_ENDPOINT = ("s3", "gs", "az", "hf")  # their addresses name a bucket or a repository, and the options a server
 
 
 def is_pipe(url: str) -> bool:
@@ -53,8 +58,68 @@ def normal(url: str) -> str:
     return url if path == url and not is_path(url) else os.path.abspath(os.path.expanduser(path))
 
 
+def split_list(entry: str) -> list[str]:
+    """The addresses in webdataset's ``a.tar::b.tar``. An fsspec chain has the same mark, and stays whole."""
+    if is_pipe(entry) or in_archive(entry):
+        return [entry]
+    pieces = _LINK_MARK.split(entry)
+    are_shards = all(name_of(piece).lower().endswith(suffixes.ALL) for piece in pieces[:-1])
+    return pieces if are_shards else [entry]
+
+
+def last_link(url: str) -> str:
+    """The address in an fsspec chain that its bytes come from. Any other address stays as it is."""
+    if "::" not in url or is_http(url):
+        return url
+    return next((link for link in reversed(_LINK_MARK.split(url)) if "://" in link), url)
+
+
+def protocol_family(url: str) -> str:
+    """One name for all protocols that take the same options, such as ``s3`` for ``s3a://``."""
+    protocol = url.partition("://")[0]
+    return _FAMILIES.get(protocol, protocol)
+
+
+def server_of(url: str) -> str | None:
+    """Who gets the requests for an address, and with them any keys. None for a local path or a command.
+
+    For HTTP that is the protocol, the host and the port. All buckets of S3 or GCS, all containers of an Azure account
+    and all repositories of the Hub are behind one endpoint, and so are one server.
+    """
+    if is_local(url) or is_pipe(url):
+        return None
+    return _server_at(re.split("[?#]", root_of(last_link(url)))[0])
+
+
+@functools.lru_cache(2**10)
+def _server_at(root: str) -> str:
+    protocol, _, authority = root.partition("://")
+    family, host = protocol_family(root), authority.rpartition("@")[2].lower()
+    names_account = family == "az" and "." in host
+    if family in _ONE_ENDPOINT and not names_account:
+        return f"{family}://"
+    if family == "http":
+        return f"{protocol}://{host.removesuffix(':443' if protocol == 'https' else ':80')}"
+    return f"{family}://{host}"
+
+
+def hub_repository(url: str) -> str | None:
+    """The start of an address on the Hub, up to its repository's name and any revision."""
+    found = _HUB_REPOSITORY.match(url)
+    return found[0] if found else None
+
+
+def version_of(url: str) -> str:
+    """The end of an address that names one version of an object, such as ``?versionId=3``. Most have none."""
+    if "?" not in url or is_http(url) or is_local(url) or is_pipe(url):
+        return ""
+    found = _VERSION.search(url)
+    return found[0] if found else ""
+
+
 def unsigned(url: str) -> str:
-    return url.partition("?")[0] if is_http(url) else url
+    """The address without its query, which is a signature or names a version."""
+    return url.partition("?")[0] if is_http(url) else url.removesuffix(version_of(url))
 
 
 def stable(url: str) -> str:
@@ -63,7 +128,7 @@ def stable(url: str) -> str:
         return url
     address, _, query = url.partition("?") if is_http(url) else (url, "", "")
     kept = [pair for pair in query.split("&") if pair and not _SIGNATURE.fullmatch(pair.partition("=")[0])]
-    return "?".join([without_secrets(address), *filter(None, ["&".join(kept)])])
+    return "?".join([without_secrets(address), *filter(None, ["&".join(kept)])]) + version_of(url)
 
 
 def root_of(url: str) -> str:
@@ -83,7 +148,10 @@ def parent_of(folder: str) -> str:
 
 
 def name_of(url: str) -> str:
-    return unquote(unsigned(url).rpartition("/")[2]) if is_http(url) else url.rpartition("/")[2]
+    if "?" in url:
+        url = unsigned(url)
+    name = url.rpartition("/")[2]
+    return unquote(name) if is_http(url) else name
 
 
 def join(folder: str, name: str) -> str:
