@@ -1,8 +1,11 @@
 """Loopback servers that speak as much of GCS's and the Hub's protocols as their real clients need."""
 
 import base64
+import hashlib
 import json
 import re
+import shutil
+import threading
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from tests.support.server import Handler, Request, Server
@@ -23,9 +26,10 @@ class JsonHandler(Handler):
         self.reply(status, len(body), Content_Type="application/json", **headers)
         self.wfile.write(body)
 
-    def files(self):
-        root = self.server.root
-        return {path.relative_to(root).as_posix(): path for path in sorted(root.rglob("*")) if path.is_file()}
+    def files(self, root=None):
+        root = root or self.server.root
+        found = {path.relative_to(root).as_posix(): path for path in sorted(root.rglob("*")) if path.is_file()}
+        return {name: path for name, path in found.items() if not name.startswith(".commits/")}
 
 
 class Gcs(JsonHandler):
@@ -51,35 +55,73 @@ class Gcs(JsonHandler):
         self.answer(200, {"items": [facts(name) for name in names if name not in deeper], "prefixes": folders})
 
 
-class Hub(JsonHandler):
-    """The dataset ``org/data``, which needs the token ``secret``. Its shards redirect to `server.cdn`."""
+class Azure(JsonHandler):
+    """The container ``c`` of the account ``tests``, whose blobs can be read but not listed."""
 
     def do_GET(self):
-        (path, query), files = self.parse(), self.files()
+        path, query = self.parse()
+        file = self.server.root / path.removeprefix("/tests/c/")
+        if "comp" in query:
+            self.reply(403, x_ms_error_code="AuthorizationPermissionMismatch")
+        elif not file.is_file():
+            self.reply(404, x_ms_error_code="BlobNotFound")
+        elif self.command == "HEAD":
+            self.reply(200, file.stat().st_size, ETag=f'"{file.stat().st_mtime_ns}"', x_ms_blob_type="BlockBlob")
+        else:
+            self.headers["Range"] = self.headers["x-ms-range"]
+            self.send_file(file, path, None)
+
+    do_HEAD = do_GET
+
+
+class Hub(JsonHandler):
+    """The dataset ``org/data``, which needs the token ``secret``. Its shards redirect to `server.cdn`.
+
+    Its main branch is the server's folder, so changing a file there is a push.
+    """
+
+    committing = threading.Lock()
+
+    def commit(self, revision):
+        """The name and the files of a revision."""
+        if revision == "main":
+            with self.committing:
+                files = self.files()
+                contents = b"".join(name.encode() + path.read_bytes() for name, path in files.items())
+                revision = hashlib.sha1(contents).hexdigest()
+                if not (copy := self.server.root / ".commits" / revision).exists():
+                    shutil.copytree(self.server.root, copy, ignore=shutil.ignore_patterns(".commits"))
+        return revision, self.files(self.server.root / ".commits" / revision)
+
+    def do_GET(self):
+        path, query = self.parse()
         if "/org/data" not in path or self.headers.get("Authorization") != "Bearer secret":
             return self.answer(401, {"error": "Invalid username or password."}, X_Error_Code="RepoNotFound")
-        if found := re.fullmatch(r"/datasets/org/data/resolve/main/(.+)", path):
-            return self.resolve(found[1], files)
-        if not (found := re.fullmatch(r"/api/datasets/org/data/tree/main/?(.*)", path)):
-            return self.answer(200, {"id": "org/data", "sha": "0" * 40})
-        prefix, entries = f"{found[1]}/".lstrip("/"), {}
+        found = re.fullmatch(r".*/org/data(?:/(resolve|tree|revision)/(\w+))?/?(.*)", path)
+        commit, files = self.commit(found[2] or "main")
+        if found[1] == "resolve":
+            return self.resolve(commit, found[3], files)
+        if found[1] != "tree":
+            return self.answer(200, {"id": "org/data", "sha": commit})
+        prefix, entries = f"{found[3]}/".lstrip("/"), {}
         for name in (name for name in files if name.startswith(prefix)):
             folder, deeper, _ = name[len(prefix) :].partition("/")
             if deeper:
                 entries[prefix + folder] = {"type": "directory"}
             if not deeper or query.get("recursive", "").lower() == "true":
-                entries[name] = {"type": "file", "size": files[name].stat().st_size}
+                data = files[name].read_bytes()
+                entries[name] = {"type": "file", "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
         if not entries:
             return self.answer(404, {"error": "Entry not found"}, X_Error_Code="EntryNotFound")
         self.answer(200, [{"path": name, "oid": "1", **facts} for name, facts in entries.items()])
 
-    def resolve(self, name, files):
+    def resolve(self, commit, name, files):
         if getattr(self.server, "gated", False):
             self.answer(403, {}, X_Error_Code="GatedRepo", X_Error_Message="Access to org/data is restricted")
         elif name not in files:
             self.answer(404, {"error": "Entry not found"}, X_Error_Code="EntryNotFound")
         elif name.endswith(".tar"):
-            self.reply(302, Location=f"{self.server.cdn.url}/{quote(name)}?{self.server.cdn.query}")
+            self.reply(302, Location=f"{self.server.cdn.url}/.commits/{commit}/{quote(name)}?{self.server.cdn.query}")
         else:
             self.send_file(files[name], name, None)
 
@@ -96,6 +138,7 @@ class Hub(JsonHandler):
         if "/preupload/" in path:
             modes = [{**file, "uploadMode": "regular", "shouldIgnore": False} for file in json.loads(body)["files"]]
             return self.answer(200, {"files": modes})
+        assert path.endswith("/commit/main")
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 file = self.server.root / line["value"]["path"]
