@@ -101,6 +101,12 @@ class LocalVersion:
             finally:
                 os.close(descriptor)
 
+    def watch(self, descriptor: int) -> None:
+        """For a reader that reads a file by itself, and calls `confirm` afterwards. Call it when the file is opened."""
+        if self._seen is None:
+            self.read(descriptor, 0, 4 * _WITNESS_BYTES)
+        self.confirm(descriptor)
+
     def confirm(self, descriptor: int) -> bool:
         """Raise unless an open file is this version, and say whether it was touched since the last look."""
         found = os.fstat(descriptor)

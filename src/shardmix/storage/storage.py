@@ -171,7 +171,8 @@ class Storage:
             )
         return Stat(-1 if file.size is None else file.size, version.first_tag)
 
-    def _local_version(self, path: str) -> local.LocalVersion:
+    def local_version(self, path: str) -> local.LocalVersion:
+        """The version of a local shard that all of this storage's readers keep to."""
         return _kept(self._local_versions, path, local.LocalVersion)
 
     def read_range(self, url: str, start: int, end: int, size: int = -1, *, cached: bool = True) -> bytes:
@@ -180,7 +181,7 @@ class Storage:
         A file that is not `cached` is no shard: it stays out of the disk cache, and may change between calls.
         """
         if urls.is_local(url):
-            return self._local_version(url).read_at(url, start, end) if cached else local.read_range(url, start, end)
+            return self.local_version(url).read_at(url, start, end) if cached else local.read_range(url, start, end)
         with contextlib.closing(self._ranges(url, size, cached=cached)) as file:
             return file.read(start, end)
 
@@ -197,7 +198,7 @@ class Storage:
             return RemoteSource(self._ranges(url, size), piece, ahead)
         if size >= 0 and (now := local.stat(url).size) != size:
             raise changed(f"{size} bytes then, {now} now")
-        return local.LocalSource(url, self._local_version(url))
+        return local.LocalSource(url, self.local_version(url))
 
     def read(self, url: str, most: int | None = None) -> bytes:
         """A whole index or sidecar, or its first `most` bytes."""
