@@ -169,11 +169,13 @@ def test_deep_nesting_is_damage_and_all_else_reaches_the_main_process(tmp_path):
         pa.array([["x" * 2**15] * 100] * 2),
         pa.array([[("k", "x" * 2**15)]] * 200, pa.map_(pa.string(), pa.string())),
         pa.array([[0] * 2**12] * 200),
+        pa.array([b"x" * 2**15] * 200 + [np.random.default_rng(n).bytes(30) for n in range(2000)]),
     ],
-    ids=["bytes", "lists of texts", "maps", "numbers"],
+    ids=["bytes", "lists of texts", "maps", "numbers", "plain pages after a dictionary"],
 )
 def test_row_group_bytes_refuses_repeated_values_before_unpacking_them(column, tmp_path, monkeypatch):
-    path = write_columns(tmp_path / "a.parquet", x=column)
+    options = {"dictionary_pagesize_limit": 2**10, "write_batch_size": 200, "write_page_checksum": True}
+    path = write_columns(tmp_path / "a.parquet", options, x=column)
     assert len(everything(path, {"limits": {"row_group_bytes": "7MiB"}})) == len(column)
     monkeypatch.setattr("shardmix.formats.parquet.shard.ArrowRows", None)
     with pytest.raises(shardmix.DataError, match=r"row group 0 unpacks to at least \d+ bytes, above limits\.row_group"):

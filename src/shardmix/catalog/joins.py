@@ -215,8 +215,7 @@ def _keys_from_folders(catalog: Catalog, shard: int) -> list[Any]:
 def _partners_in_pair(catalog: Catalog, other: Catalog, pairs: Ints, storage: Storage, shard: int) -> Ints:
     # Rows in another order may leave a Parquet file's mark as it was, and its keys are quick to read from a disk.
     has_local_parquet = any(side.groups and not side.remote for side in (catalog, other))
-    is_quick = has_local_parquet and not (catalog.remote or other.remote)
-    kept = None if is_quick else _KeptPartners.of(catalog, other, pairs, shard)
+    kept = None if has_local_parquet else _KeptPartners.of(catalog, other, pairs, shard)
     if not (found := kept and kept.load(storage)):
         return _match_pair(catalog, other, pairs, storage, shard)[1]
     rows = ranges(*(np.array(own, np.int64) for own in found))

@@ -154,19 +154,20 @@ class ParquetShard:
             chunks, size = self._chunks([group], fields), 0
             for leaf, chunk in zip(self._leaves(fields), chunks):
                 least = unpacked_size.least_bytes(chunk, self._fixed_lengths[leaf])
-                may_matter = unpacked_size.most_bytes(chunk, self._fixed_lengths[leaf]) > limit // len(chunks)
-                if view and may_matter and unpacked_size.is_cheap_to_count(chunk):
-                    least = max(least, self._count(view, group, leaf))
+                if view:
+                    least = max(least, self._count(view, group, leaf, limit // len(chunks)))
                 size += least
                 if size > limit:
                     raise _too_large(f"row group {group}", size)
 
-    def _count(self, view: "_FileView", group: int, leaf: int) -> int:
+    def _count(self, view: "_FileView", group: int, leaf: int, share: int) -> int:
+        """Count the bytes of one stored column, or return 0 if it is unlikely to exceed its `share` of the limit."""
         if (group, leaf) not in self._counted:
-            path, limit = self._paths[leaf], self._storage.limits.row_group_bytes
+            path, limit, size = self._paths[leaf], self._storage.limits.row_group_bytes, 0
             with _damage(f"row group {group}"):
-                file = self._reader(view, read_dictionary=[path])
-                self._counted[group, leaf] = unpacked_size.counted_bytes(file, group, path, limit)
+                if unpacked_size.is_worth_counting(self._metadata.row_group(group).column(leaf), share, view.read_at):
+                    size = unpacked_size.counted_bytes(self._reader(view, read_dictionary=[path]), group, path, limit)
+            self._counted[group, leaf] = size
         return self._counted[group, leaf]
 
     def _reader(self, view: "_FileView", read_dictionary: list[str] | None = None) -> pq.ParquetFile:
@@ -275,6 +276,10 @@ class _FileView(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
+
+    def read_at(self, start: int, size: int) -> bytes:
+        self.seek(start)
+        return bytes(self.read(size))
 
     def read(self, size: int = -1) -> Any:
         start = self._at

@@ -3,7 +3,8 @@
 A footer counts a value that repeats only once, so a few hundred bytes of Parquet can unpack to gigabytes.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +13,14 @@ import pyarrow.parquet as pq
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 12, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
 _INDEX_BYTES = 4  # the most that a place in a dictionary takes
 _HEADER_BYTES = 2**14  # of a few pages
+_SMALL_DICTIONARY = 2**21  # bytes in the file. Writers stop adding to one at about half of this
 _COUNTED_ROWS = 2**16  # at a time
+_PAGE_HEADER_BYTES = 32
+# In Thrift, \x15 starts the next number. They are the page's type, both its sizes and any checksum. Then a struct opens.
+_VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
+_DICTIONARY_HEADER = re.compile(
+    rb"\x15\x04\x15(?P<size>%b)(?:\x15%b){1,2}[\x3c\x4c]\x15(?P<entries>%b)" % (_VARINT, _VARINT, _VARINT)
+)
 
 
 def least_bytes(chunk: pq.ColumnChunkMetaData, fixed_length: int) -> int:
@@ -27,12 +35,36 @@ def most_bytes(chunk: pq.ColumnChunkMetaData, fixed_length: int) -> int:
     return int(chunk.num_values * chunk.total_uncompressed_size) if is_text else least_bytes(chunk, fixed_length)
 
 
-def is_cheap_to_count(chunk: pq.ColumnChunkMetaData) -> bool:
-    """Tell whether a chunk of texts or bytes has little more than a dictionary and places in it."""
-    if chunk.physical_type != "BYTE_ARRAY" or not any("DICTIONARY" in encoding for encoding in chunk.encodings):
+def is_worth_counting(chunk: pq.ColumnChunkMetaData, limit: int, read: Callable[[int, int], bytes]) -> bool:
+    """Tell whether to count a chunk's repeated texts ahead, which decodes it once more.
+
+    That is done if it costs little, or if entries of the dictionary's mean length would take the chunk over `limit`.
+    `read` gives so many bytes of the file from an offset on.
+    """
+    has_dictionary = any("DICTIONARY" in encoding for encoding in chunk.encodings)
+    if chunk.physical_type != "BYTE_ARRAY" or not has_dictionary or most_bytes(chunk, 0) <= limit:
         return False
-    dictionary_bytes = chunk.data_page_offset - (chunk.dictionary_page_offset or chunk.data_page_offset)
-    return bool(chunk.total_compressed_size - dictionary_bytes <= _INDEX_BYTES * chunk.num_values + _HEADER_BYTES)
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    dictionary_bytes = chunk.data_page_offset - start
+    has_only_places = chunk.total_compressed_size - dictionary_bytes <= _INDEX_BYTES * chunk.num_values + _HEADER_BYTES
+    if has_only_places and dictionary_bytes <= _SMALL_DICTIONARY:
+        return True
+    return bool(
+        _mean_entry_bytes(read(start, min(_PAGE_HEADER_BYTES, chunk.total_compressed_size))) * chunk.num_values > limit
+    )
+
+
+def _mean_entry_bytes(page_header: bytes) -> float:
+    """Divide a dictionary page's unpacked size by its number of entries, which pyarrow does not tell."""
+    found = _DICTIONARY_HEADER.match(page_header)
+    if found is None:
+        return 0.0
+    return _positive_number(found["size"]) / max(1, _positive_number(found["entries"]))
+
+
+def _positive_number(varint: bytes) -> int:
+    """Decode a number of Thrift's compact protocol: seven bits to a byte, of which the lowest is the sign."""
+    return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(varint)) >> 1
 
 
 def counted_bytes(file: pq.ParquetFile, group: int, path: str, stop_above: int) -> int:
