@@ -135,7 +135,11 @@ def _with_saved_sizes(layout: Layout, rows: dict[str, Row]) -> Layout:
 
 
 def _check(state: StreamState, world: int) -> None:
-    _check_passes(state.position, state.mixture.spec)
+    position, spec = state.position, state.mixture.spec
+    _check_passes(position, spec)
+    ends_by_rule = not (spec.stop.continuous or position.change or position.generation)
+    if ends_by_rule and position.end != state.epochs.with_end(replace(position, next=position.start), 1).end:
+        raise damaged(f"its epoch does not end where stop: {spec.stop.name} ends it")
     state.check_world(world, StateError, "" if state.mixture.settings.group_size else f". {_ADAPT}")
 
 

@@ -27,6 +27,7 @@ from shardmix.util.text import printable
 
 FORMAT = "shardmix-state"
 VERSION = 2
+_LARGEST_BATCH = 2**20  # as in the settings
 _Batch = Annotated[int, Field(gt=-(2**51), lt=2**51)]
 _Number = Annotated[int, Field(ge=0, lt=2**40)]
 _Positive = Annotated[int, Field(ge=1, lt=2**40)]
@@ -60,7 +61,7 @@ class _Era(Model):
     """What has happened to the stream beyond going on. Version 1 has some of these keys at its top level."""
 
     generation: Whole = 0
-    stages: list[tuple[int, Whole]] = []  # the step and ramp of each
+    stages: list[tuple[_Batch, Annotated[_Batch, Field(ge=0)]]] = []  # the step and ramp of each
     subsets: dict[str, str] = {}  # the rows that have no key of their own, by their whole names
     edits: SavedOverrides = SavedOverrides()
     next_edits: SavedOverrides | None = None
@@ -84,7 +85,7 @@ class _Keys(Model):
     after_epoch: bool
     lanes: Annotated[Count, Field(le=2**24)]
     group: Count
-    settings: dict[str, Any]
+    settings: dict[str, bool | int | float | str | None]
     subsets: dict[str, str]
 
 
@@ -210,7 +211,9 @@ class SavedRun:
     def parse(cls, state: Any) -> "SavedRun":
         if not isinstance(state, Mapping) or state.get("format") != FORMAT:
             raise StateError("this is not a state from shardmix.Loader.state_dict()")
-        if (version := state.get("version")) not in (1, VERSION):
+        if not isinstance(version := state.get("version"), int):
+            raise damaged("it has no format version")
+        if version not in (1, VERSION):
             raise StateError(f"the state has format version {printable(version)}, which needs a newer shardmix")
         optional = {key: state[key] for key in ("edits", "next_edits", "delivered") if key in state and version == 1}
         try:
@@ -223,6 +226,8 @@ class SavedRun:
             raise damaged(error) from None
         except RecursionError:
             raise damaged("its era is nested too deeply") from None
+        if not (isinstance(size := keys.settings.get("batch_size"), int) and 0 < size <= _LARGEST_BATCH):
+            raise damaged("it has no batch_size that a mix can have")
         if keys.next > keys.end:
             raise damaged("its position is past the end of its epoch")
         if keys.clock + (era.changed_at or 0) < 0:

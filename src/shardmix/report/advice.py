@@ -165,7 +165,9 @@ def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
     model = CostModel(state, numbers)
     if not numbers or not model.shards.buffered.any() or (model.sharing == 1 and model.crowding(samples) == 1):
         return
-    fitting = replace(state, layout=mixture.layout(processes, layout.group_size, layout))
+    # Ranks that share their draws need lanes in whole groups.
+    group_size = world if mixture.settings.ranks_share_draws else layout.group_size
+    fitting = replace(state, layout=mixture.layout(processes, group_size, layout))
     cost, usual = model.cost(samples), CostModel(fitting, numbers).cost(samples)
     more_requests = cost.fetched.requests / max(1, usual.fetched.requests)
     if cost.overhead > _MUCH_OVERHEAD * usual.overhead:
