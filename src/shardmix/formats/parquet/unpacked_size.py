@@ -16,7 +16,7 @@ _HEADER_BYTES = 2**14  # of a few pages
 _SMALL_DICTIONARY = 2**21  # bytes in the file. Writers stop adding to one at about half of this
 _COUNTED_ROWS = 2**16  # at a time
 _PAGE_HEADER_BYTES = 32
-# In Thrift, \x15 starts the next number. They are the page's type, both its sizes and any checksum. Then a struct opens.
+# In Thrift, \x15 starts the next number. They are the page's type, its two sizes and any checksum. A struct follows.
 _VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 _DICTIONARY_HEADER = re.compile(
     rb"\x15\x04\x15(?P<size>%b)(?:\x15%b){1,2}[\x3c\x4c]\x15(?P<entries>%b)" % (_VARINT, _VARINT, _VARINT)
