@@ -75,13 +75,48 @@ def test_dali_v1_1_has_no_names(tmp_path, server):
     assert everything(shards) == all_keys(name, 3)
 
 
-@pytest.mark.parametrize("name", ["_info.json", "x/y/sizes.json", "x/y/a-000_stats.json", "x/y/a-000.idx"])
+@pytest.mark.parametrize("name", ["x/y/sizes.json", "x/y/a-000_stats.json", "x/y/a-000.idx"])
 @pytest.mark.parametrize("text", ['{"name": "unrelated"}', "<html>Sign in</html>"])
-def test_a_file_that_we_found_and_cannot_use_is_a_warning(tmp_path, name, text):
+def test_counts_that_we_found_and_cannot_use_are_a_warning(tmp_path, name, text):
     shards, keys = write_subset(tmp_path / "x/y", "a", [3]), []
     (tmp_path / name).write_text(text)
     [warning] = warnings_of(lambda: keys.extend(everything(shards)))
     assert (keys, name in warning) == (all_keys("a", 3), True)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "problem"),
+    [
+        ("_info.json", "<html>Sign in</html>", r"_info\.json: line 1"),
+        ("info.json", '{"splits": {"train": {"filenames": ["a-0', r"info\.json: line 1"),
+        (".nv-meta/.info.json", '{"shard_cou', r"\.info\.json: line 1"),
+        (".nv-meta/.info.json", '{"shard_counts": {"x/a-000.tar": 3}}', r"no split\.yaml"),
+    ],
+)
+def test_splits_that_cannot_be_read_are_refused(tmp_path, server, name, text, problem):
+    write_subset(tmp_path / "x", "a", [3])
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(text)
+    for shards in (tmp_path, tmp_path / "x/*.tar", f"{server.url}/x/a-000.tar"):
+        for split in (None, "train"):
+            with pytest.raises(shardmix.ConfigError, match=f"{problem}.*split: all"):
+                everything(shards, split=split)
+        assert everything(shards, split="all") == all_keys("a", 3)
+
+
+def test_a_whole_file_without_splits_hides_none(tmp_path):
+    shards = write_subset(tmp_path, "a", [3])
+    (tmp_path / "_info.json").write_text('{"name": "unrelated"}')
+    with pytest.warns(shardmix.ShardmixWarning, match="may take longer"):
+        assert everything(shards) == all_keys("a", 3)
+
+
+def test_a_page_for_every_missing_file_hides_no_splits(tmp_path, server):
+    write_subset(tmp_path, "a", [3])
+    for name in ("_info.json", "_info.json.absent"):
+        (tmp_path / name).write_text("<html>Not found</html>")
+    with pytest.warns(shardmix.ShardmixWarning, match="may take longer"):
+        assert everything(f"{server.url}/a-000.tar") == all_keys("a", 3)
 
 
 def test_a_damaged_split_file_lets_no_validation_data_in(tmp_path):
@@ -91,15 +126,6 @@ def test_a_damaged_split_file_lets_no_validation_data_in(tmp_path):
     (tmp_path / ".nv-meta/split.yaml").write_text("split_parts: [")
     with pytest.raises(shardmix.DataError, match=r"split\.yaml: line"):
         everything(shards)
-
-
-@pytest.mark.parametrize(("split", "warned"), [(None, 1), ("all", 0)])
-def test_a_folder_with_train_and_test_below_it(tmp_path, split, warned):
-    write_subset(tmp_path / "train", "a", [2]), write_subset(tmp_path / "test", "b", [2])
-    assert ["both train and test" in text for text in warnings_of(lambda: everything(tmp_path, split=split))] == [
-        True
-    ] * warned
-    assert not warnings_of(lambda: everything(tmp_path / "train"))
 
 
 HALVES = [tar_bytes(members_of("a", numbers)) for numbers in (range(3), range(3, 6))]

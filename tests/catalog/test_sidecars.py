@@ -36,13 +36,14 @@ def sidecars(kind, root, counts=COUNTS):
     """The files of one tool, for shards in root/d."""
     paths = {f"d/{name}": count for name, count in counts.items()}
     split = {"filenames": list(paths), "shard_lengths": list(paths.values())}
+    parts = {".nv-meta/split.yaml": {"split_parts": {"train": list(paths)}}}
     return {
         "img2dataset": lambda: {p[:-4] + "_stats.json": {"count": n + 7, "successes": n} for p, n in paths.items()},
         "open_clip": lambda: {"d/sizes.json": {name: str(count) for name, count in counts.items()}},
         "timm": lambda: {"_info.json": {"splits": {"train": split}}},
         "wids": lambda: {"d/shardindex.json": {"shardlist": [{"url": n, "nsamples": c} for n, c in counts.items()]}},
-        "energon": lambda: {".nv-meta/.info.yaml": {"shard_counts": paths}},
-        "energon offsets": lambda: {".nv-meta/.info.json": {"shard_counts": paths}}
+        "energon": lambda: {".nv-meta/.info.yaml": {"shard_counts": paths}} | parts,
+        "energon offsets": lambda: {".nv-meta/.info.json": {"shard_counts": paths}} | parts
         | {f"{path}.idx": energon_offsets(root / path) for path in paths},
         "dali": lambda: {path[:-4] + ".idx": dali_offsets(root / path) for path in paths},
     }[kind]()  # fmt: skip
@@ -59,7 +60,6 @@ def shards(tmp_path):
     return write_subset(tmp_path / "d", "a", list(COUNTS.values())).removeprefix(str(tmp_path))
 
 
-@pytest.mark.filterwarnings("ignore:.*no split.yaml")
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("kind", ["img2dataset", "open_clip", "timm", "wids", "energon", "energon offsets", "dali"])
 def test_no_preparation_is_needed(server, tmp_path, shards, kind, encoding):
@@ -102,10 +102,12 @@ def test_energons_splits_and_excludes_keep_data_out(server, tmp_path, shards):
     write(tmp_path, sidecars("energon offsets", tmp_path, counts) | {".nv-meta/split.yaml": split.encode()})
     train = [key for key in all_keys("a", 42) if key != "a_00033"]
     index(tmp_path / "d/*.tar")
-    remote = server.url + "/d/*.tar", server.url + "/d/{a,v}-{000..001}.tar?download=true"
-    for whole in (tmp_path, tmp_path / "d/*.tar", tmp_path / ".nv-meta/.info.json", *remote):
-        with pytest.warns(shardmix.ShardmixWarning, match="only the split train"):
-            assert everything(whole) == train
+    for whole in (tmp_path, tmp_path / "d/*.tar", tmp_path / ".nv-meta/.info.json", server.url + "/d/*.tar"):
+        assert everything(whole) == train
+    one_by_one = server.url + "/d/{a,v}-{000..001}.tar?download=true"
+    with pytest.raises(shardmix.ConfigError, match=r"v-000\.tar, which .* does not count to .* split: train"):
+        everything(one_by_one)
+    assert everything(one_by_one, split="train") == train
     assert everything(f"{tmp_path}{shards}") == everything(tmp_path, split="train") == train
     assert everything(tmp_path, split="val") == everything(tmp_path / "d/v-*") == all_keys("v", 5)
     with pytest.raises(shardmix.ConfigError, match=r"no split 'valid'.*'val'"):

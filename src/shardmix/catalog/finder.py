@@ -1,5 +1,6 @@
 """Finds a subset's shards, and the counts and offsets that already exist for them. It reads no shard."""
 
+import contextlib
 import fnmatch
 import functools
 import posixpath
@@ -9,18 +10,19 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from shardmix.catalog import manifests, patterns, shared_index, sidecars
+from shardmix.catalog import folders, manifests, patterns, shared_index, sidecars, split_names, splits, tables
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.manifests import Manifest, common_name
+from shardmix.catalog.patterns import Found
 from shardmix.config.subset import ShardSettings
-from shardmix.errors import ConfigError, warn
+from shardmix.errors import ConfigError, errors_at
 from shardmix.formats.base import ShardFormat
-from shardmix.formats.registry import FORMATS, format_of, is_json, is_shard
-from shardmix.storage.base import NotFound
+from shardmix.formats.registry import FORMATS, format_in_name, format_of, is_json
+from shardmix.storage.base import AccessDenied, NotFound
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.caches import SharedCache
-from shardmix.util.text import first_few, suggest
+from shardmix.util.text import first_few
 from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url
 
@@ -34,6 +36,13 @@ class ManifestCache(SharedCache[Manifest | None]):
 
     def __init__(self) -> None:
         super().__init__(_CACHED_SHARDS, lambda manifest: 1 + len(manifest.listing.urls) if manifest else 1)
+        self.tables = SharedCache[tables.Table | None](
+            _CACHED_SHARDS, lambda table: 1 + len(table.files if table else ())
+        )
+
+
+def _is_index(listing: Listing) -> bool:
+    return any(origin.offsets == "index" for origin in listing.origins)
 
 
 class Finder:
@@ -45,24 +54,18 @@ class Finder:
         self._settings, self._storage, self._cache = settings, storage, cache
         self._wanted = FORMATS[settings.format] if settings.format else None
         self._probed: dict[str, Manifest | None] = {}
+        self._has_seen_a_file = False
 
     def _cached(self, role: str, url: str, load: Callable[[], Manifest | None]) -> Manifest | None:
         return self._cache.get((role, url, repr(self._storage.options)), load)
 
     def shards(self) -> Listing:
         """The shards that the subset names, with counts for those that a manifest gave."""
-        listings: list[Listing] = []
-        loose: list[str] = []
-        for url in (url for entry in self._settings.shards for url in patterns.expand(entry)):
-            found = self._resolve(url)
-            if isinstance(found, Listing):
-                listings += Listing.of(loose), found
-                loose = []
-            else:
-                loose += found
-        listing = Listing.joined([*listings, Listing.of(loose)])
+        found = self._resolve_all()
+        listing = Listing.joined([address.listing for address in found])
         if not listing.urls:
             raise ConfigError(f"{redact_url(self._settings.shards[0])} lists no shards")
+        self._storage.expect(listing.urls)
         if len(set(listing.urls)) < len(listing.urls):
             twice = Counter(listing.urls).most_common(1)[0][0]
             raise ConfigError(
@@ -72,66 +75,134 @@ class Finder:
         if self._settings.key and not self.format.has_rows:
             raise ConfigError("key is for Parquet and JSON Lines. In a tar, the files' names give the key")
         ours = [number for number, origin in enumerate(listing.origins) if origin.offsets == "index"]
-        self._probe_around(
-            self._folders(listing, np.flatnonzero(np.isin(listing.rows["origin"], [-1, *ours])).tolist())
-        )
-        return self._split(listing)
+        unlisted = np.flatnonzero(np.isin(listing.rows["origin"], [-1, *ours])).tolist()
+        globbed = [patterns.split_glob(address.text)[0] for address in found if address.kind == "glob"]
+        self._probe_around([*self._folders(listing, unlisted), *globbed])
+        around = {url: manifest for url, manifest in self._probed.items() if manifest}
+        listing = splits.of_one_split(listing, found, around, self._settings.split)
+        listed_folders = [address for address in found if address.kind == "folder"]
+        in_use = set(listing.urls) if listed_folders else set()
+        for address in listed_folders:
+            self._refuse_doubtful_folder(address.text, [url for url in address.shards if url in in_use])
+        return listing
 
-    def _resolve(self, url: str) -> Listing | list[str]:
+    def _resolve_all(self) -> list[Found]:
+        """What each address leads to. Neighbouring addresses that are shards themselves make one entry."""
+        found: list[Found] = []
+        names: list[str] = []
+        for entry in self._settings.shards:
+            for url in patterns.expand(entry):
+                shard_or_more = self._resolve(url)
+                if isinstance(shard_or_more, str):
+                    names.append(shard_or_more)
+                else:
+                    found += Found("", "names", Listing.of(names)), shard_or_more
+                    names = []
+        found.append(Found("", "names", Listing.of(names)))
+        return [address for address in found if address.shards]
+
+    def _resolve(self, address: str) -> Found | str:
+        """The shards that an address leads to, or else the one shard that it is."""
+        url = address if urls.is_pipe(address) else address.rstrip("/")
         if patterns.is_glob(url):
             return self._matches(url)
-        if self._wanted is FORMATS["jsonl"] and is_json(url) and not url.endswith(shared_index.AT_FOLDER):
-            return [url]
-        if not urls.is_pipe(url) and urls.name_of(url).lower().endswith(manifests.SUFFIXES):
-            manifest = self._cached("named", url, lambda: manifests.load(self._storage, url, self._storage.read(url)))
-            self._probed[url] = manifest
-            assert manifest is not None
-            return self._of_one_format(manifest.listing, url)
-        if not patterns.is_folder(url):
-            return [url]
-        roots = self._probe([f"{url}/{name}" for name in manifests.AT_ROOT])
-        if roots and self._wanted in (None, FORMATS["tar"]):
-            return list(roots[0].listing.urls)
-        if urls.is_http(url):
-            return self._of_one_format(self._in_http_folder(url, or_shard=True).listing, url)
-        found = patterns.in_folder(self._storage, url, self._wanted) or self._if_file(url)
-        if not found:
-            raise ConfigError(f"the folder {redact_url(url)} holds no shards{self._other_files(url)}")
-        if self._settings.split is None:
-            patterns.warn_of_mixed_splits(url, found)
-        return found
+        has_manifest_ending = not urls.is_pipe(url) and urls.name_of(url).lower().endswith(manifests.SUFFIXES)
+        is_named_as_file = not patterns.is_folder(url) or (has_manifest_ending and not urls.is_local(url))
+        if url != address or not is_named_as_file or self._is_folder_after_all(url):
+            return self._in_folder(url)
+        is_rows = self._wanted is FORMATS["jsonl"] and is_json(url) and not url.endswith(shared_index.AT_FOLDER)
+        return self._in_manifest(url) if has_manifest_ending and not is_rows else url
 
-    def _matches(self, pattern: str) -> Listing | list[str]:
-        found: Listing | list[str]
+    def _is_folder_after_all(self, url: str) -> bool:
+        """Spark names its folders like files, as in ``out.parquet``. Once one address is a file, all are."""
+        if self._has_seen_a_file or urls.is_local(url) or urls.is_http(url) or not urls.folder_of(url):
+            return False
+        with contextlib.suppress(AccessDenied, NotFound), errors_at(f"shard {redact_url(url)}"):  # reading reports it
+            if not self._is_remote_file(url) and self._storage.glob(f"{url}/**/*"):
+                return True
+        self._has_seen_a_file = True
+        return False
+
+    def _is_remote_file(self, url: str) -> bool:
+        try:
+            return not urls.is_local(url) and bool(self._storage.stat(url))
+        except NotFound:
+            return False
+
+    def _in_manifest(self, url: str) -> Found:
+        manifest = self._cached("named", url, lambda: manifests.load(self._storage, url, self._storage.read(url)))
+        self._probed[url] = manifest
+        assert manifest is not None
+        if manifest.splits or _is_index(manifest.listing):
+            return Found(url, "manifest", self._from_index(manifest.listing, url, self._wanted))
+        return Found(url, "list", manifest.listing)
+
+    def _in_folder(self, folder: str) -> Found | str:
+        roots = self._probe([f"{folder}/{name}" for name in manifests.AT_ROOT])
+        if roots and self._wanted in (None, FORMATS["tar"]):
+            return Found(folder, "manifest", Listing.of(list(roots[0].listing.urls)))
+        if urls.is_http(folder):
+            listed = self._in_http_folder(folder, or_shard=True).listing
+            if listed.urls == [folder]:
+                return folder
+            self._probe_around([folder])
+            return Found(folder, "manifest", self._from_index(listed, folder, self._wanted))
+        files = self._storage.glob(f"{patterns.escaped(folder)}/**/*")
+        shards = folders.shards_among(self._storage, folders.without_leftovers(files, folder), self._wanted, folder)
+        if not shards and self._is_remote_file(folder):
+            return folder
+        if not shards:
+            raise ConfigError(f"the folder {redact_url(folder)} holds no shards{self._other_files(files, folder)}")
+        if of_table := self._present_in_table(folder, shards, files):
+            return Found(folder, "table", Listing.of(of_table))
+        return Found(folder, "folder", Listing.of(shards))
+
+    def _matches(self, pattern: str) -> Found:
+        """An open ending, as in ``data/*``, leaves out the sidecars among the shards."""
+        folder, rest = patterns.split_glob(pattern)
         if urls.is_http(pattern):
             listed = self._in_http_folder(urls.folder_of(pattern))
             fits = re.compile(fnmatch.translate(common_name(pattern))).match
-            found = listed.listing.only([bool(fits(name)) for name in listed.names])
-            found = self._of_one_format(found, pattern) if pattern.endswith("*") else found
+            listing = listed.listing.only([bool(fits(name)) for name in listed.names])
+            listing = self._from_index(listing, pattern, self._wanted if pattern.endswith("*") else None)
         else:
-            found = patterns.matches(self._storage, pattern, self._wanted)
-        if not (found.urls if isinstance(found, Listing) else found):
-            raise ConfigError(f"the pattern {redact_url(pattern)} matches nothing")
-        return found
+            files = folders.without_leftovers(self._storage.glob(f"{patterns.escaped(folder)}/{rest}"), folder, rest)
+            if pattern.endswith("*"):
+                files = folders.shards_among(self._storage, files, self._wanted, pattern) or files
+            listing = Listing.of(self._present_in_table(folder, files) or files)
+        if not listing.urls:
+            raise ConfigError(
+                f"the pattern {redact_url(pattern)} matches nothing. If it is meant for folders, end it with /**/*"
+            )
+        return Found(pattern, "glob", listing)
 
-    def _of_one_format(self, listing: Listing, place: str) -> Listing:
+    def _from_index(self, listing: Listing, place: str, wanted: ShardFormat | None) -> Listing:
         """An index covers a whole folder, such as its tars and the Parquet files that are joined to them."""
-        if all(origin.offsets != "index" for origin in listing.origins):
+        if not (listing.urls and _is_index(listing)):
             return listing
-        chosen = set(patterns.shards_among(listing.urls, self._wanted, place))
-        others = [url not in chosen and is_shard(url) for url in listing.urls]
-        return listing.only([not other for other in others]) if chosen and any(others) else listing
+        folder = folders.common_folder(listing.urls)
+        shards = folders.shards_of_an_index(folders.without_leftovers(listing.urls, folder), wanted, place)
+        chosen = set(self._present_in_table(folder, shards) or shards)
+        return listing.only([url in chosen for url in listing.urls])
 
-    def _other_files(self, folder: str) -> str:
-        endings = {posixpath.splitext(url)[1] for url in self._storage.glob(f"{folder}/*")} - {""}
+    def _present_in_table(self, folder: str, shards: list[str], files: list[str] | None = None) -> list[str] | None:
+        if not shards or (self._wanted or format_in_name(shards[0])) is not FORMATS["parquet"]:
+            return None
+        return tables.present_files(self._storage, self._cache.tables, folder, shards, files)
+
+    def _refuse_doubtful_folder(self, folder: str, shards: list[str]) -> None:
+        """Refuse a folder of which the user may not mean every shard that is left once the split is chosen."""
+        if not shards:
+            return
+        if self.format.has_rows:
+            folders.refuse_underscores(folder, shards)
+        if not split_names.examples_of_several(splits.relative_paths(shards)[1]):  # or else split: all has settled it
+            folders.refuse_two_levels(folder, shards)
+
+    def _other_files(self, files: list[str], folder: str) -> str:
+        endings = {posixpath.splitext(url)[1] for url in folders.without_leftovers(files, folder)} - {""}
         known = self._settings.format or "tar, Parquet or JSON Lines"
         return f" of {known}. Its files end in {first_few(sorted(endings))}" if endings else ""
-
-    def _if_file(self, url: str) -> list[str]:
-        try:
-            return [] if urls.is_local(url) or not self._storage.stat(url) else [url]
-        except NotFound:
-            return []
 
     def _in_http_folder(self, folder: str, or_shard: bool = False) -> Manifest:
         for manifest in self._probe([f"{folder}/{name}" for name in (shared_index.AT_FOLDER, *manifests.BESIDE)]):
@@ -152,10 +223,11 @@ class Finder:
         new = [url for url in dict.fromkeys(candidates) if url not in self._probed]
         found = map(look, new) if urls.all_local(new) else self._storage.side_by_side(look, new, "Looking for indexes")
         self._probed.update(zip(new, found))
-        return [manifest for url in dict.fromkeys(candidates) if (manifest := self._probed[url])]
+        present = filter(None, (self._probed[url] for url in dict.fromkeys(candidates)))
+        return [manifest for manifest in present if manifest.listing.urls or not manifest.lost_splits]
 
-    def _probe_around(self, folders: dict[str, list[int]]) -> list[Manifest]:
-        above, level = [], list(folders)
+    def _probe_around(self, places: Iterable[str]) -> list[Manifest]:
+        above, level = [], list(filter(None, places))
         for _ in range(_LEVELS):
             above += level
             level = [parent for parent in dict.fromkeys(map(urls.parent_of, level)) if parent]
@@ -163,51 +235,11 @@ class Finder:
 
     @staticmethod
     def _folders(listing: Listing, numbers: list[int]) -> dict[str, list[int]]:
-        folders = defaultdict(list)
+        by_folder = defaultdict(list)
         for number in numbers:
-            folders[urls.folder_of(listing.urls[number])].append(number)
-        folders.pop("", None)
-        return folders
-
-    def _split(self, listing: Listing) -> Listing:
-        """Apply the splits and excludes of Energon and timm, so that validation data stays out of training."""
-        wanted, applied = self._settings.split, False
-        for url, manifest in self._probed.items():
-            if manifest is None or not (manifest.splits or manifest.barred):
-                continue
-            spelt = {common_name(shard): shard for shard in listing.urls}
-
-            def among(shards: Iterable[str], spelt: dict[str, str] = spelt) -> set[str]:
-                return {spelt[name] for name in map(common_name, shards) if name in spelt}
-
-            covered = {shard for name, shard in spelt.items() if name in manifest.numbers}
-            barred = among(manifest.barred)
-            if not covered:
-                continue
-            applied = True
-            listing.excluded |= {
-                own: keys for shard, keys in manifest.listing.excluded.items() for own in among([shard])
-            }
-            members = {split: spelt.keys() & names for split, names in manifest.names_of_splits.items()}
-            held = {split: {spelt[name] for name in names} for split, names in members.items() if names}
-            if wanted == "all" or (wanted is None and len(held) < 2):
-                keep = covered if wanted or not held else next(iter(held.values()))
-            elif (wanted or "train") in held:
-                keep = held[wanted or "train"]
-            else:
-                raise ConfigError(
-                    f"split: {redact_url(url)} has no split {wanted or 'train'!r} here. {suggest(wanted, held)}"
-                )
-            if wanted is None and held and covered - keep - barred:
-                used = "train" if len(held) > 1 else first_few(held)
-                warn(
-                    f"{redact_url(url)}: only the split {used} is used, of {first_few(held)}. "
-                    "Set split to one of them, or all"
-                )
-            listing = listing.only([(u in keep or u not in covered) and u not in barred for u in listing.urls])
-        if wanted not in (None, "all") and not applied:
-            raise ConfigError(f"split: {wanted!r} is set, but no Energon or timm manifest covers these shards")
-        return listing
+            by_folder[urls.folder_of(listing.urls[number])].append(number)
+        by_folder.pop("", None)
+        return by_folder
 
     def add_counts(self, listing: Listing) -> None:
         """Fill in what indexes and sidecars know. A shared index comes first, since it knows most."""
@@ -223,9 +255,9 @@ class Finder:
         self._adopt(
             listing, others, self._probe([f"{f}/{shared_index.AT_FOLDER}" for f in self._folders(listing, others)])
         )
-        folders = self._folders(listing, listing.uncounted())
-        beside = self._probe([f"{folder}/{name}" for folder in folders for name in manifests.BESIDE])
-        self._adopt(listing, listing.uncounted(), [*self._probe_around(folders), *beside])
+        places = self._folders(listing, listing.uncounted())
+        beside = self._probe([f"{folder}/{name}" for folder in places for name in manifests.BESIDE])
+        self._adopt(listing, listing.uncounted(), [*self._probe_around(places), *beside])
         if self.format.sidecars:
             self._from_sidecars(listing)
 

@@ -12,9 +12,11 @@ from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.patterns import braces
 from shardmix.config.text import parse
 from shardmix.config.values import MOST_SAMPLES, sample_count
-from shardmix.errors import ConfigError, DataError, ShardmixError, errors_at, warn
+from shardmix.errors import ConfigError, DataError, ShardmixError, errors_at
 from shardmix.formats.compression import without_encoding
 from shardmix.formats.registry import is_shard, mentions_shard
+from shardmix.formats.signatures import ONE_JSON_ARRAY, ONE_JSON_OBJECT
+from shardmix.storage.base import AccessDenied
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.text import printable, to_text
@@ -23,7 +25,8 @@ from shardmix.util.urls import redact_url
 _TEXT_LISTS = (".txt", ".lst", ".list")
 _DEEPEST = 8  # manifests within manifests
 SUFFIXES = (".json", ".yaml", ".yml", *_TEXT_LISTS)
-AT_ROOT = (".nv-meta/.info.json", ".nv-meta/.info.yaml", "_info.json", "info.json")  # may be above the shards
+_ENERGON = ".nv-meta"
+AT_ROOT = (f"{_ENERGON}/.info.json", f"{_ENERGON}/.info.yaml", "_info.json", "info.json")  # may be above the shards
 BESIDE = ("sizes.json", "shardindex.json")
 
 
@@ -38,6 +41,7 @@ class Manifest:
     listing: Listing
     splits: dict[str, set[str]] = field(default_factory=dict)  # the shards of each
     barred: set[str] = field(default_factory=set)  # shards that belong to no split at all
+    lost_splits: str = ""  # what is wrong, if the dataset may have splits that cannot be read
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -81,26 +85,60 @@ def _counts(values: list[Any], names: list[str]) -> list[int]:
 
 @contextlib.contextmanager
 def passed_over(storage: Storage, topic: str) -> Iterator[None]:
-    """Another tool's file that nobody named may be anything. So what is wrong with it is only a warning."""
+    """Go on without another tool's counts or offsets if they are unusable. That costs only time, so it is a warning."""
     try:
         yield
-    except _UnusableSplits:
-        raise
     except (DataError, ConfigError) as error:
-        storage.monitor.warn(f"unusable {topic}", f"{error}. Going on without that file, its counts and any splits")
+        _warn_of_unusable(storage, topic, error)
+
+
+def _warn_of_unusable(storage: Storage, topic: str, error: Exception) -> None:
+    storage.monitor.warn(f"unusable {topic}", f"{error}. Going on without that file, which may take longer")
+
+
+def root_of(url: str) -> str:
+    """Return the folder of the dataset that one of the files `AT_ROOT` describes."""
+    return urls.folder_of(url).removesuffix(f"/{_ENERGON}")
 
 
 def find(storage: Storage, url: str) -> Manifest | None:
-    """The manifest at an address where one may be."""
-    data = storage.find(url)
+    """The manifest at an address where one may be. If it is unusable but may hold splits, it only says that."""
+    is_at_root = url.endswith(AT_ROOT)
+    try:
+        data = storage.find(url, decides_samples=is_at_root)
+    except AccessDenied as error:
+        if not urls.is_local(url):
+            raise
+        return Manifest(Listing.of([]), lost_splits=str(error))
     if data is None:
         return None
     is_ours = shared_index.FORMAT.encode() in data[:100]  # a page of the server may stand there too
     if url.endswith(shared_index.AT_FOLDER) and is_ours:
         return load(storage, url, data)
-    with passed_over(storage, url):
+    try:
         return load(storage, url, data, required=False)
+    except _UnusableSplits:
+        raise
+    except (DataError, ConfigError) as error:
+        if is_at_root and _may_hold_splits(storage, url, data):
+            return Manifest(Listing.of([]), lost_splits=str(error))
+        if urls.name_of(url) != "info.json":  # many tools write a file of that name
+            _warn_of_unusable(storage, url, error)
     return None
+
+
+def _may_hold_splits(storage: Storage, url: str, data: bytes) -> bool:
+    """Return whether an unusable file may be a damaged one of Energon or timm."""
+    name = urls.name_of(url)
+    if "splits" in to_text(data, "replace") and name.endswith("info.json"):
+        return True
+    if name == "info.json":
+        return False
+    if name == "_info.json":
+        with contextlib.suppress(ValueError, DataError):
+            return "splits" in str(parse_file(storage, data, name))  # otherwise it is whole, and some other tool's
+    # Some servers answer with a page of their own for every file that they lack.
+    return not urls.is_http(url) or storage.find(f"{url}.absent", 1) is None
 
 
 def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Manifest | None:
@@ -112,10 +150,11 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
         except ValueError as error:
             if required and "Extra data" in str(error):
                 raise ValueError(f"{error}. If it is JSON Lines and no manifest, set format: jsonl") from None
-            if required or name != "info.json":  # many tools write a file of that name
-                raise
-            return None
+            if required and isinstance(error, UnicodeError):
+                raise ValueError("it is neither a list of shards nor UTF-8 or UTF-16 text") from None
+            raise
         if required and isinstance(document, list):
+            _refuse_samples(document)
             return Manifest(_plain_list(document, folder, url))
         keys = document if isinstance(document, dict) else {}
         if shared_index.is_index(document):
@@ -132,9 +171,28 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
             return _timm(document["splits"], url)
         if keys and (name == "sizes.json" or all(map(mentions_shard, keys))):
             return Manifest(_listing(folder, list(keys), list(keys.values()), url))
+        problem = "it is not a manifest of shardmix, wids, timm, open_clip or Energon"
+        if required and name.lower().endswith(".json"):
+            raise ValueError(f"{problem}. If it is JSON Lines, set format: jsonl. Otherwise {ONE_JSON_OBJECT}")
         if required or name != "info.json":
-            raise ValueError("it is not a manifest of shardmix, wids, timm, open_clip or Energon")
+            raise ValueError(problem)
     return None
+
+
+def _refuse_samples(entries: list[Any]) -> None:
+    """Say so if a file holds the samples themselves, as LLaVA's JSON or a corpus of plain text does."""
+    names = [entry for entry in entries[:100] if isinstance(entry, str)]
+    if entries and not names and not any(isinstance(entry, dict) and _is_shard_entry(entry) for entry in entries[:100]):
+        raise ValueError(ONE_JSON_ARRAY)
+    has_sentences = any(" " in name and "/" not in name.split(" ")[0] for name in names)
+    if has_sentences and not any(map(mentions_shard, names)):
+        raise ValueError(
+            "it holds plain text, and is no list of shards. Convert it to JSON Lines, with an object on each line"
+        )
+
+
+def _is_shard_entry(entry: dict[str, Any]) -> bool:
+    return "nsamples" in entry or mentions_shard(str(entry.get("url")))
 
 
 def is_manifest(document: Any) -> bool:
@@ -220,7 +278,7 @@ def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
     root = urls.folder_of(meta)
     manifest = Manifest(_listing(root, list(counts), list(counts.values()), url))
     for name in ("split.yaml", "split.json"):
-        data = storage.find(f"{meta}/{name}")
+        data = storage.find(f"{meta}/{name}", decides_samples=True)
         if data is None:
             continue
         with reading(f"{meta}/{name}", _UnusableSplits):
@@ -235,7 +293,7 @@ def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
                 else:
                     manifest.barred.add(address)
         return manifest
-    warn(f"{redact_url(meta)} has no split.yaml that can be read, so validation shards may be among those used")
+    manifest.lost_splits = f"{redact_url(meta)} has no split.yaml"
     return manifest
 
 

@@ -1,10 +1,11 @@
 """Makes a subset's catalog: counts the shards that nothing has counted yet, and decides how they are read."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +13,16 @@ import numpy as np
 from shardmix.catalog import index_cache, joins
 from shardmix.catalog.catalog import SHARDS_AT_ONCE, Catalog, describe_source
 from shardmix.catalog.finder import Finder, ManifestCache
+from shardmix.catalog.hidden_fields import refuse_hidden_fields
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.measuring import measure_row_groups, measure_samples
+from shardmix.catalog.merge_check import MergeCheck
 from shardmix.config.settings import Settings
 from shardmix.config.subset import ShardSettings
 from shardmix.errors import ConfigError, DataError, errors_at, warn
 from shardmix.formats.base import REPEATED, ColumnFormat, ShardFormat, Summary
-from shardmix.formats.registry import warn_of_losses
+from shardmix.formats.links import refuse_skipped_links
+from shardmix.formats.merging import MERGED
 from shardmix.storage.base import Stat, changed
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
@@ -30,21 +34,24 @@ from shardmix.util.urls import redact_url
 
 def open_subset(name: str, settings: Settings, storage: Storage, manifests: ManifestCache) -> Catalog:
     """The catalog of a subset of the config, with its joins."""
-    own, fields = settings.subsets[name], settings.for_samples_of(name).fields
-    (catalog, *others), found = open_catalogs(name, settings, storage, manifests), []
-    for (join, side), other in zip(own.join.items(), others):
-        is_read = own.picks_from(join, fields) != {} or joins.goes_by_status(catalog, other)
+    subset, fields = settings.subsets[name], settings.for_samples_of(name).fields
+    catalog, *others = open_catalogs(name, settings, storage, manifests)
+    refuse_hidden_fields(catalog, settings, storage)
+    found = []
+    for (join, side), other in zip(subset.join.items(), others):
+        is_read = subset.picks_from(join, fields) != {} or joins.goes_by_status(catalog, other)
         found.append(replace(joins.resolve(catalog, join, other, side.missing, storage), is_read=is_read))
     return replace(catalog, joins=tuple(found))
 
 
 def open_catalogs(name: str, settings: Settings, storage: Storage, manifests: ManifestCache) -> Iterator[Catalog]:
     """That of a subset's own shards, and then those of its joins. No keys are matched yet."""
-    own, fields = settings.subsets[name], settings.for_samples_of(name).fields
-    for join in (None, *own.join):
-        source = own.joined(join) if join else own
-        own_storage = storage.with_options(source.storage_options)
-        yield _open_catalog(name, join, source, own.picks_from(join, fields), own_storage, manifests)
+    subset, fields = settings.subsets[name], settings.for_samples_of(name).fields
+    for join in (None, *subset.join):
+        source = subset.joined(join) if join else subset
+        make_check = functools.partial(MergeCheck.of, settings, name, join)
+        picks, source_storage = subset.picks_from(join, fields), storage.with_options(source.storage_options)
+        yield _open_catalog(name, join, source, picks, make_check, source_storage, manifests)
 
 
 def _open_catalog(
@@ -52,6 +59,7 @@ def _open_catalog(
     join: str | None,
     settings: ShardSettings,
     picks: Mapping[str, list[str]] | None,
+    make_check: Callable[[ShardFormat, list[str]], MergeCheck | None],
     storage: Storage,
     manifests: ManifestCache,
 ) -> Catalog:
@@ -68,7 +76,11 @@ def _open_catalog(
             listing.rows["count"][rest] = settings.samples_per_shard
             listing.rows["origin"][rest] = listing.origin(Origin("samples_per_shard"))
         _check_empty(listing, shard_format, storage)
-        damaged = _index(source, listing, shard_format, stats, settings, storage)
+        summaries = _index(source, listing, shard_format, stats, settings, storage)
+        merge_check = make_check(shard_format, listing.urls)
+        for number, summary in summaries.items():
+            if summary.notes:
+                _refuse_lost_samples(listing.urls[number], stats[number], summary, shard_format, merge_check, storage)
         if isinstance(shard_format, ColumnFormat):
             wanted = None if picks is None else {settings.key, *itertools.chain(*picks.values())}
             (sample_bytes, groups), compressed = measure_row_groups(listing, shard_format, wanted, storage), False
@@ -98,7 +110,7 @@ def _open_catalog(
         starts=starts_of(listing.rows["count"]),
         origins=listing.origins,
         excluded={number: listing.excluded[url] for number, url in barred if url in listing.excluded},
-        damaged=damaged,
+        damaged={number: summary.damage for number, summary in summaries.items() if summary.damage},
         format=shard_format,
         key=settings.key,
         sequential=sequential and groups is None,
@@ -110,6 +122,7 @@ def _open_catalog(
         sample_bytes=sample_bytes,
         groups=groups,
         names_digest="" if piped else names_digest(map(urls.name_of, listing.urls)),  # commands have no names
+        merge_check=merge_check,
     )
 
 
@@ -167,7 +180,7 @@ def _index(
     stats: dict[int, Stat],
     settings: ShardSettings,
     storage: Storage,
-) -> dict[int, str]:
+) -> dict[int, Summary]:
     """Index the shards that still have no count, unless that means downloading too much."""
     numbers = listing.uncounted()
     remote = [number for number in numbers if number not in stats]
@@ -203,5 +216,16 @@ def _index(
             if REPEATED in summary.notes:
                 used = f"Repeated files are left out, and {summary.samples} samples are used"
             warn(f"{place}: {summary.damage}. {used}")
-    warn_of_losses({listing.urls[number]: summary for number, summary in found.items()})
-    return {number: summary.damage for number, summary in found.items() if summary.damage}
+    return found
+
+
+def _refuse_lost_samples(
+    url: str, stat: Stat, summary: Summary, shard_format: ShardFormat, merge_check: MergeCheck | None, storage: Storage
+) -> None:
+    """Follow up on what indexing has noted of a shard. It knew neither the settings nor the other shards."""
+    with errors_at(f"shard {redact_url(url)}"):
+        refuse_skipped_links(summary.notes, storage.limits)
+        if merge_check and MERGED in summary.notes:
+            index = index_cache.index_of(storage, shard_format, url, stat, up_to_damage=True)
+            assert index is not None
+            merge_check.check_index(storage, url, index)

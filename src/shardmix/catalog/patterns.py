@@ -5,21 +5,30 @@ import itertools
 import math
 import os
 import re
-from collections import defaultdict
 from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from braceexpand import braceexpand
 
-from shardmix.catalog import shared_index
-from shardmix.errors import ConfigError, warn
-from shardmix.formats.base import ShardFormat
-from shardmix.formats.registry import FORMATS, format_in_name, is_json, is_shard
-from shardmix.storage.storage import Storage
+from shardmix.catalog.listing import Listing
+from shardmix.errors import ConfigError
+from shardmix.formats.registry import is_shard
 from shardmix.util import urls
 from shardmix.util.urls import redact_url
 
 _MOST = 20_000_000
-_TRAINING, _HELD_OUT = {"train", "training"}, {"test", "testing", "val", "valid", "validation", "eval", "dev"}
+
+
+class Found(NamedTuple):
+    """The shards that one address led to, or several addresses that are each a shard."""
+
+    text: str  # the address
+    kind: Literal["names", "list", "manifest", "glob", "folder", "table"]  # a manifest is a list that a tool keeps
+    listing: Listing
+
+    @property
+    def shards(self) -> list[str]:
+        return self.listing.urls
 
 
 def _existing_start(url: str) -> tuple[str, str]:
@@ -31,12 +40,12 @@ def _existing_start(url: str) -> tuple[str, str]:
 
 
 def expand(entry: str) -> Iterator[str]:
-    """Split a webdataset ``::`` list, and expand braces. A piece without a path is a link in an fsspec chain."""
-    pieces = [entry] if urls.is_pipe(entry) else re.split(r"::(?![0-9a-fA-F:]*\])", entry)
-    if urls.in_archive(entry) or not all(is_shard(piece) for piece in pieces[:-1]):
-        pieces = [entry]
-    for piece in pieces:
-        piece = piece if urls.is_pipe(piece) else urls.normal(piece.strip()).rstrip("/")
+    """Split a webdataset ``::`` list, and expand braces. A piece without a path is a link in an fsspec chain.
+
+    A remote address keeps a slash at its end, which says that it is a folder.
+    """
+    for piece in urls.split_list(entry):
+        piece = piece if urls.is_pipe(piece) else urls.normal(piece.strip())
         literal, pattern = _existing_start(piece) if "{" in piece else (piece, "")
         yield from (literal + name for name in braces(pattern))
 
@@ -56,7 +65,7 @@ def braces(pattern: str) -> list[str]:
 def is_glob(url: str) -> bool:
     if urls.is_pipe(url) or (urls.is_local(url) and glob.has_magic(url) and os.path.exists(url)):
         return False
-    return "*" in urls.unsigned(url) if urls.is_http(url) else glob.has_magic(url)
+    return "*" in urls.unsigned(url) if urls.is_http(url) else glob.has_magic(urls.unsigned(url))
 
 
 def is_folder(url: str) -> bool:
@@ -66,47 +75,13 @@ def is_folder(url: str) -> bool:
     return not (urls.is_pipe(url) or is_shard(url.partition("::")[0]) or is_shard(url) or "?" in url)
 
 
-def matches(storage: Storage, pattern: str, wanted: ShardFormat | None) -> list[str]:
-    """The files that match. An open ending, as in ``data/*``, leaves out the sidecars among the shards."""
-    literal, rest = _existing_start(pattern)
-    found = storage.glob(glob.escape(literal) + rest)
-    return shards_among(found, wanted, pattern) or found if pattern.endswith("*") else found
+def escaped(folder: str) -> str:
+    """Return a folder as the start of a glob."""
+    return glob.escape(folder) if urls.is_local(folder) else folder
 
 
-def in_folder(storage: Storage, folder: str, wanted: ShardFormat | None) -> list[str]:
-    """The shards in a folder or, if it has none of its own, in the folders below it. Tars there beat other formats."""
-    escaped = glob.escape(folder) if urls.is_local(folder) else folder
-    own = storage.glob(f"{escaped}/*")
-    if found := shards_among(own, wanted or FORMATS["tar"], folder):
-        return found
-    below = storage.glob(f"{escaped}/**/*")
-    found = shards_among(below, wanted or FORMATS["tar"], folder)
-    return found or shards_among(own, wanted, folder) or shards_among(below, wanted, folder)
-
-
-def shards_among(files: list[str], wanted: ShardFormat | None, place: str) -> list[str]:
-    """The files whose names say the `wanted` format, or else the first format that any of them has."""
-    by_format = defaultdict(list)
-    for url in files:
-        by_format[format_in_name(url)].append(url)
-    if wanted is FORMATS["jsonl"]:
-        plain = [url for url in files if is_json(url) and not url.endswith(shared_index.AT_FOLDER)]
-        if wanted not in by_format:
-            return plain
-        if plain:
-            warn(f"{redact_url(plain[0])} and any other .json files there are left out. If they are shards, name them")
-    present = [own for own in FORMATS.values() if own in by_format and wanted in (None, own)]
-    if len(present) > 1 and present[0].has_rows:  # beside tars, the others are metadata
-        used, other = (own.name for own in present)
-        warn(f"{redact_url(place)} has both {used} and {other} files, and only {used} is used. Set format to choose")
-    return by_format[present[0]] if present else []
-
-
-def warn_of_mixed_splits(folder: str, shards: list[str]) -> None:
-    """Say so if a folder has shards for training and for testing, by the words in their paths below it."""
-    words = {word for shard in shards for word in re.findall("[a-z]+", shard[len(folder) :].lower())}
-    if words & _TRAINING and (held_out := words & _HELD_OUT):
-        warn(
-            f"the folder {redact_url(folder)} has shards named both {min(words & _TRAINING)} and {min(held_out)}, "
-            "and all are used. Name the folder or the shards of one split, or set split: all"
-        )
+def split_glob(pattern: str) -> tuple[str, str]:
+    """Return the folder that a glob spells out, and the rest of it."""
+    existing, rest = _existing_start(urls.unsigned(pattern))
+    fixed = re.split(r"\*" if urls.is_http(pattern) else r"[*?\[]", rest)[0].rpartition("/")[0]
+    return existing + fixed, rest[len(fixed) + 1 :]

@@ -97,10 +97,11 @@ def test_a_damaged_sidecar_is_passed_over_or_refused_and_changes_no_sample(tmp_p
     shards = write_subset(tmp_path / "d", "a", list(COUNTS.values()))
     files = sidecars(kind, tmp_path)
     write(tmp_path, files)
+    subset = shardmix.Subset(shards, split="all")  # or else a damaged file that may hold splits is always refused
 
     def read():
         """DALI's index is the only source of its keys, so go by the contents."""
-        samples = shardmix.Mixer({"a": shards}, 16, stop="once", shuffle=False).samples()
+        samples = shardmix.Mixer({"a": subset}, 16, stop="once", shuffle=False).samples()
         return [sorted(value for name, value in sample.items() if name[:2] != "__") for sample in samples]
 
     assert outcomes(tmp_path / list(files)[-1], 80, read, read())["read"] > 30

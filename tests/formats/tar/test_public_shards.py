@@ -16,7 +16,7 @@ if not FOLDER.is_dir():
     pytest.skip("the public shards are not here", allow_module_level=True)
 CASES = json.loads((FOLDER / "expected.json").read_text())
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*links.*skipped")
+LIMITS = {"skip_links": True}  # as webdataset does
 
 
 def contents(samples):
@@ -31,7 +31,9 @@ def test_reads_as_webdataset_does(case):
     if not expected:
         assert list(TarShard(Storage({}, StorageConfig()), path).samples()) == []
     for access in (None, "sequential") if expected else ():
-        mix = shardmix.Mixer({"s": shardmix.Subset(path, access=access)}, batch_size=7, stop="once", shuffle=False)
+        mix = shardmix.Mixer(
+            {"s": shardmix.Subset(path, access=access)}, batch_size=7, stop="once", shuffle=False, limits=LIMITS
+        )
         assert contents(mix.samples()) == expected
 
 
@@ -39,6 +41,9 @@ def test_run_streams_a_mix_of_them(tmp_path):
     counts = {case["file"]: case["samples"] for case in CASES if case["samples"]}
     subsets = {name: str(FOLDER / name) for name in counts}
     result = cli_json(
-        "run", write_config(tmp_path / "mix.json", subsets=subsets, stop="once", batch_size=16), "--workers", 2
+        "run",
+        write_config(tmp_path / "mix.json", subsets=subsets, stop="once", batch_size=16, limits=LIMITS),
+        "--workers",
+        2,
     )
     assert {row["name"]: row["samples"] for row in result["subsets"]} == counts

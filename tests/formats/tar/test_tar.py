@@ -13,7 +13,7 @@ from shardmix.config.storage import StorageConfig
 from shardmix.formats.compression import zstd
 from shardmix.formats.tar.samples import TarShard
 from shardmix.storage.storage import Storage
-from tests.support.data import link, members_of, tar_bytes
+from tests.support.data import everything, link, members_of, tar_bytes
 
 pytestmark = pytest.mark.quick
 
@@ -120,9 +120,14 @@ def test_joined_archives_are_all_read(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [tarfile.LNKTYPE, tarfile.SYMTYPE])
-def test_a_link_that_is_skipped_is_reported(tmp_path, kind):
-    with pytest.warns(shardmix.ShardmixWarning, match="links.*skipped"):
-        assert len(read(tmp_path / "a.tar", tar_bytes([("a.txt", b"1"), link("b.txt", "a.txt", kind)]))) == 1
+def test_a_link_that_would_be_lost_is_refused(tmp_path, kind):
+    data = tar_bytes([("a.txt", b"1"), link("b.txt", "a.txt", kind)])
+    with pytest.raises(shardmix.ConfigError, match=r"a\.tar: it has .* links.*skip_links: true"):
+        read(tmp_path / "a.tar", data)
+    for access in ("seek", "sequential"):
+        with pytest.raises(shardmix.ConfigError, match="skip_links: true"):
+            everything(tmp_path / "a.tar", {"on_error": "substitute"}, samples_per_shard=1, access=access)
+    assert len(read(tmp_path / "a.tar", data, limits={"skip_links": True})) == 1
 
 
 BROKEN = {

@@ -32,7 +32,9 @@ class Tar(OffsetFormat):
     lead_bytes = BLOCK
 
     def stem(self, url: str) -> str | None:
-        return urls.unsigned(url).rpartition(".tar")[0] if ".tar" in urls.name_of(url) else None
+        if ".tar" not in urls.name_of(url) or urls.version_of(url):  # sidecars describe the latest version
+            return None
+        return urls.unsigned(url).rpartition(".tar")[0]
 
     def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:
         return _scan(TarShard(storage, url, piece=2**16), storage, url, values=False)
