@@ -65,6 +65,7 @@ class Server(ThreadingHTTPServer):
         self.refuses = lambda request: None  # a status to answer with
         self.redirects = lambda request: None  # a status and a location
         self.drips = lambda request: False  # whether the body's second half comes at 20 bytes a second
+        self.version_headers = lambda stat: {"ETag": f'"{stat.st_mtime_ns}"'}
         self.held, self._released = [], threading.Event()
 
     def process_request(self, request, address):
@@ -168,7 +169,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, path, name, fault):
         stat = path.stat()
-        start, end, headers = 0, stat.st_size, {"ETag": f'"{stat.st_mtime_ns}"'}
+        start, end, headers = 0, stat.st_size, self.server.version_headers(stat)
         asked = self.server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if asked:
             start, end = int(asked[1]), min(end, int(asked[2]) + 1)

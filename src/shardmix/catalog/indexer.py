@@ -9,17 +9,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardmix.catalog import joins, manifests, shared_index, values
+from shardmix.catalog import joins, manifests, shared_index, value_files, values
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.catalog.finder import ManifestCache
+from shardmix.catalog.merge_check import MergeCheck
 from shardmix.catalog.opening import open_catalogs
 from shardmix.config.settings import Settings
 from shardmix.config.storage import StorageConfig
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, errors_at
 from shardmix.formats.base import Summary, in_memory
+from shardmix.formats.links import refuse_skipped_links
 from shardmix.formats.offsets import Offsets
-from shardmix.formats.registry import FORMATS, warn_of_losses
+from shardmix.formats.registry import FORMATS
 from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
 from shardmix.util.processes import in_processes
@@ -37,6 +39,7 @@ class IndexJob(NamedTuple):
     options: Mapping[str, Any]
     config: StorageConfig
     paths: tuple[str, ...] = ()  # per-sample values to gather
+    merge_check: MergeCheck | None = None
 
     def part(self, suffix: str) -> str:
         return shared_index.part_file(self.folder, digest(self.name), suffix)
@@ -64,15 +67,30 @@ def job_for(url: str, format_name: str, out: str | None, options: Mapping[str, A
     return IndexJob(url, format_name, folder, shared_index.entry_name(url, beside=out is None), options, for_storage)
 
 
-def _current(job: IndexJob, storage: Storage) -> Summary | None:
-    """The summary in the index, if the shard is still the one that it describes."""
+def _current(job: IndexJob, storage: Storage) -> Offsets | None:
+    """The shard's offsets in the index, if it is still the one that they describe."""
     data = storage.find(job.part("offsets"))
     try:
         found = Offsets(in_memory(data or b""), 0, storage.limits)
     except DataError:
         return None
     current = found.is_whole() and (found.summary.size, found.summary.stamp) == storage.stat(job.url)
-    return found.summary if current else None
+    return found if current else None
+
+
+def _refuse_losses(job: IndexJob, storage: Storage, offsets: Offsets) -> None:
+    """Links and merged samples are a problem of this shard alone, so the others are still indexed."""
+    try:
+        refuse_skipped_links(offsets.summary.notes, storage.limits)
+        if job.merge_check:
+            job.merge_check.check_index(storage, job.url, offsets)
+    except ConfigError as error:
+        raise DataError(str(error)) from None
+
+
+def _has_values(job: IndexJob, storage: Storage, path: str, mark: int) -> bool:
+    data = storage.find(job.part(value_files.suffix(path)))
+    return value_files.decode(data, path, mark, FORMATS[job.format]) is not None
 
 
 def _index(job: IndexJob) -> tuple[Summary, bool, dict[str, bytes]] | str:
@@ -80,24 +98,25 @@ def _index(job: IndexJob) -> tuple[Summary, bool, dict[str, bytes]] | str:
     storage, shard_format = Storage(job.options, job.config), FORMATS[job.format]
     try:
         with errors_at(f"shard {redact_url(job.url)}"):
-            summary = None if urls.is_pipe(job.url) else _current(job, storage)
+            offsets = None if urls.is_pipe(job.url) else _current(job, storage)
             data = None
-            if summary is None:
+            if offsets is None:
                 summary, data = shard_format.build_index(storage, job.url, storage.stat(job.url))
+            else:
+                summary = offsets.summary
             if summary.damage:
                 raise DataError(summary.damage)
+            _refuse_losses(job, storage, offsets or Offsets(in_memory(data or b""), 0, storage.limits))
             mark = int(summary.mark, 16)
             has_keys = not (shard_format.has_rows or summary.compression)  # in its offsets
-            missing = [
-                path
-                for path in job.paths
-                if not (has_keys and path == values.KEY)
-                if data or values.decode(storage.find(job.part(values.suffix(path))), path, mark) is None
-            ]
+            wanted = [path for path in job.paths if not (has_keys and path == values.KEY)]
+            missing = [path for path in wanted if data or not _has_values(job, storage, path, mark)]
             gathered = values.gather(storage, shard_format, job.url, missing) if missing else {}
     except (DataError, StorageError) as error:
         return str(error)
-    files = {job.part(values.suffix(path)): values.encode(found, path, mark) for path, found in gathered.items()}
+    files = {
+        job.part(value_files.suffix(path)): value_files.encode(found, path, mark) for path, found in gathered.items()
+    }
     files |= {job.part("offsets"): data} if data else {}
     if urls.makes_commits(job.folder):
         return summary, data is not None, files
@@ -138,15 +157,15 @@ def write_index(jobs: Sequence[IndexJob], workers: int | None = None, rank: int 
         outcome.indexed += is_new
         outcome.unchanged += not is_new
 
-    warn_of_losses({jobs[number].url: summary for number, summary in done.items()})
     if world > 1:  # the other ranks must see them
         _commit(jobs, waiting)
 
     def look(number: int) -> Summary | None:
         try:
-            return _current(jobs[number], Storage(jobs[number].options, jobs[number].config))
+            found = _current(jobs[number], Storage(jobs[number].options, jobs[number].config))
         except ShardmixError:  # the rank that owns the shard reports it
             return None
+        return found.summary if found else None
 
     others = [number for number in reversed(range(len(jobs))) if number not in own]
     for number, summary in zip(others, in_order(look, others, SHARDS_AT_ONCE, "Looking at the shards of other ranks")):

@@ -32,7 +32,9 @@ def command(
     from shardmix.catalog import indexer
     from shardmix.catalog.catalog import describe_source
     from shardmix.catalog.finder import Finder, ManifestCache
+    from shardmix.catalog.first_picture import sized_by_first_picture
     from shardmix.catalog.lengths import LengthSource
+    from shardmix.catalog.merge_check import MergeCheck
     from shardmix.catalog.selection import paths_to_keep
     from shardmix.catalog.tokenizer import tokenizer_of
     from shardmix.cli.targets import settings_of, sources_in_use
@@ -47,16 +49,21 @@ def command(
     jobs: dict[tuple[str, str], indexer.IndexJob] = {}
     manifests, tokenizer = ManifestCache(), tokenizer_of(settings)
     for name, join, source in sources_in_use(settings):
-        subset, finder = settings.subsets[name], Finder(source, Storage(source.storage_options, settings), manifests)
+        storage = Storage(source.storage_options, settings)
+        finder = Finder(source, storage, manifests)
         with errors_at(describe_source(name, join)):
             shards = finder.shards().urls
+            if join is None:  # a subset's own shards come before those of its joins
+                subset = sized_by_first_picture(settings, name, finder.format, shards[0], storage)
+            merge_check = MergeCheck.of(settings, name, join, finder.format, shards)
             paths = paths_to_keep(subset, join, finder.format, value or ())
             if (lengths := LengthSource.of(settings, name, tokenizer)) and join in lengths.choices:
                 paths.append(lengths.path(join, finder.format))
             for url in shards:
                 job = indexer.job_for(url, finder.format.name, source.index, source.storage_options, settings)
                 earlier = jobs.get((job.folder, job.name), job).paths  # subsets may select from the same shards
-                jobs[job.folder, job.name] = job._replace(paths=tuple(dict.fromkeys([*earlier, *paths])))
+                all_paths = tuple(dict.fromkeys([*earlier, *paths]))
+                jobs[job.folder, job.name] = job._replace(paths=all_paths, merge_check=merge_check)
     outcome = indexer.write_index(list(jobs.values()), workers, rank, world)
     if outcome.written and not outcome.problems:
         indexer.write_joins(settings, dict.fromkeys(name for name, join, _ in sources_in_use(settings) if join))

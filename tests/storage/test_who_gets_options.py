@@ -1,0 +1,181 @@
+"""Headers and keys go only to the server that they were given for."""
+
+import json
+
+import fsspec
+import pytest
+
+import shardmix
+from shardmix.config.storage import StorageConfig
+from shardmix.config.storage_options import StorageOptions
+from shardmix.storage.storage import Storage
+from tests.support.clouds import scripted
+from tests.support.data import all_keys, everything, index, write_subset
+from tests.support.server import Server
+
+KEYS = all_keys("a", 3)
+SECRET = {"headers": {"X-Key": "hush"}}
+FOR_AIOHTTP = {"client_kwargs": {"headers": {"X-Key": "hush"}}, "cookies": {"c": "hush"}, "params": {"k": "hush"}}
+
+
+@pytest.fixture
+def other(tmp_path):
+    write_subset(tmp_path, "a", [3])
+    with Server(tmp_path).running() as running:
+        yield running
+
+
+def got_secret(server):
+    """Whether all of a server's requests had the secret. Otherwise none may have."""
+    [answer] = {"hush" in f"{request.query} {request.headers}" for request in server.requests}
+    return answer
+
+
+def needs_secret(request):
+    return request.headers.get("x-key") != "hush" and 401
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("shards", "url", "expected"),
+    [
+        ("https://host/a.tar", "https://me@HOST:443/other/b.tar", True),
+        ("https://host/a.tar", "http://host/a.tar", False),
+        ("https://host/a.tar", "https://host:8443/a.tar", False),
+        ("https://host/a.tar", "https://host@other/a.tar", False),
+        ("https://host/a.tar", "https://other?@host/a.tar", False),
+        ("https://host/get?from=https://other/a.tar", "https://other/a.tar", False),
+        ("https://host{1..3}/a-{0..9}.tar", "https://host2/a.tar", True),
+        ("https://one/a.tar::https://two/b.tar", "https://one/index.json", True),
+        ("https://[::1]:81/a.tar", "https://[::2]:81/a.tar", False),
+        ("s3://bucket/a.tar", "s3a://another/index.json", True),
+        ("s3://bucket/a.tar", "gs://bucket/a.tar", False),
+        ("hf://datasets/org/data", "s3://bucket/a.tar", False),
+        ("abfs://c@one.dfs.core.windows.net/a.tar", "abfs://c@two.dfs.core.windows.net/a.tar", False),
+        ("sftp://one/a.tar", "sftp://two/a.tar", False),
+        ("zip://a.tar::https://one/all.zip", "zip://a.tar::https://two/all.zip", False),
+        ("pipe:curl https://host/a.tar", "https://host/a.tar", False),
+    ],
+)
+def test_what_counts_as_the_same_server(shards, url, expected):
+    assert StorageOptions.for_shards(SECRET, [shards]).are_for(url) == expected
+
+
+def test_options_are_not_shared_between_protocols():
+    with pytest.raises(shardmix.ConfigError, match=r"storage_options: .*both hf and s3"):
+        shardmix.Subset(["hf://datasets/org/data/a.tar", "s3://bucket/b.tar"], storage_options={"token": "hush"})
+
+
+@pytest.mark.parametrize("options", [SECRET, FOR_AIOHTTP], ids=["built-in", "aiohttp"])
+@pytest.mark.parametrize("way", ["manifest", "nested manifest", "index", "join"])
+def test_another_server_gets_none(server, other, tmp_path, options, way):
+    (tmp_path / "list.json").write_text(json.dumps([f"{other.url}/a-000.tar"]))
+    (tmp_path / "inner.json").write_text(json.dumps({"shardlist": ["a-000.tar"]}))
+    nested = {"wids_version": 1, "datasets": [{"source_url": f"{other.url}/inner.json"}]}
+    (tmp_path / "outer.json").write_text(json.dumps(nested))
+    index(tmp_path / "a-000.tar", out=str(tmp_path / "index"))
+    name, settings = {
+        "manifest": ("list.json", {}),
+        "nested manifest": ("outer.json", {}),
+        "index": ("a-000.tar", {"index": f"{other.url}/index"}),
+        "join": ("a-000.tar", {"join": {"more": f"{other.url}/a-000.tar"}}),
+    }[way]
+    assert everything(f"{server.url}/{name}", storage_options=options, **settings) == KEYS
+    assert got_secret(server)
+    assert not got_secret(other)
+
+
+def test_headers_in_fsspecs_configuration_follow_the_same_rule(server, other, tmp_path, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "http", FOR_AIOHTTP | {"ssl": False})
+    (tmp_path / "list.txt").write_text(f"{other.url}/a-000.tar")
+    assert everything(f"{server.url}/list.txt") == KEYS
+    assert got_secret(server)
+    assert not got_secret(other)
+
+
+def test_a_server_that_needs_them_refuses_when_the_mix_is_built(server, other, tmp_path):
+    other.refuses = needs_secret
+    (tmp_path / "list.json").write_text(json.dumps({"a-000.tar": 3, f"{other.url}/a-000.tar": 3}))
+    with pytest.raises(shardmix.StorageError, match=r"HTTP 401.*got none of the storage_options"):
+        shardmix.Mixer({"a": shardmix.Subset(f"{server.url}/list.json", storage_options=SECRET)}, 2)
+
+
+def test_a_local_manifest_passes_them_to_its_one_server(server, other, tmp_path):
+    server.refuses = needs_secret
+    (tmp_path / "list.txt").write_text(f"{server.url}/a-000.tar")
+    join = {"more": f"{other.url}/a-000.tar"}
+    assert everything(tmp_path / "list.txt", storage_options=SECRET, join=join) == KEYS
+    assert not got_secret(other)
+
+    server.forget()
+    (tmp_path / "list.txt").write_text(f"{server.url}/a-000.tar\n{other.url}/a-000.tar")
+    with pytest.raises(shardmix.ConfigError, match=r"several servers.*storage_options"):
+        everything(tmp_path / "list.txt", storage_options=SECRET)
+    assert not server.requests
+
+
+def test_a_local_manifest_does_not_let_a_remote_one_choose_the_server(server, other, tmp_path):
+    (tmp_path / "inner.json").write_text(json.dumps({"shardlist": [f"{other.url}/a-000.tar"]}))
+    nested = {"wids_version": 1, "datasets": [{"source_url": f"{server.url}/inner.json"}]}
+    (tmp_path / "outer.json").write_text(json.dumps(nested))
+    with pytest.raises(shardmix.ConfigError, match="several servers"):
+        everything(tmp_path / "outer.json", storage_options=SECRET)
+    assert not other.requests
+
+
+def test_another_bucket_is_asked_at_the_same_endpoint(server, tmp_path):
+    for bucket in ("one", "two"):
+        write_subset(tmp_path / bucket, "a", [3])
+    options = {"endpoint_url": server.url}
+    assert everything("s3://one/a-000.tar", storage_options=options, join={"more": "s3://two/a-000.tar"}) == KEYS
+    assert any(request.path == "/two/a-000.tar" for request in server.requests)
+
+
+def test_the_options_of_local_shards_are_for_their_index(other, tmp_path):
+    index(tmp_path / "a-000.tar", out=str(tmp_path / "index"))
+    other.refuses = needs_secret
+    assert everything(tmp_path / "a-000.tar", index=f"{other.url}/index", storage_options=SECRET) == KEYS
+
+
+def test_out_gets_the_options_only_where_the_shards_are_local(server, other, tmp_path):
+    for shards, expected in ((f"{server.url}/a-000.tar", False), (tmp_path / "a-000.tar", True)):
+        other.forget()
+        with pytest.raises(shardmix.StorageError, match="cannot be written"):
+            index(shards, out=f"{other.url}/index", options=SECRET)
+        assert got_secret(other) == expected
+
+
+def test_a_redirect_keeps_the_headers_back_also_for_an_empty_file(server, other, tmp_path):
+    """Its range is refused, which leads to a second request."""
+    (tmp_path / "empty.tar").touch()
+    server.redirects = lambda request: (302, other.url + request.path)
+    storage = Storage(StorageOptions.for_shards(SECRET, [server.url]), StorageConfig())
+    assert storage.read_range(f"{server.url}/empty.tar", 5, 10) == b""
+    assert not got_secret(other)
+
+
+def test_a_redirect_within_a_chain_keeps_the_headers_back(other, tmp_path):
+    class Heads(other.RequestHandlerClass):
+        def do_HEAD(self):
+            self.reply(405)
+
+    other.RequestHandlerClass = Heads
+    with Server(tmp_path, handler=Heads).running() as server:
+        server.redirects = lambda request: request.is_for_shard and (302, other.url + request.path)
+        options = {"http": SECRET, "simplecache": {"cache_storage": str(tmp_path / "copies")}}
+        assert everything(f"simplecache::{server.url}/a-000.tar", storage_options=options) == KEYS
+    assert got_secret(server)
+    assert not got_secret(other)
+
+
+def test_a_proxy_in_the_options_also_serves_other_servers(server, other, tmp_path):
+    def relay(handler):
+        asked.add(handler.path.rpartition("/")[0])
+        handler.path = handler.path.removeprefix(server.url).removeprefix(other.url)
+
+    asked = set()
+    (tmp_path / "list.txt").write_text(f"{other.url}/a-000.tar")
+    with scripted(relay)(tmp_path) as proxy:
+        assert everything(f"{server.url}/list.txt", storage_options=SECRET | {"proxy": proxy.url}) == KEYS
+    assert {server.url, other.url} <= asked
+    assert not other.requests
