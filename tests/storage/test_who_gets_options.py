@@ -2,6 +2,7 @@
 
 import json
 
+import aiohttp
 import fsspec
 import pytest
 
@@ -166,6 +167,18 @@ def test_a_redirect_within_a_chain_keeps_the_headers_back(other, tmp_path):
         assert everything(f"simplecache::{server.url}/a-000.tar", storage_options=options) == KEYS
     assert got_secret(server)
     assert not got_secret(other)
+
+
+@pytest.mark.parametrize("way", ["list.txt", "a-000.tar"], ids=["manifest", "redirect"])
+def test_a_session_of_the_users_own_never_reaches_another_server(server, other, tmp_path, way):
+    async def get_client(**keywords):
+        return aiohttp.ClientSession(**SECRET, **keywords)
+
+    (tmp_path / "list.txt").write_text(f"{other.url}/a-000.tar")
+    server.redirects = lambda request: request.is_for_shard and (302, other.url + request.path)
+    with pytest.raises(shardmix.ConfigError, match="get_client"):
+        everything(f"{server.url}/{way}", storage_options={"get_client": get_client})
+    assert not other.requests
 
 
 def test_a_proxy_in_the_options_also_serves_other_servers(server, other, tmp_path):

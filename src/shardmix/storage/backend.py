@@ -74,6 +74,9 @@ class Backend:
         count("bytes_fetched", int(reply.end != 0))
         return Stat(-1 if reply.total is None else reply.total, reply.tag)
 
+    def check_route(self, url: str) -> None:
+        """Raise, without a request, if the way to an address is a proxy that cannot be used."""
+
     def is_immutable(self, url: str) -> bool:
         """Whether an address gives the same bytes for as long as this process reads it."""
         return False

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from shardmix.config.storage import Network
 from shardmix.config.storage_options import route_options
+from shardmix.errors import ConfigError
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import AccessDenied
 from shardmix.storage.certificates import added_bundles, tls_context
@@ -88,10 +89,20 @@ class Aiohttp(Backend):
         if added_bundles() and "connector" not in session:
             of_requests.setdefault("ssl", tls_context())
         self._for_the_server, self._for_others = of_requests | credentials, route_options(of_requests)
-        self._has_proxy = "proxy" in options or "proxy" in session
+        self._has_proxy = "proxy" in options or "proxy" in session  # which beats the environment's
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
         return self._get(url, url, start, end)
+
+    def check_route(self, url: str) -> None:
+        self._proxy_from_environment(url)
+
+    def _proxy_from_environment(self, url: str) -> str | None:
+        proxy = None if self._has_proxy else proxy_named_for(url)
+        if proxy is None:
+            return None
+        proxy.require("http", "https")
+        return proxy.url
 
     def _get(self, url: str, place: str, start: int, end: int) -> Reply:
         """Ask for a range of the file at `url`, beginning at a `place` that it is known to redirect to."""
@@ -137,12 +148,17 @@ class Aiohttp(Backend):
         session = await self._fs.set_session()
         timeout = aiohttp.ClientTimeout(sock_connect=self._timeout, sock_read=self._timeout)
         for _ in range(MOST_REDIRECTS):
-            options = dict(self._for_the_server if urls.server_of(place) == urls.server_of(url) else self._for_others)
+            has_moved = urls.server_of(place) != urls.server_of(url)
+            if has_moved and (session.headers or session.auth):
+                raise ConfigError(
+                    "it redirects to another server, which would get the headers or the login of get_client's session. "
+                    "Give them as `headers` or `auth` in storage_options instead"
+                )
+            options = dict(self._for_others if has_moved else self._for_the_server)
             if place != url:  # a redirect's address is whole as it stands
                 options.pop("params", None)
-            if not self._has_proxy and (proxy := proxy_named_for(place)):
-                proxy.require("http", "https")
-                options["proxy"] = proxy.url
+            if proxy := self._proxy_from_environment(place):
+                options["proxy"] = proxy
             options["headers"] = {**options.get("headers", {}), "Range": byte_range, "Accept-Encoding": "identity"}
             options |= {"timeout": timeout, "allow_redirects": False, "auto_decompress": False, "read_bufsize": 2**20}
             response = await session.get(yarl.URL(escaped(place), encoded=True), **options)

@@ -1,6 +1,7 @@
 """Single requests to any fsspec filesystem."""
 
 import asyncio
+import functools
 import re
 import threading
 from collections.abc import Callable, Coroutine, Mapping
@@ -35,6 +36,8 @@ class Filesystem(Backend):
         self._network, self._options = network, guarded_options(url, options)
         self._downloads_whole_files = url.startswith(("simplecache::", "filecache::"))  # however little is read
         self.fs = self._connect(url)
+        self._path_in_chain = functools.lru_cache(2**10)(lambda chain: self._open(chain, self._options)[1])
+        self._asks_for_tags = not self._downloads_whole_files
 
     def _connect(self, url: str) -> Any:
         """Make the filesystem, unless it would go around a proxy. Many connect as they are made."""
@@ -50,7 +53,7 @@ class Filesystem(Backend):
     def path(self, url: str) -> str:
         if urls.version_of(url) and not getattr(self.fs, "version_aware", False):  # it would read the latest
             raise ConfigError("its address names a version, which needs storage_options: {version_aware: true}")
-        return self._open(url, self._options)[1] if "::" in url else self.fs._strip_protocol(url)
+        return self._path_in_chain(url) if "::" in url else self.fs._strip_protocol(url)
 
     def is_immutable(self, url: str) -> bool:
         return self._downloads_whole_files
@@ -121,7 +124,21 @@ class Filesystem(Backend):
     def _read(self, url: str, start: int, end: int) -> Piece:
         """The tag is asked for after the bytes, so that bytes of a new version never come with the old tag."""
         data = self.timed(lambda: self._cat(self.path(url), start, end), end - start)
-        return Piece(data, "" if self._downloads_whole_files else self._stat_anew(url).stamp)
+        return Piece(data, self._tag(url))
+
+    def _tag(self, url: str) -> str:
+        """A file's stamp. It is left empty where each would cost the listing of a folder, as comparing bytes costs less."""
+        from fsspec import AbstractFileSystem
+
+        if not self._asks_for_tags:
+            return ""
+        stamp = self._stat_anew(url).stamp
+        has_listed = len(self.fs.dircache) > 0 or (
+            not self.fs.async_impl and type(self.fs).info is AbstractFileSystem.info
+        )
+        if has_listed or not stamp:
+            self._asks_for_tags = False
+        return stamp if self._asks_for_tags else ""
 
     def _cat(self, path: str, start: int, end: int) -> bytes:
         from fsspec import AbstractFileSystem

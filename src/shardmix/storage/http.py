@@ -141,6 +141,9 @@ class Http(Backend):
             reply.ask_mirror = functools.partial(self._get, url, answer.place, cookies)
         return reply
 
+    def check_route(self, url: str) -> None:
+        self._proxy_for(*_parse(url).server)
+
     def locate(self, url: str) -> str:
         """The first address on another server that a file redirects to, or else its last on this one."""
         answer = self._follow(url, url, {}, None)

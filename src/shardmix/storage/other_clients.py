@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from shardmix.storage.certificates import added_bundles, tls_context
 from shardmix.storage.http import redirected
 from shardmix.storage.proxy import proxy_named_for
 from shardmix.util import urls
@@ -24,6 +25,8 @@ def guarded_options(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
     else:
         session = {"trust_env": True, **of_link.get("client_kwargs", {})}
         of_link["client_kwargs"] = session | {"trace_configs": [*session.get("trace_configs", ()), _redirect_guard()]}
+        if added_bundles():
+            of_link.setdefault("ssl", tls_context())
     return of_link if link == url else {**options, protocol: of_link}
 
 

@@ -37,6 +37,11 @@ def backend_for(url: str, options: StorageOptions, network: Network) -> Backend:
     configured = {**fsspec.config.conf.get("http", {}), **fsspec.config.conf.get("https", {})} if is_http else {}
     usable = offered = configured | given
     if not options.are_for(url):
+        if is_http and "get_client" in offered:
+            raise ConfigError(
+                "the session of get_client in storage_options may hold keys, which are not for this server, or a "
+                "proxy, which must not be left out. Give those as `headers` and `proxy` instead"
+            )
         usable = route_options(offered) if is_http else {}
     key = (os.getpid(), urls.root_of(url), repr((usable, network)))
     with _locks.setdefault(key[0], threading.Lock()):

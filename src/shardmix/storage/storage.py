@@ -1,6 +1,7 @@
 """One way to read, list and write, whatever the kind of address."""
 
 import contextlib
+import functools
 import glob
 import hashlib
 import os
@@ -16,7 +17,6 @@ from shardmix.storage.backend import Backend
 from shardmix.storage.base import AccessDenied, Hidden, Monitor, NotFound, Source, Stat, changed
 from shardmix.storage.cache import CachedFile, DiskCache
 from shardmix.storage.pipe import PipeSource
-from shardmix.storage.proxy import proxy_named_for
 from shardmix.storage.registry import backend_for
 from shardmix.storage.remote import Ranges, RemoteFile, retrying
 from shardmix.storage.remote_source import ReadAhead, RemoteSource
@@ -79,10 +79,10 @@ class Storage:
         self._backends.clear()
         for url in examples:
             with errors_at(f"shard {redact_url(url)}"):
-                if urls.is_http(url) and not self.options and (proxy := proxy_named_for(url)):
-                    proxy.require("http")
+                backend = self._backend(url)
+                retrying(functools.partial(backend.check_route, url), self.config.network, self.monitor)
                 self._pinned(url)
-                if isinstance(self._backend(url), WithoutOptions):
+                if isinstance(backend, WithoutOptions):
                     with contextlib.suppress(NotFound):  # that is damage, and is dealt with when it is read
                         self.stat(url)
 
@@ -159,17 +159,20 @@ class Storage:
     def _stat_for_cache(self, url: str, version: RemoteVersion) -> Stat:
         """The size and the tag of the version that is being read. It has no stamp if nothing tells it from others."""
         backend, pinned = self._backend(url), self._pinned(url)
-        if backend.is_immutable(pinned):
-            return self._call(url, lambda remote: remote.stat(pinned))
-        with contextlib.closing(RemoteFile(pinned, -1, backend, self.config.network, self.monitor, version)) as file:
-            has_bytes = bool(file.read(0, 1))
-        if has_bytes and not version.first_tag:
+        if not backend.is_immutable(pinned):
+            file = RemoteFile(pinned, -1, backend, self.config.network, self.monitor, version)
+            with contextlib.closing(file):
+                file.read(0, 1)
+            if version.first_tag and file.size is not None:
+                return Stat(file.size, version.first_tag)
+        found = self._call(url, lambda remote: remote.stat(pinned))
+        if found.size > 0 and not found.stamp:
             server = urls.server_of(url)
             self.monitor.warn(
                 f"no tag {server}",
                 f"{server} gives no ETag or date, so its shards are not kept in the disk cache, and are fetched anew",
             )
-        return Stat(-1 if file.size is None else file.size, version.first_tag)
+        return found
 
     def local_version(self, path: str) -> local.LocalVersion:
         """The version of a local shard that all of this storage's readers keep to."""

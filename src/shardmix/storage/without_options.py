@@ -38,6 +38,9 @@ class WithoutOptions(Backend):
         with _explained():
             return self._backend.stat(url)
 
+    def check_route(self, url: str) -> None:
+        self._backend.check_route(url)
+
     def is_immutable(self, url: str) -> bool:
         return self._backend.is_immutable(url)
 
