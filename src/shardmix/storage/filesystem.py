@@ -127,16 +127,14 @@ class Filesystem(Backend):
         return Piece(data, self._tag(url))
 
     def _tag(self, url: str) -> str:
-        """A file's stamp. It is left empty where each would cost the listing of a folder, as comparing bytes costs less."""
+        """A file's stamp, or nothing where each would cost a listing. Comparing some bytes is cheaper then."""
         from fsspec import AbstractFileSystem
 
         if not self._asks_for_tags:
             return ""
         stamp = self._stat_anew(url).stamp
-        has_listed = len(self.fs.dircache) > 0 or (
-            not self.fs.async_impl and type(self.fs).info is AbstractFileSystem.info
-        )
-        if has_listed or not stamp:
+        lists_by_default = not self.fs.async_impl and type(self.fs).info is AbstractFileSystem.info
+        if lists_by_default or len(self.fs.dircache) > 0 or not stamp:
             self._asks_for_tags = False
         return stamp if self._asks_for_tags else ""
 

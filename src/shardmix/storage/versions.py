@@ -30,6 +30,11 @@ class _Witness(NamedTuple):
     checksum: int
 
 
+def _witness_of(start: int, data: bytes | memoryview) -> _Witness:
+    kept = data[:_WITNESS_BYTES]
+    return _Witness(start, len(kept), zlib.crc32(kept))
+
+
 class RemoteVersion:
     """The version of a file that its first reply had. Any thread may use it."""
 
@@ -48,18 +53,20 @@ class RemoteVersion:
         """Raise unless a reply is of this version. `data` are its first bytes, and `ask` requests a range anew."""
         if reply.is_immutable:
             return
-        is_known = reply.tag and reply.tag in self._servers_by_tag
-        if not is_known:
-            if self._witness.length:
+        if not (reply.tag and reply.tag in self._servers_by_tag):
+            offered = _witness_of(start, data)  # made first, so that no thread comes between the next two lines
+            if not self._witness.length:
+                self._witness = offered
+            else:
                 self._compare(reply, reply.ask_mirror or ask)
-            self._servers_by_tag[reply.tag] = reply.mirror
+            if reply.tag:
+                self._servers_by_tag[reply.tag] = reply.mirror
         self.remember(start, data)
 
     def remember(self, start: int, data: bytes | memoryview) -> None:
         """Take bytes of this version as the witness, if they are more than it has."""
         if self._witness.length < min(len(data), _WITNESS_BYTES):
-            kept = data[:_WITNESS_BYTES]
-            self._witness = _Witness(start, len(kept), zlib.crc32(kept))
+            self._witness = _witness_of(start, data)
 
     def _compare(self, reply: Reply, ask: AskAgain) -> None:
         """Raise unless a reply with a new tag, or with none, comes from a copy of the same file."""
@@ -71,7 +78,7 @@ class RemoteVersion:
             count("requests")
             with contextlib.closing(ask(witness.start, witness.start + witness.length)) as again:
                 data = _bytes_of(again, witness)
-            if again.tag == reply.tag:
+            if again.tag == reply.tag or not reply.tag:
                 if zlib.crc32(data) != witness.checksum:
                     raise replaced()
                 return
