@@ -12,6 +12,8 @@ import shardmix
 from shardmix.config.storage import StorageConfig
 from shardmix.config.storage_options import StorageOptions
 from shardmix.read import open_files
+from shardmix.storage import versions
+from shardmix.storage.backend import Reply
 from shardmix.storage.storage import Storage
 from tests.support import clouds
 from tests.support.data import all_keys, everything, flat, index, write_subset
@@ -82,6 +84,20 @@ def test_a_new_tag_is_enough_where_the_bytes_that_were_read_have_stayed(server, 
     replace(file, b"o" * (SIZE - 1) + b"n")
     with pytest.raises(shardmix.DataError, match="replaced"):
         storage.read_range(url, 1000, SIZE)
+
+
+def test_first_replies_that_overtake_each_other_are_one_version(monkeypatch):
+    version, reply, witness_of = versions.RemoteVersion(), Reply(0, 4, 8), versions._witness_of
+    reply.tag = "1"
+
+    def overtaken(start, data):
+        monkeypatch.setattr(versions, "_witness_of", witness_of)
+        version.confirm(reply, 4, b"rest", ask=None)
+        return witness_of(start, data)
+
+    monkeypatch.setattr(versions, "_witness_of", overtaken)
+    version.confirm(reply, 0, b"head", ask=None)
+    assert version.first_tag == "1"
 
 
 def test_a_file_without_a_tag_is_stamped_by_its_bytes(server, file):

@@ -70,7 +70,10 @@ class RemoteVersion:
 
     def _compare(self, reply: Reply, ask: AskAgain) -> None:
         """Raise unless a reply with a new tag, or with none, comes from a copy of the same file."""
-        is_same_server = reply.mirror in self._servers_by_tag.copy().values()
+        known = self._servers_by_tag.copy()
+        if reply.tag in known:  # another thread has just added it
+            return
+        is_same_server = reply.mirror in known.values()
         if reply.tag and is_same_server and not self._is_older(reply):
             raise replaced()
         witness = self._witness
