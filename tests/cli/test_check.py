@@ -66,6 +66,18 @@ def test_decode_goes_by_the_config(tmp_path):
     [problem] = finding["problems"]
     assert problem.startswith("sample '001': cannot decode 'seg.png': it has 3 channels")
     assert finding["notes"]["samples without the picked field 'depth'"] == 1
-    assert [count for note, count in finding["notes"].items() if "'depth' (depth.png): it has more than 8" in note] == [
-        2
-    ]
+
+
+def test_decode_goes_by_the_settled_kinds_and_reports_what_a_mix_would_refuse(tmp_path):
+    photo, depth = image_bytes(8, 8, "JPEG"), saved(np.full((8, 8), 1234, np.uint16))
+    first = shard_of(tmp_path, [{"jpg": photo, "depth.png": depth}] * 4, "a.tar")
+    later = shard_of(tmp_path, [{"jpg": photo, "depth.png": depth}, {"jpg": photo, "depth.png": photo}], "b.tar")
+    config = write_config(tmp_path / "mix.json", subsets={"d": [first, later]}, resize=4)
+    [finding] = cli_json("check", config, "--decode", status=1)["findings"]
+    [problem] = finding["problems"]
+    assert problem.startswith("sample '001': the field 'depth.png' is a photo of 8 bits")
+    masks = shard_of(tmp_path, [{"jpg": photo, "seg.png": saved(np.eye(8, dtype=np.uint8))}], "c.tar")
+    config = write_config(tmp_path / "mix.json", subsets={"d": masks}, resize=4)
+    [problem] = cli_json("check", config, "--decode", status=1)["problems"]
+    assert problem.endswith("decode: {seg.png: mask}")
+    assert cli_json("check", masks, "--decode")["broken"] == 0

@@ -10,7 +10,7 @@ from PIL import Image
 
 import shardmix
 from tests.process.test_images import LEAST_PSNR, picture
-from tests.support.pictures import as_stored, batch_of, decoded, mix_of, npy, saved, shard_of
+from tests.support.pictures import as_stored, batch_of, decoded, mix_of, npy, pasted, saved, shard_of
 
 KINDS = {"jpg": "rgb", "depth.png": "depth", "seg.png": "mask", "flow.npy": "depth"}
 CROPS = ["center", "random", {"random_resized": {"scale": [0.4, 1]}}]
@@ -42,7 +42,10 @@ def test_a_marked_pixel_lands_at_the_same_place_in_every_field(tmp_path, turn, c
         "jpg": saved(np.dstack([as_stored(grey, turn)] * 3), "JPEG", turn, quality=95),
         "seg.png": saved(as_stored(marked(192, 256, place, 7, np.uint8), turn)),
     }
-    batch = batch_of(tmp_path, [files] * 6, decode=KINDS, resize=(48, 48), crop=crop, flip=flip, exact_resize=exact)
+    kinds = KINDS
+    if turn in (2, 3, 4):  # no shape shows these
+        kinds = {name: {kind: {"upright": False}} for name, kind in KINDS.items()}
+    batch = batch_of(tmp_path, [files] * 6, decode=kinds, resize=(48, 48), crop=crop, flip=flip, exact_resize=exact)
     assert batch["__original_size__"].tolist() == [[192, 256]] * 6
     assert batch["__flipped__"].tolist() == [bool(flip)] * 6
     assert (batch["seg.png"].unique().tolist(), batch["depth.png"].unique().tolist()) == ([0, 7], [0, 40000])
@@ -81,15 +84,52 @@ def test_a_tiff_lines_up_although_pillow_turns_it_itself(turn, photo, mask, tagg
         "a": saved(as_stored(np.dstack([ids] * 3), turn), photo, turn),
         "b": saved(as_stored(ids, turn), mask, tagged and turn, compression="tiff_lzw"),
     }
-    values = decoded(files, decode={"a": "rgb", "b": "mask"})
+    options = {"upright": False} if turn == 3 and not tagged else {}
+    values = decoded(files, decode={"a": "rgb", "b": {"mask": options}})
     assert values["b"].tolist() == values["a"][0].tolist() == ids.tolist()
 
 
-def test_unrelated_images_keep_their_own_centre_unless_a_geometry_is_set():
-    wide = np.zeros((8, 32, 3), np.uint8)
-    wide[:, 12:20] = 200
-    values = decoded({"a.png": saved(np.zeros((8, 8, 3), np.uint8)), "b.png": saved(wide)}, resize=8)
-    assert np.unique(values["b.png"]).tolist() == [200]
+@pytest.mark.parametrize("settings", [{}, {"flip": 1}, {"crop": "random", "flip": 0.5}])
+def test_a_photo_of_another_aspect_gets_a_crop_of_its_own(settings):
+    stripes = np.dstack([np.tile(np.arange(32, dtype=np.uint8), (8, 1))] * 3)
+    files = {"a.png": saved(np.zeros((8, 8, 3), np.uint8)), "b.png": saved(stripes)}
+    values = decoded(files, decode={"a.png": "rgb", "b.png": "rgb"}, resize=8, **settings)
+    steps = np.diff(values["b.png"][0, 0].astype(int))
+    assert steps.tolist() == [-1 if values["geometry"].flipped else 1] * 7
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_map_of_another_aspect_is_refused_unless_it_is_said_to_be_stretched(order):
+    columns = np.tile(np.arange(16, dtype=np.uint8), (16, 1))
+    files = {"jpg": saved(picture(16, 32), "JPEG"), "npy": npy(columns)}
+    with pytest.raises(shardmix.ConfigError, match="another aspect") as refusal:
+        decoded(files, decode=dict([("jpg", "rgb"), ("npy", "mask")][::order]), resize=8)
+    assert decoded(files, decode=pasted(refusal), resize=8)["npy"][0].tolist() == list(range(4, 12))
+
+
+@pytest.mark.parametrize(("turn", "shape"), [(2, (4, 6)), (3, (4, 6)), (6, (5, 5))])
+@pytest.mark.parametrize("decode", [{"png": "rgb", "npy": "mask"}, {"png": "rgb", "npy": "depth"}])
+def test_a_map_that_may_or_may_not_be_upright_is_refused_with_a_cure_for_each(tmp_path, turn, shape, decode):
+    ids = np.arange(shape[0] * shape[1], dtype=np.uint8).reshape(shape)
+    photo = saved(as_stored(np.dstack([ids] * 3), turn), turn=turn)
+    with pytest.raises(shardmix.ConfigError, match="EXIF orientation") as refusal:
+        mix_of(tmp_path, [{"png": photo, "npy": npy(ids)}], decode=decode)
+    for mask, cure in [(ids, pasted(refusal)), (as_stored(ids, turn), pasted(refusal, "true", "false"))]:
+        values = decoded({"png": photo, "npy": npy(mask)}, decode=cure)
+        assert values["npy"].squeeze().tolist() == values["png"][0].tolist() == ids.tolist()
+
+
+def test_photos_are_turned_upright_without_a_size_and_an_unrelated_one_is_left_alone():
+    files = {"a.jpg": saved(picture(30, 40), "JPEG", 6), "b.jpg": saved(picture(20, 50), "JPEG")}
+    values = decoded(files, decode=True)
+    assert (values["a.jpg"].shape, values["b.jpg"].shape) == ((3, 40, 30), (3, 20, 50))
+
+
+def test_the_crop_of_plain_resize_is_exactly_where_the_batch_says(tmp_path):
+    ids = np.arange(7 * 12).reshape(7, 12)
+    batch = batch_of(tmp_path, [{"npy": npy(ids)}] * 2, decode={"npy": "mask"}, resize=7)
+    assert (batch["__crop__"].tolist(), batch["__original_size__"].tolist()) == ([[0, 2, 7, 7]] * 2, [[7, 12]] * 2)
+    assert (batch["npy"][0].tolist(), batch["__flipped__"].tolist()) == (ids[:, 2:9].tolist(), [False] * 2)
 
 
 @pytest.mark.parametrize("source", [(256, 256), (480, 640), (1203, 1601)])
@@ -193,7 +233,7 @@ def test_random_crops_in_aspect_buckets_have_about_the_buckets_shape(tmp_path):
         assert 0.72 < stretch.min() <= stretch.max() < 1.38
 
 
-def test_a_flip_needs_no_size_and_the_keys_come_only_with_crop_or_flip(tmp_path):
+def test_a_flip_needs_no_size_and_the_keys_come_only_where_pictures_are_cut(tmp_path):
     plain, flipped = batch_of(tmp_path, PHOTOS, decode=True), batch_of(tmp_path, PHOTOS, flip=1)
     assert torch.equal(flipped["png"], plain["png"].flip(-1))
     assert flipped.keys() - plain.keys() == {"__original_size__", "__crop__", "__flipped__"}

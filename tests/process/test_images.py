@@ -14,7 +14,7 @@ LEAST_PSNR = 30  # dB, as docs/performance.md states
 
 
 def resize(data, size, exact):
-    return decoded({"png": data}, resize=size, exact_resize=exact)["png"]
+    return decoded({"png": data}, decode={"png": "rgb"}, resize=size, exact_resize=exact)["png"]
 
 
 def picture(height, width):
@@ -31,8 +31,13 @@ def picture(height, width):
 def check(image, size, kind, **options):
     file = io.BytesIO()
     image.save(file, kind, **options)
-    upright = ImageOps.exif_transpose(Image.open(file)).convert("RGB")
-    expected = np.asarray(ImageOps.fit(upright, size[::-1], Image.Resampling.BICUBIC)).transpose(2, 0, 1)
+    upright = ImageOps.exif_transpose(Image.open(file)).convert("RGBA")
+    upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+    scale = min(upright.height / size[0], upright.width / size[1])
+    height, width = (max(1, round(side * scale)) for side in size)
+    top, left = (upright.height - height) // 2, (upright.width - width) // 2
+    centre = upright.resize(size[::-1], Image.Resampling.BICUBIC, (left, top, left + width, top + height))
+    expected = np.asarray(centre).transpose(2, 0, 1)
     np.testing.assert_array_equal(resize(file.getvalue(), size, exact=True), expected)
     error = resize(file.getvalue(), size, exact=False) - expected.astype(float)
     assert 10 * np.log10(255**2 / max(np.mean(error**2), 1e-9)) >= LEAST_PSNR

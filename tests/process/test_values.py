@@ -1,4 +1,4 @@
-"""Values arrive as they were stored, or the user is told which field does not."""
+"""Values arrive as they were stored, or are refused."""
 
 import gzip
 import io
@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 
 import shardmix
-from tests.support.data import tar_bytes, warnings_of
-from tests.support.pictures import batch_of, decoded, mix_of, npy, png_chunk, raw_png, saved, shard_of
+from tests.support.data import warnings_of
+from tests.support.pictures import batch_of, decoded, mix_of, npy, pasted, png_chunk, raw_png, saved, shard_of
 
 pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error::shardmix.ShardmixWarning")]
 
@@ -73,8 +73,8 @@ def test_depth_that_was_saved_with_its_channels_first():
     assert decoded({"npy": npy(np.zeros((1, 64, 80)))}, decode={"npy": "depth"})["npy"].shape == (1, 64, 80)
 
 
-def test_dark_16_bit_images_are_scaled_like_bright_ones_under_resize():
-    assert decoded({"png": saved(np.full((4, 4), 200, np.uint16))}, resize=4)["png"].max() == 0
+def test_dark_16_bit_photos_are_scaled_like_bright_ones():
+    assert decoded({"png": saved(np.full((4, 4), 200, np.uint16))}, decode={"png": "rgb"})["png"].max() == 0
 
 
 def test_depth_keeps_holes():
@@ -102,42 +102,6 @@ def test_what_is_no_mask_is_refused(data, message):
         decoded({"x": data}, decode={"x": "mask"})
 
 
-def animated():
-    return saved(PHOTO, "WEBP", save_all=True, append_images=[Image.fromarray(~PHOTO)])
-
-
-LOSSY = {
-    "16 bits": ({"png": saved(DEEP)}, {"decode": True}, "kind depth"),
-    "16 bits, resized": ({"png": saved(DEEP)}, {"resize": 8}, "kind depth"),
-    "16-bit colours": ({"png": deep_png(3, 2)[0]}, {"decode": True}, "kind depth"),
-    "32 bits": ({"tif": saved(DEEP.astype(np.int32), "TIFF")}, {"decode": True}, "kind depth"),
-    "floats": ({"tif": saved(IDS / np.float32(4), "TIFF")}, {"decode": True}, "kind depth"),
-    "palette": ({"png": saved(with_palette(IDS))}, {"decode": True}, "kind mask"),
-    "grey ids": ({"png": saved(IDS)}, {"resize": 8}, "kind mask"),
-    "grey beside a photo": ({"jpg": saved(PHOTO, "JPEG"), "png": saved(PHOTO[..., 0])}, {"resize": 8}, "kind mask"),
-    "alpha": ({"png": saved(np.dstack([PHOTO, PHOTO[..., 0]]))}, {"decode": True}, "background: white"),
-    "frames": ({"webp": animated()}, {"decode": True}, "use a function"),
-    "array": ({"png": saved(PHOTO), "npy": npy(PHOTO[..., 0])}, {"decode": True, "flip": 1}, "not cropped"),
-    "large ids": ({"npy": npy(np.array([[2**24 + 1]]))}, {"decode": {"npy": "depth"}}, "float32 cannot"),
-    "no decoder": ({"wav": b"x"}, {"decode": ["wav"]}, "stays bytes"),
-}
-
-
-@pytest.mark.parametrize("name", LOSSY)
-def test_a_loss_is_warned_of_once_with_its_cure(tmp_path, name):
-    files, settings, cure = LOSSY[name]
-    loader = shardmix.Loader(mix_of(tmp_path, [files] * 4, batch_size=2, **settings))
-    [warning] = warnings_of(lambda: [list(loader), list(loader)])
-    assert cure in warning
-    assert f"subset 'd', the field {list(files)[-1]!r}" in warning
-
-
-def test_workers_warn_once_together_and_another_mix_warns_again(tmp_path):
-    for _ in range(2):
-        loader = shardmix.Loader(mix_of(tmp_path, [{"png": saved(DEEP)}] * 4, batch_size=1, decode=True), num_workers=2)
-        assert len(warnings_of(lambda loader=loader: list(loader))) == 1
-
-
 @pytest.mark.parametrize(
     "files",
     [{"png": saved(PHOTO)}, {"png": saved(PHOTO[..., 0])}, {"png": saved(Image.fromarray(PHOTO).convert("RGBA"))}],
@@ -146,17 +110,47 @@ def test_ordinary_images_give_no_warning(tmp_path, files):
     assert batch_of(tmp_path, [files], resize=8)["png"].shape == (1, 3, 8, 8)
 
 
-def test_wide_ranges_are_scaled_and_small_values_stay():
-    for data in (saved(DEEP), saved(DEEP.astype(np.int32), "TIFF")):
-        assert decoded({"png": data}, decode=True)["png"][0].tolist() == (DEEP >> 8).tolist()
-    assert decoded({"png": saved(IDS.astype(np.uint16))}, decode=True)["png"][0].tolist() == IDS.tolist()
+@pytest.mark.parametrize(
+    "data", [saved(DEEP), saved(DEEP.astype(np.int32), "TIFF"), saved((DEEP >> 8) / np.float32(255), "TIFF"), npy(DEEP)]
+)
+def test_a_deep_photo_is_scaled_by_a_fixed_factor(data):
+    assert decoded({"x": data}, decode={"x": "rgb"})["x"][0].tolist() == (DEEP >> 8).tolist()
 
 
-@pytest.mark.parametrize("background", ["white", "#FFFFFF", [255, 255, 255]])
-def test_transparent_pixels_are_blended_over_the_background(tmp_path, background):
+@pytest.mark.parametrize(
+    ("data", "kind", "cure"),
+    [
+        (saved(DEEP.astype(np.float32), "TIFF"), "rgb", "depth"),
+        (saved(DEEP.astype(np.int32) * 4, "TIFF"), "rgb", "depth"),
+        (npy(np.array([[2**24 + 1]])), "depth", "mask"),
+        (saved(IDS, "TIFF", save_all=True, append_images=[Image.fromarray(IDS)]), "mask", None),
+    ],
+    ids=["floats", "32 bits", "large ids", "pages"],
+)
+def test_what_a_kind_cannot_hold_is_refused(data, kind, cure):
+    with pytest.raises(shardmix.ConfigError) as refusal:
+        decoded({"x": data}, decode={"x": kind})
+    assert pasted(refusal) == {"x": cure or {kind: {"read": "module:function"}}}
+
+
+BLENDED, DROPPED = [[255, 255, 255], [0, 100, 0], [127, 127, 127]], [[0, 0, 0], [0, 100, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "colours"),
+    [
+        ("auto", BLENDED),
+        ("rgb", BLENDED),
+        ({"rgb": {"background": "#FFFFFF"}}, BLENDED),
+        ({"rgb": {"background": [0, 0, 200]}}, [[0, 0, 200], [0, 100, 0], [0, 0, 100]]),
+        ({"rgb": {"background": "none"}}, DROPPED),
+        ({"rgb": {"background": None}}, DROPPED),
+    ],
+)
+def test_transparent_pixels_are_blended_over_the_background(tmp_path, kind, colours):
     pixels = np.array([[[0, 0, 0, 0], [0, 100, 0, 255], [0, 0, 0, 128]]], np.uint8)
-    batch = batch_of(tmp_path, [{"png": saved(pixels)}], decode={"png": {"rgb": {"background": background}}})
-    assert batch["png"][0, :, 0].T.tolist() == [[255, 255, 255], [0, 100, 0], [127, 127, 127]]
+    batch = batch_of(tmp_path, [{"png": saved(pixels)}], decode={"png": kind})
+    assert batch["png"][0, :, 0].T.tolist() == colours
 
 
 def with_segment(jpeg, marker, content):
@@ -226,26 +220,3 @@ def test_a_picked_field_that_a_sample_lacks(tmp_path, decode):
     with pytest.warns(shardmix.ShardmixWarning, match="lacks the field 'label'"):
         batch = batch_of(tmp_path, samples, **settings, on_error="substitute")
     assert (batch["__substituted__"].tolist(), None in list(batch["label"])) == ([0, 1, 0, 1], False)
-
-
-@pytest.mark.parametrize("counted", [False, True])
-@pytest.mark.parametrize(
-    ("names", "merged"),
-    [
-        ("img.001.jpg img.002.jpg", True),
-        ("a.1.jpg a.1.txt a.2.jpg a.2.txt b.1.jpg b.1.txt b.2.jpg b.2.txt", True),
-        ("0.jpg St.Louis.jpg St.Paul.jpg", True),
-        (" ".join(f"{pet}.{n}.jpg" for pet in ("cat", "dog") for n in range(30)), True),
-        (" ".join(f"{key}.cam{n}.{kind}" for key in "ab" for n in range(2) for kind in ("jpg", "json")), False),
-        ("a.left.jpg a.right.jpg b.left.jpg b.right.jpg", False),
-        ("a.0.jpg a.1.jpg b.0.jpg b.1.jpg", False),
-        ("a.jpg a.depth.png a.seg.png", False),
-        ("a.depth.png a.seg.png", False),
-    ],
-)
-def test_keys_with_dots_that_merge_samples(tmp_path, names, merged, counted):
-    (tmp_path / "d.tar").write_bytes(tar_bytes([(name, b"x") for name in names.split()]))
-    count = len({name.partition(".")[0] for name in names.split()}) if counted else None
-    subsets = {"d": shardmix.Subset(tmp_path / "d.tar", samples_per_shard=count)}
-    warnings = warnings_of(lambda: shardmix.Mixer(subsets, stop="once"))
-    assert ["ends at the first dot" in warning for warning in warnings] == [True] * merged

@@ -11,7 +11,9 @@ from PIL import Image
 import shardmix
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
+from shardmix.config.text import parse
 from shardmix.process.sample_decoder import SampleDecoder
+from shardmix.process.settling import FirstSample, Settler
 from shardmix.read.fields import Column
 from tests.support.data import tar_bytes
 
@@ -75,13 +77,20 @@ def video_file(frames, container="mp4", codec="libx264", fps=10, rotation=0, **o
     return file.getvalue()
 
 
-def decoded(files, key=0, losses=None, **settings):
-    """One sample's values, without a mix. The warnings of its fields are added to `losses`."""
-    own = checked(Settings, {"subsets": {"d": "d.tar"}, **settings})
-    losses = [] if losses is None else losses
-    decoder = SampleDecoder(own, "d", False, lambda column, loss: losses.append(f"{column.name}: {loss}"), {})
-    values, geometries = decoder.decode({Column(name, name): data for name, data in files.items()}, own.resize, key)
-    return values | {"geometry": next(iter(geometries.values()), None)}
+def decoded(files, key=0, **settings):
+    """One sample's values, without a mix. Its kinds are settled from this sample alone."""
+    config = checked(Settings, {"subsets": {"d": "d.tar"}, **settings})
+    stored = {Column(name, name): data for name, data in files.items()}
+    settled = Settler(config, "d").settle([FirstSample(stored, is_exact=False)])
+    decoder = SampleDecoder(config, "d", settled, evaluation=False)
+    values, geometry = decoder.decode(stored, config.resize, key, lambda picture, pixels: pixels)
+    return values | {"geometry": geometry}
+
+
+def pasted(refusal, old="", new=""):
+    """The setting in the line that a caught refusal ends with, perhaps with one word exchanged."""
+    line = "decode: " + str(refusal.value).rpartition("decode: ")[2].replace(old, new)
+    return parse(line.encode(), ".yaml")["decode"]
 
 
 def shard_of(folder, samples, name="d.tar"):

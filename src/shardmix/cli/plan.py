@@ -40,7 +40,7 @@ def command(
     ] = None,
     adapt: Annotated[bool, typer.Option("--adapt", help="Load --state as adapt=True does.")] = False,
 ) -> None:
-    """Show shares, epoch length, coverage, repeats and warnings, without reading a sample.
+    """Show shares, epoch length, coverage, repeats and warnings, and the kinds that the first samples settle.
 
     For --step, give a --state, or else the --world-size and --workers that the training run first started with.
     """
@@ -50,7 +50,7 @@ def command(
     from shardmix.mixture.opening import load_settings
     from shardmix.mixture.stream_state import NewRun
     from shardmix.report.epoch import report
-    from shardmix.report.field_names import check_fields
+    from shardmix.report.field_names import examine_fields
     from shardmix.report.tracing import step_samples
 
     if step is not None and plot:
@@ -64,8 +64,7 @@ def command(
     with warnings.catch_warnings():
         if step is None:  # the report says it
             warnings.filterwarnings("ignore", f".* {LACKING} ", ShardmixWarning)
-        mixture = Mixture.open(load_settings(config))
-    check_fields(mixture)
+        mixture = Mixture.open(load_settings(config), examine_fields)
     cursor = Cursor(NewRun(mixture, epoch))
     if saved:
         try:

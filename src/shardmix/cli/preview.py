@@ -40,7 +40,7 @@ class _Card:
         self.subset, self.key = _first(subset), _first(key)
         values = {k: v[row] for k, v in batch.items() if not k.startswith("__") and hasattr(v, "__getitem__")}
         in_order = sorted(values, key=lambda name: getattr(values[name], "dtype", torch.uint8) != torch.uint8)
-        drawn = {name: picture for name in in_order if (picture := as_picture(values[name])) is not None}
+        drawn = {name: picture for name in in_order if (picture := as_picture(_first_file(values[name]))) is not None}
         self.pictures = dict(list(drawn.items())[:PICTURES])
         self.others = {name: value for name, value in values.items() if name not in drawn}
         self.width = TILE * max(1, len(self.pictures))
@@ -114,6 +114,11 @@ class ContactSheet:
 def _first(value: Any) -> str:
     """A packed row has a list in place of a name."""
     return "".join(value[:1]) if isinstance(value, list) else value
+
+
+def _first_file(value: Any) -> Any:
+    """A list of files is shown by its first."""
+    return value[0] if isinstance(value, list) and value else value
 
 
 def _tile(picture: Image.Image) -> Image.Image:

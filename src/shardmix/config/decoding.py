@@ -6,13 +6,22 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from shardmix.config.model import Model
-from shardmix.config.values import Count, Function, Positive, Real, Whole, named, switch, word
+from shardmix.config.values import Count, Function, Positive, Real, Whole, Word, named, switch, word
 from shardmix.util.text import printable, suggest
 
-KindName = Literal["auto", "rgb", "mask", "depth", "audio", "video", "bytes"]
+KindName = Literal["auto", "rgb", "mask", "depth", "flow", "normals", "array", "audio", "video", "bytes"]
 CropName = Literal["center", "random", "random_resized"]
 ALL_FIELDS = "*"
-KIND_OPTIONS = {"rgb": ("background",), "audio": ("rate", "mono"), "video": ("frames", "fps")}
+MAP_KINDS = ("mask", "depth", "flow", "normals")  # their numbers describe a photo, pixel by pixel
+PICTURE_KINDS = ("rgb", *MAP_KINDS, "video")
+_PICTURE_OPTIONS = ("read", "axes", "upright", "stretched")
+KIND_OPTIONS = {
+    "rgb": ("background", *_PICTURE_OPTIONS),
+    **dict.fromkeys(MAP_KINDS, _PICTURE_OPTIONS),
+    "array": ("read",),
+    "audio": ("rate", "mono"),
+    "video": ("frames", "fps", *_PICTURE_OPTIONS),
+}
 CROP_OPTIONS = {"random_resized": ("scale", "ratio")}
 
 
@@ -41,12 +50,16 @@ def _with_options(value: Any, what: str, names: Any, options: Mapping[str, tuple
 def _colour(value: Any) -> Any:
     from PIL import ImageColor
 
-    return ImageColor.getrgb(value.strip()) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return None if word(value) == "none" else ImageColor.getrgb(value.strip())
 
 
 _Channel = Annotated[Whole, Field(le=255)]
 Colour = Annotated[
-    tuple[_Channel, _Channel, _Channel], BeforeValidator(_colour), WithJsonSchema({"type": ["string", "array"]})
+    tuple[_Channel, _Channel, _Channel] | None,
+    BeforeValidator(_colour),
+    WithJsonSchema({"type": ["string", "array", "null"]}),
 ]
 
 
@@ -55,8 +68,16 @@ class Kind(Model):
 
     name: KindName | Literal["function"]
     function: Function | None = None
-    background: Colour | None = None
-    """The colour that transparent pixels are blended over."""
+    read: Function | None = None
+    """A function that makes an array of the bytes. The kind gives that array its geometry."""
+    axes: Annotated[Literal["chw", "hwc"], Word] | None = None
+    """Whether an array has its channels first or last. It also says that the channels of depth are no vectors."""
+    upright: bool | None = None
+    """Beside a photo with an EXIF turn: true if this was saved upright, and false if it lies as the photo is stored."""
+    stretched: bool = False
+    """True if this covers the same scene as the sample's photo, although it was saved with another aspect ratio."""
+    background: Colour = (255, 255, 255)
+    """The colour that transparent pixels are blended over, or none to drop alpha."""
     rate: Annotated[Count, Field(le=2**20)] | None = None
     """Resample to so many samples per second."""
     mono: bool = True
@@ -74,7 +95,37 @@ class Kind(Model):
             return {"name": "auto" if value else "bytes"}
         if callable(value) or (isinstance(value, str) and ":" in value):
             return {"name": "function", "function": value}
-        return _with_options(value, "kind", KindName, KIND_OPTIONS)
+        options = _with_options(value, "kind", KindName, KIND_OPTIONS)
+        if options.get("background", "") is None:  # other settings take None for their default
+            options["background"] = "none"
+        return options
+
+    @model_validator(mode="after")
+    def _frames_come_from_a_file(self) -> Self:
+        if self.read and (self.frames or self.fps):
+            raise ValueError("frames and fps cannot go with read. Choose the frames in the function")
+        return self
+
+    def changed(self, **options: Any) -> "Kind":
+        """Return a copy with another name or other options, which are not validated."""
+        return self.model_copy(update=options)
+
+    def __str__(self) -> str:
+        """Return the kind as a config writes it."""
+        if self.function:
+            return _written(self.function)
+        given = [option for option in KIND_OPTIONS.get(self.name, ()) if option in self.model_fields_set]
+        options = ", ".join(f"{option}: {_written(getattr(self, option))}" for option in given)
+        return f"{{{self.name}: {{{options}}}}}" if options else self.name
+
+
+def _written(value: Any) -> str:
+    """Return an option's value as YAML."""
+    if callable(value):
+        return f'"{getattr(value, "__module__", "module")}:{getattr(value, "__qualname__", "function")}"'
+    if isinstance(value, tuple):
+        return str(list(value))
+    return str(value).lower()
 
 
 def _rising(bounds: tuple[float, float]) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """The subsets that are drawn from, after selections and splits, with their shares at every stage."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardmix.catalog.catalog import Catalog
@@ -41,18 +41,20 @@ class Mixture:
         shares, self.weights_by_size = zip(*(_shares(settings, weighted, weights) for weights in stages))
         names = sorted(name for name in by_name if name in overrides.paused or any(own.get(name) for own in shares))
         first, *later = (rounded_shares([stage.get(name, 0) for name in names]) for stage in shares)
-        schedule = [(stage.step, stage.ramp, target) for stage, target in zip(settings.schedule, later)]
+        schedule = [(*time, target) for time, target in zip(overrides.stage_times(settings), later)]
         self.asked = first  # the shares that the first weights ask for
         self.subsets = [by_name[name] for name in names]
         self.catalogs = list(dict.fromkeys(subset.catalog for subset in self.subsets))
         self.changes_samples = _changes_samples(settings, self.subsets)
         self.delivers_bytes = not (self.changes_samples or settings.collate)  # with the fields just as they are stored
         self.spec = PlanSpec(rules_of(settings, overrides), self.subsets, first, schedule)
+        if opener.examine:
+            opener.examine(self)
 
     @classmethod
-    def open(cls, settings: Settings) -> "Mixture":
-        """Find, count and select the data that some settings name."""
-        mixture = cls(SubsetOpener(settings), Overrides())
+    def open(cls, settings: Settings, examine: Callable[["Mixture"], None] | None = None) -> "Mixture":
+        """Find, count and select the data that some settings name. `SubsetOpener` says what `examine` is for."""
+        mixture = cls(SubsetOpener(settings, examine), Overrides())
         mixture.opener.configured = mixture.shown_names
         return mixture
 

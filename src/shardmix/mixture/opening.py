@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from cachetools import LRUCache
@@ -11,6 +11,7 @@ from cachetools import LRUCache
 from shardmix.catalog.by_length import arranged
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.catalog.finder import ManifestCache
+from shardmix.catalog.first_picture import sized_by_first_picture
 from shardmix.catalog.lengths import Lengths, LengthSource
 from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selection import SampleList, Selection, select
@@ -19,6 +20,7 @@ from shardmix.config import files
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
 from shardmix.formats.registry import is_shard
+from shardmix.mixture.settled import SettledFields
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.shared_memory import SharedPickle, starting_a_process
@@ -42,10 +44,15 @@ def config_path(path: str | os.PathLike[str]) -> str:
 
 
 class SubsetOpener:
-    """Makes catalogs and selections, and keeps them for all mixtures of the same settings."""
+    """Makes catalogs and selections, and keeps them for all mixtures of the same settings.
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    `examine` is called with each new mixture. It looks at the first samples of subsets that are not yet `settled`,
+    which takes the decoders of a higher layer. A mixture that is only planned can do without it.
+    """
+
+    def __init__(self, settings: Settings, examine: Callable[[Any], None] | None = None) -> None:
+        self.settings, self.examine = settings, examine
+        self.settled: dict[str, SettledFields] = {}  # by subset
         self.id = uuid.uuid4().hex  # tells this mix's warnings from those of others, also in its workers
         self.traffic: Counter[str] = Counter()  # the remote reads that opening took
         self.configured: list[str] = []  # the subsets of the mixture that has no overrides
@@ -58,10 +65,12 @@ class SubsetOpener:
         opened: Any = self._catalogs, self._selections
         if starting_a_process():
             opened = self._shared = self._shared or SharedPickle(opened)
-        return self.settings, self.id, self.traffic, self.configured, self.tokenizer, opened
+        examined = self.examine, self.settled
+        return self.settings, self.id, self.traffic, self.configured, self.tokenizer, examined, opened
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.settings, self.id, self.traffic, self.configured, self.tokenizer, opened = state
+        self.settings, self.id, self.traffic, self.configured, self.tokenizer, examined, opened = state
+        self.examine, self.settled = examined
         self._catalogs, self._selections = opened.load() if isinstance(opened, SharedPickle) else opened
         self._shared = None
 
@@ -83,6 +92,9 @@ class SubsetOpener:
             selections = self._selections.setdefault(name, LRUCache(_KEPT_SELECTIONS))
             if listed not in selections:
                 catalog = self._catalogs[name]
+                subset = sized_by_first_picture(
+                    self.settings, name, catalog.format, catalog.url(catalog.first_shard), storage
+                )
                 selection = select(catalog, subset, listed, storage)
                 if (lengths := self.lengths_of(catalog, storage)) and catalog.starts[-1]:
                     selection = arranged(catalog, selection, lengths, self.settings, storage)

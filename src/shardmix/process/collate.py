@@ -22,7 +22,7 @@ class PictureRows:
     def __init__(self, count: int) -> None:
         self._count = count
         self._arrays: dict[str, NDArray[Any]] = {}
-        self._given: dict[str, list[torch.Tensor | None]] = {}
+        self._given: dict[str, list[Any]] = {}  # the view of each row that its sample got
         self.stills: dict[str, int] = {}  # the fields whose first axis is not time, each with its number of axes
 
     def put(self, name: str, row: int, pixels: NDArray[Any]) -> torch.Tensor:
@@ -38,6 +38,15 @@ class PictureRows:
         tensor = self._given[name][row] = torch.from_numpy(place)
         return tensor
 
+    def put_numbers(self, name: str, row: int, numbers: Sequence[int]) -> NDArray[np.int64]:
+        """Write a few integers into their row. That is several times quicker than stacking them."""
+        if name not in self._arrays:
+            self._arrays[name] = np.empty((self._count, len(numbers)), np.int64)
+            self._given[name] = [None] * self._count
+        place = self._given[name][row] = self._arrays[name][row]
+        place[:] = numbers
+        return place
+
     def collate(self, samples: Sequence[Sample]) -> dict[str, Any]:
         """As `collate`. A field whose values are all still in their rows is there already."""
         columns = columns_of(samples)
@@ -49,9 +58,14 @@ class PictureRows:
     def _untouched(self, name: str, values: list[Any]) -> bool:
         shape = self._arrays[name].shape[1:]
         return all(
-            given is not None and value is given and value.shape == shape and value.is_contiguous()
+            given is not None and value is given and value.shape == shape and _is_in_order(value)
             for value, given in zip(values, self._given[name])
         )
+
+
+def _is_in_order(value: torch.Tensor | NDArray[Any]) -> bool:
+    """A transform may transpose a tensor in place, which it cannot do to an array."""
+    return isinstance(value, np.ndarray) or value.is_contiguous()
 
 
 def collate(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

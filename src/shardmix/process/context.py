@@ -13,11 +13,11 @@ class DecodeContext(NamedTuple):
 
     kind: Kind
     limits: Limits
-    resized: bool  # whether its subset's pictures are brought to a size
     exact_resize: bool
     pads: bool  # whether arrays of unequal length are padded, and arrive with their lengths
-    warn: Callable[[str], None]  # says what was lost and names the cure. The user sees each text once
-    seen: dict[str, Any]  # to compare a sample with earlier ones. All fields with one name in the batch share it
+    flips: bool  # whether its subset's pictures may be flipped
+    warn: Callable[[str], None] = lambda loss: None
+    seen: dict[str, Any] = {}
 
     def check_pixels(self, height: int, width: int) -> None:
         if height * width > self.limits.image_pixels:
@@ -30,5 +30,6 @@ class DecodeContext(NamedTuple):
             )
 
 
-# From a field's bytes to its value, or to a `Picture` that waits for its sample's geometry. It may raise anything.
-Decoder: TypeAlias = Callable[[bytes, DecodeContext], Any]
+# From a field's bytes, or from an array that was made of them, to its value or to a `Picture` that waits for its
+# sample's geometry. It raises a `Doubt` where a setting has to decide, and may raise anything else for damage.
+Decoder: TypeAlias = Callable[[Any, DecodeContext], Any]

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardmix.errors import DataError, ShardmixError
 from shardmix.process.collate import PictureRows, Sample
+from shardmix.process.framing import FieldPicture
 from shardmix.process.geometry import Geometry
-from shardmix.process.sample_decoder import SampleDecoder, describe_field
-from shardmix.read.fields import Column
-from shardmix.read.reader import NULL, RawBatch
+from shardmix.process.sample_decoder import SampleDecoder
+from shardmix.read.reader import NULL, RawBatch, has_marker
 from shardmix.read.shards import ShardTable
 from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
-
-GEOMETRY_FIELDS = ("__original_size__", "__crop__", "__flipped__")
 
 
 class Decoding:
@@ -26,10 +25,10 @@ class Decoding:
     def __init__(self, shards: ShardTable) -> None:
         mixture = shards.mixture
         self._shards, self._catalog_of = shards, shards.catalog_of.tolist()
-        self._reports_geometry = any(subset.sample_settings.sets_geometry for subset in mixture.subsets)
+        each = [subset.sample_settings for subset in mixture.subsets]
+        self._reports_geometry = bool(mixture.settings.scales) or any(one.resize or one.sets_geometry for one in each)
         self._picks_fields = any(picker.choices for picker in shards.pickers)
         self._decoders: dict[int, SampleDecoder] = {}  # by catalog
-        self._seen: dict[str, dict[str, Any]] = {}
 
     def samples(self, raw: RawBatch, key: int, rows: PictureRows | None = None) -> list[Sample]:
         """A sample for each row. Those that cannot be decoded are added to the batch's failures.
@@ -46,31 +45,23 @@ class Decoding:
                 continue
             stored = {column: values[row] for column, values in raw.columns.items() if values[row] is not None}
             size = raw.scale.size if raw.scale else self._shards.subsets[subset].shown_as(raw.sample[row]).resize
+            place = functools.partial(_placed, rows, row)
             try:
-                values, geometries = self._decoder(catalog).decode(stored, size, key << 32 | row)
+                values, geometry = self._decoder(catalog).decode(stored, size, key << 32 | row, place)
             except ShardmixError as error:
                 raw.failures[row] = type(error)(f"{describe_sample(sample)}: {error}")
                 continue
-            for name in geometries:
-                pixels = values[name]
-                values[name] = rows.put(name, row, pixels) if rows else torch.from_numpy(pixels.copy())
             sample |= values
             if self._reports_geometry:
-                sample |= _geometry_fields(next(iter(geometries.values()), None))
+                _add_geometry(sample, geometry, rows, row)
         return samples
 
     def _decoder(self, catalog: int) -> SampleDecoder:
         if catalog not in self._decoders:
             mixture, name = self._shards.mixture, self._shards.catalogs[catalog].name
-            warn = functools.partial(self._warn_of_loss, name)
-            self._decoders[catalog] = SampleDecoder(
-                mixture.settings, name, mixture.spec.stop.each_once, warn, self._seen
-            )
+            settled = mixture.opener.settled.get(name, {})
+            self._decoders[catalog] = SampleDecoder(mixture.settings, name, settled, mixture.spec.stop.each_once)
         return self._decoders[catalog]
-
-    def _warn_of_loss(self, subset: str, column: Column, loss: str) -> None:
-        message = f"subset {printable(subset)!r}, {describe_field(column)}: {loss}"
-        self._shards.warn(message, f"{message}. A kind is set by decode: {{{printable(column.name)}: KIND}}")
 
     def undecoded(self, raw: RawBatch) -> dict[str, list[Any]]:
         """The same values by field, for a batch that stays bytes. No dict is made for each sample then."""
@@ -90,7 +81,7 @@ class Decoding:
         for catalog in set(catalogs.tolist()):
             for name in shards.pickers[catalog].required:
                 values = columns.get(name)
-                if values is None or None in values:
+                if values is None or has_marker(values, None):
                     for row in np.flatnonzero(catalogs == catalog).tolist():
                         if row not in raw.failures and (values is None or values[row] is None):
                             missing[row].append(name)
@@ -116,7 +107,7 @@ def origin_of(raw: RawBatch, row: int) -> Sample:
 def _by_name(raw: RawBatch) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {}
     for column, values in raw.columns.items():
-        if column.of_row and NULL in values:
+        if column.of_row and has_marker(values, NULL):
             values = [None if value is NULL else value for value in values]
         if column.name in columns:  # some rows have it from another field
             values = [known if new is None else new for known, new in zip(columns[column.name], values)]
@@ -124,11 +115,17 @@ def _by_name(raw: RawBatch) -> dict[str, list[Any]]:
     return columns
 
 
-def _geometry_fields(first: Geometry | None) -> Sample:
-    """What the batch says of a sample's first picture. Zeros for a sample that has none."""
+def _placed(rows: PictureRows | None, row: int, field: FieldPicture, pixels: NDArray[Any]) -> torch.Tensor:
+    """Copy a picture into its batch. One of a list of files, or of a batch that is not collated, stands alone."""
+    return rows.put(field.column.name, row, pixels) if rows and not field.place else torch.from_numpy(pixels.copy())
+
+
+def _add_geometry(sample: Sample, first: Geometry | None, rows: PictureRows | None, row: int) -> None:
+    """Say what was done to a sample's first picture. A sample that has none gets zeros."""
     size, box, flipped = (first.upright, first.box, first.flipped) if first else ((0, 0), (0, 0, 0, 0), False)
-    arrays = np.array(size), np.array([round(side) for side in box])
-    return dict(zip(GEOMETRY_FIELDS, (*arrays, flipped)))
+    for name, numbers in (("__original_size__", size), ("__crop__", tuple(map(round, box)))):
+        sample[name] = rows.put_numbers(name, row, numbers) if rows else np.array(numbers)
+    sample["__flipped__"] = flipped
 
 
 def describe_sample(sample: Sample) -> str:

@@ -1,149 +1,127 @@
-"""The kinds `mask` and `depth`: pictures whose stored numbers must arrive as they are."""
+"""The kinds `mask`, `depth`, `flow` and `normals`: maps, whose numbers are taken from the nearest pixel."""
 
 import functools
-import io
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, TiffImagePlugin
 
-from shardmix.catalog.images import comes_upright, open_image, orientation, without_metadata
+from shardmix.catalog.images import comes_upright, orientation
 from shardmix.errors import DataError
-from shardmix.process import images
+from shardmix.process import arrays, image_files
+from shardmix.process.arrays import WaitingArray
 from shardmix.process.context import DecodeContext
+from shardmix.process.doubts import Doubt
 from shardmix.process.geometry import Geometry, Picture
+from shardmix.process.image_files import Values
 from shardmix.process.resampling import nearest
-from shardmix.util.npy import is_npy
-
-Values = NDArray[Any]
-
-_STRETCHED = {"L;2": 85, "L;4": 17}  # Pillow spreads greys of few bits over 0 to 255
-_JPEG2000_SIZES = b"\xff\x4f\xff\x51"  # starts the header that has the bits of each channel
 
 
-def mask(data: bytes, context: DecodeContext) -> Picture:
-    return _picture(data, context, _one_channel, lambda ids: ids.astype(np.int64))
+def map_of(source: Any, context: DecodeContext) -> Picture | WaitingArray:
+    """Open an image file or an array as one of the four kinds."""
+
+    def of_array(values: Values) -> Picture:
+        _check_channels(len(values), context)
+        return Picture(values.shape[1:], None, functools.partial(_cut, lambda: values, context))
+
+    if not arrays.is_image_file(source):
+        return arrays.picture_of(source, context, of_array)
+    image = image_files.opened(source, context)
+    image_files.refuse_inexact(image, source)
+    arrays.refuse_more_frames(image, source, context)
+    _check_channels(image_files.count_channels(image), context)
+
+    def read() -> Values:
+        values = image_files.stored_values(image, source)
+        return values[None] if values.ndim == 2 else values.transpose(2, 0, 1)
+
+    cut = functools.partial(_cut, read, context)
+    return Picture((image.height, image.width), orientation(image), cut, comes_upright(image), source)
 
 
-def depth(data: bytes, context: DecodeContext) -> Picture:
-    def in_float32(values: Values) -> Values:
-        with np.errstate(over="ignore", invalid="ignore"):
-            result = values.astype(np.float32)
-            if values.dtype.kind == "f":
-                changed = values.itemsize > 4 and (np.isinf(result) != np.isinf(values)).any()
-            else:
-                changed = values.itemsize > 2 and (result.astype(values.dtype) != values).any()
-        if changed:
-            context.warn("float32 cannot hold its values. For ids use the kind mask, and otherwise a function")
-        return result
-
-    return _picture(data, context, lambda values: values, in_float32)
-
-
-def _picture(
-    data: bytes, context: DecodeContext, check: Callable[[Values], Values], convert: Callable[[Values], Values]
-) -> Picture:
-    """`check` gets all stored values as [C, H, W], and `convert` only those that the geometry keeps."""
-
-    def cut(read: Callable[[], Values], geometry: Geometry) -> Values:
-        return convert(nearest(check(read()), geometry))
-
-    if is_npy(data):
-        array = _from_npy(data)
-        return Picture(array.shape[1:], None, functools.partial(cut, lambda: array))
-    image = images.opened(data, context)
-    if problem := _altered_by_pillow(image, data):
-        raise DataError(
-            f"its values cannot be read exactly, as it is a {image.format} file {problem}. Save it as PNG or npy"
+def _check_channels(channels: int, context: DecodeContext) -> None:
+    kind = context.kind
+    if kind.name == "depth" and context.flips:
+        _refuse_possible_vectors(channels, context, "flip")
+    if (kind.name == "flow" and channels != 2) or (kind.name == "normals" and channels not in (3, 4)):
+        raise Doubt(
+            f"has {channels} channels, and the kind {kind.name} has {2 if kind.name == 'flow' else 3}",
+            kind.changed(read='"module:function"'),
+            "Name a function that makes the vectors of its bytes",
         )
-    if getattr(image, "is_animated", False) and image.format != "MPO":
-        context.warn("it has several pages or frames, and only the first is used. For all, use a function")
-    cut_image = functools.partial(cut, lambda: _from_image(image, data))
-    return Picture((image.height, image.width), orientation(image), cut_image, comes_upright=comes_upright(image))
 
 
-def _from_npy(data: bytes) -> Values:
-    array = np.load(io.BytesIO(data), allow_pickle=False)
-    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf":
-        raise DataError(f"it is an array {list(array.shape)} of {array.dtype}, and not [H, W] or [H, W, C] of numbers")
-    has_channels_first = array.ndim == 3 and len(array) <= 4 and array.shape[2] > 16  # no picture is so flat and deep
-    return array if has_channels_first else _channels_first(array)
-
-
-def _altered_by_pillow(image: Image.Image, data: bytes) -> str | None:
-    """What it is about a file that Pillow would give other numbers for, with no way back."""
-    bands = len(image.getbands())
-    if image.format == "JPEG2000":
-        bits = data[data.index(_JPEG2000_SIZES) + 42] + 1
-        return None if bits == 8 or (bits, bands) == (16, 1) else f"with {bands} x {bits} bits"
-    if image.format != "TIFF":
-        return "with colours of 16 bits" if image.format != "PNG" and images.has_16_bit_colours(image) else None
-    tags = getattr(image, "tag_v2", {})
-    if tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1) != bands:
-        return "with extra bands"
-    if (
-        bands > 1
-        and tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2
-        and max(tags[TiffImagePlugin.BITSPERSAMPLE]) > 8
-    ):
-        return "with planes of 16 bits"
-    if data.startswith(b"MM") and image.mode in ("I", "F") and tags.get(TiffImagePlugin.COMPRESSION, 1) != 1:
-        return "that is compressed and big-endian"
-    return None
-
-
-def _channels_first(array: Values) -> Values:
-    return array[None] if array.ndim == 2 else array.transpose(2, 0, 1)
-
-
-def _from_image(image: Image.Image, data: bytes) -> Values:
-    """The numbers in the file. Pillow means to show them, and so changes those of some formats."""
-    if images.has_16_bit_colours(image):
-        return _channels_first(_16_bit_colours(image, data))
-    layout, highest = images.stored_layout(image), images.highest_value(image)
-    tags = getattr(image, "tag_v2", {})
-    signed, inverted = (
-        tags.get(TiffImagePlugin.SAMPLEFORMAT) == (2,),
-        tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0,
+def _refuse_possible_vectors(channels: int, context: DecodeContext, change: str) -> None:
+    kind = context.kind
+    if channels not in (2, 3) or kind.axes:
+        return
+    vectors = "flow" if channels == 2 else "normals"
+    raise Doubt(
+        f"has {channels} channels, which may be vectors that a {change} has to change",
+        kind.changed(name=vectors),
+        f"If they are no {vectors}, write {kind.changed(axes='hwc')}, or chw for an array with its channels first. "
+        "For a photo, write rgb",
     )
-    values = np.asarray(images.loaded(image, data))
-    if image.mode == "1":
-        values = values.view(np.uint8) != 0  # Pillow's true is the byte 255
-    if inverted and image.mode in ("1", "L"):
-        values = ~values
-    if highest:
-        values = np.rint(values * (highest / (65535 if image.mode == "I" else 255))).astype(np.uint16)
-    elif layout[:3] in _STRETCHED:
-        values = values // _STRETCHED[layout[:3]]
-    elif image.format == "TIFF" and image.mode in ("L", "I"):
-        values = values.view(f"{'i' if signed else 'u'}{values.itemsize}")
-    return _channels_first(values)
 
 
-def _16_bit_colours(image: Image.Image, data: bytes) -> Values:
-    """Pillow keeps one byte of each value, and which one depends on the byte order that it is told. So ask twice."""
-    layout = images.stored_layout(image)
+def _cut(read: Callable[[], Values], context: DecodeContext, geometry: Geometry) -> Values:
+    """Bring the stored values [C, H, W] into a geometry, and into the type of their kind."""
+    stored, name = read(), context.kind.name
+    if name == "mask":
+        return nearest(_one_channel(stored), geometry).astype(np.int64)
+    if name == "flow":
+        return _flow(stored, geometry, context)
+    if name == "normals":
+        return _normals(stored, geometry, context)
+    if geometry.turn != 1:
+        _refuse_possible_vectors(len(stored), context, "turn by the photo's EXIF orientation")
+    return _in_float32(nearest(stored, geometry), context)
 
-    def read_as(other: str) -> Values:
-        again: Any = open_image(without_metadata(data))
-        again.tile = [
-            tile._replace(args=other if isinstance(tile.args, str) else (other, *tile.args[1:])) for tile in again.tile
-        ]
-        return np.asarray(again)
 
-    if layout == "LA;16B":  # its four bytes pass as those of RGBA
-        return read_as("RGBA").view(">u2")
-    big_endian = layout.endswith("B") or (layout.endswith("N") and not np.little_endian)
-    return read_as(layout).astype(np.uint16) << 8 | read_as(layout[:-1] + ("L" if big_endian else "B"))
+def _flow(stored: Values, geometry: Geometry, context: DecodeContext) -> Values:
+    """Flow counts pixels, so it grows with the picture."""
+    vectors = geometry.redirected(_in_float32(nearest(stored, geometry), context))
+    vectors[0] *= geometry.size[1] / geometry.box.width
+    vectors[1] *= geometry.size[0] / geometry.box.height
+    return vectors
+
+
+def _normals(stored: Values, geometry: Geometry, context: DecodeContext) -> Values:
+    """Unsigned numbers, as image files have them, stand for -1 to 1. A fourth channel must be opaque alpha."""
+    if len(stored) == 4 and not _ends_in_opaque_alpha(stored):
+        raise DataError("it has a fourth channel, which normals would lose. Drop it by {normals: {read: FUNCTION}}")
+    vectors = _in_float32(nearest(stored[:3], geometry), context)
+    if stored.dtype.kind == "u":
+        vectors = vectors * np.float32(2 / np.iinfo(stored.dtype).max) - 1
+    return geometry.redirected(vectors)
+
+
+def _in_float32(values: Values, context: DecodeContext) -> Values:
+    """Return a copy as float32. Wider floats are rounded, but no whole number may change and none may overflow."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = values.astype(np.float32)
+        if values.dtype.kind == "f":
+            changed = values.itemsize > 4 and (np.isinf(result) != np.isinf(values)).any()
+        else:
+            changed = values.itemsize > 2 and (result.astype(values.dtype) != values).any()
+    if changed:
+        raise Doubt(
+            "has values that float32 cannot hold",
+            context.kind.changed(name="array" if values.dtype.kind == "f" else "mask"),
+            f"The kind mask keeps ids of 64 bits. To scale them, write {{{context.kind.name}: {{read: FUNCTION}}}}",
+        )
+    return result
+
+
+def _ends_in_opaque_alpha(values: Values) -> bool:
+    return values.dtype.kind == "u" and bool((values[-1] == np.iinfo(values.dtype).max).all())
 
 
 def _one_channel(values: Values) -> Values:
-    """The ids [H, W]. Tools also save them as grey in three channels, or with an opaque alpha channel."""
-    if len(values) in (2, 4) and values.dtype.kind == "u" and (values[-1] == np.iinfo(values.dtype).max).all():
+    """Return the ids [H, W]. Tools also save them as grey in three channels, or with an opaque alpha channel."""
+    if len(values) in (2, 4) and _ends_in_opaque_alpha(values):
         values = values[:-1]
-    if len(values) > 1 and (values[1:] != values[0]).any():
+    if len(values) != 1 and (not len(values) or (values[1:] != values[0]).any()):
         raise DataError(
             f"it has {len(values)} channels that differ, and a mask has one id for each pixel. The kind depth keeps "
             "all channels, for a transform to turn into ids"

@@ -4,10 +4,8 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torch.nn.functional import interpolate
 
 from shardmix.plan.scales import Size
 from shardmix.process.geometry import Box, Geometry
@@ -56,6 +54,8 @@ def _by_pillow(pixels: Pixels, box: Box, size: Size, bilinear: bool) -> Pixels:
 
 def _by_torch(pixels: Pixels, box: Box, size: Size, bilinear: bool) -> Pixels | None:
     """Several times faster than Pillow. None where the box starts too far between pixels for it."""
+    import torch  # only here, so that `shardmix plan` can open pictures without it
+
     down, across = box.height / size[0], box.width / size[1]  # stored pixels for each one of the result
     rows, columns = _aligned(box.top, size[0], down), _aligned(box.left, size[1], across)
     if not rows or not columns:
@@ -63,7 +63,8 @@ def _by_torch(pixels: Pixels, box: Box, size: Size, bilinear: bool) -> Pixels | 
     # The quick kernel is for a batch whose channels are last in memory.
     source = torch.from_numpy(pixels[rows[0], columns[0]].copy()).unsqueeze(0).permute(0, 3, 1, 2)
     factors = (1 + 1e-9) / down, (1 + 1e-9) / across  # the nudge keeps the size from being rounded down
-    scaled = interpolate(source, scale_factor=factors, mode="bilinear" if bilinear else "bicubic", antialias=True)
+    mode = "bilinear" if bilinear else "bicubic"
+    scaled = torch.nn.functional.interpolate(source, scale_factor=factors, mode=mode, antialias=True)
     result = scaled.numpy()[0, :, rows[1], columns[1]]
     return result if result.shape[1:] == size else None
 

@@ -1,131 +1,250 @@
-"""Decodes one sample by the settings of its subset. Batches and `shardmix check` both go through here."""
+"""Decodes one sample by the settings of its subset. Batches, settling and `shardmix check` all go through here."""
 
-import functools
-import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
-
+from shardmix.catalog.images import is_image
+from shardmix.config.decoding import Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
+from shardmix.mixture.settled import SettledField, SettledFields, Watch
 from shardmix.plan.scales import Size
+from shardmix.process import shapes
+from shardmix.process.arrays import WaitingArray
 from shardmix.process.context import DecodeContext, Decoder
-from shardmix.process.decoders import decoder_for, kind_of, name_in
-from shardmix.process.geometry import Framing, Geometry, Picture
+from shardmix.process.decoders import decoder_for
+from shardmix.process.doubts import Doubt, refusal
+from shardmix.process.framing import FieldPicture, Framing
+from shardmix.process.geometry import Geometry, Picture
+from shardmix.process.kinds import BYTES, DEPTH, RGB, extension_of, kind_of, name_in
+from shardmix.process.looks import Look
 from shardmix.read.fields import Column
 from shardmix.util.text import describe_error, printable
 
-_SMALLEST_MAP = 8
+_JPEG_START = b"\xff\xd8"
+_IN_LISTS_OF_FILES = (Picture, WaitingArray, list, bytes, type(None))
+_SOUNDS = ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac")
+_VIDEOS = ("mp4", "mov", "mkv", "webm", "avi")
+
+
+class FieldDecoder(NamedTuple):
+    """How one field of a subset is decoded."""
+
+    decoder: Decoder | None
+    context: DecodeContext  # its kind is the settled one
+    given: Kind  # as `decode` has it
+    settled: SettledField | None
+    watch: Watch
+    may_hold_arrays: bool  # that have no kind
+
+
+class OpenSample(NamedTuple):
+    """A sample whose pictures wait for their geometry."""
+
+    values: dict[str, Any]  # by the names in the batch
+    pictures: list[FieldPicture]  # the first picture first
+    loose: list[tuple[Column, Any]]  # values that may hold arrays, which no geometry reaches
 
 
 class SampleDecoder:
-    """For the samples of the config's subset `name`. `warn` is told of each field that loses something, and what.
+    """For the samples of the config's subset `name`, whose first samples have `settled` some kinds.
 
-    `seen` has each field's `DecodeContext.seen`, and may be shared with the decoders of other subsets.
+    It refuses a sample that would get a wrong value, by an `UnclearKind`. Damage is a `DataError`.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        name: str,
-        evaluation: bool,
-        warn: Callable[[Column, str], None],
-        seen: dict[str, dict[str, Any]],
-    ) -> None:
-        own = settings.for_samples_of(name)
-        self._settings, self._decode, self._warn = settings, own.decode or {}, warn
-        self._fields, self._seen = list(own.fields or ()), seen
-        self._resized = bool(own.resize or settings.scales)
-        self._reshaped = self._resized or own.sets_geometry
-        self._framing = Framing(own.crop, own.flip, evaluation, settings.subsets[name].split_by == "aspect")
-        self._decoders: dict[Column, tuple[Decoder | None, DecodeContext]] = {}
+    def __init__(self, settings: Settings, name: str, settled: SettledFields, evaluation: bool) -> None:
+        subset = settings.for_samples_of(name)
+        self._settings, self._settled = settings, settled
+        self._fields, self._flips = list(subset.fields or ()), bool(subset.flip)
+        self._framing = Framing(subset.crop, subset.flip, evaluation, settings.subsets[name].split_by == "aspect")
+        self._decoders: dict[Column, FieldDecoder] = {}
+        self.kinds = subset.decode or {}
+        self.reshaped = bool(subset.resize or settings.scales or subset.sets_geometry)
 
     def decode(
-        self, stored: Mapping[Column, Any], size: Size | None, key: int
-    ) -> tuple[dict[str, Any], dict[str, Geometry]]:
-        """A sample's values, and the geometry of those that are pictures, the first picture's first.
+        self, stored: Mapping[Column, Any], size: Size | None, key: int, place: Callable[[FieldPicture, Any], Any]
+    ) -> tuple[dict[str, Any], Geometry | None]:
+        """Return a sample's values, and the geometry of its first picture.
 
-        Pictures are arrays that may be views of any strides. `key` seeds the sample's own generator.
+        `key` seeds the sample's own generator. `place` gets each decoded picture as a view of any strides, and returns
+        what stands for it in the sample.
         """
-        values: dict[str, Any] = {}
-        pictures: list[Column] = []
+        try:
+            sample = self.open(stored)
+            geometries = self.geometries(sample, size, key)
+            for field, geometry in zip(sample.pictures, geometries):
+                try:
+                    pixels = field.picture.cut(geometry)
+                except Exception as error:
+                    raise _failure(field.column, error) from error
+                _put(sample.values, field, place(field, pixels))
+        except Doubt as doubt:
+            raise refusal([doubt], self.kinds) from None
+        return sample.values, geometries[0] if geometries else None
+
+    def open(self, stored: Mapping[Column, Any]) -> OpenSample:
+        """Decode all but the pictures, of which only the headers are read. This may raise a `Doubt`."""
+        if len(self._decoders) > 10_000:  # some data has fields of its own in every sample
+            self._decoders.clear()
+        sample = OpenSample({}, [], [])
+        waiting: list[tuple[Column, tuple[int, ...], WaitingArray]] = []
         for column, data in stored.items():
-            decoder, context = self._decoders.get(column) or self._add_decoder(column)
+            field = self._decoders.get(column) or self.field_decoder(column)
             try:
-                value = values[column.name] = decoder(data, context) if decoder else data
+                value = sample.values[column.name] = field.decoder(data, field.context) if field.decoder else data
             except Exception as error:  # decoders raise all kinds
                 raise _failure(column, error) from error
             if type(value) is Picture:
-                pictures.append(column)
-        if not pictures:
-            return values, {}
-        if len(pictures) > 1:
-            pictures.sort(key=self._rank)
-        headers = [values[column.name] for column in pictures]
-        geometries = self._framing.geometries(headers, size, key)
-        if self._reshaped:
-            self._warn_of_arrays_left_behind(stored, values, headers[0])
-        for column, picture, geometry in zip(pictures, headers, geometries):
-            try:
-                values[column.name] = picture.cut(geometry)
-            except Exception as error:
-                raise _failure(column, error) from error
-        return values, {column.name: geometry for column, geometry in zip(pictures, geometries)}
+                sample.pictures.append(FieldPicture(column, (), field.context.kind, value))
+            elif type(value) not in shapes.PLAIN_TYPES:
+                found = [] if field.given.name == "bytes" else list(_pictures_in(value))
+                for place, entry in found:
+                    if type(entry) is Picture:
+                        sample.pictures.append(FieldPicture(column, place, field.context.kind, entry))
+                    else:
+                        waiting.append((column, place, entry))
+                if field.may_hold_arrays and not found:
+                    sample.loose.append((column, value))
+        if waiting:
+            sizes = [field.picture.size for field in sample.pictures]
+            sample.pictures.extend(_with_axes(*entry, sizes) for entry in waiting)
+        if len(sample.pictures) > 1:
+            sample.pictures.sort(key=self._rank)
+        return sample
 
-    def _add_decoder(self, column: Column) -> tuple[Decoder | None, DecodeContext]:
-        kind, warn = kind_of(column, self._decode, self._reshaped), functools.partial(self._warn, column)
-        decoder = decoder_for(column, kind)
-        if decoder is None and kind.name == "auto" and name_in(self._decode, column):
-            warn("no decoder goes with its extension, so it stays bytes. Give it a kind, such as audio, or a function")
-        if len(self._decoders) > 10_000:  # some data has fields of its own in every sample
-            self._decoders.clear()
-            self._seen.clear()
-        seen = self._seen.setdefault(column.name, {})
-        context = DecodeContext(
-            kind,
-            self._settings.limits,
-            self._resized,
-            self._settings.exact_resize,
-            bool(self._settings.pad),
-            warn,
-            seen,
+    def geometries(self, sample: OpenSample, size: Size | None, key: int) -> list[Geometry]:
+        """Return the geometry of each picture, or raise a `Doubt` if a field would get a wrong value under them."""
+        for field in sample.pictures:
+            if self._decoders[field.column].watch != "nothing":
+                self._check_image(field, sample)
+        geometries = self._framing.geometries(sample.pictures, size, key) if sample.pictures else []
+        if sample.loose and (self.reshaped or any(geometry.turn != 1 for geometry in geometries)):
+            for column, value in sample.loose:
+                self._check_arrays(column, value, sample)
+        return geometries
+
+    def field_decoder(self, column: Column) -> FieldDecoder:
+        """Return how a field is decoded. This may raise a `Doubt`."""
+        if column in self._decoders:
+            return self._decoders[column]
+        given = kind = kind_of(column, self.kinds, self.reshaped)
+        settled = self._settled.get(column.name)
+        watch: Watch = "nothing"
+        if given.name == "auto":
+            is_settled_picture = settled is not None and settled.kind.name in ("rgb", "depth")
+            kind, watch = (settled.kind, settled.watch) if settled and is_settled_picture else (RGB, "pixels")
+        elif given.name == "audio" and given.rate is None and settled:
+            kind = given.changed(rate=settled.kind.rate)
+        decoder = decoder_for(column, given)
+        if decoder is None and given.name == "auto" and name_in(self.kinds, column):
+            raise _doubt_of_extension(column)
+        settings = self._settings
+        context = DecodeContext(kind, settings.limits, settings.exact_resize, bool(settings.pad), self._flips)
+        self._decoders[column] = FieldDecoder(
+            decoder, context, given, settled, watch, may_hold_arrays=given.name in ("auto", "function")
         )
-        self._decoders[column] = decoder, context
-        return decoder, context
+        return self._decoders[column]
 
-    def _rank(self, column: Column) -> tuple[int, int, str]:
+    def _rank(self, field: FieldPicture) -> tuple[int, int, str, tuple[int, ...]]:
         """Pictures count in the order of `fields`, or else of `decode`, and then ``jpg`` comes before ``depth.png``."""
-        listed = self._fields or list(self._decode)
-        name = column.name if self._fields else name_in(self._decode, column)
-        return listed.index(name) if name in listed else len(listed), column.field.count("."), column.name
+        column, listed = field.column, self._fields or list(self.kinds)
+        name = column.name if self._fields else name_in(self.kinds, column)
+        return listed.index(name) if name in listed else len(listed), column.field.count("."), column.name, field.place
 
-    def _warn_of_arrays_left_behind(self, stored: Mapping[Column, Any], values: dict[str, Any], first: Picture) -> None:
-        for column in stored:
-            value = values[column.name]
-            if type(value) is np.ndarray and (
-                _lies_like(value.shape[:2], first) or _lies_like(value.shape[-2:], first)
-            ):
-                self._warn(
-                    column,
-                    "it has the shape of the sample's picture, but is not cropped, scaled or flipped with it. If it "
-                    "should be, use the kind depth or mask",
-                )
+    def _check_image(self, field: FieldPicture, sample: OpenSample) -> None:
+        """Refuse an image under `auto` that is unlike those by which its field's kind was settled."""
+        data, decoder = field.picture.image_file, self._decoders[field.column]
+        if data is None or (field.kind.name == "rgb" and data.startswith(_JPEG_START)):
+            return
+        is_alone = all(other.column == field.column for other in sample.pictures)
+        try:
+            doubt = self._doubt_of_image(Look(data, decoder.context), field.column, is_alone)
+        except Exception as error:
+            raise _failure(field.column, error) from error
+        if doubt:
+            raise _failure(field.column, doubt)
+
+    def _doubt_of_image(self, look: Look, column: Column, is_alone: bool) -> Doubt | None:
+        field = self._decoders[column]
+        if field.context.kind.name == "depth":
+            if look.is_deep or (look.is_grey and not look.is_lossy):
+                return None
+            reason = "is a photo of 8 bits, but the subset's first samples have more bits and made it depth"
+            return Doubt(reason, RGB, "To keep the stored values of all, write depth for rgb")
+        if is_alone and field.settled is None and self._stands_in_for_photo(column):
+            return None
+        if look.is_deep:
+            reason = "has more than 8 bits, which the subset's first samples did not show"
+            return Doubt(reason, DEPTH, "If it holds ids, write mask for depth, and for a photo write rgb")
+        needs_pixels = field.watch == "pixels" or look.has_palette
+        return look.doubt_of_ids() if needs_pixels and not is_alone and look.may_hold_ids(self.reshaped) else None
+
+    def _stands_in_for_photo(self, column: Column) -> bool:
+        """Tell whether a field is a settled photo's but for its extension, as the odd PNG among JPEGs is."""
+        photos = [name for name, settled in self._settled.items() if settled.kind.name == "rgb" and is_image(name)]
+        return is_image(column.name) and column.name.rpartition(".")[0] in {name.rpartition(".")[0] for name in photos}
+
+    def _check_arrays(self, column: Column, value: Any, sample: OpenSample) -> None:
+        """Refuse an array that should have gone through the sample's geometry."""
+        field = self._decoders[column]
+        is_settled = field.settled is not None and field.settled.kind.name == "array"
+        usual_shapes = field.settled.shapes if field.settled and is_settled else frozenset()
+        for shape in shapes.shapes_in(value):
+            sizes = [other.picture.size for other in sample.pictures]
+            if usual_shapes is None:  # of shapes that vary, some have the aspect of their photo by chance
+                is_left_behind = shapes.has_size_of(shape, sizes)
+            elif shape in usual_shapes:
+                is_left_behind = False
+            elif sizes:
+                is_left_behind = shapes.has_shape_of(shape, sizes)
+            else:
+                is_left_behind = not is_settled and shapes.may_be_lone_picture(column, shape)
+            if is_left_behind:
+                raise shapes.doubt_of_array(column, field.given, value, shape)
 
 
-def _lies_like(sides: tuple[int, ...], picture: Picture) -> bool:
-    """Whether two axes are a picture's, perhaps turned or scaled. Small ones may be a camera's matrix."""
-    if len(sides) < 2 or min(sides) < _SMALLEST_MAP:
-        return sides == picture.size
-    return math.isclose(max(sides) / min(sides), max(picture.size) / min(picture.size), rel_tol=0.02)
+def _pictures_in(value: Any, place: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Yield each `Picture` or `WaitingArray` of a decoded value, with its place in a list of files."""
+    if type(value) in (Picture, WaitingArray):
+        yield place, value
+    elif type(value) is list:
+        for number, entry in enumerate(value):
+            if type(entry) not in _IN_LISTS_OF_FILES:  # so a long list of numbers costs nothing
+                return
+            yield from _pictures_in(entry, (*place, number))
 
 
-def _failure(column: Column, error: Exception) -> ShardmixError:
+def _with_axes(column: Column, place: tuple[int, ...], array: WaitingArray, sizes: list[Size]) -> FieldPicture:
+    try:
+        return FieldPicture(column, place, array.context.kind, array.resolved(sizes))
+    except Exception as error:
+        raise _failure(column, error) from error
+
+
+def _put(values: dict[str, Any], field: FieldPicture, value: Any) -> None:
+    """Put a value in the place of a picture."""
+    if not field.place:
+        values[field.column.name] = value
+        return
+    entries = values[field.column.name]
+    for number in field.place[:-1]:
+        entries = entries[number]
+    entries[field.place[-1]] = value
+
+
+def _doubt_of_extension(column: Column) -> Doubt:
+    extension = extension_of(column)
+    likely = "audio" if extension in _SOUNDS else "video" if extension in _VIDEOS else "bytes"
+    return Doubt(
+        "is named in decode, but no decoder goes with its extension",
+        BYTES.changed(name=likely),
+        "It needs a kind or a function, or the kind bytes to stay as it is",
+        column,
+    )
+
+
+def _failure(column: Column, error: Exception) -> ShardmixError | Doubt:
+    if isinstance(error, Doubt):
+        return Doubt(error.reason, error.kind, error.advice, column)
     kind = ConfigError if isinstance(error, ConfigError) else DataError
     return kind(f"cannot decode {printable(column.field)!r}: {describe_error(error)}")
-
-
-def describe_field(column: Column) -> str:
-    """How messages name a field."""
-    stored = "" if column.name == column.field else f" ({printable(column.field)})"
-    return f"the field {printable(column.name)!r}{stored}"

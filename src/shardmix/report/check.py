@@ -1,7 +1,9 @@
 """Reads whole shards to find what is broken or odd in them."""
 
+import contextlib
+import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -11,15 +13,26 @@ from shardmix.catalog import joins
 from shardmix.catalog.finder import ManifestCache
 from shardmix.catalog.keys import key_texts
 from shardmix.catalog.lengths import LengthSource
+from shardmix.catalog.merge_check import MergeCheck
 from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selection import select
 from shardmix.catalog.values import Derived
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
-from shardmix.formats.base import Summary
+from shardmix.formats.base import Summary, in_memory
+from shardmix.formats.links import refuse_skipped_links
+from shardmix.formats.merging import MERGED
+from shardmix.formats.offsets import Offsets
 from shardmix.formats.registry import FORMATS
+from shardmix.mixture.settled import SettledFields
+from shardmix.process.decoders import require_extras
+from shardmix.process.doubts import UnclearKind
+from shardmix.process.kinds import AUTO, kind_of, unpickles
+from shardmix.process.sample_decoder import SampleDecoder
 from shardmix.read.fields import KEY, Column, FieldPicker
+from shardmix.report.field_kinds import settle_kinds
+from shardmix.report.first_samples import FIRST_SHARDS, FirstSamples, FirstShard, first_shards
 from shardmix.storage.base import Stat, changed
 from shardmix.storage.storage import Storage
 from shardmix.util.text import printable
@@ -41,6 +54,9 @@ class CheckJob(NamedTuple):
     size: int  # the same
     mark: int  # or 0
     lengths: LengthSource | None  # which are tried if `decode` is set
+    partition: Mapping[str, Any]  # the columns that its folders' names give
+    merge_check: MergeCheck | None
+    settled: SettledFields
 
 
 @dataclass
@@ -61,8 +77,8 @@ def check_shard(job: CheckJob) -> Finding:
     storage = Storage(source.storage_options, job.settings)
     finding = Finding(job.subset, redact_url(job.url))
     fields: Counter[str] = Counter()
-    losses: Counter[str] = Counter()
-    problem_of, undecodable, unparsed = _decoding(job, losses) if job.decode else None, 0, 0
+    oddities: Counter[str] = Counter()
+    problem_of, undecodable, unparsed = _decoding(job, oddities) if job.decode else None, 0, 0
 
     def visit(key: str, values: dict[str, Any] | DataError) -> None:
         nonlocal undecodable, unparsed
@@ -71,6 +87,7 @@ def check_shard(job: CheckJob) -> Finding:
             unparsed += 1
             problem: str | None = f"{values}. Remove the sample, or set on_error: substitute"
         else:
+            values = {**job.partition, **values}
             fields.update(values.keys())
             keyless = source.key and key_texts([values.get(source.key)]) == [None]
             problem = (
@@ -82,10 +99,13 @@ def check_shard(job: CheckJob) -> Finding:
                 finding.problems.append(f"sample {printable(key)!r}: {problem}")
 
     try:
-        summary, _ = FORMATS[job.format].build_index(storage, job.url, Stat(-1, ""), visit, values=job.decode)
-        finding.notes = summary.notes | losses
+        summary, index_file = FORMATS[job.format].build_index(storage, job.url, Stat(-1, ""), visit, values=job.decode)
+        finding.notes = summary.notes | oddities
         if problem := summary.damage or _disagreement(job, summary, storage):
             finding.problems.append(problem)
+        if problem := _lost_samples(job, Offsets(in_memory(index_file), 0, storage.limits), storage):
+            finding.problems.append(problem)
+        finding.notes.pop(MERGED, None)  # the check has settled it
     except ConfigError:
         raise
     except ShardmixError as error:
@@ -115,6 +135,45 @@ def join_problem(settings: Settings, name: str) -> str | None:
     return None
 
 
+def settled_kinds(settings: Settings, name: str, jobs: Sequence[CheckJob]) -> SettledFields:
+    """Return the kinds that a mix settles for a subset, given the jobs of its shards and then of its joins'.
+
+    The subset is opened only where a selection decides which samples are the first.
+    """
+    subset = settings.subsets[name]
+    with contextlib.ExitStack() as stack:
+        sources = []
+        for (join, format_name), of_source in itertools.groupby(jobs, lambda job: (job.join, job.format)):
+            first_jobs = [job for job in of_source if job.samples][:FIRST_SHARDS]
+            shards = [FirstShard(job.url, f"shard {redact_url(job.url)}", job.partition) for job in first_jobs]
+            storage = Storage((subset.joined(join) if join else subset).storage_options, settings)
+            if subset.where and not join:
+                shards = _first_selected(settings, name, storage) or shards
+            samples = FirstSamples(settings, name, join, FORMATS[format_name], shards, storage)
+            sources.append(stack.enter_context(contextlib.closing(samples)))
+        return settle_kinds(settings, name, sources)
+
+
+def _first_selected(settings: Settings, name: str, storage: Storage) -> list[FirstShard]:
+    try:
+        catalog = open_subset(name, settings, storage, ManifestCache())
+        selection = select(catalog, settings.subsets[name], None, storage)
+    except DataError:  # the check of its shard reports it
+        return []
+    return first_shards(catalog, list(selection.by_value.values()))
+
+
+def _lost_samples(job: CheckJob, index: Offsets, storage: Storage) -> str | None:
+    """Return why a mix would refuse a tar that is whole: its links, or dots in its names."""
+    try:
+        refuse_skipped_links(index.summary.notes, storage.limits)
+        if job.merge_check:
+            job.merge_check.check_index(storage, job.url, index)
+    except ConfigError as error:
+        return str(error)
+    return None
+
+
 def _disagreement(job: CheckJob, summary: Summary, storage: Storage) -> str | None:
     if job.samples not in (-1, summary.samples):
         return f"it holds {summary.samples} samples, but its index or sidecar says {job.samples}. Run `shardmix index`"
@@ -124,29 +183,32 @@ def _disagreement(job: CheckJob, summary: Summary, storage: Storage) -> str | No
 
 
 def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]], str | None]:
-    """A function that decodes a sample as the config does, and says why it cannot. Losses are counted in `notes`.
+    """A function that decodes a sample as the config does, and says why it cannot. Oddities are counted in `notes`.
 
     Where the config decodes nothing, every field that has a safe decoder is tried. Pickles always stay unopened.
     """
-    from shardmix.process import decoders, sample_decoder  # these bring in torch
-
     settings, own = job.settings, job.settings.for_samples_of(job.subset)
-    decoders.require_extras(settings)
+    require_extras(settings)
     size = settings.scales.base if settings.scales else own.resize
-    if not (own.decode or size or own.sets_geometry):
-        subset = settings.subsets[job.subset].model_copy(update={"decode": {ALL_FIELDS: decoders.AUTO}})
+    decodes_nothing = not (own.decode or size or own.sets_geometry)
+    if decodes_nothing:
+        subset = settings.subsets[job.subset].model_copy(update={"decode": {ALL_FIELDS: AUTO}})
         settings = settings.model_copy(update={"subsets": {job.subset: subset}})
-
-    def note(column: Column, loss: str) -> None:
-        notes[f"{sample_decoder.describe_field(column)}: {loss}"] += 1
-
     picker, source_of = (
         FieldPicker(settings, job.subset, job.join, FORMATS[job.format]),
         settings.subsets[job.subset].source_of,
     )
     # A field that may come from other shards is not missed here.
     required = {name for name in picker.required if {source_of(own)[0] for own in picker.choices[name]} == {job.join}}
-    decoder = sample_decoder.SampleDecoder(settings, job.subset, evaluation=True, warn=note, seen={})
+    decoder = SampleDecoder(settings, job.subset, job.settled, evaluation=True)
+
+    def decode(stored: Mapping[Column, Any]) -> None:
+        if not decodes_nothing:
+            decoder.decode(stored, size, key=0, place=lambda picture, pixels: pixels)
+            return
+        for column, value in stored.items():
+            with contextlib.suppress(UnclearKind):  # the config asks for no kind, so only damage counts
+                decoder.decode({column: value}, size, key=0, place=lambda picture, pixels: pixels)
 
     lengths = job.lengths if job.lengths and job.join in job.lengths.choices else None
     length_path = lengths.path(job.join, FORMATS[job.format]) if lengths else None
@@ -158,9 +220,11 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
                 return f"it lacks the picked field {printable(name)!r}, and will be substituted"
             notes[f"samples without the picked field {printable(name)!r}"] += 1
         named = {column._replace(field=picker.prefix + column.field): values[column.field] for column in columns}
-        safe = {column: value for column, value in named.items() if not decoders.unpickles(column, own.decode or {})}
+        safe = {c: value for c, value in named.items() if not unpickles(c, kind_of(c, decoder.kinds, decoder.reshaped))}
         try:
-            decoder.decode(safe, size, key=0)
+            decode(safe)
+        except UnclearKind as error:
+            return str(error)
         except DataError as error:
             return f"{error}. Remove the sample, or set on_error: substitute"
         if lengths is None or not isinstance(length_path, Derived):

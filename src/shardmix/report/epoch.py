@@ -47,6 +47,9 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         "runs_out_first": _chance_to_run_out_first(left_in_pass if started else spec.draws_per_pass, shares),
     }
     rows = [dict(zip(columns, row)) for row in zip(*(np.asarray(column).tolist() for column in columns.values()))]
+    for row, subset in zip(rows, mixture.subsets):
+        settled = mixture.opener.settled.get(subset.catalog.name, {})
+        row["kinds"] = {name: str(field.kind) for name, field in settled.items()}
     rows = [shown for row, subset in zip(rows, mixture.subsets) for shown in as_shown(row, subset)]
     add_shares(rows)
     rows.sort(key=lambda row: row["name"])

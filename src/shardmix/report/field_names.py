@@ -1,15 +1,20 @@
-"""Refuses a misspelt name in `fields`, `decode` or `key` before training, by the first samples of each subset."""
+"""Looks at the first samples of each subset as it is opened: refuses misspelt names of fields, and settles kinds."""
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Sequence
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
+from shardmix.catalog.selection import SampleSet
+from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
-from shardmix.errors import ConfigError, DataError, errors_at, warn
-from shardmix.formats.base import RESERVED
+from shardmix.errors import ConfigError, DataError
 from shardmix.mixture.mixture import Mixture
-from shardmix.read.fields import KEY, FieldPicker
+from shardmix.mixture.settled import SettledFields
+from shardmix.read.fields import KEY
+from shardmix.report.field_kinds import refuse_mixed_rates, settle_kinds
+from shardmix.report.first_samples import FirstSamples, first_shards
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.text import first_few, printable
@@ -18,76 +23,96 @@ from shardmix.util.threads import in_order
 _LOOKED_AT = 2000  # samples in which a picked field must occur
 
 
-def check_fields(mixture: Mixture) -> None:
-    """A name in `fields` must be in every subset that has it, and one in `decode` in any."""
-    settings, monitor, matched = mixture.settings, Monitor(), {"*"}
-    unmatched: dict[str, set[str]] = {}  # names in decode, with the fields that were there instead
+def examine_fields(mixture: Mixture) -> None:
+    """Look into the subsets that no earlier mixture of these settings had, and keep their kinds in the opener.
 
-    def look(catalog: Catalog) -> None:
-        own = settings.for_samples_of(catalog.name)
-        picker, seen = FieldPicker(settings, catalog.name, None, catalog.format), set[str]()
-        unpicked, undecoded = set(picker.required), set(own.decode or ()) - matched - picker.choices.keys()
-        try:
-            for source in (*catalog.with_joins[1:], catalog):
-                # What may be in the subset's own shards is not searched for in a join's, nor the other way round.
-                picks = settings.subsets[catalog.name].picks_from(source.join, own.fields) or {}
-                here = {name for name in undecoded if settings.subsets[catalog.name].source_of(name)[0] == source.join}
-                needed = (unpicked & picks.keys()) | here | ({KEY} if source.key else set())
-                for names, fields in _first_samples(source, settings, monitor, needed):
-                    seen |= fields
-                    unpicked -= names
-                    found = {name for name in here if name in fields or _as_in_a_tar(source, name) in fields}
-                    undecoded -= found
-                    needed -= names | found
-                if KEY in needed and source.starts[-1]:
-                    raise ConfigError(
-                        f"{source.description}: key is {printable(source.key)!r}, but the rows have "
-                        f"{first_few(sorted(own.removeprefix(f'{source.join}.') for own in seen), 10)}"
-                    )
-        except DataError:  # reading reports it, or substitutes
-            return
-        for name in sorted(unpicked):
+    A name in `fields` must be in every subset that has it, and one in `decode` in any subset of the first mixture.
+    """
+    settings, opener, monitor = mixture.settings, mixture.opener, Monitor()
+    names = _NameCheck(settings, checks_decode=not opener.settled)
+    new = [catalog for catalog in mixture.catalogs if catalog.name not in opener.settled]
+    selections: defaultdict[str, list[SampleSet]] = defaultdict(list)
+
+    def look(catalog: Catalog) -> SettledFields:
+        with contextlib.ExitStack() as stack:
+            sources = []
+            for source in catalog.with_joins:
+                shards = first_shards(source, () if source.join else selections.get(catalog.name, ()))
+                storage = Storage(source.storage_options, settings, monitor)
+                samples = FirstSamples(settings, catalog.name, source.join, source.format, shards, storage)
+                sources.append(stack.enter_context(contextlib.closing(samples)))
+            with contextlib.suppress(DataError):  # reading reports it, or substitutes
+                names.check_subset(catalog, sources)
+            return settle_kinds(settings, catalog.name, sources)
+
+    if new:  # in a worker there are none, and it starts no threads
+        for subset in mixture.subsets:
+            if subset.catalog.name not in mixture.overrides.samples:  # such lists come and go, and decide no kind
+                selections[subset.catalog.name].append(subset.selected)
+        found = list(in_order(look, new, SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
+        opener.traffic.update(monitor.take())
+        names.refuse_unmatched()
+        opener.settled.update(zip((catalog.name for catalog in new), found))
+    refuse_mixed_rates(mixture)
+
+
+class _NameCheck:
+    """Compares the names in `fields`, `decode` and `key` with the fields that samples have."""
+
+    def __init__(self, settings: Settings, checks_decode: bool) -> None:
+        self._settings, self._checks_decode = settings, checks_decode
+        self._matched = {ALL_FIELDS}  # names in decode that some subset has
+        self._unmatched: dict[str, set[str]] = {}  # the others, with the fields that were there instead
+
+    def check_subset(self, catalog: Catalog, sources: Sequence[FirstSamples]) -> None:
+        """Read no further than it takes to find every name."""
+        subset, sample_settings = self._settings.subsets[catalog.name], self._settings.for_samples_of(catalog.name)
+        picker, seen = sources[0].picker, set[str]()
+        in_decode = set(sample_settings.decode or ()) if self._checks_decode else set()
+        unpicked, undecoded = set(picker.required), in_decode - self._matched - picker.choices.keys()
+        pairs = list(zip(catalog.with_joins, sources))
+        for source, samples in (*pairs[1:], pairs[0]):
+            # What may be in the subset's own shards is not searched for in a join's, nor the other way round.
+            picks = subset.picks_from(source.join, sample_settings.fields) or {}
+            here = {name for name in undecoded if subset.source_of(name)[0] == source.join}
+            needed = (unpicked & picks.keys()) | here | ({KEY} if source.key else set())
+            for stored in itertools.islice(samples.glances(), _LOOKED_AT if needed else 0):
+                picked = {column.name for column in samples.picker.columns(tuple(stored))}
+                fields = {samples.picker.prefix + field for field in stored}
+                found = {name for name in here if name in fields or _as_in_a_tar(source, name) in fields}
+                seen |= fields
+                unpicked -= picked
+                undecoded -= found
+                needed -= picked | found
+                if not needed:
+                    break
+            if KEY in needed and source.starts[-1]:
+                raise ConfigError(
+                    f"{source.description}: key is {printable(source.key)!r}, but the rows have "
+                    f"{first_few(sorted(field.removeprefix(f'{source.join}.') for field in seen), 10)}"
+                )
+        if unpicked:
+            name = min(unpicked)
             hint = "" if catalog.format.has_rows else ". A key ends at the first dot of a file's name"
             raise ConfigError(
-                f"{catalog.describe_shard(catalog.first_shard)}: fields.{printable(name)} asks for "
+                f"{sources[0].shards[0].description}: fields.{printable(name)} asks for "
                 f"{';'.join(picker.choices[name])!r}, but the samples have {first_few(sorted(seen), 20)}. End the "
                 f"value with ? if the field may be absent{hint}"
             )
-        matched.update(set(own.decode or ()) - undecoded)
+        self._matched.update(in_decode - undecoded)
         for name in undecoded:
-            unmatched.setdefault(name, set()).update(seen)
+            self._unmatched.setdefault(name, set()).update(seen)
 
-    list(in_order(look, mixture.catalogs, SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
-    mixture.opener.traffic.update(monitor.take())
-    for name in sorted(unmatched.keys() - matched):
-        raise ConfigError(
-            f"decode names the field {printable(name)!r}, but the samples have "
-            f"{first_few(sorted(unmatched[name]), 10)}. If the field is rare, list it in fields with a ? at its end"
-        )
+    def refuse_unmatched(self) -> None:
+        if names := self._unmatched.keys() - self._matched:
+            name = min(names)
+            raise ConfigError(
+                f"decode names the field {printable(name)!r}, but the samples have "
+                f"{first_few(sorted(self._unmatched[name]), 10)}. If the field is rare, list it in fields with a ? at "
+                "its end"
+            )
 
 
 def _as_in_a_tar(catalog: Catalog, name: str) -> str:
     prefix = f"{catalog.join}." if catalog.join else ""
     return name if catalog.format.has_rows else prefix + name.removeprefix(prefix).lower()
-
-
-def _first_samples(
-    catalog: Catalog, settings: Settings, monitor: Monitor, needed: set[str]
-) -> Iterator[tuple[set[str], set[str]]]:
-    """Each one's names in a batch, and its fields, for as long as the caller has left anything in `needed`."""
-    picker, shard = FieldPicker(settings, catalog.name, catalog.join, catalog.format), catalog.first_shard
-    may_lose_columns = catalog.format.has_rows and not (picker.choices or picker.prefix)
-    if not (needed or may_lose_columns):
-        return
-    samples = catalog.format.glance(Storage(catalog.storage_options, settings, monitor), catalog.url(shard))
-    with errors_at(catalog.describe_shard(shard)), contextlib.closing(samples):
-        for _, fields in itertools.islice(samples, _LOOKED_AT):
-            if may_lose_columns and (lost := sorted(fields.keys() & set(RESERVED) - {catalog.key})):
-                may_lose_columns = False
-                warn(
-                    f"{catalog.description}: a batch has its own {first_few(lost)}, so the stored ones are left out. "
-                    "To have them, name them in fields or in key"
-                )
-            yield {column.name for column in picker.columns(tuple(fields))}, {picker.prefix + name for name in fields}
-            if not needed:
-                return

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardmix.util.text import printable
+from shardmix.util.text import first_few, printable
 
 MOST_ROWS = 50
 
@@ -106,6 +106,7 @@ class PlanReport(dict[str, Any]):
             lines.append(
                 "Scales: " + ", ".join("{height}x{width} (batch {batch_size})".format(**s) for s in self["scales"])
             )
+        lines += self._kinds()
         lines.append(f"Ranks: {self['world_size']}, workers per rank: {self['workers']}, lanes: {self['lanes']}.")
         memory = max(1, round(self["memory_bytes"] / 2**20))
         lines.append(f"Buffers: about {memory:,} MiB per process. Read overhead: about {self['read_overhead']:.2f}x.")
@@ -114,6 +115,14 @@ class PlanReport(dict[str, Any]):
             requests = f"{self['requests']:,} requests"
             lines.append(f"Each rank fetches about {total:,.1f} MiB in {requests}, {index:,.1f} MiB of it index.")
         return lines
+
+    def _kinds(self) -> list[str]:
+        """Return a line for each group of subsets whose first samples have settled the same kinds."""
+        groups: dict[str, list[str]] = {}
+        for row in self["subsets"][:MOST_ROWS]:
+            if kinds := [f"{name}: {kind}" for name, kind in row["kinds"].items()]:
+                groups.setdefault(first_few(kinds, 10), []).append(row["name"])
+        return [f"Kinds in {first_few(names, 3)}: {{{kinds}}}." for kinds, names in groups.items()]
 
     def __repr__(self) -> str:
         warnings = [textwrap.fill(f"Warning: {warning}", 100, subsequent_indent="  ") for warning in self["warnings"]]

@@ -25,7 +25,7 @@ from shardmix.process.decoders import require_extras
 from shardmix.process.pipeline import BatchReport, stream
 from shardmix.report import advice
 from shardmix.report.epoch import report
-from shardmix.report.field_names import check_fields
+from shardmix.report.field_names import examine_fields
 from shardmix.report.merged_samples import refuse_merged_samples
 from shardmix.report.render import PlanReport
 from shardmix.storage.base import warn_once
@@ -71,11 +71,10 @@ class Mixer(IterableDataset[Any]):
 
     def _setup(self, settings: Settings, ranks: Ranks) -> None:
         require_extras(settings)
-        mixture = Mixture.open(settings)
+        mixture = Mixture.open(settings, examine_fields)
         self._start, self._ranks = NewRun(mixture), ranks
         self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()  # of its Loaders, which are told of each change
         self._mailbox, self._iterations = Mailbox(), 0
-        check_fields(mixture)
         refuse_merged_samples(mixture)
         state = self._start.state(ranks.world)  # this refuses an epoch of no steps, and builds the draw table
         advice.show(advice.about_new_run(state), *ranks.get())
@@ -171,7 +170,7 @@ class Mixer(IterableDataset[Any]):
         self._override("update_scales", lambda overrides: overrides.with_bounds(settings, min_size, max_size))
 
     def plan(self, world_size: int | None = None, workers: int = 0) -> PlanReport:
-        """Shares, epoch length, coverage, memory and warnings, without reading a sample. Print it to read it."""
+        """Shares, epoch length, coverage, memory, kinds and warnings, without reading a sample. Print it to read it."""
         world = self._ranks.world if world_size is None else checked(Count, world_size, "world_size")
         workers = checked(Whole, workers, "workers")
         return report(self._start.state(world, workers), world, workers)
@@ -182,7 +181,8 @@ class Mixer(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The exact number of batches that this rank gets in a whole epoch."""
-        return self._new_run().epoch_steps(self._ranks.world_for_length())
+        state = self._new_run()
+        return state.epoch_steps(self._ranks.world_for_length(state.mixture.spec.stop.steps is not None))
 
     def __bool__(self) -> bool:
         return True
@@ -257,17 +257,18 @@ class _Iterator(Iterator[Any]):
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         rank, world = self._mixer._ranks.get()
-        if self._error or saved["stride"] != self._numbers.step:
+        run, stride, done = saving.parts_of_iterator_state(saved)
+        if self._error or stride != self._numbers.step:
             raise self._error or StateError(
                 "this state is from other ranks x workers. Only shardmix.Loader resumes on any"
             )
         worker = get_worker_info()
         start = self._mixer._start
-        self._state, latest = loading.load(start.mixture, saving.SavedRun.parse(saved["run"]), world)
+        self._state, latest = loading.load(start.mixture, run, world)
         self._mixer._start = replace(start, mixture=latest)
-        own, workers = worker.id if worker else 0, saved["stride"] // world
+        own, workers = worker.id if worker else 0, stride // world
         self._numbers = self._state.batch_numbers(rank, world)[own::workers]
-        self._done, self._stream = saved["done"], None
+        self._done, self._stream = done, None
 
 
 class _Samples(IterableDataset[dict[str, Any]]):

@@ -1,0 +1,111 @@
+"""Finds arrays that have a picture's shape but no kind. A geometry would leave them behind."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from shardmix.config.decoding import Kind
+from shardmix.mixture.settled import Shape
+from shardmix.plan.scales import Size
+from shardmix.process.doubts import Doubt
+from shardmix.process.geometry import same_aspect
+from shardmix.process.kinds import ARRAY, NESTED, extension_of
+from shardmix.read.fields import Column
+
+_SMALLEST_MAP = 8  # an array with a shorter side may be a camera's matrix, or some boxes
+_MOST_LEVELS = 4  # of the mappings and lists around an array
+PLAIN_TYPES = frozenset((str, bytes, int, float, bool, type(None)))
+
+
+def shapes_in(value: Any, levels: int = _MOST_LEVELS) -> list[Shape]:
+    """List the shapes of the arrays in a value that have two axes or more. Nested lists of numbers count too."""
+    if type(value) in PLAIN_TYPES or not levels:
+        return []
+    if isinstance(value, dict):
+        inner = [entry for entry in value.values() if type(entry) not in PLAIN_TYPES]
+    elif isinstance(value, list | tuple):
+        if shape := _shape_of_lists(value):
+            return [shape] if len(shape) > 1 else []
+        inner = list(value[:_SMALLEST_MAP])  # a long list holds things of one sort
+    else:
+        shape = (value.height, value.width) if isinstance(value, Image.Image) else tuple(getattr(value, "shape", ()))
+        return [shape] if len(shape) > 1 else []
+    return [shape for entry in inner for shape in shapes_in(entry, levels - 1)]
+
+
+def _shape_of_lists(value: Sequence[Any]) -> Shape | None:
+    """Return the shape of nested lists of numbers, unless their rows differ in length."""
+    shape: list[int] = []
+    level: Any = value
+    while isinstance(level, list | tuple) and level:
+        first = level[0]
+        if type(first) is list and not all(type(row) is list and len(row) == len(first) for row in level):
+            return None
+        shape.append(len(level))
+        level = first
+    return tuple(shape) if isinstance(level, int | float) else None
+
+
+def _sides(shape: Shape, sizes: Sequence[Size]) -> Iterator[tuple[Size, Size]]:
+    """Pair each two neighbouring axes with each size, and with that size turned."""
+    for sides in pairwise(shape):
+        for height, width in sizes:
+            yield sides, (height, width)
+            yield sides, (width, height)
+
+
+def has_size_of(shape: Shape, sizes: Sequence[Size]) -> bool:
+    return any(sides == size for sides, size in _sides(shape, sizes))
+
+
+def has_shape_of(shape: Shape, sizes: Sequence[Size]) -> bool:
+    """Tell whether an array lies like one of a sample's pictures, perhaps at another scale."""
+    scaled = (min(sides) >= _SMALLEST_MAP and same_aspect(sides, size) for sides, size in _sides(shape, sizes))
+    return has_size_of(shape, sizes) or any(scaled)
+
+
+def may_be_lone_picture(column: Column, shape: Shape) -> bool:
+    """Tell whether an array may be the picture of a sample that has no other. One in a JSON file is taken as none."""
+    return extension_of(column) not in NESTED and any(min(sides) >= _SMALLEST_MAP for sides in pairwise(shape))
+
+
+def doubt_of_array(column: Column, kind: Kind, value: Any, shape: Shape) -> Doubt:
+    """Return the refusal of a value that has an array of a picture's shape in it. `kind` is `auto` or a function."""
+    reason = f"has an array {list(shape)} of a picture's shape, which no turn, crop, resize or flip would reach"
+    reader = {"read": kind.function} if kind.function else {}
+    untouched = ARRAY.changed(**reader)
+    if isinstance(value, dict) and len(value) == 1:
+        [value] = value.values()
+    if name := _likely_kind(column, value, shape):
+        advice = (
+            "The kinds rgb, mask, depth, flow and normals give it the sample's geometry. To leave it as it is, write "
+            f"{untouched}"
+        )
+        return Doubt(reason, ARRAY.changed(name=name, **reader), advice, column)
+    advice = (
+        "To give it the sample's geometry, write {depth: {read: FUNCTION}} with a function that returns just that "
+        "array. The kind array leaves it as it is, for a transform that goes by __crop__ and __flipped__"
+    )
+    return Doubt(reason, untouched, advice, column)
+
+
+def _likely_kind(column: Column, value: Any, shape: Shape) -> str | None:
+    """Guess the kind of a value, if it is one array that a kind can take."""
+    try:
+        values = np.asarray(value)
+    except Exception:  # a function may return anything
+        return None
+    if values.dtype.kind not in "biuf" or values.shape[: len(shape)] != shape:
+        return None
+    channels = 1 if values.ndim == 2 else min(values.shape[-3], values.shape[-1])
+    if values.dtype == np.uint8 and channels in (3, 4) and values.ndim <= 4:
+        return "rgb" if values.ndim == 3 else "video"
+    if values.ndim > 3:
+        return None
+    if values.dtype.kind == "f":
+        has_normals = channels == 3 and "normal" in f"{column.name} {column.field}".lower()
+        return "flow" if channels == 2 else "normals" if has_normals else "depth"
+    return "mask" if channels == 1 and values.dtype != np.uint16 else "depth"

@@ -1,0 +1,116 @@
+"""Decides which of a subset's first samples have to be read to settle its kinds, and keeps a batch to one rate."""
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from shardmix.catalog.catalog import describe_source
+from shardmix.config.decoding import Kind
+from shardmix.config.settings import Settings
+from shardmix.config.subset import choices_in
+from shardmix.errors import ConfigError, DataError, errors_at
+from shardmix.mixture.mixture import Mixture
+from shardmix.mixture.settled import SettledFields
+from shardmix.process.doubts import decode_line
+from shardmix.process.kinds import kind_of, name_in
+from shardmix.process.settling import FirstSample, Settler
+from shardmix.read.fields import Column
+from shardmix.report.first_samples import KEPT_GLANCES, FirstSamples, StoredSample
+from shardmix.util import urls
+from shardmix.util.text import printable
+
+
+def settle_kinds(settings: Settings, name: str, sources: Sequence[FirstSamples]) -> SettledFields:
+    """Settle the kinds of a subset, whose own shards are the first of the `sources` and whose joins are the others.
+
+    Values are read only if a kind depends on them. Local maps are read too, so that a mistake in their kinds shows now.
+    """
+    subset = settings.for_samples_of(name)
+    if not (subset.decode or subset.resize or subset.sets_geometry or settings.scales):
+        return {}
+    settler = Settler(settings, name)
+    # Under resize alone, a field that the first sample lacks is left to the batch that brings it.
+    glances = KEPT_GLANCES if any(kind.name in ("auto", "audio") for kind in (subset.decode or {}).values()) else 1
+    with errors_at(describe_source(name, None)):
+        examples = [_examples(source, settler, glances) for source in sources]
+        needed = {c.name for found in examples for c, example in found.items() if settler.needs_values(c, example)}
+        is_local = urls.all_local(shard.url for source in sources for shard in source.shards)
+        if not needed and not (is_local and any(settler.is_map(column) for found in examples for column in found)):
+            return {}
+    wanted = needed | {column.name for found in examples for column in found if settler.is_picture(column)}
+    main = sources[0].read(wanted)
+    joins = [join.read(wanted) for join, found in zip(sources[1:], examples[1:]) if wanted & {c.name for c in found}]
+    with errors_at(describe_source(name, None)):
+        return settler.settle(_with_partners(main, [samples for samples in joins if samples]))
+
+
+def _examples(source: FirstSamples, settler: Settler, glances: int) -> dict[Column, Any]:
+    """Return the fields that the first samples have, each with a value or a stand-in for one."""
+    picker, found = source.picker, dict[Column, Any]()
+    if picker.choices and not source.format.has_rows:  # the names say all, with no look into the shard
+        for choice in itertools.chain(*picker.choices.values()):
+            found |= source.named({choice.removeprefix(picker.prefix).lower(): b""})
+        return found
+    with contextlib.suppress(DataError):  # reading reports it, or substitutes
+        for fields in itertools.islice(source.glances(), glances):
+            found |= {c: value for c, value in source.named(fields).items() if found.get(c) is None}
+            if any(settler.needs_values(column, example) for column, example in found.items()):
+                break
+    return found
+
+
+def _with_partners(main: list[StoredSample], joins: list[list[StoredSample]]) -> list[FirstSample]:
+    """Give each sample its partners. Where a partner is not among its join's first samples, another stands in."""
+    samples = [FirstSample(dict(sample.values), sample.is_selected) for sample in main]
+    for partners in joins:
+        if not main:  # no column of the subset's own rows was needed
+            samples += [FirstSample(partner.values, is_exact=len(joins) == 1) for partner in partners]
+        by_key = {partner.key: partner for partner in partners if partner.key is not None}
+        for number, sample in enumerate(main):
+            partner = by_key.get(sample.key or "")
+            values = (partner or partners[number % len(partners)]).values | samples[number].stored
+            samples[number] = FirstSample(values, samples[number].is_exact and partner is not None)
+    return samples
+
+
+def refuse_mixed_rates(mixture: Mixture) -> None:
+    """Refuse subsets that share batches, and whose files would give one field of sound several sample rates."""
+    settings, settled = mixture.settings, mixture.opener.settled
+    names = [catalog.name for catalog in mixture.catalogs]
+    sounds = {field for name in names for field, found in settled[name].items() if found.kind.name == "audio"}
+    if settings.per_subset:
+        return
+    for field in sorted(sounds):
+        by_rate: defaultdict[int, list[str]] = defaultdict(list)
+        for name in names:
+            kind = settled[name][field].kind if field in settled[name] else _given_kind(settings, name, field)
+            if kind.name == "audio" and kind.rate:
+                by_rate[kind.rate].append(name)
+        if len(by_rate) > 1:
+            raise _mixed_rates(mixture, field, by_rate)
+
+
+def _given_kind(settings: Settings, subset: str, field: str) -> Kind:
+    return kind_of(_column(settings, subset, field), settings.for_samples_of(subset).decode or {}, reshaped=False)
+
+
+def _column(settings: Settings, subset: str, field: str) -> Column:
+    fields = settings.for_samples_of(subset).fields or {}
+    return Column(field, choices_in(fields.get(field, field))[0])
+
+
+def _mixed_rates(mixture: Mixture, field: str, by_rate: dict[int, list[str]]) -> ConfigError:
+    settings, settled = mixture.settings, mixture.opener.settled
+    asked = [rate for rate, names in by_rate.items() if any(field not in settled[name] for name in names)]
+    rate = (asked or sorted(by_rate))[0]
+    subset = next(name for names in by_rate.values() for name in names if field in settled[name])
+    decode = dict(settings.for_samples_of(subset).decode or {})
+    key = name_in(decode, _column(settings, subset, field)) or field
+    decode[key] = settled[subset][field].kind.changed(rate=rate)
+    rates = ", ".join(f"{rate} in subset {printable(names[0])!r}" for rate, names in sorted(by_rate.items()))
+    return ConfigError(
+        f"the field {printable(field)!r} has the sample rate {rates}, and a batch has one. Set batching: per_subset, "
+        f"or resample all subsets to one rate with this line: {decode_line(decode)}"
+    )

@@ -1,0 +1,187 @@
+"""`auto` settles each field's kind, and `audio` its rate, from a subset's first samples."""
+
+import io
+import pickle
+import wave
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from PIL import Image
+
+import shardmix
+from tests.support.pictures import batch_of, mix_of, npy, pasted, saved, shard_of
+
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error::shardmix.ShardmixWarning")]
+
+NOISE = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
+IDS = (np.arange(24 * 32).reshape(24, 32) // 200).astype(np.uint8)
+JPEG, PNG, MASK = saved(NOISE, "JPEG"), saved(NOISE), saved(IDS)
+DEPTH = saved(np.full((24, 32), 1234, np.uint16))
+PALETTE = saved(Image.fromarray(IDS * 60).convert("RGB").quantize(4))
+ANIMATED = saved(NOISE, "GIF", save_all=True, append_images=[Image.fromarray(~NOISE)])
+LATE = 20  # samples, more than are looked at
+
+
+def kinds_of(mix):
+    return {row["name"]: row["kinds"] for row in mix.plan()["subsets"]}
+
+
+@pytest.mark.parametrize("settings", [{"decode": True}, {"resize": 8}, {"flip": 1}])
+def test_depth_keeps_its_values_and_the_plan_shows_the_kinds(tmp_path, settings):
+    near = saved(np.full((24, 32), 200, np.uint8))  # as an optimiser saves small values
+    mix = mix_of(tmp_path, [{"jpg": JPEG, "depth.png": depth} for depth in (near, DEPTH)], **settings)
+    assert kinds_of(mix) == {"d": {"depth.png": "depth", "jpg": "rgb"}}
+    assert "Kinds in d: {depth.png: depth, jpg: rgb}." in repr(mix.plan())
+    depth = next(iter(mix))["depth.png"]
+    assert (depth.dtype, depth[:, 0, 0, 0].tolist()) == (torch.float32, [200, 1234])
+
+
+ODD = {
+    "16 bits": DEPTH,
+    "floats": saved(IDS / np.float32(4), "TIFF"),
+    "CMYK": saved(Image.fromarray(NOISE).convert("CMYK"), "JPEG"),
+    "animated": ANIMATED,
+    "transparent": saved(np.dstack([NOISE, IDS])),
+    "palette": PALETTE,
+    "few values": MASK,
+}
+
+
+@pytest.mark.parametrize("odd", ODD)
+@pytest.mark.parametrize("place", [0, LATE])
+def test_one_odd_picture_among_photos_needs_no_setting(tmp_path, odd, place):
+    samples = [{"a.png": PNG, "b.jpg": JPEG}] * LATE
+    samples.insert(place, {"a.png": ODD[odd], "b.jpg": JPEG})
+    photos = batch_of(tmp_path, samples, resize=8)["a.png"]
+    assert (photos.dtype, photos.shape) == (torch.uint8, (LATE + 1, 3, 8, 8))
+
+
+def test_the_odd_picture_may_have_another_extension(tmp_path):
+    samples = list(mix_of(tmp_path, [{"jpg": JPEG}] * LATE + [{"png": DEPTH}], resize=8).samples())
+    assert samples[-1]["png"].unique().tolist() == [1234 >> 8]
+
+
+@pytest.mark.parametrize("data", [MASK, PALETTE, saved(IDS > 1)], ids=["grey", "palette", "1 bit"])
+def test_a_lone_picture_of_few_values_is_a_photo(tmp_path, data):
+    assert batch_of(tmp_path, [{"png": data, "cls": b"1"}] * 2, decode=True, resize=8)["png"].shape == (2, 3, 8, 8)
+
+
+def test_embeddings_and_cameras_beside_photos_need_no_setting(tmp_path):
+    sizes = [(24, 32)] * LATE + [(16, 64), (8, 32), (3, 3)]  # the late ones fit an array by chance
+    arrays = {"k.npy": npy(np.eye(3)), "clip.npy": npy(np.ones(768)), "t5.npy": npy(np.ones((8, 32)))}
+    samples = [{"jpg": saved(np.zeros(size, np.uint8), "JPEG")} | arrays for size in sizes]
+    for number, sample in enumerate(samples):
+        sample["words.npy"] = npy(np.ones((10 + number % 2 * 2, 48)))
+    batch = batch_of(tmp_path, samples, decode=True, resize=8, flip=0.5, pad=True)
+    assert [batch[name].shape[1:] for name in arrays] == [(3, 3), (768,), (8, 32)]
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "kinds"),
+    [
+        ({"seg.png": MASK}, {"resize": 8}, {"seg.png": "mask"}),
+        ({"seg.png": PALETTE}, {"decode": True}, {"*": "auto", "seg.png": "mask"}),
+        ({"seg.png": saved(np.dstack([IDS] * 3))}, {"flip": 0.5}, {"seg.png": "mask"}),
+        ({"seg.png": saved(np.dstack([IDS, IDS * 2, IDS]))}, {"flip": 0.5}, {"seg.png": {"depth": {"axes": "hwc"}}}),
+        ({"png": MASK, "npy": npy(IDS / 2)}, {"decode": ["npy"], "resize": 8}, {"npy": "depth", "png": "mask"}),
+        ({"gif": ANIMATED}, {"decode": True}, {"*": "auto", "gif": "video"}),
+    ],
+)
+def test_what_the_first_samples_leave_open_is_refused_with_a_line_that_works(tmp_path, files, settings, kinds):
+    samples = [{"jpg": JPEG} | files] * 2
+    with pytest.raises(shardmix.ConfigError, match="subset 'd': the field") as refusal:
+        mix_of(tmp_path, samples, **settings)
+    assert pasted(refusal) == kinds
+    batch_of(tmp_path, samples, **settings | {"decode": pasted(refusal)})
+
+
+@pytest.mark.parametrize(
+    ("first", "late", "kind"),
+    [
+        ({}, {"seg.png": MASK}, "mask"),
+        ({}, {"depth.png": DEPTH}, "depth"),
+        ({}, {"npy": npy(IDS / 2)}, "depth"),
+        ({"seg.png": saved(NOISE * 0)}, {"seg.png": MASK}, "mask"),
+        ({"depth.png": saved(NOISE[..., 0])}, {"depth.png": DEPTH}, "depth"),
+        ({"depth.png": DEPTH}, {"depth.png": PNG}, "rgb"),
+        ({"npy": npy(np.zeros((1, 1)))}, {"npy": npy(IDS / 2)}, "depth"),
+    ],
+)
+def test_what_shows_only_later_is_an_error_even_under_substitute(tmp_path, first, late, kind):
+    samples = [{"jpg": JPEG} | first] * LATE + [{"jpg": JPEG} | late]
+    mix = mix_of(tmp_path, samples, decode=True, resize=8, on_error="substitute")
+    with pytest.raises(shardmix.ConfigError, match=f"sample '{LATE:03}'") as refusal:
+        list(mix)
+    assert pasted(refusal) == {"*": "auto", **dict.fromkeys(late, kind)}
+
+
+def test_each_subset_has_its_own_kinds_also_in_workers_and_when_it_gets_weight_later(tmp_path):
+    subsets = {
+        "photos": {"shards": shard_of(tmp_path, [{"png": PNG}] * 2, "a.tar"), "weight": 1},
+        "depth": {"shards": shard_of(tmp_path, [{"png": DEPTH}] * 2, "b.tar"), "weight": 0},
+        "masks": {"shards": shard_of(tmp_path, [{"jpg": JPEG, "png": MASK}], "c.tar"), "weight": 0},
+    }
+    mix = shardmix.Mixer(subsets, 2, batching="per_subset", resize=8)
+    loader = torch.utils.data.DataLoader(mix, batch_size=None, num_workers=1, persistent_workers=True)
+    assert [batch["png"].dtype for batch in loader] == [torch.uint8]
+    with pytest.raises(shardmix.ConfigError, match="png: mask"):
+        mix.set_weights({"masks": 1})
+    mix.set_weights({"photos": 0, "depth": 1})
+    assert [batch["png"].unique().tolist() for batch in loader] == [[1234]]
+    (tmp_path / "b.tar").unlink()  # a copy of the mix has the kinds, and does not look again
+    assert kinds_of(pickle.loads(pickle.dumps(mix._start.mixture)) and mix) == {"depth": {"png": "depth"}}
+
+
+@pytest.mark.parametrize("step", [1, -1], ids=["same order", "other order"])
+def test_the_fields_of_a_join_are_settled_beside_the_subsets_own(tmp_path, step):
+    photos = shard_of(tmp_path, [{"jpg": JPEG}] * 40, "a.tar")
+    keys = [f"{number:03}" for number in range(40)][::step]
+    pq.write_table(pa.table({"id": keys, "far": [DEPTH] * 40, "seg": [MASK] * 40}), tmp_path / "b.parquet")
+    subset = shardmix.Subset(photos, join={"more": {"shards": tmp_path / "b.parquet", "key": "id"}})
+    with pytest.raises(shardmix.ConfigError) as refusal:
+        shardmix.Mixer({"d": subset}, resize=8)
+    assert pasted(refusal) == {"more.seg": "mask"}
+    batch = next(iter(shardmix.Mixer({"d": subset}, 2, resize=8, decode=pasted(refusal))))
+    assert batch["more.far"].unique().tolist() == [1234]
+
+
+def test_the_first_samples_are_those_that_are_selected_and_whole(tmp_path):
+    samples = [{"png": PNG, "cls": b"0"}] * LATE + [{"png": b"junk", "cls": b"1"}, {"png": DEPTH, "cls": b"1"}]
+    subset = shardmix.Subset(shard_of(tmp_path, samples), where={"cls": 1})
+    assert kinds_of(shardmix.Mixer({"d": subset}, decode=True)) == {"d": {"png": "depth"}}
+
+
+def second_of_sound(rate):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((1, 2, rate, 0, "NONE", ""))
+        writer.writeframes(bytes(2 * rate))
+    return {"wav": file.getvalue()}
+
+
+def test_a_late_file_of_another_rate_is_resampled_to_the_settled_one(tmp_path):
+    mix = mix_of(tmp_path, [second_of_sound(800)] * LATE + [second_of_sound(1600)], decode={"wav": "audio"})
+    assert kinds_of(mix) == {"d": {"wav": "{audio: {rate: 800}}"}}
+    assert next(iter(mix))["wav"].shape == (LATE + 1, 800)
+
+
+def test_first_samples_of_several_rates_are_refused(tmp_path):
+    samples = list(map(second_of_sound, [800, 1600, 1600]))
+    with pytest.raises(shardmix.ConfigError, match="sample rates 800, 1600") as refusal:
+        mix_of(tmp_path, samples, decode={"wav": {"audio": {"mono": False}}})
+    assert batch_of(tmp_path, samples, decode=pasted(refusal))["wav"].shape == (3, 1600, 1)
+
+
+@pytest.mark.parametrize("asked", [None, {"wav": {"audio": {"rate": 1600}}}])
+def test_subsets_of_several_rates_cannot_share_batches(tmp_path, asked):
+    low, high = (shard_of(tmp_path, [second_of_sound(rate)], f"{rate}.tar") for rate in (800, 1600))
+    subsets = {"low": low, "high": shardmix.Subset(high, decode=asked)}
+    with pytest.raises(shardmix.ConfigError, match="800 in subset 'low', 1600 in subset 'high'") as refusal:
+        shardmix.Mixer(subsets, 2, decode={"wav": "audio"})
+    [batch] = shardmix.Mixer(subsets, 2, decode=pasted(refusal), stop="once")
+    assert batch["wav"].shape == (2, 1600 if asked else 800)
+    apart = shardmix.Mixer(subsets, 2, decode={"wav": "audio"}, batching="per_subset", stop="once")
+    assert sorted(batch["wav"].shape[1] for batch in apart) == [800, 1600]
