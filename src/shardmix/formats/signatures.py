@@ -54,7 +54,7 @@ _TEXT = {
         "it is an HTML or XML page, probably a server's error saved as the shard. Download it again"
     ),
     r"<\?xml|<!doctype|<\w+ xmlns": f"it is an XML document, {_CONVERT}",
-    r"\[\s*(\{|\]\s*$)": ONE_JSON_ARRAY,
+    r"(?![^\n]*\]\s*\n\s*\[)\[\s*(\{|\]\s*$)": ONE_JSON_ARRAY,  # and not an array on each line
     r'\{[ \t]*[\r\n]+\s*"': ONE_JSON_OBJECT,
     r"\{": "jsonl",
     # Short names of columns, and no line of JSON after them.

@@ -17,9 +17,9 @@ from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.threads import in_order
 
-_LOCAL_SHARDS = 128  # that are looked into in the whole mix, but at least one of each subset
+_LOCAL_SHARDS = 128  # whose indexes are looked into in the whole mix, but at least one of each subset
 _REMOTE_SUBSETS = 8  # whose first shard is looked into, since each costs a request on every rank
-_SCANNED_SAMPLES = 4  # of a shard without offsets
+_SCANNED_SAMPLES = 4  # of the first shard, if it has no offsets
 
 
 def refuse_merged_samples(mixture: Mixture) -> None:
@@ -55,6 +55,8 @@ def _spread(catalog: Catalog, most: int) -> list[int]:
 def _look_into(catalog: Catalog, shard: int, storage: Storage) -> None:
     if _has_offsets(catalog, shard):
         open_index(catalog, shard, storage)  # which checks it
+        return
+    if shard != catalog.first_shard:  # passing a few samples may mean unpacking hours of video
         return
     assert catalog.merge_check is not None
     url = catalog.url(shard)
