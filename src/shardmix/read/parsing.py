@@ -37,8 +37,11 @@ class Parser:
         self._numbered = np.array([subset.catalog.has_numbered_keys for subset in shards.subsets])
         self._has_keyed, self._has_numbered = self._keyed.any(), self._numbered.any()
         self._prefix = functools.lru_cache(2**14)(shards.key_prefix)
-        self._partitioned = np.array([bool(catalog.partitions.columns) for catalog in shards.catalogs])
-        self._has_partitions = self._partitioned.any()
+        self._partition_columns = [  # those that are picked, by catalog
+            picker.columns(tuple(catalog.partitions.columns))
+            for catalog, picker in zip(shards.catalogs, shards.pickers)
+        ]
+        self._has_partitions = any(self._partition_columns)
 
     def finish(self, raw: RawBatch) -> None:
         if UNPARSED in raw.columns:
@@ -91,11 +94,11 @@ class Parser:
         """Add the columns that the rows' folders give. A stored value of the same name wins."""
         shards = self._shards
         for catalog, places in places_by_value(shards.catalog_of[raw.subset]):
-            if not self._partitioned[catalog]:
+            if not self._partition_columns[catalog]:
                 continue
             partitions, picker, rows = shards.catalogs[catalog].partitions, shards.pickers[catalog], places.tolist()
             folders = partitions.folder_of_shard[raw.shard[places] - shards.first_shard_of(catalog)]
-            for column in picker.columns(tuple(partitions.columns)):
+            for column in self._partition_columns[catalog]:
                 values = with_nulls(partitions.columns[column.field][folders].tolist())
                 if stored := raw.columns.get(column):
                     values = [
