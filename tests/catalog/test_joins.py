@@ -227,9 +227,9 @@ def test_a_key_of_another_shard_is_not_taken_where_each_shard_has_the_same_keys(
     for shard in range(2):
         write_file(tmp_path / f"{shard}.jsonl", [meta(key, shard) for key in all_keys("a", 3 + shard)])
     join = {"m": {"shards": tmp_path / "*.jsonl", "key": "key", "missing": "keep"}}
-    assert [row["m.score"] for row in rows_in(tmp_path, join=join, fields="m.score?")] == [0, 0, 0, None]
+    assert [row["m.score"] for row in rows_in(tmp_path / "0.tar", join=join, fields="m.score?")] == [0, 0, 0, None]
     with pytest.raises(shardmix.ConfigError, match=r"no sample has a partner.*Set its key"):
-        everything(tmp_path, join={"m": join["m"] | {"key": None}})
+        everything(tmp_path / "0.tar", join={"m": join["m"] | {"key": None}})
     own = {"shards": "0.tar", "join": {"m": {"shards": "0.jsonl", "key": "key"}}}
     config = write_config(tmp_path / "mix.json", subsets={"a": own})
     assert "sample 'a_00003': no such key" in shardmix_cli("check", config, status=1).stdout

@@ -20,7 +20,12 @@ _MUTABLE = frozenset((list, dict, np.ndarray))
 
 
 def has_marker(values: list[Any], marker: object) -> bool:
-    """Tell whether None or `NULL` is among a column's values. ``in`` would fail on the arrays of a tensor column."""
+    """Tell whether None or `NULL` is among a column's values. ``in`` is quicker, but fails on a tensor's array."""
+    try:
+        if values and type(values[0]) is not np.ndarray:
+            return marker in values
+    except ValueError:  # a later value is an array
+        pass
     return type(marker) in map(type, values)
 
 
