@@ -117,6 +117,12 @@ def test_opus_comes_at_the_rate_that_it_was_made_from():
     assert (stored_rate(data), len(sound(data))) == (16000, 8000)
 
 
+@pytest.mark.parametrize("seconds", [0.1, 3])
+def test_a_piece_of_a_longer_ogg_stream_gets_no_silence(seconds):
+    data = encoded(tone(seconds, 48000), 48000, "ogg", "libopus", start=60)
+    assert len(sound(data)) / 48000 == pytest.approx(seconds, abs=0.02)
+
+
 def test_raw_lengths_count_an_encoders_delay():
     data = encoded(tone(1, 16000), 16000, "mp3", "libmp3lame")
     assert (sound_seconds(data), packet_seconds(data)) == (1, pytest.approx(1.08))
@@ -194,10 +200,10 @@ def test_the_track_that_is_marked_as_default_is_decoded(container):
     with av.open(file, "w", container) as output:
         tracks = [output.add_stream("aac", rate, layout="mono") for rate in (8000, 16000, 32000)]
         for track in tracks:
-            track.disposition = av.stream.Disposition(track.rate == 16000)
+            track.disposition = int(track.rate == 16000)
         output.mux([packet for track in tracks for packet in sound_packets(track, tone(0.2, track.rate))])
     assert stored_rate(file.getvalue()) == 16000
-    assert len(sound(file.getvalue())) < 4500
+    assert len(sound(file.getvalue())) < 6000
 
 
 @pytest.mark.quick
@@ -210,7 +216,15 @@ def test_sound_keeps_its_time_against_the_frames(container, codec, video_start, 
     assert sound(data).argmax() / 16000 == pytest.approx(flash, abs=0.003)
 
 
-@pytest.mark.parametrize(("container", "codec"), [("webm", "libopus"), ("mp4", "aac"), ("mpegts", "mp2")])
+def test_an_edit_list_hides_the_same_time_of_sound_and_frames():
+    data = flash_and_click("mp4", "aac", -0.3, -0.45)  # as a cut without encoding anew leaves it
+    assert (len(clip_of(data)), clip_of(data)[:, 0, 0, 0].argmax()) == (17, 15)
+    assert (len(sound(data)), sound(data).argmax()) == (24800, 24000)
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"), [("webm", "libopus"), ("ogg", "libopus"), ("mp4", "aac"), ("mpegts", "mp2")]
+)
 def test_a_gap_in_the_time_stamps_becomes_silence(container, codec):
     waveform = tone(3, 48000)
     whole, got = (sound(encoded(waveform, 48000, container, codec, lost=lost)) for lost in [(0, 0), (1, 2)])

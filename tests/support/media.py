@@ -31,11 +31,11 @@ def sound_packets(stream, waveform, start=0):
     return stream.encode(frame) + stream.encode()
 
 
-def encoded(waveform, rate, container, codec, layout="mono", lost=(0, 0), **options):
+def encoded(waveform, rate, container, codec, layout="mono", start=0, lost=(0, 0), **options):
     """A file from FFmpeg. The packets between the two times in `lost` are left out."""
     file = io.BytesIO()
     with av.open(file, "w", container, options) as output:
-        packets = sound_packets(output.add_stream(codec, rate, layout=layout), waveform)
+        packets = sound_packets(output.add_stream(codec, rate, layout=layout), waveform, start)
         output.mux([packet for packet in packets if not lost[0] <= packet.pts * packet.time_base < lost[1]])
     return file.getvalue()
 

@@ -25,7 +25,7 @@ _TURNS = {
     (0, -1, -1, 0): 7,
     (0, -1, 1, 0): 8,
 }
-_UNSPECIFIED_RANGE, _FULL_RANGE = 0, 2  # as FFmpeg numbers them
+_FULL_RANGE = 2  # as FFmpeg numbers it
 
 
 def video(data: bytes, context: DecodeContext) -> Picture:
@@ -98,14 +98,15 @@ def _converter(first: Any) -> Callable[[Any], Pixels]:
             "its values, give it a function in decode"
         )
     has_alpha = first.format.has_palette or any(component.is_alpha for component in components)
-    reformatter = VideoReformatter()  # one for all frames, since setting it up takes long
+    pixel_format = "rgba" if has_alpha else "rgb24"
+    reformatter: Any = VideoReformatter()  # one for all frames, since setting it up takes long
 
     def to_rgb(frame: Any) -> Pixels:
-        # Older releases of av heed the full range only if they are told of it, and the matrix only if not of the other.
-        stored_range = _FULL_RANGE if frame.color_range == _FULL_RANGE else _UNSPECIFIED_RANGE
-        pixel_format = "rgba" if has_alpha else "rgb24"
-        converted = reformatter.reformat(frame, first.width, first.height, pixel_format, src_color_range=stored_range)
-        return _over_white(converted.to_ndarray()) if has_alpha else converted.to_ndarray()
+        # av 14 heeds a frame's range and matrix only if exactly one of the two ranges is named as full.
+        full_range = {"src_color_range" if frame.color_range == _FULL_RANGE else "dst_color_range": _FULL_RANGE}
+        converted = reformatter.reformat(frame, first.width, first.height, pixel_format, **full_range)
+        pixels = converted.to_ndarray()
+        return _over_white(pixels) if has_alpha else pixels
 
     return to_rgb
 

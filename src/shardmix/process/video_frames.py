@@ -10,10 +10,16 @@ import numpy as np
 
 from shardmix.errors import DataError
 from shardmix.util.arrays import Floats
-from shardmix.util.containers import RESTARTED_STAMPS, from_first_key_frame, packets_of, read_packets, shown_stamps
+from shardmix.util.containers import (
+    RESTART_SECONDS,
+    RESTARTED_STAMPS,
+    from_first_key_frame,
+    packets_of,
+    read_packets,
+    shown_stamps,
+)
 
 _USUAL_FPS = 25
-_RESTART_SECONDS = 1  # stamps that go back further are those of another recording
 
 
 class PacketWithoutFrame(Exception):
@@ -75,13 +81,13 @@ class VideoFrames:
 
     def _refuse_restarted_stamps(self) -> None:
         stamps = np.array([packet.dts for packet in self._packets if packet.dts is not None and not packet.is_discard])
-        if (np.diff(stamps) * self._tick < -_RESTART_SECONDS).any():
+        if (np.diff(stamps) * self._tick < -RESTART_SECONDS).any():
             raise DataError(RESTARTED_STAMPS)
 
     def _times_as_stored(self) -> Floats:
         stamps = [packet.dts for packet in self._packets]  # these show where frames were dropped
         if None in stamps:
-            return np.arange(len(stamps)) * self._frame_seconds
+            return np.arange(len(stamps), dtype=np.float64) * self._frame_seconds
         return (np.sort(stamps) - stamps[0]) * self._tick
 
     def _all_frames(self, packets: Iterable[Any]) -> Iterator[Any]:

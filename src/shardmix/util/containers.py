@@ -16,6 +16,7 @@ _UNTIMED = ("avi", "asf", "h264", "hevc")  # formats that do not say when each f
 _SLACK_SECONDS = 0.25
 _SLACK_BYTES = 64  # some writers count a header's own bytes into a size
 _UNKNOWN_SIZE = 0x7F000000  # and above: what writers to a pipe put into a RIFF header
+RESTART_SECONDS = 1  # time stamps that go back further are those of another recording
 RESTARTED_STAMPS = "its time stamps start again, as in files that were joined end to end. Join them with a muxer"
 
 
@@ -107,7 +108,13 @@ def first_frame_seconds(container: Any, packets: list[Any]) -> float | None:
     if len(packets) < 2:
         return None
     stamps = shown_stamps(container, packets)
-    first = stamps[0] if stamps else packets[0].dts
+    key_frame = packets[0]
+    if stamps:
+        first = stamps[0]
+    elif key_frame.pts is None or container.format.name in _UNTIMED:
+        first = key_frame.dts
+    else:  # MPEG files stamp only some frames
+        first = key_frame.pts
     return None if first is None else float(first * stream.time_base)
 
 

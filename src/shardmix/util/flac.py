@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmix.errors import DataError
-from shardmix.util.sound_track import CHECK_FLAC_FRAMES, SoundTrack
-from shardmix.util.waveforms import CheckBytes, Recording, Stretch, waveform_of
+from shardmix.util.sound_track import SoundTrack
+from shardmix.util.waveforms import CheckBytes, Recording, Stretch, new_decoder, waveform_of
 
 _ID3V1_BYTES = 128
 
@@ -49,9 +49,7 @@ class _FlacFile(NamedTuple):
         most_frames = np.count_nonzero(np.frombuffer(self.data, np.uint8) == 0xFF)  # each starts with this byte
         longest_frame = int.from_bytes(self.data[10:12])
         check_bytes(4 * self.channels * longest_frame * int(most_frames))
-        decoder = av.AudioCodecContext.create("flac", "r")
-        decoder.thread_count, decoder.options = 1, dict(CHECK_FLAC_FRAMES)
-        frames = decoder.decode(av.Packet(self.data))
+        frames = new_decoder("flac").decode(av.Packet(self.data))
         return [Stretch(self.sample_rate, waveform_of(frames))] if frames else None
 
 

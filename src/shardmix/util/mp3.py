@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardmix.errors import DataError
-from shardmix.util.waveforms import CheckBytes, Stretch, after_id3_tags, waveform_of
+from shardmix.util.waveforms import CheckBytes, Stretch, after_id3_tags, new_decoder, waveform_of
 
 # In kbit/s, by whether it is MPEG-1 and by the layer.
 _LOW_BIT_RATES = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
@@ -69,7 +69,7 @@ class Mp3Recording:
 
         length = self._length()
         check_bytes(4 * self.format.channels * length)
-        decoder = av.AudioCodecContext.create("mp3float", "r")  # it takes all three layers
+        decoder = new_decoder("mp3float")  # it takes all three layers
         decoded = decoder.decode(av.Packet(b"".join(self.frames)))
         if len(decoded) != len(self.frames):
             raise DataError(f"it is damaged: only {len(decoded)} of its {len(self.frames)} frames can be decoded")

@@ -30,7 +30,7 @@ class OggLink(NamedTuple):
     data: bytes
     tracks: int
     first_packet: bytes  # names the codec of the first track
-    last_position: int  # the granule position of its last page, which counts samples in a track of sound
+    positions: list[int]  # the granule position of each page of sound: the samples up to its end
 
     def rate(self) -> int:
         """For Opus, that is the lowest of its rates that holds the sound which was encoded."""
@@ -42,14 +42,15 @@ class OggLink(NamedTuple):
     def seconds(self) -> float:
         with open_container(self.data, "ogg") as container:
             stream = container.streams.audio[0]
-            return self._length(stream) / stream.rate
+            packets = container.demux() if len(self.positions) == 1 else ()
+            return self._length(stream, [packet for packet in packets if packet.size]) / stream.rate
 
     def decode(self, check_bytes: CheckBytes) -> list[Stretch]:
         import av
 
         with open_container(self.data, "ogg") as container:
             reader = TrackReader(container)
-            length = self._length(reader.stream)
+            length = self._length(reader.stream, reader.packets)
             reader.packets[-1] = av.Packet(bytes(reader.packets[-1]))  # without FFmpeg's note of where to end
             runs = reader.runs(check_bytes)
         last, excess = runs[-1], sum(run.length for run in runs) - length
@@ -62,10 +63,19 @@ class OggLink(NamedTuple):
             stretches.append(Stretch(last.rate, np.zeros((last.channels, -excess), np.float32)))
         return stretches
 
-    def _length(self, stream: Any) -> int:
-        """Return the number of samples at the decoder's rate. It is a whole number at `rate` too."""
+    def _length(self, stream: Any, packets: list[Any]) -> int:
+        """Return the number of samples at the decoder's rate. It is a whole number at `rate` too.
+
+        A piece of a longer stream does not count from zero. FFmpeg finds its start unless it has only one page, so
+        `packets` are needed only then.
+        """
         delay = int.from_bytes(self.first_packet[10:12], "little") if self.first_packet.startswith(_OPUS) else 0
-        length = max(0, self.last_position - delay - max(0, stream.start_time or 0))
+        end = max(self.positions, default=0) - max(0, stream.start_time or 0)
+        if len(self.positions) == 1 and packets:
+            before_last = sum(packet.duration or 0 for packet in packets[:-1])
+            if end - before_last > _MOST_EXCESS_SECONDS * stream.rate:
+                end = before_last + (packets[-1].duration or 0)
+        length = max(0, end - delay)
         return length - length % (stream.rate // self.rate())
 
 
@@ -79,20 +89,22 @@ def ogg_recordings(data: bytes, start: int) -> list[Recording]:
 def _links(data: bytes, start: int) -> list[OggLink]:
     """Return the links from `start` on. Bytes behind the last page are ignored."""
     links: list[OggLink] = []
-    tracks, last_position, first_packet = 0, 0, b""
+    positions: list[int] = []
+    tracks, first_packet = 0, b""
     place, is_at_first_pages = start, True
     while (place := data.find(b"OggS\0", place)) >= 0:
         flags, position, body, end = _checked_page(data, place)
         if flags & _STARTS_A_TRACK and not is_at_first_pages:
-            links.append(OggLink(data[start:place], tracks, first_packet, last_position))
-            start, tracks, last_position = place, 0, 0
+            links.append(OggLink(data[start:place], tracks, first_packet, positions))
+            start, tracks, positions = place, 0, []
         is_at_first_pages = bool(flags & _STARTS_A_TRACK)
         if is_at_first_pages:
             first_packet = first_packet if tracks else data[body:end]
             tracks += 1
-        last_position = max(last_position, position)
+        if position > 0:
+            positions.append(position)
         place = end
-    return [*links, OggLink(data[start:], tracks, first_packet, last_position)]
+    return [*links, OggLink(data[start:], tracks, first_packet, positions)]
 
 
 def _checked_page(data: bytes, start: int) -> tuple[int, int, int, int]:

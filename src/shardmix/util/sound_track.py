@@ -11,6 +11,7 @@ import numpy as np
 
 from shardmix.errors import DataError
 from shardmix.util.containers import (
+    RESTART_SECONDS,
     RESTARTED_STAMPS,
     first_frame_seconds,
     open_container,
@@ -18,14 +19,12 @@ from shardmix.util.containers import (
     read_packets,
     sound_stream,
 )
-from shardmix.util.waveforms import CheckBytes, Stretch, waveform_of
+from shardmix.util.waveforms import CheckBytes, Stretch, set_up, waveform_of
 
-CHECK_FLAC_FRAMES = {"err_detect": "crccheck+explode"}
 _STAMPED = ("mov", "matroska", "mpeg", "flv", "asf", "avi", "ogg")  # in other formats FFmpeg makes the stamps up
 _COUNT_THEIR_SAMPLES = ("aiff", "au", "nistsphere")
 _JITTER_SECONDS = 0.04  # by which stamps may stray before they count as a gap or an overlap
 _ROUNDING_SECONDS = 0.002  # many containers keep their times in milliseconds
-_RESTART_SECONDS = 1  # stamps that go back further are those of another recording
 _MOST_PADDING_SECONDS = 0.5
 _EDGE_PACKETS = 4  # at each end. An encoder's delay and padding lie within them
 
@@ -91,16 +90,20 @@ class TrackReader:
         self._decoder, self._format = self.stream.codec_context, container.format.name
         if self._decoder is None or "g726" in self._decoder.name:  # it gives noise for libsndfile's G.721 and G.723
             raise DataError("FFmpeg has no decoder for its sound")
-        self._decoder.thread_count = 1  # the workers are the parallelism
-        if self._decoder.name == "flac":
-            self._decoder.options = dict(CHECK_FLAC_FRAMES)
+        set_up(self._decoder)
+        self._counts_its_samples = self._format in _COUNT_THEIR_SAMPLES and self._decoder.name.startswith("pcm_")
         everything = read_packets(container)
         self.packets = packets_of(self.stream, everything)
         self._first_frame = first_frame_seconds(container, everything)
         self._tick = float(self.stream.time_base)
 
     def runs(self, check_bytes: CheckBytes = lambda size: None, keep_frames: bool = True) -> list[Run]:
-        runs = self._decode(self.packets, check_bytes, keep_frames)
+        import av
+
+        packets = self.packets
+        if self._counts_its_samples:  # plain samples need no packets, and FFmpeg cuts them into very small ones
+            packets = [av.Packet(b"".join(packets))]
+        runs = self._decode(packets, check_bytes, keep_frames)
         self._place(runs)
         check_bytes(sum(4 * run.channels * run.length for run in runs))
         return runs
@@ -108,7 +111,7 @@ class TrackReader:
     def runs_from_its_ends(self) -> list[Run] | None:
         """Measure the track by decoding only its first and last packets. None unless all between have one length."""
         shown = [place for place, packet in enumerate(self.packets) if not packet.is_discard]
-        if len(shown) <= 2 * _EDGE_PACKETS:
+        if len(shown) <= 2 * _EDGE_PACKETS or self._counts_its_samples:
             return self.runs()
         first, last = shown[_EDGE_PACKETS], shown[-_EDGE_PACKETS]
         stamps = [packet.pts for packet in self.packets[first - 1 :]]
@@ -161,7 +164,7 @@ class TrackReader:
         previous_end = None
         for run in runs:
             if run.start is not None and time is not None:
-                restarts = previous_end is not None and run.start < previous_end - _RESTART_SECONDS
+                restarts = previous_end is not None and run.start < previous_end - RESTART_SECONDS
                 if restarts and has_frames:
                     raise DataError(RESTARTED_STAMPS)
                 gap = run.start - time
@@ -182,8 +185,7 @@ class TrackReader:
         stream, packet = self.stream, self.packets[-1]
         if not stream.duration:
             return
-        counts_its_samples = self._format in _COUNT_THEIR_SAMPLES and self._decoder.name.startswith("pcm_")
-        if counts_its_samples and last.decoded + 1 < stream.duration:
+        if self._counts_its_samples and last.decoded + 1 < stream.duration:
             raise DataError(f"it is cut off: it has {last.decoded:,} of its {stream.duration:,} samples")
         if self._format.startswith("mov") and last.start is not None and packet.pts is not None:
             end = ((stream.start_time or 0) + stream.duration) * self._tick

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmix.errors import DataError
 from shardmix.util.containers import check_size
-from shardmix.util.waveforms import CheckBytes, Stretch, Waveform, as_floats, waveform_of
+from shardmix.util.waveforms import CheckBytes, Stretch, Waveform, as_floats, new_decoder, waveform_of
 
 _INTEGERS, _FLOATS, _A_LAW, _MU_LAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE  # format tags
 _TELEPHONE_CODECS = {_A_LAW: "pcm_alaw", _MU_LAW: "pcm_mulaw"}
@@ -98,7 +98,7 @@ def _values_of_codes(codec: str) -> Waveform:
     """Return what FFmpeg makes of each byte, in a codec that has one byte for each sample."""
     import av
 
-    decoder = av.AudioCodecContext.create(codec, "r")
+    decoder = new_decoder(codec)
     decoder.sample_rate, decoder.layout = 8000, av.AudioLayout("mono")
     return waveform_of(decoder.decode(av.Packet(bytes(range(256)))))[0]
 

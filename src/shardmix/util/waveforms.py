@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Waveform: TypeAlias = NDArray[np.float32]  # [C, T]
 CheckBytes: TypeAlias = Callable[[int], None]  # raises if so many bytes of samples are too many
 
-_FIRST_ID3_BYTES = 10
+_ID3_HEADER_BYTES = 10
 
 
 class Stretch(NamedTuple):
@@ -48,10 +48,25 @@ def after_id3_tags(data: bytes, place: int = 0) -> int:
     """Return where the ID3v2 tags end that start at `place`. Any sound file may have some in front."""
     while data.startswith((b"ID3\2", b"ID3\3", b"ID3\4"), place):
         size = 0
-        for byte in data[place + 6 : place + _FIRST_ID3_BYTES]:
+        for byte in data[place + 6 : place + _ID3_HEADER_BYTES]:
             size = size << 7 | byte & 0x7F
-        place += _FIRST_ID3_BYTES + size
+        place += _ID3_HEADER_BYTES + size
     return place
+
+
+def new_decoder(codec: str) -> Any:
+    """Return FFmpeg's decoder for packets that come from no container."""
+    import av
+
+    decoder = av.CodecContext.create(codec, "r")
+    set_up(decoder)
+    return decoder
+
+
+def set_up(decoder: Any) -> None:
+    decoder.thread_count = 1  # the workers are the parallelism
+    if decoder.name == "flac":
+        decoder.options = {"err_detect": "crccheck+explode"}  # or it ignores the checksums of its frames
 
 
 def waveform_of(frames: list[Any]) -> Waveform:
@@ -62,7 +77,7 @@ def waveform_of(frames: list[Any]) -> Waveform:
     for frame in frames:
         frame.pts = None  # or the queue refuses time stamps that were rounded
         queue.write(frame)
-    joined = queue.read()
+    joined: Any = queue.read()
     channels = joined.layout.nb_channels
     if joined.format.is_planar and channels >= 8:  # av reads past its list of so many planes, and may crash
         [joined] = av.AudioResampler(joined.format.packed).resample(joined)
