@@ -153,7 +153,7 @@ def test_other_data_or_settings_are_refused_by_name(subsets, tmp_path):
         ({}, {"lanes": 2}, "lanes was 1"),
         ({"one": subsets["one"] | {"weight": 4}}, {}, "'one' has another weight.*new_weights=True"),
         ({"one": subsets["one"] | {"weight": 0}}, {}, "subsets that the mix lacks: one"),
-        ({"one": subsets["one"] | {"access": "sequential"}}, {}, "'one' has other shard counts, or .*access"),
+        ({"one": subsets["one"] | {"access": "sequential"}}, {}, "'one' had the access seek and now has sequential"),
         (other("one", [40]), {}, "'one' had 41 samples and now has 40"),
         (other("one", [40, 1]), {}, "'one' has other shard counts"),
         (other("two", [41]), {}, "'one' has other shards"),

@@ -87,6 +87,9 @@ def test_samples_that_do_not_fit_and_buckets_that_are_empty(tmp_path):
     with pytest.raises(shardmix.DataError, match=r"sample 'a.jsonl:6': its length is 200, above batch_budget \(150\)"):
         shardmix.Mixer({"a": path}, **BY_LENGTH)
     settings = BY_LENGTH | {"too_long": "drop", "buckets": [2, 3, 4, 20], "stop": "once"}
+    with pytest.raises(shardmix.DataError, match=r"'a.jsonl:4': it has no usable value.*1 of 7.*no_length: drop"):
+        shardmix.Mixer({"a": path}, **settings)
+    settings["no_length"] = "drop"
     lacking, dropped = warnings_of(lambda: shardmix.Mixer({"a": path}, **settings))
     assert "1 of 7 samples have no usable value for duration" in lacking and "1 of 7 samples are left out" in dropped
     with pytest.warns(shardmix.ShardmixWarning):

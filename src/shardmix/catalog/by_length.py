@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from shardmix.catalog import joins, prepared, values
 from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.length_editions import trusted_lengths
 from shardmix.catalog.lengths import Lengths, LengthSource
 from shardmix.catalog.selection import LengthTotals, PackedRows, SampleSet, Selection, about_fields, about_lacking
 from shardmix.config.lengths import Pack
@@ -24,6 +26,7 @@ from shardmix.util.text import printable
 _CANDIDATE_EDGES = 256  # by quantile, and as many again at even ratios
 _LARGEST_BATCH = 2**16
 _MUCH_ROUNDING = 0.02  # of the lengths
+_FEW_NULLS, _SHARE_OF_NULLS = 10, 0.05  # of a shard's documents, of which the larger may be missing
 _FATES = {"split": "split", "truncate": "truncated", "drop": "dropped", "error": "dropped"}  # by too_long
 
 
@@ -31,18 +34,22 @@ def arranged(
     catalog: Catalog, selection: Selection, lengths: Lengths, settings: Settings, storage: Storage
 ) -> Selection:
     """Each of the selection's subsets with its `batches` or its `rows`. One that is left with nothing is gone."""
-    by_value, lacking, dropped = {}, 0, 0
+    lengths = trusted_lengths(catalog, lengths, storage)
+    by_value, lacking, dropped, refusals = {}, 0, 0, []
     for value, selected in selection.by_value.items():
         arrangement = _Arrangement(catalog, selected, lengths, settings, storage)
-        own = arrangement.packed(settings.pack) if settings.pack else arrangement.bucketed()
-        assert own.totals is not None
-        lacking, dropped = lacking + own.totals.lacking, dropped + own.totals.dropped
-        if own.totals.samples:
-            by_value[value] = own
+        subset = arrangement.packed(settings.pack) if settings.pack else arrangement.bucketed()
+        assert subset.totals is not None
+        lacking, dropped = lacking + subset.totals.lacking, dropped + subset.totals.dropped
+        refusals += arrangement.refused_lacks
+        if subset.totals.samples:
+            by_value[value] = subset
     name, total = printable(lengths.source.name), sum(int(own.counts.sum()) for own in selection.by_value.values())
     if lacking == total:
         problem = _why_no_lengths(lengths.source, about_fields(catalog, storage))
         raise ConfigError(f"{catalog.description}: none of its {total:,} samples {problem}")
+    if refusals and settings.no_length == "error" and not settings.tolerant:
+        raise _lacking_error(catalog, lengths.source, min(refusals), f"{lacking:,} of {total:,}", storage)
     if not by_value:
         raise ConfigError(f"{catalog.description}: none of its {total:,} samples fits into a row or a batch")
     if lacking:
@@ -53,6 +60,16 @@ def arranged(
             causes.append("drop_last")
         warn(f"{catalog.description}: {dropped:,} of {total:,} samples are left out by {' or '.join(causes)}")
     return replace(selection, by_value=by_value, lacking=dict(Counter(selection.lacking) + Counter({name: lacking})))
+
+
+def _lacking_error(catalog: Catalog, source: LengthSource, sample: int, count: str, storage: Storage) -> DataError:
+    [shard], [index] = (numbers.tolist() for numbers in catalog.locate(np.array([sample])))
+    key, name = values.keys_of(catalog, shard, storage)[index], printable(source.name)
+    cure = f"If some store it under another name, list both, as in fields: {{{name}: {name};OTHER}}"
+    return DataError(
+        f"{catalog.describe_shard(shard)}, sample {printable(key)!r}: it has no usable value for {name}, so it would "
+        f"never come. That holds for {count} samples. {cure}. To leave them out, set no_length: drop"
+    )
 
 
 def _why_no_lengths(source: LengthSource, fields: str) -> str:
@@ -79,6 +96,21 @@ def whole_lengths(lengths: Floats, pack: Pack) -> Ints:
     return np.ceil(np.nan_to_num(np.maximum(lengths, 1 if pack.by else 0))).astype(np.int64)
 
 
+def packs_alike(catalog: Catalog, selected: SampleSet, pack: Pack, one: Lengths, other: Lengths, shards: Ints) -> bool:
+    """Whether two sources give the same lengths to pack for the selected samples in some shards."""
+    if one.paths == other.paths:
+        return True
+    compared = set(shards.tolist())
+
+    def is_alike(shard: int) -> bool:
+        if shard not in compared:
+            return True
+        found = [whole_lengths(_lengths_in(catalog, selected, lengths, shard)[1], pack) for lengths in (one, other)]
+        return np.array_equal(*found)
+
+    return all(list(joins.each_shard(catalog, is_alike, f"Comparing the lengths of {catalog.description}", cores())))
+
+
 class _Arrangement:
     """Works out one subset's buckets or rows, once on each machine if it is large."""
 
@@ -88,12 +120,32 @@ class _Arrangement:
         self._catalog, self._selected, self._lengths = catalog, selected, lengths
         self._settings, self._storage = settings, storage
         self._limit = settings.pack.length if settings.pack else settings.batch_budget or 0
+        self.refused_lacks: list[int] = []  # the stored number of the first sample whose lack of a length is a loss
 
     def _once(self, make: Callable[[], prepared.Result], *purpose: object) -> prepared.Result:
         catalog, selected = self._catalog, self._selected
         paths = [(join, str(path)) for join, path in self._lengths.paths.items()]
         common = paths, self._limit, self._settings.too_long, int(selected.counts.sum())
-        return prepared.once(catalog.with_joins, self._storage, lambda: (*common, selected.digest, *purpose), make)
+
+        def make_with_lacks() -> prepared.Result:
+            facts, array = make()
+            return facts | {"refused_lacks": sorted(self.refused_lacks)[:1]}, array
+
+        facts, array = prepared.once(
+            catalog.with_joins, self._storage, lambda: (*common, selected.digest, *purpose), make_with_lacks
+        )
+        self.refused_lacks = facts["refused_lacks"]
+        return facts, array
+
+    def _is_a_loss(self, lacking: int, shard: int, samples: int) -> bool:
+        """Whether so many of a shard's selected samples must not be left out unasked.
+
+        A few rows of a table of texts are often null, and hold no tokens. More mean that the text has another name.
+        """
+        if not lacking or not self._settings.token_pack:
+            return lacking > 0
+        is_whole_shard = lacking == self._catalog.rows["count"][shard]
+        return bool(is_whole_shard or lacking > max(_FEW_NULLS, _SHARE_OF_NULLS * samples))
 
     def _shards(self) -> Iterator[tuple[Ints, Floats]]:
         """`_lengths_in` each shard. A sample that is too long is an error, unless the settings say what to do."""
@@ -107,6 +159,9 @@ class _Arrangement:
                     f"{self._catalog.describe_shard(shard)}, sample {printable(key)!r}: its length is "
                     f"{lengths[place]:g}, above {setting} ({self._limit:g}). Raise that, or set too_long: drop"
                 )
+            lacking = np.flatnonzero(np.isnan(lengths))
+            if self._is_a_loss(len(lacking), shard, len(lengths)):
+                self.refused_lacks.append(int(stored[lacking[0]]))
             return stored, lengths
 
         return joins.each_shard(self._catalog, load, f"Gathering the lengths of {self._catalog.description}", cores())
@@ -167,7 +222,7 @@ class _Arrangement:
 
     def packed(self, pack: Pack) -> SampleSet:
         facts, table = self._once(lambda: self._pack_groups(pack), "groups")
-        shards, documents, rows = table.reshape(-1, 3).T
+        shards, documents, rows, hashes = table.reshape(-1, 4).T
         fill = facts["length"] / max(1, int(rows.sum()) * pack.length)
         if facts["rounding"] > _MUCH_ROUNDING * facts["length"]:
             warn(
@@ -187,22 +242,24 @@ class _Arrangement:
         )
         read_for_piece = facts["length_read"] / max(1, facts["pieces"])
         growth = read_for_piece / ((facts["length"] + facts["rounding"]) / totals.samples) if totals.samples else 1
-        packed = PackedRows(shards, starts_of(documents), starts_of(rows), facts["pieces"], growth)
+        edition = self._lengths.source.edition
+        packed = PackedRows(shards, starts_of(documents), starts_of(rows), facts["pieces"], growth, hashes, edition)
         return replace(self._selected, rows=packed, totals=totals)
 
     def _pack_groups(self, pack: Pack) -> prepared.Result:
-        """Sums over all documents, and a table with each group's shard and its numbers of documents and of rows."""
+        """Sums over all documents, and each group's shard, numbers of documents and of rows, and hash of lengths."""
         sums: dict[str, Any] = dict.fromkeys(("with_length", "lacking", "too_long", "pieces", "length_read"), 0)
         groups, length, rounding = [], 0, 0.0
         for shard, (_, found) in enumerate(self._shards()):
             lengths = whole_lengths(found, pack)
             rounding += float(np.nansum((lengths - found)[lengths <= pack.length]))
             sums["with_length"] += int((lengths > 0).sum())
-            sums["lacking"] += int((lengths == 0).sum())
+            sums["lacking"] += int(np.isnan(found).sum())
             sums["too_long"] += int((lengths > pack.length).sum())
             for own in filter(len, np.split(lengths, packing.group_starts(lengths, pack.length)[1:-1])):
                 pieces = packing.packed(own, pack.length, self._settings.too_long)
-                groups.append((shard, len(own), int(pieces[:, packing.ROW].max(initial=-1)) + 1))
+                rows = int(pieces[:, packing.ROW].max(initial=-1)) + 1
+                groups.append((shard, len(own), rows, xxhash.xxh32_intdigest(own.astype("<i8").tobytes())))
                 length += int(pieces[:, packing.LENGTH].sum())
                 sums["pieces"] += len(pieces)
                 sums["length_read"] += int(pieces[:, packing.WHOLE].sum())

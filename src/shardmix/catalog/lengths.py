@@ -12,21 +12,26 @@ from numpy.typing import NDArray
 
 from shardmix.catalog import joins, values
 from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.document_value import DocumentValue
 from shardmix.catalog.tokenizer import Tokenizer
 from shardmix.catalog.value_arrays import Values
+from shardmix.catalog.value_paths import usable
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import ShardFormat
-from shardmix.storage.storage import Storage
+from shardmix.storage.storage import Storage, digest
 from shardmix.util.arrays import Floats, objects, places_by_value
 from shardmix.util.caches import SharedCache
 from shardmix.util.containers import sound_seconds
+from shardmix.util.containers import sound_seconds as packet_seconds
 from shardmix.util.extras import missing_extra
 from shardmix.util.npy import is_npy, read_header
 from shardmix.util.text import describe_error, printable
 
-_WITH_HEADERS = frozenset("npy wav flac mp3 ogg oga opus m4a mp4 aac aif aiff au sph webm mka wma amr".split())  # noqa: SIM905
+RAW = "raw"  # the edition of the lengths that `raw_lengths` asks for
+_WITH_PLAIN_HEADERS = frozenset("npy wav flac aif aiff au sph".split())  # noqa: SIM905  # whose raw length is exact
+_WITH_HEADERS = _WITH_PLAIN_HEADERS | frozenset("mp3 ogg oga opus m4a mp4 aac webm mka wma amr".split())  # noqa: SIM905
 _KEPT_BYTES = 2**27  # of lengths that were loaded, by the shard
 # In place of the length of a value that is there. A sample that has no value has NaN.
 _UNUSABLE, _BROKEN = -1, -2
@@ -39,6 +44,8 @@ class LengthSource(NamedTuple):
     name: str  # in messages
     choices: dict[str | None, list[str]]  # the values or fields, by their join or None, and best first
     tokenizer: Tokenizer | None
+    beside: dict[str | None, dict[str, list[str]]]  # by join: the choices of each field with labels or a mask
+    edition: str  # empty, or `RAW`, or else a mark that sets new counts apart from stale ones of the same function
 
     @classmethod
     def of(cls, settings: Settings, subset: str, tokenizer: Tokenizer | None) -> "LengthSource | None":
@@ -55,7 +62,20 @@ class LengthSource(NamedTuple):
                     "from the same shards next to each other"
                 )
             choices[join] = [choice for _, choice in run]
-        return cls(name, choices, tokenizer)
+        beside: dict[str | None, dict[str, list[str]]] = {join: {} for join in choices}
+        for field, stored in settings.beside_tokens_of(subset).items():
+            for join, choice in map(settings.subsets[subset].source_of, stored):
+                beside.setdefault(join, {}).setdefault(field, []).append(choice)
+        return cls(name, choices, tokenizer, beside, RAW if settings.raw_lengths else "")
+
+    def in_edition(self, edition: str) -> "LengthSource":
+        """Return the source of the same lengths in another edition, which must exist."""
+        tokenizer = self.tokenizer.as_raw() if self.tokenizer and edition == RAW else self.tokenizer
+        return self._replace(tokenizer=tokenizer, edition=edition)
+
+    def as_raw(self) -> "LengthSource | None":
+        """Return the source that `raw_lengths` would give, or None if that setting would be refused."""
+        return None if self.tokenizer and not self.tokenizer.as_raw() else self.in_edition(RAW)
 
     @property
     def falls_back(self) -> bool:
@@ -64,22 +84,49 @@ class LengthSource(NamedTuple):
 
     def path(self, join: str | None, shard_format: ShardFormat) -> str:
         """The value that they are gathered and kept as, for the subset's own shards or those of a join."""
-        choices = self.choices[join]
+        choices, is_raw = self.choices[join], self.edition == RAW
+        extensions = {choice.rpartition(".")[2].lower() for choice in choices}
+        beside = {} if is_raw else self.beside[join]
         if self.tokenizer:
             name = f"__tokens__={json.dumps([*choices, self.tokenizer.fingerprint])}"
-        elif shard_format.has_rows or len(choices) > 1 or choices[0].rpartition(".")[2].lower() in _WITH_HEADERS:
-            name = f"__length__={json.dumps(choices)}"
+            name += "" if is_raw else f" exact {digest(beside, self.edition)}"
+        elif shard_format.has_rows or len(choices) > 1 or extensions <= _WITH_HEADERS:
+            is_plain = not shard_format.has_rows and extensions <= _WITH_PLAIN_HEADERS
+            name = f"__length__={json.dumps(choices)}" + ("" if is_raw or is_plain else " exact")
         else:
             return choices[0]
+        compute, nested = self.measure, not self.tokenizer
         if self.falls_back:
-            return values.Derived(f"{name} or its fault", choices, self._measure_or_mark, nested=False)
-        return values.Derived(name, choices, self.measure, nested=not self.tokenizer)
+            name, compute, nested = f"{name} or its fault", self._measure_or_mark, False
+        if self.tokenizer and beside:
+            return DocumentValue(name, choices, compute, beside, self.tokenizer.takes_text)
+        return values.Derived(name, choices, compute, nested)
 
     def measure(self, found: list[Any]) -> list[Any]:
         """The length of each value, None if it has none, or a `DataError`."""
         if self.tokenizer is None:
-            return list(map(_length_of, found))
+            return list(map(self._length_of, found))
         return [ids if isinstance(ids, DataError) else len(ids) for ids in self.tokenizer.ids(found)]
+
+    def _length_of(self, value: Any) -> Any:
+        """A number itself, the entries of a list or along an array's first axis, or the seconds of a sound."""
+        if isinstance(value, list | memoryview):
+            if self.edition != RAW and (entries := _uncounted_entries(value)):
+                raise ConfigError(
+                    f"{printable(self.name)} is a list of {entries}, and their number is no length in tokens. Name a "
+                    "field with each sample's token count or its ids. To go by the number of entries, set "
+                    "raw_lengths: true"
+                )
+            return len(value)
+        if not isinstance(value, bytes):
+            return usable(value)
+        seconds_of = packet_seconds if self.edition == RAW else sound_seconds
+        try:
+            return read_header(io.BytesIO(value))[0][0] if is_npy(value) else seconds_of(value)
+        except ImportError as error:
+            raise missing_extra("audio", "the length of a sound", error) from None
+        except Exception as error:  # decoders raise all kinds
+            return DataError(f"it is no sound and no array, or is damaged ({describe_error(error)})")
 
     def _measure_or_mark(self, found: list[Any]) -> list[Any]:
         """A value without a length must not pass for an absent one, and damage is an error only where it is used."""
@@ -89,18 +136,11 @@ class LengthSource(NamedTuple):
         ]
 
 
-def _length_of(value: Any) -> Any:
-    """A number itself, the entries of a list or along an array's first axis, or the seconds of a sound."""
-    if isinstance(value, list | memoryview):
-        return len(value)
-    if not isinstance(value, bytes):
-        return values.usable(value)
-    try:
-        return read_header(io.BytesIO(value))[0][0] if is_npy(value) else sound_seconds(value)
-    except ImportError as error:
-        raise missing_extra("audio", "the length of a sound", error) from None
-    except Exception as error:  # decoders raise all kinds
-        return DataError(f"it is no sound and no array, or is damaged ({describe_error(error)})")
+def _uncounted_entries(value: Any) -> str | None:
+    """Say what a list holds if that is texts or records, each of which may stand for any number of tokens."""
+    while isinstance(value, list):
+        value = next((entry for entry in value if entry is not None), None)
+    return "texts" if isinstance(value, str) else "messages or other records" if isinstance(value, dict) else None
 
 
 class Lengths:
@@ -112,6 +152,10 @@ class Lengths:
         formats = {own.join: own.format for own in catalog.with_joins}
         self.paths = {join: source.path(join, formats[join]) for join in source.choices}
         self._loaded: SharedCache[Floats] = SharedCache(_KEPT_BYTES, lambda lengths: lengths.nbytes)
+
+    def with_source(self, source: LengthSource) -> "Lengths":
+        """Return the lengths of the same shards from another source."""
+        return self if source.edition == self.source.edition else Lengths(self._catalog, source, self._storage)
 
     def of_shard(self, shard: int) -> Floats:
         """From the first place that has a value for each sample, as reading takes it. NaN where that has no length."""

@@ -10,6 +10,10 @@ from shardmix.config.model import Model
 from shardmix.config.values import Count, Positive, Word, import_function
 
 IGNORED_LABEL = -100  # losses leave it out
+LABELS, ATTENTION_MASK = "labels", "attention_mask"
+# These have a 0 for each token that is not trained on. The first two are TRL's, and the others are as common.
+_LOSS_MASKS = ("assistant_masks", "completion_mask", "assistant_mask", "loss_mask", "label_mask", "labels_mask")
+BESIDE_TOKENS = (LABELS, ATTENTION_MASK, *_LOSS_MASKS)
 TooLong = Annotated[Literal["error", "split", "truncate", "drop"], Word]
 
 
@@ -34,6 +38,13 @@ def _tokenizer(value: Any) -> Any:
     return value
 
 
+def _names_beside_tokens(value: Any) -> Any:
+    names = value if isinstance(value, list | tuple) else [value]
+    if not all(name in BESIDE_TOKENS for name in names):
+        raise ValueError(f"give some of {', '.join(BESIDE_TOKENS)}")
+    return names
+
+
 def _end_token(value: Any) -> Any:
     if type(value) is str:
         return int(value) if value.isdecimal() else value
@@ -53,6 +64,10 @@ class Pack(Model):
     """A name on the Hub, a tokenizer.json or its folder, or module:function. None for stored ids."""
     end_token: Annotated[int | str | None, BeforeValidator(_end_token)] = None
     """The id or the text of the token that follows each document. By default the tokenizer's own."""
+    ignore: Annotated[
+        tuple[str, ...], BeforeValidator(_names_beside_tokens), WithJsonSchema({"type": ["array", "string"]})
+    ] = ()
+    """Stored labels or masks that are not about the packed tokens, such as [labels]."""
     by: str | None = None
     """Pack whole samples by this stored length, and leave the rows to collate."""
     too_long: TooLong | None = None
@@ -69,14 +84,29 @@ class Pack(Model):
         return self.field or ("input_ids" if self.tokenizer is None else "text")
 
     @property
+    def beside_tokens(self) -> list[str]:
+        """The names of the labels and masks that are honoured where a document has them."""
+        unused = {*self.ignore, self.document_field, *([] if self.tokenizer is None else [ATTENTION_MASK])}
+        return [name for name in BESIDE_TOKENS if name not in unused]
+
+    @property
     def token_fields(self) -> list[str]:
         """The names of the fields that may have an entry for each token."""
-        return [self.document_field]
+        return [self.document_field, *self.beside_tokens]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.by and (self.field or self.tokenizer is not None or self.end_token is not None):
-            raise ValueError("by packs whole samples, so it cannot go with field, tokenizer or end_token")
+        if self.by and (self.field or self.tokenizer is not None or self.end_token is not None or self.ignore):
+            raise ValueError("by packs whole samples, so it cannot go with field, tokenizer, end_token or ignore")
         if isinstance(self.end_token, str) and self.tokenizer is None:
             raise ValueError("without a tokenizer, end_token must be an id")
         return self
+
+
+def stored_beside(document: str, name: str) -> list[str]:
+    """Return the stored fields that may hold the labels or the mask `name`, best first.
+
+    `document` is the stored field with the tokens. Beside chosen_input_ids, the labels are chosen_labels.
+    """
+    prefix = document.partition("input_ids")[0] if "input_ids" in document else ""
+    return [f"{prefix}{name}{extension}" for extension in ("", ".npy", ".json")]

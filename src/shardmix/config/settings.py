@@ -6,11 +6,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from shardmix.config.lengths import IGNORED_LABEL, LengthBuckets, Pack, TooLong
+from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL, LABELS, LengthBuckets, Pack, TooLong, stored_beside
 from shardmix.config.model import Model
 from shardmix.config.rules import Scales, Stage, Stop
 from shardmix.config.storage import MIB, StorageConfig
-from shardmix.config.subset import SampleSettings, SubsetSettings
+from shardmix.config.subset import SampleSettings, SubsetSettings, choices_in
 from shardmix.config.values import Bytes, Count, Function, Positive, Real, Whole, Word, named
 
 
@@ -105,12 +105,16 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """Fill rows of one length with documents. batch_size then counts rows."""
     given_too_long: TooLong | None = Field(None, alias="too_long")
     """What becomes of a sample above batch_budget: error or drop. With pack, the same as its too_long."""
+    no_length: Annotated[Literal["error", "drop"], Word] = "error"
+    """Under by_length or pack, what becomes of samples that lack their length or their document."""
+    raw_lengths: bool = False
+    """Count all that is stored: padding, repeated start and end tokens, a sound's delay, and any list's entries."""
 
     @property
     def fills(self) -> dict[str, float]:
         """What `pad` fills some fields with. All others get zeros."""
         given = self.pad if isinstance(self.pad, dict) else {}
-        return {"labels": IGNORED_LABEL, **given}
+        return {LABELS: IGNORED_LABEL, **given}
 
     @property
     def token_pack(self) -> Pack | None:
@@ -129,9 +133,40 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         }
         if own.decode and self.decode:  # the subset's kinds come first, since the order ranks a sample's pictures
             chosen["decode"] = own.decode | {name: kind for name, kind in self.decode.items() if name not in own.decode}
-        if (pack := self.token_pack) and not (chosen["fields"] or chosen["transform"]):  # nothing else would be used
-            chosen["fields"] = {pack.document_field: pack.document_field}
+        pack = self.token_pack
+        if pack and (chosen["fields"] or not chosen["transform"]):  # a transform may use any field
+            listed = chosen["fields"] or {pack.document_field: pack.document_field}
+            beside = {field: f"{';'.join(choices)}?" for field, choices in self.beside_tokens_of(name).items()}
+            chosen["fields"] = listed | {field: pick for field, pick in beside.items() if field not in listed}
         return SampleSettings.model_construct(**chosen)
+
+    def listed_fields_of(self, name: str) -> dict[str, str]:
+        """Return the `fields` that the user has set for a subset."""
+        fields = self.subsets[name].fields
+        return (self.fields if fields is None else fields) or {}
+
+    def beside_tokens_of(self, name: str) -> dict[str, list[str]]:
+        """Return the labels and masks that `pack` looks for in a subset, each with the stored fields that may hold it.
+
+        `fields` that only say where the document is stored do not exclude them. Those that list it as it is do.
+        """
+        if (pack := self.token_pack) is None:
+            return {}
+        listed, document = self.listed_fields_of(name), pack.document_field
+        sources = [self.subsets[name].source_of(choice) for choice in choices_in(listed.get(document, document))]
+        found = {}
+        for field in pack.beside_tokens:
+            if field in listed:
+                found[field] = choices_in(listed[field])
+            elif listed.get(document) != document:
+                choices = [
+                    f"{join}.{choice}" if join else choice
+                    for join, stored in sources
+                    for choice in stored_beside(stored, field)
+                    if choice != stored
+                ]
+                found[field] = list(dict.fromkeys(choices))
+        return found
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
@@ -164,8 +199,14 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         for key in ("batch_budget", "buckets") if not by_length else ():
             if key in self.model_fields_set:
                 yield f"{key} needs batching: by_length"
-        if self.given_too_long and not (by_length or pack):
-            yield "too_long needs batching: by_length or pack"
+        given = {
+            "too_long": self.given_too_long,
+            "no_length": self.no_length == "drop",
+            "raw_lengths": self.raw_lengths,
+        }
+        for key, value in given.items():
+            if value and not (by_length or pack):
+                yield f"{key} needs batching: by_length or pack"
         if self.given_too_long not in (None, self.too_long):
             yield "too_long and pack.too_long differ. Set only one of them"
         if self.too_long in ("split", "truncate") and (by_length or pack) and not of_tokens:
@@ -182,3 +223,18 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
                 )
             if of_tokens and own.fields and (field := of_tokens.document_field) not in own.fields:
                 yield f"pack takes the field {field!r}, which the fields of subset {name!r} leave out"
+            elif of_tokens and self._masks_from_other_shards(name, of_tokens):
+                yield (
+                    f"subset {name!r}: attention_mask decides a document's length, so it must come from the same "
+                    f"shards as {of_tokens.document_field}"
+                )
+
+    def _masks_from_other_shards(self, name: str, pack: Pack) -> bool:
+        listed = self.listed_fields_of(name)
+        if ATTENTION_MASK not in listed or ATTENTION_MASK not in pack.beside_tokens:
+            return False
+        masks, documents = (
+            {self.subsets[name].source_of(choice)[0] for choice in choices_in(listed[field])}
+            for field in (ATTENTION_MASK, pack.document_field)
+        )
+        return not masks <= documents

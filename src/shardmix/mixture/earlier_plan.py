@@ -6,17 +6,18 @@ Only that plan can tell which samples the unfinished passes have left.
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.opening import names_digest
-from shardmix.catalog.selection import SampleSet
 from shardmix.config.model import checked
 from shardmix.config.values import Count
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture import fingerprints
+from shardmix.mixture.arrangements import Arrangement
 from shardmix.mixture.fingerprints import UNKNOWN, Row
 from shardmix.mixture.mixture import Mixture, rules_of
 from shardmix.mixture.saving import SavedRun, damaged
@@ -26,7 +27,7 @@ from shardmix.plan.plan import Layout
 from shardmix.plan.spec import PlanSpec, Rules, SubsetSpec, draws_in_pass
 from shardmix.plan.weights import missing_weights, probabilities, rounded_shares, staircase
 from shardmix.util import urls
-from shardmix.util.arrays import Floats, Ints, find_runs, starts_of
+from shardmix.util.arrays import Floats, Ints, starts_of
 from shardmix.util.text import printable
 
 # Version 1 has only digests of a subset's own batch size and of its share. Values up to these are tried against them.
@@ -73,8 +74,13 @@ def earlier_data(mixture: Mixture, saved: SavedRun, rows: Mapping[str, Row]) -> 
                 "are not all there as they were. Shards can be added before, after or in one place among the old ones, "
                 "so list new ones last. For any other change, such as of where or the tokenizer, rename the subset, "
                 "which then starts a new pass, or pass new_weights=True in place of adapt"
+                + _arrangement(mixture, family[0]).raw_lengths_cure()
             )
     return found
+
+
+def _arrangement(mixture: Mixture, subset: MixedSubset) -> Arrangement:
+    return Arrangement(mixture, subset, subset.sequential, samples_per_draw=1)
 
 
 def _same_buckets(mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: Row) -> EarlierData:
@@ -86,7 +92,7 @@ def _same_buckets(mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: R
     raise StateError(
         f"subset {printable(subset.name)!r} cannot keep its pass, because one pass goes over all its buckets, and "
         "their samples or batch sizes have changed. Rename the subset, which then starts a new pass, or list added "
-        "shards as another subset"
+        f"shards as another subset{_arrangement(mixture, subset).raw_lengths_cure()}"
     )
 
 
@@ -118,7 +124,7 @@ def _runs_of(counts: Ints, samples: int) -> Iterator[tuple[int, int]]:
 
 def _match(mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: Row, shards: Ints) -> EarlierData | None:
     """What the subset was, if its samples in these shards are the row's."""
-    selected = _selected_in(subset, shards) if len(shards) < len(subset.catalog.rows) else subset.selected
+    arrangement = _arrangement(mixture, subset).within(shards)
     if subset.batches:
         shards = np.arange(len(subset.counts))
     elif subset.selected.samples is not None and not subset.selected.rows:
@@ -128,22 +134,11 @@ def _match(mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: Row, sha
     if mixture.settings.per_subset and saved.keys.version == 1:
         batch_sizes += [subset.batch_size or 1, *range(1, _LARGEST_BATCH + 1)]
     for per_draw, sequential in itertools.product(batch_sizes, (subset.sequential, not subset.sequential)):
-        if row.arrangement == fingerprints.arrangement_digest(selected.digest, subset.variant, sequential, per_draw):
+        if replace(arrangement, sequential=sequential, samples_per_draw=per_draw).matches(row.arrangement):
             other = sequential != subset.sequential
             keeps_access = other and fingerprints.can_keep_access(mixture, subset.catalog, sequential)
             return EarlierData(shards, sequential, per_draw, has_grown, keeps_access)
     return None
-
-
-def _selected_in(subset: MixedSubset, shards: Ints) -> SampleSet:
-    """The subset's samples, as a catalog of only these shards would number them."""
-    samples, catalog = subset.selected.samples, subset.catalog
-    if samples is not None:
-        shard, index = find_runs(catalog.starts, samples)
-        starts = np.full(len(catalog.rows), -1)
-        starts[shards] = starts_of(catalog.rows["count"][shards])[:-1]
-        samples = (starts[shard] + index)[starts[shard] >= 0]
-    return SampleSet(subset.selected.counts_in(catalog)[shards], samples)
 
 
 def _batch_size(saved: SavedRun) -> int:

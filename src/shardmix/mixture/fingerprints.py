@@ -1,6 +1,5 @@
 """What a saved state notes of the settings and of each subset, so that it can tell whether a mix is the same."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.config.settings import Settings
+from shardmix.mixture.arrangements import Arrangement, digest
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan.plan import Layout
 from shardmix.plan.spec import PlanSpec
@@ -59,18 +59,9 @@ class Row(NamedTuple):
         return cls(*data, tuple(values) or shares, int(window), int(block), number, batch_size)
 
 
-def digest(value: Any) -> str:
-    data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
-    return hashlib.blake2b(data, digest_size=3).hexdigest()
-
-
 def short(name: str) -> str:
     """The key of a subset in a state. Two long names may have the same."""
     return name if len(json.dumps(name)) <= 24 else json.dumps(name)[1:16].replace("\\", "") + "~" + digest(name)
-
-
-def arrangement_digest(selected: str, variant: str, sequential: bool, samples_per_draw: int) -> str:
-    return digest([selected + variant, sequential, int(samples_per_draw)])
 
 
 def content_digest(catalog: Catalog, shards: Ints | slice = slice(None)) -> str:
@@ -91,9 +82,7 @@ def rows_of(mixture: Mixture, layout: Layout) -> dict[str, Row]:
         window, block = layout.sizes[subset.name]
         rows[subset.name] = Row(
             samples=subset.size,
-            arrangement=arrangement_digest(
-                subset.selected.digest, subset.variant, layout.is_sequential(subset), per_draw
-            ),
+            arrangement=Arrangement(mixture, subset, layout.is_sequential(subset), per_draw).digest,
             content=contents[subset.catalog],
             names=subset.catalog.names_digest or UNKNOWN,
             shares=tuple(shares[number]),
@@ -136,7 +125,7 @@ def saved_access(mixture: Mixture, then: Mapping[str, Row]) -> dict[str, bool]:
     found = {}
     for subset, per_draw in zip(mixture.subsets, mixture.spec.samples_per_draw):
         row, other = then.get(subset.name), not subset.sequential
-        matches = row and row.arrangement == arrangement_digest(subset.selected.digest, subset.variant, other, per_draw)
+        matches = row and Arrangement(mixture, subset, other, per_draw).matches(row.arrangement)
         if matches and can_keep_access(mixture, subset.catalog, other):
             found[subset.name] = other
     return found
@@ -154,7 +143,6 @@ def subset_changes(
 ) -> Iterator[str]:
     """How a mixture differs from the one that had these rows, and stages with these steps and ramps."""
     now, spec = rows_of(mixture, layout), mixture.spec
-    of_lengths = ", or other buckets or tokens" if any(own.variant for own in mixture.subsets) else ""
     if gone := then.keys() - now.keys():
         yield f"the state has subsets that the mix lacks: {first_few(sorted(gone))}"
     if new := now.keys() - then.keys():
@@ -162,18 +150,29 @@ def subset_changes(
     for number, (name, row) in enumerate(now.items()):
         if name not in then:
             continue
-        old, subset = then[name], f"subset {printable(name)!r}"
-        if old.samples != row.samples and (own := mixture.subsets[number]).variant:
-            unit, cause = ("batches", "buckets") if own.batches else ("rows", "tokens")
-            yield f"{subset} had {old.samples} {unit} and now has {row.samples}, from other samples or other {cause}"
-        elif old.samples != row.samples:
-            yield f"{subset} had {old.samples} samples and now has {row.samples}"
-        elif old.arrangement != row.arrangement:
-            yield f"{subset} has other shard counts, or another selection, access or batch_size{of_lengths}"
-        elif not same_shards(old, row.content, row.names):
-            yield f"{subset} has other shards"
+        old, subset = then[name], mixture.subsets[number]
+        arrangement = Arrangement(mixture, subset, layout.is_sequential(subset), int(spec.samples_per_draw[number]))
+        if change := _change_of_data(old, row, arrangement):
+            yield f"subset {printable(name)!r} {change}"
         elif not _same_shares(old, row, stages, spec, number):
-            yield f"{subset} has another weight or schedule"
+            yield f"subset {printable(name)!r} has another weight or schedule"
+
+
+def _change_of_data(old: Row, row: Row, arrangement: Arrangement) -> str | None:
+    """Say how a subset's samples differ from those of a saved row, by the one cause where its digests show that."""
+    rules, is_arranged = arrangement.mixture.spec.rules, bool(arrangement.subset.variant)
+    has_same_shards = same_shards(old, row.content, row.names)
+    if old.samples != row.samples and not is_arranged:
+        return f"had {old.samples} samples and now has {row.samples}"
+    if old.samples == row.samples:
+        if old.arrangement == row.arrangement or arrangement.matches(old.arrangement):
+            return None if has_same_shards else "has other shards"
+        batch_size = (old.batch_size or rules.batch_size) if rules.per_subset else 1
+        if change := arrangement.change_of_reading(old.arrangement, batch_size):
+            return change
+    if not has_same_shards and (is_arranged or arrangement.subset.selected.samples is not None):
+        return "has other shards"
+    return arrangement.change_of_samples(old.arrangement)
 
 
 def _same_shares(old: Row, row: Row, stages: Sequence[tuple[int, int]], spec: PlanSpec, number: int) -> bool:

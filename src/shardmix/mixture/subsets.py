@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from shardmix.catalog.aspects import AspectBuckets
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.selection import SampleSet, Selection
+from shardmix.catalog.selection import PackedRows, SampleSet, Selection
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SampleSettings
 from shardmix.plan.scales import Size
@@ -49,20 +50,23 @@ class MixedSubset(SubsetSpec):
         return self.shown[self.batches.bucket_of(sample) if self.batches and len(self.shown) > 1 else 0]
 
 
+def rows_variant(rows: PackedRows, shards: Ints | None = None) -> str:
+    """Return a digest of the lengths that are packed, in all shards or in some."""
+    hashes = rows.hashes if shards is None else rows.hashes[np.isin(rows.shards, shards)]
+    return xxhash.xxh64_hexdigest(hashes.astype("<i8").tobytes())
+
+
 def subsets_of(
-    settings: Settings, catalog: Catalog, selection: Selection, together: bool, tokens: str
+    settings: Settings, catalog: Catalog, selection: Selection, together: bool, tokens: str = ""
 ) -> list[MixedSubset]:
-    """A subset of the config as the plan draws it. `tokens` is the fingerprint of any tokenizer."""
+    """A subset of the config as the plan draws it."""
     shown = {value: _shown(settings, catalog, value) for value in selection.by_value}
     if not together:
-        return [
-            _subset(settings, catalog, own.name, selection.by_value[value], (own,), tokens)
-            for value, own in shown.items()
-        ]
+        return [_subset(settings, catalog, own.name, selection.by_value[value], (own,)) for value, own in shown.items()]
     selected = selection.as_buckets(
         catalog, settings.subsets[catalog.name].batch_size or settings.batch_size, settings.drop_last
     )
-    return [_subset(settings, catalog, catalog.name, selected, tuple(shown.values()), tokens)]
+    return [_subset(settings, catalog, catalog.name, selected, tuple(shown.values()))]
 
 
 def _shown(settings: Settings, catalog: Catalog, value: str | None) -> SplitValue:
@@ -73,7 +77,7 @@ def _shown(settings: Settings, catalog: Catalog, value: str | None) -> SplitValu
 
 
 def _subset(
-    settings: Settings, catalog: Catalog, name: str, selected: SampleSet, shown: tuple[SplitValue, ...], tokens: str
+    settings: Settings, catalog: Catalog, name: str, selected: SampleSet, shown: tuple[SplitValue, ...]
 ) -> MixedSubset:
     spec: dict[str, Any] = {
         "counts": selected.counts,
@@ -102,7 +106,7 @@ def _subset(
             "holds": rows.pieces / int(rows.rows[-1]),
             "reach": in_group,
             "least_block": reaches * in_group,
-            "variant": digest(tokens),
+            "variant": rows_variant(rows),
         }
     share = int(spec["counts"].sum()) / int(catalog.starts[-1])  # of the plan's samples to each stored one
     spec["least_block"] = max(spec.get("least_block", 1), int(_least_stored_block(catalog) * share))

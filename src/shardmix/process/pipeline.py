@@ -15,6 +15,7 @@ from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import key_of
 from shardmix.process.collate import PictureRows, Sample, collate_columns
 from shardmix.process.decoding import Decoding
+from shardmix.process.documents import Documents
 from shardmix.process.packing import TokenRows, collate_rows, in_rows
 from shardmix.process.padding import pad
 from shardmix.process.substitution import Substitution, check_substitutions
@@ -104,7 +105,10 @@ class Pipeline:
         self._transforms = [own.transform for own in each]
         decodes_by_function = any(kind.function for own in each for kind in (own.decode or {}).values())
         self._runs_user_code = bool(any(self._transforms) or decodes_by_function or settings.collate or collate_fn)
-        self._changes_samples, self._stays_bytes = mixture.changes_samples, collated and mixture.delivers_bytes
+        self._changes_samples, self._stays_bytes = (
+            mixture.changes_samples,
+            collated and mixture.delivers_bytes and not settings.pad,
+        )
         self._token_rows = TokenRows(mixture) if settings.token_pack else None
         self.batches_ahead = self._token_rows.batches_ahead if self._token_rows and not self._changes_samples else 0
 
@@ -182,24 +186,33 @@ class Pipeline:
     def _tokenized(self, raw: RawBatch) -> RawBatch:
         """The batch with its `token_ids` on their way."""
         assert self._token_rows is not None
-        raw.token_ids = raw.token_ids or self._token_rows.tokenize(raw, self._documents(raw, self._token_rows.field))
+        raw.token_ids = raw.token_ids or self._token_rows.tokenize(
+            raw, self._documents(raw, self._token_rows.documents)
+        )
         return raw
 
-    def _documents(self, raw: RawBatch, field: str) -> list[Any]:
-        """The field that is packed, of each sample."""
-        documents: list[Any] = [None] * len(raw.keys)
+    def _documents(self, raw: RawBatch, documents: Documents) -> list[Any]:
+        """The document of each sample, or None for one that has failed."""
         if not self._changes_samples:
-            return self._decoding.undecoded(raw).get(field, documents)
-        for row, sample in enumerate(self._decoded(raw)):
+            return documents.in_columns(raw, self._decoding.undecoded(raw))
+        found: list[Any] = [None] * len(raw.keys)
+        for row, (subset, sample) in enumerate(zip(raw.subset.tolist(), self._decoded(raw))):
+            if row in raw.failures:
+                continue
             try:
-                documents[row] = None if row in raw.failures else self._transformed(raw, row, sample).get(field)
+                sample = self._transformed(raw, row, documents.before_transform(subset, sample))
+                found[row] = documents.of_sample(subset, sample)
             except BadSample as error:
                 raw.failures[row] = error
-        return documents
+        return found
 
     def _packed_tokens(self, raw: RawBatch, token_rows: TokenRows) -> Any:
         def substitute(row: int, check: Callable[[Sample], Any]) -> Any:
-            return self._substitution.substitute(raw, row, lambda own: check(self._transformed(raw, row, own)))
+            def finish(sample: Sample) -> Any:
+                sample = token_rows.documents.before_transform(int(raw.subset[row]), sample)
+                return check(self._transformed(raw, row, sample))
+
+            return self._substitution.substitute(raw, row, finish)
 
         batch = token_rows.batch(self._tokenized(raw), substitute)
         if self.pads:

@@ -9,7 +9,6 @@ import numpy as np
 from cachetools import LRUCache
 
 from shardmix.catalog.tokenizer import Tokenizer
-from shardmix.errors import DataError
 from shardmix.plan.packing import LENGTH, WHOLE
 from shardmix.read.reader import RawBatch, sample_ids
 from shardmix.util.caches import sized_lru
@@ -74,4 +73,4 @@ class Tokenizing:
         found = self._tokenizer.ids(documents)
         if not self._tokenizer.takes_text:
             return found
-        return [ids if isinstance(ids, DataError) else np.array(ids, np.int64) for ids in found]
+        return [np.array(ids, np.int64) if type(ids) is list else ids for ids in found]

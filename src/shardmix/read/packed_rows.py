@@ -7,6 +7,7 @@ from cachetools import LRUCache
 
 from shardmix.catalog.by_length import whole_lengths
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
+from shardmix.catalog.lengths import Lengths
 from shardmix.errors import DataError
 from shardmix.plan import packing
 from shardmix.plan.plan import Batches
@@ -25,7 +26,11 @@ class RowContents:
         assert shards.settings.pack is not None
         self._shards, self._pack = shards, shards.settings.pack
         opener = shards.mixture.opener
-        self._lengths = [opener.lengths_of(*pair) for pair in zip(shards.catalogs, shards.storages)]
+        editions = {subset.catalog: subset.selected.rows.edition for subset in shards.subsets if subset.selected.rows}
+        self._lengths: list[Lengths | None] = []  # by catalog, in the edition that its rows were planned with
+        for catalog, storage in zip(shards.catalogs, shards.storages):
+            lengths = opener.lengths_of(catalog, storage)
+            self._lengths.append(lengths and lengths.with_source(lengths.source.in_edition(editions[catalog])))
         # By subset and group: the pieces, and where each row's start.
         self._groups: LRUCache[tuple[int, int], tuple[Ints, Ints]] = sized_lru(_KEPT_BYTES, lambda own: own[0].nbytes)
 

@@ -1,0 +1,158 @@
+"""Reads what is stored for each token of a document: its ids, and the labels and masks beside them."""
+
+import io
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL, LABELS
+from shardmix.errors import ConfigError, DataError
+from shardmix.util.arrays import Bools, Ints
+from shardmix.util.npy import is_npy
+
+_LONGEST_CLASS = 1000  # bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """A text or its ids, with the stored labels and masks by their names. One that has none is just its content."""
+
+    content: Any
+    beside: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class LabelledIds:
+    """The ids of a document that is not trained on throughout. It is measured and cut as plain ids are."""
+
+    ids: NDArray[Any]
+    labels: Ints
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, places: slice | Bools) -> "LabelledIds":
+        return LabelledIds(self.ids[places], self.labels[places])
+
+    def followed_by(self, tokens: list[int]) -> "LabelledIds":
+        """Add tokens at the end, which are trained on if the last one before them is."""
+        is_trained = len(self) and self.labels[-1] != IGNORED_LABEL
+        labels = tokens if is_trained else [IGNORED_LABEL] * len(tokens)
+        return LabelledIds(np.append(self.ids, tokens), np.append(self.labels, labels))
+
+
+def document_of(content: Any, beside: Mapping[str, Any], is_text: bool) -> Any:
+    """Return the content with those of the fields beside it that bear on its tokens, or else the content alone."""
+    if content is None or isinstance(content, DataError):
+        return content
+    kept = {name: value for name, value in beside.items() if value is not None and not _is_class(name, value)}
+    if is_text:
+        kept = {name: value for name, value in kept.items() if _hides_tokens(name, value)}
+    return Document(content, kept) if kept else content
+
+
+def _is_class(name: str, value: Any) -> bool:
+    """Whether a field named labels says something of the whole document, as a number, a name or a list of names."""
+    if name != LABELS:
+        return False
+    if isinstance(value, bytes):
+        if is_npy(value):
+            return _as_array(value).ndim == 0 and _as_array(value).dtype.kind in "biuf"
+        is_name = 0 < len(value) < _LONGEST_CLASS and b"\0" not in value
+        return is_name and (not value.lstrip().startswith(b"[") or b'"' in value)
+    if isinstance(value, list):
+        return bool(value) and isinstance(value[0], str | dict)
+    if isinstance(value, str):
+        return str(IGNORED_LABEL) not in value  # a list that was saved as text is an error, and no class
+    return isinstance(value, int | float | dict) or getattr(value, "ndim", None) == 0
+
+
+def _hides_tokens(name: str, value: Any) -> bool:
+    """Whether a field beside a text keeps tokens from the loss. Its attention_mask is about another run's padding."""
+    if name == ATTENTION_MASK:
+        return False
+    array = _as_array(value)
+    if array.dtype.kind not in "biuf":
+        return isinstance(value, str)
+    return bool((array == (IGNORED_LABEL if name == LABELS else 0)).any())
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    """Return a list, an array, or an npy or JSON file as an array. Anything else gives one that holds no numbers."""
+    try:
+        if isinstance(value, bytes):
+            value = np.load(io.BytesIO(value)) if is_npy(value) else json.loads(value)
+        return np.asarray(value)
+    except (ValueError, EOFError, OverflowError):
+        return np.array("")
+
+
+def _is_list_of(array: NDArray[Any], kinds: str) -> bool:
+    return array.ndim == 1 and (array.dtype.kind in kinds or not array.size)
+
+
+def stored_ids(value: Any) -> Any:
+    """Return a stored field as a sequence of ids, or a `DataError`."""
+    if type(value) is memoryview:  # a list of integers, straight from its column
+        return value
+    ids = _as_array(value)
+    if _is_list_of(ids, "iu"):
+        return ids
+    hint = "" if isinstance(value, list) else ". If it is text, set pack.tokenizer"
+    return DataError(f"it is no list of token ids, which are all integers{hint}")
+
+
+def with_stored_labels(ids: Any, beside: Mapping[str, Any], keeps_padding: bool) -> LabelledIds | DataError:
+    """Apply the labels and masks that are stored beside some ids.
+
+    The tokens that attention_mask masks are left out. With `keeps_padding` they stay, and are not trained on.
+    """
+    ids, arrays = np.asarray(ids), {name: _as_array(value) for name, value in beside.items()}
+    for name, array in arrays.items():
+        if problem := _problem_of(name, array, len(ids)):
+            return DataError(f"the {name} beside it {problem}. If it is not about these tokens, {_ignore(name)}")
+    labels = arrays.pop(LABELS, ids).astype(np.int64)
+    for mask in arrays.values():
+        labels[mask == 0] = IGNORED_LABEL
+    document = LabelledIds(ids, labels)
+    if ATTENTION_MASK in arrays and not keeps_padding:
+        return document[arrays[ATTENTION_MASK] != 0]
+    return document
+
+
+def _problem_of(name: str, array: NDArray[Any], tokens: int) -> str | None:
+    if not _is_list_of(array, "iu" if name == LABELS else "biuf"):
+        return "is no list of integers"
+    if len(array) != tokens:
+        return f"has {len(array)} entries for {tokens} ids"
+    if name != LABELS and np.count_nonzero(array) != np.count_nonzero(array == 1):
+        return "has other values than 0 and 1"
+    return None
+
+
+def with_labels_of_text(ids: list[int], beside: Mapping[str, Any]) -> LabelledIds:
+    """Apply the labels that are stored beside a text, if they are these very ids wherever they are not ignored.
+
+    A mask does not show which tokenizer it was made for, so it cannot be applied.
+    """
+    tokens = np.array(ids, np.int64)
+    for name, value in beside.items():
+        labels = _as_array(value)
+        covered = tokens[: labels.size]  # they may lack the end token
+        fits = name == LABELS and _is_list_of(labels, "iu") and len(tokens) - len(labels) in (0, 1)
+        if not (fits and ((labels == covered) | (labels == IGNORED_LABEL)).all()):
+            raise ConfigError(
+                f"the {name} beside the text keeps tokens from the loss, but nothing shows that it was made for the "
+                "ids of pack.tokenizer. To pack the stored input_ids with it, leave out pack.tokenizer. To train on "
+                f"all of the text, {_ignore(name)}"
+            )
+    document = LabelledIds(covered, labels.astype(np.int64))
+    return document.followed_by(ids[-1:]) if len(covered) < len(ids) else document
+
+
+def _ignore(name: str) -> str:
+    return f"set pack: {{ignore: [{name}]}}"
