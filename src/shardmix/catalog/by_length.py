@@ -105,8 +105,10 @@ def packs_alike(catalog: Catalog, selected: SampleSet, pack: Pack, one: Lengths,
     def is_alike(shard: int) -> bool:
         if shard not in compared:
             return True
-        found = [whole_lengths(_lengths_in(catalog, selected, lengths, shard)[1], pack) for lengths in (one, other)]
-        return np.array_equal(*found)
+        first, second = [
+            whole_lengths(_lengths_in(catalog, selected, lengths, shard)[1], pack) for lengths in (one, other)
+        ]
+        return np.array_equal(first, second)
 
     return all(list(joins.each_shard(catalog, is_alike, f"Comparing the lengths of {catalog.description}", cores())))
 

@@ -23,15 +23,15 @@ from shardmix.formats.base import ShardFormat
 from shardmix.storage.storage import Storage, digest
 from shardmix.util.arrays import Floats, objects, places_by_value
 from shardmix.util.caches import SharedCache
-from shardmix.util.containers import sound_seconds
-from shardmix.util.containers import sound_seconds as packet_seconds
 from shardmix.util.extras import missing_extra
 from shardmix.util.npy import is_npy, read_header
+from shardmix.util.sounds import packet_seconds, sound_seconds
 from shardmix.util.text import describe_error, printable
 
 RAW = "raw"  # the edition of the lengths that `raw_lengths` asks for
-_WITH_PLAIN_HEADERS = frozenset("npy wav flac aif aiff au sph".split())  # noqa: SIM905  # whose raw length is exact
-_WITH_HEADERS = _WITH_PLAIN_HEADERS | frozenset("mp3 ogg oga opus m4a mp4 aac webm mka wma amr".split())  # noqa: SIM905
+# The raw length of these is the exact one, so both have one name.
+_WITH_PLAIN_HEADERS = frozenset("npy flac aif aiff au sph".split())  # noqa: SIM905
+_WITH_HEADERS = _WITH_PLAIN_HEADERS | frozenset("wav mp3 ogg oga opus m4a mp4 aac webm mka wma amr".split())  # noqa: SIM905
 _KEPT_BYTES = 2**27  # of lengths that were loaded, by the shard
 # In place of the length of a value that is there. A sample that has no value has NaN.
 _UNUSABLE, _BROKEN = -1, -2

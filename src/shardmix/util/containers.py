@@ -116,10 +116,3 @@ def first_frame_seconds(container: Any, packets: list[Any]) -> float | None:
     else:  # MPEG files stamp only some frames
         first = key_frame.pts
     return None if first is None else float(first * stream.time_base)
-
-
-def sound_seconds(data: bytes) -> float:
-    """Moved to `shardmix.util.sounds`."""
-    import importlib
-
-    return float(importlib.import_module("shardmix.util.sounds").sound_seconds(data))
