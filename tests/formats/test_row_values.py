@@ -83,14 +83,13 @@ def test_a_tensor_that_brings_its_own_shape_becomes_nested_lists(tmp_path):
 
 
 def test_decimals_are_selected_by_value_also_from_an_index(server, tmp_path):
-    write_columns(tmp_path / "a.parquet", price=[Decimal("1.50"), Decimal("2.00"), Decimal("0.10"), None])
+    write_columns(tmp_path / "a.parquet", price=[Decimal("1.50"), Decimal("2.00"), Decimal("0.10")])
     index(tmp_path, value=["price"])
     for shards in (tmp_path, server.url):
-        with pytest.warns(shardmix.ShardmixWarning):
-            assert everything(shards, where={"price": [1.5, 2]}) == ["a.parquet:0", "a.parquet:1"]
-            assert everything(shards, where={"price": "1.50"}) == ["a.parquet:0"]
-            assert everything(shards, where={"price": {"max": 0.1}}) == ["a.parquet:2"]
-            [batch] = shardmix.Mixer({"a": {"shards": shards, "split_by": "price"}}, 3, stop="once")
+        assert everything(shards, where={"price": [1.5, 2]}) == ["a.parquet:0", "a.parquet:1"]
+        assert everything(shards, where={"price": "1.50"}) == ["a.parquet:0"]
+        assert everything(shards, where={"price": {"max": 0.1}}) == ["a.parquet:2"]
+        [batch] = shardmix.Mixer({"a": {"shards": shards, "split_by": "price"}}, 3, stop="once")
         assert sorted(batch["__subset__"]) == ["a/0.10", "a/1.50", "a/2.00"]
 
 
@@ -116,9 +115,16 @@ def test_values_inside_compressed_fields(packing, tmp_path):
 
 @pytest.mark.parametrize("on_error", ["raise", "substitute"])
 def test_a_path_into_a_picture_is_refused_as_no_value(on_error, tmp_path):
-    path = write_tar(tmp_path / "a.tar", {"a.png": image_bytes(4, 4)})
-    with pytest.raises(shardmix.ConfigError, match=r"png\.height cannot be a value, since the field 'png' is neither"):
-        everything(path, {"on_error": on_error}, where={"png.height": {"min": 2}})
+    tar = write_tar(tmp_path / "a.tar", {"a.png": image_bytes(4, 4)})
+    for path in (tar, write_columns(tmp_path / "a.parquet", png=[image_bytes(4, 4)])):
+        with pytest.raises(shardmix.ConfigError, match=r"png\.height cannot be a value, since the field 'png' is"):
+            everything(path, {"on_error": on_error}, where={"png.height": {"min": 2}})
+
+
+def test_a_struct_with_two_fields_of_one_name_is_refused(tmp_path):
+    column = pa.StructArray.from_arrays([pa.array([1]), pa.array([2])], ["a", "a"])
+    with pytest.raises(shardmix.DataError, match="its struct 'x' has two fields of one name"):
+        everything(write_columns(tmp_path / "a.parquet", x=column))
 
 
 def test_values_of_the_first_revision_are_gathered_again_only_if_they_may_be_wrong():

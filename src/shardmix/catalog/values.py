@@ -234,6 +234,9 @@ def _from_columns(
             return Values(key_texts(rows.values(column)))
         if not names:
             return Values(np.full(len(rows), np.nan))
+        looks_inside = len(names) > 1 and names[1] != "path"  # which the files of Hugging Face's datasets do have
+        if looks_inside and any(holds_image(names[0], value) for value in rows.values(names[0], slice(1))):
+            raise _not_a_value(path, names[0])
         distinct, codes = shard_format.numbers_or_codes(rows, names)
         if codes is not None and not (set(map(type, distinct)) == {str} and max(map(len, distinct)) <= LONGEST_TEXT):
             distinct = list(map(usable, distinct))

@@ -13,6 +13,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmix.errors import DataError
+from shardmix.util.text import printable
+
 Conversion: TypeAlias = Callable[[Any], Any]  # of a value that is not None, as pyarrow gives it
 
 _VARYING_TENSOR = "arrow.variable_shape_tensor"
@@ -33,6 +36,8 @@ def conversion_of(field: pa.Field, as_lists: bool = False) -> Conversion | None:
     if pa.types.is_struct(kind) and {child.name for child in kind} == {"bytes", "path"}:
         return _file_bytes
     if pa.types.is_struct(kind):
+        if len({child.name for child in kind}) < kind.num_fields:  # pyarrow would give only the last
+            raise DataError(f"its struct {printable(field.name)!r} has two fields of one name")
         children = [(child.name, conversion_of(child, as_lists)) for child in kind]
         converted = tuple((name, convert) for name, convert in children if convert)
         return _InStruct(converted) if converted else None
