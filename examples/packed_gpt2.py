@@ -15,9 +15,8 @@ from shardmix.huggingface import Trainer
 
 
 def tiny_gpt2(vocabulary: int, length: int) -> GPT2LMHeadModel:
-    """Without a cache, transformers keeps attention within each document of a row, by their position_ids."""
     sizes = {"vocab_size": vocabulary, "n_positions": length, "n_embd": 64, "n_layer": 2, "n_head": 2}
-    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None, use_cache=False))
+    return GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=None, eos_token_id=None))
 
 
 def train(web: str, books: str, folder: Path, tokenizer_name: str, length: int, steps: int) -> Trainer:

@@ -12,6 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 
 def test_the_loss_of_a_packed_row_is_that_of_its_documents_alone(tmp_path):
     from examples.packed_gpt2 import tiny_gpt2
+    from shardmix.huggingface import model_inputs
 
     torch.manual_seed(0)
     model, shards = tiny_gpt2(END + 1, 48).eval(), write_rows(tmp_path, "a", [12], "parquet", document)
@@ -20,7 +21,7 @@ def test_the_loss_of_a_packed_row_is_that_of_its_documents_alone(tmp_path):
         pieces = [torch.tensor([ids]) for _, ids in pieces_in(row) if len(ids) > 1]
         alone = torch.cat([model(ids).logits[0, :-1] for ids in pieces])
         expected = torch.nn.functional.cross_entropy(alone, torch.cat([ids[0, 1:] for ids in pieces]))
-        packed = model(**{name: row[name] for name in ("input_ids", "position_ids", "labels")})
+        packed = model(**model_inputs(row, model))
         assert packed.loss.item() == pytest.approx(expected.item(), abs=1e-5)
         assert torch.allclose(packed.logits[0, :-1][row["labels"][0, 1:] >= 0], alone, atol=1e-5)
         pieces_of_rows.append(len(pieces))

@@ -27,6 +27,7 @@ class Recipient:
 
     wanted: set[str] | None  # the fields that the model gets, or None for all
     takes_attention_mask: bool
+    label_names: list[str]
     pad_token_id: int | None
     data_collator: Collator | None  # the user's
     default_collator: Collator | None  # the one that transformers has made to pad for a `processing_class`
@@ -65,8 +66,8 @@ class Collation:
         settings = mixture.settings
         self._recipient, self._pack, self._collate = recipient, settings.pack, settings.collate
         self._pads, self._fills = bool(settings.pad), settings.fills
-        if recipient.pad_token_id is not None and not self._collate:  # a classifier finds a text's end by this id
-            self._fills = {"input_ids": recipient.pad_token_id} | self._fills
+        if not self._collate:  # which expects what it gets without the Trainer
+            self._fills = _fills_for(recipient) | self._fills
         self._length_fields = {
             shown.name: subset.sample_settings.length for subset in mixture.subsets for shown in subset.shown
         }
@@ -78,9 +79,7 @@ class Collation:
             return Collated(self._from_samples(samples), len(real), needs_isolation=False)
         if self._pack.by:
             batch = self._from_lists_of_samples(samples)
-            ids = batch.get("input_ids")
-            shares_rows = isinstance(ids, torch.Tensor) and len(ids) < sum(map(len, samples))
-            needs_isolation = self._pack.isolate and shares_rows
+            needs_isolation = self._pack.isolate and _may_join_texts(batch, sum(map(len, samples)))
         else:
             batch = self._from_token_rows(samples)
             needs_isolation = self._pack.isolate
@@ -188,6 +187,19 @@ class Collation:
         return {name: value for name, value in fields.items() if name in wanted or name in also}
 
 
+def _fills_for(recipient: Recipient) -> dict[str, float]:
+    fills: dict[str, float] = dict.fromkeys(recipient.label_names, IGNORED_LABEL)
+    if recipient.pad_token_id is not None:  # a classifier finds the end of a text by it
+        fills["input_ids"] = recipient.pad_token_id
+    return fills
+
+
+def _may_join_texts(batch: dict[str, Any], samples: int) -> bool:
+    """Return whether a collate puts several samples' tokens in a row. With positions, all ranks' batches count so."""
+    ids = batch.get("input_ids")
+    return isinstance(ids, torch.Tensor) and ("position_ids" in batch or len(ids) < samples)
+
+
 def _is_padding(sample: Sample | list[Sample]) -> bool:
     if isinstance(sample, list):
         return all(map(_is_padding, sample))
@@ -211,18 +223,20 @@ def _with_labels(sample: Sample) -> Sample:
 def _as_arrays(name: str, values: list[Any]) -> list[Any] | None:
     """Return a field's values as arrays of the types that models take, or None if they should stay as they are.
 
-    Python's numbers and lists of them become int64 or float32. So do token ids that are stored in fewer bits.
+    Lists of numbers become int64 or float32, and so do single labels and token ids that are stored in fewer bits.
     """
     if name in _TOKEN_FIELDS and all(isinstance(value, np.ndarray) and value.dtype.kind in "iu" for value in values):
         return [value.astype(np.int64, copy=False) for value in values]
-    if not all(type(value) in (list, tuple, int, float) for value in values):
+    types = (list, tuple, int, float) if name == "labels" else (list, tuple)
+    if not all(type(value) in types for value in values):
         return None
     try:
         arrays = [np.array(value) for value in values]
     except ValueError:  # its lists differ in length within one sample
         return None
     kinds = {array.dtype.kind for array in arrays if array.size}
-    if not kinds <= set("bif") or not (kinds or name in _TOKEN_FIELDS):
+    holds_numbers = kinds <= set("bif") if kinds else name in _TOKEN_FIELDS
+    if not holds_numbers or len({array.shape[1:] for array in arrays}) > 1:
         return None
     dtype = np.float32 if "f" in kinds else np.bool_ if kinds == {"b"} else np.int64
     return [array.astype(dtype, copy=False) for array in arrays]

@@ -42,6 +42,8 @@ def rows_with_bidirectional_mask(fields: Keywords, model: Any) -> Keywords:
     config = text_config(model)
     if any(getattr(config, name, None) for name in _SETTINGS_OF_LOCAL_ATTENTION):
         raise ValueError("this mask would replace the model's window, which a probe of short documents cannot notice")
+    if hasattr(model, "create_masks_for_generate"):
+        raise ValueError("this model's mask depends on the types of its tokens")
     same_document = masking_utils.packed_sequence_mask_function(document_numbers(fields["position_ids"]))
     mask = masking_utils.create_bidirectional_mask(
         config, _like_embeddings(fields, model), None, and_mask_function=same_document

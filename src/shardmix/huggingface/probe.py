@@ -22,7 +22,7 @@ _FIRST_LENGTH, _SECOND_LENGTH = 7, 4  # their sum is a prime, which no other axi
 _FEATURES = 256  # about as many of each activation are kept
 _IDS = 1000  # the probe's tokens are among the first of the vocabulary, since the last ones are often untrained
 _GROWTH = 8  # the most by which one layer enlarges the differences that rounding has caused before it
-_TOLERANCE_ALONE = 0.1  # a call of another shape rounds differently throughout, and a wrong position or mask does more
+_MOST_ROUNDING = 0.1  # that a call of another shape may cause, also in a model that multiplies with 8 bits
 
 # By layer and call, in the order of execution. Each is [rows, tokens of the second document, features].
 Activations: TypeAlias = dict[tuple[str, int], torch.Tensor]
@@ -64,7 +64,7 @@ class Probe:
             return "its results are not finite, so they cannot be checked"
         if _differ(after_one, after_another, 2 * self._precision):
             return "its results for a document change with the document before it"
-        if _differ(after_one, alone, _TOLERANCE_ALONE):
+        if _differ(after_one, alone, min(100 * self._precision, _MOST_ROUNDING)):
             return "its results for a document are not those that the document has alone"
         return None
 

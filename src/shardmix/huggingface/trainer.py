@@ -2,24 +2,25 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from accelerate.utils import recursively_apply
+from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer_utils import get_last_checkpoint
 
-from shardmix.config.lengths import IGNORED_LABEL
 from shardmix.errors import ConfigError, StateError
 from shardmix.huggingface.batches import Batches, Inputs
 from shardmix.huggingface.collation import Collation, Recipient
 from shardmix.huggingface.evaluation import Evaluation
 from shardmix.huggingface.isolation import TO_ACCEPT, isolated, layout_for
 from shardmix.huggingface.layouts import is_per_token
-from shardmix.huggingface.models import Arguments, base_model, text_config, token_embedding
+from shardmix.huggingface.models import Arguments, text_config, token_embedding
 from shardmix.huggingface.parallelism import Parallelism
+from shardmix.huggingface.targets import Targets
 from shardmix.torch.loader import Loader
 from shardmix.torch.mixer import Mixer
 
@@ -68,12 +69,12 @@ class Trainer(transformers.Trainer):
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
         if isinstance(dataset, Mixer):
-            return self._evaluation_batches(dataset)
+            return self._evaluation_batches(dataset, predicts=bool(self.compute_metrics))
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if isinstance(test_dataset, Mixer):
-            return self._evaluation_batches(test_dataset)
+            return self._evaluation_batches(test_dataset, predicts=True)
         return super().get_test_dataloader(test_dataset)
 
     def num_examples(self, dataloader: Any) -> int:
@@ -81,7 +82,7 @@ class Trainer(transformers.Trainer):
             return super().num_examples(dataloader)
         return dataloader.mix.plan()["samples_per_epoch"]
 
-    def _evaluation_batches(self, mix: Mixer) -> Batches:
+    def _evaluation_batches(self, mix: Mixer, predicts: bool) -> Batches:
         stop = mix._start.mixture.spec.stop
         if not stop.each_once:
             raise ConfigError(
@@ -90,6 +91,11 @@ class Trainer(transformers.Trainer):
             )
         if self.args.batch_eval_metrics:
             raise ConfigError("a mix cannot be evaluated batch by batch. Set batch_eval_metrics=False")
+        if predicts and Parallelism(self).context_size > 1:
+            raise ConfigError(
+                "under context parallelism each process predicts only a part of each row. Evaluate without "
+                "compute_metrics, or set cp_size=1"
+            )
         return self._batches(mix, persistent_workers=False)
 
     def _batches(self, mix: Mixer, persistent_workers: bool) -> Batches:
@@ -116,6 +122,7 @@ class Trainer(transformers.Trainer):
         return Recipient(
             wanted={*named, "label", "label_ids", *self.label_names} if self.args.remove_unused_columns else None,
             takes_attention_mask="attention_mask" in named,
+            label_names=list(self.label_names),
             pad_token_id=self._pad_token_id(),
             data_collator=None if is_plain or is_for_processor else collator,
             default_collator=collator if is_for_processor else None,
@@ -133,9 +140,11 @@ class Trainer(transformers.Trainer):
         held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         mixes = [mix for mix in held_out if isinstance(mix, Mixer)]
         for mix in mixes:
-            self._evaluation_batches(mix)  # what is refused is refused now, and not at the first evaluation
+            self._evaluation_batches(mix, predicts=bool(self.compute_metrics))  # so that any refusal comes now
         packs = [mix._start.mixture.settings.token_pack for mix in mixes]
         self._probe_is_due = any(pack and pack.isolate for pack in packs)
+        if isinstance(self.train_dataset, Mixer):
+            self._forget_preparation_for_evaluation()
         found = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
         self._checkpoint, self._training = Path(found) if found else None, None
         try:
@@ -144,6 +153,17 @@ class Trainer(transformers.Trainer):
             if self._training:
                 self._training._stop_workers()
             self._checkpoint = self._training = None
+
+    def _forget_preparation_for_evaluation(self) -> None:
+        """After `evaluate`, Accelerate takes the model for prepared and adds no DDP, so each rank would train alone."""
+        if self.args.world_size == 1 or self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            return
+        if getattr(self, "is_distributed_loading_by_transformers", False):
+            return
+        has_ddp = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
+        if not has_ddp and getattr(self.model_wrapped, "_is_accelerate_prepared", False):
+            self.model._is_accelerate_prepared = False
+            self.model_wrapped = self.model
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """The position is written first, so that a checkpoint which is whole has it."""
@@ -184,40 +204,18 @@ class Trainer(transformers.Trainer):
     def _keywords(self, inputs: Inputs, model: Any) -> dict[str, Any]:
         return isolated(inputs, model, self.args.device) if inputs.needs_isolation else inputs
 
-    # What a loss is averaged over
-
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """Count only labels that get a loss. Without any, the loss is 0 / 1, where 0 / 0 would spoil the weights."""
         if self._evaluation:
             return self._items_in_evaluation
         if not (batch_samples and isinstance(batch_samples[0], Inputs)):
             return super()._get_num_items_in_batch(batch_samples, device)
-        targets = [self._targets(batch) for batch in batch_samples]
-        stand_ins = [{} if labels is None else {"labels": labels, "shift_labels": labels} for labels in targets]
-        items = super()._get_num_items_in_batch(stand_ins, device) if all(stand_ins) else None
-        return None if items is None else torch.where(items > 0, items, 1)
-
-    def _targets(self, inputs: Inputs) -> torch.Tensor | None:
-        """Return the labels that a batch's loss is taken of, or None if it has no tensor of them."""
-        labels = inputs.get("shift_labels", inputs.get("labels"))
-        if not isinstance(labels, torch.Tensor):
+        targets = list(map(Targets(self).of, batch_samples))
+        if any(labels is None for labels in targets):
             return None
-        if not inputs.rows:
-            return labels.flatten()[:0]
-        if "shift_labels" not in inputs and labels.ndim > 1 and self._predicts_next_token(inputs):
-            return labels[..., 1:]
-        return labels
-
-    def _predicts_next_token(self, inputs: Mapping[str, Any]) -> bool:
-        """transformers knows this of most of its models. In any other, labels that repeat the ids must be shifted."""
-        if getattr(self, "_loss_shifts_labels", False):
-            return True
-        if getattr(getattr(base_model(self.model), "config", None), "is_encoder_decoder", False):
-            return False
-        ids, labels = inputs.get("input_ids"), inputs["labels"]
-        if not isinstance(ids, torch.Tensor) or ids.shape != labels.shape:
-            return False
-        return bool(((labels == ids) | (labels == IGNORED_LABEL)).all())
+        shifted_already = [{"labels": labels, "shift_labels": labels} for labels in targets]
+        items = super()._get_num_items_in_batch(shifted_already, device)
+        return None if items is None else torch.where(items > 0, items, 1)
 
     # Evaluation
 
@@ -247,20 +245,18 @@ class Trainer(transformers.Trainer):
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not (self._evaluation and isinstance(inputs, Inputs)):
             return super().prediction_step(model, inputs, *args, **kwargs)
-        targets = self._targets(inputs)
-        items = None if targets is None else int((targets != IGNORED_LABEL).sum())
-        self._items_in_evaluation = self._as_divisor(items)
+        items = Targets(self).count(inputs)
+        self._items_in_evaluation = self._as_divisor(items) if "labels" in inputs else None
         keywords = self._keywords(inputs, model)
         loss, *predictions = super().prediction_step(model, keywords, *args, **kwargs)
-        is_mean_over_samples = hasattr(getattr(base_model(self.model), "config", None), "ctc_loss_reduction")
-        self._evaluation.add(inputs.rows, loss, inputs.rows if items is None or is_mean_over_samples else items)
+        self._evaluation.add(inputs.rows, loss, items)
         if inputs.needs_isolation:
             predictions = _in_rows(predictions, keywords["input_ids"].shape, inputs["input_ids"].shape)
         return loss, *predictions
 
-    def _as_divisor(self, items: int | None) -> torch.Tensor | None:
+    def _as_divisor(self, items: int) -> torch.Tensor | None:
         """Return `num_items_in_batch` such that the mean over the devices that share a batch is the batch's loss."""
-        if items is None or not (self.model_accepts_loss_kwargs or self.compute_loss_func):
+        if not (self.model_accepts_loss_kwargs or self.compute_loss_func):
             return None
         replicas = max(1, self.args.n_gpu)
         divisor = torch.tensor(max(1, items) / (replicas * Parallelism(self).context_size), device=self.args.device)

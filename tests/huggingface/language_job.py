@@ -1,0 +1,94 @@
+"""Run by test_trainer_ranks.py on several ranks. Each checks its results against the documents taken one by one."""
+
+import sys
+from pathlib import Path
+
+import accelerate
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import fully_shard
+from transformers.distributed import DistributedConfig
+
+import shardmix
+from shardmix.huggingface import model_inputs
+from tests.support.language_models import (
+    language_model,
+    mean_loss_alone,
+    mix_of,
+    trainer_of,
+    weights_after_a_step,
+    weights_of,
+)
+
+folder, shards = Path(sys.argv[1]), sys.argv[2]
+EXPECTED_LOSS = pytest.approx(mean_loss_alone(language_model()).item(), rel=1e-5)
+
+
+def logged_loss(trainer):
+    trainer.args.logging_steps = 1
+    trainer.train()
+    return trainer.state.log_history[0]["loss"]
+
+
+def padding_is_not_among_the_loss_tokens():
+    """21 documents make three batches of 7 or a few packed rows, so a rank has a batch that is all padding."""
+    for mix in (mix_of(shards, 7, pad=True), mix_of(shards, 8, pack=24)):
+        model = language_model()
+        expected = weights_after_a_step(model, mean_loss_alone(model))
+        trainer = trainer_of(model, folder, {"gradient_accumulation_steps": 2}, train_dataset=mix)
+        assert trainer.evaluate(mix)["eval_loss"] == EXPECTED_LOSS
+        assert logged_loss(trainer) == EXPECTED_LOSS
+        assert torch.allclose(weights_of(model), expected, atol=1e-5)
+
+
+def padding_does_not_dilute_the_losses_of_batches():
+    model = language_model()
+    model.accepts_loss_kwargs = False
+    batches = [batch for rank in (0, 1) for batch in mix_of(shards, 7, rank=rank, world_size=2)]
+    losses = [mean_loss_alone(model, batch["input_ids"]) for batch in batches if not batch["__pad__"].any()]
+    assert (len(losses), len(batches)) == (3, 4)
+    expected = weights_after_a_step(model, sum(losses) / 3)
+    mix = mix_of(shards, 7, pad=True)
+    trainer_of(model, folder, {"gradient_accumulation_steps": 2}, train_dataset=mix).train()
+    assert torch.allclose(weights_of(model), expected, atol=1e-5)
+
+
+def a_sharded_model_is_probed():
+    model = language_model()
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    [batch] = mix_of(shards, 16, pack=24, world_size=1)
+    loss = model(**model_inputs(batch, model)).loss
+    loss.backward()
+    assert loss.item() == EXPECTED_LOSS
+
+
+def a_tensor_parallel_group_is_one_rank():
+    accelerate.ParallelismConfig._validate_accelerator = lambda *_: None  # it asks for GPUs
+    sharding = DistributedConfig(tp_size=2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model", distributed_config=sharding)
+    mix = mix_of(shards, 2, pack=24)
+    rows = sum(int((~batch["__pad__"]).sum()) for batch in mix_of(shards, 2, pack=24, world_size=1))
+    trainer = trainer_of(model, folder, {"gradient_accumulation_steps": rows}, train_dataset=mix)
+    predicted = trainer.predict(mix)
+    assert predicted.metrics["test_loss"] == EXPECTED_LOSS and len(predicted.label_ids) == rows
+    assert logged_loss(trainer) == EXPECTED_LOSS
+    with pytest.raises(shardmix.ConfigError, match="Leave rank and world_size out"):
+        trainer.evaluate(mix_of(shards, pack=24, rank=dist.get_rank(), world_size=2))
+
+
+def a_wrong_rank_is_refused_on_all():
+    with pytest.raises(shardmix.ConfigError, match="in process 1 the mix has rank=0"):
+        trainer_of(language_model(), folder).evaluate(mix_of(shards, pack=24, rank=0, world_size=2))
+
+
+dist.init_process_group("gloo")
+padding_is_not_among_the_loss_tokens()
+padding_does_not_dilute_the_losses_of_batches()
+a_wrong_rank_is_refused_on_all()
+a_sharded_model_is_probed()
+a_tensor_parallel_group_is_one_rank()
+dist.barrier()
+dist.destroy_process_group()
