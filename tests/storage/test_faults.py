@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import os
 import select
 import socket
 import threading
@@ -101,6 +102,24 @@ def test_what_a_refusal_means(status, headers, cause, kind):
     assert type(status_error(status, headers, cause)) is kind
 
 
+@pytest.mark.parametrize("name", [".nv-meta/.info.json", "_shardmix/index.json"])
+def test_an_unreadable_local_file_is_passed_over_only_if_it_holds_no_splits(tmp_path, monkeypatch, name):
+    shards, really_open = write_subset(tmp_path, "a", [3]), os.open
+
+    def refusing(path, *arguments, **keywords):  # the tests may run as root, who can read anything
+        if str(path) == str(tmp_path / name):
+            raise PermissionError
+        return really_open(path, *arguments, **keywords)
+
+    monkeypatch.setattr(os, "open", refusing)
+    if name.startswith(".nv-meta"):
+        with pytest.raises(shardmix.StorageError, match=r"permission denied.*held out"):
+            everything(shards)
+    else:
+        with pytest.warns(shardmix.ShardmixWarning, match="worked out from the shards"):
+            assert everything(shards) == all_keys("a", 3)
+
+
 def test_a_proxys_password_stays_out_of_messages(monkeypatch):
     monkeypatch.setenv("http_proxy", "http://me:hush/x@127.0.0.1:9")
     monkeypatch.setenv("no_proxy", "")
@@ -127,8 +146,8 @@ def test_a_failed_credential_fetch_is_retried_and_hides_no_split(tmp_path, monke
     with Server(tmp_path).running() as server:
         shards, options = f"s3://{folder.name}/{{train,val}}-000.tar", {"endpoint_url": server.url}
         if failures == 1:
-            with pytest.warns(shardmix.ShardmixWarning, match="only the split train"):
-                assert everything(shards, QUICK, storage_options=options) == all_keys("train", 2)
+            with pytest.raises(shardmix.ConfigError, match="split: train"):
+                everything(shards, QUICK, storage_options=options)
         else:
             with pytest.raises(shardmix.StorageError, match=r"credentials could not be fetched.*3 tries"):
                 everything(shards, QUICK, storage_options=options)

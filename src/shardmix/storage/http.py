@@ -50,6 +50,7 @@ class _Address(NamedTuple):
     target: str  # the path and query
 
 
+@functools.lru_cache(2**10)  # about the shards of one window
 def _parse(url: str) -> _Address:
     parts = _URL.match(url)
     if parts is None:

@@ -88,7 +88,7 @@ class Storage:
 
     def _pinned(self, url: str) -> str:
         """An address on the Hub at the commit that this mix reads. Any other address stays as it is."""
-        repository = urls.hub_repository(url)
+        repository = urls.hub_repository(url) if urls.makes_commits(url) else None
         if repository is None:
             return url
         key, commits = self._branch(repository), self.config.commits
@@ -273,10 +273,12 @@ class Storage:
 
 def _kept(versions: dict[str, T], url: str, make: Callable[[], T]) -> T:
     """A file's entry among the versions, which takes the place of the oldest if there are too many."""
-    if url not in versions and len(versions) >= _KNOWN_VERSIONS:
+    if version := versions.get(url):
+        return version
+    if len(versions) >= _KNOWN_VERSIONS:
         with contextlib.suppress(RuntimeError, KeyError):  # another thread was quicker
             del versions[next(iter(versions))]
-    return versions.get(url) or versions.setdefault(url, make())
+    return versions.setdefault(url, make())
 
 
 def _one_from_each_place(shards: Sequence[str]) -> list[str]:
