@@ -33,7 +33,8 @@ PIECE_BYTES = 4 * 2**20
 _KNOWN_STATS = 2**12
 _KNOWN_VERSIONS = 2**16  # of the shards that one reader has read from last
 _STAMPED_BYTES = 2**16
-_pinning: dict[int, threading.Lock] = {}  # by process, so that subsets which are opened together get one commit
+# By process and repository, so that subsets which are opened together ask once and get one commit.
+_pinning: dict[tuple[int, str], threading.Lock] = {}
 
 
 def digest(*parts: object) -> str:
@@ -93,7 +94,7 @@ class Storage:
             return url
         key, commits = self._branch(repository), self.config.commits
         if key not in commits:
-            with _pinning.setdefault(os.getpid(), threading.Lock()):
+            with _pinning.setdefault((os.getpid(), repository), threading.Lock()):
                 if key not in commits:
                     commits[key] = self._call(url, lambda hub: hub.commit_of(repository)) or ""
         commit = commits.get(key)
