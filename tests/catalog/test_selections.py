@@ -10,6 +10,7 @@ from shardmix.catalog import values
 from tests.support.data import all_keys, everything, flat, image_bytes, index, text_of, write_config, write_subset
 from tests.support.plans import assert_fair
 from tests.support.resume import check_resume, loaders
+from tests.support.rows import write_file
 
 LANGS = ["en", "en", "en", "no", "de", None]
 
@@ -162,6 +163,29 @@ def test_aspect_buckets_have_equal_areas_and_need_no_decoding(tmp_path, monkeypa
     [epoch, _] = check_resume({"a": subset | {"fields": ["jpg"]}}, batch_size=3, batching="per_subset", stop="once")
     shapes = {(b["__subset__"][0], len(b["jpg"][0][0]), len(b["jpg"][0][0][0])) for b in epoch}
     assert shapes == {("a/1:1", 32, 32), ("a/1:2", 48, 24), ("a/2:1", 24, 48)}
+
+
+@pytest.mark.parametrize("kind", ["tar", "parquet"])
+def test_the_aspect_bucket_is_that_of_the_first_picture(tmp_path, kind):
+    pictures = {"face.jpg": image_bytes(16, 16, "JPEG"), "jpg": image_bytes(16, 32, "JPEG")}
+    shards = write_subset(tmp_path, "a", [2], lambda *_: pictures)
+    if kind == "parquet":
+        shards = write_file(tmp_path / "a.parquet", [pictures] * 2)
+
+    def buckets(**settings):
+        subset = shardmix.Subset(shards, split_by="aspect", **settings)
+        return next(iter(shardmix.Mixer({"a": subset}, batching="per_subset")))["__subset__"]
+
+    assert buckets() == buckets(fields={"image": "png;jpg", "face": "face.jpg"}) == ["a/2:1"]
+    assert buckets(fields=["face.jpg", "jpg"]) == buckets(aspect={"size_from": "face.jpg"}) == ["a/1:1"]
+
+
+def test_a_sample_without_a_picture_is_not_left_out_of_the_buckets_unasked(tmp_path):
+    shards = write_subset(tmp_path, "a", [3], lambda _, n: {"png": image_bytes(8, 8)} if n else {"cls": b"1"})
+    with pytest.raises(shardmix.ConfigError, match=r"1 of 3 samples .* set aspect: \{missing: drop\}"):
+        shardmix.Mixer({"a": shardmix.Subset(shards, split_by="aspect")}, batching="per_subset")
+    subset = shardmix.Subset(shards, split_by="aspect", aspect={"missing": "drop"})
+    assert len(shardmix.Mixer({"a": subset}, batching="per_subset")) == 2
 
 
 def test_labels_may_be_text_and_a_list_may_empty_a_weighted_one(tmp_path):

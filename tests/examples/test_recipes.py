@@ -89,6 +89,16 @@ def test_lightning_moves_a_bare_loader_to_its_own_epoch(config, tmp_path):
     assert len(trainer.predict(Watched(), loader())) == STEPS
 
 
+def test_lightning_refuses_a_mix_whose_position_it_would_lose(config):
+    import lightning
+
+    from examples.with_lightning import Classifier
+
+    trainer = lightning.Trainer(accelerator="cpu", max_steps=1, logger=False, enable_checkpointing=False)
+    with pytest.raises(shardmix.ConfigError, match=r"Lightning fetches ahead.*stop: \{steps: N\}"):
+        trainer.fit(Classifier(), shardmix.Loader(shardmix.Mixer.from_config(config, stop="never")))
+
+
 def test_a_loader_that_accelerate_has_rebuilt_is_refused(config):
     from accelerate.data_loader import prepare_data_loader
 

@@ -84,8 +84,8 @@ def test_buckets_resume_on_more_ranks_after_a_reweight(tmp_path):
     first.skip(3)
     first.reweight({"a": 3})
     first.skip(2)
-    [warning] = warnings_of(lambda: resumed.load_state_dict(first.state_dict()))
-    assert "planned for groups of 2 ranks" in warning
+    advised = " ".join(warnings_of(lambda: resumed.load_state_dict(first.state_dict())))
+    assert "planned for groups of 2 ranks" in advised and "could not be estimated" not in advised
     assert next(iter(resumed))["__key__"] == next(iter(first))["__key__"]
 
 

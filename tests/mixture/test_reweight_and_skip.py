@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import shardmix
-from tests.support.data import flat, index, keys_of, padded, warnings_of, write_linked, write_subset
+from tests.support.data import flat, index, keys_of, padded, write_linked, write_subset
 
 pytestmark = pytest.mark.filterwarnings("ignore:stop. down")
 
@@ -140,8 +140,10 @@ def test_a_refused_change_leaves_all_as_it_was(subsets, settings, change, messag
 
 
 def test_set_weights_points_to_reweight_where_no_epoch_ends(subsets):
-    [message] = warnings_of(lambda: shardmix.Mixer(subsets, stop="never").set_weights({"big": 1}))
-    assert "loader.reweight" in message
+    loader = shardmix.Loader(shardmix.Mixer(subsets, stop="never"))
+    loader.skip(1)
+    with pytest.raises(shardmix.ConfigError, match=r"loader\.reweight"):
+        loader.dataset.set_weights({"big": 1})
 
 
 def test_subsets_that_went_by_their_size_keep_their_proportions(subsets):

@@ -7,6 +7,8 @@ import multiprocessing
 import os
 import pickle
 import signal
+import subprocess
+import sys
 import threading
 import time
 import tracemalloc
@@ -42,6 +44,18 @@ def test_set_epoch_reaches_persistent_workers(subsets, method, stock):
         assert keys_of(itertools.islice(loader, 2)) == batches[:2]
         (mix if stock else loader).set_epoch(epoch)
         assert keys_of(loader) == batches
+
+
+def test_workers_run_under_a_limit_on_address_space(subsets):
+    code = f"""
+import psutil, resource, shardmix
+loader = shardmix.Loader(shardmix.Mixer({subsets!r}, 4, stop="once"), num_workers=2)
+limit = psutil.Process().memory_info().vms + 8 * 2**30 + 2**29  # room for eight whole slots, and for little else
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+print(len(list(loader)))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "86\n" and "shared memory" not in done.stderr, done.stderr
 
 
 def test_set_epoch_does_not_reach_into_an_iteration_that_has_begun(subsets):

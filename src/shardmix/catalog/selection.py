@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shardmix.catalog import prepared, values
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.conditions import split_paths, split_source
-from shardmix.catalog.selector import Selector, list_files, may_lose_samples, storage_for_list
+from shardmix.catalog.selector import Selector, list_files, may_lose_samples
 from shardmix.catalog.value_arrays import Values
 from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings
@@ -184,7 +184,7 @@ def _account_for_lacking_values(
                 f"where.{printable(path)}"
             )
         if path == " and ".join(split) and not condition:
-            if settings.split_by == "aspect" and getattr(settings.aspect, "missing", "") == "drop":
+            if settings.split_by == "aspect" and settings.aspect.missing == "drop":
                 continue
             if not storage.config.tolerant:
                 cure = "aspect: {missing: drop}"
@@ -230,7 +230,7 @@ def _purpose(catalog: Catalog, settings: SubsetSettings, storage: Storage) -> ob
         parts = [sorted(part) if isinstance(part, frozenset) else part for _, part in condition]
         for setting, place in list_files(condition).items():
             with errors_at(f"{catalog.description}: where.{printable(path)}.{setting}"):
-                parts.append(storage_for_list(settings, place, storage).stat(urls.normal(place)))
+                parts.append(storage.stat(urls.normal(place)))
         where.append((path, parts))
     excluded = {shard: sorted(keys) for shard, keys in catalog.excluded.items()}
     missing = [(join.name, join.missing) for join in catalog.joins]

@@ -30,10 +30,6 @@ def list_files(condition: Condition) -> dict[str, str]:
     return {setting: place for setting, place in files.items() if place}
 
 
-def storage_for_list(settings: SubsetSettings, url: str, storage: Storage) -> Storage:
-    return storage.with_options(settings.options_for([url]))
-
-
 class _Criterion(NamedTuple):
     """A condition of `where`, or the `split_by`."""
 
@@ -65,7 +61,7 @@ class Selector:
         storage: Storage,
     ) -> None:
         self._catalog, self._numbers, self._storage = catalog, numbers, storage
-        self._settings, self._splitter = settings, Splitter(settings)
+        self._splitter = Splitter(settings)
         self._matchers = {path: self._matcher(path, condition) for path, condition in where.items()}
         self._criteria: dict[str | None, list[_Criterion]] = {None: []}  # by the join that has their values
         for path, condition in where.items():
@@ -89,8 +85,7 @@ class Selector:
             columns.append(self._catalog.key or "key")
         for setting, place in list_files(condition).items():
             with errors_at(f"{self._catalog.description}: where.{printable(path)}.{setting}"):
-                storage = storage_for_list(self._settings, place, self._storage)
-                lists.append(ValueList(setting, key_lists.load(storage, place, list(dict.fromkeys(columns)))))
+                lists.append(ValueList(setting, key_lists.load(self._storage, place, list(dict.fromkeys(columns)))))
         return Matcher(path, condition, lists, is_key=path in (values.KEY, self._catalog.key))
 
     def _measure_join(self, join: Join) -> list[NDArray[Any]]:

@@ -225,9 +225,6 @@ class SubsetSettings(SampleSettings, ShardSettings):
                     picks.setdefault(name, []).append(field)
         return picks
 
-    def options_for(self, others: Iterable[str]) -> StorageOptions:
-        return self.storage_options
-
     def joined(self, name: str) -> JoinSettings:
         """A join's settings, with their defaults."""
         join = self.join[name]

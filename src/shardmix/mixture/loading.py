@@ -22,6 +22,10 @@ from shardmix.plan.spec import PlanSpec
 from shardmix.util.text import printable
 
 _ADAPT = "To go on with this mix and keep each subset's pass, pass adapt=True"
+_NAME_THE_SHARDS = (
+    "If the run read files that a folder or glob leaves out, such as those in _temporary, list all its shards in a "
+    "text file, and set shards to that file"
+)
 
 
 def load(present: Mixture, saved: SavedRun, world: int, new_weights: bool = False) -> tuple[StreamState, Mixture]:
@@ -220,7 +224,7 @@ def _cures(mixture: Mixture, saved: SavedRun, rows: dict[str, Row]) -> str:
     try:
         earlier_data(mixture, saved, rows)
     except StateError:
-        return restart
+        return f"{_NAME_THE_SHARDS}. {restart}"
     return f"{_ADAPT}. {restart}"
 
 

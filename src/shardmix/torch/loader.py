@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, NoReturn
@@ -69,6 +70,17 @@ def _refuse_rebuilding(batch: Any) -> NoReturn:
         "a shardmix.Loader was rebuilt as another DataLoader, which would split the data again and lose the position. "
         "With Accelerate, leave the loader out of prepare() and pass it to register_for_checkpointing()"
     )
+
+
+def _refuse_lightning_fetching_ahead() -> None:
+    """Lightning takes a batch ahead from a loader without a length. Only the call stack shows that it does."""
+    for frame, _ in traceback.walk_stack(None):
+        is_fetcher = frame.f_code.co_qualname.startswith("_PrefetchDataFetcher.")
+        if is_fetcher and frame.f_globals["__name__"].endswith(".loops.fetchers"):
+            raise ConfigError(
+                "Lightning fetches ahead of a mix with stop: never, so its checkpoints would have the wrong position. "
+                "Set stop: {steps: N}, where N may be the length of the whole run"
+            )
 
 
 class Loader(DataLoader[Any]):
@@ -216,7 +228,8 @@ class Loader(DataLoader[Any]):
 
     def __len__(self) -> int:
         """The exact number of batches that this rank gets in a whole epoch, also after a resume."""
-        return self._current().epoch_steps(self._mixer._ranks.world_for_length())
+        state = self._current()
+        return state.epoch_steps(self._mixer._ranks.world_for_length(state.mixture.spec.stop.steps is not None))
 
     def __bool__(self) -> bool:
         return True
@@ -230,6 +243,8 @@ class Loader(DataLoader[Any]):
         if state is None:
             return
         self._mixer._ranks.check_start()
+        if state.mixture.spec.stop.endless:
+            _refuse_lightning_fetching_ahead()
         rank, world = self._mixer._ranks.get()
         epoch, workers, keep_workers = state.position.epoch, None, self.persistent_workers
         try:
