@@ -2,6 +2,7 @@
 
 import io
 import sys
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -382,6 +383,27 @@ def test_video_is_turned_upright(rotation, corner):
     clip = decoded({"v": video_file(counting(2), rotation=rotation, qp=5)}, decode={"v": "video"})["v"]
     assert clip.shape[2:] == ((48, 64) if rotation == 180 else (64, 48))
     assert clip[0, 0][corner] > 200
+
+
+@pytest.mark.parametrize("rotation", [0, 90])
+@pytest.mark.parametrize("resize", [None, 24])
+@pytest.mark.parametrize("first", ["v", "png"])
+def test_pixels_are_made_square_in_a_video_and_its_mask(rotation, resize, first):
+    frame = np.zeros((48, 32, 3), np.uint8)
+    frame[12:36, 8:24] = 255  # a square, in pixels that are one and a half times as wide as high
+    files = {"v": video_of([frame], rotation=rotation, sample_aspect_ratio=Fraction(3, 2))}
+    files["png"] = saved(frame[..., 0] // 255)
+    kinds = {"v": "video", "png": {"mask": {"upright": False}}}
+    got = decoded(files, decode={first: kinds[first], **kinds}, resize=resize)
+    side = resize or 48
+    square = np.pad(np.ones((side // 2, side // 2), bool), side // 4)
+    np.testing.assert_array_equal(got["v"][0, 0] > 128, square)
+    np.testing.assert_array_equal(got["png"], square)
+
+
+def test_pixels_that_are_all_but_square_keep_the_stored_size():
+    frame = np.zeros((16, 854, 3), np.uint8)
+    assert clip_of(video_of([frame], sample_aspect_ratio=Fraction(1280, 1281))).shape == (1, 3, 16, 854)
 
 
 def test_video_shares_its_samples_geometry_and_is_padded(tmp_path):

@@ -56,7 +56,7 @@ def video(data: bytes, context: DecodeContext) -> Picture:
             numbers = _chosen_numbers(frames, context)
             return clip_of(len(numbers), frames.decode(numbers), geometry)
 
-    return Picture((first.height, first.width), _turn(first), cut)
+    return Picture((first.height, first.width), _turn(first), cut, pixel_aspect=_pixel_aspect(stream))
 
 
 def _start_decoding(frames: VideoFrames, context: DecodeContext) -> tuple[int, Any, Iterator[Any]]:
@@ -116,6 +116,12 @@ def _over_white(pixels: Pixels) -> Pixels:
         return pixels[..., :3]
     image = Image.fromarray(pixels)
     return np.asarray(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image))[..., :3]
+
+
+def _pixel_aspect(stream: Any) -> float:
+    """Encoders note ratios such as 1280:1281 when they round a width. Those count as square."""
+    aspect = float(stream.sample_aspect_ratio or 1)
+    return 1 if abs(aspect - 1) < 0.01 else aspect
 
 
 def _turn(frame: Any) -> int | None:

@@ -72,9 +72,9 @@ class OggLink(NamedTuple):
         delay = int.from_bytes(self.first_packet[10:12], "little") if self.first_packet.startswith(_OPUS) else 0
         end = max(self.positions, default=0) - max(0, stream.start_time or 0)
         if len(self.positions) == 1 and packets:
-            before_last = sum(packet.duration or 0 for packet in packets[:-1])
-            if end - before_last > _MOST_EXCESS_SECONDS * stream.rate:
-                end = before_last + (packets[-1].duration or 0)
+            durations = [packet.duration or 0 for packet in packets[:-1]]  # FFmpeg fits the last to the position
+            if end - sum(durations) > _MOST_EXCESS_SECONDS * stream.rate:
+                end = sum(durations) + max(durations, default=delay)
         length = max(0, end - delay)
         return length - length % (stream.rate // self.rate())
 
