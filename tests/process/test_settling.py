@@ -1,7 +1,6 @@
 """`auto` settles each field's kind, and `audio` its rate, from a subset's first samples."""
 
 import io
-import pickle
 import wave
 
 import numpy as np
@@ -13,6 +12,7 @@ from PIL import Image
 
 import shardmix
 from tests.support.pictures import batch_of, mix_of, npy, pasted, saved, shard_of
+from tests.support.server import Server
 
 pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("error::shardmix.ShardmixWarning")]
 
@@ -83,6 +83,7 @@ def test_embeddings_and_cameras_beside_photos_need_no_setting(tmp_path):
     ("files", "settings", "kinds"),
     [
         ({"seg.png": MASK}, {"resize": 8}, {"seg.png": "mask"}),
+        ({"seg.png": saved(NOISE[..., 0] % 150)}, {"resize": 8}, {"seg.png": "mask"}),
         ({"seg.png": PALETTE}, {"decode": True}, {"*": "auto", "seg.png": "mask"}),
         ({"seg.png": saved(np.dstack([IDS] * 3))}, {"flip": 0.5}, {"seg.png": "mask"}),
         ({"seg.png": saved(np.dstack([IDS, IDS * 2, IDS]))}, {"flip": 0.5}, {"seg.png": {"depth": {"axes": "hwc"}}}),
@@ -131,8 +132,34 @@ def test_each_subset_has_its_own_kinds_also_in_workers_and_when_it_gets_weight_l
         mix.set_weights({"masks": 1})
     mix.set_weights({"photos": 0, "depth": 1})
     assert [batch["png"].unique().tolist() for batch in loader] == [[1234]]
-    (tmp_path / "b.tar").unlink()  # a copy of the mix has the kinds, and does not look again
-    assert kinds_of(pickle.loads(pickle.dumps(mix._start.mixture)) and mix) == {"depth": {"png": "depth"}}
+    assert kinds_of(mix) == {"depth": {"png": "depth"}}
+
+
+def test_a_field_has_one_kind_in_a_batch(tmp_path):
+    subsets = {
+        name: shard_of(tmp_path, [{"png": data}], f"{name}.tar") for name, data in {"a": PNG, "b": DEPTH}.items()
+    }
+    with pytest.raises(shardmix.ConfigError, match="rgb and depth in one batch") as refusal:
+        shardmix.Mixer(subsets, 2, decode=True)
+    assert next(iter(shardmix.Mixer(subsets, 2, decode=pasted(refusal))))["png"].shape == (2, 3, 24, 32)
+
+
+def test_a_remote_subset_costs_only_a_few_samples_and_only_under_auto(tmp_path):
+    photo = JPEG + bytes(2**16)
+    shard_of(tmp_path, [{"jpg": photo, "cls": b"1"}] * 64)
+
+    def cost(server, **settings):
+        server.forget()
+        subset = shardmix.Subset(f"{server.url}/d.tar", samples_per_shard=64, access="sequential")
+        mix = shardmix.Mixer({"d": subset}, **settings)
+        return server.bytes_sent(".tar") / len(photo), mix
+
+    with Server(tmp_path).running() as server:
+        by_names, _ = cost(server, decode={"cls": "bytes"})
+        assert cost(server, decode={"jpg": "rgb", "cls": "auto"}, fields=["jpg", "cls"], resize=8)[0] <= by_names
+        assert cost(server, decode={"jpg": "rgb"}, resize=8)[0] <= by_names
+        samples, mix = cost(server, decode=True)
+        assert (samples - by_names < 10, kinds_of(mix)) == (True, {"d": {"jpg": "rgb"}})
 
 
 @pytest.mark.parametrize("step", [1, -1], ids=["same order", "other order"])

@@ -16,8 +16,6 @@ class DecodeContext(NamedTuple):
     exact_resize: bool
     pads: bool  # whether arrays of unequal length are padded, and arrive with their lengths
     flips: bool  # whether its subset's pictures may be flipped
-    warn: Callable[[str], None] = lambda loss: None
-    seen: dict[str, Any] = {}
 
     def check_pixels(self, height: int, width: int) -> None:
         if height * width > self.limits.image_pixels:

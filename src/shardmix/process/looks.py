@@ -9,7 +9,8 @@ from shardmix.process.context import DecodeContext
 from shardmix.process.doubts import Doubt
 from shardmix.process.kinds import DEPTH, MASK, RGB
 
-_FEW_VALUES = 64
+_FEW_COLOURS = 64
+_FEW_LEVELS = 192  # of grey or of a palette. Sets of classes reach about as far, and photos use more
 _MOST_IDS, _FLAT_PART = 256, 0.9  # more values are still ids if so many pixels equal their left neighbour
 _PALETTES = ("P", "PA")
 
@@ -51,9 +52,9 @@ class Look:
     def has_few_values(self) -> bool:
         if self._colours is None or self.is_blank:
             return False
-        if len(self._colours) <= _FEW_VALUES:
+        if len(self._colours) <= (_FEW_LEVELS if self.is_grey or self.has_palette else _FEW_COLOURS):
             return True
-        pixels = np.atleast_3d(self._image)
+        pixels = np.atleast_3d(np.asarray(self._image))
         return bool((pixels[:, 1:] == pixels[:, :-1]).all(axis=2).mean() >= _FLAT_PART)
 
     def may_hold_ids(self, reshaped: bool) -> bool:

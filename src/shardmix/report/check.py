@@ -160,7 +160,7 @@ def _first_selected(settings: Settings, name: str, storage: Storage) -> list[Fir
         selection = select(catalog, settings.subsets[name], None, storage)
     except DataError:  # the check of its shard reports it
         return []
-    return first_shards(catalog, list(selection.by_value.values()))
+    return first_shards(catalog, selection)
 
 
 def _lost_samples(job: CheckJob, index: Offsets, storage: Storage) -> str | None:

@@ -1,4 +1,4 @@
-"""Decides which of a subset's first samples have to be read to settle its kinds, and keeps a batch to one rate."""
+"""Decides which of a subset's first samples have to be read to settle its kinds, and compares the subsets' kinds."""
 
 import contextlib
 import itertools
@@ -43,7 +43,10 @@ def settle_kinds(settings: Settings, name: str, sources: Sequence[FirstSamples])
     main = sources[0].read(wanted)
     joins = [join.read(wanted) for join, found in zip(sources[1:], examples[1:]) if wanted & {c.name for c in found}]
     with errors_at(describe_source(name, None)):
-        return settler.settle(_with_partners(main, [samples for samples in joins if samples]))
+        settled = settler.settle(_with_partners(main, [samples for samples in joins if samples]))
+    if main and not main[0].is_selected:  # other samples have stood in, so every picture has to bear them out
+        return {field: found._replace(watch="pixels") for field, found in settled.items()}
+    return settled
 
 
 def _examples(source: FirstSamples, settler: Settler, glances: int) -> dict[Column, Any]:
@@ -75,42 +78,64 @@ def _with_partners(main: list[StoredSample], joins: list[list[StoredSample]]) ->
     return samples
 
 
-def refuse_mixed_rates(mixture: Mixture) -> None:
-    """Refuse subsets that share batches, and whose files would give one field of sound several sample rates."""
-    settings, settled = mixture.settings, mixture.opener.settled
-    names = [catalog.name for catalog in mixture.catalogs]
-    sounds = {field for name in names for field, found in settled[name].items() if found.kind.name == "audio"}
-    if settings.per_subset:
+def refuse_unlike_subsets(mixture: Mixture) -> None:
+    """Refuse subsets that share batches, and whose first samples give one field two sample rates or two kinds.
+
+    Kinds and rates that are all written in `decode` may differ.
+    """
+    if mixture.settings.per_subset:
         return
-    for field in sorted(sounds):
-        by_rate: defaultdict[int, list[str]] = defaultdict(list)
-        for name in names:
-            kind = settled[name][field].kind if field in settled[name] else _given_kind(settings, name, field)
-            if kind.name == "audio" and kind.rate:
-                by_rate[kind.rate].append(name)
-        if len(by_rate) > 1:
-            raise _mixed_rates(mixture, field, by_rate)
+    settled = {catalog.name: mixture.opener.settled[catalog.name] for catalog in mixture.catalogs}
+    kinds: defaultdict[str, dict[str, Kind]] = defaultdict(dict)  # by field, and then by subset
+    for subset, fields in settled.items():
+        for field, found in fields.items():
+            kinds[field][subset] = found.kind
+    for field, by_subset in sorted(kinds.items()):
+        _refuse_two_rates(mixture.settings, list(settled), field, by_subset)
+        _refuse_two_picture_kinds(mixture.settings, field, by_subset)
+
+
+def _refuse_two_rates(settings: Settings, subsets: list[str], field: str, settled: dict[str, Kind]) -> None:
+    settled_rates = {kind.rate: subset for subset, kind in settled.items() if kind.rate}
+    if not settled_rates:
+        return
+    given = {subset: _given_kind(settings, subset, field) for subset in subsets if subset not in settled}
+    given_rates = {kind.rate: subset for subset, kind in given.items() if kind.rate}
+    rates = settled_rates | given_rates
+    if len(rates) > 1:
+        subset = next(iter(settled_rates.values()))
+        line = _line_with(settings, subset, field, settled[subset].changed(rate=min(given_rates or rates)))
+        found = ", ".join(f"{rate} in subset {printable(name)!r}" for rate, name in sorted(rates.items()))
+        raise ConfigError(
+            f"the field {printable(field)!r} has the sample rate {found}, and a batch has one. Set batching: "
+            f"per_subset, or resample all subsets to one rate with this line: {line}"
+        )
+
+
+def _refuse_two_picture_kinds(settings: Settings, field: str, settled: dict[str, Kind]) -> None:
+    subset_with = {kind.name: subset for subset, kind in settled.items()}
+    if "rgb" not in subset_with or "depth" not in subset_with:
+        return
+    photos, deep = subset_with["rgb"], subset_with["depth"]
+    if settings.collate or any(settings.for_samples_of(subset).transform for subset in (photos, deep)):
+        return  # the user's own code may bring them together
+    raise ConfigError(
+        f"the field {printable(field)!r} has 8 bits in subset {printable(photos)!r} and more in subset "
+        f"{printable(deep)!r}, so it would be rgb and depth in one batch. Set batching: per_subset, or give it one "
+        f"kind, rgb or depth, with this line: {_line_with(settings, deep, field, settled[photos])}"
+    )
 
 
 def _given_kind(settings: Settings, subset: str, field: str) -> Kind:
     return kind_of(_column(settings, subset, field), settings.for_samples_of(subset).decode or {}, reshaped=False)
 
 
+def _line_with(settings: Settings, subset: str, field: str, kind: Kind) -> str:
+    """Return a subset's `decode` line, with another kind for one field."""
+    decode = settings.for_samples_of(subset).decode or {}
+    return decode_line(decode | {name_in(decode, _column(settings, subset, field)) or field: kind})
+
+
 def _column(settings: Settings, subset: str, field: str) -> Column:
     fields = settings.for_samples_of(subset).fields or {}
     return Column(field, choices_in(fields.get(field, field))[0])
-
-
-def _mixed_rates(mixture: Mixture, field: str, by_rate: dict[int, list[str]]) -> ConfigError:
-    settings, settled = mixture.settings, mixture.opener.settled
-    asked = [rate for rate, names in by_rate.items() if any(field not in settled[name] for name in names)]
-    rate = (asked or sorted(by_rate))[0]
-    subset = next(name for names in by_rate.values() for name in names if field in settled[name])
-    decode = dict(settings.for_samples_of(subset).decode or {})
-    key = name_in(decode, _column(settings, subset, field)) or field
-    decode[key] = settled[subset][field].kind.changed(rate=rate)
-    rates = ", ".join(f"{rate} in subset {printable(names[0])!r}" for rate, names in sorted(by_rate.items()))
-    return ConfigError(
-        f"the field {printable(field)!r} has the sample rate {rates}, and a batch has one. Set batching: per_subset, "
-        f"or resample all subsets to one rate with this line: {decode_line(decode)}"
-    )

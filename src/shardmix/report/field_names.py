@@ -2,18 +2,16 @@
 
 import contextlib
 import itertools
-from collections import defaultdict
 from collections.abc import Sequence
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
-from shardmix.catalog.selection import SampleSet
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.settled import SettledFields
 from shardmix.read.fields import KEY
-from shardmix.report.field_kinds import refuse_mixed_rates, settle_kinds
+from shardmix.report.field_kinds import refuse_unlike_subsets, settle_kinds
 from shardmix.report.first_samples import FirstSamples, first_shards
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
@@ -31,13 +29,15 @@ def examine_fields(mixture: Mixture) -> None:
     settings, opener, monitor = mixture.settings, mixture.opener, Monitor()
     names = _NameCheck(settings, checks_decode=not opener.settled)
     new = [catalog for catalog in mixture.catalogs if catalog.name not in opener.settled]
-    selections: defaultdict[str, list[SampleSet]] = defaultdict(list)
+    # A list from update_indices comes and goes, so only `where` decides which samples are the first.
+    selecting = [c.name for c in new if settings.subsets[c.name].where and c.name not in mixture.overrides.samples]
+    selections = dict(opener.open(selecting, {})) if selecting else {}
 
     def look(catalog: Catalog) -> SettledFields:
         with contextlib.ExitStack() as stack:
             sources = []
             for source in catalog.with_joins:
-                shards = first_shards(source, () if source.join else selections.get(catalog.name, ()))
+                shards = first_shards(source, selections.get(source))
                 storage = Storage(source.storage_options, settings, monitor)
                 samples = FirstSamples(settings, catalog.name, source.join, source.format, shards, storage)
                 sources.append(stack.enter_context(contextlib.closing(samples)))
@@ -46,14 +46,11 @@ def examine_fields(mixture: Mixture) -> None:
             return settle_kinds(settings, catalog.name, sources)
 
     if new:  # in a worker there are none, and it starts no threads
-        for subset in mixture.subsets:
-            if subset.catalog.name not in mixture.overrides.samples:  # such lists come and go, and decide no kind
-                selections[subset.catalog.name].append(subset.selected)
         found = list(in_order(look, new, SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
         opener.traffic.update(monitor.take())
         names.refuse_unmatched()
         opener.settled.update(zip((catalog.name for catalog in new), found))
-    refuse_mixed_rates(mixture)
+    refuse_unlike_subsets(mixture)
 
 
 class _NameCheck:

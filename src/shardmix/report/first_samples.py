@@ -6,10 +6,11 @@ from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.keys import key_texts
-from shardmix.catalog.selection import SampleSet
+from shardmix.catalog.selection import Selection
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError, errors_at
 from shardmix.formats.base import ColumnFormat, OffsetFormat, Sample, ShardFormat
@@ -20,7 +21,7 @@ FIRST_SHARDS = 4  # are read at most, where they are tiny or damaged
 KEPT_GLANCES = 8
 _MOST_SAMPLES, _ENOUGH_SAMPLES = 16, 4
 _ENOUGH_BYTES, _MOST_BYTES = 2**21, 2**25
-_MOST_PASSED = 4096  # samples that are read on the way to the selected ones
+_MOST_PASSED, _MOST_PASSED_BYTES = 4096, 2**23  # of the samples that are read on the way to the selected ones
 _REQUEST_BYTES = 2**18
 
 
@@ -39,20 +40,26 @@ class StoredSample(NamedTuple):
     is_selected: bool
 
 
-def first_shards(catalog: Catalog, selections: Sequence[SampleSet] = ()) -> list[FirstShard]:
-    """Return the shards that hold a catalog's first samples, or the first of some selections from it."""
+def first_shards(catalog: Catalog, selection: Selection | None = None) -> list[FirstShard]:
+    """Return the shards that hold a catalog's first samples, or the first of a selection from it."""
 
     def first_shard(number: int, selected: list[int] | None = None) -> FirstShard:
         partition = catalog.partitions.of_shard(number)
         return FirstShard(catalog.url(number), catalog.describe_shard(number), partition, selected)
 
-    numbers = [selection.samples for selection in selections if selection.samples is not None]
-    if not numbers or len(numbers) < len(selections):
+    numbers = (
+        [chosen.samples for chosen in selection.by_value.values() if chosen.samples is not None] if selection else []
+    )
+    if not numbers:
         return [first_shard(number) for number in np.flatnonzero(catalog.rows["count"] > 0)[:FIRST_SHARDS].tolist()]
-    # Only batches by length reorder a selection, and then its head is still a fair choice.
-    heads = np.concatenate([samples[:_MOST_PASSED] for samples in numbers]).astype(np.int64)
+    heads = np.concatenate(list(map(_lowest, numbers))).astype(np.int64)
     shards, places = catalog.locate(np.unique(heads)[:_MOST_SAMPLES])
     return [first_shard(shard, places[shards == shard].tolist()) for shard in np.unique(shards)[:FIRST_SHARDS].tolist()]
+
+
+def _lowest(samples: NDArray[Any]) -> NDArray[Any]:
+    """Batches by length reorder a selection, so its first samples need not be at its start."""
+    return samples if len(samples) <= _MOST_SAMPLES else np.partition(samples, _MOST_SAMPLES)[:_MOST_SAMPLES]
 
 
 class FirstSamples:
@@ -114,15 +121,19 @@ class FirstSamples:
         """
         selected: list[StoredSample] = []
         others: list[StoredSample] = []
-        size = 0
+        size = passed_size = 0
         for shard in self.shards:
             samples = self._samples_of(shard, wanted)
             with contextlib.suppress(DataError), errors_at(shard.description), contextlib.closing(samples):
                 for sample in itertools.islice(samples, _MOST_PASSED):
-                    size += _bytes_in(list(sample.values.values()))
-                    if sample.is_selected or len(others) < _MOST_SAMPLES:
-                        (selected if sample.is_selected else others).append(sample)
-                    if size >= _MOST_BYTES or _are_enough(selected, size):
+                    sample_size = _bytes_in(list(sample.values.values()))
+                    if sample.is_selected:
+                        selected.append(sample)
+                        size += sample_size
+                    else:
+                        others = [*others, sample][:_MOST_SAMPLES]
+                        passed_size += sample_size
+                    if size >= _MOST_BYTES or passed_size >= _MOST_PASSED_BYTES or _are_enough(selected, size):
                         return selected or others
             if len(selected) >= _ENOUGH_SAMPLES:
                 break
