@@ -170,7 +170,7 @@ def _check_empty(listing: Listing, shard_format: ShardFormat, storage: Storage) 
             f"shard {redact_url(url)}: it holds samples, but its count is 0. Correct the count, or run `shardmix index`"
         )
         storage.config.tolerate(DataError(message))
-        warn(message)
+        warn(f"{message}. They are left out, because of on_error: substitute")
 
 
 def _index(

@@ -121,7 +121,7 @@ class FieldCensus:
         if not all(map(_is_number, doubtful)):
             return not recurring
         is_long = len(doubtful) >= max(_LONG_SERIES, _PARTS_FOR_EACH_SAMPLE * self.samples)
-        if has_several_files or is_long:
+        if has_several_files or is_long or _are_dates(doubtful):
             return True
         # Clips of any length share their first frames. Other numbers must mostly come again.
         return not recurring if _is_series(doubtful) else 2 * len(recurring) <= len(doubtful)
@@ -129,6 +129,11 @@ class FieldCensus:
 
 def _is_number(part: str) -> bool:
     return part.replace(".", "").isdecimal()
+
+
+def _are_dates(numbers: Collection[str]) -> bool:
+    """Return whether some numbers are such as 05.01 and 05.02. A grid of tiles would have a 0 somewhere."""
+    return all("." in number and all(piece.strip("0") for piece in number.split(".")) for number in numbers)
 
 
 def _is_series(parts: Collection[str]) -> bool:

@@ -1,15 +1,14 @@
 """The formats that shardmix reads, and which of them a shard has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from shardmix.errors import ConfigError, warn
+from shardmix.errors import ConfigError
 from shardmix.formats import suffixes
-from shardmix.formats.base import ShardFormat, Summary
+from shardmix.formats.base import ShardFormat
 from shardmix.formats.jsonl import JSONL
 from shardmix.formats.parquet.format import PARQUET
 from shardmix.formats.tar.format import TAR
 from shardmix.util import urls
-from shardmix.util.text import first_few
 
 FORMATS: dict[str, ShardFormat] = {known.name: known for known in (TAR, PARQUET, JSONL)}
 
@@ -46,11 +45,3 @@ def is_shard(url: str) -> bool:
 def mentions_shard(text: str) -> bool:
     """Whether a shard's ending stands anywhere in a text, such as a key of a manifest."""
     return any(suffix in text for suffix in suffixes.ALL)
-
-
-def warn_of_losses(summaries: Mapping[str, Summary]) -> None:
-    """Name the shards, given by address, that have files which look like data but were skipped."""
-    for shard_format in FORMATS.values():
-        for note, cure in shard_format.losses.items():
-            if shards := [urls.redact_url(url) for url, summary in summaries.items() if note in summary.notes]:
-                warn(f"there are {note}, in {first_few(shards, 2)}. {cure}")
