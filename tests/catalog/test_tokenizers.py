@@ -108,3 +108,18 @@ def test_a_damaged_config_and_dropout_are_refused(tmp_path):
         ids_of(folder_with(tmp_path), "a")
     with pytest.raises(shardmix.ConfigError, match="BPE dropout"):
         ids_of(tokenizers.Tokenizer(tokenizers.models.BPE(dropout=0.1)), "a")
+
+
+def test_offline_only_the_main_config_must_be_in_the_cache(tmp_path, monkeypatch):
+    def from_cache(repository, name):
+        if not (tmp_path / name).exists():
+            raise LocalEntryNotFoundError("not cached")
+        return str(tmp_path / name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", from_cache)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    folder_with(tmp_path)
+    with pytest.raises(shardmix.ConfigError, match=r"cannot read the tokenizer_config\.json"):
+        ids_of("org/model", "a")
+    folder_with(tmp_path, tokenizer_config={"eos_token": "</s>"})
+    assert ids_of("org/model", "a") == [1, 3, 2]

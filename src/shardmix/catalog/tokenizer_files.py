@@ -155,7 +155,8 @@ def _read_config(place: str, name: str) -> dict[str, Any]:
             return {}
         raise ConfigError(
             f"cannot read the {name} of {printable(place)!r}, which bears on its ids and its end token "
-            f"({describe_error(error)}). Try again, or give a folder with the tokenizer's files"
+            f"({describe_error(error)}). Try again, or give a folder with the tokenizer's files. If the Hub's cache has "
+            "them all, set HF_HUB_OFFLINE=1"
         ) from None
 
 
@@ -165,7 +166,9 @@ def _is_absent(place: str, name: str, error: Exception) -> bool:
     replies = [getattr(fault, "response", None) for fault in (error, error.__cause__)]  # a mirror's 404 is wrapped
     if any(reply is not None and reply.status_code == 404 for reply in replies):
         return True
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import constants, try_to_load_from_cache
 
+    if constants.HF_HUB_OFFLINE and name != "tokenizer_config.json":  # a download does not record which others it lacks
+        return isinstance(error, FileNotFoundError)
     # Besides a path or None, this gives a mark for a file of which the Hub has said before that it does not exist.
     return not isinstance(try_to_load_from_cache(place, name), str | None)
