@@ -140,9 +140,8 @@ def _precision_of(values: torch.Tensor) -> float:
 def _call(model: Any, keywords: Keywords) -> Any:
     """The model's own hooks are meant for real batches, and are left out. FSDP2 needs them to gather the weights."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    if isinstance(model, getattr(fsdp, "FSDPModule", ())):
-        return model(**keywords)
-    return model.forward(**keywords)
+    is_sharded = isinstance(model, getattr(fsdp, "FSDPModule", ()))
+    return model(**keywords) if is_sharded else model.forward(**keywords)
 
 
 def _results(output: Any) -> list[Any]:

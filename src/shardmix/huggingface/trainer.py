@@ -34,6 +34,7 @@ class Trainer(transformers.Trainer):
     `resume_from_checkpoint` seeks. Packed documents are kept apart as by `model_inputs`, and padding counts in no loss.
     """
 
+    model_wrapped: Any
     _training: Loader | None = None
     _checkpoint: Path | None = None  # to resume from
     _probe_is_due = False  # for a packed `eval_dataset`, whatever is trained on
