@@ -105,7 +105,7 @@ def test_energons_splits_and_excludes_keep_data_out(server, tmp_path, shards):
     for whole in (tmp_path, tmp_path / "d/*.tar", tmp_path / ".nv-meta/.info.json", server.url + "/d/*.tar"):
         assert everything(whole) == train
     one_by_one = server.url + "/d/{a,v}-{000..001}.tar?download=true"
-    with pytest.raises(shardmix.ConfigError, match=r"v-000\.tar, which .* does not count to .* split: train"):
+    with pytest.raises(shardmix.ConfigError, match=r"v-000\.tar is among the shards, but .* split: train"):
         everything(one_by_one)
     assert everything(one_by_one, split="train") == train
     assert everything(f"{tmp_path}{shards}") == everything(tmp_path, split="train") == train

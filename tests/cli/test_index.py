@@ -19,8 +19,8 @@ def test_it_writes_beside_the_shards_and_is_incremental(tmp_path, cache):
     assert (first["indexed"], first["samples"], first["written"]) == (2, 7, [f"{tmp_path}/_shardmix/index.json"])
     assert cli_json("index", tmp_path / "a-002.tar")["indexed"] == 1
     assert everything(tmp_path / "_shardmix/index.json") == all_keys("a", 12)
-    write_subset(tmp_path / "new", "a", [3, 4, 9])
-    shutil.copy(tmp_path / "new/a-002.tar", tmp_path)
+    write_subset(tmp_path / ".new", "a", [3, 4, 9])
+    shutil.copy(tmp_path / ".new/a-002.tar", tmp_path)
     with pytest.raises(shardmix.DataError, match="changed since it was indexed"):
         everything(tmp_path)
     again = cli_json("index", write_config(tmp_path / "mix.json", subsets={"a": "a-*.tar"}))

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shardmix
+from shardmix.storage.storage import digest
 from tests.support.data import flat, index, keys_of, padded, write_linked, write_subset
 from tests.support.server import Server
 
@@ -35,7 +36,8 @@ def mixer(root, **settings):
 
 def test_building_a_mix_reads_one_index_file_and_nothing_for_each_shard(many):
     assert len(mixer(many.url)) == SHARDS * COUNT // (32 * 64)
-    assert [path for path, *_ in many.log] == ["/_shardmix/index.json"]
+    first_header = f"/_shardmix/shards/{digest('a-000.tar')}.offsets"  # whose fields would show merged samples
+    assert [path for path, *_ in many.log] == ["/_shardmix/index.json", first_header]
     assert len(many.requests) < 20
 
 
@@ -43,8 +45,10 @@ def test_building_a_mix_reads_one_index_file_and_nothing_for_each_shard(many):
     "settings", [{}, {"buffer_bytes": "48MiB", "shuffle_window": 3000}], ids=["defaults", "several small windows"]
 )
 def test_only_the_needed_pages_of_offsets_are_fetched_and_each_once(many, folder, settings):
-    assert keys_of(mixer(many.url, **settings)) == keys_of(mixer(folder, **settings))
-    reads = Counter((path, start) for path, start, _ in many.log if path.endswith(".offsets"))
+    remote = mixer(many.url, **settings)
+    reads_of_the_build = len(many.log)
+    assert keys_of(remote) == keys_of(mixer(folder, **settings))
+    reads = Counter((path, start) for path, start, _ in many.log[reads_of_the_build:] if path.endswith(".offsets"))
     files = {path for path, _ in reads}
     assert len(files) > 100
     assert max(reads.values()) == 1

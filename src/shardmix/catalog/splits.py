@@ -73,8 +73,8 @@ def _outside_the_split(
     named = [shard for address in found if address.kind in ("names", "list") for shard in address.shards]
     if wanted is None and (asked_for := outside.intersection(named)):
         raise ConfigError(
-            f"shards names {redact_url(min(asked_for))}, which {redact_url(url)} does not count to the split {split}. "
-            f"Set split: {split} to leave such shards out, or split: all to read them too"
+            f"{redact_url(min(asked_for))} is among the shards, but {redact_url(url)} does not have it in the "
+            f"split {split}. Set split: {split} to leave such shards out, or split: all to read them too"
         )
     return outside
 
