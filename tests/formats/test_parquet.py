@@ -181,3 +181,10 @@ def test_lists_of_integers_stay_with_their_rows(kind, tmp_path):
     pq.write_table(table, tmp_path / "a.parquet", row_group_size=70)
     mix = shardmix.Mixer({"a": tmp_path / "a.parquet"}, 16, stop="total", shuffle_window=200)
     assert {sample["n"]: sample["ids"] for sample in mix.samples()} == dict(enumerate(lists))
+
+
+def test_settling_the_kinds_fetches_only_the_first_pages(server, tmp_path):
+    options = {"use_dictionary": False, "write_batch_size": 16, "data_page_size": 2**16}
+    write_rows(tmp_path, "a", [500], "parquet", heavy(8000), group=500, **options)
+    shardmix.Mixer({"a": {"shards": f"{server.url}/a-000.parquet", "fields": ["data"]}}, 8, decode=True)
+    assert server.bytes_sent(".parquet") < 2**20

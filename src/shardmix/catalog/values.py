@@ -21,7 +21,6 @@ from shardmix.catalog.keys import key_texts
 from shardmix.catalog.value_arrays import Values
 from shardmix.catalog.value_files import decode, encode, suffix
 from shardmix.catalog.value_paths import (
-    INTEGER_EXTENSIONS,
     LONGEST_TEXT,
     BinaryField,
     split_path,
@@ -40,7 +39,6 @@ from shardmix.util.text import describe_error, printable
 
 KEY, IMAGE_SIZE = "__key__", "__size__"
 _KEY_COLUMN = f"{KEY}="  # and a column's name: the path under which its values are kept as keys
-__all__ = ["INTEGER_EXTENSIONS", "decode", "encode", "suffix", "usable"]
 _DERIVED_AT_ONCE = 128  # samples
 _PIECE_BYTES, _PIECE_ROWS = 2**22, 2**16  # the most of a shard's columns that is looked at together
 

@@ -175,10 +175,13 @@ class RowShard(Protocol):
     def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
         """About what these fields of one row take in the file, and after decompression."""
 
-    def read(self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0) -> Iterator[Rows]:
+    def read(
+        self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0, by_pages: bool = False
+    ) -> Iterator[Rows]:
         """Some fields of neighbouring row groups, in pieces. A request may read through `gap` unwanted bytes.
 
-        Small groups are fetched by this call, and are decoded as the pieces are asked for.
+        Small groups are fetched by this call, and are decoded as the pieces are asked for. With `by_pages`, only
+        what is decoded is fetched, which suits a look at the first rows.
         """
 
 

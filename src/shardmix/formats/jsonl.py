@@ -165,7 +165,7 @@ class _Scanned:
         return self.summary.size / samples, self.summary.length / samples + _LINE_OVERHEAD
 
     def read(
-        self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0
+        self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0, by_pages: bool = False
     ) -> Generator[_LineRows, None, None]:
         """A request is about as long as a piece is after decompression. What came before damage is given first."""
         request = max(2**16, int(piece_rows * self.row_bytes(fields)[1]))

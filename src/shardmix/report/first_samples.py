@@ -173,7 +173,7 @@ class FirstSamples:
             return
         group = int(file.group_starts.searchsorted(shard.selected[0] if shard.selected else 0, "right")) - 1
         places = itertools.count(int(file.group_starts[group]))
-        for rows in file.read(range(group, group + 1), fields, _MOST_SAMPLES):
+        for rows in file.read(range(group, group + 1), fields, _MOST_SAMPLES, by_pages=True):
             for row in zip(*map(rows.values, fields)):
                 yield next(places), ("", dict(zip(fields, row)))
 

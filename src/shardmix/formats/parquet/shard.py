@@ -37,6 +37,7 @@ _MAGIC = b"PAR1"
 _TAIL_BYTES = 8  # the footer's length, and the magic
 _USUAL_FOOTER = 2**13
 _LOCAL_READ = 2**21  # bytes of a large row group
+_PAGE_READ = 2**18  # bytes, where only some pages are wanted
 _SAMPLED_GROUPS = 8
 _CURE = "Copy or download the file again"
 
@@ -116,16 +117,20 @@ class ParquetShard:
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         return stored / rows, sum(chunk.total_uncompressed_size for chunk in chunks) / rows
 
-    def read(self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0) -> Iterator[ArrowRows]:
+    def read(
+        self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0, by_pages: bool = False
+    ) -> Iterator[ArrowRows]:
         chunks, place = self._chunks(groups, fields), f"row group {groups[0]}"
         place += f" to {groups[-1]}" if len(groups) > 1 else ""
         least, most = self._unpacked_bounds(chunks, fields)
         if least > (limit := self._storage.limits.row_group_bytes):
             self._refuse_large_groups(groups, fields, None)
-        whole = sum(chunk.total_compressed_size for chunk in chunks) <= FETCHED_AT_ONCE
-        view = _FileView(
-            self._fetch, self._size, self._fetch(_merged(sorted(map(_span, chunks)), gap) if whole else [])
-        )
+        if by_pages:
+            view = _FileView(self._fetch, self._size, {}, _PAGE_READ)
+        elif sum(chunk.total_compressed_size for chunk in chunks) <= FETCHED_AT_ONCE:
+            view = _FileView(self._fetch, self._size, self._fetch(_merged(sorted(map(_span, chunks)), gap)), 0)
+        else:
+            view = _FileView(self._fetch, self._size, {}, _LOCAL_READ if urls.is_local(self._url) else FETCHED_AT_ONCE)
         pieces = self._decoded(view, groups, fields, piece_rows, place)
         return pieces if most <= limit else self._within_limit(pieces, view, groups, fields, place)
 
@@ -175,7 +180,7 @@ class ParquetShard:
             view,
             metadata=self._metadata,
             read_dictionary=read_dictionary,
-            buffer_size=0 if view.fetched else _LOCAL_READ if urls.is_local(self._url) else FETCHED_AT_ONCE,
+            buffer_size=view.read_bytes,
             pre_buffer=False,
             page_checksum_verification=True,
         )
@@ -262,9 +267,15 @@ def _merged(spans: list[tuple[int, int]], gap: int) -> list[tuple[int, int]]:
 
 
 class _FileView(io.RawIOBase):
-    """A file for pyarrow, of which some stretches are `fetched` already. They are listed by their rising starts."""
+    """A file for pyarrow, of which some stretches are `fetched` already. They are listed by their rising starts.
 
-    def __init__(self, fetch: Callable[[list[tuple[int, int]]], _Fetched], size: int, fetched: _Fetched) -> None:
+    `read_bytes` is how much pyarrow is to ask for at a time, or 0 for a whole column of a row group.
+    """
+
+    def __init__(
+        self, fetch: Callable[[list[tuple[int, int]]], _Fetched], size: int, fetched: _Fetched, read_bytes: int
+    ) -> None:
+        self.read_bytes = read_bytes
         self._fetch, self._size, self.fetched, self._starts, self._at = fetch, size, fetched, list(fetched), 0
 
     def readable(self) -> bool:
