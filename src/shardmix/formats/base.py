@@ -7,7 +7,7 @@ second.
 """
 
 import abc
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
@@ -84,9 +84,6 @@ class ShardFormat(abc.ABC):
 
     sidecars: tuple[Sidecar, ...] = ()
     """Other tools' indexes of its shards, the most trusted first."""
-
-    losses: Mapping[str, str] = {}
-    """The notes of a `Summary` which mean that data was left out, each with its cure."""
 
     def stem(self, url: str) -> str | None:
         """A shard's address without its ending, or None if it has no ending that sidecars replace."""
