@@ -70,7 +70,7 @@ class Mixture:
 
     def _open(self, stages: list[dict[str, Weight]]) -> dict[str, list[MixedSubset]]:
         """For each subset of the config that is in use: itself, or the subsets that its `split_by` makes."""
-        settings, tokenizer, families = self.settings, self.opener.tokenizer, {}
+        settings, families = self.settings, {}
         paused = {configured_name(settings, name) for name in self.overrides.paused}
         used = [name for name in sorted(settings.subsets) if name in paused or _ever_weighted(name, stages)]
         of_values = [name for name in stages[-1] if name not in settings.subsets]
@@ -80,9 +80,7 @@ class Mixture:
                     f"subset {printable(name)!r} has no samples but a positive weight. Give it data or weight 0"
                 )
             together = self._shares_reads(catalog, selection, stages)
-            families[name] = subsets_of(
-                settings, catalog, selection, together, tokenizer.fingerprint if tokenizer else ""
-            )
+            families[name] = subsets_of(settings, catalog, selection, together)
             self.lacking[name] = selection.lacking
             joined = [(join.catalog, join.catalog.damaged) for join in catalog.joins]
             for own, damaged in [(catalog, selection.damaged | dict(catalog.damaged)), *joined]:
@@ -191,8 +189,7 @@ def _changes_samples(settings: Settings, subsets: list[MixedSubset]) -> bool:
     """Whether any is decoded, reshaped, transformed or padded."""
     each = (subset.sample_settings for subset in subsets)
     processed = any(own.decode or own.resize or own.sets_geometry or own.transform for own in each)
-    pads_lists = settings.pad and settings.batch_budget  # the list that gives a sample's length needs no decoding
-    return bool(settings.scales or processed or pads_lists)
+    return bool(settings.scales or processed or settings.pad)
 
 
 def _shares(

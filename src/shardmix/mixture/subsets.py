@@ -56,9 +56,7 @@ def rows_variant(rows: PackedRows, shards: Ints | None = None) -> str:
     return xxhash.xxh64_hexdigest(hashes.astype("<i8").tobytes())
 
 
-def subsets_of(
-    settings: Settings, catalog: Catalog, selection: Selection, together: bool, tokens: str = ""
-) -> list[MixedSubset]:
+def subsets_of(settings: Settings, catalog: Catalog, selection: Selection, together: bool) -> list[MixedSubset]:
     """A subset of the config as the plan draws it."""
     shown = {value: _shown(settings, catalog, value) for value in selection.by_value}
     if not together:

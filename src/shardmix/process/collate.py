@@ -1,6 +1,7 @@
 """The last step: joins samples into a batch, without changing a value."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -56,16 +57,12 @@ class PictureRows:
         }
 
     def _untouched(self, name: str, values: list[Any]) -> bool:
-        shape = self._arrays[name].shape[1:]
-        return all(
-            given is not None and value is given and value.shape == shape and _is_in_order(value)
-            for value, given in zip(values, self._given[name])
-        )
-
-
-def _is_in_order(value: torch.Tensor | NDArray[Any]) -> bool:
-    """A transform may transpose a tensor in place, which it cannot do to an array."""
-    return isinstance(value, np.ndarray) or value.is_contiguous()
+        given, shape = self._given[name], self._arrays[name].shape[1:]
+        if len(values) != len(given) or not all(map(operator.is_, values, given)) or type(None) in map(type, given):
+            return False
+        if isinstance(given[0], np.ndarray):  # unlike a tensor, it has no methods that change its layout in place
+            return True
+        return all(value.shape == shape and value.is_contiguous() for value in values)
 
 
 def collate(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

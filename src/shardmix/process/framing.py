@@ -4,6 +4,7 @@ The crop is chosen once, in fractions of width and height. A 640x480 photo and i
 same region. A photo with another aspect ratio shows something else, and gets a crop of its own.
 """
 
+import functools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -161,6 +162,7 @@ def _largest_sides(picture: Size, size: Size) -> Size:
     return max(1, round(height)), max(1, round(width))
 
 
+@functools.lru_cache(2**10)
 def _centre(picture: Size, size: Size | None) -> Box:
     height, width = _largest_sides(picture, size) if size else picture
     return Box((picture[0] - height) // 2, (picture[1] - width) // 2, height, width)

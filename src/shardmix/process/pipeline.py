@@ -103,12 +103,9 @@ class Pipeline:
         self._substitution = Substitution(shards, self._decoding, self._stream_key)
         each = [subset.sample_settings for subset in mixture.subsets]
         self._transforms = [own.transform for own in each]
-        decodes_by_function = any(kind.function for own in each for kind in (own.decode or {}).values())
+        decodes_by_function = any(kind.function or kind.read for own in each for kind in (own.decode or {}).values())
         self._runs_user_code = bool(any(self._transforms) or decodes_by_function or settings.collate or collate_fn)
-        self._changes_samples, self._stays_bytes = (
-            mixture.changes_samples,
-            collated and mixture.delivers_bytes and not settings.pad,
-        )
+        self._changes_samples, self._stays_bytes = mixture.changes_samples, collated and mixture.delivers_bytes
         self._token_rows = TokenRows(mixture) if settings.token_pack else None
         self.batches_ahead = self._token_rows.batches_ahead if self._token_rows and not self._changes_samples else 0
 
