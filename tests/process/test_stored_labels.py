@@ -97,7 +97,7 @@ def test_a_substitute_brings_its_own_labels(tmp_path):
         ({"assistant_masks": [0, 0, 1, 0]}, [-100, -100, 5, -100, -100]),
         ({"completion_mask": [0, 1, 1, 1], "assistant_masks": [1, 1, 0, 1]}, [-100, 4, -100, 6, 7]),
         ({"loss_mask": [1.0, 1.0, 0.0, 1.0], "labels": [3, -100, 5, 6]}, [-100, -100, -100, 6, 7]),
-        ({"labels": 2}, [-100, 4, 5, 6, 7]),
+        ({"labels": 2, "position_ids": [0, 1, 2, 3], "seq_lengths": [4]}, [-100, 4, 5, 6, 7]),
         ({"labels": ["news", "sport"], "attention_mask": None}, [-100, 4, 5, 6, 7]),
     ],
 )
@@ -117,6 +117,8 @@ def test_which_stored_fields_belong_to_the_ids(tmp_path):
     [
         ({"labels": [1, 2]}, r"labels beside it has 2 entries for 3 ids.*pack: \{ignore: \[labels\]\}"),
         ({"attention_mask": [1, 2, 2]}, "attention_mask beside it has other values than 0 and 1"),
+        ({"seq_lengths": [1, 2]}, "seq_lengths beside it show that it is packed already"),
+        ({"input_ids": [1] * 4, "position_ids": [0, 1, 0, 1]}, "position_ids beside it show that it is packed already"),
         ({"labels": "[-100, 2, 3]"}, "labels beside it is no list of integers"),
     ],
 )

@@ -63,8 +63,8 @@ class LengthSource(NamedTuple):
                 )
             choices[join] = [choice for _, choice in run]
         beside: dict[str | None, dict[str, list[str]]] = {join: {} for join in choices}
-        for field, stored in settings.beside_tokens_of(subset).items():
-            for join, choice in map(settings.subsets[subset].source_of, stored):
+        for field, pick in settings.beside_tokens_of(subset).items():
+            for join, choice in map(settings.subsets[subset].source_of, choices_in(pick)):
                 beside.setdefault(join, {}).setdefault(field, []).append(choice)
         return cls(name, choices, tokenizer, beside, RAW if settings.raw_lengths else "")
 

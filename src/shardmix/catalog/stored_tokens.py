@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL, LABELS
+from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL, LABELS, POSITION_IDS, SEQ_LENGTHS
 from shardmix.errors import ConfigError, DataError
 from shardmix.util.arrays import Bools, Ints
 from shardmix.util.npy import is_npy
@@ -72,9 +72,7 @@ def _is_class(name: str, value: Any) -> bool:
 
 
 def _hides_tokens(name: str, value: Any) -> bool:
-    """Whether a field beside a text keeps tokens from the loss. Its attention_mask is about another run's padding."""
-    if name == ATTENTION_MASK:
-        return False
+    """Whether a field beside a text keeps tokens from the loss."""
     array = _as_array(value)
     if array.dtype.kind not in "biuf":
         return isinstance(value, str)
@@ -112,6 +110,12 @@ def with_stored_labels(ids: Any, beside: Mapping[str, Any], keeps_padding: bool)
     The tokens that attention_mask masks are left out. With `keeps_padding` they stay, and are not trained on.
     """
     ids, arrays = np.asarray(ids), {name: _as_array(value) for name, value in beside.items()}
+    for name in (POSITION_IDS, SEQ_LENGTHS):
+        if name in arrays and _shows_several_documents(name, arrays.pop(name)):
+            return DataError(
+                f"the {name} beside it show that it is packed already, and in one piece its documents would see each "
+                f"other. Leave out pack, or store each document alone. To take it for one document, {_ignore(name)}"
+            )
     for name, array in arrays.items():
         if problem := _problem_of(name, array, len(ids)):
             return DataError(f"the {name} beside it {problem}. If it is not about these tokens, {_ignore(name)}")
@@ -122,6 +126,15 @@ def with_stored_labels(ids: Any, beside: Mapping[str, Any], keeps_padding: bool)
     if ATTENTION_MASK in arrays and not keeps_padding:
         return document[arrays[ATTENTION_MASK] != 0]
     return document
+
+
+def _shows_several_documents(name: str, array: NDArray[Any]) -> bool:
+    if not _is_list_of(array, "iu"):
+        return False
+    if name == SEQ_LENGTHS:
+        return len(array) > 1
+    starts = (array[:-1] == 0) & (array[1:] == 1)  # a 0 alone may be padding
+    return bool(np.count_nonzero(starts) > 1)
 
 
 def _problem_of(name: str, array: NDArray[Any], tokens: int) -> str | None:

@@ -13,7 +13,8 @@ IGNORED_LABEL = -100  # losses leave it out
 LABELS, ATTENTION_MASK = "labels", "attention_mask"
 # These have a 0 for each token that is not trained on. The first two are TRL's, and the others are as common.
 _LOSS_MASKS = ("assistant_masks", "completion_mask", "assistant_mask", "loss_mask", "label_mask", "labels_mask")
-BESIDE_TOKENS = (LABELS, ATTENTION_MASK, *_LOSS_MASKS)
+POSITION_IDS, SEQ_LENGTHS = "position_ids", "seq_lengths"  # show that a sample is itself a packed row
+BESIDE_TOKENS = (LABELS, ATTENTION_MASK, *_LOSS_MASKS, POSITION_IDS, SEQ_LENGTHS)
 TooLong = Annotated[Literal["error", "split", "truncate", "drop"], Word]
 
 
@@ -86,7 +87,9 @@ class Pack(Model):
     @property
     def beside_tokens(self) -> list[str]:
         """The names of the labels and masks that are honoured where a document has them."""
-        unused = {*self.ignore, self.document_field, *([] if self.tokenizer is None else [ATTENTION_MASK])}
+        unused = {*self.ignore, self.document_field}
+        if self.tokenizer is not None:  # these are about the padding and the rows of stored ids
+            unused |= {ATTENTION_MASK, POSITION_IDS, SEQ_LENGTHS}
         return [name for name in BESIDE_TOKENS if name not in unused]
 
     @property
@@ -101,12 +104,3 @@ class Pack(Model):
         if isinstance(self.end_token, str) and self.tokenizer is None:
             raise ValueError("without a tokenizer, end_token must be an id")
         return self
-
-
-def stored_beside(document: str, name: str) -> list[str]:
-    """Return the stored fields that may hold the labels or the mask `name`, best first.
-
-    `document` is the stored field with the tokens. Beside chosen_input_ids, the labels are chosen_labels.
-    """
-    prefix = document.partition("input_ids")[0] if "input_ids" in document else ""
-    return [f"{prefix}{name}{extension}" for extension in ("", ".npy", ".json")]

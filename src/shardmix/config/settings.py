@@ -1,12 +1,13 @@
 """The settings of a whole mix, and the combinations that are refused."""
 
+import functools
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL, LABELS, LengthBuckets, Pack, TooLong, stored_beside
+from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL, LABELS, LengthBuckets, Pack, TooLong
 from shardmix.config.model import Model
 from shardmix.config.rules import Scales, Stage, Stop
 from shardmix.config.storage import MIB, StorageConfig
@@ -70,6 +71,23 @@ class OrderSettings(Model):
             yield "truncate_repeats cannot go with stop: all_exhausted, which must finish every subset"
         if self.scales and self.per_subset:
             yield f"scales cannot go with batching: {self.batching}, where a pass is a fixed number of batches"
+
+
+@functools.lru_cache(2**10)
+def _pick_beside(document_pick: str, joins: tuple[str, ...], field: str) -> str:
+    """Return the value of `fields` that reads some labels or a mask from beside a document, if they are there.
+
+    They are in the document's shards, and have its prefix: beside chosen_input_ids, the labels are chosen_labels.
+    """
+    choices = []
+    for stored in choices_in(document_pick):
+        if "input_ids" in stored:
+            prefix = stored.partition("input_ids")[0]
+        else:
+            prefix = next((f"{join}." for join in joins if stored.startswith(f"{join}.")), "")
+        named = (f"{prefix}{field}{extension}" for extension in ("", ".npy", ".json"))
+        choices += [choice for choice in named if choice != stored]
+    return f"{';'.join(dict.fromkeys(choices))}?"
 
 
 class Settings(StorageConfig, SampleSettings, OrderSettings):
@@ -136,7 +154,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         pack = self.token_pack
         if pack and (chosen["fields"] or not chosen["transform"]):  # a transform may use any field
             listed = chosen["fields"] or {pack.document_field: pack.document_field}
-            beside = {field: f"{';'.join(choices)}?" for field, choices in self.beside_tokens_of(name).items()}
+            beside = self.beside_tokens_of(name)
             chosen["fields"] = listed | {field: pick for field, pick in beside.items() if field not in listed}
         return SampleSettings.model_construct(**chosen)
 
@@ -145,28 +163,18 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         fields = self.subsets[name].fields
         return (self.fields if fields is None else fields) or {}
 
-    def beside_tokens_of(self, name: str) -> dict[str, list[str]]:
-        """Return the labels and masks that `pack` looks for in a subset, each with the stored fields that may hold it.
+    def beside_tokens_of(self, name: str) -> dict[str, str]:
+        """Return the labels and masks that `pack` looks for in a subset, in the form of `fields`.
 
         `fields` that only say where the document is stored do not exclude them. Those that list it as it is do.
         """
         if (pack := self.token_pack) is None:
             return {}
         listed, document = self.listed_fields_of(name), pack.document_field
-        sources = [self.subsets[name].source_of(choice) for choice in choices_in(listed.get(document, document))]
-        found = {}
-        for field in pack.beside_tokens:
-            if field in listed:
-                found[field] = choices_in(listed[field])
-            elif listed.get(document) != document:
-                choices = [
-                    f"{join}.{choice}" if join else choice
-                    for join, stored in sources
-                    for choice in stored_beside(stored, field)
-                    if choice != stored
-                ]
-                found[field] = list(dict.fromkeys(choices))
-        return found
+        if listed.get(document) == document:
+            return {field: listed[field] for field in pack.beside_tokens if field in listed}
+        pick, joins = listed.get(document, document), tuple(self.subsets[name].join)
+        return {field: listed.get(field) or _pick_beside(pick, joins, field) for field in pack.beside_tokens}
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardmix.catalog.stored_tokens import document_of
+from shardmix.config.subset import choices_in
 from shardmix.mixture.mixture import Mixture
 from shardmix.process.collate import Sample
 from shardmix.read.reader import RawBatch
@@ -52,5 +53,5 @@ class Documents:
         if subset not in self._stored_names:
             reads_all = not self._subsets[subset].sample_settings.fields
             beside = self._settings.beside_tokens_of(self._subsets[subset].catalog.name) if reads_all else {}
-            self._stored_names[subset] = {stored: name for name, choices in beside.items() for stored in choices}
+            self._stored_names[subset] = {stored: name for name, pick in beside.items() for stored in choices_in(pick)}
         return self._stored_names[subset]
