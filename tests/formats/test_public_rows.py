@@ -24,4 +24,5 @@ def test_parquet_reads_as_pyarrow_reads_it(path):
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*/*.jsonl*")), ids=lambda path: path.name)
 def test_json_lines_read_as_json_reads_them(path):
-    assert rows_in(path) == list(map(json.loads, path.with_name("test.jsonl").read_text().splitlines()))
+    plain = path.with_name(f"{path.name.partition('.')[0]}.jsonl")  # a compressed file has its plain copy beside it
+    assert rows_in(path) == list(map(json.loads, plain.read_text().splitlines()))
