@@ -74,6 +74,7 @@ def test_embeddings_and_cameras_beside_photos_need_no_setting(tmp_path):
     arrays = {"k.npy": npy(np.eye(3)), "clip.npy": npy(np.ones(768)), "t5.npy": npy(np.ones((8, 32)))}
     samples = [{"jpg": saved(np.zeros(size, np.uint8), "JPEG")} | arrays for size in sizes]
     for number, sample in enumerate(samples):
+        sample["json"] = b"[]" if number != LATE else str([[1] * 32] * 8).encode()
         sample["words.npy"] = npy(np.ones((10 + number % 2 * 2, 48)))
     batch = batch_of(tmp_path, samples, decode=True, resize=8, flip=0.5, pad=True)
     assert [batch[name].shape[1:] for name in arrays] == [(3, 3), (768,), (8, 32)]

@@ -189,12 +189,14 @@ class SampleDecoder:
         field = self._decoders[column]
         is_settled = field.settled is not None and field.settled.kind.name == "array"
         usual_shapes = field.settled.shapes if field.settled and is_settled else frozenset()
+        # Of shapes that vary, as those of boxes and outlines do, some have the aspect of their photo by chance.
+        may_vary = usual_shapes is None or (field.given.name == "auto" and shapes.is_written_out(column, value))
         for shape in shapes.shapes_in(value):
             sizes = [other.picture.size for other in sample.pictures]
-            if usual_shapes is None:  # of shapes that vary, some have the aspect of their photo by chance
+            if usual_shapes and shape in usual_shapes:
+                continue
+            if may_vary:
                 is_left_behind = shapes.has_size_of(shape, sizes)
-            elif shape in usual_shapes:
-                is_left_behind = False
             elif sizes:
                 is_left_behind = shapes.has_shape_of(shape, sizes)
             else:

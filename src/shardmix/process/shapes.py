@@ -12,7 +12,7 @@ from shardmix.mixture.settled import Shape
 from shardmix.plan.scales import Size
 from shardmix.process.doubts import Doubt
 from shardmix.process.geometry import same_aspect
-from shardmix.process.kinds import ARRAY, NESTED, extension_of
+from shardmix.process.kinds import ARRAY, ARRAYS, NESTED, extension_of
 from shardmix.read.fields import Column
 
 _SMALLEST_MAP = 8  # an array with a shorter side may be a camera's matrix, or some boxes
@@ -65,6 +65,12 @@ def has_shape_of(shape: Shape, sizes: Sequence[Size]) -> bool:
     """Tell whether an array lies like one of a sample's pictures, perhaps at another scale."""
     scaled = (min(sides) >= _SMALLEST_MAP and same_aspect(sides, size) for sides, size in _sides(shape, sizes))
     return has_size_of(shape, sizes) or any(scaled)
+
+
+def is_written_out(column: Column, value: Any) -> bool:
+    """Tell whether a value's arrays are nested lists, as JSON and most columns have them."""
+    extension = extension_of(column)
+    return extension in NESTED or (column.of_row and extension not in ARRAYS and isinstance(value, list | dict))
 
 
 def may_be_lone_picture(column: Column, shape: Shape) -> bool:
