@@ -149,21 +149,23 @@ class Tokenizer:
         return found
 
     def _framed(self, text: str, ids: list[int]) -> list[int]:
-        """Put the start and end tokens around a text's ids."""
+        """Put the start and end tokens around a text's ids, in place."""
         opening, closing = self._opening, self._closing
         if ids and not self.is_raw:
             if opening and ids[0] == opening[0]:
                 opening = []
-            last = self._end if self._ends_before_whitespace(text, ids) else ids[-1]
+            ends_in_whitespace = text[-1:].isspace() and self._end in ids[-_LAST_TOKENS:]
+            last = self._end if ends_in_whitespace and self._ends_with_end_token(text.rstrip()) else ids[-1]
             if last in closing:
                 closing = [token for token in closing if token != last]
-        return [*opening, *ids, *closing]
+        if opening:
+            ids[:0] = opening
+        ids += closing
+        return ids
 
-    def _ends_before_whitespace(self, text: str, ids: list[int]) -> bool:
-        """Whether only whitespace follows an end token. Many chat templates put a line break after the last turn."""
-        if not (text[-1:].isspace() and self._end in ids[-_LAST_TOKENS:]):
-            return False
-        [last_ids] = self._encoded([text.rstrip()[-_LAST_CHARACTERS:]])
+    def _ends_with_end_token(self, text: str) -> bool:
+        """Many chat templates put a line break after the last turn's end token, so the last id does not tell."""
+        [last_ids] = self._encoded([text[-_LAST_CHARACTERS:]])
         return not isinstance(last_ids, DataError) and last_ids[-1:] == [self._end]
 
     def _encoded(self, texts: list[str]) -> list[Any]:
