@@ -13,7 +13,7 @@ import torch
 import shardmix
 from shardmix.process.audio import stored_rate
 from shardmix.process.video_frames import VideoFrames
-from shardmix.util.sounds import packet_seconds, sound_seconds
+from shardmix.util.sound.files import packet_seconds, sound_seconds
 from tests.support.media import (
     encoded,
     flash_and_click,

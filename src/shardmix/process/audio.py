@@ -7,8 +7,8 @@ import numpy as np
 
 from shardmix.errors import DataError
 from shardmix.process.context import DecodeContext
-from shardmix.util.sounds import recordings_in
-from shardmix.util.waveforms import Stretch, Waveform
+from shardmix.util.sound.files import recordings_in
+from shardmix.util.sound.waveforms import Stretch, Waveform
 
 if TYPE_CHECKING:
     import torch

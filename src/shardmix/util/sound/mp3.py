@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardmix.errors import DataError
-from shardmix.util.waveforms import CheckBytes, Stretch, after_id3_tags, new_decoder, waveform_of
+from shardmix.util.sound.waveforms import CheckBytes, Stretch, after_id3_tags, new_decoder, waveform_of
 
 # In kbit/s, by whether it is MPEG-1 and by the layer.
 _LOW_BIT_RATES = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)

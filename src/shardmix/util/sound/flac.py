@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmix.errors import DataError
-from shardmix.util.sound_track import SoundTrack
-from shardmix.util.waveforms import CheckBytes, Recording, Stretch, new_decoder, waveform_of
+from shardmix.util.sound.track import SoundTrack
+from shardmix.util.sound.waveforms import CheckBytes, Recording, Stretch, new_decoder, waveform_of
 
 _ID3V1_BYTES = 128
 

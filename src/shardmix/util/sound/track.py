@@ -19,7 +19,7 @@ from shardmix.util.containers import (
     read_packets,
     sound_stream,
 )
-from shardmix.util.waveforms import CheckBytes, Stretch, set_up, waveform_of
+from shardmix.util.sound.waveforms import CheckBytes, Stretch, set_up, waveform_of
 
 _STAMPED = ("mov", "matroska", "mpeg", "flv", "asf", "avi", "ogg")  # in other formats FFmpeg makes the stamps up
 _COUNT_THEIR_SAMPLES = ("aiff", "au", "nistsphere")

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmix.errors import DataError
 from shardmix.util.containers import check_size
-from shardmix.util.waveforms import CheckBytes, Stretch, Waveform, as_floats, new_decoder, waveform_of
+from shardmix.util.sound.waveforms import CheckBytes, Stretch, Waveform, as_floats, new_decoder, waveform_of
 
 _INTEGERS, _FLOATS, _A_LAW, _MU_LAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE  # format tags
 _TELEPHONE_CODECS = {_A_LAW: "pcm_alaw", _MU_LAW: "pcm_mulaw"}

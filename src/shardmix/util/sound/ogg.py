@@ -12,8 +12,8 @@ import numpy as np
 
 from shardmix.errors import DataError
 from shardmix.util.containers import open_container
-from shardmix.util.sound_track import SoundTrack, TrackReader
-from shardmix.util.waveforms import CheckBytes, Recording, Stretch
+from shardmix.util.sound.track import SoundTrack, TrackReader
+from shardmix.util.sound.waveforms import CheckBytes, Recording, Stretch
 
 _PAGE_HEADER = struct.Struct("<4sxBqIIIB")
 _CHECKSUM = slice(22, 26)
