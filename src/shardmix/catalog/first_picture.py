@@ -2,9 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
 
 from shardmix.catalog.images import holds_image, is_image
+from shardmix.catalog.shard_start import read_start
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SampleSettings, SubsetSettings, choices_in
 from shardmix.errors import DataError
@@ -25,7 +25,7 @@ def sized_by_first_picture(
     if subset.split_by != "aspect" or subset.aspect.size_from:
         return subset
     with contextlib.suppress(DataError):  # gathering the sizes reports it
-        for stored in _pictures_of_first_samples(shard_format, url, storage):
+        for stored in _pictures_of_first_samples(shard_format, url, storage, bool(subset.join)):
             choices = _first_picture(subset, of_samples, stored)
             if choices and [choice for choice in choices if choice in stored][:1] != stored[:1]:
                 aspect = subset.aspect.model_copy(update={"size_from": (";".join(choices),)})
@@ -33,17 +33,20 @@ def sized_by_first_picture(
     return subset
 
 
-def _pictures_of_first_samples(shard_format: ShardFormat, url: str, storage: Storage) -> Iterator[list[str]]:
-    """Yield the fields of each that hold a picture, in stored order."""
-    if isinstance(shard_format, ColumnFormat):
-        shard = shard_format.open(storage, url)
-        if shard.summary.samples:
-            row = next(shard.read(range(1), shard.fields, 1))
-            yield [field for field in shard.fields if holds_image(field, row.values(field)[0])]
-        return
+def _pictures_of_first_samples(
+    shard_format: ShardFormat, url: str, storage: Storage, has_joins: bool
+) -> list[list[str]]:
+    """Return the fields of each that hold a picture, in stored order."""
     with contextlib.closing(shard_format.glance(storage, url)) as samples:
-        for _, fields in itertools.islice(samples, _LOOKED_AT):
-            yield list(filter(is_image, fields))
+        glances = [fields for _, fields in itertools.islice(samples, _LOOKED_AT)]
+    if not isinstance(shard_format, ColumnFormat):
+        return [list(filter(is_image, fields)) for fields in glances]
+    binary = [field for fields in glances for field, stand_in in fields.items() if stand_in == b""]
+    if len(binary) < 2 and not has_joins:  # there is no choice, and a page of pictures is large
+        return []
+    with contextlib.closing(read_start(shard_format, storage, url, lambda columns: binary)) as rows:
+        first_row = [row for _, (_, row) in itertools.islice(rows, 1)]
+    return [[field for field, value in row.items() if holds_image(field, value)] for row in first_row]
 
 
 def _first_picture(subset: SubsetSettings, of_samples: SampleSettings, stored: list[str]) -> list[str]:

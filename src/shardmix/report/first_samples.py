@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.keys import key_texts
 from shardmix.catalog.selection import Selection
+from shardmix.catalog.shard_start import read_start
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError, errors_at
-from shardmix.formats.base import ColumnFormat, OffsetFormat, Sample, ShardFormat
+from shardmix.formats.base import ShardFormat
 from shardmix.read.fields import KEY, Column, FieldPicker
 from shardmix.storage.storage import Storage
 
@@ -22,7 +23,6 @@ KEPT_GLANCES = 8
 _MOST_SAMPLES, _ENOUGH_SAMPLES = 16, 4
 _ENOUGH_BYTES, _MOST_BYTES = 2**21, 2**25
 _MOST_PASSED, _MOST_PASSED_BYTES = 4096, 2**23  # of the samples that are read on the way to the selected ones
-_REQUEST_BYTES = 2**18
 
 
 class FirstShard(NamedTuple):
@@ -96,8 +96,9 @@ class FirstSamples:
     def _glance(self) -> Generator[dict[str, Any], None, None]:
         """Go through the first shard that has a whole sample."""
         for shard in self.shards:
+            samples = self.format.glance(self._storage, shard.url)
             try:
-                with errors_at(shard.description), contextlib.closing(self._glance_at(shard)) as samples:
+                with errors_at(shard.description), contextlib.closing(samples):
                     for _, fields in samples:
                         yield {**shard.partition, **fields}
             except DataError:
@@ -105,9 +106,6 @@ class FirstSamples:
                     raise
             if self._glanced:
                 return
-
-    def _glance_at(self, shard: FirstShard) -> Generator[Sample, None, None]:
-        return self.format.glance(self._storage, shard.url)
 
     def named(self, fields: Mapping[str, Any]) -> dict[Column, Any]:
         """Return the picked ones of a sample's fields, under the columns by which a batch knows them."""
@@ -140,7 +138,13 @@ class FirstSamples:
         return selected or others
 
     def _samples_of(self, shard: FirstShard, wanted: Collection[str]) -> Generator[StoredSample, None, None]:
-        with contextlib.closing(self._scan(shard, wanted)) as samples:
+        def pick_columns(stored: tuple[str, ...]) -> list[str]:
+            columns = self.picker.columns(stored)
+            return list(dict.fromkeys(column.field for column in columns if column.name in (*wanted, KEY)))
+
+        first_needed = shard.selected[0] if shard.selected else 0
+        samples = read_start(self.format, self._storage, shard.url, pick_columns, first_needed)
+        with contextlib.closing(samples):
             for place, (key, fields) in samples:
                 if self.format.has_rows:
                     keys = [fields[column.field] for column in self.picker.columns(tuple(fields)) if column.name == KEY]
@@ -150,32 +154,6 @@ class FirstSamples:
                 yield StoredSample(key, usable, shard.selected is None or place in shard.selected)
                 if shard.selected and place >= shard.selected[-1]:
                     return
-
-    def _scan(self, shard: FirstShard, wanted: Collection[str]) -> Generator[tuple[int, Sample], None, None]:
-        """Yield samples with their values, and with their places in the shard."""
-        if isinstance(self.format, ColumnFormat):
-            yield from self._first_row_group(self.format, shard, wanted)
-            return
-        if isinstance(self.format, OffsetFormat) and not self.format.has_rows:
-            samples = self.format.scan(self._storage, shard.url, piece=_REQUEST_BYTES)
-        else:
-            samples = self._glance_at(shard)  # lines come with their values
-        with contextlib.closing(samples):
-            yield from enumerate(samples)
-
-    def _first_row_group(
-        self, shard_format: ColumnFormat, shard: FirstShard, wanted: Collection[str]
-    ) -> Iterator[tuple[int, Sample]]:
-        file = shard_format.open(self._storage, shard.url)
-        columns = self.picker.columns(file.fields)
-        fields = list(dict.fromkeys(column.field for column in columns if column.name in (*wanted, KEY)))
-        if not fields or not file.summary.samples:
-            return
-        group = int(file.group_starts.searchsorted(shard.selected[0] if shard.selected else 0, "right")) - 1
-        places = itertools.count(int(file.group_starts[group]))
-        for rows in file.read(range(group, group + 1), fields, _MOST_SAMPLES, by_pages=True):
-            for row in zip(*map(rows.values, fields)):
-                yield next(places), ("", dict(zip(fields, row)))
 
 
 def _are_enough(samples: list[StoredSample], size: int) -> bool:
