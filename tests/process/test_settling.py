@@ -80,6 +80,32 @@ def test_embeddings_and_cameras_beside_photos_need_no_setting(tmp_path):
     assert [batch[name].shape[1:] for name in arrays] == [(3, 3), (768,), (8, 32)]
 
 
+def test_a_late_count_of_people_or_tokens_may_fit_the_photo_by_chance(tmp_path):
+    def sample(people, tokens):
+        return {"jpg": JPEG, "joints.npy": npy(np.ones((people, 17, 3))), "words.npy": npy(np.ones((tokens, 32)))}
+
+    samples = [sample(2, 3 + number % 2) for number in range(LATE)] + [sample(13, 24)]
+    batch = batch_of(tmp_path, samples, decode=True, resize=8, pad=True)
+    assert (batch["joints.npy"].shape[1:], batch["words.npy"].shape[1:]) == ((13, 17, 3), (24, 32))
+
+
+def test_embeddings_without_a_picture_need_no_setting_and_no_line_scales_a_spectrogram(tmp_path):
+    assert batch_of(tmp_path, [{"npy": npy(np.ones((8, 64)))}], decode=True, resize=8)["npy"].shape == (1, 8, 64)
+    for field, kind in {"mel.npy": "array", "depth.npy": "depth"}.items():
+        with pytest.raises(shardmix.ConfigError) as refusal:
+            mix_of(tmp_path, [{field: npy(np.ones((16, 20)))}], decode=True, resize=8)
+        assert pasted(refusal)[field] == kind
+
+
+@pytest.mark.parametrize(("field", "shape"), [("npy", (64, 64)), ("depth.npy", (9, 16))])
+def test_a_map_of_another_aspect_is_not_left_behind(tmp_path, field, shape):
+    values = np.arange(shape[0] * shape[1], dtype=np.float32).reshape(shape)
+    samples = [{"jpg": JPEG, field: npy(values)}]
+    with pytest.raises(shardmix.ConfigError) as refusal:
+        mix_of(tmp_path, samples, decode=True, flip=1)
+    assert batch_of(tmp_path, samples, decode=pasted(refusal), flip=1)[field][0, 0].tolist() == values[:, ::-1].tolist()
+
+
 @pytest.mark.parametrize(
     ("files", "settings", "kinds"),
     [

@@ -16,7 +16,8 @@ class SettledField(NamedTuple):
 
     kind: Kind
     watch: Watch = "nothing"
-    shapes: frozenset[Shape] | None = None  # of its arrays, if all first samples had the same ones
+    shapes: frozenset[Shape] = frozenset()  # of the arrays in its first samples
+    shapes_vary: bool = False  # from one of those samples to another
 
 
 SettledFields: TypeAlias = Mapping[str, SettledField]  # by the names in the batch

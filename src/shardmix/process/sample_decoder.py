@@ -187,22 +187,21 @@ class SampleDecoder:
     def _check_arrays(self, column: Column, value: Any, sample: OpenSample) -> None:
         """Refuse an array that should have gone through the sample's geometry."""
         field = self._decoders[column]
-        is_settled = field.settled is not None and field.settled.kind.name == "array"
-        usual_shapes = field.settled.shapes if field.settled and is_settled else frozenset()
-        # Of shapes that vary, as those of boxes and outlines do, some have the aspect of their photo by chance.
-        may_vary = usual_shapes is None or (field.given.name == "auto" and shapes.is_written_out(column, value))
+        settled = field.settled if field.settled and field.settled.kind.name == "array" else None
+        sizes = [other.picture.size for other in sample.pictures]
         for shape in shapes.shapes_in(value):
-            sizes = [other.picture.size for other in sample.pictures]
-            if usual_shapes and shape in usual_shapes:
+            if settled and (shape in settled.shapes or shapes.is_like_any(shape, settled.shapes)):
                 continue
-            if may_vary:
+            # Of shapes that vary, as those of outlines do, some have the aspect of their photo by chance.
+            is_written_out = field.given.name == "auto" and shapes.is_written_out(column, value)
+            if is_written_out or (settled and settled.shapes_vary):
                 is_left_behind = shapes.has_size_of(shape, sizes)
             elif sizes:
                 is_left_behind = shapes.has_shape_of(shape, sizes)
             else:
-                is_left_behind = not is_settled and shapes.may_be_lone_picture(column, shape)
+                is_left_behind = not settled and shapes.may_be_lone_picture(column, shape)
             if is_left_behind:
-                raise shapes.doubt_of_array(column, field.given, value, shape)
+                raise shapes.doubt_of_array(column, field.given, value, shape, is_alone=not sizes)
 
 
 def _pictures_in(value: Any, place: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

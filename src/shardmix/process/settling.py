@@ -162,22 +162,22 @@ class Settler:
 
     def _of_arrays(self, column: Column, arrays: list[_Arrays]) -> SettledField | Doubt | None:
         def left_behind(one: _Arrays) -> Shape | None:
-            if not one.sizes:
-                return next((shape for shape in one.shapes if shapes.may_be_lone_picture(column, shape)), None)
-            return next((shape for shape in one.shapes if shapes.has_shape_of(shape, one.sizes)), None)
+            return next((shape for shape in one.shapes if _may_be_picture(column, shape, one.sizes)), None)
 
         arrays = [one for one in arrays if one.sizes] or arrays
-        are_alike = len({frozenset(one.shapes) for one in arrays}) == 1
+        shapes_vary = len({frozenset(one.shapes) for one in arrays}) > 1
         suspects = [one for one in arrays if left_behind(one)]
         suspect = _most_of(arrays, suspects)
-        if suspect is None and not are_alike:  # only among arrays of one shape is the very size of a picture chance
+        if suspect is None and shapes_vary:  # only among arrays of one shape is the very size of a picture chance
             exact = (one for one in suspects if any(shapes.has_size_of(shape, one.sizes) for shape in one.shapes))
             suspect = next(exact, None)
         if suspect is None:
-            return SettledField(ARRAY, shapes=frozenset(arrays[0].shapes) if are_alike else None)
+            seen = frozenset(shape for one in arrays for shape in one.shapes)
+            return SettledField(ARRAY, shapes=seen, shapes_vary=shapes_vary)
         if not self._decoder.reshaped:  # only a photo's turn may leave it behind, and each sample shows that
             return None
-        return shapes.doubt_of_array(column, self._kind_of(column), suspect.value, left_behind(suspect) or ())
+        shape = left_behind(suspect) or ()
+        return shapes.doubt_of_array(column, self._kind_of(column), suspect.value, shape, is_alone=not suspect.sizes)
 
     def _of_rates(self, column: Column, rates: list[int]) -> SettledField | Doubt:
         counts = Counter(rates)
@@ -210,6 +210,13 @@ def _by_name(found: Mapping[Column, list[Any]]) -> Iterator[tuple[Column, list[A
     for column, observations in found.items():
         joined.setdefault(column.name, (column, []))[1].extend(observations)
     return (entry for entry in joined.values() if entry[1])
+
+
+def _may_be_picture(column: Column, shape: Shape, sizes: Sequence[Size]) -> bool:
+    """Tell whether an array may need its sample's geometry. `sizes` are those of the sample's pictures."""
+    if not sizes:
+        return shapes.may_be_lone_picture(column, shape)
+    return shapes.has_shape_of(shape, sizes) or shapes.may_be_stretched_map(column, shape)
 
 
 def _most_of(everything: Sequence[Any], some: Sequence[Any]) -> Any:

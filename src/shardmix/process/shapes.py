@@ -1,6 +1,9 @@
 """Finds arrays that have a picture's shape but no kind. A geometry would leave them behind."""
 
-from collections.abc import Iterator, Sequence
+import math
+import operator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +19,9 @@ from shardmix.process.kinds import ARRAY, ARRAYS, NESTED, extension_of
 from shardmix.read.fields import Column
 
 _SMALLEST_MAP = 8  # an array with a shorter side may be a camera's matrix, or some boxes
+_SMALLEST_SQUARE_MAP = 64  # models of depth and masks give squares, whatever the photo's aspect
+_WIDEST_PICTURE = 3.5  # long side over short. Embeddings of tokens and spectrograms are mostly wider
+_NAME_OF_A_MAP = re.compile(r"(?i)(?<![a-z])(depth|disp|disparity|masks?|seg|flow|normals?)(_?map)?(\.np[yz])?$")
 _MOST_LEVELS = 4  # of the mappings and lists around an array
 PLAIN_TYPES = frozenset((str, bytes, int, float, bool, type(None)))
 
@@ -67,6 +73,26 @@ def has_shape_of(shape: Shape, sizes: Sequence[Size]) -> bool:
     return has_size_of(shape, sizes) or any(scaled)
 
 
+def is_like_any(shape: Shape, others: Iterable[Shape]) -> bool:
+    """Tell whether a shape is one of the others but for one axis, as with another number of boxes or tokens."""
+    return any(len(shape) == len(other) and sum(map(operator.ne, shape, other)) <= 1 for other in others)
+
+
+def may_be_stretched_map(column: Column, shape: Shape) -> bool:
+    """Tell whether an array may cover a picture of another aspect: by its field's name, or as one large square."""
+    sides = [side for side in shape if side != 1]
+    is_large_square = len(sides) == 2 and sides[0] == sides[1] >= _SMALLEST_SQUARE_MAP
+    return is_large_square or (_is_named_as_map(column) and _has_sides_of_a_picture(shape))
+
+
+def _has_sides_of_a_picture(shape: Shape, widest: float = _WIDEST_PICTURE) -> bool:
+    return any(min(sides) >= _SMALLEST_MAP and max(sides) <= widest * min(sides) for sides in pairwise(shape))
+
+
+def _is_named_as_map(column: Column) -> bool:
+    return any(map(_NAME_OF_A_MAP.search, (column.name, column.field)))
+
+
 def is_written_out(column: Column, value: Any) -> bool:
     """Tell whether a value's arrays are nested lists, as JSON and most columns have them."""
     extension = extension_of(column)
@@ -75,17 +101,22 @@ def is_written_out(column: Column, value: Any) -> bool:
 
 def may_be_lone_picture(column: Column, shape: Shape) -> bool:
     """Tell whether an array may be the picture of a sample that has no other. One in a JSON file is taken as none."""
-    return extension_of(column) not in NESTED and any(min(sides) >= _SMALLEST_MAP for sides in pairwise(shape))
+    widest = math.inf if _is_named_as_map(column) else _WIDEST_PICTURE
+    return extension_of(column) not in NESTED and _has_sides_of_a_picture(shape, widest)
 
 
-def doubt_of_array(column: Column, kind: Kind, value: Any, shape: Shape) -> Doubt:
+def doubt_of_array(column: Column, kind: Kind, value: Any, shape: Shape, is_alone: bool) -> Doubt:
     """Return the refusal of a value that has an array of a picture's shape in it. `kind` is `auto` or a function."""
     reason = f"has an array {list(shape)} of a picture's shape, which no turn, crop, resize or flip would reach"
     reader = {"read": kind.function} if kind.function else {}
     untouched = ARRAY.changed(**reader)
     if isinstance(value, dict) and len(value) == 1:
         [value] = value.values()
-    if name := _likely_kind(column, value, shape):
+    name = _likely_kind(column, value, shape)
+    if name == "depth" and is_alone and len(shape) == 2 and not _is_named_as_map(column):  # such as a spectrogram
+        advice = "The kind array leaves it as it is. If it is a picture, write depth for array"
+        return Doubt(reason, untouched, advice, column)
+    if name:
         advice = (
             "The kinds rgb, mask, depth, flow and normals give it the sample's geometry. To leave it as it is, write "
             f"{untouched}"
