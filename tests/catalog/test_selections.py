@@ -177,6 +177,7 @@ def test_the_aspect_bucket_is_that_of_the_first_picture(tmp_path, kind):
         return next(iter(shardmix.Mixer({"a": subset}, batching="per_subset")))["__subset__"]
 
     assert buckets() == buckets(fields={"image": "png;jpg", "face": "face.jpg"}) == ["a/2:1"]
+    assert buckets(decode={"face.jpg": "depth"}) == ["a/2:1"]
     assert buckets(fields=["face.jpg", "jpg"]) == buckets(aspect={"size_from": "face.jpg"}) == ["a/1:1"]
 
 

@@ -59,9 +59,42 @@ def test_one_odd_picture_among_photos_needs_no_setting(tmp_path, odd, place):
     assert (photos.dtype, photos.shape) == (torch.uint8, (LATE + 1, 3, 8, 8))
 
 
-def test_the_odd_picture_may_have_another_extension(tmp_path):
-    samples = list(mix_of(tmp_path, [{"jpg": JPEG}] * LATE + [{"png": DEPTH}], resize=8).samples())
-    assert samples[-1]["png"].unique().tolist() == [1234 >> 8]
+@pytest.mark.parametrize("place", [0, LATE])
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ({"jpg": JPEG}, {"png": DEPTH}),
+        ({"jpg": JPEG}, {"gif": ANIMATED}),
+        ({"0.jpg": JPEG}, {"0.jpg": JPEG, "1.png": MASK}),
+    ],
+)
+def test_the_odd_picture_may_have_another_extension_or_number(tmp_path, usual, odd, place):
+    samples = [usual] * LATE
+    samples.insert(place, odd)
+    field = list(odd)[-1]
+    picture = list(mix_of(tmp_path, samples, resize=8).samples())[place][field]
+    assert (picture.dtype, picture.shape) == (torch.uint8, (3, 8, 8))
+    assert field != "png" or picture.unique().tolist() == [1234 >> 8]
+
+
+def test_a_rare_png_beside_a_jpeg_is_no_stand_in(tmp_path):
+    with pytest.raises(shardmix.ConfigError, match="png: mask"):
+        mix_of(tmp_path, [{"jpg": JPEG, "png": MASK}] + [{"jpg": JPEG}] * 7, resize=8)
+
+
+def test_photos_of_different_scenes_each_go_by_their_own_turn(tmp_path):
+    first = {"left.png": PNG, "right.png": saved(NOISE[:, :24])}
+    late = {"left.png": saved(NOISE[::-1, ::-1], turn=3), "right.png": PNG}
+    sample = list(mix_of(tmp_path, [first] * LATE + [late], decode=True).samples())[-1]
+    assert sample["left.png"].tolist() == sample["right.png"].tolist() == NOISE.transpose(2, 0, 1).tolist()
+
+
+def test_the_line_for_a_mask_leaves_the_crop_in_the_photos_pixels(tmp_path):
+    samples = [{"jpg": JPEG, "seg.png": saved(IDS[::2, ::2])}]
+    with pytest.raises(shardmix.ConfigError) as refusal:
+        mix_of(tmp_path, samples, resize=8)
+    batch = batch_of(tmp_path, samples, resize=8, decode=pasted(refusal))
+    assert (batch["__original_size__"].tolist(), batch["__crop__"].tolist()) == ([[24, 32]], [[0, 4, 24, 24]])
 
 
 @pytest.mark.parametrize("data", [MASK, PALETTE, saved(IDS > 1)], ids=["grey", "palette", "1 bit"])

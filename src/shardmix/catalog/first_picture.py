@@ -5,6 +5,7 @@ import itertools
 
 from shardmix.catalog.images import holds_image, is_image
 from shardmix.catalog.shard_start import read_start
+from shardmix.config.decoding import MAP_KINDS
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SampleSettings, SubsetSettings, choices_in
 from shardmix.errors import DataError
@@ -59,5 +60,7 @@ def _first_picture(subset: SubsetSettings, of_samples: SampleSettings, stored: l
     if of_samples.fields:
         picks = map(choices_in, of_samples.fields.values())
         return next((choices for choices in picks if any(map(is_picture, choices))), [])
-    named = [field for field in of_samples.decode or () if field in stored]
-    return named[:1] or sorted(stored, key=lambda field: (field.count("."), field))[:1]
+    named = {field: kind for field, kind in (of_samples.decode or {}).items() if field in stored}
+    unnamed = sorted(set(stored) - named.keys(), key=lambda field: (field.count("."), field))
+    leading = [field for field, kind in named.items() if not (unnamed and kind.name in MAP_KINDS)]
+    return [*leading, *unnamed][:1]

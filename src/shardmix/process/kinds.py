@@ -1,5 +1,6 @@
 """Which kind the setting `decode` gives a field."""
 
+import re
 from collections.abc import Mapping
 
 from shardmix.catalog.images import is_image
@@ -17,6 +18,7 @@ ARRAYS = ("npy", "npz", "ten", "tb")
 SAFE_EXTENSIONS = (*TEXTS, *INTEGER_EXTENSIONS, *NESTED, *ARRAYS)
 # Loading these runs code, so only a field that `decode` names is loaded.
 ONLY_IF_NAMED = ("pkl", "pickle", "pyd", "pth")
+_NUMBER = re.compile(r"\d+")
 
 
 def extension_of(column: Column) -> str:
@@ -43,6 +45,16 @@ def kind_of(column: Column, decode: Mapping[str, Kind], reshaped: bool) -> Kind:
     extension = extension_of(column)
     may_be_image = is_image(extension) or (column.of_row and extension not in (*SAFE_EXTENSIONS, *ONLY_IF_NAMED))
     return AUTO if reshaped and may_be_image else BYTES
+
+
+def stem_of(name: str) -> str:
+    """Return a field's name without an image's extension. A photo and its mask may share one."""
+    return name.rpartition(".")[0] if is_image(name) else name
+
+
+def series_of(name: str) -> str:
+    """Return what a field's name shares with others of its sort: ``0.jpg`` with ``7.png``, and ``jpg`` with ``gif``."""
+    return _NUMBER.sub("#", stem_of(name))
 
 
 def unpickles(column: Column, kind: Kind) -> bool:

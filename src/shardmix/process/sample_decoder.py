@@ -1,9 +1,8 @@
 """Decodes one sample by the settings of its subset. Batches, settling and `shardmix check` all go through here."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from shardmix.catalog.images import is_image
 from shardmix.config.decoding import Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
@@ -16,7 +15,7 @@ from shardmix.process.decoders import decoder_for
 from shardmix.process.doubts import Doubt, refusal
 from shardmix.process.framing import FieldPicture, Framing
 from shardmix.process.geometry import Geometry, Picture
-from shardmix.process.kinds import BYTES, DEPTH, RGB, extension_of, kind_of, name_in
+from shardmix.process.kinds import BYTES, DEPTH, RGB, extension_of, kind_of, name_in, series_of, stem_of
 from shardmix.process.looks import Look
 from shardmix.read.fields import Column
 from shardmix.util.text import describe_error, printable
@@ -109,7 +108,7 @@ class SampleDecoder:
             sizes = [field.picture.size for field in sample.pictures]
             sample.pictures.extend(_with_axes(*entry, sizes) for entry in waiting)
         if len(sample.pictures) > 1:
-            sample.pictures.sort(key=self._rank)
+            self._put_in_order(sample.pictures)
         return sample
 
     def geometries(self, sample: OpenSample, size: Size | None, key: int) -> list[Geometry]:
@@ -145,44 +144,48 @@ class SampleDecoder:
         )
         return self._decoders[column]
 
-    def _rank(self, field: FieldPicture) -> tuple[int, int, str, tuple[int, ...]]:
-        """Pictures count in the order of `fields`, or else of `decode`, and then ``jpg`` comes before ``depth.png``."""
-        column, listed = field.column, self._fields or list(self.kinds)
-        name = column.name if self._fields else name_in(self.kinds, column)
-        return listed.index(name) if name in listed else len(listed), column.field.count("."), column.name, field.place
+    def _put_in_order(self, pictures: list[FieldPicture]) -> None:
+        """Pictures count in the order of `fields`, or else of `decode`, and then ``jpg`` comes before ``depth.png``.
+
+        Maps come last unless all pictures are listed, so that giving a mask its kind does not make it the first.
+        """
+        listed = self._fields or list(self.kinds)
+        columns = {field.column for field in pictures}
+        names = {column: column.name if self._fields else name_in(self.kinds, column) for column in columns}
+        places = {column: listed.index(name) for column, name in names.items() if name in listed}
+
+        def rank(field: FieldPicture) -> tuple[bool, int, int, str, tuple[int, ...]]:
+            column, comes_last = field.column, field.is_map and len(places) < len(columns)
+            return comes_last, places.get(column, len(listed)), column.field.count("."), column.name, field.place
+
+        pictures.sort(key=rank)
 
     def _check_image(self, field: FieldPicture, sample: OpenSample) -> None:
         """Refuse an image under `auto` that is unlike those by which its field's kind was settled."""
         data, decoder = field.picture.image_file, self._decoders[field.column]
         if data is None or (field.kind.name == "rgb" and data.startswith(_JPEG_START)):
             return
-        is_alone = all(other.column == field.column for other in sample.pictures)
+        others = {other.column.name for other in sample.pictures} - {field.column.name}
+        if decoder.settled is None and stands_in_for_photo(field.column.name, others, self._settled):
+            return
         try:
-            doubt = self._doubt_of_image(Look(data, decoder.context), field.column, is_alone)
+            doubt = self._doubt_of_image(Look(data, decoder.context), decoder, is_alone=not others)
         except Exception as error:
             raise _failure(field.column, error) from error
         if doubt:
             raise _failure(field.column, doubt)
 
-    def _doubt_of_image(self, look: Look, column: Column, is_alone: bool) -> Doubt | None:
-        field = self._decoders[column]
+    def _doubt_of_image(self, look: Look, field: FieldDecoder, is_alone: bool) -> Doubt | None:
         if field.context.kind.name == "depth":
             if look.is_deep or (look.is_grey and not look.is_lossy):
                 return None
             reason = "is a photo of 8 bits, but the subset's first samples have more bits and made it depth"
             return Doubt(reason, RGB, "To keep the stored values of all, write depth for rgb")
-        if is_alone and field.settled is None and self._stands_in_for_photo(column):
-            return None
         if look.is_deep:
             reason = "has more than 8 bits, which the subset's first samples did not show"
             return Doubt(reason, DEPTH, "If it holds ids, write mask for depth, and for a photo write rgb")
         needs_pixels = field.watch == "pixels" or look.has_palette
         return look.doubt_of_ids() if needs_pixels and not is_alone and look.may_hold_ids(self.reshaped) else None
-
-    def _stands_in_for_photo(self, column: Column) -> bool:
-        """Tell whether a field is a settled photo's but for its extension, as the odd PNG among JPEGs is."""
-        photos = [name for name, settled in self._settled.items() if settled.kind.name == "rgb" and is_image(name)]
-        return is_image(column.name) and column.name.rpartition(".")[0] in {name.rpartition(".")[0] for name in photos}
 
     def _check_arrays(self, column: Column, value: Any, sample: OpenSample) -> None:
         """Refuse an array that should have gone through the sample's geometry."""
@@ -202,6 +205,15 @@ class SampleDecoder:
                 is_left_behind = not settled and shapes.may_be_lone_picture(column, shape)
             if is_left_behind:
                 raise shapes.doubt_of_array(column, field.given, value, shape, is_alone=not sizes)
+
+
+def stands_in_for_photo(name: str, others: Collection[str], settled: SettledFields) -> bool:
+    """Tell whether a picture's field is a settled photo's but for its extension or number, as an odd PNG's is.
+
+    `others` are the other pictures of its sample. Beside ``jpg``, a ``png`` is something else.
+    """
+    photos = {series_of(field) for field, found in settled.items() if found.kind.name == "rgb"}
+    return series_of(name) in photos and stem_of(name) not in map(stem_of, others)
 
 
 def _pictures_in(value: Any, place: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:

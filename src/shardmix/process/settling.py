@@ -1,6 +1,7 @@
 """Settles the kinds of a subset's fields from its first samples, and refuses those that the samples leave open."""
 
 import contextlib
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from shardmix.plan.scales import Size
 from shardmix.process import shapes
 from shardmix.process.decoders import rate_reader_for
 from shardmix.process.doubts import Doubt, refusal
+from shardmix.process.geometry import same_aspect
 from shardmix.process.kinds import ARRAY, DEPTH, ONLY_IF_NAMED, RGB, SAFE_EXTENSIONS, extension_of
 from shardmix.process.looks import Look
-from shardmix.process.sample_decoder import OpenSample, SampleDecoder
+from shardmix.process.sample_decoder import OpenSample, SampleDecoder, stands_in_for_photo
 from shardmix.read.fields import Column
 
 _NOT_OPENED = (*ONLY_IF_NAMED, "mp", "msg", "cbor", "ten", "tb")  # they run code, or their decoders bring in torch
@@ -31,7 +33,8 @@ class FirstSample(NamedTuple):
 
 class _Image(NamedTuple):
     look: Look
-    is_alone: bool  # whether no other field of its sample is a picture
+    others: set[str]  # the other fields of its sample that are pictures
+    stands_apart: bool  # whether those all have another aspect, and so show something else
 
 
 class _Arrays(NamedTuple):
@@ -78,6 +81,8 @@ class Settler:
         doubts: list[Doubt] = []
         for found, settle in ((arrays, self._of_arrays), (images, self._of_images), (rates, self._of_rates)):
             for column, observations in _by_name(found):
+                if found is images and _is_odd_photo(column, observations, len(samples), settled):
+                    continue  # it is converted, as it would be in a later sample
                 result = settle(column, observations)
                 if isinstance(result, Doubt):
                     doubts.append(Doubt(result.reason, result.kind, result.advice, column))
@@ -114,9 +119,9 @@ class Settler:
         for column, one in opened.items():
             if self._kind_of(column).name != "auto":
                 continue
-            images_of_field = [_Image(look, pictured == {column}) for look in self._looks(one)]
-            if images_of_field:
-                images[column].extend(images_of_field)
+            others = {other.name for other in pictured - {column}}
+            stands_apart = sample.is_exact and _stands_apart(column, opened)
+            images[column].extend(_Image(look, others, stands_apart) for look in self._looks(one))
             if one.loose and knows_sizes and (found := shapes.shapes_in(one.values[column.name])):
                 arrays[column].append(_Arrays(one.values[column.name], found, sizes))
 
@@ -142,7 +147,7 @@ class Settler:
 
     def _of_images(self, column: Column, images: list[_Image]) -> SettledField | Doubt:
         looks = [image.look for image in images]
-        beside = [image.look for image in images if not image.is_alone]
+        beside = [image.look for image in images if image.others]
         deep = sum(look.is_deep for look in looks)
         others_are_grey = all(look.is_deep or (look.is_grey and not look.is_lossy) for look in looks)
         if deep and others_are_grey and (beside or 2 * deep > len(looks)):  # tools save small values with 8 bits
@@ -155,10 +160,12 @@ class Settler:
         telling = [look for look in beside if not look.is_blank]
         if with_ids := _most_of(telling, [look for look in telling if look.may_hold_ids(self._decoder.reshaped)]):
             return with_ids.doubt_of_ids()
+        is_independent = sum(image.stands_apart for image in images) > max(1, len(images) // 8)
+        kind = RGB.changed(upright=True) if is_independent else RGB  # then another's EXIF turn says nothing about it
         if beside and not telling:
-            return SettledField(RGB, "pixels")
+            return SettledField(kind, "pixels")
         may_be_maps = beside and all(not look.is_lossy and (look.is_grey or look.has_few_values) for look in telling)
-        return SettledField(RGB, "header" if may_be_maps else "nothing")
+        return SettledField(kind, "header" if may_be_maps else "nothing")
 
     def _of_arrays(self, column: Column, arrays: list[_Arrays]) -> SettledField | Doubt | None:
         def left_behind(one: _Arrays) -> Shape | None:
@@ -204,12 +211,28 @@ class Settler:
                 continue
 
 
-def _by_name(found: Mapping[Column, list[Any]]) -> Iterator[tuple[Column, list[Any]]]:
-    """Join what was found in the fields that have one name in the batch, such as the choices of ``jpg;png``."""
+def _by_name(found: Mapping[Column, list[Any]]) -> list[tuple[Column, list[Any]]]:
+    """Join what was found in the fields that have one name in the batch, such as the choices of ``jpg;png``.
+
+    The most frequent come first.
+    """
     joined: dict[str, tuple[Column, list[Any]]] = {}
     for column, observations in found.items():
         joined.setdefault(column.name, (column, []))[1].extend(observations)
-    return (entry for entry in joined.values() if entry[1])
+    return sorted((entry for entry in joined.values() if entry[1]), key=lambda entry: -len(entry[1]))
+
+
+def _is_odd_photo(column: Column, images: Sequence[_Image], samples: int, settled: SettledFields) -> bool:
+    """Tell whether a field is in few of so many `samples`, and there stands in for a photo that is settled."""
+    is_rare = len(images) <= max(1, samples // 4) < samples
+    return is_rare and all(stands_in_for_photo(column.name, image.others, settled) for image in images)
+
+
+def _stands_apart(column: Column, opened: Mapping[Column, OpenSample]) -> bool:
+    """Tell whether a field has pictures beside it, and none with the aspect of its own, however they are turned."""
+    sides = [sorted(field.picture.size) for field in opened[column].pictures]
+    others = [sorted(field.picture.size) for other in opened.keys() - {column} for field in opened[other].pictures]
+    return bool(others) and not any(itertools.starmap(same_aspect, itertools.product(sides, others)))
 
 
 def _may_be_picture(column: Column, shape: Shape, sizes: Sequence[Size]) -> bool:
