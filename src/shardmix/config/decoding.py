@@ -33,18 +33,18 @@ def _with_options(value: Any, what: str, names: Any, options: Mapping[str, tuple
         raise ValueError(
             f"give one {what}: {', '.join(get_args(names))}. Its options go under it, as in {{NAME: {{...}}}}"
         )
-    [(given, own)] = value.items()
+    [(given, given_options)] = value.items()
     name = "center" if word(given) == "centre" else word(given)
     if name not in get_args(names):
         raise ValueError(f"unknown {what} {printable(given)!r}. {suggest(name, get_args(names))}")
-    if own and name not in options:
+    if given_options and name not in options:
         raise ValueError(f"the {what} {name!r} has no options")
-    if not isinstance(own or {}, Mapping):
+    if not isinstance(given_options or {}, Mapping):
         raise ValueError(f"the options of {name!r} are a mapping with the keys {', '.join(options[name])}")
-    for key in own or ():
+    for key in given_options or ():
         if key not in options[name]:
             raise ValueError(f"{name!r} has no option {printable(key)!r}. {suggest(key, options[name])}")
-    return {"name": name, **(own or {})}
+    return {"name": name, **(given_options or {})}
 
 
 def _colour(value: Any) -> Any:

@@ -151,7 +151,8 @@ def _common_dtype(tensors: list[torch.Tensor]) -> torch.dtype | None:
     # Promotion widens floats without loss, so only integers can change. Python compares those with floats exactly.
     integers = [tensor for tensor in tensors if not (tensor.is_floating_point() or tensor.is_complex())]
     return next(
-        (dtype for dtype in candidates if all(own.to(dtype).tolist() == own.tolist() for own in integers)), None
+        (dtype for dtype in candidates if all(tensor.to(dtype).tolist() == tensor.tolist() for tensor in integers)),
+        None,
     )
 
 

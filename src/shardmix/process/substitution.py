@@ -61,11 +61,11 @@ class Substitution:
         raise DataError(f"{raw.failures[row]}. No substitute was found: {_TRIES} other samples were damaged too")
 
     def _candidate(self, subset: int, key: int, damaged: int) -> int:
-        own, sequential = self._shards.subsets[subset], self._shards.sequential[subset]
-        if own.batches:  # one of the same bucket
-            start, stop = own.batches.starts[own.batches.bucket_of(damaged) :][:2].tolist()
+        in_use, sequential = self._shards.subsets[subset], self._shards.sequential[subset]
+        if in_use.batches:  # one of the same bucket
+            start, stop = in_use.batches.starts[in_use.batches.bucket_of(damaged) :][:2].tolist()
             return start + key % (min(stop - start, _NEAR_THE_START) if sequential else stop - start)
-        counts = own.selected.counts
+        counts = in_use.selected.counts
         sample = key % int(counts.sum())
         if not sequential:
             return sample

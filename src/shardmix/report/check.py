@@ -72,8 +72,8 @@ class Finding:
 
 def check_shard(job: CheckJob) -> Finding:
     """Read a whole shard, and compare it with what is said about it."""
-    own = job.settings.subsets[job.subset]
-    source = own.joined(job.join) if job.join else own
+    subset = job.settings.subsets[job.subset]
+    source = subset.joined(job.join) if job.join else subset
     storage = Storage(source.storage_options, job.settings)
     finding = Finding(job.subset, redact_url(job.url))
     fields: Counter[str] = Counter()
@@ -187,10 +187,10 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
 
     Where the config decodes nothing, every field that has a safe decoder is tried. Pickles always stay unopened.
     """
-    settings, own = job.settings, job.settings.for_samples_of(job.subset)
+    settings, of_samples = job.settings, job.settings.for_samples_of(job.subset)
     require_extras(settings)
-    size = settings.scales.base if settings.scales else own.resize
-    decodes_nothing = not (own.decode or size or own.sets_geometry)
+    size = settings.scales.base if settings.scales else of_samples.resize
+    decodes_nothing = not (of_samples.decode or size or of_samples.sets_geometry)
     if decodes_nothing:
         subset = settings.subsets[job.subset].model_copy(update={"decode": {ALL_FIELDS: AUTO}})
         settings = settings.model_copy(update={"subsets": {job.subset: subset}})
@@ -199,7 +199,9 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
         settings.subsets[job.subset].source_of,
     )
     # A field that may come from other shards is not missed here.
-    required = {name for name in picker.required if {source_of(own)[0] for own in picker.choices[name]} == {job.join}}
+    required = {
+        name for name in picker.required if {source_of(choice)[0] for choice in picker.choices[name]} == {job.join}
+    }
     decoder = SampleDecoder(settings, job.subset, job.settled, evaluation=True)
 
     def decode(stored: Mapping[Column, Any]) -> None:
@@ -214,7 +216,7 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
     length_path = lengths.path(job.join, FORMATS[job.format]) if lengths else None
 
     def problem_of(values: Mapping[str, Any]) -> str | None:
-        columns = [own for own in picker.columns(tuple(values)) if own.name != KEY and values[own.field] is not None]
+        columns = [c for c in picker.columns(tuple(values)) if c.name != KEY and values[c.field] is not None]
         for name in required - {column.name for column in columns}:
             if settings.tolerant:
                 return f"it lacks the picked field {printable(name)!r}, and will be substituted"

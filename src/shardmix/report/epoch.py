@@ -29,14 +29,14 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     samples = planned * settings.repeats
     shares = epoch_draws.shares
     if position.next:  # a schedule may have moved on since the stream's start, which may be epochs ago
-        shares = next(own for step, own in reversed(spec.schedule) if step <= state.step)
+        shares = next(stage for step, stage in reversed(spec.schedule) if step <= state.step)
     asked = mixture.asked if spec.stop.each_once else shares
     columns = {
         "name": spec.names,
         "size": spec.sizes,
         "shards": [
-            int(np.count_nonzero(own.selected.counts)) if own.batches else len(own.selected.counts)
-            for own in mixture.subsets
+            int(np.count_nonzero(subset.selected.counts)) if subset.batches else len(subset.selected.counts)
+            for subset in mixture.subsets
         ],
         "access": ["sequential" if state.layout.is_sequential(subset) else "seek" for subset in spec.subsets],
         "asked_share": asked,
@@ -119,6 +119,6 @@ def _about_data(mixture: Mixture) -> Iterator[str]:
     for catalog in mixture.catalogs:
         for path, count in mixture.lacking[catalog.name].items():
             yield f"{about_lacking(catalog, path, count)}."
-    for catalog in (own for first in mixture.catalogs for own in first.with_joins):
+    for catalog in (side for first in mixture.catalogs for side in first.with_joins):
         for shard, damage in catalog.damaged.items():
             yield f"{catalog.describe_shard(shard)}: {damage}."
