@@ -204,7 +204,7 @@ def test_a_field_has_one_kind_in_a_batch(tmp_path):
     assert next(iter(shardmix.Mixer(subsets, 2, decode=pasted(refusal))))["png"].shape == (2, 3, 24, 32)
 
 
-def test_a_remote_subset_costs_only_a_few_samples_and_only_under_auto(tmp_path):
+def test_a_remote_subset_costs_only_a_few_samples_and_only_under_auto(tmp_path, monkeypatch):
     photo = JPEG + bytes(2**16)
     shard_of(tmp_path, [{"jpg": photo, "cls": b"1"}] * 64)
 
@@ -220,6 +220,10 @@ def test_a_remote_subset_costs_only_a_few_samples_and_only_under_auto(tmp_path):
         assert cost(server, decode={"jpg": "rgb"}, resize=8)[0] <= by_names
         samples, mix = cost(server, decode=True)
         assert (samples - by_names < 10, kinds_of(mix)) == (True, {"d": {"jpg": "rgb"}})
+        monkeypatch.setattr("shardmix.report.field_kinds._COSTLY_BYTES", 4 * len(photo))
+        with pytest.raises(shardmix.ShardmixWarning, match="settling the kinds") as warning:
+            cost(server, decode=True)
+        assert pasted(warning) == {"*": "auto", "jpg": "rgb"}
 
 
 @pytest.mark.parametrize("step", [1, -1], ids=["same order", "other order"])

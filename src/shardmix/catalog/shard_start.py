@@ -11,7 +11,7 @@ from shardmix.storage.storage import Storage
 PickColumns: TypeAlias = Callable[[tuple[str, ...]], Sequence[str]]  # from a file's columns to those that are read
 
 _PIECE_ROWS = 16
-_REQUEST_BYTES = 2**18
+_REQUEST_BYTES = 2**19
 
 
 def read_start(

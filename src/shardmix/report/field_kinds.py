@@ -3,14 +3,14 @@
 import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardmix.catalog.catalog import describe_source
 from shardmix.config.decoding import Kind
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
-from shardmix.errors import ConfigError, DataError, errors_at
+from shardmix.errors import ConfigError, DataError, errors_at, warn
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.settled import SettledFields
 from shardmix.process.doubts import decode_line
@@ -20,6 +20,8 @@ from shardmix.read.fields import Column
 from shardmix.report.first_samples import KEPT_GLANCES, FirstSamples, StoredSample
 from shardmix.util import urls
 from shardmix.util.text import printable
+
+_COSTLY_BYTES = 2**28
 
 
 def settle_kinds(settings: Settings, name: str, sources: Sequence[FirstSamples]) -> SettledFields:
@@ -78,6 +80,19 @@ def _with_partners(main: list[StoredSample], joins: list[list[StoredSample]]) ->
     return samples
 
 
+def warn_of_cost(settings: Settings, settled: Mapping[str, SettledFields], bytes_fetched: float) -> None:
+    """Say how to spare the reading of first samples where it was costly, as with Parquet's large pages of photos."""
+    subset = next((name for name, fields in settled.items() if fields), None)
+    if subset is None or bytes_fetched < _COSTLY_BYTES:
+        return
+    line = _line_with(settings, subset, {field: found.kind for field, found in settled[subset].items()})
+    warn(
+        f"settling the kinds of fields fetched {bytes_fetched / 2**20:,.0f} MiB of first samples, as it does on each "
+        "rank at every start. To spare that, write the kinds that `shardmix plan` shows. For subset "
+        f"{printable(subset)!r}, that is {line}"
+    )
+
+
 def refuse_unlike_subsets(mixture: Mixture) -> None:
     """Refuse subsets that share batches, and whose first samples give one field two sample rates or two kinds.
 
@@ -104,7 +119,7 @@ def _refuse_two_rates(settings: Settings, subsets: list[str], field: str, settle
     rates = settled_rates | given_rates
     if len(rates) > 1:
         subset = next(iter(settled_rates.values()))
-        line = _line_with(settings, subset, field, settled[subset].changed(rate=min(given_rates or rates)))
+        line = _line_with(settings, subset, {field: settled[subset].changed(rate=min(given_rates or rates))})
         found = ", ".join(f"{rate} in subset {printable(name)!r}" for rate, name in sorted(rates.items()))
         raise ConfigError(
             f"the field {printable(field)!r} has the sample rate {found}, and a batch has one. Set batching: "
@@ -119,10 +134,11 @@ def _refuse_two_picture_kinds(settings: Settings, field: str, settled: dict[str,
     photos, deep = subset_with["rgb"], subset_with["depth"]
     if settings.collate or any(settings.for_samples_of(subset).transform for subset in (photos, deep)):
         return  # the user's own code may bring them together
+    line = _line_with(settings, deep, {field: settled[photos]})
     raise ConfigError(
         f"the field {printable(field)!r} has 8 bits in subset {printable(photos)!r} and more in subset "
         f"{printable(deep)!r}, so it would be rgb and depth in one batch. Set batching: per_subset, or give it one "
-        f"kind, rgb or depth, with this line: {_line_with(settings, deep, field, settled[photos])}"
+        f"kind, rgb or depth, with this line: {line}"
     )
 
 
@@ -130,10 +146,11 @@ def _given_kind(settings: Settings, subset: str, field: str) -> Kind:
     return kind_of(_column(settings, subset, field), settings.for_samples_of(subset).decode or {}, reshaped=False)
 
 
-def _line_with(settings: Settings, subset: str, field: str, kind: Kind) -> str:
-    """Return a subset's `decode` line, with another kind for one field."""
+def _line_with(settings: Settings, subset: str, kinds: Mapping[str, Kind]) -> str:
+    """Return a subset's `decode` line, with other kinds for some fields."""
     decode = settings.for_samples_of(subset).decode or {}
-    return decode_line(decode | {name_in(decode, _column(settings, subset, field)) or field: kind})
+    changes = {name_in(decode, _column(settings, subset, field)) or field: kind for field, kind in kinds.items()}
+    return decode_line(decode | changes)
 
 
 def _column(settings: Settings, subset: str, field: str) -> Column:

@@ -11,7 +11,7 @@ from shardmix.errors import ConfigError, DataError
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.settled import SettledFields
 from shardmix.read.fields import KEY
-from shardmix.report.field_kinds import refuse_unlike_subsets, settle_kinds
+from shardmix.report.field_kinds import refuse_unlike_subsets, settle_kinds, warn_of_cost
 from shardmix.report.first_samples import FirstSamples, first_shards
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
@@ -47,9 +47,11 @@ def examine_fields(mixture: Mixture) -> None:
 
     if new:  # in a worker there are none, and it starts no threads
         found = list(in_order(look, new, SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
-        opener.traffic.update(monitor.take())
+        traffic = monitor.take()
+        opener.traffic.update(traffic)
         names.refuse_unmatched()
         opener.settled.update(zip((catalog.name for catalog in new), found))
+        warn_of_cost(settings, opener.settled, traffic.get("bytes_fetched", 0))
     refuse_unlike_subsets(mixture)
 
 
