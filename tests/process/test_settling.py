@@ -179,6 +179,21 @@ def test_what_shows_only_later_is_an_error_even_under_substitute(tmp_path, first
     assert pasted(refusal) == {"*": "auto", **dict.fromkeys(late, kind)}
 
 
+def test_one_late_mask_of_another_aspect_can_be_substituted(tmp_path):
+    samples = [{"jpg": JPEG, "png": MASK}] * LATE + [{"jpg": JPEG, "png": saved(IDS[:, :24])}]
+    settings = {"decode": {"png": "mask"}, "resize": 8}
+    with pytest.raises(shardmix.ConfigError, match="stretched: true"):
+        list(mix_of(tmp_path, samples, **settings))
+    with pytest.warns(shardmix.ShardmixWarning, match="stretched: true"):
+        [batch] = mix_of(tmp_path, samples, on_error="substitute", **settings)
+    assert batch["__substituted__"].tolist() == [False] * LATE + [True]
+
+
+def test_photos_of_one_stored_size_say_why_they_cannot_be_stacked(tmp_path):
+    with pytest.raises(shardmix.DataError, match=r"EXIF orientation .* Set resize"):
+        list(mix_of(tmp_path, [{"jpg": JPEG}, {"jpg": saved(NOISE, "JPEG", turn=6)}], decode=True))
+
+
 def test_each_subset_has_its_own_kinds_also_in_workers_and_when_it_gets_weight_later(tmp_path):
     subsets = {
         "photos": {"shards": shard_of(tmp_path, [{"png": PNG}] * 2, "a.tar"), "weight": 1},

@@ -172,7 +172,9 @@ def _cure(values: list[Any], mixes_subsets: bool) -> str:
     first, is_tensor = values[0], isinstance(values[0], torch.Tensor)
     is_mask = is_tensor and first.ndim == 2 and first.dtype == torch.int64
     if is_mask or (is_tensor and first.ndim in (3, 4) and differing & {first.ndim - 2, first.ndim - 1}):
-        return f"Set resize, {'or batching: per_subset, ' if mixes_subsets else ''}or pass collate"
+        is_turned = len({tuple(sorted(value.shape)) for value in values}) == 1
+        cause = "An EXIF orientation may have swapped the sides of a picture. " if is_turned else ""
+        return f"{cause}Set resize, {'or batching: per_subset, ' if mixes_subsets else ''}or pass collate"
     if is_tensor and first.ndim == 3 and max(map(len, values)) <= 4:
         return "If these are channels, give them one number in a transform. If they are lengths, set pad: true"
     if differing == {0}:

@@ -28,6 +28,10 @@ class Doubt(Exception):
         self.reason, self.kind, self.advice, self.column = reason, kind, advice, column
 
 
+class MisfitDoubt(Doubt):
+    """A map does not fit its photo. In a later sample that may be damage, which `on_error: substitute` passes over."""
+
+
 def refusal(doubts: Sequence[Doubt], decode: Mapping[str, Kind]) -> UnclearKind:
     """Return one error for some doubts. It ends in the subset's whole `decode` setting, with the cures put in."""
     sentences, cured = [], dict(decode)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shardmix.config.decoding import MAP_KINDS, Crop, Kind
 from shardmix.plan.scales import Size
-from shardmix.process.doubts import Doubt
+from shardmix.process.doubts import Doubt, MisfitDoubt
 from shardmix.process.geometry import Box, Geometry, Picture, reduction, same_aspect, turned_size
 from shardmix.read.fields import Column
 from shardmix.util.text import printable
@@ -146,11 +146,12 @@ def _frame_of(number: int, fields: Sequence[FieldPicture], sizes: Sequence[Size]
 
 
 def _doubt_of_aspect(field: FieldPicture, size: Size, photo: FieldPicture, photo_size: Size) -> Doubt:
-    return Doubt(
+    return MisfitDoubt(
         f"has the shape {list(size)}, and {printable(photo.column.name)!r} has {list(photo_size)}. With another aspect "
         "ratio, it is unclear which of their pixels belong together",
         field.kind.changed(stretched=True),
-        "The option stretched says that both cover the same scene. If they do not, write array, which is never cut",
+        "The option stretched says that both cover the same scene. If they do not, write array, which is never cut. "
+        "If only this sample is odd, leave it out by where",
         field.column,
     )
 

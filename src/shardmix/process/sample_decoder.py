@@ -12,7 +12,7 @@ from shardmix.process import shapes
 from shardmix.process.arrays import WaitingArray
 from shardmix.process.context import DecodeContext, Decoder
 from shardmix.process.decoders import decoder_for
-from shardmix.process.doubts import Doubt, refusal
+from shardmix.process.doubts import Doubt, MisfitDoubt, refusal
 from shardmix.process.framing import FieldPicture, Framing
 from shardmix.process.geometry import Geometry, Picture
 from shardmix.process.kinds import BYTES, DEPTH, RGB, extension_of, kind_of, name_in, series_of, stem_of
@@ -78,7 +78,9 @@ class SampleDecoder:
                     raise _failure(field.column, error) from error
                 _put(sample.values, field, place(field, pixels))
         except Doubt as doubt:
-            raise refusal([doubt], self.kinds) from None
+            refused = refusal([doubt], self.kinds)
+            is_passed_over = isinstance(doubt, MisfitDoubt) and self._settings.tolerant
+            raise DataError(str(refused)) if is_passed_over else refused from None
         return sample.values, geometries[0] if geometries else None
 
     def open(self, stored: Mapping[Column, Any]) -> OpenSample:
