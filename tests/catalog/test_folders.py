@@ -208,3 +208,12 @@ def test_other_names_with_an_underscore(place):
 def test_a_folder_may_be_named_like_a_file(place, shard):
     root, folder = place(shard), shard.partition("/")[0]
     assert found(root, f"/{folder}") == found(root, f"/{folder}/") == found(root, f"/{shard}", format="json") == shard
+
+
+def test_a_glob_takes_the_parts_of_folders_that_are_named_like_files(place):
+    root = place("a.parquet b.parquet/day=1/0.parquet b.parquet/_temporary/1.parquet b.parquet/_SUCCESS c.parquet")
+    place("other/0.parquet out.json/part-0.json out.json/_SUCCESS")
+    assert found(root, "/*.parquet") == "a.parquet b.parquet/day=1/0.parquet c.parquet"
+    assert found(root, "/**/*.parquet") == "a.parquet b.parquet/day=1/0.parquet c.parquet other/0.parquet"
+    assert found(root, "/*.json") == "out.json/part-0.json"
+    assert found(root, "/*") == "a.parquet c.parquet"

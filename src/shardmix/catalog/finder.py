@@ -166,7 +166,7 @@ class Finder:
             listing = listed.listing.only([bool(fits(name)) for name in listed.names])
             listing = self._from_index(listing, pattern, self._wanted if pattern.endswith("*") else None)
         else:
-            files = folders.without_leftovers(self._storage.glob(f"{patterns.escaped(folder)}/{rest}"), folder, rest)
+            files = folders.matched_files(self._storage, folder, rest)
             if pattern.endswith("*"):
                 files = folders.shards_among(self._storage, files, self._wanted, pattern) or files
             listing = Listing.of(self._present_in_table(folder, files) or files)

@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from shardmix.catalog import shared_index
+from shardmix.catalog.patterns import escaped
 from shardmix.errors import ConfigError
 from shardmix.formats.base import ShardFormat
-from shardmix.formats.registry import FORMATS, format_in_name, format_of, is_json
+from shardmix.formats.registry import FORMATS, format_in_name, format_of, is_json, is_shard
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.text import printable, to_text
@@ -49,6 +50,26 @@ def without_leftovers(files: Sequence[str], folder: str, pattern: str = "") -> l
         if ("/_" not in path and "/." not in path) or not any(map(is_leftover, path.split("/"))):
             kept.append(url)
     return kept
+
+
+def matched_files(storage: Storage, folder: str, pattern: str) -> list[str]:
+    """Return the files that a `pattern` matches below `folder`, without leftovers.
+
+    Spark names a folder of parts like one file. So a folder that ``*.parquet`` matches stands for the parts in it.
+    """
+
+    def parts_in(named_folder: str) -> list[str]:
+        inside = without_leftovers(storage.glob(f"{escaped(named_folder)}/**/*"), named_folder)
+        return shards_among(storage, inside, format_of([named_folder]), named_folder)
+
+    matches = without_leftovers(storage.glob_with_folders(f"{escaped(folder)}/{pattern}"), folder, pattern)
+    files = [url for url in matches if not url.endswith("/")]
+    if pattern.endswith("*") or "**" in pattern:  # the first asks for one level, and the second has the parts already
+        return files
+    folders = [url.removesuffix("/") for url in matches if url.endswith("/")]
+    named_like_files = [url for url in folders if is_shard(url) or is_json(url)]
+    parts = storage.side_by_side(parts_in, named_like_files, "Listing folders")
+    return sorted(itertools.chain(files, *parts))
 
 
 def shards_among(storage: Storage, files: Sequence[str], wanted: ShardFormat | None, place: str) -> list[str]:

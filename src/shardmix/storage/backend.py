@@ -98,4 +98,5 @@ class Backend:
             self.put(url, data)
 
     def glob(self, pattern: str) -> list[str]:
+        """The files and folders that a pattern matches. A folder ends in a slash."""
         raise AccessDenied("HTTP cannot list files")

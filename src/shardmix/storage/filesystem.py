@@ -158,4 +158,6 @@ class Filesystem(Backend):
         found = self.timed(lambda: self.fs.glob(path, detail=True), timeouts=_LISTING_TIMEOUTS)
         fixed = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
         root = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-        return [root + name[len(fixed) :] for name, info in found.items() if info["type"] == "file"]
+        files = [name for name, info in found.items() if info["type"] == "file"]
+        folders = [name.rstrip("/") + "/" for name, info in found.items() if info["type"] == "directory"]
+        return [root + name[len(fixed) :] for name in files + folders]

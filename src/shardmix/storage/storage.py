@@ -261,9 +261,15 @@ class Storage:
             self.config.commits.pop(self._branch(repository), None)
 
     def glob(self, pattern: str) -> list[str]:
+        """The files that a pattern matches, in order."""
+        return [url for url in self.glob_with_folders(pattern) if not url.endswith("/")]
+
+    def glob_with_folders(self, pattern: str) -> list[str]:
+        """The files and folders that a pattern matches, in order. A folder ends in a slash."""
         with errors_at(redact_url(pattern)):
             if urls.is_local(pattern):
-                return sorted(path for path in glob.glob(pattern, recursive=True) if not os.path.isdir(path))
+                paths = glob.glob(pattern, recursive=True)
+                return sorted(os.path.join(path, "") if os.path.isdir(path) else path for path in paths)
             pinned = self._pinned(pattern)
             found = self._call(pattern, lambda remote: remote.glob(pinned))
         if pinned != pattern:
