@@ -7,6 +7,7 @@ import uuid
 import pytest
 
 import shardmix
+from tests.catalog.test_folders import write
 from tests.support import clouds
 from tests.support.data import all_keys, flat, index, write_subset
 from tests.support.server import Server
@@ -98,6 +99,20 @@ def test_the_hub_is_asked_again_only_when_a_signed_url_has_expired(hub):
         server.forget()
         assert keys_of("hf://datasets/org/data/d", options) == all_keys("a", 30)
         assert any(request.is_for_shard and "/resolve/" in request.path for request in server.requests) == asked
+
+
+def test_each_folder_on_the_hub_is_listed_once(hub):
+    server, options = hub
+    write(server.root, "data/de/train/0.parquet data/de/test/0.parquet data/en/train/0.parquet data/en/train/1.parquet")
+    endings = {"de": "de/train/*.parquet", "en": "en/train/*.parquet", "all": "*/train/0.parquet"}
+    subsets = {
+        name: shardmix.Subset(f"hf://datasets/org/data/data/{ending}", storage_options=options)
+        for name, ending in endings.items()
+    }
+    plan = shardmix.Mixer(subsets).plan(1, 0)
+    assert [subset["size"] for subset in plan["subsets"]] == [1, 2, 2]
+    listings = [(request.path, request.query) for request in server.requests if "/tree/" in request.path]
+    assert len(listings) == len(set(listings)) == 7  # the six folders on the way, and all below data
 
 
 def test_a_private_or_gated_repository_is_named_as_such(hub):

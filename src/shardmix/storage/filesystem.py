@@ -18,7 +18,7 @@ from shardmix.storage.other_clients import guarded_options, require_usable_proxy
 from shardmix.util import urls
 
 T = TypeVar("T")
-_LISTING_TIMEOUTS = 20  # a listing is many requests
+LISTING_TIMEOUTS = 20  # a listing is many requests
 _STAMPS = ("etag", "ETag", "blob_id", "xet_hash", "mtime", "last_modified", "LastModified", "modify", "created")
 
 
@@ -155,7 +155,7 @@ class Filesystem(Backend):
     def glob(self, pattern: str) -> list[str]:
         self.fs.invalidate_cache()
         path = self.path(pattern)
-        found = self.timed(lambda: self.fs.glob(path, detail=True), timeouts=_LISTING_TIMEOUTS)
+        found = self.timed(lambda: self.fs.glob(path, detail=True), timeouts=LISTING_TIMEOUTS)
         fixed = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
         root = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
         files = [name for name, info in found.items() if info["type"] == "file"]

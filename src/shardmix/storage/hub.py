@@ -11,7 +11,7 @@ from shardmix.config.storage import Network
 from shardmix.storage.backend import Reply
 from shardmix.storage.base import AccessDenied, NotFound
 from shardmix.storage.deadline import count
-from shardmix.storage.filesystem import Filesystem
+from shardmix.storage.filesystem import LISTING_TIMEOUTS, Filesystem
 from shardmix.storage.http import Http
 from shardmix.storage.proxy import proxy_named_for
 from shardmix.util import urls
@@ -19,6 +19,7 @@ from shardmix.util.caches import SharedCache
 
 _REMEMBERED_SECONDS = 600
 _COMMIT_TIMEOUTS = 60  # a commit uploads each of its files
+_LISTED_PATHS = 2**18  # that are remembered
 _COMMIT = re.compile("[0-9a-f]{40}")
 _TYPES = {"datasets": "dataset", "spaces": "space", "models": "model"}
 
@@ -31,6 +32,14 @@ class _Place(NamedTuple):
     since: float
 
 
+def _keywords_for(repository: str) -> dict[str, Any]:
+    """How the Hub's client names a repository and its revision."""
+    path, _, revision = repository.removeprefix("hf://").partition("@")
+    *kind, owner, name = path.split("/")
+    repo_type = _TYPES[kind[0]] if kind else "model"
+    return {"repo_id": f"{owner}/{name}", "repo_type": repo_type, "revision": unquote(revision) or None}
+
+
 class Hub(Filesystem):
     """The Hub rations its requests, and redirects each to a signed URL. So that URL is kept for a while."""
 
@@ -40,6 +49,7 @@ class Hub(Filesystem):
         super().__init__(url, options, network)
         self._with_token, self._without = Http(build_hf_headers(token=self.fs.token), network), Http({}, network)
         self._places: SharedCache[_Place] = SharedCache(2**14)
+        self._listings: SharedCache[frozenset[str]] = SharedCache(_LISTED_PATHS, lambda paths: 1 + len(paths))
 
     def _connect(self, url: str) -> Any:
         filesystem = self._open(url, self._options)[0]
@@ -53,13 +63,38 @@ class Hub(Filesystem):
     def commit_of(self, repository: str) -> str | None:
         from huggingface_hub import HfApi
 
-        path, _, revision = repository.removeprefix("hf://").partition("@")
-        *kind, owner, name = path.split("/")
-        if kind == ["buckets"] or self.is_immutable(repository):
+        if repository.startswith("hf://buckets/") or self.is_immutable(repository):
             return None
         api = HfApi(self.fs.endpoint, self.fs.token)
-        place = {"repo_type": _TYPES[kind[0]] if kind else "model", "revision": unquote(revision) or None}
-        return self.timed(lambda: api.repo_info(f"{owner}/{name}", **place)).sha
+        return self.timed(lambda: api.repo_info(**_keywords_for(repository))).sha
+
+    def glob(self, pattern: str) -> list[str]:
+        """A commit never changes, so each of its folders is listed once, however many subsets look into it."""
+        from fsspec.utils import glob_translate
+
+        repository = urls.hub_repository(pattern)
+        if repository is None or not self.is_immutable(repository):
+            return super().glob(pattern)
+        path = pattern.removeprefix(f"{repository}/")
+        folder = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
+        rest = path.removeprefix(f"{folder}/")
+        listed = self._paths_in(repository, folder, recursive="/" in rest or "**" in rest)
+        fits = re.compile(glob_translate(path)).match
+        return [f"{repository}/{found}" for found in listed if fits(found.removesuffix("/"))]
+
+    def _paths_in(self, repository: str, folder: str, recursive: bool = False) -> frozenset[str]:
+        """The paths in a folder of a commit, with a slash after those of folders. Its parent tells if it is there."""
+        from huggingface_hub import HfApi
+        from huggingface_hub.hf_api import RepoFolder
+
+        def ask() -> frozenset[str]:
+            api = HfApi(self.fs.endpoint, self.fs.token)
+            entries = api.list_repo_tree(path_in_repo=folder, recursive=recursive, **_keywords_for(repository))
+            return frozenset(f"{entry.path}/" if isinstance(entry, RepoFolder) else entry.path for entry in entries)
+
+        if folder and f"{folder}/" not in self._paths_in(repository, folder.rpartition("/")[0]):
+            return frozenset()
+        return self._listings.get((repository, folder, recursive), lambda: self.timed(ask, timeouts=LISTING_TIMEOUTS))
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
         asked, reply = time.monotonic(), None
