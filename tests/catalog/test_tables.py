@@ -1,6 +1,7 @@
 """Delta, Iceberg and Hudi tables, whose folders keep files that are no longer data."""
 
 import json
+import uuid
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -70,3 +71,22 @@ def test_a_table_behind_http_is_noticed(tmp_path, server):
     write(tmp_path, log(FIRST, SECOND))
     with pytest.raises(shardmix.ConfigError, match="Delta table"):
         found(server.url, "/day=1")
+
+
+@pytest.mark.parametrize("ending", ["snappy.parquet", "json"])
+def test_a_spark_stream_gives_its_committed_files(place, ending):  # noqa: F811
+    first, second, failed = (f"day={day}/part-00000-{uuid.uuid4()}.c000.{ending}" for day in (1, 2, 3))
+
+    def batch(name, path):
+        return {f"_spark_metadata/{name}": "v1\n" + json.dumps({"path": f"file:///old/{path}", "action": "add"})}
+
+    root = place(f"{first} {second} {failed}")
+    assert found(root) == f"{first} {second} {failed}"
+    place(batch("10", second))
+    with pytest.raises(shardmix.ConfigError, match="lacks some of its batches"):
+        found(root)
+    place(batch("9.compact", first))
+    assert found(root) == found(root, f"/*/*.{ending}") == f"{first} {second}"
+    with pytest.raises(shardmix.ConfigError, match="lists none of these files"):
+        found(root, "/day=3")
+    assert found(root, f"/{failed}", format="json" if ending == "json" else None) == failed

@@ -10,7 +10,17 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from shardmix.catalog import folders, manifests, patterns, shared_index, sidecars, split_names, splits, tables
+from shardmix.catalog import (
+    folders,
+    manifests,
+    patterns,
+    shared_index,
+    sidecars,
+    spark_streams,
+    split_names,
+    splits,
+    tables,
+)
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.manifests import Manifest, common_name
 from shardmix.catalog.patterns import Found
@@ -155,7 +165,7 @@ class Finder:
             raise ConfigError(f"the folder {redact_url(folder)} holds no shards{self._other_files(files, folder)}")
         if of_table := self._present_in_table(folder, shards, files):
             return Found(folder, "table", Listing.of(of_table))
-        return Found(folder, "folder", Listing.of(shards))
+        return Found(folder, "folder", Listing.of(spark_streams.committed(self._storage, self._cache.tables, shards)))
 
     def _matches(self, pattern: str) -> Found:
         """An open ending, as in ``data/*``, leaves out the sidecars among the shards."""
@@ -169,7 +179,8 @@ class Finder:
             files = folders.matched_files(self._storage, folder, rest)
             if pattern.endswith("*"):
                 files = folders.shards_among(self._storage, files, self._wanted, pattern) or files
-            listing = Listing.of(self._present_in_table(folder, files) or files)
+            of_table = self._present_in_table(folder, files)
+            listing = Listing.of(of_table or spark_streams.committed(self._storage, self._cache.tables, files))
         if not listing.urls:
             raise ConfigError(
                 f"the pattern {redact_url(pattern)} matches nothing. If it is meant for folders, end it with /**/*"

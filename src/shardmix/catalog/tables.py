@@ -21,7 +21,7 @@ _START_OF_METADATA = re.compile(rb"\s*($|[{#\d]|hoodie)")  # and not a server's 
 
 
 class Table(NamedTuple):
-    """A table, with the addresses of the files that make up its present version."""
+    """A table, with the addresses of the files that make up its present version. A stream has only their names."""
 
     root: str
     files: frozenset[str]
@@ -90,9 +90,9 @@ def _table_at(storage: Storage, root: str) -> Table | None:
         if has("metadata/version-hint.text"):
             raise _refusal(root, "an Iceberg table")
         return None
-    if _listed(storage, f"{root}/metadata", "*.metadata.json*"):
+    if listed(storage, f"{root}/metadata", "*.metadata.json*"):
         raise _refusal(root, "an Iceberg table")
-    log = _listed(storage, f"{root}/{delta.LOG}", "*")
+    log = listed(storage, f"{root}/{delta.LOG}", "*")
     if not log and not (urls.is_local(root) and any(map(has, delta.ENTRY_POINTS))):  # its folder may be unreadable
         return None
     try:
@@ -101,7 +101,7 @@ def _table_at(storage: Storage, root: str) -> Table | None:
         raise _refusal(root, f"a Delta table {error}") from None
 
 
-def _listed(storage: Storage, folder: str, pattern: str) -> list[str]:
+def listed(storage: Storage, folder: str, pattern: str) -> list[str]:
     """List a folder that may not be there, or that lies above what the user may list."""
     with contextlib.suppress(AccessDenied, NotFound):
         return storage.glob(f"{escaped(folder)}/{pattern}")
