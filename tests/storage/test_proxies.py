@@ -74,6 +74,20 @@ def test_a_proxy_that_a_client_would_go_around_is_refused(server, monkeypatch, k
     assert not server.connections
 
 
+def test_aws_credentials_are_not_fetched_around_all_proxy(server, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("dummy")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
+    monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/tests")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", server.url)
+    monkeypatch.setenv("all_proxy", server.url)
+    shards, options = source("s3", server)
+    with pytest.raises(shardmix.ConfigError, match=r"fetches credentials\. Run export http_proxy=\$all_proxy"):
+        everything(shards, storage_options=options)
+    assert not server.connections
+
+
 @pytest.mark.parametrize("kind", ["http", "aiohttp", "s3"])
 @pytest.mark.parametrize("is_exempt", [False, True])
 def test_all_proxy_is_used_except_for_a_network_in_no_proxy(server, tmp_path, monkeypatch, kind, is_exempt):

@@ -28,6 +28,7 @@ _Signing: TypeAlias = tuple[Signer | None, float]
 _SIGNED_SECONDS = 3600
 _RENEWED_SECONDS = 300  # the SDK renews temporary credentials when they have ten minutes left
 _SIGNERS = 2**8
+_LOGIN_SERVICES = {"assume-role": "sts", "assume-role-with-web-identity": "sts", "sso": "sso"}  # by kind of credentials
 _MOST_REFUSALS = 3  # of newly signed URLs in a row, before a bucket's policy is taken to forbid them
 
 
@@ -78,8 +79,27 @@ class S3(Filesystem):
         from botocore import UNSIGNED
         from botocore.exceptions import NoCredentialsError
 
-        if self.fs.s3.meta.config.signature_version is not UNSIGNED and not wait_for(self._secret(), self.fs.loop):
+        if self.fs.s3.meta.config.signature_version is UNSIGNED:
+            return
+        if "all" in urllib.request.getproxies() and not self._given_secret():
+            wait_for(self._refuse_login_around_proxy(), self.fs.loop)
+        if not wait_for(self._secret(), self.fs.loop):
             raise NoCredentialsError()
+
+    async def _refuse_login_around_proxy(self) -> None:
+        """The SDK fetches temporary credentials with clients of its own, which do not read all_proxy."""
+        credentials = await self.fs.session.get_credentials()  # which are fetched only when they are used
+        service = _LOGIN_SERVICES.get(credentials.method) if credentials else None
+        if service is None:
+            return
+        async with self.fs.session.create_client(service, self.fs.s3.meta.region_name) as client:
+            endpoint = client.meta.endpoint_url
+        proxy = proxy_named_for(endpoint)
+        if proxy and proxy.variable == "all_proxy":
+            proxy.refuse(
+                "is set, but the AWS SDK does not read it when it fetches credentials",
+                f"Run export {endpoint.partition('://')[0]}_proxy=$all_proxy",
+            )
 
     def _certificates(self) -> str | None:
         """The file or folder of certificates that the SDK trusts, or None if it was told to check none."""
@@ -141,8 +161,11 @@ class S3(Filesystem):
         pattern = await client.generate_presigned_url("get_object", parameters, _SIGNED_SECONDS)
         return signer_like(pattern, await self._secret() if "X-Amz-Signature" in pattern else "", self._headers)
 
+    def _given_secret(self) -> str | None:
+        return self.fs.secret or self.fs.client_kwargs.get("aws_secret_access_key")
+
     async def _secret(self) -> str:
-        if given := self.fs.secret or self.fs.client_kwargs.get("aws_secret_access_key"):
+        if given := self._given_secret():
             return given
         credentials = await self.fs.session.get_credentials()
         return (await credentials.get_frozen_credentials()).secret_key if credentials else ""
