@@ -127,6 +127,15 @@ def test_shards_of_no_split_are_not_dropped_in_silence(place):
     assert found(root, ["/a", "/b"], split="train") == "a/train/0.tar b/0.tar"
 
 
+def test_another_dataset_beside_the_splits_of_one_is_not_dropped_in_silence(place):
+    root = place("math_train.jsonl math_test.jsonl math_extra.jsonl")
+    assert found(root, split="train") == "math_train.jsonl"
+    place("alpaca.jsonl")
+    with pytest.raises(shardmix.ConfigError, match=r"alpaca\.jsonl tells no split"):
+        found(root, split="train")
+    assert found(root, ["/*_train.jsonl", "/alpaca.jsonl"]) == "math_train.jsonl alpaca.jsonl"
+
+
 def test_indexes_and_lists_have_splits_too(tmp_path, server):
     write(tmp_path, {"d/train-0.tar": None, "d/test-0.tar": None, "list.txt": "d/train-0.tar\nd/test-0.tar"})
     index(tmp_path / "d")

@@ -82,19 +82,25 @@ def members_of(wanted: str, folder: str, paths: Sequence[str]) -> list[bool] | N
 
 
 def _refuse_strays(paths: Sequence[str], splits: Sequence[str | None]) -> None:
-    """Shards of no split are another part of the dataset if they lie beside ``train``. Elsewhere they may be either."""
-    beside_train = set()
+    """Shards of no split are another part of the dataset if they are named as ``train`` is, but for that word.
+
+    So ``extra/`` beside ``train/`` is left out, while ``alpaca.jsonl`` beside ``math_train.jsonl`` may be either.
+    """
+    places_of_train = set()  # the folder, and the other words in the name
     for path, split in zip(paths, splits):
         if split == TRAIN:
             names = path.split("/")
             depth = next((depth for depth, name in enumerate(names) if TRAIN in _splits_in(name)), 0)
-            beside_train.add("".join(f"{name}/" for name in names[:depth]))
-    folders = tuple(beside_train)
+            other_words = frozenset(_words(names[depth])).difference(_SPLIT_OF_WORD)
+            places_of_train.add(("".join(f"{name}/" for name in names[:depth]), other_words))
     for path, split in zip(paths, splits):
-        if split is None and not path.startswith(folders):
+        if split is not None:
+            continue
+        words = set(_words(path))
+        if not any(path.startswith(folder) and other_words <= words for folder, other_words in places_of_train):
             raise ConfigError(
                 f"split: train is set, but unlike the others, the name of {printable(path)} tells no split. List "
-                "its folder apart from theirs in shards"
+                "its folder apart from theirs in shards, or name only the training shards there and remove split"
             )
 
 
