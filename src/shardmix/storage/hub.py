@@ -3,13 +3,14 @@
 import contextlib
 import re
 import time
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote, unquote
 
 from shardmix.config.storage import Network
 from shardmix.storage.backend import Reply
-from shardmix.storage.base import AccessDenied, NotFound
+from shardmix.storage.base import AccessDenied, NotFound, Stat
 from shardmix.storage.deadline import count
 from shardmix.storage.filesystem import LISTING_TIMEOUTS, Filesystem
 from shardmix.storage.http import Http
@@ -17,6 +18,7 @@ from shardmix.storage.proxy import proxy_named_for
 from shardmix.util import urls
 from shardmix.util.caches import SharedCache
 
+_Listing: TypeAlias = dict[str, Stat | None]  # by path. That of a folder ends in a slash, and has None
 _REMEMBERED_SECONDS = 600
 _COMMIT_TIMEOUTS = 60  # a commit uploads each of its files
 _LISTED_PATHS = 2**18  # that are remembered
@@ -49,7 +51,7 @@ class Hub(Filesystem):
         super().__init__(url, options, network)
         self._with_token, self._without = Http(build_hf_headers(token=self.fs.token), network), Http({}, network)
         self._places: SharedCache[_Place] = SharedCache(2**14)
-        self._listings: SharedCache[frozenset[str]] = SharedCache(_LISTED_PATHS, lambda paths: 1 + len(paths))
+        self._listings: SharedCache[_Listing] = SharedCache(_LISTED_PATHS, lambda paths: 1 + len(paths))
 
     def _connect(self, url: str) -> Any:
         filesystem = self._open(url, self._options)[0]
@@ -78,23 +80,47 @@ class Hub(Filesystem):
         path = pattern.removeprefix(f"{repository}/")
         folder = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
         rest = path.removeprefix(f"{folder}/")
-        listed = self._paths_in(repository, folder, recursive="/" in rest or "**" in rest)
+        listed = self._listing(repository, folder, recursive="/" in rest or "**" in rest)
         fits = re.compile(glob_translate(path)).match
         return [f"{repository}/{found}" for found in listed if fits(found.removesuffix("/"))]
 
-    def _paths_in(self, repository: str, folder: str, recursive: bool = False) -> frozenset[str]:
-        """The paths in a folder of a commit, with a slash after those of folders. Its parent tells if it is there."""
+    def stat(self, url: str) -> Stat:
+        repository = urls.hub_repository(url)
+        if repository is None or not self.is_immutable(repository):
+            return super().stat(url)
+        path = url.removeprefix(f"{repository}/")
+        found = self._listing(repository, path.rpartition("/")[0]).get(path)
+        if found is None:
+            raise NotFound("there is no such file")
+        return found
+
+    def _listing(self, repository: str, folder: str, recursive: bool = False) -> _Listing:
+        """What is in a folder of a commit. Its parent's listing tells whether it is there at all."""
+
+        def ask() -> _Listing:
+            return self.timed(lambda: self._list_anew(repository, folder, recursive), timeouts=LISTING_TIMEOUTS)
+
+        if folder and f"{folder}/" not in self._listing(repository, folder.rpartition("/")[0]):
+            return {}
+        return self._listings.get((repository, folder, recursive), ask)
+
+    def _list_anew(self, repository: str, folder: str, recursive: bool) -> _Listing:
+        """A recursive listing also leaves that of each folder in the cache."""
         from huggingface_hub import HfApi
-        from huggingface_hub.hf_api import RepoFolder
+        from huggingface_hub.hf_api import RepoFile
 
-        def ask() -> frozenset[str]:
-            api = HfApi(self.fs.endpoint, self.fs.token)
-            entries = api.list_repo_tree(path_in_repo=folder, recursive=recursive, **_keywords_for(repository))
-            return frozenset(f"{entry.path}/" if isinstance(entry, RepoFolder) else entry.path for entry in entries)
-
-        if folder and f"{folder}/" not in self._paths_in(repository, folder.rpartition("/")[0]):
-            return frozenset()
-        return self._listings.get((repository, folder, recursive), lambda: self.timed(ask, timeouts=LISTING_TIMEOUTS))
+        api = HfApi(self.fs.endpoint, self.fs.token)
+        by_folder: defaultdict[str, _Listing] = defaultdict(dict)
+        for entry in api.list_repo_tree(path_in_repo=folder, recursive=recursive, **_keywords_for(repository)):
+            listing = by_folder[entry.path.rpartition("/")[0]]
+            if isinstance(entry, RepoFile):
+                listing[entry.path] = Stat(entry.size, entry.blob_id)
+            else:
+                listing[f"{entry.path}/"] = None
+        if recursive:
+            for parent, listing in by_folder.items():
+                self._listings.get((repository, parent, False), listing.copy)
+        return {path: stat for listing in by_folder.values() for path, stat in listing.items()}
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
         asked, reply = time.monotonic(), None
