@@ -90,3 +90,10 @@ def test_a_spark_stream_gives_its_committed_files(place, ending):  # noqa: F811
     with pytest.raises(shardmix.ConfigError, match="lists none of these files"):
         found(root, "/day=3")
     assert found(root, f"/{failed}", format="json" if ending == "json" else None) == failed
+
+
+def test_a_log_is_read_while_the_search_for_tables_has_every_request(place):  # noqa: F811
+    place(FILES)
+    root = place(log(FIRST, SECOND))
+    mix = shardmix.Mixer({"a": shardmix.Subset(root)}, network={"concurrency": 1})
+    assert sorted(sample["text"] for sample in mix.samples()) == PRESENT.split()

@@ -35,6 +35,7 @@ _KNOWN_VERSIONS = 2**16  # of the shards that one reader has read from last
 _STAMPED_BYTES = 2**16
 # By process and repository, so that subsets which are opened together ask once and get one commit.
 _pinning: dict[tuple[int, str], threading.Lock] = {}
+_this_thread = threading.local()
 
 
 def digest(*parts: object) -> str:
@@ -122,8 +123,18 @@ class Storage:
         return retrying(request, self.config.network, self.monitor)
 
     def side_by_side(self, request: Callable[[T], R], items: Sequence[T], title: str) -> Iterator[R]:
-        """Make a small request for each item. Storages that share a `pool` keep to `network.concurrency` together."""
-        return in_order(request, items, self.config.network.concurrency, title, self._pool)
+        """Make a small request for each item. Storages that share a `pool` keep to `network.concurrency` together.
+
+        If a request makes several itself, they run in its own thread, since all others may be waiting for it.
+        """
+
+        def in_pool(item: T) -> R:
+            _this_thread.is_in_pool = True
+            return request(item)
+
+        if getattr(_this_thread, "is_in_pool", False):
+            return map(request, items)
+        return in_order(in_pool, items, self.config.network.concurrency, title, self._pool)
 
     def identity(self, url: str) -> str:
         """A name for a file in this machine's caches. A new signature does not make it another file."""
