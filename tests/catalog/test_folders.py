@@ -90,6 +90,8 @@ def test_splits_under_one_address_are_refused_and_can_be_chosen(place, train, he
         ("TrainSet/0.tar testset/0.tar", "train test"),
         ("train_sft-0.parquet test_sft-0.parquet", "train test"),
         ("test_data_train-0.tar test_data_val-0.tar", "train validation"),
+        ("mnli_train.jsonl mnli_dev_matched.jsonl", "train dev"),
+        ("train.jsonl eval_gsm8k.jsonl", "train eval"),
         ("test/0.tar val/0.tar", "test validation"),
         ("train/0.tar latest/0.tar", ""),
         ("train/0.tar dev-tools/0.tar", ""),

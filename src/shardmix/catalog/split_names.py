@@ -27,7 +27,7 @@ _SPELLINGS = {
 _SPLIT_OF_WORD = {
     word + ending: split for split, words in _SPELLINGS.items() for word in words for ending in ("", "set", "data")
 }
-_EVERYDAY_WORDS = {"dev", "eval"}  # as in dev-tools
+_EVERYDAY_WORDS = {"dev", "eval"}  # as in the folder dev-tools
 _FILLERS = frozenset(
     {"of", "set", "split", "data", "dataset", "shard", "shards", "part", "chunk", "tar", "tgz", "parquet", "parq", "pq"}
     | {"json", "jsonl", "ndjson", "gz", "zst", "zstd", "xz", "bz", "snappy"}
@@ -163,13 +163,14 @@ def _below_shared_split(path: tuple[Words, ...], shared_folders: Set[Words]) -> 
 def _split_of_path(names: Sequence[Words], everywhere: Set[str], usual: Set[str], has_train: bool) -> str | None:
     """A name that is only a split counts before one with other words, and among those a held-out one before train."""
     bare, worded = [], []
-    for name in names:
+    for depth, name in enumerate(names, 1):
         splits = [_SPLIT_OF_WORD[word] for word in name if word in _SPLIT_OF_WORD and word not in everywhere]
         if not splits:
             continue
         split = TRAIN if TRAIN in splits else splits[0]
         other_words = {word for word in name if word not in _SPLIT_OF_WORD}
-        is_everyday = split in _EVERYDAY_WORDS
+        is_file_beside_train = has_train and depth == len(names)
+        is_everyday = split in _EVERYDAY_WORDS and not is_file_beside_train
         if not other_words:
             bare.append(split)
         elif (has_train and not is_everyday) or (other_words <= usual and (has_train or not is_everyday)):
