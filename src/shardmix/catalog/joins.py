@@ -218,7 +218,7 @@ def _partners_in_pair(catalog: Catalog, other: Catalog, pairs: Ints, storage: St
     kept = None if has_local_parquet else _KeptPartners.of(catalog, other, pairs, shard)
     if not (found := kept and kept.load(storage)):
         return _match_pair(catalog, other, pairs, storage, shard)[1]
-    rows = ranges(*(np.array(own, np.int64) for own in found))
+    rows = ranges(*(np.array(column, np.int64) for column in found))
     return np.where(rows < 0, -1, rows + other.starts[pairs[shard]])
 
 
@@ -291,8 +291,8 @@ def _match_all(
     (partners, of_shards), title = _no_partners(catalog, other), f"Matching the keys of {other.description}"
     if pairs is not None:
         matched = each_shard(catalog, functools.partial(_partners_in_pair, catalog, other, pairs, storage), title)
-        for own, found in zip(of_shards, matched, strict=True):
-            own[:] = found
+        for of_shard, found in zip(of_shards, matched, strict=True):
+            of_shard[:] = found
     if (partners >= 0).all():
         return partners
 
@@ -304,15 +304,14 @@ def _match_all(
         return partners
 
     def look_up(shard: int) -> None:
-        own = of_shards[shard]
-        if not (unmatched := np.flatnonzero(own < 0)).size:
+        if not (unmatched := np.flatnonzero(of_shards[shard] < 0)).size:
             return
         places = table.find(_hashes(catalog, shard, storage)[unmatched])
         found, places = unmatched[places >= 0], places[places >= 0]
         for number in np.flatnonzero(table.repeats(places)).tolist():
             shards = other.locate(table.numbers[places[number] : places[number] + 2])[0].tolist()
             raise _ambiguous(other, values.keys_of(catalog, shard, storage)[found[number]], sorted(set(shards)))
-        own[found] = table.numbers[places]
+        of_shards[shard][found] = table.numbers[places]
 
     list(each_shard(catalog, look_up, title))
     return partners
@@ -341,9 +340,9 @@ def _hashes(catalog: Catalog, shard: int, storage: Storage) -> Hashes:
 
     if not catalog.rows["count"][shard]:
         return hashed([])
-    return values.measured(catalog, shard, storage, [values.Measure((values.KEY,), lambda own: own.mapped(hashed))])[0][
-        0
-    ]
+    measure = values.Measure((values.KEY,), lambda keys: keys.mapped(hashed))
+    [hashes], _ = values.measured(catalog, shard, storage, [measure])
+    return hashes
 
 
 def _ambiguous(other: Catalog, key: str, shards: list[int]) -> DataError:

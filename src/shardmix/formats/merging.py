@@ -12,9 +12,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Set
 from typing import NamedTuple
 
+from shardmix.formats.suffixes import PACKED
+
 MERGED = "samples that look merged by dots in their files' names"  # the note of a `Summary`
 
-_PACKED = (".gz", ".zst", ".xz", ".bz2")
 _NUMBER = re.compile(r"\d+")
 _LONG_SERIES = 16  # parts
 _PARTS_FOR_EACH_SAMPLE = 8  # a long series with this many is taken for a class and its pictures, and not for a clip
@@ -31,7 +32,7 @@ def parts_of(fields: Iterable[str]) -> dict[str, set[str]]:
     """Return the extensions that each part has. Fields such as ``jpg`` and ``json.gz`` have the empty part."""
     parts = defaultdict(set)
     for field in fields:
-        unpacked = field.rpartition(".")[0] if field.endswith(_PACKED) else field
+        unpacked = field.rpartition(".")[0] if field.endswith(PACKED) else field
         part, _, extension = unpacked.rpartition(".")
         parts[part].add(extension)
     return dict(parts)
