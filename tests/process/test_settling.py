@@ -274,6 +274,12 @@ def test_a_late_file_of_another_rate_is_resampled_to_the_settled_one(tmp_path):
     assert next(iter(mix))["wav"].shape == (LATE + 1, 800)
 
 
+def test_a_column_of_sound_may_start_with_nulls(tmp_path):
+    pq.write_table(pa.table({"audio": [None] * LATE + [second_of_sound(800)["wav"]]}), tmp_path / "a.parquet")
+    mix = shardmix.Mixer({"d": tmp_path / "a.parquet"}, decode={"audio": "audio"}, shuffle=False)
+    assert list(mix.samples())[-1]["audio"].shape == (800,)
+
+
 def test_first_samples_of_several_rates_are_refused(tmp_path):
     samples = list(map(second_of_sound, [800, 1600, 1600]))
     with pytest.raises(shardmix.ConfigError, match="sample rates 800, 1600") as refusal:

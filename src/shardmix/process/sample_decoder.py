@@ -1,5 +1,6 @@
 """Decodes one sample by the settings of its subset. Batches, settling and `shardmix check` all go through here."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from shardmix.process.looks import Look
 from shardmix.read.fields import Column
 from shardmix.util.text import describe_error, printable
 
+_UNLISTED = math.inf
 _JPEG_START = b"\xff\xd8"
 _IN_LISTS_OF_FILES = (Picture, WaitingArray, list, bytes, type(None))
 _SOUNDS = ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac")
@@ -35,6 +37,7 @@ class FieldDecoder(NamedTuple):
     settled: SettledField | None
     watch: Watch
     may_hold_arrays: bool  # that have no kind
+    rank: tuple[float, int, str]  # among its sample's pictures
 
 
 class OpenSample(NamedTuple):
@@ -141,8 +144,9 @@ class SampleDecoder:
             raise _doubt_of_extension(column)
         settings = self._settings
         context = DecodeContext(kind, settings.limits, settings.exact_resize, bool(settings.pad), self._flips)
+        may_hold_arrays = given.name in ("auto", "function")
         self._decoders[column] = FieldDecoder(
-            decoder, context, given, settled, watch, may_hold_arrays=given.name in ("auto", "function")
+            decoder, context, given, settled, watch, may_hold_arrays, self._rank(column)
         )
         return self._decoders[column]
 
@@ -151,16 +155,13 @@ class SampleDecoder:
 
         Maps come last unless all pictures are listed, so that giving a mask its kind does not make it the first.
         """
+        are_all_listed = all(self._decoders[field.column].rank[0] < _UNLISTED for field in pictures)
+        pictures.sort(key=lambda field: (not are_all_listed and field.is_map, self._decoders[field.column].rank))
+
+    def _rank(self, column: Column) -> tuple[float, int, str]:
         listed = self._fields or list(self.kinds)
-        columns = {field.column for field in pictures}
-        names = {column: column.name if self._fields else name_in(self.kinds, column) for column in columns}
-        places = {column: listed.index(name) for column, name in names.items() if name in listed}
-
-        def rank(field: FieldPicture) -> tuple[bool, int, int, str, tuple[int, ...]]:
-            column, comes_last = field.column, field.is_map and len(places) < len(columns)
-            return comes_last, places.get(column, len(listed)), column.field.count("."), column.name, field.place
-
-        pictures.sort(key=rank)
+        name = column.name if self._fields else name_in(self.kinds, column)
+        return listed.index(name) if name in listed else _UNLISTED, column.field.count("."), column.name
 
     def _check_image(self, field: FieldPicture, sample: OpenSample) -> None:
         """Refuse an image under `auto` that is unlike those by which its field's kind was settled."""

@@ -22,6 +22,7 @@ FIRST_SHARDS = 4  # are read at most, where they are tiny or damaged
 KEPT_GLANCES = 8
 _MOST_SAMPLES, _ENOUGH_SAMPLES = 16, 4
 _ENOUGH_BYTES, _MOST_BYTES = 2**21, 2**25
+_MOST_EMPTY = 256  # samples with none of the wanted fields, which are not counted
 _MOST_PASSED, _MOST_PASSED_BYTES = 4096, 2**23  # of the samples that are read on the way to the selected ones
 
 
@@ -119,11 +120,14 @@ class FirstSamples:
         """
         selected: list[StoredSample] = []
         others: list[StoredSample] = []
-        size = passed_size = 0
+        size = passed_size = empty = 0
         for shard in self.shards:
             samples = self._samples_of(shard, wanted)
             with contextlib.suppress(DataError), errors_at(shard.description), contextlib.closing(samples):
                 for sample in itertools.islice(samples, _MOST_PASSED):
+                    if not sample.values and empty < _MOST_EMPTY:  # as in a column that few rows fill
+                        empty += 1
+                        continue
                     sample_size = _bytes_in(list(sample.values.values()))
                     if sample.is_selected:
                         selected.append(sample)
