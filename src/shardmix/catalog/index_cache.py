@@ -38,7 +38,7 @@ def load_or_make(
     path: str,
     load: Callable[[], T | None],
     make: Callable[[], bytes],
-    unpack: Callable[[bytes], T | None] | None = None,
+    unpack: Callable[[bytes], T | None],
     wait: bool = True,
 ) -> T | None:
     """Load a cache entry, or make it under a lock so that processes which start together do the work once.
@@ -64,7 +64,7 @@ def load_or_make(
         except OSError as error:
             _warn_of_unwritable_cache(error)
         found = load()
-    return unpack(data) if found is None and unpack else found
+    return unpack(data) if found is None else found
 
 
 def _warn_of_unwritable_cache(error: OSError) -> None:
