@@ -13,13 +13,12 @@ import numpy as np
 from shardmix.catalog import shared_index, value_files, values
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.lengths import Lengths
+from shardmix.catalog.shard_start import read_start
 from shardmix.catalog.value_paths import split_path
 from shardmix.errors import DataError, errors_at
-from shardmix.formats.base import ColumnFormat, OffsetFormat
 from shardmix.storage.storage import Storage, digest
 
 _MEASURED_AGAIN = 16  # samples
-_PIECE_BYTES = 2**16
 
 
 def trusted_lengths(catalog: Catalog, lengths: Lengths, storage: Storage) -> Lengths:
@@ -84,19 +83,13 @@ class _FirstShard:
         return self._measured_again
 
     def _first_sources(self) -> list[Any]:
-        catalog, shard_format, url = self._catalog, self._catalog.format, self._catalog.url(self._shard)
-        with contextlib.suppress(DataError):  # gathering or reading reports it
-            if isinstance(shard_format, ColumnFormat):
-                shard = shard_format.open(self._storage, url, catalog.summary(self._shard))
-                named = {name for choice in self.path.reads for name in split_path(choice, shard.fields)[:1]}
-                fields = [field for field in shard.fields if field in named]
-                rows = next(iter(shard.read(range(1), fields, _MEASURED_AGAIN)), None) if fields else None
-                return [] if rows is None else self.path.sources_in(rows, fields)[:_MEASURED_AGAIN]
-            if isinstance(shard_format, OffsetFormat) and not shard_format.has_rows:
-                samples = shard_format.scan(self._storage, url, piece=_PIECE_BYTES)
-            else:
-                samples = shard_format.glance(self._storage, url)
-            with contextlib.closing(samples):
-                first = itertools.islice(samples, _MEASURED_AGAIN)
-                return [self.path.source_in(fields, shard_format.has_rows) for _, fields in first]
+        shard_format, url = self._catalog.format, self._catalog.url(self._shard)
+        samples = read_start(shard_format, self._storage, url, self._needed_columns)
+        with contextlib.suppress(DataError), contextlib.closing(samples):  # gathering or reading reports it
+            first = itertools.islice(samples, _MEASURED_AGAIN)
+            return [self.path.source_in(fields, shard_format.has_rows) for _, (_, fields) in first]
         return []
+
+    def _needed_columns(self, stored: tuple[str, ...]) -> list[str]:
+        named = {name for choice in self.path.reads for name in split_path(choice, stored)[:1]}
+        return [column for column in stored if column in named]

@@ -25,7 +25,7 @@ from shardmix.util.arrays import Floats, objects, places_by_value
 from shardmix.util.caches import SharedCache
 from shardmix.util.extras import missing_extra
 from shardmix.util.npy import is_npy, read_header
-from shardmix.util.sounds import packet_seconds, sound_seconds
+from shardmix.util.sound.files import packet_seconds, sound_seconds
 from shardmix.util.text import describe_error, printable
 
 RAW = "raw"  # the edition of the lengths that `raw_lengths` asks for
