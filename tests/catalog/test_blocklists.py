@@ -87,6 +87,26 @@ def test_a_blocklist_in_a_file(shard, tmp_path, monkeypatch, hashed):
         blocked(shard, "__key__", {"not_in_file": tmp_path / "bad.txt"})
 
 
+@pytest.mark.parametrize("setting", ["not_in", "not_in_file"])
+def test_one_blocklist_serves_subsets_that_have_none_of_its_samples(shard, tmp_path, setting):
+    (tmp_path / "b.tar").write_bytes(tar_bytes([("other.json", b"{}")]))
+    (tmp_path / "bad.txt").write_text("096\n")
+    where = {"__key__": {setting: ["096"] if setting == "not_in" else tmp_path / "bad.txt"}}
+    clean = shardmix.Subset(tmp_path / "b.tar", where=where)
+    mix = shardmix.Mixer({"a": shardmix.Subset(shard, where=where), "b": clean}, stop="once")
+    assert sorted(flat(mix)) == sorted({*KEYS, "other"} - {"096"})
+    mix.set_weights({"a": 0})
+    assert flat(mix) == ["other"]
+    with pytest.raises(shardmix.ConfigError, match=r"subset 'b'.*block nothing"):
+        shardmix.Mixer({"a": shardmix.Subset(shard, where={"__key__": {"not_in": "100"}}), "b": clean})
+
+
+def test_split_by_does_not_drop_the_samples_that_a_condition_keeps(tmp_path):
+    shards = write_file(tmp_path / "a.parquet", [{"lang": lang} for lang in ("en", "de", None)])
+    with pytest.raises(shardmix.ConfigError, match=r"split_by has no subset for them.*missing: drop"):
+        everything(shards, split_by="lang", where={"lang": {"not_in": "de", "missing": "keep"}})
+
+
 def test_a_blocklist_does_not_guess_about_samples_without_a_value(tmp_path):
     shards = write_file(tmp_path / "a.parquet", [{"url": url} for url in ("good", "bad", None)])
     with pytest.raises(shardmix.ConfigError, match=r"1 of 3 samples .* missing: keep or missing: drop to where\.url"):

@@ -1,7 +1,6 @@
 """What `where` and `split_by` make of a sample's values."""
 
 import functools
-import itertools
 import json
 import re
 import threading
@@ -65,7 +64,7 @@ class Matcher:
     def __init__(self, path: str, condition: Condition, lists: list[ValueList], is_key: bool) -> None:
         self.lists, self._is_key = lists, is_key
         self._may_be_ids = bool(_NAME_OF_IDS.search(path))
-        self._first_labels: list[str] = []  # of the first samples that have a value
+        self._example: str | None = None  # the label of the first sample that has one
         self._first_labels_differ = False
         limits = (condition.min, condition.max, condition.above, condition.below)
         comparisons = (np.greater_equal, np.less_equal, np.greater, np.less)
@@ -91,9 +90,9 @@ class Matcher:
             present = np.array([value is not None for value in distinct])
             distinct = [value for value in distinct if value is not None]
         each_spelling = spellings(distinct)
-        if distinct and not self._first_labels:
+        if distinct and self._example is None:
             self._first_labels_differ = 2 * len(set(each_spelling[0])) > samples
-            self._first_labels = each_spelling[0][:1]
+            self._example = each_spelling[0][0]
         meets = np.ones(len(distinct), bool)
         for listed in self.lists:
             meets &= np.any([listed.contains(labels) for labels in each_spelling], axis=0) != listed.excludes
@@ -102,10 +101,27 @@ class Matcher:
 
     def problems(self) -> Iterator[tuple[str, str]]:
         """Yield the setting of each list that cannot mean what it says, and why. Call it after the last sample."""
-        are_keys = self._is_key or (self._may_be_ids and self._first_labels_differ)
-        for listed, example in itertools.product(self.lists, self._first_labels):
-            if problem := listed.problem(example, are_keys):
+        if self._example is None:
+            return
+        for listed in self.lists:
+            if problem := listed.problem():
                 yield listed.setting, problem
+
+    def blocklists(self) -> Iterator[tuple[str, str | None]]:
+        """Yield the setting of each blocklist, with a refusal if it blocks nothing. Call it after the last sample.
+
+        A list of classes, such as languages, may well have none that occurs, and is then not among them.
+        """
+        if self._example is None:
+            return
+        are_keys = self._is_key or (self._may_be_ids and self._first_labels_differ)
+        for listed in self.lists:
+            if not listed.excludes:
+                continue
+            if not listed.matches_nothing:
+                yield listed.setting, None
+            elif are_keys or listed.setting == "not_in_file":
+                yield listed.setting, listed.about_blocking_nothing(self._example)
 
 
 class Splitter:

@@ -89,6 +89,18 @@ class SampleSet:
         return cls(counts[counts > 0], samples)
 
 
+class Blocklist(NamedTuple):
+    """What came of a `not_in` or a `not_in_file` in one subset."""
+
+    path: str
+    setting: str
+    refusal: str | None  # if it matches no sample there
+
+    def identity(self, settings: SubsetSettings) -> object:
+        """Return what is equal in all subsets that have this list for this value."""
+        return self.path, getattr(settings.where[self.path], self.setting)
+
+
 @dataclass(frozen=True)
 class Selection:
     """What a subset's settings and `update_indices` make of its catalog."""
@@ -97,6 +109,7 @@ class Selection:
     lacking: dict[str, int]  # samples left out for want of a value, by the value's path
     damaged: dict[int, str]  # shards whose values could be read only up to some damage
     samples: NDArray[Any] | None = None  # those of all values, one after the other
+    blocklists: tuple[Blocklist, ...] = ()
     together: dict[Any, SampleSet] = field(default_factory=dict)  # kept for `as_buckets`
 
     def as_buckets(self, catalog: Catalog, batch_size: int, drop_last: bool) -> SampleSet:
@@ -162,7 +175,8 @@ def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None
     parts = np.split(samples, starts_of(facts["sizes"])[1:-1])
     by_value = {value: SampleSet.of(own, catalog) for value, own in zip(facts["labels"], parts) if len(own)}
     _warn_of_continuous_split(name, settings, list(by_value), len(samples))
-    return Selection(by_value, facts["lacking"], dict(facts["damaged"]), samples)
+    blocklists = tuple(map(Blocklist._make, facts["blocklists"]))
+    return Selection(by_value, facts["lacking"], dict(facts["damaged"]), samples, blocklists)
 
 
 def _account_for_lacking_values(
@@ -183,7 +197,7 @@ def _account_for_lacking_values(
                 f"{problem}, so it is unclear whether they are to be blocked. Add missing: keep or missing: drop to "
                 f"where.{printable(path)}"
             )
-        if path == " and ".join(split) and not condition:
+        if path == " and ".join(split) and (not condition or condition.missing == "keep"):
             if settings.split_by == "aspect" and settings.aspect.missing == "drop":
                 continue
             if not storage.config.tolerant:

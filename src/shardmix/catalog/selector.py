@@ -124,6 +124,11 @@ class Selector:
             "damaged": damaged,
             "never found": [path for path in self._matchers if path not in found],
             "warnings": self._about_absent_keys(),
+            "blocklists": [
+                (path, setting, refusal)
+                for path, matcher in self._matchers.items()
+                for setting, refusal in matcher.blocklists()
+            ],
         }
         return facts, np.concatenate([samples[:0], *(part for parts in each for part in parts)])
 

@@ -63,11 +63,13 @@ class ValueList:
         """The listed values that no sample has had. Of a hashed list, they are not known."""
         return [] if isinstance(self._listed, KeyTable) else sorted(self._listed - self._matched)
 
-    def problem(self, example: str, are_keys: bool) -> str | None:
-        """Say why the list cannot mean what it says, once all samples have been looked up.
+    @property
+    def matches_nothing(self) -> bool:
+        """Whether it has values, and no sample has had any of them."""
+        return bool(len(self._listed)) and not self._matched
 
-        `example` is a sample's value. `are_keys` says that each value names one sample, rather than a class of them.
-        """
+    def problem(self) -> str | None:
+        """Say why the list cannot mean what it says, once all samples have been looked up."""
         unmatched = self.unmatched
         misspelt = [value for value in unmatched if value in self._near_misses]
         if misspelt and len(misspelt) >= _SUSPECT_SHARE * len(unmatched):
@@ -76,15 +78,17 @@ class ValueList:
                 f"it lists {printable(misspelt[0])!r}, which the samples spell "
                 f"{printable(self._near_misses[misspelt[0]])!r}{more}. List each value as it is stored"
             )
-        if self._matched or not len(self._listed):
-            return None
-        if len(unmatched) == 1 and _FILE_NAME.search(unmatched[0]) and not self.setting.endswith("_file"):
+        is_one_file_name = len(self._listed) == len(unmatched) == 1 and _FILE_NAME.search(unmatched[0])
+        if is_one_file_name and not self.setting.endswith("_file"):
             return f"it takes values, and no sample has this one. For the values in that file, use {self.setting}_file"
-        if self.excludes and (are_keys or self.setting == "not_in_file"):
-            such_as = f", such as {first_few(map(repr, unmatched), 2)}," if unmatched else ""
-            return (
-                f"none of its {len(self._listed):,} values{such_as} matches a sample, so it would block nothing. The "
-                f"samples have values like {printable(example)!r}. List them in that form or, if all those samples "
-                "are gone, remove the list"
-            )
         return None
+
+    def about_blocking_nothing(self, example: str) -> str:
+        """Return the refusal of a blocklist that `matches_nothing`. `example` is a sample's value."""
+        unmatched = self.unmatched
+        such_as = f", such as {first_few(map(repr, unmatched), 2)}," if unmatched else ""
+        return (
+            f"none of its {len(self._listed):,} values{such_as} matches a sample, so it would block nothing. The "
+            f"samples have values like {printable(example)!r}. List them in that form or, if all those samples are "
+            "gone, remove the list"
+        )

@@ -24,6 +24,7 @@ from shardmix.mixture.settled import SettledFields
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.shared_memory import SharedPickle, starting_a_process
+from shardmix.util.text import printable
 from shardmix.util.threads import ThreadPool, in_order
 from shardmix.util.urls import redact_url
 
@@ -103,9 +104,33 @@ class SubsetOpener:
 
         try:
             if all(name in self._catalogs for name in names):  # as in every worker, which then starts no threads
-                return list(map(open_one, names))
-            return list(in_order(open_one, names, SUBSETS_AT_ONCE, "Opening subsets" if len(names) > 1 else None))
+                opened = list(map(open_one, names))
+            else:
+                opened = list(in_order(open_one, names, SUBSETS_AT_ONCE, "Opening subsets" if len(names) > 1 else None))
         finally:
             monitor.stopped.set()  # after an error or Ctrl-C, the other subsets give up
             requests.shutdown()
             self.traffic.update(monitor.take())
+        self._refuse_idle_blocklists(opened)
+        return opened
+
+    def _refuse_idle_blocklists(self, opened: list[tuple[Catalog, Selection]]) -> None:
+        """Refuse a blocklist that matches no sample, unless it does in another subset.
+
+        One list often serves a whole mix, and a match anywhere shows that its values have the right form.
+        """
+        idle = [(catalog, listed) for catalog, selection in opened for listed in selection.blocklists if listed.refusal]
+        working = self._working_blocklists() if idle else set()
+        for catalog, listed in idle:
+            if listed.identity(self.settings.subsets[catalog.name]) not in working:
+                setting = f"where.{printable(listed.path)}.{listed.setting}"
+                raise ConfigError(f"{catalog.description}: {setting}: {listed.refusal}")
+
+    def _working_blocklists(self) -> set[object]:
+        """Those of subsets that have since lost their weight count too."""
+        working: set[object] = set()
+        for name, selections in self._selections.items():
+            for selection in selections.values():
+                matched = [listed for listed in selection.blocklists if not listed.refusal]
+                working.update(listed.identity(self.settings.subsets[name]) for listed in matched)
+        return working
