@@ -9,7 +9,18 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.changing import taken_over
 from shardmix.mixture.earlier_plan import earlier_data, earlier_plan
-from shardmix.mixture.fingerprints import Row, rows_of, saved_access, settings_of, shares_digest, short, subset_changes
+from shardmix.mixture.fingerprints import (
+    UNKNOWN,
+    Row,
+    content_digest,
+    rows_of,
+    same_shards,
+    saved_access,
+    settings_of,
+    shares_digest,
+    short,
+    subset_changes,
+)
 from shardmix.mixture.mixture import Mixture, configured_name
 from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.rescheduling import rescheduled
@@ -224,8 +235,15 @@ def _cures(mixture: Mixture, saved: SavedRun, rows: dict[str, Row]) -> str:
     try:
         earlier_data(mixture, saved, rows)
     except StateError:
-        return f"{_NAME_THE_SHARDS}. {restart}"
+        return f"{_NAME_THE_SHARDS}. {restart}" if _has_other_shards(mixture, rows) else restart
     return f"{_ADAPT}. {restart}"
+
+
+def _has_other_shards(mixture: Mixture, rows: dict[str, Row]) -> bool:
+    saved = {subset.catalog: rows[subset.name] for subset in mixture.subsets if subset.name in rows}
+    return not all(
+        same_shards(row, content_digest(catalog), catalog.names_digest or UNKNOWN) for catalog, row in saved.items()
+    )
 
 
 def _another_mix(changes: list[str], cure: str) -> StateError:
