@@ -161,6 +161,31 @@ def test_a_data_collator_gets_packed_rows_and_cannot_join_their_documents(tmp_pa
         trainer_of(model, tmp_path, data_collator=transformers.DataCollatorWithFlattening()).evaluate(mix)
 
 
+def test_the_prompts_of_tokenized_chats_get_no_loss(tmp_path, words):
+    def trained_tokens(shards, settings, **options):
+        batch = first_batch(model, mix_of(shards, len(DOCUMENTS), **settings), tmp_path, **options)
+        return sorted(batch["labels"][batch["labels"] != -100].tolist())
+
+    def without_prompt(ids):
+        return [int(place > 1) for place in range(len(ids))]
+
+    model, answers = language_model(), sorted(token for ids in DOCUMENTS for token in ids[2:])
+    words.pad_token = words.convert_ids_to_tokens(END)
+    copies_ids = transformers.DataCollatorForLanguageModeling(words, mlm=False)
+    shards = write_documents(tmp_path, completion_mask=without_prompt)
+    assert trained_tokens(shards, {"pad": True}) == answers
+    assert trained_tokens(shards, {"pack": 24}, data_collator=copies_ids) == answers
+    with pytest.raises(shardmix.ConfigError, match="completion_mask, which the data_collator does not get"):
+        trained_tokens(shards, {}, data_collator=copies_ids)
+
+    shards = write_documents(tmp_path, labels=list, assistant_masks=without_prompt)
+    assert trained_tokens(shards, {"pad": True}) == answers
+    assert trained_tokens(shards, {}, data_collator=transformers.DataCollatorForSeq2Seq(words)) == answers
+
+    with pytest.raises(shardmix.DataError, match=r"loss_mask beside it has 1 entries.*leave loss_mask out"):
+        trained_tokens(write_documents(tmp_path, loss_mask=lambda ids: [1]), {"pad": True})
+
+
 @pytest.mark.parametrize(
     "settings", [{"pad": True}, {"collate": shardmix.collate}, {"pack": {"length": 24, "by": "n"}}]
 )

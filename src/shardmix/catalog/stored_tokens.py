@@ -15,6 +15,7 @@ from shardmix.util.arrays import Bools, Ints
 from shardmix.util.npy import is_npy
 
 _LONGEST_CLASS = 1000  # bytes
+_IGNORE = "set pack: {{ignore: [{name}]}}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,21 +105,27 @@ def stored_ids(value: Any) -> Any:
     return DataError(f"it is no list of token ids, which are all integers{hint}")
 
 
-def with_stored_labels(ids: Any, beside: Mapping[str, Any], keeps_padding: bool) -> LabelledIds | DataError:
+def with_stored_labels(
+    ids: Any, beside: Mapping[str, Any], keeps_padding: bool, cure: str = _IGNORE
+) -> LabelledIds | DataError:
     """Apply the labels and masks that are stored beside some ids.
 
     The tokens that attention_mask masks are left out. With `keeps_padding` they stay, and are not trained on.
+    `cure` tells in an error how to do without the field `name`.
     """
     ids, arrays = np.asarray(ids), {name: _as_array(value) for name, value in beside.items()}
     for name in (POSITION_IDS, SEQ_LENGTHS):
         if name in arrays and _shows_several_documents(name, arrays.pop(name)):
             return DataError(
                 f"the {name} beside it show that it is packed already, and in one piece its documents would see each "
-                f"other. Leave out pack, or store each document alone. To take it for one document, {_ignore(name)}"
+                f"other. Leave out pack, or store each document alone. To take it for one document, "
+                + cure.format(name=name)
             )
     for name, array in arrays.items():
         if problem := _problem_of(name, array, len(ids)):
-            return DataError(f"the {name} beside it {problem}. If it is not about these tokens, {_ignore(name)}")
+            return DataError(
+                f"the {name} beside it {problem}. If it is not about these tokens, {cure.format(name=name)}"
+            )
     labels = arrays.pop(LABELS, ids).astype(np.int64)
     for mask in arrays.values():
         labels[mask == 0] = IGNORED_LABEL
@@ -161,11 +168,7 @@ def with_labels_of_text(ids: list[int], beside: Mapping[str, Any]) -> LabelledId
             raise ConfigError(
                 f"the {name} beside the text keeps tokens from the loss, but nothing shows that it was made for the "
                 "ids of pack.tokenizer. To pack the stored input_ids with it, leave out pack.tokenizer. To train on "
-                f"all of the text, {_ignore(name)}"
+                f"all of the text, {_IGNORE.format(name=name)}"
             )
     document = LabelledIds(covered, labels.astype(np.int64))
     return document.followed_by(ids[-1:]) if len(covered) < len(ids) else document
-
-
-def _ignore(name: str) -> str:
-    return f"set pack: {{ignore: [{name}]}}"

@@ -12,9 +12,9 @@ from shardmix.config.values import Count, Positive, Word, import_function
 IGNORED_LABEL = -100  # losses leave it out
 LABELS, ATTENTION_MASK = "labels", "attention_mask"
 # These have a 0 for each token that is not trained on. The first two are TRL's, and the others are as common.
-_LOSS_MASKS = ("assistant_masks", "completion_mask", "assistant_mask", "loss_mask", "label_mask", "labels_mask")
+LOSS_MASKS = ("assistant_masks", "completion_mask", "assistant_mask", "loss_mask", "label_mask", "labels_mask")
 POSITION_IDS, SEQ_LENGTHS = "position_ids", "seq_lengths"  # show that a sample is itself a packed row
-BESIDE_TOKENS = (LABELS, ATTENTION_MASK, *_LOSS_MASKS, POSITION_IDS, SEQ_LENGTHS)
+BESIDE_TOKENS = (LABELS, ATTENTION_MASK, *LOSS_MASKS, POSITION_IDS, SEQ_LENGTHS)
 TooLong = Annotated[Literal["error", "split", "truncate", "drop"], Word]
 
 

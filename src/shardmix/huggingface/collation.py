@@ -7,17 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardmix.config.lengths import IGNORED_LABEL
+from shardmix.catalog.stored_tokens import with_stored_labels
+from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL
 from shardmix.errors import ConfigError, DataError
 from shardmix.huggingface.layouts import is_per_token
 from shardmix.mixture.mixture import Mixture
 from shardmix.process.collate import Sample, collate
+from shardmix.process.decoding import describe_sample
 from shardmix.process.padding import pad
 
 Collator = Callable[[list[Any]], Any]
 
 _TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "token_type_ids", "decoder_input_ids")
 _MASKED_FIELDS = ("input_ids", "inputs_embeds", "input_values", "input_features")  # attention_mask is for the first
+_LEAVE_OUT = "leave {name} out of the mix's fields"
 _STILLS = {"pixel_values": 3}  # its first axis has channels, which are no length
 
 
@@ -27,6 +30,7 @@ class Recipient:
 
     wanted: set[str] | None  # the fields that the model gets, or None for all
     takes_attention_mask: bool
+    loss_masks: tuple[str, ...]  # those that go into the labels, since the model predicts tokens and does not name them
     label_names: list[str]
     pad_token_id: int | None
     data_collator: Collator | None  # the user's
@@ -89,7 +93,7 @@ class Collation:
     def _from_samples(self, samples: list[Sample]) -> dict[str, Any]:
         collator = self._recipient.data_collator or self._recipient.default_collator
         if collator and not (self._pads or self._collate):
-            return _as_dict(collator([self._picked(sample) for sample in samples]), "the data_collator")
+            return self._by_collator(collator, samples)
         if self._collate:
             if self._pads:
                 pad(samples, self._fills, _STILLS, self._length_fields.get(samples[0].get("__subset__", "")))
@@ -100,9 +104,38 @@ class Collation:
             self._mask_padding(batch)
         return self._picked(batch)
 
+    def _by_collator(self, collator: Collator, samples: list[Sample]) -> dict[str, Any]:
+        """A collator gets only the model's arguments, so one that makes the labels cannot heed a loss mask."""
+        if self._recipient.wanted is None:
+            return _as_dict(collator([self._picked(sample) for sample in samples]), "the data_collator")
+        for sample in samples:
+            masks = self._loss_masks_in(sample)
+            if masks and sample.get("labels") is None:
+                raise ConfigError(
+                    f"the samples have {masks[0]}, which the data_collator does not get, so the tokens that it masks "
+                    "would be trained on. Leave out the data_collator and set pad: true on the mix. For a "
+                    "data_collator that reads the mask, set remove_unused_columns=False"
+                )
+        picked = [self._picked(self._with_masked_labels(sample)) for sample in samples]
+        return _as_dict(collator(picked), "the data_collator")
+
+    def _loss_masks_in(self, sample: Sample) -> list[str]:
+        return [name for name in self._recipient.loss_masks if sample.get(name) is not None]
+
+    def _with_masked_labels(self, sample: Sample) -> Sample:
+        """Put a sample's loss masks into its labels, or into a copy of its ids, as `pack` does."""
+        masks = self._loss_masks_in(sample)
+        if not masks or sample.get("input_ids") is None:
+            return sample
+        beside = {name: sample[name] for name in ("labels", ATTENTION_MASK, *masks) if sample.get(name) is not None}
+        document = with_stored_labels(sample["input_ids"], beside, keeps_padding=True, cure=_LEAVE_OUT)
+        if isinstance(document, DataError):
+            raise DataError(f"{describe_sample(sample)}, input_ids: {document}")
+        return sample | {"labels": document.labels.tolist()}
+
     def _by_default(self, samples: list[Sample]) -> dict[str, Any]:
         """Collate with the names and types that transformers' default collator gives, and pad if the mix does."""
-        picked = [_with_labels(self._picked(sample)) for sample in samples]
+        picked = [_with_labels(self._picked(self._with_masked_labels(sample))) for sample in samples]
         for name in dict.fromkeys(name for sample in picked for name in sample):
             arrays = _as_arrays(name, [sample.get(name) for sample in picked])
             if arrays is None:
@@ -155,8 +188,8 @@ class Collation:
     def _with_bounds(self, batch: dict[str, Any], packed: dict[str, Any], maker: str) -> dict[str, Any]:
         """Return what a user's function has made of packed rows, with the bounds of their documents still in force.
 
-        Collators for single documents drop the positions, and copy all ids to the labels. A document's last token would
-        then learn to predict the next document's first, and the padding.
+        Collators for single documents drop the positions, and copy all ids to the labels. The model would then learn
+        the prompts that the stored labels hide, the step from one document to the next, and the padding.
         """
         assert self._pack
         ids = batch.get("input_ids")
@@ -167,8 +200,9 @@ class Collation:
             labels = batch.get("labels")
             if isinstance(labels, torch.Tensor) and labels.shape == ids.shape:
                 is_padding = packed["sequence_ids"].view(ids.shape) < 0
-                is_copied_start = (positions == 0) & (labels == ids)  # labels that were shifted already are right
-                batch["labels"] = labels.masked_fill(is_padding | is_copied_start, IGNORED_LABEL)
+                is_hidden = packed["labels"].view(ids.shape) == IGNORED_LABEL
+                is_copied = labels == ids  # labels that were shifted already are right
+                batch["labels"] = labels.masked_fill(is_padding | (is_hidden & is_copied), IGNORED_LABEL)
             if self._pack.isolate:
                 given = batch.setdefault("position_ids", positions)
                 keeps_places = isinstance(given, torch.Tensor) and torch.equal(given, positions)

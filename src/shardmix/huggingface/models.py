@@ -28,6 +28,12 @@ def text_config(model: Any) -> Any:
     return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else None
 
 
+def is_causal(model: Any) -> bool:
+    """Return whether a model of transformers predicts the next of its own input_ids."""
+    model = base_model(model)
+    return hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
+
+
 def token_embedding(model: Any) -> Any:
     """Return the module that looks up a model's token ids, or None if it has none."""
     model = base_model(model)

@@ -12,13 +12,14 @@ from accelerate.utils import recursively_apply
 from torch.nn.parallel import DistributedDataParallel
 from transformers.trainer_utils import get_last_checkpoint
 
+from shardmix.config.lengths import LOSS_MASKS
 from shardmix.errors import ConfigError, StateError
 from shardmix.huggingface.batches import Batches, Inputs
 from shardmix.huggingface.collation import Collation, Recipient
 from shardmix.huggingface.evaluation import Evaluation
 from shardmix.huggingface.isolation import TO_ACCEPT, isolated, layout_for
 from shardmix.huggingface.layouts import is_per_token
-from shardmix.huggingface.models import Arguments, text_config, token_embedding
+from shardmix.huggingface.models import Arguments, is_causal, text_config, token_embedding
 from shardmix.huggingface.parallelism import Parallelism
 from shardmix.huggingface.targets import Targets
 from shardmix.torch.loader import Loader
@@ -123,6 +124,7 @@ class Trainer(transformers.Trainer):
         return Recipient(
             wanted={*named, "label", "label_ids", *self.label_names} if self.args.remove_unused_columns else None,
             takes_attention_mask="attention_mask" in named,
+            loss_masks=tuple(mask for mask in LOSS_MASKS if mask not in named) if is_causal(self.model) else (),
             label_names=list(self.label_names),
             pad_token_id=self._pad_token_id(),
             data_collator=None if is_plain or is_for_processor else collator,
