@@ -134,3 +134,11 @@ def test_rows_without_keys_are_refused_where_their_partners_are_unclear(tmp_path
         everything(shards, join={"s": write_file(tmp_path / "scores/0.jsonl", [{"b": 1}] * 2)})
     with pytest.raises(shardmix.ConfigError, match=r"it has 2 rows, but .* has 1, .* Set key"):
         everything(shards[0], join={"s": {"shards": write_file(tmp_path / "0.jsonl", [{"b": 1}]), "missing": "drop"}})
+
+
+def test_the_null_of_duckdb_does_not_turn_numbers_into_texts():
+    partitions = Partitions.of(["/t/year=2024/tag=a/0.parquet", "/t/year=NULL/tag=NULL/0.parquet"])
+    assert [partitions.of_shard(shard) for shard in (0, 1)] == [
+        {"year": 2024, "tag": "a"},
+        {"year": None, "tag": "NULL"},
+    ]

@@ -17,6 +17,7 @@ Path: TypeAlias = tuple[str, ...]  # an address's folders from the top, and then
 
 _PARTITION = re.compile(r"([^=]+)=([^=]*)")  # writers escape any further equals sign
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+_NULL_OF_DUCKDB = "NULL"  # as it wrote a null up to version 1.4. Among texts it may be a text, and stays one
 _TRUTH = {"true": True, "false": False, "True": True, "False": False}
 
 
@@ -76,10 +77,10 @@ def _partition_texts(folders: Path) -> dict[str, str | None]:
 
 def _typed(texts: list[str | None]) -> list[Any]:
     """Give a column the first type that holds all its values as they are written. So ``007`` stays text."""
-    converters: tuple[Callable[[str], Any], ...] = (_integer, _real, _TRUTH.__getitem__)
+    converters: tuple[Callable[[Any], Any], ...] = (_integer, _real, _TRUTH.__getitem__)
     for convert in converters:
         try:
-            return [None if text is None else convert(text) for text in texts]
+            return [None if text in (None, _NULL_OF_DUCKDB) else convert(text) for text in texts]
         except (ValueError, KeyError):
             continue
     return texts
