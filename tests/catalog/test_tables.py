@@ -87,7 +87,7 @@ def test_a_spark_stream_gives_its_committed_files(place, ending):  # noqa: F811
         found(root)
     place(batch("9.compact", first))
     assert found(root) == found(root, f"/*/*.{ending}") == f"{first} {second}"
-    with pytest.raises(shardmix.ConfigError, match="lists none of these files"):
+    with pytest.raises(shardmix.ConfigError, match="lacks 1 of these 1 files"):
         found(root, "/day=3")
     assert found(root, f"/{failed}", format="json" if ending == "json" else None) == failed
 

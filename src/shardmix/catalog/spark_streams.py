@@ -33,8 +33,11 @@ def committed(storage: Storage, cache: SharedCache[Table | None], shards: list[s
         stream = streams[root]
         if stream and urls.name_of(url) not in stream.files:
             failed.add(url)
-    if shards and len(failed) == len(shards):
-        raise ConfigError(f"{redact_url(roots[0])}/{_LOG} lists none of these files as committed. {_CURE}")
+    if 2 * len(failed) > len(shards):
+        raise ConfigError(
+            f"{redact_url(root_of[min(failed)])}/{_LOG} lacks {len(failed):,} of these {len(shards):,} files. Either "
+            f"their tasks failed, or the log was begun anew. {_CURE}"
+        )
     return [url for url in shards if url not in failed]
 
 
