@@ -1,5 +1,10 @@
-"""Run by test_trainer_ranks.py on several ranks. Each checks its results against the documents taken one by one."""
+"""Run by test_trainer_ranks.py. Each of two ranks checks its results against the documents taken one by one.
 
+The ranks are forked, since imports take most of the time and torchrun would repeat them in each.
+"""
+
+import gc
+import os
 import sys
 from pathlib import Path
 
@@ -84,11 +89,17 @@ def a_wrong_rank_is_refused_on_all():
         trainer_of(language_model(), folder).evaluate(mix_of(shards, pack=24, rank=0, world_size=2))
 
 
-dist.init_process_group("gloo")
-padding_is_not_among_the_loss_tokens()
-padding_does_not_dilute_the_losses_of_batches()
-a_wrong_rank_is_refused_on_all()
-a_sharded_model_is_probed()
-a_tensor_parallel_group_is_one_rank()
-dist.barrier()
-dist.destroy_process_group()
+def run_rank(rank):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    padding_is_not_among_the_loss_tokens()
+    padding_does_not_dilute_the_losses_of_batches()
+    a_wrong_rank_is_refused_on_all()
+    a_sharded_model_is_probed()
+    a_tensor_parallel_group_is_one_rank()
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+gc.freeze()  # the Trainer collects garbage in each run
+torch.multiprocessing.start_processes(run_rank, nprocs=2, start_method="fork")

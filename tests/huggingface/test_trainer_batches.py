@@ -2,6 +2,8 @@
 
 # ruff: noqa: E402
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -24,6 +26,14 @@ from tests.support.language_models import (
 )
 from tests.support.rows import write_file
 from tests.support.tokens import END, tokenizer
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """The Trainer collects garbage in each run, which would go through all that the imports have made."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

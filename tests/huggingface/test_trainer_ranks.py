@@ -1,7 +1,7 @@
 """A language model in the Trainer on two ranks: replicated, sharded and tensor-parallel."""
 
 from tests.support.data import ROOT
-from tests.support.torchrun import torchrun
+from tests.support.torchrun import run_job
 
 
 def test_losses_and_updates_are_those_of_one_process(tmp_path):
@@ -9,4 +9,4 @@ def test_losses_and_updates_are_those_of_one_process(tmp_path):
 
     language_model().save_pretrained(tmp_path / "model")
     shards = write_documents(tmp_path, labels=list)
-    torchrun(2, ROOT / "tests/huggingface/language_job.py", tmp_path, shards, env={"HF_HUB_OFFLINE": "1"})
+    run_job(ROOT / "tests/huggingface/language_job.py", tmp_path, shards, env={"HF_HUB_OFFLINE": "1"})

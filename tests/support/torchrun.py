@@ -19,14 +19,19 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(nproc, *args, check=True, timeout=200, env=None, **subprocess_options):
-    """Runs a script and its arguments on `nproc` ranks, and returns a CompletedProcess with the output as text.
+def torchrun(nproc, *args, **options):
+    """Runs a script and its arguments on `nproc` ranks. The options and the result are those of `run_job`."""
+    launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={nproc}"]
+    launcher += [f"--master-addr={LOOPBACK}", f"--local-addr={LOOPBACK}", f"--master-port={free_port()}"]
+    return run_job(*launcher, *args, **options)
+
+
+def run_job(*args, check=True, timeout=200, env=None, **subprocess_options):
+    """Runs Python with arguments that start some ranks, and returns a CompletedProcess with the output as text.
 
     `env` adds to the environment. The script can import from `tests`. A job that hangs is killed with all its children.
     """
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={nproc}"]
-    command += [f"--master-addr={LOOPBACK}", f"--local-addr={LOOPBACK}", f"--master-port={free_port()}"]
-    command += map(str, args)
+    command = [sys.executable, *map(str, args)]
     variables = {
         **os.environ,
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
