@@ -46,8 +46,9 @@ def test_a_released_state_goes_on_or_names_the_setting_that_lets_it(name, shards
     if name == "plain":
         assert going_on() == RELEASED[name][expected]
         return
-    with pytest.raises(shardmix.StateError, match="set raw_lengths: true"):
+    with pytest.raises(shardmix.StateError, match="set raw_lengths: true") as refusal:
         going_on()
+    assert "_temporary" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("name", ROWS)

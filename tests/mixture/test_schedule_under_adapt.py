@@ -52,6 +52,16 @@ def test_a_moved_schedule_survives_resumes_and_further_changes(job):
     assert steps(second, 30) == "w" * 30
 
 
+def test_a_damaged_place_of_a_moved_stage_is_refused(job):
+    first = job(4)
+    first.skip(10)
+    state = job(2, after=first).state_dict()
+    era = json.loads(state["era"])
+    era["edits"]["moved_stages"][0][2] = 10**30
+    with pytest.raises(shardmix.StateError, match="the state is damaged"):
+        job(2).load_state_dict(state | {"era": json.dumps(era)}, adapt=True)
+
+
 def test_later_epochs_of_a_number_of_steps_keep_their_stages(job):
     first = job(4, stop={"steps": 8})
     first.skip(4)

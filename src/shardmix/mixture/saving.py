@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from shardmix.config.model import Model, checked
 from shardmix.config.values import Count, Size, Weight, Whole
@@ -28,11 +28,18 @@ from shardmix.util.text import printable
 FORMAT = "shardmix-state"
 VERSION = 2
 _LARGEST_BATCH = 2**20  # as in the settings
-_Batch = Annotated[int, Field(gt=-(2**51), lt=2**51)]
+_MOST_BATCHES = 2**51
+_Batch = Annotated[int, Field(gt=-_MOST_BATCHES, lt=_MOST_BATCHES)]
 _Number = Annotated[int, Field(ge=0, lt=2**40)]
 _Positive = Annotated[int, Field(ge=1, lt=2**40)]
 # All but the position is kept, with what it was made from, since a state may be asked for at every step.
 _kept: "weakref.WeakKeyDictionary[Mixture, tuple[object, dict[str, str], dict[str, Any]]]" = weakref.WeakKeyDictionary()
+
+
+def _within_a_run(stage: MovedStage) -> MovedStage:
+    if stage.ramp < 0 or max(abs(stage.step), stage.ramp) >= _MOST_BATCHES:
+        raise ValueError("no run has a stage with this step and ramp")
+    return stage
 
 
 class SavedOverrides(Model):
@@ -42,7 +49,7 @@ class SavedOverrides(Model):
     value_weights: dict[str, Weight] = {}  # all others
     bounds: tuple[Size, Size] | None = None
     paused: list[str] = []
-    moved_stages: tuple[MovedStage, ...] = ()
+    moved_stages: tuple[Annotated[MovedStage, AfterValidator(_within_a_run)], ...] = ()
 
 
 # A `Part`: its shards, key, window, block, access, the lengths between its edges, and the three columns of `left`.
