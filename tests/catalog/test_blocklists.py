@@ -101,6 +101,12 @@ def test_one_blocklist_serves_subsets_that_have_none_of_its_samples(shard, tmp_p
         shardmix.Mixer({"a": shardmix.Subset(shard, where={"__key__": {"not_in": "100"}}), "b": clean})
 
 
+def test_all_shards_decide_whether_a_value_is_an_id_or_a_class(tmp_path):
+    write_file(tmp_path / "a.parquet", [{"source_id": 1}])
+    write_file(tmp_path / "b.parquet", [{"source_id": 2}] * 9)
+    assert len(everything(tmp_path / "*.parquet", where={"source_id": {"not_in": [3]}})) == 10
+
+
 def test_split_by_does_not_drop_the_samples_that_a_condition_keeps(tmp_path):
     shards = write_file(tmp_path / "a.parquet", [{"lang": lang} for lang in ("en", "de", None)])
     with pytest.raises(shardmix.ConfigError, match=r"split_by has no subset for them.*missing: drop"):

@@ -63,9 +63,9 @@ class Matcher:
 
     def __init__(self, path: str, condition: Condition, lists: list[ValueList], is_key: bool) -> None:
         self.lists, self._is_key = lists, is_key
-        self._may_be_ids = bool(_NAME_OF_IDS.search(path))
+        self._may_be_ids = not is_key and bool(_NAME_OF_IDS.search(path))
         self._example: str | None = None  # the label of the first sample that has one
-        self._first_labels_differ = False
+        self._variety: list[tuple[int, int]] = []  # each shard's numbers of labels and of samples, for possible ids
         limits = (condition.min, condition.max, condition.above, condition.below)
         comparisons = (np.greater_equal, np.less_equal, np.greater, np.less)
         self._bounds = [(compare, limit) for compare, limit in zip(comparisons, limits) if limit is not None]
@@ -91,12 +91,13 @@ class Matcher:
             distinct = [value for value in distinct if value is not None]
         each_spelling = spellings(distinct)
         if distinct and self._example is None:
-            self._first_labels_differ = 2 * len(set(each_spelling[0])) > samples
             self._example = each_spelling[0][0]
         meets = np.ones(len(distinct), bool)
         for listed in self.lists:
             meets &= np.any([listed.contains(labels) for labels in each_spelling], axis=0) != listed.excludes
         result[present] = meets
+        if self._may_be_ids and any(listed.excludes and listed.matches_nothing for listed in self.lists):
+            self._variety.append((len(set(each_spelling[0])), samples))
         return result
 
     def problems(self) -> Iterator[tuple[str, str]]:
@@ -114,7 +115,7 @@ class Matcher:
         """
         if self._example is None:
             return
-        are_keys = self._is_key or (self._may_be_ids and self._first_labels_differ)
+        are_keys = self._is_key or sum(2 * labels - samples for labels, samples in self._variety) > 0  # most differ
         for listed in self.lists:
             if not listed.excludes:
                 continue
