@@ -78,6 +78,20 @@ def test_labels_come_along_and_padding_is_left_out(kind, server, tmp_path):
         assert mix.plan()["subsets"][0]["length"] == tokens
 
 
+def test_labels_that_are_shifted_already_are_refused(tmp_path):
+    shifted = {"input_ids": [3, 4, 5, 6], "labels": [-100, 5, 6, 7]}
+    with pytest.raises(shardmix.DataError, match=r"is the next id.*ignore: \[labels\]"):
+        one_row(tmp_path, shifted)
+    assert one_row(tmp_path, shifted, ignore=["labels"])[1] == [-100, 4, 5, 6]
+    assert one_row(tmp_path, {"input_ids": [3, 4, 4, 4], "labels": [-100, 4, 4, 4]})[1] == [-100, 4, 4, 4]
+
+
+def test_a_class_name_that_has_minus_100_in_it_is_no_list_of_labels(tmp_path):
+    assert one_row(tmp_path, {"input_ids": [3, 4], "labels": "51-100 employees"})[1] == [-100, 4]
+    with pytest.raises(shardmix.DataError, match="no list of integers"):
+        one_row(tmp_path, {"input_ids": [3, 4], "labels": "[-100, 4]"})
+
+
 def test_a_substitute_brings_its_own_labels(tmp_path):
     def refuse_some(sample):
         assert "completion_mask" not in sample

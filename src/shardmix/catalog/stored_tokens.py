@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from shardmix.util.arrays import Bools, Ints
 from shardmix.util.npy import is_npy
 
 _LONGEST_CLASS = 1000  # bytes
+_SAVED_LIST = re.compile(rf"(^|[\[,\s]){IGNORED_LABEL}(,|\]|\s+-?\d|$)")  # of labels, as a text
 _IGNORE = "set pack: {{ignore: [{name}]}}"
 
 
@@ -68,7 +70,7 @@ def _is_class(name: str, value: Any) -> bool:
     if isinstance(value, list):
         return bool(value) and isinstance(value[0], str | dict)
     if isinstance(value, str):
-        return str(IGNORED_LABEL) not in value  # a list that was saved as text is an error, and no class
+        return not _SAVED_LIST.search(value)  # that is an error, and no class
     return isinstance(value, int | float | dict) or getattr(value, "ndim", None) == 0
 
 
@@ -126,6 +128,11 @@ def with_stored_labels(
             return DataError(
                 f"the {name} beside it {problem}. If it is not about these tokens, {cure.format(name=name)}"
             )
+    if LABELS in arrays and _are_shifted(arrays[LABELS], ids):
+        return DataError(
+            "each of the labels beside it is the next id, so a model that shifts them would learn the token after "
+            f"that. Store each label in the place of its own id. To train on all the ids, {cure.format(name=LABELS)}"
+        )
     labels = arrays.pop(LABELS, ids).astype(np.int64)
     for mask in arrays.values():
         labels[mask == 0] = IGNORED_LABEL
@@ -133,6 +140,15 @@ def with_stored_labels(
     if ATTENTION_MASK in arrays and not keeps_padding:
         return document[arrays[ATTENTION_MASK] != 0]
     return document
+
+
+def _are_shifted(labels: NDArray[Any], ids: NDArray[Any]) -> bool:
+    if len(ids) < 3 or int(labels[-2]) not in (IGNORED_LABEL, int(ids[-1])):  # this settles most documents at once
+        return False
+    is_trained = labels[:-1] != IGNORED_LABEL
+    targets = labels[:-1][is_trained]
+    unlike_their_ids = int(np.count_nonzero(targets != ids[:-1][is_trained]))
+    return unlike_their_ids > 1 and np.array_equal(targets, ids[1:][is_trained])
 
 
 def _shows_several_documents(name: str, array: NDArray[Any]) -> bool:
