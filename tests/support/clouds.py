@@ -24,7 +24,8 @@ class JsonHandler(Handler):
     def answer(self, status, document, **headers):
         body = json.dumps(document).encode()
         self.reply(status, len(body), Content_Type="application/json", **headers)
-        self.wfile.write(body)
+        if self.command != "HEAD":
+            self.wfile.write(body)
 
     def files(self, root=None):
         root = root or self.server.root
@@ -70,8 +71,6 @@ class Azure(JsonHandler):
         else:
             self.headers["Range"] = self.headers["x-ms-range"]
             self.send_file(file, path, None)
-
-    do_HEAD = do_GET
 
 
 class Hub(JsonHandler):

@@ -167,8 +167,13 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.send_file(path, name, fault)
 
+    def do_HEAD(self):
+        self.do_GET()
+
     def send_file(self, path, name, fault):
         stat = path.stat()
+        if self.command == "HEAD":
+            return self.reply(200, stat.st_size, **self.server.version_headers(stat))
         start, end, headers = 0, stat.st_size, self.server.version_headers(stat)
         asked = self.server.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if asked:

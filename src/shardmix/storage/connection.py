@@ -100,8 +100,9 @@ class Connection:
             if status >= 200:  # lower ones only announce the real reply
                 break
             line = self._line()
-        self._chunks_follow = "chunked" in headers.get("transfer-encoding", "").lower()
-        length = "0" if status in (204, 304) else headers.get("content-length", "")
+        has_body = status not in (204, 304) and not message.startswith(b"HEAD ")
+        self._chunks_follow = has_body and "chunked" in headers.get("transfer-encoding", "").lower()
+        length = headers.get("content-length", "") if has_body else "0"
         self.length = int(length) if length.isdecimal() and not self._chunks_follow else None
         self._left = 0 if self._chunks_follow else self.length
         self._stays_open = version == "HTTP/1.1" and "close" not in headers.get("connection", "").lower()

@@ -148,16 +148,13 @@ class Http(Backend):
     def locate(self, url: str) -> str:
         """The first address on another server that a file redirects to, or else its last on this one."""
         answer = self._follow(url, url, {}, None)
-        if answer.status == 200:
-            answer.body.close()
+        answer.body.discard(_DRAINED_BYTES)
+        if answer.status == 200 or (answer.status in REDIRECTS and "location" in answer.headers):
             return answer.place
-        page = answer.body.discard(_DRAINED_BYTES)
-        if answer.status in REDIRECTS and "location" in answer.headers:
-            return answer.place
-        raise status_error(answer.status, answer.headers, cause_in(page))
+        raise status_error(answer.status, answer.headers)
 
     def _follow(self, url: str, place: str, cookies: _Cookies, byte_range: str | None) -> _Answer:
-        """Follow redirects from `place`. Without a `byte_range`, stop at one that leads to another server."""
+        """Follow redirects from `place`. Without a `byte_range`, ask only for headers, and stop at another server."""
         origin = _parse(url)
         address = origin if place is url else _parse(place)
         for _ in range(MOST_REDIRECTS):
@@ -170,7 +167,7 @@ class Http(Backend):
                 headers["range"] = byte_range
             if jar := cookies.get(address.server):
                 headers["cookie"] = "; ".join(filter(None, [headers.get("cookie"), *jar.values()]))
-            connection, status, found = self._send(address, headers)
+            connection, status, found = self._send("GET" if byte_range else "HEAD", address, headers)
             body = _Body(connection, functools.partial(self._keep, address.server))
             if status not in self._redirects or "location" not in found:
                 return _Answer(body, status, found, place, has_moved)
@@ -184,13 +181,15 @@ class Http(Backend):
             count("requests")
         raise AccessDenied(f"the server redirected the request more than {MOST_REDIRECTS} times")
 
-    def _send(self, address: _Address, headers: Mapping[str, str]) -> tuple[Connection, int, dict[str, str]]:
+    def _send(
+        self, method: str, address: _Address, headers: Mapping[str, str]
+    ) -> tuple[Connection, int, dict[str, str]]:
         server, target = address.server, address.target
         proxy = self._proxy_for(*server)
         if proxy and not server.secure:
             target = f"http://{headers['host']}{target}"
             headers = {**headers, "proxy-authorization": proxy.login} if proxy.login else headers
-        lines = [f"GET {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+        lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
         message = "\r\n".join(lines).encode()
         if idle := idle_connections.take(self._route(server)):
             try:
