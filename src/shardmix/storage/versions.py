@@ -15,7 +15,7 @@ from shardmix.storage.backend import AskAgain, Reply
 from shardmix.storage.deadline import count
 from shardmix.storage.faults import TransientError
 
-_WITNESS_BYTES = 2**14
+_WITNESS_BYTES = 2**12  # a server without tags sends them again with every read, which may be one small sample
 _CLOCK_SLACK = 60  # seconds by which a server's clock may be behind ours
 _MOST_ASKED = 8  # requests for a witness, where one address has several machines behind it
 
