@@ -113,8 +113,9 @@ def test_an_unreadable_local_file_is_passed_over_only_if_it_holds_no_splits(tmp_
 
     monkeypatch.setattr(os, "open", refusing)
     if name.startswith(".nv-meta"):
-        with pytest.raises(shardmix.StorageError, match=r"permission denied.*held out"):
+        with pytest.raises(shardmix.ConfigError, match=r"permission denied\. Without that file.*set split: all"):
             everything(shards)
+        assert everything(shards, split="all") == all_keys("a", 3)
     else:
         with pytest.warns(shardmix.ShardmixWarning, match="worked out from the shards"):
             assert everything(shards) == all_keys("a", 3)

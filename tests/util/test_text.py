@@ -33,15 +33,19 @@ def test_labels_with_zero_bytes_are_not_taken_for_another_encoding(tmp_path):
     assert batch["__key__"] == ["1"]
 
 
-def test_a_function_may_be_in_a_file_whose_name_is_no_identifier(tmp_path, monkeypatch):
-    (tmp_path / "01-aug.py").write_text("class Aug:\n    def mark(sample):\n        return sample | {'marked': 1}\n")
+def test_a_function_may_be_in_a_class_but_its_module_needs_an_importable_name(tmp_path, monkeypatch):
+    for name in ("aug.py", "01-aug.py"):
+        (tmp_path / name).write_text("class Aug:\n    def mark(sample):\n        return sample | {'marked': 1}\n")
     monkeypatch.syspath_prepend(tmp_path)
-    [batch] = shardmix.Mixer({"a": write_subset(tmp_path, "a", [1])}, transform="01-aug:Aug.mark", stop="once")
+    subsets = {"a": write_subset(tmp_path, "a", [1])}
+    [batch] = shardmix.Mixer(subsets, transform="aug:Aug.mark", stop="once")
     assert batch["marked"].tolist() == [1]
+    with pytest.raises(shardmix.ConfigError, match=r"transform: cannot import '01-aug:Aug\.mark'"):
+        shardmix.Mixer(subsets, transform="01-aug:Aug.mark")
 
 
 def test_a_web_page_in_place_of_a_manifest_is_named_and_not_taken_for_absent(tmp_path):
     shards = write_subset(tmp_path, "a", [4])
     (tmp_path / "_info.json").write_text("<!DOCTYPE html><html>Please log in</html>")
-    with pytest.warns(shardmix.ShardmixWarning, match=r"_info\.json: line 1"):
+    with pytest.raises(shardmix.ConfigError, match=r"_info\.json: line 1.*set split: all"):
         shardmix.Mixer({"a": shards})

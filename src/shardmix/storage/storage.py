@@ -238,11 +238,8 @@ class Storage:
         except (NotFound, Hidden):
             return None
         except AccessDenied as error:
-            if not urls.is_local(url):
+            if decides_samples or not urls.is_local(url):
                 raise
-            if decides_samples:
-                cure = "It may say which shards are held out from training, so ask its owner to make it readable"
-                raise AccessDenied(f"{error}. {cure}") from None
             self.monitor.warn(f"unreadable {url}", f"{error}, so what it holds is worked out from the shards")
             return None
 
