@@ -181,6 +181,18 @@ def test_the_aspect_bucket_is_that_of_the_first_picture(tmp_path, kind):
     assert buckets(fields=["face.jpg", "jpg"]) == buckets(aspect={"size_from": "face.jpg"}) == ["a/1:1"]
 
 
+def test_a_state_with_the_buckets_of_another_picture_is_refused_with_size_from(tmp_path):
+    pictures = {"face.jpg": image_bytes(16, 16, "JPEG"), "jpg": image_bytes(16, 32, "JPEG")}
+    shards = write_subset(tmp_path, "a", [2], lambda *_: pictures)
+
+    def loader(**settings):
+        subset = shardmix.Subset(shards, split_by="aspect", **settings)
+        return shardmix.Loader(shardmix.Mixer({"a": subset}, batching="per_subset"))
+
+    with pytest.raises(shardmix.StateError, match=r"subset 'a' went by another picture.*size_from: FIELD"):
+        loader().load_state_dict(loader(aspect={"size_from": "face.jpg"}).state_dict())
+
+
 def test_a_sample_without_a_picture_is_not_left_out_of_the_buckets_unasked(tmp_path):
     shards = write_subset(tmp_path, "a", [3], lambda _, n: {"png": image_bytes(8, 8)} if n else {"cls": b"1"})
     with pytest.raises(shardmix.ConfigError, match=r"1 of 3 samples .* set aspect: \{missing: drop\}"):

@@ -155,8 +155,8 @@ def _read_config(place: str, name: str) -> dict[str, Any]:
             return {}
         raise ConfigError(
             f"cannot read the {name} of {printable(place)!r}, which bears on its ids and its end token "
-            f"({describe_error(error)}). Try again, or give a folder with the tokenizer's files. If the Hub's cache has "
-            "them all, set HF_HUB_OFFLINE=1"
+            f"({describe_error(error)}). Try again, or give a folder with the tokenizer's files. If the Hub's cache "
+            "has them all, set HF_HUB_OFFLINE=1"
         ) from None
 
 

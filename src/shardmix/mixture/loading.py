@@ -58,7 +58,7 @@ def load(present: Mixture, saved: SavedRun, world: int, new_weights: bool = Fals
     if not changes:
         layout = _with_saved_sizes(layout, rows)
     elif not new_weights:
-        raise _another_mix(changes, _cures(mixture, saved, rows))
+        raise _another_mix(changes, _aspect_cure(mixture, layout, rows) + _cures(mixture, saved, rows))
     elif started and mixture.spec.stop.each_once:
         raise _another_mix(changes, "An epoch under stop: once cannot start new passes. Try adapt=True instead")
     else:
@@ -237,6 +237,21 @@ def _cures(mixture: Mixture, saved: SavedRun, rows: dict[str, Row]) -> str:
     except StateError:
         return f"{_NAME_THE_SHARDS}. {restart}" if _has_other_shards(mixture, rows) else restart
     return f"{_ADAPT}. {restart}"
+
+
+def _aspect_cure(mixture: Mixture, layout: Layout, rows: dict[str, Row]) -> str:
+    """Return a sentence for a refusal, if buckets that go by each sample's first picture hold other samples now."""
+    now = rows_of(mixture, layout)
+    for subset in mixture.subsets:
+        settings, row = mixture.settings.subsets[subset.catalog.name], rows.get(subset.name)
+        if settings.split_by != "aspect" or settings.aspect.size_from:
+            continue
+        if row is None or row.arrangement != now[subset.name].arrangement:
+            return (
+                f"If the buckets of subset {printable(subset.catalog.name)!r} went by another picture than a sample's "
+                "first, name it there with aspect: {size_from: FIELD}. "
+            )
+    return ""
 
 
 def _has_other_shards(mixture: Mixture, rows: dict[str, Row]) -> bool:
