@@ -173,7 +173,7 @@ def write_captions(data: Path, folder: Folder) -> None:
     subprocess.run([sys.executable, "-m", "shardmix", "index", target], check=True, capture_output=True)
     # The last step of `shardmix index CONFIG`. The steps before it would read each of the linked tars.
     join = {"meta": {"shards": captions(data, folder), "key": "key"}}
-    write_joins(checked(Settings, {"subsets": {"a": {"shards": folder.pattern(data), "join": join}}}), ["a"], None)
+    write_joins(checked(Settings, {"subsets": {"a": {"shards": folder.pattern(data), "join": join}}}), ["a"])
 
 
 def _write_tar(path: Path, members: Members) -> None:
