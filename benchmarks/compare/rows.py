@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from benchmarks import documents
-from benchmarks.compare.contenders import CEILING, CONTENDERS, OURS, SUBJECT, WEBDATASET
+from benchmarks.compare.contenders import CEILING, CONTENDERS, OURS, WEBDATASET
 from benchmarks.real_size import FOLDERS, Folder
 
 Data = Literal["small", "small_gzip", "images", "thumbnails", "large_images"]  # the functions of benchmarks.data
@@ -99,7 +99,7 @@ def _delayed(row: RealRow) -> RealRow:
 
 
 def _augmenting(name: str, size: str, data: Data) -> Row:
-    contenders = SUBJECT, WEBDATASET, "litdata", "grain", *_DECODERS, CEILING
+    contenders = *OURS, WEBDATASET, "litdata", "grain", *_DECODERS, CEILING
     return Row(name, f"Random crop and flip, {size}", data, 2, "draft", augment=True, contenders=contenders)
 
 
@@ -138,9 +138,9 @@ _DOCUMENTS = tuple(
         ("zstd", "JSON Lines, zstd", "jsonl.zst", ("datasets", "zephon")),
     )
     for row in (
-        DocumentRow(name, title, ending, (SUBJECT, *peers, CEILING)),
-        DocumentRow(f"{name}-200", f"{title}, 200 files", ending, (SUBJECT,), 10 * documents.FILES),
-        DocumentRow(f"http-{name}", f"HTTP, {title}", ending, (SUBJECT,), source="http"),
+        DocumentRow(name, title, ending, (*OURS, *peers, CEILING)),
+        DocumentRow(f"{name}-200", f"{title}, 200 files", ending, OURS, 10 * documents.FILES),
+        DocumentRow(f"http-{name}", f"HTTP, {title}", ending, OURS, source="http"),
     )
 )
 _SMALL = (
