@@ -170,7 +170,7 @@ def files_for_index(catalog: Catalog, other: Catalog, storage: Storage) -> Itera
     def file_of(shard: int) -> tuple[str, bytes] | None:
         if pairs is None or not (kept := _KeptPartners.of(catalog, other, pairs, shard)):
             return None
-        data = kept.encode(_match_pair(catalog, other, pairs, storage, shard)[1] - other.starts[pairs[shard]])
+        data = kept.encode(_match_pair(catalog, other, pairs, storage, shard)[1] - other.starts[pairs[shard]], storage)
         return None if data == storage.find(kept.file) else (kept.file, data)
 
     return filter(None, each_shard(catalog, file_of, f"Matching the keys of {other.description}"))
@@ -182,6 +182,7 @@ class _KeptPartners(NamedTuple):
     file: str
     path: str
     marks: list[int]  # of both shards
+    local_tables: list[str]  # those that are local Parquet files, whose rows can be reordered without a new mark
 
     @classmethod
     def of(cls, catalog: Catalog, other: Catalog, pairs: Ints, shard: int) -> "_KeptPartners | None":
@@ -193,15 +194,21 @@ class _KeptPartners(NamedTuple):
         terms += [*_keys_from_folders(catalog, shard), *_keys_from_folders(other, pair)]
         path = f"__partners__={json.dumps(terms)}"
         file = shared_index.part_file(origin.place, int(row["part"]), value_files.suffix(path))
-        return cls(file, path, [int(row["mark"]), int(their_mark)])
+        tables = [side.url(number) for side, number in ((catalog, shard), (other, pair)) if side.groups]
+        return cls(file, path, [int(row["mark"]), int(their_mark)], list(filter(urls.is_local, tables)))
 
-    def encode(self, rows: Ints) -> bytes:
+    def _stamps(self, storage: Storage) -> list[str]:
+        return [storage.stat(url).stamp for url in self.local_tables]
+
+    def encode(self, rows: Ints, storage: Storage) -> bytes:
         rows = np.maximum(rows, -1)
         first, lengths = runs(rows - np.arange(len(rows)), rows < 0)
-        return value_files.encode([rows[first].tolist(), lengths.tolist()], self.path, self.marks)
+        return value_files.encode(
+            [rows[first].tolist(), lengths.tolist()], self.path, self.marks, self._stamps(storage)
+        )
 
     def load(self, storage: Storage) -> list[list[int]] | None:
-        return value_files.decode(storage.find(self.file), self.path, self.marks)
+        return value_files.decode(storage.find(self.file), self.path, self.marks, stamps=self._stamps(storage))
 
 
 def _keys_from_folders(catalog: Catalog, shard: int) -> list[Any]:
@@ -213,9 +220,7 @@ def _keys_from_folders(catalog: Catalog, shard: int) -> list[Any]:
 
 
 def _partners_in_pair(catalog: Catalog, other: Catalog, pairs: Ints, storage: Storage, shard: int) -> Ints:
-    # Rows in another order may leave a Parquet file's mark as it was, and its keys are quick to read from a disk.
-    has_local_parquet = any(side.groups and not side.remote for side in (catalog, other))
-    kept = None if has_local_parquet else _KeptPartners.of(catalog, other, pairs, shard)
+    kept = _KeptPartners.of(catalog, other, pairs, shard)
     if not (found := kept and kept.load(storage)):
         return _match_pair(catalog, other, pairs, storage, shard)[1]
     rows = ranges(*(np.array(column, np.int64) for column in found))

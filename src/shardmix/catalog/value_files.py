@@ -19,26 +19,35 @@ def suffix(path: str) -> str:
     return f"{digest(path)}.values"
 
 
-def encode(found: list[Any], path: str, version_of_shard: object) -> bytes:
+def encode(found: list[Any], path: str, version_of_shard: object, stamps: list[str] | None = None) -> bytes:
+    """Return the file for some values. `stamps` are the dates of the local files that they were read from."""
     document = {"version": VERSION, "revision": _REVISION, "path": path, "of": version_of_shard, "values": found}
+    if stamps:
+        document["stamps"] = stamps
     if Decimal in map(type, found):  # they are written as text, which loses no digit
         document["decimals"] = True
     return zlib.compress(json.dumps(document, default=str).encode())
 
 
 def decode(
-    data: bytes | None, path: str, version_of_shard: object, shard_format: ShardFormat | None = None, limit: int = 2**30
+    data: bytes | None,
+    path: str,
+    version_of_shard: object,
+    shard_format: ShardFormat | None = None,
+    limit: int = 2**30,
+    stamps: list[str] | None = None,
 ) -> list[Any] | None:
     """Return the values in a file, or None if it is absent, damaged, outdated or of another version of the shard.
 
-    Given the `shard_format`, fewer files of the first revision have to be doubted.
+    Given the `shard_format`, fewer files of the first revision have to be doubted. Given `stamps`, the file must
+    have been written with the same.
     """
     try:
         unpacker = zlib.decompressobj()
         document = json.loads(unpacker.decompress(data or b"", limit))
         current = (document["version"], document["path"], document["of"]) == (VERSION, path, version_of_shard)
         found = list(document["values"])
-        if not (current and unpacker.eof):
+        if not (current and unpacker.eof) or (stamps and document.get("stamps") != stamps):
             return None
         if "revision" not in document and _may_be_wrong(found, path, shard_format):
             return None
