@@ -58,7 +58,8 @@ class Substitution:
                     return finish(found)
             elif not isinstance(other.failures[0], DataError):
                 raise other.failures[0]
-        raise DataError(f"{raw.failures[row]}. No substitute was found: {_TRIES} other samples were damaged too")
+        cause = "were damaged too" if raw.pieces is None else "were damaged too, or did not fit its place in the row"
+        raise DataError(f"{raw.failures[row]}. No substitute was found: {_TRIES} other samples {cause}")
 
     def _candidate(self, subset: int, key: int, damaged: int) -> int:
         in_use, sequential = self._shards.subsets[subset], self._shards.sequential[subset]
