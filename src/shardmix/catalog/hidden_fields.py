@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from shardmix.catalog import values
 from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.shard_start import first_sample
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.storage.storage import Storage
@@ -18,7 +19,7 @@ def refuse_hidden_fields(catalog: Catalog, settings: Settings, storage: Storage)
         return
     length = settings.pack.by if settings.pack else settings.for_samples_of(catalog.name).length
     paths = list(filter(None, [*subset.where, subset.split_by, *(subset.aspect.size_from or ()), length]))
-    fields = _first_fields(catalog, storage)
+    _, fields = first_sample(catalog.format, storage, catalog.url(catalog.first_shard)) or ("", {})
     for join in subset.join:
         hidden = [field for field in fields if field.startswith(f"{join}.")]
         if join in fields and not hidden:
@@ -28,13 +29,6 @@ def refuse_hidden_fields(catalog: Catalog, settings: Settings, storage: Storage)
                 f"{catalog.description}: its own samples have {printable(hidden[0])!r}, which the join "
                 f"{printable(join)!r} would hide. Give the join another name"
             )
-
-
-def _first_fields(catalog: Catalog, storage: Storage) -> list[str]:
-    samples = catalog.format.glance(storage, catalog.url(catalog.first_shard))
-    with contextlib.suppress(DataError), contextlib.closing(samples):  # reading reports damage
-        return list(next(samples, ("", {}))[1])
-    return []
 
 
 def _with_values(catalog: Catalog, paths: Iterable[str], storage: Storage) -> list[str]:

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 from shardmix.catalog import joins, manifests, shared_index, value_files, values
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.catalog.finder import ManifestCache
-from shardmix.catalog.merge_check import MergeCheck
+from shardmix.catalog.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_catalogs
 from shardmix.config.settings import Settings
 from shardmix.config.storage import StorageConfig
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, errors_at
 from shardmix.formats.base import Summary, in_memory
-from shardmix.formats.links import refuse_skipped_links
 from shardmix.formats.offsets import Offsets
 from shardmix.formats.registry import FORMATS
 from shardmix.storage.storage import Storage, digest
@@ -81,9 +80,7 @@ def _current(job: IndexJob, storage: Storage) -> Offsets | None:
 def _refuse_losses(job: IndexJob, storage: Storage, offsets: Offsets) -> None:
     """Links and merged samples are a problem of this shard alone, so the others are still indexed."""
     try:
-        refuse_skipped_links(offsets.summary.notes, storage.limits)
-        if job.merge_check:
-            job.merge_check.check_index(storage, job.url, offsets)
+        refuse_lost_samples(storage, job.url, offsets, job.merge_check)
     except ConfigError as error:
         raise DataError(str(error)) from None
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from shardmix.catalog import index_cache, shared_index, sidecars
 from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.merge_check import refuse_lost_samples
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.formats.base import ReadRange, in_memory
-from shardmix.formats.links import refuse_skipped_links
 from shardmix.formats.offsets import Offsets
 from shardmix.storage.base import changed
 from shardmix.storage.storage import Storage
@@ -42,9 +42,7 @@ def open_index(
         raise DataError(summary.damage) if summary.damage else changed("other keys or sizes")
     if summary.compression:
         raise ConfigError(f"it is {summary.compression} data, which cannot be entered. Set access: sequential")
-    refuse_skipped_links(summary.notes, storage.limits)
-    if catalog.merge_check:
-        catalog.merge_check.check_index(storage, url, index)
+    refuse_lost_samples(storage, url, index, catalog.merge_check)
     if summary.damage:
         return OpenIndex(index, held, DataError(summary.damage))
     return OpenIndex(index, held, None if summary.samples == count else catalog.wrong_count(shard, summary.samples))

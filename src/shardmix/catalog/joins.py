@@ -5,7 +5,6 @@ is prepared. The keys of a pair of shards are then matched when a reader first c
 done that. Otherwise all keys are matched when the subset is opened.
 """
 
-import contextlib
 import functools
 import itertools
 import json
@@ -18,6 +17,7 @@ import numpy as np
 from shardmix.catalog import prepared, shard_pairs, shared_index, value_files, values
 from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.keys import KeyTable, hashes_of
+from shardmix.catalog.shard_start import first_sample
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import row_key_prefix
 from shardmix.storage.storage import Storage
@@ -118,11 +118,9 @@ def _check_first_key(catalog: Catalog, shard: int, expected: str | None, storage
     """Refuse rows that were taken for a tar's samples in their order, if the tar begins with another key."""
     if catalog.origin(shard).offsets is not None or expected is None:
         return
-    samples = catalog.format.glance(storage, catalog.url(shard))
-    with contextlib.suppress(DataError), contextlib.closing(samples):  # reading reports damage
-        key, _ = next(samples, (expected, {}))
-        if key != expected:
-            raise ConfigError(f"{catalog.describe_shard(shard)}, sample {printable(key)!r}: {wrong_partner(expected)}")
+    key, fields = first_sample(catalog.format, storage, catalog.url(shard)) or ("", {})
+    if fields and key != expected:
+        raise ConfigError(f"{catalog.describe_shard(shard)}, sample {printable(key)!r}: {wrong_partner(expected)}")
 
 
 def _refuse_borrowed_partners(catalog: Catalog, other: Catalog, partners: Ints) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import FIELD, ShardFormat
+from shardmix.formats.links import refuse_skipped_links
 from shardmix.formats.merging import FieldCensus, doubtful_parts, parts_of, pattern_of, unknown_parts
 from shardmix.formats.offsets import PAGE, Offsets
 from shardmix.formats.registry import FORMATS
@@ -103,6 +104,13 @@ class MergeCheck:
                 if files >= _ENOUGH_FILES or (census.samples >= _ENOUGH_SAMPLES and not census.merged(self.real)):
                     break
         self._learn(census)
+
+
+def refuse_lost_samples(storage: Storage, url: str, index: Offsets, merge_check: MergeCheck | None) -> None:
+    """Raise `ConfigError` if a shard's index shows skipped links or merged samples. The caller names the shard."""
+    refuse_skipped_links(index.summary.notes, storage.limits)
+    if merge_check:
+        merge_check.check_index(storage, url, index)
 
 
 def _stored_fields(storage: Storage, url: str) -> Generator[tuple[str, Collection[str]], None, None]:

@@ -80,7 +80,7 @@ def _open_catalog(
         merge_check = make_check(shard_format, listing.urls)
         for number, summary in summaries.items():
             if summary.notes:
-                _refuse_lost_samples(listing.urls[number], stats[number], summary, shard_format, merge_check, storage)
+                _follow_up_on_notes(listing.urls[number], stats[number], summary, shard_format, merge_check, storage)
         if isinstance(shard_format, ColumnFormat):
             wanted = None if picks is None else {settings.key, *itertools.chain(*picks.values())}
             (sample_bytes, groups), compressed = measure_row_groups(listing, shard_format, wanted, storage), False
@@ -219,7 +219,7 @@ def _index(
     return found
 
 
-def _refuse_lost_samples(
+def _follow_up_on_notes(
     url: str, stat: Stat, summary: Summary, shard_format: ShardFormat, merge_check: MergeCheck | None, storage: Storage
 ) -> None:
     """Follow up on what indexing has noted of a shard. It knew neither the settings nor the other shards."""

@@ -1,6 +1,5 @@
 """Chooses and splits a subset's samples: by `where`, `split_by`, `update_indices`, and the keys that a join lacks."""
 
-import contextlib
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -14,10 +13,11 @@ from shardmix.catalog import prepared, values
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.conditions import split_paths, split_source
 from shardmix.catalog.selector import Selector, list_files, may_lose_samples
+from shardmix.catalog.shard_start import first_sample
 from shardmix.catalog.value_arrays import Values
 from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings
-from shardmix.errors import ConfigError, DataError, errors_at, warn
+from shardmix.errors import ConfigError, errors_at, warn
 from shardmix.formats.base import ShardFormat
 from shardmix.plan.buckets import BucketedBatches
 from shardmix.storage.storage import Storage
@@ -219,10 +219,9 @@ def about_fields(catalog: Catalog, storage: Storage) -> str:
     """A sentence to add to an error about a value that is not found: what the first sample has instead."""
     names: list[str] = []
     for source in filter(lambda own: own.starts[-1], catalog.with_joins):
-        samples = source.format.glance(storage.with_options(source.storage_options), source.url(source.first_shard))
-        with contextlib.suppress(DataError), contextlib.closing(samples):
-            _, fields = next(samples, ("", {}))
-            fields = source.partitions.of_shard(source.first_shard) | fields
+        source_storage = storage.with_options(source.storage_options)
+        if sample := first_sample(source.format, source_storage, source.url(source.first_shard)):
+            fields = source.partitions.of_shard(source.first_shard) | sample[1]
             names += [f"{source.join}.{name}" if source.join else name for name in sorted(fields)]
     return f". The first sample has {first_few(names, 20)}" if names else ""
 

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeAlias
 
+from shardmix.errors import DataError
 from shardmix.formats.base import ColumnFormat, OffsetFormat, Sample, ShardFormat
 from shardmix.storage.storage import Storage
 
@@ -12,6 +13,16 @@ PickColumns: TypeAlias = Callable[[tuple[str, ...]], Sequence[str]]  # from a fi
 
 _PIECE_ROWS = 16
 _REQUEST_BYTES = 2**19
+
+
+def first_sample(shard_format: ShardFormat, storage: Storage, url: str) -> Sample | None:
+    """Glance at a shard's first sample. An empty shard gives one without fields.
+
+    A damaged one gives None, since reading reports the damage.
+    """
+    with contextlib.suppress(DataError), contextlib.closing(shard_format.glance(storage, url)) as samples:
+        return next(samples, ("", {}))
+    return None
 
 
 def read_start(

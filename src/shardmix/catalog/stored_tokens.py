@@ -64,7 +64,8 @@ def _is_class(name: str, value: Any) -> bool:
         return False
     if isinstance(value, bytes):
         if is_npy(value):
-            return _as_array(value).ndim == 0 and _as_array(value).dtype.kind in "biuf"
+            array = _as_array(value)
+            return array.ndim == 0 and array.dtype.kind in "biuf"
         is_name = 0 < len(value) < _LONGEST_CLASS and b"\0" not in value
         return is_name and (not value.lstrip().startswith(b"[") or b'"' in value)
     if isinstance(value, list):

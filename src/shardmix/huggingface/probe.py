@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from shardmix.huggingface.layouts import Keywords, Layout, arranged, is_per_token, without_cache
+from shardmix.huggingface.layouts import Keywords, Layout, arranged, document_numbers, is_per_token, without_cache
 from shardmix.huggingface.models import Arguments, token_embedding, without_replication
 from shardmix.process.transforms import seeded
 
@@ -81,7 +81,7 @@ class Probe:
         """Return a packed batch whose rows have one document from each of these tensors."""
         ids = torch.cat(documents, 1)
         positions = torch.cat([torch.ones_like(document).cumsum(1) - 1 for document in documents], 1)
-        numbers = torch.cat([torch.full_like(document, number) for number, document in enumerate(documents)], 1)
+        numbers = document_numbers(positions)
         fields = {"input_ids": ids, "position_ids": positions, "sequence_ids": numbers, "labels": ids.clone()}
         return {name: values.to(self._device) for name, values in fields.items()}
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardmix.catalog.images import holds_image, is_image
-from shardmix.catalog.value_paths import INTEGER_EXTENSIONS
+from shardmix.catalog.value_paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
 from shardmix.config.decoding import MAP_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
@@ -188,7 +188,7 @@ def _as_webdataset_does(extension: str, data: bytes, context: DecodeContext) -> 
     if extension in TEXTS or extension in INTEGER_EXTENSIONS:  # webdataset would keep a byte-order mark
         text = data.decode("utf-8-sig")
         return text if extension in TEXTS else int(text)
-    if extension in ("json", "jsn"):
+    if extension in JSON_EXTENSIONS:
         return parse_json(data)
     if extension == "npy":
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)

@@ -1,24 +1,23 @@
 """Which kind the setting `decode` gives a field."""
 
-import re
 from collections.abc import Mapping
 
 from shardmix.catalog.images import is_image
-from shardmix.catalog.value_paths import INTEGER_EXTENSIONS
+from shardmix.catalog.value_paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
 from shardmix.config.decoding import ALL_FIELDS, Kind
+from shardmix.formats.merging import pattern_of
 from shardmix.read.fields import Column
 from shardmix.util.text import printable
 
 AUTO, BYTES, RGB, MASK, DEPTH, ARRAY = map(Kind.model_validate, ("auto", "bytes", "rgb", "mask", "depth", "array"))
 
 TEXTS = ("txt", "text", "transcript")
-NESTED = ("json", "jsn", "mp", "msg", "cbor")
+NESTED = (*JSON_EXTENSIONS, "mp", "msg", "cbor")
 ARRAYS = ("npy", "npz", "ten", "tb")
 # The decoders of webdataset that run no code from the data. Any that it gains later stays unused until it is listed.
 SAFE_EXTENSIONS = (*TEXTS, *INTEGER_EXTENSIONS, *NESTED, *ARRAYS)
 # Loading these runs code, so only a field that `decode` names is loaded.
 ONLY_IF_NAMED = ("pkl", "pickle", "pyd", "pth")
-_NUMBER = re.compile(r"\d+")
 
 
 def extension_of(column: Column) -> str:
@@ -40,9 +39,9 @@ def kind_of(column: Column, decode: Mapping[str, Kind], reshaped: bool) -> Kind:
     """Return a field's kind. Images that are `reshaped`, by a size or a flip, are `auto` if `decode` omits them."""
     if name := name_in(decode, column):
         return decode[name]
-    if ALL_FIELDS in decode and extension_of(column) not in ONLY_IF_NAMED:
-        return decode[ALL_FIELDS]
     extension = extension_of(column)
+    if ALL_FIELDS in decode and extension not in ONLY_IF_NAMED:
+        return decode[ALL_FIELDS]
     may_be_image = is_image(extension) or (column.of_row and extension not in (*SAFE_EXTENSIONS, *ONLY_IF_NAMED))
     return AUTO if reshaped and may_be_image else BYTES
 
@@ -54,7 +53,7 @@ def stem_of(name: str) -> str:
 
 def series_of(name: str) -> str:
     """Return what a field's name shares with others of its sort: ``0.jpg`` with ``7.png``, and ``jpg`` with ``gif``."""
-    return _NUMBER.sub("#", stem_of(name))
+    return pattern_of(stem_of(name))
 
 
 def unpickles(column: Column, kind: Kind) -> bool:

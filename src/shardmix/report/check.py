@@ -13,7 +13,7 @@ from shardmix.catalog import joins
 from shardmix.catalog.finder import ManifestCache
 from shardmix.catalog.keys import key_texts
 from shardmix.catalog.lengths import LengthSource
-from shardmix.catalog.merge_check import MergeCheck
+from shardmix.catalog.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selection import select
 from shardmix.catalog.values import Derived
@@ -21,7 +21,6 @@ from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.formats.base import Summary, in_memory
-from shardmix.formats.links import refuse_skipped_links
 from shardmix.formats.merging import MERGED
 from shardmix.formats.offsets import Offsets
 from shardmix.formats.registry import FORMATS
@@ -166,9 +165,7 @@ def _first_selected(settings: Settings, name: str, storage: Storage) -> list[Fir
 def _lost_samples(job: CheckJob, index: Offsets, storage: Storage) -> str | None:
     """Return why a mix would refuse a tar that is whole: its links, or dots in its names."""
     try:
-        refuse_skipped_links(index.summary.notes, storage.limits)
-        if job.merge_check:
-            job.merge_check.check_index(storage, job.url, index)
+        refuse_lost_samples(storage, job.url, index, job.merge_check)
     except ConfigError as error:
         return str(error)
     return None
