@@ -6,7 +6,7 @@ import os
 import pytest
 
 import shardmix
-from shardmix.catalog import prepared
+from shardmix.catalog.selecting import prepared
 from shardmix.storage import local
 from tests.support.data import flat, warnings_of
 from tests.support.rows import write_rows

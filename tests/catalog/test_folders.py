@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmix
-from shardmix.catalog import split_names
-from shardmix.catalog.finder import Finder, ManifestCache
+from shardmix.catalog.finding import split_names
+from shardmix.catalog.finding.finder import Finder, ManifestCache
 from shardmix.config.storage import StorageConfig
 from shardmix.storage.storage import Storage
 from tests.support.data import everything, index, tar_bytes

@@ -3,7 +3,7 @@ import random
 import pytest
 
 import shardmix
-from shardmix.catalog import joins, prepared, selection
+from shardmix.catalog.selecting import joins, prepared, selection
 from tests.support.data import (
     all_keys,
     everything,

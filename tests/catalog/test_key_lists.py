@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardmix
-from shardmix.catalog.keys import KeyTable
+from shardmix.catalog.selecting.keys import KeyTable
 from tests.support.data import everything, flat, write_config
 from tests.support.rows import write_file
 from tests.support.server import Server

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import shardmix
-from shardmix.catalog import values
+from shardmix.catalog.selecting import values
 from tests.support.data import all_keys, everything, flat, image_bytes, index, text_of, write_config, write_subset
 from tests.support.plans import assert_fair
 from tests.support.resume import check_resume, loaders

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import shardmix
-from shardmix.catalog import values
+from shardmix.catalog.selecting import values
 from tests.support.counted import ROWS, settings_for
 from tests.support.data import index, write_config
 from tests.support.rows import write_file

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import shardmix
-from shardmix.catalog import prepared, values
+from shardmix.catalog.selecting import prepared, values
 from shardmix.torch import workers
 from tests.support.data import cli_json, image_bytes, index, shardmix_cli, write_config, write_subset
 from tests.support.resume import check_resume, global_epoch, loaders

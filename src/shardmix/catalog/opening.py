@@ -10,13 +10,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardmix.catalog import index_cache, joins
 from shardmix.catalog.catalog import SHARDS_AT_ONCE, Catalog, describe_source
-from shardmix.catalog.finder import Finder, ManifestCache
-from shardmix.catalog.hidden_fields import refuse_hidden_fields
+from shardmix.catalog.finding.finder import Finder, ManifestCache
+from shardmix.catalog.indexing import index_cache
+from shardmix.catalog.indexing.merge_check import MergeCheck
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.measuring import measure_row_groups, measure_samples
-from shardmix.catalog.merge_check import MergeCheck
+from shardmix.catalog.selecting import joins
+from shardmix.catalog.selecting.hidden_fields import refuse_hidden_fields
 from shardmix.config.settings import Settings
 from shardmix.config.subset import ShardSettings
 from shardmix.errors import ConfigError, DataError, errors_at, warn

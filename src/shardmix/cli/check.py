@@ -68,11 +68,11 @@ def command(
 def _jobs(settings: "Settings", decode: bool) -> tuple[list["CheckJob"], list[str]]:
     """Return a job for each shard, and what went wrong in finding the shards."""
     from shardmix.catalog.catalog import describe_source
-    from shardmix.catalog.finder import Finder, ManifestCache
-    from shardmix.catalog.lengths import LengthSource
-    from shardmix.catalog.merge_check import MergeCheck
+    from shardmix.catalog.finding.finder import Finder, ManifestCache
+    from shardmix.catalog.indexing.merge_check import MergeCheck
     from shardmix.catalog.row_paths import Partitions
-    from shardmix.catalog.tokenizer import tokenizer_of
+    from shardmix.catalog.selecting.lengths import LengthSource
+    from shardmix.catalog.selecting.tokenizer import tokenizer_of
     from shardmix.cli.targets import sources_in_use
     from shardmix.report.check import CheckJob
     from shardmix.storage.storage import Storage

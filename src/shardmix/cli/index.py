@@ -29,14 +29,14 @@ def command(
     Only new and changed shards are read, so a run that was stopped goes on where it was. Under torchrun the ranks
     divide the shards.
     """
-    from shardmix.catalog import indexer
     from shardmix.catalog.catalog import describe_source
-    from shardmix.catalog.finder import Finder, ManifestCache
-    from shardmix.catalog.first_picture import sized_by_first_picture
-    from shardmix.catalog.lengths import LengthSource
-    from shardmix.catalog.merge_check import MergeCheck
-    from shardmix.catalog.selection import paths_to_keep
-    from shardmix.catalog.tokenizer import tokenizer_of
+    from shardmix.catalog.finding.finder import Finder, ManifestCache
+    from shardmix.catalog.indexing import indexer
+    from shardmix.catalog.indexing.merge_check import MergeCheck
+    from shardmix.catalog.selecting.first_picture import sized_by_first_picture
+    from shardmix.catalog.selecting.lengths import LengthSource
+    from shardmix.catalog.selecting.selection import paths_to_keep
+    from shardmix.catalog.selecting.tokenizer import tokenizer_of
     from shardmix.cli.targets import settings_of, sources_in_use
     from shardmix.config.ranks import rank_from_environment
     from shardmix.errors import errors_at

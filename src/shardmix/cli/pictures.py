@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from shardmix.catalog.images import open_image
+from shardmix.catalog.selecting.images import open_image
 from shardmix.config.storage import Limits
 
 _NARROWEST = 9  # a longer and thinner array is no picture. It may be audio in several channels

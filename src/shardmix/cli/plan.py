@@ -44,7 +44,7 @@ def command(
 
     For --step, give a --state, or else the --world-size and --workers that the training run first started with.
     """
-    from shardmix.catalog.selection import LACKING
+    from shardmix.catalog.selecting.selection import LACKING
     from shardmix.mixture.cursor import Cursor
     from shardmix.mixture.mixture import Mixture
     from shardmix.mixture.opening import load_settings

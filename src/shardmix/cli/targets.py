@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardmix.catalog.manifests import is_manifest
+from shardmix.catalog.finding.manifests import is_manifest
 from shardmix.config import files
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings

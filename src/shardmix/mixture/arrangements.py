@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.catalog.by_length import packs_alike
-from shardmix.catalog.lengths import Lengths
-from shardmix.catalog.selection import SampleSet
+from shardmix.catalog.selecting.by_length import packs_alike
+from shardmix.catalog.selecting.lengths import Lengths
+from shardmix.catalog.selecting.selection import SampleSet
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.subsets import MixedSubset, rows_variant
 from shardmix.storage import storage

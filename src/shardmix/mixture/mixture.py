@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.selection import Selection
+from shardmix.catalog.selecting.selection import Selection
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.mixture.opening import SubsetOpener

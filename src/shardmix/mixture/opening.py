@@ -8,14 +8,14 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from shardmix.catalog.by_length import arranged
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
-from shardmix.catalog.finder import ManifestCache
-from shardmix.catalog.first_picture import sized_by_first_picture
-from shardmix.catalog.lengths import Lengths, LengthSource
+from shardmix.catalog.finding.finder import ManifestCache
 from shardmix.catalog.opening import open_subset
-from shardmix.catalog.selection import SampleList, Selection, select
-from shardmix.catalog.tokenizer import tokenizer_of
+from shardmix.catalog.selecting.by_length import arranged
+from shardmix.catalog.selecting.first_picture import sized_by_first_picture
+from shardmix.catalog.selecting.lengths import Lengths, LengthSource
+from shardmix.catalog.selecting.selection import SampleList, Selection, select
+from shardmix.catalog.selecting.tokenizer import tokenizer_of
 from shardmix.config import files
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from shardmix.catalog.selection import SampleList
+from shardmix.catalog.selecting.selection import SampleList
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.values import Weights

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from shardmix.catalog.aspects import AspectBuckets
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.selection import PackedRows, SampleSet, Selection
+from shardmix.catalog.selecting.aspects import AspectBuckets
+from shardmix.catalog.selecting.selection import PackedRows, SampleSet, Selection
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SampleSettings
 from shardmix.plan.scales import Size

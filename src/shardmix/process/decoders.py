@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.catalog.images import holds_image, is_image
-from shardmix.catalog.value_paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
+from shardmix.catalog.selecting.images import holds_image, is_image
+from shardmix.catalog.selecting.value_paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
 from shardmix.config.decoding import MAP_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError

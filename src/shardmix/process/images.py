@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from shardmix.catalog.images import comes_upright, open_image, orientation
+from shardmix.catalog.selecting.images import comes_upright, open_image, orientation
 from shardmix.errors import DataError
 from shardmix.process import arrays, jpeg
 from shardmix.process.arrays import WaitingArray

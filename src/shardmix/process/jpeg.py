@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import simplejpeg
 
-from shardmix.catalog.images import jpeg_segments
+from shardmix.catalog.selecting.images import jpeg_segments
 from shardmix.plan.scales import Size
 from shardmix.process.geometry import Geometry, reduction
 from shardmix.process.resampling import Pixels

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from shardmix.catalog.images import is_image
-from shardmix.catalog.value_paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
+from shardmix.catalog.selecting.images import is_image
+from shardmix.catalog.selecting.value_paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
 from shardmix.config.decoding import ALL_FIELDS, Kind
 from shardmix.formats.merging import pattern_of
 from shardmix.read.fields import Column

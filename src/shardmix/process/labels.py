@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.catalog.images import comes_upright, orientation
+from shardmix.catalog.selecting.images import comes_upright, orientation
 from shardmix.errors import DataError
 from shardmix.process import arrays, image_files
 from shardmix.process.arrays import WaitingArray

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardmix.catalog.images import is_image
+from shardmix.catalog.selecting.images import is_image
 from shardmix.config.decoding import MAP_KINDS, PICTURE_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError

@@ -11,7 +11,7 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from shardmix.catalog.indexes import OpenIndex, open_index
+from shardmix.catalog.indexing.indexes import OpenIndex, open_index
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.base import FIELD, ReadRange, Summary
 from shardmix.formats.offsets import Extents

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmix.catalog import joins
 from shardmix.catalog.catalog import SHARDS_AT_ONCE, Join
+from shardmix.catalog.selecting import joins
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.read.budget import Budget, Buffer
 from shardmix.read.parsing import Parser

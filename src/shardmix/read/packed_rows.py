@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 from cachetools import LRUCache
 
-from shardmix.catalog.by_length import whole_lengths
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
-from shardmix.catalog.lengths import Lengths
+from shardmix.catalog.selecting.by_length import whole_lengths
+from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.errors import DataError
 from shardmix.plan import packing
 from shardmix.plan.plan import Batches

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.catalog.keys import key_texts
+from shardmix.catalog.selecting.keys import key_texts
 from shardmix.errors import DataError, errors_at
 from shardmix.formats.base import OffsetFormat
 from shardmix.read.fields import KEY, UNPARSED

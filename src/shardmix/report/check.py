@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardmix.catalog import joins
-from shardmix.catalog.finder import ManifestCache
-from shardmix.catalog.keys import key_texts
-from shardmix.catalog.lengths import LengthSource
-from shardmix.catalog.merge_check import MergeCheck, refuse_lost_samples
+from shardmix.catalog.finding.finder import ManifestCache
+from shardmix.catalog.indexing.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_subset
-from shardmix.catalog.selection import select
-from shardmix.catalog.values import Derived
+from shardmix.catalog.selecting import joins
+from shardmix.catalog.selecting.keys import key_texts
+from shardmix.catalog.selecting.lengths import LengthSource
+from shardmix.catalog.selecting.selection import select
+from shardmix.catalog.selecting.values import Derived
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError

@@ -12,7 +12,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE
-from shardmix.catalog.indexes import open_index
+from shardmix.catalog.indexing.indexes import open_index
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, OffsetFormat, ReadRange
 from shardmix.formats.offsets import PAGE, Extents

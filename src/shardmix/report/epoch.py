@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.catalog.selection import about_lacking
+from shardmix.catalog.selecting.selection import about_lacking
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import frozen_rng

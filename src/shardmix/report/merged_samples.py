@@ -10,7 +10,7 @@ import itertools
 import numpy as np
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
-from shardmix.catalog.indexes import open_index
+from shardmix.catalog.indexing.indexes import open_index
 from shardmix.errors import DataError, errors_at
 from shardmix.mixture.mixture import Mixture
 from shardmix.storage.base import Monitor

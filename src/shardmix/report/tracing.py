@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.catalog import values
 from shardmix.catalog.catalog import SHARDS_AT_ONCE, Catalog
-from shardmix.catalog.indexes import open_index
+from shardmix.catalog.indexing.indexes import open_index
+from shardmix.catalog.selecting import values
 from shardmix.errors import DataError
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState

@@ -8,11 +8,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardmix.catalog import joins, prepared, values
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.length_editions import trusted_lengths
-from shardmix.catalog.lengths import Lengths, LengthSource
-from shardmix.catalog.selection import LengthTotals, PackedRows, SampleSet, Selection, about_fields, about_lacking
+from shardmix.catalog.selecting import joins, prepared, values
+from shardmix.catalog.selecting.length_editions import trusted_lengths
+from shardmix.catalog.selecting.lengths import Lengths, LengthSource
+from shardmix.catalog.selecting.selection import (
+    LengthTotals,
+    PackedRows,
+    SampleSet,
+    Selection,
+    about_fields,
+    about_lacking,
+)
 from shardmix.config.lengths import Pack
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, warn

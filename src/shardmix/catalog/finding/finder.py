@@ -10,20 +10,11 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from shardmix.catalog import (
-    folders,
-    manifests,
-    patterns,
-    shared_index,
-    sidecars,
-    spark_streams,
-    split_names,
-    splits,
-    tables,
-)
+from shardmix.catalog.finding import folders, manifests, patterns, sidecars, spark_streams, split_names, splits, tables
+from shardmix.catalog.finding.manifests import Manifest, common_name
+from shardmix.catalog.finding.patterns import Found
+from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.listing import Listing, Origin
-from shardmix.catalog.manifests import Manifest, common_name
-from shardmix.catalog.patterns import Found
 from shardmix.config.subset import ShardSettings
 from shardmix.errors import ConfigError, errors_at
 from shardmix.formats.base import ShardFormat

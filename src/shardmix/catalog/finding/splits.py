@@ -6,12 +6,12 @@ by their names, and there is no default.
 
 from collections.abc import Mapping, Sequence
 
-from shardmix.catalog import split_names
-from shardmix.catalog.folders import common_folder
+from shardmix.catalog.finding import split_names
+from shardmix.catalog.finding.folders import common_folder
+from shardmix.catalog.finding.manifests import Manifest, common_name, root_of
+from shardmix.catalog.finding.patterns import Found
+from shardmix.catalog.finding.split_names import ALL, TRAIN
 from shardmix.catalog.listing import Listing
-from shardmix.catalog.manifests import Manifest, common_name, root_of
-from shardmix.catalog.patterns import Found
-from shardmix.catalog.split_names import ALL, TRAIN
 from shardmix.errors import ConfigError, errors_at
 from shardmix.util import urls
 from shardmix.util.text import first_few, suggest

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from shardmix.catalog.stored_tokens import document_of
-from shardmix.catalog.values import Derived
+from shardmix.catalog.selecting.stored_tokens import document_of
+from shardmix.catalog.selecting.values import Derived
 from shardmix.formats.base import Rows
 
 

@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from shardmix.catalog import shared_index
-from shardmix.catalog.patterns import escaped
+from shardmix.catalog.finding.patterns import escaped
+from shardmix.catalog.indexing import shared_index
 from shardmix.errors import ConfigError
 from shardmix.formats.base import ShardFormat
 from shardmix.formats.registry import FORMATS, format_in_name, format_of, is_json, is_shard

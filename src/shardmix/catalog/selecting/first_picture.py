@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 
-from shardmix.catalog.images import holds_image, is_image
-from shardmix.catalog.shard_start import read_start
+from shardmix.catalog.indexing.shard_start import read_start
+from shardmix.catalog.selecting.images import holds_image, is_image
 from shardmix.config.decoding import MAP_KINDS
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SampleSettings, SubsetSettings, choices_in

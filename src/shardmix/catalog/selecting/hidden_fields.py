@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterable
 
-from shardmix.catalog import values
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.shard_start import first_sample
+from shardmix.catalog.indexing.shard_start import first_sample
+from shardmix.catalog.selecting import values
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.storage.storage import Storage

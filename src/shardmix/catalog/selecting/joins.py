@@ -14,10 +14,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shardmix.catalog import prepared, shard_pairs, shared_index, value_files, values
 from shardmix.catalog.catalog import Catalog, Join
-from shardmix.catalog.keys import KeyTable, hashes_of
-from shardmix.catalog.shard_start import first_sample
+from shardmix.catalog.indexing import shared_index
+from shardmix.catalog.indexing.shard_start import first_sample
+from shardmix.catalog.selecting import prepared, shard_pairs, value_files, values
+from shardmix.catalog.selecting.keys import KeyTable, hashes_of
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import row_key_prefix
 from shardmix.storage.storage import Storage

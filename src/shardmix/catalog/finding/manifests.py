@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmix.catalog import shared_index
+from shardmix.catalog.finding.patterns import braces
+from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.listing import Listing, Origin
-from shardmix.catalog.patterns import braces
 from shardmix.config.text import parse
 from shardmix.config.values import MOST_SAMPLES, sample_count
 from shardmix.errors import ConfigError, DataError, ShardmixError, errors_at

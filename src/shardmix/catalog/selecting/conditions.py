@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.catalog import values
-from shardmix.catalog.aspects import AspectBuckets
-from shardmix.catalog.images import header_size
-from shardmix.catalog.value_arrays import Values, spellings
-from shardmix.catalog.value_lists import ValueList
+from shardmix.catalog.selecting import values
+from shardmix.catalog.selecting.aspects import AspectBuckets
+from shardmix.catalog.selecting.images import header_size
+from shardmix.catalog.selecting.value_arrays import Values, spellings
+from shardmix.catalog.selecting.value_lists import ValueList
 from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings, choices_in
 from shardmix.config.values import label

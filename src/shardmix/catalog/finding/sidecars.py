@@ -2,7 +2,7 @@
 
 import contextlib
 
-from shardmix.catalog.manifests import passed_over, reading
+from shardmix.catalog.finding.manifests import passed_over, reading
 from shardmix.config.text import parse
 from shardmix.config.values import sample_count
 from shardmix.errors import DataError

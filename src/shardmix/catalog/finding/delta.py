@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from shardmix.catalog.manifests import reading
+from shardmix.catalog.finding.manifests import reading
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.extras import require_extra

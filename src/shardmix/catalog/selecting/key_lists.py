@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.catalog.keys import KeyTable, hashes_of, key_texts
-from shardmix.catalog.values import in_pieces
+from shardmix.catalog.selecting.keys import KeyTable, hashes_of, key_texts
+from shardmix.catalog.selecting.values import in_pieces
 from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.formats.base import ColumnFormat
 from shardmix.formats.compression import HEAD_BYTES, AsFile

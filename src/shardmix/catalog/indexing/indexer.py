@@ -9,11 +9,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardmix.catalog import joins, manifests, shared_index, value_files, values
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
-from shardmix.catalog.finder import ManifestCache
-from shardmix.catalog.merge_check import MergeCheck, refuse_lost_samples
+from shardmix.catalog.finding import manifests
+from shardmix.catalog.finding.finder import ManifestCache
+from shardmix.catalog.indexing import shared_index
+from shardmix.catalog.indexing.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_catalogs
+from shardmix.catalog.selecting import joins, value_files, values
 from shardmix.config.settings import Settings
 from shardmix.config.storage import StorageConfig
 from shardmix.config.text import parse

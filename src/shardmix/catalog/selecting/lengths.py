@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.catalog import joins, values
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.document_value import DocumentValue
-from shardmix.catalog.tokenizer import Tokenizer
-from shardmix.catalog.value_arrays import Values
-from shardmix.catalog.value_paths import usable
+from shardmix.catalog.selecting import joins, values
+from shardmix.catalog.selecting.document_value import DocumentValue
+from shardmix.catalog.selecting.tokenizer import Tokenizer
+from shardmix.catalog.selecting.value_arrays import Values
+from shardmix.catalog.selecting.value_paths import usable
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError, DataError

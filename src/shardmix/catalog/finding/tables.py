@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shardmix.catalog import delta
-from shardmix.catalog.patterns import escaped
+from shardmix.catalog.finding import delta
+from shardmix.catalog.finding.patterns import escaped
 from shardmix.errors import ConfigError
 from shardmix.storage.base import AccessDenied, NotFound
 from shardmix.storage.storage import Storage

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.catalog import joins, key_lists, prepared, values
 from shardmix.catalog.catalog import Catalog, Join
-from shardmix.catalog.conditions import LACKS, MEETS, Matcher, Splitter, split_paths, split_source
-from shardmix.catalog.value_lists import ValueList
+from shardmix.catalog.selecting import joins, key_lists, prepared, values
+from shardmix.catalog.selecting.conditions import LACKS, MEETS, Matcher, Splitter, split_paths, split_source
+from shardmix.catalog.selecting.value_lists import ValueList
 from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, DataError, errors_at

@@ -5,8 +5,8 @@ import json
 import re
 from collections.abc import Sequence
 
-from shardmix.catalog.manifests import reading
-from shardmix.catalog.tables import Table, listed
+from shardmix.catalog.finding.manifests import reading
+from shardmix.catalog.finding.tables import Table, listed
 from shardmix.errors import ConfigError
 from shardmix.storage.storage import Storage
 from shardmix.util import urls

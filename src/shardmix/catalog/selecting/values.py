@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.catalog import index_cache, shared_index
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.images import header_size, holds_image, is_image
-from shardmix.catalog.indexes import open_index
-from shardmix.catalog.keys import key_texts
-from shardmix.catalog.value_arrays import Values
-from shardmix.catalog.value_files import decode, encode, suffix
-from shardmix.catalog.value_paths import (
+from shardmix.catalog.indexing import index_cache, shared_index
+from shardmix.catalog.indexing.indexes import open_index
+from shardmix.catalog.selecting.images import header_size, holds_image, is_image
+from shardmix.catalog.selecting.keys import key_texts
+from shardmix.catalog.selecting.value_arrays import Values
+from shardmix.catalog.selecting.value_files import decode, encode, suffix
+from shardmix.catalog.selecting.value_paths import (
     LONGEST_TEXT,
     BinaryField,
     split_path,

@@ -11,9 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.catalog import tokenizer_fingerprints as fingerprints
-from shardmix.catalog.stored_tokens import Document, LabelledIds, stored_ids, with_labels_of_text, with_stored_labels
-from shardmix.catalog.tokenizer_files import load_tokenizer
+from shardmix.catalog.selecting import tokenizer_fingerprints as fingerprints
+from shardmix.catalog.selecting.stored_tokens import (
+    Document,
+    LabelledIds,
+    stored_ids,
+    with_labels_of_text,
+    with_stored_labels,
+)
+from shardmix.catalog.selecting.tokenizer_files import load_tokenizer
 from shardmix.config.lengths import Pack
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError

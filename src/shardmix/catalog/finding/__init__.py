@@ -1,0 +1,1 @@
+"""Finds the shards of a subset: in folders, patterns, manifests, splits and table logs."""

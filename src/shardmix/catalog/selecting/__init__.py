@@ -1,0 +1,1 @@
+"""Computes per-sample values, and the selections, joins and lengths that rest on them."""
