@@ -6,7 +6,15 @@ The public names are those listed here. They are imported on first use, so that 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from shardmix.errors import BadSample, ConfigError, DataError, ShardmixError, ShardmixWarning, StateError, StorageError
+from shardmix.errors import (
+    BadSample,
+    ConfigError,
+    DataError,
+    ShardmixError,
+    ShardmixWarning,
+    StateError,
+    StorageError,
+)
 
 if TYPE_CHECKING:
     from shardmix.config.subset import Subset

@@ -19,7 +19,9 @@ from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
 SUBSETS_AT_ONCE = 16  # are opened in parallel
-SHARDS_AT_ONCE = 16  # are asked for something small in parallel, such as their keys or their first bytes
+SHARDS_AT_ONCE = (
+    16  # are asked for something small in parallel, such as their keys or their first bytes
+)
 _COMPARED, _NEAR = 2**16, 64  # samples
 
 
@@ -31,7 +33,9 @@ class RowGroups(NamedTuple):
     """What the row groups of some shards are like, going by the first shard."""
 
     samples: int  # that are usually decoded together
-    least_samples: int  # smaller groups are decoded together with their neighbours, up to so many rows
+    least_samples: (
+        int  # smaller groups are decoded together with their neighbours, up to so many rows
+    )
     file_bytes: float  # that the picked columns of a row take in the file
     growth: int  # how many times larger they are once decoded than their footer says, since values repeat
 
@@ -65,7 +69,9 @@ class Catalog:
     groups: RowGroups | None  # for a `ColumnFormat`
     names_digest: str
     joins: tuple["Join", ...] = ()
-    merge_check: MergeCheck | None = None  # for tars. It remembers what it has seen, so each shard is looked into once
+    merge_check: MergeCheck | None = (
+        None  # for tars. It remembers what it has seen, so each shard is looked into once
+    )
 
     @property
     def description(self) -> str:
@@ -132,7 +138,12 @@ class Catalog:
     def summary(self, shard: int) -> Summary:
         """What is known of a shard. Where its length is not, that is an estimate."""
         count, size, length, mark = self.rows[["count", "size", "length", "mark"]][shard].tolist()
-        return Summary(count, size, length=length if length >= 0 else count * self.sample_bytes, mark=f"{mark:016x}")
+        return Summary(
+            count,
+            size,
+            length=length if length >= 0 else count * self.sample_bytes,
+            mark=f"{mark:016x}",
+        )
 
     def origin(self, shard: int) -> Origin:
         return self.origins[self.rows["origin"][shard]]
@@ -155,8 +166,12 @@ class Join:
     name: str
     catalog: Catalog
     missing: str  # the setting
-    partner_shards: Ints | None  # for each shard, the one that has its partners, if the shards correspond
-    partners: NDArray[np.signedinteger] | None  # each sample's partner, or -1. None if they are looked up on demand
+    partner_shards: (
+        Ints | None
+    )  # for each shard, the one that has its partners, if the shards correspond
+    partners: (
+        NDArray[np.signedinteger] | None
+    )  # each sample's partner, or -1. None if they are looked up on demand
     is_read: bool = True  # or else it serves only the selection
 
     @functools.cached_property

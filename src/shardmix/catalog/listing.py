@@ -41,10 +41,14 @@ class Listing:
     urls: list[str]
     rows: NDArray[Any]
     origins: list[Origin] = field(default_factory=list)
-    excluded: dict[str, set[str]] = field(default_factory=dict)  # keys that a sidecar bars, by shard
+    excluded: dict[str, set[str]] = field(
+        default_factory=dict
+    )  # keys that a sidecar bars, by shard
 
     @classmethod
-    def of(cls, urls: list[str], counts: Sequence[int] | None = None, origin: Origin | None = None) -> "Listing":
+    def of(
+        cls, urls: list[str], counts: Sequence[int] | None = None, origin: Origin | None = None
+    ) -> "Listing":
         listing = cls(urls, np.full(len(urls), np.array(UNKNOWN, ROW)))
         if origin is not None:
             listing.rows["count"], listing.rows["origin"] = counts, listing.origin(origin)
@@ -68,7 +72,9 @@ class Listing:
     def adopt(self, here: Any, other: "Listing", there: Any) -> None:
         """Take over what another listing knows about some shards."""
         self.rows[here] = other.rows[there]
-        self.rows["origin"][here] = np.array([*map(self.origin, other.origins), -1])[other.rows["origin"][there]]
+        self.rows["origin"][here] = np.array([*map(self.origin, other.origins), -1])[
+            other.rows["origin"][there]
+        ]
 
     def only(self, keep: Sequence[bool]) -> "Listing":
         urls = [url for url, kept in zip(self.urls, keep) if kept]

@@ -39,8 +39,12 @@ def measure_samples(listing: Listing, storage: Storage) -> tuple[int, bool]:
         try:
             with errors_at(f"shard {redact_url(url)}"):
                 size = storage.stat(url).size
-            compressed |= bool(compression.compression_of(storage.read(url, compression.HEAD_BYTES)))
-        except NotFound:  # a plan can be made from manifests alone, and reading will report the shard
+            compressed |= bool(
+                compression.compression_of(storage.read(url, compression.HEAD_BYTES))
+            )
+        except (
+            NotFound
+        ):  # a plan can be made from manifests alone, and reading will report the shard
             pass
     known = rows["length"] >= 0
     if known[first]:
@@ -53,22 +57,32 @@ def measure_samples(listing: Listing, storage: Storage) -> tuple[int, bool]:
 
 
 def measure_row_groups(
-    listing: Listing, shard_format: ColumnFormat, wanted: Container[str | None] | None, storage: Storage
+    listing: Listing,
+    shard_format: ColumnFormat,
+    wanted: Container[str | None] | None,
+    storage: Storage,
 ) -> tuple[int, RowGroups]:
     """The bytes that the `wanted` columns of a row take once they are decoded, and what the row groups are like."""
     first = first_with_samples(listing.rows)
     url, stored, decoded, group = listing.urls[first], 0.0, float(USUAL_SAMPLE_BYTES), 1
     growth = 1
-    with errors_at(f"shard {redact_url(url)}"), contextlib.suppress(DataError):  # reading reports it
+    with (
+        errors_at(f"shard {redact_url(url)}"),
+        contextlib.suppress(DataError),
+    ):  # reading reports it
         shard = shard_format.open(storage, url, Summary(-1, int(listing.rows["size"][first])))
         fields = [field for field in shard.fields if wanted is None or field in wanted]
         stored, decoded = shard.row_bytes(fields)
         counts = np.diff(shard.group_starts)
-        group = int(counts @ counts) // max(1, int(counts.sum()))  # the size of the group that a row is in, on average
+        group = int(counts @ counts) // max(
+            1, int(counts.sum())
+        )  # the size of the group that a row is in, on average
         # A footer counts a value that repeats only once. Small rows are cheap to try, and may grow the most.
         if group and 0 < decoded < _PROBED_ROW_BYTES:
             largest = int(counts.argmax())
-            for rows in itertools.islice(shard.read(range(largest, largest + 1), fields, _PROBED_ROWS), 1):
+            for rows in itertools.islice(
+                shard.read(range(largest, largest + 1), fields, _PROBED_ROWS), 1
+            ):
                 # Rounded, so that no release of pyarrow moves it.
                 growth = 2 ** int(math.log2(max(1, rows.held_bytes / len(rows) / decoded)))
     sample_bytes = max(_LEAST_SAMPLE_BYTES, int(decoded * growth))

@@ -33,7 +33,9 @@ from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url
 
 
-def open_subset(name: str, settings: Settings, storage: Storage, manifests: ManifestCache) -> Catalog:
+def open_subset(
+    name: str, settings: Settings, storage: Storage, manifests: ManifestCache
+) -> Catalog:
     """The catalog of a subset of the config, with its joins."""
     subset, fields = settings.subsets[name], settings.for_samples_of(name).fields
     catalog, *others = open_catalogs(name, settings, storage, manifests)
@@ -41,17 +43,24 @@ def open_subset(name: str, settings: Settings, storage: Storage, manifests: Mani
     found = []
     for (join, side), other in zip(subset.join.items(), others):
         is_read = subset.picks_from(join, fields) != {} or joins.goes_by_status(catalog, other)
-        found.append(replace(joins.resolve(catalog, join, other, side.missing, storage), is_read=is_read))
+        found.append(
+            replace(joins.resolve(catalog, join, other, side.missing, storage), is_read=is_read)
+        )
     return replace(catalog, joins=tuple(found))
 
 
-def open_catalogs(name: str, settings: Settings, storage: Storage, manifests: ManifestCache) -> Iterator[Catalog]:
+def open_catalogs(
+    name: str, settings: Settings, storage: Storage, manifests: ManifestCache
+) -> Iterator[Catalog]:
     """That of a subset's own shards, and then those of its joins. No keys are matched yet."""
     subset, fields = settings.subsets[name], settings.for_samples_of(name).fields
     for join in (None, *subset.join):
         source = subset.joined(join) if join else subset
         make_check = functools.partial(MergeCheck.of, settings, name, join)
-        picks, source_storage = subset.picks_from(join, fields), storage.with_options(source.storage_options)
+        picks, source_storage = (
+            subset.picks_from(join, fields),
+            storage.with_options(source.storage_options),
+        )
         yield _open_catalog(name, join, source, picks, make_check, source_storage, manifests)
 
 
@@ -81,10 +90,15 @@ def _open_catalog(
         merge_check = make_check(shard_format, listing.urls)
         for number, summary in summaries.items():
             if summary.notes:
-                _follow_up_on_notes(listing.urls[number], stats[number], summary, shard_format, merge_check, storage)
+                _follow_up_on_notes(
+                    listing.urls[number], stats[number], summary, shard_format, merge_check, storage
+                )
         if isinstance(shard_format, ColumnFormat):
             wanted = None if picks is None else {settings.key, *itertools.chain(*picks.values())}
-            (sample_bytes, groups), compressed = measure_row_groups(listing, shard_format, wanted, storage), False
+            (sample_bytes, groups), compressed = (
+                measure_row_groups(listing, shard_format, wanted, storage),
+                False,
+            )
         else:
             (sample_bytes, compressed), groups = measure_samples(listing, storage), None
         local = np.fromiter(map(urls.is_local, listing.urls), bool, len(listing.urls))
@@ -93,12 +107,20 @@ def _open_catalog(
             raise ConfigError(
                 f"access: seek needs plain files, but shards here are {'piped' if piped else 'compressed'}"
             )
-    counts_only = np.array([origin.offsets is None for origin in listing.origins])[listing.rows["origin"]]
+    counts_only = np.array([origin.offsets is None for origin in listing.origins])[
+        listing.rows["origin"]
+    ]
     counts_only &= groups is None  # a footer has the offsets of its row groups
     unindexed_bytes = int(listing.rows["count"][counts_only].sum()) * sample_bytes
     # A window touches hundreds of shards, so making their offsets on the way is quick only for small local data.
-    quickly_indexed = local[counts_only].all() and unindexed_bytes <= storage.limits.auto_index_bytes
-    sequential = settings.access == "sequential" if settings.access else compressed or piped or not quickly_indexed
+    quickly_indexed = (
+        local[counts_only].all() and unindexed_bytes <= storage.limits.auto_index_bytes
+    )
+    sequential = (
+        settings.access == "sequential"
+        if settings.access
+        else compressed or piped or not quickly_indexed
+    )
     encoded = [url.encode("utf-8", "surrogateescape") for url in listing.urls]
     barred = enumerate(listing.urls if listing.excluded else ())
     return Catalog(
@@ -110,7 +132,9 @@ def _open_catalog(
         rows=listing.rows,
         starts=starts_of(listing.rows["count"]),
         origins=listing.origins,
-        excluded={number: listing.excluded[url] for number, url in barred if url in listing.excluded},
+        excluded={
+            number: listing.excluded[url] for number, url in barred if url in listing.excluded
+        },
         damaged={number: summary.damage for number, summary in summaries.items() if summary.damage},
         format=shard_format,
         key=settings.key,
@@ -122,7 +146,9 @@ def _open_catalog(
         piped=piped,
         sample_bytes=sample_bytes,
         groups=groups,
-        names_digest="" if piped else names_digest(map(urls.name_of, listing.urls)),  # commands have no names
+        names_digest=""
+        if piped
+        else names_digest(map(urls.name_of, listing.urls)),  # commands have no names
         merge_check=merge_check,
     )
 
@@ -136,7 +162,9 @@ def index_command(settings: ShardSettings) -> str:
 
 def names_digest(names: Iterable[str]) -> str:
     """A hash of some shards' base names, which stay when data moves."""
-    return hashlib.blake2b("/".join(names).encode("utf-8", "surrogateescape"), digest_size=3).hexdigest()
+    return hashlib.blake2b(
+        "/".join(names).encode("utf-8", "surrogateescape"), digest_size=3
+    ).hexdigest()
 
 
 def _check_local(listing: Listing, numbers: list[int], storage: Storage) -> dict[int, Stat]:
@@ -165,11 +193,14 @@ def _check_empty(listing: Listing, shard_format: ShardFormat, storage: Storage) 
             return any(found)
         return False
 
-    claimed = [listing.urls[n] for n in np.flatnonzero((listing.rows["count"] == 0) & (listing.rows["mark"] == 0))]
-    for url in itertools.compress(claimed, in_order(has_samples, claimed, SHARDS_AT_ONCE, "Looking into empty shards")):
-        message = (
-            f"shard {redact_url(url)}: it holds samples, but its count is 0. Correct the count, or run `shardmix index`"
-        )
+    claimed = [
+        listing.urls[n]
+        for n in np.flatnonzero((listing.rows["count"] == 0) & (listing.rows["mark"] == 0))
+    ]
+    for url in itertools.compress(
+        claimed, in_order(has_samples, claimed, SHARDS_AT_ONCE, "Looking into empty shards")
+    ):
+        message = f"shard {redact_url(url)}: it holds samples, but its count is 0. Correct the count, or run `shardmix index`"
         storage.config.tolerate(DataError(message))
         warn(f"{message}. They are left out, because of on_error: substitute")
 
@@ -192,13 +223,19 @@ def _index(
             return storage.stat(listing.urls[number])
 
     def summaries(numbers: list[int], title: str) -> list[Summary]:
-        return index_cache.summaries(storage, shard_format, [(listing.urls[n], stats[n]) for n in numbers], title)
+        return index_cache.summaries(
+            storage, shard_format, [(listing.urls[n], stats[n]) for n in numbers], title
+        )
 
     total, found = 0, {}
     for number, answer in zip(remote, storage.side_by_side(stat, remote, "Sizing up shards")):
         stats[number] = answer
-        total += 0 if isinstance(shard_format, ColumnFormat) else max(0, answer.size)  # footers are small
-        if pipes and number == pipes[0]:  # a command has no size, so the first one's output stands for all
+        total += (
+            0 if isinstance(shard_format, ColumnFormat) else max(0, answer.size)
+        )  # footers are small
+        if (
+            pipes and number == pipes[0]
+        ):  # a command has no size, so the first one's output stands for all
             [found[number]] = summaries([number], f"Indexing {source}")
             total += found[number].length * len(pipes)
         if total > storage.limits.auto_index_bytes:
@@ -221,7 +258,12 @@ def _index(
 
 
 def _follow_up_on_notes(
-    url: str, stat: Stat, summary: Summary, shard_format: ShardFormat, merge_check: MergeCheck | None, storage: Storage
+    url: str,
+    stat: Stat,
+    summary: Summary,
+    shard_format: ShardFormat,
+    merge_check: MergeCheck | None,
+    storage: Storage,
 ) -> None:
     """Follow up on what indexing has noted of a shard. It knew neither the settings nor the other shards."""
     with errors_at(f"shard {redact_url(url)}"):

@@ -17,7 +17,9 @@ Path: TypeAlias = tuple[str, ...]  # an address's folders from the top, and then
 
 _PARTITION = re.compile(r"([^=]+)=([^=]*)")  # writers escape any further equals sign
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-_NULL_OF_DUCKDB = "NULL"  # as it wrote a null up to version 1.4. Among texts it may be a text, and stays one
+_NULL_OF_DUCKDB = (
+    "NULL"  # as it wrote a null up to version 1.4. Among texts it may be a text, and stays one
+)
 _TRUTH = {"true": True, "false": False, "True": True, "False": False}
 
 
@@ -56,13 +58,21 @@ class Partitions(NamedTuple):
 
     @classmethod
     def of(cls, addresses: Sequence[str]) -> "Partitions":
-        paths = [path_of(url) for url in addresses] if any("=" in url or "%3" in url for url in addresses) else []
+        paths = (
+            [path_of(url) for url in addresses]
+            if any("=" in url or "%3" in url for url in addresses)
+            else []
+        )
         top = _table_depth(paths)
         numbers: dict[Path, int] = {}
-        folder_of_shard = np.array([numbers.setdefault(path[top:-1], len(numbers)) for path in paths], np.int64)
+        folder_of_shard = np.array(
+            [numbers.setdefault(path[top:-1], len(numbers)) for path in paths], np.int64
+        )
         texts = [_partition_texts(folders) for folders in numbers]
         names = dict.fromkeys(name for of_folder in texts for name in of_folder)
-        columns = {name: objects(_typed([of_folder.get(name) for of_folder in texts])) for name in names}
+        columns = {
+            name: objects(_typed([of_folder.get(name) for of_folder in texts])) for name in names
+        }
         return cls(folder_of_shard, columns)
 
     def of_shard(self, shard: int) -> dict[str, Any]:
@@ -72,7 +82,9 @@ class Partitions(NamedTuple):
 
 def _partition_texts(folders: Path) -> dict[str, str | None]:
     matches = filter(None, map(_PARTITION.fullmatch, folders))
-    return {unquote(match[1]): None if match[2] == _NULL else unquote(match[2]) for match in matches}
+    return {
+        unquote(match[1]): None if match[2] == _NULL else unquote(match[2]) for match in matches
+    }
 
 
 def _typed(texts: list[str | None]) -> list[Any]:
@@ -110,7 +122,9 @@ class FileNames(NamedTuple):
 
     top: int = 0  # the leading parts of a path that are never used
     parts: int = 1  # the most that are used, from its end
-    repeats: dict[int, int] = {}  # numbers, from 2, for shards that no folder tells from an earlier one
+    repeats: dict[
+        int, int
+    ] = {}  # numbers, from 2, for shards that no folder tells from an earlier one
 
     @classmethod
     def of(cls, addresses: Sequence[str]) -> "FileNames":
@@ -122,7 +136,9 @@ class FileNames(NamedTuple):
         while len({path[top:][-parts:] for path in paths}) < distinct_paths:
             parts += 1
         times_seen, repeats = Counter[Path](), {}
-        for shard, path in enumerate(paths):  # commands, or URLs that differ only in a query, which may be secret
+        for shard, path in enumerate(
+            paths
+        ):  # commands, or URLs that differ only in a query, which may be secret
             times_seen[path] += 1
             if times_seen[path] > 1:
                 repeats[shard] = times_seen[path]
@@ -130,7 +146,9 @@ class FileNames(NamedTuple):
 
     def key_prefix(self, shard: int, url: str) -> str:
         """Return what stands before a row's number in its key, such as ``2024/000.parquet:``."""
-        name = _name_of(url) if self.parts == 1 else "/".join(path_of(url)[self.top :][-self.parts :])
+        name = (
+            _name_of(url) if self.parts == 1 else "/".join(path_of(url)[self.top :][-self.parts :])
+        )
         return f"{name}#{self.repeats[shard]}:" if shard in self.repeats else f"{name}:"
 
 
@@ -140,5 +158,8 @@ def _name_of(url: str) -> str:
 
 def _parts_with_partitions(path: Path) -> int:
     """Count a path's parts from its first partition folder on, or only its name if it has none."""
-    first = next((place for place, folder in enumerate(path[:-1]) if _PARTITION.fullmatch(folder)), len(path) - 1)
+    first = next(
+        (place for place, folder in enumerate(path[:-1]) if _PARTITION.fullmatch(folder)),
+        len(path) - 1,
+    )
     return len(path) - first

@@ -18,7 +18,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _name, _command in {"demo": demo, "index": index, "plan": plan, "run": run, "check": check}.items():
+for _name, _command in {
+    "demo": demo,
+    "index": index,
+    "plan": plan,
+    "run": run,
+    "check": check,
+}.items():
     app.command(_name, epilog=f"Example: {_command.EXAMPLE}")(_command.command)
 
 
@@ -32,7 +38,9 @@ def main() -> None:
             usual(message, category, *rest, **named)
 
     warnings.showwarning = show
-    sys.path.append(os.getcwd())  # so that a config's module:function is found, as it is by a training script
+    sys.path.append(
+        os.getcwd()
+    )  # so that a config's module:function is found, as it is by a training script
     try:
         app(prog_name="shardmix")
     except ShardmixError as error:

@@ -24,8 +24,14 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
     rows = sorted(plan["subsets"], key=lambda row: -row["planned_share"])[:MOST_BARS]
     height = 1.5 + 0.36 * len(rows)
     figure = Figure(figsize=(11, height + 3.2), layout="constrained")
-    axes = figure.subplot_mosaic([["shares", "coverage"], ["schedule", "schedule"]], height_ratios=[height, 2.8])
-    part = f", the {len(rows)} largest of {len(plan['subsets']):,} subsets" if len(rows) < len(plan["subsets"]) else ""
+    axes = figure.subplot_mosaic(
+        [["shares", "coverage"], ["schedule", "schedule"]], height_ratios=[height, 2.8]
+    )
+    part = (
+        f", the {len(rows)} largest of {len(plan['subsets']):,} subsets"
+        if len(rows) < len(plan["subsets"])
+        else ""
+    )
     span = f"Epoch {plan['epoch']}:" if plan["steps_per_rank"] else "The first"
     if plan["steps_done"]:
         span = f"The rest of epoch {plan['epoch']}:" if plan["steps_per_rank"] else "The next"
@@ -42,17 +48,30 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
             padding=3,
             fontsize=8,
         )
-    shares.set_title("Share of " + ("batches" if shares_of_batches(plan) else unit_of(plan)), loc="left")
-    shares.legend(frameon=False, ncols=2, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0, fontsize=9)
+    shares.set_title(
+        "Share of " + ("batches" if shares_of_batches(plan) else unit_of(plan)), loc="left"
+    )
+    shares.legend(
+        frameon=False,
+        ncols=2,
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        borderaxespad=0,
+        fontsize=9,
+    )
     shares.margins(x=0.15)
 
     coverage = axes["coverage"]
     colours = [_DARK if row["repeats"] > 1.05 else _BLUE for row in rows]
     labels = [
-        f"all, {row['repeats']:,.1f} times" if row["repeats"] > 1.05 else percent(row["coverage"]) for row in rows
+        f"all, {row['repeats']:,.1f} times" if row["repeats"] > 1.05 else percent(row["coverage"])
+        for row in rows
     ]
     coverage.bar_label(
-        coverage.barh(y, [row["coverage"] for row in rows], 0.6, color=colours), labels, padding=3, fontsize=8
+        coverage.barh(y, [row["coverage"] for row in rows], 0.6, color=colours),
+        labels,
+        padding=3,
+        fontsize=8,
     )
     coverage.set_title("Coverage: the part of each subset that is seen", loc="left")
     coverage.set(xlim=(0, 1.3), xticks=np.linspace(0, 1, 5))
@@ -68,7 +87,9 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
     try:
         figure.savefig(path, dpi=110, format=os.path.splitext(path)[1][1:] or "png")
     except (OSError, ValueError) as error:
-        raise ConfigError(f"--plot: cannot write {redact_url(path)}: {describe_error(error)}") from None
+        raise ConfigError(
+            f"--plot: cannot write {redact_url(path)}: {describe_error(error)}"
+        ) from None
 
 
 def _label(name: str) -> str:
@@ -76,13 +97,18 @@ def _label(name: str) -> str:
 
 
 def _schedule(axes: Any, plan: Mapping[str, Any]) -> None:
-    stairs = plan["schedule"] or [{"step": 0, "shares": [row["asked_share"] for row in plan["subsets"]]}]
+    stairs = plan["schedule"] or [
+        {"step": 0, "shares": [row["asked_share"] for row in plan["subsets"]]}
+    ]
     steps = [stair["step"] for stair in stairs]
     steps.append(max(round(steps[-1] * 1.2) + 1, plan["steps_described"]))
     shares = np.array([stair["shares"] for stair in [*stairs, stairs[-1]]]).T
     order = np.argsort(-shares.max(axis=1), kind="stable")
     order[:MOST_BANDS].sort()  # by name, which gives a subset the hue that it has in a preview
-    bands, names = list(shares[order[:MOST_BANDS]]), [_label(plan["subsets"][i]["name"]) for i in order[:MOST_BANDS]]
+    bands, names = (
+        list(shares[order[:MOST_BANDS]]),
+        [_label(plan["subsets"][i]["name"]) for i in order[:MOST_BANDS]],
+    )
     if len(order) > MOST_BANDS:
         bands.append(shares[order[MOST_BANDS:]].sum(axis=0))
         names.append(f"{len(order) - MOST_BANDS:,} others")
@@ -94,4 +120,11 @@ def _schedule(axes: Any, plan: Mapping[str, Any]) -> None:
         axes.text(plan["steps_per_rank"], 0.03, " end of epoch 0", color="white", fontsize=8)
     axes.set_title("Weight schedule" if plan["schedule"] else "Weights (no schedule)", loc="left")
     axes.set(xlabel="training step", xlim=(0, steps[-1]), ylim=(0, 1))
-    axes.legend(areas[::-1], names[::-1], frameon=False, loc="center left", bbox_to_anchor=(1, 0.5), fontsize=9)
+    axes.legend(
+        areas[::-1],
+        names[::-1],
+        frameon=False,
+        loc="center left",
+        bbox_to_anchor=(1, 0.5),
+        fontsize=9,
+    )

@@ -19,7 +19,8 @@ EXAMPLE = "shardmix check 'data/train-*.tar' --decode"
 def command(
     targets: Targets,
     decode: Annotated[
-        bool, typer.Option("--decode", help="Also decode or tokenize each sample as the config does.")
+        bool,
+        typer.Option("--decode", help="Also decode or tokenize each sample as the config does."),
     ] = False,
     workers: Processes = None,
     storage_options: StorageOptions = None,
@@ -41,13 +42,18 @@ def command(
         jobs = _with_kinds(settings, jobs, problems)
     remote = not urls.all_local(job.url for job in jobs)
     findings = list(in_processes(check_shard, jobs, workers, "Checking", remote))
-    broken, odd = sum(bool(f.problems) for f in findings), sum(bool(f.notes and not f.problems) for f in findings)
+    broken, odd = (
+        sum(bool(f.problems) for f in findings),
+        sum(bool(f.notes and not f.problems) for f in findings),
+    )
     joined = dict.fromkeys(job.subset for job in jobs if job.join and not (broken or problems))
     problems += filter(None, (join_problem(settings, name) for name in joined))
     samples = sum(finding.samples for finding in findings)
 
     if as_json:
-        listed = [dataclasses.asdict(finding) for finding in findings if finding.problems or finding.notes]
+        listed = [
+            dataclasses.asdict(finding) for finding in findings if finding.problems or finding.notes
+        ]
         totals = {"shards": len(findings), "samples": samples, "broken": broken, "odd": odd}
         print_json({**totals, "problems": problems, "findings": listed})
     else:
@@ -92,7 +98,9 @@ def _jobs(settings: "Settings", decode: bool) -> tuple[list["CheckJob"], list[st
         lengths = LengthSource.of(settings, name, tokenizer) if decode else None
         partitions = Partitions.of(listing.urls if finder.format.has_rows else [])
         merge_check = MergeCheck.of(settings, name, join, finder.format, listing.urls)
-        for number, (count, size, mark) in enumerate(listing.rows[["count", "size", "mark"]].tolist()):
+        for number, (count, size, mark) in enumerate(
+            listing.rows[["count", "size", "mark"]].tolist()
+        ):
             job = CheckJob(
                 url=listing.urls[number],
                 format=finder.format.name,
@@ -112,7 +120,9 @@ def _jobs(settings: "Settings", decode: bool) -> tuple[list["CheckJob"], list[st
     return jobs, problems
 
 
-def _with_kinds(settings: "Settings", jobs: list["CheckJob"], problems: list[str]) -> list["CheckJob"]:
+def _with_kinds(
+    settings: "Settings", jobs: list["CheckJob"], problems: list[str]
+) -> list["CheckJob"]:
     """Give the jobs their subsets' settled kinds. Where a mix would be refused, add that to `problems` instead."""
     from shardmix.report.check import settled_kinds
 

@@ -17,7 +17,10 @@ EXAMPLE = "shardmix demo --keep demo-data"
 def command(
     workers: Workers = 2,
     keep: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Keep the shards and configs here, to try the other commands.")
+        str | None,
+        typer.Option(
+            metavar="FOLDER", help="Keep the shards and configs here, to try the other commands."
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
@@ -36,7 +39,9 @@ def command(
             print("Wrote three subsets with webdataset's writer:")
             for name, subset in demo_data.SUBSETS.items():
                 height, width = subset.size
-                print(f"  {name:8} {subset.samples:5,} images of {height}x{width}, in {subset.shards} tar")
+                print(
+                    f"  {name:8} {subset.samples:5,} images of {height}x{width}, in {subset.shards} tar"
+                )
         for batching, config in configs.items():
             shapes: set[tuple[int, ...]] = set()
 
@@ -46,9 +51,14 @@ def command(
             result = results[batching] = timed_run(Mixer.from_config(config), workers, watch=watch)
             result["shapes"] = sorted(shapes, reverse=True)
             if not as_json:
-                print(f"\nbatching: {batching}, {result['batches']} batches through {workers} workers")
+                print(
+                    f"\nbatching: {batching}, {result['batches']} batches through {workers} workers"
+                )
                 print(shares_text(result))
-                print("Image batches:", ", ".join("x".join(map(str, shape)) for shape in result["shapes"]))
+                print(
+                    "Image batches:",
+                    ", ".join("x".join(map(str, shape)) for shape in result["shapes"]),
+                )
     if as_json:
         print_json(results)
     elif keep:

@@ -72,7 +72,10 @@ def write(folder: str) -> dict[str, Path]:
     root.mkdir(parents=True, exist_ok=True)
     for name, subset in SUBSETS.items():
         for shard in range(subset.shards):
-            with (root / f"{name}-{shard:03}.tar").open("wb") as file, webdataset.TarWriter(file) as writer:
+            with (
+                (root / f"{name}-{shard:03}.tar").open("wb") as file,
+                webdataset.TarWriter(file) as writer,
+            ):
                 for number in range(shard, subset.samples, subset.shards):
                     label = rng.randrange(len(_COLOURS))
                     picture = _picture(name, subset.size, _COLOURS[label], rng)

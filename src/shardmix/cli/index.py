@@ -14,10 +14,14 @@ EXAMPLE = "shardmix index 's3://bucket/web-{0000..0999}.tar'"
 def command(
     targets: Targets,
     out: Annotated[
-        str | None, typer.Option(metavar="URL", help="Write here instead of beside the shards, and set `index` to it.")
+        str | None,
+        typer.Option(
+            metavar="URL", help="Write here instead of beside the shards, and set `index` to it."
+        ),
     ] = None,
     value: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Also gather a per-sample value, such as json.lang.")
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Also gather a per-sample value, such as json.lang."),
     ] = None,
     workers: Processes = None,
     storage_options: StorageOptions = None,
@@ -60,24 +64,40 @@ def command(
             if (lengths := LengthSource.of(settings, name, tokenizer)) and join in lengths.choices:
                 paths.append(lengths.path(join, finder.format))
             for url in shards:
-                job = indexer.job_for(url, finder.format.name, source.index, source.storage_options, settings)
-                earlier = jobs.get((job.folder, job.name), job).paths  # subsets may select from the same shards
+                job = indexer.job_for(
+                    url, finder.format.name, source.index, source.storage_options, settings
+                )
+                earlier = jobs.get(
+                    (job.folder, job.name), job
+                ).paths  # subsets may select from the same shards
                 all_paths = tuple(dict.fromkeys([*earlier, *paths]))
                 jobs[job.folder, job.name] = job._replace(paths=all_paths, merge_check=merge_check)
     outcome = indexer.write_index(list(jobs.values()), workers, rank, world)
     if outcome.written and not outcome.problems:
-        indexer.write_joins(settings, dict.fromkeys(name for name, join, _ in sources_in_use(settings) if join))
+        indexer.write_joins(
+            settings, dict.fromkeys(name for name, join, _ in sources_in_use(settings) if join)
+        )
 
     if as_json:
         print_json(dataclasses.asdict(outcome))
     else:
-        print(f"Indexed {outcome.indexed:,} shards, {outcome.unchanged:,} more unchanged: {outcome.samples:,} samples.")
+        print(
+            f"Indexed {outcome.indexed:,} shards, {outcome.unchanged:,} more unchanged: {outcome.samples:,} samples."
+        )
         for url in outcome.written:
             print(f"Wrote {url}")
         if outcome.left_to_other_ranks:
             print("The last rank to finish writes index.json.")
         elif out and outcome.written:
-            joins = " and of each join" if any(subset.join for subset in settings.subsets.values()) else ""
+            joins = (
+                " and of each join"
+                if any(subset.join for subset in settings.subsets.values())
+                else ""
+            )
             print(f"To use it, set the `index` of each subset{joins} to that folder.")
     if outcome.problems:
-        raise DataError("\n  ".join([f"{len(outcome.problems)} shards could not be indexed:", *outcome.problems]))
+        raise DataError(
+            "\n  ".join(
+                [f"{len(outcome.problems)} shards could not be indexed:", *outcome.problems]
+            )
+        )

@@ -18,17 +18,29 @@ def as_picture(value: Any) -> Image.Image | None:
         return _from_file(value)
     if isinstance(value, Image.Image):
         return value.convert("RGB")
-    if not isinstance(value, torch.Tensor | np.ndarray) or value.ndim not in (2, 3, 4) or 0 in value.shape:
+    if (
+        not isinstance(value, torch.Tensor | np.ndarray)
+        or value.ndim not in (2, 3, 4)
+        or 0 in value.shape
+    ):
         return None
     if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
         return None
-    pixels = torch.as_tensor(value.astype(value.dtype.newbyteorder("=")) if isinstance(value, np.ndarray) else value)
+    pixels = torch.as_tensor(
+        value.astype(value.dtype.newbyteorder("=")) if isinstance(value, np.ndarray) else value
+    )
     pixels = pixels[len(pixels) // 2] if pixels.ndim == 4 else pixels
     if pixels.ndim == 2 and pixels.shape[1] < _NARROWEST and len(pixels) > 100:
         return None
     if pixels.ndim == 2 and pixels.dtype == torch.int64:
         return _mask(pixels.numpy())
-    pixels = pixels[..., None] if pixels.ndim == 2 else pixels.permute(1, 2, 0) if len(pixels) <= 3 else pixels
+    pixels = (
+        pixels[..., None]
+        if pixels.ndim == 2
+        else pixels.permute(1, 2, 0)
+        if len(pixels) <= 3
+        else pixels
+    )
     if pixels.shape[2] > 3:
         return None
     if pixels.dtype == torch.uint8:
@@ -42,14 +54,20 @@ def _from_file(data: bytes) -> Image.Image | None:
         if image.width * image.height > Limits().image_pixels:
             return None
         image = ImageOps.exif_transpose(image)
-        return _stretched(np.asarray(image, float)[..., None]) if image.mode[0] in "IF" else image.convert("RGB")
+        return (
+            _stretched(np.asarray(image, float)[..., None])
+            if image.mode[0] in "IF"
+            else image.convert("RGB")
+        )
     except Exception:  # not a picture, so it is shown as text
         return None
 
 
 def _mask(ids: Any) -> Image.Image:
     """An id has the same colour in every sample, and 0 is black."""
-    return Image.fromarray((ids[..., None] % 65521 * np.array([97, 173, 59]) % 251).astype(np.uint8))
+    return Image.fromarray(
+        (ids[..., None] % 65521 * np.array([97, 173, 59]) % 251).astype(np.uint8)
+    )
 
 
 def _stretched(values: Any) -> Image.Image:

@@ -20,9 +20,12 @@ EXAMPLE = "shardmix plan mix.yaml --world-size 8 --workers 4 --plot mix.png"
 
 def command(
     config: Config,
-    world_size: Annotated[int | None, typer.Option(min=1, help="The number of ranks. 1, or that of --state.")] = None,
+    world_size: Annotated[
+        int | None, typer.Option(min=1, help="The number of ranks. 1, or that of --state.")
+    ] = None,
     workers: Annotated[
-        int | None, typer.Option(min=0, help="DataLoader workers per rank. 0, or as many as fit --state.")
+        int | None,
+        typer.Option(min=0, help="DataLoader workers per rank. 0, or as many as fit --state."),
     ] = None,
     epoch: Epoch = 0,
     step: Annotated[
@@ -33,12 +36,19 @@ def command(
             "--state, and the count goes on across epochs.",
         ),
     ] = None,
-    plot: Annotated[str | None, typer.Option(metavar="FILE", help="Draw shares, coverage and the schedule.")] = None,
+    plot: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Draw shares, coverage and the schedule.")
+    ] = None,
     as_json: Json = False,
     state: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Show the rest of a run, from its loader's state as JSON.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Show the rest of a run, from its loader's state as JSON."
+        ),
     ] = None,
-    adapt: Annotated[bool, typer.Option("--adapt", help="Load --state as adapt=True does.")] = False,
+    adapt: Annotated[
+        bool, typer.Option("--adapt", help="Load --state as adapt=True does.")
+    ] = False,
 ) -> None:
     """Show shares, epoch length, coverage, repeats and warnings, and the kinds that the first samples settle.
 
@@ -56,7 +66,11 @@ def command(
     if step is not None and plot:
         raise ConfigError("--plot draws a whole epoch, so it cannot go with --step")
     if (state and epoch) or (adapt and not state):
-        raise ConfigError("--epoch cannot go with --state, which has its own" if state else "--adapt needs --state")
+        raise ConfigError(
+            "--epoch cannot go with --state, which has its own"
+            if state
+            else "--adapt needs --state"
+        )
     saved = _saved_run(state) if state else None
     world_size = world_size or (saved.keys.group if saved else 1)
     if workers is None:
@@ -71,7 +85,9 @@ def command(
             cursor.load(saved, world_size, workers, new_weights=False, adapt=adapt)
         except StateError as error:
             message = str(error).replace("adapt=True", "--adapt")
-            message = message.replace("new_weights=True", "new_weights=True to the Loader's load_state_dict")
+            message = message.replace(
+                "new_weights=True", "new_weights=True to the Loader's load_state_dict"
+            )
             raise StateError(message) from None
     start = cursor.current(world_size, workers)
     if step is not None:
@@ -102,16 +118,26 @@ def _saved_run(path: str) -> "SavedRun":
     except StateError as error:
         raise StateError(f"--state {redact_url(path)}: {error}") from None
     except ValueError as error:
-        raise StateError(f"--state {redact_url(path)}: {error}. It must hold json.dumps(loader.state_dict())") from None
+        raise StateError(
+            f"--state {redact_url(path)}: {error}. It must hold json.dumps(loader.state_dict())"
+        ) from None
 
 
 def _list(title: str, samples: list[dict[str, Any]]) -> None:
     print(f"{title}, in epoch {samples[0]['epoch']}")
     width = max(len(printable(sample["subset"])) for sample in samples)
-    for (rank, row), own in itertools.groupby(samples, lambda sample: (sample["rank"], sample.get("row"))):
+    for (rank, row), own in itertools.groupby(
+        samples, lambda sample: (sample["rank"], sample.get("row"))
+    ):
         print(f"rank {rank}" if row is None else f"rank {rank}, row {row}")
         for sample in own:
-            key = f"(unreadable, sample {sample['index']})" if sample["key"] is None else printable(sample["key"])
+            key = (
+                f"(unreadable, sample {sample['index']})"
+                if sample["key"] is None
+                else printable(sample["key"])
+            )
             piece = f"  [{sample['start']}:{sample['stop']}]" if "start" in sample else ""
             padding = "  (padding)" * sample["pad"]
-            print(f"  {printable(sample['subset']):{width}}  {sample['shard']}  {key}{piece}{padding}")
+            print(
+                f"  {printable(sample['subset']):{width}}  {sample['shard']}  {key}{piece}{padding}"
+            )

@@ -38,9 +38,19 @@ class _Card:
     def __init__(self, batch: Mapping[str, Any], row: int) -> None:
         subset, key = batch["__subset__"][row], batch["__key__"][row] if "__key__" in batch else ""
         self.subset, self.key = _first(subset), _first(key)
-        values = {k: v[row] for k, v in batch.items() if not k.startswith("__") and hasattr(v, "__getitem__")}
-        in_order = sorted(values, key=lambda name: getattr(values[name], "dtype", torch.uint8) != torch.uint8)
-        drawn = {name: picture for name in in_order if (picture := as_picture(_first_file(values[name]))) is not None}
+        values = {
+            k: v[row]
+            for k, v in batch.items()
+            if not k.startswith("__") and hasattr(v, "__getitem__")
+        }
+        in_order = sorted(
+            values, key=lambda name: getattr(values[name], "dtype", torch.uint8) != torch.uint8
+        )
+        drawn = {
+            name: picture
+            for name in in_order
+            if (picture := as_picture(_first_file(values[name]))) is not None
+        }
         self.pictures = dict(list(drawn.items())[:PICTURES])
         self.others = {name: value for name, value in values.items() if name not in drawn}
         self.width = TILE * max(1, len(self.pictures))
@@ -57,16 +67,25 @@ class ContactSheet:
 
     def add(self, batch: Any) -> None:
         if not isinstance(batch, Mapping) or "__subset__" not in batch:
-            raise ConfigError("--preview needs batches that are dicts with __subset__, and this collate gives others")
+            raise ConfigError(
+                "--preview needs batches that are dicts with __subset__, and this collate gives others"
+            )
         if len(self._batches) < BATCHES:
             self._batches.append(batch)
 
     def save(self) -> None:
-        rows = [[_Card(batch, row) for row in range(min(COLUMNS, len(batch["__subset__"])))] for batch in self._batches]
+        rows = [
+            [_Card(batch, row) for row in range(min(COLUMNS, len(batch["__subset__"])))]
+            for batch in self._batches
+        ]
         for cards in rows:  # a sample with several pictures takes the room of several
-            while len(cards) > 2 and sum(card.width for card in cards) > COLUMNS * (TILE + GAP) + TILE:
+            while (
+                len(cards) > 2 and sum(card.width for card in cards) > COLUMNS * (TILE + GAP) + TILE
+            ):
                 cards.pop()
-        width = max([3 * (TILE + GAP), *(sum(card.width + GAP for card in cards) for cards in rows)])
+        width = max(
+            [3 * (TILE + GAP), *(sum(card.width + GAP for card in cards) for cards in rows)]
+        )
         pitch = TILE + 4 * LINE + 2 * GAP
         sheet = Image.new("RGB", (GAP + width, GAP + len(rows) * pitch), "white")
         names = sorted({_first(name) for batch in self._batches for name in batch["__subset__"]})
@@ -75,12 +94,20 @@ class ContactSheet:
             title = f"batch {number}: {len(cards)} of {len(batch['__subset__'])} samples"
             ImageDraw.Draw(sheet).text((GAP, top), title, "black", self._font)
             for card in cards:
-                self._draw(sheet, card, left, top + LINE + 2, _COLOURS[names.index(card.subset) % len(_COLOURS)])
+                self._draw(
+                    sheet,
+                    card,
+                    left,
+                    top + LINE + 2,
+                    _COLOURS[names.index(card.subset) % len(_COLOURS)],
+                )
                 left += card.width + GAP
         try:
             sheet.save(self._path)
         except OSError as error:
-            raise ConfigError(f"--preview: cannot write {redact_url(self._path)}: {describe_error(error)}") from None
+            raise ConfigError(
+                f"--preview: cannot write {redact_url(self._path)}: {describe_error(error)}"
+            ) from None
 
     def _draw(self, sheet: Image.Image, card: _Card, left: int, top: int, colour: str) -> None:
         pen, below = ImageDraw.Draw(sheet), top + LINE + TILE
@@ -92,9 +119,15 @@ class ContactSheet:
             sheet.paste(tile, (x, top + LINE))
             pen.rectangle((x, top + LINE, x + TILE - 1, below - 1), outline="#cccccc")
         sizes = [f"{picture.height}x{picture.width}" for picture in card.pictures.values()]
-        for number, label in enumerate([" ".join([*sizes[:1], card.key]), *list(card.pictures)[1:]]):
+        for number, label in enumerate(
+            [" ".join([*sizes[:1], card.key]), *list(card.pictures)[1:]]
+        ):
             pen.text((left + number * TILE, below + 1), self._fitted(label), "#555555", self._font)
-        short = (f"{name}: {_text(value)}" for name, value in card.others.items() if sizes and _is_short(value))
+        short = (
+            f"{name}: {_text(value)}"
+            for name, value in card.others.items()
+            if sizes and _is_short(value)
+        )
         pen.text((left, below + LINE - 1), self._fitted(next(short, "")), "#555555", self._font)
 
     def _fitted(self, text: str) -> str:
@@ -105,9 +138,15 @@ class ContactSheet:
 
     def _text_tile(self, values: Mapping[str, Any]) -> Image.Image:
         tile = Image.new("RGB", (TILE, TILE), _BLANK)
-        texts = (f"{printable(name)}: {_text(value)}" for name, value in values.items() if value is not None)
+        texts = (
+            f"{printable(name)}: {_text(value)}"
+            for name, value in values.items()
+            if value is not None
+        )
         lines = [self._fitted(line) for text in texts for line in textwrap.wrap(text, 19)[:4]]
-        ImageDraw.Draw(tile).multiline_text((3, 3), "\n".join(lines[:8]), "black", self._font, spacing=3)
+        ImageDraw.Draw(tile).multiline_text(
+            (3, 3), "\n".join(lines[:8]), "black", self._font, spacing=3
+        )
         return tile
 
 

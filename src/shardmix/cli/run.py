@@ -15,11 +15,15 @@ def command(
     steps: Annotated[
         int | None, typer.Option(min=1, help="Stop after this many batches. By default, one epoch.")
     ] = None,
-    seconds: Annotated[float | None, typer.Option(min=0, help="Stop after this long at the latest.")] = None,
+    seconds: Annotated[
+        float | None, typer.Option(min=0, help="Stop after this long at the latest.")
+    ] = None,
     epoch: Epoch = 0,
     world_size: WorldSize = 1,
     rank: Annotated[int, typer.Option(min=0, help="The rank whose batches are streamed.")] = 0,
-    preview: Annotated[str | None, typer.Option(metavar="FILE", help="Save a contact sheet of a few batches.")] = None,
+    preview: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Save a contact sheet of a few batches.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Stream a mix, and report delivered shares, samples/s and where the time goes.

@@ -25,12 +25,20 @@ def _is_config(target: str) -> bool:
     return True
 
 
-def settings_of(targets: list[str], storage_options: str | None, shard_format: str | None = None) -> Settings:
-    if len(targets) == 1 and not (shard_format and targets[0].lower().endswith(".json")) and _is_config(targets[0]):
+def settings_of(
+    targets: list[str], storage_options: str | None, shard_format: str | None = None
+) -> Settings:
+    if (
+        len(targets) == 1
+        and not (shard_format and targets[0].lower().endswith(".json"))
+        and _is_config(targets[0])
+    ):
         if shard_format:
             raise ConfigError("--format is for shards. In a config, set format on the subset")
         if storage_options:
-            raise ConfigError("--storage-options is for shards. In a config, set storage_options on the subset")
+            raise ConfigError(
+                "--storage-options is for shards. In a config, set storage_options on the subset"
+            )
         return files.load(targets[0])
     try:
         options = json.loads(storage_options or "{}")
@@ -42,7 +50,12 @@ def settings_of(targets: list[str], storage_options: str | None, shard_format: s
 
 def sources_in_use(settings: Settings) -> Iterator[tuple[str, str | None, ShardSettings]]:
     """Each subset's own shards and those of its joins, with both names. One that never has a weight is left out."""
-    later = {name for stage in settings.schedule for name, weight in stage.weights.items() if not is_zero(weight)}
+    later = {
+        name
+        for stage in settings.schedule
+        for name, weight in stage.weights.items()
+        if not is_zero(weight)
+    }
     for name, subset in settings.subsets.items():
         if name in later or not is_zero(subset.weight):
             yield name, None, subset

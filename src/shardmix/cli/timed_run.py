@@ -11,7 +11,11 @@ from shardmix.torch.mixer import Mixer
 from shardmix.util.progress import Progress
 from shardmix.util.text import printable
 
-_STAGES = {"storage": "seconds_reading", "decoding": "seconds_decoding", "hand-over": "seconds_handing_over"}
+_STAGES = {
+    "storage": "seconds_reading",
+    "decoding": "seconds_decoding",
+    "hand-over": "seconds_handing_over",
+}
 _CURES = {
     "storage": "More workers or fewer fields would help, and for remote data an index or a cache.",
     "decoding": "More workers would help, or less work per sample.",
@@ -36,7 +40,9 @@ def timed_run(
     started, first = time.perf_counter(), 0.0
 
     def speed() -> str:
-        return f"{loader.stats()['samples'] / (time.perf_counter() - started):,.0f} {unit_of(plan)}/s"
+        return (
+            f"{loader.stats()['samples'] / (time.perf_counter() - started):,.0f} {unit_of(plan)}/s"
+        )
 
     try:
         with Progress("Streaming batches", steps, speed) as progress:
@@ -60,7 +66,9 @@ def limit_of(spent: Mapping[str, float], workers: int, elapsed: float) -> str:
     return "hand-over" if idle else max(spent, key=spent.__getitem__)
 
 
-def _result(plan: Mapping[str, Any], stats: Mapping[str, float], elapsed: float, first: float) -> dict[str, Any]:
+def _result(
+    plan: Mapping[str, Any], stats: Mapping[str, float], elapsed: float, first: float
+) -> dict[str, Any]:
     unit = "batches" if shares_of_batches(plan) else "samples"
     subsets = [
         {
@@ -100,7 +108,9 @@ def shares_text(result: Mapping[str, Any]) -> str:
     ]
     lines = [text_table(["subset", "asked", "delivered", unit_of(result)], rows)]
     if len(rows) < len(result["subsets"]):
-        lines.append(f"{len(result['subsets']) - len(rows):,} more subsets are in the data, which --json prints.")
+        lines.append(
+            f"{len(result['subsets']) - len(rows):,} more subsets are in the data, which --json prints."
+        )
     if shares_of_batches(result):
         lines.append("Asked and delivered are shares of the batches.")
     return "\n".join(lines)
@@ -108,7 +118,9 @@ def shares_text(result: Mapping[str, Any]) -> str:
 
 def speed_text(result: Mapping[str, Any]) -> str:
     spent, stats, unit = result["seconds_spent"], result["stats"], unit_of(result)
-    shares = ", ".join(f"{stage} {seconds / (sum(spent.values()) or 1):.0%}" for stage, seconds in spent.items())
+    shares = ", ".join(
+        f"{stage} {seconds / (sum(spent.values()) or 1):.0%}" for stage, seconds in spent.items()
+    )
     lines = [
         f"{result['samples']:,} {unit} in {result['batches']:,} batches took {result['seconds']:.1f} s: "
         f"{result['samples_per_second']:,.0f} {unit}/s, with the first batch after "
@@ -123,5 +135,7 @@ def speed_text(result: Mapping[str, Any]) -> str:
             f"{stats['retries']:,} retries."
         )
     if stats["damaged_shards"]:
-        lines.append(f"Substituted {stats['substitutions']:,} samples. Damaged shards: {stats['damaged_shards']:,}.")
+        lines.append(
+            f"Substituted {stats['substitutions']:,} samples. Damaged shards: {stats['damaged_shards']:,}."
+        )
     return "\n".join(lines)

@@ -36,11 +36,17 @@ def _label_of_value(value: Any) -> str:
     if isinstance(value, _SINGLE_VALUES) and value == value:
         return label(value)
     if isinstance(value, os.PathLike | Mapping):
-        raise ValueError(f"give values, not a {'mapping' if isinstance(value, Mapping) else 'path'}. {_FROM_A_FILE}")
+        raise ValueError(
+            f"give values, not a {'mapping' if isinstance(value, Mapping) else 'path'}. {_FROM_A_FILE}"
+        )
     if callable(value):
-        raise ValueError("give values, not a function. Call it yourself, and list the values that it picks")
+        raise ValueError(
+            "give values, not a function. Call it yourself, and list the values that it picks"
+        )
     if value is None or isinstance(value, float):
-        raise ValueError("null and NaN match no sample. To keep samples without a value, add missing: keep")
+        raise ValueError(
+            "null and NaN match no sample. To keep samples without a value, add missing: keep"
+        )
     raise ValueError(f"give texts, numbers or booleans, not a {type(value).__name__}")
 
 

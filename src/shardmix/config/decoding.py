@@ -9,7 +9,9 @@ from shardmix.config.model import Model
 from shardmix.config.values import Count, Function, Positive, Real, Whole, Word, named, switch, word
 from shardmix.util.text import printable, suggest
 
-KindName = Literal["auto", "rgb", "mask", "depth", "flow", "normals", "array", "audio", "video", "bytes"]
+KindName = Literal[
+    "auto", "rgb", "mask", "depth", "flow", "normals", "array", "audio", "video", "bytes"
+]
 CropName = Literal["center", "random", "random_resized"]
 ALL_FIELDS = "*"
 MAP_KINDS = ("mask", "depth", "flow", "normals")  # their numbers describe a photo, pixel by pixel
@@ -25,7 +27,9 @@ KIND_OPTIONS = {
 CROP_OPTIONS = {"random_resized": ("scale", "ratio")}
 
 
-def _with_options(value: Any, what: str, names: Any, options: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
+def _with_options(
+    value: Any, what: str, names: Any, options: Mapping[str, tuple[str, ...]]
+) -> dict[str, Any]:
     """The mapping of a setting that is written as a name, or as ``{name: {option: value}}``."""
     if isinstance(value, str):
         value = {value: None}
@@ -40,10 +44,14 @@ def _with_options(value: Any, what: str, names: Any, options: Mapping[str, tuple
     if given_options and name not in options:
         raise ValueError(f"the {what} {name!r} has no options")
     if not isinstance(given_options or {}, Mapping):
-        raise ValueError(f"the options of {name!r} are a mapping with the keys {', '.join(options[name])}")
+        raise ValueError(
+            f"the options of {name!r} are a mapping with the keys {', '.join(options[name])}"
+        )
     for key in given_options or ():
         if key not in options[name]:
-            raise ValueError(f"{name!r} has no option {printable(key)!r}. {suggest(key, options[name])}")
+            raise ValueError(
+                f"{name!r} has no option {printable(key)!r}. {suggest(key, options[name])}"
+            )
     return {"name": name, **(given_options or {})}
 
 
@@ -103,7 +111,9 @@ class Kind(Model):
     @model_validator(mode="after")
     def _frames_come_from_a_file(self) -> Self:
         if self.read and (self.frames or self.fps):
-            raise ValueError("frames and fps cannot go with read. Choose the frames in the function")
+            raise ValueError(
+                "frames and fps cannot go with read. Choose the frames in the function"
+            )
         return self
 
     def changed(self, **options: Any) -> "Kind":
@@ -114,7 +124,9 @@ class Kind(Model):
         """Return the kind as a config writes it."""
         if self.function:
             return _written(self.function)
-        given = [option for option in KIND_OPTIONS.get(self.name, ()) if option in self.model_fields_set]
+        given = [
+            option for option in KIND_OPTIONS.get(self.name, ()) if option in self.model_fields_set
+        ]
         options = ", ".join(f"{option}: {_written(getattr(self, option))}" for option in given)
         return f"{{{self.name}: {{{options}}}}}" if options else self.name
 
@@ -148,12 +160,18 @@ class Crop(Model):
 
     @classmethod
     def longhand(cls, value: Any) -> Any:
-        return value if isinstance(value, cls) else _with_options(value, "crop", CropName, CROP_OPTIONS)
+        return (
+            value
+            if isinstance(value, cls)
+            else _with_options(value, "crop", CropName, CROP_OPTIONS)
+        )
 
     @model_validator(mode="after")
     def _within_the_picture(self) -> Self:
         if self.scale[1] > 1:
-            raise ValueError(f"scale is a part of the picture's area, and cannot be above 1, got {self.scale[1]}")
+            raise ValueError(
+                f"scale is a part of the picture's area, and cannot be above 1, got {self.scale[1]}"
+            )
         return self
 
 
@@ -166,7 +184,9 @@ def _kinds(value: Any) -> Any:
         value = [ALL_FIELDS] if value else []
     if isinstance(value, list | tuple | set | frozenset):
         if not all(isinstance(name, str) for name in value):
-            raise ValueError("a list holds the names of fields. To give them kinds, write {FIELD: KIND}")
+            raise ValueError(
+                "a list holds the names of fields. To give them kinds, write {FIELD: KIND}"
+            )
         value = dict.fromkeys(value, "auto")
     if not isinstance(value, Mapping):
         return value

@@ -62,7 +62,9 @@ def _anchor(config: dict[str, Any], folder: str) -> None:
         value = value.strip()
         if not is_path(value):
             return value
-        return "::".join(os.path.join(folder, os.path.expanduser(part)) for part in value.split("::"))
+        return "::".join(
+            os.path.join(folder, os.path.expanduser(part)) for part in value.split("::")
+        )
 
     def entries(value: Any) -> dict[str, Any]:
         return value if isinstance(value, dict) else {}
@@ -70,7 +72,9 @@ def _anchor(config: dict[str, Any], folder: str) -> None:
     def anchor_shards(sources: dict[str, Any]) -> None:
         for name, source in sources.items():
             if isinstance(source, dict):
-                source.update({key: absolute(source[key]) for key in ("shards", "index") if key in source})
+                source.update(
+                    {key: absolute(source[key]) for key in ("shards", "index") if key in source}
+                )
             else:
                 sources[name] = absolute(source)
 
@@ -81,7 +85,9 @@ def _anchor(config: dict[str, Any], folder: str) -> None:
             for key in condition.keys() & {"in_file", "not_in_file"}:
                 condition[key] = absolute(condition[key])
     pack = entries(config.get("pack"))
-    if isinstance(pack.get("tokenizer"), str) and os.path.exists(absolute(pack["tokenizer"])):  # or else it is a name
+    if isinstance(pack.get("tokenizer"), str) and os.path.exists(
+        absolute(pack["tokenizer"])
+    ):  # or else it is a name
         pack["tokenizer"] = absolute(pack["tokenizer"])
     if isinstance(config.get("cache"), dict):
         config["cache"]["dir"] = absolute(config["cache"].get("dir"))

@@ -4,7 +4,15 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    WithJsonSchema,
+    model_validator,
+)
 
 from shardmix.config.model import Model
 from shardmix.config.values import Count, Positive, Word, import_function
@@ -12,8 +20,18 @@ from shardmix.config.values import Count, Positive, Word, import_function
 IGNORED_LABEL = -100  # losses leave it out
 LABELS, ATTENTION_MASK = "labels", "attention_mask"
 # These have a 0 for each token that is not trained on. The first two are TRL's, and the others are as common.
-LOSS_MASKS = ("assistant_masks", "completion_mask", "assistant_mask", "loss_mask", "label_mask", "labels_mask")
-POSITION_IDS, SEQ_LENGTHS = "position_ids", "seq_lengths"  # show that a sample is itself a packed row
+LOSS_MASKS = (
+    "assistant_masks",
+    "completion_mask",
+    "assistant_mask",
+    "loss_mask",
+    "label_mask",
+    "labels_mask",
+)
+POSITION_IDS, SEQ_LENGTHS = (
+    "position_ids",
+    "seq_lengths",
+)  # show that a sample is itself a packed row
 BESIDE_TOKENS = (LABELS, ATTENTION_MASK, *LOSS_MASKS, POSITION_IDS, SEQ_LENGTHS)
 TooLong = Annotated[Literal["error", "split", "truncate", "drop"], Word]
 
@@ -26,8 +44,15 @@ def _kind_of_buckets(value: Any) -> str:
     return "edges" if isinstance(value, list | tuple) else "number"
 
 
-_Edges = Annotated[tuple[Positive, ...], Field(min_length=1, max_length=1000), AfterValidator(_rising), Tag("edges")]
-LengthBuckets = Annotated[Annotated[Count, Field(le=256), Tag("number")] | _Edges, Discriminator(_kind_of_buckets)]
+_Edges = Annotated[
+    tuple[Positive, ...],
+    Field(min_length=1, max_length=1000),
+    AfterValidator(_rising),
+    Tag("edges"),
+]
+LengthBuckets = Annotated[
+    Annotated[Count, Field(le=256), Tag("number")] | _Edges, Discriminator(_kind_of_buckets)
+]
 
 
 def _tokenizer(value: Any) -> Any:
@@ -35,7 +60,9 @@ def _tokenizer(value: Any) -> Any:
         text = os.path.expanduser(os.fspath(value).strip())
         return import_function(text) if re.fullmatch(r"[\w.-]+:[\w.]+", text) else text
     if not (callable(value) or hasattr(value, "encode_batch")):
-        raise ValueError("give a name on the Hub, a file or a folder, a tokenizer, or a function from text to ids")
+        raise ValueError(
+            "give a name on the Hub, a file or a folder, a tokenizer, or a function from text to ids"
+        )
     return value
 
 
@@ -61,12 +88,16 @@ class Pack(Model):
     """The length of a row."""
     field: str | None = None
     """The field with each document's text or token ids, by its name in a batch. By default text, or input_ids."""
-    tokenizer: Annotated[Any, BeforeValidator(_tokenizer), WithJsonSchema({"type": "string"})] = None
+    tokenizer: Annotated[Any, BeforeValidator(_tokenizer), WithJsonSchema({"type": "string"})] = (
+        None
+    )
     """A name on the Hub, a tokenizer.json or its folder, or module:function. None for stored ids."""
     end_token: Annotated[int | str | None, BeforeValidator(_end_token)] = None
     """The id or the text of the token that follows each document. By default the tokenizer's own."""
     ignore: Annotated[
-        tuple[str, ...], BeforeValidator(_names_beside_tokens), WithJsonSchema({"type": ["array", "string"]})
+        tuple[str, ...],
+        BeforeValidator(_names_beside_tokens),
+        WithJsonSchema({"type": ["array", "string"]}),
     ] = ()
     """Stored labels or masks that are not about the packed tokens, such as [labels]."""
     by: str | None = None
@@ -99,8 +130,12 @@ class Pack(Model):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.by and (self.field or self.tokenizer is not None or self.end_token is not None or self.ignore):
-            raise ValueError("by packs whole samples, so it cannot go with field, tokenizer, end_token or ignore")
+        if self.by and (
+            self.field or self.tokenizer is not None or self.end_token is not None or self.ignore
+        ):
+            raise ValueError(
+                "by packs whole samples, so it cannot go with field, tokenizer, end_token or ignore"
+            )
         if isinstance(self.end_token, str) and self.tokenizer is None:
             raise ValueError("without a tokenizer, end_token must be an id")
         return self

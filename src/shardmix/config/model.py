@@ -15,7 +15,9 @@ T = TypeVar("T")
 class Model(BaseModel):
     """Frozen settings. A key set to None takes its default, and an unknown key is an error."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, defer_build=True
+    )
 
     @classmethod
     def longhand(cls, value: Any) -> Any:
@@ -27,7 +29,11 @@ class Model(BaseModel):
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in settings:
             if key not in known:
-                hint = "Is a comma used as a decimal point?" if str(key)[:1].isdigit() else suggest(key, known)
+                hint = (
+                    "Is a comma used as a decimal point?"
+                    if str(key)[:1].isdigit()
+                    else suggest(key, known)
+                )
                 raise ValueError(f"unknown key {printable(key)!r}. {hint}")
 
     @model_validator(mode="wrap")
@@ -47,7 +53,9 @@ def checked(kind: type[T] | Any, value: Any, where: str = "") -> T:
             return kind.model_validate(value)  # type: ignore[return-value]
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
-        raise ConfigError("\n".join(_describe(problem, where) for problem in error.errors()[:10])) from None
+        raise ConfigError(
+            "\n".join(_describe(problem, where) for problem in error.errors()[:10])
+        ) from None
 
 
 @functools.cache

@@ -17,7 +17,9 @@ _RANK_VARIABLES = {
 }
 
 
-def checked_rank(rank: object, world: object, names: tuple[str, str] = ("rank", "world_size")) -> tuple[int, int]:
+def checked_rank(
+    rank: object, world: object, names: tuple[str, str] = ("rank", "world_size")
+) -> tuple[int, int]:
     """The rank and the world size as numbers. `names` are what messages call them."""
     rank_name, world_name = names
     own: int = checked(Whole, rank, rank_name)
@@ -34,7 +36,9 @@ def rank_from_environment() -> tuple[int, int]:
     """
     if not os.environ.get("RANK"):
         return 0, 1
-    return checked_rank(os.environ["RANK"], os.environ.get("WORLD_SIZE") or 1, ("RANK", "WORLD_SIZE"))
+    return checked_rank(
+        os.environ["RANK"], os.environ.get("WORLD_SIZE") or 1, ("RANK", "WORLD_SIZE")
+    )
 
 
 def sign_of_other_tasks() -> str | None:
@@ -46,7 +50,9 @@ def sign_of_other_tasks() -> str | None:
         return None
     for name in _RANK_VARIABLES:
         tasks = os.environ.get(name, "")
-        may_be_batch_script = name == "SLURM_NTASKS" and os.environ.get("SLURM_PROCID", "0") == "0"  # one process
+        may_be_batch_script = (
+            name == "SLURM_NTASKS" and os.environ.get("SLURM_PROCID", "0") == "0"
+        )  # one process
         if tasks.isdecimal() and int(tasks) > 1 and not may_be_batch_script:
             return f"{name}={tasks}"
     return None

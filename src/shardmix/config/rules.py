@@ -29,7 +29,9 @@ class Coverage(Model):
     def _falling(self) -> Self:
         (x1, y1), (x2, y2) = sorted(self.points)
         if not (x1 < x2 and 0 < y2 < y1 < 1):
-            raise ValueError(f"points: y must fall as x rises and lie strictly between 0 and 1, got {self.points}")
+            raise ValueError(
+                f"points: y must fall as x rises and lie strictly between 0 and 1, got {self.points}"
+            )
         return self
 
 
@@ -49,7 +51,9 @@ class Stop(Model):
         elif isinstance(value, cls):
             return value
         else:
-            raise ValueError("give one rule: a name such as 'down', or {steps: N}, or {up_down: {...}}")
+            raise ValueError(
+                "give one rule: a name such as 'down', or {steps: N}, or {up_down: {...}}"
+            )
         rule = word(name)
         if rule not in get_args(Rule):
             raise ValueError(f"unknown stop rule {name!r}. {suggest(rule, get_args(Rule))}")
@@ -101,7 +105,12 @@ class Scales(Model):
 
     def within(self, low: Any, high: Any) -> "Scales":
         """These scales with other bounds, where given, and no listed updates."""
-        given = {"base": self.base, "count": self.count, "min": low or self.min, "max": high or self.max}
+        given = {
+            "base": self.base,
+            "count": self.count,
+            "min": low or self.min,
+            "max": high or self.max,
+        }
         return checked(Scales, given, "update_scales")
 
     @model_validator(mode="after")

@@ -17,7 +17,12 @@ def schema() -> dict[str, Any]:
     parts["Stop"] = {
         "anyOf": [
             {"enum": [rule for rule in get_args(Rule) if rule != "steps"]},
-            {"type": "object", "properties": detailed, "additionalProperties": False, "maxProperties": 1},
+            {
+                "type": "object",
+                "properties": detailed,
+                "additionalProperties": False,
+                "maxProperties": 1,
+            },
         ]
     }
     parts["Kind"] = _name_or_options(parts["Kind"], KindName, KIND_OPTIONS)
@@ -26,16 +31,27 @@ def schema() -> dict[str, Any]:
     for settings in (whole, parts["SubsetSettings"]):
         settings["properties"]["decode"]["anyOf"].append({"type": ["boolean", "array", "string"]})
     shards = parts["SubsetSettings"]["properties"]["shards"]
-    whole["properties"]["subsets"]["additionalProperties"] = {"anyOf": [{"$ref": "#/$defs/SubsetSettings"}, shards]}
+    whole["properties"]["subsets"]["additionalProperties"] = {
+        "anyOf": [{"$ref": "#/$defs/SubsetSettings"}, shards]
+    }
     whole["properties"]["$schema"] = {"type": "string"}
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **whole, "title": "shardmix config"}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        **whole,
+        "title": "shardmix config",
+    }
 
 
-def _name_or_options(model: dict[str, Any], names: Any, options: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
+def _name_or_options(
+    model: dict[str, Any], names: Any, options: Mapping[str, tuple[str, ...]]
+) -> dict[str, Any]:
     def mapping(properties: dict[str, Any]) -> dict[str, Any]:
         return {"type": "object", "properties": properties, "additionalProperties": False}
 
-    detailed = {name: mapping({key: model["properties"][key] for key in own}) for name, own in options.items()}
+    detailed = {
+        name: mapping({key: model["properties"][key] for key in own})
+        for name, own in options.items()
+    }
     return {"anyOf": [{"enum": list(get_args(names))}, mapping(detailed) | {"maxProperties": 1}]}
 
 

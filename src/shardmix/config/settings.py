@@ -7,7 +7,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL, LABELS, LengthBuckets, Pack, TooLong
+from shardmix.config.lengths import (
+    ATTENTION_MASK,
+    IGNORED_LABEL,
+    LABELS,
+    LengthBuckets,
+    Pack,
+    TooLong,
+)
 from shardmix.config.model import Model
 from shardmix.config.rules import Scales, Stage, Stop
 from shardmix.config.storage import MIB, StorageConfig
@@ -53,7 +60,9 @@ class OrderSettings(Model):
     @property
     def ranks_share_draws(self) -> bool:
         """Batches by length do unless told not to, since only then can the ranks get the same bucket."""
-        return self.sync_ranks or (self.batching == "by_length" and "sync_ranks" not in self.model_fields_set)
+        return self.sync_ranks or (
+            self.batching == "by_length" and "sync_ranks" not in self.model_fields_set
+        )
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
@@ -141,21 +150,32 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
 
     @property
     def too_long(self) -> str:
-        return (self.pack and self.pack.too_long) or self.given_too_long or ("split" if self.token_pack else "error")
+        return (
+            (self.pack and self.pack.too_long)
+            or self.given_too_long
+            or ("split" if self.token_pack else "error")
+        )
 
     def for_samples_of(self, name: str) -> SampleSettings:
         """What is done to a subset's samples: by its own settings, or else by the mix's. Its kinds add to the mix's."""
         own = self.subsets[name]
         chosen = {
-            key: getattr(own if getattr(own, key) is not None else self, key) for key in SampleSettings.model_fields
+            key: getattr(own if getattr(own, key) is not None else self, key)
+            for key in SampleSettings.model_fields
         }
-        if own.decode and self.decode:  # the subset's kinds come first, since the order ranks a sample's pictures
-            chosen["decode"] = own.decode | {name: kind for name, kind in self.decode.items() if name not in own.decode}
+        if (
+            own.decode and self.decode
+        ):  # the subset's kinds come first, since the order ranks a sample's pictures
+            chosen["decode"] = own.decode | {
+                name: kind for name, kind in self.decode.items() if name not in own.decode
+            }
         pack = self.token_pack
         if pack and (chosen["fields"] or not chosen["transform"]):  # a transform may use any field
             listed = chosen["fields"] or {pack.document_field: pack.document_field}
             beside = self.beside_tokens_of(name)
-            chosen["fields"] = listed | {field: pick for field, pick in beside.items() if field not in listed}
+            chosen["fields"] = listed | {
+                field: pick for field, pick in beside.items() if field not in listed
+            }
         return SampleSettings.model_construct(**chosen)
 
     def listed_fields_of(self, name: str) -> dict[str, str]:
@@ -174,7 +194,10 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         if listed.get(document) == document:
             return {field: listed[field] for field in pack.beside_tokens if field in listed}
         pick, joins = listed.get(document, document), tuple(self.subsets[name].join)
-        return {field: listed.get(field) or _pick_beside(pick, joins, field) for field in pack.beside_tokens}
+        return {
+            field: listed.get(field) or _pick_beside(pick, joins, field)
+            for field in pack.beside_tokens
+        }
 
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
@@ -227,7 +250,9 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
                 yield (
                     f"subset {name!r} needs length, such as json.duration"
                     if by_length
-                    else ("length needs batching: by_length. To pack samples by a stored length, set pack: {by: ...}")
+                    else (
+                        "length needs batching: by_length. To pack samples by a stored length, set pack: {by: ...}"
+                    )
                 )
             if of_tokens and own.fields and (field := of_tokens.document_field) not in own.fields:
                 yield f"pack takes the field {field!r}, which the fields of subset {name!r} leave out"

@@ -29,10 +29,14 @@ class StorageOptions(Mapping[str, Any]):
     named_servers: frozenset[str] = frozenset()
     index_server: str | None = None
     listed_server: str | None = None  # known once the shards have been found
-    is_borrowed: bool = False  # by a join, whose manifests have no say in who gets the subset's keys
+    is_borrowed: bool = (
+        False  # by a join, whose manifests have no say in who gets the subset's keys
+    )
 
     @classmethod
-    def for_shards(cls, given: Mapping[str, Any], shards: Iterable[str], index: str | None = None) -> "StorageOptions":
+    def for_shards(
+        cls, given: Mapping[str, Any], shards: Iterable[str], index: str | None = None
+    ) -> "StorageOptions":
         """Bind options to the entries of `shards`, as the user wrote them."""
         servers = frozenset(server for entry in shards for server in _servers_in(entry))
         protocols = sorted({urls.protocol_family(server) for server in servers})
@@ -101,6 +105,8 @@ def _servers_in(entry: str) -> Iterator[str]:
             continue
         try:
             roots = list(braceexpand(root, escape=False))
-        except ValueError:  # the braces reach into the path, or do not match, which is reported with the shards
+        except (
+            ValueError
+        ):  # the braces reach into the path, or do not match, which is reported with the shards
             roots = [root]
         yield from filter(None, (urls.server_of(urls.normal(address)) for address in roots))

@@ -50,7 +50,9 @@ def _picks(value: Any) -> Any:
         text = ";".join(map(str, source)) if isinstance(source, list | tuple) else str(source or "")
         picks[name] = ";".join(choice.strip().lstrip(".") for choice in text.split(";"))
         if not picks[name].strip(";?") or (name.startswith("__") and name.endswith("__")):
-            raise ValueError(f"{name!r} needs a field to read, and a name that is not of the form __name__")
+            raise ValueError(
+                f"{name!r} needs a field to read, and a name that is not of the form __name__"
+            )
     return picks
 
 
@@ -69,11 +71,15 @@ def _switches(value: Any) -> Any:
 
 
 def _for_the_shards(given: Mapping[str, Any], earlier: ValidationInfo) -> StorageOptions:
-    return StorageOptions.for_shards(given, earlier.data.get("shards", ()), earlier.data.get("index"))
+    return StorageOptions.for_shards(
+        given, earlier.data.get("shards", ()), earlier.data.get("index")
+    )
 
 
 def _ratio(value: Any) -> Any:
-    sides = [number(side) for side in value.split(":")] if isinstance(value, str) else [number(value)]
+    sides = (
+        [number(side) for side in value.split(":")] if isinstance(value, str) else [number(value)]
+    )
     if len(sides) > 2 or min(sides) <= 0:
         raise ValueError(f"{value!r} is not a ratio such as 4:3 or 1.5")
     return ":".join(map(label, [*sides, 1][:2]))
@@ -85,7 +91,9 @@ def _format(value: Any) -> Any:
 
 
 FormatName = Annotated[Literal["tar", "parquet", "jsonl"], BeforeValidator(_format)]
-Fields = Annotated[dict[str, str], BeforeValidator(_picks), WithJsonSchema({"type": ["object", "array", "string"]})]
+Fields = Annotated[
+    dict[str, str], BeforeValidator(_picks), WithJsonSchema({"type": ["object", "array", "string"]})
+]
 Options = Annotated[
     StorageOptions,
     GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any])),
@@ -105,7 +113,9 @@ Ratio = Annotated[str, BeforeValidator(_ratio), WithJsonSchema({"type": ["string
 class Aspect(Model):
     """The buckets of ``split_by: aspect``."""
 
-    ratios: tuple[Ratio, ...] = Field(("1:2", "9:16", "2:3", "3:4", "1:1", "4:3", "3:2", "16:9", "2:1"), min_length=1)
+    ratios: tuple[Ratio, ...] = Field(
+        ("1:2", "9:16", "2:3", "3:4", "1:1", "4:3", "3:2", "16:9", "2:1"), min_length=1
+    )
     """Width to height. Each image goes to the nearest."""
     multiple: Count = 32
     """Each bucket's sides are multiples of this."""
@@ -173,7 +183,9 @@ class ShardSettings(Model):
     def with_index(self, index: str) -> Self:
         """The same settings with another `index`, as `shardmix index --out` gives it."""
         changes: dict[str, Any] = {"index": index}
-        if "storage_options" in self.model_fields_set:  # a join that has none goes on borrowing its subset's
+        if (
+            "storage_options" in self.model_fields_set
+        ):  # a join that has none goes on borrowing its subset's
             changes["storage_options"] = self.storage_options.with_index(index)
         return self.model_copy(update=changes)
 
@@ -214,7 +226,9 @@ class SubsetSettings(SampleSettings, ShardSettings):
         join, _, rest = path.partition(".")
         return (join, rest) if rest and join in self.join else (None, path)
 
-    def picks_from(self, join: str | None, fields: Mapping[str, str] | None) -> dict[str, list[str]] | None:
+    def picks_from(
+        self, join: str | None, fields: Mapping[str, str] | None
+    ) -> dict[str, list[str]] | None:
         """What `fields` asks of a join or of the subset's own shards: each name's choices there. None for all."""
         if not fields:
             return None
@@ -240,9 +254,13 @@ class SubsetSettings(SampleSettings, ShardSettings):
             raise ValueError("aspect needs split_by: aspect")
         for name in self.join:
             if not name or "." in name or name.startswith("__"):
-                raise ValueError(f"join: {printable(name)!r} must be a name with no dot, and not start with __")
+                raise ValueError(
+                    f"join: {printable(name)!r} must be a name with no dot, and not start with __"
+                )
         if len({self.source_of(path)[0] for path in self.aspect.size_from or ()}) > 1:
-            raise ValueError("aspect.size_from: the height and the width must come from the same shards")
+            raise ValueError(
+                "aspect.size_from: the height and the width must come from the same shards"
+            )
         return self
 
 
@@ -260,7 +278,9 @@ class Subset:
         weight: float | str | None = None,
         **settings: Any,
     ) -> None:
-        self.settings: SubsetSettings = checked(SubsetSettings, {"shards": shards, "weight": weight, **settings})
+        self.settings: SubsetSettings = checked(
+            SubsetSettings, {"shards": shards, "weight": weight, **settings}
+        )
 
     def __repr__(self) -> str:
         return f"Subset({self.settings})"

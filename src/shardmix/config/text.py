@@ -1,5 +1,6 @@
 """JSON, YAML and TOML as people save them. Configs and sidecars are both read here."""
 
+import itertools
 import json
 import re
 import tomllib
@@ -22,9 +23,13 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise yaml.MarkedYAMLError(problem="a key must be a name", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem="a key must be a name", problem_mark=key.start_mark
+                )
             if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} stands twice", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {key.value!r} stands twice", problem_mark=key.start_mark
+                )
             seen.add(key.value)
         self.flatten_mapping(node)
         return {key.value: self.construct_object(value, deep=True) for key, value in node.value}
@@ -37,7 +42,9 @@ for _tag, _pattern in {
     "float": r"[-+]?[0-9]*\.[0-9]+([eE][-+][0-9]+)?",
     "merge": r"<<",
 }.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+    _Loader.add_implicit_resolver(
+        f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None
+    )
 
 
 def parse(data: bytes, name: str) -> Any:
@@ -65,7 +72,9 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         keys = sorted(key for key, _ in pairs)
-        raise ValueError(f"the key {next(a for a, b in zip(keys, keys[1:]) if a == b)!r} stands twice")  # noqa: RUF007
+        raise ValueError(
+            f"the key {next(a for a, b in itertools.pairwise(keys) if a == b)!r} stands twice"
+        )
     return result
 
 
@@ -75,7 +84,9 @@ def _yaml_problem(error: yaml.MarkedYAMLError, text: str) -> str:
     if "\t" in line and "\\t" in str(error.problem):
         return f"line {number + 1}: YAML does not allow a tab here. Use spaces"
     problem = str(error.problem)
-    if re.search(r"\b(tag|alias|handle)\b", problem) and "stands twice" not in problem:  # these quote the value
+    if (
+        re.search(r"\b(tag|alias|handle)\b", problem) and "stands twice" not in problem
+    ):  # these quote the value
         problem = "the value cannot be read"
     hint = ". Put quotes around a value that holds {, * or !" if re.search(r"[{*!]", line) else ""
     return f"line {number + 1}: {problem}{hint}"

@@ -24,12 +24,18 @@ def number(value: Any) -> Any:
         value = value.item()
     if isinstance(value, str):
         if "," in value:
-            raise ValueError(f"{value!r} is ambiguous: write decimals with a point, and no thousands separator")
+            raise ValueError(
+                f"{value!r} is ambiguous: write decimals with a point, and no thousands separator"
+            )
         try:
             exact = Decimal(value.strip())
         except InvalidOperation:
             raise ValueError(f"{value!r} is not a number") from None
-        return int(exact) if exact.is_finite() and exact == exact.to_integral() and abs(exact) < 2**80 else float(exact)
+        return (
+            int(exact)
+            if exact.is_finite() and exact == exact.to_integral() and abs(exact) < 2**80
+            else float(exact)
+        )
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ValueError(f"{value!r} is not a number")
     return value

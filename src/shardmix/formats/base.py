@@ -19,9 +19,13 @@ from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Ints
 
-FIELD, OFFSET, SIZE, CHECK = range(4)  # the columns of a table of members. CHECK is the format's own
+FIELD, OFFSET, SIZE, CHECK = range(
+    4
+)  # the columns of a table of members. CHECK is the format's own
 WHOLE = "/"  # in place of a field: a whole sample, which `OffsetFormat.parse` takes apart
-REPEATED = "repeated files, skipped"  # the note of a `Summary` whose damage may have cost only those
+REPEATED = (
+    "repeated files, skipped"  # the note of a `Summary` whose damage may have cost only those
+)
 REQUESTS_OF_A_READ = 8  # that one `RowShard.read` makes at once
 FETCHED_AT_ONCE = 2**24  # bytes. Larger row groups are fetched as they are decoded
 RESERVED = (  # a batch's own fields
@@ -31,7 +35,9 @@ RESERVED = (  # a batch's own fields
 
 Sample: TypeAlias = tuple[str, dict[str, Any]]  # the key, and the value of each field
 ReadRange: TypeAlias = Callable[[int, int], bytes]  # from a start and an end to a file's bytes
-Visit: TypeAlias = Callable[[str, dict[str, Any] | DataError], None]  # is shown a sample's key, and values or damage
+Visit: TypeAlias = Callable[
+    [str, dict[str, Any] | DataError], None
+]  # is shown a sample's key, and values or damage
 
 
 def row_key_prefix(url: str) -> str:
@@ -99,7 +105,12 @@ class ShardFormat(abc.ABC):
 
     @abc.abstractmethod
     def build_index(
-        self, storage: Storage, url: str, stat: Stat, visit: Visit | None = None, values: bool = False
+        self,
+        storage: Storage,
+        url: str,
+        stat: Stat,
+        visit: Visit | None = None,
+        values: bool = False,
     ) -> tuple[Summary, bytes]:
         """Count and index a shard, as an offsets file. Damage ends the index, and stands in its summary.
 
@@ -115,7 +126,13 @@ class OffsetFormat(ShardFormat):
 
     @abc.abstractmethod
     def scan(
-        self, storage: Storage, url: str, *, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None
+        self,
+        storage: Storage,
+        url: str,
+        *,
+        size: int = -1,
+        piece: int = PIECE_BYTES,
+        ahead: ReadAhead | None = None,
     ) -> Generator[Sample, None, None]:
         """A shard's samples from its start, with their members' bytes. The arguments are those of `Storage.open`."""
 
@@ -131,7 +148,9 @@ class OffsetFormat(ShardFormat):
         """The CHECK of some members as they are now. If it is not what the index says, `unpack` decides."""
 
     @abc.abstractmethod
-    def parse(self, keys: list[Any], wholes: list[bytes], limits: Limits) -> list[dict[str, Any] | DataError]:
+    def parse(
+        self, keys: list[Any], wholes: list[bytes], limits: Limits
+    ) -> list[dict[str, Any] | DataError]:
         """Take apart members whose field is `WHOLE`. `keys` are what the index calls them, and may be corrected."""
 
 
@@ -173,7 +192,12 @@ class RowShard(Protocol):
         """About what these fields of one row take in the file, and after decompression."""
 
     def read(
-        self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0, by_pages: bool = False
+        self,
+        groups: range,
+        fields: Sequence[str],
+        piece_rows: int,
+        gap: int = 0,
+        by_pages: bool = False,
     ) -> Iterator[Rows]:
         """Some fields of neighbouring row groups, in pieces. A request may read through `gap` unwanted bytes.
 

@@ -37,7 +37,9 @@ _MAGIC: dict[str, bytes | tuple[bytes, ...]] = {
     "bzip2": b"BZh",
 }
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "zstd": lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31}),  # for --long=31
+    "zstd": lambda: zstd.ZstdDecompressor(
+        options={zstd.DecompressionParameter.window_log_max: 31}
+    ),  # for --long=31
     "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ),
     "bzip2": bz2.BZ2Decompressor,
 }
@@ -125,7 +127,11 @@ class Unpacked(Source):
     def __init__(self, source: Source, compression: str) -> None:
         self._compression = compression
         is_gzip = compression == "gzip"
-        self._file: Any = gzip.GzipFile(fileobj=AsFile(source), mode="rb") if is_gzip else _Streams(source, compression)
+        self._file: Any = (
+            gzip.GzipFile(fileobj=AsFile(source), mode="rb")
+            if is_gzip
+            else _Streams(source, compression)
+        )
 
     def read(self, size: int) -> bytes:
         try:
@@ -133,8 +139,18 @@ class Unpacked(Source):
         except ShardmixError:
             raise
         except EOFError:
-            raise DataError(f"its {self._compression} data is cut off. Copy or download it again") from None
-        except (OSError, ValueError, MemoryError, zlib.error, fast_zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            raise DataError(
+                f"its {self._compression} data is cut off. Copy or download it again"
+            ) from None
+        except (
+            OSError,
+            ValueError,
+            MemoryError,
+            zlib.error,
+            fast_zlib.error,
+            lzma.LZMAError,
+            zstd.ZstdError,
+        ) as error:
             raise DataError(
                 f"its {self._compression} data is damaged ({describe_error(error)}). Copy it again"
             ) from None

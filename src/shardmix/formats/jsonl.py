@@ -61,14 +61,25 @@ class JsonLines(OffsetFormat, RowFormat):
         return _Scanned(storage, url, known)
 
     def scan(
-        self, storage: Storage, url: str, *, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None
+        self,
+        storage: Storage,
+        url: str,
+        *,
+        size: int = -1,
+        piece: int = PIECE_BYTES,
+        ahead: ReadAhead | None = None,
     ) -> Generator[Sample, None, None]:
         with contextlib.closing(storage.open(url, size, piece, ahead)) as source:
             for number, _, line in _samples(_opened(source, storage.limits)):
                 yield str(number), {WHOLE: line}
 
     def build_index(
-        self, storage: Storage, url: str, stat: Stat, visit: Visit | None = None, values: bool = False
+        self,
+        storage: Storage,
+        url: str,
+        stat: Stat,
+        visit: Visit | None = None,
+        values: bool = False,
     ) -> tuple[Summary, bytes]:
         writer, mark, prefix = Writer(), hashlib.blake2b(digest_size=8), row_key_prefix(url)
         samples, length, packing, damage = 0, 0, None, None
@@ -93,14 +104,22 @@ class JsonLines(OffsetFormat, RowFormat):
 
     def unpack(self, data: memoryview, start: int, members: Ints) -> list[bytes | DataError]:
         begins = members[:, OFFSET] - start
-        lines = [data[first:end].tobytes() for first, end in zip(begins.tolist(), (begins + members[:, SIZE]).tolist())]
+        lines = [
+            data[first:end].tobytes()
+            for first, end in zip(begins.tolist(), (begins + members[:, SIZE]).tolist())
+        ]
         checks = zip(lines, self.checks_of(lines, ()), members[:, CHECK].tolist())
-        return [line if now == then else changed("a line is not what it was") for line, now, then in checks]
+        return [
+            line if now == then else changed("a line is not what it was")
+            for line, now, then in checks
+        ]
 
     def checks_of(self, values: list[bytes], leads: Iterable[bytes]) -> list[int]:
         return [crc & _CHECK_BITS for crc in map(fast_zlib.crc32, values)]
 
-    def parse(self, keys: list[Any], wholes: list[bytes], limits: Limits) -> list[dict[str, Any] | DataError]:
+    def parse(
+        self, keys: list[Any], wholes: list[bytes], limits: Limits
+    ) -> list[dict[str, Any] | DataError]:
         with contextlib.suppress(ValueError):
             rows = list(map(from_json, wholes))
             if set(map(type, rows)) == {dict}:
@@ -114,7 +133,9 @@ def _row(number: object, line: bytes) -> dict[str, Any] | DataError:
     except DataError:
         return DataError(f"line {number} is {TOO_DEEP}")
     except json.JSONDecodeError as error:
-        return DataError(f"line {number} is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
+        return DataError(
+            f"line {number} is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        )
     except UnicodeDecodeError:
         return DataError(f"line {number} is not UTF-8")
     except ValueError:
@@ -140,7 +161,9 @@ class _LineRows:
     def take(self, places: Ints, following: Sequence["_LineRows"] = ()) -> "_LineRows":
         lines, numbers = self._lines, self._numbers
         if following:
-            lines, numbers = map(np.concatenate, zip(*((own._lines, own._numbers) for own in (self, *following))))
+            lines, numbers = map(
+                np.concatenate, zip(*((own._lines, own._numbers) for own in (self, *following)))
+            )
         return _LineRows(lines[places], numbers[places])
 
     def values(self, field: str, places: slice = slice(None), compact: bool = False) -> list[Any]:
@@ -165,13 +188,20 @@ class _Scanned:
         return self.summary.size / samples, self.summary.length / samples + _LINE_OVERHEAD
 
     def read(
-        self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0, by_pages: bool = False
+        self,
+        groups: range,
+        fields: Sequence[str],
+        piece_rows: int,
+        gap: int = 0,
+        by_pages: bool = False,
     ) -> Generator[_LineRows, None, None]:
         """A request is about as long as a piece is after decompression. What came before damage is given first."""
         request = max(2**16, int(piece_rows * self.row_bytes(fields)[1]))
         lines, number = list[bytes](), 1
         try:
-            with contextlib.closing(self._storage.open(self._url, self.summary.size, request)) as source:
+            with contextlib.closing(
+                self._storage.open(self._url, self.summary.size, request)
+            ) as source:
                 for block in _opened(source, self._storage.limits).blocks():
                     lines += block
                     if len(lines) >= piece_rows:

@@ -19,14 +19,22 @@ class Lines:
 
     def __init__(self, source: Source, limits: Limits) -> None:
         self._source, self._limits = Peeked(source), limits
-        self.packing = compression_of(self._source.head)  # what keeps the file from being entered in the middle
+        self.packing = compression_of(
+            self._source.head
+        )  # what keeps the file from being entered in the middle
         if self.packing:
             self._source = Peeked(Unpacked(self._source, self.packing))
         self.head = self._source.head
-        encoding = json.detect_encoding(self.head) if self.head.startswith((b"\xff\xfe", b"\xfe\xff")) else None
+        encoding = (
+            json.detect_encoding(self.head)
+            if self.head.startswith((b"\xff\xfe", b"\xfe\xff"))
+            else None
+        )
         self._decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
         self.packing = self.packing or encoding
-        self.start = len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0  # of the first line
+        self.start = (
+            len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
+        )  # of the first line
         self._source.skip(self.start)
 
     def blocks(self) -> Iterator[list[bytes]]:
@@ -36,14 +44,22 @@ class Lines:
         for data in self._pieces():
             total += len(data)
             if self.packing and total > self._limits.shard_bytes:
-                raise DataError(f"it unpacks to more than {self._limits.shard_bytes} bytes (limits.shard_bytes)")
+                raise DataError(
+                    f"it unpacks to more than {self._limits.shard_bytes} bytes (limits.shard_bytes)"
+                )
             # The second is several times faster, and knows only \n.
-            lines = data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
+            lines = (
+                data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
+            )
             rest = None if lines[-1].endswith((b"\n", b"\r")) else lines.pop()
             if lines:
                 lines[0], begun, begun_bytes = b"".join([*begun, lines[0]]), [], 0
                 if max(map(len, lines)) > self._limits.line_bytes:
-                    yield list(itertools.takewhile(lambda line: len(line) <= self._limits.line_bytes, lines))
+                    yield list(
+                        itertools.takewhile(
+                            lambda line: len(line) <= self._limits.line_bytes, lines
+                        )
+                    )
                     self._check(max(map(len, lines)))
                 yield lines
             if rest:
@@ -68,8 +84,12 @@ class Lines:
         try:
             return self._decoder.decode(data, final=not data).encode() if self._decoder else data
         except UnicodeError:
-            raise DataError("its UTF-16 text is damaged or cut off. Save it again, as UTF-8") from None
+            raise DataError(
+                "its UTF-16 text is damaged or cut off. Save it again, as UTF-8"
+            ) from None
 
     def _check(self, size: int) -> None:
         if size > self._limits.line_bytes:
-            raise DataError(f"a line has more than {self._limits.line_bytes} bytes (limits.line_bytes)")
+            raise DataError(
+                f"a line has more than {self._limits.line_bytes} bytes (limits.line_bytes)"
+            )

@@ -7,7 +7,10 @@ from shardmix.errors import ConfigError
 
 SYMBOLIC_LINKS = "symbolic links, skipped"
 LONE_HARD_LINKS = "hard links without a sample of their own, skipped"
-_DESCRIPTIONS = {SYMBOLIC_LINKS: "symbolic links", LONE_HARD_LINKS: "hard links that are a sample's only file"}
+_DESCRIPTIONS = {
+    SYMBOLIC_LINKS: "symbolic links",
+    LONE_HARD_LINKS: "hard links that are a sample's only file",
+}
 
 
 def refuse_skipped_links(notes: Container[str], limits: Limits) -> None:

@@ -18,7 +18,9 @@ MERGED = "samples that look merged by dots in their files' names"  # the note of
 
 _NUMBER = re.compile(r"\d+")
 _LONG_SERIES = 16  # parts
-_PARTS_FOR_EACH_SAMPLE = 8  # a long series with this many is taken for a class and its pictures, and not for a clip
+_PARTS_FOR_EACH_SAMPLE = (
+    8  # a long series with this many is taken for a class and its pictures, and not for a clip
+)
 
 
 class MergedSample(NamedTuple):
@@ -96,7 +98,11 @@ class FieldCensus:
 
     def real_patterns(self) -> set[str]:
         """Return the patterns of the parts that come again often enough to be real."""
-        return {pattern_of(part) for part, count in self.samples_by_part().items() if self._recurs(part, count)}
+        return {
+            pattern_of(part)
+            for part, count in self.samples_by_part().items()
+            if self._recurs(part, count)
+        }
 
     def merged(self, real: frozenset[str] = frozenset()) -> list[MergedSample]:
         """Return the first merged sample with each set of fields. `real` has the patterns of known parts."""
@@ -112,7 +118,9 @@ class FieldCensus:
         """Dates and times repeat by chance, so a part with a number must be in half of the samples."""
         return count > 1 and (2 * count >= self.samples or not _NUMBER.search(part))
 
-    def _are_samples(self, doubtful: list[str], parts: dict[str, set[str]], samples_by_part: Counter[str]) -> bool:
+    def _are_samples(
+        self, doubtful: list[str], parts: dict[str, set[str]], samples_by_part: Counter[str]
+    ) -> bool:
         has_several_files = all(len(parts[part]) > 1 for part in doubtful)
         if self.samples == 1:  # nothing can come again
             return has_several_files or all(map(_NUMBER.search, doubtful))
@@ -134,7 +142,9 @@ def _is_number(part: str) -> bool:
 
 def _are_dates(numbers: Collection[str]) -> bool:
     """Return whether some numbers are such as 05.01 and 05.02. A grid of tiles would have a 0 somewhere."""
-    return all("." in number and all(piece.strip("0") for piece in number.split(".")) for number in numbers)
+    return all(
+        "." in number and all(piece.strip("0") for piece in number.split(".")) for number in numbers
+    )
 
 
 def _is_series(parts: Collection[str]) -> bool:

@@ -25,7 +25,10 @@ Row = tuple[str, int, int, int]  # a member's field, offset, size and check
 _MAGIC = b"SHARDMIX"
 _PREFIX = struct.Struct("<8sIII")  # magic, version, the header's length and its CRC-32
 _LONGEST_HEADER = 2**26
-_USUAL_HEADER, _ONE_PAGE = 2**9, 2**16  # guesses at the bytes of a header besides its pages, and of a one-page file
+_USUAL_HEADER, _ONE_PAGE = (
+    2**9,
+    2**16,
+)  # guesses at the bytes of a header besides its pages, and of a one-page file
 _PLANE_WEIGHTS = np.uint64(256) ** np.arange(8, dtype=np.uint64)
 _DAMAGED = "its index is damaged. Run `shardmix index` again"
 
@@ -72,8 +75,12 @@ class Writer:
         self._sizes.append(fast_zlib.compress(columns[SIZE].tobytes(), 1))
         columns[OFFSET, 1:] = np.diff(columns[OFFSET])
         numbers = np.concatenate([self._widths, columns.ravel()]).astype("<i8")
-        planes = numbers.view(np.uint8).reshape(-1, 8).T  # most planes of bytes are all zero, and pack well
-        self._pages.append(zlib.compress(struct.pack("<Q", len(numbers)) + planes.tobytes() + text, 1))
+        planes = (
+            numbers.view(np.uint8).reshape(-1, 8).T
+        )  # most planes of bytes are all zero, and pack well
+        self._pages.append(
+            zlib.compress(struct.pack("<Q", len(numbers)) + planes.tobytes() + text, 1)
+        )
         self._keys, self._widths, self._numbers = [], [], []
 
     def mark(self) -> str:
@@ -89,9 +96,16 @@ class Writer:
         pages, checksum = [] if summary.compression else self._pages, 0
         for page in pages:
             checksum = zlib.crc32(page, checksum)
-        facts = {**asdict(summary), "fields": list(self._fields), "pages": list(map(len, pages)), "crc": checksum}
+        facts = {
+            **asdict(summary),
+            "fields": list(self._fields),
+            "pages": list(map(len, pages)),
+            "crc": checksum,
+        }
         header = json.dumps(facts).encode()
-        return b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header), zlib.crc32(header)), header, *pages])
+        return b"".join(
+            [_PREFIX.pack(_MAGIC, VERSION, len(header), zlib.crc32(header)), header, *pages]
+        )
 
 
 class Offsets:
@@ -102,7 +116,9 @@ class Offsets:
 
     def __init__(self, read: ReadRange, samples: int = 0, limits: Limits | None = None) -> None:
         self._read, self._limits = read, limits or Limits()
-        self._first_read = _ONE_PAGE if 0 < samples <= PAGE else _USUAL_HEADER + 8 * ceil_div(samples, PAGE)
+        self._first_read = (
+            _ONE_PAGE if 0 < samples <= PAGE else _USUAL_HEADER + 8 * ceil_div(samples, PAGE)
+        )
         try:
             magic, version, length, checksum = _PREFIX.unpack(self._bytes(0, _PREFIX.size))
             if magic != _MAGIC or not version or length > _LONGEST_HEADER:
@@ -113,7 +129,9 @@ class Offsets:
             header: dict[str, Any] = json.loads(text) if version <= VERSION else {}
             if header:
                 self.fields: list[str] = header.pop("fields")
-                self._pages: list[int] = (starts_of(header.pop("pages")) + _PREFIX.size + length).tolist()
+                self._pages: list[int] = (
+                    starts_of(header.pop("pages")) + _PREFIX.size + length
+                ).tolist()
                 self._crc = header.pop("crc")
                 self.summary = Summary(**header)
         except ConfigError:
@@ -121,12 +139,18 @@ class Offsets:
         except (ValueError, TypeError, KeyError, struct.error):
             raise DataError(_DAMAGED) from None
         if not header:
-            raise ConfigError(f"its index has format version {version}, which needs a newer shardmix")
+            raise ConfigError(
+                f"its index has format version {version}, which needs a newer shardmix"
+            )
         self.file_size = self._pages[-1]
 
     def _bytes(self, start: int, end: int) -> bytes:
         """What lies in the first read is asked for as that, so that a cache of ranges has it."""
-        return self._read(0, self._first_read)[start:end] if end <= self._first_read else self._read(start, end)
+        return (
+            self._read(0, self._first_read)[start:end]
+            if end <= self._first_read
+            else self._read(start, end)
+        )
 
     def is_whole(self) -> bool:
         """Whether the file has all its pages, undamaged. This reads them."""
@@ -137,7 +161,9 @@ class Offsets:
         """Those of all samples, for one read of all pages."""
         whole = Offsets(in_memory(self._read(0, self.file_size)), 0, self._limits)
         samples = self.summary.samples
-        pages = (whole.locate(first, min(first + PAGE, samples)) for first in range(0, samples, PAGE))
+        pages = (
+            whole.locate(first, min(first + PAGE, samples)) for first in range(0, samples, PAGE)
+        )
         return [key for page in pages for key in page.keys.tolist()]
 
     def locate(self, first: int, stop: int) -> Extents:
@@ -148,8 +174,12 @@ class Offsets:
         data = self._bytes(self._pages[page], self._pages[page + 1])
         try:
             samples = min(PAGE, self.summary.samples - page * PAGE)
-            found = _unpack(data, samples, within, within + stop - first, self._limits.decompressed_bytes)
-            largest = found.members.view(np.uint64).max(axis=0).tolist()  # a negative number is a huge one here
+            found = _unpack(
+                data, samples, within, within + stop - first, self._limits.decompressed_bytes
+            )
+            largest = (
+                found.members.view(np.uint64).max(axis=0).tolist()
+            )  # a negative number is a huge one here
             if max(largest) >= 2**62 or largest[FIELD] >= len(self.fields):
                 raise ValueError("a member is out of range")
         except (ValueError, IndexError, OverflowError, struct.error, fast_zlib.error):

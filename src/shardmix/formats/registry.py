@@ -25,7 +25,9 @@ def format_of(shards: Sequence[str]) -> ShardFormat:
         return TAR
     found = {format_in_name(url) or (JSONL if is_json(url) else TAR): url for url in shards}
     if len(found) > 1:
-        examples = " and ".join(f"{kind.name} ({urls.redact_url(url)})" for kind, url in found.items())
+        examples = " and ".join(
+            f"{kind.name} ({urls.redact_url(url)})" for kind, url in found.items()
+        )
         raise ConfigError(
             f"the shards are of several formats: {examples}. Make each a subset of its own, or join them by key"
         )

@@ -62,7 +62,9 @@ _TEXT = {
     r"[\r\n]+(?![\s\S]*[\r\n]\{)[^{\r\n]": f"it looks like CSV or TSV, {_CONVERT}",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
-_START_OF_A_TAR = re.compile(rb"[^\x00-\x1f]{1,100}\x00*[0-7 ]{0,7}\Z|.{100}[0-7 ]{6,7}\x00|.{124}[0-7]{11}", re.DOTALL)
+_START_OF_A_TAR = re.compile(
+    rb"[^\x00-\x1f]{1,100}\x00*[0-7 ]{0,7}\Z|.{100}[0-7 ]{6,7}\x00|.{124}[0-7]{11}", re.DOTALL
+)
 
 
 def another_format(head: bytes, expected: str) -> str | None:
@@ -70,7 +72,10 @@ def another_format(head: bytes, expected: str) -> str | None:
     text = _as_text(head)
     found = _binary_kind(head)
     if found is None and text is not None:
-        found = next((kind for pattern, kind in _TEXT.items() if re.match(pattern, text, re.IGNORECASE)), None)
+        found = next(
+            (kind for pattern, kind in _TEXT.items() if re.match(pattern, text, re.IGNORECASE)),
+            None,
+        )
     if found == expected:
         return None
     if found is None:
@@ -78,12 +83,18 @@ def another_format(head: bytes, expected: str) -> str | None:
     if found not in _FORMATS:
         return found
     cure = f"it is {_FORMATS[found]}, not {_FORMATS[expected]}. Set format: {found}"
-    return f"{cure}. If it is a server's error saved as the shard, download it again" if found == "jsonl" else cure
+    return (
+        f"{cure}. If it is a server's error saved as the shard, download it again"
+        if found == "jsonl"
+        else cure
+    )
 
 
 def _as_text(head: bytes) -> str | None:
     """Return the text without its leading white space, or None for binary data. The last character may be cut."""
-    encoding = json.detect_encoding(head) if head.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    encoding = (
+        json.detect_encoding(head) if head.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    )
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(head)
     except UnicodeError:
@@ -92,7 +103,9 @@ def _as_text(head: bytes) -> str | None:
 
 
 def _binary_kind(head: bytes) -> str | None:
-    found = next((kind for pattern, kind in _BINARY.items() if re.match(pattern, head, re.DOTALL)), None)
+    found = next(
+        (kind for pattern, kind in _BINARY.items() if re.match(pattern, head, re.DOTALL)), None
+    )
     if found is None and head[4:8] == bytes(4) and head[8:12] == _tfrecord_checksum(head[:8]):
         return f"it is a TFRecord file, {_CONVERT}"
     return found
@@ -113,7 +126,9 @@ def _unknown_kind(head: bytes, text: str | None, expected: str) -> str | None:
     """Describe a file without a known signature, unless it has something of the expected format."""
     if not head.strip(b"\0"):  # as in a download that has only reserved its room
         return None
-    if expected == "jsonl" and (text is not None or re.search(rb'\{\s*"|"[:}]', head.replace(b"\0", b""))):
+    if expected == "jsonl" and (
+        text is not None or re.search(rb'\{\s*"|"[:}]', head.replace(b"\0", b""))
+    ):
         return None  # its lines are judged one by one
     if expected == "tar" and _START_OF_A_TAR.match(head):
         return None

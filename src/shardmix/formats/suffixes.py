@@ -5,5 +5,9 @@ PACKED = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 TAR = (".tar", *(f".tar{packed}" for packed in PACKED), ".tgz", ".tzst", ".txz", ".tbz", ".tbz2")
 PARQUET = (".parquet", ".parq", ".pq")
 # A plain .json is not among them, since so many other files end that way.
-JSONL = (".jsonl", ".ndjson", *(f"{plain}{packed}" for plain in (".jsonl", ".ndjson", ".json") for packed in PACKED))
+JSONL = (
+    ".jsonl",
+    ".ndjson",
+    *(f"{plain}{packed}" for plain in (".jsonl", ".ndjson", ".json") for packed in PACKED),
+)
 ALL = TAR + PARQUET + JSONL

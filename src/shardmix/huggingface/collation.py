@@ -19,7 +19,12 @@ from shardmix.process.padding import pad
 Collator = Callable[[list[Any]], Any]
 
 _TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "token_type_ids", "decoder_input_ids")
-_MASKED_FIELDS = ("input_ids", "inputs_embeds", "input_values", "input_features")  # attention_mask is for the first
+_MASKED_FIELDS = (
+    "input_ids",
+    "inputs_embeds",
+    "input_values",
+    "input_features",
+)  # attention_mask is for the first
 _LEAVE_OUT = "leave {name} out of the mix's fields"
 _STILLS = {"pixel_values": 3}  # its first axis has channels, which are no length
 
@@ -30,11 +35,15 @@ class Recipient:
 
     wanted: set[str] | None  # the fields that the model gets, or None for all
     takes_attention_mask: bool
-    loss_masks: tuple[str, ...]  # those that go into the labels, since the model predicts tokens and does not name them
+    loss_masks: tuple[
+        str, ...
+    ]  # those that go into the labels, since the model predicts tokens and does not name them
     label_names: list[str]
     pad_token_id: int | None
     data_collator: Collator | None  # the user's
-    default_collator: Collator | None  # the one that transformers has made to pad for a `processing_class`
+    default_collator: (
+        Collator | None
+    )  # the one that transformers has made to pad for a `processing_class`
 
 
 class Collated(NamedTuple):
@@ -54,7 +63,9 @@ def refuse_second_collator(mixture: Mixture, data_collator: Collator | None) -> 
             "that makes the model's inputs from them"
         )
     if data_collator and settings.collate:
-        raise ConfigError("the Trainer has a data_collator and the mix has a collate. Leave out one of them")
+        raise ConfigError(
+            "the Trainer has a data_collator and the mix has a collate. Leave out one of them"
+        )
     if data_collator and settings.pad and not settings.pack:
         raise ConfigError(
             "the Trainer's data_collator would take what the mix's pad adds for real tokens. Set pad: false on the mix "
@@ -73,7 +84,9 @@ class Collation:
         if not self._collate:  # which expects what it gets without the Trainer
             self._fills = _fills_for(recipient) | self._fills
         self._length_fields = {
-            shown.name: subset.sample_settings.length for subset in mixture.subsets for shown in subset.shown
+            shown.name: subset.sample_settings.length
+            for subset in mixture.subsets
+            for shown in subset.shown
         }
 
     def __call__(self, samples: list[Any]) -> Collated:
@@ -96,7 +109,12 @@ class Collation:
             return self._by_collator(collator, samples)
         if self._collate:
             if self._pads:
-                pad(samples, self._fills, _STILLS, self._length_fields.get(samples[0].get("__subset__", "")))
+                pad(
+                    samples,
+                    self._fills,
+                    _STILLS,
+                    self._length_fields.get(samples[0].get("__subset__", "")),
+                )
             batch = _as_dict(self._collate(samples), "collate")
         else:
             batch = self._by_default(samples)
@@ -107,7 +125,9 @@ class Collation:
     def _by_collator(self, collator: Collator, samples: list[Sample]) -> dict[str, Any]:
         """A collator gets only the model's arguments, so one that makes the labels cannot heed a loss mask."""
         if self._recipient.wanted is None:
-            return _as_dict(collator([self._picked(sample) for sample in samples]), "the data_collator")
+            return _as_dict(
+                collator([self._picked(sample) for sample in samples]), "the data_collator"
+            )
         for sample in samples:
             masks = self._loss_masks_in(sample)
             if masks and sample.get("labels") is None:
@@ -127,15 +147,23 @@ class Collation:
         masks = self._loss_masks_in(sample)
         if not masks or sample.get("input_ids") is None:
             return sample
-        beside = {name: sample[name] for name in ("labels", ATTENTION_MASK, *masks) if sample.get(name) is not None}
-        document = with_stored_labels(sample["input_ids"], beside, keeps_padding=True, cure=_LEAVE_OUT)
+        beside = {
+            name: sample[name]
+            for name in ("labels", ATTENTION_MASK, *masks)
+            if sample.get(name) is not None
+        }
+        document = with_stored_labels(
+            sample["input_ids"], beside, keeps_padding=True, cure=_LEAVE_OUT
+        )
         if isinstance(document, DataError):
             raise DataError(f"{describe_sample(sample)}, input_ids: {document}")
         return sample | {"labels": document.labels.tolist()}
 
     def _by_default(self, samples: list[Sample]) -> dict[str, Any]:
         """Collate with the names and types that transformers' default collator gives, and pad if the mix does."""
-        picked = [_with_labels(self._picked(self._with_masked_labels(sample))) for sample in samples]
+        picked = [
+            _with_labels(self._picked(self._with_masked_labels(sample))) for sample in samples
+        ]
         for name in dict.fromkeys(name for sample in picked for name in sample):
             arrays = _as_arrays(name, [sample.get(name) for sample in picked])
             if arrays is None:
@@ -159,14 +187,22 @@ class Collation:
         if name is None or not isinstance(lengths, torch.Tensor):
             return
         is_real = torch.arange(int(lengths.max())) < lengths[:, None]
-        if not is_per_token(batch[name], is_real.shape):  # a collate has arranged the field in its own way
+        if not is_per_token(
+            batch[name], is_real.shape
+        ):  # a collate has arranged the field in its own way
             return
-        if name != "input_ids" and is_real.all():  # the first axis may be no length, as in a spectrogram
+        if (
+            name != "input_ids" and is_real.all()
+        ):  # the first axis may be no length, as in a spectrogram
             return
         if self._recipient.takes_attention_mask:
             batch.setdefault("attention_mask", is_real.long())
         labels = batch.get("labels")
-        if isinstance(labels, torch.Tensor) and labels.shape == is_real.shape and torch.equal(labels, batch[name]):
+        if (
+            isinstance(labels, torch.Tensor)
+            and labels.shape == is_real.shape
+            and torch.equal(labels, batch[name])
+        ):
             batch["labels"] = labels.masked_fill(~is_real, IGNORED_LABEL)
 
     def _from_lists_of_samples(self, rows: list[list[Sample]]) -> dict[str, Any]:
@@ -181,11 +217,18 @@ class Collation:
         if self._collate:
             return self._with_bounds(_as_dict(self._collate(rows), "collate"), packed, "collate")
         if collator := self._recipient.data_collator:
-            picked = [self._picked(row, also=("input_ids", "position_ids", "sequence_ids")) for row in rows]
-            return self._with_bounds(_as_dict(collator(picked), "the data_collator"), packed, "the data_collator")
+            picked = [
+                self._picked(row, also=("input_ids", "position_ids", "sequence_ids"))
+                for row in rows
+            ]
+            return self._with_bounds(
+                _as_dict(collator(picked), "the data_collator"), packed, "the data_collator"
+            )
         return packed
 
-    def _with_bounds(self, batch: dict[str, Any], packed: dict[str, Any], maker: str) -> dict[str, Any]:
+    def _with_bounds(
+        self, batch: dict[str, Any], packed: dict[str, Any], maker: str
+    ) -> dict[str, Any]:
         """Return what a user's function has made of packed rows, with the bounds of their documents still in force.
 
         Collators for single documents drop the positions, and copy all ids to the labels. The model would then learn
@@ -193,7 +236,11 @@ class Collation:
         """
         assert self._pack
         ids = batch.get("input_ids")
-        keeps_places = isinstance(ids, torch.Tensor) and ids.ndim == 2 and ids.numel() == packed["input_ids"].numel()
+        keeps_places = (
+            isinstance(ids, torch.Tensor)
+            and ids.ndim == 2
+            and ids.numel() == packed["input_ids"].numel()
+        )
         if keeps_places:
             assert ids is not None
             positions = packed["position_ids"].view(ids.shape)
@@ -202,7 +249,9 @@ class Collation:
                 is_padding = packed["sequence_ids"].view(ids.shape) < 0
                 is_hidden = packed["labels"].view(ids.shape) == IGNORED_LABEL
                 is_copied = labels == ids  # labels that were shifted already are right
-                batch["labels"] = labels.masked_fill(is_padding | (is_hidden & is_copied), IGNORED_LABEL)
+                batch["labels"] = labels.masked_fill(
+                    is_padding | (is_hidden & is_copied), IGNORED_LABEL
+                )
             if self._pack.isolate:
                 given = batch.setdefault("position_ids", positions)
                 keeps_places = isinstance(given, torch.Tensor) and torch.equal(given, positions)
@@ -242,7 +291,9 @@ def _is_padding(sample: Sample | list[Sample]) -> bool:
 
 def _as_dict(batch: Any, maker: str) -> dict[str, Any]:
     if not isinstance(batch, Mapping):
-        raise ConfigError(f"the Trainer needs batches that are dicts, and {maker} gives a {type(batch).__name__}")
+        raise ConfigError(
+            f"the Trainer needs batches that are dicts, and {maker} gives a {type(batch).__name__}"
+        )
     return dict(batch)
 
 
@@ -259,7 +310,9 @@ def _as_arrays(name: str, values: list[Any]) -> list[Any] | None:
 
     Lists of numbers become int64 or float32, and so do single labels and token ids that are stored in fewer bits.
     """
-    if name in _TOKEN_FIELDS and all(isinstance(value, np.ndarray) and value.dtype.kind in "iu" for value in values):
+    if name in _TOKEN_FIELDS and all(
+        isinstance(value, np.ndarray) and value.dtype.kind in "iu" for value in values
+    ):
         return [value.astype(np.int64, copy=False) for value in values]
     types = (list, tuple, int, float) if name == "labels" else (list, tuple)
     if not all(type(value) in types for value in values):

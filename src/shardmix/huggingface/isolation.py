@@ -8,12 +8,27 @@ import torch
 
 from shardmix.config.lengths import IGNORED_LABEL
 from shardmix.errors import ConfigError
-from shardmix.huggingface.layouts import LAYOUTS, Keywords, Layout, arranged, is_per_token, one_flat_row
-from shardmix.huggingface.models import Arguments, base_model, text_config, token_embedding, without_replication
+from shardmix.huggingface.layouts import (
+    LAYOUTS,
+    Keywords,
+    Layout,
+    arranged,
+    is_per_token,
+    one_flat_row,
+)
+from shardmix.huggingface.models import (
+    Arguments,
+    base_model,
+    text_config,
+    token_embedding,
+    without_replication,
+)
 from shardmix.huggingface.probe import Probe
 from shardmix.util.text import describe_error
 
-TO_ACCEPT = "To accept that documents see each other, add isolate to the mix's pack: pack: {isolate: false}"
+TO_ACCEPT = (
+    "To accept that documents see each other, add isolate to the mix's pack: pack: {isolate: false}"
+)
 
 # What the probe has found, by model and then by attention implementation.
 _layouts: weakref.WeakKeyDictionary[Any, dict[str | None, Layout]] = weakref.WeakKeyDictionary()
@@ -40,7 +55,9 @@ def model_inputs(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
         wanted.add("labels")
     fields = {name: value for name, value in batch.items() if name in wanted}
     if "labels" in fields and isinstance(padding := batch.get("__pad__"), torch.Tensor):
-        fields["labels"] = fields["labels"].masked_fill(padding[:, None].to(fields["labels"].device), IGNORED_LABEL)
+        fields["labels"] = fields["labels"].masked_fill(
+            padding[:, None].to(fields["labels"].device), IGNORED_LABEL
+        )
     return isolated(fields, model, _device_for(fields.get("input_ids"), model))
 
 
@@ -53,15 +70,24 @@ def isolated(fields: Mapping[str, Any], model: Any, device: torch.device) -> Key
             "this model keeps packed documents apart only in one flat row, which DataParallel cannot divide among its "
             "GPUs. Start one process for each GPU, with torchrun"
         )
-    moved = {name: value.to(device) if torch.is_tensor(value) else value for name, value in checked.items()}
+    moved = {
+        name: value.to(device) if torch.is_tensor(value) else value
+        for name, value in checked.items()
+    }
     return arranged(moved, layout, model, Arguments(model))
 
 
 def _checked(fields: Mapping[str, Any]) -> Keywords:
     """Return the fields without an `attention_mask`, with which transformers would not look for documents."""
     checked = dict(fields)
-    ids, positions, mask = checked.get("input_ids"), checked.get("position_ids"), checked.pop("attention_mask", None)
-    if not (isinstance(ids, torch.Tensor) and isinstance(positions, torch.Tensor) and ids.ndim == 2):
+    ids, positions, mask = (
+        checked.get("input_ids"),
+        checked.get("position_ids"),
+        checked.pop("attention_mask", None),
+    )
+    if not (
+        isinstance(ids, torch.Tensor) and isinstance(positions, torch.Tensor) and ids.ndim == 2
+    ):
         raise ConfigError(
             "to keep packed documents apart, a batch needs the tensors input_ids and position_ids, of shape "
             f"[rows, length], with positions that start at 0 in each document. {TO_ACCEPT}"
@@ -73,14 +99,20 @@ def _checked(fields: Mapping[str, Any]) -> Keywords:
         )
     if mask is None:
         return checked
-    if not is_per_token(mask, ids.shape) or mask.ndim != 2 or (mask[:, 1:].bool() > mask[:, :-1].bool()).any():
+    if (
+        not is_per_token(mask, ids.shape)
+        or mask.ndim != 2
+        or (mask[:, 1:].bool() > mask[:, :-1].bool()).any()
+    ):
         raise ConfigError(
             "the attention_mask of a packed batch may mask only the padding at the end of each row, since it is "
             "replaced by what keeps the documents apart. Leave it out. To give the model your own mask as it is, add "
             "isolate to the mix's pack: pack: {isolate: false}"
         )
     is_padding = mask == 0
-    checked["position_ids"] = torch.where(is_padding, is_padding.cumsum(1) - 1, positions)  # as one more document
+    checked["position_ids"] = torch.where(
+        is_padding, is_padding.cumsum(1) - 1, positions
+    )  # as one more document
     return checked
 
 

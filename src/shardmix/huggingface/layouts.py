@@ -14,7 +14,12 @@ Keywords: TypeAlias = dict[str, Any]
 # `position_ids` of one shape, [rows, length], and each document starts where its position is 0.
 Layout: TypeAlias = Callable[[Keywords, Any], Keywords]
 
-_SETTINGS_OF_LOCAL_ATTENTION = ("sliding_window", "local_attention", "attention_window", "attention_chunk_size")
+_SETTINGS_OF_LOCAL_ATTENTION = (
+    "sliding_window",
+    "local_attention",
+    "attention_window",
+    "attention_chunk_size",
+)
 
 
 def rows_with_positions(fields: Keywords, model: Any) -> Keywords:
@@ -29,10 +34,19 @@ def rows_with_document_numbers(fields: Keywords, model: Any) -> Keywords:
 
 def rows_with_causal_mask(fields: Keywords, model: Any) -> Keywords:
     """For models that make no mask from the positions. transformers builds this one, with any sliding windows."""
-    create_masks = getattr(model, "create_masks_for_generate", masking_utils.create_masks_for_generate)
-    token_types = {name: fields[name] for name in ("token_type_ids", "mm_token_type_ids") if name in fields}
+    create_masks = getattr(
+        model, "create_masks_for_generate", masking_utils.create_masks_for_generate
+    )
+    token_types = {
+        name: fields[name] for name in ("token_type_ids", "mm_token_type_ids") if name in fields
+    }
     mask = create_masks(
-        model.config, _like_embeddings(fields, model), None, None, fields["position_ids"], **token_types
+        model.config,
+        _like_embeddings(fields, model),
+        None,
+        None,
+        fields["position_ids"],
+        **token_types,
     )
     return {"attention_mask": mask}
 
@@ -41,10 +55,14 @@ def rows_with_bidirectional_mask(fields: Keywords, model: Any) -> Keywords:
     """For encoders, in which a token sees the whole of its document."""
     config = text_config(model)
     if any(getattr(config, name, None) for name in _SETTINGS_OF_LOCAL_ATTENTION):
-        raise ValueError("this mask would replace the model's window, which a probe of short documents cannot notice")
+        raise ValueError(
+            "this mask would replace the model's window, which a probe of short documents cannot notice"
+        )
     if hasattr(model, "create_masks_for_generate"):
         raise ValueError("this model's mask depends on the types of its tokens")
-    same_document = masking_utils.packed_sequence_mask_function(document_numbers(fields["position_ids"]))
+    same_document = masking_utils.packed_sequence_mask_function(
+        document_numbers(fields["position_ids"])
+    )
     mask = masking_utils.create_bidirectional_mask(
         config, _like_embeddings(fields, model), None, and_mask_function=same_document
     )
@@ -54,7 +72,11 @@ def rows_with_bidirectional_mask(fields: Keywords, model: Any) -> Keywords:
 def one_flat_row(fields: Keywords, model: Any) -> Keywords:
     """Flash attention and the kernels of linear attention take all rows end to end, with the documents' bounds."""
     shape = fields["input_ids"].shape
-    flat = {name: value.flatten(0, 1)[None] for name, value in fields.items() if is_per_token(value, shape)}
+    flat = {
+        name: value.flatten(0, 1)[None]
+        for name, value in fields.items()
+        if is_per_token(value, shape)
+    }
     numbers = document_numbers(flat["position_ids"])
     lengths = torch.bincount(numbers[0])
     bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
@@ -80,7 +102,9 @@ LAYOUTS: tuple[Layout, ...] = (
 )
 
 
-def arranged(fields: Mapping[str, Any], layout: Layout, model: Any, arguments: Arguments) -> Keywords:
+def arranged(
+    fields: Mapping[str, Any], layout: Layout, model: Any, arguments: Arguments
+) -> Keywords:
     """Return a packed batch's fields as the model's keywords in one layout."""
     keywords = dict(fields)
     if "sequence_ids" in arguments.named and "sequence_ids" not in keywords:
@@ -93,7 +117,9 @@ def arranged(fields: Mapping[str, Any], layout: Layout, model: Any, arguments: A
 
 def without_cache(model: Any, arguments: Arguments) -> Keywords:
     """With a cache, transformers does not look for documents. Only the keyword reaches a nested language model."""
-    if "use_cache" in arguments.named or (arguments.takes("use_cache") and text_config(model) is not None):
+    if "use_cache" in arguments.named or (
+        arguments.takes("use_cache") and text_config(model) is not None
+    ):
         return {"use_cache": False}
     return {}
 

@@ -25,13 +25,21 @@ def base_model(model: Any) -> Any:
 def text_config(model: Any) -> Any:
     """Return the config of a model's language part, or None if the model is not one of transformers."""
     config = getattr(base_model(model), "config", None)
-    return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else None
+    return (
+        config.get_text_config()
+        if config is not None and hasattr(config, "get_text_config")
+        else None
+    )
 
 
 def is_causal(model: Any) -> bool:
     """Return whether a model of transformers predicts the next of its own input_ids."""
     model = base_model(model)
-    return hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
+    return (
+        hasattr(model, "can_generate")
+        and model.can_generate()
+        and not model.config.is_encoder_decoder
+    )
 
 
 def token_embedding(model: Any) -> Any:
@@ -40,7 +48,9 @@ def token_embedding(model: Any) -> Any:
     try:
         return model.get_input_embeddings()
     except (AttributeError, NotImplementedError):
-        return next((module for module in model.modules() if isinstance(module, torch.nn.Embedding)), None)
+        return next(
+            (module for module in model.modules() if isinstance(module, torch.nn.Embedding)), None
+        )
 
 
 class Arguments:
@@ -48,7 +58,9 @@ class Arguments:
 
     def __init__(self, model: Any) -> None:
         parameters = inspect.signature(base_model(model).forward).parameters.values()
-        single = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        single = [
+            each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        ]
         self.named = {each.name for each in single}
         self.required = {each.name for each in single if each.default is each.empty}
         self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)

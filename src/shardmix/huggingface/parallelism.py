@@ -55,7 +55,9 @@ class Parallelism:
 
     def _refuse_contradiction(self, given: tuple[int, int], place: tuple[int, int]) -> None:
         """The ranks compare notes, so that all refuse if one has to."""
-        notes = self._accelerator.gather(torch.tensor([[*given, *place]], device=self._device)).tolist()
+        notes = self._accelerator.gather(
+            torch.tensor([[*given, *place]], device=self._device)
+        ).tolist()
         for process, (rank, world_size, data_rank, data_size) in enumerate(notes):
             if (rank, world_size) != (data_rank, data_size):
                 raise ConfigError(

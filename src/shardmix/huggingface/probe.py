@@ -13,16 +13,30 @@ from typing import Any, TypeAlias
 
 import torch
 
-from shardmix.huggingface.layouts import Keywords, Layout, arranged, document_numbers, is_per_token, without_cache
+from shardmix.huggingface.layouts import (
+    Keywords,
+    Layout,
+    arranged,
+    document_numbers,
+    is_per_token,
+    without_cache,
+)
 from shardmix.huggingface.models import Arguments, token_embedding, without_replication
 from shardmix.process.transforms import seeded
 
 _TRIALS = 5
-_FIRST_LENGTH, _SECOND_LENGTH = 7, 4  # their sum is a prime, which no other axis of a tensor is likely to be
+_FIRST_LENGTH, _SECOND_LENGTH = (
+    7,
+    4,
+)  # their sum is a prime, which no other axis of a tensor is likely to be
 _FEATURES = 256  # about as many of each activation are kept
 _IDS = 1000  # the probe's tokens are among the first of the vocabulary, since the last ones are often untrained
-_GROWTH = 8  # the most by which one layer enlarges the differences that rounding has caused before it
-_MOST_ROUNDING = 0.1  # that a call of another shape may cause, also in a model that multiplies with 8 bits
+_GROWTH = (
+    8  # the most by which one layer enlarges the differences that rounding has caused before it
+)
+_MOST_ROUNDING = (
+    0.1  # that a call of another shape may cause, also in a model that multiplies with 8 bits
+)
 
 # By layer and call, in the order of execution. Each is [rows, tokens of the second document, features].
 Activations: TypeAlias = dict[tuple[str, int], torch.Tensor]
@@ -35,24 +49,37 @@ class Probe:
     """
 
     def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device, self._arguments = without_replication(model), device, Arguments(model)
-        self._precision = 1e-5  # the relative error of rounding, which grows with the types that are seen
+        self._model, self._device, self._arguments = (
+            without_replication(model),
+            device,
+            Arguments(model),
+        )
+        self._precision = (
+            1e-5  # the relative error of rounding, which grows with the types that are seen
+        )
         tokens = self._some_tokens(_TRIALS * (2 + _SECOND_LENGTH))
         first_tokens, second_tokens = tokens.split([2 * _TRIALS, _TRIALS * _SECOND_LENGTH])
-        self._first = first_tokens[:, None].repeat(1, _FIRST_LENGTH)  # equal tokens add up, where others would cancel
+        self._first = first_tokens[:, None].repeat(
+            1, _FIRST_LENGTH
+        )  # equal tokens add up, where others would cancel
         self._second = second_tokens.view(_TRIALS, _SECOND_LENGTH)
 
     def alone(self) -> Activations:
         """Return what the model computes for the second documents by themselves, given no more than it requires."""
         fields = self._fields([self._second])
-        keywords = {name: fields[name] for name in fields.keys() & {"input_ids", *self._arguments.required}}
-        return self._activations(keywords | without_cache(self._model, self._arguments), fields["input_ids"].shape)
+        keywords = {
+            name: fields[name] for name in fields.keys() & {"input_ids", *self._arguments.required}
+        }
+        return self._activations(
+            keywords | without_cache(self._model, self._arguments), fields["input_ids"].shape
+        )
 
     def fault_of(self, layout: Layout, alone: Activations) -> str | None:
         """Return what is wrong with the model's results in this layout, or None if they are right."""
         fields = self._fields([self._first, self._second.repeat(2, 1)])
         given = {
-            name: fields[name] for name in fields.keys() & {"input_ids", "position_ids", *self._arguments.required}
+            name: fields[name]
+            for name in fields.keys() & {"input_ids", "position_ids", *self._arguments.required}
         }
         keywords = arranged(given, layout, self._model, self._arguments)
         packed = self._activations(keywords, fields["input_ids"].shape)
@@ -74,15 +101,24 @@ class Probe:
         ids = torch.arange(size // 4, size, device="cpu")  # special tokens tend to come first
         if (padding := getattr(embedding, "padding_idx", None)) is not None:
             ids = ids[ids != padding]
-        shuffled = ids[torch.randperm(len(ids), generator=torch.Generator().manual_seed(0), device="cpu")]
+        shuffled = ids[
+            torch.randperm(len(ids), generator=torch.Generator().manual_seed(0), device="cpu")
+        ]
         return shuffled.repeat(count)[:count]
 
     def _fields(self, documents: list[torch.Tensor]) -> Keywords:
         """Return a packed batch whose rows have one document from each of these tensors."""
         ids = torch.cat(documents, 1)
-        positions = torch.cat([torch.ones_like(document).cumsum(1) - 1 for document in documents], 1)
+        positions = torch.cat(
+            [torch.ones_like(document).cumsum(1) - 1 for document in documents], 1
+        )
         numbers = document_numbers(positions)
-        fields = {"input_ids": ids, "position_ids": positions, "sequence_ids": numbers, "labels": ids.clone()}
+        fields = {
+            "input_ids": ids,
+            "position_ids": positions,
+            "sequence_ids": numbers,
+            "labels": ids.clone(),
+        }
         return {name: values.to(self._device) for name, values in fields.items()}
 
     def _activations(self, keywords: Keywords, rows_and_length: tuple[int, ...]) -> Activations:
@@ -105,8 +141,12 @@ class Probe:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_without_traces(self._model, self._device))
             for name, module in self._model.named_modules():
-                if next(module.children(), None) is None and not isinstance(module, torch.jit.ScriptModule):
-                    hook = module.register_forward_pre_hook(lambda _, args, name=name: keep(name, next(iter(args), 0)))
+                if next(module.children(), None) is None and not isinstance(
+                    module, torch.jit.ScriptModule
+                ):
+                    hook = module.register_forward_pre_hook(
+                        lambda _, args, name=name: keep(name, next(iter(args), 0))
+                    )
                     stack.callback(hook.remove)
             for value in _results(_call(self._model, keywords)):
                 keep("results", value)
@@ -161,7 +201,9 @@ def _without_traces(model: Any, device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
         if hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(torch.clear_autocast_cache)  # weights that were cast here would give the next call no gradients
+        stack.callback(
+            torch.clear_autocast_cache
+        )  # weights that were cast here would give the next call no gradients
         for module in in_training:
             module.training = False  # eval() may do more, such as merging adapters into the weights
             stack.callback(setattr, module, "training", True)

@@ -16,7 +16,9 @@ class Targets:
         config = getattr(base_model(trainer.model), "config", None)
         self._is_known_to_shift = getattr(trainer, "_loss_shifts_labels", False)
         self._is_encoder_decoder = getattr(config, "is_encoder_decoder", False)
-        self._is_mean_over_samples = hasattr(config, "ctc_loss_reduction")  # however long their transcripts are
+        self._is_mean_over_samples = hasattr(
+            config, "ctc_loss_reduction"
+        )  # however long their transcripts are
         self._label_names: list[str] = trainer.label_names
 
     def of(self, inputs: Inputs, name: str = "labels") -> torch.Tensor | None:
@@ -26,7 +28,11 @@ class Targets:
             return None
         if not inputs.rows:
             return labels.flatten()[:0]
-        if "shift_labels" not in inputs and labels.ndim > 1 and self._are_shifted(labels, inputs.get("input_ids")):
+        if (
+            "shift_labels" not in inputs
+            and labels.ndim > 1
+            and self._are_shifted(labels, inputs.get("input_ids"))
+        ):
             return labels[..., 1:]
         return labels
 
@@ -44,6 +50,10 @@ class Targets:
         """transformers knows this of most of its models. In any other, labels that repeat the ids must be shifted."""
         if self._is_known_to_shift:
             return True
-        if self._is_encoder_decoder or not isinstance(ids, torch.Tensor) or ids.shape != labels.shape:
+        if (
+            self._is_encoder_decoder
+            or not isinstance(ids, torch.Tensor)
+            or ids.shape != labels.shape
+        ):
             return False
         return bool(((labels == ids) | (labels == IGNORED_LABEL)).all())

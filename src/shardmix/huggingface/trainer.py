@@ -39,7 +39,9 @@ class Trainer(transformers.Trainer):
     _training: Loader | None = None
     _checkpoint: Path | None = None  # to resume from
     _probe_is_due = False  # for a packed `eval_dataset`, whatever is trained on
-    _real_share: torch.Tensor | None = None  # of what the gradients of the update in hand are averaged over
+    _real_share: torch.Tensor | None = (
+        None  # of what the gradients of the update in hand are averaged over
+    )
     _items_in_evaluation: torch.Tensor | None = None  # of the batch in hand
     _evaluation: Evaluation | None = None
 
@@ -48,9 +50,13 @@ class Trainer(transformers.Trainer):
     def get_train_dataloader(self) -> Any:
         if not isinstance(self.train_dataset, Mixer):
             return super().get_train_dataloader()
-        batches = self._batches(self.train_dataset, persistent_workers=self.args.dataloader_persistent_workers)
+        batches = self._batches(
+            self.train_dataset, persistent_workers=self.args.dataloader_persistent_workers
+        )
         if self._checkpoint and not self.args.ignore_data_skip:
-            if not hasattr(transformers.Trainer, "get_resumed_dataloader"):  # it would skip the batches a second time
+            if not hasattr(
+                transformers.Trainer, "get_resumed_dataloader"
+            ):  # it would skip the batches a second time
                 raise ConfigError(
                     "resuming a mix needs a transformers with Trainer.get_resumed_dataloader, such as 5.27"
                 )
@@ -58,7 +64,9 @@ class Trainer(transformers.Trainer):
                 raise StateError(
                     f"{self._checkpoint} has no {_STATE_FILE}. To start the data anew, set ignore_data_skip"
                 )
-            batches.loader.load_state_dict(json.loads((self._checkpoint / _STATE_FILE).read_bytes()))
+            batches.loader.load_state_dict(
+                json.loads((self._checkpoint / _STATE_FILE).read_bytes())
+            )
         return batches
 
     def get_resumed_dataloader(self, train_dataloader: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +100,9 @@ class Trainer(transformers.Trainer):
                 'is evaluated with stop="once"'
             )
         if self.args.batch_eval_metrics:
-            raise ConfigError("a mix cannot be evaluated batch by batch. Set batch_eval_metrics=False")
+            raise ConfigError(
+                "a mix cannot be evaluated batch by batch. Set batch_eval_metrics=False"
+            )
         if predicts and Parallelism(self).context_size > 1:
             raise ConfigError(
                 "under context parallelism each process predicts only a part of each row. Evaluate without "
@@ -119,12 +129,19 @@ class Trainer(transformers.Trainer):
 
     def _recipient(self) -> Recipient:
         named, collator = Arguments(self.model).named, self.data_collator
-        is_plain = collator is transformers.default_data_collator or collator == transformers.DefaultDataCollator()
+        is_plain = (
+            collator is transformers.default_data_collator
+            or collator == transformers.DefaultDataCollator()
+        )
         is_for_processor = collator == transformers.DataCollatorWithPadding(self.processing_class)
         return Recipient(
-            wanted={*named, "label", "label_ids", *self.label_names} if self.args.remove_unused_columns else None,
+            wanted={*named, "label", "label_ids", *self.label_names}
+            if self.args.remove_unused_columns
+            else None,
             takes_attention_mask="attention_mask" in named,
-            loss_masks=tuple(mask for mask in LOSS_MASKS if mask not in named) if is_causal(self.model) else (),
+            loss_masks=tuple(mask for mask in LOSS_MASKS if mask not in named)
+            if is_causal(self.model)
+            else (),
             label_names=list(self.label_names),
             pad_token_id=self._pad_token_id(),
             data_collator=None if is_plain or is_for_processor else collator,
@@ -140,15 +157,25 @@ class Trainer(transformers.Trainer):
     # Training
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        held_out = (
+            self.eval_dataset.values()
+            if isinstance(self.eval_dataset, dict)
+            else [self.eval_dataset]
+        )
         mixes = [mix for mix in held_out if isinstance(mix, Mixer)]
         for mix in mixes:
-            self._evaluation_batches(mix, predicts=bool(self.compute_metrics))  # so that any refusal comes now
+            self._evaluation_batches(
+                mix, predicts=bool(self.compute_metrics)
+            )  # so that any refusal comes now
         packs = [mix._start.mixture.settings.token_pack for mix in mixes]
         self._probe_is_due = any(pack and pack.isolate for pack in packs)
         if isinstance(self.train_dataset, Mixer):
             self._forget_preparation_for_evaluation()
-        found = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
+        found = (
+            get_last_checkpoint(self.args.output_dir)
+            if resume_from_checkpoint is True
+            else resume_from_checkpoint
+        )
         self._checkpoint, self._training = Path(found) if found else None, None
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -163,7 +190,9 @@ class Trainer(transformers.Trainer):
             return
         if getattr(self, "is_distributed_loading_by_transformers", False):
             return
-        has_ddp = any(isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules())
+        has_ddp = any(
+            isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules()
+        )
         if not has_ddp and getattr(self.model_wrapped, "_is_accelerate_prepared", False):
             self.model._is_accelerate_prepared = False
             self.model_wrapped = self.model
@@ -179,7 +208,11 @@ class Trainer(transformers.Trainer):
         """Fetch the batches of one update, and find out how much of it is padding."""
         batches, items = super().get_batch_samples(*args, **kwargs)
         self._real_share = None
-        if not (batches and isinstance(batches[0], Inputs) and self.train_dataset._start.mixture.spec.stop.each_once):
+        if not (
+            batches
+            and isinstance(batches[0], Inputs)
+            and self.train_dataset._start.mixture.spec.stop.each_once
+        ):
             return batches, items
         is_real = torch.tensor([batch.rows > 0 for batch in batches], device=self.args.device)
         if items is None:  # each batch's loss is its own mean
@@ -201,7 +234,9 @@ class Trainer(transformers.Trainer):
             return super().training_step(model, keywords, *args, **kwargs)
         weight = 1 / self._real_share if inputs.rows and self._real_share is not None else 0
         backward = self.accelerator.backward
-        with _replaced(self.accelerator, "backward", lambda loss, **options: backward(loss * weight, **options)):
+        with _replaced(
+            self.accelerator, "backward", lambda loss, **options: backward(loss * weight, **options)
+        ):
             return super().training_step(model, keywords, *args, **kwargs) * weight
 
     def _keywords(self, inputs: Inputs, model: Any) -> dict[str, Any]:
@@ -238,7 +273,9 @@ class Trainer(transformers.Trainer):
         with (
             _replaced(self, "_evaluation", evaluation),
             _replaced(self, "gather_function", evaluation.gather),
-            _replaced(self.args, "average_tokens_across_devices", False),  # each rank's loss is that of its own rows
+            _replaced(
+                self.args, "average_tokens_across_devices", False
+            ),  # each rank's loss is that of its own rows
         ):
             output = super().evaluation_loop(*options)
         if (name := f"{metric_key_prefix}_loss") in output.metrics:
@@ -254,7 +291,9 @@ class Trainer(transformers.Trainer):
         loss, *predictions = super().prediction_step(model, keywords, *args, **kwargs)
         self._evaluation.add(inputs.rows, loss, items)
         if inputs.needs_isolation:
-            predictions = _in_rows(predictions, keywords["input_ids"].shape, inputs["input_ids"].shape)
+            predictions = _in_rows(
+                predictions, keywords["input_ids"].shape, inputs["input_ids"].shape
+            )
         return loss, *predictions
 
     def _as_divisor(self, items: int) -> torch.Tensor | None:
@@ -262,7 +301,9 @@ class Trainer(transformers.Trainer):
         if not (self.model_accepts_loss_kwargs or self.compute_loss_func):
             return None
         replicas = max(1, self.args.n_gpu)
-        divisor = torch.tensor(max(1, items) / (replicas * Parallelism(self).context_size), device=self.args.device)
+        divisor = torch.tensor(
+            max(1, items) / (replicas * Parallelism(self).context_size), device=self.args.device
+        )
         return divisor.expand(replicas, 1) if replicas > 1 else divisor
 
 
@@ -270,7 +311,11 @@ def _in_rows(values: Any, given_shape: tuple[int, ...], shape: tuple[int, ...]) 
     """Give the tensors that have an entry for each token the batch's own shape, where the model has had another."""
 
     def reshaped(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.reshape(*shape, *tensor.shape[2:]) if is_per_token(tensor, given_shape) else tensor
+        return (
+            tensor.reshape(*shape, *tensor.shape[2:])
+            if is_per_token(tensor, given_shape)
+            else tensor
+        )
 
     return recursively_apply(reshaped, values)
 

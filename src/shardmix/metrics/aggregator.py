@@ -32,7 +32,11 @@ def as_array(value: Any) -> Any:
     """A tensor without its graph, or else a numpy array. It may share memory with `value`."""
     if isinstance(value, torch.Tensor):
         return value.detach()
-    if isinstance(value, list | tuple) and value and all(isinstance(item, torch.Tensor) for item in value):
+    if (
+        isinstance(value, list | tuple)
+        and value
+        and all(isinstance(item, torch.Tensor) for item in value)
+    ):
         if len({item.shape for item in value}) == 1:
             return torch.stack([item.detach() for item in value])
         return np.fromiter((item.detach().to("cpu", copy=True) for item in value), object)
@@ -40,7 +44,9 @@ def as_array(value: Any) -> Any:
         array = np.asarray(value)
     except ValueError:  # rows of unequal length
         array = None
-    if array is not None and (isinstance(value, np.ndarray) or array.dtype.kind in "biufc" or not array.ndim):
+    if array is not None and (
+        isinstance(value, np.ndarray) or array.dtype.kind in "biufc" or not array.ndim
+    ):
         return array
     return np.fromiter(value, object)  # numpy's own text types would cut trailing zero bytes off
 
@@ -49,7 +55,9 @@ def from_all_ranks(own: T, group: Any) -> list[T]:
     """A collective call, unless there is no process group."""
     if not (dist.is_available() and dist.is_initialized()):
         if os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
-            raise ConfigError("across_ranks needs a process group. Call torch.distributed.init_process_group first")
+            raise ConfigError(
+                "across_ranks needs a process group. Call torch.distributed.init_process_group first"
+            )
         return [own]
     gathered: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(gathered, own, group)
@@ -74,8 +82,16 @@ class BatchAggregator:
         try:
             self.mode = Mode(mode.lower() if isinstance(mode, str) else mode)
         except ValueError:
-            raise ConfigError(f"unknown mode {mode!r}. {suggest(mode, (known.value for known in Mode))}") from None
-        axes = (axis,) if isinstance(axis, int) else tuple(axis) if isinstance(axis, list | tuple) else ()
+            raise ConfigError(
+                f"unknown mode {mode!r}. {suggest(mode, (known.value for known in Mode))}"
+            ) from None
+        axes = (
+            (axis,)
+            if isinstance(axis, int)
+            else tuple(axis)
+            if isinstance(axis, list | tuple)
+            else ()
+        )
         if axis is not None and not (axes and all(isinstance(own, int) for own in axes)):
             raise ConfigError(f"axis must be an integer or a tuple of them, got {axis!r}")
         if self.mode is Mode.CONCAT and len(axes) > 1:
@@ -103,7 +119,9 @@ class BatchAggregator:
             part = None
         else:
             part, size = self._reduced(array)
-        self._absorb([] if part is None else [part if weight == 1 else part * weight], size * weight)
+        self._absorb(
+            [] if part is None else [part if weight == 1 else part * weight], size * weight
+        )
 
     def _reduced(self, array: Any) -> tuple[Any, int]:
         """The sum over the axes, and how many elements went into each of its entries. Tensors stay on their device."""
@@ -111,13 +129,24 @@ class BatchAggregator:
             if isinstance(array, torch.Tensor):
                 array = array.cpu() if array.is_mps else array  # which has no float64
                 wide = torch.complex128 if array.is_complex() else torch.float64
-                total = array.sum(self._axes, dtype=wide if array.is_floating_point() or array.is_complex() else None)
+                total = array.sum(
+                    self._axes,
+                    dtype=wide if array.is_floating_point() or array.is_complex() else None,
+                )
             else:
-                kinds = {"b": np.int64, "i": np.int64, "u": np.int64, "f": np.float64, "c": np.complex128}
+                kinds = {
+                    "b": np.int64,
+                    "i": np.int64,
+                    "u": np.int64,
+                    "f": np.float64,
+                    "c": np.complex128,
+                }
                 total = array.sum(self._axes, kinds[array.dtype.kind])
         except (KeyError, IndexError, ValueError, RuntimeError):
             found = f"{array.dtype} values of shape {list(array.shape)}"
-            raise ConfigError(f"{self.mode.name} over axis {self._axes} cannot take {found}") from None
+            raise ConfigError(
+                f"{self.mode.name} over axis {self._axes} cannot take {found}"
+            ) from None
         return total, math.prod(array.shape) // math.prod(total.shape)
 
     def _absorb(self, parts: list[Any], weight: float) -> None:
@@ -147,7 +176,9 @@ class BatchAggregator:
             or first.ndim != part.ndim
             or (np.delete(first.shape, axis).tolist() != np.delete(part.shape, axis).tolist())
         ):
-            raise ConfigError(f"CONCAT along axis {axis} cannot join shape {list(part.shape)} to {list(first.shape)}")
+            raise ConfigError(
+                f"CONCAT along axis {axis} cannot join shape {list(part.shape)} to {list(first.shape)}"
+            )
 
     def get(self) -> Any:
         """None before the first `add`. The average of nothing but empty batches is None too, and their sum is 0."""
@@ -156,12 +187,18 @@ class BatchAggregator:
         if self.mode is Mode.CONCAT:
             parts = _alike([part for part in self._parts if 0 not in part.shape] or self._parts[:1])
             axis = (self._axes or (0,))[0] if len(parts) > 1 else 0
-            return torch.cat(parts, axis) if isinstance(parts[0], torch.Tensor) else np.concatenate(parts, axis)
+            return (
+                torch.cat(parts, axis)
+                if isinstance(parts[0], torch.Tensor)
+                else np.concatenate(parts, axis)
+            )
         total = _on_cpu(self._parts[0])
         if self.mode is Mode.SUM:
             return copy.deepcopy(total)
         return total / (
-            torch.tensor(self._weight, dtype=torch.float64) if isinstance(total, torch.Tensor) else self._weight
+            torch.tensor(self._weight, dtype=torch.float64)
+            if isinstance(total, torch.Tensor)
+            else self._weight
         )
 
     def merge(self, other: "BatchAggregator") -> None:
@@ -199,5 +236,7 @@ def _alike(parts: list[Any]) -> list[Any]:
     except TypeError:
         raise ConfigError("tensors cannot be joined with values that are not numbers") from None
     # torch would round integers to the floats beside them, however narrow those are.
-    rounds = len({part.is_floating_point() for part in parts}) > 1 and not any(part.is_complex() for part in parts)
+    rounds = len({part.is_floating_point() for part in parts}) > 1 and not any(
+        part.is_complex() for part in parts
+    )
     return [part.double() for part in parts] if rounds else parts

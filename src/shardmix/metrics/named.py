@@ -50,7 +50,9 @@ class BatchAggregatorDict(Mapping[str, BatchAggregator]):
         if prefixes is None:
             raise ConfigError(f"unknown stage {stage!r}. {suggest(stage, _STAGES)}")
         all_outputs = isinstance(outputs, str) and outputs == _ALL
-        all_metrics = not all_outputs if metrics is None else isinstance(metrics, str) and metrics == _ALL
+        all_metrics = (
+            not all_outputs if metrics is None else isinstance(metrics, str) and metrics == _ALL
+        )
         if all_outputs and all_metrics:
             raise ConfigError("metrics and outputs cannot both be ALL")
 
@@ -59,13 +61,21 @@ class BatchAggregatorDict(Mapping[str, BatchAggregator]):
             return [name if name.startswith(prefixes) else prefixes[0] + name for name in listed]
 
         given = dict(zip(staged(aggregators), (aggregators or {}).values()))
-        if wrong := [name for name, aggregator in given.items() if not isinstance(aggregator, BatchAggregator)]:
-            raise ConfigError(f"aggregators must be BatchAggregator objects, and these are not: {first_few(wrong)}")
+        if wrong := [
+            name
+            for name, aggregator in given.items()
+            if not isinstance(aggregator, BatchAggregator)
+        ]:
+            raise ConfigError(
+                f"aggregators must be BatchAggregator objects, and these are not: {first_few(wrong)}"
+            )
         self._excluded = set(staged(exclude))
         self._default = Mode.CONCAT if all_outputs else Mode.AVERAGE if all_metrics else None
         listed = {name: BatchAggregator(Mode.AVERAGE) for name in staged(metrics)}
         listed |= {name: BatchAggregator(Mode.CONCAT) for name in staged(outputs)} | given
-        self._overall = {name: aggregator for name, aggregator in listed.items() if name not in self._excluded}
+        self._overall = {
+            name: aggregator for name, aggregator in listed.items() if name not in self._excluded
+        }
         self._subsets: dict[str, dict[str, BatchAggregator]] = {}
 
     def __getitem__(self, name: str) -> BatchAggregator:
@@ -82,7 +92,9 @@ class BatchAggregatorDict(Mapping[str, BatchAggregator]):
     def __len__(self) -> int:
         return len(self._overall)
 
-    def add(self, values: Mapping[str, Any], batch: Mapping[str, Any] | None = None, weight: float = 1) -> None:
+    def add(
+        self, values: Mapping[str, Any], batch: Mapping[str, Any] | None = None, weight: float = 1
+    ) -> None:
         """Add one batch's values. Names that have no aggregator are passed over.
 
         The rows are grouped by ``__subset__``, and those in ``__pad__`` are left out. Both come from `batch`, or
@@ -96,10 +108,15 @@ class BatchAggregatorDict(Mapping[str, BatchAggregator]):
             overall = self._overall.get(name) if name.startswith("__") else self.get(name)
             if overall is not None:
                 array = as_array(value)
-                shares += [(name, subset, *_rows(name, array, rows, overall)) for subset, rows in groups.items()]
+                shares += [
+                    (name, subset, *_rows(name, array, rows, overall))
+                    for subset, rows in groups.items()
+                ]
         for name, subset, own, count in shares:
             target = self._overall[name] if subset is None else self._of_subset(subset, name)
-            target.add(own, checked(Real, weight, "weight") * count if target.mode is Mode.AVERAGE else 1)
+            target.add(
+                own, checked(Real, weight, "weight") * count if target.mode is Mode.AVERAGE else 1
+            )
 
     def _of_subset(self, subset: str, name: str) -> BatchAggregator:
         own = self._subsets.setdefault(subset, {})
@@ -112,7 +129,8 @@ class BatchAggregatorDict(Mapping[str, BatchAggregator]):
     def by_subset(self) -> dict[str, dict[str, Any]]:
         """Each subset's results."""
         return {
-            subset: {name: a.get() for name, a in self._subsets[subset].items()} for subset in sorted(self._subsets)
+            subset: {name: a.get() for name, a in self._subsets[subset].items()}
+            for subset in sorted(self._subsets)
         }
 
     def reset(self) -> None:
@@ -144,7 +162,9 @@ def _groups(subsets: Any, pad: Any) -> dict[Any, Any]:
         return {None: None}
     names = np.array([] if subsets is None else as_array(subsets).tolist(), object)
     real = np.ones(len(names), bool) if pad is None else ~np.array(as_array(pad).tolist(), bool)
-    return {None: real} | {name: real & (names == name) for name in dict.fromkeys(names[real[: len(names)]])}
+    return {None: real} | {
+        name: real & (names == name) for name in dict.fromkeys(names[real[: len(names)]])
+    }
 
 
 def _rows(name: str, array: Any, rows: Any, aggregator: BatchAggregator) -> tuple[Any, int]:

@@ -50,7 +50,9 @@ class Arrangement:
 
     def matches(self, saved: str) -> bool:
         """Whether this is the arrangement that has a saved digest."""
-        return saved == self.digest or (self._matches_by_tokenizer(saved) and self._packs_raw_lengths())
+        return saved == self.digest or (
+            self._matches_by_tokenizer(saved) and self._packs_raw_lengths()
+        )
 
     def _digest_with(self, variant: str) -> str:
         selected = self.selected or self.subset.selected
@@ -77,16 +79,18 @@ class Arrangement:
     def _packs_raw_lengths(self) -> bool:
         catalog, pack, both = self.subset.catalog, self.mixture.settings.pack, self._lengths()
         shards = np.arange(len(catalog.rows)) if self.shards is None else self.shards
-        return bool(pack and both and packs_alike(catalog, self.subset.selected, pack, *both, shards))
+        return bool(
+            pack and both and packs_alike(catalog, self.subset.selected, pack, *both, shards)
+        )
 
     def change_of_reading(self, saved: str, saved_batch_size: int) -> str | None:
         """Say how the access or the batch size differs from those of a saved digest, if nothing else does."""
         if replace(self, sequential=not self.sequential).matches(saved):
             then, now = ("seek", "sequential") if self.sequential else ("sequential", "seek")
             return f"had the access {then} and now has {now}"
-        if saved_batch_size != self.samples_per_draw and replace(self, samples_per_draw=saved_batch_size).matches(
-            saved
-        ):
+        if saved_batch_size != self.samples_per_draw and replace(
+            self, samples_per_draw=saved_batch_size
+        ).matches(saved):
             return f"had the batch_size {saved_batch_size} and now has {self.samples_per_draw}"
         return None
 
@@ -106,16 +110,18 @@ class Arrangement:
             return f"has other buckets, as from another length, batch_budget or buckets{self.raw_lengths_cure()}"
         if subset.batches:
             return "has other values of split_by, or another batch_size for them"
-        return "has other shard counts" if subset.selected.samples is None else "has another selection of samples"
+        return (
+            "has other shard counts"
+            if subset.selected.samples is None
+            else "has another selection of samples"
+        )
 
     def raw_lengths_cure(self) -> str:
         """Return a sentence to add to a refusal, if raw lengths could differ from the planned ones."""
         both = self._lengths()
         if both is None or both[0].paths == both[1].paths:
             return ""
-        return (
-            f". If no setting has changed, the state has the raw lengths of an earlier release, so {_SET_RAW_LENGTHS}"
-        )
+        return f". If no setting has changed, the state has the raw lengths of an earlier release, so {_SET_RAW_LENGTHS}"
 
 
 def _selected_in(subset: MixedSubset, shards: Ints) -> SampleSet:

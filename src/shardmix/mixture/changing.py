@@ -13,13 +13,19 @@ from shardmix.plan.passes import Pass
 from shardmix.plan.plan import Layout, Plan
 from shardmix.util.arrays import Ints, ceil_div
 
-_SURELY_ENOUGH = 100  # steps that an epoch under `down` is expected to last. It then has at least one
+_SURELY_ENOUGH = (
+    100  # steps that an epoch under `down` is expected to last. It then has at least one
+)
 
 
-def reweighted(state: StreamState, latest: Mixture, weights: Any, world: int) -> tuple[StreamState, Mixture]:
+def reweighted(
+    state: StreamState, latest: Mixture, weights: Any, world: int
+) -> tuple[StreamState, Mixture]:
     """The state with some other weights from its next batch on, and the same for the `latest` mixture."""
     if state.mixture.spec.stop.each_once:
-        raise ConfigError("reweight cannot go with stop: once, under which every sample comes once whatever its weight")
+        raise ConfigError(
+            "reweight cannot go with stop: once, under which every sample comes once whatever its weight"
+        )
     mixture = _with_weights(state.mixture, weights, state.step)
     others_wait = latest.overrides != state.mixture.overrides
     latest = _with_weights(latest, weights, state.step) if others_wait else mixture
@@ -27,7 +33,9 @@ def reweighted(state: StreamState, latest: Mixture, weights: Any, world: int) ->
         return state, latest
     _refuse_empty_epochs(latest, state.layout.group_size, world)
     layout = mixture.layout(state.layout.lanes, state.layout.group_size, state.layout)
-    return taken_over(state.epochs, state.layout, state.position, mixture, layout, {}, world), latest
+    return taken_over(
+        state.epochs, state.layout, state.position, mixture, layout, {}, world
+    ), latest
 
 
 def _with_weights(mixture: Mixture, weights: Any, step: int) -> Mixture:
@@ -35,7 +43,9 @@ def _with_weights(mixture: Mixture, weights: Any, step: int) -> Mixture:
     overrides = mixture.overrides
     if overrides.with_weights(weights, "reweight") == overrides:
         return mixture
-    buckets = {value.name: own.name for own in mixture.subsets for value in own.shown if len(own.shown) > 1}
+    buckets = {
+        value.name: own.name for own in mixture.subsets for value in own.shown if len(own.shown) > 1
+    }
     for name in buckets.keys() & overrides.with_weights(weights, "reweight").weights.keys():
         raise ConfigError(
             f"reweight: {name!r} shares its reads and its pass with the other values of {buckets[name]!r}. To weight "
@@ -43,7 +53,9 @@ def _with_weights(mixture: Mixture, weights: Any, step: int) -> Mixture:
         )
     stages = stage_weights(mixture.settings, overrides)
     reached = sum(first_step <= step for first_step, _, _ in mixture.spec.stages)
-    scheduled = {name: weight for name, weight in stages[reached].items() if weight != stages[0].get(name)}
+    scheduled = {
+        name: weight for name, weight in stages[reached].items() if weight != stages[0].get(name)
+    }
     kept = {**overrides.weights, **scheduled, **mixture.weights_by_size[reached]}
     # The subsets get weights now, which must not change how their splits are read.
     together = {
@@ -51,9 +63,9 @@ def _with_weights(mixture: Mixture, weights: Any, step: int) -> Mixture:
         for own in mixture.subsets
         if mixture.settings.subsets[own.catalog.name].split_by
     }
-    overrides = replace(overrides, weights=kept, together={**overrides.together, **together}).with_weights(
-        weights, "reweight"
-    )
+    overrides = replace(
+        overrides, weights=kept, together={**overrides.together, **together}
+    ).with_weights(weights, "reweight")
     changed = mixture.with_overrides(overrides)
     drawn = {name for name, share in zip(changed.spec.names, changed.spec.largest_shares) if share}
     return changed.with_overrides(replace(overrides, paused=frozenset(mixture.spec.names) - drawn))
@@ -82,10 +94,16 @@ def taken_over(
     """
     epochs = mixture.epochs(layout.group_size)
     # A schedule goes by steps, which may now be those of another number of ranks.
-    clock = ceil_div((position.batches_before + position.next) * layout.group_size, earlier_layout.group_size)
+    clock = ceil_div(
+        (position.batches_before + position.next) * layout.group_size, earlier_layout.group_size
+    )
     moved = replace(position, batches_before=clock - position.next)
-    if position.next == position.start and not (mixture.spec.stop.continuous and (position.next or position.change)):
-        return StreamState(mixture, layout, epochs.restart_passes(moved, world))  # no pass has begun
+    if position.next == position.start and not (
+        mixture.spec.stop.continuous and (position.next or position.change)
+    ):
+        return StreamState(
+            mixture, layout, epochs.restart_passes(moved, world)
+        )  # no pass has begun
 
     if layout.lanes == earlier_layout.lanes:
         layout = _with_earlier_blocks(layout, earlier_layout)
@@ -97,7 +115,9 @@ def taken_over(
             sizes, sequential = layout.sizes[name], layout.is_sequential(subset)
             own = own.with_more_shards(subset, old_shards[name], sizes, sequential, layout.lanes)
         passes[name] = own
-    return StreamState(mixture, layout, epochs.carry_on(moved, passes, batch_stretch(earlier, epochs), world))
+    return StreamState(
+        mixture, layout, epochs.carry_on(moved, passes, batch_stretch(earlier, epochs), world)
+    )
 
 
 def _with_earlier_blocks(layout: Layout, earlier: Layout) -> Layout:
@@ -116,4 +136,6 @@ def batch_stretch(earlier: Epochs, later: Epochs) -> Fraction:
         return Fraction(old.rules.batch_size, new.rules.batch_size)
     had = dict(zip(old.names, old.samples_per_draw))
     sizes = [had.get(name, size) for name, size in zip(new.names, new.samples_per_draw)]
-    return Fraction(new.largest_shares @ sizes / (new.largest_shares @ new.samples_per_draw)).limit_denominator()
+    return Fraction(
+        new.largest_shares @ sizes / (new.largest_shares @ new.samples_per_draw)
+    ).limit_denominator()

@@ -17,9 +17,13 @@ class Cursor:
 
     def __init__(self, start: NewRun) -> None:
         self._start = start
-        self.state: StreamState | None = None  # after the last batch delivered. None until the first start
+        self.state: StreamState | None = (
+            None  # after the last batch delivered. None until the first start
+        )
         self._after_epoch = False  # whether that batch was its epoch's last
-        self._restored_epochs = range(0)  # naming one of these keeps the position that was just loaded or skipped to
+        self._restored_epochs = range(
+            0
+        )  # naming one of these keeps the position that was just loaded or skipped to
         self._named_finished_epoch: int | None = None  # then the next iteration is empty
         self._requested_epoch: int | None = None
 
@@ -47,9 +51,13 @@ class Cursor:
 
     def begin(self, world: int, workers: int) -> StreamState | None:
         """The state for a new iteration, which alone moves the cursor from now on. None if it has nothing to give."""
-        self.state = replace(self.current(world, workers))  # a new object, as `advance` goes by identity
+        self.state = replace(
+            self.current(world, workers)
+        )  # a new object, as `advance` goes by identity
         if self._named_finished_epoch is not None:
-            self._restored_epochs = range(self._named_finished_epoch + 1, self._restored_epochs.stop)
+            self._restored_epochs = range(
+                self._named_finished_epoch + 1, self._restored_epochs.stop
+            )
             self._named_finished_epoch = None
             return None
         return self.state
@@ -66,12 +74,16 @@ class Cursor:
         """Go to the start of an epoch, unless it is the one that was just restored. Returns whether it went."""
         self._requested_epoch = None
         if epoch in self._restored_epochs:
-            self._named_finished_epoch = epoch if epoch < self.current(world, workers).position.epoch else None
+            self._named_finished_epoch = (
+                epoch if epoch < self.current(world, workers).position.epoch else None
+            )
             return False
         self._start = replace(self._start, epoch=epoch)
         if self.state is not None:
             target = self.state.seek_epoch(epoch, self.mixture, world)
-            if target.position != self.state.position:  # otherwise an iteration that is about to begin stays in charge
+            if (
+                target.position != self.state.position
+            ):  # otherwise an iteration that is about to begin stays in charge
                 self.state = target
         self._restored_epochs, self._after_epoch, self._named_finished_epoch = range(0), False, None
         return True
@@ -89,7 +101,9 @@ class Cursor:
         """Go on with other weights from the next batch. An error leaves all as it was."""
         before = self.current(world, workers)
         state, self.mixture = changing.reweighted(before, self.mixture, weights, world)
-        if state is not before and (self.state is not None or state.position.change):  # else a new run starts with them
+        if state is not before and (
+            self.state is not None or state.position.change
+        ):  # else a new run starts with them
             self.state = state
             self._after_epoch |= not state.steps_left(world)
             if self._restored_epochs:
@@ -110,11 +124,17 @@ class Cursor:
     def save(self, world: int, workers: int, delivered: int = 0) -> dict[str, Any]:
         return saving.save(self.current(world, workers), self.mixture, self._after_epoch, delivered)
 
-    def load(self, saved: saving.SavedRun, world: int, workers: int, new_weights: bool, adapt: bool) -> None:
+    def load(
+        self, saved: saving.SavedRun, world: int, workers: int, new_weights: bool, adapt: bool
+    ) -> None:
         if adapt:
             self.state = loading.adapt(self.mixture, saved, world, workers)
             self.mixture = self.state.mixture
         else:
             self.state, self.mixture = loading.load(self.mixture, saved, world, new_weights)
-        self._after_epoch, self._requested_epoch, self._named_finished_epoch = saved.keys.after_epoch, None, None
+        self._after_epoch, self._requested_epoch, self._named_finished_epoch = (
+            saved.keys.after_epoch,
+            None,
+            None,
+        )
         self._keep_position(self.state.position.epoch - self._after_epoch, world)

@@ -45,10 +45,14 @@ class EarlierData(NamedTuple):
     sequential: bool
     samples_per_draw: int
     has_grown: bool
-    keeps_access: bool  # whether it goes on with that access, although a new run would take the other
+    keeps_access: (
+        bool  # whether it goes on with that access, although a new run would take the other
+    )
 
 
-def earlier_data(mixture: Mixture, saved: SavedRun, rows: Mapping[str, Row]) -> dict[str, EarlierData]:
+def earlier_data(
+    mixture: Mixture, saved: SavedRun, rows: Mapping[str, Row]
+) -> dict[str, EarlierData]:
     """Recognises the saved subsets in the present ones, which may have more shards but no other difference."""
     families: dict[Catalog, list[MixedSubset]] = {}
     for subset in mixture.subsets:
@@ -57,14 +61,22 @@ def earlier_data(mixture: Mixture, saved: SavedRun, rows: Mapping[str, Row]) -> 
     found: dict[str, EarlierData] = {}
     for catalog, family in families.items():
         if family[0].batches:
-            found |= {own.name: _same_buckets(mixture, saved, own, rows[own.name]) for own in family}
+            found |= {
+                own.name: _same_buckets(mixture, saved, own, rows[own.name]) for own in family
+            }
             continue
         counts = np.sum(
-            [own.counts if own.selected.rows else own.selected.counts_in(catalog) for own in family], axis=0
+            [
+                own.counts if own.selected.rows else own.selected.counts_in(catalog)
+                for own in family
+            ],
+            axis=0,
         )
         samples = sum(rows[subset.name].samples for subset in family)
         for shards in _old_shards(catalog, rows[family[0].name], counts, samples):
-            matches = {own.name: _match(mixture, saved, own, rows[own.name], shards) for own in family}
+            matches = {
+                own.name: _match(mixture, saved, own, rows[own.name], shards) for own in family
+            }
             if all(matches.values()):
                 found |= {name: match for name, match in matches.items() if match}
                 break
@@ -87,7 +99,9 @@ def _same_buckets(mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: R
     """A pass over buckets is a pass over their batches, so it cannot go on once those are others."""
     catalog = subset.catalog
     match = _match(mixture, saved, subset, row, np.arange(len(catalog.rows)))
-    if match and fingerprints.same_shards(row, fingerprints.content_digest(catalog), catalog.names_digest or UNKNOWN):
+    if match and fingerprints.same_shards(
+        row, fingerprints.content_digest(catalog), catalog.names_digest or UNKNOWN
+    ):
         return match
     raise StateError(
         f"subset {printable(subset.name)!r} cannot keep its pass, because one pass goes over all its buckets, and "
@@ -102,41 +116,63 @@ def _old_shards(catalog: Catalog, row: Row, counts: Ints, samples: int) -> Itera
     content = fingerprints.content_digest(catalog)
     if samples == total and fingerprints.same_shards(row, content, catalog.names_digest or UNKNOWN):
         yield every
-    names = [urls.name_of(catalog.url(shard)) for shard in every.tolist()] if catalog.names_digest else []
+    names = (
+        [urls.name_of(catalog.url(shard)) for shard in every.tolist()]
+        if catalog.names_digest
+        else []
+    )
     kept = (every[first:stop] for first, stop in _runs_of(counts, samples))
-    around = (np.delete(every, slice(first, stop)) for first, stop in _runs_of(counts, total - samples))
+    around = (
+        np.delete(every, slice(first, stop)) for first, stop in _runs_of(counts, total - samples)
+    )
     # Many choices are tried, and a short digest could match by chance. So both have to.
     for shards in itertools.chain(kept, around):
         content = fingerprints.content_digest(catalog, shards)
         if len(shards) == len(every) or not fingerprints.same_shards(row, content, UNKNOWN):
             continue
-        if row.names == UNKNOWN or not names or row.names == names_digest(map(names.__getitem__, shards.tolist())):
+        if (
+            row.names == UNKNOWN
+            or not names
+            or row.names == names_digest(map(names.__getitem__, shards.tolist()))
+        ):
             yield shards
 
 
 def _runs_of(counts: Ints, samples: int) -> Iterator[tuple[int, int]]:
     """The first and the stop of every run of shards that holds so many samples."""
     starts = starts_of(counts)
-    lows, highs = (starts.searchsorted(starts + samples, side).tolist() for side in ("left", "right"))
+    lows, highs = (
+        starts.searchsorted(starts + samples, side).tolist() for side in ("left", "right")
+    )
     for first, (low, high) in enumerate(zip(lows, highs)):
         yield from ((first, stop) for stop in range(max(low, first + 1), high))
 
 
-def _match(mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: Row, shards: Ints) -> EarlierData | None:
+def _match(
+    mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: Row, shards: Ints
+) -> EarlierData | None:
     """What the subset was, if its samples in these shards are the row's."""
     arrangement = _arrangement(mixture, subset).within(shards)
     if subset.batches:
         shards = np.arange(len(subset.counts))
     elif subset.selected.samples is not None and not subset.selected.rows:
-        shards = np.flatnonzero(np.isin(np.flatnonzero(subset.selected.counts_in(subset.catalog)), shards))
+        shards = np.flatnonzero(
+            np.isin(np.flatnonzero(subset.selected.counts_in(subset.catalog)), shards)
+        )
     has_grown = len(shards) < len(subset.counts)
     batch_sizes = [row.batch_size or _batch_size(saved)] if mixture.settings.per_subset else [1]
     if mixture.settings.per_subset and saved.keys.version == 1:
         batch_sizes += [subset.batch_size or 1, *range(1, _LARGEST_BATCH + 1)]
-    for per_draw, sequential in itertools.product(batch_sizes, (subset.sequential, not subset.sequential)):
-        if replace(arrangement, sequential=sequential, samples_per_draw=per_draw).matches(row.arrangement):
+    for per_draw, sequential in itertools.product(
+        batch_sizes, (subset.sequential, not subset.sequential)
+    ):
+        if replace(arrangement, sequential=sequential, samples_per_draw=per_draw).matches(
+            row.arrangement
+        ):
             other = sequential != subset.sequential
-            keeps_access = other and fingerprints.can_keep_access(mixture, subset.catalog, sequential)
+            keeps_access = other and fingerprints.can_keep_access(
+                mixture, subset.catalog, sequential
+            )
             return EarlierData(shards, sequential, per_draw, has_grown, keeps_access)
     return None
 
@@ -155,7 +191,9 @@ def earlier_plan(
     """The saved run's epochs and layout. A subset that has left the mix is there only to keep the draws the same."""
     if not rows:
         raise damaged("it has no subsets")
-    rules = rules_of(mixture.settings.model_copy(update={"batch_size": _batch_size(saved)}), mixture.overrides)
+    rules = rules_of(
+        mixture.settings.model_copy(update={"batch_size": _batch_size(saved)}), mixture.overrides
+    )
     present, subsets = {subset.name: subset for subset in mixture.subsets}, []
     for name, row in rows.items():
         if own := data.get(name):
@@ -172,11 +210,15 @@ def earlier_plan(
                 )
             )
         elif saved.keys.version == 1 and (rules.per_subset or re.search("~[0-9a-f]{6}$", name)):
-            raise StateError(f"the state has version 1, which says too little of {printable(name)!r}. {_SAVE_AGAIN}")
+            raise StateError(
+                f"the state has version 1, which says too little of {printable(name)!r}. {_SAVE_AGAIN}"
+            )
         else:
             subsets.append(SubsetSpec(name, np.array([row.samples]), row.batch_size))
     if saved.keys.version == 1:
-        first, stages = _shares_of_version_1(mixture, rules, subsets, [row.shares for row in rows.values()])
+        first, stages = _shares_of_version_1(
+            mixture, rules, subsets, [row.shares for row in rows.values()]
+        )
     else:
         first, *later = np.array([row.shares for row in rows.values()]).T
         stages = [(step, ramp, target) for (step, ramp), target in zip(saved.era.stages, later)]
@@ -185,7 +227,11 @@ def earlier_plan(
                 "it lacks some of its subsets, or has others. torch.distributed.checkpoint does that to a state that "
                 "is loaded for another mix, and docs/recipes.md shows how to avoid it"
             )
-    layout = Layout(saved.keys.lanes, saved.keys.group, {name: (row.window, row.block) for name, row in rows.items()})
+    layout = Layout(
+        saved.keys.lanes,
+        saved.keys.group,
+        {name: (row.window, row.block) for name, row in rows.items()},
+    )
     return Epochs(PlanSpec(rules, subsets, first, stages), saved.keys.group), layout
 
 
@@ -199,15 +245,22 @@ def _shares_of_version_1(
     if mixture.spec.names == [subset.name for subset in subsets]:
         guesses.append((mixture.spec.first_shares, mixture.spec.stages))
     sizes = {own.name: own.size for own in subsets}
-    batches = {own.name: draws_in_pass(own.size, own.batch_size or 1, rules.drop_last) for own in subsets}
+    batches = {
+        own.name: draws_in_pass(own.size, own.batch_size or 1, rules.drop_last) for own in subsets
+    }
     for amounts, temperature in ((sizes, mixture.settings.temperature), (batches, 1)):
         shares = probabilities(dict.fromkeys(sizes), missing_weights(amounts, temperature))
         guesses.append((rounded_shares([shares[name] for name in sizes]), ()))
     for first, stages in itertools.chain(guesses, _simple_fractions(digests)):
         schedule = staircase(first, stages)
-        if all(digest == fingerprints.shares_digest(schedule, number) for number, digest in enumerate(digests)):
+        if all(
+            digest == fingerprints.shares_digest(schedule, number)
+            for number, digest in enumerate(digests)
+        ):
             return first, stages
-    raise StateError(f"the state has version 1, which does not say what its weights were. {_SAVE_AGAIN}")
+    raise StateError(
+        f"the state has version 1, which does not say what its weights were. {_SAVE_AGAIN}"
+    )
 
 
 def _simple_fractions(digests: Sequence[object]) -> Iterator[tuple[Floats, _Stages]]:

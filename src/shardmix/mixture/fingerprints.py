@@ -31,7 +31,9 @@ class Row(NamedTuple):
     arrangement: str  # which samples, in which shards, read how
     content: str
     names: str
-    shares: str | tuple[float, ...]  # at the start and after each stage. Version 1 has only a digest
+    shares: (
+        str | tuple[float, ...]
+    )  # at the start and after each stage. Version 1 has only a digest
     window: int
     block: int
     number: int | None = None  # among the subsets, if its name is shortened and so cannot be sorted
@@ -40,8 +42,18 @@ class Row(NamedTuple):
     def text(self) -> str:
         written = [f"{share:.9g}".replace("0.", ".") for share in self.shares]
         # A share that a stage leaves alone is left out.
-        shares = ",".join("" if share == last else share for share, last in zip(written, ["", *written]))
-        words = [self.samples, self.arrangement, self.content, self.names, shares, self.window, self.block]
+        shares = ",".join(
+            "" if share == last else share for share, last in zip(written, ["", *written])
+        )
+        words = [
+            self.samples,
+            self.arrangement,
+            self.content,
+            self.names,
+            shares,
+            self.window,
+            self.block,
+        ]
         optional = [self.number, self.batch_size and f"b{self.batch_size}"]
         return " ".join(str(word) for word in words + optional if word is not None)
 
@@ -61,7 +73,11 @@ class Row(NamedTuple):
 
 def short(name: str) -> str:
     """The key of a subset in a state. Two long names may have the same."""
-    return name if len(json.dumps(name)) <= 24 else json.dumps(name)[1:16].replace("\\", "") + "~" + digest(name)
+    return (
+        name
+        if len(json.dumps(name)) <= 24
+        else json.dumps(name)[1:16].replace("\\", "") + "~" + digest(name)
+    )
 
 
 def content_digest(catalog: Catalog, shards: Ints | slice = slice(None)) -> str:
@@ -75,10 +91,15 @@ def shares_digest(schedule: Sequence[tuple[int, Floats]], subset: int) -> str:
 
 
 def rows_of(mixture: Mixture, layout: Layout) -> dict[str, Row]:
-    spec, contents = mixture.spec, {catalog: content_digest(catalog) for catalog in mixture.catalogs}
+    spec, contents = (
+        mixture.spec,
+        {catalog: content_digest(catalog) for catalog in mixture.catalogs},
+    )
     shares = np.array([spec.first_shares, *(target for _, _, target in spec.stages)]).T.tolist()
     rows = {}
-    for number, (subset, per_draw) in enumerate(zip(mixture.subsets, spec.samples_per_draw.tolist())):
+    for number, (subset, per_draw) in enumerate(
+        zip(mixture.subsets, spec.samples_per_draw.tolist())
+    ):
         window, block = layout.sizes[subset.name]
         rows[subset.name] = Row(
             samples=subset.size,
@@ -88,7 +109,9 @@ def rows_of(mixture: Mixture, layout: Layout) -> dict[str, Row]:
             shares=tuple(shares[number]),
             window=window,
             block=block,
-            batch_size=per_draw if spec.rules.per_subset and per_draw != spec.rules.batch_size else None,
+            batch_size=per_draw
+            if spec.rules.per_subset and per_draw != spec.rules.batch_size
+            else None,
             number=None if short(subset.name) == subset.name else number,
         )
     return rows
@@ -102,11 +125,21 @@ def settings_of(settings: Settings) -> dict[str, Any]:
     rule = stop.up_down
     detail = [rule.points, rule.margin, rule.required_ratio, rule.min_induced_ratio]
     saved["stop"] = (
-        f"steps {stop.steps}" if stop.steps else f"up_down {digest(detail)}" if stop.rule == "up_down" else stop.rule
+        f"steps {stop.steps}"
+        if stop.steps
+        else f"up_down {digest(detail)}"
+        if stop.rule == "up_down"
+        else stop.rule
     )
     if scales := settings.scales:
         saved["scales"] = digest(
-            [scales.base, scales.min, scales.max, scales.count, [(u.epoch, u.min, u.max) for u in scales.updates]]
+            [
+                scales.base,
+                scales.min,
+                scales.max,
+                scales.count,
+                [(u.epoch, u.min, u.max) for u in scales.updates],
+            ]
         )
     if pack := settings.pack:
         saved["pack"] = f"{pack.length} {settings.too_long}"
@@ -117,7 +150,9 @@ def settings_of(settings: Settings) -> dict[str, Any]:
 
 def can_keep_access(mixture: Mixture, catalog: Catalog, sequential: bool) -> bool:
     """Whether shards that were indexed or moved since can still be read as they were. `access` is not overruled."""
-    return mixture.settings.subsets[catalog.name].access is None and (sequential or catalog.seekable)
+    return mixture.settings.subsets[catalog.name].access is None and (
+        sequential or catalog.seekable
+    )
 
 
 def saved_access(mixture: Mixture, then: Mapping[str, Row]) -> dict[str, bool]:
@@ -151,7 +186,9 @@ def subset_changes(
         if name not in then:
             continue
         old, subset = then[name], mixture.subsets[number]
-        arrangement = Arrangement(mixture, subset, layout.is_sequential(subset), int(spec.samples_per_draw[number]))
+        arrangement = Arrangement(
+            mixture, subset, layout.is_sequential(subset), int(spec.samples_per_draw[number])
+        )
         if change := _change_of_data(old, row, arrangement):
             yield f"subset {printable(name)!r} {change}"
         elif not _same_shares(old, row, stages, spec, number):
@@ -175,9 +212,13 @@ def _change_of_data(old: Row, row: Row, arrangement: Arrangement) -> str | None:
     return arrangement.change_of_samples(old.arrangement)
 
 
-def _same_shares(old: Row, row: Row, stages: Sequence[tuple[int, int]], spec: PlanSpec, number: int) -> bool:
+def _same_shares(
+    old: Row, row: Row, stages: Sequence[tuple[int, int]], spec: PlanSpec, number: int
+) -> bool:
     if isinstance(old.shares, str):
         return old.shares == shares_digest(spec.schedule, number)
     if spec.stop.each_once:  # which has no use for them
         return True
-    return list(stages) == [stage[:2] for stage in spec.stages] and np.allclose(old.shares, row.shares, 1e-7, 0)
+    return list(stages) == [stage[:2] for stage in spec.stages] and np.allclose(
+        old.shares, row.shares, 1e-7, 0
+    )

@@ -39,17 +39,24 @@ _NAME_THE_SHARDS = (
 )
 
 
-def load(present: Mixture, saved: SavedRun, world: int, new_weights: bool = False) -> tuple[StreamState, Mixture]:
+def load(
+    present: Mixture, saved: SavedRun, world: int, new_weights: bool = False
+) -> tuple[StreamState, Mixture]:
     """The state that was saved, and the mixture for the next epoch.
 
     With `new_weights`, the weights and subsets of the `present` mixture take over, and every subset starts a new pass.
     """
     if changed := dict(_setting_changes(present.settings, saved)):
         cure = f". {_ADAPT}" if _adaptable(present.settings, saved) >= changed.keys() else ""
-        raise StateError(f"the state is from a mix with other settings: {'; '.join(changed.values())}{cure}")
+        raise StateError(
+            f"the state is from a mix with other settings: {'; '.join(changed.values())}{cure}"
+        )
     if new_weights:
         edits = saved.era.edits
-        mixture = _overridden(present, replace(present.overrides, bounds=edits.bounds, moved_stages=edits.moved_stages))
+        mixture = _overridden(
+            present,
+            replace(present.overrides, bounds=edits.bounds, moved_stages=edits.moved_stages),
+        )
     else:
         mixture = _saved_mixture(_split_as_saved(present, saved), saved)
     rows, layout, changes = _compared(mixture, saved)
@@ -58,12 +65,20 @@ def load(present: Mixture, saved: SavedRun, world: int, new_weights: bool = Fals
     if not changes:
         layout = _with_saved_sizes(layout, rows)
     elif not new_weights:
-        raise _another_mix(changes, _aspect_cure(mixture, layout, rows) + _cures(mixture, saved, rows))
+        raise _another_mix(
+            changes, _aspect_cure(mixture, layout, rows) + _cures(mixture, saved, rows)
+        )
     elif started and mixture.spec.stop.each_once:
-        raise _another_mix(changes, "An epoch under stop: once cannot start new passes. Try adapt=True instead")
+        raise _another_mix(
+            changes, "An epoch under stop: once cannot start new passes. Try adapt=True instead"
+        )
     else:
         epochs = mixture.epochs(layout.group_size)
-        position = epochs.restart_mid_epoch(position) if started else epochs.restart_passes(position, world)
+        position = (
+            epochs.restart_mid_epoch(position)
+            if started
+            else epochs.restart_passes(position, world)
+        )
     state = StreamState(mixture, layout, position)
     _check(state, world)
     waiting = None if new_weights else saved.era.next_edits
@@ -75,10 +90,14 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     settings = present.settings
     changed, adaptable = dict(_setting_changes(settings, saved)), _adaptable(settings, saved)
     if refused := [text for key, text in changed.items() if key not in adaptable]:
-        raise StateError(f"the state is from a mix with other settings, which cannot be adapted: {'; '.join(refused)}")
+        raise StateError(
+            f"the state is from a mix with other settings, which cannot be adapted: {'; '.join(refused)}"
+        )
     present = _split_as_saved(present, saved)
     edits, paused = saved.era.edits, _to_pause(present, saved)
-    overrides = replace(present.overrides, bounds=edits.bounds, paused=paused, moved_stages=edits.moved_stages)
+    overrides = replace(
+        present.overrides, bounds=edits.bounds, paused=paused, moved_stages=edits.moved_stages
+    )
     mixture = _overridden(present, overrides)
     rows, layout, changes = _compared(mixture, saved)
     lanes, group_size = fitting_lanes(settings, world, workers)
@@ -108,7 +127,9 @@ def _without_shards_of(removed: set[str], position: Position) -> Position:
     passes = dict(position.change.passes)
     for name in removed & passes.keys():
         if left := passes[name].samples_left:
-            passes[name] = replace(passes[name], parts=(Part.unsliced(np.array([[0, 1]]), 0, 0, left),))
+            passes[name] = replace(
+                passes[name], parts=(Part.unsliced(np.array([[0, 1]]), 0, 0, left),)
+            )
     return replace(position, change=replace(position.change, passes=passes))
 
 
@@ -119,7 +140,9 @@ def _setting_changes(settings: Settings, saved: SavedRun) -> Iterator[tuple[str,
         if now.get(key) != keys.settings.get(key):
             name = "pack (its length and too_long)" if key == "pack" else printable(key)
             yield key, f"{name} was {printable(keys.settings.get(key))} and is now {now.get(key)}"
-    spare = keys.group if settings.ranks_share_draws else 1  # sync_ranks rounds the lanes up to whole groups
+    spare = (
+        keys.group if settings.ranks_share_draws else 1
+    )  # sync_ranks rounds the lanes up to whole groups
     if settings.lanes and not 0 <= keys.lanes - settings.lanes < spare:
         yield "lanes", f"lanes was {keys.lanes} and is now {settings.lanes}"
     if settings.group_size not in (None, keys.group):
@@ -134,7 +157,10 @@ def _adaptable(settings: Settings, saved: SavedRun) -> set[str]:
 
 def _compared(mixture: Mixture, saved: SavedRun) -> tuple[dict[str, Row], Layout, list[str]]:
     """The saved rows, the mixture's layout for the saved lanes, and how its subsets differ from those rows."""
-    rows, layout = saved.rows(mixture.spec.names), mixture.layout(saved.keys.lanes, saved.keys.group)
+    rows, layout = (
+        saved.rows(mixture.spec.names),
+        mixture.layout(saved.keys.lanes, saved.keys.group),
+    )
     if saved.keys.version == 1 and not rows.keys() >= set(mixture.spec.names):
         # Of two long names with the same key, only the later was saved. The other is taken to be as it is now.
         for number, (name, row) in enumerate(rows_of(mixture, layout).items()):
@@ -153,7 +179,10 @@ def _check(state: StreamState, world: int) -> None:
     position, spec = state.position, state.mixture.spec
     _check_passes(position, spec)
     ends_by_rule = not (spec.stop.continuous or position.change or position.generation)
-    if ends_by_rule and position.end != state.epochs.with_end(replace(position, next=position.start), 1).end:
+    if (
+        ends_by_rule
+        and position.end != state.epochs.with_end(replace(position, next=position.start), 1).end
+    ):
         raise damaged(f"its epoch does not end where stop: {spec.stop.name} ends it")
     state.check_world(world, StateError, "" if state.mixture.settings.group_size else f". {_ADAPT}")
 
@@ -164,7 +193,9 @@ def _check_passes(position: Position, spec: PlanSpec) -> None:
     for subset in spec.subsets:
         own = position.change.passes.get(subset.name)
         if own is None or not own.fits(subset):
-            raise damaged(f"the unfinished pass of subset {printable(subset.name)!r} does not fit it")
+            raise damaged(
+                f"the unfinished pass of subset {printable(subset.name)!r} does not fit it"
+            )
 
 
 def _split_as_saved(present: Mixture, saved: SavedRun) -> Mixture:
@@ -172,8 +203,13 @@ def _split_as_saved(present: Mixture, saved: SavedRun) -> Mixture:
     rows, together = saved.rows(present.shown_names), dict(present.overrides.together)
     for subset in present.subsets:
         name = subset.catalog.name
-        was_together, was_apart = name in saved.named_rows, any(value.name in rows for value in subset.shown)
-        if present.settings.subsets[name].split_by and (was_apart if subset.name == name else was_together):
+        was_together, was_apart = (
+            name in saved.named_rows,
+            any(value.name in rows for value in subset.shown),
+        )
+        if present.settings.subsets[name].split_by and (
+            was_apart if subset.name == name else was_together
+        ):
             together[name] = was_together
     return _overridden(present, replace(present.overrides, together=together))
 
@@ -182,8 +218,14 @@ def _saved_mixture(present: Mixture, saved: SavedRun) -> Mixture:
     """The mixture with the overrides that were in force."""
     mixture = _with_saved_overrides(present, saved, saved.era.edits)
     # torch.distributed.checkpoint drops the overrides of version 1, so its users set them again before they load.
-    set_again = saved.keys.version == 1 and saved.era.edits == SavedOverrides() and mixture is not present
-    return present if set_again and _compared(mixture, saved)[2] and not _compared(present, saved)[2] else mixture
+    set_again = (
+        saved.keys.version == 1 and saved.era.edits == SavedOverrides() and mixture is not present
+    )
+    return (
+        present
+        if set_again and _compared(mixture, saved)[2] and not _compared(present, saved)[2]
+        else mixture
+    )
 
 
 def _with_saved_overrides(mixture: Mixture, saved: SavedRun, edits: SavedOverrides) -> Mixture:
@@ -203,13 +245,20 @@ def _with_saved_overrides(mixture: Mixture, saved: SavedRun, edits: SavedOverrid
 def _names_of_listed_weights(mixture: Mixture, saved: SavedRun, count: int) -> list[str]:
     settings, configured = mixture.settings, sorted(mixture.settings.subsets)
     choices = [list(saved.rows(mixture.opener.configured))]
-    if saved.keys.version == 1:  # it lists the subsets of its config, and of those only the ones in use have rows
-        in_use = {configured_name(settings, name) for name in saved.rows(sorted({*configured, *choices[0]}))}
+    if (
+        saved.keys.version == 1
+    ):  # it lists the subsets of its config, and of those only the ones in use have rows
+        in_use = {
+            configured_name(settings, name)
+            for name in saved.rows(sorted({*configured, *choices[0]}))
+        }
         choices = [[name for name in configured if name in in_use], configured]
     for names in choices:
         if len(names) == count:
             return names
-    raise StateError(f"the state has weights for {count} subsets, and this mix has other subsets. {_ADAPT}")
+    raise StateError(
+        f"the state has weights for {count} subsets, and this mix has other subsets. {_ADAPT}"
+    )
 
 
 def _overridden(mixture: Mixture, overrides: Overrides, cure: str = "") -> Mixture:
@@ -226,8 +275,12 @@ def _to_pause(present: Mixture, saved: SavedRun) -> frozenset[str]:
         return frozenset()
     drawn = {name for name, share in zip(spec.names, spec.largest_shares) if share}
     names = saved.rows(sorted({*settings.subsets, *spec.names}))
-    drawn |= {subset.catalog.name for subset in present.subsets if subset.name in drawn}  # it may be split since
-    return frozenset(name for name in names if name not in drawn and configured_name(settings, name))
+    drawn |= {
+        subset.catalog.name for subset in present.subsets if subset.name in drawn
+    }  # it may be split since
+    return frozenset(
+        name for name in names if name not in drawn and configured_name(settings, name)
+    )
 
 
 def _cures(mixture: Mixture, saved: SavedRun, rows: dict[str, Row]) -> str:
@@ -257,7 +310,8 @@ def _aspect_cure(mixture: Mixture, layout: Layout, rows: dict[str, Row]) -> str:
 def _has_other_shards(mixture: Mixture, rows: dict[str, Row]) -> bool:
     saved = {subset.catalog: rows[subset.name] for subset in mixture.subsets if subset.name in rows}
     return not all(
-        same_shards(row, content_digest(catalog), catalog.names_digest or UNKNOWN) for catalog, row in saved.items()
+        same_shards(row, content_digest(catalog), catalog.names_digest or UNKNOWN)
+        for catalog, row in saved.items()
     )
 
 

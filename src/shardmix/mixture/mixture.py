@@ -28,31 +28,49 @@ class Mixture:
     def __init__(self, opener: SubsetOpener, overrides: Overrides) -> None:
         self.opener, self.overrides = opener, overrides
         self.settings = settings = opener.settings
-        self.lacking: dict[str, dict[str, int]] = {}  # the samples left out for want of a value, by subset and path
-        self._local_damage: list[str] = []  # of shards whose samples were counted or selected only up to it
+        self.lacking: dict[
+            str, dict[str, int]
+        ] = {}  # the samples left out for want of a value, by subset and path
+        self._local_damage: list[
+            str
+        ] = []  # of shards whose samples were counted or selected only up to it
         self._epochs: dict[int, Epochs] = {}
 
         stages = stage_weights(settings, overrides)
         families = self._open(stages)
         by_name = {subset.name: subset for family in families.values() for subset in family}
         if len(by_name) < sum(map(len, families.values())):
-            raise ConfigError("split_by gives a subset the name of another. Rename the one with a / in its name")
-        weighted = {name: family for name, family in families.items() if _ever_weighted(name, stages)}
-        shares, self.weights_by_size = zip(*(_shares(settings, weighted, weights) for weights in stages))
-        names = sorted(name for name in by_name if name in overrides.paused or any(own.get(name) for own in shares))
+            raise ConfigError(
+                "split_by gives a subset the name of another. Rename the one with a / in its name"
+            )
+        weighted = {
+            name: family for name, family in families.items() if _ever_weighted(name, stages)
+        }
+        shares, self.weights_by_size = zip(
+            *(_shares(settings, weighted, weights) for weights in stages)
+        )
+        names = sorted(
+            name
+            for name in by_name
+            if name in overrides.paused or any(own.get(name) for own in shares)
+        )
         first, *later = (rounded_shares([stage.get(name, 0) for name in names]) for stage in shares)
         schedule = [(*time, target) for time, target in zip(overrides.stage_times(settings), later)]
         self.asked = first  # the shares that the first weights ask for
         self.subsets = [by_name[name] for name in names]
         self.catalogs = list(dict.fromkeys(subset.catalog for subset in self.subsets))
         self.changes_samples = _changes_samples(settings, self.subsets)
-        self.delivers_bytes = not (self.changes_samples or settings.collate)  # with the fields just as they are stored
+        self.delivers_bytes = not (
+            self.changes_samples or settings.collate
+        )  # with the fields just as they are stored
         self.spec = PlanSpec(rules_of(settings, overrides), self.subsets, first, schedule)
         if opener.examine:
             opener.examine(self)
 
     @classmethod
-    def open(cls, settings: Settings, examine: Callable[["Mixture"], None] | None = None) -> "Mixture":
+    def open(
+        cls, settings: Settings, examine: Callable[["Mixture"], None] | None = None
+    ) -> "Mixture":
         """Find, count and select the data that some settings name. `SubsetOpener` says what `examine` is for."""
         mixture = cls(SubsetOpener(settings, examine), Overrides())
         mixture.opener.configured = mixture.shown_names
@@ -63,16 +81,26 @@ class Mixture:
 
     def reads_like(self, other: "Mixture") -> bool:
         """Whether both have the same samples, so that a reader or a worker of one can serve the other."""
-        return self.spec.names == other.spec.names and self.overrides.samples == other.overrides.samples
+        return (
+            self.spec.names == other.spec.names
+            and self.overrides.samples == other.overrides.samples
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mixture, (self.opener, self.overrides)  # the opener shares its arrays with a spawned worker
+        return Mixture, (
+            self.opener,
+            self.overrides,
+        )  # the opener shares its arrays with a spawned worker
 
     def _open(self, stages: list[dict[str, Weight]]) -> dict[str, list[MixedSubset]]:
         """For each subset of the config that is in use: itself, or the subsets that its `split_by` makes."""
         settings, families = self.settings, {}
         paused = {configured_name(settings, name) for name in self.overrides.paused}
-        used = [name for name in sorted(settings.subsets) if name in paused or _ever_weighted(name, stages)]
+        used = [
+            name
+            for name in sorted(settings.subsets)
+            if name in paused or _ever_weighted(name, stages)
+        ]
         of_values = [name for name in stages[-1] if name not in settings.subsets]
         for name, (catalog, selection) in zip(used, self.opener.open(used, self.overrides.samples)):
             if not catalog.starts[-1]:
@@ -84,26 +112,45 @@ class Mixture:
             self.lacking[name] = selection.lacking
             joined = [(join.catalog, join.catalog.damaged) for join in catalog.joins]
             for own, damaged in [(catalog, selection.damaged | dict(catalog.damaged)), *joined]:
-                self._local_damage += [f"{own.describe_shard(n)}: {damaged[n]}" for n in damaged if own.is_local(n)]
-            if name not in self.overrides.samples:  # such a list may leave a weighted value without samples
+                self._local_damage += [
+                    f"{own.describe_shard(n)}: {damaged[n]}" for n in damaged if own.is_local(n)
+                ]
+            if (
+                name not in self.overrides.samples
+            ):  # such a list may leave a weighted value without samples
                 weighted = [key for key in of_values if key.startswith(f"{name}/")]
                 _check_names(weighted, {subset.name: subset for subset in families[name]})
         return families
 
-    def _shares_reads(self, catalog: Catalog, selection: Selection, stages: list[dict[str, Weight]]) -> bool:
+    def _shares_reads(
+        self, catalog: Catalog, selection: Selection, stages: list[dict[str, Weight]]
+    ) -> bool:
         """Whether the values of a split are the buckets of one subset. Each is drawn by its size either way."""
         settings, name = self.settings, catalog.name
-        own, sizes = settings.subsets[name], [int(each.counts.sum()) for each in selection.by_value.values()]
+        own, sizes = (
+            settings.subsets[name],
+            [int(each.counts.sum()) for each in selection.by_value.values()],
+        )
         named = any(key.startswith(f"{name}/") for key in (*stages[-1], *self.overrides.paused))
-        if len(sizes) < 2 or named or settings.batching != "per_subset" or settings.pack or not settings.shuffle:
+        if (
+            len(sizes) < 2
+            or named
+            or settings.batching != "per_subset"
+            or settings.pack
+            or not settings.shuffle
+        ):
             return False
-        if settings.drop_last and min(sizes) < (own.batch_size or settings.batch_size):  # which the plan refuses
+        if settings.drop_last and min(sizes) < (
+            own.batch_size or settings.batch_size
+        ):  # which the plan refuses
             return False
         if name in self.overrides.together:
             return self.overrides.together[name]
         unweighted = all(weights[other] is None for weights in stages for other in settings.subsets)
         by_size = (own.split_by == "aspect" or unweighted) and not settings.temperature
-        same_epochs = settings.stop.rule in ("total", "steps", "never", "once") and not settings.sync_ranks
+        same_epochs = (
+            settings.stop.rule in ("total", "steps", "never", "once") and not settings.sync_ranks
+        )
         return own.share_reads and by_size and same_epochs and catalog.is_buffered
 
     @property
@@ -126,11 +173,17 @@ class Mixture:
         """What the stop rule will do to this data that the user may not intend."""
         spec = self.spec
         if spec.stop.each_once and self.settings.drop_last:
-            return ["drop_last drops short batches, so some samples never come. For exact metrics, turn it off."]
+            return [
+                "drop_last drops short batches, so some samples never come. For exact metrics, turn it off."
+            ]
         if not spec.stop.down_samples:
             return []
         return diagnose(
-            spec.names, spec.draws_per_pass, spec.schedule[0][1], spec.draws_per_batch, spec.draw_unit
+            spec.names,
+            spec.draws_per_pass,
+            spec.schedule[0][1],
+            spec.draws_per_batch,
+            spec.draw_unit,
         ).warnings
 
     def refuse_local_damage(self) -> None:
@@ -168,14 +221,20 @@ def configured_name(settings: Settings, subset: str) -> str | None:
     """The subset of the config that has this name, or whose `split_by` may make one of this name."""
     if subset in settings.subsets:
         return subset
-    splits = (name for name, own in settings.subsets.items() if own.split_by and subset.startswith(f"{name}/"))
+    splits = (
+        name
+        for name, own in settings.subsets.items()
+        if own.split_by and subset.startswith(f"{name}/")
+    )
     return max(splits, key=len, default=None)
 
 
 def _check_names(names: list[str], known: Mapping[str, object]) -> None:
     for name in names:
         if name not in known:
-            raise ConfigError(f"there is a weight for {printable(name)!r}, but no such subset. {suggest(name, known)}")
+            raise ConfigError(
+                f"there is a weight for {printable(name)!r}, but no such subset. {suggest(name, known)}"
+            )
 
 
 def rules_of(settings: Settings, overrides: Overrides) -> Rules:
@@ -203,16 +262,30 @@ def _shares(
 
     def batches(subset: MixedSubset) -> int:
         """At least one, so that the plan gets to refuse a subset that drop_last empties."""
-        return max(1, draws_in_pass(subset.size, subset.batch_size or settings.batch_size, settings.drop_last))
+        return max(
+            1,
+            draws_in_pass(
+                subset.size, subset.batch_size or settings.batch_size, settings.drop_last
+            ),
+        )
 
     def divide(members: Mapping[str, list[MixedSubset]], by_batches: bool) -> dict[str, float]:
         given = {name: weights.get(name) for name in members}
-        by_batches = by_batches and not settings.temperature and all(w is None or is_zero(w) for w in given.values())
-        amounts = {name: sum(batches(s) if by_batches else s.size for s in own) for name, own in members.items()}
+        by_batches = (
+            by_batches
+            and not settings.temperature
+            and all(w is None or is_zero(w) for w in given.values())
+        )
+        amounts = {
+            name: sum(batches(s) if by_batches else s.size for s in own)
+            for name, own in members.items()
+        }
         if by_batches:
             mean = sum(amounts.values()) / len(amounts)
             by_size.update({name: amounts[name] / mean for name in members if given[name] is None})
-        return probabilities(given, missing_weights(amounts, 1 if by_batches else settings.temperature))
+        return probabilities(
+            given, missing_weights(amounts, 1 if by_batches else settings.temperature)
+        )
 
     shares: dict[str, float] = {}
     unweighted = settings.per_subset and all(weights[name] is None for name in families)
@@ -220,7 +293,9 @@ def _shares(
         split_by = None if families[name][0].name == name else settings.subsets[name].split_by
         if split_by and share:
             with errors_at(f"the values of subset {printable(name)!r}"):
-                within = divide({own.name: [own] for own in families[name]}, unweighted or split_by == "aspect")
+                within = divide(
+                    {own.name: [own] for own in families[name]}, unweighted or split_by == "aspect"
+                )
             shares |= {value: share * own for value, own in within.items()}
         elif not split_by:
             shares[name] = share

@@ -31,7 +31,9 @@ from shardmix.util.urls import redact_url
 _KEPT_SELECTIONS = 2  # of each subset: the one in use, and the one for the next epoch
 
 
-def load_settings(path: str | os.PathLike[str], replaced: Mapping[str, Any] | None = None) -> Settings:
+def load_settings(
+    path: str | os.PathLike[str], replaced: Mapping[str, Any] | None = None
+) -> Settings:
     """The settings in a config file. Those in `replaced` take the place of its top-level keys."""
     return files.load(config_path(path), replaced)
 
@@ -40,7 +42,9 @@ def config_path(path: str | os.PathLike[str]) -> str:
     """The path of a config file. A shard in its place is a common mistake, and is named as that."""
     if is_shard(name := os.fspath(path)):
         example = "subsets: {name: SHARDS}"
-        raise ConfigError(f"{redact_url(name)} is a shard, and a config is needed here, such as: {example}")
+        raise ConfigError(
+            f"{redact_url(name)} is a shard, and a config is needed here, such as: {example}"
+        )
     return name
 
 
@@ -54,7 +58,9 @@ class SubsetOpener:
     def __init__(self, settings: Settings, examine: Callable[[Any], None] | None = None) -> None:
         self.settings, self.examine = settings, examine
         self.settled: dict[str, SettledFields] = {}  # by subset
-        self.id = uuid.uuid4().hex  # tells this mix's warnings from those of others, also in its workers
+        self.id = (
+            uuid.uuid4().hex
+        )  # tells this mix's warnings from those of others, also in its workers
         self.traffic: Counter[str] = Counter()  # the remote reads that opening took
         self.configured: list[str] = []  # the subsets of the mixture that has no overrides
         self.tokenizer = tokenizer_of(settings)
@@ -67,12 +73,24 @@ class SubsetOpener:
         if starting_a_process():
             opened = self._shared = self._shared or SharedPickle(opened)
         examined = self.examine, self.settled
-        return self.settings, self.id, self.traffic, self.configured, self.tokenizer, examined, opened
+        return (
+            self.settings,
+            self.id,
+            self.traffic,
+            self.configured,
+            self.tokenizer,
+            examined,
+            opened,
+        )
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.settings, self.id, self.traffic, self.configured, self.tokenizer, examined, opened = state
+        self.settings, self.id, self.traffic, self.configured, self.tokenizer, examined, opened = (
+            state
+        )
         self.examine, self.settled = examined
-        self._catalogs, self._selections = opened.load() if isinstance(opened, SharedPickle) else opened
+        self._catalogs, self._selections = (
+            opened.load() if isinstance(opened, SharedPickle) else opened
+        )
         self._shared = None
 
     def lengths_of(self, catalog: Catalog, storage: Storage) -> Lengths | None:
@@ -80,7 +98,9 @@ class SubsetOpener:
         source = LengthSource.of(self.settings, catalog.name, self.tokenizer)
         return source and Lengths(catalog, source, storage)
 
-    def open(self, names: list[str], samples: Mapping[str, SampleList]) -> list[tuple[Catalog, Selection]]:
+    def open(
+        self, names: list[str], samples: Mapping[str, SampleList]
+    ) -> list[tuple[Catalog, Selection]]:
         """Open some subsets side by side. `samples` has the lists that `update_indices` gave for some of them."""
         manifests, monitor = ManifestCache(), Monitor()
         requests = ThreadPool(self.settings.network.concurrency)
@@ -103,10 +123,19 @@ class SubsetOpener:
             return self._catalogs[name], selections[listed]
 
         try:
-            if all(name in self._catalogs for name in names):  # as in every worker, which then starts no threads
+            if all(
+                name in self._catalogs for name in names
+            ):  # as in every worker, which then starts no threads
                 opened = list(map(open_one, names))
             else:
-                opened = list(in_order(open_one, names, SUBSETS_AT_ONCE, "Opening subsets" if len(names) > 1 else None))
+                opened = list(
+                    in_order(
+                        open_one,
+                        names,
+                        SUBSETS_AT_ONCE,
+                        "Opening subsets" if len(names) > 1 else None,
+                    )
+                )
         finally:
             monitor.stopped.set()  # after an error or Ctrl-C, the other subsets give up
             requests.shutdown()
@@ -119,7 +148,12 @@ class SubsetOpener:
 
         One list often serves a whole mix, and a match anywhere shows that its values have the right form.
         """
-        idle = [(catalog, listed) for catalog, selection in opened for listed in selection.blocklists if listed.refusal]
+        idle = [
+            (catalog, listed)
+            for catalog, selection in opened
+            for listed in selection.blocklists
+            if listed.refusal
+        ]
         working = self._working_blocklists() if idle else set()
         for catalog, listed in idle:
             if listed.identity(self.settings.subsets[catalog.name]) not in working:

@@ -30,8 +30,12 @@ class Overrides:
     weights: Mapping[str, Weight] = field(default_factory=dict)
     samples: Mapping[str, SampleList] = field(default_factory=dict)  # by subset
     bounds: tuple[Size, Size] | None = None  # of the scales
-    paused: frozenset[str] = frozenset()  # subsets that stay in the mixture at weight 0, so that they keep their pass
-    together: Mapping[str, bool] = field(default_factory=dict)  # whether a split shares its reads, as a state had it
+    paused: frozenset[str] = (
+        frozenset()
+    )  # subsets that stay in the mixture at weight 0, so that they keep their pass
+    together: Mapping[str, bool] = field(
+        default_factory=dict
+    )  # whether a split shares its reads, as a state had it
     moved_stages: tuple[MovedStage, ...] = ()  # one for each stage of the schedule, or none
 
     def stage_times(self, settings: Settings) -> list[tuple[int, int]]:
@@ -44,12 +48,18 @@ class Overrides:
 
     def with_weights(self, weights: Mapping[str, Any], caller: str) -> "Overrides":
         given: dict[str, Any] = checked(Weights, weights, caller)
-        short = {name: w if isinstance(w, str) else float(f"{w:.9g}") for name, w in given.items()}  # for the state
+        short = {
+            name: w if isinstance(w, str) else float(f"{w:.9g}") for name, w in given.items()
+        }  # for the state
         return replace(self, weights={**self.weights, **short})
 
-    def with_samples(self, settings: Settings, subset: str, samples: SampleList | None) -> "Overrides":
+    def with_samples(
+        self, settings: Settings, subset: str, samples: SampleList | None
+    ) -> "Overrides":
         if subset not in settings.subsets:
-            raise ConfigError(f"update_indices: no subset {printable(subset)!r}. {suggest(subset, settings.subsets)}")
+            raise ConfigError(
+                f"update_indices: no subset {printable(subset)!r}. {suggest(subset, settings.subsets)}"
+            )
         others = {name: listed for name, listed in self.samples.items() if name != subset}
         return replace(self, samples=others if samples is None else others | {subset: samples})
 
@@ -68,4 +78,6 @@ def sample_list(samples: Any) -> SampleList:
         return frozenset(listed)
     if listed and all(hasattr(item, "__index__") and not isinstance(item, bool) for item in listed):
         return frozenset(map(int, listed))
-    raise ConfigError("update_indices takes a list that is not empty, of either keys or integer indices")
+    raise ConfigError(
+        "update_indices takes a list that is not empty, of either keys or integer indices"
+    )

@@ -11,10 +11,14 @@ from shardmix.plan.stop import Coverage, StopRule
 
 def plan_rules(settings: OrderSettings) -> Rules:
     """The rules that some settings stand for, with every default filled in."""
-    stop = StopRule(settings.stop.rule, settings.stop.steps, Coverage(**dict(settings.stop.up_down)))
+    stop = StopRule(
+        settings.stop.rule, settings.stop.steps, Coverage(**dict(settings.stop.up_down))
+    )
     scales = None
     if settings.scales:
-        scales = functools.partial(scales_of_epoch, settings.scales, settings.batch_size, stop.each_once)
+        scales = functools.partial(
+            scales_of_epoch, settings.scales, settings.batch_size, stop.each_once
+        )
     return Rules(
         seed=settings.seed,
         batch_size=settings.batch_size,
@@ -30,7 +34,9 @@ def plan_rules(settings: OrderSettings) -> Rules:
     )
 
 
-def scales_of_epoch(scales: Scales, batch_size: int, evaluation: bool, epoch: int) -> tuple[Scale, ...]:
+def scales_of_epoch(
+    scales: Scales, batch_size: int, evaluation: bool, epoch: int
+) -> tuple[Scale, ...]:
     """The scales that an epoch's steps draw from. An evaluation has only the base size."""
     if evaluation:
         return (Scale(*scales.base, batch_size),)

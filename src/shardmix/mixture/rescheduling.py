@@ -22,10 +22,14 @@ def rescheduled(mixture: Mixture, group_size: int, earlier: Epochs, position: Po
     """
     times = [stage[:2] for stage in mixture.spec.stages]
     earlier_times = [stage[:2] for stage in earlier.spec.stages]
-    unchanged = [number for number, pair in enumerate(zip(times, earlier_times)) if pair[0] == pair[1]]
+    unchanged = [
+        number for number, pair in enumerate(zip(times, earlier_times)) if pair[0] == pair[1]
+    ]
     now = Fraction(position.batches_before + position.next, earlier.group_size)
     if any(sum(times[number]) > now for number in unchanged):
-        stretch = batch_stretch(earlier, mixture.epochs(group_size)) * Fraction(earlier.group_size, group_size)
+        stretch = batch_stretch(earlier, mixture.epochs(group_size)) * Fraction(
+            earlier.group_size, group_size
+        )
         stretched_until = _end_of_stretch(earlier, position, now)
 
         def moved(step: int) -> int:
@@ -64,5 +68,10 @@ def _with_times(mixture: Mixture, times: list[tuple[int, int]]) -> Mixture:
                 f"overlap. The size of a step has changed in this run, so they start at the steps {first.step} and "
                 f"{second.step}. Write both as steps that the run will really take"
             )
-    any_moved = any((stage.step, stage.ramp) != (stage.configured_step, stage.configured_ramp) for stage in stages)
-    return mixture.with_overrides(replace(mixture.overrides, moved_stages=tuple(stages) if any_moved else ()))
+    any_moved = any(
+        (stage.step, stage.ramp) != (stage.configured_step, stage.configured_ramp)
+        for stage in stages
+    )
+    return mixture.with_overrides(
+        replace(mixture.overrides, moved_stages=tuple(stages) if any_moved else ())
+    )

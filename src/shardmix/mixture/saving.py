@@ -33,7 +33,9 @@ _Batch = Annotated[int, Field(gt=-_MOST_BATCHES, lt=_MOST_BATCHES)]
 _Number = Annotated[int, Field(ge=0, lt=2**40)]
 _Positive = Annotated[int, Field(ge=1, lt=2**40)]
 # All but the position is kept, with what it was made from, since a state may be asked for at every step.
-_kept: "weakref.WeakKeyDictionary[Mixture, tuple[object, dict[str, str], dict[str, Any]]]" = weakref.WeakKeyDictionary()
+_kept: "weakref.WeakKeyDictionary[Mixture, tuple[object, dict[str, str], dict[str, Any]]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def _within_a_run(stage: MovedStage) -> MovedStage:
@@ -45,7 +47,9 @@ def _within_a_run(stage: MovedStage) -> MovedStage:
 class SavedOverrides(Model):
     """`Overrides` as they are saved. The lists of `update_indices` are too long for that."""
 
-    weights: list[Weight | None] = []  # for the state's subsets in their order. In version 1, for the config's
+    weights: list[
+        Weight | None
+    ] = []  # for the state's subsets in their order. In version 1, for the config's
     value_weights: dict[str, Weight] = {}  # all others
     bounds: tuple[Size, Size] | None = None
     paused: list[str] = []
@@ -73,7 +77,9 @@ class _Era(Model):
     edits: SavedOverrides = SavedOverrides()
     next_edits: SavedOverrides | None = None
     changed_at: Annotated[_Batch, Field(ge=0)] | None = None
-    passes: list[tuple[_Number, list[_SavedPart]]] = []  # at that batch, in the order of the subsets' names
+    passes: list[
+        tuple[_Number, list[_SavedPart]]
+    ] = []  # at that batch, in the order of the subsets' names
     clocks: dict[str, list[_Batch]] = {}  # of the passes in buckets, which have one part, by subset
     delivered: Whole = 0  # of an iteration of `get_data_loader`
 
@@ -96,7 +102,9 @@ class _Keys(Model):
     subsets: dict[str, str]
 
 
-def save(state: StreamState, latest: Mixture, after_epoch: bool = False, delivered: int = 0) -> dict[str, Any]:
+def save(
+    state: StreamState, latest: Mixture, after_epoch: bool = False, delivered: int = 0
+) -> dict[str, Any]:
     """A state as plain JSON data. `latest` has the overrides that wait for the next epoch."""
     mixture, layout, position = state.mixture, state.layout, state.position
     made_from = layout, position.change, latest.overrides
@@ -130,16 +138,27 @@ def _rows_and_era(state: StreamState, latest: Mixture) -> tuple[dict[str, str], 
     owners = {short(name): name for name in rows}
     keys = dict.fromkeys(map(short, mixture.opener.configured))
     keyed = {key: rows.pop(owners[key]) if key in owners else UNKNOWN for key in keys}
-    in_force, waiting = (_saved_overrides(own.overrides, mixture.spec.names) for own in (mixture, latest))
-    era: dict[str, Any] = {"stages": [stage[:2] for stage in mixture.spec.stages], "subsets": rows, "edits": in_force}
+    in_force, waiting = (
+        _saved_overrides(own.overrides, mixture.spec.names) for own in (mixture, latest)
+    )
+    era: dict[str, Any] = {
+        "stages": [stage[:2] for stage in mixture.spec.stages],
+        "subsets": rows,
+        "edits": in_force,
+    }
     era = {key: value for key, value in era.items() if value}
     if waiting != in_force:
         era["next_edits"] = waiting
     if change:
         passes = (change.passes[name] for name in mixture.spec.names)
-        era |= {"changed_at": change.batch, "passes": [(own.number, [*map(_saved_part, own.parts)]) for own in passes]}
+        era |= {
+            "changed_at": change.batch,
+            "passes": [(own.number, [*map(_saved_part, own.parts)]) for own in passes],
+        }
         if clocks := {
-            name: own.parts[0].clock for name, own in change.passes.items() if own.parts and own.parts[0].clock
+            name: own.parts[0].clock
+            for name, own in change.passes.items()
+            if own.parts and own.parts[0].clock
         }:
             era["clocks"] = clocks
     return keyed, era
@@ -160,7 +179,15 @@ def _saved_overrides(overrides: Overrides, names: list[str]) -> dict[str, Any]:
 
 def _saved_part(part: Part) -> _SavedPart:
     lengths = np.diff(part.edges, prepend=0).tolist()
-    return part.shards.tolist(), part.key, part.window, part.block, part.sequential, lengths, part.left.T.tolist()
+    return (
+        part.shards.tolist(),
+        part.key,
+        part.window,
+        part.block,
+        part.sequential,
+        lengths,
+        part.left.T.tolist(),
+    )
 
 
 def _part(saved: _SavedPart, clock: list[int]) -> Part:
@@ -221,19 +248,37 @@ class SavedRun:
         if not isinstance(version := state.get("version"), int):
             raise damaged("it has no format version")
         if version not in (1, VERSION):
-            raise StateError(f"the state has format version {printable(version)}, which needs a newer shardmix")
-        optional = {key: state[key] for key in ("edits", "next_edits", "delivered") if key in state and version == 1}
+            raise StateError(
+                f"the state has format version {printable(version)}, which needs a newer shardmix"
+            )
+        optional = {
+            key: state[key]
+            for key in ("edits", "next_edits", "delivered")
+            if key in state and version == 1
+        }
         try:
-            keys: _Keys = checked(_Keys, {key: value for key, value in state.items() if key not in optional})
-            given = json.loads(keys.era) if isinstance(keys.era, str) else {"generation": keys.era, **optional}
+            keys: _Keys = checked(
+                _Keys, {key: value for key, value in state.items() if key not in optional}
+            )
+            given = (
+                json.loads(keys.era)
+                if isinstance(keys.era, str)
+                else {"generation": keys.era, **optional}
+            )
             era: _Era = checked(_Era, given)
-            keyed = {key: Row.parse(text, keys.version) for key, text in keys.subsets.items() if text != UNKNOWN}
+            keyed = {
+                key: Row.parse(text, keys.version)
+                for key, text in keys.subsets.items()
+                if text != UNKNOWN
+            }
             named = {name: Row.parse(text, keys.version) for name, text in era.subsets.items()}
         except (ConfigError, ValueError) as error:
             raise damaged(error) from None
         except RecursionError:
             raise damaged("its era is nested too deeply") from None
-        if not (isinstance(size := keys.settings.get("batch_size"), int) and 0 < size <= _LARGEST_BATCH):
+        if not (
+            isinstance(size := keys.settings.get("batch_size"), int) and 0 < size <= _LARGEST_BATCH
+        ):
             raise damaged("it has no batch_size that a mix can have")
         if keys.next > keys.end:
             raise damaged("its position is past the end of its epoch")
@@ -241,7 +286,9 @@ class SavedRun:
             raise damaged("its clock is before the start of the run")
         if keys.next < max(keys.start, era.changed_at or 0):
             raise damaged("its position is before the start of its epoch")
-        if version > 1 and any(len(row.shares) != len(era.stages) + 1 for row in (keyed | named).values()):
+        if version > 1 and any(
+            len(row.shares) != len(era.stages) + 1 for row in (keyed | named).values()
+        ):
             raise damaged("its shares do not fit its stages")
         return cls(keys, era, keyed, named)
 
@@ -250,7 +297,9 @@ class SavedRun:
         owners = {short(name): name for name in names if name not in self.named_rows}
         rows = {owners.get(key, key): row for key, row in self.keyed_rows.items()} | self.named_rows
         order = sorted(name for name, row in rows.items() if row.number is None)
-        for number, name in sorted((row.number, name) for name, row in rows.items() if row.number is not None):
+        for number, name in sorted(
+            (row.number, name) for name, row in rows.items() if row.number is not None
+        ):
             order.insert(number, name)
         return {name: rows[name] for name in order}
 
@@ -263,4 +312,6 @@ class SavedRun:
                 for name, (number, parts) in zip(names, era.passes)
             }
             change = Change(era.changed_at, passes)
-        return Position(keys.epoch, keys.start, keys.end, keys.next, keys.clock, era.generation, change)
+        return Position(
+            keys.epoch, keys.start, keys.end, keys.next, keys.clock, era.generation, change
+        )

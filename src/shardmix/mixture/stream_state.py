@@ -36,9 +36,13 @@ class StreamState:
         if self.mixture.spec.stop.endless:
             raise TypeError("a mix with stop: never has no length")
         position = self.position
-        if position.change and not position.can_rewind:  # the change may have moved this epoch's end
+        if (
+            position.change and not position.can_rewind
+        ):  # the change may have moved this epoch's end
             return self.epochs.steps_left(replace(position, next=position.start), world)
-        return self.epochs.steps_left(self.epochs.with_end(replace(position, start=0, next=0), world), world)
+        return self.epochs.steps_left(
+            self.epochs.with_end(replace(position, start=0, next=0), world), world
+        )
 
     def batch_numbers(self, rank: int, world: int) -> range:
         """The global batches that a rank has left in the epoch."""
@@ -57,7 +61,15 @@ class StreamState:
     def advanced(self, batches: int) -> "StreamState":
         """So many global batches later. This runs at every step, and `replace` would take several times as long."""
         at = self.position
-        moved = Position(at.epoch, at.start, at.end, at.next + batches, at.batches_before, at.generation, at.change)
+        moved = Position(
+            at.epoch,
+            at.start,
+            at.end,
+            at.next + batches,
+            at.batches_before,
+            at.generation,
+            at.change,
+        )
         return StreamState(self.mixture, self.layout, moved)
 
     def at_next_batch(self, latest: Mixture, world: int) -> "StreamState":
@@ -85,7 +97,9 @@ class StreamState:
         if epoch < position.epoch or (epoch == position.epoch and not position.can_rewind):
             return NewRun(latest, epoch, latest.overrides).state(world, layout=layout)
         if epoch == position.epoch:
-            return replace(self, position=self.epochs.with_end(replace(position, next=position.start), world))
+            return replace(
+                self, position=self.epochs.with_end(replace(position, next=position.start), world)
+            )
         return replace(self, position=self.epochs.seek_epoch(epoch, world, position))
 
     def fits(self, world: int) -> bool:
@@ -103,7 +117,10 @@ class StreamState:
         """Refuse a world size that does not fit. `cure` is a further way out."""
         if self.fits(world):
             return
-        feature, group_size = "sync_ranks" if self.mixture.spec.rules.sync_ranks else "scales", self.layout.group_size
+        feature, group_size = (
+            "sync_ranks" if self.mixture.spec.rules.sync_ranks else "scales",
+            self.layout.group_size,
+        )
         if group_size % world:
             raise error(
                 f"{feature} is planned for groups of {group_size} ranks (group_size), and needs a world size that "
@@ -118,7 +135,9 @@ class StreamState:
 def fitting_lanes(settings: Settings, world: int, workers: int) -> tuple[int, int]:
     """The lanes and the group size for so many ranks and workers, unless the settings pin them."""
     lanes, group_size = settings.lanes or world * max(1, workers), settings.group_size or world
-    return ceil_div(lanes, group_size) * group_size if settings.ranks_share_draws else lanes, group_size
+    return ceil_div(
+        lanes, group_size
+    ) * group_size if settings.ranks_share_draws else lanes, group_size
 
 
 @dataclass(frozen=True)
@@ -140,7 +159,9 @@ class NewRun:
     def state(self, world: int, workers: int = 0, layout: Layout | None = None) -> StreamState:
         """The start of the epoch on so many ranks and workers, or else with the lanes of an earlier `layout`."""
         mixture, settings = self.mixture, self.mixture.settings
-        lanes, group_size = (layout.lanes, layout.group_size) if layout else fitting_lanes(settings, world, workers)
+        lanes, group_size = (
+            (layout.lanes, layout.group_size) if layout else fitting_lanes(settings, world, workers)
+        )
         epochs, origin = mixture.epochs(group_size), None
         since = self.epoch if self.has_new_overrides else self.applied_since
         if 0 < since <= self.epoch:

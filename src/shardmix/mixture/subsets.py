@@ -21,8 +21,12 @@ _BLOCK_GROUPS = 12  # row groups
 _BLOCK_SHARDS = 4  # shards, if those of a join are read from their start
 _BLOCK_REACHES = 6  # stretches over which the samples of a batch or a packed row lie
 _JOINED_BLOCKS = 16  # the most in a window, since the keys of two shards are matched for each
-_CHAINED_SHARDS = 16  # stay in their order, since a batch of a bucket may begin in the shard before its own
-_LOCAL_WINDOW_BATCHES = 32  # of each bucket, where a window takes no memory. The ranks then agree on more buckets
+_CHAINED_SHARDS = (
+    16  # stay in their order, since a batch of a bucket may begin in the shard before its own
+)
+_LOCAL_WINDOW_BATCHES = (
+    32  # of each bucket, where a window takes no memory. The ranks then agree on more buckets
+)
 
 
 class SplitValue(NamedTuple):
@@ -47,7 +51,9 @@ class MixedSubset(SubsetSpec):
         return samples if self.selected.samples is None else self.selected.samples[samples]
 
     def shown_as(self, sample: int) -> SplitValue:
-        return self.shown[self.batches.bucket_of(sample) if self.batches and len(self.shown) > 1 else 0]
+        return self.shown[
+            self.batches.bucket_of(sample) if self.batches and len(self.shown) > 1 else 0
+        ]
 
 
 def rows_variant(rows: PackedRows, shards: Ints | None = None) -> str:
@@ -56,13 +62,20 @@ def rows_variant(rows: PackedRows, shards: Ints | None = None) -> str:
     return xxhash.xxh64_hexdigest(hashes.astype("<i8").tobytes())
 
 
-def subsets_of(settings: Settings, catalog: Catalog, selection: Selection, together: bool) -> list[MixedSubset]:
+def subsets_of(
+    settings: Settings, catalog: Catalog, selection: Selection, together: bool
+) -> list[MixedSubset]:
     """A subset of the config as the plan draws it."""
     shown = {value: _shown(settings, catalog, value) for value in selection.by_value}
     if not together:
-        return [_subset(settings, catalog, own.name, selection.by_value[value], (own,)) for value, own in shown.items()]
+        return [
+            _subset(settings, catalog, own.name, selection.by_value[value], (own,))
+            for value, own in shown.items()
+        ]
     selected = selection.as_buckets(
-        catalog, settings.subsets[catalog.name].batch_size or settings.batch_size, settings.drop_last
+        catalog,
+        settings.subsets[catalog.name].batch_size or settings.batch_size,
+        settings.drop_last,
     )
     return [_subset(settings, catalog, catalog.name, selected, tuple(shown.values()))]
 
@@ -75,12 +88,17 @@ def _shown(settings: Settings, catalog: Catalog, value: str | None) -> SplitValu
 
 
 def _subset(
-    settings: Settings, catalog: Catalog, name: str, selected: SampleSet, shown: tuple[SplitValue, ...]
+    settings: Settings,
+    catalog: Catalog,
+    name: str,
+    selected: SampleSet,
+    shown: tuple[SplitValue, ...],
 ) -> MixedSubset:
     spec: dict[str, Any] = {
         "counts": selected.counts,
         "batch_size": settings.subsets[catalog.name].batch_size,
-        "sample_bytes": catalog.sample_bytes + sum(join.catalog.sample_bytes for join in catalog.read_joins),
+        "sample_bytes": catalog.sample_bytes
+        + sum(join.catalog.sample_bytes for join in catalog.read_joins),
         "variant": "",
     }
     reaches = _BLOCK_REACHES if catalog.is_buffered else 1
@@ -99,14 +117,18 @@ def _subset(
     elif rows := selected.rows:
         in_group = ceil_div(int(rows.rows[-1]), len(rows.shards))
         spec |= {
-            "counts": np.bincount(rows.shards, np.diff(rows.rows), len(catalog.rows)).astype(np.int64),
+            "counts": np.bincount(rows.shards, np.diff(rows.rows), len(catalog.rows)).astype(
+                np.int64
+            ),
             "sample_bytes": int(spec["sample_bytes"] * rows.growth),
             "holds": rows.pieces / int(rows.rows[-1]),
             "reach": in_group,
             "least_block": reaches * in_group,
             "variant": rows_variant(rows),
         }
-    share = int(spec["counts"].sum()) / int(catalog.starts[-1])  # of the plan's samples to each stored one
+    share = int(spec["counts"].sum()) / int(
+        catalog.starts[-1]
+    )  # of the plan's samples to each stored one
     spec["least_block"] = max(spec.get("least_block", 1), int(_least_stored_block(catalog) * share))
     return MixedSubset(
         name=name,

@@ -34,7 +34,9 @@ class BucketedBatches:
     ends: Ints  # the stored number of its last sample
 
     @classmethod
-    def of(cls, stored: NDArray[Any], starts: Ints, batch_sizes: Ints, drop_last: bool) -> "BucketedBatches":
+    def of(
+        cls, stored: NDArray[Any], starts: Ints, batch_sizes: Ints, drop_last: bool
+    ) -> "BucketedBatches":
         """`stored` has each sample's number in stored order."""
         sizes = np.diff(starts)
         batches = sizes // batch_sizes if drop_last else ceil_div(sizes, batch_sizes)
@@ -59,7 +61,9 @@ class BucketedBatches:
 
     def samples_in(self, batch: int) -> Ints:
         """Without a shuffle."""
-        return self.first[batch] + np.arange(min(self.held[batch], self.batch_sizes[self.bucket[batch]]))
+        return self.first[batch] + np.arange(
+            min(self.held[batch], self.batch_sizes[self.bucket[batch]])
+        )
 
 
 class Spot(NamedTuple):
@@ -99,25 +103,40 @@ class Dealer:
         """The batches of the window that starts at `spot`, in their order."""
         own, keys = self.batches, derive(np.array([spot.key], np.uint64), spot.start + spot.place)
         batches = self._batches_in(spot, size)
-        batches = batches[np.lexsort((derive(derive(keys, _OF_BATCHES), batches), own.bucket[batches]))]
+        batches = batches[
+            np.lexsort((derive(derive(keys, _OF_BATCHES), batches), own.bucket[batches]))
+        ]
         bucket, held = own.bucket[batches], own.held[batches]
         samples = ranges(own.first[batches], held)
-        samples = samples[np.lexsort((derive(derive(keys, _OF_SAMPLES), samples), np.repeat(bucket, held)))]
+        samples = samples[
+            np.lexsort((derive(derive(keys, _OF_SAMPLES), samples), np.repeat(bucket, held)))
+        ]
         starts = starts_of(held)[:-1]
         stops = starts + np.minimum(held, own.batch_sizes[bucket])
         if spot.stride:
             order = _granted(bucket, self._wished(spot, bucket))
         else:
             order = np.argsort(derive(derive(keys, _OF_WISHES), batches))
-        return [samples[start:stop] for start, stop in zip(starts[order].tolist(), stops[order].tolist())]
+        return [
+            samples[start:stop]
+            for start, stop in zip(starts[order].tolist(), stops[order].tolist())
+        ]
 
     def _batches_in(self, spot: Spot, size: int) -> Ints:
         if not spot.window:
             return np.arange(size)
         if (sizes := (spot.window, spot.block, spot.sequential)) not in self._shuffles:
-            self._shuffles[sizes] = Shuffle([self._subset], [sizes[:2]], np.array([spot.sequential]))
-        shuffle, subset, keys = self._shuffles[sizes], np.zeros(size, np.int64), np.full(size, spot.key, np.uint64)
-        stretch = Stretch(np.full(size, spot.start), np.full(size, spot.length), spot.place + np.arange(size))
+            self._shuffles[sizes] = Shuffle(
+                [self._subset], [sizes[:2]], np.array([spot.sequential])
+            )
+        shuffle, subset, keys = (
+            self._shuffles[sizes],
+            np.zeros(size, np.int64),
+            np.full(size, spot.key, np.uint64),
+        )
+        stretch = Stretch(
+            np.full(size, spot.start), np.full(size, spot.length), spot.place + np.arange(size)
+        )
         return shuffle.samples(subset, keys, stretch)
 
     def _wished(self, spot: Spot, bucket: Ints) -> Ints:
@@ -126,7 +145,9 @@ class Dealer:
         keys = derive(np.array([spot.key], np.uint64), _OF_WISHES)
         if spot.window:  # each rank sees only its own window, so all follow one even sequence
             shares = self.batches.batches_in_buckets.cumsum() / len(self.batches.bucket)
-            return shares[:-1].searchsorted((int(keys[0]) / 2**64 + steps * _GOLDEN_RATIO) % 1, "right")
+            return shares[:-1].searchsorted(
+                (int(keys[0]) / 2**64 + steps * _GOLDEN_RATIO) % 1, "right"
+            )
         # All see the same window. Whole steps go to the buckets that can fill them, and the rest to neighbours.
         first, lengths = runs(steps)
         counts = np.bincount(bucket)

@@ -26,21 +26,35 @@ class CarriedPasses:
     with the others. The tables of all parts are joined, so that thousands of subsets cost no more calls than one.
     """
 
-    def __init__(self, spec: PlanSpec, parts: Mapping[int, Sequence[Part]], wanted: Mapping[int, Ints]) -> None:
+    def __init__(
+        self, spec: PlanSpec, parts: Mapping[int, Sequence[Part]], wanted: Mapping[int, Ints]
+    ) -> None:
         self._shuffled = spec.rules.shuffle
         self._parts: list[Part] = []
         self._of_subset: dict[int, range] = {}  # the numbers of its parts, the newest first
         self._taken: list[Ints] = []  # by part and lane: the samples that the lane takes from it
         self._among: list[Ints] = []  # the same, for the part and all older ones together
         specs: list[SubsetSpec] = []
-        self._stored: dict[int, tuple[Ints, Ints]] = {}  # for a part of a subset's shards: their starts in both
+        self._stored: dict[
+            int, tuple[Ints, Ints]
+        ] = {}  # for a part of a subset's shards: their starts in both
         for subset, own in parts.items():
             self._of_subset[subset] = range(len(self._parts), len(self._parts) + len(own))
-            among, left, counts = wanted[subset], sum(part.samples_left for part in own), spec.subsets[subset].counts
+            among, left, counts = (
+                wanted[subset],
+                sum(part.samples_left for part in own),
+                spec.subsets[subset].counts,
+            )
             for part in reversed(own):
-                taken, shards = np.diff(_share(starts_of(among), part.samples_left, left)), part.shard_numbers
+                taken, shards = (
+                    np.diff(_share(starts_of(among), part.samples_left, left)),
+                    part.shard_numbers,
+                )
                 if len(shards) < len(counts):
-                    self._stored[len(self._parts)] = starts_of(counts[shards]), starts_of(counts)[shards]
+                    self._stored[len(self._parts)] = (
+                        starts_of(counts[shards]),
+                        starts_of(counts)[shards],
+                    )
                 self._parts.append(replace(part, left=intervals.dealt(part.left, taken)))
                 self._taken.append(taken)
                 self._among.append(among)
@@ -52,21 +66,36 @@ class CarriedPasses:
 
     def _join_tables(self, specs: list[SubsetSpec]) -> None:
         parts = self._parts
-        self._first_cell = starts_of([len(taken) for taken in self._taken])  # a cell is one lane of one part
-        self._cell_taken, self._cell_among = np.concatenate(self._taken), np.concatenate(self._among)
+        self._first_cell = starts_of(
+            [len(taken) for taken in self._taken]
+        )  # a cell is one lane of one part
+        self._cell_taken, self._cell_among = (
+            np.concatenate(self._taken),
+            np.concatenate(self._among),
+        )
         self._cell_start = starts_of(
-            np.concatenate([intervals.totals(part.left, len(taken)) for part, taken in zip(parts, self._taken)])
+            np.concatenate(
+                [intervals.totals(part.left, len(taken)) for part, taken in zip(parts, self._taken)]
+            )
         )
         left = np.concatenate([part.left for part in parts])
         self._interval_start, self._line = left[:, 0], intervals.line_of(left)
         self._sizes = np.array([own.size for own in specs])
         self._part_start = starts_of(self._sizes)
         self._edges = np.unique(
-            np.concatenate([self._part_start, *(start + part.edges for start, part in zip(self._part_start, parts))])
+            np.concatenate(
+                [
+                    self._part_start,
+                    *(start + part.edges for start, part in zip(self._part_start, parts)),
+                ]
+            )
         )
         self._keys = np.array([part.key for part in parts], np.uint64)
         self._sliced = np.array([len(part.edges) > 0 for part in parts])
-        sizes, sequential = [(part.window, part.block) for part in parts], [part.sequential for part in parts]
+        sizes, sequential = (
+            [(part.window, part.block) for part in parts],
+            [part.sequential for part in parts],
+        )
         self._shuffle = Shuffle(specs, sizes, np.array(sequential))
 
     def samples(self, subset: Ints, lane: Ints, nth: Ints) -> Ints:
@@ -119,14 +148,19 @@ class CarriedPasses:
             own, keys = part[sliced], self._keys[part[sliced]]
             edge, within = find_runs(self._edges, self._part_start[own] + place[sliced])
             length = self._edges[edge + 1] - self._edges[edge]
-            sample[sliced] = self._shuffle.samples(own, keys, Stretch(place[sliced] - within, length, within))
+            sample[sliced] = self._shuffle.samples(
+                own, keys, Stretch(place[sliced] - within, length, within)
+            )
         return sample
 
     def parts_after(self, subset: int, used: Ints) -> tuple[Part, ...]:
         """What is left of a subset's pass once each lane has taken `used[lane]` samples of it."""
         parts = []
         for number in self._of_subset[subset]:
-            part, of_part = self._parts[number], _share(used, self._taken[number], self._among[number])
+            part, of_part = (
+                self._parts[number],
+                _share(used, self._taken[number], self._among[number]),
+            )
             parts.append(replace(part, left=intervals.after(part.left, of_part)))
             used = used - of_part
         return tuple(part for part in reversed(parts) if len(part.left))

@@ -45,16 +45,27 @@ def diagnose(
     cure = f"Lower the weight of {tightest!r}, or use stop: up_down."
     warnings = []
     if expected < width:
-        warnings.append(f"{tightest!r} ends the epoch after about {expected:.1f} samples, under one batch. {cure}")
+        warnings.append(
+            f"{tightest!r} ends the epoch after about {expected:.1f} samples, under one batch. {cure}"
+        )
     if (at_batch > 0.05).any():
-        risks = first_few(f"{name!r} ({factor:.0%})" for name, factor in zip(names, at_batch) if factor > 0.05)
+        risks = first_few(
+            f"{name!r} ({factor:.0%})" for name, factor in zip(names, at_batch) if factor > 0.05
+        )
         warnings.append(f"The first batch of {width} may already exhaust {risks}. {cure}")
     if len(names) > 1 and ((at_end > 0.05).mean() < 0.2 or (induced > 2 * expected).mean() > 0.7):
-        used = first_few(f"{names[i]!r} {expected / induced[i]:.1%}" for i in np.argsort(-induced, kind="stable")[:-1])
+        used = first_few(
+            f"{names[i]!r} {expected / induced[i]:.1%}"
+            for i in np.argsort(-induced, kind="stable")[:-1]
+        )
         warnings.append(
             f"{tightest!r} ends the epoch after about {expected:,.0f} {unit}, when other subsets have given only "
             f"part of their data: {used}. {cure}"
         )
     return Diagnostics(
-        expected, tightest, dict(zip(names, at_batch.tolist())), dict(zip(names, at_end.tolist())), warnings
+        expected,
+        tightest,
+        dict(zip(names, at_batch.tolist())),
+        dict(zip(names, at_end.tolist())),
+        warnings,
     )

@@ -14,7 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.plan.randomness import frozen_rng
-from shardmix.util.arrays import Floats, Ints, IntsLike, ceil_div, quotient, ranges, split, stable_order, starts_of
+from shardmix.util.arrays import (
+    Floats,
+    Ints,
+    IntsLike,
+    ceil_div,
+    quotient,
+    ranges,
+    split,
+    stable_order,
+    starts_of,
+)
 
 SMALLEST_SHARE = 5e-6  # 100 picks in a table of 20 million
 SMALL_TABLE, LARGE_TABLE = 2**16, 2**21
@@ -38,7 +48,9 @@ class _Tally:
 class DrawTable:
     """The picks of some batches, which repeat for ever. `widths` has each row's number of picks."""
 
-    def __init__(self, picks: NDArray[Any], widths: Ints, subsets: int, scales: Ints | None = None) -> None:
+    def __init__(
+        self, picks: NDArray[Any], widths: Ints, subsets: int, scales: Ints | None = None
+    ) -> None:
         self.picks, self.widths, self.rows = picks, widths, len(widths)
         self.scales = scales
         self.totals = np.bincount(picks, minlength=subsets)
@@ -58,7 +70,9 @@ class DrawTable:
         row = np.searchsorted(self._tally.row_start, position, side="right") - 1
         return cycles * self.rows + row, position - self._tally.row_start[row]
 
-    def count(self, subset: IntsLike, batch: IntsLike, within: IntsLike, lane: IntsLike, lanes: int) -> Ints:
+    def count(
+        self, subset: IntsLike, batch: IntsLike, within: IntsLike, lane: IntsLike, lanes: int
+    ) -> Ints:
         """Picks of `subset` before a place, in the batches that are `lane` modulo `lanes`.
 
         Stepping through the rows by `lanes` splits them into gcd(rows, lanes) orbits. All lanes of one orbit read
@@ -72,9 +86,15 @@ class DrawTable:
         start = nth * pow(lanes // orbits, -1, period) % period
         cycles = quotient(start + done, period)
         top = orbit * period
-        per_cycle = self.totals[subset] if orbits == 1 else tally.rank(subset, top + period) - tally.rank(subset, top)
+        per_cycle = (
+            self.totals[subset]
+            if orbits == 1
+            else tally.rank(subset, top + period) - tally.rank(subset, top)
+        )
         base = self._first[subset] if lanes == 1 else tally.rank(subset, top + start)
-        here = tally.rank(subset, top + start + done - cycles * period, within * (turn == lanes - 1))
+        here = tally.rank(
+            subset, top + start + done - cycles * period, within * (turn == lanes - 1)
+        )
         return cycles * per_cycle + here - base
 
     def tally(self, lanes: int) -> _Tally:
@@ -87,12 +107,16 @@ class DrawTable:
 
 
 def next_prime(floor: int) -> int:
-    return next(n for n in itertools.count(max(floor, 2)) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    return next(
+        n for n in itertools.count(max(floor, 2)) if all(n % d for d in range(2, math.isqrt(n) + 1))
+    )
 
 
 def table_size(draws_per_pass: int, smallest_share: float) -> int:
     """Picks enough to look independent over an epoch, and to hold the smallest share within 1% of itself."""
-    return max(min(max(8 * draws_per_pass, SMALL_TABLE), LARGE_TABLE), math.ceil(100 / smallest_share))
+    return max(
+        min(max(8 * draws_per_pass, SMALL_TABLE), LARGE_TABLE), math.ceil(100 / smallest_share)
+    )
 
 
 def _picks(u: Floats, shares: Floats) -> NDArray[Any]:
@@ -130,11 +154,22 @@ def _even(shares: Floats, widths: Ints, rng: np.random.RandomState) -> NDArray[A
 
 def scale_draws(steps: int, scales: int, rng: np.random.RandomState) -> Ints:
     """A scale for each step, with all scales equally often."""
-    return (rng.permutation(steps) + rng.randint(scales)) % scales if scales > 1 else np.zeros(steps, np.int64)
+    return (
+        (rng.permutation(steps) + rng.randint(scales)) % scales
+        if scales > 1
+        else np.zeros(steps, np.int64)
+    )
 
 
 def weighted_table(
-    shares: Floats, widths: Sequence[int], *, size: int, even: bool, group_size: int, batches: int | None, key: int
+    shares: Floats,
+    widths: Sequence[int],
+    *,
+    size: int,
+    even: bool,
+    group_size: int,
+    batches: int | None,
+    key: int,
 ) -> DrawTable:
     """A table of about `size` picks, or just enough for `batches` if that is less.
 
@@ -145,12 +180,16 @@ def weighted_table(
     span = EVEN_SPAN if even and max(widths) == 1 else 1
     group_size = group_size if len(widths) > 1 else 1
     per_step = sum(widths) * span * group_size / len(widths)
-    steps = next_prime(max(math.ceil(size / per_step), min(101, 2**24 // int(per_step)), len(widths)))
+    steps = next_prime(
+        max(math.ceil(size / per_step), min(101, 2**24 // int(per_step)), len(widths))
+    )
     if batches is not None:
         steps = min(steps, ceil_div(batches, group_size * span))
     scales = np.repeat(scale_draws(steps, len(widths), rng), group_size * span)
     rows = np.asarray(widths)[scales]
-    picks = _even(shares, rows[::span] * span, rng) if even else _random(shares, int(rows.sum()), rng)
+    picks = (
+        _even(shares, rows[::span] * span, rng) if even else _random(shares, int(rows.sum()), rng)
+    )
     return DrawTable(picks, rows, len(shares), scales)
 
 
@@ -166,11 +205,19 @@ def exact_tables(draws_per_pass: Ints, width: int, key: int) -> list[tuple[DrawT
         each = draws_per_pass // cycles
         picks = _shuffled(each, rng)[: int(each.sum()) // width * width]
         tables.append(
-            (DrawTable(picks, np.full(len(picks) // width, width), len(draws_per_pass)), len(picks) // width * cycles)
+            (
+                DrawTable(picks, np.full(len(picks) // width, width), len(draws_per_pass)),
+                len(picks) // width * cycles,
+            )
         )
         draws_per_pass = draws_per_pass - cycles * tables[0][0].totals
     rest = _shuffled(draws_per_pass, rng)
     if len(rest):
         rows = ceil_div(len(rest), width)
-        tables.append((DrawTable(np.resize(rest, rows * width), np.full(rows, width), len(draws_per_pass)), rows))
+        tables.append(
+            (
+                DrawTable(np.resize(rest, rows * width), np.full(rows, width), len(draws_per_pass)),
+                rows,
+            )
+        )
     return tables

@@ -19,7 +19,12 @@ class Draws(Protocol):
         """For batches in rising order: their widths, their picks joined, and the number of each one's scale."""
 
     def count(
-        self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1
+        self,
+        subset: IntsLike,
+        batch: IntsLike,
+        within: IntsLike = 0,
+        lane: IntsLike = 0,
+        lanes: int = 1,
     ) -> Ints:
         """Picks of `subset` before pick `within` of `batch`, in one lane of `lanes`."""
 
@@ -34,7 +39,9 @@ class Timeline:
         self._stretches = list(zip(starts, [*starts[1:], NEVER], tables))
         self._starts = np.asarray(starts)
         subsets = np.arange(len(tables[0].totals))
-        whole = [table.count(subsets, end - start, 0, 0, 1) for start, end, table in self._stretches[:-1]]
+        whole = [
+            table.count(subsets, end - start, 0, 0, 1) for start, end, table in self._stretches[:-1]
+        ]
         self._before = np.cumsum([np.zeros_like(subsets), *whole], axis=0)
 
     def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
@@ -43,13 +50,20 @@ class Timeline:
         for first, length in zip(*runs(stretch)):
             start, _, table = self._stretches[stretch[first]]
             local = batches[first : first + length] - start
-            scales = np.zeros_like(local) if table.scales is None else table.scales[local % table.rows]
+            scales = (
+                np.zeros_like(local) if table.scales is None else table.scales[local % table.rows]
+            )
             parts.append((*table.take(local), scales))
         widths, picks, scales = map(np.concatenate, zip(*parts))
         return widths, picks, scales
 
     def count(
-        self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1
+        self,
+        subset: IntsLike,
+        batch: IntsLike,
+        within: IntsLike = 0,
+        lane: IntsLike = 0,
+        lanes: int = 1,
     ) -> Ints:
         if len(self._stretches) == 1:
             return self._stretches[0][2].count(subset, batch, within, lane, lanes)
@@ -58,7 +72,9 @@ class Timeline:
             if start <= np.max(batch):
                 inside = (batch >= start) & (batch < end)
                 local = np.clip(batch, start, end) - start
-                total = total + table.count(subset, local, within * inside, (lane - start) % lanes, lanes)
+                total = total + table.count(
+                    subset, local, within * inside, (lane - start) % lanes, lanes
+                )
         return total
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
@@ -67,7 +83,9 @@ class Timeline:
         for number in np.unique(stretch):
             start, _, table = self._stretches[number]
             found = (stretch == number) & (table.totals[subset] > 0)
-            local, within[found] = table.when(subset[found], draw[found] - self._before[number, subset[found]])
+            local, within[found] = table.when(
+                subset[found], draw[found] - self._before[number, subset[found]]
+            )
             batch[found] = start + local
         return batch, within
 
@@ -81,13 +99,24 @@ class Joined:
     def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
         widths = np.full(len(batches), self._width)
         positions = ranges(batches * self._width, widths) % self._starts[-1]
-        return widths, np.searchsorted(self._starts, positions, side="right") - 1, np.zeros_like(widths)
+        return (
+            widths,
+            np.searchsorted(self._starts, positions, side="right") - 1,
+            np.zeros_like(widths),
+        )
 
     def count(
-        self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1
+        self,
+        subset: IntsLike,
+        batch: IntsLike,
+        within: IntsLike = 0,
+        lane: IntsLike = 0,
+        lanes: int = 1,
     ) -> Ints:
         cycles, position = np.divmod(batch * self._width + within, self._starts[-1])
-        return cycles * self._units[subset] + np.clip(position - self._starts[subset], 0, self._units[subset])
+        return cycles * self._units[subset] + np.clip(
+            position - self._starts[subset], 0, self._units[subset]
+        )
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
         cycles, nth = np.divmod(draw, np.maximum(self._units[subset], 1))
@@ -107,12 +136,21 @@ class Synced:
         return self._steps.take(batches // self._group_size)
 
     def count(
-        self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1
+        self,
+        subset: IntsLike,
+        batch: IntsLike,
+        within: IntsLike = 0,
+        lane: IntsLike = 0,
+        lanes: int = 1,
     ) -> Ints:
         group_size = self._group_size
         if lanes > 1:
             return self._steps.count(
-                subset, ceil_div(batch - lane % group_size, group_size), 0, lane // group_size, lanes // group_size
+                subset,
+                ceil_div(batch - lane % group_size, group_size),
+                0,
+                lane // group_size,
+                lanes // group_size,
             )
         step, member = np.divmod(batch, group_size)
         before = self._steps.count(subset, step)
@@ -120,7 +158,9 @@ class Synced:
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
         step, within = self._steps.when(subset, draw // self._group_size)
-        return np.minimum(step, NEVER // self._group_size) * self._group_size + draw % self._group_size, within
+        return np.minimum(
+            step, NEVER // self._group_size
+        ) * self._group_size + draw % self._group_size, within
 
 
 class Continued:
@@ -136,7 +176,12 @@ class Continued:
         return self._draws.take(batches - self._origin)
 
     def count(
-        self, subset: IntsLike, batch: IntsLike, within: IntsLike = 0, lane: IntsLike = 0, lanes: int = 1
+        self,
+        subset: IntsLike,
+        batch: IntsLike,
+        within: IntsLike = 0,
+        lane: IntsLike = 0,
+        lanes: int = 1,
     ) -> Ints:
         batch, lane = np.maximum(batch - self._origin, 0), (lane - self._origin) % lanes
         since = self._draws.count(subset, batch, within, lane, lanes)

@@ -19,7 +19,9 @@ from shardmix.plan.spec import PlanSpec
 from shardmix.plan.stop import End
 from shardmix.util.arrays import Floats, Ints, ceil_div
 
-STAIR_TABLE = 2**18  # picks for a stretch of weights that is short or one of many, or that follows a change
+STAIR_TABLE = (
+    2**18
+)  # picks for a stretch of weights that is short or one of many, or that follows a change
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,12 @@ class Position:
     start: int  # the epoch's first batch
     end: int  # the epoch's end, before it is rounded to whole steps
     next: int  # the first batch not yet delivered
-    batches_before: int = 0  # the batches before batch 0 of this stream, which a schedule counts too
-    generation: int = 0  # tells this stream from those before a change of weights, scales or samples
+    batches_before: int = (
+        0  # the batches before batch 0 of this stream, which a schedule counts too
+    )
+    generation: int = (
+        0  # tells this stream from those before a change of weights, scales or samples
+    )
     change: Change | None = None  # the latest that has kept the passes
 
     @property
@@ -58,14 +64,18 @@ class Epochs:
         self._tables: LRUCache[object, DrawTable] = LRUCache(len(spec.schedule) + 1)
         self._known_draws: LRUCache[object, EpochDraws] = LRUCache(2)
 
-    def first(self, world: int, epoch: int = 0, batches_before: int = 0, generation: int = 0) -> Position:
+    def first(
+        self, world: int, epoch: int = 0, batches_before: int = 0, generation: int = 0
+    ) -> Position:
         """The start of a new stream."""
         return self.with_end(Position(epoch, 0, 0, 0, batches_before, generation), world)
 
     def with_end(self, position: Position, world: int) -> Position:
         """The start of an epoch, with the end that this spec and world size give it."""
         epoch_draws = self.epoch_draws(position)
-        length = NEVER if self.stop.endless else epoch_draws.end.batches + bool(epoch_draws.end.extra)
+        length = (
+            NEVER if self.stop.endless else epoch_draws.end.batches + bool(epoch_draws.end.extra)
+        )
         if self.stop.steps:
             length = min(self.stop.steps * world, NEVER)
         elif not self.rules.truncate_repeats:
@@ -94,7 +104,9 @@ class Epochs:
         epoch = position.epoch + 1
         if self.stop.endless:
             if position.next == position.start:  # there is no place to go on from
-                return self.first(world, epoch, position.batches_before + position.next, generation=epoch)
+                return self.first(
+                    world, epoch, position.batches_before + position.next, generation=epoch
+                )
             position = replace(position, end=position.next)
         if not self.stop.continuous:
             steps = self.steps_left(replace(position, next=0), self.group_size)
@@ -107,22 +119,36 @@ class Epochs:
     def restart_passes(self, position: Position, world: int) -> Position:
         """The start of an epoch in which every subset starts a new pass, because the draws have changed."""
         generation = position.epoch if self.stop.continuous else 0
-        return self.first(world, position.epoch, position.batches_before + position.start, generation)
+        return self.first(
+            world, position.epoch, position.batches_before + position.start, generation
+        )
 
     def restart_mid_epoch(self, position: Position) -> Position:
         """The rest of a started epoch as a new stream, after a resume with other weights or subsets.
 
         The epoch keeps its end, unless `down` would repeat a sample before that.
         """
-        done, generation = position.next - position.start, key_of(position.generation, position.epoch, position.next)
+        done, generation = (
+            position.next - position.start,
+            key_of(position.generation, position.epoch, position.next),
+        )
         rest = Position(
-            position.epoch, -done, position.end - position.next, 0, position.batches_before + position.next, generation
+            position.epoch,
+            -done,
+            position.end - position.next,
+            0,
+            position.batches_before + position.next,
+            generation,
         )
         if not self.stop.down_samples:
             return rest
-        return replace(rest, end=min(rest.end, self.epoch_draws(rest).end.batches * self.rules.repeats))
+        return replace(
+            rest, end=min(rest.end, self.epoch_draws(rest).end.batches * self.rules.repeats)
+        )
 
-    def carry_on(self, position: Position, passes: Mapping[str, Pass], stretch: Fraction, world: int) -> Position:
+    def carry_on(
+        self, position: Position, passes: Mapping[str, Pass], stretch: Fraction, world: int
+    ) -> Position:
         """Where this spec takes over from another, which has come to `position` and left these passes unfinished.
 
         `stretch` is how many new batches hold the samples of an old one. An epoch that is a length keeps its samples.
@@ -134,7 +160,8 @@ class Epochs:
         changed = replace(
             position,
             start=first - math.ceil((position.next - position.start) * stretch),
-            end=first + (NEVER if self.stop.endless else math.ceil((position.end - position.next) * stretch)),
+            end=first
+            + (NEVER if self.stop.endless else math.ceil((position.end - position.next) * stretch)),
             next=first,
             batches_before=position.batches_before + position.next - first,
             change=Change(first, passes),
@@ -161,7 +188,9 @@ class Epochs:
         """The draws of the stream that a position lies in."""
         per_step, change = self.group_size * self.rules.repeats, position.change
         clock = position.batches_before + (change.batch if change else 0)
-        clock = min(clock, self.spec.schedule[-1][0] * self.group_size + per_step)  # later ones are all alike
+        clock = min(
+            clock, self.spec.schedule[-1][0] * self.group_size + per_step
+        )  # later ones are all alike
         key = (clock, self._scales(position.epoch), change)
         if key not in self._known_draws:
             self._known_draws[key] = self._make_draws(*key)
@@ -170,7 +199,9 @@ class Epochs:
     def _scales(self, epoch: int) -> tuple[Scale, ...]:
         return self.rules.scales(epoch) if self.rules.scales else ()
 
-    def _make_draws(self, clock: int, scales: tuple[Scale, ...], change: Change | None) -> EpochDraws:
+    def _make_draws(
+        self, clock: int, scales: tuple[Scale, ...], change: Change | None
+    ) -> EpochDraws:
         """`clock` is the number of batches that the schedule has counted when these draws start."""
         spec, rules = self.spec, self.rules
         sync = self.group_size if rules.sync_ranks else 1
@@ -179,7 +210,9 @@ class Epochs:
         salt = (change.batch, int(drawn.sum())) if change else ()
         # What the stop rule counts on: a paused subset adds nothing to a length, and `once` draws only what is left.
         draws_per_pass = (
-            spec.draws_per_pass * (spec.largest_shares > 0) if self.stop.continuous else spec.draws_per_pass
+            spec.draws_per_pass * (spec.largest_shares > 0)
+            if self.stop.continuous
+            else spec.draws_per_pass
         )
         draws: Draws
         if self.stop.each_once:
@@ -191,8 +224,12 @@ class Epochs:
             draws = Synced(draws, sync)
         origin = change.batch // rules.repeats if change else 0
         continued = Continued(draws, origin, drawn) if change else draws
-        counted = draws if self.stop.continuous else continued  # a length is the same wherever it starts
-        end = self.stop.end(counted, draws_per_pass, shares, spec.draws_per_batch, sync, rules.drop_last)
+        counted = (
+            draws if self.stop.continuous else continued
+        )  # a length is the same wherever it starts
+        end = self.stop.end(
+            counted, draws_per_pass, shares, spec.draws_per_batch, sync, rules.drop_last
+        )
         if self.stop.each_once:
             end = end._replace(batches=origin + end.batches)
         return EpochDraws(continued, scales, shares, end)
@@ -202,7 +239,9 @@ class Epochs:
         width = self.spec.draws_per_batch
         if not (self.rules.shuffle and counts.any()):
             return Joined(counts if counts.any() else self.spec.draws_per_pass, width)
-        tables, lengths = zip(*draw_table.exact_tables(counts, width, key_of(self.rules.seed, "once", *salt)))
+        tables, lengths = zip(
+            *draw_table.exact_tables(counts, width, key_of(self.rules.seed, "once", *salt))
+        )
         return Timeline([0, *lengths[:-1]], tables)
 
     def _timeline(
@@ -212,7 +251,9 @@ class Epochs:
         spec, rules = self.spec, self.rules
         per_step = self.group_size * rules.repeats
         ahead = {
-            max(0, ceil_div(step * self.group_size - batches_before, per_step)) * self.group_size // sync: number
+            max(0, ceil_div(step * self.group_size - batches_before, per_step))
+            * self.group_size
+            // sync: number
             for number, (step, _) in enumerate(spec.schedule)
         }
         size = draw_table.table_size(int(spec.draws_per_pass.sum()), spec.smallest_share)
@@ -221,14 +262,20 @@ class Epochs:
             step, shares = spec.schedule[number]
             ends = number + 1 < len(spec.schedule)
             batches = (
-                ceil_div(spec.schedule[number + 1][0] - step, rules.repeats) * self.group_size // sync if ends else None
+                ceil_div(spec.schedule[number + 1][0] - step, rules.repeats)
+                * self.group_size
+                // sync
+                if ends
+                else None
             )
             key = (number, scales, salt)
             if key not in self._tables:
                 self._tables[key] = draw_table.weighted_table(
                     shares,
                     [scale.batch_size for scale in scales] or [spec.draws_per_batch],
-                    size=min(size, max(STAIR_TABLE, int(100 / spec.smallest_share))) if ends or salt else size,
+                    size=min(size, max(STAIR_TABLE, int(100 / spec.smallest_share)))
+                    if ends or salt
+                    else size,
                     even=rules.even_draws,
                     group_size=self.group_size,
                     batches=batches,

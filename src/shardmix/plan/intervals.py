@@ -12,7 +12,9 @@ from shardmix.util.arrays import Ints, ranges, runs, starts_of
 def table(start: Ints, length: Ints, lane: Ints) -> Ints:
     """A table of these intervals, without the empty ones."""
     kept = length > 0
-    return np.column_stack([start, length, lane]).astype(np.int64)[kept][np.argsort(lane[kept], kind="stable")]
+    return np.column_stack([start, length, lane]).astype(np.int64)[kept][
+        np.argsort(lane[kept], kind="stable")
+    ]
 
 
 def line_of(intervals: Ints) -> Ints:
@@ -58,7 +60,10 @@ def _cut(intervals: Ints, first: Ints, count: Ints) -> Ints:
     first_row = line.searchsorted(low, "right") - 1
     rows = line.searchsorted(high, "left") - first_row
     row = ranges(first_row, rows)
-    low, high = np.maximum(np.repeat(low, rows), line[row]), np.minimum(np.repeat(high, rows), line[row + 1])
+    low, high = (
+        np.maximum(np.repeat(low, rows), line[row]),
+        np.minimum(np.repeat(high, rows), line[row + 1]),
+    )
     return np.column_stack([start[row] + low - line[row], high - low, np.repeat(lane, rows)])
 
 
@@ -70,7 +75,9 @@ def _rejoined(intervals: Ints) -> Ints:
     is_head = np.zeros(len(lane), bool)
     is_head[runs(lane)[0]] = True
     order = np.argsort(start)
-    stays = is_head[order] | np.concatenate([[True], start[order[1:]] != (start + length)[order[:-1]]])
+    stays = is_head[order] | np.concatenate(
+        [[True], start[order[1:]] != (start + length)[order[:-1]]]
+    )
     length[order[stays]] = np.add.reduceat(length[order], np.flatnonzero(stays))
     length[order[~stays]] = 0
     return table(start, length, lane)

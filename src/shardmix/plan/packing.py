@@ -10,21 +10,29 @@ import numpy as np
 
 from shardmix.util.arrays import Ints, ceil_div, ranges
 
-ROW, DOCUMENT, START, LENGTH, WHOLE = range(5)  # the columns of a table of pieces. WHOLE is the document's length
-_GROUP_DOCUMENTS, _GROUP_ROWS = 1000, 100  # a group has at least so many, since each ends in a row that is not full
+ROW, DOCUMENT, START, LENGTH, WHOLE = range(
+    5
+)  # the columns of a table of pieces. WHOLE is the document's length
+_GROUP_DOCUMENTS, _GROUP_ROWS = (
+    1000,
+    100,
+)  # a group has at least so many, since each ends in a row that is not full
 
 
 def group_starts(lengths: Ints, row_length: int) -> Ints:
     """Where the groups of a shard's documents start, and then the end."""
-    groups = max(1, min(len(lengths) // _GROUP_DOCUMENTS, int(lengths.sum()) // (_GROUP_ROWS * row_length)))
+    groups = max(
+        1, min(len(lengths) // _GROUP_DOCUMENTS, int(lengths.sum()) // (_GROUP_ROWS * row_length))
+    )
     return len(lengths) * np.arange(groups + 1) // groups
 
 
 def packed(lengths: Ints, row_length: int, too_long: str) -> Ints:
     """The pieces of one group's documents, by row and then in stored order. A length of 0 makes no piece."""
-    kept = {"truncate": np.minimum(lengths, row_length), "drop": lengths * (lengths <= row_length)}.get(
-        too_long, lengths
-    )
+    kept = {
+        "truncate": np.minimum(lengths, row_length),
+        "drop": lengths * (lengths <= row_length),
+    }.get(too_long, lengths)
     counts = ceil_div(kept, row_length)
     document, start = np.repeat(np.arange(len(lengths)), counts), ranges(0, counts) * row_length
     length = np.minimum(kept[document] - start, row_length)
@@ -32,8 +40,12 @@ def packed(lengths: Ints, row_length: int, too_long: str) -> Ints:
     row = np.empty_like(length)
     row[longest_first] = _best_fit(length[longest_first].tolist(), row_length)
     first_pieces = np.unique(row, return_index=True)[1]
-    row = np.argsort(np.argsort(first_pieces))[row]  # rows come in the order of their first documents
-    return np.column_stack([row, document, start, length, lengths[document]])[np.argsort(row, kind="stable")]
+    row = np.argsort(np.argsort(first_pieces))[
+        row
+    ]  # rows come in the order of their first documents
+    return np.column_stack([row, document, start, length, lengths[document]])[
+        np.argsort(row, kind="stable")
+    ]
 
 
 def _best_fit(sizes: list[int], row_length: int) -> list[int]:

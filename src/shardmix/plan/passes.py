@@ -25,12 +25,16 @@ class Part:
     sequential: bool
     edges: Ints  # where the slices that it was first cut into start, and then its size. Empty if it was not sliced
     left: Ints  # a table of `intervals`
-    clock: tuple[int, ...] = ()  # for buckets that the ranks share: the `Spot.stride`, and the phase at each edge
+    clock: tuple[
+        int, ...
+    ] = ()  # for buckets that the ranks share: the `Spot.stride`, and the phase at each edge
 
     @classmethod
     def unsliced(cls, shards: Ints, key: int, used: int, size: int) -> "Part":
         """What is left of a perfect shuffle, or of no shuffle, after its first `used` places."""
-        return cls(shards, key, 1, 1, False, np.empty(0, np.int64), np.array([[used, size - used, 0]]))
+        return cls(
+            shards, key, 1, 1, False, np.empty(0, np.int64), np.array([[used, size - used, 0]])
+        )
 
     @property
     def samples_left(self) -> int:
@@ -65,30 +69,47 @@ class Pass:
                 return False
             size = subset.counts[part.shard_numbers].sum()
             start, length, _ = part.left[np.argsort(part.left[:, 0])].T
-            if not length.all() or (start + length > np.append(start[1:], size)).any() or (part.edges > size).any():
+            if (
+                not length.all()
+                or (start + length > np.append(start[1:], size)).any()
+                or (part.edges > size).any()
+            ):
                 return False
         return self.samples_left <= subset.size
 
     def with_more_shards(
-        self, subset: SubsetSpec, old_shards: Ints, sizes: tuple[int, int], sequential: bool, lanes: int
+        self,
+        subset: SubsetSpec,
+        old_shards: Ints,
+        sizes: tuple[int, int],
+        sequential: bool,
+        lanes: int,
     ) -> "Pass":
         """The pass of a subset that has grown. `old_shards` are the present numbers of the shards that it had.
 
         `sizes` are the subset's window and block. A pass that has just ended is opened again for the new samples.
         """
-        parts = tuple(replace(part, shards=runs_of(old_shards[part.shard_numbers])) for part in self.parts)
+        parts = tuple(
+            replace(part, shards=runs_of(old_shards[part.shard_numbers])) for part in self.parts
+        )
         added = np.setdiff1d(np.arange(len(subset.counts)), old_shards)
         size, number = int(subset.counts[added].sum()), self.number if parts else self.number - 1
         if number < 0 or not size:
             return replace(self, parts=parts)
         key = key_of(parts[-1].key if parts else number, subset.name, subset.size)
-        if not is_sliced(size, 1, sizes[0], sequential, lanes):  # added rows go by their number alone
+        if not is_sliced(
+            size, 1, sizes[0], sequential, lanes
+        ):  # added rows go by their number alone
             return Pass(number, (*parts, Part.unsliced(runs_of(added), key, 0, size)))
-        window = max(1, sizes[0] * size // (size + self.samples_left))  # so that it lasts as long as the others
+        window = max(
+            1, sizes[0] * size // (size + self.samples_left)
+        )  # so that it lasts as long as the others
         block = max(1, min(sizes[1], window // 4, size // (200 * lanes)))
         edges = size * np.arange(lanes + 1) // lanes
         left = intervals.table(edges[:-1], np.diff(edges), np.arange(lanes))
-        return Pass(number, (*parts, Part(runs_of(added), key, window, block, sequential, edges, left)))
+        return Pass(
+            number, (*parts, Part(runs_of(added), key, window, block, sequential, edges, left))
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,7 +131,9 @@ class Change:
         passes = [self.passes.get(name, Pass()) for name in spec.names]
         number, left = np.array([(own.number, own.samples_left) for own in passes]).T
         draws_left = draws_in_pass(left, spec.samples_per_draw, spec.rules.drop_last)
-        made = np.where(left > 0, (number + 1) * spec.draws_per_pass - draws_left, number * spec.draws_per_pass)
+        made = np.where(
+            left > 0, (number + 1) * spec.draws_per_pass - draws_left, number * spec.draws_per_pass
+        )
         return made, np.where(draws_left > 0, number, -1), left
 
     def apparent_sizes(self, spec: PlanSpec) -> Ints:

@@ -19,7 +19,17 @@ from shardmix.plan.shuffle import STRANDS, Shuffle, Stretch, whole_pass
 from shardmix.plan.slices import Slices
 from shardmix.plan.spec import SubsetSpec, is_sliced
 from shardmix.plan.stop import End
-from shardmix.util.arrays import Bools, Hashes, Ints, ceil_div, ranges, runs, split, stable_order, starts_of
+from shardmix.util.arrays import (
+    Bools,
+    Hashes,
+    Ints,
+    ceil_div,
+    ranges,
+    runs,
+    split,
+    stable_order,
+    starts_of,
+)
 
 LONG_RUN = 4096  # samples of one pass, from which a call for each pass beats one call with a key for each sample
 
@@ -31,7 +41,9 @@ class Layout:
     lanes: int
     group_size: int  # the ranks that a step is planned for
     sizes: Mapping[str, tuple[int, int]]  # each subset's shuffle window and block
-    sequential: Mapping[str, bool] = field(default_factory=dict)  # for subsets that keep the access of a saved state
+    sequential: Mapping[str, bool] = field(
+        default_factory=dict
+    )  # for subsets that keep the access of a saved state
 
     def is_sequential(self, own: SubsetSpec) -> bool:
         return self.sequential.get(own.name, own.sequential)
@@ -47,14 +59,20 @@ class Batches:
     subset: Ints
     sample: Ints  # the sample's number among its subset's, which are in stored order
     pad: Bools
-    pieces: Ints | None = None  # once packed rows are replaced by their documents: a table as `packing.packed` makes
+    pieces: Ints | None = (
+        None  # once packed rows are replaced by their documents: a table as `packing.packed` makes
+    )
 
     def split(self, most: int) -> Iterator["Batches"]:
         """In parts of up to `most` batches."""
         for start in range(0, len(self.numbers), most):
             stop = min(start + most, len(self.numbers))
             rows = slice(self.bounds[start], self.bounds[stop])
-            own = self.numbers[start:stop], self.bounds[start : stop + 1] - rows.start, self.scales[start:stop]
+            own = (
+                self.numbers[start:stop],
+                self.bounds[start : stop + 1] - rows.start,
+                self.scales[start:stop],
+            )
             pieces = None if self.pieces is None else self.pieces[rows]
             yield Batches(*own, self.subset[rows], self.sample[rows], self.pad[rows], pieces)
 
@@ -62,7 +80,11 @@ class Batches:
         """The same batches, with several samples in place of each of some rows."""
         counts = np.ones_like(self.sample)
         counts[rows] = list(map(len, samples))
-        subset, sample, pad = self.subset.repeat(counts), self.sample.repeat(counts), self.pad.repeat(counts)
+        subset, sample, pad = (
+            self.subset.repeat(counts),
+            self.sample.repeat(counts),
+            self.pad.repeat(counts),
+        )
         starts = starts_of(counts)
         for start, own in zip(starts[rows].tolist(), samples):
             sample[start : start + len(own)] = own
@@ -115,7 +137,9 @@ class Plan:
         )
         cycle = layout.lanes * rules.repeats
         period = np.arange(cycle // math.gcd(numbers.step, cycle))
-        self.owned = np.unique((numbers.start + period * numbers.step) // rules.repeats % layout.lanes)
+        self.owned = np.unique(
+            (numbers.start + period * numbers.step) // rules.repeats % layout.lanes
+        )
         end = self._epoch_draws.end
         if rules.truncate_repeats and rules.repeats > 1:
             end = End(ceil_div(end.batches, rules.repeats))
@@ -144,7 +168,9 @@ class Plan:
         wanted = {subset: left[subset : subset + 1] for subset in carried.tolist()}
         if len(by_lane := carried[self._by_lane[carried]]):
             passes, sizes = self._carried_pass[by_lane], self._carried_size[by_lane]
-            wanted.update(zip(by_lane.tolist(), self._slices.lengths(by_lane, passes, sizes, self._lanes)[1]))
+            wanted.update(
+                zip(by_lane.tolist(), self._slices.lengths(by_lane, passes, sizes, self._lanes)[1])
+            )
         if wanted:
             parts = {subset: change.passes[spec.names[subset]].parts for subset in wanted}
             self._carried = CarriedPasses(spec, parts, wanted)
@@ -161,12 +187,16 @@ class Plan:
         # A scan passes the first samples of a row or a batch before it is due, and must have it in view by then.
         reaching = (
             2 + own.reach * (STRANDS if sequential else 1) / window
-            for own, sequential, (window, _) in zip(self._spec.subsets, self._sequential, self._sizes)
+            for own, sequential, (window, _) in zip(
+                self._spec.subsets, self._sequential, self._sizes
+            )
             if own.reach and (sequential or own.paused_scans)
         )
         return max([1.0, *stretches, *reaching])
 
-    def chunks(self, most_samples: int, first_samples: int | None = None, at_once: int = 1) -> Iterator[Batches]:
+    def chunks(
+        self, most_samples: int, first_samples: int | None = None, at_once: int = 1
+    ) -> Iterator[Batches]:
         """All batches, several at a time. The chunks start small and grow, so that the first comes quickly.
 
         Up to `at_once` chunks are planned by one call, whose cost hardly depends on its size while that is small.
@@ -175,7 +205,11 @@ class Plan:
         most = max(1, most_samples // per_batch)
         left, samples = self.numbers, first_samples or most_samples
         while left:
-            count = max(1, samples // per_batch) if samples < most_samples else samples // most_samples * most
+            count = (
+                max(1, samples // per_batch)
+                if samples < most_samples
+                else samples // most_samples * most
+            )
             yield from self.batches(left[:count]).split(most)
             left, samples = left[count:], min(8 * samples, most_samples * at_once)
 
@@ -196,7 +230,9 @@ class Plan:
         if self._once and not epoch_draws.end.extra:
             pad |= planned[batch_of_draw] >= epoch_draws.end.batches
         lane = (planned % self._lanes).take(batch_of_draw)
-        places = _Places(subset, passes, draw, lane, lane_draw, within=np.broadcast_to(0, subset.shape))
+        places = _Places(
+            subset, passes, draw, lane, lane_draw, within=np.broadcast_to(0, subset.shape)
+        )
 
         if self._rules.per_subset:  # each draw becomes a batch of samples
             samples_per_draw, sizes = spec.samples_per_draw[subset], spec.sizes[subset]
@@ -205,12 +241,20 @@ class Plan:
             taken = np.minimum(samples_per_draw, sizes - draw * samples_per_draw)
             widths, pad = _unsorted(taken, order), np.repeat(pad, taken)
             order = ranges(starts_of(widths)[order], taken)
-            places = _Places._make(np.repeat(column, taken) for column in places)._replace(within=ranges(0, taken))
+            places = _Places._make(np.repeat(column, taken) for column in places)._replace(
+                within=ranges(0, taken)
+            )
 
-        sample = _unsorted(self._samples_after_change(places) if self._carried else self._samples(places), order)
-        subset = _unsorted(places.subset, order) if self._rules.per_subset else picks.astype(np.int64)
+        sample = _unsorted(
+            self._samples_after_change(places) if self._carried else self._samples(places), order
+        )
+        subset = (
+            _unsorted(places.subset, order) if self._rules.per_subset else picks.astype(np.int64)
+        )
         pad = _unsorted(pad, order) if self._once else pad
-        chosen = [epoch_draws.scales[scale] if epoch_draws.scales else None for scale in scales.tolist()]
+        chosen = [
+            epoch_draws.scales[scale] if epoch_draws.scales else None for scale in scales.tolist()
+        ]
         batches = Batches(emitted, starts_of(widths), chosen, subset, sample, pad)
         if not self._dealers:
             return batches
@@ -225,7 +269,11 @@ class Plan:
             return [dealer.batches.samples_in(own) for dealer, own in zip(dealers, batch.tolist())]
         carried = self._is_carried(places)
         sliced = ~carried & self._sliced[places.subset]
-        kinds = (carried, self._carried_spots), (sliced, self._sliced_spots), (~carried & ~sliced, self._unsliced_spots)
+        kinds = (
+            (carried, self._carried_spots),
+            (sliced, self._sliced_spots),
+            (~carried & ~sliced, self._unsliced_spots),
+        )
         spots: dict[int, Spot] = {}
         for rows, find in kinds:
             if rows.any():
@@ -239,22 +287,40 @@ class Plan:
     def _sliced_spots(self, places: _Places) -> Iterator[Spot]:
         stretch, stride = self._stretch(places), min(1, self._ranks_in_step)
         columns = places.subset, self._pass_keys(places), places.lane_draw, *stretch
-        for subset, key, draw, start, length, place in zip(*(column.tolist() for column in columns)):
+        for subset, key, draw, start, length, place in zip(
+            *(column.tolist() for column in columns)
+        ):
             (window, block), sequential = self._sizes[subset], bool(self._sequential[subset])
-            yield Spot(key, window, block, sequential, start, length, (draw - place) * stride, stride, place)
+            yield Spot(
+                key,
+                window,
+                block,
+                sequential,
+                start,
+                length,
+                (draw - place) * stride,
+                stride,
+                place,
+            )
 
     def _unsliced_spots(self, places: _Places) -> Iterator[Spot]:
         columns = places.subset, self._pass_keys(places), places.passes, places.draw
         for subset, key, number, draw in zip(*(column.tolist() for column in columns)):
             yield Spot.unsliced(
-                key, int(self._spec.sizes[subset]), self._phase(subset, number), self._ranks_in_step, draw
+                key,
+                int(self._spec.sizes[subset]),
+                self._phase(subset, number),
+                self._ranks_in_step,
+                draw,
             )
 
     def _pass_keys(self, places: _Places) -> Hashes:
         return derive(self._keys[places.subset], places.passes)
 
     def _stretch(self, places: _Places) -> Stretch:
-        return self._slices.stretch(places.subset, places.passes, places.lane, places.lane_draw, places.within)
+        return self._slices.stretch(
+            places.subset, places.passes, places.lane, places.lane_draw, places.within
+        )
 
     def _is_carried(self, places: _Places) -> Bools:
         return places.passes == self._carried_pass[places.subset]
@@ -268,7 +334,9 @@ class Plan:
         """For samples of carried passes: the lane whose share each is of, and its number among that lane's."""
         subset, by_lane = places.subset, self._by_lane[places.subset]
         draw = np.where(
-            by_lane, places.lane_draw, places.draw - self._drawn[subset] % self._spec.draws_per_pass[subset]
+            by_lane,
+            places.lane_draw,
+            places.draw - self._drawn[subset] % self._spec.draws_per_pass[subset],
         )
         return places.lane * by_lane, draw * self._spec.samples_per_draw[subset] + places.within
 
@@ -283,7 +351,9 @@ class Plan:
             widths = np.where(short, end.extra, widths)
         return widths, picks, batch_of_draw, scales
 
-    def _earlier_draws(self, picks: NDArray[Any], batch_of_draw: NDArray[Any], planned: Ints) -> tuple[Ints, Ints]:
+    def _earlier_draws(
+        self, picks: NDArray[Any], batch_of_draw: NDArray[Any], planned: Ints
+    ) -> tuple[Ints, Ints]:
         """How often each draw's subset was drawn before it: in all lanes, and in its own if that matters.
 
         The draws are sorted by subset, so a batch's draws of one subset form a run, and one count serves the whole run.
@@ -294,7 +364,9 @@ class Plan:
         in_all = ranges(draws.count(subset, batch), lengths)
         if not self._sliced.any():
             return in_all, in_all
-        return in_all, ranges(draws.count(subset, batch, 0, batch % self._lanes, self._lanes), lengths)
+        return in_all, ranges(
+            draws.count(subset, batch, 0, batch % self._lanes, self._lanes), lengths
+        )
 
     def _samples_after_change(self, places: _Places) -> Ints:
         """`_samples`, where some may belong to a pass that was carried over."""
@@ -313,7 +385,9 @@ class Plan:
         if not sliced.any():
             return self._unsliced_samples(places)
         if sliced.all():
-            return self._shuffle.samples(places.subset, self._pass_keys(places), self._stretch(places))
+            return self._shuffle.samples(
+                places.subset, self._pass_keys(places), self._stretch(places)
+            )
         sample = np.empty_like(places.subset)
         for rows in (np.flatnonzero(sliced), np.flatnonzero(~sliced)):
             sample[rows] = self._samples(places.only(rows))
@@ -329,7 +403,9 @@ class Plan:
             return whole_pass(sample, spec.sizes[subset], self._pass_keys(places))
         for first, length in zip(*spans):
             own, span = subset[first : first + 1], slice(first, first + length)
-            sample[span] = whole_pass(sample[span], spec.sizes[own], derive(self._keys[own], places.passes[first]))
+            sample[span] = whole_pass(
+                sample[span], spec.sizes[own], derive(self._keys[own], places.passes[first])
+            )
         return sample
 
     def passes_at(self, batch: int) -> dict[str, Pass]:
@@ -342,37 +418,56 @@ class Plan:
         numbers, in_pass = np.divmod(drawn, spec.draws_per_pass)
         keys, passes = derive(self._keys, numbers).tolist(), {}
         sliced = np.flatnonzero(self._sliced)
-        in_lanes = dict(zip(sliced.tolist(), draws.count(sliced[:, None], planned, 0, lanes, self._lanes)))
+        in_lanes = dict(
+            zip(sliced.tolist(), draws.count(sliced[:, None], planned, 0, lanes, self._lanes))
+        )
         for subset, (own, number) in enumerate(zip(spec.subsets, numbers.tolist())):
             per_draw, shards = int(spec.samples_per_draw[subset]), np.array([[0, len(own.counts)]])
             parts: tuple[Part, ...]
             if self._carried and number == self._carried_pass[subset]:
-                used = in_lanes[subset] if self._by_lane[subset] else (drawn - self._drawn)[subset : subset + 1]
+                used = (
+                    in_lanes[subset]
+                    if self._by_lane[subset]
+                    else (drawn - self._drawn)[subset : subset + 1]
+                )
                 parts = self._carried.parts_after(subset, used * per_draw)
             elif not in_pass[subset]:
                 parts = ()
             elif self._sliced[subset]:
                 order = keys[subset], *self._sizes[subset], bool(self._sequential[subset])
-                parts = (Part(shards, *order, *self._rest_of_slices(subset, number, in_lanes[subset])),)
+                parts = (
+                    Part(shards, *order, *self._rest_of_slices(subset, number, in_lanes[subset])),
+                )
             else:
                 clock = (
-                    (self._ranks_in_step, self._phase(subset, number)) if own.batches and self._ranks_in_step else ()
+                    (self._ranks_in_step, self._phase(subset, number))
+                    if own.batches and self._ranks_in_step
+                    else ()
                 )
                 parts = (
                     replace(
-                        Part.unsliced(shards, keys[subset], int(in_pass[subset]) * per_draw, own.size), clock=clock
+                        Part.unsliced(
+                            shards, keys[subset], int(in_pass[subset]) * per_draw, own.size
+                        ),
+                        clock=clock,
                     ),
                 )
             passes[own.name] = Pass(number, parts)
         return passes
 
-    def _rest_of_slices(self, subset: int, number: int, in_lanes: Ints) -> tuple[Ints, Ints, tuple[int, ...]]:
+    def _rest_of_slices(
+        self, subset: int, number: int, in_lanes: Ints
+    ) -> tuple[Ints, Ints, tuple[int, ...]]:
         """The edges of a pass's slices, the intervals that are left after so many draws in each lane, and its clock."""
         lanes, size = np.arange(self._lanes), self._spec.sizes[subset]
-        before, offset, length, cut = self._slices.find(np.full_like(lanes, subset), np.full_like(lanes, number), lanes)
+        before, offset, length, cut = self._slices.find(
+            np.full_like(lanes, subset), np.full_like(lanes, number), lanes
+        )
         start = offset + (in_lanes - before) * self._spec.samples_per_draw[subset]
         edges = np.unique(np.concatenate([offset, offset + cut, offset + length, [size]]))
-        end = np.append(offset[1:], size)  # the last lane gets what no slice holds, such as the rest under drop_last
+        end = np.append(
+            offset[1:], size
+        )  # the last lane gets what no slice holds, such as the rest under drop_last
         clock: tuple[int, ...] = ()
         if self._spec.subsets[subset].batches and self._ranks_in_step:
             lane = offset.searchsorted(edges, "right") - 1

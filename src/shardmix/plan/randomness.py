@@ -72,5 +72,7 @@ def _feistel(index: Ints, high: Ints, low: Ints, keys: Hashes) -> Ints:
         noise *= sizes[side]
         noise >>= np.uint32(16)
         noise += halves[side]
-        np.minimum(noise, noise - sizes[side], out=halves[side])  # modulo, since a negative difference wraps around
+        np.minimum(
+            noise, noise - sizes[side], out=halves[side]
+        )  # modulo, since a negative difference wraps around
     return (halves[0] * sizes[1] + halves[1]).astype(np.int64)

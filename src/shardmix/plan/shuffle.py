@@ -13,7 +13,17 @@ from cachetools import LRUCache
 
 from shardmix.plan.randomness import derive, permute, uniform
 from shardmix.plan.spec import SubsetSpec
-from shardmix.util.arrays import Bools, Hashes, Ints, IntsLike, ceil_div, quotient, runs, split, starts_of
+from shardmix.util.arrays import (
+    Bools,
+    Hashes,
+    Ints,
+    IntsLike,
+    ceil_div,
+    quotient,
+    runs,
+    split,
+    starts_of,
+)
 
 GROUP_SHARDS = 256  # blocks are permuted among about this many shards
 STRANDS = 8  # places that a lane reads a sequential subset from at once
@@ -53,12 +63,16 @@ class Shuffle:
     `sizes` has each subset's window and block.
     """
 
-    def __init__(self, subsets: Sequence[SubsetSpec], sizes: Sequence[tuple[int, int]], sequential: Bools) -> None:
+    def __init__(
+        self, subsets: Sequence[SubsetSpec], sizes: Sequence[tuple[int, int]], sequential: Bools
+    ) -> None:
         self._subsets, self._sizes = subsets, np.array([own.size for own in subsets])
         self._window, self._block = np.array(sizes).T
         shard = ceil_div(self._sizes, np.array([len(own.counts) for own in subsets]))
         # A group of one block leaves the shards whole.
-        self._group = np.where(sequential, 1, np.minimum(ceil_div(GROUP_SHARDS * shard, self._block), 2**30))
+        self._group = np.where(
+            sequential, 1, np.minimum(ceil_div(GROUP_SHARDS * shard, self._block), 2**30)
+        )
         # Each strand starts in the middle of a shard and skips to there, so it has to be several shards long.
         self._strand = np.where(sequential, np.maximum(self._window, 4 * shard), self._sizes + 1)
         self._lines: LRUCache[tuple[int, int], tuple[Ints, Ints]] = LRUCache(len(subsets) + 8)

@@ -23,8 +23,16 @@ class Slices:
     stop rule's own and not the rounded one, or another world size would change the order.
     """
 
-    def __init__(self, spec: PlanSpec, draws: Draws, lanes: int, owned: Ints, end: End | None) -> None:
-        self._spec, self._draws, self._lanes, self._owned, self._end = spec, draws, lanes, owned, end
+    def __init__(
+        self, spec: PlanSpec, draws: Draws, lanes: int, owned: Ints, end: End | None
+    ) -> None:
+        self._spec, self._draws, self._lanes, self._owned, self._end = (
+            spec,
+            draws,
+            lanes,
+            owned,
+            end,
+        )
         self._known: LRUCache[tuple[int, int], Ints] = LRUCache(2 * len(spec.subsets) + 16)
 
     def find(self, subset: Ints, passes: Ints, lane: Ints) -> Ints:
@@ -56,14 +64,21 @@ class Slices:
         before, length = before[:, owned], length[:, owned]
         cut = length
         if self._end is not None:
-            at_end = self._draws.count(subset[:, None], self._end.batches, self._end.extra, owned, self._lanes)
+            at_end = self._draws.count(
+                subset[:, None], self._end.batches, self._end.extra, owned, self._lanes
+            )
             cut = np.clip((at_end - before) * self._spec.samples_per_draw[subset, None], 0, length)
         return np.stack([before, offset, length, cut], axis=-1)
 
-    def lengths(self, subset: Ints, passes: Ints, sizes: Ints, first_lanes: int) -> tuple[Ints, Ints]:
+    def lengths(
+        self, subset: Ints, passes: Ints, sizes: Ints, first_lanes: int
+    ) -> tuple[Ints, Ints]:
         """By pass and lane: the draws before the pass, and the samples in it. `sizes` decide a short last batch."""
         spec, draws, every = self._spec, self._draws, np.arange(first_lanes)
-        draws_per_pass, samples_per_draw = spec.draws_per_pass[subset], spec.samples_per_draw[subset, None]
+        draws_per_pass, samples_per_draw = (
+            spec.draws_per_pass[subset],
+            spec.samples_per_draw[subset, None],
+        )
 
         def counts_at(draw: Ints) -> Ints:
             batch, within = draws.when(subset, draw)

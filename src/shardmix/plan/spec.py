@@ -38,7 +38,9 @@ class Rules:
     sync_ranks: bool
     repeats: int
     truncate_repeats: bool
-    scales: Callable[[int], tuple[Scale, ...]] | None  # from an epoch to the scales that its steps draw from
+    scales: (
+        Callable[[int], tuple[Scale, ...]] | None
+    )  # from an epoch to the scales that its steps draw from
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,12 +55,18 @@ class SubsetSpec:
     batch_size: int | None = None
     sequential: bool = False
     sample_bytes: int = 0  # 0 for data without shards, where every sample is as near as any other
-    least_block: int = 1  # a shorter stretch of neighbouring samples costs much more to read than it holds
+    least_block: int = (
+        1  # a shorter stretch of neighbouring samples costs much more to read than it holds
+    )
     most_blocks: int | None = None  # in a window, where it takes work to start on each
     least_window: int = 1
     holds: float = 1  # stored samples in each of the plan's, on average. `sample_bytes` are those of a stored one
-    reach: int = 0  # over how many of the plan's samples the stored ones of a single row or batch are spread
-    paused_scans: bool = False  # whether its row groups are decoded in order, so that it too passes samples early
+    reach: int = (
+        0  # over how many of the plan's samples the stored ones of a single row or batch are spread
+    )
+    paused_scans: bool = (
+        False  # whether its row groups are decoded in order, so that it too passes samples early
+    )
     batches: "BucketedBatches | None" = None
 
     @cached_property
@@ -100,18 +108,26 @@ class PlanSpec:
         # One draw is one sample of a mixed batch, or one whole batch of a subset.
         self.draws_per_batch = 1 if rules.per_subset else rules.batch_size
         self.samples_per_draw = np.array(
-            [(subset.batch_size or rules.batch_size) if rules.per_subset else 1 for subset in subsets]
+            [
+                (subset.batch_size or rules.batch_size) if rules.per_subset else 1
+                for subset in subsets
+            ]
         )
         self.holds = np.array([subset.holds for subset in subsets])
         self.stored_per_draw = self.samples_per_draw * self.holds
         self.draws_per_pass = np.array(
-            [draws_in_pass(*pair, rules.drop_last) for pair in zip(self.sizes, self.samples_per_draw)]
+            [
+                draws_in_pass(*pair, rules.drop_last)
+                for pair in zip(self.sizes, self.samples_per_draw)
+            ]
         )
         for name, size, samples_per_draw, draws_per_pass in zip(
             self.names, self.sizes, self.samples_per_draw, self.draws_per_pass
         ):
             if not size:
-                raise ConfigError(f"subset {name!r} has no samples but a positive weight. Give it data or weight 0")
+                raise ConfigError(
+                    f"subset {name!r} has no samples but a positive weight. Give it data or weight 0"
+                )
             if not draws_per_pass:
                 raise ConfigError(
                     f"subset {name!r} has {size} samples, under its batch size of {samples_per_draw}, so "
@@ -121,7 +137,9 @@ class PlanSpec:
             shares = self.draws_per_pass / self.draws_per_pass.sum()
         self.first_shares, self.stages = shares, stages
         self.schedule = staircase(shares, stages)
-        self.largest_shares = np.max([shares for _, shares in self.schedule], axis=0)  # 0 for a subset that is paused
+        self.largest_shares = np.max(
+            [shares for _, shares in self.schedule], axis=0
+        )  # 0 for a subset that is paused
         self.smallest_share = 1.0
         for target in [] if self.stop.each_once else [shares, *(stage[2] for stage in stages)]:
             tiniest = int(np.where(target > 0, target, 2).argmin())
@@ -149,13 +167,22 @@ class PlanSpec:
         shares = self.largest_shares * self.samples_per_draw * self.holds
         shares = shares / shares.sum()
         if window is None:
-            window = int(WINDOW_BYTES / max(1.0, float(shares @ [subset.sample_bytes for subset in self.subsets])))
+            window = int(
+                WINDOW_BYTES
+                / max(1.0, float(shares @ [subset.sample_bytes for subset in self.subsets]))
+            )
         window = min(window, LARGEST_WINDOW)
         sizes = {}
         for subset, share in zip(self.subsets, shares):
             own = max(subset.least_window, round(window * float(share) / subset.holds))
-            block = own // 128 if self.rules.per_subset else min(int(window / subset.holds) // 256, own // 4)
+            block = (
+                own // 128
+                if self.rules.per_subset
+                else min(int(window / subset.holds) // 256, own // 4)
+            )
             block = max(block, own // subset.most_blocks if subset.most_blocks else 1)
-            block = max(min(block, subset.size // (200 * lanes)), min(subset.least_block, subset.size))
+            block = max(
+                min(block, subset.size // (200 * lanes)), min(subset.least_block, subset.size)
+            )
             sizes[subset.name] = (own, block)
         return sizes

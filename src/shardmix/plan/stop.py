@@ -57,7 +57,13 @@ class StopRule:
         return self.name == "down"
 
     def end(
-        self, draws: Draws, draws_per_pass: Ints, shares: Floats, draws_per_batch: int, sync: int, drop_last: bool
+        self,
+        draws: Draws,
+        draws_per_pass: Ints,
+        shares: Floats,
+        draws_per_batch: int,
+        sync: int,
+        drop_last: bool,
     ) -> End:
         """Where an epoch that starts at the first of `draws` ends. `sync` ranks in a row share each draw."""
         if self.name == "down":
@@ -99,7 +105,9 @@ def total_end(draws: Draws, draws_per_pass: Ints, drop_last: bool) -> End:
     return End(first_true(lambda batches: draws.count(subsets, batches).sum() >= wanted) - spare)
 
 
-def covered(rule: Coverage, taken: Ints, draws_per_pass: Ints, shares: Floats, retired: Bools | bool = False) -> bool:
+def covered(
+    rule: Coverage, taken: Ints, draws_per_pass: Ints, shares: Floats, retired: Bools | bool = False
+) -> bool:
     """The coverage rule of `up_down`. Subsets without a share are left out, and retired ones count as covered."""
     if not (taken >= draws_per_pass).any():
         return False
@@ -112,7 +120,9 @@ def covered(rule: Coverage, taken: Ints, draws_per_pass: Ints, shares: Floats, r
     met = 1 + np.count_nonzero(ratios > curve - rule.margin)  # the grid point 0 asks for nothing
     if met / (len(ratios) + 1) < rule.required_ratio:
         return False
-    reached = draws_per_pass[active] / shares[active] <= taken.sum() * (1 + 1e-8)  # shares are rounded to nine digits
+    reached = draws_per_pass[active] / shares[active] <= taken.sum() * (
+        1 + 1e-8
+    )  # shares are rounded to nine digits
     return bool(reached.mean() >= (rule.min_induced_ratio or 0))
 
 
@@ -127,7 +137,10 @@ def coverage_end(draws: Draws, draws_per_pass: Ints, shares: Floats, rule: Cover
         taken = draws.count(subsets, batches)
         retired = draws.when(subsets, taken)[0] >= NEVER // 2
         if rule is None:
-            return bool((taken >= draws_per_pass).any() and ((taken >= draws_per_pass) | retired | (shares == 0)).all())
+            return bool(
+                (taken >= draws_per_pass).any()
+                and ((taken >= draws_per_pass) | retired | (shares == 0)).all()
+            )
         return covered(rule, taken, draws_per_pass, shares, retired)
 
     return End(first_true(holds))

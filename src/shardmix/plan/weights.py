@@ -20,12 +20,19 @@ def is_zero(weight: Weight) -> bool:
 def missing_weights(sizes: Mapping[str, int], temperature: float | None) -> dict[str, float]:
     """The weight that each subset has when none is given."""
     try:
-        return {name: float(size) ** (1 / temperature) if temperature else 1.0 for name, size in sizes.items()}
+        return {
+            name: float(size) ** (1 / temperature) if temperature else 1.0
+            for name, size in sizes.items()
+        }
     except OverflowError:
-        raise ConfigError(f"temperature {temperature} is too small: size^(1/temperature) overflows") from None
+        raise ConfigError(
+            f"temperature {temperature} is too small: size^(1/temperature) overflows"
+        ) from None
 
 
-def probabilities(weights: Mapping[str, Weight], defaults: Mapping[str, float] | None = None) -> dict[str, float]:
+def probabilities(
+    weights: Mapping[str, Weight], defaults: Mapping[str, float] | None = None
+) -> dict[str, float]:
     """Percentages are fixed shares, and plain numbers split the rest in proportion."""
     fixed = {name: float(w[:-1]) / 100 for name, w in weights.items() if isinstance(w, str)}
     free = {
@@ -39,12 +46,18 @@ def probabilities(weights: Mapping[str, Weight], defaults: Mapping[str, float] |
     if not taken and not largest:
         raise ConfigError("all weights are zero, so there is nothing to draw from")
     if taken > 1 and not full:
-        raise ConfigError(f"percentage weights add up to {taken * 100:g}%, which is above 100% ({listed})")
+        raise ConfigError(
+            f"percentage weights add up to {taken * 100:g}%, which is above 100% ({listed})"
+        )
     if full and largest:
         starved = first_few(name for name, w in free.items() if w)
-        raise ConfigError(f"percentage weights add up to 100% ({listed}), which leaves nothing for {starved}")
+        raise ConfigError(
+            f"percentage weights add up to 100% ({listed}), which leaves nothing for {starved}"
+        )
     if not full and not largest:
-        raise ConfigError(f"percentage weights add up to {taken * 100:g}% ({listed}), and no subset takes the rest")
+        raise ConfigError(
+            f"percentage weights add up to {taken * 100:g}% ({listed}), and no subset takes the rest"
+        )
     total = math.fsum(w / largest for w in free.values()) if largest else 0
     shares = fixed | {name: w and (1 - taken) * (w / largest) / total for name, w in free.items()}
     return {name: shares[name] for name in sorted(shares)}
@@ -66,6 +79,8 @@ def staircase(first: Floats, stages: Sequence[tuple[int, int, Floats]]) -> list[
         count = min(ramp, STAIRS)
         for stair in range(count):
             begin, end = ramp * stair // count, ramp * (stair + 1) // count
-            schedule[max(earliest, step + begin)] = first + (target - first) * (begin + end) / (2 * ramp)
+            schedule[max(earliest, step + begin)] = first + (target - first) * (begin + end) / (
+                2 * ramp
+            )
         schedule[max(earliest, step + ramp)] = first = target
     return sorted(schedule.items(), key=lambda stair: stair[0])

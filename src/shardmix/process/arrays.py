@@ -29,7 +29,11 @@ class WaitingArray(NamedTuple):
 
     def resolved(self, sizes: Sequence[Size]) -> Picture:
         """Return the picture, given the sizes of the sample's others."""
-        axes = self.context.kind.axes or _axes_by_pictures(self.values, sizes) or self._axes_by_channels()
+        axes = (
+            self.context.kind.axes
+            or _axes_by_pictures(self.values, sizes)
+            or self._axes_by_channels()
+        )
         values = self.values if axes == "chw" else np.moveaxis(self.values, -1, -3)
         _check_size(values, self.context)
         return self.finish(values)
@@ -73,14 +77,18 @@ def refuse_more_frames(image: Any, data: bytes, context: DecodeContext) -> None:
         )
 
 
-def picture_of(source: Any, context: DecodeContext, finish: Callable[[Values], Picture]) -> Picture | WaitingArray:
+def picture_of(
+    source: Any, context: DecodeContext, finish: Callable[[Values], Picture]
+) -> Picture | WaitingArray:
     """Return the picture that `finish` makes of an array as [C, H, W], or of a video's as [T, C, H, W]."""
     if isinstance(source, Mapping):
         source = _only_entry(source, context)
     values, is_video = _numbers_in(source), context.kind.name == "video"
     if values.ndim - is_video not in (2, 3) or values.dtype.kind not in "biuf":
         wanted = "[T, H, W, C] or [T, C, H, W]" if is_video else "[H, W], [H, W, C] or [C, H, W]"
-        raise DataError(f"it is an array {list(values.shape)} of {values.dtype}, and not {wanted} of numbers")
+        raise DataError(
+            f"it is an array {list(values.shape)} of {values.dtype}, and not {wanted} of numbers"
+        )
     if values.ndim - is_video == 3:
         return WaitingArray(values, context, finish)
     _check_size(values, context)
@@ -122,6 +130,10 @@ def _axes_by_pictures(values: Values, sizes: Sequence[Size]) -> str | None:
     sides = {"chw": values.shape[-2:], "hwc": values.shape[-3:-1]}
     either_way = [*sizes, *((width, height) for height, width in sizes)]
     exact = [axes for axes in sides if sides[axes] in either_way]
-    scaled = [axes for axes in sides if min(sides[axes]) > 4 and any(same_aspect(sides[axes], s) for s in either_way)]
+    scaled = [
+        axes
+        for axes in sides
+        if min(sides[axes]) > 4 and any(same_aspect(sides[axes], s) for s in either_way)
+    ]
     fitting = exact or scaled
     return fitting[0] if len(fitting) == 1 else None

@@ -42,7 +42,9 @@ def _mixed_down(stretches: list[Stretch]) -> list[Stretch]:
 def _mean_of_channels(waveform: Waveform) -> Waveform:
     if len(waveform) == 1:
         return waveform
-    total = waveform[:1] + waveform[1:2]  # many times quicker than NumPy's mean where channels are interleaved
+    total = (
+        waveform[:1] + waveform[1:2]
+    )  # many times quicker than NumPy's mean where channels are interleaved
     for channel in waveform[2:]:
         total += channel
     total /= len(waveform)
@@ -55,14 +57,21 @@ def _with_equal_channels(stretches: list[Stretch]) -> list[Stretch]:
     if len(counts) == 1:
         return stretches
     if counts[:-1] != [1]:
-        raise DataError(f"it changes between {counts[-2]} and {counts[-1]} channels. Decode it without mono: false")
-    return [Stretch(rate, np.repeat(waveform, counts[-1] // len(waveform), axis=0)) for rate, waveform in stretches]
+        raise DataError(
+            f"it changes between {counts[-2]} and {counts[-1]} channels. Decode it without mono: false"
+        )
+    return [
+        Stretch(rate, np.repeat(waveform, counts[-1] // len(waveform), axis=0))
+        for rate, waveform in stretches
+    ]
 
 
 def _at_rate(stretches: list[Stretch], rate: int, context: DecodeContext) -> Waveform:
     import soxr
 
-    context.check_bytes(sum(stretch.waveform.nbytes * rate // stretch.rate for stretch in stretches))
+    context.check_bytes(
+        sum(stretch.waveform.nbytes * rate // stretch.rate for stretch in stretches)
+    )
     parts = []
     for stored, neighbours in itertools.groupby(stretches, key=lambda stretch: stretch.rate):
         waveform = _joined([stretch.waveform for stretch in neighbours])

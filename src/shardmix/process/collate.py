@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from shardmix.errors import DataError
 from shardmix.util.text import first_few, printable
 
-Sample: TypeAlias = dict[str, Any]  # by the fields' names in the batch, with __key__, __url__ and __subset__
+Sample: TypeAlias = dict[
+    str, Any
+]  # by the fields' names in the batch, with __key__, __url__ and __subset__
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
 
@@ -24,7 +26,9 @@ class PictureRows:
         self._count = count
         self._arrays: dict[str, NDArray[Any]] = {}
         self._given: dict[str, list[Any]] = {}  # the view of each row that its sample got
-        self.stills: dict[str, int] = {}  # the fields whose first axis is not time, each with its number of axes
+        self.stills: dict[
+            str, int
+        ] = {}  # the fields whose first axis is not time, each with its number of axes
 
     def put(self, name: str, row: int, pixels: NDArray[Any]) -> torch.Tensor:
         """Copy a picture into its row, or else into memory of its own if it is unlike the field's first."""
@@ -51,16 +55,27 @@ class PictureRows:
     def collate(self, samples: Sequence[Sample]) -> dict[str, Any]:
         """As `collate`. A field whose values are all still in their rows is there already."""
         columns = columns_of(samples)
-        ready = {name for name in self._arrays.keys() & columns.keys() if self._untouched(name, columns[name])}
+        ready = {
+            name
+            for name in self._arrays.keys() & columns.keys()
+            if self._untouched(name, columns[name])
+        }
         return {
-            name: torch.from_numpy(self._arrays[name]) if name in ready else _joined(name, columns) for name in columns
+            name: torch.from_numpy(self._arrays[name]) if name in ready else _joined(name, columns)
+            for name in columns
         }
 
     def _untouched(self, name: str, values: list[Any]) -> bool:
         given, shape = self._given[name], self._arrays[name].shape[1:]
-        if len(values) != len(given) or not all(map(operator.is_, values, given)) or type(None) in map(type, given):
+        if (
+            len(values) != len(given)
+            or not all(map(operator.is_, values, given))
+            or type(None) in map(type, given)
+        ):
             return False
-        if isinstance(given[0], np.ndarray):  # unlike a tensor, it has no methods that change its layout in place
+        if isinstance(
+            given[0], np.ndarray
+        ):  # unlike a tensor, it has no methods that change its layout in place
             return True
         return all(value.shape == shape and value.is_contiguous() for value in values)
 
@@ -97,7 +112,9 @@ def _joined(name: str, columns: Mapping[str, list[Any]]) -> Any:
     if len({tuple(value.shape) for value in values}) > 1:
         found = _examples(columns, [str(list(value.shape)) for value in values])
         cure = _cure(values, len(set(columns.get("__subset__", ()))) > 1)
-        raise DataError(f"the field {printable(name)!r} cannot be stacked, because its shapes differ: {found}. {cure}")
+        raise DataError(
+            f"the field {printable(name)!r} cannot be stacked, because its shapes differ: {found}. {cure}"
+        )
     tensors = list(map(_tensor, values))
     dtype = _common_dtype(tensors)
     if dtype is None:
@@ -116,7 +133,9 @@ def _numbers(values: list[Any]) -> Any:
         return values
     if array.dtype.kind in "fc":
         integers = [row for row, value in enumerate(values) if isinstance(value, int | np.integer)]
-        if len(integers) == len(values) or any(int(array[row].real) != int(values[row]) for row in integers):
+        if len(integers) == len(values) or any(
+            int(array[row].real) != int(values[row]) for row in integers
+        ):
             return values
     return _tensor(array)
 
@@ -124,7 +143,9 @@ def _numbers(values: list[Any]) -> Any:
 def is_array(value: Any) -> bool:
     """Whether a value is a tensor, or an array of a type that tensors have."""
     return isinstance(value, torch.Tensor) or (
-        isinstance(value, np.ndarray) and value.dtype.kind in "biufc" and value.dtype.char not in "gG"
+        isinstance(value, np.ndarray)
+        and value.dtype.kind in "biufc"
+        and value.dtype.char not in "gG"
     )
 
 
@@ -147,11 +168,19 @@ def _common_dtype(tensors: list[torch.Tensor]) -> torch.dtype | None:
     if any(dtype.is_complex for dtype in dtypes):
         candidates.append(torch.complex128)
     else:
-        candidates.append(torch.float64 if any(dtype.is_floating_point for dtype in dtypes) else torch.int64)
+        candidates.append(
+            torch.float64 if any(dtype.is_floating_point for dtype in dtypes) else torch.int64
+        )
     # Promotion widens floats without loss, so only integers can change. Python compares those with floats exactly.
-    integers = [tensor for tensor in tensors if not (tensor.is_floating_point() or tensor.is_complex())]
+    integers = [
+        tensor for tensor in tensors if not (tensor.is_floating_point() or tensor.is_complex())
+    ]
     return next(
-        (dtype for dtype in candidates if all(tensor.to(dtype).tolist() == tensor.tolist() for tensor in integers)),
+        (
+            dtype
+            for dtype in candidates
+            if all(tensor.to(dtype).tolist() == tensor.tolist() for tensor in integers)
+        ),
         None,
     )
 
@@ -161,17 +190,23 @@ def _examples(columns: Mapping[str, list[Any]], traits: list[str]) -> str:
     if "__subset__" not in columns or "__key__" not in columns:
         return first_few(dict.fromkeys(traits))
     keys = dict(zip(zip(traits, columns["__subset__"]), columns["__key__"]))
-    return first_few(f"{trait} in subset {subset!r} (sample {key!r})" for (trait, subset), key in keys.items())
+    return first_few(
+        f"{trait} in subset {subset!r} (sample {key!r})" for (trait, subset), key in keys.items()
+    )
 
 
 def _cure(values: list[Any], mixes_subsets: bool) -> str:
     ranks = {value.ndim for value in values}
     if len(ranks) > 1:
         return "Give them the same axes in a transform, or pass collate"
-    differing = {axis for axis in range(ranks.pop()) if len({value.shape[axis] for value in values}) > 1}
+    differing = {
+        axis for axis in range(ranks.pop()) if len({value.shape[axis] for value in values}) > 1
+    }
     first, is_tensor = values[0], isinstance(values[0], torch.Tensor)
     is_mask = is_tensor and first.ndim == 2 and first.dtype == torch.int64
-    if is_mask or (is_tensor and first.ndim in (3, 4) and differing & {first.ndim - 2, first.ndim - 1}):
+    if is_mask or (
+        is_tensor and first.ndim in (3, 4) and differing & {first.ndim - 2, first.ndim - 1}
+    ):
         is_turned = len({tuple(sorted(value.shape)) for value in values}) == 1
         cause = "An EXIF orientation may have swapped the sides of a picture. " if is_turned else ""
         return f"{cause}Set resize, {'or batching: per_subset, ' if mixes_subsets else ''}or pass collate"
@@ -183,6 +218,4 @@ def _cure(values: list[Any], mixes_subsets: bool) -> str:
         return "If these are channels of audio, decode it as mono. Otherwise give them one width in a transform"
     if first.ndim == 2 and differing == {1}:
         return "If the last axis is time, make it the first and set pad: true"
-    return (
-        "If it is a picture, give it the kind depth or mask and set resize. Otherwise use a transform, or pass collate"
-    )
+    return "If it is a picture, give it the kind depth or mask and set resize. Otherwise use a transform, or pass collate"

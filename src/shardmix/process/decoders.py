@@ -26,7 +26,13 @@ from shardmix.util.npy import is_npy
 from shardmix.util.text import describe_error, printable
 
 _EXTRAS = {"audio": ("soxr", "av"), "video": ("av",)}  # each kind's extra has its name
-_CONTAINERS = (*NESTED, "npz", "ten", "tb", *ONLY_IF_NAMED)  # are unpacked before a kind gets the array inside
+_CONTAINERS = (
+    *NESTED,
+    "npz",
+    "ten",
+    "tb",
+    *ONLY_IF_NAMED,
+)  # are unpacked before a kind gets the array inside
 
 
 def require_extras(settings: Settings) -> None:
@@ -88,14 +94,18 @@ def _as_kind(source: Any, context: DecodeContext) -> Any:
         return _audio(source, context)
     if type(source) is not bytes or is_npy(source):
         return _clip(source, context)
-    from shardmix.process.video import video  # sound and video bring in libraries that pictures do not need
+    from shardmix.process.video import (
+        video,  # sound and video bring in libraries that pictures do not need
+    )
 
     return video(source, context)
 
 
 def _clip(source: Any, context: DecodeContext) -> Any:
     if context.kind.frames or context.kind.fps:
-        raise ConfigError("it is an array, and frames and fps are for video files. Choose its frames in a transform")
+        raise ConfigError(
+            "it is an array, and frames and fps are for video files. Choose its frames in a transform"
+        )
     return images.clip(source, context)
 
 
@@ -117,7 +127,9 @@ def _stored_rate(data: bytes, context: DecodeContext) -> int:
     return stored_rate(data)
 
 
-def _of_row(field: str, kind: Kind, of_file: Decoder | None, value: Any, context: DecodeContext) -> Any:
+def _of_row(
+    field: str, kind: Kind, of_file: Decoder | None, value: Any, context: DecodeContext
+) -> Any:
     """A row's bytes are decoded like a tar's, and images among them need no extension. Other values are ready."""
     if value is NULL or value is None:
         return None
@@ -128,18 +140,24 @@ def _of_row(field: str, kind: Kind, of_file: Decoder | None, value: Any, context
     if type(value) is list and _holds_files(value):
         return [_of_row(field, kind, of_file, entry, context) for entry in value]
     if _is_path_only(value):
-        raise DataError("it has only the path of its file, which is not embedded. To get the path, use the kind bytes")
+        raise DataError(
+            "it has only the path of its file, which is not embedded. To get the path, use the kind bytes"
+        )
     if kind.name == "auto":
         return value
     if kind.read:
         return _by_reader(kind.read, value, context)
     if kind.name == "array":
         return _as_kind(value, context)
-    if isinstance(value, list) and not any(entry is not None for entry in value):  # a list of no files
+    if isinstance(value, list) and not any(
+        entry is not None for entry in value
+    ):  # a list of no files
         return value
     if kind.name != "audio" and isinstance(value, list | np.ndarray):
         return _as_kind(value, context)
-    raise DataError(f"the kind {kind.name} needs a file's bytes, and it holds a {type(value).__name__}")
+    raise DataError(
+        f"the kind {kind.name} needs a file's bytes, and it holds a {type(value).__name__}"
+    )
 
 
 def _holds_files(entries: list[Any]) -> bool:
@@ -185,7 +203,9 @@ def _gzipped(inner: Decoder | None, data: bytes, context: DecodeContext) -> Any:
 
 
 def _as_webdataset_does(extension: str, data: bytes, context: DecodeContext) -> Any:
-    if extension in TEXTS or extension in INTEGER_EXTENSIONS:  # webdataset would keep a byte-order mark
+    if (
+        extension in TEXTS or extension in INTEGER_EXTENSIONS
+    ):  # webdataset would keep a byte-order mark
         text = data.decode("utf-8-sig")
         return text if extension in TEXTS else int(text)
     if extension in JSON_EXTENSIONS:
@@ -193,12 +213,16 @@ def _as_webdataset_does(extension: str, data: bytes, context: DecodeContext) -> 
     if extension == "npy":
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     if extension == "npz":
-        context.check_bytes(sum(file.file_size for file in zipfile.ZipFile(io.BytesIO(data)).filelist))
+        context.check_bytes(
+            sum(file.file_size for file in zipfile.ZipFile(io.BytesIO(data)).filelist)
+        )
         return dict(np.load(io.BytesIO(data), allow_pickle=False))
     try:
         value = _webdataset_decoders()[extension](data)
     except ModuleNotFoundError as error:
-        raise ConfigError(f"decoding .{extension} needs the module {error.name}. Install it") from None
+        raise ConfigError(
+            f"decoding .{extension} needs the module {error.name}. Install it"
+        ) from None
     if extension in NESTED:
         refuse_deep_nesting(value)
     return value
@@ -206,6 +230,8 @@ def _as_webdataset_does(extension: str, data: bytes, context: DecodeContext) -> 
 
 @functools.cache
 def _webdataset_decoders() -> dict[str, Callable[[bytes], Any]]:
-    from webdataset.autodecode import decoders  # slow to import, and the usual extensions do not need it
+    from webdataset.autodecode import (
+        decoders,  # slow to import, and the usual extensions do not need it
+    )
 
     return decoders

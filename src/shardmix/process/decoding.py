@@ -26,7 +26,9 @@ class Decoding:
         mixture = shards.mixture
         self._shards, self._catalog_of = shards, shards.catalog_of.tolist()
         each = [subset.sample_settings for subset in mixture.subsets]
-        self._reports_geometry = bool(mixture.settings.scales) or any(one.resize or one.sets_geometry for one in each)
+        self._reports_geometry = bool(mixture.settings.scales) or any(
+            one.resize or one.sets_geometry for one in each
+        )
         self._picks_fields = any(picker.choices for picker in shards.pickers)
         self._decoders: dict[int, SampleDecoder] = {}  # by catalog
 
@@ -39,15 +41,27 @@ class Decoding:
         for row, subset in enumerate(raw.subset.tolist()):
             catalog = self._catalog_of[subset]
             sample = origin_of(raw, row)
-            sample |= dict.fromkeys(self._shards.pickers[catalog].choices)  # these are None where it lacks them
+            sample |= dict.fromkeys(
+                self._shards.pickers[catalog].choices
+            )  # these are None where it lacks them
             samples.append(sample)
             if row in raw.failures:
                 continue
-            stored = {column: values[row] for column, values in raw.columns.items() if values[row] is not None}
-            size = raw.scale.size if raw.scale else self._shards.subsets[subset].shown_as(raw.sample[row]).resize
+            stored = {
+                column: values[row]
+                for column, values in raw.columns.items()
+                if values[row] is not None
+            }
+            size = (
+                raw.scale.size
+                if raw.scale
+                else self._shards.subsets[subset].shown_as(raw.sample[row]).resize
+            )
             place = functools.partial(_placed, rows, row)
             try:
-                values, geometry = self._decoder(catalog).decode(stored, size, key << 32 | row, place)
+                values, geometry = self._decoder(catalog).decode(
+                    stored, size, key << 32 | row, place
+                )
             except ShardmixError as error:
                 raw.failures[row] = type(error)(f"{describe_sample(sample)}: {error}")
                 continue
@@ -60,12 +74,16 @@ class Decoding:
         if catalog not in self._decoders:
             mixture, name = self._shards.mixture, self._shards.catalogs[catalog].name
             settled = mixture.opener.settled.get(name, {})
-            self._decoders[catalog] = SampleDecoder(mixture.settings, name, settled, mixture.spec.stop.each_once)
+            self._decoders[catalog] = SampleDecoder(
+                mixture.settings, name, settled, mixture.spec.stop.each_once
+            )
         return self._decoders[catalog]
 
     def undecoded(self, raw: RawBatch) -> dict[str, list[Any]]:
         """The same values by field, for a batch that stays bytes. No dict is made for each sample then."""
-        columns = {"__key__": raw.keys, "__url__": raw.urls, "__subset__": raw.names} | _by_name(raw)
+        columns = {"__key__": raw.keys, "__url__": raw.urls, "__subset__": raw.names} | _by_name(
+            raw
+        )
         for subset in set(raw.subset.tolist()) if self._picks_fields else ():
             for name in self._shards.pickers[self._catalog_of[subset]].choices:
                 if name not in columns:
@@ -110,19 +128,31 @@ def _by_name(raw: RawBatch) -> dict[str, list[Any]]:
         if column.of_row and has_marker(values, NULL):
             values = [None if value is NULL else value for value in values]
         if column.name in columns:  # some rows have it from another field
-            values = [known if new is None else new for known, new in zip(columns[column.name], values)]
+            values = [
+                known if new is None else new for known, new in zip(columns[column.name], values)
+            ]
         columns[column.name] = values
     return columns
 
 
-def _placed(rows: PictureRows | None, row: int, field: FieldPicture, pixels: NDArray[Any]) -> torch.Tensor:
+def _placed(
+    rows: PictureRows | None, row: int, field: FieldPicture, pixels: NDArray[Any]
+) -> torch.Tensor:
     """Copy a picture into its batch. One of a list of files, or of a batch that is not collated, stands alone."""
-    return rows.put(field.column.name, row, pixels) if rows and not field.place else torch.from_numpy(pixels.copy())
+    return (
+        rows.put(field.column.name, row, pixels)
+        if rows and not field.place
+        else torch.from_numpy(pixels.copy())
+    )
 
 
-def _add_geometry(sample: Sample, first: Geometry | None, rows: PictureRows | None, row: int) -> None:
+def _add_geometry(
+    sample: Sample, first: Geometry | None, rows: PictureRows | None, row: int
+) -> None:
     """Say what was done to a sample's first picture. A sample that has none gets zeros."""
-    size, box, flipped = (first.upright, first.box, first.flipped) if first else ((0, 0), (0, 0, 0, 0), False)
+    size, box, flipped = (
+        (first.upright, first.box, first.flipped) if first else ((0, 0), (0, 0, 0, 0), False)
+    )
     for name, numbers in (("__original_size__", size), ("__crop__", tuple(map(round, box)))):
         sample[name] = rows.put_numbers(name, row, numbers) if rows else np.array(numbers)
     sample["__flipped__"] = flipped

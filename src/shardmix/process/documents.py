@@ -16,7 +16,11 @@ class Documents:
     def __init__(self, mixture: Mixture) -> None:
         settings, pack = mixture.settings, mixture.settings.token_pack
         assert pack is not None
-        self._field, self._is_text, self._beside = pack.document_field, pack.tokenizer is not None, pack.beside_tokens
+        self._field, self._is_text, self._beside = (
+            pack.document_field,
+            pack.tokenizer is not None,
+            pack.beside_tokens,
+        )
         self._beside_names = frozenset(self._beside)
         self._settings, self._subsets = settings, mixture.subsets
         self._stored_names: dict[int, dict[str, str]] = {}
@@ -37,8 +41,15 @@ class Documents:
         """Return a sample without the labels and masks that only `pack` has asked for, where it lacks them."""
         if not self._subsets[subset].sample_settings.fields:
             return sample
-        unasked = self._beside_names - self._settings.listed_fields_of(self._subsets[subset].catalog.name).keys()
-        return {name: value for name, value in sample.items() if value is not None or name not in unasked}
+        unasked = (
+            self._beside_names
+            - self._settings.listed_fields_of(self._subsets[subset].catalog.name).keys()
+        )
+        return {
+            name: value
+            for name, value in sample.items()
+            if value is not None or name not in unasked
+        }
 
     def of_sample(self, subset: int, sample: Sample) -> Any:
         """Return the document of a sample that has been decoded and transformed."""
@@ -52,6 +63,12 @@ class Documents:
         """Map the names that labels and masks keep where all fields are read, such as labels.npy, to their roles."""
         if subset not in self._stored_names:
             reads_all = not self._subsets[subset].sample_settings.fields
-            beside = self._settings.beside_tokens_of(self._subsets[subset].catalog.name) if reads_all else {}
-            self._stored_names[subset] = {stored: name for name, pick in beside.items() for stored in choices_in(pick)}
+            beside = (
+                self._settings.beside_tokens_of(self._subsets[subset].catalog.name)
+                if reads_all
+                else {}
+            )
+            self._stored_names[subset] = {
+                stored: name for name, pick in beside.items() for stored in choices_in(pick)
+            }
         return self._stored_names[subset]

@@ -39,10 +39,15 @@ def refusal(doubts: Sequence[Doubt], decode: Mapping[str, Kind]) -> UnclearKind:
         assert doubt.column is not None
         sentences.append(f"{describe_field(doubt.column)} {doubt.reason}. {doubt.advice}")
         cured[name_in(decode, doubt.column) or doubt.column.name] = doubt.kind
-    return UnclearKind(f"{'. Also, '.join(sentences)}. To set the kind, write this line: {decode_line(cured)}")
+    return UnclearKind(
+        f"{'. Also, '.join(sentences)}. To set the kind, write this line: {decode_line(cured)}"
+    )
 
 
 def decode_line(decode: Mapping[str, Kind]) -> str:
     """Return the setting as one line of YAML."""
-    entries = [f"{name if _PLAIN_NAME.fullmatch(name) else json.dumps(name)}: {kind}" for name, kind in decode.items()]
+    entries = [
+        f"{name if _PLAIN_NAME.fullmatch(name) else json.dumps(name)}: {kind}"
+        for name, kind in decode.items()
+    ]
     return f"decode: {{{', '.join(entries)}}}"

@@ -47,14 +47,18 @@ class Framing(NamedTuple):
     evaluation: bool  # then the crop is at the centre, and nothing is flipped
     bucketed: bool  # whether the size is that of an aspect bucket
 
-    def geometries(self, fields: Sequence[FieldPicture], size: Size | None, key: int) -> list[Geometry]:
+    def geometries(
+        self, fields: Sequence[FieldPicture], size: Size | None, key: int
+    ) -> list[Geometry]:
         """Return the geometry of each of a sample's pictures. `key` seeds the sample's own generator."""
         bilinear = self.crop is not None and self.crop.name == "random_resized"
         first = fields[0].picture
         if len(fields) == 1 and first.pixel_aspect == 1:  # as in most data
             upright = turned_size(first.size, first.turn_left_to_do)
             box, flipped = self._drawn(upright, size, key)
-            return [Geometry(first.turn_left_to_do, upright, box, size or upright, flipped, bilinear)]
+            return [
+                Geometry(first.turn_left_to_do, upright, box, size or upright, flipped, bilinear)
+            ]
         unturned = _sizes_in_square_pixels(fields)
         turns = [_turn_of(number, fields, unturned) for number in range(len(fields))]
         shown = list(map(turned_size, unturned, turns))
@@ -67,7 +71,9 @@ class Framing(NamedTuple):
             box, flipped = crops[frame]
             upright = turned_size(field.picture.size, turns[number])
             box = _carried_over(box, frame, upright) if size else Box(0, 0, *upright)
-            geometries.append(Geometry(turns[number], upright, box, size or frame, flipped, bilinear))
+            geometries.append(
+                Geometry(turns[number], upright, box, size or frame, flipped, bilinear)
+            )
         return geometries
 
     def _drawn(self, picture: Size, size: Size | None, key: int) -> tuple[Box, bool]:
@@ -85,17 +91,26 @@ class Framing(NamedTuple):
             height, width = _random_sides(picture, crop.scale, ratio, uniform)
         else:
             height, width = _largest_sides(picture, size)
-        top, left = int(uniform() * (picture[0] - height + 1)), int(uniform() * (picture[1] - width + 1))
-        grid = reduction(Box(top, left, height, width), size)  # the corner is a whole pixel of a reduced JPEG too
+        top, left = (
+            int(uniform() * (picture[0] - height + 1)),
+            int(uniform() * (picture[1] - width + 1)),
+        )
+        grid = reduction(
+            Box(top, left, height, width), size
+        )  # the corner is a whole pixel of a reduced JPEG too
         return Box(top - top % grid, left - left % grid, height, width), flipped
 
 
 def _sizes_in_square_pixels(fields: Sequence[FieldPicture]) -> list[Size]:
     """A picture that is stored at the size of a video has that video's pixels."""
     pictures = [field.picture for field in fields]
-    aspects = {picture.size: picture.pixel_aspect for picture in pictures if picture.pixel_aspect != 1}
+    aspects = {
+        picture.size: picture.pixel_aspect for picture in pictures if picture.pixel_aspect != 1
+    }
     sizes = [picture.size for picture in pictures]
-    return [(height, max(1, round(width * aspects.get((height, width), 1)))) for height, width in sizes]
+    return [
+        (height, max(1, round(width * aspects.get((height, width), 1)))) for height, width in sizes
+    ]
 
 
 def _turn_of(number: int, fields: Sequence[FieldPicture], sizes: Sequence[Size]) -> int:
@@ -107,7 +122,11 @@ def _turn_of(number: int, fields: Sequence[FieldPicture], sizes: Sequence[Size])
     field, size = fields[number], sizes[number]
     if field.picture.turn is not None or field.kind.upright:
         return field.picture.turn_left_to_do
-    turned = (n for n, other in enumerate(fields) if other.picture.turn not in (None, 1) and field.goes_with(other))
+    turned = (
+        n
+        for n, other in enumerate(fields)
+        if other.picture.turn not in (None, 1) and field.goes_with(other)
+    )
     if (leader_number := next(turned, None)) is None:
         return 1
     leader = fields[leader_number]
@@ -145,7 +164,9 @@ def _frame_of(number: int, fields: Sequence[FieldPicture], sizes: Sequence[Size]
     return next((sizes[n] for n in plain if same_aspect(size, sizes[n])), size)
 
 
-def _doubt_of_aspect(field: FieldPicture, size: Size, photo: FieldPicture, photo_size: Size) -> Doubt:
+def _doubt_of_aspect(
+    field: FieldPicture, size: Size, photo: FieldPicture, photo_size: Size
+) -> Doubt:
     return MisfitDoubt(
         f"has the shape {list(size)}, and {printable(photo.column.name)!r} has {list(photo_size)}. With another aspect "
         "ratio, it is unclear which of their pixels belong together",
@@ -178,7 +199,10 @@ def _carried_over(box: Box, frame: Size, picture: Size) -> Box:
 
 
 def _random_sides(
-    picture: Size, scale: tuple[float, float], ratio: tuple[float, float], uniform: Callable[[], float]
+    picture: Size,
+    scale: tuple[float, float],
+    ratio: tuple[float, float],
+    uniform: Callable[[], float],
 ) -> Size:
     """The area is uniform within `scale`, and the logarithm of width to height within `ratio`."""
     for _ in range(_TRIES):

@@ -21,7 +21,9 @@ _BT2020_TO_BT709 = np.array(
 
 def tone_mapped(pixels: Pixels, transfer: int) -> Pixels:
     """Map pixels [3, H, W] that have the primaries of BT.2020 to the primaries and the gamma of BT.709."""
-    light = np.einsum("ij,jhw->ihw", _BT2020_TO_BT709, _light_of_codes(transfer)[pixels]).clip(min=0)
+    light = np.einsum("ij,jhw->ihw", _BT2020_TO_BT709, _light_of_codes(transfer)[pixels]).clip(
+        min=0
+    )
     above = np.maximum(light - _KNEE, 0)
     light += (1 - _KNEE) * above / (above + 1 - _KNEE) - above
     return (255 * light.clip(0, 1) ** (1 / _GAMMA)).round().astype(np.uint8)
@@ -33,8 +35,14 @@ def _light_of_codes(transfer: int) -> NDArray[np.float32]:
     signal = np.linspace(0, 1, 256)
     if transfer == PQ:
         power = signal ** (1 / 78.84375)
-        nits = 10_000 * (np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593017578125)
+        nits = 10_000 * (np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)) ** (
+            1 / 0.1593017578125
+        )
     else:
-        scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
+        scene = np.where(
+            signal <= 0.5,
+            signal**2 / 3,
+            (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12,
+        )
         nits = 1000 * scene**1.2
     return (nits / _WHITE_NITS).astype(np.float32)

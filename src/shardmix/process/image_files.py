@@ -37,7 +37,10 @@ def loaded(image: Image.Image, data: bytes) -> Image.Image:
 
 def has_16_bit_colours(image: Image.Image) -> bool:
     """Tell whether an image that is not yet loaded has more bits than Pillow keeps of colours."""
-    deep = _stored_layout(image).endswith((";16B", ";16L", ";16N")) or (_highest_value(image) or 0) > 255
+    deep = (
+        _stored_layout(image).endswith((";16B", ";16L", ";16N"))
+        or (_highest_value(image) or 0) > 255
+    )
     return deep and image.mode in ("RGB", "RGBA")
 
 
@@ -103,7 +106,11 @@ def _stored_layout(image: Image.Image) -> str:
 def _highest_value(image: Image.Image) -> int | None:
     """Return the top of a PGM's or PPM's range, if Pillow stretches that to its own. Loading forgets it."""
     tiles = getattr(image, "tile", None)
-    return tiles[0].args[1] if tiles and tiles[0].codec_name in ("ppm", "ppm_plain") and image.mode != "1" else None
+    return (
+        tiles[0].args[1]
+        if tiles and tiles[0].codec_name in ("ppm", "ppm_plain") and image.mode != "1"
+        else None
+    )
 
 
 def _altered_by_pillow(image: Image.Image, data: bytes) -> str | None:
@@ -112,7 +119,11 @@ def _altered_by_pillow(image: Image.Image, data: bytes) -> str | None:
         bits = data[data.index(_JPEG2000_SIZES) + 42] + 1
         return None if bits == 8 or (bits, bands) == (16, 1) else f"with {bands} x {bits} bits"
     if image.format != "TIFF":
-        return "with colours of 16 bits" if image.format != "PNG" and has_16_bit_colours(image) else None
+        return (
+            "with colours of 16 bits"
+            if image.format != "PNG" and has_16_bit_colours(image)
+            else None
+        )
     tags = getattr(image, "tag_v2", {})
     if tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1) != bands:
         return "with extra bands"
@@ -122,7 +133,11 @@ def _altered_by_pillow(image: Image.Image, data: bytes) -> str | None:
         and max(tags[TiffImagePlugin.BITSPERSAMPLE]) > 8
     ):
         return "with planes of 16 bits"
-    if data.startswith(b"MM") and image.mode in ("I", "F") and tags.get(TiffImagePlugin.COMPRESSION, 1) != 1:
+    if (
+        data.startswith(b"MM")
+        and image.mode in ("I", "F")
+        and tags.get(TiffImagePlugin.COMPRESSION, 1) != 1
+    ):
         return "that is compressed and big-endian"
     return None
 
@@ -134,11 +149,14 @@ def _16_bit_colours(image: Image.Image, data: bytes) -> Values:
     def read_as(other: str) -> Values:
         again: Any = open_image(without_metadata(data))
         again.tile = [
-            tile._replace(args=other if isinstance(tile.args, str) else (other, *tile.args[1:])) for tile in again.tile
+            tile._replace(args=other if isinstance(tile.args, str) else (other, *tile.args[1:]))
+            for tile in again.tile
         ]
         return np.asarray(again)
 
     if layout == "LA;16B":  # its four bytes pass as those of RGBA
         return read_as("RGBA").view(">u2")
     big_endian = layout.endswith("B") or (layout.endswith("N") and not np.little_endian)
-    return read_as(layout).astype(np.uint16) << 8 | read_as(layout[:-1] + ("L" if big_endian else "B"))
+    return read_as(layout).astype(np.uint16) << 8 | read_as(
+        layout[:-1] + ("L" if big_endian else "B")
+    )

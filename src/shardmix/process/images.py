@@ -26,7 +26,9 @@ def rgb(source: Any, context: DecodeContext) -> Picture | WaitingArray:
         return arrays.picture_of(source, context, functools.partial(_of_array, context))
     image = opened(source, context)
     cut = functools.partial(_by_pillow, image, source, context)
-    return Picture((image.height, image.width), orientation(image), cut, comes_upright(image), source)
+    return Picture(
+        (image.height, image.width), orientation(image), cut, comes_upright(image), source
+    )
 
 
 def clip(source: Any, context: DecodeContext) -> Picture | WaitingArray:
@@ -49,17 +51,23 @@ def _jpeg(data: bytes, header: jpeg.JpegHeader, context: DecodeContext) -> Pictu
             return filtered(found[0], geometry, exact=False, reduced=found[1])
         return _by_pillow(opened(data, context), data, context, geometry)
 
-    return Picture(header.size, orientation(open_image(data)) if header.has_exif else None, cut, False, data)
+    return Picture(
+        header.size, orientation(open_image(data)) if header.has_exif else None, cut, False, data
+    )
 
 
-def _by_pillow(image: Image.Image, data: bytes, context: DecodeContext, geometry: Geometry) -> Pixels:
+def _by_pillow(
+    image: Image.Image, data: bytes, context: DecodeContext, geometry: Geometry
+) -> Pixels:
     reduced = 1
     if image.format in PHOTOGRAPHS and not context.exact_resize:
         width, factor = image.width, reduction(*geometry.as_stored())
         drafted = image.draft("RGB", (image.width // factor, image.height // factor))
         reduced = round(width / drafted[1][2]) if drafted else 1
     image = loaded(image, data)
-    if image.mode[0] in "IF":  # Pillow's own conversion would clip all but the darkest pixels to white
+    if (
+        image.mode[0] in "IF"
+    ):  # Pillow's own conversion would clip all but the darkest pixels to white
         image = Image.fromarray(_in_8_bits(np.asarray(image), 65535, context))
     return filtered(np.asarray(_opaque(image, context)), geometry, context.exact_resize, reduced)
 
@@ -70,7 +78,9 @@ def _of_array(context: DecodeContext, values: Values) -> Picture:
 
 def _cut_array(values: Values, context: DecodeContext, geometry: Geometry) -> Pixels:
     if len(values) not in (1, 3, 4):
-        raise DataError(f"it has {len(values)} channels, and a photo has 1, 3 or 4. The kind depth keeps any number")
+        raise DataError(
+            f"it has {len(values)} channels, and a photo has 1, 3 or 4. The kind depth keeps any number"
+        )
     is_16_bits = values.dtype.kind == "u" and values.itemsize == 2
     pixels = _in_8_bits(values, 65535 if is_16_bits else 255, context)
     image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))

@@ -36,7 +36,11 @@ def read_header(data: bytes) -> JpegHeader | None:
         return None
     bits, channels = data[frame + 4], data[frame + 9]
     size = int.from_bytes(data[frame + 5 : frame + 7]), int.from_bytes(data[frame + 7 : frame + 9])
-    return JpegHeader(size, frame + 5, has_exif) if bits == 8 and channels in (1, 3) and all(size) else None
+    return (
+        JpegHeader(size, frame + 5, has_exif)
+        if bits == 8 and channels in (1, 3) and all(size)
+        else None
+    )
 
 
 def decode(data: bytes, header: JpegHeader, geometry: Geometry) -> tuple[Pixels, int] | None:
@@ -52,10 +56,14 @@ def decode(data: bytes, header: JpegHeader, geometry: Geometry) -> tuple[Pixels,
     stops_early = needed < height and data.endswith(_END)
     if stops_early:
         height, view = needed, memoryview(data)
-        data = b"".join([view[: header.height_at], height.to_bytes(2), view[header.height_at + 2 :]])
+        data = b"".join(
+            [view[: header.height_at], height.to_bytes(2), view[header.height_at + 2 :]]
+        )
     least = (ceil_div(height, reduced), ceil_div(width, reduced)) if reduced > 1 else (0, 0)
     try:
-        pixels = simplejpeg.decode_jpeg(data, "RGB", min_height=least[0], min_width=least[1], strict=not stops_early)
+        pixels = simplejpeg.decode_jpeg(
+            data, "RGB", min_height=least[0], min_width=least[1], strict=not stops_early
+        )
     except ValueError:
         return None
     return pixels, reduced

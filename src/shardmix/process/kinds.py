@@ -9,7 +9,9 @@ from shardmix.formats.merging import pattern_of
 from shardmix.read.fields import Column
 from shardmix.util.text import printable
 
-AUTO, BYTES, RGB, MASK, DEPTH, ARRAY = map(Kind.model_validate, ("auto", "bytes", "rgb", "mask", "depth", "array"))
+AUTO, BYTES, RGB, MASK, DEPTH, ARRAY = map(
+    Kind.model_validate, ("auto", "bytes", "rgb", "mask", "depth", "array")
+)
 
 TEXTS = ("txt", "text", "transcript")
 NESTED = (*JSON_EXTENSIONS, "mp", "msg", "cbor")
@@ -22,7 +24,9 @@ ONLY_IF_NAMED = ("pkl", "pickle", "pyd", "pth")
 
 def extension_of(column: Column) -> str:
     extension = column.field.lower().removesuffix(".gz").rpartition(".")[2]
-    return "" if column.of_row and extension in ("index", "inx", "id") else extension  # binary ids are not digits
+    return (
+        "" if column.of_row and extension in ("index", "inx", "id") else extension
+    )  # binary ids are not digits
 
 
 def name_in(decode: Mapping[str, Kind], column: Column) -> str | None:
@@ -30,7 +34,11 @@ def name_in(decode: Mapping[str, Kind], column: Column) -> str | None:
     if column.name in decode:
         return column.name
     return next(
-        (key for key in decode if key == column.field or (key.lower() == column.field.lower() and not column.of_row)),
+        (
+            key
+            for key in decode
+            if key == column.field or (key.lower() == column.field.lower() and not column.of_row)
+        ),
         None,
     )
 
@@ -42,7 +50,9 @@ def kind_of(column: Column, decode: Mapping[str, Kind], reshaped: bool) -> Kind:
     extension = extension_of(column)
     if ALL_FIELDS in decode and extension not in ONLY_IF_NAMED:
         return decode[ALL_FIELDS]
-    may_be_image = is_image(extension) or (column.of_row and extension not in (*SAFE_EXTENSIONS, *ONLY_IF_NAMED))
+    may_be_image = is_image(extension) or (
+        column.of_row and extension not in (*SAFE_EXTENSIONS, *ONLY_IF_NAMED)
+    )
     return AUTO if reshaped and may_be_image else BYTES
 
 

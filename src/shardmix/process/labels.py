@@ -36,14 +36,18 @@ def map_of(source: Any, context: DecodeContext) -> Picture | WaitingArray:
         return values[None] if values.ndim == 2 else values.transpose(2, 0, 1)
 
     cut = functools.partial(_cut, read, context)
-    return Picture((image.height, image.width), orientation(image), cut, comes_upright(image), source)
+    return Picture(
+        (image.height, image.width), orientation(image), cut, comes_upright(image), source
+    )
 
 
 def _check_channels(channels: int, context: DecodeContext) -> None:
     kind = context.kind
     if kind.name == "depth" and context.flips:
         _refuse_possible_vectors(channels, context, "flip")
-    if (kind.name == "flow" and channels != 2) or (kind.name == "normals" and channels not in (3, 4)):
+    if (kind.name == "flow" and channels != 2) or (
+        kind.name == "normals" and channels not in (3, 4)
+    ):
         raise Doubt(
             f"has {channels} channels, and the kind {kind.name} has {2 if kind.name == 'flow' else 3}",
             kind.changed(read='"module:function"'),
@@ -89,7 +93,9 @@ def _flow(stored: Values, geometry: Geometry, context: DecodeContext) -> Values:
 def _normals(stored: Values, geometry: Geometry, context: DecodeContext) -> Values:
     """Unsigned numbers, as image files have them, stand for -1 to 1. A fourth channel must be opaque alpha."""
     if len(stored) == 4 and not _ends_in_opaque_alpha(stored):
-        raise DataError("it has a fourth channel, which normals would lose. Drop it by {normals: {read: FUNCTION}}")
+        raise DataError(
+            "it has a fourth channel, which normals would lose. Drop it by {normals: {read: FUNCTION}}"
+        )
     vectors = _in_float32(nearest(stored[:3], geometry), context)
     if stored.dtype.kind == "u":
         vectors = vectors * np.float32(2 / np.iinfo(stored.dtype).max) - 1
@@ -130,5 +136,7 @@ def _one_channel(values: Values) -> Values:
     if ids.dtype.kind == "f" or (ids.dtype.kind == "u" and ids.itemsize == 8):
         with np.errstate(invalid="ignore"):
             if (ids.astype(np.int64) != ids).any():
-                raise DataError("it has values that are not whole numbers of 64 bits. Use the kind depth")
+                raise DataError(
+                    "it has values that are not whole numbers of 64 bits. Use the kind depth"
+                )
     return ids

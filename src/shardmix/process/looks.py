@@ -10,8 +10,13 @@ from shardmix.process.doubts import Doubt
 from shardmix.process.kinds import DEPTH, MASK, RGB
 
 _FEW_COLOURS = 64
-_FEW_LEVELS = 192  # of grey or of a palette. Sets of classes reach about as far, and photos use more
-_MOST_IDS, _FLAT_PART = 256, 0.9  # more values are still ids if so many pixels equal their left neighbour
+_FEW_LEVELS = (
+    192  # of grey or of a palette. Sets of classes reach about as far, and photos use more
+)
+_MOST_IDS, _FLAT_PART = (
+    256,
+    0.9,
+)  # more values are still ids if so many pixels equal their left neighbour
 _PALETTES = ("P", "PA")
 
 
@@ -52,7 +57,9 @@ class Look:
     def has_few_values(self) -> bool:
         if self._colours is None or self.is_blank:
             return False
-        if len(self._colours) <= (_FEW_LEVELS if self.is_grey or self.has_palette else _FEW_COLOURS):
+        if len(self._colours) <= (
+            _FEW_LEVELS if self.is_grey or self.has_palette else _FEW_COLOURS
+        ):
             return True
         pixels = np.atleast_3d(np.asarray(self._image))
         return bool((pixels[:, 1:] == pixels[:, :-1]).all(axis=2).mean() >= _FLAT_PART)
@@ -65,14 +72,23 @@ class Look:
         reason = "is lossless and has few values beside another picture, so it may hold ids, which rgb would change"
         if self.is_grey or self.has_palette or self._has_equal_channels():
             return Doubt(reason, MASK, "If it is a picture to look at, write rgb for mask")
-        advice = "The kind depth keeps its colours exactly. If it is a picture to look at, write rgb"
+        advice = (
+            "The kind depth keeps its colours exactly. If it is a picture to look at, write rgb"
+        )
         return Doubt(reason, DEPTH.changed(axes="hwc"), advice)
 
     def _has_equal_channels(self) -> bool:
-        return all(isinstance(colour, tuple) and len(set(colour[:3])) == 1 for _, colour in self._colours or ())
+        return all(
+            isinstance(colour, tuple) and len(set(colour[:3])) == 1
+            for _, colour in self._colours or ()
+        )
 
     def doubt_of_frames(self) -> Doubt:
         reason = "has several frames, and as an image it would lose all but the first"
         if self._image.format in ("GIF", "PNG"):
-            return Doubt(reason, RGB.changed(name="video"), "For the first frame alone, write rgb for video")
-        return Doubt(reason, RGB, "The kind rgb takes the first. For all, write {video: {read: FUNCTION}}")
+            return Doubt(
+                reason, RGB.changed(name="video"), "For the first frame alone, write rgb for video"
+            )
+        return Doubt(
+            reason, RGB, "The kind rgb takes the first. For all, write {video: {read: FUNCTION}}"
+        )

@@ -46,15 +46,23 @@ class TokenRows:
         self._tokenizer, self._length, self.field = tokenizer, pack.length, pack.document_field
         self.documents = Documents(mixture)
         # Raw counts from an index may leave room for a start or an end token that a document has already.
-        editions = [subset.selected.rows and subset.selected.rows.edition for subset in mixture.subsets]
+        editions = [
+            subset.selected.rows and subset.selected.rows.edition for subset in mixture.subsets
+        ]
         self._may_be_shorter = [edition == RAW and not tokenizer.is_raw for edition in editions]
         self._transforms = [subset.sample_settings.transform for subset in mixture.subsets]
         self._positions = np.arange(pack.length)
         self._evaluates = mixture.spec.stop.each_once
         tokenizing = Tokenizing(tokenizer, splits=mixture.settings.too_long == "split")
-        self.tokenize, self.batches_ahead, self.close = tokenizing.start, tokenizing.batches_ahead, tokenizing.close
+        self.tokenize, self.batches_ahead, self.close = (
+            tokenizing.start,
+            tokenizing.batches_ahead,
+            tokenizing.close,
+        )
 
-    def batch(self, raw: RawBatch, substitute: Callable[[int, Callable[[Sample], Any]], Any]) -> dict[str, Any]:
+    def batch(
+        self, raw: RawBatch, substitute: Callable[[int, Callable[[Sample], Any]], Any]
+    ) -> dict[str, Any]:
         """Of a batch that has its `token_ids`. `substitute` finds another sample that passes a check."""
         assert raw.pieces is not None and raw.token_ids is not None
         pieces, keys, addresses = [], raw.keys.copy(), raw.urls.copy()
@@ -66,9 +74,14 @@ class TokenRows:
                     f"{describe_sample(origin_of(raw, number))}, {printable(self.field)}: {ids}"
                 )
             if number in raw.failures:
-                other, ids = substitute(number, functools.partial(self._with_ids, int(raw.subset[number])))
+                other, ids = substitute(
+                    number, functools.partial(self._with_ids, int(raw.subset[number]))
+                )
                 keys[number], addresses[number] = other["__key__"], other["__url__"]
-                start, length = 0, length * (not self._evaluates)  # an evaluation must not count another twice
+                start, length = (
+                    0,
+                    length * (not self._evaluates),
+                )  # an evaluation must not count another twice
                 has_gaps = True
             elif len(ids) != whole:
                 if len(ids) > whole or not self._may_be_shorter[raw.subset[number]]:
@@ -78,17 +91,21 @@ class TokenRows:
         bounds, names = raw.row_bounds, [raw.names[first] for first in raw.row_bounds[:-1]]
         if has_gaps:
             kept = [len(piece) > 0 for piece in pieces]
-            pieces, keys, addresses = (list(itertools.compress(own, kept)) for own in (pieces, keys, addresses))
+            pieces, keys, addresses = (
+                list(itertools.compress(own, kept)) for own in (pieces, keys, addresses)
+            )
             bounds = starts_of(kept)[bounds].tolist()
-        origins = {"__key__": in_rows(bounds, keys), "__url__": in_rows(bounds, addresses), "__subset__": names}
+        origins = {
+            "__key__": in_rows(bounds, keys),
+            "__url__": in_rows(bounds, addresses),
+            "__subset__": names,
+        }
         return origins | self._arrays(in_rows(bounds, pieces))
 
     def _miscounted(self, raw: RawBatch, number: int, tokens: int, counted: int) -> DataError:
         cause = "If the tokenizer or the shard has changed, delete the *.values files of its index and the cache folder"
         if self._transforms[raw.subset[number]]:
-            cause = (
-                "A transform must not change their number or their attention_mask, since they are counted without it"
-            )
+            cause = "A transform must not change their number or their attention_mask, since they are counted without it"
         return DataError(
             f"{describe_sample(origin_of(raw, number))} has {tokens} tokens, but {counted} were counted. {cause}"
         )

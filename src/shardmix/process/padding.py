@@ -14,11 +14,16 @@ from shardmix.util.text import printable
 
 # These go by their names, so that a field has the same type in every batch.
 _PER_TOKEN = re.compile(r"(^|[._])(ids|labels|masks?)(\.json)?$")
-_LABELS = re.compile(r"(^|[._])labels(\.json|\.npy)?$")  # such as chosen_labels, or those of a tar or a join
+_LABELS = re.compile(
+    r"(^|[._])labels(\.json|\.npy)?$"
+)  # such as chosen_labels, or those of a tar or a join
 
 
 def pad(
-    samples: list[Sample], fills: Mapping[str, float], stills: Mapping[str, int], length_field: str | None = None
+    samples: list[Sample],
+    fills: Mapping[str, float],
+    stills: Mapping[str, int],
+    length_field: str | None = None,
 ) -> None:
     """Bring each field's arrays to one first length, and add its true lengths as NAME_lengths.
 
@@ -53,7 +58,9 @@ def _able_to_hold(array: Any, fill: float) -> Any:
     if fill in (0, 1):
         return array
     is_tensor = isinstance(array, torch.Tensor)
-    holds_fractions = (array.is_floating_point() or array.is_complex()) if is_tensor else array.dtype.kind in "fc"
+    holds_fractions = (
+        (array.is_floating_point() or array.is_complex()) if is_tensor else array.dtype.kind in "fc"
+    )
     if holds_fractions:
         return array
     if not float(fill).is_integer():
@@ -69,7 +76,11 @@ def _padded(array: Any, length: int, fill: float) -> Any:
     if len(array) == length:
         return array
     shape = (length, *array.shape[1:])
-    padded = array.new_full(shape, fill) if isinstance(array, torch.Tensor) else np.full(shape, fill, array.dtype)
+    padded = (
+        array.new_full(shape, fill)
+        if isinstance(array, torch.Tensor)
+        else np.full(shape, fill, array.dtype)
+    )
     padded[: len(array)] = array
     return padded
 

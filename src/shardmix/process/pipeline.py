@@ -38,7 +38,9 @@ class BatchReport(NamedTuple):
         """With the work and the warnings of some batches that were made, but never delivered."""
         counts = Counter(self.counts)
         for other in dropped:
-            counts.update({name: amount for name, amount in other.counts.items() if name != "substitutions"})
+            counts.update(
+                {name: amount for name, amount in other.counts.items() if name != "substitutions"}
+            )
         warnings = [warning for other in [*dropped, self] for warning in other.warnings]
         return BatchReport(self.delivered, dict(counts), warnings)
 
@@ -75,13 +77,21 @@ def stream(
             read = time.perf_counter()
             batch = pipeline.process(raw)
             counts = monitor.take()
-            counts["seconds_reading"], counts["seconds_decoding"] = read - started, time.perf_counter() - read
+            counts["seconds_reading"], counts["seconds_decoding"] = (
+                read - started,
+                time.perf_counter() - read,
+            )
             if raw.failures:
                 counts["substitutions"] = len(raw.failures)
                 substituted += len(raw.failures)
-                check_substitutions(substituted, settings.max_substitutions, raw.failures[max(raw.failures)])
+                check_substitutions(
+                    substituted, settings.max_substitutions, raw.failures[max(raw.failures)]
+                )
             delivered = pipeline.delivered(raw)
-            yield batch, BatchReport(delivered, counts, [warnings.popleft() for _ in range(len(warnings))])
+            yield (
+                batch,
+                BatchReport(delivered, counts, [warnings.popleft() for _ in range(len(warnings))]),
+            )
             started = time.perf_counter()
             if changes:
                 state, numbers = changes.pop()
@@ -93,21 +103,39 @@ class Pipeline:
     """Turns a raw batch into what the user gets: decoding, substitution, transforms, any packing, and collation."""
 
     def __init__(
-        self, state: StreamState, shards: ShardTable, collated: bool, collate_fn: Callable[[Any], Any] | None
+        self,
+        state: StreamState,
+        shards: ShardTable,
+        collated: bool,
+        collate_fn: Callable[[Any], Any] | None,
     ) -> None:
         mixture, settings = state.mixture, state.mixture.settings
-        self._shards, self._settings, self._collated, self._collate_fn = shards, settings, collated, collate_fn
+        self._shards, self._settings, self._collated, self._collate_fn = (
+            shards,
+            settings,
+            collated,
+            collate_fn,
+        )
         self.pads = mixture.spec.stop.each_once
         self._stream_key = settings.seed, state.position.generation, state.position.epoch
         self._decoding = Decoding(shards)
         self._substitution = Substitution(shards, self._decoding, self._stream_key)
         each = [subset.sample_settings for subset in mixture.subsets]
         self._transforms = [own.transform for own in each]
-        decodes_by_function = any(kind.function or kind.read for own in each for kind in (own.decode or {}).values())
-        self._runs_user_code = bool(any(self._transforms) or decodes_by_function or settings.collate or collate_fn)
-        self._changes_samples, self._stays_bytes = mixture.changes_samples, collated and mixture.delivers_bytes
+        decodes_by_function = any(
+            kind.function or kind.read for own in each for kind in (own.decode or {}).values()
+        )
+        self._runs_user_code = bool(
+            any(self._transforms) or decodes_by_function or settings.collate or collate_fn
+        )
+        self._changes_samples, self._stays_bytes = (
+            mixture.changes_samples,
+            collated and mixture.delivers_bytes,
+        )
         self._token_rows = TokenRows(mixture) if settings.token_pack else None
-        self.batches_ahead = self._token_rows.batches_ahead if self._token_rows and not self._changes_samples else 0
+        self.batches_ahead = (
+            self._token_rows.batches_ahead if self._token_rows and not self._changes_samples else 0
+        )
 
     def started_ahead(self, raw_batches: Iterator[RawBatch], count: int) -> Iterator[RawBatch]:
         """The next `count` batches, with later ones being tokenized meanwhile. None is asked for beyond those.
@@ -115,7 +143,11 @@ class Pipeline:
         Asking past the last would close the reader, while a substitute or a changed plan may still need it.
         """
         wanted = itertools.islice(raw_batches, count)
-        return made_ahead(map(self._tokenized, wanted), self.batches_ahead) if self.batches_ahead else wanted
+        return (
+            made_ahead(map(self._tokenized, wanted), self.batches_ahead)
+            if self.batches_ahead
+            else wanted
+        )
 
     def delivered(self, raw: RawBatch) -> list[str]:
         """The subset of each sample, or of each packed row, that is not padding."""
@@ -155,7 +187,12 @@ class Pipeline:
         if rows is None:
             return samples
         if self._settings.pad:
-            pad(samples, self._settings.fills, rows.stills, self._shards.subsets[raw.subset[0]].sample_settings.length)
+            pad(
+                samples,
+                self._settings.fills,
+                rows.stills,
+                self._shards.subsets[raw.subset[0]].sample_settings.length,
+            )
         return (self._settings.collate or rows.collate)(samples)
 
     def _decoded(self, raw: RawBatch, rows: PictureRows | None = None) -> list[Sample]:
@@ -238,9 +275,13 @@ class Pipeline:
 
     def _flags(self, raw: RawBatch) -> dict[str, list[Any]]:
         """The fields that say something about each row, and that no shard holds."""
-        flags: dict[str, list[Any]] = {"__scale__": [raw.scale.size] * len(raw.keys)} if raw.scale else {}
+        flags: dict[str, list[Any]] = (
+            {"__scale__": [raw.scale.size] * len(raw.keys)} if raw.scale else {}
+        )
         if self.pads:
-            flags["__pad__"] = [padding or row in raw.failures for row, padding in enumerate(raw.pad.tolist())]
+            flags["__pad__"] = [
+                padding or row in raw.failures for row, padding in enumerate(raw.pad.tolist())
+            ]
         elif self._settings.tolerant:
             flags["__substituted__"] = [row in raw.failures for row in range(len(raw.keys))]
         return flags

@@ -25,7 +25,9 @@ def nearest(values: NDArray[Any], geometry: Geometry) -> NDArray[Any]:
 
 
 def _nearest_places(start: float, length: float, count: int, stored: int) -> Ints:
-    return np.minimum((start + (np.arange(count) + 0.5) * length / count).astype(np.int64), stored - 1)
+    return np.minimum(
+        (start + (np.arange(count) + 0.5) * length / count).astype(np.int64), stored - 1
+    )
 
 
 def filtered(pixels: Pixels, geometry: Geometry, exact: bool, reduced: int = 1) -> Pixels:
@@ -37,7 +39,9 @@ def filtered(pixels: Pixels, geometry: Geometry, exact: bool, reduced: int = 1) 
         return geometry.mirrored(geometry.turned(pixels.transpose(2, 0, 1)))
     if exact:
         upright = geometry.turned(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
-        return geometry.mirrored(_by_pillow(upright, geometry.box, geometry.size, geometry.bilinear))
+        return geometry.mirrored(
+            _by_pillow(upright, geometry.box, geometry.size, geometry.bilinear)
+        )
     box, size = geometry.as_stored()
     box = Box(box.top / reduced, box.left / reduced, box.height / reduced, box.width / reduced)
     scaled = _by_torch(pixels, box, size, geometry.bilinear)
@@ -47,24 +51,39 @@ def filtered(pixels: Pixels, geometry: Geometry, exact: bool, reduced: int = 1) 
 
 
 def _by_pillow(pixels: Pixels, box: Box, size: Size, bilinear: bool) -> Pixels:
-    corners = box.left, box.top, min(box.left + box.width, pixels.shape[1]), min(box.top + box.height, pixels.shape[0])
+    corners = (
+        box.left,
+        box.top,
+        min(box.left + box.width, pixels.shape[1]),
+        min(box.top + box.height, pixels.shape[0]),
+    )
     kernel = Image.Resampling.BILINEAR if bilinear else Image.Resampling.BICUBIC
-    return np.asarray(Image.fromarray(pixels).resize((size[1], size[0]), kernel, corners)).transpose(2, 0, 1)
+    return np.asarray(
+        Image.fromarray(pixels).resize((size[1], size[0]), kernel, corners)
+    ).transpose(2, 0, 1)
 
 
 def _by_torch(pixels: Pixels, box: Box, size: Size, bilinear: bool) -> Pixels | None:
     """Several times faster than Pillow. None where the box starts too far between pixels for it."""
     import torch  # only here, so that `shardmix plan` can open pictures without it
 
-    down, across = box.height / size[0], box.width / size[1]  # stored pixels for each one of the result
+    down, across = (
+        box.height / size[0],
+        box.width / size[1],
+    )  # stored pixels for each one of the result
     rows, columns = _aligned(box.top, size[0], down), _aligned(box.left, size[1], across)
     if not rows or not columns:
         return None
     # The quick kernel is for a batch whose channels are last in memory.
     source = torch.from_numpy(pixels[rows[0], columns[0]].copy()).unsqueeze(0).permute(0, 3, 1, 2)
-    factors = (1 + 1e-9) / down, (1 + 1e-9) / across  # the nudge keeps the size from being rounded down
+    factors = (
+        (1 + 1e-9) / down,
+        (1 + 1e-9) / across,
+    )  # the nudge keeps the size from being rounded down
     mode = "bilinear" if bilinear else "bicubic"
-    scaled = torch.nn.functional.interpolate(source, scale_factor=factors, mode=mode, antialias=True)
+    scaled = torch.nn.functional.interpolate(
+        source, scale_factor=factors, mode=mode, antialias=True
+    )
     result = scaled.numpy()[0, :, rows[1], columns[1]]
     return result if result.shape[1:] == size else None
 
@@ -77,5 +96,7 @@ def _aligned(start: float, size: int, step: float) -> tuple[slice, slice] | None
     for extra in range(min(8, int(start / step)) + 1):
         first = start - extra * step
         if abs(first - round(first)) < 0.1 * min(step, 1):
-            return slice(round(first), math.ceil(start + (size + 2) * step) + 2), slice(extra, extra + size)
+            return slice(round(first), math.ceil(start + (size + 2) * step) + 2), slice(
+                extra, extra + size
+            )
     return None

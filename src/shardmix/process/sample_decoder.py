@@ -16,7 +16,16 @@ from shardmix.process.decoders import decoder_for
 from shardmix.process.doubts import Doubt, MisfitDoubt, refusal
 from shardmix.process.framing import FieldPicture, Framing
 from shardmix.process.geometry import Geometry, Picture
-from shardmix.process.kinds import BYTES, DEPTH, RGB, extension_of, kind_of, name_in, series_of, stem_of
+from shardmix.process.kinds import (
+    BYTES,
+    DEPTH,
+    RGB,
+    extension_of,
+    kind_of,
+    name_in,
+    series_of,
+    stem_of,
+)
 from shardmix.process.looks import Look
 from shardmix.read.fields import Column
 from shardmix.util.text import describe_error, printable
@@ -54,17 +63,25 @@ class SampleDecoder:
     It refuses a sample that would get a wrong value, by an `UnclearKind`. Damage is a `DataError`.
     """
 
-    def __init__(self, settings: Settings, name: str, settled: SettledFields, evaluation: bool) -> None:
+    def __init__(
+        self, settings: Settings, name: str, settled: SettledFields, evaluation: bool
+    ) -> None:
         subset = settings.for_samples_of(name)
         self._settings, self._settled = settings, settled
         self._fields, self._flips = list(subset.fields or ()), bool(subset.flip)
-        self._framing = Framing(subset.crop, subset.flip, evaluation, settings.subsets[name].split_by == "aspect")
+        self._framing = Framing(
+            subset.crop, subset.flip, evaluation, settings.subsets[name].split_by == "aspect"
+        )
         self._decoders: dict[Column, FieldDecoder] = {}
         self.kinds = subset.decode or {}
         self.reshaped = bool(subset.resize or settings.scales or subset.sets_geometry)
 
     def decode(
-        self, stored: Mapping[Column, Any], size: Size | None, key: int, place: Callable[[FieldPicture, Any], Any]
+        self,
+        stored: Mapping[Column, Any],
+        size: Size | None,
+        key: int,
+        place: Callable[[FieldPicture, Any], Any],
     ) -> tuple[dict[str, Any], Geometry | None]:
         """Return a sample's values, and the geometry of its first picture.
 
@@ -95,7 +112,9 @@ class SampleDecoder:
         for column, data in stored.items():
             field = self._decoders.get(column) or self.field_decoder(column)
             try:
-                value = sample.values[column.name] = field.decoder(data, field.context) if field.decoder else data
+                value = sample.values[column.name] = (
+                    field.decoder(data, field.context) if field.decoder else data
+                )
             except Exception as error:  # decoders raise all kinds
                 raise _failure(column, error) from error
             if type(value) is Picture:
@@ -104,7 +123,9 @@ class SampleDecoder:
                 found = [] if field.given.name == "bytes" else list(_pictures_in(value))
                 for place, entry in found:
                     if type(entry) is Picture:
-                        sample.pictures.append(FieldPicture(column, place, field.context.kind, entry))
+                        sample.pictures.append(
+                            FieldPicture(column, place, field.context.kind, entry)
+                        )
                     else:
                         waiting.append((column, place, entry))
                 if field.may_hold_arrays and not found:
@@ -136,14 +157,18 @@ class SampleDecoder:
         watch: Watch = "nothing"
         if given.name == "auto":
             is_settled_picture = settled is not None and settled.kind.name in ("rgb", "depth")
-            kind, watch = (settled.kind, settled.watch) if settled and is_settled_picture else (RGB, "pixels")
+            kind, watch = (
+                (settled.kind, settled.watch) if settled and is_settled_picture else (RGB, "pixels")
+            )
         elif given.name == "audio" and given.rate is None and settled:
             kind = given.changed(rate=settled.kind.rate)
         decoder = decoder_for(column, given)
         if decoder is None and given.name == "auto" and name_in(self.kinds, column):
             raise _doubt_of_extension(column)
         settings = self._settings
-        context = DecodeContext(kind, settings.limits, settings.exact_resize, bool(settings.pad), self._flips)
+        context = DecodeContext(
+            kind, settings.limits, settings.exact_resize, bool(settings.pad), self._flips
+        )
         may_hold_arrays = given.name in ("auto", "function")
         self._decoders[column] = FieldDecoder(
             decoder, context, given, settled, watch, may_hold_arrays, self._rank(column)
@@ -156,12 +181,21 @@ class SampleDecoder:
         Maps come last unless all pictures are listed, so that giving a mask its kind does not make it the first.
         """
         are_all_listed = all(self._decoders[field.column].rank[0] < _UNLISTED for field in pictures)
-        pictures.sort(key=lambda field: (not are_all_listed and field.is_map, self._decoders[field.column].rank))
+        pictures.sort(
+            key=lambda field: (
+                not are_all_listed and field.is_map,
+                self._decoders[field.column].rank,
+            )
+        )
 
     def _rank(self, column: Column) -> tuple[float, int, str]:
         listed = self._fields or list(self.kinds)
         name = column.name if self._fields else name_in(self.kinds, column)
-        return listed.index(name) if name in listed else _UNLISTED, column.field.count("."), column.name
+        return (
+            listed.index(name) if name in listed else _UNLISTED,
+            column.field.count("."),
+            column.name,
+        )
 
     def _check_image(self, field: FieldPicture, sample: OpenSample) -> None:
         """Refuse an image under `auto` that is unlike those by which its field's kind was settled."""
@@ -169,7 +203,9 @@ class SampleDecoder:
         if data is None or (field.kind.name == "rgb" and data.startswith(_JPEG_START)):
             return
         others = {other.column.name for other in sample.pictures} - {field.column.name}
-        if decoder.settled is None and stands_in_for_photo(field.column.name, others, self._settled):
+        if decoder.settled is None and stands_in_for_photo(
+            field.column.name, others, self._settled
+        ):
             return
         try:
             doubt = self._doubt_of_image(Look(data, decoder.context), decoder, is_alone=not others)
@@ -186,9 +222,15 @@ class SampleDecoder:
             return Doubt(reason, RGB, "To keep the stored values of all, write depth for rgb")
         if look.is_deep:
             reason = "has more than 8 bits, which the subset's first samples did not show"
-            return Doubt(reason, DEPTH, "If it holds ids, write mask for depth, and for a photo write rgb")
+            return Doubt(
+                reason, DEPTH, "If it holds ids, write mask for depth, and for a photo write rgb"
+            )
         needs_pixels = field.watch == "pixels" or look.has_palette
-        return look.doubt_of_ids() if needs_pixels and not is_alone and look.may_hold_ids(self.reshaped) else None
+        return (
+            look.doubt_of_ids()
+            if needs_pixels and not is_alone and look.may_hold_ids(self.reshaped)
+            else None
+        )
 
     def _check_arrays(self, column: Column, value: Any, sample: OpenSample) -> None:
         """Refuse an array that should have gone through the sample's geometry."""
@@ -230,7 +272,9 @@ def _pictures_in(value: Any, place: tuple[int, ...] = ()) -> Iterator[tuple[tupl
             yield from _pictures_in(entry, (*place, number))
 
 
-def _with_axes(column: Column, place: tuple[int, ...], array: WaitingArray, sizes: list[Size]) -> FieldPicture:
+def _with_axes(
+    column: Column, place: tuple[int, ...], array: WaitingArray, sizes: list[Size]
+) -> FieldPicture:
     try:
         return FieldPicture(column, place, array.context.kind, array.resolved(sizes))
     except Exception as error:

@@ -21,7 +21,14 @@ from shardmix.process.looks import Look
 from shardmix.process.sample_decoder import OpenSample, SampleDecoder, stands_in_for_photo
 from shardmix.read.fields import Column
 
-_NOT_OPENED = (*ONLY_IF_NAMED, "mp", "msg", "cbor", "ten", "tb")  # they run code, or their decoders bring in torch
+_NOT_OPENED = (
+    *ONLY_IF_NAMED,
+    "mp",
+    "msg",
+    "cbor",
+    "ten",
+    "tb",
+)  # they run code, or their decoders bring in torch
 
 
 class FirstSample(NamedTuple):
@@ -61,7 +68,9 @@ class Settler:
             return is_image(extension)
         if type(example) is bytes:
             return extension not in (*SAFE_EXTENSIONS, *ONLY_IF_NAMED)
-        return self._decoder.reshaped and (_is_nested_list(example) or bool(shapes.shapes_in(example)))
+        return self._decoder.reshaped and (
+            _is_nested_list(example) or bool(shapes.shapes_in(example))
+        )
 
     def is_map(self, column: Column) -> bool:
         return self._kind_of(column).name in MAP_KINDS and self._opens(column)
@@ -79,7 +88,11 @@ class Settler:
             self._note_rates(sample, rates)
         settled: dict[str, SettledField] = {}
         doubts: list[Doubt] = []
-        for found, settle in ((arrays, self._of_arrays), (images, self._of_images), (rates, self._of_rates)):
+        for found, settle in (
+            (arrays, self._of_arrays),
+            (images, self._of_images),
+            (rates, self._of_rates),
+        ):
             for column, observations in _by_name(found):
                 if found is images and _is_odd_photo(column, observations, len(samples), settled):
                     continue  # it is converted, as it would be in a later sample
@@ -101,10 +114,17 @@ class Settler:
 
     def _opens(self, column: Column) -> bool:
         kind = self._kind_of(column)
-        return kind.name in ("auto", *PICTURE_KINDS) and not kind.read and extension_of(column) not in _NOT_OPENED
+        return (
+            kind.name in ("auto", *PICTURE_KINDS)
+            and not kind.read
+            and extension_of(column) not in _NOT_OPENED
+        )
 
     def _note_pictures(
-        self, sample: FirstSample, images: Mapping[Column, list[_Image]], arrays: Mapping[Column, list[_Arrays]]
+        self,
+        sample: FirstSample,
+        images: Mapping[Column, list[_Image]],
+        arrays: Mapping[Column, list[_Arrays]],
     ) -> None:
         """Add a sample's images and arrays that are under `auto`. Each field is opened apart from the others."""
         opened: dict[Column, OpenSample] = {}
@@ -114,7 +134,11 @@ class Settler:
         sizes = [field.picture.size for one in opened.values() for field in one.pictures]
         pictured = {column for column in sample.stored if self.is_picture(column)}
         pictured |= {column for column, one in opened.items() if one.pictures}
-        pictured |= {column for column in sample.stored if is_image(extension_of(column)) and self._opens(column)}
+        pictured |= {
+            column
+            for column in sample.stored
+            if is_image(extension_of(column)) and self._opens(column)
+        }
         knows_sizes = sample.is_exact and bool(sizes or not pictured)
         for column, one in opened.items():
             if self._kind_of(column).name != "auto":
@@ -129,7 +153,9 @@ class Settler:
         for field in sample.pictures:
             assert field.picture.image_file is not None
             try:
-                look = Look(field.picture.image_file, self._decoder.field_decoder(field.column).context)
+                look = Look(
+                    field.picture.image_file, self._decoder.field_decoder(field.column).context
+                )
             except Exception:  # Pillow raises all kinds
                 continue
             yield look
@@ -140,7 +166,9 @@ class Settler:
             if kind.name != "audio" or kind.rate:
                 continue
             try:
-                found = rate_reader_for(column, kind)(value, self._decoder.field_decoder(column).context)
+                found = rate_reader_for(column, kind)(
+                    value, self._decoder.field_decoder(column).context
+                )
             except Exception:  # decoders raise all kinds
                 continue
             rates[column].extend(_numbers_in(found))
@@ -149,42 +177,68 @@ class Settler:
         looks = [image.look for image in images]
         beside = [image.look for image in images if image.others]
         deep = sum(look.is_deep for look in looks)
-        others_are_grey = all(look.is_deep or (look.is_grey and not look.is_lossy) for look in looks)
-        if deep and others_are_grey and (beside or 2 * deep > len(looks)):  # tools save small values with 8 bits
+        others_are_grey = all(
+            look.is_deep or (look.is_grey and not look.is_lossy) for look in looks
+        )
+        if (
+            deep and others_are_grey and (beside or 2 * deep > len(looks))
+        ):  # tools save small values with 8 bits
             return SettledField(DEPTH, "header")
         if deep > max(1, len(looks) // 4):
             reason = f"has more than 8 bits in {deep} of its first {len(looks)} pictures, and 8 bits in the others"
-            return Doubt(reason, RGB, "The kind rgb scales all to 8 bits. For their stored values, write depth")
+            return Doubt(
+                reason,
+                RGB,
+                "The kind rgb scales all to 8 bits. For their stored values, write depth",
+            )
         if animated := _most_of(looks, [look for look in looks if look.is_animated]):
             return animated.doubt_of_frames()
         telling = [look for look in beside if not look.is_blank]
-        if with_ids := _most_of(telling, [look for look in telling if look.may_hold_ids(self._decoder.reshaped)]):
+        if with_ids := _most_of(
+            telling, [look for look in telling if look.may_hold_ids(self._decoder.reshaped)]
+        ):
             return with_ids.doubt_of_ids()
         is_independent = sum(image.stands_apart for image in images) > max(1, len(images) // 8)
-        kind = RGB.changed(upright=True) if is_independent else RGB  # then another's EXIF turn says nothing about it
+        kind = (
+            RGB.changed(upright=True) if is_independent else RGB
+        )  # then another's EXIF turn says nothing about it
         if beside and not telling:
             return SettledField(kind, "pixels")
-        may_be_maps = beside and all(not look.is_lossy and (look.is_grey or look.has_few_values) for look in telling)
+        may_be_maps = beside and all(
+            not look.is_lossy and (look.is_grey or look.has_few_values) for look in telling
+        )
         return SettledField(kind, "header" if may_be_maps else "nothing")
 
     def _of_arrays(self, column: Column, arrays: list[_Arrays]) -> SettledField | Doubt | None:
         def left_behind(one: _Arrays) -> Shape | None:
-            return next((shape for shape in one.shapes if _may_be_picture(column, shape, one.sizes)), None)
+            return next(
+                (shape for shape in one.shapes if _may_be_picture(column, shape, one.sizes)), None
+            )
 
         arrays = [one for one in arrays if one.sizes] or arrays
         shapes_vary = len({frozenset(one.shapes) for one in arrays}) > 1
         suspects = [one for one in arrays if left_behind(one)]
         suspect = _most_of(arrays, suspects)
-        if suspect is None and shapes_vary:  # only among arrays of one shape is the very size of a picture chance
-            exact = (one for one in suspects if any(shapes.has_size_of(shape, one.sizes) for shape in one.shapes))
+        if (
+            suspect is None and shapes_vary
+        ):  # only among arrays of one shape is the very size of a picture chance
+            exact = (
+                one
+                for one in suspects
+                if any(shapes.has_size_of(shape, one.sizes) for shape in one.shapes)
+            )
             suspect = next(exact, None)
         if suspect is None:
             seen = frozenset(shape for one in arrays for shape in one.shapes)
             return SettledField(ARRAY, shapes=seen, shapes_vary=shapes_vary)
-        if not self._decoder.reshaped:  # only a photo's turn may leave it behind, and each sample shows that
+        if (
+            not self._decoder.reshaped
+        ):  # only a photo's turn may leave it behind, and each sample shows that
             return None
         shape = left_behind(suspect) or ()
-        return shapes.doubt_of_array(column, self._kind_of(column), suspect.value, shape, is_alone=not suspect.sizes)
+        return shapes.doubt_of_array(
+            column, self._kind_of(column), suspect.value, shape, is_alone=not suspect.sizes
+        )
 
     def _of_rates(self, column: Column, rates: list[int]) -> SettledField | Doubt:
         counts = Counter(rates)
@@ -200,8 +254,12 @@ class Settler:
         scales = self._settings.scales
         size = scales.base if scales else self._settings.for_samples_of(self._name).resize
         for sample in samples:
-            opens = {column: value for column, value in sample.stored.items() if self._opens(column)}
-            if not sample.is_exact or any(map(self.is_picture, sample.stored.keys() - opens.keys())):
+            opens = {
+                column: value for column, value in sample.stored.items() if self._opens(column)
+            }
+            if not sample.is_exact or any(
+                map(self.is_picture, sample.stored.keys() - opens.keys())
+            ):
                 continue
             try:
                 decoder.geometries(decoder.open(opens), size, key=0)
@@ -219,20 +277,32 @@ def _by_name(found: Mapping[Column, list[Any]]) -> list[tuple[Column, list[Any]]
     joined: dict[str, tuple[Column, list[Any]]] = {}
     for column, observations in found.items():
         joined.setdefault(column.name, (column, []))[1].extend(observations)
-    return sorted((entry for entry in joined.values() if entry[1]), key=lambda entry: -len(entry[1]))
+    return sorted(
+        (entry for entry in joined.values() if entry[1]), key=lambda entry: -len(entry[1])
+    )
 
 
-def _is_odd_photo(column: Column, images: Sequence[_Image], samples: int, settled: SettledFields) -> bool:
+def _is_odd_photo(
+    column: Column, images: Sequence[_Image], samples: int, settled: SettledFields
+) -> bool:
     """Tell whether a field is in few of so many `samples`, and there stands in for a photo that is settled."""
     is_rare = len(images) <= max(1, samples // 4) < samples
-    return is_rare and all(stands_in_for_photo(column.name, image.others, settled) for image in images)
+    return is_rare and all(
+        stands_in_for_photo(column.name, image.others, settled) for image in images
+    )
 
 
 def _stands_apart(column: Column, opened: Mapping[Column, OpenSample]) -> bool:
     """Tell whether a field has pictures beside it, and none with the aspect of its own, however they are turned."""
     sides = [sorted(field.picture.size) for field in opened[column].pictures]
-    others = [sorted(field.picture.size) for other in opened.keys() - {column} for field in opened[other].pictures]
-    return bool(others) and not any(itertools.starmap(same_aspect, itertools.product(sides, others)))
+    others = [
+        sorted(field.picture.size)
+        for other in opened.keys() - {column}
+        for field in opened[other].pictures
+    ]
+    return bool(others) and not any(
+        itertools.starmap(same_aspect, itertools.product(sides, others))
+    )
 
 
 def _may_be_picture(column: Column, shape: Shape, sizes: Sequence[Size]) -> bool:
@@ -244,12 +314,16 @@ def _may_be_picture(column: Column, shape: Shape, sizes: Sequence[Size]) -> bool
 
 def _most_of(everything: Sequence[Any], some: Sequence[Any]) -> Any:
     """Return the first of `some` if they are more than half of `everything`, or half and not just one. Else None."""
-    is_most = 2 * len(some) > len(everything) or (2 * len(some) == len(everything) and len(some) > 1)
+    is_most = 2 * len(some) > len(everything) or (
+        2 * len(some) == len(everything) and len(some) > 1
+    )
     return some[0] if is_most else None
 
 
 def _is_nested_list(example: Any) -> bool:
-    return type(example) is list and len(example) == 1 and type(example[0]) is list and not example[0]
+    return (
+        type(example) is list and len(example) == 1 and type(example[0]) is list and not example[0]
+    )
 
 
 def _numbers_in(found: Any) -> list[int]:

@@ -20,8 +20,12 @@ from shardmix.read.fields import Column
 
 _SMALLEST_MAP = 8  # an array with a shorter side may be a camera's matrix, or some boxes
 _SMALLEST_SQUARE_MAP = 64  # models of depth and masks give squares, whatever the photo's aspect
-_WIDEST_PICTURE = 3.5  # long side over short. Embeddings of tokens and spectrograms are mostly wider
-_NAME_OF_A_MAP = re.compile(r"(?i)(?<![a-z])(depth|disp|disparity|masks?|seg|flow|normals?)(_?map)?(\.np[yz])?$")
+_WIDEST_PICTURE = (
+    3.5  # long side over short. Embeddings of tokens and spectrograms are mostly wider
+)
+_NAME_OF_A_MAP = re.compile(
+    r"(?i)(?<![a-z])(depth|disp|disparity|masks?|seg|flow|normals?)(_?map)?(\.np[yz])?$"
+)
 _MOST_LEVELS = 4  # of the mappings and lists around an array
 PLAIN_TYPES = frozenset((str, bytes, int, float, bool, type(None)))
 
@@ -37,7 +41,11 @@ def shapes_in(value: Any, levels: int = _MOST_LEVELS) -> list[Shape]:
             return [shape] if len(shape) > 1 else []
         inner = list(value[:_SMALLEST_MAP])  # a long list holds things of one sort
     else:
-        shape = (value.height, value.width) if isinstance(value, Image.Image) else tuple(getattr(value, "shape", ()))
+        shape = (
+            (value.height, value.width)
+            if isinstance(value, Image.Image)
+            else tuple(getattr(value, "shape", ()))
+        )
         return [shape] if len(shape) > 1 else []
     return [shape for entry in inner for shape in shapes_in(entry, levels - 1)]
 
@@ -48,7 +56,9 @@ def _shape_of_lists(value: Sequence[Any]) -> Shape | None:
     level: Any = value
     while isinstance(level, list | tuple) and level:
         first = level[0]
-        if type(first) is list and not all(type(row) is list and len(row) == len(first) for row in level):
+        if type(first) is list and not all(
+            type(row) is list and len(row) == len(first) for row in level
+        ):
             return None
         shape.append(len(level))
         level = first
@@ -69,13 +79,18 @@ def has_size_of(shape: Shape, sizes: Sequence[Size]) -> bool:
 
 def has_shape_of(shape: Shape, sizes: Sequence[Size]) -> bool:
     """Tell whether an array lies like one of a sample's pictures, perhaps at another scale."""
-    scaled = (min(sides) >= _SMALLEST_MAP and same_aspect(sides, size) for sides, size in _sides(shape, sizes))
+    scaled = (
+        min(sides) >= _SMALLEST_MAP and same_aspect(sides, size)
+        for sides, size in _sides(shape, sizes)
+    )
     return has_size_of(shape, sizes) or any(scaled)
 
 
 def is_like_any(shape: Shape, others: Iterable[Shape]) -> bool:
     """Tell whether a shape is one of the others but for one axis, as with another number of boxes or tokens."""
-    return any(len(shape) == len(other) and sum(map(operator.ne, shape, other)) <= 1 for other in others)
+    return any(
+        len(shape) == len(other) and sum(map(operator.ne, shape, other)) <= 1 for other in others
+    )
 
 
 def may_be_stretched_map(column: Column, shape: Shape) -> bool:
@@ -86,7 +101,10 @@ def may_be_stretched_map(column: Column, shape: Shape) -> bool:
 
 
 def _has_sides_of_a_picture(shape: Shape, widest: float = _WIDEST_PICTURE) -> bool:
-    return any(min(sides) >= _SMALLEST_MAP and max(sides) <= widest * min(sides) for sides in pairwise(shape))
+    return any(
+        min(sides) >= _SMALLEST_MAP and max(sides) <= widest * min(sides)
+        for sides in pairwise(shape)
+    )
 
 
 def _is_named_as_map(column: Column) -> bool:
@@ -96,7 +114,9 @@ def _is_named_as_map(column: Column) -> bool:
 def is_written_out(column: Column, value: Any) -> bool:
     """Tell whether a value's arrays are nested lists, as JSON and most columns have them."""
     extension = extension_of(column)
-    return extension in NESTED or (column.of_row and extension not in ARRAYS and isinstance(value, list | dict))
+    return extension in NESTED or (
+        column.of_row and extension not in ARRAYS and isinstance(value, list | dict)
+    )
 
 
 def may_be_lone_picture(column: Column, shape: Shape) -> bool:
@@ -113,7 +133,9 @@ def doubt_of_array(column: Column, kind: Kind, value: Any, shape: Shape, is_alon
     if isinstance(value, dict) and len(value) == 1:
         [value] = value.values()
     name = _likely_kind(column, value, shape)
-    if name == "depth" and is_alone and len(shape) == 2 and not _is_named_as_map(column):  # such as a spectrogram
+    if (
+        name == "depth" and is_alone and len(shape) == 2 and not _is_named_as_map(column)
+    ):  # such as a spectrogram
         advice = "The kind array leaves it as it is. If it is a picture, write depth for array"
         return Doubt(reason, untouched, advice, column)
     if name:

@@ -58,14 +58,22 @@ class Substitution:
                     return finish(found)
             elif not isinstance(other.failures[0], DataError):
                 raise other.failures[0]
-        cause = "were damaged too" if raw.pieces is None else "were damaged too, or did not fit its place in the row"
-        raise DataError(f"{raw.failures[row]}. No substitute was found: {_TRIES} other samples {cause}")
+        cause = (
+            "were damaged too"
+            if raw.pieces is None
+            else "were damaged too, or did not fit its place in the row"
+        )
+        raise DataError(
+            f"{raw.failures[row]}. No substitute was found: {_TRIES} other samples {cause}"
+        )
 
     def _candidate(self, subset: int, key: int, damaged: int) -> int:
         in_use, sequential = self._shards.subsets[subset], self._shards.sequential[subset]
         if in_use.batches:  # one of the same bucket
             start, stop = in_use.batches.starts[in_use.batches.bucket_of(damaged) :][:2].tolist()
-            return start + key % (min(stop - start, _NEAR_THE_START) if sequential else stop - start)
+            return start + key % (
+                min(stop - start, _NEAR_THE_START) if sequential else stop - start
+            )
         counts = in_use.selected.counts
         sample = key % int(counts.sum())
         if not sequential:
@@ -78,7 +86,11 @@ class Substitution:
         if raw.pieces is None or self._shards.settings.token_pack:
             return False
         assert self._reader and self._reader.rows
-        return not 0 < self._reader.rows.length_of(int(raw.subset[row]), candidate) <= raw.pieces[row, packing.LENGTH]
+        return (
+            not 0
+            < self._reader.rows.length_of(int(raw.subset[row]), candidate)
+            <= raw.pieces[row, packing.LENGTH]
+        )
 
     def close(self) -> None:
         if self._reader:

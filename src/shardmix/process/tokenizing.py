@@ -45,19 +45,28 @@ class Tokenizing:
         split = self._start_split_documents(raw, documents) if self._splits else {}
         if not split:
             return self._pool.submit(self._ids, documents).result
-        others = self._pool.submit(self._ids, [own for number, own in enumerate(documents) if number not in split])
+        others = self._pool.submit(
+            self._ids, [own for number, own in enumerate(documents) if number not in split]
+        )
 
         def wait() -> list[Any]:
             following = iter(others.result())
-            return [split[own].result()[0] if own in split else next(following) for own in range(len(documents))]
+            return [
+                split[own].result()[0] if own in split else next(following)
+                for own in range(len(documents))
+            ]
 
         return wait
 
-    def _start_split_documents(self, raw: RawBatch, documents: list[Any]) -> dict[int, Job[list[Any]]]:
+    def _start_split_documents(
+        self, raw: RawBatch, documents: list[Any]
+    ) -> dict[int, Job[list[Any]]]:
         """The jobs of those samples that are only a piece of their document, by their numbers in the batch."""
         assert raw.pieces is not None
         jobs, names = {}, sample_ids(raw.shard, raw.index).tolist()
-        for number, (text, (length, whole)) in enumerate(zip(documents, raw.pieces[:, [LENGTH, WHOLE]].tolist())):
+        for number, (text, (length, whole)) in enumerate(
+            zip(documents, raw.pieces[:, [LENGTH, WHOLE]].tolist())
+        ):
             if length == whole or not isinstance(text, str | bytes) or number in raw.failures:
                 continue
             document = self._split.pop(names[number], None)

@@ -20,10 +20,16 @@ def transformed(transform: Callable[[Sample], Any], sample: Sample) -> Sample:
     try:
         result = transform(dict(sample))
     except BadSample as error:
-        raise BadSample(f"{describe_sample(sample)}: the transform refused it: {printable(error)}") from error
+        raise BadSample(
+            f"{describe_sample(sample)}: the transform refused it: {printable(error)}"
+        ) from error
     except Exception as error:
-        failure = ShardmixError(f"{describe_sample(sample)}: the transform raised {describe_error(error)}")
-        failure.add_note("".join(traceback.format_tb(error.__traceback__)[1:]))  # a cause does not survive pickling
+        failure = ShardmixError(
+            f"{describe_sample(sample)}: the transform raised {describe_error(error)}"
+        )
+        failure.add_note(
+            "".join(traceback.format_tb(error.__traceback__)[1:])
+        )  # a cause does not survive pickling
         raise failure from error
     if not isinstance(result, Mapping):
         raise ConfigError(
@@ -31,7 +37,11 @@ def transformed(transform: Callable[[Sample], Any], sample: Sample) -> Sample:
             "as a dict. To leave samples out, use where. For another kind of batch, use collate"
         )
     return {
-        **{name: value for name, value in sample.items() if name.startswith("__") and name.endswith("__")},
+        **{
+            name: value
+            for name, value in sample.items()
+            if name.startswith("__") and name.endswith("__")
+        },
         **result,
     }
 

@@ -45,7 +45,9 @@ def video(data: bytes, context: DecodeContext) -> Picture:
         clip = np.empty((length, 3, *geometry.size), np.uint8)
         for place, frame in zip(clip, decoded, strict=True):
             pixels = filtered(to_rgb(frame), geometry, context.exact_resize)
-            place[:] = hdr.tone_mapped(pixels, transfer) if transfer in (hdr.PQ, hdr.HLG) else pixels
+            place[:] = (
+                hdr.tone_mapped(pixels, transfer) if transfer in (hdr.PQ, hdr.HLG) else pixels
+            )
         return clip
 
     def cut(geometry: Geometry) -> Pixels:
@@ -56,7 +58,9 @@ def video(data: bytes, context: DecodeContext) -> Picture:
             numbers = _chosen_numbers(frames, context)
             return clip_of(len(numbers), frames.decode(numbers), geometry)
 
-    return Picture((first.height, first.width), _turn(first), cut, pixel_aspect=_pixel_aspect(stream))
+    return Picture(
+        (first.height, first.width), _turn(first), cut, pixel_aspect=_pixel_aspect(stream)
+    )
 
 
 def _start_decoding(frames: VideoFrames, context: DecodeContext) -> tuple[int, Any, Iterator[Any]]:
@@ -103,8 +107,14 @@ def _converter(first: Any) -> Callable[[Any], Pixels]:
 
     def to_rgb(frame: Any) -> Pixels:
         # av 14 heeds a frame's range and matrix only if exactly one of the two ranges is named as full.
-        full_range = {"src_color_range" if frame.color_range == _FULL_RANGE else "dst_color_range": _FULL_RANGE}
-        converted = reformatter.reformat(frame, first.width, first.height, pixel_format, **full_range)
+        full_range = {
+            "src_color_range"
+            if frame.color_range == _FULL_RANGE
+            else "dst_color_range": _FULL_RANGE
+        }
+        converted = reformatter.reformat(
+            frame, first.width, first.height, pixel_format, **full_range
+        )
         pixels = converted.to_ndarray()
         return _over_white(pixels) if has_alpha else pixels
 
@@ -126,4 +136,8 @@ def _pixel_aspect(stream: Any) -> float:
 
 def _turn(frame: Any) -> int | None:
     matrix = frame.side_data.get("DISPLAYMATRIX")
-    return _TURNS.get(tuple(np.sign(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]).tolist())) if matrix else None
+    return (
+        _TURNS.get(tuple(np.sign(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]).tolist()))
+        if matrix
+        else None
+    )

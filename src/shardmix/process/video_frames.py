@@ -80,7 +80,13 @@ class VideoFrames:
         self._is_recounted = True
 
     def _refuse_restarted_stamps(self) -> None:
-        stamps = np.array([packet.dts for packet in self._packets if packet.dts is not None and not packet.is_discard])
+        stamps = np.array(
+            [
+                packet.dts
+                for packet in self._packets
+                if packet.dts is not None and not packet.is_discard
+            ]
+        )
         if (np.diff(stamps) * self._tick < -RESTART_SECONDS).any():
             raise DataError(RESTARTED_STAMPS)
 
@@ -128,7 +134,9 @@ class VideoFrames:
     def _by_stamps(self, stamps: list[int]) -> Iterator[Any]:
         """Decode the frames with some time stamps, each from the key frame before it or from the last one wanted."""
         packets, wanted, fed = self._packets, set(stamps), 0
-        keys = sorted((packet.pts, place) for place, packet in enumerate(packets) if packet.is_keyframe)
+        keys = sorted(
+            (packet.pts, place) for place, packet in enumerate(packets) if packet.is_keyframe
+        )
 
         def decoded_from(start: int) -> Iterator[Any]:
             nonlocal fed

@@ -21,7 +21,9 @@ from shardmix.util.allocator import keep_freed_memory
 from shardmix.util.arrays import ceil_div, ranges
 from shardmix.util.threads import made_ahead, never_on_helper_threads
 
-LOCAL_CHUNK_BYTES = 2**28  # of local samples, which are not held. The kernel is told of a chunk at a time
+LOCAL_CHUNK_BYTES = (
+    2**28
+)  # of local samples, which are not held. The kernel is told of a chunk at a time
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
 _MOST_LOCATED_AHEAD = 16  # chunks
 
@@ -36,7 +38,10 @@ class BatchReader:
         self._stock, self._delivered = Stock(budget, self._buffer), 0
         self._next_plan: Plan | None = None
         self._router, self._parser = Router(shards, budget, self._buffer, lanes), Parser(shards)
-        self._joins = [JoinReader(shards, number, budget, self._buffer, lanes) for number in range(len(shards.joins))]
+        self._joins = [
+            JoinReader(shards, number, budget, self._buffer, lanes)
+            for number in range(len(shards.joins))
+        ]
         self._readers: list[Reader[Any]] = [*self._router.readers, *self._joins]
         self.rows = RowContents(shards) if shards.settings.pack else None
 
@@ -56,8 +61,12 @@ class BatchReader:
         """Local shards alone need no buffer, and the kernel does the reading ahead."""
         shards = self._shards
         sample_bytes = shards.mixture.spec.schedule[0][1] @ shards.sample_bytes
-        samples = max(CHUNK_SAMPLES, min(64 * len(shards.subsets), 4 * CHUNK_SAMPLES))  # each subset costs a bit
-        for batches in plan.chunks(min(samples, int(LOCAL_CHUNK_BYTES / sample_bytes)), FIRST_LOCAL_CHUNK_SAMPLES):
+        samples = max(
+            CHUNK_SAMPLES, min(64 * len(shards.subsets), 4 * CHUNK_SAMPLES)
+        )  # each subset costs a bit
+        for batches in plan.chunks(
+            min(samples, int(LOCAL_CHUNK_BYTES / sample_bytes)), FIRST_LOCAL_CHUNK_SAMPLES
+        ):
             for raw in self.fetch(batches):
                 yield raw
                 if self._next_plan:
@@ -65,15 +74,24 @@ class BatchReader:
                     return
 
     def _ahead_of_need(self, plan: Plan, lead: int) -> Generator[RawBatch, None, None]:
-        budget, sample_bytes = self._budget.with_longer_view(plan.window_stretch()), self._shards.sample_bytes
+        budget, sample_bytes = (
+            self._budget.with_longer_view(plan.window_stretch()),
+            self._shards.sample_bytes,
+        )
         changed = self._delivered > 0  # then the first batches are in stock, and need no haste
         first_samples = budget.chunk_samples if changed else 1
-        planned = plan.chunks(budget.chunk_samples, first_samples, CHUNK_SAMPLES // budget.chunk_samples)
+        planned = plan.chunks(
+            budget.chunk_samples, first_samples, CHUNK_SAMPLES // budget.chunk_samples
+        )
         located = made_ahead(map(self._locate, planned), self._located_ahead())
         chunks = (half for chunk in located for half in self._halved(chunk))
         # Scans and row groups pass a whole window on their way to the first batch, and must know what to keep of it.
-        hurried = not (changed or any((own.sequential | own.grouped).any() for own in self._shards.with_joins))
-        thread = PrefetchThread(chunks, self._prefetch, self._buffer, budget, self._shards.monitor.stopped, hurried)
+        hurried = not (
+            changed or any((own.sequential | own.grouped).any() for own in self._shards.with_joins)
+        )
+        thread = PrefetchThread(
+            chunks, self._prefetch, self._buffer, budget, self._shards.monitor.stopped, hurried
+        )
         latest: deque[Fetched] = deque(maxlen=lead)
         with contextlib.ExitStack() as stack:
             stack.callback(thread.close)
@@ -82,7 +100,9 @@ class BatchReader:
                     thread.start_reading_ahead()
                     self._delivered += len(raw.keys)
                     if lead:
-                        latest.append(samples_of(chunk.ids[start : start + len(raw.keys)], raw, sample_bytes))
+                        latest.append(
+                            samples_of(chunk.ids[start : start + len(raw.keys)], raw, sample_bytes)
+                        )
                     yield self._finished(raw)
                     if self._next_plan:
                         self._give_up([chunk, *thread.give_up()], latest)
@@ -99,8 +119,14 @@ class BatchReader:
     def _located_ahead(self) -> int:
         """Offsets are asked for about a window before they come into view, which hides the wait for them."""
         budget = self._budget
-        window = min(ceil_div(budget.view, budget.chunk), ceil_div(budget.view_samples, budget.chunk_samples))
-        return min(window, _MOST_LOCATED_AHEAD) if any(own.ranged.any() for own in self._shards.with_joins) else 0
+        window = min(
+            ceil_div(budget.view, budget.chunk), ceil_div(budget.view_samples, budget.chunk_samples)
+        )
+        return (
+            min(window, _MOST_LOCATED_AHEAD)
+            if any(own.ranged.any() for own in self._shards.with_joins)
+            else 0
+        )
 
     def fetch(self, batches: Batches) -> Iterator[RawBatch]:
         """Read some batches now, with nothing else in view."""
@@ -112,7 +138,9 @@ class BatchReader:
         if self.rows and batches.pieces is None:
             batches = self.rows.documents(batches)
         shard, index = self._shards.locate(batches)
-        request = SampleRequest(batches.subset, shard, index, ranges(0, np.diff(batches.bounds)), batches.bounds)
+        request = SampleRequest(
+            batches.subset, shard, index, ranges(0, np.diff(batches.bounds)), batches.bounds
+        )
         ids = sample_ids(shard, index)
         in_stock = self._stock.find(ids)
         located = self._router.locate(request, in_stock.places if in_stock else None)
@@ -139,7 +167,9 @@ class BatchReader:
             list(map(self._router.url, chunk.shard.tolist())),
             self._shards.names_in(batches),
         )
-        for batch, (number, start, stop) in enumerate(zip(batches.numbers.tolist(), bounds, bounds[1:])):
+        for batch, (number, start, stop) in enumerate(
+            zip(batches.numbers.tolist(), bounds, bounds[1:])
+        ):
             rows = slice(start, stop)
             raw = RawBatch(
                 number=number,

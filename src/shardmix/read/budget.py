@@ -23,7 +23,9 @@ class Budget:
     chunk: int  # the fetched samples of the batches that are handled together
     view: int  # those of the chunks that a request may take along
     chunk_samples: int
-    view_samples: int  # enough to see the shuffle windows of the process's lanes whole, if `view` allows
+    view_samples: (
+        int  # enough to see the shuffle windows of the process's lanes whole, if `view` allows
+    )
 
     @classmethod
     def of(cls, shards: ShardTable, lanes: int, buffer_bytes: int) -> "Budget":
@@ -32,7 +34,12 @@ class Budget:
         if not any(own.buffered.any() for own in tables):
             return cls(buffer_bytes // 2 // len(tables), 0, 0, 0, 0, 0, 0, CHUNK_SAMPLES, 0)
         needs = [
-            (~(own.sequential | own.grouped), own.sequential & own.remote & ~own.by_rows, own.ranged, own.by_rows)
+            (
+                ~(own.sequential | own.grouped),
+                own.sequential & own.remote & ~own.by_rows,
+                own.ranged,
+                own.by_rows,
+            )
             for own in tables
         ]
         users = [sum(bool(subsets.any()) for subsets in of_tables) for of_tables in zip(*needs)]
@@ -58,7 +65,9 @@ class Budget:
     def with_longer_view(self, times: float) -> "Budget":
         """For windows that last longer. They hold no more, since a scan keeps only what it passes."""
         times = min(times, _LONGEST_STRETCH)
-        return replace(self, view=int(self.view * times), view_samples=int(self.view_samples * times))
+        return replace(
+            self, view=int(self.view * times), view_samples=int(self.view_samples * times)
+        )
 
 
 class Buffer:
@@ -78,7 +87,11 @@ class Buffer:
     def reserve(self, size: int, needed: bool = True, pending: int = 0) -> bool:
         """Take room, after waiting for it as long as that can help. What is not `needed` may be refused."""
         with self._change:
-            while self._held + size > self.limit and self._pending and not (self._closed or self.interrupted):
+            while (
+                self._held + size > self.limit
+                and self._pending
+                and not (self._closed or self.interrupted)
+            ):
                 self._change.wait()
             if self._closed:
                 raise StorageError("reading was stopped")

@@ -23,9 +23,14 @@ from shardmix.util.arrays import Ints, ranges, starts_of
 from shardmix.util.caches import SharedCache, sized_lru
 from shardmix.util.threads import Job, ThreadPool
 
-_SMALLEST_CACHE = 2**23  # enough for the pages of one window, which would otherwise be fetched again and again
+_SMALLEST_CACHE = (
+    2**23
+)  # enough for the pages of one window, which would otherwise be fetched again and again
 _LARGEST_FILE_CACHE = 2**25
-_ENTRY_BYTES, _OBJECT_BYTES = 2000, 64  # about what Python spends on an entry of a cache, and on a key besides its text
+_ENTRY_BYTES, _OBJECT_BYTES = (
+    2000,
+    64,
+)  # about what Python spends on an entry of a cache, and on a key besides its text
 
 
 def file_cache_bytes(budget: int) -> int:
@@ -42,7 +47,9 @@ class Excerpt(NamedTuple):
     members: NDArray[np.integer]  # by sample and member, if all samples have the same fields
     starts: Ints | None  # otherwise, where each sample's members start
     summary: Summary | None
-    beyond: ShardmixError | None  # the failure of any later sample, if the shard turns out not to have them all
+    beyond: (
+        ShardmixError | None
+    )  # the failure of any later sample, if the shard turns out not to have them all
 
     def only(self, indexes: Ints) -> "Excerpt":
         """Some of its samples, by their rising indexes in the shard."""
@@ -51,7 +58,9 @@ class Excerpt(NamedTuple):
         members, widths = self.members_of(own)
         if self.starts is None:
             return self._replace(first=None, keys=self.keys[own], members=members)
-        return self._replace(first=None, keys=self.keys[own], members=members, starts=starts_of(np.asarray(widths)))
+        return self._replace(
+            first=None, keys=self.keys[own], members=members, starts=starts_of(np.asarray(widths))
+        )
 
     def members_of(self, own: Ints) -> tuple[NDArray[np.integer], Ints | int]:
         """The members of the samples at some places in the excerpt, and how many each has."""
@@ -83,14 +92,23 @@ class Excerpts:
     def __init__(self, shards: ShardTable, budget: int, pool: ThreadPool) -> None:
         self._shards, self._pool = shards, pool
         monitor = _IndexTraffic(shards.monitor)
-        self._storages = [Storage(catalog.storage_options, shards.settings, monitor) for catalog in shards.catalogs]
+        self._storages = [
+            Storage(catalog.storage_options, shards.settings, monitor)
+            for catalog in shards.catalogs
+        ]
         files = file_cache_bytes(budget)
         # Our own indexes are small while open, and come by the page. Those of other tools are held whole.
-        foreign = any(origin.offsets == "sidecar" for catalog in shards.catalogs for origin in catalog.origins)
+        foreign = any(
+            origin.offsets == "sidecar" for catalog in shards.catalogs for origin in catalog.origins
+        )
         indexes = files * 3 // 4 if foreign else files // 4
         self._indexes: SharedCache[OpenIndex | ShardmixError] = SharedCache(indexes, _size_of_index)
-        self._pages: SharedCache[bytes] = SharedCache(files - indexes, lambda data: len(data) + 2 * _OBJECT_BYTES)
-        self.limit = limit = max(budget - files, _SMALLEST_CACHE // 2)  # on the bytes of excerpts that are kept
+        self._pages: SharedCache[bytes] = SharedCache(
+            files - indexes, lambda data: len(data) + 2 * _OBJECT_BYTES
+        )
+        self.limit = limit = max(
+            budget - files, _SMALLEST_CACHE // 2
+        )  # on the bytes of excerpts that are kept
         # By shard and page: the samples that an excerpt has, and the excerpt, which may still be loading. The latest
         # two are kept, since two blocks of a window now and then share a page.
         self._entries: LRUCache[tuple[int, int], list[tuple[range, Job[Excerpt]]]] = sized_lru(
@@ -112,7 +130,10 @@ class Excerpts:
 
     def worth_loading(self, shard: int, page: range, wanted: range, margin: int) -> range:
         """The wanted samples and a `margin` for the next chunks. At a second visit, all, if all pages can be kept."""
-        if (shard, page.start) in self._entries and self._samples * self._sample_bytes <= self.limit:
+        if (
+            shard,
+            page.start,
+        ) in self._entries and self._samples * self._sample_bytes <= self.limit:
             return page
         return range(max(page.start, wanted.start - margin), min(page.stop, wanted.stop + margin))
 
@@ -125,7 +146,9 @@ class Excerpts:
 
     def load_only(self, shard: int, indexes: Ints) -> Job[Excerpt]:
         """Load an excerpt with just these samples of a page, in rising order. It is not kept."""
-        return self._pool.submit(lambda: self._load(shard, int(indexes[0]), int(indexes[-1]) + 1).only(indexes))
+        return self._pool.submit(
+            lambda: self._load(shard, int(indexes[0]), int(indexes[-1]) + 1).only(indexes)
+        )
 
     def _load(self, shard: int, first: int, stop: int) -> Excerpt:
         try:
@@ -155,7 +178,15 @@ class Excerpts:
 
     def _failed(self, shard: int, first: int, error: ShardmixError) -> Excerpt:
         nothing = np.empty((0, 0, 4), np.int64)
-        return Excerpt(first, np.empty(0, object), (), nothing, None, None, self._shards.with_shard_name(shard, error))
+        return Excerpt(
+            first,
+            np.empty(0, object),
+            (),
+            nothing,
+            None,
+            None,
+            self._shards.with_shard_name(shard, error),
+        )
 
     def _open(self, shard: int) -> OpenIndex | ShardmixError:
         own, storage = self._shards[shard], self._storages[self._shards.catalog_number(shard)]

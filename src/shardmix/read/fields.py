@@ -22,16 +22,24 @@ KEY = "__key__"  # the name of a row's key column, until its values become the b
 class FieldPicker:
     """Chooses the fields of a subset's samples in its own shards, or in those of one of its joins."""
 
-    def __init__(self, settings: Settings, subset: str, join: str | None, shard_format: ShardFormat) -> None:
+    def __init__(
+        self, settings: Settings, subset: str, join: str | None, shard_format: ShardFormat
+    ) -> None:
         own, fields = settings.subsets[subset], settings.for_samples_of(subset).fields
-        self.choices = {name: choices_in(text) for name, text in (fields or {}).items()}  # in any of these shards
+        self.choices = {
+            name: choices_in(text) for name, text in (fields or {}).items()
+        }  # in any of these shards
         self.required = [name for name, text in (fields or {}).items() if not text.endswith("?")]
         self.prefix = f"{join}." if join else ""  # by which the user knows these shards' fields
         self._has_rows, self._key = shard_format.has_rows, (own.join[join] if join else own).key
         self._picks = own.picks_from(join, fields)
         if self._picks and not self._has_rows:  # a tar's fields ignore case
-            self._picks = {name: [field.lower() for field in choices] for name, choices in self._picks.items()}
-        self.identity = repr((self._picks, self._key, self.prefix))  # the same for pickers that choose alike
+            self._picks = {
+                name: [field.lower() for field in choices] for name, choices in self._picks.items()
+            }
+        self.identity = repr(
+            (self._picks, self._key, self.prefix)
+        )  # the same for pickers that choose alike
         self._known: dict[tuple[str, ...], tuple[Column, ...]] = {(WHOLE,): (UNPARSED,)}
 
     def columns(self, fields: tuple[str, ...]) -> tuple[Column, ...]:
@@ -58,5 +66,10 @@ class FieldPicker:
         if picks is None:
             picks = {name: [field] for field in fields if (name := self._default_name(field))}
         picks = picks | ({KEY: [self._key]} if self._key else {})
-        best = {name: next((field for field in choices if field in fields), None) for name, choices in picks.items()}
-        return tuple(Column(name, field, self._has_rows) for name, field in best.items() if field is not None)
+        best = {
+            name: next((field for field in choices if field in fields), None)
+            for name, choices in picks.items()
+        }
+        return tuple(
+            Column(name, field, self._has_rows) for name, field in best.items() if field is not None
+        )

@@ -27,7 +27,9 @@ class JoinRequest(NamedTuple):
     partners: SampleRequest  # in the join's own table, as batches of their own
     rows: Ints  # of the samples that they go with
     located: dict[Reader[Any], Any]
-    unmatched: dict[int, dict[int, ShardmixError | None]]  # by batch and row, with any error that kept it from matching
+    unmatched: dict[
+        int, dict[int, ShardmixError | None]
+    ]  # by batch and row, with any error that kept it from matching
 
 
 class Partners(NamedTuple):
@@ -41,13 +43,21 @@ class Partners(NamedTuple):
 class JoinReader:
     """A `Reader` that is asked for all samples of `shards`, and reads their partners in each subset's join `number`."""
 
-    def __init__(self, shards: ShardTable, number: int, budget: Budget, buffer: Buffer, lanes: int) -> None:
+    def __init__(
+        self, shards: ShardTable, number: int, budget: Budget, buffer: Buffer, lanes: int
+    ) -> None:
         self._shards, self._number, self._theirs = shards, number, shards.joins[number]
-        self._router, self._parser = Router(self._theirs, budget, buffer, lanes), Parser(self._theirs)
+        self._router, self._parser = (
+            Router(self._theirs, budget, buffer, lanes),
+            Parser(self._theirs),
+        )
         self._their_subset = np.full(len(shards.subsets), -1)
         self._their_subset[self._theirs.owners] = np.arange(len(self._theirs.owners))
         sides = zip(self._theirs.owners.tolist(), self._theirs.subsets)
-        self._by_number = [joins.goes_by_number(shards.subsets[owner].catalog, side.catalog) for owner, side in sides]
+        self._by_number = [
+            joins.goes_by_number(shards.subsets[owner].catalog, side.catalog)
+            for owner, side in sides
+        ]
         self._compares_keys = not all(self._by_number)
         self._remote = bool(shards.remote[self._theirs.owners].any() or self._theirs.remote.any())
         self._matched: SharedCache[Ints | ShardmixError] = SharedCache(
@@ -62,8 +72,15 @@ class JoinReader:
         joined = np.flatnonzero(self._their_subset[request.subset] >= 0)
         visits = [(shard, joined[own]) for shard, own in places_by_value(request.shard[joined])]
         shards = [shard for shard, _ in visits]
-        found = in_order(self._partners, shards, SHARDS_AT_ONCE) if self._remote else map(self._partners, shards)
-        partners, unmatched = np.full(len(request.shard), -1), dict[int, dict[int, ShardmixError | None]]()
+        found = (
+            in_order(self._partners, shards, SHARDS_AT_ONCE)
+            if self._remote
+            else map(self._partners, shards)
+        )
+        partners, unmatched = (
+            np.full(len(request.shard), -1),
+            dict[int, dict[int, ShardmixError | None]](),
+        )
         for (_, places), own in zip(visits, found, strict=True):
             error = own if isinstance(own, ShardmixError) else None
             partners[places] = -1 if isinstance(own, ShardmixError) else own[request.index[places]]
@@ -71,7 +88,10 @@ class JoinReader:
                 batch = int(request.bounds.searchsorted(place, "right")) - 1
                 unmatched.setdefault(batch, {})[int(request.row[place])] = error
         matched = np.flatnonzero(partners >= 0)
-        subset, bounds = self._their_subset[request.subset[matched]], matched.searchsorted(request.bounds)
+        subset, bounds = (
+            self._their_subset[request.subset[matched]],
+            matched.searchsorted(request.bounds),
+        )
         shard, index = self._theirs.locate_stored(subset, partners[matched])
         theirs = SampleRequest(subset, shard, index, ranges(0, np.diff(bounds)), bounds)
         return JoinRequest(theirs, request.row[matched], self._router.locate(theirs), unmatched)
@@ -114,7 +134,9 @@ class JoinReader:
         for reader, share in located.located.items():
             reader.take(share, batch, theirs)
         self._parser.finish(theirs)
-        raw.partners.append(Partners(located.rows[own].tolist(), theirs, located.unmatched.get(batch, {})))
+        raw.partners.append(
+            Partners(located.rows[own].tolist(), theirs, located.unmatched.get(batch, {}))
+        )
 
     def merge(self, raw: RawBatch, partners: Partners) -> None:
         """Add what `take` has read to a batch whose own samples have their keys by now."""
@@ -127,9 +149,16 @@ class JoinReader:
             self._report_unmatched(raw, row, fault)
         catalogs = self._theirs.catalog_of[theirs.subset]
         for catalog, places in places_by_value(catalogs):
-            picker, own_rows = self._theirs.pickers[catalog], [rows[place] for place in places.tolist()]
+            picker, own_rows = (
+                self._theirs.pickers[catalog],
+                [rows[place] for place in places.tolist()],
+            )
             for column, values in theirs.columns.items():
-                own = values if len(places) == len(rows) else [values[place] for place in places.tolist()]
+                own = (
+                    values
+                    if len(places) == len(rows)
+                    else [values[place] for place in places.tolist()]
+                )
                 merged = column._replace(field=picker.prefix + column.field)
                 if any(value is not None for value in own):
                     raw.put_best(merged, own_rows, own, picker.choices.get(column.name, []))
@@ -147,8 +176,12 @@ class JoinReader:
         elif join.missing != "keep":
             self._fail(raw, row, joins.no_partner(join))
 
-    def _fail(self, raw: RawBatch, row: int, problem: str, kind: type[ShardmixError] = DataError) -> None:
-        place = f"{self._shards[int(raw.shard[row])].description}, sample {printable(raw.keys[row])!r}"
+    def _fail(
+        self, raw: RawBatch, row: int, problem: str, kind: type[ShardmixError] = DataError
+    ) -> None:
+        place = (
+            f"{self._shards[int(raw.shard[row])].description}, sample {printable(raw.keys[row])!r}"
+        )
         raw.failures.setdefault(row, kind(f"{place}: {problem}"))
 
     def give_up(self, undelivered: Sequence[JoinRequest]) -> Iterator[Fetched]:

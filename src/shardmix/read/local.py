@@ -19,7 +19,9 @@ from shardmix.storage import local
 from shardmix.util.arrays import Ints, runs
 from shardmix.util.threads import ThreadPool
 
-_ADVISED_GAP = 2**17  # a chunk takes scattered samples of a block, and later chunks will want those between them
+_ADVISED_GAP = (
+    2**17
+)  # a chunk takes scattered samples of a block, and later chunks will want those between them
 _ADVISED_PIECE = 2**21  # the kernel reads no more than a few megabytes for one call
 _ADVISED_BYTES = 2**29
 _READ_TOGETHER = 2**20  # bytes, which stay in the processor's cache
@@ -40,11 +42,19 @@ class LocalReader:
     def __init__(self, shards: ShardTable, offsets_bytes: int) -> None:
         self._shards, self._files = shards, OpenFiles(shards)
         # Loading pages is quicker without a thread. But indexing a shard takes long, and its progress must be shown.
-        self._pool = ThreadPool(int(any(catalog.unindexed_bytes for catalog in shards.catalogs)), "shardmix-index")
+        self._pool = ThreadPool(
+            int(any(catalog.unindexed_bytes for catalog in shards.catalogs)), "shardmix-index"
+        )
         self._locator = Locator(shards, offsets_bytes, self._pool)
-        formats = {catalog.format for catalog in shards.catalogs if isinstance(catalog.format, OffsetFormat)}
+        formats = {
+            catalog.format
+            for catalog in shards.catalogs
+            if isinstance(catalog.format, OffsetFormat)
+        }
         self._lookups: dict[SampleRequest, Lookup] = {}  # until their last batch is taken
-        self._places: list[list[int]] = []  # the shard, size and offset of each member of the present request
+        self._places: list[
+            list[int]
+        ] = []  # the shard, size and offset of each member of the present request
         self._read = _Read(range(0), 0, [], False)
         self._format = formats.pop() if len(formats) == 1 else None
 
@@ -65,7 +75,11 @@ class LocalReader:
         if batch == 0:
             self._files.summaries = members.summaries
             shard = located.shard[members.sample]
-            self._places = [shard.tolist(), members.table[:, SIZE].tolist(), members.table[:, OFFSET].tolist()]
+            self._places = [
+                shard.tolist(),
+                members.table[:, SIZE].tolist(),
+                members.table[:, OFFSET].tolist(),
+            ]
             self._advise(shard, members.table)
         if batch == 0 or batch == self._read.batches.stop:
             self._read = self._read_from(members, batch)
@@ -73,18 +87,28 @@ class LocalReader:
         lookup.put_keys(batch, raw)
         for column, start, stop in members.spans[batch]:
             put_values(
-                self._shards, raw, column, members.rows[start:stop], values[start - first : stop - first], faulty
+                self._shards,
+                raw,
+                column,
+                members.rows[start:stop],
+                values[start - first : stop - first],
+                faulty,
             )
         if batch + 1 == self._read.batches.stop:
             values.clear()  # so that the next batch can have this one's memory
 
     def _read_from(self, members: MemberTable, batch: int) -> _Read:
         """A batch, and those after it if they are small. They then share one look at whether their shards changed."""
-        stop = max(batch + 1, bisect.bisect_right(members.costs, members.costs[batch] + _READ_TOGETHER) - 1)
+        stop = max(
+            batch + 1, bisect.bisect_right(members.costs, members.costs[batch] + _READ_TOGETHER) - 1
+        )
         first, last = members.bounds[batch], members.bounds[stop]
         if (quick := self._read_quickly(members, first, last)) is not None:
             return _Read(range(batch, stop), first, quick, False)
-        values = [self._read_carefully(self._places[0][i], members.table[i : i + 1]) for i in range(first, last)]
+        values = [
+            self._read_carefully(self._places[0][i], members.table[i : i + 1])
+            for i in range(first, last)
+        ]
         return _Read(range(batch, stop), first, values, True)
 
     def _read_quickly(self, members: MemberTable, first: int, last: int) -> list[bytes] | None:
@@ -105,7 +129,11 @@ class LocalReader:
             table, lead = members.table[first:last], self._format.lead_bytes
             starts = np.maximum(table[:, OFFSET] - lead, 0).tolist()
             leads = map(os.pread, map(descriptor, shards), itertools.repeat(lead), starts)
-            return values if self._format.checks_of(values, leads) == table[:, CHECK].tolist() else None
+            return (
+                values
+                if self._format.checks_of(values, leads) == table[:, CHECK].tolist()
+                else None
+            )
         except (OSError, ShardmixError):
             return None
 
@@ -116,7 +144,9 @@ class LocalReader:
         parts = []
         try:
             with local.os_errors():  # one call gives under 2 GiB
-                while at < offset + size and (part := os.pread(self._files[shard], offset + size - at, at)):
+                while at < offset + size and (
+                    part := os.pread(self._files[shard], offset + size - at, at)
+                ):
                     parts.append(part)
                     at += len(part)
         except ShardmixError as error:
@@ -127,18 +157,29 @@ class LocalReader:
         """If the members are not in the page cache, tell the kernel of them, so that it reads long runs ahead of us."""
         offset, size = table[:, OFFSET], table[:, SIZE]
         probes = slice(None, None, len(offset) // 4 + 1)
-        if not hasattr(os, "posix_fadvise") or all(map(self._cached, shard[probes].tolist(), offset[probes].tolist())):
+        if not hasattr(os, "posix_fadvise") or all(
+            map(self._cached, shard[probes].tolist(), offset[probes].tolist())
+        ):
             return
         order = np.lexsort((offset, shard))
         shard, start, end = shard[order], offset[order], (offset + size)[order]
-        first, lengths = runs(shard, np.cumsum(np.concatenate([[0], start[1:] - end[:-1] > _ADVISED_GAP])))
+        first, lengths = runs(
+            shard, np.cumsum(np.concatenate([[0], start[1:] - end[:-1] > _ADVISED_GAP]))
+        )
         soonest = np.minimum.reduceat(order, first)
-        stretches = np.stack([shard[first], start[first], end[first + lengths - 1]], axis=1)[np.argsort(soonest)]
+        stretches = np.stack([shard[first], start[first], end[first + lengths - 1]], axis=1)[
+            np.argsort(soonest)
+        ]
         stretches = stretches[np.cumsum(stretches[:, 2] - stretches[:, 1]) <= _ADVISED_BYTES]
         with contextlib.suppress(OSError, ShardmixError):  # reading reports these
             for own, begin, stop in stretches.tolist():
                 for piece in range(begin, stop, _ADVISED_PIECE):
-                    os.posix_fadvise(self._files[own], piece, min(stop - piece, _ADVISED_PIECE), os.POSIX_FADV_WILLNEED)
+                    os.posix_fadvise(
+                        self._files[own],
+                        piece,
+                        min(stop - piece, _ADVISED_PIECE),
+                        os.POSIX_FADV_WILLNEED,
+                    )
 
     def _cached(self, shard: int, offset: int) -> bool:
         try:

@@ -31,7 +31,9 @@ class MemberTable:
     keys: list[str]  # for each of the request's samples
     failures: dict[int, dict[int, ShardmixError]]  # by batch and row
     summaries: dict[int, Summary]  # by shard
-    costs: list[int]  # the bytes that the batches before each batch hold once they are fetched, and then all
+    costs: list[
+        int
+    ]  # the bytes that the batches before each batch hold once they are fetched, and then all
 
 
 class Lookup:
@@ -47,7 +49,9 @@ class Lookup:
         slow: bool,
     ) -> None:
         self.request = request
-        self.excerpt_bytes = excerpt_bytes  # that were loaded for it, until its members are gathered
+        self.excerpt_bytes = (
+            excerpt_bytes  # that were loaded for it, until its members are gathered
+        )
         self.first_ticket: int | None = None  # of its members, once a `RangeReader` has it in view
         self._order, self._visits, self._excerpts = order, visits, excerpts
         self._title = "Indexing shards that have only counts" if slow else None
@@ -65,9 +69,9 @@ class Lookup:
         request, order, edges = self.request, self._order, self._visits.tolist()
         self._excerpts, self.excerpt_bytes = [], 0
         lengths = np.diff(self._visits)
-        within = request.index[order] - np.repeat([excerpt.first or 0 for excerpt in excerpts], lengths).astype(
-            np.int64
-        )
+        within = request.index[order] - np.repeat(
+            [excerpt.first or 0 for excerpt in excerpts], lengths
+        ).astype(np.int64)
         widths, keys = np.zeros(len(order), np.int64), np.empty(len(order), object)
         tables: list[NDArray[np.integer]] = [np.empty((0, 4), np.int64)]
         failed: dict[int, ShardmixError] = {}
@@ -75,7 +79,9 @@ class Lookup:
             own = np.arange(stop - start) if excerpt.first is None else within[start:stop]
             if excerpt.beyond is not None:
                 own = own[own < len(excerpt.keys)]
-                failed.update(dict.fromkeys(order[start + len(own) : stop].tolist(), excerpt.beyond))
+                failed.update(
+                    dict.fromkeys(order[start + len(own) : stop].tolist(), excerpt.beyond)
+                )
                 stop = start + len(own)
             keys[start:stop] = excerpt.keys[own]
             members, widths[start:stop] = excerpt.members_of(own)
@@ -85,8 +91,12 @@ class Lookup:
         in_order = np.empty_like(keys)
         in_order[order] = keys
         shards = request.shard[order[self._visits[:-1]]].tolist()
-        summaries = {shard: excerpt.summary for shard, excerpt in zip(shards, excerpts) if excerpt.summary}
-        return _by_column(request, np.repeat(order, widths), table, columns, in_order.tolist(), failed, summaries)
+        summaries = {
+            shard: excerpt.summary for shard, excerpt in zip(shards, excerpts) if excerpt.summary
+        }
+        return _by_column(
+            request, np.repeat(order, widths), table, columns, in_order.tolist(), failed, summaries
+        )
 
     def put_keys(self, batch: int, raw: RawBatch) -> None:
         """Put a batch's keys into `raw`, and the failures of the samples that could not be located."""
@@ -127,13 +137,17 @@ def _by_column(
     first, lengths = runs(span)
     spans: list[list[tuple[Column, int, int]]] = [[] for _ in range(batches)]
     for number, start, length in zip(span[first].tolist(), first.tolist(), lengths.tolist()):
-        spans[number // len(columns)].append((columns[number % len(columns)], start, start + length))
+        spans[number // len(columns)].append(
+            (columns[number % len(columns)], start, start + length)
+        )
     failures: defaultdict[int, dict[int, ShardmixError]] = defaultdict(dict)
     for number, error in failed.items():
         failures[int(batch_of[number])][int(request.row[number])] = error
     bounds = starts_of(np.bincount(batch_of[sample], minlength=batches)).tolist()
     costs = starts_of(table[:, SIZE] + OVERHEAD)[bounds].tolist()
-    return MemberTable(sample, table, request.row[sample].tolist(), bounds, spans, keys, failures, summaries, costs)
+    return MemberTable(
+        sample, table, request.row[sample].tolist(), bounds, spans, keys, failures, summaries, costs
+    )
 
 
 class _Visit(NamedTuple):
@@ -153,7 +167,9 @@ class Locator:
     def __init__(self, shards: ShardTable, budget: int, pool: ThreadPool) -> None:
         self._excerpts = Excerpts(shards, budget, pool)
         self._ungathered: list[Lookup] = []
-        self._unindexed = np.array([subset.catalog.unindexed_bytes > 0 for subset in shards.subsets])
+        self._unindexed = np.array(
+            [subset.catalog.unindexed_bytes > 0 for subset in shards.subsets]
+        )
         # How far apart the samples of one of the shuffle's blocks are stored.
         stretch = np.ceil(shards.block * shards.spread).astype(np.int64)
         self._stretch = stretch if shards.settings.shuffle else np.full(len(stretch), PAGE)
@@ -179,7 +195,9 @@ class Locator:
                     held += self._excerpts.size_of(samples)
                     excerpts[number] = self._excerpts.load(visit.shard, page, samples)
                 else:
-                    excerpts[number] = self._excerpts.load_only(visit.shard, index[first[number] :][: lengths[number]])
+                    excerpts[number] = self._excerpts.load_only(
+                        visit.shard, index[first[number] :][: lengths[number]]
+                    )
         slow = bool(self._unindexed[request.subset].any())
         lookup = Lookup(request, order, starts_of(lengths), excerpts, held, slow)
         self._ungathered.append(lookup)
@@ -205,7 +223,12 @@ class Locator:
 
 
 def put_values(
-    shards: ShardTable, raw: RawBatch, column: Column, rows: list[int], values: list[Any], faulty: bool
+    shards: ShardTable,
+    raw: RawBatch,
+    column: Column,
+    rows: list[int],
+    values: list[Any],
+    faulty: bool,
 ) -> None:
     """Put a column's values into a batch. With `faulty`, errors may stand among them."""
     for row, value in zip(rows, values) if faulty else ():

@@ -13,9 +13,17 @@ from shardmix.formats.base import OFFSET, SIZE
 from shardmix.read.budget import Budget
 from shardmix.util.arrays import Ints, runs
 
-SHARD, TICKET, GAP = 4, 5, 6  # further columns of a table of members. Tickets count members in the order of delivery
-FIELD_GAP = 2**14  # unwanted bytes that a request reads through: headers and small fields that were not picked
-SELECTION_GAP = 2**18  # the same between the samples of a selection. A request costs about as much as these bytes
+SHARD, TICKET, GAP = (
+    4,
+    5,
+    6,
+)  # further columns of a table of members. Tickets count members in the order of delivery
+FIELD_GAP = (
+    2**14
+)  # unwanted bytes that a request reads through: headers and small fields that were not picked
+SELECTION_GAP = (
+    2**18
+)  # the same between the samples of a selection. A request costs about as much as these bytes
 
 
 def longest_request(budget: Budget) -> int:
@@ -61,7 +69,9 @@ class RangeMerger:
         shard, start, end = table[:, SHARD], table[:, OFFSET], table[:, OFFSET] + table[:, SIZE]
         apart = np.cumsum(np.concatenate([[True], start[1:] - end[:-1] > table[1:, GAP]]))
         first, lengths = runs(shard, apart)
-        first, lengths = runs(shard, apart, (start - np.repeat(start[first], lengths)) // self._longest)
+        first, lengths = runs(
+            shard, apart, (start - np.repeat(start[first], lengths)) // self._longest
+        )
         soonest = np.minimum.reduceat(table[:, TICKET], first)
         needed = soonest < due
         self._tables = [table[~np.repeat(needed, lengths)]]

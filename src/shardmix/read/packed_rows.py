@@ -26,13 +26,23 @@ class RowContents:
         assert shards.settings.pack is not None
         self._shards, self._pack = shards, shards.settings.pack
         opener = shards.mixture.opener
-        editions = {subset.catalog: subset.selected.rows.edition for subset in shards.subsets if subset.selected.rows}
-        self._lengths: list[Lengths | None] = []  # by catalog, in the edition that its rows were planned with
+        editions = {
+            subset.catalog: subset.selected.rows.edition
+            for subset in shards.subsets
+            if subset.selected.rows
+        }
+        self._lengths: list[
+            Lengths | None
+        ] = []  # by catalog, in the edition that its rows were planned with
         for catalog, storage in zip(shards.catalogs, shards.storages):
             lengths = opener.lengths_of(catalog, storage)
-            self._lengths.append(lengths and lengths.with_source(lengths.source.in_edition(editions[catalog])))
+            self._lengths.append(
+                lengths and lengths.with_source(lengths.source.in_edition(editions[catalog]))
+            )
         # By subset and group: the pieces, and where each row's start.
-        self._groups: LRUCache[tuple[int, int], tuple[Ints, Ints]] = sized_lru(_KEPT_BYTES, lambda own: own[0].nbytes)
+        self._groups: LRUCache[tuple[int, int], tuple[Ints, Ints]] = sized_lru(
+            _KEPT_BYTES, lambda own: own[0].nbytes
+        )
 
     def documents(self, batches: Batches) -> Batches:
         """The same batches with a sample for each piece. In their `pieces`, ROW is the row within the batch."""
@@ -42,7 +52,12 @@ class RowContents:
             assert rows is not None
             groups, within = find_runs(rows.rows, batches.sample[places])
             self._load_lengths(
-                subset, {rows.shards[own] for own in set(groups.tolist()) if (subset, own) not in self._groups}
+                subset,
+                {
+                    rows.shards[own]
+                    for own in set(groups.tolist())
+                    if (subset, own) not in self._groups
+                },
             )
             for group, own in places_by_value(groups):
                 pieces, starts = self._group(subset, group)
@@ -71,7 +86,9 @@ class RowContents:
     def _load_lengths(self, subset: int, shards: set[int]) -> None:
         lengths = self._lengths[self._shards.catalog_of[subset]]
         if lengths and len(shards) > 1 and self._shards.remote[subset]:
-            list(in_order(lambda shard: len(lengths.of_shard(shard)), sorted(shards), SHARDS_AT_ONCE))
+            list(
+                in_order(lambda shard: len(lengths.of_shard(shard)), sorted(shards), SHARDS_AT_ONCE)
+            )
 
     def _lengths_of_group(self, subset: int, group: int) -> Ints:
         own, lengths = self._shards.subsets[subset], self._lengths[self._shards.catalog_of[subset]]
@@ -87,11 +104,15 @@ class RowContents:
             rows = own.selected.rows
             assert rows is not None
             pieces = packing.packed(
-                self._lengths_of_group(subset, group), self._pack.length, self._shards.settings.too_long
+                self._lengths_of_group(subset, group),
+                self._pack.length,
+                self._shards.settings.too_long,
             )
             pieces[:, packing.DOCUMENT] += rows.documents[group]
             starts = starts_of(np.bincount(pieces[:, packing.ROW]))
             if len(starts) - 1 != rows.rows[group + 1] - rows.rows[group]:
-                raise DataError(f"{own.catalog.describe_shard(rows.shards[group])}: its lengths have changed meanwhile")
+                raise DataError(
+                    f"{own.catalog.describe_shard(rows.shards[group])}: its lengths have changed meanwhile"
+                )
             self._groups[subset, group] = pieces, starts
         return self._groups[subset, group]

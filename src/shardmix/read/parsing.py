@@ -29,7 +29,8 @@ class Parser:
         # Catalogs that are read alike are parsed together, since a batch may have only a few rows of each.
         kinds: dict[Any, int] = {}
         first_alike = [
-            kinds.setdefault((own.format, shards.pickers[n].identity), n) for n, own in enumerate(shards.catalogs)
+            kinds.setdefault((own.format, shards.pickers[n].identity), n)
+            for n, own in enumerate(shards.catalogs)
         ]
         self._like = np.array(first_alike)[shards.catalog_of]
         self._all_alike = len(kinds) == 1
@@ -60,17 +61,25 @@ class Parser:
         present = np.flatnonzero([type(data) is bytes for data in wholes])
         for catalog, places in places_by_value(self._like[raw.subset[present]]):
             rows = present[places].tolist()
-            self._parse(raw, catalog, rows, [raw.keys[row] for row in rows], [wholes[row] for row in rows])
+            self._parse(
+                raw, catalog, rows, [raw.keys[row] for row in rows], [wholes[row] for row in rows]
+            )
 
-    def _parse(self, raw: RawBatch, catalog: int, rows: Sequence[int], keys: list[Any], wholes: list[bytes]) -> None:
+    def _parse(
+        self, raw: RawBatch, catalog: int, rows: Sequence[int], keys: list[Any], wholes: list[bytes]
+    ) -> None:
         shards, shard_format = self._shards, self._shards.catalogs[catalog].format
         assert isinstance(shard_format, OffsetFormat)
         samples: list[Any] = shard_format.parse(keys, wholes, shards.settings.limits)
         raw.put_keys(rows, keys)
-        if DataError not in map(type, samples) and len(layouts := set(map(tuple, samples))) == 1:  # as nearly always
+        if (
+            DataError not in map(type, samples) and len(layouts := set(map(tuple, samples))) == 1
+        ):  # as nearly always
             self._put(raw, catalog, layouts.pop(), rows, samples)
             return
-        alike: defaultdict[tuple[str, ...], dict[int, dict[str, Any]]] = defaultdict(dict)  # by their fields
+        alike: defaultdict[tuple[str, ...], dict[int, dict[str, Any]]] = defaultdict(
+            dict
+        )  # by their fields
         for row, sample in zip(rows, samples):
             if isinstance(sample, DataError):
                 raw.failures.setdefault(row, shards.with_shard_name(int(raw.shard[row]), sample))
@@ -80,9 +89,16 @@ class Parser:
             self._put(raw, catalog, fields, list(own), list(own.values()))
 
     def _put(
-        self, raw: RawBatch, catalog: int, fields: tuple[str, ...], rows: Sequence[int], samples: list[Any]
+        self,
+        raw: RawBatch,
+        catalog: int,
+        fields: tuple[str, ...],
+        rows: Sequence[int],
+        samples: list[Any],
     ) -> None:
-        if not self._shards.catalogs[catalog].format.has_rows:  # a tar whose index knows only whole samples
+        if not self._shards.catalogs[
+            catalog
+        ].format.has_rows:  # a tar whose index knows only whole samples
             shard = self._shards[int(raw.shard[rows[0]])]
             if shard.catalog.merge_check:
                 with errors_at(shard.description):
@@ -96,7 +112,11 @@ class Parser:
         for catalog, places in places_by_value(shards.catalog_of[raw.subset]):
             if not self._partition_columns[catalog]:
                 continue
-            partitions, picker, rows = shards.catalogs[catalog].partitions, shards.pickers[catalog], places.tolist()
+            partitions, picker, rows = (
+                shards.catalogs[catalog].partitions,
+                shards.pickers[catalog],
+                places.tolist(),
+            )
             folders = partitions.folder_of_shard[raw.shard[places] - shards.first_shard_of(catalog)]
             for column in self._partition_columns[catalog]:
                 values = with_nulls(partitions.columns[column.field][folders].tolist())
@@ -108,16 +128,30 @@ class Parser:
                 raw.put_best(column, rows, values, picker.choices_here(column.name))
 
     def _number(self, raw: RawBatch, rows: list[int]) -> None:
-        shards, indexes = (raw.shard, raw.index) if len(rows) == len(raw.keys) else (raw.shard[rows], raw.index[rows])
+        shards, indexes = (
+            (raw.shard, raw.index)
+            if len(rows) == len(raw.keys)
+            else (raw.shard[rows], raw.index[rows])
+        )
         prefixes = map(self._prefix, shards.tolist())
-        raw.put_keys(rows, [f"{prefix}{index}" for prefix, index in zip(prefixes, indexes.tolist())])
+        raw.put_keys(
+            rows, [f"{prefix}{index}" for prefix, index in zip(prefixes, indexes.tolist())]
+        )
 
     def _take_keys(self, raw: RawBatch) -> None:
         keyless = set(np.flatnonzero(self._keyed[raw.subset]).tolist())
         for column in [column for column in raw.columns if column.name == KEY]:
             values = raw.columns.pop(column)
-            keys = key_texts([None if own is NULL else own for own in values] if has_marker(values, NULL) else values)
-            rows = [row for row, key in enumerate(keys) if key is not None] if None in keys else range(len(keys))
+            keys = key_texts(
+                [None if own is NULL else own for own in values]
+                if has_marker(values, NULL)
+                else values
+            )
+            rows = (
+                [row for row, key in enumerate(keys) if key is not None]
+                if None in keys
+                else range(len(keys))
+            )
             raw.put_keys(rows, keys if len(rows) == len(keys) else [keys[row] for row in rows])
             keyless.difference_update(rows)
         self._number(raw, sorted(keyless))
@@ -129,4 +163,8 @@ class Parser:
 
 def with_nulls(values: list[Any]) -> list[Any]:
     """The stored values of some rows, as a `RawBatch` holds them."""
-    return [NULL if value is None else value for value in values] if has_marker(values, None) else values
+    return (
+        [NULL if value is None else value for value in values]
+        if has_marker(values, None)
+        else values
+    )

@@ -40,7 +40,11 @@ class Chunk:
     @property
     def held_bytes(self) -> int:
         fetched = sum(reader.held_bytes(own) for reader, own in self.located.items())
-        return _PLANNED_BYTES * self.samples + fetched + (self.in_stock.held_bytes if self.in_stock else 0)
+        return (
+            _PLANNED_BYTES * self.samples
+            + fetched
+            + (self.in_stock.held_bytes if self.in_stock else 0)
+        )
 
 
 class PrefetchThread:
@@ -94,7 +98,10 @@ class PrefetchThread:
                 break
 
     def _is_full(self, view: Sequence[Chunk]) -> bool:
-        samples, held = sum(chunk.samples for chunk in view), sum(chunk.held_bytes for chunk in view)
+        samples, held = (
+            sum(chunk.samples for chunk in view),
+            sum(chunk.held_bytes for chunk in view),
+        )
         return samples >= self._budget.view_samples or held >= self._budget.view or self._closed
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -109,7 +116,10 @@ class PrefetchThread:
         if not self._reading_ahead:
             self._reading_ahead = True
             self._turns.release(
-                min(_MOST_READY, _READY_VIEWS * self._budget.view_samples // self._budget.chunk_samples)
+                min(
+                    _MOST_READY,
+                    _READY_VIEWS * self._budget.view_samples // self._budget.chunk_samples,
+                )
             )
 
     def give_up(self) -> list[Chunk]:

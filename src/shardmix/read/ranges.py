@@ -12,7 +12,14 @@ from shardmix.formats.base import SIZE, OffsetFormat
 from shardmix.read.budget import Budget, Buffer
 from shardmix.read.fields import Column
 from shardmix.read.locating import Locator, Lookup, put_values
-from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, TICKET, Range, RangeMerger, longest_request
+from shardmix.read.merging import (
+    FIELD_GAP,
+    SELECTION_GAP,
+    TICKET,
+    Range,
+    RangeMerger,
+    longest_request,
+)
 from shardmix.read.reader import OVERHEAD, Fetched, RawBatch, SampleRequest, sample_ids
 from shardmix.read.shards import ShardTable
 from shardmix.util.allocator import room_for
@@ -27,7 +34,9 @@ class RangeReader:
     given back as soon as it is delivered, and all of them come from one arena of the allocator (see `room_for`).
     """
 
-    def __init__(self, shards: ShardTable, budget: Budget, offsets_bytes: int, buffer: Buffer) -> None:
+    def __init__(
+        self, shards: ShardTable, budget: Budget, offsets_bytes: int, buffer: Buffer
+    ) -> None:
         self._shards, self._buffer = shards, buffer
         concurrency = shards.settings.network.concurrency
         turns = threading.Semaphore(concurrency)
@@ -40,7 +49,9 @@ class RangeReader:
         self._merger = RangeMerger(longest_request(budget))
         formats = (catalog.format for catalog in shards.catalogs)
         self._lead_bytes = max(own.lead_bytes for own in formats if isinstance(own, OffsetFormat))
-        self._picks = np.array([bool(picker.choices) for picker in shards.pickers])[shards.catalog_of]
+        self._picks = np.array([bool(picker.choices) for picker in shards.pickers])[
+            shards.catalog_of
+        ]
         self._fetches: deque[tuple[int, Job[Job[None]]]] = deque()  # by their first ticket
         self._arrived: dict[int, bytes | ShardmixError] = {}  # by ticket
         self._faulty = False
@@ -72,7 +83,9 @@ class RangeReader:
         shards, members, subset = self._shards, lookup.members, lookup.request.subset
         subsets = len(shards.subsets)
         picked = np.bincount(subset[members.sample], members.table[:, SIZE], subsets)
-        unpicked = shards.sample_bytes - picked / np.maximum(1, np.bincount(subset, minlength=subsets))
+        unpicked = shards.sample_bytes - picked / np.maximum(
+            1, np.bincount(subset, minlength=subsets)
+        )
         reads_through = shards.has_gaps & ~(self._picks & (unpicked > FIELD_GAP))
         return np.where(reads_through, SELECTION_GAP, FIELD_GAP)[subset[members.sample]]
 
@@ -88,7 +101,13 @@ class RangeReader:
             raise
         return self._unpacker.submit(self._unpack, shard.offset_format, wanted, start, data)
 
-    def _unpack(self, shard_format: OffsetFormat, wanted: Range, start: int, data: memoryview | ShardmixError) -> None:
+    def _unpack(
+        self,
+        shard_format: OffsetFormat,
+        wanted: Range,
+        start: int,
+        data: memoryview | ShardmixError,
+    ) -> None:
         tickets = wanted.members[:, TICKET].tolist()
         values: Sequence[bytes | ShardmixError]
         try:
@@ -124,14 +143,25 @@ class RangeReader:
 
     def _whole_samples(self, located: Lookup, first_ticket: int) -> Fetched:
         members, request = located.members, located.request
-        values = list(map(self._arrived.get, range(first_ticket, first_ticket + len(members.table))))
-        samples, arrived = len(request.shard), np.array([type(value) is bytes for value in values], bool)
+        values = list(
+            map(self._arrived.get, range(first_ticket, first_ticket + len(members.table)))
+        )
+        samples, arrived = (
+            len(request.shard),
+            np.array([type(value) is bytes for value in values], bool),
+        )
         columns: defaultdict[Column, Objects] = defaultdict(lambda: np.empty(samples, object))
-        for column, start, stop in itertools.chain.from_iterable(members.spans if arrived.any() else ()):
+        for column, start, stop in itertools.chain.from_iterable(
+            members.spans if arrived.any() else ()
+        ):
             columns[column][members.sample[start:stop]] = objects(values[start:stop])
-        sizes = np.bincount(members.sample, members.table[:, SIZE] + OVERHEAD, samples).astype(np.int64)
+        sizes = np.bincount(members.sample, members.table[:, SIZE] + OVERHEAD, samples).astype(
+            np.int64
+        )
         whole = (sizes > 0) & (np.bincount(members.sample[~arrived], minlength=samples) == 0)
-        return Fetched(sample_ids(request.shard, request.index), sizes, objects(members.keys), columns).only(whole)
+        return Fetched(
+            sample_ids(request.shard, request.index), sizes, objects(members.keys), columns
+        ).only(whole)
 
     def close(self) -> None:
         self._in_flight.close()

@@ -14,7 +14,9 @@ from shardmix.read.fields import Column
 from shardmix.util.arrays import Bools, Ints, Objects
 
 OVERHEAD = 300  # bytes that Python and numpy spend on one held value
-NULL = object()  # a row's stored null in a `RawBatch`, where None means that the sample has no such field
+NULL = (
+    object()
+)  # a row's stored null in a `RawBatch`, where None means that the sample has no such field
 
 _MUTABLE = frozenset((list, dict, np.ndarray))
 
@@ -83,8 +85,12 @@ class RawBatch:
     columns: dict[Column, list[Any]] = field(default_factory=dict)
     failures: dict[int, ShardmixError] = field(default_factory=dict)
     pieces: Ints | None = None  # as in `Batches`
-    partners: list[Any] = field(default_factory=list)  # what each `JoinReader` has read for it, until that is merged
-    token_ids: Callable[[], list[Any]] | None = None  # waits for them, if its documents are being tokenized already
+    partners: list[Any] = field(
+        default_factory=list
+    )  # what each `JoinReader` has read for it, until that is merged
+    token_ids: Callable[[], list[Any]] | None = (
+        None  # waits for them, if its documents are being tokenized already
+    )
 
     @functools.cached_property
     def row_bounds(self) -> list[int]:
@@ -113,15 +119,24 @@ class RawBatch:
         for row, value in zip(rows, values):
             target[row] = value
 
-    def put_best(self, column: Column, rows: list[int], values: list[Any], choices: list[str]) -> None:
+    def put_best(
+        self, column: Column, rows: list[int], values: list[Any], choices: list[str]
+    ) -> None:
         """Set a column in some rows. Where they have its name from another field, the earlier of the `choices` wins.
 
         A null loses to any value.
         """
         ranks = {choice.lower(): rank for rank, choice in enumerate(choices)}
-        rivals = [rival for rival in self.columns if rival.name == column.name and rival != column and len(choices) > 1]
+        rivals = [
+            rival
+            for rival in self.columns
+            if rival.name == column.name and rival != column and len(choices) > 1
+        ]
         for rival in rivals:
-            others, is_better = self.columns[rival], ranks.get(rival.field.lower(), 0) < ranks[column.field.lower()]
+            others, is_better = (
+                self.columns[rival],
+                ranks.get(rival.field.lower(), 0) < ranks[column.field.lower()],
+            )
             for place, row in enumerate(rows):
                 if others[row] is None or values[place] is None:
                     continue

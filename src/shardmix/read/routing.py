@@ -25,10 +25,14 @@ class Router:
         self._shards = shards
         self.url: Callable[[int], str] = functools.lru_cache(2**12)(shards.url)
         self._kinds = np.select(
-            [shards.by_rows, shards.sequential, shards.ranged], [_ROWS, _SEQUENTIAL, _RANGES], _LOCAL
+            [shards.by_rows, shards.sequential, shards.ranged],
+            [_ROWS, _SEQUENTIAL, _RANGES],
+            _LOCAL,
         )
         # A remote subset may list local shards too.
-        self._partly_local = np.array([subset.catalog.local for subset in shards.subsets]) & shards.ranged
+        self._partly_local = (
+            np.array([subset.catalog.local for subset in shards.subsets]) & shards.ranged
+        )
         kinds = {*self._kinds.tolist(), *([_LOCAL] if self._partly_local.any() else [])}
         offsets_bytes = budget.offsets // max(1, len(kinds & {_LOCAL, _RANGES}))
         self._readers: dict[int, Reader[Any]] = {}
@@ -42,7 +46,9 @@ class Router:
             self._readers[_SEQUENTIAL] = SequentialReader(shards, budget, buffer, subsets * lanes)
         self.readers = list(self._readers.values())
 
-    def locate(self, request: SampleRequest, left_out: Ints | None = None) -> dict[Reader[Any], Any]:
+    def locate(
+        self, request: SampleRequest, left_out: Ints | None = None
+    ) -> dict[Reader[Any], Any]:
         """What each reader's `locate` makes of its share. The samples at the places `left_out` are no one's."""
         subset, shard, kinds = request.subset, request.shard, self._kinds[request.subset]
         for number in np.unique(shard[self._partly_local[subset]]).tolist():

@@ -46,7 +46,13 @@ class Decoded:
             part, *following = alike.pop(key)
             places = np.concatenate([own.places for own in (part, *following)])
             order = np.argsort(places)
-            self.parts.append(Part(part.columns, places[order], part.rows.take(order, [own.rows for own in following])))
+            self.parts.append(
+                Part(
+                    part.columns,
+                    places[order],
+                    part.rows.take(order, [own.rows for own in following]),
+                )
+            )
 
 
 class Want(NamedTuple):
@@ -73,12 +79,18 @@ class OpenShard:
         shard = shards[number]
         self.catalog = catalog = shard.catalog
         assert isinstance(catalog.format, RowFormat)
-        self.file: RowShard = catalog.format.open(shard.storage, shard.url, catalog.summary(shard.number))
+        self.file: RowShard = catalog.format.open(
+            shard.storage, shard.url, catalog.summary(shard.number)
+        )
         self.columns = shard.picker.columns(self.file.fields)
         self.fields = list(dict.fromkeys(column.field for column in self.columns))
-        self.row_bytes = self.file.row_bytes(self.fields)[1] * (catalog.groups.growth if catalog.groups else 1)
+        self.row_bytes = self.file.row_bytes(self.fields)[1] * (
+            catalog.groups.growth if catalog.groups else 1
+        )
         # Small groups are decoded together with their neighbours, as one section.
-        self.sections = self.file.group_starts[:-1] // (catalog.groups.least_samples if catalog.groups else 1)
+        self.sections = self.file.group_starts[:-1] // (
+            catalog.groups.least_samples if catalog.groups else 1
+        )
         if self.file.summary.samples != shard.samples:
             shards.tolerate_whole(number, self.wrong_count(self.file.summary.samples))
 
@@ -86,7 +98,10 @@ class OpenShard:
         """About the memory that a scan of some groups takes, where pages have `page_bytes` if that is known yet."""
         if self.catalog.groups is None:
             return int(2 * piece_rows * self.row_bytes)
-        size = int(self.row_bytes * (self.file.group_starts[groups.stop] - self.file.group_starts[groups.start]))
+        size = int(
+            self.row_bytes
+            * (self.file.group_starts[groups.stop] - self.file.group_starts[groups.start])
+        )
         if size <= FETCHED_AT_ONCE:
             return size
         page_bytes = int(_PAGE_ROWS * self.row_bytes) if page_bytes is None else page_bytes
@@ -103,11 +118,15 @@ class RowScan:
     def __init__(self, shard: OpenShard, groups: range, piece_rows: int) -> None:
         self.shard, self._groups, self._piece_rows = shard, groups, piece_rows
         self._pieces: Iterator[Rows] | None = None
-        self._first = self._stop = int(shard.file.group_starts[groups.start])  # of the present piece
+        self._first = self._stop = int(
+            shard.file.group_starts[groups.start]
+        )  # of the present piece
         self._end = int(shard.file.group_starts[groups.stop])
         self._rows: Rows | None = None
         self._error: ShardmixError | None = None  # which ended it
-        self.decoded = np.zeros(2)  # the bytes that some of its rows took, and those that were expected of them
+        self.decoded = np.zeros(
+            2
+        )  # the bytes that some of its rows took, and those that were expected of them
 
     def open(self) -> None:
         """Fetch what can be fetched before decoding begins."""
@@ -115,7 +134,9 @@ class RowScan:
         # A join's columns are small beside the samples that they go with, and requests are not.
         gap = SELECTION_GAP if shard.shards[shard.number].catalog.join else 0
         try:
-            self._pieces = self._pieces or shard.file.read(self._groups, shard.fields, self._piece_rows, gap)
+            self._pieces = self._pieces or shard.file.read(
+                self._groups, shard.fields, self._piece_rows, gap
+            )
         except ShardmixError as error:
             self._error = shard.shards.with_shard_name(shard.number, error)
 
@@ -138,7 +159,9 @@ class RowScan:
     def _copy_out(self, rows: Rows, wants: list[Want]) -> None:
         for want in wants:
             if len((here := want.between(self._first, self._stop)).places):
-                want.decoded.parts.append(Part(self.shard.columns, here.places, rows.take(here.indexes - self._first)))
+                want.decoded.parts.append(
+                    Part(self.shard.columns, here.places, rows.take(here.indexes - self._first))
+                )
 
     def _advance(self) -> None:
         self._first, self._rows = self._stop, None  # the piece is freed before the next is decoded

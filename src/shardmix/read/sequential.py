@@ -30,7 +30,9 @@ from shardmix.util.progress import Progress
 from shardmix.util.threads import ThreadPool, in_order
 
 # Tens of thousands of samples are held. As tuples of plain values they give the garbage collector nothing to walk.
-_Held: TypeAlias = tuple[Any, ...]  # the key, the bytes that it takes, the number of its columns, and its values
+_Held: TypeAlias = tuple[
+    Any, ...
+]  # the key, the bytes that it takes, the number of its columns, and its values
 _SPARE_PIECES = 8
 _LOOKS_UP_EVERY = 16  # samples, to show progress and to see whether reading was stopped
 _RESERVATIONS = 512  # room is taken from the buffer in steps of this part of it
@@ -83,14 +85,22 @@ class SequentialReader:
         self._prefetcher = Prefetcher(self._pool, max(0, budget.pieces // self._piece - scans - 2))
         piped = any(catalog.piped for catalog in shards.catalogs)
         self._most_idle, self._most = scans + 2, descriptor_allowance() // 3 if piped else 4096
-        self._sample_bytes = np.zeros(len(shards.catalogs), np.int64)  # the most that has been expected or seen
+        self._sample_bytes = np.zeros(
+            len(shards.catalogs), np.int64
+        )  # the most that has been expected or seen
         self._tickets = 0
         self._due = 0  # tickets below this are needed now, and later ones are taken along
-        self._needed: dict[int, list[int]] = {}  # the indexes with such tickets, by shard and in rising order
-        self._wanted: defaultdict[int, dict[int, Sequence[int]]] = defaultdict(dict)  # tickets by shard and index
+        self._needed: dict[
+            int, list[int]
+        ] = {}  # the indexes with such tickets, by shard and in rising order
+        self._wanted: defaultdict[int, dict[int, Sequence[int]]] = defaultdict(
+            dict
+        )  # tickets by shard and index
         self._scans: dict[int, list[_Scan]] = {}  # the least recently used shard first
         self._turn = 0  # counts the calls of `prefetch`
-        self._kept_until: dict[int, int] = {}  # by shard: the turn up to which its scans stay open although idle
+        self._kept_until: dict[
+            int, int
+        ] = {}  # by shard: the turn up to which its scans stay open although idle
         self._first_keys: dict[int, str] = {}  # to tell that a further scan finds the same shard
         self._broken: dict[int, tuple[int, ShardmixError]] = {}
         self._arrived: dict[int, _Held | ShardmixError] = {}
@@ -102,7 +112,9 @@ class SequentialReader:
         new, first = np.unique(catalogs, return_index=True)
         if (unknown := self._sample_bytes[new] == 0).any():
             shards = request.shard[first[unknown]].tolist()
-            self._sample_bytes[new[unknown]] = list(in_order(self._expected, shards, SHARDS_AT_ONCE))
+            self._sample_bytes[new[unknown]] = list(
+                in_order(self._expected, shards, SHARDS_AT_ONCE)
+            )
         return ScanRequest(request, int(self._sample_bytes[catalogs].sum()))
 
     def held_bytes(self, located: ScanRequest) -> int:
@@ -115,7 +127,9 @@ class SequentialReader:
         if catalog.rows["mark"][own.number] == 0 and not catalog.seekable:
             samples = own.offset_format.scan(own.storage, own.url, piece=2**16)
             with contextlib.suppress(ShardmixError), contextlib.closing(samples):
-                seen = [sum(map(len, fields.values())) for _, fields in itertools.islice(samples, 4)] or seen
+                seen = [
+                    sum(map(len, fields.values())) for _, fields in itertools.islice(samples, 4)
+                ] or seen
         return max(catalog.sample_bytes, sum(seen) // len(seen))
 
     def prefetch(self, view: Sequence[ScanRequest]) -> None:
@@ -127,7 +141,9 @@ class SequentialReader:
         self._needed.clear()
         for shard, indexes in head.by_shard.items():
             wanted = self._wanted[shard]
-            if needed := sorted({index for index in indexes if index in wanted and wanted[index][0] < self._due}):
+            if needed := sorted(
+                {index for index in indexes if index in wanted and wanted[index][0] < self._due}
+            ):
                 self._scans[shard] = self._scans.pop(shard, [])
                 self._needed[shard] = needed
         shards = list(self._needed)
@@ -154,15 +170,23 @@ class SequentialReader:
             for index, ticket in zip(indexes, (own + first).tolist()):
                 if index not in wanted:
                     wanted[index] = (ticket,)
-                elif isinstance(tickets := wanted[index], list):  # a small subset may be in view thousands of times
+                elif isinstance(
+                    tickets := wanted[index], list
+                ):  # a small subset may be in view thousands of times
                     tickets.append(ticket)
                 else:
                     wanted[index] = [*tickets, ticket]
 
     def _close_idle_scans(self) -> None:
         self._scans = {shard: scans for shard, scans in self._scans.items() if scans}
-        self._kept_until = {shard: turn for shard, turn in self._kept_until.items() if turn >= self._turn}
-        idle = [shard for shard in self._scans if not self._wanted.get(shard) and shard not in self._kept_until]
+        self._kept_until = {
+            shard: turn for shard, turn in self._kept_until.items() if turn >= self._turn
+        }
+        idle = [
+            shard
+            for shard in self._scans
+            if not self._wanted.get(shard) and shard not in self._kept_until
+        ]
         for shard in {*idle[: -self._most_idle], *list(self._scans)[: -self._most]}:
             for scan in self._scans.pop(shard):
                 scan.close()
@@ -170,7 +194,9 @@ class SequentialReader:
     def _prepare(self, shards: list[int], title: str | None) -> None:
         """Open remote shards side by side and ask for their next bytes, so that serving them in turn seldom waits."""
         remote = [shard for shard in shards if self._shards[shard].catalog.remote]
-        unopened = [shard for shard in remote if not self._scans.get(shard) and shard not in self._broken]
+        unopened = [
+            shard for shard in remote if not self._scans.get(shard) and shard not in self._broken
+        ]
         list(in_order(self._open, unopened, SHARDS_AT_ONCE, title))
         ahead = []
         for shard in remote:
@@ -189,7 +215,11 @@ class SequentialReader:
             self._broken[shard] = 0, self._shards.with_shard_name(shard, fault)
 
     def _serve(self, shard: int, progress: Progress) -> None:
-        scans, wanted, needed = self._scans.setdefault(shard, []), self._wanted[shard], self._needed[shard]
+        scans, wanted, needed = (
+            self._scans.setdefault(shard, []),
+            self._wanted[shard],
+            self._needed[shard],
+        )
         for target in needed:
             while target in wanted and not self._buffer.interrupted:
                 since, error = self._broken.get(shard, (target + 1, None))
@@ -204,7 +234,9 @@ class SequentialReader:
                 try:
                     # Go on to the last sample that is due, unless another scan is nearer to it.
                     stop = min((own.at for own in scans if own.at > target), default=needed[-1] + 1)
-                    if self._advance(shard, scan, max(index for index in needed if index < stop), progress):
+                    if self._advance(
+                        shard, scan, max(index for index in needed if index < stop), progress
+                    ):
                         scans.append(scan)
                     else:
                         scan.close()
@@ -217,7 +249,9 @@ class SequentialReader:
 
     def _new_scan(self, shard: int) -> _Scan:
         own, ahead = self._shards[shard], ReadAhead(self._prefetcher)
-        generator = own.offset_format.scan(own.storage, own.url, size=own.size, piece=self._piece, ahead=ahead)
+        generator = own.offset_format.scan(
+            own.storage, own.url, size=own.size, piece=self._piece, ahead=ahead
+        )
         return _Scan(generator, ahead)
 
     def _advance(self, number: int, scan: _Scan, target: int, progress: Progress) -> bool:
@@ -245,7 +279,9 @@ class SequentialReader:
                     need = size * len(tickets)
                     if need > room:
                         step = max(need, self._buffer.limit // _RESERVATIONS)
-                        room += step if self._buffer.reserve(step, needed=tickets[0] < self._due) else 0
+                        room += (
+                            step if self._buffer.reserve(step, needed=tickets[0] < self._due) else 0
+                        )
                     if need <= room:
                         for ticket in wanted.pop(scan.at):
                             arrived[ticket] = key, size, columns, *values
@@ -279,8 +315,14 @@ class SequentialReader:
             self._shards.tolerate_whole(shard, fault)
 
     def take(self, located: ScanRequest, batch: int, raw: RawBatch) -> None:
-        first, (start, stop) = located.first_ticket or 0, located.request.bounds[batch : batch + 2].tolist()
-        rows, by_columns = located.request.row[start:stop].tolist(), defaultdict[int, dict[int, _Held]](dict)
+        first, (start, stop) = (
+            located.first_ticket or 0,
+            located.request.bounds[batch : batch + 2].tolist(),
+        )
+        rows, by_columns = (
+            located.request.row[start:stop].tolist(),
+            defaultdict[int, dict[int, _Held]](dict),
+        )
         for row, held in zip(rows, map(self._arrived.pop, range(first + start, first + stop))):
             if isinstance(held, tuple):
                 raw.keys[row] = held[0]
@@ -304,8 +346,13 @@ class SequentialReader:
         self._wanted.clear()
 
     def _kept_samples(self, request: SampleRequest, first_ticket: int) -> Iterator[Fetched]:
-        ids, by_columns = sample_ids(request.shard, request.index), defaultdict[int, dict[int, _Held]](dict)
-        for place, held in enumerate(map(self._arrived.get, range(first_ticket, first_ticket + len(ids)))):
+        ids, by_columns = (
+            sample_ids(request.shard, request.index),
+            defaultdict[int, dict[int, _Held]](dict),
+        )
+        for place, held in enumerate(
+            map(self._arrived.get, range(first_ticket, first_ticket + len(ids)))
+        ):
             if isinstance(held, tuple):
                 by_columns[held[2]][place] = held
         for number, samples in by_columns.items():

@@ -63,28 +63,51 @@ class ShardTable:
     so on. Given such a `join` number, the subsets are those that have it, with its catalog in place of theirs.
     """
 
-    def __init__(self, mixture: Mixture, layout: Layout, monitor: Monitor, join: int | None = None) -> None:
-        self.mixture, self.layout, self.monitor, self.settings = mixture, layout, monitor, mixture.settings
+    def __init__(
+        self, mixture: Mixture, layout: Layout, monitor: Monitor, join: int | None = None
+    ) -> None:
+        self.mixture, self.layout, self.monitor, self.settings = (
+            mixture,
+            layout,
+            monitor,
+            mixture.settings,
+        )
         joins = np.array([len(subset.catalog.read_joins) for subset in mixture.subsets])
-        self.table_count = 1 + int(joins.max())  # of the stream: the main one, and those of its joins
-        self.owners = np.arange(len(joins)) if join is None else np.flatnonzero(joins > join)  # in the mixture
+        self.table_count = 1 + int(
+            joins.max()
+        )  # of the stream: the main one, and those of its joins
+        self.owners = (
+            np.arange(len(joins)) if join is None else np.flatnonzero(joins > join)
+        )  # in the mixture
         self.subsets = subsets = [mixture.subsets[number] for number in self.owners]
         if join is not None:
-            self.subsets = subsets = [replace(own, catalog=own.catalog.read_joins[join].catalog) for own in subsets]
-        self.joins = [ShardTable(mixture, layout, monitor, own) for own in range(joins.max()) if join is None]
+            self.subsets = subsets = [
+                replace(own, catalog=own.catalog.read_joins[join].catalog) for own in subsets
+            ]
+        self.joins = [
+            ShardTable(mixture, layout, monitor, own) for own in range(joins.max()) if join is None
+        ]
         self.catalogs = catalogs = list(dict.fromkeys(subset.catalog for subset in subsets))
-        self.storages = [Storage(catalog.storage_options, self.settings, monitor) for catalog in catalogs]
-        self.pickers = [FieldPicker(self.settings, own.name, own.join, own.format) for own in catalogs]
+        self.storages = [
+            Storage(catalog.storage_options, self.settings, monitor) for catalog in catalogs
+        ]
+        self.pickers = [
+            FieldPicker(self.settings, own.name, own.join, own.format) for own in catalogs
+        ]
         numbers = {catalog: number for number, catalog in enumerate(catalogs)}
         self.catalog_of = np.array([numbers[subset.catalog] for subset in subsets])
         self.names = np.array([subset.name for subset in subsets], object)
         # How the samples are reached: by row groups, by scans, by range requests, or else on demand on a local disk.
         self.grouped = np.array([subset.catalog.groups is not None for subset in subsets])
-        scanned = [layout.is_sequential(own) if join is None else own.catalog.sequential for own in subsets]
+        scanned = [
+            layout.is_sequential(own) if join is None else own.catalog.sequential for own in subsets
+        ]
         self.sequential = np.array(scanned) & ~self.grouped
         self.remote = np.array([subset.catalog.remote for subset in subsets])
         self.ranged = self.remote & ~(self.grouped | self.sequential)
-        self.by_rows = self.grouped | (self.sequential & [subset.catalog.format.has_rows for subset in subsets])
+        self.by_rows = self.grouped | (
+            self.sequential & [subset.catalog.format.has_rows for subset in subsets]
+        )
         self.buffered = self.grouped | self.sequential | self.ranged
         self.sample_bytes = np.array([subset.catalog.sample_bytes for subset in subsets])
         # These count stored samples, of which a packed row or a batch in the plan `holds` several.
@@ -94,7 +117,9 @@ class ShardTable:
         self.window, self.block = np.ceil(sizes * holds).astype(np.int64)
         # Stored samples for each selected one.
         self.spread = np.array([subset.catalog.starts[-1] for subset in subsets]) / self.sizes
-        self.has_gaps = (self.spread > 1) | (holds > 1)  # between the samples that are read together
+        self.has_gaps = (self.spread > 1) | (
+            holds > 1
+        )  # between the samples that are read together
         self._first: list[int] = starts_of([len(catalog.rows) for catalog in catalogs]).tolist()
         self._has_buckets = any(len(subset.shown) > 1 for subset in subsets)
         self._selected = any(subset.selected.samples is not None for subset in subsets)
@@ -142,7 +167,9 @@ class ShardTable:
         """Each planned sample's subset, as the user knows it."""
         names = self.names[batches.subset]
         for start, stop in itertools.pairwise(batches.bounds.tolist()) if self._has_buckets else ():
-            names[start:stop] = self.subsets[batches.subset[start]].shown_as(batches.sample[start]).name
+            names[start:stop] = (
+                self.subsets[batches.subset[start]].shown_as(batches.sample[start]).name
+            )
         return names.tolist()
 
     def with_shard_name(self, shard: int, error: ShardmixError) -> ShardmixError:

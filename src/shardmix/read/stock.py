@@ -46,7 +46,9 @@ class Stock:
         fresh = self._since >= delivered - _LIFETIME * self._budget.view_samples
         kept = self._present & (fresh | (self._claims > 0))
         samples = _joined([*fetched, self._samples.only(kept)])
-        since = np.concatenate([np.full(len(samples.ids) - kept.sum(), delivered), self._since[kept]])
+        since = np.concatenate(
+            [np.full(len(samples.ids) - kept.sum(), delivered), self._since[kept]]
+        )
         rows = np.unique(samples.ids, return_index=True)[1]
         self._set(samples.only(rows), since[rows])
         return int(self._samples.sizes.sum())
@@ -61,7 +63,9 @@ class Stock:
             rows = rows[places]
             np.add.at(self._claims, rows, 1)
             self._misses = 0 if len(places) else self._misses + len(ids)
-            if self._misses >= self._budget.chunk_samples:  # the plan has gone elsewhere, and needs the room
+            if (
+                self._misses >= self._budget.chunk_samples
+            ):  # the plan has gone elsewhere, and needs the room
                 self._drop(np.flatnonzero(self._present & (self._claims == 0)))
             return Found(places, rows, self._samples.only(rows)) if len(places) else None
 
@@ -71,7 +75,9 @@ class Stock:
         rows = (found.places[own] - start).tolist()
         raw.put_keys(rows, found.samples.keys[own].tolist())
         for column, values in found.samples.columns.items():
-            if given := {row: value for row, value in zip(rows, values[own].tolist()) if value is not None}:
+            if given := {
+                row: value for row, value in zip(rows, values[own].tolist()) if value is not None
+            }:
                 raw.put(column, list(given), list(given.values()))
 
     def release(self, found: Found, delivered: bool) -> None:
@@ -96,13 +102,19 @@ def samples_of(ids: Ints, raw: RawBatch, sample_bytes: Ints) -> Fetched:
     """The samples of a batch, apart from its lists, which the next steps may change. Their sizes are estimates."""
     columns = {column: objects(values) for column, values in raw.columns.items()}
     samples = Fetched(ids, sample_bytes[raw.subset] + OVERHEAD, objects(raw.keys), columns)
-    whole = samples.only(np.delete(np.arange(len(ids)), list(raw.failures))) if raw.failures else samples
+    whole = (
+        samples.only(np.delete(np.arange(len(ids)), list(raw.failures)))
+        if raw.failures
+        else samples
+    )
     return whole.unchangeable()
 
 
 def _joined(parts: Sequence[Fetched]) -> Fetched:
     columns = {
-        column: np.concatenate([part.columns.get(column, np.empty(len(part.ids), object)) for part in parts])
+        column: np.concatenate(
+            [part.columns.get(column, np.empty(len(part.ids), object)) for part in parts]
+        )
         for column in dict.fromkeys(column for part in parts for column in part.columns)
     }
     ids, sizes, keys = (np.concatenate([part[field] for part in parts]) for field in range(3))

@@ -33,7 +33,9 @@ def show(messages: Iterator[str], rank: int, world: int) -> None:
     try:
         found.extend(messages)
     except Exception as error:
-        found.append(f"The cost of reading could not be estimated ({describe_error(error)}). No batch depends on it.")
+        found.append(
+            f"The cost of reading could not be estimated ({describe_error(error)}). No batch depends on it."
+        )
     for message in found:
         try:
             warn(message)
@@ -58,12 +60,20 @@ def about_counts_only(mixture: Mixture, layout: Layout) -> Iterator[str]:
     for subset in mixture.subsets:
         catalog, sequential = subset.catalog, layout.is_sequential(subset)
         chosen = sequential and settings.subsets[catalog.name].access
-        if catalog.seekable and catalog.unindexed_bytes > settings.limits.auto_index_bytes and not chosen:
+        if (
+            catalog.seekable
+            and catalog.unindexed_bytes > settings.limits.auto_index_bytes
+            and not chosen
+        ):
             by_access[sequential][catalog.name] = None
     for sequential, names in by_access.items():
         if not names:
             continue
-        command = index_command(settings.subsets[next(iter(names))]) if len(names) == 1 else "shardmix index CONFIG"
+        command = (
+            index_command(settings.subsets[next(iter(names))])
+            if len(names) == 1
+            else "shardmix index CONFIG"
+        )
         start = f"The shards of {first_few(map(repr, names))} have counts but no offsets"
         if sequential:
             yield (
@@ -97,7 +107,10 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
     figure = f"about {cost.overhead:.1f} bytes for each byte delivered"
     sparse = shards.ranged & (shards.spread > 1)
     if scattered := [
-        join.catalog.description for own in shards.catalogs for join in own.read_joins if join.is_scattered
+        join.catalog.description
+        for own in shards.catalogs
+        for join in own.read_joins
+        if join.is_scattered
     ]:
         yield (
             f"The rows of {first_few(scattered)} are in another order than the samples that they are joined to, and "
@@ -124,13 +137,21 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
 
 
 def _names(shards: ShardTable, chosen: Bools) -> str:
-    return first_few(sorted({subset.catalog.name for subset, own in zip(shards.subsets, chosen) if own}))
+    return first_few(
+        sorted({subset.catalog.name for subset, own in zip(shards.subsets, chosen) if own})
+    )
 
 
 def _about_long_groups(shards: ShardTable) -> Iterator[str]:
-    for subset, window, spread in zip(shards.subsets, shards.window, shards.spread) if shards.settings.shuffle else ():
+    for subset, window, spread in (
+        zip(shards.subsets, shards.window, shards.spread) if shards.settings.shuffle else ()
+    ):
         groups = subset.catalog.groups
-        if groups and window < subset.size * subset.holds and window * spread < _FEW_GROUPS * groups.samples:
+        if (
+            groups
+            and window < subset.size * subset.holds
+            and window * spread < _FEW_GROUPS * groups.samples
+        ):
             yield (
                 f"The row groups of {subset.name!r} have about {groups.samples:,} rows, so a shuffle window mixes only "
                 f"{window:,} neighbouring samples. If similar rows are stored together, raise shuffle_window and "
@@ -141,9 +162,15 @@ def _about_long_groups(shards: ShardTable) -> Iterator[str]:
 def _about_ranks_out_of_step(state: StreamState, world: int) -> str:
     group_size = state.layout.group_size
     if group_size % world:
-        cause, cure = f"The state is planned for groups of {group_size} ranks", "Use a world size that divides that"
+        cause, cure = (
+            f"The state is planned for groups of {group_size} ranks",
+            "Use a world size that divides that",
+        )
     else:
-        cause, cure = f"The state lies inside a step of {world} ranks", "Go on with the world size that saved it"
+        cause, cure = (
+            f"The state lies inside a step of {world} ranks",
+            "Go on with the world size that saved it",
+        )
     if world != group_size and not state.mixture.settings.group_size:
         cure += ", or pass adapt=True"
     return f"{cause}, so these {world} get different subsets or buckets in a step, and wait for the slowest. {cure}."
@@ -163,7 +190,11 @@ def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
     samples = mixture.spec.stored(samples)
     numbers = range(state.position.next, state.position.next + steps * world, processes)
     model = CostModel(state, numbers)
-    if not numbers or not model.shards.buffered.any() or (model.sharing == 1 and model.crowding(samples) == 1):
+    if (
+        not numbers
+        or not model.shards.buffered.any()
+        or (model.sharing == 1 and model.crowding(samples) == 1)
+    ):
         return
     # Ranks that share their draws need lanes in whole groups.
     group_size = world if mixture.settings.ranks_share_draws else layout.group_size

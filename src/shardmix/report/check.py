@@ -90,7 +90,11 @@ def check_shard(job: CheckJob) -> Finding:
             fields.update(values.keys())
             keyless = source.key and key_texts([values.get(source.key)]) == [None]
             problem = (
-                f"it has no key in {printable(source.key)!r}" if keyless else problem_of(values) if problem_of else None
+                f"it has no key in {printable(source.key)!r}"
+                if keyless
+                else problem_of(values)
+                if problem_of
+                else None
             )
         if problem:
             undecodable += 1
@@ -98,11 +102,15 @@ def check_shard(job: CheckJob) -> Finding:
                 finding.problems.append(f"sample {printable(key)!r}: {problem}")
 
     try:
-        summary, index_file = FORMATS[job.format].build_index(storage, job.url, Stat(-1, ""), visit, values=job.decode)
+        summary, index_file = FORMATS[job.format].build_index(
+            storage, job.url, Stat(-1, ""), visit, values=job.decode
+        )
         finding.notes = summary.notes | oddities
         if problem := summary.damage or _disagreement(job, summary, storage):
             finding.problems.append(problem)
-        if problem := _lost_samples(job, Offsets(in_memory(index_file), 0, storage.limits), storage):
+        if problem := _lost_samples(
+            job, Offsets(in_memory(index_file), 0, storage.limits), storage
+        ):
             finding.problems.append(problem)
         finding.notes.pop(MERGED, None)  # the check has settled it
     except ConfigError:
@@ -113,7 +121,9 @@ def check_shard(job: CheckJob) -> Finding:
         finding.problems.append(f"{undecodable - _LISTED} more samples cannot be decoded")
     for name, count in fields.most_common(_LISTED):
         if count < finding.samples - unparsed:
-            finding.notes[f"samples without the field {printable(name)!r}"] = finding.samples - unparsed - count
+            finding.notes[f"samples without the field {printable(name)!r}"] = (
+                finding.samples - unparsed - count
+            )
     if not finding.samples and not finding.problems:
         finding.notes["shard without samples"] = 1
     return finding
@@ -121,12 +131,16 @@ def check_shard(job: CheckJob) -> Finding:
 
 def join_problem(settings: Settings, name: str) -> str | None:
     """What keeps a subset's joins from opening, or from giving every sample its partner."""
-    storage = Storage(settings.subsets[name].storage_options, settings.model_copy(update={"on_error": "raise"}))
+    storage = Storage(
+        settings.subsets[name].storage_options, settings.model_copy(update={"on_error": "raise"})
+    )
     try:
         catalog = open_subset(name, settings, storage, ManifestCache())
         shards, matched = range(len(catalog.rows)), []
         for join in catalog.joins:
-            partners = np.concatenate([joins.partners_in(catalog, join, shard, storage) for shard in shards])
+            partners = np.concatenate(
+                [joins.partners_in(catalog, join, shard, storage) for shard in shards]
+            )
             matched.append(replace(join, partner_shards=None, partners=partners))
         select(replace(catalog, joins=tuple(matched)), settings.subsets[name], None, storage)
     except ShardmixError as error:
@@ -142,9 +156,14 @@ def settled_kinds(settings: Settings, name: str, jobs: Sequence[CheckJob]) -> Se
     subset = settings.subsets[name]
     with contextlib.ExitStack() as stack:
         sources = []
-        for (join, format_name), of_source in itertools.groupby(jobs, lambda job: (job.join, job.format)):
+        for (join, format_name), of_source in itertools.groupby(
+            jobs, lambda job: (job.join, job.format)
+        ):
             first_jobs = [job for job in of_source if job.samples][:FIRST_SHARDS]
-            shards = [FirstShard(job.url, f"shard {redact_url(job.url)}", job.partition) for job in first_jobs]
+            shards = [
+                FirstShard(job.url, f"shard {redact_url(job.url)}", job.partition)
+                for job in first_jobs
+            ]
             storage = Storage((subset.joined(join) if join else subset).storage_options, settings)
             if subset.where and not join:
                 shards = _first_selected(settings, name, storage) or shards
@@ -174,7 +193,10 @@ def _lost_samples(job: CheckJob, index: Offsets, storage: Storage) -> str | None
 def _disagreement(job: CheckJob, summary: Summary, storage: Storage) -> str | None:
     if job.samples not in (-1, summary.samples):
         return f"it holds {summary.samples} samples, but its index or sidecar says {job.samples}. Run `shardmix index`"
-    if job.size not in (-1, storage.stat(job.url).size) or job.mark not in (0, int(summary.mark, 16)):
+    if job.size not in (-1, storage.stat(job.url).size) or job.mark not in (
+        0,
+        int(summary.mark, 16),
+    ):
         return str(changed("other keys or sizes"))
     return None
 
@@ -197,7 +219,9 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
     )
     # A field that may come from other shards is not missed here.
     required = {
-        name for name in picker.required if {source_of(choice)[0] for choice in picker.choices[name]} == {job.join}
+        name
+        for name in picker.required
+        if {source_of(choice)[0] for choice in picker.choices[name]} == {job.join}
     }
     decoder = SampleDecoder(settings, job.subset, job.settled, evaluation=True)
 
@@ -206,20 +230,33 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
             decoder.decode(stored, size, key=0, place=lambda picture, pixels: pixels)
             return
         for column, value in stored.items():
-            with contextlib.suppress(UnclearKind):  # the config asks for no kind, so only damage counts
+            with contextlib.suppress(
+                UnclearKind
+            ):  # the config asks for no kind, so only damage counts
                 decoder.decode({column: value}, size, key=0, place=lambda picture, pixels: pixels)
 
     lengths = job.lengths if job.lengths and job.join in job.lengths.choices else None
     length_path = lengths.path(job.join, FORMATS[job.format]) if lengths else None
 
     def problem_of(values: Mapping[str, Any]) -> str | None:
-        columns = [c for c in picker.columns(tuple(values)) if c.name != KEY and values[c.field] is not None]
+        columns = [
+            c
+            for c in picker.columns(tuple(values))
+            if c.name != KEY and values[c.field] is not None
+        ]
         for name in required - {column.name for column in columns}:
             if settings.tolerant:
                 return f"it lacks the picked field {printable(name)!r}, and will be substituted"
             notes[f"samples without the picked field {printable(name)!r}"] += 1
-        named = {column._replace(field=picker.prefix + column.field): values[column.field] for column in columns}
-        safe = {c: value for c, value in named.items() if not unpickles(c, kind_of(c, decoder.kinds, decoder.reshaped))}
+        named = {
+            column._replace(field=picker.prefix + column.field): values[column.field]
+            for column in columns
+        }
+        safe = {
+            c: value
+            for c, value in named.items()
+            if not unpickles(c, kind_of(c, decoder.kinds, decoder.reshaped))
+        }
         try:
             decode(safe)
         except UnclearKind as error:
@@ -228,12 +265,16 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
             return f"{error}. Remove the sample, or set on_error: substitute"
         if lengths is None or not isinstance(length_path, Derived):
             return None
-        return _length_problem(lengths, job.join, length_path.source_in(values, FORMATS[job.format].has_rows), notes)
+        return _length_problem(
+            lengths, job.join, length_path.source_in(values, FORMATS[job.format].has_rows), notes
+        )
 
     return problem_of
 
 
-def _length_problem(lengths: LengthSource, join: str | None, value: Any, notes: Counter[str]) -> str | None:
+def _length_problem(
+    lengths: LengthSource, join: str | None, value: Any, notes: Counter[str]
+) -> str | None:
     """Why a value cannot be tokenized, or its length cannot be taken. A fallback may be unused, and is noted."""
     if value is None:
         return None

@@ -50,7 +50,9 @@ def rest_of_epoch(state: StreamState, world: int) -> RestOfEpoch:
     everyone = np.arange(len(spec.names))
     first, last = position.next // repeats, ceil_div(position.next + steps * world, repeats)
     ends_short = end.extra and last > end.batches
-    ends = draws.count(everyone, end.batches, end.extra) if ends_short else draws.count(everyone, last)
+    ends = (
+        draws.count(everyone, end.batches, end.extra) if ends_short else draws.count(everyone, last)
+    )
     if spec.stop.each_once:
         ends = np.minimum(ends, spec.draws_per_pass)
     starts = np.minimum(ends, draws.count(everyone, first))
@@ -61,11 +63,17 @@ def rest_of_epoch(state: StreamState, world: int) -> RestOfEpoch:
         return passes * per_pass + rest * spec.samples_per_draw
 
     samples = samples_in(ends) - samples_in(starts)
-    if position.change and not spec.rules.drop_last:  # a carried pass ends in a short batch of its own size
+    if (
+        position.change and not spec.rules.drop_last
+    ):  # a carried pass ends in a short batch of its own size
         carried = position.change.progress(spec)[1]
-        ends_here = (starts // spec.draws_per_pass == carried) & (ends // spec.draws_per_pass > carried)
+        ends_here = (starts // spec.draws_per_pass == carried) & (
+            ends // spec.draws_per_pass > carried
+        )
         samples += (position.change.apparent_sizes(spec) - spec.sizes) * ends_here
-    return RestOfEpoch(steps, ends - starts, samples, spec.draws_per_pass - starts % spec.draws_per_pass)
+    return RestOfEpoch(
+        steps, ends - starts, samples, spec.draws_per_pass - starts % spec.draws_per_pass
+    )
 
 
 class CostModel:
@@ -75,18 +83,26 @@ class CostModel:
         self.shards = shards = ShardTable(state.mixture, state.layout, Monitor())
         self._plan, self._processes = state.plan(numbers), numbers.step
         self.lanes = len(self._plan.owned)
-        self.sharing = max(1.0, self.lanes * numbers.step / state.layout.lanes)  # processes that read each lane
+        self.sharing = max(
+            1.0, self.lanes * numbers.step / state.layout.lanes
+        )  # processes that read each lane
         self.budget = Budget.of(shards, self.lanes, shards.settings.buffer_bytes)
 
     def windows(self, samples: Ints) -> int:
         """The bytes of its share of its lanes' shuffle windows, if all processes together read `samples`."""
         held = self._held(samples)
-        in_one_lane = sum(held[own.owners] * own.buffered @ own.sample_bytes for own in self.shards.with_joins)
+        in_one_lane = sum(
+            held[own.owners] * own.buffered @ own.sample_bytes for own in self.shards.with_joins
+        )
         return int(in_one_lane * self.lanes / self.sharing)
 
     def crowding(self, samples: Ints) -> float:
         """How many times the buffer would have to be filled to see those windows whole."""
-        return max(1.0, self.windows(samples) / max(1, self.budget.view)) if self.shards.settings.shuffle else 1.0
+        return (
+            max(1.0, self.windows(samples) / max(1, self.budget.view))
+            if self.shards.settings.shuffle
+            else 1.0
+        )
 
     def _slices(self, samples: Ints) -> Floats:
         return np.maximum(1, np.minimum(samples, self.shards.sizes) / self.shards.layout.lanes)
@@ -100,9 +116,16 @@ class CostModel:
         delivered = own * shards.sample_bytes
         passed = own * self._sequential_overhead(samples) * shards.sequential
         streamed = self._streamed(passed * shards.remote)
-        ranged = 0 if shards.settings.pack else float(own @ shards.ranged)  # a dry run would need the lengths
+        ranged = (
+            0 if shards.settings.pack else float(own @ shards.ranged)
+        )  # a dry run would need the lengths
         traffic, spared = dry_run(shards, self._plan, self.budget, ranged)
-        read = passed @ shards.sample_bytes + delivered @ ~shards.buffered + traffic.total_bytes + spared
+        read = (
+            passed @ shards.sample_bytes
+            + delivered @ ~shards.buffered
+            + traffic.total_bytes
+            + spared
+        )
 
         excerpts = int(self._held(samples) @ ~shards.sequential * self.lanes * _EXCERPT_BYTES)
         total, buffered = delivered.sum(), delivered @ shards.buffered
@@ -113,7 +136,11 @@ class CostModel:
                 joined = own[table.owners] * table.sample_bytes
                 total, buffered = total + joined.sum(), buffered + joined @ table.buffered
         in_view = min(self.budget.held, int(buffered)) + min(self.budget.decoding, int(buffered))
-        memory = min(self.budget.offsets, 3 * excerpts) + min(self.budget.pieces, int(streamed.total_bytes)) + in_view
+        memory = (
+            min(self.budget.offsets, 3 * excerpts)
+            + min(self.budget.pieces, int(streamed.total_bytes))
+            + in_view
+        )
         return Cost(memory, traffic + streamed, round(float(read / max(1, total)), 2))
 
     def _by_stretches(self, table: ShardTable, join: int, samples: Ints) -> tuple[float, Traffic]:
@@ -124,20 +151,38 @@ class CostModel:
         shuffled, read, traffic = self.shards.settings.shuffle, 0.0, Traffic()
         slices, held = self._slices(samples), self._held(samples)
         again = self.sharing * self.crowding(samples) if shuffled else self._processes
-        for number in np.flatnonzero(table.grouped | (join >= 0) | (table.ranged & bool(table.settings.pack))).tolist():
-            catalog, owner, spread = table.subsets[number].catalog, table.owners[number], max(1, table.spread[number])
+        for number in np.flatnonzero(
+            table.grouped | (join >= 0) | (table.ranged & bool(table.settings.pack))
+        ).tolist():
+            catalog, owner, spread = (
+                table.subsets[number].catalog,
+                table.owners[number],
+                max(1, table.spread[number]),
+            )
             stored, groups = int(catalog.starts[-1]), catalog.groups
-            unit = groups.samples if groups else stored / len(catalog.rows) / 2 if table.sequential[number] else 0
+            unit = (
+                groups.samples
+                if groups
+                else stored / len(catalog.rows) / 2
+                if table.sequential[number]
+                else 0
+            )
             stretch = min(table.block[number], slices[owner]) if shuffled else slices[owner]
             if join >= 0 and self.shards.subsets[owner].catalog.read_joins[join].is_scattered:
                 stretch, spread = 1, 1
             own = samples[owner] / self._processes
-            passed = own * (min(spread + unit / stretch, max(spread, stored / held[owner])) * again if unit else 1)
+            passed = own * (
+                min(spread + unit / stretch, max(spread, stored / held[owner])) * again
+                if unit
+                else 1
+            )
             read += passed * catalog.sample_bytes
             if catalog.remote:
                 size = passed * (groups.file_bytes if groups else _file_bytes(catalog))
                 traffic += Traffic(
-                    size, 0, max(passed / groups.samples if groups else own / stretch, size / PIECE_BYTES)
+                    size,
+                    0,
+                    max(passed / groups.samples if groups else own / stretch, size / PIECE_BYTES),
                 )
         return read, traffic
 
@@ -158,11 +203,16 @@ class CostModel:
         whole = self._slices(shards.sizes) if shards.mixture.spec.stop.continuous else slices
         strands = np.clip(whole // np.maximum(shards.window, 4 * shard / shards.spread), 1, STRANDS)
         # Lanes that start in one shard share the way there.
-        skipped = np.minimum(strands * shard / 2, stored / self.lanes - slices * shards.spread).clip(0) * self.sharing
+        skipped = (
+            np.minimum(strands * shard / 2, stored / self.lanes - slices * shards.spread).clip(0)
+            * self.sharing
+        )
         way_in = np.minimum(strands * shard / 2, stored / self.lanes) * self.sharing
         further = self.crowding(samples) - 1
         kept = min(further, int(shards.sequential.sum()) * self.lanes + _SPARE_SCANS - 1)
-        again = further * passing + way_in * (kept / slices + (further - kept) / self._held(samples))
+        again = further * passing + way_in * (
+            kept / slices + (further - kept) / self._held(samples)
+        )
         return passing + skipped / slices + again
 
     def _streamed(self, passed: Floats) -> Traffic:

@@ -54,7 +54,9 @@ class _Typical(NamedTuple):
     opening_requests: float = 0
     entry_bytes: float = 0  # of a page, for each sample in it. 0 if the pages come with the opening
     held: float = 1  # what a sample takes in the buffer, as a part of its stored bytes
-    edge_bytes: float = 0  # stored before a sample's first member and after its last, which a request leaves out
+    edge_bytes: float = (
+        0  # stored before a sample's first member and after its last, which a request leaves out
+    )
     # If `fields` cuts samples into ranges of their own: how many, and what part of a sample's bytes they are.
     ranges: float = 0
     picked: float = 1
@@ -68,7 +70,9 @@ def _typical(shards: ShardTable, catalog_number: int) -> _Typical:
     lead_bytes = catalog.format.lead_bytes if isinstance(catalog.format, OffsetFormat) else 0
 
     def recorded(read: ReadRange) -> ReadRange:
-        return lambda start, end: fetched.get((start, end)) or fetched.setdefault((start, end), read(start, end))
+        return lambda start, end: (
+            fetched.get((start, end)) or fetched.setdefault((start, end), read(start, end))
+        )
 
     with contextlib.suppress(ShardmixError):  # reading reports it
         if origin is None:  # opening would download the shard
@@ -78,9 +82,14 @@ def _typical(shards: ShardTable, catalog_number: int) -> _Typical:
         extents = index.locate(0, min(count, index.summary.samples, PAGE))
         page_bytes = sum(map(len, list(fetched.values())[before:]))
         stored = int(np.ptp(extents.members[:, OFFSET]) + extents.members[-1, SIZE]) + lead_bytes
-        members, samples = chosen_members(extents, index.fields, picker)[1].reshape(-1, 4), len(extents.keys)
+        members, samples = (
+            chosen_members(extents, index.fields, picker)[1].reshape(-1, 4),
+            len(extents.keys),
+        )
         held = int((members[:, SIZE] + OVERHEAD).sum()) / stored
-        typical = _Typical(opening.get("bytes_fetched", 0), opening.get("requests", 0), page_bytes / samples, held)
+        typical = _Typical(
+            opening.get("bytes_fetched", 0), opening.get("requests", 0), page_bytes / samples, held
+        )
         typical = typical._replace(edge_bytes=_edge_bytes(extents, lead_bytes))
         if not picker.choices or stored - members[:, SIZE].sum() <= FIELD_GAP * samples:
             return typical
@@ -109,7 +118,9 @@ class _DryRun:
         self._shards, self._typical = shards, typical
         self._ranges, self._picked = np.array([(own.ranges, own.picked) for own in typical]).T
         self._merger = RangeMerger(longest_request(budget))
-        self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.offsets), lambda size: size)
+        self._pages = LRUCache[tuple[int, int], float](
+            file_cache_bytes(budget.offsets), lambda size: size
+        )
         self.counts = np.zeros(5)
 
     def bring_into_view(self, subset: Ints, shard: Ints, index: Ints) -> int:
@@ -149,7 +160,9 @@ class _DryRun:
             self.counts += 0, size, requests, 0, 0
 
 
-def dry_run(shards: ShardTable, plan: Plan, budget: Budget, samples: float) -> tuple[Traffic, float]:
+def dry_run(
+    shards: ShardTable, plan: Plan, budget: Budget, samples: float
+) -> tuple[Traffic, float]:
     """The traffic for so many `samples` of remote shards that have offsets, and the stored bytes that it spares."""
     ranged = shards.ranged
     if not samples:
@@ -158,7 +171,10 @@ def dry_run(shards: ShardTable, plan: Plan, budget: Budget, samples: float) -> t
     run = _DryRun(shards, budget, typical)
     stored = shards.window * shards.sample_bytes * shards.buffered
     held = np.average(np.where(ranged, [own.held for own in typical], 1), weights=stored)
-    in_view = min(budget.view_samples, int(budget.view / max(held, 1e-6)) * budget.chunk_samples // budget.chunk)
+    in_view = min(
+        budget.view_samples,
+        int(budget.view / max(held, 1e-6)) * budget.chunk_samples // budget.chunk,
+    )
     chunks_in_view = max(1, -(-in_view // budget.chunk_samples))
     dues: deque[int] = deque()
     at_first, complete = run.counts.copy(), True
@@ -184,5 +200,7 @@ def dry_run(shards: ShardTable, plan: Plan, budget: Budget, samples: float) -> t
 def _typical_by_subset(shards: ShardTable, ranged: Bools) -> list[_Typical]:
     weights = np.bincount(shards.catalog_of, shards.window * ranged)
     largest = [number for number in np.argsort(-weights)[:_LOOKED_AT].tolist() if weights[number]]
-    found = dict(zip(largest, in_order(lambda number: _typical(shards, number), largest, SUBSETS_AT_ONCE)))
+    found = dict(
+        zip(largest, in_order(lambda number: _typical(shards, number), largest, SUBSETS_AT_ONCE))
+    )
     return [found.get(number, found[largest[0]]) for number in shards.catalog_of.tolist()]

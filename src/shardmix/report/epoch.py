@@ -28,25 +28,37 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     started = position.next > position.start
     samples = planned * settings.repeats
     shares = epoch_draws.shares
-    if position.next:  # a schedule may have moved on since the stream's start, which may be epochs ago
+    if (
+        position.next
+    ):  # a schedule may have moved on since the stream's start, which may be epochs ago
         shares = next(stage for step, stage in reversed(spec.schedule) if step <= state.step)
     asked = mixture.asked if spec.stop.each_once else shares
     columns = {
         "name": spec.names,
         "size": spec.sizes,
         "shards": [
-            int(np.count_nonzero(subset.selected.counts)) if subset.batches else len(subset.selected.counts)
+            int(np.count_nonzero(subset.selected.counts))
+            if subset.batches
+            else len(subset.selected.counts)
             for subset in mixture.subsets
         ],
-        "access": ["sequential" if state.layout.is_sequential(subset) else "seek" for subset in spec.subsets],
+        "access": [
+            "sequential" if state.layout.is_sequential(subset) else "seek"
+            for subset in spec.subsets
+        ],
         "asked_share": asked,
         "planned_share": draws / draws.sum(),
         "samples_per_epoch": samples,
         "coverage": np.minimum(1, planned / spec.sizes),
         "repeats": samples / spec.sizes,
-        "runs_out_first": _chance_to_run_out_first(left_in_pass if started else spec.draws_per_pass, shares),
+        "runs_out_first": _chance_to_run_out_first(
+            left_in_pass if started else spec.draws_per_pass, shares
+        ),
     }
-    rows = [dict(zip(columns, row)) for row in zip(*(np.asarray(column).tolist() for column in columns.values()))]
+    rows = [
+        dict(zip(columns, row))
+        for row in zip(*(np.asarray(column).tolist() for column in columns.values()))
+    ]
     for row, subset in zip(rows, mixture.subsets):
         settled = mixture.opener.settled.get(subset.catalog.name, {})
         row["kinds"] = {name: str(field.kind) for name, field in settled.items()}
@@ -57,7 +69,10 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     per_rank = max(1, workers)
     model = CostModel(state, range(position.next, position.next + steps * world, world * per_rank))
     cost = model.cost(stored)
-    notes = [*advice.about_counts_only(mixture, state.layout), *advice.about_cost(model, stored, cost)]
+    notes = [
+        *advice.about_counts_only(mixture, state.layout),
+        *advice.about_cost(model, stored, cost),
+    ]
     return PlanReport(
         batching=settings.batching,
         stop=spec.stop.name,
@@ -76,7 +91,10 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         index_bytes_fetched=round(cost.fetched.index_bytes * per_rank),
         requests=round(cost.fetched.requests * per_rank),
         subsets=rows,
-        schedule=[{"step": step, "shares": shown_shares(mixture, shares)} for step, shares in spec.schedule]
+        schedule=[
+            {"step": step, "shares": shown_shares(mixture, shares)}
+            for step, shares in spec.schedule
+        ]
         if len(spec.schedule) > 1
         else [],
         scales=[scale._asdict() for scale in epoch_draws.scales],
@@ -97,17 +115,23 @@ def _chance_to_run_out_first(draws_per_pass: Ints, shares: Floats) -> Floats:
     able = np.flatnonzero(shares > 0)
     near = able[(mean[able] - 6 * spread[able]) <= (mean[able] + 6 * spread[able]).min()]
     trials = min(_TRIALS, 4 * 10**6 // len(near))
-    waits = frozen_rng(0).standard_gamma(draws_per_pass[near] + 1.0, (trials, len(near))) / shares[near]
+    waits = (
+        frozen_rng(0).standard_gamma(draws_per_pass[near] + 1.0, (trials, len(near))) / shares[near]
+    )
     return np.bincount(near[waits.argmin(axis=1)], minlength=len(draws_per_pass)) / trials
 
 
 def _about_coverage(mixture: Mixture, rows: list[dict[str, Any]]) -> Iterator[str]:
     settings = mixture.settings
-    if repeated := [f"{row['name']!r} ({row['repeats']:,.0f} times)" for row in rows if row["repeats"] >= 10]:
+    if repeated := [
+        f"{row['name']!r} ({row['repeats']:,.0f} times)" for row in rows if row["repeats"] >= 10
+    ]:
         yield f"An epoch repeats {first_few(repeated)}. If that is too often, lower the weight or shorten the epoch."
     little = {"down": 0.25, "up_down": 0.1}.get(settings.stop.rule, 0)
     drawn = [row for row in rows if row["asked_share"]]
-    if unseen := [f"{row['name']!r} ({row['coverage']:.1%})" for row in drawn if row["coverage"] < little]:
+    if unseen := [
+        f"{row['name']!r} ({row['coverage']:.1%})" for row in drawn if row["coverage"] < little
+    ]:
         first = max(rows, key=lambda row: row["runs_out_first"])["name"]
         yield (
             f"An epoch sees little of {first_few(unseen)}, because {first!r} runs out early. Lower that subset's "

@@ -30,7 +30,11 @@ def examine_fields(mixture: Mixture) -> None:
     names = _NameCheck(settings, checks_decode=not opener.settled)
     new = [catalog for catalog in mixture.catalogs if catalog.name not in opener.settled]
     # A list from update_indices comes and goes, so only `where` decides which samples are the first.
-    selecting = [c.name for c in new if settings.subsets[c.name].where and c.name not in mixture.overrides.samples]
+    selecting = [
+        c.name
+        for c in new
+        if settings.subsets[c.name].where and c.name not in mixture.overrides.samples
+    ]
     selections = dict(opener.open(selecting, {})) if selecting else {}
 
     def look(catalog: Catalog) -> SettledFields:
@@ -39,7 +43,9 @@ def examine_fields(mixture: Mixture) -> None:
             for source in catalog.with_joins:
                 shards = first_shards(source, selections.get(source))
                 storage = Storage(source.storage_options, settings, monitor)
-                samples = FirstSamples(settings, catalog.name, source.join, source.format, shards, storage)
+                samples = FirstSamples(
+                    settings, catalog.name, source.join, source.format, shards, storage
+                )
                 sources.append(stack.enter_context(contextlib.closing(samples)))
             with contextlib.suppress(DataError):  # reading reports it, or substitutes
                 names.check_subset(catalog, sources)
@@ -61,14 +67,22 @@ class _NameCheck:
     def __init__(self, settings: Settings, checks_decode: bool) -> None:
         self._settings, self._checks_decode = settings, checks_decode
         self._matched = {ALL_FIELDS}  # names in decode that some subset has
-        self._unmatched: dict[str, set[str]] = {}  # the others, with the fields that were there instead
+        self._unmatched: dict[
+            str, set[str]
+        ] = {}  # the others, with the fields that were there instead
 
     def check_subset(self, catalog: Catalog, sources: Sequence[FirstSamples]) -> None:
         """Read no further than it takes to find every name."""
-        subset, sample_settings = self._settings.subsets[catalog.name], self._settings.for_samples_of(catalog.name)
+        subset, sample_settings = (
+            self._settings.subsets[catalog.name],
+            self._settings.for_samples_of(catalog.name),
+        )
         picker, seen = sources[0].picker, set[str]()
         in_decode = set(sample_settings.decode or ()) if self._checks_decode else set()
-        unpicked, undecoded = set(picker.required), in_decode - self._matched - picker.choices.keys()
+        unpicked, undecoded = (
+            set(picker.required),
+            in_decode - self._matched - picker.choices.keys(),
+        )
         pairs = list(zip(catalog.with_joins, sources))
         for source, samples in (*pairs[1:], pairs[0]):
             # What may be in the subset's own shards is not searched for in a join's, nor the other way round.
@@ -78,7 +92,9 @@ class _NameCheck:
             for stored in itertools.islice(samples.glances(), _LOOKED_AT if needed else 0):
                 picked = {column.name for column in samples.picker.columns(tuple(stored))}
                 fields = {samples.picker.prefix + field for field in stored}
-                found = {name for name in here if name in fields or _as_in_a_tar(source, name) in fields}
+                found = {
+                    name for name in here if name in fields or _as_in_a_tar(source, name) in fields
+                }
                 seen |= fields
                 unpicked -= picked
                 undecoded -= found
@@ -92,7 +108,9 @@ class _NameCheck:
                 )
         if unpicked:
             name = min(unpicked)
-            hint = "" if catalog.format.has_rows else ". A key ends at the first dot of a file's name"
+            hint = (
+                "" if catalog.format.has_rows else ". A key ends at the first dot of a file's name"
+            )
             raise ConfigError(
                 f"{sources[0].shards[0].description}: fields.{printable(name)} asks for "
                 f"{';'.join(picker.choices[name])!r}, but the samples have {first_few(sorted(seen), 20)}. End the "

@@ -23,7 +23,10 @@ KEPT_GLANCES = 8
 _MOST_SAMPLES, _ENOUGH_SAMPLES = 16, 4
 _ENOUGH_BYTES, _MOST_BYTES = 2**21, 2**25
 _MOST_EMPTY = 256  # samples with none of the wanted fields, which are not counted
-_MOST_PASSED, _MOST_PASSED_BYTES = 4096, 2**23  # of the samples that are read on the way to the selected ones
+_MOST_PASSED, _MOST_PASSED_BYTES = (
+    4096,
+    2**23,
+)  # of the samples that are read on the way to the selected ones
 
 
 class FirstShard(NamedTuple):
@@ -32,7 +35,9 @@ class FirstShard(NamedTuple):
     url: str
     description: str
     partition: Mapping[str, Any]  # the columns that its folders' names give
-    selected: Sequence[int] | None = None  # the places of its first samples that are in use, unless all are
+    selected: Sequence[int] | None = (
+        None  # the places of its first samples that are in use, unless all are
+    )
 
 
 class StoredSample(NamedTuple):
@@ -49,18 +54,30 @@ def first_shards(catalog: Catalog, selection: Selection | None = None) -> list[F
         return FirstShard(catalog.url(number), catalog.describe_shard(number), partition, selected)
 
     numbers = (
-        [chosen.samples for chosen in selection.by_value.values() if chosen.samples is not None] if selection else []
+        [chosen.samples for chosen in selection.by_value.values() if chosen.samples is not None]
+        if selection
+        else []
     )
     if not numbers:
-        return [first_shard(number) for number in np.flatnonzero(catalog.rows["count"] > 0)[:FIRST_SHARDS].tolist()]
+        return [
+            first_shard(number)
+            for number in np.flatnonzero(catalog.rows["count"] > 0)[:FIRST_SHARDS].tolist()
+        ]
     heads = np.concatenate(list(map(_lowest, numbers))).astype(np.int64)
     shards, places = catalog.locate(np.unique(heads)[:_MOST_SAMPLES])
-    return [first_shard(shard, places[shards == shard].tolist()) for shard in np.unique(shards)[:FIRST_SHARDS].tolist()]
+    return [
+        first_shard(shard, places[shards == shard].tolist())
+        for shard in np.unique(shards)[:FIRST_SHARDS].tolist()
+    ]
 
 
 def _lowest(samples: NDArray[Any]) -> NDArray[Any]:
     """Batches by length reorder a selection, so its first samples need not be at its start."""
-    return samples if len(samples) <= _MOST_SAMPLES else np.partition(samples, _MOST_SAMPLES)[:_MOST_SAMPLES]
+    return (
+        samples
+        if len(samples) <= _MOST_SAMPLES
+        else np.partition(samples, _MOST_SAMPLES)[:_MOST_SAMPLES]
+    )
 
 
 class FirstSamples:
@@ -111,7 +128,10 @@ class FirstSamples:
     def named(self, fields: Mapping[str, Any]) -> dict[Column, Any]:
         """Return the picked ones of a sample's fields, under the columns by which a batch knows them."""
         columns = [column for column in self.picker.columns(tuple(fields)) if column.name != KEY]
-        return {column._replace(field=self.picker.prefix + column.field): fields[column.field] for column in columns}
+        return {
+            column._replace(field=self.picker.prefix + column.field): fields[column.field]
+            for column in columns
+        }
 
     def read(self, wanted: Collection[str]) -> list[StoredSample]:
         """Return the first few samples. Of a format with columns, only those with the `wanted` names are read.
@@ -123,9 +143,15 @@ class FirstSamples:
         size = passed_size = empty = 0
         for shard in self.shards:
             samples = self._samples_of(shard, wanted)
-            with contextlib.suppress(DataError), errors_at(shard.description), contextlib.closing(samples):
+            with (
+                contextlib.suppress(DataError),
+                errors_at(shard.description),
+                contextlib.closing(samples),
+            ):
                 for sample in itertools.islice(samples, _MOST_PASSED):
-                    if not sample.values and empty < _MOST_EMPTY:  # as in a column that few rows fill
+                    if (
+                        not sample.values and empty < _MOST_EMPTY
+                    ):  # as in a column that few rows fill
                         empty += 1
                         continue
                     sample_size = _bytes_in(list(sample.values.values()))
@@ -135,26 +161,42 @@ class FirstSamples:
                     else:
                         others = [*others, sample][:_MOST_SAMPLES]
                         passed_size += sample_size
-                    if size >= _MOST_BYTES or passed_size >= _MOST_PASSED_BYTES or _are_enough(selected, size):
+                    if (
+                        size >= _MOST_BYTES
+                        or passed_size >= _MOST_PASSED_BYTES
+                        or _are_enough(selected, size)
+                    ):
                         return selected or others
             if len(selected) >= _ENOUGH_SAMPLES:
                 break
         return selected or others
 
-    def _samples_of(self, shard: FirstShard, wanted: Collection[str]) -> Generator[StoredSample, None, None]:
+    def _samples_of(
+        self, shard: FirstShard, wanted: Collection[str]
+    ) -> Generator[StoredSample, None, None]:
         def pick_columns(stored: tuple[str, ...]) -> list[str]:
             columns = self.picker.columns(stored)
-            return list(dict.fromkeys(column.field for column in columns if column.name in (*wanted, KEY)))
+            return list(
+                dict.fromkeys(column.field for column in columns if column.name in (*wanted, KEY))
+            )
 
         first_needed = shard.selected[0] if shard.selected else 0
         samples = read_start(self.format, self._storage, shard.url, pick_columns, first_needed)
         with contextlib.closing(samples):
             for place, (key, fields) in samples:
                 if self.format.has_rows:
-                    keys = [fields[column.field] for column in self.picker.columns(tuple(fields)) if column.name == KEY]
+                    keys = [
+                        fields[column.field]
+                        for column in self.picker.columns(tuple(fields))
+                        if column.name == KEY
+                    ]
                     [key] = key_texts(keys) or [None]
                 values = self.named(fields)
-                usable = {c: v for c, v in values.items() if v is not None and not isinstance(v, DataError)}
+                usable = {
+                    c: v
+                    for c, v in values.items()
+                    if v is not None and not isinstance(v, DataError)
+                }
                 yield StoredSample(key, usable, shard.selected is None or place in shard.selected)
                 if shard.selected and place >= shard.selected[-1]:
                     return
@@ -169,7 +211,11 @@ def _are_enough(samples: list[StoredSample], size: int) -> bool:
 def _is_one_jpeg(sample: StoredSample) -> bool:
     """Tell whether a sample is a JPEG with nothing but notes beside it. A few of those leave no doubt."""
     notes = ("txt", "json", "cls")
-    files = [value for column, value in sample.values.items() if column.field.rpartition(".")[2] not in notes]
+    files = [
+        value
+        for column, value in sample.values.items()
+        if column.field.rpartition(".")[2] not in notes
+    ]
     return len(files) == 1 and type(files[0]) is bytes and files[0].startswith(b"\xff\xd8")
 
 

@@ -17,7 +17,9 @@ from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.threads import in_order
 
-_LOCAL_SHARDS = 128  # whose indexes are looked into in the whole mix, but at least one of each subset
+_LOCAL_SHARDS = (
+    128  # whose indexes are looked into in the whole mix, but at least one of each subset
+)
 _REMOTE_SUBSETS = 8  # whose first shard is looked into, since each costs a request on every rank
 _SCANNED_SAMPLES = 4  # of the first shard, if it has no offsets
 
@@ -25,15 +27,25 @@ _SCANNED_SAMPLES = 4  # of the first shard, if it has no offsets
 def refuse_merged_samples(mixture: Mixture) -> None:
     """Raise `ConfigError` for a subset or join whose indexes or first samples show merged samples."""
     monitor = Monitor()
-    tars = [source for catalog in mixture.catalogs for source in catalog.with_joins if source.merge_check]
+    tars = [
+        source
+        for catalog in mixture.catalogs
+        for source in catalog.with_joins
+        if source.merge_check
+    ]
     local = [catalog for catalog in tars if not catalog.remote]
     # Building a mix reads no remote shard that it need not, and runs no command just for this.
-    remote = [catalog for catalog in tars if catalog.remote and _has_offsets(catalog, catalog.first_shard)]
+    remote = [
+        catalog for catalog in tars if catalog.remote and _has_offsets(catalog, catalog.first_shard)
+    ]
 
     def look(catalog: Catalog) -> None:
         storage = Storage(catalog.storage_options, mixture.settings, monitor)
         for shard in _spread(catalog, 1 if catalog.remote else max(1, _LOCAL_SHARDS // len(local))):
-            with errors_at(catalog.describe_shard(shard)), contextlib.suppress(DataError):  # reading reports it
+            with (
+                errors_at(catalog.describe_shard(shard)),
+                contextlib.suppress(DataError),
+            ):  # reading reports it
                 _look_into(catalog, shard, storage)
 
     for catalog in local:

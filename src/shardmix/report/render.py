@@ -16,12 +16,16 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     from rich.console import Console
     from rich.table import Column, Table
 
-    columns = [Column(title, justify="right" if number else "left") for number, title in enumerate(header)]
+    columns = [
+        Column(title, justify="right" if number else "left") for number, title in enumerate(header)
+    ]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)
     text = io.StringIO()
-    Console(file=text, width=1000, color_system=None, force_jupyter=False, markup=False, emoji=False).print(table)
+    Console(
+        file=text, width=1000, color_system=None, force_jupyter=False, markup=False, emoji=False
+    ).print(table)
     return text.getvalue().rstrip("\n")
 
 
@@ -69,14 +73,25 @@ class PlanReport(dict[str, Any]):
             "length_share": ("share", percent),
             "fill": ("fill", percent),
             "padding": ("padding", percent),
-            **({key: (key, "{:,}".format) for key in ("split", "truncated")} if self["packed"] else {}),
-            **({} if self["packed"] else {"buckets": ("buckets", lambda buckets: str(len(buckets)))}),
+            **(
+                {key: (key, "{:,}".format) for key in ("split", "truncated")}
+                if self["packed"]
+                else {}
+            ),
+            **(
+                {}
+                if self["packed"]
+                else {"buckets": ("buckets", lambda buckets: str(len(buckets)))}
+            ),
             "dropped": ("dropped", "{:,}".format),
         }
         return [self._table(), self._of_columns(columns)]
 
     def _of_columns(self, columns: dict[str, tuple[str, Any]]) -> tuple[list[str], list[list[str]]]:
-        rows = [[show(row[key]) for key, (_, show) in columns.items()] for row in self["subsets"][:MOST_ROWS]]
+        rows = [
+            [show(row[key]) for key, (_, show) in columns.items()]
+            for row in self["subsets"][:MOST_ROWS]
+        ]
         return [title for title, _ in columns.values()], rows
 
     def _lines(self) -> list[str]:
@@ -84,16 +99,25 @@ class PlanReport(dict[str, Any]):
         if (hidden := len(self["subsets"]) - MOST_ROWS) > 0:
             lines.append(f"{hidden:,} more subsets are in the data, which --json prints.")
         unit = unit_of(self)
-        steps, samples = f"{self['steps_described']:,} steps per rank", f"{self['samples_per_epoch']:,} {unit}"
+        steps, samples = (
+            f"{self['steps_described']:,} steps per rank",
+            f"{self['samples_per_epoch']:,} {unit}",
+        )
         if self["steps_per_rank"] is None:
             which = "next" if self["steps_done"] else "first"
-            lines.append(f"The stream never stops. The table is for its {which} {steps}: {samples}.")
+            lines.append(
+                f"The stream never stops. The table is for its {which} {steps}: {samples}."
+            )
         elif self["steps_done"]:
-            lines.append(f"The rest of epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']}).")
+            lines.append(
+                f"The rest of epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']})."
+            )
         else:
             lines.append(f"Epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']}).")
         if self["packed"]:
-            lines.append("The first table counts packed rows, and the second their documents and lengths.")
+            lines.append(
+                "The first table counts packed rows, and the second their documents and lengths."
+            )
         if shares_of_batches(self):
             lines.append("Asked and planned are shares of the batches.")
         if self["stop"] == "once":
@@ -104,16 +128,25 @@ class PlanReport(dict[str, Any]):
             )
         if self["scales"]:
             lines.append(
-                "Scales: " + ", ".join("{height}x{width} (batch {batch_size})".format(**s) for s in self["scales"])
+                "Scales: "
+                + ", ".join(
+                    "{height}x{width} (batch {batch_size})".format(**s) for s in self["scales"]
+                )
             )
         lines += self._kinds()
-        lines.append(f"Ranks: {self['world_size']}, workers per rank: {self['workers']}, lanes: {self['lanes']}.")
+        lines.append(
+            f"Ranks: {self['world_size']}, workers per rank: {self['workers']}, lanes: {self['lanes']}."
+        )
         memory = max(1, round(self["memory_bytes"] / 2**20))
-        lines.append(f"Buffers: about {memory:,} MiB per process. Read overhead: about {self['read_overhead']:.2f}x.")
+        lines.append(
+            f"Buffers: about {memory:,} MiB per process. Read overhead: about {self['read_overhead']:.2f}x."
+        )
         if self["bytes_fetched"]:
             total, index = (self[key] / 2**20 for key in ("bytes_fetched", "index_bytes_fetched"))
             requests = f"{self['requests']:,} requests"
-            lines.append(f"Each rank fetches about {total:,.1f} MiB in {requests}, {index:,.1f} MiB of it index.")
+            lines.append(
+                f"Each rank fetches about {total:,.1f} MiB in {requests}, {index:,.1f} MiB of it index."
+            )
         return lines
 
     def _kinds(self) -> list[str]:
@@ -125,15 +158,25 @@ class PlanReport(dict[str, Any]):
         return [f"Kinds in {first_few(names, 3)}: {{{kinds}}}." for kinds, names in groups.items()]
 
     def __repr__(self) -> str:
-        warnings = [textwrap.fill(f"Warning: {warning}", 100, subsequent_indent="  ") for warning in self["warnings"]]
-        return "\n\n".join([*(text_table(*table) for table in self._tables()), "\n".join(self._lines()), *warnings])
+        warnings = [
+            textwrap.fill(f"Warning: {warning}", 100, subsequent_indent="  ")
+            for warning in self["warnings"]
+        ]
+        return "\n\n".join(
+            [*(text_table(*table) for table in self._tables()), "\n".join(self._lines()), *warnings]
+        )
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
-        lines = [*map(html.escape, self._lines()), *(f"<b>Warning:</b> {html.escape(w)}" for w in self["warnings"])]
-        return f"{''.join(_html_table(*table) for table in self._tables())}<p>{'<br>'.join(lines)}</p>"
+        lines = [
+            *map(html.escape, self._lines()),
+            *(f"<b>Warning:</b> {html.escape(w)}" for w in self["warnings"]),
+        ]
+        return (
+            f"{''.join(_html_table(*table) for table in self._tables())}<p>{'<br>'.join(lines)}</p>"
+        )
 
 
 def _html_table(header: list[str], rows: list[list[str]]) -> str:

@@ -31,7 +31,9 @@ def as_shown(row: dict[str, Any], subset: MixedSubset) -> Iterator[dict[str, Any
     else:
         sizes, delivered = np.diff(batches.starts).tolist(), batches.delivered.tolist()
         for value, part, size, in_pass in zip(subset.shown, _parts(subset), sizes, delivered):
-            shares = {key: row[key] * part for key in ("asked_share", "planned_share", "runs_out_first")}
+            shares = {
+                key: row[key] * part for key in ("asked_share", "planned_share", "runs_out_first")
+            }
             yield _of_samples(row, size, in_pass) | shares | {"name": value.name}
 
 
@@ -43,7 +45,10 @@ def _of_samples(row: dict[str, Any], size: int, in_pass: int) -> dict[str, Any]:
 
 def add_shares(rows: list[dict[str, Any]]) -> None:
     """Each subset's share of the epoch's samples, and of their lengths."""
-    for share, amount in (("sample_share", "samples_per_epoch"), ("length_share", "length_per_epoch")):
+    for share, amount in (
+        ("sample_share", "samples_per_epoch"),
+        ("length_share", "length_per_epoch"),
+    ):
         total = sum(row.get(amount, 0) for row in rows)
         for row in rows if amount in rows[0] else ():
             row[share] = row[amount] / (total or 1)
@@ -52,7 +57,11 @@ def add_shares(rows: list[dict[str, Any]]) -> None:
 def shown_shares(mixture: Mixture, shares: Floats) -> list[float]:
     """The shares of the plan's subsets as those of the report's rows."""
     pairs = zip(mixture.subsets, shares.tolist())
-    by_name = {value.name: share * part for own, share in pairs for value, part in zip(own.shown, _parts(own))}
+    by_name = {
+        value.name: share * part
+        for own, share in pairs
+        for value, part in zip(own.shown, _parts(own))
+    }
     return [by_name[name] for name in sorted(by_name)]
 
 

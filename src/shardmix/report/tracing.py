@@ -20,7 +20,9 @@ from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url
 
 
-def step_samples(state: StreamState, latest: Mixture, world: int, step: int) -> list[dict[str, Any]]:
+def step_samples(
+    state: StreamState, latest: Mixture, world: int, step: int
+) -> list[dict[str, Any]]:
     """The samples of one step on every rank. Steps count from `state`, and later epochs have the `latest` mixture.
 
     Keys come from the offsets. Sequential shards have none, so their names are gathered as a selection's are.
@@ -45,14 +47,25 @@ def step_samples(state: StreamState, latest: Mixture, world: int, step: int) -> 
         for row in range(len(shard))
     ]
     if batches.pieces is not None:
-        for sample, (row, start, length) in zip(rows, batches.pieces[:, [ROW, START, LENGTH]].tolist()):
-            sample |= {"row": row} | ({"start": start, "stop": start + length} if mixture.settings.token_pack else {})
-    config = mixture.settings.model_copy(update={"on_error": "substitute"})  # damage may be what is looked for
+        for sample, (row, start, length) in zip(
+            rows, batches.pieces[:, [ROW, START, LENGTH]].tolist()
+        ):
+            sample |= {"row": row} | (
+                {"start": start, "stop": start + length} if mixture.settings.token_pack else {}
+            )
+    config = mixture.settings.model_copy(
+        update={"on_error": "substitute"}
+    )  # damage may be what is looked for
 
     def add_keys(visit: tuple[int, Ints]) -> None:
         number, places = visit
         own = shards[number]
-        keys = _keys(own.catalog, own.number, Storage(own.catalog.storage_options, config), index[places].tolist())
+        keys = _keys(
+            own.catalog,
+            own.number,
+            Storage(own.catalog.storage_options, config),
+            index[places].tolist(),
+        )
         for row, key in zip(places.tolist(), keys):
             rows[row]["key"] = key
 
@@ -65,7 +78,11 @@ def _keys(catalog: Catalog, shard: int, storage: Storage, indexes: list[int]) ->
     try:
         if catalog.origin(shard).offsets and catalog.seekable and not catalog.format.has_rows:
             opened = open_index(catalog, shard, storage).offsets
-            keys = [opened.locate(index, index + 1).keys[0] for index in indexes if index < opened.summary.samples]
+            keys = [
+                opened.locate(index, index + 1).keys[0]
+                for index in indexes
+                if index < opened.summary.samples
+            ]
             if len(keys) == len(indexes) and all(keys):
                 return keys
         found = values.keys_of(catalog, shard, storage)

@@ -34,10 +34,16 @@ class Seed:
     """
 
     def __init__(self, seed: int | None, generator: torch.Generator | None) -> None:
-        if generator is not None and (seed is not None or not isinstance(generator, torch.Generator)):
+        if generator is not None and (
+            seed is not None or not isinstance(generator, torch.Generator)
+        ):
             raise ConfigError("pass either a seed or a torch.Generator as generator")
         self._given = seed is not None or generator is not None
-        self._value = int(torch.empty((), dtype=torch.int64).random_(generator=generator)) if seed is None else seed
+        self._value = (
+            int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+            if seed is None
+            else seed
+        )
 
     def get(self, world: int) -> int:
         return self._value if self._given or world == 1 else 0
@@ -75,7 +81,9 @@ class EpochSampler(Sampler[Any]):
         raise NotImplementedError
 
     @classmethod
-    def from_config(cls, config: str | os.PathLike[str] | Mapping[str, Any], **arguments: Any) -> Self:
+    def from_config(
+        cls, config: str | os.PathLike[str] | Mapping[str, Any], **arguments: Any
+    ) -> Self:
         """Build the sampler from a YAML, JSON or TOML file of its settings, or a mapping of them.
 
         `arguments` give the data, by the constructor's names, and override settings.
@@ -85,22 +93,31 @@ class EpochSampler(Sampler[Any]):
             cls._Options.refuse_unknown(settings)
             return cls(**settings | arguments)
         except (ValueError, TypeError) as error:
-            raise ConfigError(f"{cls.__name__ if isinstance(config, Mapping) else config}: {error}") from None
+            raise ConfigError(
+                f"{cls.__name__ if isinstance(config, Mapping) else config}: {error}"
+            ) from None
 
     @classmethod
     def add_arguments(cls, parser: argparse.ArgumentParser, prefix: str = "sampler-") -> None:
         """Add a flag for each setting, such as --sampler-batch-size, and --sampler-config for a file of them."""
         group = parser.add_argument_group(cls.__name__)
-        group.add_argument(f"--{prefix}config", metavar="FILE", help="A file of these settings. Flags override it.")
+        group.add_argument(
+            f"--{prefix}config", metavar="FILE", help="A file of these settings. Flags override it."
+        )
         for name, field in cls._Options.model_fields.items():
-            flag, text = f"--{prefix}{name.replace('_', '-')}", (field.description or "").replace("%", "%%")
+            flag, text = (
+                f"--{prefix}{name.replace('_', '-')}",
+                (field.description or "").replace("%", "%%"),
+            )
             if field.annotation is bool:
                 group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
             else:
                 group.add_argument(flag, type=_yaml_value, metavar="VALUE", help=text)
 
     @classmethod
-    def from_args(cls, args: argparse.Namespace, prefix: str = "sampler-", **arguments: Any) -> Self:
+    def from_args(
+        cls, args: argparse.Namespace, prefix: str = "sampler-", **arguments: Any
+    ) -> Self:
         """Build the sampler from the flags of `add_arguments`. `arguments` are as for `from_config`."""
         start = prefix.replace("-", "_")
         flags = {name: getattr(args, start + name, None) for name in cls._Options.model_fields}
@@ -120,5 +137,7 @@ def size_of(data: Any, name: str) -> int:
     if hasattr(data, "__len__") and getattr(data, "ndim", None) != 0:
         return len(data)
     if not hasattr(data, "__index__"):
-        raise ConfigError(f"{name} must have a length or be one, and a {type(data).__name__} has none")
+        raise ConfigError(
+            f"{name} must have a length or be one, and a {type(data).__name__} has none"
+        )
     return checked(Whole, data, name)

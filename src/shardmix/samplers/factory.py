@@ -47,7 +47,9 @@ def get_sampler_by_name(name: str) -> type[data.Sampler[Any]]:
     for sampler in _SAMPLERS:
         if short(sampler.__name__) == short(name):
             return sampler
-    raise ConfigError(f"unknown sampler {name!r}. Choose from: {first_few((s.__name__ for s in _SAMPLERS), 20)}")
+    raise ConfigError(
+        f"unknown sampler {name!r}. Choose from: {first_few((s.__name__ for s in _SAMPLERS), 20)}"
+    )
 
 
 class _Stretch:
@@ -60,7 +62,9 @@ class _Stretch:
         self._next_epoch = epoch * (self._epochs or ceil_div(self._items, len(self._source)))
 
     def __len__(self) -> int:
-        return self._items or sum(map(self._length, range(self._next_epoch, self._next_epoch + (self._epochs or 1))))
+        return self._items or sum(
+            map(self._length, range(self._next_epoch, self._next_epoch + (self._epochs or 1)))
+        )
 
     def _length(self, epoch: int) -> int:
         if hasattr(self._source, "set_epoch"):  # scales may change with the epoch
@@ -70,7 +74,9 @@ class _Stretch:
     def __iter__(self) -> Iterator[Any]:
         left = len(self)
         while left:
-            if hasattr(self._source, "set_epoch"):  # torch's DistributedSampler would repeat its order
+            if hasattr(
+                self._source, "set_epoch"
+            ):  # torch's DistributedSampler would repeat its order
                 self._source.set_epoch(self._next_epoch)
             self._next_epoch, before = self._next_epoch + 1, left
             for item in itertools.islice(self._source, left):
@@ -86,7 +92,10 @@ class _SizedLoader(Loader):
     def __init__(self, dataset: Mixer, batches: int, **options: Any) -> None:
         super().__init__(dataset, **options)
         self._batches = batches
-        self._delivered, self._restored = 0, False  # the batches of the present iteration, and whether a state says so
+        self._delivered, self._restored = (
+            0,
+            False,
+        )  # the batches of the present iteration, and whether a state says so
 
     def __len__(self) -> int:
         return self._batches
@@ -99,7 +108,9 @@ class _SizedLoader(Loader):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self._delivered, self._restored = self._delivered if self._restored else 0, False
         epochs = (Loader.__iter__(self) for _ in itertools.count())
-        return self._counted(itertools.islice(itertools.chain.from_iterable(epochs), self._batches - self._delivered))
+        return self._counted(
+            itertools.islice(itertools.chain.from_iterable(epochs), self._batches - self._delivered)
+        )
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
@@ -151,7 +162,9 @@ def get_data_loader(
         mixture = dataset._start.mixture
         settings = mixture.settings
         shared = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}
-        differing = [name for name, value in shared.items() if value not in (None, getattr(settings, name))]
+        differing = [
+            name for name, value in shared.items() if value not in (None, getattr(settings, name))
+        ]
         if wrong := [*differing, *(name for name, value in choices.items() if value)]:
             raise ConfigError(
                 f"a Mixer chooses and batches its own samples, so it cannot go with this {first_few(wrong)}"
@@ -160,7 +173,9 @@ def get_data_loader(
             raise ConfigError("num_epochs cannot go with stop: never. Pass num_iters")
         fixed_steps = mixture.spec.stop.steps is not None
         runs = (dataset._new_run(epochs_later=number) for number in range(epochs or 0))
-        batches = iters or sum(run.epoch_steps(dataset._ranks.world_for_length(fixed_steps)) for run in runs)
+        batches = iters or sum(
+            run.epoch_steps(dataset._ranks.world_for_length(fixed_steps)) for run in runs
+        )
         options = loader_options | {"generator": generator}
         return _SizedLoader(dataset, batches, **options) if batches else Loader(dataset, **options)
 
@@ -184,19 +199,39 @@ def get_data_loader(
         source = _WithReplacement(dataset, class_balanced, seed, generator)
     elif class_balanced:
         source = StratifiedSubsetsBatchSampler(
-            size, _targets(dataset), stop="total", drop_last=drop_last, seed=seed, generator=generator
+            size,
+            _targets(dataset),
+            stop="total",
+            drop_last=drop_last,
+            seed=seed,
+            generator=generator,
         )
     else:
         source = ShardedSampler(dataset, shuffle=bool(shuffle), seed=seed, generator=generator)
     if type(source) in (*_SAMPLERS, _WithReplacement):
-        batched = isinstance(source, _BATCH_SAMPLERS) or bool(isinstance(source, ShardedSampler) and source.batch_size)
+        batched = isinstance(source, _BATCH_SAMPLERS) or bool(
+            isinstance(source, ShardedSampler) and source.batch_size
+        )
     else:
         with seeded(0):  # a twin is asked, so that neither the sampler nor a generator moves on
-            twin = _given(sampler, dataset, known, shuffle, replacement, seed, generator and torch.Generator(), own)
+            twin = _given(
+                sampler,
+                dataset,
+                known,
+                shuffle,
+                replacement,
+                seed,
+                generator and torch.Generator(),
+                own,
+            )
             batched = _yields_batches(twin)
     if epochs or iters:
         source = _Stretch(source, epochs, iters and iters * (1 if batched else size))
-    sampling = {"batch_sampler": source} if batched else {"sampler": source, "batch_size": size, "drop_last": drop_last}
+    sampling = (
+        {"batch_sampler": source}
+        if batched
+        else {"sampler": source, "batch_size": size, "drop_last": drop_last}
+    )
     try:
         return data.DataLoader(dataset, generator=generator, **sampling, **loader_options)
     except (TypeError, ValueError) as error:
@@ -229,9 +264,17 @@ def _targets(dataset: Any) -> Any:
 class _WithReplacement(EpochSampler):
     """Draws are independent, so each rank makes its own part of them."""
 
-    def __init__(self, dataset: Any, class_balanced: bool, seed: int | None, generator: torch.Generator | None) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        class_balanced: bool,
+        seed: int | None,
+        generator: torch.Generator | None,
+    ) -> None:
         super().__init__(Options.model_validate({"seed": seed}), generator, Ranks(None, None))
-        classes = coded(_targets(dataset))[1] if class_balanced else np.zeros(len(dataset), np.int64)
+        classes = (
+            coded(_targets(dataset))[1] if class_balanced else np.zeros(len(dataset), np.int64)
+        )
         self._sizes, self._order = np.bincount(classes), stable_order(classes)
 
     def _length(self) -> int:
@@ -241,7 +284,9 @@ class _WithReplacement(EpochSampler):
         rank, world = self._ranks.get()
         rng = frozen_rng(key_of(self._seed.get(world), epoch, rank))
         classes = rng.randint(len(self._sizes), size=self._length())
-        yield from self._order[starts_of(self._sizes)[classes] + rng.randint(self._sizes[classes])].tolist()
+        yield from self._order[
+            starts_of(self._sizes)[classes] + rng.randint(self._sizes[classes])
+        ].tolist()
 
 
 def _given(
@@ -257,24 +302,42 @@ def _given(
     """Build a sampler, giving it each argument that it names and that we know."""
     kind = get_sampler_by_name(sampler) if isinstance(sampler, str) else sampler
     if not isinstance(kind, type):
-        raise ConfigError("sampler must be a class or a name. Pass a sampler that is already built to DataLoader")
-    names = {*inspect.signature(kind).parameters, *getattr(getattr(kind, "_Options", None), "model_fields", ())}
+        raise ConfigError(
+            "sampler must be a class or a name. Pass a sampler that is already built to DataLoader"
+        )
+    names = {
+        *inspect.signature(kind).parameters,
+        *getattr(getattr(kind, "_Options", None), "model_fields", ()),
+    }
     if replacement and "replacement" not in names:
         raise ConfigError(f"{kind.__name__} cannot draw with replacement")
-    if shuffle is not None and "shuffle" not in names and shuffle == issubclass(kind, data.SequentialSampler):
+    if (
+        shuffle is not None
+        and "shuffle" not in names
+        and shuffle == issubclass(kind, data.SequentialSampler)
+    ):
         raise ConfigError(f"{kind.__name__} cannot go with shuffle={shuffle}")
     if seed is not None and "seed" not in names:
         generator = torch.Generator().manual_seed(seed)
-    known |= {"data_source": dataset, "dataset": dataset, "replacement": replacement, "shuffle": shuffle, "seed": seed}
+    known |= {
+        "data_source": dataset,
+        "dataset": dataset,
+        "replacement": replacement,
+        "shuffle": shuffle,
+        "seed": seed,
+    }
     known |= {"generator": generator, "src_dataset_ls": getattr(dataset, "datasets", None)}
-    known |= {"indices": range(len(dataset))} | ({"num_samples": len(dataset)} if "weights" in names else {})
+    known |= {"indices": range(len(dataset))} | (
+        {"num_samples": len(dataset)} if "weights" in names else {}
+    )
     if "subset_name_by_sample_idx" in names - options.keys():
         known["subset_name_by_sample_idx"] = _targets(dataset)
     if "batch_size" not in names:
         del known["drop_last"]  # it is about batches, which DataLoader then makes
     try:
         return kind(
-            **{name: value for name, value in known.items() if name in names and value is not None} | dict(options)
+            **{name: value for name, value in known.items() if name in names and value is not None}
+            | dict(options)
         )
     except (TypeError, ValueError, RuntimeError) as error:
         raise ConfigError(

@@ -38,17 +38,24 @@ class _PlannedSampler(EpochSampler):
         first: Ints,
         order: Ints | None = None,
     ) -> None:
-        kept = sorted((i for i, subset in enumerate(subsets) if shares[subset.name]), key=lambda i: subsets[i].name)
+        kept = sorted(
+            (i for i, subset in enumerate(subsets) if shares[subset.name]),
+            key=lambda i: subsets[i].name,
+        )
         self._rules, self._subsets = rules, [subsets[i] for i in kept]
         self._shares = rounded_shares([shares[subset.name] for subset in self._subsets])
         self._first = first[kept]
-        self._order = None if order is None else order.astype(np.min_scalar_type(order.max()))  # fewer cache misses
+        self._order = (
+            None if order is None else order.astype(np.min_scalar_type(order.max()))
+        )  # fewer cache misses
         self._known: tuple[int, Epochs] | None = None
         self._length()  # refuses an epoch of no steps now
 
     def _epochs(self, world: int) -> Epochs:
         if self._known is None or self._known[0] != world:
-            rules = plan_rules(checked(OrderSettings, self._rules | {"seed": self._seed.get(world)}))
+            rules = plan_rules(
+                checked(OrderSettings, self._rules | {"seed": self._seed.get(world)})
+            )
             self._known = world, Epochs(PlanSpec(rules, self._subsets, self._shares), world)
         return self._known[1]
 
@@ -118,14 +125,20 @@ class StratifiedSubsetsBatchSampler(_PlannedSampler):
         rules = options.model_dump(include={"batch_size", "stop", "draws", "shuffle", "drop_last"})
         stop = plan_rules(checked(OrderSettings, rules)).stop
         if stop.each_once or stop.endless:
-            raise ConfigError(f"stop: {stop.name} is for streams. For evaluation use ShardedSampler(evaluation=True)")
+            raise ConfigError(
+                f"stop: {stop.name} is for streams. For evaluation use ShardedSampler(evaluation=True)"
+            )
         labels, codes, indices = coded(subset_name_by_sample_idx)
         names = list(map(label, labels))
         for name in options.subsets_weighting.keys() - set(names):
-            raise ConfigError(f"there is a weight for {name!r}, but no such subset. {suggest(name, names)}")
+            raise ConfigError(
+                f"there is a weight for {name!r}, but no such subset. {suggest(name, names)}"
+            )
         sizes = np.bincount(codes)
         defaults = missing_weights(dict(zip(names, sizes.tolist())), options.temperature)
-        shares = probabilities({name: options.subsets_weighting.get(name) for name in names}, defaults)
+        shares = probabilities(
+            {name: options.subsets_weighting.get(name) for name in names}, defaults
+        )
         subsets = [SubsetSpec(name, size) for name, size in zip(names, sizes[:, None])]
         self._plan_with(rules, subsets, shares, starts_of(sizes), indices[stable_order(codes)])
 
@@ -138,8 +151,12 @@ class StratifiedSubsetsBatchSampler(_PlannedSampler):
         self.expected_epoch_size: float = found.expected_epoch_size
         self.most_constraining: Any = own[found.most_constraining]
         #: Each subset's chance to have run out after the expected epoch, and after the first batch.
-        self.constraining_factors: dict[Any, float] = {own[n]: f for n, f in found.factors_at_expected.items()}
-        self.batch_constraining_factors: dict[Any, float] = {own[n]: f for n, f in found.factors_at_batch.items()}
+        self.constraining_factors: dict[Any, float] = {
+            own[n]: f for n, f in found.factors_at_expected.items()
+        }
+        self.batch_constraining_factors: dict[Any, float] = {
+            own[n]: f for n, f in found.factors_at_batch.items()
+        }
         if stop.down_samples and found.warnings and self._ranks.rank == 0:
             warn(" ".join(["stop: down.", *found.warnings]))
 
@@ -154,7 +171,11 @@ def coded(subsets: Any) -> tuple[list[Any], Ints, Ints]:
         raise ConfigError("subset_name_by_sample_idx must name a subset for each sample")
     known: dict[Any, int] = {}
     try:
-        indices = np.fromiter(subsets, np.int64) if isinstance(subsets, Mapping) else np.arange(len(subsets))
+        indices = (
+            np.fromiter(subsets, np.int64)
+            if isinstance(subsets, Mapping)
+            else np.arange(len(subsets))
+        )
         values = (
             subsets.values()
             if isinstance(subsets, Mapping)
@@ -164,11 +185,19 @@ def coded(subsets: Any) -> tuple[list[Any], Ints, Ints]:
         )
         codes = np.array([known.setdefault(value, len(known)) for value in values])
         # Equal labels may still be different objects, as tensors are.
-        labels = {label(value): value.item() if hasattr(value, "item") else value for value in known}
+        labels = {
+            label(value): value.item() if hasattr(value, "item") else value for value in known
+        }
     except (TypeError, ValueError, RuntimeError):
-        raise ConfigError("subset_name_by_sample_idx must hold one text or number for each integer index") from None
+        raise ConfigError(
+            "subset_name_by_sample_idx must hold one text or number for each integer index"
+        ) from None
     numbers = {name: number for number, name in enumerate(labels)}
-    return list(labels.values()), np.array([numbers[label(value)] for value in known])[codes], indices
+    return (
+        list(labels.values()),
+        np.array([numbers[label(value)] for value in known])[codes],
+        indices,
+    )
 
 
 class _MixedOptions(Options):
@@ -205,7 +234,13 @@ class MixedBatchSampler(_PlannedSampler):
         **settings: Any,
     ) -> None:
         prob = prob.tolist() if hasattr(prob, "tolist") else prob
-        given = {"batch_size": batch_size, "drop_last": drop_last, "shuffle": shuffle, "prob": prob, **settings}
+        given = {
+            "batch_size": batch_size,
+            "drop_last": drop_last,
+            "shuffle": shuffle,
+            "prob": prob,
+            **settings,
+        }
         options: _MixedOptions = checked(_MixedOptions, given)
         super().__init__(options, generator, Ranks(rank, world_size))
         if not isinstance(src_dataset_ls, Sequence) or not src_dataset_ls:
@@ -220,8 +255,13 @@ class MixedBatchSampler(_PlannedSampler):
             for i, own in enumerate(each)
         ]
         batches = [
-            float(max(1, draws_in_pass(subset.size, subset.batch_size or 1, options.drop_last))) for subset in subsets
+            float(max(1, draws_in_pass(subset.size, subset.batch_size or 1, options.drop_last)))
+            for subset in subsets
         ]
-        shares = probabilities({subset.name: weight for subset, weight in zip(subsets, options.prob or batches)})
-        rules = options.model_dump(include={"shuffle", "drop_last", "sync_ranks"}) | {"batching": "per_subset"}
+        shares = probabilities(
+            {subset.name: weight for subset, weight in zip(subsets, options.prob or batches)}
+        )
+        rules = options.model_dump(include={"shuffle", "drop_last", "sync_ranks"}) | {
+            "batching": "per_subset"
+        }
         self._plan_with(rules, subsets, shares, starts_of(sizes))

@@ -67,7 +67,11 @@ class ShardedSampler(EpochSampler):
         if options.evaluation:
             options = options.model_copy(update={"shuffle": False, "repeats": 1})
         super().__init__(options, generator, Ranks(rank, world_size))
-        self._options, self._size, self.batch_size = options, size_of(dataset, "dataset"), options.batch_size
+        self._options, self._size, self.batch_size = (
+            options,
+            size_of(dataset, "dataset"),
+            options.batch_size,
+        )
         self._indices: Ints | None = None
         self._refuse_empty()
 
@@ -76,7 +80,11 @@ class ShardedSampler(EpochSampler):
         chosen = None
         if indices is not None:
             chosen = np.array(indices.tolist() if hasattr(indices, "tolist") else list(indices))
-            if chosen.ndim != 1 or chosen.dtype.kind != "i" or not 0 <= chosen.min() <= chosen.max() < self._size:
+            if (
+                chosen.ndim != 1
+                or chosen.dtype.kind != "i"
+                or not 0 <= chosen.min() <= chosen.max() < self._size
+            ):
                 raise ConfigError(
                     f"update_indices takes a list that is not empty, of indices from 0 to {self._size - 1}"
                 )
@@ -88,18 +96,24 @@ class ShardedSampler(EpochSampler):
             raise
 
     def update_scales(
-        self, min_size: int | tuple[int, int] | None = None, max_size: int | tuple[int, int] | None = None
+        self,
+        min_size: int | tuple[int, int] | None = None,
+        max_size: int | tuple[int, int] | None = None,
     ) -> None:
         """Change the bounds of `scales` from the next epoch on, in place of any listed updates."""
         if self._options.scales is None:
             raise ConfigError("update_scales needs a sampler with scales")
-        self._options = self._options.model_copy(update={"scales": self._options.scales.within(min_size, max_size)})
+        self._options = self._options.model_copy(
+            update={"scales": self._options.scales.within(min_size, max_size)}
+        )
 
     @property
     def padding(self) -> int:
         """How many of this rank's last samples are padding, to leave out of metrics."""
         turn, ranks, start, stop, length = self._share()
-        yielded = int(self._batches(self._epoch, length)[0][-1]) if self._options.drop_last else length
+        yielded = (
+            int(self._batches(self._epoch, length)[0][-1]) if self._options.drop_last else length
+        )
         return max(0, yielded - len(range(turn, self._emitted(stop - start), ranks)))
 
     def _refuse_empty(self) -> None:
@@ -116,12 +130,20 @@ class ShardedSampler(EpochSampler):
         rank, ranks = self._ranks.get()
         size, nodes = self._size if self._indices is None else len(self._indices), 1
         if self._options.node_sharding:
-            given = self._options.ranks_per_node or os.environ.get("LOCAL_WORLD_SIZE") or (1 if ranks == 1 else None)
+            given = (
+                self._options.ranks_per_node
+                or os.environ.get("LOCAL_WORLD_SIZE")
+                or (1 if ranks == 1 else None)
+            )
             if given is None or ranks % checked(Count, given, "LOCAL_WORLD_SIZE"):
-                raise ConfigError(f"node_sharding needs ranks_per_node to divide the world size {ranks}, got {given}")
+                raise ConfigError(
+                    f"node_sharding needs ranks_per_node to divide the world size {ranks}, got {given}"
+                )
             nodes, ranks = ranks // int(given), int(given)
         if size < nodes:
-            raise ConfigError(f"there are {size} samples, and each of the {nodes} nodes needs at least one")
+            raise ConfigError(
+                f"there are {size} samples, and each of the {nodes} nodes needs at least one"
+            )
         node, turn = divmod(rank, ranks)
         edges = starts_of(size // nodes + (np.arange(nodes) < size % nodes)).tolist()
         return turn, ranks, edges[node], edges[node + 1], ceil_div(self._emitted(edges[1]), ranks)
@@ -134,12 +156,20 @@ class ShardedSampler(EpochSampler):
             table = scales_of_epoch(options.scales, batch_size, options.evaluation, epoch)
         sizes = np.array([scale.batch_size for scale in table])
         seed = self._seed.get(self._ranks.world)
-        drawn = scale_draws(ceil_div(length, int(sizes.min())), len(table), frozen_rng(key_of(seed, "scales")))
+        drawn = scale_draws(
+            ceil_div(length, int(sizes.min())), len(table), frozen_rng(key_of(seed, "scales"))
+        )
         bounds = starts_of(sizes[drawn])
-        steps = int(bounds.searchsorted(length, "right")) - 1 if options.drop_last else int(bounds.searchsorted(length))
+        steps = (
+            int(bounds.searchsorted(length, "right")) - 1
+            if options.drop_last
+            else int(bounds.searchsorted(length))
+        )
         if len(table) > 1 and steps:  # the same steps in a new order, so that the length stays
             frozen_rng(key_of(seed, epoch)).shuffle(drawn[: steps - 1])
-        return np.minimum(starts_of(sizes[drawn[:steps]]), length), [table[number] for number in drawn[:steps].tolist()]
+        return np.minimum(starts_of(sizes[drawn[:steps]]), length), [
+            table[number] for number in drawn[:steps].tolist()
+        ]
 
     def _length(self) -> int:
         length = self._share()[4]
@@ -150,7 +180,9 @@ class ShardedSampler(EpochSampler):
         places = (turn + ranks * np.arange(length)) % self._emitted(stop - start) // options.repeats
         if options.shuffle:
             key = key_of(self._seed.get(self._ranks.world), epoch, start)
-            places = whole_pass(places, np.full(length, stop - start), np.full(length, key, np.uint64))
+            places = whole_pass(
+                places, np.full(length, stop - start), np.full(length, key, np.uint64)
+            )
         indices = start + places if self._indices is None else self._indices[start + places]
         if self.batch_size is None:
             yield from indices.tolist()

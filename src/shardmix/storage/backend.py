@@ -18,7 +18,9 @@ class Reply:
     """The bytes from `start` to `end` of a file of `total` bytes. Either is None where the server does not say."""
 
     modified = ""  # the file's date, as HTTP writes it
-    is_immutable = False  # whether the address has only one version, so that the tag need not be compared
+    is_immutable = (
+        False  # whether the address has only one version, so that the tag need not be compared
+    )
     mirror: str | None = None  # the server that redirects have led to, if that is another one
     ask_mirror: AskAgain | None = None
 

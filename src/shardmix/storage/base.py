@@ -68,7 +68,9 @@ class Monitor:
     """Counts traffic, passes each kind of warning on once, and tells waiting threads when to give up."""
 
     def __init__(
-        self, on_warning: Callable[[str, str], None] | None = None, stopped: threading.Event | None = None
+        self,
+        on_warning: Callable[[str, str], None] | None = None,
+        stopped: threading.Event | None = None,
     ) -> None:
         self.stopped = stopped or threading.Event()
         self._counts: dict[str, float] = {}

@@ -20,8 +20,12 @@ from shardmix.storage.versions import RemoteVersion
 from shardmix.util.urls import redact_url
 
 PIECE = 2**19
-_RECORD = struct.Struct("<QII")  # the stretch's start in the file, its length, and the CRC-32 of both with its bytes
-_MARGIN = 2**11  # fetched before a stretch: the headers between two reads, which another epoch's reads will span
+_RECORD = struct.Struct(
+    "<QII"
+)  # the stretch's start in the file, its length, and the CRC-32 of both with its bytes
+_MARGIN = (
+    2**11
+)  # fetched before a stretch: the headers between two reads, which another epoch's reads will span
 
 
 def _checksum(start: int, data: bytes | memoryview) -> int:
@@ -45,7 +49,9 @@ class DiskCache:
         ):
             size = os.fstat(descriptor).st_size
             while file.tell() < size:
-                first, length, checksum = _RECORD.unpack(file.read(_RECORD.size).ljust(_RECORD.size))
+                first, length, checksum = _RECORD.unpack(
+                    file.read(_RECORD.size).ljust(_RECORD.size)
+                )
                 whole = 0 < length <= min(PIECE, size - file.tell())
                 if whole and first < end and start < first + length:
                     found.append((first, file.read(length)))
@@ -54,7 +60,9 @@ class DiskCache:
                     file.seek(length, os.SEEK_CUR)
                 if not whole:
                     found.clear()
-                    if os.fstat(descriptor).st_nlink:  # otherwise the path may already be that of a new piece
+                    if os.fstat(
+                        descriptor
+                    ).st_nlink:  # otherwise the path may already be that of a new piece
                         path.unlink()
                     break
             if found:
@@ -70,7 +78,10 @@ class DiskCache:
             append(self._folder / f"{name}.piece", record)
         except OSError as error:
             where = redact_url(str(self._folder))
-            self._monitor.warn(f"cache {where}", f"cannot write to the cache in {where} ({error.strerror}); reading on")
+            self._monitor.warn(
+                f"cache {where}",
+                f"cannot write to the cache in {where} ({error.strerror}); reading on",
+            )
 
     def _reserve(self, size: int) -> None:
         """Count bytes before they are written. After a kill the count is too high, which the next sweep mends."""
@@ -105,7 +116,9 @@ def _locked(path: Path, flags: int, lock: int = fcntl.LOCK_EX) -> Iterator[int]:
         fcntl.flock(descriptor, lock)
         yield descriptor
     finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if another thread has forked meanwhile
+        fcntl.flock(
+            descriptor, fcntl.LOCK_UN
+        )  # closing is not enough if another thread has forked meanwhile
         os.close(descriptor)
 
 
@@ -124,9 +137,21 @@ class CachedFile:
     """A remote file that fetches only what the cache lacks. `name` stands for its `version` in the cache."""
 
     def __init__(
-        self, file: Ranges, size: int, name: str, version: RemoteVersion, cache: DiskCache, monitor: Monitor
+        self,
+        file: Ranges,
+        size: int,
+        name: str,
+        version: RemoteVersion,
+        cache: DiskCache,
+        monitor: Monitor,
     ) -> None:
-        self._file, self._name, self._version, self._cache, self._monitor = file, name, version, cache, monitor
+        self._file, self._name, self._version, self._cache, self._monitor = (
+            file,
+            name,
+            version,
+            cache,
+            monitor,
+        )
         self.size: int | None = size
 
     def read(self, start: int, end: int) -> bytes:
@@ -168,13 +193,19 @@ class CachedFile:
         for number in range(start // PIECE, (start + len(data) - 1) // PIECE + 1):
             first = max(start, number * PIECE)
             self._cache.put(
-                f"{self._name}-{number}", first, memoryview(data)[first - start : (number + 1) * PIECE - start]
+                f"{self._name}-{number}",
+                first,
+                memoryview(data)[first - start : (number + 1) * PIECE - start],
             )
         return data
 
     def twin(self) -> "CachedFile | None":
         file = self._file.twin()
-        return CachedFile(file, self.size or 0, self._name, self._version, self._cache, self._monitor) if file else None
+        return (
+            CachedFile(file, self.size or 0, self._name, self._version, self._cache, self._monitor)
+            if file
+            else None
+        )
 
     def close(self) -> None:
         self._file.close()

@@ -19,7 +19,9 @@ def added_bundles() -> dict[str, str]:
 
 def tls_context(only: str | None = None) -> ssl.SSLContext:
     """Trusts the system's authorities and the `added_bundles`, or else `only` those in one file or folder."""
-    return _context(only, tuple(os.environ.get(variable) for variable in (*_OF_OPENSSL, *_OF_OTHER_CLIENTS)))
+    return _context(
+        only, tuple(os.environ.get(variable) for variable in (*_OF_OPENSSL, *_OF_OTHER_CLIENTS))
+    )
 
 
 @functools.lru_cache(8)
@@ -34,7 +36,9 @@ def _context(only: str | None, environment: tuple[str | None, ...]) -> ssl.SSLCo
         try:
             context.load_verify_locations(**_as_keyword(place))
         except OSError:
-            raise ConfigError(f"{variable} names a file without readable certificates. Correct or unset it") from None
+            raise ConfigError(
+                f"{variable} names a file without readable certificates. Correct or unset it"
+            ) from None
     return context
 
 

@@ -13,7 +13,9 @@ class Gcs(Filesystem):
     def _open(self, url: str, options: dict[str, Any]) -> tuple[Any, str]:
         if "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" in os.environ:
             return super()._open(url, options)
-        from gcsfs.core import GCSFileSystem  # the default one talks gRPC, which does not survive a fork
+        from gcsfs.core import (
+            GCSFileSystem,  # the default one talks gRPC, which does not survive a fork
+        )
 
         return GCSFileSystem(**options), url
 
@@ -23,10 +25,14 @@ class Gcs(Filesystem):
         return filesystem
 
     def _read(self, url: str, start: int, end: int) -> Piece:
-        if "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" in os.environ:  # zonal buckets are not read over HTTP
+        if (
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT" in os.environ
+        ):  # zonal buckets are not read over HTTP
             return super()._read(url, start, end)
         asked = {"Range": f"bytes={start}-{end - 1}"}
-        headers, data = self._on_loop(self.fs._call("GET", self.fs.url(self.path(url)), headers=asked), end - start)
+        headers, data = self._on_loop(
+            self.fs._call("GET", self.fs.url(self.path(url)), headers=asked), end - start
+        )
         return Piece(data, headers.get("x-goog-generation") or headers.get("ETag", ""))
 
 

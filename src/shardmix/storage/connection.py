@@ -39,14 +39,18 @@ class _Socket(io.RawIOBase):
         else:  # the kernel then fills a whole buffer in one call, without waking Python for each packet
             connected.settimeout(None)
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
-                connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", 0, int(POLL_SECONDS * 1e6)))
+                connected.setsockopt(
+                    socket.SOL_SOCKET, option, struct.pack("ll", 0, int(POLL_SECONDS * 1e6))
+                )
             self._wait_for_all = int(socket.MSG_WAITALL)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        flags = self._wait_for_all if len(buffer) > _BUFFER else 0  # only a body's own bytes bypass the buffer
+        flags = (
+            self._wait_for_all if len(buffer) > _BUFFER else 0
+        )  # only a body's own bytes bypass the buffer
         while self.fault is None:
             try:
                 self._deadline.check()
@@ -68,18 +72,24 @@ class _Socket(io.RawIOBase):
 class Connection:
     """Call `request`, then `read` until the body ends. After `finish`, the next request may follow."""
 
-    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float, proxy: Proxy | None) -> None:
+    def __init__(
+        self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float, proxy: Proxy | None
+    ) -> None:
         if proxy and tls:
             connected = proxy.tunnel(host, port, timeout)
         else:
-            connected = socket.create_connection((proxy.host, proxy.port) if proxy else (host, port), timeout)
+            connected = socket.create_connection(
+                (proxy.host, proxy.port) if proxy else (host, port), timeout
+            )
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if tls:
             connected = tls.wrap_socket(connected, server_hostname=host)
         self._deadline = Deadline(timeout)
         self._socket = _Socket(connected, self._deadline)
         self._file = io.BufferedReader(self._socket, _BUFFER)
-        self._left: int | None = 0  # of the body or its present chunk. None if the body lasts until the server closes
+        self._left: int | None = (
+            0  # of the body or its present chunk. None if the body lasts until the server closes
+        )
         self._chunks_follow = self._stays_open = False
         self.length: int | None = None  # of the body, if the server says
 
@@ -105,13 +115,17 @@ class Connection:
         length = headers.get("content-length", "") if has_body else "0"
         self.length = int(length) if length.isdecimal() and not self._chunks_follow else None
         self._left = 0 if self._chunks_follow else self.length
-        self._stays_open = version == "HTTP/1.1" and "close" not in headers.get("connection", "").lower()
+        self._stays_open = (
+            version == "HTTP/1.1" and "close" not in headers.get("connection", "").lower()
+        )
         return status, headers
 
     def _line(self) -> str:
         line = self._file.readline(_LONGEST_LINE)
         if not line.endswith(b"\n"):
-            raise self._socket.fault or (TransientError(_MALFORMED) if line else EOFError("the reply was cut short"))
+            raise self._socket.fault or (
+                TransientError(_MALFORMED) if line else EOFError("the reply was cut short")
+            )
         return line.decode("latin-1").rstrip("\r\n")
 
     def _headers(self) -> dict[str, str]:
@@ -121,7 +135,9 @@ class Connection:
                 return headers
             name, _, value = line.partition(":")
             name, value = name.lower(), value.strip()
-            headers[name] = f"{headers[name]}\n{value}" if name == "set-cookie" and name in headers else value
+            headers[name] = (
+                f"{headers[name]}\n{value}" if name == "set-cookie" and name in headers else value
+            )
         raise TransientError(_MALFORMED)
 
     def read(self, size: int) -> bytes:

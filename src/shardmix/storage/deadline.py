@@ -6,7 +6,9 @@ from contextvars import ContextVar
 from shardmix.storage.base import Monitor
 from shardmix.storage.faults import TransientError
 
-LEAST_BYTES = 2**12  # what a reply must bring in each `network.timeout`. One that drips is as bad as a silent one
+LEAST_BYTES = (
+    2**12
+)  # what a reply must bring in each `network.timeout`. One that drips is as bad as a silent one
 POLL_SECONDS = 0.2
 MONITOR: ContextVar[Monitor] = ContextVar("monitor")  # of the reader that is making a request
 

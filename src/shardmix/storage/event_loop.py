@@ -41,7 +41,11 @@ class LoopReply(Reply):
     """A reply whose body arrives on fsspec's event loop. `receive` gives up to so many of its next bytes."""
 
     def __init__(
-        self, loop: Any, timeout: float, receive: Callable[[int], Awaitable[bytes]], release: Callable[[], Any]
+        self,
+        loop: Any,
+        timeout: float,
+        receive: Callable[[int], Awaitable[bytes]],
+        release: Callable[[], Any],
     ) -> None:
         super().__init__(0, 0, None)
         self._loop, self._timeout, self._receive, self._release = loop, timeout, receive, release
@@ -83,12 +87,18 @@ class Aiohttp(Backend):
             "auth": options.get("auth") or session.get("auth"),
         }
         session.pop("auth", None)
-        self._fs, self._timeout = fsspec.filesystem("http", **{**options, "client_kwargs": session}), network.timeout
+        self._fs, self._timeout = (
+            fsspec.filesystem("http", **{**options, "client_kwargs": session}),
+            network.timeout,
+        )
         # The filesystem has added what is in fsspec's configuration, which the caller may have left out on purpose.
         of_requests = {name: value for name, value in self._fs.kwargs.items() if name in options}
         if added_bundles() and "connector" not in session:
             of_requests.setdefault("ssl", tls_context())
-        self._for_the_server, self._for_others = of_requests | credentials, route_options(of_requests)
+        self._for_the_server, self._for_others = (
+            of_requests | credentials,
+            route_options(of_requests),
+        )
         self._has_proxy = "proxy" in options or "proxy" in session  # which beats the environment's
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
@@ -133,11 +143,18 @@ class Aiohttp(Backend):
             return part
 
         reply = LoopReply(self._fs.loop, self._timeout, receive, response.release)
-        content_range = response.headers.get("Content-Range", "") if response.status == 206 else None
+        content_range = (
+            response.headers.get("Content-Range", "") if response.status == 206 else None
+        )
         reply.modified = response.headers.get("Last-Modified", "")
-        reply.describe(content_range, response.content_length, response.headers.get("ETag") or reply.modified)
+        reply.describe(
+            content_range, response.content_length, response.headers.get("ETag") or reply.modified
+        )
         if has_moved:
-            reply.mirror, reply.ask_mirror = urls.server_of(place), functools.partial(self._get, url, place)
+            reply.mirror, reply.ask_mirror = (
+                urls.server_of(place),
+                functools.partial(self._get, url, place),
+            )
         return reply
 
     async def _follow(self, url: str, place: str, byte_range: str) -> tuple[Any, str]:
@@ -159,8 +176,17 @@ class Aiohttp(Backend):
                 options.pop("params", None)
             if proxy := self._proxy_from_environment(place):
                 options["proxy"] = proxy
-            options["headers"] = {**options.get("headers", {}), "Range": byte_range, "Accept-Encoding": "identity"}
-            options |= {"timeout": timeout, "allow_redirects": False, "auto_decompress": False, "read_bufsize": 2**20}
+            options["headers"] = {
+                **options.get("headers", {}),
+                "Range": byte_range,
+                "Accept-Encoding": "identity",
+            }
+            options |= {
+                "timeout": timeout,
+                "allow_redirects": False,
+                "auto_decompress": False,
+                "read_bufsize": 2**20,
+            }
             response = await session.get(yarl.URL(escaped(place), encoded=True), **options)
             if response.status not in REDIRECTS or "Location" not in response.headers:
                 return response, place

@@ -19,7 +19,17 @@ from shardmix.util import urls
 
 T = TypeVar("T")
 LISTING_TIMEOUTS = 20  # a listing is many requests
-_STAMPS = ("etag", "ETag", "blob_id", "xet_hash", "mtime", "last_modified", "LastModified", "modify", "created")
+_STAMPS = (
+    "etag",
+    "ETag",
+    "blob_id",
+    "xet_hash",
+    "mtime",
+    "last_modified",
+    "LastModified",
+    "modify",
+    "created",
+)
 
 
 class Piece(NamedTuple):
@@ -34,9 +44,13 @@ class Filesystem(Backend):
 
     def __init__(self, url: str, options: Mapping[str, Any], network: Network) -> None:
         self._network, self._options = network, guarded_options(url, options)
-        self._downloads_whole_files = url.startswith(("simplecache::", "filecache::"))  # however little is read
+        self._downloads_whole_files = url.startswith(
+            ("simplecache::", "filecache::")
+        )  # however little is read
         self.fs = self._connect(url)
-        self._path_in_chain = functools.lru_cache(2**10)(lambda chain: self._open(chain, self._options)[1])
+        self._path_in_chain = functools.lru_cache(2**10)(
+            lambda chain: self._open(chain, self._options)[1]
+        )
         self._asks_for_tags = not self._downloads_whole_files
 
     def _connect(self, url: str) -> Any:
@@ -51,8 +65,12 @@ class Filesystem(Backend):
         return url_to_fs(url, **options)
 
     def path(self, url: str) -> str:
-        if urls.version_of(url) and not getattr(self.fs, "version_aware", False):  # it would read the latest
-            raise ConfigError("its address names a version, which needs storage_options: {version_aware: true}")
+        if urls.version_of(url) and not getattr(
+            self.fs, "version_aware", False
+        ):  # it would read the latest
+            raise ConfigError(
+                "its address names a version, which needs storage_options: {version_aware: true}"
+            )
         return self._path_in_chain(url) if "::" in url else self.fs._strip_protocol(url)
 
     def is_immutable(self, url: str) -> bool:
@@ -112,7 +130,9 @@ class Filesystem(Backend):
         """Work out from their number which bytes have come."""
         if len(data) == end - start:
             return Reply(start, end, total, data=data)
-        if (start, end) == (0, total) and len(data) > total:  # the client has undone a Content-Encoding
+        if (start, end) == (0, total) and len(
+            data
+        ) > total:  # the client has undone a Content-Encoding
             return Reply(0, len(data), len(data), data=data)
         total = self._stat_anew(url).size
         if len(data) != total:
@@ -148,7 +168,9 @@ class Filesystem(Backend):
 
     def put(self, url: str, data: bytes) -> None:
         path = self.path(url)
-        if not self.fs.async_impl:  # object stores have no folders, and write whole objects or nothing
+        if (
+            not self.fs.async_impl
+        ):  # object stores have no folders, and write whole objects or nothing
             self.fs.makedirs(self.fs._parent(path), exist_ok=True)
         self.timed(lambda: self.fs.pipe_file(path, data), len(data))
 
@@ -159,5 +181,7 @@ class Filesystem(Backend):
         fixed = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
         root = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
         files = [name for name, info in found.items() if info["type"] == "file"]
-        folders = [name.rstrip("/") + "/" for name, info in found.items() if info["type"] == "directory"]
+        folders = [
+            name.rstrip("/") + "/" for name, info in found.items() if info["type"] == "directory"
+        ]
         return [root + name[len(fixed) :] for name in files + folders]

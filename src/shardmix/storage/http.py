@@ -64,7 +64,9 @@ def _parse_origin(origin: str) -> tuple[_Server, dict[str, str]]:
     if not parts.hostname:
         raise ValueError("not an HTTP address")
     secure = parts.scheme == "https"
-    host = parts.netloc.rpartition("@")[2].removesuffix(":443" if secure else ":80")  # as signatures have it
+    host = parts.netloc.rpartition("@")[2].removesuffix(
+        ":443" if secure else ":80"
+    )  # as signatures have it
     headers = {"host": host.encode("idna").decode()}
     if login := basic_login(parts):
         headers["authorization"] = login
@@ -113,12 +115,20 @@ class Http(Backend):
     """
 
     def __init__(
-        self, headers: Mapping[str, Any], network: Network, redirects: bool = True, certificates: str | None = None
+        self,
+        headers: Mapping[str, Any],
+        network: Network,
+        redirects: bool = True,
+        certificates: str | None = None,
     ) -> None:
         self._certificates, self._proxy_for = certificates, functools.cache(proxy_for)
         self._network, self._redirects = network, REDIRECTS if redirects else ()
         self._headers = {str(name).lower(): str(value) for name, value in headers.items()}
-        if any(character in name + value for name, value in self._headers.items() for character in "\r\n"):
+        if any(
+            character in name + value
+            for name, value in self._headers.items()
+            for character in "\r\n"
+        ):
             raise ValueError("a header holds a line break")
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
@@ -167,14 +177,20 @@ class Http(Backend):
                 headers["range"] = byte_range
             if jar := cookies.get(address.server):
                 headers["cookie"] = "; ".join(filter(None, [headers.get("cookie"), *jar.values()]))
-            connection, status, found = self._send("GET" if byte_range else "HEAD", address, headers)
+            connection, status, found = self._send(
+                "GET" if byte_range else "HEAD", address, headers
+            )
             body = _Body(connection, functools.partial(self._keep, address.server))
             if status not in self._redirects or "location" not in found:
                 return _Answer(body, status, found, place, has_moved)
             for cookie in found.get("set-cookie", "").splitlines():
-                cookies.setdefault(address.server, {})[cookie.partition("=")[0]] = cookie.partition(";")[0]
+                cookies.setdefault(address.server, {})[cookie.partition("=")[0]] = cookie.partition(
+                    ";"
+                )[0]
             body.discard(_DRAINED_BYTES)
-            place = redirected(place, found["location"].encode("latin-1").decode("utf-8", "surrogateescape"))
+            place = redirected(
+                place, found["location"].encode("latin-1").decode("utf-8", "surrogateescape")
+            )
             address = _parse(place)
             if not byte_range and address.server != origin.server:
                 return _Answer(body, status, found, place, True)
@@ -189,18 +205,27 @@ class Http(Backend):
         if proxy and not server.secure:
             target = f"http://{headers['host']}{target}"
             headers = {**headers, "proxy-authorization": proxy.login} if proxy.login else headers
-        lines = [f"{method} {target} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+        lines = [
+            f"{method} {target} HTTP/1.1",
+            *(f"{name}: {value}" for name, value in headers.items()),
+            "",
+            "",
+        ]
         message = "\r\n".join(lines).encode()
         if idle := idle_connections.take(self._route(server)):
             try:
                 return _exchange(idle, message)
             except Closed:  # the server has given it up
                 pass
-            except TransientError:  # it may have been cut off in silence, and then the others were too
+            except (
+                TransientError
+            ):  # it may have been cut off in silence, and then the others were too
                 idle_connections.drop(self._route(server))
                 raise
         tls = tls_context(self._certificates) if server.secure else None
-        return _exchange(Connection(server.host, server.port, tls, self._network.timeout, proxy), message)
+        return _exchange(
+            Connection(server.host, server.port, tls, self._network.timeout, proxy), message
+        )
 
     def _route(self, server: _Server) -> Hashable:
         """What two connections must have in common to stand for each other."""

@@ -18,7 +18,9 @@ from shardmix.storage.proxy import proxy_named_for
 from shardmix.util import urls
 from shardmix.util.caches import SharedCache
 
-_Listing: TypeAlias = dict[str, Stat | None]  # by path. That of a folder ends in a slash, and has None
+_Listing: TypeAlias = dict[
+    str, Stat | None
+]  # by path. That of a folder ends in a slash, and has None
 _REMEMBERED_SECONDS = 600
 _COMMIT_TIMEOUTS = 60  # a commit uploads each of its files
 _LISTED_PATHS = 2**18  # that are remembered
@@ -39,7 +41,11 @@ def _keywords_for(repository: str) -> dict[str, Any]:
     path, _, revision = repository.removeprefix("hf://").partition("@")
     *kind, owner, name = path.split("/")
     repo_type = _TYPES[kind[0]] if kind else "model"
-    return {"repo_id": f"{owner}/{name}", "repo_type": repo_type, "revision": unquote(revision) or None}
+    return {
+        "repo_id": f"{owner}/{name}",
+        "repo_type": repo_type,
+        "revision": unquote(revision) or None,
+    }
 
 
 class Hub(Filesystem):
@@ -49,9 +55,14 @@ class Hub(Filesystem):
         from huggingface_hub.utils import build_hf_headers
 
         super().__init__(url, options, network)
-        self._with_token, self._without = Http(build_hf_headers(token=self.fs.token), network), Http({}, network)
+        self._with_token, self._without = (
+            Http(build_hf_headers(token=self.fs.token), network),
+            Http({}, network),
+        )
         self._places: SharedCache[_Place] = SharedCache(2**14)
-        self._listings: SharedCache[_Listing] = SharedCache(_LISTED_PATHS, lambda paths: 1 + len(paths))
+        self._listings: SharedCache[_Listing] = SharedCache(
+            _LISTED_PATHS, lambda paths: 1 + len(paths)
+        )
 
     def _connect(self, url: str) -> Any:
         filesystem = self._open(url, self._options)[0]
@@ -98,7 +109,9 @@ class Hub(Filesystem):
         """What is in a folder of a commit. Its parent's listing tells whether it is there at all."""
 
         def ask() -> _Listing:
-            return self.timed(lambda: self._list_anew(repository, folder, recursive), timeouts=LISTING_TIMEOUTS)
+            return self.timed(
+                lambda: self._list_anew(repository, folder, recursive), timeouts=LISTING_TIMEOUTS
+            )
 
         if folder and f"{folder}/" not in self._listing(repository, folder.rpartition("/")[0]):
             return {}
@@ -111,7 +124,9 @@ class Hub(Filesystem):
 
         api = HfApi(self.fs.endpoint, self.fs.token)
         by_folder: defaultdict[str, _Listing] = defaultdict(dict)
-        for entry in api.list_repo_tree(path_in_repo=folder, recursive=recursive, **_keywords_for(repository)):
+        for entry in api.list_repo_tree(
+            path_in_repo=folder, recursive=recursive, **_keywords_for(repository)
+        ):
             listing = by_folder[entry.path.rpartition("/")[0]]
             if isinstance(entry, RepoFile):
                 listing[entry.path] = Stat(entry.size, entry.blob_id)
@@ -132,7 +147,9 @@ class Hub(Filesystem):
                 reply = place.client.get(place.url, start, end, total)
             count("requests", int(reply is None))
         if reply is None:
-            if self._places.get(url, lambda: self._resolve(url)) is place:  # or else another thread has renewed it
+            if (
+                self._places.get(url, lambda: self._resolve(url)) is place
+            ):  # or else another thread has renewed it
                 self._places.forget(url)
             return self.get(url, start, end, total)
         reply.is_immutable = self.is_immutable(url)
@@ -144,7 +161,11 @@ class Hub(Filesystem):
 
         file = self._locate(url)
         if hasattr(file, "repo_id"):
-            within = {"repo_type": file.repo_type, "revision": file.revision, "endpoint": self.fs.endpoint}
+            within = {
+                "repo_type": file.repo_type,
+                "revision": file.revision,
+                "endpoint": self.fs.endpoint,
+            }
             address = hf_hub_url(file.repo_id, file.path_in_repo, **within)
         else:
             address = f"{self.fs.endpoint}/buckets/{file.bucket_id}/resolve/{quote(file.path)}"
@@ -162,10 +183,17 @@ class Hub(Filesystem):
         first = self._locate(next(iter(files)))
         if not hasattr(first, "repo_id"):
             return super().commit(files)
-        added = [CommitOperationAdd(self._locate(url).path_in_repo, data) for url, data in files.items()]
-        api, place = HfApi(self.fs.endpoint, self.fs.token), {"repo_type": first.repo_type, "revision": first.revision}
+        added = [
+            CommitOperationAdd(self._locate(url).path_in_repo, data) for url, data in files.items()
+        ]
+        api, place = (
+            HfApi(self.fs.endpoint, self.fs.token),
+            {"repo_type": first.repo_type, "revision": first.revision},
+        )
         self.timed(
-            lambda: api.create_commit(first.repo_id, added, commit_message="Add a shardmix index", **place),
+            lambda: api.create_commit(
+                first.repo_id, added, commit_message="Add a shardmix index", **place
+            ),
             sum(map(len, files.values())),
             _COMMIT_TIMEOUTS,
         )

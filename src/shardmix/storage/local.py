@@ -89,7 +89,11 @@ class LocalVersion:
             latest = data[-_WITNESS_BYTES:]
             self._latest = start + len(data) - len(latest), len(latest), zlib.crc32(latest)
             if not self._first[1]:
-                self._first = start, min(len(data), _WITNESS_BYTES), zlib.crc32(data[:_WITNESS_BYTES])
+                self._first = (
+                    start,
+                    min(len(data), _WITNESS_BYTES),
+                    zlib.crc32(data[:_WITNESS_BYTES]),
+                )
         return data
 
     def read_at(self, path: str, start: int, end: int) -> bytes:
@@ -115,7 +119,9 @@ class LocalVersion:
             self._seen = now
             return False
         witnesses = (self._first, self._latest)
-        has_same_bytes = all(zlib.crc32(os.pread(descriptor, size, start)) == crc for start, size, crc in witnesses)
+        has_same_bytes = all(
+            zlib.crc32(os.pread(descriptor, size, start)) == crc for start, size, crc in witnesses
+        )
         if before[0] != found.st_size or not has_same_bytes:
             raise NotFound("it was replaced while it was being read")
         self._seen = now

@@ -8,7 +8,17 @@ from shardmix.storage.http import redirected
 from shardmix.storage.proxy import proxy_named_for
 from shardmix.util import urls
 
-_WITHOUT_NETWORK = ("memory", "file", "local", "data", "zip", "tar", "libarchive", "dir", "reference")
+_WITHOUT_NETWORK = (
+    "memory",
+    "file",
+    "local",
+    "data",
+    "zip",
+    "tar",
+    "libarchive",
+    "dir",
+    "reference",
+)
 _OVER_HTTPS = ("s3", "gs", "az", "hf")
 _HARMLESS_HEADERS = ("range", "accept", "accept-encoding", "user-agent", "host")
 
@@ -24,7 +34,9 @@ def guarded_options(url: str, options: Mapping[str, Any]) -> dict[str, Any]:
         of_link["session_kwargs"] = {"trust_env": True, **of_link.get("session_kwargs", {})}
     else:
         session = {"trust_env": True, **of_link.get("client_kwargs", {})}
-        of_link["client_kwargs"] = session | {"trace_configs": [*session.get("trace_configs", ()), _redirect_guard()]}
+        of_link["client_kwargs"] = session | {
+            "trace_configs": [*session.get("trace_configs", ()), _redirect_guard()]
+        }
         if added_bundles():
             of_link.setdefault("ssl", tls_context())
     return of_link if link == url else {**options, protocol: of_link}
@@ -60,7 +72,13 @@ def require_usable_proxy(url: str, options: Mapping[str, Any]) -> None:
         return
     protocol = url.partition("://")[0]
     if not urls.is_http(url):
-        proxy.refuse(f"is set, but the client for {protocol}:// may not use that proxy", f"Unset {proxy.variable}")
+        proxy.refuse(
+            f"is set, but the client for {protocol}:// may not use that proxy",
+            f"Unset {proxy.variable}",
+        )
     proxy.require("http")
     if proxy.variable == "all_proxy":
-        proxy.refuse("is set, but this storage's client does not read it", f"Run export {protocol}_proxy=$all_proxy")
+        proxy.refuse(
+            "is set, but this storage's client does not read it",
+            f"Run export {protocol}_proxy=$all_proxy",
+        )

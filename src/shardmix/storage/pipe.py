@@ -79,7 +79,9 @@ class _Command:
         while not self._ready.select(0.1):
             self._monitor.raise_if_stopped()
             if time.monotonic() > deadline:
-                raise TransientError(f"the command wrote nothing for {self._timeout:g} s (network.timeout)")
+                raise TransientError(
+                    f"the command wrote nothing for {self._timeout:g} s (network.timeout)"
+                )
         data = os.read(self._output.fileno(), min(size, 2**16))
         self._monitor.add("bytes_fetched", len(data))
         if not data:
@@ -90,7 +92,9 @@ class _Command:
         try:
             status = self._process.wait(self._timeout)
         except subprocess.TimeoutExpired:
-            raise TransientError("the command closed its output but did not exit (network.timeout)") from None
+            raise TransientError(
+                "the command closed its output but did not exit (network.timeout)"
+            ) from None
         if status:
             self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 4096))
             lines = self._errors.read().decode(errors="replace").strip().splitlines()

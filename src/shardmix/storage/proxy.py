@@ -34,12 +34,18 @@ class Proxy(NamedTuple):
         target = f"[{host}]:{port}" if ":" in host else f"{host.encode('idna').decode()}:{port}"
         login = f"proxy-authorization: {self.login}\r\n" if self.login else ""
         with socket.create_connection((self.host, self.port), timeout) as connected:
-            connected.sendall(f"CONNECT {target} HTTP/1.1\r\nhost: {target}\r\n{login}\r\n".encode())
+            connected.sendall(
+                f"CONNECT {target} HTTP/1.1\r\nhost: {target}\r\n{login}\r\n".encode()
+            )
             with http.client.HTTPResponse(connected, method="CONNECT") as reply:
                 reply.begin()
             if reply.status != 200:
-                status = 407 if reply.status < 500 else reply.status  # it is not the server that has answered
-                raise status_error(status, dict(reply.headers), f"the proxy answered {reply.status}")
+                status = (
+                    407 if reply.status < 500 else reply.status
+                )  # it is not the server that has answered
+                raise status_error(
+                    status, dict(reply.headers), f"the proxy answered {reply.status}"
+                )
             return connected.dup()
 
 
@@ -53,7 +59,9 @@ def proxy_for(secure: bool, host: str, port: int) -> Proxy | None:
         address = urlsplit(named.url)
         return Proxy(address.hostname or "", address.port or 80, basic_login(address), named.url)
     except ValueError:  # its text may quote the password
-        raise ConfigError("the address in the proxy variables cannot be read. Percent-encode its password") from None
+        raise ConfigError(
+            "the address in the proxy variables cannot be read. Percent-encode its password"
+        ) from None
 
 
 class NamedProxy(NamedTuple):
@@ -101,7 +109,10 @@ def _named_proxy(protocol: str, host: str, port: int | None) -> NamedProxy | Non
 def _is_exempt(host: str, port: int | None, no_proxy: str | None) -> bool:
     if no_proxy is None:
         return bool(urllib.request.proxy_bypass(host))  # macOS has a list in its own settings
-    return any(_covers(entry, host.lower().rstrip("."), port) for entry in re.findall(r"[^,\s]+", no_proxy.lower()))
+    return any(
+        _covers(entry, host.lower().rstrip("."), port)
+        for entry in re.findall(r"[^,\s]+", no_proxy.lower())
+    )
 
 
 def _covers(entry: str, host: str, port: int | None) -> bool:

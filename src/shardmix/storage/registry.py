@@ -34,7 +34,11 @@ def backend_for(url: str, options: StorageOptions, network: Network) -> Backend:
     import fsspec.config
 
     is_http, given = urls.is_http(url), dict(options)
-    configured = {**fsspec.config.conf.get("http", {}), **fsspec.config.conf.get("https", {})} if is_http else {}
+    configured = (
+        {**fsspec.config.conf.get("http", {}), **fsspec.config.conf.get("https", {})}
+        if is_http
+        else {}
+    )
     usable = offered = configured | given
     if not options.are_for(url):
         if is_http and "get_client" in offered:
@@ -61,8 +65,12 @@ def _new_backend(url: str, options: Mapping[str, Any], network: Network) -> Back
     except ImportError as error:
         if extra := _EXTRAS.get(urls.protocol_family(urls.last_link(url))):
             raise missing_extra(extra, f"{protocol}://", error) from None
-        raise ConfigError(f"the backend for {protocol}:// is not installed. {describe_error(error)}") from None
+        raise ConfigError(
+            f"the backend for {protocol}:// is not installed. {describe_error(error)}"
+        ) from None
     except ConfigError:
         raise
     except (ValueError, TypeError, AttributeError) as error:
-        raise ConfigError(f"cannot open {protocol}:// with these storage_options: {describe_error(error)}") from None
+        raise ConfigError(
+            f"cannot open {protocol}:// with these storage_options: {describe_error(error)}"
+        ) from None

@@ -38,11 +38,15 @@ def retrying(action: Callable[[], T], network: Network, monitor: Monitor) -> T:
 
 
 def _wait(fault: TransientError, attempt: int, network: Network, monitor: Monitor) -> float:
-    backoff = min(network.backoff * 2 ** min(attempt, 30), _LONGEST_BACKOFF) * _jitter.uniform(0.5, 1)
+    backoff = min(network.backoff * 2 ** min(attempt, 30), _LONGEST_BACKOFF) * _jitter.uniform(
+        0.5, 1
+    )
     seconds = min(fault.wait + backoff, network.longest_wait)
     if fault.wait > _LONGEST_BACKOFF:
         asked = f"it asks for {fault.wait:.0f} s before the next try"
-        monitor.warn("long wait", f"{fault}, and {asked}. Waiting {seconds:.0f} s (network.longest_wait)")
+        monitor.warn(
+            "long wait", f"{fault}, and {asked}. Waiting {seconds:.0f} s (network.longest_wait)"
+        )
     return seconds
 
 
@@ -67,14 +71,22 @@ class RemoteFile:
     """One reader of one file. `size` is what an index says, if anything, and `version` is shared with other readers."""
 
     def __init__(
-        self, url: str, size: int, backend: Backend, network: Network, monitor: Monitor, version: RemoteVersion
+        self,
+        url: str,
+        size: int,
+        backend: Backend,
+        network: Network,
+        monitor: Monitor,
+        version: RemoteVersion,
     ) -> None:
         self._url, self._backend, self._network, self._monitor = url, backend, network, monitor
         self.size = size if size >= 0 else None
         self._version = version
         self._honours_ranges = False
         self._reply: Reply | None = None
-        self._rest: bytes | memoryview = b""  # bytes of the reply that were received and not yet read
+        self._rest: bytes | memoryview = (
+            b""  # bytes of the reply that were received and not yet read
+        )
         self._at = 0  # where they start
 
     def read(self, start: int, end: int) -> bytes:
@@ -91,7 +103,9 @@ class RemoteFile:
     def _parts(self, start: int, end: int, room: memoryview | None) -> Iterator[bytes | memoryview]:
         """The bytes of a range as they come. `room` is for the whole range."""
         while start < min(end, end if self.size is None else self.size):
-            part = retrying(functools.partial(self._next, start, end, room), self._network, self._monitor)
+            part = retrying(
+                functools.partial(self._next, start, end, room), self._network, self._monitor
+            )
             if not part:
                 break
             yield part
@@ -100,7 +114,9 @@ class RemoteFile:
     def twin(self) -> "RemoteFile | None":
         if not self._honours_ranges or self.size is None:
             return None
-        return RemoteFile(self._url, self.size, self._backend, self._network, self._monitor, self._version)
+        return RemoteFile(
+            self._url, self.size, self._backend, self._network, self._monitor, self._version
+        )
 
     def _next(self, start: int, end: int, room: memoryview | None) -> bytes | memoryview:
         try:

@@ -47,8 +47,12 @@ class RemoteSource(Source):
 
     def __init__(self, file: Ranges, piece: int, ahead: ReadAhead | None = None) -> None:
         self._file, self._piece, self._ahead = file, piece, ahead
-        self._at = self._asked = 0  # the next byte to be read, and the first that no request has asked for
-        self._coming: deque[tuple[int, Job[memoryview]]] = deque()  # pieces that follow each other, with their starts
+        self._at = self._asked = (
+            0  # the next byte to be read, and the first that no request has asked for
+        )
+        self._coming: deque[tuple[int, Job[memoryview]]] = (
+            deque()
+        )  # pieces that follow each other, with their starts
         if ahead:
             ahead.source = self
 
@@ -81,7 +85,11 @@ class RemoteSource(Source):
         """Ask for one more piece, if it will be read and there is room for it."""
         assert self._ahead is not None
         prefetcher, start, size = self._ahead.prefetcher, self._asked, self._file.size or 0
-        if not prefetcher.free or start >= min(self._ahead.until, 1) * size or not (twin := self._file.twin()):
+        if (
+            not prefetcher.free
+            or start >= min(self._ahead.until, 1) * size
+            or not (twin := self._file.twin())
+        ):
             return False
         prefetcher.free -= 1
         room = room_for(min(self._piece, size - start))

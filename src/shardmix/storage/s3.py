@@ -28,8 +28,14 @@ _Signing: TypeAlias = tuple[Signer | None, float]
 _SIGNED_SECONDS = 3600
 _RENEWED_SECONDS = 300  # the SDK renews temporary credentials when they have ten minutes left
 _SIGNERS = 2**8
-_LOGIN_SERVICES = {"assume-role": "sts", "assume-role-with-web-identity": "sts", "sso": "sso"}  # by kind of credentials
-_MOST_REFUSALS = 3  # of newly signed URLs in a row, before a bucket's policy is taken to forbid them
+_LOGIN_SERVICES = {
+    "assume-role": "sts",
+    "assume-role-with-web-identity": "sts",
+    "sso": "sso",
+}  # by kind of credentials
+_MOST_REFUSALS = (
+    3  # of newly signed URLs in a row, before a bucket's policy is taken to forbid them
+)
 
 
 class S3(Filesystem):
@@ -43,13 +49,22 @@ class S3(Filesystem):
             "retries": {"total_max_attempts": 1},  # ours go on from the byte reached
         }
         self._has_own_proxies = "proxies" in options.get("config_kwargs", {})
-        ours = {"config_kwargs": config | options.get("config_kwargs", {}), "skip_instance_cache": True}
+        ours = {
+            "config_kwargs": config | options.get("config_kwargs", {}),
+            "skip_instance_cache": True,
+        }
         super().__init__(url, {**options, **ours}, network)
         self._require_credentials()
-        encryption = {name: value for name, value in self.fs.s3_additional_kwargs.items() if "SSECustomer" in name}
+        encryption = {
+            name: value
+            for name, value in self.fs.s3_additional_kwargs.items()
+            if "SSECustomer" in name
+        }
         self._parameters = self.fs.req_kw | encryption
         self._headers = {"x-amz-request-payer": "requester"} if self.fs.req_kw else {}
-        self._http = Http(self._headers, network, redirects=False, certificates=self._certificates())
+        self._http = Http(
+            self._headers, network, redirects=False, certificates=self._certificates()
+        )
         self._signings: SharedCache[_Signing] = SharedCache(_SIGNERS)  # by bucket and version
         self._split = functools.lru_cache(2**11)(self._split_anew)
         self._by_sdk_only = bool(encryption) or self._has_own_network_settings()
@@ -59,12 +74,18 @@ class S3(Filesystem):
         """The SDK reads neither all_proxy nor networks in no_proxy. So once its endpoint is known, it is told."""
         filesystem = self._open(url, self._options)[0]
         filesystem.connect()
-        if self._has_own_proxies or not urllib.request.getproxies().keys() & {"http", "https", "all"}:
+        if self._has_own_proxies or not urllib.request.getproxies().keys() & {
+            "http",
+            "https",
+            "all",
+        }:
             return filesystem
         proxy = proxy_named_for(filesystem.s3.meta.endpoint_url)
         if proxy:
             proxy.require("http", "https")
-        self._options["config_kwargs"]["proxies"] = dict.fromkeys(("http", "https"), proxy.url) if proxy else {}
+        self._options["config_kwargs"]["proxies"] = (
+            dict.fromkeys(("http", "https"), proxy.url) if proxy else {}
+        )
         filesystem = self._open(url, self._options)[0]
         filesystem.connect()
         return filesystem
@@ -88,7 +109,9 @@ class S3(Filesystem):
 
     async def _refuse_login_around_proxy(self) -> None:
         """The SDK fetches temporary credentials with clients of its own, which do not read all_proxy."""
-        credentials = await self.fs.session.get_credentials()  # which are fetched only when they are used
+        credentials = (
+            await self.fs.session.get_credentials()
+        )  # which are fetched only when they are used
         service = _LOGIN_SERVICES.get(credentials.method) if credentials else None
         if service is None:
             return
@@ -116,7 +139,9 @@ class S3(Filesystem):
     def _has_own_network_settings(self) -> bool:
         """Whether the SDK was told of a proxy or of unusual TLS, which plain requests would pass by."""
         meta = self.fs.s3.meta
-        unusual_tls = meta.endpoint_url.startswith("https") and (meta.config.client_cert or not self._certificates())
+        unusual_tls = meta.endpoint_url.startswith("https") and (
+            meta.config.client_cert or not self._certificates()
+        )
         return bool(self._has_own_proxies or meta.config.proxies or unusual_tls)
 
     def stat(self, url: str) -> Stat:
@@ -156,10 +181,14 @@ class S3(Filesystem):
 
     async def _new_signer(self, bucket: str, version: str | None) -> Signer | None:
         client = await self.fs.get_s3(bucket)
-        client.meta.events.register_first("choose-signer.s3.GetObject", _keep_version_4, "shardmix-sign")
+        client.meta.events.register_first(
+            "choose-signer.s3.GetObject", _keep_version_4, "shardmix-sign"
+        )
         parameters = self._parameters_for(bucket, PATTERN_KEY, version)
         pattern = await client.generate_presigned_url("get_object", parameters, _SIGNED_SECONDS)
-        return signer_like(pattern, await self._secret() if "X-Amz-Signature" in pattern else "", self._headers)
+        return signer_like(
+            pattern, await self._secret() if "X-Amz-Signature" in pattern else "", self._headers
+        )
 
     def _given_secret(self) -> str | None:
         return self.fs.secret or self.fs.client_kwargs.get("aws_secret_access_key")
@@ -171,7 +200,12 @@ class S3(Filesystem):
         return (await credentials.get_frozen_credentials()).secret_key if credentials else ""
 
     def _parameters_for(self, bucket: str, key: str, version: str | None) -> dict[str, Any]:
-        return {"Bucket": bucket, "Key": key, **self._parameters, **({"VersionId": version} if version else {})}
+        return {
+            "Bucket": bucket,
+            "Key": key,
+            **self._parameters,
+            **({"VersionId": version} if version else {}),
+        }
 
     def _get_by_sdk(self, url: str, start: int, end: int) -> Reply:
         reply = wait_for(self._request(url, f"bytes={start}-{end - 1}"), self.fs.loop)
@@ -182,15 +216,22 @@ class S3(Filesystem):
         from botocore.exceptions import ClientError
 
         bucket, key, version = self._split(url)
-        client, parameters = await self.fs.get_s3(bucket), self._parameters_for(bucket, key, version)
+        client, parameters = (
+            await self.fs.get_s3(bucket),
+            self._parameters_for(bucket, key, version),
+        )
         try:
             response = await client.get_object(Range=byte_range, **parameters)
         except ClientError as error:
             if error.response["ResponseMetadata"]["HTTPStatusCode"] == 416:
                 return None
             raise
-        reply = LoopReply(self.fs.loop, self._network.timeout, response["Body"].read, response["Body"].close)
-        reply.describe(response.get("ContentRange"), response.get("ContentLength"), response.get("ETag", ""))
+        reply = LoopReply(
+            self.fs.loop, self._network.timeout, response["Body"].read, response["Body"].close
+        )
+        reply.describe(
+            response.get("ContentRange"), response.get("ContentLength"), response.get("ETag", "")
+        )
         return reply
 
 

@@ -20,7 +20,10 @@ class Signer:
 
     def __init__(self, pattern: str, secret: str, headers: Mapping[str, str]) -> None:
         parts = urlsplit(pattern)
-        self._server, self._folder = f"{parts.scheme}://{parts.netloc}", parts.path.removesuffix(PATTERN_KEY)
+        self._server, self._folder = (
+            f"{parts.scheme}://{parts.netloc}",
+            parts.path.removesuffix(PATTERN_KEY),
+        )
         self._query = parts.query.partition(_SIGNATURE)[0]
         parameters = dict(parse_qsl(self._query))
 

@@ -39,7 +39,9 @@ _this_thread = threading.local()
 
 
 def digest(*parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode("utf-8", "backslashreplace"), digest_size=8).hexdigest()
+    return hashlib.blake2b(
+        repr(parts).encode("utf-8", "backslashreplace"), digest_size=8
+    ).hexdigest()
 
 
 class Storage:
@@ -56,7 +58,9 @@ class Storage:
         pool: ThreadPool | None = None,
     ) -> None:
         if options and not isinstance(options, StorageOptions):
-            raise TypeError("options must be StorageOptions, which know the servers that they are for")
+            raise TypeError(
+                "options must be StorageOptions, which know the servers that they are for"
+            )
         self.options = options if isinstance(options, StorageOptions) else StorageOptions()
         self.config, self.limits = config, config.limits
         self.monitor = monitor or Monitor()
@@ -68,7 +72,11 @@ class Storage:
 
     def with_options(self, options: Mapping[str, Any]) -> "Storage":
         """For files that take other storage options. It shares this one's counters and pool."""
-        return self if options is self.options else Storage(options, self.config, self.monitor, self._pool)
+        return (
+            self
+            if options is self.options
+            else Storage(options, self.config, self.monitor, self._pool)
+        )
 
     def expect(self, shards: Sequence[str]) -> None:
         """Get ready for the shards that a subset has turned out to have, so that what is refused is refused now.
@@ -82,10 +90,14 @@ class Storage:
         for url in examples:
             with errors_at(f"shard {redact_url(url)}"):
                 backend = self._backend(url)
-                retrying(functools.partial(backend.check_route, url), self.config.network, self.monitor)
+                retrying(
+                    functools.partial(backend.check_route, url), self.config.network, self.monitor
+                )
                 self._pinned(url)
                 if isinstance(backend, WithoutOptions):
-                    with contextlib.suppress(NotFound):  # that is damage, and is dealt with when it is read
+                    with contextlib.suppress(
+                        NotFound
+                    ):  # that is damage, and is dealt with when it is read
                         self.stat(url)
 
     def _pinned(self, url: str) -> str:
@@ -110,7 +122,9 @@ class Storage:
     def _backend(self, url: str) -> Backend:
         root, network = urls.root_of(url), self.config.network
         if root not in self._backends:
-            self._backends[root] = retrying(lambda: backend_for(url, self.options, network), network, self.monitor)
+            self._backends[root] = retrying(
+                lambda: backend_for(url, self.options, network), network, self.monitor
+            )
         return self._backends[root]
 
     def _call(self, url: str, action: Callable[[Backend], T]) -> T:
@@ -122,7 +136,9 @@ class Storage:
 
         return retrying(request, self.config.network, self.monitor)
 
-    def side_by_side(self, request: Callable[[T], R], items: Sequence[T], title: str) -> Iterator[R]:
+    def side_by_side(
+        self, request: Callable[[T], R], items: Sequence[T], title: str
+    ) -> Iterator[R]:
         """Make a small request for each item. Storages that share a `pool` keep to `network.concurrency` together.
 
         If a request makes several itself, they run in its own thread, since all others may be waiting for it.
@@ -141,7 +157,9 @@ class Storage:
         if urls.is_local(url):
             return digest(os.path.realpath(url))
         options = self._options_for(url)
-        endpoint = options.get("endpoint_url") or options.get("client_kwargs", {}).get("endpoint_url")
+        endpoint = options.get("endpoint_url") or options.get("client_kwargs", {}).get(
+            "endpoint_url"
+        )
         return digest(urls.stable(url), endpoint)
 
     def stat(self, url: str) -> Stat:
@@ -164,7 +182,10 @@ class Storage:
             found = self._cached_as.get(url, lambda: self._stat_for_cache(url, version))
             if found.stamp and found.size >= 0 and size in (-1, found.size):
                 file = RemoteFile(pinned, found.size, backend, network, self.monitor, version)
-                name, cache = digest(self.identity(url), *found), DiskCache(self.config.cache, self.monitor)
+                name, cache = (
+                    digest(self.identity(url), *found),
+                    DiskCache(self.config.cache, self.monitor),
+                )
                 return CachedFile(file, found.size, name, version, cache, self.monitor)
         return RemoteFile(pinned, size, backend, network, self.monitor, version)
 
@@ -190,13 +211,19 @@ class Storage:
         """The version of a local shard that all of this storage's readers keep to."""
         return _kept(self._local_versions, path, local.LocalVersion)
 
-    def read_range(self, url: str, start: int, end: int, size: int = -1, *, cached: bool = True) -> bytes:
+    def read_range(
+        self, url: str, start: int, end: int, size: int = -1, *, cached: bool = True
+    ) -> bytes:
         """Some bytes of a file, and fewer only where it ends. A remote one must have `size` bytes if that is known.
 
         A file that is not `cached` is no shard: it stays out of the disk cache, and may change between calls.
         """
         if urls.is_local(url):
-            return self.local_version(url).read_at(url, start, end) if cached else local.read_range(url, start, end)
+            return (
+                self.local_version(url).read_at(url, start, end)
+                if cached
+                else local.read_range(url, start, end)
+            )
         with contextlib.closing(self._ranges(url, size, cached=cached)) as file:
             return file.read(start, end)
 
@@ -205,7 +232,9 @@ class Storage:
         with contextlib.closing(self._ranges(url, size)) as file:
             return file.read_into(start, room)
 
-    def open(self, url: str, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None) -> Source:
+    def open(
+        self, url: str, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None
+    ) -> Source:
         """A file from its start. It must have `size` bytes if that is known, and a remote one comes by the `piece`."""
         if urls.is_pipe(url):
             return PipeSource(url, self.config.network, self.monitor)
@@ -227,7 +256,9 @@ class Storage:
                 raise DataError(f"it is larger than {limit} bytes (limits.decompressed_bytes)")
         return data
 
-    def find(self, url: str, most: int | None = None, *, decides_samples: bool = False) -> bytes | None:
+    def find(
+        self, url: str, most: int | None = None, *, decides_samples: bool = False
+    ) -> bytes | None:
         """A file that may not be there. That storage could not be asked is an error, and never means that it is not.
 
         A local file that we may not read is passed over, unless it `decides_samples` as a split file does. The others
@@ -240,7 +271,9 @@ class Storage:
         except AccessDenied as error:
             if decides_samples or not urls.is_local(url):
                 raise
-            self.monitor.warn(f"unreadable {url}", f"{error}, so what it holds is worked out from the shards")
+            self.monitor.warn(
+                f"unreadable {url}", f"{error}, so what it holds is worked out from the shards"
+            )
             return None
 
     def write(self, url: str, data: bytes) -> None:
@@ -277,11 +310,16 @@ class Storage:
         with errors_at(redact_url(pattern)):
             if urls.is_local(pattern):
                 paths = glob.glob(pattern, recursive=True)
-                return sorted(os.path.join(path, "") if os.path.isdir(path) else path for path in paths)
+                return sorted(
+                    os.path.join(path, "") if os.path.isdir(path) else path for path in paths
+                )
             pinned = self._pinned(pattern)
             found = self._call(pattern, lambda remote: remote.glob(pinned))
         if pinned != pattern:
-            as_named, as_pinned = urls.hub_repository(pattern) or "", urls.hub_repository(pinned) or ""
+            as_named, as_pinned = (
+                urls.hub_repository(pattern) or "",
+                urls.hub_repository(pinned) or "",
+            )
             found = [as_named + url.removeprefix(as_pinned) for url in found]
         return sorted(url for url in found if not urls.name_of(url).startswith("."))
 
@@ -301,7 +339,10 @@ def _one_from_each_place(shards: Sequence[str]) -> list[str]:
     shared_start = os.path.commonprefix(list(shards))  # noqa: RUF071 (addresses are compared as text)
     if urls.is_local(shared_start) or urls.is_pipe(shared_start):
         return []
-    if shared_start.count("/") > (4 if shared_start.startswith("hf://") else 2) and "::" not in shards[0]:
+    if (
+        shared_start.count("/") > (4 if shared_start.startswith("hf://") else 2)
+        and "::" not in shards[0]
+    ):
         return [shards[0]]
     places: dict[str | None, str] = {}
     for url in shards:

@@ -15,7 +15,9 @@ from shardmix.storage.backend import AskAgain, Reply
 from shardmix.storage.deadline import count
 from shardmix.storage.faults import TransientError
 
-_WITNESS_BYTES = 2**12  # a server without tags sends them again with every read, which may be one small sample
+_WITNESS_BYTES = (
+    2**12
+)  # a server without tags sends them again with every read, which may be one small sample
 _CLOCK_SLACK = 60  # seconds by which a server's clock may be behind ours
 _MOST_ASKED = 8  # requests for a witness, where one address has several machines behind it
 
@@ -41,7 +43,9 @@ class RemoteVersion:
     __slots__ = ("_servers_by_tag", "_since", "_witness")
 
     def __init__(self) -> None:
-        self._servers_by_tag: dict[str, str | None] = {}  # the first tag, and those that proved to be the same file
+        self._servers_by_tag: dict[
+            str, str | None
+        ] = {}  # the first tag, and those that proved to be the same file
         self._since = time.time()
         self._witness = _Witness(0, 0, 0)
 
@@ -54,7 +58,9 @@ class RemoteVersion:
         if reply.is_immutable:
             return
         if not (reply.tag and reply.tag in self._servers_by_tag):
-            offered = _witness_of(start, data)  # made first, so that no thread comes between the next two lines
+            offered = _witness_of(
+                start, data
+            )  # made first, so that no thread comes between the next two lines
             if not self._witness.length:
                 self._witness = offered
             else:
@@ -85,7 +91,9 @@ class RemoteVersion:
                 if zlib.crc32(data) != witness.checksum:
                     raise replaced()
                 return
-        raise TransientError("its server gives it another ETag each time, so it may have been replaced")
+        raise TransientError(
+            "its server gives it another ETag each time, so it may have been replaced"
+        )
 
     def _is_older(self, reply: Reply) -> bool:
         """Whether a file was written before we began to read it, as on another machine behind a load balancer."""

@@ -26,7 +26,9 @@ from shardmix.util.shared_memory import SharedFile, memory_file
 from shardmix.util.text import describe_error
 
 SLOT = 2**30  # of address space. Memory is taken only as it is written
-_PART_OF_LIMIT = 16  # under a limit on address space, as by `ulimit -v`, all slots take so small a part of it
+_PART_OF_LIMIT = (
+    16  # under a limit on address space, as by `ulimit -v`, all slots take so small a part of it
+)
 _HEADER = 64  # a slot's first byte says whether it is in use
 _arenas: "weakref.WeakValueDictionary[str, Arena]" = weakref.WeakValueDictionary()
 
@@ -34,7 +36,9 @@ _arenas: "weakref.WeakValueDictionary[str, Arena]" = weakref.WeakValueDictionary
 class Bundle:
     """Some batches of one worker, and the error that came after them, if any."""
 
-    def __init__(self, batches: list[tuple[Any, BatchReport]], error: Exception | None = None) -> None:
+    def __init__(
+        self, batches: list[tuple[Any, BatchReport]], error: Exception | None = None
+    ) -> None:
         self.batches, self.error = batches, error
         self.seconds = 0.0  # spent on packing and unpacking
 
@@ -47,7 +51,11 @@ class Bundle:
 def _pinned(batch: Any) -> Any:
     if type(batch) is not dict:
         return pin_memory(batch)
-    unpinned = (name for name, value in batch.items() if type(value) is list and set(map(type, value)) <= {bytes, str})
+    unpinned = (
+        name
+        for name, value in batch.items()
+        if type(value) is list and set(map(type, value)) <= {bytes, str}
+    )
     return batch | {name: pin_memory(batch[name]) for name in batch.keys() - set(unpinned)}
 
 
@@ -55,12 +63,21 @@ class _Pickler(pickle.Pickler):
     """Writes tensors as their bytes. torch's own way would put each into /dev/shm."""
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or value.requires_grad or not value.is_cpu or value.is_nested:
+        if (
+            type(value) is not torch.Tensor
+            or value.requires_grad
+            or not value.is_cpu
+            or value.is_nested
+        ):
             return NotImplemented
         if value.layout != torch.strided or value.is_quantized or not value.numel():
             return NotImplemented
         flat = value.resolve_conj().resolve_neg().contiguous().as_strided((value.numel(),), (1,))
-        return _tensor, (pickle.PickleBuffer(flat.view(torch.uint8).numpy().data), value.dtype, tuple(value.shape))
+        return _tensor, (
+            pickle.PickleBuffer(flat.view(torch.uint8).numpy().data),
+            value.dtype,
+            tuple(value.shape),
+        )
 
 
 def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
@@ -120,7 +137,8 @@ class Arena:
         except OSError as error:
             self._file = None
             warn_once(
-                "handover", f"shared memory is not available ({describe_error(error)}), so batches take a slower way"
+                "handover",
+                f"shared memory is not available ({describe_error(error)}), so batches take a slower way",
             )
         _arenas[self._name] = self
         keep_freed_memory()
@@ -139,7 +157,9 @@ class Arena:
         """One slot as a file to pickle into. It stays mapped, as touching its pages anew would be slow."""
         assert self._file is not None
         if start not in self._mapped_slots:
-            self._mapped_slots[start] = mmap.mmap(self._file.descriptor, self._slot_bytes, offset=start)
+            self._mapped_slots[start] = mmap.mmap(
+                self._file.descriptor, self._slot_bytes, offset=start
+            )
         return self._mapped_slots[start]
 
     def _free_slots(self, worker: int) -> Iterator[int]:
@@ -163,7 +183,9 @@ class Arena:
             except ValueError:  # it does not fit
                 break
             self.memory[start] = 1
-            return PackedBundle(self._name, start, slot.tell() - _HEADER, time.perf_counter() - started)
+            return PackedBundle(
+                self._name, start, slot.tell() - _HEADER, time.perf_counter() - started
+            )
         file = io.BytesIO()
         _Pickler(file, 5).dump(bundle)
         return PackedBundle(self._name, 0, file.getvalue(), time.perf_counter() - started)

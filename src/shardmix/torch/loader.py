@@ -112,13 +112,21 @@ class Loader(DataLoader[Any]):
                     "Loader does not take in_order=False, since a position means nothing without an order"
                 )
             if name not in known:
-                raise ConfigError(f"Loader has no option {name!r}. {suggest(name, known - _OF_THE_MIX.keys())}")
+                raise ConfigError(
+                    f"Loader has no option {name!r}. {suggest(name, known - _OF_THE_MIX.keys())}"
+                )
         try:
-            super().__init__(dataset, batch_size=None, **{k: v for k, v in options.items() if k not in _OF_THE_MIX})
+            super().__init__(
+                dataset,
+                batch_size=None,
+                **{k: v for k, v in options.items() if k not in _OF_THE_MIX},
+            )
         except (ValueError, TypeError) as error:
             raise ConfigError(f"Loader: {error}") from None
         if (self.timeout and not self.num_workers) or self.prefetch_factor == 0:
-            raise ConfigError("Loader: timeout needs num_workers, and prefetch_factor must be at least 1")
+            raise ConfigError(
+                "Loader: timeout needs num_workers, and prefetch_factor must be at least 1"
+            )
         collate_fn = options.get("collate_fn")
         self._user_collate_fn = None if collate_fn is _refuse_rebuilding else collate_fn
         self.collate_fn = _refuse_rebuilding
@@ -164,13 +172,19 @@ class Loader(DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the epoch that was just restored keeps the position."""
-        if self._cursor.seek_epoch(checked(Whole, epoch, "set_epoch"), self._world, self.num_workers):
+        if self._cursor.seek_epoch(
+            checked(Whole, epoch, "set_epoch"), self._world, self.num_workers
+        ):
             self._stats.substituted.clear()
 
     def _set_epoch_of_pending_iteration(self, epoch: int) -> None:
         """Lightning names the epoch after it has called iter(), and before it takes the first batch."""
         latest = self._iteration
-        pending = latest and not latest.started and (latest.state is None or latest.state is self._cursor.state)
+        pending = (
+            latest
+            and not latest.started
+            and (latest.state is None or latest.state is self._cursor.state)
+        )
         self.set_epoch(epoch)
         if latest and pending:
             latest.state = self._ready_cursor().begin(self._world, self.num_workers)
@@ -179,7 +193,9 @@ class Loader(DataLoader[Any]):
         """The position after the last batch delivered, as plain JSON data. It is the same on every rank."""
         return self._ready_cursor().save(self._world, self.num_workers)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *, new_weights: bool = False, adapt: bool = False) -> None:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *, new_weights: bool = False, adapt: bool = False
+    ) -> None:
         """Go on from a saved position, on any number of ranks and workers.
 
         A state from other data or settings is refused. With `adapt`, this mix's weights, subsets, added shards, batch
@@ -187,7 +203,9 @@ class Loader(DataLoader[Any]):
         weights and subsets do, and every subset starts a new pass. The Mixer and its other Loaders stay as they are.
         """
         if adapt and new_weights:
-            raise ConfigError("pass adapt, which keeps the passes, or new_weights, which starts new ones, but not both")
+            raise ConfigError(
+                "pass adapt, which keeps the passes, or new_weights, which starts new ones, but not both"
+            )
         self._load(SavedRun.parse(state_dict), new_weights, adapt)
 
     def _load(self, saved: SavedRun, new_weights: bool, adapt: bool) -> None:
@@ -217,7 +235,11 @@ class Loader(DataLoader[Any]):
     def _iteration_following(self) -> Iterator[None]:
         """Takes the iteration that is in charge of the cursor along to wherever that is moved."""
         cursor, iteration = self._ready_cursor(), self._iteration
-        in_charge = iteration is not None and iteration.state is not None and iteration.state is cursor.state
+        in_charge = (
+            iteration is not None
+            and iteration.state is not None
+            and iteration.state is cursor.state
+        )
         yield
         if iteration and in_charge:
             iteration.state = cursor.state
@@ -229,7 +251,9 @@ class Loader(DataLoader[Any]):
     def __len__(self) -> int:
         """The exact number of batches that this rank gets in a whole epoch, also after a resume."""
         state = self._current()
-        return state.epoch_steps(self._mixer._ranks.world_for_length(state.mixture.spec.stop.steps is not None))
+        return state.epoch_steps(
+            self._mixer._ranks.world_for_length(state.mixture.spec.stop.steps is not None)
+        )
 
     def __bool__(self) -> bool:
         return True
@@ -249,18 +273,26 @@ class Loader(DataLoader[Any]):
         epoch, workers, keep_workers = state.position.epoch, None, self.persistent_workers
         try:
             # This goes round again whenever `reweight` or `skip` has moved the iteration.
-            while state and state.position.epoch == epoch and (numbers := state.batch_numbers(rank, world)):
+            while (
+                state
+                and state.position.epoch == epoch
+                and (numbers := state.batch_numbers(rank, world))
+            ):
                 asked, left = time.perf_counter(), len(numbers)
                 workers = self._start_workers(state, iteration)
                 for batch, report in workers.batches(state, numbers, iteration):
                     self._stats.record(report, time.perf_counter() - asked, epoch)
                     left -= 1
-                    state = iteration.state = self._cursor.advance(state, world, ends_epoch=not left)
+                    state = iteration.state = self._cursor.advance(
+                        state, world, ends_epoch=not left
+                    )
                     yield batch
                     if not left:
                         return
                     if workers.user is not iteration:
-                        raise StateError("this iteration has ended, because the loader was iterated again")
+                        raise StateError(
+                            "this iteration has ended, because the loader was iterated again"
+                        )
                     if iteration.state is not state:
                         break
                     asked = time.perf_counter()
@@ -285,6 +317,8 @@ class Loader(DataLoader[Any]):
         state.build_draw_tables()
         options = {name: getattr(self, name) for name in _PASSED_ON}
         self._workers = Workers(state.mixture, self._collated, self._user_collate_fn, options)
-        self._stop_workers = weakref.finalize(self, self._workers.close)  # also when the Loader is dropped
+        self._stop_workers = weakref.finalize(
+            self, self._workers.close
+        )  # also when the Loader is dropped
         self._stop_workers.atexit = False  # torch ends its workers at exit
         return self._workers

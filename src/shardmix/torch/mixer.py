@@ -57,12 +57,18 @@ class Mixer(IterableDataset[Any]):
                 'subsets must map names to subsets, as in {"web": Subset(...)}. For a file, use from_config'
             )
         self._setup(
-            checked(Settings, {"subsets": subsets, "batch_size": batch_size, **settings}), Ranks(rank, world_size)
+            checked(Settings, {"subsets": subsets, "batch_size": batch_size, **settings}),
+            Ranks(rank, world_size),
         )
 
     @classmethod
     def from_config(
-        cls, path: str | os.PathLike[str], *, rank: int | None = None, world_size: int | None = None, **overrides: Any
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **overrides: Any,
     ) -> Self:
         """Build a mix from a YAML, JSON or TOML file. Each override replaces a top-level key."""
         mixer = cls.__new__(cls)
@@ -73,10 +79,14 @@ class Mixer(IterableDataset[Any]):
         require_extras(settings)
         mixture = Mixture.open(settings, examine_fields)
         self._start, self._ranks = NewRun(mixture), ranks
-        self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()  # of its Loaders, which are told of each change
+        self._cursors: weakref.WeakSet[Cursor] = (
+            weakref.WeakSet()
+        )  # of its Loaders, which are told of each change
         self._mailbox, self._iterations = Mailbox(), 0
         refuse_merged_samples(mixture)
-        state = self._start.state(ranks.world)  # this refuses an epoch of no steps, and builds the draw table
+        state = self._start.state(
+            ranks.world
+        )  # this refuses an epoch of no steps, and builds the draw table
         advice.show(advice.about_new_run(state), *ranks.get())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,11 +104,15 @@ class Mixer(IterableDataset[Any]):
     def _new_run(self, workers: int = 0, epochs_later: int = 0) -> StreamState:
         """The start of the epoch that was last named, or of a later one."""
         self._check_new_run(self._start.mixture)
-        return replace(self._start, epoch=self._start.epoch + epochs_later).state(self._ranks.world, workers)
+        return replace(self._start, epoch=self._start.epoch + epochs_later).state(
+            self._ranks.world, workers
+        )
 
     def _move_start(self, start: NewRun) -> None:
         self._start = start
-        self._mailbox.post((start.mixture.overrides, start.epoch, start.applied, start.applied_since))
+        self._mailbox.post(
+            (start.mixture.overrides, start.epoch, start.applied, start.applied_since)
+        )
 
     def _override(self, call: str, change: Callable[[Overrides], Overrides]) -> None:
         """Make a change here and in each Loader. All are tried first, so a mistake shows now and changes nothing."""
@@ -108,7 +122,9 @@ class Mixer(IterableDataset[Any]):
         @functools.cache
         def changed(mixture: Mixture) -> Mixture:
             new = mixture.with_overrides(change(mixture.overrides))
-            new.epochs(new.settings.group_size or world).first(world)  # this refuses an epoch of no steps
+            new.epochs(new.settings.group_size or world).first(
+                world
+            )  # this refuses an epoch of no steps
             return new
 
         of_loaders = {cursor: changed(cursor.mixture) for cursor in self._cursors}
@@ -117,7 +133,9 @@ class Mixer(IterableDataset[Any]):
         except ConfigError:
             if not of_loaders:
                 raise
-            own = next(iter(of_loaders.values()))  # the change fits only the weights that a Loader has restored
+            own = next(
+                iter(of_loaders.values())
+            )  # the change fits only the weights that a Loader has restored
         for cursor, mixture in of_loaders.items():
             cursor.mixture = mixture
         self._move_start(replace(self._start, mixture=own))
@@ -127,7 +145,9 @@ class Mixer(IterableDataset[Any]):
         if not self._start.mixture.spec.stop.endless:
             return
         if self._mailbox.is_being_read() or any(cursor.is_inside_epoch for cursor in self._cursors):
-            for_weights = " To change weights from the next step, call loader.reweight." * (call == "set_weights")
+            for_weights = " To change weights from the next step, call loader.reweight." * (
+                call == "set_weights"
+            )
             raise ConfigError(
                 f"{call} acts when an epoch starts, but under stop: never the running epoch does not end.{for_weights} "
                 f"To start a new epoch, call set_epoch(epoch + 1), then {call}, and then iterate again"
@@ -149,29 +169,43 @@ class Mixer(IterableDataset[Any]):
 
         Every subset then starts its next pass. `Loader.reweight` acts from the next step, and keeps the passes.
         """
-        self._override("set_weights", lambda overrides: overrides.with_weights(weights, "set_weights"))
+        self._override(
+            "set_weights", lambda overrides: overrides.with_weights(weights, "set_weights")
+        )
 
     def update_indices(self, subset: str, samples: Iterable[str] | Iterable[int] | None) -> None:
         """Keep only these samples of a subset from the next epoch on. Call it on every rank.
 
         `samples` are keys, or indices in stored order. None goes back to the subset as it was configured.
         """
-        settings, listed = self._start.mixture.settings, None if samples is None else sample_list(samples)
-        self._override("update_indices", lambda overrides: overrides.with_samples(settings, label(subset), listed))
+        settings, listed = (
+            self._start.mixture.settings,
+            None if samples is None else sample_list(samples),
+        )
+        self._override(
+            "update_indices",
+            lambda overrides: overrides.with_samples(settings, label(subset), listed),
+        )
 
     def update_scales(
-        self, min_size: int | tuple[int, int] | None = None, max_size: int | tuple[int, int] | None = None
+        self,
+        min_size: int | tuple[int, int] | None = None,
+        max_size: int | tuple[int, int] | None = None,
     ) -> None:
         """Change the bounds of `scales` from the next epoch on, in place of any listed updates.
 
         A bound that was never passed is the config's first.
         """
         settings = self._start.mixture.settings
-        self._override("update_scales", lambda overrides: overrides.with_bounds(settings, min_size, max_size))
+        self._override(
+            "update_scales", lambda overrides: overrides.with_bounds(settings, min_size, max_size)
+        )
 
     def plan(self, world_size: int | None = None, workers: int = 0) -> PlanReport:
         """Shares, epoch length, coverage, memory, kinds and warnings, without reading a sample. Print it to read it."""
-        world = self._ranks.world if world_size is None else checked(Count, world_size, "world_size")
+        world = (
+            self._ranks.world if world_size is None else checked(Count, world_size, "world_size")
+        )
         workers = checked(Whole, workers, "workers")
         return report(self._start.state(world, workers), world, workers)
 
@@ -182,7 +216,9 @@ class Mixer(IterableDataset[Any]):
     def __len__(self) -> int:
         """The exact number of batches that this rank gets in a whole epoch."""
         state = self._new_run()
-        return state.epoch_steps(self._ranks.world_for_length(state.mixture.spec.stop.steps is not None))
+        return state.epoch_steps(
+            self._ranks.world_for_length(state.mixture.spec.stop.steps is not None)
+        )
 
     def __bool__(self) -> bool:
         return True
@@ -210,7 +246,9 @@ class Mixer(IterableDataset[Any]):
             letter = self._mailbox.collect(sender, worker.seed - worker.id, self._iterations)
         if letter:
             overrides, epoch, applied, since = letter
-            self._start = NewRun(self._start.mixture.with_overrides(overrides), epoch, applied, since)
+            self._start = NewRun(
+                self._start.mixture.with_overrides(overrides), epoch, applied, since
+            )
         if self._start.mixture.spec.stop.endless:
             self._mailbox.note_reader(sender, iterator)
         if self._start.has_new_overrides:
@@ -230,13 +268,17 @@ class _Iterator(Iterator[Any]):
         self._error: ShardmixError | None = None
         try:
             self._state, self._numbers = mixer._own_batches(self)
-        except ShardmixError as error:  # raised from here, it would kill a persistent worker without a word
+        except (
+            ShardmixError
+        ) as error:  # raised from here, it would kill a persistent worker without a word
             self._error = error
 
     def __next__(self) -> Any:
         if self._error:
             raise self._error
-        self._stream = self._stream or stream(self._state, self._numbers[self._done :], self._collated)
+        self._stream = self._stream or stream(
+            self._state, self._numbers[self._done :], self._collated
+        )
         try:
             batch, batch_report = next(self._stream)
         except StopIteration:

@@ -5,12 +5,21 @@ import traceback
 
 import torch.distributed as dist
 
-from shardmix.config.ranks import checked_rank, how_to_export_ranks, rank_from_environment, sign_of_other_tasks
+from shardmix.config.ranks import (
+    checked_rank,
+    how_to_export_ranks,
+    rank_from_environment,
+    sign_of_other_tasks,
+)
 from shardmix.errors import ConfigError
 
 
 def _from_process_group() -> tuple[int, int] | None:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else None
+    return (
+        (dist.get_rank(), dist.get_world_size())
+        if dist.is_available() and dist.is_initialized()
+        else None
+    )
 
 
 class Ranks:
@@ -21,7 +30,9 @@ class Ranks:
             raise ConfigError("pass rank and world_size together, or neither")
         self._given = None if world_size is None else checked_rank(rank or 0, world_size)
         self._inherited: tuple[int, int] | None = None
-        self._gave_length_alone = False  # whether a length was given out while no other rank was known
+        self._gave_length_alone = (
+            False  # whether a length was given out while no other rank was known
+        )
 
     def __getstate__(self) -> dict[str, object]:
         """A spawned worker is in no process group, so it is told its parent's place."""
@@ -67,7 +78,9 @@ class Ranks:
     def refuse_splitting_again(self) -> None:
         """Accelerate divides an IterableDataset among the ranks itself. Only the call stack shows that it does."""
         for frame, _ in traceback.walk_stack(None) if self.world > 1 else ():
-            splits = frame.f_code.co_qualname.startswith(("DataLoaderDispatcher.", "IterableDatasetShard."))
+            splits = frame.f_code.co_qualname.startswith(
+                ("DataLoaderDispatcher.", "IterableDatasetShard.")
+            )
             if splits and frame.f_globals["__name__"] == "accelerate.data_loader":
                 raise ConfigError(
                     "Accelerate would divide this mix among the ranks, but each rank's mix is its own share already, "

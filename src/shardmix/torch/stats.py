@@ -56,8 +56,19 @@ class LoaderStats:
 
     def totals(self, mixture: Mixture) -> dict[str, float]:
         names = sorted({*mixture.shown_names, *self._samples})
-        at_first_use = {catalog.describe_shard(shard) for catalog in mixture.catalogs for shard in catalog.damaged}
-        totals = self._counts | {"samples": self._samples.total(), "damaged_shards": len(self._damaged | at_first_use)}
-        totals |= {f"setup_{name}": mixture.opener.traffic[name] for name in ("requests", "bytes_fetched")}
+        at_first_use = {
+            catalog.describe_shard(shard)
+            for catalog in mixture.catalogs
+            for shard in catalog.damaged
+        }
+        totals = self._counts | {
+            "samples": self._samples.total(),
+            "damaged_shards": len(self._damaged | at_first_use),
+        }
+        totals |= {
+            f"setup_{name}": mixture.opener.traffic[name] for name in ("requests", "bytes_fetched")
+        }
         totals |= {f"samples/{name}": self._samples[name] for name in names}
-        return totals | {f"batches/{name}": self._batches[name] for name in names if self._counts_batches}
+        return totals | {
+            f"batches/{name}": self._batches[name] for name in names if self._counts_batches
+        }

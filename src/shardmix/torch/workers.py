@@ -33,7 +33,9 @@ from shardmix.torch.handover import Arena, Bundle, PackedBundle
 from shardmix.util.shared_memory import SharedFile
 from shardmix.util.text import describe_error
 
-BUNDLE_BYTES = 2**22  # a message costs as much as a hundred small samples, so small batches travel together
+BUNDLE_BYTES = (
+    2**22
+)  # a message costs as much as a hundred small samples, so small batches travel together
 BUNDLE_BATCHES = 16
 
 
@@ -59,11 +61,23 @@ class _WorkerDataset(Dataset[Bundle | PackedBundle]):
     """What runs in each worker: its items are tasks, and it answers them from one open stream."""
 
     def __init__(
-        self, mixture: Mixture, collated: bool, collate_fn: Callable[[Any], Any] | None, arena: Arena | None, lead: int
+        self,
+        mixture: Mixture,
+        collated: bool,
+        collate_fn: Callable[[Any], Any] | None,
+        arena: Arena | None,
+        lead: int,
     ) -> None:
         self._lead = lead  # the batches that it may have handed over before the user has taken them
-        self._changes: deque[tuple[StreamState, range]] = deque(maxlen=1)  # for the stream to take up
-        self._mixture, self._collated, self._collate_fn, self._arena = mixture, collated, collate_fn, arena
+        self._changes: deque[tuple[StreamState, range]] = deque(
+            maxlen=1
+        )  # for the stream to take up
+        self._mixture, self._collated, self._collate_fn, self._arena = (
+            mixture,
+            collated,
+            collate_fn,
+            arena,
+        )
         self._stream: Generator[tuple[Any, BatchReport], None, None] | None = None
         self._stopped: threading.Event | None = None  # of the stream
         self._closes_at_exit = False
@@ -73,31 +87,49 @@ class _WorkerDataset(Dataset[Bundle | PackedBundle]):
         worker = get_worker_info() if self._arena else None
         if worker and not self._closes_at_exit:
             multiprocessing.util.Finalize(None, self.close, exitpriority=0)
-            threading.Thread(target=self._stop_when_cancelled, name="shardmix-watch", daemon=True).start()
+            threading.Thread(
+                target=self._stop_when_cancelled, name="shardmix-watch", daemon=True
+            ).start()
             self._closes_at_exit = True
         if task.start:
             overrides, layout, position, numbers, goes_on = task.start
-            self._mixture = self._mixture.with_overrides(replace(overrides, samples=self._mixture.overrides.samples))
+            self._mixture = self._mixture.with_overrides(
+                replace(overrides, samples=self._mixture.overrides.samples)
+            )
             self.begin(StreamState(self._mixture, layout, position), numbers, goes_on)
         bundle = Bundle([])
         try:
             bundle.batches.extend(itertools.islice(self._stream or (), task.batches))
-        except ShardmixError as error:  # as a value, so that it arrives as it is and after the batches before it
+        except (
+            ShardmixError
+        ) as error:  # as a value, so that it arrives as it is and after the batches before it
             bundle.error = error
         if task.last:
             self.close()
         return self._arena.pack(bundle, worker.id) if self._arena and worker else bundle
 
-    def begin(self, state: StreamState, numbers: range, goes_on: bool) -> Iterator[tuple[Any, BatchReport]]:
+    def begin(
+        self, state: StreamState, numbers: range, goes_on: bool
+    ) -> Iterator[tuple[Any, BatchReport]]:
         """Open a stream. Or else turn the running one to these batches, so that it keeps what it has read ahead."""
-        if goes_on and self._stream and inspect.getgeneratorstate(self._stream) == inspect.GEN_SUSPENDED:
+        if (
+            goes_on
+            and self._stream
+            and inspect.getgeneratorstate(self._stream) == inspect.GEN_SUSPENDED
+        ):
             self._changes.append((state, numbers))
             return self._stream
         self.close()
         self._stopped = threading.Event()
         self._changes.clear()
         self._stream = stream(
-            state, numbers, self._collated, self._collate_fn, self._stopped, self._changes, self._lead
+            state,
+            numbers,
+            self._collated,
+            self._collate_fn,
+            self._stopped,
+            self._changes,
+            self._lead,
         )
         return self._stream
 
@@ -128,19 +160,32 @@ class _TaskSampler:
         self.first_worker = 0  # the one that reads the first batch
 
     def __iter__(self) -> Iterator[_Task]:
-        return itertools.takewhile(lambda _: self.start, itertools.chain.from_iterable(self.rounds()))
+        return itertools.takewhile(
+            lambda _: self.start, itertools.chain.from_iterable(self.rounds())
+        )
 
     def rounds(self) -> Iterator[list[_Task]]:
         """A task for each worker at a time. A worker gets every n-th batch, to stay in its lanes."""
         start, workers = self.start, range(self._workers)
         assert start is not None
-        shares = [start.numbers[(worker - self.first_worker) % len(workers) :: len(workers)] for worker in workers]
-        sizes = [int(worker >= self.first_worker) for worker in workers]  # small, so that the first batch comes quickly
+        shares = [
+            start.numbers[(worker - self.first_worker) % len(workers) :: len(workers)]
+            for worker in workers
+        ]
+        sizes = [
+            int(worker >= self.first_worker) for worker in workers
+        ]  # small, so that the first batch comes quickly
         starts: list[_Start | None] = [start._replace(numbers=share) for share in shares]
         while any(shares):
-            yield [_Task(size, own, size >= len(share)) for size, own, share in zip(sizes, starts, shares)]
+            yield [
+                _Task(size, own, size >= len(share))
+                for size, own, share in zip(sizes, starts, shares)
+            ]
             shares = [share[size:] for share, size in zip(shares, sizes)]
-            sizes, starts = [min(2 * max(sizes), self._most_batches)] * len(workers), [None] * len(workers)
+            sizes, starts = (
+                [min(2 * max(sizes), self._most_batches)] * len(workers),
+                [None] * len(workers),
+            )
 
 
 def _as_it_is(bundle: Any) -> Any:
@@ -151,7 +196,11 @@ class Workers:
     """The processes that read one mixture for a Loader. `options` are DataLoader's keywords."""
 
     def __init__(
-        self, mixture: Mixture, collated: bool, collate_fn: Callable[[Any], Any] | None, options: dict[str, Any]
+        self,
+        mixture: Mixture,
+        collated: bool,
+        collate_fn: Callable[[Any], Any] | None,
+        options: dict[str, Any],
     ) -> None:
         self.mixture, self._count, self._owner = mixture, options["num_workers"], os.getpid()
         arena = Arena(self._count, options["prefetch_factor"] + 2) if self._count else None
@@ -163,7 +212,9 @@ class Workers:
         # since a change is a new iteration to the DataLoader, and the Loader ends them itself.
         generator = options["generator"] or torch.Generator()
         options = options | {"generator": generator, "persistent_workers": self._count > 0}
-        self._loader = DataLoader(self._dataset, batch_size=None, sampler=self._tasks, collate_fn=_as_it_is, **options)
+        self._loader = DataLoader(
+            self._dataset, batch_size=None, sampler=self._tasks, collate_fn=_as_it_is, **options
+        )
         self._bundles: Any = None  # the DataLoader's iterator
         self.user: object = None  # the iteration that they serve
         self._first_number = 0  # the batch that worker 0 began that iteration with
@@ -176,10 +227,14 @@ class Workers:
     def healthy(self) -> bool:
         return not self._started or internals.workers_alive(self._bundles)
 
-    def batches(self, state: StreamState, numbers: range, user: object) -> Iterator[tuple[Any, BatchReport]]:
+    def batches(
+        self, state: StreamState, numbers: range, user: object
+    ) -> Iterator[tuple[Any, BatchReport]]:
         """The global batches `numbers`, in their order. They replace those that the same `user` has asked for."""
         goes_on, self.user = self.user is user, user
-        if not self._count and not self._loader.pin_memory:  # DataLoader would add nothing but its own time
+        if (
+            not self._count and not self._loader.pin_memory
+        ):  # DataLoader would add nothing but its own time
             return self._dataset.begin(state, numbers, goes_on)
         return self._through_dataloader(state, numbers, goes_on)
 
@@ -188,8 +243,12 @@ class Workers:
     ) -> Iterator[tuple[Any, BatchReport]]:
         unused = self._drop_batches() if goes_on else None
         self._first_number = self._first_number if goes_on else numbers.start
-        self._tasks.first_worker = (numbers.start - self._first_number) // numbers.step % max(1, self._count)
-        overrides = replace(state.mixture.overrides, samples={})  # the workers have these long lists already
+        self._tasks.first_worker = (
+            (numbers.start - self._first_number) // numbers.step % max(1, self._count)
+        )
+        overrides = replace(
+            state.mixture.overrides, samples={}
+        )  # the workers have these long lists already
         self._tasks.start = _Start(overrides, state.layout, state.position, numbers, goes_on)
         try:
             self._bundles = iter(self._loader)
@@ -241,5 +300,7 @@ def _batches_per_bundle(mixture: Mixture) -> int:
     if not mixture.delivers_bytes:
         return 1  # such batches may be large or slow to make
     spec = mixture.spec
-    largest_draw = max(int(own.sample_bytes * stored) for own, stored in zip(mixture.subsets, spec.stored_per_draw))
+    largest_draw = max(
+        int(own.sample_bytes * stored) for own, stored in zip(mixture.subsets, spec.stored_per_draw)
+    )
     return max(1, min(BUNDLE_BATCHES, BUNDLE_BYTES // (largest_draw * spec.draws_per_batch)))

@@ -29,4 +29,8 @@ def room_for(size: int) -> memoryview:
 
 def mapped_room(size: int) -> memoryview:
     """The same for a thread that is one of many. The memory goes back to the system as soon as it is dropped."""
-    return room_for(size) if size < _SMALLEST_MAP else memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    return (
+        room_for(size)
+        if size < _SMALLEST_MAP
+        else memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    )

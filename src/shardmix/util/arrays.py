@@ -31,7 +31,9 @@ def places_by_value(values: Ints) -> Iterator[tuple[int, Ints]]:
     """Each distinct value, with the places where it stands."""
     order = stable_order(values)
     first, lengths = runs(values[order])
-    for value, start, stop in zip(values[order[first]].tolist(), first.tolist(), (first + lengths).tolist()):
+    for value, start, stop in zip(
+        values[order[first]].tolist(), first.tolist(), (first + lengths).tolist()
+    ):
         yield value, order[start:stop]
 
 
@@ -69,7 +71,9 @@ def ceil_div(a: IntsLike, b: IntsLike) -> Any:
 
 def stable_order(values: NDArray[Any]) -> Ints:
     """A stable argsort of values that are not negative. Narrow ones get numpy's much faster radix sort."""
-    return np.argsort(values.astype(np.min_scalar_type(values.max(initial=0)), copy=False), kind="stable")
+    return np.argsort(
+        values.astype(np.min_scalar_type(values.max(initial=0)), copy=False), kind="stable"
+    )
 
 
 def objects(values: Sequence[Any]) -> Objects:

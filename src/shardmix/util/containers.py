@@ -17,7 +17,9 @@ _SLACK_SECONDS = 0.25
 _SLACK_BYTES = 64  # some writers count a header's own bytes into a size
 _UNKNOWN_SIZE = 0x7F000000  # and above: what writers to a pipe put into a RIFF header
 RESTART_SECONDS = 1  # time stamps that go back further are those of another recording
-RESTARTED_STAMPS = "its time stamps start again, as in files that were joined end to end. Join them with a muxer"
+RESTARTED_STAMPS = (
+    "its time stamps start again, as in files that were joined end to end. Join them with a muxer"
+)
 
 
 def open_container(data: bytes, format_name: str | None = None) -> Any:
@@ -27,13 +29,17 @@ def open_container(data: bytes, format_name: str | None = None) -> Any:
     if data.startswith(b"RIFF") and data.startswith(b"AVI ", 8):
         check_size(int.from_bytes(data[4:8], "little"), len(data))
     options = {"format_whitelist": _FORMATS, "protocol_whitelist": "none"}
-    return av.open(io.BytesIO(data), "r", format_name, container_options=options, metadata_errors="ignore")
+    return av.open(
+        io.BytesIO(data), "r", format_name, container_options=options, metadata_errors="ignore"
+    )
 
 
 def check_size(declared: int, present: int) -> None:
     """Raise if a RIFF header declares more bytes than are present."""
     if present + _SLACK_BYTES < declared < _UNKNOWN_SIZE:
-        raise DataError(f"it is cut off: its header declares {declared:,} bytes, and it has {present:,}")
+        raise DataError(
+            f"it is cut off: its header declares {declared:,} bytes, and it has {present:,}"
+        )
 
 
 def sound_stream(container: Any) -> Any:
@@ -67,7 +73,13 @@ def read_packets(container: Any) -> list[Any]:
     packets = [packet for packet in container.demux() if packet.size]
     if container.duration and container.format.name.startswith(_KNOW_THEIR_LENGTH):
         timed = (packet for packet in packets if packet.pts is not None)
-        end = max((float((packet.pts + 2 * (packet.duration or 0)) * packet.time_base) for packet in timed), default=0)
+        end = max(
+            (
+                float((packet.pts + 2 * (packet.duration or 0)) * packet.time_base)
+                for packet in timed
+            ),
+            default=0,
+        )
         if end + _SLACK_SECONDS < container.duration / 1e6:
             raise DataError("it is empty or cut off")
     return packets
@@ -104,7 +116,9 @@ def first_frame_seconds(container: Any, packets: list[Any]) -> float | None:
     stream = video_stream(container)
     if stream is None or is_still(stream):
         return None
-    packets = from_first_key_frame([packet for packet in packets if packet.stream_index == stream.index])
+    packets = from_first_key_frame(
+        [packet for packet in packets if packet.stream_index == stream.index]
+    )
     if len(packets) < 2:
         return None
     stamps = shown_stamps(container, packets)

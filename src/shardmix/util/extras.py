@@ -7,7 +7,9 @@ from shardmix.util.text import describe_error
 
 
 def missing_extra(extra: str, purpose: str, error: Exception) -> ConfigError:
-    return ConfigError(f"{purpose} needs shardmix's {extra} extra. Install shardmix[{extra}] ({describe_error(error)})")
+    return ConfigError(
+        f"{purpose} needs shardmix's {extra} extra. Install shardmix[{extra}] ({describe_error(error)})"
+    )
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:

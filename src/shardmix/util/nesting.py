@@ -41,7 +41,9 @@ def refuse_deep_nesting(value: Any) -> None:
             return
         # By identity, since CBOR can refer to one list many times.
         containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}
-        contents = (item.values() if isinstance(item, dict) else item for item in containers.values())
+        contents = (
+            item.values() if isinstance(item, dict) else item for item in containers.values()
+        )
         level = list(itertools.chain.from_iterable(contents))
     if level:
         raise DataError(f"it is {TOO_DEEP}")

@@ -23,7 +23,9 @@ class Progress:
     says more, such as the speed.
     """
 
-    def __init__(self, title: str | None, total: int | None, detail: Callable[[], str] | None = None) -> None:
+    def __init__(
+        self, title: str | None, total: int | None, detail: Callable[[], str] | None = None
+    ) -> None:
         self._title = title if os.environ.get("LOCAL_RANK", "0") == "0" else None
         self._total, self._done, self._detail = total, 0, detail
         self._due = time.monotonic() + QUIET_SECONDS

@@ -65,5 +65,9 @@ class SharedPickle:
                 file.write(bytes(64 - file.tell() % 64))
 
     def load(self) -> Any:
-        view = memoryview(mmap.mmap(self._file.descriptor, 0, prot=mmap.PROT_READ) if self._spans else b"")
-        return pickle.loads(self._pickled, buffers=[view[start : start + size] for start, size in self._spans])
+        view = memoryview(
+            mmap.mmap(self._file.descriptor, 0, prot=mmap.PROT_READ) if self._spans else b""
+        )
+        return pickle.loads(
+            self._pickled, buffers=[view[start : start + size] for start, size in self._spans]
+        )

@@ -21,7 +21,9 @@ def printable(text: object, limit: int = 300) -> str:
 
 def redact_urls_in(text: str) -> str:
     """Remove the credentials and query strings of all URLs in a text."""
-    text = re.sub(r"(?<=://)(?:[^/\s:]*:(?!\d+/)[^\s@]*|[^/\s]*)@", "", text)  # a password may hold slashes
+    text = re.sub(
+        r"(?<=://)(?:[^/\s:]*:(?!\d+/)[^\s@]*|[^/\s]*)@", "", text
+    )  # a password may hold slashes
     return re.sub(r"(https?://[^\s?]*|://[^\s?]*(?=\?\w+=))\?[^\s'\"]*", r"\1", text)
 
 

@@ -25,7 +25,9 @@ def join_briefly(threads: Sequence[threading.Thread]) -> None:
     """Wait for threads that were told to stop. One that hangs in a call which cannot be interrupted is left behind."""
     deadline = time.monotonic() + _JOIN_SECONDS
     for thread in threads:
-        if thread is not threading.current_thread() and not sys.is_finalizing():  # the collector closes from anywhere
+        if (
+            thread is not threading.current_thread() and not sys.is_finalizing()
+        ):  # the collector closes from anywhere
             thread.join(max(0, deadline - time.monotonic()))
 
 
@@ -100,12 +102,16 @@ class ThreadPool:
     0, each job runs at once in the caller's thread. Pools that share `turns` run only so many jobs together.
     """
 
-    def __init__(self, width: int, name: str = "shardmix", turns: threading.Semaphore | None = None) -> None:
+    def __init__(
+        self, width: int, name: str = "shardmix", turns: threading.Semaphore | None = None
+    ) -> None:
         self._width, self._name, self._turns = width, name, turns or contextlib.nullcontext()
         self._jobs: SimpleQueue[Job[Any] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
-        self._idle: deque[None] = deque(maxlen=width)  # an entry for each thread that is free for a new job
+        self._idle: deque[None] = deque(
+            maxlen=width
+        )  # an entry for each thread that is free for a new job
         self._closed = False
 
     def submit(self, work: Callable[..., R], /, *args: Any) -> Job[R]:

@@ -13,11 +13,20 @@ from shardmix.util.text import printable, redact_urls_in
 _SIGNATURE = re.compile(
     r"(?i)x-(amz|goog)-.*|.*(sig|token|expires|policy|key-pair|access(key)?id).*|s[etpvr]|spr|sk\w+"
 )
-_HUB_REPOSITORY = re.compile(r"hf://((datasets|models|spaces|buckets)/)?+[^/]+/[^/@]+(@(refs/\w+/)?[^/]+)?")
+_HUB_REPOSITORY = re.compile(
+    r"hf://((datasets|models|spaces|buckets)/)?+[^/]+/[^/@]+(@(refs/\w+/)?[^/]+)?"
+)
 _LINK_MARK = re.compile(r"::(?![0-9a-fA-F:]*\])")  # not within an IPv6 address
-_VERSION = re.compile(r"\?(versionId|versionid|generation)=[^?]+$")  # of an object in S3, Azure or GCS
+_VERSION = re.compile(
+    r"\?(versionId|versionid|generation)=[^?]+$"
+)  # of an object in S3, Azure or GCS
 _FAMILIES = {"https": "http", "s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
-_ONE_ENDPOINT = ("s3", "gs", "az", "hf")  # their addresses name a bucket or a repository, and the options a server
+_ONE_ENDPOINT = (
+    "s3",
+    "gs",
+    "az",
+    "hf",
+)  # their addresses name a bucket or a repository, and the options a server
 
 
 def is_pipe(url: str) -> bool:
@@ -127,7 +136,11 @@ def stable(url: str) -> str:
     if is_pipe(url) or is_local(url):
         return url
     address, _, query = url.partition("?") if is_http(url) else (url, "", "")
-    kept = [pair for pair in query.split("&") if pair and not _SIGNATURE.fullmatch(pair.partition("=")[0])]
+    kept = [
+        pair
+        for pair in query.split("&")
+        if pair and not _SIGNATURE.fullmatch(pair.partition("=")[0])
+    ]
     return "?".join([without_secrets(address), *filter(None, ["&".join(kept)])]) + version_of(url)
 
 
@@ -174,7 +187,9 @@ def redact_url(url: str) -> str:
     if is_pipe(url):
         program = re.match(r"""\s*(?:\w+=(?:"[^"]*"|'[^']*'|\S)*\s+)*([\w./-]*)""", url[5:])
         # Only its ending tells a shard's name from a secret.
-        shards = [word for word in re.findall(r"""[^\s/'"=?|;&]+""", url) if word.endswith(suffixes.ALL)]
+        shards = [
+            word for word in re.findall(r"""[^\s/'"=?|;&]+""", url) if word.endswith(suffixes.ALL)
+        ]
         return printable(" ... ".join([f"pipe:{program[1] if program else ''}", *shards[-1:]]))
     return printable(without_secrets(url), 1000)
 

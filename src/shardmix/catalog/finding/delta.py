@@ -17,11 +17,19 @@ LOG = "_delta_log"
 ENTRY_POINTS = (f"{LOG}/{0:020}.json", f"{LOG}/_last_checkpoint")  # every log has one of them
 
 _COMMIT = re.compile(r"(\d{20})\.json")
-_CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet")  # with its number of files
+_CHECKPOINT = re.compile(
+    r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10}))?\.parquet"
+)  # with its number of files
 _CHECKPOINT_COLUMNS = ["add.path", "add.deletionVector", "metaData", "protocol", "sidecar"]
 _NEWEST_READER = 3
 # These change nothing in how a file is read, or else are refused below where the table really uses them.
-_KNOWN_FEATURES = {"columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
+_KNOWN_FEATURES = {
+    "columnMapping",
+    "deletionVectors",
+    "timestampNtz",
+    "v2Checkpoint",
+    "vacuumProtocolCheck",
+}
 
 
 class Unreadable(Exception):
@@ -44,7 +52,9 @@ def present_paths(storage: Storage, log: Sequence[str]) -> list[str]:
                 if action.get("sidecar"):
                     raise Unreadable("with V2 checkpoints")
                 if action.get("add"):
-                    has_deletions[unquote(action["add"]["path"])] = bool(action["add"].get("deletionVector"))
+                    has_deletions[unquote(action["add"]["path"])] = bool(
+                        action["add"].get("deletionVector")
+                    )
                 metadata = action.get("metaData") or metadata
                 protocol = action.get("protocol") or protocol
     if any(has_deletions.values()):
@@ -63,7 +73,9 @@ def _files_to_replay(log: Sequence[str]) -> list[str]:
             commits[int(commit[1])] = url
         elif checkpoint := _CHECKPOINT.fullmatch(urls.name_of(url)):
             checkpoints[int(checkpoint[1]), int(checkpoint[2] or 1)].append(url)
-    whole = {version: files for (version, parts), files in checkpoints.items() if len(files) == parts}
+    whole = {
+        version: files for (version, parts), files in checkpoints.items() if len(files) == parts
+    }
     start = max(whole, default=-1)
     later = sorted(version for version in commits if version > start)
     if later != list(range(start + 1, start + 1 + len(later))) or not (whole or later):
@@ -80,12 +92,18 @@ def _actions(url: str, data: bytes) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet as pq
 
     try:
-        yield from pq.ParquetFile(pa.BufferReader(data)).read(_CHECKPOINT_COLUMNS, use_threads=False).to_pylist()
+        yield from (
+            pq.ParquetFile(pa.BufferReader(data))
+            .read(_CHECKPOINT_COLUMNS, use_threads=False)
+            .to_pylist()
+        )
     except (OSError, pa.ArrowException):
         raise ValueError("the checkpoint is damaged. Copy it again") from None
 
 
-def _refuse_other_layouts(paths: list[str], metadata: dict[str, Any], protocol: dict[str, Any]) -> None:
+def _refuse_other_layouts(
+    paths: list[str], metadata: dict[str, Any], protocol: dict[str, Any]
+) -> None:
     if unknown := set(protocol.get("readerFeatures") or ()) - _KNOWN_FEATURES:
         raise Unreadable(f"with the feature {first_few(sorted(unknown))}")
     if protocol.get("minReaderVersion", 1) > _NEWEST_READER:

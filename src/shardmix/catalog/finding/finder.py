@@ -10,7 +10,16 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from shardmix.catalog.finding import folders, manifests, patterns, sidecars, spark_streams, split_names, splits, tables
+from shardmix.catalog.finding import (
+    folders,
+    manifests,
+    patterns,
+    sidecars,
+    spark_streams,
+    split_names,
+    splits,
+    tables,
+)
 from shardmix.catalog.finding.manifests import Manifest, common_name
 from shardmix.catalog.finding.patterns import Found
 from shardmix.catalog.indexing import shared_index
@@ -36,7 +45,9 @@ class ManifestCache(SharedCache[Manifest | None]):
     """What was found at the addresses of manifests, so that the subsets of one folder read its index once."""
 
     def __init__(self) -> None:
-        super().__init__(_CACHED_SHARDS, lambda manifest: 1 + len(manifest.listing.urls) if manifest else 1)
+        super().__init__(
+            _CACHED_SHARDS, lambda manifest: 1 + len(manifest.listing.urls) if manifest else 1
+        )
         self.tables = SharedCache[tables.Table | None](
             _CACHED_SHARDS, lambda table: 1 + len(table.files if table else ())
         )
@@ -74,17 +85,25 @@ class Finder:
             )
         self.format = self._wanted or format_of(listing.urls)
         if self._settings.key and not self.format.has_rows:
-            raise ConfigError("key is for Parquet and JSON Lines. In a tar, the files' names give the key")
-        ours = [number for number, origin in enumerate(listing.origins) if origin.offsets == "index"]
+            raise ConfigError(
+                "key is for Parquet and JSON Lines. In a tar, the files' names give the key"
+            )
+        ours = [
+            number for number, origin in enumerate(listing.origins) if origin.offsets == "index"
+        ]
         unlisted = np.flatnonzero(np.isin(listing.rows["origin"], [-1, *ours])).tolist()
-        globbed = [patterns.split_glob(address.text)[0] for address in found if address.kind == "glob"]
+        globbed = [
+            patterns.split_glob(address.text)[0] for address in found if address.kind == "glob"
+        ]
         self._probe_around([*self._folders(listing, unlisted), *globbed])
         around = {url: manifest for url, manifest in self._probed.items() if manifest}
         listing = splits.of_one_split(listing, found, around, self._settings.split)
         listed_folders = [address for address in found if address.kind == "folder"]
         in_use = set(listing.urls) if listed_folders else set()
         for address in listed_folders:
-            self._refuse_doubtful_folder(address.text, [url for url in address.shards if url in in_use])
+            self._refuse_doubtful_folder(
+                address.text, [url for url in address.shards if url in in_use]
+            )
         return listing
 
     def _resolve_all(self) -> list[Found]:
@@ -107,18 +126,34 @@ class Finder:
         url = address if urls.is_pipe(address) else address.rstrip("/")
         if patterns.is_glob(url):
             return self._matches(url)
-        has_manifest_ending = not urls.is_pipe(url) and urls.name_of(url).lower().endswith(manifests.SUFFIXES)
-        is_named_as_file = not patterns.is_folder(url) or (has_manifest_ending and not urls.is_local(url))
+        has_manifest_ending = not urls.is_pipe(url) and urls.name_of(url).lower().endswith(
+            manifests.SUFFIXES
+        )
+        is_named_as_file = not patterns.is_folder(url) or (
+            has_manifest_ending and not urls.is_local(url)
+        )
         if url != address or not is_named_as_file or self._is_folder_after_all(url):
             return self._in_folder(url)
-        is_rows = self._wanted is FORMATS["jsonl"] and is_json(url) and not url.endswith(shared_index.AT_FOLDER)
+        is_rows = (
+            self._wanted is FORMATS["jsonl"]
+            and is_json(url)
+            and not url.endswith(shared_index.AT_FOLDER)
+        )
         return self._in_manifest(url) if has_manifest_ending and not is_rows else url
 
     def _is_folder_after_all(self, url: str) -> bool:
         """Spark names its folders like files, as in ``out.parquet``. Once one address is a file, all are."""
-        if self._has_seen_a_file or urls.is_local(url) or urls.is_http(url) or not urls.folder_of(url):
+        if (
+            self._has_seen_a_file
+            or urls.is_local(url)
+            or urls.is_http(url)
+            or not urls.folder_of(url)
+        ):
             return False
-        with contextlib.suppress(AccessDenied, NotFound), errors_at(f"shard {redact_url(url)}"):  # reading reports it
+        with (
+            contextlib.suppress(AccessDenied, NotFound),
+            errors_at(f"shard {redact_url(url)}"),
+        ):  # reading reports it
             if not self._is_remote_file(url) and self._storage.glob(f"{url}/**/*"):
                 return True
         self._has_seen_a_file = True
@@ -131,7 +166,9 @@ class Finder:
             return False
 
     def _in_manifest(self, url: str) -> Found:
-        manifest = self._cached("named", url, lambda: manifests.load(self._storage, url, self._storage.read(url)))
+        manifest = self._cached(
+            "named", url, lambda: manifests.load(self._storage, url, self._storage.read(url))
+        )
         self._probed[url] = manifest
         assert manifest is not None
         if manifest.splits or _is_index(manifest.listing):
@@ -149,14 +186,22 @@ class Finder:
             self._probe_around([folder])
             return Found(folder, "manifest", self._from_index(listed, folder, self._wanted))
         files = self._storage.glob(f"{patterns.escaped(folder)}/**/*")
-        shards = folders.shards_among(self._storage, folders.without_leftovers(files, folder), self._wanted, folder)
+        shards = folders.shards_among(
+            self._storage, folders.without_leftovers(files, folder), self._wanted, folder
+        )
         if not shards and self._is_remote_file(folder):
             return folder
         if not shards:
-            raise ConfigError(f"the folder {redact_url(folder)} holds no shards{self._other_files(files, folder)}")
+            raise ConfigError(
+                f"the folder {redact_url(folder)} holds no shards{self._other_files(files, folder)}"
+            )
         if of_table := self._present_in_table(folder, shards, files):
             return Found(folder, "table", Listing.of(of_table))
-        return Found(folder, "folder", Listing.of(spark_streams.committed(self._storage, self._cache.tables, shards)))
+        return Found(
+            folder,
+            "folder",
+            Listing.of(spark_streams.committed(self._storage, self._cache.tables, shards)),
+        )
 
     def _matches(self, pattern: str) -> Found:
         """An open ending, as in ``data/*``, leaves out the sidecars among the shards."""
@@ -165,13 +210,17 @@ class Finder:
             listed = self._in_http_folder(urls.folder_of(pattern))
             fits = re.compile(fnmatch.translate(common_name(pattern))).match
             listing = listed.listing.only([bool(fits(name)) for name in listed.names])
-            listing = self._from_index(listing, pattern, self._wanted if pattern.endswith("*") else None)
+            listing = self._from_index(
+                listing, pattern, self._wanted if pattern.endswith("*") else None
+            )
         else:
             files = folders.matched_files(self._storage, folder, rest)
             if pattern.endswith("*"):
                 files = folders.shards_among(self._storage, files, self._wanted, pattern) or files
             of_table = self._present_in_table(folder, files)
-            listing = Listing.of(of_table or spark_streams.committed(self._storage, self._cache.tables, files))
+            listing = Listing.of(
+                of_table or spark_streams.committed(self._storage, self._cache.tables, files)
+            )
         if not listing.urls:
             raise ConfigError(
                 f"the pattern {redact_url(pattern)} matches nothing. If it is meant for folders, end it with /**/*"
@@ -183,11 +232,15 @@ class Finder:
         if not (listing.urls and _is_index(listing)):
             return listing
         folder = folders.common_folder(listing.urls)
-        shards = folders.shards_of_an_index(folders.without_leftovers(listing.urls, folder), wanted, place)
+        shards = folders.shards_of_an_index(
+            folders.without_leftovers(listing.urls, folder), wanted, place
+        )
         chosen = set(self._present_in_table(folder, shards) or shards)
         return listing.only([url in chosen for url in listing.urls])
 
-    def _present_in_table(self, folder: str, shards: list[str], files: list[str] | None = None) -> list[str] | None:
+    def _present_in_table(
+        self, folder: str, shards: list[str], files: list[str] | None = None
+    ) -> list[str] | None:
         if not shards or (self._wanted or format_in_name(shards[0])) is not FORMATS["parquet"]:
             return None
         return tables.present_files(self._storage, self._cache.tables, folder, shards, files)
@@ -198,16 +251,22 @@ class Finder:
             return
         if self.format.has_rows:
             folders.refuse_underscores(folder, shards)
-        if not split_names.examples_of_several(splits.relative_paths(shards)[1]):  # or else split: all has settled it
+        if not split_names.examples_of_several(
+            splits.relative_paths(shards)[1]
+        ):  # or else split: all has settled it
             folders.refuse_two_levels(folder, shards)
 
     def _other_files(self, files: list[str], folder: str) -> str:
-        endings = {posixpath.splitext(url)[1] for url in folders.without_leftovers(files, folder)} - {""}
+        endings = {
+            posixpath.splitext(url)[1] for url in folders.without_leftovers(files, folder)
+        } - {""}
         known = self._settings.format or "tar, Parquet or JSON Lines"
         return f" of {known}. Its files end in {first_few(sorted(endings))}" if endings else ""
 
     def _in_http_folder(self, folder: str, or_shard: bool = False) -> Manifest:
-        for manifest in self._probe([f"{folder}/{name}" for name in (shared_index.AT_FOLDER, *manifests.BESIDE)]):
+        for manifest in self._probe(
+            [f"{folder}/{name}" for name in (shared_index.AT_FOLDER, *manifests.BESIDE)]
+        ):
             return manifest
         if or_shard and self._storage.find(folder, 512):
             return Manifest(Listing.of([folder]))
@@ -223,10 +282,16 @@ class Finder:
             return self._cached("found", url, lambda: manifests.find(self._storage, url))
 
         new = [url for url in dict.fromkeys(candidates) if url not in self._probed]
-        found = map(look, new) if urls.all_local(new) else self._storage.side_by_side(look, new, "Looking for indexes")
+        found = (
+            map(look, new)
+            if urls.all_local(new)
+            else self._storage.side_by_side(look, new, "Looking for indexes")
+        )
         self._probed.update(zip(new, found))
         present = filter(None, (self._probed[url] for url in dict.fromkeys(candidates)))
-        return [manifest for manifest in present if manifest.listing.urls or not manifest.lost_splits]
+        return [
+            manifest for manifest in present if manifest.listing.urls or not manifest.lost_splits
+        ]
 
     def _probe_around(self, places: Iterable[str]) -> list[Manifest]:
         above, level = [], list(filter(None, places))
@@ -247,7 +312,9 @@ class Finder:
         """Fill in what indexes and sidecars know. A shared index comes first, since it knows most."""
         if self._settings.index:
             self._from_named_index(listing, urls.normal(self._settings.index).rstrip("/"))
-        indexed = [number for number, origin in enumerate(listing.origins) if origin.offsets == "index"]
+        indexed = [
+            number for number, origin in enumerate(listing.origins) if origin.offsets == "index"
+        ]
         others = np.flatnonzero(~np.isin(listing.rows["origin"], indexed)).tolist()
         # A manifest may span thousands of folders, so its first one decides whether the rest are searched.
         if not others or not self._probe(
@@ -255,7 +322,9 @@ class Finder:
         ):
             others = listing.uncounted()
         self._adopt(
-            listing, others, self._probe([f"{f}/{shared_index.AT_FOLDER}" for f in self._folders(listing, others)])
+            listing,
+            others,
+            self._probe([f"{f}/{shared_index.AT_FOLDER}" for f in self._folders(listing, others)]),
         )
         places = self._folders(listing, listing.uncounted())
         beside = self._probe([f"{folder}/{name}" for folder in places for name in manifests.BESIDE])
@@ -269,7 +338,11 @@ class Finder:
             return
         wanted = {common_name(listing.urls[number]): number for number in numbers}
         for manifest in found:
-            pairs = {wanted.pop(name): manifest.numbers[name] for name in list(wanted) if name in manifest.numbers}
+            pairs = {
+                wanted.pop(name): manifest.numbers[name]
+                for name in list(wanted)
+                if name in manifest.numbers
+            }
             listing.adopt(list(pairs), manifest.listing, list(pairs.values()))
 
     def _from_named_index(self, listing: Listing, place: str) -> None:
@@ -278,7 +351,9 @@ class Finder:
         def load() -> Manifest:
             data = self._storage.read(url)
             with manifests.reading(url):
-                return Manifest(shared_index.decode(manifests.parse_file(self._storage, data, url), url))
+                return Manifest(
+                    shared_index.decode(manifests.parse_file(self._storage, data, url), url)
+                )
 
         manifest = self._cached("index", url, load)
         assert manifest is not None
@@ -307,11 +382,17 @@ class Finder:
                     counts = self._storage.side_by_side(find, shards, title)
                 for number, count in zip(numbers, counts, strict=True):
                     if count is not None:
-                        listing.rows["count"][number], listing.rows["origin"][number] = count, origin
+                        listing.rows["count"][number], listing.rows["origin"][number] = (
+                            count,
+                            origin,
+                        )
                 break
         for number, known in enumerate(listing.origins):
             first = listing.urls[int(np.argmax(listing.rows["origin"] == number))]
             for sidecar in sidecars.kinds_for(self.format) if known.offsets is None else ():
-                if sidecar.to_index and sidecars.find_count(self._storage, self.format, sidecar, first) is not None:
+                if (
+                    sidecar.to_index
+                    and sidecars.find_count(self._storage, self.format, sidecar, first) is not None
+                ):
                     listing.origins[number] = Origin(sidecar.suffix, "sidecar")
                     break

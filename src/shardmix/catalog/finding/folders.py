@@ -42,7 +42,9 @@ def without_leftovers(files: Sequence[str], folder: str, pattern: str = "") -> l
     spelt_out = [name for name in pattern.split("/") if name.startswith(("_", "."))]
 
     def is_leftover(name: str) -> bool:
-        return bool(_LEFTOVER.fullmatch(name)) and not any(fnmatch.fnmatchcase(name, other) for other in spelt_out)
+        return bool(_LEFTOVER.fullmatch(name)) and not any(
+            fnmatch.fnmatchcase(name, other) for other in spelt_out
+        )
 
     kept = []
     for url in files:
@@ -62,9 +64,13 @@ def matched_files(storage: Storage, folder: str, pattern: str) -> list[str]:
         inside = without_leftovers(storage.glob(f"{escaped(named_folder)}/**/*"), named_folder)
         return shards_among(storage, inside, format_of([named_folder]), named_folder)
 
-    matches = without_leftovers(storage.glob_with_folders(f"{escaped(folder)}/{pattern}"), folder, pattern)
+    matches = without_leftovers(
+        storage.glob_with_folders(f"{escaped(folder)}/{pattern}"), folder, pattern
+    )
     files = [url for url in matches if not url.endswith("/")]
-    if pattern.endswith("*") or "**" in pattern:  # the first asks for one level, and the second has the parts already
+    if (
+        pattern.endswith("*") or "**" in pattern
+    ):  # the first asks for one level, and the second has the parts already
         return files
     folders = [url.removesuffix("/") for url in matches if url.endswith("/")]
     named_like_files = [url for url in folders if is_shard(url) or is_json(url)]
@@ -72,7 +78,9 @@ def matched_files(storage: Storage, folder: str, pattern: str) -> list[str]:
     return sorted(itertools.chain(files, *parts))
 
 
-def shards_among(storage: Storage, files: Sequence[str], wanted: ShardFormat | None, place: str) -> list[str]:
+def shards_among(
+    storage: Storage, files: Sequence[str], wanted: ShardFormat | None, place: str
+) -> list[str]:
     """Return the files of the `wanted` format, or else of the only one. `place` is the folder or the pattern."""
     if wanted not in (None, _JSONL):
         return [url for url in files if format_in_name(url) is wanted]
@@ -85,7 +93,9 @@ def shards_among(storage: Storage, files: Sequence[str], wanted: ShardFormat | N
     plain_json = list(filter(is_json, candidates))
     if wanted and not found:
         descriptions = list(filter(_is_description, plain_json))
-        no_rows = set(descriptions).difference(_json_lines_among(storage, descriptions, among_lines=True))
+        no_rows = set(descriptions).difference(
+            _json_lines_among(storage, descriptions, among_lines=True)
+        )
         return [url for url in plain_json if url not in no_rows]
     lines = _json_lines_among(storage, plain_json, among_lines=found.keys() <= {_JSONL})
     if lines and _JSONL in found:
@@ -116,7 +126,9 @@ def shards_of_an_index(entries: Sequence[str], wanted: ShardFormat | None, place
 
 def _refuse_several_formats(found: Mapping[ShardFormat, Sequence[str]], place: str) -> None:
     if len(found) > 1:
-        examples = " and ".join(f"{kind.name} ({redact_url(shards[0])})" for kind, shards in found.items())
+        examples = " and ".join(
+            f"{kind.name} ({redact_url(shards[0])})" for kind, shards in found.items()
+        )
         choices = " or ".join(f"format: {kind.name}" for kind in found)
         raise ConfigError(
             f"{redact_url(place)} has files of several formats: {examples}. Set {choices}. To read all, make a "
@@ -127,7 +139,9 @@ def _refuse_several_formats(found: Mapping[ShardFormat, Sequence[str]], place: s
 def _without_metadata(files: Sequence[str]) -> list[str]:
     """Drop what describes a tar under the tar's own name, as img2dataset's 0.parquet and 0_stats.json do for 0.tar."""
     tars = {url for url in files if format_in_name(url) is _TAR}
-    stems = {_ENDING.sub("", urls.unsigned(url)) for url in tars} if len(tars) < len(files) else set()
+    stems = (
+        {_ENDING.sub("", urls.unsigned(url)) for url in tars} if len(tars) < len(files) else set()
+    )
     if not stems:
         return list(files)
     return [url for url in files if url in tars or _ENDING.sub("", urls.unsigned(url)) not in stems]
@@ -156,7 +170,11 @@ def _json_lines_among(storage: Storage, files: Sequence[str], among_lines: bool)
         is_whole_line = bool(line_end) and first_line.rstrip().endswith("}")
         is_long_line = not line_end and len(head) == _SNIFFED_BYTES
         one_line_counts = among_lines and not _is_description(group[0])
-        if first_line.startswith("{") and (is_whole_line or is_long_line) and (rest.strip() or one_line_counts):
+        if (
+            first_line.startswith("{")
+            and (is_whole_line or is_long_line)
+            and (rest.strip() or one_line_counts)
+        ):
             found += group
     return sorted(found)
 
@@ -164,7 +182,9 @@ def _json_lines_among(storage: Storage, files: Sequence[str], among_lines: bool)
 def _both_endings(place: str, plain: str, other: str) -> str:
     start = redact_url(place if place.endswith("*") else f"{place}/**/*")
     name = urls.name_of(other)
-    ending = name[-max(len(suffix) for suffix in _JSONL.suffixes if name.lower().endswith(suffix)) :]
+    ending = name[
+        -max(len(suffix) for suffix in _JSONL.suffixes if name.lower().endswith(suffix)) :
+    ]
     return (
         f"{redact_url(place)} has {ending} files, and also .json files that seem to have that format, such as "
         f'{redact_url(plain)}. Set shards: ["{start}{ending}", "{start}.json"] to read both, or only one of these'

@@ -26,7 +26,12 @@ _TEXT_LISTS = (".txt", ".lst", ".list")
 _DEEPEST = 8  # manifests within manifests
 SUFFIXES = (".json", ".yaml", ".yml", *_TEXT_LISTS)
 _ENERGON = ".nv-meta"
-AT_ROOT = (f"{_ENERGON}/.info.json", f"{_ENERGON}/.info.yaml", "_info.json", "info.json")  # may be above the shards
+AT_ROOT = (
+    f"{_ENERGON}/.info.json",
+    f"{_ENERGON}/.info.yaml",
+    "_info.json",
+    "info.json",
+)  # may be above the shards
 BESIDE = ("sizes.json", "shardindex.json")
 
 
@@ -93,7 +98,9 @@ def passed_over(storage: Storage, topic: str) -> Iterator[None]:
 
 
 def _warn_of_unusable(storage: Storage, topic: str, error: Exception) -> None:
-    storage.monitor.warn(f"unusable {topic}", f"{error}. Going on without that file, which may take longer")
+    storage.monitor.warn(
+        f"unusable {topic}", f"{error}. Going on without that file, which may take longer"
+    )
 
 
 def root_of(url: str) -> str:
@@ -136,7 +143,9 @@ def _may_hold_splits(storage: Storage, url: str, data: bytes) -> bool:
         return False
     if name == "_info.json":
         with contextlib.suppress(ValueError, DataError):
-            return "splits" in str(parse_file(storage, data, name))  # otherwise it is whole, and some other tool's
+            return "splits" in str(
+                parse_file(storage, data, name)
+            )  # otherwise it is whole, and some other tool's
     # Some servers answer with a page of their own for every file that they lack.
     return not urls.is_http(url) or storage.find(f"{url}.absent", 1) is None
 
@@ -149,9 +158,13 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
             document = parse_file(storage, data, name)
         except ValueError as error:
             if required and "Extra data" in str(error):
-                raise ValueError(f"{error}. If it is JSON Lines and no manifest, set format: jsonl") from None
+                raise ValueError(
+                    f"{error}. If it is JSON Lines and no manifest, set format: jsonl"
+                ) from None
             if required and isinstance(error, UnicodeError):
-                raise ValueError("it is neither a list of shards nor UTF-8 or UTF-16 text") from None
+                raise ValueError(
+                    "it is neither a list of shards nor UTF-8 or UTF-16 text"
+                ) from None
             raise
         if required and isinstance(document, list):
             _refuse_samples(document)
@@ -173,7 +186,9 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
             return Manifest(_listing(folder, list(keys), list(keys.values()), url))
         problem = "it is not a manifest of shardmix, wids, timm, open_clip or Energon"
         if required and name.lower().endswith(".json"):
-            raise ValueError(f"{problem}. If it is JSON Lines, set format: jsonl. Otherwise {ONE_JSON_OBJECT}")
+            raise ValueError(
+                f"{problem}. If it is JSON Lines, set format: jsonl. Otherwise {ONE_JSON_OBJECT}"
+            )
         if required or name != "info.json":
             raise ValueError(problem)
     return None
@@ -182,7 +197,11 @@ def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Mani
 def _refuse_samples(entries: list[Any]) -> None:
     """Say so if a file holds the samples themselves, as LLaVA's JSON or a corpus of plain text does."""
     names = [entry for entry in entries[:100] if isinstance(entry, str)]
-    if entries and not names and not any(isinstance(entry, dict) and _is_shard_entry(entry) for entry in entries[:100]):
+    if (
+        entries
+        and not names
+        and not any(isinstance(entry, dict) and _is_shard_entry(entry) for entry in entries[:100])
+    ):
         raise ValueError(ONE_JSON_ARRAY)
     has_sentences = any(" " in name and "/" not in name.split(" ")[0] for name in names)
     if has_sentences and not any(map(mentions_shard, names)):
@@ -200,7 +219,8 @@ def is_manifest(document: Any) -> bool:
     if not isinstance(document, dict) or "subsets" in document:
         return isinstance(document, list)
     return any(
-        key in ("shardlist", "wids_version", "shard_counts", "splits", "format") or mentions_shard(key)
+        key in ("shardlist", "wids_version", "shard_counts", "splits", "format")
+        or mentions_shard(key)
         for key in document
     )
 
@@ -214,7 +234,13 @@ def _addresses(folder: str, names: list[str]) -> list[str]:
                 raise ValueError(
                     f"it holds {redact_url(name.lstrip())!r}. Commands and chains work only in a config or in code"
                 )
-    if not (urls.is_http(folder) or "\n/" in text or "://" in text or "./" in text or ".\n" in text + "\n"):
+    if not (
+        urls.is_http(folder)
+        or "\n/" in text
+        or "://" in text
+        or "./" in text
+        or ".\n" in text + "\n"
+    ):
         return [f"{folder}/{name}" for name in names]  # the usual case, and there may be millions
     return [urls.join(folder, name) for name in names]
 
@@ -230,25 +256,35 @@ def parse_file(storage: Storage, data: bytes, name: str) -> Any:
     data = without_encoding(data, storage.limits.decompressed_bytes)
     if not name.lower().endswith(_TEXT_LISTS):
         return parse(data, name)
-    return [line for line in map(str.strip, to_text(data).splitlines()) if line and not line.startswith("#")]
+    return [
+        line
+        for line in map(str.strip, to_text(data).splitlines())
+        if line and not line.startswith("#")
+    ]
 
 
 def _plain_list(entries: list[Any], folder: str, url: str) -> Listing:
     """Addresses, or else the entries of wids' `shardlist`."""
     if all(isinstance(entry, str) for entry in entries):
         return Listing.of(_addresses(folder, [name for entry in entries for name in braces(entry)]))
-    listing = _listing(folder, [shard["url"] for shard in entries], [shard["nsamples"] for shard in entries], url)
+    listing = _listing(
+        folder, [shard["url"] for shard in entries], [shard["nsamples"] for shard in entries], url
+    )
     if all("filesize" in shard for shard in entries):
         listing.rows["length"] = _counts([shard["filesize"] for shard in entries], listing.urls)
     return listing
 
 
-def _wids(storage: Storage, document: dict[str, Any], folder: str, url: str, depth: int = 0) -> Listing:
+def _wids(
+    storage: Storage, document: dict[str, Any], folder: str, url: str, depth: int = 0
+) -> Listing:
     """Its own shards, and then those of its `datasets`, which stand in it or in files of their own."""
     if depth > _DEEPEST:
         raise ValueError("its datasets include each other")
     if "choose" in document:
-        raise ValueError("one of its datasets has `choose`, which takes shards at random. List the shards instead")
+        raise ValueError(
+            "one of its datasets has `choose`, which takes shards at random. List the shards instead"
+        )
     if base := document.get("base"):
         [folder] = _addresses(folder, [base.rstrip("/")])
         folder = urls.folder_of(folder) if folder.endswith(SUFFIXES) else folder
@@ -257,7 +293,9 @@ def _wids(storage: Storage, document: dict[str, Any], folder: str, url: str, dep
         [source] = _addresses(folder, [document["source_url"]])
         other = parse_file(storage, storage.read(source), urls.name_of(source))
         listings.append(_wids(storage, other, urls.folder_of(source), source, depth + 1))
-    listings += [_wids(storage, part, folder, url, depth + 1) for part in document.get("datasets", ())]
+    listings += [
+        _wids(storage, part, folder, url, depth + 1) for part in document.get("datasets", ())
+    ]
     return Listing.joined(listings) if len(listings) > 1 else listings[0]
 
 
@@ -269,8 +307,12 @@ def _timm(splits: dict[str, Any], url: str) -> Manifest:
         listings[name] = _listing(urls.folder_of(url), files, split["shard_lengths"], url)
     members = {name: set(listing.urls) for name, listing in listings.items()}
     whole = Listing.joined(list(listings.values()))
-    first = {shard: number for number, shard in reversed(list(enumerate(whole.urls)))}  # splits may share shards
-    return Manifest(whole.only([first[shard] == number for number, shard in enumerate(whole.urls)]), members)
+    first = {
+        shard: number for number, shard in reversed(list(enumerate(whole.urls)))
+    }  # splits may share shards
+    return Manifest(
+        whole.only([first[shard] == number for number, shard in enumerate(whole.urls)]), members
+    )
 
 
 def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
@@ -284,8 +326,12 @@ def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
         with reading(f"{meta}/{name}", _UnusableSplits):
             document = parse_file(storage, data, name)
             for split, patterns in document["split_parts"].items():
-                manifest.splits[split] = set(_addresses(root, [n for p in patterns or () for n in braces(p)]))
-            for excluded in (n for pattern in document.get("exclude") or () for n in braces(pattern)):
+                manifest.splits[split] = set(
+                    _addresses(root, [n for p in patterns or () for n in braces(p)])
+                )
+            for excluded in (
+                n for pattern in document.get("exclude") or () for n in braces(pattern)
+            ):
                 shard, key = _shard_and_key(excluded)
                 [address] = _addresses(root, [shard])
                 if key:

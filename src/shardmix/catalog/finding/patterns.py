@@ -23,7 +23,9 @@ class Found(NamedTuple):
     """The shards that one address led to, or several addresses that are each a shard."""
 
     text: str  # the address
-    kind: Literal["names", "list", "manifest", "glob", "folder", "table"]  # a manifest is a list that a tool keeps
+    kind: Literal[
+        "names", "list", "manifest", "glob", "folder", "table"
+    ]  # a manifest is a list that a tool keeps
     listing: Listing
 
     @property
@@ -54,7 +56,11 @@ def braces(pattern: str) -> list[str]:
     ranges = re.findall(r"\{(\d{1,30})\.\.(\d{1,30})\}", pattern)
     too_many = math.prod(abs(int(last) - int(first)) + 1 for first, last in ranges) > _MOST
     try:
-        names = [] if too_many else list(itertools.islice(braceexpand(pattern, escape=False), _MOST + 1))
+        names = (
+            []
+            if too_many
+            else list(itertools.islice(braceexpand(pattern, escape=False), _MOST + 1))
+        )
     except ValueError:
         raise ConfigError(f"the braces in {redact_url(pattern)} do not match") from None
     if too_many or len(names) > _MOST:
@@ -72,7 +78,9 @@ def is_folder(url: str) -> bool:
     """For remote addresses this is a guess, and the address may still turn out to be a shard."""
     if urls.is_local(url):
         return os.path.isdir(url)
-    return not (urls.is_pipe(url) or is_shard(url.partition("::")[0]) or is_shard(url) or "?" in url)
+    return not (
+        urls.is_pipe(url) or is_shard(url.partition("::")[0]) or is_shard(url) or "?" in url
+    )
 
 
 def escaped(folder: str) -> str:

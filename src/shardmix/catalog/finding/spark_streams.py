@@ -14,7 +14,9 @@ from shardmix.util.caches import SharedCache
 from shardmix.util.urls import redact_url
 
 _LOG = "_spark_metadata"
-_PART = re.compile(r"/part-\d+-[0-9a-f-]{36}[.-]c\d+\.[^/]+$")  # its UUID makes a part's name unique
+_PART = re.compile(
+    r"/part-\d+-[0-9a-f-]{36}[.-]c\d+\.[^/]+$"
+)  # its UUID makes a part's name unique
 _BATCH = re.compile(r"(\d{1,20})(\.compact)?")
 _CURE = "To read the files as they are, list them in a text file, and set shards: files.txt"
 
@@ -23,7 +25,9 @@ def committed(storage: Storage, cache: SharedCache[Table | None], shards: list[s
     """Drop those parts that the log of their stream lacks, as Spark does. Other files cost no request."""
 
     def look(root: str) -> Table | None:
-        return cache.get((_LOG, root, repr(storage.options)), functools.partial(_stream_at, storage, root))
+        return cache.get(
+            (_LOG, root, repr(storage.options)), functools.partial(_stream_at, storage, root)
+        )
 
     root_of = {url: _above_partitions(url) for url in shards if _PART.search(url)}
     roots = list(dict.fromkeys(root_of.values()))
@@ -52,7 +56,9 @@ def _stream_at(storage: Storage, root: str) -> Table | None:
     """Return the names of the committed files. The log has whole addresses, which are wrong once the data has moved."""
     batches = _batches_to_read(listed(storage, f"{root}/{_LOG}", "*"))
     names: set[str] = set()
-    for url, data in zip(batches, storage.side_by_side(storage.read, batches, "Reading the log of a stream")):
+    for url, data in zip(
+        batches, storage.side_by_side(storage.read, batches, "Reading the log of a stream")
+    ):
         with reading(url):
             lines = data.splitlines()[1:]  # the first has the log's version
             names.update(json.loads(line)["path"].rpartition("/")[2] for line in lines)
@@ -65,5 +71,7 @@ def _batches_to_read(log: Sequence[str]) -> list[str]:
     first = max((number for number, url in batches.items() if url.endswith(".compact")), default=0)
     needed = sorted(number for number in batches if number >= first)
     if needed != list(range(first, first + len(needed))):
-        raise ConfigError(f"{redact_url(urls.folder_of(log[0]))} lacks some of its batches. Copy it again. {_CURE}")
+        raise ConfigError(
+            f"{redact_url(urls.folder_of(log[0]))} lacks some of its batches. Copy it again. {_CURE}"
+        )
     return [batches[number] for number in needed]

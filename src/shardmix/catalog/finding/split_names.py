@@ -14,7 +14,9 @@ from shardmix.util.text import printable
 
 TRAIN, ALL = "train", "all"
 
-Words: TypeAlias = tuple[str, ...]  # those of one name in a path, without numbers, endings and the like
+Words: TypeAlias = tuple[
+    str, ...
+]  # those of one name in a path, without numbers, endings and the like
 
 _SPELLINGS = {
     TRAIN: ("train", "training"),
@@ -25,11 +27,29 @@ _SPELLINGS = {
     "eval": ("eval", "evaluation"),
 }
 _SPLIT_OF_WORD = {
-    word + ending: split for split, words in _SPELLINGS.items() for word in words for ending in ("", "set", "data")
+    word + ending: split
+    for split, words in _SPELLINGS.items()
+    for word in words
+    for ending in ("", "set", "data")
 }
 _EVERYDAY_WORDS = {"dev", "eval"}  # as in the folder dev-tools
 _FILLERS = frozenset(
-    {"of", "set", "split", "data", "dataset", "shard", "shards", "part", "chunk", "tar", "tgz", "parquet", "parq", "pq"}
+    {
+        "of",
+        "set",
+        "split",
+        "data",
+        "dataset",
+        "shard",
+        "shards",
+        "part",
+        "chunk",
+        "tar",
+        "tgz",
+        "parquet",
+        "parq",
+        "pq",
+    }
     | {"json", "jsonl", "ndjson", "gz", "zst", "zstd", "xz", "bz", "snappy"}
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
@@ -43,7 +63,9 @@ def refuse_several(paths: Sequence[str]) -> None:
     if not examples:
         return
     shown = " and ".join(printable(path) for path in list(examples.values())[:3])
-    choices = " or ".join(f"split: {split}" for split in sorted(examples, key=lambda split: split != TRAIN))
+    choices = " or ".join(
+        f"split: {split}" for split in sorted(examples, key=lambda split: split != TRAIN)
+    )
     raise ConfigError(
         f"its shards are named as those of several splits, such as {shown}. Set {choices}, or split: all to read "
         "them together"
@@ -90,14 +112,19 @@ def _refuse_strays(paths: Sequence[str], splits: Sequence[str | None]) -> None:
     for path, split in zip(paths, splits):
         if split == TRAIN:
             names = path.split("/")
-            depth = next((depth for depth, name in enumerate(names) if TRAIN in _splits_in(name)), 0)
+            depth = next(
+                (depth for depth, name in enumerate(names) if TRAIN in _splits_in(name)), 0
+            )
             other_words = frozenset(_words(names[depth])).difference(_SPLIT_OF_WORD)
             places_of_train.add(("".join(f"{name}/" for name in names[:depth]), other_words))
     for path, split in zip(paths, splits):
         if split is not None:
             continue
         words = set(_words(path))
-        if not any(path.startswith(folder) and other_words <= words for folder, other_words in places_of_train):
+        if not any(
+            path.startswith(folder) and other_words <= words
+            for folder, other_words in places_of_train
+        ):
             raise ConfigError(
                 f"split: train is set, but unlike the others, the name of {printable(path)} tells no split. List "
                 "its folder apart from theirs in shards, or name only the training shards there and remove split"
@@ -126,7 +153,9 @@ def _splits_in(name: str) -> list[str]:
 def _shared_split(folder: str, paths: Sequence[str]) -> str | None:
     """Return the split that is in every path, or else the one that their folder is called after."""
     splits = [split for name in [folder, *paths[0].split("/")] for split in _splits_in(name)]
-    everywhere = set(_splits_in(folder)) | set.intersection(*(set(_splits_in(path)) for path in paths))
+    everywhere = set(_splits_in(folder)) | set.intersection(
+        *(set(_splits_in(path)) for path in paths)
+    )
     shared = [split for split in splits if split in everywhere]
     return next((split for split in reversed(shared) if split != TRAIN), TRAIN) if shared else None
 
@@ -139,14 +168,18 @@ def _splits_of(paths: Sequence[str]) -> list[str | None]:
     telling = {path: _below_shared_split(path, shared_folders) for path in distinct}
     vocabularies = [{word for name in names for word in name} for names in telling.values()]
     everywhere = set.intersection(*vocabularies)
-    has_train = any(_SPLIT_OF_WORD.get(word) == TRAIN for word in set.union(*vocabularies) - everywhere)
+    has_train = any(
+        _SPLIT_OF_WORD.get(word) == TRAIN for word in set.union(*vocabularies) - everywhere
+    )
     # The other words in the name of a held-out shard usually stand in those of the training shards too.
     usual: set[str] = set()
     for words in vocabularies:
         splits = {_SPLIT_OF_WORD[word] for word in words - everywhere if word in _SPLIT_OF_WORD}
         if splits == ({TRAIN} if has_train else set()):
             usual |= words
-    split_of = {path: _split_of_path(names, everywhere, usual, has_train) for path, names in telling.items()}
+    split_of = {
+        path: _split_of_path(names, everywhere, usual, has_train) for path, names in telling.items()
+    }
     unnamed = TRAIN if any(split_of.values()) and not has_train else None
     return [split_of[path] or unnamed for path in worded]
 
@@ -160,11 +193,17 @@ def _below_shared_split(path: tuple[Words, ...], shared_folders: Set[Words]) -> 
     return path
 
 
-def _split_of_path(names: Sequence[Words], everywhere: Set[str], usual: Set[str], has_train: bool) -> str | None:
+def _split_of_path(
+    names: Sequence[Words], everywhere: Set[str], usual: Set[str], has_train: bool
+) -> str | None:
     """A name that is only a split counts before one with other words, and among those a held-out one before train."""
     bare, worded = [], []
     for depth, name in enumerate(names, 1):
-        splits = [_SPLIT_OF_WORD[word] for word in name if word in _SPLIT_OF_WORD and word not in everywhere]
+        splits = [
+            _SPLIT_OF_WORD[word]
+            for word in name
+            if word in _SPLIT_OF_WORD and word not in everywhere
+        ]
         if not splits:
             continue
         split = TRAIN if TRAIN in splits else splits[0]
@@ -173,7 +212,9 @@ def _split_of_path(names: Sequence[Words], everywhere: Set[str], usual: Set[str]
         is_everyday = split in _EVERYDAY_WORDS and not is_file_beside_train
         if not other_words:
             bare.append(split)
-        elif (has_train and not is_everyday) or (other_words <= usual and (has_train or not is_everyday)):
+        elif (has_train and not is_everyday) or (
+            other_words <= usual and (has_train or not is_everyday)
+        ):
             worded.append(split)
     held_out = [split for split in bare if split != TRAIN]
     candidates = held_out or bare or worded

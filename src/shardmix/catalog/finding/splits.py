@@ -24,15 +24,21 @@ def of_one_split(
     """Return the shards of the `wanted` split. `found` says where they came from, and `manifests` lie around them."""
     stated: set[str] = set()  # the shards whose split a manifest tells
     dropped: set[str] = set()
-    with_splits = {url: manifest for url, manifest in manifests.items() if manifest.splits or manifest.barred}
+    with_splits = {
+        url: manifest for url, manifest in manifests.items() if manifest.splits or manifest.barred
+    }
     spellings = {common_name(shard): shard for shard in listing.urls} if with_splits else {}
     for url, manifest in with_splits.items():
         covered = {shard for name, shard in spellings.items() if name in manifest.numbers}
         if not covered:
             continue
-        barred = {spellings[name] for name in map(common_name, manifest.barred) if name in spellings}
+        barred = {
+            spellings[name] for name in map(common_name, manifest.barred) if name in spellings
+        }
         stated |= covered
-        dropped |= barred | _outside_the_split(url, manifest, covered - barred, spellings, found, wanted)
+        dropped |= barred | _outside_the_split(
+            url, manifest, covered - barred, spellings, found, wanted
+        )
         for shard, keys in manifest.listing.excluded.items():
             if common_name(shard) in spellings:
                 listing.excluded[spellings[common_name(shard)]] = keys
@@ -63,14 +69,20 @@ def _outside_the_split(
 ) -> set[str]:
     """Return those of the `covered` shards that the manifest at `url` does not count to the split."""
     members = {split: spellings.keys() & names for split, names in manifest.names_of_splits.items()}
-    present = {split: {spellings[name] for name in names} for split, names in members.items() if names}
+    present = {
+        split: {spellings[name] for name in names} for split, names in members.items() if names
+    }
     if wanted == ALL or not (wanted or present):
         return set()
     split = wanted or (TRAIN if len(present) > 1 else next(iter(present)))
     if split not in present:
-        raise ConfigError(f"split: {redact_url(url)} has no split {split!r} here. {suggest(wanted, present)}")
+        raise ConfigError(
+            f"split: {redact_url(url)} has no split {split!r} here. {suggest(wanted, present)}"
+        )
     outside = covered - present[split]
-    named = [shard for address in found if address.kind in ("names", "list") for shard in address.shards]
+    named = [
+        shard for address in found if address.kind in ("names", "list") for shard in address.shards
+    ]
     if wanted is None and (asked_for := outside.intersection(named)):
         raise ConfigError(
             f"{redact_url(min(asked_for))} is among the shards, but {redact_url(url)} does not have it in the "
@@ -79,7 +91,9 @@ def _outside_the_split(
     return outside
 
 
-def _refuse_unknown_splits(listing: Listing, stated: set[str], manifests: Mapping[str, Manifest]) -> None:
+def _refuse_unknown_splits(
+    listing: Listing, stated: set[str], manifests: Mapping[str, Manifest]
+) -> None:
     for url, manifest in manifests.items():
         if not manifest.lost_splits:
             continue
@@ -120,7 +134,9 @@ def _outside_by_name(found: Sequence[Found], stated: set[str], wanted: str) -> s
     if has_wanted:
         return outside
     if others:
-        raise ConfigError(f"split: no shard is named as one of {wanted!r}. The names tell {first_few(sorted(others))}")
+        raise ConfigError(
+            f"split: no shard is named as one of {wanted!r}. The names tell {first_few(sorted(others))}"
+        )
     raise ConfigError(
         f"split: {wanted!r} is set, but neither the shards' names nor an Energon or timm manifest tell a split. "
         "Remove split"

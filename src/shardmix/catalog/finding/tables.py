@@ -15,7 +15,9 @@ from shardmix.util import urls
 from shardmix.util.caches import SharedCache
 from shardmix.util.urls import redact_url
 
-_LEVELS = 3  # how far above the user's folder a table's root is looked for, besides folders such as day=1
+_LEVELS = (
+    3  # how far above the user's folder a table's root is looked for, besides folders such as day=1
+)
 _IN_METADATA = re.compile(rf"(.*)/({delta.LOG}/|\.hoodie/|metadata/.*\.metadata\.json)")
 _START_OF_METADATA = re.compile(rb"\s*($|[{#\d]|hoodie)")  # and not a server's own page
 
@@ -28,7 +30,11 @@ class Table(NamedTuple):
 
 
 def present_files(
-    storage: Storage, cache: SharedCache[Table | None], folder: str, shards: list[str], files: list[str] | None = None
+    storage: Storage,
+    cache: SharedCache[Table | None],
+    folder: str,
+    shards: list[str],
+    files: list[str] | None = None,
 ) -> list[str] | None:
     """Leave out the Parquet files that are no longer part of their table. Return None if none is in a table.
 
@@ -54,7 +60,9 @@ def present_files(
     kept = [url for url in shards if url in present or not url.startswith(inside)]
     missing = [url for url in present.difference(shards) if url.startswith(f"{folder}/")]
     if files is not None and missing:
-        raise ConfigError(f"{redact_url(min(missing))} is part of a Delta table, but is not there. Copy it again")
+        raise ConfigError(
+            f"{redact_url(min(missing))} is part of a Delta table, but is not there. Copy it again"
+        )
     if not kept:
         raise ConfigError(
             f"none of these files is part of the present version of the Delta table {redact_url(tables[0].root)}. "
@@ -93,10 +101,14 @@ def _table_at(storage: Storage, root: str) -> Table | None:
     if listed(storage, f"{root}/metadata", "*.metadata.json*"):
         raise _refusal(root, "an Iceberg table")
     log = listed(storage, f"{root}/{delta.LOG}", "*")
-    if not log and not (urls.is_local(root) and any(map(has, delta.ENTRY_POINTS))):  # its folder may be unreadable
+    if not log and not (
+        urls.is_local(root) and any(map(has, delta.ENTRY_POINTS))
+    ):  # its folder may be unreadable
         return None
     try:
-        return Table(root, frozenset(f"{root}/{path}" for path in delta.present_paths(storage, log)))
+        return Table(
+            root, frozenset(f"{root}/{path}" for path in delta.present_paths(storage, log))
+        )
     except delta.Unreadable as error:
         raise _refusal(root, f"a Delta table {error}") from None
 

@@ -27,7 +27,9 @@ _REMOTE_SHARDS, _REMOTE_FOOTERS = 8, 64  # that are read at once
 def path_of(storage: Storage, shard_format: ShardFormat, url: str, suffix: str) -> str:
     """Where the cache keeps one kind of file about a shard. A file may be tried as several formats."""
     name = storage.identity(url)
-    if storage.limits != _USUAL_LIMITS:  # what was refused under some limits may be fine under others
+    if (
+        storage.limits != _USUAL_LIMITS
+    ):  # what was refused under some limits may be fine under others
         suffix = f"{digest(storage.limits)}.{suffix}"
     if shard_format.has_rows:
         suffix = f"{shard_format.name}.{suffix}"
@@ -51,7 +53,9 @@ def load_or_make(
     with contextlib.ExitStack() as locked:
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            locked.enter_context(FileLock(os.path.join(os.path.dirname(path), "lock"), timeout=-1 if wait else 0))
+            locked.enter_context(
+                FileLock(os.path.join(os.path.dirname(path), "lock"), timeout=-1 if wait else 0)
+            )
         except Timeout:
             return None
         except OSError as error:
@@ -76,7 +80,12 @@ def _warn_of_unwritable_cache(error: OSError) -> None:
 
 
 def _load(
-    storage: Storage, shard_format: ShardFormat, url: str, stat: Stat, up_to_damage: bool, whole: bool
+    storage: Storage,
+    shard_format: ShardFormat,
+    url: str,
+    stat: Stat,
+    up_to_damage: bool,
+    whole: bool,
 ) -> Offsets | None:
     """An entry that is current. With `whole` its pages are checked too, so that a damaged one is made again."""
     path = path_of(storage, shard_format, url, "offsets")
@@ -124,14 +133,18 @@ def summaries(
 ) -> list[Summary]:
     """Index the shards that need it. Shards that another process is working on are left until last."""
     up_to_damage = storage.config.tolerant
-    known = [_load(storage, shard_format, url, stat, up_to_damage, whole=False) for url, stat in shards]
+    known = [
+        _load(storage, shard_format, url, stat, up_to_damage, whole=False) for url, stat in shards
+    ]
     results = {number: found.summary for number, found in enumerate(known) if found}
 
     def index(wait: bool, number: int) -> None:
         url, stat = shards[number]
         storage.monitor.raise_if_stopped()
         with errors_at(f"shard {redact_url(url)}"):
-            if found := index_of(storage, shard_format, url, stat, up_to_damage, whole=False, wait=wait):
+            if found := index_of(
+                storage, shard_format, url, stat, up_to_damage, whole=False, wait=wait
+            ):
                 results[number] = found.summary
 
     most = min(_REMOTE_FOOTERS, storage.config.network.concurrency)

@@ -58,14 +58,27 @@ class Outcome:
     problems: list[str] = field(default_factory=list)
 
 
-def job_for(url: str, format_name: str, out: str | None, options: Mapping[str, Any], config: StorageConfig) -> IndexJob:
+def job_for(
+    url: str, format_name: str, out: str | None, options: Mapping[str, Any], config: StorageConfig
+) -> IndexJob:
     if out is None and (urls.is_pipe(url) or urls.is_http(url) or urls.version_of(url)):
         raise ConfigError(
             f"an index cannot be written beside {redact_url(url)}. Pass --out FOLDER, and set index: FOLDER"
         )
     for_storage = config.for_indexing()  # a whole config would be sent along with every job
-    folder = f"{urls.folder_of(url)}/{shared_index.FOLDER}" if out is None else urls.normal(out).rstrip("/")
-    return IndexJob(url, format_name, folder, shared_index.entry_name(url, beside=out is None), options, for_storage)
+    folder = (
+        f"{urls.folder_of(url)}/{shared_index.FOLDER}"
+        if out is None
+        else urls.normal(out).rstrip("/")
+    )
+    return IndexJob(
+        url,
+        format_name,
+        folder,
+        shared_index.entry_name(url, beside=out is None),
+        options,
+        for_storage,
+    )
 
 
 def _current(job: IndexJob, storage: Storage) -> Offsets | None:
@@ -75,7 +88,9 @@ def _current(job: IndexJob, storage: Storage) -> Offsets | None:
         found = Offsets(in_memory(data or b""), 0, storage.limits)
     except DataError:
         return None
-    current = found.is_whole() and (found.summary.size, found.summary.stamp) == storage.stat(job.url)
+    current = found.is_whole() and (found.summary.size, found.summary.stamp) == storage.stat(
+        job.url
+    )
     return found if current else None
 
 
@@ -105,7 +120,9 @@ def _index(job: IndexJob) -> tuple[Summary, bool, dict[str, bytes]] | str:
                 summary = offsets.summary
             if summary.damage:
                 raise DataError(summary.damage)
-            _refuse_losses(job, storage, offsets or Offsets(in_memory(data or b""), 0, storage.limits))
+            _refuse_losses(
+                job, storage, offsets or Offsets(in_memory(data or b""), 0, storage.limits)
+            )
             mark = int(summary.mark, 16)
             has_keys = not (shard_format.has_rows or summary.compression)  # in its offsets
             wanted = [path for path in job.paths if not (has_keys and path == values.KEY)]
@@ -114,7 +131,8 @@ def _index(job: IndexJob) -> tuple[Summary, bool, dict[str, bytes]] | str:
     except (DataError, StorageError) as error:
         return str(error)
     files = {
-        job.part(value_files.suffix(path)): value_files.encode(found, path, mark) for path, found in gathered.items()
+        job.part(value_files.suffix(path)): value_files.encode(found, path, mark)
+        for path, found in gathered.items()
     }
     files |= {job.part("offsets"): data} if data else {}
     if urls.makes_commits(job.folder):
@@ -139,14 +157,18 @@ def _commit(jobs: Sequence[IndexJob], waiting: dict[str, dict[str, bytes]]) -> N
         _write(of_folders[folder], files)
 
 
-def write_index(jobs: Sequence[IndexJob], workers: int | None = None, rank: int = 0, world: int = 1) -> Outcome:
+def write_index(
+    jobs: Sequence[IndexJob], workers: int | None = None, rank: int = 0, world: int = 1
+) -> Outcome:
     """Index this rank's share. Whichever rank finishes last finds every shard done, and writes index.json."""
     outcome = Outcome()
     done: dict[int, Summary] = {}
     waiting: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
     own = range(rank, len(jobs), world)
     remote = not urls.all_local(job.url for job in jobs)
-    for number, result in zip(own, in_processes(_index, jobs[rank::world], workers, "Indexing", remote), strict=True):
+    for number, result in zip(
+        own, in_processes(_index, jobs[rank::world], workers, "Indexing", remote), strict=True
+    ):
         if isinstance(result, str):
             outcome.problems.append(result)
             continue
@@ -167,7 +189,9 @@ def write_index(jobs: Sequence[IndexJob], workers: int | None = None, rank: int 
         return found.summary if found else None
 
     others = [number for number in reversed(range(len(jobs))) if number not in own]
-    for number, summary in zip(others, in_order(look, others, SHARDS_AT_ONCE, "Looking at the shards of other ranks")):
+    for number, summary in zip(
+        others, in_order(look, others, SHARDS_AT_ONCE, "Looking at the shards of other ranks")
+    ):
         if summary is None:
             outcome.left_to_other_ranks = len(others)
             return outcome
@@ -177,7 +201,10 @@ def write_index(jobs: Sequence[IndexJob], workers: int | None = None, rank: int 
     for number, job in enumerate(jobs):
         folders[job.folder].append(number)
     for folder, numbers in folders.items():
-        storage, url = Storage(jobs[numbers[0]].options, jobs[numbers[0]].config), f"{folder}/{shared_index.FILE}"
+        storage, url = (
+            Storage(jobs[numbers[0]].options, jobs[numbers[0]].config),
+            f"{folder}/{shared_index.FILE}",
+        )
         entries = _earlier_entries(storage, url)
         for number in numbers:
             entries.pop(jobs[number].name, None)

@@ -25,7 +25,10 @@ class OpenIndex(NamedTuple):
 
 
 def open_index(
-    catalog: Catalog, shard: int, storage: Storage, cached: Callable[[ReadRange], ReadRange] = functools.cache
+    catalog: Catalog,
+    shard: int,
+    storage: Storage,
+    cached: Callable[[ReadRange], ReadRange] = functools.cache,
 ) -> OpenIndex:
     """A shard's index, which is made now if only its count was known. `cached` wraps the reads of a remote one."""
     url, row, origin = catalog.url(shard), catalog.rows[shard], catalog.origin(shard)
@@ -34,19 +37,29 @@ def open_index(
         file = shared_index.part_file(origin.place, int(row["part"]), "offsets")
         read: ReadRange = functools.partial(_read_index, storage, file)
         index = Offsets(read if urls.is_local(file) else cached(read), count, storage.limits)
-    elif origin.offsets == "sidecar" and (data := sidecars.index_from(storage, catalog.format, origin.place, url)):
+    elif origin.offsets == "sidecar" and (
+        data := sidecars.index_from(storage, catalog.format, origin.place, url)
+    ):
         index, held = Offsets(in_memory(data), 0, storage.limits), len(data)
-    index = index or index_cache.index_of(storage, catalog.format, url, storage.stat(url), up_to_damage=True)
+    index = index or index_cache.index_of(
+        storage, catalog.format, url, storage.stat(url), up_to_damage=True
+    )
     assert index is not None
     summary = index.summary
     if row["mark"] and int(summary.mark, 16) != row["mark"]:
         raise DataError(summary.damage) if summary.damage else changed("other keys or sizes")
     if summary.compression:
-        raise ConfigError(f"it is {summary.compression} data, which cannot be entered. Set access: sequential")
+        raise ConfigError(
+            f"it is {summary.compression} data, which cannot be entered. Set access: sequential"
+        )
     refuse_lost_samples(storage, url, index, catalog.merge_check)
     if summary.damage:
         return OpenIndex(index, held, DataError(summary.damage))
-    return OpenIndex(index, held, None if summary.samples == count else catalog.wrong_count(shard, summary.samples))
+    return OpenIndex(
+        index,
+        held,
+        None if summary.samples == count else catalog.wrong_count(shard, summary.samples),
+    )
 
 
 def _read_index(storage: Storage, file: str, start: int, end: int) -> bytes:

@@ -9,7 +9,13 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import FIELD, ShardFormat
 from shardmix.formats.links import refuse_skipped_links
-from shardmix.formats.merging import FieldCensus, doubtful_parts, parts_of, pattern_of, unknown_parts
+from shardmix.formats.merging import (
+    FieldCensus,
+    doubtful_parts,
+    parts_of,
+    pattern_of,
+    unknown_parts,
+)
 from shardmix.formats.offsets import PAGE, Offsets
 from shardmix.formats.registry import FORMATS
 from shardmix.storage.storage import Storage
@@ -28,26 +34,39 @@ class MergeCheck:
     ``left.jpg`` and ``right.jpg`` is looked into once. The errors leave it to the caller to name the shard.
     """
 
-    first_shards: list[str]  # show what is usual, since a last shard may have too few samples for that
+    first_shards: list[
+        str
+    ]  # show what is usual, since a last shard may have too few samples for that
     real: frozenset[str]  # the patterns of the parts that are known to be real
     passed: set[str] = field(default_factory=set)  # shards whose every sample was seen
 
     @classmethod
     def of(
-        cls, settings: Settings, name: str, join: str | None, shard_format: ShardFormat, shards: Sequence[str]
+        cls,
+        settings: Settings,
+        name: str,
+        join: str | None,
+        shard_format: ShardFormat,
+        shards: Sequence[str],
     ) -> "MergeCheck | None":
         """Return the check for a subset or its join, or None if it needs none. Parts that `fields` picks are real."""
         subset = settings.subsets[name]
         if shard_format.has_rows or (subset.join[join] if join else subset).multipart_fields:
             return None
         picks = subset.picks_from(join, settings.for_samples_of(name).fields)
-        picked = parts_of(choice.lower() for choices in (picks or {}).values() for choice in choices)
+        picked = parts_of(
+            choice.lower() for choices in (picks or {}).values() for choice in choices
+        )
         return cls(list(shards[:2]), frozenset(pattern_of(part) for part in picked if part))
 
     def check_index(self, storage: Storage, url: str, index: Offsets) -> None:
         """Check a shard by the list of fields in its index, which any version of shardmix or DALI may have written."""
         if parts := unknown_parts(index.fields, self.real):
-            samples = _stored_fields(storage, url) if index.summary.compression else _indexed_fields(index)
+            samples = (
+                _stored_fields(storage, url)
+                if index.summary.compression
+                else _indexed_fields(index)
+            )
             self._examine(storage, url, samples, parts)
 
     def check_sample(self, storage: Storage, url: str, fields: tuple[str, ...]) -> None:
@@ -97,23 +116,32 @@ class MergeCheck:
         if not others:
             return
         census, files = FieldCensus(), 0
-        with contextlib.closing(_stored_fields(storage, others[0])) as samples, contextlib.suppress(DataError):
+        with (
+            contextlib.closing(_stored_fields(storage, others[0])) as samples,
+            contextlib.suppress(DataError),
+        ):
             for key, fields in samples:
                 census.add(key, fields)
                 files += len(fields)
-                if files >= _ENOUGH_FILES or (census.samples >= _ENOUGH_SAMPLES and not census.merged(self.real)):
+                if files >= _ENOUGH_FILES or (
+                    census.samples >= _ENOUGH_SAMPLES and not census.merged(self.real)
+                ):
                     break
         self._learn(census)
 
 
-def refuse_lost_samples(storage: Storage, url: str, index: Offsets, merge_check: MergeCheck | None) -> None:
+def refuse_lost_samples(
+    storage: Storage, url: str, index: Offsets, merge_check: MergeCheck | None
+) -> None:
     """Raise `ConfigError` if a shard's index shows skipped links or merged samples. The caller names the shard."""
     refuse_skipped_links(index.summary.notes, storage.limits)
     if merge_check:
         merge_check.check_index(storage, url, index)
 
 
-def _stored_fields(storage: Storage, url: str) -> Generator[tuple[str, Collection[str]], None, None]:
+def _stored_fields(
+    storage: Storage, url: str
+) -> Generator[tuple[str, Collection[str]], None, None]:
     """Yield each sample's key and fields from the shard itself."""
     yield from FORMATS["tar"].glance(storage, url)
 

@@ -9,7 +9,9 @@ from shardmix.errors import DataError
 from shardmix.formats.base import ColumnFormat, OffsetFormat, Sample, ShardFormat
 from shardmix.storage.storage import Storage
 
-PickColumns: TypeAlias = Callable[[tuple[str, ...]], Sequence[str]]  # from a file's columns to those that are read
+PickColumns: TypeAlias = Callable[
+    [tuple[str, ...]], Sequence[str]
+]  # from a file's columns to those that are read
 
 _PIECE_ROWS = 16
 _REQUEST_BYTES = 2**19
@@ -20,13 +22,20 @@ def first_sample(shard_format: ShardFormat, storage: Storage, url: str) -> Sampl
 
     A damaged one gives None, since reading reports the damage.
     """
-    with contextlib.suppress(DataError), contextlib.closing(shard_format.glance(storage, url)) as samples:
+    with (
+        contextlib.suppress(DataError),
+        contextlib.closing(shard_format.glance(storage, url)) as samples,
+    ):
         return next(samples, ("", {}))
     return None
 
 
 def read_start(
-    shard_format: ShardFormat, storage: Storage, url: str, pick_columns: PickColumns, first_needed: int = 0
+    shard_format: ShardFormat,
+    storage: Storage,
+    url: str,
+    pick_columns: PickColumns,
+    first_needed: int = 0,
 ) -> Generator[tuple[int, Sample], None, None]:
     """Yield samples with their places in the shard, for as long as they are asked for.
 

@@ -33,7 +33,9 @@ def entry_name(url: str, beside: bool) -> str:
     if not urls.is_http(url):
         version = urls.version_of(url)
         return without_secrets(url) + (f"#{digest(version)}" if version else "")
-    query = "" if is_shard(url) else urls.stable(url).partition("?")[2]  # it may be what names the file
+    query = (
+        "" if is_shard(url) else urls.stable(url).partition("?")[2]
+    )  # it may be what names the file
     return unquote(without_secrets(url)) + (f"#{digest(query)}" if query else "")
 
 
@@ -63,7 +65,12 @@ def _checksum(columns: Mapping[str, Any]) -> int:
 
 def encode(rows: Mapping[str, tuple[Any, ...]]) -> bytes:
     columns = dict(zip(_COLUMNS, zip(*(rows[name] for name in sorted(rows)))))
-    document = {"format": FORMAT, "version": VERSION, "checksum": _checksum(columns), "shards": columns}
+    document = {
+        "format": FORMAT,
+        "version": VERSION,
+        "checksum": _checksum(columns),
+        "shards": columns,
+    }
     return json.dumps(document).encode()
 
 
@@ -74,7 +81,9 @@ def is_index(document: Any) -> bool:
 def decode(document: Mapping[str, Any], url: str) -> Listing:
     """The index's shards, under the names that it has for them."""
     if document["version"] != VERSION:
-        raise ConfigError(f"it has format version {int(document['version'])}, which needs a newer shardmix")
+        raise ConfigError(
+            f"it has format version {int(document['version'])}, which needs a newer shardmix"
+        )
     columns = document["shards"]
     if document["checksum"] != _checksum(columns):
         raise ValueError("it is damaged or was edited. Run `shardmix index` again")

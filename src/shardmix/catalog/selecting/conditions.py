@@ -36,11 +36,15 @@ def split_paths(settings: SubsetSettings) -> tuple[str, ...]:
 def split_source(settings: SubsetSettings) -> tuple[str | None, tuple[str, ...]]:
     """Return the join that has the values of `split_by`, or None, and the paths under which they are gathered there."""
     paths = split_paths(settings)
-    if settings.split_by == "aspect" and settings.aspect.size_from and len(paths) == 1:  # it names a picture
+    if (
+        settings.split_by == "aspect" and settings.aspect.size_from and len(paths) == 1
+    ):  # it names a picture
         sources = [settings.source_of(choice) for choice in choices_in(paths[0])]
         join = sources[0][0]
         choices = [field for source, field in sources if source == join]
-        return join, (values.Derived(_BY_HEADER + json.dumps(choices), choices, _header_sizes, nested=False),)
+        return join, (
+            values.Derived(_BY_HEADER + json.dumps(choices), choices, _header_sizes, nested=False),
+        )
     sources = list(map(settings.source_of, paths))
     return sources[0][0] if sources else None, tuple(path for _, path in sources)
 
@@ -61,14 +65,20 @@ class Matcher:
     `lists` are the condition's lists of values, and `is_key` says that `path` gives the samples their keys.
     """
 
-    def __init__(self, path: str, condition: Condition, lists: list[ValueList], is_key: bool) -> None:
+    def __init__(
+        self, path: str, condition: Condition, lists: list[ValueList], is_key: bool
+    ) -> None:
         self.lists, self._is_key = lists, is_key
         self._may_be_ids = not is_key and bool(_NAME_OF_IDS.search(path))
         self._example: str | None = None  # the label of the first sample that has one
-        self._variety: list[tuple[int, int]] = []  # each shard's numbers of labels and of samples, for possible ids
+        self._variety: list[
+            tuple[int, int]
+        ] = []  # each shard's numbers of labels and of samples, for possible ids
         limits = (condition.min, condition.max, condition.above, condition.below)
         comparisons = (np.greater_equal, np.less_equal, np.greater, np.less)
-        self._bounds = [(compare, limit) for compare, limit in zip(comparisons, limits) if limit is not None]
+        self._bounds = [
+            (compare, limit) for compare, limit in zip(comparisons, limits) if limit is not None
+        ]
 
     def verdicts(self, found: Values) -> NDArray[np.int8]:
         """Return LACKS, FAILS or MEETS for each sample."""
@@ -94,9 +104,14 @@ class Matcher:
             self._example = each_spelling[0][0]
         meets = np.ones(len(distinct), bool)
         for listed in self.lists:
-            meets &= np.any([listed.contains(labels) for labels in each_spelling], axis=0) != listed.excludes
+            meets &= (
+                np.any([listed.contains(labels) for labels in each_spelling], axis=0)
+                != listed.excludes
+            )
         result[present] = meets
-        if self._may_be_ids and any(listed.excludes and listed.matches_nothing for listed in self.lists):
+        if self._may_be_ids and any(
+            listed.excludes and listed.matches_nothing for listed in self.lists
+        ):
             self._variety.append((len(set(each_spelling[0])), samples))
         return result
 
@@ -115,7 +130,9 @@ class Matcher:
         """
         if self._example is None:
             return
-        are_keys = self._is_key or sum(2 * labels - samples for labels, samples in self._variety) > 0  # most differ
+        are_keys = (
+            self._is_key or sum(2 * labels - samples for labels, samples in self._variety) > 0
+        )  # most differ
         for listed in self.lists:
             if not listed.excludes:
                 continue
@@ -132,14 +149,22 @@ class Splitter:
         self.labels: dict[str, int] = {}
         self._lock = threading.Lock()
         by_aspect = settings.split_by == "aspect"
-        self._nearest = functools.lru_cache(2**16)(AspectBuckets(settings.aspect).nearest) if by_aspect else None
+        self._nearest = (
+            functools.lru_cache(2**16)(AspectBuckets(settings.aspect).nearest)
+            if by_aspect
+            else None
+        )
 
     def codes(self, *found: Values) -> NDArray[np.int32]:
         """The number of each sample's subset, from the values of its `split_paths`."""
         if self._nearest is None:
-            return found[0].mapped(lambda own: self._numbered([None if one is None else label(one) for one in own]))
+            return found[0].mapped(
+                lambda own: self._numbered([None if one is None else label(one) for one in own])
+            )
         if len(found) == 1:
-            return found[0].mapped(lambda sizes: self._numbered([self._bucket(*size or (0, 0)) for size in sizes]))
+            return found[0].mapped(
+                lambda sizes: self._numbered([self._bucket(*size or (0, 0)) for size in sizes])
+            )
         return self._numbered(list(map(self._bucket, *(side.numbers().tolist() for side in found))))
 
     def _bucket(self, height: float, width: float) -> str | None:
@@ -149,4 +174,7 @@ class Splitter:
     def _numbered(self, labels: list[str | None]) -> NDArray[np.int32]:
         with self._lock:
             known = self.labels
-            return np.array([LACKS if own is None else known.setdefault(own, len(known)) for own in labels], np.int32)
+            return np.array(
+                [LACKS if own is None else known.setdefault(own, len(known)) for own in labels],
+                np.int32,
+            )

@@ -42,11 +42,16 @@ class DocumentValue(Derived):
         content = super().source_in(fields, has_rows)
         if self._stored_beside.isdisjoint(fields):
             return content
-        beside = {name: fields[field] for name, field in self._chosen_beside(fields, has_rows).items()}
+        beside = {
+            name: fields[field] for name, field in self._chosen_beside(fields, has_rows).items()
+        }
         return document_of(content, beside, self.is_text)
 
     def sources_in(self, rows: Rows, fields: Container[str]) -> list[Any]:
-        contents, chosen = super().sources_in(rows, fields), self._chosen_beside(fields, has_rows=True)
+        contents, chosen = (
+            super().sources_in(rows, fields),
+            self._chosen_beside(fields, has_rows=True),
+        )
         if not chosen:
             return contents
         columns = [rows.values(field, compact=True) for field in chosen.values()]
@@ -59,7 +64,11 @@ class DocumentValue(Derived):
         """Return the stored field of each of the labels and masks that are among these fields."""
         chosen = {}
         for name, choices in self.beside.items():
-            present = [choice for choice in (choices if has_rows else map(str.lower, choices)) if choice in fields]
+            present = [
+                choice
+                for choice in (choices if has_rows else map(str.lower, choices))
+                if choice in fields
+            ]
             if present:
                 chosen[name] = present[0]
         return chosen

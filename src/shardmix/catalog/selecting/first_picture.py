@@ -47,10 +47,14 @@ def _pictures_of_first_samples(
         return []
     with contextlib.closing(read_start(shard_format, storage, url, lambda columns: binary)) as rows:
         first_row = [row for _, (_, row) in itertools.islice(rows, 1)]
-    return [[field for field, value in row.items() if holds_image(field, value)] for row in first_row]
+    return [
+        [field for field, value in row.items() if holds_image(field, value)] for row in first_row
+    ]
 
 
-def _first_picture(subset: SubsetSettings, of_samples: SampleSettings, stored: list[str]) -> list[str]:
+def _first_picture(
+    subset: SubsetSettings, of_samples: SampleSettings, stored: list[str]
+) -> list[str]:
     """Return the fields that may hold the first picture, best first. `stored` are the pictures of one sample."""
 
     def is_picture(choice: str) -> bool:

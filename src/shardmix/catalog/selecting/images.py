@@ -40,7 +40,11 @@ _SIGNATURES = re.compile(
 _IMAGE_COLUMN = re.compile(r"(?i)(^|[._ ])(image|img|picture|photo)$")
 ORIENTATION = 0x0112
 _JPEG_SCAN = 0xDA
-_JPEG_METADATA = {*range(0xE0, 0xEE), 0xEF, 0xFE}  # comments, and each application's segment but Adobe's colour space
+_JPEG_METADATA = {
+    *range(0xE0, 0xEE),
+    0xEF,
+    0xFE,
+}  # comments, and each application's segment but Adobe's colour space
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
 _pixel_limit_lock = threading.Lock()
@@ -54,7 +58,11 @@ def holds_image(column: str, value: object) -> bool:
     """Whether a row's value is an image: by its first bytes or, since those may be damaged, by its column's name."""
     if not isinstance(value, bytes):
         return False
-    return bool(_SIGNATURES.match(value)) or is_image(column.lower()) or bool(_IMAGE_COLUMN.search(column))
+    return (
+        bool(_SIGNATURES.match(value))
+        or is_image(column.lower())
+        or bool(_IMAGE_COLUMN.search(column))
+    )
 
 
 def open_image(data: bytes) -> "Image.Image":
@@ -72,9 +80,13 @@ def _open(file: io.BytesIO) -> "Image.Image":
     try:
         return Image.open(file, formats=_installed_formats())
     except UnidentifiedImageError:
-        raise ValueError("not an image of a known format, or of a type of pixel that Pillow reads") from None
+        raise ValueError(
+            "not an image of a known format, or of a type of pixel that Pillow reads"
+        ) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        with _pixel_limit_lock:  # Pillow's limit is global, so it is lifted only for an image that needs it
+        with (
+            _pixel_limit_lock
+        ):  # Pillow's limit is global, so it is lifted only for an image that needs it
             limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
             try:
                 return Image.open(file, formats=_installed_formats())
@@ -93,7 +105,11 @@ def _installed_formats() -> list[str]:
 def orientation(image: "Image.Image") -> int | None:
     """The EXIF orientation in the header, if there is one that can be read. 5 to 8 swap height and width."""
     try:
-        found = image.getexif().get(ORIENTATION) if "exif" in image.info or comes_upright(image) else None
+        found = (
+            image.getexif().get(ORIENTATION)
+            if "exif" in image.info or comes_upright(image)
+            else None
+        )
     except Exception:  # damaged metadata must not cost the picture
         return None
     return next((turn for turn in range(1, 9) if turn == found), None)
@@ -107,13 +123,21 @@ def comes_upright(image: "Image.Image") -> bool:
 def header_size(data: bytes) -> list[int]:
     """Height and width as the image is shown."""
     image = open_image(data)
-    return list(image.size if orientation(image) in (5, 6, 7, 8) and not comes_upright(image) else image.size[::-1])
+    return list(
+        image.size
+        if orientation(image) in (5, 6, 7, 8) and not comes_upright(image)
+        else image.size[::-1]
+    )
 
 
 def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     """The marker, start and end of each segment before a JPEG's pixels. Nothing for another format."""
     start = 2 if data.startswith(b"\xff\xd8") else len(data)
-    while start + 4 <= len(data) and data[start] == 0xFF and (marker := data[start + 1]) not in (_JPEG_SCAN, 0xFF):
+    while (
+        start + 4 <= len(data)
+        and data[start] == 0xFF
+        and (marker := data[start + 1]) not in (_JPEG_SCAN, 0xFF)
+    ):
         end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
         yield marker, start, end
         start = end
@@ -128,7 +152,9 @@ def without_metadata(data: bytes) -> bytes:
         return data
     parts, start = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
     while start < len(data):
-        end = start + 12 + int.from_bytes(data[start : start + 4])  # with its length, name and checksum
+        end = (
+            start + 12 + int.from_bytes(data[start : start + 4])
+        )  # with its length, name and checksum
         if data[start + 4 : start + 8] in _PNG_PIXEL_CHUNKS:
             parts.append(data[start:end])
         start = end

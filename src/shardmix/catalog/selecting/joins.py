@@ -41,8 +41,14 @@ def resolve(catalog: Catalog, name: str, other: Catalog, missing: str, storage: 
         join = _join_by_number(catalog, name, other, missing)
     else:
         join = _join_by_key(catalog, name, other, missing, storage)
-    if missing == "keep" and join.partners is not None and join.partners.max(initial=-1) < 0 < catalog.starts[-1]:
-        raise ConfigError(f"{catalog.description}: no sample has a partner, since {_lacks(join, storage)}")
+    if (
+        missing == "keep"
+        and join.partners is not None
+        and join.partners.max(initial=-1) < 0 < catalog.starts[-1]
+    ):
+        raise ConfigError(
+            f"{catalog.description}: no sample has a partner, since {_lacks(join, storage)}"
+        )
     return join
 
 
@@ -84,20 +90,31 @@ def _no_partners(catalog: Catalog, other: Catalog) -> tuple[Ints, list[Ints]]:
     return partners, np.split(partners, catalog.starts[1:-1])
 
 
-def _join_by_key(catalog: Catalog, name: str, other: Catalog, missing: str, storage: Storage) -> Join:
+def _join_by_key(
+    catalog: Catalog, name: str, other: Catalog, missing: str, storage: Storage
+) -> Join:
     counts, pairs = catalog.rows["count"], shard_pairs.pairs_by_name(catalog, other)
     whole_pairs, probed_keys = None, list[list[Any]]()
     if pairs is not None and (filled := np.flatnonzero(counts)).size:
         probed = np.unique(filled[np.linspace(0, len(filled) - 1, _PROBED).astype(int)]).tolist()
         match = functools.partial(_match_pair, catalog, other, pairs, storage)
-        matched = list(in_order(match, probed, _PROBED, f"Matching the keys of {other.description}"))
+        matched = list(
+            in_order(match, probed, _PROBED, f"Matching the keys of {other.description}")
+        )
         probed_keys = [keys for keys, _ in matched]
         if goes_by_status(catalog, other):
             _check_first_key(catalog, probed[0], probed_keys[0][0], storage)
-        is_whole = all((found >= 0).all() for _, found in matched) and (other.rows["count"][pairs] >= counts).all()
-        if is_whole and missing != "drop":  # which has to know of every sample before the plan is made
+        is_whole = (
+            all((found >= 0).all() for _, found in matched)
+            and (other.rows["count"][pairs] >= counts).all()
+        )
+        if (
+            is_whole and missing != "drop"
+        ):  # which has to know of every sample before the plan is made
             whole_pairs = pairs
-            if len(probed) == len(filled) or (missing == "error" and not _is_quick_to_match(catalog, other)):
+            if len(probed) == len(filled) or (
+                missing == "error" and not _is_quick_to_match(catalog, other)
+            ):
                 return Join(name, other, missing, pairs, None)
 
     def match_all() -> prepared.Result:
@@ -112,7 +129,10 @@ def _join_by_key(catalog: Catalog, name: str, other: Catalog, missing: str, stor
 
 def _is_quick_to_match(catalog: Catalog, other: Catalog) -> bool:
     """Whether to match all keys now, so that a missing one does not end a run later."""
-    return all(not side.remote and side.starts[-1] * side.sample_bytes <= _QUICK_BYTES for side in (catalog, other))
+    return all(
+        not side.remote and side.starts[-1] * side.sample_bytes <= _QUICK_BYTES
+        for side in (catalog, other)
+    )
 
 
 def _check_first_key(catalog: Catalog, shard: int, expected: str | None, storage: Storage) -> None:
@@ -121,7 +141,9 @@ def _check_first_key(catalog: Catalog, shard: int, expected: str | None, storage
         return
     key, fields = first_sample(catalog.format, storage, catalog.url(shard)) or ("", {})
     if fields and key != expected:
-        raise ConfigError(f"{catalog.describe_shard(shard)}, sample {printable(key)!r}: {wrong_partner(expected)}")
+        raise ConfigError(
+            f"{catalog.describe_shard(shard)}, sample {printable(key)!r}: {wrong_partner(expected)}"
+        )
 
 
 def _refuse_borrowed_partners(catalog: Catalog, other: Catalog, partners: Ints) -> None:
@@ -159,7 +181,9 @@ def partners_in(catalog: Catalog, join: Join, shard: int, storage: Storage) -> I
     return _partners_in_pair(catalog, join.catalog, join.partner_shards, storage, shard)
 
 
-def files_for_index(catalog: Catalog, other: Catalog, storage: Storage) -> Iterator[tuple[str, bytes]]:
+def files_for_index(
+    catalog: Catalog, other: Catalog, storage: Storage
+) -> Iterator[tuple[str, bytes]]:
     """The partners of each shard that has a shared index and one shard to match, where that index has others.
 
     They are all matched anew, since rows in another order may leave a Parquet file's mark as it was.
@@ -169,7 +193,10 @@ def files_for_index(catalog: Catalog, other: Catalog, storage: Storage) -> Itera
     def file_of(shard: int) -> tuple[str, bytes] | None:
         if pairs is None or not (kept := _KeptPartners.of(catalog, other, pairs, shard)):
             return None
-        data = kept.encode(_match_pair(catalog, other, pairs, storage, shard)[1] - other.starts[pairs[shard]], storage)
+        data = kept.encode(
+            _match_pair(catalog, other, pairs, storage, shard)[1] - other.starts[pairs[shard]],
+            storage,
+        )
         return None if data == storage.find(kept.file) else (kept.file, data)
 
     return filter(None, each_shard(catalog, file_of, f"Matching the keys of {other.description}"))
@@ -181,11 +208,19 @@ class _KeptPartners(NamedTuple):
     file: str
     path: str
     marks: list[int]  # of both shards
-    local_tables: list[str]  # those that are local Parquet files, whose rows can be reordered without a new mark
+    local_tables: list[
+        str
+    ]  # those that are local Parquet files, whose rows can be reordered without a new mark
 
     @classmethod
-    def of(cls, catalog: Catalog, other: Catalog, pairs: Ints, shard: int) -> "_KeptPartners | None":
-        origin, row, their_mark = catalog.origin(shard), catalog.rows[shard], other.rows["mark"][pairs[shard]]
+    def of(
+        cls, catalog: Catalog, other: Catalog, pairs: Ints, shard: int
+    ) -> "_KeptPartners | None":
+        origin, row, their_mark = (
+            catalog.origin(shard),
+            catalog.rows[shard],
+            other.rows["mark"][pairs[shard]],
+        )
         if origin.offsets != "index" or not their_mark:
             return None
         pair = int(pairs[shard])
@@ -193,8 +228,12 @@ class _KeptPartners(NamedTuple):
         terms += [*_keys_from_folders(catalog, shard), *_keys_from_folders(other, pair)]
         path = f"__partners__={json.dumps(terms)}"
         file = shared_index.part_file(origin.place, int(row["part"]), value_files.suffix(path))
-        tables = [side.url(number) for side, number in ((catalog, shard), (other, pair)) if side.groups]
-        return cls(file, path, [int(row["mark"]), int(their_mark)], list(filter(urls.is_local, tables)))
+        tables = [
+            side.url(number) for side, number in ((catalog, shard), (other, pair)) if side.groups
+        ]
+        return cls(
+            file, path, [int(row["mark"]), int(their_mark)], list(filter(urls.is_local, tables))
+        )
 
     def _stamps(self, storage: Storage) -> list[str]:
         return [storage.stat(url).stamp for url in self.local_tables]
@@ -207,18 +246,24 @@ class _KeptPartners(NamedTuple):
         )
 
     def load(self, storage: Storage) -> list[list[int]] | None:
-        return value_files.decode(storage.find(self.file), self.path, self.marks, stamps=self._stamps(storage))
+        return value_files.decode(
+            storage.find(self.file), self.path, self.marks, stamps=self._stamps(storage)
+        )
 
 
 def _keys_from_folders(catalog: Catalog, shard: int) -> list[Any]:
     """Return what a shard's keys take from its folders, if anything. Its mark does not cover that."""
-    if catalog.has_numbered_keys and (prefix := catalog.key_prefix(shard)) != row_key_prefix(catalog.url(shard)):
+    if catalog.has_numbered_keys and (prefix := catalog.key_prefix(shard)) != row_key_prefix(
+        catalog.url(shard)
+    ):
         return [prefix]
     partition = catalog.partitions.of_shard(shard)
     return [partition[catalog.key]] if catalog.key in partition else []
 
 
-def _partners_in_pair(catalog: Catalog, other: Catalog, pairs: Ints, storage: Storage, shard: int) -> Ints:
+def _partners_in_pair(
+    catalog: Catalog, other: Catalog, pairs: Ints, storage: Storage, shard: int
+) -> Ints:
     kept = _KeptPartners.of(catalog, other, pairs, shard)
     if not (found := kept and kept.load(storage)):
         return _match_pair(catalog, other, pairs, storage, shard)[1]
@@ -241,22 +286,32 @@ def _lacks(join: Join, storage: Storage | None) -> str:
     if join.partners is None:
         text = f"no such key is in the file of the same name in the join {printable(join.name)!r}"
     if storage and other.starts[-1]:
-        key = values.keys_of(other, other.first_shard, storage.with_options(other.storage_options))[0]
+        key = values.keys_of(other, other.first_shard, storage.with_options(other.storage_options))[
+            0
+        ]
         text += (
             f", whose first row has no {printable(other.key)!r}"
             if key is None
             else f", whose first key is {printable(key)!r}"
         )
-    return f"{text}. Set its key to the column that has the keys" if other.has_numbered_keys else text
+    return (
+        f"{text}. Set its key to the column that has the keys" if other.has_numbered_keys else text
+    )
 
 
-def each_shard(catalog: Catalog, work: Callable[[int], T], title: str, local_width: int = 1) -> Iterator[T]:
+def each_shard(
+    catalog: Catalog, work: Callable[[int], T], title: str, local_width: int = 1
+) -> Iterator[T]:
     """`work` for every shard of a catalog, in order, and several at once if they are remote."""
     remote = catalog.remote or any(join.catalog.remote for join in catalog.joins)
-    return in_order(work, range(len(catalog.rows)), max(local_width, _REMOTE_SHARDS * remote), title)
+    return in_order(
+        work, range(len(catalog.rows)), max(local_width, _REMOTE_SHARDS * remote), title
+    )
 
 
-def _match_pair(catalog: Catalog, other: Catalog, pairs: Ints, storage: Storage, shard: int) -> tuple[list[Any], Ints]:
+def _match_pair(
+    catalog: Catalog, other: Catalog, pairs: Ints, storage: Storage, shard: int
+) -> tuple[list[Any], Ints]:
     """A shard's keys, and their partners within the shard that corresponds to it."""
     pair, count = int(pairs[shard]), int(catalog.rows["count"][shard])
     if not count:
@@ -264,16 +319,24 @@ def _match_pair(catalog: Catalog, other: Catalog, pairs: Ints, storage: Storage,
     # img2dataset lists a tar's samples in their order, among those that failed. So a tar without an index stays unread.
     may_list_them = goes_by_status(catalog, other) and catalog.origin(shard).offsets is None
     measures = [values.as_they_are(path) for path in (values.KEY, "status")[: 1 + may_list_them]]
-    (theirs, *status), _ = values.measured(other, pair, storage.with_options(other.storage_options), measures)
+    (theirs, *status), _ = values.measured(
+        other, pair, storage.with_options(other.storage_options), measures
+    )
     if status and len(rows := np.flatnonzero(status[0] == "success")) == count:
         return theirs[rows].tolist(), other.starts[pair] + rows
 
     keys, their_keys = values.keys_of(catalog, shard, storage), theirs.tolist()
     if keys == their_keys:  # also if some repeat
         return keys, other.starts[pair] + np.arange(count)
-    places = {key: place for place, key in enumerate(their_keys, int(other.starts[pair])) if key is not None}
+    places = {
+        key: place
+        for place, key in enumerate(their_keys, int(other.starts[pair]))
+        if key is not None
+    }
     if len(places) < len(their_keys):
-        repeated = {key for key, times in Counter(their_keys).items() if times > 1 and key is not None}
+        repeated = {
+            key for key, times in Counter(their_keys).items() if times > 1 and key is not None
+        }
         for key in filter(repeated.__contains__, keys):
             raise _ambiguous(other, key, [pair])
     return keys, np.fromiter(map(places.get, keys, itertools.repeat(-1)), np.int64, count)
@@ -281,30 +344,45 @@ def _match_pair(catalog: Catalog, other: Catalog, pairs: Ints, storage: Storage,
 
 def goes_by_status(catalog: Catalog, other: Catalog) -> bool:
     """Whether partners may be found without the samples' own keys. Reading then has to compare the keys."""
-    return bool(catalog.unindexed_bytes and other.groups and other.key) and not catalog.format.has_rows
+    return (
+        bool(catalog.unindexed_bytes and other.groups and other.key) and not catalog.format.has_rows
+    )
 
 
 def _match_all(
-    catalog: Catalog, other: Catalog, pairs: Ints | None, probed_keys: list[list[Any]], storage: Storage
+    catalog: Catalog,
+    other: Catalog,
+    pairs: Ints | None,
+    probed_keys: list[list[Any]],
+    storage: Storage,
 ) -> Ints:
     """Each sample's partner: in the shard that corresponds to its own, or else in any.
 
     `probed_keys` are those of a few of the subset's shards. Where keys repeat between shards, a key may mean something
     only within its pair, and one that is found elsewhere would be another sample's.
     """
-    (partners, of_shards), title = _no_partners(catalog, other), f"Matching the keys of {other.description}"
+    (partners, of_shards), title = (
+        _no_partners(catalog, other),
+        f"Matching the keys of {other.description}",
+    )
     if pairs is not None:
-        matched = each_shard(catalog, functools.partial(_partners_in_pair, catalog, other, pairs, storage), title)
+        matched = each_shard(
+            catalog, functools.partial(_partners_in_pair, catalog, other, pairs, storage), title
+        )
         for of_shard, found in zip(of_shards, matched, strict=True):
             of_shard[:] = found
     if (partners >= 0).all():
         return partners
 
     their_storage = storage.with_options(other.storage_options)
-    table = KeyTable(each_shard(other, lambda shard: _hashes(other, shard, their_storage), title), numbered=True)
+    table = KeyTable(
+        each_shard(other, lambda shard: _hashes(other, shard, their_storage), title), numbered=True
+    )
     probed = np.arange(0, len(table), len(table) // _PROBED_KEYS + 1)
     their_repeats = float(table.repeats(probed).mean()) if len(probed) else 0.0
-    if pairs is not None and (their_repeats > _MANY_REPEATS or _count_anew(probed_keys, table, their_repeats)):
+    if pairs is not None and (
+        their_repeats > _MANY_REPEATS or _count_anew(probed_keys, table, their_repeats)
+    ):
         return partners
 
     def look_up(shard: int) -> None:
@@ -314,7 +392,9 @@ def _match_all(
         found, places = unmatched[places >= 0], places[places >= 0]
         for number in np.flatnonzero(table.repeats(places)).tolist():
             shards = other.locate(table.numbers[places[number] : places[number] + 2])[0].tolist()
-            raise _ambiguous(other, values.keys_of(catalog, shard, storage)[found[number]], sorted(set(shards)))
+            raise _ambiguous(
+                other, values.keys_of(catalog, shard, storage)[found[number]], sorted(set(shards))
+            )
         of_shards[shard][found] = table.numbers[places]
 
     list(each_shard(catalog, look_up, title))
@@ -333,11 +413,15 @@ def _count_anew(keys_of_shards: list[list[Any]], table: KeyTable, their_repeats:
     if len(all_keys) == sum(map(len, distinct)):
         return False
     repeat_within = sum(map(len, distinct)) < sum(map(len, present))
-    return bool(their_repeats) or not (repeat_within or (table.find(hashes_of(all_keys)) >= 0).all())
+    return bool(their_repeats) or not (
+        repeat_within or (table.find(hashes_of(all_keys)) >= 0).all()
+    )
 
 
 def _hashes(catalog: Catalog, shard: int, storage: Storage) -> Hashes:
-    lacking = f"\0{catalog.description}"  # in place of None, which then matches nothing on the other side
+    lacking = (
+        f"\0{catalog.description}"  # in place of None, which then matches nothing on the other side
+    )
 
     def hashed(keys: list[Any]) -> Hashes:
         return hashes_of(lacking if key is None else key for key in keys)

@@ -54,10 +54,16 @@ def _of_parquet(storage: Storage, url: str, columns: list[str]) -> Iterator[list
     parquet = FORMATS["parquet"]
     assert isinstance(parquet, ColumnFormat)
     shard = parquet.open(storage, url)
-    fields = shard.fields if len(shard.fields) == 1 else [name for name in columns if name in shard.fields]
+    fields = (
+        shard.fields
+        if len(shard.fields) == 1
+        else [name for name in columns if name in shard.fields]
+    )
     if not fields:
         wanted = " or ".join(repr(printable(name)) for name in columns)
-        raise ConfigError(f"it needs one column only, or one named {wanted}. It has {first_few(shard.fields, 10)}")
+        raise ConfigError(
+            f"it needs one column only, or one named {wanted}. It has {first_few(shard.fields, 10)}"
+        )
     for rows in in_pieces(shard, fields[:1], _refuse):
         assert not isinstance(rows, int)
         yield [key for key in key_texts(rows.values(fields[0])) if key is not None]
@@ -73,11 +79,22 @@ def _of_npy(source: Source) -> Iterator[list[str]]:
         shape, dtype = read_header(file)
     except ValueError as error:
         raise DataError(f"its header is damaged ({printable(error)})") from None
-    is_uid = bool(dtype.names) and [dtype[name].str[1:] for name in dtype.names or ()] == ["u8", "u8"]
+    is_uid = bool(dtype.names) and [dtype[name].str[1:] for name in dtype.names or ()] == [
+        "u8",
+        "u8",
+    ]
     if dtype.hasobject:
-        raise ConfigError("it holds Python objects, which only pickle can load. Save array.astype(str) instead")
-    if not (is_uid or dtype.kind in "SUiuf") or math.prod(shape) != max(shape, default=1) or not dtype.itemsize:
-        raise ConfigError(f"it must be a list of texts, numbers or DataComp's uids, and is {printable(dtype)} {shape}")
+        raise ConfigError(
+            "it holds Python objects, which only pickle can load. Save array.astype(str) instead"
+        )
+    if (
+        not (is_uid or dtype.kind in "SUiuf")
+        or math.prod(shape) != max(shape, default=1)
+        or not dtype.itemsize
+    ):
+        raise ConfigError(
+            f"it must be a list of texts, numbers or DataComp's uids, and is {printable(dtype)} {shape}"
+        )
     left = math.prod(shape)
     while left:
         count = min(left, max(1, _PIECE_BYTES // dtype.itemsize))
@@ -95,6 +112,10 @@ def _uids(array: NDArray[Any]) -> list[str]:
 def _of_text(source: Source, storage: Storage) -> Iterator[list[str]]:
     lines = Lines(source, storage.limits)
     if lines.head.startswith((b"{", b"[", b"PK\x03\x04", b"\x80", b"ARROW1")):
-        raise ConfigError("it is not a list that in_file reads: npy, Parquet, or text with a value on each line")
+        raise ConfigError(
+            "it is not a list that in_file reads: npy, Parquet, or text with a value on each line"
+        )
     for block in lines.blocks():
-        yield [value.decode("utf-8", "surrogateescape") for value in map(bytes.strip, block) if value]
+        yield [
+            value.decode("utf-8", "surrogateescape") for value in map(bytes.strip, block) if value
+        ]

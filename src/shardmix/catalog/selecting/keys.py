@@ -17,7 +17,9 @@ def key_texts(values: list[Any]) -> list[Any]:
         return values
     return [
         None
-        if value is None or isinstance(value, dict | list | np.ndarray | DataError) or value != value
+        if value is None
+        or isinstance(value, dict | list | np.ndarray | DataError)
+        or value != value
         else _text(value)
         for value in values
     ]
@@ -67,5 +69,7 @@ class KeyTable:
     def repeats(self, places: Ints) -> Bools:
         """Whether the keys that `find` has found at these places stand in the table again."""
         following = np.minimum(places + 1, len(self) - 1)
-        same = (self._high[following] == self._high[places]) & (self._low[following] == self._low[places])
+        same = (self._high[following] == self._high[places]) & (
+            self._low[following] == self._low[places]
+        )
         return same & (following > places)

@@ -31,7 +31,9 @@ from shardmix.util.text import describe_error, printable
 RAW = "raw"  # the edition of the lengths that `raw_lengths` asks for
 # The raw length of these is the exact one, so both have one name.
 _WITH_PLAIN_HEADERS = frozenset("npy flac aif aiff au sph".split())  # noqa: SIM905
-_WITH_HEADERS = _WITH_PLAIN_HEADERS | frozenset("wav mp3 ogg oga opus m4a mp4 aac webm mka wma amr".split())  # noqa: SIM905
+_WITH_HEADERS = _WITH_PLAIN_HEADERS | frozenset(
+    ["wav", "mp3", "ogg", "oga", "opus", "m4a", "mp4", "aac", "webm", "mka", "wma", "amr"]
+)
 _KEPT_BYTES = 2**27  # of lengths that were loaded, by the shard
 # In place of the length of a value that is there. A sample that has no value has NaN.
 _UNUSABLE, _BROKEN = -1, -2
@@ -42,19 +44,27 @@ class LengthSource(NamedTuple):
     """Where the lengths of one subset of the config come from."""
 
     name: str  # in messages
-    choices: dict[str | None, list[str]]  # the values or fields, by their join or None, and best first
+    choices: dict[
+        str | None, list[str]
+    ]  # the values or fields, by their join or None, and best first
     tokenizer: Tokenizer | None
-    beside: dict[str | None, dict[str, list[str]]]  # by join: the choices of each field with labels or a mask
+    beside: dict[
+        str | None, dict[str, list[str]]
+    ]  # by join: the choices of each field with labels or a mask
     edition: str  # empty, or `RAW`, or else a mark that sets new counts apart from stale ones of the same function
 
     @classmethod
-    def of(cls, settings: Settings, subset: str, tokenizer: Tokenizer | None) -> "LengthSource | None":
+    def of(
+        cls, settings: Settings, subset: str, tokenizer: Tokenizer | None
+    ) -> "LengthSource | None":
         """None if the settings ask for no lengths."""
         own, pack = settings.for_samples_of(subset), settings.pack
         if not (name := (pack.by or pack.document_field) if pack else own.length):
             return None
         choices: dict[str | None, list[str]] = {}
-        sources = map(settings.subsets[subset].source_of, choices_in((own.fields or {}).get(name, name)))
+        sources = map(
+            settings.subsets[subset].source_of, choices_in((own.fields or {}).get(name, name))
+        )
         for join, run in itertools.groupby(sources, key=lambda source: source[0]):
             if join in choices:
                 raise ConfigError(
@@ -106,7 +116,9 @@ class LengthSource(NamedTuple):
         """The length of each value, None if it has none, or a `DataError`."""
         if self.tokenizer is None:
             return list(map(self._length_of, found))
-        return [ids if isinstance(ids, DataError) else len(ids) for ids in self.tokenizer.ids(found)]
+        return [
+            ids if isinstance(ids, DataError) else len(ids) for ids in self.tokenizer.ids(found)
+        ]
 
     def _length_of(self, value: Any) -> Any:
         """A number itself, the entries of a list or along an array's first axis, or the seconds of a sound."""
@@ -126,7 +138,9 @@ class LengthSource(NamedTuple):
         except ImportError as error:
             raise missing_extra("audio", "the length of a sound", error) from None
         except Exception as error:  # decoders raise all kinds
-            return DataError(f"it is no sound and no array, or is damaged ({describe_error(error)})")
+            return DataError(
+                f"it is no sound and no array, or is damaged ({describe_error(error)})"
+            )
 
     def _measure_or_mark(self, found: list[Any]) -> list[Any]:
         """A value without a length must not pass for an absent one, and damage is an error only where it is used."""
@@ -140,7 +154,13 @@ def _uncounted_entries(value: Any) -> str | None:
     """Say what a list holds if that is texts or records, each of which may stand for any number of tokens."""
     while isinstance(value, list):
         value = next((entry for entry in value if entry is not None), None)
-    return "texts" if isinstance(value, str) else "messages or other records" if isinstance(value, dict) else None
+    return (
+        "texts"
+        if isinstance(value, str)
+        else "messages or other records"
+        if isinstance(value, dict)
+        else None
+    )
 
 
 class Lengths:
@@ -155,7 +175,11 @@ class Lengths:
 
     def with_source(self, source: LengthSource) -> "Lengths":
         """Return the lengths of the same shards from another source."""
-        return self if source.edition == self.source.edition else Lengths(self._catalog, source, self._storage)
+        return (
+            self
+            if source.edition == self.source.edition
+            else Lengths(self._catalog, source, self._storage)
+        )
 
     def of_shard(self, shard: int) -> Floats:
         """From the first place that has a value for each sample, as reading takes it. NaN where that has no length."""
@@ -168,7 +192,9 @@ class Lengths:
             if not absent.any():
                 break
             found = (
-                self._measured(self._catalog, shard, _as_lengths) if join is None else self._of_partners(join, shard)
+                self._measured(self._catalog, shard, _as_lengths)
+                if join is None
+                else self._of_partners(join, shard)
             )
             lengths = np.where(absent, found, lengths)
             broken = np.flatnonzero(lengths == _BROKEN)
@@ -186,17 +212,25 @@ class Lengths:
             lengths[matched[places]] = self._loaded.get((name, own), load)[indexes[places]]
         return lengths
 
-    def _measured(self, catalog: Catalog, shard: int, compute: Callable[[Values], NDArray[Any]]) -> NDArray[Any]:
+    def _measured(
+        self, catalog: Catalog, shard: int, compute: Callable[[Values], NDArray[Any]]
+    ) -> NDArray[Any]:
         measure = values.Measure((self.paths[catalog.join],), compute)
-        return values.measured(catalog, shard, self._storage.with_options(catalog.storage_options), [measure])[0][0]
+        return values.measured(
+            catalog, shard, self._storage.with_options(catalog.storage_options), [measure]
+        )[0][0]
 
     def _damage(self, name: str | None, shard: int, index: int) -> DataError:
         catalog, key = self._catalog, values.keys_of(self._catalog, shard, self._storage)[index]
         if name is not None:
-            partner = joins.partners_in(catalog, self._joins[name], shard, self._storage)[index : index + 1]
+            partner = joins.partners_in(catalog, self._joins[name], shard, self._storage)[
+                index : index + 1
+            ]
             catalog = self._joins[name].catalog
             [shard], [index] = (own.tolist() for own in catalog.locate(partner))
-        problem = self._measured(catalog, shard, lambda own: own.mapped(objects))[index].removeprefix(_DAMAGED)
+        problem = self._measured(catalog, shard, lambda own: own.mapped(objects))[
+            index
+        ].removeprefix(_DAMAGED)
         damage = values.damaged_field(key, self.source.choices[name], printable(problem))
         return DataError(f"{catalog.describe_shard(shard)}, {damage}")
 

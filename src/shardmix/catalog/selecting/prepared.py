@@ -28,20 +28,27 @@ Result: TypeAlias = tuple[dict[str, Any], NDArray[Any]]  # facts that JSON holds
 
 LARGE = 2**20  # samples. Fewer are quick to go through again
 _FOLDER = "prepared-v2"
-_KEPT_BYTES = 2**32  # of results that no running mix has used. Those that were used longest ago go first
+_KEPT_BYTES = (
+    2**32
+)  # of results that no running mix has used. Those that were used longest ago go first
 _ALIGNMENT = 64
 _CHECKSUM_BYTES = 32  # a file starts with the hash of all its other bytes, in hexadecimal digits
 _STARTED = time.time()
 
 
 def once(
-    catalogs: Sequence[Catalog], storage: Storage, purpose: Callable[[], object], make: Callable[[], Result]
+    catalogs: Sequence[Catalog],
+    storage: Storage,
+    purpose: Callable[[], object],
+    make: Callable[[], Result],
 ) -> Result:
     """What `make` gives for these catalogs as their shards are now. `purpose` gives all else that it depends on."""
     large = max(catalog.starts[-1] for catalog in catalogs) >= LARGE
     if not large or any(catalog.piped for catalog in catalogs):
         return make()
-    versions = [_version(catalog, storage.with_options(catalog.storage_options)) for catalog in catalogs]
+    versions = [
+        _version(catalog, storage.with_options(catalog.storage_options)) for catalog in catalogs
+    ]
     name = digest(purpose(), versions, storage.limits, storage.config.tolerant)
     path = local.cache_folder(_FOLDER, name[:2], f"{name}.array")
 
@@ -76,7 +83,9 @@ def _version(catalog: Catalog, storage: Storage) -> str:
     """Changes with any shard. Remote shards that have a shared index go by that, to spare a request for each."""
     addresses = [catalog.url(shard) for shard in range(len(catalog.rows))]
     files = {
-        f"{origin.place}/{shared_index.FILE}" if origin.offsets == "index" and not urls.is_local(url) else url: None
+        f"{origin.place}/{shared_index.FILE}"
+        if origin.offsets == "index" and not urls.is_local(url)
+        else url: None
         for url, origin in zip(addresses, map(catalog.origin, range(len(addresses))))
     }
 
@@ -85,9 +94,19 @@ def _version(catalog: Catalog, storage: Storage) -> str:
             return storage.stat(url)
         return None
 
-    stats = storage.side_by_side(stat, list(files), "Looking at shards") if catalog.remote else map(stat, files)
+    stats = (
+        storage.side_by_side(stat, list(files), "Looking at shards")
+        if catalog.remote
+        else map(stat, files)
+    )
     names = [url if urls.is_local(url) else storage.identity(url) for url in addresses]
-    return digest(names, catalog.rows[["count", "mark"]].tolist(), list(stats), catalog.format.name, catalog.key)
+    return digest(
+        names,
+        catalog.rows[["count", "mark"]].tolist(),
+        list(stats),
+        catalog.format.name,
+        catalog.key,
+    )
 
 
 def _encode(result: Result) -> bytes:

@@ -36,7 +36,9 @@ class PackedRows(NamedTuple):
     """The groups of documents that a subset's rows are packed from."""
 
     shards: Ints  # of each group
-    documents: Ints  # each group's first, by its number among the subset's samples, and then their count
+    documents: (
+        Ints  # each group's first, by its number among the subset's samples, and then their count
+    )
     rows: Ints  # the same
     pieces: int  # of all rows
     growth: float  # the mean length of a piece's whole document, which is read for it, over that of a document
@@ -54,14 +56,18 @@ class LengthTotals(NamedTuple):
     delivered: float  # of that length, in a pass
     fill: float
     padding: float
-    details: Mapping[str, Any]  # for `plan` to show: the buckets, or the documents that were split or truncated
+    details: Mapping[
+        str, Any
+    ]  # for `plan` to show: the buckets, or the documents that were split or truncated
 
 
 @dataclass(frozen=True, eq=False)
 class SampleSet:
     """Samples of one catalog that are mixed as one subset."""
 
-    counts: Ints  # per shard. Those of a selection leave out the shards that have none of its samples
+    counts: (
+        Ints  # per shard. Those of a selection leave out the shards that have none of its samples
+    )
     samples: NDArray[Any] | None = None  # their numbers in stored order, or None for all
     # Where the plan does not draw the samples themselves:
     batches: BucketedBatches | None = None  # then `samples` are in its order
@@ -70,7 +76,10 @@ class SampleSet:
 
     @functools.cached_property
     def digest(self) -> str:
-        which, hashed = self.counts if self.samples is None else self.samples, hashlib.blake2b(digest_size=3)
+        which, hashed = (
+            self.counts if self.samples is None else self.samples,
+            hashlib.blake2b(digest_size=3),
+        )
         for first in range(0, len(which), _HASHED_AT_ONCE):
             hashed.update(np.ascontiguousarray(which[first : first + _HASHED_AT_ONCE], "<i8").data)
         return hashed.hexdigest()
@@ -117,7 +126,9 @@ class Selection:
         assert self.samples is not None
         if (batch_size, drop_last) not in self.together:
             starts = starts_of([own.counts.sum() for own in self.by_value.values()])
-            batches = BucketedBatches.of(self.samples, starts, np.full(len(self.by_value), batch_size), drop_last)
+            batches = BucketedBatches.of(
+                self.samples, starts, np.full(len(self.by_value), batch_size), drop_last
+            )
             counts = np.sum([own.counts_in(catalog) for own in self.by_value.values()], axis=0)
             self.together[batch_size, drop_last] = SampleSet(counts, self.samples, batches)
         return self.together[batch_size, drop_last]
@@ -129,13 +140,20 @@ def paths_to_keep(
     """The per-sample values that an index should have of a subset's own shards, or of those of one of its joins."""
     key = (settings.join[join] if join else settings).key
     split_join, of_split = split_source(settings)
-    wanted = [*map(settings.source_of, [*settings.where, *more]), *((split_join, path) for path in of_split)]
+    wanted = [
+        *map(settings.source_of, [*settings.where, *more]),
+        *((split_join, path) for path in of_split),
+    ]
     paths = [path for source, path in wanted if source == join] + [values.KEY] * bool(settings.join)
     is_numbered = shard_format.has_rows and not key
-    return [values.as_stored(path, key) for path in paths if not (path == values.KEY and is_numbered)]
+    return [
+        values.as_stored(path, key) for path in paths if not (path == values.KEY and is_numbered)
+    ]
 
 
-def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None, storage: Storage) -> Selection:
+def select(
+    catalog: Catalog, settings: SubsetSettings, listed: SampleList | None, storage: Storage
+) -> Selection:
     """Choose and split a catalog's samples.
 
     `listed` is the list from `update_indices`. It takes the place of the keys that `where` asks for, but not of those
@@ -144,15 +162,23 @@ def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None
     total, name = int(catalog.starts[-1]), printable(catalog.name)
     where = dict(settings.where)
     numbers = None
-    if listed is not None and (of_keys := where.pop(values.KEY, None)) and (of_keys.not_in or of_keys.not_in_file):
-        where[values.KEY] = Condition(not_in=of_keys.not_in, not_in_file=of_keys.not_in_file, missing=of_keys.missing)
+    if (
+        listed is not None
+        and (of_keys := where.pop(values.KEY, None))
+        and (of_keys.not_in or of_keys.not_in_file)
+    ):
+        where[values.KEY] = Condition(
+            not_in=of_keys.not_in, not_in_file=of_keys.not_in_file, missing=of_keys.missing
+        )
     if listed is not None and any(isinstance(item, str) for item in listed):
         blocked = where[values.KEY].model_dump(exclude_unset=True) if values.KEY in where else {}
         where[values.KEY] = Condition.model_validate({"in": listed, **blocked})
     elif listed is not None:
         numbers = np.sort(np.fromiter(listed, np.int64))
         if len(numbers) and not 0 <= numbers[0] <= numbers[-1] < total:
-            raise ConfigError(f"update_indices: subset {name!r} has the indices 0 to {total - 1} only")
+            raise ConfigError(
+                f"update_indices: subset {name!r} has the indices 0 to {total - 1} only"
+            )
     everything = Selection({None: SampleSet(catalog.rows["count"])}, {}, {})
     chooses = bool(where or settings.split_by or catalog.excluded or numbers is not None)
     if not total or not (chooses or any(map(may_lose_samples, catalog.joins))):
@@ -162,25 +188,37 @@ def select(catalog: Catalog, settings: SubsetSettings, listed: SampleList | None
         return Selector(catalog, settings, where, numbers, storage).run()
 
     purpose = functools.partial(_purpose, catalog, settings, storage)
-    facts, samples = prepared.once(catalog.with_joins, storage, purpose, make) if listed is None else make()
+    facts, samples = (
+        prepared.once(catalog.with_joins, storage, purpose, make) if listed is None else make()
+    )
     for message in facts["warnings"]:
         warn(message)
     if not len(samples):
-        asked = first_few([*where, *split_paths(settings)] or facts["lacking"] or ["update_indices"])
+        asked = first_few(
+            [*where, *split_paths(settings)] or facts["lacking"] or ["update_indices"]
+        )
         fields = about_fields(catalog, storage) if facts["lacking"] else ""
-        raise ConfigError(f"subset {name!r}: none of its {total:,} samples is selected by {asked}{fields}")
+        raise ConfigError(
+            f"subset {name!r}: none of its {total:,} samples is selected by {asked}{fields}"
+        )
     _account_for_lacking_values(catalog, settings, where, facts, storage)
     if not chooses and len(samples) == total:
         return everything
     parts = np.split(samples, starts_of(facts["sizes"])[1:-1])
-    by_value = {value: SampleSet.of(own, catalog) for value, own in zip(facts["labels"], parts) if len(own)}
+    by_value = {
+        value: SampleSet.of(own, catalog) for value, own in zip(facts["labels"], parts) if len(own)
+    }
     _warn_of_continuous_split(name, settings, list(by_value), len(samples))
     blocklists = tuple(map(Blocklist._make, facts["blocklists"]))
     return Selection(by_value, facts["lacking"], dict(facts["damaged"]), samples, blocklists)
 
 
 def _account_for_lacking_values(
-    catalog: Catalog, settings: SubsetSettings, where: Mapping[str, Condition], facts: dict[str, Any], storage: Storage
+    catalog: Catalog,
+    settings: SubsetSettings,
+    where: Mapping[str, Condition],
+    facts: dict[str, Any],
+    storage: Storage,
 ) -> None:
     """Refuse to leave out samples that have no value, unless a setting says so or the damage is tolerated."""
     total, split = int(catalog.starts[-1]), split_paths(settings)
@@ -188,7 +226,9 @@ def _account_for_lacking_values(
         problem = f"none of its {total:,} samples has a usable value for {printable(path)}"
         raise ConfigError(f"{catalog.description}: {problem}{about_fields(catalog, storage)}")
     for path, count in facts["lacking"].items():
-        problem = f"{catalog.description}: {count:,} of {total:,} samples {LACKING} {printable(path)}"
+        problem = (
+            f"{catalog.description}: {count:,} of {total:,} samples {LACKING} {printable(path)}"
+        )
         condition = where.get(path)
         if condition and condition.missing == "drop":
             continue
@@ -204,7 +244,9 @@ def _account_for_lacking_values(
                 cure = "aspect: {missing: drop}"
                 if settings.split_by != "aspect":
                     cure = f"where: {{{printable(path)}: {{missing: drop}}}}"
-                raise ConfigError(f"{problem}, so split_by has no subset for them. To leave them out, set {cure}")
+                raise ConfigError(
+                    f"{problem}, so split_by has no subset for them. To leave them out, set {cure}"
+                )
         warn(about_lacking(catalog, path, count, total))
 
 
@@ -226,7 +268,9 @@ def about_fields(catalog: Catalog, storage: Storage) -> str:
     return f". The first sample has {first_few(names, 20)}" if names else ""
 
 
-def _warn_of_continuous_split(name: str, settings: SubsetSettings, labels: list[Any], samples: int) -> None:
+def _warn_of_continuous_split(
+    name: str, settings: SubsetSettings, labels: list[Any], samples: int
+) -> None:
     if len(labels) < _MANY_VALUES or np.isnan(numbers := Values(labels).numbers()).any():
         return
     if (numbers % 1).any() or 2 * len(labels) > samples:

@@ -60,7 +60,11 @@ class _Sides:
         ours, theirs = names
         shards = {name: shard for shard, name in enumerate(theirs)}
         for side in names:
-            shards |= {name: AMBIGUOUS for name, times in Counter(side).items() if times > 1 and name in shards}
+            shards |= {
+                name: AMBIGUOUS
+                for name, times in Counter(side).items()
+                if times > 1 and name in shards
+            }
         return np.array([shards.get(name, UNPAIRED) for name in ours])
 
 
@@ -89,7 +93,10 @@ def _telling_folders(ours: list[Path], theirs: list[Path]) -> list[_Names]:
     there on the other side too. So in ``docs/2023/`` and ``docs/2024/`` against ``scores/2024/``, the years tell.
     """
     sides = [{path[:-1] for path in side} for side in (ours, theirs)]
-    below_root = [{folders[depth:] for folders in side} for side, depth in zip(sides, map(root_depth, (ours, theirs)))]
+    below_root = [
+        {folders[depth:] for folders in side}
+        for side, depth in zip(sides, map(root_depth, (ours, theirs)))
+    ]
     telling: dict[int, set[str]] = {}  # the folders' names, by level
     for level in range(1, 1 + max(len(folders) for side in below_root for folders in side)):
         our_names, their_names = (_names_at(level, side) for side in below_root)
@@ -97,7 +104,10 @@ def _telling_folders(ours: list[Path], theirs: list[Path]) -> list[_Names]:
             telling[level] = our_names | their_names
 
     def folders_of(path: Path) -> Hashable:
-        found = [(path[-1 - level] if level < len(path) else None, names) for level, names in telling.items()]
+        found = [
+            (path[-1 - level] if level < len(path) else None, names)
+            for level, names in telling.items()
+        ]
         return tuple(folder if folder in names else None for folder, names in found)
 
     return [list(map(folders_of, side)) for side in (ours, theirs)]

@@ -52,7 +52,11 @@ def document_of(content: Any, beside: Mapping[str, Any], is_text: bool) -> Any:
     """Return the content with those of the fields beside it that bear on its tokens, or else the content alone."""
     if content is None or isinstance(content, DataError):
         return content
-    kept = {name: value for name, value in beside.items() if value is not None and not _is_class(name, value)}
+    kept = {
+        name: value
+        for name, value in beside.items()
+        if value is not None and not _is_class(name, value)
+    }
     if is_text:
         kept = {name: value for name, value in kept.items() if _hides_tokens(name, value)}
     return Document(content, kept) if kept else content
@@ -144,7 +148,10 @@ def with_stored_labels(
 
 
 def _are_shifted(labels: NDArray[Any], ids: NDArray[Any]) -> bool:
-    if len(ids) < 3 or int(labels[-2]) not in (IGNORED_LABEL, int(ids[-1])):  # this settles most documents at once
+    if len(ids) < 3 or int(labels[-2]) not in (
+        IGNORED_LABEL,
+        int(ids[-1]),
+    ):  # this settles most documents at once
         return False
     is_trained = labels[:-1] != IGNORED_LABEL
     targets = labels[:-1][is_trained]

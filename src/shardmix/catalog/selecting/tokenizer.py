@@ -27,10 +27,15 @@ from shardmix.storage.storage import digest
 from shardmix.util.text import describe_error, first_few, printable
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
-_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold one, as in a text that was cut inside an emoji
+_SURROGATE = re.compile(
+    "[\ud800-\udfff]"
+)  # JSON can hold one, as in a text that was cut inside an emoji
 # It is long, so that it shows where a function cuts off.
 _PROBE = "The quick brown fox, née Füchsin, jumps over 13 dogs.\n\tdef f(x): return x" * 500
-_LAST_TOKENS, _LAST_CHARACTERS = 4, 64  # in which an end token before trailing whitespace is looked for
+_LAST_TOKENS, _LAST_CHARACTERS = (
+    4,
+    64,
+)  # in which an end token before trailing whitespace is looked for
 _loading_raw = threading.Lock()  # subsets are opened side by side, and one load serves them all
 
 
@@ -49,7 +54,11 @@ class Tokenizer:
         self._opening: list[int] = []  # the tokens before a document
         suffix: list[int] = []
         given, end = pack.tokenizer, pack.end_token
-        if isinstance(given, str) or hasattr(given, "encode_batch") or hasattr(given, "backend_tokenizer"):
+        if (
+            isinstance(given, str)
+            or hasattr(given, "encode_batch")
+            or hasattr(given, "backend_tokenizer")
+        ):
             self._backend, saved_end, self._splits_special_tokens = load_tokenizer(given, raw)
             self._backend.encode_special_tokens = self._splits_special_tokens
             _refuse_dropout(self._backend)
@@ -66,7 +75,9 @@ class Tokenizer:
         self.takes_text = given is not None
         self.is_function = self._function is not None
         self._as_raw: Tokenizer | None = None
-        self.fingerprint = self._raw_fingerprint() if raw else self._behaviour  # in the name of its counts
+        self.fingerprint = (
+            self._raw_fingerprint() if raw else self._behaviour
+        )  # in the name of its counts
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -82,7 +93,10 @@ class Tokenizer:
         """Return the raw tokenizer of the same settings, or None if they give none."""
         if self.is_raw:
             return self
-        with _loading_raw, contextlib.suppress(ConfigError):  # its files alone may name no end token
+        with (
+            _loading_raw,
+            contextlib.suppress(ConfigError),
+        ):  # its files alone may name no end token
             self._as_raw = self._as_raw or Tokenizer(self._pack, raw=True)
         return self._as_raw
 
@@ -123,7 +137,9 @@ class Tokenizer:
             return list(map(self._ended, found)) if self._closing else found
         if not self.takes_text:
             return list(map(self._of_stored, documents))
-        found = self._of_texts([document.content if type(document) is Document else document for document in documents])
+        found = self._of_texts(
+            [document.content if type(document) is Document else document for document in documents]
+        )
         for place, document in enumerate(documents):
             if type(document) is Document and not isinstance(found[place], DataError):
                 found[place] = with_labels_of_text(found[place], document.beside)
@@ -161,7 +177,11 @@ class Tokenizer:
             if opening and ids[0] == opening[0]:
                 opening = []
             ends_in_whitespace = text[-1:].isspace() and self._end in ids[-_LAST_TOKENS:]
-            last = self._end if ends_in_whitespace and self._ends_with_end_token(text.rstrip()) else ids[-1]
+            last = (
+                self._end
+                if ends_in_whitespace and self._ends_with_end_token(text.rstrip())
+                else ids[-1]
+            )
             if last in closing:
                 closing = [token for token in closing if token != last]
         if opening:
@@ -180,12 +200,17 @@ class Tokenizer:
         if not self.runs_in_parallel:
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
         try:
-            return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return [
+                encoding.ids
+                for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)
+            ]
         except Exception as error:  # the library raises no narrower kind
             if len(texts) > 1:
                 return [self._encoded([text])[0] for text in texts]
             if half := _SURROGATE.search(texts[0]):
-                return [DataError(f"it is not Unicode, since U+{ord(half[0]):X} is half of a character")]
+                return [
+                    DataError(f"it is not Unicode, since U+{ord(half[0]):X} is half of a character")
+                ]
             return [DataError(f"it cannot be tokenized ({describe_error(error)})")]
 
     def _by_function(self, text: str) -> list[int] | DataError:
@@ -195,7 +220,9 @@ class Tokenizer:
         except Exception as error:  # of whatever kind, it marks the sample as damaged
             return DataError(f"it cannot be tokenized ({describe_error(error)})")
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-            raise ConfigError("pack.tokenizer must be a function from a text to a list of token ids")
+            raise ConfigError(
+                "pack.tokenizer must be a function from a text to a list of token ids"
+            )
         return ids.tolist()
 
 
@@ -210,9 +237,13 @@ def _text(value: Any) -> Any:
     except UnicodeDecodeError:
         return DataError("it is not UTF-8")
     if isinstance(text, list) and text and not isinstance(text[0], int):
-        return DataError("it is no text, but a list. Store each chat as one text, as apply_chat_template renders it")
+        return DataError(
+            "it is no text, but a list. Store each chat as one text, as apply_chat_template renders it"
+        )
     if isinstance(text, list | memoryview):
-        return DataError("it is no text, but a list. If that has token ids, leave out pack.tokenizer")
+        return DataError(
+            "it is no text, but a list. If that has token ids, leave out pack.tokenizer"
+        )
     return text if type(text) is str else DataError(f"it is no text, but a {type(value).__name__}")
 
 
@@ -240,7 +271,15 @@ def _end_id(backend: Any, end: int | str | None) -> int:
         return end
     special = [token.content for token in backend.get_added_tokens_decoder().values()]
     for token in _USUAL_END_TOKENS if end is None else [end]:
-        if (found := backend.token_to_id(token)) is not None and (end is not None or token in special):
+        if (found := backend.token_to_id(token)) is not None and (
+            end is not None or token in special
+        ):
             return found
-    problem = "does not say which token ends a document" if end is None else f"has no token {printable(end)!r}"
-    raise ConfigError(f"pack: the tokenizer {problem}. Set end_token. Its special tokens are: {first_few(special, 10)}")
+    problem = (
+        "does not say which token ends a document"
+        if end is None
+        else f"has no token {printable(end)!r}"
+    )
+    raise ConfigError(
+        f"pack: the tokenizer {problem}. Set end_token. Its special tokens are: {first_few(special, 10)}"
+    )

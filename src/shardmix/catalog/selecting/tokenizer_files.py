@@ -14,7 +14,15 @@ from shardmix.errors import ConfigError, errors_at
 from shardmix.util.extras import require_extra
 from shardmix.util.text import describe_error, printable
 
-_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_NAMED_TOKENS = (
+    "bos_token",
+    "eos_token",
+    "unk_token",
+    "sep_token",
+    "pad_token",
+    "cls_token",
+    "mask_token",
+)
 _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -23,7 +31,9 @@ class LoadedTokenizer(NamedTuple):
 
     backend: Any
     end_token: str | None
-    splits_special_tokens: bool = False  # whether their texts in a document are tokenized like any other text
+    splits_special_tokens: bool = (
+        False  # whether their texts in a document are tokenized like any other text
+    )
 
 
 def load_tokenizer(given: Any, raw: bool) -> LoadedTokenizer:
@@ -61,17 +71,29 @@ def _from_files(place: str, raw: bool) -> LoadedTokenizer:
 
     path = _path_of(place, "tokenizer.json")
     config = _read_config(place, "tokenizer_config.json")
-    lists_added_tokens = "added_tokens_decoder" in config  # which takes the place of two older files
-    special = {} if lists_added_tokens and config.get("eos_token") else _read_config(place, "special_tokens_map.json")
+    lists_added_tokens = (
+        "added_tokens_decoder" in config
+    )  # which takes the place of two older files
+    special = (
+        {}
+        if lists_added_tokens and config.get("eos_token")
+        else _read_config(place, "special_tokens_map.json")
+    )
     end_token = _text_of(config.get("eos_token") or special.get("eos_token"))
     if raw:
         return LoadedTokenizer(tokenizers.Tokenizer.from_file(path), end_token)
 
     added = {} if lists_added_tokens else _read_config(place, "added_tokens.json")
-    if os.path.basename(path) == "tokenizer.json" and os.path.exists(path) and importlib.util.find_spec("transformers"):
+    if (
+        os.path.basename(path) == "tokenizer.json"
+        and os.path.exists(path)
+        and importlib.util.find_spec("transformers")
+    ):
         model_config = _read_config(place, "config.json")
         if "tokenizer_class" in config or "model_type" in model_config:
-            loaded = _by_transformers(os.path.dirname(os.path.abspath(path)) if _is_local(place) else place)
+            loaded = _by_transformers(
+                os.path.dirname(os.path.abspath(path)) if _is_local(place) else place
+            )
             return loaded._replace(end_token=loaded.end_token or end_token)
 
     backend = tokenizers.Tokenizer.from_file(path)
@@ -87,8 +109,12 @@ def _by_transformers(place: str) -> LoadedTokenizer:
     try:
         from transformers import AutoTokenizer
 
-        tokenizer = AutoTokenizer.from_pretrained(place, local_files_only=True, trust_remote_code=False)
-        return LoadedTokenizer(tokenizer.backend_tokenizer, tokenizer.eos_token, bool(tokenizer.split_special_tokens))
+        tokenizer = AutoTokenizer.from_pretrained(
+            place, local_files_only=True, trust_remote_code=False
+        )
+        return LoadedTokenizer(
+            tokenizer.backend_tokenizer, tokenizer.eos_token, bool(tokenizer.split_special_tokens)
+        )
     except Exception as error:  # transformers raises all kinds
         raise ConfigError(
             f"AutoTokenizer cannot load {printable(place)!r} as a fast tokenizer ({describe_error(error)}). Pass a "
@@ -101,19 +127,26 @@ def _add_tokens(backend: Any, config: dict[str, Any], added: dict[str, int]) -> 
     from tokenizers import AddedToken
 
     def token_of(saved: Any, **options: bool) -> Any:
-        saved_options = {key: saved[key] for key in _TOKEN_OPTIONS if isinstance(saved, dict) and key in saved}
+        saved_options = {
+            key: saved[key] for key in _TOKEN_OPTIONS if isinstance(saved, dict) and key in saved
+        }
         return AddedToken(_text_of(saved), **saved_options | options)
 
     special = list(_special_tokens(config))
     special_texts = set(map(_text_of, special))
     present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    by_id = {int(number): token_of(saved) for number, saved in config.get("added_tokens_decoder", {}).items()}
+    by_id = {
+        int(number): token_of(saved)
+        for number, saved in config.get("added_tokens_decoder", {}).items()
+    }
     for text, number in added.items():
         if text not in present:
             by_id[number] = token_of(text, special=text in special_texts)
     backend.add_tokens([by_id[number] for number in sorted(by_id)])
     present.update(token.content for token in by_id.values())
-    backend.add_tokens([token_of(saved, special=True) for saved in special if _text_of(saved) not in present])
+    backend.add_tokens(
+        [token_of(saved, special=True) for saved in special if _text_of(saved) not in present]
+    )
 
 
 def _special_tokens(config: dict[str, Any]) -> Iterator[Any]:
@@ -163,12 +196,16 @@ def _read_config(place: str, name: str) -> dict[str, Any]:
 def _is_absent(place: str, name: str, error: Exception) -> bool:
     if _is_local(place):
         return isinstance(error, FileNotFoundError)
-    replies = [getattr(fault, "response", None) for fault in (error, error.__cause__)]  # a mirror's 404 is wrapped
+    replies = [
+        getattr(fault, "response", None) for fault in (error, error.__cause__)
+    ]  # a mirror's 404 is wrapped
     if any(reply is not None and reply.status_code == 404 for reply in replies):
         return True
     from huggingface_hub import constants, try_to_load_from_cache
 
-    if constants.HF_HUB_OFFLINE and name != "tokenizer_config.json":  # a download does not record which others it lacks
+    if (
+        constants.HF_HUB_OFFLINE and name != "tokenizer_config.json"
+    ):  # a download does not record which others it lacks
         return isinstance(error, FileNotFoundError)
     # Besides a path or None, this gives a mark for a file of which the Hub has said before that it does not exist.
     return not isinstance(try_to_load_from_cache(place, name), str | None)

@@ -19,13 +19,18 @@ def describe_backend(backend: Any) -> object:
     saved = json.loads(backend.to_str())
     model = saved["model"]
     vocabulary = model.pop("vocab")
-    if isinstance(vocabulary, list):  # the last digits of a score change when it is saved and loaded
+    if isinstance(
+        vocabulary, list
+    ):  # the last digits of a score change when it is saved and loaded
         vocabulary = [(token, round(score, 6)) for token, score in vocabulary]
     else:
         vocabulary = sorted(vocabulary.items())
     merges = _merges(model)
     options = {key: value for key, value in model.items() if value and key != "merges"}
-    steps = json.dumps([options, saved["added_tokens"], saved["normalizer"], saved["pre_tokenizer"]], sort_keys=True)
+    steps = json.dumps(
+        [options, saved["added_tokens"], saved["normalizer"], saved["pre_tokenizer"]],
+        sort_keys=True,
+    )
     return vocabulary, merges, steps, backend.encode_special_tokens
 
 
@@ -33,7 +38,11 @@ def describe_raw_backend(backend: Any) -> object:
     """Describe a tokenizer as the names of raw counts do. Indexes and states hold its digest, so it must not change."""
     saved = json.loads(backend.to_str())
     steps = [saved.get(step) for step in ("normalizer", "pre_tokenizer", "post_processor")]
-    return sorted(backend.get_vocab().items()), _merges(saved["model"]), json.dumps(steps, sort_keys=True)
+    return (
+        sorted(backend.get_vocab().items()),
+        _merges(saved["model"]),
+        json.dumps(steps, sort_keys=True),
+    )
 
 
 def _merges(model: dict[str, Any]) -> list[str]:

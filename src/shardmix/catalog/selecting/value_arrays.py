@@ -19,12 +19,16 @@ class Values:
     """One value for each of some samples. A sample that lacks it has None, or NaN among numbers."""
 
     distinct: Floats | list[Any]
-    codes: Ints | None = None  # each sample's place in `distinct`. None if each has a place of its own
+    codes: Ints | None = (
+        None  # each sample's place in `distinct`. None if each has a place of its own
+    )
 
     @classmethod
     def of(cls, values: list[Any]) -> "Values":
         kinds = set(map(type, values))
-        if kinds <= {int, float, type(None)} and all(abs(value) < _EXACT for value in values if type(value) is int):
+        if kinds <= {int, float, type(None)} and all(
+            abs(value) < _EXACT for value in values if type(value) is int
+        ):
             return cls(np.array(values, float))
         places: dict[tuple[type, Any], int] = {}  # by type too, since True == 1
         codes = [places.setdefault((type(value), value), len(places)) for value in values]
@@ -37,9 +41,13 @@ class Values:
         """Give a value to the samples that lack one."""
         if default is None:
             return self
-        if isinstance(self.distinct, np.ndarray) and np.isnan(self.distinct).all():  # as nearly always
+        if (
+            isinstance(self.distinct, np.ndarray) and np.isnan(self.distinct).all()
+        ):  # as nearly always
             return Values([default], np.zeros(len(self), np.int64))
-        return Values.of([default if value is None else value for value in self.mapped(objects).tolist()])
+        return Values.of(
+            [default if value is None else value for value in self.mapped(objects).tolist()]
+        )
 
     def numbers(self) -> Floats:
         """Each sample's value as a number, or NaN if it is none."""
@@ -67,14 +75,21 @@ def spellings(distinct: list[Any]) -> list[list[str]]:
     stored = distinct if kinds == {str} else list(map(label, distinct))
     if Decimal not in kinds:
         return [stored]
-    return [stored, [_shortest(value) if type(value) is Decimal else label(value) for value in distinct]]
+    return [
+        stored,
+        [_shortest(value) if type(value) is Decimal else label(value) for value in distinct],
+    ]
 
 
 def _shortest(value: Decimal) -> str:
     """Spell a decimal as the number that equals it. One with more digits than a float holds keeps them."""
     if value == int(value):
         return str(int(value))
-    return label(float(value)) if Decimal(repr(float(value))) == value else format(value, "f").rstrip("0")
+    return (
+        label(float(value))
+        if Decimal(repr(float(value))) == value
+        else format(value, "f").rstrip("0")
+    )
 
 
 def _as_number(value: Any) -> float:

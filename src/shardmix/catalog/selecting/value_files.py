@@ -19,9 +19,17 @@ def suffix(path: str) -> str:
     return f"{digest(path)}.values"
 
 
-def encode(found: list[Any], path: str, version_of_shard: object, stamps: list[str] | None = None) -> bytes:
+def encode(
+    found: list[Any], path: str, version_of_shard: object, stamps: list[str] | None = None
+) -> bytes:
     """Return the file for some values. `stamps` are the dates of the local files that they were read from."""
-    document = {"version": VERSION, "revision": _REVISION, "path": path, "of": version_of_shard, "values": found}
+    document = {
+        "version": VERSION,
+        "revision": _REVISION,
+        "path": path,
+        "of": version_of_shard,
+        "values": found,
+    }
     if stamps:
         document["stamps"] = stamps
     if Decimal in map(type, found):  # they are written as text, which loses no digit
@@ -45,7 +53,11 @@ def decode(
     try:
         unpacker = zlib.decompressobj()
         document = json.loads(unpacker.decompress(data or b"", limit))
-        current = (document["version"], document["path"], document["of"]) == (VERSION, path, version_of_shard)
+        current = (document["version"], document["path"], document["of"]) == (
+            VERSION,
+            path,
+            version_of_shard,
+        )
         found = list(document["values"])
         if not (current and unpacker.eof) or (stamps and document.get("stamps") != stamps):
             return None
@@ -67,8 +79,14 @@ def _may_be_wrong(found: list[Any], path: str, shard_format: ShardFormat | None)
     if not present:
         parts = path.lower().split(".")
         is_tar = shard_format is not None and not shard_format.has_rows
-        in_plain_json = is_tar and PACKINGS.keys().isdisjoint(parts) and any(part in JSON_EXTENSIONS for part in parts)
+        in_plain_json = (
+            is_tar
+            and PACKINGS.keys().isdisjoint(parts)
+            and any(part in JSON_EXTENSIONS for part in parts)
+        )
         return len(parts) > 1 and not in_plain_json
     has_decimals = shard_format is None or isinstance(shard_format, ColumnFormat)
     is_column = has_decimals and not path.startswith("__")
-    return is_column and all(isinstance(value, str) and _DECIMAL.fullmatch(value) for value in present)
+    return is_column and all(
+        isinstance(value, str) and _DECIMAL.fullmatch(value) for value in present
+    )

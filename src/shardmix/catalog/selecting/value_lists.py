@@ -29,15 +29,21 @@ class ValueList:
         self.setting, self._listed = setting, listed
         self.excludes = setting.startswith("not_")
         self._matched: set[str] = set()  # of a hashed list, only a few
-        self._loose_spellings: defaultdict[str, list[str]] = defaultdict(list)  # the listed values that each may mean
-        self._near_misses: dict[str, str] = {}  # from a listed value to a sample's that is spelt a little differently
+        self._loose_spellings: defaultdict[str, list[str]] = defaultdict(
+            list
+        )  # the listed values that each may mean
+        self._near_misses: dict[
+            str, str
+        ] = {}  # from a listed value to a sample's that is spelt a little differently
         if isinstance(listed, frozenset) and len(listed) <= SHORT_LIST:
             for value in listed:
                 for spelling in self._spellings_of(value):
                     self._loose_spellings[spelling].append(value)
 
     def _spellings_of(self, value: str) -> set[str]:
-        parts = value.split(",") if len(self._listed) == 1 else []  # as in `not_in: de, fr`, without its brackets
+        parts = (
+            value.split(",") if len(self._listed) == 1 else []
+        )  # as in `not_in: de, fr`, without its brackets
         spellings = set(map(_loosely, [value, *parts]))
         return spellings.union(*(truth for truth in _TRUTH_SPELLINGS if truth & spellings))
 
@@ -56,7 +62,9 @@ class ValueList:
     def _note_near_misses(self, labels: list[str]) -> None:
         by_spelling = dict(zip(map(_loosely, labels), labels))
         for spelling in self._loose_spellings.keys() & by_spelling.keys():
-            self._near_misses.update(dict.fromkeys(self._loose_spellings[spelling], by_spelling[spelling]))
+            self._near_misses.update(
+                dict.fromkeys(self._loose_spellings[spelling], by_spelling[spelling])
+            )
 
     @property
     def unmatched(self) -> list[str]:
@@ -73,12 +81,16 @@ class ValueList:
         unmatched = self.unmatched
         misspelt = [value for value in unmatched if value in self._near_misses]
         if misspelt and len(misspelt) >= _SUSPECT_SHARE * len(unmatched):
-            more = f", and the same goes for {len(misspelt) - 1:,} more" if len(misspelt) > 1 else ""
+            more = (
+                f", and the same goes for {len(misspelt) - 1:,} more" if len(misspelt) > 1 else ""
+            )
             return (
                 f"it lists {printable(misspelt[0])!r}, which the samples spell "
                 f"{printable(self._near_misses[misspelt[0]])!r}{more}. List each value as it is stored"
             )
-        is_one_file_name = len(self._listed) == len(unmatched) == 1 and _FILE_NAME.search(unmatched[0])
+        is_one_file_name = len(self._listed) == len(unmatched) == 1 and _FILE_NAME.search(
+            unmatched[0]
+        )
         if is_one_file_name and not self.setting.endswith("_file"):
             return f"it takes values, and no sample has this one. For the values in that file, use {self.setting}_file"
         return None

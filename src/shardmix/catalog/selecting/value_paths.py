@@ -15,7 +15,13 @@ from shardmix.util.text import printable
 
 INTEGER_EXTENSIONS = ("cls", "cls2", "index", "inx", "id")  # as webdataset has them
 JSON_EXTENSIONS = ("json", "jsn")
-PACKINGS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "xz": "xz", "bz2": "bzip2"}  # by a field's last extension
+PACKINGS = {
+    "gz": "gzip",
+    "zst": "zstd",
+    "zstd": "zstd",
+    "xz": "xz",
+    "bz2": "bzip2",
+}  # by a field's last extension
 LONGEST_TEXT = 1000  # a longer text is content, not a label
 _TEXT_EXTENSIONS = frozenset(("txt", "text", "transcript", *INTEGER_EXTENSIONS, *JSON_EXTENSIONS))
 
@@ -38,9 +44,15 @@ def split_path(path: str, fields: Container[str], spelt: Callable[[str], str] = 
 
 def usable(value: Any) -> Any:
     """Return a value as selections see it: a number, a truth value or a short text, or else None."""
-    if value is None or isinstance(value, dict | list | tuple | bytes | np.ndarray | DataError) or value != value:
+    if (
+        value is None
+        or isinstance(value, dict | list | tuple | bytes | np.ndarray | DataError)
+        or value != value
+    ):
         return None
-    value = value if isinstance(value, int | float | str | Decimal) else str(value)  # such as a date
+    value = (
+        value if isinstance(value, int | float | str | Decimal) else str(value)
+    )  # such as a date
     return None if isinstance(value, str) and len(value) > LONGEST_TEXT else value
 
 
@@ -50,7 +62,9 @@ def value_in_row(path: str, row: Mapping[str, Any]) -> Any:
     return usable(inside(row[names[0]], names[1:])) if names else None
 
 
-def value_in_files(path: str, files: Mapping[str, bytes], parsed: dict[str, Any], limits: Limits) -> Any:
+def value_in_files(
+    path: str, files: Mapping[str, bytes], parsed: dict[str, Any], limits: Limits
+) -> Any:
     """Return the value at a path in a tar's sample, or None if it lacks it. `parsed` keeps its files for other paths.
 
     Raises `DataError` if the file is damaged, and `BinaryField` if it is of a kind that holds no values.
@@ -79,9 +93,15 @@ def _parse_file(name: str, data: bytes, limits: Limits) -> Any:
         if extension in JSON_EXTENSIONS:
             return parse_json(data)
         text = data.decode("utf-8-sig").strip()
-        return int(text) if extension in INTEGER_EXTENSIONS and text.removeprefix("-").isdecimal() else text
+        return (
+            int(text)
+            if extension in INTEGER_EXTENSIONS and text.removeprefix("-").isdecimal()
+            else text
+        )
     except UnicodeDecodeError:
-        raise DataError("it is not UTF-8") if extension in _TEXT_EXTENSIONS else BinaryField(name) from None
+        raise (
+            DataError("it is not UTF-8") if extension in _TEXT_EXTENSIONS else BinaryField(name)
+        ) from None
     except json.JSONDecodeError as error:
         raise DataError(f"it is not JSON ({error})") from None
     except ValueError:

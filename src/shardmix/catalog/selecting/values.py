@@ -29,7 +29,15 @@ from shardmix.catalog.selecting.value_paths import (
     value_in_row,
 )
 from shardmix.errors import ConfigError, DataError, errors_at
-from shardmix.formats.base import UNKNOWN, ColumnFormat, Rows, RowShard, ShardFormat, Summary, row_key_prefix
+from shardmix.formats.base import (
+    UNKNOWN,
+    ColumnFormat,
+    Rows,
+    RowShard,
+    ShardFormat,
+    Summary,
+    row_key_prefix,
+)
 from shardmix.storage.base import Stat
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
@@ -66,7 +74,9 @@ class Derived(str):
 
     def chosen(self, fields: Container[str], has_rows: bool) -> list[str]:
         """The first choice that is among the fields, as `split_path` gives it."""
-        found = (split_path(choice, fields, str if has_rows else str.lower) for choice in self.choices)
+        found = (
+            split_path(choice, fields, str if has_rows else str.lower) for choice in self.choices
+        )
         return next((names for names in found if names and (self.nested or len(names) == 1)), [])
 
     def source_in(self, fields: Mapping[str, Any], has_rows: bool) -> Any:
@@ -88,7 +98,9 @@ class Derived(str):
     def values(self, sources: list[Any], keys: Sequence[str], storage: Storage) -> list[Any]:
         """None where the source is. Where damage is tolerated, also where that is damaged."""
         found: list[Any] = [source if isinstance(source, DataError) else None for source in sources]
-        places = [place for place, source in enumerate(sources) if not (source is None or found[place])]
+        places = [
+            place for place, source in enumerate(sources) if not (source is None or found[place])
+        ]
         for place, value in zip(places, self.compute([sources[place] for place in places])):
             found[place] = value
         for place, value in enumerate(found):
@@ -108,7 +120,9 @@ class Measure(NamedTuple):
     """Something that is worked out from values, such as whether they meet a condition."""
 
     paths: tuple[str, ...]
-    compute: Callable[..., NDArray[Any]]  # from the `Values` of each path to an entry for each sample
+    compute: Callable[
+        ..., NDArray[Any]
+    ]  # from the `Values` of each path to an entry for each sample
 
 
 def as_stored(path: str, key_column: str | None) -> str:
@@ -133,7 +147,9 @@ def _image_size(images: Iterator[bytes]) -> list[int] | None:
     try:
         return next(map(header_size, images), None)
     except (ValueError, OSError, RecursionError) as error:
-        raise DataError(f"its image is damaged, or of an unknown format ({describe_error(error)})") from None
+        raise DataError(
+            f"its image is damaged, or of an unknown format ({describe_error(error)})"
+        ) from None
 
 
 def _value_or_none(
@@ -152,7 +168,9 @@ def _value_or_none(
             return _image_size(data for name, data in fields.items() if is_image(name))
         return value_in_files(path, fields, parsed, storage.limits)
     except DataError as error:
-        storage.config.tolerate(DataError(f"sample {printable(key)!r}: {path} cannot be read, as {error}"))
+        storage.config.tolerate(
+            DataError(f"sample {printable(key)!r}: {path} cannot be read, as {error}")
+        )
         return None
 
 
@@ -163,7 +181,9 @@ def _not_a_value(path: str, field: str) -> ConfigError:
     )
 
 
-def gather(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequence[str]) -> dict[str, list[Any]]:
+def gather(
+    storage: Storage, shard_format: ShardFormat, url: str, paths: Sequence[str]
+) -> dict[str, list[Any]]:
     """Read a shard once for all paths."""
     found: dict[str, list[Any]] = {path: [] for path in paths}
     if isinstance(shard_format, ColumnFormat):
@@ -180,7 +200,9 @@ def gather(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequenc
         keys, samples = [key for key, _ in waiting], [fields for _, fields in waiting]
         waiting.clear()
         for path in derived:
-            found[path] += path.values([path.source_in(own, shard_format.has_rows) for own in samples], keys, storage)
+            found[path] += path.values(
+                [path.source_in(own, shard_format.has_rows) for own in samples], keys, storage
+            )
 
     def visit(key: str, fields: dict[str, Any] | DataError) -> None:
         if isinstance(fields, DataError):
@@ -201,20 +223,28 @@ def gather(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequenc
                 derive()
 
     try:  # indexing checks a shard more closely than a scan does
-        summary, _ = shard_format.build_index(storage, url, Stat(-1, ""), visit, values=set(paths) != {KEY})
+        summary, _ = shard_format.build_index(
+            storage, url, Stat(-1, ""), visit, values=set(paths) != {KEY}
+        )
         if summary.damage:
             raise DataError(summary.damage)
     except DataError as damage:
         storage.config.tolerate(damage)
     derive()
     for path, field in binary_fields.items():
-        if found[path].count(None) == len(found[path]):  # or else the path names a field that only some samples have
+        if found[path].count(None) == len(
+            found[path]
+        ):  # or else the path names a field that only some samples have
             raise _not_a_value(path, field)
     return found
 
 
 def _from_columns(
-    storage: Storage, shard_format: ColumnFormat, url: str, paths: Sequence[str], known: Summary = UNKNOWN
+    storage: Storage,
+    shard_format: ColumnFormat,
+    url: str,
+    paths: Sequence[str],
+    known: Summary = UNKNOWN,
 ) -> Iterator[dict[str, Values]]:
     """A shard's values a piece at a time, for which only their columns are read."""
 
@@ -227,23 +257,35 @@ def _from_columns(
         if path == IMAGE_SIZE:
             samples = [dict(zip(fields, row)) for row in zip(*map(rows.values, fields))]
             keys = [f"{prefix}{number}" for number in range(first, first + len(rows))]
-            return Values([_value_or_none(storage, path, key, own, None) for key, own in zip(keys, samples)])
+            return Values(
+                [_value_or_none(storage, path, key, own, None) for key, own in zip(keys, samples)]
+            )
         if path.startswith(_KEY_COLUMN) and (column := path.removeprefix(_KEY_COLUMN)) in fields:
             return Values(key_texts(rows.values(column)))
         if not names:
             return Values(np.full(len(rows), np.nan))
-        looks_inside = len(names) > 1 and names[1] != "path"  # which the files of Hugging Face's datasets do have
-        if looks_inside and any(holds_image(names[0], value) for value in rows.values(names[0], slice(1))):
+        looks_inside = (
+            len(names) > 1 and names[1] != "path"
+        )  # which the files of Hugging Face's datasets do have
+        if looks_inside and any(
+            holds_image(names[0], value) for value in rows.values(names[0], slice(1))
+        ):
             raise _not_a_value(path, names[0])
         distinct, codes = shard_format.numbers_or_codes(rows, names)
-        if codes is not None and not (set(map(type, distinct)) == {str} and max(map(len, distinct)) <= LONGEST_TEXT):
+        if codes is not None and not (
+            set(map(type, distinct)) == {str} and max(map(len, distinct)) <= LONGEST_TEXT
+        ):
             distinct = list(map(usable, distinct))
         return Values(distinct, codes)
 
     first, prefix = 0, row_key_prefix(url)
     try:
         shard = shard_format.open(storage, url, known)
-        stored = (own for path in paths for own in getattr(path, "reads", [path.removeprefix(_KEY_COLUMN)]))
+        stored = (
+            own
+            for path in paths
+            for own in getattr(path, "reads", [path.removeprefix(_KEY_COLUMN)])
+        )
         named = {name for path in stored for name in split_path(path, shard.fields)[:1]}
         fields = [field for field in shard.fields if field in named or IMAGE_SIZE in paths]
         if not fields:
@@ -260,10 +302,14 @@ def _from_columns(
 
 def _read_past(storage: Storage, url: str, damage: DataError) -> None:
     storage.config.tolerate(damage)
-    storage.monitor.damaged(urls.redact_url(url), DataError(f"shard {urls.redact_url(url)}: {damage}"))
+    storage.monitor.damaged(
+        urls.redact_url(url), DataError(f"shard {urls.redact_url(url)}: {damage}")
+    )
 
 
-def in_pieces(shard: RowShard, fields: Sequence[str], on_damage: Callable[[DataError], None]) -> Iterator[Rows | int]:
+def in_pieces(
+    shard: RowShard, fields: Sequence[str], on_damage: Callable[[DataError], None]
+) -> Iterator[Rows | int]:
     """Some columns of a whole shard, a few megabytes at a time. A number stands for so many rows that are damaged."""
     piece_rows = max(1, min(_PIECE_ROWS, int(_PIECE_BYTES / max(1.0, shard.row_bytes(fields)[1]))))
 
@@ -275,8 +321,12 @@ def in_pieces(shard: RowShard, fields: Sequence[str], on_damage: Callable[[DataE
                 left, given = left - len(rows), True
                 yield rows
         except DataError as damage:
-            if len(groups) > 1 and not given:  # so that the others are not lost with the damaged one
-                yield from itertools.chain.from_iterable(read(range(group, group + 1)) for group in groups)
+            if (
+                len(groups) > 1 and not given
+            ):  # so that the others are not lost with the damaged one
+                yield from itertools.chain.from_iterable(
+                    read(range(group, group + 1)) for group in groups
+                )
                 return
             on_damage(damage)
             yield max(0, left)
@@ -285,7 +335,9 @@ def in_pieces(shard: RowShard, fields: Sequence[str], on_damage: Callable[[DataE
         yield from read(range(first, first + count))
 
 
-def _through_cache(storage: Storage, shard_format: ShardFormat, url: str, paths: Sequence[str]) -> dict[str, Any]:
+def _through_cache(
+    storage: Storage, shard_format: ShardFormat, url: str, paths: Sequence[str]
+) -> dict[str, Any]:
     """A shard's values from the user's cache. The first that is missing there has all of them gathered."""
     gathered = functools.cache(lambda: gather(storage, shard_format, url, paths))
     if urls.is_pipe(url):
@@ -294,9 +346,14 @@ def _through_cache(storage: Storage, shard_format: ShardFormat, url: str, paths:
 
     def column(path: str) -> list[Any] | None:
         file = index_cache.path_of(storage, shard_format, url, suffix(path))
-        unpack = functools.partial(decode, path=path, version_of_shard=version, shard_format=shard_format)
+        unpack = functools.partial(
+            decode, path=path, version_of_shard=version, shard_format=shard_format
+        )
         return index_cache.load_or_make(
-            file, lambda: unpack(storage.find(file)), lambda: encode(gathered()[path], path, version), unpack
+            file,
+            lambda: unpack(storage.find(file)),
+            lambda: encode(gathered()[path], path, version),
+            unpack,
         )
 
     return {path: column(path) for path in paths}
@@ -305,7 +362,12 @@ def _through_cache(storage: Storage, shard_format: ShardFormat, url: str, paths:
 def _known(catalog: Catalog, shard: int, storage: Storage, path: str) -> list[Any] | None:
     """A path's values if the shard need not be read for them."""
     url, row, origin = catalog.url(shard), catalog.rows[shard], catalog.origin(shard)
-    if path == KEY and not catalog.format.has_rows and origin.offsets in ("index", "cache") and not row["compressed"]:
+    if (
+        path == KEY
+        and not catalog.format.has_rows
+        and origin.offsets in ("index", "cache")
+        and not row["compressed"]
+    ):
         return open_index(catalog, shard, storage).offsets.keys()
     quicker_to_read = catalog.groups and urls.is_local(url) and not isinstance(path, Derived)
     if origin.offsets == "index" and not quicker_to_read:
@@ -321,15 +383,22 @@ def _pieces(
     url, row = catalog.url(shard), catalog.rows[shard]
     found: dict[str, Any] = {path: _known(catalog, shard, storage, path) for path in paths}
     missing = [path for path, column in found.items() if column is None]
-    if missing and isinstance(catalog.format, ColumnFormat) and not any(isinstance(own, Derived) for own in paths):
+    if (
+        missing
+        and isinstance(catalog.format, ColumnFormat)
+        and not any(isinstance(own, Derived) for own in paths)
+    ):
         yield from _from_columns(storage, catalog.format, url, paths, catalog.summary(shard))
         return
     found |= _through_cache(storage, catalog.format, url, missing) if missing else {}
     count = min(map(len, found.values()), default=int(row["count"]))
     for first in range(0, count, _PIECE_ROWS):
-        piece = {path: column[first : min(count, first + _PIECE_ROWS)] for path, column in found.items()}
+        piece = {
+            path: column[first : min(count, first + _PIECE_ROWS)] for path, column in found.items()
+        }
         yield {
-            path: Values(own) if path.startswith((KEY, IMAGE_SIZE)) else Values.of(own) for path, own in piece.items()
+            path: Values(own) if path.startswith((KEY, IMAGE_SIZE)) else Values.of(own)
+            for path, own in piece.items()
         }
 
 
@@ -353,19 +422,30 @@ def measured(
     numbered = KEY in paths and catalog.has_numbered_keys  # such keys are stored nowhere
     if numbered:
         del paths[KEY]
-    prefix, results = catalog.key_prefix(shard) if numbered else "", [list[NDArray[Any]]() for _ in measures]
+    prefix, results = (
+        catalog.key_prefix(shard) if numbered else "",
+        [list[NDArray[Any]]() for _ in measures],
+    )
     defaults = _in_partition(catalog.partitions.of_shard(shard), paths.values())
 
     def add(piece: Mapping[str, Values], samples: int) -> None:
-        values = {path: piece[stored].with_default(defaults.get(stored)) for path, stored in paths.items()}
-        values |= {KEY: Values([f"{prefix}{row}" for row in range(found, found + samples)])} if numbered else {}
+        values = {
+            path: piece[stored].with_default(defaults.get(stored)) for path, stored in paths.items()
+        }
+        values |= (
+            {KEY: Values([f"{prefix}{row}" for row in range(found, found + samples)])}
+            if numbered
+            else {}
+        )
         for measure, own in zip(measures, results):
             own.append(measure.compute(*(values[path] for path in measure.paths)))
 
     with errors_at(catalog.describe_shard(shard)):
         with contextlib.closing(_pieces(catalog, shard, storage, list(paths.values()))) as pieces:
             for piece in pieces:
-                samples = len(next(iter(piece.values()))) if piece else min(_PIECE_ROWS, count - found)
+                samples = (
+                    len(next(iter(piece.values()))) if piece else min(_PIECE_ROWS, count - found)
+                )
                 add(piece, samples)
                 found += samples
         if found != count:

@@ -36,7 +36,9 @@ def conversion_of(field: pa.Field, as_lists: bool = False) -> Conversion | None:
     if pa.types.is_struct(kind) and {child.name for child in kind} == {"bytes", "path"}:
         return _file_bytes
     if pa.types.is_struct(kind):
-        if len({child.name for child in kind}) < kind.num_fields:  # pyarrow would give only the last
+        if (
+            len({child.name for child in kind}) < kind.num_fields
+        ):  # pyarrow would give only the last
             raise DataError(f"its struct {printable(field.name)!r} has two fields of one name")
         children = [(child.name, conversion_of(child, as_lists)) for child in kind]
         converted = tuple((name, convert) for name, convert in children if convert)
@@ -51,7 +53,10 @@ def conversion_of(field: pa.Field, as_lists: bool = False) -> Conversion | None:
 def stand_in_for(field: pa.Field) -> Any:
     """Return ``b""`` if a column holds bytes at any depth, ``[[]]`` if tensors or lists of lists, and else None."""
     kind = getattr(field.type, "storage_type", field.type)
-    if isinstance(field.type, pa.FixedShapeTensorType) or _extension_of(field)[0] == _VARYING_TENSOR:
+    if (
+        isinstance(field.type, pa.FixedShapeTensorType)
+        or _extension_of(field)[0] == _VARYING_TENSOR
+    ):
         return [[]]
     if pa.types.is_dictionary(kind):
         kind = kind.value_type
@@ -67,15 +72,21 @@ def _extension_of(field: pa.Field) -> tuple[str, bytes]:
     """Return an extension type's name and description. They are metadata unless its library was imported."""
     if isinstance(field.type, pa.ExtensionType):
         return field.type.extension_name, field.type.__arrow_ext_serialize__()
-    if isinstance(field.type, pa.BaseExtensionType):  # pyarrow shows the description of these only as text
+    if isinstance(
+        field.type, pa.BaseExtensionType
+    ):  # pyarrow shows the description of these only as text
         permutation = str(field.type).partition("permutation=")[2].partition("]")[0]
         return field.type.extension_name, f'{{"permutation": {permutation or "["}]}}'.encode()
     metadata = field.metadata or {}
-    return metadata.get(b"ARROW:extension:name", b"").decode(), metadata.get(b"ARROW:extension:metadata", b"")
+    return metadata.get(b"ARROW:extension:name", b"").decode(), metadata.get(
+        b"ARROW:extension:metadata", b""
+    )
 
 
 def _is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+    return bool(
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    )
 
 
 def _numpy_type(kind: pa.DataType) -> np.dtype[Any] | None:
@@ -103,7 +114,9 @@ class Tensor:
     def __call__(self, stored: list[Any]) -> Any:
         values = self._shaped(np.array(stored, object))
         return (
-            values.tolist() if self.dtype is None or None in values.ravel().tolist() else values.astype(self.dtype, "C")
+            values.tolist()
+            if self.dtype is None or None in values.ravel().tolist()
+            else values.astype(self.dtype, "C")
         )
 
     def of_column(self, column: pa.Array) -> list[NDArray[Any]] | None:
@@ -114,7 +127,9 @@ class Tensor:
         is_whole = not numbers.null_count and len(numbers) == len(column) * math.prod(self.shape)
         if self.dtype is None or self.dtype.kind == "b" or not is_whole or not len(numbers):
             return None
-        stored = np.frombuffer(numbers.buffers()[1], self.dtype, len(numbers), numbers.offset * self.dtype.itemsize)
+        stored = np.frombuffer(
+            numbers.buffers()[1], self.dtype, len(numbers), numbers.offset * self.dtype.itemsize
+        )
         return [self._shaped(row).copy() for row in stored.reshape(len(column), -1)]
 
     def _shaped(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -137,7 +152,11 @@ class _InStruct:
     children: tuple[tuple[str, Conversion], ...]
 
     def __call__(self, struct: dict[str, Any]) -> dict[str, Any]:
-        return struct | {name: convert(struct[name]) for name, convert in self.children if struct[name] is not None}
+        return struct | {
+            name: convert(struct[name])
+            for name, convert in self.children
+            if struct[name] is not None
+        }
 
 
 @dataclass(frozen=True)

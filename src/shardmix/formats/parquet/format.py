@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats import suffixes
-from shardmix.formats.base import UNKNOWN, ColumnFormat, Rows, RowShard, Sample, Summary, Visit, row_key_prefix
+from shardmix.formats.base import (
+    UNKNOWN,
+    ColumnFormat,
+    Rows,
+    RowShard,
+    Sample,
+    Summary,
+    Visit,
+    row_key_prefix,
+)
 from shardmix.formats.offsets import Writer
 from shardmix.storage.base import NotFound, Stat
 from shardmix.storage.storage import Storage
@@ -29,7 +38,9 @@ class Parquet(ColumnFormat):
 
     def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> "ParquetShard":
         if urls.is_pipe(url):
-            raise ConfigError("Parquet is read from its end, so it cannot come from a command. Give its address")
+            raise ConfigError(
+                "Parquet is read from its end, so it cannot come from a command. Give its address"
+            )
         require_extra("parquet", "Parquet", "pyarrow.parquet")
         from shardmix.formats.parquet.shard import ParquetShard
 
@@ -41,7 +52,12 @@ class Parquet(ColumnFormat):
             yield f"{row_key_prefix(url)}0", shard.stand_ins()
 
     def build_index(
-        self, storage: Storage, url: str, stat: Stat, visit: Visit | None = None, values: bool = False
+        self,
+        storage: Storage,
+        url: str,
+        stat: Stat,
+        visit: Visit | None = None,
+        values: bool = False,
     ) -> tuple[Summary, bytes]:
         summary = Summary(0)
         try:
@@ -57,7 +73,9 @@ class Parquet(ColumnFormat):
         return summary, Writer().file(summary)
 
     def _visit_rows(self, shard: RowShard, prefix: str, visit: Visit) -> None:
-        piece_rows = max(1, int(_VISITED_BYTES / max(_LEAST_ROW_BYTES, shard.row_bytes(shard.fields)[1])))
+        piece_rows = max(
+            1, int(_VISITED_BYTES / max(_LEAST_ROW_BYTES, shard.row_bytes(shard.fields)[1]))
+        )
         for group, number in enumerate(shard.group_starts[:-1].tolist()):
             for rows in shard.read(range(group, group + 1), shard.fields, piece_rows):
                 for row in zip(*map(rows.values, shard.fields)):

@@ -14,7 +14,13 @@ from shardmix.util.arrays import Ints, starts_of
 from shardmix.util.nesting import inside
 from shardmix.util.text import describe_error, printable
 
-_FAULTS = (pa.ArrowException, ValueError, OverflowError, KeyError, TypeError)  # such as text that is not UTF-8
+_FAULTS = (
+    pa.ArrowException,
+    ValueError,
+    OverflowError,
+    KeyError,
+    TypeError,
+)  # such as text that is not UTF-8
 
 
 class Conversions(NamedTuple):
@@ -26,13 +32,17 @@ class Conversions(NamedTuple):
 
     @classmethod
     def of(cls, field: pa.Field) -> "Conversions":
-        return cls(_plain_type(field.type), conversion_of(field), conversion_of(field, as_lists=True))
+        return cls(
+            _plain_type(field.type), conversion_of(field), conversion_of(field, as_lists=True)
+        )
 
 
 class ArrowRows:
     """`Rows` whose types let some be taken apart from the others: with no dictionaries, views or tensor types."""
 
-    def __init__(self, columns: dict[str, pa.Array], count: int, conversions: Mapping[str, Conversions]) -> None:
+    def __init__(
+        self, columns: dict[str, pa.Array], count: int, conversions: Mapping[str, Conversions]
+    ) -> None:
         self._columns, self._count, self._conversions = columns, count, conversions
 
     @classmethod
@@ -46,7 +56,10 @@ class ArrowRows:
 
     @property
     def layout(self) -> Hashable:
-        return tuple((field, column.type, self._conversions[field].usual) for field, column in self._columns.items())
+        return tuple(
+            (field, column.type, self._conversions[field].usual)
+            for field, column in self._columns.items()
+        )
 
     @property
     def held_bytes(self) -> int:
@@ -60,8 +73,16 @@ class ArrowRows:
         buffer = pa.py_buffer(np.ascontiguousarray(places, np.int64))
         indexes, columns = pa.Array.from_buffers(pa.int64(), len(places), [None, buffer]), {}
         for field, column in self._columns.items():
-            whole = pa.concat_arrays([column, *(own._columns[field] for own in following)]) if following else column
-            columns[field] = _take_integer_lists(whole, indexes) if _has_integer_lists(whole) else whole.take(indexes)
+            whole = (
+                pa.concat_arrays([column, *(own._columns[field] for own in following)])
+                if following
+                else column
+            )
+            columns[field] = (
+                _take_integer_lists(whole, indexes)
+                if _has_integer_lists(whole)
+                else whole.take(indexes)
+            )
         if following:  # Arrow's allocator would keep what such large copies leave behind, and that doubles the memory
             del whole
             pa.default_memory_pool().release_unused()
@@ -118,13 +139,18 @@ def _take_integer_lists(column: pa.Array, indexes: pa.Array) -> pa.Array:
 def _views_of_lists(column: pa.Array) -> list[memoryview]:
     """Each list as a view of the column's memory."""
     numbers = _as_numpy(column.values).data
-    return [numbers[start:stop] for start, stop in itertools.pairwise(_as_numpy(column.offsets).tolist())]
+    return [
+        numbers[start:stop]
+        for start, stop in itertools.pairwise(_as_numpy(column.offsets).tolist())
+    ]
 
 
 def _as_numpy(integers: pa.Array) -> NDArray[Any]:
     """pyarrow's own way imports all of pandas."""
     kind = np.dtype(str(integers.type))
-    return np.frombuffer(integers.buffers()[1] or b"", kind, len(integers), integers.offset * kind.itemsize)
+    return np.frombuffer(
+        integers.buffers()[1] or b"", kind, len(integers), integers.offset * kind.itemsize
+    )
 
 
 def _to_python(column: pa.Array, name: str, convert: Conversion | None = None) -> list[Any]:
@@ -133,7 +159,9 @@ def _to_python(column: pa.Array, name: str, convert: Conversion | None = None) -
         if isinstance(convert, Tensor) and (arrays := convert.of_column(column)):
             return arrays
         values = column.to_pylist()
-        return [None if value is None else convert(value) for value in values] if convert else values
+        return (
+            [None if value is None else convert(value) for value in values] if convert else values
+        )
     except _FAULTS:
         return [_carefully(scalar, name, convert) for scalar in column]
 
@@ -164,12 +192,16 @@ def _numbers_or_codes(column: pa.Array, path: Sequence[str]) -> tuple[Any, Ints 
     """As `ColumnFormat.numbers_or_codes` says. `column` is that of the first name in `path`."""
     for depth, name in enumerate(path[1:], 1):
         if not pa.types.is_struct(column.type):  # a map, or a text that may be JSON
-            return [inside(value, path[depth:]) for value in _to_python(column, path[0])], np.arange(len(column))
+            return [
+                inside(value, path[depth:]) for value in _to_python(column, path[0])
+            ], np.arange(len(column))
         place = column.type.get_field_index(name)
         column = column.flatten()[place] if place >= 0 else pa.nulls(len(column))
     kind = column.type
     if pa.types.is_integer(kind) or pa.types.is_float32(kind) or pa.types.is_float64(kind):
-        numbers = column.to_numpy(zero_copy_only=False).astype(np.float32 if pa.types.is_float32(kind) else float)
+        numbers = column.to_numpy(zero_copy_only=False).astype(
+            np.float32 if pa.types.is_float32(kind) else float
+        )
         if pa.types.is_floating(kind) or not (np.abs(numbers) >= 2**53).any():
             return numbers, None
     if pa.types.is_nested(kind) or pa.types.is_null(kind):

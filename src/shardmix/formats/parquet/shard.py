@@ -56,7 +56,9 @@ class ParquetShard:
         if size not in (-1, self._size):
             raise changed(f"{size} bytes then, {self._size} now")
         if self._size < 0:
-            raise DataError("its server does not say how long it is, and Parquet is read from its end")
+            raise DataError(
+                "its server does not say how long it is, and Parquet is read from its end"
+            )
         footer = self._footer()
         if int(known.mark, 16) and known.mark != _mark(footer):
             raise changed("another footer")
@@ -64,47 +66,80 @@ class ParquetShard:
             file = pq.ParquetFile(pa.BufferReader(footer))
             self._metadata, self._schema = file.metadata, file.schema_arrow
             self.fields = tuple(self._schema.names)
-            leaves = [self._metadata.schema.column(leaf) for leaf in range(self._metadata.num_columns)]
-            self._paths, self._fixed_lengths = [leaf.path for leaf in leaves], [leaf.length for leaf in leaves]
-            groups = [self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)]
+            leaves = [
+                self._metadata.schema.column(leaf) for leaf in range(self._metadata.num_columns)
+            ]
+            self._paths, self._fixed_lengths = (
+                [leaf.path for leaf in leaves],
+                [leaf.length for leaf in leaves],
+            )
+            groups = [
+                self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)
+            ]
         counts = [group.num_rows for group in groups]
         if min(counts, default=0) < 0 or sum(counts) >= 2**32:
             raise DataError(f"its footer is damaged: it claims {sum(counts)} rows. {_CURE}")
         if len(set(self.fields)) < len(self.fields):
-            raise DataError(f"it has the column {printable(Counter(self.fields).most_common(1)[0][0])!r} twice")
-        if any(path.count(".") > MOST_LEVELS for path in self._paths):  # newer releases of pyarrow stop before that
+            raise DataError(
+                f"it has the column {printable(Counter(self.fields).most_common(1)[0][0])!r} twice"
+            )
+        if any(
+            path.count(".") > MOST_LEVELS for path in self._paths
+        ):  # newer releases of pyarrow stop before that
             raise DataError(f"it has a column that is {TOO_DEEP}")
         self._conversions: dict[str, Conversions] = {}
-        self._counted: dict[tuple[int, int], int] = {}  # unpacked bytes, by row group and stored column
+        self._counted: dict[
+            tuple[int, int], int
+        ] = {}  # unpacked bytes, by row group and stored column
         self.group_starts, self.held_bytes = starts_of(counts), 2**12 + 8 * len(footer)
         length = sum(group.total_byte_size for group in groups)
         self.summary = Summary(sum(counts), self._size, length=length, mark=_mark(footer))
 
     def _footer(self) -> bytes:
         """The end of the file from the start of its footer, which pyarrow takes for a whole file."""
-        tail = self._storage.read_range(self._url, max(0, self._size - _USUAL_FOOTER), self._size, self._size)
+        tail = self._storage.read_range(
+            self._url, max(0, self._size - _USUAL_FOOTER), self._size, self._size
+        )
         length = int.from_bytes(tail[-_TAIL_BYTES:-4], "little") + _TAIL_BYTES
-        if not tail.endswith(_MAGIC) or length > min(self._size, self._storage.limits.decompressed_bytes):
+        if not tail.endswith(_MAGIC) or length > min(
+            self._size, self._storage.limits.decompressed_bytes
+        ):
             raise DataError(self._without_footer())
         if length > len(tail):
-            tail = self._storage.read_range(self._url, self._size - length, self._size - len(tail), self._size) + tail
+            tail = (
+                self._storage.read_range(
+                    self._url, self._size - length, self._size - len(tail), self._size
+                )
+                + tail
+            )
         return tail[-length:]
 
     def _without_footer(self) -> str:
         head = self._storage.read_range(self._url, 0, HEAD_BYTES, self._size)
         if packing := compression_of(head):
             return f"it is {packing} data. Parquet compresses its own columns, and must be unpacked to be read"
-        return another_format(head, "parquet") or f"it is cut off or is not Parquet: it has no footer. {_CURE}"
+        return (
+            another_format(head, "parquet")
+            or f"it is cut off or is not Parquet: it has no footer. {_CURE}"
+        )
 
     def _leaves(self, fields: Sequence[str]) -> list[int]:
         """The stored columns of some fields. A nested field has several."""
         wanted, inside = set(fields), tuple(f"{field}." for field in fields)
-        return [leaf for leaf, path in enumerate(self._paths) if path in wanted or path.startswith(inside)]
+        return [
+            leaf
+            for leaf, path in enumerate(self._paths)
+            if path in wanted or path.startswith(inside)
+        ]
 
     def _chunks(self, groups: Sequence[int], fields: Sequence[str]) -> list[pq.ColumnChunkMetaData]:
         leaves = self._leaves(fields)
         with _damage("its footer"):
-            return [group.column(leaf) for group in map(self._metadata.row_group, groups) for leaf in leaves]
+            return [
+                group.column(leaf)
+                for group in map(self._metadata.row_group, groups)
+                for leaf in leaves
+            ]
 
     def stand_ins(self) -> dict[str, Any]:
         """Return a value for each column that tells what it holds, as `ShardFormat.glance` says."""
@@ -118,7 +153,12 @@ class ParquetShard:
         return stored / rows, sum(chunk.total_uncompressed_size for chunk in chunks) / rows
 
     def read(
-        self, groups: range, fields: Sequence[str], piece_rows: int, gap: int = 0, by_pages: bool = False
+        self,
+        groups: range,
+        fields: Sequence[str],
+        piece_rows: int,
+        gap: int = 0,
+        by_pages: bool = False,
     ) -> Iterator[ArrowRows]:
         chunks, place = self._chunks(groups, fields), f"row group {groups[0]}"
         place += f" to {groups[-1]}" if len(groups) > 1 else ""
@@ -128,20 +168,34 @@ class ParquetShard:
         if by_pages:
             view = _FileView(self._fetch, self._size, {}, _PAGE_READ)
         elif sum(chunk.total_compressed_size for chunk in chunks) <= FETCHED_AT_ONCE:
-            view = _FileView(self._fetch, self._size, self._fetch(_merged(sorted(map(_span, chunks)), gap)), 0)
+            view = _FileView(
+                self._fetch, self._size, self._fetch(_merged(sorted(map(_span, chunks)), gap)), 0
+            )
         else:
-            view = _FileView(self._fetch, self._size, {}, _LOCAL_READ if urls.is_local(self._url) else FETCHED_AT_ONCE)
+            view = _FileView(
+                self._fetch,
+                self._size,
+                {},
+                _LOCAL_READ if urls.is_local(self._url) else FETCHED_AT_ONCE,
+            )
         pieces = self._decoded(view, groups, fields, piece_rows, place)
         return pieces if most <= limit else self._within_limit(pieces, view, groups, fields, place)
 
-    def _unpacked_bounds(self, chunks: list[pq.ColumnChunkMetaData], fields: Sequence[str]) -> tuple[int, int]:
+    def _unpacked_bounds(
+        self, chunks: list[pq.ColumnChunkMetaData], fields: Sequence[str]
+    ) -> tuple[int, int]:
         """Return the least and the most bytes that the `_chunks` of some fields can unpack to."""
         lengths = [self._fixed_lengths[leaf] for leaf in self._leaves(fields)]
         least = sum(map(unpacked_size.least_bytes, chunks, itertools.cycle(lengths)))
         return least, sum(map(unpacked_size.most_bytes, chunks, itertools.cycle(lengths)))
 
     def _within_limit(
-        self, pieces: Iterator[ArrowRows], view: "_FileView", groups: range, fields: Sequence[str], place: str
+        self,
+        pieces: Iterator[ArrowRows],
+        view: "_FileView",
+        groups: range,
+        fields: Sequence[str],
+        place: str,
     ) -> Iterator[ArrowRows]:
         """Pass on the pieces of row groups that may be too large. What was not counted ahead is counted here."""
         self._refuse_large_groups(groups, fields, view)
@@ -152,7 +206,9 @@ class ParquetShard:
                 raise _too_large(place, unpacked // len(groups))
             yield piece
 
-    def _refuse_large_groups(self, groups: range, fields: Sequence[str], view: "_FileView | None") -> None:
+    def _refuse_large_groups(
+        self, groups: range, fields: Sequence[str], view: "_FileView | None"
+    ) -> None:
         """Check the limit by the footer. Given a `view`, also count the values that dictionaries repeat."""
         limit = self._storage.limits.row_group_bytes
         for group in groups:
@@ -170,12 +226,18 @@ class ParquetShard:
         if (group, leaf) not in self._counted:
             path, limit, size = self._paths[leaf], self._storage.limits.row_group_bytes, 0
             with _damage(f"row group {group}"):
-                if unpacked_size.is_worth_counting(self._metadata.row_group(group).column(leaf), share, view.read_at):
-                    size = unpacked_size.counted_bytes(self._reader(view, read_dictionary=[path]), group, path, limit)
+                if unpacked_size.is_worth_counting(
+                    self._metadata.row_group(group).column(leaf), share, view.read_at
+                ):
+                    size = unpacked_size.counted_bytes(
+                        self._reader(view, read_dictionary=[path]), group, path, limit
+                    )
             self._counted[group, leaf] = size
         return self._counted[group, leaf]
 
-    def _reader(self, view: "_FileView", read_dictionary: list[str] | None = None) -> pq.ParquetFile:
+    def _reader(
+        self, view: "_FileView", read_dictionary: list[str] | None = None
+    ) -> pq.ParquetFile:
         return pq.ParquetFile(
             view,
             metadata=self._metadata,
@@ -195,11 +257,18 @@ class ParquetShard:
     ) -> Iterator[ArrowRows]:
         rows = 0
         with _damage(place):
-            file, conversions = self._reader(view), {field: self._conversions_of(field) for field in fields}
-            for piece in file.iter_batches(piece_rows, list(groups), list(fields), use_threads=False):
+            file, conversions = (
+                self._reader(view),
+                {field: self._conversions_of(field) for field in fields},
+            )
+            for piece in file.iter_batches(
+                piece_rows, list(groups), list(fields), use_threads=False
+            ):
                 rows += piece.num_rows
                 yield ArrowRows.of(piece, conversions)
-        if not view.fetched:  # such scans run in many threads, and each would keep what it has freed
+        if (
+            not view.fetched
+        ):  # such scans run in many threads, and each would keep what it has freed
             file = piece = None
             pa.default_memory_pool().release_unused()
         if rows != self.group_starts[groups.stop] - self.group_starts[groups.start]:
@@ -210,7 +279,9 @@ class ParquetShard:
         if any(not 0 <= start <= end <= self._size for start, end in spans):
             raise DataError(f"its footer is damaged: it names bytes outside the file. {_CURE}")
         self.page_bytes = max(
-            self.page_bytes, 0, *(end - start for start, end in spans if end - start > FETCHED_AT_ONCE)
+            self.page_bytes,
+            0,
+            *(end - start for start, end in spans if end - start > FETCHED_AT_ONCE),
         )
         if urls.is_local(self._url):
             return {start: memoryview(self._read_local(start, end)) for start, end in spans}
@@ -220,7 +291,11 @@ class ParquetShard:
             for start, end in spans
             for at in range(start, end, PIECE_BYTES)
         ]
-        width = min(REQUESTS_OF_A_READ, self._storage.config.network.concurrency) if len(parts) > 1 else 0
+        width = (
+            min(REQUESTS_OF_A_READ, self._storage.config.network.concurrency)
+            if len(parts) > 1
+            else 0
+        )
 
         def fill(part: tuple[int, memoryview]) -> None:
             if len(self._storage.read_into(self._url, *part, self._size)) < len(part[1]):
@@ -273,10 +348,20 @@ class _FileView(io.RawIOBase):
     """
 
     def __init__(
-        self, fetch: Callable[[list[tuple[int, int]]], _Fetched], size: int, fetched: _Fetched, read_bytes: int
+        self,
+        fetch: Callable[[list[tuple[int, int]]], _Fetched],
+        size: int,
+        fetched: _Fetched,
+        read_bytes: int,
     ) -> None:
         self.read_bytes = read_bytes
-        self._fetch, self._size, self.fetched, self._starts, self._at = fetch, size, fetched, list(fetched), 0
+        self._fetch, self._size, self.fetched, self._starts, self._at = (
+            fetch,
+            size,
+            fetched,
+            list(fetched),
+            0,
+        )
 
     def readable(self) -> bool:
         return True

@@ -10,7 +10,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "INT64": 8, "INT96": 12, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
+_WIDTHS = {
+    "BOOLEAN": 1,
+    "INT32": 4,
+    "INT64": 8,
+    "INT96": 12,
+    "FLOAT": 4,
+    "DOUBLE": 8,
+    "BYTE_ARRAY": 4,
+}
 _INDEX_BYTES = 4  # the most that a place in a dictionary takes
 _HEADER_BYTES = 2**14  # of a few pages
 _SMALL_DICTIONARY = 2**21  # bytes in the file. Writers stop adding to one at about half of this
@@ -19,7 +27,8 @@ _PAGE_HEADER_BYTES = 32
 # In Thrift, \x15 starts the next number. They are the page's type, its two sizes and any checksum. A struct follows.
 _VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 _DICTIONARY_HEADER = re.compile(
-    rb"\x15\x04\x15(?P<size>%b)(?:\x15%b){1,2}[\x3c\x4c]\x15(?P<entries>%b)" % (_VARINT, _VARINT, _VARINT)
+    rb"\x15\x04\x15(?P<size>%b)(?:\x15%b){1,2}[\x3c\x4c]\x15(?P<entries>%b)"
+    % (_VARINT, _VARINT, _VARINT)
 )
 
 
@@ -32,10 +41,16 @@ def least_bytes(chunk: pq.ColumnChunkMetaData, fixed_length: int) -> int:
 def most_bytes(chunk: pq.ColumnChunkMetaData, fixed_length: int) -> int:
     """Return the size if the chunk held one text that every row repeats."""
     is_text = chunk.physical_type == "BYTE_ARRAY"
-    return int(chunk.num_values * chunk.total_uncompressed_size) if is_text else least_bytes(chunk, fixed_length)
+    return (
+        int(chunk.num_values * chunk.total_uncompressed_size)
+        if is_text
+        else least_bytes(chunk, fixed_length)
+    )
 
 
-def is_worth_counting(chunk: pq.ColumnChunkMetaData, limit: int, read: Callable[[int, int], bytes]) -> bool:
+def is_worth_counting(
+    chunk: pq.ColumnChunkMetaData, limit: int, read: Callable[[int, int], bytes]
+) -> bool:
     """Tell whether to count a chunk's repeated texts ahead, which decodes it once more.
 
     That is done if it costs little, or if entries of the dictionary's mean length would take the chunk over `limit`.
@@ -46,11 +61,16 @@ def is_worth_counting(chunk: pq.ColumnChunkMetaData, limit: int, read: Callable[
         return False
     start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
     dictionary_bytes = chunk.data_page_offset - start
-    has_only_places = chunk.total_compressed_size - dictionary_bytes <= _INDEX_BYTES * chunk.num_values + _HEADER_BYTES
+    has_only_places = (
+        chunk.total_compressed_size - dictionary_bytes
+        <= _INDEX_BYTES * chunk.num_values + _HEADER_BYTES
+    )
     if has_only_places and dictionary_bytes <= _SMALL_DICTIONARY:
         return True
     return bool(
-        _mean_entry_bytes(read(start, min(_PAGE_HEADER_BYTES, chunk.total_compressed_size))) * chunk.num_values > limit
+        _mean_entry_bytes(read(start, min(_PAGE_HEADER_BYTES, chunk.total_compressed_size)))
+        * chunk.num_values
+        > limit
     )
 
 
@@ -85,6 +105,8 @@ def counted_bytes(file: pq.ParquetFile, group: int, path: str, stop_above: int) 
 
 def _innermost(column: pa.Array) -> Any:
     while pa.types.is_nested(column.type):
-        flat: pa.Array | Sequence[pa.Array] = column.values if pa.types.is_map(column.type) else column.flatten()
+        flat: pa.Array | Sequence[pa.Array] = (
+            column.values if pa.types.is_map(column.type) else column.flatten()
+        )
         column = flat if isinstance(flat, pa.Array) else flat[0]
     return column

@@ -32,12 +32,18 @@ class Holes:
                 stretches, at = list(map(int, lines)), (len(stored) - len(rest) + 511) & -512
             whole = bytearray(self.size)
             for offset, length in zip(stretches[::2], stretches[1::2], strict=True):
-                if min(offset, length) < 0 or offset + length > self.size or at + length > len(stored):
+                if (
+                    min(offset, length) < 0
+                    or offset + length > self.size
+                    or at + length > len(stored)
+                ):
                     raise ValueError("a stretch lies outside the file")
                 whole[offset : offset + length] = stored[at : at + length]
                 at += length
         except (ValueError, OverflowError):
-            raise DataError("a sparse file's map is damaged. Copy or download the shard again") from None
+            raise DataError(
+                "a sparse file's map is damaged. Copy or download the shard again"
+            ) from None
         return bytes(whole)
 
 
@@ -51,7 +57,11 @@ class Records:
     def apply(self, name: bytes, link: bytes, size: int) -> tuple[bytes, bytes, int, Holes | None]:
         get = self.text.get
         real = get(b"GNU.sparse.realsize") or get(b"GNU.sparse.size")
-        holes = Holes(int(real), None if get(b"GNU.sparse.major") == b"1" else self.stretches) if real else None
+        holes = (
+            Holes(int(real), None if get(b"GNU.sparse.major") == b"1" else self.stretches)
+            if real
+            else None
+        )
         return (
             get(b"GNU.sparse.name") or get(b"path") or name,
             get(b"linkpath") or link,
@@ -78,7 +88,11 @@ def read(kind: int, data: bytes, records: Records | None, where: int) -> Records
             space = data.index(b" ", at, at + 20)
             end = at + int(data[at:space])
             key, equals, value = data[space + 1 : max(end - 1, 0)].partition(b"=")
-            if not equals or data[end - 1 : end] != b"\n" or (key in (b"path", b"linkpath") and 0 in value):
+            if (
+                not equals
+                or data[end - 1 : end] != b"\n"
+                or (key in (b"path", b"linkpath") and 0 in value)
+            ):
                 raise ValueError("not a record")
             if key in _NUMERIC and value and not (value.isdigit() and len(value) < 20):
                 raise ValueError("not a size")
@@ -88,7 +102,9 @@ def read(kind: int, data: bytes, records: Records | None, where: int) -> Records
         if any(data[at:]):
             raise ValueError("records after the padding")
     except ValueError:
-        raise DataError(f"the PAX header at byte {where} is damaged. Copy or download the shard again") from None
+        raise DataError(
+            f"the PAX header at byte {where} is damaged. Copy or download the shard again"
+        ) from None
     return records
 
 
@@ -102,6 +118,11 @@ def old_sparse(header: bytes, next_block: Callable[[], bytes], limit: int) -> Ho
         if len(entries) > limit:
             raise DataError("a sparse file's map is larger than limits.pax_bytes")
     try:
-        return Holes(number(header[483:495]), [number(bytes(entries[i : i + 12])) for i in range(0, len(entries), 12)])
+        return Holes(
+            number(header[483:495]),
+            [number(bytes(entries[i : i + 12])) for i in range(0, len(entries), 12)],
+        )
     except ValueError:
-        raise DataError("a sparse file's map is damaged. Copy or download the shard again") from None
+        raise DataError(
+            "a sparse file's map is damaged. Copy or download the shard again"
+        ) from None

@@ -20,7 +20,9 @@ from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Ints
 
-_REMEMBERED_KEYS = 500  # by a scan, to notice a shard that is not sorted. Hundreds of scans may be open
+_REMEMBERED_KEYS = (
+    500  # by a scan, to notice a shard that is not sorted. Hundreds of scans may be open
+)
 
 
 class Tar(OffsetFormat):
@@ -32,7 +34,9 @@ class Tar(OffsetFormat):
     lead_bytes = BLOCK
 
     def stem(self, url: str) -> str | None:
-        if ".tar" not in urls.name_of(url) or urls.version_of(url):  # sidecars describe the latest version
+        if ".tar" not in urls.name_of(url) or urls.version_of(
+            url
+        ):  # sidecars describe the latest version
             return None
         return urls.unsigned(url).rpartition(".tar")[0]
 
@@ -40,12 +44,23 @@ class Tar(OffsetFormat):
         return _scan(TarShard(storage, url, piece=2**16), storage, url, values=False)
 
     def scan(
-        self, storage: Storage, url: str, *, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None
+        self,
+        storage: Storage,
+        url: str,
+        *,
+        size: int = -1,
+        piece: int = PIECE_BYTES,
+        ahead: ReadAhead | None = None,
     ) -> Generator[Sample, None, None]:
         return _scan(TarShard(storage, url, size, piece, ahead), storage, url, values=True)
 
     def build_index(
-        self, storage: Storage, url: str, stat: Stat, visit: Visit | None = None, values: bool = False
+        self,
+        storage: Storage,
+        url: str,
+        stat: Stat,
+        visit: Visit | None = None,
+        values: bool = False,
     ) -> tuple[Summary, bytes]:
         return offsets.build(storage, url, stat, visit, values)
 
@@ -53,15 +68,21 @@ class Tar(OffsetFormat):
         begins = members[:, OFFSET] - start
         firsts, ends = begins.tolist(), (begins + members[:, SIZE]).tolist()
         checks = [adler32(data[first - BLOCK : first]) for first in firsts]
-        values: list[bytes | DataError] = [data[first:end].tobytes() for first, end in zip(firsts, ends)]
+        values: list[bytes | DataError] = [
+            data[first:end].tobytes() for first, end in zip(firsts, ends)
+        ]
         if checks == members[:, CHECK].tolist() and max(ends) <= len(data):
             return values
         for number, (field, size, check) in enumerate(members[:, [FIELD, SIZE, CHECK]].tolist()):
             try:
                 if ends[number] > len(data):
-                    raise DataError(f"it is cut off before byte {start + ends[number]}. Copy or download it again")
+                    raise DataError(
+                        f"it is cut off before byte {start + ends[number]}. Copy or download it again"
+                    )
                 if field:  # a whole sample has its headers inside it, and `parse` checks those
-                    check_header(data[firsts[number] - BLOCK : firsts[number]].tobytes(), size, check)
+                    check_header(
+                        data[firsts[number] - BLOCK : firsts[number]].tobytes(), size, check
+                    )
             except DataError as error:
                 values[number] = error.with_traceback(None)
         return values
@@ -69,7 +90,9 @@ class Tar(OffsetFormat):
     def checks_of(self, values: list[bytes], leads: Iterable[bytes]) -> list[int]:
         return list(map(adler32, leads))
 
-    def parse(self, keys: list[Any], wholes: list[bytes], limits: Limits) -> list[dict[str, Any] | DataError]:
+    def parse(
+        self, keys: list[Any], wholes: list[bytes], limits: Limits
+    ) -> list[dict[str, Any] | DataError]:
         samples: list[dict[str, Any] | DataError] = []
         for number, data in enumerate(wholes):
             try:
@@ -80,10 +103,14 @@ class Tar(OffsetFormat):
         return samples
 
 
-def _scan(shard: TarShard, storage: Storage, url: str, values: bool) -> Generator[Sample, None, None]:
+def _scan(
+    shard: TarShard, storage: Storage, url: str, values: bool
+) -> Generator[Sample, None, None]:
     def tolerate(repeat: DataError) -> None:
         storage.config.tolerate(repeat)
-        storage.monitor.damaged(urls.redact_url(url), DataError(f"shard {urls.redact_url(url)}: {repeat}"))
+        storage.monitor.damaged(
+            urls.redact_url(url), DataError(f"shard {urls.redact_url(url)}: {repeat}")
+        )
 
     with contextlib.closing(shard.samples(values, _REMEMBERED_KEYS, tolerate)) as samples:
         for key, files in samples:

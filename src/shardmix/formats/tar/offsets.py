@@ -18,13 +18,18 @@ def rows_of(files: Mapping[str, Member]) -> list[Row]:
     rows = []
     for name, file in files.items():
         if file.kind == SPARSE:
-            start, end = min(own.start for own in files.values()), max(own.offset + own.size for own in files.values())
+            start, end = (
+                min(own.start for own in files.values()),
+                max(own.offset + own.size for own in files.values()),
+            )
             return [(WHOLE, start, end - start, 0)]
         rows.append((name, file.offset, file.size, file.check))
     return rows
 
 
-def build(storage: Storage, url: str, stat: Stat, visit: Visit | None, values: bool) -> tuple[Summary, bytes]:
+def build(
+    storage: Storage, url: str, stat: Stat, visit: Visit | None, values: bool
+) -> tuple[Summary, bytes]:
     """Walk a shard and make its offsets file, as `ShardFormat.build_index` says."""
     shard, writer, census, damage = TarShard(storage, url), Writer(), FieldCensus(), None
 

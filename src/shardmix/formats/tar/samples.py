@@ -65,7 +65,13 @@ def samples_of(
             notes[LONE_HARD_LINKS] += 1
         else:
             notes["hard links"] += 1
-            yield text, {name: follow(file) if file.kind == LINK else file for name, file in fields.items()}
+            yield (
+                text,
+                {
+                    name: follow(file) if file.kind == LINK else file
+                    for name, file in fields.items()
+                },
+            )
 
     for member in members:
         if member is None:
@@ -87,7 +93,11 @@ def samples_of(
             key, fields, linked = path[:dot], {}, False
         name = names.get(path[dot:]) or names.setdefault(path[dot:], _field_name(path, dot))
         if name in fields:
-            on_repeat(DataError(f"sample {quoted(key)} has the field {printable(name)!r} twice. {_RENAME}"))
+            on_repeat(
+                DataError(
+                    f"sample {quoted(key)} has the field {printable(name)!r} twice. {_RENAME}"
+                )
+            )
             notes[REPEATED] += 1
             continue
         fields[name] = member
@@ -117,15 +127,28 @@ class TarShard:
     """One shard, read from its start. The other arguments are those of `Storage.open`."""
 
     def __init__(
-        self, storage: Storage, url: str, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None
+        self,
+        storage: Storage,
+        url: str,
+        size: int = -1,
+        piece: int = PIECE_BYTES,
+        ahead: ReadAhead | None = None,
     ) -> None:
-        self._storage, self._url, self._size, self._piece, self._ahead = storage, url, size, piece, ahead
+        self._storage, self._url, self._size, self._piece, self._ahead = (
+            storage,
+            url,
+            size,
+            piece,
+            ahead,
+        )
         self.notes: Counter[str] = Counter()
         self.compression: str | None = None
 
     @contextlib.contextmanager
     def _open(self, ahead: ReadAhead | None = None) -> Iterator[Source]:
-        with contextlib.closing(self._storage.open(self._url, self._size, self._piece, ahead)) as source:
+        with contextlib.closing(
+            self._storage.open(self._url, self._size, self._piece, ahead)
+        ) as source:
             peeked = Peeked(source)
             self.compression = compression_of(peeked.head)
             yield Unpacked(peeked, self.compression) if self.compression else peeked
@@ -138,7 +161,10 @@ class TarShard:
             yield from Walk(source, limits, notes, payloads, most).members()
 
     def samples(
-        self, payloads: bool = True, remember: int = _NO_LIMIT, on_repeat: Callable[[DataError], None] = _refuse
+        self,
+        payloads: bool = True,
+        remember: int = _NO_LIMIT,
+        on_repeat: Callable[[DataError], None] = _refuse,
     ) -> Generator[Sample, None, None]:
         """The shard's samples. Close the generator to release the shard early."""
         # Hard links are rare, so their targets are found by a second walk instead of remembering every name.
@@ -151,12 +177,16 @@ class TarShard:
             nonlocal reached
             while reached < link.start and (member := next(filter(None, behind), None)):
                 reached = member.start
-                target = earlier.get(posixpath.normpath(member.data)) if member.kind == LINK else member
+                target = (
+                    earlier.get(posixpath.normpath(member.data)) if member.kind == LINK else member
+                )
                 earlier[posixpath.normpath(member.name)] = target
             target = earlier.get(posixpath.normpath(link.name))
             if target is None or target.kind != FILE:
                 name = quoted(link.name)
-                raise DataError(f"{name} is a hard link to no earlier file. Repack with `tar --hard-dereference`")
+                raise DataError(
+                    f"{name} is a hard link to no earlier file. Repack with `tar --hard-dereference`"
+                )
             if not payloads:
                 return target
             data = recent.get(target.offset) or self._payload(target)
@@ -164,7 +194,10 @@ class TarShard:
                 recent[target.offset] = data
             return target._replace(data=data)
 
-        with contextlib.closing(behind), contextlib.closing(self._members(self.notes, payloads)) as members:
+        with (
+            contextlib.closing(behind),
+            contextlib.closing(self._members(self.notes, payloads)) as members,
+        ):
             yield from samples_of(members, self.notes, follow, on_repeat, remember)
 
     def _payload(self, member: Member) -> bytes:
@@ -184,8 +217,14 @@ def parse_sample(data: bytes, limits: Limits) -> Sample:
         raise DataError("a hard link cannot be followed with these offsets. Run `shardmix index`")
 
     notes: Counter[str] = Counter()
-    members = Walk(BytesSource(data + bytes(1024 + -len(data) % 512)), limits, notes, True, _NO_LIMIT).members()
+    members = Walk(
+        BytesSource(data + bytes(1024 + -len(data) % 512)), limits, notes, True, _NO_LIMIT
+    ).members()
     found = list(samples_of(members, notes, follow, _refuse))
-    if len(found) != 1 or any(member.offset + member.size > len(data) for member in found[0][1].values()):
-        raise DataError("its offsets do not frame one sample, so they are stale. Run `shardmix index`")
+    if len(found) != 1 or any(
+        member.offset + member.size > len(data) for member in found[0][1].values()
+    ):
+        raise DataError(
+            "its offsets do not frame one sample, so they are stale. Run `shardmix index`"
+        )
     return found[0]

@@ -27,7 +27,9 @@ class SeenKeys:
         """The field that the key was first added with, or None if it is new."""
         if key > self._greatest:  # in most shards, every key
             self._greatest = key
-        elif (earlier := self._recent.get(key)) is not None or (earlier := self._find_older(key)) is not None:
+        elif (earlier := self._recent.get(key)) is not None or (
+            earlier := self._find_older(key)
+        ) is not None:
             return earlier
         if self._room:
             self._room -= 1
@@ -37,8 +39,12 @@ class SeenKeys:
         return None
 
     def _pack_recent(self) -> None:
-        numbers = [self._fields.setdefault(field, len(self._fields)) for field in self._recent.values()]
-        if len(self._fields) > _FIELD_MASK:  # too many kinds of field to number, so the keys stay as they are
+        numbers = [
+            self._fields.setdefault(field, len(self._fields)) for field in self._recent.values()
+        ]
+        if (
+            len(self._fields) > _FIELD_MASK
+        ):  # too many kinds of field to number, so the keys stay as they are
             return
         packed = np.sort(np.fromiter(map(hash, self._recent), np.int64) & _HASH_MASK | numbers)
         self._older = np.insert(self._older, self._older.searchsorted(packed), packed)

@@ -14,7 +14,9 @@ from shardmix.util.arrays import Ints
 from shardmix.util.text import to_text
 
 # One file of a sample. Its name may hold spaces.
-_DALI_FILE = re.compile(r"(?P<field>\S+) +(?P<offset>\d+) +(?P<size>\d+) +(?P<key>.+?)\.(?P=field)(?: +|$)")
+_DALI_FILE = re.compile(
+    r"(?P<field>\S+) +(?P<offset>\d+) +(?P<size>\d+) +(?P<key>.+?)\.(?P=field)(?: +|$)"
+)
 
 
 def _energon_starts(data: bytes) -> Ints:
@@ -70,7 +72,9 @@ def _dali(data: bytes) -> Writer:
         files = list(_DALI_FILE.finditer(line))
         if "".join(file[0] for file in files) != line or len({file["key"] for file in files}) > 1:
             raise ValueError(f"line {number} is not in the layout of DALI's v1.2")
-        rows = [(file["field"].lower(), int(file["offset"]), int(file["size"]), 0) for file in files]
+        rows = [
+            (file["field"].lower(), int(file["offset"]), int(file["size"]), 0) for file in files
+        ]
         if any(offset < BLOCK or offset % BLOCK for _, offset, _, _ in rows):
             raise ValueError("its offsets are damaged")
         writer.add(files[0]["key"], rows)
@@ -92,4 +96,7 @@ def _to_index(data: bytes, shard_size: int, limits: Limits) -> bytes | None:
     return file if shard_size - writer.length <= limits.padding_bytes + BLOCK else None
 
 
-SIDECARS = (Sidecar(".tar.idx", _count_offsets, _to_index), Sidecar(".idx", _count_offsets, _to_index))
+SIDECARS = (
+    Sidecar(".tar.idx", _count_offsets, _to_index),
+    Sidecar(".idx", _count_offsets, _to_index),
+)

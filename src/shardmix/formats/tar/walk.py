@@ -43,10 +43,15 @@ _COMMON_FIELDS = struct.Struct("100s24x12s12x8sB188xB").unpack_from
 _SIZE, _CHECKSUM, _LINK_NAME = slice(124, 136), slice(148, 156), slice(157, 257)
 _MAGIC, _PREFIX = slice(257, 263), slice(345, 500)
 
-_ONLY_TIMES = re.compile(rb"(?:\d\d [mac]time=[0-9.]{1,32}\n)+").fullmatch  # writers add such a PAX header to all files
+_ONLY_TIMES = re.compile(
+    rb"(?:\d\d [mac]time=[0-9.]{1,32}\n)+"
+).fullmatch  # writers add such a PAX header to all files
 _RECORD, _TAPE_RECORD, _LARGEST_RECORD = 20 * BLOCK, 126 * BLOCK, 4 * 2**20
 _READ_BYTES, _LONGEST_READ = 2**18, 2**26
-_LARGE_FILE, _HEADERS_BYTES = 2**15, 2**13  # between large files whose payloads are not wanted, little is read
+_LARGE_FILE, _HEADERS_BYTES = (
+    2**15,
+    2**13,
+)  # between large files whose payloads are not wanted, little is read
 _CURE = "Copy or download the shard again"
 _RAW = "If it holds raw data, convert it to tar, Parquet or JSON Lines. If it was a tar, its start is lost"
 _sums: dict[bytes, int] = {}  # checksum fields that were seen, each with its header's sum of bytes
@@ -59,12 +64,17 @@ def is_header(block: bytes) -> bool:
     except ValueError:
         return False
     unsigned = sum(block) - sum(block[_CHECKSUM]) + 256
-    return len(block) == BLOCK and stored in (unsigned, unsigned - 256 * sum(byte > 127 for byte in block))
+    return len(block) == BLOCK and stored in (
+        unsigned,
+        unsigned - 256 * sum(byte > 127 for byte in block),
+    )
 
 
 def check_header(block: bytes, size: int, check: int) -> None:
     """Raise unless this is the header that an index saw. Where the index kept no `check`, go by the size."""
-    if adler32(block) != check and (check or _size(block[_SIZE], 0) != size or not block[_CHECKSUM].strip(b"\0")):
+    if adler32(block) != check and (
+        check or _size(block[_SIZE], 0) != size or not block[_CHECKSUM].strip(b"\0")
+    ):
         raise changed("a header is not what it was")
 
 
@@ -74,8 +84,16 @@ class Walk:
     What is odd but whole is counted in `notes`, and anything else raises DataError.
     """
 
-    def __init__(self, source: Source, limits: Limits, notes: Counter[str], payloads: bool, most: int) -> None:
-        self._source, self._limits, self._notes, self._payloads, self._most = source, limits, notes, payloads, most
+    def __init__(
+        self, source: Source, limits: Limits, notes: Counter[str], payloads: bool, most: int
+    ) -> None:
+        self._source, self._limits, self._notes, self._payloads, self._most = (
+            source,
+            limits,
+            notes,
+            payloads,
+            most,
+        )
         self._buffer = b""
         self._base = 0  # where in the shard the buffer starts
         self._at = 0  # where in the buffer the next header is
@@ -131,11 +149,20 @@ class Walk:
         """
         buffer, base, at, name, size = self._buffer, self._base, self._at, self._name, self._size
         times_header, times_end = self._times_header, BLOCK + self._times_length
-        payloads, largest, known_sum, new = self._payloads, self._limits.member_bytes, _sums.get, tuple.__new__
+        payloads, largest, known_sum, new = (
+            self._payloads,
+            self._limits.member_bytes,
+            _sums.get,
+            tuple.__new__,
+        )
         length = len(buffer)
         while at + 3 * BLOCK <= length:
             offset = at + BLOCK
-            if times_header and buffer.startswith(times_header, at) and _ONLY_TIMES(buffer, offset, at + times_end):
+            if (
+                times_header
+                and buffer.startswith(times_header, at)
+                and _ONLY_TIMES(buffer, offset, at + times_end)
+            ):
                 offset += 2 * BLOCK
             header = buffer[offset - BLOCK : offset]
             name_field, size_field, sum_field, kind, prefixed = _COMMON_FIELDS(header)
@@ -166,7 +193,9 @@ class Walk:
             holes = extensions.old_sparse(header, self._block, self._limits.pax_bytes)
         name, size, offset = self._name, self._size, self._base + self._at
         if kind in _NO_PAYLOAD:
-            if kind == _SYMBOLIC_LINK and name.rpartition(b"/")[2].find(b".") > 0:  # it is named as a field is
+            if (
+                kind == _SYMBOLIC_LINK and name.rpartition(b"/")[2].find(b".") > 0
+            ):  # it is named as a field is
                 self._notes[SYMBOLIC_LINKS] += 1
             return Member(name, LINK, start, offset, 0, check, link) if kind == _HARD_LINK else None
         claimed = size if holes is None else max(size, holes.size)
@@ -176,7 +205,11 @@ class Walk:
         data = b""
         if self._payloads and kind in _REGULAR:
             end = self._at + size
-            data = self._buffer[self._at : end] if end <= len(self._buffer) else self._payload_past_the_buffer()
+            data = (
+                self._buffer[self._at : end]
+                if end <= len(self._buffer)
+                else self._payload_past_the_buffer()
+            )
             if holes is not None:
                 data = holes.expand(data)
         self._at += (size + BLOCK - 1) & -BLOCK
@@ -194,7 +227,9 @@ class Walk:
         if self._at + size > len(self._buffer) and not self._fill(size):
             raise self._cut_off()
         if not _ONLY_TIMES(self._buffer, self._at, self._at + size):
-            records = extensions.read(kind, self._buffer[self._at : self._at + size], records, start)
+            records = extensions.read(
+                kind, self._buffer[self._at : self._at + size], records, start
+            )
         elif kind == _PAX and size <= BLOCK:
             self._times_header, self._times_length = header, size
         self._at += (size + BLOCK - 1) & -BLOCK
@@ -221,15 +256,25 @@ class Walk:
         """Pass the zeros that end an archive, of which one block was read. Returns whether another archive follows."""
         self._at -= BLOCK
         where, padding = self._base + self._at, self._limits.padding_bytes
-        while self._fill(1) and not self._buffer.lstrip(b"\0") and self._base - where <= padding + _LARGEST_RECORD:
+        while (
+            self._fill(1)
+            and not self._buffer.lstrip(b"\0")
+            and self._base - where <= padding + _LARGEST_RECORD
+        ):
             self._at = len(self._buffer)
         self._at = len(self._buffer) - len(self._buffer.lstrip(b"\0"))
         zeros, goes_on = self._base + self._at - where, bool(self._buffer)
         length = where + zeros - self._archive_start
-        spare = _RECORD if goes_on and not length % _RECORD else 0  # an empty archive among joined ones
-        blocking = min(length & -length, _LARGEST_RECORD)  # a large blocking factor pads to a power of two's multiple
+        spare = (
+            _RECORD if goes_on and not length % _RECORD else 0
+        )  # an empty archive among joined ones
+        blocking = min(
+            length & -length, _LARGEST_RECORD
+        )  # a large blocking factor pads to a power of two's multiple
         blocking = max(blocking, 0 if length % _TAPE_RECORD else _TAPE_RECORD)
-        if not where and goes_on and zeros % BLOCK:  # raw data, such as a mask, may begin with zeros
+        if (
+            not where and goes_on and zeros % BLOCK
+        ):  # raw data, such as a mask, may begin with zeros
             raise DataError(f"it begins with {zeros} zeros, and is not a tar. {_RAW}")
         if zeros > max(padding + spare, blocking + 2 * BLOCK):
             raise DataError(
@@ -263,7 +308,9 @@ class Walk:
         parts = [self._buffer[self._at :]] if self._at < len(self._buffer) else []
         self._base, self._at, have = self._base + self._at, 0, sum(map(len, parts))
         ahead = _HEADERS_BYTES if self._size > _LARGE_FILE and not self._payloads else _READ_BYTES
-        while have < need and (more := self._source.read(min(max(need - have, ahead), _LONGEST_READ))):
+        while have < need and (
+            more := self._source.read(min(max(need - have, ahead), _LONGEST_READ))
+        ):
             parts.append(more)
             have += len(more)
         self._buffer = b"".join(parts)

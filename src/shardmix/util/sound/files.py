@@ -14,7 +14,10 @@ def recordings_in(data: bytes) -> list[Recording]:
     start = after_id3_tags(data)
     if is_wav(data, start):
         files = wav_files(data, start)
-        return [file if file.is_plain else SoundTrack(file.with_finished_header(), "wav") for file in files]
+        return [
+            file if file.is_plain else SoundTrack(file.with_finished_header(), "wav")
+            for file in files
+        ]
     if data.startswith(b"fLaC", start):
         return [flac_recording(data[start:])]
     if data.startswith(b"OggS", start):
@@ -25,7 +28,9 @@ def recordings_in(data: bytes) -> list[Recording]:
 
 
 def _is_mp3_behind_other_bytes(data: bytes) -> bool:
-    if data.startswith(b"ftyp", 4) or data.startswith(b"\x1aE\xdf\xa3"):  # MP4 and Matroska are spared the opening
+    if data.startswith(b"ftyp", 4) or data.startswith(
+        b"\x1aE\xdf\xa3"
+    ):  # MP4 and Matroska are spared the opening
         return False
     with open_container(data) as container:
         return container.format.name == "mp3"

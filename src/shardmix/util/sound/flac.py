@@ -46,7 +46,9 @@ class _FlacFile(NamedTuple):
         """
         import av
 
-        most_frames = np.count_nonzero(np.frombuffer(self.data, np.uint8) == 0xFF)  # each starts with this byte
+        most_frames = np.count_nonzero(
+            np.frombuffer(self.data, np.uint8) == 0xFF
+        )  # each starts with this byte
         longest_frame = int.from_bytes(self.data[10:12])
         check_bytes(4 * self.channels * longest_frame * int(most_frames))
         frames = new_decoder("flac").decode(av.Packet(self.data))
@@ -56,7 +58,9 @@ class _FlacFile(NamedTuple):
 def flac_recording(data: bytes) -> Recording:
     if data.startswith(b"TAG", -_ID3V1_BYTES):
         data = data[:-_ID3V1_BYTES]
-    bits = int.from_bytes(data[18:26])  # 20 for the rate, 3 for the channels, 5 for their depth and 36 for the length
+    bits = int.from_bytes(
+        data[18:26]
+    )  # 20 for the rate, 3 for the channels, 5 for their depth and 36 for the length
     rate, channels, length = bits >> 44, (bits >> 41 & 7) + 1, bits % 2**36
     if not rate or not length:  # an encoder that writes to a pipe cannot know the length
         return SoundTrack(data, "flac")

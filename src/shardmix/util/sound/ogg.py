@@ -20,7 +20,13 @@ _CHECKSUM = slice(22, 26)
 _STARTS_A_TRACK = 2  # among a page's flags
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _VORBIS, _OPUS = b"\1vorbis", b"OpusHead"
-_OPUS_RATES = (8000, 12000, 16000, 24000, 48000)  # it encodes at these, and counts and decodes at the last
+_OPUS_RATES = (
+    8000,
+    12000,
+    16000,
+    24000,
+    48000,
+)  # it encodes at these, and counts and decodes at the last
 _MOST_EXCESS_SECONDS = 0.5
 
 
@@ -34,7 +40,9 @@ class OggLink(NamedTuple):
 
     def rate(self) -> int:
         """For Opus, that is the lowest of its rates that holds the sound which was encoded."""
-        source_rate = int.from_bytes(self.first_packet[12:16], "little")  # both codecs have it there
+        source_rate = int.from_bytes(
+            self.first_packet[12:16], "little"
+        )  # both codecs have it there
         if self.first_packet.startswith(_VORBIS):
             return source_rate
         return next((rate for rate in _OPUS_RATES if 0 < source_rate <= rate), _OPUS_RATES[-1])
@@ -51,7 +59,9 @@ class OggLink(NamedTuple):
         with open_container(self.data, "ogg") as container:
             reader = TrackReader(container)
             length = self._length(reader.stream, reader.packets)
-            reader.packets[-1] = av.Packet(bytes(reader.packets[-1]))  # without FFmpeg's note of where to end
+            reader.packets[-1] = av.Packet(
+                bytes(reader.packets[-1])
+            )  # without FFmpeg's note of where to end
             runs = reader.runs(check_bytes)
         last, excess = runs[-1], sum(run.length for run in runs) - length
         if excess > min(last.decoded, _MOST_EXCESS_SECONDS * last.rate):
@@ -69,10 +79,16 @@ class OggLink(NamedTuple):
         A piece of a longer stream does not count from zero. FFmpeg finds its start unless it has only one page, so
         `packets` are needed only then.
         """
-        delay = int.from_bytes(self.first_packet[10:12], "little") if self.first_packet.startswith(_OPUS) else 0
+        delay = (
+            int.from_bytes(self.first_packet[10:12], "little")
+            if self.first_packet.startswith(_OPUS)
+            else 0
+        )
         end = max(self.positions, default=0) - max(0, stream.start_time or 0)
         if len(self.positions) == 1 and packets:
-            durations = [packet.duration or 0 for packet in packets[:-1]]  # FFmpeg fits the last to the position
+            durations = [
+                packet.duration or 0 for packet in packets[:-1]
+            ]  # FFmpeg fits the last to the position
             if end - sum(durations) > _MOST_EXCESS_SECONDS * stream.rate:
                 end = sum(durations) + max(durations, default=delay)
         length = max(0, end - delay)
@@ -81,7 +97,9 @@ class OggLink(NamedTuple):
 
 def ogg_recordings(data: bytes, start: int) -> list[Recording]:
     return [
-        link if link.tracks == 1 and link.first_packet.startswith((_VORBIS, _OPUS)) else SoundTrack(link.data, "ogg")
+        link
+        if link.tracks == 1 and link.first_packet.startswith((_VORBIS, _OPUS))
+        else SoundTrack(link.data, "ogg")
         for link in _links(data, start)
     ]
 

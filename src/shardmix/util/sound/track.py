@@ -21,7 +21,15 @@ from shardmix.util.containers import (
 )
 from shardmix.util.sound.waveforms import CheckBytes, Stretch, set_up, waveform_of
 
-_STAMPED = ("mov", "matroska", "mpeg", "flv", "asf", "avi", "ogg")  # in other formats FFmpeg makes the stamps up
+_STAMPED = (
+    "mov",
+    "matroska",
+    "mpeg",
+    "flv",
+    "asf",
+    "avi",
+    "ogg",
+)  # in other formats FFmpeg makes the stamps up
 _COUNT_THEIR_SAMPLES = ("aiff", "au", "nistsphere")
 _JITTER_SECONDS = 0.04  # by which stamps may stray before they count as a gap or an overlap
 _ROUNDING_SECONDS = 0.002  # many containers keep their times in milliseconds
@@ -48,12 +56,16 @@ class Run:
 
     def goes_on_at(self, time: float | None) -> bool:
         return (
-            time is None or self.start is None or abs(self.start + self.decoded / self.rate - time) <= _JITTER_SECONDS
+            time is None
+            or self.start is None
+            or abs(self.start + self.decoded / self.rate - time) <= _JITTER_SECONDS
         )
 
     def stretch(self) -> Stretch:
         waveform = waveform_of(self.frames)[:, self.skipped : max(0, self.decoded - self.trimmed)]
-        return Stretch(self.rate, np.pad(waveform, ((0, 0), (self.silence, 0))) if self.silence else waveform)
+        return Stretch(
+            self.rate, np.pad(waveform, ((0, 0), (self.silence, 0))) if self.silence else waveform
+        )
 
 
 class SoundTrack:
@@ -64,7 +76,9 @@ class SoundTrack:
 
     def rate(self) -> int:
         with open_container(self._data, self._format_name) as container:
-            for frame in container.decode(sound_stream(container)):  # a header may give another rate than the frames
+            for frame in container.decode(
+                sound_stream(container)
+            ):  # a header may give another rate than the frames
                 return frame.sample_rate
         raise DataError("it has no sound")
 
@@ -88,20 +102,28 @@ class TrackReader:
     def __init__(self, container: Any) -> None:
         self.stream = sound_stream(container)
         self._decoder, self._format = self.stream.codec_context, container.format.name
-        if self._decoder is None or "g726" in self._decoder.name:  # it gives noise for libsndfile's G.721 and G.723
+        if (
+            self._decoder is None or "g726" in self._decoder.name
+        ):  # it gives noise for libsndfile's G.721 and G.723
             raise DataError("FFmpeg has no decoder for its sound")
         set_up(self._decoder)
-        self._counts_its_samples = self._format in _COUNT_THEIR_SAMPLES and self._decoder.name.startswith("pcm_")
+        self._counts_its_samples = (
+            self._format in _COUNT_THEIR_SAMPLES and self._decoder.name.startswith("pcm_")
+        )
         everything = read_packets(container)
         self.packets = packets_of(self.stream, everything)
         self._first_frame = first_frame_seconds(container, everything)
         self._tick = float(self.stream.time_base)
 
-    def runs(self, check_bytes: CheckBytes = lambda size: None, keep_frames: bool = True) -> list[Run]:
+    def runs(
+        self, check_bytes: CheckBytes = lambda size: None, keep_frames: bool = True
+    ) -> list[Run]:
         import av
 
         packets = self.packets
-        if self._counts_its_samples:  # plain samples need no packets, and FFmpeg cuts them into very small ones
+        if (
+            self._counts_its_samples
+        ):  # plain samples need no packets, and FFmpeg cuts them into very small ones
             packets = [av.Packet(b"".join(packets))]
         runs = self._decode(packets, check_bytes, keep_frames)
         self._place(runs)
@@ -125,7 +147,10 @@ class TrackReader:
         if len(runs) > 1 or len(sizes) != 1:
             return None
         times = (np.array(stamps[: last - first + 2]) - stamps[0]) * self._tick
-        if np.abs(times - np.arange(len(times)) * sizes[0] / runs[0].rate).max() > _ROUNDING_SECONDS:
+        if (
+            np.abs(times - np.arange(len(times)) * sizes[0] / runs[0].rate).max()
+            > _ROUNDING_SECONDS
+        ):
             return None
         _move(tail, left_out)
         runs[0].decoded += (last - first) * sizes[0]
@@ -138,7 +163,10 @@ class TrackReader:
 
     def _decode(self, packets: list[Any], check_bytes: CheckBytes, keep_frames: bool) -> list[Run]:
         """Start a new run wherever the format changes or the stamps jump."""
-        is_stamped = self._format.startswith(_STAMPED) and (self._format, self._decoder.name) != ("ogg", "flac")
+        is_stamped = self._format.startswith(_STAMPED) and (self._format, self._decoder.name) != (
+            "ogg",
+            "flac",
+        )
         runs: list[Run] = []
         last_format, size = None, 0
         for packet in [*packets, None]:
@@ -186,7 +214,9 @@ class TrackReader:
         if not stream.duration:
             return
         if self._counts_its_samples and last.decoded + 1 < stream.duration:
-            raise DataError(f"it is cut off: it has {last.decoded:,} of its {stream.duration:,} samples")
+            raise DataError(
+                f"it is cut off: it has {last.decoded:,} of its {stream.duration:,} samples"
+            )
         if self._format.startswith("mov") and last.start is not None and packet.pts is not None:
             end = ((stream.start_time or 0) + stream.duration) * self._tick
             packets_end = (packet.pts + (packet.duration or 0)) * self._tick

@@ -12,7 +12,14 @@ import numpy as np
 
 from shardmix.errors import DataError
 from shardmix.util.containers import check_size
-from shardmix.util.sound.waveforms import CheckBytes, Stretch, Waveform, as_floats, new_decoder, waveform_of
+from shardmix.util.sound.waveforms import (
+    CheckBytes,
+    Stretch,
+    Waveform,
+    as_floats,
+    new_decoder,
+    waveform_of,
+)
 
 _INTEGERS, _FLOATS, _A_LAW, _MU_LAW, _EXTENSIBLE = 1, 3, 6, 7, 0xFFFE  # format tags
 _TELEPHONE_CODECS = {_A_LAW: "pcm_alaw", _MU_LAW: "pcm_mulaw"}
@@ -134,7 +141,9 @@ def _read_chunks(data: bytes, start: int) -> tuple[WavFile, int]:
     was_never_written = size == 0 and not _is_chunk(data, first)
     stop = len(data) if was_never_written else min(first + size, len(data))
     file = WavFile(chunks[b"fmt "], memoryview(data)[first:stop])
-    return file, _after_last_chunk(data, _after_padding(data, stop, size), start + 8 + _size_at(data, start))
+    return file, _after_last_chunk(
+        data, _after_padding(data, stop, size), start + 8 + _size_at(data, start)
+    )
 
 
 def _after_last_chunk(data: bytes, place: int, declared_end: int) -> int:
@@ -146,7 +155,9 @@ def _after_last_chunk(data: bytes, place: int, declared_end: int) -> int:
     if not (is_declared or is_wav(data, place) or data.startswith(_TAGS, place)):
         stray = len(data[place:].strip(b"\0"))
         if stray > _MOST_STRAY_BYTES:
-            raise DataError(f"its header leaves out its last {stray:,} bytes, which may be sound. Write the file anew")
+            raise DataError(
+                f"its header leaves out its last {stray:,} bytes, which may be sound. Write the file anew"
+            )
     return place
 
 

@@ -66,7 +66,9 @@ def new_decoder(codec: str) -> Any:
 def set_up(decoder: Any) -> None:
     decoder.thread_count = 1  # the workers are the parallelism
     if decoder.name == "flac":
-        decoder.options = {"err_detect": "crccheck+explode"}  # or it ignores the checksums of its frames
+        decoder.options = {
+            "err_detect": "crccheck+explode"
+        }  # or it ignores the checksums of its frames
 
 
 def waveform_of(frames: list[Any]) -> Waveform:
@@ -79,7 +81,9 @@ def waveform_of(frames: list[Any]) -> Waveform:
         queue.write(frame)
     joined: Any = queue.read()
     channels = joined.layout.nb_channels
-    if joined.format.is_planar and channels >= 8:  # av reads past its list of so many planes, and may crash
+    if (
+        joined.format.is_planar and channels >= 8
+    ):  # av reads past its list of so many planes, and may crash
         [joined] = av.AudioResampler(joined.format.packed).resample(joined)
     samples = as_floats(joined.to_ndarray())
     return samples if joined.format.is_planar else samples.reshape(-1, channels).T
