@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardmix
-from shardmix.catalog.selecting import key_lists
+from shardmix.catalog.selecting.where import key_lists
 from tests.support.data import everything, flat, tar_bytes, warnings_of, write_config
 from tests.support.rows import write_file
 

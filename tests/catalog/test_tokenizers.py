@@ -11,7 +11,7 @@ import tokenizers
 from huggingface_hub.utils import LocalEntryNotFoundError
 
 import shardmix
-from shardmix.catalog.selecting.tokenizer import Tokenizer
+from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.config.lengths import Pack
 
 WORDS = ["?", "<s>", "</s>", "a", "b", "\n", "<", ">", "s"]

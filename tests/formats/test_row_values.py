@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import shardmix
-from shardmix.catalog.selecting import value_files
+from shardmix.catalog.selecting.values import value_files
 from shardmix.formats.registry import FORMATS
 from shardmix.util.nesting import MOST_LEVELS, parse_json, refuse_deep_nesting
 from tests.support.data import everything, image_bytes, index, tar_bytes

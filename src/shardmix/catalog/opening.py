@@ -17,7 +17,7 @@ from shardmix.catalog.indexing.merge_check import MergeCheck
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.measuring import measure_row_groups, measure_samples
 from shardmix.catalog.selecting import joins
-from shardmix.catalog.selecting.hidden_fields import refuse_hidden_fields
+from shardmix.catalog.selecting.joins.hidden_fields import refuse_hidden_fields
 from shardmix.config.settings import Settings
 from shardmix.config.subset import ShardSettings
 from shardmix.errors import ConfigError, DataError, errors_at, warn

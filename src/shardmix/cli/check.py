@@ -78,7 +78,7 @@ def _jobs(settings: "Settings", decode: bool) -> tuple[list["CheckJob"], list[st
     from shardmix.catalog.indexing.merge_check import MergeCheck
     from shardmix.catalog.row_paths import Partitions
     from shardmix.catalog.selecting.lengths import LengthSource
-    from shardmix.catalog.selecting.tokenizer import tokenizer_of
+    from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
     from shardmix.cli.targets import sources_in_use
     from shardmix.report.check import CheckJob
     from shardmix.storage.storage import Storage

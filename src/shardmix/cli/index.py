@@ -40,7 +40,7 @@ def command(
     from shardmix.catalog.selecting.first_picture import sized_by_first_picture
     from shardmix.catalog.selecting.lengths import LengthSource
     from shardmix.catalog.selecting.selection import paths_to_keep
-    from shardmix.catalog.selecting.tokenizer import tokenizer_of
+    from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
     from shardmix.cli.targets import settings_of, sources_in_use
     from shardmix.config.ranks import rank_from_environment
     from shardmix.errors import errors_at

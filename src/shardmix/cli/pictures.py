@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from shardmix.catalog.selecting.images import open_image
 from shardmix.config.storage import Limits
+from shardmix.util.images import open_image
 
 _NARROWEST = 9  # a longer and thinner array is no picture. It may be audio in several channels
 

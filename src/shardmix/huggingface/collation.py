@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardmix.catalog.selecting.stored_tokens import with_stored_labels
+from shardmix.catalog.selecting.tokens.stored import with_stored_labels
 from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL
 from shardmix.errors import ConfigError, DataError
 from shardmix.huggingface.layouts import is_per_token

@@ -15,7 +15,7 @@ from shardmix.catalog.selecting.by_length import arranged
 from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.lengths import Lengths, LengthSource
 from shardmix.catalog.selecting.selection import SampleList, Selection, select
-from shardmix.catalog.selecting.tokenizer import tokenizer_of
+from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
 from shardmix.config import files
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.catalog.selecting.images import holds_image, is_image
-from shardmix.catalog.selecting.value_paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
+from shardmix.catalog.selecting.values.paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
 from shardmix.config.decoding import MAP_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
@@ -21,6 +20,7 @@ from shardmix.process.kinds import NESTED, ONLY_IF_NAMED, SAFE_EXTENSIONS, TEXTS
 from shardmix.read.fields import Column
 from shardmix.read.reader import NULL
 from shardmix.util.extras import require_extra
+from shardmix.util.images import holds_image, is_image
 from shardmix.util.nesting import parse_json, refuse_deep_nesting
 from shardmix.util.npy import is_npy
 from shardmix.util.text import describe_error, printable

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardmix.catalog.selecting.stored_tokens import document_of
+from shardmix.catalog.selecting.tokens.stored import document_of
 from shardmix.config.subset import choices_in
 from shardmix.mixture.mixture import Mixture
 from shardmix.process.collate import Sample

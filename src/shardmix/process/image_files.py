@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, TiffImagePlugin
 
-from shardmix.catalog.selecting.images import open_image, without_metadata
 from shardmix.errors import DataError
 from shardmix.process.context import DecodeContext
+from shardmix.util.images import open_image, without_metadata
 
 Values: TypeAlias = NDArray[Any]
 

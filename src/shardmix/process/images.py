@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from shardmix.catalog.selecting.images import comes_upright, open_image, orientation
 from shardmix.errors import DataError
 from shardmix.process import arrays, jpeg
 from shardmix.process.arrays import WaitingArray
@@ -15,6 +14,7 @@ from shardmix.process.doubts import Doubt
 from shardmix.process.geometry import Geometry, Picture, reduction
 from shardmix.process.image_files import PHOTOGRAPHS, Values, loaded, opened
 from shardmix.process.resampling import Pixels, filtered
+from shardmix.util.images import comes_upright, open_image, orientation
 
 
 def rgb(source: Any, context: DecodeContext) -> Picture | WaitingArray:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import simplejpeg
 
-from shardmix.catalog.selecting.images import jpeg_segments
 from shardmix.plan.scales import Size
 from shardmix.process.geometry import Geometry, reduction
 from shardmix.process.resampling import Pixels
 from shardmix.util.arrays import ceil_div
+from shardmix.util.images import jpeg_segments
 
 _FRAMES = (0xC0, 0xC1, 0xC2)  # the markers of baseline, extended and progressive images
 _EXIF = 0xE1

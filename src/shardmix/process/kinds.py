@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from shardmix.catalog.selecting.images import is_image
-from shardmix.catalog.selecting.value_paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
+from shardmix.catalog.selecting.values.paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
 from shardmix.config.decoding import ALL_FIELDS, Kind
 from shardmix.formats.merging import pattern_of
 from shardmix.read.fields import Column
+from shardmix.util.images import is_image
 from shardmix.util.text import printable
 
 AUTO, BYTES, RGB, MASK, DEPTH, ARRAY = map(

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.catalog.selecting.images import comes_upright, orientation
 from shardmix.errors import DataError
 from shardmix.process import arrays, image_files
 from shardmix.process.arrays import WaitingArray
@@ -15,6 +14,7 @@ from shardmix.process.doubts import Doubt
 from shardmix.process.geometry import Geometry, Picture
 from shardmix.process.image_files import Values
 from shardmix.process.resampling import nearest
+from shardmix.util.images import comes_upright, orientation
 
 
 def map_of(source: Any, context: DecodeContext) -> Picture | WaitingArray:

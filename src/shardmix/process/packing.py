@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shardmix.catalog.selecting.lengths import RAW
-from shardmix.catalog.selecting.stored_tokens import LabelledIds
+from shardmix.catalog.selecting.tokens.stored import LabelledIds
 from shardmix.config.lengths import IGNORED_LABEL
 from shardmix.errors import BadSample, DataError
 from shardmix.mixture.mixture import Mixture

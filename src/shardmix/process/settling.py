@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardmix.catalog.selecting.images import is_image
 from shardmix.config.decoding import MAP_KINDS, PICTURE_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError
@@ -20,6 +19,7 @@ from shardmix.process.kinds import ARRAY, DEPTH, ONLY_IF_NAMED, RGB, SAFE_EXTENS
 from shardmix.process.looks import Look
 from shardmix.process.sample_decoder import OpenSample, SampleDecoder, stands_in_for_photo
 from shardmix.read.fields import Column
+from shardmix.util.images import is_image
 
 _NOT_OPENED = (
     *ONLY_IF_NAMED,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache
 
-from shardmix.catalog.selecting.tokenizer import Tokenizer
+from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.plan.packing import LENGTH, WHOLE
 from shardmix.read.reader import RawBatch, sample_ids
 from shardmix.util.caches import sized_lru

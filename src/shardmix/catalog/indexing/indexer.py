@@ -15,7 +15,8 @@ from shardmix.catalog.finding.finder import ManifestCache
 from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.indexing.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_catalogs
-from shardmix.catalog.selecting import joins, value_files, values
+from shardmix.catalog.selecting import joins, values
+from shardmix.catalog.selecting.values import value_files
 from shardmix.config.settings import Settings
 from shardmix.config.storage import StorageConfig
 from shardmix.config.text import parse

@@ -10,8 +10,8 @@ import xxhash
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting import joins, prepared, values
-from shardmix.catalog.selecting.length_editions import trusted_lengths
 from shardmix.catalog.selecting.lengths import Lengths, LengthSource
+from shardmix.catalog.selecting.lengths.editions import trusted_lengths
 from shardmix.catalog.selecting.selection import (
     LengthTotals,
     PackedRows,

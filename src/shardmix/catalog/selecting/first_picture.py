@@ -4,13 +4,13 @@ import contextlib
 import itertools
 
 from shardmix.catalog.indexing.shard_start import read_start
-from shardmix.catalog.selecting.images import holds_image, is_image
 from shardmix.config.decoding import MAP_KINDS
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SampleSettings, SubsetSettings, choices_in
 from shardmix.errors import DataError
 from shardmix.formats.base import ColumnFormat, ShardFormat
 from shardmix.storage.storage import Storage
+from shardmix.util.images import holds_image, is_image
 
 _LOOKED_AT = 16  # samples of a tar
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.indexing.shard_start import first_sample
 from shardmix.catalog.selecting import prepared, values
-from shardmix.catalog.selecting.conditions import split_paths, split_source
 from shardmix.catalog.selecting.selector import Selector, list_files, may_lose_samples
-from shardmix.catalog.selecting.value_arrays import Values
+from shardmix.catalog.selecting.values.arrays import Values
+from shardmix.catalog.selecting.where.conditions import split_paths, split_source
 from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, errors_at, warn

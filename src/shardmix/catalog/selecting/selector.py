@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog, Join
-from shardmix.catalog.selecting import joins, key_lists, prepared, values
-from shardmix.catalog.selecting.conditions import (
+from shardmix.catalog.selecting import joins, prepared, values
+from shardmix.catalog.selecting.where import key_lists
+from shardmix.catalog.selecting.where.conditions import (
     LACKS,
     MEETS,
     Matcher,
@@ -17,7 +18,7 @@ from shardmix.catalog.selecting.conditions import (
     split_paths,
     split_source,
 )
-from shardmix.catalog.selecting.value_lists import ValueList
+from shardmix.catalog.selecting.where.value_lists import ValueList
 from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, DataError, errors_at

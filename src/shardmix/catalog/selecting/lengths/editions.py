@@ -13,9 +13,10 @@ import numpy as np
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.indexing.shard_start import read_start
-from shardmix.catalog.selecting import value_files, values
+from shardmix.catalog.selecting import values
 from shardmix.catalog.selecting.lengths import Lengths
-from shardmix.catalog.selecting.value_paths import split_path
+from shardmix.catalog.selecting.values import value_files
+from shardmix.catalog.selecting.values.paths import split_path
 from shardmix.errors import DataError, errors_at
 from shardmix.storage.storage import Storage, digest
 

@@ -16,11 +16,9 @@ from numpy.typing import NDArray
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.indexing import index_cache, shared_index
 from shardmix.catalog.indexing.indexes import open_index
-from shardmix.catalog.selecting.images import header_size, holds_image, is_image
 from shardmix.catalog.selecting.keys import key_texts
-from shardmix.catalog.selecting.value_arrays import Values
-from shardmix.catalog.selecting.value_files import decode, encode, suffix
-from shardmix.catalog.selecting.value_paths import (
+from shardmix.catalog.selecting.values.arrays import Values
+from shardmix.catalog.selecting.values.paths import (
     LONGEST_TEXT,
     BinaryField,
     split_path,
@@ -28,6 +26,7 @@ from shardmix.catalog.selecting.value_paths import (
     value_in_files,
     value_in_row,
 )
+from shardmix.catalog.selecting.values.value_files import decode, encode, suffix
 from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.formats.base import (
     UNKNOWN,
@@ -42,6 +41,7 @@ from shardmix.storage.base import Stat
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import objects, runs
+from shardmix.util.images import header_size, holds_image, is_image
 from shardmix.util.nesting import inside
 from shardmix.util.text import describe_error, printable
 

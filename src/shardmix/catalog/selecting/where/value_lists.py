@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from shardmix.catalog.selecting.key_lists import SHORT_LIST
 from shardmix.catalog.selecting.keys import KeyTable, hashes_of
+from shardmix.catalog.selecting.where.key_lists import SHORT_LIST
 from shardmix.util.arrays import Bools
 from shardmix.util.text import first_few, printable
 

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from shardmix.catalog.selecting import values
 from shardmix.catalog.selecting.aspects import AspectBuckets
-from shardmix.catalog.selecting.images import header_size
-from shardmix.catalog.selecting.value_arrays import Values, spellings
-from shardmix.catalog.selecting.value_lists import ValueList
+from shardmix.catalog.selecting.values.arrays import Values, spellings
+from shardmix.catalog.selecting.where.value_lists import ValueList
 from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings, choices_in
 from shardmix.config.values import label
 from shardmix.errors import DataError
+from shardmix.util.images import header_size
 from shardmix.util.text import describe_error
 
 LACKS, FAILS, MEETS = -1, 0, 1  # a sample's verdict. `Splitter` gives LACKS too

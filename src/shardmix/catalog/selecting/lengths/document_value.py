@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Container, Mapping
 from typing import Any
 
-from shardmix.catalog.selecting.stored_tokens import document_of
+from shardmix.catalog.selecting.tokens.stored import document_of
 from shardmix.catalog.selecting.values import Derived
 from shardmix.formats.base import Rows
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting import joins, values
-from shardmix.catalog.selecting.document_value import DocumentValue
-from shardmix.catalog.selecting.tokenizer import Tokenizer
-from shardmix.catalog.selecting.value_arrays import Values
-from shardmix.catalog.selecting.value_paths import usable
+from shardmix.catalog.selecting.lengths.document_value import DocumentValue
+from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
+from shardmix.catalog.selecting.values.arrays import Values
+from shardmix.catalog.selecting.values.paths import usable
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError, DataError

@@ -17,8 +17,10 @@ import numpy as np
 from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.indexing.shard_start import first_sample
-from shardmix.catalog.selecting import prepared, shard_pairs, value_files, values
+from shardmix.catalog.selecting import prepared, values
+from shardmix.catalog.selecting.joins import shard_pairs
 from shardmix.catalog.selecting.keys import KeyTable, hashes_of
+from shardmix.catalog.selecting.values import value_files
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import row_key_prefix
 from shardmix.storage.storage import Storage

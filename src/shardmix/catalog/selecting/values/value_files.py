@@ -6,7 +6,7 @@ import zlib
 from decimal import Decimal
 from typing import Any
 
-from shardmix.catalog.selecting.value_paths import JSON_EXTENSIONS, PACKINGS
+from shardmix.catalog.selecting.values.paths import JSON_EXTENSIONS, PACKINGS
 from shardmix.formats.base import ColumnFormat, ShardFormat
 from shardmix.storage.storage import digest
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.catalog.selecting import tokenizer_fingerprints as fingerprints
-from shardmix.catalog.selecting.stored_tokens import (
+from shardmix.catalog.selecting.tokens import fingerprints
+from shardmix.catalog.selecting.tokens.loading import load_tokenizer
+from shardmix.catalog.selecting.tokens.stored import (
     Document,
     LabelledIds,
     stored_ids,
     with_labels_of_text,
     with_stored_labels,
 )
-from shardmix.catalog.selecting.tokenizer_files import load_tokenizer
 from shardmix.config.lengths import Pack
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError

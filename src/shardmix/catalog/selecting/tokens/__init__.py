@@ -1,0 +1,1 @@
+"""Turns documents into token ids, the same way for counting them and for filling rows."""
