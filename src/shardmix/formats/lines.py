@@ -3,13 +3,13 @@
 import codecs
 import io
 import itertools
-import json
 from collections.abc import Iterator
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.compression import Peeked, Unpacked, compression_of
 from shardmix.storage.base import Source
+from shardmix.util.text import encoding_of
 
 _READ_BYTES = 2**18
 
@@ -25,16 +25,12 @@ class Lines:
         if self.packing:
             self._source = Peeked(Unpacked(self._source, self.packing))
         self.head = self._source.head
-        encoding = (
-            json.detect_encoding(self.head)
-            if self.head.startswith((b"\xff\xfe", b"\xfe\xff"))
-            else None
-        )
-        self._decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
-        self.packing = self.packing or encoding
-        self.start = (
-            len(codecs.BOM_UTF8) if self.head.startswith(codecs.BOM_UTF8) else 0
-        )  # of the first line
+        encoding = encoding_of(self.head, may_be_binary=True)
+        self._decoder = None
+        if not encoding.startswith("utf-8"):
+            self._decoder = codecs.getincrementaldecoder(encoding)()
+            self.packing = self.packing or encoding
+        self.start = len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0  # of the first line
         self._source.skip(self.start)
 
     def blocks(self) -> Iterator[list[bytes]]:

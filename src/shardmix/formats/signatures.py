@@ -5,8 +5,9 @@ patterns of text are tried only on text.
 """
 
 import codecs
-import json
 import re
+
+from shardmix.util.text import encoding_of
 
 _FORMATS = {"tar": "a tar", "parquet": "Parquet", "jsonl": "JSON Lines"}
 _CONVERT = "which shardmix does not read. Convert it to tar, Parquet or JSON Lines"
@@ -92,9 +93,7 @@ def another_format(head: bytes, expected: str) -> str | None:
 
 def _as_text(head: bytes) -> str | None:
     """Return the text without its leading white space, or None for binary data. The last character may be cut."""
-    encoding = (
-        json.detect_encoding(head) if head.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    )
+    encoding = encoding_of(head, may_be_binary=True)
     try:
         text = codecs.getincrementaldecoder(encoding)().decode(head)
     except UnicodeError:

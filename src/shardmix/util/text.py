@@ -1,5 +1,6 @@
 """Bytes as text, and untrusted text made fit for messages."""
 
+import codecs
 import difflib
 import json
 import re
@@ -8,9 +9,25 @@ from collections.abc import Iterable
 from shardmix.errors import ShardmixError
 
 
+def encoding_of(head: bytes, *, may_be_binary: bool = False) -> str:
+    """Return the codec for a text file that a user saved as UTF-8 or UTF-16.
+
+    The fields of samples do not come here. They are always UTF-8, and anything else is corrupt.
+
+    Args:
+        head: The file's first bytes.
+        may_be_binary: Accept UTF-16 only after a byte-order mark. Otherwise zero bytes are taken
+            as a sign of it too, which would be wrong for a tar or for token ids.
+    """
+    has_mark = head.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if may_be_binary and not has_mark:
+        return "utf-8"
+    return json.detect_encoding(head)
+
+
 def to_text(data: bytes, errors: str = "strict") -> str:
-    """The text of a file that was saved as UTF-8 or UTF-16, with or without a byte-order mark."""
-    return data.decode(json.detect_encoding(data), errors)
+    """Decode a whole text file, and drop its byte-order mark."""
+    return data.decode(encoding_of(data), errors)
 
 
 def printable(text: object, limit: int = 300) -> str:
