@@ -114,7 +114,7 @@ def _jobs(settings: "Settings", decode: bool) -> tuple[list["CheckJob"], list[st
                 lengths=lengths,
                 partition=partitions.of_shard(number),
                 merge_check=merge_check,
-                settled={},
+                inferred_kinds={},
             )
             jobs.append(job)
     return jobs, problems
@@ -123,17 +123,17 @@ def _jobs(settings: "Settings", decode: bool) -> tuple[list["CheckJob"], list[st
 def _with_kinds(
     settings: "Settings", jobs: list["CheckJob"], problems: list[str]
 ) -> list["CheckJob"]:
-    """Give the jobs their subsets' settled kinds. Where a mix would be refused, add that to `problems` instead."""
-    from shardmix.report.check import settled_kinds
+    """Give the jobs their subsets' inferred kinds. Where a mix would be refused, add that to `problems` instead."""
+    from shardmix.report.check import infer_subset_kinds
 
     finished = []
     for name, group in itertools.groupby(jobs, lambda job: job.subset):
         of_subset = list(group)
         try:
-            settled = settled_kinds(settings, name, of_subset)
+            inferred = infer_subset_kinds(settings, name, of_subset)
         except ShardmixError as error:
             problems.append(str(error))
             finished += [job._replace(decode=False) for job in of_subset]
         else:
-            finished += [job._replace(settled=settled) for job in of_subset]
+            finished += [job._replace(inferred_kinds=inferred) for job in of_subset]
     return finished

@@ -178,6 +178,23 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
             }
         return SampleSettings.model_construct(**chosen)
 
+    def has_geometry(self, name: str) -> bool:
+        """Tell whether `resize`, `scales`, `crop` or `flip` applies to a subset's pictures."""
+        samples = self.for_samples_of(name)
+        is_resized = bool(self.scales or samples.resize)
+        return is_resized or samples.crop is not None or samples.flip is not None
+
+    def picture_size(self, name: str) -> tuple[int, int] | None:
+        """Return the height and width that a subset's pictures are resized to, if they are.
+
+        Under `scales` and in aspect buckets this is the base size, and each batch has its own.
+        """
+        return self.scales.base if self.scales else self.for_samples_of(name).resize
+
+    def decodes_fields(self, name: str) -> bool:
+        """Tell whether any field of a subset may be decoded. A geometry decodes every image."""
+        return bool(self.for_samples_of(name).decode) or self.has_geometry(name)
+
     def listed_fields_of(self, name: str) -> dict[str, str]:
         """Return the `fields` that the user has set for a subset."""
         fields = self.subsets[name].fields

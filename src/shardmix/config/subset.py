@@ -144,10 +144,6 @@ class SampleSettings(Model):
     length: Annotated[str, Field(min_length=1)] | None = None
     """Under by_length: a stored value such as json.duration, or a field of audio, an array or a list."""
 
-    @property
-    def sets_geometry(self) -> bool:
-        return self.crop is not None or self.flip is not None
-
 
 class ShardSettings(Model):
     """Where some shards are, and how they are counted and read. A subset has these settings, and so has a join."""

@@ -245,10 +245,11 @@ def rules_of(settings: Settings, overrides: Overrides) -> Rules:
 
 
 def _changes_samples(settings: Settings, subsets: list[MixedSubset]) -> bool:
-    """Whether any is decoded, reshaped, transformed or padded."""
-    each = (subset.sample_settings for subset in subsets)
-    processed = any(own.decode or own.resize or own.sets_geometry or own.transform for own in each)
-    return bool(settings.scales or processed or settings.pad)
+    """Tell whether the samples of any subset are decoded, transformed or padded."""
+    names = {subset.catalog.name for subset in subsets}
+    decodes = any(map(settings.decodes_fields, names))
+    transforms = any(subset.sample_settings.transform for subset in subsets)
+    return decodes or transforms or bool(settings.pad)
 
 
 def _shares(

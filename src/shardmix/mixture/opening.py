@@ -20,7 +20,7 @@ from shardmix.config import files
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
 from shardmix.formats.registry import is_shard
-from shardmix.mixture.settled import SettledFields
+from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.shared_memory import SharedPickle, starting_a_process
@@ -51,13 +51,13 @@ def config_path(path: str | os.PathLike[str]) -> str:
 class SubsetOpener:
     """Makes catalogs and selections, and keeps them for all mixtures of the same settings.
 
-    `examine` is called with each new mixture. It looks at the first samples of subsets that are not yet `settled`,
+    `examine` is called with each new mixture. It looks at the first samples of subsets not yet in `inferred_kinds`,
     which takes the decoders of a higher layer. A mixture that is only planned can do without it.
     """
 
     def __init__(self, settings: Settings, examine: Callable[[Any], None] | None = None) -> None:
         self.settings, self.examine = settings, examine
-        self.settled: dict[str, SettledFields] = {}  # by subset
+        self.inferred_kinds: dict[str, InferredKinds] = {}  # by subset
         self.id = (
             uuid.uuid4().hex
         )  # tells this mix's warnings from those of others, also in its workers
@@ -72,7 +72,7 @@ class SubsetOpener:
         opened: Any = self._catalogs, self._selections
         if starting_a_process():
             opened = self._shared = self._shared or SharedPickle(opened)
-        examined = self.examine, self.settled
+        examined = self.examine, self.inferred_kinds
         return (
             self.settings,
             self.id,
@@ -87,7 +87,7 @@ class SubsetOpener:
         self.settings, self.id, self.traffic, self.configured, self.tokenizer, examined, opened = (
             state
         )
-        self.examine, self.settled = examined
+        self.examine, self.inferred_kinds = examined
         self._catalogs, self._selections = (
             opened.load() if isinstance(opened, SharedPickle) else opened
         )

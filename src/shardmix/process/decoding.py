@@ -25,10 +25,8 @@ class Decoding:
     def __init__(self, shards: ShardTable) -> None:
         mixture = shards.mixture
         self._shards, self._catalog_of = shards, shards.catalog_of.tolist()
-        each = [subset.sample_settings for subset in mixture.subsets]
-        self._reports_geometry = bool(mixture.settings.scales) or any(
-            one.resize or one.sets_geometry for one in each
-        )
+        names = {subset.catalog.name for subset in mixture.subsets}
+        self._reports_geometry = any(map(mixture.settings.has_geometry, names))
         self._picks_fields = any(picker.choices for picker in shards.pickers)
         self._decoders: dict[int, SampleDecoder] = {}  # by catalog
 
@@ -73,7 +71,7 @@ class Decoding:
     def _decoder(self, catalog: int) -> SampleDecoder:
         if catalog not in self._decoders:
             mixture, name = self._shards.mixture, self._shards.catalogs[catalog].name
-            settled = mixture.opener.settled.get(name, {})
+            settled = mixture.opener.inferred_kinds.get(name, {})
             self._decoders[catalog] = SampleDecoder(
                 mixture.settings, name, settled, mixture.spec.stop.each_once
             )

@@ -5,15 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 
 from shardmix.config.decoding import Kind
-from shardmix.errors import ConfigError
-from shardmix.process.kinds import describe_field, name_in
+from shardmix.process.kinds import UnclearKind, describe_field, name_in
 from shardmix.read.fields import Column
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w.-]*", re.ASCII)
-
-
-class UnclearKind(ConfigError):
-    """The error that users get for some `Doubt`s."""
 
 
 class Doubt(Exception):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from shardmix.catalog.selecting.values.paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
 from shardmix.config.decoding import ALL_FIELDS, Kind
+from shardmix.errors import ConfigError
 from shardmix.formats.merging import pattern_of
 from shardmix.read.fields import Column
 from shardmix.util.images import is_image
@@ -20,6 +21,10 @@ ARRAYS = ("npy", "npz", "ten", "tb")
 SAFE_EXTENSIONS = (*TEXTS, *INTEGER_EXTENSIONS, *NESTED, *ARRAYS)
 # Loading these runs code, so only a field that `decode` names is loaded.
 ONLY_IF_NAMED = ("pkl", "pickle", "pyd", "pth")
+
+
+class UnclearKind(ConfigError):
+    """A field can be decoded in several ways, and the setting `decode` has to choose."""
 
 
 def extension_of(column: Column) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from shardmix.config.decoding import Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
-from shardmix.mixture.settled import SettledField, SettledFields, Watch
+from shardmix.mixture.inferred_kinds import ImageCheck, InferredKind, InferredKinds
 from shardmix.plan.scales import Size
 from shardmix.process import shapes
 from shardmix.process.arrays import WaitingArray
@@ -25,6 +25,7 @@ from shardmix.process.kinds import (
     name_in,
     series_of,
     stem_of,
+    unpickles,
 )
 from shardmix.process.looks import Look
 from shardmix.read.fields import Column
@@ -43,8 +44,8 @@ class FieldDecoder(NamedTuple):
     decoder: Decoder | None
     context: DecodeContext  # its kind is the settled one
     given: Kind  # as `decode` has it
-    settled: SettledField | None
-    watch: Watch
+    settled: InferredKind | None
+    watch: ImageCheck
     may_hold_arrays: bool  # that have no kind
     rank: tuple[float, int, str]  # among its sample's pictures
 
@@ -64,7 +65,7 @@ class SampleDecoder:
     """
 
     def __init__(
-        self, settings: Settings, name: str, settled: SettledFields, evaluation: bool
+        self, settings: Settings, name: str, settled: InferredKinds, evaluation: bool
     ) -> None:
         subset = settings.for_samples_of(name)
         self._settings, self._settled = settings, settled
@@ -74,14 +75,14 @@ class SampleDecoder:
         )
         self._decoders: dict[Column, FieldDecoder] = {}
         self.kinds = subset.decode or {}
-        self.reshaped = bool(subset.resize or settings.scales or subset.sets_geometry)
+        self.reshaped = settings.has_geometry(name)
 
     def decode(
         self,
         stored: Mapping[Column, Any],
         size: Size | None,
-        key: int,
-        place: Callable[[FieldPicture, Any], Any],
+        key: int = 0,
+        place: Callable[[FieldPicture, Any], Any] = lambda picture, pixels: pixels,
     ) -> tuple[dict[str, Any], Geometry | None]:
         """Return a sample's values, and the geometry of its first picture.
 
@@ -102,6 +103,10 @@ class SampleDecoder:
             is_passed_over = isinstance(doubt, MisfitDoubt) and self._settings.tolerant
             raise DataError(str(refused)) if is_passed_over else refused from None
         return sample.values, geometries[0] if geometries else None
+
+    def would_unpickle(self, column: Column) -> bool:
+        """Tell whether decoding a field would load a pickle, which can run code."""
+        return unpickles(column, kind_of(column, self.kinds, self.reshaped))
 
     def open(self, stored: Mapping[Column, Any]) -> OpenSample:
         """Decode all but the pictures, of which only the headers are read. This may raise a `Doubt`."""
@@ -154,11 +159,13 @@ class SampleDecoder:
             return self._decoders[column]
         given = kind = kind_of(column, self.kinds, self.reshaped)
         settled = self._settled.get(column.name)
-        watch: Watch = "nothing"
+        watch: ImageCheck = "nothing"
         if given.name == "auto":
             is_settled_picture = settled is not None and settled.kind.name in ("rgb", "depth")
             kind, watch = (
-                (settled.kind, settled.watch) if settled and is_settled_picture else (RGB, "pixels")
+                (settled.kind, settled.image_check)
+                if settled and is_settled_picture
+                else (RGB, "pixels")
             )
         elif given.name == "audio" and given.rate is None and settled:
             kind = given.changed(rate=settled.kind.rate)
@@ -252,7 +259,7 @@ class SampleDecoder:
                 raise shapes.doubt_of_array(column, field.given, value, shape, is_alone=not sizes)
 
 
-def stands_in_for_photo(name: str, others: Collection[str], settled: SettledFields) -> bool:
+def stands_in_for_photo(name: str, others: Collection[str], settled: InferredKinds) -> bool:
     """Tell whether a picture's field is a settled photo's but for its extension or number, as an odd PNG's is.
 
     `others` are the other pictures of its sample. Beside ``jpg``, a ``png`` is something else.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shardmix.config.decoding import MAP_KINDS, PICTURE_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError
-from shardmix.mixture.settled import SettledField, SettledFields, Shape
+from shardmix.mixture.inferred_kinds import InferredKind, InferredKinds, Shape
 from shardmix.plan.scales import Size
 from shardmix.process import shapes
 from shardmix.process.decoders import rate_reader_for
@@ -78,7 +78,7 @@ class Settler:
     def is_picture(self, column: Column) -> bool:
         return self._kind_of(column).name in PICTURE_KINDS
 
-    def settle(self, samples: Sequence[FirstSample]) -> SettledFields:
+    def settle(self, samples: Sequence[FirstSample]) -> InferredKinds:
         """Return the kinds that the samples settle. Damaged files are passed over, since reading reports them."""
         images: defaultdict[Column, list[_Image]] = defaultdict(list)
         arrays: defaultdict[Column, list[_Arrays]] = defaultdict(list)
@@ -86,7 +86,7 @@ class Settler:
         for sample in samples:
             self._note_pictures(sample, images, arrays)
             self._note_rates(sample, rates)
-        settled: dict[str, SettledField] = {}
+        settled: dict[str, InferredKind] = {}
         doubts: list[Doubt] = []
         for found, settle in (
             (arrays, self._of_arrays),
@@ -173,7 +173,7 @@ class Settler:
                 continue
             rates[column].extend(_numbers_in(found))
 
-    def _of_images(self, column: Column, images: list[_Image]) -> SettledField | Doubt:
+    def _of_images(self, column: Column, images: list[_Image]) -> InferredKind | Doubt:
         looks = [image.look for image in images]
         beside = [image.look for image in images if image.others]
         deep = sum(look.is_deep for look in looks)
@@ -183,7 +183,7 @@ class Settler:
         if (
             deep and others_are_grey and (beside or 2 * deep > len(looks))
         ):  # tools save small values with 8 bits
-            return SettledField(DEPTH, "header")
+            return InferredKind(DEPTH, "header")
         if deep > max(1, len(looks) // 4):
             reason = f"has more than 8 bits in {deep} of its first {len(looks)} pictures, and 8 bits in the others"
             return Doubt(
@@ -203,13 +203,13 @@ class Settler:
             RGB.changed(upright=True) if is_independent else RGB
         )  # then another's EXIF turn says nothing about it
         if beside and not telling:
-            return SettledField(kind, "pixels")
+            return InferredKind(kind, "pixels")
         may_be_maps = beside and all(
             not look.is_lossy and (look.is_grey or look.has_few_values) for look in telling
         )
-        return SettledField(kind, "header" if may_be_maps else "nothing")
+        return InferredKind(kind, "header" if may_be_maps else "nothing")
 
-    def _of_arrays(self, column: Column, arrays: list[_Arrays]) -> SettledField | Doubt | None:
+    def _of_arrays(self, column: Column, arrays: list[_Arrays]) -> InferredKind | Doubt | None:
         def left_behind(one: _Arrays) -> Shape | None:
             return next(
                 (shape for shape in one.shapes if _may_be_picture(column, shape, one.sizes)), None
@@ -230,7 +230,7 @@ class Settler:
             suspect = next(exact, None)
         if suspect is None:
             seen = frozenset(shape for one in arrays for shape in one.shapes)
-            return SettledField(ARRAY, shapes=seen, shapes_vary=shapes_vary)
+            return InferredKind(ARRAY, shapes=seen, shapes_vary=shapes_vary)
         if (
             not self._decoder.reshaped
         ):  # only a photo's turn may leave it behind, and each sample shows that
@@ -240,19 +240,18 @@ class Settler:
             column, self._kind_of(column), suspect.value, shape, is_alone=not suspect.sizes
         )
 
-    def _of_rates(self, column: Column, rates: list[int]) -> SettledField | Doubt:
+    def _of_rates(self, column: Column, rates: list[int]) -> InferredKind | Doubt:
         counts = Counter(rates)
         kind = self._kind_of(column).changed(rate=counts.most_common(1)[0][0])
         if len(counts) == 1:
-            return SettledField(kind)
+            return InferredKind(kind)
         reason = f"has the sample rates {', '.join(map(str, sorted(counts)))} in its first samples, and a batch has one"
         return Doubt(reason, kind, "Files of other rates than the one given are resampled")
 
-    def _try_geometries(self, samples: Sequence[FirstSample], settled: SettledFields) -> None:
+    def _try_geometries(self, samples: Sequence[FirstSample], settled: InferredKinds) -> None:
         """Refuse now what decoding these samples would refuse."""
         decoder = SampleDecoder(self._settings, self._name, settled, evaluation=True)
-        scales = self._settings.scales
-        size = scales.base if scales else self._settings.for_samples_of(self._name).resize
+        size = self._settings.picture_size(self._name)
         for sample in samples:
             opens = {
                 column: value for column, value in sample.stored.items() if self._opens(column)
@@ -283,7 +282,7 @@ def _by_name(found: Mapping[Column, list[Any]]) -> list[tuple[Column, list[Any]]
 
 
 def _is_odd_photo(
-    column: Column, images: Sequence[_Image], samples: int, settled: SettledFields
+    column: Column, images: Sequence[_Image], samples: int, settled: InferredKinds
 ) -> bool:
     """Tell whether a field is in few of so many `samples`, and there stands in for a photo that is settled."""
     is_rare = len(images) <= max(1, samples // 4) < samples

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from shardmix.config.decoding import Kind
-from shardmix.mixture.settled import Shape
+from shardmix.mixture.inferred_kinds import Shape
 from shardmix.plan.scales import Size
 from shardmix.process.doubts import Doubt
 from shardmix.process.geometry import same_aspect

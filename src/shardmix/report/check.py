@@ -24,13 +24,12 @@ from shardmix.formats.base import Summary, in_memory
 from shardmix.formats.merging import MERGED
 from shardmix.formats.offsets import Offsets
 from shardmix.formats.registry import FORMATS
-from shardmix.mixture.settled import SettledFields
+from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.process.decoders import require_extras
-from shardmix.process.doubts import UnclearKind
-from shardmix.process.kinds import AUTO, kind_of, unpickles
+from shardmix.process.kinds import AUTO, UnclearKind
 from shardmix.process.sample_decoder import SampleDecoder
 from shardmix.read.fields import KEY, Column, FieldPicker
-from shardmix.report.field_kinds import settle_kinds
+from shardmix.report.field_kinds import infer_kinds
 from shardmix.report.first_samples import FIRST_SHARDS, FirstSamples, FirstShard, first_shards
 from shardmix.storage.base import Stat, changed
 from shardmix.storage.storage import Storage
@@ -55,7 +54,7 @@ class CheckJob(NamedTuple):
     lengths: LengthSource | None  # which are tried if `decode` is set
     partition: Mapping[str, Any]  # the columns that its folders' names give
     merge_check: MergeCheck | None
-    settled: SettledFields
+    inferred_kinds: InferredKinds
 
 
 @dataclass
@@ -148,8 +147,8 @@ def join_problem(settings: Settings, name: str) -> str | None:
     return None
 
 
-def settled_kinds(settings: Settings, name: str, jobs: Sequence[CheckJob]) -> SettledFields:
-    """Return the kinds that a mix settles for a subset, given the jobs of its shards and then of its joins'.
+def infer_subset_kinds(settings: Settings, name: str, jobs: Sequence[CheckJob]) -> InferredKinds:
+    """Return the kinds that a mix infers for a subset, given the jobs of its shards and then of its joins'.
 
     The subset is opened only where a selection decides which samples are the first.
     """
@@ -169,7 +168,7 @@ def settled_kinds(settings: Settings, name: str, jobs: Sequence[CheckJob]) -> Se
                 shards = _first_selected(settings, name, storage) or shards
             samples = FirstSamples(settings, name, join, FORMATS[format_name], shards, storage)
             sources.append(stack.enter_context(contextlib.closing(samples)))
-        return settle_kinds(settings, name, sources)
+        return infer_kinds(settings, name, sources)
 
 
 def _first_selected(settings: Settings, name: str, storage: Storage) -> list[FirstShard]:
@@ -206,10 +205,10 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
 
     Where the config decodes nothing, every field that has a safe decoder is tried. Pickles always stay unopened.
     """
-    settings, of_samples = job.settings, job.settings.for_samples_of(job.subset)
+    settings = job.settings
     require_extras(settings)
-    size = settings.scales.base if settings.scales else of_samples.resize
-    decodes_nothing = not (of_samples.decode or size or of_samples.sets_geometry)
+    size = settings.picture_size(job.subset)
+    decodes_nothing = not settings.decodes_fields(job.subset)
     if decodes_nothing:
         subset = settings.subsets[job.subset].model_copy(update={"decode": {ALL_FIELDS: AUTO}})
         settings = settings.model_copy(update={"subsets": {job.subset: subset}})
@@ -223,17 +222,17 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
         for name in picker.required
         if {source_of(choice)[0] for choice in picker.choices[name]} == {job.join}
     }
-    decoder = SampleDecoder(settings, job.subset, job.settled, evaluation=True)
+    decoder = SampleDecoder(settings, job.subset, job.inferred_kinds, evaluation=True)
 
     def decode(stored: Mapping[Column, Any]) -> None:
         if not decodes_nothing:
-            decoder.decode(stored, size, key=0, place=lambda picture, pixels: pixels)
+            decoder.decode(stored, size)
             return
         for column, value in stored.items():
             with contextlib.suppress(
                 UnclearKind
             ):  # the config asks for no kind, so only damage counts
-                decoder.decode({column: value}, size, key=0, place=lambda picture, pixels: pixels)
+                decoder.decode({column: value}, size)
 
     lengths = job.lengths if job.lengths and job.join in job.lengths.choices else None
     length_path = lengths.path(job.join, FORMATS[job.format]) if lengths else None
@@ -252,11 +251,7 @@ def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]
             column._replace(field=picker.prefix + column.field): values[column.field]
             for column in columns
         }
-        safe = {
-            c: value
-            for c, value in named.items()
-            if not unpickles(c, kind_of(c, decoder.kinds, decoder.reshaped))
-        }
+        safe = {c: value for c, value in named.items() if not decoder.would_unpickle(c)}
         try:
             decode(safe)
         except UnclearKind as error:

@@ -60,8 +60,8 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         for row in zip(*(np.asarray(column).tolist() for column in columns.values()))
     ]
     for row, subset in zip(rows, mixture.subsets):
-        settled = mixture.opener.settled.get(subset.catalog.name, {})
-        row["kinds"] = {name: str(field.kind) for name, field in settled.items()}
+        inferred = mixture.opener.inferred_kinds.get(subset.catalog.name, {})
+        row["kinds"] = {name: str(field.kind) for name, field in inferred.items()}
     rows = [shown for row, subset in zip(rows, mixture.subsets) for shown in as_shown(row, subset)]
     add_shares(rows)
     rows.sort(key=lambda row: row["name"])

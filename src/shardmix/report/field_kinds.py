@@ -11,8 +11,8 @@ from shardmix.config.decoding import Kind
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError, DataError, errors_at, warn
+from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.mixture.mixture import Mixture
-from shardmix.mixture.settled import SettledFields
 from shardmix.process.doubts import decode_line
 from shardmix.process.kinds import kind_of, name_in
 from shardmix.process.settling import FirstSample, Settler
@@ -24,13 +24,13 @@ from shardmix.util.text import printable
 _COSTLY_BYTES = 2**28
 
 
-def settle_kinds(settings: Settings, name: str, sources: Sequence[FirstSamples]) -> SettledFields:
+def infer_kinds(settings: Settings, name: str, sources: Sequence[FirstSamples]) -> InferredKinds:
     """Settle the kinds of a subset, whose own shards are the first of the `sources` and whose joins are the others.
 
     Values are read only if a kind depends on them. Local maps are read too, so that a mistake in their kinds shows now.
     """
     subset = settings.for_samples_of(name)
-    if not (subset.decode or subset.resize or subset.sets_geometry or settings.scales):
+    if not settings.decodes_fields(name):
         return {}
     settler = Settler(settings, name)
     # Under resize alone, a field that the first sample lacks is left to the batch that brings it.
@@ -66,7 +66,7 @@ def settle_kinds(settings: Settings, name: str, sources: Sequence[FirstSamples])
     if (
         main and not main[0].is_selected
     ):  # other samples have stood in, so every picture has to bear them out
-        return {field: found._replace(watch="pixels") for field, found in settled.items()}
+        return {field: found._replace(image_check="pixels") for field, found in settled.items()}
     return settled
 
 
@@ -104,7 +104,7 @@ def _with_partners(main: list[StoredSample], joins: list[list[StoredSample]]) ->
 
 
 def warn_of_cost(
-    settings: Settings, settled: Mapping[str, SettledFields], bytes_fetched: float
+    settings: Settings, settled: Mapping[str, InferredKinds], bytes_fetched: float
 ) -> None:
     """Say how to spare the reading of first samples where it was costly, as with Parquet's large pages of photos."""
     subset = next((name for name, fields in settled.items() if fields), None)
@@ -127,7 +127,9 @@ def refuse_unlike_subsets(mixture: Mixture) -> None:
     """
     if mixture.settings.per_subset:
         return
-    settled = {catalog.name: mixture.opener.settled[catalog.name] for catalog in mixture.catalogs}
+    settled = {
+        catalog.name: mixture.opener.inferred_kinds[catalog.name] for catalog in mixture.catalogs
+    }
     kinds: defaultdict[str, dict[str, Kind]] = defaultdict(dict)  # by field, and then by subset
     for subset, fields in settled.items():
         for field, found in fields.items():

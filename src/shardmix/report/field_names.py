@@ -1,4 +1,4 @@
-"""Looks at the first samples of each subset as it is opened: refuses misspelt names of fields, and settles kinds."""
+"""Looks at the first samples of each subset as it is opened: refuses misspelt names of fields, and infers kinds."""
 
 import contextlib
 import itertools
@@ -8,10 +8,10 @@ from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
+from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.mixture.mixture import Mixture
-from shardmix.mixture.settled import SettledFields
 from shardmix.read.fields import KEY
-from shardmix.report.field_kinds import refuse_unlike_subsets, settle_kinds, warn_of_cost
+from shardmix.report.field_kinds import infer_kinds, refuse_unlike_subsets, warn_of_cost
 from shardmix.report.first_samples import FirstSamples, first_shards
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
@@ -27,8 +27,8 @@ def examine_fields(mixture: Mixture) -> None:
     A name in `fields` must be in every subset that has it, and one in `decode` in any subset of the first mixture.
     """
     settings, opener, monitor = mixture.settings, mixture.opener, Monitor()
-    names = _NameCheck(settings, checks_decode=not opener.settled)
-    new = [catalog for catalog in mixture.catalogs if catalog.name not in opener.settled]
+    names = _NameCheck(settings, checks_decode=not opener.inferred_kinds)
+    new = [catalog for catalog in mixture.catalogs if catalog.name not in opener.inferred_kinds]
     # A list from update_indices comes and goes, so only `where` decides which samples are the first.
     selecting = [
         c.name
@@ -37,7 +37,7 @@ def examine_fields(mixture: Mixture) -> None:
     ]
     selections = dict(opener.open(selecting, {})) if selecting else {}
 
-    def look(catalog: Catalog) -> SettledFields:
+    def look(catalog: Catalog) -> InferredKinds:
         with contextlib.ExitStack() as stack:
             sources = []
             for source in catalog.with_joins:
@@ -49,15 +49,15 @@ def examine_fields(mixture: Mixture) -> None:
                 sources.append(stack.enter_context(contextlib.closing(samples)))
             with contextlib.suppress(DataError):  # reading reports it, or substitutes
                 names.check_subset(catalog, sources)
-            return settle_kinds(settings, catalog.name, sources)
+            return infer_kinds(settings, catalog.name, sources)
 
     if new:  # in a worker there are none, and it starts no threads
         found = list(in_order(look, new, SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
         traffic = monitor.take()
         opener.traffic.update(traffic)
         names.refuse_unmatched()
-        opener.settled.update(zip((catalog.name for catalog in new), found))
-        warn_of_cost(settings, opener.settled, traffic.get("bytes_fetched", 0))
+        opener.inferred_kinds.update(zip((catalog.name for catalog in new), found))
+        warn_of_cost(settings, opener.inferred_kinds, traffic.get("bytes_fetched", 0))
     refuse_unlike_subsets(mixture)
 
 
