@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
+from shardmix.formats.cursor import END, ScanOptions, ShardCursor
 from shardmix.storage.base import Stat
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.storage import PIECE_BYTES, Storage
@@ -76,6 +77,27 @@ class Sidecar(NamedTuple):
     to_index: Callable[[bytes, int, Limits], bytes | None] | None = None
 
 
+class OpenShard(Protocol):
+    """A shard whose footer has been read, if it has one. Several threads may use it at once."""
+
+    summary: Summary
+
+    fields: tuple[str, ...]
+    """The fields that all of its samples have. It is empty where each sample has its own."""
+
+    entry_points: Ints
+    """The indexes at which a cursor can start, and then the number of samples."""
+
+    nbytes: int
+    """The memory that it takes while it is open."""
+
+    def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
+        """Estimate what these fields of one sample take in the file, and after decompression."""
+
+    def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> ShardCursor:
+        """Return a cursor from the last entry point up to `start` to the first from `stop` on."""
+
+
 class ShardFormat(abc.ABC):
     """One way of storing samples in a file."""
 
@@ -90,6 +112,16 @@ class ShardFormat(abc.ABC):
 
     sidecars: tuple[Sidecar, ...] = ()
     """Other tools' indexes of its shards, the most trusted first."""
+
+    decodes_in_parallel: bool = True
+    """Whether several threads go through its shards faster than one."""
+
+    @abc.abstractmethod
+    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> OpenShard:
+        """Read a shard's footer, and compare it with what is `known`.
+
+        A format without a footer reads nothing, and goes by what is known.
+        """
 
     def stem(self, url: str) -> str | None:
         """A shard's address without its ending, or None if it has no ending that sidecars replace."""
@@ -164,6 +196,9 @@ class Rows(Protocol):
     @property
     def held_bytes(self) -> int: ...
 
+    @property
+    def nbytes(self) -> int: ...
+
     def __len__(self) -> int: ...
 
     def take(self, places: Ints, following: Sequence[Self] = ()) -> Self:
@@ -179,7 +214,7 @@ class Rows(Protocol):
         """What `OffsetFormat.parse` needs, if the one field is `WHOLE`."""
 
 
-class RowShard(Protocol):
+class RowShard(OpenShard, Protocol):
     """An open shard of a `RowFormat`. Several threads may read it at once."""
 
     summary: Summary

@@ -28,17 +28,20 @@ from shardmix.formats.base import (
     row_key_prefix,
 )
 from shardmix.formats.compression import fast_zlib
+from shardmix.formats.cursor import END, ScanOptions, TableCursor
 from shardmix.formats.lines import Lines
 from shardmix.formats.offsets import Writer
 from shardmix.formats.signatures import another_format
+from shardmix.formats.tables import BytesTable
 from shardmix.storage.base import NotFound, Source, Stat, changed
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.storage import PIECE_BYTES, Storage
-from shardmix.util.arrays import Ints, Objects, objects
+from shardmix.util import urls
+from shardmix.util.arrays import Ints, objects
 from shardmix.util.nesting import TOO_DEEP, parse_json
 
 _CHECK_BITS = 0xFFFF  # of a line's CRC-32 that the index keeps
-_LINE_OVERHEAD = 64  # bytes that Python spends on holding a line
+_DECODING_BYTES = 2**18  # of the text that is being split into lines
 
 
 class JsonLines(OffsetFormat, RowFormat):
@@ -58,7 +61,7 @@ class JsonLines(OffsetFormat, RowFormat):
                     yield number, row
 
     def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> RowShard:
-        return _Scanned(storage, url, known)
+        return _OpenLines(storage, url, known)
 
     def scan(
         self,
@@ -143,49 +146,27 @@ def _row(number: object, line: bytes) -> dict[str, Any] | DataError:
     return row if type(row) is dict else DataError(f"line {number} is JSON, but not an object")
 
 
-class _LineRows:
-    """Lines that are not parsed yet, as `Rows`."""
-
-    layout = WHOLE
-
-    def __init__(self, lines: Objects, numbers: Ints) -> None:
-        self._lines, self._numbers = lines, numbers
-
-    @property
-    def held_bytes(self) -> int:
-        return sum(map(len, self._lines.tolist())) + _LINE_OVERHEAD * len(self)
-
-    def __len__(self) -> int:
-        return len(self._lines)
-
-    def take(self, places: Ints, following: Sequence["_LineRows"] = ()) -> "_LineRows":
-        lines, numbers = self._lines, self._numbers
-        if following:
-            lines, numbers = map(
-                np.concatenate, zip(*((own._lines, own._numbers) for own in (self, *following)))
-            )
-        return _LineRows(lines[places], numbers[places])
-
-    def values(self, field: str, places: slice = slice(None), compact: bool = False) -> list[Any]:
-        return self._lines[places].tolist()
-
-    def keys(self, places: slice = slice(None)) -> list[Any]:
-        return self._numbers[places].tolist()
-
-
-class _Scanned:
-    """A file that is read from its start, as a `RowShard` of one group."""
+class _OpenLines:
+    """A file as an `OpenShard`. Its cursors give lines that are not parsed yet, as one field."""
 
     fields: tuple[str, ...] = (WHOLE,)
-    held_bytes, page_bytes = 2**10, 0
+    nbytes = held_bytes = 2**10
+    page_bytes = 0
 
     def __init__(self, storage: Storage, url: str, known: Summary) -> None:
-        self._storage, self._url, self.summary = storage, url, known
-        self.group_starts = np.array([0, known.samples])
+        self._storage = storage
+        self._url = url
+        self.summary = known
+        self.entry_points = self.group_starts = np.array([0, known.samples])
 
     def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
         samples = max(1, self.summary.samples)
-        return self.summary.size / samples, self.summary.length / samples + _LINE_OVERHEAD
+        return self.summary.size / samples, self.summary.length / samples
+
+    def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> TableCursor:
+        request = 0 if urls.is_local(self._url) else options.request_bytes
+        nbytes = request + options.block_bytes + _DECODING_BYTES
+        return TableCursor(0, lambda: self._tables(options), lambda: nbytes, options)
 
     def read(
         self,
@@ -194,28 +175,34 @@ class _Scanned:
         piece_rows: int,
         gap: int = 0,
         by_pages: bool = False,
-    ) -> Generator[_LineRows, None, None]:
-        """A request is about as long as a piece is after decompression. What came before damage is given first."""
-        request = max(2**16, int(piece_rows * self.row_bytes(fields)[1]))
-        lines, number = list[bytes](), 1
+    ) -> Any:
+        return self._tables(ScanOptions())
+
+    def _tables(self, options: ScanOptions) -> Generator[BytesTable, None, None]:
+        """Yield the lines that are not blank. Those before any corruption come before the error."""
+        lines: list[bytes] = []
+        first_number = 1
+        size = 0
         try:
-            with contextlib.closing(
-                self._storage.open(self._url, self.summary.size, request)
-            ) as source:
+            source = self._storage.open(self._url, self.summary.size, options.request_bytes)
+            with contextlib.closing(source):
                 for block in _opened(source, self._storage.limits).blocks():
                     lines += block
-                    if len(lines) >= piece_rows:
-                        yield _without_blanks(lines, number)
-                        lines, number = [], number + len(lines)
+                    size += sum(map(len, block)) + len(block) * BytesTable.overhead(1)
+                    if size >= options.block_bytes:
+                        yield _without_blanks(lines, first_number)
+                        first_number += len(lines)
+                        lines, size = [], 0
         except DataError:
-            yield _without_blanks(lines, number)
+            yield _without_blanks(lines, first_number)
             raise
-        yield _without_blanks(lines, number)
+        yield _without_blanks(lines, first_number)
 
 
-def _without_blanks(lines: list[bytes], first_number: int) -> _LineRows:
+def _without_blanks(lines: list[bytes], first_number: int) -> BytesTable:
     filled = np.flatnonzero(~np.fromiter(map(bytes.isspace, lines), bool, len(lines)))
-    return _LineRows(objects(lines)[filled], filled + first_number)
+    sizes = np.fromiter(map(len, lines), np.int64, len(lines))
+    return BytesTable(filled + first_number, {WHOLE: objects(lines)[filled]}, sizes[filled])
 
 
 def _opened(source: Source, limits: Limits) -> Lines:

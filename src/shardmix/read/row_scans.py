@@ -170,7 +170,7 @@ class RowScan:
         if rows is None:
             raise self.shard.wrong_count(self._stop)
         if not self.decoded.any():
-            self.decoded += rows.held_bytes, self.shard.row_bytes * len(rows)
+            self.decoded += rows.nbytes, self.shard.row_bytes * len(rows)
         if self._stop + len(rows) >= self._end:
             self._check_end(self._stop + len(rows))
         self._rows, self._stop = rows, self._stop + len(rows)

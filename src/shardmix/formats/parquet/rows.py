@@ -1,7 +1,7 @@
 """Decoded rows in Arrow's form, and how they become what users get."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ _FAULTS = (
     KeyError,
     TypeError,
 )  # such as text that is not UTF-8
+
+_FRAGMENTATION = 1.15  # how much more than its arrays Arrow's allocator holds
 
 
 class Conversions(NamedTuple):
@@ -60,6 +62,17 @@ class ArrowRows:
             (field, column.type, self._conversions[field].usual)
             for field, column in self._columns.items()
         )
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(self._columns)
+
+    def split_by_fields(self) -> Iterator[tuple[Ints, "ArrowRows"]]:
+        yield np.arange(self._count), self
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.held_bytes * _FRAGMENTATION)
 
     @property
     def held_bytes(self) -> int:

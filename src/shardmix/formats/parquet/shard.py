@@ -20,10 +20,12 @@ from xxhash import xxh3_64_hexdigest
 from shardmix.errors import DataError
 from shardmix.formats.base import FETCHED_AT_ONCE, REQUESTS_OF_A_READ, Summary
 from shardmix.formats.compression import HEAD_BYTES, compression_of
+from shardmix.formats.cursor import END, ScanOptions, TableCursor
 from shardmix.formats.parquet import unpacked_size
 from shardmix.formats.parquet.conversions import stand_in_for
 from shardmix.formats.parquet.rows import ArrowRows, Conversions
 from shardmix.formats.signatures import another_format
+from shardmix.formats.tables import SampleTable
 from shardmix.storage.base import changed
 from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
@@ -39,6 +41,11 @@ _USUAL_FOOTER = 2**13
 _LOCAL_READ = 2**21  # bytes of a large row group
 _PAGE_READ = 2**18  # bytes, where only some pages are wanted
 _SAMPLED_GROUPS = 8
+_REQUESTS_OF_A_FETCH = 4  # Row groups that take more are fetched as they are decoded.
+_LEAST_ROW_BYTES = 2**12  # A footer counts a value that repeats only once.
+# A page is read whole. Writers aim for this size, but put up to so many values into one.
+_USUAL_PAGE, _PAGE_ROWS = 2**20, 1024
+_PAGE_COPIES = 3  # as it is stored, unpacked, and as a dictionary
 _CURE = "Copy or download the file again"
 
 _Fetched: TypeAlias = dict[int, memoryview]  # stretches of the file, by their starts
@@ -48,6 +55,7 @@ class ParquetShard:
     """A `RowShard`. Opening it reads the footer."""
 
     page_bytes = 0
+    _page_bytes = 0  # the largest page so far, or 0 before the first is decoded
 
     def __init__(self, storage: Storage, url: str, known: Summary) -> None:
         self._storage, self._url, size = storage, url, known.size
@@ -92,6 +100,7 @@ class ParquetShard:
             tuple[int, int], int
         ] = {}  # unpacked bytes, by row group and stored column
         self.group_starts, self.held_bytes = starts_of(counts), 2**12 + 8 * len(footer)
+        self.entry_points, self.nbytes = self.group_starts, self.held_bytes
         length = sum(group.total_byte_size for group in groups)
         self.summary = Summary(sum(counts), self._size, length=length, mark=_mark(footer))
 
@@ -152,6 +161,33 @@ class ParquetShard:
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         return stored / rows, sum(chunk.total_uncompressed_size for chunk in chunks) / rows
 
+    def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> TableCursor:
+        starts = self.entry_points
+        first = min(int(starts.searchsorted(start, "right")), len(starts)) - 1
+        groups = range(first, min(int(starts.searchsorted(stop)), len(starts) - 1))
+        fields = options.pick(self.fields)
+        sample_bytes = options.sample_bytes or max(_LEAST_ROW_BYTES, self.row_bytes(fields)[1])
+        piece_rows = max(1, int(options.block_bytes / sample_bytes))
+        fetch_bytes = _REQUESTS_OF_A_FETCH * options.request_bytes
+        rows = int(starts[groups.stop] - starts[first])
+
+        def decode() -> Iterator[SampleTable]:
+            if not groups:
+                return iter(())
+            if not fields:
+                return iter([ArrowRows({}, rows, {})])
+            return self.read(groups, fields, piece_rows, options.gap_bytes, False, fetch_bytes)
+
+        def nbytes() -> int:
+            size = int(rows * sample_bytes)
+            if size <= fetch_bytes:
+                return size + min(size, options.block_bytes)
+            page_bytes = self._page_bytes or _PAGE_ROWS * sample_bytes
+            buffers = min(fetch_bytes, _LOCAL_READ) if urls.is_local(self._url) else fetch_bytes
+            return buffers + options.block_bytes + int(_PAGE_COPIES * min(size, page_bytes))
+
+        return TableCursor(int(starts[first]), decode, nbytes, options)
+
     def read(
         self,
         groups: range,
@@ -159,6 +195,7 @@ class ParquetShard:
         piece_rows: int,
         gap: int = 0,
         by_pages: bool = False,
+        fetch_bytes: int = FETCHED_AT_ONCE,
     ) -> Iterator[ArrowRows]:
         chunks, place = self._chunks(groups, fields), f"row group {groups[0]}"
         place += f" to {groups[-1]}" if len(groups) > 1 else ""
@@ -167,7 +204,7 @@ class ParquetShard:
             self._refuse_large_groups(groups, fields, None)
         if by_pages:
             view = _FileView(self._fetch, self._size, {}, _PAGE_READ)
-        elif sum(chunk.total_compressed_size for chunk in chunks) <= FETCHED_AT_ONCE:
+        elif sum(chunk.total_compressed_size for chunk in chunks) <= fetch_bytes:
             view = _FileView(
                 self._fetch, self._size, self._fetch(_merged(sorted(map(_span, chunks)), gap)), 0
             )
@@ -176,7 +213,7 @@ class ParquetShard:
                 self._fetch,
                 self._size,
                 {},
-                _LOCAL_READ if urls.is_local(self._url) else FETCHED_AT_ONCE,
+                min(fetch_bytes, _LOCAL_READ) if urls.is_local(self._url) else fetch_bytes,
             )
         pieces = self._decoded(view, groups, fields, piece_rows, place)
         return pieces if most <= limit else self._within_limit(pieces, view, groups, fields, place)
@@ -265,6 +302,7 @@ class ParquetShard:
                 piece_rows, list(groups), list(fields), use_threads=False
             ):
                 rows += piece.num_rows
+                self._page_bytes = max(self._page_bytes, view.largest_page, _USUAL_PAGE)
                 yield ArrowRows.of(piece, conversions)
         if (
             not view.fetched
@@ -355,6 +393,7 @@ class _FileView(io.RawIOBase):
         read_bytes: int,
     ) -> None:
         self.read_bytes = read_bytes
+        self.largest_page = 0  # of those that were too large for one read of `read_bytes`
         self._fetch, self._size, self.fetched, self._starts, self._at = (
             fetch,
             size,
@@ -384,6 +423,8 @@ class _FileView(io.RawIOBase):
             first = self._starts[number - 1]
             if end <= first + len(self.fetched[first]):
                 return self.fetched[first][start - first : end - first]
+        if end - start > self.read_bytes:
+            self.largest_page = max(self.largest_page, end - start)
         return self._fetch([(start, end)])[start]
 
 

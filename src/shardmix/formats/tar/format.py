@@ -8,9 +8,20 @@ from zlib import adler32
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats import suffixes
-from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, OffsetFormat, Sample, Summary, Visit
+from shardmix.formats.base import (
+    CHECK,
+    FIELD,
+    OFFSET,
+    SIZE,
+    UNKNOWN,
+    OffsetFormat,
+    Sample,
+    Summary,
+    Visit,
+)
 from shardmix.formats.links import refuse_skipped_links
 from shardmix.formats.tar import offsets
+from shardmix.formats.tar.cursor import OpenTar
 from shardmix.formats.tar.samples import TarShard, parse_sample, values_of
 from shardmix.formats.tar.sidecars import SIDECARS
 from shardmix.formats.tar.walk import BLOCK, check_header
@@ -32,6 +43,11 @@ class Tar(OffsetFormat):
     suffixes = suffixes.TAR
     sidecars = SIDECARS
     lead_bytes = BLOCK
+    # The walk holds the GIL, and glibc would keep each further thread's peak of memory.
+    decodes_in_parallel = False
+
+    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> OpenTar:
+        return OpenTar(storage, url, known)
 
     def stem(self, url: str) -> str | None:
         if ".tar" not in urls.name_of(url) or urls.version_of(

@@ -1,0 +1,130 @@
+"""Samples held column by column, in the form in which a cursor has read them."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmix.util.arrays import Ints, Objects, objects, places_by_value
+
+ALL = slice(None)
+_OBJECT_BYTES = 64  # about what Python spends on a key or a value, beside its content
+
+
+class SampleTable(Protocol):
+    """Some samples, kept in a compact form until their values are asked for. It never changes."""
+
+    @property
+    def fields(self) -> tuple[str, ...]: ...
+
+    @property
+    def layout(self) -> Hashable:
+        """Return a value that is equal for tables which can be concatenated."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def take(self, positions: Ints, following: Sequence[Self] = ()) -> Self:
+        """Copy some samples, given by their positions in this table and the `following` ones."""
+
+    def split_by_fields(self) -> Iterator[tuple[Ints, Self]]:
+        """Yield tables whose samples have all of their fields, each with its positions here."""
+
+    def values(self, field: str, positions: slice = ALL, compact: bool = False) -> list[Any]:
+        """Return a field as Python values, with a `DataError` for each that cannot be read.
+
+        With `compact`, a list of integers may be a memoryview, and a tensor is nested lists.
+        """
+
+    def keys(self, positions: slice = ALL) -> list[Any] | None:
+        """Return the keys, or None if the format stores none. JSON Lines gives line numbers."""
+
+
+class SampleBlock(NamedTuple):
+    """Some samples with their ids. A cursor's ids are the samples' rising indexes in the shard."""
+
+    ids: Ints
+    table: SampleTable
+
+    def take(self, positions: Ints) -> "SampleBlock":
+        return SampleBlock(self.ids[positions], self.table.take(positions))
+
+
+class BytesTable:
+    """A `SampleTable` of stored bytes: the files of a tar, or lines that are not parsed yet.
+
+    Args:
+        keys: Each sample's key.
+        columns: Each field's bytes, with None where a sample lacks the field.
+        sizes: The length of each sample's fields together.
+    """
+
+    def __init__(self, keys: NDArray[Any], columns: dict[str, Objects], sizes: Ints) -> None:
+        self._keys = keys
+        self._columns = columns
+        self._sizes = sizes
+
+    @classmethod
+    def of_samples(
+        cls, keys: list[str], samples: list[Mapping[str, bytes]], sizes: list[int]
+    ) -> "BytesTable":
+        layouts = dict.fromkeys(map(tuple, samples))
+        fields = dict.fromkeys(field for layout in layouts for field in layout)
+        columns = {field: objects([sample.get(field) for sample in samples]) for field in fields}
+        return cls(objects(keys), columns, np.array(sizes, np.int64))
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(self._columns)
+
+    @property
+    def layout(self) -> Hashable:
+        return self.fields, self._keys.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._sizes.sum()) + len(self) * self.overhead(len(self._columns))
+
+    @staticmethod
+    def overhead(fields: Any) -> Any:
+        """Return the memory that a sample of so many fields takes beside their bytes."""
+        return _OBJECT_BYTES * (1 + fields)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def take(self, positions: Ints, following: Sequence["BytesTable"] = ()) -> "BytesTable":
+        whole = self._concatenated(following) if following else self
+        return whole._only(positions, self.fields)
+
+    def _concatenated(self, following: Sequence["BytesTable"]) -> "BytesTable":
+        tables = [self, *following]
+        columns = {
+            field: np.concatenate([other._columns[field] for other in tables])
+            for field in self._columns
+        }
+        keys = np.concatenate([other._keys for other in tables])
+        return BytesTable(keys, columns, np.concatenate([other._sizes for other in tables]))
+
+    def _only(self, positions: Ints, fields: Sequence[str]) -> "BytesTable":
+        columns = {field: self._columns[field][positions] for field in fields}
+        return BytesTable(self._keys[positions], columns, self._sizes[positions])
+
+    def split_by_fields(self) -> Iterator[tuple[Ints, "BytesTable"]]:
+        if not any(None in column.tolist() for column in self._columns.values()):
+            yield np.arange(len(self)), self
+            return
+        is_present = np.array([column != None for column in self._columns.values()]).T  # noqa: E711
+        patterns, pattern_of_sample = np.unique(is_present, axis=0, return_inverse=True)
+        for number, positions in places_by_value(pattern_of_sample.ravel()):
+            fields = [field for field, has in zip(self._columns, patterns[number]) if has]
+            yield positions, self._only(positions, fields)
+
+    def values(self, field: str, positions: slice = ALL, compact: bool = False) -> list[Any]:
+        return self._columns[field][positions].tolist()
+
+    def keys(self, positions: slice = ALL) -> list[Any]:
+        return self._keys[positions].tolist()

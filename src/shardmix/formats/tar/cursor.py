@@ -1,0 +1,149 @@
+"""Goes through a tar from its start, one sample at a time."""
+
+import itertools
+from collections.abc import Generator, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from shardmix.errors import DataError
+from shardmix.formats.base import Summary
+from shardmix.formats.cursor import END, ScanOptions, ShardCursor, close_unless_running
+from shardmix.formats.links import refuse_skipped_links
+from shardmix.formats.tables import BytesTable, SampleBlock
+from shardmix.formats.tar.samples import Sample, TarShard
+from shardmix.storage.storage import Storage
+from shardmix.util import urls
+from shardmix.util.arrays import Ints
+
+# A cursor remembers so many keys, to notice a shard that is not sorted. Hundreds may be open.
+_REMEMBERED_KEYS = 500
+_PROGRESS_EVERY = 16  # samples
+_WALK_BYTES = 2**18  # of the walk's buffer
+
+
+class OpenTar:
+    """A tar as an `OpenShard`. Opening it reads nothing, and it can be entered only at its start."""
+
+    fields: tuple[str, ...] = ()
+    nbytes = 2**10
+
+    def __init__(self, storage: Storage, url: str, known: Summary) -> None:
+        self.storage = storage
+        self.url = url
+        self.summary = known
+        self.entry_points = np.array([0, known.samples])
+        self._first_key: str | None = None
+
+    def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
+        samples = max(1, self.summary.samples)
+        return self.summary.size / samples, self.summary.length / samples
+
+    def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> "TarCursor":
+        return TarCursor(self, options)
+
+    def check_first_key(self, key: str) -> None:
+        """Raise unless every cursor finds the same shard. A command may give another each time."""
+        if self._first_key not in (None, key):
+            raise DataError("it was replaced while it was being read")
+        self._first_key = key
+
+
+class TarCursor(ShardCursor):
+    def __init__(self, shard: OpenTar, options: ScanOptions) -> None:
+        self.position = 0
+        self._shard = shard
+        self._options = options
+        self._walk = _walk(shard, options)
+        self._samples: Iterator[Sample] | None = None
+        self._sample_bytes = max(0, int(shard.row_bytes(())[1]))
+
+    @property
+    def nbytes(self) -> int:
+        """A sample ends where the next one begins, so a paused walk holds a file of that one."""
+        request = 0 if urls.is_local(self._shard.url) else self._options.request_bytes
+        return max(request, _WALK_BYTES) + self._sample_bytes
+
+    def prepare(self) -> None:
+        if self._samples is None:
+            first = list(itertools.islice(self._walk, 1))
+            for key, _ in first:
+                self._shard.check_first_key(key)
+            self._samples = itertools.chain(first, self._walk)
+
+    def read_until(self, stop: int = END, wanted: Ints | None = None) -> Iterator[SampleBlock]:
+        self.prepare()
+        upcoming = itertools.count(self.position) if wanted is None else iter(wanted.tolist())
+        is_full = True
+        while is_full:
+            block = _BlockBuilder()
+            try:
+                is_full = self._fill(block, upcoming, stop)
+            except DataError:
+                yield from block.finished()
+                raise
+            yield from block.finished()
+
+    def _fill(self, block: "_BlockBuilder", upcoming: Iterator[int], stop: int) -> bool:
+        """Add wanted samples to a block, and tell whether it became full before the `stop`."""
+        assert self._samples is not None
+        options = self._options
+        next_wanted = next(upcoming, END)
+        stored: tuple[str, ...] = ()
+        picked: Sequence[str] = ()
+        for key, files in itertools.islice(self._samples, max(0, stop - self.position)):
+            if self.position == next_wanted:
+                if tuple(files) != stored:
+                    stored = tuple(files)
+                    picked = options.pick(stored)
+                block.add(self.position, key, {field: files[field].data for field in picked})
+                if block.nbytes >= options.block_bytes:
+                    self.position += 1
+                    files.clear()
+                    return True
+                next_wanted = next(upcoming, END)
+            files.clear()  # or the paused walk would keep them
+            self.position += 1
+            if self.position % _PROGRESS_EVERY == 0:
+                options.on_progress()
+        return False
+
+    def close(self) -> None:
+        close_unless_running(self._walk)
+
+
+class _BlockBuilder:
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._indexes: list[int] = []
+        self._keys: list[str] = []
+        self._samples: list[Mapping[str, bytes]] = []
+        self._sizes: list[int] = []
+
+    def add(self, index: int, key: str, sample: Mapping[str, bytes]) -> None:
+        size = sum(map(len, sample.values()))
+        self._indexes.append(index)
+        self._keys.append(key)
+        self._samples.append(sample)
+        self._sizes.append(size)
+        self.nbytes += size + 512  # for the lists and the dict
+
+    def finished(self) -> Iterator[SampleBlock]:
+        """Yield the block, unless it is empty."""
+        if self._indexes:
+            table = BytesTable.of_samples(self._keys, self._samples, self._sizes)
+            yield SampleBlock(np.array(self._indexes), table)
+
+
+def _walk(shard: OpenTar, options: ScanOptions) -> Generator[Sample, None, None]:
+    storage = shard.storage
+    address = urls.redact_url(shard.url)
+
+    def tolerate(repeat: DataError) -> None:
+        storage.config.tolerate(repeat)
+        storage.monitor.damaged(address, DataError(f"shard {address}: {repeat}"))
+
+    tar = TarShard(
+        storage, shard.url, shard.summary.size, options.request_bytes, options.read_ahead
+    )
+    yield from tar.samples(True, _REMEMBERED_KEYS, tolerate)
+    refuse_skipped_links(tar.notes, storage.limits)
