@@ -195,7 +195,7 @@ def test_buckets_share_their_reads(access, photos, server):
     sizes = {row["name"]: row["size"] for row in apart.plan()["subsets"]}
     assert Counter(name for batch in batches for name in batch["__subset__"]) == sizes
     assert {row["name"]: row["samples_per_epoch"] for row in mix.plan()["subsets"]} == sizes
-    assert [value.name for value in mix._start.mixture.subsets[0].shown] == sorted(sizes)  # as on every other rank
+    assert [value.name for value in mix.core.mixture.subsets[0].shown] == sorted(sizes)  # as on every other rank
 
 
 @pytest.mark.parametrize("adapt", [False, True])

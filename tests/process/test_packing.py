@@ -106,7 +106,7 @@ def test_no_token_repeats_through_a_schedule_a_reweight_and_added_shards(tmp_pat
     second = loader(2, 1)
     second.load_state_dict(first.state_dict(), adapt=True)
     second.reweight({"b": 0})
-    left = second._mixer.plan()["subsets"][0]["size"] - sum(batch["__subset__"].count("a") for batch in batches)
+    left = second.dataset.plan()["subsets"][0]["size"] - sum(batch["__subset__"].count("a") for batch in batches)
     batches += [batch for _, batch in zip(range(left), second)]
     of_a = [
         {name: own[row : row + 1] for name, own in batch.items()}
@@ -332,7 +332,7 @@ def test_padding_of_packed_samples_leaves_pictures_alone(tmp_path):
 def test_workers_bundle_rows_by_the_bytes_of_all_their_documents(tmp_path):
     path = write_file(tmp_path / "a.jsonl", [{"tokens": 1, "text": "x" * 2**16}] * 64)
     mix = shardmix.Mixer({"a": path}, pack={"length": 30, "by": "tokens"})
-    assert workers._batches_per_bundle(mix._start.mixture) == 2
+    assert workers._batches_per_bundle(mix.core.mixture) == 2
 
 
 def test_a_text_falls_back_from_a_join_to_the_samples_own(server, tmp_path):

@@ -55,9 +55,9 @@ def command(
     For --step, give a --state, or else the --world-size and --workers that the training run first started with.
     """
     from shardmix.catalog.selecting.selection import LACKING
-    from shardmix.mixture.cursor import Cursor
     from shardmix.mixture.mixture import Mixture
     from shardmix.mixture.opening import load_settings
+    from shardmix.mixture.run_state import RunState
     from shardmix.mixture.stream_state import NewRun
     from shardmix.report.epoch import report
     from shardmix.report.field_names import examine_fields
@@ -79,19 +79,19 @@ def command(
         if step is None:  # the report says it
             warnings.filterwarnings("ignore", f".* {LACKING} ", ShardmixWarning)
         mixture = Mixture.open(load_settings(config), examine_fields)
-    cursor = Cursor(NewRun(mixture, epoch))
+    run = RunState(NewRun(mixture, epoch))
     if saved:
         try:
-            cursor.load(saved, world_size, workers, new_weights=False, adapt=adapt)
+            run = run.loaded(saved, world_size, workers, new_weights=False, adapt=adapt)
         except StateError as error:
             message = str(error).replace("adapt=True", "--adapt")
             message = message.replace(
                 "new_weights=True", "new_weights=True to the Loader's load_state_dict"
             )
             raise StateError(message) from None
-    start = cursor.current(world_size, workers)
+    start = run.current(world_size, workers)
     if step is not None:
-        samples = step_samples(start, cursor.mixture, world_size, step)
+        samples = step_samples(start, run.mixture, world_size, step)
         title = f"Step {step:,}{' from the saved position' if saved else ''}"
         if as_json:
             print_json({"step": step, "lanes": start.layout.lanes, "samples": samples})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardmix.huggingface.collation import Collation
-from shardmix.torch.loader import Loader
+from shardmix.torch.loader import SampleListLoader
 from shardmix.torch.mixer import Mixer
 
 
@@ -14,13 +14,7 @@ class Inputs(dict[str, Any]):
 
     rows = 0
     needs_isolation = False
-    loader: Loader  # that has delivered them
-
-
-class _SampleLoader(Loader):
-    """A Loader whose `collate_fn` gets lists of samples."""
-
-    _collated = False
+    loader: SampleListLoader  # that has delivered them
 
 
 class Batches:
@@ -31,13 +25,13 @@ class Batches:
 
     def __init__(self, mix: Mixer, collation: Collation, **loader_options: Any) -> None:
         self.mix = mix
-        self.loader: Loader = _SampleLoader(mix, collate_fn=collation, **loader_options)
+        self.loader = SampleListLoader(mix, collate_fn=collation, **loader_options)
 
     def __len__(self) -> int:
         return len(self.mix)
 
     def __iter__(self) -> Iterator[Inputs]:
-        steps = None if self.mix._start.mixture.spec.stop.endless else len(self)
+        steps = None if self.mix.core.mixture.spec.stop.endless else len(self)
         epochs = itertools.chain.from_iterable(itertools.repeat(self.loader))
         for fields, rows, needs_isolation in itertools.islice(epochs, steps):
             inputs = Inputs(fields)

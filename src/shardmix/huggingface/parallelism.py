@@ -42,16 +42,16 @@ class Parallelism:
     def assign_share(self, mix: Mixer) -> None:
         """Give the mix this process's data-parallel rank, or refuse if it has been told another."""
         place = self.data_rank(self._process), self.data_size
-        if mix._ranks._given:
-            self._refuse_contradiction(mix._ranks.get(), place)
-        elif self._processes == 1 < mix._ranks.world:
+        if mix.core.ranks.given:
+            self._refuse_contradiction(mix.core.ranks.get(), place)
+        elif self._processes == 1 < mix.core.ranks.world:
             raise ConfigError(
-                f"this process is one of {mix._ranks.world}, but its Trainer runs alone, so each would train a model "
+                f"this process is one of {mix.core.ranks.world}, but its Trainer runs alone, so each would train a model "
                 "of its own on a share of the mix. Without a GPU, set use_cpu=True in the TrainingArguments. If each "
                 "process is meant to work alone on the whole mix, pass world_size=1 to the Mixer"
             )
-        elif mix._ranks.get() != place:
-            mix._ranks = Ranks(*place)
+        elif mix.core.ranks.get() != place:
+            mix.core.ranks = Ranks(*place)
 
     def _refuse_contradiction(self, given: tuple[int, int], place: tuple[int, int]) -> None:
         """The ranks compare notes, so that all refuse if one has to."""

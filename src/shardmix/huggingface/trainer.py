@@ -22,7 +22,7 @@ from shardmix.huggingface.layouts import is_per_token
 from shardmix.huggingface.models import Arguments, is_causal, text_config, token_embedding
 from shardmix.huggingface.parallelism import Parallelism
 from shardmix.huggingface.targets import Targets
-from shardmix.torch.loader import Loader
+from shardmix.torch.loader import SampleListLoader
 from shardmix.torch.mixer import Mixer
 
 _STATE_FILE = "shardmix_state.json"
@@ -36,7 +36,7 @@ class Trainer(transformers.Trainer):
     """
 
     model_wrapped: Any
-    _training: Loader | None = None
+    _training: SampleListLoader | None = None
     _checkpoint: Path | None = None  # to resume from
     _probe_is_due = False  # for a packed `eval_dataset`, whatever is trained on
     _real_share: torch.Tensor | None = (
@@ -93,7 +93,7 @@ class Trainer(transformers.Trainer):
         return dataloader.mix.plan()["samples_per_epoch"]
 
     def _evaluation_batches(self, mix: Mixer, predicts: bool) -> Batches:
-        stop = mix._start.mixture.spec.stop
+        stop = mix.core.mixture.spec.stop
         if not stop.each_once:
             raise ConfigError(
                 f"under stop: {stop.name}, an evaluation may leave samples out or count them twice. Build the mix that "
@@ -111,7 +111,7 @@ class Trainer(transformers.Trainer):
         return self._batches(mix, persistent_workers=False)
 
     def _batches(self, mix: Mixer, persistent_workers: bool) -> Batches:
-        parallelism, pack = Parallelism(self), mix._start.mixture.settings.pack
+        parallelism, pack = Parallelism(self), mix.core.mixture.settings.pack
         parallelism.assign_share(mix)
         if pack and pack.isolate and parallelism.context_size > 1:
             raise ConfigError(
@@ -120,7 +120,7 @@ class Trainer(transformers.Trainer):
             )
         return Batches(
             mix,
-            Collation(mix._start.mixture, self._recipient()),
+            Collation(mix.core.mixture, self._recipient()),
             num_workers=self.args.dataloader_num_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
             persistent_workers=persistent_workers,
@@ -167,7 +167,7 @@ class Trainer(transformers.Trainer):
             self._evaluation_batches(
                 mix, predicts=bool(self.compute_metrics)
             )  # so that any refusal comes now
-        packs = [mix._start.mixture.settings.token_pack for mix in mixes]
+        packs = [mix.core.mixture.settings.token_pack for mix in mixes]
         self._probe_is_due = any(pack and pack.isolate for pack in packs)
         if isinstance(self.train_dataset, Mixer):
             self._forget_preparation_for_evaluation()
@@ -181,7 +181,7 @@ class Trainer(transformers.Trainer):
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             if self._training:
-                self._training._stop_workers()
+                self._training.stop_workers()
             self._checkpoint = self._training = None
 
     def _forget_preparation_for_evaluation(self) -> None:
@@ -211,7 +211,7 @@ class Trainer(transformers.Trainer):
         if not (
             batches
             and isinstance(batches[0], Inputs)
-            and self.train_dataset._start.mixture.spec.stop.each_once
+            and self.train_dataset.core.mixture.spec.stop.each_once
         ):
             return batches, items
         is_real = torch.tensor([batch.rows > 0 for batch in batches], device=self.args.device)

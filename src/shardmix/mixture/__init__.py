@@ -1,1 +1,1 @@
-"""Joins settings, catalogs and the plan: the resolved subsets and shares, the cursor, and saved states. No torch."""
+"""Joins settings, catalogs and the plan into a mixture, a position in it, and saved states."""

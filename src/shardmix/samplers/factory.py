@@ -12,13 +12,12 @@ from torch.utils import data
 from shardmix.config.model import checked
 from shardmix.config.values import Count, Whole
 from shardmix.errors import ConfigError
-from shardmix.mixture.saving import SavedRun
 from shardmix.plan.randomness import frozen_rng, key_of
 from shardmix.process.transforms import seeded
 from shardmix.samplers.base import EpochSampler, Options, size_of
 from shardmix.samplers.mixing import MixedBatchSampler, StratifiedSubsetsBatchSampler, coded
 from shardmix.samplers.sharded import ShardedSampler
-from shardmix.torch.loader import Loader
+from shardmix.torch.loader import FixedLengthLoader, Loader
 from shardmix.torch.mixer import Mixer
 from shardmix.torch.ranks import Ranks
 from shardmix.util.arrays import ceil_div, stable_order, starts_of
@@ -86,46 +85,6 @@ class _Stretch:
                 raise ConfigError("the sampler yields nothing")
 
 
-class _SizedLoader(Loader):
-    """Each iteration is a fixed number of batches, and goes on across the mix's epochs."""
-
-    def __init__(self, dataset: Mixer, batches: int, **options: Any) -> None:
-        super().__init__(dataset, **options)
-        self._batches = batches
-        self._delivered, self._restored = (
-            0,
-            False,
-        )  # the batches of the present iteration, and whether a state says so
-
-    def __len__(self) -> int:
-        return self._batches
-
-    def set_epoch(self, epoch: int) -> None:
-        """Only forwards, since an earlier iteration may have gone past this epoch's start."""
-        if self._cursor.state is None or epoch > self._cursor.state.position.epoch:
-            super().set_epoch(epoch)
-
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._delivered, self._restored = self._delivered if self._restored else 0, False
-        epochs = (Loader.__iter__(self) for _ in itertools.count())
-        return self._counted(
-            itertools.islice(itertools.chain.from_iterable(epochs), self._batches - self._delivered)
-        )
-
-    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
-        for batch in batches:
-            self._delivered = (self._delivered + 1) % self._batches
-            yield batch
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._ready_cursor().save(self._world, self.num_workers, self._delivered)
-
-    def _load(self, saved: SavedRun, new_weights: bool, adapt: bool) -> None:
-        """The next iteration gives what was left of the one that was saved."""
-        super()._load(saved, new_weights, adapt)
-        self._delivered, self._restored = min(saved.era.delivered, self._batches), True
-
-
 def get_data_loader(
     dataset: Any,
     batch_size: int | None = None,
@@ -159,7 +118,7 @@ def get_data_loader(
         "drop_last": drop_last,
     }
     if isinstance(dataset, Mixer):
-        mixture = dataset._start.mixture
+        mixture = dataset.core.mixture
         settings = mixture.settings
         shared = {"batch_size": batch_size, "shuffle": shuffle, "seed": seed}
         differing = [
@@ -171,13 +130,12 @@ def get_data_loader(
             )
         if epochs and mixture.spec.stop.endless:
             raise ConfigError("num_epochs cannot go with stop: never. Pass num_iters")
-        fixed_steps = mixture.spec.stop.steps is not None
-        runs = (dataset._new_run(epochs_later=number) for number in range(epochs or 0))
-        batches = iters or sum(
-            run.epoch_steps(dataset._ranks.world_for_length(fixed_steps)) for run in runs
-        )
-        options = loader_options | {"generator": generator}
-        return _SizedLoader(dataset, batches, **options) if batches else Loader(dataset, **options)
+        starts = (dataset.core.epoch_start(epochs_later=number) for number in range(epochs or 0))
+        batches = iters or sum(map(dataset.core.epoch_length, starts))
+        options: dict[str, Any] = loader_options | {"generator": generator}
+        if batches:
+            return FixedLengthLoader(dataset, batches, **options)
+        return Loader(dataset, **options)
 
     if isinstance(dataset, data.IterableDataset) or not size_of(dataset, "dataset"):
         raise ConfigError("get_data_loader takes a Mixer, or a map-style dataset that is not empty")

@@ -1,1 +1,1 @@
-"""What PyTorch sees: the Mixer, the Loader, its workers, and the hand-over of batches from them."""
+"""What PyTorch sees: the Mixer, the Loader, its workers, and the hand-over of their batches."""

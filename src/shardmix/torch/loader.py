@@ -1,169 +1,164 @@
-"""The Loader: a DataLoader that knows its position, and resumes from it on any number of ranks and workers."""
+"""The Loader: a DataLoader that knows its position, and resumes on any ranks and workers."""
 
-import contextlib
-import copy
 import inspect
+import itertools
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, NoReturn
+from multiprocessing.context import BaseContext
+from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import Field
 from torch.utils.data import DataLoader, Sampler
 
 from shardmix.config.model import checked
 from shardmix.config.values import Whole
 from shardmix.errors import ConfigError, StateError
-from shardmix.mixture.cursor import Cursor
+from shardmix.mixture.run_state import RunState
 from shardmix.mixture.saving import SavedRun
 from shardmix.mixture.stream_state import StreamState
 from shardmix.report import advice
+from shardmix.torch.frameworks import refuse_lightning_prefetch, refuse_rebuilt_loader
 from shardmix.torch.mixer import Mixer
 from shardmix.torch.stats import LoaderStats
 from shardmix.torch.workers import Workers
 from shardmix.util.text import suggest
 
-_OF_THE_MIX = {
+# DataLoader's keywords that belong to the mix, each with what to do instead.
+MIXER_KEYWORDS = {
     "batch_size": "Set batch_size on the Mixer",
     "shuffle": "Set shuffle on the Mixer",
     "drop_last": "Set drop_last on the Mixer",
     "sampler": "The Mixer chooses the samples",
     "batch_sampler": "The Mixer makes the batches",
 }
-_PASSED_ON = (
-    "num_workers",
-    "pin_memory",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
-    "generator",
-    "prefetch_factor",
-    "persistent_workers",
-    "pin_memory_device",
-)
 
-_Steps = Annotated[Whole, Field(lt=2**32)]  # more would take positions past the plan's arithmetic
-
-
-class _Iteration:
-    """One call of ``iter(loader)``, with the state of its next batch. That is None for an epoch with nothing left."""
-
-    def __init__(self, state: StreamState | None) -> None:
-        self.state, self.started = state, False
-
-
-class _EpochSetter(Sampler[None]):
-    """Stands as ``loader.sampler``, where Lightning and many training loops look for `set_epoch`."""
-
-    def __init__(self, loader: "Loader") -> None:
-        self._loader = weakref.ref(loader)
-
-    def set_epoch(self, epoch: int) -> None:
-        if loader := self._loader():
-            loader._set_epoch_of_pending_iteration(epoch)
-
-
-def _refuse_rebuilding(batch: Any) -> NoReturn:
-    """Stands as ``loader.collate_fn``, which only a DataLoader that was built from a Loader's attributes calls."""
-    raise ConfigError(
-        "a shardmix.Loader was rebuilt as another DataLoader, which would split the data again and lose the position. "
-        "With Accelerate, leave the loader out of prepare() and pass it to register_for_checkpointing()"
-    )
-
-
-def _refuse_lightning_fetching_ahead() -> None:
-    """Lightning takes a batch ahead from a loader without a length. Only the call stack shows that it does."""
-    for frame, _ in traceback.walk_stack(None):
-        is_fetcher = frame.f_code.co_qualname.startswith("_PrefetchDataFetcher.")
-        if is_fetcher and frame.f_globals["__name__"].endswith(".loops.fetchers"):
-            raise ConfigError(
-                "Lightning fetches ahead of a mix with stop: never, so its checkpoints would have the wrong position. "
-                "Set stop: {steps: N}, where N may be the length of the whole run"
-            )
+_Steps = Annotated[Whole, Field(lt=2**32)]  # more would overflow the plan's arithmetic
 
 
 class Loader(DataLoader[Any]):
-    """A DataLoader for a `Mixer`. It takes DataLoader's keywords, except those that belong to the mix.
+    """A DataLoader for a `Mixer`, which can save its position and resume from it.
 
-    An epoch is finished once its last batch is delivered, and the next ``iter()`` starts the next one. After a
-    ``break`` or an error, it goes on from the last batch delivered.
+    An epoch is finished once its last batch is delivered, and the next iteration starts the next
+    epoch. After a ``break`` or an error, the next iteration goes on after the last batch delivered.
 
     >>> loader = Loader(mix, num_workers=4)
     >>> for epoch in range(loader.epoch, 10):
     ...     loader.set_epoch(epoch)
     ...     for batch in loader:
     ...         state = loader.state_dict()
+
+    Args:
+        dataset: The mix.
+        num_workers: The processes that read and decode for this rank. 0 does it in this process.
+        collate_fn: A function that is applied to each finished batch, in the worker. To build
+            batches from samples yourself, pass `collate` to the Mixer.
+        pin_memory: Copy each batch's tensors into pinned memory, for faster transfer to a GPU.
+        timeout: Seconds to wait for a worker's batch before raising. 0 waits for ever.
+        worker_init_fn: A function that each worker calls with its id, before it reads.
+        multiprocessing_context: How workers are started: fork, spawn, forkserver, or a context.
+        generator: The source of the workers' base seed. The Mixer's `seed` decides the order.
+        prefetch_factor: The batches, or bundles of small batches, that each worker makes ahead.
+            By default 2.
+        persistent_workers: Keep the workers running from one iteration to the next.
+        pin_memory_device: The device to pin memory for, as in DataLoader.
+        in_order: Must be True, since a position means nothing without an order.
+        **unsupported: Refused. That includes `batch_size`, `shuffle`, `drop_last`, `sampler` and
+            `batch_sampler`, which belong to the mix, unless they are None.
     """
 
-    _collated = True  # or else `collate_fn` gets lists of samples
+    _collated = True  # False passes lists of samples to `collate_fn`
 
-    def __init__(self, dataset: Mixer, **options: Any) -> None:
+    def __init__(
+        self,
+        dataset: Mixer,
+        *,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: str | BaseContext | None = None,
+        generator: torch.Generator | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: Literal[True] = True,
+        **unsupported: None,
+    ) -> None:
         if not isinstance(dataset, Mixer):
             raise ConfigError(
-                f"Loader takes a Mixer, not a {type(dataset).__name__}. For other data use get_data_loader"
+                f"Loader takes a Mixer, not a {type(dataset).__name__}. For other data use "
+                "get_data_loader"
             )
-        known = inspect.signature(DataLoader.__init__).parameters.keys() - {"self", "dataset"}
-        for name, value in options.items():
-            if name in _OF_THE_MIX and value is not None:
-                raise ConfigError(f"Loader does not take {name}. {_OF_THE_MIX[name]}")
-            if name == "in_order" and not value:
-                raise ConfigError(
-                    "Loader does not take in_order=False, since a position means nothing without an order"
-                )
-            if name not in known:
-                raise ConfigError(
-                    f"Loader has no option {name!r}. {suggest(name, known - _OF_THE_MIX.keys())}"
-                )
+        _refuse_keywords(unsupported)
+        if not in_order:
+            raise ConfigError(
+                "Loader does not take in_order=False, since a position means nothing without an "
+                "order"
+            )
         try:
             super().__init__(
                 dataset,
                 batch_size=None,
-                **{k: v for k, v in options.items() if k not in _OF_THE_MIX},
+                num_workers=num_workers,
+                collate_fn=refuse_rebuilt_loader,
+                pin_memory=pin_memory,
+                timeout=timeout,
+                worker_init_fn=worker_init_fn,
+                multiprocessing_context=multiprocessing_context,
+                generator=generator,
+                prefetch_factor=prefetch_factor,
+                persistent_workers=persistent_workers,
+                pin_memory_device=pin_memory_device,
             )
         except (ValueError, TypeError) as error:
             raise ConfigError(f"Loader: {error}") from None
-        if (self.timeout and not self.num_workers) or self.prefetch_factor == 0:
-            raise ConfigError(
-                "Loader: timeout needs num_workers, and prefetch_factor must be at least 1"
-            )
-        collate_fn = options.get("collate_fn")
-        self._user_collate_fn = None if collate_fn is _refuse_rebuilding else collate_fn
-        self.collate_fn = _refuse_rebuilding
-        self._mixer, self._cursor = dataset, Cursor(dataset._start)
-        self._stats = LoaderStats(self._cursor.mixture)
-        self._attach()
+        if timeout and not num_workers:
+            raise ConfigError("Loader: timeout needs num_workers of at least 1")
+        if prefetch_factor == 0:
+            raise ConfigError("Loader: prefetch_factor must be at least 1")
+        self._user_collate_fn = None if collate_fn is refuse_rebuilt_loader else collate_fn
+        self._core = dataset.core
+        self._stats = LoaderStats(self._core.mixture)
+        self._set_up()
 
-    def _attach(self) -> None:
-        """Set up what belongs to this very object, and so is not pickled."""
-        self._mixer._cursors.add(self._cursor)
-        self._iteration: _Iteration | None = None  # the latest
+    def _set_up(self, run: RunState | None = None) -> None:
+        """Create the parts that a copy of this Loader must not share."""
+        self._holder = self._core.new_holder(run)
         self._workers: Workers | None = None
-        self._stop_workers: Callable[[], object] = lambda: None
-        vars(self)["sampler"] = _EpochSetter(self)  # DataLoader forbids the plain assignment
+        self._close_workers: Callable[[], object] = lambda: None
+        # DataLoader forbids the plain assignment.
+        vars(self)["sampler"] = _EpochSetter(self._set_epoch_of_pending_iteration)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(("_iteration", "_workers", "_stop_workers", "sampler"))
+    def __getstate__(self) -> tuple[dict[str, Any], RunState]:
+        not_shared = dict.fromkeys(("_holder", "_workers", "_close_workers", "sampler"))
+        return vars(self) | not_shared, self._holder.state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _cursor=copy.copy(state["_cursor"]))
-        self._attach()
+    def __setstate__(self, state: tuple[dict[str, Any], RunState]) -> None:
+        attributes, run = state
+        vars(self).update(attributes)
+        self._set_up(run)
 
     @property
     def _world(self) -> int:
-        return self._mixer._ranks.world
+        return self._core.ranks.world
 
-    def _ready_cursor(self) -> Cursor:
-        """The cursor, once it has caught up with a `set_epoch` that was called on the Mixer."""
-        if (epoch := self._cursor.take_requested_epoch()) is not None:
+    def _synced_run(self) -> RunState:
+        """Return the run's state, after following any `set_epoch` that was called on the Mixer."""
+        epoch = self._holder.state.requested_epoch
+        if epoch is not None:
+            self._holder.update(lambda run: run._replace(requested_epoch=None))
             self.set_epoch(epoch)
-        if self._cursor.state is None:
-            self._mixer._check_new_run(self._cursor.mixture)
-        return self._cursor
+        run = self._holder.state
+        if run.stream is None:
+            self._core.check_new_run(run.mixture)
+        return run
 
     def _current(self) -> StreamState:
-        """Where the next batch comes from."""
-        return self._ready_cursor().current(self._world, self.num_workers)
+        """Return the position that the next batch comes from."""
+        return self._synced_run().current(self._world, self.num_workers)
 
     @property
     def epoch(self) -> int:
@@ -171,154 +166,258 @@ class Loader(DataLoader[Any]):
         return self._current().position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. Naming the epoch that was just restored keeps the position."""
-        if self._cursor.seek_epoch(
-            checked(Whole, epoch, "set_epoch"), self._world, self.num_workers
-        ):
-            self._stats.substituted.clear()
-
-    def _set_epoch_of_pending_iteration(self, epoch: int) -> None:
-        """Lightning names the epoch after it has called iter(), and before it takes the first batch."""
-        latest = self._iteration
-        pending = (
-            latest
-            and not latest.started
-            and (latest.state is None or latest.state is self._cursor.state)
-        )
-        self.set_epoch(epoch)
-        if latest and pending:
-            latest.state = self._ready_cursor().begin(self._world, self.num_workers)
+        """Go to the start of an epoch. Naming the one that was just restored keeps the position."""
+        number: int = checked(Whole, epoch, "set_epoch")
+        run = self._holder.update(lambda run: run.at_epoch(number, self._world, self.num_workers))
+        if number not in run.restored_epochs:
+            self._stats.reset_substitutions()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch delivered, as plain JSON data. It is the same on every rank."""
-        return self._ready_cursor().save(self._world, self.num_workers)
+        """Return the position after the last batch delivered, as plain JSON data.
+
+        It is the same on every rank.
+        """
+        return self._synced_run().save(self._world, self.num_workers)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], *, new_weights: bool = False, adapt: bool = False
     ) -> None:
         """Go on from a saved position, on any number of ranks and workers.
 
-        A state from other data or settings is refused. With `adapt`, this mix's weights, subsets, added shards, batch
-        size and lanes take over from that position, and every subset goes on with its pass. With `new_weights`, its
-        weights and subsets do, and every subset starts a new pass. The Mixer and its other Loaders stay as they are.
+        The Mixer and its other Loaders stay as they are.
+
+        Args:
+            state_dict: What `state_dict` has returned.
+            new_weights: This mix's weights and subsets take over from that position, and every
+                subset starts a new pass.
+            adapt: This mix's weights, subsets, added shards, batch size and lanes take over from
+                that position, and every subset goes on with its pass.
+
+        Raises:
+            StateError: The state is from other data or settings.
         """
         if adapt and new_weights:
             raise ConfigError(
-                "pass adapt, which keeps the passes, or new_weights, which starts new ones, but not both"
+                "pass adapt, which keeps the passes, or new_weights, which starts new ones, but "
+                "not both"
             )
         self._load(SavedRun.parse(state_dict), new_weights, adapt)
 
     def _load(self, saved: SavedRun, new_weights: bool, adapt: bool) -> None:
-        rank, world = self._mixer._ranks.get()
-        self._cursor.load(saved, world, self.num_workers, new_weights, adapt)
-        self._iteration = None
-        advice.show(advice.about_resume(self._current(), world, self.num_workers), rank, world)
+        rank, world = self._core.ranks.get()
+        workers = self.num_workers
+        self._holder.update(lambda run: run.loaded(saved, world, workers, new_weights, adapt))
+        advice.show(advice.about_resume(self._current(), world, workers), rank, world)
 
     def reweight(self, weights: Mapping[str, float | str]) -> None:
-        """Change some weights from the next step on, in place of any schedule. Call it on every rank at the same step.
+        """Change some weights from the next step on, in place of any schedule.
 
-        Every subset goes on with its pass, also after some time at weight 0. The Mixer and its other Loaders stay as
-        they are.
+        Call it on every rank at the same step. Every subset goes on with its pass, also after some
+        time at weight 0. The Mixer and its other Loaders stay as they are.
+
+        Args:
+            weights: By subset, a number or a fixed share such as "25%". Others keep their weights.
         """
-        with self._iteration_following():
-            self._cursor.reweight(weights, self._world, self.num_workers)
+        self._synced_run()
+        self._holder.update(lambda run: run.reweighted(weights, self._world, self.num_workers))
 
     def skip(self, steps: int) -> None:
-        """Pass over steps without reading them, across epochs too. Call it on every rank at the same step.
+        """Pass over some steps without reading them, across epochs too.
 
-        Their samples count as used. A running iteration goes on after them, or ends if its epoch has.
+        Call it on every rank at the same step. Their samples count as used. A running iteration
+        goes on after them, or ends if its epoch has.
         """
-        with self._iteration_following():
-            self._cursor.skip(checked(_Steps, steps, "skip"), self._world, self.num_workers)
-
-    @contextlib.contextmanager
-    def _iteration_following(self) -> Iterator[None]:
-        """Takes the iteration that is in charge of the cursor along to wherever that is moved."""
-        cursor, iteration = self._ready_cursor(), self._iteration
-        in_charge = (
-            iteration is not None
-            and iteration.state is not None
-            and iteration.state is cursor.state
-        )
-        yield
-        if iteration and in_charge:
-            iteration.state = cursor.state
+        self._synced_run()
+        count: int = checked(_Steps, steps, "skip")
+        self._holder.update(lambda run: run.skipped(count, self._world, self.num_workers))
 
     def stats(self) -> dict[str, float]:
-        """Totals for this rank since the loader was made, as a flat dict for any logger."""
-        return self._stats.totals(self._cursor.mixture)
+        """Return this rank's totals since the loader was made, as a flat dict for any logger."""
+        return self._stats.totals(self._holder.state.mixture)
 
     def __len__(self) -> int:
-        """The exact number of batches that this rank gets in a whole epoch, also after a resume."""
-        state = self._current()
-        return state.epoch_steps(
-            self._mixer._ranks.world_for_length(state.mixture.spec.stop.steps is not None)
-        )
+        """Return the exact number of this rank's batches in a whole epoch, also after a resume."""
+        return self._core.epoch_length(self._current())
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._iteration = _Iteration(self._ready_cursor().begin(self._world, self.num_workers))
-        return self._iterate(self._iteration)
+        """Return an iterator of this rank's remaining batches in the epoch.
 
-    def _iterate(self, iteration: _Iteration) -> Iterator[Any]:
-        state, iteration.started = iteration.state, True
-        if state is None:
+        Any earlier iterator of this Loader is then over.
+        """
+        iteration = self._holder.state.iteration + 1
+        self._place_iteration(iteration)
+        return self._iterate(iteration)
+
+    def _place_iteration(self, iteration: int) -> None:
+        self._synced_run()
+        self._holder.update(
+            lambda run: run.with_iteration(iteration, self._world, self.num_workers)
+        )
+
+    def _set_epoch_of_pending_iteration(self, epoch: int) -> None:
+        """Go to an epoch, and take along an iteration that has not delivered anything yet.
+
+        Lightning names the epoch after it has called ``iter()``.
+        """
+        run = self._holder.state
+        self.set_epoch(epoch)
+        if run.is_pending and run.detached is None:
+            self._place_iteration(run.iteration)
+
+    def _iterate(self, iteration: int) -> Iterator[Any]:
+        """Yield an iteration's batches. Then end the workers, unless they persist."""
+        if self._holder.state.iteration != iteration:
+            raise _iterated_again()
+        run = self._holder.update(lambda run: run._replace(is_pending=False))
+        if run.is_empty:
             return
-        self._mixer._ranks.check_start()
-        if state.mixture.spec.stop.endless:
-            _refuse_lightning_fetching_ahead()
-        rank, world = self._mixer._ranks.get()
-        epoch, workers, keep_workers = state.position.epoch, None, self.persistent_workers
+        keep_workers = self.persistent_workers
         try:
-            # This goes round again whenever `reweight` or `skip` has moved the iteration.
-            while (
-                state
-                and state.position.epoch == epoch
-                and (numbers := state.batch_numbers(rank, world))
-            ):
-                asked, left = time.perf_counter(), len(numbers)
-                workers = self._start_workers(state, iteration)
-                for batch, report in workers.batches(state, numbers, iteration):
-                    self._stats.record(report, time.perf_counter() - asked, epoch)
-                    left -= 1
-                    state = iteration.state = self._cursor.advance(
-                        state, world, ends_epoch=not left
-                    )
-                    yield batch
-                    if not left:
-                        return
-                    if workers.user is not iteration:
-                        raise StateError(
-                            "this iteration has ended, because the loader was iterated again"
-                        )
-                    if iteration.state is not state:
-                        break
-                    asked = time.perf_counter()
-                state = iteration.state
+            yield from self._deliver(run)
         except GeneratorExit:
             raise
         except BaseException:
             keep_workers = False
             raise
         finally:
-            if workers and workers.user is iteration and not keep_workers:
+            latest = self._holder.state
+            is_taken_over = latest.iteration != iteration and not latest.is_pending
+            if not (keep_workers or is_taken_over):
                 self._stop_workers()
-                self._workers = None
 
-    def _start_workers(self, state: StreamState, iteration: _Iteration) -> Workers:
-        """New workers, or else the persistent ones or this iteration's, if they are well and read the same samples."""
-        workers = self._workers
-        reusable = workers and (self.persistent_workers or workers.user is iteration)
-        if workers and reusable and workers.mixture.reads_like(state.mixture) and workers.healthy():
-            return workers
+    def _deliver(self, run: RunState) -> Iterator[Any]:
+        """Yield the batches of the iteration that `run` has just started, and count each."""
+        self._core.ranks.check_start()
+        if run.iteration_stream.mixture.spec.stop.endless:
+            refuse_lightning_prefetch()
+        rank, world = self._core.ranks.get()
+        holder = self._holder
+        iteration = run.iteration
+        epoch = run.iteration_stream.position.epoch
+        continues = False
+
+        def count_step(run: RunState) -> RunState:
+            return run.advanced(world, ends_epoch=not steps_left)
+
+        # This goes round again whenever `reweight` or `skip` has moved the iteration.
+        while (state := run.iteration_stream).position.epoch == epoch:
+            numbers = state.batch_numbers(rank, world)
+            steps_left = len(numbers)
+            if not steps_left:
+                return
+            revision = run.revision
+            asked_at = time.perf_counter()
+            workers = self._workers_for(state, may_reuse=continues or self.persistent_workers)
+            for batch, report in workers.batches(state, numbers, continues):
+                self._stats.record(report, time.perf_counter() - asked_at, epoch)
+                steps_left -= 1
+                holder.update(count_step)
+                yield batch
+                if not steps_left:
+                    return
+                run = holder.state
+                if run.iteration != iteration:
+                    raise _iterated_again()
+                if run.revision != revision:
+                    break
+                asked_at = time.perf_counter()
+            continues = True
+
+    def _workers_for(self, state: StreamState, may_reuse: bool) -> Workers:
+        """Return the present workers if they can read this state's samples, or else new ones."""
+        if may_reuse and self._workers and self._workers.can_read(state.mixture):
+            return self._workers
         self._stop_workers()
         state.build_draw_tables()
-        options = {name: getattr(self, name) for name in _PASSED_ON}
-        self._workers = Workers(state.mixture, self._collated, self._user_collate_fn, options)
-        self._stop_workers = weakref.finalize(
-            self, self._workers.close
-        )  # also when the Loader is dropped
-        self._stop_workers.atexit = False  # torch ends its workers at exit
+        self._workers = Workers(state.mixture, self._collated, self._user_collate_fn, self)
+        finalizer = weakref.finalize(self, self._workers.close)  # also when the Loader is dropped
+        finalizer.atexit = False  # torch ends its workers at exit
+        self._close_workers = finalizer
         return self._workers
+
+    def _stop_workers(self) -> None:
+        self._close_workers()
+        self._workers = None
+
+
+class _EpochSetter(Sampler[None]):
+    """A Loader's `sampler`, where Lightning and many training loops look for `set_epoch`."""
+
+    def __init__(self, set_epoch: Callable[[int], None]) -> None:
+        self._set_epoch = weakref.WeakMethod(set_epoch)  # so that a dropped Loader ends at once
+
+    def set_epoch(self, epoch: int) -> None:
+        if set_epoch := self._set_epoch():
+            set_epoch(epoch)
+
+
+def _iterated_again() -> StateError:
+    return StateError("this iteration has ended, because the loader was iterated again")
+
+
+def _refuse_keywords(keywords: Mapping[str, object]) -> None:
+    """Refuse the keywords that a Loader does not take. Those of the mix may be None."""
+    for name, value in keywords.items():
+        if name not in MIXER_KEYWORDS:
+            known = inspect.signature(Loader).parameters.keys() - {"dataset", "unsupported"}
+            raise ConfigError(f"Loader has no option {name!r}. {suggest(name, known)}")
+        if value is not None:
+            raise ConfigError(f"Loader does not take {name}. {MIXER_KEYWORDS[name]}")
+
+
+class SampleListLoader(Loader):
+    """The Loader of `shardmix.huggingface.Trainer`. Its `collate_fn` gets lists of samples."""
+
+    _collated = False
+
+    def stop_workers(self) -> None:
+        """End the workers now, even if they are persistent."""
+        self._stop_workers()
+
+
+class FixedLengthLoader(Loader):
+    """The Loader of `get_data_loader`, with iterations of one length that run across epochs.
+
+    Args:
+        dataset: The mix.
+        batches: The length of each iteration.
+        **options: The keywords of `Loader`.
+    """
+
+    def __init__(self, dataset: Mixer, batches: int, **options: Any) -> None:
+        super().__init__(dataset, **options)
+        self._batches = batches
+        self._delivered = 0  # the batches of the present iteration
+        self._resumes = False  # whether the next iteration finishes one that was saved
+
+    def __len__(self) -> int:
+        return self._batches
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to an epoch only if it lies ahead, since an iteration may have passed its start."""
+        stream = self._holder.state.stream
+        if stream is None or epoch > stream.position.epoch:
+            super().set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if not self._resumes:
+            self._delivered = 0
+        self._resumes = False
+        return self._deliver_across_epochs(self._batches - self._delivered)
+
+    def _deliver_across_epochs(self, count: int) -> Iterator[Any]:
+        epochs = (Loader.__iter__(self) for _ in itertools.count())
+        for batch in itertools.islice(itertools.chain.from_iterable(epochs), count):
+            self._delivered = (self._delivered + 1) % self._batches
+            yield batch
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._synced_run().save(self._world, self.num_workers, self._delivered)
+
+    def _load(self, saved: SavedRun, new_weights: bool, adapt: bool) -> None:
+        super()._load(saved, new_weights, adapt)
+        self._delivered = min(saved.era.delivered, self._batches)
+        self._resumes = True

@@ -1,35 +1,28 @@
 """The Mixer: a weighted mix of sharded datasets as one IterableDataset."""
 
-import functools
-import multiprocessing
+import copy
 import os
-import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn, Self
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.subset import Subset
 from shardmix.config.values import Count, Whole, label
-from shardmix.errors import ConfigError, ShardmixError, StateError
-from shardmix.mixture import loading, saving
-from shardmix.mixture.cursor import Cursor
+from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.opening import load_settings
-from shardmix.mixture.overrides import Overrides, sample_list
-from shardmix.mixture.stream_state import NewRun, StreamState
+from shardmix.mixture.overrides import sample_list
 from shardmix.process.decoders import require_extras
-from shardmix.process.pipeline import BatchReport, stream
 from shardmix.report import advice
 from shardmix.report.epoch import report
 from shardmix.report.field_names import examine_fields
 from shardmix.report.merged_samples import refuse_merged_samples
 from shardmix.report.render import PlanReport
-from shardmix.storage.base import warn_once
-from shardmix.torch.mailbox import Mailbox
+from shardmix.torch.core import MixerCore
+from shardmix.torch.iterator import MixIterator
 from shardmix.torch.ranks import Ranks
 
 
@@ -42,6 +35,9 @@ class Mixer(IterableDataset[Any]):
     >>> mix = Mixer({"web": Subset("web-{00..99}.tar", weight=3), "art": "art/*.tar"}, batch_size=64)
     >>> for batch in Loader(mix, num_workers=4): ...
     """
+
+    core: MixerCore
+    """What shardmix's other modules use of a Mixer. It is internal, and may change."""
 
     def __init__(
         self,
@@ -56,7 +52,7 @@ class Mixer(IterableDataset[Any]):
             raise ConfigError(
                 'subsets must map names to subsets, as in {"web": Subset(...)}. For a file, use from_config'
             )
-        self._setup(
+        self.core = _open(
             checked(Settings, {"subsets": subsets, "batch_size": batch_size, **settings}),
             Ranks(rank, world_size),
         )
@@ -72,117 +68,45 @@ class Mixer(IterableDataset[Any]):
     ) -> Self:
         """Build a mix from a YAML, JSON or TOML file. Each override replaces a top-level key."""
         mixer = cls.__new__(cls)
-        mixer._setup(load_settings(path, overrides), Ranks(rank, world_size))
+        mixer.core = _open(load_settings(path, overrides), Ranks(rank, world_size))
         return mixer
 
-    def _setup(self, settings: Settings, ranks: Ranks) -> None:
-        require_extras(settings)
-        mixture = Mixture.open(settings, examine_fields)
-        self._start, self._ranks = NewRun(mixture), ranks
-        self._cursors: weakref.WeakSet[Cursor] = (
-            weakref.WeakSet()
-        )  # of its Loaders, which are told of each change
-        self._mailbox, self._iterations = Mailbox(), 0
-        refuse_merged_samples(mixture)
-        state = self._start.state(
-            ranks.world
-        )  # this refuses an epoch of no steps, and builds the draw table
-        advice.show(advice.about_new_run(state), *ranks.get())
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._ranks.refuse_splitting_again()  # a spawned worker could not tell
-        return vars(self) | {"_cursors": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _cursors=weakref.WeakSet())
-
-    def _check_new_run(self, mixture: Mixture) -> None:
-        """Unlike a saved state, a new run has nothing to check the ranks' counts against."""
-        if not self._ranks.on_one_machine():
-            mixture.refuse_local_damage()
-
-    def _new_run(self, workers: int = 0, epochs_later: int = 0) -> StreamState:
-        """The start of the epoch that was last named, or of a later one."""
-        self._check_new_run(self._start.mixture)
-        return replace(self._start, epoch=self._start.epoch + epochs_later).state(
-            self._ranks.world, workers
-        )
-
-    def _move_start(self, start: NewRun) -> None:
-        self._start = start
-        self._mailbox.post(
-            (start.mixture.overrides, start.epoch, start.applied, start.applied_since)
-        )
-
-    def _override(self, call: str, change: Callable[[Overrides], Overrides]) -> None:
-        """Make a change here and in each Loader. All are tried first, so a mistake shows now and changes nothing."""
-        self._refuse_in_endless_epoch(call)
-        world = self._ranks.world
-
-        @functools.cache
-        def changed(mixture: Mixture) -> Mixture:
-            new = mixture.with_overrides(change(mixture.overrides))
-            new.epochs(new.settings.group_size or world).first(
-                world
-            )  # this refuses an epoch of no steps
-            return new
-
-        of_loaders = {cursor: changed(cursor.mixture) for cursor in self._cursors}
-        try:
-            own = changed(self._start.mixture)
-        except ConfigError:
-            if not of_loaders:
-                raise
-            own = next(
-                iter(of_loaders.values())
-            )  # the change fits only the weights that a Loader has restored
-        for cursor, mixture in of_loaders.items():
-            cursor.mixture = mixture
-        self._move_start(replace(self._start, mixture=own))
-
-    def _refuse_in_endless_epoch(self, call: str) -> None:
-        """Refuse a call that would wait for the end of an epoch which has begun and has no end."""
-        if not self._start.mixture.spec.stop.endless:
-            return
-        if self._mailbox.is_being_read() or any(cursor.is_inside_epoch for cursor in self._cursors):
-            for_weights = " To change weights from the next step, call loader.reweight." * (
-                call == "set_weights"
-            )
-            raise ConfigError(
-                f"{call} acts when an epoch starts, but under stop: never the running epoch does not end.{for_weights} "
-                f"To start a new epoch, call set_epoch(epoch + 1), then {call}, and then iterate again"
-            )
+    def __copy__(self) -> Self:
+        """Return a Mixer of the same data, whose epoch and overrides change independently."""
+        mixer = type(self).__new__(type(self))
+        vars(mixer).update(vars(self), core=copy.copy(self.core))
+        return mixer
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that iterating gives. A `Loader` moves on by itself, but a stock DataLoader needs this."""
-        start = replace(self._start, epoch=checked(Whole, epoch, "set_epoch"))
-        if start.has_new_overrides:  # they start now, unless an iteration has already taken them up
-            overrides, taken = start.mixture.overrides, self._mailbox.reply()
-            since = taken[1] if taken and taken[0] == overrides else start.epoch
-            start = replace(start, applied=overrides, applied_since=since)
-        self._move_start(start)
-        for cursor in self._cursors:
-            cursor.request_epoch(start)
+        """Choose the epoch that iterating gives.
+
+        A `Loader` moves on to the next epoch by itself, but a stock DataLoader needs this call.
+        """
+        self.core.set_epoch(checked(Whole, epoch, "set_epoch"))
 
     def set_weights(self, weights: Mapping[str, float | str]) -> None:
-        """Change some weights from the next epoch on, in place of any schedule. Call it on every rank.
+        """Change some weights from the next epoch on, in place of any schedule.
 
-        Every subset then starts its next pass. `Loader.reweight` acts from the next step, and keeps the passes.
+        Call it on every rank. Every subset then starts its next pass. `Loader.reweight` acts from
+        the next step instead, and keeps the passes.
+
+        Args:
+            weights: By subset, a number or a fixed share such as "25%". Others keep their weights.
         """
-        self._override(
+        self.core.override(
             "set_weights", lambda overrides: overrides.with_weights(weights, "set_weights")
         )
 
     def update_indices(self, subset: str, samples: Iterable[str] | Iterable[int] | None) -> None:
-        """Keep only these samples of a subset from the next epoch on. Call it on every rank.
+        """Keep only some samples of a subset from the next epoch on. Call it on every rank.
 
-        `samples` are keys, or indices in stored order. None goes back to the subset as it was configured.
+        Args:
+            subset: The subset's name.
+            samples: Keys, or indices in stored order. None goes back to the configured subset.
         """
-        settings, listed = (
-            self._start.mixture.settings,
-            None if samples is None else sample_list(samples),
-        )
-        self._override(
+        settings = self.core.mixture.settings
+        listed = None if samples is None else sample_list(samples)
+        self.core.override(
             "update_indices",
             lambda overrides: overrides.with_samples(settings, label(subset), listed),
         )
@@ -194,123 +118,65 @@ class Mixer(IterableDataset[Any]):
     ) -> None:
         """Change the bounds of `scales` from the next epoch on, in place of any listed updates.
 
-        A bound that was never passed is the config's first.
+        A bound that is left out stays as it was last passed, or else as the config starts.
+
+        Args:
+            min_size: The smallest size, as one side or as (height, width).
+            max_size: The largest size, in the same form.
         """
-        settings = self._start.mixture.settings
-        self._override(
+        settings = self.core.mixture.settings
+        self.core.override(
             "update_scales", lambda overrides: overrides.with_bounds(settings, min_size, max_size)
         )
 
     def plan(self, world_size: int | None = None, workers: int = 0) -> PlanReport:
-        """Shares, epoch length, coverage, memory, kinds and warnings, without reading a sample. Print it to read it."""
-        world = (
-            self._ranks.world if world_size is None else checked(Count, world_size, "world_size")
-        )
+        """Return the shares, epoch length, coverage, memory, kinds and warnings of the mix.
+
+        No sample is read for this. The result is a dict, which prints as a table.
+
+        Args:
+            world_size: The number of ranks to plan for. By default the present one.
+            workers: The number of workers on each rank.
+        """
+        world: int = checked(Count | None, world_size, "world_size") or self.core.ranks.world
         workers = checked(Whole, workers, "workers")
-        return report(self._start.state(world, workers), world, workers)
+        return report(self.core.new_run.state(world, workers), world, workers)
 
     def samples(self) -> IterableDataset[dict[str, Any]]:
-        """The same samples one at a time, not collated. Workers interleave them."""
+        """Return a dataset of the same samples, one at a time. Workers interleave them."""
         return _Samples(self)
 
     def __len__(self) -> int:
-        """The exact number of batches that this rank gets in a whole epoch."""
-        state = self._new_run()
-        return state.epoch_steps(
-            self._ranks.world_for_length(state.mixture.spec.stop.steps is not None)
-        )
+        """Return the exact number of this rank's batches in a whole epoch."""
+        return self.core.epoch_length(self.core.epoch_start())
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        return _Iterator(self, collated=True)
+        return MixIterator(self.core, collated=True)
 
     def state_dict(self) -> NoReturn:
-        # There is no load_state_dict, so that StatefulDataLoader does not call this and asks the iterator instead.
+        """Raise a StateError, since only a `Loader` knows the position."""
+        # StatefulDataLoader asks the iterator instead, as long as there is no load_state_dict here.
         raise StateError(
-            "a Mixer cannot tell what was consumed, because workers run ahead. Use shardmix.Loader and its state_dict()"
+            "a Mixer cannot tell what was consumed, because workers run ahead. Use shardmix.Loader "
+            "and its state_dict()"
         )
 
-    def _own_batches(self, iterator: "_Iterator") -> tuple[StreamState, range]:
-        """Without a Loader: the start of the named epoch, and the batches that this process reads of it."""
-        worker, parent = get_worker_info(), multiprocessing.parent_process()
-        self._ranks.refuse_splitting_again()
-        if not (worker and worker.id):
-            self._ranks.check_start()
-        sender = (parent.pid or 0) if worker and parent else os.getpid()
-        self._iterations += bool(worker)
-        # A new worker's copy of the Mixer is exact, and a persistent one is told what has changed.
-        letter = None
-        if worker and self._iterations > 1:
-            letter = self._mailbox.collect(sender, worker.seed - worker.id, self._iterations)
-        if letter:
-            overrides, epoch, applied, since = letter
-            self._start = NewRun(
-                self._start.mixture.with_overrides(overrides), epoch, applied, since
-            )
-        if self._start.mixture.spec.stop.endless:
-            self._mailbox.note_reader(sender, iterator)
-        if self._start.has_new_overrides:
-            self._mailbox.answer(sender, (self._start.mixture.overrides, self._start.epoch))
-        own, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        state = self._new_run(workers)
-        return state, state.batch_numbers(*self._ranks.get())[own::workers]
 
-
-class _Iterator(Iterator[Any]):
-    """One process's batches, where there is no Loader. Its state methods serve torchdata's StatefulDataLoader."""
-
-    def __init__(self, mixer: Mixer, collated: bool) -> None:
-        self._mixer, self._collated = mixer, collated
-        self._stream: Generator[tuple[Any, BatchReport], None, None] | None = None
-        self._done = 0
-        self._error: ShardmixError | None = None
-        try:
-            self._state, self._numbers = mixer._own_batches(self)
-        except (
-            ShardmixError
-        ) as error:  # raised from here, it would kill a persistent worker without a word
-            self._error = error
-
-    def __next__(self) -> Any:
-        if self._error:
-            raise self._error
-        self._stream = self._stream or stream(
-            self._state, self._numbers[self._done :], self._collated
-        )
-        try:
-            batch, batch_report = next(self._stream)
-        except StopIteration:
-            raise
-        except BaseException:  # a caller that goes on gets the same batch again, and loses none
-            self._stream = None
-            raise
-        self._done += 1
-        for warning in batch_report.warnings:
-            warn_once(*warning)
-        return batch
-
-    def state_dict(self) -> dict[str, Any]:
-        if self._error:
-            raise self._error
-        saved = saving.save(self._state, self._mixer._start.mixture)
-        return {"run": saved, "stride": self._numbers.step, "done": self._done}
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        rank, world = self._mixer._ranks.get()
-        run, stride, done = saving.parts_of_iterator_state(saved)
-        if self._error or stride != self._numbers.step:
-            raise self._error or StateError(
-                "this state is from other ranks x workers. Only shardmix.Loader resumes on any"
-            )
-        worker = get_worker_info()
-        start = self._mixer._start
-        self._state, latest = loading.load(start.mixture, run, world)
-        self._mixer._start = replace(start, mixture=latest)
-        own, workers = worker.id if worker else 0, stride // world
-        self._numbers = self._state.batch_numbers(rank, world)[own::workers]
-        self._done, self._stream = done, None
+def _open(settings: Settings, ranks: Ranks) -> MixerCore:
+    """Find and check the data that some settings name, and show any advice on it."""
+    require_extras(settings)
+    mixture = Mixture.open(settings, examine_fields)
+    core = MixerCore(mixture, ranks)
+    refuse_merged_samples(mixture)
+    rank, world = ranks.get()
+    state = core.new_run.state(
+        world
+    )  # this refuses an epoch of no steps, and builds the draw table
+    advice.show(advice.about_new_run(state), rank, world)
+    return core
 
 
 class _Samples(IterableDataset[dict[str, Any]]):
@@ -323,4 +189,5 @@ class _Samples(IterableDataset[dict[str, Any]]):
         self._mixer.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (sample for samples in _Iterator(self._mixer, collated=False) for sample in samples)
+        batches = MixIterator(self._mixer.core, collated=False)
+        return (sample for samples in batches for sample in samples)

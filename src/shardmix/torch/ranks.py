@@ -1,7 +1,6 @@
-"""Which rank this process is."""
+"""Finds out which rank this process is."""
 
 import os
-import traceback
 
 import torch.distributed as dist
 
@@ -15,32 +14,34 @@ from shardmix.errors import ConfigError
 
 
 def _from_process_group() -> tuple[int, int] | None:
-    return (
-        (dist.get_rank(), dist.get_world_size())
-        if dist.is_available() and dist.is_initialized()
-        else None
-    )
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return None
 
 
 class Ranks:
-    """A process's rank and world size. Each use looks them up, as a dataset is often made before the process group."""
+    """A process's rank and world size.
+
+    Each use looks them up, since a dataset is often made before the process group is.
+
+    Attributes:
+        given: The rank and the world size that the user has passed, if any.
+    """
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         if (rank is None) != (world_size is None) and world_size != 1:
             raise ConfigError("pass rank and world_size together, or neither")
-        self._given = None if world_size is None else checked_rank(rank or 0, world_size)
+        self.given = None if world_size is None else checked_rank(rank or 0, world_size)
         self._inherited: tuple[int, int] | None = None
-        self._gave_length_alone = (
-            False  # whether a length was given out while no other rank was known
-        )
+        self._gave_length_alone = False  # whether len() was answered while no other rank was known
 
     def __getstate__(self) -> dict[str, object]:
-        """A spawned worker is in no process group, so it is told its parent's place."""
+        """Pass the rank on to a spawned worker, which is in no process group."""
         return vars(self) | {"_inherited": _from_process_group() or self._inherited}
 
     def get(self) -> tuple[int, int]:
-        """The rank and the world size."""
-        return self._given or _from_process_group() or self._inherited or rank_from_environment()
+        """Return the rank and the world size."""
+        return self.given or _from_process_group() or self._inherited or rank_from_environment()
 
     @property
     def rank(self) -> int:
@@ -51,43 +52,39 @@ class Ranks:
         return self.get()[1]
 
     def world_for_length(self, same_in_any_world: bool = False) -> int:
-        """The world size, for a length that the user may plan with."""
+        """Return the world size for a length that the user may plan with, and remember that.
+
+        Args:
+            same_in_any_world: Whether that length stays right if the world size changes.
+        """
         world = self.world
         if world == 1 and not same_in_any_world:
             self._gave_length_alone = True
         return world
 
     def check_start(self) -> None:
-        """Refuse to start an iteration if the ranks are not what the user thinks. Any process group is up by now."""
-        if self._given:
+        """Refuse to start an iteration if the ranks are not what the user thinks.
+
+        Any process group is up by now.
+        """
+        if self.given:
             return
         world = self.world
         if world == 1 and (sign := sign_of_other_tasks()):
             raise ConfigError(
-                f"{sign} shows several tasks, but this one is rank 0 of 1, so each would read all the data. To divide "
-                "it, call torch.distributed.init_process_group before iterating, or pass rank and world_size, or "
-                f"in each task {how_to_export_ranks(sign)}. If each task should read everything, pass "
+                f"{sign} shows several tasks, but this one is rank 0 of 1, so each would read all "
+                "the data. To divide it, call torch.distributed.init_process_group before "
+                "iterating, or pass rank and world_size, or in each task "
+                f"{how_to_export_ranks(sign)}. If each task should read everything, pass "
                 "rank=0, world_size=1, or export RANK=0 WORLD_SIZE=1"
             )
         if world > 1 and self._gave_length_alone:
             raise ConfigError(
-                f"len() was taken with a world size of 1, which is now {world}, so a schedule that was made from it "
-                "has too many steps. Take the length once the process group is up, or pass rank and world_size"
+                f"len() was taken with a world size of 1, which is now {world}, so a schedule that "
+                "was made from it has too many steps. Take the length once the process group is "
+                "up, or pass rank and world_size"
             )
-
-    def refuse_splitting_again(self) -> None:
-        """Accelerate divides an IterableDataset among the ranks itself. Only the call stack shows that it does."""
-        for frame, _ in traceback.walk_stack(None) if self.world > 1 else ():
-            splits = frame.f_code.co_qualname.startswith(
-                ("DataLoaderDispatcher.", "IterableDatasetShard.")
-            )
-            if splits and frame.f_globals["__name__"] == "accelerate.data_loader":
-                raise ConfigError(
-                    "Accelerate would divide this mix among the ranks, but each rank's mix is its own share already, "
-                    "so data would be lost. Use shardmix.Loader and leave it out of prepare(), or use "
-                    "shardmix.huggingface.Trainer in place of transformers' own"
-                )
 
     def on_one_machine(self) -> bool:
-        """Whether all ranks are known to see the same local files."""
+        """Return whether all ranks are known to see the same local files."""
         return self.world in (1, int(os.environ.get("LOCAL_WORLD_SIZE") or 0))

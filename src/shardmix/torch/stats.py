@@ -35,7 +35,7 @@ class LoaderStats:
         self._samples: Counter[str] = Counter()
         self._batches: Counter[str] = Counter()
         self._damaged: set[str] = set()
-        self.substituted: Counter[int] = Counter()  # by epoch
+        self._substituted: Counter[int] = Counter()  # by epoch
 
     def record(self, report: BatchReport, waited: float, epoch: int) -> None:
         for topic, message in report.warnings:
@@ -43,8 +43,8 @@ class LoaderStats:
                 self._damaged.add(topic.removeprefix(DAMAGE_TOPIC))
             warn_once(topic, message)
         if substituted := int(report.counts.get("substitutions", 0)):
-            check_substitutions(self.substituted[epoch] + substituted, self._max_substitutions)
-            self.substituted[epoch] += substituted
+            check_substitutions(self._substituted[epoch] + substituted, self._max_substitutions)
+            self._substituted[epoch] += substituted
         counts = self._counts
         counts["batches"] += 1
         counts["seconds_waiting"] += waited
@@ -53,6 +53,10 @@ class LoaderStats:
         self._samples.update(report.delivered)
         if self._counts_batches and report.delivered:
             self._batches[report.delivered[0]] += 1
+
+    def reset_substitutions(self) -> None:
+        """Count substitutions anew, for an epoch that is started again."""
+        self._substituted.clear()
 
     def totals(self, mixture: Mixture) -> dict[str, float]:
         names = sorted({*mixture.shown_names, *self._samples})

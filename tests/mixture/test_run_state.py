@@ -93,3 +93,43 @@ def test_a_copy_of_a_loader_has_its_own_place_and_follows_its_mixer(new_mix, cop
     assert keys_of(twin) == keys_of(loader)
     twin.dataset.set_weights({"a": 8})
     assert counts(twin) == [80, 10, 10]
+
+
+def test_a_copy_of_a_mixer_has_its_own_epoch_and_weights(new_mix):
+    mix = new_mix(a=2, b=1, c=2)
+    before = keys_of(mix)
+    twin = copy.copy(mix)
+    twin.set_epoch(1)
+    twin.set_weights({"b": 6})
+    assert (keys_of(mix), counts(twin)) == (before, [20, 60, 20])
+
+
+@pytest.mark.parametrize("taken", [0, 2])
+def test_only_the_latest_iteration_delivers(new_mix, taken):
+    loader = shardmix.Loader(new_mix())
+    earlier = iter(loader)
+    start = list(itertools.islice(earlier, taken))
+    later = iter(loader)
+    with pytest.raises(shardmix.StateError, match="iterated again"):
+        next(earlier)
+    assert keys_of([*start, *later]) == keys_of(loader.dataset)
+
+
+@pytest.mark.parametrize("move", ["set_epoch", "load_state_dict"])
+def test_a_running_iteration_finishes_its_epoch_without_moving_a_new_position(new_mix, move):
+    loader, other = shardmix.Loader(new_mix()), shardmix.Loader(new_mix())
+    other.set_epoch(3)
+    batches = iter(loader)
+    next(batches)
+    loader.skip(2)
+    getattr(loader, move)(3 if move == "set_epoch" else other.state_dict())
+    assert keys_of(batches) == keys_of(loader.dataset)[3:]
+    assert keys_of(loader) == keys_of(other)
+
+
+def test_the_sampler_names_the_epoch_of_an_iteration_that_has_delivered_nothing(new_mix):
+    loader, other = shardmix.Loader(new_mix()), shardmix.Loader(new_mix())
+    batches = iter(loader)
+    loader.sampler.set_epoch(2)
+    other.set_epoch(2)
+    assert (keys_of(batches), loader.epoch) == (keys_of(other), 3)
