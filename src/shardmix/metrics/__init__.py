@@ -1,1 +1,1 @@
-"""Collects per-batch results into metrics."""
+"""Aggregates per-batch results into metrics, overall and by subset, across ranks."""

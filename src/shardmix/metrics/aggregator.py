@@ -1,4 +1,4 @@
-"""Collects one quantity over batches."""
+"""`BatchAggregator`, which collects one quantity over batches."""
 
 import copy
 import enum
@@ -19,6 +19,9 @@ from shardmix.util.text import suggest
 T = TypeVar("T")
 Axis = int | Sequence[int] | None
 
+# The 64-bit dtype that each kind of numpy number is summed in.
+_SUM_DTYPES = {"b": np.int64, "i": np.int64, "u": np.int64, "f": np.float64, "c": np.complex128}
+
 
 class Mode(enum.Enum):
     """How the values of many batches are combined."""
@@ -28,215 +31,273 @@ class Mode(enum.Enum):
     AVERAGE = "average"
 
 
-def as_array(value: Any) -> Any:
-    """A tensor without its graph, or else a numpy array. It may share memory with `value`."""
-    if isinstance(value, torch.Tensor):
-        return value.detach()
-    if (
-        isinstance(value, list | tuple)
-        and value
-        and all(isinstance(item, torch.Tensor) for item in value)
-    ):
-        if len({item.shape for item in value}) == 1:
-            return torch.stack([item.detach() for item in value])
-        return np.fromiter((item.detach().to("cpu", copy=True) for item in value), object)
-    try:
-        array = np.asarray(value)
-    except ValueError:  # rows of unequal length
-        array = None
-    if array is not None and (
-        isinstance(value, np.ndarray) or array.dtype.kind in "biufc" or not array.ndim
-    ):
-        return array
-    return np.fromiter(value, object)  # numpy's own text types would cut trailing zero bytes off
-
-
-def from_all_ranks(own: T, group: Any) -> list[T]:
-    """A collective call, unless there is no process group."""
-    if not (dist.is_available() and dist.is_initialized()):
-        if os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
-            raise ConfigError(
-                "across_ranks needs a process group. Call torch.distributed.init_process_group first"
-            )
-        return [own]
-    gathered: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(gathered, own, group)
-    return gathered
-
-
 class BatchAggregator:
-    """Collects per-batch arrays, tensors or numbers.
+    """Concatenates, sums or averages per-batch arrays, tensors or numbers.
 
-    ``CONCAT`` joins them along `axis`, 0 by default. ``SUM`` and ``AVERAGE`` reduce over `axis`, all axes by default,
-    in 64 bits. The result is a CPU tensor if any input was a tensor, and numpy's otherwise.
+    It keeps no autograd graph and never changes its inputs. Sums are taken in 64 bits.
 
-    >>> loss = BatchAggregator(BatchAggregator.AVERAGE)
-    >>> loss.add([1, 2, 3]); loss.add([6])
-    >>> float(loss.get())
-    3.0
+    Args:
+        mode: ``CONCAT``, ``SUM`` or ``AVERAGE``, as an attribute of this class or as a string.
+        axis: For ``CONCAT``, the axis to join along, 0 by default. For the other modes, the axis or
+            axes to reduce over, all by default.
+
+    Example:
+        >>> loss = BatchAggregator(BatchAggregator.AVERAGE)
+        >>> loss.add([1, 2, 3])
+        >>> loss.add([6])
+        >>> float(loss.get())
+        3.0
     """
 
-    CONCAT, SUM, AVERAGE = Mode.CONCAT, Mode.SUM, Mode.AVERAGE
+    CONCAT = Mode.CONCAT
+    SUM = Mode.SUM
+    AVERAGE = Mode.AVERAGE
 
     def __init__(self, mode: Mode | str = Mode.AVERAGE, axis: Axis = None) -> None:
-        try:
-            self.mode = Mode(mode.lower() if isinstance(mode, str) else mode)
-        except ValueError:
-            raise ConfigError(
-                f"unknown mode {mode!r}. {suggest(mode, (known.value for known in Mode))}"
-            ) from None
-        axes = (
-            (axis,)
-            if isinstance(axis, int)
-            else tuple(axis)
-            if isinstance(axis, list | tuple)
-            else ()
-        )
-        if axis is not None and not (axes and all(isinstance(own, int) for own in axes)):
-            raise ConfigError(f"axis must be an integer or a tuple of them, got {axis!r}")
-        if self.mode is Mode.CONCAT and len(axes) > 1:
-            raise ConfigError(f"CONCAT joins along one axis, got {axis!r}")
-        self._axes = axes or ((0,) if self.mode is Mode.CONCAT else None)
+        self.mode = _parse_mode(mode)
+        self._axes = _parse_axes(axis, self.mode)
         self.reset()
+
+    @property
+    def row_axis(self) -> int:
+        """The axis of an added value that runs over the batch's rows. ``CONCAT`` joins along it."""
+        if self.mode is Mode.CONCAT and self._axes is not None:
+            return self._axes[0]
+        return 0
 
     def reset(self) -> None:
         """Forget all that was added."""
-        self._parts: list[Any] = []  # the batches, or else one running total
-        self._weight, self._added = 0.0, False
+        self._parts: list[Any] = []  # under CONCAT the batches, and otherwise one running total
+        self._total_weight = 0.0  # what AVERAGE divides by
+        self._has_added = False  # true even if all batches were empty
+
+    def empty_copy(self) -> Self:
+        """Return a new aggregator with the same mode and axis, to which nothing was added."""
+        return type(self)(self.mode, self._axes)
 
     def add(self, value: Any, weight: float = 1) -> None:
-        """Under ``AVERAGE``, each element counts `weight` times. The other modes take no weight."""
+        """Add one batch's value.
+
+        Args:
+            value: A tensor, an array, a list or a single number.
+            weight: How many times each element counts. Only ``AVERAGE`` takes a weight.
+        """
         weight = checked(Real, weight, "weight")
-        if weight < 0 or (weight != 1 and self.mode is not Mode.AVERAGE):
-            raise ConfigError(
-                f"weight is for AVERAGE, and must be finite and not negative. Got {weight} for {self.mode.name}"
-            )
-        array, size = as_array(value), 1
+        if weight < 0:
+            raise ConfigError(f"weight must not be negative, got {weight}")
+        if weight != 1 and self.mode is not Mode.AVERAGE:
+            raise ConfigError(f"only AVERAGE takes a weight, but {self.mode.name} got {weight}")
+        array = as_array(value)
         if self.mode is Mode.CONCAT:
-            array = array[None] if not array.ndim else array
-            part = array.to("cpu", copy=True) if isinstance(array, torch.Tensor) else array.copy()
-        elif 0 in array.shape or not weight:
-            part = None
-        else:
-            part, size = self._reduced(array)
-        self._absorb(
-            [] if part is None else [part if weight == 1 else part * weight], size * weight
-        )
-
-    def _reduced(self, array: Any) -> tuple[Any, int]:
-        """The sum over the axes, and how many elements went into each of its entries. Tensors stay on their device."""
-        try:
-            if isinstance(array, torch.Tensor):
-                array = array.cpu() if array.is_mps else array  # which has no float64
-                wide = torch.complex128 if array.is_complex() else torch.float64
-                total = array.sum(
-                    self._axes,
-                    dtype=wide if array.is_floating_point() or array.is_complex() else None,
-                )
-            else:
-                kinds = {
-                    "b": np.int64,
-                    "i": np.int64,
-                    "u": np.int64,
-                    "f": np.float64,
-                    "c": np.complex128,
-                }
-                total = array.sum(self._axes, kinds[array.dtype.kind])
-        except (KeyError, IndexError, ValueError, RuntimeError):
-            found = f"{array.dtype} values of shape {list(array.shape)}"
-            raise ConfigError(
-                f"{self.mode.name} over axis {self._axes} cannot take {found}"
-            ) from None
-        return total, math.prod(array.shape) // math.prod(total.shape)
-
-    def _absorb(self, parts: list[Any], weight: float) -> None:
-        for part in parts:
-            if self.mode is Mode.CONCAT:
-                self._check_joinable(part)
-                self._parts.append(part)
-            elif self._parts:
-                if part.shape != self._parts[0].shape:
-                    raise ConfigError(
-                        f"a batch reduces to {list(part.shape)}, earlier ones to {list(self._parts[0].shape)}"
-                    )
-                total, part = _alike([self._parts[0], part])
-                self._parts = [total + part]
-            else:
-                self._parts = [part]
-        self._weight += weight if parts else 0
-        self._added = True
-
-    def _check_joinable(self, part: Any) -> None:
-        axis = (self._axes or (0,))[0]
-        first = next((known for known in self._parts if 0 not in known.shape), part)
-        if 0 in part.shape:
-            return
-        if (
-            not -part.ndim <= axis < part.ndim
-            or first.ndim != part.ndim
-            or (np.delete(first.shape, axis).tolist() != np.delete(part.shape, axis).tolist())
-        ):
-            raise ConfigError(
-                f"CONCAT along axis {axis} cannot join shape {list(part.shape)} to {list(first.shape)}"
-            )
+            self._append(_copy_to_cpu(array if array.ndim else array[None]))
+        elif weight and not _is_empty(array):
+            total = self._sum(array)
+            elements_per_entry = math.prod(array.shape) // math.prod(total.shape)
+            self._accumulate(total if weight == 1 else total * weight)
+            self._total_weight += elements_per_entry * weight
+        self._has_added = True
 
     def get(self) -> Any:
-        """None before the first `add`. The average of nothing but empty batches is None too, and their sum is 0."""
+        """Return the result: a CPU tensor if any input was a tensor, and a numpy value otherwise.
+
+        It is None before the first `add`. If all batches were empty, their sum is 0 and their
+        average is None.
+        """
         if not self._parts:
-            return 0 if self._added and self.mode is Mode.SUM else None
+            return 0 if self._has_added and self.mode is Mode.SUM else None
         if self.mode is Mode.CONCAT:
-            parts = _alike([part for part in self._parts if 0 not in part.shape] or self._parts[:1])
-            axis = (self._axes or (0,))[0] if len(parts) > 1 else 0
-            return (
-                torch.cat(parts, axis)
-                if isinstance(parts[0], torch.Tensor)
-                else np.concatenate(parts, axis)
-            )
+            return self._concatenate()
         total = _on_cpu(self._parts[0])
         if self.mode is Mode.SUM:
             return copy.deepcopy(total)
-        return total / (
-            torch.tensor(self._weight, dtype=torch.float64)
-            if isinstance(total, torch.Tensor)
-            else self._weight
-        )
+        if isinstance(total, torch.Tensor):
+            # Divided by a Python float, an integer tensor would give float32.
+            return total / torch.tensor(self._total_weight, dtype=torch.float64)
+        return total / self._total_weight
 
-    def merge(self, other: "BatchAggregator") -> None:
-        """Take in all that another aggregator of the same kind has collected."""
-        if (other.mode, other._axes) != (self.mode, self._axes):
+    def merge(self, other: Self) -> None:
+        """Add all that `other` has collected. It must have the same mode and axis."""
+        if other.mode != self.mode or other._axes != self._axes:
             raise ConfigError("only aggregators with the same mode and axis can be merged")
-        if other._added:
-            self._absorb(list(other._parts), other._weight)
+        for part in list(other._parts):  # a copy, since `other` may be `self`
+            if self.mode is Mode.CONCAT:
+                self._append(part)
+            else:
+                self._accumulate(part)
+        self._total_weight += other._total_weight
+        self._has_added |= other._has_added
 
     def across_ranks(self, group: Any = None) -> Self:
-        """A new aggregator with what all ranks have collected, in rank order. Every rank must call this."""
-        merged = self._empty()
-        for other in from_all_ranks(self, group):
-            merged.merge(other)
+        """Return a new aggregator with what all ranks have collected, in rank order.
+
+        This is a collective call, so every rank must make it.
+
+        Args:
+            group: The process group. By default it is the world.
+        """
+        merged = self.empty_copy()
+        for aggregator in gather_from_ranks(self, group):
+            merged.merge(aggregator)
         return merged
 
-    def _empty(self) -> Self:
-        return type(self)(self.mode, self._axes)
-
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_parts": list(map(_on_cpu, self._parts))}
+        # A rank that unpickles this must not get tensors on another rank's GPU.
+        return vars(self) | {"_parts": [_on_cpu(part) for part in self._parts]}
+
+    def _sum(self, array: Any) -> Any:
+        """Sum one batch over the axes, in 64 bits. A tensor's sum stays on its device."""
+        try:
+            if isinstance(array, torch.Tensor):
+                return _sum_tensor(array, self._axes)
+            return array.sum(self._axes, _SUM_DTYPES[array.dtype.kind])
+        except (KeyError, IndexError, ValueError, RuntimeError):
+            axes = "all axes" if self._axes is None else f"the axes {list(self._axes)}"
+            raise ConfigError(
+                f"cannot take the {self.mode.name} of {array.dtype} values "
+                f"of shape {list(array.shape)} over {axes}"
+            ) from None
+
+    def _accumulate(self, batch_total: Any) -> None:
+        """Add one batch's sum to the running total."""
+        if not self._parts:
+            self._parts = [batch_total]
+            return
+        total = self._parts[0]
+        if batch_total.shape != total.shape:
+            raise ConfigError(
+                f"this batch reduces to shape {list(batch_total.shape)}, "
+                f"but earlier ones reduced to {list(total.shape)}"
+            )
+        total, batch_total = _to_common_type([total, batch_total])
+        self._parts = [total + batch_total]
+
+    def _append(self, part: Any) -> None:
+        """Keep one batch for ``CONCAT``, after checking that its shape fits the earlier ones."""
+        if not _is_empty(part):
+            first = next((earlier for earlier in self._parts if not _is_empty(earlier)), part)
+            if not _can_concatenate(first.shape, part.shape, self.row_axis):
+                raise ConfigError(
+                    f"CONCAT along axis {self.row_axis} cannot join shape {list(part.shape)} "
+                    f"to {list(first.shape)}"
+                )
+        self._parts.append(part)
+
+    def _concatenate(self) -> Any:
+        """Join the batches. Empty ones may have any shape, so they are left out."""
+        parts = [part for part in self._parts if not _is_empty(part)]
+        parts = _to_common_type(parts or self._parts[:1])
+        # A lone part is only copied. If it is empty, it may lack the axis.
+        axis = self.row_axis if len(parts) > 1 else 0
+        if isinstance(parts[0], torch.Tensor):
+            return torch.cat(parts, axis)
+        return np.concatenate(parts, axis)
 
 
-def _on_cpu(part: Any) -> Any:
-    return part.cpu() if isinstance(part, torch.Tensor) else part
+def as_array(value: Any) -> Any:
+    """Convert a value to a detached tensor or a numpy array, which may share memory with it.
+
+    Texts, and rows of unequal length, become a 1-D array of objects.
+    """
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    if _is_list_of_tensors(value):
+        if len({tensor.shape for tensor in value}) == 1:
+            return torch.stack([tensor.detach() for tensor in value])
+        return np.fromiter((_copy_to_cpu(tensor.detach()) for tensor in value), object)
+    try:
+        array = np.asarray(value)
+    except ValueError:  # the rows have unequal lengths
+        return np.fromiter(value, object)
+    is_numeric = array.dtype.kind in _SUM_DTYPES
+    if is_numeric or not array.ndim or isinstance(value, np.ndarray):
+        return array
+    return np.fromiter(value, object)  # numpy's string dtypes would drop trailing zero bytes
 
 
-def _alike(parts: list[Any]) -> list[Any]:
-    """All as tensors on one device, if any is a tensor."""
+def gather_from_ranks(value: T, group: Any) -> list[T]:
+    """All-gather a picklable value. In a single process with no process group, return it alone."""
+    if dist.is_available() and dist.is_initialized():
+        gathered: list[Any] = [None] * dist.get_world_size(group)
+        dist.all_gather_object(gathered, value, group)
+        return gathered
+    if os.environ.get("WORLD_SIZE", "1") not in ("", "1"):
+        raise ConfigError(
+            "across_ranks needs a process group. Call torch.distributed.init_process_group first"
+        )
+    return [value]
+
+
+def _parse_mode(mode: Mode | str) -> Mode:
+    try:
+        return Mode(mode.lower() if isinstance(mode, str) else mode)
+    except ValueError:
+        choices = [known.value for known in Mode]
+        raise ConfigError(f"unknown mode {mode!r}. {suggest(mode, choices)}") from None
+
+
+def _parse_axes(axis: Axis, mode: Mode) -> tuple[int, ...] | None:
+    """Return the `axis` argument as a tuple, or None for all axes."""
+    if axis is None:
+        return (0,) if mode is Mode.CONCAT else None
+    if isinstance(axis, int):
+        return (axis,)
+    is_list_of_ints = isinstance(axis, list | tuple) and all(isinstance(i, int) for i in axis)
+    if not is_list_of_ints or not axis:
+        raise ConfigError(f"axis must be an integer or a tuple of them, got {axis!r}")
+    if mode is Mode.CONCAT and len(axis) > 1:
+        raise ConfigError(f"CONCAT joins along one axis, got {axis!r}")
+    return tuple(axis)
+
+
+def _is_list_of_tensors(value: Any) -> bool:
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(item, torch.Tensor) for item in value)
+
+
+def _is_empty(array: Any) -> bool:
+    return 0 in array.shape
+
+
+def _can_concatenate(shape: Sequence[int], other_shape: Sequence[int], axis: int) -> bool:
+    """Return whether two shapes both have `axis`, and agree on all other axes."""
+    ndim = len(shape)
+    if len(other_shape) != ndim or not -ndim <= axis < ndim:
+        return False
+    return all(shape[i] == other_shape[i] for i in range(ndim) if i != axis % ndim)
+
+
+def _sum_tensor(tensor: torch.Tensor, axes: tuple[int, ...] | None) -> torch.Tensor:
+    if tensor.is_mps:  # Apple's GPUs have no float64
+        tensor = tensor.cpu()
+    if tensor.is_complex():
+        return tensor.sum(axes, dtype=torch.complex128)
+    if tensor.is_floating_point():
+        return tensor.sum(axes, dtype=torch.float64)
+    return tensor.sum(axes)  # torch sums integers and booleans in int64
+
+
+def _on_cpu(array: Any) -> Any:
+    return array.cpu() if isinstance(array, torch.Tensor) else array
+
+
+def _copy_to_cpu(array: Any) -> Any:
+    return array.to("cpu", copy=True) if isinstance(array, torch.Tensor) else array.copy()
+
+
+def _to_common_type(parts: list[Any]) -> list[Any]:
+    """If any part is a tensor, convert all to tensors on its device that combine without loss."""
     device = next((part.device for part in parts if isinstance(part, torch.Tensor)), None)
     if device is None:
         return parts
     try:
-        parts = [torch.as_tensor(part, device=device) for part in parts]
+        tensors = [torch.as_tensor(part, device=device) for part in parts]
     except TypeError:
         raise ConfigError("tensors cannot be joined with values that are not numbers") from None
-    # torch would round integers to the floats beside them, however narrow those are.
-    rounds = len({part.is_floating_point() for part in parts}) > 1 and not any(
-        part.is_complex() for part in parts
-    )
-    return [part.double() for part in parts] if rounds else parts
+    if any(tensor.is_complex() for tensor in tensors):
+        return tensors
+    # torch would round integers to the dtype of the floats beside them, however narrow that is.
+    is_float = [tensor.is_floating_point() for tensor in tensors]
+    if any(is_float) and not all(is_float):
+        return [tensor.double() for tensor in tensors]
+    return tensors

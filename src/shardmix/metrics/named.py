@@ -1,4 +1,4 @@
-"""Collects many named quantities over batches, overall and by subset."""
+"""`BatchAggregatorDict`, which collects many named quantities, overall and by subset."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,31 +9,40 @@ import numpy as np
 from shardmix.config.model import checked
 from shardmix.config.values import Real
 from shardmix.errors import ConfigError
-from shardmix.metrics.aggregator import BatchAggregator, Mode, as_array, from_all_ranks
+from shardmix.metrics.aggregator import BatchAggregator, Mode, as_array, gather_from_ranks
+from shardmix.util.arrays import Bools
 from shardmix.util.text import first_few, suggest
 
 _ALL: Final = "ALL"
-_VALIDATION, _PREDICTION = ("val_", "valid_"), ("pred_", "predict_")
-# The prefixes of each stage. The first is the one that is added.
-_STAGES = {
+# The prefixes that count as each stage's. A name that has none of them gets the first.
+_STAGE_PREFIXES = {
     **dict.fromkeys(("train", "training", "fit"), ("",)),
-    **dict.fromkeys(("val", "valid", "validate", "validation"), _VALIDATION),
+    **dict.fromkeys(("val", "valid", "validate", "validation"), ("val_", "valid_")),
     **dict.fromkeys(("test", "testing"), ("test_",)),
-    **dict.fromkeys(("pred", "predict", "prediction"), _PREDICTION),
+    **dict.fromkeys(("pred", "predict", "prediction"), ("pred_", "predict_")),
 }
 
 
 class BatchAggregatorDict(Mapping[str, BatchAggregator]):
-    """Maps names to aggregators, which are made when they are first looked up.
+    """Maps names to `BatchAggregator` objects, and keeps their results by subset as well.
 
-    `metrics` are averaged and `outputs` are concatenated. One of the two may be ``ALL``, as `metrics` is unless
-    `outputs` is. `aggregators` beat outputs, which beat metrics, and names in `exclude` get none. A `stage` puts its
-    prefix on all these names, but not on the names that are looked up or added.
+    If a name is in several arguments, the last of these wins: `metrics`, `outputs`, `aggregators`,
+    `exclude`.
 
-    >>> results = BatchAggregatorDict(outputs=["logits"])
-    >>> for batch in loader:
-    ...     results.add({"loss": loss_per_sample, "logits": logits}, batch)
-    >>> results.across_ranks().by_subset()["web"]["loss"]
+    Args:
+        metrics: The names whose values are averaged. ``ALL`` makes such an aggregator for any other
+            name when it is first used. That is the default, unless `outputs` is ``ALL``.
+        outputs: The names whose values are concatenated, or ``ALL``.
+        aggregators: Aggregators of your own, by name.
+        exclude: The names that get no aggregator.
+        stage: ``"val"``, ``"test"`` or ``"predict"`` puts ``val_``, ``test_`` or ``pred_`` before
+            all the names above. Names that you add or look up are taken as they are.
+
+    Example:
+        >>> results = BatchAggregatorDict(outputs=["logits"])
+        >>> for batch in loader:
+        ...     results.add({"loss": loss_per_sample, "logits": logits}, batch)
+        >>> results.across_ranks().by_subset()["web"]["loss"]
     """
 
     ALL: Final = _ALL
@@ -46,41 +55,33 @@ class BatchAggregatorDict(Mapping[str, BatchAggregator]):
         exclude: Iterable[str] | str = (),
         stage: str = "train",
     ) -> None:
-        prefixes = _STAGES.get(str(getattr(stage, "value", stage)).lower())
-        if prefixes is None:
-            raise ConfigError(f"unknown stage {stage!r}. {suggest(stage, _STAGES)}")
-        all_outputs = isinstance(outputs, str) and outputs == _ALL
-        all_metrics = (
-            not all_outputs if metrics is None else isinstance(metrics, str) and metrics == _ALL
-        )
-        if all_outputs and all_metrics:
-            raise ConfigError("metrics and outputs cannot both be ALL")
+        prefixes = _prefixes_of(stage)
+        self._default_mode = _default_mode(metrics, outputs)
+        self._excluded = set(_prefixed_names(exclude, prefixes))
 
-        def staged(names: Iterable[str] | str | None) -> list[str]:
-            listed = ([] if names == _ALL else [names]) if isinstance(names, str) else names or []
-            return [name if name.startswith(prefixes) else prefixes[0] + name for name in listed]
-
-        given = dict(zip(staged(aggregators), (aggregators or {}).values()))
-        if wrong := [
-            name
-            for name, aggregator in given.items()
-            if not isinstance(aggregator, BatchAggregator)
-        ]:
+        aggregators = aggregators or {}
+        custom = dict(zip(_prefixed_names(aggregators, prefixes), aggregators.values()))
+        invalid = [name for name in custom if not isinstance(custom[name], BatchAggregator)]
+        if invalid:
             raise ConfigError(
-                f"aggregators must be BatchAggregator objects, and these are not: {first_few(wrong)}"
+                "aggregators must be BatchAggregator objects, "
+                f"and these are not: {first_few(invalid)}"
             )
-        self._excluded = set(staged(exclude))
-        self._default = Mode.CONCAT if all_outputs else Mode.AVERAGE if all_metrics else None
-        listed = {name: BatchAggregator(Mode.AVERAGE) for name in staged(metrics)}
-        listed |= {name: BatchAggregator(Mode.CONCAT) for name in staged(outputs)} | given
-        self._overall = {
-            name: aggregator for name, aggregator in listed.items() if name not in self._excluded
-        }
-        self._subsets: dict[str, dict[str, BatchAggregator]] = {}
+
+        self._overall: dict[str, BatchAggregator] = {}
+        for name in _prefixed_names(metrics, prefixes):
+            self._overall[name] = BatchAggregator(Mode.AVERAGE)
+        for name in _prefixed_names(outputs, prefixes):
+            self._overall[name] = BatchAggregator(Mode.CONCAT)
+        self._overall.update(custom)
+        for name in self._excluded:
+            self._overall.pop(name, None)
+        self._per_subset: dict[str, dict[str, BatchAggregator]] = {}
 
     def __getitem__(self, name: str) -> BatchAggregator:
-        if name not in self._overall and name not in self._excluded and self._default:
-            self._overall[name] = BatchAggregator(self._default)
+        """Return a name's aggregator over all subsets. Under ``ALL``, a missing one is created."""
+        if name not in self._overall and name not in self._excluded and self._default_mode:
+            self._overall[name] = BatchAggregator(self._default_mode)
         return self._overall[name]
 
     def __contains__(self, name: object) -> bool:
@@ -95,88 +96,164 @@ class BatchAggregatorDict(Mapping[str, BatchAggregator]):
     def add(
         self, values: Mapping[str, Any], batch: Mapping[str, Any] | None = None, weight: float = 1
     ) -> None:
-        """Add one batch's values. Names that have no aggregator are passed over.
+        """Add one batch's values, grouped by subset and without the padding rows.
 
-        The rows are grouped by ``__subset__``, and those in ``__pad__`` are left out. Both come from `batch`, or
-        else from `values`. A single number is taken as the mean, or under ``SUM`` the sum, of all the batch's rows.
+        Args:
+            values: A value for each name, with one entry for each row. A single number is taken as
+                the mean of all rows, or under ``SUM`` as their sum. Names that have no aggregator
+                are ignored.
+            batch: The batch, whose ``__subset__`` and ``__pad__`` describe the rows. By default
+                those two are taken from `values`.
+            weight: How many times each element counts in averages.
         """
-        marks = values if batch is None else batch
-        if not isinstance(values, Mapping) or not isinstance(marks, Mapping):
+        if batch is None:
+            batch = values
+        if not isinstance(values, Mapping) or not isinstance(batch, Mapping):
             raise ConfigError("add takes a dict of values, and a batch that is a dict")
-        groups, shares = _groups(marks.get("__subset__"), marks.get("__pad__")), []
-        for name, value in values.items():  # all are checked before any is added
-            overall = self._overall.get(name) if name.startswith("__") else self.get(name)
-            if overall is not None:
-                array = as_array(value)
-                shares += [
-                    (name, subset, *_rows(name, array, rows, overall))
-                    for subset, rows in groups.items()
-                ]
-        for name, subset, own, count in shares:
-            target = self._overall[name] if subset is None else self._of_subset(subset, name)
-            target.add(
-                own, checked(Real, weight, "weight") * count if target.mode is Mode.AVERAGE else 1
-            )
+        row_masks = _row_masks(batch.get("__subset__"), batch.get("__pad__"))
 
-    def _of_subset(self, subset: str, name: str) -> BatchAggregator:
-        own = self._subsets.setdefault(subset, {})
-        return own.get(name) or own.setdefault(name, self._overall[name]._empty())
+        # All values are split first, so that one of the wrong length leaves the results unchanged.
+        additions = []
+        for name, value in values.items():
+            # ALL does not cover the batch's own fields, such as __key__.
+            overall = self._overall.get(name) if name.startswith("__") else self.get(name)
+            if overall is None:
+                continue
+            array = as_array(value)
+            for subset, mask in row_masks.items():
+                rows, repeats = _select_rows(name, array, mask, overall.row_axis)
+                additions.append((name, subset, rows, repeats))
+
+        for name, subset, rows, repeats in additions:
+            aggregator = self._aggregator(name, subset)
+            if aggregator.mode is Mode.AVERAGE:
+                aggregator.add(rows, checked(Real, weight, "weight") * repeats)
+            else:
+                aggregator.add(rows)
 
     def results(self) -> dict[str, Any]:
-        """Each name's result over all subsets."""
-        return {name: aggregator.get() for name, aggregator in self._overall.items()}
+        """Return each name's result over all subsets."""
+        return _results_of(self._overall)
 
     def by_subset(self) -> dict[str, dict[str, Any]]:
-        """Each subset's results."""
-        return {
-            subset: {name: a.get() for name, a in self._subsets[subset].items()}
-            for subset in sorted(self._subsets)
-        }
+        """Return each subset's results, as ``{subset: {name: result}}``."""
+        subsets = sorted(self._per_subset)
+        return {subset: _results_of(self._per_subset[subset]) for subset in subsets}
 
     def reset(self) -> None:
         """Forget all that was added."""
         for aggregator in self._overall.values():
             aggregator.reset()
-        self._subsets = {}
+        self._per_subset = {}
 
-    def merge(self, other: "BatchAggregatorDict") -> None:
-        """Take in all that another has collected."""
+    def merge(self, other: Self) -> None:
+        """Add all that `other` has collected, including the names that only it has."""
         for name, aggregator in other._overall.items():
-            self._overall.setdefault(name, aggregator._empty()).merge(aggregator)
-        for subset, own in other._subsets.items():
-            for name, aggregator in own.items():
-                self._of_subset(subset, name).merge(aggregator)
+            self._overall.setdefault(name, aggregator.empty_copy()).merge(aggregator)
+        for subset, aggregators in other._per_subset.items():
+            for name, aggregator in aggregators.items():
+                self._aggregator(name, subset).merge(aggregator)
 
     def across_ranks(self, group: Any = None) -> Self:
-        """A new dict with what all ranks have collected. Every rank must call this, even one that added nothing."""
-        merged = copy.copy(self)
-        merged._overall, merged._subsets = {}, {}
-        for other in from_all_ranks(self, group):
-            merged.merge(other)
+        """Return a new dict with what all ranks have collected.
+
+        This is a collective call, so every rank must make it, even one that added nothing.
+
+        Args:
+            group: The process group. By default it is the world.
+        """
+        merged = self._copy_without_aggregators()
+        for collected in gather_from_ranks(self, group):
+            merged.merge(collected)
         return merged
 
+    def _copy_without_aggregators(self) -> Self:
+        other: Self = copy.copy(self)
+        other._overall = {}
+        other._per_subset = {}
+        return other
 
-def _groups(subsets: Any, pad: Any) -> dict[Any, Any]:
-    """Which rows belong to each subset, and under None to any. The rows are None where nothing tells them apart."""
+    def _aggregator(self, name: str, subset: str | None) -> BatchAggregator:
+        """Return a name's aggregator for one subset, or with None the one for all subsets."""
+        if subset is None:
+            return self._overall[name]
+        aggregators = self._per_subset.setdefault(subset, {})
+        if name not in aggregators:
+            aggregators[name] = self._overall[name].empty_copy()
+        return aggregators[name]
+
+
+def _results_of(aggregators: Mapping[str, BatchAggregator]) -> dict[str, Any]:
+    return {name: aggregator.get() for name, aggregator in aggregators.items()}
+
+
+def _prefixes_of(stage: Any) -> tuple[str, ...]:
+    """Return a stage's prefixes. It may be a string, or an enum such as Lightning's."""
+    name = str(getattr(stage, "value", stage)).lower()
+    if name not in _STAGE_PREFIXES:
+        raise ConfigError(f"unknown stage {stage!r}. {suggest(stage, _STAGE_PREFIXES)}")
+    return _STAGE_PREFIXES[name]
+
+
+def _is_all(names: object) -> bool:
+    return isinstance(names, str) and names == _ALL
+
+
+def _default_mode(metrics: object, outputs: object) -> Mode | None:
+    """Return the mode for names that are not listed, or None if they get no aggregator."""
+    if _is_all(outputs):
+        if _is_all(metrics):
+            raise ConfigError("metrics and outputs cannot both be ALL")
+        return Mode.CONCAT
+    if metrics is None or _is_all(metrics):
+        return Mode.AVERAGE
+    return None
+
+
+def _prefixed_names(names: Iterable[str] | str | None, prefixes: tuple[str, ...]) -> list[str]:
+    """Return the names that an argument lists, each with the stage's prefix. ``ALL`` lists none."""
+    if isinstance(names, str):
+        names = [] if names == _ALL else [names]
+    if not names:
+        return []
+    return [name if name.startswith(prefixes) else prefixes[0] + name for name in names]
+
+
+def _row_masks(subsets: Any, pad: Any) -> dict[str | None, Bools | None]:
+    """Return a mask of each subset's rows, and under the key None a mask of all rows.
+
+    The masks leave padding out. If the batch names neither subsets nor padding, the number of rows
+    is unknown, and the only mask is None.
+    """
     if subsets is None and pad is None:
         return {None: None}
-    names = np.array([] if subsets is None else as_array(subsets).tolist(), object)
-    real = np.ones(len(names), bool) if pad is None else ~np.array(as_array(pad).tolist(), bool)
-    return {None: real} | {
-        name: real & (names == name) for name in dict.fromkeys(names[real[: len(names)]])
-    }
+    subset_of_row = np.array([] if subsets is None else as_array(subsets).tolist(), object)
+    is_real = np.ones(len(subset_of_row), bool)
+    if pad is not None:
+        is_real = ~np.array(as_array(pad).tolist(), bool)
+    masks: dict[str | None, Bools | None] = {None: is_real}
+    if subsets is not None:
+        for subset in dict.fromkeys(subset_of_row[is_real]):
+            masks[subset] = is_real & (subset_of_row == subset)
+    return masks
 
 
-def _rows(name: str, array: Any, rows: Any, aggregator: BatchAggregator) -> tuple[Any, int]:
-    """The part of a value that belongs to some rows, and how many times each of its elements counts."""
-    if rows is None:
+def _select_rows(name: str, array: Any, mask: Bools | None, axis: int) -> tuple[Any, int]:
+    """Return the masked rows of a value, and how many times each of their elements counts."""
+    if mask is None:
         return array, 1
-    if not array.ndim and (rows.all() or not rows.any()):
-        return (array, len(rows)) if rows.any() else (array[None][:0], 1)
-    axis = (aggregator._axes or (0,))[0] if aggregator.mode is Mode.CONCAT else 0
-    if not -array.ndim <= axis < array.ndim or array.shape[axis] != len(rows):
+    if not array.ndim:  # one number stands for all rows, so it is taken whole or not at all
+        if not mask.any():
+            return array[None][:0], 1
+        if mask.all():
+            return array, len(mask)
+    has_axis = -array.ndim <= axis < array.ndim
+    if not has_axis or array.shape[axis] != len(mask):
         raise ConfigError(
-            f"{name!r} has shape {list(array.shape)}, but it needs an entry for each of the {len(rows)} rows to "
-            "be split by subset or to leave padding out. For a loss, use reduction='none'"
+            f"{name!r} has shape {list(array.shape)}, but it needs an entry for each of the "
+            f"{len(mask)} rows to be split by subset or to leave padding out. "
+            "For a loss, use reduction='none'"
         )
-    return array[(slice(None),) * (axis % array.ndim) + (np.flatnonzero(rows).tolist(),)], 1
+    index: list[Any] = [slice(None)] * array.ndim
+    index[axis] = np.flatnonzero(mask).tolist()
+    return array[tuple(index)], 1
