@@ -1,4 +1,4 @@
-"""The errors and the warning that users meet."""
+"""The exceptions and the warning that shardmix raises."""
 
 import contextlib
 import warnings
@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 
 class ShardmixError(Exception):
-    """Base of every error that a user can cause.
+    """The base class of every error that a user can cause.
 
-    Each takes one message and nothing else, because that is how DataLoader rebuilds a worker's error.
+    Each takes a message as its only argument, since DataLoader rebuilds a worker's error that way.
     """
 
 
@@ -17,11 +17,11 @@ class ConfigError(ShardmixError, ValueError):
 
 
 class DataError(ShardmixError):
-    """A shard, an index or a sample is missing or damaged. Trying again will not help."""
+    """A shard, an index or a sample is missing or corrupt. Trying again will not help."""
 
 
 class BadSample(DataError):
-    """Raise this in a transform to mark its sample as damaged. `on_error` then decides what happens."""
+    """Raise this in a transform to reject a sample. `on_error` then decides what happens."""
 
 
 class StorageError(ShardmixError):
@@ -37,12 +37,13 @@ class ShardmixWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Issue a `ShardmixWarning` that points at the caller of the function that calls this."""
     warnings.warn(message, ShardmixWarning, stacklevel=3)
 
 
 @contextlib.contextmanager
 def errors_at(place: str) -> Iterator[None]:
-    """Say where an error happened, keeping its kind."""
+    """Put `place` before the message of any `ShardmixError` from the block, keeping its type."""
     try:
         yield
     except ShardmixError as error:

@@ -1,4 +1,4 @@
-"""Small array helpers for runs and ranges."""
+"""Small numpy helpers, mostly for runs: stretches of an array that are laid end to end."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
@@ -15,67 +15,86 @@ IntsLike: TypeAlias = Any  # an int, or an integer array that broadcasts against
 
 
 def starts_of(lengths: IntsLike) -> Ints:
-    """Where each of the runs starts when they are laid end to end, followed by the total."""
+    """Return where each run starts, followed by the total length (an exclusive prefix sum).
+
+    The lengths ``[2, 0, 3]`` give ``[0, 2, 2, 5]``.
+    """
     starts = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=starts[1:])
     return starts
 
 
-def find_runs(starts: Ints, places: IntsLike) -> tuple[Ints, Ints]:
-    """Given the `starts_of` some runs: the run that each place lies in, and how far into it."""
-    found: IntsLike = starts.searchsorted(places, "right") - 1
-    return found, places - starts[found]
+def find_runs(starts: Ints, positions: IntsLike) -> tuple[Ints, Ints]:
+    """Return the run that holds each position, and the position within that run, by binary search.
+
+    `starts` comes from `starts_of`. Given ``[0, 2, 2, 5]``, position 3 is in run 2, at 1.
+    """
+    run: IntsLike = starts.searchsorted(positions, "right") - 1
+    return run, positions - starts[run]
 
 
 def places_by_value(values: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each distinct value, with the places where it stands."""
+    """Group by value: yield each distinct value, in ascending order, with its positions.
+
+    ``[7, 3, 7]`` gives ``(3, [1])`` and ``(7, [0, 2])``. No value may be negative.
+    """
     order = stable_order(values)
-    first, lengths = runs(values[order])
-    for value, start, stop in zip(
-        values[order[first]].tolist(), first.tolist(), (first + lengths).tolist()
-    ):
+    starts, lengths = runs(values[order])
+    distinct = values[order[starts]]
+    stops = starts + lengths
+    for value, start, stop in zip(distinct.tolist(), starts.tolist(), stops.tolist()):
         yield value, order[start:stop]
 
 
 def ranges(first: IntsLike, lengths: Ints) -> Ints:
-    """``arange(first[i], first[i] + lengths[i])`` for every i, joined."""
+    """Concatenate ``arange(first[i], first[i] + lengths[i])`` for every i."""
     starts = starts_of(lengths)
     return np.arange(starts[-1]) + np.repeat(first - starts[:-1], lengths)
 
 
 def runs(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
-    """The start and length of each run of rows that agree in all columns."""
+    """Run-length encode: return the start and length of each run of rows equal in all columns.
+
+    The one column ``[7, 7, 3]`` gives the starts ``[0, 2]`` and the lengths ``[2, 1]``.
+    """
     size = len(columns[0])
-    new = np.zeros(size + 1, bool)
-    new[0] = new[size] = True
+    is_boundary = np.zeros(size + 1, bool)
+    is_boundary[0] = is_boundary[size] = True
     for column in columns:
-        new[1:size] |= column[1:] != column[:-1]
-    edges = np.flatnonzero(new)
-    return edges[:-1], np.diff(edges)
+        is_boundary[1:size] |= column[1:] != column[:-1]
+    boundaries = np.flatnonzero(is_boundary)
+    return boundaries[:-1], np.diff(boundaries)
 
 
 def quotient(a: IntsLike, b: IntsLike) -> Ints:
-    """``a // b`` for 0 <= a < 2**52. Exact there, and several times faster than 64-bit integer division."""
+    """Return ``a // b``, for 0 <= a < 2**52.
+
+    Float division is exact in that range, and several times faster than 64-bit integer division.
+    """
     return np.asarray(a / b).astype(np.int64)
 
 
 def split(a: IntsLike, b: IntsLike) -> tuple[Ints, Ints]:
-    """``divmod``, by way of `quotient`."""
+    """Return ``divmod(a, b)``, with the speed and the limits of `quotient`."""
     whole = quotient(a, b)
     return whole, a - whole * b
 
 
 def ceil_div(a: IntsLike, b: IntsLike) -> Any:
+    """Return ``a / b`` rounded up, in integer arithmetic."""
     return -(-a // b)
 
 
 def stable_order(values: NDArray[Any]) -> Ints:
-    """A stable argsort of values that are not negative. Narrow ones get numpy's much faster radix sort."""
-    return np.argsort(
-        values.astype(np.min_scalar_type(values.max(initial=0)), copy=False), kind="stable"
-    )
+    """Return the stable argsort of integers that are not negative.
+
+    They are cast to the narrowest type that holds them, since numpy has a much faster radix sort
+    for narrow types.
+    """
+    narrowest = np.min_scalar_type(values.max(initial=0))
+    return np.argsort(values.astype(narrowest, copy=False), kind="stable")
 
 
 def objects(values: Sequence[Any]) -> Objects:
-    """One entry for each value, also where the values are lists or arrays themselves."""
+    """Return a 1-D object array of the values, even if they are lists or arrays themselves."""
     return np.fromiter(values, object, len(values))

@@ -1,4 +1,4 @@
-"""Says which of shardmix's extras to install, where something needs one."""
+"""Tells the user which of shardmix's extras to install when an optional dependency is missing."""
 
 import importlib
 
@@ -7,15 +7,17 @@ from shardmix.util.text import describe_error
 
 
 def missing_extra(extra: str, purpose: str, error: Exception) -> ConfigError:
+    """Return the error which says that `purpose` needs an extra, whose import raised `error`."""
     return ConfigError(
-        f"{purpose} needs shardmix's {extra} extra. Install shardmix[{extra}] ({describe_error(error)})"
+        f"{purpose} needs shardmix's {extra} extra. "
+        f"Install shardmix[{extra}] ({describe_error(error)})"
     )
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
-    """Import some modules of an extra, or say that `purpose` needs it."""
+    """Import the `modules` of an extra, or raise a `ConfigError` that says `purpose` needs it."""
     try:
         for module in modules:
             importlib.import_module(module)
-    except (ImportError, OSError) as error:  # the second is for a missing shared library
+    except (ImportError, OSError) as error:  # OSError means that a shared library is missing
         raise missing_extra(extra, purpose, error) from None

@@ -1,11 +1,11 @@
-"""Nested values: parsing them, looking inside them, and the one limit on their depth.
+"""Parses nested values, looks inside them, and limits their depth.
 
-Pickling, copying and printing a value all recurse. A deeper one would raise RecursionError far from its cause, for
-example as a worker hands its batch over, so it counts as damage where it is parsed.
+Pickling, copying and printing a value all recurse. A value that is too deep would raise
+RecursionError far from its cause, for example as a worker hands its batch over. So it counts as
+corrupt data where it is parsed.
 """
 
 import contextlib
-import itertools
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -14,9 +14,11 @@ from pydantic_core import from_json
 
 from shardmix.errors import DataError
 
-MOST_LEVELS = 200  # lists and objects around a value. pydantic's parser stops here too, so JSON needs no extra check
+# How many lists and objects may surround a value. pydantic's parser has the same limit, so what it
+# accepts needs no further check.
+MOST_LEVELS = 200
 TOO_DEEP = f"nested more than {MOST_LEVELS} levels deep"
-_LOOKED_AT = 64  # characters of a text, to tell whether it may be JSON
+_JSON_SNIFF_LENGTH = 64  # how far into a text to look for an opening brace
 
 
 def parse_json(data: bytes | str) -> Any:
@@ -24,7 +26,9 @@ def parse_json(data: bytes | str) -> Any:
     try:
         return from_json(data)
     except (ValueError, TypeError):
-        pass  # this faster parser also refuses a byte-order mark, and the half surrogate pairs that web text often has
+        # This parser is faster, but stricter. It refuses a byte-order mark, and the lone surrogates
+        # that web text often has.
+        pass
     try:
         value = json.loads(data)
     except RecursionError:
@@ -34,32 +38,43 @@ def parse_json(data: bytes | str) -> Any:
 
 
 def refuse_deep_nesting(value: Any) -> None:
-    """Raise `DataError` if a value that another parser has made, such as msgpack's, is nested too deeply."""
+    """Raise `DataError` if a parsed value, such as one from msgpack, is nested too deeply.
+
+    The search is breadth-first, one level at a time, so it does not recurse itself.
+    """
     level = [value]
     for _ in range(MOST_LEVELS + 1):
         if {dict, list, tuple}.isdisjoint(map(type, level)):
             return
-        # By identity, since CBOR can refer to one list many times.
+        # Each container is visited once, since CBOR can refer to one list many times.
         containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}
-        contents = (
-            item.values() if isinstance(item, dict) else item for item in containers.values()
-        )
-        level = list(itertools.chain.from_iterable(contents))
+        level = []
+        for container in containers.values():
+            level.extend(container.values() if isinstance(container, dict) else container)
     if level:
         raise DataError(f"it is {TOO_DEEP}")
 
 
 def inside(value: Any, keys: Sequence[str]) -> Any:
-    """Follow keys into objects, Arrow's maps and texts that hold a JSON object. Return None where one is lacking."""
+    """Return ``value[keys[0]][keys[1]]...``, or None if a key is missing.
+
+    Besides dicts, this looks into Arrow maps and into texts that hold a JSON object.
+    """
     for key in keys:
-        value = (value if isinstance(value, dict) else _as_dict(value)).get(key)
+        if not isinstance(value, dict):
+            value = _as_dict(value)
+        value = value.get(key)
     return value
 
 
 def _as_dict(value: Any) -> dict[str, Any]:
-    if isinstance(value, list) and value and isinstance(value[0], tuple):  # the entries of a map
+    """Convert an Arrow map or a JSON object's text to a dict. Anything else gives an empty one."""
+    is_arrow_map = isinstance(value, list) and value and isinstance(value[0], tuple)
+    if is_arrow_map:
         return {str(key): item for key, item in value}
-    if isinstance(value, str | bytes) and value[:_LOOKED_AT].lstrip()[:1] in ("{", b"{"):
-        with contextlib.suppress(ValueError, DataError):  # any text may begin with a brace
-            return parse_json(value)
+    if isinstance(value, str | bytes):
+        first_character = value[:_JSON_SNIFF_LENGTH].lstrip()[:1]
+        if first_character in ("{", b"{"):
+            with contextlib.suppress(ValueError, DataError):  # any text may begin with a brace
+                return parse_json(value)
     return {}

@@ -1,4 +1,4 @@
-"""Looks at numpy's npy files without loading their arrays."""
+"""Inspects numpy's .npy files without loading their arrays."""
 
 from typing import IO, Any
 
@@ -7,13 +7,15 @@ from numpy.lib import format as npy
 
 
 def is_npy(data: bytes) -> bool:
+    """Return whether the bytes start like an .npy file."""
     return data.startswith(npy.MAGIC_PREFIX)
 
 
 def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
-    """The array's shape and type. The file is left at its first value."""
-    read = (
-        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-    )
-    shape, _, dtype = read(file)
+    """Return the array's shape and dtype, and leave the file at the array's first value."""
+    version = npy.read_magic(file)
+    if version == (1, 0):
+        shape, _, dtype = npy.read_array_header_1_0(file)
+    else:
+        shape, _, dtype = npy.read_array_header_2_0(file)
     return shape, dtype

@@ -1,4 +1,4 @@
-"""Processes for the commands, since walking headers is Python's work."""
+"""A process pool for the commands. Threads would not do, since indexing holds the GIL."""
 
 import multiprocessing
 import os
@@ -15,18 +15,32 @@ from shardmix.util.threads import in_order
 
 T = TypeVar("T")
 R = TypeVar("R")
-_REMOTE_WORKERS = 8
+_MIN_REMOTE_WORKERS = 8
+_POLL_SECONDS = 0.2
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of CPU cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def in_processes(
     work: Callable[[T], R], jobs: Sequence[T], workers: int | None, title: str, remote: bool
 ) -> Iterator[R]:
-    """`map` in several processes, with its progress shown. `remote` jobs mostly wait, so by default more run."""
-    workers = min(workers or (max(cores(), _REMOTE_WORKERS) if remote else cores()), len(jobs))
+    """Yield ``work(job)`` for each job, in order, computed in several processes.
+
+    Args:
+        work: The function to call. It must be picklable.
+        jobs: Its arguments.
+        workers: The number of processes. By default there is one for each core.
+        title: The label of the progress bar.
+        remote: Whether the jobs mostly wait for the network, so that more should run by default.
+    """
+    if not workers:
+        workers = max(cores(), _MIN_REMOTE_WORKERS) if remote else cores()
+    workers = min(workers, len(jobs))
     if workers < 2:
         yield from in_order(work, jobs, 1, title)
         return
@@ -35,24 +49,25 @@ def in_processes(
 
 
 class _ProcessPool(ProcessPoolExecutor):
-    """A pool whose processes end when it is shut down or its owner is killed, even in the middle of a job."""
+    """A pool whose processes exit, even in mid-job, when it is shut down or their parent dies."""
 
     def __init__(self, workers: int) -> None:
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-        self._abandoned = context.Value("b", False, lock=False)
-        super().__init__(workers, context, _end_when_abandoned, (self._abandoned,))
+        self._shut_down = context.Value("b", False, lock=False)
+        super().__init__(workers, context, initializer=_start_watchdog, initargs=(self._shut_down,))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = True) -> None:
-        self._abandoned.value = True
+        self._shut_down.value = True
         super().shutdown(wait, cancel_futures=cancel_futures)
 
 
-def _end_when_abandoned(abandoned: "Synchronized[Any]") -> None:
+def _start_watchdog(shut_down: "Synchronized[Any]") -> None:
+    """Make this worker exit on Ctrl-C, once `shut_down` is set, or when its parent dies."""
     parent = os.getppid()
 
     def watch() -> None:
-        while os.getppid() == parent and not abandoned.value:
-            time.sleep(0.2)
+        while os.getppid() == parent and not shut_down.value:
+            time.sleep(_POLL_SECONDS)
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)

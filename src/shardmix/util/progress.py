@@ -1,4 +1,4 @@
-"""Shows on standard error how far long work has come. Short work shows nothing."""
+"""Shows the progress of slow work on standard error. Work that ends quickly shows nothing."""
 
 import os
 import sys
@@ -10,25 +10,32 @@ from typing import TYPE_CHECKING, Self
 if TYPE_CHECKING:
     import rich.progress
 
-QUIET_SECONDS = 2.0
-_LINE_SECONDS = 10.0
-_BAR_SECONDS = 0.1
+QUIET_SECONDS = 2.0  # nothing is shown for this long after the start
+_SECONDS_BETWEEN_LOG_LINES = 10.0
+_SECONDS_BETWEEN_REDRAWS = 0.1
 
 
 class Progress:
-    """One piece of work: a bar in a terminal, and a line now and then in a log.
+    """The progress of one task: a bar in a terminal, or a line now and then in a log.
 
-    Only each machine's first rank shows it, and only if it has a `title`. It draws when `advance` is called and has no
-    thread of its own, because processes may be forked while it is shown. Endless work has no `total`, and `detail`
-    says more, such as the speed.
+    Only local rank 0 shows it. It is drawn when `advance` is called and has no thread of its own,
+    because processes may be forked while it is shown.
+
+    Args:
+        title: The label. With None, nothing is shown.
+        total: The number of steps, or None for endless work.
+        detail: Returns more text for the label, such as the speed.
     """
 
     def __init__(
         self, title: str | None, total: int | None, detail: Callable[[], str] | None = None
     ) -> None:
-        self._title = title if os.environ.get("LOCAL_RANK", "0") == "0" else None
-        self._total, self._done, self._detail = total, 0, detail
-        self._due = time.monotonic() + QUIET_SECONDS
+        is_first_local_rank = os.environ.get("LOCAL_RANK", "0") == "0"
+        self._title = title if is_first_local_rank else None
+        self._total = total
+        self._detail = detail
+        self._done = 0
+        self._next_draw_time = time.monotonic() + QUIET_SECONDS
 
     def __enter__(self) -> Self:
         return self
@@ -36,42 +43,48 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         _bars.remove(self)
 
-    def advance(self, done: int) -> None:
-        self._done += done
-        if self._title is None or time.monotonic() < self._due:
+    def advance(self, steps: int) -> None:
+        """Count finished steps, and redraw if that is due. With 0 steps, this only redraws."""
+        self._done += steps
+        if self._title is None or time.monotonic() < self._next_draw_time:
             return
         title = f"{self._title} ({self._detail()})" if self._detail else self._title
         if sys.stderr.isatty():
             _bars.draw(self, title, self._done, self._total)
-            self._due = time.monotonic() + _BAR_SECONDS
+            self._next_draw_time = time.monotonic() + _SECONDS_BETWEEN_REDRAWS
         else:
             of_total = "" if self._total is None else f"/{self._total:,}"
             sys.stderr.write(f"{title}: {self._done:,}{of_total}\n")
-            self._due = time.monotonic() + _LINE_SECONDS
+            self._next_draw_time = time.monotonic() + _SECONDS_BETWEEN_LOG_LINES
 
 
 class _Bars:
-    """The bars of all threads, since a terminal has room for one live display."""
+    """Draws the bars of all threads together, since a terminal has room for one live display."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._display: rich.progress.Progress | None = None
-        self._tasks: dict[Progress, rich.progress.TaskID] = {}
+        self._task_ids: dict[Progress, rich.progress.TaskID] = {}
 
-    def draw(self, work: Progress, title: str, done: int, total: int | None) -> None:
+    def draw(self, progress: Progress, title: str, done: int, total: int | None) -> None:
+        """Add or update a bar. The first one starts the display."""
         with self._lock:
-            self._display = self._display or _start_display()
-            if work not in self._tasks:
-                self._tasks[work] = self._display.add_task(title, total=total, completed=done)
-            self._display.update(self._tasks[work], description=title, completed=done, refresh=True)
+            if self._display is None:
+                self._display = _start_display()
+            task_id = self._task_ids.get(progress)
+            if task_id is None:
+                task_id = self._display.add_task(title, total=total, completed=done)
+                self._task_ids[progress] = task_id
+            self._display.update(task_id, description=title, completed=done, refresh=True)
 
-    def remove(self, work: Progress) -> None:
-        if work not in self._tasks:
+    def remove(self, progress: Progress) -> None:
+        """Remove a bar, if it was ever drawn. The last one stops the display."""
+        if progress not in self._task_ids:
             return
         with self._lock:
             assert self._display is not None
-            self._display.remove_task(self._tasks.pop(work))
-            if not self._tasks:
+            self._display.remove_task(self._task_ids.pop(progress))
+            if not self._task_ids:
                 self._display.stop()
                 self._display = None
 

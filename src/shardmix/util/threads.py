@@ -18,30 +18,33 @@ from shardmix.util.progress import Progress
 T = TypeVar("T")
 R = TypeVar("R")
 _JOIN_SECONDS = 1.0
-_TICK_SECONDS = 0.2
+_PROGRESS_POLL_SECONDS = 0.2
 
 
 def join_briefly(threads: Sequence[threading.Thread]) -> None:
-    """Wait for threads that were told to stop. One that hangs in a call which cannot be interrupted is left behind."""
+    """Wait up to a second in all for threads that were told to stop.
+
+    A thread that hangs in a call which cannot be interrupted is left behind.
+    """
     deadline = time.monotonic() + _JOIN_SECONDS
     for thread in threads:
-        if (
-            thread is not threading.current_thread() and not sys.is_finalizing()
-        ):  # the collector closes from anywhere
+        # The garbage collector may call this from one of the threads, or while Python exits.
+        if thread is not threading.current_thread() and not sys.is_finalizing():
             thread.join(max(0, deadline - time.monotonic()))
 
 
 def never_on_helper_threads(close: Callable[[T], None]) -> Callable[[T], None]:
-    """Makes a method that takes its helpers' locks safe for the garbage collector.
+    """Decorate a `close` method so that it cannot deadlock when the garbage collector calls it.
 
-    That closes a dropped iterator in whichever thread it happens to run, and a helper may hold one of those locks just
-    then. `Thread.start` will not do for handing the call on, as it waits for a lock too.
+    The collector closes a dropped iterator in whichever thread it happens to run. That may be one
+    of shardmix's helper threads, which may hold a lock that `close` needs. The call is then handed
+    to a new thread. `Thread.start` would wait for a lock too, so this uses `_thread`.
     """
-
-    is_finalizing = sys.is_finalizing  # an interpreter that ends empties the modules, this one too
+    # Looked up now, because an exiting interpreter empties all modules, this one too.
+    is_finalizing = sys.is_finalizing
 
     @functools.wraps(close)
-    def guarded(owner: T) -> None:
+    def safe_close(owner: T) -> None:
         try:
             if threading.current_thread().name.startswith("shardmix"):
                 _thread.start_new_thread(close, (owner,))
@@ -51,21 +54,25 @@ def never_on_helper_threads(close: Callable[[T], None]) -> Callable[[T], None]:
             if not is_finalizing():
                 raise
 
-    return guarded
+    return safe_close
 
 
 class Job(Generic[R]):
-    """A call that one thread runs and others wait for. Readers make thousands a second, so it is a light `Future`."""
+    """A call that one thread runs and others wait for.
+
+    This is a lighter `concurrent.futures.Future`, since reading makes thousands a second.
+    """
 
     __slots__ = ("_error", "_result", "_unfinished", "_work")
 
     def __init__(self, work: Callable[[], R]) -> None:
-        self._work: Callable[[], R] | None = work  # None once it is done
+        self._work: Callable[[], R] | None = work  # None once the job is done
         self._error: BaseException | None = None
-        self._unfinished = threading.Lock()
+        self._unfinished = threading.Lock()  # held until the job is done
         self._unfinished.acquire()
 
     def run(self) -> None:
+        """Make the call in this thread, and keep its result or its error."""
         assert self._work is not None
         try:
             self._result = self._work()
@@ -74,7 +81,7 @@ class Job(Generic[R]):
         self._finish()
 
     def cancel(self) -> None:
-        """Call this in place of `run`."""
+        """Finish the job with a `CancelledError`. Call either this or `run`, never both."""
         self._error = CancelledError()
         self._finish()
 
@@ -83,9 +90,14 @@ class Job(Generic[R]):
         self._unfinished.release()
 
     def done(self) -> bool:
+        """Return whether the job has run or was cancelled."""
         return self._work is None
 
     def result(self, timeout: float = -1) -> R:
+        """Wait for the job, and return its result or raise its error.
+
+        Raises `TimeoutError` after `timeout` seconds. The default is to wait forever.
+        """
         if self._work is not None:
             if not self._unfinished.acquire(timeout=timeout):
                 raise TimeoutError
@@ -96,25 +108,32 @@ class Job(Generic[R]):
 
 
 class ThreadPool:
-    """Runs jobs in order on up to `width` threads, which are started as they are needed.
+    """Runs jobs first in, first out, on daemon threads that are started as they are needed.
 
-    Python joins a `ThreadPoolExecutor`'s threads at exit, so one stalled request would hold up Ctrl-C. With a width of
-    0, each job runs at once in the caller's thread. Pools that share `turns` run only so many jobs together.
+    A `ThreadPoolExecutor` would not do. Python joins its threads at exit, so one stalled request
+    would hold up Ctrl-C.
+
+    Args:
+        width: The most threads. With 0, each job runs at once in the thread that submits it.
+        name: The threads' name. `never_on_helper_threads` needs it to start with "shardmix".
+        turns: A semaphore that each running job holds. Pools that share one share its limit.
     """
 
     def __init__(
         self, width: int, name: str = "shardmix", turns: threading.Semaphore | None = None
     ) -> None:
-        self._width, self._name, self._turns = width, name, turns or contextlib.nullcontext()
-        self._jobs: SimpleQueue[Job[Any] | None] = SimpleQueue()
+        self._width = width
+        self._name = name
+        self._turns = turns or contextlib.nullcontext()
+        self._jobs: SimpleQueue[Job[Any] | None] = SimpleQueue()  # None tells a thread to exit
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
-        self._idle: deque[None] = deque(
-            maxlen=width
-        )  # an entry for each thread that is free for a new job
+        # Has one entry for each idle thread. Unlike an int, a deque counts up without the lock.
+        self._idle: deque[None] = deque(maxlen=width)
         self._closed = False
 
     def submit(self, work: Callable[..., R], /, *args: Any) -> Job[R]:
+        """Queue the call ``work(*args)``. After `shutdown`, the job is cancelled instead."""
         job = Job(functools.partial(work, *args))
         if not self._width:
             job.run()
@@ -127,12 +146,12 @@ class ThreadPool:
             if self._idle:
                 self._idle.pop()
             elif len(self._threads) < self._width:
-                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                thread = threading.Thread(target=self._run_jobs, name=self._name, daemon=True)
                 thread.start()
                 self._threads.append(thread)
         return job
 
-    def _serve(self) -> None:
+    def _run_jobs(self) -> None:
         while job := self._jobs.get():
             with self._turns:
                 if self._closed:
@@ -143,7 +162,7 @@ class ThreadPool:
             self._idle.append(None)
 
     def shutdown(self) -> None:
-        """Drop the jobs that have not started, and give the others a moment to end."""
+        """Cancel the jobs that have not started, and give the others a moment to end."""
         with self._lock:
             self._closed = True
         for _ in self._threads:
@@ -152,10 +171,10 @@ class ThreadPool:
 
 
 def wait_with_progress(job: Job[R] | Future[R], progress: Progress) -> R:
-    """The result of one step of some work, which goes on being shown however long the step takes."""
+    """Return a job's result and count it as one step. `progress` is redrawn during the wait."""
     while not job.done():
         with contextlib.suppress(TimeoutError):
-            job.result(_TICK_SECONDS)
+            job.result(_PROGRESS_POLL_SECONDS)
         progress.advance(0)
     progress.advance(1)
     return job.result()
@@ -168,31 +187,41 @@ def in_order(
     title: str | None = None,
     pool: ThreadPool | Executor | None = None,
 ) -> Iterator[R]:
-    """`map` with `width` calls running, in threads of its own or in a `pool`. It stops when a call or the caller does.
+    """Yield ``work(item)`` for each item, in order, computed in parallel (a parallel `map`).
 
-    With a `title`, work that takes long shows its progress.
+    No more calls are submitted once one has raised or the caller has stopped iterating.
+
+    Args:
+        work: The function to call.
+        items: Its arguments.
+        width: How many calls run at once. Twice as many are submitted, so that no thread idles.
+        title: The label of a progress bar, which appears if the work is slow. None shows no bar.
+        pool: Where the calls run. By default, a pool of `width` threads is made for them.
     """
-    left = iter(items)
+    unsubmitted = iter(items)
     with contextlib.ExitStack() as stack, Progress(title, len(items)) as progress:
         if pool is None:
             pool = ThreadPool(width)
             stack.callback(pool.shutdown)
-        running = deque(pool.submit(work, item) for item in itertools.islice(left, 2 * width))
-        while running:
-            result = wait_with_progress(running.popleft(), progress)
-            running.extend(pool.submit(work, item) for item in itertools.islice(left, 1))
+        jobs = deque(pool.submit(work, item) for item in itertools.islice(unsubmitted, 2 * width))
+        while jobs:
+            result = wait_with_progress(jobs.popleft(), progress)
+            for next_item in itertools.islice(unsubmitted, 1):
+                jobs.append(pool.submit(work, next_item))
             yield result
 
 
 def made_ahead(items: Iterator[T], count: int) -> Iterator[T]:
-    """Hides the wait for work that making an item starts: each comes after `count` later ones were made.
+    """Yield the items, but pull up to `count` more from the iterator first (a lookahead).
 
-    That lead grows from none, so that the first item comes at once.
+    Where making an item starts background work, that work thus has time to finish. The lookahead
+    starts at 0 and grows by one for every two items, so that the first item comes at once.
     """
-    made: deque[T] = deque()
-    for number, item in enumerate(items):
-        made.append(item)
-        if len(made) > min(count, (number + 1) // 2):
-            yield made.popleft()
-    while made:
-        yield made.popleft()
+    waiting: deque[T] = deque()
+    for pulled, item in enumerate(items, start=1):
+        waiting.append(item)
+        lookahead = min(count, pulled // 2)
+        if len(waiting) > lookahead:
+            yield waiting.popleft()
+    while waiting:
+        yield waiting.popleft()
