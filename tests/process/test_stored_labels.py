@@ -88,7 +88,7 @@ def test_labels_that_are_shifted_already_are_refused(tmp_path):
 
 def test_a_class_name_that_has_minus_100_in_it_is_no_list_of_labels(tmp_path):
     assert one_row(tmp_path, {"input_ids": [3, 4], "labels": "51-100 employees"})[1] == [-100, 4]
-    with pytest.raises(shardmix.DataError, match="no list of integers"):
+    with pytest.raises(shardmix.DataError, match="not a list of integers"):
         one_row(tmp_path, {"input_ids": [3, 4], "labels": "[-100, 4]"})
 
 
@@ -130,10 +130,10 @@ def test_which_stored_fields_belong_to_the_ids(tmp_path):
     ("odd", "problem"),
     [
         ({"labels": [1, 2]}, r"labels beside it has 2 entries for 3 ids.*pack: \{ignore: \[labels\]\}"),
-        ({"attention_mask": [1, 2, 2]}, "attention_mask beside it has other values than 0 and 1"),
+        ({"attention_mask": [1, 2, 2]}, "attention_mask beside it has values other than 0 and 1"),
         ({"seq_lengths": [1, 2]}, "seq_lengths beside it show that it is packed already"),
         ({"input_ids": [1] * 4, "position_ids": [0, 1, 0, 1]}, "position_ids beside it show that it is packed already"),
-        ({"labels": "[-100, 2, 3]"}, "labels beside it is no list of integers"),
+        ({"labels": "[-100, 2, 3]"}, "labels beside it is not a list of integers"),
     ],
 )
 def test_one_odd_document_in_a_later_shard_is_refused_when_the_mix_is_built(odd, problem, tmp_path):

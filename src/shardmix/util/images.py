@@ -1,4 +1,4 @@
-"""Opens images without decoding them."""
+"""Recognizes images and reads their headers, without decoding their pixels."""
 
 import functools
 import io
@@ -10,63 +10,66 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from PIL import Image
 
-# Formats that Pillow decodes itself. EPS is left out because Pillow would hand it to Ghostscript, which runs it.
-_FORMATS = (
-    "JPEG",
-    "PNG",
-    "WEBP",
-    "GIF",
-    "BMP",
-    "TIFF",
-    "PPM",
-    "JPEG2000",
-    "AVIF",
-    "ICO",
-    "PCX",
-    "QOI",
-    "SGI",
-    "DDS",
-    "TGA",
-)
-_EXTENSIONS = frozenset(
-    "jpg jpeg jpe jfif png apng webp gif bmp dib tif tiff ppm pgm pbm pnm pfm jp2 j2k j2c jpc jpf jpx avif ico pcx "  # noqa: SIM905
-    "qoi sgi dds tga".split()
-)
+# The formats that Pillow decodes itself, with their extensions. EPS is left out because Pillow
+# would hand it to Ghostscript, which runs it.
+_FORMATS = {
+    "JPEG": ("jpg", "jpeg", "jpe", "jfif"),
+    "PNG": ("png", "apng"),
+    "WEBP": ("webp",),
+    "GIF": ("gif",),
+    "BMP": ("bmp", "dib"),
+    "TIFF": ("tif", "tiff"),
+    "PPM": ("ppm", "pgm", "pbm", "pnm", "pfm"),
+    "JPEG2000": ("jp2", "j2k", "j2c", "jpc", "jpf", "jpx"),
+    "AVIF": ("avif",),
+    "ICO": ("ico",),
+    "PCX": ("pcx",),
+    "QOI": ("qoi",),
+    "SGI": ("sgi",),
+    "DDS": ("dds",),
+    "TGA": ("tga",),
+}
+_EXTENSIONS = frozenset(extension for listed in _FORMATS.values() for extension in listed)
 _SIGNATURES = re.compile(
     rb"\xff\xd8\xff|\x89PNG\r\n|RIFF....WEBP|GIF8[79]a"
     rb"|BM....\0\0\0\0|II\*\0|MM\0\*|....ftypavi[fs]|\0\0\0\x0cjP  ",
     re.DOTALL,
 )
 _IMAGE_COLUMN = re.compile(r"(?i)(^|[._ ])(image|img|picture|photo)$")
-ORIENTATION = 0x0112
-_JPEG_SCAN = 0xDA
-_JPEG_METADATA = {
-    *range(0xE0, 0xEE),
-    0xEF,
-    0xFE,
-}  # comments, and each application's segment but Adobe's colour space
+
+_EXIF_ORIENTATION = 0x0112
+_SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap height and width
+
+_JPEG_SIGNATURE = b"\xff\xd8"
+_JPEG_START_OF_SCAN = 0xDA
+# The markers of comments, and of each application's segment except Adobe's colour space.
+_JPEG_METADATA = {*range(0xE0, 0xEE), 0xEF, 0xFE}
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
+_PNG_CHUNK_OVERHEAD = 12  # bytes of a chunk's length, name and checksum
+
 _pixel_limit_lock = threading.Lock()
 
 
 def is_image(field: str) -> bool:
+    """Tell whether a field's name has an image's extension."""
     return field.rpartition(".")[2] in _EXTENSIONS
 
 
 def holds_image(column: str, value: object) -> bool:
-    """Whether a row's value is an image: by its first bytes or, since those may be damaged, by its column's name."""
+    """Tell whether a table's value is an image.
+
+    Its first bytes decide or, since those may be corrupt, its column's name.
+    """
     if not isinstance(value, bytes):
         return False
-    return (
-        bool(_SIGNATURES.match(value))
-        or is_image(column.lower())
-        or bool(_IMAGE_COLUMN.search(column))
+    return bool(
+        _SIGNATURES.match(value) or is_image(column.lower()) or _IMAGE_COLUMN.search(column)
     )
 
 
 def open_image(data: bytes) -> "Image.Image":
-    """An image of a safe format, whatever its size, and even if its metadata is damaged."""
+    """Open an image of a safe format, whatever its size, and even if its metadata is corrupt."""
     try:
         return _open(io.BytesIO(data))
     except Exception:  # Pillow raises all kinds
@@ -74,7 +77,7 @@ def open_image(data: bytes) -> "Image.Image":
 
 
 def _open(file: io.BytesIO) -> "Image.Image":
-    """The limit on pixels is our own setting, and not Pillow's."""
+    """Open an image regardless of Pillow's limit on pixels, since we have a setting for that."""
     from PIL import Image, UnidentifiedImageError
 
     try:
@@ -84,10 +87,10 @@ def _open(file: io.BytesIO) -> "Image.Image":
             "not an image of a known format, or of a type of pixel that Pillow reads"
         ) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        with (
-            _pixel_limit_lock
-        ):  # Pillow's limit is global, so it is lifted only for an image that needs it
-            limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        # Pillow's limit is global, so it is lifted only for an image that needs it.
+        with _pixel_limit_lock:
+            limit = Image.MAX_IMAGE_PIXELS
+            Image.MAX_IMAGE_PIXELS = None
             try:
                 return Image.open(file, formats=_installed_formats())
             finally:
@@ -103,58 +106,56 @@ def _installed_formats() -> list[str]:
 
 
 def orientation(image: "Image.Image") -> int | None:
-    """The EXIF orientation in the header, if there is one that can be read. 5 to 8 swap height and width."""
-    try:
-        found = (
-            image.getexif().get(ORIENTATION)
-            if "exif" in image.info or comes_upright(image)
-            else None
-        )
-    except Exception:  # damaged metadata must not cost the picture
+    """Return the EXIF orientation in the header, from 1 to 8, or None if none can be read."""
+    if "exif" not in image.info and not comes_upright(image):
         return None
-    return next((turn for turn in range(1, 9) if turn == found), None)
+    try:
+        stored = image.getexif().get(_EXIF_ORIENTATION)
+    except Exception:  # corrupt metadata must not cost the picture
+        return None
+    return next((valid for valid in range(1, 9) if valid == stored), None)
 
 
 def comes_upright(image: "Image.Image") -> bool:
-    """Whether Pillow applies the orientation itself, to the size and to the pixels."""
+    """Tell whether Pillow applies the orientation itself, to the size and to the pixels."""
     return image.format == "TIFF"
 
 
 def header_size(data: bytes) -> list[int]:
-    """Height and width as the image is shown."""
+    """Return an image's height and width as it is shown, which is after its EXIF orientation."""
     image = open_image(data)
-    return list(
-        image.size
-        if orientation(image) in (5, 6, 7, 8) and not comes_upright(image)
-        else image.size[::-1]
-    )
+    width, height = image.size
+    if orientation(image) in _SIDEWAYS and not comes_upright(image):
+        return [width, height]
+    return [height, width]
 
 
 def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
-    """The marker, start and end of each segment before a JPEG's pixels. Nothing for another format."""
-    start = 2 if data.startswith(b"\xff\xd8") else len(data)
-    while (
-        start + 4 <= len(data)
-        and data[start] == 0xFF
-        and (marker := data[start + 1]) not in (_JPEG_SCAN, 0xFF)
-    ):
+    """Yield the marker, start and end of each segment before a JPEG's pixels, if it is a JPEG."""
+    if not data.startswith(_JPEG_SIGNATURE):
+        return
+    start = len(_JPEG_SIGNATURE)
+    while start + 4 <= len(data) and data[start] == 0xFF:
+        marker = data[start + 1]
+        if marker in (_JPEG_START_OF_SCAN, 0xFF):
+            return
         end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
         yield marker, start, end
         start = end
 
 
 def without_metadata(data: bytes) -> bytes:
-    """A JPEG or PNG with only the parts that its pixels depend on. Other formats stay as they are."""
+    """Strip a JPEG or PNG down to what its pixels depend on. Other formats stay as they are."""
     if segments := list(jpeg_segments(data)):
-        kept = (data[start:end] for marker, start, end in segments if marker not in _JPEG_METADATA)
-        return b"".join([data[:2], *kept, data[segments[-1][2] :]])
+        kept = [data[start:end] for marker, start, end in segments if marker not in _JPEG_METADATA]
+        _, _, pixels_start = segments[-1]
+        return b"".join([_JPEG_SIGNATURE, *kept, data[pixels_start:]])
     if not data.startswith(_PNG_SIGNATURE):
         return data
-    parts, start = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
+    parts = [_PNG_SIGNATURE]
+    start = len(_PNG_SIGNATURE)
     while start < len(data):
-        end = (
-            start + 12 + int.from_bytes(data[start : start + 4])
-        )  # with its length, name and checksum
+        end = start + _PNG_CHUNK_OVERHEAD + int.from_bytes(data[start : start + 4])
         if data[start + 4 : start + 8] in _PNG_PIXEL_CHUNKS:
             parts.append(data[start:end])
         start = end

@@ -1,1 +1,8 @@
-"""Computes per-sample values, and the selections, joins and lengths that rest on them."""
+"""Decides which samples of a catalog are used, going by values that are computed for each sample.
+
+- `values/` defines `SampleValue`, and gathers and caches values. All else builds on it.
+- `selection.py` applies `where` and `split_by`, whose conditions are in `where/`.
+- `joins/` finds each sample's partner in other shards.
+- `lengths/` measures samples for batching by length and for packing, and `tokens/` tokenizes them.
+- `prepared.py` caches the large results of all these.
+"""

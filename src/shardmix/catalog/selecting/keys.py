@@ -1,4 +1,4 @@
-"""Keys as text, and tables that look up tens of millions of them in 16 bytes each."""
+"""Turns keys into text, and looks up tens of millions of them in a table of 16 bytes a key."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,34 +12,38 @@ from shardmix.util.arrays import Bools, Hashes, Ints
 
 
 def key_texts(values: list[Any]) -> list[Any]:
-    """A key column's values as text, with None for those that can be no key."""
+    """Return a key column's values as text, with None for those that cannot be keys."""
     if set(map(type, values)) <= {str}:
         return values
-    return [
-        None
-        if value is None
-        or isinstance(value, dict | list | np.ndarray | DataError)
-        or value != value
-        else _text(value)
-        for value in values
-    ]
+    return list(map(_key_text, values))
 
 
-def _text(value: Any) -> str:
+def _key_text(value: Any) -> str | None:
+    if value is None or isinstance(value, dict | list | np.ndarray | DataError):
+        return None
+    if value != value:  # NaN
+        return None
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else label(value)
 
 
 def hashes_of(keys: Iterable[str]) -> Hashes:
-    """Two numbers for each key. With 128 bits, no two keys of any dataset can be expected to share them."""
+    """Return each key's 128-bit hash as two numbers. At that width, collisions can be ignored."""
     digests = b"".join([xxh3_128_digest(key.encode("utf-8", "surrogatepass")) for key in keys])
     return np.frombuffer(digests, np.uint64).reshape(-1, 2)
 
 
 class KeyTable:
-    """The hashes of some keys, sorted. `numbered` keeps each one's place among those that it was given."""
+    """The hashes of some keys, sorted for binary search.
+
+    Args:
+        parts: The hashes, in as many arrays as is convenient.
+        numbered: Fill `numbers`, which gives each entry's position in `parts` laid end to end.
+    """
 
     def __init__(self, parts: Iterable[Hashes], numbered: bool = False) -> None:
-        high, low = bytearray(), bytearray()  # these grow in place, so nothing is held twice
+        # A bytearray grows in place, so the hashes are never held twice.
+        high = bytearray()
+        low = bytearray()
         for part in parts:
             high += part[:, 0].tobytes()
             low += part[:, 1].tobytes()
@@ -53,23 +57,26 @@ class KeyTable:
         return len(self._high)
 
     def find(self, hashes: Hashes) -> Ints:
-        """Where in the table each key first stands, or -1."""
-        order = np.argsort(hashes[:, 0])  # sorted, the look-ups stay in the processor's cache
-        high, low, found = hashes[order, 0], hashes[order, 1], np.full(len(hashes), -1)
-        places, open_ones = self._high.searchsorted(high), np.arange(len(hashes))
-        while len(open_ones):  # more than once only where the first halves of two hashes agree
-            open_ones = open_ones[places[open_ones] < len(self)]
-            open_ones = open_ones[self._high[places[open_ones]] == high[open_ones]]
-            same = self._low[places[open_ones]] == low[open_ones]
-            found[order[open_ones[same]]] = places[open_ones[same]]
-            open_ones = open_ones[~same]
-            places[open_ones] += 1
+        """Return the position of each key's first entry in the table, or -1 if it has none."""
+        order = np.argsort(hashes[:, 0])  # sorted look-ups stay in the processor's cache
+        high = hashes[order, 0]
+        low = hashes[order, 1]
+        found = np.full(len(hashes), -1)
+        positions = self._high.searchsorted(high)
+        pending = np.arange(len(hashes))
+        while len(pending):  # this repeats only where two hashes share their first half
+            pending = pending[positions[pending] < len(self)]
+            pending = pending[self._high[positions[pending]] == high[pending]]
+            is_match = self._low[positions[pending]] == low[pending]
+            matched = pending[is_match]
+            found[order[matched]] = positions[matched]
+            pending = pending[~is_match]
+            positions[pending] += 1
         return found
 
-    def repeats(self, places: Ints) -> Bools:
-        """Whether the keys that `find` has found at these places stand in the table again."""
-        following = np.minimum(places + 1, len(self) - 1)
-        same = (self._high[following] == self._high[places]) & (
-            self._low[following] == self._low[places]
-        )
-        return same & (following > places)
+    def is_duplicate(self, positions: Ints) -> Bools:
+        """Return whether the keys that `find` found at these positions have a second entry."""
+        following = np.minimum(positions + 1, len(self) - 1)
+        same_high = self._high[following] == self._high[positions]
+        same_low = self._low[following] == self._low[positions]
+        return same_high & same_low & (following > positions)

@@ -1,6 +1,6 @@
-"""Keeps the result of a large selection or join in the user's cache.
+"""Caches the result of a large selection, join or packing in the user's cache folder.
 
-The first of a machine's processes works it out while the others wait, and then all map the same pages.
+The first process on a machine computes it while the others wait. Then all memory-map the same file.
 """
 
 import contextlib
@@ -24,13 +24,11 @@ from shardmix.storage.base import Stat
 from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
 
-Result: TypeAlias = tuple[dict[str, Any], NDArray[Any]]  # facts that JSON holds, and an array
+Result: TypeAlias = tuple[dict[str, Any], NDArray[Any]]  # facts that fit in JSON, and an array
 
-LARGE = 2**20  # samples. Fewer are quick to go through again
+LARGE = 2**20  # samples. A result for fewer is quick to compute again
 _FOLDER = "prepared-v2"
-_KEPT_BYTES = (
-    2**32
-)  # of results that no running mix has used. Those that were used longest ago go first
+_KEPT_BYTES = 2**32  # of the results that this process has not used
 _ALIGNMENT = 64
 _CHECKSUM_BYTES = 32  # a file starts with the hash of all its other bytes, in hexadecimal digits
 _STARTED = time.time()
@@ -42,78 +40,84 @@ def once(
     purpose: Callable[[], object],
     make: Callable[[], Result],
 ) -> Result:
-    """What `make` gives for these catalogs as their shards are now. `purpose` gives all else that it depends on."""
-    large = max(catalog.starts[-1] for catalog in catalogs) >= LARGE
-    if not large or any(catalog.piped for catalog in catalogs):
+    """Return the result of `make`, from the cache if the catalogs are large and unchanged.
+
+    Args:
+        catalogs: The shards that the result is computed from.
+        storage: Is asked for the shards' versions.
+        purpose: Returns all else that the result depends on, as part of the cache key.
+        make: Computes the result.
+    """
+    is_large = max(catalog.starts[-1] for catalog in catalogs) >= LARGE
+    if not is_large or any(catalog.piped for catalog in catalogs):
         return make()
-    versions = [
-        _version(catalog, storage.with_options(catalog.storage_options)) for catalog in catalogs
-    ]
+    versions = [_version(catalog, storage) for catalog in catalogs]
     name = digest(purpose(), versions, storage.limits, storage.config.tolerant)
     path = local.cache_folder(_FOLDER, name[:2], f"{name}.array")
 
     def make_file() -> bytes:
-        _remove_old_results()
+        _evict_old_results()
         return _encode(make())
 
-    found = index_cache.load_or_make(path, lambda: _load(path), make_file, _decode)
-    assert found is not None
+    result = index_cache.load_or_make(path, lambda: _load(path), make_file, _decode)
+    assert result is not None
     with contextlib.suppress(OSError):
         os.utime(path)
-    return found
+    return result
 
 
-def _remove_old_results() -> None:
-    """Make room in the cache. What was used since this process started stays, so a mix never evicts its own results."""
+def _evict_old_results() -> None:
+    """Remove the least recently used results beyond `_KEPT_BYTES`.
+
+    Those used since this process started stay, so that a mix never evicts its own results.
+    """
     old = []
     for path in glob.glob(f"{glob.escape(local.cache_folder())}/prepared-v*/*/*.array"):
         with contextlib.suppress(OSError):  # another process may be removing it too
-            found = os.stat(path)
-            if found.st_mtime < _STARTED:
-                old.append((found.st_mtime, found.st_size, path))
-    kept = 0
+            stat = os.stat(path)
+            if stat.st_mtime < _STARTED:
+                old.append((stat.st_mtime, stat.st_size, path))
+    total_bytes = 0
     for _, size, path in sorted(old, reverse=True):
-        kept += size
-        if kept > _KEPT_BYTES:
+        total_bytes += size
+        if total_bytes > _KEPT_BYTES:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
 
 def _version(catalog: Catalog, storage: Storage) -> str:
-    """Changes with any shard. Remote shards that have a shared index go by that, to spare a request for each."""
-    addresses = [catalog.url(shard) for shard in range(len(catalog.rows))]
-    files = {
-        f"{origin.place}/{shared_index.FILE}"
-        if origin.offsets == "index" and not urls.is_local(url)
-        else url: None
-        for url, origin in zip(addresses, map(catalog.origin, range(len(addresses))))
-    }
+    """Return a digest that changes when any of a catalog's shards does."""
+    storage = storage.with_options(catalog.storage_options)
+    shards = range(len(catalog.rows))
+    files = list(dict.fromkeys(_file_that_dates(catalog, shard) for shard in shards))
 
     def stat(url: str) -> Stat | None:
-        with contextlib.suppress(DataError):  # `make` reports it
+        with contextlib.suppress(DataError):  # computing the result reports it
             return storage.stat(url)
         return None
 
-    stats = (
-        storage.side_by_side(stat, list(files), "Looking at shards")
-        if catalog.remote
-        else map(stat, files)
-    )
-    names = [url if urls.is_local(url) else storage.identity(url) for url in addresses]
-    return digest(
-        names,
-        catalog.rows[["count", "mark"]].tolist(),
-        list(stats),
-        catalog.format.name,
-        catalog.key,
-    )
+    title = "Looking at shards"
+    stats = list(storage.side_by_side(stat, files, title) if catalog.remote else map(stat, files))
+    names = [url if urls.is_local(url) else storage.identity(url) for url in catalog.addresses()]
+    contents = catalog.rows[["count", "mark"]].tolist()
+    return digest(names, contents, stats, catalog.format.name, catalog.key)
+
+
+def _file_that_dates(catalog: Catalog, shard: int) -> str:
+    """Return the shard's URL or, to spare a request for each remote shard, its shared index's."""
+    url = catalog.url(shard)
+    origin = catalog.origin(shard)
+    if origin.offsets == "index" and not urls.is_local(url):
+        return f"{origin.place}/{shared_index.FILE}"
+    return url
 
 
 def _encode(result: Result) -> bytes:
-    """A checksum, a line of JSON, and then the array, aligned so that it can be mapped."""
+    """Write a checksum, a line of JSON and then the array, aligned so that it can be mapped."""
     facts, array = result
     header = json.dumps({"facts": facts, "dtype": array.dtype.str, "length": len(array)}).encode()
-    header += b" " * (-(_CHECKSUM_BYTES + len(header) + 1) % _ALIGNMENT) + b"\n"
+    padding = -(_CHECKSUM_BYTES + len(header) + 1) % _ALIGNMENT
+    header += b" " * padding + b"\n"
     values = np.ascontiguousarray(array).data
     checksum = xxh3_128(header)
     checksum.update(values)
@@ -121,8 +125,9 @@ def _encode(result: Result) -> bytes:
 
 
 def _decode(data: bytes | mmap.mmap) -> Result | None:
-    """The result in a file, or None if the file is damaged."""
-    if xxh3_128(memoryview(data)[_CHECKSUM_BYTES:]).hexdigest().encode() != data[:_CHECKSUM_BYTES]:
+    """Return the result in a file, or None if the file is corrupt."""
+    checksum = xxh3_128(memoryview(data)[_CHECKSUM_BYTES:]).hexdigest().encode()
+    if checksum != data[:_CHECKSUM_BYTES]:
         return None
     array_start = data.find(b"\n") + 1
     header = json.loads(data[_CHECKSUM_BYTES:array_start])

@@ -381,7 +381,7 @@ def _match_all(
         each_shard(other, lambda shard: _hashes(other, shard, their_storage), title), numbered=True
     )
     probed = np.arange(0, len(table), len(table) // _PROBED_KEYS + 1)
-    their_repeats = float(table.repeats(probed).mean()) if len(probed) else 0.0
+    their_repeats = float(table.is_duplicate(probed).mean()) if len(probed) else 0.0
     if pairs is not None and (
         their_repeats > _MANY_REPEATS or _count_anew(probed_keys, table, their_repeats)
     ):
@@ -392,7 +392,7 @@ def _match_all(
             return
         places = table.find(_hashes(catalog, shard, storage)[unmatched])
         found, places = unmatched[places >= 0], places[places >= 0]
-        for number in np.flatnonzero(table.repeats(places)).tolist():
+        for number in np.flatnonzero(table.is_duplicate(places)).tolist():
             shards = other.locate(table.numbers[places[number] : places[number] + 2])[0].tolist()
             raise _ambiguous(
                 other, values.keys_of(catalog, shard, storage)[found[number]], sorted(set(shards))

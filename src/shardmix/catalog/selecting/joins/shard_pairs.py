@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
 import numpy as np
@@ -12,60 +12,66 @@ from shardmix.catalog.row_paths import Path, path_of, root_depth
 from shardmix.formats import suffixes
 from shardmix.util.arrays import Ints
 
-UNPAIRED, AMBIGUOUS = -1, -2
+# In place of the number of a shard's counterpart:
+UNPAIRED = -1
+AMBIGUOUS = -2
 
-_Names: TypeAlias = Sequence[Hashable]  # what each shard of one side goes by
+# Cuts a file's stem into the part that identifies it, and a rest that all of its side must share.
+_StemRule: TypeAlias = Callable[[str], tuple[Hashable, str]]
+
 _EXTENSION = re.compile(r"\.[a-z][a-z0-9]*$", re.IGNORECASE)
 _NUMBER = re.compile(r"\d{1,20}")
 _SUFFIXES = sorted(suffixes.ALL, key=len, reverse=True)
 
 
 def pairs_by_stem(catalog: Catalog, other: Catalog) -> Ints:
-    """Return for each shard the other side's that has its name but for the ending, or `UNPAIRED` or `AMBIGUOUS`."""
-    return _Sides(catalog, other).pairs(_whole)
+    """Return for each shard the one of `other` with its stem, or `UNPAIRED` or `AMBIGUOUS`."""
+    return _Addresses(catalog, other).pair(_whole_stem)
 
 
 def pairs_by_name(catalog: Catalog, other: Catalog) -> Ints | None:
-    """Return each shard's counterpart on the other side, or None unless every shard has exactly one.
+    """Return each shard's counterpart in `other`, or None unless every shard has exactly one.
 
-    Names may also differ by a part that all shards of a side share: ``000.tar`` goes with ``000.meta.parquet``, and
-    ``img-1.tar`` with ``meta-001.parquet``. But ``train-1.tar`` does not go with ``val-1.parquet`` if there is also a
-    ``train-0.parquet``.
+    Names may also differ by a part that all shards of a side share: ``000.tar`` goes with
+    ``000.meta.parquet``, and ``img-1.tar`` with ``meta-001.parquet``. But ``train-1.tar`` does not
+    go with ``val-1.parquet`` if there is also a ``train-0.parquet``.
     """
     if catalog.piped or other.piped:
         return None
-    sides = _Sides(catalog, other)
-    for split in (_whole, _without_tag, _numbers):
-        if (pairs := sides.pairs(split)).min() >= 0:
+    addresses = _Addresses(catalog, other)
+    for rule in (_whole_stem, _stem_without_tag, _numbers_in_stem):
+        pairs = addresses.pair(rule)
+        if pairs.min() >= 0:
             return pairs
     return None
 
 
-class _Sides:
-    """The addresses of a subset's shards and of its join's."""
+class _Addresses:
+    """The stems and folders of a subset's shards and of its join's, in that order."""
 
     def __init__(self, catalog: Catalog, other: Catalog) -> None:
-        paths = [[path_of(url) for url in side.addresses()] for side in (catalog, other)]
-        self._stems = [[_stem(path[-1]) for path in side] for side in paths]
-        self._folders = _telling_folders(*paths)
+        our_paths = list(map(path_of, catalog.addresses()))
+        their_paths = list(map(path_of, other.addresses()))
+        levels = _distinguishing_levels(our_paths, their_paths)
+        sides = (our_paths, their_paths)
+        self._stems = [[_stem(path[-1]) for path in paths] for paths in sides]
+        self._folders = [[_folders_at(levels, path) for path in paths] for paths in sides]
 
-    def pairs(self, split: Callable[[str], tuple[Hashable, str]]) -> Ints:
-        """Pair the shards. `split` cuts a stem into what must agree, and a rest that all of one side must share."""
-        names: list[_Names] = []
+    def pair(self, rule: _StemRule) -> Ints:
+        """Pair the shards that agree in their folders and in what identifies their stems."""
+        names = []
         for stems, folders in zip(self._stems, self._folders):
-            agreeing, rests = zip(*map(split, stems))
+            identifiers, rests = zip(*map(rule, stems))
             if len(set(rests)) > 1:
                 return np.full(len(self._stems[0]), UNPAIRED)
-            names.append(list(zip(agreeing, folders)))
-        ours, theirs = names
-        shards = {name: shard for shard, name in enumerate(theirs)}
+            names.append(list(zip(identifiers, folders)))
+        our_names, their_names = names
+        counterparts = {name: shard for shard, name in enumerate(their_names)}
         for side in names:
-            shards |= {
-                name: AMBIGUOUS
-                for name, times in Counter(side).items()
-                if times > 1 and name in shards
-            }
-        return np.array([shards.get(name, UNPAIRED) for name in ours])
+            for name, times in Counter(side).items():
+                if times > 1 and name in counterparts:
+                    counterparts[name] = AMBIGUOUS
+        return np.array([counterparts.get(name, UNPAIRED) for name in our_names])
 
 
 def _stem(name: str) -> str:
@@ -73,45 +79,52 @@ def _stem(name: str) -> str:
     return name[: -len(suffix)] if suffix else _EXTENSION.sub("", name)
 
 
-def _whole(stem: str) -> tuple[str, str]:
+def _whole_stem(stem: str) -> tuple[str, str]:
     return stem, ""
 
 
-def _without_tag(stem: str) -> tuple[str, str]:
+def _stem_without_tag(stem: str) -> tuple[str, str]:
     untagged = _EXTENSION.sub("", stem)
     return untagged, stem[len(untagged) :]
 
 
-def _numbers(stem: str) -> tuple[tuple[int, ...], str]:
+def _numbers_in_stem(stem: str) -> tuple[tuple[int, ...], str]:
     return tuple(map(int, _NUMBER.findall(stem))), _NUMBER.sub("0", stem)
 
 
-def _telling_folders(ours: list[Path], theirs: list[Path]) -> list[_Names]:
-    """Return for each shard of each side the folders in which it must agree with its counterpart.
+def _distinguishing_levels(ours: list[Path], theirs: list[Path]) -> dict[int, set[str]]:
+    """Return the levels at which paired shards must be in like-named folders, with those names.
 
-    Levels are counted upwards from the files. A level tells if a folder that sets some shards of one side apart is
-    there on the other side too. So in ``docs/2023/`` and ``docs/2024/`` against ``scores/2024/``, the years tell.
+    Levels are counted upwards from the files. A level counts if a folder that sets some shards of
+    one side apart is there on the other side too. So for ``docs/2023/`` and ``docs/2024/`` against
+    ``scores/2024/``, the years must agree.
     """
-    sides = [{path[:-1] for path in side} for side in (ours, theirs)]
-    below_root = [
-        {folders[depth:] for folders in side}
-        for side, depth in zip(sides, map(root_depth, (ours, theirs)))
-    ]
-    telling: dict[int, set[str]] = {}  # the folders' names, by level
-    for level in range(1, 1 + max(len(folders) for side in below_root for folders in side)):
-        our_names, their_names = (_names_at(level, side) for side in below_root)
-        if our_names & _names_at(level, sides[1]) or their_names & _names_at(level, sides[0]):
-            telling[level] = our_names | their_names
+    our_folders = {path[:-1] for path in ours}
+    their_folders = {path[:-1] for path in theirs}
+    our_depth = root_depth(ours)
+    their_depth = root_depth(theirs)
+    our_subfolders = {folders[our_depth:] for folders in our_folders}
+    their_subfolders = {folders[their_depth:] for folders in their_folders}
 
-    def folders_of(path: Path) -> Hashable:
-        found = [
-            (path[-1 - level] if level < len(path) else None, names)
-            for level, names in telling.items()
-        ]
-        return tuple(folder if folder in names else None for folder, names in found)
-
-    return [list(map(folders_of, side)) for side in (ours, theirs)]
+    levels = {}
+    for level in range(1, 1 + max(map(len, our_subfolders | their_subfolders))):
+        our_names = _names_at(level, our_subfolders)
+        their_names = _names_at(level, their_subfolders)
+        they_have_ours = our_names & _names_at(level, their_folders)
+        we_have_theirs = their_names & _names_at(level, our_folders)
+        if they_have_ours or we_have_theirs:
+            levels[level] = our_names | their_names
+    return levels
 
 
 def _names_at(level: int, paths: set[Path]) -> set[str]:
     return {folders[-level] for folders in paths if len(folders) >= level}
+
+
+def _folders_at(levels: dict[int, set[str]], path: Path) -> tuple[str | None, ...]:
+    """Return a file's folder at each of the levels, or None where it has none of their names."""
+    folders = []
+    for level, names in levels.items():
+        folder = path[-1 - level] if level < len(path) else None
+        folders.append(folder if folder in names else None)
+    return tuple(folders)

@@ -1,7 +1,8 @@
-"""Loads a tokenizer of Hugging Face's so that it gives the ids that AutoTokenizer gives.
+"""Loads a Hugging Face tokenizer so that it gives the same ids as AutoTokenizer.
 
-Many of transformers' classes rebuild parts of tokenizer.json, and only transformers knows how. So it loads the files
-if they name a class and it is installed. Otherwise the tokens and options of the config files are applied here.
+Many of transformers' classes rebuild parts of tokenizer.json, and only transformers knows how. So
+it loads the files if they name a class and it is installed. Otherwise the tokens and options of the
+config files are applied here.
 """
 
 import importlib.util
@@ -27,19 +28,20 @@ _TOKEN_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class LoadedTokenizer(NamedTuple):
-    """A `tokenizers.Tokenizer` that nobody else holds, with what that class does not save."""
+    """A private copy of a `tokenizers.Tokenizer`, with the settings that it does not save."""
 
     backend: Any
     end_token: str | None
-    splits_special_tokens: bool = (
-        False  # whether their texts in a document are tokenized like any other text
-    )
+    # Whether a special token that is spelt out in a document is tokenized like any other text.
+    splits_special_tokens: bool = False
 
 
 def load_tokenizer(given: Any, raw: bool) -> LoadedTokenizer:
-    """Load a name on the Hub, a file or a folder, or copy a tokenizer. The result neither pads nor truncates.
+    """Load or copy a tokenizer, with padding and truncation turned off.
 
-    A `raw` one is its tokenizer.json alone, and takes only the end token from the config files.
+    Args:
+        given: A name on the Hub, a file, a folder, or a tokenizer object.
+        raw: Use tokenizer.json alone, and take only the end token from the config files.
     """
     require_extra("tokenizers", "pack.tokenizer", "tokenizers")
     name = printable(given if isinstance(given, str) else type(given).__name__)
@@ -66,35 +68,26 @@ def _copy_of(tokenizer: Any) -> LoadedTokenizer:
     return LoadedTokenizer(copy, getattr(tokenizer, "eos_token", None), bool(splits))
 
 
-def _from_files(place: str, raw: bool) -> LoadedTokenizer:
+def _from_files(location: str, raw: bool) -> LoadedTokenizer:
     import tokenizers
 
-    path = _path_of(place, "tokenizer.json")
-    config = _read_config(place, "tokenizer_config.json")
-    lists_added_tokens = (
-        "added_tokens_decoder" in config
-    )  # which takes the place of two older files
-    special = (
-        {}
-        if lists_added_tokens and config.get("eos_token")
-        else _read_config(place, "special_tokens_map.json")
-    )
+    path = _path_of(location, "tokenizer.json")
+    config = _read_config(location, "tokenizer_config.json")
+    # This key replaces two older files: special_tokens_map.json and added_tokens.json.
+    lists_added_tokens = "added_tokens_decoder" in config
+    special = {}
+    if not (lists_added_tokens and config.get("eos_token")):
+        special = _read_config(location, "special_tokens_map.json")
     end_token = _text_of(config.get("eos_token") or special.get("eos_token"))
     if raw:
         return LoadedTokenizer(tokenizers.Tokenizer.from_file(path), end_token)
 
-    added = {} if lists_added_tokens else _read_config(place, "added_tokens.json")
-    if (
-        os.path.basename(path) == "tokenizer.json"
-        and os.path.exists(path)
-        and importlib.util.find_spec("transformers")
-    ):
-        model_config = _read_config(place, "config.json")
-        if "tokenizer_class" in config or "model_type" in model_config:
-            loaded = _by_transformers(
-                os.path.dirname(os.path.abspath(path)) if _is_local(place) else place
-            )
-            return loaded._replace(end_token=loaded.end_token or end_token)
+    added = {} if lists_added_tokens else _read_config(location, "added_tokens.json")
+    if _needs_transformers(location, path, config):
+        if _is_local(location):
+            location = os.path.dirname(os.path.abspath(path))
+        loaded = _from_transformers(location)
+        return loaded._replace(end_token=loaded.end_token or end_token)
 
     backend = tokenizers.Tokenizer.from_file(path)
     if not lists_added_tokens:
@@ -104,53 +97,64 @@ def _from_files(place: str, raw: bool) -> LoadedTokenizer:
     return LoadedTokenizer(backend, end_token, bool(config.get("split_special_tokens")))
 
 
-def _by_transformers(place: str) -> LoadedTokenizer:
-    """Load files that are on this machine by now. Over the network, transformers takes a failed one for absent."""
+def _needs_transformers(location: str, path: str, config: dict[str, Any]) -> bool:
+    """Tell whether the files name a class of transformers, and that library is installed."""
+    if os.path.basename(path) != "tokenizer.json" or not os.path.exists(path):
+        return False
+    if not importlib.util.find_spec("transformers"):
+        return False
+    model_config = _read_config(location, "config.json")
+    return "tokenizer_class" in config or "model_type" in model_config
+
+
+def _from_transformers(location: str) -> LoadedTokenizer:
+    """Load files that are on disk by now, since transformers takes a failed download as absent."""
     try:
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(
-            place, local_files_only=True, trust_remote_code=False
+            location, local_files_only=True, trust_remote_code=False
         )
-        return LoadedTokenizer(
-            tokenizer.backend_tokenizer, tokenizer.eos_token, bool(tokenizer.split_special_tokens)
-        )
+        splits = bool(tokenizer.split_special_tokens)
+        return LoadedTokenizer(tokenizer.backend_tokenizer, tokenizer.eos_token, splits)
     except Exception as error:  # transformers raises all kinds
         raise ConfigError(
-            f"AutoTokenizer cannot load {printable(place)!r} as a fast tokenizer ({describe_error(error)}). Pass a "
-            "tokenizer that you have loaded, or a folder that holds only its tokenizer.json"
+            f"AutoTokenizer cannot load {printable(location)!r} as a fast tokenizer "
+            f"({describe_error(error)}). Pass a tokenizer that you have loaded, or a folder that "
+            "holds only its tokenizer.json"
         ) from None
 
 
 def _add_tokens(backend: Any, config: dict[str, Any], added: dict[str, int]) -> None:
-    """Add the tokens that only the config files have, in the order in which transformers numbers them."""
-    from tokenizers import AddedToken
-
-    def token_of(saved: Any, **options: bool) -> Any:
-        saved_options = {
-            key: saved[key] for key in _TOKEN_OPTIONS if isinstance(saved, dict) and key in saved
-        }
-        return AddedToken(_text_of(saved), **saved_options | options)
-
+    """Add the tokens that only the config files have, numbered as transformers would."""
     special = list(_special_tokens(config))
     special_texts = set(map(_text_of, special))
     present = {token.content for token in backend.get_added_tokens_decoder().values()}
-    by_id = {
-        int(number): token_of(saved)
-        for number, saved in config.get("added_tokens_decoder", {}).items()
-    }
-    for text, number in added.items():
+
+    listed = config.get("added_tokens_decoder", {})
+    by_id = {int(token_id): _added_token(saved) for token_id, saved in listed.items()}
+    for text, token_id in added.items():
         if text not in present:
-            by_id[number] = token_of(text, special=text in special_texts)
-    backend.add_tokens([by_id[number] for number in sorted(by_id)])
+            by_id[token_id] = _added_token(text, special=text in special_texts)
+    backend.add_tokens([by_id[token_id] for token_id in sorted(by_id)])
+
     present.update(token.content for token in by_id.values())
-    backend.add_tokens(
-        [token_of(saved, special=True) for saved in special if _text_of(saved) not in present]
-    )
+    absent = [saved for saved in special if _text_of(saved) not in present]
+    backend.add_tokens([_added_token(saved, special=True) for saved in absent])
+
+
+def _added_token(saved: Any, **overrides: bool) -> Any:
+    """Make a `tokenizers.AddedToken` of a token as a config file has it."""
+    from tokenizers import AddedToken
+
+    options = {}
+    if isinstance(saved, dict):
+        options = {key: saved[key] for key in _TOKEN_OPTIONS if key in saved}
+    return AddedToken(_text_of(saved), **options | overrides)
 
 
 def _special_tokens(config: dict[str, Any]) -> Iterator[Any]:
-    """Yield each special token that a config names, as its text or as a mapping with its options."""
+    """Yield each special token that a config names, as a text or a mapping with options."""
     others = [key for key in config if key.endswith("_token") and key not in _NAMED_TOKENS]
     for key in (*_NAMED_TOKENS, *others):
         if isinstance(config.get(key), str | dict):
@@ -163,49 +167,50 @@ def _text_of(token: Any) -> Any:
     return token["content"] if isinstance(token, dict) else token
 
 
-def _is_local(place: str) -> bool:
-    return os.path.exists(place) or place.endswith(".json") or place.startswith(("/", "."))
+def _is_local(location: str) -> bool:
+    return os.path.exists(location) or location.endswith(".json") or location.startswith(("/", "."))
 
 
-def _path_of(place: str, name: str) -> str:
-    """Return the path of one of a tokenizer's files, which is downloaded if `place` is a name on the Hub."""
-    if os.path.isdir(place):
-        return os.path.join(place, name)
-    if _is_local(place):
-        return place if name == "tokenizer.json" else os.path.join(os.path.dirname(place), name)
+def _path_of(location: str, name: str) -> str:
+    """Return the path of one of a tokenizer's files, which is downloaded if it is on the Hub."""
+    if os.path.isdir(location):
+        return os.path.join(location, name)
+    if _is_local(location):  # it is the tokenizer's own file, whatever its name
+        if name == "tokenizer.json":
+            return location
+        return os.path.join(os.path.dirname(location), name)
     from huggingface_hub import hf_hub_download
 
-    return hf_hub_download(place, name)
+    return hf_hub_download(location, name)
 
 
-def _read_config(place: str, name: str) -> dict[str, Any]:
-    """Read one of a tokenizer's config files. Only one that is known not to exist counts as empty."""
+def _read_config(location: str, name: str) -> dict[str, Any]:
+    """Read a tokenizer's config file. Only one that is known to be absent counts as empty."""
     try:
-        with open(_path_of(place, name), "rb") as file:
+        with open(_path_of(location, name), "rb") as file:
             return dict(json.load(file))
     except Exception as error:  # of the file, the Hub or the network
-        if _is_absent(place, name, error):
+        if _is_absent(location, name, error):
             return {}
         raise ConfigError(
-            f"cannot read the {name} of {printable(place)!r}, which bears on its ids and its end token "
-            f"({describe_error(error)}). Try again, or give a folder with the tokenizer's files. If the Hub's cache "
-            "has them all, set HF_HUB_OFFLINE=1"
+            f"cannot read the {name} of {printable(location)!r}, which affects its ids and its end "
+            f"token ({describe_error(error)}). Try again, or give a folder with the tokenizer's "
+            "files. If the Hub's cache has them all, set HF_HUB_OFFLINE=1"
         ) from None
 
 
-def _is_absent(place: str, name: str, error: Exception) -> bool:
-    if _is_local(place):
+def _is_absent(location: str, name: str, error: Exception) -> bool:
+    """Tell whether the error from reading a file means that the file does not exist."""
+    if _is_local(location):
         return isinstance(error, FileNotFoundError)
-    replies = [
-        getattr(fault, "response", None) for fault in (error, error.__cause__)
-    ]  # a mirror's 404 is wrapped
-    if any(reply is not None and reply.status_code == 404 for reply in replies):
-        return True
+    for fault in (error, error.__cause__):  # a mirror's 404 is wrapped in another error
+        response = getattr(fault, "response", None)
+        if response is not None and response.status_code == 404:
+            return True
     from huggingface_hub import constants, try_to_load_from_cache
 
-    if (
-        constants.HF_HUB_OFFLINE and name != "tokenizer_config.json"
-    ):  # a download does not record which others it lacks
+    if constants.HF_HUB_OFFLINE and name != "tokenizer_config.json":
+        # A download does not record which of the other files the repository lacks.
         return isinstance(error, FileNotFoundError)
-    # Besides a path or None, this gives a mark for a file of which the Hub has said before that it does not exist.
-    return not isinstance(try_to_load_from_cache(place, name), str | None)
+    # This returns a path, None, or a sentinel if the Hub has said that there is no such file.
+    return not isinstance(try_to_load_from_cache(location, name), str | None)

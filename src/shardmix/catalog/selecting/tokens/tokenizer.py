@@ -1,4 +1,4 @@
-"""From a document's field to its token ids: by a tokenizer, or as they are stored."""
+"""Turns a document's field into token ids, by tokenizing a text or by reading stored ids."""
 
 import contextlib
 import functools
@@ -27,57 +27,63 @@ from shardmix.storage.storage import digest
 from shardmix.util.text import describe_error, first_few, printable
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
-_SURROGATE = re.compile(
-    "[\ud800-\udfff]"
-)  # JSON can hold one, as in a text that was cut inside an emoji
-# It is long, so that it shows where a function cuts off.
+# JSON can hold half a surrogate pair, as in a text that was cut inside an emoji.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# A function's ids for this text are in its fingerprint. It is long, so that truncation shows.
 _PROBE = "The quick brown fox, née Füchsin, jumps over 13 dogs.\n\tdef f(x): return x" * 500
-_LAST_TOKENS, _LAST_CHARACTERS = (
-    4,
-    64,
-)  # in which an end token before trailing whitespace is looked for
-_loading_raw = threading.Lock()  # subsets are opened side by side, and one load serves them all
+# How far from its end a text is searched for an end token that whitespace follows.
+_LAST_TOKENS = 4
+_LAST_CHARACTERS = 64
+_loading_raw = threading.Lock()  # subsets are opened in parallel, and one load serves them all
 
 
 class Tokenizer:
-    """What `pack` makes of its field. Lengths are counted and rows are filled by this one function.
+    """Gives the token ids that `pack` takes from a document, both to count them and to fill rows.
 
-    A document gets the start and end tokens that it does not have already. A `raw` tokenizer adds them regardless, and
-    keeps stored padding, as the setting `raw_lengths` asks.
+    A document gets the start and end tokens that it does not have already.
+
+    Args:
+        pack: Names a Hugging Face tokenizer, a function, or neither if the ids are stored.
+        raw: Add start and end tokens regardless, and keep stored padding, as `raw_lengths` asks.
+
+    Attributes:
+        fingerprint: Identifies its behaviour, in the cache keys of token counts.
+        padding: The id that fills the rest of a row.
     """
 
     def __init__(self, pack: Pack, raw: bool) -> None:
-        self._pack, self.is_raw = pack, raw
+        self._pack = pack
+        self.is_raw = raw
+        self._as_raw: Tokenizer | None = None
         self._function: Callable[[str], Any] | None = None
-        self._backend: Any = None  # of Hugging Face's tokenizers
+        self._backend: Any = None  # a `tokenizers.Tokenizer`
         self._splits_special_tokens = False
-        self._opening: list[int] = []  # the tokens before a document
-        suffix: list[int] = []
-        given, end = pack.tokenizer, pack.end_token
-        if (
-            isinstance(given, str)
-            or hasattr(given, "encode_batch")
-            or hasattr(given, "backend_tokenizer")
-        ):
+        self._prefix: list[int] = []  # the tokens before a document
+        template_suffix: list[int] = []
+
+        given = pack.tokenizer
+        end = pack.end_token
+        if _is_hugging_face(given):
             self._backend, saved_end, self._splits_special_tokens = load_tokenizer(given, raw)
             self._backend.encode_special_tokens = self._splits_special_tokens
             _refuse_dropout(self._backend)
             end = _end_id(self._backend, saved_end if end is None else end)
-            self._opening, suffix = _tokens_around_a_text(self._backend)
+            self._prefix, template_suffix = _template_tokens(self._backend)
         elif given is not None:
+            assert callable(given)
             self._function = given
         if isinstance(end, str):
             raise ConfigError("pack.end_token must be an id, since the tokenizer is a function")
-        self.padding, self._end = end or 0, end
-        adds_end = [*self._opening, *suffix][-1:] == [end] if raw else end in suffix
-        self._added_end = [] if end is None or adds_end else [end]
-        self._closing = suffix + self._added_end  # the tokens after a document
+
+        template = [*self._prefix, *template_suffix]
+        template_has_end = template[-1:] == [end] if raw else end in template_suffix
+        self._end = end
+        self._added_end = [] if end is None or template_has_end else [end]
+        self._suffix = template_suffix + self._added_end  # the tokens after a document
+        self.padding = end or 0
         self.takes_text = given is not None
         self.is_function = self._function is not None
-        self._as_raw: Tokenizer | None = None
-        self.fingerprint = (
-            self._raw_fingerprint() if raw else self._behaviour
-        )  # in the name of its counts
+        self.fingerprint = self._raw_fingerprint() if raw else self._exact_fingerprint
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -86,32 +92,33 @@ class Tokenizer:
 
     @property
     def runs_in_parallel(self) -> bool:
-        """Whether it uses all cores. Its threads do not survive a fork, and workers are parallel already."""
+        """Whether it uses all cores, which it does only in the main process.
+
+        The library's threads do not survive a fork, and workers are parallel already.
+        """
         return self._backend is not None and not multiprocessing.parent_process()
 
     def as_raw(self) -> "Tokenizer | None":
         """Return the raw tokenizer of the same settings, or None if they give none."""
         if self.is_raw:
             return self
-        with (
-            _loading_raw,
-            contextlib.suppress(ConfigError),
-        ):  # its files alone may name no end token
+        # It is refused if the tokenizer's files alone name no end token.
+        with _loading_raw, contextlib.suppress(ConfigError):
             self._as_raw = self._as_raw or Tokenizer(self._pack, raw=True)
         return self._as_raw
 
     def encodes_like(self, other: "Tokenizer") -> bool:
-        """Whether both give the same ids for a document that has no padding, and no start or end token of its own."""
-        return self._backend is None or self._behaviour == other._behaviour
+        """Tell whether both give the same ids for a document without padding or special tokens."""
+        return self._backend is None or self._exact_fingerprint == other._exact_fingerprint
 
     @functools.cached_property
-    def _behaviour(self) -> str:
+    def _exact_fingerprint(self) -> str:
         description: object = None
         if self._backend is not None:
             description = fingerprints.describe_backend(self._backend)
         elif self._function is not None:
             description = fingerprints.describe_function(self._function), self._probe()
-        return digest(description, self._opening, self._closing)
+        return digest(description, self._prefix, self._suffix)
 
     def _raw_fingerprint(self) -> str:
         description: object = None
@@ -126,99 +133,101 @@ class Tokenizer:
         return repr(ids) if isinstance(ids, DataError) else ids
 
     def ids(self, documents: Sequence[Any]) -> list[Any]:
-        """Return each document's ids with its start and end tokens, or a `DataError` if it has none.
+        """Return each document's ids with its start and end tokens, or a `DataError`.
 
-        A `Document` gives `LabelledIds`.
+        A `Document` gives `LabelledIds`, and bare content gives a sequence of integers.
         """
-        if Document not in map(type, documents):
-            if self.takes_text:
-                return self._of_texts(documents)
-            found = list(map(stored_ids, documents))
-            return list(map(self._ended, found)) if self._closing else found
-        if not self.takes_text:
-            return list(map(self._of_stored, documents))
-        found = self._of_texts(
-            [document.content if type(document) is Document else document for document in documents]
-        )
-        for place, document in enumerate(documents):
-            if type(document) is Document and not isinstance(found[place], DataError):
-                found[place] = with_labels_of_text(found[place], document.beside)
-        return found
+        if Document in map(type, documents):
+            return self._labelled_ids(documents)
+        if self.takes_text:
+            return self._tokenize(documents)
+        ids = list(map(stored_ids, documents))
+        return list(map(self._with_end_token, ids)) if self._suffix else ids
 
-    def _of_stored(self, document: Any) -> Any:
+    def _labelled_ids(self, documents: Sequence[Any]) -> list[Any]:
+        """Do what `ids` does, where some of the documents have labels or masks."""
+        if not self.takes_text:
+            return list(map(self._read_stored, documents))
+        texts = [item.content if type(item) is Document else item for item in documents]
+        ids = self._tokenize(texts)
+        for index, document in enumerate(documents):
+            if type(document) is Document and not isinstance(ids[index], DataError):
+                ids[index] = with_labels_of_text(ids[index], document.beside)
+        return ids
+
+    def _read_stored(self, document: Any) -> Any:
         if type(document) is not Document:
-            return self._ended(stored_ids(document))
+            return self._with_end_token(stored_ids(document))
         ids = stored_ids(document.content)
         if isinstance(ids, DataError):
             return ids
-        return self._ended(with_stored_labels(ids, document.beside, keeps_padding=self.is_raw))
+        labelled = with_stored_labels(ids, document.beside, keeps_padding=self.is_raw)
+        return self._with_end_token(labelled)
 
-    def _ended(self, stored: Any) -> Any:
+    def _with_end_token(self, stored: Any) -> Any:
         """Add the end token to stored ids that lack it."""
-        if not self._closing or isinstance(stored, DataError):
+        if not self._suffix or isinstance(stored, DataError):
             return stored
         is_labelled = type(stored) is LabelledIds
         ids = stored.ids if is_labelled else stored
         if len(ids) and ids[-1] == self._end and not self.is_raw:
             return stored
-        return stored.followed_by(self._closing) if is_labelled else np.append(ids, self._closing)
+        return stored.followed_by(self._suffix) if is_labelled else np.append(ids, self._suffix)
 
-    def _of_texts(self, values: Sequence[Any]) -> list[Any]:
-        found = list(map(_text, values))
-        places = [place for place, text in enumerate(found) if type(text) is str]
-        for place, ids in zip(places, self._encoded([found[place] for place in places])):
-            found[place] = ids if isinstance(ids, DataError) else self._framed(found[place], ids)
-        return found
+    def _tokenize(self, values: Sequence[Any]) -> list[Any]:
+        results = list(map(_as_text, values))
+        indices = [index for index, text in enumerate(results) if type(text) is str]
+        texts = [results[index] for index in indices]
+        for index, text, ids in zip(indices, texts, self._encode(texts)):
+            if not isinstance(ids, DataError):
+                self._add_special_tokens(text, ids)
+            results[index] = ids
+        return results
 
-    def _framed(self, text: str, ids: list[int]) -> list[int]:
-        """Put the start and end tokens around a text's ids, in place."""
-        opening, closing = self._opening, self._closing
+    def _add_special_tokens(self, text: str, ids: list[int]) -> None:
+        """Put the start and end tokens around a text's ids, in place, unless it has them."""
+        prefix = self._prefix
+        suffix = self._suffix
         if ids and not self.is_raw:
-            if opening and ids[0] == opening[0]:
-                opening = []
-            ends_in_whitespace = text[-1:].isspace() and self._end in ids[-_LAST_TOKENS:]
-            last = (
-                self._end
-                if ends_in_whitespace and self._ends_with_end_token(text.rstrip())
-                else ids[-1]
-            )
-            if last in closing:
-                closing = [token for token in closing if token != last]
-        if opening:
-            ids[:0] = opening
-        ids += closing
-        return ids
+            if prefix and ids[0] == prefix[0]:
+                prefix = []
+            last: int | None = ids[-1]
+            may_hide_end_token = text[-1:].isspace() and self._end in ids[-_LAST_TOKENS:]
+            if may_hide_end_token and self._ends_with_end_token(text.rstrip()):
+                last = self._end  # many chat templates put a line break after it
+            if last in suffix:
+                suffix = [token for token in suffix if token != last]
+        if prefix:
+            ids[:0] = prefix
+        ids += suffix
 
     def _ends_with_end_token(self, text: str) -> bool:
-        """Many chat templates put a line break after the last turn's end token, so the last id does not tell."""
-        [last_ids] = self._encoded([text[-_LAST_CHARACTERS:]])
-        return not isinstance(last_ids, DataError) and last_ids[-1:] == [self._end]
+        [ids] = self._encode([text[-_LAST_CHARACTERS:]])
+        return not isinstance(ids, DataError) and ids[-1:] == [self._end]
 
-    def _encoded(self, texts: list[str]) -> list[Any]:
+    def _encode(self, texts: list[str]) -> list[Any]:
+        """Return each text's ids without start and end tokens, or a `DataError`."""
         if self._function is not None:
-            return list(map(self._by_function, texts))
+            return list(map(self._encode_by_function, texts))
         if not self.runs_in_parallel:
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
         try:
-            return [
-                encoding.ids
-                for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)
-            ]
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+            return [encoding.ids for encoding in encodings]
         except Exception as error:  # the library raises no narrower kind
-            if len(texts) > 1:
-                return [self._encoded([text])[0] for text in texts]
-            if half := _SURROGATE.search(texts[0]):
-                return [
-                    DataError(f"it is not Unicode, since U+{ord(half[0]):X} is half of a character")
-                ]
-            return [DataError(f"it cannot be tokenized ({describe_error(error)})")]
+            if len(texts) > 1:  # find out which of them failed
+                return [self._encode([text])[0] for text in texts]
+            if surrogate := _SURROGATE.search(texts[0]):
+                code = f"U+{ord(surrogate[0]):X}"
+                return [DataError(f"it is not Unicode, since {code} is half of a character")]
+            return [_cannot_tokenize(error)]
 
-    def _by_function(self, text: str) -> list[int] | DataError:
+    def _encode_by_function(self, text: str) -> list[int] | DataError:
         assert self._function is not None
         try:
             ids = np.asarray(self._function(text))
-        except Exception as error:  # of whatever kind, it marks the sample as damaged
-            return DataError(f"it cannot be tokenized ({describe_error(error)})")
+        except Exception as error:  # of whatever kind, it marks the sample as corrupt
+            return _cannot_tokenize(error)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise ConfigError(
                 "pack.tokenizer must be a function from a text to a list of token ids"
@@ -227,59 +236,75 @@ class Tokenizer:
 
 
 def tokenizer_of(settings: Settings) -> Tokenizer | None:
-    """None unless tokens are packed."""
+    """Return the tokenizer that the settings ask for, or None if they pack no tokens."""
     return Tokenizer(settings.token_pack, settings.raw_lengths) if settings.token_pack else None
 
 
-def _text(value: Any) -> Any:
-    try:
-        text = value.decode("utf-8-sig") if isinstance(value, bytes) else value
-    except UnicodeDecodeError:
-        return DataError("it is not UTF-8")
-    if isinstance(text, list) and text and not isinstance(text[0], int):
-        return DataError(
-            "it is no text, but a list. Store each chat as one text, as apply_chat_template renders it"
-        )
-    if isinstance(text, list | memoryview):
-        return DataError(
-            "it is no text, but a list. If that has token ids, leave out pack.tokenizer"
-        )
-    return text if type(text) is str else DataError(f"it is no text, but a {type(value).__name__}")
+def _is_hugging_face(given: Any) -> bool:
+    """Tell whether `pack.tokenizer` is a name, a path, or an object of Hugging Face's libraries."""
+    is_object = hasattr(given, "encode_batch") or hasattr(given, "backend_tokenizer")
+    return isinstance(given, str) or is_object
 
 
-def _tokens_around_a_text(backend: Any) -> tuple[list[int], list[int]]:
-    """Return the ids that a tokenizer's template puts before a text, and those that it puts after it."""
-    mark = 2**32 - 1
+def _cannot_tokenize(error: Exception) -> DataError:
+    # These words are in the fingerprint of a function that fails on `_PROBE`, so they must stay.
+    return DataError(f"it cannot be tokenized ({describe_error(error)})")
+
+
+def _as_text(value: Any) -> Any:
+    """Return a field's value as a `str`, or a `DataError`."""
+    if type(value) is str:
+        return value
+    if isinstance(value, bytes):
+        try:
+            return value.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            return DataError("it is not UTF-8")
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        cure = "Store each chat as one text, as apply_chat_template renders it"
+        return DataError(f"it is a list, not a text. {cure}")
+    if isinstance(value, list | memoryview):
+        return DataError(
+            "it is a list, not a text. If it holds token ids, leave out pack.tokenizer"
+        )
+    return DataError(f"it is a {type(value).__name__}, not a text")
+
+
+def _template_tokens(backend: Any) -> tuple[list[int], list[int]]:
+    """Return the ids that a tokenizer's template puts before a text, and those after it."""
+    placeholder = 2**32 - 1
     text = backend.encode("", add_special_tokens=False)
-    text.pad(1, pad_id=mark)
+    text.pad(1, pad_id=placeholder)
     ids = backend.post_process(text).ids
-    place = ids.index(mark)
-    return ids[:place], ids[place + 1 :]
+    position = ids.index(placeholder)
+    return ids[:position], ids[position + 1 :]
 
 
 def _refuse_dropout(backend: Any) -> None:
     if getattr(backend.model, "dropout", None):
         raise ConfigError(
-            "pack.tokenizer has BPE dropout, so a text has no one length to plan with. Set its model.dropout to None"
+            "pack.tokenizer has BPE dropout, so a text has no fixed length to plan with. Set its "
+            "model.dropout to None"
         )
 
 
 def _end_id(backend: Any, end: int | str | None) -> int:
+    """Return the id of the end token. If none is given, look for one of the usual ones."""
     if isinstance(end, int):
         if end >= 2**32 or backend.id_to_token(end) is None:
             raise ConfigError(f"pack.end_token: the tokenizer has no token with the id {end}")
         return end
     special = [token.content for token in backend.get_added_tokens_decoder().values()]
-    for token in _USUAL_END_TOKENS if end is None else [end]:
-        if (found := backend.token_to_id(token)) is not None and (
-            end is not None or token in special
-        ):
-            return found
-    problem = (
-        "does not say which token ends a document"
-        if end is None
-        else f"has no token {printable(end)!r}"
-    )
+    if end is None:
+        candidates = [token for token in _USUAL_END_TOKENS if token in special]
+        problem = "does not say which token ends a document"
+    else:
+        candidates = [end]
+        problem = f"has no token {printable(end)!r}"
+    for token in candidates:
+        if (token_id := backend.token_to_id(token)) is not None:
+            return token_id
     raise ConfigError(
-        f"pack: the tokenizer {problem}. Set end_token. Its special tokens are: {first_few(special, 10)}"
+        f"pack: the tokenizer {problem}. Set end_token. Its special tokens are: "
+        f"{first_few(special, 10)}"
     )

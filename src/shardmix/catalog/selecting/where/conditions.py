@@ -139,7 +139,7 @@ class Matcher:
             if not listed.matches_nothing:
                 yield listed.setting, None
             elif are_keys or listed.setting == "not_in_file":
-                yield listed.setting, listed.about_blocking_nothing(self._example)
+                yield listed.setting, listed.blocks_nothing_message(self._example)
 
 
 class Splitter:
