@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.cursor import END, ScanOptions, ShardCursor
+from shardmix.formats.tables import Columns, SampleTable
 from shardmix.storage.base import Stat
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.storage import PIECE_BYTES, Storage
@@ -113,6 +114,18 @@ class ShardFormat(abc.ABC):
     sidecars: tuple[Sidecar, ...] = ()
     """Other tools' indexes of its shards, the most trusted first."""
 
+    stores_keys: bool = False
+    """Whether each sample has a key of its own. Otherwise a column or its number identifies it."""
+
+    fields_are_files: bool = False
+    """Whether a field is a file's bytes under a lower-case extension, and not a Python value."""
+
+    reads_fields_separately: bool = False
+    """Whether reading a few fields skips the bytes of the others, and so costs little."""
+
+    fingerprint_covers_order: bool = True
+    """Whether a shard's `Summary.mark` is sure to change when its samples are reordered."""
+
     decodes_in_parallel: bool = True
     """Whether several threads go through its shards faster than one."""
 
@@ -122,6 +135,26 @@ class ShardFormat(abc.ABC):
 
         A format without a footer reads nothing, and goes by what is known.
         """
+
+    def group_by_fields(
+        self, table: SampleTable, options: ScanOptions, limits: Limits
+    ) -> Iterator[tuple[Ints, Columns | DataError]]:
+        """Parse a cursor's table, and group its samples by which of the picked fields they have.
+
+        Each group comes with its positions in the table. A sample that cannot be parsed is a group
+        of its own, and is given as its error.
+        """
+        return table.split_by_fields()
+
+    def numbers_or_codes(
+        self, table: Columns, path: Sequence[str]
+    ) -> tuple[Any, Ints | None] | None:
+        """Return a column without making an object for each sample, or None if that saves nothing.
+
+        The result is either floats with NaN for null and then None, or the distinct values and
+        each sample's position among them. `path` is the column's name and any keys inside it.
+        """
+        return None
 
     def stem(self, url: str) -> str | None:
         """A shard's address without its ending, or None if it has no ending that sidecars replace."""
@@ -254,6 +287,5 @@ class RowFormat(ShardFormat):
 class ColumnFormat(RowFormat):
     """A format that stores groups of rows column by column, and lists them in a footer. It needs no offsets."""
 
-    @abc.abstractmethod
-    def numbers_or_codes(self, rows: Rows, path: Sequence[str]) -> tuple[Any, Ints | None]:
-        """A column, or a field nested in it: as floats with NaN for null, or as distinct values and each row's code."""
+    reads_fields_separately = True
+    fingerprint_covers_order = False

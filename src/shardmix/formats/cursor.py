@@ -31,6 +31,12 @@ class ScanOptions:
     pick: Callable[[tuple[str, ...]], Sequence[str]] = _all_fields
     """Maps the fields that a sample has to those that are read."""
 
+    keys_only: bool = False
+    """Lets the format skip the fields' bytes. Their values may then be empty."""
+
+    checks_all_keys: bool = False
+    """Remembers every key to notice an unsorted shard, as indexing does, and not only the first."""
+
     block_bytes: int = 2**22
     """About how much is decoded at a time."""
 

@@ -1,9 +1,11 @@
 """JSON Lines as a `ShardFormat`."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import struct
+from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -32,7 +34,7 @@ from shardmix.formats.cursor import END, ScanOptions, TableCursor
 from shardmix.formats.lines import Lines
 from shardmix.formats.offsets import Writer
 from shardmix.formats.signatures import another_format
-from shardmix.formats.tables import BytesTable
+from shardmix.formats.tables import BytesTable, Columns, ParsedSamples, SampleTable
 from shardmix.storage.base import NotFound, Source, Stat, changed
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.storage import PIECE_BYTES, Storage
@@ -128,6 +130,20 @@ class JsonLines(OffsetFormat, RowFormat):
             if set(map(type, rows)) == {dict}:
                 return rows
         return list(map(_row, keys, wholes))
+
+    def group_by_fields(
+        self, table: SampleTable, options: ScanOptions, limits: Limits
+    ) -> Iterator[tuple[Ints, Columns | DataError]]:
+        rows: list[Any] = self.parse(table.keys() or [], table.values(WHOLE), limits)
+        pick = functools.cache(lambda stored: tuple(sorted(options.pick(stored))))
+        groups: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
+        for position, row in enumerate(rows):
+            if type(row) is dict:
+                groups[pick(tuple(row))].append(position)
+            else:
+                yield np.array([position]), row
+        for fields, positions in groups.items():
+            yield np.array(positions), ParsedSamples(fields, [rows[at] for at in positions])
 
 
 def _row(number: object, line: bytes) -> dict[str, Any] | DataError:

@@ -12,26 +12,13 @@ ALL = slice(None)
 _OBJECT_BYTES = 64  # about what Python spends on a key or a value, beside its content
 
 
-class SampleTable(Protocol):
-    """Some samples, kept in a compact form until their values are asked for. It never changes."""
+class Columns(Protocol):
+    """Some samples, whose values can be read one field at a time."""
 
     @property
     def fields(self) -> tuple[str, ...]: ...
 
-    @property
-    def layout(self) -> Hashable:
-        """Return a value that is equal for tables which can be concatenated."""
-
-    @property
-    def nbytes(self) -> int: ...
-
     def __len__(self) -> int: ...
-
-    def take(self, positions: Ints, following: Sequence[Self] = ()) -> Self:
-        """Copy some samples, given by their positions in this table and the `following` ones."""
-
-    def split_by_fields(self) -> Iterator[tuple[Ints, Self]]:
-        """Yield tables whose samples have all of their fields, each with its positions here."""
 
     def values(self, field: str, positions: slice = ALL, compact: bool = False) -> list[Any]:
         """Return a field as Python values, with a `DataError` for each that cannot be read.
@@ -43,6 +30,23 @@ class SampleTable(Protocol):
         """Return the keys, or None if the format stores none. JSON Lines gives line numbers."""
 
 
+class SampleTable(Columns, Protocol):
+    """Some samples, kept in a compact form until their values are asked for. It never changes."""
+
+    @property
+    def layout(self) -> Hashable:
+        """Return a value that is equal for tables which can be concatenated."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def take(self, positions: Ints, following: Sequence[Self] = ()) -> Self:
+        """Copy some samples, given by their positions in this table and the `following` ones."""
+
+    def split_by_fields(self) -> Iterator[tuple[Ints, Self]]:
+        """Yield tables whose samples have all of their fields, each with its positions here."""
+
+
 class SampleBlock(NamedTuple):
     """Some samples with their ids. A cursor's ids are the samples' rising indexes in the shard."""
 
@@ -51,6 +55,23 @@ class SampleBlock(NamedTuple):
 
     def take(self, positions: Ints) -> "SampleBlock":
         return SampleBlock(self.ids[positions], self.table.take(positions))
+
+
+class ParsedSamples:
+    """`Columns` over samples that are mappings already, and that all have these fields."""
+
+    def __init__(self, fields: Sequence[str], samples: Sequence[Mapping[str, Any]]) -> None:
+        self.fields = tuple(fields)
+        self._samples = samples
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def values(self, field: str, positions: slice = ALL, compact: bool = False) -> list[Any]:
+        return [sample[field] for sample in self._samples[positions]]
+
+    def keys(self, positions: slice = ALL) -> None:
+        return None
 
 
 class BytesTable:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.catalog.selecting.values.paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
 from shardmix.config.decoding import MAP_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
@@ -16,14 +15,15 @@ from shardmix.formats.compression import unpack_whole
 from shardmix.process import arrays, images, labels
 from shardmix.process.context import DecodeContext, Decoder
 from shardmix.process.doubts import Doubt
-from shardmix.process.kinds import NESTED, ONLY_IF_NAMED, SAFE_EXTENSIONS, TEXTS, extension_of
+from shardmix.process.kinds import NESTED, ONLY_IF_NAMED, SAFE_EXTENSIONS, extension_of
 from shardmix.read.fields import Column
 from shardmix.read.reader import NULL
 from shardmix.util.extras import require_extra
 from shardmix.util.images import holds_image, is_image
-from shardmix.util.nesting import parse_json, refuse_deep_nesting
+from shardmix.util.nesting import refuse_deep_nesting
 from shardmix.util.npy import is_npy
 from shardmix.util.text import describe_error, printable
+from shardmix.util.text_fields import TEXT_FIELD_EXTENSIONS, decode_text_field
 
 _EXTRAS = {"audio": ("soxr", "av"), "video": ("av",)}  # each kind's extra has its name
 _CONTAINERS = (
@@ -203,13 +203,8 @@ def _gzipped(inner: Decoder | None, data: bytes, context: DecodeContext) -> Any:
 
 
 def _as_webdataset_does(extension: str, data: bytes, context: DecodeContext) -> Any:
-    if (
-        extension in TEXTS or extension in INTEGER_EXTENSIONS
-    ):  # webdataset would keep a byte-order mark
-        text = data.decode("utf-8-sig")
-        return text if extension in TEXTS else int(text)
-    if extension in JSON_EXTENSIONS:
-        return parse_json(data)
+    if extension in TEXT_FIELD_EXTENSIONS:
+        return decode_text_field(extension, data)
     if extension == "npy":
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     if extension == "npz":

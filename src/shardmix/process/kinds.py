@@ -2,23 +2,22 @@
 
 from collections.abc import Mapping
 
-from shardmix.catalog.selecting.values.paths import INTEGER_EXTENSIONS, JSON_EXTENSIONS
 from shardmix.config.decoding import ALL_FIELDS, Kind
 from shardmix.errors import ConfigError
 from shardmix.formats.merging import pattern_of
 from shardmix.read.fields import Column
 from shardmix.util.images import is_image
 from shardmix.util.text import printable
+from shardmix.util.text_fields import INTEGER_EXTENSIONS, JSON_EXTENSIONS, TEXT_EXTENSIONS
 
 AUTO, BYTES, RGB, MASK, DEPTH, ARRAY = map(
     Kind.model_validate, ("auto", "bytes", "rgb", "mask", "depth", "array")
 )
 
-TEXTS = ("txt", "text", "transcript")
 NESTED = (*JSON_EXTENSIONS, "mp", "msg", "cbor")
 ARRAYS = ("npy", "npz", "ten", "tb")
 # The decoders of webdataset that run no code from the data. Any that it gains later stays unused until it is listed.
-SAFE_EXTENSIONS = (*TEXTS, *INTEGER_EXTENSIONS, *NESTED, *ARRAYS)
+SAFE_EXTENSIONS = (*TEXT_EXTENSIONS, *INTEGER_EXTENSIONS, *NESTED, *ARRAYS)
 # Loading these runs code, so only a field that `decode` names is loaded.
 ONLY_IF_NAMED = ("pkl", "pickle", "pyd", "pth")
 

@@ -9,7 +9,6 @@ from shardmix.formats import suffixes
 from shardmix.formats.base import (
     UNKNOWN,
     ColumnFormat,
-    Rows,
     RowShard,
     Sample,
     Summary,
@@ -17,6 +16,7 @@ from shardmix.formats.base import (
     row_key_prefix,
 )
 from shardmix.formats.offsets import Writer
+from shardmix.formats.tables import Columns
 from shardmix.storage.base import NotFound, Stat
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
@@ -83,11 +83,11 @@ class Parquet(ColumnFormat):
                     visit(f"{prefix}{number}", damage or dict(zip(shard.fields, row)))
                     number += 1
 
-    def numbers_or_codes(self, rows: Rows, path: Sequence[str]) -> tuple[Any, Ints | None]:
+    def numbers_or_codes(self, table: Columns, path: Sequence[str]) -> tuple[Any, Ints | None]:
         from shardmix.formats.parquet.rows import ArrowRows
 
-        assert isinstance(rows, ArrowRows)
-        return rows.numbers_or_codes(path)
+        assert isinstance(table, ArrowRows)
+        return table.numbers_or_codes(path)
 
 
 PARQUET = Parquet()

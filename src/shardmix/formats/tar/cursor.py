@@ -145,5 +145,6 @@ def _walk(shard: OpenTar, options: ScanOptions) -> Generator[Sample, None, None]
     tar = TarShard(
         storage, shard.url, shard.summary.size, options.request_bytes, options.read_ahead
     )
-    yield from tar.samples(True, _REMEMBERED_KEYS, tolerate)
+    remembered_keys = END if options.checks_all_keys else _REMEMBERED_KEYS
+    yield from tar.samples(not options.keys_only, remembered_keys, tolerate)
     refuse_skipped_links(tar.notes, storage.limits)

@@ -43,6 +43,8 @@ class Tar(OffsetFormat):
     suffixes = suffixes.TAR
     sidecars = SIDECARS
     lead_bytes = BLOCK
+    stores_keys = True
+    fields_are_files = True
     # The walk holds the GIL, and glibc would keep each further thread's peak of memory.
     decodes_in_parallel = False
 

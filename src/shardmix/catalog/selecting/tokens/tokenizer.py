@@ -25,6 +25,7 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.storage.storage import digest
 from shardmix.util.text import describe_error, first_few, printable
+from shardmix.util.text_fields import decode_text
 
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 # JSON can hold half a surrogate pair, as in a text that was cut inside an emoji.
@@ -257,7 +258,7 @@ def _as_text(value: Any) -> Any:
         return value
     if isinstance(value, bytes):
         try:
-            return value.decode("utf-8-sig")
+            return decode_text(value)
         except UnicodeDecodeError:
             return DataError("it is not UTF-8")
     if isinstance(value, list) and value and not isinstance(value[0], int):
@@ -265,7 +266,7 @@ def _as_text(value: Any) -> Any:
         return DataError(f"it is a list, not a text. {cure}")
     if isinstance(value, list | memoryview):
         return DataError(
-            "it is a list, not a text. If it holds token ids, leave out pack.tokenizer"
+            "it is no text, but a list. If that has token ids, leave out pack.tokenizer"
         )
     return DataError(f"it is a {type(value).__name__}, not a text")
 

@@ -271,7 +271,7 @@ def _from_columns(
             holds_image(names[0], value) for value in rows.values(names[0], slice(1))
         ):
             raise _not_a_value(path, names[0])
-        distinct, codes = shard_format.numbers_or_codes(rows, names)
+        distinct, codes = shard_format.numbers_or_codes(rows, names)  # type: ignore[misc, arg-type]
         if codes is not None and not (
             set(map(type, distinct)) == {str} and max(map(len, distinct)) <= LONGEST_TEXT
         ):

@@ -12,9 +12,8 @@ from shardmix.errors import DataError
 from shardmix.formats.compression import unpack_whole
 from shardmix.util.nesting import inside, parse_json
 from shardmix.util.text import printable
+from shardmix.util.text_fields import INTEGER_EXTENSIONS, JSON_EXTENSIONS
 
-INTEGER_EXTENSIONS = ("cls", "cls2", "index", "inx", "id")  # as webdataset has them
-JSON_EXTENSIONS = ("json", "jsn")
 PACKINGS = {
     "gz": "gzip",
     "zst": "zstd",

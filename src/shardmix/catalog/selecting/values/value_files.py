@@ -6,9 +6,10 @@ import zlib
 from decimal import Decimal
 from typing import Any
 
-from shardmix.catalog.selecting.values.paths import JSON_EXTENSIONS, PACKINGS
+from shardmix.catalog.selecting.values.paths import PACKINGS
 from shardmix.formats.base import ColumnFormat, ShardFormat
 from shardmix.storage.storage import digest
+from shardmix.util.text_fields import JSON_EXTENSIONS
 
 VERSION = 1
 _REVISION = 2  # of the rules by which values are gathered. Files of the first do not state theirs
