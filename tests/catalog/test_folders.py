@@ -104,7 +104,7 @@ def test_splits_under_one_address_are_refused_and_can_be_chosen(place, train, he
     ],
 )
 def test_which_names_tell_of_several_splits(paths, splits):
-    assert list(split_names.examples_of_several(paths.split())) == splits.split()
+    assert list(split_names.examples_if_several_splits(paths.split())) == splits.split()
 
 
 def test_what_the_user_wrote_is_no_alarm_and_split_still_applies(place):
@@ -114,9 +114,9 @@ def test_what_the_user_wrote_is_no_alarm_and_split_still_applies(place):
     for address in ("", "/{train,test}/0.tar", "/{train,test}"):
         assert found(root, address, split="train") == "train/0.tar"
     assert found(root, split="extra") == "extra/0.tar"
-    with pytest.raises(shardmix.ConfigError, match=r"no shard is named as one of 'val'\. The names tell test, train"):
+    with pytest.raises(shardmix.ConfigError, match=r"no shard's name has the split 'val'\. Choose from: test, train"):
         found(root, split="val")
-    with pytest.raises(shardmix.ConfigError, match="no shard is named as one of 'test'"):
+    with pytest.raises(shardmix.ConfigError, match="no shard's name has the split 'test'"):
         found(root, "/train", split="test")
     with pytest.raises(shardmix.ConfigError, match="Remove split"):
         found(root, "/extra", split="train")

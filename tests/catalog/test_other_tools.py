@@ -119,12 +119,21 @@ def test_a_page_for_every_missing_file_hides_no_splits(tmp_path, server):
         assert everything(f"{server.url}/a-000.tar") == all_keys("a", 3)
 
 
-def test_a_damaged_split_file_lets_no_validation_data_in(tmp_path):
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("split_parts: [", "line"),
+        ("exclude: []", "invalid Energon split file: `split_parts` is missing"),
+        ("split_parts: {train: a-000.tar}", "invalid Energon split file: the split `train` must be a list"),
+        ("split_parts: {}\nexclude: a-000.tar", "invalid Energon split file: `exclude` must be a list"),
+    ],
+)
+def test_a_damaged_split_file_lets_no_validation_data_in(tmp_path, text, problem):
     shards = write_subset(tmp_path, "a", [2])
     (tmp_path / ".nv-meta").mkdir()
     (tmp_path / ".nv-meta/.info.json").write_text('{"shard_counts": {"a-000.tar": 2}}')
-    (tmp_path / ".nv-meta/split.yaml").write_text("split_parts: [")
-    with pytest.raises(shardmix.DataError, match=r"split\.yaml: line"):
+    (tmp_path / ".nv-meta/split.yaml").write_text(text)
+    with pytest.raises(shardmix.DataError, match=rf"split\.yaml: {problem}"):
         everything(shards)
 
 

@@ -124,7 +124,10 @@ def test_energons_splits_and_excludes_keep_data_out(server, tmp_path, shards):
         ("d/a-000_stats.json", b'{"count": 3}', "'successes' is missing"),
         ("d/a-000.idx", b"v1.2 2\ncls 512 1 a.cls\n", "promises 2 samples"),
         ("d/a-000.tar.idx", b"12345", "cut off"),
-        ("d/shardindex.json", b'{"shardlist": [3]}', "layout"),
+        ("d/shardindex.json", b'{"shardlist": [3]}', "invalid wids manifest: each shard must be a mapping"),
+        ("d/shardindex.json", b'{"shardlist": 3}', "invalid wids manifest: `shardlist` must be a list"),
+        ("d/shardindex.json", b'{"shardlist": [{"url": "a-000.tar"}]}', "a shard has no `nsamples`"),
+        ("d/shardindex.json", b'{"shardlist": [{"url": 1, "nsamples": 1}]}', "name of each shard must be a string"),
     ],
 )
 def test_a_bad_sidecar_is_named(tmp_path, shards, name, content, message):

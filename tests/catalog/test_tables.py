@@ -83,7 +83,7 @@ def test_a_spark_stream_gives_its_committed_files(place, ending):  # noqa: F811
     root = place(f"{first} {second} {failed}")
     assert found(root) == f"{first} {second} {failed}"
     place(batch("10", second))
-    with pytest.raises(shardmix.ConfigError, match="lacks some of its batches"):
+    with pytest.raises(shardmix.ConfigError, match=r"lacks batch [0-9]"):
         found(root)
     place(batch("9.compact", first))
     assert found(root) == found(root, f"/*/*.{ending}") == f"{first} {second}"

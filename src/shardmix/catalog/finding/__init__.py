@@ -1,1 +1,1 @@
-"""Finds the shards of a subset: in folders, patterns, manifests, splits and table logs."""
+"""Finds a subset's shards in folders, globs, manifests and table logs. Start at `finder.py`."""

@@ -1,4 +1,4 @@
-"""Decides which of the files that a folder, a glob or an index has are a subset's shards."""
+"""Decides which files of a folder, a glob or an index are a subset's shards."""
 
 import fnmatch
 import itertools
@@ -6,8 +6,9 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from shardmix.catalog.finding.patterns import escaped
+from shardmix.catalog.finding.patterns import escape_folder
 from shardmix.catalog.indexing import shared_index
+from shardmix.catalog.row_paths import root_depth
 from shardmix.errors import ConfigError
 from shardmix.formats.base import ShardFormat
 from shardmix.formats.registry import FORMATS, format_in_name, format_of, is_json, is_shard
@@ -16,40 +17,61 @@ from shardmix.util import urls
 from shardmix.util.text import printable, to_text
 from shardmix.util.urls import redact_url
 
-_TAR, _JSONL = FORMATS["tar"], FORMATS["jsonl"]
-# Hidden files and folders, and what Spark, Hadoop, Hive, Delta, img2dataset and shardmix keep beside the data.
+_TAR = FORMATS["tar"]
+_JSONL = FORMATS["jsonl"]
+
+# A leftover is a hidden file or folder, or one that Spark, Hadoop, Hive, Delta, img2dataset or
+# shardmix keeps beside the data.
 _LEFTOVER = re.compile(
-    r"\..*|_(temporary|tmp|task_tmp|SUCCESS|(common_)?metadata|started|committed)([._].*)?|__magic.*|__MACOSX"
-    rf"|_(delta_log|change_data|spark_metadata|symlink_format_manifest|impala_insert_staging)|{shared_index.FOLDER}"
+    r"\..*"
+    r"|_(temporary|tmp|task_tmp|SUCCESS|(common_)?metadata|started|committed)([._].*)?"
+    r"|_(delta_log|change_data|spark_metadata|symlink_format_manifest|impala_insert_staging)"
+    rf"|__magic.*|__MACOSX|{shared_index.FOLDER}"
 )
+# The names of JSON files that usually describe a dataset, and hold no samples.
 _DESCRIPTION = re.compile(
-    r"_.*|(.*[._-])?(stats|infos?|index|config|schema|manifest|croissant)\.json"
+    r"_.*"
+    r"|(.*[._-])?(stats|infos?|index|config|schema|manifest|croissant)\.json"
     r"|(sizes|shardindex|state|dataset_dict|features|meta|metadata|tokenizer|vocab)\.json"
 )
-_ENDING = re.compile(r"(_stats\.json|(\.tar)?\.\w+(\.(gz|zstd?|xz|bz2))?)$")
+_SUFFIX = re.compile(r"(_stats\.json|(\.tar)?\.\w+(\.(gz|zstd?|xz|bz2))?)$")
 _SPARK_JSON = re.compile(r"part-.*\.json")
-_SNIFFED_FILES, _SNIFFED_BYTES = 8, 2**16
+# A file or folder whose name starts with an underscore, unless it is a partition such as _day=1.
+_UNDERSCORE_NAME = re.compile(r"(^|/)_[^/=]*(/|$)")
+
+# How many .json files are opened to see whether they are JSON Lines, and how much of each is read.
+_SNIFFED_FILES = 8
+_SNIFFED_BYTES = 2**16
 
 
-def common_folder(addresses: Sequence[str]) -> str:
-    """Return the deepest folder that holds all of some files."""
-    pairs = zip(min(addresses).split("/")[:-1], max(addresses).split("/")[:-1])
-    return "/".join(name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+def common_folder(files: Sequence[str]) -> str:
+    """Return the deepest folder that holds all the `files`."""
+    # What the first and the last in sorted order share, all share.
+    first = tuple(min(files).split("/"))
+    last = tuple(max(files).split("/"))
+    return "/".join(first[: root_depth([first, last])])
 
 
 def without_leftovers(files: Sequence[str], folder: str, pattern: str = "") -> list[str]:
-    """Drop what is hidden or unfinished below `folder`, unless the `pattern` that follows the folder spells it out."""
-    spelt_out = [name for name in pattern.split("/") if name.startswith(("_", "."))]
+    """Drop the files that are leftovers, or lie in one.
+
+    Args:
+        files: The URLs of files below `folder`.
+        folder: What the user wrote, and so is never taken for a leftover.
+        pattern: The glob that follows `folder`. A leftover that it spells out is kept.
+    """
+    spelled_out = [name for name in pattern.split("/") if name.startswith(("_", "."))]
 
     def is_leftover(name: str) -> bool:
-        return bool(_LEFTOVER.fullmatch(name)) and not any(
-            fnmatch.fnmatchcase(name, other) for other in spelt_out
-        )
+        if not _LEFTOVER.fullmatch(name):
+            return False
+        return not any(fnmatch.fnmatchcase(name, wanted) for wanted in spelled_out)
 
     kept = []
     for url in files:
         path = url[len(folder) :]
-        if ("/_" not in path and "/." not in path) or not any(map(is_leftover, path.split("/"))):
+        may_be_leftover = "/_" in path or "/." in path  # a quick test, for millions of files
+        if not may_be_leftover or not any(map(is_leftover, path.split("/"))):
             kept.append(url)
     return kept
 
@@ -57,158 +79,206 @@ def without_leftovers(files: Sequence[str], folder: str, pattern: str = "") -> l
 def matched_files(storage: Storage, folder: str, pattern: str) -> list[str]:
     """Return the files that a `pattern` matches below `folder`, without leftovers.
 
-    Spark names a folder of parts like one file. So a folder that ``*.parquet`` matches stands for the parts in it.
+    Spark names a folder of parts like one file. So a folder that ``*.parquet`` matches stands for
+    the parts in it.
     """
 
-    def parts_in(named_folder: str) -> list[str]:
-        inside = without_leftovers(storage.glob(f"{escaped(named_folder)}/**/*"), named_folder)
-        return shards_among(storage, inside, format_of([named_folder]), named_folder)
+    def list_parts(parts_folder: str) -> list[str]:
+        inside = storage.glob(f"{escape_folder(parts_folder)}/**/*")
+        inside = without_leftovers(inside, parts_folder)
+        return shards_among(storage, inside, format_of([parts_folder]), parts_folder)
 
-    matches = without_leftovers(
-        storage.glob_with_folders(f"{escaped(folder)}/{pattern}"), folder, pattern
-    )
+    matches = storage.glob_with_folders(f"{escape_folder(folder)}/{pattern}")
+    matches = without_leftovers(matches, folder, pattern)
     files = [url for url in matches if not url.endswith("/")]
-    if (
-        pattern.endswith("*") or "**" in pattern
-    ):  # the first asks for one level, and the second has the parts already
+    # ``data/*`` asks for one level only, and ``**`` has matched the parts already.
+    if pattern.endswith("*") or "**" in pattern:
         return files
     folders = [url.removesuffix("/") for url in matches if url.endswith("/")]
     named_like_files = [url for url in folders if is_shard(url) or is_json(url)]
-    parts = storage.side_by_side(parts_in, named_like_files, "Listing folders")
+    parts = storage.side_by_side(list_parts, named_like_files, "Listing folders")
     return sorted(itertools.chain(files, *parts))
 
 
 def shards_among(
-    storage: Storage, files: Sequence[str], wanted: ShardFormat | None, place: str
+    storage: Storage, files: Sequence[str], wanted_format: ShardFormat | None, address: str
 ) -> list[str]:
-    """Return the files of the `wanted` format, or else of the only one. `place` is the folder or the pattern."""
-    if wanted not in (None, _JSONL):
-        return [url for url in files if format_in_name(url) is wanted]
-    candidates = files if wanted else _without_metadata(files)
-    found: dict[ShardFormat, list[str]] = {}
-    for url in candidates:
-        if (shard_format := format_in_name(url)) and wanted in (None, shard_format):
-            found.setdefault(shard_format, []).append(url)
+    """Return those of the `files` that are shards.
 
-    plain_json = list(filter(is_json, candidates))
-    if wanted and not found:
-        descriptions = list(filter(_is_description, plain_json))
-        no_rows = set(descriptions).difference(
-            _json_lines_among(storage, descriptions, among_lines=True)
-        )
-        return [url for url in plain_json if url not in no_rows]
-    lines = _json_lines_among(storage, plain_json, among_lines=found.keys() <= {_JSONL})
-    if lines and _JSONL in found:
-        raise ConfigError(_both_endings(place, lines[0], found[_JSONL][0]))
-    if lines:
-        found[_JSONL] = lines
-    _refuse_several_formats(found, place)
-    for url in lines:
+    Args:
+        storage: Reads the start of .json files, whose name does not tell what they are.
+        files: The URLs to choose from.
+        wanted_format: The `format` setting. Without it, the files must have only one format.
+        address: The folder or glob that the files came from, for error messages.
+    """
+    if wanted_format is None:
+        return _shards_of_only_format(storage, _without_tar_metadata(files), address)
+    if wanted_format is _JSONL:
+        return _json_lines_shards(storage, files, address)
+    return [url for url in files if format_in_name(url) is wanted_format]
+
+
+def _shards_of_only_format(storage: Storage, files: Sequence[str], address: str) -> list[str]:
+    by_format: dict[ShardFormat, list[str]] = {}
+    for url in files:
+        if shard_format := format_in_name(url):
+            by_format.setdefault(shard_format, []).append(url)
+
+    json_files = list(filter(is_json, files))
+    has_other_format = any(shard_format is not _JSONL for shard_format in by_format)
+    json_shards = _sniff_json_lines(storage, json_files, strict=has_other_format)
+    if json_shards:
+        if _JSONL in by_format:
+            raise _two_suffixes_error(address, json_shards[0], by_format[_JSONL][0])
+        by_format[_JSONL] = json_shards
+    _refuse_several_formats(by_format, address)
+
+    for url in json_shards:
         if not _SPARK_JSON.fullmatch(urls.name_of(url)):
             raise ConfigError(
-                f"{redact_url(url)} looks like JSON Lines, but many other files end in .json too. If the .json files "
-                f"in {redact_url(place)} are the shards, set format: jsonl"
+                f"{redact_url(url)} looks like JSON Lines, but many other files end in .json too. "
+                f"If the .json files in {redact_url(address)} are the shards, set format: jsonl"
             )
-    return next(iter(found.values()), [])
+    return next(iter(by_format.values()), [])
 
 
-def shards_of_an_index(entries: Sequence[str], wanted: ShardFormat | None, place: str) -> list[str]:
-    """Like `shards_among` for the entries of an index, which are all shards whatever their names end in."""
-    if wanted:
-        return [url for url in entries if format_in_name(url) in (wanted, None)]
-    shards = _without_metadata(entries)
-    found: dict[ShardFormat, list[str]] = {}
+def _json_lines_shards(storage: Storage, files: Sequence[str], address: str) -> list[str]:
+    """Return the shards under ``format: jsonl``: the .jsonl files, or else the .json files."""
+    jsonl_files = [url for url in files if format_in_name(url) is _JSONL]
+    json_files = list(filter(is_json, files))
+    if jsonl_files:
+        json_shards = _sniff_json_lines(storage, json_files, strict=False)
+        if json_shards:
+            raise _two_suffixes_error(address, json_shards[0], jsonl_files[0])
+        return jsonl_files
+    # A file that is named like a description is left out, unless its contents say otherwise.
+    descriptions = list(filter(_is_named_like_description, json_files))
+    left_out = set(descriptions) - set(_sniff_json_lines(storage, descriptions, strict=False))
+    return [url for url in json_files if url not in left_out]
+
+
+def shards_among_index_entries(
+    entries: Sequence[str], wanted_format: ShardFormat | None, address: str
+) -> list[str]:
+    """Do as `shards_among` for the entries of an index, which are shards whatever their suffix."""
+    if wanted_format:
+        return [url for url in entries if format_in_name(url) in (wanted_format, None)]
+    shards = _without_tar_metadata(entries)
+    by_format: dict[ShardFormat, list[str]] = {}
     for url in shards:
-        found.setdefault(format_of([url]), []).append(url)
-    _refuse_several_formats(found, place)
+        by_format.setdefault(format_of([url]), []).append(url)
+    _refuse_several_formats(by_format, address)
     return shards
 
 
-def _refuse_several_formats(found: Mapping[ShardFormat, Sequence[str]], place: str) -> None:
-    if len(found) > 1:
-        examples = " and ".join(
-            f"{kind.name} ({redact_url(shards[0])})" for kind, shards in found.items()
-        )
-        choices = " or ".join(f"format: {kind.name}" for kind in found)
-        raise ConfigError(
-            f"{redact_url(place)} has files of several formats: {examples}. Set {choices}. To read all, make a "
-            "subset of each format"
-        )
-
-
-def _without_metadata(files: Sequence[str]) -> list[str]:
-    """Drop what describes a tar under the tar's own name, as img2dataset's 0.parquet and 0_stats.json do for 0.tar."""
-    tars = {url for url in files if format_in_name(url) is _TAR}
-    stems = (
-        {_ENDING.sub("", urls.unsigned(url)) for url in tars} if len(tars) < len(files) else set()
+def _refuse_several_formats(by_format: Mapping[ShardFormat, Sequence[str]], address: str) -> None:
+    if len(by_format) <= 1:
+        return
+    examples = [f"{kind.name} ({redact_url(shards[0])})" for kind, shards in by_format.items()]
+    choices = [f"format: {kind.name}" for kind in by_format]
+    raise ConfigError(
+        f"{redact_url(address)} has files of several formats: {' and '.join(examples)}. "
+        f"Set {' or '.join(choices)}. To read all, make a subset of each format"
     )
-    if not stems:
+
+
+def _without_tar_metadata(files: Sequence[str]) -> list[str]:
+    """Drop the files that are named after a tar, as img2dataset's 0.parquet is after 0.tar."""
+    tars = {url for url in files if format_in_name(url) is _TAR}
+    if not tars or len(tars) == len(files):
         return list(files)
-    return [url for url in files if url in tars or _ENDING.sub("", urls.unsigned(url)) not in stems]
+    tar_stems = set(map(_without_suffix, tars))
+    return [url for url in files if url in tars or _without_suffix(url) not in tar_stems]
 
 
-def _is_description(url: str) -> bool:
+def _without_suffix(url: str) -> str:
+    return _SUFFIX.sub("", urls.unsigned(url))
+
+
+def _is_named_like_description(url: str) -> bool:
     return bool(_DESCRIPTION.fullmatch(urls.name_of(url)))
 
 
-def _json_lines_among(storage: Storage, files: Sequence[str], among_lines: bool) -> list[str]:
-    """Return those of some .json files that seem to hold rows. One file stands for all that differ only in numbers.
+def _sniff_json_lines(storage: Storage, json_files: Sequence[str], strict: bool) -> list[str]:
+    """Return those .json files that seem to be JSON Lines.
 
-    A description of the dataset may be one line too. So a single line counts only `among_lines`, which is where no
-    other format is, and not under a name such as ``dataset_info.json``.
+    One file is read for all whose names differ only in numbers. Spark's parts need no reading.
+
+    Args:
+        storage: Reads the start of the files.
+        json_files: The URLs to choose from.
+        strict: Whether shards of another format lie beside them, so that they more likely describe
+            those. Then a file needs two lines, and a name unlike ``dataset_info.json``. Otherwise
+            either of the two is enough.
     """
     found = []
-    alike = defaultdict(list)
-    for url in files:
-        if _SPARK_JSON.fullmatch(urls.name_of(url)):
+    by_name_without_numbers = defaultdict(list)
+    for url in json_files:
+        name = urls.name_of(url)
+        if _SPARK_JSON.fullmatch(name):
             found.append(url)
-        elif among_lines or not _is_description(url):
-            alike[re.sub(r"\d+", "", urls.name_of(url))].append(url)
-    for group in sorted(alike.values(), key=len, reverse=True)[:_SNIFFED_FILES]:
+        elif not (strict and _is_named_like_description(url)):
+            by_name_without_numbers[re.sub(r"\d+", "", name)].append(url)
+
+    groups = sorted(by_name_without_numbers.values(), key=len, reverse=True)
+    for group in groups[:_SNIFFED_FILES]:
         head = storage.find(group[0], _SNIFFED_BYTES) or b""
-        first_line, line_end, rest = to_text(head, "replace").lstrip().partition("\n")
-        is_whole_line = bool(line_end) and first_line.rstrip().endswith("}")
-        is_long_line = not line_end and len(head) == _SNIFFED_BYTES
-        one_line_counts = among_lines and not _is_description(group[0])
-        if (
-            first_line.startswith("{")
-            and (is_whole_line or is_long_line)
-            and (rest.strip() or one_line_counts)
-        ):
+        needs_two_lines = strict or _is_named_like_description(group[0])
+        if _starts_like_json_lines(head, needs_two_lines):
             found += group
     return sorted(found)
 
 
-def _both_endings(place: str, plain: str, other: str) -> str:
-    start = redact_url(place if place.endswith("*") else f"{place}/**/*")
-    name = urls.name_of(other)
-    ending = name[
-        -max(len(suffix) for suffix in _JSONL.suffixes if name.lower().endswith(suffix)) :
-    ]
-    return (
-        f"{redact_url(place)} has {ending} files, and also .json files that seem to have that format, such as "
-        f'{redact_url(plain)}. Set shards: ["{start}{ending}", "{start}.json"] to read both, or only one of these'
+def _starts_like_json_lines(head: bytes, needs_two_lines: bool) -> bool:
+    first_line, newline, rest = to_text(head, "replace").lstrip().partition("\n")
+    if not first_line.startswith("{"):
+        return False
+    if needs_two_lines and not rest.strip():
+        return False
+    if newline:
+        return first_line.rstrip().endswith("}")
+    return len(head) == _SNIFFED_BYTES  # the line goes on beyond what was read
+
+
+def _two_suffixes_error(address: str, json_file: str, jsonl_file: str) -> ConfigError:
+    name = urls.name_of(jsonl_file)
+    suffix_length = max(len(suffix) for suffix in _JSONL.suffixes if name.lower().endswith(suffix))
+    suffix = name[-suffix_length:]
+    pattern = redact_url(address if address.endswith("*") else f"{address}/**/*")
+    return ConfigError(
+        f"{redact_url(address)} has {suffix} files, and also .json files that seem to have that "
+        f'format, such as {redact_url(json_file)}. Set shards: ["{pattern}{suffix}", '
+        f'"{pattern}.json"] to read both, or only one of these'
     )
 
 
 def refuse_two_levels(folder: str, shards: Sequence[str]) -> None:
-    """Refuse a folder that has shards both in it and below it, since those below are often old or belong to a join."""
-    below = [url for url in shards if "/" in url[len(folder) + 1 :]]
-    if below and len(below) < len(shards):
+    """Refuse a folder that has shards both in it and in subfolders.
+
+    Those in subfolders are often old, or belong to a join.
+    """
+    paths = [url[len(folder) + 1 :] for url in shards]
+    nested = [path for path in paths if "/" in path]
+    if 0 < len(nested) < len(paths):
         shown = redact_url(folder)
         raise ConfigError(
-            f"the folder {shown} has shards both in it and below it, such as {printable(below[0][len(folder) + 1 :])}. "
-            f'Set shards: "{shown}/*" for those in it, or shards: "{shown}/**/*" for all'
+            f"the folder {shown} has shards both in it and below it, such as "
+            f'{printable(nested[0])}. Set shards: "{shown}/*" for those in it, or '
+            f'shards: "{shown}/**/*" for all'
         )
 
 
-def refuse_underscores(folder: str, shards: Sequence[str]) -> None:
-    """Refuse rows of which only some have a path such as ``_old/0.parquet``. Spark skips those, and others do not."""
+def refuse_underscore_names(folder: str, shards: Sequence[str]) -> None:
+    """Refuse a folder in which some shards, but not all, have a path like ``_old/0.parquet``.
+
+    Spark skips those and other programs do not, so it is unclear what the user expects.
+    """
     paths = [url[len(folder) + 1 :] for url in shards]
-    marked = [path for path in paths if "_" in path and re.search(r"(^|/)_[^/=]*(/|$)", path)]
-    if marked and len(marked) < len(paths):
+    underscored = [path for path in paths if "_" in path and _UNDERSCORE_NAME.search(path)]
+    if 0 < len(underscored) < len(paths):
         shown = redact_url(folder)
         raise ConfigError(
-            f"the folder {shown} has {printable(marked[0])}, and Spark and pyarrow take a name that starts with _ for "
-            f'no data. Set shards: "{shown}/**/*" to read it too, or name the others by a pattern with [!_]*'
+            f"the folder {shown} has {printable(underscored[0])}, and Spark and pyarrow skip names "
+            f'that start with _. Set shards: "{shown}/**/*" to read it too, or name the others by '
+            "a pattern with [!_]*"
         )

@@ -1,350 +1,371 @@
-"""Files that list shards: our index, plain lists, and those of wids, timm, open_clip and Energon."""
+"""Parses the files that list shards.
 
-import contextlib
+Those are our shared index, plain lists, and the manifests of wids, timm, open_clip and Energon.
+"""
+
 import functools
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from shardmix.catalog.finding.patterns import braces
+from shardmix.catalog.finding.metadata_files import TEXT_LIST_SUFFIXES, parse_errors, parse_file
+from shardmix.catalog.finding.patterns import expand_braces
 from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.listing import Listing, Origin
-from shardmix.config.text import parse
 from shardmix.config.values import MOST_SAMPLES, sample_count
-from shardmix.errors import ConfigError, DataError, ShardmixError, errors_at
-from shardmix.formats.compression import without_encoding
+from shardmix.errors import DataError
 from shardmix.formats.registry import is_shard, mentions_shard
 from shardmix.formats.signatures import ONE_JSON_ARRAY, ONE_JSON_OBJECT
-from shardmix.storage.base import AccessDenied
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
-from shardmix.util.text import printable, to_text
+from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
-_TEXT_LISTS = (".txt", ".lst", ".list")
-_DEEPEST = 8  # manifests within manifests
-SUFFIXES = (".json", ".yaml", ".yml", *_TEXT_LISTS)
-_ENERGON = ".nv-meta"
-AT_ROOT = (
-    f"{_ENERGON}/.info.json",
-    f"{_ENERGON}/.info.yaml",
+T = TypeVar("T")
+
+SUFFIXES = (".json", ".yaml", ".yml", *TEXT_LIST_SUFFIXES)
+
+_ENERGON_FOLDER = ".nv-meta"
+# The manifests of Energon and timm. They may state splits, and may lie above the shards' folder.
+AT_DATASET_ROOT = (
+    f"{_ENERGON_FOLDER}/.info.json",
+    f"{_ENERGON_FOLDER}/.info.yaml",
     "_info.json",
     "info.json",
-)  # may be above the shards
-BESIDE = ("sizes.json", "shardindex.json")
+)
+
+_MANIFEST_KEYS = ("shardlist", "wids_version", "shard_counts", "splits", "format")
+_MAX_WIDS_DEPTH = 8  # of manifests that include other manifests
+_INSPECTED_ENTRIES = 100  # tell whether a list holds shards or samples
+_TYPE_NAMES: dict[type, str] = {list: "a list", dict: "a mapping", str: "a string"}
+
+# What error messages call each kind of file.
+_PLAIN_LIST = "list of shards"
+_WIDS = "wids manifest"
+_TIMM = "timm manifest"
+_ENERGON = "Energon manifest"
+_ENERGON_SPLITS = "Energon split file"
 
 
-class _UnusableSplits(DataError):
-    """Energon's split file is there but cannot be read. Going on without it would train on validation data."""
+class UnreadableSplits(DataError):
+    """Energon's split file is corrupt. Going on without it would train on validation data."""
 
 
 @dataclass
 class Manifest:
-    """One file's shards. Several subsets may share it, so none changes it."""
+    """The shards that one file lists. Several subsets may share it, so none may change it."""
 
     listing: Listing
-    splits: dict[str, set[str]] = field(default_factory=dict)  # the shards of each
-    barred: set[str] = field(default_factory=set)  # shards that belong to no split at all
-    lost_splits: str = ""  # what is wrong, if the dataset may have splits that cannot be read
+    splits: dict[str, set[str]] = field(default_factory=dict)
+    """The URLs of the shards in each split."""
+    excluded_shards: set[str] = field(default_factory=set)
+    """The URLs of the shards that are never read, whatever the split."""
+    splits_error: str = ""
+    """What is wrong, if the dataset may have splits that cannot be read."""
 
     @functools.cached_property
     def names(self) -> list[str]:
-        return list(map(common_name, self.listing.urls))
+        """The `canonical_name` of each shard."""
+        return list(map(canonical_name, self.listing.urls))
 
     @functools.cached_property
-    def numbers(self) -> dict[str, int]:
-        """Each shard's first place in the listing, by its `common_name`."""
-        return {name: number for number, name in reversed(list(enumerate(self.names)))}
+    def entry_numbers(self) -> dict[str, int]:
+        """Where each shard first occurs in the listing, by its `canonical_name`."""
+        return _first_positions(self.names)
 
     @functools.cached_property
-    def names_of_splits(self) -> dict[str, set[str]]:
-        return {split: set(map(common_name, shards)) for split, shards in self.splits.items()}
+    def names_by_split(self) -> dict[str, set[str]]:
+        """The `canonical_name` of the shards in each split."""
+        return {split: set(map(canonical_name, shards)) for split, shards in self.splits.items()}
 
 
-def common_name(url: str) -> str:
-    """What two spellings of one shard's address have in common."""
+def _first_positions(items: list[str]) -> dict[str, int]:
+    # Going backwards lets an earlier position overwrite a later one.
+    return dict(zip(reversed(items), reversed(range(len(items)))))
+
+
+def canonical_name(url: str) -> str:
+    """Return a name that is the same for all spellings of a shard's URL, signed or not."""
     return shared_index.entry_name(url, beside=False)
 
 
-@contextlib.contextmanager
-def reading(url: str, kind: type[DataError] = DataError) -> Iterator[None]:
-    """Whatever is wrong with a file's layout becomes an error that names it."""
-    with errors_at(redact_url(url)):
-        try:
-            yield
-        except ShardmixError:
-            raise
-        except ValueError as error:
-            raise kind(printable(error)) from None
-        except KeyError as error:
-            raise kind(f"the key {printable(error)} is missing") from None
-        except (TypeError, AttributeError, IndexError, OverflowError):
-            raise kind("it does not have the layout that its name or keys promise") from None
+def index_origins(listing: Listing) -> list[int]:
+    """Return the numbers of those origins of a listing that are shared indexes."""
+    return [number for number, origin in enumerate(listing.origins) if origin.offsets == "index"]
 
 
-def _counts(values: list[Any], names: list[str]) -> list[int]:
-    clean = set(map(type, values)) == {int} and 0 <= min(values) <= max(values) < MOST_SAMPLES
-    return values if clean else list(map(sample_count, values, names))
+def dataset_root(url: str) -> str:
+    """Return the folder that a manifest describes, given that it is one of `AT_DATASET_ROOT`."""
+    return urls.folder_of(url).removesuffix(f"/{_ENERGON_FOLDER}")
 
 
-@contextlib.contextmanager
-def passed_over(storage: Storage, topic: str) -> Iterator[None]:
-    """Go on without another tool's counts or offsets if they are unusable. That costs only time, so it is a warning."""
-    try:
-        yield
-    except (DataError, ConfigError) as error:
-        _warn_of_unusable(storage, topic, error)
-
-
-def _warn_of_unusable(storage: Storage, topic: str, error: Exception) -> None:
-    storage.monitor.warn(
-        f"unusable {topic}", f"{error}. Going on without that file, which may take longer"
-    )
-
-
-def root_of(url: str) -> str:
-    """Return the folder of the dataset that one of the files `AT_ROOT` describes."""
-    return urls.folder_of(url).removesuffix(f"/{_ENERGON}")
-
-
-def find(storage: Storage, url: str) -> Manifest | None:
-    """The manifest at an address where one may be. If it is unusable but may hold splits, it only says that."""
-    is_at_root = url.endswith(AT_ROOT)
-    try:
-        data = storage.find(url, decides_samples=is_at_root)
-    except AccessDenied as error:
-        if not urls.is_local(url):
-            raise
-        return Manifest(Listing.of([]), lost_splits=str(error))
-    if data is None:
-        return None
-    is_ours = shared_index.FORMAT.encode() in data[:100]  # a page of the server may stand there too
-    if url.endswith(shared_index.AT_FOLDER) and is_ours:
-        return load(storage, url, data)
-    try:
-        return load(storage, url, data, required=False)
-    except _UnusableSplits:
-        raise
-    except (DataError, ConfigError) as error:
-        if is_at_root and _may_hold_splits(storage, url, data):
-            return Manifest(Listing.of([]), lost_splits=str(error))
-        if urls.name_of(url) != "info.json":  # many tools write a file of that name
-            _warn_of_unusable(storage, url, error)
-    return None
-
-
-def _may_hold_splits(storage: Storage, url: str, data: bytes) -> bool:
-    """Return whether an unusable file may be a damaged one of Energon or timm."""
-    name = urls.name_of(url)
-    if "splits" in to_text(data, "replace") and name.endswith("info.json"):
+def is_manifest(document: Any) -> bool:
+    """Return whether a parsed file is a manifest and not a config, which has the same suffixes."""
+    if isinstance(document, list):
         return True
-    if name == "info.json":
+    if not isinstance(document, dict) or "subsets" in document:
         return False
-    if name == "_info.json":
-        with contextlib.suppress(ValueError, DataError):
-            return "splits" in str(
-                parse_file(storage, data, name)
-            )  # otherwise it is whole, and some other tool's
-    # Some servers answer with a page of their own for every file that they lack.
-    return not urls.is_http(url) or storage.find(f"{url}.absent", 1) is None
+    return any(key in _MANIFEST_KEYS or mentions_shard(key) for key in document)
 
 
 def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Manifest | None:
-    """Read a manifest of any known layout. Others are an error, but for an ``info.json`` that is not `required`."""
-    folder, name = urls.folder_of(url), urls.name_of(url)
-    with reading(url):
-        try:
-            document = parse_file(storage, data, name)
-        except ValueError as error:
-            if required and "Extra data" in str(error):
-                raise ValueError(
-                    f"{error}. If it is JSON Lines and no manifest, set format: jsonl"
-                ) from None
-            if required and isinstance(error, UnicodeError):
-                raise ValueError(
-                    "it is neither a list of shards nor UTF-8 or UTF-16 text"
-                ) from None
-            raise
+    """Parse a manifest of any known kind. A file of another kind is a `DataError`.
+
+    Args:
+        storage: Reads the files that the manifest refers to.
+        url: Where the manifest lies. Its shards are relative to that.
+        data: The contents of the file.
+        required: Whether the user named the file. If it was only found, it cannot be a plain list,
+            and an ``info.json`` of another kind gives None, because many tools write one.
+    """
+    name = urls.name_of(url)
+    with parse_errors(url):
+        parse = _parse_named_file if required else parse_file
+        document = parse(storage, data, name)
         if required and isinstance(document, list):
             _refuse_samples(document)
-            return Manifest(_plain_list(document, folder, url))
-        keys = document if isinstance(document, dict) else {}
-        if shared_index.is_index(document):
-            listing = shared_index.decode(document, url)
-            listing.urls = _addresses(urls.folder_of(folder), listing.urls)
-            return Manifest(listing)
-        if "shardlist" in keys or ("wids_version" in keys and "datasets" in keys):
-            return Manifest(_wids(storage, document, folder, url))
-        if "shard_counts" in keys:
-            return _energon(storage, document["shard_counts"], url)
-        if isinstance(keys.get("splits"), dict) and any(
-            isinstance(split, dict) and "filenames" in split for split in keys["splits"].values()
-        ):
-            return _timm(document["splits"], url)
-        if keys and (name == "sizes.json" or all(map(mentions_shard, keys))):
-            return Manifest(_listing(folder, list(keys), list(keys.values()), url))
+            return Manifest(_shard_list(document, urls.folder_of(url), url, _PLAIN_LIST))
+        if isinstance(document, dict) and (manifest := _from_mapping(storage, document, url)):
+            return manifest
+        if not required and name == "info.json":
+            return None
+
         problem = "it is not a manifest of shardmix, wids, timm, open_clip or Energon"
         if required and name.lower().endswith(".json"):
-            raise ValueError(
-                f"{problem}. If it is JSON Lines, set format: jsonl. Otherwise {ONE_JSON_OBJECT}"
-            )
-        if required or name != "info.json":
-            raise ValueError(problem)
+            problem += f". If it is JSON Lines, set format: jsonl. Otherwise {ONE_JSON_OBJECT}"
+        raise ValueError(problem)
+
+
+def _parse_named_file(storage: Storage, data: bytes, name: str) -> Any:
+    """Parse a file that ``shards`` names, and give a hint if it may be no manifest at all."""
+    try:
+        return parse_file(storage, data, name)
+    except UnicodeError:
+        raise ValueError("a list of shards must be UTF-8 or UTF-16 text, and it is not") from None
+    except ValueError as error:
+        if "Extra data" not in str(error):  # what json says of a second line
+            raise
+        hint = "If it is JSON Lines and no manifest, set format: jsonl"
+        raise ValueError(f"{error}. {hint}") from None
+
+
+def _from_mapping(storage: Storage, document: dict[str, Any], url: str) -> Manifest | None:
+    """Tell by its keys which tool wrote a manifest, and parse it. Return None if none did."""
+    folder = urls.folder_of(url)
+    if shared_index.is_index(document):
+        listing = shared_index.decode(document, url)
+        listing.urls = _resolve_names(urls.folder_of(folder), listing.urls)
+        return Manifest(listing)
+    if "shardlist" in document or ("wids_version" in document and "datasets" in document):
+        return Manifest(_wids(storage, document, folder, url))
+    if "shard_counts" in document:
+        return _energon(storage, document, url)
+    if _is_timm(document):
+        return _timm(document["splits"], url)
+    # open_clip maps each shard's name to its count.
+    if document and (urls.name_of(url) == "sizes.json" or all(map(mentions_shard, document))):
+        return Manifest(_counted_listing(folder, list(document), list(document.values()), url))
     return None
 
 
 def _refuse_samples(entries: list[Any]) -> None:
-    """Say so if a file holds the samples themselves, as LLaVA's JSON or a corpus of plain text does."""
-    names = [entry for entry in entries[:100] if isinstance(entry, str)]
-    if (
-        entries
-        and not names
-        and not any(isinstance(entry, dict) and _is_shard_entry(entry) for entry in entries[:100])
-    ):
+    """Refuse a list that holds the samples themselves, as LLaVA's JSON or a text corpus does."""
+    first_entries = entries[:_INSPECTED_ENTRIES]
+    names = [entry for entry in first_entries if isinstance(entry, str)]
+    if entries and not names and not any(map(_is_shard_entry, first_entries)):
         raise ValueError(ONE_JSON_ARRAY)
-    has_sentences = any(" " in name and "/" not in name.split(" ")[0] for name in names)
-    if has_sentences and not any(map(mentions_shard, names)):
+    if any(map(_is_sentence, names)) and not any(map(mentions_shard, names)):
         raise ValueError(
-            "it holds plain text, and is no list of shards. Convert it to JSON Lines, with an object on each line"
+            "it holds plain text, and is no list of shards. Convert it to JSON Lines, with an "
+            "object on each line"
         )
 
 
-def _is_shard_entry(entry: dict[str, Any]) -> bool:
+def _is_shard_entry(entry: Any) -> bool:
+    if not isinstance(entry, dict):
+        return False
     return "nsamples" in entry or mentions_shard(str(entry.get("url")))
 
 
-def is_manifest(document: Any) -> bool:
-    """Tells a manifest from a config, which has the same file endings."""
-    if not isinstance(document, dict) or "subsets" in document:
-        return isinstance(document, list)
-    return any(
-        key in ("shardlist", "wids_version", "shard_counts", "splits", "format")
-        or mentions_shard(key)
-        for key in document
-    )
+def _is_sentence(line: str) -> bool:
+    first_word, space, _ = line.partition(" ")
+    return bool(space) and "/" not in first_word
 
 
-def _addresses(folder: str, names: list[str]) -> list[str]:
-    """A manifest is data. It may name files, but no command and no chain of filesystems."""
-    text = "\n" + "\n".join(names)
+def _checked(value: Any, expected: type[T], what: str, kind: str) -> T:
+    """Return the `value` if it has the `expected` type. `what` it is goes into the error."""
+    if not isinstance(value, expected):
+        raise ValueError(f"invalid {kind}: {what} must be {_TYPE_NAMES[expected]}")
+    return value
+
+
+def _required(mapping: dict[str, Any], key: str, expected: type[T], kind: str) -> T:
+    if key not in mapping:
+        raise ValueError(f"invalid {kind}: `{key}` is missing")
+    return _checked(mapping[key], expected, f"`{key}`", kind)
+
+
+def _resolve_names(folder: str, names: list[str]) -> list[str]:
+    """Return the URLs of the files that a manifest in `folder` names."""
+    # There may be millions of names, so they are searched as one text, with one on each line.
+    try:
+        text = "\n" + "\n".join(names) + "\n"
+    except TypeError:
+        raise ValueError("the name of each shard must be a string") from None
     if "pipe:" in text or "::" in text:
-        for name in names:
-            if re.match(r"\s*(\w+://)*pipe:", name) or ("::" in name and not urls.is_http(name)):
-                raise ValueError(
-                    f"it holds {redact_url(name.lstrip())!r}. Commands and chains work only in a config or in code"
-                )
-    if not (
-        urls.is_http(folder)
-        or "\n/" in text
-        or "://" in text
-        or "./" in text
-        or ".\n" in text + "\n"
-    ):
-        return [f"{folder}/{name}" for name in names]  # the usual case, and there may be millions
-    return [urls.join(folder, name) for name in names]
+        _refuse_commands(names)
+    has_absolute_names = "\n/" in text or "://" in text
+    may_have_dot_folders = "./" in text or ".\n" in text
+    if urls.is_http(folder) or has_absolute_names or may_have_dot_folders:
+        return [urls.join(folder, name) for name in names]
+    return [f"{folder}/{name}" for name in names]
 
 
-def _listing(folder: str, names: list[str], counts: list[Any], url: str) -> Listing:
+def _refuse_commands(names: list[str]) -> None:
+    """Refuse commands and fsspec chains. A manifest is data, and may name only files."""
+    for name in names:
+        is_command = re.match(r"\s*(\w+://)*pipe:", name)
+        is_chain = "::" in name and not urls.is_http(name)
+        if is_command or is_chain:
+            raise ValueError(
+                f"it holds {redact_url(name.lstrip())!r}. Commands and chains work only in a "
+                "config or in code"
+            )
+
+
+def _checked_counts(values: list[Any], names: list[str]) -> list[int]:
+    """Return the `values` as counts. If one is none, the error gives its shard's name."""
+    all_ints = set(map(type, values)) == {int}
+    if all_ints and min(values) >= 0 and max(values) < MOST_SAMPLES:
+        return values
+    return list(map(sample_count, values, names))
+
+
+def _counted_listing(folder: str, names: list[str], counts: list[Any], url: str) -> Listing:
     if len(names) != len(counts):
         raise ValueError(f"it lists {len(names)} shards but {len(counts)} counts")
-    return Listing.of(_addresses(folder, names), _counts(counts, names), Origin(redact_url(url)))
+    shards = _resolve_names(folder, names)
+    return Listing.of(shards, _checked_counts(counts, names), Origin(redact_url(url)))
 
 
-def parse_file(storage: Storage, data: bytes, name: str) -> Any:
-    """The document in a manifest's file. A text list has a shard on each line, and may have comments."""
-    data = without_encoding(data, storage.limits.decompressed_bytes)
-    if not name.lower().endswith(_TEXT_LISTS):
-        return parse(data, name)
-    return [
-        line
-        for line in map(str.strip, to_text(data).splitlines())
-        if line and not line.startswith("#")
-    ]
-
-
-def _plain_list(entries: list[Any], folder: str, url: str) -> Listing:
-    """Addresses, or else the entries of wids' `shardlist`."""
+def _shard_list(entries: list[Any], folder: str, url: str, kind: str) -> Listing:
+    """Parse a list of names, or of wids' entries: ``{"url": ..., "nsamples": ...}``."""
     if all(isinstance(entry, str) for entry in entries):
-        return Listing.of(_addresses(folder, [name for entry in entries for name in braces(entry)]))
-    listing = _listing(
-        folder, [shard["url"] for shard in entries], [shard["nsamples"] for shard in entries], url
-    )
-    if all("filesize" in shard for shard in entries):
-        listing.rows["length"] = _counts([shard["filesize"] for shard in entries], listing.urls)
+        names = [name for entry in entries for name in expand_braces(entry)]
+        return Listing.of(_resolve_names(folder, names))
+    try:
+        names = [entry["url"] for entry in entries]
+        counts = [entry["nsamples"] for entry in entries]
+    except KeyError as error:
+        raise ValueError(f"invalid {kind}: a shard has no `{error.args[0]}`") from None
+    except TypeError:
+        raise ValueError(
+            f"invalid {kind}: each shard must be a mapping with `url` and `nsamples`"
+        ) from None
+    listing = _counted_listing(folder, names, counts, url)
+    if all("filesize" in entry for entry in entries):
+        sizes = [entry["filesize"] for entry in entries]
+        listing.rows["length"] = _checked_counts(sizes, listing.urls)
     return listing
 
 
-def _wids(
-    storage: Storage, document: dict[str, Any], folder: str, url: str, depth: int = 0
-) -> Listing:
-    """Its own shards, and then those of its `datasets`, which stand in it or in files of their own."""
-    if depth > _DEEPEST:
-        raise ValueError("its datasets include each other")
-    if "choose" in document:
+def _wids(storage: Storage, dataset: Any, folder: str, url: str, depth: int = 0) -> Listing:
+    """Return the shards of a wids dataset's `shardlist`, its `source_url` and its `datasets`."""
+    if depth > _MAX_WIDS_DEPTH:
+        raise ValueError(f"invalid {_WIDS}: its datasets include each other")
+    _checked(dataset, dict, "each dataset", _WIDS)
+    if "choose" in dataset:
         raise ValueError(
-            "one of its datasets has `choose`, which takes shards at random. List the shards instead"
+            "one of its datasets has `choose`, which takes shards at random. List the shards "
+            "instead"
         )
-    if base := document.get("base"):
-        [folder] = _addresses(folder, [base.rstrip("/")])
-        folder = urls.folder_of(folder) if folder.endswith(SUFFIXES) else folder
-    listings = [_plain_list(document.get("shardlist", []), folder, url)]
-    if "source_url" in document:
-        [source] = _addresses(folder, [document["source_url"]])
-        other = parse_file(storage, storage.read(source), urls.name_of(source))
-        listings.append(_wids(storage, other, urls.folder_of(source), source, depth + 1))
-    listings += [
-        _wids(storage, part, folder, url, depth + 1) for part in document.get("datasets", ())
-    ]
+    if dataset.get("base"):
+        base = _required(dataset, "base", str, _WIDS)
+        [folder] = _resolve_names(folder, [base.rstrip("/")])
+        if folder.endswith(SUFFIXES):  # `base` may be the address of a manifest
+            folder = urls.folder_of(folder)
+
+    entries = _checked(dataset.get("shardlist", []), list, "`shardlist`", _WIDS)
+    listings = [_shard_list(entries, folder, url, _WIDS)]
+    if "source_url" in dataset:
+        [source] = _resolve_names(folder, [_required(dataset, "source_url", str, _WIDS)])
+        included = parse_file(storage, storage.read(source), urls.name_of(source))
+        listings.append(_wids(storage, included, urls.folder_of(source), source, depth + 1))
+    for inner in _checked(dataset.get("datasets", []), list, "`datasets`", _WIDS):
+        listings.append(_wids(storage, inner, folder, url, depth + 1))
     return Listing.joined(listings) if len(listings) > 1 else listings[0]
+
+
+def _is_timm(document: dict[str, Any]) -> bool:
+    splits = document.get("splits")
+    if not isinstance(splits, dict):
+        return False
+    return any(isinstance(split, dict) and "filenames" in split for split in splits.values())
 
 
 def _timm(splits: dict[str, Any], url: str) -> Manifest:
     listings = {}
     for name, split in splits.items():
-        files = split["filenames"]
-        files = braces(files) if isinstance(files, str) else files
-        listings[name] = _listing(urls.folder_of(url), files, split["shard_lengths"], url)
-    members = {name: set(listing.urls) for name, listing in listings.items()}
+        _checked(split, dict, f"the split `{printable(name)}`", _TIMM)
+        if isinstance(split.get("filenames"), str):
+            files = expand_braces(split["filenames"])
+        else:
+            files = _required(split, "filenames", list, _TIMM)
+        counts = _required(split, "shard_lengths", list, _TIMM)
+        listings[name] = _counted_listing(urls.folder_of(url), files, counts, url)
+
+    # Splits may share a shard, which is then listed once.
     whole = Listing.joined(list(listings.values()))
-    first = {
-        shard: number for number, shard in reversed(list(enumerate(whole.urls)))
-    }  # splits may share shards
-    return Manifest(
-        whole.only([first[shard] == number for number, shard in enumerate(whole.urls)]), members
-    )
+    first_positions = _first_positions(whole.urls)
+    is_first = [first_positions[shard] == position for position, shard in enumerate(whole.urls)]
+    shards_by_split = {name: set(listing.urls) for name, listing in listings.items()}
+    return Manifest(whole.only(is_first), shards_by_split)
 
 
-def _energon(storage: Storage, counts: dict[str, Any], url: str) -> Manifest:
-    meta = urls.folder_of(url)
-    root = urls.folder_of(meta)
-    manifest = Manifest(_listing(root, list(counts), list(counts.values()), url))
+def _energon(storage: Storage, document: dict[str, Any], url: str) -> Manifest:
+    """Parse Energon's counts, and the split file that lies beside them."""
+    counts = _required(document, "shard_counts", dict, _ENERGON)
+    meta_folder = urls.folder_of(url)
+    root = urls.folder_of(meta_folder)
+    manifest = Manifest(_counted_listing(root, list(counts), list(counts.values()), url))
     for name in ("split.yaml", "split.json"):
-        data = storage.find(f"{meta}/{name}", decides_samples=True)
-        if data is None:
-            continue
-        with reading(f"{meta}/{name}", _UnusableSplits):
-            document = parse_file(storage, data, name)
-            for split, patterns in document["split_parts"].items():
-                manifest.splits[split] = set(
-                    _addresses(root, [n for p in patterns or () for n in braces(p)])
-                )
-            for excluded in (
-                n for pattern in document.get("exclude") or () for n in braces(pattern)
-            ):
-                shard, key = _shard_and_key(excluded)
-                [address] = _addresses(root, [shard])
-                if key:
-                    manifest.listing.excluded.setdefault(address, set()).add(key)
-                else:
-                    manifest.barred.add(address)
-        return manifest
-    manifest.lost_splits = f"{redact_url(meta)} has no split.yaml"
+        split_url = f"{meta_folder}/{name}"
+        data = storage.find(split_url, decides_samples=True)
+        if data is not None:
+            with parse_errors(split_url, UnreadableSplits):
+                _add_energon_splits(manifest, parse_file(storage, data, name), root)
+            return manifest
+    manifest.splits_error = f"{redact_url(meta_folder)} has no split.yaml"
     return manifest
 
 
-def _shard_and_key(excluded: str) -> tuple[str, str]:
-    """Energon excludes a whole shard by its path, and one sample by its key below that path."""
+def _add_energon_splits(manifest: Manifest, document: Any, root: str) -> None:
+    """Record the splits of a split file in the `manifest`, and what that file excludes."""
+    _checked(document, dict, "its top level", _ENERGON_SPLITS)
+    for split, patterns in _required(document, "split_parts", dict, _ENERGON_SPLITS).items():
+        names = _expand_energon_patterns(patterns, f"the split `{printable(split)}`")
+        manifest.splits[split] = set(_resolve_names(root, names))
+
+    for excluded in _expand_energon_patterns(document.get("exclude"), "`exclude`"):
+        name, key = _split_shard_and_key(excluded)
+        [shard] = _resolve_names(root, [name])
+        if key:
+            manifest.listing.excluded.setdefault(shard, set()).add(key)
+        else:
+            manifest.excluded_shards.add(shard)
+
+
+def _expand_energon_patterns(patterns: Any, what: str) -> list[str]:
+    names = []
+    for pattern in _checked(patterns or [], list, what, _ENERGON_SPLITS):
+        names += expand_braces(_checked(pattern, str, f"each entry of {what}", _ENERGON_SPLITS))
+    return names
+
+
+def _split_shard_and_key(excluded: str) -> tuple[str, str]:
+    """Split ``a/0.tar/key`` into the shard and the key. With no key, a whole shard is meant."""
     parts = excluded.split("/")
-    end = next((number for number, part in enumerate(parts, 1) if is_shard(part)), len(parts))
-    return "/".join(parts[:end]), "/".join(parts[end:])
+    for end, part in enumerate(parts, 1):
+        if is_shard(part):
+            return "/".join(parts[:end]), "/".join(parts[end:])
+    return excluded, ""

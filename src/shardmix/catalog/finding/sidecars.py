@@ -1,78 +1,101 @@
-"""Reads the files that other tools leave beside each shard: img2dataset's statistics, and each format's offsets."""
+"""Reads sidecars, the files that other tools leave beside each shard with its count or index."""
 
 import contextlib
 
-from shardmix.catalog.finding.manifests import passed_over, reading
+from shardmix.catalog.finding.metadata_files import decompress, parse_errors, warn_of_unusable
 from shardmix.config.text import parse
 from shardmix.config.values import sample_count
-from shardmix.errors import DataError
+from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import ShardFormat, Sidecar
-from shardmix.formats.compression import without_encoding
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 
-_IMG2DATASET = Sidecar(
-    "_stats.json", lambda data: sample_count(parse(data, ".json")["successes"], "successes")
-)
+
+def _img2dataset_count(data: bytes) -> int:
+    return sample_count(parse(data, ".json")["successes"], "successes")
 
 
-def kinds_for(shard_format: ShardFormat) -> tuple[Sidecar, ...]:
-    """The sidecars that a shard may have, those with offsets first."""
+_IMG2DATASET = Sidecar("_stats.json", _img2dataset_count)
+
+
+def _kinds_of(shard_format: ShardFormat) -> tuple[Sidecar, ...]:
+    """Return the kinds of sidecar that a shard may have, those with an index first."""
     return (*shard_format.sidecars, _IMG2DATASET)
+
+
+def kind_with_count(storage: Storage, shard_format: ShardFormat, url: str) -> Sidecar | None:
+    """Return the best kind of sidecar that has the count of the shard at `url`, if any does."""
+    for sidecar in _kinds_of(shard_format):
+        if find_count(storage, shard_format, sidecar, url) is None:
+            continue
+        if sidecar is _IMG2DATASET and _counts_videos_and_not_clips(storage, shard_format, url):
+            return None
+        return sidecar
+    return None
+
+
+def kind_with_index(storage: Storage, shard_format: ShardFormat, url: str) -> Sidecar | None:
+    """Return the first kind of sidecar that has an index of the shard at `url`, if any does."""
+    for sidecar in _kinds_of(shard_format):
+        if sidecar.to_index and find_count(storage, shard_format, sidecar, url) is not None:
+            return sidecar
+    return None
 
 
 def find_count(
     storage: Storage, shard_format: ShardFormat, sidecar: Sidecar, url: str
 ) -> int | None:
-    """A shard's count of samples, or None if it has no such sidecar that can be used."""
+    """Return a shard's number of samples, or None if it has no usable sidecar of this kind."""
     stem = shard_format.stem(url)
-    if (
-        stem is None
-        or not urls.folder_of(url)
-        or (data := storage.find(stem + sidecar.suffix)) is None
-    ):
+    if stem is None or not urls.folder_of(url):
         return None
-    with (
-        passed_over(storage, f"{urls.folder_of(url)}/*{sidecar.suffix}"),
-        reading(stem + sidecar.suffix),
-    ):
-        return sidecar.count(without_encoding(data, storage.limits.decompressed_bytes))
-    return None
+    sidecar_url = stem + sidecar.suffix
+    data = storage.find(sidecar_url)
+    if data is None:
+        return None
+    try:
+        with parse_errors(sidecar_url):
+            return sidecar.count(decompress(storage, data))
+    except (DataError, ConfigError) as error:
+        _warn_once_per_folder(storage, url, sidecar.suffix, error)
+        return None
 
 
-def counts_videos_of_clips(
-    storage: Storage, shard_format: ShardFormat, sidecar: Sidecar, url: str
-) -> bool:
-    """video2dataset's statistics are img2dataset's, and count videos even where it cut each into several samples."""
-    if sidecar is not _IMG2DATASET:
-        return False
-    statistics = storage.find(f"{shard_format.stem(url)}{sidecar.suffix}") or b""
-    if b"failed_to_subsample" not in without_encoding(
-        statistics, storage.limits.decompressed_bytes
-    ):
+def index_from(storage: Storage, shard_format: ShardFormat, suffix: str, url: str) -> bytes | None:
+    """Convert the sidecar with this `suffix` of the shard at `url` to an index in our format.
+
+    Return None if the sidecar is unusable or leaves samples out.
+    """
+    [sidecar] = [kind for kind in _kinds_of(shard_format) if kind.suffix == suffix]
+    assert sidecar.to_index is not None
+    sidecar_url = f"{shard_format.stem(url)}{suffix}"
+    shard_size = storage.stat(url).size
+    try:
+        data = storage.read(sidecar_url)
+        with parse_errors(sidecar_url):
+            return sidecar.to_index(decompress(storage, data), shard_size, storage.limits)
+    except (DataError, ConfigError) as error:
+        _warn_once_per_folder(storage, url, suffix, error)
+        return None
+
+
+def _warn_once_per_folder(storage: Storage, url: str, suffix: str, error: Exception) -> None:
+    warn_of_unusable(storage, f"{urls.folder_of(url)}/*{suffix}", error)
+
+
+def _counts_videos_and_not_clips(storage: Storage, shard_format: ShardFormat, url: str) -> bool:
+    """Return whether a shard's ``_stats.json`` counts videos, while its samples are their clips.
+
+    video2dataset writes the same file as img2dataset, even where it cut each video into clips.
+    """
+    statistics = storage.find(f"{shard_format.stem(url)}{_IMG2DATASET.suffix}") or b""
+    is_video2dataset = b"failed_to_subsample" in decompress(storage, statistics)
+    if not is_video2dataset:
         return False
     with (
         contextlib.suppress(DataError),
         contextlib.closing(shard_format.glance(storage, url)) as samples,
     ):
         for key, _ in samples:
-            return not key.isdecimal()  # a clip has its own number behind the video's
+            return not key.isdecimal()  # a video's key is like 0001, and a clip's like 0001_02
     return True
-
-
-def index_from(storage: Storage, shard_format: ShardFormat, suffix: str, url: str) -> bytes | None:
-    """An index in our own format, made of the shard's sidecar. None if that is unusable or leaves samples out."""
-    [to_index] = [
-        sidecar.to_index
-        for sidecar in kinds_for(shard_format)
-        if sidecar.suffix == suffix and sidecar.to_index
-    ]
-    address = f"{shard_format.stem(url)}{suffix}"
-    size = storage.stat(url).size
-    with passed_over(storage, f"{urls.folder_of(url)}/*{suffix}"):
-        data = storage.read(address)
-        with reading(address):
-            return to_index(
-                without_encoding(data, storage.limits.decompressed_bytes), size, storage.limits
-            )
-    return None

@@ -1,77 +1,92 @@
-"""Leaves out the files that failed tasks of a Spark stream have left. They lie beside the others, under like names."""
+"""Leaves out the files of a Spark stream's failed tasks.
+
+They lie beside the good files and have similar names, so only the stream's log tells them apart.
+"""
 
 import functools
 import json
 import re
 from collections.abc import Sequence
 
-from shardmix.catalog.finding.manifests import reading
-from shardmix.catalog.finding.tables import Table, listed
+from shardmix.catalog.finding.metadata_files import parse_errors
+from shardmix.catalog.finding.tables import Table, TableCache, list_if_possible
 from shardmix.errors import ConfigError
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
-from shardmix.util.caches import SharedCache
 from shardmix.util.urls import redact_url
 
-_LOG = "_spark_metadata"
-_PART = re.compile(
-    r"/part-\d+-[0-9a-f-]{36}[.-]c\d+\.[^/]+$"
-)  # its UUID makes a part's name unique
-_BATCH = re.compile(r"(\d{1,20})(\.compact)?")
+_LOG_FOLDER = "_spark_metadata"
+_PART_FILE = re.compile(r"/part-\d+-[0-9a-f-]{36}[.-]c\d+\.[^/]+$")
+_BATCH_FILE = re.compile(r"(\d{1,20})(\.compact)?")
 _CURE = "To read the files as they are, list them in a text file, and set shards: files.txt"
 
 
-def committed(storage: Storage, cache: SharedCache[Table | None], shards: list[str]) -> list[str]:
-    """Drop those parts that the log of their stream lacks, as Spark does. Other files cost no request."""
+def committed_files(storage: Storage, cache: TableCache, shards: list[str]) -> list[str]:
+    """Drop the part files that the log of their stream lacks, as Spark itself does.
 
-    def look(root: str) -> Table | None:
-        return cache.get(
-            (_LOG, root, repr(storage.options)), functools.partial(_stream_at, storage, root)
-        )
+    Files that are not named like Spark's parts are kept, and cost no request.
+    """
 
-    root_of = {url: _above_partitions(url) for url in shards if _PART.search(url)}
-    roots = list(dict.fromkeys(root_of.values()))
-    streams = dict(zip(roots, storage.side_by_side(look, roots, "Looking for the logs of streams")))
-    failed = set()
-    for url, root in root_of.items():
-        stream = streams[root]
+    def find_stream(root: str) -> Table | None:
+        key = (_LOG_FOLDER, root, repr(storage.options))
+        return cache.get(key, functools.partial(_read_stream, storage, root))
+
+    root_of_part = {url: _folder_above_partitions(url) for url in shards if _PART_FILE.search(url)}
+    roots = list(dict.fromkeys(root_of_part.values()))
+    streams = storage.side_by_side(find_stream, roots, "Looking for the logs of streams")
+    stream_at = dict(zip(roots, streams))
+
+    uncommitted = set()
+    for url, root in root_of_part.items():
+        stream = stream_at[root]
         if stream and urls.name_of(url) not in stream.files:
-            failed.add(url)
-    if 2 * len(failed) > len(shards):
+            uncommitted.add(url)
+    if 2 * len(uncommitted) > len(shards):
+        root = root_of_part[min(uncommitted)]
         raise ConfigError(
-            f"{redact_url(root_of[min(failed)])}/{_LOG} lacks {len(failed):,} of these {len(shards):,} files. Either "
-            f"their tasks failed, or the log was begun anew. {_CURE}"
+            f"{redact_url(root)}/{_LOG_FOLDER} lacks {len(uncommitted):,} of these "
+            f"{len(shards):,} files. That is too many to leave out as those of failed tasks, since "
+            f"the log may have been restarted. {_CURE}"
         )
-    return [url for url in shards if url not in failed]
+    return [url for url in shards if url not in uncommitted]
 
 
-def _above_partitions(url: str) -> str:
+def _folder_above_partitions(url: str) -> str:
+    """Return ``out`` for ``out/day=1/hour=2/part.parquet``."""
     folder = urls.folder_of(url)
     while "=" in urls.name_of(folder) and urls.parent_of(folder):
         folder = urls.parent_of(folder)
     return folder
 
 
-def _stream_at(storage: Storage, root: str) -> Table | None:
-    """Return the names of the committed files. The log has whole addresses, which are wrong once the data has moved."""
-    batches = _batches_to_read(listed(storage, f"{root}/{_LOG}", "*"))
+def _read_stream(storage: Storage, root: str) -> Table | None:
+    """Return the committed files of the stream that writes to `root`, or None if it has no log.
+
+    The log has whole URLs, which are wrong once the data has moved. So only the files' names are
+    kept, which a UUID makes unique.
+    """
+    batches = _batches_to_read(list_if_possible(storage, f"{root}/{_LOG_FOLDER}", "*"))
+    contents = storage.side_by_side(storage.read, batches, "Reading the log of a stream")
     names: set[str] = set()
-    for url, data in zip(
-        batches, storage.side_by_side(storage.read, batches, "Reading the log of a stream")
-    ):
-        with reading(url):
-            lines = data.splitlines()[1:]  # the first has the log's version
-            names.update(json.loads(line)["path"].rpartition("/")[2] for line in lines)
+    for url, data in zip(batches, contents):
+        with parse_errors(url):
+            for line in data.splitlines()[1:]:  # the first line has the log's version
+                path = json.loads(line)["path"]
+                names.add(path.rpartition("/")[2])
     return Table(root, frozenset(names)) if batches else None
 
 
-def _batches_to_read(log: Sequence[str]) -> list[str]:
-    """Return the newest compacted file, which stands for all before it, and the batches that follow it."""
-    batches = {int(match[1]): url for url in log if (match := _BATCH.fullmatch(urls.name_of(url)))}
-    first = max((number for number, url in batches.items() if url.endswith(".compact")), default=0)
+def _batches_to_read(log_files: Sequence[str]) -> list[str]:
+    """Return the newest compacted batch, which includes all earlier ones, and those after it."""
+    batches = {}
+    for url in log_files:
+        if match := _BATCH_FILE.fullmatch(urls.name_of(url)):
+            batches[int(match[1])] = url
+    compacted = [number for number, url in batches.items() if url.endswith(".compact")]
+    first = max(compacted, default=0)
     needed = sorted(number for number in batches if number >= first)
-    if needed != list(range(first, first + len(needed))):
-        raise ConfigError(
-            f"{redact_url(urls.folder_of(log[0]))} lacks some of its batches. Copy it again. {_CURE}"
-        )
+    for expected, number in enumerate(needed, first):
+        if number != expected:
+            log = redact_url(urls.folder_of(log_files[0]))
+            raise ConfigError(f"{log} lacks batch {expected}. Copy it again. {_CURE}")
     return [batches[number] for number in needed]

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
-from shardmix.catalog.finding import manifests
 from shardmix.catalog.finding.finder import ManifestCache
+from shardmix.catalog.finding.metadata_files import parse_errors
 from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.indexing.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_catalogs
@@ -244,7 +244,7 @@ def _earlier_entries(storage: Storage, url: str) -> dict[str, tuple[Any, ...]]:
     """Entries of other runs, which may have covered other shards of the folder. A damaged index has none."""
     data = storage.find(url)
     try:
-        with manifests.reading(url):
+        with parse_errors(url):
             document = parse(data or b"", url)
             shared_index.decode(document, url)
             return shared_index.entries(document)
