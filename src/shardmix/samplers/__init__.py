@@ -1,1 +1,1 @@
-"""Samplers for data that has ``__getitem__``, on the same plan as the streams."""
+"""Samplers for map-style datasets, which order samples by the same planner as the streams."""

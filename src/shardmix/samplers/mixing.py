@@ -1,4 +1,4 @@
-"""Batch samplers that mix subsets by the streams' rules."""
+"""Batch samplers that mix weighted subsets by the same rules as a `Mixer`."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,66 +19,83 @@ from shardmix.plan.plan import Layout, Plan
 from shardmix.plan.spec import PlanSpec, SubsetSpec, draws_in_pass
 from shardmix.plan.weights import missing_weights, probabilities, rounded_shares
 from shardmix.samplers.base import EpochSampler, Options, size_of
+from shardmix.samplers.labels import encode_labels
 from shardmix.torch.ranks import Ranks
 from shardmix.util.allocator import keep_freed_memory
 from shardmix.util.arrays import Ints, stable_order, starts_of
 from shardmix.util.text import suggest
 
-_CHUNK = 2**17
+_SAMPLES_PER_CHUNK = 2**17  # that are planned at a time
 
 
 class _PlannedSampler(EpochSampler):
-    """Subset i's samples are the dataset indices order[first[i] :], or first[i] and onwards without an `order`."""
+    """The base of the batch samplers that run the streams' planner. They call `_configure` once."""
 
-    def _plan_with(
+    def _configure(
         self,
-        rules: dict[str, Any],
+        order_settings: dict[str, Any],
         subsets: list[SubsetSpec],
         shares: Mapping[str, float],
-        first: Ints,
-        order: Ints | None = None,
+        subset_starts: Ints,
+        indices: Ints | None = None,
     ) -> None:
-        kept = sorted(
-            (i for i, subset in enumerate(subsets) if shares[subset.name]),
-            key=lambda i: subsets[i].name,
-        )
-        self._rules, self._subsets = rules, [subsets[i] for i in kept]
-        self._shares = rounded_shares([shares[subset.name] for subset in self._subsets])
-        self._first = first[kept]
-        self._order = (
-            None if order is None else order.astype(np.min_scalar_type(order.max()))
-        )  # fewer cache misses
-        self._known: tuple[int, Epochs] | None = None
-        self._length()  # refuses an epoch of no steps now
+        """Say what is to be planned.
 
-    def _epochs(self, world: int) -> Epochs:
-        if self._known is None or self._known[0] != world:
-            rules = plan_rules(
-                checked(OrderSettings, self._rules | {"seed": self._seed.get(world)})
-            )
-            self._known = world, Epochs(PlanSpec(rules, self._subsets, self._shares), world)
-        return self._known[1]
+        Args:
+            order_settings: The fields of an `OrderSettings`, except for the seed.
+            subsets: The subsets, in any order.
+            shares: Each subset's probability, by name. Those with 0 are left out.
+            subset_starts: Where each subset starts when all are laid end to end.
+            indices: The dataset index at each of those positions. By default it is the position.
+        """
+        drawn = [number for number, subset in enumerate(subsets) if shares[subset.name]]
+        drawn.sort(key=lambda number: subsets[number].name)
+        self._order_settings = order_settings
+        self._subsets = [subsets[number] for number in drawn]
+        self._shares = rounded_shares([shares[subset.name] for subset in self._subsets])
+        self._subset_starts = subset_starts[drawn]
+        if indices is not None:  # a narrow dtype causes fewer cache misses
+            indices = indices.astype(np.min_scalar_type(indices.max()))
+        self._indices = indices
+        self._epochs_by_world_size: dict[int, Epochs] = {}
+        self._length()  # refuses an epoch without steps now, and not at the first iteration
+
+    def _epochs(self, world_size: int) -> Epochs:
+        """Return the planner's epochs. The world size may change once a process group is up."""
+        if world_size not in self._epochs_by_world_size:
+            settings = self._order_settings | {"seed": self._seed.get(world_size)}
+            rules = plan_rules(checked(OrderSettings, settings))
+            spec = PlanSpec(rules, self._subsets, self._shares)
+            self._epochs_by_world_size = {world_size: Epochs(spec, world_size)}
+        return self._epochs_by_world_size[world_size]
 
     @property
     def _same_length_in_any_world(self) -> bool:
         return self._epochs(self._ranks.world).spec.stop.steps is not None
 
     def _length(self) -> int:
-        world = self._ranks.world
-        return self._epochs(world).steps_left(self._epochs(world).first(world), world)
+        world_size = self._ranks.world
+        epochs = self._epochs(world_size)
+        return epochs.steps_left(epochs.first(world_size), world_size)
 
-    def _items(self, epoch: int) -> Iterator[list[int]]:
-        rank, world = self._ranks.get()
+    def _iter_epoch(self, epoch: int) -> Iterator[list[int]]:
         keep_freed_memory()
-        epochs = self._epochs(world)
-        position = epochs.seek_epoch(epoch, world)
-        numbers = range(position.start + rank, position.start + self._length() * world, world)
-        layout = Layout(1, world, epochs.spec.shuffle_sizes(1, 1))
-        for batches in Plan(epochs, layout, position, numbers).chunks(_CHUNK):
-            places = self._first[batches.subset] + batches.sample
-            indices = places if self._order is None else self._order.take(places)
+        for batches in self._plan(epoch).chunks(_SAMPLES_PER_CHUNK):
+            positions = self._subset_starts[batches.subset] + batches.sample
+            indices = positions if self._indices is None else self._indices.take(positions)
             for start, stop in itertools.pairwise(batches.bounds.tolist()):
                 yield indices[start:stop].tolist()
+
+    def _plan(self, epoch: int) -> Plan:
+        """Return the plan of this rank's batches in an epoch."""
+        rank, world_size = self._ranks.get()
+        epochs = self._epochs(world_size)
+        position = epochs.seek_epoch(epoch, world_size)
+        end = position.start + self._length() * world_size
+        batch_numbers = range(position.start + rank, end, world_size)
+        # Map-style data is read at random anyway, so there is one lane and the shuffle is perfect.
+        layout = Layout(1, world_size, epochs.spec.shuffle_sizes(1, 1))
+        return Plan(epochs, layout, position, batch_numbers)
 
 
 class _StratifiedOptions(Options):
@@ -97,16 +114,35 @@ class _StratifiedOptions(Options):
 
 
 class StratifiedSubsetsBatchSampler(_PlannedSampler):
-    """Batches that mix subsets of one dataset by weight, as a Mixer's `mixed` batching does.
+    """Yields batches that mix the subsets of one dataset by weight, like ``batching: mixed``.
 
-    `subset_name_by_sample_idx` names the subset of each sample. Names may be any labels, so a dataset's targets give
-    class-balanced batches. The other settings are a Mixer's: `stop`, `draws`, `temperature`, `shuffle`, `drop_last`
-    and `seed`.
+    Any labels can name the subsets, so a dataset's targets give class-balanced batches.
 
-    >>> DataLoader(dataset, batch_sampler=StratifiedSubsetsBatchSampler(64, dataset.targets, {"cat": "50%"}))
+    Args:
+        batch_size: The samples in a batch, on each rank.
+        subset_name_by_sample_idx: Each sample's subset, as a list, array or tensor, or as a mapping
+            from dataset indices.
+        subsets_weighting: Weights by subset, as numbers or as percentages such as ``"25%"``. A
+            subset without one has weight 1.
+        generator: The source of the seed, in place of `seed`.
+        rank: This process's rank. By default it comes from the process group or the environment.
+        world_size: The number of ranks. Pass it together with `rank`.
+        **settings: `stop`, `draws`, `temperature`, `shuffle`, `drop_last` and `seed`, as for a
+            `Mixer`. `stop` is ``up_down`` by default, and cannot be ``once`` or ``never``.
+
+    Attributes:
+        probabilities: Each subset's share of the samples.
+        expected_epoch_size: The expected number of samples in an epoch under ``stop: down``.
+        most_constraining: The subset that is expected to end such an epoch.
+        constraining_factors: Each subset's chance to have run out after `expected_epoch_size`.
+        batch_constraining_factors: Each subset's chance to have run out after the first batch.
+
+    Example:
+        >>> sampler = StratifiedSubsetsBatchSampler(64, dataset.targets, {"cat": "50%"})
+        >>> loader = DataLoader(dataset, batch_sampler=sampler)
     """
 
-    _Options = _StratifiedOptions
+    options_model = _StratifiedOptions
 
     def __init__(
         self,
@@ -122,82 +158,49 @@ class StratifiedSubsetsBatchSampler(_PlannedSampler):
         given = {"batch_size": batch_size, "subsets_weighting": subsets_weighting, **settings}
         options: _StratifiedOptions = checked(_StratifiedOptions, given)
         super().__init__(options, generator, Ranks(rank, world_size))
-        rules = options.model_dump(include={"batch_size", "stop", "draws", "shuffle", "drop_last"})
-        stop = plan_rules(checked(OrderSettings, rules)).stop
+        self.batch_size = options.batch_size
+        order_settings = options.model_dump(
+            include={"batch_size", "stop", "draws", "shuffle", "drop_last"}
+        )
+        stop = plan_rules(checked(OrderSettings, order_settings)).stop
         if stop.each_once or stop.endless:
             raise ConfigError(
-                f"stop: {stop.name} is for streams. For evaluation use ShardedSampler(evaluation=True)"
+                f"stop: {stop.name} is for streams. "
+                "For evaluation use ShardedSampler(evaluation=True)"
             )
-        labels, codes, indices = coded(subset_name_by_sample_idx)
-        names = list(map(label, labels))
-        for name in options.subsets_weighting.keys() - set(names):
-            raise ConfigError(
-                f"there is a weight for {name!r}, but no such subset. {suggest(name, names)}"
-            )
-        sizes = np.bincount(codes)
-        defaults = missing_weights(dict(zip(names, sizes.tolist())), options.temperature)
-        shares = probabilities(
-            {name: options.subsets_weighting.get(name) for name in names}, defaults
-        )
+
+        labels = encode_labels(subset_name_by_sample_idx)
+        label_of_name = {label(value): value for value in labels.distinct}
+        names = list(label_of_name)
+        sizes = np.bincount(labels.codes)
+        shares = _stratified_shares(options, dict(zip(names, sizes.tolist())))
         subsets = [SubsetSpec(name, size) for name, size in zip(names, sizes[:, None])]
-        self._plan_with(rules, subsets, shares, starts_of(sizes), indices[stable_order(codes)])
+        indices_by_subset = labels.indices[stable_order(labels.codes)]
+        self._configure(order_settings, subsets, shares, starts_of(sizes), indices_by_subset)
+
+        def by_label(by_name: Mapping[str, float]) -> dict[Any, float]:
+            return {label_of_name[name]: value for name, value in by_name.items()}
 
         spec = self._epochs(self._ranks.world).spec
-        found = diagnose(spec.names, spec.draws_per_pass, self._shares, spec.draws_per_batch)
-        own = dict(zip(names, labels))
-        self.batch_size = options.batch_size
-        self.probabilities: dict[Any, float] = {own[name]: share for name, share in shares.items()}
-        #: Under ``down``: the expected number of samples in an epoch, and the subset that ends it.
-        self.expected_epoch_size: float = found.expected_epoch_size
-        self.most_constraining: Any = own[found.most_constraining]
-        #: Each subset's chance to have run out after the expected epoch, and after the first batch.
-        self.constraining_factors: dict[Any, float] = {
-            own[n]: f for n, f in found.factors_at_expected.items()
-        }
-        self.batch_constraining_factors: dict[Any, float] = {
-            own[n]: f for n, f in found.factors_at_batch.items()
-        }
-        if stop.down_samples and found.warnings and self._ranks.rank == 0:
-            warn(" ".join(["stop: down.", *found.warnings]))
+        diagnosis = diagnose(spec.names, spec.draws_per_pass, self._shares, spec.draws_per_batch)
+        self.probabilities = by_label(shares)
+        self.expected_epoch_size: float = diagnosis.expected_epoch_size
+        self.most_constraining: Any = label_of_name[diagnosis.most_constraining]
+        self.constraining_factors = by_label(diagnosis.factors_at_expected)
+        self.batch_constraining_factors = by_label(diagnosis.factors_at_batch)
+        if stop.down_samples and diagnosis.warnings and self._ranks.rank == 0:
+            warn(" ".join(["stop: down.", *diagnosis.warnings]))
 
 
-def coded(subsets: Any) -> tuple[list[Any], Ints, Ints]:
-    """The distinct labels, each sample's number among them, and each sample's index."""
-    if (
-        isinstance(subsets, str)
-        or not size_of(subsets, "subset_name_by_sample_idx")
-        or not hasattr(subsets, "__iter__")
-    ):
-        raise ConfigError("subset_name_by_sample_idx must name a subset for each sample")
-    known: dict[Any, int] = {}
-    try:
-        indices = (
-            np.fromiter(subsets, np.int64)
-            if isinstance(subsets, Mapping)
-            else np.arange(len(subsets))
-        )
-        values = (
-            subsets.values()
-            if isinstance(subsets, Mapping)
-            else subsets.tolist()
-            if hasattr(subsets, "tolist")
-            else subsets
-        )
-        codes = np.array([known.setdefault(value, len(known)) for value in values])
-        # Equal labels may still be different objects, as tensors are.
-        labels = {
-            label(value): value.item() if hasattr(value, "item") else value for value in known
-        }
-    except (TypeError, ValueError, RuntimeError):
-        raise ConfigError(
-            "subset_name_by_sample_idx must hold one text or number for each integer index"
-        ) from None
-    numbers = {name: number for number, name in enumerate(labels)}
-    return (
-        list(labels.values()),
-        np.array([numbers[label(value)] for value in known])[codes],
-        indices,
-    )
+def _stratified_shares(options: _StratifiedOptions, sizes: dict[str, int]) -> dict[str, float]:
+    """Return each subset's probability, from its weight or else from its size."""
+    for name in options.subsets_weighting:
+        if name not in sizes:
+            raise ConfigError(
+                f"there is a weight for {name!r}, but no such subset. {suggest(name, sizes)}"
+            )
+    weights = {name: options.subsets_weighting.get(name) for name in sizes}
+    return probabilities(weights, missing_weights(sizes, options.temperature))
 
 
 class _MixedOptions(Options):
@@ -212,13 +215,29 @@ class _MixedOptions(Options):
 
 
 class MixedBatchSampler(_PlannedSampler):
-    """Batches that each come from one dataset, as a Mixer's `per_subset` batching with ``stop: total`` does.
+    """Yields batches that each come from one of several datasets, chosen by weight.
 
-    The indices address ``ConcatDataset(src_dataset_ls)``. `prob` are shares of the batches. It also takes `seed` and
-    `sync_ranks`.
+    It works like a `Mixer` with ``batching: per_subset`` and ``stop: total``. The indices address
+    ``ConcatDataset(src_dataset_ls)``.
+
+    Args:
+        src_dataset_ls: The datasets, or their lengths.
+        batch_size: The samples in a batch, on each rank. A list gives each dataset its own.
+        drop_last: Drop each dataset's short last batch.
+        shuffle: Shuffle each pass through a dataset.
+        prob: Each dataset's weight, which decides its share of the batches. By default it is the
+            number of batches in the dataset.
+        generator: The source of the seed, in place of `seed`.
+        rank: This process's rank. By default it comes from the process group or the environment.
+        world_size: The number of ranks. Pass it together with `rank`.
+        **settings: `seed`, and `sync_ranks`, which gives all ranks the same dataset in a step.
+
+    Example:
+        >>> sampler = MixedBatchSampler([photos, drawings], batch_size=[32, 64], prob=[3, 1])
+        >>> loader = DataLoader(ConcatDataset([photos, drawings]), batch_sampler=sampler)
     """
 
-    _Options = _MixedOptions
+    options_model = _MixedOptions
 
     def __init__(
         self,
@@ -246,22 +265,25 @@ class MixedBatchSampler(_PlannedSampler):
         if not isinstance(src_dataset_ls, Sequence) or not src_dataset_ls:
             raise ConfigError("src_dataset_ls must be a list of datasets")
         sizes = np.array([size_of(dataset, "each of src_dataset_ls") for dataset in src_dataset_ls])
-        each = batch_size if isinstance(batch_size, list | tuple) else [batch_size] * len(sizes)
-        for name, values in (("batch_size", each), ("prob", options.prob)):
+        batch_sizes: Any = batch_size
+        if not isinstance(batch_sizes, list | tuple):
+            batch_sizes = [batch_size] * len(sizes)
+        for name, values in (("batch_size", batch_sizes), ("prob", options.prob)):
             if values is not None and len(values) != len(sizes):
                 raise ConfigError(f"{name} has {len(values)} entries for {len(sizes)} datasets")
-        subsets = [
-            SubsetSpec(f"dataset {i}", sizes[i : i + 1], checked(Count, own, "batch_size"))
-            for i, own in enumerate(each)
-        ]
-        batches = [
-            float(max(1, draws_in_pass(subset.size, subset.batch_size or 1, options.drop_last)))
-            for subset in subsets
-        ]
-        shares = probabilities(
-            {subset.name: weight for subset, weight in zip(subsets, options.prob or batches)}
-        )
-        rules = options.model_dump(include={"shuffle", "drop_last", "sync_ranks"}) | {
-            "batching": "per_subset"
-        }
-        self._plan_with(rules, subsets, shares, starts_of(sizes))
+
+        subsets = []
+        weights: dict[str, Weight] = {}
+        for number, given_batch_size in enumerate(batch_sizes):
+            name = f"dataset {number}"
+            subset_batch_size: int = checked(Count, given_batch_size, "batch_size")
+            subset = SubsetSpec(name, sizes[number : number + 1], subset_batch_size)
+            subsets.append(subset)
+            if options.prob:
+                weights[name] = options.prob[number]
+            else:  # at least 1, so that the planner refuses a dataset that has no batch
+                batches = draws_in_pass(subset.size, subset_batch_size, options.drop_last)
+                weights[name] = float(max(1, batches))
+        order_settings = options.model_dump(include={"shuffle", "drop_last", "sync_ranks"})
+        order_settings["batching"] = "per_subset"
+        self._configure(order_settings, subsets, probabilities(weights), starts_of(sizes))
