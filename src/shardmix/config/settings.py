@@ -1,9 +1,9 @@
 """The settings of a whole mix, and the combinations that are refused."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -21,35 +21,43 @@ from shardmix.config.storage import MIB, StorageConfig
 from shardmix.config.subset import SampleSettings, SubsetSettings, choices_in
 from shardmix.config.values import Bytes, Count, Function, Positive, Real, Whole, Word, named
 
+T = TypeVar("T")
+
 
 class OrderSettings(Model):
     """Everything but the data and its weights that decides which samples a batch holds."""
 
     seed: Whole = 0
-    """Decides every draw and shuffle. The same on all ranks."""
+    """Decides every draw and shuffle. It must be the same on all ranks."""
     batch_size: Annotated[Count, Field(le=2**20)] = 1
-    """Samples per batch, per rank."""
+    """The samples in a batch, on each rank. By default 1, and under by_length as many as fit."""
     batching: Annotated[Literal["mixed", "per_subset", "by_length"], Word] = "mixed"
-    """Whether a batch mixes subsets, comes from one, or comes from one and from one bucket of lengths."""
+    """What may share a batch: all subsets (mixed), one subset (per_subset), or samples of one
+    subset that have similar lengths (by_length)."""
     given_stop: Stop | None = Field(None, alias="stop")
-    """When an epoch ends. By default up_down, or total under per_subset batching."""
+    """When an epoch ends: down, up_down, all_exhausted, once, total, never, or {"steps": N}. By
+    default up_down for mixed batches, and total for others."""
     draws: Annotated[Literal["random", "even"], Word] = "random"
-    """even keeps each subset's count in every batch within 1 of its expectation."""
+    """How subsets are drawn. even keeps each subset's count in every batch within 1 of its
+    expectation."""
     drop_last: bool = False
     """Drop short batches."""
     shuffle: bool = True
     """False keeps each subset in stored order."""
     sync_ranks: bool = False
-    """Under per_subset batching, give all ranks the same subset in a step."""
+    """Give all ranks the same subset in a step, where each batch is from one subset. By default
+    only under by_length."""
     repeats: Count = 1
     """Emit each batch this many times in a row, to neighbouring ranks."""
     truncate_repeats: bool = False
-    """Keep the epoch's length despite repeats."""
+    """Keep the epoch's length despite repeats, so that it has fewer distinct batches."""
     scales: Scales | None = None
-    """Draw a resolution, and with it a batch size, for each step."""
+    """Draw a resolution, and with it a batch size, for each step. For example
+    {"base": 224, "min": 128, "max": 320}."""
 
     @property
     def stop(self) -> Stop:
+        """The stop rule that was given, or else the default one."""
         return self.given_stop or Stop.model_validate("total" if self.per_subset else "up_down")
 
     @property
@@ -59,34 +67,50 @@ class OrderSettings(Model):
 
     @property
     def ranks_share_draws(self) -> bool:
-        """Batches by length do unless told not to, since only then can the ranks get the same bucket."""
-        return self.sync_ranks or (
-            self.batching == "by_length" and "sync_ranks" not in self.model_fields_set
-        )
+        """Whether all ranks get the same subset in a step.
+
+        Batches by length do so by default, since only then can the ranks get the same bucket.
+        """
+        if "sync_ranks" in self.model_fields_set:
+            return self.sync_ranks
+        return self.batching == "by_length"
 
     @model_validator(mode="after")
-    def _supported(self) -> Self:
-        for reason in self._conflicts():
-            raise ValueError(reason)
-        return self
-
-    def _conflicts(self) -> Iterator[str]:
+    def _check_order(self) -> Self:
         rule = self.stop.rule
         if self.sync_ranks and not self.per_subset:
-            yield "sync_ranks needs batching: per_subset, because a mixed batch has no one subset to share"
+            raise ValueError(
+                "sync_ranks needs batching: per_subset, because a mixed batch has no one subset to "
+                "share"
+            )
         if self.repeats > 1 and rule == "once":
-            yield "repeats cannot go with stop: once, which gives each sample exactly once"
+            raise ValueError(
+                "repeats cannot go with stop: once, which gives each sample exactly once"
+            )
         if self.truncate_repeats and rule == "all_exhausted":
-            yield "truncate_repeats cannot go with stop: all_exhausted, which must finish every subset"
+            raise ValueError(
+                "truncate_repeats cannot go with stop: all_exhausted, which must finish every "
+                "subset"
+            )
         if self.scales and self.per_subset:
-            yield f"scales cannot go with batching: {self.batching}, where a pass is a fixed number of batches"
+            raise ValueError(
+                f"scales cannot go with batching: {self.batching}, where a pass is a fixed number "
+                "of batches"
+            )
+        return self
 
 
 @functools.lru_cache(2**10)
 def _pick_beside(document_pick: str, joins: tuple[str, ...], field: str) -> str:
-    """Return the value of `fields` that reads some labels or a mask from beside a document, if they are there.
+    """Return the value of `fields` that reads a document's labels or mask, if it has them.
 
-    They are in the document's shards, and have its prefix: beside chosen_input_ids, the labels are chosen_labels.
+    They are in the document's shards, and have its prefix: the labels of chosen_input_ids are
+    chosen_labels.
+
+    Args:
+        document_pick: The value of `fields` that reads the document.
+        joins: The names of the subset's joins.
+        field: The name of the labels or the mask, without a prefix.
     """
     choices = []
     for stored in choices_in(document_pick):
@@ -94,8 +118,8 @@ def _pick_beside(document_pick: str, joins: tuple[str, ...], field: str) -> str:
             prefix = stored.partition("input_ids")[0]
         else:
             prefix = next((f"{join}." for join in joins if stored.startswith(f"{join}.")), "")
-        named = (f"{prefix}{field}{extension}" for extension in ("", ".npy", ".json"))
-        choices += [choice for choice in named if choice != stored]
+        names = (f"{prefix}{field}{extension}" for extension in ("", ".npy", ".json"))
+        choices += [name for name in names if name != stored]
     return f"{';'.join(dict.fromkeys(choices))}?"
 
 
@@ -103,39 +127,49 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """A shardmix config."""
 
     subsets: Annotated[dict[str, SubsetSettings], Field(min_length=1), BeforeValidator(named)]
-    """The datasets to mix, by name."""
+    """The datasets to mix, by name. Each is a subset with its settings, or just its shards."""
     temperature: Positive | None = None
-    """A subset without a weight gets size^(1/temperature)."""
+    """Give each subset that has no weight the weight size^(1/temperature)."""
     schedule: tuple[Stage, ...] = ()
-    """Changes of weights at known steps."""
+    """Changes of weights at known steps, such as [{"step": 1000, "weights": {"web": 1}}]."""
     shuffle_window: Count | None = None
-    """Samples shuffled together per lane, over all subsets. By default about 256 MiB worth."""
+    """The samples that each lane shuffles together, over all subsets. By default about 256 MiB
+    worth."""
     lanes: Annotated[Count, Field(le=2**20)] | None = None
-    """Virtual readers. Pins the order across machines. By default ranks x workers."""
+    """The number of virtual readers. Setting it makes the order the same on any ranks and workers.
+    By default ranks x workers at the first start."""
     group_size: Count | None = None
-    """Ranks per step that schedule, sync_ranks and scales are planned for. By default the first world size."""
+    """The ranks per step that schedule, sync_ranks and scales are planned for. By default the world
+    size at the first start."""
     buffer_bytes: Bytes = 512 * MIB
-    """The cap on bytes held per worker process. Never changes the order."""
+    """The most bytes of samples that each worker holds, such as "2GiB". It never changes the
+    order."""
     max_substitutions: Whole = 1000
-    """Substitutions per rank and epoch past which the loader raises."""
+    """The most samples that on_error: substitute may replace per rank and epoch. One more is an
+    error."""
     exact_resize: bool = False
     """Resize with Pillow from the full image, instead of the fast way."""
     pad: bool | dict[str, Real] = False
-    """Pad arrays of unequal first length, and add NAME_lengths. {field: fill} sets what a field is padded with."""
+    """Pad arrays of unequal first length, and add NAME_lengths to the batch. A mapping such as
+    {"labels": -100} also sets what those fields are padded with."""
     collate: Function | None = None
-    """A function from a list of samples to a batch. In a config file, module:function."""
+    """A function from a list of samples to a batch, or its name as module:function."""
     batch_budget: Positive | None = None
-    """Under by_length, a batch's size times its longest length never exceeds this."""
+    """Under by_length, the most that a batch's size times its longest length may be."""
     buckets: LengthBuckets = 16
-    """Under by_length, the number of buckets of each subset, or their upper edges."""
+    """Under by_length, the number of buckets of each subset, or their upper edges. By default
+    16."""
     pack: Pack | None = None
-    """Fill rows of one length with documents. batch_size then counts rows."""
+    """Fill rows of one length with documents. Give that length, or a mapping such as
+    {"length": 2048, "tokenizer": "gpt2"}. batch_size then counts rows."""
     given_too_long: TooLong | None = Field(None, alias="too_long")
-    """What becomes of a sample above batch_budget: error or drop. With pack, the same as its too_long."""
+    """What becomes of a sample that is longer than batch_budget or a packed row: error or drop, and
+    for packed tokens also split or truncate. By default error, and split for packed tokens."""
     no_length: Annotated[Literal["error", "drop"], Word] = "error"
-    """Under by_length or pack, what becomes of samples that lack their length or their document."""
+    """Under by_length or pack, what becomes of a sample that lacks its length or its document."""
     raw_lengths: bool = False
-    """Count all that is stored: padding, repeated start and end tokens, a sound's delay, and any list's entries."""
+    """Under by_length or pack, count all that is stored: padding, repeated start and end tokens, a
+    sound's delay, and any list's entries."""
 
     @property
     def fills(self) -> dict[str, float]:
@@ -150,32 +184,28 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
 
     @property
     def too_long(self) -> str:
-        return (
-            (self.pack and self.pack.too_long)
-            or self.given_too_long
-            or ("split" if self.token_pack else "error")
-        )
+        """What becomes of a sample that is too long, wherever that was set, or else by default."""
+        if self.pack and self.pack.too_long:
+            return self.pack.too_long
+        return self.given_too_long or ("split" if self.token_pack else "error")
 
     def for_samples_of(self, name: str) -> SampleSettings:
-        """What is done to a subset's samples: by its own settings, or else by the mix's. Its kinds add to the mix's."""
-        own = self.subsets[name]
-        chosen = {
-            key: getattr(own if getattr(own, key) is not None else self, key)
-            for key in SampleSettings.model_fields
-        }
-        if (
-            own.decode and self.decode
-        ):  # the subset's kinds come first, since the order ranks a sample's pictures
-            chosen["decode"] = own.decode | {
-                name: kind for name, kind in self.decode.items() if name not in own.decode
-            }
+        """Return what is done to a subset's samples, by its settings or else by the mix's.
+
+        A subset's `decode` adds to the mix's, and does not replace it.
+        """
+        subset = self.subsets[name]
+        chosen = {}
+        for key in SampleSettings.model_fields:
+            value = getattr(subset, key)
+            chosen[key] = getattr(self, key) if value is None else value
+        if subset.decode and self.decode:
+            # The subset's kinds come first, since their order ranks a sample's pictures.
+            chosen["decode"] = _with_defaults(subset.decode, self.decode)
         pack = self.token_pack
         if pack and (chosen["fields"] or not chosen["transform"]):  # a transform may use any field
             listed = chosen["fields"] or {pack.document_field: pack.document_field}
-            beside = self.beside_tokens_of(name)
-            chosen["fields"] = listed | {
-                field: pick for field, pick in beside.items() if field not in listed
-            }
+            chosen["fields"] = _with_defaults(listed, self.beside_tokens_of(name))
         return SampleSettings.model_construct(**chosen)
 
     def has_geometry(self, name: str) -> bool:
@@ -203,88 +233,142 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     def beside_tokens_of(self, name: str) -> dict[str, str]:
         """Return the labels and masks that `pack` looks for in a subset, in the form of `fields`.
 
-        `fields` that only say where the document is stored do not exclude them. Those that list it as it is do.
+        `fields` that only say where the document is stored do not exclude them. `fields` that list
+        the document under its stored name do.
         """
-        if (pack := self.token_pack) is None:
+        pack = self.token_pack
+        if pack is None:
             return {}
-        listed, document = self.listed_fields_of(name), pack.document_field
+        listed = self.listed_fields_of(name)
+        document = pack.document_field
         if listed.get(document) == document:
             return {field: listed[field] for field in pack.beside_tokens if field in listed}
-        pick, joins = listed.get(document, document), tuple(self.subsets[name].join)
+        document_pick = listed.get(document, document)
+        joins = tuple(self.subsets[name].join)
         return {
-            field: listed.get(field) or _pick_beside(pick, joins, field)
+            field: listed.get(field) or _pick_beside(document_pick, joins, field)
             for field in pack.beside_tokens
         }
 
-    def _conflicts(self) -> Iterator[str]:
-        yield from super()._conflicts()
-        yield from self._conflicts_of_lengths()
-        for name, subset in self.subsets.items():
-            if subset.batch_size and not self.per_subset:
-                yield f"subsets.{name}.batch_size needs batching: per_subset"
-            if subset.split_by == "aspect" and not self.per_subset:
-                yield f"subsets.{name}.split_by: aspect needs batching: per_subset, to keep its shapes apart"
-            own = self.for_samples_of(name)
-            if self.scales and own.resize:
-                yield f"subset {name!r} has resize, but scales decide the size of every image"
-            if own.crop and own.crop.name != "center" and not (own.resize or self.scales):
-                yield (
-                    f"subset {name!r} has crop: {own.crop.name}, which needs a size from resize or scales. If only "
-                    "some subsets have pictures, set crop on those"
-                )
-        if self.schedule and self.stop.rule == "once":
-            yield "schedule cannot go with stop: once, where weights play no part"
-        for earlier, later in pairwise(self.schedule):
-            if later.step < earlier.step + max(earlier.ramp, 1):
-                yield f"schedule: the stage at step {later.step} must start after the one at step {earlier.step} ends"
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        self._check_lengths()
+        self._check_too_long()
+        self._check_pack()
+        for name in self.subsets:
+            self._check_lengths_of(name)
+        for name in self.subsets:
+            self._check_batches_of(name)
+        self._check_schedule()
+        return self
 
-    def _conflicts_of_lengths(self) -> Iterator[str]:
-        by_length, pack, of_tokens = self.batching == "by_length", self.pack, self.token_pack
-        if by_length and pack:
-            yield "pack cannot go with batching: by_length, since its rows all have one length"
-        if by_length and not self.batch_budget:
-            yield "batching: by_length needs batch_budget, the most that a batch's size times its longest length may be"
-        for key in ("batch_budget", "buckets") if not by_length else ():
+    def _check_lengths(self) -> None:
+        """Refuse settings about lengths where nothing goes by length."""
+        if self.batching == "by_length":
+            if self.pack:
+                raise ValueError(
+                    "pack cannot go with batching: by_length, since its rows all have one length"
+                )
+            if not self.batch_budget:
+                raise ValueError(
+                    "batching: by_length needs batch_budget, the most that a batch's size times "
+                    "its longest length may be"
+                )
+            return
+        for key in ("batch_budget", "buckets"):
             if key in self.model_fields_set:
-                yield f"{key} needs batching: by_length"
-        given = {
-            "too_long": self.given_too_long,
+                raise ValueError(f"{key} needs batching: by_length")
+        in_use = {
+            "too_long": self.given_too_long is not None,
             "no_length": self.no_length == "drop",
             "raw_lengths": self.raw_lengths,
         }
-        for key, value in given.items():
-            if value and not (by_length or pack):
-                yield f"{key} needs batching: by_length or pack"
-        if self.given_too_long not in (None, self.too_long):
-            yield "too_long and pack.too_long differ. Set only one of them"
-        if self.too_long in ("split", "truncate") and (by_length or pack) and not of_tokens:
-            yield f"too_long: {self.too_long} is for packed tokens. A whole sample can only be dropped"
-        if pack and (self.scales or (self.pad and of_tokens)):
-            yield f"pack cannot go with {'scales' if self.scales else 'pad, since it pads its rows itself'}"
-        for name in self.subsets:
-            own = self.for_samples_of(name)
-            if by_length != bool(own.length):
-                yield (
-                    f"subset {name!r} needs length, such as json.duration"
-                    if by_length
-                    else (
-                        "length needs batching: by_length. To pack samples by a stored length, set pack: {by: ...}"
-                    )
-                )
-            if of_tokens and own.fields and (field := of_tokens.document_field) not in own.fields:
-                yield f"pack takes the field {field!r}, which the fields of subset {name!r} leave out"
-            elif of_tokens and self._masks_from_other_shards(name, of_tokens):
-                yield (
-                    f"subset {name!r}: attention_mask decides a document's length, so it must come from the same "
-                    f"shards as {of_tokens.document_field}"
-                )
+        for key, is_used in in_use.items():
+            if is_used and not self.pack:
+                raise ValueError(f"{key} needs batching: by_length or pack")
 
-    def _masks_from_other_shards(self, name: str, pack: Pack) -> bool:
+    def _check_too_long(self) -> None:
+        if self.given_too_long not in (None, self.too_long):
+            raise ValueError("too_long and pack.too_long differ. Set only one of them")
+        if self.too_long in ("split", "truncate") and not self.token_pack:
+            raise ValueError(
+                f"too_long: {self.too_long} is for packed tokens. A whole sample can only be "
+                "dropped"
+            )
+
+    def _check_pack(self) -> None:
+        if self.pack and self.scales:
+            raise ValueError("pack cannot go with scales")
+        if self.token_pack and self.pad:
+            raise ValueError("pack cannot go with pad, since it pads its rows itself")
+
+    def _check_lengths_of(self, name: str) -> None:
+        """Refuse a subset whose samples could not be measured or packed."""
+        samples = self.for_samples_of(name)
+        if self.batching == "by_length" and not samples.length:
+            raise ValueError(f"subset {name!r} needs length, such as json.duration")
+        if self.batching != "by_length" and samples.length:
+            raise ValueError(
+                "length needs batching: by_length. To pack samples by a stored length, set "
+                "pack: {by: ...}"
+            )
+        pack = self.token_pack
+        if pack is None:
+            return
+        if samples.fields and pack.document_field not in samples.fields:
+            raise ValueError(
+                f"pack takes the field {pack.document_field!r}, which the fields of subset "
+                f"{name!r} leave out"
+            )
+        if self._has_masks_in_other_shards(name, pack):
+            raise ValueError(
+                f"subset {name!r}: attention_mask decides a document's length, so it must come "
+                f"from the same shards as {pack.document_field}"
+            )
+
+    def _has_masks_in_other_shards(self, name: str, pack: Pack) -> bool:
         listed = self.listed_fields_of(name)
         if ATTENTION_MASK not in listed or ATTENTION_MASK not in pack.beside_tokens:
             return False
-        masks, documents = (
-            {self.subsets[name].source_of(choice)[0] for choice in choices_in(listed[field])}
-            for field in (ATTENTION_MASK, pack.document_field)
-        )
-        return not masks <= documents
+
+        def joins_of(field: str) -> set[str | None]:
+            return {self.subsets[name].source_of(choice)[0] for choice in choices_in(listed[field])}
+
+        return not joins_of(ATTENTION_MASK) <= joins_of(pack.document_field)
+
+    def _check_batches_of(self, name: str) -> None:
+        """Refuse a subset whose batch size or picture size does not fit the mix's batching."""
+        subset = self.subsets[name]
+        if subset.batch_size and not self.per_subset:
+            raise ValueError(f"subsets.{name}.batch_size needs batching: per_subset")
+        if subset.split_by == "aspect" and not self.per_subset:
+            raise ValueError(
+                f"subsets.{name}.split_by: aspect needs batching: per_subset, to keep its shapes "
+                "apart"
+            )
+        samples = self.for_samples_of(name)
+        if self.scales and samples.resize:
+            raise ValueError(
+                f"subset {name!r} has resize, but scales decide the size of every image"
+            )
+        crop = samples.crop
+        if crop and crop.name != "center" and not (samples.resize or self.scales):
+            raise ValueError(
+                f"subset {name!r} has crop: {crop.name}, which needs a size from resize or scales. "
+                "If only some subsets have pictures, set crop on those"
+            )
+
+    def _check_schedule(self) -> None:
+        if self.schedule and self.stop.rule == "once":
+            raise ValueError("schedule cannot go with stop: once, where weights play no part")
+        for earlier, later in pairwise(self.schedule):
+            if later.step < earlier.step + max(earlier.ramp, 1):
+                raise ValueError(
+                    f"schedule: the stage at step {later.step} must start after the one at step "
+                    f"{earlier.step} ends"
+                )
+
+
+def _with_defaults(given: Mapping[str, T], defaults: Mapping[str, T]) -> dict[str, T]:
+    """Return the `given` entries, followed by those of `defaults` that it lacks."""
+    return {**given, **{key: value for key, value in defaults.items() if key not in given}}

@@ -1,8 +1,8 @@
 """The settings of one subset."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, Never, Self
 
 from pydantic import (
     AfterValidator,
@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from shardmix.config.conditions import Condition
-from shardmix.config.decoding import Chance, Crop, Decode
+from shardmix.config.decoding import Chance, Crop, CropName, Decode
 from shardmix.config.model import Model, checked
 from shardmix.config.storage_options import StorageOptions
 from shardmix.config.values import (
@@ -40,7 +40,10 @@ def _listed(value: Any) -> Any:
 
 
 def _picks(value: Any) -> Any:
-    """Each output name with its source fields, best first. A list of fields keeps their names."""
+    """Turn any form of `fields` into each output name with its stored fields, as in "jpg;png".
+
+    The best choice comes first. In a list of fields, each keeps its name.
+    """
     if isinstance(value, str | list | tuple):
         value = {str(choice).split(";")[0].strip(" .?"): choice for choice in _listed(value)}
     if not isinstance(value, Mapping):
@@ -49,20 +52,23 @@ def _picks(value: Any) -> Any:
     for name, source in named(value).items():
         text = ";".join(map(str, source)) if isinstance(source, list | tuple) else str(source or "")
         picks[name] = ";".join(choice.strip().lstrip(".") for choice in text.split(";"))
-        if not picks[name].strip(";?") or (name.startswith("__") and name.endswith("__")):
-            raise ValueError(
-                f"{name!r} needs a field to read, and a name that is not of the form __name__"
-            )
+        if not picks[name].strip(";?"):
+            raise ValueError(f"{name!r} needs a field to read")
+        if name.startswith("__") and name.endswith("__"):
+            raise ValueError(f"{name!r} needs a name that is not of the form __name__")
     return picks
 
 
 def choices_in(pick: str) -> list[str]:
-    """The stored fields that a value of `fields` names, best first."""
+    """Return the stored fields that a value of `fields` names, best first."""
     return pick.rstrip("?").split(";")
 
 
 def _switches(value: Any) -> Any:
-    """Storage options have no types to go by, and ``anon: no`` would be true as text."""
+    """Turn words such as ``no`` into booleans, in the storage options that are switches.
+
+    Storage options have no types to go by, and ``anon: no`` would be true as text.
+    """
     if not isinstance(value, Mapping):
         return value
     flags = ("anon", "use_ssl", "ssl", "requester_pays", "version_aware")
@@ -77,9 +83,9 @@ def _for_the_shards(given: Mapping[str, Any], earlier: ValidationInfo) -> Storag
 
 
 def _ratio(value: Any) -> Any:
-    sides = (
-        [number(side) for side in value.split(":")] if isinstance(value, str) else [number(value)]
-    )
+    """Turn a ratio such as 1.5 or "4:3" into the form "width:height"."""
+    parts = value.split(":") if isinstance(value, str) else [value]
+    sides = [number(part) for part in parts]
     if len(sides) > 2 or min(sides) <= 0:
         raise ValueError(f"{value!r} is not a ratio such as 4:3 or 1.5")
     return ":".join(map(label, [*sides, 1][:2]))
@@ -90,7 +96,8 @@ def _format(value: Any) -> Any:
     return "jsonl" if name in ("json", "json_lines", "jsonlines", "ndjson") else name
 
 
-FormatName = Annotated[Literal["tar", "parquet", "jsonl"], BeforeValidator(_format)]
+Format = Literal["tar", "parquet", "jsonl"]
+FormatName = Annotated[Format, BeforeValidator(_format)]
 Fields = Annotated[
     dict[str, str], BeforeValidator(_picks), WithJsonSchema({"type": ["object", "array", "string"]})
 ]
@@ -120,8 +127,8 @@ class Aspect(Model):
     multiple: Count = 32
     """Each bucket's sides are multiples of this."""
     size_from: SizeSource | None = None
-    """Values that hold height and width, such as [json.height, json.width], or a picture's field. By default, the
-    first picture."""
+    """The values that hold height and width, such as [json.height, json.width], or a picture's
+    field. By default the first picture."""
     missing: Annotated[Literal["error", "drop"], Word] = "error"
     """What becomes of a sample that has no picture, and so no bucket."""
 
@@ -130,23 +137,27 @@ class SampleSettings(Model):
     """What is done to each sample. A subset's own setting beats the mix's."""
 
     fields: Fields | None = None
-    """Fields to read, as {name: "jpg;png"}. The rest is not read. End with ? if a subset may lack the field."""
+    """The fields to read, and their names in the batch, such as {"image": "jpg;png"}. The rest is
+    not read. End one with ? if a subset may lack it."""
     decode: Decode | None = None
-    """True decodes each field by its extension, and a list decodes those fields. {field: kind} says what each is."""
+    """True decodes each field by its extension, and a list decodes only those fields. A mapping
+    such as {"flac": "audio"} says what kind each field is."""
     resize: Size | None = None
-    """[height, width]. Pictures are turned upright, cropped, and scaled to this size."""
+    """The size [height, width], or one number for both, that pictures are cropped and scaled to,
+    after they are turned upright."""
     crop: Crop | None = None
     """Which part of a picture is kept: center, random or random_resized."""
     flip: Chance | None = None
-    """The chance of a horizontal flip."""
+    """The probability of a horizontal flip."""
     transform: Function | None = None
-    """A function from sample to sample. In a config file, module:function."""
+    """A function from a decoded sample to a sample, or its name as module:function."""
     length: Annotated[str, Field(min_length=1)] | None = None
-    """Under by_length: a stored value such as json.duration, or a field of audio, an array or a list."""
+    """Under by_length, what gives a sample's length: a stored value such as json.duration, or a
+    field of audio, an array or a list."""
 
 
 class ShardSettings(Model):
-    """Where some shards are, and how they are counted and read. A subset has these settings, and so has a join."""
+    """Where the shards of a subset or a join are, and how they are counted and read."""
 
     shards: Annotated[
         tuple[Location, ...],
@@ -154,34 +165,38 @@ class ShardSettings(Model):
         BeforeValidator(_listed),
         WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
     ]
-    """Braces, a glob, a folder, a manifest, or a list of these."""
+    """Where the data is: a pattern with braces, a glob, a folder, a manifest, or a list of
+    these."""
     format: FormatName | None = None
-    """tar, parquet or jsonl. By default the shards' names tell."""
+    """The format of the shards. By default their names tell."""
     key: Annotated[str, Field(min_length=1), BeforeValidator(label)] | None = None
-    """The column of Parquet or JSON Lines that gives __key__. By default the file's name and the row's number."""
+    """In formats with rows, the column that gives __key__. By default the key is the file's name
+    and the row's number."""
     access: Annotated[Literal["seek", "sequential"], Word] | None = None
-    """How shards are read. By default seek, where shards can be entered in the middle."""
+    """How shards are read: by their index (seek), or from their start (sequential). By default
+    seek, where that is possible."""
     index: Location | None = Field(None, repr=False)
     """Where `shardmix index --out` wrote the index."""
     storage_options: Options
     """Options for the fsspec filesystem. They go only to the servers that `shards` names."""
     samples_per_shard: Count | None = None
-    """The count of every shard that no index or sidecar covers."""
+    """The number of samples in each shard that no index or sidecar file covers."""
     split: Annotated[str, BeforeValidator(label)] | None = None
-    """The split to read, such as train or test, or all. An Energon or timm manifest tells it, or the shards' names."""
+    """The split to read, such as train or test, or all. An Energon or timm manifest tells each
+    shard's split, or else its name does."""
     multipart_fields: bool = False
-    """True says that a tar's files such as a.1.jpg and a.2.jpg are one sample, where they look like several."""
+    """True says that a tar's files such as a.1.jpg and a.2.jpg are one sample, although they look
+    like several."""
 
     @classmethod
     def longhand(cls, value: Any) -> Any:
         return {"shards": value} if isinstance(value, str | os.PathLike | list | tuple) else value
 
     def with_index(self, index: str) -> Self:
-        """The same settings with another `index`, as `shardmix index --out` gives it."""
+        """Return these settings with another `index`, as `shardmix index --out` gives it."""
         changes: dict[str, Any] = {"index": index}
-        if (
-            "storage_options" in self.model_fields_set
-        ):  # a join that has none goes on borrowing its subset's
+        # A join that has no options goes on borrowing its subset's.
+        if "storage_options" in self.model_fields_set:
             changes["storage_options"] = self.storage_options.with_index(index)
         return self.model_copy(update=changes)
 
@@ -197,19 +212,21 @@ class SubsetSettings(SampleSettings, ShardSettings):
     """One dataset of the mix."""
 
     weight: Weight | None = None
-    """A number, or a fixed share such as 25%."""
+    """How often this subset is drawn: a number, or a fixed share such as "25%"."""
     batch_size: Count | None = None
-    """This subset's batch size, under per_subset batching."""
+    """This subset's batch size, where each batch is from one subset. By default the mix's."""
     join: Annotated[dict[str, JoinSettings], BeforeValidator(named)] = {}
-    """Other shards to join by key, each under a name. Their fields are NAME.FIELD."""
+    """Other shards to join by key, each under a name. Their fields are called NAME.FIELD."""
     where: Annotated[dict[str, Condition], WithJsonSchema({"type": "object"})] = {}
-    """Keep the samples whose values match, such as {json.lang: [en, de], json.score: {min: 0.5}}."""
+    """Keep only the samples whose values match, such as
+    {"json.lang": ["en", "de"], "json.score": {"min": 0.5}}."""
     split_by: str | None = None
-    """Make one subset per value, such as cls or json.lang, or per bucket with aspect."""
+    """Make one subset for each value of this field, such as cls or json.lang. aspect makes one for
+    each bucket of aspect ratios."""
     split_weights: Weights = {}
-    """Weights of the values of split_by, within this subset's share."""
+    """The weights of the values of split_by, within this subset's share."""
     aspect: Aspect = Aspect()
-    """The buckets of split_by: aspect."""
+    """The buckets of split_by: aspect, such as {"ratios": ["1:1", "4:3"], "multiple": 64}."""
     share_reads: bool = True
     """False keeps the values of split_by apart even where they could be read together."""
 
@@ -218,14 +235,22 @@ class SubsetSettings(SampleSettings, ShardSettings):
         return value.settings if isinstance(value, Subset) else super().longhand(value)
 
     def source_of(self, path: str) -> tuple[str | None, str]:
-        """The join that a field or a value comes from, or None for the subset's own shards, and its name there."""
+        """Return the join that a field or a value comes from, and its name there.
+
+        The join is None for the subset's own shards.
+        """
         join, _, rest = path.partition(".")
         return (join, rest) if rest and join in self.join else (None, path)
 
     def picks_from(
         self, join: str | None, fields: Mapping[str, str] | None
     ) -> dict[str, list[str]] | None:
-        """What `fields` asks of a join or of the subset's own shards: each name's choices there. None for all."""
+        """Return the stored fields that each name in `fields` may take from some shards.
+
+        Args:
+            join: The join whose shards are meant, or None for the subset's own.
+            fields: The setting `fields`. If it is empty, all is read and the result is None.
+        """
         if not fields:
             return None
         picks: dict[str, list[str]] = {}
@@ -236,7 +261,7 @@ class SubsetSettings(SampleSettings, ShardSettings):
         return picks
 
     def joined(self, name: str) -> JoinSettings:
-        """A join's settings, with their defaults."""
+        """Return a join's settings, with their defaults filled in."""
         join = self.join[name]
         has_options = "storage_options" in join.model_fields_set
         options = join.storage_options if has_options else self.storage_options.borrowed()
@@ -263,20 +288,93 @@ class SubsetSettings(SampleSettings, ShardSettings):
 class Subset:
     """One dataset of a mix: its shards, its weight, and how its samples are read.
 
-    The keywords are the keys of a subset in a config; docs/config.md lists them.
+    The keywords are the keys of a subset in a config file. Those from `fields` on apply in place of
+    the Mixer's, except that `decode` adds to it. None stands for a keyword's default.
 
     >>> Subset("/data/art/*.tar", weight="25%", fields={"image": "jpg;png"}, resize=(512, 512))
+
+    Args:
+        shards: Where the data is: a pattern with braces, a glob, a folder, a manifest, or a list of
+            these.
+        weight: How often this subset is drawn: a number, or a fixed share such as "25%".
+        batch_size: This subset's batch size, where each batch is from one subset. By default the
+            mix's.
+        format: The format of the shards. By default their names tell.
+        key: In formats with rows, the column that gives __key__. By default the key is the file's
+            name and the row's number.
+        access: How shards are read: by their index (seek), or from their start (sequential). By
+            default seek, where that is possible.
+        index: Where `shardmix index --out` wrote the index.
+        samples_per_shard: The number of samples in each shard that no index or sidecar file covers.
+        storage_options: Options for the fsspec filesystem. They go only to the servers that
+            `shards` names.
+        split: The split to read, such as train or test, or all. An Energon or timm manifest tells
+            each shard's split, or else its name does.
+        multipart_fields: True says that a tar's files such as a.1.jpg and a.2.jpg are one sample,
+            although they look like several.
+        join: Other shards to join by key, each under a name. Their fields are called NAME.FIELD.
+        where: Keep only the samples whose values match, such as {"json.lang": ["en", "de"],
+            "json.score": {"min": 0.5}}.
+        split_by: Make one subset for each value of this field, such as cls or json.lang. aspect
+            makes one for each bucket of aspect ratios.
+        split_weights: The weights of the values of split_by, within this subset's share.
+        aspect: The buckets of split_by: aspect, such as {"ratios": ["1:1", "4:3"], "multiple": 64}.
+        share_reads: False keeps the values of split_by apart even where they could be read
+            together.
+        fields: The fields to read, and their names in the batch, such as {"image": "jpg;png"}. The
+            rest is not read. End one with ? if a subset may lack it.
+        decode: True decodes each field by its extension, and a list decodes only those fields. A
+            mapping such as {"flac": "audio"} says what kind each field is.
+        resize: The size [height, width], or one number for both, that pictures are cropped and
+            scaled to, after they are turned upright.
+        crop: Which part of a picture is kept: center, random or random_resized.
+        flip: The probability of a horizontal flip.
+        transform: A function from a decoded sample to a sample, or its name as module:function.
+        length: Under by_length, what gives a sample's length: a stored value such as json.duration,
+            or a field of audio, an array or a list.
     """
 
+    # The models above are the home of each keyword's meaning. tests/config/test_keywords.py checks
+    # that this signature and the docstring agree with them, and prints the text for `Args`.
     def __init__(
         self,
         shards: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
         weight: float | str | None = None,
-        **settings: Any,
+        *,
+        batch_size: int | None = None,
+        format: Format | None = None,
+        key: str | None = None,
+        access: Literal["seek", "sequential"] | None = None,
+        index: str | os.PathLike[str] | None = None,
+        samples_per_shard: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        split: str | None = None,
+        multipart_fields: bool = False,
+        join: Mapping[str, Any] | None = None,
+        where: Mapping[str, Any] | None = None,
+        split_by: str | None = None,
+        split_weights: Mapping[Any, float | str] | None = None,
+        aspect: Mapping[str, Any] | None = None,
+        share_reads: bool = True,
+        fields: Mapping[str, str | Sequence[str]] | Sequence[str] | None = None,
+        decode: bool | Sequence[str] | Mapping[str, Any] | None = None,
+        resize: int | Sequence[int] | None = None,
+        crop: CropName | Mapping[str, Any] | None = None,
+        flip: float | None = None,
+        transform: Callable[[dict[str, Any]], dict[str, Any]] | str | None = None,
+        length: str | None = None,
+        **unknown: Never,
     ) -> None:
-        self.settings: SubsetSettings = checked(
-            SubsetSettings, {"shards": shards, "weight": weight, **settings}
-        )
+        self.settings: SubsetSettings = checked(SubsetSettings, keywords_in(locals()))
 
     def __repr__(self) -> str:
         return f"Subset({self.settings})"
+
+
+def keywords_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords of a constructor, from its `locals()` before it has assigned any.
+
+    Those in `**unknown` are among them, so that validation can suggest the right spelling.
+    """
+    known = {name: value for name, value in arguments.items() if name not in ("self", "unknown")}
+    return known | dict(arguments["unknown"])

@@ -2,14 +2,16 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Never, NoReturn, Self
 
 from torch.utils.data import IterableDataset
 
+from shardmix.config.decoding import CropName
 from shardmix.config.model import checked
+from shardmix.config.rules import Rule
 from shardmix.config.settings import Settings
-from shardmix.config.subset import Subset
+from shardmix.config.subset import Subset, keywords_in
 from shardmix.config.values import Count, Whole, label
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.mixture import Mixture
@@ -27,35 +29,144 @@ from shardmix.torch.ranks import Ranks
 
 
 class Mixer(IterableDataset[Any]):
-    """A weighted mix of tar, Parquet or JSON Lines shards, as an IterableDataset of whole batches.
+    """A weighted mix of sharded datasets, as an IterableDataset of whole batches.
 
-    `subsets` maps names to `Subset`s, or to their shards. The other keywords are the keys of a config, which
-    docs/config.md lists. `rank` and `world_size` default to torch.distributed, then to torchrun's variables.
+    The keywords are the keys of a config file, apart from `rank` and `world_size`. Those from
+    `fields` to `length` apply to each subset that does not set them itself. None stands for a
+    keyword's default.
 
-    >>> mix = Mixer({"web": Subset("web-{00..99}.tar", weight=3), "art": "art/*.tar"}, batch_size=64)
+    >>> mix = Mixer({"web": Subset("web-{00..99}.tar", weight=3), "art": "art/*.tar"}, 64)
     >>> for batch in Loader(mix, num_workers=4): ...
+
+    Args:
+        subsets: The datasets to mix, by name. Each is a subset with its settings, or just its
+            shards.
+        batch_size: The samples in a batch, on each rank. By default 1, and under by_length as many
+            as fit.
+        seed: Decides every draw and shuffle. It must be the same on all ranks.
+        stop: When an epoch ends: down, up_down, all_exhausted, once, total, never, or {"steps": N}.
+            By default up_down for mixed batches, and total for others.
+        batching: What may share a batch: all subsets (mixed), one subset (per_subset), or samples
+            of one subset that have similar lengths (by_length).
+        draws: How subsets are drawn. even keeps each subset's count in every batch within 1 of its
+            expectation.
+        temperature: Give each subset that has no weight the weight size^(1/temperature).
+        schedule: Changes of weights at known steps, such as [{"step": 1000, "weights": {"web":
+            1}}].
+        drop_last: Drop short batches.
+        shuffle: False keeps each subset in stored order.
+        shuffle_window: The samples that each lane shuffles together, over all subsets. By default
+            about 256 MiB worth.
+        repeats: Emit each batch this many times in a row, to neighbouring ranks.
+        truncate_repeats: Keep the epoch's length despite repeats, so that it has fewer distinct
+            batches.
+        scales: Draw a resolution, and with it a batch size, for each step. For example {"base":
+            224, "min": 128, "max": 320}.
+        fields: The fields to read, and their names in the batch, such as {"image": "jpg;png"}. The
+            rest is not read. End one with ? if a subset may lack it.
+        decode: True decodes each field by its extension, and a list decodes only those fields. A
+            mapping such as {"flac": "audio"} says what kind each field is.
+        resize: The size [height, width], or one number for both, that pictures are cropped and
+            scaled to, after they are turned upright.
+        crop: Which part of a picture is kept: center, random or random_resized.
+        flip: The probability of a horizontal flip.
+        transform: A function from a decoded sample to a sample, or its name as module:function.
+        length: Under by_length, what gives a sample's length: a stored value such as json.duration,
+            or a field of audio, an array or a list.
+        exact_resize: Resize with Pillow from the full image, instead of the fast way.
+        pad: Pad arrays of unequal first length, and add NAME_lengths to the batch. A mapping such
+            as {"labels": -100} also sets what those fields are padded with.
+        collate: A function from a list of samples to a batch, or its name as module:function.
+        batch_budget: Under by_length, the most that a batch's size times its longest length may be.
+        buckets: Under by_length, the number of buckets of each subset, or their upper edges. By
+            default 16.
+        pack: Fill rows of one length with documents. Give that length, or a mapping such as
+            {"length": 2048, "tokenizer": "gpt2"}. batch_size then counts rows.
+        too_long: What becomes of a sample that is longer than batch_budget or a packed row: error
+            or drop, and for packed tokens also split or truncate. By default error, and split for
+            packed tokens.
+        no_length: Under by_length or pack, what becomes of a sample that lacks its length or its
+            document.
+        raw_lengths: Under by_length or pack, count all that is stored: padding, repeated start and
+            end tokens, a sound's delay, and any list's entries.
+        buffer_bytes: The most bytes of samples that each worker holds, such as "2GiB". It never
+            changes the order.
+        on_error: substitute replaces a damaged sample with another of its subset.
+        max_substitutions: The most samples that on_error: substitute may replace per rank and
+            epoch. One more is an error.
+        network: Timeouts and retries.
+        cache: An optional disk cache for remote shards.
+        limits: Sizes past which data is refused.
+        sync_ranks: Give all ranks the same subset in a step, where each batch is from one subset.
+            By default only under by_length.
+        lanes: The number of virtual readers. Setting it makes the order the same on any ranks and
+            workers. By default ranks x workers at the first start.
+        group_size: The ranks per step that schedule, sync_ranks and scales are planned for. By
+            default the world size at the first start.
+        rank: This process's rank. By default that of torch.distributed, or else of torchrun's
+            variables.
+        world_size: The number of ranks. Pass it together with rank, or pass neither.
     """
 
     core: MixerCore
     """What shardmix's other modules use of a Mixer. It is internal, and may change."""
 
+    # `Settings` is the home of each keyword's meaning. tests/config/test_keywords.py checks that
+    # this signature and the docstring agree with it, and prints the text for `Args`.
     def __init__(
         self,
         subsets: Mapping[str, Subset | Mapping[str, Any] | str | os.PathLike[str] | list[str]],
         batch_size: int | None = None,
         *,
+        seed: int = 0,
+        stop: Rule | Mapping[str, Any] | None = None,
+        batching: Literal["mixed", "per_subset", "by_length"] = "mixed",
+        draws: Literal["random", "even"] = "random",
+        temperature: float | None = None,
+        schedule: Sequence[Mapping[str, Any]] = (),
+        drop_last: bool = False,
+        shuffle: bool = True,
+        shuffle_window: int | None = None,
+        repeats: int = 1,
+        truncate_repeats: bool = False,
+        scales: Mapping[str, Any] | None = None,
+        fields: Mapping[str, str | Sequence[str]] | Sequence[str] | None = None,
+        decode: bool | Sequence[str] | Mapping[str, Any] | None = None,
+        resize: int | Sequence[int] | None = None,
+        crop: CropName | Mapping[str, Any] | None = None,
+        flip: float | None = None,
+        transform: Callable[[dict[str, Any]], dict[str, Any]] | str | None = None,
+        length: str | None = None,
+        exact_resize: bool = False,
+        pad: bool | Mapping[str, float] = False,
+        collate: Callable[[list[dict[str, Any]]], Any] | str | None = None,
+        batch_budget: float | None = None,
+        buckets: int | Sequence[float] | None = None,
+        pack: int | Mapping[str, Any] | None = None,
+        too_long: Literal["error", "split", "truncate", "drop"] | None = None,
+        no_length: Literal["error", "drop"] = "error",
+        raw_lengths: bool = False,
+        buffer_bytes: int | str = "512MiB",
+        on_error: Literal["raise", "substitute"] = "raise",
+        max_substitutions: int = 1000,
+        network: Mapping[str, float] | None = None,
+        cache: Mapping[str, Any] | None = None,
+        limits: Mapping[str, int | str] | None = None,
+        sync_ranks: bool | None = None,
+        lanes: int | None = None,
+        group_size: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        **settings: Any,
+        **unknown: Never,
     ) -> None:
+        keywords = keywords_in(locals())
+        del keywords["rank"], keywords["world_size"]
         if not isinstance(subsets, Mapping):
             raise ConfigError(
-                'subsets must map names to subsets, as in {"web": Subset(...)}. For a file, use from_config'
+                'subsets must map names to subsets, as in {"web": Subset(...)}. For a file, use '
+                "from_config"
             )
-        self.core = _open(
-            checked(Settings, {"subsets": subsets, "batch_size": batch_size, **settings}),
-            Ranks(rank, world_size),
-        )
+        self.core = _open(checked(Settings, keywords), Ranks(rank, world_size))
 
     @classmethod
     def from_config(
@@ -66,7 +177,14 @@ class Mixer(IterableDataset[Any]):
         world_size: int | None = None,
         **overrides: Any,
     ) -> Self:
-        """Build a mix from a YAML, JSON or TOML file. Each override replaces a top-level key."""
+        """Build a mix from a config file.
+
+        Args:
+            path: A YAML, JSON or TOML file.
+            rank: As for `Mixer`.
+            world_size: As for `Mixer`.
+            **overrides: Keywords of `Mixer`. Each replaces that top-level key of the file.
+        """
         mixer = cls.__new__(cls)
         mixer.core = _open(load_settings(path, overrides), Ranks(rank, world_size))
         return mixer
@@ -172,9 +290,8 @@ def _open(settings: Settings, ranks: Ranks) -> MixerCore:
     core = MixerCore(mixture, ranks)
     refuse_merged_samples(mixture)
     rank, world = ranks.get()
-    state = core.new_run.state(
-        world
-    )  # this refuses an epoch of no steps, and builds the draw table
+    # This also refuses an epoch of no steps, and builds the draw table.
+    state = core.new_run.state(world)
     advice.show(advice.about_new_run(state), rank, world)
     return core
 
