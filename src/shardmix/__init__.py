@@ -1,6 +1,7 @@
 """Mix weighted tar, Parquet and JSON Lines shards into one exact, resumable PyTorch stream.
 
-The public names are those listed here. They are imported on first use, so that the CLI starts without torch.
+The public names are those in `__all__`. They are imported on first use, so that the command line
+starts without torch.
 """
 
 import importlib
@@ -49,7 +50,7 @@ __all__ = [
     "get_sampler_by_name",
 ]
 
-_HOMES = {
+_MODULE_OF = {
     "BatchAggregator": "metrics.aggregator",
     "BatchAggregatorDict": "metrics.named",
     "Loader": "torch.loader",
@@ -66,9 +67,9 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'shardmix' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"shardmix.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"shardmix.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -22,7 +22,7 @@ from shardmix.torch.ranks import Ranks
 
 
 class RunHolder:
-    """The one place where a Loader's `RunState` is kept. The Loader and its Mixer both update it."""
+    """The one holder of a Loader's `RunState`. The Loader and its Mixer both update it."""
 
     def __init__(self, state: RunState) -> None:
         self.state = state

@@ -1,7 +1,7 @@
 """Hands batches from workers to the main process through shared memory, instead of through a pipe.
 
-A worker pickles a bundle straight into one of its slots and sends only the slot's number. The main process copies
-it out on arrival, so a batch that the user keeps is never overwritten.
+A worker pickles a bundle straight into one of its slots, and sends only the slot's address. The
+main process copies it out on arrival, so a batch that the user keeps is never overwritten.
 """
 
 import io
@@ -13,6 +13,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Iterator
+from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -25,11 +26,10 @@ from shardmix.util.allocator import keep_freed_memory
 from shardmix.util.shared_memory import SharedFile, memory_file
 from shardmix.util.text import describe_error
 
-SLOT = 2**30  # of address space. Memory is taken only as it is written
-_PART_OF_LIMIT = (
-    16  # under a limit on address space, as by `ulimit -v`, all slots take so small a part of it
-)
-_HEADER = 64  # a slot's first byte says whether it is in use
+SLOT = 2**30  # bytes of address space. Memory is taken only as it is written
+# Under a limit on address space, as by `ulimit -v`, all slots together take the limit over this.
+_LIMIT_DIVISOR = 16
+_HEADER = 64  # bytes at the start of a slot. The first says whether the slot is in use
 _arenas: "weakref.WeakValueDictionary[str, Arena]" = weakref.WeakValueDictionary()
 
 
@@ -39,11 +39,12 @@ class Bundle:
     def __init__(
         self, batches: list[tuple[Any, BatchReport]], error: Exception | None = None
     ) -> None:
-        self.batches, self.error = batches, error
+        self.batches = batches
+        self.error = error
         self.seconds = 0.0  # spent on packing and unpacking
 
     def pin_memory(self) -> "Bundle":
-        """Called by DataLoader. Its own walk would visit every byte string of every list."""
+        """Pin the batches' tensors for DataLoader, which would itself visit every byte string."""
         self.batches = [(_pinned(batch), report) for batch, report in self.batches]
         return self
 
@@ -51,48 +52,57 @@ class Bundle:
 def _pinned(batch: Any) -> Any:
     if type(batch) is not dict:
         return pin_memory(batch)
-    unpinned = (
-        name
+    return {
+        name: value if _is_string_list(value) else pin_memory(value)
         for name, value in batch.items()
-        if type(value) is list and set(map(type, value)) <= {bytes, str}
-    )
-    return batch | {name: pin_memory(batch[name]) for name in batch.keys() - set(unpinned)}
+    }
+
+
+def _is_string_list(value: Any) -> bool:
+    """Return whether a field is a list of only bytes or strings, and so has nothing to pin."""
+    return type(value) is list and set(map(type, value)) <= {bytes, str}
 
 
 class _Pickler(pickle.Pickler):
     """Writes tensors as their bytes. torch's own way would put each into /dev/shm."""
 
     def reducer_override(self, value: Any) -> Any:
-        if (
-            type(value) is not torch.Tensor
-            or value.requires_grad
-            or not value.is_cpu
-            or value.is_nested
-        ):
-            return NotImplemented
-        if value.layout != torch.strided or value.is_quantized or not value.numel():
+        if type(value) is not torch.Tensor or not _is_plain(value):
             return NotImplemented
         flat = value.resolve_conj().resolve_neg().contiguous().as_strided((value.numel(),), (1,))
-        return _tensor, (
-            pickle.PickleBuffer(flat.view(torch.uint8).numpy().data),
-            value.dtype,
-            tuple(value.shape),
-        )
+        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
+        return _tensor, (data, value.dtype, tuple(value.shape))
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor can be rebuilt from its bytes, its dtype and its shape alone."""
+    if tensor.requires_grad or not tensor.is_cpu or tensor.is_nested or tensor.is_quantized:
+        return False
+    return tensor.layout == torch.strided and tensor.numel() > 0
 
 
 def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
+@dataclass(slots=True)
 class PackedBundle:
     """What a worker sends in place of a bundle. It unpickles as that bundle."""
 
-    def __init__(self, *place: Any) -> None:
-        self.place = place
+    arena_name: str
+    start: int  # of the slot
+    content: int | bytes  # the length of the pickle in the slot, or else the pickle itself
+    seconds: float  # spent on packing
 
 
-def _unpack(name: str, start: int, content: int | bytes, seconds: float) -> Bundle:
-    started, arena = time.perf_counter(), _arenas.get(name)
+def _reduce(packed: PackedBundle) -> tuple[Any, ...]:
+    return _unpack, (packed.arena_name, packed.start, packed.content, packed.seconds)
+
+
+def _unpack(arena_name: str, start: int, content: int | bytes, seconds: float) -> Bundle:
+    """Copy a bundle out of its slot, and free the slot."""
+    started = time.perf_counter()
+    arena = _arenas.get(arena_name)
     if isinstance(content, bytes):
         bundle: Bundle = pickle.loads(content)
     elif arena is None:  # the loader is gone, and this is being thrown away
@@ -105,15 +115,15 @@ def _unpack(name: str, start: int, content: int | bytes, seconds: float) -> Bund
     return bundle
 
 
-ForkingPickler.register(PackedBundle, lambda packed: (_unpack, packed.place))
+ForkingPickler.register(PackedBundle, _reduce)
 
 
 def _slot_bytes(count: int) -> int:
-    """The size of each of so many slots. A bundle that is larger goes through the pipe."""
+    """Return the size of each of so many slots. A bundle that is larger goes through the pipe."""
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     if limit == resource.RLIM_INFINITY:
         return SLOT
-    pages = limit // _PART_OF_LIMIT // count // mmap.ALLOCATIONGRANULARITY
+    pages = limit // _LIMIT_DIVISOR // count // mmap.ALLOCATIONGRANULARITY
     return min(SLOT, max(1, pages) * mmap.ALLOCATIONGRANULARITY)
 
 
@@ -124,7 +134,8 @@ class Arena:
     """
 
     def __init__(self, workers: int, slots: int) -> None:
-        self._name, self._slots = uuid.uuid4().hex, slots
+        self._name = uuid.uuid4().hex
+        self._slots = slots
         self._slot_bytes = _slot_bytes(workers * slots)
         self._file: SharedFile | None = None
         self._memory: mmap.mmap | None = None
@@ -138,7 +149,8 @@ class Arena:
             self._file = None
             warn_once(
                 "handover",
-                f"shared memory is not available ({describe_error(error)}), so batches take a slower way",
+                f"shared memory is not available ({describe_error(error)}), so batches go through "
+                "a pipe, which is slower",
             )
         _arenas[self._name] = self
         keep_freed_memory()
@@ -148,13 +160,14 @@ class Arena:
 
     @property
     def memory(self) -> mmap.mmap:
+        """All slots, which each process maps at its first use."""
         assert self._file is not None
         if self._memory is None:
             self._memory = mmap.mmap(self._file.descriptor, 0)
         return self._memory
 
     def _slot(self, start: int) -> mmap.mmap:
-        """One slot as a file to pickle into. It stays mapped, as touching its pages anew would be slow."""
+        """Return a slot as a file to pickle into. It stays mapped, since page faults are slow."""
         assert self._file is not None
         if start not in self._mapped_slots:
             self._mapped_slots[start] = mmap.mmap(
@@ -163,7 +176,7 @@ class Arena:
         return self._mapped_slots[start]
 
     def _free_slots(self, worker: int) -> Iterator[int]:
-        """The starts of a worker's slots that the main process has emptied."""
+        """Yield the starts of a worker's slots that the main process has emptied."""
         if self._file is None:
             return
         for number in range(worker * self._slots, (worker + 1) * self._slots):
@@ -171,6 +184,7 @@ class Arena:
                 yield number * self._slot_bytes
 
     def pack(self, bundle: Bundle, worker: int) -> PackedBundle:
+        """Pickle a bundle into a free slot of a worker, or else into bytes for the pipe."""
         started = time.perf_counter()
         for start in self._free_slots(worker):
             try:
@@ -183,9 +197,8 @@ class Arena:
             except ValueError:  # it does not fit
                 break
             self.memory[start] = 1
-            return PackedBundle(
-                self._name, start, slot.tell() - _HEADER, time.perf_counter() - started
-            )
+            size = slot.tell() - _HEADER
+            return PackedBundle(self._name, start, size, time.perf_counter() - started)
         file = io.BytesIO()
         _Pickler(file, 5).dump(bundle)
         return PackedBundle(self._name, 0, file.getvalue(), time.perf_counter() - started)

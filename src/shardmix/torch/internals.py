@@ -1,4 +1,7 @@
-"""Every use of torch's private names. None has a fallback, so a release of torch that drops one fails here, loudly."""
+"""Every use of torch's private names.
+
+None has a fallback, so a release of torch that drops one fails here with a clear error.
+"""
 
 from typing import Any
 
@@ -11,10 +14,10 @@ def pin_memory(batch: Any) -> Any:
 
 
 def workers_alive(iterator: Any) -> bool:
-    """Whether all worker processes of a DataLoader's iterator are running."""
+    """Return whether all worker processes of a DataLoader's iterator are running."""
     return all(process.is_alive() for process in iterator._workers)
 
 
 def shut_down_workers(iterator: Any) -> None:
-    """End the worker processes of a DataLoader's iterator now, and not when the iterator is collected."""
+    """End the workers of a DataLoader's iterator now, and not only when it is collected."""
     iterator._shutdown_workers()

@@ -201,13 +201,15 @@ class Loader(DataLoader[Any]):
                 "pass adapt, which keeps the passes, or new_weights, which starts new ones, but "
                 "not both"
             )
-        self._load(SavedRun.parse(state_dict), new_weights, adapt)
-
-    def _load(self, saved: SavedRun, new_weights: bool, adapt: bool) -> None:
+        saved = SavedRun.parse(state_dict)
         rank, world = self._core.ranks.get()
         workers = self.num_workers
         self._holder.update(lambda run: run.loaded(saved, world, workers, new_weights, adapt))
         advice.show(advice.about_resume(self._current(), world, workers), rank, world)
+        self._after_load(saved)
+
+    def _after_load(self, saved: SavedRun) -> None:
+        """Restore what a subclass has added to the state."""
 
     def reweight(self, weights: Mapping[str, float | str]) -> None:
         """Change some weights from the next step on, in place of any schedule.
@@ -417,7 +419,6 @@ class FixedLengthLoader(Loader):
     def state_dict(self) -> dict[str, Any]:
         return self._synced_run().save(self._world, self.num_workers, self._delivered)
 
-    def _load(self, saved: SavedRun, new_weights: bool, adapt: bool) -> None:
-        super()._load(saved, new_weights, adapt)
+    def _after_load(self, saved: SavedRun) -> None:
         self._delivered = min(saved.era.delivered, self._batches)
         self._resumes = True

@@ -26,7 +26,7 @@ _TOTALS = (
 
 
 class LoaderStats:
-    """Adds up the reports, shows their warnings, and holds a rank's epoch to `max_substitutions`."""
+    """Adds up the batches' reports, shows their warnings, and enforces `max_substitutions`."""
 
     def __init__(self, mixture: Mixture) -> None:
         self._max_substitutions = mixture.settings.max_substitutions
@@ -34,13 +34,14 @@ class LoaderStats:
         self._counts: dict[str, float] = dict.fromkeys(_TOTALS, 0)
         self._samples: Counter[str] = Counter()
         self._batches: Counter[str] = Counter()
-        self._damaged: set[str] = set()
+        self._corrupt_shards: set[str] = set()
         self._substituted: Counter[int] = Counter()  # by epoch
 
     def record(self, report: BatchReport, waited: float, epoch: int) -> None:
+        """Count a batch of this epoch, for which the user has `waited` so many seconds."""
         for topic, message in report.warnings:
             if topic.startswith(DAMAGE_TOPIC):
-                self._damaged.add(topic.removeprefix(DAMAGE_TOPIC))
+                self._corrupt_shards.add(topic.removeprefix(DAMAGE_TOPIC))
             warn_once(topic, message)
         if substituted := int(report.counts.get("substitutions", 0)):
             check_substitutions(self._substituted[epoch] + substituted, self._max_substitutions)
@@ -59,20 +60,19 @@ class LoaderStats:
         self._substituted.clear()
 
     def totals(self, mixture: Mixture) -> dict[str, float]:
-        names = sorted({*mixture.shown_names, *self._samples})
-        at_first_use = {
+        """Return the totals so far, with the traffic and the corrupt shards of building the mix."""
+        found_at_setup = {
             catalog.describe_shard(shard)
             for catalog in mixture.catalogs
             for shard in catalog.damaged
         }
-        totals = self._counts | {
-            "samples": self._samples.total(),
-            "damaged_shards": len(self._damaged | at_first_use),
-        }
-        totals |= {
-            f"setup_{name}": mixture.opener.traffic[name] for name in ("requests", "bytes_fetched")
-        }
-        totals |= {f"samples/{name}": self._samples[name] for name in names}
-        return totals | {
-            f"batches/{name}": self._batches[name] for name in names if self._counts_batches
-        }
+        totals = dict(self._counts)
+        totals["samples"] = self._samples.total()
+        totals["damaged_shards"] = len(self._corrupt_shards | found_at_setup)
+        totals["setup_requests"] = mixture.opener.traffic["requests"]
+        totals["setup_bytes_fetched"] = mixture.opener.traffic["bytes_fetched"]
+        subsets = sorted({*mixture.shown_names, *self._samples})
+        totals |= {f"samples/{name}": self._samples[name] for name in subsets}
+        if self._counts_batches:
+            totals |= {f"batches/{name}": self._batches[name] for name in subsets}
+        return totals
