@@ -1,4 +1,4 @@
-"""The kind `audio`: brings the sound of a file to one rate and one number of channels."""
+"""The kind `audio`: decodes a sound file to one sample rate and one number of channels."""
 
 import itertools
 from typing import TYPE_CHECKING
@@ -8,76 +8,81 @@ import numpy as np
 from shardmix.errors import DataError
 from shardmix.process.context import DecodeContext
 from shardmix.util.sound.files import recordings_in
-from shardmix.util.sound.waveforms import Stretch, Waveform
+from shardmix.util.sound.waveforms import Segment, Waveform
 
 if TYPE_CHECKING:
     import torch
 
 
 def audio(data: bytes, context: DecodeContext) -> "torch.Tensor":
-    import torch  # `plan` asks this module for rates, and starts without torch
+    """Decode a file to float32 samples: [T], or [T, C] under ``mono: false``."""
+    import torch  # only here, so that `shardmix plan` can ask for sample rates without it
 
     recordings = recordings_in(data)
-    stretches: list[Stretch] = []
-    size = 0
+    segments: list[Segment] = []
+    decoded_bytes = 0
     for recording in recordings:
         decoded = recording.decode(context.check_bytes)
-        size += sum(stretch.waveform.nbytes for stretch in decoded)
-        context.check_bytes(size)
-        stretches += decoded
-    stretches = _mixed_down(stretches) if context.kind.mono else _with_equal_channels(stretches)
-    waveform = _at_rate(stretches, context.kind.rate or recordings[0].rate(), context)
-    return torch.from_numpy(np.ascontiguousarray(waveform[0] if context.kind.mono else waveform.T))
+        decoded_bytes += sum(segment.waveform.nbytes for segment in decoded)
+        context.check_bytes(decoded_bytes)
+        segments += decoded
+
+    kind = context.kind
+    segments = list(map(_downmix, segments)) if kind.mono else _upmix_mono_segments(segments)
+    waveform = _resample_and_join(segments, kind.rate or recordings[0].rate(), context)
+    return torch.from_numpy(np.ascontiguousarray(waveform[0] if kind.mono else waveform.T))
 
 
 def stored_rate(data: bytes) -> int:
-    """Return the sample rate that decoding gives when no other is asked for, which is that at the file's start."""
+    """Return the sample rate at the start of a file, which decoding keeps if no other is set."""
     return recordings_in(data)[0].rate()
 
 
-def _mixed_down(stretches: list[Stretch]) -> list[Stretch]:
-    return [Stretch(rate, _mean_of_channels(waveform)) for rate, waveform in stretches]
-
-
-def _mean_of_channels(waveform: Waveform) -> Waveform:
+def _downmix(segment: Segment) -> Segment:
+    """Average the channels. On interleaved samples this is many times quicker than `np.mean`."""
+    waveform = segment.waveform
     if len(waveform) == 1:
-        return waveform
-    total = (
-        waveform[:1] + waveform[1:2]
-    )  # many times quicker than NumPy's mean where channels are interleaved
+        return segment
+    total = waveform[:1] + waveform[1:2]
     for channel in waveform[2:]:
         total += channel
     total /= len(waveform)
-    return total
+    return Segment(segment.rate, total)
 
 
-def _with_equal_channels(stretches: list[Stretch]) -> list[Stretch]:
-    """Give a stretch in mono to all channels of the others. Other layouts do not tell which channel is which."""
-    counts = sorted({len(stretch.waveform) for stretch in stretches})
+def _upmix_mono_segments(segments: list[Segment]) -> list[Segment]:
+    """Copy each mono segment to as many channels as the other segments have.
+
+    Any other change of channels is an error, since nothing says which channels correspond.
+    """
+    counts = sorted({len(segment.waveform) for segment in segments})
     if len(counts) == 1:
-        return stretches
+        return segments
     if counts[:-1] != [1]:
         raise DataError(
-            f"it changes between {counts[-2]} and {counts[-1]} channels. Decode it without mono: false"
+            f"it changes between {counts[-2]} and {counts[-1]} channels. "
+            "Decode it without mono: false"
         )
     return [
-        Stretch(rate, np.repeat(waveform, counts[-1] // len(waveform), axis=0))
-        for rate, waveform in stretches
+        Segment(rate, np.repeat(waveform, counts[-1] // len(waveform), axis=0))
+        for rate, waveform in segments
     ]
 
 
-def _at_rate(stretches: list[Stretch], rate: int, context: DecodeContext) -> Waveform:
+def _resample_and_join(segments: list[Segment], rate: int, context: DecodeContext) -> Waveform:
+    """Return one waveform at `rate`. Neighbouring segments of one rate are resampled together."""
     import soxr
 
-    context.check_bytes(
-        sum(stretch.waveform.nbytes * rate // stretch.rate for stretch in stretches)
-    )
+    context.check_bytes(sum(segment.waveform.nbytes * rate // segment.rate for segment in segments))
     parts = []
-    for stored, neighbours in itertools.groupby(stretches, key=lambda stretch: stretch.rate):
-        waveform = _joined([stretch.waveform for stretch in neighbours])
-        parts.append(waveform if stored == rate else soxr.resample(waveform.T, stored, rate).T)
-    return _joined(parts)
+    for source_rate, neighbours in itertools.groupby(segments, key=lambda segment: segment.rate):
+        waveform = _concatenate([segment.waveform for segment in neighbours])
+        if source_rate != rate:
+            waveform = soxr.resample(waveform.T, source_rate, rate).T
+        parts.append(waveform)
+    return _concatenate(parts)
 
 
-def _joined(waveforms: list[Waveform]) -> Waveform:
+def _concatenate(waveforms: list[Waveform]) -> Waveform:
+    """Join waveforms in time, without copying a single one."""
     return waveforms[0] if len(waveforms) == 1 else np.concatenate(waveforms, axis=1)

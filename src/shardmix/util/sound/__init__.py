@@ -1,1 +1,5 @@
-"""Reads sound files. `files` tells their format, and each format's reader gives the `Recording` of `waveforms`."""
+"""Reads sound files.
+
+Start at `files.py`, which detects a file's format. The reader of each format returns `Recording`s,
+which `waveforms.py` defines. `track.py` is the fallback for any format that FFmpeg reads.
+"""

@@ -1,4 +1,4 @@
-"""Reads the length of a FLAC file from its header, and holds the decoded sound to it."""
+"""Reads the length of a FLAC file from its header, and checks the decoded sound against it."""
 
 import contextlib
 from typing import NamedTuple
@@ -7,16 +7,40 @@ import numpy as np
 
 from shardmix.errors import DataError
 from shardmix.util.sound.track import SoundTrack
-from shardmix.util.sound.waveforms import CheckBytes, Recording, Stretch, new_decoder, waveform_of
+from shardmix.util.sound.waveforms import (
+    SAMPLE_BYTES,
+    CheckBytes,
+    Recording,
+    Segment,
+    join_frames,
+    new_decoder,
+)
 
 _ID3V1_BYTES = 128
+_FIRST_BYTE_OF_A_FRAME = 0xFF
+
+
+def flac_recording(data: bytes) -> Recording:
+    """Open a FLAC file by reading its STREAMINFO header."""
+    if data.startswith(b"TAG", -_ID3V1_BYTES):
+        data = data[:-_ID3V1_BYTES]
+    # These 64 bits are the rate (20), the channels (3), the bit depth (5) and the length (36).
+    bits = int.from_bytes(data[18:26])
+    rate = bits >> 44
+    channels = (bits >> 41 & 7) + 1
+    length = bits % 2**36
+    if not rate or not length:  # an encoder that writes to a pipe cannot know the length
+        return SoundTrack(data, "flac")
+    return _FlacFile(data, rate, channels, length)
 
 
 class _FlacFile(NamedTuple):
+    """A `Recording` in FLAC whose header declares its length."""
+
     data: bytes
     sample_rate: int
     channels: int
-    length: int
+    length: int  # in samples per channel
 
     def rate(self) -> int:
         return self.sample_rate
@@ -24,44 +48,33 @@ class _FlacFile(NamedTuple):
     def seconds(self) -> float:
         return self.length / self.sample_rate
 
-    def decode(self, check_bytes: CheckBytes) -> list[Stretch]:
+    def decode(self, check_bytes: CheckBytes) -> list[Segment]:
         import av
 
-        stretches = None
+        segments = None
         with contextlib.suppress(DataError, av.FFmpegError):
-            stretches = self._decode_at_once(check_bytes)
-        if stretches is None:
-            stretches = SoundTrack(self.data, "flac").decode(check_bytes)
-        decoded = sum(stretch.waveform.shape[1] for stretch in stretches)
+            segments = self._decode_as_one_packet(check_bytes)
+        if segments is None:
+            segments = SoundTrack(self.data, "flac").decode(check_bytes)
+        decoded = sum(segment.waveform.shape[1] for segment in segments)
         if decoded != self.length:
             raise DataError(
-                f"it is damaged or cut off: it has {decoded:,} samples, and its header says {self.length:,}"
+                f"it is corrupt or cut off: it has {decoded:,} samples, and its header says "
+                f"{self.length:,}"
             )
-        return stretches
+        return segments
 
-    def _decode_at_once(self, check_bytes: CheckBytes) -> list[Stretch] | None:
-        """Give the decoder the whole file, which spares the search for each frame's end and a quarter of the time.
+    def _decode_as_one_packet(self, check_bytes: CheckBytes) -> list[Segment] | None:
+        """Give the decoder the whole file, so that nobody has to search for the end of each frame.
 
-        It fails on bytes that are no frame, and on a file that might be too large, since it cannot be stopped midway.
+        That saves a quarter of the time. It fails on bytes that belong to no frame. It also fails
+        if the sound might exceed the limit, since the decoder cannot be stopped midway.
         """
         import av
 
-        most_frames = np.count_nonzero(
-            np.frombuffer(self.data, np.uint8) == 0xFF
-        )  # each starts with this byte
-        longest_frame = int.from_bytes(self.data[10:12])
-        check_bytes(4 * self.channels * longest_frame * int(most_frames))
+        file_bytes = np.frombuffer(self.data, np.uint8)
+        max_frames = int(np.count_nonzero(file_bytes == _FIRST_BYTE_OF_A_FRAME))
+        max_frame_samples = int.from_bytes(self.data[10:12])
+        check_bytes(SAMPLE_BYTES * self.channels * max_frame_samples * max_frames)
         frames = new_decoder("flac").decode(av.Packet(self.data))
-        return [Stretch(self.sample_rate, waveform_of(frames))] if frames else None
-
-
-def flac_recording(data: bytes) -> Recording:
-    if data.startswith(b"TAG", -_ID3V1_BYTES):
-        data = data[:-_ID3V1_BYTES]
-    bits = int.from_bytes(
-        data[18:26]
-    )  # 20 for the rate, 3 for the channels, 5 for their depth and 36 for the length
-    rate, channels, length = bits >> 44, (bits >> 41 & 7) + 1, bits % 2**36
-    if not rate or not length:  # an encoder that writes to a pipe cannot know the length
-        return SoundTrack(data, "flac")
-    return _FlacFile(data, rate, channels, length)
+        return [Segment(self.sample_rate, join_frames(frames))] if frames else None

@@ -1,7 +1,11 @@
-"""Finds the frames of an MP3 file among its tags and other bytes, and has FFmpeg decode just those.
+"""Finds the frames of an MP3 file among its tags and junk, and has FFmpeg decode just those.
 
-FFmpeg's own reader fails on bytes that are no frame, and removes the encoder's delay only from the first of several
-joined files. Counting the frames also gives the exact length without decoding.
+FFmpeg's own demuxer fails on bytes that belong to no frame, and removes the encoder's delay only
+from the first of several concatenated files. Counting the frames also gives the exact length
+without decoding.
+
+An encoder may write a VBR header (Xing, Info or VBRI) in place of the first frame. It holds no
+sound, and declares the number of frames and perhaps the encoder's delay and padding.
 """
 
 import functools
@@ -12,11 +16,12 @@ from typing import NamedTuple
 
 from shardmix.errors import DataError
 from shardmix.util.sound.waveforms import (
+    SAMPLE_BYTES,
     CheckBytes,
-    Stretch,
-    after_id3_tags,
+    Segment,
+    join_frames,
     new_decoder,
-    waveform_of,
+    skip_id3_tags,
 )
 
 # In kbit/s, by whether it is MPEG-1 and by the layer.
@@ -29,15 +34,18 @@ _BIT_RATES = {
     (False, 2): _LOW_BIT_RATES,
     (False, 3): _LOW_BIT_RATES,
 }
-_RATES = {
-    3: (44100, 48000, 32000),
-    2: (22050, 24000, 16000),
-    0: (11025, 12000, 8000),
-}  # by the version's two bits
+# By the two bits of the version.
+_SAMPLE_RATES = {
+    3: (44100, 48000, 32000),  # MPEG-1
+    2: (22050, 24000, 16000),  # MPEG-2
+    0: (11025, 12000, 8000),  # MPEG-2.5
+}
 _FRAME_OR_TAG = re.compile(rb"\xff[\xe0-\xff]|ID3[\x02-\x04]")
-_FRAMES_TO_BE_SURE = 3  # in a row, since other bytes look like one frame by chance
+_FRAMES_TO_SYNC = 3  # must follow each other, since junk can look like one frame by chance
 _DECODER_DELAY = 529  # samples
-_MISCOUNTED_FRAMES = 2  # by some encoders
+_MAX_MISCOUNT = 2  # some encoders declare this many frames more than they write
+# The optional fields of a Xing header: the frames, the bytes, a seek table and the quality.
+_XING_FIELD_BYTES = (4, 4, 100, 4)
 
 
 class _Format(NamedTuple):
@@ -46,23 +54,22 @@ class _Format(NamedTuple):
     frame_samples: int
 
 
-class _Header(NamedTuple):
+class _FrameHeader(NamedTuple):
     format: _Format
     frame_bytes: int
-    summary_at: int  # where an encoder's summary would start in the frame
+    xing_start: int  # where in the frame a Xing or Info header would start
 
 
 @dataclass
 class Mp3Recording:
-    """Frames of one format, as an encoder wrote them in one go."""
+    """A `Recording` of frames with one format, which an encoder wrote in one go."""
 
     format: _Format
     frames: list[bytes] = field(default_factory=list)
-    declared_frames: int = (
-        0  # this and the next two are from the encoder's summary, if there is one
-    )
+    # These three come from the VBR header, if there is one.
+    declared_frames: int = 0
     delay: int = 0  # samples that are decoded before the sound
-    padding: int = 0  # and after it
+    padding: int = 0  # samples that are decoded after it
 
     def rate(self) -> int:
         return self.format.rate
@@ -71,33 +78,35 @@ class Mp3Recording:
         return self._length() / self.format.rate
 
     def _length(self) -> int:
-        if len(self.frames) + _MISCOUNTED_FRAMES < self.declared_frames:
+        """Return the number of samples per channel, without the delay and the padding."""
+        count = len(self.frames)
+        if count + _MAX_MISCOUNT < self.declared_frames:
             raise DataError(
-                f"it is damaged or cut off: it has {len(self.frames)} of its {self.declared_frames} frames"
+                f"it is corrupt or cut off: it has {count} of its {self.declared_frames} frames"
             )
-        padding = self.padding if len(self.frames) >= self.declared_frames else 0
-        return max(0, len(self.frames) * self.format.frame_samples - self.delay - padding)
+        padding = self.padding if count >= self.declared_frames else 0
+        return max(0, count * self.format.frame_samples - self.delay - padding)
 
-    def decode(self, check_bytes: CheckBytes) -> list[Stretch]:
+    def decode(self, check_bytes: CheckBytes) -> list[Segment]:
         import av
 
         length = self._length()
-        check_bytes(4 * self.format.channels * length)
-        decoder = new_decoder("mp3float")  # it takes all three layers
+        check_bytes(SAMPLE_BYTES * self.format.channels * length)
+        decoder = new_decoder("mp3float")  # it decodes all three layers
         decoded = decoder.decode(av.Packet(b"".join(self.frames)))
         if len(decoded) != len(self.frames):
             raise DataError(
-                f"it is damaged: only {len(decoded)} of its {len(self.frames)} frames can be decoded"
+                f"it is corrupt: only {len(decoded)} of its {len(self.frames)} frames "
+                "can be decoded"
             )
-        return [
-            Stretch(self.format.rate, waveform_of(decoded)[:, self.delay : self.delay + length])
-        ]
+        waveform = join_frames(decoded)[:, self.delay : self.delay + length]
+        return [Segment(self.format.rate, waveform)]
 
 
 def is_mp3(data: bytes, start: int) -> bool:
-    """Return whether frames follow each other from `start` on."""
-    for _ in range(_FRAMES_TO_BE_SURE):
-        header = _parse_header(data[start : start + 4])
+    """Tell whether several MP3 frames follow each other from `start` on."""
+    for _ in range(_FRAMES_TO_SYNC):
+        header = _parse_frame_header(data[start : start + 4])
         if header is None:
             return False
         start += header.frame_bytes
@@ -107,99 +116,109 @@ def is_mp3(data: bytes, start: int) -> bool:
 
 
 def mp3_recordings(data: bytes) -> list[Mp3Recording]:
-    """Split a file where its format changes, and where the encoder's summary of another file starts."""
+    """Split a file into recordings: at each VBR header, and wherever the format changes."""
     recordings: list[Mp3Recording] = []
     for header, frame in _frames_in(data):
-        if frame.startswith((b"Xing", b"Info"), header.summary_at):
-            recordings.append(_from_summary(header.format, frame[header.summary_at :]))
-        elif frame.startswith(b"VBRI", 36):  # the summary of Fraunhofer's encoder
-            recordings.append(
-                Mp3Recording(header.format, declared_frames=int.from_bytes(frame[50:54]))
-            )
+        if frame.startswith((b"Xing", b"Info"), header.xing_start):
+            recordings.append(_from_xing_header(header.format, frame[header.xing_start :]))
+        elif frame.startswith(b"VBRI", 36):  # the header of Fraunhofer's encoder
+            declared_frames = int.from_bytes(frame[50:54])
+            recordings.append(Mp3Recording(header.format, declared_frames=declared_frames))
         elif recordings and recordings[-1].format == header.format:
             recordings[-1].frames.append(frame)
-        elif (
-            recordings and not recordings[-1].frames
-        ):  # a summary may have another format than its frames
+        elif recordings and not recordings[-1].frames:
+            # A VBR header may have another format than the frames that it describes.
             recordings[-1].format = header.format
             recordings[-1].frames.append(frame)
         else:
-            _carry_count_over(recordings, Mp3Recording(header.format, [frame]))
+            following = Mp3Recording(header.format, [frame])
+            if recordings:
+                _pass_on_declared_frames(recordings[-1], following)
+            recordings.append(following)
     if not recordings or not all(recording.frames for recording in recordings):
         raise DataError("it is empty or cut off")
     return recordings
 
 
-def _carry_count_over(recordings: list[Mp3Recording], following: Mp3Recording) -> None:
-    """Add a recording that has no summary. It owes the frames that the summary before it counts beyond its own."""
-    if recordings and recordings[-1].declared_frames > len(recordings[-1].frames):
-        last = recordings[-1]
-        following.declared_frames, following.padding = (
-            last.declared_frames - len(last.frames),
-            last.padding,
-        )
-        last.declared_frames = last.padding = 0
-    recordings.append(following)
+def _pass_on_declared_frames(previous: Mp3Recording, following: Mp3Recording) -> None:
+    """At a change of format, expect the rest of a VBR header's frames in the next recording."""
+    missing = previous.declared_frames - len(previous.frames)
+    if missing > 0:
+        following.declared_frames = missing
+        following.padding = previous.padding
+        previous.declared_frames = 0
+        previous.padding = 0
 
 
-def _frames_in(data: bytes) -> Iterator[tuple[_Header, bytes]]:
-    place = _next_frames(data, 0)
-    while place < len(data):
-        header = _parse_header(data[place : place + 4])
+def _frames_in(data: bytes) -> Iterator[tuple[_FrameHeader, bytes]]:
+    """Yield each complete frame with its header, and skip tags and junk."""
+    position = _find_sync(data, 0)
+    while position < len(data):
+        header = _parse_frame_header(data[position : position + 4])
         if header is None:
-            place = _next_frames(data, place)
+            position = _find_sync(data, position)
             continue
-        end = place + header.frame_bytes
-        if end <= len(data):  # a recording of a broadcast stops anywhere
-            yield header, data[place:end]
-        place = end
+        end = position + header.frame_bytes
+        if end <= len(data):  # a recording of a broadcast may stop in the middle of a frame
+            yield header, data[position:end]
+        position = end
 
 
-def _next_frames(data: bytes, place: int) -> int:
-    """Return where frames go on, at or after `place`, or else the file's end."""
-    while found := _FRAME_OR_TAG.search(data, place):
-        if is_mp3(data, found.start()):
-            return found.start()
-        after_tags = after_id3_tags(data, found.start())
-        place = after_tags if found.start() < after_tags <= len(data) else found.start() + 1
+def _find_sync(data: bytes, position: int) -> int:
+    """Return where the next frames start, at or after `position`, or else the end of the file."""
+    while found := _FRAME_OR_TAG.search(data, position):
+        candidate = found.start()
+        if is_mp3(data, candidate):
+            return candidate
+        after_tags = skip_id3_tags(data, candidate)
+        position = after_tags if candidate < after_tags <= len(data) else candidate + 1
     return len(data)
 
 
 @functools.lru_cache(4096)
-def _parse_header(four_bytes: bytes) -> _Header | None:
+def _parse_frame_header(four_bytes: bytes) -> _FrameHeader | None:
+    """Return what the first bytes of a frame say, or None if they are not a valid header."""
     bits = int.from_bytes(four_bytes)
-    version, layer = bits >> 19 & 3, 4 - (bits >> 17 & 3)
-    bit_rate_index, rate_index, extra_slot = bits >> 12 & 15, bits >> 10 & 3, bits >> 9 & 1
-    if (
-        bits >> 21 != 0x7FF
-        or version not in _RATES
-        or layer == 4
-        or bit_rate_index in (0, 15)
-        or rate_index == 3
-    ):
+    sync_word = bits >> 21
+    version = bits >> 19 & 3
+    layer = 4 - (bits >> 17 & 3)
+    bit_rate_index = bits >> 12 & 15
+    rate_index = bits >> 10 & 3
+    padding_slots = bits >> 9 & 1
+    is_mono = bits >> 6 & 3 == 3
+    if sync_word != 0x7FF or version not in _SAMPLE_RATES or layer == 4:
         return None
-    is_mpeg1, is_mono = version == 3, bits >> 6 & 3 == 3
-    rate = _RATES[version][rate_index]
+    if bit_rate_index in (0, 15) or rate_index == 3:
+        return None
+
+    is_mpeg1 = version == 3
+    rate = _SAMPLE_RATES[version][rate_index]
+    if layer == 1:
+        samples = 384
+    elif layer == 2 or is_mpeg1:
+        samples = 1152
+    else:
+        samples = 576
+    sound_format = _Format(rate, 1 if is_mono else 2, samples)
+
     bytes_per_second = 125 * _BIT_RATES[is_mpeg1, layer][bit_rate_index - 1]
-    samples = 384 if layer == 1 else 1152 if layer == 2 or is_mpeg1 else 576
     slot_bytes = 4 if layer == 1 else 1
-    slots = samples * bytes_per_second // (rate * slot_bytes) + extra_slot
-    side_information = (17 if is_mono else 32) if is_mpeg1 else (9 if is_mono else 17)
-    return _Header(
-        _Format(rate, 1 if is_mono else 2, samples), slots * slot_bytes, 4 + side_information
-    )
+    slots = samples * bytes_per_second // (rate * slot_bytes) + padding_slots
+    mono_side_info, stereo_side_info = (17, 32) if is_mpeg1 else (9, 17)
+    side_info_bytes = mono_side_info if is_mono else stereo_side_info
+    return _FrameHeader(sound_format, slots * slot_bytes, xing_start=4 + side_info_bytes)
 
 
-def _from_summary(sound_format: _Format, summary: bytes) -> Mp3Recording:
-    """Start a recording from a Xing or Info summary, which takes the place of a first frame."""
-    flags = int.from_bytes(summary[4:8])
-    recording = Mp3Recording(
-        sound_format, declared_frames=int.from_bytes(summary[8:12]) if flags & 1 else 0
-    )
-    # Each flag stands for an entry: the frames, the bytes, a table for seeking and the quality.
-    encoder_at = 8 + sum(size for bit, size in enumerate((4, 4, 100, 4)) if flags >> bit & 1)
-    if summary.startswith((b"LAME", b"Lavf", b"Lavc"), encoder_at):
-        delay, padding = divmod(int.from_bytes(summary[encoder_at + 21 : encoder_at + 24]), 2**12)
+def _from_xing_header(sound_format: _Format, xing: bytes) -> Mp3Recording:
+    """Start a recording, with no frames yet, from a Xing or Info header."""
+    recording = Mp3Recording(sound_format)
+    flags = int.from_bytes(xing[4:8])  # one bit for each optional field that is present
+    if flags & 1:
+        recording.declared_frames = int.from_bytes(xing[8:12])
+    field_bytes = sum(size for bit, size in enumerate(_XING_FIELD_BYTES) if flags >> bit & 1)
+    lame_tag = xing[8 + field_bytes :]
+    if lame_tag.startswith((b"LAME", b"Lavf", b"Lavc")):
+        delay, padding = divmod(int.from_bytes(lame_tag[21:24]), 2**12)  # 12 bits each
         recording.delay = delay + _DECODER_DELAY
         recording.padding = max(0, padding - _DECODER_DELAY)
     return recording

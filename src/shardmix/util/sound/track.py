@@ -1,7 +1,7 @@
-"""Decodes a file's sound track with FFmpeg, and puts each sample at its time.
+"""Decodes a file's sound track with FFmpeg, and aligns the samples with their timestamps.
 
-In a video, time zero is the first frame: sound that starts later gets silence in front, and sound from before it is
-left out. A gap in the time stamps becomes silence in any file.
+In a video, time zero is the first frame. Sound that starts later gets silence in front, and sound
+from before that frame is dropped. In any file, a gap in the timestamps becomes silence.
 """
 
 from dataclasses import dataclass, field
@@ -19,215 +19,254 @@ from shardmix.util.containers import (
     read_packets,
     sound_stream,
 )
-from shardmix.util.sound.waveforms import CheckBytes, Stretch, set_up, waveform_of
+from shardmix.util.sound.waveforms import (
+    SAMPLE_BYTES,
+    CheckBytes,
+    Segment,
+    configure_decoder,
+    join_frames,
+)
 
-_STAMPED = (
-    "mov",
-    "matroska",
-    "mpeg",
-    "flv",
-    "asf",
-    "avi",
-    "ogg",
-)  # in other formats FFmpeg makes the stamps up
-_COUNT_THEIR_SAMPLES = ("aiff", "au", "nistsphere")
-_JITTER_SECONDS = 0.04  # by which stamps may stray before they count as a gap or an overlap
+# In all other formats, FFmpeg makes the timestamps up.
+_FORMATS_WITH_TIMESTAMPS = ("mov", "matroska", "mpeg", "flv", "asf", "avi", "ogg")
+_FORMATS_WITH_SAMPLE_COUNT = ("aiff", "au", "nistsphere")
+_JITTER_SECONDS = 0.04  # timestamps may be this far off before they count as a gap or an overlap
 _ROUNDING_SECONDS = 0.002  # many containers keep their times in milliseconds
-_MOST_PADDING_SECONDS = 0.5
-_EDGE_PACKETS = 4  # at each end. An encoder's delay and padding lie within them
+_MAX_PADDING_SECONDS = 0.5
+_EDGE_PACKETS = 4  # an encoder's delay and padding lie within so many packets of each end
+
+
+def _no_limit(size: int) -> None:
+    """Accept an allocation of any size."""
 
 
 @dataclass
-class Run:
+class FrameRun:
     """Decoded frames of one format that follow each other without a gap."""
 
     rate: int
     channels: int
-    start: float | None  # by its first time stamp, in seconds
+    start: float | None  # the first frame's timestamp in seconds, if the file has timestamps
     frames: list[Any] = field(default_factory=list)
-    decoded: int = 0  # samples
-    silence: int = 0  # samples to put in front
-    skipped: int = 0  # samples to leave out at its start
-    trimmed: int = 0  # and at its end
+    # These four count samples.
+    decoded: int = 0
+    leading_silence: int = 0
+    trim_start: int = 0
+    trim_end: int = 0
 
     @property
     def length(self) -> int:
-        return self.silence + max(0, self.decoded - self.skipped - self.trimmed)
+        """Return the number of samples after trimming, with the silence in front."""
+        return self.leading_silence + max(0, self.decoded - self.trim_start - self.trim_end)
 
-    def goes_on_at(self, time: float | None) -> bool:
-        return (
-            time is None
-            or self.start is None
-            or abs(self.start + self.decoded / self.rate - time) <= _JITTER_SECONDS
-        )
+    def continues_at(self, time: float | None) -> bool:
+        """Tell whether a frame that starts at `time` follows this run without a gap or overlap."""
+        if time is None or self.start is None:
+            return True
+        return abs(self.start + self.decoded / self.rate - time) <= _JITTER_SECONDS
 
-    def stretch(self) -> Stretch:
-        waveform = waveform_of(self.frames)[:, self.skipped : max(0, self.decoded - self.trimmed)]
-        return Stretch(
-            self.rate, np.pad(waveform, ((0, 0), (self.silence, 0))) if self.silence else waveform
-        )
+    def to_segment(self) -> Segment:
+        """Join the frames, trim them, and put the silence in front."""
+        stop = max(0, self.decoded - self.trim_end)
+        waveform = join_frames(self.frames)[:, self.trim_start : stop]
+        if self.leading_silence:
+            waveform = np.pad(waveform, ((0, 0), (self.leading_silence, 0)))
+        return Segment(self.rate, waveform)
 
 
 class SoundTrack:
-    """The default sound track of any file that FFmpeg reads, as a `Recording`."""
+    """The default sound track of any file that FFmpeg reads, as a `Recording`.
+
+    Args:
+        data: The whole file.
+        format_name: FFmpeg's name for the file's format, or None to have FFmpeg detect it.
+    """
 
     def __init__(self, data: bytes, format_name: str | None = None) -> None:
-        self._data, self._format_name = data, format_name
+        self._data = data
+        self._format_name = format_name
 
     def rate(self) -> int:
         with open_container(self._data, self._format_name) as container:
-            for frame in container.decode(
-                sound_stream(container)
-            ):  # a header may give another rate than the frames
+            # Ask the first frame, since a header may give another rate than the frames have.
+            for frame in container.decode(sound_stream(container)):
                 return frame.sample_rate
         raise DataError("it has no sound")
 
     def seconds(self) -> float:
         with open_container(self._data, self._format_name) as container:
-            runs = TrackReader(container).runs_from_its_ends()
+            runs = TrackReader(container).measure_from_ends()
         if runs is None:
             with open_container(self._data, self._format_name) as container:
-                runs = TrackReader(container).runs(keep_frames=False)
+                runs = TrackReader(container).decode_runs(keep_frames=False)
         rates = sorted({run.rate for run in runs})
         return sum(sum(run.length for run in runs if run.rate == rate) / rate for rate in rates)
 
-    def decode(self, check_bytes: CheckBytes) -> list[Stretch]:
+    def decode(self, check_bytes: CheckBytes) -> list[Segment]:
         with open_container(self._data, self._format_name) as container:
-            return [run.stretch() for run in TrackReader(container).runs(check_bytes)]
+            return [run.to_segment() for run in TrackReader(container).decode_runs(check_bytes)]
 
 
 class TrackReader:
-    """Reads the packets of an open file's sound track, and decodes them once, into runs that are placed in time."""
+    """Reads the packets of an open file's sound track. It can decode them once, into runs."""
 
     def __init__(self, container: Any) -> None:
         self.stream = sound_stream(container)
-        self._decoder, self._format = self.stream.codec_context, container.format.name
-        if (
-            self._decoder is None or "g726" in self._decoder.name
-        ):  # it gives noise for libsndfile's G.721 and G.723
+        self._format = container.format.name
+        self._decoder = self.stream.codec_context
+        # FFmpeg's G.726 decoder turns the G.721 and G.723 files of libsndfile into noise.
+        if self._decoder is None or "g726" in self._decoder.name:
             raise DataError("FFmpeg has no decoder for its sound")
-        set_up(self._decoder)
-        self._counts_its_samples = (
-            self._format in _COUNT_THEIR_SAMPLES and self._decoder.name.startswith("pcm_")
-        )
-        everything = read_packets(container)
-        self.packets = packets_of(self.stream, everything)
-        self._first_frame = first_frame_seconds(container, everything)
-        self._tick = float(self.stream.time_base)
+        configure_decoder(self._decoder)
+        is_pcm = self._decoder.name.startswith("pcm_")
+        self._is_counted_pcm = is_pcm and self._format in _FORMATS_WITH_SAMPLE_COUNT
+        packets_of_all_tracks = read_packets(container)
+        self.packets = packets_of(self.stream, packets_of_all_tracks)
+        self._video_start = first_frame_seconds(container, packets_of_all_tracks)
+        self._seconds_per_tick = float(self.stream.time_base)
 
-    def runs(
-        self, check_bytes: CheckBytes = lambda size: None, keep_frames: bool = True
-    ) -> list[Run]:
+    def decode_runs(
+        self, check_bytes: CheckBytes = _no_limit, keep_frames: bool = True
+    ) -> list[FrameRun]:
+        """Decode the whole track into runs that are aligned in time.
+
+        Args:
+            check_bytes: Called with the size of the sound as that grows.
+            keep_frames: False to count the samples without keeping them.
+        """
         import av
 
         packets = self.packets
-        if (
-            self._counts_its_samples
-        ):  # plain samples need no packets, and FFmpeg cuts them into very small ones
+        if self._is_counted_pcm:
+            # FFmpeg cuts raw samples into very small packets, and one large one decodes faster.
             packets = [av.Packet(b"".join(packets))]
         runs = self._decode(packets, check_bytes, keep_frames)
-        self._place(runs)
-        check_bytes(sum(4 * run.channels * run.length for run in runs))
+        self._align(runs)
+        check_bytes(sum(SAMPLE_BYTES * run.channels * run.length for run in runs))
         return runs
 
-    def runs_from_its_ends(self) -> list[Run] | None:
-        """Measure the track by decoding only its first and last packets. None unless all between have one length."""
-        shown = [place for place, packet in enumerate(self.packets) if not packet.is_discard]
-        if len(shown) <= 2 * _EDGE_PACKETS or self._counts_its_samples:
-            return self.runs()
-        first, last = shown[_EDGE_PACKETS], shown[-_EDGE_PACKETS]
-        stamps = [packet.pts for packet in self.packets[first - 1 :]]
-        if None in stamps or self._changes_its_rate_unstamped():
+    def measure_from_ends(self) -> list[FrameRun] | None:
+        """Return runs of the right length, but decode only the track's first and last packets.
+
+        The packets between those are counted by their timestamps. Return None unless these show
+        that all of them have the same number of samples.
+        """
+        audible = [index for index, packet in enumerate(self.packets) if not packet.is_discard]
+        if len(audible) <= 2 * _EDGE_PACKETS or self._is_counted_pcm:
+            return self.decode_runs()
+        head_stop = audible[_EDGE_PACKETS]
+        tail_start = audible[-_EDGE_PACKETS]
+        head = self.packets[:head_stop]
+        middle = self.packets[head_stop:tail_start]
+        tail = self.packets[tail_start:]
+        if any(packet.pts is None for packet in self.packets[head_stop - 1 :]):
             return None
-        left_out = stamps[last - first + 1] - stamps[1]
-        tail = self.packets[last:]
-        _move(tail, -left_out)
-        runs = self._decode(self.packets[:first] + tail, lambda size: None, keep_frames=True)
-        sizes = [frame.samples for frame in runs[0].frames if frame.pts == stamps[0]]
-        if len(runs) > 1 or len(sizes) != 1:
+        if self._is_aac_with_several_rates():
             return None
-        times = (np.array(stamps[: last - first + 2]) - stamps[0]) * self._tick
-        if (
-            np.abs(times - np.arange(len(times)) * sizes[0] / runs[0].rate).max()
-            > _ROUNDING_SECONDS
-        ):
+        timestamps = [packet.pts for packet in (head[-1], *middle, tail[0])]
+
+        # Decode the tail as if it followed the head directly.
+        middle_ticks = tail[0].pts - middle[0].pts
+        _shift_timestamps(tail, -middle_ticks)
+        runs = self._decode(head + tail, _no_limit, keep_frames=True)
+        _shift_timestamps(tail, middle_ticks)
+
+        # The last packet of the head shows how many samples each one in the middle should have.
+        run = runs[0]
+        frames_of_last_packet = [frame for frame in run.frames if frame.pts == timestamps[0]]
+        if len(runs) > 1 or len(frames_of_last_packet) != 1:
             return None
-        _move(tail, left_out)
-        runs[0].decoded += (last - first) * sizes[0]
-        self._place(runs)
+        packet_samples = frames_of_last_packet[0].samples
+        times = (np.array(timestamps) - timestamps[0]) * self._seconds_per_tick
+        expected_times = np.arange(len(times)) * packet_samples / run.rate
+        if np.abs(times - expected_times).max() > _ROUNDING_SECONDS:
+            return None
+        run.decoded += len(middle) * packet_samples
+        self._align(runs)
         return runs
 
-    def _changes_its_rate_unstamped(self) -> bool:
-        """Raw AAC is stamped as if it kept its first rate. The third byte of each packet has the true one."""
+    def _is_aac_with_several_rates(self) -> bool:
+        """Tell whether raw AAC changes its rate, which its timestamps do not show.
+
+        The third byte of each packet has the true rate.
+        """
         return self._format == "aac" and len({memoryview(packet)[2] for packet in self.packets}) > 1
 
-    def _decode(self, packets: list[Any], check_bytes: CheckBytes, keep_frames: bool) -> list[Run]:
-        """Start a new run wherever the format changes or the stamps jump."""
-        is_stamped = self._format.startswith(_STAMPED) and (self._format, self._decoder.name) != (
-            "ogg",
-            "flac",
-        )
-        runs: list[Run] = []
-        last_format, size = None, 0
-        for packet in [*packets, None]:
+    def _decode(
+        self, packets: list[Any], check_bytes: CheckBytes, keep_frames: bool
+    ) -> list[FrameRun]:
+        """Decode packets, and start a new run where the format changes or the timestamps jump."""
+        is_flac_in_ogg = self._format == "ogg" and self._decoder.name == "flac"
+        has_timestamps = self._format.startswith(_FORMATS_WITH_TIMESTAMPS) and not is_flac_in_ogg
+        runs: list[FrameRun] = []
+        previous_format = None
+        kept_bytes = 0
+        for packet in [*packets, None]:  # None flushes the decoder
             for frame in self._decoder.decode(packet):
-                frame_format = frame.sample_rate, frame.layout, frame.format.name
-                time = frame.pts * self._tick if is_stamped and frame.pts is not None else None
-                if frame_format != last_format or not runs[-1].goes_on_at(time):
-                    runs.append(Run(frame.sample_rate, frame.layout.nb_channels, time))
-                last_format, run = frame_format, runs[-1]
+                frame_format = (frame.sample_rate, frame.layout, frame.format.name)
+                time = None
+                if has_timestamps and frame.pts is not None:
+                    time = frame.pts * self._seconds_per_tick
+                if frame_format != previous_format or not runs[-1].continues_at(time):
+                    runs.append(FrameRun(frame.sample_rate, frame.layout.nb_channels, time))
+                previous_format = frame_format
+                run = runs[-1]
                 run.decoded += frame.samples
                 if keep_frames:
                     run.frames.append(frame)
-                    size += 4 * run.channels * frame.samples
-            check_bytes(size)
+                    kept_bytes += SAMPLE_BYTES * run.channels * frame.samples
+            check_bytes(kept_bytes)
         if not runs:
             raise DataError("it has no sound")
         return runs
 
-    def _place(self, runs: list[Run]) -> None:
-        """Set each run's silence, and what is left out of it."""
-        has_frames = self._first_frame is not None
-        time = self._first_frame if has_frames else runs[0].start  # up to which there is sound
+    def _align(self, runs: list[FrameRun]) -> None:
+        """Give each run the silence or the trimming that makes it start at its timestamp."""
+        has_video = self._video_start is not None
+        filled_until = self._video_start if has_video else runs[0].start  # in seconds
         previous_end = None
         for run in runs:
-            if run.start is not None and time is not None:
+            if run.start is not None and filled_until is not None:
                 restarts = previous_end is not None and run.start < previous_end - RESTART_SECONDS
-                if restarts and has_frames:
+                if restarts and has_video:
                     raise DataError(RESTARTED_STAMPS)
-                gap = run.start - time
+                gap = run.start - filled_until
                 tolerance = _ROUNDING_SECONDS if run is runs[0] else _JITTER_SECONDS
                 if restarts:
-                    time = run.start
+                    filled_until = run.start
                 elif gap > tolerance:
-                    run.silence = round(gap * run.rate)
-                elif has_frames and -gap > tolerance:
-                    run.skipped = round(-gap * run.rate)
+                    run.leading_silence = round(gap * run.rate)
+                elif has_video and -gap > tolerance:
+                    run.trim_start = round(-gap * run.rate)
                 previous_end = run.start + run.decoded / run.rate
-            if time is not None:
-                time += run.length / run.rate
-        self._fit_to_declared_end(runs[-1])
+            if filled_until is not None:
+                filled_until += run.length / run.rate
+        if self.stream.duration:
+            self._check_sample_count(runs[-1])
+            self._trim_mp4_padding(runs[-1])
 
-    def _fit_to_declared_end(self, last: Run) -> None:
-        """Remove the padding that an MP4 file declares, and notice plain samples that stop before their count."""
-        stream, packet = self.stream, self.packets[-1]
-        if not stream.duration:
+    def _check_sample_count(self, last: FrameRun) -> None:
+        """Raise if raw samples stop before the count in the file's header."""
+        declared = self.stream.duration
+        if self._is_counted_pcm and last.decoded + 1 < declared:
+            raise DataError(f"it is cut off: it has {last.decoded:,} of its {declared:,} samples")
+
+    def _trim_mp4_padding(self, last: FrameRun) -> None:
+        """Trim the encoder's padding, which lies after the end that an MP4 file declares."""
+        stream = self.stream
+        packet = self.packets[-1]
+        if not self._format.startswith("mov") or last.start is None or packet.pts is None:
             return
-        if self._counts_its_samples and last.decoded + 1 < stream.duration:
-            raise DataError(
-                f"it is cut off: it has {last.decoded:,} of its {stream.duration:,} samples"
-            )
-        if self._format.startswith("mov") and last.start is not None and packet.pts is not None:
-            end = ((stream.start_time or 0) + stream.duration) * self._tick
-            packets_end = (packet.pts + (packet.duration or 0)) * self._tick
-            if abs(end - packets_end) < _ROUNDING_SECONDS:  # an edit list is the less precise
-                end = packets_end
-            excess = last.start + last.decoded / last.rate - end
-            is_rounding = self._decoder.codec.lossless and excess < _ROUNDING_SECONDS
-            if 0 < excess < _MOST_PADDING_SECONDS and not is_rounding:
-                last.trimmed = round(excess * last.rate)
+        end = ((stream.start_time or 0) + stream.duration) * self._seconds_per_tick
+        end_of_packets = (packet.pts + (packet.duration or 0)) * self._seconds_per_tick
+        if abs(end - end_of_packets) < _ROUNDING_SECONDS:
+            end = end_of_packets  # which is more precise than the edit list
+        excess = last.start + last.decoded / last.rate - end
+        is_rounding = self._decoder.codec.lossless and excess < _ROUNDING_SECONDS
+        if 0 < excess < _MAX_PADDING_SECONDS and not is_rounding:
+            last.trim_end = round(excess * last.rate)
 
 
-def _move(packets: list[Any], ticks: int) -> None:
+def _shift_timestamps(packets: list[Any], ticks: int) -> None:
     for packet in packets:
         packet.pts += ticks

@@ -1,4 +1,4 @@
-"""What all readers of sound files give."""
+"""The types and helpers that the readers of all sound formats share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -6,34 +6,40 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Waveform: TypeAlias = NDArray[np.float32]  # [C, T]
-CheckBytes: TypeAlias = Callable[[int], None]  # raises if so many bytes of samples are too many
+Waveform: TypeAlias = NDArray[np.float32]  # [channels, time]
 
+# Called with a number of bytes before they are allocated. It raises if they are over the limit.
+CheckBytes: TypeAlias = Callable[[int], None]
+
+SAMPLE_BYTES = 4  # of one float32 in a waveform
 _ID3_HEADER_BYTES = 10
 
 
-class Stretch(NamedTuple):
-    """Sound at one rate and with one number of channels."""
+class Segment(NamedTuple):
+    """A part of a recording with one sample rate and one number of channels."""
 
     rate: int
     waveform: Waveform
 
 
 class Recording(Protocol):
-    """A sound file, or one of several that were joined end to end."""
+    """A sound file, or one of several that were concatenated."""
 
     def rate(self) -> int:
-        """Return the sample rate at its start."""
+        """Return the sample rate at the start of the recording."""
 
     def seconds(self) -> float:
-        """Return the length of what `decode` gives, without decoding it all where the format allows that."""
+        """Return the duration of what `decode` gives, decoding as little as the format allows."""
 
-    def decode(self, check_bytes: CheckBytes) -> list[Stretch]:
-        """Return its sound. `check_bytes` is asked before much memory is taken."""
+    def decode(self, check_bytes: CheckBytes) -> list[Segment]:
+        """Return the sound, and call `check_bytes` before each large allocation."""
 
 
 def as_floats(samples: NDArray[Any]) -> Waveform:
-    """Scale integers so that their type's range becomes -1 to 1. The result is a new array unless it is float32."""
+    """Convert samples to float32, scaling the range of an integer type to -1 to 1.
+
+    The result is a new array, unless the samples are float32 already.
+    """
     if samples.dtype.kind == "f":
         return samples.astype(np.float32, copy=False)
     floats = samples.astype(np.float32)
@@ -44,46 +50,44 @@ def as_floats(samples: NDArray[Any]) -> Waveform:
     return floats
 
 
-def after_id3_tags(data: bytes, place: int = 0) -> int:
-    """Return where the ID3v2 tags end that start at `place`. Any sound file may have some in front."""
-    while data.startswith((b"ID3\2", b"ID3\3", b"ID3\4"), place):
-        size = 0
-        for byte in data[place + 6 : place + _ID3_HEADER_BYTES]:
+def skip_id3_tags(data: bytes, position: int = 0) -> int:
+    """Return the position after any ID3v2 tags at `position`. Any format may start with some."""
+    while data.startswith((b"ID3\2", b"ID3\3", b"ID3\4"), position):
+        size = 0  # a "synchsafe" integer, which has seven bits in each byte
+        for byte in data[position + 6 : position + _ID3_HEADER_BYTES]:
             size = size << 7 | byte & 0x7F
-        place += _ID3_HEADER_BYTES + size
-    return place
+        position += _ID3_HEADER_BYTES + size
+    return position
 
 
 def new_decoder(codec: str) -> Any:
-    """Return FFmpeg's decoder for packets that come from no container."""
+    """Return an FFmpeg decoder for packets that do not come from a container."""
     import av
 
     decoder = av.CodecContext.create(codec, "r")
-    set_up(decoder)
+    configure_decoder(decoder)
     return decoder
 
 
-def set_up(decoder: Any) -> None:
-    decoder.thread_count = 1  # the workers are the parallelism
+def configure_decoder(decoder: Any) -> None:
+    """Make an FFmpeg decoder use one thread, and verify the checksums of FLAC frames."""
+    decoder.thread_count = 1  # the loader's workers already run in parallel
     if decoder.name == "flac":
-        decoder.options = {
-            "err_detect": "crccheck+explode"
-        }  # or it ignores the checksums of its frames
+        decoder.options = {"err_detect": "crccheck+explode"}
 
 
-def waveform_of(frames: list[Any]) -> Waveform:
-    """Join decoded frames of av that have one rate, layout and sample format."""
+def join_frames(frames: list[Any]) -> Waveform:
+    """Concatenate PyAV audio frames that share one rate, channel layout and sample format."""
     import av
 
-    queue = av.AudioFifo()  # much quicker than an array for each frame
+    queue = av.AudioFifo()  # much quicker than making an array of each frame
     for frame in frames:
-        frame.pts = None  # or the queue refuses time stamps that were rounded
+        frame.pts = None  # the queue would reject timestamps that were rounded
         queue.write(frame)
     joined: Any = queue.read()
     channels = joined.layout.nb_channels
-    if (
-        joined.format.is_planar and channels >= 8
-    ):  # av reads past its list of so many planes, and may crash
+    if joined.format.is_planar and channels >= 8:
+        # With this many planes, PyAV reads past the end of its list of them, and may crash.
         [joined] = av.AudioResampler(joined.format.packed).resample(joined)
     samples = as_floats(joined.to_ndarray())
     return samples if joined.format.is_planar else samples.reshape(-1, channels).T
