@@ -11,7 +11,7 @@ from tests.support.data import all_keys, flat, index, keys_of, warnings_of, writ
 
 SHARDS, COUNT = 40, 12
 PATTERN = "/a-{000..039}.tar"
-pytestmark = pytest.mark.filterwarnings("ignore:.*counts but no offsets")
+pytestmark = pytest.mark.filterwarnings("ignore:.*counts but no index")
 
 
 @pytest.fixture(autouse=True)

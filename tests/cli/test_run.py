@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from shardmix.cli.run import command
-from shardmix.cli.timed_run import limit_of
+from shardmix.cli.timed_run import bottleneck
 from tests.support.data import image_bytes, shardmix_cli, write_config, write_subset
 from tests.support.pictures import saved, shard_of
 
@@ -51,7 +51,7 @@ def test_run_reports_shares_and_where_the_time_went(subsets, tmp_path, capsys):
     ],
 )
 def test_the_limit_is_named(workers, elapsed, spent, expected):
-    assert limit_of(dict(zip(("storage", "decoding", "hand-over"), spent)), workers, elapsed) == expected
+    assert bottleneck(dict(zip(("storage", "decoding", "hand-over"), spent)), workers, elapsed) == expected
 
 
 @pytest.mark.parametrize("settings", [{}, {"resize": 16, "decode": True}], ids=["bytes", "tensors"])

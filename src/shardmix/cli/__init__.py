@@ -1,4 +1,7 @@
-"""The ``shardmix`` command. Each command imports what it needs when it runs, so that --help is quick."""
+"""The ``shardmix`` command.
+
+Each subcommand imports what it needs only when it runs, so that ``--help`` is quick.
+"""
 
 import os
 import sys
@@ -10,38 +13,40 @@ import typer
 from shardmix.cli import check, demo, index, plan, run
 from shardmix.errors import ShardmixError, ShardmixWarning
 
+_SUBCOMMANDS = {"demo": demo, "index": index, "plan": plan, "run": run, "check": check}
+
 app = typer.Typer(
-    help="Mix weighted tar, Parquet and JSON Lines shards into one exact, resumable PyTorch stream.",
+    help="Mix weighted tar, Parquet and JSON Lines shards into one exact, resumable PyTorch "
+    "stream.",
     epilog="Example: shardmix demo",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _name, _command in {
-    "demo": demo,
-    "index": index,
-    "plan": plan,
-    "run": run,
-    "check": check,
-}.items():
-    app.command(_name, epilog=f"Example: {_command.EXAMPLE}")(_command.command)
+for _name, _module in _SUBCOMMANDS.items():
+    app.command(_name, epilog=f"Example: {_module.EXAMPLE}")(_module.command)
 
 
 def main() -> None:
-    usual = warnings.showwarning
-
-    def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
-        if issubclass(category, ShardmixWarning):
-            print(f"Warning: {message}", file=sys.stderr)
-        else:
-            usual(message, category, *rest, **named)
-
-    warnings.showwarning = show
-    sys.path.append(
-        os.getcwd()
-    )  # so that a config's module:function is found, as it is by a training script
+    """Run the command. Errors that a user can cause are printed without a traceback."""
+    _print_warnings_plainly()
+    # A config's module:function is then found in the same place as by a training script.
+    sys.path.append(os.getcwd())
     try:
         app(prog_name="shardmix")
     except ShardmixError as error:
         sys.exit(f"Error: {error}")
+
+
+def _print_warnings_plainly() -> None:
+    """Print shardmix's warnings without a file name and a line of source."""
+    default_show = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if issubclass(category, ShardmixWarning):
+            print(f"Warning: {message}", file=sys.stderr)
+        else:
+            default_show(message, category, *args, **kwargs)
+
+    warnings.showwarning = show

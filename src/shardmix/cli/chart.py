@@ -1,57 +1,95 @@
-"""Draws a plan: shares, coverage and the weights over time."""
+"""Draws the chart of ``shardmix plan --plot``: shares, coverage, and the weights over time."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from shardmix.errors import ConfigError
-from shardmix.report.render import percent, shares_of_batches, unit_of
+from shardmix.report.render import percent, shares_count_batches, unit_of
 from shardmix.util.extras import require_extra
 from shardmix.util.text import describe_error, printable
 from shardmix.util.urls import redact_url
 
-MOST_BARS, MOST_BANDS = 24, 9
-_BLUE, _GREY, _DARK = "#5b7f95", "#c9ced4", "#2f4858"  # the hues are kept for the subsets
+_Plan: TypeAlias = Mapping[str, Any]  # a `PlanReport`
+_Subsets: TypeAlias = Sequence[Mapping[str, Any]]  # some entries of its "subsets"
+
+_MAX_BARS = 24  # subsets in the two bar charts
+_MAX_BANDS = 9  # subsets that get a colour in the schedule
+_NOTABLE_REPEATS = 1.05  # a subset that is seen more often than this is marked as repeated
+
+# The bars are muted, so that bright colours only ever stand for subsets.
+_BLUE = "#5b7f95"
+_GREY = "#c9ced4"
+_DARK = "#2f4858"
 
 
-def draw(plan: Mapping[str, Any], path: str) -> None:
+def draw(plan: _Plan, path: str) -> None:
+    """Draw a plan's report, and save it in the format that the suffix of `path` names."""
     require_extra("plot", "--plot", "matplotlib")
     from matplotlib.figure import Figure
     from matplotlib.ticker import PercentFormatter
 
-    rows = sorted(plan["subsets"], key=lambda row: -row["planned_share"])[:MOST_BARS]
-    height = 1.5 + 0.36 * len(rows)
-    figure = Figure(figsize=(11, height + 3.2), layout="constrained")
-    axes = figure.subplot_mosaic(
-        [["shares", "coverage"], ["schedule", "schedule"]], height_ratios=[height, 2.8]
+    largest_first = sorted(plan["subsets"], key=lambda subset: -subset["planned_share"])
+    subsets = largest_first[:_MAX_BARS]
+    bars_height = 1.5 + 0.36 * len(subsets)
+    figure = Figure(figsize=(11, bars_height + 3.2), layout="constrained")
+    figure.suptitle(_title(plan, len(subsets)))
+    panels = figure.subplot_mosaic(
+        [["shares", "coverage"], ["schedule", "schedule"]], height_ratios=[bars_height, 2.8]
     )
-    part = (
-        f", the {len(rows)} largest of {len(plan['subsets']):,} subsets"
-        if len(rows) < len(plan["subsets"])
-        else ""
-    )
-    span = f"Epoch {plan['epoch']}:" if plan["steps_per_rank"] else "The first"
-    if plan["steps_done"]:
-        span = f"The rest of epoch {plan['epoch']}:" if plan["steps_per_rank"] else "The next"
-    steps, samples = plan["steps_described"], plan["samples_per_epoch"]
-    figure.suptitle(f"{span} {steps:,} steps per rank, {samples:,} {unit_of(plan)}{part}")
-    y = np.arange(len(rows))
 
-    shares = axes["shares"]
-    for shift, key, colour in ((-0.19, "asked", _GREY), (0.19, "planned", _BLUE)):
-        values = [row[f"{key}_share"] for row in rows]
-        shares.bar_label(
-            shares.barh(y + shift, values, 0.38, color=colour, label=key),
-            list(map(percent, values)),
-            padding=3,
-            fontsize=8,
-        )
-    shares.set_title(
-        "Share of " + ("batches" if shares_of_batches(plan) else unit_of(plan)), loc="left"
+    _draw_shares(panels["shares"], plan, subsets)
+    _draw_coverage(panels["coverage"], subsets)
+    for axes in (panels["shares"], panels["coverage"]):
+        axes.set_yticks(range(len(subsets)), [_label(subset) for subset in subsets])
+        axes.set_ylim(len(subsets) - 0.4, -0.6)  # the first subset is at the top
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+    _draw_schedule(panels["schedule"], plan)
+    panels["schedule"].yaxis.set_major_formatter(PercentFormatter(1))
+    for axes in panels.values():
+        axes.spines[["top", "right"]].set_visible(False)
+
+    file_format = os.path.splitext(path)[1].removeprefix(".") or "png"
+    try:
+        figure.savefig(path, dpi=110, format=file_format)
+    except (OSError, ValueError) as error:
+        cause = describe_error(error)
+        raise ConfigError(f"--plot: cannot write {redact_url(path)}: {cause}") from None
+
+
+def _title(plan: _Plan, subsets_shown: int) -> str:
+    if not plan["steps_per_rank"]:  # the stream never stops
+        span = "The next" if plan["steps_done"] else "The first"
+    elif plan["steps_done"]:
+        span = f"The rest of epoch {plan['epoch']}:"
+    else:
+        span = f"Epoch {plan['epoch']}:"
+    title = (
+        f"{span} {plan['steps_described']:,} steps per rank, "
+        f"{plan['samples_per_epoch']:,} {unit_of(plan)}"
     )
-    shares.legend(
+    if subsets_shown < len(plan["subsets"]):
+        title += f", the {subsets_shown} largest of {len(plan['subsets']):,} subsets"
+    return title
+
+
+def _label(subset: Mapping[str, Any]) -> str:
+    # matplotlib would read $...$ as a formula.
+    return printable(subset["name"], 30).replace("$", r"\$")
+
+
+def _draw_shares(axes: Any, plan: _Plan, subsets: _Subsets) -> None:
+    """Draw two bars for each subset: the share that was asked, and the one that is planned."""
+    positions = np.arange(len(subsets))
+    for label, shift, colour in (("asked", -0.19, _GREY), ("planned", 0.19, _BLUE)):
+        shares = [subset[f"{label}_share"] for subset in subsets]
+        bars = axes.barh(positions + shift, shares, height=0.38, color=colour, label=label)
+        axes.bar_label(bars, list(map(percent, shares)), padding=3, fontsize=8)
+    unit = "batches" if shares_count_batches(plan) else unit_of(plan)
+    axes.set_title(f"Share of {unit}", loc="left")
+    axes.legend(
         frameon=False,
         ncols=2,
         loc="lower right",
@@ -59,72 +97,70 @@ def draw(plan: Mapping[str, Any], path: str) -> None:
         borderaxespad=0,
         fontsize=9,
     )
-    shares.margins(x=0.15)
-
-    coverage = axes["coverage"]
-    colours = [_DARK if row["repeats"] > 1.05 else _BLUE for row in rows]
-    labels = [
-        f"all, {row['repeats']:,.1f} times" if row["repeats"] > 1.05 else percent(row["coverage"])
-        for row in rows
-    ]
-    coverage.bar_label(
-        coverage.barh(y, [row["coverage"] for row in rows], 0.6, color=colours),
-        labels,
-        padding=3,
-        fontsize=8,
-    )
-    coverage.set_title("Coverage: the part of each subset that is seen", loc="left")
-    coverage.set(xlim=(0, 1.3), xticks=np.linspace(0, 1, 5))
-    for bars in (shares, coverage):
-        bars.set_yticks(y, [_label(row["name"]) for row in rows])
-        bars.set_ylim(len(rows) - 0.4, -0.6)
-        bars.xaxis.set_major_formatter(PercentFormatter(1))
-
-    _schedule(axes["schedule"], plan)
-    axes["schedule"].yaxis.set_major_formatter(PercentFormatter(1))
-    for panel in axes.values():
-        panel.spines[["top", "right"]].set_visible(False)
-    try:
-        figure.savefig(path, dpi=110, format=os.path.splitext(path)[1][1:] or "png")
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"--plot: cannot write {redact_url(path)}: {describe_error(error)}"
-        ) from None
+    axes.margins(x=0.15)
 
 
-def _label(name: str) -> str:
-    return printable(name, 30).replace("$", r"\$")  # matplotlib would read $...$ as a formula
+def _draw_coverage(axes: Any, subsets: _Subsets) -> None:
+    colours = []
+    labels = []
+    for subset in subsets:
+        if subset["repeats"] > _NOTABLE_REPEATS:
+            colours.append(_DARK)
+            labels.append(f"all, {subset['repeats']:,.1f} times")
+        else:
+            colours.append(_BLUE)
+            labels.append(percent(subset["coverage"]))
+    coverages = [subset["coverage"] for subset in subsets]
+    bars = axes.barh(np.arange(len(subsets)), coverages, height=0.6, color=colours)
+    axes.bar_label(bars, labels, padding=3, fontsize=8)
+    axes.set_title("Coverage: the part of each subset that is seen", loc="left")
+    axes.set(xlim=(0, 1.3), xticks=np.linspace(0, 1, 5))
 
 
-def _schedule(axes: Any, plan: Mapping[str, Any]) -> None:
-    stairs = plan["schedule"] or [
-        {"step": 0, "shares": [row["asked_share"] for row in plan["subsets"]]}
-    ]
-    steps = [stair["step"] for stair in stairs]
-    steps.append(max(round(steps[-1] * 1.2) + 1, plan["steps_described"]))
-    shares = np.array([stair["shares"] for stair in [*stairs, stairs[-1]]]).T
-    order = np.argsort(-shares.max(axis=1), kind="stable")
-    order[:MOST_BANDS].sort()  # by name, which gives a subset the hue that it has in a preview
-    bands, names = (
-        list(shares[order[:MOST_BANDS]]),
-        [_label(plan["subsets"][i]["name"]) for i in order[:MOST_BANDS]],
-    )
-    if len(order) > MOST_BANDS:
-        bands.append(shares[order[MOST_BANDS:]].sum(axis=0))
-        names.append(f"{len(order) - MOST_BANDS:,} others")
+def _draw_schedule(axes: Any, plan: _Plan) -> None:
+    """Draw the shares over the training steps as stacked bands."""
+    steps, shares = _shares_over_time(plan)
+    largest_first = np.argsort(-shares.max(axis=1), kind="stable")
+    # The subsets are in the order of their names, which gives each the hue it has in a preview.
+    coloured = np.sort(largest_first[:_MAX_BANDS])
+    others = largest_first[_MAX_BANDS:]
+    bands = list(shares[coloured])
+    labels = [_label(plan["subsets"][number]) for number in coloured]
+    if len(others):
+        bands.append(shares[others].sum(axis=0))
+        labels.append(f"{len(others):,} others")
     areas = axes.stackplot(steps, bands, step="post", alpha=0.85)
-    if len(order) > MOST_BANDS:
+    if len(others):
         areas[-1].set_color(_GREY)
-    if plan["schedule"] and plan["steps_per_rank"] and not plan["epoch"] and not plan["steps_done"]:
-        axes.axvline(plan["steps_per_rank"], color="white", linestyle="--", linewidth=1)
-        axes.text(plan["steps_per_rank"], 0.03, " end of epoch 0", color="white", fontsize=8)
+
+    is_start_of_run = plan["epoch"] == 0 and not plan["steps_done"]
+    epoch_end = plan["steps_per_rank"]
+    if plan["schedule"] and is_start_of_run and epoch_end:
+        axes.axvline(epoch_end, color="white", linestyle="--", linewidth=1)
+        axes.text(epoch_end, 0.03, " end of epoch 0", color="white", fontsize=8)
     axes.set_title("Weight schedule" if plan["schedule"] else "Weights (no schedule)", loc="left")
     axes.set(xlabel="training step", xlim=(0, steps[-1]), ylim=(0, 1))
     axes.legend(
-        areas[::-1],
-        names[::-1],
+        areas[::-1],  # the legend lists the bands from the top down
+        labels[::-1],
         frameon=False,
         loc="center left",
         bbox_to_anchor=(1, 0.5),
         fontsize=9,
     )
+
+
+def _shares_over_time(plan: _Plan) -> tuple[list[int], Any]:
+    """Return the steps at which the shares change, and the shares as an array [subset, step].
+
+    The last shares are repeated at one more step, so that they can be seen.
+    """
+    if plan["schedule"]:
+        steps = [stage["step"] for stage in plan["schedule"]]
+        shares = [stage["shares"] for stage in plan["schedule"]]
+    else:
+        steps = [0]
+        shares = [[subset["asked_share"] for subset in plan["subsets"]]]
+    steps.append(max(round(steps[-1] * 1.2) + 1, plan["steps_described"]))
+    shares.append(shares[-1])
+    return steps, np.array(shares).T

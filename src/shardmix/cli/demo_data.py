@@ -51,35 +51,57 @@ subsets:
 }
 
 
-def _picture(name: str, size: tuple[int, int], colour: str, rng: random.Random) -> bytes:
-    height, width = size
-    image = Image.new("RGB", (width, height), "white")
+def write(folder: str) -> dict[str, Path]:
+    """Write the shards and a config for each kind of batching, and return the configs' paths."""
+    root = Path(folder)
+    root.mkdir(parents=True, exist_ok=True)
+    rng = random.Random(0)
+    for name, subset in SUBSETS.items():
+        for shard in range(subset.shards):
+            numbers = range(shard, subset.samples, subset.shards)
+            _write_shard(root / f"{name}-{shard:03}.tar", name, numbers, rng)
+
+    configs = {}
+    for batching, text in _CONFIGS.items():
+        configs[batching] = root / f"{batching}.yaml"
+        configs[batching].write_text(text)
+    return configs
+
+
+def describe() -> str:
+    """Return the text that tells the user what `write` has written."""
+    lines = ["Wrote three subsets with webdataset's writer:"]
+    for name, subset in SUBSETS.items():
+        height, width = subset.size
+        images = f"{subset.samples:5,} images of {height}x{width}"
+        lines.append(f"  {name:8} {images}, in {subset.shards} tar")
+    return "\n".join(lines)
+
+
+def _write_shard(path: Path, subset: str, numbers: range, rng: random.Random) -> None:
+    with path.open("wb") as file, webdataset.TarWriter(file) as writer:
+        for number in numbers:
+            label = rng.randrange(len(_COLOURS))
+            png = _draw_shape(subset, _COLOURS[label], rng)
+            writer.write({"__key__": f"{subset}{number:04}", "png": png, "cls": label})
+
+
+def _draw_shape(subset: str, colour: str, rng: random.Random) -> bytes:
+    """Return a PNG with the subset's shape at a random place and size."""
+    height, width = SUBSETS[subset].size
     side = rng.randint(height // 3, 2 * height // 3)
-    left, top = rng.randrange(width - side), rng.randrange(height - side)
-    box, pen = (left, top, left + side, top + side), ImageDraw.Draw(image)
-    if name == "lines":
-        pen.line(box, colour, 6)
+    left = rng.randrange(width - side)
+    top = rng.randrange(height - side)
+    box = (left, top, left + side, top + side)
+
+    image = Image.new("RGB", (width, height), "white")
+    pen = ImageDraw.Draw(image)
+    if subset == "lines":
+        pen.line(box, colour, width=6)
+    elif subset == "circles":
+        pen.ellipse(box, colour)
     else:
-        (pen.ellipse if name == "circles" else pen.rectangle)(box, colour)
+        pen.rectangle(box, colour)
     file = io.BytesIO()
     image.save(file, "PNG")
     return file.getvalue()
-
-
-def write(folder: str) -> dict[str, Path]:
-    """Write the shards, and a config for each kind of batching."""
-    root, rng = Path(folder), random.Random(0)
-    root.mkdir(parents=True, exist_ok=True)
-    for name, subset in SUBSETS.items():
-        for shard in range(subset.shards):
-            with (
-                (root / f"{name}-{shard:03}.tar").open("wb") as file,
-                webdataset.TarWriter(file) as writer,
-            ):
-                for number in range(shard, subset.samples, subset.shards):
-                    label = rng.randrange(len(_COLOURS))
-                    picture = _picture(name, subset.size, _COLOURS[label], rng)
-                    writer.write({"__key__": f"{name}{number:04}", "png": picture, "cls": label})
-    for batching, text in _CONFIGS.items():
-        (root / f"{batching}.yaml").write_text(text)
-    return {batching: root / f"{batching}.yaml" for batching in _CONFIGS}

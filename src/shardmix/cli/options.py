@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""The arguments and options that several commands share."""
 
 import json
 from typing import Annotated, Any
@@ -28,8 +28,9 @@ Processes = Annotated[
 ]
 Workers = Annotated[int, typer.Option(min=0, help="DataLoader workers per rank.")]
 WorldSize = Annotated[int, typer.Option(min=1, help="The number of ranks.")]
-Epoch = Annotated[int, typer.Option(min=0, help="The epoch.")]
+Epoch = Annotated[int, typer.Option(min=0, help="The epoch, counted from 0.")]
 
 
 def print_json(data: Any) -> None:
+    """Print a command's result for ``--json``."""
     print(json.dumps(data, indent=2))

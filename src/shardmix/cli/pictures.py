@@ -1,4 +1,7 @@
-"""Makes a batch's values fit to look at: images as they are, masks in a colour for each id, and depth as a ramp."""
+"""Turns the values of a batch into pictures for a preview.
+
+An image is shown as it is, a mask with a colour for each id, and a depth map as a colour ramp.
+"""
 
 from typing import Any
 
@@ -9,43 +12,49 @@ from PIL import Image, ImageOps
 from shardmix.config.storage import Limits
 from shardmix.util.images import open_image
 
-_NARROWEST = 9  # a longer and thinner array is no picture. It may be audio in several channels
+# A 2-D array that is this narrow and this long is no picture. It may be audio in several channels.
+_MAX_AUDIO_CHANNELS = 8
+_MIN_AUDIO_LENGTH = 101
 
 
 def as_picture(value: Any) -> Image.Image | None:
-    """None for a value that is no picture. Of a video, it is the middle frame."""
+    """Return a value as an RGB image, or None if it is no picture. A video gives its mid frame."""
     if isinstance(value, bytes):
         return _from_file(value)
     if isinstance(value, Image.Image):
         return value.convert("RGB")
-    if (
-        not isinstance(value, torch.Tensor | np.ndarray)
-        or value.ndim not in (2, 3, 4)
-        or 0 in value.shape
-    ):
+    if not isinstance(value, torch.Tensor | np.ndarray):
         return None
-    if isinstance(value, np.ndarray) and value.dtype.kind not in "biuf":
+    if value.ndim not in (2, 3, 4) or 0 in value.shape:
         return None
-    pixels = torch.as_tensor(
-        value.astype(value.dtype.newbyteorder("=")) if isinstance(value, np.ndarray) else value
-    )
-    pixels = pixels[len(pixels) // 2] if pixels.ndim == 4 else pixels
-    if pixels.ndim == 2 and pixels.shape[1] < _NARROWEST and len(pixels) > 100:
-        return None
-    if pixels.ndim == 2 and pixels.dtype == torch.int64:
-        return _mask(pixels.numpy())
-    pixels = (
-        pixels[..., None]
-        if pixels.ndim == 2
-        else pixels.permute(1, 2, 0)
-        if len(pixels) <= 3
-        else pixels
-    )
-    if pixels.shape[2] > 3:
+    if isinstance(value, np.ndarray):
+        if value.dtype.kind not in "biuf":  # only booleans, integers and floats
+            return None
+        native_byte_order = value.dtype.newbyteorder("=")  # torch takes no other
+        value = torch.as_tensor(value.astype(native_byte_order))
+    return _from_tensor(value)
+
+
+def _from_tensor(pixels: torch.Tensor) -> Image.Image | None:
+    """Convert a tensor [H, W], [C, H, W] or [H, W, C], or a video of the latter two."""
+    if pixels.ndim == 4:
+        pixels = pixels[len(pixels) // 2]
+    if pixels.ndim == 2:
+        height, width = pixels.shape
+        if width <= _MAX_AUDIO_CHANNELS and height >= _MIN_AUDIO_LENGTH:
+            return None
+        if pixels.dtype == torch.int64:
+            return _from_mask(pixels.numpy())
+        pixels = pixels[..., None]
+    elif len(pixels) <= 3:
+        pixels = pixels.permute(1, 2, 0)
+
+    channels = pixels.shape[2]
+    if channels > 3:
         return None
     if pixels.dtype == torch.uint8:
-        return Image.fromarray(pixels[..., [0, 1 % pixels.shape[2], -1]].contiguous().numpy())
-    return _stretched(pixels.double().numpy())
+        return _from_channels(pixels.numpy())
+    return _from_any_range(pixels.double().numpy())
 
 
 def _from_file(data: bytes) -> Image.Image | None:
@@ -54,27 +63,36 @@ def _from_file(data: bytes) -> Image.Image | None:
         if image.width * image.height > Limits().image_pixels:
             return None
         image = ImageOps.exif_transpose(image)
-        return (
-            _stretched(np.asarray(image, float)[..., None])
-            if image.mode[0] in "IF"
-            else image.convert("RGB")
-        )
-    except Exception:  # not a picture, so it is shown as text
+        if image.mode.startswith(("I", "F")):  # more than 8 bits for a pixel, as in a depth map
+            return _from_any_range(np.asarray(image, float)[..., None])
+        return image.convert("RGB")
+    except Exception:  # it is no picture, and so will be shown as text
         return None
 
 
-def _mask(ids: Any) -> Image.Image:
-    """An id has the same colour in every sample, and 0 is black."""
-    return Image.fromarray(
-        (ids[..., None] % 65521 * np.array([97, 173, 59]) % 251).astype(np.uint8)
-    )
+def _from_mask(ids: Any) -> Image.Image:
+    """Hash each id to a colour. An id has the same colour in every sample, and 0 is black."""
+    small_ids = ids[..., None] % 65521  # so that the product cannot overflow
+    colours = small_ids * np.array([97, 173, 59]) % 251
+    return Image.fromarray(colours.astype(np.uint8))
 
 
-def _stretched(values: Any) -> Image.Image:
-    """Values [H, W, C] of any range, from their lowest to their highest. Those that are not finite are the lowest."""
-    finite = np.isfinite(values)
-    low, high = (values[finite].min(), values[finite].max()) if finite.any() else (0, 0)
-    levels = ((np.where(finite, values, low) - low) / max(high - low, 1e-9) * 255).astype(np.uint8)
-    if levels.shape[2] == 1:
-        return ImageOps.colorize(Image.fromarray(levels[..., 0]), "#1b1150", "#fde96b", "#c93f5a")
-    return Image.fromarray(np.ascontiguousarray(levels[..., [0, 1, -1]]))
+def _from_any_range(values: Any) -> Image.Image:
+    """Stretch values [H, W, C] to the range 0 to 255. NaN and infinities become 0."""
+    is_finite = np.isfinite(values)
+    finite_values = values[is_finite] if is_finite.any() else np.zeros(1)
+    low = finite_values.min()
+    span = max(finite_values.max() - low, 1e-9)
+    fractions = (np.where(is_finite, values, low) - low) / span
+    levels = (fractions * 255).astype(np.uint8)
+    if levels.shape[2] > 1:
+        return _from_channels(levels)
+    grey = Image.fromarray(levels[..., 0])
+    return ImageOps.colorize(grey, black="#1b1150", mid="#c93f5a", white="#fde96b")
+
+
+def _from_channels(pixels: Any) -> Image.Image:
+    """Make an RGB image of uint8 pixels [H, W, C], by repeating the last channel if C < 3."""
+    last = pixels.shape[2] - 1
+    rgb = pixels[..., [0, min(1, last), last]]
+    return Image.fromarray(np.ascontiguousarray(rgb))

@@ -1,4 +1,4 @@
-"""``shardmix plan``"""
+"""The command ``shardmix plan``."""
 
 import itertools
 import warnings
@@ -13,93 +13,130 @@ from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
 if TYPE_CHECKING:
+    from shardmix.mixture.mixture import Mixture
     from shardmix.mixture.saving import SavedRun
 
 EXAMPLE = "shardmix plan mix.yaml --world-size 8 --workers 4 --plot mix.png"
 
+WorldSize = Annotated[
+    int | None, typer.Option(min=1, help="The number of ranks. By default 1, or that of --state.")
+]
+Workers = Annotated[
+    int | None,
+    typer.Option(min=0, help="DataLoader workers per rank. By default 0, or what fits --state."),
+]
+Step = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        help="List this step's shards and keys on every rank. Step 0 is the first of --epoch, or "
+        "the next of --state, and the count goes on across epochs.",
+    ),
+]
+Plot = Annotated[
+    str | None, typer.Option(metavar="FILE", help="Draw shares, coverage and the schedule.")
+]
+State = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Show the rest of a run, from its loader's state as JSON."),
+]
+Adapt = Annotated[bool, typer.Option("--adapt", help="Load --state as adapt=True does.")]
+
 
 def command(
     config: Config,
-    world_size: Annotated[
-        int | None, typer.Option(min=1, help="The number of ranks. 1, or that of --state.")
-    ] = None,
-    workers: Annotated[
-        int | None,
-        typer.Option(min=0, help="DataLoader workers per rank. 0, or as many as fit --state."),
-    ] = None,
+    world_size: WorldSize = None,
+    workers: Workers = None,
     epoch: Epoch = 0,
-    step: Annotated[
-        int | None,
-        typer.Option(
-            min=0,
-            help="List this step's shards and keys on every rank. Step 0 is the first of --epoch, or the next of "
-            "--state, and the count goes on across epochs.",
-        ),
-    ] = None,
-    plot: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Draw shares, coverage and the schedule.")
-    ] = None,
+    step: Step = None,
+    plot: Plot = None,
     as_json: Json = False,
-    state: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FILE", help="Show the rest of a run, from its loader's state as JSON."
-        ),
-    ] = None,
-    adapt: Annotated[
-        bool, typer.Option("--adapt", help="Load --state as adapt=True does.")
-    ] = False,
+    state: State = None,
+    adapt: Adapt = False,
 ) -> None:
-    """Show shares, epoch length, coverage, repeats and warnings, and the kinds that the first samples settle.
+    """Show shares, epoch length, coverage, repeats, warnings, and what each field is decoded as.
 
-    For --step, give a --state, or else the --world-size and --workers that the training run first started with.
+    For --step, give a --state, or else the --world-size and --workers that the training run first
+    started with.
     """
-    from shardmix.catalog.selecting.selection import LACKING
-    from shardmix.mixture.mixture import Mixture
-    from shardmix.mixture.opening import load_settings
     from shardmix.mixture.run_state import RunState
     from shardmix.mixture.stream_state import NewRun
     from shardmix.report.epoch import report
-    from shardmix.report.field_names import examine_fields
     from shardmix.report.tracing import step_samples
 
     if step is not None and plot:
         raise ConfigError("--plot draws a whole epoch, so it cannot go with --step")
-    if (state and epoch) or (adapt and not state):
-        raise ConfigError(
-            "--epoch cannot go with --state, which has its own"
-            if state
-            else "--adapt needs --state"
-        )
-    saved = _saved_run(state) if state else None
-    world_size = world_size or (saved.keys.group if saved else 1)
+    if state and epoch:
+        raise ConfigError("--epoch cannot go with --state, which says the epoch. Leave it out")
+    if adapt and not state:
+        raise ConfigError("--adapt needs --state")
+
+    saved = _read_state(state) if state else None
+    if not world_size:
+        world_size = saved.keys.group if saved else 1
     if workers is None:
         workers = saved.keys.lanes // world_size if saved else 0
-    with warnings.catch_warnings():
-        if step is None:  # the report says it
-            warnings.filterwarnings("ignore", f".* {LACKING} ", ShardmixWarning)
-        mixture = Mixture.open(load_settings(config), examine_fields)
-    run = RunState(NewRun(mixture, epoch))
+
+    run = RunState(NewRun(_open_mixture(config, for_report=step is None), epoch))
     if saved:
         try:
             run = run.loaded(saved, world_size, workers, new_weights=False, adapt=adapt)
         except StateError as error:
-            message = str(error).replace("adapt=True", "--adapt")
-            message = message.replace(
-                "new_weights=True", "new_weights=True to the Loader's load_state_dict"
-            )
-            raise StateError(message) from None
+            raise StateError(_for_command_line(str(error))) from None
     start = run.current(world_size, workers)
-    if step is not None:
-        samples = step_samples(start, run.mixture, world_size, step)
-        title = f"Step {step:,}{' from the saved position' if saved else ''}"
-        if as_json:
-            print_json({"step": step, "lanes": start.layout.lanes, "samples": samples})
-        else:
-            _list(title, samples)
+
+    if step is None:
+        _show_report(report(start, world_size, workers), as_json, plot)
         return
-    plan = report(start, world_size, workers)
-    print_json(plan) if as_json else print(plan)
+    samples = step_samples(start, run.mixture, world_size, step)
+    if as_json:
+        print_json({"step": step, "lanes": start.layout.lanes, "samples": samples})
+    else:
+        counted_from = " from the saved position" if saved else ""
+        print(f"Step {step:,}{counted_from}, in epoch {samples[0]['epoch']}")
+        _print_samples(samples)
+
+
+def _read_state(path: str) -> "SavedRun":
+    from shardmix.config.text import parse
+    from shardmix.mixture.saving import SavedRun
+
+    option = f"--state {redact_url(path)}"
+    try:
+        data = Path(path).expanduser().read_bytes()
+        return SavedRun.parse(parse(data, ".json"))
+    except OSError as error:
+        raise StateError(f"{option}: {error.strerror}") from None
+    except StateError as error:
+        raise StateError(f"{option}: {error}") from None
+    except ValueError as error:
+        cure = "It must hold json.dumps(loader.state_dict())"
+        raise StateError(f"{option}: {error}. {cure}") from None
+
+
+def _open_mixture(config: str, for_report: bool) -> "Mixture":
+    from shardmix.catalog.selecting.selection import LACKING
+    from shardmix.mixture.mixture import Mixture
+    from shardmix.mixture.opening import load_settings
+    from shardmix.report.field_names import examine_fields
+
+    with warnings.catch_warnings():
+        if for_report:  # the report has this warning too, so it would be printed twice
+            warnings.filterwarnings("ignore", f".* {LACKING} ", ShardmixWarning)
+        return Mixture.open(load_settings(config), examine_fields)
+
+
+def _for_command_line(message: str) -> str:
+    """Reword an error of `load_state_dict`, whose keywords this command does not have."""
+    message = message.replace("adapt=True", "--adapt")
+    return message.replace("new_weights=True", "new_weights=True to the Loader's load_state_dict")
+
+
+def _show_report(plan: dict[str, Any], as_json: bool, plot: str | None) -> None:
+    if as_json:
+        print_json(plan)
+    else:
+        print(plan)
     if plot:
         from shardmix.cli.chart import draw
 
@@ -107,37 +144,24 @@ def command(
         typer.echo(f"Wrote {plot}", err=True)
 
 
-def _saved_run(path: str) -> "SavedRun":
-    from shardmix.config.text import parse
-    from shardmix.mixture.saving import SavedRun
-
-    try:
-        return SavedRun.parse(parse(Path(path).expanduser().read_bytes(), ".json"))
-    except OSError as error:
-        raise StateError(f"--state {redact_url(path)}: {error.strerror}") from None
-    except StateError as error:
-        raise StateError(f"--state {redact_url(path)}: {error}") from None
-    except ValueError as error:
-        raise StateError(
-            f"--state {redact_url(path)}: {error}. It must hold json.dumps(loader.state_dict())"
-        ) from None
-
-
-def _list(title: str, samples: list[dict[str, Any]]) -> None:
-    print(f"{title}, in epoch {samples[0]['epoch']}")
-    width = max(len(printable(sample["subset"])) for sample in samples)
-    for (rank, row), own in itertools.groupby(
-        samples, lambda sample: (sample["rank"], sample.get("row"))
-    ):
+def _print_samples(samples: list[dict[str, Any]]) -> None:
+    """Print the samples of a step, under a heading for each rank, or for each packed row."""
+    subset_width = max(len(printable(sample["subset"])) for sample in samples)
+    groups = itertools.groupby(samples, lambda sample: (sample["rank"], sample.get("row")))
+    for (rank, row), group in groups:
         print(f"rank {rank}" if row is None else f"rank {rank}, row {row}")
-        for sample in own:
-            key = (
-                f"(unreadable, sample {sample['index']})"
-                if sample["key"] is None
-                else printable(sample["key"])
-            )
-            piece = f"  [{sample['start']}:{sample['stop']}]" if "start" in sample else ""
-            padding = "  (padding)" * sample["pad"]
-            print(
-                f"  {printable(sample['subset']):{width}}  {sample['shard']}  {key}{piece}{padding}"
-            )
+        for sample in group:
+            print(_sample_line(sample, subset_width))
+
+
+def _sample_line(sample: dict[str, Any], subset_width: int) -> str:
+    columns = [printable(sample["subset"]).ljust(subset_width), sample["shard"]]
+    if sample["key"] is None:
+        columns.append(f"(unreadable, sample {sample['index']})")
+    else:
+        columns.append(printable(sample["key"]))
+    if "start" in sample:
+        columns.append(f"[{sample['start']}:{sample['stop']}]")
+    if sample["pad"]:
+        columns.append("(padding)")
+    return "  " + "  ".join(columns)

@@ -1,5 +1,9 @@
-"""A contact sheet of the first few batches, with each sample labelled by its subset."""
+"""Draws the contact sheet of ``shardmix run --preview``.
 
+It has a row for each of the first few batches, and in it a card for each of the first few samples.
+"""
+
+import itertools
 import os
 import textwrap
 from collections.abc import Mapping
@@ -14,11 +18,21 @@ from shardmix.errors import ConfigError
 from shardmix.util.text import describe_error, printable
 from shardmix.util.urls import redact_url
 
-BATCHES, COLUMNS = 6, 8
-PICTURES = 4  # of one sample
-TILE, GAP, LINE = 128, 8, 16
-_BLANK = "#f0f1f3"
-_COLOURS = (
+_MAX_BATCHES = 6
+_MAX_CARDS = 8  # in a row
+_MAX_PICTURES = 4  # on a card
+
+# Sizes in pixels. A tile is the square that holds one picture.
+_TILE = 128
+_GAP = 8
+_LINE_HEIGHT = 16
+_ROW_HEIGHT = _TILE + 4 * _LINE_HEIGHT + 2 * _GAP  # two lines of text above the tiles, two below
+_MIN_ROW_WIDTH = 3 * (_TILE + _GAP)
+_MAX_ROW_WIDTH = _MAX_CARDS * (_TILE + _GAP) + _TILE
+
+_BACKGROUND = "#f0f1f3"
+_CAPTION_COLOUR = "#555555"
+_SUBSET_COLOURS = (
     "#1f6fb2",
     "#c8650f",
     "#2b8a3e",
@@ -33,147 +47,183 @@ _COLOURS = (
 
 
 class _Card:
-    """One sample on the sheet: its pictures side by side, those in colour first, and its other values."""
+    """One sample on the sheet, with its pictures side by side and its other values as text."""
 
     def __init__(self, batch: Mapping[str, Any], row: int) -> None:
-        subset, key = batch["__subset__"][row], batch["__key__"][row] if "__key__" in batch else ""
-        self.subset, self.key = _first(subset), _first(key)
+        self.subset = _first_name(batch["__subset__"][row])
+        self.key = _first_name(batch["__key__"][row]) if "__key__" in batch else ""
         values = {
-            k: v[row]
-            for k, v in batch.items()
-            if not k.startswith("__") and hasattr(v, "__getitem__")
+            field: column[row]
+            for field, column in batch.items()
+            if not field.startswith("__") and hasattr(column, "__getitem__")
         }
-        in_order = sorted(
-            values, key=lambda name: getattr(values[name], "dtype", torch.uint8) != torch.uint8
-        )
-        drawn = {
-            name: picture
-            for name in in_order
-            if (picture := as_picture(_first_file(values[name]))) is not None
+        pictures = _pictures_among(values)
+        self.pictures = dict(list(pictures.items())[:_MAX_PICTURES])
+        self.other_values = {
+            field: value for field, value in values.items() if field not in pictures
         }
-        self.pictures = dict(list(drawn.items())[:PICTURES])
-        self.others = {name: value for name, value in values.items() if name not in drawn}
-        self.width = TILE * max(1, len(self.pictures))
+        self.width = _TILE * max(1, len(self.pictures))
+
+    def tile_labels(self) -> list[str]:
+        """Return the size and the key for the first tile, and the field's name for the others."""
+        if not self.pictures:
+            return [self.key]
+        first_field, *other_fields = self.pictures
+        first = self.pictures[first_field]
+        return [f"{first.height}x{first.width} {self.key}", *other_fields]
+
+    def caption(self) -> str:
+        """Return the first short value that is no picture, such as a label or a text."""
+        for field, value in self.other_values.items():
+            if _is_short(value):
+                return f"{field}: {_as_text(value)}"
+        return ""
 
 
 class ContactSheet:
-    """Collects the first batches of a run, and draws them as one picture."""
+    """Collects the first batches of a run, and saves them as one picture at `path`."""
 
     def __init__(self, path: str) -> None:
         if os.path.splitext(path)[1].lower() not in (".png", ".jpg", ".jpeg", ".webp"):
             raise ConfigError("--preview takes a file name that ends in .png, .jpg or .webp")
-        self._path, self._batches = path, list[Mapping[str, Any]]()
+        self._path = path
+        self._batches: list[Mapping[str, Any]] = []
         self._font = ImageFont.load_default(12)
 
     def add(self, batch: Any) -> None:
+        """Keep a batch for the sheet, if there is still room."""
         if not isinstance(batch, Mapping) or "__subset__" not in batch:
             raise ConfigError(
-                "--preview needs batches that are dicts with __subset__, and this collate gives others"
+                "--preview needs batches that are dicts with __subset__. Have collate keep that "
+                "key, or remove collate from the config"
             )
-        if len(self._batches) < BATCHES:
+        if len(self._batches) < _MAX_BATCHES:
             self._batches.append(batch)
 
     def save(self) -> None:
-        rows = [
-            [_Card(batch, row) for row in range(min(COLUMNS, len(batch["__subset__"])))]
-            for batch in self._batches
-        ]
-        for cards in rows:  # a sample with several pictures takes the room of several
-            while (
-                len(cards) > 2 and sum(card.width for card in cards) > COLUMNS * (TILE + GAP) + TILE
-            ):
-                cards.pop()
-        width = max(
-            [3 * (TILE + GAP), *(sum(card.width + GAP for card in cards) for cards in rows)]
-        )
-        pitch = TILE + 4 * LINE + 2 * GAP
-        sheet = Image.new("RGB", (GAP + width, GAP + len(rows) * pitch), "white")
-        names = sorted({_first(name) for batch in self._batches for name in batch["__subset__"]})
-        for number, (batch, cards) in enumerate(zip(self._batches, rows)):
-            top, left = GAP + number * pitch, GAP
-            title = f"batch {number}: {len(cards)} of {len(batch['__subset__'])} samples"
-            ImageDraw.Draw(sheet).text((GAP, top), title, "black", self._font)
-            for card in cards:
-                self._draw(
-                    sheet,
-                    card,
-                    left,
-                    top + LINE + 2,
-                    _COLOURS[names.index(card.subset) % len(_COLOURS)],
-                )
-                left += card.width + GAP
+        """Draw the sheet and write its file."""
+        sheet = self._draw_sheet()
         try:
             sheet.save(self._path)
         except OSError as error:
+            cause = describe_error(error)
             raise ConfigError(
-                f"--preview: cannot write {redact_url(self._path)}: {describe_error(error)}"
+                f"--preview: cannot write {redact_url(self._path)}: {cause}"
             ) from None
 
-    def _draw(self, sheet: Image.Image, card: _Card, left: int, top: int, colour: str) -> None:
-        pen, below = ImageDraw.Draw(sheet), top + LINE + TILE
-        pen.rectangle((left, top, left + card.width - 1, top + LINE), colour)
-        pen.text((left + 3, top + 1), self._fitted(card.subset), "white", self._font)
-        tiles = list(map(_tile, card.pictures.values())) or [self._text_tile(card.others)]
-        for number, tile in enumerate(tiles):
-            x = left + number * TILE
-            sheet.paste(tile, (x, top + LINE))
-            pen.rectangle((x, top + LINE, x + TILE - 1, below - 1), outline="#cccccc")
-        sizes = [f"{picture.height}x{picture.width}" for picture in card.pictures.values()]
-        for number, label in enumerate(
-            [" ".join([*sizes[:1], card.key]), *list(card.pictures)[1:]]
-        ):
-            pen.text((left + number * TILE, below + 1), self._fitted(label), "#555555", self._font)
-        short = (
-            f"{name}: {_text(value)}"
-            for name, value in card.others.items()
-            if sizes and _is_short(value)
-        )
-        pen.text((left, below + LINE - 1), self._fitted(next(short, "")), "#555555", self._font)
+    def _draw_sheet(self) -> Image.Image:
+        rows = [_cards_that_fit(batch) for batch in self._batches]
+        row_widths = [sum(card.width + _GAP for card in cards) for cards in rows]
+        width = _GAP + max([_MIN_ROW_WIDTH, *row_widths])
+        height = _GAP + len(rows) * _ROW_HEIGHT
+        sheet = Image.new("RGB", (width, height), "white")
 
-    def _fitted(self, text: str) -> str:
+        colours = self._colour_of_each_subset()
+        for number, (batch, cards) in enumerate(zip(self._batches, rows)):
+            top = _GAP + number * _ROW_HEIGHT
+            title = f"batch {number}: {len(cards)} of {len(batch['__subset__'])} samples"
+            ImageDraw.Draw(sheet).text((_GAP, top), title, "black", self._font)
+            left = _GAP
+            for card in cards:
+                self._draw_card(sheet, card, left, top + _LINE_HEIGHT + 2, colours[card.subset])
+                left += card.width + _GAP
+        return sheet
+
+    def _colour_of_each_subset(self) -> dict[str, str]:
+        names = {_first_name(name) for batch in self._batches for name in batch["__subset__"]}
+        return dict(zip(sorted(names), itertools.cycle(_SUBSET_COLOURS)))
+
+    def _draw_card(self, sheet: Image.Image, card: _Card, left: int, top: int, colour: str) -> None:
+        pen = ImageDraw.Draw(sheet)
+        tile_top = top + _LINE_HEIGHT
+        tile_bottom = tile_top + _TILE
+
+        def write(x: int, y: int, text: str, text_colour: str) -> None:
+            pen.text((x, y), self._fit_to_tile(text), text_colour, self._font)
+
+        pen.rectangle((left, top, left + card.width - 1, tile_top), colour)
+        write(left + 3, top + 1, card.subset, "white")
+
+        if card.pictures:
+            tiles = [_picture_tile(picture) for picture in card.pictures.values()]
+        else:
+            tiles = [self._text_tile(card.other_values)]
+        for number, (tile, label) in enumerate(zip(tiles, card.tile_labels())):
+            x = left + number * _TILE
+            sheet.paste(tile, (x, tile_top))
+            pen.rectangle((x, tile_top, x + _TILE - 1, tile_bottom - 1), outline="#cccccc")
+            write(x, tile_bottom + 1, label, _CAPTION_COLOUR)
+        if card.pictures:
+            write(left, tile_bottom + _LINE_HEIGHT - 1, card.caption(), _CAPTION_COLOUR)
+
+    def _fit_to_tile(self, text: str) -> str:
         text = printable(text, 60)
-        while self._font.getlength(text) > TILE - 4:
+        while self._font.getlength(text) > _TILE - 4:
             text = text[:-4] + "..."
         return text
 
     def _text_tile(self, values: Mapping[str, Any]) -> Image.Image:
-        tile = Image.new("RGB", (TILE, TILE), _BLANK)
-        texts = (
-            f"{printable(name)}: {_text(value)}"
-            for name, value in values.items()
-            if value is not None
-        )
-        lines = [self._fitted(line) for text in texts for line in textwrap.wrap(text, 19)[:4]]
-        ImageDraw.Draw(tile).multiline_text(
-            (3, 3), "\n".join(lines[:8]), "black", self._font, spacing=3
-        )
+        """Return a tile that lists the values of a sample without pictures."""
+        lines = []
+        for field, value in values.items():
+            if value is not None:
+                wrapped = textwrap.wrap(f"{printable(field)}: {_as_text(value)}", 19)
+                lines += wrapped[:4]
+        text = "\n".join(map(self._fit_to_tile, lines[:8]))
+        tile = Image.new("RGB", (_TILE, _TILE), _BACKGROUND)
+        ImageDraw.Draw(tile).multiline_text((3, 3), text, "black", self._font, spacing=3)
         return tile
 
 
-def _first(value: Any) -> str:
-    """A packed row has a list in place of a name."""
-    return "".join(value[:1]) if isinstance(value, list) else value
+def _cards_that_fit(batch: Mapping[str, Any]) -> list[_Card]:
+    """Return the cards of a batch's first samples. Wide cards leave room for fewer, down to two."""
+    count = min(_MAX_CARDS, len(batch["__subset__"]))
+    cards = [_Card(batch, row) for row in range(count)]
+    while len(cards) > 2 and sum(card.width for card in cards) > _MAX_ROW_WIDTH:
+        cards.pop()
+    return cards
 
 
-def _first_file(value: Any) -> Any:
-    """A list of files is shown by its first."""
-    return value[0] if isinstance(value, list) and value else value
+def _pictures_among(values: Mapping[str, Any]) -> dict[str, Image.Image]:
+    """Return those of a sample's values that are pictures, with photos before masks and depth."""
+
+    def is_not_8_bit(field: str) -> bool:
+        return getattr(values[field], "dtype", torch.uint8) != torch.uint8
+
+    pictures = {}
+    for field in sorted(values, key=is_not_8_bit):
+        value = values[field]
+        if isinstance(value, list) and value:  # a list of files is shown by its first
+            value = value[0]
+        picture = as_picture(value)
+        if picture is not None:
+            pictures[field] = picture
+    return pictures
 
 
-def _tile(picture: Image.Image) -> Image.Image:
-    smooth = Image.Resampling.NEAREST if max(picture.size) < TILE else Image.Resampling.BICUBIC
-    return ImageOps.pad(picture, (TILE, TILE), smooth, _BLANK)
+def _first_name(name: str | list[str]) -> str:
+    """Return a sample's key or subset. A packed row has a list of them, and gives the first."""
+    if isinstance(name, list):
+        return name[0] if name else ""
+    return name
+
+
+def _picture_tile(picture: Image.Image) -> Image.Image:
+    is_enlarged = max(picture.size) < _TILE
+    resampling = Image.Resampling.NEAREST if is_enlarged else Image.Resampling.BICUBIC
+    return ImageOps.pad(picture, (_TILE, _TILE), resampling, _BACKGROUND)
 
 
 def _is_short(value: Any) -> bool:
-    """Whether a value can be a picture's caption."""
+    """Return whether a value can be a caption, which an array or a list cannot."""
     return isinstance(value, bytes | str | int | float | dict) or getattr(value, "ndim", None) == 0
 
 
-def _text(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, bytes):
         text = value[:200].decode(errors="replace")
-        return f"{len(value):,} bytes" if text.count("\ufffd") > 1 else printable(text)
+        is_binary = text.count("\ufffd") > 1  # one may come from cutting a character in two
+        return f"{len(value):,} bytes" if is_binary else printable(text)
     if isinstance(value, torch.Tensor | np.ndarray):
         return str(value.item()) if value.ndim == 0 else f"array {list(value.shape)}"
     return printable(value)

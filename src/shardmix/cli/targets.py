@@ -1,10 +1,11 @@
-"""Makes settings of a SHARDS_OR_CONFIG argument."""
+"""Turns the SHARDS_OR_CONFIG argument of `index` and `check` into settings."""
 
 import contextlib
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from shardmix.catalog.finding.manifests import is_manifest
 from shardmix.config import files
@@ -17,22 +18,25 @@ from shardmix.plan.weights import is_zero
 from shardmix.util.urls import is_path
 
 
-def _is_config(target: str) -> bool:
-    if not is_path(target) or not target.lower().endswith(files.SUFFIXES):
-        return False
-    with contextlib.suppress(OSError, ValueError):  # loading it as a config reports these
-        return not is_manifest(parse(Path(os.path.expanduser(target)).read_bytes(), target))
-    return True
+class Source(NamedTuple):
+    """One set of shards in a config: those of a subset, or of one of its joins."""
+
+    subset: str
+    join: str | None
+    settings: ShardSettings
 
 
 def settings_of(
     targets: list[str], storage_options: str | None, shard_format: str | None = None
 ) -> Settings:
-    if (
-        len(targets) == 1
-        and not (shard_format and targets[0].lower().endswith(".json"))
-        and _is_config(targets[0])
-    ):
+    """Load the config that `targets` names, or else make settings with one subset of all `targets`.
+
+    Args:
+        targets: The command's arguments: one config, or any number of addresses of shards.
+        storage_options: The text of ``--storage-options``, which is only for shards.
+        shard_format: The value of ``--format``, which is only for shards.
+    """
+    if len(targets) == 1 and _is_config(targets[0], shard_format):
         if shard_format:
             raise ConfigError("--format is for shards. In a config, set format on the subset")
         if storage_options:
@@ -40,6 +44,7 @@ def settings_of(
                 "--storage-options is for shards. In a config, set storage_options on the subset"
             )
         return files.load(targets[0])
+
     try:
         options = json.loads(storage_options or "{}")
     except ValueError as error:
@@ -48,15 +53,27 @@ def settings_of(
     return checked(Settings, {"subsets": {"shards": subset}})
 
 
-def sources_in_use(settings: Settings) -> Iterator[tuple[str, str | None, ShardSettings]]:
-    """Each subset's own shards and those of its joins, with both names. One that never has a weight is left out."""
-    later = {
-        name
-        for stage in settings.schedule
-        for name, weight in stage.weights.items()
-        if not is_zero(weight)
-    }
+def _is_config(target: str, shard_format: str | None) -> bool:
+    """Return whether an argument is a config, and not a manifest or a shard with a like suffix."""
+    if not is_path(target) or not target.lower().endswith(files.SUFFIXES):
+        return False
+    if shard_format and target.lower().endswith(".json"):  # it may be a shard of JSON Lines
+        return False
+    with contextlib.suppress(OSError, ValueError):  # loading it as a config will report these
+        data = Path(os.path.expanduser(target)).read_bytes()
+        return not is_manifest(parse(data, target))
+    return True
+
+
+def sources_in_use(settings: Settings) -> Iterator[Source]:
+    """Yield each subset that ever has a weight above 0, followed by its joins."""
+    scheduled: set[str] = set()
+    for stage in settings.schedule:
+        scheduled.update(name for name, weight in stage.weights.items() if not is_zero(weight))
+
     for name, subset in settings.subsets.items():
-        if name in later or not is_zero(subset.weight):
-            yield name, None, subset
-            yield from ((name, join, subset.joined(join)) for join in subset.join)
+        if is_zero(subset.weight) and name not in scheduled:
+            continue
+        yield Source(name, None, subset)
+        for join in subset.join:
+            yield Source(name, join, subset.joined(join))

@@ -1,4 +1,7 @@
-"""Says why reading will be slow or costly, with the figure and the cure."""
+"""Says why reading will be slow or costly, with the figure and the cure.
+
+Each ``about_...`` function is a generator of messages, and does its work only when it is iterated.
+"""
 
 import math
 import warnings
@@ -16,27 +19,29 @@ from shardmix.report.cost import Cost, CostModel, rest_of_epoch
 from shardmix.util.arrays import Bools, Ints
 from shardmix.util.text import describe_error, first_few
 
-_MUCH_OVERHEAD = 1.5
-_FEW_GROUPS = 4  # in a window
-_MANY_REQUESTS = 4  # times those of lanes that fit the machines
+# The limits beyond which a cost is worth a warning.
+_MAX_OVERHEAD = 1.5  # bytes that are read for each byte that is needed
+_MAX_REQUEST_RATIO = 4  # requests for each one that lanes which fit the machines would take
+_MIN_ROW_GROUPS_PER_WINDOW = 4
 
 
 def show(messages: Iterator[str], rank: int, world: int) -> None:
-    """Show advice as warnings, on rank 0 alone. `messages` is a generator, so the other ranks do none of its work.
+    """Show advice as warnings, on rank 0 alone. The other ranks never iterate `messages`.
 
-    Nothing that goes wrong here may stop rank 0, because the other ranks would go on and wait for it forever. That
-    includes a filter which turns warnings into errors.
+    Nothing that goes wrong here may stop rank 0, because the other ranks would go on and wait for
+    it forever. That includes a filter which turns warnings into errors.
     """
     if rank != 0:
         return
-    found: list[str] = []
+    advice: list[str] = []
     try:
-        found.extend(messages)
+        advice.extend(messages)
     except Exception as error:
-        found.append(
-            f"The cost of reading could not be estimated ({describe_error(error)}). No batch depends on it."
+        advice.append(
+            f"The cost of reading could not be estimated ({describe_error(error)}). No batch "
+            "depends on it."
         )
-    for message in found:
+    for message in advice:
         try:
             warn(message)
         except ShardmixWarning as warning:
@@ -46,171 +51,210 @@ def show(messages: Iterator[str], rank: int, world: int) -> None:
 
 
 def about_new_run(state: StreamState) -> Iterator[str]:
-    """What the stop rule will do to this data, and what an index would add."""
+    """Say what the stop rule will do to this data, and what an index would add."""
     mixture = state.mixture
-    if of_stop_rule := mixture.warnings():
-        yield " ".join([f"stop: {mixture.spec.stop.name}.", *of_stop_rule])
+    if stop_warnings := mixture.warnings():
+        yield " ".join([f"stop: {mixture.spec.stop.name}.", *stop_warnings])
     yield from about_counts_only(mixture, state.layout)
 
 
 def about_counts_only(mixture: Mixture, layout: Layout) -> Iterator[str]:
-    """What an index would add to large data that has none."""
+    """Say what an index would add to large subsets whose shards have only counts."""
     settings = mixture.settings
-    by_access: dict[bool, dict[str, None]] = {True: {}, False: {}}
+    scanned: list[str] = []
+    walked: list[str] = []
     for subset in mixture.subsets:
-        catalog, sequential = subset.catalog, layout.is_sequential(subset)
-        chosen = sequential and settings.subsets[catalog.name].access
-        if (
-            catalog.seekable
-            and catalog.unindexed_bytes > settings.limits.auto_index_bytes
-            and not chosen
-        ):
-            by_access[sequential][catalog.name] = None
-    for sequential, names in by_access.items():
-        if not names:
+        catalog = subset.catalog
+        if not catalog.seekable or catalog.unindexed_bytes <= settings.limits.auto_index_bytes:
             continue
-        command = (
-            index_command(settings.subsets[next(iter(names))])
-            if len(names) == 1
-            else "shardmix index CONFIG"
+        if not layout.is_sequential(subset):
+            walked.append(catalog.name)
+        elif not settings.subsets[catalog.name].access:  # or else the user has chosen to scan
+            scanned.append(catalog.name)
+
+    if scanned:
+        problem, command = _missing_index(mixture, scanned)
+        yield (
+            f"{problem}, so they are read from their start. An index would shuffle about "
+            f"{GROUP_SHARDS} places together instead of {STRANDS} at most, and let a start or "
+            f"resume skip to its samples. Run this once: {command}  (or set access: sequential to "
+            "go on without this warning)"
         )
-        start = f"The shards of {first_few(map(repr, names))} have counts but no offsets"
-        if sequential:
-            yield (
-                f"{start}, so they are read from their start. An index would shuffle about {GROUP_SHARDS} places "
-                f"together instead of {STRANDS} at most, and let a start or resume skip to its samples. Run this once: "
-                f"{command}  (or set access: sequential to go on without this warning)"
-            )
-        else:
-            yield (
-                f"{start}, so seek access must first walk each shard that it touches, and the first batches can take "
-                f"many minutes. Run this once: {command}"
-            )
+    if walked:
+        problem, command = _missing_index(mixture, walked)
+        yield (
+            f"{problem}, so seek access must first walk each shard that it touches, and the first "
+            f"batches can take many minutes. Run this once: {command}"
+        )
+
+
+def _missing_index(mixture: Mixture, names: list[str]) -> tuple[str, str]:
+    """Return the clause that says which subsets lack an index, and the command that writes it."""
+    names = list(dict.fromkeys(names))  # the values of a `split_by` share one name here
+    problem = f"The shards of {first_few(map(repr, names))} have counts but no index"
+    if len(names) > 1:
+        return problem, "shardmix index CONFIG"
+    return problem, index_command(mixture.settings.subsets[names[0]])
 
 
 def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
+    """Say which settings, or what about the data, make reading cost much more than it must.
+
+    Args:
+        model: The model of one process's reading.
+        samples: How many samples all processes together read of each subset.
+        cost: What the `model` estimates for these `samples`.
+    """
     shards = model.shards
     if model.crowding(samples) > 1:
-        windows = model.windows(samples) / 2**20
         yield (
-            f"The shuffle windows of one process take {windows:,.0f} MiB, which buffer_bytes cannot hold, so reads "
-            f"will be small or repeated. Raise buffer_bytes to {math.ceil(2 * windows)}MiB, or lower shuffle_window."
+            f"The shuffle windows of one process take {model.windows(samples) / 2**20:,.0f} MiB, "
+            "which buffer_bytes cannot hold, so reads will be small or repeated. Raise "
+            f"buffer_bytes to {_enough_buffer(model, samples)}, or lower shuffle_window."
         )
     if model.sharing > 1 and shards.buffered.any() and shards.settings.repeats == 1:
         yield (
-            f"Processes share the {shards.layout.lanes} lanes, so reads will be small or repeated. Make lanes a "
-            "multiple of ranks x workers."
+            f"Processes share the {shards.layout.lanes} lanes, so reads will be small or repeated. "
+            "Make lanes a multiple of ranks x workers."
         )
-    yield from _about_long_groups(shards)
-    if cost.overhead <= _MUCH_OVERHEAD:
-        return
-    figure = f"about {cost.overhead:.1f} bytes for each byte delivered"
-    sparse = shards.ranged & (shards.spread > 1)
-    if scattered := [
-        join.catalog.description
-        for own in shards.catalogs
-        for join in own.read_joins
-        if join.is_scattered
-    ]:
-        yield (
-            f"The rows of {first_few(scattered)} are in another order than the samples that they are joined to, and "
-            f"reading takes {figure}. Write them in the same order, with a file for each shard."
-        )
-        return
-    if shards.grouped.any():
-        yield (
-            f"The row groups of {_names(shards, shards.grouped)} are decoded whole, and reading takes {figure}. "
-            "Selections, many lanes and shuffle: false add to that, and smaller row groups lower it."
-        )
-    if shards.sequential.any():
-        yield (
-            f"The shards of {_names(shards, shards.sequential)} are read from their start, and reading takes {figure}. "
-            "Store them uncompressed and run `shardmix index`, or use smaller shards or fewer lanes."
-        )
-    if sparse.any():
-        yield (
-            f"Selections in {_names(shards, sparse)} are scattered over remote shards, and reading fetches {figure}. "
-            "Set cache, or copy the shards to a local disk."
-        )
-    elif not (shards.sequential | shards.grouped).any():
-        yield f"Reads are so small that they fetch {figure}. Set cache, raise shuffle_window, or use fewer lanes."
+    if shards.settings.shuffle:
+        yield from _about_large_row_groups(shards)
+    if cost.overhead > _MAX_OVERHEAD:
+        yield from _about_overhead(shards, cost.overhead)
 
 
-def _names(shards: ShardTable, chosen: Bools) -> str:
-    return first_few(
-        sorted({subset.catalog.name for subset, own in zip(shards.subsets, chosen) if own})
-    )
+def _enough_buffer(model: CostModel, samples: Ints) -> str:
+    """Return a value for `buffer_bytes` that holds one process's shuffle windows."""
+    return f"{math.ceil(2 * model.windows(samples) / 2**20)}MiB"
 
 
-def _about_long_groups(shards: ShardTable) -> Iterator[str]:
-    for subset, window, spread in (
-        zip(shards.subsets, shards.window, shards.spread) if shards.settings.shuffle else ()
-    ):
+def _about_large_row_groups(shards: ShardTable) -> Iterator[str]:
+    """Say where a shuffle window spans so few row groups that it hardly mixes the samples."""
+    for subset, window, spread in zip(shards.subsets, shards.window, shards.spread):
         groups = subset.catalog.groups
-        if (
-            groups
-            and window < subset.size * subset.holds
-            and window * spread < _FEW_GROUPS * groups.samples
-        ):
+        window_holds_all = window >= subset.size * subset.holds
+        if not groups or window_holds_all:
+            continue
+        if window * spread < _MIN_ROW_GROUPS_PER_WINDOW * groups.samples:
             yield (
-                f"The row groups of {subset.name!r} have about {groups.samples:,} rows, so a shuffle window mixes only "
-                f"{window:,} neighbouring samples. If similar rows are stored together, raise shuffle_window and "
-                "buffer_bytes, or write smaller row groups."
+                f"The row groups of {subset.name!r} have about {groups.samples:,} rows, so a "
+                f"shuffle window mixes only {window:,} neighbouring samples. If similar rows are "
+                "stored together, raise shuffle_window and buffer_bytes, or write smaller row "
+                "groups."
             )
 
 
-def _about_ranks_out_of_step(state: StreamState, world: int) -> str:
-    group_size = state.layout.group_size
-    if group_size % world:
-        cause, cure = (
-            f"The state is planned for groups of {group_size} ranks",
-            "Use a world size that divides that",
+def _about_overhead(shards: ShardTable, overhead: float) -> Iterator[str]:
+    """Say why many more bytes are read than delivered."""
+    figure = f"about {overhead:.1f} bytes for each byte delivered"
+    joins = [join for catalog in shards.catalogs for join in catalog.read_joins]
+    scattered_joins = [join.catalog.description for join in joins if join.is_scattered]
+    if scattered_joins:
+        yield (
+            f"The rows of {first_few(scattered_joins)} are in another order than the samples that "
+            f"they are joined to, and reading takes {figure}. Write them in the same order, with a "
+            "file for each shard."
         )
-    else:
-        cause, cure = (
-            f"The state lies inside a step of {world} ranks",
-            "Go on with the world size that saved it",
+        return
+
+    if shards.grouped.any():
+        yield (
+            f"The row groups of {_subset_names(shards, shards.grouped)} are decoded whole, and "
+            f"reading takes {figure}. Selections, many lanes and shuffle: false add to that, and "
+            "smaller row groups lower it."
         )
-    if world != group_size and not state.mixture.settings.group_size:
-        cure += ", or pass adapt=True"
-    return f"{cause}, so these {world} get different subsets or buckets in a step, and wait for the slowest. {cure}."
+    if shards.sequential.any():
+        yield (
+            f"The shards of {_subset_names(shards, shards.sequential)} are read from their start, "
+            f"and reading takes {figure}. Store them uncompressed and run `shardmix index`, or use "
+            "smaller shards or fewer lanes."
+        )
+    has_remote_selection = shards.ranged & (shards.spread > 1)
+    if has_remote_selection.any():
+        yield (
+            f"Selections in {_subset_names(shards, has_remote_selection)} are scattered over "
+            f"remote shards, and reading fetches {figure}. Set cache, or copy the shards to a "
+            "local disk."
+        )
+    elif not (shards.sequential | shards.grouped).any():
+        yield (
+            f"Reads are so small that they fetch {figure}. Set cache, raise shuffle_window, or use "
+            "fewer lanes."
+        )
+
+
+def _subset_names(shards: ShardTable, mask: Bools) -> str:
+    names = {subset.catalog.name for subset, is_meant in zip(shards.subsets, mask) if is_meant}
+    return first_few(sorted(names))
 
 
 def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
-    """What it costs to go on with the lanes and the access of a saved state on these machines."""
-    mixture, layout, processes = state.mixture, state.layout, world * max(1, workers)
+    """Say what it costs to go on with a saved state's lanes and access on these machines."""
+    mixture = state.mixture
+    layout = state.layout
     if layout.sequential:
-        known = set(about_counts_only(mixture, replace(layout, sequential={})))
-        yield from (advice for advice in about_counts_only(mixture, layout) if advice not in known)
+        # What holds without the state's access was said when the mix was built.
+        already_said = set(about_counts_only(mixture, replace(layout, sequential={})))
+        for message in about_counts_only(mixture, layout):
+            if message not in already_said:
+                yield message
     if mixture.settings.ranks_share_draws and not state.keeps_steps_whole(world):
-        yield _about_ranks_out_of_step(state, world)
-    if layout.lanes == processes:
+        yield from _about_ranks_out_of_step(state, world)
+    processes = world * max(1, workers)
+    if layout.lanes != processes:
+        yield from _about_mismatched_lanes(state, world, processes)
+
+
+def _about_ranks_out_of_step(state: StreamState, world: int) -> Iterator[str]:
+    group_size = state.layout.group_size
+    if group_size % world:
+        cause = f"The state is planned for groups of {group_size} ranks"
+        cure = "Use a world size that divides that"
+    else:
+        cause = f"The state lies inside a step of {world} ranks"
+        cure = "Go on with the world size that saved it"
+    if world != group_size and not state.mixture.settings.group_size:
+        cure += ", or pass adapt=True"
+    yield (
+        f"{cause}, so these {world} get different subsets or buckets in a step, and wait for the "
+        f"slowest. {cure}."
+    )
+
+
+def _about_mismatched_lanes(state: StreamState, world: int, processes: int) -> Iterator[str]:
+    """Compare the cost of the state's lanes with that of one lane for each of the `processes`."""
+    mixture = state.mixture
+    layout = state.layout
+    rest = rest_of_epoch(state, world)
+    samples = mixture.spec.stored(rest.samples)
+    first = state.position.next
+    batches_of_one_process = range(first, first + rest.steps * world, processes)
+    model = CostModel(state, batches_of_one_process)
+    if not batches_of_one_process or not model.shards.buffered.any():
         return
-    steps, _, samples, _ = rest_of_epoch(state, world)
-    samples = mixture.spec.stored(samples)
-    numbers = range(state.position.next, state.position.next + steps * world, processes)
-    model = CostModel(state, numbers)
-    if (
-        not numbers
-        or not model.shards.buffered.any()
-        or (model.sharing == 1 and model.crowding(samples) == 1)
-    ):
+    windows_fit = model.crowding(samples) == 1
+    if windows_fit and model.sharing == 1:
         return
+
     # Ranks that share their draws need lanes in whole groups.
     group_size = world if mixture.settings.ranks_share_draws else layout.group_size
-    fitting = replace(state, layout=mixture.layout(processes, group_size, layout))
-    cost, usual = model.cost(samples), CostModel(fitting, numbers).cost(samples)
-    more_requests = cost.fetched.requests / max(1, usual.fetched.requests)
-    if cost.overhead > _MUCH_OVERHEAD * usual.overhead:
+    ideal_state = replace(state, layout=mixture.layout(processes, group_size, layout))
+    ideal_cost = CostModel(ideal_state, batches_of_one_process).cost(samples)
+    cost = model.cost(samples)
+    request_ratio = cost.fetched.requests / max(1, ideal_cost.fetched.requests)
+    if cost.overhead > _MAX_OVERHEAD * ideal_cost.overhead:
         figure = f"read about {cost.overhead:.1f} times the bytes that it delivers"
-    elif more_requests > _MANY_REQUESTS:
-        figure = f"make about {more_requests:.0f} times the usual number of requests"
+    elif request_ratio > _MAX_REQUEST_RATIO:
+        figure = f"make about {request_ratio:.0f} times the usual number of requests"
     else:
         return
+
     cure = f"Resume with ranks x workers = {layout.lanes}"
     if not mixture.settings.lanes:
-        cure += ", or pass adapt=True to cut the lanes anew"
-    if model.crowding(samples) > 1:
-        cure += f", or raise buffer_bytes to {math.ceil(2 * model.windows(samples) / 2**20)}MiB"
-    machines = f"ranks x workers = {processes}"
-    yield f"The state has {layout.lanes} lanes, and with {machines} this run will {figure}. {cure}."
+        cure += ", or pass adapt=True to plan new lanes"
+    if not windows_fit:
+        cure += f", or raise buffer_bytes to {_enough_buffer(model, samples)}"
+    yield (
+        f"The state has {layout.lanes} lanes, and with ranks x workers = {processes} this run will "
+        f"{figure}. {cure}."
+    )

@@ -1,185 +1,225 @@
-"""The plan of an epoch as text for a terminal, and as HTML for a notebook."""
+"""Shows the plan of an epoch as text for a terminal, and as HTML for a notebook."""
 
 import html
 import io
 import textwrap
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from shardmix.util.text import first_few, printable
 
-MOST_ROWS = 50
+MAX_TABLE_ROWS = 50
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """A table as plain text. The first column is aligned left, and the others right."""
+    """Return a table as plain text. The first column is aligned left, and the others right."""
     from rich.console import Console
     from rich.table import Column, Table
 
-    columns = [
-        Column(title, justify="right" if number else "left") for number, title in enumerate(header)
-    ]
+    columns = [Column(header[0]), *(Column(title, justify="right") for title in header[1:])]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)
     text = io.StringIO()
-    Console(
+    plain_console = Console(
         file=text, width=1000, color_system=None, force_jupyter=False, markup=False, emoji=False
-    ).print(table)
+    )
+    plain_console.print(table)
     return text.getvalue().rstrip("\n")
 
 
 def percent(share: float) -> str:
-    return f"{share:.1%}" if share >= 0.001 or not share else f"{100 * share:.2g}%"
+    """Format a share as a percentage. A tiny one keeps two digits, and so never shows as 0."""
+    if share and share < 0.001:
+        return f"{100 * share:.2g}%"
+    return f"{share:.1%}"
+
+
+def subset_label(name: str) -> str:
+    """Return a subset's name, made fit for a table."""
+    return printable(name, 40)
 
 
 def unit_of(report: Mapping[str, Any]) -> str:
-    """What the batches of a plan or a run are made of."""
+    """Return what the batches of a plan or a run consist of: "samples", or packed "rows"."""
     return "rows" if report["packed"] else "samples"
 
 
-def shares_of_batches(report: Mapping[str, Any]) -> bool:
-    """Whether its weights and shares count batches, and not samples or rows."""
+def shares_count_batches(report: Mapping[str, Any]) -> bool:
+    """Return whether the shares of a plan or a run count batches, and not samples or rows."""
     return report["batching"] != "mixed"
+
+
+def hidden_subsets_note(report: Mapping[str, Any]) -> str | None:
+    """Return a line about the subsets that a table has no room for, if there are any."""
+    hidden = len(report["subsets"]) - MAX_TABLE_ROWS
+    return f"{hidden:,} more subsets are not shown. --json prints all." if hidden > 0 else None
+
+
+class _Column(NamedTuple):
+    """One column of a table that has a row for each subset."""
+
+    key: str  # in a subset's entry of the report
+    title: str
+    format: Callable[[Any], str] = "{:,}".format
+
+
+class _Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
 
 
 class PlanReport(dict[str, Any]):
     """Plain JSON data that prints as a table. docs/cli.md lists the keys."""
 
-    def _table(self) -> tuple[list[str], list[list[str]]]:
-        columns: dict[str, tuple[str, Any]] = {
-            "name": ("subset", lambda name: printable(name, 40)),
-            "size": ("size", "{:,}".format),
-            "asked_share": ("asked", percent),
-            "planned_share": ("planned", percent),
-            "sample_share": ("of samples", percent),
-            "samples_per_epoch": ("per epoch", "{:,}".format),
-            "coverage": ("coverage", percent),
-            "repeats": ("repeats", "{:,.2f}x".format),
-            "runs_out_first": ("out first", "{:.0%}".format),
-        }
-        if not shares_of_batches(self):
-            del columns["sample_share"]
-        return self._of_columns(columns)
-
-    def _tables(self) -> list[tuple[list[str], list[list[str]]]]:
-        if "length" not in self["subsets"][0]:
-            return [self._table()]
-        columns: dict[str, tuple[str, Any]] = {
-            "name": ("subset", lambda name: printable(name, 40)),
-            "documents": ("documents" if self["packed"] else "samples", "{:,}".format),
-            "length": ("length", "{:,.0f}".format),
-            "length_per_epoch": ("per epoch", "{:,.0f}".format),
-            "length_share": ("share", percent),
-            "fill": ("fill", percent),
-            "padding": ("padding", percent),
-            **(
-                {key: (key, "{:,}".format) for key in ("split", "truncated")}
-                if self["packed"]
-                else {}
-            ),
-            **(
-                {}
-                if self["packed"]
-                else {"buckets": ("buckets", lambda buckets: str(len(buckets)))}
-            ),
-            "dropped": ("dropped", "{:,}".format),
-        }
-        return [self._table(), self._of_columns(columns)]
-
-    def _of_columns(self, columns: dict[str, tuple[str, Any]]) -> tuple[list[str], list[list[str]]]:
-        rows = [
-            [show(row[key]) for key, (_, show) in columns.items()]
-            for row in self["subsets"][:MOST_ROWS]
-        ]
-        return [title for title, _ in columns.values()], rows
-
-    def _lines(self) -> list[str]:
-        lines = []
-        if (hidden := len(self["subsets"]) - MOST_ROWS) > 0:
-            lines.append(f"{hidden:,} more subsets are in the data, which --json prints.")
-        unit = unit_of(self)
-        steps, samples = (
-            f"{self['steps_described']:,} steps per rank",
-            f"{self['samples_per_epoch']:,} {unit}",
-        )
-        if self["steps_per_rank"] is None:
-            which = "next" if self["steps_done"] else "first"
-            lines.append(
-                f"The stream never stops. The table is for its {which} {steps}: {samples}."
-            )
-        elif self["steps_done"]:
-            lines.append(
-                f"The rest of epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']})."
-            )
-        else:
-            lines.append(f"Epoch {self['epoch']} has {steps} and {samples} (stop: {self['stop']}).")
-        if self["packed"]:
-            lines.append(
-                "The first table counts packed rows, and the second their documents and lengths."
-            )
-        if shares_of_batches(self):
-            lines.append("Asked and planned are shares of the batches.")
-        if self["stop"] == "once":
-            lines.append("Under stop: once every sample comes once, whatever was asked.")
-        if self["schedule"]:
-            lines.append(
-                f"Asked is the share at the start. Weights change until step {self['schedule'][-1]['step']:,}."
-            )
-        if self["scales"]:
-            lines.append(
-                "Scales: "
-                + ", ".join(
-                    "{height}x{width} (batch {batch_size})".format(**s) for s in self["scales"]
-                )
-            )
-        lines += self._kinds()
-        lines.append(
-            f"Ranks: {self['world_size']}, workers per rank: {self['workers']}, lanes: {self['lanes']}."
-        )
-        memory = max(1, round(self["memory_bytes"] / 2**20))
-        lines.append(
-            f"Buffers: about {memory:,} MiB per process. Read overhead: about {self['read_overhead']:.2f}x."
-        )
-        if self["bytes_fetched"]:
-            total, index = (self[key] / 2**20 for key in ("bytes_fetched", "index_bytes_fetched"))
-            requests = f"{self['requests']:,} requests"
-            lines.append(
-                f"Each rank fetches about {total:,.1f} MiB in {requests}, {index:,.1f} MiB of it index."
-            )
-        return lines
-
-    def _kinds(self) -> list[str]:
-        """Return a line for each group of subsets whose first samples have settled the same kinds."""
-        groups: dict[str, list[str]] = {}
-        for row in self["subsets"][:MOST_ROWS]:
-            if kinds := [f"{name}: {kind}" for name, kind in row["kinds"].items()]:
-                groups.setdefault(first_few(kinds, 10), []).append(row["name"])
-        return [f"Kinds in {first_few(names, 3)}: {{{kinds}}}." for kinds, names in groups.items()]
-
     def __repr__(self) -> str:
-        warnings = [
-            textwrap.fill(f"Warning: {warning}", 100, subsequent_indent="  ")
-            for warning in self["warnings"]
-        ]
-        return "\n\n".join(
-            [*(text_table(*table) for table in self._tables()), "\n".join(self._lines()), *warnings]
-        )
+        paragraphs = [text_table(table.header, table.rows) for table in _tables(self)]
+        paragraphs.append("\n".join(_summary_lines(self)))
+        for warning in self["warnings"]:
+            paragraphs.append(textwrap.fill(f"Warning: {warning}", 100, subsequent_indent="  "))
+        return "\n\n".join(paragraphs)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Keep IPython from printing the report as a plain dict."""
         printer.text(repr(self))
 
     def _repr_html_(self) -> str:
-        lines = [
-            *map(html.escape, self._lines()),
-            *(f"<b>Warning:</b> {html.escape(w)}" for w in self["warnings"]),
-        ]
-        return (
-            f"{''.join(_html_table(*table) for table in self._tables())}<p>{'<br>'.join(lines)}</p>"
+        """Return what a notebook shows."""
+        tables = "".join(map(_html_table, _tables(self)))
+        lines = [html.escape(line) for line in _summary_lines(self)]
+        lines += [f"<b>Warning:</b> {html.escape(warning)}" for warning in self["warnings"]]
+        return f"{tables}<p>{'<br>'.join(lines)}</p>"
+
+
+def _tables(plan: PlanReport) -> list[_Table]:
+    """Return the table of shares, and that of lengths if the samples have any."""
+    tables = [_table(plan, _share_columns(plan))]
+    if "length" in plan["subsets"][0]:
+        tables.append(_table(plan, _length_columns(plan)))
+    return tables
+
+
+def _table(plan: PlanReport, columns: list[_Column]) -> _Table:
+    rows = []
+    for subset in plan["subsets"][:MAX_TABLE_ROWS]:
+        rows.append([column.format(subset[column.key]) for column in columns])
+    return _Table([column.title for column in columns], rows)
+
+
+def _share_columns(plan: PlanReport) -> list[_Column]:
+    columns = [
+        _Column("name", "subset", subset_label),
+        _Column("size", "size"),
+        _Column("asked_share", "asked", percent),
+        _Column("planned_share", "planned", percent),
+    ]
+    if shares_count_batches(plan):
+        columns.append(_Column("sample_share", "of samples", percent))
+    columns += [
+        _Column("samples_per_epoch", "per epoch"),
+        _Column("coverage", "coverage", percent),
+        _Column("repeats", "repeats", "{:,.2f}x".format),
+        _Column("runs_out_first", "out first", "{:.0%}".format),
+    ]
+    return columns
+
+
+def _length_columns(plan: PlanReport) -> list[_Column]:
+    columns = [
+        _Column("name", "subset", subset_label),
+        _Column("documents", "documents" if plan["packed"] else "samples"),
+        _Column("length", "length", "{:,.0f}".format),
+        _Column("length_per_epoch", "per epoch", "{:,.0f}".format),
+        _Column("length_share", "share", percent),
+        _Column("fill", "fill", percent),
+        _Column("padding", "padding", percent),
+    ]
+    if plan["packed"]:
+        columns.append(_Column("split", "split"))
+        columns.append(_Column("truncated", "truncated"))
+    else:
+        columns.append(_Column("buckets", "buckets", lambda buckets: str(len(buckets))))
+    columns.append(_Column("dropped", "dropped"))
+    return columns
+
+
+def _html_table(table: _Table) -> str:
+    rows = [_html_row("th", table.header)]
+    rows += [_html_row("td", row) for row in table.rows]
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _html_row(tag: str, cells: list[str]) -> str:
+    tagged = [f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells]
+    return f"<tr>{''.join(tagged)}</tr>"
+
+
+def _summary_lines(plan: PlanReport) -> list[str]:
+    """Return the lines that follow the tables."""
+    lines = []
+    if note := hidden_subsets_note(plan):
+        lines.append(note)
+    lines.append(_epoch_line(plan))
+    lines += _notes_on_tables(plan)
+    if plan["scales"]:
+        scales = ["{height}x{width} (batch {batch_size})".format(**s) for s in plan["scales"]]
+        lines.append(f"Scales: {', '.join(scales)}")
+    lines += _kind_lines(plan)
+    lines += _cost_lines(plan)
+    return lines
+
+
+def _epoch_line(plan: PlanReport) -> str:
+    steps = f"{plan['steps_described']:,} steps per rank"
+    samples = f"{plan['samples_per_epoch']:,} {unit_of(plan)}"
+    if plan["steps_per_rank"] is None:
+        which = "next" if plan["steps_done"] else "first"
+        return f"The stream never stops. The table is for its {which} {steps}: {samples}."
+    epoch = "The rest of epoch" if plan["steps_done"] else "Epoch"
+    return f"{epoch} {plan['epoch']} has {steps} and {samples} (stop: {plan['stop']})."
+
+
+def _notes_on_tables(plan: PlanReport) -> list[str]:
+    notes = []
+    if plan["packed"]:
+        notes.append(
+            "The first table counts packed rows, and the second their documents and lengths."
         )
+    if shares_count_batches(plan):
+        notes.append("Asked and planned are shares of the batches.")
+    if plan["stop"] == "once":
+        notes.append("Under stop: once every sample comes once, whatever was asked.")
+    if plan["schedule"]:
+        last_change = plan["schedule"][-1]["step"]
+        notes.append(f"Asked is the share at the start. Weights change until step {last_change:,}.")
+    return notes
 
 
-def _html_table(header: list[str], rows: list[list[str]]) -> str:
-    cells = [("th", header), *(("td", row) for row in rows)]
-    lines = ("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in cells)
-    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
+def _kind_lines(plan: PlanReport) -> list[str]:
+    """Return a line for each group of subsets whose fields were inferred to have the same kinds."""
+    subsets_by_kinds: dict[str, list[str]] = {}
+    for subset in plan["subsets"][:MAX_TABLE_ROWS]:
+        kinds = [f"{field}: {kind}" for field, kind in subset["kinds"].items()]
+        if kinds:
+            subsets_by_kinds.setdefault(first_few(kinds, 10), []).append(subset["name"])
+    return [
+        f"Kinds in {first_few(names, 3)}: {{{text}}}." for text, names in subsets_by_kinds.items()
+    ]
+
+
+def _cost_lines(plan: PlanReport) -> list[str]:
+    buffer_mib = max(1, round(plan["memory_bytes"] / 2**20))
+    lines = [
+        f"Ranks: {plan['world_size']}, workers per rank: {plan['workers']}, "
+        f"lanes: {plan['lanes']}.",
+        f"Buffers: about {buffer_mib:,} MiB per process. "
+        f"Read overhead: about {plan['read_overhead']:.2f}x.",
+    ]
+    if plan["bytes_fetched"]:
+        total_mib = plan["bytes_fetched"] / 2**20
+        index_mib = plan["index_bytes_fetched"] / 2**20
+        lines.append(
+            f"Each rank fetches about {total_mib:,.1f} MiB in {plan['requests']:,} requests, "
+            f"{index_mib:,.1f} MiB of it index."
+        )
+    return lines

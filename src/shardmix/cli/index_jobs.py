@@ -1,0 +1,52 @@
+"""Lists the work of ``shardmix index``: one job for each shard."""
+
+from collections.abc import Sequence
+
+from shardmix.catalog.catalog import describe_source
+from shardmix.catalog.finding.finder import Finder, ManifestCache
+from shardmix.catalog.indexing.indexer import IndexJob, job_for
+from shardmix.catalog.indexing.merge_check import MergeCheck
+from shardmix.catalog.selecting.first_picture import sized_by_first_picture
+from shardmix.catalog.selecting.lengths import LengthSource
+from shardmix.catalog.selecting.selection import paths_to_keep
+from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
+from shardmix.cli.targets import sources_in_use
+from shardmix.config.settings import Settings
+from shardmix.errors import errors_at
+from shardmix.storage.storage import Storage
+
+
+def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob]:
+    """Return a job for each shard, with the per-sample values that the index is to hold for it.
+
+    Args:
+        settings: Name the shards, and the values that their selections and lengths need.
+        extra_values: The paths of more values, from ``--value``.
+    """
+    jobs: dict[tuple[str, str], IndexJob] = {}  # by the index's folder and the shard's name in it
+    cache = ManifestCache()
+    tokenizer = tokenizer_of(settings)
+    for name, join, source in sources_in_use(settings):
+        storage = Storage(source.storage_options, settings)
+        finder = Finder(source, storage, cache)
+        with errors_at(describe_source(name, join)):
+            shards = finder.shards().urls
+            shard_format = finder.format
+            if join is None:  # a subset comes before its joins, which then use this too
+                subset = sized_by_first_picture(settings, name, shard_format, shards[0], storage)
+            merge_check = MergeCheck.of(settings, name, join, shard_format, shards)
+            paths = paths_to_keep(subset, join, shard_format, extra_values)
+            lengths = LengthSource.of(settings, name, tokenizer)
+            if lengths and join in lengths.choices:
+                paths.append(lengths.path(join, shard_format))
+
+            for url in shards:
+                job = job_for(
+                    url, shard_format.name, source.index, source.storage_options, settings
+                )
+                # Several subsets may share a shard. Its one job gathers the values of them all.
+                key = (job.folder, job.name)
+                earlier_paths = jobs.get(key, job).paths
+                all_paths = tuple(dict.fromkeys([*earlier_paths, *paths]))
+                jobs[key] = job._replace(paths=all_paths, merge_check=merge_check)
+    return list(jobs.values())
