@@ -6,75 +6,105 @@ from fractions import Fraction
 from typing import Any
 
 from shardmix.errors import ConfigError
-from shardmix.mixture.mixture import Mixture, stage_weights
+from shardmix.mixture.mixture import Mixture
+from shardmix.mixture.shares import stage_weights
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.passes import Pass
 from shardmix.plan.plan import Layout, Plan
+from shardmix.plan.weights import Weight
 from shardmix.util.arrays import Ints, ceil_div
 
-_SURELY_ENOUGH = (
-    100  # steps that an epoch under `down` is expected to last. It then has at least one
-)
+# An epoch under `down` that is expected to last so many steps surely has at least one.
+_SURELY_ENOUGH_STEPS = 100
 
 
 def reweighted(
     state: StreamState, latest: Mixture, weights: Any, world: int
 ) -> tuple[StreamState, Mixture]:
-    """The state with some other weights from its next batch on, and the same for the `latest` mixture."""
+    """Return the state with other weights from its next batch on, and `latest` with them too.
+
+    Args:
+        state: The position of the next batch.
+        latest: The mixture with the overrides that wait for the next epoch.
+        weights: What the user has passed to `reweight`.
+        world: The world size.
+    """
     if state.mixture.spec.stop.each_once:
         raise ConfigError(
-            "reweight cannot go with stop: once, under which every sample comes once whatever its weight"
+            "reweight cannot go with stop: once, under which every sample comes once whatever its "
+            "weight"
         )
     mixture = _with_weights(state.mixture, weights, state.step)
-    others_wait = latest.overrides != state.mixture.overrides
-    latest = _with_weights(latest, weights, state.step) if others_wait else mixture
+    overrides_wait = latest.overrides != state.mixture.overrides
+    latest = _with_weights(latest, weights, state.step) if overrides_wait else mixture
     if mixture is state.mixture:
         return state, latest
     _refuse_empty_epochs(latest, state.layout.group_size, world)
     layout = mixture.layout(state.layout.lanes, state.layout.group_size, state.layout)
-    return taken_over(
-        state.epochs, state.layout, state.position, mixture, layout, {}, world
-    ), latest
+    changed = taken_over(state.epochs, state.layout, state.position, mixture, layout, {}, world)
+    return changed, latest
 
 
 def _with_weights(mixture: Mixture, weights: Any, step: int) -> Mixture:
-    """Subsets that are not named keep the weight that a schedule or their size gave them. Those at 0 are paused."""
-    overrides = mixture.overrides
-    if overrides.with_weights(weights, "reweight") == overrides:
+    """Return the mixture with some other weights, in which subsets at weight 0 are paused.
+
+    A subset that is not named keeps the weight that its size or a schedule gives it at this step.
+    """
+    asked = mixture.overrides.with_weights(weights, "reweight")
+    if asked == mixture.overrides:
         return mixture
-    buckets = {
-        value.name: own.name for own in mixture.subsets for value in own.shown if len(own.shown) > 1
-    }
-    for name in buckets.keys() & overrides.with_weights(weights, "reweight").weights.keys():
-        raise ConfigError(
-            f"reweight: {name!r} shares its reads and its pass with the other values of {buckets[name]!r}. To weight "
-            "them one by one in mid-epoch, start the run with share_reads: false on that subset"
-        )
-    stages = stage_weights(mixture.settings, overrides)
+    _refuse_weights_of_buckets(mixture, asked.weights)
+    overrides = replace(
+        mixture.overrides,
+        weights=_weights_at(mixture, step),
+        # The subsets get weights now, which must not change how their splits are read.
+        together={**mixture.overrides.together, **_shared_reads(mixture)},
+    )
+    overrides = overrides.with_weights(weights, "reweight")
+    changed = mixture.with_overrides(overrides)
+    paused = frozenset(mixture.spec.names) - changed.drawn_names
+    return changed.with_overrides(replace(overrides, paused=paused))
+
+
+def _refuse_weights_of_buckets(mixture: Mixture, weights: Mapping[str, Weight]) -> None:
+    """Refuse a weight for one of the values of a split that are read as buckets of one subset."""
+    for subset in mixture.subsets:
+        weighted = [value.name for value in subset.shown if value.name in weights]
+        if weighted and len(subset.shown) > 1:
+            raise ConfigError(
+                f"reweight: {weighted[0]!r} shares its reads and its pass with the other values of "
+                f"{subset.name!r}. To weight them one by one in mid-epoch, start the run with "
+                "share_reads: false on that subset"
+            )
+
+
+def _weights_at(mixture: Mixture, step: int) -> dict[str, Weight]:
+    """Return the weights at a step that come from overrides, a schedule or the subsets' sizes."""
+    stages = stage_weights(mixture.settings, mixture.overrides)
     reached = sum(first_step <= step for first_step, _, _ in mixture.spec.stages)
     scheduled = {
         name: weight for name, weight in stages[reached].items() if weight != stages[0].get(name)
     }
-    kept = {**overrides.weights, **scheduled, **mixture.weights_by_size[reached]}
-    # The subsets get weights now, which must not change how their splits are read.
-    together = {
-        own.catalog.name: len(own.shown) > 1
-        for own in mixture.subsets
-        if mixture.settings.subsets[own.catalog.name].split_by
+    return {**mixture.overrides.weights, **scheduled, **mixture.weights_by_size[reached]}
+
+
+def _shared_reads(mixture: Mixture) -> dict[str, bool]:
+    """Return, for each subset with `split_by`, whether its values share their reads."""
+    return {
+        subset.catalog.name: len(subset.shown) > 1
+        for subset in mixture.subsets
+        if mixture.settings.subsets[subset.catalog.name].split_by
     }
-    overrides = replace(
-        overrides, weights=kept, together={**overrides.together, **together}
-    ).with_weights(weights, "reweight")
-    changed = mixture.with_overrides(overrides)
-    drawn = {name for name, share in zip(changed.spec.names, changed.spec.largest_shares) if share}
-    return changed.with_overrides(replace(overrides, paused=frozenset(mixture.spec.names) - drawn))
 
 
 def _refuse_empty_epochs(mixture: Mixture, group_size: int, world: int) -> None:
-    """Say so now, and not when the next epoch begins. Planning that epoch is slow, so it is done only if in doubt."""
+    """Refuse a mixture whose epochs have no steps now, and not when the next epoch begins.
+
+    Planning that epoch is slow, so it is done only if there is doubt.
+    """
     spec = mixture.spec
-    needed = spec.largest_shares * spec.draws_per_batch * world * _SURELY_ENOUGH
+    needed = spec.largest_shares * spec.draws_per_batch * world * _SURELY_ENOUGH_STEPS
     if spec.stop.down_samples and (spec.draws_per_pass < needed).any():
         mixture.epochs(group_size).first(world)
 
@@ -88,54 +118,67 @@ def taken_over(
     old_shards: Mapping[str, Ints],
     world: int,
 ) -> StreamState:
-    """The state in which `mixture` and `layout` go on from a position of the `earlier` plan.
+    """Return the state in which a mixture goes on from a position of an earlier plan.
 
-    `old_shards` has, for each subset that has grown, the present numbers of the shards that it had.
+    Args:
+        earlier: The epochs of the earlier plan.
+        earlier_layout: Its layout.
+        position: The position in it.
+        mixture: The mixture that takes over.
+        layout: The layout for that mixture.
+        old_shards: For each subset that has grown, the present numbers of the shards that it had.
+        world: The world size.
     """
     epochs = mixture.epochs(layout.group_size)
     # A schedule goes by steps, which may now be those of another number of ranks.
-    clock = ceil_div(
-        (position.batches_before + position.next) * layout.group_size, earlier_layout.group_size
-    )
-    moved = replace(position, batches_before=clock - position.next)
-    if position.next == position.start and not (
-        mixture.spec.stop.continuous and (position.next or position.change)
-    ):
-        return StreamState(
-            mixture, layout, epochs.restart_passes(moved, world)
-        )  # no pass has begun
+    earlier_batches = position.batches_before + position.next
+    batches = ceil_div(earlier_batches * layout.group_size, earlier_layout.group_size)
+    moved = replace(position, batches_before=batches - position.next)
+    passes_span_epochs = mixture.spec.stop.continuous and (position.next or position.change)
+    if position.next == position.start and not passes_span_epochs:  # no pass has begun
+        return StreamState(mixture, layout, epochs.restart_passes(moved, world))
 
     if layout.lanes == earlier_layout.lanes:
         layout = _with_earlier_blocks(layout, earlier_layout)
     unfinished = Plan(earlier, earlier_layout, position, range(0)).passes_at(position.next)
     passes = {}
     for subset in mixture.subsets:
-        name, own = subset.name, unfinished.get(subset.name, Pass())
+        name = subset.name
+        passes[name] = unfinished.get(name, Pass())
         if name in old_shards:
-            sizes, sequential = layout.sizes[name], layout.is_sequential(subset)
-            own = own.with_more_shards(subset, old_shards[name], sizes, sequential, layout.lanes)
-        passes[name] = own
-    return StreamState(
-        mixture, layout, epochs.carry_on(moved, passes, batch_stretch(earlier, epochs), world)
-    )
+            sizes = layout.sizes[name]
+            sequential = layout.is_sequential(subset)
+            passes[name] = passes[name].with_more_shards(
+                subset, old_shards[name], sizes, sequential, layout.lanes
+            )
+    carried = epochs.carry_on(moved, passes, batch_stretch(earlier, epochs), world)
+    return StreamState(mixture, layout, carried)
 
 
 def _with_earlier_blocks(layout: Layout, earlier: Layout) -> Layout:
-    """Blocks decide where the next pass starts to read, so they stay while they are about right."""
-    sizes = {}
-    for name, (window, block) in layout.sizes.items():
-        was = earlier.sizes[name][1] if name in earlier.sizes else block
-        sizes[name] = window, was if block / 2 < was < block * 2 else block
+    """Keep each earlier block size that is within a factor of 2 of the new one.
+
+    Blocks decide where the next pass starts to read.
+    """
+    sizes = dict(layout.sizes)
+    for name in sizes.keys() & earlier.sizes.keys():
+        window, block = sizes[name]
+        _, earlier_block = earlier.sizes[name]
+        if block / 2 < earlier_block < block * 2:
+            sizes[name] = window, earlier_block
     return replace(layout, sizes=sizes)
 
 
 def batch_stretch(earlier: Epochs, later: Epochs) -> Fraction:
-    """How many batches it now takes to hold the samples of one, on average over the subsets that are now drawn."""
+    """Return how many later batches hold the samples of one earlier batch.
+
+    This is an average over the subsets that are now drawn.
+    """
     old, new = earlier.spec, later.spec
     if not new.rules.per_subset:
         return Fraction(old.rules.batch_size, new.rules.batch_size)
-    had = dict(zip(old.names, old.samples_per_draw))
-    sizes = [had.get(name, size) for name, size in zip(new.names, new.samples_per_draw)]
-    return Fraction(
-        new.largest_shares @ sizes / (new.largest_shares @ new.samples_per_draw)
-    ).limit_denominator()
+    old_by_name = dict(zip(old.names, old.samples_per_draw))
+    old_sizes = [old_by_name.get(name, size) for name, size in zip(new.names, new.samples_per_draw)]
+    old_mean = new.largest_shares @ old_sizes
+    new_mean = new.largest_shares @ new.samples_per_draw
+    return Fraction(old_mean / new_mean).limit_denominator()

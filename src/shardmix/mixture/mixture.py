@@ -1,69 +1,79 @@
-"""The subsets that are drawn from, after selections and splits, with their shares at every stage."""
+"""The subsets that are drawn from, after selections and splits, and their shares at each stage."""
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.selection import Selection
 from shardmix.config.settings import Settings
-from shardmix.errors import ConfigError, DataError, errors_at
+from shardmix.errors import ConfigError, DataError
 from shardmix.mixture.opening import SubsetOpener
 from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.plan_rules import plan_rules
+from shardmix.mixture.shares import (
+    SubsetGroups,
+    check_weight_names,
+    is_ever_weighted,
+    shares_of,
+    stage_weights,
+)
 from shardmix.mixture.subsets import MixedSubset, subsets_of
 from shardmix.plan.diagnostics import diagnose
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout
-from shardmix.plan.spec import PlanSpec, Rules, draws_in_pass
-from shardmix.plan.weights import Weight, is_zero, missing_weights, probabilities, rounded_shares
-from shardmix.util.text import printable, suggest
+from shardmix.plan.spec import PlanSpec, Rules
+from shardmix.plan.weights import Weight, rounded_shares
+from shardmix.util.text import printable
+
+# These stop rules end an epoch at the same step, whether or not the values of a split are apart.
+_RULES_FOR_SHARED_READS = ("total", "steps", "never", "once")
 
 
 class Mixture:
-    """The subsets and shares that some settings and overrides resolve to. It is frozen: other overrides make another.
+    """The subsets and shares that some settings and overrides resolve to.
 
-    `spec` is what the plan needs of it, and has the same `subsets`.
+    It never changes. Other overrides make another `Mixture`.
+
+    Attributes:
+        subsets: The subsets that are drawn from or paused, sorted by name.
+        catalogs: Their catalogs, each once.
+        spec: What the plan needs of the mixture. It has the same `subsets`.
+        asked: The shares that the first weights ask for.
+        weights_by_size: For each stage, the `weights_by_size` of its `Shares`.
+        lacking: The numbers of samples that were left out for want of a value, by subset and path.
+        changes_samples: Whether any sample is decoded, transformed or padded.
+        delivers_bytes: Whether batches hold the fields just as they are stored.
     """
 
     def __init__(self, opener: SubsetOpener, overrides: Overrides) -> None:
-        self.opener, self.overrides = opener, overrides
+        self.opener = opener
+        self.overrides = overrides
         self.settings = settings = opener.settings
-        self.lacking: dict[
-            str, dict[str, int]
-        ] = {}  # the samples left out for want of a value, by subset and path
-        self._local_damage: list[
-            str
-        ] = []  # of shards whose samples were counted or selected only up to it
+        self.lacking: dict[str, dict[str, int]] = {}
+        # One message for each local shard that was counted or selected only up to a corrupt place.
+        self._corrupt_local_shards: list[str] = []
         self._epochs: dict[int, Epochs] = {}
 
         stages = stage_weights(settings, overrides)
-        families = self._open(stages)
-        by_name = {subset.name: subset for family in families.values() for subset in family}
-        if len(by_name) < sum(map(len, families.values())):
-            raise ConfigError(
-                "split_by gives a subset the name of another. Rename the one with a / in its name"
-            )
-        weighted = {
-            name: family for name, family in families.items() if _ever_weighted(name, stages)
-        }
-        shares, self.weights_by_size = zip(
-            *(_shares(settings, weighted, weights) for weights in stages)
+        groups = self._open(stages)
+        by_name = _subsets_by_name(groups)
+        weighted = {name: group for name, group in groups.items() if is_ever_weighted(name, stages)}
+        by_stage = [shares_of(settings, weighted, weights) for weights in stages]
+        drawn = {name for stage in by_stage for name, share in stage.shares.items() if share}
+        names = sorted(name for name in by_name if name in drawn or name in overrides.paused)
+        first, *later = (
+            rounded_shares([stage.shares.get(name, 0) for name in names]) for stage in by_stage
         )
-        names = sorted(
-            name
-            for name in by_name
-            if name in overrides.paused or any(own.get(name) for own in shares)
-        )
-        first, *later = (rounded_shares([stage.get(name, 0) for name in names]) for stage in shares)
         schedule = [(*time, target) for time, target in zip(overrides.stage_times(settings), later)]
-        self.asked = first  # the shares that the first weights ask for
+
         self.subsets = [by_name[name] for name in names]
         self.catalogs = list(dict.fromkeys(subset.catalog for subset in self.subsets))
-        self.changes_samples = _changes_samples(settings, self.subsets)
-        self.delivers_bytes = not (
-            self.changes_samples or settings.collate
-        )  # with the fields just as they are stored
         self.spec = PlanSpec(rules_of(settings, overrides), self.subsets, first, schedule)
+        self.asked = first
+        self.weights_by_size = [stage.weights_by_size for stage in by_stage]
+        self.changes_samples = _changes_samples(settings, self.subsets)
+        self.delivers_bytes = not (self.changes_samples or settings.collate)
         if opener.examine:
             opener.examine(self)
 
@@ -71,87 +81,81 @@ class Mixture:
     def open(
         cls, settings: Settings, examine: Callable[["Mixture"], None] | None = None
     ) -> "Mixture":
-        """Find, count and select the data that some settings name. `SubsetOpener` says what `examine` is for."""
+        """Find, count and select the data of some settings. `SubsetOpener` explains `examine`."""
         mixture = cls(SubsetOpener(settings, examine), Overrides())
         mixture.opener.configured = mixture.shown_names
         return mixture
 
     def with_overrides(self, overrides: Overrides) -> "Mixture":
+        """Return the mixture of the same settings with these overrides."""
         return self if overrides == self.overrides else Mixture(self.opener, overrides)
 
     def reads_like(self, other: "Mixture") -> bool:
-        """Whether both have the same samples, so that a reader or a worker of one can serve the other."""
-        return (
-            self.spec.names == other.spec.names
-            and self.overrides.samples == other.overrides.samples
-        )
+        """Return whether both have the same samples, so that one's workers can serve the other."""
+        has_same_subsets = self.spec.names == other.spec.names
+        return has_same_subsets and self.overrides.samples == other.overrides.samples
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Mixture, (
-            self.opener,
-            self.overrides,
-        )  # the opener shares its arrays with a spawned worker
+        # It is rebuilt from the opener, which shares its arrays with a spawned worker.
+        return Mixture, (self.opener, self.overrides)
 
-    def _open(self, stages: list[dict[str, Weight]]) -> dict[str, list[MixedSubset]]:
-        """For each subset of the config that is in use: itself, or the subsets that its `split_by` makes."""
-        settings, families = self.settings, {}
+    def _open(self, stages: list[dict[str, Weight]]) -> SubsetGroups:
+        """Open each subset of the config that is paused, or has a weight in any stage."""
+        settings = self.settings
         paused = {configured_name(settings, name) for name in self.overrides.paused}
         used = [
             name
             for name in sorted(settings.subsets)
-            if name in paused or _ever_weighted(name, stages)
+            if name in paused or is_ever_weighted(name, stages)
         ]
-        of_values = [name for name in stages[-1] if name not in settings.subsets]
+        weighted_values = [name for name in stages[-1] if name not in settings.subsets]
+        groups = {}
         for name, (catalog, selection) in zip(used, self.opener.open(used, self.overrides.samples)):
             if not catalog.starts[-1]:
                 raise ConfigError(
-                    f"subset {printable(name)!r} has no samples but a positive weight. Give it data or weight 0"
+                    f"subset {printable(name)!r} has no samples but a positive weight. Give it "
+                    "data or weight 0"
                 )
             together = self._shares_reads(catalog, selection, stages)
-            families[name] = subsets_of(settings, catalog, selection, together)
+            groups[name] = subsets_of(settings, catalog, selection, together)
             self.lacking[name] = selection.lacking
-            joined = [(join.catalog, join.catalog.damaged) for join in catalog.joins]
-            for own, damaged in [(catalog, selection.damaged | dict(catalog.damaged)), *joined]:
-                self._local_damage += [
-                    f"{own.describe_shard(n)}: {damaged[n]}" for n in damaged if own.is_local(n)
-                ]
-            if (
-                name not in self.overrides.samples
-            ):  # such a list may leave a weighted value without samples
-                weighted = [key for key in of_values if key.startswith(f"{name}/")]
-                _check_names(weighted, {subset.name: subset for subset in families[name]})
-        return families
+            self._corrupt_local_shards += _corrupt_local_shards(catalog, selection)
+            # A list of `update_indices` may leave a weighted value without samples.
+            if name not in self.overrides.samples:
+                values = [value for value in weighted_values if value.startswith(f"{name}/")]
+                check_weight_names(values, {subset.name: subset for subset in groups[name]})
+        return groups
 
     def _shares_reads(
         self, catalog: Catalog, selection: Selection, stages: list[dict[str, Weight]]
     ) -> bool:
-        """Whether the values of a split are the buckets of one subset. Each is drawn by its size either way."""
-        settings, name = self.settings, catalog.name
-        own, sizes = (
-            settings.subsets[name],
-            [int(each.counts.sum()) for each in selection.by_value.values()],
-        )
-        named = any(key.startswith(f"{name}/") for key in (*stages[-1], *self.overrides.paused))
-        if (
-            len(sizes) < 2
-            or named
-            or settings.batching != "per_subset"
-            or settings.pack
-            or not settings.shuffle
-        ):
+        """Return whether the values of a split become the buckets of one subset.
+
+        They do only where each would be drawn by its size either way.
+        """
+        settings = self.settings
+        name = catalog.name
+        subset = settings.subsets[name]
+        sizes = [int(samples.counts.sum()) for samples in selection.by_value.values()]
+        if len(sizes) < 2:
             return False
-        if settings.drop_last and min(sizes) < (
-            own.batch_size or settings.batch_size
-        ):  # which the plan refuses
+        if settings.batching != "per_subset" or settings.pack or not settings.shuffle:
             return False
+        if any(key.startswith(f"{name}/") for key in (*stages[-1], *self.overrides.paused)):
+            return False  # a value has its own weight, or is paused
+        if settings.drop_last and min(sizes) < (subset.batch_size or settings.batch_size):
+            return False  # so that the plan gets to refuse that value
         if name in self.overrides.together:
             return self.overrides.together[name]
         unweighted = all(weights[other] is None for weights in stages for other in settings.subsets)
-        by_size = (own.split_by == "aspect" or unweighted) and not settings.temperature
-        same_epochs = (
-            settings.stop.rule in ("total", "steps", "never", "once") and not settings.sync_ranks
-        )
-        return own.share_reads and by_size and same_epochs and catalog.is_buffered
+        by_size = (subset.split_by == "aspect" or unweighted) and not settings.temperature
+        same_epochs = settings.stop.rule in _RULES_FOR_SHARED_READS and not settings.sync_ranks
+        return subset.share_reads and by_size and same_epochs and catalog.is_buffered
+
+    @property
+    def drawn_names(self) -> set[str]:
+        """The subsets that have a share of the draws at any stage, and so are not paused."""
+        return {name for name, share in zip(self.spec.names, self.spec.largest_shares) if share}
 
     @property
     def shown_names(self) -> list[str]:
@@ -159,86 +163,78 @@ class Mixture:
         return sorted(value.name for subset in self.subsets for value in subset.shown)
 
     def epochs(self, group_size: int) -> Epochs:
-        """The epochs for steps of `group_size` ranks. They are kept, since they hold the draw tables."""
+        """Return the epochs for steps of so many ranks. They are cached, with their draw tables."""
         if group_size not in self._epochs:
             self._epochs[group_size] = Epochs(self.spec, group_size)
         return self._epochs[group_size]
 
     def layout(self, lanes: int, group_size: int, earlier: Layout | None = None) -> Layout:
-        """The layout for some lanes. Subsets keep the access that they had in an `earlier` one."""
+        """Return the layout for some lanes. Subsets keep their access from an `earlier` one."""
         sizes = self.spec.shuffle_sizes(self.settings.shuffle_window, lanes)
         return Layout(lanes, group_size, sizes, earlier.sequential if earlier else {})
 
     def warnings(self) -> list[str]:
-        """What the stop rule will do to this data that the user may not intend."""
+        """Return what the stop rule will do to this data that the user may not intend."""
         spec = self.spec
         if spec.stop.each_once and self.settings.drop_last:
             return [
-                "drop_last drops short batches, so some samples never come. For exact metrics, turn it off."
+                "drop_last drops short batches, so some samples never come. For exact metrics, "
+                "turn it off."
             ]
         if not spec.stop.down_samples:
             return []
-        return diagnose(
-            spec.names,
-            spec.draws_per_pass,
-            spec.schedule[0][1],
-            spec.draws_per_batch,
-            spec.draw_unit,
-        ).warnings
+        _, shares = spec.schedule[0]
+        diagnosis = diagnose(
+            spec.names, spec.draws_per_pass, shares, spec.draws_per_batch, spec.draw_unit
+        )
+        return diagnosis.warnings
 
-    def refuse_local_damage(self) -> None:
-        """For ranks on several machines. Another's copy may be whole, and then it would plan other steps."""
-        for damage in self._local_damage:
+    def refuse_corrupt_local_shards(self) -> None:
+        """Refuse a local shard that was only partly counted, for ranks on several machines.
+
+        Another machine's copy may be whole, and then its ranks would plan other steps.
+        """
+        if self._corrupt_local_shards:
             raise DataError(
-                f"{damage}. Other ranks may have a whole copy and would then take other steps, so on_error: substitute "
-                "cannot cover this. Replace the shard or leave it out, or give all ranks the same counts and values: "
-                "by `shardmix index` on a whole copy, or by a sizes.json"
+                f"{self._corrupt_local_shards[0]}. Other ranks may have a whole copy and would "
+                "then take other steps, so on_error: substitute cannot cover this. Replace the "
+                "shard or leave it out, or give all ranks the same counts and values: by "
+                "`shardmix index` on a whole copy, or by a sizes.json"
             )
 
 
-def stage_weights(settings: Settings, overrides: Overrides) -> list[dict[str, Weight]]:
-    """All weights at the start, and after each stage. Overridden weights take the place of a schedule."""
-    first: dict[str, Weight] = {name: subset.weight for name, subset in settings.subsets.items()}
-    for name, subset in settings.subsets.items():
-        first |= {f"{name}/{value}": weight for value, weight in subset.split_weights.items()}
-    stages = [first | dict(overrides.weights)]
-    for stage in () if overrides.weights else settings.schedule:
-        stages.append(stages[-1] | stage.weights)
-
-    # Mistakes in weights show before any shard is opened.
-    splits = tuple(f"{name}/" for name, subset in settings.subsets.items() if subset.split_by)
-    _check_names([name for name in stages[-1] if not name.startswith(splits)], settings.subsets)
-    for weights in stages:
-        probabilities({name: weights[name] for name in settings.subsets})
-    return stages
+def _subsets_by_name(groups: SubsetGroups) -> dict[str, MixedSubset]:
+    by_name: dict[str, MixedSubset] = {}
+    for subset in itertools.chain.from_iterable(groups.values()):
+        if subset.name in by_name:
+            raise ConfigError(
+                f"split_by gives a subset the name of another, {printable(subset.name)!r}. Rename "
+                "the one with a / in its name"
+            )
+        by_name[subset.name] = subset
+    return by_name
 
 
-def _ever_weighted(name: str, stages: list[dict[str, Weight]]) -> bool:
-    return not all(is_zero(weights[name]) for weights in stages)
+def _corrupt_local_shards(catalog: Catalog, selection: Selection) -> Iterator[str]:
+    """Yield a message for each corrupt local shard of a subset and of its joins."""
+    errors_by_catalog = [(catalog, selection.damaged | dict(catalog.damaged))]
+    errors_by_catalog += [(join.catalog, dict(join.catalog.damaged)) for join in catalog.joins]
+    for shards, errors in errors_by_catalog:
+        for shard, error in errors.items():
+            if shards.is_local(shard):
+                yield f"{shards.describe_shard(shard)}: {error}"
 
 
 def configured_name(settings: Settings, subset: str) -> str | None:
-    """The subset of the config that has this name, or whose `split_by` may make one of this name."""
+    """Return the subset of the config that has this name, or whose `split_by` may make it."""
     if subset in settings.subsets:
         return subset
-    splits = (
-        name
-        for name, own in settings.subsets.items()
-        if own.split_by and subset.startswith(f"{name}/")
-    )
-    return max(splits, key=len, default=None)
-
-
-def _check_names(names: list[str], known: Mapping[str, object]) -> None:
-    for name in names:
-        if name not in known:
-            raise ConfigError(
-                f"there is a weight for {printable(name)!r}, but no such subset. {suggest(name, known)}"
-            )
+    splits = (name for name, configured in settings.subsets.items() if configured.split_by)
+    return max((name for name in splits if subset.startswith(f"{name}/")), key=len, default=None)
 
 
 def rules_of(settings: Settings, overrides: Overrides) -> Rules:
-    """The plan's rules, with the scales that `update_scales` has set."""
+    """Return the plan's rules, with the scales that `update_scales` has set."""
     if overrides.bounds and settings.scales:
         settings = settings.model_copy(update={"scales": settings.scales.within(*overrides.bounds)})
     return plan_rules(settings)
@@ -250,54 +246,3 @@ def _changes_samples(settings: Settings, subsets: list[MixedSubset]) -> bool:
     decodes = any(map(settings.decodes_fields, names))
     transforms = any(subset.sample_settings.transform for subset in subsets)
     return decodes or transforms or bool(settings.pad)
-
-
-def _shares(
-    settings: Settings, families: Mapping[str, list[MixedSubset]], weights: Mapping[str, Weight]
-) -> tuple[dict[str, float], dict[str, float]]:
-    """The config's subsets divide the whole, and then the values of a split divide their subset's share.
-
-    Also returns weights, with a mean of 1, for the subsets that go by their batches only while none has a weight.
-    """
-    by_size: dict[str, float] = {}
-
-    def batches(subset: MixedSubset) -> int:
-        """At least one, so that the plan gets to refuse a subset that drop_last empties."""
-        return max(
-            1,
-            draws_in_pass(
-                subset.size, subset.batch_size or settings.batch_size, settings.drop_last
-            ),
-        )
-
-    def divide(members: Mapping[str, list[MixedSubset]], by_batches: bool) -> dict[str, float]:
-        given = {name: weights.get(name) for name in members}
-        by_batches = (
-            by_batches
-            and not settings.temperature
-            and all(w is None or is_zero(w) for w in given.values())
-        )
-        amounts = {
-            name: sum(batches(s) if by_batches else s.size for s in own)
-            for name, own in members.items()
-        }
-        if by_batches:
-            mean = sum(amounts.values()) / len(amounts)
-            by_size.update({name: amounts[name] / mean for name in members if given[name] is None})
-        return probabilities(
-            given, missing_weights(amounts, 1 if by_batches else settings.temperature)
-        )
-
-    shares: dict[str, float] = {}
-    unweighted = settings.per_subset and all(weights[name] is None for name in families)
-    for name, share in divide(families, settings.per_subset).items():
-        split_by = None if families[name][0].name == name else settings.subsets[name].split_by
-        if split_by and share:
-            with errors_at(f"the values of subset {printable(name)!r}"):
-                within = divide(
-                    {own.name: [own] for own in families[name]}, unweighted or split_by == "aspect"
-                )
-            shares |= {value: share * own for value, own in within.items()}
-        elif not split_by:
-            shares[name] = share
-    return shares, by_size

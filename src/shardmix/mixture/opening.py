@@ -34,12 +34,12 @@ _KEPT_SELECTIONS = 2  # of each subset: the one in use, and the one for the next
 def load_settings(
     path: str | os.PathLike[str], replaced: Mapping[str, Any] | None = None
 ) -> Settings:
-    """The settings in a config file. Those in `replaced` take the place of its top-level keys."""
+    """Read a config file. The settings in `replaced` take the place of its top-level keys."""
     return files.load(config_path(path), replaced)
 
 
 def config_path(path: str | os.PathLike[str]) -> str:
-    """The path of a config file. A shard in its place is a common mistake, and is named as that."""
+    """Return the path of a config file as a string. Refuse a shard, which is a common mistake."""
     if is_shard(name := os.fspath(path)):
         example = "subsets: {name: SHARDS}"
         raise ConfigError(
@@ -51,120 +51,124 @@ def config_path(path: str | os.PathLike[str]) -> str:
 class SubsetOpener:
     """Makes catalogs and selections, and keeps them for all mixtures of the same settings.
 
-    `examine` is called with each new mixture. It looks at the first samples of subsets not yet in `inferred_kinds`,
-    which takes the decoders of a higher layer. A mixture that is only planned can do without it.
+    Attributes:
+        examine: Is called with each new mixture, to look at the first samples of subsets that are
+            not yet in `inferred_kinds`. That takes the decoders of a higher layer. A mixture that
+            is only planned can do without it.
+        inferred_kinds: The kinds of each subset's fields.
+        id: Tells this mix's warnings from those of others, also in its workers.
+        traffic: The remote reads that opening took.
+        configured: The subsets of the mixture that has no overrides.
     """
 
     def __init__(self, settings: Settings, examine: Callable[[Any], None] | None = None) -> None:
-        self.settings, self.examine = settings, examine
-        self.inferred_kinds: dict[str, InferredKinds] = {}  # by subset
-        self.id = (
-            uuid.uuid4().hex
-        )  # tells this mix's warnings from those of others, also in its workers
-        self.traffic: Counter[str] = Counter()  # the remote reads that opening took
-        self.configured: list[str] = []  # the subsets of the mixture that has no overrides
+        self.settings = settings
+        self.examine = examine
+        self.inferred_kinds: dict[str, InferredKinds] = {}
+        self.id = uuid.uuid4().hex
+        self.traffic: Counter[str] = Counter()
+        self.configured: list[str] = []
         self.tokenizer = tokenizer_of(settings)
         self._catalogs: dict[str, Catalog] = {}
         self._selections: dict[str, LRUCache[SampleList | None, Selection]] = {}
-        self._shared: SharedPickle | None = None
+        self._shared: SharedPickle | None = None  # those two, as spawned workers map them
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[dict[str, Any], Any]:
         opened: Any = self._catalogs, self._selections
         if starting_a_process():
             opened = self._shared = self._shared or SharedPickle(opened)
-        examined = self.examine, self.inferred_kinds
-        return (
-            self.settings,
-            self.id,
-            self.traffic,
-            self.configured,
-            self.tokenizer,
-            examined,
-            opened,
-        )
+        return vars(self) | dict.fromkeys(("_catalogs", "_selections", "_shared")), opened
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.settings, self.id, self.traffic, self.configured, self.tokenizer, examined, opened = (
-            state
-        )
-        self.examine, self.inferred_kinds = examined
-        self._catalogs, self._selections = (
-            opened.load() if isinstance(opened, SharedPickle) else opened
-        )
-        self._shared = None
+    def __setstate__(self, state: tuple[dict[str, Any], Any]) -> None:
+        attributes, opened = state
+        vars(self).update(attributes)
+        if isinstance(opened, SharedPickle):
+            opened = opened.load()
+        self._catalogs, self._selections = opened
 
     def lengths_of(self, catalog: Catalog, storage: Storage) -> Lengths | None:
-        """None if the settings ask for no lengths."""
+        """Return the lengths of a subset's samples, or None if the settings ask for none."""
         source = LengthSource.of(self.settings, catalog.name, self.tokenizer)
         return source and Lengths(catalog, source, storage)
 
     def open(
         self, names: list[str], samples: Mapping[str, SampleList]
     ) -> list[tuple[Catalog, Selection]]:
-        """Open some subsets side by side. `samples` has the lists that `update_indices` gave for some of them."""
-        manifests, monitor = ManifestCache(), Monitor()
+        """Open some subsets side by side, and return the catalog and the selection of each.
+
+        Args:
+            names: Subsets of the config.
+            samples: The lists that `update_indices` gave for some of them.
+        """
+        manifests = ManifestCache()
+        monitor = Monitor()
         requests = ThreadPool(self.settings.network.concurrency)
 
         def open_one(name: str) -> tuple[Catalog, Selection]:
-            subset, listed = self.settings.subsets[name], samples.get(name)
-            storage = Storage(subset.storage_options, self.settings, monitor, requests)
+            options = self.settings.subsets[name].storage_options
+            storage = Storage(options, self.settings, monitor, requests)
             if name not in self._catalogs:
                 self._catalogs[name] = open_subset(name, self.settings, storage, manifests)
+            catalog = self._catalogs[name]
             selections = self._selections.setdefault(name, LRUCache(_KEPT_SELECTIONS))
+            listed = samples.get(name)
             if listed not in selections:
-                catalog = self._catalogs[name]
-                subset = sized_by_first_picture(
-                    self.settings, name, catalog.format, catalog.url(catalog.first_shard), storage
-                )
-                selection = select(catalog, subset, listed, storage)
-                if (lengths := self.lengths_of(catalog, storage)) and catalog.starts[-1]:
-                    selection = arranged(catalog, selection, lengths, self.settings, storage)
-                selections[listed], self._shared = selection, None
-            return self._catalogs[name], selections[listed]
+                selections[listed] = self._select(catalog, listed, storage)
+                self._shared = None
+            return catalog, selections[listed]
 
         try:
-            if all(
-                name in self._catalogs for name in names
-            ):  # as in every worker, which then starts no threads
+            # All are open already in every worker, which then starts no threads.
+            if all(name in self._catalogs for name in names):
                 opened = list(map(open_one, names))
             else:
-                opened = list(
-                    in_order(
-                        open_one,
-                        names,
-                        SUBSETS_AT_ONCE,
-                        "Opening subsets" if len(names) > 1 else None,
-                    )
-                )
+                title = "Opening subsets" if len(names) > 1 else None
+                opened = list(in_order(open_one, names, SUBSETS_AT_ONCE, title))
         finally:
-            monitor.stopped.set()  # after an error or Ctrl-C, the other subsets give up
+            monitor.stopped.set()  # after an error or Ctrl-C, this stops the other subsets
             requests.shutdown()
             self.traffic.update(monitor.take())
-        self._refuse_idle_blocklists(opened)
+        self._refuse_unmatched_blocklists(opened)
         return opened
 
-    def _refuse_idle_blocklists(self, opened: list[tuple[Catalog, Selection]]) -> None:
+    def _select(self, catalog: Catalog, listed: SampleList | None, storage: Storage) -> Selection:
+        """Apply a subset's `where`, `split_by` and list of samples, and arrange them by length."""
+        first_url = catalog.url(catalog.first_shard)
+        subset = sized_by_first_picture(
+            self.settings, catalog.name, catalog.format, first_url, storage
+        )
+        selection = select(catalog, subset, listed, storage)
+        lengths = self.lengths_of(catalog, storage)
+        if lengths and catalog.starts[-1]:
+            return arranged(catalog, selection, lengths, self.settings, storage)
+        return selection
+
+    def _refuse_unmatched_blocklists(self, opened: list[tuple[Catalog, Selection]]) -> None:
         """Refuse a blocklist that matches no sample, unless it does in another subset.
 
-        One list often serves a whole mix, and a match anywhere shows that its values have the right form.
+        One list often serves a whole mix, and a match anywhere shows that its values have the right
+        form.
         """
-        idle = [
-            (catalog, listed)
+        unmatched = [
+            (catalog, blocklist)
             for catalog, selection in opened
-            for listed in selection.blocklists
-            if listed.refusal
+            for blocklist in selection.blocklists
+            if blocklist.refusal
         ]
-        working = self._working_blocklists() if idle else set()
-        for catalog, listed in idle:
-            if listed.identity(self.settings.subsets[catalog.name]) not in working:
-                setting = f"where.{printable(listed.path)}.{listed.setting}"
-                raise ConfigError(f"{catalog.description}: {setting}: {listed.refusal}")
+        if not unmatched:
+            return
+        matched = self._matched_blocklists()
+        for catalog, blocklist in unmatched:
+            if blocklist.identity(self.settings.subsets[catalog.name]) not in matched:
+                setting = f"where.{printable(blocklist.path)}.{blocklist.setting}"
+                raise ConfigError(f"{catalog.description}: {setting}: {blocklist.refusal}")
 
-    def _working_blocklists(self) -> set[object]:
-        """Those of subsets that have since lost their weight count too."""
-        working: set[object] = set()
+    def _matched_blocklists(self) -> set[object]:
+        """Return the blocklists that match a sample, also in subsets that are no longer drawn."""
+        identities: set[object] = set()
         for name, selections in self._selections.items():
+            subset = self.settings.subsets[name]
             for selection in selections.values():
-                matched = [listed for listed in selection.blocklists if not listed.refusal]
-                working.update(listed.identity(self.settings.subsets[name]) for listed in matched)
-        return working
+                matched = [blocklist for blocklist in selection.blocklists if not blocklist.refusal]
+                identities.update(blocklist.identity(subset) for blocklist in matched)
+        return identities

@@ -10,10 +10,9 @@ from shardmix.plan.stop import Coverage, StopRule
 
 
 def plan_rules(settings: OrderSettings) -> Rules:
-    """The rules that some settings stand for, with every default filled in."""
-    stop = StopRule(
-        settings.stop.rule, settings.stop.steps, Coverage(**dict(settings.stop.up_down))
-    )
+    """Return the rules that some settings stand for, with every default filled in."""
+    coverage = Coverage(**dict(settings.stop.up_down))
+    stop = StopRule(settings.stop.rule, settings.stop.steps, coverage)
     scales = None
     if settings.scales:
         scales = functools.partial(
@@ -37,7 +36,7 @@ def plan_rules(settings: OrderSettings) -> Rules:
 def scales_of_epoch(
     scales: Scales, batch_size: int, evaluation: bool, epoch: int
 ) -> tuple[Scale, ...]:
-    """The scales that an epoch's steps draw from. An evaluation has only the base size."""
+    """Return the scales that an epoch's steps draw from. An evaluation has only the base size."""
     if evaluation:
         return (Scale(*scales.base, batch_size),)
     smallest, largest = scales.bounds(epoch)

@@ -1,6 +1,7 @@
 """Keeps a schedule's place in the run when `adapt` changes how many samples a step holds.
 
-The stages and the end of the run have to move together, or a final anneal would start too early or never come.
+The stages and the end of the run have to move together. Otherwise a final anneal would start too
+early, or never come.
 """
 
 from dataclasses import replace
@@ -15,39 +16,47 @@ from shardmix.plan.epochs import Epochs, Position
 
 
 def rescheduled(mixture: Mixture, group_size: int, earlier: Epochs, position: Position) -> Mixture:
-    """Return the mixture with its stages at the steps that now lie where they lay in the `earlier` plan.
+    """Return the mixture with each stage moved to where it lay in the samples of the earlier run.
 
-    `group_size` is the new number of ranks in a step. A stage that the user has added or moved since is left as it is
-    written, and counts the steps that the run really takes.
+    A stage that the user has added or moved since is left as it is written, and counts the steps
+    that the run really takes.
+
+    Args:
+        mixture: The mixture that takes over.
+        group_size: The new number of ranks in a step.
+        earlier: The epochs of the saved run.
+        position: The saved position.
     """
     times = [stage[:2] for stage in mixture.spec.stages]
     earlier_times = [stage[:2] for stage in earlier.spec.stages]
-    unchanged = [
-        number for number, pair in enumerate(zip(times, earlier_times)) if pair[0] == pair[1]
-    ]
+    pairs = enumerate(zip(times, earlier_times))
+    unchanged = [number for number, (time, earlier_time) in pairs if time == earlier_time]
     now = Fraction(position.batches_before + position.next, earlier.group_size)
-    if any(sum(times[number]) > now for number in unchanged):
-        stretch = batch_stretch(earlier, mixture.epochs(group_size)) * Fraction(
-            earlier.group_size, group_size
-        )
-        stretched_until = _end_of_stretch(earlier, position, now)
+    if all(sum(times[number]) <= now for number in unchanged):  # these stages are over
+        return _with_times(mixture, times)
 
-        def moved(step: int) -> int:
-            if stretched_until is None:
-                return round(now + (step - now) * stretch)
-            return round(step + (min(Fraction(step), stretched_until) - now) * (stretch - 1))
+    batch_ratio = batch_stretch(earlier, mixture.epochs(group_size))
+    step_ratio = batch_ratio * Fraction(earlier.group_size, group_size)  # new steps per earlier one
+    scaled_until = _last_scaled_step(earlier, position, now)
 
-        if stretched_until != now:
-            for number in unchanged:
-                step, ramp = times[number]
-                times[number] = moved(step), moved(step + ramp) - moved(step)
+    def moved(step: int) -> int:
+        if scaled_until is None:
+            return round(now + (step - now) * step_ratio)
+        scaled_steps = min(Fraction(step), scaled_until) - now
+        return round(step + scaled_steps * (step_ratio - 1))
+
+    if scaled_until != now:
+        for number in unchanged:
+            step, ramp = times[number]
+            times[number] = moved(step), moved(step + ramp) - moved(step)
     return _with_times(mixture, times)
 
 
-def _end_of_stretch(earlier: Epochs, position: Position, now: Fraction) -> Fraction | None:
-    """The earlier step up to which the run keeps its samples, and so takes another number of steps. None for all of it.
+def _last_scaled_step(earlier: Epochs, position: Position, now: Fraction) -> Fraction | None:
+    """Return the earlier step up to which the run keeps its samples. None if it keeps all.
 
-    Beyond that step, the length of the run is a number of steps of whatever size.
+    Up to there it takes another number of steps. Beyond it, the length of the run is a number of
+    steps of whatever size.
     """
     if earlier.stop.endless or not now:
         return now
@@ -59,19 +68,17 @@ def _end_of_stretch(earlier: Epochs, position: Position, now: Fraction) -> Fract
 
 
 def _with_times(mixture: Mixture, times: list[tuple[int, int]]) -> Mixture:
+    """Return the mixture with these steps and ramps for its stages."""
     schedule = mixture.settings.schedule
     stages = [MovedStage(stage.step, stage.ramp, *time) for stage, time in zip(schedule, times)]
     for first, second in pairwise(stages):
         if second.step < first.step + first.ramp:
             raise StateError(
-                f"schedule: the stages at the steps {first.configured_step} and {second.configured_step} would "
-                f"overlap. The size of a step has changed in this run, so they start at the steps {first.step} and "
-                f"{second.step}. Write both as steps that the run will really take"
+                f"schedule: the stages at the steps {first.configured_step} and "
+                f"{second.configured_step} would overlap. The size of a step has changed in this "
+                f"run, so they start at the steps {first.step} and {second.step}. Write both as "
+                "steps that the run will really take"
             )
-    any_moved = any(
-        (stage.step, stage.ramp) != (stage.configured_step, stage.configured_ramp)
-        for stage in stages
-    )
-    return mixture.with_overrides(
-        replace(mixture.overrides, moved_stages=tuple(stages) if any_moved else ())
-    )
+    any_moved = any((stage.step, stage.ramp) != time for stage, time in zip(schedule, times))
+    moved_stages = tuple(stages) if any_moved else ()
+    return mixture.with_overrides(replace(mixture.overrides, moved_stages=moved_stages))

@@ -1,14 +1,15 @@
 """The format of saved states (docs/formats.md): writes version 2, and reads versions 1 and 2.
 
-torch.distributed.checkpoint loads just the keys that a fresh state has, and fails on one that the checkpoint lacks. So
-both versions have the same keys, whatever has happened to the mix, and all that may or may not be there is one text.
+torch.distributed.checkpoint loads just the keys that a fresh state has, and fails on one that the
+checkpoint lacks. So both versions have the same keys, whatever has happened to the mix. All that
+may or may not be there is one JSON string, under the key `era`.
 """
 
 import json
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -27,15 +28,24 @@ from shardmix.util.text import printable
 
 FORMAT = "shardmix-state"
 VERSION = 2
+_ERA_KEYS_OF_VERSION_1 = ("edits", "next_edits", "delivered")  # which it has at its top level
 _LARGEST_BATCH = 2**20  # as in the settings
 _MOST_BATCHES = 2**51
 _Batch = Annotated[int, Field(gt=-_MOST_BATCHES, lt=_MOST_BATCHES)]
 _Number = Annotated[int, Field(ge=0, lt=2**40)]
 _Positive = Annotated[int, Field(ge=1, lt=2**40)]
-# All but the position is kept, with what it was made from, since a state may be asked for at every step.
-_kept: "weakref.WeakKeyDictionary[Mixture, tuple[object, dict[str, str], dict[str, Any]]]" = (
-    weakref.WeakKeyDictionary()
-)
+
+
+class _Description(NamedTuple):
+    """The parts of a state that stay the same from step to step."""
+
+    made_from: object  # the layout, the change and the waiting overrides
+    rows: dict[str, str]
+    era: dict[str, Any]
+
+
+# A cache, since a state may be asked for at every step.
+_descriptions: "weakref.WeakKeyDictionary[Mixture, _Description]" = weakref.WeakKeyDictionary()
 
 
 def _within_a_run(stage: MovedStage) -> MovedStage:
@@ -47,29 +57,30 @@ def _within_a_run(stage: MovedStage) -> MovedStage:
 class SavedOverrides(Model):
     """`Overrides` as they are saved. The lists of `update_indices` are too long for that."""
 
-    weights: list[
-        Weight | None
-    ] = []  # for the state's subsets in their order. In version 1, for the config's
+    # Those of the state's subsets, in their order. In version 1, those of the config's subsets.
+    weights: list[Weight | None] = []
     value_weights: dict[str, Weight] = {}  # all others
     bounds: tuple[Size, Size] | None = None
     paused: list[str] = []
     moved_stages: tuple[Annotated[MovedStage, AfterValidator(_within_a_run)], ...] = ()
 
 
-# A `Part`: its shards, key, window, block, access, the lengths between its edges, and the three columns of `left`.
 _SavedPart = tuple[
-    list[tuple[_Number, _Positive]],
-    Annotated[int, Field(ge=0, lt=2**64)],
-    _Positive,
-    _Positive,
-    bool,
-    list[_Number],
-    tuple[list[_Number], list[_Positive], list[_Number]],
+    list[tuple[_Number, _Positive]],  # shards
+    Annotated[int, Field(ge=0, lt=2**64)],  # key
+    _Positive,  # window
+    _Positive,  # block
+    bool,  # sequential
+    list[_Number],  # the lengths between its edges
+    tuple[list[_Number], list[_Positive], list[_Number]],  # the three columns of `left`
 ]
 
 
 class _Era(Model):
-    """What has happened to the stream beyond going on. Version 1 has some of these keys at its top level."""
+    """All that has happened to the stream, apart from its moving on.
+
+    Version 1 has some of these keys at its top level.
+    """
 
     generation: Whole = 0
     stages: list[tuple[_Batch, Annotated[_Batch, Field(ge=0)]]] = []  # the step and ramp of each
@@ -77,15 +88,14 @@ class _Era(Model):
     edits: SavedOverrides = SavedOverrides()
     next_edits: SavedOverrides | None = None
     changed_at: Annotated[_Batch, Field(ge=0)] | None = None
-    passes: list[
-        tuple[_Number, list[_SavedPart]]
-    ] = []  # at that batch, in the order of the subsets' names
+    # The passes at that batch, in the order of the subsets' names.
+    passes: list[tuple[_Number, list[_SavedPart]]] = []
     clocks: dict[str, list[_Batch]] = {}  # of the passes in buckets, which have one part, by subset
     delivered: Whole = 0  # of an iteration of `get_data_loader`
 
 
 class _Keys(Model):
-    """The keys of a state. They stay, whatever the code calls these things."""
+    """The top-level keys of a state. They are part of its format, and so are never renamed."""
 
     format: str
     version: int
@@ -105,14 +115,21 @@ class _Keys(Model):
 def save(
     state: StreamState, latest: Mixture, after_epoch: bool = False, delivered: int = 0
 ) -> dict[str, Any]:
-    """A state as plain JSON data. `latest` has the overrides that wait for the next epoch."""
-    mixture, layout, position = state.mixture, state.layout, state.position
-    made_from = layout, position.change, latest.overrides
-    if mixture not in _kept or _kept[mixture][0] != made_from:
-        _kept[mixture] = made_from, *_rows_and_era(state, latest)
-    _, rows, era = _kept[mixture]
-    if delivered:
-        era = era | {"delivered": delivered}
+    """Return a state as plain JSON data.
+
+    Args:
+        state: The position of the next batch.
+        latest: The mixture with the overrides that wait for the next epoch.
+        after_epoch: Whether the last batch delivered was the last of its epoch.
+        delivered: The batches so far of an iteration of `get_data_loader`.
+    """
+    layout = state.layout
+    position = state.position
+    description = _description(state, latest)
+    events = description.era | {"delivered": delivered} if delivered else description.era
+    era: int | str = position.generation
+    if events:
+        era = json.dumps({"generation": position.generation, **events}, separators=(",", ":"))
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -121,50 +138,64 @@ def save(
         "end": position.end,
         "next": position.next,
         "clock": position.batches_before,
-        "era": json.dumps({"generation": position.generation, **era}, separators=(",", ":"))
-        if era
-        else position.generation,
+        "era": era,
         "after_epoch": after_epoch,
         "lanes": layout.lanes,
         "group": layout.group_size,
-        "settings": settings_of(mixture.settings),
-        "subsets": dict(rows),
+        "settings": settings_of(state.mixture.settings),
+        "subsets": dict(description.rows),
     }
 
 
-def _rows_and_era(state: StreamState, latest: Mixture) -> tuple[dict[str, str], dict[str, Any]]:
-    mixture, change = state.mixture, state.position.change
-    rows = {name: row.text() for name, row in rows_of(mixture, state.layout).items()}
-    owners = {short(name): name for name in rows}
-    keys = dict.fromkeys(map(short, mixture.opener.configured))
-    keyed = {key: rows.pop(owners[key]) if key in owners else UNKNOWN for key in keys}
-    in_force, waiting = (
-        _saved_overrides(own.overrides, mixture.spec.names) for own in (mixture, latest)
-    )
+def _description(state: StreamState, latest: Mixture) -> _Description:
+    """Return the description of a state, from the cache if that is up to date."""
+    mixture = state.mixture
+    made_from = state.layout, state.position.change, latest.overrides
+    if mixture not in _descriptions or _descriptions[mixture].made_from != made_from:
+        keyed_rows, named_rows = _saved_rows(state)
+        era = _saved_era(state, latest, named_rows)
+        _descriptions[mixture] = _Description(made_from, keyed_rows, era)
+    return _descriptions[mixture]
+
+
+def _saved_rows(state: StreamState) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the rows under the keys that a fresh state has, and then all others by whole name."""
+    named = {name: row.text() for name, row in rows_of(state.mixture, state.layout).items()}
+    names_by_key = {short(name): name for name in named}
+    keyed = {}
+    for key in dict.fromkeys(map(short, state.mixture.opener.configured)):
+        keyed[key] = named.pop(names_by_key[key]) if key in names_by_key else UNKNOWN
+    return keyed, named
+
+
+def _saved_era(state: StreamState, latest: Mixture, named_rows: dict[str, str]) -> dict[str, Any]:
+    """Return those keys of `_Era` that are in use, apart from `generation` and `delivered`."""
+    spec = state.mixture.spec
+    in_force = _saved_overrides(state.mixture.overrides, spec.names)
+    waiting = _saved_overrides(latest.overrides, spec.names)
     era: dict[str, Any] = {
-        "stages": [stage[:2] for stage in mixture.spec.stages],
-        "subsets": rows,
+        "stages": [stage[:2] for stage in spec.stages],
+        "subsets": named_rows,
         "edits": in_force,
     }
     era = {key: value for key, value in era.items() if value}
     if waiting != in_force:
         era["next_edits"] = waiting
-    if change:
-        passes = (change.passes[name] for name in mixture.spec.names)
-        era |= {
-            "changed_at": change.batch,
-            "passes": [(own.number, [*map(_saved_part, own.parts)]) for own in passes],
+    if change := state.position.change:
+        era["changed_at"] = change.batch
+        era["passes"] = [_saved_pass(change.passes[name]) for name in spec.names]
+        clocks = {
+            name: unfinished.parts[0].clock
+            for name, unfinished in change.passes.items()
+            if unfinished.parts and unfinished.parts[0].clock
         }
-        if clocks := {
-            name: own.parts[0].clock
-            for name, own in change.passes.items()
-            if own.parts and own.parts[0].clock
-        }:
+        if clocks:
             era["clocks"] = clocks
-    return keyed, era
+    return era
 
 
 def _saved_overrides(overrides: Overrides, names: list[str]) -> dict[str, Any]:
+    """Return those keys of `SavedOverrides` that are in use. `names` are the state's subsets."""
     others = dict(sorted(overrides.weights.items()))
     listed = [others.pop(name, None) for name in names]
     saved = {
@@ -175,6 +206,10 @@ def _saved_overrides(overrides: Overrides, names: list[str]) -> dict[str, Any]:
         "moved_stages": overrides.moved_stages,
     }
     return {key: value for key, value in saved.items() if value}
+
+
+def _saved_pass(unfinished: Pass) -> tuple[int, list[_SavedPart]]:
+    return unfinished.number, [_saved_part(part) for part in unfinished.parts]
 
 
 def _saved_part(part: Part) -> _SavedPart:
@@ -192,12 +227,10 @@ def _saved_part(part: Part) -> _SavedPart:
 
 def _part(saved: _SavedPart, clock: list[int]) -> Part:
     shards, key, window, block, sequential, lengths, columns = saved
-    if (
-        len(set(map(len, columns))) > 1
-        or not columns[0]
-        or (clock and (clock[0] < 1 or len(clock) <= max(1, len(lengths))))
-    ):
+    if len(set(map(len, columns))) > 1 or not columns[0]:
         raise damaged("the intervals of a pass are incomplete")
+    if clock and (clock[0] < 1 or len(clock) <= max(1, len(lengths))):
+        raise damaged("the clock of a pass is incomplete")
     left = intervals.table(*map(np.array, columns))
     return Part(
         np.array(shards, np.int64),
@@ -220,7 +253,7 @@ class _IteratorState(Model):
 
 
 def parts_of_iterator_state(saved: Any) -> tuple["SavedRun", int, int]:
-    """Return the run, the stride and the count of delivered batches in the state of a Mixer's iterator."""
+    """Return the run, the stride and the delivered batches in the state of a Mixer's iterator."""
     try:
         parts: _IteratorState = checked(_IteratorState, saved)
     except ConfigError as error:
@@ -229,6 +262,7 @@ def parts_of_iterator_state(saved: Any) -> tuple["SavedRun", int, int]:
 
 
 def damaged(reason: object) -> StateError:
+    """Return the error for a state that no run can have saved."""
     return StateError(f"the state is damaged: {reason}")
 
 
@@ -243,29 +277,18 @@ class SavedRun:
 
     @classmethod
     def parse(cls, state: Any) -> "SavedRun":
-        if not isinstance(state, Mapping) or state.get("format") != FORMAT:
-            raise StateError("this is not a state from shardmix.Loader.state_dict()")
-        if not isinstance(version := state.get("version"), int):
-            raise damaged("it has no format version")
-        if version not in (1, VERSION):
-            raise StateError(
-                f"the state has format version {printable(version)}, which needs a newer shardmix"
-            )
-        optional = {
-            key: state[key]
-            for key in ("edits", "next_edits", "delivered")
-            if key in state and version == 1
-        }
+        """Check the form of a state that the user has passed, or raise a StateError."""
+        version = _version_of(state)
+        top_level = dict(state)
+        era_keys = {}
+        if version == 1:
+            era_keys = {key: top_level.pop(key) for key in _ERA_KEYS_OF_VERSION_1 if key in state}
         try:
-            keys: _Keys = checked(
-                _Keys, {key: value for key, value in state.items() if key not in optional}
-            )
-            given = (
-                json.loads(keys.era)
-                if isinstance(keys.era, str)
-                else {"generation": keys.era, **optional}
-            )
-            era: _Era = checked(_Era, given)
+            keys: _Keys = checked(_Keys, top_level)
+            if isinstance(keys.era, str):
+                era: _Era = checked(_Era, json.loads(keys.era))
+            else:
+                era = checked(_Era, {"generation": keys.era, **era_keys})
             keyed = {
                 key: Row.parse(text, keys.version)
                 for key, text in keys.subsets.items()
@@ -276,42 +299,64 @@ class SavedRun:
             raise damaged(error) from None
         except RecursionError:
             raise damaged("its era is nested too deeply") from None
-        if not (
-            isinstance(size := keys.settings.get("batch_size"), int) and 0 < size <= _LARGEST_BATCH
-        ):
-            raise damaged("it has no batch_size that a mix can have")
-        if keys.next > keys.end:
-            raise damaged("its position is past the end of its epoch")
-        if keys.clock + (era.changed_at or 0) < 0:
-            raise damaged("its clock is before the start of the run")
-        if keys.next < max(keys.start, era.changed_at or 0):
-            raise damaged("its position is before the start of its epoch")
-        if version > 1 and any(
-            len(row.shares) != len(era.stages) + 1 for row in (keyed | named).values()
-        ):
-            raise damaged("its shares do not fit its stages")
+        _check_consistent(keys, era, keyed | named)
         return cls(keys, era, keyed, named)
 
     def rows(self, names: Iterable[str]) -> dict[str, Row]:
-        """The subsets in the order of the saved plan, under their whole names if those are among `names`."""
-        owners = {short(name): name for name in names if name not in self.named_rows}
-        rows = {owners.get(key, key): row for key, row in self.keyed_rows.items()} | self.named_rows
+        """Return the subsets' rows in the order of the saved plan.
+
+        Each is under its whole name if that is saved or among `names`, and else under its key.
+        """
+        names_by_key = {short(name): name for name in names if name not in self.named_rows}
+        rows = {names_by_key.get(key, key): row for key, row in self.keyed_rows.items()}
+        rows |= self.named_rows
         order = sorted(name for name, row in rows.items() if row.number is None)
-        for number, name in sorted(
-            (row.number, name) for name, row in rows.items() if row.number is not None
-        ):
+        numbered = [(row.number, name) for name, row in rows.items() if row.number is not None]
+        for number, name in sorted(numbered):
             order.insert(number, name)
         return {name: rows[name] for name in order}
 
     def position(self, names: Iterable[str]) -> Position:
-        """`names` are those of `rows`, in their order."""
-        keys, era, change = self.keys, self.era, None
+        """Return the saved position. `names` are those of `rows`, in their order."""
+        keys = self.keys
+        era = self.era
+        change = None
         if era.changed_at is not None:
-            passes = {
-                name: Pass(number, tuple(_part(part, era.clocks.get(name, [])) for part in parts))
-                for name, (number, parts) in zip(names, era.passes)
-            }
+            passes = {}
+            for name, (number, parts) in zip(names, era.passes):
+                clock = era.clocks.get(name, [])
+                passes[name] = Pass(number, tuple(_part(part, clock) for part in parts))
             change = Change(era.changed_at, passes)
         return Position(
             keys.epoch, keys.start, keys.end, keys.next, keys.clock, era.generation, change
         )
+
+
+def _version_of(state: Any) -> int:
+    """Return the format version of a state, or refuse one that cannot be read."""
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise StateError("this is not a state from shardmix.Loader.state_dict()")
+    version = state.get("version")
+    if not isinstance(version, int):
+        raise damaged("it has no format version")
+    if version not in (1, VERSION):
+        raise StateError(
+            f"the state has format version {printable(version)}, which needs a newer shardmix"
+        )
+    return version
+
+
+def _check_consistent(keys: _Keys, era: _Era, rows: Mapping[str, Row]) -> None:
+    """Refuse a state whose values no run can have had together."""
+    batch_size = keys.settings.get("batch_size")
+    if not (isinstance(batch_size, int) and 0 < batch_size <= _LARGEST_BATCH):
+        raise damaged("it has no batch_size that a mix can have")
+    changed_at = era.changed_at or 0
+    if keys.next > keys.end:
+        raise damaged("its position is past the end of its epoch")
+    if keys.clock + changed_at < 0:
+        raise damaged("its clock is before the start of the run")
+    if keys.next < max(keys.start, changed_at):
+        raise damaged("its position is before the start of its epoch")
+    if keys.version > 1 and any(len(row.shares) != len(era.stages) + 1 for row in rows.values()):
+        raise damaged("its shares do not fit its stages")

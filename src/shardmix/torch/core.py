@@ -74,7 +74,7 @@ class MixerCore:
     def check_new_run(self, mixture: Mixture) -> None:
         """Refuse a run whose ranks may have different counts. A saved state would show that."""
         if not self.ranks.on_one_machine():
-            mixture.refuse_local_damage()
+            mixture.refuse_corrupt_local_shards()
 
     def epoch_start(self, workers: int = 0, epochs_later: int = 0) -> StreamState:
         """Return the start of the epoch that was last named, or of a later one."""
