@@ -103,15 +103,15 @@ def _subset(
     }
     reaches = _BLOCK_REACHES if catalog.is_buffered else 1
     if batches := selected.batches:
-        chains = catalog.locate(batches.ends)[0] // _CHAINED_SHARDS
-        in_buckets = batches.batches_in_buckets[batches.batches_in_buckets > 0]
+        chains = catalog.locate(batches.last_stored)[0] // _CHAINED_SHARDS
+        in_buckets = batches.batch_counts[batches.batch_counts > 0]
         spec |= {
             "counts": np.bincount(chains),
             "batch_size": 1,
             "holds": batches.starts[-1] / len(chains),
-            "reach": len(chains) // int(in_buckets.min()),
-            "least_block": reaches * len(in_buckets),
-            "least_window": len(in_buckets) * (1 if catalog.is_buffered else _LOCAL_WINDOW_BATCHES),
+            "item_span": len(chains) // int(in_buckets.min()),
+            "min_block": reaches * len(in_buckets),
+            "min_window": len(in_buckets) * (1 if catalog.is_buffered else _LOCAL_WINDOW_BATCHES),
             "variant": digest(batches.starts.tolist(), batches.batch_sizes.tolist()),
         }
     elif rows := selected.rows:
@@ -122,19 +122,19 @@ def _subset(
             ),
             "sample_bytes": int(spec["sample_bytes"] * rows.growth),
             "holds": rows.pieces / int(rows.rows[-1]),
-            "reach": in_group,
-            "least_block": reaches * in_group,
+            "item_span": in_group,
+            "min_block": reaches * in_group,
             "variant": rows_variant(rows),
         }
     share = int(spec["counts"].sum()) / int(
         catalog.starts[-1]
     )  # of the plan's samples to each stored one
-    spec["least_block"] = max(spec.get("least_block", 1), int(_least_stored_block(catalog) * share))
+    spec["min_block"] = max(spec.get("min_block", 1), int(_least_stored_block(catalog) * share))
     return MixedSubset(
         name=name,
         sequential=catalog.sequential,
-        paused_scans=catalog.groups is not None,
-        most_blocks=_JOINED_BLOCKS if catalog.read_joins else None,
+        always_scanned=catalog.groups is not None,
+        max_blocks=_JOINED_BLOCKS if catalog.read_joins else None,
         batches=selected.batches,
         catalog=catalog,
         selected=selected,

@@ -1,5 +1,30 @@
-"""Which sample goes where, as integer arithmetic. No I/O and no torch.
+"""Decides which sample goes into which batch, by integer arithmetic alone: no I/O and no torch.
 
-Saved states promise the same batches in every release, so any change here that alters an order needs a new state
-version that keeps the old order alive. tests/formats holds the orders that must not change.
+Any batch is computed directly from its number. So ranks never talk to each other, and resuming
+replays nothing.
+
+The plan counts *items*. An item is usually one sample, but it may be a packed row or a whole batch
+of one bucket. `Plan.batches` in plan.py is the place to start reading. It takes four steps:
+
+1. Which subset does each entry come from? Each such choice is a *draw*. The draws are made once,
+   into a table that repeats (draw_table.py). `Draws` (draws.py) looks up how often a subset was
+   drawn before any batch.
+2. Where in its subset's *pass* does the draw fall? A pass goes once through all items of a subset.
+   `PassLocator` (positions.py) turns the count of earlier draws into a `PassPosition`. Batch g
+   belongs to the virtual reader, or *lane*, g mod `lanes`, and each lane gets a contiguous *slice*
+   of a large subset's pass (slices.py).
+3. Which item is at that position? `Shuffle` (shuffle.py) permutes *blocks* of neighbouring items,
+   so that reads are long, and then the items of each *window*, so that batches are mixed. Both are
+   Feistel permutations (randomness.py), which can be evaluated at any one position.
+4. Which samples does the item stand for? buckets.py fills the batches of buckets. Packed rows
+   (packing.py) need the stored lengths, so the reader expands those.
+
+The other files can be read later:
+
+- spec.py has the inputs, with weights.py for the shares and scales.py for multi-scale batches.
+- stop.py and epochs.py say where epochs end, and diagnostics.py warns of epochs that end early.
+- passes.py, intervals.py and carried.py keep an unfinished pass when a running mix is changed.
+
+Saved states promise the same batches in every release. A change here that alters an order needs a
+new state version, and the old order must stay available. tests/formats records the orders.
 """

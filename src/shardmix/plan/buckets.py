@@ -1,8 +1,11 @@
-"""Subsets whose every batch is from one bucket, and whose buckets are read together.
+"""Plans subsets in which every batch comes from one bucket, while all buckets are read together.
 
-The plan takes such a subset's batches for its samples. Each bucket is cut into batches in stored order, and all batches
-are lined up by where they end. A block of that line is then one stretch of the shards, with all its buckets, and a pass
-gives every sample once. What a batch really holds is dealt anew in each shuffle window, from all of its bucket there.
+An item of such a subset is a whole batch. Each bucket is cut into batches in stored order, and the
+batches of all buckets are sorted by where their last sample is stored. A block of items is then one
+range of the shards, with all its buckets, and a pass gives every sample once.
+
+Those batches only decide which samples a shuffle window has. `BucketFiller` reshuffles the samples
+of each bucket within the window, so that other samples share a batch in every pass.
 """
 
 import functools
@@ -14,159 +17,204 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from shardmix.plan.randomness import derive
-from shardmix.plan.shuffle import Shuffle, Stretch, window_of
-from shardmix.plan.spec import SubsetSpec
-from shardmix.util.arrays import Ints, ceil_div, ranges, runs, stable_order, starts_of
+from shardmix.plan.shuffle import PassPosition, Shuffle, window_of
+from shardmix.util.arrays import Hashes, Ints, ceil_div, ranges, runs, stable_order, starts_of
 
-_OF_SAMPLES, _OF_BATCHES, _OF_WISHES = range(3)  # what the keys of a window are for
+_SAMPLE_ORDER, _BATCH_ORDER, _BUCKET_ORDER = range(3)  # what a key is derived for
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True, eq=False)
-class BucketedBatches:
-    """A subset's batches. Its samples are numbered bucket by bucket, and within each in stored order."""
+class BucketTable:
+    """A subset's buckets and batches. Samples are numbered by bucket, then in stored order."""
 
-    starts: Ints  # each bucket's first sample, and then the total
+    starts: Ints  # by bucket: its first sample, followed by the total
     batch_sizes: Ints  # by bucket
-    bucket: Ints  # by batch, as are the next two
-    first: Ints
-    held: Ints  # its samples. Under drop_last, the last batch of a bucket holds those too that do not fit
-    ends: Ints  # the stored number of its last sample
+    # The other arrays have an entry for each batch.
+    bucket: Ints
+    first_sample: Ints
+    sample_count: Ints  # under drop_last, a bucket's last batch also counts the remainder
+    last_stored: Ints  # the number of its last sample in the catalog
 
     @classmethod
-    def of(
+    def build(
         cls, stored: NDArray[Any], starts: Ints, batch_sizes: Ints, drop_last: bool
-    ) -> "BucketedBatches":
-        """`stored` has each sample's number in stored order."""
+    ) -> "BucketTable":
+        """Cut each bucket into batches, and sort all batches by where they end in the shards.
+
+        Args:
+            stored: Each sample's number in the catalog.
+            starts: Each bucket's first sample, followed by the total.
+            batch_sizes: The batch size of each bucket.
+            drop_last: Whether a bucket's short last batch is left out.
+        """
         sizes = np.diff(starts)
-        batches = sizes // batch_sizes if drop_last else ceil_div(sizes, batch_sizes)
-        bucket, nth = np.repeat(np.arange(len(sizes)), batches), ranges(0, batches)
+        batch_counts = sizes // batch_sizes if drop_last else ceil_div(sizes, batch_sizes)
+        bucket = np.repeat(np.arange(len(sizes)), batch_counts)
+        nth = ranges(0, batch_counts)
         first = starts[bucket] + nth * batch_sizes[bucket]
-        held = np.where(nth + 1 == batches[bucket], starts[bucket + 1] - first, batch_sizes[bucket])
-        ends = stored[first + held - 1].astype(np.int64)
+        is_last = nth + 1 == batch_counts[bucket]
+        count = np.where(is_last, starts[bucket + 1] - first, batch_sizes[bucket])
+        ends = stored[first + count - 1].astype(np.int64)
         order = np.argsort(ends)
-        return cls(starts, batch_sizes, bucket[order], first[order], held[order], ends[order])
+        return cls(starts, batch_sizes, bucket[order], first[order], count[order], ends[order])
 
     @functools.cached_property
-    def batches_in_buckets(self) -> Ints:
+    def batch_counts(self) -> Ints:
+        """The number of batches in each bucket."""
         return np.bincount(self.bucket, minlength=len(self.batch_sizes))
 
     @functools.cached_property
     def delivered(self) -> Ints:
-        """The samples that a pass gives of each bucket."""
-        return np.minimum(np.diff(self.starts), self.batches_in_buckets * self.batch_sizes)
+        """The number of samples that a pass gives of each bucket."""
+        return np.minimum(np.diff(self.starts), self.batch_counts * self.batch_sizes)
 
     def bucket_of(self, sample: int) -> int:
+        """Return the bucket that a sample is in."""
         return int(self.starts.searchsorted(sample, "right")) - 1
 
     def samples_in(self, batch: int) -> Ints:
-        """Without a shuffle."""
-        return self.first[batch] + np.arange(
-            min(self.held[batch], self.batch_sizes[self.bucket[batch]])
-        )
+        """Return the batch's sample indices in stored order."""
+        count = min(self.sample_count[batch], self.batch_sizes[self.bucket[batch]])
+        return self.first_sample[batch] + np.arange(count)
 
 
-class Spot(NamedTuple):
-    """Where a draw falls in the order of its pass. All but `place` is the same for a whole stretch of a slice."""
+class _Window(NamedTuple):
+    """One shuffle window: the `PassPosition` of its first item, and its size."""
 
-    key: int  # of the pass
-    window: int  # 0 if the pass is not sliced, and so is one window
-    block: int
-    sequential: bool
-    start: int  # of the stretch in the pass
+    order: int
+    key: int
+    start: int
     length: int
-    phase: int  # a clock at the stretch's start, on which the ranks of a step agree
-    stride: int  # the places that one step takes of the stretch, or 0 if the ranks share no draws
     place: int
+    clock: int
+    size: int
 
-    @classmethod
-    def unsliced(cls, key: int, size: int, phase: int, stride: int, place: int) -> "Spot":
-        return cls(key, 0, 1, False, 0, size, phase, stride, place)
+    def positions(self) -> PassPosition:
+        """Return the positions of all its items."""
+        offsets = np.arange(self.size)
+        return PassPosition(
+            order=np.full(self.size, self.order),
+            key=np.full(self.size, self.key, np.uint64),
+            start=np.full(self.size, self.start),
+            length=np.full(self.size, self.length),
+            place=self.place + offsets,
+            clock=self.clock + offsets,
+        )
 
 
-class Dealer:
-    """Deals the samples of one subset's windows to their batches. It keeps the `windows` that it has last dealt."""
+class BucketFiller:
+    """Fills the batches of one subset, a shuffle window at a time.
 
-    def __init__(self, subset: SubsetSpec, batches: BucketedBatches, windows: int) -> None:
-        self._subset, self.batches = subset, batches
-        self._dealt: LRUCache[tuple[Spot, int], list[Ints]] = LRUCache(windows)
-        self._shuffles: LRUCache[tuple[int, int, bool], Shuffle] = LRUCache(2)
+    Args:
+        table: The subset's buckets and batches.
+        shuffle: The plan's shuffle, which says which batches each window has.
+        lane_count: The number of lanes that the process reads. Two windows are cached for each.
+    """
 
-    def samples_at(self, spot: Spot) -> Ints:
-        first, size = map(int, window_of(spot.place, spot.length, spot.window or spot.length))
-        name = spot._replace(place=first), size
-        if name not in self._dealt:
-            self._dealt[name] = self._deal(*name)
-        return self._dealt[name][spot.place - first]
+    def __init__(self, table: BucketTable, shuffle: Shuffle, lane_count: int) -> None:
+        self._table = table
+        self._shuffle = shuffle
+        self._filled: LRUCache[_Window, list[Ints]] = LRUCache(2 * lane_count + 2)
 
-    def _deal(self, spot: Spot, size: int) -> list[Ints]:
-        """The batches of the window that starts at `spot`, in their order."""
-        own, keys = self.batches, derive(np.array([spot.key], np.uint64), spot.start + spot.place)
-        batches = self._batches_in(spot, size)
-        batches = batches[
-            np.lexsort((derive(derive(keys, _OF_BATCHES), batches), own.bucket[batches]))
-        ]
-        bucket, held = own.bucket[batches], own.held[batches]
-        samples = ranges(own.first[batches], held)
-        samples = samples[
-            np.lexsort((derive(derive(keys, _OF_SAMPLES), samples), np.repeat(bucket, held)))
-        ]
-        starts = starts_of(held)[:-1]
-        stops = starts + np.minimum(held, own.batch_sizes[bucket])
-        if spot.stride:
-            order = _granted(bucket, self._wished(spot, bucket))
+    def fill(self, items: Ints, position: PassPosition) -> list[Ints]:
+        """Return the samples of some batches, given the batches' numbers and their positions."""
+        if not self._shuffle.enabled:
+            return [self._table.samples_in(batch) for batch in items.tolist()]
+        # A pass that is not sliced is a single window.
+        orders = [self._shuffle.orders[number] for number in position.order.tolist()]
+        max_sizes = np.array([order.window if order.sliced else order.size for order in orders])
+        window_start, window_size = window_of(position.place, position.length, max_sizes)
+        offsets = position.place - window_start
+        first = position._replace(place=window_start, clock=position.clock - offsets)
+        windows = map(_Window, *(column.tolist() for column in (*first, window_size)))
+
+        samples = []
+        for window, offset in zip(windows, offsets.tolist()):
+            if window not in self._filled:
+                self._filled[window] = self._fill_window(window)
+            samples.append(self._filled[window][offset])
+        return samples
+
+    def _fill_window(self, window: _Window) -> list[Ints]:
+        """Return the samples of each batch of a window, in the order of delivery."""
+        table = self._table
+        window_key = derive(np.array([window.key], np.uint64), window.start + window.place)
+        batches = self._shuffle.items_at(window.positions())
+        batches = _shuffle_within(table.bucket[batches], batches, derive(window_key, _BATCH_ORDER))
+        buckets = table.bucket[batches]
+        counts = table.sample_count[batches]
+
+        samples = ranges(table.first_sample[batches], counts)
+        sample_buckets = np.repeat(buckets, counts)
+        samples = _shuffle_within(sample_buckets, samples, derive(window_key, _SAMPLE_ORDER))
+        starts = starts_of(counts)[:-1]
+        stops = starts + np.minimum(counts, table.batch_sizes[buckets])
+
+        if self._shuffle.orders[window.order].places_per_step:
+            delivery = _assign_batches(buckets, self._preferred_buckets(window, buckets))
         else:
-            order = np.argsort(derive(derive(keys, _OF_WISHES), batches))
-        return [
-            samples[start:stop]
-            for start, stop in zip(starts[order].tolist(), stops[order].tolist())
-        ]
+            delivery = np.argsort(derive(derive(window_key, _BUCKET_ORDER), batches))
+        bounds = zip(starts[delivery].tolist(), stops[delivery].tolist())
+        return [samples[start:stop] for start, stop in bounds]
 
-    def _batches_in(self, spot: Spot, size: int) -> Ints:
-        if not spot.window:
-            return np.arange(size)
-        if (sizes := (spot.window, spot.block, spot.sequential)) not in self._shuffles:
-            self._shuffles[sizes] = Shuffle(
-                [self._subset], [sizes[:2]], np.array([spot.sequential])
-            )
-        shuffle, subset, keys = (
-            self._shuffles[sizes],
-            np.zeros(size, np.int64),
-            np.full(size, spot.key, np.uint64),
-        )
-        stretch = Stretch(
-            np.full(size, spot.start), np.full(size, spot.length), spot.place + np.arange(size)
-        )
-        return shuffle.samples(subset, keys, stretch)
+    def _preferred_buckets(self, window: _Window, buckets: Ints) -> Ints:
+        """Return a bucket for each place of a window, the same on all ranks of that place's step.
 
-    def _wished(self, spot: Spot, bucket: Ints) -> Ints:
-        """For each place of a window, the bucket that the other ranks of its step wish for too."""
-        steps = (spot.phase + spot.place + np.arange(len(bucket))) // spot.stride
-        keys = derive(np.array([spot.key], np.uint64), _OF_WISHES)
-        if spot.window:  # each rank sees only its own window, so all follow one even sequence
-            shares = self.batches.batches_in_buckets.cumsum() / len(self.batches.bucket)
-            return shares[:-1].searchsorted(
-                (int(keys[0]) / 2**64 + steps * _GOLDEN_RATIO) % 1, "right"
-            )
-        # All see the same window. Whole steps go to the buckets that can fill them, and the rest to neighbours.
-        first, lengths = runs(steps)
-        counts = np.bincount(bucket)
-        whole = np.repeat(np.arange(len(counts)), counts // spot.stride * spot.stride)
-        wishes = np.concatenate([whole, np.repeat(np.arange(len(counts)), counts % spot.stride)])
-        order = np.lexsort((derive(keys, steps[first]), lengths < spot.stride))
-        wished = np.empty_like(wishes)
-        wished[ranges(first[order], lengths[order])] = wishes
-        return wished
+        Ranks whose batches are from one bucket take about equally long for the step.
+        """
+        order = self._shuffle.orders[window.order]
+        steps = (window.clock + np.arange(window.size)) // order.places_per_step
+        key = derive(np.array([window.key], np.uint64), _BUCKET_ORDER)
+        if not order.sliced:
+            return _buckets_by_whole_steps(buckets, steps, order.places_per_step, key)
+        # Each rank sees only its own window, so all follow one low-discrepancy sequence: the
+        # multiples of the golden ratio, put through the buckets' cumulative shares.
+        cumulative = self._table.batch_counts.cumsum() / len(self._table.bucket)
+        quantiles = (int(key[0]) / 2**64 + steps * _GOLDEN_RATIO) % 1
+        return cumulative[:-1].searchsorted(quantiles, "right")
 
 
-def _granted(bucket: Ints, wished: Ints) -> Ints:
-    """For each place, a batch of the bucket that it wishes for, or of a near one. The batches are sorted by bucket."""
-    places = stable_order(wished)
-    buckets = max(bucket[-1], wished.max()) + 1
-    have, want = np.bincount(bucket, minlength=buckets), np.bincount(wished, minlength=buckets)
-    met = np.minimum(have, want)
-    given, served = ranges(starts_of(have)[:-1], met), ranges(starts_of(want)[:-1], met)
-    order = np.empty_like(places)
-    order[places[served]] = given
-    order[np.delete(places, served)] = np.delete(np.arange(len(bucket)), given)
-    return order
+def _shuffle_within(buckets: Ints, values: Ints, key: Hashes) -> Ints:
+    """Sort distinct values by their buckets, and randomly within each bucket."""
+    return values[np.lexsort((derive(key, values), buckets))]
+
+
+def _buckets_by_whole_steps(buckets: Ints, steps: Ints, ranks: int, key: Hashes) -> Ints:
+    """Return a bucket for each place of a window that all ranks see alike.
+
+    Each bucket gets as many whole steps as it can fill. The remainders of neighbouring buckets
+    share the other steps.
+    """
+    counts = np.bincount(buckets)
+    in_whole_steps = np.repeat(np.arange(len(counts)), counts // ranks * ranks)
+    remainders = np.repeat(np.arange(len(counts)), counts % ranks)
+    # The steps get those in a random order, but a step that the window has only in part comes last.
+    first, lengths = runs(steps)
+    order = np.lexsort((derive(key, steps[first]), lengths < ranks))
+    preferred = np.empty(len(buckets), np.int64)
+    preferred[ranges(first[order], lengths[order])] = np.concatenate([in_whole_steps, remainders])
+    return preferred
+
+
+def _assign_batches(buckets: Ints, preferred: Ints) -> Ints:
+    """Return a batch for each place: one of its preferred bucket, or else of a near one.
+
+    Args:
+        buckets: The bucket of each batch, sorted.
+        preferred: The bucket that each place prefers.
+    """
+    bucket_count = max(buckets[-1], preferred.max()) + 1
+    supply = np.bincount(buckets, minlength=bucket_count)
+    demand = np.bincount(preferred, minlength=bucket_count)
+    matches = np.minimum(supply, demand)
+    places = stable_order(preferred)
+    matched_batches = ranges(starts_of(supply)[:-1], matches)
+    matched_places = ranges(starts_of(demand)[:-1], matches)
+
+    assigned = np.empty_like(places)
+    assigned[places[matched_places]] = matched_batches
+    # The others are paired in the order of their buckets.
+    unmatched_batches = np.delete(np.arange(len(buckets)), matched_batches)
+    assigned[np.delete(places, matched_places)] = unmatched_batches
+    return assigned

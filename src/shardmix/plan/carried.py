@@ -1,166 +1,144 @@
-"""Serves the draws of the passes that were carried over a change."""
+"""Locates draws in the passes that were carried over a change of the mix."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from shardmix.plan import intervals
-from shardmix.plan.buckets import Spot
 from shardmix.plan.passes import Part
-from shardmix.plan.shuffle import Shuffle, Stretch, whole_pass
-from shardmix.plan.spec import PlanSpec, SubsetSpec
-from shardmix.util.arrays import Ints, IntsLike, find_runs, places_by_value, stable_order, starts_of
+from shardmix.plan.shuffle import Order, PassPosition
+from shardmix.plan.spec import PlanSpec
+from shardmix.util.arrays import Ints, IntsLike, find_runs, starts_of
 
 
-def _share(count: IntsLike, part: IntsLike, whole: IntsLike) -> Ints:
-    """How many of the first `count` of `whole` places go to a `part` that is spread evenly over them."""
-    count, part, whole = (np.asarray(value).astype(np.uint64) for value in (count, part, whole))
-    return (count * part // np.maximum(whole, 1)).astype(np.int64)
+class _AssignedPart(NamedTuple):
+    """A part whose remaining intervals have been assigned to the lanes of the new plan."""
+
+    part: Part
+    taken: Ints  # by lane: the items that it takes from this part
+    taken_with_older: Ints  # by lane: those that it takes from this part and all older ones
+
+
+def _evenly_spread(count: IntsLike, chosen: IntsLike, total: IntsLike) -> Ints:
+    """Return how many of the first `count` places are chosen, if `chosen` of `total` are.
+
+    The chosen places are spread evenly, as in Bresenham's line algorithm.
+    """
+    count, chosen, total = (np.asarray(value).astype(np.uint64) for value in (count, chosen, total))
+    return (count * chosen // np.maximum(total, 1)).astype(np.int64)
+
+
+def _assign_to_lanes(parts: Sequence[Part], lane_items: Ints) -> list[_AssignedPart]:
+    """Divide each lane's items among the parts of one pass. The result has the newest first."""
+    assigned = []
+    items_left = sum(part.samples_left for part in parts)
+    for part in reversed(parts):
+        taken = np.diff(_evenly_spread(starts_of(lane_items), part.samples_left, items_left))
+        left = intervals.redistribute(part.left, taken)
+        assigned.append(_AssignedPart(replace(part, left=left), taken, lane_items))
+        lane_items = lane_items - taken
+        items_left -= part.samples_left
+    return assigned
 
 
 class CarriedPasses:
-    """The parts of some subsets' passes, dealt to the lanes. `wanted` has the samples that each lane draws of a pass.
+    """The unfinished passes of some subsets, with what is left of each divided among the lanes.
 
-    A lane takes from the parts of a pass in turn, in proportion to what they have left, so that added shards are mixed
-    with the others. The tables of all parts are joined, so that thousands of subsets cost no more calls than one.
+    A lane takes from the parts of a pass in turn, in proportion to what they have left, so that
+    added shards are mixed with the others. The tables of all parts are concatenated, so that
+    thousands of subsets take no more numpy calls than one.
+
+    Args:
+        spec: The subsets after the change.
+        parts: By subset, the parts of its pass, the oldest first.
+        lane_items: By subset, the items that each lane draws until the pass ends.
+
+    Attributes:
+        orders: The `Order` of each part. Positions number these after the orders of the subsets.
     """
 
     def __init__(
-        self, spec: PlanSpec, parts: Mapping[int, Sequence[Part]], wanted: Mapping[int, Ints]
+        self, spec: PlanSpec, parts: Mapping[int, Sequence[Part]], lane_items: Mapping[int, Ints]
     ) -> None:
-        self._shuffled = spec.rules.shuffle
-        self._parts: list[Part] = []
-        self._of_subset: dict[int, range] = {}  # the numbers of its parts, the newest first
-        self._taken: list[Ints] = []  # by part and lane: the samples that the lane takes from it
-        self._among: list[Ints] = []  # the same, for the part and all older ones together
-        specs: list[SubsetSpec] = []
-        self._stored: dict[
-            int, tuple[Ints, Ints]
-        ] = {}  # for a part of a subset's shards: their starts in both
-        for subset, own in parts.items():
-            self._of_subset[subset] = range(len(self._parts), len(self._parts) + len(own))
-            among, left, counts = (
-                wanted[subset],
-                sum(part.samples_left for part in own),
-                spec.subsets[subset].counts,
-            )
-            for part in reversed(own):
-                taken, shards = (
-                    np.diff(_share(starts_of(among), part.samples_left, left)),
-                    part.shard_numbers,
-                )
-                if len(shards) < len(counts):
-                    self._stored[len(self._parts)] = (
-                        starts_of(counts[shards]),
-                        starts_of(counts)[shards],
-                    )
-                self._parts.append(replace(part, left=intervals.dealt(part.left, taken)))
-                self._taken.append(taken)
-                self._among.append(among)
-                specs.append(SubsetSpec(spec.names[subset], counts[shards]))
-                among, left = among - taken, left - part.samples_left
-        self._newest = np.zeros(len(spec.names), np.int64)
-        self._newest[list(parts)] = [own.start for own in self._of_subset.values()]
-        self._join_tables(specs)
+        self.orders: list[Order] = []
+        self._first_order = len(spec.subsets)
+        self._assigned: list[_AssignedPart] = []
+        self._parts_of: dict[int, range] = {}  # by subset: indices into `_assigned`
+        self._newest_part = np.zeros(len(spec.subsets), np.int64)
+        for subset, subset_parts in parts.items():
+            first = len(self._assigned)
+            self._parts_of[subset] = range(first, first + len(subset_parts))
+            self._newest_part[subset] = first
+            for assigned in _assign_to_lanes(subset_parts, lane_items[subset]):
+                self._assigned.append(assigned)
+                self.orders.append(assigned.part.order(spec.subsets[subset].counts))
+        self._keys = np.array([assigned.part.key for assigned in self._assigned], np.uint64)
+        self._concatenate_intervals()
+        self._concatenate_segments()
 
-    def _join_tables(self, specs: list[SubsetSpec]) -> None:
-        parts = self._parts
-        self._first_cell = starts_of(
-            [len(taken) for taken in self._taken]
-        )  # a cell is one lane of one part
-        self._cell_taken, self._cell_among = (
-            np.concatenate(self._taken),
-            np.concatenate(self._among),
-        )
-        self._cell_start = starts_of(
-            np.concatenate(
-                [intervals.totals(part.left, len(taken)) for part, taken in zip(parts, self._taken)]
-            )
-        )
+    def _concatenate_intervals(self) -> None:
+        """Lay the intervals of all parts end to end. A cell is one lane's share of one part."""
+        parts, taken, taken_with_older = zip(*self._assigned)
+        self._first_cell = starts_of([len(lanes) for lanes in taken])
+        self._cell_taken = np.concatenate(taken)
+        self._cell_taken_with_older = np.concatenate(taken_with_older)
+        cell_sizes = [intervals.totals(part.left, len(lanes)) for part, lanes in zip(parts, taken)]
+        self._cell_starts = starts_of(np.concatenate(cell_sizes))
         left = np.concatenate([part.left for part in parts])
-        self._interval_start, self._line = left[:, 0], intervals.line_of(left)
-        self._sizes = np.array([own.size for own in specs])
-        self._part_start = starts_of(self._sizes)
-        self._edges = np.unique(
-            np.concatenate(
-                [
-                    self._part_start,
-                    *(start + part.edges for start, part in zip(self._part_start, parts)),
-                ]
-            )
+        self._interval_starts = left[:, 0]
+        self._interval_offsets = intervals.offsets(left)
+
+    def _concatenate_segments(self) -> None:
+        """Lay the orders of all parts end to end, and note each segment's start and clock."""
+        parts = [assigned.part for assigned in self._assigned]
+        self._part_starts = starts_of([order.size for order in self.orders])
+        edges = [start + part.edges for start, part in zip(self._part_starts, parts)]
+        self._segment_starts = np.unique(np.concatenate([self._part_starts, *edges]))
+        self._segment_clocks = np.zeros_like(self._segment_starts)
+        for part, part_start, part_edges in zip(parts, self._part_starts, edges):
+            if part.clock:
+                starts = part_edges if len(part_edges) else [part_start]
+                segments = self._segment_starts.searchsorted(starts)
+                self._segment_clocks[segments] = part.clock[1 : 1 + len(starts)]
+
+    def locate(self, subset: Ints, lane: Ints, nth: Ints) -> PassPosition:
+        """Return the position of the `nth` item that a lane takes of a subset after the change."""
+        part, in_part = self._find_in_parts(subset, lane, nth)
+        segment, place = find_runs(self._segment_starts, self._part_starts[part] + in_part)
+        return PassPosition(
+            order=self._first_order + part,
+            key=self._keys[part],
+            start=in_part - place,
+            length=self._segment_starts[segment + 1] - self._segment_starts[segment],
+            place=place,
+            clock=self._segment_clocks[segment] + place,
         )
-        self._keys = np.array([part.key for part in parts], np.uint64)
-        self._sliced = np.array([len(part.edges) > 0 for part in parts])
-        sizes, sequential = (
-            [(part.window, part.block) for part in parts],
-            [part.sequential for part in parts],
-        )
-        self._shuffle = Shuffle(specs, sizes, np.array(sequential))
 
-    def samples(self, subset: Ints, lane: Ints, nth: Ints) -> Ints:
-        """The `nth` sample that a lane takes of a subset after the change."""
-        part, place = self._places(subset, lane, nth)
-        order = stable_order(part)  # the shuffle is fastest on long runs of one part
-        part, sample = part[order], place[order]
-        if self._shuffled:
-            sample = self._shuffled_samples(part, sample)
-        for number, rows in places_by_value(part) if self._stored else ():
-            if number in self._stored:
-                in_part, in_subset = self._stored[number]
-                shard, index = find_runs(in_part, sample[rows])
-                sample[rows] = in_subset[shard] + index
-        place[order] = sample
-        return place
-
-    def spots(self, subset: Ints, lane: Ints, nth: Ints) -> list[Spot]:
-        """The same for draws of subsets in buckets."""
-        found = []
-        for number, place in zip(*(own.tolist() for own in self._places(subset, lane, nth))):
-            part = self._parts[number]
-            edges = part.edges if len(part.edges) else np.array([0, self._sizes[number]])
-            edge = int(edges.searchsorted(place, "right")) - 1
-            start, stop = edges[edge : edge + 2].tolist()
-            stride, phase = (part.clock[0], part.clock[1 + edge]) if part.clock else (0, 0)
-            order = part.key, part.window * bool(len(part.edges)), part.block, part.sequential
-            found.append(Spot(*order, start, stop - start, phase, stride, place - start))
-        return found
-
-    def _places(self, subset: Ints, lane: Ints, nth: Ints) -> tuple[Ints, Ints]:
-        """The part that each sample is from, and its place in that part's order."""
-        part = self._newest[subset]
+    def _find_in_parts(self, subset: Ints, lane: Ints, nth: Ints) -> tuple[Ints, Ints]:
+        """Return the part that each item is from, and its position in that part's order."""
+        part = self._newest_part[subset]
         while True:
             cell = self._first_cell[part] + lane
-            taken, among = self._cell_taken[cell], self._cell_among[cell]
-            before = _share(nth, taken, among)
-            older = (_share(nth + 1, taken, among) == before) & (taken < among)
-            if not older.any():
-                row, within = find_runs(self._line, self._cell_start[cell] + before)
-                return part, self._interval_start[row] + within
-            part, nth = part + older, nth - before * older
-
-    def _shuffled_samples(self, part: Ints, place: Ints) -> Ints:
-        sample, sliced = np.empty_like(place), self._sliced[part]
-        if not sliced.all():
-            own = part[~sliced]
-            sample[~sliced] = whole_pass(place[~sliced], self._sizes[own], self._keys[own])
-        if sliced.any():
-            own, keys = part[sliced], self._keys[part[sliced]]
-            edge, within = find_runs(self._edges, self._part_start[own] + place[sliced])
-            length = self._edges[edge + 1] - self._edges[edge]
-            sample[sliced] = self._shuffle.samples(
-                own, keys, Stretch(place[sliced] - within, length, within)
-            )
-        return sample
+            taken = self._cell_taken[cell]
+            total = self._cell_taken_with_older[cell]
+            taken_before = _evenly_spread(nth, taken, total)
+            is_older = (_evenly_spread(nth + 1, taken, total) == taken_before) & (taken < total)
+            if not is_older.any():
+                break
+            # These items move on to the next older part, and count only what this one leaves.
+            part = part + is_older
+            nth = nth - taken_before * is_older
+        interval, within = find_runs(self._interval_offsets, self._cell_starts[cell] + taken_before)
+        return part, self._interval_starts[interval] + within
 
     def parts_after(self, subset: int, used: Ints) -> tuple[Part, ...]:
-        """What is left of a subset's pass once each lane has taken `used[lane]` samples of it."""
+        """Return what is left of a subset's pass once each lane has taken `used[lane]` items."""
         parts = []
-        for number in self._of_subset[subset]:
-            part, of_part = (
-                self._parts[number],
-                _share(used, self._taken[number], self._among[number]),
-            )
-            parts.append(replace(part, left=intervals.after(part.left, of_part)))
-            used = used - of_part
+        for number in self._parts_of[subset]:
+            part, taken, taken_with_older = self._assigned[number]
+            used_of_part = _evenly_spread(used, taken, taken_with_older)
+            parts.append(replace(part, left=intervals.after(part.left, used_of_part)))
+            used = used - used_of_part
         return tuple(part for part in reversed(parts) if len(part.left))

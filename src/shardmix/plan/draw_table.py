@@ -1,8 +1,8 @@
-"""A table of picks that is read cyclically, with counting queries that never replay it.
+"""A table of draws that is read cyclically, with counting queries that never replay it.
 
-Row r holds the picks of the batches r, r + rows, r + 2 rows and so on. A place in the stream is a batch and the
-number of that batch's picks already made. A table is filled from evenly spaced u values, which are put through the
-cumulative intervals of the shares and then shuffled.
+Row r holds the picks, or chosen subsets, of the batches r, r + rows, r + 2 * rows and so on. A
+table is filled by systematic sampling: evenly spaced values in [0, 1) are put through the
+cumulative shares, and the resulting picks are shuffled.
 """
 
 import itertools
@@ -27,138 +27,172 @@ from shardmix.util.arrays import (
 )
 
 SMALLEST_SHARE = 5e-6  # 100 picks in a table of 20 million
-SMALL_TABLE, LARGE_TABLE = 2**16, 2**21
-EVEN_SPAN = 64  # with one pick per batch, even draws are spread over this many batches
+SMALL_TABLE = 2**16  # picks
+LARGE_TABLE = 2**21
+EVEN_SPAN = 64  # with one pick in each batch, even draws are spread over this many batches
 
 
-class _Tally:
-    """Each subset's positions in a sequence of picks, sorted, so that counting is one binary search."""
+class _PickIndex:
+    """An inverted index of a table's picks, in which counting is one binary search."""
 
     def __init__(self, picks: NDArray[Any], widths: Ints, totals: Ints) -> None:
-        self.row_start = starts_of(widths)
-        self.stride = len(picks)
+        self.row_starts = starts_of(widths)
+        self.size = len(picks)
+        # Each pick as ``subset * size + position``, sorted.
         self.keys = stable_order(picks)
-        self.keys += np.repeat(np.arange(len(totals)) * self.stride, totals)
+        self.keys += np.repeat(np.arange(len(totals)) * self.size, totals)
 
     def rank(self, subset: IntsLike, row: IntsLike, within: IntsLike = 0) -> Ints:
-        """Picks of `subset` before this place, plus all picks of the subsets before it."""
-        return np.searchsorted(self.keys, subset * self.stride + self.row_start[row] + within)
+        """Return the picks of `subset` before a place, plus all picks of the subsets before it."""
+        return np.searchsorted(self.keys, subset * self.size + self.row_starts[row] + within)
 
 
 class DrawTable:
-    """The picks of some batches, which repeat for ever. `widths` has each row's number of picks."""
+    """The picks of some batches, which repeat for ever.
+
+    Args:
+        picks: The subset of each draw, for one row after the other.
+        widths: The number of draws in each row.
+        subset_count: The number of subsets.
+        scales: The number of each row's scale, if there are scales.
+
+    Attributes:
+        totals: How often each subset is in the table.
+    """
 
     def __init__(
-        self, picks: NDArray[Any], widths: Ints, subsets: int, scales: Ints | None = None
+        self, picks: NDArray[Any], widths: Ints, subset_count: int, scales: Ints | None = None
     ) -> None:
-        self.picks, self.widths, self.rows = picks, widths, len(widths)
-        self.scales = scales
-        self.totals = np.bincount(picks, minlength=subsets)
-        self._first = starts_of(self.totals)
-        self._tally = _Tally(picks, widths, self.totals)
-        self._by_lanes = {1: self._tally}
+        self.rows = len(widths)
+        self.totals = np.bincount(picks, minlength=subset_count)
+        self._picks = picks
+        self._widths = widths
+        self._scales = scales
+        self._first_key = starts_of(self.totals)
+        self._index = _PickIndex(picks, widths, self.totals)
+        self._index_by_lanes = {1: self._index}
 
     def take(self, batches: Ints) -> tuple[Ints, NDArray[Any]]:
-        """The widths of these batches, and their picks joined."""
+        """Return the number of draws in each of these batches, and all their picks."""
         rows = batches % self.rows
-        return self.widths[rows], self.picks[ranges(self._tally.row_start[rows], self.widths[rows])]
+        widths = self._widths[rows]
+        return widths, self._picks[ranges(self._index.row_starts[rows], widths)]
+
+    def scales_of(self, batches: Ints) -> Ints:
+        """Return the number of each batch's scale."""
+        if self._scales is None:
+            return np.zeros_like(batches)
+        return self._scales[batches % self.rows]
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
-        """The place of each subset's `draw`-th pick. The subsets must occur in the table."""
+        """Answer `Draws.when`, for subsets that are in the table."""
+        index = self._index
         cycles, nth = np.divmod(draw, self.totals[subset])
-        position = self._tally.keys[self._first[subset] + nth] - subset * self._tally.stride
-        row = np.searchsorted(self._tally.row_start, position, side="right") - 1
-        return cycles * self.rows + row, position - self._tally.row_start[row]
+        position = index.keys[self._first_key[subset] + nth] - subset * index.size
+        row = np.searchsorted(index.row_starts, position, side="right") - 1
+        return cycles * self.rows + row, position - index.row_starts[row]
 
     def count(
         self, subset: IntsLike, batch: IntsLike, within: IntsLike, lane: IntsLike, lanes: int
     ) -> Ints:
-        """Picks of `subset` before a place, in the batches that are `lane` modulo `lanes`.
+        """Answer `Draws.count`.
 
-        Stepping through the rows by `lanes` splits them into gcd(rows, lanes) orbits. All lanes of one orbit read
-        the same cycle of rows from different starts, so one reordered table answers for every lane.
+        A lane steps through the rows by `lanes`, which splits them into gcd(rows, lanes) orbits.
+        All lanes of one orbit read the same cycle of rows from different starts. So one copy of the
+        table, with its rows sorted by orbit and then in that cycle, answers for every lane.
         """
-        orbits = math.gcd(self.rows, lanes)
-        period = self.rows // orbits
-        tally = self.tally(lanes)
-        done, turn = split(batch - lane + lanes - 1, lanes)
-        nth, orbit = split(lane, orbits)
-        start = nth * pow(lanes // orbits, -1, period) % period
-        cycles = quotient(start + done, period)
-        top = orbit * period
-        per_cycle = (
-            self.totals[subset]
-            if orbits == 1
-            else tally.rank(subset, top + period) - tally.rank(subset, top)
-        )
-        base = self._first[subset] if lanes == 1 else tally.rank(subset, top + start)
-        here = tally.rank(
-            subset, top + start + done - cycles * period, within * (turn == lanes - 1)
-        )
-        return cycles * per_cycle + here - base
+        orbit_count = math.gcd(self.rows, lanes)
+        period = self.rows // orbit_count
+        index = self._index_for(lanes)
 
-    def tally(self, lanes: int) -> _Tally:
-        if lanes not in self._by_lanes:
-            orbits = math.gcd(self.rows, lanes)
-            rows = (np.arange(orbits)[:, None] + np.arange(self.rows // orbits) * lanes).ravel()
-            widths, picks = self.take(rows)
-            self._by_lanes = {1: self._tally, lanes: _Tally(picks, widths, self.totals)}
-        return self._by_lanes[lanes]
+        # The lane's batches before `batch`, and whether `batch` itself is the lane's.
+        lane_batches, remainder = split(batch - lane + lanes - 1, lanes)
+        within = within * (remainder == lanes - 1)
+
+        # Where the lane starts in its orbit's cycle, by the modular inverse of the step.
+        nth_in_orbit, orbit = split(lane, orbit_count)
+        start = nth_in_orbit * pow(lanes // orbit_count, -1, period) % period
+        first_row = orbit * period
+        cycles = quotient(start + lane_batches, period)
+        end = start + lane_batches - cycles * period
+
+        if orbit_count == 1:
+            per_cycle = self.totals[subset]
+        else:
+            per_cycle = index.rank(subset, first_row + period) - index.rank(subset, first_row)
+        at_start = self._first_key[subset] if lanes == 1 else index.rank(subset, first_row + start)
+        at_end = index.rank(subset, first_row + end, within)
+        return cycles * per_cycle + at_end - at_start
+
+    def _index_for(self, lanes: int) -> _PickIndex:
+        """Return the index of the rows in the order that `count` needs. The latest is kept."""
+        if lanes not in self._index_by_lanes:
+            orbit_count = math.gcd(self.rows, lanes)
+            cycle = np.arange(self.rows // orbit_count) * lanes
+            widths, picks = self.take((np.arange(orbit_count)[:, None] + cycle).ravel())
+            self._index_by_lanes = {1: self._index, lanes: _PickIndex(picks, widths, self.totals)}
+        return self._index_by_lanes[lanes]
 
 
-def next_prime(floor: int) -> int:
-    return next(
-        n for n in itertools.count(max(floor, 2)) if all(n % d for d in range(2, math.isqrt(n) + 1))
-    )
+def _next_prime(floor: int) -> int:
+    """Return the smallest prime that is at least `floor`."""
+
+    def is_prime(number: int) -> bool:
+        return all(number % divisor for divisor in range(2, math.isqrt(number) + 1))
+
+    return next(filter(is_prime, itertools.count(max(floor, 2))))
 
 
 def table_size(draws_per_pass: int, smallest_share: float) -> int:
-    """Picks enough to look independent over an epoch, and to hold the smallest share within 1% of itself."""
-    return max(
-        min(max(8 * draws_per_pass, SMALL_TABLE), LARGE_TABLE), math.ceil(100 / smallest_share)
-    )
+    """Return how many picks a table needs.
+
+    They must look independent over an epoch, and hold the smallest share to within 1% of itself.
+    """
+    for_an_epoch = min(max(8 * draws_per_pass, SMALL_TABLE), LARGE_TABLE)
+    return max(for_an_epoch, math.ceil(100 / smallest_share))
 
 
-def _picks(u: Floats, shares: Floats) -> NDArray[Any]:
-    """Subset i for c[i-1] <= u < c[i]."""
+def _inverse_cdf(quantiles: Floats, shares: Floats) -> NDArray[Any]:
+    """Return the subset whose interval of the cumulative shares holds each quantile."""
     last = np.flatnonzero(shares)[-1]
     edges = np.cumsum(shares[:last]) / shares.sum()
-    return np.searchsorted(edges, u, side="right").astype(np.min_scalar_type(len(shares)))
+    return np.searchsorted(edges, quantiles, side="right").astype(np.min_scalar_type(len(shares)))
 
 
-def _shuffled(counts: Ints, rng: np.random.RandomState) -> NDArray[Any]:
+def _shuffled_picks(counts: Ints, rng: np.random.RandomState) -> NDArray[Any]:
+    """Return `counts[subset]` picks of each subset, in a random order."""
     picks = np.repeat(np.arange(len(counts)), counts)
-    rng.shuffle(picks)  # fastest on 8-byte items
+    rng.shuffle(picks)  # this is fastest on 8-byte integers, so they are narrowed afterwards
     return picks.astype(np.min_scalar_type(len(counts)))
 
 
-def _random(shares: Floats, size: int, rng: np.random.RandomState) -> NDArray[Any]:
-    """The picks of u = (j + phase) / size, counted per interval without making the u values."""
+def _random_picks(shares: Floats, widths: Ints, rng: np.random.RandomState) -> NDArray[Any]:
+    """Sample the whole table systematically, by counting the quantiles in each subset's share."""
+    size = int(widths.sum())
     cumulative = np.cumsum(shares)
     below = np.ceil(cumulative / cumulative[-1] * size - rng.random_sample()).astype(np.int64)
-    return _shuffled(np.diff(below, prepend=0), rng)
+    return _shuffled_picks(np.diff(below, prepend=0), rng)
 
 
-def _even(shares: Floats, widths: Ints, rng: np.random.RandomState) -> NDArray[Any]:
-    """Each row gets u = (j + phase) / width, and the rows' phases are evenly spaced too."""
+def _even_picks(shares: Floats, widths: Ints, rng: np.random.RandomState) -> NDArray[Any]:
+    """Sample each row systematically, from random starts that are evenly spaced too."""
     starts = starts_of(widths)
     picks = np.empty(starts[-1], np.min_scalar_type(len(shares)))
     for width in np.unique(widths).tolist():
         rows = np.flatnonzero(widths == width)
         phases = (rng.permutation(len(rows)) + rng.random_sample()) / len(rows)
-        block = _picks((np.arange(width) + phases[:, None]) / width, shares)
-        order = np.argsort(rng.randint(0, 2**16, block.shape, np.uint16), axis=1, kind="stable")
-        picks[ranges(starts[rows], widths[rows])] = np.take_along_axis(block, order, axis=1).ravel()
+        in_order = _inverse_cdf((np.arange(width) + phases[:, None]) / width, shares)
+        sort_keys = rng.randint(0, 2**16, in_order.shape, np.uint16)
+        shuffled = np.take_along_axis(in_order, np.argsort(sort_keys, 1, kind="stable"), axis=1)
+        picks[ranges(starts[rows], widths[rows])] = shuffled.ravel()
     return picks
 
 
-def scale_draws(steps: int, scales: int, rng: np.random.RandomState) -> Ints:
-    """A scale for each step, with all scales equally often."""
-    return (
-        (rng.permutation(steps) + rng.randint(scales)) % scales
-        if scales > 1
-        else np.zeros(steps, np.int64)
-    )
+def scale_draws(steps: int, scale_count: int, rng: np.random.RandomState) -> Ints:
+    """Return a random scale for each step, with all scales equally often."""
+    if scale_count <= 1:
+        return np.zeros(steps, np.int64)
+    return (rng.permutation(steps) + rng.randint(scale_count)) % scale_count
 
 
 def weighted_table(
@@ -171,53 +205,54 @@ def weighted_table(
     batches: int | None,
     key: int,
 ) -> DrawTable:
-    """A table of about `size` picks, or just enough for `batches` if that is less.
+    """Return a table that draws the subsets by their shares.
 
-    With several `widths` each step draws one uniformly, and `group_size` rows in a row make a step. The number of steps
-    is prime, so that no lane or rank falls into step with the table.
+    Its number of steps is prime, so that no lane or rank sees only a few of its rows.
+
+    Args:
+        shares: The probability of each subset.
+        widths: The number of draws in a batch, for each scale. Each step draws a scale uniformly.
+        size: About how many picks the table should have.
+        even: Whether each batch holds the shares as exactly as it can.
+        group_size: How many consecutive batches make a step, and so have the same scale.
+        batches: If given, the table is no longer than it must be for this many batches.
+        key: The seed.
     """
     rng = frozen_rng(key)
     span = EVEN_SPAN if even and max(widths) == 1 else 1
-    group_size = group_size if len(widths) > 1 else 1
-    per_step = sum(widths) * span * group_size / len(widths)
-    steps = next_prime(
-        max(math.ceil(size / per_step), min(101, 2**24 // int(per_step)), len(widths))
-    )
+    if len(widths) == 1:
+        group_size = 1
+    picks_per_step = sum(widths) * span * group_size / len(widths)
+    min_steps = max(min(101, 2**24 // int(picks_per_step)), len(widths))
+    steps = _next_prime(max(math.ceil(size / picks_per_step), min_steps))
     if batches is not None:
         steps = min(steps, ceil_div(batches, group_size * span))
+
     scales = np.repeat(scale_draws(steps, len(widths), rng), group_size * span)
-    rows = np.asarray(widths)[scales]
-    picks = (
-        _even(shares, rows[::span] * span, rng) if even else _random(shares, int(rows.sum()), rng)
-    )
-    return DrawTable(picks, rows, len(shares), scales)
+    row_widths = np.asarray(widths)[scales]
+    span_widths = row_widths[::span] * span
+    sample_picks = _even_picks if even else _random_picks
+    return DrawTable(sample_picks(shares, span_widths, rng), row_widths, len(shares), scales)
 
 
-def exact_tables(draws_per_pass: Ints, width: int, key: int) -> list[tuple[DrawTable, int]]:
-    """Tables, each with the batches it lasts, whose first picks hold each subset exactly `draws_per_pass` times.
+def exact_tables(counts: Ints, width: int, key: int) -> list[tuple[DrawTable, int]]:
+    """Return tables that draw each subset exactly `counts[subset]` times, for `stop: once`.
 
-    The last table goes on for ever, and its later picks are padding.
+    Each comes with the number of batches that it lasts. Large counts get a table that is read many
+    times, and a second for the remainder. The last table goes on for ever, as padding.
     """
     rng = frozen_rng(key)
     tables = []
-    cycles = int(draws_per_pass.sum()) // LARGE_TABLE
+    cycles = int(counts.sum()) // LARGE_TABLE
     if cycles > 1:
-        each = draws_per_pass // cycles
-        picks = _shuffled(each, rng)[: int(each.sum()) // width * width]
-        tables.append(
-            (
-                DrawTable(picks, np.full(len(picks) // width, width), len(draws_per_pass)),
-                len(picks) // width * cycles,
-            )
-        )
-        draws_per_pass = draws_per_pass - cycles * tables[0][0].totals
-    rest = _shuffled(draws_per_pass, rng)
-    if len(rest):
-        rows = ceil_div(len(rest), width)
-        tables.append(
-            (
-                DrawTable(np.resize(rest, rows * width), np.full(rows, width), len(draws_per_pass)),
-                rows,
-            )
-        )
+        picks = _shuffled_picks(counts // cycles, rng)
+        rows = len(picks) // width
+        repeated = DrawTable(picks[: rows * width], np.full(rows, width), len(counts))
+        tables.append((repeated, rows * cycles))
+        counts = counts - cycles * repeated.totals
+    picks = _shuffled_picks(counts, rng)
+    if len(picks):
+        rows = ceil_div(len(picks), width)
+        remainder = DrawTable(np.resize(picks, rows * width), np.full(rows, width), len(counts))
+        tables.append((remainder, rows))
     return tables

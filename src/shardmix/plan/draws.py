@@ -1,7 +1,11 @@
-"""The endless sequence of subset picks, and the three questions that the rest of the plan asks of it."""
+"""The endless sequence of draws, and the three questions that the rest of the plan asks of it.
+
+A draw chooses a subset, which is called its pick. `Timeline` and `Concatenation` are the two kinds
+of sequence. `SyncedDraws` and `DrawsAfterChange` each wrap another sequence.
+"""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +16,19 @@ from shardmix.util.arrays import Ints, IntsLike, ceil_div, ranges, runs, starts_
 NEVER = 2**50  # the batch of a draw that does not come
 
 
-class Draws(Protocol):
-    """The endless sequence of picks, batch by batch. Each method is a look-up, and none replays the sequence."""
+class Picks(NamedTuple):
+    """The draws of some batches."""
 
-    def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
-        """For batches in rising order: their widths, their picks joined, and the number of each one's scale."""
+    widths: Ints  # by batch: its number of draws
+    subsets: NDArray[Any]  # by draw, for one batch after the other
+    scales: Ints  # by batch: the number of its scale
+
+
+class Draws(Protocol):
+    """The endless sequence of draws. Each method is a look-up, and none replays the sequence."""
+
+    def take(self, batches: Ints) -> Picks:
+        """Return the draws of some batches, which must be in rising order."""
 
     def count(
         self,
@@ -26,36 +38,54 @@ class Draws(Protocol):
         lane: IntsLike = 0,
         lanes: int = 1,
     ) -> Ints:
-        """Picks of `subset` before pick `within` of `batch`, in one lane of `lanes`."""
+        """Return how often a subset is drawn before some draw. The arguments broadcast.
+
+        Args:
+            subset: The subset whose draws are counted.
+            batch: The batch up to which they are counted.
+            within: How many draws of that batch are counted too.
+            lane: Only the batches whose numbers are `lane` modulo `lanes` are counted.
+            lanes: The number of lanes.
+        """
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
-        """The batch, and the pick within it, of each subset's `draw`-th draw."""
+        """Return the batch of each subset's `draw`-th draw, and its index within that batch."""
+
+
+class _Period(NamedTuple):
+    """Some batches with constant weights."""
+
+    start: int
+    end: int
+    table: DrawTable
 
 
 class Timeline:
-    """Tables that follow each other, one per stretch of constant weights. The last has no end."""
+    """Draws from tables that follow each other, one for each period of constant weights.
+
+    Args:
+        starts: The first batch of each period. The last period has no end.
+        tables: The table of each period.
+    """
 
     def __init__(self, starts: Sequence[int], tables: Sequence[DrawTable]) -> None:
-        self._stretches = list(zip(starts, [*starts[1:], NEVER], tables))
+        self._periods = list(map(_Period, starts, [*starts[1:], NEVER], tables))
         self._starts = np.asarray(starts)
         subsets = np.arange(len(tables[0].totals))
-        whole = [
-            table.count(subsets, end - start, 0, 0, 1) for start, end, table in self._stretches[:-1]
-        ]
-        self._before = np.cumsum([np.zeros_like(subsets), *whole], axis=0)
+        counts = [np.zeros_like(subsets)]
+        for start, end, table in self._periods[:-1]:
+            counts.append(table.count(subsets, end - start, 0, 0, 1))
+        self._draws_before = np.cumsum(counts, axis=0)  # by period and subset
 
-    def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
-        stretch = np.searchsorted(self._starts, batches, side="right") - 1
+    def take(self, batches: Ints) -> Picks:
+        periods = np.searchsorted(self._starts, batches, side="right") - 1
         parts = []
-        for first, length in zip(*runs(stretch)):
-            start, _, table = self._stretches[stretch[first]]
-            local = batches[first : first + length] - start
-            scales = (
-                np.zeros_like(local) if table.scales is None else table.scales[local % table.rows]
-            )
-            parts.append((*table.take(local), scales))
-        widths, picks, scales = map(np.concatenate, zip(*parts))
-        return widths, picks, scales
+        for first, length in zip(*runs(periods)):
+            start, _, table = self._periods[periods[first]]
+            in_period = batches[first : first + length] - start
+            widths, subsets = table.take(in_period)
+            parts.append(Picks(widths, subsets, table.scales_of(in_period)))
+        return Picks._make(map(np.concatenate, zip(*parts)))
 
     def count(
         self,
@@ -65,45 +95,50 @@ class Timeline:
         lane: IntsLike = 0,
         lanes: int = 1,
     ) -> Ints:
-        if len(self._stretches) == 1:
-            return self._stretches[0][2].count(subset, batch, within, lane, lanes)
+        if len(self._periods) == 1:
+            return self._periods[0].table.count(subset, batch, within, lane, lanes)
         total: Any = 0
-        for start, end, table in self._stretches:
+        for start, end, table in self._periods:
             if start <= np.max(batch):
-                inside = (batch >= start) & (batch < end)
-                local = np.clip(batch, start, end) - start
+                is_inside = (batch >= start) & (batch < end)
+                in_period = np.clip(batch, start, end) - start
+                table_lane = (lane - start) % lanes
                 total = total + table.count(
-                    subset, local, within * inside, (lane - start) % lanes, lanes
+                    subset, in_period, within * is_inside, table_lane, lanes
                 )
         return total
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
-        stretch = (self._before[:, subset] <= draw).sum(axis=0) - 1
-        batch, within = np.full(len(subset), NEVER), np.zeros(len(subset), np.int64)
-        for number in np.unique(stretch):
-            start, _, table = self._stretches[number]
-            found = (stretch == number) & (table.totals[subset] > 0)
-            local, within[found] = table.when(
-                subset[found], draw[found] - self._before[number, subset[found]]
-            )
-            batch[found] = start + local
+        periods = (self._draws_before[:, subset] <= draw).sum(axis=0) - 1
+        batch = np.full(len(subset), NEVER)
+        within = np.zeros(len(subset), np.int64)
+        for period in np.unique(periods):
+            start, _, table = self._periods[period]
+            found = (periods == period) & (table.totals[subset] > 0)
+            nth = draw[found] - self._draws_before[period, subset[found]]
+            in_period, within[found] = table.when(subset[found], nth)
+            batch[found] = start + in_period
         return batch, within
 
 
-class Joined:
-    """The subsets one after another, for `once` without shuffling. It has one lane."""
+class Concatenation:
+    """Draws the subsets one after another, for `stop: once` without shuffling. It has one lane.
 
-    def __init__(self, draws_per_pass: Ints, width: int) -> None:
-        self._units, self._starts, self._width = draws_per_pass, starts_of(draws_per_pass), width
+    Args:
+        counts: How often each subset is drawn before the next.
+        width: The number of draws in a batch.
+    """
 
-    def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
+    def __init__(self, counts: Ints, width: int) -> None:
+        self._counts = counts
+        self._starts = starts_of(counts)
+        self._width = width
+
+    def take(self, batches: Ints) -> Picks:
         widths = np.full(len(batches), self._width)
         positions = ranges(batches * self._width, widths) % self._starts[-1]
-        return (
-            widths,
-            np.searchsorted(self._starts, positions, side="right") - 1,
-            np.zeros_like(widths),
-        )
+        subsets = np.searchsorted(self._starts, positions, side="right") - 1
+        return Picks(widths, subsets, np.zeros_like(widths))
 
     def count(
         self,
@@ -114,25 +149,25 @@ class Joined:
         lanes: int = 1,
     ) -> Ints:
         cycles, position = np.divmod(batch * self._width + within, self._starts[-1])
-        return cycles * self._units[subset] + np.clip(
-            position - self._starts[subset], 0, self._units[subset]
-        )
+        in_cycle = np.clip(position - self._starts[subset], 0, self._counts[subset])
+        return cycles * self._counts[subset] + in_cycle
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
-        cycles, nth = np.divmod(draw, np.maximum(self._units[subset], 1))
+        cycles, nth = np.divmod(draw, np.maximum(self._counts[subset], 1))
         return np.divmod(cycles * self._starts[-1] + self._starts[subset] + nth, self._width)
 
 
-class Synced:
-    """The draws of `sync_ranks`: each pick of `steps` goes to `group_size` batches in a row.
+class SyncedDraws:
+    """The draws of `sync_ranks`: each draw of `steps` goes to `group_size` consecutive batches.
 
-    The lanes must be one, or a multiple of `group_size`.
+    The number of lanes must be one, or a multiple of `group_size`.
     """
 
     def __init__(self, steps: Draws, group_size: int) -> None:
-        self._steps, self._group_size = steps, group_size
+        self._steps = steps
+        self._group_size = group_size
 
-    def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
+    def take(self, batches: Ints) -> Picks:
         return self._steps.take(batches // self._group_size)
 
     def count(
@@ -144,35 +179,39 @@ class Synced:
         lanes: int = 1,
     ) -> Ints:
         group_size = self._group_size
-        if lanes > 1:
-            return self._steps.count(
-                subset,
-                ceil_div(batch - lane % group_size, group_size),
-                0,
-                lane // group_size,
-                lanes // group_size,
-            )
-        step, member = np.divmod(batch, group_size)
+        if lanes > 1:  # a lane then has the same rank in all its steps
+            steps = ceil_div(batch - lane % group_size, group_size)
+            return self._steps.count(subset, steps, 0, lane // group_size, lanes // group_size)
+        step, rank = np.divmod(batch, group_size)
         before = self._steps.count(subset, step)
-        return before * group_size + (self._steps.count(subset, step + 1) - before) * member
+        in_step = self._steps.count(subset, step + 1) - before
+        return before * group_size + in_step * rank
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
-        step, within = self._steps.when(subset, draw // self._group_size)
-        return np.minimum(
-            step, NEVER // self._group_size
-        ) * self._group_size + draw % self._group_size, within
+        group_size = self._group_size
+        step, within = self._steps.when(subset, draw // group_size)
+        step = np.minimum(step, NEVER // group_size)
+        return step * group_size + draw % group_size, within
 
 
-class Continued:
-    """The draws after a change. They start at the batch `origin`, by which each subset counts as `drawn` so often.
+class DrawsAfterChange:
+    """The draws that take over at a change of the mix.
 
-    Counts within one of several lanes start from 0, since only their differences are used.
+    Counts within one of several lanes start from 0 at the change, since only their differences are
+    used.
+
+    Args:
+        draws: The new draws, numbered from batch 0.
+        origin: The batch at which they start.
+        earlier_draws: How often each subset counts as drawn by then.
     """
 
-    def __init__(self, draws: Draws, origin: int, drawn: Ints) -> None:
-        self._draws, self._origin, self._drawn = draws, origin, drawn
+    def __init__(self, draws: Draws, origin: int, earlier_draws: Ints) -> None:
+        self._draws = draws
+        self._origin = origin
+        self._earlier_draws = earlier_draws
 
-    def take(self, batches: Ints) -> tuple[Ints, NDArray[Any], Ints]:
+    def take(self, batches: Ints) -> Picks:
         return self._draws.take(batches - self._origin)
 
     def count(
@@ -183,12 +222,13 @@ class Continued:
         lane: IntsLike = 0,
         lanes: int = 1,
     ) -> Ints:
-        batch, lane = np.maximum(batch - self._origin, 0), (lane - self._origin) % lanes
+        batch = np.maximum(batch - self._origin, 0)
+        lane = (lane - self._origin) % lanes
         since = self._draws.count(subset, batch, within, lane, lanes)
-        return since + self._drawn[subset] if lanes == 1 else since
+        return since + self._earlier_draws[subset] if lanes == 1 else since
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
-        """A draw from before the change is placed at the origin."""
-        since = draw - self._drawn[subset]
+        since = draw - self._earlier_draws[subset]
         batch, within = self._draws.when(subset, np.maximum(since, 0))
-        return self._origin + batch * (since >= 0), within * (since >= 0)
+        is_new = since >= 0  # a draw from before the change is placed at the origin
+        return self._origin + batch * is_new, within * is_new

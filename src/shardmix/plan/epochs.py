@@ -1,4 +1,8 @@
-"""Where epochs start and end in the global stream, and how a position moves through them."""
+"""Says where epochs start and end in the global stream, and moves a position through them.
+
+A stream is one sequence of draws, with batches numbered from 0. Under a continuous stop rule the
+epochs are consecutive ranges of one stream. Under the others each epoch is a stream of its own.
+"""
 
 import math
 from collections.abc import Mapping
@@ -11,17 +15,24 @@ from cachetools import LRUCache
 from shardmix.errors import ConfigError
 from shardmix.plan import draw_table
 from shardmix.plan.draw_table import DrawTable
-from shardmix.plan.draws import NEVER, Continued, Draws, Joined, Synced, Timeline
+from shardmix.plan.draws import (
+    NEVER,
+    Concatenation,
+    Draws,
+    DrawsAfterChange,
+    Picks,
+    SyncedDraws,
+    Timeline,
+)
 from shardmix.plan.passes import Change, Pass
 from shardmix.plan.randomness import key_of
 from shardmix.plan.scales import Scale
 from shardmix.plan.spec import PlanSpec
 from shardmix.plan.stop import End
-from shardmix.util.arrays import Floats, Ints, ceil_div
+from shardmix.util.arrays import Floats, Ints, ceil_div, ranges
 
-STAIR_TABLE = (
-    2**18
-)  # picks for a stretch of weights that is short or one of many, or that follows a change
+# The picks in the table of a period that ends, and so may be one of many, or that follows a change.
+STAIR_TABLE = 2**18
 
 
 @dataclass(frozen=True)
@@ -32,13 +43,9 @@ class Position:
     start: int  # the epoch's first batch
     end: int  # the epoch's end, before it is rounded to whole steps
     next: int  # the first batch not yet delivered
-    batches_before: int = (
-        0  # the batches before batch 0 of this stream, which a schedule counts too
-    )
-    generation: int = (
-        0  # tells this stream from those before a change of weights, scales or samples
-    )
-    change: Change | None = None  # the latest that has kept the passes
+    batches_before: int = 0  # those of earlier streams, which a schedule counts too
+    generation: int = 0  # tells this stream from those before new weights, scales or samples
+    change: Change | None = None  # the latest change that kept the passes
 
     @property
     def can_rewind(self) -> bool:
@@ -55,231 +62,265 @@ class EpochDraws:
     shares: Floats  # at the stream's start
     end: End
 
+    def take(self, batches: Ints) -> Picks:
+        """Return the draws of some batches, with the batch at the end cut short."""
+        picks = self.draws.take(batches)
+        if not self.end.extra or self.end.batches not in batches:
+            return picks
+        widths = np.where(batches == self.end.batches, self.end.extra, picks.widths)
+        is_kept = ranges(0, picks.widths) < widths.repeat(picks.widths)
+        return Picks(widths, picks.subsets[is_kept], picks.scales)
+
 
 class Epochs:
-    """Epoch arithmetic for one `PlanSpec`. `group_size` is the world size that steps were first planned for."""
+    """Epoch arithmetic for one `PlanSpec`.
+
+    Args:
+        spec: The subsets, their shares and the rules.
+        group_size: The world size that steps were first planned for. The `world` that the methods
+            take is the present one.
+    """
 
     def __init__(self, spec: PlanSpec, group_size: int) -> None:
-        self.spec, self.rules, self.stop, self.group_size = spec, spec.rules, spec.stop, group_size
+        self.spec = spec
+        self.rules = spec.rules
+        self.stop = spec.stop
+        self.group_size = group_size
+        self._synced_ranks = group_size if spec.rules.sync_ranks else 1
+        # Whether an epoch has the length that it would have without `repeats`, and so ends early.
+        self._is_truncated = spec.rules.truncate_repeats and spec.rules.repeats > 1
         self._tables: LRUCache[object, DrawTable] = LRUCache(len(spec.schedule) + 1)
-        self._known_draws: LRUCache[object, EpochDraws] = LRUCache(2)
+        self._epoch_draws: LRUCache[object, EpochDraws] = LRUCache(2)
 
     def first(
         self, world: int, epoch: int = 0, batches_before: int = 0, generation: int = 0
     ) -> Position:
-        """The start of a new stream."""
+        """Return the start of a new stream."""
         return self.with_end(Position(epoch, 0, 0, 0, batches_before, generation), world)
 
     def with_end(self, position: Position, world: int) -> Position:
-        """The start of an epoch, with the end that this spec and world size give it."""
-        epoch_draws = self.epoch_draws(position)
-        length = (
-            NEVER if self.stop.endless else epoch_draws.end.batches + bool(epoch_draws.end.extra)
-        )
+        """Return the start of an epoch, with the end that this spec and world size give it."""
+        end = self.epoch_draws(position).end
+        length = NEVER if self.stop.endless else end.all_batches
         if self.stop.steps:
             length = min(self.stop.steps * world, NEVER)
         elif not self.rules.truncate_repeats:
             length = min(length * self.rules.repeats, NEVER)
         position = replace(position, end=position.start + length)
-        if not self.steps_left(position, world):
-            subset = (
-                int(np.argmin(self.spec.sizes))
-                if epoch_draws.end.constraining is None
-                else epoch_draws.end.constraining
-            )
-            raise ConfigError(
-                f"an epoch has no steps: subset {self.spec.names[subset]!r} ({self.spec.sizes[subset]} samples) "
-                f"ends it after {length} batches, and a step takes {world}. Use stop: up_down, a smaller batch_size, "
-                "or other weights"
-            )
-        return position
+        if self.steps_left(position, world):
+            return position
+        subset = int(np.argmin(self.spec.sizes)) if end.constraining is None else end.constraining
+        raise ConfigError(
+            f"an epoch has no steps: subset {self.spec.names[subset]!r} "
+            f"({self.spec.sizes[subset]} samples) ends it after {length} batches, and a step takes "
+            f"{world}. Use stop: up_down, a smaller batch_size, or other weights"
+        )
 
     def steps_left(self, position: Position, world: int) -> int:
-        """The batches that each rank gets from a position to the end of its epoch."""
-        left = max(0, position.end - position.next)
-        return left // world if self.stop.down_samples else ceil_div(left, world)
+        """Return how many batches each rank gets from a position to the end of its epoch."""
+        batches = max(0, position.end - position.next)
+        return batches // world if self.stop.down_samples else ceil_div(batches, world)
 
     def next_epoch(self, position: Position, world: int) -> Position:
-        """The start of the next epoch."""
+        """Return the start of the next epoch."""
         epoch = position.epoch + 1
         if self.stop.endless:
             if position.next == position.start:  # there is no place to go on from
-                return self.first(
-                    world, epoch, position.batches_before + position.next, generation=epoch
-                )
+                batches_before = position.batches_before + position.next
+                return self.first(world, epoch, batches_before, generation=epoch)
             position = replace(position, end=position.next)
         if not self.stop.continuous:
             steps = self.steps_left(replace(position, next=0), self.group_size)
             return self.first(world, epoch, position.batches_before + steps * self.group_size)
         start = position.next + self.steps_left(position, world) * world
-        after = replace(position, epoch=epoch, start=start, next=start)
-        same_scales = self._scales(epoch) == self._scales(position.epoch)
-        return self.with_end(after, world) if same_scales else self.restart_passes(after, world)
-
-    def restart_passes(self, position: Position, world: int) -> Position:
-        """The start of an epoch in which every subset starts a new pass, because the draws have changed."""
-        generation = position.epoch if self.stop.continuous else 0
-        return self.first(
-            world, position.epoch, position.batches_before + position.start, generation
-        )
-
-    def restart_mid_epoch(self, position: Position) -> Position:
-        """The rest of a started epoch as a new stream, after a resume with other weights or subsets.
-
-        The epoch keeps its end, unless `down` would repeat a sample before that.
-        """
-        done, generation = (
-            position.next - position.start,
-            key_of(position.generation, position.epoch, position.next),
-        )
-        rest = Position(
-            position.epoch,
-            -done,
-            position.end - position.next,
-            0,
-            position.batches_before + position.next,
-            generation,
-        )
-        if not self.stop.down_samples:
-            return rest
-        return replace(
-            rest, end=min(rest.end, self.epoch_draws(rest).end.batches * self.rules.repeats)
-        )
-
-    def carry_on(
-        self, position: Position, passes: Mapping[str, Pass], stretch: Fraction, world: int
-    ) -> Position:
-        """Where this spec takes over from another, which has come to `position` and left these passes unfinished.
-
-        `stretch` is how many new batches hold the samples of an old one. An epoch that is a length keeps its samples.
-        """
-        rules = self.rules
-        # Batches keep their numbers, and so their lanes. But new draws cannot start among batches that share a draw.
-        together = rules.repeats * (self.group_size if rules.sync_ranks or rules.scales else 1)
-        first = ceil_div(position.next, together) * together
-        changed = replace(
-            position,
-            start=first - math.ceil((position.next - position.start) * stretch),
-            end=first
-            + (NEVER if self.stop.endless else math.ceil((position.end - position.next) * stretch)),
-            next=first,
-            batches_before=position.batches_before + position.next - first,
-            change=Change(first, passes),
-        )
-        if self.stop.continuous:
-            return self.with_end(changed, world) if changed.start == first else changed
-        end = self.epoch_draws(changed).end
-        by_rule = max(first, min((end.batches + bool(end.extra)) * rules.repeats, NEVER))
-        return replace(changed, end=min(by_rule, changed.end) if self._cut_short else by_rule)
-
-    @property
-    def _cut_short(self) -> bool:
-        """Whether an epoch has the length that it would have without `repeats`, and so ends before its rule says."""
-        return self.rules.truncate_repeats and self.rules.repeats > 1
+        following = replace(position, epoch=epoch, start=start, next=start)
+        if self._scales(epoch) != self._scales(position.epoch):
+            return self.restart_passes(following, world)
+        return self.with_end(following, world)
 
     def seek_epoch(self, epoch: int, world: int, origin: Position | None = None) -> Position:
-        """The start of `epoch`, reached from `origin` or from the very beginning."""
+        """Return the start of `epoch`, reached from `origin` or else from the very beginning."""
         position = origin or self.first(world)
         while position.epoch < epoch:
             position = self.next_epoch(position, world)
         return position
 
+    def restart_passes(self, position: Position, world: int) -> Position:
+        """Return the start of an epoch as a new stream, because the draws have changed.
+
+        Every subset then starts a new pass.
+        """
+        generation = position.epoch if self.stop.continuous else 0
+        batches_before = position.batches_before + position.start
+        return self.first(world, position.epoch, batches_before, generation)
+
+    def restart_mid_epoch(self, position: Position) -> Position:
+        """Return the rest of an epoch as a new stream, for a resume with other weights or subsets.
+
+        The epoch keeps its end, unless `down` would repeat a sample before that.
+        """
+        rest = Position(
+            epoch=position.epoch,
+            start=position.start - position.next,
+            end=position.end - position.next,
+            next=0,
+            batches_before=position.batches_before + position.next,
+            generation=key_of(position.generation, position.epoch, position.next),
+        )
+        if not self.stop.down_samples:
+            return rest
+        first_repeat = self.epoch_draws(rest).end.batches * self.rules.repeats
+        return replace(rest, end=min(rest.end, first_repeat))
+
+    def carry_on(
+        self, position: Position, passes: Mapping[str, Pass], batch_ratio: Fraction, world: int
+    ) -> Position:
+        """Return the position at which this spec takes over from another, and keeps its passes.
+
+        Args:
+            position: Where the other spec has come to.
+            passes: The passes that it has left unfinished, by subset.
+            batch_ratio: How many new batches hold the samples of an old one. An epoch of a fixed
+                length keeps its number of samples.
+            world: The number of ranks.
+        """
+        rules = self.rules
+        # Batches keep their numbers, and so their lanes. But new draws cannot start in the middle
+        # of the batches that share a draw.
+        sharing_a_draw = rules.repeats
+        if rules.sync_ranks or rules.scales:
+            sharing_a_draw *= self.group_size
+        first = ceil_div(position.next, sharing_a_draw) * sharing_a_draw
+
+        batches_done = math.ceil((position.next - position.start) * batch_ratio)
+        batches_left = NEVER
+        if not self.stop.endless:
+            batches_left = math.ceil((position.end - position.next) * batch_ratio)
+        changed = replace(
+            position,
+            start=first - batches_done,
+            end=first + batches_left,
+            next=first,
+            batches_before=position.batches_before + position.next - first,
+            change=Change(first, passes),
+        )
+        if self.stop.continuous:
+            return changed if batches_done else self.with_end(changed, world)
+        by_rule = self.epoch_draws(changed).end.all_batches * rules.repeats
+        end = max(first, min(by_rule, NEVER))
+        return replace(changed, end=min(end, changed.end) if self._is_truncated else end)
+
+    def slice_cut(self, position: Position) -> End | None:
+        """Return the draw at which a position's epoch stops using its passes, if it does."""
+        if self.stop.continuous:
+            return None
+        end = self.epoch_draws(position).end
+        return End(ceil_div(end.batches, self.rules.repeats)) if self._is_truncated else end
+
     def epoch_draws(self, position: Position) -> EpochDraws:
-        """The draws of the stream that a position lies in."""
-        per_step, change = self.group_size * self.rules.repeats, position.change
-        clock = position.batches_before + (change.batch if change else 0)
-        clock = min(
-            clock, self.spec.schedule[-1][0] * self.group_size + per_step
-        )  # later ones are all alike
-        key = (clock, self._scales(position.epoch), change)
-        if key not in self._known_draws:
-            self._known_draws[key] = self._make_draws(*key)
-        return self._known_draws[key]
+        """Return the draws of the stream that a position lies in."""
+        change = position.change
+        batches_before = position.batches_before + (change.batch if change else 0)
+        # All streams that start after the schedule's last stage have the same draws.
+        last_step = self.spec.schedule[-1][0]
+        batches_before = min(batches_before, (last_step + self.rules.repeats) * self.group_size)
+        key = (batches_before, self._scales(position.epoch), change)
+        if key not in self._epoch_draws:
+            self._epoch_draws[key] = self._make_draws(*key)
+        return self._epoch_draws[key]
 
     def _scales(self, epoch: int) -> tuple[Scale, ...]:
         return self.rules.scales(epoch) if self.rules.scales else ()
 
     def _make_draws(
-        self, clock: int, scales: tuple[Scale, ...], change: Change | None
+        self, batches_before: int, scales: tuple[Scale, ...], change: Change | None
     ) -> EpochDraws:
-        """`clock` is the number of batches that the schedule has counted when these draws start."""
-        spec, rules = self.spec, self.rules
-        sync = self.group_size if rules.sync_ranks else 1
-        drawn = change.progress(spec)[0] if change else np.zeros_like(spec.sizes)
-        # Draws after a change get tables of their own, or frequent changes would repeat the same first picks.
-        salt = (change.batch, int(drawn.sum())) if change else ()
-        # What the stop rule counts on: a paused subset adds nothing to a length, and `once` draws only what is left.
-        draws_per_pass = (
-            spec.draws_per_pass * (spec.largest_shares > 0)
-            if self.stop.continuous
-            else spec.draws_per_pass
-        )
-        draws: Draws
+        """Build the draws that start once the schedule has counted `batches_before` batches."""
+        spec = self.spec
+        origin = 0
+        earlier_draws = np.zeros_like(spec.sizes)
+        salt: tuple[int, ...] = ()
+        if change:
+            origin = change.batch // self.rules.repeats
+            earlier_draws = change.progress(spec).draws
+            # Each change gets new tables, or frequent changes would repeat the same first picks.
+            salt = (change.batch, int(earlier_draws.sum()))
+
+        # These are the draws that the stop rule waits for.
+        needed = spec.draws_per_pass
+        if self.stop.continuous:  # a paused subset adds nothing to an epoch's length
+            needed = needed * (spec.largest_shares > 0)
+        new_draws: Draws
         if self.stop.each_once:
-            shares, draws_per_pass = spec.schedule[0][1], np.maximum(0, draws_per_pass - drawn)
-            draws = self._each_once(ceil_div(draws_per_pass, sync), salt)
+            needed = np.maximum(0, needed - earlier_draws)
+            new_draws = self._exact_draws(ceil_div(needed, self._synced_ranks), salt)
+            shares = spec.schedule[0][1]
         else:
-            draws, shares = self._timeline(clock, scales, sync, salt)
-        if sync > 1:
-            draws = Synced(draws, sync)
-        origin = change.batch // rules.repeats if change else 0
-        continued = Continued(draws, origin, drawn) if change else draws
-        counted = (
-            draws if self.stop.continuous else continued
-        )  # a length is the same wherever it starts
+            new_draws, shares = self._scheduled_draws(batches_before, scales, salt)
+        if self._synced_ranks > 1:
+            new_draws = SyncedDraws(new_draws, self._synced_ranks)
+        draws = DrawsAfterChange(new_draws, origin, earlier_draws) if change else new_draws
+
+        # A continuous rule gives a length, which is the same wherever the epoch starts.
+        counted = new_draws if self.stop.continuous else draws
         end = self.stop.end(
-            counted, draws_per_pass, shares, spec.draws_per_batch, sync, rules.drop_last
+            counted, needed, shares, spec.draws_per_batch, self._synced_ranks, self.rules.drop_last
         )
         if self.stop.each_once:
             end = end._replace(batches=origin + end.batches)
-        return EpochDraws(continued, scales, shares, end)
+        return EpochDraws(draws, scales, shares, end)
 
-    def _each_once(self, counts: Ints, salt: tuple[int, ...]) -> Draws:
-        """Draws that start with so many picks of each subset."""
+    def _exact_draws(self, counts: Ints, salt: tuple[int, ...]) -> Draws:
+        """Return draws that start with exactly so many picks of each subset."""
         width = self.spec.draws_per_batch
-        if not (self.rules.shuffle and counts.any()):
-            return Joined(counts if counts.any() else self.spec.draws_per_pass, width)
-        tables, lengths = zip(
-            *draw_table.exact_tables(counts, width, key_of(self.rules.seed, "once", *salt))
-        )
+        if not counts.any():  # only padding is left
+            return Concatenation(self.spec.draws_per_pass, width)
+        if not self.rules.shuffle:
+            return Concatenation(counts, width)
+        key = key_of(self.rules.seed, "once", *salt)
+        tables, lengths = zip(*draw_table.exact_tables(counts, width, key))
         return Timeline([0, *lengths[:-1]], tables)
 
-    def _timeline(
-        self, batches_before: int, scales: tuple[Scale, ...], sync: int, salt: tuple[int, ...]
+    def _scheduled_draws(
+        self, batches_before: int, scales: tuple[Scale, ...], salt: tuple[int, ...]
     ) -> tuple[Timeline, Floats]:
-        """The schedule's stretches of constant shares that lie ahead, each starting on a whole step."""
-        spec, rules = self.spec, self.rules
-        per_step = self.group_size * rules.repeats
-        ahead = {
-            max(0, ceil_div(step * self.group_size - batches_before, per_step))
-            * self.group_size
-            // sync: number
-            for number, (step, _) in enumerate(spec.schedule)
-        }
+        """Return the draws of the schedule's periods that lie ahead, and the first one's shares."""
+        batches_per_step = self.group_size * self.rules.repeats
+        # Each period starts on a whole step. Of those that start together, the last one counts.
+        periods_by_start = {}
+        for period, (step, _) in enumerate(self.spec.schedule):
+            steps_away = ceil_div(step * self.group_size - batches_before, batches_per_step)
+            periods_by_start[self._rows_in(max(0, steps_away))] = period
+        tables = [self._table(period, scales, salt) for period in periods_by_start.values()]
+        _, shares = self.spec.schedule[periods_by_start[0]]
+        return Timeline(list(periods_by_start), tables), shares
+
+    def _rows_in(self, steps: int) -> int:
+        """Return how many rows of a draw table some steps use."""
+        return steps * self.group_size // self._synced_ranks
+
+    def _table(self, period: int, scales: tuple[Scale, ...], salt: tuple[int, ...]) -> DrawTable:
+        """Return the draw table of one period of the schedule."""
+        cache_key = (period, scales, salt)
+        if cache_key in self._tables:
+            return self._tables[cache_key]
+        spec = self.spec
+        step, shares = spec.schedule[period]
+        rows = None
+        if period + 1 < len(spec.schedule):
+            next_step, _ = spec.schedule[period + 1]
+            rows = self._rows_in(ceil_div(next_step - step, self.rules.repeats))
         size = draw_table.table_size(int(spec.draws_per_pass.sum()), spec.smallest_share)
-        tables = []
-        for number in ahead.values():
-            step, shares = spec.schedule[number]
-            ends = number + 1 < len(spec.schedule)
-            batches = (
-                ceil_div(spec.schedule[number + 1][0] - step, rules.repeats)
-                * self.group_size
-                // sync
-                if ends
-                else None
-            )
-            key = (number, scales, salt)
-            if key not in self._tables:
-                self._tables[key] = draw_table.weighted_table(
-                    shares,
-                    [scale.batch_size for scale in scales] or [spec.draws_per_batch],
-                    size=min(size, max(STAIR_TABLE, int(100 / spec.smallest_share)))
-                    if ends or salt
-                    else size,
-                    even=rules.even_draws,
-                    group_size=self.group_size,
-                    batches=batches,
-                    key=key_of(rules.seed, "draws", number, *salt),
-                )
-            tables.append(self._tables[key])
-        return Timeline(list(ahead), tables), spec.schedule[ahead[0]][1]
+        if rows is not None or salt:
+            size = min(size, max(STAIR_TABLE, int(100 / spec.smallest_share)))
+        table = draw_table.weighted_table(
+            shares,
+            [scale.batch_size for scale in scales] or [spec.draws_per_batch],
+            size=size,
+            even=self.rules.even_draws,
+            group_size=self.group_size,
+            batches=rows,
+            key=key_of(self.rules.seed, "draws", period, *salt),
+        )
+        self._tables[cache_key] = table
+        return table

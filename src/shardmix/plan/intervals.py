@@ -1,7 +1,8 @@
-"""What each lane has left of an order, as a table of intervals.
+"""Tables of intervals, which say what each lane has left of an order.
 
-A row is the start and length of some places in the order, and the lane that delivers them. The rows are sorted by
-lane, and a lane's rows are in the order of delivery. Laid end to end, the rows are the table's line.
+A row has the start and the length of a range of positions in the order, and the lane that delivers
+them. Rows are sorted by lane, and a lane's rows are in the order of delivery. An offset counts
+positions as if all rows of the table were laid end to end.
 """
 
 import numpy as np
@@ -10,74 +11,83 @@ from shardmix.util.arrays import Ints, ranges, runs, starts_of
 
 
 def table(start: Ints, length: Ints, lane: Ints) -> Ints:
-    """A table of these intervals, without the empty ones."""
+    """Return a table of these intervals, without the empty ones."""
     kept = length > 0
-    return np.column_stack([start, length, lane]).astype(np.int64)[kept][
-        np.argsort(lane[kept], kind="stable")
-    ]
+    rows = np.column_stack([start, length, lane]).astype(np.int64)[kept]
+    return rows[np.argsort(lane[kept], kind="stable")]
 
 
-def line_of(intervals: Ints) -> Ints:
-    """Where each interval starts in the table's line, followed by the length of the line."""
+def offsets(intervals: Ints) -> Ints:
+    """Return the offset of each interval, followed by their total length."""
     _, length, _ = intervals.T
     return starts_of(length)
 
 
 def totals(intervals: Ints, lanes: int) -> Ints:
-    """The places that each lane has."""
+    """Return the number of positions that each lane has."""
     _, _, lane = intervals.T
-    return np.diff(line_of(intervals)[lane.searchsorted(np.arange(lanes + 1))])
+    return np.diff(offsets(intervals)[lane.searchsorted(np.arange(lanes + 1))])
 
 
-def dealt(intervals: Ints, wanted: Ints) -> Ints:
-    """The same places, with at least `wanted[lane]` in each lane. There must be enough in all.
+def redistribute(intervals: Ints, wanted: Ints) -> Ints:
+    """Return the same positions, with at least `wanted[lane]` in each lane.
 
-    Every lane keeps the head of what it has, so what it has fetched ahead stays useful. Lanes with too little get the
-    tails of those with too much.
+    There must be enough in all. Every lane keeps the head of what it has, so what it has fetched
+    ahead stays useful. Lanes with too little get the tails of those with too much.
     """
-    lanes, (start, length, lane) = len(wanted), intervals.T
-    intervals = table(start, length, lane % lanes)
-    owned = totals(intervals, lanes)
-    first, kept = starts_of(owned)[:-1], np.minimum(owned, wanted)
-    heads, tails = _cut(intervals, first, kept), _cut(intervals, first + kept, owned - kept)
-    lacking, surplus = starts_of(wanted - kept), starts_of(owned - kept)
-    given = _cut(tails, lacking[:-1], np.diff(lacking))
-    not_given = np.maximum(surplus, lacking[-1])
-    spare = _cut(tails, not_given[:-1], np.diff(not_given))
-    return table(*np.concatenate([heads, given, spare]).T)
+    start, length, lane = intervals.T
+    intervals = table(start, length, lane % len(wanted))
+    available = totals(intervals, len(wanted))
+    kept = np.minimum(available, wanted)
+    first = starts_of(available)[:-1]
+    heads = _extract(intervals, first, kept)
+    tails = _extract(intervals, first + kept, available - kept)
+
+    deficit_offsets = starts_of(wanted - kept)
+    moved = _extract(tails, deficit_offsets[:-1], np.diff(deficit_offsets))
+    # The tails that no lane needs stay with their lanes.
+    unneeded_offsets = np.maximum(starts_of(available - kept), deficit_offsets[-1])
+    unneeded = _extract(tails, unneeded_offsets[:-1], np.diff(unneeded_offsets))
+    return table(*np.concatenate([heads, moved, unneeded]).T)
 
 
 def after(intervals: Ints, used: Ints) -> Ints:
-    """What is left once each lane has delivered its first `used[lane]` places."""
-    owned = totals(intervals, len(used))
-    return _rejoined(_cut(intervals, starts_of(owned)[:-1] + used, owned - used))
+    """Return what is left once each lane has delivered its first `used[lane]` positions."""
+    available = totals(intervals, len(used))
+    first = starts_of(available)[:-1]
+    return _merge_adjacent(_extract(intervals, first + used, available - used))
 
 
-def _cut(intervals: Ints, first: Ints, count: Ints) -> Ints:
-    """A table in which each lane has `count[lane]` places of the line of `intervals`, from `first[lane]` on."""
-    start, line, lane = intervals[:, 0], line_of(intervals), np.flatnonzero(count)
-    low, high = first[lane], first[lane] + count[lane]
-    first_row = line.searchsorted(low, "right") - 1
-    rows = line.searchsorted(high, "left") - first_row
-    row = ranges(first_row, rows)
-    low, high = (
-        np.maximum(np.repeat(low, rows), line[row]),
-        np.minimum(np.repeat(high, rows), line[row + 1]),
-    )
-    return np.column_stack([start[row] + low - line[row], high - low, np.repeat(lane, rows)])
+def _extract(intervals: Ints, first: Ints, count: Ints) -> Ints:
+    """Return a table in which each lane has `count[lane]` positions, from offset `first[lane]`."""
+    row_offsets = offsets(intervals)
+    lane = np.flatnonzero(count)
+    low = first[lane]
+    high = low + count[lane]
+    first_row = row_offsets.searchsorted(low, "right") - 1
+    row_count = row_offsets.searchsorted(high, "left") - first_row
+
+    # Clip each lane's range to each row that it overlaps.
+    row = ranges(first_row, row_count)
+    low = np.maximum(np.repeat(low, row_count), row_offsets[row])
+    high = np.minimum(np.repeat(high, row_count), row_offsets[row + 1])
+    start = intervals[row, 0] + low - row_offsets[row]
+    return np.column_stack([start, high - low, np.repeat(lane, row_count)])
 
 
-def _rejoined(intervals: Ints) -> Ints:
-    """Give back the tails that no lane has begun. So there is about one interval a lane, after any number of deals."""
+def _merge_adjacent(intervals: Ints) -> Ints:
+    """Merge each interval that no lane has begun into the one that ends where it starts.
+
+    This keeps the table at about one interval for each lane, after any number of changes.
+    """
     if not len(intervals):
         return intervals
     start, length, lane = intervals.T.copy()
-    is_head = np.zeros(len(lane), bool)
-    is_head[runs(lane)[0]] = True
+    is_begun = np.zeros(len(lane), bool)
+    is_begun[runs(lane)[0]] = True
     order = np.argsort(start)
-    stays = is_head[order] | np.concatenate(
-        [[True], start[order[1:]] != (start + length)[order[:-1]]]
-    )
+    follows_gap = np.concatenate([[True], start[order[1:]] != (start + length)[order[:-1]]])
+    stays = is_begun[order] | follows_gap
     length[order[stays]] = np.add.reduceat(length[order], np.flatnonzero(stays))
     length[order[~stays]] = 0
     return table(start, length, lane)

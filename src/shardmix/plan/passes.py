@@ -1,81 +1,100 @@
-"""The passes that a change of a running mix finds unfinished, and carries over into the new draws.
+"""Records the passes that a change of a running mix finds unfinished, so that they can go on.
 
-A pass keeps its order through a change. Only its remaining places are dealt to the lanes anew, by their new draws.
+A pass keeps its order through a change. Only its remaining positions are divided among the lanes
+anew, by their new draws. carried.py does that.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from shardmix.plan import intervals
 from shardmix.plan.randomness import key_of
+from shardmix.plan.shuffle import Order
 from shardmix.plan.spec import PlanSpec, SubsetSpec, draws_in_pass, is_sliced
-from shardmix.util.arrays import Ints, ranges, runs
+from shardmix.util.arrays import Ints, ranges, runs, starts_of
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One shuffled order of some shards, and what is left of it. Shards that are added to a pass are a further part."""
+    """One shuffled order of some shards, and what is left of it.
 
-    shards: Ints  # as runs: rows of a first shard and a number of shards
+    A pass has one part, and gets another each time that shards are added before it ends.
+    """
+
+    shards: Ints  # run-length encoded: each row has a first shard and a number of shards
     key: int
     window: int
     block: int
     sequential: bool
-    edges: Ints  # where the slices that it was first cut into start, and then its size. Empty if it was not sliced
-    left: Ints  # a table of `intervals`
-    clock: tuple[
-        int, ...
-    ] = ()  # for buckets that the ranks share: the `Spot.stride`, and the phase at each edge
+    edges: Ints  # where its segments start, followed by its size. Empty if it is not sliced
+    left: Ints  # a table as in intervals.py
+    # If the ranks agree on buckets: `Order.places_per_step`, and the clock at each edge.
+    clock: tuple[int, ...] = ()
 
     @classmethod
     def unsliced(cls, shards: Ints, key: int, used: int, size: int) -> "Part":
-        """What is left of a perfect shuffle, or of no shuffle, after its first `used` places."""
-        return cls(
-            shards, key, 1, 1, False, np.empty(0, np.int64), np.array([[used, size - used, 0]])
-        )
+        """Return what a perfect shuffle, or no shuffle, has left after its first `used` items."""
+        no_edges = np.empty(0, np.int64)
+        left = np.array([[used, size - used, 0]])
+        return cls(shards, key, window=1, block=1, sequential=False, edges=no_edges, left=left)
 
     @property
     def samples_left(self) -> int:
-        return int(intervals.line_of(self.left)[-1])
+        return int(intervals.offsets(self.left)[-1])
 
     @property
     def shard_numbers(self) -> Ints:
         return ranges(self.shards[:, 0], self.shards[:, 1])
 
+    def order(self, subset_counts: Ints) -> Order:
+        """Return how the part is shuffled, given the items in each shard of its subset."""
+        shards = self.shard_numbers
+        counts = subset_counts[shards]
+        has_all_shards = len(shards) >= len(subset_counts)
+        return Order(
+            counts=counts,
+            size=int(counts.sum()),
+            window=self.window,
+            block=self.block,
+            sequential=self.sequential,
+            sliced=len(self.edges) > 0,
+            places_per_step=self.clock[0] if self.clock else 0,
+            shard_starts=None if has_all_shards else starts_of(subset_counts)[shards],
+        )
 
-def runs_of(shards: Ints) -> Ints:
-    """Some shard numbers as `Part.shards`."""
+    def fits(self, subset: SubsetSpec) -> bool:
+        """Return whether the part lies within the subset, and holds no position twice."""
+        if not len(self.shards) or self.shards.sum(axis=1).max() > len(subset.counts):
+            return False
+        size = subset.counts[self.shard_numbers].sum()
+        start, length, _ = self.left[np.argsort(self.left[:, 0])].T
+        overlaps = (start + length > np.append(start[1:], size)).any()
+        return bool(length.all() and not overlaps and (self.edges <= size).all())
+
+
+def _run_length_encode(shards: Ints) -> Ints:
+    """Return some shard numbers in the form of `Part.shards`."""
     first, lengths = runs(shards - np.arange(len(shards)))
     return np.column_stack([shards[first], lengths])
 
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """How far a subset has come: the number of its pass, and what is left of that. No parts mean that all is."""
+    """How far a subset has come: the number of its pass, and what is left of that pass."""
 
     number: int = 0
-    parts: tuple[Part, ...] = ()
+    parts: tuple[Part, ...] = ()  # none if the pass has not begun
 
     @property
     def samples_left(self) -> int:
         return sum(part.samples_left for part in self.parts)
 
     def fits(self, subset: SubsetSpec) -> bool:
-        """Whether every part lies within the subset, and holds no place twice. A saved one may be damaged."""
-        for part in self.parts:
-            if not len(part.shards) or part.shards.sum(axis=1).max() > len(subset.counts):
-                return False
-            size = subset.counts[part.shard_numbers].sum()
-            start, length, _ = part.left[np.argsort(part.left[:, 0])].T
-            if (
-                not length.all()
-                or (start + length > np.append(start[1:], size)).any()
-                or (part.edges > size).any()
-            ):
-                return False
-        return self.samples_left <= subset.size
+        """Return whether this can be a pass of the subset. A saved one may be corrupt."""
+        return all(part.fits(subset) for part in self.parts) and self.samples_left <= subset.size
 
     def with_more_shards(
         self,
@@ -85,58 +104,77 @@ class Pass:
         sequential: bool,
         lanes: int,
     ) -> "Pass":
-        """The pass of a subset that has grown. `old_shards` are the present numbers of the shards that it had.
+        """Return the pass of a subset that has grown, with a new part for the added shards.
 
-        `sizes` are the subset's window and block. A pass that has just ended is opened again for the new samples.
+        A pass that has just ended is opened again for them.
+
+        Args:
+            subset: The subset as it is now.
+            old_shards: The present numbers of the shards that it had.
+            sizes: Its shuffle window and block.
+            sequential: Whether its shards are read from their start.
+            lanes: The number of lanes.
         """
         parts = tuple(
-            replace(part, shards=runs_of(old_shards[part.shard_numbers])) for part in self.parts
+            replace(part, shards=_run_length_encode(old_shards[part.shard_numbers]))
+            for part in self.parts
         )
         added = np.setdiff1d(np.arange(len(subset.counts)), old_shards)
-        size, number = int(subset.counts[added].sum()), self.number if parts else self.number - 1
+        size = int(subset.counts[added].sum())
+        number = self.number if parts else self.number - 1
         if number < 0 or not size:
             return replace(self, parts=parts)
+
+        shards = _run_length_encode(added)
         key = key_of(parts[-1].key if parts else number, subset.name, subset.size)
-        if not is_sliced(
-            size, 1, sizes[0], sequential, lanes
-        ):  # added rows go by their number alone
-            return Pass(number, (*parts, Part.unsliced(runs_of(added), key, 0, size)))
-        window = max(
-            1, sizes[0] * size // (size + self.samples_left)
-        )  # so that it lasts as long as the others
-        block = max(1, min(sizes[1], window // 4, size // (200 * lanes)))
+        window, block = sizes
+        # Added items go by their number alone, however many samples each stands for.
+        if not is_sliced(size, 1, window, sequential, lanes):
+            return Pass(number, (*parts, Part.unsliced(shards, key, 0, size)))
+        # The part gets its share of the window, so that its windows last as long as the others.
+        window = max(1, window * size // (size + self.samples_left))
+        block = max(1, min(block, window // 4, size // (200 * lanes)))
         edges = size * np.arange(lanes + 1) // lanes
         left = intervals.table(edges[:-1], np.diff(edges), np.arange(lanes))
-        return Pass(
-            number, (*parts, Part(runs_of(added), key, window, block, sequential, edges, left))
-        )
+        return Pass(number, (*parts, Part(shards, key, window, block, sequential, edges, left)))
+
+
+class Progress(NamedTuple):
+    """How far each subset had come at a change."""
+
+    draws: Ints  # those that count as made
+    carried_pass: Ints  # the number of its unfinished pass, or -1 if it has none
+    items_left: Ints  # in that pass
 
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """The latest change of a stream: the batch from which the present draws run, and each subset's pass just then.
+    """The latest change of a stream: the batch at which the present draws start, and the passes.
 
-    It holds all that earlier changes have left behind, so a resume replays none of them.
+    It holds the result of all earlier changes, so a resume replays none of them.
     """
 
     batch: int
-    passes: Mapping[str, Pass]  # by subset. One that is not here is at the start of its first
+    passes: Mapping[str, Pass]  # by subset. One that is missing is at the start of its first pass
 
-    def progress(self, spec: PlanSpec) -> tuple[Ints, Ints, Ints]:
-        """By subset: the draws that count as made, the number of the carried pass or else -1, and its samples left.
+    def progress(self, spec: PlanSpec) -> Progress:
+        """Return how far each subset had come, in the draws of the new `spec`.
 
-        The draws are counted back from the end of the pass, so that it ends on a multiple of `draws_per_pass`, as every
-        pass does. Slices and stop rules thus need not know of the change.
+        Draws are counted back from the end of the pass, so that it ends on a multiple of
+        `draws_per_pass` as every pass does. Slices and stop rules thus need not know of the change.
         """
         passes = [self.passes.get(name, Pass()) for name in spec.names]
-        number, left = np.array([(own.number, own.samples_left) for own in passes]).T
-        draws_left = draws_in_pass(left, spec.samples_per_draw, spec.rules.drop_last)
-        made = np.where(
-            left > 0, (number + 1) * spec.draws_per_pass - draws_left, number * spec.draws_per_pass
+        number = np.array([subset_pass.number for subset_pass in passes])
+        items_left = np.array([subset_pass.samples_left for subset_pass in passes])
+        draws_left = draws_in_pass(items_left, spec.samples_per_draw, spec.rules.drop_last)
+        passes_begun = number + (items_left > 0)
+        return Progress(
+            draws=passes_begun * spec.draws_per_pass - draws_left,
+            carried_pass=np.where(draws_left > 0, number, -1),
+            items_left=items_left,
         )
-        return made, np.where(draws_left > 0, number, -1), left
 
     def apparent_sizes(self, spec: PlanSpec) -> Ints:
-        """The sizes of subsets whose whole pass would end in the same short batch as the carried one does."""
-        made, _, left = self.progress(spec)
-        return made % spec.draws_per_pass * spec.samples_per_draw + left
+        """Return the sizes at which a whole pass would end in the carried pass's short batch."""
+        draws, _, items_left = self.progress(spec)
+        return draws % spec.draws_per_pass * spec.samples_per_draw + items_left

@@ -1,475 +1,297 @@
-"""The samples of any batches of a stream, computed directly from their numbers."""
+"""Computes the samples of any batches of a stream directly from the batches' numbers."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.plan import intervals
-from shardmix.plan.buckets import Dealer, Spot
-from shardmix.plan.carried import CarriedPasses
+from shardmix.plan.buckets import BucketFiller
 from shardmix.plan.epochs import Epochs, Position
-from shardmix.plan.passes import Change, Part, Pass
-from shardmix.plan.randomness import derive, key_of
+from shardmix.plan.passes import Pass
+from shardmix.plan.positions import DrawnItems, PassLocator
 from shardmix.plan.scales import Scale
-from shardmix.plan.shuffle import STRANDS, Shuffle, Stretch, whole_pass
-from shardmix.plan.slices import Slices
-from shardmix.plan.spec import SubsetSpec, is_sliced
-from shardmix.plan.stop import End
-from shardmix.util.arrays import (
-    Bools,
-    Hashes,
-    Ints,
-    ceil_div,
-    ranges,
-    runs,
-    split,
-    stable_order,
-    starts_of,
-)
-
-LONG_RUN = 4096  # samples of one pass, from which a call for each pass beats one call with a key for each sample
+from shardmix.plan.shuffle import STRANDS, Order, PassPosition, Shuffle
+from shardmix.plan.spec import Rules, SubsetSpec, is_sliced
+from shardmix.util.arrays import Bools, Ints, ranges, runs, split, stable_order, starts_of
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The lanes and shuffle sizes that the first start resolved. A resume keeps them, whatever machines it runs on."""
+    """The lanes and shuffle sizes of a run. A resume keeps them, whatever machines it runs on."""
 
     lanes: int
-    group_size: int  # the ranks that a step is planned for
-    sizes: Mapping[str, tuple[int, int]]  # each subset's shuffle window and block
-    sequential: Mapping[str, bool] = field(
-        default_factory=dict
-    )  # for subsets that keep the access of a saved state
+    group_size: int  # the number of ranks that a step is planned for
+    sizes: Mapping[str, tuple[int, int]]  # by subset: its shuffle window and block, in items
+    # For the subsets that keep the access of a saved state: whether that is sequential.
+    sequential: Mapping[str, bool] = field(default_factory=dict)
 
-    def is_sequential(self, own: SubsetSpec) -> bool:
-        return self.sequential.get(own.name, own.sequential)
+    def is_sequential(self, subset: SubsetSpec) -> bool:
+        """Return whether the subset's shards are read from their start in this run."""
+        return self.sequential.get(subset.name, subset.sequential)
 
 
 @dataclass(frozen=True)
 class Batches:
-    """Some batches of the global stream. Batch i has the rows bounds[i] to bounds[i + 1]."""
+    """Some batches of the global stream, as flat arrays with a row for each sample."""
 
-    numbers: Ints
-    bounds: Ints
-    scales: list[Scale | None]
+    numbers: Ints  # by batch: its number in the global stream
+    bounds: Ints  # batch i has the rows from bounds[i] up to bounds[i + 1]
+    scales: list[Scale | None]  # by batch
     subset: Ints
-    sample: Ints  # the sample's number among its subset's, which are in stored order
-    pad: Bools
-    pieces: Ints | None = (
-        None  # once packed rows are replaced by their documents: a table as `packing.packed` makes
-    )
+    # The sample's number in its subset. For an item that the reader has yet to expand, such as a
+    # packed row, it is the item's number.
+    sample: Ints
+    pad: Bools  # whether the sample only fills up the last step
+    # After such an expansion: which piece of each sample goes where. See `packing.packed`.
+    pieces: Ints | None = None
 
-    def split(self, most: int) -> Iterator["Batches"]:
-        """In parts of up to `most` batches."""
-        for start in range(0, len(self.numbers), most):
-            stop = min(start + most, len(self.numbers))
+    def split(self, max_batches: int) -> Iterator["Batches"]:
+        """Yield the same batches, up to `max_batches` at a time."""
+        for start in range(0, len(self.numbers), max_batches):
+            stop = min(start + max_batches, len(self.numbers))
             rows = slice(self.bounds[start], self.bounds[stop])
-            own = (
-                self.numbers[start:stop],
-                self.bounds[start : stop + 1] - rows.start,
-                self.scales[start:stop],
+            yield Batches(
+                numbers=self.numbers[start:stop],
+                bounds=self.bounds[start : stop + 1] - rows.start,
+                scales=self.scales[start:stop],
+                subset=self.subset[rows],
+                sample=self.sample[rows],
+                pad=self.pad[rows],
+                pieces=None if self.pieces is None else self.pieces[rows],
             )
-            pieces = None if self.pieces is None else self.pieces[rows]
-            yield Batches(*own, self.subset[rows], self.sample[rows], self.pad[rows], pieces)
 
     def with_samples_for(self, rows: Ints, samples: list[Ints]) -> "Batches":
-        """The same batches, with several samples in place of each of some rows."""
+        """Return the same batches, with `samples[i]` in place of the one entry in `rows[i]`."""
         counts = np.ones_like(self.sample)
         counts[rows] = list(map(len, samples))
-        subset, sample, pad = (
-            self.subset.repeat(counts),
-            self.sample.repeat(counts),
-            self.pad.repeat(counts),
-        )
         starts = starts_of(counts)
-        for start, own in zip(starts[rows].tolist(), samples):
-            sample[start : start + len(own)] = own
-        return replace(self, bounds=starts[self.bounds], subset=subset, sample=sample, pad=pad)
+        sample = self.sample.repeat(counts)
+        sample[ranges(starts[rows], counts[rows])] = np.concatenate(samples)
+        return replace(
+            self,
+            bounds=starts[self.bounds],
+            subset=self.subset.repeat(counts),
+            sample=sample,
+            pad=self.pad.repeat(counts),
+        )
 
 
-class _Places(NamedTuple):
-    """Where samples fall in their subsets' passes. Each array has an entry for each sample."""
+class _Drawn(NamedTuple):
+    """The items of some batches. They are sorted by subset, which makes each later step fast."""
 
-    subset: Ints
-    passes: Ints
-    draw: Ints  # the number of its draw in the pass, among those of all lanes
-    lane: Ints
-    lane_draw: Ints  # the number of its draw among the lane's in all passes. Only that of a sliced subset counts
-    within: Ints  # its place in its draw
-
-    def only(self, rows: Ints | Bools) -> "_Places":
-        return _Places._make(column[rows] for column in self)
+    items: DrawnItems
+    rows: Ints  # where each item stands in the batches
+    subset_by_row: Ints
+    is_padding: Bools | None  # by item, or None if the stop rule never pads
+    widths: Ints  # by batch: its number of items
 
 
-def _unsorted(values: NDArray[Any], order: Ints) -> NDArray[Any]:
+def _unsort(values: NDArray[Any], rows: Ints) -> NDArray[Any]:
+    """Return the array that has `values[i]` at `rows[i]`."""
     result = np.empty_like(values)
-    result[order] = values
+    result[rows] = values
     return result
 
 
-class Plan:
-    """Turns the numbers of global batches into (subset, sample) pairs. It is pure, and keeps nothing to replay.
+def _lanes_of(numbers: range, lanes: int, repeats: int) -> Ints:
+    """Return the sorted lanes that a range of global batches belongs to, were it endless."""
+    cycle = lanes * repeats
+    period = np.arange(cycle // math.gcd(numbers.step, cycle))
+    return np.unique((numbers.start + period * numbers.step) // repeats % lanes)
 
-    It serves the batches `numbers` of the stream that `position` lies in. One process reads one such range.
+
+def _order_of(subset: SubsetSpec, rules: Rules, layout: Layout) -> Order:
+    """Return how a subset is shuffled under a layout."""
+    window, block = layout.sizes[subset.name]
+    sequential = layout.is_sequential(subset)
+    sliced = (
+        rules.shuffle
+        and subset.sample_bytes > 0
+        and is_sliced(subset.size, subset.holds, window, sequential, layout.lanes)
+    )
+    places_per_step = 0
+    if rules.sync_ranks and subset.batches:
+        # Each rank of a step draws from a slice of its own, or else all draw from the whole pass.
+        places_per_step = 1 if sliced else layout.group_size
+    return Order(subset.counts, subset.size, window, block, sequential, sliced, places_per_step)
+
+
+class Plan:
+    """Turns the numbers of global batches into (subset, sample) pairs.
+
+    It is a pure function of its arguments, so batches can be asked for in any order.
+
+    Args:
+        epochs: The subsets, their draws, and the stop rule.
+        layout: The lanes and the shuffle sizes.
+        position: Any position of the stream that is planned.
+        numbers: The global batches that one process reads, such as ``range(rank, end, world)``.
+
+    Attributes:
+        owned: The lanes that those batches belong to.
     """
 
     def __init__(self, epochs: Epochs, layout: Layout, position: Position, numbers: range) -> None:
-        spec, rules = epochs.spec, epochs.rules
+        spec = epochs.spec
         self.numbers = numbers
-        self._spec, self._rules, self._lanes = spec, rules, layout.lanes
-        self._epoch_draws = epochs.epoch_draws(position)
-        self._once = spec.stop.each_once
-        stream = (rules.seed, position.generation, -1 if spec.stop.continuous else position.epoch)
-        self._keys = np.array([key_of(*stream, name) for name in spec.names], np.uint64)
-        self._sizes = [layout.sizes[name] for name in spec.names]
-        self._sequential = np.array(list(map(layout.is_sequential, spec.subsets)))
-        self._sliced = np.array(
-            [
-                rules.shuffle
-                and own.sample_bytes > 0
-                and is_sliced(own.size, own.holds, window, sequential, layout.lanes)
-                for own, sequential, (window, _) in zip(spec.subsets, self._sequential, self._sizes)
-            ]
-        )
-        cycle = layout.lanes * rules.repeats
-        period = np.arange(cycle // math.gcd(numbers.step, cycle))
-        self.owned = np.unique(
-            (numbers.start + period * numbers.step) // rules.repeats % layout.lanes
-        )
-        end = self._epoch_draws.end
-        if rules.truncate_repeats and rules.repeats > 1:
-            end = End(ceil_div(end.batches, rules.repeats))
-        cut = None if spec.stop.continuous else end
-        self._slices = Slices(spec, self._epoch_draws.draws, layout.lanes, self.owned, cut)
-        self._shuffle = Shuffle(spec.subsets, self._sizes, self._sequential)
-        self._dealers = {
-            number: Dealer(own, own.batches, 2 * len(self.owned) + 2)
-            for number, own in enumerate(spec.subsets)
-            if own.batches
-        }
-        self._ranks_in_step = layout.group_size if rules.sync_ranks else 0  # that share their draws
-        self._drawn, self._carried_pass = np.zeros_like(spec.sizes), np.full_like(spec.sizes, -1)
+        self.owned = _lanes_of(numbers, layout.lanes, spec.rules.repeats)
+        self._spec = spec
+        self._lanes = layout.lanes
         self._change = position.change
-        self._carried: CarriedPasses | None = None
-        if position.change:
-            self._carry_over(position.change)
-
-    def _carry_over(self, change: Change) -> None:
-        """Deal what is left of the unfinished passes to the lanes, by their draws up to the end of each."""
-        spec = self._spec
-        self._drawn, self._carried_pass, left = change.progress(spec)
-        self._carried_size = change.apparent_sizes(spec)
-        self._by_lane = self._sliced & (self._lanes > 1)
-        carried = np.flatnonzero(self._carried_pass >= 0)
-        wanted = {subset: left[subset : subset + 1] for subset in carried.tolist()}
-        if len(by_lane := carried[self._by_lane[carried]]):
-            passes, sizes = self._carried_pass[by_lane], self._carried_size[by_lane]
-            wanted.update(
-                zip(by_lane.tolist(), self._slices.lengths(by_lane, passes, sizes, self._lanes)[1])
-            )
-        if wanted:
-            parts = {subset: change.passes[spec.names[subset]].parts for subset in wanted}
-            self._carried = CarriedPasses(spec, parts, wanted)
-
-    def window_stretch(self) -> float:
-        """How many windows a scan has to have in view. A carried pass keeps its own window, which may last longer."""
-        drawn = self._sequential & (self._spec.largest_shares > 0)
-        parts = self._change.passes if self._change else {}
-        stretches = (
-            part.window / self._sizes[subset][0]
-            for subset in np.flatnonzero(drawn).tolist()
-            for part in parts.get(self._spec.names[subset], Pass()).parts
-        )
-        # A scan passes the first samples of a row or a batch before it is due, and must have it in view by then.
-        reaching = (
-            2 + own.reach * (STRANDS if sequential else 1) / window
-            for own, sequential, (window, _) in zip(
-                self._spec.subsets, self._sequential, self._sizes
-            )
-            if own.reach and (sequential or own.paused_scans)
-        )
-        return max([1.0, *stretches, *reaching])
-
-    def chunks(
-        self, most_samples: int, first_samples: int | None = None, at_once: int = 1
-    ) -> Iterator[Batches]:
-        """All batches, several at a time. The chunks start small and grow, so that the first comes quickly.
-
-        Up to `at_once` chunks are planned by one call, whose cost hardly depends on its size while that is small.
-        """
-        per_batch = int(self._spec.draws_per_batch * self._spec.stored_per_draw.max())
-        most = max(1, most_samples // per_batch)
-        left, samples = self.numbers, first_samples or most_samples
-        while left:
-            count = (
-                max(1, samples // per_batch)
-                if samples < most_samples
-                else samples // most_samples * most
-            )
-            yield from self.batches(left[:count]).split(most)
-            left, samples = left[count:], min(8 * samples, most_samples * at_once)
+        self._epoch_draws = epochs.epoch_draws(position)
+        orders = [_order_of(subset, spec.rules, layout) for subset in spec.subsets]
+        self._locator = PassLocator(epochs, position, orders, layout.lanes, self.owned)
+        self._shuffle = Shuffle(self._locator.orders, spec.rules.shuffle)
+        self._fillers = {
+            number: BucketFiller(subset.batches, self._shuffle, len(self.owned))
+            for number, subset in enumerate(spec.subsets)
+            if subset.batches
+        }
 
     def batches(self, numbers: range) -> Batches:
-        """Any stretch of `self.numbers`."""
-        spec, epoch_draws = self._spec, self._epoch_draws
-        emitted = np.arange(numbers.start, numbers.stop, numbers.step)
-        planned = emitted // self._rules.repeats  # the copies of a batch share its draws
-        widths, picks, batch_of_draw, scales = self._draws_of(planned)
+        """Return the batches of any slice of `self.numbers`."""
+        batch_numbers = np.arange(numbers.start, numbers.stop, numbers.step)
+        # Under `repeats`, the copies of a batch share its draws.
+        distinct_numbers = batch_numbers // self._spec.rules.repeats
+        widths, picks, scale_numbers = self._epoch_draws.take(distinct_numbers)
 
-        # The work is done with the draws sorted by subset, and `order` puts them back.
-        order = stable_order(picks)
-        sorted_picks, batch_of_draw = picks.take(order), batch_of_draw.take(order)
-        subset = sorted_picks.astype(np.int64)
-        before, lane_draw = self._earlier_draws(sorted_picks, batch_of_draw, planned)
-        passes, draw = split(before, spec.draws_per_pass[subset])
-        pad = (passes > 0) if self._once else np.zeros(len(subset), bool)
-        if self._once and not epoch_draws.end.extra:
-            pad |= planned[batch_of_draw] >= epoch_draws.end.batches
-        lane = (planned % self._lanes).take(batch_of_draw)
-        places = _Places(
-            subset, passes, draw, lane, lane_draw, within=np.broadcast_to(0, subset.shape)
+        drawn = self._count_draws(distinct_numbers, widths, picks)
+        if self._spec.rules.per_subset:
+            drawn = self._expand_draws(drawn)
+        position = self._locator.locate(drawn.items)
+        items = self._shuffle.items_at(position)
+
+        pad = np.zeros(len(items), bool)
+        if drawn.is_padding is not None:
+            pad[drawn.rows] = drawn.is_padding
+        scales = self._epoch_draws.scales
+        batches = Batches(
+            numbers=batch_numbers,
+            bounds=starts_of(drawn.widths),
+            scales=[scales[number] if scales else None for number in scale_numbers.tolist()],
+            subset=drawn.subset_by_row,
+            sample=_unsort(items, drawn.rows),
+            pad=pad,
         )
+        return self._fill_items(batches, drawn, items, position)
 
-        if self._rules.per_subset:  # each draw becomes a batch of samples
-            samples_per_draw, sizes = spec.samples_per_draw[subset], spec.sizes[subset]
-            if self._carried:
-                sizes = np.where(self._is_carried(places), self._carried_size[subset], sizes)
-            taken = np.minimum(samples_per_draw, sizes - draw * samples_per_draw)
-            widths, pad = _unsorted(taken, order), np.repeat(pad, taken)
-            order = ranges(starts_of(widths)[order], taken)
-            places = _Places._make(np.repeat(column, taken) for column in places)._replace(
-                within=ranges(0, taken)
-            )
+    def _count_draws(self, numbers: Ints, widths: Ints, picks: NDArray[Any]) -> _Drawn:
+        """Count how often each draw's subset was drawn before it, with one item for each draw.
 
-        sample = _unsorted(
-            self._samples_after_change(places) if self._carried else self._samples(places), order
-        )
-        subset = (
-            _unsorted(places.subset, order) if self._rules.per_subset else picks.astype(np.int64)
-        )
-        pad = _unsorted(pad, order) if self._once else pad
-        chosen = [
-            epoch_draws.scales[scale] if epoch_draws.scales else None for scale in scales.tolist()
-        ]
-        batches = Batches(emitted, starts_of(widths), chosen, subset, sample, pad)
-        if not self._dealers:
-            return batches
-        in_buckets = np.isin(places.subset, list(self._dealers))
-        rows = order[in_buckets]
-        return batches.with_samples_for(rows, self._dealt(places.only(in_buckets), sample[rows]))
-
-    def _dealt(self, places: _Places, batch: Ints) -> list[Ints]:
-        """The samples of draws of subsets in buckets. Without a shuffle, each is the `batch` itself."""
-        dealers = [self._dealers[subset] for subset in places.subset.tolist()]
-        if not self._rules.shuffle:
-            return [dealer.batches.samples_in(own) for dealer, own in zip(dealers, batch.tolist())]
-        carried = self._is_carried(places)
-        sliced = ~carried & self._sliced[places.subset]
-        kinds = (
-            (carried, self._carried_spots),
-            (sliced, self._sliced_spots),
-            (~carried & ~sliced, self._unsliced_spots),
-        )
-        spots: dict[int, Spot] = {}
-        for rows, find in kinds:
-            if rows.any():
-                spots.update(zip(np.flatnonzero(rows).tolist(), find(places.only(rows))))
-        return [dealer.samples_at(spots[row]) for row, dealer in enumerate(dealers)]
-
-    def _carried_spots(self, places: _Places) -> Iterable[Spot]:
-        assert self._carried is not None
-        return self._carried.spots(places.subset, *self._carried_places(places))
-
-    def _sliced_spots(self, places: _Places) -> Iterator[Spot]:
-        stretch, stride = self._stretch(places), min(1, self._ranks_in_step)
-        columns = places.subset, self._pass_keys(places), places.lane_draw, *stretch
-        for subset, key, draw, start, length, place in zip(
-            *(column.tolist() for column in columns)
-        ):
-            (window, block), sequential = self._sizes[subset], bool(self._sequential[subset])
-            yield Spot(
-                key,
-                window,
-                block,
-                sequential,
-                start,
-                length,
-                (draw - place) * stride,
-                stride,
-                place,
-            )
-
-    def _unsliced_spots(self, places: _Places) -> Iterator[Spot]:
-        columns = places.subset, self._pass_keys(places), places.passes, places.draw
-        for subset, key, number, draw in zip(*(column.tolist() for column in columns)):
-            yield Spot.unsliced(
-                key,
-                int(self._spec.sizes[subset]),
-                self._phase(subset, number),
-                self._ranks_in_step,
-                draw,
-            )
-
-    def _pass_keys(self, places: _Places) -> Hashes:
-        return derive(self._keys[places.subset], places.passes)
-
-    def _stretch(self, places: _Places) -> Stretch:
-        return self._slices.stretch(
-            places.subset, places.passes, places.lane, places.lane_draw, places.within
-        )
-
-    def _is_carried(self, places: _Places) -> Bools:
-        return places.passes == self._carried_pass[places.subset]
-
-    def _phase(self, subset: int, number: int) -> int:
-        """How far into a step a pass starts that is not sliced."""
-        drawn = number * self._spec.draws_per_pass[subset] - self._drawn[subset]
-        return int(drawn % self._ranks_in_step) if self._ranks_in_step else 0
-
-    def _carried_places(self, places: _Places) -> tuple[Ints, Ints]:
-        """For samples of carried passes: the lane whose share each is of, and its number among that lane's."""
-        subset, by_lane = places.subset, self._by_lane[places.subset]
-        draw = np.where(
-            by_lane,
-            places.lane_draw,
-            places.draw - self._drawn[subset] % self._spec.draws_per_pass[subset],
-        )
-        return places.lane * by_lane, draw * self._spec.samples_per_draw[subset] + places.within
-
-    def _draws_of(self, planned: Ints) -> tuple[Ints, NDArray[Any], NDArray[Any], Ints]:
-        """Each batch's number of draws, each draw's subset and its batch among these, and each batch's scale."""
-        end = self._epoch_draws.end
-        widths, picks, scales = self._epoch_draws.draws.take(planned)
-        batch_of_draw: NDArray[Any] = np.repeat(np.arange(len(planned), dtype=np.int32), widths)
-        if end.extra and (short := planned == end.batches).any():
-            keep = ~short[batch_of_draw] | (ranges(0, widths) < end.extra)
-            picks, batch_of_draw = picks[keep], batch_of_draw[keep]
-            widths = np.where(short, end.extra, widths)
-        return widths, picks, batch_of_draw, scales
-
-    def _earlier_draws(
-        self, picks: NDArray[Any], batch_of_draw: NDArray[Any], planned: Ints
-    ) -> tuple[Ints, Ints]:
-        """How often each draw's subset was drawn before it: in all lanes, and in its own if that matters.
-
-        The draws are sorted by subset, so a batch's draws of one subset form a run, and one count serves the whole run.
+        Args:
+            numbers: The batches.
+            widths: The number of draws in each batch.
+            picks: The subset of each draw.
         """
         draws = self._epoch_draws.draws
-        first, lengths = runs(picks, batch_of_draw)
-        subset, batch = picks[first].astype(np.int64), planned[batch_of_draw[first]]
-        in_all = ranges(draws.count(subset, batch), lengths)
-        if not self._sliced.any():
-            return in_all, in_all
-        return in_all, ranges(
-            draws.count(subset, batch, 0, batch % self._lanes, self._lanes), lengths
+        rows = stable_order(picks)
+        sorted_picks = picks.take(rows)
+        subset = sorted_picks.astype(np.int64)
+        batch_index = np.repeat(np.arange(len(numbers), dtype=np.int32), widths).take(rows)
+
+        # A batch's draws of one subset now form a run, and one look-up serves the whole run.
+        first, lengths = runs(sorted_picks, batch_index)
+        run_subset = subset[first]
+        run_batch = numbers[batch_index[first]]
+        earlier = ranges(draws.count(run_subset, run_batch), lengths)
+        pass_number, nth = split(earlier, self._spec.draws_per_pass.take(subset))
+        lane = earlier_in_lane = np.broadcast_to(0, subset.shape)
+        if self._locator.has_slices:
+            lane = (numbers % self._lanes).take(batch_index)
+            counts = draws.count(run_subset, run_batch, 0, lane[first], self._lanes)
+            earlier_in_lane = ranges(counts, lengths)
+
+        is_padding = None
+        if self._spec.stop.each_once:
+            is_padding = pass_number > 0
+            end = self._epoch_draws.end
+            if not end.extra:
+                is_padding |= numbers[batch_index] >= end.batches
+        items = DrawnItems(subset, pass_number, nth, lane, earlier_in_lane)
+        return _Drawn(items, rows, picks.astype(np.int64), is_padding, widths)
+
+    def _expand_draws(self, drawn: _Drawn) -> _Drawn:
+        """Replace each draw by a whole batch of items, as `batching: per_subset` asks."""
+        subset, pass_number, nth_draw, lane, nth_draw_in_lane = drawn.items
+        batch_size = self._spec.samples_per_draw[subset]
+        first_item = nth_draw * batch_size
+        counts = np.minimum(batch_size, self._locator.pass_sizes(subset, pass_number) - first_item)
+        items = DrawnItems(
+            subset=subset.repeat(counts),
+            pass_number=pass_number.repeat(counts),
+            nth=ranges(first_item, counts),
+            lane=lane.repeat(counts),
+            nth_in_lane=ranges(nth_draw_in_lane * batch_size, counts),
+        )
+        widths = _unsort(counts, drawn.rows)
+        return _Drawn(
+            items=items,
+            rows=ranges(starts_of(widths)[drawn.rows], counts),
+            subset_by_row=drawn.subset_by_row.repeat(widths),
+            is_padding=None if drawn.is_padding is None else drawn.is_padding.repeat(counts),
+            widths=widths,
         )
 
-    def _samples_after_change(self, places: _Places) -> Ints:
-        """`_samples`, where some may belong to a pass that was carried over."""
-        assert self._carried is not None
-        sample, carried = np.empty_like(places.subset), self._is_carried(places)
-        if not carried.all():
-            sample[~carried] = self._samples(places.only(~carried))
-        if carried.any():
-            own = places.only(carried)
-            sample[carried] = self._carried.samples(own.subset, *self._carried_places(own))
-        return sample
+    def _fill_items(
+        self, batches: Batches, drawn: _Drawn, items: Ints, position: PassPosition
+    ) -> Batches:
+        """Replace the items of the subsets that have a filler by their samples."""
+        if not self._fillers:
+            return batches
+        subset = drawn.items.subset
+        rows: list[int] = []
+        samples: list[Ints] = []
+        for first, length in zip(*runs(subset)):
+            if filler := self._fillers.get(int(subset[first])):
+                run = np.arange(first, first + length)
+                rows += drawn.rows[run].tolist()
+                samples += filler.fill(items[run], position.select(run))
+        return batches.with_samples_for(np.array(rows), samples) if rows else batches
 
-    def _samples(self, places: _Places) -> Ints:
-        """The samples at some places: by the lane's own count of draws within its slice, or by the global count."""
-        sliced = self._sliced[places.subset]
-        if not sliced.any():
-            return self._unsliced_samples(places)
-        if sliced.all():
-            return self._shuffle.samples(
-                places.subset, self._pass_keys(places), self._stretch(places)
-            )
-        sample = np.empty_like(places.subset)
-        for rows in (np.flatnonzero(sliced), np.flatnonzero(~sliced)):
-            sample[rows] = self._samples(places.only(rows))
-        return sample
+    def chunks(
+        self, max_samples: int, first_samples: int | None = None, at_once: int = 1
+    ) -> Iterator[Batches]:
+        """Yield all batches of `self.numbers`, several at a time.
 
-    def _unsliced_samples(self, places: _Places) -> Ints:
-        spec, subset = self._spec, places.subset
-        sample = places.draw * spec.samples_per_draw[subset] + places.within
-        if not self._rules.shuffle:
-            return sample
-        spans = runs(subset, places.passes)
-        if len(spans[0]) * LONG_RUN > len(sample):
-            return whole_pass(sample, spec.sizes[subset], self._pass_keys(places))
-        for first, length in zip(*spans):
-            own, span = subset[first : first + 1], slice(first, first + length)
-            sample[span] = whole_pass(
-                sample[span], spec.sizes[own], derive(self._keys[own], places.passes[first])
-            )
-        return sample
+        Args:
+            max_samples: About how many samples a chunk may have. It has at least one batch.
+            first_samples: The size of the first chunk, if that should come quickly. Later chunks
+                grow to `max_samples`.
+            at_once: How many chunks one call of `batches` may plan. The cost of a call hardly
+                depends on its size while that is small.
+        """
+        batch_samples = int(self._spec.draws_per_batch * self._spec.stored_per_draw.max())
+        chunk_batches = max(1, max_samples // batch_samples)
+        remaining = self.numbers
+        samples = first_samples or max_samples
+        while remaining:
+            whole_chunks = samples // max_samples
+            count = whole_chunks * chunk_batches or max(1, samples // batch_samples)
+            yield from self.batches(remaining[:count]).split(chunk_batches)
+            remaining = remaining[count:]
+            samples = min(8 * samples, max_samples * at_once)
+
+    def window_stretch(self) -> float:
+        """Return how many shuffle windows a scan must look ahead, to know which samples to keep."""
+        spec = self._spec
+        passes = self._change.passes if self._change else {}
+        windows = [1.0]
+        for subset, order, share in zip(spec.subsets, self._shuffle.orders, spec.largest_shares):
+            # A carried pass keeps its old window, which may last longer than the new one.
+            if order.sequential and share > 0 and subset.name in passes:
+                windows += [part.window / order.window for part in passes[subset.name].parts]
+            # A scan comes to an item's first samples before the item is due.
+            if subset.item_span and (order.sequential or subset.always_scanned):
+                strands = STRANDS if order.sequential else 1
+                windows.append(2 + subset.item_span * strands / order.window)
+        return max(windows)
 
     def passes_at(self, batch: int) -> dict[str, Pass]:
-        """Each subset's pass, as it stands before a global batch. The plan must own all lanes."""
-        spec, draws, lanes = self._spec, self._epoch_draws.draws, np.arange(self._lanes)
-        planned, everyone = ceil_div(batch, self._rules.repeats), np.arange(len(spec.names))
-        drawn = draws.count(everyone, planned)
-        if self._once:  # the rest is padding
-            drawn = np.minimum(drawn, spec.draws_per_pass)
-        numbers, in_pass = np.divmod(drawn, spec.draws_per_pass)
-        keys, passes = derive(self._keys, numbers).tolist(), {}
-        sliced = np.flatnonzero(self._sliced)
-        in_lanes = dict(
-            zip(sliced.tolist(), draws.count(sliced[:, None], planned, 0, lanes, self._lanes))
-        )
-        for subset, (own, number) in enumerate(zip(spec.subsets, numbers.tolist())):
-            per_draw, shards = int(spec.samples_per_draw[subset]), np.array([[0, len(own.counts)]])
-            parts: tuple[Part, ...]
-            if self._carried and number == self._carried_pass[subset]:
-                used = (
-                    in_lanes[subset]
-                    if self._by_lane[subset]
-                    else (drawn - self._drawn)[subset : subset + 1]
-                )
-                parts = self._carried.parts_after(subset, used * per_draw)
-            elif not in_pass[subset]:
-                parts = ()
-            elif self._sliced[subset]:
-                order = keys[subset], *self._sizes[subset], bool(self._sequential[subset])
-                parts = (
-                    Part(shards, *order, *self._rest_of_slices(subset, number, in_lanes[subset])),
-                )
-            else:
-                clock = (
-                    (self._ranks_in_step, self._phase(subset, number))
-                    if own.batches and self._ranks_in_step
-                    else ()
-                )
-                parts = (
-                    replace(
-                        Part.unsliced(
-                            shards, keys[subset], int(in_pass[subset]) * per_draw, own.size
-                        ),
-                        clock=clock,
-                    ),
-                )
-            passes[own.name] = Pass(number, parts)
-        return passes
+        """Return each subset's pass as it stands before a global batch.
 
-    def _rest_of_slices(
-        self, subset: int, number: int, in_lanes: Ints
-    ) -> tuple[Ints, Ints, tuple[int, ...]]:
-        """The edges of a pass's slices, the intervals that are left after so many draws in each lane, and its clock."""
-        lanes, size = np.arange(self._lanes), self._spec.sizes[subset]
-        before, offset, length, cut = self._slices.find(
-            np.full_like(lanes, subset), np.full_like(lanes, number), lanes
-        )
-        start = offset + (in_lanes - before) * self._spec.samples_per_draw[subset]
-        edges = np.unique(np.concatenate([offset, offset + cut, offset + length, [size]]))
-        end = np.append(
-            offset[1:], size
-        )  # the last lane gets what no slice holds, such as the rest under drop_last
-        clock: tuple[int, ...] = ()
-        if self._spec.subsets[subset].batches and self._ranks_in_step:
-            lane = offset.searchsorted(edges, "right") - 1
-            clock = 1, *(before[lane] + edges - offset[lane]).tolist()
-        return edges, intervals.table(start, end - start, lanes), clock
+        The plan must own all lanes, as one for ``range(0)`` does.
+        """
+        return self._locator.passes_at(batch)

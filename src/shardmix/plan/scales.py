@@ -20,7 +20,7 @@ class Scale(NamedTuple):
 
 
 def round_side(side: float, multiple: int = 32) -> int:
-    """The nearest multiple, or the next one up if rounding lost over 10%."""
+    """Round to the nearest multiple, or to the next one up if rounding would lose over 10%."""
     rounded = max(multiple, int(side / multiple + 0.5) * multiple)
     return rounded + multiple if rounded < 0.9 * side else rounded
 
@@ -28,11 +28,21 @@ def round_side(side: float, multiple: int = 32) -> int:
 def scale_table(
     base: Size, smallest: Size, largest: Size, count: int, batch_size: int
 ) -> tuple[Scale, ...]:
-    """`count` sizes between the bounds and the base, with batch sizes that keep the pixels per batch about constant."""
-    sides = []
-    for base_side, low, high in zip(base, smallest, largest):
-        sides.append(
-            sorted(round_side(side) for side in [*np.linspace(low, high, count), base_side])
-        )
+    """Return resolutions with batch sizes that keep the pixels in a batch about constant.
+
+    Args:
+        base: The resolution that has `batch_size`. It is one of the scales, after rounding.
+        smallest: The lower bound.
+        largest: The upper bound.
+        count: How many evenly spaced resolutions to take between the bounds.
+        batch_size: The batch size at `base`.
+    """
+    heights, widths = (
+        sorted(map(round_side, [*np.linspace(low, high, count), base_side]))
+        for base_side, low, high in zip(base, smallest, largest)
+    )
     pixels = base[0] * base[1] * batch_size
-    return tuple(Scale(h, w, max(1, pixels // (h * w))) for h, w in sorted(set(zip(*sides))))
+    return tuple(
+        Scale(height, width, max(1, pixels // (height * width)))
+        for height, width in sorted(set(zip(heights, widths)))
+    )

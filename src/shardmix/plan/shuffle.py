@@ -1,8 +1,11 @@
-"""The order of a pass, and the reshuffling of a lane's slice. Every step is arithmetic on positions.
+"""Maps positions in a pass to items, by a block shuffle followed by a window shuffle.
 
-A pass lays the shards end to end in a new order, permutes blocks of neighbouring samples within groups of shards,
-and rotates the result by a uniform offset. The rotation is what keeps a partly used pass unbiased: everything
-that a lane does before it depends on positions alone, so each position is equally likely to be any sample.
+A pass lays the shards end to end in a new order, permutes blocks of neighbouring items within
+groups of shards, and rotates the result by a uniform offset. Each lane then shuffles its slice of
+that order, one window at a time.
+
+The rotation keeps a partly used pass unbiased. What a lane does depends on positions alone, so each
+position is equally likely to hold any item.
 """
 
 from collections.abc import Sequence
@@ -12,27 +15,66 @@ import numpy as np
 from cachetools import LRUCache
 
 from shardmix.plan.randomness import derive, permute, uniform
-from shardmix.plan.spec import SubsetSpec
 from shardmix.util.arrays import (
-    Bools,
     Hashes,
     Ints,
     IntsLike,
     ceil_div,
+    find_runs,
+    places_by_value,
     quotient,
     runs,
     split,
+    stable_order,
     starts_of,
 )
 
 GROUP_SHARDS = 256  # blocks are permuted among about this many shards
-STRANDS = 8  # places that a lane reads a sequential subset from at once
+STRANDS = 8  # the most places of a sequential subset that one lane reads from in turn
+LONG_RUN = 4096  # from this many items of one pass, a call for each pass beats a key for each item
 
-_ROTATION, _SHARDS, _BLOCKS, _WINDOWS = range(4)
+_ROTATION, _SHARDS, _BLOCKS, _WINDOWS = range(4)  # what a key is derived for
+
+
+class Order(NamedTuple):
+    """How the items of some shards are shuffled. Each pass applies this with another key.
+
+    Every subset has one. So has every part of a pass that was carried over a change.
+    """
+
+    counts: Ints  # the items in each shard
+    size: int  # their sum
+    window: int
+    block: int
+    sequential: bool  # whether shards are read from their start, and so must stay whole
+    sliced: bool  # False for a perfect shuffle, which has neither blocks nor windows
+    # How far one training step advances `PassPosition.clock`, or 0 if ranks need not agree.
+    places_per_step: int = 0
+    # If it has only some of its subset's shards: the number that each one's first item has there.
+    shard_starts: Ints | None = None
+
+
+class PassPosition(NamedTuple):
+    """Where some draws fall in their passes. Each array has one entry for each item drawn.
+
+    A segment is a range of a pass that is shuffled by itself: a lane's slice, one side of a slice
+    that the epoch's end cuts, or the whole of a pass that is not sliced.
+    """
+
+    order: Ints  # an index into `Shuffle.orders`
+    key: Hashes  # the seed of the pass
+    start: Ints  # where the segment starts in the pass
+    length: Ints  # the segment's length
+    place: Ints  # the position within the segment
+    clock: Ints  # rises with `place`. Divided by `places_per_step`, it is equal on a step's ranks
+
+    def select(self, rows: Ints) -> "PassPosition":
+        """Return the positions of some of the items."""
+        return PassPosition._make(column[rows] for column in self)
 
 
 def whole_pass(position: Ints, size: Ints, keys: Hashes) -> Ints:
-    """A perfect shuffle, for subsets that are small or have no shards."""
+    """Return the items at some positions of a perfect shuffle, for small or map-style data."""
     return _rotate(permute(position, size, keys), size, keys)
 
 
@@ -42,84 +84,158 @@ def _rotate(position: Ints, size: Ints, keys: Hashes) -> Ints:
 
 
 def window_of(place: IntsLike, length: IntsLike, window: IntsLike) -> tuple[Ints, Ints]:
-    """The start and the size of the window that a place lies in, in a stretch of some `length`."""
-    windows = quotient(length + window - 1, window)
-    window = quotient(length + windows - 1, windows)  # equal windows, so that the last is no sliver
+    """Return the start and the size of the window that holds a place of a segment.
+
+    The windows of a segment are made about equal, so that the last is not tiny.
+
+    Args:
+        place: The position within the segment.
+        length: The segment's length.
+        window: The largest size of a window.
+    """
+    window_count = quotient(length + window - 1, window)
+    window = quotient(length + window_count - 1, window_count)
     start = quotient(place, window) * window
     return start, np.minimum(window, length - start)
 
 
-class Stretch(NamedTuple):
-    """Places in stretches of a pass that are shuffled by themselves: a lane's slice, or one side of its cut."""
-
-    start: Ints  # in the pass
-    length: Ints
-    place: Ints  # from the start
-
-
 class Shuffle:
-    """Maps places in a lane's slice to samples. The arguments of its methods have one entry per sample.
+    """Maps each `PassPosition` to an item, for many subsets and passes in one call.
 
-    `sizes` has each subset's window and block.
+    Args:
+        orders: What `PassPosition.order` refers to.
+        enabled: If False, every pass is in stored order.
     """
 
-    def __init__(
-        self, subsets: Sequence[SubsetSpec], sizes: Sequence[tuple[int, int]], sequential: Bools
-    ) -> None:
-        self._subsets, self._sizes = subsets, np.array([own.size for own in subsets])
-        self._window, self._block = np.array(sizes).T
-        shard = ceil_div(self._sizes, np.array([len(own.counts) for own in subsets]))
-        # A group of one block leaves the shards whole.
-        self._group = np.where(
-            sequential, 1, np.minimum(ceil_div(GROUP_SHARDS * shard, self._block), 2**30)
-        )
-        # Each strand starts in the middle of a shard and skips to there, so it has to be several shards long.
-        self._strand = np.where(sequential, np.maximum(self._window, 4 * shard), self._sizes + 1)
-        self._lines: LRUCache[tuple[int, int], tuple[Ints, Ints]] = LRUCache(len(subsets) + 8)
+    def __init__(self, orders: Sequence[Order], enabled: bool) -> None:
+        self.orders = orders
+        self.enabled = enabled
+        self._size = np.array([order.size for order in orders])
+        self._window = np.array([order.window for order in orders])
+        self._block = np.array([order.block for order in orders])
+        self._sliced = np.array([order.sliced for order in orders])
+        self._has_parts = any(order.shard_starts is not None for order in orders)
 
-    def samples(self, subset: Ints, keys: Hashes, stretch: Stretch) -> Ints:
-        """By their numbers in stored order. Each key stands for one pass of its subset."""
-        return self._in_pass(subset, keys, self._in_stretch(subset, keys, stretch))
+        sequential = np.array([order.sequential for order in orders])
+        shard_size = ceil_div(self._size, np.array([len(order.counts) for order in orders]))
+        group_blocks = np.minimum(ceil_div(GROUP_SHARDS * shard_size, self._block), 2**30)
+        # With one block to a group, no block moves, and the shards stay whole.
+        self._group_blocks = np.where(sequential, 1, group_blocks)
+        # A strand starts in the middle of a shard and skips to there, so it has to be several
+        # shards long to be worth that. Other orders have a single strand.
+        min_strand = np.maximum(self._window, 4 * shard_size)
+        self._min_strand = np.where(sequential, min_strand, self._size + 1)
+        self._shard_layouts: LRUCache[tuple[int, int], tuple[Ints, Ints]]
+        self._shard_layouts = LRUCache(len(orders) + 8)
 
-    def _in_stretch(self, subset: Ints, keys: Hashes, stretch: Stretch) -> Ints:
-        """The position in the pass of the sample that a lane takes at a place."""
-        offset, length, place = stretch
-        start, size = window_of(place, length, self._window[subset])
-        keys = derive(derive(keys, _WINDOWS), offset + start)
-        place = start + permute(place - start, size, keys)
-        strands = np.clip(quotient(length, self._strand[subset]), 1, STRANDS)
-        if strands.max() > 1:
-            along, strand = split(place, strands)
-            each, longer = split(length, strands)
-            place = strand * each + np.minimum(strand, longer) + along
-        return offset + place
+    def items_at(self, position: PassPosition) -> Ints:
+        """Return the item at each position, by its number in its subset's stored order.
 
-    def _in_pass(self, subset: Ints, keys: Hashes, position: Ints) -> Ints:
-        """The sample, by its number in stored order, at a position of the pass that its key stands for."""
-        size, block, group = self._sizes[subset], self._block[subset], self._group[subset]
-        number, within = split(_rotate(position, size, keys), block)
-        blocks = quotient(size, block)  # a shorter last block stays in place
-        groups = np.maximum(1, quotient(blocks, group))
-        first = np.minimum(quotient(number, group), groups - 1) * group
-        members = np.where(first + 2 * group > blocks, blocks - first, group)
-        moves = number < blocks
-        shuffled = first + permute(
-            (number - first) * moves, np.maximum(members, 1), derive(derive(keys, _BLOCKS), first)
-        )
-        sample = np.where(moves, shuffled, number) * block + within
-        for start, length in zip(*(part.tolist() for part in runs(keys, subset))):
-            ends, shift = self._line(int(subset[start]), keys[start : start + 1])
-            part = sample[start : start + length]
-            part += shift[ends.searchsorted(part, "right")]
-        return sample
+        This is fastest if the positions of one pass stand together.
+        """
+        if not self._has_parts:
+            return self._items_in_order(position)
+        # The parts of a pass take turns, so first bring the positions of each together.
+        rows = stable_order(position.order)
+        position = position.select(rows)
+        items = np.empty_like(position.place)
+        items[rows] = self._renumber_in_subset(position.order, self._items_in_order(position))
+        return items
 
-    def _line(self, subset: int, key: Hashes) -> tuple[Ints, Ints]:
-        """Where each shard ends when laid out for this pass, and how far that is from where it is stored."""
-        name = (subset, int(key[0]))
-        line = self._lines.get(name)
-        if line is None:
-            counts = self._subsets[subset].counts
-            order = np.argsort(derive(derive(key, _SHARDS), np.arange(len(counts))))
-            starts = starts_of(counts[order])
-            line = self._lines[name] = (starts[1:], starts_of(counts)[order] - starts[:-1])
-        return line
+    def _renumber_in_subset(self, orders: Ints, items: Ints) -> Ints:
+        """Turn numbers among the items of an order into numbers among those of its subset."""
+        for number, rows in places_by_value(orders):
+            order = self.orders[number]
+            if order.shard_starts is not None:
+                shard, index = find_runs(starts_of(order.counts), items[rows])
+                items[rows] = order.shard_starts[shard] + index
+        return items
+
+    def _items_in_order(self, position: PassPosition) -> Ints:
+        if not self.enabled:
+            return position.start + position.place
+        if not self._sliced.any():
+            return _perfectly_shuffled(position)
+        sliced = self._sliced[position.order]
+        items = np.empty_like(position.place)
+        for applies, shuffle in ((sliced, self._sliced_items), (~sliced, _perfectly_shuffled)):
+            if applies.all():
+                return shuffle(position)
+            if applies.any():
+                rows = np.flatnonzero(applies)
+                items[rows] = shuffle(position.select(rows))
+        return items
+
+    def _sliced_items(self, position: PassPosition) -> Ints:
+        in_pass = self._shuffle_windows(position)
+        in_shuffled_shards = self._shuffle_blocks(position.order, position.key, in_pass)
+        return self._shuffle_shards(position.order, position.key, in_shuffled_shards)
+
+    def _shuffle_windows(self, position: PassPosition) -> Ints:
+        """Permute the places of each window, and return them as positions in the pass."""
+        order, length = position.order, position.length
+        window_start, window_size = window_of(position.place, length, self._window[order])
+        keys = derive(derive(position.key, _WINDOWS), position.start + window_start)
+        place = window_start + permute(position.place - window_start, window_size, keys)
+
+        # A sequential subset has no blocks to mix. Its segment is cut into a few strands, which
+        # are interleaved.
+        strand_count = np.clip(quotient(length, self._min_strand[order]), 1, STRANDS)
+        if strand_count.max() > 1:
+            in_strand, strand = split(place, strand_count)
+            strand_length, longer_strands = split(length, strand_count)
+            place = strand * strand_length + np.minimum(strand, longer_strands) + in_strand
+        return position.start + place
+
+    def _shuffle_blocks(self, order: Ints, keys: Hashes, in_pass: Ints) -> Ints:
+        """Rotate the pass, and permute the blocks of each group."""
+        size = self._size[order]
+        block_size = self._block[order]
+        group_blocks = self._group_blocks[order]
+        block, in_block = split(_rotate(in_pass, size, keys), block_size)
+        full_blocks = quotient(size, block_size)
+        is_full = block < full_blocks  # a shorter last block stays in place
+
+        # The last group also takes the blocks that are too few for another.
+        group_count = np.maximum(1, quotient(full_blocks, group_blocks))
+        group_start = np.minimum(quotient(block, group_blocks), group_count - 1) * group_blocks
+        is_last_group = group_start + 2 * group_blocks > full_blocks
+        group_size = np.where(is_last_group, full_blocks - group_start, group_blocks)
+
+        group_keys = derive(derive(keys, _BLOCKS), group_start)
+        in_group = permute((block - group_start) * is_full, np.maximum(group_size, 1), group_keys)
+        return np.where(is_full, group_start + in_group, block) * block_size + in_block
+
+    def _shuffle_shards(self, order: Ints, keys: Hashes, items: Ints) -> Ints:
+        """Renumber items, in place, from their pass's order of shards to the stored order."""
+        run_starts, run_lengths = runs(keys, order)
+        for start, length in zip(run_starts.tolist(), run_lengths.tolist()):
+            shard_ends, shifts = self._shard_layout(int(order[start]), keys[start : start + 1])
+            run = items[start : start + length]
+            run += shifts[shard_ends.searchsorted(run, "right")]
+        return items
+
+    def _shard_layout(self, order: int, key: Hashes) -> tuple[Ints, Ints]:
+        """Return where each shard ends in a pass, and its distance from where it is stored."""
+        cache_key = (order, int(key[0]))
+        layout = self._shard_layouts.get(cache_key)
+        if layout is None:
+            counts = self.orders[order].counts
+            shards = np.argsort(derive(derive(key, _SHARDS), np.arange(len(counts))))
+            starts = starts_of(counts[shards])
+            layout = (starts[1:], starts_of(counts)[shards] - starts[:-1])
+            self._shard_layouts[cache_key] = layout
+        return layout
+
+
+def _perfectly_shuffled(position: PassPosition) -> Ints:
+    """Return the items at positions of passes that are not sliced, and so are one segment."""
+    run_starts, run_lengths = runs(position.key, position.order)
+    if len(run_starts) * LONG_RUN > len(position.place):
+        return whole_pass(position.place, position.length, position.key)
+    items = np.empty_like(position.place)
+    for start, length in zip(run_starts.tolist(), run_lengths.tolist()):
+        run = slice(start, start + length)
+        first = slice(start, start + 1)
+        items[run] = whole_pass(position.place[run], position.length[first], position.key[first])
+    return items

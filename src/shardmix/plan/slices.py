@@ -1,92 +1,119 @@
-"""Lanes: how each pass of a subset is cut into one slice per lane.
+"""Cuts each pass of a subset into one contiguous slice for each lane.
 
-Batch g belongs to lane g mod L. A lane's slice is as long as its number of draws in that pass, so the lanes finish
-the pass together, and fairness is exact with no communication.
+Batch g belongs to lane g mod `lanes`. A lane's slice has exactly as many items as that lane draws
+during the pass. So the lanes finish the pass together, and every item comes once before any comes
+again, without communication.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
 
 from shardmix.plan.draws import NEVER, Draws
-from shardmix.plan.shuffle import Stretch
 from shardmix.plan.spec import PlanSpec
 from shardmix.plan.stop import End
 from shardmix.util.arrays import Ints, runs
 
-_CELLS = 2**18  # (pass, lane) counts worked out at once
+_CELLS = 2**18  # the most (pass, lane) pairs that are worked out in one call
+
+
+class Slice(NamedTuple):
+    """Some lanes' slices of some passes. All arrays count items."""
+
+    drawn_before: Ints  # what the lane drew of the subset before this pass
+    start: Ints  # in the pass
+    length: Ints
+    cut: Ints  # the part of its length that comes before the epoch's end
 
 
 class Slices:
-    """The slices of the lanes in `owned`, worked out once per pass.
+    """Finds the slices of the lanes that one process reads, and caches them by pass.
 
-    A slice has a cut where `end` falls, so that no shuffle window straddles the end of the epoch. That place is the
-    stop rule's own and not the rounded one, or another world size would change the order.
+    Args:
+        spec: The subsets.
+        draws: The stream's draws.
+        lanes: The number of lanes of all processes together.
+        owned_lanes: The lanes that will be asked about, sorted.
+        end: Where slices are cut, so that no shuffle window straddles the epoch's end. It is the
+            stop rule's end before that is rounded to whole steps, or else another world size would
+            change the order. None if passes go on from one epoch to the next.
     """
 
     def __init__(
-        self, spec: PlanSpec, draws: Draws, lanes: int, owned: Ints, end: End | None
+        self, spec: PlanSpec, draws: Draws, lanes: int, owned_lanes: Ints, end: End | None
     ) -> None:
-        self._spec, self._draws, self._lanes, self._owned, self._end = (
-            spec,
-            draws,
-            lanes,
-            owned,
-            end,
-        )
-        self._known: LRUCache[tuple[int, int], Ints] = LRUCache(2 * len(spec.subsets) + 16)
+        self._spec = spec
+        self._draws = draws
+        self._lanes = lanes
+        self._owned_lanes = owned_lanes
+        self._end = end
+        # By subset and pass: a row for each owned lane, with the columns of `Slice`.
+        self._tables: LRUCache[tuple[int, int], Ints] = LRUCache(2 * len(spec.subsets) + 16)
 
-    def find(self, subset: Ints, passes: Ints, lane: Ints) -> Ints:
-        """For each query: the lane's draws before the pass, and its slice's offset, length and cut in samples."""
-        first, lengths = runs(subset, passes)
-        keys = list(zip(subset[first].tolist(), passes[first].tolist()))
-        found = {key: self._known[key] for key in keys if key in self._known}
-        missing = [key for key in dict.fromkeys(keys) if key not in found]
-        step = max(1, _CELLS // self._lanes)
-        for start in range(0, len(missing), step):
-            step_keys = missing[start : start + step]
-            fresh = dict(zip(step_keys, self._cut(*np.array(step_keys).T)))
-            found.update(fresh)
-            self._known.update(fresh)
-        table = np.stack([found[key] for key in keys])
-        return table[np.repeat(np.arange(len(keys)), lengths), np.searchsorted(self._owned, lane)].T
+    def find(self, subset: Ints, pass_number: Ints, lane: Ints) -> Slice:
+        """Return the slice of each (subset, pass, lane)."""
+        run_starts, run_lengths = runs(subset, pass_number)
+        passes = list(zip(subset[run_starts].tolist(), pass_number[run_starts].tolist()))
+        tables = self._tables_of(passes)
+        run = np.repeat(np.arange(len(passes)), run_lengths)
+        return Slice._make(tables[run, np.searchsorted(self._owned_lanes, lane)].T)
 
-    def stretch(self, subset: Ints, passes: Ints, lane: Ints, draw: Ints, within: Ints) -> Stretch:
-        """Where a sample falls in its lane's slice. `draw` counts the lane's draws of the subset in all passes."""
-        before, offset, length, cut = self.find(subset, passes, lane)
-        place = (draw - before) * self._spec.samples_per_draw[subset] + within
-        late = place >= cut
-        return Stretch(offset + cut * late, np.where(late, length - cut, cut), place - cut * late)
+    def _tables_of(self, passes: list[tuple[int, int]]) -> Ints:
+        """Return the stacked tables of some (subset, pass) pairs, and compute the new ones."""
+        found = {key: self._tables[key] for key in passes if key in self._tables}
+        missing = [key for key in dict.fromkeys(passes) if key not in found]
+        passes_per_call = max(1, _CELLS // self._lanes)
+        for first in range(0, len(missing), passes_per_call):
+            keys = missing[first : first + passes_per_call]
+            subset, pass_number = np.array(keys).T
+            computed = dict(zip(keys, self._compute_tables(subset, pass_number)))
+            found.update(computed)
+            self._tables.update(computed)
+        return np.stack([found[key] for key in passes])
 
-    def _cut(self, subset: Ints, passes: Ints) -> Ints:
-        owned = self._owned
-        before, length = self.lengths(subset, passes, self._spec.sizes[subset], owned[-1] + 1)
-        offset = (np.cumsum(length, axis=1) - length)[:, owned]
-        before, length = before[:, owned], length[:, owned]
+    def _compute_tables(self, subset: Ints, pass_number: Ints) -> Ints:
+        owned = self._owned_lanes
+        items_per_draw = self._spec.samples_per_draw[subset, None]
+        # A slice starts where those of all lower lanes end.
+        sizes = self._spec.sizes[subset]
+        earlier_draws, length = self.lengths(subset, pass_number, sizes, owned[-1] + 1)
+        start = (np.cumsum(length, axis=1) - length)[:, owned]
+        earlier_draws = earlier_draws[:, owned]
+        length = length[:, owned]
+
         cut = length
-        if self._end is not None:
-            at_end = self._draws.count(
-                subset[:, None], self._end.batches, self._end.extra, owned, self._lanes
-            )
-            cut = np.clip((at_end - before) * self._spec.samples_per_draw[subset, None], 0, length)
-        return np.stack([before, offset, length, cut], axis=-1)
+        if end := self._end:
+            at_end = self._draws.count(subset[:, None], end.batches, end.extra, owned, self._lanes)
+            cut = np.clip((at_end - earlier_draws) * items_per_draw, 0, length)
+        return np.stack([earlier_draws * items_per_draw, start, length, cut], axis=-1)
 
     def lengths(
-        self, subset: Ints, passes: Ints, sizes: Ints, first_lanes: int
+        self, subset: Ints, pass_number: Ints, sizes: Ints, lane_count: int
     ) -> tuple[Ints, Ints]:
-        """By pass and lane: the draws before the pass, and the samples in it. `sizes` decide a short last batch."""
-        spec, draws, every = self._spec, self._draws, np.arange(first_lanes)
-        draws_per_pass, samples_per_draw = (
-            spec.draws_per_pass[subset],
-            spec.samples_per_draw[subset, None],
-        )
+        """Return, by pass and lane, the lane's draws before the pass and its items in the pass.
 
-        def counts_at(draw: Ints) -> Ints:
+        Args:
+            subset: The subset of each pass.
+            pass_number: The number of each pass.
+            sizes: The items of each pass, which decide how short its last batch is.
+            lane_count: How many lanes to answer for, from lane 0 on.
+        """
+        draws = self._draws
+        lanes = np.arange(lane_count)
+        draws_per_pass = self._spec.draws_per_pass[subset]
+        items_per_draw = self._spec.samples_per_draw[subset, None]
+
+        def lane_draws_before(draw: Ints) -> Ints:
             batch, within = draws.when(subset, draw)
-            return draws.count(subset[:, None], batch[:, None], within[:, None], every, self._lanes)
+            return draws.count(subset[:, None], batch[:, None], within[:, None], lanes, self._lanes)
 
-        before = counts_at(passes * draws_per_pass)
-        length = (counts_at((passes + 1) * draws_per_pass) - before) * samples_per_draw
-        # The lane that has the pass's last draw has its short batch.
-        last = draws.when(subset, (passes + 1) * draws_per_pass - 1)[0][:, None]
-        shortfall = np.maximum(0, draws_per_pass[:, None] * samples_per_draw - sizes[:, None])
-        return before, length - shortfall * ((last % self._lanes == every) & (last < NEVER // 2))
+        first_draw = pass_number * draws_per_pass
+        earlier_draws = lane_draws_before(first_draw)
+        length = (lane_draws_before(first_draw + draws_per_pass) - earlier_draws) * items_per_draw
+
+        # The lane that has the pass's last draw gets its short batch.
+        last_batch = draws.when(subset, first_draw + draws_per_pass - 1)[0][:, None]
+        has_last_draw = (last_batch % self._lanes == lanes) & (last_batch < NEVER // 2)
+        shortfall = np.maximum(0, draws_per_pass[:, None] * items_per_draw - sizes[:, None])
+        return earlier_draws, length - shortfall * has_last_draw

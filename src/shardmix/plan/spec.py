@@ -1,98 +1,114 @@
-"""The inputs of a plan: its rules, the subsets as counts, their shares over time, and the sizes of the shuffle."""
+"""The inputs of a plan: its rules, the subsets as counts, and their shares over time."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from shardmix.errors import ConfigError
+from shardmix.plan.buckets import BucketTable
 from shardmix.plan.draw_table import SMALLEST_SHARE
 from shardmix.plan.scales import Scale
 from shardmix.plan.stop import StopRule
 from shardmix.plan.weights import staircase
 from shardmix.util.arrays import Floats, Ints, IntsLike, ceil_div
 
-if TYPE_CHECKING:
-    from shardmix.plan.buckets import BucketedBatches
-
-WINDOW_BYTES = 256 * 2**20
+WINDOW_BYTES = 256 * 2**20  # of the shuffle windows of all subsets together, unless one is set
 LARGEST_WINDOW = 2**30
-# A subset below these sizes wraps so often that cutting each pass into slices costs more than it saves.
+# Below these sizes a subset starts a new pass so often that slicing costs more than it saves.
 SMALL_SUBSET = 256
 SMALL_SLICE = 32
 
 
 @dataclass(frozen=True)
 class Rules:
-    """The settings that decide an order. None has a default here, so that a changed default cannot change a state."""
+    """The settings that decide an order.
+
+    None has a default here, so that a changed default cannot change the batches of a saved state.
+    """
 
     seed: int
     batch_size: int
-    per_subset: bool
+    per_subset: bool  # whether a draw takes a whole batch from one subset, and not one item
     stop: StopRule
     even_draws: bool
     drop_last: bool
     shuffle: bool
-    sync_ranks: bool
-    repeats: int
+    sync_ranks: bool  # whether all ranks of a step draw the same subset
+    repeats: int  # how many copies of each batch follow one another
     truncate_repeats: bool
-    scales: (
-        Callable[[int], tuple[Scale, ...]] | None
-    )  # from an epoch to the scales that its steps draw from
+    scales: Callable[[int], tuple[Scale, ...]] | None  # gives the scales of an epoch
 
 
 @dataclass(frozen=True, eq=False)
 class SubsetSpec:
-    """One subset, as the plan sees it.
+    """One subset, as the plan sees it: shards with counts of items.
 
-    What the plan calls a sample may be a packed row, or one of the subset's `batches`. It then holds several.
+    Attributes:
+        name: The subset's name, which also seeds its shuffle.
+        counts: The number of items in each shard.
+        batch_size: The items in each of its batches under `per_subset`, if not the mix's.
+        sequential: Whether its shards must be read from their start.
+        sample_bytes: The mean size of a stored sample. It is 0 for data without shards, where
+            every sample is as near as any other.
+        min_block: The shortest block that does not cost much more to read than it holds.
+        max_blocks: The most blocks in a window, if it takes work to start on each.
+        min_window: The smallest shuffle window.
+        holds: How many stored samples an item stands for, on average.
+        item_span: Over how many neighbouring items the samples of one item are spread.
+        always_scanned: Whether it is decoded in stored order even if it is not `sequential`.
+        batches: Its buckets, if an item is a batch of one.
     """
 
     name: str
-    counts: Ints  # samples in each shard
+    counts: Ints
     batch_size: int | None = None
     sequential: bool = False
-    sample_bytes: int = 0  # 0 for data without shards, where every sample is as near as any other
-    least_block: int = (
-        1  # a shorter stretch of neighbouring samples costs much more to read than it holds
-    )
-    most_blocks: int | None = None  # in a window, where it takes work to start on each
-    least_window: int = 1
-    holds: float = 1  # stored samples in each of the plan's, on average. `sample_bytes` are those of a stored one
-    reach: int = (
-        0  # over how many of the plan's samples the stored ones of a single row or batch are spread
-    )
-    paused_scans: bool = (
-        False  # whether its row groups are decoded in order, so that it too passes samples early
-    )
-    batches: "BucketedBatches | None" = None
+    sample_bytes: int = 0
+    min_block: int = 1
+    max_blocks: int | None = None
+    min_window: int = 1
+    holds: float = 1
+    item_span: int = 0
+    always_scanned: bool = False
+    batches: BucketTable | None = None
 
     @cached_property
     def size(self) -> int:
+        """The number of its items."""
         return int(self.counts.sum())
 
 
-def is_sliced(size: int, holds: float, window: int, sequential: bool, lanes: int) -> bool:
-    """Whether so many shuffled samples are cut into a slice for each lane, or else go by the count of all draws.
+def is_sliced(
+    size: int, samples_per_item: float, window: int, sequential: bool, lanes: int
+) -> bool:
+    """Return whether a pass of `size` items is cut into a slice for each lane.
 
-    A row or a batch `holds` many stored samples, so a few for each lane may already be too much to shuffle whole.
+    If not, it is shuffled whole. Where an item stands for many samples, even a few items for each
+    lane may be too much for that.
     """
-    if holds > 1 and size > max(window, 4 * lanes):
+    if samples_per_item > 1 and size > max(window, 4 * lanes):
         return True
     return size >= max(SMALL_SUBSET, 0 if sequential else SMALL_SLICE * lanes)
 
 
-def draws_in_pass(size: IntsLike, samples_per_draw: IntsLike, drop_last: bool) -> Any:
-    """How many draws it takes to go once through `size` samples."""
-    return size // samples_per_draw if drop_last else ceil_div(size, samples_per_draw)
+def draws_in_pass(size: IntsLike, items_per_draw: IntsLike, drop_last: bool) -> Any:
+    """Return how many draws it takes to go once through `size` items."""
+    return size // items_per_draw if drop_last else ceil_div(size, items_per_draw)
 
 
 class PlanSpec:
     """All that a plan is computed from, but for the position and the layout.
 
-    Subsets come in the order of their names, and each array has an entry for each. `stages` are (step, ramp, shares).
+    Each of its arrays has an entry for each subset.
+
+    Args:
+        rules: The settings that decide the order.
+        subsets: The subsets, sorted by name.
+        shares: The probability of drawing each subset at the start.
+        stages: Later changes of the shares, each as (first step, steps of the ramp, new shares).
     """
 
     def __init__(
@@ -102,87 +118,99 @@ class PlanSpec:
         shares: Floats,
         stages: Sequence[tuple[int, int, Floats]] = (),
     ) -> None:
-        self.rules, self.subsets, self.stop = rules, subsets, rules.stop
+        self.rules = rules
+        self.stop = rules.stop
+        self.subsets = subsets
         self.names = [subset.name for subset in subsets]
         self.sizes = np.array([subset.size for subset in subsets], np.int64)
-        # One draw is one sample of a mixed batch, or one whole batch of a subset.
-        self.draws_per_batch = 1 if rules.per_subset else rules.batch_size
-        self.samples_per_draw = np.array(
-            [
-                (subset.batch_size or rules.batch_size) if rules.per_subset else 1
-                for subset in subsets
-            ]
-        )
+
+        # One draw is one whole batch of a subset, or one item of a mixed batch.
+        if rules.per_subset:
+            self.draws_per_batch = 1
+            items_per_draw = [subset.batch_size or rules.batch_size for subset in subsets]
+        else:
+            self.draws_per_batch = rules.batch_size
+            items_per_draw = [1] * len(subsets)
+        self.samples_per_draw = np.array(items_per_draw)
         self.holds = np.array([subset.holds for subset in subsets])
         self.stored_per_draw = self.samples_per_draw * self.holds
-        self.draws_per_pass = np.array(
-            [
-                draws_in_pass(*pair, rules.drop_last)
-                for pair in zip(self.sizes, self.samples_per_draw)
-            ]
-        )
-        for name, size, samples_per_draw, draws_per_pass in zip(
-            self.names, self.sizes, self.samples_per_draw, self.draws_per_pass
-        ):
-            if not size:
-                raise ConfigError(
-                    f"subset {name!r} has no samples but a positive weight. Give it data or weight 0"
-                )
-            if not draws_per_pass:
-                raise ConfigError(
-                    f"subset {name!r} has {size} samples, under its batch size of {samples_per_draw}, so "
-                    "drop_last drops them all. Lower its batch_size or turn drop_last off"
-                )
+        self.draws_per_pass = draws_in_pass(self.sizes, self.samples_per_draw, rules.drop_last)
+        self._refuse_empty_subsets()
+
         if self.stop.each_once:
             shares = self.draws_per_pass / self.draws_per_pass.sum()
-        self.first_shares, self.stages = shares, stages
+        self.first_shares = shares
+        self.stages = stages
         self.schedule = staircase(shares, stages)
-        self.largest_shares = np.max(
-            [shares for _, shares in self.schedule], axis=0
-        )  # 0 for a subset that is paused
+        # A subset that is paused has a largest share of 0.
+        self.largest_shares = np.max([shares for _, shares in self.schedule], axis=0)
         self.smallest_share = 1.0
-        for target in [] if self.stop.each_once else [shares, *(stage[2] for stage in stages)]:
-            tiniest = int(np.where(target > 0, target, 2).argmin())
-            self.smallest_share = min(self.smallest_share, float(target[tiniest]))
-            if target[tiniest] < SMALLEST_SHARE:
+        if not self.stop.each_once:
+            targets = [shares, *(target for _, _, target in stages)]
+            self.smallest_share = min(1.0, *map(self._smallest_share_in, targets))
+
+    def _refuse_empty_subsets(self) -> None:
+        for subset in np.flatnonzero(self.draws_per_pass == 0):
+            name = self.names[subset]
+            size = self.sizes[subset]
+            if not size:
                 raise ConfigError(
-                    f"subset {self.names[tiniest]!r} has a share of {target[tiniest]:.2g}, and the smallest "
-                    f"supported is {SMALLEST_SHARE:g}. Raise its weight, or join it with another subset"
+                    f"subset {name!r} has no samples but a positive weight. Give it data or "
+                    "weight 0"
                 )
+            raise ConfigError(
+                f"subset {name!r} has {size} samples, under its batch size of "
+                f"{self.samples_per_draw[subset]}, so drop_last drops them all. Lower its "
+                "batch_size or turn drop_last off"
+            )
+
+    def _smallest_share_in(self, shares: Floats) -> float:
+        """Return the smallest share above 0, and refuse one that a draw table cannot hold."""
+        subset = int(np.where(shares > 0, shares, np.inf).argmin())
+        if shares[subset] < SMALLEST_SHARE:
+            raise ConfigError(
+                f"subset {self.names[subset]!r} has a share of {shares[subset]:.2g}, and the "
+                f"smallest supported is {SMALLEST_SHARE:g}. Raise its weight, or join it with "
+                "another subset"
+            )
+        return float(shares[subset])
 
     @property
     def draw_unit(self) -> str:
         """What is drawn, and so what the shares are shares of."""
         return "batches" if self.rules.per_subset else "samples"
 
-    def stored(self, samples: Ints) -> Ints:
-        """About how many stored samples there are in so many of the plan's, by subset."""
-        return (samples * self.holds).round().astype(np.int64)
+    def stored(self, items: Ints) -> Ints:
+        """Return about how many stored samples there are in so many items of each subset."""
+        return (items * self.holds).round().astype(np.int64)
 
     def shuffle_sizes(self, window: int | None, lanes: int) -> dict[str, tuple[int, int]]:
-        """Each subset's (window, block) in samples, given the window of all subsets together.
+        """Return each subset's shuffle window and block, in items.
 
-        Blocks are as long as they can be, for long reads, while a window and a lane's slice still hold hundreds.
+        Args:
+            window: The stored samples in the windows of all subsets together, or None for as many
+                as fill `WINDOW_BYTES`.
+            lanes: The number of lanes.
         """
         shares = self.largest_shares * self.samples_per_draw * self.holds
         shares = shares / shares.sum()
         if window is None:
-            window = int(
-                WINDOW_BYTES
-                / max(1.0, float(shares @ [subset.sample_bytes for subset in self.subsets]))
-            )
+            mean_bytes = float(shares @ [subset.sample_bytes for subset in self.subsets])
+            window = int(WINDOW_BYTES / max(1.0, mean_bytes))
         window = min(window, LARGEST_WINDOW)
-        sizes = {}
-        for subset, share in zip(self.subsets, shares):
-            own = max(subset.least_window, round(window * float(share) / subset.holds))
-            block = (
-                own // 128
-                if self.rules.per_subset
-                else min(int(window / subset.holds) // 256, own // 4)
-            )
-            block = max(block, own // subset.most_blocks if subset.most_blocks else 1)
-            block = max(
-                min(block, subset.size // (200 * lanes)), min(subset.least_block, subset.size)
-            )
-            sizes[subset.name] = (own, block)
-        return sizes
+        return {
+            subset.name: self._window_and_block(subset, window, float(share), lanes)
+            for subset, share in zip(self.subsets, shares)
+        }
+
+    def _window_and_block(
+        self, subset: SubsetSpec, total_window: int, share: float, lanes: int
+    ) -> tuple[int, int]:
+        """Make blocks long, for long reads, while a window and a slice still hold hundreds."""
+        window = max(subset.min_window, round(total_window * share / subset.holds))
+        block = window // 128
+        if not self.rules.per_subset:  # a batch then mixes the blocks of all subsets
+            block = min(int(total_window / subset.holds) // 256, window // 4)
+        block = max(block, window // subset.max_blocks if subset.max_blocks else 1)
+        block = min(block, subset.size // (200 * lanes))
+        return window, max(block, min(subset.min_block, subset.size))

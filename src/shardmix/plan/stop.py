@@ -1,4 +1,4 @@
-"""Stop rules: where the global stream of an epoch ends."""
+"""The stop rules, which say where an epoch's draws end."""
 
 import bisect
 from collections.abc import Callable
@@ -21,11 +21,16 @@ class Coverage(NamedTuple):
 
 
 class End(NamedTuple):
-    """Where a stream ends: the number of whole batches, and the number of picks in a short one after them."""
+    """Where a stream of draws ends."""
 
-    batches: int
-    extra: int = 0
+    batches: int  # the number of whole batches
+    extra: int = 0  # the number of draws in a short batch after those
     constraining: int | None = None  # the subset that has run out, if one alone decides
+
+    @property
+    def all_batches(self) -> int:
+        """The number of batches, with the short one."""
+        return self.batches + bool(self.extra)
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class StopRule:
 
     @property
     def continuous(self) -> bool:
-        """Whether epochs are stretches of one stream, instead of each starting fresh passes."""
+        """Whether passes go on from one epoch to the next, and do not start afresh in each."""
         return self.name in ("total", "steps", "never")
 
     @property
@@ -48,12 +53,12 @@ class StopRule:
 
     @property
     def each_once(self) -> bool:
-        """Whether an epoch holds every sample once, whatever the weights, and then padding for equal steps."""
+        """Whether an epoch has every sample once, whatever the weights, and then padding."""
         return self.name == "once"
 
     @property
     def down_samples(self) -> bool:
-        """Whether an epoch ends before any sample would come again, and so drops an incomplete step."""
+        """Whether an epoch ends before any sample repeats, and so drops an incomplete step."""
         return self.name == "down"
 
     def end(
@@ -62,20 +67,30 @@ class StopRule:
         draws_per_pass: Ints,
         shares: Floats,
         draws_per_batch: int,
-        sync: int,
+        synced_ranks: int,
         drop_last: bool,
     ) -> End:
-        """Where an epoch that starts at the first of `draws` ends. `sync` ranks in a row share each draw."""
+        """Return where an epoch ends that starts at the first of `draws`.
+
+        Args:
+            draws: The sequence of draws.
+            draws_per_pass: By subset, the draws that use all of it once.
+            shares: The probability of drawing each subset.
+            draws_per_batch: The number of draws in a batch.
+            synced_ranks: How many consecutive batches draw the same subset.
+            drop_last: Whether a short last batch is left out.
+        """
         if self.name == "down":
-            end = first_shortage(draws, draws_per_pass)
+            end = _first_shortage(draws, draws_per_pass)
         elif self.name == "up_down":
-            end = coverage_end(draws, draws_per_pass, shares, self.coverage)
+            end = _coverage_end(draws, draws_per_pass, shares, self.coverage)
         elif self.name == "all_exhausted":
-            end = coverage_end(draws, draws_per_pass, shares, None)
+            end = _coverage_end(draws, draws_per_pass, shares, None)
         elif self.name == "once":
-            end = End(*divmod(int(ceil_div(draws_per_pass, sync).sum()) * sync, draws_per_batch))
+            padded_draws = int(ceil_div(draws_per_pass, synced_ranks).sum()) * synced_ranks
+            end = End(*divmod(padded_draws, draws_per_batch))
         elif self.name == "total":
-            end = total_end(draws, draws_per_pass, drop_last)
+            end = _total_end(draws, draws_per_pass, drop_last)
         elif self.name in ("steps", "never"):  # the draws go on, and `Epochs` counts the steps
             end = End(NEVER)
         else:
@@ -83,64 +98,81 @@ class StopRule:
         return end._replace(extra=0) if drop_last else end
 
 
-def first_true(holds: Callable[[int], bool]) -> int:
-    """The first batch count for which a condition holds, given that it never turns false again."""
+def _first_true(condition: Callable[[int], bool]) -> int:
+    """Return the first number for which a condition is true, by exponential search.
+
+    The condition must never turn false again.
+    """
     high = 1
-    while not holds(high) and high < NEVER:
+    while not condition(high) and high < NEVER:
         high *= 2
-    return bisect.bisect_left(range(high), True, high // 2, key=holds)
+    return bisect.bisect_left(range(high), True, high // 2, key=condition)
 
 
-def first_shortage(draws: Draws, draws_per_pass: Ints) -> End:
-    """The end under `down`: the first draw from a subset that has nothing left."""
+def _first_shortage(draws: Draws, draws_per_pass: Ints) -> End:
+    """Return the end under `down`: the first draw from a subset that has nothing left."""
     batch, within = draws.when(np.arange(len(draws_per_pass)), draws_per_pass)
     subset = int(np.lexsort((within, batch))[0])
     return End(int(batch[subset]), int(within[subset]), subset)
 
 
-def total_end(draws: Draws, draws_per_pass: Ints, drop_last: bool) -> End:
-    """The first batch count that holds all samples, or under `drop_last` the last that does not hold more."""
-    subsets, spare = np.arange(len(draws_per_pass)), int(drop_last)
-    wanted = draws_per_pass.sum() + spare
-    return End(first_true(lambda batches: draws.count(subsets, batches).sum() >= wanted) - spare)
+def _total_end(draws: Draws, draws_per_pass: Ints, drop_last: bool) -> End:
+    """Return the end under `total`: as many draws as one pass of every subset takes.
+
+    That is rounded up to whole batches, or down under `drop_last`.
+    """
+    subsets = np.arange(len(draws_per_pass))
+    total = draws_per_pass.sum()
+    if drop_last:
+        return End(_first_true(lambda batches: draws.count(subsets, batches).sum() > total) - 1)
+    return End(_first_true(lambda batches: draws.count(subsets, batches).sum() >= total))
 
 
 def covered(
     rule: Coverage, taken: Ints, draws_per_pass: Ints, shares: Floats, retired: Bools | bool = False
 ) -> bool:
-    """The coverage rule of `up_down`. Subsets without a share are left out, and retired ones count as covered."""
+    """Return whether `up_down` has seen enough of the subsets.
+
+    Args:
+        rule: The rule's settings.
+        taken: The draws so far from each subset.
+        draws_per_pass: By subset, the draws that use all of it once.
+        shares: The probability of drawing each subset. Those at 0 are left out.
+        retired: The subsets that will never be drawn again. They count as covered.
+    """
     if not (taken >= draws_per_pass).any():
         return False
     active = shares > 0
-    ratios = np.sort(np.where(retired, np.inf, taken / draws_per_pass)[active])[::-1]
+    used = np.sort(np.where(retired, np.inf, taken / draws_per_pass)[active])[::-1]
+
+    # The used fractions, the largest first, are compared with a logistic curve through two points.
     (x1, y1), (x2, y2) = rule.points
-    logit1, logit2 = np.log(y1 / (1 - y1)), np.log(y2 / (1 - y2))
-    grid = np.arange(1, len(ratios) + 1) / len(ratios)
+    logit1 = np.log(y1 / (1 - y1))
+    logit2 = np.log(y2 / (1 - y2))
+    grid = np.arange(1, len(used) + 1) / len(used)
     curve = (1 + np.tanh((logit1 + (logit2 - logit1) * (grid - x1) / (x2 - x1)) / 2)) / 2
-    met = 1 + np.count_nonzero(ratios > curve - rule.margin)  # the grid point 0 asks for nothing
-    if met / (len(ratios) + 1) < rule.required_ratio:
+    met = 1 + np.count_nonzero(used > curve - rule.margin)  # the grid point 0 asks for nothing
+    if met / (len(used) + 1) < rule.required_ratio:
         return False
-    reached = draws_per_pass[active] / shares[active] <= taken.sum() * (
-        1 + 1e-8
-    )  # shares are rounded to nine digits
-    return bool(reached.mean() >= (rule.min_induced_ratio or 0))
+
+    total_draws = taken.sum() * (1 + 1e-8)  # allows for shares that are rounded to nine digits
+    expected_to_be_used = draws_per_pass[active] / shares[active] <= total_draws
+    return bool(expected_to_be_used.mean() >= (rule.min_induced_ratio or 0))
 
 
-def coverage_end(draws: Draws, draws_per_pass: Ints, shares: Floats, rule: Coverage | None) -> End:
-    """The end under `up_down`, or without a `rule` under `all_exhausted`.
+def _coverage_end(draws: Draws, draws_per_pass: Ints, shares: Floats, rule: Coverage | None) -> End:
+    """Return the end under `up_down`, or without a `rule` under `all_exhausted`.
 
-    A schedule can take a subset's weight away for good. Such a subset is retired and holds no epoch up.
+    A schedule can take a subset's weight away for good. No epoch waits for such a retired subset.
     """
     subsets = np.arange(len(draws_per_pass))
 
-    def holds(batches: int) -> bool:
+    def is_covered(batches: int) -> bool:
         taken = draws.count(subsets, batches)
         retired = draws.when(subsets, taken)[0] >= NEVER // 2
-        if rule is None:
-            return bool(
-                (taken >= draws_per_pass).any()
-                and ((taken >= draws_per_pass) | retired | (shares == 0)).all()
-            )
-        return covered(rule, taken, draws_per_pass, shares, retired)
+        if rule is not None:
+            return covered(rule, taken, draws_per_pass, shares, retired)
+        exhausted = taken >= draws_per_pass
+        return bool(exhausted.any() and (exhausted | retired | (shares == 0)).all())
 
-    return End(first_true(holds))
+    return End(_first_true(is_covered))

@@ -69,4 +69,4 @@ def _parts(subset: MixedSubset) -> list[float]:
     """How a subset's draws divide among the values that it is shown as."""
     if subset.batches is None or len(subset.shown) == 1:
         return [1.0]
-    return (subset.batches.batches_in_buckets / subset.size).tolist()
+    return (subset.batches.batch_counts / subset.size).tolist()

@@ -24,7 +24,7 @@ from shardmix.config.lengths import Pack
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, warn
 from shardmix.plan import packing
-from shardmix.plan.buckets import BucketedBatches
+from shardmix.plan.buckets import BucketTable
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Floats, Ints, stable_order, starts_of
 from shardmix.util.processes import cores
@@ -247,7 +247,7 @@ class _Arrangement:
         sizes, batch_sizes = (
             np.array([own[key] for own in buckets], np.int64) for key in ("samples", "batch_size")
         )
-        batches = BucketedBatches.of(samples, starts_of(sizes), batch_sizes, settings.drop_last)
+        batches = BucketTable.build(samples, starts_of(sizes), batch_sizes, settings.drop_last)
         lengths = np.array([own["length"] for own in buckets])
         delivered = float(
             lengths @ (batches.delivered / sizes)

@@ -19,7 +19,7 @@ from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, errors_at, warn
 from shardmix.formats.base import ShardFormat
-from shardmix.plan.buckets import BucketedBatches
+from shardmix.plan.buckets import BucketTable
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Ints, starts_of
@@ -70,7 +70,7 @@ class SampleSet:
     )
     samples: NDArray[Any] | None = None  # their numbers in stored order, or None for all
     # Where the plan does not draw the samples themselves:
-    batches: BucketedBatches | None = None  # then `samples` are in its order
+    batches: BucketTable | None = None  # then `samples` are in its order
     rows: PackedRows | None = None
     totals: LengthTotals | None = None
 
@@ -126,7 +126,7 @@ class Selection:
         assert self.samples is not None
         if (batch_size, drop_last) not in self.together:
             starts = starts_of([own.counts.sum() for own in self.by_value.values()])
-            batches = BucketedBatches.of(
+            batches = BucketTable.build(
                 self.samples, starts, np.full(len(self.by_value), batch_size), drop_last
             )
             counts = np.sum([own.counts_in(catalog) for own in self.by_value.values()], axis=0)
