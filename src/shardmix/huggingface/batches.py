@@ -1,4 +1,4 @@
-"""What the Trainer iterates in place of a DataLoader."""
+"""The iterable that the Trainer gets in place of a DataLoader, and the batches that it yields."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,17 +10,19 @@ from shardmix.torch.mixer import Mixer
 
 
 class Inputs(dict[str, Any]):
-    """A model's inputs from a mix. `rows` and `needs_isolation` are as in `Collated`."""
+    """One batch of a mix: a dict of model inputs, with attributes for the Trainer."""
 
-    rows = 0
-    needs_isolation = False
-    loader: SampleListLoader  # that has delivered them
+    real_rows = 0  # as in `Collated`
+    needs_isolation = False  # as in `Collated`
+    loader: SampleListLoader  # the one that delivered the batch, whose state a checkpoint saves
 
 
-class Batches:
-    """A mix's batches as `Inputs`. Accelerate never prepares them, since the mix has split itself.
+class MixDataLoader:
+    """Yields a mix's batches as `Inputs`.
 
-    The Trainer's epochs all have one length, and a mix's may not. So each takes up the stream where the last left it.
+    Accelerate never prepares it, since the mix has already divided itself among the ranks. All of
+    the Trainer's epochs have one length, but a mix's epochs may differ. So each iteration has that
+    length, and continues the stream where the last one stopped.
     """
 
     def __init__(self, mix: Mixer, collation: Collation, **loader_options: Any) -> None:
@@ -32,8 +34,10 @@ class Batches:
 
     def __iter__(self) -> Iterator[Inputs]:
         steps = None if self.mix.core.mixture.spec.stop.endless else len(self)
-        epochs = itertools.chain.from_iterable(itertools.repeat(self.loader))
-        for fields, rows, needs_isolation in itertools.islice(epochs, steps):
+        stream = itertools.chain.from_iterable(itertools.repeat(self.loader))
+        for fields, real_rows, needs_isolation in itertools.islice(stream, steps):
             inputs = Inputs(fields)
-            inputs.rows, inputs.needs_isolation, inputs.loader = rows, needs_isolation, self.loader
+            inputs.real_rows = real_rows
+            inputs.needs_isolation = needs_isolation
+            inputs.loader = self.loader
             yield inputs

@@ -1,4 +1,4 @@
-"""Turns a batch's samples into a model's inputs, in the workers."""
+"""Collates a batch's samples into a model's inputs for the Trainer. This runs in the workers."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import torch
 from shardmix.catalog.selecting.tokens.stored import with_stored_labels
 from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL
 from shardmix.errors import ConfigError, DataError
+from shardmix.huggingface.isolation import ISOLATE_FALSE
 from shardmix.huggingface.layouts import is_per_token
 from shardmix.mixture.mixture import Mixture
 from shardmix.process.collate import Sample, collate
@@ -19,48 +20,239 @@ from shardmix.process.padding import pad
 Collator = Callable[[list[Any]], Any]
 
 _TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "token_type_ids", "decoder_input_ids")
-_MASKED_FIELDS = (
-    "input_ids",
-    "inputs_embeds",
-    "input_values",
-    "input_features",
-)  # attention_mask is for the first
-_LEAVE_OUT = "leave {name} out of the mix's fields"
-_STILLS = {"pixel_values": 3}  # its first axis has channels, which are no length
+# A model's main input is the first of these that a batch has. The attention_mask belongs to it.
+_MAIN_INPUTS = ("input_ids", "inputs_embeds", "input_values", "input_features")
+# With this many axes the field is an image. Its first axis is the channels, and is not padded.
+_IMAGE_NDIMS = {"pixel_values": 3}
+_HOW_TO_DROP_FIELD = "leave {name} out of the mix's fields"
+# What messages call the user's functions.
+_COLLATE = "collate"
+_DATA_COLLATOR = "the data_collator"
 
 
 @dataclass(frozen=True)
-class Recipient:
-    """What the workers know of the model and the Trainer."""
+class ModelInfo:
+    """What the workers need to know about the model and the Trainer.
 
-    wanted: set[str] | None  # the fields that the model gets, or None for all
+    Attributes:
+        wanted_fields: The fields that the model gets, or None for all.
+        takes_attention_mask: Whether the model's `forward` names an `attention_mask`.
+        loss_masks: The mask fields that must be merged into the labels, because the model predicts
+            tokens and does not take these masks itself.
+        label_names: The Trainer's `label_names`.
+        pad_token_id: The model's padding token, if it has one.
+        data_collator: The collator that the user gave the Trainer.
+        default_collator: The padding collator that transformers made for a `processing_class`.
+    """
+
+    wanted_fields: set[str] | None
     takes_attention_mask: bool
-    loss_masks: tuple[
-        str, ...
-    ]  # those that go into the labels, since the model predicts tokens and does not name them
+    loss_masks: tuple[str, ...]
     label_names: list[str]
     pad_token_id: int | None
-    data_collator: Collator | None  # the user's
-    default_collator: (
-        Collator | None
-    )  # the one that transformers has made to pad for a `processing_class`
+    data_collator: Collator | None
+    default_collator: Collator | None
 
 
 class Collated(NamedTuple):
     """One batch, as it travels from a worker to the Trainer."""
 
     fields: dict[str, Any]
-    rows: int  # that are real. With none, the batch only keeps the ranks in step
+    real_rows: int  # 0 if the batch is all padding, and only keeps the ranks in step
     needs_isolation: bool  # whether its rows hold several documents, which must not see each other
 
 
-def refuse_second_collator(mixture: Mixture, data_collator: Collator | None) -> None:
-    """Refuse a mix whose batches the Trainer could make only by ignoring a setting or the `data_collator`."""
+class Collation:
+    """The `collate_fn` of the Trainer's loaders.
+
+    It drops the rows that ``__pad__`` marks, unless that would leave none. The rest are collated by
+    the mix's `collate`, by the Trainer's `data_collator`, or else as transformers' default does.
+    """
+
+    def __init__(self, mixture: Mixture, model: ModelInfo) -> None:
+        _refuse_conflicting_collators(mixture, model.data_collator)
+        settings = mixture.settings
+        self._model = model
+        self._pack = settings.pack
+        self._mix_collate = settings.collate
+        self._mix_pads = bool(settings.pad)
+        self._fills = settings.fills
+        if not settings.collate:  # a collate expects the padding that it gets without the Trainer
+            self._fills = _default_fills(model) | settings.fills
+        self._length_fields = {
+            shown.name: subset.sample_settings.length
+            for subset in mixture.subsets
+            for shown in subset.shown
+        }
+
+    def __call__(self, rows: list[Any]) -> Collated:
+        real_rows = [row for row in rows if not _is_padding(row)]
+        rows = real_rows or rows
+        if not self._pack:
+            return Collated(self._collate_samples(rows), len(real_rows), needs_isolation=False)
+        if self._pack.by:
+            batch = self._collate_sample_lists(rows)
+            num_samples = sum(len(samples) for samples in rows)
+            needs_isolation = self._pack.isolate and _may_hold_packed_text(batch, num_samples)
+        else:
+            batch = self._collate_token_rows(rows)
+            needs_isolation = self._pack.isolate
+        needed = ("input_ids", "position_ids") if needs_isolation else ()
+        return Collated(self._model_fields(batch, also=needed), len(real_rows), needs_isolation)
+
+    def _model_fields(
+        self, fields: Mapping[str, Any], also: tuple[str, ...] = ()
+    ) -> dict[str, Any]:
+        """Return those fields of a sample or a batch that the model gets, and those in `also`."""
+        wanted = self._model.wanted_fields
+        if wanted is None:
+            return {name: value for name, value in fields.items() if not name.startswith("__")}
+        return {name: value for name, value in fields.items() if name in wanted or name in also}
+
+    # One sample in each row
+
+    def _collate_samples(self, samples: list[Sample]) -> dict[str, Any]:
+        collator = self._model.data_collator or self._model.default_collator
+        if self._mix_collate:
+            if self._mix_pads:
+                subset = samples[0].get("__subset__", "")
+                pad(samples, self._fills, _IMAGE_NDIMS, self._length_fields.get(subset))
+            batch = _as_dict(self._mix_collate(samples), _COLLATE)
+        elif collator and not self._mix_pads:
+            return _as_dict(collator(self._collator_inputs(samples)), _DATA_COLLATOR)
+        else:
+            batch = self._default_collate(samples)
+        if self._mix_pads:
+            self._mask_padding(batch)
+        return self._model_fields(batch)
+
+    def _collator_inputs(self, samples: list[Sample]) -> list[Sample]:
+        """Return the samples as a `data_collator` gets them.
+
+        It usually gets only the model's arguments, and so no loss mask. The masks are merged into
+        the labels instead, which is not possible if the collator makes the labels itself.
+        """
+        if self._model.wanted_fields is None:
+            return [self._model_fields(sample) for sample in samples]
+        for sample in samples:
+            masks = self._loss_masks_in(sample)
+            if masks and sample.get("labels") is None:
+                raise ConfigError(
+                    f"the samples have {masks[0]}, which the data_collator does not get, so the "
+                    "tokens that it masks would be trained on. Leave out the data_collator and set "
+                    "pad: true on the mix. For a data_collator that reads the mask, set "
+                    "remove_unused_columns=False"
+                )
+        return [self._model_fields(self._with_masked_labels(sample)) for sample in samples]
+
+    def _loss_masks_in(self, sample: Sample) -> list[str]:
+        return [name for name in self._model.loss_masks if sample.get(name) is not None]
+
+    def _with_masked_labels(self, sample: Sample) -> Sample:
+        """Merge a sample's loss masks into its labels, or a copy of its ids, as `pack` does."""
+        masks = self._loss_masks_in(sample)
+        if not masks or sample.get("input_ids") is None:
+            return sample
+        names = ("labels", ATTENTION_MASK, *masks)
+        labels_and_masks = {name: sample[name] for name in names if sample.get(name) is not None}
+        document = with_stored_labels(
+            sample["input_ids"], labels_and_masks, keeps_padding=True, cure=_HOW_TO_DROP_FIELD
+        )
+        if isinstance(document, DataError):
+            raise DataError(f"{describe_sample(sample)}, input_ids: {document}")
+        return sample | {"labels": document.labels.tolist()}
+
+    def _default_collate(self, samples: list[Sample]) -> dict[str, Any]:
+        """Collate like transformers' default collator, and also pad if the mix has `pad`."""
+        subset = samples[0].get("__subset__")
+        rows = [self._model_fields(self._with_masked_labels(sample)) for sample in samples]
+        for row in rows:
+            _rename_label(row)
+        for name in dict.fromkeys(name for row in rows for name in row):
+            arrays = _as_arrays(name, [row.get(name) for row in rows])
+            if arrays is None:
+                continue
+            have_one_shape = len({array.shape for array in arrays}) == 1
+            if have_one_shape or self._mix_pads:
+                for row, array in zip(rows, arrays):
+                    row[name] = array
+            elif name in _TOKEN_FIELDS:
+                raise DataError(
+                    f"the field {name!r} differs in length within a batch of subset {subset!r}. "
+                    "Set pad: true on the mix, or give the Trainer a data_collator that pads"
+                )
+        if self._mix_pads:
+            pad(rows, self._fills, _IMAGE_NDIMS)
+        return collate(rows)
+
+    def _mask_padding(self, batch: dict[str, Any]) -> None:
+        """Mask what `pad` has added, in the attention and in labels that copy the input."""
+        name = next((name for name in _MAIN_INPUTS if name in batch), None)
+        lengths = batch.get(f"{name}_lengths")
+        if name is None or not isinstance(lengths, torch.Tensor):
+            return
+        is_real = torch.arange(int(lengths.max())) < lengths[:, None]
+        if not is_per_token(batch[name], is_real.shape):
+            return  # the mix's collate has arranged the field in its own way
+        if name != "input_ids" and is_real.all():
+            return  # nothing was padded, and the first axis may not be time, as in a spectrogram
+        if self._model.takes_attention_mask:
+            batch.setdefault("attention_mask", is_real.long())
+        labels = batch.get("labels")
+        if not isinstance(labels, torch.Tensor) or labels.shape != is_real.shape:
+            return
+        if torch.equal(labels, batch[name]):
+            batch["labels"] = labels.masked_fill(~is_real, IGNORED_LABEL)
+
+    # Packed rows
+
+    def _collate_sample_lists(self, rows: list[list[Sample]]) -> dict[str, Any]:
+        """Collate the rows of ``pack: {by: ...}``, each of which is a list of samples."""
+        assert self._mix_collate
+        if self._mix_pads:
+            for samples in rows:
+                pad(samples, self._fills, _IMAGE_NDIMS)
+        return _as_dict(self._mix_collate(rows), _COLLATE)
+
+    def _collate_token_rows(self, rows: list[Sample]) -> dict[str, Any]:
+        """Collate rows of packed tokens, and repair what a function of the user's makes of them.
+
+        Collators for single documents drop the positions, and copy all ids to the labels. The model
+        would then learn the prompts that the stored labels hide, the step from one document to the
+        next, and the padding.
+        """
+        assert self._pack
+        packed = collate(rows)
+        if self._mix_collate:
+            function_name = _COLLATE
+            batch = _as_dict(self._mix_collate(rows), function_name)
+        elif self._model.data_collator:
+            function_name = _DATA_COLLATOR
+            needed = ("input_ids", "position_ids", "sequence_ids")
+            inputs = [self._model_fields(row, also=needed) for row in rows]
+            batch = _as_dict(self._model.data_collator(inputs), function_name)
+        else:
+            return packed
+
+        tokens_are_in_place = _has_same_token_count(batch, packed)
+        if tokens_are_in_place:
+            _restore_ignored_labels(batch, packed)
+        if self._pack.isolate and not (tokens_are_in_place and _restore_positions(batch, packed)):
+            raise ConfigError(
+                f"{function_name} has moved the tokens or changed the position_ids of packed rows, "
+                "so their documents cannot be kept apart. Keep input_ids and position_ids in their "
+                f"places. To give the model its batches as they are, {ISOLATE_FALSE}"
+            )
+        return batch
+
+
+def _refuse_conflicting_collators(mixture: Mixture, data_collator: Collator | None) -> None:
+    """Refuse a mix that could be collated only by ignoring a setting or the `data_collator`."""
     settings = mixture.settings
     if settings.pack and settings.pack.by and not settings.collate:
         raise ConfigError(
-            "pack with by gives a list of samples for each row, which no data_collator expects. Give the mix a collate "
-            "that makes the model's inputs from them"
+            "pack with by gives a list of samples for each row, which no data_collator expects. "
+            "Give the mix a collate that makes the model's inputs from them"
         )
     if data_collator and settings.collate:
         raise ConfigError(
@@ -68,262 +260,113 @@ def refuse_second_collator(mixture: Mixture, data_collator: Collator | None) -> 
         )
     if data_collator and settings.pad and not settings.pack:
         raise ConfigError(
-            "the Trainer's data_collator would take what the mix's pad adds for real tokens. Set pad: false on the mix "
-            "and let the data_collator pad, or leave out the data_collator"
+            "the Trainer's data_collator would mistake the mix's padding for real tokens. Set "
+            "pad: false on the mix and let the data_collator pad, or leave out the data_collator"
         )
 
 
-class Collation:
-    """The `collate_fn` of the Trainer's loaders. It drops the samples that `__pad__` marks, unless all are marked."""
-
-    def __init__(self, mixture: Mixture, recipient: Recipient) -> None:
-        refuse_second_collator(mixture, recipient.data_collator)
-        settings = mixture.settings
-        self._recipient, self._pack, self._collate = recipient, settings.pack, settings.collate
-        self._pads, self._fills = bool(settings.pad), settings.fills
-        if not self._collate:  # which expects what it gets without the Trainer
-            self._fills = _fills_for(recipient) | self._fills
-        self._length_fields = {
-            shown.name: subset.sample_settings.length
-            for subset in mixture.subsets
-            for shown in subset.shown
-        }
-
-    def __call__(self, samples: list[Any]) -> Collated:
-        real = [sample for sample in samples if not _is_padding(sample)]
-        samples = real or samples
-        if not self._pack:
-            return Collated(self._from_samples(samples), len(real), needs_isolation=False)
-        if self._pack.by:
-            batch = self._from_lists_of_samples(samples)
-            needs_isolation = self._pack.isolate and _may_join_texts(batch, sum(map(len, samples)))
-        else:
-            batch = self._from_token_rows(samples)
-            needs_isolation = self._pack.isolate
-        fields = self._picked(batch, also=("input_ids", "position_ids") if needs_isolation else ())
-        return Collated(fields, len(real), needs_isolation)
-
-    def _from_samples(self, samples: list[Sample]) -> dict[str, Any]:
-        collator = self._recipient.data_collator or self._recipient.default_collator
-        if collator and not (self._pads or self._collate):
-            return self._by_collator(collator, samples)
-        if self._collate:
-            if self._pads:
-                pad(
-                    samples,
-                    self._fills,
-                    _STILLS,
-                    self._length_fields.get(samples[0].get("__subset__", "")),
-                )
-            batch = _as_dict(self._collate(samples), "collate")
-        else:
-            batch = self._by_default(samples)
-        if self._pads:
-            self._mask_padding(batch)
-        return self._picked(batch)
-
-    def _by_collator(self, collator: Collator, samples: list[Sample]) -> dict[str, Any]:
-        """A collator gets only the model's arguments, so one that makes the labels cannot heed a loss mask."""
-        if self._recipient.wanted is None:
-            return _as_dict(
-                collator([self._picked(sample) for sample in samples]), "the data_collator"
-            )
-        for sample in samples:
-            masks = self._loss_masks_in(sample)
-            if masks and sample.get("labels") is None:
-                raise ConfigError(
-                    f"the samples have {masks[0]}, which the data_collator does not get, so the tokens that it masks "
-                    "would be trained on. Leave out the data_collator and set pad: true on the mix. For a "
-                    "data_collator that reads the mask, set remove_unused_columns=False"
-                )
-        picked = [self._picked(self._with_masked_labels(sample)) for sample in samples]
-        return _as_dict(collator(picked), "the data_collator")
-
-    def _loss_masks_in(self, sample: Sample) -> list[str]:
-        return [name for name in self._recipient.loss_masks if sample.get(name) is not None]
-
-    def _with_masked_labels(self, sample: Sample) -> Sample:
-        """Put a sample's loss masks into its labels, or into a copy of its ids, as `pack` does."""
-        masks = self._loss_masks_in(sample)
-        if not masks or sample.get("input_ids") is None:
-            return sample
-        beside = {
-            name: sample[name]
-            for name in ("labels", ATTENTION_MASK, *masks)
-            if sample.get(name) is not None
-        }
-        document = with_stored_labels(
-            sample["input_ids"], beside, keeps_padding=True, cure=_LEAVE_OUT
-        )
-        if isinstance(document, DataError):
-            raise DataError(f"{describe_sample(sample)}, input_ids: {document}")
-        return sample | {"labels": document.labels.tolist()}
-
-    def _by_default(self, samples: list[Sample]) -> dict[str, Any]:
-        """Collate with the names and types that transformers' default collator gives, and pad if the mix does."""
-        picked = [
-            _with_labels(self._picked(self._with_masked_labels(sample))) for sample in samples
-        ]
-        for name in dict.fromkeys(name for sample in picked for name in sample):
-            arrays = _as_arrays(name, [sample.get(name) for sample in picked])
-            if arrays is None:
-                continue
-            if self._pads or len({array.shape for array in arrays}) == 1:
-                for sample, array in zip(picked, arrays):
-                    sample[name] = array
-            elif name in _TOKEN_FIELDS:
-                raise DataError(
-                    f"the field {name!r} differs in length within a batch of subset {samples[0].get('__subset__')!r}. "
-                    "Set pad: true on the mix, or give the Trainer a data_collator that pads"
-                )
-        if self._pads:
-            pad(picked, self._fills, _STILLS)
-        return collate(picked)
-
-    def _mask_padding(self, batch: dict[str, Any]) -> None:
-        """Keep the model from attending to what `pad` has added, and from learning labels that were copied from it."""
-        name = next((name for name in _MASKED_FIELDS if name in batch), None)
-        lengths = batch.get(f"{name}_lengths")
-        if name is None or not isinstance(lengths, torch.Tensor):
-            return
-        is_real = torch.arange(int(lengths.max())) < lengths[:, None]
-        if not is_per_token(
-            batch[name], is_real.shape
-        ):  # a collate has arranged the field in its own way
-            return
-        if (
-            name != "input_ids" and is_real.all()
-        ):  # the first axis may be no length, as in a spectrogram
-            return
-        if self._recipient.takes_attention_mask:
-            batch.setdefault("attention_mask", is_real.long())
-        labels = batch.get("labels")
-        if (
-            isinstance(labels, torch.Tensor)
-            and labels.shape == is_real.shape
-            and torch.equal(labels, batch[name])
-        ):
-            batch["labels"] = labels.masked_fill(~is_real, IGNORED_LABEL)
-
-    def _from_lists_of_samples(self, rows: list[list[Sample]]) -> dict[str, Any]:
-        assert self._collate
-        if self._pads:
-            for samples in rows:
-                pad(samples, self._fills, _STILLS)
-        return _as_dict(self._collate(rows), "collate")
-
-    def _from_token_rows(self, rows: list[Sample]) -> dict[str, Any]:
-        packed = collate(rows)
-        if self._collate:
-            return self._with_bounds(_as_dict(self._collate(rows), "collate"), packed, "collate")
-        if collator := self._recipient.data_collator:
-            picked = [
-                self._picked(row, also=("input_ids", "position_ids", "sequence_ids"))
-                for row in rows
-            ]
-            return self._with_bounds(
-                _as_dict(collator(picked), "the data_collator"), packed, "the data_collator"
-            )
-        return packed
-
-    def _with_bounds(
-        self, batch: dict[str, Any], packed: dict[str, Any], maker: str
-    ) -> dict[str, Any]:
-        """Return what a user's function has made of packed rows, with the bounds of their documents still in force.
-
-        Collators for single documents drop the positions, and copy all ids to the labels. The model would then learn
-        the prompts that the stored labels hide, the step from one document to the next, and the padding.
-        """
-        assert self._pack
-        ids = batch.get("input_ids")
-        keeps_places = (
-            isinstance(ids, torch.Tensor)
-            and ids.ndim == 2
-            and ids.numel() == packed["input_ids"].numel()
-        )
-        if keeps_places:
-            assert ids is not None
-            positions = packed["position_ids"].view(ids.shape)
-            labels = batch.get("labels")
-            if isinstance(labels, torch.Tensor) and labels.shape == ids.shape:
-                is_padding = packed["sequence_ids"].view(ids.shape) < 0
-                is_hidden = packed["labels"].view(ids.shape) == IGNORED_LABEL
-                is_copied = labels == ids  # labels that were shifted already are right
-                batch["labels"] = labels.masked_fill(
-                    is_padding | (is_hidden & is_copied), IGNORED_LABEL
-                )
-            if self._pack.isolate:
-                given = batch.setdefault("position_ids", positions)
-                keeps_places = isinstance(given, torch.Tensor) and torch.equal(given, positions)
-        if self._pack.isolate and not keeps_places:
-            raise ConfigError(
-                f"{maker} has moved the tokens or changed the position_ids of packed rows, so their documents cannot "
-                "be kept apart. Keep input_ids and position_ids in their places. To give the model its batches as they "
-                "are, add isolate to the mix's pack: pack: {isolate: false}"
-            )
-        return batch
-
-    def _picked(self, fields: Mapping[str, Any], also: tuple[str, ...] = ()) -> dict[str, Any]:
-        wanted = self._recipient.wanted
-        if wanted is None:
-            return {name: value for name, value in fields.items() if not name.startswith("__")}
-        return {name: value for name, value in fields.items() if name in wanted or name in also}
-
-
-def _fills_for(recipient: Recipient) -> dict[str, float]:
-    fills: dict[str, float] = dict.fromkeys(recipient.label_names, IGNORED_LABEL)
-    if recipient.pad_token_id is not None:  # a classifier finds the end of a text by it
-        fills["input_ids"] = recipient.pad_token_id
+def _default_fills(model: ModelInfo) -> dict[str, float]:
+    """Return the values that the model expects its labels and its input ids to be padded with."""
+    fills: dict[str, float] = dict.fromkeys(model.label_names, IGNORED_LABEL)
+    if model.pad_token_id is not None:  # a classifier finds the end of a text by this token
+        fills["input_ids"] = model.pad_token_id
     return fills
 
 
-def _may_join_texts(batch: dict[str, Any], samples: int) -> bool:
-    """Return whether a collate puts several samples' tokens in a row. With positions, all ranks' batches count so."""
-    ids = batch.get("input_ids")
-    return isinstance(ids, torch.Tensor) and ("position_ids" in batch or len(ids) < samples)
+def _has_same_token_count(batch: dict[str, Any], packed: dict[str, Any]) -> bool:
+    """Return whether a collator's `batch` has the tokens of `packed`, in rows of any length."""
+    input_ids = batch.get("input_ids")
+    if not isinstance(input_ids, torch.Tensor) or input_ids.ndim != 2:
+        return False
+    return input_ids.numel() == packed["input_ids"].numel()
 
 
-def _is_padding(sample: Sample | list[Sample]) -> bool:
-    if isinstance(sample, list):
-        return all(map(_is_padding, sample))
-    return bool(sample.get("__pad__"))
+def _restore_ignored_labels(batch: dict[str, Any], packed: dict[str, Any]) -> None:
+    """Set a collator's labels to -100 on padding, and where it copied ids that `packed` ignores."""
+    input_ids = batch["input_ids"]
+    labels = batch.get("labels")
+    if not isinstance(labels, torch.Tensor) or labels.shape != input_ids.shape:
+        return
+    is_padding = packed["sequence_ids"].view(input_ids.shape) < 0
+    was_ignored = packed["labels"].view(input_ids.shape) == IGNORED_LABEL
+    is_copied = labels == input_ids  # labels that the collator has shifted are right already
+    batch["labels"] = labels.masked_fill(is_padding | (was_ignored & is_copied), IGNORED_LABEL)
 
 
-def _as_dict(batch: Any, maker: str) -> dict[str, Any]:
+def _restore_positions(batch: dict[str, Any], packed: dict[str, Any]) -> bool:
+    """Put back positions that a collator has dropped. Return False if it has changed them."""
+    expected = packed["position_ids"].view(batch["input_ids"].shape)
+    positions = batch.setdefault("position_ids", expected)
+    return isinstance(positions, torch.Tensor) and torch.equal(positions, expected)
+
+
+def _may_hold_packed_text(batch: dict[str, Any], num_samples: int) -> bool:
+    """Return whether the mix's collate may have put the tokens of several samples into one row.
+
+    A batch with `position_ids` always counts, so that all ranks come to the same answer.
+    """
+    input_ids = batch.get("input_ids")
+    if not isinstance(input_ids, torch.Tensor):
+        return False
+    return "position_ids" in batch or len(input_ids) < num_samples
+
+
+def _is_padding(row: Sample | list[Sample]) -> bool:
+    if isinstance(row, list):
+        return all(_is_padding(sample) for sample in row)
+    return bool(row.get("__pad__"))
+
+
+def _as_dict(batch: Any, function_name: str) -> dict[str, Any]:
+    """Return the batch that a function of the user's has made as a plain dict, or refuse it."""
     if not isinstance(batch, Mapping):
         raise ConfigError(
-            f"the Trainer needs batches that are dicts, and {maker} gives a {type(batch).__name__}"
+            "the Trainer needs batches that are dicts, "
+            f"but {function_name} returned a {type(batch).__name__}"
         )
     return dict(batch)
 
 
-def _with_labels(sample: Sample) -> Sample:
+def _rename_label(sample: Sample) -> None:
     """Rename `label` or `label_ids` to `labels`, unless the sample has that field."""
     for name in ("label", "label_ids"):
         if name in sample and "labels" not in sample:
             sample["labels"] = sample.pop(name)
-    return sample
 
 
 def _as_arrays(name: str, values: list[Any]) -> list[Any] | None:
-    """Return a field's values as arrays of the types that models take, or None if they should stay as they are.
+    """Return a field's values as arrays of the dtype that models take, or None to keep them.
 
-    Lists of numbers become int64 or float32, and so do single labels and token ids that are stored in fewer bits.
+    Lists of numbers become int64 or float32, and so do single labels. Token ids that are stored in
+    fewer bits become int64.
     """
-    if name in _TOKEN_FIELDS and all(
-        isinstance(value, np.ndarray) and value.dtype.kind in "iu" for value in values
-    ):
+    if name in _TOKEN_FIELDS and all(_is_integer_array(value) for value in values):
         return [value.astype(np.int64, copy=False) for value in values]
-    types = (list, tuple, int, float) if name == "labels" else (list, tuple)
-    if not all(type(value) in types for value in values):
+    convertible = (list, tuple, int, float) if name == "labels" else (list, tuple)
+    if not all(type(value) in convertible for value in values):
         return None
     try:
         arrays = [np.array(value) for value in values]
-    except ValueError:  # its lists differ in length within one sample
+    except ValueError:  # the nested lists of one sample differ in length
         return None
-    kinds = {array.dtype.kind for array in arrays if array.size}
-    holds_numbers = kinds <= set("bif") if kinds else name in _TOKEN_FIELDS
-    if not holds_numbers or len({array.shape[1:] for array in arrays}) > 1:
+    dtype = _model_dtype(name, arrays)
+    differ_beyond_length = len({array.shape[1:] for array in arrays}) > 1
+    if dtype is None or differ_beyond_length:
         return None
-    dtype = np.float32 if "f" in kinds else np.bool_ if kinds == {"b"} else np.int64
     return [array.astype(dtype, copy=False) for array in arrays]
+
+
+def _is_integer_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+
+
+def _model_dtype(name: str, arrays: list[Any]) -> type | None:
+    """Return the one dtype for a field's arrays, or None if they do not hold numbers."""
+    kinds = {array.dtype.kind for array in arrays if array.size}
+    if not kinds:  # all are empty, so only the field's name tells
+        return np.int64 if name in _TOKEN_FIELDS else None
+    if not kinds <= {"b", "i", "f"}:
+        return None
+    if "f" in kinds:
+        return np.float32
+    return np.bool_ if kinds == {"b"} else np.int64

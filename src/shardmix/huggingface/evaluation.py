@@ -1,4 +1,8 @@
-"""Gathers an evaluation from ranks whose batches may be short, padding, or the same as their neighbours'."""
+"""Gathers the results of an evaluation from all ranks, so that each sample counts once.
+
+A rank's batch may be short, may be all padding, or may be the same as that of the other processes
+in its tensor-parallel group.
+"""
 
 import math
 from typing import Any
@@ -10,38 +14,48 @@ from shardmix.huggingface.parallelism import Parallelism
 
 
 class Evaluation:
-    """The totals of one run of the Trainer's evaluation loop."""
+    """The running totals of one call of the Trainer's evaluation loop."""
 
     def __init__(self, accelerator: Any, parallelism: Parallelism) -> None:
         self._accelerator = accelerator
         self._is_first_of_group = parallelism.is_first_of_group(accelerator.process_index)
-        self._weighted_losses, self._weight = 0.0, 0
-        self._rows = 0  # of the batch in hand
-        self._loss_is_next = False  # among the things that the loop gathers
+        self._weighted_loss_sum = 0.0
+        self._total_weight = 0
+        self._real_rows = 0  # of the current batch
+        self._next_gather_is_loss = False  # the loop gathers a batch's loss before all else
 
-    def add(self, rows: int, loss: torch.Tensor | None, weight: int) -> None:
-        """Count a batch with so many real `rows`, whose `loss` is a mean over `weight` tokens or samples."""
-        self._rows, self._loss_is_next = rows, loss is not None
+    def add(self, real_rows: int, loss: torch.Tensor | None, weight: int) -> None:
+        """Count a batch, whose `loss` is a mean over `weight` tokens or samples."""
+        self._real_rows = real_rows
+        self._next_gather_is_loss = loss is not None
         if loss is not None and weight:
-            self._weighted_losses += float(loss) * weight
-            self._weight += weight
+            self._weighted_loss_sum += float(loss) * weight
+            self._total_weight += weight
 
     def mean_loss(self) -> float:
-        """Return the mean over all ranks' batches. Every group has equally many processes, so all of them count."""
-        sums, weights = zip(*gather_object([(self._weighted_losses, self._weight)]))
-        return math.fsum(sums) / sum(weights) if sum(weights) else math.nan
+        """Return the weighted mean loss over the batches of all ranks.
+
+        Each batch counts once for each process of its group. All groups have the same size, so that
+        cancels out.
+        """
+        loss_sums, weights = zip(*gather_object([(self._weighted_loss_sum, self._total_weight)]))
+        total_weight = sum(weights)
+        return math.fsum(loss_sums) / total_weight if total_weight else math.nan
 
     def gather(self, values: Any) -> Any:
-        """Stand in for the Trainer's `gather_function`. The batch's loss is given once for each real row."""
-        if self._loss_is_next:
-            values, self._loss_is_next = values[:1].repeat(self._rows), False
+        """Gather the real rows of all ranks. This replaces the Trainer's `gather_function`."""
+        if self._next_gather_is_loss:
+            self._next_gather_is_loss = False
+            values = values[:1].repeat(self._real_rows)  # the batch's loss, once for each real row
         return recursively_apply(self._gather_tensor, values)
 
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All-gather tensors of unequal lengths: pad them to the longest, gather, and trim them."""
         tensor = torch.atleast_1d(tensor)
-        count = len(tensor) if self._rows and self._is_first_of_group else 0
-        counts = self._accelerator.gather(torch.tensor([count], device=tensor.device)).tolist()
-        most = max(1, *counts)
-        filled = torch.cat([tensor[:count], tensor.new_zeros((most - count, *tensor.shape[1:]))])
-        parts = self._accelerator.gather(filled).split(most)
-        return torch.cat([part[:real] for part, real in zip(parts, counts)])
+        length = len(tensor) if self._real_rows and self._is_first_of_group else 0
+        lengths = self._accelerator.gather(torch.tensor([length], device=tensor.device)).tolist()
+        longest = max(1, *lengths)
+        padding = tensor.new_zeros((longest - length, *tensor.shape[1:]))
+        gathered = self._accelerator.gather(torch.cat([tensor[:length], padding]))
+        parts = gathered.split(longest)
+        return torch.cat([part[:real_length] for part, real_length in zip(parts, lengths)])

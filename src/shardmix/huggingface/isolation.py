@@ -12,12 +12,12 @@ from shardmix.huggingface.layouts import (
     LAYOUTS,
     Keywords,
     Layout,
-    arranged,
+    apply_layout,
     is_per_token,
     one_flat_row,
 )
 from shardmix.huggingface.models import (
-    Arguments,
+    ForwardSignature,
     base_model,
     text_config,
     token_embedding,
@@ -26,138 +26,178 @@ from shardmix.huggingface.models import (
 from shardmix.huggingface.probe import Probe
 from shardmix.util.text import describe_error
 
-TO_ACCEPT = (
-    "To accept that documents see each other, add isolate to the mix's pack: pack: {isolate: false}"
-)
+ISOLATE_FALSE = "add isolate to the mix's pack: pack: {isolate: false}"
+HOW_TO_SKIP_ISOLATION = f"To accept that documents see each other, {ISOLATE_FALSE}"
 
-# What the probe has found, by model and then by attention implementation.
+# The layout that the probe has found, by model and then by attention implementation.
 _layouts: weakref.WeakKeyDictionary[Any, dict[str | None, Layout]] = weakref.WeakKeyDictionary()
 
 
 def model_inputs(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
-    """Return the keywords with which `model` computes each document of a packed batch as if it stood alone.
+    """Return the keywords with which `model` computes each packed document as if it stood alone.
 
-    The first call probes the model with a few short documents, so a sharded model needs that call on every rank. The
-    keywords are on the model's device, and may hold all rows as one flat row. Rows that `__pad__` marks get no labels.
+    The first call probes the model with a few short documents, so a sharded model needs that call
+    on every rank.
 
     Args:
-        batch: A batch of a mix with `pack`. Of its other fields, those are passed on that the model names.
-        model: A model of transformers or of your own, also inside DDP, FSDP, PEFT or torch.compile.
+        batch: A batch of a mix with `pack`. Its other fields are passed on if the model's `forward`
+            names them.
+        model: A model from transformers or your own. It may be inside DDP, FSDP, PEFT or
+            torch.compile.
+
+    Returns:
+        The keywords, on the model's device. They may hold all rows as one flat row. The labels of
+        rows that ``__pad__`` marks are -100.
 
     Raises:
         ConfigError: No inputs keep documents apart in this model.
 
-    >>> loss = model(**model_inputs(batch, model)).loss
+    Example:
+        >>> for batch in loader:
+        ...     loss = model(**model_inputs(batch, model)).loss
     """
-    arguments = Arguments(model)
-    wanted = arguments.named | {"input_ids", "position_ids", "attention_mask"}
-    if arguments.takes("labels"):
+    signature = ForwardSignature(model)
+    wanted = signature.named | {"input_ids", "position_ids", "attention_mask"}
+    if signature.takes("labels"):
         wanted.add("labels")
     fields = {name: value for name, value in batch.items() if name in wanted}
-    if "labels" in fields and isinstance(padding := batch.get("__pad__"), torch.Tensor):
-        fields["labels"] = fields["labels"].masked_fill(
-            padding[:, None].to(fields["labels"].device), IGNORED_LABEL
-        )
-    return isolated(fields, model, _device_for(fields.get("input_ids"), model))
+    is_padding_row = batch.get("__pad__")
+    if "labels" in fields and isinstance(is_padding_row, torch.Tensor):
+        labels = fields["labels"]
+        is_padding = is_padding_row[:, None].to(labels.device)
+        fields["labels"] = labels.masked_fill(is_padding, IGNORED_LABEL)
+    return isolate_documents(fields, model, _device_for(fields.get("input_ids"), model))
 
 
-def isolated(fields: Mapping[str, Any], model: Any, device: torch.device) -> Keywords:
-    """Do the work of `model_inputs` for fields that have been picked already. `device` is where the model computes."""
-    checked = _checked(fields)
+def isolate_documents(fields: Mapping[str, Any], model: Any, device: torch.device) -> Keywords:
+    """Do the work of `model_inputs` on fields that are all meant for the model, on `device`."""
+    _check_positions(fields)
+    keywords = _without_attention_mask(fields)
     layout = layout_for(model, device)
     if layout is one_flat_row and isinstance(model, torch.nn.DataParallel):
         raise ConfigError(
-            "this model keeps packed documents apart only in one flat row, which DataParallel cannot divide among its "
-            "GPUs. Start one process for each GPU, with torchrun"
+            "this model keeps packed documents apart only in one flat row, which DataParallel "
+            "cannot divide among its GPUs. Start one process for each GPU, with torchrun"
         )
-    moved = {
-        name: value.to(device) if torch.is_tensor(value) else value
-        for name, value in checked.items()
-    }
-    return arranged(moved, layout, model, Arguments(model))
-
-
-def _checked(fields: Mapping[str, Any]) -> Keywords:
-    """Return the fields without an `attention_mask`, with which transformers would not look for documents."""
-    checked = dict(fields)
-    ids, positions, mask = (
-        checked.get("input_ids"),
-        checked.get("position_ids"),
-        checked.pop("attention_mask", None),
-    )
-    if not (
-        isinstance(ids, torch.Tensor) and isinstance(positions, torch.Tensor) and ids.ndim == 2
-    ):
-        raise ConfigError(
-            "to keep packed documents apart, a batch needs the tensors input_ids and position_ids, of shape "
-            f"[rows, length], with positions that start at 0 in each document. {TO_ACCEPT}"
-        )
-    if positions.shape != ids.shape or positions[:, 0].any():
-        raise ConfigError(
-            f"to keep packed documents apart, position_ids must have the shape of input_ids, {list(ids.shape)}, and "
-            f"start at 0 in each document. {TO_ACCEPT}"
-        )
-    if mask is None:
-        return checked
-    if (
-        not is_per_token(mask, ids.shape)
-        or mask.ndim != 2
-        or (mask[:, 1:].bool() > mask[:, :-1].bool()).any()
-    ):
-        raise ConfigError(
-            "the attention_mask of a packed batch may mask only the padding at the end of each row, since it is "
-            "replaced by what keeps the documents apart. Leave it out. To give the model your own mask as it is, add "
-            "isolate to the mix's pack: pack: {isolate: false}"
-        )
-    is_padding = mask == 0
-    checked["position_ids"] = torch.where(
-        is_padding, is_padding.cumsum(1) - 1, positions
-    )  # as one more document
-    return checked
+    for name, value in keywords.items():
+        if torch.is_tensor(value):
+            keywords[name] = value.to(device)
+    return apply_layout(layout, keywords, model, ForwardSignature(model))
 
 
 def layout_for(model: Any, device: torch.device) -> Layout:
-    """Return the layout that keeps documents apart in a model, or refuse it. Only the first call probes."""
-    found = _layouts.setdefault(without_replication(model), {})
+    """Return the layout that keeps documents apart in a model, or raise `ConfigError`.
+
+    Only the first call for a model and its attention implementation runs the probe.
+    """
+    by_attention = _layouts.setdefault(without_replication(model), {})
     attention = getattr(text_config(model), "_attn_implementation", None)
-    if attention not in found:
-        found[attention] = _first_right_layout(model, device, attention)
-    return found[attention]
+    if attention not in by_attention:
+        by_attention[attention] = _find_layout(model, device, attention)
+    return by_attention[attention]
 
 
-def _first_right_layout(model: Any, device: torch.device, attention: str | None) -> Layout:
-    name = type(base_model(model)).__name__ + (f" with {attention} attention" if attention else "")
+def _find_layout(model: Any, device: torch.device, attention: str | None) -> Layout:
+    """Return the first of `LAYOUTS` that passes the probe."""
+    model_name = type(base_model(model)).__name__
+    if attention:
+        model_name += f" with {attention} attention"
     probe = Probe(model, device)
     try:
-        alone = probe.alone()
+        reference = probe.run_unpacked()
     except torch.cuda.OutOfMemoryError:
         raise
     except Exception as error:
         raise ConfigError(
-            f"cannot check that {name} keeps packed documents apart, because a call with input_ids alone raised "
-            f"{describe_error(error)}. {TO_ACCEPT}"
+            f"cannot check that {model_name} keeps packed documents apart, because a call with "
+            f"input_ids alone raised {describe_error(error)}. {HOW_TO_SKIP_ISOLATION}"
         ) from error
-    faults = []
+
+    failures = []
     for layout in LAYOUTS:
         try:
-            fault = probe.fault_of(layout, alone)
+            failure = probe.check_layout(layout, reference)
         except torch.cuda.OutOfMemoryError:
             raise
         except Exception as error:  # most models take only some of the layouts
-            fault = f"a call with packed rows raised {describe_error(error)}"
-        if fault is None:
+            failure = f"a call with packed rows raised {describe_error(error)}"
+        if failure is None:
             return layout
-        faults.append(fault)
+        failures.append(failure)
     raise ConfigError(
-        f"{name} cannot keep the documents of a packed row apart: {faults[0]}. If it has recurrent, convolutional or "
-        "linear-attention layers, install their kernels, such as flash-linear-attention, causal-conv1d or mamba-ssm. "
-        f"Or give each document a row of its own, with batching: by_length and pad: true in place of pack. {TO_ACCEPT}"
+        f"{model_name} cannot keep the documents of a packed row apart: {failures[0]}. If it has "
+        "recurrent, convolutional or linear-attention layers, install their kernels, such as "
+        "flash-linear-attention, causal-conv1d or mamba-ssm. Or give each document a row of its "
+        f"own, with batching: by_length and pad: true in place of pack. {HOW_TO_SKIP_ISOLATION}"
     )
 
 
-def _device_for(ids: Any, model: Any) -> torch.device:
-    """A batch that the caller has moved stays where it is, since offloaded weights do not show where a model runs."""
-    if isinstance(ids, torch.Tensor) and ids.device.type != "cpu":
-        return ids.device
-    weight = next((token_embedding(model) or model).parameters(), None)
-    return torch.device("cpu") if weight is None or weight.is_meta else weight.device
+def _check_positions(fields: Mapping[str, Any]) -> None:
+    """Refuse a batch whose `position_ids` cannot show where its documents start."""
+    input_ids = fields.get("input_ids")
+    positions = fields.get("position_ids")
+    if not (
+        isinstance(input_ids, torch.Tensor)
+        and isinstance(positions, torch.Tensor)
+        and input_ids.ndim == 2
+    ):
+        raise ConfigError(
+            "to keep packed documents apart, a batch needs the tensors input_ids and position_ids, "
+            "of shape [rows, length], with positions that start at 0 in each document. "
+            f"{HOW_TO_SKIP_ISOLATION}"
+        )
+    if positions.shape != input_ids.shape:
+        raise ConfigError(
+            "to keep packed documents apart, position_ids must have the shape of input_ids, "
+            f"{list(input_ids.shape)}, but it has {list(positions.shape)}. {HOW_TO_SKIP_ISOLATION}"
+        )
+    if positions[:, 0].any():
+        raise ConfigError(
+            "to keep packed documents apart, position_ids must start at 0 in each document, but a "
+            f"row starts at another position. {HOW_TO_SKIP_ISOLATION}"
+        )
+
+
+def _without_attention_mask(fields: Mapping[str, Any]) -> Keywords:
+    """Return a copy of the fields in which the positions take the place of an `attention_mask`.
+
+    Given a mask, transformers would not look for documents in the positions. So the padding that it
+    masks becomes one more document instead.
+    """
+    keywords = dict(fields)
+    mask = keywords.pop("attention_mask", None)
+    if mask is None:
+        return keywords
+    if not _masks_only_row_ends(mask, keywords["input_ids"].shape):
+        raise ConfigError(
+            "the attention_mask of a packed batch may mask only the padding at the end of each "
+            "row, since it is replaced by what keeps the documents apart. Leave it out. To give "
+            f"the model your own mask as it is, {ISOLATE_FALSE}"
+        )
+    is_padding = mask == 0
+    padding_positions = is_padding.cumsum(1) - 1
+    keywords["position_ids"] = torch.where(is_padding, padding_positions, keywords["position_ids"])
+    return keywords
+
+
+def _masks_only_row_ends(mask: Any, shape: tuple[int, ...]) -> bool:
+    """Return whether `mask` is a 2-D mask of right padding, so that no 1 follows a 0."""
+    if not is_per_token(mask, shape) or mask.ndim != 2:
+        return False
+    is_real = mask.bool()
+    return not (is_real[:, 1:] & ~is_real[:, :-1]).any()
+
+
+def _device_for(input_ids: Any, model: Any) -> torch.device:
+    """Return the device that the model's inputs belong on.
+
+    A batch that the caller has moved off the CPU stays where it is, since offloaded weights do not
+    show where a model runs.
+    """
+    if isinstance(input_ids, torch.Tensor) and input_ids.device.type != "cpu":
+        return input_ids.device
+    first_layer = token_embedding(model) or model
+    weight = next(first_layer.parameters(), None)
+    if weight is None or weight.is_meta:
+        return torch.device("cpu")
+    return weight.device

@@ -1,4 +1,7 @@
-"""The ways to tell a model where the documents of a packed batch start. The probe finds out which one it heeds."""
+"""The layouts of a packed batch: the ways to tell a model where each document starts.
+
+Models differ in which one they honour, so `probe.py` tries them in turn.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
@@ -6,15 +9,16 @@ from typing import Any, TypeAlias
 import torch
 from transformers import masking_utils
 
-from shardmix.huggingface.models import Arguments, base_model, text_config
+from shardmix.huggingface.models import ForwardSignature, base_model, text_config
 
 Keywords: TypeAlias = dict[str, Any]
 
-# From a batch's fields and the base model to the keywords that are added or replaced. The fields have `input_ids` and
-# `position_ids` of one shape, [rows, length], and each document starts where its position is 0.
+# A layout takes a batch's fields and the base model, and returns the keywords to add or replace.
+# The fields include `input_ids` and `position_ids`, both of shape [rows, length]. A document starts
+# wherever the position is 0.
 Layout: TypeAlias = Callable[[Keywords, Any], Keywords]
 
-_SETTINGS_OF_LOCAL_ATTENTION = (
+_LOCAL_ATTENTION_SETTINGS = (
     "sliding_window",
     "local_attention",
     "attention_window",
@@ -23,76 +27,80 @@ _SETTINGS_OF_LOCAL_ATTENTION = (
 
 
 def rows_with_positions(fields: Keywords, model: Any) -> Keywords:
-    """Most of transformers' models make their own mask from the positions, unless they use flash attention."""
+    """Add nothing. Most transformers models derive a block-diagonal mask from the positions.
+
+    They do not with flash attention.
+    """
     return {}
 
 
 def rows_with_document_numbers(fields: Keywords, model: Any) -> Keywords:
-    """The kernels of convolutions and state spaces start afresh where `seq_idx` changes."""
+    """Add `seq_idx`. Convolution and state-space kernels reset their state where it changes."""
     return {"seq_idx": document_numbers(fields["position_ids"]).int()}
 
 
 def rows_with_causal_mask(fields: Keywords, model: Any) -> Keywords:
-    """For models that make no mask from the positions. transformers builds this one, with any sliding windows."""
-    create_masks = getattr(
-        model, "create_masks_for_generate", masking_utils.create_masks_for_generate
-    )
+    """Add a causal block-diagonal mask, for models that derive none from the positions.
+
+    transformers builds it, so it includes any sliding windows of the model.
+    """
+    default = masking_utils.create_masks_for_generate
+    create_masks = getattr(model, "create_masks_for_generate", default)
     token_types = {
         name: fields[name] for name in ("token_type_ids", "mm_token_type_ids") if name in fields
     }
+    embeddings = _empty_embeddings(fields, model)
+    attention_mask = cache = None
     mask = create_masks(
-        model.config,
-        _like_embeddings(fields, model),
-        None,
-        None,
-        fields["position_ids"],
-        **token_types,
+        model.config, embeddings, attention_mask, cache, fields["position_ids"], **token_types
     )
     return {"attention_mask": mask}
 
 
 def rows_with_bidirectional_mask(fields: Keywords, model: Any) -> Keywords:
-    """For encoders, in which a token sees the whole of its document."""
+    """Add a block-diagonal mask for encoders, in which a token sees the whole of its document."""
     config = text_config(model)
-    if any(getattr(config, name, None) for name in _SETTINGS_OF_LOCAL_ATTENTION):
-        raise ValueError(
-            "this mask would replace the model's window, which a probe of short documents cannot notice"
-        )
+    if any(getattr(config, name, None) for name in _LOCAL_ATTENTION_SETTINGS):
+        # The probe's documents are too short for it to notice that.
+        raise ValueError("a bidirectional mask would replace the model's local attention window")
     if hasattr(model, "create_masks_for_generate"):
         raise ValueError("this model's mask depends on the types of its tokens")
-    same_document = masking_utils.packed_sequence_mask_function(
-        document_numbers(fields["position_ids"])
-    )
+    documents = document_numbers(fields["position_ids"])
+    same_document = masking_utils.packed_sequence_mask_function(documents)
     mask = masking_utils.create_bidirectional_mask(
-        config, _like_embeddings(fields, model), None, and_mask_function=same_document
+        config, _empty_embeddings(fields, model), None, and_mask_function=same_document
     )
     return {"attention_mask": mask}
 
 
 def one_flat_row(fields: Keywords, model: Any) -> Keywords:
-    """Flash attention and the kernels of linear attention take all rows end to end, with the documents' bounds."""
+    """Join all rows into one, and add the documents' cumulative lengths (the "varlen" format).
+
+    This is what flash attention and the kernels of linear attention take.
+    """
     shape = fields["input_ids"].shape
-    flat = {
-        name: value.flatten(0, 1)[None]
-        for name, value in fields.items()
-        if is_per_token(value, shape)
-    }
-    numbers = document_numbers(flat["position_ids"])
-    lengths = torch.bincount(numbers[0])
-    bounds = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
+    flat = {}
+    for name, value in fields.items():
+        if is_per_token(value, shape):
+            flat[name] = value.flatten(0, 1)[None]
+    documents = document_numbers(flat["position_ids"])
+    lengths = torch.bincount(documents[0])
+    cumulative_lengths = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
     longest = int(lengths.max())
-    if "sequence_ids" in flat:  # each row has counted from 0
-        flat["sequence_ids"] = numbers.masked_fill(flat["sequence_ids"] < 0, -1)
+    if "sequence_ids" in flat:  # they start at 0 in each row, and must now count across rows
+        is_padding = flat["sequence_ids"] < 0
+        flat["sequence_ids"] = documents.masked_fill(is_padding, -1)
     return flat | {
-        "seq_idx": numbers.int(),
-        "cu_seq_lens_q": bounds,
-        "cu_seq_lens_k": bounds,
+        "seq_idx": documents.int(),
+        "cu_seq_lens_q": cumulative_lengths,
+        "cu_seq_lens_k": cumulative_lengths,
         "max_length_q": longest,
         "max_length_k": longest,
     }
 
 
-# The cheapest comes first. Attention that is not flash would pay for a flat row with the square of its length.
+# These are tried in order, cheapest first. Without flash attention, the cost of a flat row is
+# quadratic in the length of the whole batch.
 LAYOUTS: tuple[Layout, ...] = (
     rows_with_positions,
     rows_with_document_numbers,
@@ -102,24 +110,28 @@ LAYOUTS: tuple[Layout, ...] = (
 )
 
 
-def arranged(
-    fields: Mapping[str, Any], layout: Layout, model: Any, arguments: Arguments
+def apply_layout(
+    layout: Layout, fields: Mapping[str, Any], model: Any, signature: ForwardSignature
 ) -> Keywords:
     """Return a packed batch's fields as the model's keywords in one layout."""
     keywords = dict(fields)
-    if "sequence_ids" in arguments.named and "sequence_ids" not in keywords:
+    if "sequence_ids" in signature.named and "sequence_ids" not in keywords:
         keywords["sequence_ids"] = document_numbers(keywords["position_ids"])
     keywords |= layout(keywords, base_model(model))
-    if not arguments.takes("position_ids"):
+    if not signature.takes("position_ids"):
         del keywords["position_ids"]
-    return keywords | without_cache(model, arguments)
+    return keywords | no_cache_keywords(model, signature)
 
 
-def without_cache(model: Any, arguments: Arguments) -> Keywords:
-    """With a cache, transformers does not look for documents. Only the keyword reaches a nested language model."""
-    if "use_cache" in arguments.named or (
-        arguments.takes("use_cache") and text_config(model) is not None
-    ):
+def no_cache_keywords(model: Any, signature: ForwardSignature) -> Keywords:
+    """Return ``use_cache=False``, if the model takes it.
+
+    With a key-value cache, transformers does not look for documents in the positions. Turning it
+    off in the config would not do, since only the keyword reaches a nested language model.
+    """
+    if "use_cache" in signature.named:
+        return {"use_cache": False}
+    if signature.takes("use_cache") and text_config(model) is not None:
         return {"use_cache": False}
     return {}
 
@@ -134,7 +146,7 @@ def is_per_token(value: Any, shape: tuple[int, ...]) -> bool:
     return isinstance(value, torch.Tensor) and value.shape[:2] == shape
 
 
-def _like_embeddings(fields: Keywords, model: Any) -> torch.Tensor:
-    """transformers takes a mask's size, type and device from the embeddings, so these hold no values."""
-    ids = fields["input_ids"]
-    return torch.empty((*ids.shape, 0), dtype=model.dtype, device=ids.device)
+def _empty_embeddings(fields: Keywords, model: Any) -> torch.Tensor:
+    """Return embeddings of width 0. A mask takes only its size, dtype and device from them."""
+    input_ids = fields["input_ids"]
+    return torch.empty((*input_ids.shape, 0), dtype=model.dtype, device=input_ids.device)

@@ -1,4 +1,4 @@
-"""What the rest of this package needs to know about a model, seen through its wrappers."""
+"""Inspects a model through its wrappers, such as DDP, FSDP, PEFT and torch.compile."""
 
 import inspect
 from typing import Any
@@ -8,32 +8,29 @@ from accelerate.utils import extract_model_from_parallel
 
 
 def without_replication(model: Any) -> Any:
-    """Return the model inside DDP, DataParallel and torch.compile, none of which changes what it computes."""
+    """Unwrap DDP, DataParallel and torch.compile, none of which changes what a model computes."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         return without_replication(model.module)
-    if hasattr(model, "_orig_mod"):
-        return without_replication(model._orig_mod)
-    return model
+    uncompiled = getattr(model, "_orig_mod", None)  # torch.compile has no public name for this
+    return model if uncompiled is None else without_replication(uncompiled)
 
 
 def base_model(model: Any) -> Any:
-    """Return the model whose `forward` names the arguments, from inside FSDP, DeepSpeed and PEFT too."""
+    """Unwrap FSDP, DeepSpeed and PEFT too, down to the model whose `forward` names its inputs."""
     model = extract_model_from_parallel(without_replication(model), keep_torch_compile=False)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def text_config(model: Any) -> Any:
-    """Return the config of a model's language part, or None if the model is not one of transformers."""
+    """Return the config of a model's language part, or None if it is no transformers model."""
     config = getattr(base_model(model), "config", None)
-    return (
-        config.get_text_config()
-        if config is not None and hasattr(config, "get_text_config")
-        else None
-    )
+    if config is None or not hasattr(config, "get_text_config"):
+        return None
+    return config.get_text_config()
 
 
 def is_causal(model: Any) -> bool:
-    """Return whether a model of transformers predicts the next of its own input_ids."""
+    """Return whether a transformers model is decoder-only, and so predicts its next input id."""
     model = base_model(model)
     return (
         hasattr(model, "can_generate")
@@ -48,23 +45,30 @@ def token_embedding(model: Any) -> Any:
     try:
         return model.get_input_embeddings()
     except (AttributeError, NotImplementedError):
-        return next(
-            (module for module in model.modules() if isinstance(module, torch.nn.Embedding)), None
-        )
+        embeddings = (part for part in model.modules() if isinstance(part, torch.nn.Embedding))
+        return next(embeddings, None)
 
 
-class Arguments:
-    """The arguments of a model's `forward`: those that it has `named`, and among them the `required` ones."""
+class ForwardSignature:
+    """The keywords that a model's `forward` takes.
+
+    Attributes:
+        named: The parameters that it names, as opposed to ``*args`` and ``**kwargs``.
+        required: Those among them that have no default.
+    """
 
     def __init__(self, model: Any) -> None:
-        parameters = inspect.signature(base_model(model).forward).parameters.values()
-        single = [
-            each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-        ]
-        self.named = {each.name for each in single}
-        self.required = {each.name for each in single if each.default is each.empty}
-        self._takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self.named: set[str] = set()
+        self.required: set[str] = set()
+        self._has_kwargs = False
+        for name, parameter in inspect.signature(base_model(model).forward).parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self._has_kwargs = True
+            elif parameter.kind is not parameter.VAR_POSITIONAL:
+                self.named.add(name)
+                if parameter.default is parameter.empty:
+                    self.required.add(name)
 
     def takes(self, name: str) -> bool:
         """Return whether the model can be called with this keyword."""
-        return self._takes_any or name in self.named
+        return self._has_kwargs or name in self.named

@@ -1,11 +1,14 @@
 """Finds out by experiment whether a model keeps the documents of a packed row apart.
 
-A short document follows two different ones in turn. What the model computes for it must be the same both times, and
-the same as when it stands alone. The inputs of the model's layers are compared as well as its logits. A leak is large
-there even if an output projection starts at zero, or if 16 bits round it away before the logits.
+A short test document is packed behind a prefix document, and then behind a different one. What the
+model computes for it must be the same both times, and the same as when it stands alone.
+
+The inputs of the model's layers are compared as well as its logits. A leak is large there even if
+an output projection starts at zero, or if 16-bit rounding hides it before the logits.
 """
 
 import contextlib
+import functools
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -16,184 +19,194 @@ import torch
 from shardmix.huggingface.layouts import (
     Keywords,
     Layout,
-    arranged,
+    apply_layout,
     document_numbers,
     is_per_token,
-    without_cache,
+    no_cache_keywords,
 )
-from shardmix.huggingface.models import Arguments, token_embedding, without_replication
+from shardmix.huggingface.models import ForwardSignature, token_embedding, without_replication
 from shardmix.process.transforms import seeded
+from shardmix.util.arrays import ceil_div
 
-_TRIALS = 5
-_FIRST_LENGTH, _SECOND_LENGTH = (
-    7,
-    4,
-)  # their sum is a prime, which no other axis of a tensor is likely to be
-_FEATURES = 256  # about as many of each activation are kept
-_IDS = 1000  # the probe's tokens are among the first of the vocabulary, since the last ones are often untrained
-_GROWTH = (
-    8  # the most by which one layer enlarges the differences that rounding has caused before it
-)
-_MOST_ROUNDING = (
-    0.1  # that a call of another shape may cause, also in a model that multiplies with 8 bits
-)
+_TRIALS = 5  # test documents, each in rows of its own
+# These add up to a prime, so that no other axis of a tensor is likely to be taken for the tokens'.
+_PREFIX_LENGTH = 7
+_DOCUMENT_LENGTH = 4
+_MAX_FEATURES = 256  # that are kept of each activation
+_MAX_TOKEN_ID = 1000  # the last tokens of a vocabulary are often untrained
+# The largest factor by which one layer amplifies the rounding errors of those before it.
+_ERROR_GROWTH = 8
+# The largest relative difference that an input of another shape may cause, even with 8-bit matmuls.
+_MAX_RESHAPE_ERROR = 0.1
 
-# By layer and call, in the order of execution. Each is [rows, tokens of the second document, features].
+# The test documents' activations, by layer name and call number, in the order of execution. Each
+# has the shape [rows, _DOCUMENT_LENGTH, features].
 Activations: TypeAlias = dict[tuple[str, int], torch.Tensor]
 
 
 class Probe:
-    """Tries layouts on one model. It leaves the weights, gradients, modes and random generators as they were.
+    """Tries layouts on one model.
 
-    The inputs depend on the model alone, so all ranks of a sharded model make the same calls.
+    It leaves the weights, gradients, training modes and random generators as they were. Its inputs
+    depend on the model alone, so all ranks of a sharded model make the same calls.
     """
 
     def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device, self._arguments = (
-            without_replication(model),
-            device,
-            Arguments(model),
-        )
-        self._precision = (
-            1e-5  # the relative error of rounding, which grows with the types that are seen
-        )
-        tokens = self._some_tokens(_TRIALS * (2 + _SECOND_LENGTH))
-        first_tokens, second_tokens = tokens.split([2 * _TRIALS, _TRIALS * _SECOND_LENGTH])
-        self._first = first_tokens[:, None].repeat(
-            1, _FIRST_LENGTH
-        )  # equal tokens add up, where others would cancel
-        self._second = second_tokens.view(_TRIALS, _SECOND_LENGTH)
+        self._model = without_replication(model)
+        self._device = device
+        self._signature = ForwardSignature(model)
+        self._epsilon = 1e-5  # the relative rounding error. It grows when narrower dtypes are seen
+        token_counts = [2 * _TRIALS, _TRIALS * _DOCUMENT_LENGTH]
+        prefix_tokens, document_tokens = self._pick_tokens(sum(token_counts)).split(token_counts)
+        # A prefix repeats one token. Their leaks then add up, where those of several might cancel.
+        self._prefixes = prefix_tokens[:, None].repeat(1, _PREFIX_LENGTH)
+        self._documents = document_tokens.view(_TRIALS, _DOCUMENT_LENGTH)
 
-    def alone(self) -> Activations:
-        """Return what the model computes for the second documents by themselves, given no more than it requires."""
-        fields = self._fields([self._second])
-        keywords = {
-            name: fields[name] for name in fields.keys() & {"input_ids", *self._arguments.required}
-        }
-        return self._activations(
-            keywords | without_cache(self._model, self._arguments), fields["input_ids"].shape
-        )
+    def run_unpacked(self) -> Activations:
+        """Return the activations of the test documents alone, given only the required inputs."""
+        fields = self._pack([self._documents])
+        keywords = self._select(fields, "input_ids")
+        keywords |= no_cache_keywords(self._model, self._signature)
+        return self._run(keywords, fields["input_ids"].shape)
 
-    def fault_of(self, layout: Layout, alone: Activations) -> str | None:
-        """Return what is wrong with the model's results in this layout, or None if they are right."""
-        fields = self._fields([self._first, self._second.repeat(2, 1)])
-        given = {
-            name: fields[name]
-            for name in fields.keys() & {"input_ids", "position_ids", *self._arguments.required}
-        }
-        keywords = arranged(given, layout, self._model, self._arguments)
-        packed = self._activations(keywords, fields["input_ids"].shape)
-        after_one = {layer: values[:_TRIALS] for layer, values in packed.items()}
-        after_another = {layer: values[_TRIALS:] for layer, values in packed.items()}
-        if not packed.keys() & alone.keys():
+    def check_layout(self, layout: Layout, unpacked: Activations) -> str | None:
+        """Return what is wrong with the model's results in a layout, or None if they are right."""
+        fields = self._pack([self._prefixes, self._documents.repeat(2, 1)])
+        given = self._select(fields, "input_ids", "position_ids")
+        keywords = apply_layout(layout, given, self._model, self._signature)
+        packed = self._run(keywords, fields["input_ids"].shape)
+        if not packed.keys() & unpacked.keys():
             return "it computes nothing that has an entry for each token, so they cannot be checked"
         if not all(values.isfinite().all() for values in packed.values()):
             return "its results are not finite, so they cannot be checked"
-        if _differ(after_one, after_another, 2 * self._precision):
+        after_one_prefix = {layer: values[:_TRIALS] for layer, values in packed.items()}
+        after_other_prefix = {layer: values[_TRIALS:] for layer, values in packed.items()}
+        if _differ(after_one_prefix, after_other_prefix, 2 * self._epsilon):
             return "its results for a document change with the document before it"
-        if _differ(after_one, alone, min(100 * self._precision, _MOST_ROUNDING)):
+        # Kernels round differently for another shape, so this comparison is looser.
+        if _differ(after_one_prefix, unpacked, min(100 * self._epsilon, _MAX_RESHAPE_ERROR)):
             return "its results for a document are not those that the document has alone"
         return None
 
-    def _some_tokens(self, count: int) -> torch.Tensor:
+    def _pick_tokens(self, count: int) -> torch.Tensor:
+        """Return ordinary token ids in a fixed random order, distinct if there are enough."""
         embedding = token_embedding(self._model)
-        size = min(getattr(embedding, "num_embeddings", 16), _IDS)
-        ids = torch.arange(size // 4, size, device="cpu")  # special tokens tend to come first
-        if (padding := getattr(embedding, "padding_idx", None)) is not None:
-            ids = ids[ids != padding]
-        shuffled = ids[
-            torch.randperm(len(ids), generator=torch.Generator().manual_seed(0), device="cpu")
-        ]
-        return shuffled.repeat(count)[:count]
+        stop = min(getattr(embedding, "num_embeddings", 16), _MAX_TOKEN_ID)
+        ids = torch.arange(stop // 4, stop, device="cpu")  # special tokens tend to come first
+        padding_id = getattr(embedding, "padding_idx", None)
+        if padding_id is not None:
+            ids = ids[ids != padding_id]
+        order = torch.randperm(len(ids), generator=torch.Generator().manual_seed(0), device="cpu")
+        return ids[order].repeat(count)[:count]
 
-    def _fields(self, documents: list[torch.Tensor]) -> Keywords:
-        """Return a packed batch whose rows have one document from each of these tensors."""
-        ids = torch.cat(documents, 1)
-        positions = torch.cat(
-            [torch.ones_like(document).cumsum(1) - 1 for document in documents], 1
-        )
-        numbers = document_numbers(positions)
+    def _pack(self, parts: list[torch.Tensor]) -> Keywords:
+        """Return a packed batch, each of whose rows has one document from each of the tensors."""
+        input_ids = torch.cat(parts, 1)
+        positions = torch.cat([torch.ones_like(part).cumsum(1) - 1 for part in parts], 1)
         fields = {
-            "input_ids": ids,
+            "input_ids": input_ids,
             "position_ids": positions,
-            "sequence_ids": numbers,
-            "labels": ids.clone(),
+            "sequence_ids": document_numbers(positions),
+            "labels": input_ids.clone(),
         }
         return {name: values.to(self._device) for name, values in fields.items()}
 
-    def _activations(self, keywords: Keywords, rows_and_length: tuple[int, ...]) -> Activations:
-        """Call the model, and keep what its innermost layers get and what it returns for each row's last document."""
+    def _select(self, fields: Keywords, *names: str) -> Keywords:
+        """Return the named fields, and any others that the model requires."""
+        wanted = {*names, *self._signature.required}
+        return {name: value for name, value in fields.items() if name in wanted}
+
+    def _run(self, keywords: Keywords, batch_shape: tuple[int, ...]) -> Activations:
+        """Call the model, and record the inputs of its leaf modules and its outputs.
+
+        `batch_shape` is [rows, length] before any layout has flattened the rows.
+        """
         activations: Activations = {}
         calls: Counter[str] = Counter()
-        shape = keywords["input_ids"].shape
+        input_shape = keywords["input_ids"].shape
 
-        def keep(layer: str, value: Any) -> None:
-            if type(value) is not torch.Tensor or not is_per_token(value, shape) or value.ndim != 3:
+        def record(layer: str, value: Any) -> None:
+            if not _is_activation(value, input_shape):
                 return
-            if not value.is_floating_point() or not value.numel():
-                return
-            self._precision = max(self._precision, _precision_of(value))
-            sampled = value[..., :: -(-value.shape[-1] // _FEATURES)]
-            last_document = sampled.reshape(*rows_and_length, -1)[:, -_SECOND_LENGTH:]
+            self._epsilon = max(self._epsilon, _epsilon_of(value))
+            stride = ceil_div(value.shape[-1], _MAX_FEATURES)
+            in_rows = value[..., ::stride].reshape(*batch_shape, -1)
+            test_document = in_rows[:, -_DOCUMENT_LENGTH:]
             calls[layer] += 1
-            activations[layer, calls[layer]] = last_document.to("cpu", torch.float32, copy=True)
+            activations[layer, calls[layer]] = test_document.to("cpu", torch.float32, copy=True)
+
+        def record_input(layer: str, module: torch.nn.Module, args: tuple[Any, ...]) -> None:
+            if args:
+                record(layer, args[0])
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_without_traces(self._model, self._device))
+            stack.enter_context(_without_side_effects(self._model, self._device))
             for name, module in self._model.named_modules():
-                if next(module.children(), None) is None and not isinstance(
-                    module, torch.jit.ScriptModule
-                ):
-                    hook = module.register_forward_pre_hook(
-                        lambda _, args, name=name: keep(name, next(iter(args), 0))
-                    )
+                is_leaf = next(module.children(), None) is None
+                if is_leaf and not isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+                    hook = module.register_forward_pre_hook(functools.partial(record_input, name))
                     stack.callback(hook.remove)
-            for value in _results(_call(self._model, keywords)):
-                keep("results", value)
+            for value in _output_values(_call_without_hooks(self._model, keywords)):
+                record("outputs", value)
         return activations
 
 
-def _differ(one: Activations, other: Activations, tolerance: float) -> bool:
+def _is_activation(value: Any, input_shape: tuple[int, ...]) -> bool:
+    """Return whether a value is a plain float tensor of shape [rows, length, features]."""
+    if type(value) is not torch.Tensor or value.ndim != 3:
+        return False
+    return is_per_token(value, input_shape) and value.is_floating_point() and value.numel() > 0
+
+
+def _differ(first: Activations, second: Activations, tolerance: float) -> bool:
     """Return whether two runs differ by more than rounding explains.
 
-    Rounding grows from layer to layer, and now and then sends a token to another expert. A fault appears all at once,
-    in one layer and in every trial.
+    Rounding errors grow from layer to layer, and now and then route a token to another expert. A
+    leak, in contrast, appears all at once: in one layer, and in every trial.
     """
-    rounding = 0.0
-    for layer, values in one.items():
-        if layer not in other or other[layer].shape != values.shape:
+    error_so_far = 0.0
+    for layer, values in first.items():
+        other_values = second.get(layer)
+        if other_values is None or other_values.shape != values.shape:
             continue
-        size = torch.maximum(values.norm(dim=-1), other[layer].norm(dim=-1)).clamp(min=1e-30)
-        differences = (values - other[layer]).norm(dim=-1) / size  # [trials, tokens]
-        if differences.amin(0).max() > tolerance + _GROWTH * rounding:
+        norms = torch.maximum(values.norm(dim=-1), other_values.norm(dim=-1)).clamp(min=1e-30)
+        relative_errors = (values - other_values).norm(dim=-1) / norms  # [trials, tokens]
+        error_in_every_trial = relative_errors.amin(0).max()
+        if error_in_every_trial > tolerance + _ERROR_GROWTH * error_so_far:
             return True
-        rounding = max(rounding, float(differences.median(0).values.max()))
+        typical_error = float(relative_errors.median(0).values.max())
+        error_so_far = max(error_so_far, typical_error)
     return False
 
 
-def _precision_of(values: torch.Tensor) -> float:
-    """Accelerators may multiply float32 with no more bits than float16 has."""
-    least = 0.0 if values.device.type == "cpu" else torch.finfo(torch.float16).eps
-    return min(max(torch.finfo(values.dtype).eps, least), torch.finfo(torch.bfloat16).eps)
+def _epsilon_of(values: torch.Tensor) -> float:
+    """Return the relative rounding error to expect in a tensor, at most that of bfloat16."""
+    epsilon = torch.finfo(values.dtype).eps
+    if values.device.type != "cpu":  # as with TF32, float32 may be multiplied with float16's bits
+        epsilon = max(epsilon, torch.finfo(torch.float16).eps)
+    return min(epsilon, torch.finfo(torch.bfloat16).eps)
 
 
-def _call(model: Any, keywords: Keywords) -> Any:
-    """The model's own hooks are meant for real batches, and are left out. FSDP2 needs them to gather the weights."""
+def _call_without_hooks(model: Any, keywords: Keywords) -> Any:
+    """Call the model, but skip the hooks on its root module, which are meant for real batches.
+
+    The exception is FSDP2, which needs its hooks to gather the weights.
+    """
     fsdp = sys.modules.get("torch.distributed.fsdp")
     is_sharded = isinstance(model, getattr(fsdp, "FSDPModule", ()))
     return model(**keywords) if is_sharded else model.forward(**keywords)
 
 
-def _results(output: Any) -> list[Any]:
+def _output_values(output: Any) -> list[Any]:
     if isinstance(output, Mapping):
         return list(output.values())
     return list(output) if isinstance(output, tuple | list) else [output]
 
 
 @contextlib.contextmanager
-def _without_traces(model: Any, device: torch.device) -> Iterator[None]:
-    """Turn off dropout, gradients and compiling, and afterwards put back whatever a call may have changed."""
-    in_training = [module for module in model.modules() if module.training]
+def _without_side_effects(model: Any, device: torch.device) -> Iterator[None]:
+    """Turn off dropout, gradients and compilation, and then restore all that a call may change."""
+    training_modules = [module for module in model.modules() if module.training]
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         stack.enter_context(seeded(0))
@@ -201,10 +214,9 @@ def _without_traces(model: Any, device: torch.device) -> Iterator[None]:
             stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
         if hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(
-            torch.clear_autocast_cache
-        )  # weights that were cast here would give the next call no gradients
-        for module in in_training:
+        # Weights that autocast has cached under no_grad would give the next call no gradients.
+        stack.callback(torch.clear_autocast_cache)
+        for module in training_modules:
             module.training = False  # eval() may do more, such as merging adapters into the weights
             stack.callback(setattr, module, "training", True)
         yield

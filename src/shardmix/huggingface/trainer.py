@@ -14,12 +14,12 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from shardmix.config.lengths import LOSS_MASKS
 from shardmix.errors import ConfigError, StateError
-from shardmix.huggingface.batches import Batches, Inputs
-from shardmix.huggingface.collation import Collation, Recipient
+from shardmix.huggingface.batches import Inputs, MixDataLoader
+from shardmix.huggingface.collation import Collation, ModelInfo
 from shardmix.huggingface.evaluation import Evaluation
-from shardmix.huggingface.isolation import TO_ACCEPT, isolated, layout_for
+from shardmix.huggingface.isolation import HOW_TO_SKIP_ISOLATION, isolate_documents, layout_for
 from shardmix.huggingface.layouts import is_per_token
-from shardmix.huggingface.models import Arguments, is_causal, text_config, token_embedding
+from shardmix.huggingface.models import ForwardSignature, is_causal, text_config, token_embedding
 from shardmix.huggingface.parallelism import Parallelism
 from shardmix.huggingface.targets import Targets
 from shardmix.torch.loader import SampleListLoader
@@ -29,231 +29,269 @@ _STATE_FILE = "shardmix_state.json"
 
 
 class Trainer(transformers.Trainer):
-    """transformers' `Trainer`, which also takes a `Mixer` as a dataset. Other datasets go the usual way.
+    """transformers' `Trainer`, which also takes a `Mixer` as `train_dataset` or `eval_dataset`.
 
-    The mix's `batch_size` and `seed` hold in place of the arguments'. A checkpoint has the loader's position, so that
-    `resume_from_checkpoint` seeks. Packed documents are kept apart as by `model_inputs`, and padding counts in no loss.
+    Its arguments are those of `transformers.Trainer`, and other datasets are handled as usual. With
+    a mix:
+
+    - The mix's `batch_size` and `seed` apply, and not those of the `TrainingArguments`.
+    - A checkpoint holds the loader's position, so `resume_from_checkpoint` replays no batches.
+    - Packed documents are kept apart, as by `model_inputs`.
+    - Padding counts in no loss and no metric. A mix that is evaluated needs ``stop="once"``.
+
+    Example:
+        >>> mix = shardmix.Mixer.from_config("mix.yaml")
+        >>> args = transformers.TrainingArguments("out", max_steps=1000)
+        >>> Trainer(model=model, args=args, train_dataset=mix).train()
     """
 
     model_wrapped: Any
-    _training: SampleListLoader | None = None
-    _checkpoint: Path | None = None  # to resume from
-    _probe_is_due = False  # for a packed `eval_dataset`, whatever is trained on
-    _real_share: torch.Tensor | None = (
-        None  # of what the gradients of the update in hand are averaged over
-    )
-    _items_in_evaluation: torch.Tensor | None = None  # of the batch in hand
+    # The loader of the running `train` call. Checkpoints save its position.
+    _mix_loader: SampleListLoader | None = None
+    # The checkpoint that the running `train` call resumes from.
+    _resume_folder: Path | None = None
+    # Whether the model has yet to be probed for a packed `eval_dataset`.
+    _probe_is_due = False
+    # Of the losses that the current update averages, the fraction that is not from padding batches.
+    _real_fraction: torch.Tensor | None = None
+    # The totals of the running evaluation loop, and the `num_items_in_batch` of its current batch.
     _evaluation: Evaluation | None = None
+    _eval_num_items: torch.Tensor | None = None
 
     # Loaders
 
     def get_train_dataloader(self) -> Any:
+        """Return the training loader. That of a mix is at the checkpoint's position, if any."""
         if not isinstance(self.train_dataset, Mixer):
             return super().get_train_dataloader()
-        batches = self._batches(
-            self.train_dataset, persistent_workers=self.args.dataloader_persistent_workers
-        )
-        if self._checkpoint and not self.args.ignore_data_skip:
-            if not hasattr(
-                transformers.Trainer, "get_resumed_dataloader"
-            ):  # it would skip the batches a second time
-                raise ConfigError(
-                    "resuming a mix needs a transformers with Trainer.get_resumed_dataloader, such as 5.27"
-                )
-            if not (self._checkpoint / _STATE_FILE).is_file():
-                raise StateError(
-                    f"{self._checkpoint} has no {_STATE_FILE}. To start the data anew, set ignore_data_skip"
-                )
-            batches.loader.load_state_dict(
-                json.loads((self._checkpoint / _STATE_FILE).read_bytes())
-            )
-        return batches
+        persistent_workers = self.args.dataloader_persistent_workers
+        dataloader = self._mix_dataloader(self.train_dataset, persistent_workers)
+        if self._resume_folder and not self.args.ignore_data_skip:
+            dataloader.loader.load_state_dict(_read_loader_state(self._resume_folder))
+        return dataloader
 
     def get_resumed_dataloader(self, train_dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(train_dataloader, Batches):  # it is in place already
+        """Skip no batches of a mix, since `get_train_dataloader` has restored its position."""
+        if isinstance(train_dataloader, MixDataLoader):
             return train_dataloader
         return super().get_resumed_dataloader(train_dataloader, *args, **kwargs)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """Return the loader for a dataset, for a name in `eval_dataset`, or for that itself."""
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
         if isinstance(dataset, Mixer):
-            return self._evaluation_batches(dataset, predicts=bool(self.compute_metrics))
+            return self._eval_mix_dataloader(dataset, needs_predictions=bool(self.compute_metrics))
         return super().get_eval_dataloader(eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """Return the loader for `predict`."""
         if isinstance(test_dataset, Mixer):
-            return self._evaluation_batches(test_dataset, predicts=True)
+            return self._eval_mix_dataloader(test_dataset, needs_predictions=True)
         return super().get_test_dataloader(test_dataset)
 
     def num_examples(self, dataloader: Any) -> int:
-        if not isinstance(dataloader, Batches):
+        """Return the number of samples in an epoch, over all ranks."""
+        if not isinstance(dataloader, MixDataLoader):
             return super().num_examples(dataloader)
         return dataloader.mix.plan()["samples_per_epoch"]
 
-    def _evaluation_batches(self, mix: Mixer, predicts: bool) -> Batches:
+    def _eval_mix_dataloader(self, mix: Mixer, needs_predictions: bool) -> MixDataLoader:
         stop = mix.core.mixture.spec.stop
         if not stop.each_once:
             raise ConfigError(
-                f"under stop: {stop.name}, an evaluation may leave samples out or count them twice. Build the mix that "
-                'is evaluated with stop="once"'
+                f"under stop: {stop.name}, an evaluation may leave samples out or count them "
+                'twice. Build the mix that is evaluated with stop="once"'
             )
         if self.args.batch_eval_metrics:
             raise ConfigError(
                 "a mix cannot be evaluated batch by batch. Set batch_eval_metrics=False"
             )
-        if predicts and Parallelism(self).context_size > 1:
+        if needs_predictions and Parallelism(self).context_size > 1:
             raise ConfigError(
-                "under context parallelism each process predicts only a part of each row. Evaluate without "
-                "compute_metrics, or set cp_size=1"
+                "under context parallelism each process predicts only a part of each row. Evaluate "
+                "without compute_metrics, or set cp_size=1"
             )
-        return self._batches(mix, persistent_workers=False)
+        return self._mix_dataloader(mix, persistent_workers=False)
 
-    def _batches(self, mix: Mixer, persistent_workers: bool) -> Batches:
-        parallelism, pack = Parallelism(self), mix.core.mixture.settings.pack
+    def _mix_dataloader(self, mix: Mixer, persistent_workers: bool) -> MixDataLoader:
+        parallelism = Parallelism(self)
         parallelism.assign_share(mix)
+        pack = mix.core.mixture.settings.pack
         if pack and pack.isolate and parallelism.context_size > 1:
             raise ConfigError(
-                "context parallelism attends across a whole row, so it cannot keep packed documents apart. Set "
-                f"cp_size=1. {TO_ACCEPT}"
+                "context parallelism attends across a whole row, so it cannot keep packed "
+                f"documents apart. Set cp_size=1. {HOW_TO_SKIP_ISOLATION}"
             )
-        return Batches(
+        return MixDataLoader(
             mix,
-            Collation(mix.core.mixture, self._recipient()),
+            Collation(mix.core.mixture, self._model_info()),
             num_workers=self.args.dataloader_num_workers,
             prefetch_factor=self.args.dataloader_prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory=self.args.dataloader_pin_memory and self.args.device.type == "cuda",
         )
 
-    def _recipient(self) -> Recipient:
-        named, collator = Arguments(self.model).named, self.data_collator
-        is_plain = (
+    def _model_info(self) -> ModelInfo:
+        parameters = ForwardSignature(self.model).named
+        wanted_fields = None
+        if self.args.remove_unused_columns:
+            wanted_fields = {*parameters, "label", "label_ids", *self.label_names}
+        loss_masks: tuple[str, ...] = ()
+        if is_causal(self.model):
+            loss_masks = tuple(mask for mask in LOSS_MASKS if mask not in parameters)
+
+        # If the user gave no collator, transformers has put in one of its own.
+        collator = self.data_collator
+        is_plain_default = (
             collator is transformers.default_data_collator
             or collator == transformers.DefaultDataCollator()
         )
-        is_for_processor = collator == transformers.DataCollatorWithPadding(self.processing_class)
-        return Recipient(
-            wanted={*named, "label", "label_ids", *self.label_names}
-            if self.args.remove_unused_columns
-            else None,
-            takes_attention_mask="attention_mask" in named,
-            loss_masks=tuple(mask for mask in LOSS_MASKS if mask not in named)
-            if is_causal(self.model)
-            else (),
+        is_padding_default = collator == transformers.DataCollatorWithPadding(self.processing_class)
+        return ModelInfo(
+            wanted_fields=wanted_fields,
+            takes_attention_mask="attention_mask" in parameters,
+            loss_masks=loss_masks,
             label_names=list(self.label_names),
-            pad_token_id=self._pad_token_id(),
-            data_collator=None if is_plain or is_for_processor else collator,
-            default_collator=collator if is_for_processor else None,
+            pad_token_id=_pad_token_id(self.model),
+            data_collator=None if is_plain_default or is_padding_default else collator,
+            default_collator=collator if is_padding_default else None,
         )
-
-    def _pad_token_id(self) -> int | None:
-        """Some configs have an id that is not in the vocabulary, such as -1."""
-        token_id = getattr(text_config(self.model), "pad_token_id", None)
-        vocabulary = getattr(token_embedding(self.model), "num_embeddings", 0)
-        return token_id if isinstance(token_id, int) and 0 <= token_id < vocabulary else None
 
     # Training
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        held_out = (
-            self.eval_dataset.values()
-            if isinstance(self.eval_dataset, dict)
-            else [self.eval_dataset]
-        )
-        mixes = [mix for mix in held_out if isinstance(mix, Mixer)]
-        for mix in mixes:
-            self._evaluation_batches(
-                mix, predicts=bool(self.compute_metrics)
-            )  # so that any refusal comes now
-        packs = [mix.core.mixture.settings.token_pack for mix in mixes]
-        self._probe_is_due = any(pack and pack.isolate for pack in packs)
+        """Train as `transformers.Trainer.train` does, and end the mix's workers afterwards.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the last in `output_dir`. A
+                mix goes on at the batch after the checkpoint.
+            *args: Passed on to transformers.
+            **kwargs: Passed on to transformers.
+        """
+        self._check_eval_mixes()
         if isinstance(self.train_dataset, Mixer):
-            self._forget_preparation_for_evaluation()
-        found = (
-            get_last_checkpoint(self.args.output_dir)
-            if resume_from_checkpoint is True
-            else resume_from_checkpoint
-        )
-        self._checkpoint, self._training = Path(found) if found else None, None
+            self._let_accelerate_add_ddp()
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir)
+        self._resume_folder = Path(checkpoint) if checkpoint else None
+        self._mix_loader = None
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
-            if self._training:
-                self._training.stop_workers()
-            self._checkpoint = self._training = None
+            if self._mix_loader:
+                self._mix_loader.stop_workers()
+            self._resume_folder = None
+            self._mix_loader = None
 
-    def _forget_preparation_for_evaluation(self) -> None:
-        """After `evaluate`, Accelerate takes the model for prepared and adds no DDP, so each rank would train alone."""
+    def _check_eval_mixes(self) -> None:
+        """Make any refusal of an `eval_dataset` come at the start, not at the first evaluation."""
+        if isinstance(self.eval_dataset, dict):
+            datasets = list(self.eval_dataset.values())
+        else:
+            datasets = [self.eval_dataset]
+        mixes = [dataset for dataset in datasets if isinstance(dataset, Mixer)]
+        for mix in mixes:
+            self._eval_mix_dataloader(mix, needs_predictions=bool(self.compute_metrics))
+        packs = [mix.core.mixture.settings.token_pack for mix in mixes]
+        self._probe_is_due = any(pack and pack.isolate for pack in packs)
+
+    def _let_accelerate_add_ddp(self) -> None:
+        """Undo the preparation of the model by an earlier `evaluate`.
+
+        Accelerate would take the model for prepared and add no DDP, so each rank would train alone.
+        """
         if self.args.world_size == 1 or self.is_fsdp_enabled or self.is_deepspeed_enabled:
             return
         if getattr(self, "is_distributed_loading_by_transformers", False):
             return
-        has_ddp = any(
-            isinstance(part, DistributedDataParallel) for part in self.model_wrapped.modules()
-        )
+        modules = self.model_wrapped.modules()
+        has_ddp = any(isinstance(module, DistributedDataParallel) for module in modules)
         if not has_ddp and getattr(self.model_wrapped, "_is_accelerate_prepared", False):
-            self.model._is_accelerate_prepared = False
+            self.model._is_accelerate_prepared = False  # Accelerate has no public way
             self.model_wrapped = self.model
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """The position is written first, so that a checkpoint which is whole has it."""
-        if self._training and output_dir and self.args.should_save:
+        """Save the model, and during training the mix's position too.
+
+        The position is written first, so that every complete checkpoint has it.
+        """
+        if self._mix_loader and output_dir and self.args.should_save:
             Path(output_dir).mkdir(parents=True, exist_ok=True)
-            Path(output_dir, _STATE_FILE).write_text(json.dumps(self._training.state_dict()))
+            Path(output_dir, _STATE_FILE).write_text(json.dumps(self._mix_loader.state_dict()))
         super().save_model(output_dir, _internal_call)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Fetch the batches of one update, and find out how much of it is padding."""
-        batches, items = super().get_batch_samples(*args, **kwargs)
-        self._real_share = None
-        if not (
-            batches
-            and isinstance(batches[0], Inputs)
-            and self.train_dataset.core.mixture.spec.stop.each_once
-        ):
-            return batches, items
-        is_real = torch.tensor([batch.rows > 0 for batch in batches], device=self.args.device)
-        if items is None:  # each batch's loss is its own mean
-            self._real_share = self.accelerator.gather(is_real.float()).mean()
-        elif not self.args.average_tokens_across_devices:  # each rank's loss is its own mean
-            self._real_share = self.accelerator.gather(is_real.any().float()[None]).mean()
-        return batches, items
+        batches, num_items = super().get_batch_samples(*args, **kwargs)
+        self._real_fraction = None
+        # Only `stop: once` has batches that are all padding.
+        if _are_from_mix(batches) and self.train_dataset.core.mixture.spec.stop.each_once:
+            self._real_fraction = self._gather_real_fraction(batches, num_items)
+        return batches, num_items
+
+    def _gather_real_fraction(self, batches: list[Inputs], num_items: Any) -> torch.Tensor | None:
+        """Return the fraction of an update's losses that are real, or None if it is not needed."""
+        is_real = torch.tensor([batch.real_rows > 0 for batch in batches], device=self.args.device)
+        if num_items is None:  # the update averages the mean losses of all batches
+            return self.accelerator.gather(is_real.float()).mean()
+        if not self.args.average_tokens_across_devices:  # it averages those of all ranks
+            return self.accelerator.gather(is_real.any().float()[None]).mean()
+        return None  # it averages over all labels, and padding has none
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """A batch that only keeps the ranks in step must go backward too, but teaches nothing and dilutes no other."""
-        if self._probe_is_due:  # only here is the model on its device, and sharded
+        """Run one batch forward and backward, with packed documents kept apart.
+
+        A batch that is all padding must run backward too, to keep the ranks in step. Its loss gets
+        the weight 0, and the real batches' losses are scaled up so that it does not dilute them.
+        """
+        if self._probe_is_due:  # not before now is the model on its device, and sharded
             self._probe_is_due = False
             layout_for(model, self.args.device)
         if not isinstance(inputs, Inputs):
             return super().training_step(model, inputs, *args, **kwargs)
-        self._training = inputs.loader
-        keywords = self._keywords(inputs, model)
-        if inputs.rows and self._real_share is None:
+        self._mix_loader = inputs.loader
+        keywords = self._model_keywords(inputs, model)
+        weight: torch.Tensor | int
+        if not inputs.real_rows:
+            weight = 0
+        elif self._real_fraction is not None:
+            weight = 1 / self._real_fraction
+        else:
             return super().training_step(model, keywords, *args, **kwargs)
-        weight = 1 / self._real_share if inputs.rows and self._real_share is not None else 0
+
         backward = self.accelerator.backward
-        with _replaced(
-            self.accelerator, "backward", lambda loss, **options: backward(loss * weight, **options)
-        ):
+
+        def weighted_backward(loss: torch.Tensor, **options: Any) -> Any:
+            return backward(loss * weight, **options)
+
+        with _patched(self.accelerator, "backward", weighted_backward):
             return super().training_step(model, keywords, *args, **kwargs) * weight
 
-    def _keywords(self, inputs: Inputs, model: Any) -> dict[str, Any]:
-        return isolated(inputs, model, self.args.device) if inputs.needs_isolation else inputs
+    def _model_keywords(self, inputs: Inputs, model: Any) -> dict[str, Any]:
+        if inputs.needs_isolation:
+            return isolate_documents(inputs, model, self.args.device)
+        return inputs
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        """Count only labels that get a loss. Without any, the loss is 0 / 1, where 0 / 0 would spoil the weights."""
+        """Return the divisor of an update's summed loss: the number of labels that get a loss.
+
+        Without any such label it is 1, since a loss of 0 / 0 would turn the weights into NaN.
+        """
         if self._evaluation:
-            return self._items_in_evaluation
-        if not (batch_samples and isinstance(batch_samples[0], Inputs)):
+            return self._eval_num_items
+        if not _are_from_mix(batch_samples):
             return super()._get_num_items_in_batch(batch_samples, device)
-        targets = list(map(Targets(self).of, batch_samples))
-        if any(labels is None for labels in targets):
+        targets = Targets(self)
+        labels_of_batches = [targets.labels_in_loss(batch) for batch in batch_samples]
+        if any(labels is None for labels in labels_of_batches):
             return None
-        shifted_already = [{"labels": labels, "shift_labels": labels} for labels in targets]
-        items = super()._get_num_items_in_batch(shifted_already, device)
-        return None if items is None else torch.where(items > 0, items, 1)
+        # Given as shift_labels, transformers counts them as they are.
+        shifted = [{"labels": labels, "shift_labels": labels} for labels in labels_of_batches]
+        num_items = super()._get_num_items_in_batch(shifted, device)
+        return None if num_items is None else torch.where(num_items > 0, num_items, 1)
 
     # Evaluation
 
@@ -265,66 +303,96 @@ class Trainer(transformers.Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> Any:
-        """Count each of a mix's samples once, and average the loss over all their labels."""
-        options = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-        if not isinstance(dataloader, Batches):
-            return super().evaluation_loop(*options)
+        """Evaluate so that each sample of a mix counts once, and each label equally in the loss."""
+        arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+        if not isinstance(dataloader, MixDataLoader):
+            return super().evaluation_loop(*arguments)
         evaluation = Evaluation(self.accelerator, Parallelism(self))
         with (
-            _replaced(self, "_evaluation", evaluation),
-            _replaced(self, "gather_function", evaluation.gather),
-            _replaced(
-                self.args, "average_tokens_across_devices", False
-            ),  # each rank's loss is that of its own rows
+            _patched(self, "_evaluation", evaluation),
+            _patched(self, "gather_function", evaluation.gather),
+            # Each rank's loss must be that of its own rows, since `evaluation` weights them.
+            _patched(self.args, "average_tokens_across_devices", False),
         ):
-            output = super().evaluation_loop(*options)
-        if (name := f"{metric_key_prefix}_loss") in output.metrics:
-            output.metrics[name] = evaluation.mean_loss()
+            output = super().evaluation_loop(*arguments)
+        loss_name = f"{metric_key_prefix}_loss"
+        if loss_name in output.metrics:
+            output.metrics[loss_name] = evaluation.mean_loss()
         return output
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Evaluate one batch, with packed documents kept apart, and add its loss to the totals."""
         if not (self._evaluation and isinstance(inputs, Inputs)):
             return super().prediction_step(model, inputs, *args, **kwargs)
-        items = Targets(self).count(inputs)
-        self._items_in_evaluation = self._as_divisor(items) if "labels" in inputs else None
-        keywords = self._keywords(inputs, model)
+        num_labels = Targets(self).count(inputs)
+        self._eval_num_items = self._loss_divisor(num_labels) if "labels" in inputs else None
+        keywords = self._model_keywords(inputs, model)
         loss, *predictions = super().prediction_step(model, keywords, *args, **kwargs)
-        self._evaluation.add(inputs.rows, loss, items)
+        self._evaluation.add(inputs.real_rows, loss, num_labels)
         if inputs.needs_isolation:
-            predictions = _in_rows(
-                predictions, keywords["input_ids"].shape, inputs["input_ids"].shape
-            )
+            model_shape = keywords["input_ids"].shape
+            predictions = _restore_rows(predictions, model_shape, inputs["input_ids"].shape)
         return loss, *predictions
 
-    def _as_divisor(self, items: int) -> torch.Tensor | None:
-        """Return `num_items_in_batch` such that the mean over the devices that share a batch is the batch's loss."""
+    def _loss_divisor(self, num_labels: int) -> torch.Tensor | None:
+        """Return the `num_items_in_batch` for an evaluation batch, or None if the loss takes none.
+
+        DataParallel and context parallelism divide a batch among devices, and average their losses.
+        Each device divides by an equal part of the labels, so that the average is the batch's loss.
+        """
         if not (self.model_accepts_loss_kwargs or self.compute_loss_func):
             return None
         replicas = max(1, self.args.n_gpu)
-        divisor = torch.tensor(
-            max(1, items) / (replicas * Parallelism(self).context_size), device=self.args.device
-        )
+        devices = replicas * Parallelism(self).context_size
+        divisor = torch.tensor(max(1, num_labels) / devices, device=self.args.device)
         return divisor.expand(replicas, 1) if replicas > 1 else divisor
 
 
-def _in_rows(values: Any, given_shape: tuple[int, ...], shape: tuple[int, ...]) -> Any:
-    """Give the tensors that have an entry for each token the batch's own shape, where the model has had another."""
-
-    def reshaped(tensor: torch.Tensor) -> torch.Tensor:
-        return (
-            tensor.reshape(*shape, *tensor.shape[2:])
-            if is_per_token(tensor, given_shape)
-            else tensor
+def _read_loader_state(checkpoint: Path) -> dict[str, Any]:
+    """Return the state of the mix's loader that `Trainer.save_model` has put into a checkpoint."""
+    # Without this method, transformers would skip the consumed batches a second time.
+    if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+        raise ConfigError(
+            "resuming a mix needs a transformers with Trainer.get_resumed_dataloader, such as 5.27"
         )
+    path = checkpoint / _STATE_FILE
+    if not path.is_file():
+        raise StateError(
+            f"{checkpoint} has no {_STATE_FILE}. To start the data anew, set ignore_data_skip"
+        )
+    return json.loads(path.read_bytes())
 
-    return recursively_apply(reshaped, values)
+
+def _pad_token_id(model: Any) -> int | None:
+    """Return the model's padding token, or None. Some configs give an invalid one, such as -1."""
+    token_id = getattr(text_config(model), "pad_token_id", None)
+    vocabulary_size = getattr(token_embedding(model), "num_embeddings", 0)
+    if isinstance(token_id, int) and 0 <= token_id < vocabulary_size:
+        return token_id
+    return None
+
+
+def _are_from_mix(batches: list[Any]) -> bool:
+    return bool(batches) and isinstance(batches[0], Inputs)
+
+
+def _restore_rows(values: Any, model_shape: tuple[int, ...], batch_shape: tuple[int, ...]) -> Any:
+    """Reshape per-token tensors from the shape that the model got, maybe flat, to the batch's."""
+
+    def restore(tensor: torch.Tensor) -> torch.Tensor:
+        if not is_per_token(tensor, model_shape):
+            return tensor
+        return tensor.reshape(*batch_shape, *tensor.shape[2:])
+
+    return recursively_apply(restore, values)
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
+def _patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute for the duration of a block."""
+    original = getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        setattr(owner, name, original)
