@@ -22,7 +22,8 @@ if TYPE_CHECKING:
     from shardmix.metrics.aggregator import BatchAggregator
     from shardmix.metrics.named import BatchAggregatorDict
     from shardmix.process.collate import collate
-    from shardmix.samplers.factory import get_data_loader, get_sampler_by_name
+    from shardmix.samplers.construction import get_sampler_by_name
+    from shardmix.samplers.factory import get_data_loader
     from shardmix.samplers.mixing import MixedBatchSampler, StratifiedSubsetsBatchSampler
     from shardmix.samplers.sharded import ShardedSampler
     from shardmix.torch.loader import Loader
@@ -61,7 +62,7 @@ _MODULE_OF = {
     "Subset": "config.subset",
     "collate": "process.collate",
     "get_data_loader": "samplers.factory",
-    "get_sampler_by_name": "samplers.factory",
+    "get_sampler_by_name": "samplers.construction",
 }
 
 if not TYPE_CHECKING:

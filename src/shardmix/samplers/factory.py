@@ -14,7 +14,6 @@ from shardmix.errors import ConfigError
 from shardmix.plan.randomness import frozen_rng, key_of
 from shardmix.samplers.base import EpochSampler, Options, size_of
 from shardmix.samplers.construction import SamplerArguments, build_sampler
-from shardmix.samplers.construction import get_sampler_by_name as get_sampler_by_name
 from shardmix.samplers.labels import encode_labels, targets_of
 from shardmix.samplers.mixing import StratifiedSubsetsBatchSampler
 from shardmix.samplers.sharded import ShardedSampler
