@@ -1,4 +1,4 @@
-"""Bytes as text, and untrusted text made fit for messages."""
+"""Decodes text files, and makes untrusted text safe and short enough for messages."""
 
 import codecs
 import difflib
@@ -7,6 +7,12 @@ import re
 from collections.abc import Iterable
 
 from shardmix.errors import ShardmixError
+
+# The "user:password@" or "user@" of a URL. A password may hold slashes, but ":8080/" is a port.
+_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s:]*:(?!\d+/)[^\s@]*|[^/\s]*)@")
+# A URL, as group 1, and its query. Outside HTTP, a "?" is a wildcard unless "name=" follows it.
+_URL_WITH_QUERY = re.compile(r"(https?://[^\s?]*|://[^\s?]*(?=\?\w+=))\?[^\s'\"]*")
+_MAX_CHOICES = 30
 
 
 def encoding_of(head: bytes, *, may_be_binary: bool = False) -> str:
@@ -31,36 +37,39 @@ def to_text(data: bytes, errors: str = "strict") -> str:
 
 
 def printable(text: object, limit: int = 300) -> str:
-    """Text from shards, made safe for a terminal: control characters escaped and the length capped."""
-    escaped = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text)[: limit + 1])
+    """Make untrusted text safe for a terminal: escape control characters, and cap its length."""
+    start = str(text)[: limit + 1]
+    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in start)
     return escaped if len(escaped) <= limit else escaped[:limit] + "..."
 
 
 def redact_urls_in(text: str) -> str:
     """Remove the credentials and query strings of all URLs in a text."""
-    text = re.sub(
-        r"(?<=://)(?:[^/\s:]*:(?!\d+/)[^\s@]*|[^/\s]*)@", "", text
-    )  # a password may hold slashes
-    return re.sub(r"(https?://[^\s?]*|://[^\s?]*(?=\?\w+=))\?[^\s'\"]*", r"\1", text)
+    return _URL_WITH_QUERY.sub(r"\1", _CREDENTIALS.sub("", text))
 
 
 def describe_error(error: BaseException) -> str:
-    """Another library's error as one safe line."""
-    text = printable(redact_urls_in(str(error)))
+    """Return an error as text for a message.
+
+    Another library's error becomes one line, with its type and without any secrets of URLs.
+    """
     if isinstance(error, ShardmixError):
         return str(error)
+    text = printable(redact_urls_in(str(error)))
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the likely one, or else the choices."""
+    """Return a sentence that offers the closest known name, or else lists the choices."""
     choices = sorted(known)
-    close = difflib.get_close_matches(str(name).lower(), choices, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {first_few(choices, 30)}."
+    closest = difflib.get_close_matches(str(name).lower(), choices, n=1)
+    if closest:
+        return f"Did you mean {closest[0]!r}?"
+    return f"Choose from: {first_few(choices, _MAX_CHOICES)}."
 
 
 def first_few(names: Iterable[object], limit: int = 5) -> str:
-    """The first few of many names."""
+    """List at most `limit` names and count the rest, as in "a, b and 3 more"."""
     listed = list(names)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(printable(name) for name in listed[:limit]) + more
