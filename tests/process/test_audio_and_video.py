@@ -11,8 +11,8 @@ import soundfile
 import torch
 
 import shardmix
-from shardmix.process.audio import stored_rate
-from shardmix.process.video_frames import VideoFrames
+from shardmix.process.media.audio import stored_rate
+from shardmix.process.media.video_frames import VideoFrames
 from shardmix.util.sound.files import packet_seconds, sound_seconds
 from tests.support.media import (
     encoded,

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.quick
 
 
 def test_each_decoder_of_webdataset_is_listed_as_safe_or_as_a_pickle():
-    assert sorted(autodecode.decoders) == sorted([*kinds.SAFE_EXTENSIONS, *kinds.ONLY_IF_NAMED])
+    assert sorted(autodecode.decoders) == sorted([*kinds.SAFE_EXTENSIONS, *kinds.PICKLE_EXTENSIONS])
 
 
 def test_a_decoder_that_webdataset_gains_stays_unused(tmp_path, monkeypatch):

@@ -12,8 +12,8 @@ import shardmix
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.text import parse
+from shardmix.process.inference.inferrer import FirstSample, KindInferrer
 from shardmix.process.sample_decoder import SampleDecoder
-from shardmix.process.settling import FirstSample, Settler
 from shardmix.read.fields import Column
 from tests.support.data import tar_bytes
 
@@ -78,11 +78,11 @@ def video_file(frames, container="mp4", codec="libx264", fps=10, rotation=0, **o
 
 
 def decoded(files, key=0, **settings):
-    """One sample's values, without a mix. Its kinds are settled from this sample alone."""
+    """One sample's values, without a mix. Its kinds are inferred from this sample alone."""
     config = checked(Settings, {"subsets": {"d": "d.tar"}, **settings})
     stored = {Column(name, name): data for name, data in files.items()}
-    settled = Settler(config, "d").settle([FirstSample(stored, is_exact=False)])
-    decoder = SampleDecoder(config, "d", settled, evaluation=False)
+    inferred = KindInferrer(config, "d").infer([FirstSample(stored, is_exact=False)])
+    decoder = SampleDecoder(config, "d", inferred, evaluation=False)
     values, geometry = decoder.decode(stored, config.resize, key, lambda picture, pixels: pixels)
     return values | {"geometry": geometry}
 

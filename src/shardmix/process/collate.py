@@ -1,4 +1,4 @@
-"""The last step: joins samples into a batch, without changing a value."""
+"""The last step: stacks samples into a batch, without changing any value."""
 
 import functools
 import operator
@@ -12,78 +12,91 @@ from numpy.typing import NDArray
 from shardmix.errors import DataError
 from shardmix.util.text import first_few, printable
 
-Sample: TypeAlias = dict[
-    str, Any
-]  # by the fields' names in the batch, with __key__, __url__ and __subset__
+# A sample's values by their names in the batch, including __key__, __url__ and __subset__.
+Sample: TypeAlias = dict[str, Any]
 
-_NUMBERS = (bool, int, float, np.bool_, np.number)
+_NUMBER_TYPES = (bool, int, float, np.bool_, np.number)
+_VIDEO_AXES = 4
+# An axis that is at most this long is probably the channels.
+_MAX_PICTURE_CHANNELS = 4
+_MAX_AUDIO_CHANNELS = 8
 
 
 class PictureRows:
-    """The arrays of a batch's pictures. Each picture is written straight into its row, so collation copies nothing."""
+    """Preallocated arrays for a batch of `count` samples, one for each field of pictures.
+
+    Each picture is decoded straight into its row, so collation has nothing left to copy.
+
+    Attributes:
+        stills: The fields of pictures that are not videos, each with its number of axes.
+    """
 
     def __init__(self, count: int) -> None:
         self._count = count
         self._arrays: dict[str, NDArray[Any]] = {}
-        self._given: dict[str, list[Any]] = {}  # the view of each row that its sample got
-        self.stills: dict[
-            str, int
-        ] = {}  # the fields whose first axis is not time, each with its number of axes
+        self._row_views: dict[str, list[Any]] = {}  # what each sample was given, by field
+        self.stills: dict[str, int] = {}
 
     def put(self, name: str, row: int, pixels: NDArray[Any]) -> torch.Tensor:
-        """Copy a picture into its row, or else into memory of its own if it is unlike the field's first."""
+        """Copy a picture into its row, and return a tensor that views the row.
+
+        A picture with another shape or type than the field's first gets separate memory instead.
+        """
         if name not in self._arrays:
-            self._arrays[name] = np.empty((self._count, *pixels.shape), pixels.dtype)
-            self._given[name] = [None] * self._count
-            self.stills |= {name: pixels.ndim} if pixels.ndim < 4 else {}
-        place = self._arrays[name][row]
-        if (place.shape, place.dtype) != (pixels.shape, pixels.dtype):
+            self._allocate(name, pixels.shape, pixels.dtype)
+            if pixels.ndim < _VIDEO_AXES:
+                self.stills[name] = pixels.ndim
+        target = self._arrays[name][row]
+        if target.shape != pixels.shape or target.dtype != pixels.dtype:
             return torch.from_numpy(pixels.copy())
-        np.copyto(place, pixels)
-        tensor = self._given[name][row] = torch.from_numpy(place)
+        np.copyto(target, pixels)
+        tensor = torch.from_numpy(target)
+        self._row_views[name][row] = tensor
         return tensor
 
     def put_numbers(self, name: str, row: int, numbers: Sequence[int]) -> NDArray[np.int64]:
-        """Write a few integers into their row. That is several times quicker than stacking them."""
+        """Write a few integers into their row, which is several times quicker than stacking."""
         if name not in self._arrays:
-            self._arrays[name] = np.empty((self._count, len(numbers)), np.int64)
-            self._given[name] = [None] * self._count
-        place = self._given[name][row] = self._arrays[name][row]
-        place[:] = numbers
-        return place
+            self._allocate(name, (len(numbers),), np.int64)
+        target = self._arrays[name][row]
+        target[:] = numbers
+        self._row_views[name][row] = target
+        return target
 
     def collate(self, samples: Sequence[Sample]) -> dict[str, Any]:
-        """As `collate`. A field whose values are all still in their rows is there already."""
+        """Do what `collate` does, but reuse each array whose rows the samples still hold."""
         columns = columns_of(samples)
-        ready = {
-            name
-            for name in self._arrays.keys() & columns.keys()
-            if self._untouched(name, columns[name])
-        }
-        return {
-            name: torch.from_numpy(self._arrays[name]) if name in ready else _joined(name, columns)
-            for name in columns
-        }
+        batch = {}
+        for name, values in columns.items():
+            if name in self._arrays and self._are_unchanged_rows(name, values):
+                batch[name] = torch.from_numpy(self._arrays[name])
+            else:
+                batch[name] = _collate_field(name, columns)
+        return batch
 
-    def _untouched(self, name: str, values: list[Any]) -> bool:
-        given, shape = self._given[name], self._arrays[name].shape[1:]
-        if (
-            len(values) != len(given)
-            or not all(map(operator.is_, values, given))
-            or type(None) in map(type, given)
-        ):
+    def _allocate(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
+        self._arrays[name] = np.empty((self._count, *shape), dtype)
+        self._row_views[name] = [None] * self._count
+
+    def _are_unchanged_rows(self, name: str, values: list[Any]) -> bool:
+        """Tell whether a field's values are the very views that were handed out for its rows."""
+        views = self._row_views[name]
+        if len(values) != len(views) or not all(map(operator.is_, values, views)):
             return False
-        if isinstance(
-            given[0], np.ndarray
-        ):  # unlike a tensor, it has no methods that change its layout in place
+        if type(None) in map(type, views):  # a row was never written
+            return False
+        if isinstance(views[0], np.ndarray):
             return True
+        # A transform may have changed a tensor's layout in place, with a method like `transpose_`.
+        shape = self._arrays[name].shape[1:]
         return all(value.shape == shape and value.is_contiguous() for value in values)
 
 
 def collate(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The default collation: from a list of samples to a batch. Call it in a `collate` function of your own.
+    """Turn a list of samples into a batch. This is the default, which your `collate` can call.
 
-    Arrays and numbers become tensors. Everything else stays a list, as does a field that some samples lack.
+    Arrays and numbers become tensors. Everything else stays a list, as does a field that some
+    samples lack.
     """
     return collate_columns(columns_of(samples))
 
@@ -95,69 +108,76 @@ def columns_of(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 
 def collate_columns(columns: Mapping[str, list[Any]]) -> dict[str, Any]:
-    """The same for values that are listed by field."""
-    return {name: _joined(name, columns) for name in columns}
+    """Do what `collate` does, for values that are already listed by field."""
+    return {name: _collate_field(name, columns) for name in columns}
 
 
-def _joined(name: str, columns: Mapping[str, list[Any]]) -> Any:
+def is_array(value: Any) -> bool:
+    """Tell whether a value is a tensor, or a NumPy array of a type that tensors can have."""
+    if isinstance(value, np.ndarray):
+        # "g" and "G" are the long doubles, which torch lacks.
+        return value.dtype.kind in "biufc" and value.dtype.char not in "gG"
+    return isinstance(value, torch.Tensor)
+
+
+def _collate_field(name: str, columns: Mapping[str, list[Any]]) -> Any:
     values = columns[name]
-    if name == "__scale__":
+    if name == "__scale__":  # it is the same for the whole batch
         return values[0]
-    if isinstance(values[0], bytes | str):  # the most common, and so the first
+    if isinstance(values[0], bytes | str):  # the most common case, and so the first
         return values
-    if all(isinstance(value, _NUMBERS) for value in values):
-        return _numbers(values)
-    if not all(map(is_array, values)):
-        return values
-    if len({tuple(value.shape) for value in values}) > 1:
-        found = _examples(columns, [str(list(value.shape)) for value in values])
-        cure = _cure(values, len(set(columns.get("__subset__", ()))) > 1)
-        raise DataError(
-            f"the field {printable(name)!r} cannot be stacked, because its shapes differ: {found}. {cure}"
-        )
-    tensors = list(map(_tensor, values))
-    dtype = _common_dtype(tensors)
-    if dtype is None:
-        found = _examples(columns, [str(tensor.dtype).removeprefix("torch.") for tensor in tensors])
-        raise DataError(
-            f"the field {printable(name)!r} cannot be stacked, because no one type holds all its values: {found}. "
-            "Convert it in a transform"
-        )
-    return torch.stack([tensor.to(dtype) for tensor in tensors]).contiguous()
+    if all(isinstance(value, _NUMBER_TYPES) for value in values):
+        return _collate_numbers(values)
+    if all(map(is_array, values)):
+        return _stack_arrays(name, columns)
+    return values
 
 
-def _numbers(values: list[Any]) -> Any:
-    """A tensor, or else the list if no type of tensor holds each of the numbers exactly."""
+def _collate_numbers(values: list[Any]) -> Any:
+    """Return numbers as a tensor, or as the same list if no dtype holds all of them exactly."""
     array = np.array(values)
     if not is_array(array):
         return values
     if array.dtype.kind in "fc":
         integers = [row for row, value in enumerate(values) if isinstance(value, int | np.integer)]
-        if len(integers) == len(values) or any(
-            int(array[row].real) != int(values[row]) for row in integers
-        ):
+        if len(integers) == len(values):  # NumPy makes floats of int64 beside uint64
             return values
-    return _tensor(array)
+        if any(int(array[row].real) != int(values[row]) for row in integers):
+            return values
+    return _to_tensor(array)
 
 
-def is_array(value: Any) -> bool:
-    """Whether a value is a tensor, or an array of a type that tensors have."""
-    return isinstance(value, torch.Tensor) or (
-        isinstance(value, np.ndarray)
-        and value.dtype.kind in "biufc"
-        and value.dtype.char not in "gG"
-    )
+def _stack_arrays(name: str, columns: Mapping[str, list[Any]]) -> torch.Tensor:
+    """Stack a field's arrays. The other `columns` serve to name samples in an error."""
+    values = columns[name]
+    if len({tuple(value.shape) for value in values}) > 1:
+        examples = _name_examples(columns, [str(list(value.shape)) for value in values])
+        mixes_subsets = len(set(columns.get("__subset__", ()))) > 1
+        raise DataError(
+            f"the field {printable(name)!r} cannot be stacked, because its shapes differ: "
+            f"{examples}. {_advice_on_shapes(values, mixes_subsets)}"
+        )
+    tensors = list(map(_to_tensor, values))
+    dtype = _lossless_common_dtype(tensors)
+    if dtype is None:
+        dtype_names = [str(tensor.dtype).removeprefix("torch.") for tensor in tensors]
+        raise DataError(
+            f"the field {printable(name)!r} cannot be stacked, because no one type holds all its "
+            f"values: {_name_examples(columns, dtype_names)}. Convert it in a transform"
+        )
+    return torch.stack([tensor.to(dtype) for tensor in tensors]).contiguous()
 
 
-def _tensor(value: Any) -> torch.Tensor:
+def _to_tensor(value: Any) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value
-    dtype = f"={value.dtype.kind}{value.itemsize}"  # torch needs a writable copy, native-endian and of a plain type
+    # torch needs a writable copy, in native byte order and with the plain name of its type.
+    dtype = f"={value.dtype.kind}{value.itemsize}"
     return torch.from_numpy(np.array(value, dtype).view(dtype))
 
 
-def _common_dtype(tensors: list[torch.Tensor]) -> torch.dtype | None:
-    """The type that torch promotes them to, or else a wider one, if that changes no value."""
+def _lossless_common_dtype(tensors: list[torch.Tensor]) -> torch.dtype | None:
+    """Return a dtype that changes no value: torch's promotion, or else a wider one, or None."""
     dtypes = list(dict.fromkeys(tensor.dtype for tensor in tensors))
     if len(dtypes) == 1:
         return dtypes[0]
@@ -167,55 +187,65 @@ def _common_dtype(tensors: list[torch.Tensor]) -> torch.dtype | None:
         candidates = []
     if any(dtype.is_complex for dtype in dtypes):
         candidates.append(torch.complex128)
+    elif any(dtype.is_floating_point for dtype in dtypes):
+        candidates.append(torch.float64)
     else:
-        candidates.append(
-            torch.float64 if any(dtype.is_floating_point for dtype in dtypes) else torch.int64
-        )
-    # Promotion widens floats without loss, so only integers can change. Python compares those with floats exactly.
-    integers = [
-        tensor for tensor in tensors if not (tensor.is_floating_point() or tensor.is_complex())
-    ]
-    return next(
-        (
-            dtype
-            for dtype in candidates
-            if all(tensor.to(dtype).tolist() == tensor.tolist() for tensor in integers)
-        ),
-        None,
-    )
+        candidates.append(torch.int64)
+    # Floats are widened without loss, so only integers can change. Python compares them exactly.
+    integers = [each for each in tensors if not (each.is_floating_point() or each.is_complex())]
+    for dtype in candidates:
+        if all(tensor.to(dtype).tolist() == tensor.tolist() for tensor in integers):
+            return dtype
+    return None
 
 
-def _examples(columns: Mapping[str, list[Any]], traits: list[str]) -> str:
-    """Each trait that a field's values have, with a sample that has it."""
+def _name_examples(columns: Mapping[str, list[Any]], descriptions: list[str]) -> str:
+    """List the distinct shapes or types in `descriptions`, each with a sample that has it."""
     if "__subset__" not in columns or "__key__" not in columns:
-        return first_few(dict.fromkeys(traits))
-    keys = dict(zip(zip(traits, columns["__subset__"]), columns["__key__"]))
+        return first_few(dict.fromkeys(descriptions))
+    example_keys = {}
+    for description, subset, key in zip(descriptions, columns["__subset__"], columns["__key__"]):
+        example_keys[description, subset] = key
     return first_few(
-        f"{trait} in subset {subset!r} (sample {key!r})" for (trait, subset), key in keys.items()
+        f"{description} in subset {subset!r} (sample {key!r})"
+        for (description, subset), key in example_keys.items()
     )
 
 
-def _cure(values: list[Any], mixes_subsets: bool) -> str:
-    ranks = {value.ndim for value in values}
-    if len(ranks) > 1:
+def _advice_on_shapes(values: list[Any], mixes_subsets: bool) -> str:
+    """Guess what arrays of different shapes are, and say which setting makes them stackable."""
+    first = values[0]
+    ndim = first.ndim
+    if any(value.ndim != ndim for value in values):
         return "Give them the same axes in a transform, or pass collate"
-    differing = {
-        axis for axis in range(ranks.pop()) if len({value.shape[axis] for value in values}) > 1
-    }
-    first, is_tensor = values[0], isinstance(values[0], torch.Tensor)
-    is_mask = is_tensor and first.ndim == 2 and first.dtype == torch.int64
-    if is_mask or (
-        is_tensor and first.ndim in (3, 4) and differing & {first.ndim - 2, first.ndim - 1}
-    ):
-        is_turned = len({tuple(sorted(value.shape)) for value in values}) == 1
-        cause = "An EXIF orientation may have swapped the sides of a picture. " if is_turned else ""
-        return f"{cause}Set resize, {'or batching: per_subset, ' if mixes_subsets else ''}or pass collate"
-    if is_tensor and first.ndim == 3 and max(map(len, values)) <= 4:
-        return "If these are channels, give them one number in a transform. If they are lengths, set pad: true"
+    differing = {axis for axis in range(ndim) if len({value.shape[axis] for value in values}) > 1}
+
+    is_tensor = isinstance(first, torch.Tensor)  # as all decoded pictures are
+    is_mask = is_tensor and ndim == 2 and first.dtype == torch.int64
+    is_image_or_video = is_tensor and ndim in (3, 4)
+    if is_mask or (is_image_or_video and differing & {ndim - 2, ndim - 1}):
+        advice = "Set resize, or pass collate"
+        if mixes_subsets:
+            advice = "Set resize, or batching: per_subset, or pass collate"
+        only_swapped = len({tuple(sorted(value.shape)) for value in values}) == 1
+        if only_swapped:
+            return f"An EXIF orientation may have swapped the sides of a picture. {advice}"
+        return advice
+    if is_tensor and ndim == 3 and max(map(len, values)) <= _MAX_PICTURE_CHANNELS:
+        return (
+            "If these are channels, give them one number in a transform. "
+            "If they are lengths, set pad: true"
+        )
     if differing == {0}:
         return "Set pad: true, or pass collate"
-    if first.ndim == 2 and max(value.shape[1] for value in values) <= 8:
-        return "If these are channels of audio, decode it as mono. Otherwise give them one width in a transform"
-    if first.ndim == 2 and differing == {1}:
+    if ndim == 2 and max(value.shape[1] for value in values) <= _MAX_AUDIO_CHANNELS:
+        return (
+            "If these are channels of audio, decode it as mono. "
+            "Otherwise give them one width in a transform"
+        )
+    if ndim == 2 and differing == {1}:
         return "If the last axis is time, make it the first and set pad: true"
-    return "If it is a picture, give it the kind depth or mask and set resize. Otherwise use a transform, or pass collate"
+    return (
+        "If it is a picture, give it the kind depth or mask and set resize. "
+        "Otherwise use a transform, or pass collate"
+    )

@@ -1,4 +1,4 @@
-"""The contract of all decoders."""
+"""The interface of all decoders."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -9,25 +9,27 @@ from shardmix.errors import DataError
 
 
 class DecodeContext(NamedTuple):
-    """What a decoder knows besides the bytes. Each field of a subset has its own."""
+    """The settings that a decoder needs. There is one context for each field of each subset."""
 
     kind: Kind
     limits: Limits
     exact_resize: bool
-    pads: bool  # whether arrays of unequal length are padded, and arrive with their lengths
-    flips: bool  # whether its subset's pictures may be flipped
+    pads: bool  # whether the setting `pad` is on, so that lengths may differ within a batch
+    may_flip: bool  # whether the subset's pictures may be flipped
 
     def check_pixels(self, height: int, width: int) -> None:
+        """Raise if a picture has more pixels than the limits allow."""
         if height * width > self.limits.image_pixels:
             raise DataError(f"it has {width} x {height} pixels, above limits.image_pixels")
 
     def check_bytes(self, size: int) -> None:
-        if size > self.limits.decompressed_bytes:
-            raise DataError(
-                f"it unpacks to more than {self.limits.decompressed_bytes} bytes (limits.decompressed_bytes)"
-            )
+        """Raise if a decoded value would take more bytes than the limits allow."""
+        limit = self.limits.decompressed_bytes
+        if size > limit:
+            raise DataError(f"it unpacks to more than {limit} bytes (limits.decompressed_bytes)")
 
 
-# From a field's bytes, or from an array that was made of them, to its value or to a `Picture` that waits for its
-# sample's geometry. It raises a `Doubt` where a setting has to decide, and may raise anything else for damage.
+# A decoder takes a field's bytes, or an array that was made from them. It returns the field's
+# value, or a `Picture` that is decoded once the sample's geometry is known. It raises `Ambiguity`
+# where a setting has to decide, and may raise any other exception for corrupt data.
 Decoder: TypeAlias = Callable[[Any, DecodeContext], Any]

@@ -1,9 +1,13 @@
-"""Which decoder a field gets. Under the kind `auto`, extensions mean what they mean to webdataset."""
+"""Picks a field's decoder. Under the kind `auto`, extensions mean what they mean to webdataset.
 
-import functools
+A decoder is built from the inside out: the decoder of one file, then gunzip if the field's name
+ends in ``.gz``, then the handling of nulls and lists if the field is a table's column.
+"""
+
 import io
 import zipfile
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +16,17 @@ from shardmix.config.decoding import MAP_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.compression import unpack_whole
-from shardmix.process import arrays, images, labels
+from shardmix.process.ambiguity import Ambiguity
 from shardmix.process.context import DecodeContext, Decoder
-from shardmix.process.doubts import Doubt
-from shardmix.process.kinds import NESTED, ONLY_IF_NAMED, SAFE_EXTENSIONS, extension_of
+from shardmix.process.kinds import (
+    NESTED_EXTENSIONS,
+    PICKLE_EXTENSIONS,
+    WEBDATASET_EXTENSIONS,
+    extension_of,
+)
+from shardmix.process.media.arrays import decode_array
+from shardmix.process.media.maps import open_map
+from shardmix.process.media.rgb import open_frame_array, open_rgb
 from shardmix.read.fields import Column
 from shardmix.read.reader import NULL
 from shardmix.util.extras import require_extra
@@ -25,192 +36,147 @@ from shardmix.util.npy import is_npy
 from shardmix.util.text import describe_error, printable
 from shardmix.util.text_fields import TEXT_FIELD_EXTENSIONS, decode_text_field
 
-_EXTRAS = {"audio": ("soxr", "av"), "video": ("av",)}  # each kind's extra has its name
-_CONTAINERS = (
-    *NESTED,
-    "npz",
-    "ten",
-    "tb",
-    *ONLY_IF_NAMED,
-)  # are unpacked before a kind gets the array inside
+# The modules that a kind needs. The extra that installs them has the kind's name.
+_EXTRA_MODULES = {"audio": ("soxr", "av"), "video": ("av",)}
+# Files that are deserialized first, so that their kind gets the array inside.
+_SERIALIZED_EXTENSIONS = (*NESTED_EXTENSIONS, "npz", "ten", "tb", *PICKLE_EXTENSIONS)
 
 
 def require_extras(settings: Settings) -> None:
-    """Name an extra that a kind in `decode` needs, and that is not installed."""
+    """Raise if a kind in `decode` needs an extra that is not installed."""
     for subset in settings.subsets:
         for name, kind in (settings.for_samples_of(subset).decode or {}).items():
-            modules = () if kind.read else _EXTRAS.get(kind.name, ())
+            modules = () if kind.read else _EXTRA_MODULES.get(kind.name, ())
             require_extra(kind.name, f"decode.{printable(name)}: the kind {kind.name}", *modules)
 
 
 def decoder_for(column: Column, kind: Kind) -> Decoder | None:
-    """Return a field's decoder, or None if it stays bytes.
+    """Return a field's decoder, or None if the field stays bytes.
 
-    Under `auto`, images are decoded as the kind in the decoder's context, which is `rgb` or `depth`.
+    Args:
+        column: The field.
+        kind: Its configured kind. Under `auto`, the decoder takes the inferred kind of an image,
+            `rgb` or `depth`, from its context.
     """
     if kind.function:
-        by_function = functools.partial(_by_function, kind.function)
-        return functools.partial(_unless_null, by_function) if column.of_row else by_function
+        decoder = partial(_call_user_function, kind.function)
+        return partial(_decode_unless_null, decoder) if column.of_row else decoder
     if kind.name == "bytes":
-        return functools.partial(_unless_null, _unchanged) if column.of_row else None
+        return _null_to_none if column.of_row else None
+    file_decoder: Decoder | None
     if kind.read:
-        of_file: Decoder | None = functools.partial(_by_reader, kind.read)
+        file_decoder = partial(_decode_with_reader, kind.read)
     else:
-        of_file = _unpacking(column, _of_file(extension_of(column), kind))
-    return functools.partial(_of_row, column.field, kind, of_file) if column.of_row else of_file
+        file_decoder = _with_gunzip(column, _file_decoder(extension_of(column), kind))
+    if column.of_row:
+        return partial(_decode_row_value, column.field, kind, file_decoder)
+    return file_decoder
 
 
 def rate_reader_for(column: Column, kind: Kind) -> Decoder:
-    """Return a decoder that gives the stored sample rate of each sound file of a field, in place of its sound."""
-    of_file = _unpacking(column, _stored_rate)
-    assert of_file is not None
-    return functools.partial(_of_row, column.field, kind, of_file) if column.of_row else of_file
+    """Return a decoder that gives the sample rate of each sound file, instead of its sound."""
+    file_decoder = _with_gunzip(column, _read_sample_rate)
+    assert file_decoder is not None
+    if column.of_row:
+        return partial(_decode_row_value, column.field, kind, file_decoder)
+    return file_decoder
 
 
-def _of_file(extension: str, kind: Kind) -> Decoder | None:
+def _file_decoder(extension: str, kind: Kind) -> Decoder | None:
     if kind.name == "auto":
-        if extension in (*SAFE_EXTENSIONS, *ONLY_IF_NAMED):
-            return functools.partial(_as_webdataset_does, extension)
-        return _as_kind if is_image(extension) else None
-    if extension in _CONTAINERS and kind.name != "audio":
-        return functools.partial(_from_container, extension)
-    return _as_kind
+        if extension in WEBDATASET_EXTENSIONS:
+            return partial(_decode_by_extension, extension)
+        return _decode_as_kind if is_image(extension) else None
+    if extension in _SERIALIZED_EXTENSIONS and kind.name != "audio":
+        return partial(_deserialize_and_decode, extension)
+    return _decode_as_kind
 
 
-def _unpacking(column: Column, decoder: Decoder | None) -> Decoder | None:
-    return functools.partial(_gzipped, decoder) if column.field.endswith(".gz") else decoder
+def _with_gunzip(column: Column, decoder: Decoder | None) -> Decoder | None:
+    return partial(_gunzip_and_decode, decoder) if column.field.endswith(".gz") else decoder
 
 
-def _as_kind(source: Any, context: DecodeContext) -> Any:
-    """Decode a file's bytes, or an array that was made of them, as the context's kind."""
+def _gunzip_and_decode(decoder: Decoder | None, data: bytes, context: DecodeContext) -> Any:
+    data = unpack_whole(data, "gzip", context.limits.decompressed_bytes)
+    return decoder(data, context) if decoder else data
+
+
+def _deserialize_and_decode(extension: str, data: bytes, context: DecodeContext) -> Any:
+    return _decode_as_kind(_decode_by_extension(extension, data, context), context)
+
+
+def _decode_with_reader(read: Callable[[Any], Any], data: Any, context: DecodeContext) -> Any:
+    """Decode the array that the function in a kind's option `read` makes of the data."""
+    return _decode_as_kind(_call_user_function(read, data, context), context)
+
+
+def _call_user_function(function: Callable[[Any], Any], data: Any, context: DecodeContext) -> Any:
+    try:
+        return function(data)
+    except Exception as error:  # any exception marks the sample as corrupt
+        raise DataError(describe_error(error)) from error
+
+
+# Decoding by kind. Audio and video are imported late, since pictures do not need their libraries.
+
+
+def _decode_as_kind(source: Any, context: DecodeContext) -> Any:
+    """Decode a file's bytes, or an array that was made from them, as the context's kind."""
     name = context.kind.name
     if name == "rgb":
-        return images.rgb(source, context)
+        return open_rgb(source, context)
     if name in MAP_KINDS:
-        return labels.map_of(source, context)
+        return open_map(source, context)
     if name == "array":
-        return arrays.array(source, context)
+        return decode_array(source, context)
     if name == "audio":
-        return _audio(source, context)
-    if type(source) is not bytes or is_npy(source):
-        return _clip(source, context)
-    from shardmix.process.video import (
-        video,  # sound and video bring in libraries that pictures do not need
-    )
-
-    return video(source, context)
+        return _decode_audio(source, context)
+    return _open_video(source, context)
 
 
-def _clip(source: Any, context: DecodeContext) -> Any:
+def _open_video(source: Any, context: DecodeContext) -> Any:
+    if type(source) is bytes and not is_npy(source):
+        from shardmix.process.media.video import open_video
+
+        return open_video(source, context)
     if context.kind.frames or context.kind.fps:
         raise ConfigError(
-            "it is an array, and frames and fps are for video files. Choose its frames in a transform"
+            "it is an array, and frames and fps are for video files. "
+            "Choose its frames in a transform"
         )
-    return images.clip(source, context)
+    return open_frame_array(source, context)
 
 
-def _audio(data: bytes, context: DecodeContext) -> Any:
-    from shardmix.process.audio import audio
+def _decode_audio(data: bytes, context: DecodeContext) -> Any:
+    from shardmix.process.media.audio import decode_audio
 
     if context.kind.rate is None:
-        raise Doubt(
-            "is in none of the subset's first samples, so they could not settle its sample rate",
-            context.kind.changed(rate=_stored_rate(data, context)),
+        raise Ambiguity(
+            "is in none of the subset's first samples, so its sample rate could not be inferred",
+            context.kind.changed(rate=_read_sample_rate(data, context)),
             "Files of other rates than the one given are resampled",
         )
-    return audio(data, context)
+    return decode_audio(data, context)
 
 
-def _stored_rate(data: bytes, context: DecodeContext) -> int:
-    from shardmix.process.audio import stored_rate
+def _read_sample_rate(data: bytes, context: DecodeContext) -> int:
+    from shardmix.process.media.audio import stored_rate
 
     return stored_rate(data)
 
 
-def _of_row(
-    field: str, kind: Kind, of_file: Decoder | None, value: Any, context: DecodeContext
-) -> Any:
-    """A row's bytes are decoded like a tar's, and images among them need no extension. Other values are ready."""
-    if value is NULL or value is None:
-        return None
-    if type(value) is bytes:
-        if of_file:
-            return of_file(value, context)
-        return _as_kind(value, context) if holds_image(field, value) else value
-    if type(value) is list and _holds_files(value):
-        return [_of_row(field, kind, of_file, entry, context) for entry in value]
-    if _is_path_only(value):
-        raise DataError(
-            "it has only the path of its file, which is not embedded. To get the path, use the kind bytes"
-        )
-    if kind.name == "auto":
-        return value
-    if kind.read:
-        return _by_reader(kind.read, value, context)
-    if kind.name == "array":
-        return _as_kind(value, context)
-    if isinstance(value, list) and not any(
-        entry is not None for entry in value
-    ):  # a list of no files
-        return value
-    if kind.name != "audio" and isinstance(value, list | np.ndarray):
-        return _as_kind(value, context)
-    raise DataError(
-        f"the kind {kind.name} needs a file's bytes, and it holds a {type(value).__name__}"
-    )
+# Decoding by extension.
 
 
-def _holds_files(entries: list[Any]) -> bool:
-    """Tell whether a list holds files, or lists of them. A column has one type, so the first entry stands for all."""
-    for entry in entries:
-        if type(entry) is list and entry:
-            return _holds_files(entry)
-        if entry is not None and type(entry) is not list:
-            return type(entry) is bytes or _is_path_only(entry)
-    return False
-
-
-def _is_path_only(value: Any) -> bool:
-    return type(value) is dict and value.keys() == {"bytes", "path"}
-
-
-def _unless_null(decoder: Decoder, value: Any, context: DecodeContext) -> Any:
-    return None if value is NULL else decoder(value, context)
-
-
-def _unchanged(value: Any, context: DecodeContext) -> Any:
-    return value
-
-
-def _by_function(function: Callable[[Any], Any], data: Any, context: DecodeContext) -> Any:
-    try:
-        return function(data)
-    except Exception as error:  # of whatever kind, it marks the sample as damaged
-        raise DataError(describe_error(error)) from error
-
-
-def _by_reader(read: Callable[[Any], Any], data: Any, context: DecodeContext) -> Any:
-    return _as_kind(_by_function(read, data, context), context)
-
-
-def _from_container(extension: str, data: bytes, context: DecodeContext) -> Any:
-    return _as_kind(_as_webdataset_does(extension, data, context), context)
-
-
-def _gzipped(inner: Decoder | None, data: bytes, context: DecodeContext) -> Any:
-    data = unpack_whole(data, "gzip", context.limits.decompressed_bytes)
-    return inner(data, context) if inner else data
-
-
-def _as_webdataset_does(extension: str, data: bytes, context: DecodeContext) -> Any:
+def _decode_by_extension(extension: str, data: bytes, context: DecodeContext) -> Any:
+    """Decode a file as webdataset does, but within our limits and without a byte-order mark."""
     if extension in TEXT_FIELD_EXTENSIONS:
         return decode_text_field(extension, data)
     if extension == "npy":
         return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
     if extension == "npz":
-        context.check_bytes(
-            sum(file.file_size for file in zipfile.ZipFile(io.BytesIO(data)).filelist)
-        )
+        members = zipfile.ZipFile(io.BytesIO(data)).filelist
+        context.check_bytes(sum(member.file_size for member in members))
         return dict(np.load(io.BytesIO(data), allow_pickle=False))
     try:
         value = _webdataset_decoders()[extension](data)
@@ -218,15 +184,82 @@ def _as_webdataset_does(extension: str, data: bytes, context: DecodeContext) -> 
         raise ConfigError(
             f"decoding .{extension} needs the module {error.name}. Install it"
         ) from None
-    if extension in NESTED:
+    if extension in NESTED_EXTENSIONS:
         refuse_deep_nesting(value)
     return value
 
 
-@functools.cache
+@cache
 def _webdataset_decoders() -> dict[str, Callable[[bytes], Any]]:
-    from webdataset.autodecode import (
-        decoders,  # slow to import, and the usual extensions do not need it
-    )
+    # webdataset is slow to import, and the usual extensions do not need it.
+    from webdataset.autodecode import decoders
 
     return decoders
+
+
+# The values in a table's rows, which may be null, lists, or Python values that need no decoding.
+
+
+def _decode_row_value(
+    field: str, kind: Kind, file_decoder: Decoder | None, value: Any, context: DecodeContext
+) -> Any:
+    """Decode one value of a column.
+
+    Bytes are decoded like a tar's files, except that images need no extension. A list of files
+    becomes a list of their values.
+    """
+    if value is NULL or value is None:
+        return None
+    if type(value) is bytes:
+        if file_decoder:
+            return file_decoder(value, context)
+        return _decode_as_kind(value, context) if holds_image(field, value) else value
+    if type(value) is list and _is_list_of_files(value):
+        return [_decode_row_value(field, kind, file_decoder, entry, context) for entry in value]
+    if _is_path_without_bytes(value):
+        raise DataError(
+            "it has only the path of its file, which is not embedded. "
+            "To get the path, use the kind bytes"
+        )
+    if kind.name == "auto":
+        return value
+    if kind.read:
+        return _decode_with_reader(kind.read, value, context)
+    if kind.name == "array":
+        return _decode_as_kind(value, context)
+    if isinstance(value, list) and all(entry is None for entry in value):
+        return value  # a list of files that has none
+    if kind.name != "audio" and isinstance(value, list | np.ndarray):
+        return _decode_as_kind(value, context)
+    raise DataError(
+        f"the kind {kind.name} needs a file's bytes, and it holds a {type(value).__name__}"
+    )
+
+
+def _is_list_of_files(entries: list[Any]) -> bool:
+    """Tell whether a list holds files, or lists of files.
+
+    A column has one type, so the first entry that is neither null nor empty decides.
+    """
+    for entry in entries:
+        if type(entry) is list and entry:
+            return _is_list_of_files(entry)
+        if entry is not None and type(entry) is not list:
+            return type(entry) is bytes or _is_path_without_bytes(entry)
+    return False
+
+
+def _is_path_without_bytes(value: Any) -> bool:
+    """Tell whether a value is the struct in which `datasets` refers to a file outside the table.
+
+    A struct that does embed its file arrives here as just the bytes.
+    """
+    return type(value) is dict and value.keys() == {"bytes", "path"}
+
+
+def _decode_unless_null(decoder: Decoder, value: Any, context: DecodeContext) -> Any:
+    return None if value is NULL else decoder(value, context)
+
+
+def _null_to_none(value: Any, context: DecodeContext) -> Any:
+    return None if value is NULL else value

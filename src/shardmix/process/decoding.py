@@ -1,4 +1,4 @@
-"""The first step: from a batch's bytes to its decoded samples."""
+"""The first step: turns the bytes of a batch into decoded samples."""
 
 import functools
 from collections import defaultdict
@@ -9,9 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from shardmix.errors import DataError, ShardmixError
+from shardmix.plan.scales import Size
 from shardmix.process.collate import PictureRows, Sample
-from shardmix.process.framing import FieldPicture
-from shardmix.process.geometry import Geometry
+from shardmix.process.geometry.chooser import FieldPicture
+from shardmix.process.geometry.picture import Geometry
 from shardmix.process.sample_decoder import SampleDecoder
 from shardmix.read.reader import NULL, RawBatch, has_marker
 from shardmix.read.shards import ShardTable
@@ -20,28 +21,31 @@ from shardmix.util.urls import redact_url
 
 
 class Decoding:
-    """Decodes each sample by the settings of its subset, and reports the picked fields that samples lack."""
+    """Decodes each sample of a batch by its subset's settings, and reports missing fields."""
 
     def __init__(self, shards: ShardTable) -> None:
         mixture = shards.mixture
-        self._shards, self._catalog_of = shards, shards.catalog_of.tolist()
+        self._shards = shards
+        self._catalog_of_subset = shards.catalog_of.tolist()
         names = {subset.catalog.name for subset in mixture.subsets}
         self._reports_geometry = any(map(mixture.settings.has_geometry, names))
         self._picks_fields = any(picker.choices for picker in shards.pickers)
         self._decoders: dict[int, SampleDecoder] = {}  # by catalog
 
     def samples(self, raw: RawBatch, key: int, rows: PictureRows | None = None) -> list[Sample]:
-        """A sample for each row. Those that cannot be decoded are added to the batch's failures.
+        """Return a sample for each row, and add those that cannot be decoded to `raw.failures`.
 
-        `key` seeds the batch's crops and flips. Pictures are written into `rows`, if there are any.
+        Args:
+            raw: The batch as it was read.
+            key: Seeds the batch's random crops and flips.
+            rows: Where to write the pictures. With None, each gets separate memory.
         """
         samples = []
         for row, subset in enumerate(raw.subset.tolist()):
-            catalog = self._catalog_of[subset]
+            catalog = self._catalog_of_subset[subset]
             sample = origin_of(raw, row)
-            sample |= dict.fromkeys(
-                self._shards.pickers[catalog].choices
-            )  # these are None where it lacks them
+            # A field that the setting `fields` picks stays None if the sample lacks it.
+            sample |= dict.fromkeys(self._shards.pickers[catalog].choices)
             samples.append(sample)
             if row in raw.failures:
                 continue
@@ -50,113 +54,125 @@ class Decoding:
                 for column, values in raw.columns.items()
                 if values[row] is not None
             }
-            size = (
-                raw.scale.size
-                if raw.scale
-                else self._shards.subsets[subset].shown_as(raw.sample[row]).resize
-            )
-            place = functools.partial(_placed, rows, row)
+            if raw.scale:
+                size: Size | None = raw.scale.size
+            else:  # the setting `resize`, or the size of the sample's aspect bucket
+                size = self._shards.subsets[subset].shown_as(raw.sample[row]).resize
+            seed = key << 32 | row
+            store = functools.partial(_store_picture, rows, row)
             try:
-                values, geometry = self._decoder(catalog).decode(
-                    stored, size, key << 32 | row, place
-                )
+                decoder = self._decoders.get(catalog) or self._new_decoder(catalog)
+                values, geometry = decoder.decode(stored, size, seed, store)
             except ShardmixError as error:
                 raw.failures[row] = type(error)(f"{describe_sample(sample)}: {error}")
                 continue
             sample |= values
             if self._reports_geometry:
-                _add_geometry(sample, geometry, rows, row)
+                _report_geometry(sample, geometry, rows, row)
         return samples
 
-    def _decoder(self, catalog: int) -> SampleDecoder:
-        if catalog not in self._decoders:
-            mixture, name = self._shards.mixture, self._shards.catalogs[catalog].name
-            settled = mixture.opener.inferred_kinds.get(name, {})
-            self._decoders[catalog] = SampleDecoder(
-                mixture.settings, name, settled, mixture.spec.stop.each_once
-            )
+    def _new_decoder(self, catalog: int) -> SampleDecoder:
+        mixture = self._shards.mixture
+        name = self._shards.catalogs[catalog].name
+        self._decoders[catalog] = SampleDecoder(
+            mixture.settings,
+            name,
+            inferred_kinds=mixture.opener.inferred_kinds.get(name, {}),
+            evaluation=mixture.spec.stop.each_once,
+        )
         return self._decoders[catalog]
 
     def undecoded(self, raw: RawBatch) -> dict[str, list[Any]]:
-        """The same values by field, for a batch that stays bytes. No dict is made for each sample then."""
-        columns = {"__key__": raw.keys, "__url__": raw.urls, "__subset__": raw.names} | _by_name(
-            raw
-        )
-        for subset in set(raw.subset.tolist()) if self._picks_fields else ():
-            for name in self._shards.pickers[self._catalog_of[subset]].choices:
-                if name not in columns:
-                    columns[name] = [None] * len(raw.keys)
+        """Return the values of a batch that stays bytes, by field, with no dict for each sample."""
+        columns = {"__key__": raw.keys, "__url__": raw.urls, "__subset__": raw.names}
+        columns |= _columns_by_name(raw)
+        if self._picks_fields:
+            for subset in set(raw.subset.tolist()):
+                for name in self._shards.pickers[self._catalog_of_subset[subset]].choices:
+                    if name not in columns:
+                        columns[name] = [None] * len(raw.keys)
         return columns
 
     def find_missing_fields(self, raw: RawBatch) -> None:
-        """Count the fields that were picked without a ``?`` and are not there. Under `substitute` they are damage."""
+        """Count and report the fields that `fields` picks without a ``?`` and a sample lacks.
+
+        Under ``on_error: substitute`` such a sample is added to `raw.failures`. Otherwise there is
+        one warning for each subset and field.
+        """
         if not self._picks_fields:
             return
-        shards, columns, missing = self._shards, _by_name(raw), defaultdict(list)
-        catalogs = shards.catalog_of[raw.subset]
-        for catalog in set(catalogs.tolist()):
-            for name in shards.pickers[catalog].required:
-                values = columns.get(name)
-                if values is None or has_marker(values, None):
-                    for row in np.flatnonzero(catalogs == catalog).tolist():
-                        if row not in raw.failures and (values is None or values[row] is None):
-                            missing[row].append(name)
-        for row, names in missing.items():
+        shards = self._shards
+        for row, names in self._missing_fields_by_row(raw).items():
             shards.monitor.add("missing_fields", 0 if raw.pad[row] else len(names))
-            place = describe_sample(origin_of(raw, row))
+            catalog = shards.catalogs[self._catalog_of_subset[raw.subset[row]]]
+            origin = describe_sample(origin_of(raw, row))
             for name in names:
-                problem = f"{place}: it lacks the field {printable(name)!r}"
+                problem = f"{origin}: it lacks the field {printable(name)!r}"
                 if shards.settings.tolerant:
                     raw.failures.setdefault(row, DataError(problem))
                 else:
                     shards.warn(
-                        f"{shards.catalogs[catalogs[row]].name} lacks {name}",
-                        f"{problem}, which is None in its batch. stats() counts these. End its value in fields with ? "
-                        "if it may be absent, or set on_error: substitute",
+                        f"{catalog.name} lacks {name}",
+                        f"{problem}, which is None in its batch. stats() counts these. End its "
+                        "value in fields with ? if it may be absent, or set on_error: substitute",
                     )
+
+    def _missing_fields_by_row(self, raw: RawBatch) -> dict[int, list[str]]:
+        """Return the required fields that each row lacks, for the rows that have not failed."""
+        columns = _columns_by_name(raw)
+        catalogs = self._shards.catalog_of[raw.subset]
+        missing = defaultdict(list)
+        for catalog in set(catalogs.tolist()):
+            for name in self._shards.pickers[catalog].required:
+                values = columns.get(name)
+                if values is not None and not has_marker(values, None):
+                    continue
+                for row in np.flatnonzero(catalogs == catalog).tolist():
+                    if row not in raw.failures and (values is None or values[row] is None):
+                        missing[row].append(name)
+        return missing
 
 
 def origin_of(raw: RawBatch, row: int) -> Sample:
+    """Return a new sample with only the fields that say where it comes from."""
     return {"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]}
 
 
-def _by_name(raw: RawBatch) -> dict[str, list[Any]]:
+def describe_sample(sample: Sample) -> str:
+    """Name a sample's subset, shard and key for a message."""
+    subset = printable(sample["__subset__"])
+    key = printable(sample["__key__"])
+    return f"subset {subset!r}, shard {redact_url(sample['__url__'])}, sample {key!r}"
+
+
+def _columns_by_name(raw: RawBatch) -> dict[str, list[Any]]:
+    """Return the values of each field by its name in the batch, with None for a table's nulls."""
     columns: dict[str, list[Any]] = {}
     for column, values in raw.columns.items():
         if column.of_row and has_marker(values, NULL):
             values = [None if value is NULL else value for value in values]
-        if column.name in columns:  # some rows have it from another field
-            values = [
-                known if new is None else new for known, new in zip(columns[column.name], values)
-            ]
+        if column.name in columns:  # other rows have it from another field, as with ``jpg;png``
+            earlier = columns[column.name]
+            values = [old if new is None else new for old, new in zip(earlier, values)]
         columns[column.name] = values
     return columns
 
 
-def _placed(
+def _store_picture(
     rows: PictureRows | None, row: int, field: FieldPicture, pixels: NDArray[Any]
 ) -> torch.Tensor:
-    """Copy a picture into its batch. One of a list of files, or of a batch that is not collated, stands alone."""
-    return (
-        rows.put(field.column.name, row, pixels)
-        if rows and not field.place
-        else torch.from_numpy(pixels.copy())
-    )
+    """Copy a picture into its row of the batch. One in a list of files gets separate memory."""
+    if rows and not field.list_index:
+        return rows.put(field.column.name, row, pixels)
+    return torch.from_numpy(pixels.copy())
 
 
-def _add_geometry(
-    sample: Sample, first: Geometry | None, rows: PictureRows | None, row: int
+def _report_geometry(
+    sample: Sample, geometry: Geometry | None, rows: PictureRows | None, row: int
 ) -> None:
-    """Say what was done to a sample's first picture. A sample that has none gets zeros."""
-    size, box, flipped = (
-        (first.upright, first.box, first.flipped) if first else ((0, 0), (0, 0, 0, 0), False)
-    )
-    for name, numbers in (("__original_size__", size), ("__crop__", tuple(map(round, box)))):
+    """Add the fields that say what was done to a sample's first picture, or zeros without one."""
+    size = geometry.upright_size if geometry else (0, 0)
+    crop = tuple(map(round, geometry.box)) if geometry else (0, 0, 0, 0)
+    for name, numbers in (("__original_size__", size), ("__crop__", crop)):
         sample[name] = rows.put_numbers(name, row, numbers) if rows else np.array(numbers)
-    sample["__flipped__"] = flipped
-
-
-def describe_sample(sample: Sample) -> str:
-    """How messages name a sample."""
-    subset, key = printable(sample["__subset__"]), printable(sample["__key__"])
-    return f"subset {subset!r}, shard {redact_url(sample['__url__'])}, sample {key!r}"
+    sample["__flipped__"] = geometry.flipped if geometry else False

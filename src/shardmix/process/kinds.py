@@ -1,25 +1,31 @@
-"""Which kind the setting `decode` gives a field."""
+"""Looks up a field's kind in the setting `decode`, and groups the file extensions.
+
+A kind says what a field is decoded to, such as `rgb`, `mask` or `audio`.
+"""
 
 from collections.abc import Mapping
 
 from shardmix.config.decoding import ALL_FIELDS, Kind
 from shardmix.errors import ConfigError
-from shardmix.formats.merging import pattern_of
 from shardmix.read.fields import Column
 from shardmix.util.images import is_image
-from shardmix.util.text import printable
 from shardmix.util.text_fields import INTEGER_EXTENSIONS, JSON_EXTENSIONS, TEXT_EXTENSIONS
 
-AUTO, BYTES, RGB, MASK, DEPTH, ARRAY = map(
-    Kind.model_validate, ("auto", "bytes", "rgb", "mask", "depth", "array")
-)
+AUTO = Kind.model_validate("auto")
+BYTES = Kind.model_validate("bytes")
+RGB = Kind.model_validate("rgb")
+MASK = Kind.model_validate("mask")
+DEPTH = Kind.model_validate("depth")
+ARRAY = Kind.model_validate("array")
 
-NESTED = (*JSON_EXTENSIONS, "mp", "msg", "cbor")
-ARRAYS = ("npy", "npz", "ten", "tb")
-# The decoders of webdataset that run no code from the data. Any that it gains later stays unused until it is listed.
-SAFE_EXTENSIONS = (*TEXT_EXTENSIONS, *INTEGER_EXTENSIONS, *NESTED, *ARRAYS)
-# Loading these runs code, so only a field that `decode` names is loaded.
-ONLY_IF_NAMED = ("pkl", "pickle", "pyd", "pth")
+NESTED_EXTENSIONS = (*JSON_EXTENSIONS, "mp", "msg", "cbor")  # these hold lists and dicts
+ARRAY_EXTENSIONS = ("npy", "npz", "ten", "tb")
+# The decoders of webdataset that run no code from the data. A decoder that webdataset adds later
+# stays unused until it is listed here.
+SAFE_EXTENSIONS = (*TEXT_EXTENSIONS, *INTEGER_EXTENSIONS, *NESTED_EXTENSIONS, *ARRAY_EXTENSIONS)
+# Loading a pickle runs code, so it is done only for a field that `decode` names.
+PICKLE_EXTENSIONS = ("pkl", "pickle", "pyd", "pth")
+WEBDATASET_EXTENSIONS = (*SAFE_EXTENSIONS, *PICKLE_EXTENSIONS)
 
 
 class UnclearKind(ConfigError):
@@ -27,56 +33,47 @@ class UnclearKind(ConfigError):
 
 
 def extension_of(column: Column) -> str:
+    """Return the extension that picks a field's decoder, in lower case and without ``.gz``."""
     extension = column.field.lower().removesuffix(".gz").rpartition(".")[2]
-    return (
-        "" if column.of_row and extension in ("index", "inx", "id") else extension
-    )  # binary ids are not digits
+    if column.of_row and extension in ("index", "inx", "id"):
+        return ""  # a tar's file of that name holds digits, but a table's binary id does not
+    return extension
 
 
-def name_in(decode: Mapping[str, Kind], column: Column) -> str | None:
-    """Return the key of `decode` that names a field: by its name in the batch, or else by that in the shard."""
+def key_in_decode(decode: Mapping[str, Kind], column: Column) -> str | None:
+    """Return the key of `decode` that names a field, or None.
+
+    The field's name in the batch comes before its name in the shard. A tar's names ignore case.
+    """
     if column.name in decode:
         return column.name
-    return next(
-        (
-            key
-            for key in decode
-            if key == column.field or (key.lower() == column.field.lower() and not column.of_row)
-        ),
-        None,
-    )
+    for key in decode:
+        if key == column.field or (not column.of_row and key.lower() == column.field.lower()):
+            return key
+    return None
 
 
-def kind_of(column: Column, decode: Mapping[str, Kind], reshaped: bool) -> Kind:
-    """Return a field's kind. Images that are `reshaped`, by a size or a flip, are `auto` if `decode` omits them."""
-    if name := name_in(decode, column):
-        return decode[name]
+def configured_kind(column: Column, decode: Mapping[str, Kind], has_geometry: bool) -> Kind:
+    """Return the kind that the settings give a field, before anything is inferred from data.
+
+    Args:
+        column: The field.
+        decode: The subset's setting `decode`.
+        has_geometry: Whether the subset's pictures are resized, cropped or flipped. An image that
+            `decode` leaves out is then `auto`, where it would otherwise stay bytes.
+    """
+    if key := key_in_decode(decode, column):
+        return decode[key]
     extension = extension_of(column)
-    if ALL_FIELDS in decode and extension not in ONLY_IF_NAMED:
+    if ALL_FIELDS in decode and extension not in PICKLE_EXTENSIONS:
         return decode[ALL_FIELDS]
-    may_be_image = is_image(extension) or (
-        column.of_row and extension not in (*SAFE_EXTENSIONS, *ONLY_IF_NAMED)
-    )
-    return AUTO if reshaped and may_be_image else BYTES
+    # A table's images need no extension.
+    may_be_image = is_image(extension) or (column.of_row and extension not in WEBDATASET_EXTENSIONS)
+    return AUTO if has_geometry and may_be_image else BYTES
 
 
-def stem_of(name: str) -> str:
-    """Return a field's name without an image's extension. A photo and its mask may share one."""
-    return name.rpartition(".")[0] if is_image(name) else name
-
-
-def series_of(name: str) -> str:
-    """Return what a field's name shares with others of its sort: ``0.jpg`` with ``7.png``, and ``jpg`` with ``gif``."""
-    return pattern_of(stem_of(name))
-
-
-def unpickles(column: Column, kind: Kind) -> bool:
-    """Tell whether decoding a field would load a pickle."""
-    is_ours = kind.name not in ("bytes", "function", "audio") and not kind.read
-    return is_ours and extension_of(column) in ONLY_IF_NAMED
-
-
-def describe_field(column: Column) -> str:
-    """Return how messages name a field."""
-    stored = "" if column.name == column.field else f" ({printable(column.field)})"
-    return f"the field {printable(column.name)!r}{stored}"
+def loads_pickle(column: Column, kind: Kind) -> bool:
+    """Tell whether decoding a field as `kind` would make shardmix load a pickle."""
+    if kind.read or kind.name in ("bytes", "function", "audio"):
+        return False
+    return extension_of(column) in PICKLE_EXTENSIONS

@@ -1,7 +1,15 @@
-"""Decodes one sample by the settings of its subset. Batches, settling and `shardmix check` all go through here."""
+"""Decodes one sample by the settings of its subset.
+
+Batches, the inference of kinds and `shardmix check` all decode through this module. A sample's
+pictures have to be cropped alike, so decoding takes three steps:
+
+1. `open` decodes the other fields, but reads only the header of each picture.
+2. `choose_geometries` decides how each picture is oriented, cropped, resized and flipped.
+3. `decode`, which calls the two above, decodes each picture straight into its geometry.
+"""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardmix.config.decoding import Kind
@@ -9,309 +17,323 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.mixture.inferred_kinds import ImageCheck, InferredKind, InferredKinds
 from shardmix.plan.scales import Size
-from shardmix.process import shapes
-from shardmix.process.arrays import WaitingArray
+from shardmix.process.ambiguity import Ambiguity, AspectMismatch, unclear_kind_error
 from shardmix.process.context import DecodeContext, Decoder
 from shardmix.process.decoders import decoder_for
-from shardmix.process.doubts import Doubt, MisfitDoubt, refusal
-from shardmix.process.framing import FieldPicture, Framing
-from shardmix.process.geometry import Geometry, Picture
+from shardmix.process.geometry.chooser import FieldPicture, GeometryChooser, ListIndex
+from shardmix.process.geometry.picture import Geometry, Picture
+from shardmix.process.inference.array_rules import SCALAR_TYPES, check_later_arrays
+from shardmix.process.inference.image_rules import check_later_image, replaces_a_photo
+from shardmix.process.inference.image_traits import ImageTraits
 from shardmix.process.kinds import (
     BYTES,
-    DEPTH,
     RGB,
+    configured_kind,
     extension_of,
-    kind_of,
-    name_in,
-    series_of,
-    stem_of,
-    unpickles,
+    key_in_decode,
+    loads_pickle,
 )
-from shardmix.process.looks import Look
+from shardmix.process.media.arrays import ArrayWithUnknownAxes
 from shardmix.read.fields import Column
 from shardmix.util.text import describe_error, printable
 
 _UNLISTED = math.inf
-_JPEG_START = b"\xff\xd8"
-_IN_LISTS_OF_FILES = (Picture, WaitingArray, list, bytes, type(None))
-_SOUNDS = ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac")
-_VIDEOS = ("mp4", "mov", "mkv", "webm", "avi")
+_MAX_CACHED_FIELDS = 10_000  # some data has new field names in every sample
+_JPEG_SIGNATURE = b"\xff\xd8"
+_TYPES_IN_LISTS_OF_FILES = (Picture, ArrayWithUnknownAxes, list, bytes, type(None))
+_AUDIO_EXTENSIONS = ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac")
+_VIDEO_EXTENSIONS = ("mp4", "mov", "mkv", "webm", "avi")
+
+
+class _PictureRank(NamedTuple):
+    """The sort key of a field among the pictures of its sample."""
+
+    position: float  # in the setting `fields`, or else in `decode`. `_UNLISTED` if it is not there
+    dots: int  # so that ``jpg`` comes before ``depth.png``
+    name: str
 
 
 class FieldDecoder(NamedTuple):
     """How one field of a subset is decoded."""
 
-    decoder: Decoder | None
-    context: DecodeContext  # its kind is the settled one
-    given: Kind  # as `decode` has it
-    settled: InferredKind | None
-    watch: ImageCheck
-    may_hold_arrays: bool  # that have no kind
-    rank: tuple[float, int, str]  # among its sample's pictures
+    decoder: Decoder | None  # None if the field stays bytes
+    context: DecodeContext  # its kind includes what was inferred
+    configured: Kind  # the kind as the setting `decode` has it
+    inferred: InferredKind | None
+    image_check: ImageCheck
+    may_hold_plain_arrays: bool  # those are arrays without a kind, which no geometry is applied to
+    rank: _PictureRank
 
 
 class OpenSample(NamedTuple):
-    """A sample whose pictures wait for their geometry."""
+    """A sample of whose pictures only the headers have been read."""
 
-    values: dict[str, Any]  # by the names in the batch
-    pictures: list[FieldPicture]  # the first picture first
-    loose: list[tuple[Column, Any]]  # values that may hold arrays, which no geometry reaches
+    values: dict[str, Any]  # by the field's name in the batch
+    pictures: list[FieldPicture]  # sorted, so that the first is the one that the batch reports on
+    array_holders: list[tuple[Column, Any]]  # the values that may hold plain arrays
+
+
+def _pixels_as_they_are(field: FieldPicture, pixels: Any) -> Any:
+    return pixels
 
 
 class SampleDecoder:
-    """For the samples of the config's subset `name`, whose first samples have `settled` some kinds.
+    """Decodes the samples of one subset.
 
-    It refuses a sample that would get a wrong value, by an `UnclearKind`. Damage is a `DataError`.
+    Args:
+        settings: The settings of the mix.
+        subset: The subset's name in those settings.
+        inferred_kinds: What the subset's first samples have shown about its fields.
+        evaluation: True to crop at the centre and never flip.
     """
 
     def __init__(
-        self, settings: Settings, name: str, settled: InferredKinds, evaluation: bool
+        self, settings: Settings, subset: str, inferred_kinds: InferredKinds, evaluation: bool
     ) -> None:
-        subset = settings.for_samples_of(name)
-        self._settings, self._settled = settings, settled
-        self._fields, self._flips = list(subset.fields or ()), bool(subset.flip)
-        self._framing = Framing(
-            subset.crop, subset.flip, evaluation, settings.subsets[name].split_by == "aspect"
+        sample_settings = settings.for_samples_of(subset)
+        self.configured_kinds = sample_settings.decode or {}
+        self.has_geometry = settings.has_geometry(subset)
+        self._settings = settings
+        self._inferred_kinds = inferred_kinds
+        self._picked_fields = list(sample_settings.fields or ())
+        self._may_flip = bool(sample_settings.flip)
+        self._chooser = GeometryChooser(
+            crop=sample_settings.crop,
+            flip=sample_settings.flip,
+            evaluation=evaluation,
+            has_aspect_buckets=settings.subsets[subset].split_by == "aspect",
         )
-        self._decoders: dict[Column, FieldDecoder] = {}
-        self.kinds = subset.decode or {}
-        self.reshaped = settings.has_geometry(name)
+        self._field_decoders: dict[Column, FieldDecoder] = {}
 
     def decode(
         self,
         stored: Mapping[Column, Any],
         size: Size | None,
-        key: int = 0,
-        place: Callable[[FieldPicture, Any], Any] = lambda picture, pixels: pixels,
+        seed: int = 0,
+        store: Callable[[FieldPicture, Any], Any] = _pixels_as_they_are,
     ) -> tuple[dict[str, Any], Geometry | None]:
-        """Return a sample's values, and the geometry of its first picture.
+        """Return a sample's values by field, and the geometry of its first picture if it has one.
 
-        `key` seeds the sample's own generator. `place` gets each decoded picture as a view of any strides, and returns
-        what stands for it in the sample.
+        Args:
+            stored: The sample's fields as the shard has them.
+            size: The height and width to resize pictures to, or None to keep their sizes.
+            seed: Seeds the sample's random crop and flip.
+            store: Gets each decoded picture as a NumPy view, which may have any strides. It
+                returns the value that the sample holds for that picture.
+
+        Raises:
+            UnclearKind: A field might get a wrong value, unless the user sets its kind.
+            DataError: The sample is corrupt.
         """
         try:
             sample = self.open(stored)
-            geometries = self.geometries(sample, size, key)
+            geometries = self.choose_geometries(sample, size, seed)
             for field, geometry in zip(sample.pictures, geometries):
                 try:
-                    pixels = field.picture.cut(geometry)
+                    pixels = field.picture.decode(geometry)
                 except Exception as error:
-                    raise _failure(field.column, error) from error
-                _put(sample.values, field, place(field, pixels))
-        except Doubt as doubt:
-            refused = refusal([doubt], self.kinds)
-            is_passed_over = isinstance(doubt, MisfitDoubt) and self._settings.tolerant
-            raise DataError(str(refused)) if is_passed_over else refused from None
+                    raise _error_in_field(field.column, error) from error
+                _set_picture_value(sample.values, field, store(field, pixels))
+        except Ambiguity as ambiguity:
+            unclear = unclear_kind_error([ambiguity], self.configured_kinds)
+            if isinstance(ambiguity, AspectMismatch) and self._settings.tolerant:
+                raise DataError(str(unclear)) from None
+            raise unclear from None
         return sample.values, geometries[0] if geometries else None
 
-    def would_unpickle(self, column: Column) -> bool:
-        """Tell whether decoding a field would load a pickle, which can run code."""
-        return unpickles(column, kind_of(column, self.kinds, self.reshaped))
-
     def open(self, stored: Mapping[Column, Any]) -> OpenSample:
-        """Decode all but the pictures, of which only the headers are read. This may raise a `Doubt`."""
-        if len(self._decoders) > 10_000:  # some data has fields of its own in every sample
-            self._decoders.clear()
+        """Read the header of each picture, and decode all other fields. May raise `Ambiguity`."""
+        if len(self._field_decoders) > _MAX_CACHED_FIELDS:
+            self._field_decoders.clear()
         sample = OpenSample({}, [], [])
-        waiting: list[tuple[Column, tuple[int, ...], WaitingArray]] = []
+        with_unknown_axes: list[tuple[Column, ListIndex, ArrayWithUnknownAxes]] = []
         for column, data in stored.items():
-            field = self._decoders.get(column) or self.field_decoder(column)
+            field = self._field_decoders.get(column) or self.field_decoder(column)
             try:
-                value = sample.values[column.name] = (
-                    field.decoder(data, field.context) if field.decoder else data
-                )
-            except Exception as error:  # decoders raise all kinds
-                raise _failure(column, error) from error
+                value = field.decoder(data, field.context) if field.decoder else data
+            except Exception as error:  # decoders raise exceptions of any type
+                raise _error_in_field(column, error) from error
+            sample.values[column.name] = value
             if type(value) is Picture:
                 sample.pictures.append(FieldPicture(column, (), field.context.kind, value))
-            elif type(value) not in shapes.PLAIN_TYPES:
-                found = [] if field.given.name == "bytes" else list(_pictures_in(value))
-                for place, entry in found:
-                    if type(entry) is Picture:
-                        sample.pictures.append(
-                            FieldPicture(column, place, field.context.kind, entry)
-                        )
-                    else:
-                        waiting.append((column, place, entry))
-                if field.may_hold_arrays and not found:
-                    sample.loose.append((column, value))
-        if waiting:
+                continue
+            if type(value) in SCALAR_TYPES or field.configured.name == "bytes":
+                continue
+            found = list(_find_pictures(value))
+            for index, entry in found:
+                if type(entry) is Picture:
+                    sample.pictures.append(FieldPicture(column, index, field.context.kind, entry))
+                else:
+                    with_unknown_axes.append((column, index, entry))
+            if field.may_hold_plain_arrays and not found:
+                sample.array_holders.append((column, value))
+        if with_unknown_axes:
             sizes = [field.picture.size for field in sample.pictures]
-            sample.pictures.extend(_with_axes(*entry, sizes) for entry in waiting)
+            for column, index, array in with_unknown_axes:
+                sample.pictures.append(_resolve_axes(column, index, array, sizes))
         if len(sample.pictures) > 1:
-            self._put_in_order(sample.pictures)
+            self._sort_pictures(sample.pictures)
         return sample
 
-    def geometries(self, sample: OpenSample, size: Size | None, key: int) -> list[Geometry]:
-        """Return the geometry of each picture, or raise a `Doubt` if a field would get a wrong value under them."""
+    def choose_geometries(self, sample: OpenSample, size: Size | None, seed: int) -> list[Geometry]:
+        """Return the geometry of each picture. `size` and `seed` are those of `decode`.
+
+        Raises:
+            Ambiguity: An image does not fit its inferred kind, or an array without a kind looks
+                like a picture and would no longer line up with the others.
+        """
         for field in sample.pictures:
-            if self._decoders[field.column].watch != "nothing":
+            if self._field_decoders[field.column].image_check != "nothing":
                 self._check_image(field, sample)
-        geometries = self._framing.geometries(sample.pictures, size, key) if sample.pictures else []
-        if sample.loose and (self.reshaped or any(geometry.turn != 1 for geometry in geometries)):
-            for column, value in sample.loose:
-                self._check_arrays(column, value, sample)
+        geometries = self._chooser.choose(sample.pictures, size, seed) if sample.pictures else []
+        if sample.array_holders:
+            moves_pixels = self.has_geometry or any(each.orientation != 1 for each in geometries)
+            if moves_pixels:
+                self._check_arrays(sample)
         return geometries
 
     def field_decoder(self, column: Column) -> FieldDecoder:
-        """Return how a field is decoded. This may raise a `Doubt`."""
-        if column in self._decoders:
-            return self._decoders[column]
-        given = kind = kind_of(column, self.kinds, self.reshaped)
-        settled = self._settled.get(column.name)
-        watch: ImageCheck = "nothing"
-        if given.name == "auto":
-            is_settled_picture = settled is not None and settled.kind.name in ("rgb", "depth")
-            kind, watch = (
-                (settled.kind, settled.image_check)
-                if settled and is_settled_picture
-                else (RGB, "pixels")
-            )
-        elif given.name == "audio" and given.rate is None and settled:
-            kind = given.changed(rate=settled.kind.rate)
-        decoder = decoder_for(column, given)
-        if decoder is None and given.name == "auto" and name_in(self.kinds, column):
-            raise _doubt_of_extension(column)
-        settings = self._settings
+        """Return how a field is decoded. May raise `Ambiguity`."""
+        if column not in self._field_decoders:
+            self._field_decoders[column] = self._new_field_decoder(column)
+        return self._field_decoders[column]
+
+    def would_unpickle(self, column: Column) -> bool:
+        """Tell whether decoding a field would load a pickle, which can run code."""
+        kind = configured_kind(column, self.configured_kinds, self.has_geometry)
+        return loads_pickle(column, kind)
+
+    def _new_field_decoder(self, column: Column) -> FieldDecoder:
+        configured = configured_kind(column, self.configured_kinds, self.has_geometry)
+        decoder = decoder_for(column, configured)
+        has_no_decoder = decoder is None and configured.name == "auto"
+        if has_no_decoder and key_in_decode(self.configured_kinds, column):
+            raise _unknown_extension(column)
+        inferred = self._inferred_kinds.get(column.name)
+        kind, image_check = _effective_kind(configured, inferred)
         context = DecodeContext(
-            kind, settings.limits, settings.exact_resize, bool(settings.pad), self._flips
+            kind=kind,
+            limits=self._settings.limits,
+            exact_resize=self._settings.exact_resize,
+            pads=bool(self._settings.pad),
+            may_flip=self._may_flip,
         )
-        may_hold_arrays = given.name in ("auto", "function")
-        self._decoders[column] = FieldDecoder(
-            decoder, context, given, settled, watch, may_hold_arrays, self._rank(column)
+        return FieldDecoder(
+            decoder=decoder,
+            context=context,
+            configured=configured,
+            inferred=inferred,
+            image_check=image_check,
+            may_hold_plain_arrays=configured.name in ("auto", "function"),
+            rank=self._rank_of(column),
         )
-        return self._decoders[column]
 
-    def _put_in_order(self, pictures: list[FieldPicture]) -> None:
-        """Pictures count in the order of `fields`, or else of `decode`, and then ``jpg`` comes before ``depth.png``.
+    def _rank_of(self, column: Column) -> _PictureRank:
+        listed = self._picked_fields or list(self.configured_kinds)
+        key = column.name if self._picked_fields else key_in_decode(self.configured_kinds, column)
+        position = listed.index(key) if key in listed else _UNLISTED
+        return _PictureRank(position, column.field.count("."), column.name)
 
-        Maps come last unless all pictures are listed, so that giving a mask its kind does not make it the first.
+    def _sort_pictures(self, pictures: list[FieldPicture]) -> None:
+        """Sort a sample's pictures by their rank.
+
+        Unless the settings list all of them, maps come last. Otherwise, naming only a mask in
+        `decode` would make it the first picture.
         """
-        are_all_listed = all(self._decoders[field.column].rank[0] < _UNLISTED for field in pictures)
-        pictures.sort(
-            key=lambda field: (
-                not are_all_listed and field.is_map,
-                self._decoders[field.column].rank,
-            )
-        )
-
-    def _rank(self, column: Column) -> tuple[float, int, str]:
-        listed = self._fields or list(self.kinds)
-        name = column.name if self._fields else name_in(self.kinds, column)
-        return (
-            listed.index(name) if name in listed else _UNLISTED,
-            column.field.count("."),
-            column.name,
-        )
+        decoders = self._field_decoders
+        maps_last = any(decoders[field.column].rank.position == _UNLISTED for field in pictures)
+        pictures.sort(key=lambda field: (maps_last and field.is_map, decoders[field.column].rank))
 
     def _check_image(self, field: FieldPicture, sample: OpenSample) -> None:
-        """Refuse an image under `auto` that is unlike those by which its field's kind was settled."""
-        data, decoder = field.picture.image_file, self._decoders[field.column]
-        if data is None or (field.kind.name == "rgb" and data.startswith(_JPEG_START)):
+        """Raise `Ambiguity` for an image under `auto` that does not fit its inferred kind."""
+        data = field.picture.image_file
+        if data is None or (field.kind.name == "rgb" and data.startswith(_JPEG_SIGNATURE)):
             return
-        others = {other.column.name for other in sample.pictures} - {field.column.name}
-        if decoder.settled is None and stands_in_for_photo(
-            field.column.name, others, self._settled
-        ):
+        name = field.column.name
+        decoder = self._field_decoders[field.column]
+        others = {other.column.name for other in sample.pictures} - {name}
+        if decoder.inferred is None and replaces_a_photo(name, others, self._inferred_kinds):
             return
         try:
-            doubt = self._doubt_of_image(Look(data, decoder.context), decoder, is_alone=not others)
-        except Exception as error:
-            raise _failure(field.column, error) from error
-        if doubt:
-            raise _failure(field.column, doubt)
-
-    def _doubt_of_image(self, look: Look, field: FieldDecoder, is_alone: bool) -> Doubt | None:
-        if field.context.kind.name == "depth":
-            if look.is_deep or (look.is_grey and not look.is_lossy):
-                return None
-            reason = "is a photo of 8 bits, but the subset's first samples have more bits and made it depth"
-            return Doubt(reason, RGB, "To keep the stored values of all, write depth for rgb")
-        if look.is_deep:
-            reason = "has more than 8 bits, which the subset's first samples did not show"
-            return Doubt(
-                reason, DEPTH, "If it holds ids, write mask for depth, and for a photo write rgb"
+            check_later_image(
+                ImageTraits(data, decoder.context),
+                decoder.context.kind,
+                decoder.image_check,
+                is_only_picture=not others,
+                has_geometry=self.has_geometry,
             )
-        needs_pixels = field.watch == "pixels" or look.has_palette
-        return (
-            look.doubt_of_ids()
-            if needs_pixels and not is_alone and look.may_hold_ids(self.reshaped)
-            else None
-        )
+        except Exception as error:
+            raise _error_in_field(field.column, error) from error
 
-    def _check_arrays(self, column: Column, value: Any, sample: OpenSample) -> None:
-        """Refuse an array that should have gone through the sample's geometry."""
-        field = self._decoders[column]
-        settled = field.settled if field.settled and field.settled.kind.name == "array" else None
-        sizes = [other.picture.size for other in sample.pictures]
-        for shape in shapes.shapes_in(value):
-            if settled and (shape in settled.shapes or shapes.is_like_any(shape, settled.shapes)):
-                continue
-            # Of shapes that vary, as those of outlines do, some have the aspect of their photo by chance.
-            is_written_out = field.given.name == "auto" and shapes.is_written_out(column, value)
-            if is_written_out or (settled and settled.shapes_vary):
-                is_left_behind = shapes.has_size_of(shape, sizes)
-            elif sizes:
-                is_left_behind = shapes.has_shape_of(shape, sizes)
-            else:
-                is_left_behind = not settled and shapes.may_be_lone_picture(column, shape)
-            if is_left_behind:
-                raise shapes.doubt_of_array(column, field.given, value, shape, is_alone=not sizes)
+    def _check_arrays(self, sample: OpenSample) -> None:
+        """Raise `Ambiguity` for a plain array that probably needs the sample's geometry."""
+        sizes = [field.picture.size for field in sample.pictures]
+        for column, value in sample.array_holders:
+            decoder = self._field_decoders[column]
+            check_later_arrays(column, value, decoder.configured, decoder.inferred, sizes)
 
 
-def stands_in_for_photo(name: str, others: Collection[str], settled: InferredKinds) -> bool:
-    """Tell whether a picture's field is a settled photo's but for its extension or number, as an odd PNG's is.
+def _effective_kind(configured: Kind, inferred: InferredKind | None) -> tuple[Kind, ImageCheck]:
+    """Return the kind that a field's decoder works with, and how closely its images are checked."""
+    if configured.name == "auto":
+        if inferred and inferred.kind.name in ("rgb", "depth"):
+            return inferred.kind, inferred.image_check
+        return RGB, "pixels"  # the first samples had no image in this field
+    if configured.name == "audio" and configured.rate is None and inferred:
+        return configured.changed(rate=inferred.kind.rate), "nothing"
+    return configured, "nothing"
 
-    `others` are the other pictures of its sample. Beside ``jpg``, a ``png`` is something else.
-    """
-    photos = {series_of(field) for field, found in settled.items() if found.kind.name == "rgb"}
-    return series_of(name) in photos and stem_of(name) not in map(stem_of, others)
 
-
-def _pictures_in(value: Any, place: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    """Yield each `Picture` or `WaitingArray` of a decoded value, with its place in a list of files."""
-    if type(value) in (Picture, WaitingArray):
-        yield place, value
+def _find_pictures(value: Any, index: ListIndex = ()) -> Iterator[tuple[ListIndex, Any]]:
+    """Yield each `Picture` or `ArrayWithUnknownAxes` in a decoded value, with its list index."""
+    if type(value) in (Picture, ArrayWithUnknownAxes):
+        yield index, value
     elif type(value) is list:
-        for number, entry in enumerate(value):
-            if type(entry) not in _IN_LISTS_OF_FILES:  # so a long list of numbers costs nothing
-                return
-            yield from _pictures_in(entry, (*place, number))
+        for position, entry in enumerate(value):
+            if type(entry) not in _TYPES_IN_LISTS_OF_FILES:
+                return  # so that a long list of numbers costs nothing
+            yield from _find_pictures(entry, (*index, position))
 
 
-def _with_axes(
-    column: Column, place: tuple[int, ...], array: WaitingArray, sizes: list[Size]
+def _resolve_axes(
+    column: Column, index: ListIndex, array: ArrayWithUnknownAxes, picture_sizes: list[Size]
 ) -> FieldPicture:
     try:
-        return FieldPicture(column, place, array.context.kind, array.resolved(sizes))
+        return FieldPicture(column, index, array.context.kind, array.to_picture(picture_sizes))
     except Exception as error:
-        raise _failure(column, error) from error
+        raise _error_in_field(column, error) from error
 
 
-def _put(values: dict[str, Any], field: FieldPicture, value: Any) -> None:
-    """Put a value in the place of a picture."""
-    if not field.place:
+def _set_picture_value(values: dict[str, Any], field: FieldPicture, value: Any) -> None:
+    """Replace a `Picture` among a sample's values, or in one of their lists, with `value`."""
+    if not field.list_index:
         values[field.column.name] = value
         return
     entries = values[field.column.name]
-    for number in field.place[:-1]:
-        entries = entries[number]
-    entries[field.place[-1]] = value
+    for position in field.list_index[:-1]:
+        entries = entries[position]
+    entries[field.list_index[-1]] = value
 
 
-def _doubt_of_extension(column: Column) -> Doubt:
+def _unknown_extension(column: Column) -> Ambiguity:
     extension = extension_of(column)
-    likely = "audio" if extension in _SOUNDS else "video" if extension in _VIDEOS else "bytes"
-    return Doubt(
+    if extension in _AUDIO_EXTENSIONS:
+        suggestion = BYTES.changed(name="audio")
+    elif extension in _VIDEO_EXTENSIONS:
+        suggestion = BYTES.changed(name="video")
+    else:
+        suggestion = BYTES
+    return Ambiguity(
         "is named in decode, but no decoder goes with its extension",
-        BYTES.changed(name=likely),
+        suggestion,
         "It needs a kind or a function, or the kind bytes to stay as it is",
         column,
     )
 
 
-def _failure(column: Column, error: Exception) -> ShardmixError | Doubt:
-    if isinstance(error, Doubt):
-        return Doubt(error.reason, error.kind, error.advice, column)
-    kind = ConfigError if isinstance(error, ConfigError) else DataError
-    return kind(f"cannot decode {printable(column.field)!r}: {describe_error(error)}")
+def _error_in_field(column: Column, error: Exception) -> ShardmixError | Ambiguity:
+    """Return a decoder's exception as one of ours that names the field."""
+    if isinstance(error, Ambiguity):
+        return error.in_field(column)
+    error_type = ConfigError if isinstance(error, ConfigError) else DataError
+    return error_type(f"cannot decode {printable(column.field)!r}: {describe_error(error)}")

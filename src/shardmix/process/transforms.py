@@ -1,4 +1,4 @@
-"""The user's transform, with the global random generators seeded for it."""
+"""Runs the user's transform, and seeds the global random generators for it."""
 
 import contextlib
 import random
@@ -16,47 +16,44 @@ from shardmix.util.text import describe_error, printable
 
 
 def transformed(transform: Callable[[Sample], Any], sample: Sample) -> Sample:
-    """What a transform makes of a sample. The fields of the form ``__name__`` stay, even if it drops them."""
+    """Return the transformed sample. Fields such as ``__key__`` stay, even if it drops them."""
     try:
         result = transform(dict(sample))
     except BadSample as error:
-        raise BadSample(
-            f"{describe_sample(sample)}: the transform refused it: {printable(error)}"
-        ) from error
+        message = f"{describe_sample(sample)}: the transform refused it: {printable(error)}"
+        raise BadSample(message) from error
     except Exception as error:
-        failure = ShardmixError(
-            f"{describe_sample(sample)}: the transform raised {describe_error(error)}"
-        )
-        failure.add_note(
-            "".join(traceback.format_tb(error.__traceback__)[1:])
-        )  # a cause does not survive pickling
+        message = f"{describe_sample(sample)}: the transform raised {describe_error(error)}"
+        failure = ShardmixError(message)
+        # An exception's cause is lost when a worker pickles it, so the traceback goes into a note.
+        users_frames = traceback.format_tb(error.__traceback__)[1:]
+        failure.add_note("".join(users_frames))
         raise failure from error
     if not isinstance(result, Mapping):
         raise ConfigError(
-            f"{describe_sample(sample)}: the transform returned {type(result).__name__}, and must return the sample "
-            "as a dict. To leave samples out, use where. For another kind of batch, use collate"
+            f"{describe_sample(sample)}: the transform returned {type(result).__name__}, and must "
+            "return the sample as a dict. To leave samples out, use where. For another kind of "
+            "batch, use collate"
         )
-    return {
-        **{
-            name: value
-            for name, value in sample.items()
-            if name.startswith("__") and name.endswith("__")
-        },
-        **result,
-    }
+    kept = {name: sample[name] for name in sample if name.startswith("__") and name.endswith("__")}
+    return {**kept, **result}
 
 
 @contextlib.contextmanager
 def seeded(key: int) -> Iterator[None]:
-    """Seed torch's CPU generator, numpy's and `random`, each with its own stream, and put them back afterwards."""
-    of_torch, of_python = torch.default_generator.get_state(), random.getstate()
-    of_numpy = np.random.get_state(legacy=False)
+    """Seed the global generators of torch (CPU), NumPy and `random`, and restore them afterwards.
+
+    Each gets a different stream from the 64-bit `key`.
+    """
+    torch_state = torch.default_generator.get_state()
+    numpy_state = np.random.get_state(legacy=False)
+    python_state = random.getstate()
     torch.default_generator.manual_seed(key)
-    np.random.seed([1, key & 0xFFFFFFFF, key >> 32])
+    np.random.seed([1, key & 0xFFFFFFFF, key >> 32])  # without the 1, it would equal `random`
     random.seed(key)
     try:
         yield
     finally:
-        torch.default_generator.set_state(of_torch)
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
+        torch.default_generator.set_state(torch_state)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

@@ -1,4 +1,7 @@
-"""Decides which of a subset's first samples have to be read to settle its kinds, and compares the subsets' kinds."""
+"""Reads the first samples from which a subset's kinds are inferred, and compares the subsets.
+
+The rules of the inference are in `shardmix.process.inference`.
+"""
 
 import contextlib
 import itertools
@@ -13,9 +16,9 @@ from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError, DataError, errors_at, warn
 from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.mixture.mixture import Mixture
-from shardmix.process.doubts import decode_line
-from shardmix.process.kinds import kind_of, name_in
-from shardmix.process.settling import FirstSample, Settler
+from shardmix.process.ambiguity import decode_line
+from shardmix.process.inference.inferrer import FirstSample, KindInferrer
+from shardmix.process.kinds import configured_kind, key_in_decode
 from shardmix.read.fields import Column
 from shardmix.report.first_samples import KEPT_GLANCES, FirstSamples, StoredSample
 from shardmix.util import urls
@@ -25,180 +28,201 @@ _COSTLY_BYTES = 2**28
 
 
 def infer_kinds(settings: Settings, name: str, sources: Sequence[FirstSamples]) -> InferredKinds:
-    """Settle the kinds of a subset, whose own shards are the first of the `sources` and whose joins are the others.
+    """Infer the kinds of a subset's fields, and read values only where a kind depends on them.
 
-    Values are read only if a kind depends on them. Local maps are read too, so that a mistake in their kinds shows now.
+    Args:
+        settings: The settings of the mix.
+        name: The subset's name in those settings.
+        sources: The first samples of the subset's shards, followed by those of each of its joins.
     """
-    subset = settings.for_samples_of(name)
     if not settings.decodes_fields(name):
         return {}
-    settler = Settler(settings, name)
-    # Under resize alone, a field that the first sample lacks is left to the batch that brings it.
-    glances = (
-        KEPT_GLANCES
-        if any(kind.name in ("auto", "audio") for kind in (subset.decode or {}).values())
-        else 1
-    )
+    inferrer = KindInferrer(settings, name)
+    # With only a geometry, a field that the first sample lacks is checked in the batch that has it.
+    configured = (settings.for_samples_of(name).decode or {}).values()
+    asks_for_inference = any(kind.name in ("auto", "audio") for kind in configured)
+    max_samples = KEPT_GLANCES if asks_for_inference else 1
     with errors_at(describe_source(name, None)):
-        examples = [_examples(source, settler, glances) for source in sources]
-        needed = {
-            c.name
-            for found in examples
-            for c, example in found.items()
-            if settler.needs_values(c, example)
-        }
-        is_local = urls.all_local(shard.url for source in sources for shard in source.shards)
-        if not needed and not (
-            is_local and any(settler.is_map(column) for found in examples for column in found)
-        ):
-            return {}
-    wanted = needed | {
-        column.name for found in examples for column in found if settler.is_picture(column)
-    }
-    main = sources[0].read(wanted)
-    joins = [
-        join.read(wanted)
-        for join, found in zip(sources[1:], examples[1:])
-        if wanted & {c.name for c in found}
-    ]
+        examples = [_example_values(source, inferrer, max_samples) for source in sources]
+        wanted = _fields_to_read(sources, examples, inferrer)
+    if not wanted:
+        return {}
+
+    samples = sources[0].read(wanted)
+    joins = []
+    for source, columns in zip(sources[1:], examples[1:]):
+        has_wanted_field = any(column.name in wanted for column in columns)
+        if has_wanted_field and (partners := source.read(wanted)):
+            joins.append(partners)
     with errors_at(describe_source(name, None)):
-        settled = settler.settle(_with_partners(main, [samples for samples in joins if samples]))
-    if (
-        main and not main[0].is_selected
-    ):  # other samples have stood in, so every picture has to bear them out
-        return {field: found._replace(image_check="pixels") for field, found in settled.items()}
-    return settled
+        inferred = inferrer.infer(_with_partners(samples, joins))
+    if samples and not samples[0].is_selected:
+        # The kinds come from samples that `where` leaves out, so check every later image in full.
+        return {field: found._replace(image_check="pixels") for field, found in inferred.items()}
+    return inferred
 
 
-def _examples(source: FirstSamples, settler: Settler, glances: int) -> dict[Column, Any]:
-    """Return the fields that the first samples have, each with a value or a stand-in for one."""
-    picker, found = source.picker, dict[Column, Any]()
-    if (
-        picker.choices and not source.format.has_rows
-    ):  # the names say all, with no look into the shard
+def _example_values(
+    source: FirstSamples, inferrer: KindInferrer, max_samples: int
+) -> dict[Column, Any]:
+    """Return the fields of the first samples, each with a value or a placeholder of its type."""
+    picker = source.picker
+    examples: dict[Column, Any] = {}
+    if picker.choices and not source.format.has_rows:
+        # The setting `fields` names the files, and all files are bytes. Nothing has to be read.
         for choice in itertools.chain(*picker.choices.values()):
-            found |= source.named({choice.removeprefix(picker.prefix).lower(): b""})
-        return found
-    with contextlib.suppress(DataError):  # reading reports it, or substitutes
-        for fields in itertools.islice(source.glances(), glances):
-            found |= {c: value for c, value in source.named(fields).items() if found.get(c) is None}
-            if any(settler.needs_values(column, example) for column, example in found.items()):
+            examples |= source.named({choice.removeprefix(picker.prefix).lower(): b""})
+        return examples
+    with contextlib.suppress(DataError):  # reading reports it later, or substitutes
+        for fields in itertools.islice(source.glances(), max_samples):
+            for column, value in source.named(fields).items():
+                if examples.get(column) is None:
+                    examples[column] = value
+            if any(inferrer.needs_values(column, value) for column, value in examples.items()):
                 break
-    return found
+    return examples
 
 
-def _with_partners(main: list[StoredSample], joins: list[list[StoredSample]]) -> list[FirstSample]:
-    """Give each sample its partners. Where a partner is not among its join's first samples, another stands in."""
-    samples = [FirstSample(dict(sample.values), sample.is_selected) for sample in main]
+def _fields_to_read(
+    sources: Sequence[FirstSamples], examples: list[dict[Column, Any]], inferrer: KindInferrer
+) -> set[str]:
+    """Return the names of the fields whose values are read. There may be none.
+
+    Those are the fields whose kinds depend on their values, and the pictures to compare them with.
+    Local maps are cheap, so they are read in any case, and a mistake in their kinds shows at once.
+    """
+    fields = [field for of_source in examples for field in of_source.items()]
+    undecided = {column.name for column, value in fields if inferrer.needs_values(column, value)}
+    if not undecided:
+        is_local = urls.all_local(shard.url for source in sources for shard in source.shards)
+        if not is_local or not any(inferrer.is_configured_map(column) for column, _ in fields):
+            return set()
+    pictures = {column.name for column, _ in fields if inferrer.is_configured_picture(column)}
+    return undecided | pictures
+
+
+def _with_partners(
+    samples: list[StoredSample], joins: list[list[StoredSample]]
+) -> list[FirstSample]:
+    """Add to each sample the fields of its partner in each join.
+
+    If the partner is not among the join's first samples, another of those takes its place.
+    """
+    if not samples:  # all the fields that were needed are in the joins
+        is_exact = len(joins) == 1
+        return [FirstSample(each.values, is_exact) for each in itertools.chain(*joins)]
+    joined = [FirstSample(dict(sample.values), sample.is_selected) for sample in samples]
     for partners in joins:
-        if not main:  # no column of the subset's own rows was needed
-            samples += [
-                FirstSample(partner.values, is_exact=len(joins) == 1) for partner in partners
-            ]
         by_key = {partner.key: partner for partner in partners if partner.key is not None}
-        for number, sample in enumerate(main):
-            partner = by_key.get(sample.key or "")
-            values = (partner or partners[number % len(partners)]).values | samples[number].stored
-            samples[number] = FirstSample(values, samples[number].is_exact and partner is not None)
-    return samples
+        for index, sample in enumerate(samples):
+            true_partner = by_key.get(sample.key or "")
+            partner = true_partner or partners[index % len(partners)]
+            is_exact = joined[index].is_exact and true_partner is not None
+            joined[index] = FirstSample(partner.values | joined[index].stored, is_exact)
+    return joined
 
 
 def warn_of_cost(
-    settings: Settings, settled: Mapping[str, InferredKinds], bytes_fetched: float
+    settings: Settings, inferred: Mapping[str, InferredKinds], bytes_fetched: float
 ) -> None:
-    """Say how to spare the reading of first samples where it was costly, as with Parquet's large pages of photos."""
-    subset = next((name for name, fields in settled.items() if fields), None)
+    """Warn if inference fetched many bytes, as with Parquet's large pages of photos.
+
+    Args:
+        settings: The settings of the mix.
+        inferred: The inferred kinds of each subset.
+        bytes_fetched: What reading the first samples of all subsets has fetched.
+    """
+    subset = next((name for name, fields in inferred.items() if fields), None)
     if subset is None or bytes_fetched < _COSTLY_BYTES:
         return
-    line = _line_with(
-        settings, subset, {field: found.kind for field, found in settled[subset].items()}
-    )
+    kinds = {field: found.kind for field, found in inferred[subset].items()}
     warn(
-        f"settling the kinds of fields fetched {bytes_fetched / 2**20:,.0f} MiB of first samples, as it does on each "
-        "rank at every start. To spare that, write the kinds that `shardmix plan` shows. For subset "
-        f"{printable(subset)!r}, that is {line}"
+        f"inferring the kinds of fields fetched {bytes_fetched / 2**20:,.0f} MiB of first samples, "
+        "as it does on each rank at every start. To avoid that, write the kinds that "
+        f"`shardmix plan` shows. For subset {printable(subset)!r}, that is "
+        f"{_decode_line_with(settings, subset, kinds)}"
     )
 
 
 def refuse_unlike_subsets(mixture: Mixture) -> None:
-    """Refuse subsets that share batches, and whose first samples give one field two sample rates or two kinds.
+    """Raise if subsets share batches, and inference gave one field two sample rates or two kinds.
 
-    Kinds and rates that are all written in `decode` may differ.
+    Kinds and rates may differ where the user has written all of them in `decode`.
     """
     if mixture.settings.per_subset:
         return
-    settled = {
-        catalog.name: mixture.opener.inferred_kinds[catalog.name] for catalog in mixture.catalogs
-    }
+    subsets = list(dict.fromkeys(catalog.name for catalog in mixture.catalogs))
     kinds: defaultdict[str, dict[str, Kind]] = defaultdict(dict)  # by field, and then by subset
-    for subset, fields in settled.items():
-        for field, found in fields.items():
+    for subset in subsets:
+        for field, found in mixture.opener.inferred_kinds[subset].items():
             kinds[field][subset] = found.kind
-    for field, by_subset in sorted(kinds.items()):
-        _refuse_two_rates(mixture.settings, list(settled), field, by_subset)
-        _refuse_two_picture_kinds(mixture.settings, field, by_subset)
+    for field, kind_by_subset in sorted(kinds.items()):
+        _refuse_two_sample_rates(mixture.settings, subsets, field, kind_by_subset)
+        _refuse_rgb_with_depth(mixture.settings, field, kind_by_subset)
 
 
-def _refuse_two_rates(
-    settings: Settings, subsets: list[str], field: str, settled: dict[str, Kind]
+def _refuse_two_sample_rates(
+    settings: Settings, subsets: list[str], field: str, inferred: dict[str, Kind]
 ) -> None:
-    settled_rates = {kind.rate: subset for subset, kind in settled.items() if kind.rate}
-    if not settled_rates:
+    """Raise if a field's `inferred` rate in one subset differs from its rate in any other."""
+    # Each of these maps a rate to a subset that has it.
+    inferred_rates = {kind.rate: subset for subset, kind in inferred.items() if kind.rate}
+    if not inferred_rates:
         return
-    given = {
-        subset: _given_kind(settings, subset, field) for subset in subsets if subset not in settled
-    }
-    given_rates = {kind.rate: subset for subset, kind in given.items() if kind.rate}
-    rates = settled_rates | given_rates
-    if len(rates) > 1:
-        subset = next(iter(settled_rates.values()))
-        line = _line_with(
-            settings, subset, {field: settled[subset].changed(rate=min(given_rates or rates))}
-        )
-        found = ", ".join(
-            f"{rate} in subset {printable(name)!r}" for rate, name in sorted(rates.items())
-        )
-        raise ConfigError(
-            f"the field {printable(field)!r} has the sample rate {found}, and a batch has one. Set batching: "
-            f"per_subset, or resample all subsets to one rate with this line: {line}"
-        )
-
-
-def _refuse_two_picture_kinds(settings: Settings, field: str, settled: dict[str, Kind]) -> None:
-    subset_with = {kind.name: subset for subset, kind in settled.items()}
-    if "rgb" not in subset_with or "depth" not in subset_with:
+    configured_rates = {}
+    for subset in subsets:
+        if subset not in inferred and (rate := _configured_rate(settings, subset, field)):
+            configured_rates[rate] = subset
+    rates = inferred_rates | configured_rates
+    if len(rates) == 1:
         return
-    photos, deep = subset_with["rgb"], subset_with["depth"]
-    if settings.collate or any(
-        settings.for_samples_of(subset).transform for subset in (photos, deep)
-    ):
-        return  # the user's own code may bring them together
-    line = _line_with(settings, deep, {field: settled[photos]})
+    subset = next(iter(inferred_rates.values()))
+    suggestion = inferred[subset].changed(rate=min(configured_rates or rates))
+    line = _decode_line_with(settings, subset, {field: suggestion})
+    listed = ", ".join(f"{rate} in subset {printable(rates[rate])!r}" for rate in sorted(rates))
     raise ConfigError(
-        f"the field {printable(field)!r} has 8 bits in subset {printable(photos)!r} and more in subset "
-        f"{printable(deep)!r}, so it would be rgb and depth in one batch. Set batching: per_subset, or give it one "
-        f"kind, rgb or depth, with this line: {line}"
+        f"the field {printable(field)!r} has the sample rate {listed}, and a batch has one. Set "
+        f"batching: per_subset, or resample all subsets to one rate with this line: {line}"
     )
 
 
-def _given_kind(settings: Settings, subset: str, field: str) -> Kind:
-    return kind_of(
-        _column(settings, subset, field),
-        settings.for_samples_of(subset).decode or {},
-        reshaped=False,
+def _refuse_rgb_with_depth(settings: Settings, field: str, inferred: dict[str, Kind]) -> None:
+    """Raise if a field's `inferred` kind is `rgb` in one subset and `depth` in another."""
+    subset_by_kind = {kind.name: subset for subset, kind in inferred.items()}
+    if "rgb" not in subset_by_kind or "depth" not in subset_by_kind:
+        return
+    rgb_subset = subset_by_kind["rgb"]
+    depth_subset = subset_by_kind["depth"]
+    transforms = [settings.for_samples_of(name).transform for name in (rgb_subset, depth_subset)]
+    if settings.collate or any(transforms):
+        return  # the user's code may convert one to the other
+    line = _decode_line_with(settings, depth_subset, {field: inferred[rgb_subset]})
+    raise ConfigError(
+        f"the field {printable(field)!r} has 8 bits in subset {printable(rgb_subset)!r} and more "
+        f"in subset {printable(depth_subset)!r}, so it would be rgb and depth in one batch. Set "
+        f"batching: per_subset, or give it one kind, rgb or depth, with this line: {line}"
     )
 
 
-def _line_with(settings: Settings, subset: str, kinds: Mapping[str, Kind]) -> str:
-    """Return a subset's `decode` line, with other kinds for some fields."""
+def _configured_rate(settings: Settings, subset: str, field: str) -> int | None:
+    """Return the sample rate that `decode` gives a subset's field, if it gives one."""
     decode = settings.for_samples_of(subset).decode or {}
-    changes = {
-        name_in(decode, _column(settings, subset, field)) or field: kind
-        for field, kind in kinds.items()
-    }
+    column = _column_of(settings, subset, field)
+    return configured_kind(column, decode, has_geometry=False).rate
+
+
+def _decode_line_with(settings: Settings, subset: str, kinds: Mapping[str, Kind]) -> str:
+    """Return a subset's `decode` line, with new kinds for some fields."""
+    decode = settings.for_samples_of(subset).decode or {}
+    changes = {}
+    for field, kind in kinds.items():
+        key = key_in_decode(decode, _column_of(settings, subset, field))
+        changes[key or field] = kind
     return decode_line(decode | changes)
 
 
-def _column(settings: Settings, subset: str, field: str) -> Column:
-    fields = settings.for_samples_of(subset).fields or {}
-    return Column(field, choices_in(fields.get(field, field))[0])
+def _column_of(settings: Settings, subset: str, field: str) -> Column:
+    """Return the column for a name in the batch, going by its first choice in `fields`."""
+    picks = settings.for_samples_of(subset).fields or {}
+    first_choice = choices_in(picks.get(field, field))[0]
+    return Column(field, first_choice)

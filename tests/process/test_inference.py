@@ -1,4 +1,4 @@
-"""`auto` settles each field's kind, and `audio` its rate, from a subset's first samples."""
+"""`auto` infers each field's kind, and `audio` its rate, from a subset's first samples."""
 
 import io
 import wave
@@ -236,13 +236,13 @@ def test_a_remote_subset_costs_only_a_few_samples_and_only_under_auto(tmp_path, 
         samples, mix = cost(server, decode=True)
         assert (samples - by_names < 10, kinds_of(mix)) == (True, {"d": {"jpg": "rgb"}})
         monkeypatch.setattr("shardmix.report.field_kinds._COSTLY_BYTES", 4 * len(photo))
-        with pytest.raises(shardmix.ShardmixWarning, match="settling the kinds") as warning:
+        with pytest.raises(shardmix.ShardmixWarning, match="inferring the kinds") as warning:
             cost(server, decode=True)
         assert pasted(warning) == {"*": "auto", "jpg": "rgb"}
 
 
 @pytest.mark.parametrize("step", [1, -1], ids=["same order", "other order"])
-def test_the_fields_of_a_join_are_settled_beside_the_subsets_own(tmp_path, step):
+def test_the_fields_of_a_join_are_inferred_beside_the_subsets_own(tmp_path, step):
     photos = shard_of(tmp_path, [{"jpg": JPEG}] * 40, "a.tar")
     keys = [f"{number:03}" for number in range(40)][::step]
     pq.write_table(pa.table({"id": keys, "far": [DEPTH] * 40, "seg": [MASK] * 40}), tmp_path / "b.parquet")
@@ -268,7 +268,7 @@ def second_of_sound(rate):
     return {"wav": file.getvalue()}
 
 
-def test_a_late_file_of_another_rate_is_resampled_to_the_settled_one(tmp_path):
+def test_a_late_file_of_another_rate_is_resampled_to_the_inferred_one(tmp_path):
     mix = mix_of(tmp_path, [second_of_sound(800)] * LATE + [second_of_sound(1600)], decode={"wav": "audio"})
     assert kinds_of(mix) == {"d": {"wav": "{audio: {rate: 800}}"}}
     assert next(iter(mix))["wav"].shape == (LATE + 1, 800)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     import torch
 
 
-def audio(data: bytes, context: DecodeContext) -> "torch.Tensor":
+def decode_audio(data: bytes, context: DecodeContext) -> "torch.Tensor":
     """Decode a file to float32 samples: [T], or [T, C] under ``mono: false``."""
     import torch  # only here, so that `shardmix plan` can ask for sample rates without it
 

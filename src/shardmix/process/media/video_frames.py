@@ -1,0 +1,182 @@
+"""Decodes chosen frames of a video, and no others but those that they are predicted from."""
+
+import bisect
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from shardmix.errors import DataError
+from shardmix.util.arrays import Floats
+from shardmix.util.containers import (
+    RESTART_SECONDS,
+    RESTARTED_STAMPS,
+    from_first_key_frame,
+    packets_of,
+    read_packets,
+    shown_stamps,
+)
+
+_DEFAULT_FPS = 25
+
+
+class PacketWithoutFrame(Exception):
+    """The frames were counted by their packets, and one of those turned out to hold no frame."""
+
+
+class VideoFrames:
+    """Gives the frames of one video track by their index.
+
+    To count the frames without decoding them, each packet is taken for one frame. That is rarely
+    wrong: MPEG-4 has packets which say that the picture stays as it is, and VP8 has frames that are
+    never shown. `decode` then raises `PacketWithoutFrame`. Call `recount`, and choose again.
+
+    Attributes:
+        times: When each frame is shown, in seconds after the first.
+    """
+
+    def __init__(self, container: Any, stream: Any) -> None:
+        self._decoder = stream.codec_context
+        self._decoder.thread_count = 1  # the loader's workers already run in parallel
+        self._seconds_per_tick = float(stream.time_base)
+        self._seconds_per_frame = 1 / float(stream.average_rate or _DEFAULT_FPS)
+        self._packets = from_first_key_frame(packets_of(stream, read_packets(container)))
+        if not self._packets:
+            raise DataError("it has no key frame")
+        self._refuse_restarted_timestamps()
+        # The presentation timestamp (pts) of each frame, or None if the file has none.
+        self._timestamps = shown_stamps(container, self._packets)
+        self._is_recounted = False
+        if self._timestamps is None:
+            self.times = self._times_from_decoding_order()
+            for index, packet in enumerate(self._packets):
+                packet.pts = index  # so that each frame tells which packet it came from
+        elif self._timestamps:
+            self.times = self._seconds_after_first(self._timestamps)
+        else:
+            raise DataError("its edit list shows none of its frames")
+        self._duration = self.times[-1] + 0.9 * self._seconds_per_frame
+
+    def count_at_fps(self, fps: float) -> int:
+        """Return the number of frames that the video has when it is resampled to `fps`."""
+        return max(1, int(np.ceil(self._duration * fps)))
+
+    def indices_at_fps(self, fps: float, count: int) -> list[int]:
+        """Return the indices of the first `count` frames of the video, resampled to `fps`."""
+        tolerance = self._seconds_per_frame / 10  # containers round their times
+        moments = np.arange(count) / fps + tolerance
+        return (self.times.searchsorted(moments, "right") - 1).tolist()
+
+    def decode(self, indices: list[int]) -> Iterator[Any]:
+        """Yield the frames at some ascending indices, which may repeat."""
+        timestamps = self._timestamps
+        if timestamps is None or self._is_recounted or len(set(timestamps)) < len(timestamps):
+            return self._decode_sequentially(indices)
+        return self._decode_by_seeking([timestamps[index] for index in indices])
+
+    def recount(self) -> None:
+        """Decode the whole track, and keep the times of only those packets that give a frame."""
+        timestamps = sorted(frame.pts for frame in self._decode_packets(self._packets))
+        if not timestamps:
+            raise DataError("none of its frames can be decoded")
+        if self._timestamps is None:  # each frame's pts is then the index of its packet
+            times = self.times[timestamps]
+            self.times = times - times[0]
+        else:
+            self.times = self._seconds_after_first(timestamps)
+        self._is_recounted = True
+
+    def _seconds_after_first(self, timestamps: list[int]) -> Floats:
+        return (np.array(timestamps) - timestamps[0]) * self._seconds_per_tick
+
+    def _refuse_restarted_timestamps(self) -> None:
+        shown = [packet for packet in self._packets if not packet.is_discard]
+        timestamps = np.array([packet.dts for packet in shown if packet.dts is not None])
+        if (np.diff(timestamps) * self._seconds_per_tick < -RESTART_SECONDS).any():
+            raise DataError(RESTARTED_STAMPS)
+
+    def _times_from_decoding_order(self) -> Floats:
+        """Return the frames' times from the decoding timestamps, which show dropped frames too."""
+        timestamps = [packet.dts for packet in self._packets]
+        if None in timestamps:
+            return np.arange(len(timestamps), dtype=np.float64) * self._seconds_per_frame
+        return (np.sort(timestamps) - timestamps[0]) * self._seconds_per_tick
+
+    def _decode_packets(self, packets: Iterable[Any]) -> Iterator[Any]:
+        """Reset the decoder, and yield all frames of some packets."""
+        self._decoder.flush_buffers()
+        self._decoder.skip_frame = "DEFAULT"
+        for packet in itertools.chain(packets, [None]):
+            yield from self._frames_of(packet)
+
+    def _frames_of(self, packet: Any) -> Iterator[Any]:
+        """Give the decoder a packet, or None to flush it, and yield the frames that come out."""
+        for frame in self._decoder.decode(packet):
+            if self._timestamps and frame.pts is not None and frame.pts < self._timestamps[0]:
+                continue  # it lies before the first frame that is shown
+            if frame.is_corrupt:
+                raise DataError("it is corrupt: a frame can be decoded only in part")
+            yield frame
+
+    def _decode_sequentially(self, indices: list[int]) -> Iterator[Any]:
+        """Yield the frames at some indices, by decoding from the start up to the last of them."""
+        last_index = indices[-1]
+        packets_fed = 0
+        frames_decoded = 0
+
+        def needed_packets() -> Iterator[Any]:
+            nonlocal packets_fed
+            for packet in self._packets:
+                if frames_decoded > last_index:
+                    break
+                packets_fed += 1
+                yield packet
+
+        repeats = Counter(indices)
+        for frame in self._decode_packets(needed_packets()):
+            yield from [frame] * repeats[frames_decoded]
+            frames_decoded += 1
+        if not self._is_recounted and frames_decoded != packets_fed:
+            raise PacketWithoutFrame
+        if frames_decoded <= last_index:
+            raise DataError(f"its frame {last_index} cannot be decoded")
+
+    def _decode_by_seeking(self, timestamps: list[int]) -> Iterator[Any]:
+        """Yield the frames with some timestamps, and skip ahead to key frames where that helps.
+
+        The decoder also skips the unwanted frames that no other frame is predicted from.
+        """
+        packets = self._packets
+        wanted = set(timestamps)
+        key_frames = sorted(
+            (packet.pts, index) for index, packet in enumerate(packets) if packet.is_keyframe
+        )
+        last_fed = 0  # the index of the packet that the decoder got last
+
+        def decode_from(start: int) -> Iterator[Any]:
+            nonlocal last_fed
+            self._decoder.flush_buffers()
+            for index in range(start, len(packets)):
+                last_fed = index
+                packet = packets[index]
+                self._decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+                yield from self._frames_of(packet)
+            yield from self._frames_of(None)
+
+        def key_frame_before(timestamp: int) -> int:
+            count = bisect.bisect_right(key_frames, (timestamp, len(packets)))
+            return key_frames[count - 1][1] if count else 0
+
+        frame = None
+        frames = None
+        for timestamp in timestamps:
+            if frame is None or frame.pts != timestamp:
+                start = key_frame_before(timestamp)
+                if frames is None or start > last_fed:
+                    frames = decode_from(start)
+                frame = next((each for each in frames if each.pts == timestamp), None)
+            if frame is None:
+                raise PacketWithoutFrame
+            yield frame
