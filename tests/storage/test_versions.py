@@ -87,16 +87,16 @@ def test_a_new_tag_is_enough_where_the_bytes_that_were_read_have_stayed(server, 
 
 
 def test_first_replies_that_overtake_each_other_are_one_version(monkeypatch):
-    version, reply, witness_of = versions.RemoteVersion(), Reply(0, 4, 8), versions._witness_of
+    version, reply, range_checksum = versions.RemoteVersion(), Reply(0, 4, 8), versions.range_checksum
     reply.tag = "1"
 
     def overtaken(start, data):
-        monkeypatch.setattr(versions, "_witness_of", witness_of)
-        version.confirm(reply, 4, b"rest", ask=None)
-        return witness_of(start, data)
+        monkeypatch.setattr(versions, "range_checksum", range_checksum)
+        version.confirm(reply, 4, b"rest", request=None)
+        return range_checksum(start, data)
 
-    monkeypatch.setattr(versions, "_witness_of", overtaken)
-    version.confirm(reply, 0, b"head", ask=None)
+    monkeypatch.setattr(versions, "range_checksum", overtaken)
+    version.confirm(reply, 0, b"head", request=None)
     assert version.first_tag == "1"
 
 

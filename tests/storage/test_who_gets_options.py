@@ -1,6 +1,9 @@
 """Headers and keys go only to the server that they were given for."""
 
+import asyncio
+import base64
 import json
+import warnings
 
 import aiohttp
 import fsspec
@@ -17,6 +20,22 @@ from tests.support.server import Server
 KEYS = all_keys("a", 3)
 SECRET = {"headers": {"X-Key": "hush"}}
 FOR_AIOHTTP = {"client_kwargs": {"headers": {"X-Key": "hush"}}, "cookies": {"c": "hush"}, "params": {"k": "hush"}}
+LOGIN = base64.b64encode(b"me:hush").decode()
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    AUTH = aiohttp.BasicAuth("me", "hush")
+EACH_KIND_OF_KEY = pytest.mark.parametrize(
+    "options",
+    [
+        SECRET,
+        {"cookies": {"c": "hush"}},
+        {"params": {"k": "hush"}},
+        {"auth": AUTH},
+        {"client_kwargs": SECRET},
+        {"client_kwargs": {"cookies": {"c": "hush"}}},
+        {"client_kwargs": {"auth": AUTH}},
+    ],
+    ids=["headers", "cookies", "params", "auth", "session headers", "session cookies", "session auth"],
+)
 
 
 @pytest.fixture
@@ -28,7 +47,8 @@ def other(tmp_path):
 
 def got_secret(server):
     """Whether all of a server's requests had the secret. Otherwise none may have."""
-    [answer] = {"hush" in f"{request.query} {request.headers}" for request in server.requests}
+    texts = [f"{request.query} {request.headers}" for request in server.requests]
+    [answer] = {"hush" in text or LOGIN in text for text in texts}
     return answer
 
 
@@ -155,18 +175,73 @@ def test_a_redirect_keeps_the_headers_back_also_for_an_empty_file(server, other,
     assert not got_secret(other)
 
 
-def test_a_redirect_within_a_chain_keeps_the_headers_back(other, tmp_path):
-    class Heads(other.RequestHandlerClass):
-        def do_HEAD(self):
-            self.reply(405)
+def jar_for_all_servers():
+    async def make():
+        jar = aiohttp.CookieJar()
+        jar.update_cookies({"c": "hush"})
+        return jar
 
-    other.RequestHandlerClass = Heads
-    with Server(tmp_path, handler=Heads).running() as server:
-        server.redirects = lambda request: request.is_for_shard and (302, other.url + request.path)
-        options = {"http": SECRET, "simplecache": {"cache_storage": str(tmp_path / "copies")}}
-        assert everything(f"simplecache::{server.url}/a-000.tar", storage_options=options) == KEYS
-    assert got_secret(server)
-    assert not got_secret(other)
+    return {"client_kwargs": {"cookie_jar": asyncio.run(make())}}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+class TestRedirectsThroughFsspec:
+    @pytest.fixture
+    def server(self, other, tmp_path):
+        class Heads(other.RequestHandlerClass):
+            def do_HEAD(self):
+                self.reply(405)
+
+        other.RequestHandlerClass = Heads
+        with Server(tmp_path, handler=Heads).running() as server:
+            server.redirects = lambda request: request.is_for_shard and (302, other.url + request.path)
+            yield server
+
+    def read_chain(self, server, options):
+        options = {"http": options, "simplecache": {"cache_storage": str(server.root / "copies")}}
+        return everything(f"simplecache::{server.url}/a-000.tar", storage_options=options)
+
+    @EACH_KIND_OF_KEY
+    @pytest.mark.parametrize("is_chain", [False, True], ids=["direct", "chain"])
+    def test_no_key_goes_along(self, server, other, options, is_chain):
+        if is_chain:
+            assert self.read_chain(server, options) == KEYS
+        else:
+            assert everything(f"{server.url}/a-000.tar", storage_options=options) == KEYS
+        assert got_secret(server)
+        assert not got_secret(other)
+
+    def test_a_cookie_jar_stays_behind(self, server, other):
+        assert everything(f"{server.url}/a-000.tar", storage_options=jar_for_all_servers()) == KEYS
+        assert got_secret(server)
+        assert not got_secret(other)
+
+    def test_a_chain_with_a_cookie_jar_is_refused(self, server, other):
+        with pytest.raises(shardmix.ConfigError, match=r"cookie_jar .*as `headers`"):
+            self.read_chain(server, jar_for_all_servers())
+        assert not other.requests
+
+    @pytest.mark.parametrize("passes_keywords", [False, True])
+    def test_a_chain_with_a_session_of_the_users_own_is_refused(self, server, other, passes_keywords):
+        async def get_client(**keywords):
+            return aiohttp.ClientSession(cookies={"c": "hush"}, **(keywords if passes_keywords else {}))
+
+        with pytest.raises(shardmix.ConfigError, match="get_client"):
+            self.read_chain(server, {"get_client": get_client})
+        assert not other.requests
+
+    def test_fsspecs_configuration_stays_out_of_a_chain_to_another_server(self, server, other, monkeypatch):
+        monkeypatch.setitem(fsspec.config.conf, "http", FOR_AIOHTTP | SECRET)
+        storage = Storage(StorageOptions.for_shards({}, [server.url]), StorageConfig())
+        assert storage.read_range(f"simplecache::{other.url}/a-000.tar", 0, 5)
+        assert not got_secret(other)
+
+    @EACH_KIND_OF_KEY
+    def test_the_other_servers_refusal_says_why_and_shows_no_key(self, server, other, options):
+        other.refuses = needs_secret
+        with pytest.raises(shardmix.StorageError, match=r"HTTP 401.*after a redirect") as caught:
+            everything(f"{server.url}/a-000.tar", storage_options=options)
+        assert "hush" not in str(caught.value)
 
 
 @pytest.mark.parametrize("way", ["list.txt", "a-000.tar"], ids=["manifest", "redirect"])

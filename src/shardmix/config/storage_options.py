@@ -11,27 +11,27 @@ from shardmix.errors import ConfigError
 from shardmix.util import urls
 from shardmix.util.text import first_few
 
-# These options of HTTP say how to reach a server, and tell it no secret. Leaving them out could go around a proxy.
+# These options of HTTP say how to reach a server, and tell it no secret. Leaving them out could
+# bypass a proxy.
 _ROUTE_OPTIONS = ("proxy", "proxy_auth", "proxy_headers", "ssl")
 _ROUTE_CLIENT_OPTIONS = ("proxy", "proxy_auth", "trust_env", "connector")
 
 
 @dataclass(repr=False)
 class StorageOptions(Mapping[str, Any]):
-    """Options for a filesystem, with the servers that they were given for. They may hold keys, so no other gets them.
+    """Options for a filesystem, with the servers that they were given for.
 
-    Those servers are the ones that the user wrote under `shards`. If all of `shards` is local, the options are for the
-    server whose shards a local manifest lists, and failing that for the server of `index`. `urls.server_of` says what
-    counts as one server.
+    They may hold keys, so no other server gets them. They are for the servers that the user wrote
+    under `shards`. If all of `shards` is local, they are for the server whose shards a local
+    manifest lists, and failing that for the server of `index`. `urls.server_of` says what counts as
+    one server.
     """
 
     given: Mapping[str, Any] = field(default_factory=dict)
     named_servers: frozenset[str] = frozenset()
     index_server: str | None = None
     listed_server: str | None = None  # known once the shards have been found
-    is_borrowed: bool = (
-        False  # by a join, whose manifests have no say in who gets the subset's keys
-    )
+    is_borrowed: bool = False  # by a join, whose manifests do not decide who gets the keys
 
     @classmethod
     def for_shards(
@@ -42,31 +42,34 @@ class StorageOptions(Mapping[str, Any]):
         protocols = sorted({urls.protocol_family(server) for server in servers})
         if given and len(protocols) > 1:
             raise ValueError(
-                f"these options would go to both {protocols[0]} and {protocols[1]}, and one's keys are not for the "
-                "other. Make a subset for each, with its own storage_options"
+                f"these options would go to both {protocols[0]} and {protocols[1]}, and "
+                "one's keys are not for the other. Make a subset for each, with its own "
+                "storage_options"
             )
         return cls(dict(given), servers).with_index(index)
 
     def with_index(self, index: str | None) -> "StorageOptions":
+        """Return a copy that knows the server of the subset's `index`."""
         return replace(self, index_server=urls.server_of(urls.normal(index)) if index else None)
 
     def borrowed(self) -> "StorageOptions":
-        """The same options for the same servers, for a join that has none of its own."""
+        """Return a copy for a join that has no options of its own. It is for the same servers."""
         return replace(self, is_borrowed=True)
 
-    def note_listed(self, servers: set[str]) -> None:
-        """Take note of the servers that the shards, and any manifests on the way to them, turned out to be on."""
+    def set_listed_servers(self, servers: set[str]) -> None:
+        """Record the servers that the shards, and any manifests that led to them, are on."""
         if self.named_servers or self.is_borrowed:
             return
-        if len(servers) > 1 and self.given != route_options(self.given):
+        if len(servers) > 1 and self.given != _route_options(self.given):
             raise ConfigError(
-                f"its manifests name several servers ({first_few(sorted(servers))}), and nothing says which of them "
-                "storage_options are for. Make a subset for each server, with its own storage_options"
+                f"its manifests name several servers ({first_few(sorted(servers))}), and nothing "
+                "says which of them storage_options are for. Make a subset for each server, with "
+                "its own storage_options"
             )
         self.listed_server = next(iter(servers)) if len(servers) == 1 else None
 
     def are_for(self, url: str) -> bool:
-        """Whether the server of a remote address gets these options."""
+        """Return whether the server of a remote address gets these options."""
         server = urls.server_of(url)
         if self.named_servers:
             return server in self.named_servers
@@ -82,14 +85,28 @@ class StorageOptions(Mapping[str, Any]):
         return len(self.given)
 
     def __repr__(self) -> str:
-        """Equal only for equal options, as caches need, and without their secrets."""
+        """Return a text without secrets that is equal only for equal options, as caches need."""
         digest = hashlib.blake2b(ascii(self.given).encode(), digest_size=8).hexdigest()
         servers = sorted(self.named_servers) or self.listed_server or self.index_server
         return f"StorageOptions({digest} for {servers})"
 
 
-def route_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those options of HTTP that any server may be asked with: the proxy, and which certificates to trust."""
+def without_http_credentials(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of HTTP for a server that they were not given for.
+
+    The same holds whether a redirect, a manifest or a setting has led to that server.
+    """
+    if "get_client" in options:
+        raise ConfigError(
+            "the session of get_client in storage_options may hold keys, which are not for another "
+            "server, or a proxy, which must not be left out. Give those as `headers` and `proxy` "
+            "instead"
+        )
+    return _route_options(options)
+
+
+def _route_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of HTTP that name the proxy and the certificates to trust."""
     kept = {name: options[name] for name in _ROUTE_OPTIONS if name in options}
     client = options.get("client_kwargs") or {}
     if kept_of_client := {name: client[name] for name in _ROUTE_CLIENT_OPTIONS if name in client}:
@@ -98,15 +115,16 @@ def route_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _servers_in(entry: str) -> Iterator[str]:
-    """The servers that one entry of `shards` names. Braces may stand in a host's name too."""
-    for piece in urls.split_list(entry):
-        root = urls.root_of(urls.last_link(piece.strip()))
-        if urls.is_pipe(piece) or "://" not in root:
+    """Yield the servers that one entry of `shards` names. Braces may be in a host's name too."""
+    for url in urls.split_list(entry):
+        root = urls.root_of(urls.last_link(url.strip()))
+        if urls.is_pipe(url) or "://" not in root:
             continue
         try:
             roots = list(braceexpand(root, escape=False))
-        except (
-            ValueError
-        ):  # the braces reach into the path, or do not match, which is reported with the shards
+        except ValueError:
+            # The braces reach into the path. Or they do not match, which is reported later.
             roots = [root]
-        yield from filter(None, (urls.server_of(urls.normal(address)) for address in roots))
+        for address in roots:
+            if server := urls.server_of(urls.normal(address)):
+                yield server

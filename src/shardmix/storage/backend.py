@@ -1,4 +1,4 @@
-"""What each kind of remote storage provides: single requests, with no retries."""
+"""The interface of each kind of remote storage: single requests, with no retries."""
 
 import contextlib
 import re
@@ -11,94 +11,116 @@ from shardmix.storage.faults import TransientError
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)")
 
-AskAgain: TypeAlias = Callable[[int, int], "Reply"]  # requests another range of the same file
+# Requests another range of the same file, given its start and end.
+RequestRange: TypeAlias = Callable[[int, int], "Reply"]
 
 
 class Reply:
-    """The bytes from `start` to `end` of a file of `total` bytes. Either is None where the server does not say."""
+    """The bytes from `start` to `end` of a file of `total` bytes.
+
+    `end` and `total` are None where the server does not say.
+    """
 
     modified = ""  # the file's date, as HTTP writes it
-    is_immutable = (
-        False  # whether the address has only one version, so that the tag need not be compared
-    )
+    is_immutable = False  # the address has only one version, so the tag need not be compared
     mirror: str | None = None  # the server that redirects have led to, if that is another one
-    ask_mirror: AskAgain | None = None
+    request_from_mirror: RequestRange | None = None
 
     def __init__(self, start: int, end: int | None, total: int | None, data: bytes = b"") -> None:
-        self.start, self.end, self.total = start, end, total
-        self.tag = ""  # tells this version of the file from others
+        self.start = start
+        self.end = end
+        self.total = total
+        self.tag = ""  # tells this version of the file from others, as an ETag does
         self.ignored_range = False
         self._data = data
 
     def describe(self, content_range: str | None, length: int | None, tag: str) -> None:
-        """Take the place of the bytes from an HTTP reply's headers. With no `content_range`, it is the whole file."""
+        """Set the range and the tag from HTTP headers.
+
+        Args:
+            content_range: The Content-Range, or None if the body is the whole file.
+            length: The Content-Length, if there is one.
+            tag: The ETag, or else the date.
+        """
         self.tag = tag
         if content_range is None:
-            self.start, self.end, self.total, self.ignored_range = 0, length, length, True
+            self.start = 0
+            self.end = self.total = length
+            self.ignored_range = True
         elif found := _CONTENT_RANGE.fullmatch(content_range.strip()):
-            self.start, self.end = int(found[1]), int(found[2]) + 1
+            self.start = int(found[1])
+            self.end = int(found[2]) + 1
             self.total = None if found[3] == "*" else int(found[3])
         else:
             self.close()
             raise TransientError("the server sent a malformed Content-Range")
 
     def read(self, size: int) -> bytes:
-        """The next bytes, usually up to `size` of them. Those before a fault come first, then the fault."""
+        """Return the next bytes, usually up to `size` of them.
+
+        After a fault, the bytes that came before it are returned, and the next call raises.
+        """
         data, self._data = self._data, b""
         return data
 
-    def read_into(self, room: memoryview) -> bytes | memoryview:
-        """Like `read`. A reply that can do so puts the bytes into `room`, and returns that part of it."""
-        return self.read(len(room))
+    def read_into(self, buffer: memoryview) -> bytes | memoryview:
+        """Like `read`, but fill `buffer` and return that part of it, if this reply can do so."""
+        return self.read(len(buffer))
 
-    def discard(self, most: int) -> bytes:
-        """Close a reply, and return its first bytes. Reading a short one lets its connection be used again."""
+    def discard(self, max_bytes: int) -> bytes:
+        """Close the reply and return its first bytes. Reading a short one keeps its connection."""
         with contextlib.closing(self), contextlib.suppress(TransientError, OSError, EOFError):
             if not self.ignored_range:
-                return self.read(most)
+                return self.read(max_bytes)
         return b""
 
     def close(self) -> None:
-        pass
+        """Free the reply's connection."""
 
 
 class Backend:
-    """One kind of remote storage. Only `get` is needed for reading."""
+    """One kind of remote storage. Only `get` is needed for reading, and the defaults are HTTP's."""
+
+    lacks_options = False  # some storage options were left out, as they are for another server
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
-        """Ask for a range of a file, whose size is `total` if that is known."""
+        """Request a range of a file, whose size is `total` if that is known."""
         raise NotImplementedError
 
     def stat(self, url: str) -> Stat:
-        """Asks for one byte, because a signed URL is not valid for HEAD."""
+        """Return a file's size and tag. One byte is requested, as a signed URL refuses HEAD."""
         reply = self.get(url, 0, 1, None)
         reply.discard(1)
         count("bytes_fetched", int(reply.end != 0))
         return Stat(-1 if reply.total is None else reply.total, reply.tag)
 
-    def check_route(self, url: str) -> None:
-        """Raise, without a request, if the way to an address is a proxy that cannot be used."""
+    def check_proxy(self, url: str) -> None:
+        """Raise, without a request, if the environment's proxy for an address cannot be used."""
 
     def is_immutable(self, url: str) -> bool:
-        """Whether an address gives the same bytes for as long as this process reads it."""
+        """Return whether an address gives the same bytes for as long as this process reads it."""
         return False
 
     def commit_of(self, repository: str) -> str | None:
-        """The commit that a repository's branch is at now. None where there are no commits."""
+        """Return the commit that a repository's branch is at, or None where there are none."""
         return None
 
     def past_the_end(self, url: str, start: int) -> Reply:
-        """The reply for a range that the file does not reach."""
-        count("requests", int(start > 0))
-        return Reply(start, start, self.stat(url).size if start else 0)
+        """Return the empty reply for a range that starts at or after the file's end."""
+        if start == 0:
+            return Reply(0, 0, 0)
+        count("requests")
+        return Reply(start, start, self.stat(url).size)
 
     def put(self, url: str, data: bytes) -> None:
+        """Write a whole file."""
         raise AccessDenied("HTTP cannot be written to")
 
     def commit(self, files: Mapping[str, bytes]) -> None:
+        """Write several files, as one commit where the storage has commits."""
         for url, data in files.items():
             self.put(url, data)
 
     def glob(self, pattern: str) -> list[str]:
-        """The files and folders that a pattern matches. A folder ends in a slash."""
+        """Return the files and folders that a pattern matches. A folder ends in a slash."""
         raise AccessDenied("HTTP cannot list files")

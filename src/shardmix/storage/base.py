@@ -18,7 +18,7 @@ class AccessDenied(StorageError):
 
 
 class Hidden(AccessDenied):
-    """A refusal that a file which is not there would get too. Buckets answer so to those who may not list them."""
+    """A refusal that an absent file would get too, as from a bucket that we may not list."""
 
 
 class Stat(NamedTuple):
@@ -33,15 +33,16 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def read(self, size: int) -> bytes:
-        """Some bytes: about `size`, or a whole piece as it came from a server. Empty only at the end."""
+        """Return about `size` bytes, or a server's whole piece. Return none only at the end."""
 
     def skip(self, size: int) -> None:
-        """Pass over bytes, by reading them if there is no better way. Going past the end shows in the next read."""
+        """Pass over bytes, by default by reading them. Going past the end is not an error."""
         while size > 0 and (passed := self.read(min(size, 2**20))):
             size -= len(passed)
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Free any connection or command."""
 
 
 class BytesSource(Source):
@@ -58,14 +59,20 @@ class BytesSource(Source):
 
 
 def changed(detail: str) -> DataError:
+    """Return the error for a shard that no longer matches its index."""
     return DataError(f"it has changed since it was indexed ({detail}). Run `shardmix index` again")
 
 
-DAMAGE_TOPIC = "damage "  # and a shard: the topic of a warning that it was read past
+DAMAGE_TOPIC = "damage "  # followed by a shard, the topic of the warning that it is corrupt
 
 
 class Monitor:
-    """Counts traffic, passes each kind of warning on once, and tells waiting threads when to give up."""
+    """Counts a reader's traffic, passes on its warnings, and tells its threads when to stop.
+
+    Args:
+        on_warning: Called with the topic and the message, once for each topic.
+        stopped: The event that is set when the reader is closed.
+    """
 
     def __init__(
         self,
@@ -79,24 +86,27 @@ class Monitor:
         self._warned: set[str] = set()
 
     def add(self, name: str, amount: float = 1) -> None:
+        """Add to a counter, such as ``requests`` or ``bytes_fetched``."""
         with self._lock:
             self._counts[name] = self._counts.get(name, 0) + amount
 
     def take(self) -> dict[str, float]:
-        """The counts since the last call."""
+        """Return the counters, and reset them."""
         with self._lock:
             counts, self._counts = self._counts, {}
         return counts
 
     def raise_if_stopped(self) -> None:
+        """Raise `StorageError` if the reader has been closed."""
         if self.stopped.is_set():
             raise StorageError("reading was stopped")
 
     def damaged(self, place: str, error: Exception) -> None:
-        """Report damage that `on_error: substitute` reads past."""
+        """Warn of corrupt data that `on_error: substitute` reads past."""
         self.warn(DAMAGE_TOPIC + place, f"{error}. Reading on, because of on_error: substitute")
 
     def warn(self, topic: str, message: str) -> None:
+        """Pass a warning on, unless this monitor has had one on the same topic."""
         if topic not in self._warned:
             self._warned.add(topic)
             self._on_warning(topic, message)
@@ -106,6 +116,7 @@ _warned: set[str] = set()
 
 
 def warn_once(topic: str, message: str) -> None:
+    """Warn, unless this process has already warned on the same topic."""
     if topic not in _warned:
         _warned.add(topic)
         warn(message)

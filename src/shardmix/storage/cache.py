@@ -1,7 +1,8 @@
 """A disk cache of remote bytes, shared by all processes of a machine.
 
-A file's bytes are filed in pieces, one for each aligned 512 KiB. A piece holds only the stretches that were asked for,
-each as a record with its place and a checksum, so filling the cache downloads little more than reading without it.
+A file's bytes are kept in pieces, one for each aligned 512 KiB. A piece holds only the ranges that
+were read, each as a record with its position and a checksum. So filling the cache downloads little
+more than reading without it.
 """
 
 import contextlib
@@ -11,102 +12,113 @@ import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from shardmix.config.storage import Cache
 from shardmix.storage.base import Monitor
 from shardmix.storage.local import cache_folder
-from shardmix.storage.remote import Ranges
+from shardmix.storage.remote import RangeFile
 from shardmix.storage.versions import RemoteVersion
 from shardmix.util.urls import redact_url
 
-PIECE = 2**19
-_RECORD = struct.Struct(
-    "<QII"
-)  # the stretch's start in the file, its length, and the CRC-32 of both with its bytes
-_MARGIN = (
-    2**11
-)  # fetched before a stretch: the headers between two reads, which another epoch's reads will span
-
-
-def _checksum(start: int, data: bytes | memoryview) -> int:
-    return zlib.crc32(data, zlib.crc32(struct.pack("<QQ", start, len(data))))
+_PIECE_BYTES = 2**19
+# A range's start in the file, its length, and the CRC-32 of both with its bytes.
+_RECORD_HEADER = struct.Struct("<QII")
+# Fetched before a range: the tar headers between two reads, which another epoch's reads will span.
+_MARGIN_BYTES = 2**11
 
 
 class DiskCache:
-    """Records are appended under a lock. A piece with a bad one, as a kill or a full disk may leave, is dropped."""
+    """The pieces on disk, of which the least recently used are evicted first.
+
+    Records are appended under a lock. A piece with a corrupt one, as a kill or a full disk may
+    leave, is dropped.
+    """
 
     def __init__(self, settings: Cache, monitor: Monitor) -> None:
         self._folder = Path(settings.dir or cache_folder("bytes")).absolute()
-        self._limit, self._monitor = settings.max_bytes, monitor
+        self._limit = settings.max_bytes
+        self._monitor = monitor
 
     def get(self, name: str, start: int, end: int) -> list[tuple[int, bytes]]:
-        """The stretches of a piece that reach into a range, each with its start."""
-        path, found = self._folder / f"{name}.piece", []
+        """Return the start and the bytes of each record in a piece that overlaps a range."""
+        path = self._folder / f"{name}.piece"
+        records = None
         with (
             contextlib.suppress(OSError),
             _locked(path, os.O_RDONLY, fcntl.LOCK_SH) as descriptor,
             open(descriptor, "rb", closefd=False) as file,
         ):
-            size = os.fstat(descriptor).st_size
-            while file.tell() < size:
-                first, length, checksum = _RECORD.unpack(
-                    file.read(_RECORD.size).ljust(_RECORD.size)
-                )
-                whole = 0 < length <= min(PIECE, size - file.tell())
-                if whole and first < end and start < first + length:
-                    found.append((first, file.read(length)))
-                    whole = _checksum(*found[-1]) == checksum
-                else:
-                    file.seek(length, os.SEEK_CUR)
-                if not whole:
-                    found.clear()
-                    if os.fstat(
-                        descriptor
-                    ).st_nlink:  # otherwise the path may already be that of a new piece
-                        path.unlink()
-                    break
-            if found:
+            records = _read_records(file, start, end)
+            if records:
                 os.utime(descriptor)
-        return found
+            # If this piece is unlinked already, the path may be that of a new one.
+            elif records is None and os.fstat(descriptor).st_nlink:
+                path.unlink()
+        return records or []
 
     def put(self, name: str, start: int, data: memoryview) -> None:
-        record = _RECORD.pack(start, len(data), _checksum(start, data)) + data
+        """Add a record to a piece. If that fails, warn once and go on."""
+        record = _RECORD_HEADER.pack(start, len(data), _checksum(start, data)) + data
         if len(record) > self._limit:
             return
         try:
             self._reserve(len(record))
             append(self._folder / f"{name}.piece", record)
         except OSError as error:
-            where = redact_url(str(self._folder))
+            folder = redact_url(str(self._folder))
             self._monitor.warn(
-                f"cache {where}",
-                f"cannot write to the cache in {where} ({error.strerror}); reading on",
+                f"cache {folder}",
+                f"cannot write to the cache in {folder} ({error.strerror}); reading on",
             )
 
     def _reserve(self, size: int) -> None:
-        """Count bytes before they are written. After a kill the count is too high, which the next sweep mends."""
+        """Count bytes before they are written. A kill leaves the count too high until `_evict`."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        with _locked(self._folder / "used", os.O_RDWR | os.O_CREAT) as ledger:
-            text = os.pread(ledger, 32, 0).strip()
+        with _locked(self._folder / "used", os.O_RDWR | os.O_CREAT) as counter:
+            text = os.pread(counter, 32, 0).strip()
             used = int(text) if text.isdigit() else self._limit
             if used + size > self._limit:
-                used = self._sweep(int(0.9 * self._limit) - size)
-            os.pwrite(ledger, b"%32d" % (used + size), 0)
+                used = self._evict(int(0.9 * self._limit) - size)
+            os.pwrite(counter, b"%32d" % (used + size), 0)
 
-    def _sweep(self, most: int) -> int:
-        """Remove the least recently used pieces until `most` bytes are left, and say how many are."""
+    def _evict(self, max_bytes: int) -> int:
+        """Remove the least recently used pieces down to `max_bytes`, and return the bytes left."""
         pieces = []
         for path in self._folder.glob("*.piece"):
             with contextlib.suppress(FileNotFoundError):  # a reader has dropped it
-                found = path.stat()
-                pieces.append((found.st_mtime_ns, found.st_size, path))
-        used = sum(length for _, length, _ in pieces)
-        for _, length, path in sorted(pieces):
-            if used <= most:
+                stat = path.stat()
+                pieces.append((stat.st_mtime_ns, stat.st_size, path))
+        used = sum(size for _, size, _ in pieces)
+        for _, size, path in sorted(pieces):
+            if used <= max_bytes:
                 break
             path.unlink(missing_ok=True)
-            used -= length
+            used -= size
         return used
+
+
+def _checksum(start: int, data: bytes | memoryview) -> int:
+    return zlib.crc32(data, zlib.crc32(struct.pack("<QQ", start, len(data))))
+
+
+def _read_records(file: BinaryIO, start: int, end: int) -> list[tuple[int, bytes]] | None:
+    """Return a piece's records that overlap a range, or None if the piece is corrupt."""
+    file_size = os.fstat(file.fileno()).st_size
+    records = []
+    while file.tell() < file_size:
+        header = file.read(_RECORD_HEADER.size).ljust(_RECORD_HEADER.size)
+        record_start, length, checksum = _RECORD_HEADER.unpack(header)
+        if not 0 < length <= min(_PIECE_BYTES, file_size - file.tell()):
+            return None
+        if record_start < end and start < record_start + length:
+            data = file.read(length)
+            if _checksum(record_start, data) != checksum:
+                return None
+            records.append((record_start, data))
+        else:
+            file.seek(length, os.SEEK_CUR)
+    return records
 
 
 @contextlib.contextmanager
@@ -116,9 +128,8 @@ def _locked(path: Path, flags: int, lock: int = fcntl.LOCK_EX) -> Iterator[int]:
         fcntl.flock(descriptor, lock)
         yield descriptor
     finally:
-        fcntl.flock(
-            descriptor, fcntl.LOCK_UN
-        )  # closing is not enough if another thread has forked meanwhile
+        # Closing alone would not unlock it if another thread has forked meanwhile.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 
@@ -134,78 +145,89 @@ def append(path: Path, record: bytes) -> None:
 
 
 class CachedFile:
-    """A remote file that fetches only what the cache lacks. `name` stands for its `version` in the cache."""
+    """A `RangeFile` that fetches only what the disk cache lacks.
+
+    Args:
+        file: The remote file.
+        size: Its size.
+        name: The name of this version of the file in the cache.
+        version: That version. Cached bytes are made known to it, to be compared with new replies.
+        cache: The cache.
+        monitor: Counts the bytes that come from the cache.
+    """
 
     def __init__(
         self,
-        file: Ranges,
+        file: RangeFile,
         size: int,
         name: str,
         version: RemoteVersion,
         cache: DiskCache,
         monitor: Monitor,
     ) -> None:
-        self._file, self._name, self._version, self._cache, self._monitor = (
-            file,
-            name,
-            version,
-            cache,
-            monitor,
-        )
         self.size: int | None = size
+        self._file = file
+        self._name = name
+        self._version = version
+        self._cache = cache
+        self._monitor = monitor
 
     def read(self, start: int, end: int) -> bytes:
-        end = min(end, self.size or 0)
         return b"".join(self._parts(start, end))
 
-    def read_into(self, start: int, room: memoryview) -> memoryview:
+    def read_into(self, start: int, buffer: memoryview) -> memoryview:
         filled = 0
-        for part in self._parts(start, min(start + len(room), self.size or 0)):
-            room[filled : filled + len(part)] = part
+        for part in self._parts(start, start + len(buffer)):
+            buffer[filled : filled + len(part)] = part
             filled += len(part)
-        return room[:filled]
+        return buffer[:filled]
 
-    def _parts(self, start: int, end: int) -> list[memoryview]:
-        if start >= end:
-            return []
-        covered = max(0, start - _MARGIN)  # no byte before this is still to be fetched
-        held = sorted(
-            stretch
-            for number in range(covered // PIECE, (end - 1) // PIECE + 1)
-            for stretch in self._cache.get(f"{self._name}-{number}", covered, end)
-        )
-        if held:
-            self._version.remember(*held[0])
-        parts = []
-        for first, data in [*held, (end, b"")]:
-            if max(covered, start) < first:
-                fetched = self._fetch(covered, first)
-                parts.append(memoryview(fetched)[max(0, start - covered) :])
-                if len(fetched) < first - covered:
-                    break
-            parts.append(memoryview(data)[max(covered, start, first) - first : end - first])
-            self._monitor.add("bytes_from_cache", len(parts[-1]))
-            covered = max(covered, first + len(data))
-        return parts
-
-    def _fetch(self, start: int, end: int) -> bytes:
-        data = self._file.read(start, end)
-        for number in range(start // PIECE, (start + len(data) - 1) // PIECE + 1):
-            first = max(start, number * PIECE)
-            self._cache.put(
-                f"{self._name}-{number}",
-                first,
-                memoryview(data)[first - start : (number + 1) * PIECE - start],
-            )
-        return data
-
-    def twin(self) -> "CachedFile | None":
-        file = self._file.twin()
-        return (
-            CachedFile(file, self.size or 0, self._name, self._version, self._cache, self._monitor)
-            if file
-            else None
-        )
+    def clone(self) -> "CachedFile | None":
+        file = self._file.clone()
+        if file is None:
+            return None
+        size = self.size or 0
+        return CachedFile(file, size, self._name, self._version, self._cache, self._monitor)
 
     def close(self) -> None:
         self._file.close()
+
+    def _parts(self, start: int, end: int) -> list[memoryview]:
+        """Return a range's bytes in order, from cached records and by fetching the gaps."""
+        end = min(end, self.size or 0)
+        if start >= end:
+            return []
+        covered = max(0, start - _MARGIN_BYTES)  # no byte before this is still to be fetched
+        records = sorted(
+            record
+            for number in _piece_numbers(covered, end)
+            for record in self._cache.get(f"{self._name}-{number}", covered, end)
+        )
+        if records:
+            self._version.remember(*records[0])
+        parts = []
+        for record_start, data in [*records, (end, b"")]:  # the empty one closes the last gap
+            if max(covered, start) < record_start:
+                fetched = self._fetch(covered, record_start)
+                parts.append(memoryview(fetched)[max(0, start - covered) :])
+                if len(fetched) < record_start - covered:
+                    break
+            first_needed = max(covered, start, record_start)
+            parts.append(memoryview(data)[first_needed - record_start : end - record_start])
+            self._monitor.add("bytes_from_cache", len(parts[-1]))
+            covered = max(covered, record_start + len(data))
+        return parts
+
+    def _fetch(self, start: int, end: int) -> bytes:
+        """Read a range from the remote file, and store it in its pieces."""
+        data = self._file.read(start, end)
+        for number in _piece_numbers(start, start + len(data)):
+            record_start = max(start, number * _PIECE_BYTES)
+            piece_end = (number + 1) * _PIECE_BYTES
+            record = memoryview(data)[record_start - start : piece_end - start]
+            self._cache.put(f"{self._name}-{number}", record_start, record)
+        return data
+
+
+def _piece_numbers(start: int, end: int) -> range:
+    return range(start // _PIECE_BYTES, (end - 1) // _PIECE_BYTES + 1)

@@ -7,34 +7,37 @@ from typing import Any
 
 from shardmix.errors import ConfigError
 
-_OF_OTHER_CLIENTS = ("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE")
-_OF_OPENSSL = ("SSL_CERT_FILE", "SSL_CERT_DIR")
+_BUNDLE_VARIABLES = ("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE")
+_OPENSSL_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
 
 
 def added_bundles() -> dict[str, str]:
-    """The files or folders that curl and requests were told to trust, each with the variable that names it."""
-    named = {os.environ.get(variable, ""): variable for variable in _OF_OTHER_CLIENTS}
-    return {place: variable for place, variable in named.items() if os.path.exists(place)}
+    """Return the paths that curl and requests were told to trust, each with its variable."""
+    named = {os.environ.get(variable, ""): variable for variable in _BUNDLE_VARIABLES}
+    return {path: variable for path, variable in named.items() if os.path.exists(path)}
 
 
 def tls_context(only: str | None = None) -> ssl.SSLContext:
-    """Trusts the system's authorities and the `added_bundles`, or else `only` those in one file or folder."""
-    return _context(
-        only, tuple(os.environ.get(variable) for variable in (*_OF_OPENSSL, *_OF_OTHER_CLIENTS))
-    )
+    """Return a context that trusts the system's authorities and the `added_bundles`.
+
+    Args:
+        only: A file or folder of authorities to trust instead.
+    """
+    environment = tuple(map(os.environ.get, _OPENSSL_VARIABLES + _BUNDLE_VARIABLES))
+    return _context(only, environment)
 
 
 @functools.lru_cache(8)
 def _context(only: str | None, environment: tuple[str | None, ...]) -> ssl.SSLContext:
-    """Loading a bundle takes long, so a context is kept for as long as the `environment` stays."""
+    """Make a context. Loading a bundle is slow, so it is cached until `environment` changes."""
     if only:
         return ssl.create_default_context(**_as_keyword(only))
     context = ssl.create_default_context()
     bundles = added_bundles()
     bundles.pop(ssl.get_default_verify_paths().cafile, None)
-    for place, variable in bundles.items():
+    for path, variable in bundles.items():
         try:
-            context.load_verify_locations(**_as_keyword(place))
+            context.load_verify_locations(**_as_keyword(path))
         except OSError:
             raise ConfigError(
                 f"{variable} names a file without readable certificates. Correct or unset it"
@@ -42,5 +45,5 @@ def _context(only: str | None, environment: tuple[str | None, ...]) -> ssl.SSLCo
     return context
 
 
-def _as_keyword(place: str) -> dict[str, Any]:
-    return {"capath": place} if os.path.isdir(place) else {"cafile": place}
+def _as_keyword(path: str) -> dict[str, Any]:
+    return {"capath": path} if os.path.isdir(path) else {"cafile": path}

@@ -1,4 +1,4 @@
-"""When to stop waiting for a server: it is too slow, or the reader that asked has been closed."""
+"""When to stop waiting for a server: it is too slow, or the reader has been closed."""
 
 import time
 from contextvars import ContextVar
@@ -6,20 +6,20 @@ from contextvars import ContextVar
 from shardmix.storage.base import Monitor
 from shardmix.storage.faults import TransientError
 
-LEAST_BYTES = (
-    2**12
-)  # what a reply must bring in each `network.timeout`. One that drips is as bad as a silent one
+# What a reply must bring in each `network.timeout`, since one that trickles may never end.
+_MIN_BYTES = 2**12
 POLL_SECONDS = 0.2
 MONITOR: ContextVar[Monitor] = ContextVar("monitor")  # of the reader that is making a request
 
 
 def check_stopped() -> None:
+    """Raise `StorageError` if the reader that is making this request has been closed."""
     if monitor := MONITOR.get(None):
         monitor.raise_if_stopped()
 
 
 def count(name: str, amount: int = 1) -> None:
-    """Report traffic that the reader cannot see, such as a second request within one of its own."""
+    """Count traffic that the reader cannot see, such as the request after a redirect."""
     if monitor := MONITOR.get(None):
         monitor.add(name, amount)
 
@@ -32,14 +32,18 @@ class Deadline:
         self.restart()
 
     def restart(self) -> None:
-        self._due, self._received = time.monotonic() + self._timeout, 0
+        """Allow the whole timeout again, from now."""
+        self._due = time.monotonic() + self._timeout
+        self._received = 0
 
     def received(self, size: int) -> None:
+        """Count bytes that have come. Enough of them restart the timeout."""
         self._received += size
-        if self._received >= LEAST_BYTES:
+        if self._received >= _MIN_BYTES:
             self.restart()
 
     def check(self) -> None:
+        """Raise if the time is up, or if the reader has been closed."""
         check_stopped()
         if time.monotonic() > self._due:
             raise TransientError("timed out (network.timeout)")

@@ -1,243 +1,149 @@
-"""Range requests over HTTP and HTTPS, on connections that are kept open."""
+"""The HTTP client: range requests, the redirect loop, and which server gets the credentials."""
 
 import functools
-import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
-from urllib.parse import quote, urljoin, urlsplit
 
-from shardmix.config.storage import Network
-from shardmix.storage import idle_connections
 from shardmix.storage.backend import Backend, Reply
 from shardmix.storage.base import AccessDenied
-from shardmix.storage.certificates import tls_context
-from shardmix.storage.connection import Closed, Connection
 from shardmix.storage.deadline import count
-from shardmix.storage.faults import TransientError, after_redirect, cause_in, status_error
-from shardmix.storage.proxy import basic_login, proxy_for
-from shardmix.util import urls
+from shardmix.storage.faults import cause_in, status_error, with_hint
+from shardmix.storage.transport import Address, Response, Transport, parse_address, redirect_target
 
-REDIRECTS, MOST_REDIRECTS = (301, 302, 303, 307, 308), 10
-_URL = re.compile(r"(?P<origin>https?://[^/?#]*)/?(?P<target>[^#]*)", re.IGNORECASE)
-_UNSAFE = re.compile(r"[^\w%/:?#\[\]@!$&'()*+,;=~|^{}.-]+", re.ASCII)
-_DRAINED_BYTES = 2**16  # an error's page is read up to this size, to keep its connection
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_REDIRECTS = 10
+_MAX_PAGE_BYTES = 2**16  # an error page is read up to this size, to keep its connection
+_AFTER_REDIRECT = (
+    "It came from another server after a redirect, which gets no storage_options or login"
+)
 
-
-def escaped(url: str) -> str:
-    """Escape only what cannot stand in a URL. Anything more would break a signature."""
-    return _UNSAFE.sub(lambda found: quote(found[0], errors="surrogateescape"), url)
-
-
-def redirected(url: str, location: str) -> str:
-    """Where a redirect leads. `urljoin` would tidy a whole address, and so break its signature."""
-    path, mark, query = location.partition("?")
-    return location if _URL.match(location) else urljoin(url, path) + mark + query
+# The cookies that redirects have set, as "name=value", by server and name.
+_Cookies: TypeAlias = dict[str, dict[str, str]]
 
 
-class _Server(NamedTuple):
-    """Where a connection goes."""
+class _Destination(NamedTuple):
+    """Where a chain of redirects ended."""
 
-    secure: bool
-    host: str
-    port: int
-
-
-class _Address(NamedTuple):
-    """A URL, taken apart for a request."""
-
-    server: _Server
-    headers: dict[str, str]  # those that follow from the URL
-    target: str  # the path and query
-
-
-@functools.lru_cache(2**10)  # about the shards of one window
-def _parse(url: str) -> _Address:
-    parts = _URL.match(url)
-    if parts is None:
-        raise ValueError("not an HTTP address")
-    return _Address(*_parse_origin(parts["origin"]), "/" + escaped(parts["target"]))
-
-
-@functools.lru_cache(2**8)
-def _parse_origin(origin: str) -> tuple[_Server, dict[str, str]]:
-    parts = urlsplit(origin)
-    if not parts.hostname:
-        raise ValueError("not an HTTP address")
-    secure = parts.scheme == "https"
-    host = parts.netloc.rpartition("@")[2].removesuffix(
-        ":443" if secure else ":80"
-    )  # as signatures have it
-    headers = {"host": host.encode("idna").decode()}
-    if login := basic_login(parts):
-        headers["authorization"] = login
-    return _Server(secure, parts.hostname, parts.port or (443 if secure else 80)), headers
-
-
-class _Body(Reply):
-    """A reply that is read from a connection. Closing it hands the connection to `keep`, if it can be used again."""
-
-    def __init__(self, connection: Connection, keep: Callable[[Connection], None]) -> None:
-        super().__init__(0, 0, None)
-        self._connection: Connection | None = connection
-        self._keep, self.length = keep, connection.length
-
-    def read(self, size: int) -> bytes:
-        return self._connection.read(size) if self._connection else b""
-
-    def read_into(self, room: memoryview) -> memoryview:
-        return room[: self._connection.read_into(room) if self._connection else 0]
-
-    def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection and connection.finish():
-            self._keep(connection)
-        elif connection:
-            connection.close()
-
-
-class _Answer(NamedTuple):
-    """What came back at the end of any redirects, from `place`."""
-
-    body: _Body
-    status: int
-    headers: dict[str, str]
-    place: str
-    has_moved: bool  # to another server
-
-
-_Cookies: TypeAlias = dict[_Server, dict[str, str]]  # that redirects have set
+    response: Response
+    url: str
+    other_server: str | None  # None if it is the server that was asked first
 
 
 class Http(Backend):
-    """Files on HTTP servers. `headers` go with each request, except after a redirect to another server.
+    """The backend for HTTP and HTTPS.
 
-    `certificates` is a file or folder of those to trust, in place of the system's.
+    Credentials go only to the server of the URL that is asked for, and never to another one that
+    it redirects to. They are the URL's login, the headers, and whatever the transport adds.
+
+    Args:
+        transport: What sends each request.
+        headers: The user's headers.
+        follows_redirects: If false, a redirect is an error like any other status.
     """
 
     def __init__(
-        self,
-        headers: Mapping[str, Any],
-        network: Network,
-        redirects: bool = True,
-        certificates: str | None = None,
+        self, transport: Transport, headers: Mapping[str, Any], follows_redirects: bool = True
     ) -> None:
-        self._certificates, self._proxy_for = certificates, functools.cache(proxy_for)
-        self._network, self._redirects = network, REDIRECTS if redirects else ()
+        self._transport = transport
+        self._redirects = _REDIRECTS if follows_redirects else ()
         self._headers = {str(name).lower(): str(value) for name, value in headers.items()}
-        if any(
-            character in name + value
-            for name, value in self._headers.items()
-            for character in "\r\n"
-        ):
-            raise ValueError("a header holds a line break")
+        for name, value in self._headers.items():
+            if "\r" in name + value or "\n" in name + value:
+                raise ValueError("a header holds a line break")
 
     def get(self, url: str, start: int, end: int, total: int | None) -> Reply:
         return self._get(url, url, {}, start, end)
 
-    def _get(self, url: str, place: str, cookies: _Cookies, start: int, end: int) -> Reply:
-        """Ask for a range of the file at `url`, beginning at a `place` that it is known to redirect to."""
-        answer = self._follow(url, place, cookies, f"bytes={start}-{end - 1}")
-        reply, status, found = answer.body, answer.status, answer.headers
-        if status not in (200, 206):
-            page = reply.discard(_DRAINED_BYTES)
-            if status == 416:
-                return self.past_the_end(url, start)
-            error = status_error(status, found, cause_in(page))
-            raise after_redirect(error) if answer.has_moved and self._headers else error
-        reply.modified = found.get("last-modified", "")
-        content_range = found.get("content-range", "") if status == 206 else None
-        reply.describe(content_range, reply.length, found.get("etag") or reply.modified)
-        if answer.has_moved:
-            reply.mirror = urls.server_of(answer.place)
-            reply.ask_mirror = functools.partial(self._get, url, answer.place, cookies)
-        return reply
-
-    def check_route(self, url: str) -> None:
-        self._proxy_for(*_parse(url).server)
+    def check_proxy(self, url: str) -> None:
+        self._transport.check_proxy(parse_address(url))
 
     def locate(self, url: str) -> str:
-        """The first address on another server that a file redirects to, or else its last on this one."""
-        answer = self._follow(url, url, {}, None)
-        answer.body.discard(_DRAINED_BYTES)
-        if answer.status == 200 or (answer.status in REDIRECTS and "location" in answer.headers):
-            return answer.place
-        raise status_error(answer.status, answer.headers)
+        """Follow a file's redirects until they end or leave its server, and return that URL."""
+        response, final_url, _ = self._follow_redirects(url, url, {}, None)
+        response.body.discard(_MAX_PAGE_BYTES)
+        if response.status == 200 or self._is_redirect(response):
+            return final_url
+        raise status_error(response.status, response.headers)
 
-    def _follow(self, url: str, place: str, cookies: _Cookies, byte_range: str | None) -> _Answer:
-        """Follow redirects from `place`. Without a `byte_range`, ask only for headers, and stop at another server."""
-        origin = _parse(url)
-        address = origin if place is url else _parse(place)
-        for _ in range(MOST_REDIRECTS):
-            has_moved = address.server != origin.server
-            headers = {"user-agent": "shardmix", **address.headers}
-            if not has_moved:
-                headers |= origin.headers | self._headers
+    def _get(self, url: str, start_url: str, cookies: _Cookies, start: int, end: int) -> Reply:
+        """Request a range of the file at `url`. `start_url` is that URL or one it redirects to."""
+        response, final_url, other_server = self._follow_redirects(
+            url, start_url, cookies, f"bytes={start}-{end - 1}"
+        )
+        status, headers, reply, length = response
+        if status not in (200, 206):
+            page = reply.discard(_MAX_PAGE_BYTES)
+            if status == 416:
+                return self.past_the_end(url, start)
+            error = status_error(status, headers, cause_in(page))
+            if other_server and self._has_credentials and isinstance(error, AccessDenied):
+                raise with_hint(error, _AFTER_REDIRECT)
+            raise error
+        reply.modified = headers.get("last-modified", "")
+        content_range = headers.get("content-range", "") if status == 206 else None
+        reply.describe(content_range, length, headers.get("etag") or reply.modified)
+        if other_server:
+            reply.mirror = other_server
+            reply.request_from_mirror = functools.partial(self._get, url, final_url, cookies)
+        return reply
+
+    @property
+    def _has_credentials(self) -> bool:
+        return bool(self._headers) or self._transport.without_credentials() is not self._transport
+
+    def _follow_redirects(
+        self, url: str, current_url: str, cookies: _Cookies, byte_range: str | None
+    ) -> _Destination:
+        """Send requests until one is not redirected.
+
+        Args:
+            url: The file's URL, whose server gets the credentials.
+            current_url: Where to begin: `url`, or one that it is known to redirect to.
+            cookies: Those that earlier redirects have set. New ones are added.
+            byte_range: The Range header. With None, ask only for headers, and stop before the
+                first request to another server.
+        """
+        origin = parse_address(url)
+        is_redirect = current_url != url
+        address = parse_address(current_url) if is_redirect else origin
+        method = "GET" if byte_range else "HEAD"
+        for _ in range(_MAX_REDIRECTS):
+            server = address.server.name
+            transport, headers = self._credentials_for(address, origin)
             headers["accept-encoding"] = "identity"
             if byte_range:
                 headers["range"] = byte_range
-            if jar := cookies.get(address.server):
+            if jar := cookies.get(server):
                 headers["cookie"] = "; ".join(filter(None, [headers.get("cookie"), *jar.values()]))
-            connection, status, found = self._send(
-                "GET" if byte_range else "HEAD", address, headers
-            )
-            body = _Body(connection, functools.partial(self._keep, address.server))
-            if status not in self._redirects or "location" not in found:
-                return _Answer(body, status, found, place, has_moved)
-            for cookie in found.get("set-cookie", "").splitlines():
-                cookies.setdefault(address.server, {})[cookie.partition("=")[0]] = cookie.partition(
-                    ";"
-                )[0]
-            body.discard(_DRAINED_BYTES)
-            place = redirected(
-                place, found["location"].encode("latin-1").decode("utf-8", "surrogateescape")
-            )
-            address = _parse(place)
-            if not byte_range and address.server != origin.server:
-                return _Answer(body, status, found, place, True)
+            response = transport.send(method, address, headers, is_redirect)
+            if not self._is_redirect(response):
+                other_server = None if server == origin.server.name else server
+                return _Destination(response, current_url, other_server)
+
+            for line in response.headers.get("set-cookie", "").splitlines():
+                cookie = line.partition(";")[0]
+                cookies.setdefault(server, {})[cookie.partition("=")[0]] = cookie
+            response.body.discard(_MAX_PAGE_BYTES)
+            # Headers are read as Latin-1, but a location's bytes must be sent on unchanged.
+            location = response.headers["location"].encode("latin-1")
+            current_url = redirect_target(current_url, location.decode("utf-8", "surrogateescape"))
+            address = parse_address(current_url)
+            is_redirect = True
+            if not byte_range and address.server.name != origin.server.name:
+                return _Destination(response, current_url, address.server.name)
             count("requests")
-        raise AccessDenied(f"the server redirected the request more than {MOST_REDIRECTS} times")
+        raise AccessDenied(f"the server redirected the request more than {_MAX_REDIRECTS} times")
 
-    def _send(
-        self, method: str, address: _Address, headers: Mapping[str, str]
-    ) -> tuple[Connection, int, dict[str, str]]:
-        server, target = address.server, address.target
-        proxy = self._proxy_for(*server)
-        if proxy and not server.secure:
-            target = f"http://{headers['host']}{target}"
-            headers = {**headers, "proxy-authorization": proxy.login} if proxy.login else headers
-        lines = [
-            f"{method} {target} HTTP/1.1",
-            *(f"{name}: {value}" for name, value in headers.items()),
-            "",
-            "",
-        ]
-        message = "\r\n".join(lines).encode()
-        if idle := idle_connections.take(self._route(server)):
-            try:
-                return _exchange(idle, message)
-            except Closed:  # the server has given it up
-                pass
-            except (
-                TransientError
-            ):  # it may have been cut off in silence, and then the others were too
-                idle_connections.drop(self._route(server))
-                raise
-        tls = tls_context(self._certificates) if server.secure else None
-        return _exchange(
-            Connection(server.host, server.port, tls, self._network.timeout, proxy), message
-        )
+    def _credentials_for(
+        self, address: Address, origin: Address
+    ) -> tuple[Transport, dict[str, str]]:
+        """Return the transport and headers for a request that began at `origin`."""
+        headers = {"authorization": address.login} if address.login else {}
+        if address.server.name != origin.server.name:
+            return self._transport.without_credentials(), headers
+        if origin.login:
+            headers["authorization"] = origin.login
+        return self._transport, headers | self._headers
 
-    def _route(self, server: _Server) -> Hashable:
-        """What two connections must have in common to stand for each other."""
-        return server, self._proxy_for(*server), self._certificates, self._network.timeout
-
-    def _keep(self, server: _Server, connection: Connection) -> None:
-        idle_connections.keep(self._route(server), connection, most=2 * self._network.concurrency)
-
-
-def _exchange(connection: Connection, message: bytes) -> tuple[Connection, int, dict[str, str]]:
-    try:
-        return connection, *connection.request(message)
-    except BaseException:
-        connection.close()
-        raise
+    def _is_redirect(self, response: Response) -> bool:
+        return response.status in self._redirects and "location" in response.headers

@@ -1,4 +1,7 @@
-"""Keeps a process's HTTP connections open between requests."""
+"""Keeps a process's HTTP connections open between requests.
+
+A route is what two connections must have in common to stand for each other, such as the server.
+"""
 
 import contextlib
 import os
@@ -8,15 +11,16 @@ from collections.abc import Hashable
 
 from shardmix.storage.connection import Connection
 
-IDLE_SECONDS = 15.0  # after which a firewall or a NAT may have dropped a connection without a word
+IDLE_SECONDS = 15.0  # after which a firewall or a NAT may have silently dropped a connection
 
-# By process and route, the newest last, each with the time since which it is idle. A child never uses its parent's.
-# There is no lock, because the garbage collector may close a reply in any thread at any moment.
+# By process and route, the newest last, each with the time since which it is idle. A child never
+# uses its parent's. There is no lock, because the garbage collector may close a reply in any thread
+# at any moment.
 _idle: dict[int, dict[Hashable, deque[tuple[float, Connection]]]] = {}
 
 
 def take(route: Hashable) -> Connection | None:
-    """The connection that was last used on a route, unless it has been idle for too long."""
+    """Return the connection that was last used on a route, unless it was idle for too long."""
     try:
         since, connection = _idle[os.getpid()][route].pop()
     except (KeyError, IndexError):
@@ -28,14 +32,15 @@ def take(route: Hashable) -> Connection | None:
     return None
 
 
-def keep(route: Hashable, connection: Connection, most: int) -> None:
-    """Put a connection aside. Past `most` on all routes together, the one that has waited longest is closed."""
+def keep(route: Hashable, connection: Connection, max_idle: int) -> None:
+    """Put a connection aside. Past `max_idle` on all routes together, close the oldest one."""
     routes = _idle.setdefault(os.getpid(), {})
     routes.setdefault(route, deque()).append((time.monotonic(), connection))
     queues = list(routes.values())
-    if sum(map(len, queues)) > most:
+    if sum(map(len, queues)) > max_idle:
         with contextlib.suppress(IndexError, ValueError):  # other threads were quicker
-            _, oldest = min(filter(None, queues), key=lambda queue: queue[0][0]).popleft()
+            oldest_queue = min(filter(None, queues), key=lambda queue: queue[0][0])
+            _, oldest = oldest_queue.popleft()
             oldest.close()
 
 

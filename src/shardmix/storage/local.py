@@ -10,12 +10,12 @@ import platformdirs
 
 from shardmix.errors import StorageError
 from shardmix.storage.base import AccessDenied, NotFound, Source, Stat
-
-_WITNESS_BYTES = 2**12
+from shardmix.storage.versions import COMPARED_BYTES, NOTHING_READ, REPLACED, range_checksum
 
 
 @contextlib.contextmanager
 def os_errors() -> Iterator[None]:
+    """Turn the operating system's errors into `NotFound`, `AccessDenied` or `StorageError`."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -27,21 +27,24 @@ def os_errors() -> Iterator[None]:
 
 
 def stat(path: str) -> Stat:
+    """Return a file's size, and its modification time as the stamp."""
     with os_errors():
         return stat_of(os.stat(path))
 
 
-def stat_of(found: os.stat_result) -> Stat:
-    return Stat(found.st_size, str(found.st_mtime_ns))
+def stat_of(result: os.stat_result) -> Stat:
+    """Like `stat`, from what the operating system has already returned."""
+    return Stat(result.st_size, str(result.st_mtime_ns))
 
 
 def cache_folder(*parts: str) -> str:
+    """Return a path in `SHARDMIX_CACHE`, or else in the per-user cache folder."""
     root = os.environ.get("SHARDMIX_CACHE") or platformdirs.user_cache_dir("shardmix")
     return os.path.join(os.path.abspath(os.path.expanduser(root)), *parts)
 
 
 def write_atomically(path: str, data: bytes) -> None:
-    """Readers see the old file or the whole new one, whenever this process dies."""
+    """Write a file so that readers see the old one or the whole new one, even after a kill."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     scratch = f"{path}.{uuid.uuid4().hex}.part"
     try:
@@ -54,7 +57,7 @@ def write_atomically(path: str, data: bytes) -> None:
 
 
 def read_range(path: str, start: int, end: int) -> bytes:
-    """The bytes of a range. Fewer only where the file ends."""
+    """Return the bytes of a range. They are fewer only where the file ends."""
     with os_errors():
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -64,40 +67,39 @@ def read_range(path: str, start: int, end: int) -> bytes:
 
 
 class LocalVersion:
-    """The version of a file that was first read. It may be touched, or replaced by a copy, but not changed.
+    """The version of a file that was first read. It may be touched or replaced by an equal copy.
 
-    An inode's time of last change shows that something has happened, since a writer cannot put that back as it can the
-    file's date. The first and the latest bytes that were read then tell whether it is still the same file.
+    The inode's ctime shows that something has happened, since a writer cannot put that back as it
+    can the mtime. The first and the latest bytes that were read then tell whether it is still the
+    same file.
     """
 
-    __slots__ = ("_first", "_latest", "_seen")
+    __slots__ = ("_first_read", "_inode", "_latest_read")
 
     def __init__(self) -> None:
-        self._seen: tuple[int, int, int] | None = None  # the size, the inode and its last change
-        self._first = self._latest = (0, 0, 0)  # a start, a length and a checksum
+        self._inode: tuple[int, int, int] | None = None  # its size, number and ctime
+        self._first_read = NOTHING_READ
+        self._latest_read = NOTHING_READ
 
     def read(self, descriptor: int, start: int, end: int) -> bytes:
-        """The bytes of a range of this version. Fewer only where the file ends."""
-        if self._seen is None:
+        """Return the bytes of a range of this version. They are fewer only where the file ends."""
+        if self._inode is None:
             self.confirm(descriptor)
-        assert self._seen is not None
-        length = max(0, min(end, self._seen[0]) - start)
+        assert self._inode is not None
+        file_size = self._inode[0]
+        length = max(0, min(end, file_size) - start)
         data = os.pread(descriptor, length, start)
-        while self.confirm(descriptor):
+        while self.confirm(descriptor):  # it was touched, perhaps during the read
             data = os.pread(descriptor, length, start)
         if data:
-            latest = data[-_WITNESS_BYTES:]
-            self._latest = start + len(data) - len(latest), len(latest), zlib.crc32(latest)
-            if not self._first[1]:
-                self._first = (
-                    start,
-                    min(len(data), _WITNESS_BYTES),
-                    zlib.crc32(data[:_WITNESS_BYTES]),
-                )
+            tail = data[-COMPARED_BYTES:]
+            self._latest_read = range_checksum(start + len(data) - len(tail), tail)
+            if not self._first_read.length:
+                self._first_read = range_checksum(start, data)
         return data
 
     def read_at(self, path: str, start: int, end: int) -> bytes:
-        """Like `read`. The file is opened for each call, so that many half-read shards hold no descriptors."""
+        """Like `read`, but open the file each time, so that half-read shards hold no descriptor."""
         with os_errors():
             descriptor = os.open(path, os.O_RDONLY)
             try:
@@ -106,25 +108,28 @@ class LocalVersion:
                 os.close(descriptor)
 
     def watch(self, descriptor: int) -> None:
-        """For a reader that reads a file by itself, and calls `confirm` afterwards. Call it when the file is opened."""
-        if self._seen is None:
-            self.read(descriptor, 0, 4 * _WITNESS_BYTES)
+        """Check a file that was just opened by a reader that reads it directly.
+
+        That reader must call `confirm` after its reads.
+        """
+        if self._inode is None:
+            self.read(descriptor, 0, 4 * COMPARED_BYTES)
         self.confirm(descriptor)
 
     def confirm(self, descriptor: int) -> bool:
-        """Raise unless an open file is this version, and say whether it was touched since the last look."""
-        found = os.fstat(descriptor)
-        before, now = self._seen, (found.st_size, found.st_ino, found.st_ctime_ns)
-        if before is None or before == now:
-            self._seen = now
+        """Raise unless an open file is this version. Return whether it was touched meanwhile."""
+        result = os.fstat(descriptor)
+        previous = self._inode
+        current = (result.st_size, result.st_ino, result.st_ctime_ns)
+        if previous is None or previous == current:
+            self._inode = current
             return False
-        witnesses = (self._first, self._latest)
-        has_same_bytes = all(
-            zlib.crc32(os.pread(descriptor, size, start)) == crc for start, size, crc in witnesses
-        )
-        if before[0] != found.st_size or not has_same_bytes:
-            raise NotFound("it was replaced while it was being read")
-        self._seen = now
+        if previous[0] != result.st_size:
+            raise NotFound(REPLACED)
+        for start, length, crc in (self._first_read, self._latest_read):
+            if zlib.crc32(os.pread(descriptor, length, start)) != crc:
+                raise NotFound(REPLACED)
+        self._inode = current
         return True
 
 
@@ -132,16 +137,18 @@ class LocalSource(Source):
     """Reads one version of a file front to back."""
 
     def __init__(self, path: str, version: LocalVersion | None = None) -> None:
-        self._path, self._version, self._at = path, version or LocalVersion(), 0
+        self._path = path
+        self._version = version or LocalVersion()
+        self._position = 0
         self._version.read_at(path, 0, 0)  # a missing file is an error at once
 
     def read(self, size: int) -> bytes:
-        data = self._version.read_at(self._path, self._at, self._at + size)
-        self._at += len(data)
+        data = self._version.read_at(self._path, self._position, self._position + size)
+        self._position += len(data)
         return data
 
     def skip(self, size: int) -> None:
-        self._at += size
+        self._position += size
 
     def close(self) -> None:
         pass

@@ -5,29 +5,35 @@ from collections import deque
 from collections.abc import Iterable
 
 from shardmix.storage.base import Source
-from shardmix.storage.remote import Ranges
+from shardmix.storage.remote import RangeFile
 from shardmix.util.allocator import room_for
 from shardmix.util.threads import Job, ThreadPool
 
 
 class Prefetcher:
-    """Asks for pieces of the scans that one thread reads in turn, in the order in which it will need them."""
+    """Requests pieces of the scans that one thread reads in turn, in the order it will need them.
+
+    Args:
+        pool: The threads that fetch.
+        pieces: How many pieces all scans together may hold or have in flight.
+    """
 
     def __init__(self, pool: ThreadPool, pieces: int) -> None:
         self.pool = pool
-        self.free = pieces  # how many more may be held
-        self._turns: deque[ReadAhead] = deque()
+        self.free = pieces  # how many more may be requested
+        self._next_scans: deque[ReadAhead] = deque()
 
     def expect(self, scans: Iterable["ReadAhead"]) -> None:
-        """Say which scans are read next."""
-        self._turns = deque(scans)
+        """Say which scans are read next, and start to fetch for them."""
+        self._next_scans = deque(scans)
         self.top_up()
 
     def top_up(self) -> None:
-        while self._turns and self.free:
-            source = self._turns[0].source
-            if source is None or not source.ask_ahead():
-                self._turns.popleft()
+        """Request pieces for the next scans, until they need no more or none is free."""
+        while self._next_scans and self.free:
+            source = self._next_scans[0].source
+            if source is None or not source.prefetch_piece():
+                self._next_scans.popleft()
 
 
 class ReadAhead:
@@ -35,79 +41,86 @@ class ReadAhead:
 
     def __init__(self, prefetcher: Prefetcher) -> None:
         self.prefetcher = prefetcher
-        self.until = 0.0  # the part of the file that will be read, from 0 to 1
+        self.until = 0.0  # the fraction of the file that will be read, from 0 to 1
         self.source: RemoteSource | None = None  # while it is open
 
 
 class RemoteSource(Source):
-    """Asks for one bounded `piece` at a time.
+    """A remote file as a `Source`, fetched in pieces of bounded size.
 
     A half-read shard then holds no connection that could time out while the others have their turn.
+
+    Args:
+        file: The file to read.
+        piece_bytes: The size of each request.
+        ahead: How far to prefetch. With None, each piece is fetched when it is read.
     """
 
-    def __init__(self, file: Ranges, piece: int, ahead: ReadAhead | None = None) -> None:
-        self._file, self._piece, self._ahead = file, piece, ahead
-        self._at = self._asked = (
-            0  # the next byte to be read, and the first that no request has asked for
-        )
-        self._coming: deque[tuple[int, Job[memoryview]]] = (
-            deque()
-        )  # pieces that follow each other, with their starts
+    def __init__(self, file: RangeFile, piece_bytes: int, ahead: ReadAhead | None = None) -> None:
+        self._file = file
+        self._piece_bytes = piece_bytes
+        self._ahead = ahead
+        self._position = 0
+        self._requested_until = 0
+        self._prefetched: deque[tuple[int, Job[memoryview]]] = deque()  # consecutive, with starts
         if ahead:
             ahead.source = self
 
     def read(self, size: int) -> bytes:
-        while self._coming and self._coming[0][0] + self._piece <= self._at:  # they were skipped
-            self._pop()
-        if self._coming:
-            start, piece = self._pop()
+        while self._prefetched and self._prefetched[0][0] + self._piece_bytes <= self._position:
+            self._pop_piece()  # it was skipped
+        if self._prefetched:
+            start, piece = self._pop_piece()
             self._top_up()
-            data = piece.result()[self._at - start :].tobytes()
+            data = piece.result()[self._position - start :].tobytes()
         else:
-            end = self._asked = self._at + max(size, self._piece)
+            end = self._requested_until = self._position + max(size, self._piece_bytes)
             self._top_up()
-            data = self._file.read(self._at, end)
-        self._at += len(data)
+            data = self._file.read(self._position, end)
+        self._position += len(data)
         return data
 
-    def _pop(self) -> tuple[int, Job[memoryview]]:
-        assert self._ahead is not None
-        self._ahead.prefetcher.free += 1
-        return self._coming.popleft()
-
-    def _top_up(self) -> None:
-        if self._ahead and self._ahead.until:
-            while self.ask_ahead():
-                pass
-            self._ahead.prefetcher.top_up()
-
-    def ask_ahead(self) -> bool:
-        """Ask for one more piece, if it will be read and there is room for it."""
-        assert self._ahead is not None
-        prefetcher, start, size = self._ahead.prefetcher, self._asked, self._file.size or 0
-        if (
-            not prefetcher.free
-            or start >= min(self._ahead.until, 1) * size
-            or not (twin := self._file.twin())
-        ):
-            return False
-        prefetcher.free -= 1
-        room = room_for(min(self._piece, size - start))
-        self._coming.append((start, prefetcher.pool.submit(_read_once, twin, start, room)))
-        self._asked += self._piece
-        return True
-
     def skip(self, size: int) -> None:
-        self._at += size
+        self._position += size
 
     def close(self) -> None:
-        while self._coming:
-            self._pop()
+        while self._prefetched:
+            self._pop_piece()
         if self._ahead:
             self._ahead.source = None
         self._file.close()
 
+    def prefetch_piece(self) -> bool:
+        """Request one more piece if it will be read and one is free. Return whether it did."""
+        assert self._ahead is not None
+        prefetcher = self._ahead.prefetcher
+        start = self._requested_until
+        file_size = self._file.size or 0
+        if not prefetcher.free or start >= min(self._ahead.until, 1) * file_size:
+            return False
+        clone = self._file.clone()
+        if clone is None:
+            return False
+        prefetcher.free -= 1
+        buffer = room_for(min(self._piece_bytes, file_size - start))
+        job = prefetcher.pool.submit(_read_and_close, clone, start, buffer)
+        self._prefetched.append((start, job))
+        self._requested_until += self._piece_bytes
+        return True
 
-def _read_once(file: Ranges, start: int, room: memoryview) -> memoryview:
+    def _pop_piece(self) -> tuple[int, Job[memoryview]]:
+        assert self._ahead is not None
+        self._ahead.prefetcher.free += 1
+        return self._prefetched.popleft()
+
+    def _top_up(self) -> None:
+        """Prefetch for this scan first, and then for the ones that are read after it."""
+        if self._ahead and self._ahead.until:
+            while self.prefetch_piece():
+                pass
+            self._ahead.prefetcher.top_up()
+
+
+def _read_and_close(file: RangeFile, start: int, buffer: memoryview) -> memoryview:
     with contextlib.closing(file):
-        return file.read_into(start, room)
+        return file.read_into(start, buffer)

@@ -1,7 +1,8 @@
-"""Keeps a reader to one version of a remote file, over all its requests for that file.
+"""Keeps a reader to one version of a file, over all its reads of that file.
 
-A reply's tag tells the version. But mirrors give one file different tags, and some servers give none. Then some bytes
-that were read before, the witness, are read again and compared.
+A reply's tag tells the version of a remote file. But mirrors give one file different tags, and some
+servers give none. Then a range that was read before is read again, and compared by its checksum.
+Local files are compared in the same way (`local.LocalVersion`).
 """
 
 import contextlib
@@ -11,104 +12,117 @@ import zlib
 from typing import NamedTuple
 
 from shardmix.errors import DataError
-from shardmix.storage.backend import AskAgain, Reply
+from shardmix.storage.backend import Reply, RequestRange
 from shardmix.storage.deadline import count
 from shardmix.storage.faults import TransientError
 
-_WITNESS_BYTES = (
-    2**12
-)  # a server without tags sends them again with every read, which may be one small sample
+# Small, because a server without tags sends these bytes again for every read of a small sample.
+COMPARED_BYTES = 2**12
+REPLACED = "it was replaced while it was being read"
 _CLOCK_SLACK = 60  # seconds by which a server's clock may be behind ours
-_MOST_ASKED = 8  # requests for a witness, where one address has several machines behind it
+_MAX_COMPARISONS = 8  # tries to reach the same machine again, where one address has several
 
 
-def replaced() -> DataError:
-    return DataError("it was replaced while it was being read")
+class RangeChecksum(NamedTuple):
+    """The CRC-32 of a range that was read, by which its version can be recognised."""
 
-
-class _Witness(NamedTuple):
     start: int
     length: int
-    checksum: int
+    crc: int
 
 
-def _witness_of(start: int, data: bytes | memoryview) -> _Witness:
-    kept = data[:_WITNESS_BYTES]
-    return _Witness(start, len(kept), zlib.crc32(kept))
+NOTHING_READ = RangeChecksum(0, 0, 0)
+
+
+def range_checksum(start: int, data: bytes | memoryview) -> RangeChecksum:
+    """Return the checksum of the first `COMPARED_BYTES` of `data`, which was read at `start`."""
+    head = data[:COMPARED_BYTES]
+    return RangeChecksum(start, len(head), zlib.crc32(head))
 
 
 class RemoteVersion:
     """The version of a file that its first reply had. Any thread may use it."""
 
-    __slots__ = ("_servers_by_tag", "_since", "_witness")
+    __slots__ = ("_checksum", "_first_read_time", "_servers_by_tag")
 
     def __init__(self) -> None:
-        self._servers_by_tag: dict[
-            str, str | None
-        ] = {}  # the first tag, and those that proved to be the same file
-        self._since = time.time()
-        self._witness = _Witness(0, 0, 0)
+        # The first tag, and those that proved to be the same file.
+        self._servers_by_tag: dict[str, str | None] = {}
+        self._first_read_time = time.time()
+        self._checksum = NOTHING_READ
 
     @property
     def first_tag(self) -> str:
+        """The tag of the first reply that had one, or else an empty string."""
         return next(iter(self._servers_by_tag.copy()), "")
 
-    def confirm(self, reply: Reply, start: int, data: bytes | memoryview, ask: AskAgain) -> None:
-        """Raise unless a reply is of this version. `data` are its first bytes, and `ask` requests a range anew."""
+    def confirm(
+        self, reply: Reply, start: int, data: bytes | memoryview, request: RequestRange
+    ) -> None:
+        """Raise `DataError` unless a reply is of this version.
+
+        Args:
+            reply: A reply that has just begun.
+            start: The position of `data` in the file.
+            data: The first bytes that were read from the reply.
+            request: Requests another range of the file, in case bytes must be compared.
+        """
         if reply.is_immutable:
             return
-        if not (reply.tag and reply.tag in self._servers_by_tag):
-            offered = _witness_of(
-                start, data
-            )  # made first, so that no thread comes between the next two lines
-            if not self._witness.length:
-                self._witness = offered
+        if reply.tag not in self._servers_by_tag:
+            # Computed first, so that no other thread runs between the test and the assignment.
+            checksum = range_checksum(start, data)
+            if not self._checksum.length:
+                self._checksum = checksum
             else:
-                self._compare(reply, reply.ask_mirror or ask)
+                self._compare(reply, reply.request_from_mirror or request)
             if reply.tag:
                 self._servers_by_tag[reply.tag] = reply.mirror
         self.remember(start, data)
 
     def remember(self, start: int, data: bytes | memoryview) -> None:
-        """Take bytes of this version as the witness, if they are more than it has."""
-        if self._witness.length < min(len(data), _WITNESS_BYTES):
-            self._witness = _witness_of(start, data)
+        """Use these bytes of this version for later comparisons, if they are the longest so far."""
+        if self._checksum.length < min(len(data), COMPARED_BYTES):
+            self._checksum = range_checksum(start, data)
 
-    def _compare(self, reply: Reply, ask: AskAgain) -> None:
+    def _compare(self, reply: Reply, request: RequestRange) -> None:
         """Raise unless a reply with a new tag, or with none, comes from a copy of the same file."""
         known = self._servers_by_tag.copy()
         if reply.tag in known:  # another thread has just added it
             return
         is_same_server = reply.mirror in known.values()
-        if reply.tag and is_same_server and not self._is_older(reply):
-            raise replaced()
-        witness = self._witness
-        for _ in range(_MOST_ASKED):
+        if reply.tag and is_same_server and not self._predates_reading(reply):
+            raise DataError(REPLACED)
+        start, length, crc = self._checksum
+        for _ in range(_MAX_COMPARISONS):
             count("requests")
-            with contextlib.closing(ask(witness.start, witness.start + witness.length)) as again:
-                data = _bytes_of(again, witness)
-            if again.tag == reply.tag or not reply.tag:
-                if zlib.crc32(data) != witness.checksum:
-                    raise replaced()
+            with contextlib.closing(request(start, start + length)) as second_reply:
+                data = _read_range(second_reply, start, start + length)
+            if second_reply.tag == reply.tag or not reply.tag:
+                if zlib.crc32(data) != crc:
+                    raise DataError(REPLACED)
                 return
         raise TransientError(
             "its server gives it another ETag each time, so it may have been replaced"
         )
 
-    def _is_older(self, reply: Reply) -> bool:
-        """Whether a file was written before we began to read it, as on another machine behind a load balancer."""
+    def _predates_reading(self, reply: Reply) -> bool:
+        """Return whether the file is older than our first read, like a load balancer's copies."""
         written = email.utils.parsedate_tz(reply.modified)
-        return written is not None and email.utils.mktime_tz(written) < self._since - _CLOCK_SLACK
+        if written is None:
+            return False
+        return email.utils.mktime_tz(written) < self._first_read_time - _CLOCK_SLACK
 
 
-def _bytes_of(reply: Reply, witness: _Witness) -> bytes:
-    """What a reply has in the witness's place. A server that ignores ranges sends all that is before it too."""
-    at, end, parts = reply.start, witness.start + witness.length, []
-    while at < end:
-        part = reply.read(min(end - at, 2**20))
+def _read_range(reply: Reply, start: int, end: int) -> bytes:
+    """Read a range from a reply. A server that ignores ranges also sends all that is before it."""
+    position = reply.start
+    parts = []
+    while position < end:
+        part = reply.read(min(end - position, 2**20))
         if not part:
             raise TransientError("the reply was cut short")
         count("bytes_fetched", len(part))
-        parts.append(part[max(0, witness.start - at) : end - at])
-        at += len(part)
+        parts.append(part[max(0, start - position) : end - position])
+        position += len(part)
     return b"".join(parts)
