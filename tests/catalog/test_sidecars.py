@@ -117,7 +117,7 @@ def test_energons_splits_and_excludes_keep_data_out(server, tmp_path, shards):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("d/sizes.json", b'{"a-000.tar": 30, "a-000.tar": 3}', "stands twice"),
+        ("d/sizes.json", b'{"a-000.tar": 30, "a-000.tar": 3}', r"duplicate key 'a-000\.tar'"),
         ("d/sizes.json", b'{"a-000.tar": "1,000"}', r"a-000\.tar: '1,000' is ambiguous"),
         ("d/sizes.json", b'{"a-000.tar": -1}', "not a count"),
         ("d/sizes.json", b'{"a-000.tar": 30,\n', "line 2"),

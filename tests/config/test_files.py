@@ -81,8 +81,8 @@ def test_overrides_replace_keys(stream):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("mix.yaml", CLEAN + "seed: 2\n", "line 13: the key 'seed' stands twice"),
-        ("mix.yaml", CLEAN + "  no: data/a\n", "line 13: the key 'no' stands twice"),
+        ("mix.yaml", CLEAN + "seed: 2\n", "line 13: duplicate key 'seed'"),
+        ("mix.yaml", CLEAN + "  no: data/a\n", "line 13: duplicate key 'no'"),
         ("mix.yaml", CLEAN.replace("weight: 3", "weight: 0,25"), r"subsets\.2024\.weight: '0,25' is ambiguous"),
         ("mix.yaml", "subsets:\n  a: {shards: data/a, weight: 0,25}", r"subsets\.a: unknown key '25'.*comma"),
         ("mix.yaml", CLEAN.replace("    weight: 3", "\tweight: 3"), "line 12: .*tab"),
@@ -90,15 +90,17 @@ def test_overrides_replace_keys(stream):
         ("mix.yaml", CLEAN.replace("data/a", "*.tar"), "line 8: .*quotes"),
         ("mix.yaml", CLEAN.replace("weight: 3", "wieght: 3"), ".*unknown key 'wieght'. Did you mean 'weight'"),
         ("mix.yaml", CLEAN + "x: !!python/object/apply:os.getcwd []", "line 13"),
-        ("mix.yaml", CLEAN + "x: !hunter2", "line 13: the value cannot be read"),
-        ("mix.yaml", CLEAN + "x: *hunter2", "line 13: the value cannot be read"),
+        ("mix.yaml", CLEAN + "x: !hunter2", "line 13: YAML reads a value that starts with ! as a tag"),
+        ("mix.yaml", CLEAN + "x: *hunter2", r"line 13: YAML reads a value that starts with \* as an alias"),
+        ("mix.yaml", CLEAN + "x: \x07", "line 13: YAML does not allow control characters"),
+        ("mix.yaml", "x: " + "[" * 5000, "its lists or mappings are nested too deeply"),
         ("mix.yaml", "", "a config is a mapping"),
         ("mix.yaml", "seed: 1", "subsets: this setting is required"),
-        ("mix.json", JSON.replace('"seed": 1000', '"seed": 1, "seed": 2'), "the key 'seed' stands twice"),
+        ("mix.json", JSON.replace('"seed": 1000', '"seed": 1, "seed": 2'), "duplicate key 'seed'"),
         ("mix.json", JSON.replace('"weight": 3', '"weight": 3,'), "line 1[34]"),
         ("mix.toml", TOML + "seed = 2\n", ".*line 6"),
     ],
-    ids=range(16),
+    ids=range(18),
 )  # fmt: skip
 def test_ambiguous_configs_name_the_file_and_the_place(stream, name, text, message):
     with pytest.raises(shardmix.ConfigError, match=f"{name}: {message}"):

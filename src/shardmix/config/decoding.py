@@ -1,6 +1,6 @@
-"""The settings `decode`, `crop` and `flip`: what each field becomes, and which part of a picture is kept."""
+"""The settings `decode`, `crop` and `flip`: what each field becomes, and how pictures are cut."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
@@ -14,8 +14,10 @@ KindName = Literal[
 ]
 CropName = Literal["center", "random", "random_resized"]
 ALL_FIELDS = "*"
-MAP_KINDS = ("mask", "depth", "flow", "normals")  # their numbers describe a photo, pixel by pixel
+MAP_KINDS = ("mask", "depth", "flow", "normals")  # these have a value for each pixel of a photo
 PICTURE_KINDS = ("rgb", *MAP_KINDS, "video")
+
+# The options that each kind and each crop takes.
 _PICTURE_OPTIONS = ("read", "axes", "upright", "stretched")
 KIND_OPTIONS = {
     "rgb": ("background", *_PICTURE_OPTIONS),
@@ -27,35 +29,50 @@ KIND_OPTIONS = {
 CROP_OPTIONS = {"random_resized": ("scale", "ratio")}
 
 
-def _with_options(
-    value: Any, what: str, names: Any, options: Mapping[str, tuple[str, ...]]
+def _name_and_options(
+    value: Any, what: str, names: Sequence[str], known_options: Mapping[str, Sequence[str]]
 ) -> dict[str, Any]:
-    """The mapping of a setting that is written as a name, or as ``{name: {option: value}}``."""
+    """Turn ``NAME`` or ``{NAME: {option: value}}`` into ``{name: NAME, option: value}``.
+
+    Args:
+        value: What the user wrote.
+        what: What error messages call it: "kind" or "crop".
+        names: The valid names.
+        known_options: The valid options of each name that has any.
+    """
     if isinstance(value, str):
         value = {value: None}
     if not isinstance(value, Mapping) or len(value) != 1:
         raise ValueError(
-            f"give one {what}: {', '.join(get_args(names))}. Its options go under it, as in {{NAME: {{...}}}}"
+            f"give one {what}: {', '.join(names)}. Its options go under it, as in {{NAME: {{...}}}}"
         )
-    [(given, given_options)] = value.items()
-    name = "center" if word(given) == "centre" else word(given)
-    if name not in get_args(names):
-        raise ValueError(f"unknown {what} {printable(given)!r}. {suggest(name, get_args(names))}")
-    if given_options and name not in options:
+
+    [(written_name, options)] = value.items()
+    name = word(written_name)
+    if name == "centre":
+        name = "center"
+    if name not in names:
+        raise ValueError(f"unknown {what} {printable(written_name)!r}. {suggest(name, names)}")
+    if not options:
+        return {"name": name}
+
+    if name not in known_options:
         raise ValueError(f"the {what} {name!r} has no options")
-    if not isinstance(given_options or {}, Mapping):
+    valid_keys = known_options[name]
+    if not isinstance(options, Mapping):
         raise ValueError(
-            f"the options of {name!r} are a mapping with the keys {', '.join(options[name])}"
+            f"the options of {name!r} must be a mapping with the keys {', '.join(valid_keys)}"
         )
-    for key in given_options or ():
-        if key not in options[name]:
+    for key in options:
+        if key not in valid_keys:
             raise ValueError(
-                f"{name!r} has no option {printable(key)!r}. {suggest(key, options[name])}"
+                f"{name!r} has no option {printable(key)!r}. {suggest(key, valid_keys)}"
             )
-    return {"name": name, **(given_options or {})}
+    return {"name": name, **options}
 
 
 def _colour(value: Any) -> Any:
+    """Turn a string such as ``white`` or ``#ff8000`` into its channels, and ``none`` into None."""
     from PIL import ImageColor
 
     if not isinstance(value, str):
@@ -77,43 +94,46 @@ class Kind(Model):
     name: KindName | Literal["function"]
     function: Function | None = None
     read: Function | None = None
-    """A function that makes an array of the bytes. The kind gives that array its geometry."""
+    """A function that turns the bytes into an array, which is then treated as this kind."""
     axes: Annotated[Literal["chw", "hwc"], Word] | None = None
-    """Whether an array has its channels first or last. It also says that the channels of depth are no vectors."""
+    """Whether an array has its channels first or last. For depth, it also confirms that several
+    channels are not the components of vectors, and so are flipped and turned as plain values."""
     upright: bool | None = None
-    """Beside a photo with an EXIF turn: true if this was saved upright, and false if it lies as the photo is stored."""
+    """For a picture beside a photo with an EXIF rotation: true if it was saved upright, and false
+    if it was saved in the photo's stored orientation."""
     stretched: bool = False
-    """True if this covers the same scene as the sample's photo, although it was saved with another aspect ratio."""
+    """True if this covers the same scene as the sample's photo, but has another aspect ratio."""
     background: Colour = (255, 255, 255)
     """The colour that transparent pixels are blended over, or none to drop alpha."""
     rate: Annotated[Count, Field(le=2**20)] | None = None
-    """Resample to so many samples per second."""
+    """Resample to this many samples per second."""
     mono: bool = True
-    """False keeps the channels apart."""
+    """True mixes the channels of a sound into one, and false keeps them apart."""
     frames: Count | None = None
     """How many frames to take."""
     fps: Positive | None = None
-    """Take so many frames per second, from the start."""
+    """Take this many frames per second, from the start."""
 
     @classmethod
-    def longhand(cls, value: Any) -> Any:
+    def expand_shorthand(cls, value: Any) -> Any:
         if isinstance(value, cls):
             return value
         if isinstance(value, bool):
             return {"name": "auto" if value else "bytes"}
-        if callable(value) or (isinstance(value, str) and ":" in value):
+        names_function = isinstance(value, str) and ":" in value
+        if callable(value) or names_function:
             return {"name": "function", "function": value}
-        options = _with_options(value, "kind", KindName, KIND_OPTIONS)
-        if options.get("background", "") is None:  # other settings take None for their default
-            options["background"] = "none"
-        return options
+        settings = _name_and_options(value, "kind", get_args(KindName), KIND_OPTIONS)
+        # Here None means no background, whereas `Model` would replace it with the default.
+        if "background" in settings and settings["background"] is None:
+            settings["background"] = "none"
+        return settings
 
     @model_validator(mode="after")
-    def _frames_come_from_a_file(self) -> Self:
+    def _check_frames_come_from_file(self) -> Self:
         if self.read and (self.frames or self.fps):
-            raise ValueError(
-                "frames and fps cannot go with read. Choose the frames in the function"
-            )
+            option = "frames" if self.frames else "fps"
+            raise ValueError(f"{option} cannot go with read. Choose the frames in the function")
         return self
 
     def changed(self, **options: Any) -> "Kind":
@@ -123,30 +143,38 @@ class Kind(Model):
     def __str__(self) -> str:
         """Return the kind as a config writes it."""
         if self.function:
-            return _written(self.function)
-        given = [
-            option for option in KIND_OPTIONS.get(self.name, ()) if option in self.model_fields_set
+            return _as_yaml(self.function)
+        options = [
+            f"{option}: {_as_yaml(getattr(self, option))}"
+            for option in KIND_OPTIONS.get(self.name, ())
+            if option in self.model_fields_set
         ]
-        options = ", ".join(f"{option}: {_written(getattr(self, option))}" for option in given)
-        return f"{{{self.name}: {{{options}}}}}" if options else self.name
+        if not options:
+            return self.name
+        return _braced(f"{self.name}: {_braced(', '.join(options))}")
 
 
-def _written(value: Any) -> str:
-    """Return an option's value as YAML."""
+def _braced(text: str) -> str:
+    return "{" + text + "}"
+
+
+def _as_yaml(value: Any) -> str:
     if callable(value):
-        return f'"{getattr(value, "__module__", "module")}:{getattr(value, "__qualname__", "function")}"'
+        module = getattr(value, "__module__", "module")
+        name = getattr(value, "__qualname__", "function")
+        return f'"{module}:{name}"'
     if isinstance(value, tuple):
         return str(list(value))
     return str(value).lower()
 
 
-def _rising(bounds: tuple[float, float]) -> tuple[float, float]:
+def _check_ascending(bounds: tuple[float, float]) -> tuple[float, float]:
     if bounds[0] > bounds[1]:
         raise ValueError(f"the lower bound comes first, got {list(bounds)}")
     return bounds
 
 
-Bounds = Annotated[tuple[Positive, Positive], AfterValidator(_rising)]
+Bounds = Annotated[tuple[Positive, Positive], AfterValidator(_check_ascending)]
 
 
 class Crop(Model):
@@ -154,38 +182,41 @@ class Crop(Model):
 
     name: CropName
     scale: Bounds = (0.08, 1.0)
-    """Bounds on the part of the picture's area."""
+    """The smallest and the largest fraction of the picture's area that the crop covers."""
     ratio: Bounds | None = None
-    """Bounds on the crop's width to height. By default 3/4 to 4/3, and in an aspect bucket so much of its own."""
+    """Bounds on the crop's width / height. The default is 3/4 to 4/3, and in an aspect bucket those
+    times the bucket's ratio."""
 
     @classmethod
-    def longhand(cls, value: Any) -> Any:
-        return (
-            value
-            if isinstance(value, cls)
-            else _with_options(value, "crop", CropName, CROP_OPTIONS)
-        )
+    def expand_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, cls):
+            return value
+        return _name_and_options(value, "crop", get_args(CropName), CROP_OPTIONS)
 
     @model_validator(mode="after")
-    def _within_the_picture(self) -> Self:
-        if self.scale[1] > 1:
+    def _check_scale(self) -> Self:
+        largest = self.scale[1]
+        if largest > 1:
             raise ValueError(
-                f"scale is a part of the picture's area, and cannot be above 1, got {self.scale[1]}"
+                f"scale is a fraction of the picture's area, and cannot be above 1, got {largest}"
             )
         return self
 
 
-def _kinds(value: Any) -> Any:
-    """Each field with its kind. A list of fields stands for `auto`, and true for all fields."""
+def _kind_of_each_field(value: Any) -> Any:
+    """Expand the short forms of `decode` into a mapping from field to kind.
+
+    True stands for all fields, and fields that are only named get the kind `auto`.
+    """
     if isinstance(value, str):
-        on = switch(value)
-        value = [value] if on is None else on
-    if isinstance(value, int):
+        is_on = switch(value)
+        value = [value] if is_on is None else is_on
+    if isinstance(value, int):  # which includes True and False
         value = [ALL_FIELDS] if value else []
     if isinstance(value, list | tuple | set | frozenset):
         if not all(isinstance(name, str) for name in value):
             raise ValueError(
-                "a list holds the names of fields. To give them kinds, write {FIELD: KIND}"
+                "a list may hold only the names of fields. To give them kinds, write {FIELD: KIND}"
             )
         value = dict.fromkeys(value, "auto")
     if not isinstance(value, Mapping):
@@ -193,11 +224,11 @@ def _kinds(value: Any) -> Any:
     return {name.strip().lstrip("."): kind for name, kind in named(value).items()}
 
 
-def _chance(value: Any) -> Any:
+def _flip_probability(value: Any) -> Any:
     if value is True:
         raise ValueError("give the chance of a flip, such as 0.5")
     return 0 if value is False else value
 
 
-Decode = Annotated[dict[str, Kind], BeforeValidator(_kinds)]
-Chance = Annotated[Real, Field(ge=0, le=1), BeforeValidator(_chance)]
+Decode = Annotated[dict[str, Kind], BeforeValidator(_kind_of_each_field)]
+Chance = Annotated[Real, Field(ge=0, le=1), BeforeValidator(_flip_probability)]

@@ -16,10 +16,14 @@ from pydantic import (
 
 from shardmix.config.model import Model
 from shardmix.config.values import Count, Positive, Word, import_function
+from shardmix.util.text import printable, suggest
 
-IGNORED_LABEL = -100  # losses leave it out
-LABELS, ATTENTION_MASK = "labels", "attention_mask"
-# These have a 0 for each token that is not trained on. The first two are TRL's, and the others are as common.
+IGNORED_LABEL = -100  # the ignore_index of torch's losses
+
+# Fields that a dataset may store beside its token ids.
+LABELS = "labels"
+ATTENTION_MASK = "attention_mask"
+# These have a 0 for each token that is not trained on. The first two names are TRL's.
 LOSS_MASKS = (
     "assistant_masks",
     "completion_mask",
@@ -28,48 +32,53 @@ LOSS_MASKS = (
     "label_mask",
     "labels_mask",
 )
-POSITION_IDS, SEQ_LENGTHS = (
-    "position_ids",
-    "seq_lengths",
-)  # show that a sample is itself a packed row
+# These two show that a stored sample is itself a packed row.
+POSITION_IDS = "position_ids"
+SEQ_LENGTHS = "seq_lengths"
 BESIDE_TOKENS = (LABELS, ATTENTION_MASK, *LOSS_MASKS, POSITION_IDS, SEQ_LENGTHS)
+
 TooLong = Annotated[Literal["error", "split", "truncate", "drop"], Word]
 
 
-def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:
+def _sorted_and_unique(edges: tuple[float, ...]) -> tuple[float, ...]:
     return tuple(sorted(set(edges)))
 
 
-def _kind_of_buckets(value: Any) -> str:
+def _form_of_buckets(value: Any) -> str:
     return "edges" if isinstance(value, list | tuple) else "number"
 
 
-_Edges = Annotated[
+# Buckets are given by their number or by their edges. With tags, only the form in use is validated.
+_BucketCount = Annotated[Count, Field(le=256), Tag("number")]
+_BucketEdges = Annotated[
     tuple[Positive, ...],
     Field(min_length=1, max_length=1000),
-    AfterValidator(_rising),
+    AfterValidator(_sorted_and_unique),
     Tag("edges"),
 ]
-LengthBuckets = Annotated[
-    Annotated[Count, Field(le=256), Tag("number")] | _Edges, Discriminator(_kind_of_buckets)
-]
+LengthBuckets = Annotated[_BucketCount | _BucketEdges, Discriminator(_form_of_buckets)]
 
 
 def _tokenizer(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         text = os.path.expanduser(os.fspath(value).strip())
-        return import_function(text) if re.fullmatch(r"[\w.-]+:[\w.]+", text) else text
+        names_function = re.fullmatch(r"[\w.-]+:[\w.]+", text)
+        return import_function(text) if names_function else text
     if not (callable(value) or hasattr(value, "encode_batch")):
         raise ValueError(
-            "give a name on the Hub, a file or a folder, a tokenizer, or a function from text to ids"
+            "give a name on the Hub, a file or a folder, a tokenizer, or a function from text to "
+            f"ids, not a {type(value).__name__}"
         )
     return value
 
 
-def _names_beside_tokens(value: Any) -> Any:
+def _ignored_fields(value: Any) -> Any:
     names = value if isinstance(value, list | tuple) else [value]
-    if not all(name in BESIDE_TOKENS for name in names):
-        raise ValueError(f"give some of {', '.join(BESIDE_TOKENS)}")
+    for name in names:
+        if name not in BESIDE_TOKENS:
+            raise ValueError(
+                f"{printable(name)!r} is no label or mask. {suggest(name, BESIDE_TOKENS)}"
+            )
     return names
 
 
@@ -81,45 +90,51 @@ def _end_token(value: Any) -> Any:
     return value
 
 
+_Tokenizer = Annotated[Any, BeforeValidator(_tokenizer), WithJsonSchema({"type": "string"})]
+_IgnoredFields = Annotated[
+    tuple[str, ...], BeforeValidator(_ignored_fields), WithJsonSchema({"type": ["array", "string"]})
+]
+
+
 class Pack(Model):
     """Rows of one length, each filled with several documents or samples of one subset."""
 
     length: Annotated[Count, Field(le=2**24)]
     """The length of a row."""
     field: str | None = None
-    """The field with each document's text or token ids, by its name in a batch. By default text, or input_ids."""
-    tokenizer: Annotated[Any, BeforeValidator(_tokenizer), WithJsonSchema({"type": "string"})] = (
-        None
-    )
-    """A name on the Hub, a tokenizer.json or its folder, or module:function. None for stored ids."""
+    """The field with each document's text or token ids, by its name in a batch. By default it is
+    text, or input_ids if there is no tokenizer."""
+    tokenizer: _Tokenizer = None
+    """A name on the Hub, a tokenizer.json or its folder, or module:function. Leave it out if token
+    ids are stored."""
     end_token: Annotated[int | str | None, BeforeValidator(_end_token)] = None
-    """The id or the text of the token that follows each document. By default the tokenizer's own."""
-    ignore: Annotated[
-        tuple[str, ...],
-        BeforeValidator(_names_beside_tokens),
-        WithJsonSchema({"type": ["array", "string"]}),
-    ] = ()
+    """The id or the text of the token that follows each document. By default the tokenizer's."""
+    ignore: _IgnoredFields = ()
     """Stored labels or masks that are not about the packed tokens, such as [labels]."""
     by: str | None = None
-    """Pack whole samples by this stored length, and leave the rows to collate."""
+    """Pack whole samples by this stored length, and leave it to collate to make the rows."""
     too_long: TooLong | None = None
-    """What becomes of a document that is longer than a row. By default split, and with by an error."""
+    """What becomes of a document that is longer than a row. The default is split, or error if `by`
+    is set."""
     isolate: bool = True
-    """False accepts a model in which the documents of a row see each other."""
+    """False accepts a model in which the documents of a row attend to each other."""
 
     @classmethod
-    def longhand(cls, value: Any) -> Any:
+    def expand_shorthand(cls, value: Any) -> Any:
         return {"length": value} if isinstance(value, int | str) else value
 
     @property
     def document_field(self) -> str:
-        return self.field or ("input_ids" if self.tokenizer is None else "text")
+        """The name of the field that has each document's text or token ids."""
+        if self.field:
+            return self.field
+        return "input_ids" if self.tokenizer is None else "text"
 
     @property
     def beside_tokens(self) -> list[str]:
-        """The names of the labels and masks that are honoured where a document has them."""
+        """The names of the labels and masks that are applied if a document has them."""
         unused = {*self.ignore, self.document_field}
-        if self.tokenizer is not None:  # these are about the padding and the rows of stored ids
+        if self.tokenizer is not None:  # these describe stored ids, and not the tokenizer's
             unused |= {ATTENTION_MASK, POSITION_IDS, SEQ_LENGTHS}
         return [name for name in BESIDE_TOKENS if name not in unused]
 
@@ -129,13 +144,18 @@ class Pack(Model):
         return [self.document_field, *self.beside_tokens]
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.by and (
-            self.field or self.tokenizer is not None or self.end_token is not None or self.ignore
-        ):
-            raise ValueError(
-                "by packs whole samples, so it cannot go with field, tokenizer, end_token or ignore"
-            )
+    def _check_combination(self) -> Self:
+        token_settings = {
+            "field": bool(self.field),
+            "tokenizer": self.tokenizer is not None,
+            "end_token": self.end_token is not None,
+            "ignore": bool(self.ignore),
+        }
+        for name, is_set in token_settings.items():
+            if self.by and is_set:
+                raise ValueError(
+                    f"by packs whole samples, so it cannot go with {name}. Remove one of the two"
+                )
         if isinstance(self.end_token, str) and self.tokenizer is None:
             raise ValueError("without a tokenizer, end_token must be an id")
         return self

@@ -1,4 +1,4 @@
-"""The base of all settings, and messages that name the wrong key and its cure."""
+"""The pydantic base of all settings, and error messages that name the setting that is wrong."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -11,6 +11,8 @@ from shardmix.util.text import printable, suggest
 
 T = TypeVar("T")
 
+_MAX_LISTED_MISTAKES = 10
+
 
 class Model(BaseModel):
     """Frozen settings. A key set to None takes its default, and an unknown key is an error."""
@@ -20,26 +22,26 @@ class Model(BaseModel):
     )
 
     @classmethod
-    def longhand(cls, value: Any) -> Any:
-        """Turn a setting's short form into its mapping."""
+    def expand_shorthand(cls, value: Any) -> Any:
+        """Turn a short form into the full mapping, such as ``pack: 512`` into ``{length: 512}``."""
         return value
 
     @classmethod
     def refuse_unknown(cls, settings: Mapping[str, Any]) -> None:
+        """Raise a ValueError for the first key that is no setting, with the likely one."""
         known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in settings:
-            if key not in known:
-                hint = (
-                    "Is a comma used as a decimal point?"
-                    if str(key)[:1].isdigit()
-                    else suggest(key, known)
-                )
-                raise ValueError(f"unknown key {printable(key)!r}. {hint}")
+            if key in known:
+                continue
+            problem = f"unknown key {printable(key)!r}"
+            if str(key)[:1].isdigit():  # YAML reads {weight: 0,25} as the keys weight and 25
+                raise ValueError(f"{problem}. Is a comma used as a decimal point?")
+            raise ValueError(f"{problem}. {suggest(key, known)}")
 
     @model_validator(mode="wrap")
     @classmethod
-    def _known_keys(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
-        value = cls.longhand(value)
+    def _normalize(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        value = cls.expand_shorthand(value)
         if not isinstance(value, Mapping):
             return validate(value)
         cls.refuse_unknown(value)
@@ -47,15 +49,20 @@ class Model(BaseModel):
 
 
 def checked(kind: type[T] | Any, value: Any, where: str = "") -> T:
-    """Validate `value` as `kind`, or raise one ConfigError that lists each mistake under its key."""
+    """Validate and convert a value, or raise one `ConfigError` that lists its mistakes.
+
+    Args:
+        kind: A `Model`, or any type that pydantic can validate.
+        value: What the user gave.
+        where: The name of the setting or argument, with which each mistake's line starts.
+    """
     try:
         if isinstance(kind, type) and issubclass(kind, BaseModel):
             return kind.model_validate(value)  # type: ignore[return-value]
         return _adapter(kind).validate_python(value)
     except ValidationError as error:
-        raise ConfigError(
-            "\n".join(_describe(problem, where) for problem in error.errors()[:10])
-        ) from None
+        lines = [_describe(mistake, where) for mistake in error.errors()[:_MAX_LISTED_MISTAKES]]
+        raise ConfigError("\n".join(lines)) from None
 
 
 @functools.cache
@@ -63,18 +70,19 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
-def _describe(problem: Any, where: str) -> str:
-    path = ".".join(printable(part) for part in (where, *problem["loc"]) if part != "")
-    given = problem["input"]
-    if problem["type"] == "value_error":
-        text = str(problem["ctx"]["error"])
-    elif problem["type"] == "missing":
+def _describe(mistake: Mapping[str, Any], where: str) -> str:
+    """Reword one of pydantic's errors as ``dotted.setting: what is wrong``."""
+    setting = ".".join(printable(part) for part in (where, *mistake["loc"]) if part != "")
+    given = mistake["input"]
+    if mistake["type"] == "value_error":  # raised by one of our validators
+        text = str(mistake["ctx"]["error"])
+    elif mistake["type"] == "missing":
         text = "this setting is required"
-    elif problem["type"] == "model_type":
+    elif mistake["type"] == "model_type":
         text = f"should be a mapping of settings, got a {type(given).__name__}"
     else:
-        text = problem["msg"].removeprefix("Input ")
-        may_hold_secrets = "storage_options" in path or "shards" in path or "://" in str(given)
-        if isinstance(given, str | int | float) and not may_hold_secrets:
+        text = mistake["msg"].removeprefix("Input ")
+        may_be_secret = "storage_options" in setting or "shards" in setting or "://" in str(given)
+        if isinstance(given, str | int | float) and not may_be_secret:
             text += f", got {printable(repr(given), 60)}"
-    return f"{path}: {text}" if path else text
+    return f"{setting}: {text}" if setting else text

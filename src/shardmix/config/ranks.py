@@ -1,4 +1,4 @@
-"""A process's rank and world size, as they were passed or as torchrun sets them."""
+"""Reads a process's rank and world size from arguments, or from its launcher's variables."""
 
 import os
 
@@ -6,8 +6,8 @@ from shardmix.config.model import checked
 from shardmix.config.values import Count, Whole
 from shardmix.errors import ConfigError
 
-# The variables in which launchers give the number of tasks, each with the one that has a task's own number.
-_RANK_VARIABLES = {
+# For each launcher, the variable with the number of tasks and the variable with this task's rank.
+_LAUNCHER_VARIABLES = {
     "SLURM_STEP_NUM_TASKS": "SLURM_PROCID",
     "OMPI_COMM_WORLD_SIZE": "OMPI_COMM_WORLD_RANK",
     "PMI_SIZE": "PMI_RANK",
@@ -20,47 +20,56 @@ _RANK_VARIABLES = {
 def checked_rank(
     rank: object, world: object, names: tuple[str, str] = ("rank", "world_size")
 ) -> tuple[int, int]:
-    """The rank and the world size as numbers. `names` are what messages call them."""
+    """Validate a rank and a world size, and return them as integers.
+
+    Args:
+        rank: The rank, as a number or as text.
+        world: The world size, likewise.
+        names: What error messages call the two.
+    """
     rank_name, world_name = names
-    own: int = checked(Whole, rank, rank_name)
-    size: int = checked(Count, world, world_name)
-    if own >= size:
-        raise ConfigError(f"{rank_name} must be below {world_name}, got {own} and {size}")
-    return own, size
+    rank_number: int = checked(Whole, rank, rank_name)
+    world_size: int = checked(Count, world, world_name)
+    if rank_number >= world_size:
+        raise ConfigError(
+            f"{rank_name} must be below {world_name}, got {rank_number} and {world_size}"
+        )
+    return rank_number, world_size
 
 
 def rank_from_environment() -> tuple[int, int]:
-    """The rank and the world size from torchrun's variables, or else 0 and 1.
+    """Return the rank and the world size from torchrun's variables, or else 0 and 1.
 
-    A lone WORLD_SIZE counts for nothing. Lightning gives it to all ranks but the first, and they must agree.
+    WORLD_SIZE without RANK is ignored. Lightning sets it for all ranks but the first, and all must
+    come to the same answer.
     """
-    if not os.environ.get("RANK"):
+    rank = os.environ.get("RANK")
+    if not rank:
         return 0, 1
-    return checked_rank(
-        os.environ["RANK"], os.environ.get("WORLD_SIZE") or 1, ("RANK", "WORLD_SIZE")
-    )
+    world_size = os.environ.get("WORLD_SIZE") or 1
+    return checked_rank(rank, world_size, ("RANK", "WORLD_SIZE"))
 
 
 def sign_of_other_tasks() -> str | None:
-    """A variable, with its value, by which a launcher says that this process is one of several.
+    """Return a launcher's variable, as ``NAME=value``, that says this process is one of several.
 
-    None if RANK and WORLD_SIZE are both set, since they settle the matter.
+    Return None if there is none, or if RANK and WORLD_SIZE are both set, since they then decide.
     """
     if os.environ.get("RANK") and os.environ.get("WORLD_SIZE"):
         return None
-    for name in _RANK_VARIABLES:
-        tasks = os.environ.get(name, "")
-        may_be_batch_script = (
-            name == "SLURM_NTASKS" and os.environ.get("SLURM_PROCID", "0") == "0"
-        )  # one process
-        if tasks.isdecimal() and int(tasks) > 1 and not may_be_batch_script:
-            return f"{name}={tasks}"
+    for variable in _LAUNCHER_VARIABLES:
+        # A Slurm batch script is one process, although it sees the whole job's number of tasks.
+        if variable == "SLURM_NTASKS" and os.environ.get("SLURM_PROCID", "0") == "0":
+            continue
+        tasks = os.environ.get(variable, "")
+        if tasks.isdecimal() and int(tasks) > 1:
+            return f"{variable}={tasks}"
     return None
 
 
 def how_to_export_ranks(sign: str) -> str:
-    """The shell line that gives a task its rank, under the launcher of a `sign_of_other_tasks`."""
-    name = sign.partition("=")[0]
-    if rank_name := _RANK_VARIABLES[name]:
-        return f"export RANK=${rank_name} WORLD_SIZE=${name}"
+    """Return the shell line that gives each task its rank, given a `sign_of_other_tasks`."""
+    size_variable = sign.partition("=")[0]
+    if rank_variable := _LAUNCHER_VARIABLES[size_variable]:
+        return f"export RANK=${rank_variable} WORLD_SIZE=${size_variable}"
     return "export RANK with its number"

@@ -1,4 +1,4 @@
-"""Settings that shape the plan: stop rules, weight stages and scales."""
+"""The settings `stop`, `schedule` and `scales`, which shape the plan."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
@@ -14,58 +14,63 @@ Share = Annotated[Real, Field(ge=0, le=1)]
 
 
 class Coverage(Model):
-    """When `up_down` has seen enough of the subsets."""
+    """The options of the stop rule `up_down`, which say when enough of the subsets was seen."""
 
     points: tuple[tuple[Share, Share], tuple[Share, Share]] = ((0.25, 0.8), (0.75, 0.05))
-    """Two points (x, y): a share x of the subsets has given a share y of its data."""
+    """Two points (x, y) of the target curve. Each says that a share x of the subsets must have
+    delivered a share y of their samples."""
     margin: Share = 0.005
     """How far below the curve still counts as on it."""
     required_ratio: Share = 0.75
     """The share of the curve's grid points that must be met."""
     min_induced_ratio: Share | None = None
-    """The share of subsets whose induced epoch size must have been reached."""
+    """The share of subsets whose induced epoch size, which is size / share, must be reached."""
 
     @model_validator(mode="after")
-    def _falling(self) -> Self:
+    def _check_points(self) -> Self:
         (x1, y1), (x2, y2) = sorted(self.points)
-        if not (x1 < x2 and 0 < y2 < y1 < 1):
-            raise ValueError(
-                f"points: y must fall as x rises and lie strictly between 0 and 1, got {self.points}"
-            )
+        if x1 == x2:
+            raise ValueError(f"points: the two x must differ, got {self.points}")
+        if y2 >= y1:
+            raise ValueError(f"points: y must fall as x rises, got {self.points}")
+        if y2 == 0 or y1 == 1:
+            raise ValueError(f"points: y must lie strictly between 0 and 1, got {self.points}")
         return self
 
 
 class Stop(Model):
-    """A stop rule. Written as its name, as ``{steps: N}`` or as ``{up_down: {...}}``."""
+    """A stop rule. It is written as its name, as ``{steps: N}`` or as ``{up_down: {...}}``."""
 
     rule: Rule
     steps: Count | None = None
     up_down: Coverage = Coverage()
 
     @classmethod
-    def longhand(cls, value: Any) -> Any:
-        if isinstance(value, Mapping) and len(value) == 1:
-            [(name, detail)] = value.items()
-        elif isinstance(value, str):
-            name, detail = value, None
-        elif isinstance(value, cls):
+    def expand_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, cls):
             return value
-        else:
+        if isinstance(value, str):
+            value = {value: None}
+        if not isinstance(value, Mapping) or len(value) != 1:
             raise ValueError(
                 "give one rule: a name such as 'down', or {steps: N}, or {up_down: {...}}"
             )
+
+        [(name, options)] = value.items()
         rule = word(name)
         if rule not in get_args(Rule):
             raise ValueError(f"unknown stop rule {name!r}. {suggest(rule, get_args(Rule))}")
-        if rule == "steps" and detail is None:
+        if rule == "steps" and options is None:
             raise ValueError("say how many steps: {steps: 1000}")
-        if rule not in ("steps", "up_down") and detail:
-            raise ValueError(f"the rule {rule!r} has no settings")
-        return {"rule": rule, rule: detail} if rule in ("steps", "up_down") else {"rule": rule}
+        if rule in ("steps", "up_down"):
+            return {"rule": rule, rule: options}
+        if options:
+            raise ValueError(f"the rule {rule!r} has no settings. Write stop: {rule}")
+        return {"rule": rule}
 
 
 class Stage(Model):
-    """A change of weights, known in advance."""
+    """One entry of `schedule`: a change of weights that is known in advance."""
 
     step: Whole
     """The training step at which the change starts, counted across epochs."""
@@ -81,7 +86,9 @@ class ScaleUpdate(Model):
     epoch: Whole
     """The first epoch with these bounds."""
     min: Size | None = None
+    """The new smallest size."""
     max: Size | None = None
+    """The new largest size."""
 
 
 class Scales(Model):
@@ -90,33 +97,39 @@ class Scales(Model):
     base: Size
     """The size at which a batch has `batch_size` samples."""
     min: Size
+    """The smallest size."""
     max: Size
+    """The largest size."""
     count: Annotated[Count, Field(le=100)] = 5
     """How many evenly spaced scales lie between the bounds."""
     updates: tuple[ScaleUpdate, ...] = ()
-    """Epochs from which other bounds hold."""
+    """Other bounds for later epochs."""
 
     def bounds(self, epoch: int) -> tuple[tuple[int, int], tuple[int, int]]:
-        low, high = self.min, self.max
+        """Return the smallest and the largest size in an epoch."""
+        smallest = self.min
+        largest = self.max
         for update in sorted(self.updates, key=lambda update: update.epoch):
             if update.epoch <= epoch:
-                low, high = update.min or low, update.max or high
-        return low, high
+                smallest = update.min or smallest
+                largest = update.max or largest
+        return smallest, largest
 
     def within(self, low: Any, high: Any) -> "Scales":
-        """These scales with other bounds, where given, and no listed updates."""
-        given = {
+        """Return these scales with new bounds and no `updates`. A bound that is None stays."""
+        settings = {
             "base": self.base,
             "count": self.count,
             "min": low or self.min,
             "max": high or self.max,
         }
-        return checked(Scales, given, "update_scales")
+        return checked(Scales, settings, "update_scales")
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        for epoch in (0, *(update.epoch for update in self.updates)):
-            low, high = self.bounds(epoch)
-            if low[0] > high[0] or low[1] > high[1]:
-                raise ValueError(f"min {low} is above max {high} in epoch {epoch}")
+    def _check_bounds(self) -> Self:
+        first_epochs = [0] + [update.epoch for update in self.updates]
+        for epoch in first_epochs:
+            smallest, largest = self.bounds(epoch)
+            if smallest[0] > largest[0] or smallest[1] > largest[1]:
+                raise ValueError(f"min {smallest} is above max {largest} in epoch {epoch}")
         return self

@@ -1,58 +1,65 @@
 """The JSON Schema of a config, for editors. ``python -m shardmix.config.schema`` prints it."""
 
 import json
-from collections.abc import Mapping
-from typing import Any, get_args
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, get_args
 
 from shardmix.config.decoding import CROP_OPTIONS, KIND_OPTIONS, CropName, KindName
 from shardmix.config.rules import Rule
 from shardmix.config.settings import Settings
 
+_Schema: TypeAlias = dict[str, Any]
 
-def schema() -> dict[str, Any]:
-    """Pydantic's schema, with the short forms that the settings accept on top of it."""
-    whole = Settings.model_json_schema()
-    parts = whole["$defs"]
-    detailed = {key: parts["Stop"]["properties"][key] for key in ("steps", "up_down")}
-    parts["Stop"] = {
-        "anyOf": [
-            {"enum": [rule for rule in get_args(Rule) if rule != "steps"]},
-            {
-                "type": "object",
-                "properties": detailed,
-                "additionalProperties": False,
-                "maxProperties": 1,
-            },
-        ]
+
+def schema() -> _Schema:
+    """Return pydantic's schema of the settings, extended by the short forms that they accept."""
+    root = Settings.model_json_schema()
+    models = root["$defs"]
+    subset = models["SubsetSettings"]
+
+    models["Stop"] = _stop_schema(models["Stop"])
+    models["Crop"] = _name_or_options(models["Crop"], get_args(CropName), CROP_OPTIONS)
+    models["Kind"] = _name_or_options(models["Kind"], get_args(KindName), KIND_OPTIONS)
+    models["Kind"]["anyOf"].append({"type": "string", "pattern": ":"})  # module:function
+
+    # `decode` may be true, or name one or more fields.
+    for model in (root, subset):
+        model["properties"]["decode"]["anyOf"].append({"type": ["boolean", "array", "string"]})
+    # A subset may be only its shards.
+    root["properties"]["subsets"]["additionalProperties"] = {
+        "anyOf": [{"$ref": "#/$defs/SubsetSettings"}, subset["properties"]["shards"]]
     }
-    parts["Kind"] = _name_or_options(parts["Kind"], KindName, KIND_OPTIONS)
-    parts["Kind"]["anyOf"].append({"type": "string", "pattern": ":"})
-    parts["Crop"] = _name_or_options(parts["Crop"], CropName, CROP_OPTIONS)
-    for settings in (whole, parts["SubsetSettings"]):
-        settings["properties"]["decode"]["anyOf"].append({"type": ["boolean", "array", "string"]})
-    shards = parts["SubsetSettings"]["properties"]["shards"]
-    whole["properties"]["subsets"]["additionalProperties"] = {
-        "anyOf": [{"$ref": "#/$defs/SubsetSettings"}, shards]
-    }
-    whole["properties"]["$schema"] = {"type": "string"}
+    # A config may name this schema.
+    root["properties"]["$schema"] = {"type": "string"}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
-        **whole,
+        **root,
         "title": "shardmix config",
     }
 
 
-def _name_or_options(
-    model: dict[str, Any], names: Any, options: Mapping[str, tuple[str, ...]]
-) -> dict[str, Any]:
-    def mapping(properties: dict[str, Any]) -> dict[str, Any]:
-        return {"type": "object", "properties": properties, "additionalProperties": False}
+def _stop_schema(model: _Schema) -> _Schema:
+    names = [rule for rule in get_args(Rule) if rule != "steps"]  # which needs its number
+    details = {rule: model["properties"][rule] for rule in ("steps", "up_down")}
+    return _name_or_one_key(names, details)
 
-    detailed = {
-        name: mapping({key: model["properties"][key] for key in own})
-        for name, own in options.items()
-    }
-    return {"anyOf": [{"enum": list(get_args(names))}, mapping(detailed) | {"maxProperties": 1}]}
+
+def _name_or_options(
+    model: _Schema, names: Sequence[str], options: Mapping[str, Sequence[str]]
+) -> _Schema:
+    """Return the schema of a `model` that is written as a name, or as ``{name: {options}}``."""
+    details = {}
+    for name, keys in options.items():
+        details[name] = _object_with({key: model["properties"][key] for key in keys})
+    return _name_or_one_key(names, details)
+
+
+def _name_or_one_key(names: Sequence[str], details: dict[str, _Schema]) -> _Schema:
+    return {"anyOf": [{"enum": list(names)}, {**_object_with(details), "maxProperties": 1}]}
+
+
+def _object_with(properties: dict[str, _Schema]) -> _Schema:
+    return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
 if __name__ == "__main__":

@@ -189,7 +189,7 @@ class ShardSettings(Model):
     like several."""
 
     @classmethod
-    def longhand(cls, value: Any) -> Any:
+    def expand_shorthand(cls, value: Any) -> Any:
         return {"shards": value} if isinstance(value, str | os.PathLike | list | tuple) else value
 
     def with_index(self, index: str) -> Self:
@@ -231,8 +231,8 @@ class SubsetSettings(SampleSettings, ShardSettings):
     """False keeps the values of split_by apart even where they could be read together."""
 
     @classmethod
-    def longhand(cls, value: Any) -> Any:
-        return value.settings if isinstance(value, Subset) else super().longhand(value)
+    def expand_shorthand(cls, value: Any) -> Any:
+        return value.settings if isinstance(value, Subset) else super().expand_shorthand(value)
 
     def source_of(self, path: str) -> tuple[str | None, str]:
         """Return the join that a field or a value comes from, and its name there.

@@ -1,10 +1,14 @@
-"""Single values as people type them: ``25 %``, ``1e3``, ``512MiB``, ``Down``."""
+"""Converts single values from the ways people type them: ``25 %``, ``1e3``, ``512MiB``, ``Down``.
+
+The functions raise ValueError. The annotated types at the end apply them in pydantic models.
+"""
 
 import math
 import numbers
 import os
 import pkgutil
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
@@ -14,69 +18,82 @@ from pydantic import BeforeValidator, ByteSize, Field, TypeAdapter, ValidationEr
 from shardmix.util.text import describe_error
 from shardmix.util.urls import redact_url
 
-MOST_SAMPLES = 2**44
-_BYTES, _BOOL = TypeAdapter(ByteSize), TypeAdapter(bool)
+MOST_SAMPLES = 2**44  # a larger count in a manifest must be a mistake
+_BYTES = TypeAdapter(ByteSize)
+_BOOL = TypeAdapter(bool)
 
 
 def number(value: Any) -> Any:
-    """A number from a number, a numpy or torch scalar, or text."""
+    """Return a Python number for a number, a numpy or torch scalar, or a string."""
     if hasattr(value, "item") and getattr(value, "ndim", 0) == 0:
         value = value.item()
     if isinstance(value, str):
-        if "," in value:
-            raise ValueError(
-                f"{value!r} is ambiguous: write decimals with a point, and no thousands separator"
-            )
-        try:
-            exact = Decimal(value.strip())
-        except InvalidOperation:
-            raise ValueError(f"{value!r} is not a number") from None
-        return (
-            int(exact)
-            if exact.is_finite() and exact == exact.to_integral() and abs(exact) < 2**80
-            else float(exact)
-        )
+        return _parse_number(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ValueError(f"{value!r} is not a number")
     return value
 
 
-def sample_count(value: Any, name: str) -> int:
-    """A count of samples in another tool's file. `name` says whose it is."""
+def _parse_number(text: str) -> int | float:
+    """Return an int for a whole number such as ``1e3``, with no rounding, and else a float."""
+    if "," in text:
+        raise ValueError(
+            f"{text!r} is ambiguous: write decimals with a point, and no thousands separator"
+        )
     try:
-        found = value if type(value) is int else number(value)
-        if found != int(found) or not 0 <= found < MOST_SAMPLES:
+        exact = Decimal(text.strip())
+    except InvalidOperation:
+        raise ValueError(f"{text!r} is not a number") from None
+    is_whole = exact.is_finite() and exact == exact.to_integral()
+    if is_whole and abs(exact) < 2**80:  # making an int of 1e999999 would take very long
+        return int(exact)
+    return float(exact)
+
+
+def sample_count(value: Any, name: str) -> int:
+    """Validate a count of samples in another tool's file. An error starts with the `name`."""
+    try:
+        count = value if type(value) is int else number(value)
+        if count != int(count) or not 0 <= count < MOST_SAMPLES:
             raise ValueError(f"{value!r} is not a count")
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{redact_url(name)}: {error}") from None
-    return int(found)
+    return int(count)
 
 
 def weight(value: Any) -> float | str:
-    """A plain weight as a float, or a fixed share as text such as ``'25.0%'``."""
-    fixed = isinstance(value, str) and value.strip().endswith("%")
-    amount = float(number(value.strip()[:-1] if fixed else value))
-    if not math.isfinite(amount) or amount < 0:
-        raise ValueError(f"a weight must be finite and not negative, got {value!r}")
-    return f"{amount!r}%" if fixed else amount
+    """Return a relative weight as a float, and a fixed share as a string such as ``'25.0%'``."""
+    is_percentage = isinstance(value, str) and value.strip().endswith("%")
+    written_number = value.strip().removesuffix("%") if is_percentage else value
+    amount = float(number(written_number))
+    if not math.isfinite(amount):
+        raise ValueError(f"a weight must be finite, got {value!r}")
+    if amount < 0:
+        raise ValueError(f"a weight must not be negative, got {value!r}")
+    return f"{amount!r}%" if is_percentage else amount
 
 
 def word(value: Any) -> Any:
-    """One of a few fixed words, in any case and with ``-`` or ``_``."""
-    return re.sub(r"[\s-]+", "_", value.strip().lower()) if isinstance(value, str) else value
+    """Normalize the spelling of a fixed word, so that ``Up-Down`` becomes ``up_down``."""
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"[\s-]+", "_", value.strip().lower())
 
 
 def switch(value: Any) -> bool | None:
-    """True or False for a word such as ``yes`` or ``Off``, and otherwise None. A single letter may be a field."""
+    """Return True or False for a word such as ``yes`` or ``Off``, and None for anything else."""
     text = str(value).strip()
+    if len(text) <= 1:  # y or n may be the name of a field
+        return None
     try:
-        return _BOOL.validate_python(text) if len(text) > 1 else None
+        return _BOOL.validate_python(text)
     except ValidationError:
         return None
 
 
 def _byte_count(value: Any) -> Any:
-    if not isinstance(value, str) or "," in value or not value.strip()[-1:].isalpha():
+    has_unit = isinstance(value, str) and value.strip()[-1:].isalpha()
+    if not has_unit or "," in value:  # `number` explains what is wrong with a comma
         return number(value)
     try:
         return int(_BYTES.validate_python(value))
@@ -84,19 +101,24 @@ def _byte_count(value: Any) -> Any:
         raise ValueError(f"{value!r} is not a size such as 512MiB") from None
 
 
-def _pair(value: Any) -> Any:
+def _height_and_width(value: Any) -> Any:
+    """Split a size such as ``480x640``, and use a single number for both sides."""
     if isinstance(value, str):
-        value = re.split(r"\s*[x\u00d7]\s*", value.strip().lower())
-        return value * 2 if len(value) == 1 else value
-    return (value, value) if isinstance(value, numbers.Real) else value
+        sides = re.split(r"\s*[x\u00d7]\s*", value.strip().lower())
+        return sides * 2 if len(sides) == 1 else sides
+    if isinstance(value, numbers.Real):
+        return value, value
+    return value
 
 
-def _path(value: Any) -> Any:
-    return os.path.expanduser(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+def _expand_home(value: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return os.path.expanduser(os.fspath(value))
+    return value
 
 
 def import_function(value: Any) -> Any:
-    """The function that ``module:function`` names."""
+    """Import the function that ``module:function`` names. What is no string is left as it is."""
     if not isinstance(value, str):
         return value
     if ":" not in value:
@@ -108,21 +130,24 @@ def import_function(value: Any) -> Any:
 
 
 def label(value: Any) -> str:
-    """A name or a sample's value as text, so that ``2024`` and ``"2024"`` are the same."""
+    """Return a name or a value as a string, so that 2024, 2024.0 and "2024" are all the same."""
     if hasattr(value, "item"):
         value = value.item()
     if isinstance(value, bool):
         return str(value).lower()
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
 
 
 def named(value: Any) -> Any:
-    """A mapping with its keys as text."""
+    """Return a mapping with each key turned into its `label`."""
     if not isinstance(value, Mapping):
         return value
     result = {label(key): item for key, item in value.items()}
     if len(result) < len(value):
-        raise ValueError("a name stands twice, as a number and as text")
+        [(duplicate, _)] = Counter(map(label, value)).most_common(1)
+        raise ValueError(f"duplicate key {duplicate!r}, as a string and as another type")
     return result
 
 
@@ -131,6 +156,7 @@ def _schema(*types: str) -> WithJsonSchema:
 
 
 _NUMERIC = _schema("number", "string")
+
 Whole = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(number), _NUMERIC]
 Count = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(number), _NUMERIC]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(number), _NUMERIC]
@@ -138,7 +164,9 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(nu
 Bytes = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(_byte_count), _NUMERIC]
 Weight = Annotated[float | str, BeforeValidator(weight), _NUMERIC]
 Weights = Annotated[dict[str, Weight], BeforeValidator(named)]
-Size = Annotated[tuple[Count, Count], BeforeValidator(_pair), _schema("array", "integer", "string")]
-Location = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+Size = Annotated[
+    tuple[Count, Count], BeforeValidator(_height_and_width), _schema("array", "integer", "string")
+]
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_expand_home)]
 Function = Annotated[Callable[..., Any], BeforeValidator(import_function), _schema("string")]
-Word = BeforeValidator(word)
+Word = BeforeValidator(word)  # goes with a Literal, as in Annotated[Literal["drop", "keep"], Word]
