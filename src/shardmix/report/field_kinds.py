@@ -68,7 +68,7 @@ def _example_values(
     """Return the fields of the first samples, each with a value or a placeholder of its type."""
     picker = source.picker
     examples: dict[Column, Any] = {}
-    if picker.choices and not source.format.has_rows:
+    if picker.choices and source.format.fields_are_files:
         # The setting `fields` names the files, and all files are bytes. Nothing has to be read.
         for choice in itertools.chain(*picker.choices.values()):
             examples |= source.named({choice.removeprefix(picker.prefix).lower(): b""})
