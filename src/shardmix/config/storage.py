@@ -30,20 +30,24 @@ class Limits(Model):
     padding_bytes: Bytes = 11 * 1024
     """The most zeros at the end of an archive, unless they fill it to a power of two."""
     require_end_marker: bool = True
-    """False accepts a tar that ends after a whole file. One that was cut off just there then goes unnoticed."""
+    """False accepts a tar that ends after a whole file. One that was cut off just there then goes
+    unnoticed."""
     skip_links: bool = False
-    """True leaves out a tar's symbolic links, and hard links that are a sample's only file, instead of refusing."""
+    """True leaves out a tar's symbolic links, and hard links that are a sample's only file,
+    instead of refusing."""
     image_pixels: Count = 2**28
     """The largest image that is decoded."""
     auto_index_bytes: Bytes = GIB
-    """The most data per subset that is indexed on first use, if it is remote or has counts without offsets."""
+    """The most data per subset that is indexed on first use, if it is remote or has counts without
+    offsets."""
 
 
 class Network(Model):
     """Timeouts and retries of remote reads."""
 
     timeout: Positive = 30.0
-    """Seconds to wait for a connection, for the next 4 KiB of a reply, or for the next bytes of a command."""
+    """Seconds to wait for a connection, for the next 4 KiB of a reply, or for the next bytes of a
+    command."""
     retries: Whole = 8
     """Further tries after a request fails without bringing a byte."""
     backoff: Positive = 0.1
@@ -81,23 +85,26 @@ class StorageConfig(Model):
     def commits(self) -> dict[tuple[str, str], str]:
         """The commit at which each branch on the Hub is read, by endpoint and repository.
 
-        Storage fills it in at a repository's first use. It lies here because all subsets and workers of one mix share
-        these settings, and no other mix does.
+        Storage fills it in at a repository's first use. It is kept here because all subsets and
+        workers of one mix share these settings, and no other mix does.
         """
         return self._commits
 
     def for_indexing(self) -> "StorageConfig":
-        """Only the limits, the network and the commits. Indexing reads each shard once, and tolerates no damage."""
-        config = StorageConfig(limits=self.limits, network=self.network)
-        config._commits = self._commits
-        return config
+        """Return only the limits, the network and the shared commits.
+
+        Indexing reads each shard once, so it needs no cache, and it tolerates no corrupt data.
+        """
+        other = StorageConfig(limits=self.limits, network=self.network)
+        other._commits = self._commits
+        return other
 
     @property
     def tolerant(self) -> bool:
-        """Whether reading goes on past damage."""
+        """Whether reading goes on past corrupt data."""
         return self.on_error == "substitute"
 
-    def tolerate(self, damage: Exception) -> None:
-        """Raise an error, unless it is damage to the data and reading goes on past that."""
-        if not (self.tolerant and isinstance(damage, DataError)):
-            raise damage
+    def tolerate(self, error: Exception) -> None:
+        """Raise `error`, unless it is a `DataError` and `on_error` is substitute."""
+        if not (self.tolerant and isinstance(error, DataError)):
+            raise error
