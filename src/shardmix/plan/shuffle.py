@@ -99,6 +99,11 @@ def window_of(place: IntsLike, length: IntsLike, window: IntsLike) -> tuple[Ints
     return start, np.minimum(window, length - start)
 
 
+def shortest_strand(window: IntsLike, shard_size: IntsLike) -> Ints:
+    """A strand starts in the middle of a shard and skips to there, so it must be several long."""
+    return np.maximum(window, 4 * shard_size)
+
+
 class Shuffle:
     """Maps each `PassPosition` to an item, for many subsets and passes in one call.
 
@@ -121,9 +126,8 @@ class Shuffle:
         group_blocks = np.minimum(ceil_div(GROUP_SHARDS * shard_size, self._block), 2**30)
         # With one block to a group, no block moves, and the shards stay whole.
         self._group_blocks = np.where(sequential, 1, group_blocks)
-        # A strand starts in the middle of a shard and skips to there, so it has to be several
-        # shards long to be worth that. Other orders have a single strand.
-        min_strand = np.maximum(self._window, 4 * shard_size)
+        # Other orders than sequential ones have a single strand.
+        min_strand = shortest_strand(self._window, shard_size)
         self._min_strand = np.where(sequential, min_strand, self._size + 1)
         self._shard_layouts: LRUCache[tuple[int, int], tuple[Ints, Ints]]
         self._shard_layouts = LRUCache(len(orders) + 8)

@@ -68,7 +68,7 @@ def stream(
     shards = ShardTable(state.mixture, state.layout, monitor)
     with (
         contextlib.closing(BatchReader(shards, len(plan.owned), settings.buffer_bytes)) as reader,
-        contextlib.closing(Pipeline(state, shards, collated, collate_fn)) as pipeline,
+        contextlib.closing(Pipeline(state, shards, reader, collated, collate_fn)) as pipeline,
         contextlib.closing(reader.stream(plan, lead + pipeline.batches_ahead)) as raw_batches,
     ):
         started, substituted = time.perf_counter(), 0
@@ -106,6 +106,7 @@ class Pipeline:
         self,
         state: StreamState,
         shards: ShardTable,
+        reader: BatchReader,
         collated: bool,
         collate_fn: Callable[[Any], Any] | None,
     ) -> None:
@@ -119,7 +120,7 @@ class Pipeline:
         self.pads = mixture.spec.stop.each_once
         self._stream_key = settings.seed, state.position.generation, state.position.epoch
         self._decoding = Decoding(shards)
-        self._substitution = Substitution(shards, self._decoding, self._stream_key)
+        self._substitution = Substitution(shards, reader, self._decoding, self._stream_key)
         each = [subset.sample_settings for subset in mixture.subsets]
         self._transforms = [own.transform for own in each]
         decodes_by_function = any(
@@ -287,6 +288,5 @@ class Pipeline:
         return flags
 
     def close(self) -> None:
-        self._substitution.close()
         if self._token_rows:
             self._token_rows.close()

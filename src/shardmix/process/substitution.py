@@ -12,21 +12,28 @@ from shardmix.plan.randomness import key_of
 from shardmix.process.collate import Sample
 from shardmix.process.decoding import Decoding
 from shardmix.read.batches import BatchReader
+from shardmix.read.packed_rows import RowContents
 from shardmix.read.reader import RawBatch
-from shardmix.read.shards import ShardTable
+from shardmix.read.shards import Access, ShardTable
 from shardmix.util.arrays import find_runs, starts_of
 
 _TRIES = 200  # to find a whole sample
-_BUFFER_BYTES = 2**24
 _NEAR_THE_START = 256  # samples of a sequential shard, which are cheap to reach
 
 
 class Substitution:
-    """Finds substitutes with a small reader of its own. `stream_key` tells this epoch's randomness from all others."""
+    """Finds substitutes through the stream's `reader`. `stream_key` tells this epoch's randomness from all others."""
 
-    def __init__(self, shards: ShardTable, decoding: Decoding, stream_key: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        shards: ShardTable,
+        reader: BatchReader,
+        decoding: Decoding,
+        stream_key: tuple[int, ...],
+    ) -> None:
         self._shards, self._decoding, self._stream_key = shards, decoding, stream_key
-        self._reader: BatchReader | None = None
+        self._reader = reader
+        self._rows: RowContents | None = None  # the reader's own is used by another thread
 
     def substitute(self, raw: RawBatch, row: int, finish: Callable[[Sample], Sample]) -> Sample:
         """Another sample of its subset for a row that has failed, or else the failure if it cannot be read past.
@@ -35,7 +42,6 @@ class Substitution:
         """
         self._shards.tolerate(int(raw.shard[row]), raw.failures[row])
         subset = int(raw.subset[row])
-        self._reader = self._reader or BatchReader(self._shards, 1, _BUFFER_BYTES)
         for attempt in range(_TRIES):
             key = key_of(*self._stream_key, raw.number, row, attempt)
             sample = self._candidate(subset, key, int(raw.sample[row]))
@@ -50,7 +56,7 @@ class Substitution:
                 pad=np.ones(1, bool),  # so that it is not counted
                 pieces=None if raw.pieces is None else raw.pieces[row : row + 1],
             )
-            [other] = self._reader.fetch(alone)
+            [other] = self._reader.read_now(alone)
             self._decoding.find_missing_fields(other)
             [found] = self._decoding.samples(other, key)
             if not other.failures:
@@ -68,7 +74,10 @@ class Substitution:
         )
 
     def _candidate(self, subset: int, key: int, damaged: int) -> int:
-        in_use, sequential = self._shards.subsets[subset], self._shards.sequential[subset]
+        in_use, sequential = (
+            self._shards.subsets[subset],
+            self._shards.access[subset] == Access.SEQUENTIAL,
+        )
         if in_use.batches:  # one of the same bucket
             start, stop = in_use.batches.starts[in_use.batches.bucket_of(damaged) :][:2].tolist()
             return start + key % (
@@ -85,16 +94,12 @@ class Substitution:
         """A whole sample must fit the room that the damaged one had in its packed row. Tokens are cut to fit."""
         if raw.pieces is None or self._shards.settings.token_pack:
             return False
-        assert self._reader and self._reader.rows
+        self._rows = self._rows or RowContents(self._shards)
         return (
             not 0
-            < self._reader.rows.length_of(int(raw.subset[row]), candidate)
+            < self._rows.length_of(int(raw.subset[row]), candidate)
             <= raw.pieces[row, packing.LENGTH]
         )
-
-    def close(self) -> None:
-        if self._reader:
-            self._reader.close()
 
 
 def check_substitutions(count: float, limit: int, latest: object = None) -> None:

@@ -1,207 +1,233 @@
-"""Turns a plan into raw batches, which the readers fill ahead of need."""
+"""Turns a plan into raw batches, whose samples are fetched ahead of need."""
 
-import contextlib
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
 from shardmix.plan.plan import Batches, Plan
-from shardmix.read.budget import CHUNK_SAMPLES, Budget, Buffer
-from shardmix.read.joining import JoinReader
+from shardmix.read.budget import CHUNK_SAMPLES, Budget
+from shardmix.read.buffer import ReadBuffer
+from shardmix.read.chunks import Chunk, SampleList
+from shardmix.read.delivery import Buffered, Delivery
+from shardmix.read.fetcher import AT_ONCE
+from shardmix.read.joining import Joiner
 from shardmix.read.packed_rows import RowContents
-from shardmix.read.parsing import Parser
-from shardmix.read.prefetch import Chunk, PrefetchThread
-from shardmix.read.reader import Fetched, RawBatch, Reader, SampleRequest, sample_ids
+from shardmix.read.prefetch import PrefetchThread
+from shardmix.read.reader import RawBatch
 from shardmix.read.routing import Router
-from shardmix.read.shards import ShardTable
-from shardmix.read.stock import Stock, samples_of
+from shardmix.read.shards import Access, ShardTable
 from shardmix.util.allocator import keep_freed_memory
-from shardmix.util.arrays import ceil_div, ranges
-from shardmix.util.threads import made_ahead, never_on_helper_threads
+from shardmix.util.arrays import Ints, ranges
+from shardmix.util.threads import ThreadPool, made_ahead, never_on_helper_threads
 
-LOCAL_CHUNK_BYTES = (
-    2**28
-)  # of local samples, which are not held. The kernel is told of a chunk at a time
+LOCAL_CHUNK_BYTES = 2**28  # of local samples. They are not held, but the kernel is told of them
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
-_MOST_LOCATED_AHEAD = 16  # chunks
+_MOST_LOOKED_UP_AHEAD = 16  # chunks
+_PLANNED_BYTES = 64  # of the arrays that say where one sample is
+_SUBSTITUTE_INDEX_BYTES = 2**22
 
 
 class BatchReader:
-    """Turns a plan into `RawBatch`es, within `buffer_bytes`. `lanes` is how many lanes this process reads."""
+    """Reads the batches of one process, which serves so many `lanes`, within `buffer_bytes`.
+
+    Each chunk of the plan takes these steps:
+
+    1. Its samples and their partners are listed, and the buffer is told that they are wanted.
+    2. The fetchers look up where the newly wanted ones lie, and how large they are.
+    3. It enters the lookahead, from where reads for earlier chunks may take its samples along.
+    4. It becomes due, and whatever it still lacks is fetched.
+    5. Its samples are taken from the buffer, delivered as batches, and released.
+
+    A `PrefetchThread` does the first four, unless all shards are read straight from a local disk.
+    """
 
     def __init__(self, shards: ShardTable, lanes: int, buffer_bytes: int) -> None:
         self._shards = shards
-        self._budget = budget = Budget.of(shards, lanes, buffer_bytes)
-        self._buffer = Buffer(budget.held)
-        self._stock, self._delivered = Stock(budget, self._buffer), 0
+        self._budget = Budget.of(shards, lanes, buffer_bytes)
+        self._buffer = ReadBuffer(self._budget)
+        self._router = Router(shards, self._buffer, self._budget.index)
+        self._joiners = [Joiner(shards, number) for number in range(len(shards.join_sources))]
+        self._delivery = Delivery(shards, self._joiners)
+        self._prefetch: PrefetchThread | None = None
+        self._taking_pool = ThreadPool(1, "shardmix-take")
+        # Substitutes have cursors of their own, so that they do not move those of the stream.
+        self._substitute_router: Router | None = None
         self._next_plan: Plan | None = None
-        self._router, self._parser = Router(shards, budget, self._buffer, lanes), Parser(shards)
-        self._joins = [
-            JoinReader(shards, number, budget, self._buffer, lanes)
-            for number in range(len(shards.joins))
-        ]
-        self._readers: list[Reader[Any]] = [*self._router.readers, *self._joins]
-        self.rows = RowContents(shards) if shards.settings.pack else None
+        self._has_changed_plan = False
+        self._rows = RowContents(shards) if shards.settings.pack else None
 
-    def stream(self, plan: Plan, lead: int = 0) -> Generator[RawBatch, None, None]:
-        """The batches of a plan. The last `lead` are kept, for a changed plan that wants their samples again."""
+    def stream(self, plan: Plan, kept_batches: int = 0) -> Generator[RawBatch, None, None]:
+        """Yield the batches of a plan, and of any that `change_plan` puts in its place.
+
+        Args:
+            plan: The first plan.
+            kept_batches: How many of the latest batches a changed plan may want again. Their
+                samples stay in the buffer.
+        """
         keep_freed_memory()
         self._next_plan = plan
-        while own := self._next_plan:
-            self._next_plan = None
-            yield from self._ahead_of_need(own, lead) if self._budget.held else self._on_demand(own)
+        while self._next_plan:
+            plan, self._next_plan = self._next_plan, None
+            if self._shards.is_buffered.any():
+                yield from self._stream_through_buffer(plan, kept_batches)
+            else:
+                yield from self._stream_from_disk(plan)
 
     def change_plan(self, plan: Plan) -> None:
         """Have `stream` go on with another plan for the same subsets, from its next batch."""
         self._next_plan = plan
+        self._has_changed_plan = True
 
-    def _on_demand(self, plan: Plan) -> Generator[RawBatch, None, None]:
-        """Local shards alone need no buffer, and the kernel does the reading ahead."""
+    def read_now(self, batches: Batches) -> list[RawBatch]:
+        """Read some batches that the plan does not have. Call it from the consumer's thread."""
+        if self._substitute_router is None:
+            self._substitute_router = Router(self._shards, self._buffer, _SUBSTITUTE_INDEX_BYTES)
+        router = self._substitute_router
+        chunk = Chunk(batches, self._lists_of(batches), [], number=AT_ONCE)
+        for samples in chunk.lists:
+            router.want(samples)
+        # Unlike a planned chunk, it cannot leave a sample to the chunk that wanted it first.
+        chunk.lookups = router.look_up(self._buffer.missing_among(chunk.slots()))
+        router.finish_lookups(chunk)
+        self._buffer.schedule(chunk.slots(), AT_ONCE)
+        router.fetch([chunk])
+        raw_batches = list(self._delivery.batches(chunk, self._take(chunk), router.local))
+        self._buffer.release(chunk.slots())
+        return raw_batches
+
+    def _stream_from_disk(self, plan: Plan) -> Iterator[RawBatch]:
         shards = self._shards
-        sample_bytes = shards.mixture.spec.schedule[0][1] @ shards.sample_bytes
-        samples = max(
-            CHUNK_SAMPLES, min(64 * len(shards.subsets), 4 * CHUNK_SAMPLES)
-        )  # each subset costs a bit
-        for batches in plan.chunks(
-            min(samples, int(LOCAL_CHUNK_BYTES / sample_bytes)), FIRST_LOCAL_CHUNK_SAMPLES
-        ):
-            for raw in self.fetch(batches):
+        subsets = len(shards.subsets)
+        sample_bytes = shards.mixture.spec.schedule[0][1] @ shards.sample_bytes[:subsets]
+        # Each subset costs a chunk some time, so the chunks of many subsets are longer.
+        samples = max(CHUNK_SAMPLES, min(64 * subsets, 4 * CHUNK_SAMPLES))
+        samples = min(samples, int(LOCAL_CHUNK_BYTES / sample_bytes))
+        for batches in plan.chunks(samples, FIRST_LOCAL_CHUNK_SAMPLES):
+            chunk = self._want(batches)
+            self._router.fetch([chunk])
+            for raw in self._delivery.batches(chunk, self._take(chunk), self._router.local):
                 yield raw
                 if self._next_plan:
-                    self._give_up([], [])
                     return
 
-    def _ahead_of_need(self, plan: Plan, lead: int) -> Generator[RawBatch, None, None]:
-        budget, sample_bytes = (
-            self._budget.with_longer_view(plan.window_stretch()),
-            self._shards.sample_bytes,
-        )
-        changed = self._delivered > 0  # then the first batches are in stock, and need no haste
-        first_samples = budget.chunk_samples if changed else 1
-        planned = plan.chunks(
-            budget.chunk_samples, first_samples, CHUNK_SAMPLES // budget.chunk_samples
-        )
-        located = made_ahead(map(self._locate, planned), self._located_ahead())
-        chunks = (half for chunk in located for half in self._halved(chunk))
-        # Scans and row groups pass a whole window on their way to the first batch, and must know what to keep of it.
-        hurried = not (
-            changed or any((own.sequential | own.grouped).any() for own in self._shards.with_joins)
-        )
-        thread = PrefetchThread(
-            chunks, self._prefetch, self._buffer, budget, self._shards.monitor.stopped, hurried
-        )
-        latest: deque[Fetched] = deque(maxlen=lead)
-        with contextlib.ExitStack() as stack:
-            stack.callback(thread.close)
-            for chunk in thread:
-                for start, raw in zip(chunk.batches.bounds.tolist(), self._deliver(chunk)):
-                    thread.start_reading_ahead()
-                    self._delivered += len(raw.keys)
-                    if lead:
-                        latest.append(
-                            samples_of(chunk.ids[start : start + len(raw.keys)], raw, sample_bytes)
-                        )
-                    yield self._finished(raw)
-                    if self._next_plan:
-                        self._give_up([chunk, *thread.give_up()], latest)
-                        stack.pop_all()
-                        return
+    def _stream_through_buffer(self, plan: Plan, kept_batches: int) -> Iterator[RawBatch]:
+        prefetch = self._prefetch = self._start_prefetching(plan)
 
-    def _give_up(self, undelivered: Sequence[Chunk], latest: Iterable[Fetched]) -> None:
-        """Drop the present plan, and put all samples that were read for it into stock."""
-        samples = list(latest)
-        for reader in self._readers:
-            samples += reader.give_up([chunk.located[reader] for chunk in undelivered])
-        self._buffer.start_anew(self._stock.refill(samples, self._delivered))
+        def take_next() -> tuple[Chunk, list[Buffered]] | None:
+            chunk = prefetch.next_chunk()
+            return (chunk, self._take(chunk)) if chunk else None
 
-    def _located_ahead(self) -> int:
-        """Offsets are asked for about a window before they come into view, which hides the wait for them."""
-        budget = self._budget
-        window = min(
-            ceil_div(budget.view, budget.chunk), ceil_div(budget.view_samples, budget.chunk_samples)
-        )
-        return (
-            min(window, _MOST_LOCATED_AHEAD)
-            if any(own.ranged.any() for own in self._shards.with_joins)
-            else 0
-        )
+        kept = _KeptBatches(self._buffer, kept_batches)
+        # Putting a chunk's samples in order takes a copy, which runs beside the previous chunk.
+        taking = self._taking_pool.submit(take_next)
+        while taken := taking.result():
+            taking = self._taking_pool.submit(take_next)
+            chunk = taken[0]
+            for raw in self._delivery.batches(*taken, self._router.local):
+                prefetch.start_reading_ahead()
+                yield raw
+                if self._next_plan:
+                    prefetch.stop(waits=True)
+                    taking.result()
+                    kept.forget()
+                    self._forget_plan()
+                    return
+            del taken
+            kept.release_all_but_the_latest(chunk)
+            prefetch.chunk_delivered()
 
-    def fetch(self, batches: Batches) -> Iterator[RawBatch]:
-        """Read some batches now, with nothing else in view."""
-        chunk = self._locate(batches)
-        self._prefetch([chunk])
-        return map(self._finished, self._deliver(chunk))
+    def _start_prefetching(self, plan: Plan) -> PrefetchThread:
+        budget = self._budget.with_longer_lookahead(plan.window_stretch())
+        # After a change the first batches are in the buffer, so they need no haste. A scan passes
+        # a whole window on its way to the first batch, and must know what to keep of it.
+        is_hurried = not (self._has_changed_plan or self._shards.is_scanned.any())
+        first_samples = budget.chunk_samples if self._has_changed_plan else 1
+        chunks_at_once = CHUNK_SAMPLES // budget.chunk_samples
+        planned = plan.chunks(budget.chunk_samples, first_samples, chunks_at_once)
+        # Index pages are asked for about a window before they are needed, which hides the wait.
+        looked_up_ahead = 0
+        if Access.RANGES in self._shards.access:
+            looked_up_ahead = min(self._budget.lookahead_chunks, _MOST_LOOKED_UP_AHEAD)
+        chunks = self._measured(made_ahead(map(self._want, planned), looked_up_ahead))
+        return PrefetchThread(chunks, self._router, self._buffer, budget, is_hurried)
 
-    def _locate(self, batches: Batches) -> Chunk:
-        if self.rows and batches.pieces is None:
-            batches = self.rows.documents(batches)
+    def _want(self, batches: Batches) -> Chunk:
+        """Tell the buffer what some batches need, and start looking up the new samples."""
+        if self._rows:
+            batches = self._rows.documents(batches)
+        lists = self._lists_of(batches)
+        new_ids = np.concatenate([self._router.want(samples) for samples in lists])
+        return Chunk(batches, lists, self._router.look_up(np.sort(new_ids, kind="stable")))
+
+    def _lists_of(self, batches: Batches) -> list[SampleList]:
         shard, index = self._shards.locate(batches)
-        request = SampleRequest(
-            batches.subset, shard, index, ranges(0, np.diff(batches.bounds)), batches.bounds
-        )
-        ids = sample_ids(shard, index)
-        in_stock = self._stock.find(ids)
-        located = self._router.locate(request, in_stock.places if in_stock else None)
-        located |= {join: join.locate(request) for join in self._joins}
-        return Chunk(batches, shard, index, ids, located, in_stock)
+        rows = ranges(0, np.diff(batches.bounds))
+        samples = SampleList(batches.bounds, batches.subset, shard, index, rows)
+        partners = [joiner.partners_of(samples, batches.numbers) for joiner in self._joiners]
+        return [samples, *partners]
 
-    def _halved(self, chunk: Chunk) -> Iterator[Chunk]:
-        """The chunk, or parts of it if its samples have turned out much larger than was expected."""
-        if chunk.held_bytes <= 2 * self._budget.chunk or len(chunk.batches.numbers) == 1:
+    def _measured(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        for chunk in chunks:
+            self._router.finish_lookups(chunk)
+            yield from self._halved_if_large(chunk)
+
+    def _halved_if_large(self, chunk: Chunk) -> Iterator[Chunk]:
+        """Yield a chunk with its size, or its parts if its samples are larger than was expected."""
+        chunk.nbytes = self._buffer.expected_bytes(chunk.slots()) + _PLANNED_BYTES * chunk.samples
+        if chunk.nbytes <= 2 * self._budget.chunk or len(chunk) == 1:
             yield chunk
             return
-        if chunk.in_stock:
-            self._stock.release(chunk.in_stock, delivered=False)
-        for half in chunk.batches.split(ceil_div(len(chunk.batches.numbers), 2)):
-            yield from self._halved(self._locate(half))
+        for half in chunk.halves():
+            yield from self._halved_if_large(half)
 
-    def _prefetch(self, view: Sequence[Chunk]) -> None:
-        for reader in self._readers:
-            reader.prefetch([chunk.located[reader] for chunk in view])
+    def _take(self, chunk: Chunk) -> list[Buffered]:
+        return [Buffered.take(self._buffer, samples) for samples in chunk.lists]
 
-    def _deliver(self, chunk: Chunk) -> Iterator[RawBatch]:
-        batches, bounds = chunk.batches, chunk.batches.bounds.tolist()
-        addresses, names = (
-            list(map(self._router.url, chunk.shard.tolist())),
-            self._shards.names_in(batches),
-        )
-        for batch, (number, start, stop) in enumerate(
-            zip(batches.numbers.tolist(), bounds, bounds[1:])
-        ):
-            rows = slice(start, stop)
-            raw = RawBatch(
-                number=number,
-                scale=batches.scales[batch],
-                subset=batches.subset[rows],
-                shard=chunk.shard[rows],
-                index=chunk.index[rows],
-                sample=batches.sample[rows],
-                pieces=None if batches.pieces is None else batches.pieces[rows],
-                pad=batches.pad[rows],
-                keys=[None] * (stop - start),
-                urls=addresses[rows],
-                names=names[rows],
-            )
-            for reader, located in chunk.located.items():
-                reader.take(located, batch, raw)
-            if chunk.in_stock:
-                self._stock.take(chunk.in_stock, start, raw)
-            yield raw
-        if chunk.in_stock:
-            self._stock.release(chunk.in_stock, delivered=True)
-
-    def _finished(self, raw: RawBatch) -> RawBatch:
-        self._parser.finish(raw)
-        for join, partners in zip(self._joins, raw.partners):
-            join.merge(raw, partners)
-        return raw
+    def _forget_plan(self) -> None:
+        if self._substitute_router:
+            self._substitute_router.close()
+            self._substitute_router = None
+        self._buffer.reset()
 
     @never_on_helper_threads
     def close(self) -> None:
         self._shards.monitor.stopped.set()
         self._buffer.close()
-        self._stock.close()
-        for reader in self._readers:
-            reader.close()
+        if self._prefetch:
+            self._prefetch.stop(waits=False)
+        self._taking_pool.shutdown()
+        self._router.close()
+        if self._substitute_router:
+            self._substitute_router.close()
+        for joiner in self._joiners:
+            joiner.close()
+
+
+class _KeptBatches:
+    """Holds on to the samples of the latest `count` batches, which a changed plan may want again.
+
+    They are batches in hand, and so are not counted against the buffer's room.
+    """
+
+    def __init__(self, buffer: ReadBuffer, count: int) -> None:
+        self._buffer = buffer
+        self._count = count
+        self._kept: deque[tuple[Ints, int]] = deque()  # each batch's slots and bytes
+
+    def release_all_but_the_latest(self, delivered: Chunk) -> None:
+        first_kept = max(0, len(delivered) - self._count)
+        released = [delivered.slots(0, first_kept)]
+        for batch in range(first_kept, len(delivered)):
+            slots = delivered.slots(batch, batch + 1)
+            self._kept.append((slots, self._buffer.expected_bytes(slots)))
+            self._buffer.charge(-self._kept[-1][1])
+        while len(self._kept) > self._count:
+            slots, nbytes = self._kept.popleft()
+            self._buffer.charge(nbytes)
+            released.append(slots)
+        self._buffer.release(np.concatenate(released))
+
+    def forget(self) -> None:
+        """Count the samples against the buffer's room again, before its references are reset."""
+        self._buffer.charge(sum(nbytes for _, nbytes in self._kept))

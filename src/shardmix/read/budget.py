@@ -1,127 +1,165 @@
-"""How `buffer_bytes` is divided, and the counter that makes readers keep to their part of it."""
+"""Divides `buffer_bytes` among the things that reading holds in memory."""
 
-import threading
 from dataclasses import dataclass, replace
 
-from shardmix.errors import StorageError
-from shardmix.read.shards import ShardTable
+import numpy as np
 
-CHUNK_SAMPLES = 2**14  # planned and located together: enough that numpy's work outweighs Python's
+from shardmix.plan.shuffle import STRANDS, shortest_strand
+from shardmix.read.shards import Access, ShardTable
+from shardmix.storage.storage import PIECE_BYTES
+from shardmix.util.arrays import Floats, Ints, ceil_div
+
+CHUNK_SAMPLES = 2**14  # are planned and located together, so that numpy's work outweighs Python's
+
 _SMALLEST_CHUNK = 2**22
 _LONGEST_STRETCH = 8
+_SMALLEST_REQUEST = 2**16
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, 2**22
+# However small the buffer is, these much may be used. It counts as working memory.
+_LEAST_SCAN_BYTES, _LEAST_FOOTER_BYTES = 2**25, 2**23
+# To close a sequential cursor means to read its shard again from the start. So each place that
+# is read from gets the memory of a small cursor on top of the budget.
+_SMALL_CURSOR_BYTES = 2**20
 
 
 @dataclass(frozen=True)
 class Budget:
-    """One process's limits, in bytes unless their names say samples. The first four hold for each `ShardTable`."""
+    """The limits of one process, in bytes unless their names say samples.
 
-    offsets: int  # of shards that are entered in the middle
-    pieces: int  # of remote sequential shards, fetched but not yet taken apart
-    in_flight: int  # ranges that are being fetched, or are not yet cut into samples
-    decoding: int  # rows that are being decoded, and the scans that are paused among them
-    held: int  # samples that are fetched or on their way
-    chunk: int  # the fetched samples of the batches that are handled together
-    view: int  # those of the chunks that a request may take along
+    Attributes:
+        samples: Samples that are fetched or on their way. They get three quarters, and those of
+            the next four that are needed share the rest.
+        index: The pages of shards' indexes.
+        in_flight: Ranges that are being fetched, or are not yet cut into samples.
+        read_ahead: Pieces of remote sequential shards that are not yet taken apart.
+        scans: Cursors, running or paused, and footers.
+        places: For each catalog, the number of places at which a cursor pauses between windows.
+        sequential_places: How many of all those are in sequential shards.
+        chunk: The samples of the batches that are handled together.
+        lookahead: The samples of the later chunks that a read may take along.
+        chunk_samples: The same as `chunk`, as a count.
+        lookahead_samples: Enough to see the shuffle windows of the process's lanes whole.
+    """
+
+    samples: int
+    index: int
+    in_flight: int
+    read_ahead: int
+    scans: int
+    places: Ints
+    sequential_places: int
+    chunk: int
+    lookahead: int
     chunk_samples: int
-    view_samples: (
-        int  # enough to see the shuffle windows of the process's lanes whole, if `view` allows
-    )
+    lookahead_samples: int
 
     @classmethod
     def of(cls, shards: ShardTable, lanes: int, buffer_bytes: int) -> "Budget":
-        """For a process that reads `lanes`. Local shards that can be entered are read on demand, and take none."""
-        tables = shards.with_joins
-        if not any(own.buffered.any() for own in tables):
-            return cls(buffer_bytes // 2 // len(tables), 0, 0, 0, 0, 0, 0, CHUNK_SAMPLES, 0)
-        needs = [
-            (
-                ~(own.sequential | own.grouped),
-                own.sequential & own.remote & ~own.by_rows,
-                own.ranged,
-                own.by_rows,
-            )
-            for own in tables
-        ]
-        users = [sum(bool(subsets.any()) for subsets in of_tables) for of_tables in zip(*needs)]
-        side, held = buffer_bytes // 4 // max(1, sum(users)), buffer_bytes * 3 // 4
-        seeks, streams, ranges, groups = map(bool, users)
-        window_samples = int(shards.window.sum())
-        window = sum(int(own.window * own.buffered @ own.sample_bytes) for own in tables)
-        chunk = max(1, min(max(window * lanes // 8, _SMALLEST_CHUNK), held // 12))
-        chunk_samples = max(1, min(CHUNK_SAMPLES, chunk * window_samples // window))
+        """Divide the buffer of a process that reads so many `lanes`."""
+        places = _places(shards, lanes)
+        if not shards.is_buffered.any():
+            return cls(0, buffer_bytes // 2, 0, 0, 0, places, 0, 0, 0, CHUNK_SAMPLES, 0)
+
+        is_sequential = shards.access == Access.SEQUENTIAL
+        is_parallel = np.array([catalog.format.decodes_in_parallel for catalog in shards.catalogs])
+        needs_index = not shards.is_scanned.all()
+        needs_ranges = Access.RANGES in shards.access
+        needs_read_ahead = any(is_sequential & shards.remote & ~is_parallel[shards.catalog_of])
+        needs_scans = any(shards.is_scanned)
+        share = buffer_bytes // 4 // sum([needs_index, needs_ranges, needs_read_ahead, needs_scans])
+        samples = max(1, buffer_bytes * 3 // 4)
+
+        window_samples = int(shards.window[: len(shards.subsets)].sum())
+        window_bytes = int(shards.window * shards.is_buffered @ shards.sample_bytes)
+        chunk = max(1, min(max(window_bytes * lanes // 8, _SMALLEST_CHUNK), samples // 12))
+        chunk_samples = max(1, min(CHUNK_SAMPLES, chunk * window_samples // window_bytes))
         return cls(
-            offsets=side * seeks,
-            pieces=side * streams,
-            in_flight=side * ranges,
-            decoding=side * groups,
-            held=max(1, held),
+            samples=samples,
+            index=share * needs_index,
+            in_flight=share * needs_ranges,
+            read_ahead=share * needs_read_ahead,
+            scans=share * needs_scans,
+            places=places,
+            sequential_places=int(places[shards.catalog_access == Access.SEQUENTIAL].sum()),
             chunk=chunk,
-            view=held * 7 // 8 - chunk,
+            lookahead=samples * 7 // 8 - chunk,
             chunk_samples=chunk_samples,
-            # A window may start anywhere in a chunk, and those of rare subsets last longer by chance.
-            view_samples=window_samples * lanes * 9 // 8 + chunk_samples,
+            # A window may start anywhere in a chunk, and a rare subset's lasts longer by chance.
+            lookahead_samples=window_samples * lanes * 9 // 8 + chunk_samples,
         )
 
-    def with_longer_view(self, times: float) -> "Budget":
-        """For windows that last longer. They hold no more, since a scan keeps only what it passes."""
+    def with_longer_lookahead(self, times: float) -> "Budget":
+        """Allow for windows that last longer. They hold no more: a scan keeps what it passes."""
         times = min(times, _LONGEST_STRETCH)
         return replace(
-            self, view=int(self.view * times), view_samples=int(self.view_samples * times)
+            self,
+            lookahead=int(self.lookahead * times),
+            lookahead_samples=int(self.lookahead_samples * times),
         )
 
+    def fills_lookahead(self, samples: int, nbytes: float) -> bool:
+        """Tell whether chunks with so many samples and bytes are all that may be looked ahead."""
+        return samples >= self.lookahead_samples or nbytes >= self.lookahead
 
-class Buffer:
-    """Room for `limit` bytes.
+    @property
+    def lookahead_chunks(self) -> int:
+        by_bytes = ceil_div(self.lookahead, self.chunk)
+        return min(by_bytes, ceil_div(self.lookahead_samples, self.chunk_samples))
 
-    Waiting only helps while something is `pending`: a chunk that is being delivered, or a request that will give back
-    what it took. Otherwise the consumer is waiting for the very reader that wants room.
-    """
+    @property
+    def longest_range(self) -> int:
+        """Long range requests are cheap, but many must be in flight at once."""
+        return _clip(self.in_flight // 8, _SMALLEST_REQUEST, PIECE_BYTES)
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self._held = self._pending = 0
-        self._closed = False
-        self.interrupted = False  # then nobody waits for room, and readers stop as soon as they can
-        self._change = threading.Condition()
+    @property
+    def footers(self) -> int:
+        return max(_LEAST_FOOTER_BYTES, self.scans // 8)
 
-    def reserve(self, size: int, needed: bool = True, pending: int = 0) -> bool:
-        """Take room, after waiting for it as long as that can help. What is not `needed` may be refused."""
-        with self._change:
-            while (
-                self._held + size > self.limit
-                and self._pending
-                and not (self._closed or self.interrupted)
-            ):
-                self._change.wait()
-            if self._closed:
-                raise StorageError("reading was stopped")
-            if self._held + size > self.limit and not (needed or self.interrupted):
-                return False
-            self._held += size
-            self._pending += pending
-            return True
+    @property
+    def cursors(self) -> int:
+        """The memory of all cursors, whether they run or are paused."""
+        in_budget = max(_LEAST_SCAN_BYTES, self.scans - self.footers)
+        return in_budget + self.sequential_places * _SMALL_CURSOR_BYTES
 
-    def release(self, size: int, pending: int = 0) -> None:
-        with self._change:
-            self._held -= size
-            self._pending -= pending
-            self._change.notify_all()
+    @property
+    def paused_cursors(self) -> int:
+        return self.cursors - self.scans // 8
 
-    def add_pending(self) -> None:
-        with self._change:
-            self._pending += 1
+    @property
+    def most_paused(self) -> Ints:
+        """For each catalog, how many paused cursors are kept. Some are at places that were left."""
+        return 2 * self.places + 2
 
-    def interrupt(self) -> None:
-        with self._change:
-            self.interrupted = True
-            self._change.notify_all()
+    @property
+    def block_bytes(self) -> int:
+        """How much a cursor decodes at a time."""
+        return _clip(self._place_bytes // 4, _SMALLEST_BLOCK, _LARGEST_BLOCK)
 
-    def start_anew(self, held: int) -> None:
-        """End an interruption, with so many bytes held and nothing pending."""
-        with self._change:
-            self._held, self._pending, self.interrupted = held, 0, False
+    def scan_request(self, access: int) -> int:
+        """Return the size of the requests of a cursor that may be paused, holding one or more."""
+        part = 2 if access == Access.SEQUENTIAL else 8
+        largest = min(self._place_bytes // part, self.scans // 8)
+        return _clip(largest, _SMALLEST_REQUEST, PIECE_BYTES)
 
-    def close(self) -> None:
-        with self._change:
-            self._closed = True
-            self._change.notify_all()
+    @property
+    def _place_bytes(self) -> int:
+        return self.scans // max(1, int(self.places.sum()))
+
+
+def strands(shards: ShardTable, slices: Floats) -> Ints:
+    """Return for each source at how many places a lane reads a sequential slice of some length."""
+    shard_counts = np.array([len(catalog.rows) for catalog in shards.catalogs])[shards.catalog_of]
+    shortest = shortest_strand(shards.window, shards.sizes / shard_counts)
+    return np.clip(slices // shortest, 1, STRANDS).astype(np.int64)
+
+
+def _places(shards: ShardTable, lanes: int) -> Ints:
+    """Count the places of each catalog that the lanes read from in turn."""
+    in_one_lane = strands(shards, shards.sizes / shards.layout.lanes)
+    in_one_lane[len(shards.subsets) :] = STRANDS  # a join is read wherever its subset is
+    in_one_lane[shards.access == Access.SECTIONS] = 1
+    return np.bincount(shards.catalog_of, in_one_lane * shards.is_scanned * lanes).astype(np.int64)
+
+
+def _clip(value: int, least: int, most: int) -> int:
+    return max(least, min(value, most))

@@ -1,8 +1,8 @@
-"""Looks up where requested samples lie, for the readers that enter shards in the middle."""
+"""Looks up in the shards' indexes where samples lie."""
 
-from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,228 +10,181 @@ from numpy.typing import NDArray
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import FIELD, SIZE, Summary
 from shardmix.formats.offsets import PAGE
-from shardmix.read.excerpts import Excerpt, Excerpts
+from shardmix.formats.tables import BytesTable
 from shardmix.read.fields import UNPARSED, Column
-from shardmix.read.reader import OVERHEAD, RawBatch, SampleRequest, sample_ids
-from shardmix.read.shards import ShardTable
-from shardmix.util.arrays import Ints, runs, starts_of
+from shardmix.read.index_pages import IndexPageCache, PagePart
+from shardmix.read.shards import ShardTable, index_of, shard_of
+from shardmix.util.arrays import Ints, Objects, ranges, runs, starts_of
 from shardmix.util.progress import Progress
 from shardmix.util.threads import Job, ThreadPool, wait_with_progress
 
 
-@dataclass
-class MemberTable:
-    """A request's members, ordered by batch, column and row, so that each column of a batch is one slice."""
+class Located(NamedTuple):
+    """Some samples with their picked members. A member is the bytes of one field of one sample."""
 
-    sample: Ints  # within the request
-    table: Ints  # with a column's number as the FIELD, which is 0 for a whole sample
-    rows: list[int]  # within the batch
-    bounds: list[int]  # batch i has the members bounds[i] to bounds[i + 1]
-    spans: list[list[tuple[Column, int, int]]]  # for each batch, its columns' slices
-    keys: list[str]  # for each of the request's samples
-    failures: dict[int, dict[int, ShardmixError]]  # by batch and row
-    summaries: dict[int, Summary]  # by shard
-    costs: list[
-        int
-    ]  # the bytes that the batches before each batch hold once they are fetched, and then all
+    ids: Ints
+    keys: Objects
+    widths: Ints  # each sample's number of members
+    members: Ints  # a row for each member, sample by sample. Its FIELD is a number in `columns`
+    columns: list[Column]  # the first is `UNPARSED`
 
+    def sizes(self) -> Ints:
+        """Return the stored bytes of each sample's members."""
+        return np.diff(starts_of(self.members[:, SIZE])[starts_of(self.widths)])
 
-class Lookup:
-    """A request whose excerpts are being loaded. Its samples that share a page of an index are one visit to it."""
+    def nbytes(self) -> Ints:
+        """Return what each sample takes in memory once it is read."""
+        return self.sizes() + BytesTable.overhead(self.widths)
 
-    def __init__(
-        self,
-        request: SampleRequest,
-        order: Ints,
-        visits: Ints,
-        excerpts: list[Job[Excerpt]],
-        excerpt_bytes: int,
-        slow: bool,
-    ) -> None:
-        self.request = request
-        self.excerpt_bytes = (
-            excerpt_bytes  # that were loaded for it, until its members are gathered
-        )
-        self.first_ticket: int | None = None  # of its members, once a `RangeReader` has it in view
-        self._order, self._visits, self._excerpts = order, visits, excerpts
-        self._title = "Indexing shards that have only counts" if slow else None
-        self._members: MemberTable | None = None
+    def take(self, positions: Ints) -> "Located":
+        widths = self.widths[positions]
+        members = self.members.take(ranges(starts_of(self.widths)[positions], widths), 0)
+        return Located(self.ids[positions], self.keys[positions], widths, members, self.columns)
 
-    @property
-    def members(self) -> MemberTable:
-        """Waits for the excerpts. A `cached_property` would hold a lock meanwhile that all instances share."""
-        self._members = self._members or self._gather()
-        return self._members
-
-    def _gather(self) -> MemberTable:
-        with Progress(self._title, len(self._excerpts)) as progress:
-            excerpts = [wait_with_progress(excerpt, progress) for excerpt in self._excerpts]
-        request, order, edges = self.request, self._order, self._visits.tolist()
-        self._excerpts, self.excerpt_bytes = [], 0
-        lengths = np.diff(self._visits)
-        within = request.index[order] - np.repeat(
-            [excerpt.first or 0 for excerpt in excerpts], lengths
-        ).astype(np.int64)
-        widths, keys = np.zeros(len(order), np.int64), np.empty(len(order), object)
-        tables: list[NDArray[np.integer]] = [np.empty((0, 4), np.int64)]
-        failed: dict[int, ShardmixError] = {}
-        for excerpt, start, stop in zip(excerpts, edges, edges[1:]):
-            own = np.arange(stop - start) if excerpt.first is None else within[start:stop]
-            if excerpt.beyond is not None:
-                own = own[own < len(excerpt.keys)]
-                failed.update(
-                    dict.fromkeys(order[start + len(own) : stop].tolist(), excerpt.beyond)
-                )
-                stop = start + len(own)
-            keys[start:stop] = excerpt.keys[own]
-            members, widths[start:stop] = excerpt.members_of(own)
-            tables.append(members.reshape(-1, 4))
-        table = np.concatenate(tables, dtype=np.int64)
-        columns = _number_columns(table, excerpts, [len(own) for own in tables[1:]])
-        in_order = np.empty_like(keys)
-        in_order[order] = keys
-        shards = request.shard[order[self._visits[:-1]]].tolist()
-        summaries = {
-            shard: excerpt.summary for shard, excerpt in zip(shards, excerpts) if excerpt.summary
-        }
-        return _by_column(
-            request, np.repeat(order, widths), table, columns, in_order.tolist(), failed, summaries
-        )
-
-    def put_keys(self, batch: int, raw: RawBatch) -> None:
-        """Put a batch's keys into `raw`, and the failures of the samples that could not be located."""
-        members, (start, stop) = self.members, self.request.bounds[batch : batch + 2].tolist()
-        raw.put_keys(self.request.row[start:stop].tolist(), members.keys[start:stop])
-        if batch in members.failures:
-            raw.failures.update(members.failures[batch])
+    @classmethod
+    def concatenate(cls, parts: Sequence["Located"]) -> "Located":
+        members = np.concatenate([part.members for part in parts])
+        numberings = [tuple(part.columns) for part in parts]
+        columns = _renumber_columns(members, numberings, [len(part.members) for part in parts])
+        ids = np.concatenate([part.ids for part in parts])
+        keys = np.concatenate([part.keys for part in parts])
+        return cls(ids, keys, np.concatenate([part.widths for part in parts]), members, columns)
 
 
-def _number_columns(table: Ints, excerpts: list[Excerpt], lengths: list[int]) -> list[Column]:
-    """Each excerpt numbers its columns in its own way. Give the table one numbering, and return that."""
+def _renumber_columns(
+    members: Ints, numberings: list[tuple[Column, ...]], lengths: list[int]
+) -> list[Column]:
+    """Give one numbering of columns to consecutive stretches of members, and return it."""
     numbers = {UNPARSED: 0}
-    places: dict[tuple[Column, ...], int] = {}
-    lookup: list[int] = []
-    for columns in dict.fromkeys(excerpt.columns for excerpt in excerpts):
-        places[columns] = len(lookup)
-        lookup += [numbers.setdefault(column, len(numbers)) for column in columns]
-    if lookup:
-        place = np.repeat([places[excerpt.columns] for excerpt in excerpts], lengths)
-        table[:, FIELD] = np.array(lookup)[place + table[:, FIELD]]
+    new_numbers: list[int] = []
+    starts: dict[tuple[Column, ...], int] = {}  # of each numbering in `new_numbers`
+    for columns in dict.fromkeys(numberings):
+        starts[columns] = len(new_numbers)
+        new_numbers += [numbers.setdefault(column, len(numbers)) for column in columns]
+    if len(members):
+        start = np.repeat([starts[columns] for columns in numberings], lengths)
+        members[:, FIELD] = np.array(new_numbers)[start + members[:, FIELD]]
     return list(numbers)
 
 
-def _by_column(
-    request: SampleRequest,
-    sample: Ints,
-    table: Ints,
-    columns: list[Column],
-    keys: list[str],
-    failed: dict[int, ShardmixError],
-    summaries: dict[int, Summary],
-) -> MemberTable:
-    batches = len(request.bounds) - 1
-    batch_of = np.repeat(np.arange(batches), np.diff(request.bounds))
-    span = batch_of[sample] * len(columns) + table[:, FIELD]
-    order = np.argsort(span * len(batch_of) + sample)
-    sample, span, table = sample[order], span[order], table.take(order, 0)
-    first, lengths = runs(span)
-    spans: list[list[tuple[Column, int, int]]] = [[] for _ in range(batches)]
-    for number, start, length in zip(span[first].tolist(), first.tolist(), lengths.tolist()):
-        spans[number // len(columns)].append(
-            (columns[number % len(columns)], start, start + length)
-        )
-    failures: defaultdict[int, dict[int, ShardmixError]] = defaultdict(dict)
-    for number, error in failed.items():
-        failures[int(batch_of[number])][int(request.row[number])] = error
-    bounds = starts_of(np.bincount(batch_of[sample], minlength=batches)).tolist()
-    costs = starts_of(table[:, SIZE] + OVERHEAD)[bounds].tolist()
-    return MemberTable(
-        sample, table, request.row[sample].tolist(), bounds, spans, keys, failures, summaries, costs
-    )
+class IndexLookup:
+    """Samples whose index pages are being loaded.
+
+    Attributes:
+        ids: The samples, in stored order.
+        nbytes: The memory of the pages that were loaded for it, until `result` lets go of them.
+        summaries: What the indexes say about their shards. `result` fills it.
+    """
+
+    def __init__(
+        self, ids: Ints, bounds: Ints, pages: list[Job[PagePart]], nbytes: int, is_slow: bool
+    ) -> None:
+        self.ids = ids
+        self.nbytes = nbytes
+        self.summaries: dict[int, Summary] = {}
+        self._bounds = bounds  # page i has the samples from bounds[i] up to bounds[i + 1]
+        self._pages = pages
+        self._title = "Indexing shards that have only counts" if is_slow else None
+
+    def result(self) -> tuple[Located, list[tuple[Ints, ShardmixError]]]:
+        """Wait for the pages. Return the samples, and the positions of those that have failed."""
+        with Progress(self._title, len(self._pages)) as progress:
+            pages = [wait_with_progress(page, progress) for page in self._pages]
+        self._pages = []
+        self.nbytes = 0
+
+        index = index_of(self.ids)
+        bounds = self._bounds.tolist()
+        widths = np.zeros(len(index), np.int64)
+        keys = np.empty(len(index), object)
+        members: list[NDArray[np.integer]] = []
+        errors = []
+        for page, start, stop in zip(pages, bounds, bounds[1:]):
+            positions = page.positions_of(index[start:stop])
+            found = slice(start, start + len(positions))
+            if found.stop < stop:
+                assert page.error is not None
+                errors.append((np.arange(found.stop, stop), page.error))
+            keys[found] = page.keys[positions]
+            page_members, widths[found] = page.members_of(positions)
+            members.append(page_members.reshape(-1, 4))
+
+        table = np.concatenate([np.empty((0, 4), np.int64), *members], dtype=np.int64)
+        numberings = [page.columns for page in pages]
+        columns = _renumber_columns(table, numberings, list(map(len, members)))
+        shards = shard_of(self.ids[self._bounds[:-1]]).tolist()
+        self.summaries = {shard: page.summary for shard, page in zip(shards, pages) if page.summary}
+        return Located(self.ids, keys, widths, table, columns), errors
 
 
-class _Visit(NamedTuple):
-    """The samples of a request that share a page of a shard's index."""
+class PageLookup(NamedTuple):
+    """The samples of one lookup that share a page of an index."""
 
     shard: int
     page_start: int
-    page_stop: int
     first: int  # the lowest of their indexes in the shard
     stop: int  # past the highest
     margin: int  # the neighbours on either side that later chunks may want
 
 
 class Locator:
-    """Finds the byte ranges of samples in their shards' indexes, which it reads in `pool` and keeps within `budget`."""
+    """Starts lookups. It reads indexes in `pool`, and keeps them within `index_bytes`."""
 
-    def __init__(self, shards: ShardTable, budget: int, pool: ThreadPool) -> None:
-        self._excerpts = Excerpts(shards, budget, pool)
-        self._ungathered: list[Lookup] = []
-        self._unindexed = np.array(
-            [subset.catalog.unindexed_bytes > 0 for subset in shards.subsets]
-        )
-        # How far apart the samples of one of the shuffle's blocks are stored.
-        stretch = np.ceil(shards.block * shards.spread).astype(np.int64)
-        self._stretch = stretch if shards.settings.shuffle else np.full(len(stretch), PAGE)
+    def __init__(self, shards: ShardTable, index_bytes: int, pool: ThreadPool) -> None:
+        self._shards = shards
+        self._pages = IndexPageCache(shards, index_bytes, pool)
+        self._lookups: weakref.WeakSet[IndexLookup] = weakref.WeakSet()
+        self._is_unindexed = np.array([catalog.unindexed_bytes > 0 for catalog in shards.catalogs])
+        # For each catalog, over how many stored samples one of the shuffle's blocks is spread.
+        self._block_span = np.full(len(shards.catalogs), PAGE)
+        if shards.settings.shuffle:
+            block_span = np.ceil(shards.block * shards.spread).astype(np.int64)
+            self._block_span = shards.most_by_catalog(block_span)
 
-    def start(self, request: SampleRequest) -> Lookup:
-        """Start loading the excerpts that a request needs, the most urgent first."""
-        order = np.argsort(sample_ids(request.shard, request.index))
-        index = request.index[order]
-        visits, first, lengths = self._visits(request.subset[order], request.shard[order], index)
-        soonest = np.minimum.reduceat(order, first) if len(first) else first
-        excerpts: list[Any] = [None] * len(visits)
-        # Look-ups hold on to their excerpts until they are gathered, even to those that the cache has dropped.
-        self._ungathered = [lookup for lookup in self._ungathered if lookup.excerpt_bytes]
-        limit, held = self._excerpts.limit, 0
-        room = min(limit, 2 * limit - sum(lookup.excerpt_bytes for lookup in self._ungathered))
-        for number in np.argsort(soonest).tolist():
-            visit = visits[number]
-            page, wanted = range(visit.page_start, visit.page_stop), range(visit.first, visit.stop)
-            excerpts[number] = self._excerpts.find(visit.shard, page, wanted)
-            if excerpts[number] is None:
-                samples = self._excerpts.worth_loading(visit.shard, page, wanted, visit.margin)
-                if held + self._excerpts.size_of(samples) <= room:
-                    held += self._excerpts.size_of(samples)
-                    excerpts[number] = self._excerpts.load(visit.shard, page, samples)
-                else:
-                    excerpts[number] = self._excerpts.load_only(
-                        visit.shard, index[first[number] :][: lengths[number]]
-                    )
-        slow = bool(self._unindexed[request.subset].any())
-        lookup = Lookup(request, order, starts_of(lengths), excerpts, held, slow)
-        self._ungathered.append(lookup)
-        return lookup
-
-    def _visits(self, subset: Ints, shard: Ints, index: Ints) -> tuple[list[_Visit], Ints, Ints]:
-        """The visits of samples that are in stored order, with each one's first sample and number of samples."""
+    def start(self, ids: Ints) -> IndexLookup:
+        """Start loading the index pages of some samples, which are given in stored order."""
+        shard = shard_of(ids)
+        index = index_of(ids)
         page_start = index - index % PAGE
         first, lengths = runs(shard, page_start)
-        low, high, subset = index[first], index[first + lengths - 1] + 1, subset[first]
-        # Later chunks want the rest of the shuffle's block, which may lie on either side of what this one wants.
-        margin = np.maximum(self._stretch[subset] - (high - low), self._stretch[subset] // 8)
-        columns = shard[first], page_start[first], page_start[first] + PAGE, low, high, margin
-        return list(map(_Visit._make, np.column_stack(columns).tolist())), first, lengths
+        catalog = self._shards.catalog_numbers(shard[first])
+        lowest = index[first]
+        past_highest = index[first + lengths - 1] + 1
+        # Later chunks want the rest of the block, which may lie on either side of these samples.
+        block_span = self._block_span[catalog]
+        margin = np.maximum(block_span - (past_highest - lowest), block_span // 8)
+        columns = [shard[first], page_start[first], lowest, past_highest, margin]
+        page_lookups = map(PageLookup._make, np.column_stack(columns).tolist())
 
-    def forget_lookups(self) -> None:
-        """For when none of those that were started will be gathered."""
-        self._ungathered.clear()
+        bounds = starts_of(lengths)
+        pages, nbytes = self._load(list(page_lookups), index, bounds.tolist())
+        lookup = IndexLookup(ids, bounds, pages, nbytes, bool(self._is_unindexed[catalog].any()))
+        self._lookups.add(lookup)
+        return lookup
+
+    def _load(
+        self, page_lookups: list[PageLookup], index: Ints, bounds: list[int]
+    ) -> tuple[list[Job[PagePart]], int]:
+        """Return the part of a page for each lookup, and the memory of those that are new."""
+        cache = self._pages
+        # Unfinished lookups hold on to their pages, even to those that the cache has dropped.
+        room = min(cache.limit, 2 * cache.limit - sum(lookup.nbytes for lookup in self._lookups))
+        pages = []
+        nbytes = 0
+        for (shard, page_start, first, stop, margin), start, end in zip(
+            page_lookups, bounds, bounds[1:]
+        ):
+            page = range(page_start, page_start + PAGE)
+            part = cache.find(shard, page, range(first, stop))
+            if part is None:
+                samples = cache.worth_loading(shard, page, range(first, stop), margin)
+                if nbytes + cache.size_of(samples) <= room:
+                    nbytes += cache.size_of(samples)
+                    part = cache.load(shard, page, samples)
+                else:
+                    part = cache.load_only(shard, index[start:end])
+            pages.append(part)
+        return pages, nbytes
 
     def close(self) -> None:
-        self.forget_lookups()
-        self._excerpts.clear()
-
-
-def put_values(
-    shards: ShardTable,
-    raw: RawBatch,
-    column: Column,
-    rows: list[int],
-    values: list[Any],
-    faulty: bool,
-) -> None:
-    """Put a column's values into a batch. With `faulty`, errors may stand among them."""
-    for row, value in zip(rows, values) if faulty else ():
-        if isinstance(value, ShardmixError):
-            raw.failures.setdefault(row, shards.with_shard_name(int(raw.shard[row]), value))
-    raw.put(column, rows, values)
+        self._pages.clear()

@@ -1,8 +1,8 @@
-"""Decides which members are fetched by one request. It does no I/O, so `plan` can count with it too.
+"""Coalesces neighbouring byte ranges into few requests. It does no I/O, so `plan` uses it too.
 
-Members wait as their chunks come into view. When one is needed, its request takes along all waiting neighbours,
-whenever they are due. With a whole shuffle window in view that is the window's block, fetched once. With less in view
-the requests are smaller, and the order is the same.
+When a sample is due, its request takes along all its neighbours in the lookahead, whenever those
+are due. If the lookahead has a whole shuffle window, that is the window's block, fetched once.
+With a shorter lookahead the requests are smaller, and the order of the samples is the same.
 """
 
 from typing import NamedTuple
@@ -10,74 +10,86 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmix.formats.base import OFFSET, SIZE
-from shardmix.read.budget import Budget
-from shardmix.util.arrays import Ints, runs
+from shardmix.read.shards import ShardTable, shard_of
+from shardmix.util.arrays import Bools, Floats, Ints, runs, starts_of
 
-SHARD, TICKET, GAP = (
-    4,
-    5,
-    6,
-)  # further columns of a table of members. Tickets count members in the order of delivery
-FIELD_GAP = (
-    2**14
-)  # unwanted bytes that a request reads through: headers and small fields that were not picked
-SELECTION_GAP = (
-    2**18
-)  # the same between the samples of a selection. A request costs about as much as these bytes
+# The unwanted bytes that a request reads through: headers, and small fields that are not picked.
+FIELD_GAP = 2**14
+# The same between the samples of a selection. A request costs about as much as these bytes.
+SELECTION_GAP = 2**18
 
 
-def longest_request(budget: Budget) -> int:
-    """Long requests are cheap, but many must be in flight at once."""
-    return max(2**16, min(4 * 2**20, budget.in_flight // 8))
+class Extents(NamedTuple):
+    """Where some samples lie in their shards. Each array has an entry for each sample."""
+
+    ids: Ints
+    start: Ints
+    end: Ints
+    gap: Ints  # how many unwanted bytes may lie before it in a request
+
+    def take(self, positions: Ints | Bools) -> "Extents":
+        return Extents._make(column[positions] for column in self)
+
+    @classmethod
+    def concatenate(cls, parts: list["Extents"]) -> "Extents":
+        return cls._make(map(np.concatenate, zip(*parts)))
 
 
-class Range(NamedTuple):
-    """The members of one request, in stored order."""
+class Requests(NamedTuple):
+    """Range requests. Request i has the members `order[bounds[i]:bounds[i + 1]]`."""
 
-    ticket: int  # the first of theirs
-    shard: int
-    start: int
-    end: int
-    size: int  # of the members together
-    members: Ints
+    order: Ints
+    bounds: Ints
+    start: Ints
+    end: Ints
 
 
-class RangeMerger:
-    """Joins the byte ranges of the members in view into few requests, each of up to about `longest` bytes."""
+def allowed_gaps(shards: ShardTable, picked_bytes: Floats) -> Ints:
+    """Return each catalog's gap, given the bytes of the fields that are read of a sample.
 
-    def __init__(self, longest: int) -> None:
-        self._longest = longest
-        self.tickets = 0
-        self.clear()
+    A selection reads through the samples that it leaves out, unless `fields` leaves out much of
+    every sample.
+    """
+    picks_fields = np.array([bool(picker.choices) for picker in shards.pickers])
+    unpicked_bytes = shards.most_by_catalog(shards.sample_bytes) - picked_bytes
+    skips_much = picks_fields & (unpicked_bytes > FIELD_GAP)
+    return np.where(shards.most_by_catalog(shards.has_gaps) & ~skips_much, SELECTION_GAP, FIELD_GAP)
 
-    def clear(self) -> None:
-        """Drop the members that wait."""
-        self._tables = [np.empty((0, 7), np.int64)]
 
-    def add(self, members: Ints, shard: Ints, gap: Ints) -> None:
-        """Give tickets to members. `gap` is how many unwanted bytes may lie before each in its request."""
-        tickets = np.arange(self.tickets, self.tickets + len(members))
-        self._tables.append(np.column_stack([members, shard, tickets, gap]))
-        self.tickets += len(members)
+def due_with_neighbours(extents: Extents, is_due: Bools, longest: int) -> tuple[Ints, Ints]:
+    """Choose the samples to fetch now: the due ones, and those that lie in one run with them.
 
-    def take(self, due: int) -> list[Range]:
-        """The requests for all members whose tickets are below `due`, the most urgent first."""
-        if all(table[:, TICKET].min(initial=due) >= due for table in self._tables):
-            return []
-        table = np.concatenate(self._tables)
-        table = table.take(np.lexsort((table[:, OFFSET], table[:, SHARD])), 0)
-        shard, start, end = table[:, SHARD], table[:, OFFSET], table[:, OFFSET] + table[:, SIZE]
-        apart = np.cumsum(np.concatenate([[True], start[1:] - end[:-1] > table[1:, GAP]]))
-        first, lengths = runs(shard, apart)
-        first, lengths = runs(
-            shard, apart, (start - np.repeat(start[first], lengths)) // self._longest
-        )
-        soonest = np.minimum.reduceat(table[:, TICKET], first)
-        needed = soonest < due
-        self._tables = [table[~np.repeat(needed, lengths)]]
-        ends, sizes = np.maximum.reduceat(end, first), np.add.reduceat(table[:, SIZE], first)
-        found = np.column_stack([soonest, shard[first], start[first], ends, sizes, first, lengths])
-        return [
-            Range(ticket, number, begin, stop, size, table[row : row + length])
-            for ticket, number, begin, stop, size, row, length in sorted(found[needed].tolist())
-        ]
+    Returns:
+        Their positions in `extents`, in stored order, and the number of each one's run.
+    """
+    order = np.argsort(extents.ids, kind="stable")
+    ids, start, end, gap = extents.take(order)
+    first, lengths = _runs_of_neighbours(shard_of(ids), start, end, gap, longest)
+    is_needed = np.logical_or.reduceat(is_due[order], first)
+    needed_lengths = lengths[is_needed]
+    run_numbers = np.repeat(np.arange(len(needed_lengths)), needed_lengths)
+    return order[np.repeat(is_needed, lengths)], run_numbers
+
+
+def requests_for(members: Ints, run: Ints, gap: Ints, longest: int) -> Requests:
+    """Return the requests for some members, given the run and the gap of each.
+
+    A run is usually one request. It takes several if `fields` leaves out large members.
+    """
+    order = np.lexsort((members[:, OFFSET], run))
+    start = members[order, OFFSET]
+    end = start + members[order, SIZE]
+    first, lengths = _runs_of_neighbours(run[order], start, end, gap[order], 2 * longest)
+    return Requests(order, starts_of(lengths), start[first], np.maximum.reduceat(end, first))
+
+
+def _runs_of_neighbours(
+    group: Ints, start: Ints, end: Ints, gap: Ints, longest: int
+) -> tuple[Ints, Ints]:
+    """Cut sorted ranges where their group changes, at wide gaps, and every `longest` bytes."""
+    after_gap = np.zeros(len(start), bool)
+    after_gap[1:] = start[1:] - end[:-1] > gap[1:]
+    stretch = np.cumsum(after_gap)
+    first, lengths = runs(group, stretch)
+    distance = end - np.repeat(end[first], lengths)
+    return runs(group, stretch, distance // longest)

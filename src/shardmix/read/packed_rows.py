@@ -35,7 +35,7 @@ class RowContents:
             Lengths | None
         ] = []  # by catalog, in the edition that its rows were planned with
         for catalog, storage in zip(shards.catalogs, shards.storages):
-            lengths = opener.lengths_of(catalog, storage)
+            lengths = opener.lengths_of(catalog, storage) if catalog in editions else None
             self._lengths.append(
                 lengths and lengths.with_source(lengths.source.in_edition(editions[catalog]))
             )

@@ -1,6 +1,7 @@
-"""The last step of reading: takes apart the samples that were read whole, and gives rows their partitions and keys.
+"""The last step of reading: parses samples that were read whole, and adds partitions and keys.
 
-It runs as a batch is delivered. So buffers hold compact bytes, and a row that comes twice is two separate objects.
+It runs as a batch is delivered. So the buffer holds compact bytes, and a sample that comes twice is
+two separate objects.
 """
 
 import functools
@@ -13,158 +14,132 @@ import numpy as np
 
 from shardmix.catalog.selecting.keys import key_texts
 from shardmix.errors import DataError, errors_at
-from shardmix.formats.base import OffsetFormat
 from shardmix.read.fields import KEY, UNPARSED
-from shardmix.read.reader import NULL, RawBatch, has_marker
+from shardmix.read.reader import NULL, RawSamples, has_marker, with_nulls
 from shardmix.read.shards import ShardTable
-from shardmix.util.arrays import places_by_value
+from shardmix.util.arrays import Ints, places_by_value
 from shardmix.util.text import printable
 
 
 class Parser:
-    """Finishes the raw batches of one `ShardTable`."""
+    """Finishes raw samples that come from some `sources` of a `ShardTable`."""
 
-    def __init__(self, shards: ShardTable) -> None:
+    def __init__(self, shards: ShardTable, sources: Ints) -> None:
         self._shards = shards
-        # Catalogs that are read alike are parsed together, since a batch may have only a few rows of each.
-        kinds: dict[Any, int] = {}
-        first_alike = [
-            kinds.setdefault((own.format, shards.pickers[n].identity), n)
-            for n, own in enumerate(shards.catalogs)
-        ]
-        self._like = np.array(first_alike)[shards.catalog_of]
-        self._all_alike = len(kinds) == 1
-        self._keyed = np.array([subset.catalog.key is not None for subset in shards.subsets])
-        self._numbered = np.array([subset.catalog.has_numbered_keys for subset in shards.subsets])
-        self._has_keyed, self._has_numbered = self._keyed.any(), self._numbered.any()
-        self._prefix = functools.lru_cache(2**14)(shards.key_prefix)
-        self._partition_columns = [  # those that are picked, by catalog
-            picker.columns(tuple(catalog.partitions.columns))
-            for catalog, picker in zip(shards.catalogs, shards.pickers)
-        ]
-        self._has_partitions = any(self._partition_columns)
+        catalogs = [shards.catalogs[number] for number in shards.catalog_of.tolist()]
+        # Catalogs that are read alike are parsed together, since a batch may have few rows of each.
+        self._alike = shards.alike[shards.catalog_of]
+        self._are_all_alike = len(set(self._alike[sources].tolist())) == 1
+        self._has_key_column = np.array([catalog.key is not None for catalog in catalogs])
+        self._has_numbered_keys = np.array([catalog.has_numbered_keys for catalog in catalogs])
+        self._any_key_column = self._has_key_column[sources].any()
+        self._any_numbered_keys = self._has_numbered_keys[sources].any()
+        self._key_prefix = functools.lru_cache(2**14)(shards.key_prefix)
+        self._partition_columns = {}  # those that are picked, by catalog
+        for number in np.unique(shards.catalog_of[sources]).tolist():
+            names = tuple(shards.catalogs[number].partitions.columns)
+            if columns := shards.pickers[number].columns(names):
+                self._partition_columns[number] = columns
 
-    def finish(self, raw: RawBatch) -> None:
+    def finish(self, raw: RawSamples) -> None:
         if UNPARSED in raw.columns:
-            self._take_apart(raw, raw.columns.pop(UNPARSED))
-        if self._has_partitions:
+            self._parse_all(raw, raw.columns.pop(UNPARSED))
+        if self._partition_columns:
             self._add_partitions(raw)
-        if self._has_numbered:
-            self._number(raw, np.flatnonzero(self._numbered[raw.subset]).tolist())
-        if self._has_keyed:
-            self._take_keys(raw)
+        if self._any_numbered_keys:
+            self._number_keys(raw, np.flatnonzero(self._has_numbered_keys[raw.source]).tolist())
+        if self._any_key_column:
+            self._take_keys_from_column(raw)
 
-    def _take_apart(self, raw: RawBatch, wholes: list[Any]) -> None:
-        if self._all_alike and not raw.failures and None not in wholes:
-            self._parse(raw, 0, range(len(wholes)), raw.keys, wholes)
+    def _parse_all(self, raw: RawSamples, unparsed: list[Any]) -> None:
+        if self._are_all_alike and not raw.failures and None not in unparsed:
+            self._parse(raw, self._alike[raw.source[0]], range(len(unparsed)), raw.keys, unparsed)
             return
-        present = np.flatnonzero([type(data) is bytes for data in wholes])
-        for catalog, places in places_by_value(self._like[raw.subset[present]]):
-            rows = present[places].tolist()
-            self._parse(
-                raw, catalog, rows, [raw.keys[row] for row in rows], [wholes[row] for row in rows]
-            )
+        present = np.flatnonzero([type(data) is bytes for data in unparsed])
+        for catalog, positions in places_by_value(self._alike[raw.source[present]]):
+            rows = present[positions].tolist()
+            keys = [raw.keys[row] for row in rows]
+            self._parse(raw, catalog, rows, keys, [unparsed[row] for row in rows])
 
     def _parse(
-        self, raw: RawBatch, catalog: int, rows: Sequence[int], keys: list[Any], wholes: list[bytes]
+        self, raw: RawSamples, catalog: int, rows: Sequence[int], keys: list[Any], data: list[bytes]
     ) -> None:
-        shards, shard_format = self._shards, self._shards.catalogs[catalog].format
-        assert isinstance(shard_format, OffsetFormat)
-        samples: list[Any] = shard_format.parse(keys, wholes, shards.settings.limits)
+        shards = self._shards
+        shard_format = shards[shards.first_shard_of(catalog)].offset_format
+        samples: list[Any] = shard_format.parse(keys, data, shards.settings.limits)
         raw.put_keys(rows, keys)
-        if (
-            DataError not in map(type, samples) and len(layouts := set(map(tuple, samples))) == 1
-        ):  # as nearly always
-            self._put(raw, catalog, layouts.pop(), rows, samples)
-            return
-        alike: defaultdict[tuple[str, ...], dict[int, dict[str, Any]]] = defaultdict(
-            dict
-        )  # by their fields
+        if DataError not in map(type, samples):
+            layouts = set(map(tuple, samples))
+            if len(layouts) == 1:  # as nearly always
+                self._put(raw, catalog, layouts.pop(), rows, samples)
+                return
+        by_fields: defaultdict[tuple[str, ...], dict[int, dict[str, Any]]] = defaultdict(dict)
         for row, sample in zip(rows, samples):
             if isinstance(sample, DataError):
                 raw.failures.setdefault(row, shards.with_shard_name(int(raw.shard[row]), sample))
             else:
-                alike[tuple(sample)][row] = sample
-        for fields, own in alike.items():
-            self._put(raw, catalog, fields, list(own), list(own.values()))
+                by_fields[tuple(sample)][row] = sample
+        for fields, by_row in by_fields.items():
+            self._put(raw, catalog, fields, list(by_row), list(by_row.values()))
 
     def _put(
         self,
-        raw: RawBatch,
+        raw: RawSamples,
         catalog: int,
         fields: tuple[str, ...],
         rows: Sequence[int],
         samples: list[Any],
     ) -> None:
-        if not self._shards.catalogs[
-            catalog
-        ].format.has_rows:  # a tar whose index knows only whole samples
-            shard = self._shards[int(raw.shard[rows[0]])]
-            if shard.catalog.merge_check:
-                with errors_at(shard.description):
-                    shard.catalog.merge_check.check_sample(shard.storage, shard.url, fields)
+        shard = self._shards[int(raw.shard[rows[0]])]
+        if shard.catalog.merge_check:  # the index knew only whole samples, and not their fields
+            with errors_at(shard.description):
+                shard.catalog.merge_check.check_sample(shard.storage, shard.url, fields)
         for column in self._shards.pickers[catalog].columns(fields):
             raw.put(column, rows, with_nulls(list(map(itemgetter(column.field), samples))))
 
-    def _add_partitions(self, raw: RawBatch) -> None:
-        """Add the columns that the rows' folders give. A stored value of the same name wins."""
+    def _add_partitions(self, raw: RawSamples) -> None:
+        """Add the columns that the shards' folders give. A stored value of the same name wins."""
         shards = self._shards
-        for catalog, places in places_by_value(shards.catalog_of[raw.subset]):
-            if not self._partition_columns[catalog]:
+        for catalog, positions in places_by_value(shards.catalog_of[raw.source]):
+            if catalog not in self._partition_columns:
                 continue
-            partitions, picker, rows = (
-                shards.catalogs[catalog].partitions,
-                shards.pickers[catalog],
-                places.tolist(),
-            )
-            folders = partitions.folder_of_shard[raw.shard[places] - shards.first_shard_of(catalog)]
+            partitions = shards.catalogs[catalog].partitions
+            rows = positions.tolist()
+            folder = partitions.folder_of_shard[raw.shard[rows] - shards.first_shard_of(catalog)]
             for column in self._partition_columns[catalog]:
-                values = with_nulls(partitions.columns[column.field][folders].tolist())
+                values = with_nulls(partitions.columns[column.field][folder].tolist())
                 if stored := raw.columns.get(column):
-                    values = [
-                        value if stored[row] is None or stored[row] is NULL else stored[row]
-                        for row, value in zip(rows, values)
-                    ]
-                raw.put_best(column, rows, values, picker.choices_here(column.name))
+                    values = [_stored_or(stored[row], value) for row, value in zip(rows, values)]
+                choices = shards.pickers[catalog].choices_here(column.name)
+                raw.put_best(column, rows, values, choices)
 
-    def _number(self, raw: RawBatch, rows: list[int]) -> None:
-        shards, indexes = (
-            (raw.shard, raw.index)
-            if len(rows) == len(raw.keys)
-            else (raw.shard[rows], raw.index[rows])
-        )
-        prefixes = map(self._prefix, shards.tolist())
-        raw.put_keys(
-            rows, [f"{prefix}{index}" for prefix, index in zip(prefixes, indexes.tolist())]
-        )
+    def _number_keys(self, raw: RawSamples, rows: list[int]) -> None:
+        """Give some rows the keys that are made of their file's name and their index in it."""
+        chosen = slice(None) if len(rows) == len(raw.keys) else rows
+        prefixes = map(self._key_prefix, raw.shard[chosen].tolist())
+        indexes = raw.index[chosen].tolist()
+        raw.put_keys(rows, [f"{prefix}{index}" for prefix, index in zip(prefixes, indexes)])
 
-    def _take_keys(self, raw: RawBatch) -> None:
-        keyless = set(np.flatnonzero(self._keyed[raw.subset]).tolist())
+    def _take_keys_from_column(self, raw: RawSamples) -> None:
+        keyless = set(np.flatnonzero(self._has_key_column[raw.source]).tolist())
         for column in [column for column in raw.columns if column.name == KEY]:
             values = raw.columns.pop(column)
-            keys = key_texts(
-                [None if own is NULL else own for own in values]
-                if has_marker(values, NULL)
-                else values
-            )
-            rows = (
-                [row for row, key in enumerate(keys) if key is not None]
-                if None in keys
-                else range(len(keys))
-            )
-            raw.put_keys(rows, keys if len(rows) == len(keys) else [keys[row] for row in rows])
+            if has_marker(values, NULL):
+                values = [None if value is NULL else value for value in values]
+            keys = key_texts(values)
+            rows: Sequence[int] = range(len(keys))
+            if None in keys:
+                rows = [row for row in rows if keys[row] is not None]
+                keys = [keys[row] for row in rows]
+            raw.put_keys(rows, keys)
             keyless.difference_update(rows)
-        self._number(raw, sorted(keyless))
+        self._number_keys(raw, sorted(keyless))
         for row in keyless - raw.failures.keys():
             shard = self._shards[int(raw.shard[row])]
-            problem = f"sample {printable(raw.keys[row])!r} has no key in {printable(shard.catalog.key)!r}"
-            raw.failures[row] = DataError(f"{shard.description}, {problem}")
+            sample, key_column = printable(raw.keys[row]), printable(shard.catalog.key)
+            message = f"{shard.description}, sample {sample!r} has no key in {key_column!r}"
+            raw.failures[row] = DataError(message)
 
 
-def with_nulls(values: list[Any]) -> list[Any]:
-    """The stored values of some rows, as a `RawBatch` holds them."""
-    return (
-        [NULL if value is None else value for value in values]
-        if has_marker(values, None)
-        else values
-    )
+def _stored_or(stored: Any, partition: Any) -> Any:
+    return partition if stored is None or stored is NULL else stored

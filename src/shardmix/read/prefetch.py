@@ -1,144 +1,125 @@
-"""A thread that works ahead of delivery."""
+"""The thread that fills the buffer ahead of delivery."""
 
+import itertools
 import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from queue import SimpleQueue
-from typing import Any
 
-from shardmix.plan.plan import Batches
-from shardmix.read.budget import Budget, Buffer
-from shardmix.read.reader import Reader
-from shardmix.read.stock import Found
-from shardmix.util.arrays import Ints
-from shardmix.util.threads import join_briefly, never_on_helper_threads
+from shardmix.read.budget import Budget
+from shardmix.read.buffer import ReadBuffer
+from shardmix.read.chunks import Chunk
+from shardmix.read.fetcher import AT_ONCE
+from shardmix.read.routing import Router
+from shardmix.util.threads import join_briefly
 
 _PATIENCE_SECONDS = 1.0
-_MOST_READY = 24  # chunks. Their samples are bounded by the buffer, but local ones take none of it
-_READY_VIEWS = 3  # the same in views, where chunks are long
-_PLANNED_BYTES = 64  # of the arrays that say where one sample is
-
-
-@dataclass
-class Chunk:
-    """A few batches, which are planned and located together."""
-
-    batches: Batches
-    shard: Ints
-    index: Ints
-    ids: Ints
-    located: dict[Reader[Any], Any]  # what each reader's `locate` has made of its share
-    in_stock: Found | None  # the samples that are no reader's share
-
-    @property
-    def samples(self) -> int:
-        return len(self.shard)
-
-    @property
-    def held_bytes(self) -> int:
-        fetched = sum(reader.held_bytes(own) for reader, own in self.located.items())
-        return (
-            _PLANNED_BYTES * self.samples
-            + fetched
-            + (self.in_stock.held_bytes if self.in_stock else 0)
-        )
+# The chunks that may wait for delivery. The buffer bounds their samples, but not the local ones.
+_MOST_READY = 24
+_READY_LOOKAHEADS = 3  # the same as a multiple of the lookahead, where chunks are long
 
 
 class PrefetchThread:
-    """Locates and fetches chunks ahead of delivery: it calls `prefetch` for each, with later ones in view.
+    """Keeps a lookahead of the next chunks, has the first of them fetched, and hands it over.
 
-    The thread goes no further than the first chunk until `start_reading_ahead` is called, so that nothing competes with
-    the first batch. A `hurried` one also has no others in view for that chunk, and widens its view over several
-    turns where looking samples up is slow. That costs some smaller requests.
+    It goes no further than one chunk until `start_reading_ahead` is called, so that nothing
+    competes with the first batch.
+
+    Args:
+        chunks: The plan's chunks. Making one may wait for storage.
+        router: Fetches them.
+        buffer: Takes their samples.
+        budget: Says how long the lookahead is.
+        is_hurried: Whether a chunk is fetched with a short lookahead rather than keep the consumer
+            waiting for a full one. That costs some smaller requests.
     """
 
     def __init__(
         self,
         chunks: Iterator[Chunk],
-        prefetch: Callable[[Sequence[Chunk]], None],
-        buffer: Buffer,
+        router: Router,
+        buffer: ReadBuffer,
         budget: Budget,
-        stopped: threading.Event,
-        hurried: bool,
+        is_hurried: bool,
     ) -> None:
-        self._chunks, self._prefetch, self._buffer = chunks, prefetch, buffer
-        self._budget, self._stopped, self._hurried = budget, stopped, hurried
+        self._chunks = chunks
+        self._router = router
+        self._buffer = buffer
+        self._budget = budget
+        self._is_hurried = is_hurried
+        self._lookahead: deque[Chunk] = deque()
+        self._chunk_numbers = itertools.count(AT_ONCE + 1)
         self._ready: SimpleQueue[Chunk | BaseException | None] = SimpleQueue()
-        self._view: deque[Chunk] = deque()
-        self._turns = threading.Semaphore(1)  # one for each chunk that may be made ready
-        self._reading_ahead = self._closed = False
+        self._permits = threading.Semaphore(1)  # one for each chunk that may be made ready
+        self._is_reading_ahead = False
+        self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="shardmix-ahead", daemon=True)
         self._thread.start()
 
     def _run(self) -> None:
-        view = self._view
-        patience = 0 if self._hurried else math.inf
+        patience = 0 if self._is_hurried else math.inf
         try:
-            while self._turns.acquire() and not self._closed:
-                self._fill(view, patience)
-                if not view:
+            while self._permits.acquire() and self._fill_lookahead(patience):
+                self._router.fetch(self._lookahead)
+                if self._is_stopping:
                     break
-                self._prefetch(view)
-                self._buffer.add_pending()
-                self._ready.put(view.popleft())
-                patience = _PATIENCE_SECONDS if self._hurried else math.inf
+                self._buffer.count_ready_chunks(1)
+                self._ready.put(self._lookahead.popleft())
+                patience = max(patience, _PATIENCE_SECONDS)
             self._ready.put(None)
         except BaseException as error:
             self._ready.put(error)
 
-    def _fill(self, view: deque[Chunk], patience: float) -> None:
-        """Bring chunks into view until it is full, or delivery has waited for `patience` seconds."""
+    def _fill_lookahead(self, patience: float) -> bool:
+        """Add chunks until it is full, or the consumer has waited for `patience` seconds.
+
+        Returns whether there is a chunk to fetch.
+        """
         deadline = time.monotonic() + patience
-        while not (view and self._is_full(view)) and (chunk := next(self._chunks, None)):
-            view.append(chunk)
+        samples = sum(chunk.samples for chunk in self._lookahead)
+        nbytes = sum(chunk.nbytes for chunk in self._lookahead)
+        while not self._is_stopping:
+            if self._lookahead and self._budget.fills_lookahead(samples, nbytes):
+                break
+            chunk = next(self._chunks, None)
+            if chunk is None:
+                break
+            chunk.number = next(self._chunk_numbers)
+            self._buffer.schedule(chunk.slots(), chunk.number)
+            self._lookahead.append(chunk)
+            samples += chunk.samples
+            nbytes += chunk.nbytes
             if time.monotonic() >= deadline and self._ready.empty():
                 break
+        return bool(self._lookahead) and not self._is_stopping
 
-    def _is_full(self, view: Sequence[Chunk]) -> bool:
-        samples, held = (
-            sum(chunk.samples for chunk in view),
-            sum(chunk.held_bytes for chunk in view),
-        )
-        return samples >= self._budget.view_samples or held >= self._budget.view or self._closed
+    def next_chunk(self) -> Chunk | None:
+        """Wait for the next chunk whose samples are all requested. None follows the last."""
+        chunk = self._ready.get()
+        if isinstance(chunk, BaseException):
+            raise chunk
+        return chunk
 
-    def __iter__(self) -> Iterator[Chunk]:
-        while (chunk := self._ready.get()) is not None:
-            if isinstance(chunk, BaseException):
-                raise chunk
-            yield chunk
-            self._buffer.release(0, pending=1)
-            self._turns.release()
+    def chunk_delivered(self) -> None:
+        self._buffer.count_ready_chunks(-1)
+        self._permits.release()
 
     def start_reading_ahead(self) -> None:
-        if not self._reading_ahead:
-            self._reading_ahead = True
-            self._turns.release(
-                min(
-                    _MOST_READY,
-                    _READY_VIEWS * self._budget.view_samples // self._budget.chunk_samples,
-                )
-            )
+        if not self._is_reading_ahead:
+            self._is_reading_ahead = True
+            budget = self._budget
+            chunks = _READY_LOOKAHEADS * budget.lookahead_samples // budget.chunk_samples
+            self._permits.release(min(chunks, _MOST_READY))
 
-    def give_up(self) -> list[Chunk]:
-        """End the thread and leave the readers usable. Returns the chunks that it has not handed over."""
-        self._closed = True
+    def stop(self, waits: bool) -> None:
+        """End the thread. Unless this `waits`, one that hangs in storage is left behind."""
+        self._is_stopping = True
         self._buffer.interrupt()
-        self._turns.release()
-        self._thread.join()
-        chunks = []
-        while (chunk := self._ready.get()) is not None:
-            if isinstance(chunk, BaseException):
-                raise chunk
-            chunks.append(chunk)
-        return [*chunks, *self._view]
-
-    @never_on_helper_threads
-    def close(self) -> None:
-        self._closed = True
-        self._stopped.set()
-        self._buffer.close()
-        self._turns.release()
-        join_briefly([self._thread])
+        self._permits.release()
+        self._ready.put(None)
+        if waits:
+            self._thread.join()
+        else:
+            join_briefly([self._thread])

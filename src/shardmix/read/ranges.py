@@ -1,171 +1,215 @@
-"""Reads remote shards by concurrent, merged range requests."""
+"""Fetches samples of remote, indexed shards by concurrent range requests."""
 
 import itertools
 import threading
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from shardmix.errors import ShardmixError
-from shardmix.formats.base import SIZE, OffsetFormat
-from shardmix.read.budget import Budget, Buffer
-from shardmix.read.fields import Column
-from shardmix.read.locating import Locator, Lookup, put_values
-from shardmix.read.merging import (
-    FIELD_GAP,
-    SELECTION_GAP,
-    TICKET,
-    Range,
-    RangeMerger,
-    longest_request,
-)
-from shardmix.read.reader import OVERHEAD, Fetched, RawBatch, SampleRequest, sample_ids
-from shardmix.read.shards import ShardTable
+from shardmix.formats.base import FIELD, OFFSET, SIZE
+from shardmix.formats.tables import BytesTable, SampleBlock
+from shardmix.read import merging
+from shardmix.read.buffer import ReadBuffer
+from shardmix.read.fetcher import Quota, Turn, put_picked, submit_or_abort
+from shardmix.read.locating import IndexLookup, Located, Locator
+from shardmix.read.merging import Extents
+from shardmix.read.shards import Shard, ShardTable, shard_of
 from shardmix.util.allocator import room_for
-from shardmix.util.arrays import Ints, Objects, ceil_div, objects
-from shardmix.util.threads import Job, ThreadPool
+from shardmix.util.arrays import Ints, ceil_div, objects, places_by_value, runs, starts_of
+from shardmix.util.threads import ThreadPool
 
 
-class RangeReader:
-    """A `Reader` for remote shards that have offsets.
+@dataclass(eq=False)
+class RangeLookup:
+    """Where the newly wanted samples of a chunk lie. The last two are set once that is known."""
 
-    Many threads fetch ranges, and one cuts them into members. Each member gets bytes of its own, so that memory is
-    given back as soon as it is delivered, and all of them come from one arena of the allocator (see `room_for`).
+    pending: IndexLookup | None
+    located: Located | None = None
+    extents: Extents | None = None
+
+
+class _Download:
+    """Some samples whose requests are under way. They go into the buffer together."""
+
+    def __init__(self, located: Located, member_order: Ints, requests: int) -> None:
+        self.located = located
+        self.member_order = member_order
+        self.values: list[bytes | ShardmixError | None] = [None] * len(member_order)
+        self.open_requests = requests
+
+
+class _Request(NamedTuple):
+    download: _Download
+    shard: Shard
+    start: int
+    length: int
+    members: Ints
+    first_value: int  # the position of its first member in the download's values
+
+
+class RangeFetcher:
+    """The `Fetcher` for `Access.RANGES`.
+
+    Many threads make requests, and one cuts the answers into members. Each member gets bytes of
+    its own, so that memory comes back as chunks are delivered. They all come from that one thread,
+    because glibc keeps much of each thread's peak (see `room_for`).
     """
 
-    def __init__(
-        self, shards: ShardTable, budget: Budget, offsets_bytes: int, buffer: Buffer
-    ) -> None:
-        self._shards, self._buffer = shards, buffer
+    def __init__(self, shards: ShardTable, buffer: ReadBuffer, index_bytes: int) -> None:
+        self._shards = shards
+        self._buffer = buffer
         concurrency = shards.settings.network.concurrency
-        turns = threading.Semaphore(concurrency)
-        self._pool = ThreadPool(concurrency, "shardmix-fetch", turns)
-        # A window's pages are asked for in one burst, long before they are needed. They leave turns for its ranges.
-        self._index_pool = ThreadPool(ceil_div(concurrency, 2), "shardmix-index", turns)
-        self._unpacker = ThreadPool(1, "shardmix-unpack")
-        self._in_flight = Buffer(budget.in_flight)
-        self._locator = Locator(shards, offsets_bytes, self._index_pool)
-        self._merger = RangeMerger(longest_request(budget))
-        formats = (catalog.format for catalog in shards.catalogs)
-        self._lead_bytes = max(own.lead_bytes for own in formats if isinstance(own, OffsetFormat))
-        self._picks = np.array([bool(picker.choices) for picker in shards.pickers])[
-            shards.catalog_of
-        ]
-        self._fetches: deque[tuple[int, Job[Job[None]]]] = deque()  # by their first ticket
-        self._arrived: dict[int, bytes | ShardmixError] = {}  # by ticket
-        self._faulty = False
+        connections = threading.Semaphore(concurrency)
+        self._request_pool = ThreadPool(concurrency, "shardmix-fetch", connections)
+        # A window's index pages are asked for in one burst, long before they are needed. They
+        # leave half of the connections to the samples.
+        self._index_pool = ThreadPool(ceil_div(concurrency, 2), "shardmix-index", connections)
+        self._unpack_pool = ThreadPool(1, "shardmix-unpack")
+        self._in_flight = Quota(buffer.budget.in_flight)
+        self._locator = Locator(shards, index_bytes, self._index_pool)
 
-    def locate(self, request: SampleRequest) -> Lookup:
-        return self._locator.start(request)
+    def look_up(self, ids: Ints) -> RangeLookup:
+        return RangeLookup(self._locator.start(ids))
 
-    def held_bytes(self, located: Lookup) -> int:
-        return located.members.costs[-1]
+    def finish_lookup(self, lookup: RangeLookup) -> None:
+        assert lookup.pending is not None
+        located, errors = lookup.pending.result()
+        lookup.pending = None
+        self._buffer.expect(located.ids, located.nbytes())
+        for positions, error in errors:
+            self._buffer.fail(located.ids[positions], error)
+        if not located.widths.all():  # these have none of the picked fields, or have failed
+            self._put(located.take(np.flatnonzero(located.widths == 0)), [])
+            located = located.take(np.flatnonzero(located.widths))
+        lookup.located = located
+        lookup.extents = self._extents(located)
 
-    def prefetch(self, view: Sequence[Lookup]) -> None:
-        for located in view:
-            if located.first_ticket is None:
-                located.first_ticket = self._merger.tickets
-                members, request = located.members, located.request
-                self._merger.add(members.table, request.shard[members.sample], self._gaps(located))
-        due = (view[0].first_ticket or 0) + len(view[0].members.table)
-        for wanted in self._merger.take(due):
-            if self._buffer.interrupted:
+    def _extents(self, located: Located) -> Extents:
+        first_members = starts_of(located.widths)[:-1]
+        offsets = located.members[:, OFFSET]
+        start = np.minimum.reduceat(offsets, first_members)
+        end = np.maximum.reduceat(offsets + located.members[:, SIZE], first_members)
+        catalog = self._shards.catalog_numbers(shard_of(located.ids))
+        catalogs = len(self._shards.catalogs)
+        samples = np.maximum(1, np.bincount(catalog, minlength=catalogs))
+        picked_bytes = np.bincount(catalog, located.sizes(), catalogs) / samples
+        gap = merging.allowed_gaps(self._shards, picked_bytes)[catalog]
+        return Extents(located.ids, start, end, gap)
+
+    def fetch(self, due_ids: Ints, turn: Turn, lookups: Sequence[RangeLookup]) -> None:
+        located, gap, run = self._choose(turn, lookups)
+        for part in self._split(located.nbytes(), run):
+            part_located = located.take(part)
+            if not turn.is_urgent:
+                self._buffer.wait_for_room(int(part_located.nbytes().sum()))
+            if self._buffer.is_interrupted:
                 return
-            start = max(0, wanted.start - self._lead_bytes)
-            self._buffer.reserve(wanted.size + OVERHEAD * len(wanted.members))
-            self._in_flight.reserve(wanted.end - start, pending=1)
-            job = self._pool.submit(self._fetch, wanted, start, room_for(wanted.end - start))
-            self._fetches.append((wanted.ticket, job))
+            self._buffer.request(part_located.ids)
+            self._download(part_located, gap[part], run[part])
 
-    def _gaps(self, lookup: Lookup) -> Ints:
-        """A selection reads through the samples that it leaves out, unless `fields` leaves out much of each sample."""
-        shards, members, subset = self._shards, lookup.members, lookup.request.subset
-        subsets = len(shards.subsets)
-        picked = np.bincount(subset[members.sample], members.table[:, SIZE], subsets)
-        unpicked = shards.sample_bytes - picked / np.maximum(
-            1, np.bincount(subset, minlength=subsets)
-        )
-        reads_through = shards.has_gaps & ~(self._picks & (unpicked > FIELD_GAP))
-        return np.where(reads_through, SELECTION_GAP, FIELD_GAP)[subset[members.sample]]
+    def _choose(self, turn: Turn, lookups: Sequence[RangeLookup]) -> tuple[Located, Ints, Ints]:
+        """Return the samples to fetch now in stored order, with the gap and the run of each."""
+        candidates: list[tuple[Located, Ints]] = []
+        extents: list[Extents] = []
+        is_due = []
+        for lookup in lookups:
+            assert lookup.located is not None and lookup.extents is not None
+            due = self._buffer.due_if_missing(lookup.extents.ids)
+            positions = np.flatnonzero(due <= turn.last)
+            candidates.append((lookup.located, positions))
+            extents.append(lookup.extents.take(positions))
+            is_due.append(due[positions] <= turn.due)
+        all_extents = Extents.concatenate(extents)
+        longest = self._buffer.budget.longest_range
+        chosen, run = merging.due_with_neighbours(all_extents, np.concatenate(is_due), longest)
 
-    def _fetch(self, wanted: Range, start: int, room: memoryview) -> Job[None]:
-        shard = self._shards[wanted.shard]
+        is_chosen = np.zeros(len(all_extents.ids), bool)
+        is_chosen[chosen] = True
+        bounds = starts_of([len(positions) for _, positions in candidates]).tolist()
+        parts = [
+            located.take(positions[is_chosen[first:stop]])
+            for (located, positions), first, stop in zip(candidates, bounds, bounds[1:])
+        ]
+        in_stored_order = (np.cumsum(is_chosen) - 1)[chosen]
+        return Located.concatenate(parts).take(in_stored_order), all_extents.gap[chosen], run
+
+    def _split(self, nbytes: Ints, run: Ints) -> list[Ints]:
+        """Cut the chosen samples into downloads of whole runs, which start as room comes free."""
+        budget = self._buffer.budget
+        first, lengths = runs(run)
+        download_of_run = starts_of(nbytes)[first] // max(budget.longest_range, budget.chunk // 4)
+        return [part for _, part in places_by_value(np.repeat(download_of_run, lengths))]
+
+    def _download(self, located: Located, gap: Ints, run: Ints) -> None:
+        sample = np.repeat(np.arange(len(located.ids)), located.widths)
+        longest = self._buffer.budget.longest_range
+        requests = merging.requests_for(located.members, run[sample], gap[sample], longest)
+        members = located.members[requests.order]
+        download = _Download(located, requests.order, len(requests.start))
+        shard_numbers = shard_of(located.ids)[sample[requests.order[requests.bounds[:-1]]]]
+        for number, start, end, (first, stop) in zip(
+            shard_numbers.tolist(),
+            requests.start.tolist(),
+            requests.end.tolist(),
+            itertools.pairwise(requests.bounds.tolist()),
+        ):
+            shard = self._shards[number]
+            start = max(0, start - shard.offset_format.lead_bytes)
+            request = _Request(download, shard, start, end - start, members[first:stop], first)
+            self._in_flight.acquire(request.length)
+            room = room_for(request.length)
+            submit_or_abort(self._request_pool, self._buffer, self._read, request, room)
+
+    def _read(self, request: _Request, room: memoryview) -> None:
+        shard = request.shard
         data: memoryview | ShardmixError
         try:
-            data = shard.storage.read_into(shard.url, start, room, shard.size)
+            data = shard.storage.read_into(shard.url, request.start, room, shard.size)
         except ShardmixError as error:
             data = error.with_traceback(None)
-        except BaseException:
-            self._in_flight.release(len(room), pending=1)
-            raise
-        return self._unpacker.submit(self._unpack, shard.offset_format, wanted, start, data)
+        submit_or_abort(self._unpack_pool, self._buffer, self._unpack, request, data)
 
-    def _unpack(
-        self,
-        shard_format: OffsetFormat,
-        wanted: Range,
-        start: int,
-        data: memoryview | ShardmixError,
-    ) -> None:
-        tickets = wanted.members[:, TICKET].tolist()
+    def _unpack(self, request: _Request, data: memoryview | ShardmixError) -> None:
         values: Sequence[bytes | ShardmixError]
-        try:
-            if isinstance(data, ShardmixError):
-                values = [data] * len(tickets)
-            else:
-                values = shard_format.unpack(data, start, wanted.members)
-        finally:
-            self._in_flight.release(wanted.end - start, pending=1)
-        if set(map(type, values)) != {bytes}:
-            self._faulty = True
-        self._arrived.update(zip(tickets, values))
+        if isinstance(data, ShardmixError):
+            values = [data] * len(request.members)
+        else:
+            values = request.shard.offset_format.unpack(data, request.start, request.members)
+        self._in_flight.release(request.length)
+        download = request.download
+        download.values[request.first_value : request.first_value + len(values)] = values
+        download.open_requests -= 1
+        if not download.open_requests:
+            by_member = np.empty(len(download.values), object)
+            by_member[download.member_order] = objects(download.values)
+            self._put(download.located, by_member.tolist())
 
-    def take(self, located: Lookup, batch: int, raw: RawBatch) -> None:
-        members, first = located.members, located.first_ticket or 0
-        while self._fetches and self._fetches[0][0] < first + members.bounds[batch + 1]:
-            self._fetches.popleft()[1].result().result()
-        located.put_keys(batch, raw)
-        for column, start, stop in members.spans[batch]:
-            values = list(map(self._arrived.pop, range(first + start, first + stop)))
-            put_values(self._shards, raw, column, members.rows[start:stop], values, self._faulty)
-        self._buffer.release(members.costs[batch + 1] - members.costs[batch])
-
-    def give_up(self, undelivered: Sequence[Lookup]) -> Iterator[Fetched]:
-        while self._fetches:
-            self._fetches.popleft()[1].result().result()
-        self._merger.clear()
-        self._locator.forget_lookups()
-        for located in undelivered:
-            if located.first_ticket is not None:
-                yield self._whole_samples(located, located.first_ticket)
-        self._arrived.clear()
-
-    def _whole_samples(self, located: Lookup, first_ticket: int) -> Fetched:
-        members, request = located.members, located.request
-        values = list(
-            map(self._arrived.get, range(first_ticket, first_ticket + len(members.table)))
-        )
-        samples, arrived = (
-            len(request.shard),
-            np.array([type(value) is bytes for value in values], bool),
-        )
-        columns: defaultdict[Column, Objects] = defaultdict(lambda: np.empty(samples, object))
-        for column, start, stop in itertools.chain.from_iterable(
-            members.spans if arrived.any() else ()
-        ):
-            columns[column][members.sample[start:stop]] = objects(values[start:stop])
-        sizes = np.bincount(members.sample, members.table[:, SIZE] + OVERHEAD, samples).astype(
-            np.int64
-        )
-        whole = (sizes > 0) & (np.bincount(members.sample[~arrived], minlength=samples) == 0)
-        return Fetched(
-            sample_ids(request.shard, request.index), sizes, objects(members.keys), columns
-        ).only(whole)
+    def _put(self, located: Located, values: list[bytes | ShardmixError]) -> None:
+        """Put samples into the buffer, given the value of each of their members."""
+        sample = np.repeat(np.arange(len(located.ids)), located.widths)
+        shard = shard_of(located.ids)
+        if set(map(type, values)) - {bytes}:
+            for position, value in zip(sample.tolist(), values):
+                if isinstance(value, ShardmixError):
+                    error = self._shards.with_shard_name(int(shard[position]), value)
+                    self._buffer.fail(located.ids[position : position + 1], error)
+        value_array = objects(values)
+        fields = {}
+        for number, members in places_by_value(located.members[:, FIELD]):
+            name = located.columns[number].field
+            if name not in fields:
+                fields[name] = np.empty(len(located.ids), object)
+            fields[name][sample[members]] = value_array[members]
+        block = SampleBlock(located.ids, BytesTable(located.keys, fields, located.sizes()))
+        alike = self._shards.alike[self._shards.catalog_numbers(shard)]
+        for catalog, positions in places_by_value(alike):
+            put_picked(self._buffer, block.take(positions), self._shards.pickers[catalog])
 
     def close(self) -> None:
         self._in_flight.close()
-        for pool in (self._pool, self._index_pool, self._unpacker):
+        for pool in (self._request_pool, self._index_pool, self._unpack_pool):
             pool.shutdown()
-        self._arrived.clear()
         self._locator.close()

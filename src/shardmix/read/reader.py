@@ -1,9 +1,9 @@
-"""The contract of all readers: what they are asked for, and what they fill in."""
+"""One batch as it is stored, which is what reading hands to processing."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,19 +11,17 @@ from shardmix.errors import ShardmixError
 from shardmix.plan import packing
 from shardmix.plan.scales import Scale
 from shardmix.read.fields import Column
-from shardmix.util.arrays import Bools, Ints, Objects
+from shardmix.read.shards import ShardTable
+from shardmix.util.arrays import Bools, Ints
 
-OVERHEAD = 300  # bytes that Python and numpy spend on one held value
-NULL = (
-    object()
-)  # a row's stored null in a `RawBatch`, where None means that the sample has no such field
-
-_MUTABLE = frozenset((list, dict, np.ndarray))
+# A stored null. In a batch's columns, None means that the sample has no such field.
+NULL = object()
 
 
 def has_marker(values: list[Any], marker: object) -> bool:
-    """Tell whether None or `NULL` is among a column's values. ``in`` is quicker, but fails on a tensor's array."""
+    """Tell whether None or `NULL` is among a column's values."""
     try:
+        # This is the quick way, but it fails on a tensor's array.
         if values and type(values[0]) is not np.ndarray:
             return marker in values
     except ValueError:  # a later value is an array
@@ -31,79 +29,35 @@ def has_marker(values: list[Any], marker: object) -> bool:
     return type(marker) in map(type, values)
 
 
-@dataclass(frozen=True, eq=False)
-class SampleRequest:
-    """The samples that one reader serves in a few batches, in the order of their delivery."""
-
-    subset: Ints  # by its number in the mixture
-    shard: Ints  # in the numbering of `ShardTable`
-    index: Ints  # within the shard
-    row: Ints  # within the batch
-    bounds: Ints  # batch i has the samples bounds[i] to bounds[i + 1]
-
-
-def sample_ids(shard: Ints, index: Ints) -> Ints:
-    """One number for each sample, whichever plan wants it. They rise in stored order."""
-    return shard << 32 | index
-
-
-class Fetched(NamedTuple):
-    """Whole samples that were read for a plan which has since been changed. Each array has an entry for each."""
-
-    ids: Ints
-    sizes: Ints  # the bytes that they hold
-    keys: Objects
-    columns: dict[Column, Objects]  # with None where a sample has no such value
-
-    def only(self, rows: Ints | Bools) -> "Fetched":
-        columns = {column: values[rows] for column, values in self.columns.items()}
-        return Fetched(self.ids[rows], self.sizes[rows], self.keys[rows], columns)
-
-    def unchangeable(self) -> "Fetched":
-        """Drop the samples that hold lists, dicts or arrays, which a transform may have changed."""
-        kept = np.ones(len(self.ids), bool)
-        for column, values in self.columns.items():
-            if column.of_row and not _MUTABLE.isdisjoint(map(type, values)):
-                kept &= [type(value) not in _MUTABLE for value in values]
-        return self if kept.all() else self.only(kept)
+def with_nulls(values: list[Any]) -> list[Any]:
+    """Return stored values with `NULL` in place of None, as a batch holds them."""
+    if not has_marker(values, None):
+        return values
+    return [NULL if value is None else value for value in values]
 
 
 @dataclass
-class RawBatch:
-    """One batch as it is stored. A row in `failures` has no usable values."""
+class RawSamples:
+    """Some samples' stored values, column by column. Each array and list has an entry for each.
 
-    number: int
-    scale: Scale | None
-    subset: Ints
+    Attributes:
+        source: The sample's source in the `ShardTable`.
+        shard: Its shard there.
+        index: Its index in the shard.
+        keys: Its key.
+        columns: Its value of each field.
+        failures: Why some samples could not be read, by row. Their values are not usable.
+    """
+
+    source: Ints
     shard: Ints
     index: Ints
-    sample: Ints  # its number in its subset
-    pad: Bools
     keys: list[Any]
-    urls: list[str]
-    names: list[str]  # of the subsets
     columns: dict[Column, list[Any]] = field(default_factory=dict)
     failures: dict[int, ShardmixError] = field(default_factory=dict)
-    pieces: Ints | None = None  # as in `Batches`
-    partners: list[Any] = field(
-        default_factory=list
-    )  # what each `JoinReader` has read for it, until that is merged
-    token_ids: Callable[[], list[Any]] | None = (
-        None  # waits for them, if its documents are being tokenized already
-    )
-
-    @functools.cached_property
-    def row_bounds(self) -> list[int]:
-        """Where each packed row starts among its samples, and then the end."""
-        assert self.pieces is not None
-        rows = self.pieces[:, packing.ROW]
-        return rows.searchsorted(np.arange(rows[-1] + 2)).tolist()
-
-    def column(self, column: Column) -> list[Any]:
-        return self.columns.get(column) or self.columns.setdefault(column, [None] * len(self.keys))
 
     def put_keys(self, rows: Sequence[int], keys: list[Any]) -> None:
-        """Set the keys of some rows. Those for all rows must be in their order."""
+        """Set the keys of some rows, which must rise."""
         if len(keys) == len(self.keys):
             self.keys = keys
             return
@@ -111,65 +65,85 @@ class RawBatch:
             self.keys[row] = key
 
     def put(self, column: Column, rows: Sequence[int], values: list[Any]) -> None:
-        """Set a column in some rows. Values for all rows must be in their order."""
+        """Set a column in some rows, which must rise."""
         if len(values) == len(self.keys):
             self.columns[column] = values
             return
-        target = self.column(column)
+        if column not in self.columns:
+            self.columns[column] = [None] * len(self.keys)
+        target = self.columns[column]
         for row, value in zip(rows, values):
             target[row] = value
+
+    def note_errors(self, column: Column, rows: list[int], shards: ShardTable) -> None:
+        """Add the errors that stand in some rows of a column to the failures."""
+        values = self.columns[column]
+        for row in rows:
+            if isinstance(values[row], ShardmixError):
+                error = shards.with_shard_name(int(self.shard[row]), values[row])
+                self.failures.setdefault(row, error)
 
     def put_best(
         self, column: Column, rows: list[int], values: list[Any], choices: list[str]
     ) -> None:
-        """Set a column in some rows. Where they have its name from another field, the earlier of the `choices` wins.
+        """Set a column in rows that may have its name from another field already.
 
-        A null loses to any value.
+        The field that comes earlier among the `choices` wins, but a null loses to any value.
         """
         ranks = {choice.lower(): rank for rank, choice in enumerate(choices)}
-        rivals = [
-            rival
-            for rival in self.columns
-            if rival.name == column.name and rival != column and len(choices) > 1
-        ]
-        for rival in rivals:
-            others, is_better = (
-                self.columns[rival],
-                ranks.get(rival.field.lower(), 0) < ranks[column.field.lower()],
-            )
-            for place, row in enumerate(rows):
-                if others[row] is None or values[place] is None:
-                    continue
-                if values[place] is NULL or (is_better and others[row] is not NULL):
-                    values[place] = None
-                else:
-                    others[row] = None
+        rivals = [rival for rival in self.columns if rival.name == column.name and rival != column]
+        if len(choices) > 1:
+            for rival in rivals:
+                rival_is_better = ranks.get(rival.field.lower(), 0) < ranks[column.field.lower()]
+                _keep_the_better(rows, values, self.columns[rival], rival_is_better)
         self.put(column, rows, values)
 
 
-L = TypeVar("L")  # a request, with what its reader has found out about it
+def _keep_the_better(
+    rows: list[int], values: list[Any], rival_values: list[Any], rival_is_better: bool
+) -> None:
+    """Where a row has both a value and a rival's, set the loser to None."""
+    for position, row in enumerate(rows):
+        if rival_values[row] is None or values[position] is None:
+            continue
+        if values[position] is NULL or (rival_is_better and rival_values[row] is not NULL):
+            values[position] = None
+        else:
+            rival_values[row] = None
 
 
-class Reader(Protocol[L]):
-    """Gets samples from one kind of shard.
+@dataclass(kw_only=True)
+class RawBatch(RawSamples):
+    """A batch's samples with their stored values, and what the plan says about them.
 
-    Each request goes through `locate`, `prefetch` and `take`, in the order of delivery. The first two may run well
-    ahead, in a thread of their own. Damage is not raised, but is put into the failures of the batch that it befalls.
+    Attributes:
+        number: The batch's number in the global stream.
+        scale: The size that its pictures get, if the batches have several.
+        sample: Each sample's number in its subset.
+        pad: Whether it only fills the batch up.
+        urls: Its shard's address.
+        names: Its subset's name, as the user knows it.
+        pieces: As in `Batches`.
+        token_ids: Waits for the ids of the documents, if these are being tokenized already.
     """
 
-    def locate(self, request: SampleRequest) -> L:
-        """Start finding out where the samples lie, without waiting. The result may be dropped unused."""
+    number: int
+    scale: Scale | None
+    sample: Ints
+    pad: Bools
+    urls: list[str]
+    names: list[str]
+    pieces: Ints | None = None
+    token_ids: Callable[[], list[Any]] | None = None
 
-    def held_bytes(self, located: L) -> int:
-        """The bytes that a request's samples hold once they are fetched. Asking may wait for storage."""
+    @property
+    def subset(self) -> Ints:
+        """Each sample's subset, whose number is also that of its source."""
+        return self.source
 
-    def prefetch(self, view: Sequence[L]) -> None:
-        """Fetch what the first request still lacks, and take along what is near it and is wanted by the later ones."""
-
-    def take(self, located: L, batch: int, raw: RawBatch) -> None:
-        """Put the keys and values of one of the request's batches into `raw`, and give their memory back."""
-
-    def give_up(self, undelivered: Sequence[L]) -> Iterator[Fetched]:
-        """Forget all requests, and hand over the samples that were fetched for these. No other method is running."""
-
-    def close(self) -> None: ...
+    @functools.cached_property
+    def row_bounds(self) -> list[int]:
+        """Where each packed row starts among its samples, and then the end."""
+        assert self.pieces is not None
+        rows = self.pieces[:, packing.ROW]
+        return rows.searchsorted(np.arange(rows[-1] + 2)).tolist()

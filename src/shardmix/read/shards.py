@@ -1,9 +1,9 @@
-"""All shards of a mixture under one numbering, so that readers can handle samples of many subsets together."""
+"""Numbers all shards of a mixture, so that samples of many subsets can be handled together."""
 
 import bisect
+import enum
 import itertools
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,39 @@ from shardmix.plan.plan import Batches, Layout
 from shardmix.read.fields import FieldPicker
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
-from shardmix.util.arrays import Ints, places_by_value, starts_of
+from shardmix.util.arrays import Bools, Ints, IntsLike, find_runs, places_by_value, starts_of
+
+_INDEX_BITS = 32
+
+
+def sample_ids(shard: IntsLike, index: IntsLike) -> Any:
+    """Return one number for each stored sample. The numbers rise in stored order."""
+    return shard << _INDEX_BITS | index
+
+
+def shard_of(ids: IntsLike) -> Any:
+    return ids >> _INDEX_BITS
+
+
+def index_of(ids: IntsLike) -> Any:
+    """Return each sample's index in its shard."""
+    return ids & (2**_INDEX_BITS - 1)
+
+
+class Access(enum.IntEnum):
+    """The way in which a shard's samples are reached."""
+
+    LOCAL = 0
+    """By the index, straight from a local disk."""
+
+    RANGES = 1
+    """By the index, with range requests."""
+
+    SEQUENTIAL = 2
+    """By a cursor from the shard's start."""
+
+    SECTIONS = 3
+    """By a cursor from the nearest entry point, such as the start of a row group."""
 
 
 class Shard(NamedTuple):
@@ -40,7 +72,7 @@ class Shard(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Of the file, or -1 if that is not known."""
+        """The file's length, or -1 if that is not known."""
         return int(self.catalog.rows["size"][self.number])
 
     @property
@@ -54,89 +86,120 @@ class Shard(NamedTuple):
 
 
 class ShardTable:
-    """Numbers the shards of all catalogs in a row, for the readers of one stream.
+    """Numbers the shards of all catalogs in a row, those of joins included.
 
-    `storages` and `pickers` have an entry for each catalog, and the arrays have one for each subset. Several subsets
-    have the same catalog if `split_by` made them.
+    A source is a subset together with one catalog that it reads. The first sources are the subsets
+    with their own catalogs, under the subsets' numbers. One source for each join of each subset
+    follows. The subsets that `split_by` makes share their catalogs.
 
-    The shards of joins have tables of their own, in `joins`: one for the first join of every subset that has one, and
-    so on. Given such a `join` number, the subsets are those that have it, with its catalog in place of theirs.
+    Attributes:
+        catalogs: The distinct catalogs. `storages`, `pickers` and `alike` have an entry for each.
+        alike: The first catalog that has the same format and picks the same fields.
+        join_sources: For the first join of every subset, then the second and so on, an array with
+            each subset's source, or -1.
+        subset_of: Each source's subset. The following arrays have an entry for each source too.
+        catalog_of: Its catalog.
+        access: Its `Access`.
+        sample_bytes: What one of its samples is expected to take in memory.
+        sizes: How many stored samples it has selected.
+        spread: How many stored samples there are for each selected one.
+        window: The stored samples in one of its shuffle windows.
+        block: The same in one of its blocks.
+        has_gaps: Whether unwanted samples lie between those that are read together.
     """
 
-    def __init__(
-        self, mixture: Mixture, layout: Layout, monitor: Monitor, join: int | None = None
-    ) -> None:
-        self.mixture, self.layout, self.monitor, self.settings = (
-            mixture,
-            layout,
-            monitor,
-            mixture.settings,
-        )
-        joins = np.array([len(subset.catalog.read_joins) for subset in mixture.subsets])
-        self.table_count = 1 + int(
-            joins.max()
-        )  # of the stream: the main one, and those of its joins
-        self.owners = (
-            np.arange(len(joins)) if join is None else np.flatnonzero(joins > join)
-        )  # in the mixture
-        self.subsets = subsets = [mixture.subsets[number] for number in self.owners]
-        if join is not None:
-            self.subsets = subsets = [
-                replace(own, catalog=own.catalog.read_joins[join].catalog) for own in subsets
-            ]
-        self.joins = [
-            ShardTable(mixture, layout, monitor, own) for own in range(joins.max()) if join is None
-        ]
-        self.catalogs = catalogs = list(dict.fromkeys(subset.catalog for subset in subsets))
-        self.storages = [
-            Storage(catalog.storage_options, self.settings, monitor) for catalog in catalogs
-        ]
-        self.pickers = [
-            FieldPicker(self.settings, own.name, own.join, own.format) for own in catalogs
-        ]
-        numbers = {catalog: number for number, catalog in enumerate(catalogs)}
-        self.catalog_of = np.array([numbers[subset.catalog] for subset in subsets])
-        self.names = np.array([subset.name for subset in subsets], object)
-        # How the samples are reached: by row groups, by scans, by range requests, or else on demand on a local disk.
-        self.grouped = np.array([subset.catalog.groups is not None for subset in subsets])
-        scanned = [
-            layout.is_sequential(own) if join is None else own.catalog.sequential for own in subsets
-        ]
-        self.sequential = np.array(scanned) & ~self.grouped
-        self.remote = np.array([subset.catalog.remote for subset in subsets])
-        self.ranged = self.remote & ~(self.grouped | self.sequential)
-        self.by_rows = self.grouped | (
-            self.sequential & [subset.catalog.format.has_rows for subset in subsets]
-        )
-        self.buffered = self.grouped | self.sequential | self.ranged
-        self.sample_bytes = np.array([subset.catalog.sample_bytes for subset in subsets])
-        # These count stored samples, of which a packed row or a batch in the plan `holds` several.
-        holds = mixture.spec.holds[self.owners]
+    def __init__(self, mixture: Mixture, layout: Layout, monitor: Monitor) -> None:
+        self.mixture = mixture
+        self.layout = layout
+        self.monitor = monitor
+        self.settings = mixture.settings
+        self.subsets = mixture.subsets
+        self.names = np.array([subset.name for subset in self.subsets], object)
+        source_catalogs = self._list_sources()
+        self._number_catalogs(source_catalogs)
+        self._describe_sources(source_catalogs)
+        self._has_buckets = any(len(subset.shown) > 1 for subset in self.subsets)
+        self._has_selections = any(subset.selected.samples is not None for subset in self.subsets)
+
+    def _list_sources(self) -> list[Catalog]:
+        """Number the sources, and return the catalog of each."""
+        catalogs = [subset.catalog for subset in self.subsets]
+        subset_of = list(range(len(self.subsets)))
+        most_joins = max(len(catalog.read_joins) for catalog in catalogs)
+        self.join_sources = [np.full(len(self.subsets), -1) for _ in range(most_joins)]
+        for number, subset in enumerate(self.subsets):
+            for sources, join in zip(self.join_sources, subset.catalog.read_joins):
+                sources[number] = len(catalogs)
+                catalogs.append(join.catalog)
+                subset_of.append(number)
+        self.subset_of = np.array(subset_of)
+        return catalogs
+
+    def _number_catalogs(self, source_catalogs: list[Catalog]) -> None:
+        self.catalogs = list(dict.fromkeys(source_catalogs))
+        numbers = {catalog: number for number, catalog in enumerate(self.catalogs)}
+        self.catalog_of = np.array([numbers[catalog] for catalog in source_catalogs])
+        self._first_shards = starts_of([len(catalog.rows) for catalog in self.catalogs])
+        self._first_shard_list: list[int] = self._first_shards.tolist()
+        self.storages: list[Storage] = []
+        self.pickers: list[FieldPicker] = []
+        first_alike: dict[object, int] = {}
+        alike = []
+        for number, catalog in enumerate(self.catalogs):
+            picker = FieldPicker(self.settings, catalog.name, catalog.join, catalog.format)
+            self.pickers.append(picker)
+            self.storages.append(Storage(catalog.storage_options, self.settings, self.monitor))
+            alike.append(first_alike.setdefault((catalog.format, picker.identity), number))
+        self.alike = np.array(alike)
+
+    def _describe_sources(self, catalogs: list[Catalog]) -> None:
+        subsets = [self.subsets[number] for number in self.subset_of.tolist()]
+        access = np.zeros(len(catalogs), np.int64)
+        for source, (subset, catalog) in enumerate(zip(subsets, catalogs)):
+            is_sequential = (
+                catalog.sequential if catalog.join else self.layout.is_sequential(subset)
+            )
+            access[source] = _access(catalog, is_sequential)
+        self.catalog_access = self.most_by_catalog(access)
+        self.access = self.catalog_access[self.catalog_of]
+        self.remote = np.array([catalog.remote for catalog in catalogs])
+        self.sample_bytes = np.array([catalog.sample_bytes for catalog in catalogs])
         self.sizes = np.array([subset.selected.counts.sum() for subset in subsets])
-        sizes = np.array([layout.sizes[subset.name] for subset in subsets]).T
-        self.window, self.block = np.ceil(sizes * holds).astype(np.int64)
-        # Stored samples for each selected one.
-        self.spread = np.array([subset.catalog.starts[-1] for subset in subsets]) / self.sizes
-        self.has_gaps = (self.spread > 1) | (
-            holds > 1
-        )  # between the samples that are read together
-        self._first: list[int] = starts_of([len(catalog.rows) for catalog in catalogs]).tolist()
-        self._has_buckets = any(len(subset.shown) > 1 for subset in subsets)
-        self._selected = any(subset.selected.samples is not None for subset in subsets)
+        self.spread = np.array([catalog.starts[-1] for catalog in catalogs]) / self.sizes
+        # The layout counts the plan's items, and a packed row or a batch has several samples.
+        samples_per_item = self.mixture.spec.holds[self.subset_of]
+        item_sizes = np.array([self.layout.sizes[subset.name] for subset in subsets]).T
+        self.window, self.block = np.ceil(item_sizes * samples_per_item).astype(np.int64)
+        self.has_gaps = (self.spread > 1) | (samples_per_item > 1)
 
     @property
-    def with_joins(self) -> list["ShardTable"]:
-        return [self, *self.joins]
+    def is_buffered(self) -> Bools:
+        """Tell for each source whether its samples are read ahead into the `ReadBuffer`."""
+        return self.access != Access.LOCAL
+
+    @property
+    def is_scanned(self) -> Bools:
+        """Tell for each source whether it is read by cursors."""
+        return self.access >= Access.SEQUENTIAL
+
+    def most_by_catalog(self, values: Any) -> Any:
+        """Given a value for each source, return the largest among each catalog's sources."""
+        largest = np.zeros(len(self.catalogs), values.dtype)
+        np.maximum.at(largest, self.catalog_of, values)
+        return largest
 
     def catalog_number(self, shard: int) -> int:
-        return bisect.bisect_right(self._first, shard) - 1
+        return bisect.bisect_right(self._first_shard_list, shard) - 1
+
+    def catalog_numbers(self, shards: Ints) -> Ints:
+        return find_runs(self._first_shards, shards)[0]
 
     def first_shard_of(self, catalog: int) -> int:
-        return self._first[catalog]
+        return self._first_shard_list[catalog]
 
     def __getitem__(self, shard: int) -> Shard:
         catalog = self.catalog_number(shard)
-        number = shard - self._first[catalog]
+        number = shard - self.first_shard_of(catalog)
         return Shard(self.catalogs[catalog], number, self.storages[catalog], self.pickers[catalog])
 
     def url(self, shard: int) -> str:
@@ -147,33 +210,34 @@ class ShardTable:
         return found.catalog.key_prefix(found.number)
 
     def locate(self, batches: Batches) -> tuple[Ints, Ints]:
-        """Each planned sample's shard, and its index there."""
+        """Return each planned sample's shard, and its index there."""
         sample = batches.sample
-        if self._selected:
+        if self._has_selections:
             sample = sample.copy()
             for subset, rows in places_by_value(batches.subset):
                 sample[rows] = self.subsets[subset].stored(sample[rows])
         return self.locate_stored(batches.subset, sample)
 
-    def locate_stored(self, subset: Ints, sample: Ints) -> tuple[Ints, Ints]:
-        """The same for samples that are given by their numbers in their catalogs."""
-        shard, index = np.empty_like(sample), np.empty_like(sample)
-        for catalog, rows in places_by_value(self.catalog_of[subset]):
+    def locate_stored(self, source: Ints, sample: Ints) -> tuple[Ints, Ints]:
+        """Do the same for samples that are given by their numbers in their sources' catalogs."""
+        shard = np.empty_like(sample)
+        index = np.empty_like(sample)
+        for catalog, rows in places_by_value(self.catalog_of[source]):
             number, index[rows] = self.catalogs[catalog].locate(sample[rows])
-            shard[rows] = self._first[catalog] + number
+            shard[rows] = self.first_shard_of(catalog) + number
         return shard, index
 
     def names_in(self, batches: Batches) -> list[str]:
-        """Each planned sample's subset, as the user knows it."""
+        """Return each planned sample's subset, as the user knows it."""
         names = self.names[batches.subset]
-        for start, stop in itertools.pairwise(batches.bounds.tolist()) if self._has_buckets else ():
-            names[start:stop] = (
-                self.subsets[batches.subset[start]].shown_as(batches.sample[start]).name
-            )
+        if self._has_buckets:
+            for start, stop in itertools.pairwise(batches.bounds.tolist()):
+                subset = self.subsets[batches.subset[start]]
+                names[start:stop] = subset.shown_as(batches.sample[start]).name
         return names.tolist()
 
     def with_shard_name(self, shard: int, error: ShardmixError) -> ShardmixError:
-        """The error with the names of the shard and its subset."""
+        """Return the error with the names of the shard and its subset."""
         return type(error)(f"{self[shard].description}: {error}")
 
     def warn(self, topic: str, message: str) -> None:
@@ -181,13 +245,21 @@ class ShardTable:
         self.monitor.warn(f"{self.mixture.opener.id} {topic}", message)
 
     def tolerate(self, shard: int, error: ShardmixError) -> None:
-        """Raise an error about a shard, unless it is damage that is read past. Then warn, once for each shard."""
+        """Raise an error about a shard, unless `on_error` reads past it. Then warn once."""
         self.settings.tolerate(error)
         self.monitor.damaged(self[shard].description, error)
 
     def tolerate_whole(self, shard: int, fault: ShardmixError) -> None:
-        """The same for a fault of the whole shard that has no names yet, and that counting may have warned of."""
+        """Do the same for a fault of a whole shard. Counting may have warned of it already."""
         self.settings.tolerate(fault)
-        own = self[shard]
-        if own.number not in own.catalog.damaged:
+        found = self[shard]
+        if found.number not in found.catalog.damaged:
             self.tolerate(shard, self.with_shard_name(shard, fault))
+
+
+def _access(catalog: Catalog, is_sequential: bool) -> Access:
+    if catalog.groups is not None:
+        return Access.SECTIONS
+    if is_sequential:
+        return Access.SEQUENTIAL
+    return Access.RANGES if catalog.remote else Access.LOCAL

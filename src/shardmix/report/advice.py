@@ -14,7 +14,7 @@ from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.plan import Layout
 from shardmix.plan.shuffle import GROUP_SHARDS, STRANDS
-from shardmix.read.shards import ShardTable
+from shardmix.read.shards import Access, ShardTable
 from shardmix.report.cost import Cost, CostModel, rest_of_epoch
 from shardmix.util.arrays import Bools, Ints
 from shardmix.util.text import describe_error, first_few
@@ -112,7 +112,7 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
             "which buffer_bytes cannot hold, so reads will be small or repeated. Raise "
             f"buffer_bytes to {_enough_buffer(model, samples)}, or lower shuffle_window."
         )
-    if model.sharing > 1 and shards.buffered.any() and shards.settings.repeats == 1:
+    if model.sharing > 1 and shards.is_buffered.any() and shards.settings.repeats == 1:
         yield (
             f"Processes share the {shards.layout.lanes} lanes, so reads will be small or repeated. "
             "Make lanes a multiple of ranks x workers."
@@ -157,26 +157,26 @@ def _about_overhead(shards: ShardTable, overhead: float) -> Iterator[str]:
         )
         return
 
-    if shards.grouped.any():
+    if Access.SECTIONS in shards.access:
         yield (
-            f"The row groups of {_subset_names(shards, shards.grouped)} are decoded whole, and "
+            f"The row groups of {_subset_names(shards, shards.access == Access.SECTIONS)} are decoded whole, and "
             f"reading takes {figure}. Selections, many lanes and shuffle: false add to that, and "
             "smaller row groups lower it."
         )
-    if shards.sequential.any():
+    if Access.SEQUENTIAL in shards.access:
         yield (
-            f"The shards of {_subset_names(shards, shards.sequential)} are read from their start, "
+            f"The shards of {_subset_names(shards, shards.access == Access.SEQUENTIAL)} are read from their start, "
             f"and reading takes {figure}. Store them uncompressed and run `shardmix index`, or use "
             "smaller shards or fewer lanes."
         )
-    has_remote_selection = shards.ranged & (shards.spread > 1)
+    has_remote_selection = (shards.access == Access.RANGES) & (shards.spread > 1)
     if has_remote_selection.any():
         yield (
             f"Selections in {_subset_names(shards, has_remote_selection)} are scattered over "
             f"remote shards, and reading fetches {figure}. Set cache, or copy the shards to a "
             "local disk."
         )
-    elif not (shards.sequential | shards.grouped).any():
+    elif not shards.is_scanned.any():
         yield (
             f"Reads are so small that they fetch {figure}. Set cache, raise shuffle_window, or use "
             "fewer lanes."
@@ -184,7 +184,7 @@ def _about_overhead(shards: ShardTable, overhead: float) -> Iterator[str]:
 
 
 def _subset_names(shards: ShardTable, mask: Bools) -> str:
-    names = {subset.catalog.name for subset, is_meant in zip(shards.subsets, mask) if is_meant}
+    names = {shards.catalogs[catalog].name for catalog in shards.catalog_of[mask].tolist()}
     return first_few(sorted(names))
 
 
@@ -230,7 +230,7 @@ def _about_mismatched_lanes(state: StreamState, world: int, processes: int) -> I
     first = state.position.next
     batches_of_one_process = range(first, first + rest.steps * world, processes)
     model = CostModel(state, batches_of_one_process)
-    if not batches_of_one_process or not model.shards.buffered.any():
+    if not batches_of_one_process or not model.shards.is_buffered.any():
         return
     windows_fit = model.crowding(samples) == 1
     if windows_fit and model.sharing == 1:

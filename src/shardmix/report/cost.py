@@ -1,4 +1,8 @@
-"""Estimates what reading costs one process: its buffers, and the bytes and requests that it fetches."""
+"""Estimates what reading costs one process: its memory, and the bytes and requests it fetches.
+
+Range requests are counted by a dry run of the fetcher's own merging. For scans there are formulas,
+which take their limits from the reader's `Budget`.
+"""
 
 import math
 from dataclasses import dataclass
@@ -9,18 +13,16 @@ import numpy as np
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.measuring import USUAL_PACKING
 from shardmix.mixture.stream_state import StreamState
-from shardmix.plan.shuffle import STRANDS
-from shardmix.read.budget import Budget
-from shardmix.read.sequential import piece_bytes
-from shardmix.read.shards import ShardTable
+from shardmix.read.budget import Budget, strands
+from shardmix.read.shards import Access, ShardTable
 from shardmix.report.dry_run import Traffic, dry_run
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import PIECE_BYTES
 from shardmix.util.arrays import Floats, Ints, ceil_div
 
 ENDLESS_STEPS = 10_000  # that are described where an epoch has no end
-_EXCERPT_BYTES = 200  # for each sample
-_SPARE_SCANS = 2  # that the sequential reader keeps in a shard, beyond one for each stream
+_INDEX_BYTES = 600  # of cached index pages, for each sample of a window
+_CURSOR_BYTES = 2**22  # about what a cursor takes that is paused in a long section
 
 
 @dataclass(frozen=True)
@@ -42,20 +44,22 @@ class RestOfEpoch(NamedTuple):
 
 
 def rest_of_epoch(state: StreamState, world: int) -> RestOfEpoch:
-    spec, position, repeats = state.mixture.spec, state.position, state.mixture.settings.repeats
+    spec = state.mixture.spec
+    position = state.position
+    repeats = state.mixture.settings.repeats
     epoch_draws = state.epochs.epoch_draws(position)
     draws, end = epoch_draws.draws, epoch_draws.end
     steps = ENDLESS_STEPS if spec.stop.endless else state.steps_left(world)
 
-    everyone = np.arange(len(spec.names))
-    first, last = position.next // repeats, ceil_div(position.next + steps * world, repeats)
-    ends_short = end.extra and last > end.batches
-    ends = (
-        draws.count(everyone, end.batches, end.extra) if ends_short else draws.count(everyone, last)
-    )
+    subsets = np.arange(len(spec.names))
+    last_batch = ceil_div(position.next + steps * world, repeats)
+    if end.extra and last_batch > end.batches:  # the epoch ends in a short batch
+        ends = draws.count(subsets, end.batches, end.extra)
+    else:
+        ends = draws.count(subsets, last_batch)
     if spec.stop.each_once:
         ends = np.minimum(ends, spec.draws_per_pass)
-    starts = np.minimum(ends, draws.count(everyone, first))
+    starts = np.minimum(ends, draws.count(subsets, position.next // repeats))
 
     def samples_in(drawn: Ints) -> Ints:
         passes, rest = np.divmod(drawn, spec.draws_per_pass)
@@ -63,173 +67,182 @@ def rest_of_epoch(state: StreamState, world: int) -> RestOfEpoch:
         return passes * per_pass + rest * spec.samples_per_draw
 
     samples = samples_in(ends) - samples_in(starts)
-    if (
-        position.change and not spec.rules.drop_last
-    ):  # a carried pass ends in a short batch of its own size
+    if position.change and not spec.rules.drop_last:
+        # A carried pass ends in a short batch of its own size.
         carried = position.change.progress(spec)[1]
-        ends_here = (starts // spec.draws_per_pass == carried) & (
-            ends // spec.draws_per_pass > carried
-        )
-        samples += (position.change.apparent_sizes(spec) - spec.sizes) * ends_here
-    return RestOfEpoch(
-        steps, ends - starts, samples, spec.draws_per_pass - starts % spec.draws_per_pass
-    )
+        starts_in_it = starts // spec.draws_per_pass == carried
+        ends_after_it = ends // spec.draws_per_pass > carried
+        difference = position.change.apparent_sizes(spec) - spec.sizes
+        samples += difference * (starts_in_it & ends_after_it)
+    left_in_pass = spec.draws_per_pass - starts % spec.draws_per_pass
+    return RestOfEpoch(steps, ends - starts, samples, left_in_pass)
 
 
 class CostModel:
-    """Estimates the costs of the process that reads the global batches `numbers`. It counts stored samples."""
+    """Estimates the costs of the process that reads the global batches `numbers`.
+
+    The argument `samples` of its methods has, for each subset, the stored samples that all
+    processes together read. Inside, the arrays have an entry for each source of the `ShardTable`.
+
+    Attributes:
+        lanes: How many lanes the process reads.
+        sharing: How many processes read each of those.
+    """
 
     def __init__(self, state: StreamState, numbers: range) -> None:
-        self.shards = shards = ShardTable(state.mixture, state.layout, Monitor())
-        self._plan, self._processes = state.plan(numbers), numbers.step
+        self.shards = ShardTable(state.mixture, state.layout, Monitor())
+        self._plan = state.plan(numbers)
+        self._processes = numbers.step
         self.lanes = len(self._plan.owned)
-        self.sharing = max(
-            1.0, self.lanes * numbers.step / state.layout.lanes
-        )  # processes that read each lane
-        self.budget = Budget.of(shards, self.lanes, shards.settings.buffer_bytes)
+        self.sharing = max(1.0, self.lanes * numbers.step / state.layout.lanes)
+        self.budget = Budget.of(self.shards, self.lanes, self.shards.settings.buffer_bytes)
 
     def windows(self, samples: Ints) -> int:
-        """The bytes of its share of its lanes' shuffle windows, if all processes together read `samples`."""
-        held = self._held(samples)
-        in_one_lane = sum(
-            held[own.owners] * own.buffered @ own.sample_bytes for own in self.shards.with_joins
-        )
+        """Return the bytes of the process's share of its lanes' shuffle windows."""
+        shards = self.shards
+        in_one_lane = self._window_samples(samples) * shards.is_buffered @ shards.sample_bytes
         return int(in_one_lane * self.lanes / self.sharing)
 
     def crowding(self, samples: Ints) -> float:
-        """How many times the buffer would have to be filled to see those windows whole."""
-        return (
-            max(1.0, self.windows(samples) / max(1, self.budget.view))
-            if self.shards.settings.shuffle
-            else 1.0
-        )
+        """Return how many times the lookahead would have to be filled to see those windows."""
+        if not self.shards.settings.shuffle:
+            return 1.0
+        return max(1.0, self.windows(samples) / max(1, self.budget.lookahead))
 
     def _slices(self, samples: Ints) -> Floats:
-        return np.maximum(1, np.minimum(samples, self.shards.sizes) / self.shards.layout.lanes)
+        """Return the samples that one lane reads in one pass."""
+        shards = self.shards
+        in_one_pass = np.minimum(samples[shards.subset_of], shards.sizes)
+        return np.maximum(1, in_one_pass / shards.layout.lanes)
 
-    def _held(self, samples: Ints) -> Floats:
+    def _window_samples(self, samples: Ints) -> Floats:
         return np.minimum(self.shards.window, self._slices(samples))
 
     def cost(self, samples: Ints) -> Cost:
-        """`samples` are those of each subset, for all processes together."""
-        shards, own = self.shards, samples / self._processes
-        delivered = own * shards.sample_bytes
-        passed = own * self._sequential_overhead(samples) * shards.sequential
-        streamed = self._streamed(passed * shards.remote)
-        ranged = (
-            0 if shards.settings.pack else float(own @ shards.ranged)
-        )  # a dry run would need the lengths
-        traffic, spared = dry_run(shards, self._plan, self.budget, ranged)
-        read = (
-            passed @ shards.sample_bytes
-            + delivered @ ~shards.buffered
-            + traffic.total_bytes
-            + spared
+        shards = self.shards
+        delivered = samples[shards.subset_of] / self._processes
+        is_join = np.arange(len(delivered)) >= len(shards.subsets)
+        is_streamed = (shards.access == Access.SEQUENTIAL) & ~is_join
+        # A dry run would need the lengths of packed samples, and the keys of joined ones.
+        in_dry_run = (shards.access == Access.RANGES) & ~is_join & (not shards.settings.pack)
+        is_direct = ~shards.is_buffered & ~is_join
+
+        passed = delivered * self._sequential_overhead(samples) * is_streamed
+        streamed = self._streamed_traffic(passed * shards.remote)
+        ranged, spared = dry_run(shards, self._plan, self.budget, float(delivered @ in_dry_run))
+        traffic = streamed + ranged
+        read = (passed + delivered * is_direct) @ shards.sample_bytes + ranged.total_bytes + spared
+        for source in np.flatnonzero(~(is_streamed | in_dry_run | is_direct)).tolist():
+            source_read, source_traffic = self._cost_of_stretches(source, samples)
+            read += source_read
+            traffic += source_traffic
+
+        delivered_bytes = delivered * shards.sample_bytes
+        memory = self._memory(samples, int(delivered_bytes @ shards.is_buffered), streamed)
+        return Cost(memory, traffic, round(float(read / max(1, delivered_bytes.sum())), 2))
+
+    def _memory(self, samples: Ints, buffered_bytes: int, streamed: Traffic) -> int:
+        budget = self.budget
+        indexed = int(self._window_samples(samples) @ ~self.shards.is_scanned * self.lanes)
+        return (
+            min(budget.samples, buffered_bytes)
+            + min(budget.scans, buffered_bytes)
+            + min(budget.index, indexed * _INDEX_BYTES)
+            + min(budget.read_ahead, int(streamed.total_bytes))
         )
 
-        excerpts = int(self._held(samples) @ ~shards.sequential * self.lanes * _EXCERPT_BYTES)
-        total, buffered = delivered.sum(), delivered @ shards.buffered
-        for number, table in enumerate(shards.with_joins):
-            decoded, fetched = self._by_stretches(table, number - 1, samples)
-            read, traffic = read + decoded, traffic + fetched
-            if table is not shards:
-                joined = own[table.owners] * table.sample_bytes
-                total, buffered = total + joined.sum(), buffered + joined @ table.buffered
-        in_view = min(self.budget.held, int(buffered)) + min(self.budget.decoding, int(buffered))
-        memory = (
-            min(self.budget.offsets, 3 * excerpts)
-            + min(self.budget.pieces, int(streamed.total_bytes))
-            + in_view
-        )
-        return Cost(memory, traffic + streamed, round(float(read / max(1, total)), 2))
+    def _cost_of_stretches(self, source: int, samples: Ints) -> tuple[float, Traffic]:
+        """Return the bytes that a source reads, and its traffic.
 
-    def _by_stretches(self, table: ShardTable, join: int, samples: Ints) -> tuple[float, Traffic]:
-        """The bytes that are read of row groups, or of any shards in the table of a `join`, and the traffic.
-
-        Each stretch of neighbouring samples also takes what lies around it in the unit that has to be read whole.
+        It is read in stretches of neighbouring samples. Each stretch also takes what lies around
+        it in the unit that has to be read from its start, such as a row group.
         """
-        shuffled, read, traffic = self.shards.settings.shuffle, 0.0, Traffic()
-        slices, held = self._slices(samples), self._held(samples)
-        again = self.sharing * self.crowding(samples) if shuffled else self._processes
-        for number in np.flatnonzero(
-            table.grouped | (join >= 0) | (table.ranged & bool(table.settings.pack))
-        ).tolist():
-            catalog, owner, spread = (
-                table.subsets[number].catalog,
-                table.owners[number],
-                max(1, table.spread[number]),
-            )
-            stored, groups = int(catalog.starts[-1]), catalog.groups
-            unit = (
-                groups.samples
-                if groups
-                else stored / len(catalog.rows) / 2
-                if table.sequential[number]
-                else 0
-            )
-            stretch = min(table.block[number], slices[owner]) if shuffled else slices[owner]
-            if join >= 0 and self.shards.subsets[owner].catalog.read_joins[join].is_scattered:
-                stretch, spread = 1, 1
-            own = samples[owner] / self._processes
-            passed = own * (
-                min(spread + unit / stretch, max(spread, stored / held[owner])) * again
-                if unit
-                else 1
-            )
-            read += passed * catalog.sample_bytes
-            if catalog.remote:
-                size = passed * (groups.file_bytes if groups else _file_bytes(catalog))
-                traffic += Traffic(
-                    size,
-                    0,
-                    max(passed / groups.samples if groups else own / stretch, size / PIECE_BYTES),
-                )
-        return read, traffic
+        shards = self.shards
+        catalog = shards.catalogs[shards.catalog_of[source]]
+        stored = int(catalog.starts[-1])
+        delivered = samples[shards.subset_of[source]] / self._processes
+        window = self._window_samples(samples)[source]
+        spread = max(1, shards.spread[source])
+        stretch = self._slices(samples)[source]
+        repeats: float = self._processes
+        if shards.settings.shuffle:
+            stretch = min(shards.block[source], stretch)
+            repeats = self.sharing * self.crowding(samples)
+        if self._is_scattered_join(source):
+            stretch = spread = 1
+
+        unit = 0.0
+        if catalog.groups:
+            unit = catalog.groups.samples
+        elif shards.access[source] == Access.SEQUENTIAL:
+            unit = stored / len(catalog.rows) / 2
+        passed = delivered
+        if unit:
+            # A cursor that could not stay paused goes back to its unit's start for every window.
+            restarts = self._share_of_closed_cursors() * unit / 2 / window
+            per_sample = spread + unit / stretch + restarts
+            passed *= min(per_sample, max(spread, stored / window)) * repeats
+
+        if not catalog.remote:
+            return passed * catalog.sample_bytes, Traffic()
+        size = passed * (catalog.groups.file_bytes if catalog.groups else _file_bytes(catalog))
+        requests = passed / unit if catalog.groups else delivered / stretch
+        return passed * catalog.sample_bytes, Traffic(size, 0, max(requests, size / PIECE_BYTES))
+
+    def _is_scattered_join(self, source: int) -> bool:
+        catalog = self.shards.catalogs[self.shards.catalog_of[source]]
+        joins = self.shards.subsets[self.shards.subset_of[source]].catalog.read_joins
+        return any(join.catalog is catalog and join.is_scattered for join in joins)
+
+    def _share_of_closed_cursors(self) -> float:
+        places = int(self.budget.places.sum()) - self.budget.sequential_places
+        return max(0.0, 1 - self.budget.paused_cursors / _CURSOR_BYTES / max(1, places))
 
     def _sequential_overhead(self, samples: Ints) -> Floats:
-        """The samples that a sequential reader passes for each one that it delivers.
+        """Return the samples that a sequential scan passes for each one that it delivers.
 
-        It passes over those that are not selected or are another process's, and over half a shard to reach a place.
-        Each further part of a window that does not fit into its buffer takes another scan along the same way. Those
-        that the reader cannot keep open go back to the shard's start for every window.
+        It passes those that are not selected or are another process's, and half a shard to reach a
+        place. Each further part of a window that does not fit into the buffer takes another cursor
+        along the same way. Those that cannot stay paused start again for every window.
         """
         shards = self.shards
         if not shards.settings.shuffle:
             return shards.spread * self._processes
         stored = shards.spread * shards.sizes
-        shard = stored / [len(subset.catalog.rows) for subset in shards.subsets]
-        slices, passing = self._slices(samples), shards.spread * self.sharing
-        # Where passes go on across epochs, a lane's strands are laid over its slice of a whole pass.
-        whole = self._slices(shards.sizes) if shards.mixture.spec.stop.continuous else slices
-        strands = np.clip(whole // np.maximum(shards.window, 4 * shard / shards.spread), 1, STRANDS)
-        # Lanes that start in one shard share the way there.
-        skipped = (
-            np.minimum(strands * shard / 2, stored / self.lanes - slices * shards.spread).clip(0)
-            * self.sharing
-        )
-        way_in = np.minimum(strands * shard / 2, stored / self.lanes) * self.sharing
-        further = self.crowding(samples) - 1
-        kept = min(further, int(shards.sequential.sum()) * self.lanes + _SPARE_SCANS - 1)
-        again = further * passing + way_in * (
-            kept / slices + (further - kept) / self._held(samples)
-        )
-        return passing + skipped / slices + again
+        shard_counts = np.array([len(catalog.rows) for catalog in shards.catalogs])
+        half_a_shard = stored / shard_counts[shards.catalog_of] / 2
+        slices = self._slices(samples)
+        passing = shards.spread * self.sharing
+        # Where passes go on across epochs, a lane's strands lie over its slice of a whole pass.
+        is_continuous = shards.mixture.spec.stop.continuous
+        places = strands(shards, self._slices(shards.sizes) if is_continuous else slices)
 
-    def _streamed(self, passed: Floats) -> Traffic:
-        """The traffic of passing so many samples of remote sequential shards."""
-        shards, total = self.shards, Traffic()
-        piece = piece_bytes(self.budget, int(shards.sequential.sum()) * self.lanes)
-        for number in np.flatnonzero(passed).tolist():
-            catalog = shards.subsets[number].catalog
-            size = passed[number] * _file_bytes(catalog)
-            opened = passed[number] * len(catalog.rows) / catalog.starts[-1]
-            requests = opened * math.ceil(size / opened / piece)
+        # Lanes that start in one shard share the way there.
+        room_before = stored / self.lanes - slices * shards.spread
+        skipped = np.minimum(places * half_a_shard, room_before).clip(0) * self.sharing
+        way_in = np.minimum(places * half_a_shard, stored / self.lanes) * self.sharing
+
+        further = self.crowding(samples) - 1
+        cursors_of_a_place = self.budget.most_paused / np.maximum(1, self.budget.places)
+        paused = np.minimum(further, cursors_of_a_place[shards.catalog_of] - 1)
+        restarts = paused / slices + (further - paused) / self._window_samples(samples)
+        return passing + skipped / slices + further * passing + way_in * restarts
+
+    def _streamed_traffic(self, passed: Floats) -> Traffic:
+        """Return the traffic of passing so many samples of remote sequential shards."""
+        request_bytes = self.budget.scan_request(Access.SEQUENTIAL)
+        total = Traffic()
+        for source in np.flatnonzero(passed).tolist():
+            catalog = self.shards.catalogs[self.shards.catalog_of[source]]
+            size = passed[source] * _file_bytes(catalog)
+            opened = passed[source] * len(catalog.rows) / catalog.starts[-1]
+            requests = opened * math.ceil(size / opened / request_bytes)
             total += Traffic(size, 0, 0 if catalog.piped else requests)
         return total
 
 
 def _file_bytes(catalog: Catalog) -> float:
-    """What a sample takes in its shard's file, which is less than inside it if that is compressed."""
+    """Return what a sample takes in its shard's file, which may be compressed."""
     known = catalog.rows[catalog.rows["size"] >= 0]
     if known["count"].any():
         return known["size"].sum() / known["count"].sum()

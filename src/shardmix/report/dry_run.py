@@ -1,6 +1,7 @@
-"""Counts the range requests of a process, by putting the start of its plan through the reader's own merging.
+"""Counts a process's range requests, by putting the start of its plan through the real merging.
 
-No shard is read. All samples of a subset are taken to be alike, and one page of its index tells what they are like.
+No shard is read. All samples of a catalog are taken to be alike, and one page of its index tells
+what they are like.
 """
 
 import contextlib
@@ -14,21 +15,22 @@ from cachetools import LRUCache
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE
 from shardmix.catalog.indexing.indexes import open_index
 from shardmix.errors import ShardmixError
-from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, OffsetFormat, ReadRange
-from shardmix.formats.offsets import PAGE, Extents
+from shardmix.formats import offsets
+from shardmix.formats.base import OFFSET, SIZE, ReadRange
+from shardmix.formats.offsets import PAGE
+from shardmix.formats.tables import BytesTable
 from shardmix.plan.plan import Plan
+from shardmix.read import merging
 from shardmix.read.budget import Budget
-from shardmix.read.excerpts import chosen_members, file_cache_bytes
-from shardmix.read.merging import FIELD_GAP, SELECTION_GAP, RangeMerger, longest_request
-from shardmix.read.reader import OVERHEAD
-from shardmix.read.shards import ShardTable
+from shardmix.read.index_pages import file_cache_bytes, picked_members
+from shardmix.read.shards import Access, ShardTable, index_of, sample_ids, shard_of
 from shardmix.storage.storage import Storage
-from shardmix.util.arrays import Bools, Ints
+from shardmix.util.arrays import Floats, Ints, runs
 from shardmix.util.threads import in_order
 
-_SUBSET, _PAGE = FIELD, CHECK  # what these columns of a table of members hold here
-_VIEWS = 3  # that are gone through. The first is not typical, as nothing is cached yet
-_LOOKED_AT = 32  # subsets whose index is looked into. The others are taken to be like the largest
+_LOOKAHEADS = 4  # that are gone through. The first two are not typical, as little is cached yet
+_LOOKED_AT = 32  # catalogs whose index is looked into. The others are taken to be like the largest
+_HEADER = -1  # as the number of a page
 
 
 @dataclass(frozen=True)
@@ -44,163 +46,222 @@ class Traffic:
         return self.shard_bytes + self.index_bytes
 
     def __add__(self, other: "Traffic") -> "Traffic":
-        return Traffic(*(own + theirs for own, theirs in zip(astuple(self), astuple(other))))
+        return Traffic(*map(sum, zip(astuple(self), astuple(other))))
 
 
 class _Typical(NamedTuple):
-    """What reading a subset's samples is like. The defaults are for an index that is not in pages."""
+    """What reading a catalog's samples is like. The defaults are for an index without pages.
 
-    opening_bytes: float = 0  # of index, for each shard
-    opening_requests: float = 0
-    entry_bytes: float = 0  # of a page, for each sample in it. 0 if the pages come with the opening
-    held: float = 1  # what a sample takes in the buffer, as a part of its stored bytes
-    edge_bytes: float = (
-        0  # stored before a sample's first member and after its last, which a request leaves out
-    )
-    # If `fields` cuts samples into ranges of their own: how many, and what part of a sample's bytes they are.
-    ranges: float = 0
+    Attributes:
+        header_bytes: What opening a shard's index fetches.
+        header_requests: Its requests.
+        entry_bytes: A page's bytes for each of its samples, or 0 if it comes with the header.
+        held: What a sample takes in the buffer, as a part of its stored bytes.
+        picked: The same for its picked members alone.
+        edge_bytes: What is stored before a sample's first member and after its last.
+        requests: A sample's requests if `fields` cuts samples apart, and otherwise 0.
+        fetched: The part of its stored bytes that those requests fetch.
+    """
+
+    header_bytes: float = 0
+    header_requests: float = 0
+    entry_bytes: float = 0
+    held: float = 1
     picked: float = 1
+    edge_bytes: float = 0
+    requests: float = 0
+    fetched: float = 1
 
 
 def _typical(shards: ShardTable, catalog_number: int) -> _Typical:
-    catalog, picker = shards.catalogs[catalog_number], shards.pickers[catalog_number]
+    catalog = shards.catalogs[catalog_number]
+    shard = shards[shards.first_shard_of(catalog_number) + catalog.first_shard]
+    if catalog.origin(shard.number).offsets is None:  # opening the index would download the shard
+        return _Typical()
     storage = Storage(catalog.storage_options, shards.settings)  # with counters of its own
-    shard, fetched = catalog.first_shard, dict[tuple[int, int], bytes]()
-    count, origin = int(catalog.rows["count"][shard]), catalog.origin(shard).offsets
-    lead_bytes = catalog.format.lead_bytes if isinstance(catalog.format, OffsetFormat) else 0
+    fetched: dict[tuple[int, int], bytes] = {}
 
     def recorded(read: ReadRange) -> ReadRange:
-        return lambda start, end: (
-            fetched.get((start, end)) or fetched.setdefault((start, end), read(start, end))
-        )
+        def read_once(start: int, end: int) -> bytes:
+            if (start, end) not in fetched:
+                fetched[start, end] = read(start, end)
+            return fetched[start, end]
+
+        return read_once
 
     with contextlib.suppress(ShardmixError):  # reading reports it
-        if origin is None:  # opening would download the shard
-            return _Typical()
-        index = open_index(catalog, shard, storage, recorded).offsets
-        opening, before = storage.monitor.take(), len(fetched)
-        extents = index.locate(0, min(count, index.summary.samples, PAGE))
-        page_bytes = sum(map(len, list(fetched.values())[before:]))
-        stored = int(np.ptp(extents.members[:, OFFSET]) + extents.members[-1, SIZE]) + lead_bytes
-        members, samples = (
-            chosen_members(extents, index.fields, picker)[1].reshape(-1, 4),
-            len(extents.keys),
+        index = open_index(catalog, shard.number, storage, recorded).offsets
+        header = storage.monitor.take()
+        header_reads = len(fetched)
+        extents = index.locate(0, min(shard.samples, index.summary.samples, PAGE))
+        page_bytes = sum(map(len, list(fetched.values())[header_reads:]))
+        members = picked_members(extents, index.fields, shard.picker)[1].reshape(-1, 4)
+        lead_bytes = shard.offset_format.lead_bytes
+        return _of_members(extents, members, lead_bytes, bool(shard.picker.choices))._replace(
+            header_bytes=header.get("bytes_fetched", 0),
+            header_requests=header.get("requests", 0),
+            entry_bytes=page_bytes / len(extents.keys),
         )
-        held = int((members[:, SIZE] + OVERHEAD).sum()) / stored
-        typical = _Typical(
-            opening.get("bytes_fetched", 0), opening.get("requests", 0), page_bytes / samples, held
-        )
-        typical = typical._replace(edge_bytes=_edge_bytes(extents, lead_bytes))
-        if not picker.choices or stored - members[:, SIZE].sum() <= FIELD_GAP * samples:
-            return typical
-        merger = RangeMerger(stored)
-        merger.add(members, np.zeros(len(members), np.int64), np.full(len(members), FIELD_GAP))
-        found = merger.take(len(members))
-        picked = sum(own.end - own.start + lead_bytes for own in found) / stored
-        return typical._replace(ranges=len(found) / samples, picked=picked)
     return _Typical()
 
 
-def _edge_bytes(extents: Extents, lead_bytes: int) -> float:
-    following = extents.widths.cumsum()[:-1]
-    last, first = extents.members[following - 1], extents.members[following]
-    gaps = first[:, OFFSET] - lead_bytes - last[:, OFFSET] - last[:, SIZE]
+def _of_members(
+    extents: offsets.Extents, members: Ints, lead_bytes: int, picks_fields: bool
+) -> _Typical:
+    """Describe the samples of a page, given the `members` that are picked of them."""
+    samples = len(extents.keys)
+    stored = int(np.ptp(extents.members[:, OFFSET]) + extents.members[-1, SIZE]) + lead_bytes
+    picked = int(members[:, SIZE].sum())
+    typical = _Typical(
+        held=(picked + samples * BytesTable.overhead(len(members) / samples)) / stored,
+        picked=picked / stored,
+        edge_bytes=_edge_bytes(extents, lead_bytes),
+    )
+    if not picks_fields or stored - picked <= merging.FIELD_GAP * samples:
+        return typical
+    one_run = np.zeros(len(members), np.int64)
+    requests = merging.requests_for(members, one_run, one_run + merging.FIELD_GAP, stored)
+    fetched = int((requests.end - requests.start + lead_bytes).sum())
+    return typical._replace(requests=len(requests.start) / samples, fetched=fetched / stored)
+
+
+def _edge_bytes(extents: offsets.Extents, lead_bytes: int) -> float:
+    first_members = extents.widths.cumsum()[:-1]
+    last, following = extents.members[first_members - 1], extents.members[first_members]
+    gaps = following[:, OFFSET] - lead_bytes - last[:, OFFSET] - last[:, SIZE]
     return max(0.0, float(np.median(gaps))) if len(gaps) else 0.0
 
 
-class _DryRun:
-    """Stands in for a `RangeReader`, and counts in place of fetching.
+@dataclass
+class _Counts:
+    shard_bytes: float = 0
+    index_bytes: float = 0
+    requests: float = 0
+    spared_bytes: float = 0  # of the samples, which need not be fetched
+    samples: float = 0
 
-    The counts are those of `Traffic`, then the stored bytes that are spared, then the samples that they are for.
-    """
+    def as_array(self) -> Floats:
+        return np.array(astuple(self))
+
+
+class _DryRun:
+    """Stands in for the buffer and a `RangeFetcher`, and counts in place of fetching."""
 
     def __init__(self, shards: ShardTable, budget: Budget, typical: list[_Typical]) -> None:
-        self._shards, self._typical = shards, typical
-        self._ranges, self._picked = np.array([(own.ranges, own.picked) for own in typical]).T
-        self._merger = RangeMerger(longest_request(budget))
-        self._pages = LRUCache[tuple[int, int], float](
-            file_cache_bytes(budget.offsets), lambda size: size
-        )
-        self.counts = np.zeros(5)
+        self.counts = _Counts()
+        self._shards = shards
+        self._budget = budget
+        self._typical = typical
+        self._by_catalog = _Typical._make(np.array(typical).T)  # with an array in each attribute
+        self._sample_bytes = shards.most_by_catalog(shards.sample_bytes)
+        self._gaps = merging.allowed_gaps(shards, self._sample_bytes * self._by_catalog.picked)
+        self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.index), float)
+        self._lookahead: deque[tuple[Ints, float]] = deque()  # each chunk's ids and bytes
+        self._chunk_samples: deque[int] = deque()
+        self._missing = np.empty(0, np.int64)
 
-    def bring_into_view(self, subset: Ints, shard: Ints, index: Ints) -> int:
-        """Returns the number of tickets that have been given out."""
-        size, cut = self._shards.sample_bytes[subset], self._ranges[subset] > 0
-        picked = size[cut] @ self._picked[subset[cut]]
-        self.counts += picked, 0, self._ranges[subset].sum(), size[cut].sum() - picked, cut.sum()
-        members = np.column_stack([subset, index * size, size, index // PAGE])[~cut]
-        gap = np.where(self._shards.has_gaps[subset], SELECTION_GAP, FIELD_GAP)
-        self._merger.add(members, shard[~cut], gap[~cut])
-        self._load_pages(subset[cut], shard[cut], (index // PAGE)[cut])
-        return self._merger.tickets
+    @property
+    def is_full(self) -> bool:
+        nbytes = sum(nbytes for _, nbytes in self._lookahead)
+        return self._budget.fills_lookahead(sum(self._chunk_samples), nbytes)
 
-    def request(self, due: int) -> None:
-        for wanted in self._merger.take(due):
-            subset = int(wanted.members[0, _SUBSET])
-            first, last = wanted.members[[0, -1], _PAGE].tolist()
-            size = wanted.end - wanted.start
-            edges = min(size, self._typical[subset].edge_bytes)
-            self.counts += size - edges, 0, 1, edges, len(wanted.members)
-            for page in range(first, last + 1):
-                self._load_page(subset, wanted.shard, page)
+    def __len__(self) -> int:
+        return len(self._lookahead)
 
-    def _load_pages(self, subset: Ints, shard: Ints, page: Ints) -> None:
-        for place in dict.fromkeys(zip(subset.tolist(), shard.tolist(), page.tolist())):
-            self._load_page(*place)
+    def add_chunk(self, source: Ints, ids: Ints) -> None:
+        shards = self._shards
+        held = np.take(self._by_catalog.held, shards.catalog_of[source])
+        nbytes = float(held * shards.is_buffered[source] @ shards.sample_bytes[source])
+        ids = ids[shards.access[source] == Access.RANGES]
+        self.counts.samples += len(ids)
+        # The buffer has each sample once, however many chunks of the lookahead want it.
+        known = np.concatenate([ids[:0], *(earlier for earlier, _ in self._lookahead)])
+        self._missing = np.concatenate([self._missing, np.setdiff1d(ids, known)])
+        self._lookahead.append((ids, nbytes))
+        self._chunk_samples.append(len(source))
 
-    def _load_page(self, subset: int, shard: int, page: int) -> None:
-        typical = self._typical[subset]
-        self._load((shard, -1), typical.opening_bytes, typical.opening_requests)
-        entries = min(PAGE, self._shards[shard].samples - page * PAGE)
-        self._load((shard, page), typical.entry_bytes * int(entries), 1)
+    def fetch_first_chunk(self) -> None:
+        self._chunk_samples.popleft()
+        is_due = np.isin(self._missing, self._lookahead.popleft()[0])
+        if not is_due.any():
+            return
+        catalog = self._shards.catalog_numbers(shard_of(self._missing))
+        size = self._sample_bytes[catalog]
+        start = index_of(self._missing) * size
+        extents = merging.Extents(self._missing, start, start + size, self._gaps[catalog])
+        chosen, run = merging.due_with_neighbours(extents, is_due, self._budget.longest_range)
+        first, lengths = runs(run)
+        first_ids = self._missing[chosen[first]].tolist()
+        last_ids = self._missing[chosen[first + lengths - 1]].tolist()
+        for arguments in zip(
+            catalog[chosen[first]].tolist(), first_ids, last_ids, lengths.tolist()
+        ):
+            self._count_run(*arguments)
+        self._missing = np.delete(self._missing, chosen)
 
-    def _load(self, key: tuple[int, int], size: float, requests: float) -> None:
-        if size and not self._pages.get(key):
-            self._pages[key] = min(size, self._pages.maxsize)
-            self.counts += 0, size, requests, 0, 0
+    def _count_run(self, catalog: int, first_id: int, last_id: int, samples: int) -> None:
+        typical = self._typical[catalog]
+        if typical.requests:
+            size = samples * self._sample_bytes[catalog]
+            spared = size * (1 - typical.fetched)
+            self.counts.requests += samples * typical.requests
+        else:
+            size = (last_id + 1 - first_id) * self._sample_bytes[catalog]
+            spared = min(size, typical.edge_bytes)
+            self.counts.requests += 1
+        self.counts.shard_bytes += size - spared
+        self.counts.spared_bytes += spared
+
+        shard = shard_of(first_id)
+        self._load((shard, _HEADER), typical.header_bytes, typical.header_requests)
+        for page in range(index_of(first_id) // PAGE, index_of(last_id) // PAGE + 1):
+            entries = min(PAGE, self._shards[shard].samples - page * PAGE)
+            self._load((shard, page), typical.entry_bytes * entries, 1)
+
+    def _load(self, page: tuple[int, int], size: float, requests: float) -> None:
+        if size and not self._pages.get(page):
+            self._pages[page] = min(size, self._pages.maxsize)
+            self.counts.index_bytes += size
+            self.counts.requests += requests
 
 
 def dry_run(
     shards: ShardTable, plan: Plan, budget: Budget, samples: float
 ) -> tuple[Traffic, float]:
-    """The traffic for so many `samples` of remote shards that have offsets, and the stored bytes that it spares."""
-    ranged = shards.ranged
+    """Return the traffic for so many `samples` of `Access.RANGES`, and the bytes that it spares."""
     if not samples:
         return Traffic(), 0
-    typical = _typical_by_subset(shards, ranged)
-    run = _DryRun(shards, budget, typical)
-    stored = shards.window * shards.sample_bytes * shards.buffered
-    held = np.average(np.where(ranged, [own.held for own in typical], 1), weights=stored)
-    in_view = min(
-        budget.view_samples,
-        int(budget.view / max(held, 1e-6)) * budget.chunk_samples // budget.chunk,
-    )
-    chunks_in_view = max(1, -(-in_view // budget.chunk_samples))
-    dues: deque[int] = deque()
-    at_first, complete = run.counts.copy(), True
-    for number, batches in enumerate(plan.chunks(budget.chunk_samples)):
-        if number == (_VIEWS + 1) * chunks_in_view:
-            complete = False
+    run = _DryRun(shards, budget, _typical_by_catalog(shards))
+    warm = run.counts.as_array()  # the counts once the caches are warm
+    lookaheads = 0.0
+    for batches in plan.chunks(budget.chunk_samples):
+        run.add_chunk(batches.subset, sample_ids(*shards.locate(batches)))
+        while len(run) and run.is_full:
+            lookaheads += 1 / len(run)
+            run.fetch_first_chunk()
+        if lookaheads <= 1:
+            warm = run.counts.as_array()
+        elif lookaheads >= _LOOKAHEADS - 1 and run.counts.samples > warm[-1]:
+            # The rest of the epoch is taken to be like what has come since then.
+            counts = run.counts.as_array()
+            counts += (counts - warm) / (counts - warm)[-1] * max(0, samples - counts[-1])
+            return Traffic(*counts[:3].tolist()), float(counts[3])
+        elif lookaheads >= _LOOKAHEADS:
             break
-        own, (shard, index) = ranged[batches.subset], shards.locate(batches)
-        dues.append(run.bring_into_view(batches.subset[own], shard[own], index[own]))
-        if len(dues) == chunks_in_view:
-            run.request(dues.popleft())
-        if number < 2 * chunks_in_view:
-            at_first = run.counts.copy()
-    counts = run.counts
-    if complete or not counts[-1]:
-        run.request(dues[-1] if dues else 0)
-    else:
-        later = counts - at_first if counts[-1] > at_first[-1] else counts
-        counts = counts + later / later[-1] * max(0, samples - counts[-1])
+    while len(run):
+        run.fetch_first_chunk()
+    counts = run.counts.as_array() * max(1, samples / max(1, run.counts.samples))
     return Traffic(*counts[:3].tolist()), float(counts[3])
 
 
-def _typical_by_subset(shards: ShardTable, ranged: Bools) -> list[_Typical]:
-    weights = np.bincount(shards.catalog_of, shards.window * ranged)
+def _typical_by_catalog(shards: ShardTable) -> list[_Typical]:
+    subsets = slice(len(shards.subsets))
+    windows = (shards.window * (shards.access == Access.RANGES))[subsets]
+    weights = np.bincount(shards.catalog_of[subsets], windows, len(shards.catalogs))
     largest = [number for number in np.argsort(-weights)[:_LOOKED_AT].tolist() if weights[number]]
-    found = dict(
-        zip(largest, in_order(lambda number: _typical(shards, number), largest, SUBSETS_AT_ONCE))
-    )
-    return [found.get(number, found[largest[0]]) for number in shards.catalog_of.tolist()]
+    found = in_order(lambda number: _typical(shards, number), largest, SUBSETS_AT_ONCE)
+    typical = dict(zip(largest, found))
+    return [
+        typical.get(number, typical[largest[0]]) if weight else _Typical()
+        for number, weight in enumerate(weights.tolist())
+    ]

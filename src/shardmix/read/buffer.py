@@ -1,0 +1,315 @@
+"""The one place where fetched samples wait for their batches."""
+
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from shardmix.errors import ShardmixError, StorageError
+from shardmix.formats.tables import SampleBlock, SampleTable
+from shardmix.read.budget import Budget
+from shardmix.read.fields import Column
+from shardmix.read.sample_states import FAILED, HELD, MISSING, NEVER, REQUESTED, SampleStates
+from shardmix.util.arrays import Ints, places_by_value, starts_of
+
+
+class Taken(NamedTuple):
+    """Samples that have the same columns, as `ReadBuffer.take` hands them out."""
+
+    positions: Ints  # among those that were asked for. They rise
+    columns: tuple[Column, ...]
+    table: SampleTable
+
+
+class _Block(NamedTuple):
+    slots: Ints
+    columns: tuple[Column, ...]
+    table: SampleTable
+    nbytes: int
+
+
+class ReadBuffer:
+    """Holds fetched samples by their ids, counts the references to them, and keeps to the budget.
+
+    A sample goes through these steps:
+
+    1. `want` adds a reference, and returns the sample's slot, by which later calls name it.
+    2. `schedule` says which chunk it is due in. From then on a fetcher may read it.
+    3. A fetcher calls `put`, or `fail`. If it reads in another thread, it calls `request` first.
+    4. `take` waits for the sample and hands it out.
+    5. `release` removes the reference. With the last one the sample is freed.
+
+    A change of plan only removes all references, by `reset`. The samples stay as spares, since the
+    new plan usually wants them next.
+
+    Samples are held in blocks, and a block's memory is freed only as a whole. So each block has
+    samples of one chunk, and one that is more than half unused is replaced by a smaller copy.
+
+    Any thread may call any method.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.is_interrupted = False
+        self._states = SampleStates()
+        self._blocks: dict[int, _Block] = {}
+        self._block_numbers = itertools.count(1)
+        self._errors: dict[int, ShardmixError] = {}  # by slot
+        self._used_bytes = 0
+        self._ready_chunks = 0
+        self._has_spares = False
+        self._fatal: BaseException | None = None
+        self._changed = threading.Condition()
+
+    # What the plan wants.
+
+    def want(self, ids: Ints) -> tuple[Ints, Ints]:
+        """Add a reference for each of some ids, which may repeat.
+
+        Returns:
+            The slot of each, and the distinct ids that nobody has wanted or fetched so far.
+        """
+        distinct, inverse, counts = np.unique(ids, return_inverse=True, return_counts=True)
+        with self._changed:
+            states = self._states
+            slots = states.find_or_add(distinct)
+            is_new = (states.references[slots] == 0) & (states.state[slots] == MISSING)
+            states.references[slots] += counts
+        return slots[inverse], distinct[is_new]
+
+    def schedule(self, slots: Ints, chunk: int) -> None:
+        """Say that some wanted samples are due in the chunk of this number, or earlier."""
+        with self._changed:
+            self._states.due[slots] = np.minimum(self._states.due[slots], chunk)
+
+    def release(self, slots: Ints) -> None:
+        """Remove a reference for each slot, and free the samples that have none left."""
+        with self._changed:
+            np.subtract.at(self._states.references, slots, 1)
+            self._free(slots[self._states.references[slots] == 0])
+
+    def reset(self) -> None:
+        """Remove all references, and end an interruption. Requests under way still arrive."""
+        with self._changed:
+            self._states.references[:] = 0
+            self._states.due[:] = NEVER
+            self._free(np.array(list(self._errors), np.int64))
+            self._ready_chunks = 0
+            self._has_spares = True
+            self.is_interrupted = False
+
+    # What fetchers ask and bring.
+
+    def expect(self, ids: Ints, nbytes: Ints) -> None:
+        """Record what some wanted samples will take in memory."""
+        with self._changed:
+            self._states.nbytes[self._states.find(ids)] = nbytes
+
+    def expected_bytes(self, slots: Ints) -> int:
+        with self._changed:
+            return int(self._states.nbytes[slots].sum())
+
+    def missing_among(self, slots: Ints) -> Ints:
+        """Return the distinct ids of those samples that are neither here nor on their way."""
+        with self._changed:
+            return np.unique(self._states.ids[slots[self._states.state[slots] == MISSING]])
+
+    def missing_between(self, first_id: int, stop_id: int, last_chunk: int) -> Ints:
+        """Return the missing ids in a range that are due up to the chunk of this number."""
+        with self._changed:
+            states = self._states
+            slots = states.between(first_id, stop_id)
+            is_wanted = (states.state[slots] == MISSING) & (states.due[slots] <= last_chunk)
+            return states.ids[slots[is_wanted]]
+
+    def due_if_missing(self, ids: Ints) -> Ints:
+        """Return the chunk that each sample is due in, or `NEVER` if it need not be read."""
+        with self._changed:
+            slots = self._states.find(ids)
+            return np.where(self._states.state[slots] == MISSING, self._states.due[slots], NEVER)
+
+    def request(self, ids: Ints) -> None:
+        """Set room aside for samples that the caller will `put` or `fail` without further help."""
+        with self._changed:
+            slots = self._states.find(ids)
+            slots = slots[self._states.state[slots] == MISSING]
+            self._states.state[slots] = REQUESTED
+            self._used_bytes += int(self._states.nbytes[slots].sum())
+
+    def put(self, block: SampleBlock, columns: tuple[Column, ...]) -> None:
+        """Keep some samples, whose table has the field of each of the `columns`."""
+        with self._changed:
+            slots = self._states.find(block.ids)
+            rows = np.flatnonzero(self._states.state[slots] < HELD)
+            self._arrive(slots[rows], HELD)
+            for _, of_chunk in places_by_value(self._states.due[slots[rows]]):
+                chosen = rows[of_chunk]
+                table = block.table if len(chosen) == len(slots) else block.table.take(chosen)
+                self._store(slots[chosen], columns, table)
+
+    def fail(self, ids: Ints, error: ShardmixError) -> None:
+        """Say why some samples cannot be read. Those that are here already stay."""
+        with self._changed:
+            slots = self._states.find(ids)
+            slots = slots[self._states.state[slots] < HELD]
+            self._arrive(slots, FAILED)
+            self._errors.update(dict.fromkeys(slots.tolist(), error))
+
+    def _arrive(self, slots: Ints, state: int) -> None:
+        requested = slots[self._states.state[slots] == REQUESTED]
+        self._used_bytes -= int(self._states.nbytes[requested].sum())
+        self._states.state[slots] = state
+        # A request of an earlier plan may bring what nobody wants.
+        self._has_spares |= not self._states.references[slots].all()
+        self._changed.notify_all()
+
+    # Delivery.
+
+    def take(self, slots: Ints) -> tuple[list[Taken], dict[int, ShardmixError]]:
+        """Wait for some wanted samples, and return them and the errors, by position in `slots`."""
+        with self._changed:
+            while not self._fatal and (self._states.state[slots] < HELD).any():
+                self._changed.wait()
+            self._raise_if_fatal()
+            failed = np.flatnonzero(self._states.state[slots] == FAILED).tolist()
+            errors = {position: self._errors[int(slots[position])] for position in failed}
+            groups = self._blocks_of(slots)
+        taken = [_gathered(groups.pop(layout)) for layout in list(groups)]
+        with self._changed:
+            self._raise_if_fatal()
+            # The copies become the samples' blocks, so that memory does not hold them twice.
+            earlier_blocks = self._states.block[slots]
+            for positions, columns, table in taken:
+                self._store(slots[positions], columns, table)
+            self._shrink(earlier_blocks)
+        return taken, errors
+
+    def _blocks_of(self, slots: Ints) -> dict[Hashable, list[tuple[_Block, Ints, Ints]]]:
+        """Group the blocks of some samples by layout, each with the rows and their positions."""
+        rows = self._states.row[slots].astype(np.int64)
+        groups = defaultdict(list)
+        for number, positions in places_by_value(self._states.block[slots]):
+            if block := self._blocks.get(number):
+                layout = block.columns, block.table.layout
+                groups[layout].append((block, rows[positions], positions))
+        return dict(groups.items())
+
+    # Memory.
+
+    def _store(self, slots: Ints, columns: tuple[Column, ...], table: SampleTable) -> None:
+        number = next(self._block_numbers)
+        self._blocks[number] = _Block(slots, columns, table, table.nbytes)
+        self._used_bytes += self._blocks[number].nbytes
+        self._states.block[slots] = number
+        self._states.row[slots] = np.arange(len(slots))
+
+    def _free(self, slots: Ints) -> None:
+        states = self._states
+        for slot in slots[states.state[slots] == FAILED].tolist():
+            self._errors.pop(slot, None)
+        blocks = states.block[slots]
+        states.state[slots[states.state[slots] >= HELD]] = MISSING
+        states.block[slots] = 0
+        states.due[slots] = NEVER
+        self._shrink(blocks)
+
+    def _shrink(self, numbers: Ints) -> None:
+        """Drop those of some blocks that are mostly unused, and keep a copy of what is in use."""
+        states = self._states
+        for number in np.unique(numbers).tolist():
+            block = self._blocks.get(number)
+            if block is None:
+                continue
+            is_here = states.block[block.slots] == number
+            rows = np.flatnonzero(is_here & (states.row[block.slots] == np.arange(len(is_here))))
+            if 2 * len(rows) <= len(block.slots):
+                self._used_bytes -= self._blocks.pop(number).nbytes
+                if len(rows):
+                    self._store(block.slots[rows], block.columns, block.table.take(rows))
+        self._changed.notify_all()
+
+    def wait_for_room(self, nbytes: int) -> bool:
+        """Wait until so many more bytes fit, and tell whether they do.
+
+        Waiting only helps while the consumer has chunks to deliver. Otherwise it is waiting for
+        the caller, who should then read what is due, and no more.
+        """
+        with self._changed:
+            while not self._fits(nbytes) and self._ready_chunks and not self._fatal:
+                if self.is_interrupted:
+                    return True
+                self._changed.wait()
+            self._raise_if_fatal()
+            if self._has_spares and not self._fits(nbytes):
+                self._free_spares(nbytes + self.budget.samples // 8)
+            return self._fits(nbytes)
+
+    def _fits(self, nbytes: int) -> bool:
+        return self._used_bytes + nbytes <= self.budget.samples
+
+    def _free_spares(self, nbytes: int) -> None:
+        """Free samples that nobody wants until so many bytes fit, the latest to arrive first."""
+        for number, block in reversed(list(self._blocks.items())):
+            if self._fits(nbytes):
+                return
+            is_here = self._states.block[block.slots] == number
+            self._free(block.slots[is_here & (self._states.references[block.slots] == 0)])
+        self._has_spares = False
+
+    def charge(self, nbytes: int) -> None:
+        """Count other memory against the samples' room. A negative amount gives room back."""
+        with self._changed:
+            self._used_bytes += nbytes
+            self._changed.notify_all()
+
+    def count_ready_chunks(self, change: int) -> None:
+        """Count the chunks that are fully requested but not yet delivered."""
+        with self._changed:
+            self._ready_chunks += change
+            self._changed.notify_all()
+
+    # Stopping.
+
+    def interrupt(self) -> None:
+        """End all waiting for room until `reset`. Fetchers stop as soon as they can."""
+        with self._changed:
+            self.is_interrupted = True
+            self._changed.notify_all()
+
+    def abort(self, error: BaseException) -> None:
+        """Have every call that waits, now or later, raise an error."""
+        with self._changed:
+            self._fatal = self._fatal or error
+            self._changed.notify_all()
+
+    def _raise_if_fatal(self) -> None:
+        if self._fatal:
+            raise self._fatal
+
+    def close(self) -> None:
+        with self._changed:
+            self.abort(StorageError("reading was stopped"))
+            self._blocks.clear()
+
+
+def _gathered(parts: list[tuple[_Block, Ints, Ints]]) -> Taken:
+    """Copy some rows of blocks of one layout into one table, in the order of their positions."""
+    tables = []
+    rows_in_tables = []
+    for block, rows, _ in parts:
+        if 2 * len(rows) < len(block.table):  # concatenating would copy much that is not wanted
+            tables.append(block.table.take(rows))
+            rows_in_tables.append(np.arange(len(rows)))
+        else:
+            tables.append(block.table)
+            rows_in_tables.append(rows)
+    first_rows = starts_of(list(map(len, tables)))[:-1]
+    all_rows = np.concatenate(rows_in_tables) + np.repeat(
+        first_rows, list(map(len, rows_in_tables))
+    )
+    positions = np.concatenate([positions for _, _, positions in parts])
+    order = np.argsort(positions)
+    return Taken(positions[order], parts[0][0].columns, tables[0].take(all_rows[order], tables[1:]))

@@ -1,0 +1,212 @@
+"""Fetches samples by moving cursors through shards, where no index says which bytes to read.
+
+When a sample is due, the nearest cursor before it moves up to it, and takes along every sample of
+the lookahead that it passes. In a long section the cursor is then paused for the next shuffle
+window. A sample that all cursors have passed, because it was not yet in the lookahead or there was
+no room for it, is reached by a new cursor.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardmix.catalog.catalog import SHARDS_AT_ONCE
+from shardmix.errors import ShardmixError
+from shardmix.formats.cursor import ScanOptions
+from shardmix.read.buffer import ReadBuffer
+from shardmix.read.fetcher import AT_ONCE, Turn
+from shardmix.read.merging import SELECTION_GAP
+from shardmix.read.scan import Scan
+from shardmix.read.scan_runner import Move, ScanRunner
+from shardmix.read.scan_shards import ScanShard, ScanShards
+from shardmix.read.shards import Access, ShardTable, index_of, sample_ids, shard_of
+from shardmix.storage.storage import PIECE_BYTES
+from shardmix.util.arrays import Ints, places_by_value, runs
+from shardmix.util.threads import Job, ThreadPool, in_order
+
+_LONG_SECTION = 16  # A section is long if it holds more than this part of a shuffle window.
+_KEPT_FOR_SUBSTITUTES = 8  # this part of the buffer
+
+
+class ScanLookup(NamedTuple):
+    """Newly wanted samples, whose shards are being opened."""
+
+    ids: Ints
+    counts: Ints  # of the samples in each shard
+    sample_bytes: list[Job[int]]  # for each shard
+
+
+class ScanFetcher:
+    """The `Fetcher` for `Access.SEQUENTIAL` and `Access.SECTIONS`.
+
+    It decides which cursor moves how far, and leaves the moving to a `ScanRunner`.
+    """
+
+    def __init__(self, shards: ShardTable, buffer: ReadBuffer) -> None:
+        self._shards = shards
+        self._buffer = buffer
+        self._open_shards = ScanShards(shards, buffer.budget.footers)
+        self._runner = ScanRunner(shards, buffer, self._open_shards)
+        self._paused = self._runner.paused
+        is_remote = (shards.is_scanned & shards.remote).any()
+        self._opening_width = min(SHARDS_AT_ONCE, shards.settings.network.concurrency) * is_remote
+        self._opening_pool = ThreadPool(int(self._opening_width), "shardmix-index")
+        # A thread that is inside pyarrow when the interpreter ends takes the process down.
+        pools = [self._opening_pool, *self._runner.pools]
+        self._stop_threads = weakref.finalize(self, _stop, shards, pools)
+        # For each catalog: the stored samples that a window spans, and the part that is selected.
+        self._window_span = shards.most_by_catalog(shards.window * shards.spread)
+        self._selected_share = np.bincount(shards.catalog_of, 1 / shards.spread)
+        self._kept_sections: deque[Ints] = deque()  # as slots in the buffer
+
+    def look_up(self, ids: Ints) -> ScanLookup:
+        first, counts = runs(shard_of(ids))
+        numbers = shard_of(ids[first]).tolist()
+        estimate = self._open_shards.sample_bytes
+        return ScanLookup(ids, counts, [self._opening_pool.submit(estimate, n) for n in numbers])
+
+    def finish_lookup(self, lookup: ScanLookup) -> None:
+        sample_bytes = np.array([job.result() for job in lookup.sample_bytes], np.int64)
+        self._buffer.expect(lookup.ids, np.repeat(sample_bytes, lookup.counts))
+
+    def fetch(self, due_ids: Ints, turn: Turn, lookups: Sequence[ScanLookup]) -> None:
+        self._runner.run(self._moves(due_ids, turn), turn)
+
+    def _moves(self, due_ids: Ints, turn: Turn) -> Iterator[Move]:
+        """Yield the moves that reach the due samples. Shards are opened as their turn comes."""
+        due = {
+            number: due_ids[positions] for number, positions in places_by_value(shard_of(due_ids))
+        }
+        # Paused scans go first, so that those which are paused in this turn do not displace them.
+        numbers = sorted(due, key=lambda number: not self._paused.in_shard(number))
+        width = max(1, int(self._opening_width))
+        opened = in_order(self._open, numbers, width, pool=self._opening_pool)
+        for number, shard in zip(numbers, opened):
+            if isinstance(shard, ShardmixError):
+                self._buffer.fail(due[number], shard)
+                continue
+            indexes = self._without_unreadable(shard, index_of(due[number]))
+            for section, positions in places_by_value(shard.sections_of(indexes)):
+                yield from self._moves_in_section(shard, section, indexes[positions], turn)
+
+    def _open(self, number: int) -> ScanShard | ShardmixError:
+        paused = self._paused.in_shard(number)[:1]
+        return paused[0].shard if paused else self._open_shards.open(number)
+
+    def _without_unreadable(self, shard: ScanShard, indexes: Ints) -> Ints:
+        """Fail the samples that are known to be corrupt or absent, and return the others."""
+        unreadable = self._runner.corrupt_ranges(shard.number)
+        if indexes[-1] >= shard.samples:
+            error = self._shards.with_shard_name(shard.number, shard.wrong_count(shard.samples))
+            unreadable.append((range(shard.samples, int(indexes[-1]) + 1), error))
+        for samples, error in unreadable:
+            is_inside = (indexes >= samples.start) & (indexes < samples.stop)
+            self._buffer.fail(sample_ids(shard.number, indexes[is_inside]), error)
+            indexes = indexes[~is_inside]
+        return indexes
+
+    def _moves_in_section(
+        self, shard: ScanShard, section: int, due: Ints, turn: Turn
+    ) -> Iterator[Move]:
+        start, stop = shard.section_starts[section : section + 2].tolist()
+        if not self._is_long(shard, stop - start):
+            if turn.is_urgent:
+                self._keep_for_substitutes(shard, start, stop)
+            wanted = self._runner.wanted(shard, start, stop, turn)
+            if len(wanted):
+                scan = self._new_scan(shard, int(wanted[0]), int(wanted[-1]), is_long=False)
+                yield Move(scan, scan.stop, is_long=False)
+            return
+
+        # Each due sample goes to the nearest scan before it, or else to a new one.
+        paused = [
+            scan
+            for scan in self._paused.in_shard(shard.number)
+            if start <= scan.position < stop and scan.error is None
+        ]
+        paused.sort(key=lambda scan: scan.position)
+        nearest = np.searchsorted([scan.position for scan in paused], due, "right")
+        moves = []
+        for number, positions in places_by_value(nearest):
+            if number:
+                scan = paused[number - 1]
+                self._paused.remove(scan)
+            else:
+                wanted = self._runner.wanted(shard, start, int(due[0]) + 1, turn)
+                scan = self._new_scan(
+                    shard, int(wanted.min(initial=due[0])), stop - 1, is_long=True
+                )
+            moves.append(Move(scan, int(due[positions[-1]]) + 1, is_long=True))
+        if self._is_worth_finishing(shard, moves[-1].stop, stop, turn):
+            moves[-1] = moves[-1]._replace(stop=stop)
+        yield from moves
+
+    def _is_long(self, shard: ScanShard, samples: int) -> bool:
+        """Tell whether a cursor should stop in a section of so many samples, or read it whole."""
+        if self._shards.catalog_access[shard.catalog_number] == Access.SEQUENTIAL:
+            return True
+        block_samples = self._buffer.budget.block_bytes / self._open_shards.sample_bytes(
+            shard.number
+        )
+        return samples > max(block_samples, self._window_span[shard.catalog_number] / _LONG_SECTION)
+
+    def _is_worth_finishing(self, shard: ScanShard, start: int, stop: int, turn: Turn) -> bool:
+        """Tell whether the lookahead has about all the rest of a section.
+
+        Reading that now frees the cursor. But a scan that runs in the scheduler's own thread would
+        hold up the due chunk.
+        """
+        if not shard.shard.catalog.format.decodes_in_parallel:
+            return False
+        wanted = len(self._runner.wanted(shard, start, stop, turn))
+        selected_share = self._selected_share[shard.catalog_number]
+        if selected_share == 1:
+            return wanted == stop - start
+        # Of a selection only the average is known, so this leaves some room for chance.
+        return bool(wanted >= 3 / 4 * (stop - start) * selected_share - 4)
+
+    def _new_scan(self, shard: ScanShard, first: int, last: int, is_long: bool) -> Scan:
+        budget = self._buffer.budget
+        access = self._shards.catalog_access[shard.catalog_number]
+        options = ScanOptions(
+            pick=shard.pick,
+            block_bytes=budget.block_bytes,
+            sample_bytes=self._open_shards.sample_bytes(shard.number),
+            request_bytes=budget.scan_request(access) if is_long else PIECE_BYTES,
+            # A join's columns are small beside the samples that they go with, and requests are not.
+            gap_bytes=SELECTION_GAP if shard.shard.catalog.join else 0,
+            read_ahead=self._runner.new_read_ahead(shard),
+            on_progress=self._runner.on_progress,
+        )
+        return Scan(shard, first, last, options)
+
+    def _keep_for_substitutes(self, shard: ScanShard, start: int, stop: int) -> None:
+        """Want a whole section that is decoded for one substitute, since more may come from it."""
+        limit = self._buffer.budget.samples // _KEPT_FOR_SUBSTITUTES
+        sample_bytes = self._open_shards.sample_bytes(shard.number)
+        if (stop - start) * sample_bytes > limit:
+            return
+        slots, new_ids = self._buffer.want(sample_ids(shard.number, np.arange(start, stop)))
+        self._buffer.expect(new_ids, np.full(len(new_ids), sample_bytes))
+        self._buffer.schedule(slots, AT_ONCE)
+        self._kept_sections.append(slots)
+        kept_bytes = sum(map(self._buffer.expected_bytes, self._kept_sections))
+        while kept_bytes > limit and len(self._kept_sections) > 1:
+            oldest = self._kept_sections.popleft()
+            kept_bytes -= self._buffer.expected_bytes(oldest)
+            self._buffer.release(oldest)
+
+    def close(self) -> None:
+        self._runner.close()
+        self._opening_pool.shutdown()
+        self._stop_threads.detach()
+        self._open_shards.clear()
+
+
+def _stop(shards: ShardTable, pools: list[ThreadPool]) -> None:
+    shards.monitor.stopped.set()
+    for pool in pools:
+        pool.shutdown()
