@@ -59,6 +59,7 @@ class _Typical(NamedTuple):
         held: What a sample takes in the buffer, as a part of its stored bytes.
         picked: The same for its picked members alone.
         edge_bytes: What is stored before a sample's first member and after its last.
+        lead_bytes: What is fetched before a member. It is not counted in `edge_bytes`.
         requests: A sample's requests if `fields` cuts samples apart, and otherwise 0.
         fetched: The part of its stored bytes that those requests fetch.
     """
@@ -69,6 +70,7 @@ class _Typical(NamedTuple):
     held: float = 1
     picked: float = 1
     edge_bytes: float = 0
+    lead_bytes: float = 0
     requests: float = 0
     fetched: float = 1
 
@@ -116,6 +118,7 @@ def _of_members(
         held=(picked + samples * BytesTable.overhead(len(members) / samples)) / stored,
         picked=picked / stored,
         edge_bytes=_edge_bytes(extents, lead_bytes),
+        lead_bytes=lead_bytes,
     )
     if not picks_fields or stored - picked <= merging.FIELD_GAP * samples:
         return typical
@@ -154,6 +157,7 @@ class _DryRun:
         self._typical = typical
         self._by_catalog = _Typical._make(np.array(typical).T)  # with an array in each attribute
         self._sample_bytes = shards.most_by_catalog(shards.sample_bytes)
+        self._edge_bytes = np.add(self._by_catalog.edge_bytes, self._by_catalog.lead_bytes).astype(np.int64)
         self._gaps = merging.allowed_gaps(shards, self._sample_bytes * self._by_catalog.picked)
         self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.index), float)
         self._lookahead: deque[tuple[Ints, float]] = deque()  # each chunk's ids and bytes
@@ -188,7 +192,8 @@ class _DryRun:
         catalog = self._shards.catalog_numbers(shard_of(self._missing))
         size = self._sample_bytes[catalog]
         start = index_of(self._missing) * size
-        extents = merging.Extents(self._missing, start, start + size, self._gaps[catalog])
+        end = start + size - self._edge_bytes[catalog]
+        extents = merging.Extents(self._missing, start, end, self._gaps[catalog])
         chosen, run = merging.due_with_neighbours(extents, is_due, self._budget.longest_range)
         first, lengths = runs(run)
         first_ids = self._missing[chosen[first]].tolist()
