@@ -117,7 +117,7 @@ def test_an_iterator_that_outlives_the_modules_is_dropped_quietly(tmp_path):
         BUILD
         + """
 sys.held = list(sys.modules.values())
-holder = sys.modules["shardmix.read.reader"]
+holder = sys.modules["shardmix.read.raw_batch"]
 holder.batches = iter(mix)
 next(holder.batches)
 """

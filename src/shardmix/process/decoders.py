@@ -28,7 +28,7 @@ from shardmix.process.media.arrays import decode_array
 from shardmix.process.media.maps import open_map
 from shardmix.process.media.rgb import open_frame_array, open_rgb
 from shardmix.read.fields import Column
-from shardmix.read.reader import NULL
+from shardmix.read.raw_batch import NULL
 from shardmix.util.extras import require_extra
 from shardmix.util.images import holds_image, is_image
 from shardmix.util.nesting import refuse_deep_nesting

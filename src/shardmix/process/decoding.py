@@ -14,7 +14,7 @@ from shardmix.process.collate import PictureRows, Sample
 from shardmix.process.geometry.chooser import FieldPicture
 from shardmix.process.geometry.picture import Geometry
 from shardmix.process.sample_decoder import SampleDecoder
-from shardmix.read.reader import NULL, RawBatch, has_marker
+from shardmix.read.raw_batch import NULL, RawBatch, has_marker
 from shardmix.read.shards import ShardTable
 from shardmix.util.text import printable
 from shardmix.util.urls import redact_url

@@ -7,7 +7,7 @@ from shardmix.catalog.selecting.tokens.stored import document_of
 from shardmix.config.subset import choices_in
 from shardmix.mixture.mixture import Mixture
 from shardmix.process.collate import Sample
-from shardmix.read.reader import RawBatch
+from shardmix.read.raw_batch import RawBatch
 
 
 class Documents:

@@ -18,7 +18,7 @@ from shardmix.process.collate import Sample, collate
 from shardmix.process.decoding import describe_sample, origin_of
 from shardmix.process.documents import Documents
 from shardmix.process.tokenizing import Tokenizing
-from shardmix.read.reader import RawBatch
+from shardmix.read.raw_batch import RawBatch
 from shardmix.util.arrays import starts_of
 from shardmix.util.text import printable
 

@@ -21,7 +21,7 @@ from shardmix.process.padding import pad
 from shardmix.process.substitution import Substitution, check_substitutions
 from shardmix.process.transforms import seeded, transformed
 from shardmix.read.batches import BatchReader
-from shardmix.read.reader import RawBatch
+from shardmix.read.raw_batch import RawBatch
 from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
 from shardmix.util.threads import made_ahead

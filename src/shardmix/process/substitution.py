@@ -13,7 +13,7 @@ from shardmix.process.collate import Sample
 from shardmix.process.decoding import Decoding
 from shardmix.read.batches import BatchReader
 from shardmix.read.packed_rows import RowContents
-from shardmix.read.reader import RawBatch
+from shardmix.read.raw_batch import RawBatch
 from shardmix.read.shards import Access, ShardTable
 from shardmix.util.arrays import find_runs, starts_of
 

@@ -10,7 +10,7 @@ from cachetools import LRUCache
 
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.plan.packing import LENGTH, WHOLE
-from shardmix.read.reader import RawBatch
+from shardmix.read.raw_batch import RawBatch
 from shardmix.read.shards import sample_ids
 from shardmix.util.caches import sized_lru
 from shardmix.util.threads import Job, ThreadPool

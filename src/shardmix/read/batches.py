@@ -14,7 +14,7 @@ from shardmix.read.fetcher import AT_ONCE
 from shardmix.read.joining import Joiner
 from shardmix.read.packed_rows import RowContents
 from shardmix.read.prefetch import PrefetchThread
-from shardmix.read.reader import RawBatch
+from shardmix.read.raw_batch import RawBatch
 from shardmix.read.routing import Router
 from shardmix.read.shards import Access, ShardTable
 from shardmix.util.allocator import keep_freed_memory

@@ -13,7 +13,7 @@ from shardmix.read.chunks import NO_SLOT, Chunk, SampleList
 from shardmix.read.joining import Joiner
 from shardmix.read.local import LocalReader
 from shardmix.read.parsing import Parser
-from shardmix.read.reader import RawBatch, RawSamples, with_nulls
+from shardmix.read.raw_batch import RawBatch, RawSamples, with_nulls
 from shardmix.read.shards import ShardTable
 
 

@@ -6,6 +6,9 @@ from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.formats.base import RESERVED, WHOLE, ShardFormat
 
+KEY = "__key__"  # the name of a key column, until its values become the batch's keys
+_MOST_REMEMBERED = 10_000  # sets of stored fields
+
 
 class Column(NamedTuple):
     """A field as it goes into a batch."""
@@ -16,60 +19,67 @@ class Column(NamedTuple):
 
 
 UNPARSED = Column(WHOLE, WHOLE)
-KEY = "__key__"  # the name of a row's key column, until its values become the batch's keys
 
 
 class FieldPicker:
-    """Chooses the fields of a subset's samples in its own shards, or in those of one of its joins."""
+    """Chooses the fields of a subset's samples in its own shards, or in those of one of its joins.
+
+    Attributes:
+        choices: For each name in the batch, the fields that it may come from, best first. They may
+            be in any of the subset's shards. It is empty if `fields` is not set.
+        required: The names that every sample should have.
+        prefix: What stands before these shards' fields where the user names them.
+        identity: It is equal for pickers that choose alike.
+    """
 
     def __init__(
         self, settings: Settings, subset: str, join: str | None, shard_format: ShardFormat
     ) -> None:
-        own, fields = settings.subsets[subset], settings.for_samples_of(subset).fields
-        self.choices = {
-            name: choices_in(text) for name, text in (fields or {}).items()
-        }  # in any of these shards
+        subset_settings = settings.subsets[subset]
+        fields = settings.for_samples_of(subset).fields
+        self.choices = {name: choices_in(text) for name, text in (fields or {}).items()}
         self.required = [name for name, text in (fields or {}).items() if not text.endswith("?")]
-        self.prefix = f"{join}." if join else ""  # by which the user knows these shards' fields
-        self._has_rows, self._key = shard_format.has_rows, (own.join[join] if join else own).key
-        self._picks = own.picks_from(join, fields)
-        if self._picks and not self._has_rows:  # a tar's fields ignore case
+        self.prefix = f"{join}." if join else ""
+        self._holds_values = not shard_format.fields_are_files
+        self._key = subset_settings.join[join].key if join else subset_settings.key
+        self._picks = subset_settings.picks_from(join, fields)
+        if self._picks and shard_format.fields_are_files:  # whose extensions ignore case
             self._picks = {
                 name: [field.lower() for field in choices] for name, choices in self._picks.items()
             }
-        self.identity = repr(
-            (self._picks, self._key, self.prefix)
-        )  # the same for pickers that choose alike
-        self._known: dict[tuple[str, ...], tuple[Column, ...]] = {(WHOLE,): (UNPARSED,)}
+        self.identity = repr((self._picks, self._key, self.prefix))
+        self._remembered: dict[tuple[str, ...], tuple[Column, ...]] = {}
 
     def columns(self, fields: tuple[str, ...]) -> tuple[Column, ...]:
-        """What is read from a sample that has these fields."""
-        found = self._known.get(fields)
+        """Return what is read from a sample that has these fields."""
+        found = self._remembered.get(fields)
         if found is None:
-            if len(self._known) > 10_000:
-                self._known = {(WHOLE,): (UNPARSED,)}
-            found = self._known[fields] = self._choose(fields)
+            if len(self._remembered) > _MOST_REMEMBERED:
+                self._remembered = {}
+            found = self._remembered[fields] = self._choose(fields)
         return found
 
     def choices_here(self, name: str) -> list[str]:
         """Return the fields of these shards that a name in the batch may come from, best first."""
         return (self._picks or {}).get(name, [])
 
-    def _default_name(self, field: str) -> str | None:
-        """Name a field where `fields` is not set. A column that is called like one of the batch's gets a prefix."""
-        if self.prefix + field not in RESERVED:
-            return self.prefix + field
-        return f"stored{field}" if self._has_rows and field != self._key else None
-
     def _choose(self, fields: tuple[str, ...]) -> tuple[Column, ...]:
+        if fields == (WHOLE,):
+            return (UNPARSED,)
         picks = self._picks
         if picks is None:
             picks = {name: [field] for field in fields if (name := self._default_name(field))}
-        picks = picks | ({KEY: [self._key]} if self._key else {})
-        best = {
-            name: next((field for field in choices if field in fields), None)
-            for name, choices in picks.items()
-        }
-        return tuple(
-            Column(name, field, self._has_rows) for name, field in best.items() if field is not None
-        )
+        if self._key:
+            picks = picks | {KEY: [self._key]}
+        columns = []
+        for name, choices in picks.items():
+            present = [field for field in choices if field in fields]
+            if present:
+                columns.append(Column(name, present[0], self._holds_values))
+        return tuple(columns)
+
+    def _default_name(self, field: str) -> str | None:
+        """Name a field where `fields` is not set. The batch's own names are not given away."""
+        if self.prefix + field not in RESERVED:
+            return self.prefix + field
+        return f"stored{field}" if self._holds_values and field != self._key else None

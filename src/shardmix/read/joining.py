@@ -6,7 +6,7 @@ from shardmix.catalog.catalog import SHARDS_AT_ONCE, Join
 from shardmix.catalog.selecting import joins
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.read.chunks import SampleList
-from shardmix.read.reader import RawBatch, RawSamples
+from shardmix.read.raw_batch import RawBatch, RawSamples
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, places_by_value
 from shardmix.util.caches import SharedCache

@@ -21,7 +21,7 @@ from shardmix.read.chunks import NO_SLOT, SampleList
 from shardmix.read.fields import Column
 from shardmix.read.locating import Locator
 from shardmix.read.open_files import OpenFiles
-from shardmix.read.reader import RawSamples
+from shardmix.read.raw_batch import RawSamples
 from shardmix.read.shards import ShardTable
 from shardmix.storage import local
 from shardmix.util.arrays import Ints, runs, starts_of

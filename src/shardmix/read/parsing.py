@@ -15,7 +15,7 @@ import numpy as np
 from shardmix.catalog.selecting.keys import key_texts
 from shardmix.errors import DataError, errors_at
 from shardmix.read.fields import KEY, UNPARSED
-from shardmix.read.reader import NULL, RawSamples, has_marker, with_nulls
+from shardmix.read.raw_batch import NULL, RawSamples, has_marker, with_nulls
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, places_by_value
 from shardmix.util.text import printable

@@ -157,7 +157,9 @@ class _DryRun:
         self._typical = typical
         self._by_catalog = _Typical._make(np.array(typical).T)  # with an array in each attribute
         self._sample_bytes = shards.most_by_catalog(shards.sample_bytes)
-        self._edge_bytes = np.add(self._by_catalog.edge_bytes, self._by_catalog.lead_bytes).astype(np.int64)
+        self._edge_bytes = np.add(self._by_catalog.edge_bytes, self._by_catalog.lead_bytes).astype(
+            np.int64
+        )
         self._gaps = merging.allowed_gaps(shards, self._sample_bytes * self._by_catalog.picked)
         self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.index), float)
         self._lookahead: deque[tuple[Ints, float]] = deque()  # each chunk's ids and bytes
