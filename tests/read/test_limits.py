@@ -1,0 +1,108 @@
+"""Memory and bytes where the data is awkward for a buffer: many subsets, huge samples, corruption and changes."""
+
+import itertools
+import os
+import random
+import tracemalloc
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardmix
+from tests.support.data import flat, index, padded, write_subset
+from tests.support.rows import write_rows
+from tests.support.server import Server
+
+MIB = 2**20
+pytestmark = pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
+
+
+def linked(path, count):
+    names = [str(path.with_name(f"copy-{number:03}-{path.name}")) for number in range(count)]
+    for name in names:
+        os.link(path, name)
+    return names
+
+
+def random_row(key, number):
+    return {"id": key, "text": random.Random(number).randbytes(500).hex()}
+
+
+def most_held(mix, steps):
+    """The most MiB that Python and Arrow have allocated between two batches."""
+    arrow_before, most = pa.total_allocated_bytes(), 0
+    tracemalloc.start()
+    try:
+        for _ in itertools.islice(mix, steps):
+            most = max(most, tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - arrow_before)
+    finally:
+        tracemalloc.stop()
+    return most / MIB
+
+
+def test_cursors_paused_in_the_row_groups_of_many_subsets_keep_to_the_budget(tmp_path):
+    write_rows(tmp_path, "a", [3000], "parquet", random_row, group=1500)
+    subsets = {f"s{number}": path for number, path in enumerate(linked(tmp_path / "a-000.parquet", 80))}
+    assert 4 < most_held(shardmix.Mixer(subsets, 64, buffer_bytes="16MiB"), 30) < 16 + 40
+
+
+def test_rare_huge_samples_of_sequential_tars_keep_to_the_budget(tmp_path):
+    write_subset(tmp_path, "huge", [3], padded(8 * MIB))
+    write_subset(tmp_path, "tiny", [500], padded(100))
+    subsets = {
+        "huge": {"shards": linked(tmp_path / "huge-000.tar", 60), "samples_per_shard": 3, "weight": "2%"},
+        "tiny": {"shards": linked(tmp_path / "tiny-000.tar", 8), "samples_per_shard": 500},
+    }
+    subsets = {name: subset | {"access": "sequential"} for name, subset in subsets.items()}
+    assert 8 < most_held(shardmix.Mixer(subsets, 8, stop="total", buffer_bytes="64MiB"), 200) < 64 + 40 + 3 * 8
+
+
+def corrupt_group(path, group):
+    start = pq.ParquetFile(path).metadata.row_group(group).column(0).data_page_offset
+    with open(path, "r+b") as file:
+        file.seek(start)
+        file.write(b"\xff" * 16)
+
+
+@pytest.mark.parametrize("rows_of_a_group", [20, 400])
+def test_a_corrupt_row_group_costs_its_own_rows_and_few_bytes(tmp_path, rows_of_a_group):
+    """Small groups are decoded together with their neighbours, which must not be lost with them."""
+    write_rows(tmp_path, "a", [4000], "parquet", random_row, group=rows_of_a_group)
+    path = tmp_path / "a-000.parquet"
+    corrupt_group(path, 3)
+    with Server(tmp_path).running() as server:
+        subset = {"shards": f"{server.url}/{path.name}", "key": "id"}
+        loader = shardmix.Loader(shardmix.Mixer({"a": subset}, 50, stop="down", on_error="substitute"))
+        delivered = set(flat(loader))
+    lost = [number for number in range(4000) if f"a_{number:05}" not in delivered]
+    assert lost == list(range(3 * rows_of_a_group, 4 * rows_of_a_group))
+    assert loader.stats()["bytes_fetched"] < 3 * path.stat().st_size
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl.gz", "join"])
+def test_reweights_fetch_nothing_again_that_was_read_ahead(tmp_path, kind):
+    """Rows with lists and the partners of a join stay in the buffer as other samples do."""
+
+    def row(key, number):
+        return random_row(key, number) | {"ids": [number, number]}
+
+    with Server(tmp_path).running() as server:
+        subsets = {}
+        for name in "ab":
+            rows = write_rows(tmp_path, name, [1000] * 2, "parquet" if kind == "join" else kind, row, group=250)
+            subsets[name] = {"shards": rows.replace(str(tmp_path), server.url), "key": "id"}
+            if kind == "join":
+                tars = write_subset(tmp_path, name, [1000] * 2)
+                index(tars)
+                subsets[name] = {"shards": tars, "join": {"meta": subsets[name]}}
+
+        loader = shardmix.Loader(shardmix.Mixer(subsets, 20, stop="never", shuffle_window=1000))
+        for step, batch in enumerate(itertools.islice(loader, 60)):
+            for ids in batch["meta.ids" if kind == "join" else "ids"]:
+                assert len(ids) == 2
+                ids.clear()  # as a transform may, which must not reach a later batch
+            if step % 5 == 4:
+                loader.reweight({"a": 1 + step % 2 / 10, "b": 1})
+    stored = sum(path.stat().st_size for path in tmp_path.glob("?-00?.*") if path.suffix != ".tar")
+    assert stored / 4 < loader.stats()["bytes_fetched"] < 1.5 * stored
