@@ -56,6 +56,8 @@ class Geometry(NamedTuple):
 
         Resizing first means that only the result has to be turned, and not the whole picture.
         """
+        if self.orientation == 1:
+            return self.box, self.size
         swap_axes, reverse_rows, reverse_columns = _STEPS_TO_UPRIGHT[self.orientation]
         top, left, height, width = self.box
         if reverse_rows:
@@ -68,6 +70,8 @@ class Geometry(NamedTuple):
 
     def turn_upright(self, pixels: NDArray[Any]) -> NDArray[Any]:
         """Return an upright view of stored pixels [..., H, W]."""
+        if self.orientation == 1:
+            return pixels
         swap_axes, reverse_rows, reverse_columns = _STEPS_TO_UPRIGHT[self.orientation]
         if swap_axes:
             pixels = pixels.swapaxes(-2, -1)

@@ -51,8 +51,10 @@ def resample_filtered(
         upright = geometry.turn_upright(pixels.transpose(2, 0, 1)).transpose(1, 2, 0)
         result = _resize_with_pillow(upright, geometry.box, geometry.size, geometry.bilinear)
         return geometry.apply_flip(result)
-    (top, left, height, width), size = geometry.in_stored_orientation()
-    box = Box(top / downscale, left / downscale, height / downscale, width / downscale)
+    box, size = geometry.in_stored_orientation()
+    if downscale > 1:
+        top, left, height, width = box
+        box = Box(top / downscale, left / downscale, height / downscale, width / downscale)
     resized = _resize_with_torch(pixels, box, size, geometry.bilinear)
     if resized is None:
         resized = _resize_with_pillow(pixels, box, size, geometry.bilinear)
