@@ -20,7 +20,7 @@ from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
 
-class Decoding:
+class BatchDecoder:
     """Decodes each sample of a batch by its subset's settings, and reports missing fields."""
 
     def __init__(self, shards: ShardTable) -> None:

@@ -14,7 +14,7 @@ from shardmix.errors import BadSample
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import key_of
 from shardmix.process.collate import PictureRows, Sample, collate_columns
-from shardmix.process.decoding import Decoding
+from shardmix.process.decoding import BatchDecoder
 from shardmix.process.documents import Documents
 from shardmix.process.packing import TokenRows, collate_rows, in_rows
 from shardmix.process.padding import pad
@@ -119,7 +119,7 @@ class Pipeline:
         )
         self.pads = mixture.spec.stop.each_once
         self._stream_key = settings.seed, state.position.generation, state.position.epoch
-        self._decoding = Decoding(shards)
+        self._decoding = BatchDecoder(shards)
         self._substitution = Substitution(shards, reader, self._decoding, self._stream_key)
         each = [subset.sample_settings for subset in mixture.subsets]
         self._transforms = [own.transform for own in each]

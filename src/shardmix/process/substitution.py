@@ -10,7 +10,7 @@ from shardmix.plan import packing
 from shardmix.plan.plan import Batches
 from shardmix.plan.randomness import key_of
 from shardmix.process.collate import Sample
-from shardmix.process.decoding import Decoding
+from shardmix.process.decoding import BatchDecoder
 from shardmix.read.batches import BatchReader
 from shardmix.read.packed_rows import RowContents
 from shardmix.read.raw_batch import RawBatch
@@ -28,7 +28,7 @@ class Substitution:
         self,
         shards: ShardTable,
         reader: BatchReader,
-        decoding: Decoding,
+        decoding: BatchDecoder,
         stream_key: tuple[int, ...],
     ) -> None:
         self._shards, self._decoding, self._stream_key = shards, decoding, stream_key
