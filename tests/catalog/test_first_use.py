@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import shardmix
-from shardmix.formats.tar import offsets
+from shardmix.formats.tar.format import Tar
 from tests.support.data import all_keys, everything, flat, write_subset
 
 
@@ -63,7 +63,7 @@ def test_the_index_is_reused_kept_away_from_the_data_and_renewed(tmp_path, monke
     assert everything(shards) == all_keys("a", 1504)
     assert sorted(os.listdir(tmp_path)) == ["a-000.tar", "a-001.tar"]
     with monkeypatch.context() as patch:
-        patch.delattr(offsets, "build")
+        patch.setattr(Tar, "indexer", None)
         assert everything(shards) == all_keys("a", 1504)
     for file in cache.rglob("*.offsets"):
         file.write_bytes(file.read_bytes()[:-9])
@@ -86,8 +86,8 @@ def test_a_shard_that_changes_under_a_running_mix_is_an_error(tmp_path):
 
 
 def count_builds(shards):
-    built, real = [], offsets.build
-    offsets.build = lambda storage, url, *rest: built.append(url) or real(storage, url, *rest)
+    built, real = [], Tar.indexer
+    Tar.indexer = lambda self, storage, url, stat: built.append(url) or real(self, storage, url, stat)
     return everything(shards), built
 
 

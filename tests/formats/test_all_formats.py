@@ -116,7 +116,7 @@ def test_a_subset_has_one_format_and_only_rows_have_a_key_column(tmp_path):
     write_subset(tmp_path / "below", "t", [4])
     with pytest.raises(shardmix.ConfigError, match="several formats"):
         everything([tmp_path / "p-000.parquet", tmp_path / "below/t-000.tar"])
-    with pytest.raises(shardmix.ConfigError, match="key is for Parquet and JSON Lines"):
+    with pytest.raises(shardmix.ConfigError, match="key is for Parquet, Arrow and JSON Lines"):
         everything(tmp_path / "below", key="id")
 
 
@@ -132,7 +132,7 @@ def zipped(file):
 
 
 OTHERS = {
-    "an Arrow or Feather file": written(lambda file: pa.feather.write_feather(pa.table({"a": [1]}), file)),
+    "Set format: arrow": written(lambda file: pa.feather.write_feather(pa.table({"a": [1]}), file)),
     "a numpy array": written(lambda file: np.save(file, np.arange(200))),
     "a zip file": written(zipped),
     "a pickle": pickle.dumps([1]),

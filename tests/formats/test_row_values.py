@@ -183,7 +183,7 @@ def test_row_group_bytes_refuses_repeated_values_before_unpacking_them(column, t
     options = {"dictionary_pagesize_limit": 2**10, "write_batch_size": 200, "write_page_checksum": True}
     path = write_columns(tmp_path / "a.parquet", options, x=column)
     assert len(everything(path, {"limits": {"row_group_bytes": "7MiB"}})) == len(column)
-    monkeypatch.setattr("shardmix.formats.parquet.shard.ArrowRows", None)
+    monkeypatch.setattr("shardmix.formats.parquet.shard.ArrowTable", None)
     with pytest.raises(shardmix.DataError, match=r"row group 0 unpacks to at least \d+ bytes, above limits\.row_group"):
         everything(path, {"limits": {"row_group_bytes": "1MiB"}})
 

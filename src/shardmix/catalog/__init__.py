@@ -1,1 +1,5 @@
-"""Finds shards and what is known about them: counts, indexes, other tools' files, per-sample values, selections."""
+"""What is known about a subset's shards before training reads them.
+
+`finding` lists the shards, `indexing` counts and indexes them, and `selecting` chooses among their
+samples. `opening.py` runs these to make a `Catalog`.
+"""

@@ -1,4 +1,4 @@
-"""A subset's shards with all their counts: everything that planning and reading need to know up front."""
+"""A subset's shards with their counts: all that planning and reading need to know up front."""
 
 import functools
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.indexing.merge_check import MergeCheck
 from shardmix.catalog.listing import Origin, first_with_samples
 from shardmix.catalog.row_paths import FileNames, Partitions
@@ -19,30 +20,44 @@ from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
 SUBSETS_AT_ONCE = 16  # are opened in parallel
-SHARDS_AT_ONCE = (
-    16  # are asked for something small in parallel, such as their keys or their first bytes
-)
-_COMPARED, _NEAR = 2**16, 64  # samples
+SHARDS_AT_ONCE = 16  # are asked in parallel for something small, such as their keys
+
+# A join is judged by the partners of so many samples. Those within so many places are near.
+_COMPARED_SAMPLES = 2**16
+_NEAR = 64
 
 
 def describe_source(subset: str, join: str | None) -> str:
-    return f"subset {printable(subset)!r}" + (f", join {printable(join)!r}" if join else "")
+    """Return how messages name a subset, or one of its joins."""
+    description = f"subset {printable(subset)!r}"
+    return f"{description}, join {printable(join)!r}" if join else description
 
 
-class RowGroups(NamedTuple):
-    """What the row groups of some shards are like, going by the first shard."""
+class DecodeUnit(NamedTuple):
+    """The neighbouring samples that must be decoded together, such as Parquet's row groups.
 
-    samples: int  # that are usually decoded together
-    least_samples: (
-        int  # smaller groups are decoded together with their neighbours, up to so many rows
-    )
-    file_bytes: float  # that the picked columns of a row take in the file
-    growth: int  # how many times larger they are once decoded than their footer says, since values repeat
+    The first shard stands for all.
+
+    Args:
+        samples: How many a unit usually has, or 0 if any sample can be decoded by itself.
+        least_samples: Smaller groups are decoded with their neighbours, up to so many samples.
+        file_bytes: What the picked fields of one of its samples take in the file.
+        growth: How many times larger those are once decoded than the file's metadata says. It
+            counts a value that repeats only once.
+    """
+
+    samples: int
+    least_samples: int
+    file_bytes: float
+    growth: int
+
+
+SINGLE_SAMPLES = DecodeUnit(samples=0, least_samples=1, file_bytes=0.0, growth=1)
 
 
 @dataclass(frozen=True, eq=False)
 class Catalog:
-    """The shards of one subset of the config, and how many samples each has. It is frozen, and does no I/O.
+    """The shards of one subset of the config, and how many samples each has. It does no I/O.
 
     Only arrays grow with the number of shards, so that workers can share them instead of copying.
     """
@@ -50,28 +65,31 @@ class Catalog:
     name: str  # of the subset
     join: str | None  # the name of the subset's join, if these are its shards
     storage_options: Mapping[str, Any]
-    url_bytes: NDArray[np.uint8]  # the addresses, joined
+    url_bytes: NDArray[np.uint8]  # the addresses, concatenated
     url_starts: Ints
     rows: NDArray[Any]  # a record for each shard, of the type `listing.ROW`
     starts: Ints  # each shard's first sample in stored order, and then the total
     origins: list[Origin]
-    excluded: Mapping[int, set[str]]
-    damaged: Mapping[int, str]  # shards that were indexed only up to some damage
+    excluded: Mapping[int, set[str]]  # the keys that a manifest bars, by shard
+    damaged: Mapping[int, str]  # the fault of each shard that was indexed only up to it
     format: ShardFormat
     key: str | None  # the column that gives a row its key
     sequential: bool  # the access of a new run. A saved state may bring the other
     seekable: bool  # whether the shards can be entered in the middle, once they have offsets
-    unindexed_bytes: int  # about how much of the data has counts only
-    remote: bool  # whether any shard is
-    local: bool  # the same
-    piped: bool  # the same, for shards that are a command's output
-    sample_bytes: int  # of a `ColumnFormat`, only those of the picked columns count
-    groups: RowGroups | None  # for a `ColumnFormat`
+    unindexed_bytes: int  # about how much of the data has counts, but still needs offsets
+    remote: bool  # whether any shard is remote
+    local: bool  # whether any shard is local
+    piped: bool  # whether any shard is a command's output
+    sample_bytes: int  # once decoded. Fields that reading can skip count only if they are picked
+    decode_unit: DecodeUnit
     names_digest: str
     joins: tuple["Join", ...] = ()
-    merge_check: MergeCheck | None = (
-        None  # for tars. It remembers what it has seen, so each shard is looked into once
-    )
+    # For tars. It remembers what it has seen, so that each shard is examined once.
+    merge_check: MergeCheck | None = None
+
+    @property
+    def groups(self) -> DecodeUnit | None:  # LEGACY
+        return self.decode_unit if self.decode_unit.samples else None  # LEGACY
 
     @property
     def description(self) -> str:
@@ -80,105 +98,111 @@ class Catalog:
 
     @property
     def is_buffered(self) -> bool:
-        """Whether samples are read ahead into a buffer, and so are cheap only beside their neighbours."""
-        return self.remote or self.sequential or self.groups is not None
+        """Whether samples are read ahead, and so are cheap only beside their neighbours."""
+        return self.remote or self.sequential or self.decode_unit.samples > 0
 
     @property
     def read_joins(self) -> list["Join"]:
+        """The joins whose fields are read, and that do not just serve the selection."""
         return [join for join in self.joins if join.is_read]
 
     @property
     def with_joins(self) -> list["Catalog"]:
+        """This catalog, and then those of its joins."""
         return [self, *(join.catalog for join in self.joins)]
 
     @property
     def first_shard(self) -> int:
-        """The first that has samples, which stands for all where one is looked into."""
+        """The first shard that has samples, which stands for all where only one is examined."""
         return first_with_samples(self.rows)
 
     @property
     def has_numbered_keys(self) -> bool:
-        """Whether its samples are rows without a key column, which go by their file and their number in it."""
-        return self.format.has_rows and not self.key
+        """Whether the samples have no stored key, and go by their file and their number in it."""
+        return not self.format.stores_keys and not self.key
 
     @functools.cached_property
     def partitions(self) -> Partitions:
-        """The columns that its folders' names give. Tars have none."""
-        return Partitions.of(self.addresses() if self.format.has_rows else [])
+        """The columns that the names of its folders give."""
+        return Partitions.of(self.addresses() if self.format.follows_hive_layout else [])
 
     @functools.cached_property
     def _file_names(self) -> FileNames:
         return FileNames.of(self.addresses())
 
     def key_prefix(self, shard: int) -> str:
-        """Return what stands before the number in a row's numbered key. No two shards have the same."""
+        """Return what stands before the number in a numbered key. No two shards have the same."""
         return self._file_names.key_prefix(shard, self.url(shard))
 
     def addresses(self) -> list[str]:
         return [self.url(shard) for shard in range(len(self.rows))]
 
     def url(self, shard: int) -> str:
-        return (
-            self.url_bytes[self.url_starts[shard] : self.url_starts[shard + 1]]
-            .tobytes()
-            .decode("utf-8", "surrogateescape")
-        )
+        encoded = self.url_bytes[self.url_starts[shard] : self.url_starts[shard + 1]]
+        return encoded.tobytes().decode("utf-8", "surrogateescape")
 
     def is_local(self, shard: int) -> bool:
         return urls.is_local(self.url(shard))
 
     def locate(self, samples: Ints) -> tuple[Ints, Ints]:
-        """The shard of each sample, given by its number in stored order, and its index in that shard."""
+        """Return each sample's shard and its index there, given its number in stored order."""
         return find_runs(self.starts, samples)
 
     def describe_shard(self, shard: int) -> str:
-        """How messages name a shard."""
+        """Return how messages name a shard."""
         return f"{self.description}, shard {redact_url(self.url(shard))}"
 
     def summary(self, shard: int) -> Summary:
-        """What is known of a shard. Where its length is not, that is an estimate."""
-        count, size, length, mark = self.rows[["count", "size", "length", "mark"]][shard].tolist()
+        """Return what is known of a shard. Where its length is not, that is an estimate."""
+        row = self.rows[["count", "size", "length", "mark", "part"]][shard]
+        count, size, length, fingerprint, part = row.tolist()
         return Summary(
             count,
             size,
             length=length if length >= 0 else count * self.sample_bytes,
-            mark=f"{mark:016x}",
+            mark=f"{fingerprint:016x}",
+            index_url=shared_index.offsets_url(self.origin(shard), part),
         )
 
     def origin(self, shard: int) -> Origin:
         return self.origins[self.rows["origin"][shard]]
 
     def wrong_count(self, shard: int, found: object) -> DataError:
+        """Return the error for a shard that has turned out to hold `found` samples."""
         origin = self.origin(shard)
-        source = {"index": "the index", "cache": "the index", "sidecar": "its sidecar"}.get(
-            origin.offsets or "", origin.place
-        )
+        if origin.offsets is None:
+            source = origin.place
+        else:
+            source = "its sidecar" if origin.offsets == "sidecar" else "the index"
         return DataError(
-            f"it holds {found} samples, but {source} says {self.rows['count'][shard]}. Correct the count, or run "
-            "`shardmix index`"
+            f"it holds {found} samples, but {source} says {self.rows['count'][shard]}. Correct the "
+            "count, or run `shardmix index`"
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Join:
-    """Other shards with more fields of a catalog's samples, and how a sample's partner is found among them."""
+    """Other shards with more fields of a catalog's samples, and how each one's partner is found.
+
+    Args:
+        missing: The setting of that name.
+        partner_shards: The shard that has each shard's partners, if the shards correspond.
+        partners: Each sample's partner or -1, unless they are looked up on demand.
+        is_read: False if the join serves only the selection.
+    """
 
     name: str
     catalog: Catalog
-    missing: str  # the setting
-    partner_shards: (
-        Ints | None
-    )  # for each shard, the one that has its partners, if the shards correspond
-    partners: (
-        NDArray[np.signedinteger] | None
-    )  # each sample's partner, or -1. None if they are looked up on demand
-    is_read: bool = True  # or else it serves only the selection
+    missing: str
+    partner_shards: Ints | None
+    partners: NDArray[np.signedinteger] | None
+    is_read: bool = True
 
     @functools.cached_property
     def is_scattered(self) -> bool:
         """Whether neighbouring samples mostly have their partners far apart."""
         if self.partners is None or self.partner_shards is not None:
             return False
-        found = self.partners[:_COMPARED]
+        found = self.partners[:_COMPARED_SAMPLES]
         steps = np.abs(np.diff(found[found >= 0]))
         return bool(len(steps)) and float(np.median(steps)) > _NEAR

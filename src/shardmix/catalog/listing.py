@@ -14,16 +14,17 @@ ROW = np.dtype(
         ("count", "i8"),
         ("size", "i8"),  # of the file
         ("length", "i8"),  # of its contents, once they are decompressed
-        ("mark", "u8"),  # see Summary
+        ("mark", "u8"),  # the fingerprint: see `Summary`
         ("part", "u8"),  # names the shard's files in a shared index
-        ("origin", "i4"),
-        ("compressed", "i1"),
+        ("origin", "i4"),  # a position in `Listing.origins`
+        ("compressed", "i1"),  # 1, 0, or -1 if that is not known
     ]
 )
 UNKNOWN = (-1, -1, -1, 0, 0, -1, -1)
 
 
 def first_with_samples(rows: NDArray[Any]) -> int:
+    """Return the first shard that has samples, or 0 if none has."""
     return int(np.argmax(rows["count"] > 0))
 
 
@@ -36,26 +37,27 @@ class Origin(NamedTuple):
 
 @dataclass
 class Listing:
-    """Some shards with what is known of them so far. A subset's listing becomes its `Catalog` once all are counted."""
+    """Some shards with what is known of them so far. Once complete, it becomes a `Catalog`."""
 
     urls: list[str]
     rows: NDArray[Any]
     origins: list[Origin] = field(default_factory=list)
-    excluded: dict[str, set[str]] = field(
-        default_factory=dict
-    )  # keys that a sidecar bars, by shard
+    excluded: dict[str, set[str]] = field(default_factory=dict)  # barred keys, by URL
 
     @classmethod
     def of(
         cls, urls: list[str], counts: Sequence[int] | None = None, origin: Origin | None = None
     ) -> "Listing":
+        """List shards of which nothing is known, or only the `counts` that an `origin` gives."""
         listing = cls(urls, np.full(len(urls), np.array(UNKNOWN, ROW)))
         if origin is not None:
-            listing.rows["count"], listing.rows["origin"] = counts, listing.origin(origin)
+            listing.rows["count"] = counts
+            listing.rows["origin"] = listing.origin(origin)
         return listing
 
     @classmethod
     def joined(cls, listings: Sequence["Listing"]) -> "Listing":
+        """Concatenate listings."""
         whole = cls.of([url for listing in listings for url in listing.urls])
         start = 0
         for listing in listings:
@@ -65,24 +67,34 @@ class Listing:
         return whole
 
     def origin(self, origin: Origin) -> int:
+        """Return an origin's position in `origins`, to which it is added if need be."""
         if origin not in self.origins:
             self.origins.append(origin)
         return self.origins.index(origin)
 
     def adopt(self, here: Any, other: "Listing", there: Any) -> None:
-        """Take over what another listing knows about some shards."""
+        """Take over what `other` knows about its shards `there`, which are the shards `here`."""
         self.rows[here] = other.rows[there]
-        self.rows["origin"][here] = np.array([*map(self.origin, other.origins), -1])[
-            other.rows["origin"][there]
-        ]
+        renumbered = np.array([*map(self.origin, other.origins), -1])  # the last is for -1
+        self.rows["origin"][here] = renumbered[other.rows["origin"][there]]
 
     def only(self, keep: Sequence[bool]) -> "Listing":
+        """Return a listing of the shards for which `keep` is true."""
         urls = [url for url, kept in zip(self.urls, keep) if kept]
         return Listing(urls, self.rows[np.array(keep, bool)], self.origins, self.excluded)
 
-    def record(self, number: int, summary: Summary, origin: Origin) -> None:
+    def record(self, shard: int, summary: Summary, origin: Origin) -> None:
+        """Note what indexing has found out about a shard."""
         facts = summary.samples, summary.size, summary.length, int(summary.mark, 16), 0
-        self.rows[number] = (*facts, self.origin(origin), bool(summary.compression))
+        self.rows[shard] = (*facts, self.origin(origin), bool(summary.compression))
 
     def uncounted(self) -> list[int]:
+        """Return the shards that have no count yet."""
         return np.flatnonzero(self.rows["count"] < 0).tolist()
+
+    def excluded_by_shard(self) -> dict[int, set[str]]:
+        """Return the `excluded` keys by the number of their shard."""
+        if not self.excluded:  # there may be millions of shards
+            return {}
+        numbered = enumerate(self.urls)
+        return {shard: self.excluded[url] for shard, url in numbered if url in self.excluded}

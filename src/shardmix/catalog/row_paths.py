@@ -1,4 +1,4 @@
-"""What the addresses of Parquet and JSON Lines files say about their rows: partition columns, and numbered keys."""
+"""Derives partition columns and numbered keys from the addresses of files that hold rows."""
 
 import itertools
 import math
@@ -17,9 +17,8 @@ Path: TypeAlias = tuple[str, ...]  # an address's folders from the top, and then
 
 _PARTITION = re.compile(r"([^=]+)=([^=]*)")  # writers escape any further equals sign
 _NULL = "__HIVE_DEFAULT_PARTITION__"
-_NULL_OF_DUCKDB = (
-    "NULL"  # as it wrote a null up to version 1.4. Among texts it may be a text, and stays one
-)
+# DuckDB wrote this for a null up to version 1.4. Among texts it may be a text, and stays one.
+_NULL_OF_DUCKDB = "NULL"
 _TRUTH = {"true": True, "false": False, "True": True, "False": False}
 
 
@@ -40,9 +39,10 @@ def root_depth(paths: Sequence[Path]) -> int:
 
 
 def _table_depth(paths: Sequence[Path]) -> int:
-    """Count the folders down to the table's own: those that all files share, less partition folders at their end.
+    """Count the folders down to the table's: those that all files share, less trailing partitions.
 
-    So ``table/lang=de/*.parquet`` has the column ``lang``, and ``runs/seed=1/table/*.parquet`` has no ``seed``.
+    So ``table/lang=de/*.parquet`` has the column ``lang``, and ``runs/seed=1/table/*.parquet`` has
+    no ``seed``.
     """
     depth = root_depth(paths)
     while depth and _PARTITION.fullmatch(paths[0][depth - 1]):
@@ -51,29 +51,25 @@ def _table_depth(paths: Sequence[Path]) -> int:
 
 
 class Partitions(NamedTuple):
-    """The columns that Hive's folders, such as ``lang=de/``, give to all rows of the files below them."""
+    """The columns that Hive's folders, such as ``lang=de/``, give to all rows below them."""
 
     folder_of_shard: Ints
     columns: dict[str, Objects]  # with a value for each folder, which is None for null
 
     @classmethod
     def of(cls, addresses: Sequence[str]) -> "Partitions":
-        paths = (
-            [path_of(url) for url in addresses]
-            if any("=" in url or "%3" in url for url in addresses)
-            else []
-        )
+        """Find the partition folders in the addresses of a catalog's shards."""
+        may_have_partitions = any("=" in url or "%3" in url for url in addresses)
+        paths = list(map(path_of, addresses)) if may_have_partitions else []
         top = _table_depth(paths)
-        numbers: dict[Path, int] = {}
-        folder_of_shard = np.array(
-            [numbers.setdefault(path[top:-1], len(numbers)) for path in paths], np.int64
-        )
-        texts = [_partition_texts(folders) for folders in numbers]
+        folders: dict[Path, int] = {}
+        numbers = [folders.setdefault(path[top:-1], len(folders)) for path in paths]
+        texts = list(map(_partition_texts, folders))
         names = dict.fromkeys(name for of_folder in texts for name in of_folder)
         columns = {
             name: objects(_typed([of_folder.get(name) for of_folder in texts])) for name in names
         }
-        return cls(folder_of_shard, columns)
+        return cls(np.array(numbers, np.int64), columns)
 
     def of_shard(self, shard: int) -> dict[str, Any]:
         """Return the value that each column has in one shard."""
@@ -88,7 +84,7 @@ def _partition_texts(folders: Path) -> dict[str, str | None]:
 
 
 def _typed(texts: list[str | None]) -> list[Any]:
-    """Give a column the first type that holds all its values as they are written. So ``007`` stays text."""
+    """Give a column the first type that keeps its values as written. So ``007`` stays text."""
     converters: tuple[Callable[[Any], Any], ...] = (_integer, _real, _TRUTH.__getitem__)
     for convert in converters:
         try:
@@ -115,30 +111,31 @@ def _real(text: str) -> float:
 class FileNames(NamedTuple):
     """What the files of one catalog are called in the keys of rows that have no key column.
 
-    Where the files' names differ, those are used. Otherwise every file gets the same number of folders: its partition
-    folders, and as many more as it takes to tell all files apart. Folders above the table are never used, so keys
-    stay when the data moves. New files change them only if they need more folders.
+    Where the files' names differ, those are used. Otherwise every file gets the same number of
+    folders: its partition folders, and as many more as it takes to tell all files apart. Folders
+    above the table are never used, so keys stay the same when the data moves. New files change them
+    only if they need more folders.
     """
 
     top: int = 0  # the leading parts of a path that are never used
     parts: int = 1  # the most that are used, from its end
-    repeats: dict[
-        int, int
-    ] = {}  # numbers, from 2, for shards that no folder tells from an earlier one
+    repeats: dict[int, int] = {}  # numbers from 2 on, for shards that have an earlier one's path
 
     @classmethod
     def of(cls, addresses: Sequence[str]) -> "FileNames":
+        """Find the shortest names that tell the shards at these addresses apart."""
         if len(set(map(_name_of, addresses))) == len(addresses):
             return cls()
-        paths = [path_of(url) for url in addresses]
-        top, distinct_paths = _table_depth(paths), len(set(paths))
+        paths = list(map(path_of, addresses))
+        top = _table_depth(paths)
+        distinct_paths = len(set(paths))
         parts = max(_parts_with_partitions(path[top:]) for path in paths)
         while len({path[top:][-parts:] for path in paths}) < distinct_paths:
             parts += 1
-        times_seen, repeats = Counter[Path](), {}
-        for shard, path in enumerate(
-            paths
-        ):  # commands, or URLs that differ only in a query, which may be secret
+        # Paths repeat for commands, and for URLs that differ only in a query, which may be secret.
+        times_seen: Counter[Path] = Counter()
+        repeats = {}
+        for shard, path in enumerate(paths):
             times_seen[path] += 1
             if times_seen[path] > 1:
                 repeats[shard] = times_seen[path]
@@ -146,9 +143,10 @@ class FileNames(NamedTuple):
 
     def key_prefix(self, shard: int, url: str) -> str:
         """Return what stands before a row's number in its key, such as ``2024/000.parquet:``."""
-        name = (
-            _name_of(url) if self.parts == 1 else "/".join(path_of(url)[self.top :][-self.parts :])
-        )
+        if self.parts == 1:
+            name = _name_of(url)
+        else:
+            name = "/".join(path_of(url)[self.top :][-self.parts :])
         return f"{name}#{self.repeats[shard]}:" if shard in self.repeats else f"{name}:"
 
 
@@ -158,8 +156,7 @@ def _name_of(url: str) -> str:
 
 def _parts_with_partitions(path: Path) -> int:
     """Count a path's parts from its first partition folder on, or only its name if it has none."""
-    first = next(
-        (place for place, folder in enumerate(path[:-1]) if _PARTITION.fullmatch(folder)),
-        len(path) - 1,
-    )
-    return len(path) - first
+    for depth, folder in enumerate(path[:-1]):
+        if _PARTITION.fullmatch(folder):
+            return len(path) - depth
+    return 1

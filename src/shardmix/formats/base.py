@@ -1,102 +1,173 @@
 """The contract between a file format and the rest of shardmix, which knows no file's layout.
 
-There are two kinds. In an `OffsetFormat`, each sample has bytes of its own: an index says which bytes hold each field
-of each sample, a reader fetches them, and the format unpacks the values. A `RowFormat` decodes many neighbouring rows
-at a time. Tar is of the first kind, and Parquet of the second. JSON Lines is of both, and a compressed file only of the
-second.
+A `ShardFormat` opens a shard, and an `OpenShard` gives cursors. Indexing, checking, gathering
+values and scanning all go through those cursors.
+
+In an `OffsetFormat` (tar and JSON Lines), each sample also has bytes of its own. An index lists
+them, so a reader can fetch single samples without a cursor. The bytes of one field of one sample
+are called a member.
 """
 
 import abc
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.cursor import END, ScanOptions, ShardCursor
-from shardmix.formats.tables import Columns, SampleTable
-from shardmix.storage.base import Stat
-from shardmix.storage.remote_source import ReadAhead
-from shardmix.storage.storage import PIECE_BYTES, Storage
+from shardmix.formats.tables import Columns, SampleBlock, SampleTable
+from shardmix.storage import local
+from shardmix.storage.base import NotFound, Stat
+from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
 from shardmix.util.arrays import Ints
 
-FIELD, OFFSET, SIZE, CHECK = range(
-    4
-)  # the columns of a table of members. CHECK is the format's own
-WHOLE = "/"  # in place of a field: a whole sample, which `OffsetFormat.parse` takes apart
-REPEATED = (
-    "repeated files, skipped"  # the note of a `Summary` whose damage may have cost only those
-)
-REQUESTS_OF_A_READ = 8  # that one `RowShard.read` makes at once
-FETCHED_AT_ONCE = 2**24  # bytes. Larger row groups are fetched as they are decoded
-RESERVED = (  # a batch's own fields
+# The columns of a table of members. Each format decides what its CHECK is.
+FIELD, OFFSET, SIZE, CHECK = range(4)
+
+# Stands in place of a field's name for a whole sample, which `OffsetFormat.parse` takes apart.
+WHOLE = "/"
+
+# The note of a `Summary` whose corruption may have cost nothing but the repeated files.
+REPEATED = "repeated files, skipped"
+
+# The fields that shardmix itself adds to a batch.
+RESERVED = (
     *("__key__", "__url__", "__subset__", "__pad__", "__substituted__", "__scale__"),
     *("__crop__", "__original_size__", "__flipped__"),
 )
 
+REQUESTS_OF_A_READ = 8  # the most that one cursor has in flight
+INDEX_VERSION = 1
+_DEFAULT_LIMITS = Limits()
+_NO_SAMPLES = np.empty(0, np.int64)
+_NO_FIELDS = ScanOptions(pick=lambda stored: (), keys_only=True)
+
 Sample: TypeAlias = tuple[str, dict[str, Any]]  # the key, and the value of each field
 ReadRange: TypeAlias = Callable[[int, int], bytes]  # from a start and an end to a file's bytes
-Visit: TypeAlias = Callable[
-    [str, dict[str, Any] | DataError], None
-]  # is shown a sample's key, and values or damage
 
 
 def row_key_prefix(url: str) -> str:
-    """Name a file's rows in messages, before their numbers. Their keys may have more: see `Catalog.key_prefix`."""
-    return f"{urls.redact_url(url).rpartition(' ')[2] if urls.is_pipe(url) else urls.name_of(url)}:"
+    """Return what stands before a row's number in messages.
+
+    The row's key may have folders too: see `Catalog.key_prefix`.
+    """
+    name = urls.redact_url(url).rpartition(" ")[2] if urls.is_pipe(url) else urls.name_of(url)
+    return f"{name}:"
 
 
 def in_memory(data: bytes) -> ReadRange:
-    """Bytes in place of a file that is read by ranges."""
+    """Let some bytes stand in for a file that is read by ranges."""
     return lambda start, end: data[start:end]
 
 
 @dataclass(frozen=True)
 class Summary:
-    """What indexing learnt about a shard as a whole."""
+    """What is known about a shard as a whole. An index stores it under these names."""
 
     samples: int
     size: int = -1  # of the file
-    stamp: str = ""
+    stamp: str = ""  # see `Stat`
     length: int = -1  # of the data, after decompression
     compression: str | None = None
-    mark: str = "0" * 16  # a hash of the keys and sizes, which a copy of the shard shares
-    damage: str | None = None  # what is wrong with the shard. Only its `samples` can be read
-    notes: dict[str, int] = field(default_factory=dict)
+    mark: str = "0" * 16  # a fingerprint of the keys and sizes, which copies of the shard share
+    damage: str | None = None  # why only the first `samples` can be read
+    notes: dict[str, int] = field(default_factory=dict)  # how often each oddity occurs
+
+    index_url: str = ""
+    """Where a shared index has the shard's entry, if it does. This alone is not stored."""
 
 
 UNKNOWN = Summary(-1)
 
 
 class Sidecar(NamedTuple):
-    """A file that another tool leaves beside each shard. Its functions raise ValueError for a damaged one."""
+    """A file that another tool leaves beside each shard.
 
-    suffix: str  # follows the shard's `stem`
-    count: Callable[[bytes], int]  # from the file to the shard's number of samples
-    # From the file and the shard's size to an offsets file, or to None if that would not cover the shard.
+    Args:
+        suffix: What follows the shard's `ShardFormat.stem` in the file's name.
+        count: Maps the file to the shard's number of samples.
+        to_index: Maps the file and the shard's size to an index of ours, or to None if that would
+            not cover the shard. Like `count`, it raises ValueError for a corrupt file.
+    """
+
+    suffix: str
+    count: Callable[[bytes], int]
     to_index: Callable[[bytes, int, Limits], bytes | None] | None = None
 
 
-class OpenShard(Protocol):
-    """A shard whose footer has been read, if it has one. Several threads may use it at once."""
+class OpenShard(abc.ABC):
+    """A shard whose footer has been read, if it has one. Several threads may use it at once.
 
-    summary: Summary
+    The defaults suit a shard without a footer, which a cursor can enter only at its start.
+    """
 
-    fields: tuple[str, ...]
+    fields: tuple[str, ...] = ()
     """The fields that all of its samples have. It is empty where each sample has its own."""
 
     entry_points: Ints
     """The indexes at which a cursor can start, and then the number of samples."""
 
-    nbytes: int
+    nbytes: int = 2**10
     """The memory that it takes while it is open."""
+
+    def __init__(self, summary: Summary) -> None:
+        self.summary = summary
+        self.entry_points = np.array([0, summary.samples])
+
+    @abc.abstractmethod
+    def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> ShardCursor:
+        """Return a cursor from the last entry point up to `start` to the first from `stop` on."""
 
     def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
         """Estimate what these fields of one sample take in the file, and after decompression."""
+        samples = max(1, self.summary.samples)
+        return self.summary.size / samples, self.summary.length / samples
 
-    def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> ShardCursor:
-        """Return a cursor from the last entry point up to `start` to the first from `stop` on."""
+    def measure_growth(self, fields: Sequence[str]) -> int:
+        """Return how many times more memory these fields take than `row_bytes` estimates."""
+        return 1
+
+    def placeholders(self) -> dict[str, Any] | None:
+        """Return a value for each field that shows its type, or None if there is no schema.
+
+        The value is ``b""`` for a field that holds bytes at any depth, ``[[]]`` for one that holds
+        tensors or lists of lists, and None for any other.
+        """
+        return None
+
+
+class ShardIndexer(abc.ABC):
+    """Builds a shard's index while its cursors go through the shard, which they do only once."""
+
+    def __init__(self, storage: Storage, url: str, stat: Stat) -> None:
+        self._storage = storage
+        self._url = url
+        self._stat = stat
+        self._corruption: str | None = None
+
+    def blocks(self, options: ScanOptions, wanted: Ints | None = None) -> Iterator[SampleBlock]:
+        """Index all samples, and yield the wanted ones. Corruption ends this without an error."""
+        try:
+            for cursor in self._cursors(options):
+                with contextlib.closing(cursor):
+                    yield from cursor.read_until(END, wanted)
+        except NotFound:
+            raise
+        except DataError as error:
+            self._corruption = str(error)
+
+    @abc.abstractmethod
+    def _cursors(self, options: ScanOptions) -> Iterable[ShardCursor]:
+        """Return cursors that together cover the shard, and that record what they pass."""
+
+    @abc.abstractmethod
+    def finish(self) -> tuple[Summary, bytes]:
+        """Return the summary, which describes any corruption, and the index file."""
 
 
 class ShardFormat(abc.ABC):
@@ -108,8 +179,7 @@ class ShardFormat(abc.ABC):
     suffixes: tuple[str, ...]
     """The endings by which its shards are told from other files, in lower case."""
 
-    has_rows: bool = False
-    """Whether a sample is a row of Python values. Otherwise it is some files, with a key of their own."""
+    has_rows: bool = True
 
     sidecars: tuple[Sidecar, ...] = ()
     """Other tools' indexes of its shards, the most trusted first."""
@@ -120,6 +190,15 @@ class ShardFormat(abc.ABC):
     fields_are_files: bool = False
     """Whether a field is a file's bytes under a lower-case extension, and not a Python value."""
 
+    follows_hive_layout: bool = True
+    """Whether a folder such as ``lang=de`` gives a column, and a leading ``_`` may hide a file."""
+
+    needs_offsets: bool = False
+    """Whether counting a shard and entering it in the middle take a read of the whole shard.
+
+    Otherwise the shard's own metadata says where its groups of samples are.
+    """
+
     reads_fields_separately: bool = False
     """Whether reading a few fields skips the bytes of the others, and so costs little."""
 
@@ -129,12 +208,45 @@ class ShardFormat(abc.ABC):
     decodes_in_parallel: bool = True
     """Whether several threads go through its shards faster than one."""
 
+    missing_field_hint: str = ""
+    """A sentence to end the error about a field that the samples lack, if it has a usual cause."""
+
     @abc.abstractmethod
     def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> OpenShard:
         """Read a shard's footer, and compare it with what is `known`.
 
         A format without a footer reads nothing, and goes by what is known.
         """
+
+    @abc.abstractmethod
+    def indexer(self, storage: Storage, url: str, stat: Stat) -> ShardIndexer:
+        """Return an indexer for a caller that also wants to see the samples."""
+
+    def build_index(
+        self, storage: Storage, url: str, stat: Stat, visit: Any = None, values: bool = False
+    ) -> tuple[Summary, bytes]:
+        """Count and index a shard. Corruption ends the index, and the summary describes it."""
+        indexer = self.indexer(storage, url, stat)
+        if visit:  # LEGACY
+            for ids, table in indexer.blocks(ScanOptions(keys_only=not values)):
+                keys = (
+                    table.keys() if self.stores_keys else [f"{row_key_prefix(url)}{n}" for n in ids]
+                )
+                for key, row in zip(keys or (), self.parse_samples(table, storage.limits)):
+                    visit(key, row)
+            return indexer.finish()
+        for _ in indexer.blocks(_NO_FIELDS, _NO_SAMPLES):
+            pass
+        return indexer.finish()
+
+    def parse_samples(self, table: SampleTable, limits: Limits) -> list[dict[str, Any] | DataError]:
+        """Return each sample of a cursor's table by field, or why it cannot be parsed."""
+        samples: list[Any] = [None] * len(table)
+        for positions, part in table.split_by_fields():
+            columns = {name: part.values(name) for name in part.fields}
+            for row, position in enumerate(positions.tolist()):
+                samples[position] = {name: values[row] for name, values in columns.items()}
+        return samples
 
     def group_by_fields(
         self, table: SampleTable, options: ScanOptions, limits: Limits
@@ -156,136 +268,84 @@ class ShardFormat(abc.ABC):
         """
         return None
 
+    def stored_name(self, name: str) -> str:
+        """Return the name under which samples have the field that a user calls `name`."""
+        return name
+
     def stem(self, url: str) -> str | None:
-        """A shard's address without its ending, or None if it has no ending that sidecars replace."""
+        """Return a shard's address without the ending that sidecars replace, if it has one."""
         return None
 
-    @abc.abstractmethod
-    def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:
-        """A shard's first samples at a small cost, to see what fields they have.
+    def cache_path(self, storage: Storage, url: str, suffix: str) -> str:
+        """Return where the user's cache keeps one kind of file about a shard."""
+        identity = storage.identity(url)
+        parts = [identity, *self._cache_tags()]
+        if storage.limits != _DEFAULT_LIMITS:  # what some limits refuse may be fine under others
+            parts.append(digest(storage.limits))
+        name = ".".join([*parts, suffix])
+        return local.cache_folder(f"index-v{INDEX_VERSION}", identity[:2], name)
 
-        The values may be empty. Those of a `ColumnFormat` stand for their types: ``b""`` for a column that holds
-        bytes at any depth, ``[[]]`` for one that holds tensors or lists of lists, and None for any other.
-        """
+    def _cache_tags(self) -> list[str]:
+        """Keep the cache entries of formats apart, since one file may be tried as several."""
+        return [self.name]
 
-    @abc.abstractmethod
-    def build_index(
-        self,
-        storage: Storage,
-        url: str,
-        stat: Stat,
-        visit: Visit | None = None,
-        values: bool = False,
-    ) -> tuple[Summary, bytes]:
-        """Count and index a shard, as an offsets file. Damage ends the index, and stands in its summary.
-
-        `visit` is shown each sample on the way. The values may be empty unless `values`.
-        """
+    def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:  # LEGACY
+        shard = self.open(storage, url)
+        if (placeholders := shard.placeholders()) is not None:
+            if shard.summary.samples:
+                yield "", placeholders
+            return
+        options = ScanOptions(keys_only=True, lazy=True, request_bytes=2**16)
+        with contextlib.closing(shard.cursor(options)) as cursor:
+            for _, table in cursor.read_until():
+                for key, row in zip(table.keys() or (), self.parse_samples(table, storage.limits)):
+                    if not isinstance(row, DataError):
+                        yield str(key), row
 
 
 class OffsetFormat(ShardFormat):
-    """A format in which each sample has bytes of its own."""
+    """A format in which each sample has bytes of its own, which an index lists."""
+
+    needs_offsets = True
 
     lead_bytes: int = 0
-    """The bytes before a member that `unpack` needs, to tell that the shard is still the one that was indexed."""
-
-    @abc.abstractmethod
-    def scan(
-        self,
-        storage: Storage,
-        url: str,
-        *,
-        size: int = -1,
-        piece: int = PIECE_BYTES,
-        ahead: ReadAhead | None = None,
-    ) -> Generator[Sample, None, None]:
-        """A shard's samples from its start, with their members' bytes. The arguments are those of `Storage.open`."""
+    """How many bytes before a member `unpack` needs, to tell that the shard is unchanged."""
 
     @abc.abstractmethod
     def unpack(self, data: memoryview, start: int, members: Ints) -> list[bytes | DataError]:
-        """The value of each member, or why there is none, from a shard's `data` that begins at byte `start`.
+        """Return the value of each member, or why there is none.
 
-        Here a member's FIELD is 0 if it is `WHOLE`, and any other number if not.
+        Args:
+            data: A part of the shard that holds the members and their `lead_bytes`.
+            start: Where in the shard `data` begins.
+            members: A row for each. Here FIELD is 0 for `WHOLE`, and any other number if not.
         """
 
     @abc.abstractmethod
     def checks_of(self, values: list[bytes], leads: Iterable[bytes]) -> list[int]:
-        """The CHECK of some members as they are now. If it is not what the index says, `unpack` decides."""
+        """Compute the CHECK of some members. Where the index has another, `unpack` decides."""
 
     @abc.abstractmethod
     def parse(
         self, keys: list[Any], wholes: list[bytes], limits: Limits
     ) -> list[dict[str, Any] | DataError]:
-        """Take apart members whose field is `WHOLE`. `keys` are what the index calls them, and may be corrected."""
+        """Take apart members whose field is `WHOLE`, and correct the index's `keys` in place."""
+
+
+# LEGACY
+RowShard: TypeAlias = Any
 
 
 class Rows(Protocol):
-    """Some decoded rows of a `RowFormat`, in a compact form until their values are asked for."""
-
-    @property
-    def layout(self) -> Hashable:
-        """The same for rows that can be joined."""
-
-    @property
-    def held_bytes(self) -> int: ...
-
-    @property
-    def nbytes(self) -> int: ...
-
     def __len__(self) -> int: ...
 
-    def take(self, places: Ints, following: Sequence[Self] = ()) -> Self:
-        """A copy of some rows, by their places among these and the `following`."""
-
-    def values(self, field: str, places: slice = slice(None), compact: bool = False) -> list[Any]:
-        """A field as Python values, with a `DataError` in place of each that cannot be one.
-
-        With `compact`, a list of integers may be a memoryview, and a tensor is nested lists.
-        """
-
-    def keys(self, places: slice = slice(None)) -> list[Any] | None:
-        """What `OffsetFormat.parse` needs, if the one field is `WHOLE`."""
-
-
-class RowShard(OpenShard, Protocol):
-    """An open shard of a `RowFormat`. Several threads may read it at once."""
-
-    summary: Summary
-    fields: tuple[str, ...]
-    group_starts: Ints  # the first row of each group that can be read without those before it, and then the end
-    held_bytes: int  # of memory, for as long as it is open
-    page_bytes: int  # the most above `FETCHED_AT_ONCE` that decoding has needed at once, so far
-
-    def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
-        """About what these fields of one row take in the file, and after decompression."""
-
-    def read(
-        self,
-        groups: range,
-        fields: Sequence[str],
-        piece_rows: int,
-        gap: int = 0,
-        by_pages: bool = False,
-    ) -> Iterator[Rows]:
-        """Some fields of neighbouring row groups, in pieces. A request may read through `gap` unwanted bytes.
-
-        Small groups are fetched by this call, and are decoded as the pieces are asked for. With `by_pages`, only
-        what is decoded is fetched, which suits a look at the first rows.
-        """
+    def values(self, field: str, places: slice = ..., compact: bool = False) -> list[Any]: ...
 
 
 class RowFormat(ShardFormat):
-    """A format whose samples are rows, which are decoded many at a time."""
-
-    has_rows = True
-
     @abc.abstractmethod
-    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> RowShard:
-        """Read a shard's footer, and compare it with what is `known`. A format without one just goes by that."""
+    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> Any: ...
 
 
 class ColumnFormat(RowFormat):
-    """A format that stores groups of rows column by column, and lists them in a footer. It needs no offsets."""
-
-    reads_fields_separately = True
-    fingerprint_covers_order = False
+    pass

@@ -1,4 +1,4 @@
-"""Recognises compressed shards by their first bytes, and unpacks them as they are read."""
+"""Recognises compressed shards by their first bytes, and decompresses them as they are read."""
 
 import bz2
 import io
@@ -36,24 +36,35 @@ _MAGIC: dict[str, bytes | tuple[bytes, ...]] = {
     "xz": b"\xfd7zXZ\x00",
     "bzip2": b"BZh",
 }
+_LONG_WINDOWS: Any = {zstd.DecompressionParameter.window_log_max: 31}  # for zstd --long=31
 _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "zstd": lambda: zstd.ZstdDecompressor(
-        options={zstd.DecompressionParameter.window_log_max: 31}
-    ),  # for --long=31
+    "zstd": lambda: zstd.ZstdDecompressor(options=_LONG_WINDOWS),
     "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ),
     "bzip2": bz2.BZ2Decompressor,
 }
-_STEP = 2**18  # bytes. Small steps let a damaged stream still give the samples before the damage
+_CORRUPTION_ERRORS = (
+    OSError,
+    ValueError,
+    MemoryError,
+    zlib.error,
+    fast_zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+)
+_STEP = 2**18  # bytes. With small steps, a corrupt stream still gives the samples before the fault
 
 
 def compression_of(head: bytes) -> str | None:
-    """The compression that a file's first bytes announce. A plain tar's first name may begin with such bytes too."""
+    """Return the compression that a file's first bytes announce, if any.
+
+    The name of a plain tar's first file may begin with such bytes too, so a tar header wins.
+    """
     found = next((name for name, magic in _MAGIC.items() if head.startswith(magic)), None)
     return None if found is None or is_header(head[:HEAD_BYTES]) else found
 
 
 class Peeked(Source):
-    """A source whose first bytes have been looked at."""
+    """A source whose first bytes can be looked at, as `head`, before they are read."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -79,7 +90,8 @@ class AsFile(io.RawIOBase):
     """A source as a file for another library, which takes no more bytes than it asks for."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._rest = source, memoryview(b"")
+        self._source = source
+        self._rest = memoryview(b"")
 
     def readable(self) -> bool:
         return True
@@ -93,14 +105,16 @@ class AsFile(io.RawIOBase):
 
 
 class _Streams:
-    """Compressed streams that follow each other, with any zeros between and after them.
+    """Decompresses streams that follow each other, with any zeros between and after them.
 
-    The files of `lzma` and `bz2` take whatever they cannot read after a stream for the end, and say nothing.
+    The file classes of `lzma` and `bz2` will not do: they silently stop at whatever they cannot
+    read after a stream.
     """
 
     def __init__(self, source: Source, compression: str) -> None:
-        self._source, self._new = source, _DECOMPRESSORS[compression]
-        self._stream = self._new()
+        self._source = source
+        self._new_stream = _DECOMPRESSORS[compression]
+        self._stream = self._new_stream()
 
     def read1(self, size: int) -> bytes:
         while True:
@@ -111,27 +125,26 @@ class _Streams:
                     data = more.lstrip(b"\0")
                 if not data:
                     return b""
-                self._stream = self._new()
+                self._stream = self._new_stream()
             elif self._stream.needs_input and not (data := self._source.read(_STEP)):
                 raise EOFError
-            if unpacked := self._stream.decompress(data, size):
-                return unpacked
+            if output := self._stream.decompress(data, size):
+                return output
 
     def close(self) -> None:
         pass
 
 
-class Unpacked(Source):
+class Decompressed(Source):
     """A compressed source, read as the bytes inside it."""
 
     def __init__(self, source: Source, compression: str) -> None:
         self._compression = compression
-        is_gzip = compression == "gzip"
-        self._file: Any = (
-            gzip.GzipFile(fileobj=AsFile(source), mode="rb")
-            if is_gzip
-            else _Streams(source, compression)
-        )
+        self._file: Any
+        if compression == "gzip":
+            self._file = gzip.GzipFile(fileobj=AsFile(source), mode="rb")
+        else:
+            self._file = _Streams(source, compression)
 
     def read(self, size: int) -> bytes:
         try:
@@ -142,15 +155,7 @@ class Unpacked(Source):
             raise DataError(
                 f"its {self._compression} data is cut off. Copy or download it again"
             ) from None
-        except (
-            OSError,
-            ValueError,
-            MemoryError,
-            zlib.error,
-            fast_zlib.error,
-            lzma.LZMAError,
-            zstd.ZstdError,
-        ) as error:
+        except _CORRUPTION_ERRORS as error:
             raise DataError(
                 f"its {self._compression} data is damaged ({describe_error(error)}). Copy it again"
             ) from None
@@ -160,8 +165,10 @@ class Unpacked(Source):
 
 
 def unpack_whole(data: bytes, compression: str, limit: int) -> bytes:
-    """Unpack a field or a small file."""
-    source, parts, size = Unpacked(BytesSource(data), compression), [], 0
+    """Decompress a field or a small file, and refuse it if that exceeds `limit` bytes."""
+    source = Decompressed(BytesSource(data), compression)
+    parts = []
+    size = 0
     while part := source.read(limit + 1):
         parts.append(part)
         size += len(part)
@@ -171,6 +178,6 @@ def unpack_whole(data: bytes, compression: str, limit: int) -> bytes:
 
 
 def without_encoding(data: bytes, limit: int) -> bytes:
-    """A text file that may be stored with a Content-Encoding. Some clients and copies undo that, and others do not."""
+    """Undo the Content-Encoding that a text file may be stored with. Only some clients do that."""
     compression = compression_of(data[:HEAD_BYTES])
     return unpack_whole(data, compression, limit) if compression in ("gzip", "zstd") else data

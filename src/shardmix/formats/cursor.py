@@ -37,6 +37,9 @@ class ScanOptions:
     checks_all_keys: bool = False
     """Remembers every key to notice an unsorted shard, as indexing does, and not only the first."""
 
+    lazy: bool = False
+    """Fetches and decodes as little as possible at a time, for a look at the first samples."""
+
     block_bytes: int = 2**22
     """About how much is decoded at a time."""
 
@@ -86,7 +89,8 @@ class ShardCursor(abc.ABC):
         """
 
     @abc.abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Release the file and the buffers."""
 
 
 class TableCursor(ShardCursor):
@@ -111,7 +115,8 @@ class TableCursor(ShardCursor):
         self._options = options
         self._tables: Iterator[SampleTable] | None = None
         self._table: SampleTable | None = None
-        self._table_start = self._table_stop = start
+        self._table_start = start
+        self._table_stop = start
 
     @property
     def nbytes(self) -> int:
@@ -129,7 +134,8 @@ class TableCursor(ShardCursor):
             if wanted is None:
                 indexes = np.arange(start, self.position)
             else:
-                indexes = wanted[slice(*wanted.searchsorted([start, self.position]).tolist())]
+                first, last = wanted.searchsorted([start, self.position]).tolist()
+                indexes = wanted[first:last]
             if len(indexes):
                 yield self._block(indexes)
 

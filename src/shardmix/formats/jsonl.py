@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
-import struct
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
@@ -22,101 +22,53 @@ from shardmix.formats.base import (
     UNKNOWN,
     WHOLE,
     OffsetFormat,
+    OpenShard,
     RowFormat,
-    RowShard,
-    Sample,
+    ShardIndexer,
     Summary,
-    Visit,
-    row_key_prefix,
 )
 from shardmix.formats.compression import fast_zlib
 from shardmix.formats.cursor import END, ScanOptions, TableCursor
 from shardmix.formats.lines import Lines
-from shardmix.formats.offsets import Writer
+from shardmix.formats.offsets import IndexWriter
 from shardmix.formats.signatures import another_format
 from shardmix.formats.tables import BytesTable, Columns, ParsedSamples, SampleTable
-from shardmix.storage.base import NotFound, Source, Stat, changed
-from shardmix.storage.remote_source import ReadAhead
-from shardmix.storage.storage import PIECE_BYTES, Storage
+from shardmix.storage.base import Source, Stat, changed
+from shardmix.storage.storage import Storage
 from shardmix.util import urls
-from shardmix.util.arrays import Ints, objects
+from shardmix.util.arrays import Ints, objects, starts_of
 from shardmix.util.nesting import TOO_DEEP, parse_json
 
-_CHECK_BITS = 0xFFFF  # of a line's CRC-32 that the index keeps
-_DECODING_BYTES = 2**18  # of the text that is being split into lines
+_CHECK_BITS = 0xFFFF  # of a line's CRC-32, which the index keeps
+_SPLITTING_BYTES = 2**18  # of the text that is being split into lines
+_FINGERPRINTED = np.dtype([("size", "<u8"), ("crc", "<u4")])  # of each line
 
 
 class JsonLines(OffsetFormat, RowFormat):
-    """A JSON object on each line. Any line that is not blank is a sample, so that counting need not parse.
+    """A JSON object on each line.
 
-    A member is a whole line without its end, and its check comes from its bytes. Indexes and scans give the number of
-    the line in place of a key.
+    Any line that is not blank is a sample, so that counting need not parse. A member is a whole
+    line without its end, and its check comes from its bytes. Indexes and cursors give the line's
+    number in place of a key.
     """
 
     name = "jsonl"
     suffixes = suffixes.JSONL
 
-    def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:
-        with contextlib.closing(self.scan(storage, url, piece=2**16)) as lines:
-            for number, members in lines:
-                if not isinstance(row := _row(number, members[WHOLE]), DataError):
-                    yield number, row
-
-    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> RowShard:
+    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> Any:
         return _OpenLines(storage, url, known)
 
-    def scan(
-        self,
-        storage: Storage,
-        url: str,
-        *,
-        size: int = -1,
-        piece: int = PIECE_BYTES,
-        ahead: ReadAhead | None = None,
-    ) -> Generator[Sample, None, None]:
-        with contextlib.closing(storage.open(url, size, piece, ahead)) as source:
-            for number, _, line in _samples(_opened(source, storage.limits)):
-                yield str(number), {WHOLE: line}
-
-    def build_index(
-        self,
-        storage: Storage,
-        url: str,
-        stat: Stat,
-        visit: Visit | None = None,
-        values: bool = False,
-    ) -> tuple[Summary, bytes]:
-        writer, mark, prefix = Writer(), hashlib.blake2b(digest_size=8), row_key_prefix(url)
-        samples, length, packing, damage = 0, 0, None, None
-        try:
-            with contextlib.closing(storage.open(url)) as source:
-                lines = _opened(source, storage.limits)
-                packing = lines.packing
-                for number, offset, line in _samples(lines):
-                    crc = fast_zlib.crc32(line)
-                    mark.update(struct.pack("<QI", len(line), crc))
-                    if not packing:
-                        writer.add(str(number), [(WHOLE, offset, len(line), crc & _CHECK_BITS)])
-                    samples, length = samples + 1, length + len(line)
-                    if visit:
-                        visit(f"{prefix}{samples - 1}", _row(number, line))
-        except NotFound:
-            raise
-        except DataError as error:
-            damage = str(error)
-        summary = Summary(samples, stat.size, stat.stamp, length, packing, mark.hexdigest(), damage)
-        return summary, writer.file(summary)
+    def indexer(self, storage: Storage, url: str, stat: Stat) -> ShardIndexer:
+        return _LineIndexer(storage, url, stat)
 
     def unpack(self, data: memoryview, start: int, members: Ints) -> list[bytes | DataError]:
         begins = members[:, OFFSET] - start
-        lines = [
-            data[first:end].tobytes()
-            for first, end in zip(begins.tolist(), (begins + members[:, SIZE]).tolist())
-        ]
+        ends = begins + members[:, SIZE]
+        lines = [data[begin:end].tobytes() for begin, end in zip(begins.tolist(), ends.tolist())]
         checks = zip(lines, self.checks_of(lines, ()), members[:, CHECK].tolist())
         return [
-            line if now == then else changed("a line is not what it was")
-            for line, now, then in checks
+            line if found == expected else changed("a line is not what it was")
+            for line, found, expected in checks
         ]
 
     def checks_of(self, values: list[bytes], leads: Iterable[bytes]) -> list[int]:
@@ -129,12 +81,15 @@ class JsonLines(OffsetFormat, RowFormat):
             rows = list(map(from_json, wholes))
             if set(map(type, rows)) == {dict}:
                 return rows
-        return list(map(_row, keys, wholes))
+        return list(map(_parse_line, keys, wholes))
+
+    def parse_samples(self, table: SampleTable, limits: Limits) -> list[dict[str, Any] | DataError]:
+        return self.parse(table.keys() or [], table.values(WHOLE), limits)
 
     def group_by_fields(
         self, table: SampleTable, options: ScanOptions, limits: Limits
     ) -> Iterator[tuple[Ints, Columns | DataError]]:
-        rows: list[Any] = self.parse(table.keys() or [], table.values(WHOLE), limits)
+        rows: list[Any] = self.parse_samples(table, limits)
         pick = functools.cache(lambda stored: tuple(sorted(options.pick(stored))))
         groups: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
         for position, row in enumerate(rows):
@@ -146,15 +101,15 @@ class JsonLines(OffsetFormat, RowFormat):
             yield np.array(positions), ParsedSamples(fields, [rows[at] for at in positions])
 
 
-def _row(number: object, line: bytes) -> dict[str, Any] | DataError:
+def _parse_line(number: object, line: bytes) -> dict[str, Any] | DataError:
+    """Return the object on a line, or an error that says what is there instead."""
     try:
         row = parse_json(line.rstrip())
     except DataError:
         return DataError(f"line {number} is {TOO_DEEP}")
     except json.JSONDecodeError as error:
-        return DataError(
-            f"line {number} is not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-        )
+        problem = error.msg.removesuffix(" at")
+        return DataError(f"line {number} is not JSON ({problem} at column {error.colno})")
     except UnicodeDecodeError:
         return DataError(f"line {number} is not UTF-8")
     except ValueError:
@@ -162,81 +117,138 @@ def _row(number: object, line: bytes) -> dict[str, Any] | DataError:
     return row if type(row) is dict else DataError(f"line {number} is JSON, but not an object")
 
 
-class _OpenLines:
-    """A file as an `OpenShard`. Its cursors give lines that are not parsed yet, as one field."""
+class _OpenLines(OpenShard):
+    """A file whose cursors give lines that are not parsed yet, as the one field `WHOLE`."""
 
-    fields: tuple[str, ...] = (WHOLE,)
-    nbytes = held_bytes = 2**10
-    page_bytes = 0
+    fields = (WHOLE,)
 
     def __init__(self, storage: Storage, url: str, known: Summary) -> None:
+        super().__init__(known)
         self._storage = storage
         self._url = url
-        self.summary = known
-        self.entry_points = self.group_starts = np.array([0, known.samples])
+        self.group_starts = self.entry_points  # LEGACY
 
-    def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
-        samples = max(1, self.summary.samples)
-        return self.summary.size / samples, self.summary.length / samples
+    held_bytes, page_bytes = 2**10, 0  # LEGACY
+
+    def read(self, *arguments: Any) -> Any:  # LEGACY
+        return _tables(self._blocks(ScanOptions()), ScanOptions())  # LEGACY
 
     def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> TableCursor:
-        request = 0 if urls.is_local(self._url) else options.request_bytes
-        nbytes = request + options.block_bytes + _DECODING_BYTES
-        return TableCursor(0, lambda: self._tables(options), lambda: nbytes, options)
+        request_bytes = 0 if urls.is_local(self._url) else options.request_bytes
+        nbytes = request_bytes + options.block_bytes + _SPLITTING_BYTES
+        return _cursor_over(self._blocks(options), options, nbytes)
 
-    def read(
-        self,
-        groups: range,
-        fields: Sequence[str],
-        piece_rows: int,
-        gap: int = 0,
-        by_pages: bool = False,
-    ) -> Any:
-        return self._tables(ScanOptions())
-
-    def _tables(self, options: ScanOptions) -> Generator[BytesTable, None, None]:
-        """Yield the lines that are not blank. Those before any corruption come before the error."""
-        lines: list[bytes] = []
-        first_number = 1
-        size = 0
-        try:
-            source = self._storage.open(self._url, self.summary.size, options.request_bytes)
-            with contextlib.closing(source):
-                for block in _opened(source, self._storage.limits).blocks():
-                    lines += block
-                    size += sum(map(len, block)) + len(block) * BytesTable.overhead(1)
-                    if size >= options.block_bytes:
-                        yield _without_blanks(lines, first_number)
-                        first_number += len(lines)
-                        lines, size = [], 0
-        except DataError:
-            yield _without_blanks(lines, first_number)
-            raise
-        yield _without_blanks(lines, first_number)
+    def _blocks(self, options: ScanOptions) -> Generator[list[bytes], None, None]:
+        source = self._storage.open(self._url, self.summary.size, options.request_bytes)
+        with contextlib.closing(source):
+            yield from _open_lines(source, self._storage.limits).blocks()
 
 
-def _without_blanks(lines: list[bytes], first_number: int) -> BytesTable:
-    filled = np.flatnonzero(~np.fromiter(map(bytes.isspace, lines), bool, len(lines)))
-    sizes = np.fromiter(map(len, lines), np.int64, len(lines))
-    return BytesTable(filled + first_number, {WHOLE: objects(lines)[filled]}, sizes[filled])
+class _LineIndexer(ShardIndexer):
+    """Records each line that is not blank, without the white space at its end."""
+
+    def __init__(self, storage: Storage, url: str, stat: Stat) -> None:
+        super().__init__(storage, url, stat)
+        self._writer = IndexWriter()
+        self._fingerprint = hashlib.blake2b(digest_size=8)
+        self._compression: str | None = None
+        self._samples = 0
+        self._length = 0
+
+    def _cursors(self, options: ScanOptions) -> list[TableCursor]:
+        return [_cursor_over(self._recorded_blocks(options), options)]
+
+    def _recorded_blocks(self, options: ScanOptions) -> Generator[list[bytes], None, None]:
+        source = self._storage.open(self._url, -1, options.request_bytes)
+        with contextlib.closing(source):
+            lines = _open_lines(source, self._storage.limits)
+            self._compression = lines.packing
+            number = 1
+            offset = lines.start
+            for block in lines.blocks():
+                starts = offset + starts_of(_lengths(block))
+                self._record(block, number, starts)
+                number += len(block)
+                offset = int(starts[-1])
+                yield block
+
+    def _record(self, lines: list[bytes], first_number: int, starts: Ints) -> None:
+        stripped = list(map(bytes.rstrip, lines))
+        sizes = _lengths(stripped)
+        filled = np.flatnonzero(sizes)
+        entries = np.empty(len(filled), _FINGERPRINTED)
+        entries["size"] = sizes[filled]
+        entries["crc"] = list(map(fast_zlib.crc32, filter(None, stripped)))
+        self._fingerprint.update(entries.tobytes())
+        self._samples += len(filled)
+        self._length += int(sizes.sum())
+        if self._compression:  # offsets would be of no use
+            return
+        checks = (entries["crc"] & _CHECK_BITS).tolist()
+        offsets = starts[filled].tolist()
+        members = zip(itertools.repeat(WHOLE), offsets, entries["size"].tolist(), checks)
+        for number, member in zip((filled + first_number).tolist(), members):
+            self._writer.add(str(number), (member,))
+
+    def finish(self) -> tuple[Summary, bytes]:
+        summary = Summary(
+            samples=self._samples,
+            size=self._stat.size,
+            stamp=self._stat.stamp,
+            length=self._length,
+            compression=self._compression,
+            mark=self._fingerprint.hexdigest(),
+            damage=self._corruption,
+        )
+        return summary, self._writer.file(summary)
 
 
-def _opened(source: Source, limits: Limits) -> Lines:
+def _open_lines(source: Source, limits: Limits) -> Lines:
+    """Start reading lines, unless the first bytes show another format."""
     lines = Lines(source, limits)
-    if other := another_format(lines.head, JsonLines.name):
-        raise DataError(other)
+    if problem := another_format(lines.head, JsonLines.name):
+        raise DataError(problem)
     return lines
 
 
-def _samples(lines: Lines) -> Iterator[tuple[int, int, bytes]]:
-    """Each line that is not blank: its number, its offset, and its bytes without the white space at their end."""
-    number, offset = 0, lines.start
-    for block in lines.blocks():
-        for line in block:
-            number += 1
-            if stripped := line.rstrip():
-                yield number, offset, stripped
-            offset += len(line)
+def _cursor_over(
+    blocks: Generator[list[bytes], None, None], options: ScanOptions, nbytes: int = 0
+) -> TableCursor:
+    return TableCursor(0, lambda: _tables(blocks, options), lambda: nbytes, options)
+
+
+def _tables(
+    blocks: Generator[list[bytes], None, None], options: ScanOptions
+) -> Generator[BytesTable, None, None]:
+    """Collect blocks of lines into tables. The lines before any corruption precede the error."""
+    lines: list[bytes] = []
+    first_number = 1
+    size = 0
+    try:
+        with contextlib.closing(blocks):
+            for block in blocks:
+                lines += block
+                size += sum(map(len, block)) + len(block) * BytesTable.overhead(1)
+                if options.lazy or size >= options.block_bytes:
+                    yield _without_blanks(lines, first_number)
+                    first_number += len(lines)
+                    lines = []
+                    size = 0
+    except DataError:
+        yield _without_blanks(lines, first_number)
+        raise
+    yield _without_blanks(lines, first_number)
+
+
+def _without_blanks(lines: list[bytes], first_number: int) -> BytesTable:
+    is_blank = np.fromiter(map(bytes.isspace, lines), bool, len(lines))
+    filled = np.flatnonzero(~is_blank)
+    columns = {WHOLE: objects(lines)[filled]}
+    return BytesTable(filled + first_number, columns, _lengths(lines)[filled])
+
+
+def _lengths(lines: Sequence[bytes]) -> Ints:
+    return np.fromiter(map(len, lines), np.int64, len(lines))
 
 
 JSONL = JsonLines()

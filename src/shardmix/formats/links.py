@@ -1,4 +1,4 @@
-"""The links in a tar that give no data, as the notes of a `Summary` record them."""
+"""Refuses a tar whose links give no data, going by the notes of its `Summary`."""
 
 from collections.abc import Container
 
@@ -14,10 +14,10 @@ _DESCRIPTIONS = {
 
 
 def refuse_skipped_links(notes: Container[str], limits: Limits) -> None:
-    """Refuse a shard that would lose the data of links, unless the user accepts that. The caller names the shard."""
+    """Raise if links would be lost, unless the user accepts that. The caller names the shard."""
     for note, links in _DESCRIPTIONS.items():
         if note in notes and not limits.skip_links:
             raise ConfigError(
-                f"it has {links}, which would be left out. Repack it with `tar -h --hard-dereference`, or accept "
-                "that with limits: {skip_links: true}"
+                f"it has {links}, which would be left out. Repack it with "
+                "`tar -h --hard-dereference`, or accept that with limits: {skip_links: true}"
             )

@@ -1,8 +1,10 @@
 """Tells samples that dots in file names have merged from samples that have several parts.
 
-A key ends at the first dot of a file's name. So ``cat.1.jpg`` and ``cat.2.jpg`` become one sample with the fields
-``1.jpg`` and ``2.jpg``, just as ``a.left.jpg`` and ``a.right.jpg`` do. What stands before a field's extension is
-called its part here: ``1`` or ``left``. Real parts come again in other samples, and the ends of names do not.
+A key ends at the first dot of a file's name. So ``cat.1.jpg`` and ``cat.2.jpg`` become one sample
+with the fields ``1.jpg`` and ``2.jpg``, just as ``a.left.jpg`` and ``a.right.jpg`` do.
+
+What stands before a field's extension is called its part here: ``1`` or ``left``. Real parts recur
+in other samples, and the ends of files' names do not. A part's pattern has ``#`` for each number.
 """
 
 import functools
@@ -17,10 +19,11 @@ from shardmix.formats.suffixes import PACKED
 MERGED = "samples that look merged by dots in their files' names"  # the note of a `Summary`
 
 _NUMBER = re.compile(r"\d+")
-_LONG_SERIES = 16  # parts
-_PARTS_FOR_EACH_SAMPLE = (
-    8  # a long series with this many is taken for a class and its pictures, and not for a clip
-)
+
+# A series of parts is taken for a class and its pictures, and not for a clip's frames, if it has
+# so many parts, and so many for each sample of the shard.
+_LONG_SERIES = 16
+_PARTS_FOR_EACH_SAMPLE = 8
 
 
 class MergedSample(NamedTuple):
@@ -31,7 +34,7 @@ class MergedSample(NamedTuple):
 
 
 def parts_of(fields: Iterable[str]) -> dict[str, set[str]]:
-    """Return the extensions that each part has. Fields such as ``jpg`` and ``json.gz`` have the empty part."""
+    """Return the extensions of each part. Fields such as ``json.gz`` have the empty part."""
     parts = defaultdict(set)
     for field in fields:
         unpacked = field.rpartition(".")[0] if field.endswith(PACKED) else field
@@ -41,20 +44,21 @@ def parts_of(fields: Iterable[str]) -> dict[str, set[str]]:
 
 
 def pattern_of(part: str) -> str:
-    """Return what the parts of one series have in common, such as ``cam#`` for ``cam0`` and ``cam1``."""
+    """Return what the parts of a series share, such as ``cam#`` for ``cam0`` and ``cam1``."""
     return _NUMBER.sub("#", part)
 
 
 @functools.lru_cache(2**8)  # readers ask whenever the fields change from one sample to the next
 def doubtful_parts(fields: tuple[str, ...], real: frozenset[str]) -> list[str]:
-    """Return the parts of one sample that could be samples themselves. `real` has the patterns of known parts."""
+    """Return the parts of one sample that could be samples, given the patterns of `real` parts."""
     parts = parts_of(fields)
     plain = parts.pop("", set())
     if any(pattern_of(part) in real for part in parts):
         return []
     if not plain:
         return list(parts) if len(parts) > 1 else []
-    # Beside a.jpg and a.txt, the part of a.v2.jpg and a.v2.txt is a whole sample, and that of a.mask.jpg is not.
+    # Beside a.jpg and a.txt, the files a.v2.jpg and a.v2.txt make a whole sample. A lone
+    # a.mask.jpg does not.
     whole = [part for part, extensions in parts.items() if extensions >= plain]
     if len(plain) > 1:
         return whole
@@ -63,7 +67,7 @@ def doubtful_parts(fields: tuple[str, ...], real: frozenset[str]) -> list[str]:
 
 
 def unknown_parts(fields: Iterable[str], real: Set[str]) -> set[str]:
-    """Return the parts to look into, given all the fields of a shard. Empty if no sample can have doubtful parts."""
+    """Return the parts to examine among a shard's fields, or none if no sample can be merged."""
     parts = parts_of(field for field in fields if "." in field)
     unknown = {part for part in parts if part and pattern_of(part) not in real}
     if len(unknown) > 1 or any(len(parts[part]) > 1 for part in unknown):
@@ -72,7 +76,7 @@ def unknown_parts(fields: Iterable[str], real: Set[str]) -> set[str]:
 
 
 class FieldCensus:
-    """Counts which fields the samples of one shard have, and judges by that which samples are merged."""
+    """Counts which fields a shard's samples have, and judges by that which samples are merged."""
 
     def __init__(self) -> None:
         self.samples = 0
@@ -80,6 +84,7 @@ class FieldCensus:
         self._first_keys: dict[tuple[str, ...], str] = {}
 
     def add(self, key: str, fields: Iterable[str]) -> None:
+        """Count a sample."""
         self.samples += 1
         layout = tuple(fields)
         try:
@@ -105,7 +110,7 @@ class FieldCensus:
         }
 
     def merged(self, real: frozenset[str] = frozenset()) -> list[MergedSample]:
-        """Return the first merged sample with each set of fields. `real` has the patterns of known parts."""
+        """Return the first merged sample of each set of fields, given the `real` patterns."""
         samples_by_part = self.samples_by_part()
         found = []
         for layout, key in self._first_keys.items():
@@ -115,12 +120,16 @@ class FieldCensus:
         return found
 
     def _recurs(self, part: str, count: int) -> bool:
-        """Dates and times repeat by chance, so a part with a number must be in half of the samples."""
+        """Tell whether a part that `count` samples have is real.
+
+        Dates and times repeat by chance, so a part with a number must be in half of the samples.
+        """
         return count > 1 and (2 * count >= self.samples or not _NUMBER.search(part))
 
     def _are_samples(
         self, doubtful: list[str], parts: dict[str, set[str]], samples_by_part: Counter[str]
     ) -> bool:
+        """Tell whether the `doubtful` ones among a sample's `parts` are samples themselves."""
         has_several_files = all(len(parts[part]) > 1 for part in doubtful)
         if self.samples == 1:  # nothing can come again
             return has_several_files or all(map(_NUMBER.search, doubtful))
@@ -141,7 +150,7 @@ def _is_number(part: str) -> bool:
 
 
 def _are_dates(numbers: Collection[str]) -> bool:
-    """Return whether some numbers are such as 05.01 and 05.02. A grid of tiles would have a 0 somewhere."""
+    """Tell whether numbers are such as 05.01 and 05.02. A grid of tiles has a 0 somewhere."""
     return all(
         "." in number and all(piece.strip("0") for piece in number.split(".")) for number in numbers
     )

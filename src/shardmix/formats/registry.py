@@ -5,45 +5,46 @@ from collections.abc import Sequence
 from shardmix.errors import ConfigError
 from shardmix.formats import suffixes
 from shardmix.formats.base import ShardFormat
+from shardmix.formats.columnar.format import ColumnarFormat
 from shardmix.formats.jsonl import JSONL
-from shardmix.formats.parquet.format import PARQUET
 from shardmix.formats.tar.format import TAR
 from shardmix.util import urls
 
-FORMATS: dict[str, ShardFormat] = {known.name: known for known in (TAR, PARQUET, JSONL)}
+PARQUET = ColumnarFormat("parquet", suffixes.PARQUET, "shardmix.formats.parquet.shard:ParquetShard")
+ARROW = ColumnarFormat("arrow", suffixes.ARROW, "shardmix.formats.arrow.shard:ArrowShard")
+FORMATS: dict[str, ShardFormat] = {known.name: known for known in (TAR, PARQUET, JSONL, ARROW)}
 
 
 def format_in_name(url: str) -> ShardFormat | None:
-    """The format that a file's name says. A command's arguments may say anything, so they are not asked."""
+    """Return the format that a file's name tells. A command's arguments tell none."""
     name = "" if urls.is_pipe(url) else urls.name_of(url).lower()
     return next((known for known in FORMATS.values() if name.endswith(known.suffixes)), None)
 
 
 def format_of(shards: Sequence[str]) -> ShardFormat:
-    """The one format that the names of some shards say. Where they say none, it is tar."""
+    """Return the one format that the names of some shards tell. Where they tell none, it is tar."""
     if all(url.endswith(".tar") for url in shards):  # there may be millions
         return TAR
     found = {format_in_name(url) or (JSONL if is_json(url) else TAR): url for url in shards}
     if len(found) > 1:
-        examples = " and ".join(
-            f"{kind.name} ({urls.redact_url(url)})" for kind, url in found.items()
-        )
+        examples = [f"{known.name} ({urls.redact_url(url)})" for known, url in found.items()]
         raise ConfigError(
-            f"the shards are of several formats: {examples}. Make each a subset of its own, or join them by key"
+            f"the shards are of several formats: {' and '.join(examples)}. Make each a subset of "
+            "its own, or join them by key"
         )
     return next(iter(found))
 
 
 def is_json(url: str) -> bool:
-    """Whether a file is named ``.json``, as manifests and sidecars are, but also some files of JSON Lines."""
+    """Tell whether a file is named ``.json``, as manifests are, but also some JSON Lines."""
     return not urls.is_pipe(url) and urls.name_of(url).lower().endswith(".json")
 
 
 def is_shard(url: str) -> bool:
-    """Whether a file's name ends as a shard's does."""
+    """Tell whether a file's name ends as a shard's does."""
     return urls.name_of(url).lower().endswith(suffixes.ALL)
 
 
 def mentions_shard(text: str) -> bool:
-    """Whether a shard's ending stands anywhere in a text, such as a key of a manifest."""
+    """Tell whether a shard's ending stands anywhere in a text, such as a key of a manifest."""
     return any(suffix in text for suffix in suffixes.ALL)

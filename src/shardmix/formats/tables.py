@@ -1,14 +1,17 @@
 """Samples held column by column, in the form in which a cursor has read them."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.util.arrays import Ints, Objects, objects, places_by_value
+from shardmix.util.arrays import Ints, Objects, objects
 
 ALL = slice(None)
+_NONE = objects([None])
 _OBJECT_BYTES = 64  # about what Python spends on a key or a value, beside its content
 
 
@@ -81,21 +84,34 @@ class BytesTable:
         keys: Each sample's key.
         columns: Each field's bytes, with None where a sample lacks the field.
         sizes: The length of each sample's fields together.
+        sample_fields: Each sample's fields, as a tuple in stored order. By default they are in the
+            order of `columns`.
     """
 
-    def __init__(self, keys: NDArray[Any], columns: dict[str, Objects], sizes: Ints) -> None:
+    def __init__(
+        self,
+        keys: NDArray[Any],
+        columns: dict[str, Objects],
+        sizes: Ints,
+        sample_fields: Objects | None = None,
+    ) -> None:
         self._keys = keys
         self._columns = columns
         self._sizes = sizes
+        self._sample_fields = sample_fields
 
     @classmethod
     def of_samples(
         cls, keys: list[str], samples: list[Mapping[str, bytes]], sizes: list[int]
     ) -> "BytesTable":
-        layouts = dict.fromkeys(map(tuple, samples))
+        """Turn samples, each of which maps its fields to their bytes, into columns."""
+        layouts = {layout: layout for layout in map(tuple, samples)}
         fields = dict.fromkeys(field for layout in layouts for field in layout)
         columns = {field: objects([sample.get(field) for sample in samples]) for field in fields}
-        return cls(objects(keys), columns, np.array(sizes, np.int64))
+        sample_fields = None
+        if len(layouts) > 1:  # equal tuples are kept only once
+            sample_fields = objects([layouts[tuple(sample)] for sample in samples])
+        return cls(objects(keys), columns, np.array(sizes, np.int64), sample_fields)
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -118,8 +134,10 @@ class BytesTable:
         return len(self._keys)
 
     def take(self, positions: Ints, following: Sequence["BytesTable"] = ()) -> "BytesTable":
-        whole = self._concatenated(following) if following else self
-        return whole._only(positions, self.fields)
+        if following:
+            return self._concatenated(following).take(positions)
+        sample_fields = None if self._sample_fields is None else self._sample_fields[positions]
+        return self._subtable(positions, self.fields, sample_fields)
 
     def _concatenated(self, following: Sequence["BytesTable"]) -> "BytesTable":
         tables = [self, *following]
@@ -128,21 +146,39 @@ class BytesTable:
             for field in self._columns
         }
         keys = np.concatenate([other._keys for other in tables])
-        return BytesTable(keys, columns, np.concatenate([other._sizes for other in tables]))
+        sizes = np.concatenate([other._sizes for other in tables])
+        if all(other._sample_fields is None for other in tables):
+            return BytesTable(keys, columns, sizes)
+        sample_fields = np.concatenate([other._fields_of_each() for other in tables])
+        return BytesTable(keys, columns, sizes, sample_fields)
 
-    def _only(self, positions: Ints, fields: Sequence[str]) -> "BytesTable":
+    def _fields_of_each(self) -> Objects:
+        if self._sample_fields is not None:
+            return self._sample_fields
+        if not self._has_gaps():
+            return objects([self.fields] * len(self))
+        rows = zip(*(np.not_equal(column, _NONE).tolist() for column in self._columns.values()))
+        return objects([tuple(itertools.compress(self._columns, row)) for row in rows])
+
+    def _has_gaps(self) -> bool:
+        return any(None in column.tolist() for column in self._columns.values())
+
+    def _subtable(
+        self, positions: Ints, fields: Sequence[str], sample_fields: Objects | None = None
+    ) -> "BytesTable":
         columns = {field: self._columns[field][positions] for field in fields}
-        return BytesTable(self._keys[positions], columns, self._sizes[positions])
+        return BytesTable(self._keys[positions], columns, self._sizes[positions], sample_fields)
 
     def split_by_fields(self) -> Iterator[tuple[Ints, "BytesTable"]]:
-        if not any(None in column.tolist() for column in self._columns.values()):
+        if self._sample_fields is None and not self._has_gaps():
             yield np.arange(len(self)), self
             return
-        is_present = np.array([column != None for column in self._columns.values()]).T  # noqa: E711
-        patterns, pattern_of_sample = np.unique(is_present, axis=0, return_inverse=True)
-        for number, positions in places_by_value(pattern_of_sample.ravel()):
-            fields = [field for field, has in zip(self._columns, patterns[number]) if has]
-            yield positions, self._only(positions, fields)
+        groups: defaultdict[tuple[str, ...], list[int]] = defaultdict(list)
+        for position, fields in enumerate(self._fields_of_each().tolist()):
+            groups[fields].append(position)
+        for fields, members in groups.items():
+            positions = np.array(members)
+            yield positions, self._subtable(positions, fields)
 
     def values(self, field: str, positions: slice = ALL, compact: bool = False) -> list[Any]:
         return self._columns[field][positions].tolist()

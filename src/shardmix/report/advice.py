@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardmix.catalog.opening import index_command
+from shardmix.catalog.indexing.counting import index_command
 from shardmix.errors import ShardmixWarning, warn
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState

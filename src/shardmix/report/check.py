@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,8 @@ from shardmix.catalog.selecting.values import Derived
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
-from shardmix.formats.base import Summary, in_memory
+from shardmix.formats.base import Summary, in_memory, row_key_prefix
+from shardmix.formats.cursor import ScanOptions
 from shardmix.formats.merging import MERGED
 from shardmix.formats.offsets import Offsets
 from shardmix.formats.registry import FORMATS
@@ -36,7 +37,9 @@ from shardmix.storage.storage import Storage
 from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
-_LISTED = 20  # undecodable samples that are named per shard
+_LISTED = 20  # broken samples that are named for each shard
+_BLOCK_BYTES = 2**20
+_CURE = "Remove the sample, or set on_error: substitute"
 
 
 class CheckJob(NamedTuple):
@@ -49,8 +52,8 @@ class CheckJob(NamedTuple):
     settings: Settings
     decode: bool
     samples: int  # or -1 if nothing says
-    size: int  # the same
-    mark: int  # or 0
+    size: int  # of the file, or -1
+    mark: int  # its fingerprint, or 0
     lengths: LengthSource | None  # which are tried if `decode` is set
     partition: Mapping[str, Any]  # the columns that its folders' names give
     merge_check: MergeCheck | None
@@ -73,69 +76,89 @@ def check_shard(job: CheckJob) -> Finding:
     subset = job.settings.subsets[job.subset]
     source = subset.joined(job.join) if job.join else subset
     storage = Storage(source.storage_options, job.settings)
+    shard_format = FORMATS[job.format]
     finding = Finding(job.subset, redact_url(job.url))
-    fields: Counter[str] = Counter()
-    oddities: Counter[str] = Counter()
-    problem_of, undecodable, unparsed = _decoding(job, oddities) if job.decode else None, 0, 0
-
-    def visit(key: str, values: dict[str, Any] | DataError) -> None:
-        nonlocal undecodable, unparsed
-        finding.samples += 1
-        if isinstance(values, DataError):
-            unparsed += 1
-            problem: str | None = f"{values}. Remove the sample, or set on_error: substitute"
-        else:
-            values = {**job.partition, **values}
-            fields.update(values.keys())
-            keyless = source.key and key_texts([values.get(source.key)]) == [None]
-            problem = (
-                f"it has no key in {printable(source.key)!r}"
-                if keyless
-                else problem_of(values)
-                if problem_of
-                else None
-            )
-        if problem:
-            undecodable += 1
-            if undecodable <= _LISTED:
-                finding.problems.append(f"sample {printable(key)!r}: {problem}")
-
+    samples = _SampleCheck(job, source.key, finding)
     try:
-        summary, index_file = FORMATS[job.format].build_index(
-            storage, job.url, Stat(-1, ""), visit, values=job.decode
-        )
-        finding.notes = summary.notes | oddities
+        indexer = shard_format.indexer(storage, job.url, Stat(-1, ""))
+        options = ScanOptions(keys_only=not job.decode, block_bytes=_BLOCK_BYTES)
+        for indexes, table in indexer.blocks(options):
+            keys = table.keys() if shard_format.stores_keys else None
+            keys = keys or [f"{samples.key_prefix}{index}" for index in indexes.tolist()]
+            for key, values in zip(keys, shard_format.parse_samples(table, storage.limits)):
+                samples.check(key, values)
+        summary, index_file = indexer.finish()
+
+        finding.notes = summary.notes | samples.oddities
+        finding.notes.pop(MERGED, None)  # `_lost_samples` settles it
         if problem := summary.damage or _disagreement(job, summary, storage):
             finding.problems.append(problem)
-        if problem := _lost_samples(
-            job, Offsets(in_memory(index_file), 0, storage.limits), storage
-        ):
+        index = Offsets(in_memory(index_file), 0, storage.limits)
+        if problem := _lost_samples(job, index, storage):
             finding.problems.append(problem)
-        finding.notes.pop(MERGED, None)  # the check has settled it
     except ConfigError:
         raise
     except ShardmixError as error:
         finding.problems.append(str(error))
-    if undecodable > _LISTED:
-        finding.problems.append(f"{undecodable - _LISTED} more samples cannot be decoded")
-    for name, count in fields.most_common(_LISTED):
-        if count < finding.samples - unparsed:
-            finding.notes[f"samples without the field {printable(name)!r}"] = (
-                finding.samples - unparsed - count
-            )
+    samples.finish()
     if not finding.samples and not finding.problems:
         finding.notes["shard without samples"] = 1
     return finding
 
 
+class _SampleCheck:
+    """Checks the samples of one shard, and adds what it finds to a `Finding`."""
+
+    def __init__(self, job: CheckJob, key_column: str | None, finding: Finding) -> None:
+        self.key_prefix = row_key_prefix(job.url)
+        self.oddities: Counter[str] = Counter()
+        self._partition = job.partition
+        self._key_column = key_column
+        self._finding = finding
+        self._decoding = _TrialDecoding(job, self.oddities) if job.decode else None
+        self._fields: Counter[str] = Counter()
+        self._parsed = 0
+        self._broken = 0
+
+    def check(self, key: str, values: dict[str, Any] | DataError) -> None:
+        self._finding.samples += 1
+        if problem := self._problem_with(values):
+            self._broken += 1
+            if self._broken <= _LISTED:
+                self._finding.problems.append(f"sample {printable(key)!r}: {problem}")
+
+    def _problem_with(self, values: dict[str, Any] | DataError) -> str | None:
+        if isinstance(values, DataError):
+            return f"{values}. {_CURE}"
+        for value in values.values():
+            if isinstance(value, DataError):
+                return f"{value}. {_CURE}"
+        values = {**self._partition, **values}
+        self._parsed += 1
+        self._fields.update(values.keys())
+        if self._key_column and key_texts([values.get(self._key_column)]) == [None]:
+            return f"it has no key in {printable(self._key_column)!r}"
+        return self._decoding.problem_with(values) if self._decoding else None
+
+    def finish(self) -> None:
+        """Add the totals: the broken samples that were not listed, and fields that some lack."""
+        if self._broken > _LISTED:
+            unlisted = self._broken - _LISTED
+            self._finding.problems.append(f"{unlisted} more samples cannot be decoded")
+        for name, count in self._fields.most_common(_LISTED):
+            if count < self._parsed:
+                note = f"samples without the field {printable(name)!r}"
+                self._finding.notes[note] = self._parsed - count
+
+
 def join_problem(settings: Settings, name: str) -> str | None:
-    """What keeps a subset's joins from opening, or from giving every sample its partner."""
-    storage = Storage(
-        settings.subsets[name].storage_options, settings.model_copy(update={"on_error": "raise"})
-    )
+    """Say what keeps a subset's joins from opening, or from giving every sample its partner."""
+    strict_settings = settings.model_copy(update={"on_error": "raise"})
+    storage = Storage(settings.subsets[name].storage_options, strict_settings)
     try:
         catalog = open_subset(name, settings, storage, ManifestCache())
-        shards, matched = range(len(catalog.rows)), []
+        shards = range(len(catalog.rows))
+        matched = []
         for join in catalog.joins:
             partners = np.concatenate(
                 [joins.partners_in(catalog, join, shard, storage) for shard in shards]
@@ -148,16 +171,16 @@ def join_problem(settings: Settings, name: str) -> str | None:
 
 
 def infer_subset_kinds(settings: Settings, name: str, jobs: Sequence[CheckJob]) -> InferredKinds:
-    """Return the kinds that a mix infers for a subset, given the jobs of its shards and then of its joins'.
+    """Return the kinds that a mix infers for a subset.
 
-    The subset is opened only where a selection decides which samples are the first.
+    The `jobs` are those of its own shards, and then those of each join. The subset is opened only
+    where a selection decides which samples are the first.
     """
     subset = settings.subsets[name]
     with contextlib.ExitStack() as stack:
         sources = []
-        for (join, format_name), of_source in itertools.groupby(
-            jobs, lambda job: (job.join, job.format)
-        ):
+        by_source = itertools.groupby(jobs, lambda job: (job.join, job.format))
+        for (join, format_name), of_source in by_source:
             first_jobs = [job for job in of_source if job.samples][:FIRST_SHARDS]
             shards = [
                 FirstShard(job.url, f"shard {redact_url(job.url)}", job.partition)
@@ -190,93 +213,92 @@ def _lost_samples(job: CheckJob, index: Offsets, storage: Storage) -> str | None
 
 
 def _disagreement(job: CheckJob, summary: Summary, storage: Storage) -> str | None:
+    """Say how a shard differs from what its index or sidecar says."""
     if job.samples not in (-1, summary.samples):
-        return f"it holds {summary.samples} samples, but its index or sidecar says {job.samples}. Run `shardmix index`"
-    if job.size not in (-1, storage.stat(job.url).size) or job.mark not in (
-        0,
-        int(summary.mark, 16),
-    ):
+        return (
+            f"it holds {summary.samples} samples, but its index or sidecar says {job.samples}. "
+            "Run `shardmix index`"
+        )
+    has_same_size = job.size in (-1, storage.stat(job.url).size)
+    has_same_fingerprint = job.mark in (0, int(summary.mark, 16))
+    if not (has_same_size and has_same_fingerprint):
         return str(changed("other keys or sizes"))
     return None
 
 
-def _decoding(job: CheckJob, notes: Counter[str]) -> Callable[[Mapping[str, Any]], str | None]:
-    """A function that decodes a sample as the config does, and says why it cannot. Oddities are counted in `notes`.
+class _TrialDecoding:
+    """Decodes samples as the config does, and counts their oddities in `notes`.
 
-    Where the config decodes nothing, every field that has a safe decoder is tried. Pickles always stay unopened.
+    Where the config decodes nothing, every field that has a safe decoder is tried. Pickles always
+    stay unopened.
     """
-    settings = job.settings
-    require_extras(settings)
-    size = settings.picture_size(job.subset)
-    decodes_nothing = not settings.decodes_fields(job.subset)
-    if decodes_nothing:
-        subset = settings.subsets[job.subset].model_copy(update={"decode": {ALL_FIELDS: AUTO}})
-        settings = settings.model_copy(update={"subsets": {job.subset: subset}})
-    picker, source_of = (
-        FieldPicker(settings, job.subset, job.join, FORMATS[job.format]),
-        settings.subsets[job.subset].source_of,
-    )
-    # A field that may come from other shards is not missed here.
-    required = {
-        name
-        for name in picker.required
-        if {source_of(choice)[0] for choice in picker.choices[name]} == {job.join}
-    }
-    decoder = SampleDecoder(settings, job.subset, job.inferred_kinds, evaluation=True)
 
-    def decode(stored: Mapping[Column, Any]) -> None:
-        if not decodes_nothing:
-            decoder.decode(stored, size)
-            return
-        for column, value in stored.items():
-            with contextlib.suppress(
-                UnclearKind
-            ):  # the config asks for no kind, so only damage counts
-                decoder.decode({column: value}, size)
+    def __init__(self, job: CheckJob, notes: Counter[str]) -> None:
+        settings = job.settings
+        require_extras(settings)
+        subset = settings.subsets[job.subset]
+        self._job = job
+        self._notes = notes
+        self._format = FORMATS[job.format]
+        self._size = settings.picture_size(job.subset)
+        self._decodes_nothing = not settings.decodes_fields(job.subset)
+        if self._decodes_nothing:
+            subset = subset.model_copy(update={"decode": {ALL_FIELDS: AUTO}})
+            settings = settings.model_copy(update={"subsets": {job.subset: subset}})
+        self._decoder = SampleDecoder(settings, job.subset, job.inferred_kinds, evaluation=True)
+        self._picker = FieldPicker(settings, job.subset, job.join, self._format)
+        # A field that may come from other shards is not missed here.
+        self._required = set()
+        for name in self._picker.required:
+            joins_of_choices = {subset.source_of(pick)[0] for pick in self._picker.choices[name]}
+            if joins_of_choices == {job.join}:
+                self._required.add(name)
+        self._length_path = None
+        if job.lengths and job.join in job.lengths.choices:
+            self._length_path = job.lengths.path(job.join, self._format)
 
-    lengths = job.lengths if job.lengths and job.join in job.lengths.choices else None
-    length_path = lengths.path(job.join, FORMATS[job.format]) if lengths else None
-
-    def problem_of(values: Mapping[str, Any]) -> str | None:
-        columns = [
-            c
-            for c in picker.columns(tuple(values))
-            if c.name != KEY and values[c.field] is not None
-        ]
-        for name in required - {column.name for column in columns}:
-            if settings.tolerant:
-                return f"it lacks the picked field {printable(name)!r}, and will be substituted"
-            notes[f"samples without the picked field {printable(name)!r}"] += 1
-        named = {
-            column._replace(field=picker.prefix + column.field): values[column.field]
-            for column in columns
+    def problem_with(self, values: Mapping[str, Any]) -> str | None:
+        """Say why a sample with these stored values cannot be delivered."""
+        picked = {
+            column._replace(field=self._picker.prefix + column.field): values[column.field]
+            for column in self._picker.columns(tuple(values))
+            if column.name != KEY and values[column.field] is not None
         }
-        safe = {c: value for c, value in named.items() if not decoder.would_unpickle(c)}
+        for name in self._required - {column.name for column in picked}:
+            if self._job.settings.tolerant:
+                return f"it lacks the picked field {printable(name)!r}, and will be substituted"
+            self._notes[f"samples without the picked field {printable(name)!r}"] += 1
         try:
-            decode(safe)
+            self._decode(picked)
         except UnclearKind as error:
             return str(error)
         except DataError as error:
-            return f"{error}. Remove the sample, or set on_error: substitute"
-        if lengths is None or not isinstance(length_path, Derived):
+            return f"{error}. {_CURE}"
+        return self._length_problem(values)
+
+    def _decode(self, picked: Mapping[Column, Any]) -> None:
+        would_unpickle = self._decoder.would_unpickle
+        safe = {column: value for column, value in picked.items() if not would_unpickle(column)}
+        if not self._decodes_nothing:
+            self._decoder.decode(safe, self._size)
+            return
+        for column, value in safe.items():
+            # The config asks for no kind, so only corruption counts.
+            with contextlib.suppress(UnclearKind):
+                self._decoder.decode({column: value}, self._size)
+
+    def _length_problem(self, values: Mapping[str, Any]) -> str | None:
+        """Say why a sample cannot be measured. A corrupt fallback may be unused, and is noted."""
+        lengths = self._job.lengths
+        if lengths is None or not isinstance(self._length_path, Derived):
             return None
-        return _length_problem(
-            lengths, job.join, length_path.source_in(values, FORMATS[job.format].has_rows), notes
-        )
-
-    return problem_of
-
-
-def _length_problem(
-    lengths: LengthSource, join: str | None, value: Any, notes: Counter[str]
-) -> str | None:
-    """Why a value cannot be tokenized, or its length cannot be taken. A fallback may be unused, and is noted."""
-    if value is None:
-        return None
-    [length] = lengths.measure([value])
-    if not isinstance(length, DataError):
-        return None
-    if join != next(iter(lengths.choices)):
-        notes[f"samples whose fallback for {printable(lengths.name)} is damaged"] += 1
-        return None
-    return f"{printable(lengths.name)}: {length}. Remove the sample, or set on_error: substitute"
+        value = self._length_path.source_in(values, self._format.has_rows)
+        if value is None:
+            return None
+        [length] = lengths.measure([value])
+        if not isinstance(length, DataError):
+            return None
+        if self._job.join != next(iter(lengths.choices)):
+            self._notes[f"samples whose fallback for {printable(lengths.name)} is damaged"] += 1
+            return None
+        return f"{printable(lengths.name)}: {length}. {_CURE}"

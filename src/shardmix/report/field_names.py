@@ -1,8 +1,9 @@
-"""Looks at the first samples of each subset as it is opened: refuses misspelt names of fields, and infers kinds."""
+"""Looks at each subset's first samples, to refuse misspelt field names and to infer kinds."""
 
 import contextlib
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.config.decoding import ALL_FIELDS
@@ -22,22 +23,30 @@ _LOOKED_AT = 2000  # samples in which a picked field must occur
 
 
 def examine_fields(mixture: Mixture) -> None:
-    """Look into the subsets that no earlier mixture of these settings had, and keep their kinds in the opener.
+    """Examine the subsets that no earlier mixture of these settings had, and keep their kinds.
 
-    A name in `fields` must be in every subset that has it, and one in `decode` in any subset of the first mixture.
+    A name in `fields` must occur in every subset that has the setting. One in `decode` must occur
+    in any subset of the first mixture.
     """
-    settings, opener, monitor = mixture.settings, mixture.opener, Monitor()
-    names = _NameCheck(settings, checks_decode=not opener.inferred_kinds)
-    new = [catalog for catalog in mixture.catalogs if catalog.name not in opener.inferred_kinds]
-    # A list from update_indices comes and goes, so only `where` decides which samples are the first.
-    selecting = [
-        c.name
-        for c in new
-        if settings.subsets[c.name].where and c.name not in mixture.overrides.samples
-    ]
+    known_kinds = mixture.opener.inferred_kinds
+    new = [catalog for catalog in mixture.catalogs if catalog.name not in known_kinds]
+    if new:  # a worker has none, and starts no threads
+        _examine_subsets(mixture, new)
+    refuse_unlike_subsets(mixture)
+
+
+def _examine_subsets(mixture: Mixture, catalogs: list[Catalog]) -> None:
+    settings = mixture.settings
+    opener = mixture.opener
+    monitor = Monitor()
+    name_check = _NameCheck(settings, checks_decode=not opener.inferred_kinds)
+    names = [catalog.name for catalog in catalogs]
+    # A list from update_indices comes and goes, so only `where` decides which samples are first.
+    with_conditions = [name for name in names if settings.subsets[name].where]
+    selecting = [name for name in with_conditions if name not in mixture.overrides.samples]
     selections = dict(opener.open(selecting, {})) if selecting else {}
 
-    def look(catalog: Catalog) -> InferredKinds:
+    def examine(catalog: Catalog) -> InferredKinds:
         with contextlib.ExitStack() as stack:
             sources = []
             for source in catalog.with_joins:
@@ -48,88 +57,96 @@ def examine_fields(mixture: Mixture) -> None:
                 )
                 sources.append(stack.enter_context(contextlib.closing(samples)))
             with contextlib.suppress(DataError):  # reading reports it, or substitutes
-                names.check_subset(catalog, sources)
+                name_check.check_subset(catalog, sources)
             return infer_kinds(settings, catalog.name, sources)
 
-    if new:  # in a worker there are none, and it starts no threads
-        found = list(in_order(look, new, SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
-        traffic = monitor.take()
-        opener.traffic.update(traffic)
-        names.refuse_unmatched()
-        opener.inferred_kinds.update(zip((catalog.name for catalog in new), found))
-        warn_of_cost(settings, opener.inferred_kinds, traffic.get("bytes_fetched", 0))
-    refuse_unlike_subsets(mixture)
+    kinds = list(in_order(examine, catalogs, SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
+    traffic = monitor.take()
+    opener.traffic.update(traffic)
+    name_check.refuse_unmatched()
+    opener.inferred_kinds.update(zip(names, kinds))
+    warn_of_cost(settings, opener.inferred_kinds, traffic.get("bytes_fetched", 0))
+
+
+@dataclass
+class _Search:
+    """The names that are still to be found in a subset and its joins, and the fields seen."""
+
+    in_fields: set[str]
+    in_decode: set[str]
+    seen: set[str] = field(default_factory=set)
 
 
 class _NameCheck:
     """Compares the names in `fields`, `decode` and `key` with the fields that samples have."""
 
     def __init__(self, settings: Settings, checks_decode: bool) -> None:
-        self._settings, self._checks_decode = settings, checks_decode
-        self._matched = {ALL_FIELDS}  # names in decode that some subset has
-        self._unmatched: dict[
-            str, set[str]
-        ] = {}  # the others, with the fields that were there instead
+        self._settings = settings
+        self._checks_decode = checks_decode
+        self._matched = {ALL_FIELDS}  # the names in `decode` that some subset has
+        self._unmatched: dict[str, set[str]] = {}  # the others, with the fields that were there
 
     def check_subset(self, catalog: Catalog, sources: Sequence[FirstSamples]) -> None:
-        """Read no further than it takes to find every name."""
-        subset, sample_settings = (
-            self._settings.subsets[catalog.name],
-            self._settings.for_samples_of(catalog.name),
-        )
-        picker, seen = sources[0].picker, set[str]()
-        in_decode = set(sample_settings.decode or ()) if self._checks_decode else set()
-        unpicked, undecoded = (
-            set(picker.required),
-            in_decode - self._matched - picker.choices.keys(),
-        )
-        pairs = list(zip(catalog.with_joins, sources))
-        for source, samples in (*pairs[1:], pairs[0]):
-            # What may be in the subset's own shards is not searched for in a join's, nor the other way round.
-            picks = subset.picks_from(source.join, sample_settings.fields) or {}
-            here = {name for name in undecoded if subset.source_of(name)[0] == source.join}
-            needed = (unpicked & picks.keys()) | here | ({KEY} if source.key else set())
-            for stored in itertools.islice(samples.glances(), _LOOKED_AT if needed else 0):
-                picked = {column.name for column in samples.picker.columns(tuple(stored))}
-                fields = {samples.picker.prefix + field for field in stored}
-                found = {
-                    name for name in here if name in fields or _as_in_a_tar(source, name) in fields
-                }
-                seen |= fields
-                unpicked -= picked
-                undecoded -= found
-                needed -= picked | found
-                if not needed:
-                    break
-            if KEY in needed and source.starts[-1]:
-                raise ConfigError(
-                    f"{source.description}: key is {printable(source.key)!r}, but the rows have "
-                    f"{first_few(sorted(field.removeprefix(f'{source.join}.') for field in seen), 10)}"
-                )
-        if unpicked:
-            name = min(unpicked)
-            hint = (
-                "" if catalog.format.has_rows else ". A key ends at the first dot of a file's name"
-            )
+        """Read a subset's `sources`, its own and its joins', until every name has been found."""
+        picker = sources[0].picker
+        in_decode: set[str] = set()
+        if self._checks_decode:
+            in_decode = set(self._settings.for_samples_of(catalog.name).decode or ())
+        search = _Search(set(picker.required), in_decode - self._matched - picker.choices.keys())
+        for join, samples in zip(catalog.joins, sources[1:]):
+            self._search_in(join.catalog, samples, search)
+        self._search_in(catalog, sources[0], search)
+
+        if search.in_fields:
+            name = min(search.in_fields)
             raise ConfigError(
                 f"{sources[0].shards[0].description}: fields.{printable(name)} asks for "
-                f"{';'.join(picker.choices[name])!r}, but the samples have {first_few(sorted(seen), 20)}. End the "
-                f"value with ? if the field may be absent{hint}"
+                f"{';'.join(picker.choices[name])!r}, but the samples have "
+                f"{first_few(sorted(search.seen), 20)}. End the value with ? if the field may be "
+                f"absent{catalog.format.missing_field_hint}"
             )
-        self._matched.update(in_decode - undecoded)
-        for name in undecoded:
-            self._unmatched.setdefault(name, set()).update(seen)
+        self._matched.update(in_decode - search.in_decode)
+        for name in search.in_decode:
+            self._unmatched.setdefault(name, set()).update(search.seen)
+
+    def _search_in(self, source: Catalog, samples: FirstSamples, search: _Search) -> None:
+        """Look for the names that may be in these shards, and strike those found off the search."""
+        subset = self._settings.subsets[source.name]
+        picks = subset.picks_from(source.join, self._settings.for_samples_of(source.name).fields)
+        prefix = samples.picker.prefix
+        decoded = {name for name in search.in_decode if subset.source_of(name)[0] == source.join}
+        needed = search.in_fields.intersection(picks or ()) | decoded
+        if source.key:
+            needed.add(KEY)
+        if not needed:
+            return
+
+        for stored in itertools.islice(samples.glances(), _LOOKED_AT):
+            picked = {column.name for column in samples.picker.columns(tuple(stored))}
+            found = {
+                name
+                for name in decoded
+                if source.format.stored_name(name.removeprefix(prefix)) in stored
+            }
+            search.seen.update(prefix + name for name in stored)
+            search.in_fields -= picked
+            search.in_decode -= found
+            needed -= picked | found
+            if not needed:
+                return
+        if KEY in needed and source.starts[-1]:
+            columns = sorted(name.removeprefix(prefix) for name in search.seen)
+            raise ConfigError(
+                f"{source.description}: key is {printable(source.key)!r}, but the rows have "
+                f"{first_few(columns, 10)}"
+            )
 
     def refuse_unmatched(self) -> None:
+        """Raise for a name in `decode` that no subset has."""
         if names := self._unmatched.keys() - self._matched:
             name = min(names)
             raise ConfigError(
                 f"decode names the field {printable(name)!r}, but the samples have "
-                f"{first_few(sorted(self._unmatched[name]), 10)}. If the field is rare, list it in fields with a ? at "
-                "its end"
+                f"{first_few(sorted(self._unmatched[name]), 10)}. If the field is rare, list it in "
+                "fields with a ? at its end"
             )
-
-
-def _as_in_a_tar(catalog: Catalog, name: str) -> str:
-    prefix = f"{catalog.join}." if catalog.join else ""
-    return name if catalog.format.has_rows else prefix + name.removeprefix(prefix).lower()

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.indexing.shard_start import read_start
+from shardmix.catalog.indexing.shard_start import peek_at_fields, read_start
 from shardmix.catalog.selecting.keys import key_texts
 from shardmix.catalog.selecting.selection import Selection
 from shardmix.config.settings import Settings
@@ -18,15 +18,19 @@ from shardmix.formats.base import ShardFormat
 from shardmix.read.fields import KEY, Column, FieldPicker
 from shardmix.storage.storage import Storage
 
-FIRST_SHARDS = 4  # are read at most, where they are tiny or damaged
+FIRST_SHARDS = 4  # are read at most, where they are tiny or corrupt
 KEPT_GLANCES = 8
-_MOST_SAMPLES, _ENOUGH_SAMPLES = 16, 4
-_ENOUGH_BYTES, _MOST_BYTES = 2**21, 2**25
+
+# Reading ends with the most samples or the most bytes, or once it has enough of both.
+_MOST_SAMPLES = 16
+_MOST_BYTES = 2**25
+_ENOUGH_SAMPLES = 4
+_ENOUGH_BYTES = 2**21
+
 _MOST_EMPTY = 256  # samples with none of the wanted fields, which are not counted
-_MOST_PASSED, _MOST_PASSED_BYTES = (
-    4096,
-    2**23,
-)  # of the samples that are read on the way to the selected ones
+# Of the samples that are passed on the way to the selected ones.
+_MOST_PASSED = 4096
+_MOST_PASSED_BYTES = 2**23
 
 
 class FirstShard(NamedTuple):
@@ -35,12 +39,12 @@ class FirstShard(NamedTuple):
     url: str
     description: str
     partition: Mapping[str, Any]  # the columns that its folders' names give
-    selected: Sequence[int] | None = (
-        None  # the places of its first samples that are in use, unless all are
-    )
+    selected: Sequence[int] | None = None  # its first samples that are in use, unless all are
 
 
 class StoredSample(NamedTuple):
+    """A sample as it is stored, before any decoding."""
+
     key: str | None  # None for a row without a key column
     values: dict[Column, Any]  # as a batch's reader gives them
     is_selected: bool
@@ -53,35 +57,30 @@ def first_shards(catalog: Catalog, selection: Selection | None = None) -> list[F
         partition = catalog.partitions.of_shard(number)
         return FirstShard(catalog.url(number), catalog.describe_shard(number), partition, selected)
 
-    numbers = (
-        [chosen.samples for chosen in selection.by_value.values() if chosen.samples is not None]
-        if selection
-        else []
-    )
-    if not numbers:
-        return [
-            first_shard(number)
-            for number in np.flatnonzero(catalog.rows["count"] > 0)[:FIRST_SHARDS].tolist()
-        ]
-    heads = np.concatenate(list(map(_lowest, numbers))).astype(np.int64)
-    shards, places = catalog.locate(np.unique(heads)[:_MOST_SAMPLES])
+    selected_samples = []
+    if selection:
+        parts = selection.by_value.values()
+        selected_samples = [part.samples for part in parts if part.samples is not None]
+    if not selected_samples:
+        filled = np.flatnonzero(catalog.rows["count"] > 0)
+        return list(map(first_shard, filled[:FIRST_SHARDS].tolist()))
+    lowest = np.concatenate(list(map(_lowest, selected_samples))).astype(np.int64)
+    shards, indexes = catalog.locate(np.unique(lowest)[:_MOST_SAMPLES])
     return [
-        first_shard(shard, places[shards == shard].tolist())
+        first_shard(shard, indexes[shards == shard].tolist())
         for shard in np.unique(shards)[:FIRST_SHARDS].tolist()
     ]
 
 
 def _lowest(samples: NDArray[Any]) -> NDArray[Any]:
-    """Batches by length reorder a selection, so its first samples need not be at its start."""
-    return (
-        samples
-        if len(samples) <= _MOST_SAMPLES
-        else np.partition(samples, _MOST_SAMPLES)[:_MOST_SAMPLES]
-    )
+    """Return a selection's first samples in stored order. Batches by length reorder a selection."""
+    if len(samples) <= _MOST_SAMPLES:
+        return samples
+    return np.partition(samples, _MOST_SAMPLES)[:_MOST_SAMPLES]
 
 
 class FirstSamples:
-    """The start of some shards. Their fields' names are cheap, and their values are read only on request.
+    """The start of some shards. Field names are cheap, and values are read only on request.
 
     How much is read depends on the data alone, so every rank sees the same, wherever the data lies.
     """
@@ -96,7 +95,9 @@ class FirstSamples:
         storage: Storage,
     ) -> None:
         self.picker = FieldPicker(settings, subset, join, shard_format)
-        self.format, self.shards, self._storage = shard_format, shards, storage
+        self.format = shard_format
+        self.shards = shards
+        self._storage = storage
         self._glanced: list[dict[str, Any]] = []
         self._glances = self._glance()
 
@@ -104,7 +105,10 @@ class FirstSamples:
         self._glances.close()
 
     def glances(self) -> Iterator[dict[str, Any]]:
-        """Yield the first shard's samples, whose values may be empty. A second pass gets the first few for free."""
+        """Yield the first shard's samples, whose values may be empty.
+
+        The first few are kept, so that a second pass need not read them again.
+        """
         yield from self._glanced.copy()
         for fields in self._glances:
             if len(self._glanced) < KEPT_GLANCES:
@@ -114,7 +118,7 @@ class FirstSamples:
     def _glance(self) -> Generator[dict[str, Any], None, None]:
         """Go through the first shard that has a whole sample."""
         for shard in self.shards:
-            samples = self.format.glance(self._storage, shard.url)
+            samples = peek_at_fields(self.format, self._storage, shard.url)
             try:
                 with errors_at(shard.description), contextlib.closing(samples):
                     for _, fields in samples:
@@ -126,7 +130,7 @@ class FirstSamples:
                 return
 
     def named(self, fields: Mapping[str, Any]) -> dict[Column, Any]:
-        """Return the picked ones of a sample's fields, under the columns by which a batch knows them."""
+        """Return a sample's picked fields, under the columns by which a batch knows them."""
         columns = [column for column in self.picker.columns(tuple(fields)) if column.name != KEY]
         return {
             column._replace(field=self.picker.prefix + column.field): fields[column.field]
@@ -134,13 +138,11 @@ class FirstSamples:
         }
 
     def read(self, wanted: Collection[str]) -> list[StoredSample]:
-        """Return the first few samples. Of a format with columns, only those with the `wanted` names are read.
+        """Return the first few samples, with at least the fields that have the `wanted` names.
 
         Where the selected samples lie too far into their shards, others stand in for them.
         """
-        selected: list[StoredSample] = []
-        others: list[StoredSample] = []
-        size = passed_size = empty = 0
+        tally = _Tally()
         for shard in self.shards:
             samples = self._samples_of(shard, wanted)
             with (
@@ -149,67 +151,77 @@ class FirstSamples:
                 contextlib.closing(samples),
             ):
                 for sample in itertools.islice(samples, _MOST_PASSED):
-                    if (
-                        not sample.values and empty < _MOST_EMPTY
-                    ):  # as in a column that few rows fill
-                        empty += 1
-                        continue
-                    sample_size = _bytes_in(list(sample.values.values()))
-                    if sample.is_selected:
-                        selected.append(sample)
-                        size += sample_size
-                    else:
-                        others = [*others, sample][:_MOST_SAMPLES]
-                        passed_size += sample_size
-                    if (
-                        size >= _MOST_BYTES
-                        or passed_size >= _MOST_PASSED_BYTES
-                        or _are_enough(selected, size)
-                    ):
-                        return selected or others
-            if len(selected) >= _ENOUGH_SAMPLES:
+                    tally.add(sample)
+                    if tally.is_complete():
+                        return tally.selected or tally.others
+            if len(tally.selected) >= _ENOUGH_SAMPLES:
                 break
-        return selected or others
+        return tally.selected or tally.others
 
     def _samples_of(
         self, shard: FirstShard, wanted: Collection[str]
     ) -> Generator[StoredSample, None, None]:
         def pick_columns(stored: tuple[str, ...]) -> list[str]:
             columns = self.picker.columns(stored)
-            return list(
-                dict.fromkeys(column.field for column in columns if column.name in (*wanted, KEY))
-            )
+            fields = [column.field for column in columns if column.name in (*wanted, KEY)]
+            return list(dict.fromkeys(fields))
 
         first_needed = shard.selected[0] if shard.selected else 0
         samples = read_start(self.format, self._storage, shard.url, pick_columns, first_needed)
         with contextlib.closing(samples):
-            for place, (key, fields) in samples:
-                if self.format.has_rows:
-                    keys = [
-                        fields[column.field]
-                        for column in self.picker.columns(tuple(fields))
-                        if column.name == KEY
-                    ]
-                    [key] = key_texts(keys) or [None]
-                values = self.named(fields)
+            for index, (stored_key, fields) in samples:
+                key = stored_key if self.format.stores_keys else self._key_in(fields)
                 usable = {
-                    c: v
-                    for c, v in values.items()
-                    if v is not None and not isinstance(v, DataError)
+                    column: value
+                    for column, value in self.named(fields).items()
+                    if value is not None and not isinstance(value, DataError)
                 }
-                yield StoredSample(key, usable, shard.selected is None or place in shard.selected)
-                if shard.selected and place >= shard.selected[-1]:
+                yield StoredSample(key, usable, shard.selected is None or index in shard.selected)
+                if shard.selected and index >= shard.selected[-1]:
                     return
 
+    def _key_in(self, fields: Mapping[str, Any]) -> str | None:
+        """Return the value in a row's key column as text, if there is one."""
+        for column in self.picker.columns(tuple(fields)):
+            if column.name == KEY:
+                return key_texts([fields[column.field]])[0]
+        return None
 
-def _are_enough(samples: list[StoredSample], size: int) -> bool:
-    if len(samples) < _ENOUGH_SAMPLES:
-        return False
-    return len(samples) == _MOST_SAMPLES or size >= _ENOUGH_BYTES or all(map(_is_one_jpeg, samples))
+
+class _Tally:
+    """Collects the first samples, and tells when to stop reading."""
+
+    def __init__(self) -> None:
+        self.selected: list[StoredSample] = []
+        self.others: list[StoredSample] = []
+        self._selected_bytes = 0
+        self._passed_bytes = 0
+        self._empty = 0
+
+    def add(self, sample: StoredSample) -> None:
+        if not sample.values and self._empty < _MOST_EMPTY:  # as with a column that few rows fill
+            self._empty += 1
+            return
+        size = _bytes_in(list(sample.values.values()))
+        if sample.is_selected:
+            self.selected.append(sample)
+            self._selected_bytes += size
+        else:
+            self.others = [*self.others, sample][:_MOST_SAMPLES]
+            self._passed_bytes += size
+
+    def is_complete(self) -> bool:
+        if self._selected_bytes >= _MOST_BYTES or self._passed_bytes >= _MOST_PASSED_BYTES:
+            return True
+        if len(self.selected) < _ENOUGH_SAMPLES:
+            return False
+        if len(self.selected) == _MOST_SAMPLES or self._selected_bytes >= _ENOUGH_BYTES:
+            return True
+        return all(map(_is_one_jpeg, self.selected))
 
 
 def _is_one_jpeg(sample: StoredSample) -> bool:
-    """Tell whether a sample is a JPEG with nothing but notes beside it. A few of those leave no doubt."""
+    """Tell whether a sample is a JPEG with only notes beside it. A few such leave no doubt."""
     notes = ("txt", "json", "cls")
     files = [
         value

@@ -1,7 +1,8 @@
-"""Looks into some tars when a mix is built, so that merged samples and skipped links are refused before training.
+"""Examines some tars as a mix is built, to refuse merged samples and skipped links before training.
 
-Shards that were indexed on first use have all been checked by then, and `shardmix index` lists none that fails. This
-is for the others: indexes of earlier versions, and shards that have only counts. Reading checks each of them too.
+Shards that were indexed on first use have all been checked by then, and `shardmix index` lists none
+that fails. This is for the others: indexes of earlier releases, and shards that have only counts.
+Reading checks each of them too.
 """
 
 import contextlib
@@ -11,46 +12,38 @@ import numpy as np
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.catalog.indexing.indexes import open_index
+from shardmix.catalog.indexing.shard_start import peek_at_fields
 from shardmix.errors import DataError, errors_at
 from shardmix.mixture.mixture import Mixture
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.threads import in_order
 
-_LOCAL_SHARDS = (
-    128  # whose indexes are looked into in the whole mix, but at least one of each subset
-)
-_REMOTE_SUBSETS = 8  # whose first shard is looked into, since each costs a request on every rank
+_LOCAL_SHARDS = 128  # whose indexes are examined in the whole mix, but at least one of each subset
+_REMOTE_SUBSETS = 8  # whose first shard is examined, since each costs a request on every rank
 _SCANNED_SAMPLES = 4  # of the first shard, if it has no offsets
 
 
 def refuse_merged_samples(mixture: Mixture) -> None:
-    """Raise `ConfigError` for a subset or join whose indexes or first samples show merged samples."""
+    """Raise `ConfigError` for a subset or join whose indexes or first samples show a merge."""
     monitor = Monitor()
-    tars = [
-        source
-        for catalog in mixture.catalogs
-        for source in catalog.with_joins
-        if source.merge_check
-    ]
-    local = [catalog for catalog in tars if not catalog.remote]
+    sources = [source for catalog in mixture.catalogs for source in catalog.with_joins]
+    tars = [source for source in sources if source.merge_check]
+    local = [tar for tar in tars if not tar.remote]
     # Building a mix reads no remote shard that it need not, and runs no command just for this.
-    remote = [
-        catalog for catalog in tars if catalog.remote and _has_offsets(catalog, catalog.first_shard)
-    ]
+    remote = [tar for tar in tars if tar.remote and _has_offsets(tar, tar.first_shard)]
 
-    def look(catalog: Catalog) -> None:
+    def examine(catalog: Catalog) -> None:
         storage = Storage(catalog.storage_options, mixture.settings, monitor)
-        for shard in _spread(catalog, 1 if catalog.remote else max(1, _LOCAL_SHARDS // len(local))):
-            with (
-                errors_at(catalog.describe_shard(shard)),
-                contextlib.suppress(DataError),
-            ):  # reading reports it
-                _look_into(catalog, shard, storage)
+        most_shards = 1 if catalog.remote else max(1, _LOCAL_SHARDS // len(local))
+        for shard in _evenly_spaced(catalog, most_shards):
+            # Corruption is left for reading to report.
+            with errors_at(catalog.describe_shard(shard)), contextlib.suppress(DataError):
+                _examine_shard(catalog, shard, storage)
 
     for catalog in local:
-        look(catalog)
-    list(in_order(look, remote[:_REMOTE_SUBSETS], SUBSETS_AT_ONCE))
+        examine(catalog)
+    list(in_order(examine, remote[:_REMOTE_SUBSETS], SUBSETS_AT_ONCE))
     mixture.opener.traffic.update(monitor.take())
 
 
@@ -58,13 +51,13 @@ def _has_offsets(catalog: Catalog, shard: int) -> bool:
     return catalog.seekable and catalog.origin(shard).offsets in ("index", "cache")
 
 
-def _spread(catalog: Catalog, most: int) -> list[int]:
+def _evenly_spaced(catalog: Catalog, most: int) -> list[int]:
     """Return up to `most` shards with samples, from the first to the last."""
     filled = np.flatnonzero(catalog.rows["count"] > 0)
     return filled[np.linspace(0, len(filled) - 1, min(most, len(filled)), dtype=np.int64)].tolist()
 
 
-def _look_into(catalog: Catalog, shard: int, storage: Storage) -> None:
+def _examine_shard(catalog: Catalog, shard: int, storage: Storage) -> None:
     if _has_offsets(catalog, shard):
         open_index(catalog, shard, storage)  # which checks it
         return
@@ -72,6 +65,6 @@ def _look_into(catalog: Catalog, shard: int, storage: Storage) -> None:
         return
     assert catalog.merge_check is not None
     url = catalog.url(shard)
-    with contextlib.closing(catalog.format.glance(storage, url)) as samples:
+    with contextlib.closing(peek_at_fields(catalog.format, storage, url)) as samples:
         for _, fields in itertools.islice(samples, _SCANNED_SAMPLES):
             catalog.merge_check.check_sample(storage, url, tuple(fields))

@@ -67,10 +67,10 @@ class Finder:
         _refuse_duplicates(listing.urls)
 
         self.format = self._wanted_format or format_of(listing.urls)
-        if self._settings.key and not self.format.has_rows:
+        if self._settings.key and self.format.stores_keys:
             raise ConfigError(
-                "key is for Parquet and JSON Lines. In a tar, the files' names give the key. "
-                "Remove key"
+                "key is for Parquet, Arrow and JSON Lines. In a tar, the files' names give the "
+                "key. Remove key"
             )
 
         listing = self._keep_one_split(listing, addresses)
@@ -108,7 +108,7 @@ class Finder:
             shards = [url for url in folder.shards if url in in_use]
             if not shards:
                 continue
-            if self.format.has_rows:
+            if self.format.follows_hive_layout:
                 folders.refuse_underscore_names(folder.text, shards)
             # Several splits are left only under ``split: all``, which asks for every level.
             _, paths = splits.relative_paths(shards)

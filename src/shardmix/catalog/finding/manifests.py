@@ -1,6 +1,7 @@
 """Parses the files that list shards.
 
-Those are our shared index, plain lists, and the manifests of wids, timm, open_clip and Energon.
+Those are our shared index, plain lists, the manifests of wids, timm, open_clip and Energon, and the
+files of a dataset that Hugging Face's datasets saved.
 """
 
 import functools
@@ -8,6 +9,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from shardmix.catalog.finding import saved_datasets
 from shardmix.catalog.finding.metadata_files import TEXT_LIST_SUFFIXES, parse_errors, parse_file
 from shardmix.catalog.finding.patterns import expand_braces
 from shardmix.catalog.indexing import shared_index
@@ -34,7 +36,14 @@ AT_DATASET_ROOT = (
     "info.json",
 )
 
-_MANIFEST_KEYS = ("shardlist", "wids_version", "shard_counts", "splits", "format")
+_MANIFEST_KEYS = (
+    "shardlist",
+    "wids_version",
+    "shard_counts",
+    "splits",
+    "format",
+    saved_datasets.FILES_KEY,
+)
 _MAX_WIDS_DEPTH = 8  # of manifests that include other manifests
 _INSPECTED_ENTRIES = 100  # tell whether a list holds shards or samples
 _TYPE_NAMES: dict[type, str] = {list: "a list", dict: "a mapping", str: "a string"}
@@ -162,6 +171,12 @@ def _from_mapping(storage: Storage, document: dict[str, Any], url: str) -> Manif
         return _energon(storage, document, url)
     if _is_timm(document):
         return _timm(document["splits"], url)
+    if saved_datasets.FILES_KEY in document:
+        return Manifest(Listing.of(saved_datasets.files_in_state(document, folder)))
+    if urls.name_of(url) == saved_datasets.DATASET_DICT and "splits" in document:
+        files = saved_datasets.files_by_split(storage, document, folder)
+        listing = Listing.of([shard for of_split in files.values() for shard in of_split])
+        return Manifest(listing, {split: set(of_split) for split, of_split in files.items()})
     # open_clip maps each shard's name to its count.
     if document and (urls.name_of(url) == "sizes.json" or all(map(mentions_shard, document))):
         return Manifest(_counted_listing(folder, list(document), list(document.values()), url))

@@ -6,7 +6,14 @@ import posixpath
 import re
 from collections.abc import Iterable
 
-from shardmix.catalog.finding import folders, manifests, patterns, spark_streams, tables
+from shardmix.catalog.finding import (
+    folders,
+    manifests,
+    patterns,
+    saved_datasets,
+    spark_streams,
+    tables,
+)
 from shardmix.catalog.finding.manifest_search import BESIDE_SHARDS, ManifestSearch
 from shardmix.catalog.finding.manifests import Manifest, canonical_name, index_origins
 from shardmix.catalog.finding.patterns import ResolvedAddress
@@ -15,7 +22,7 @@ from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.listing import Listing
 from shardmix.errors import ConfigError, errors_at
 from shardmix.formats.base import ShardFormat
-from shardmix.formats.registry import FORMATS, format_in_name, is_json
+from shardmix.formats.registry import ARROW, FORMATS, format_in_name, is_json
 from shardmix.storage.base import AccessDenied, NotFound
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
@@ -136,27 +143,49 @@ class AddressResolver:
                 return folder
             raise self._no_shards_error(folder, files)
 
+        if self._are_arrow(shards):
+            if saved := self._resolve_saved_dataset(folder):
+                return saved
+            shards = saved_datasets.without_cache_files(self._storage, shards)
         current = self._current_table_files(folder, shards, all_files)
         if current:
             return ResolvedAddress(folder, "table", Listing.of(current))
         committed = spark_streams.committed_files(self._storage, self._table_cache, shards)
         return ResolvedAddress(folder, "folder", Listing.of(committed))
 
+    def _are_arrow(self, shards: list[str]) -> bool:
+        return bool(shards) and (self._wanted_format or format_in_name(shards[0])) is ARROW
+
+    def _resolve_saved_dataset(self, folder: str) -> ResolvedAddress | None:
+        """Return the shards of a folder that Hugging Face's datasets saved, if it is one."""
+        if self._wanted_format not in (None, ARROW):
+            return None
+        manifest_url = saved_datasets.find_manifest(self._storage, folder)
+        return self._resolve_manifest(manifest_url) if manifest_url else None
+
     def _no_shards_error(self, folder: str, files: list[str]) -> ConfigError:
         message = f"the folder {redact_url(folder)} holds no shards"
         suffixes = {posixpath.splitext(url)[1] for url in files} - {""}
         if suffixes:
             wanted = self._wanted_format
-            expected = wanted.name if wanted else "tar, Parquet or JSON Lines"
+            expected = wanted.name if wanted else "tar, Parquet, Arrow or JSON Lines"
             message += f" of {expected}. Its files end in {first_few(sorted(suffixes))}"
         return ConfigError(message)
 
     def _resolve_http_folder(self, folder: str) -> ResolvedAddress | str:
         manifest = self._http_folder_manifest(folder)
         if manifest is None:
-            if self._storage.find(folder, _PROBE_BYTES):
+            head = self._storage.find(folder, _PROBE_BYTES)
+            may_be_folder = not head or head.lstrip().startswith(b"<")  # a server's own listing
+            if may_be_folder and (saved := self._resolve_saved_dataset(folder)):
+                return saved
+            if head:
                 return folder
             raise _cannot_list_error(folder)
+        if self._are_arrow(manifest.listing.urls) and (
+            saved := self._resolve_saved_dataset(folder)
+        ):
+            return saved
         self._search.find_above([folder])
         listing = self._filter_index(manifest.listing, folder, self._wanted_format)
         return ResolvedAddress(folder, "manifest", listing)
@@ -196,6 +225,8 @@ class AddressResolver:
         if pattern.endswith("*"):
             shards = folders.shards_among(self._storage, files, self._wanted_format, pattern)
             files = shards or files
+        if self._are_arrow(files):
+            files = saved_datasets.without_cache_files(self._storage, files)
         if current := self._current_table_files(folder, files):
             return Listing.of(current)
         return Listing.of(spark_streams.committed_files(self._storage, self._table_cache, files))

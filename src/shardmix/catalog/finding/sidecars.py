@@ -3,6 +3,7 @@
 import contextlib
 
 from shardmix.catalog.finding.metadata_files import decompress, parse_errors, warn_of_unusable
+from shardmix.catalog.indexing.shard_start import peek_at_fields
 from shardmix.config.text import parse
 from shardmix.config.values import sample_count
 from shardmix.errors import ConfigError, DataError
@@ -94,7 +95,7 @@ def _counts_videos_and_not_clips(storage: Storage, shard_format: ShardFormat, ur
         return False
     with (
         contextlib.suppress(DataError),
-        contextlib.closing(shard_format.glance(storage, url)) as samples,
+        contextlib.closing(peek_at_fields(shard_format, storage, url)) as samples,
     ):
         for key, _ in samples:
             return not key.isdecimal()  # a video's key is like 0001, and a clip's like 0001_02

@@ -1,4 +1,4 @@
-"""The per-user index: what first use learns about a shard, kept in the cache folder and never beside the data."""
+"""Keeps what first use learns about a shard in the user's cache, and never beside the data."""
 
 import contextlib
 import functools
@@ -8,32 +8,25 @@ from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
-from shardmix.config.storage import Limits
 from shardmix.errors import DataError, ShardmixError, errors_at
-from shardmix.formats.base import ColumnFormat, ShardFormat, Summary, in_memory
-from shardmix.formats.offsets import VERSION, Offsets
+from shardmix.formats.base import ShardFormat, Summary, in_memory
+from shardmix.formats.offsets import Offsets
 from shardmix.storage import local
 from shardmix.storage.base import Stat, warn_once
-from shardmix.storage.storage import Storage, digest
+from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url
 
 T = TypeVar("T")
-_USUAL_LIMITS = Limits()
-_REMOTE_SHARDS, _REMOTE_FOOTERS = 8, 64  # that are read at once
+
+# How many remote shards are indexed at once, if they are read whole and if only their metadata is.
+_PARALLEL_DOWNLOADS = 8
+_PARALLEL_FOOTERS = 64
 
 
-def path_of(storage: Storage, shard_format: ShardFormat, url: str, suffix: str) -> str:
-    """Where the cache keeps one kind of file about a shard. A file may be tried as several formats."""
-    name = storage.identity(url)
-    if (
-        storage.limits != _USUAL_LIMITS
-    ):  # what was refused under some limits may be fine under others
-        suffix = f"{digest(storage.limits)}.{suffix}"
-    if shard_format.has_rows:
-        suffix = f"{shard_format.name}.{suffix}"
-    return local.cache_folder(f"index-v{VERSION}", name[:2], f"{name}.{suffix}")
+def path_of(storage: Storage, shard_format: ShardFormat, url: str, suffix: str) -> str:  # LEGACY
+    return shard_format.cache_path(storage, url, suffix)  # LEGACY
 
 
 def load_or_make(
@@ -43,19 +36,23 @@ def load_or_make(
     unpack: Callable[[bytes], T | None],
     wait: bool = True,
 ) -> T | None:
-    """Load a cache entry, or make it under a lock so that processes which start together do the work once.
+    """Load a cache entry, or make it under a lock, so that of several processes only one does.
 
-    A cache that is full or cannot be written costs only time: `unpack` then gives the value of the entry's bytes.
-    Without `wait`, the answer is None while another process is making the entry.
+    Args:
+        path: The entry's file.
+        load: Returns the entry's value, or None if it is missing or stale.
+        make: Returns the bytes of a new entry.
+        unpack: Maps those bytes to their value. It serves where the cache is full or cannot be
+            written, so that this costs only time.
+        wait: If false, return None while another process is making the entry.
     """
     if (found := load()) is not None:
         return found
     with contextlib.ExitStack() as locked:
         try:
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            locked.enter_context(
-                FileLock(os.path.join(os.path.dirname(path), "lock"), timeout=-1 if wait else 0)
-            )
+            lock_path = os.path.join(os.path.dirname(path), "lock")
+            locked.enter_context(FileLock(lock_path, timeout=-1 if wait else 0))
         except Timeout:
             return None
         except OSError as error:
@@ -74,28 +71,26 @@ def load_or_make(
 def _warn_of_unwritable_cache(error: OSError) -> None:
     warn_once(
         "index cache",
-        f"cannot write to the cache in {redact_url(local.cache_folder())} ({error.strerror}), so each process indexes "
-        "and selects for itself, at every start. Set SHARDMIX_CACHE to a folder with room",
+        f"cannot write to the cache in {redact_url(local.cache_folder())} ({error.strerror}), so "
+        "each process indexes and selects for itself, at every start. Set SHARDMIX_CACHE to a "
+        "folder with room",
     )
 
 
 def _load(
-    storage: Storage,
-    shard_format: ShardFormat,
-    url: str,
-    stat: Stat,
-    up_to_damage: bool,
-    whole: bool,
+    storage: Storage, path: str, stat: Stat, *, up_to_damage: bool, check_pages: bool
 ) -> Offsets | None:
-    """An entry that is current. With `whole` its pages are checked too, so that a damaged one is made again."""
-    path = path_of(storage, shard_format, url, "offsets")
+    """Return the index at `path` if it is intact and is that of the shard with this `stat`."""
     try:
-        found = Offsets(functools.partial(local.read_range, path), 0, storage.limits)
-        complete = local.stat(path).size == found.file_size and (not whole or found.is_whole())
+        index = Offsets(functools.partial(local.read_range, path), 0, storage.limits)
+        if local.stat(path).size != index.file_size or (check_pages and not index.is_whole()):
+            return None
     except ShardmixError:
         return None
-    current = complete and (found.summary.size, found.summary.stamp) == stat
-    return found if current and (up_to_damage or not found.summary.damage) else None
+    summary = index.summary
+    if (summary.size, summary.stamp) != stat or (summary.damage and not up_to_damage):
+        return None
+    return index
 
 
 def index_of(
@@ -105,12 +100,16 @@ def index_of(
     stat: Stat,
     up_to_damage: bool,
     *,
-    whole: bool = True,
+    check_pages: bool = True,
     wait: bool = True,
 ) -> Offsets | None:
-    """A shard's index from the cache, which is made if need be. See `load_or_make` for `wait`.
+    """Return a shard's index from the cache, where it is made if need be.
 
-    A damaged shard is an error, unless an index `up_to_damage` will do.
+    Args:
+        stat: The shard's, as it is now.
+        up_to_damage: Whether an index up to a shard's corruption will do. Otherwise that raises.
+        check_pages: Whether the whole entry is read, so that a corrupt one is made again.
+        wait: If false, return None while another process is indexing the shard.
     """
 
     def build() -> bytes:
@@ -124,31 +123,41 @@ def index_of(
 
     if urls.is_pipe(url):  # nothing tells whether a command's output has changed
         return unpack(build())
-    load = functools.partial(_load, storage, shard_format, url, stat, up_to_damage, whole)
-    return load_or_make(path_of(storage, shard_format, url, "offsets"), load, build, unpack, wait)
+    path = shard_format.cache_path(storage, url, "offsets")
+    load = functools.partial(
+        _load, storage, path, stat, up_to_damage=up_to_damage, check_pages=check_pages
+    )
+    return load_or_make(path, load, build, unpack, wait)
 
 
 def summaries(
     storage: Storage, shard_format: ShardFormat, shards: Sequence[tuple[str, Stat]], title: str
 ) -> list[Summary]:
-    """Index the shards that need it. Shards that another process is working on are left until last."""
+    """Return each shard's summary, and index those that need it under a progress bar's `title`.
+
+    Shards that another process is indexing are left until last.
+    """
     up_to_damage = storage.config.tolerant
-    known = [
-        _load(storage, shard_format, url, stat, up_to_damage, whole=False) for url, stat in shards
-    ]
-    results = {number: found.summary for number, found in enumerate(known) if found}
+    results = {}
+    for number, (url, stat) in enumerate(shards):
+        path = shard_format.cache_path(storage, url, "offsets")
+        if cached := _load(storage, path, stat, up_to_damage=up_to_damage, check_pages=False):
+            results[number] = cached.summary
 
     def index(wait: bool, number: int) -> None:
         url, stat = shards[number]
         storage.monitor.raise_if_stopped()
         with errors_at(f"shard {redact_url(url)}"):
-            if found := index_of(
-                storage, shard_format, url, stat, up_to_damage, whole=False, wait=wait
-            ):
-                results[number] = found.summary
+            found = index_of(
+                storage, shard_format, url, stat, up_to_damage, check_pages=False, wait=wait
+            )
+        if found:
+            results[number] = found.summary
 
-    most = min(_REMOTE_FOOTERS, storage.config.network.concurrency)
-    remote_width = most if isinstance(shard_format, ColumnFormat) else _REMOTE_SHARDS
+    if shard_format.needs_offsets:
+        remote_width = _PARALLEL_DOWNLOADS
+    else:
+        remote_width = min(_PARALLEL_FOOTERS, storage.config.network.concurrency)
     for wait in (False, True):
         left = [number for number in range(len(shards)) if number not in results]
         width = 1 if urls.all_local(shards[number][0] for number in left) else remote_width

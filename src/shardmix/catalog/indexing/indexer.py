@@ -1,7 +1,7 @@
 """Writes the shared index: one small file per shard, then an index.json that lists them.
 
-Every file is written whole or not at all, and a shard whose file is current is not read again. So a run that was
-killed loses only the shards it was in, and ranks need no more than the folder to work together.
+Every file is written whole or not at all, and a shard whose file is current is not read again. So a
+run that was killed loses only the shards it was in, and ranks need only the folder to cooperate.
 """
 
 from collections import defaultdict
@@ -44,7 +44,19 @@ class IndexJob(NamedTuple):
     merge_check: MergeCheck | None = None
 
     def part(self, suffix: str) -> str:
+        """Return the URL of one of the shard's files in the index."""
         return shared_index.part_file(self.folder, digest(self.name), suffix)
+
+    def storage(self) -> Storage:
+        return Storage(self.options, self.config)
+
+
+class _Indexed(NamedTuple):
+    """The result of one job."""
+
+    summary: Summary
+    is_new: bool
+    unwritten: dict[str, bytes]  # files that wait to be committed with others, by their URLs
 
 
 @dataclass
@@ -62,45 +74,80 @@ class Outcome:
 def job_for(
     url: str, format_name: str, out: str | None, options: Mapping[str, Any], config: StorageConfig
 ) -> IndexJob:
-    if out is None and (urls.is_pipe(url) or urls.is_http(url) or urls.version_of(url)):
+    """Return the job that indexes a shard into the folder `out`, or beside it if that is None."""
+    if out is not None:
+        folder = urls.normal(out).rstrip("/")
+    elif urls.is_pipe(url) or urls.is_http(url) or urls.version_of(url):
         raise ConfigError(
-            f"an index cannot be written beside {redact_url(url)}. Pass --out FOLDER, and set index: FOLDER"
+            f"an index cannot be written beside {redact_url(url)}. Pass --out FOLDER, and set "
+            "index: FOLDER"
         )
-    for_storage = config.for_indexing()  # a whole config would be sent along with every job
-    folder = (
-        f"{urls.folder_of(url)}/{shared_index.FOLDER}"
-        if out is None
-        else urls.normal(out).rstrip("/")
-    )
-    return IndexJob(
-        url,
-        format_name,
-        folder,
-        shared_index.entry_name(url, beside=out is None),
-        options,
-        for_storage,
-    )
+    else:
+        folder = f"{urls.folder_of(url)}/{shared_index.FOLDER}"
+    name = shared_index.entry_name(url, beside=out is None)
+    small_config = config.for_indexing()  # it is sent to another process with every job
+    return IndexJob(url, format_name, folder, name, options, small_config)
 
 
-def _current(job: IndexJob, storage: Storage) -> Offsets | None:
-    """The shard's offsets in the index, if it is still the one that they describe."""
+def _current_index(job: IndexJob, storage: Storage) -> Offsets | None:
+    """Return the shard's index file, if that is intact and the shard has not changed."""
     data = storage.find(job.part("offsets"))
     try:
-        found = Offsets(in_memory(data or b""), 0, storage.limits)
+        index = Offsets(in_memory(data or b""), 0, storage.limits)
     except DataError:
         return None
-    current = found.is_whole() and (found.summary.size, found.summary.stamp) == storage.stat(
-        job.url
-    )
-    return found if current else None
+    if index.is_whole() and (index.summary.size, index.summary.stamp) == storage.stat(job.url):
+        return index
+    return None
 
 
-def _refuse_losses(job: IndexJob, storage: Storage, offsets: Offsets) -> None:
-    """Links and merged samples are a problem of this shard alone, so the others are still indexed."""
+def _run(job: IndexJob) -> _Indexed | str:
+    """Index one shard and gather its values, or return what is wrong with it."""
+    storage = job.storage()
+    files = {}
     try:
-        refuse_lost_samples(storage, job.url, offsets, job.merge_check)
+        with errors_at(f"shard {redact_url(job.url)}"):
+            index = None if urls.is_pipe(job.url) else _current_index(job, storage)
+            is_new = index is None
+            if index is None:
+                _, data = FORMATS[job.format].build_index(storage, job.url, storage.stat(job.url))
+                index = Offsets(in_memory(data), 0, storage.limits)
+                files[job.part("offsets")] = data
+            _refuse_faults(job, storage, index)
+            # The index goes last, since it marks the shard as done.
+            files = _value_files(job, storage, index.summary, is_new) | files
+    except (DataError, StorageError) as error:
+        return str(error)
+    if urls.makes_commits(job.folder):
+        return _Indexed(index.summary, is_new, files)
+    _write(job, files)
+    return _Indexed(index.summary, is_new, {})
+
+
+def _refuse_faults(job: IndexJob, storage: Storage, index: Offsets) -> None:
+    """Raise `DataError`, even for links and merged samples, so that the other jobs go on."""
+    if index.summary.damage:
+        raise DataError(index.summary.damage)
+    try:
+        refuse_lost_samples(storage, job.url, index, job.merge_check)
     except ConfigError as error:
         raise DataError(str(error)) from None
+
+
+def _value_files(
+    job: IndexJob, storage: Storage, summary: Summary, is_new: bool
+) -> dict[str, bytes]:
+    """Gather the values that the index lacks, and return their files by their URLs."""
+    shard_format = FORMATS[job.format]
+    mark = int(summary.mark, 16)
+    has_keys = shard_format.stores_keys and not summary.compression  # in its offsets
+    wanted = [path for path in job.paths if not (has_keys and path == values.KEY)]
+    missing = [path for path in wanted if is_new or not _has_values(job, storage, path, mark)]
+    gathered = values.gather(storage, shard_format, job.url, missing) if missing else {}
+    return {
+        job.part(value_files.suffix(path)): value_files.encode(found, path, mark)
+        for path, found in gathered.items()
+    }
 
 
 def _has_values(job: IndexJob, storage: Storage, path: str, mark: int) -> bool:
@@ -108,118 +155,88 @@ def _has_values(job: IndexJob, storage: Storage, path: str, mark: int) -> bool:
     return value_files.decode(data, path, mark, FORMATS[job.format]) is not None
 
 
-def _index(job: IndexJob) -> tuple[Summary, bool, dict[str, bytes]] | str:
-    """A shard's summary, whether it is new, and its files if they wait for a commit. Or else what is wrong with it."""
-    storage, shard_format = Storage(job.options, job.config), FORMATS[job.format]
-    try:
-        with errors_at(f"shard {redact_url(job.url)}"):
-            offsets = None if urls.is_pipe(job.url) else _current(job, storage)
-            data = None
-            if offsets is None:
-                summary, data = shard_format.build_index(storage, job.url, storage.stat(job.url))
-            else:
-                summary = offsets.summary
-            if summary.damage:
-                raise DataError(summary.damage)
-            _refuse_losses(
-                job, storage, offsets or Offsets(in_memory(data or b""), 0, storage.limits)
-            )
-            mark = int(summary.mark, 16)
-            has_keys = not (shard_format.has_rows or summary.compression)  # in its offsets
-            wanted = [path for path in job.paths if not (has_keys and path == values.KEY)]
-            missing = [path for path in wanted if data or not _has_values(job, storage, path, mark)]
-            gathered = values.gather(storage, shard_format, job.url, missing) if missing else {}
-    except (DataError, StorageError) as error:
-        return str(error)
-    files = {
-        job.part(value_files.suffix(path)): value_files.encode(found, path, mark)
-        for path, found in gathered.items()
-    }
-    files |= {job.part("offsets"): data} if data else {}
-    if urls.makes_commits(job.folder):
-        return summary, data is not None, files
-    _write(job, files)
-    return summary, data is not None, {}
-
-
 def _write(job: IndexJob, files: Mapping[str, bytes]) -> None:
     try:
         if files:
-            Storage(job.options, job.config).write_together(files)
+            job.storage().write_together(files)
     except StorageError as error:
         raise StorageError(f"{error}. Pass --out FOLDER to write the index elsewhere") from None
 
 
-def _commit(jobs: Sequence[IndexJob], waiting: dict[str, dict[str, bytes]]) -> None:
-    """Write the files that wait, which are listed by their index's folder."""
-    of_folders = {job.folder: job for job in jobs}
-    while waiting:
-        folder, files = waiting.popitem()
-        _write(of_folders[folder], files)
+def _commit(jobs: Sequence[IndexJob], unwritten: dict[str, dict[str, bytes]]) -> None:
+    """Write and forget the `unwritten` files, which are listed by their index's folder."""
+    job_of_folder = {job.folder: job for job in jobs}
+    while unwritten:
+        folder, files = unwritten.popitem()
+        _write(job_of_folder[folder], files)
 
 
 def write_index(
     jobs: Sequence[IndexJob], workers: int | None = None, rank: int = 0, world: int = 1
 ) -> Outcome:
-    """Index this rank's share. Whichever rank finishes last finds every shard done, and writes index.json."""
+    """Index this rank's share of the `jobs`, in so many processes as there are `workers`.
+
+    Whichever rank finishes last finds every shard done, and writes index.json.
+    """
     outcome = Outcome()
     done: dict[int, Summary] = {}
-    waiting: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
-    own = range(rank, len(jobs), world)
-    remote = not urls.all_local(job.url for job in jobs)
-    for number, result in zip(
-        own, in_processes(_index, jobs[rank::world], workers, "Indexing", remote), strict=True
-    ):
+    unwritten: defaultdict[str, dict[str, bytes]] = defaultdict(dict)
+    share = range(rank, len(jobs), world)
+    is_remote = not urls.all_local(job.url for job in jobs)
+    results = in_processes(_run, jobs[rank::world], workers, "Indexing", is_remote)
+    for number, result in zip(share, results, strict=True):
         if isinstance(result, str):
             outcome.problems.append(result)
             continue
-        done[number], is_new, files = result
-        waiting[jobs[number].folder] |= files
-        outcome.samples += done[number].samples
-        outcome.indexed += is_new
-        outcome.unchanged += not is_new
-
+        done[number] = result.summary
+        unwritten[jobs[number].folder] |= result.unwritten
+        outcome.samples += result.summary.samples
+        outcome.indexed += result.is_new
+        outcome.unchanged += not result.is_new
     if world > 1:  # the other ranks must see them
-        _commit(jobs, waiting)
+        _commit(jobs, unwritten)
 
-    def look(number: int) -> Summary | None:
-        try:
-            found = _current(jobs[number], Storage(jobs[number].options, jobs[number].config))
-        except ShardmixError:  # the rank that owns the shard reports it
-            return None
-        return found.summary if found else None
-
-    others = [number for number in reversed(range(len(jobs))) if number not in own]
-    for number, summary in zip(
-        others, in_order(look, others, SHARDS_AT_ONCE, "Looking at the shards of other ranks")
-    ):
+    # The last shards are the likeliest to be unfinished, so they are asked first.
+    others = [number for number in reversed(range(len(jobs))) if number not in share]
+    title = "Looking at the shards of other ranks"
+    summaries = in_order(_summary_if_done, [jobs[n] for n in others], SHARDS_AT_ONCE, title)
+    for number, summary in zip(others, summaries):
         if summary is None:
             outcome.left_to_other_ranks = len(others)
             return outcome
         done[number] = summary
 
-    folders = defaultdict(list)
-    for number, job in enumerate(jobs):
-        folders[job.folder].append(number)
-    for folder, numbers in folders.items():
-        storage, url = (
-            Storage(jobs[numbers[0]].options, jobs[numbers[0]].config),
-            f"{folder}/{shared_index.FILE}",
-        )
-        entries = _earlier_entries(storage, url)
-        for number in numbers:
-            entries.pop(jobs[number].name, None)
-            if number in done:
-                entries[jobs[number].name] = shared_index.entry(jobs[number].name, done[number])
-        if entries:
-            waiting[folder][url] = shared_index.encode(entries)
-            outcome.written.append(redact_url(url))
-    _commit(jobs, waiting)
+    for folder, data in _listings(jobs, done).items():
+        url = f"{folder}/{shared_index.FILE}"
+        unwritten[folder][url] = data
+        outcome.written.append(redact_url(url))
+    _commit(jobs, unwritten)
     return outcome
 
 
+def _summary_if_done(job: IndexJob) -> Summary | None:
+    try:
+        index = _current_index(job, job.storage())
+    except ShardmixError:  # the rank that has the job reports it
+        return None
+    return index.summary if index else None
+
+
+def _listings(jobs: Sequence[IndexJob], done: Mapping[int, Summary]) -> dict[str, bytes]:
+    """Return the index.json of each folder. It loses the entries of the jobs that have failed."""
+    entries: dict[str, dict[str, tuple[Any, ...]]] = {}
+    for number, job in enumerate(jobs):
+        if job.folder not in entries:
+            url = f"{job.folder}/{shared_index.FILE}"
+            entries[job.folder] = _earlier_entries(job.storage(), url)
+        entries[job.folder].pop(job.name, None)
+        if number in done:
+            entries[job.folder][job.name] = shared_index.entry(job.name, done[number])
+    return {folder: shared_index.encode(rows) for folder, rows in entries.items() if rows}
+
+
 def with_index(settings: Settings, out: str) -> Settings:
-    """The settings as they will be once the `index` of each subset and join is `out`."""
+    """Return the settings as they will be once the `index` of each subset and join is `out`."""
     subsets = {}
     for name, subset in settings.subsets.items():
         sides = {join: side.with_index(out) for join, side in subset.join.items()}
@@ -228,7 +245,7 @@ def with_index(settings: Settings, out: str) -> Settings:
 
 
 def write_joins(settings: Settings, subsets: Iterable[str]) -> None:
-    """Add each shard's partners to the indexes of subsets that have joins. All their shards must be indexed by now."""
+    """Add each shard's partners to the indexes of some subsets, whose shards are all indexed."""
     for name in subsets:
         storage = Storage(settings.subsets[name].storage_options, settings)
         catalog, *others = open_catalogs(name, settings, storage, ManifestCache())
@@ -241,7 +258,7 @@ def write_joins(settings: Settings, subsets: Iterable[str]) -> None:
 
 
 def _earlier_entries(storage: Storage, url: str) -> dict[str, tuple[Any, ...]]:
-    """Entries of other runs, which may have covered other shards of the folder. A damaged index has none."""
+    """Return the entries of earlier runs, which may cover other shards, or none if corrupt."""
     data = storage.find(url)
     try:
         with parse_errors(url):

@@ -1,4 +1,4 @@
-"""Opens the index of one shard, wherever it is: the shared index, another tool's sidecar, or the user's cache."""
+"""Opens one shard's index from the shared index, another tool's sidecar, or the user's cache."""
 
 import functools
 from collections.abc import Callable
@@ -30,36 +30,49 @@ def open_index(
     storage: Storage,
     cached: Callable[[ReadRange], ReadRange] = functools.cache,
 ) -> OpenIndex:
-    """A shard's index, which is made now if only its count was known. `cached` wraps the reads of a remote one."""
-    url, row, origin = catalog.url(shard), catalog.rows[shard], catalog.origin(shard)
-    index, held, count = None, 0, int(row["count"])
-    if origin.offsets == "index":
-        file = shared_index.part_file(origin.place, int(row["part"]), "offsets")
-        read: ReadRange = functools.partial(_read_index, storage, file)
-        index = Offsets(read if urls.is_local(file) else cached(read), count, storage.limits)
-    elif origin.offsets == "sidecar" and (
-        data := sidecars.index_from(storage, catalog.format, origin.place, url)
-    ):
-        index, held = Offsets(in_memory(data), 0, storage.limits), len(data)
-    index = index or index_cache.index_of(
-        storage, catalog.format, url, storage.stat(url), up_to_damage=True
-    )
-    assert index is not None
+    """Open a shard's index, which is made now if only its count was known.
+
+    Args:
+        cached: Wraps the reads of a remote index.
+    """
+    index, held_bytes = _find_index(catalog, shard, storage, cached)
     summary = index.summary
+    row = catalog.rows[shard]
     if row["mark"] and int(summary.mark, 16) != row["mark"]:
         raise DataError(summary.damage) if summary.damage else changed("other keys or sizes")
     if summary.compression:
         raise ConfigError(
             f"it is {summary.compression} data, which cannot be entered. Set access: sequential"
         )
-    refuse_lost_samples(storage, url, index, catalog.merge_check)
+    refuse_lost_samples(storage, catalog.url(shard), index, catalog.merge_check)
+
+    fault = None
     if summary.damage:
-        return OpenIndex(index, held, DataError(summary.damage))
-    return OpenIndex(
-        index,
-        held,
-        None if summary.samples == count else catalog.wrong_count(shard, summary.samples),
-    )
+        fault = DataError(summary.damage)
+    elif summary.samples != row["count"]:
+        fault = catalog.wrong_count(shard, summary.samples)
+    return OpenIndex(index, held_bytes, fault)
+
+
+def _find_index(
+    catalog: Catalog, shard: int, storage: Storage, cached: Callable[[ReadRange], ReadRange]
+) -> tuple[Offsets, int]:
+    """Return the index that the shard's origin has, and the memory that it takes."""
+    url = catalog.url(shard)
+    row = catalog.rows[shard]
+    origin = catalog.origin(shard)
+    if file := shared_index.offsets_url(origin, int(row["part"])):
+        read: ReadRange = functools.partial(_read_index, storage, file)
+        if not urls.is_local(file):
+            read = cached(read)
+        return Offsets(read, int(row["count"]), storage.limits), 0
+    if origin.offsets == "sidecar":
+        data = sidecars.index_from(storage, catalog.format, origin.place, url)
+        if data:
+            return Offsets(in_memory(data), 0, storage.limits), len(data)
+    index = index_cache.index_of(storage, catalog.format, url, storage.stat(url), up_to_damage=True)
+    assert index is not None
+    return index, 0
 
 
 def _read_index(storage: Storage, file: str, start: int, end: int) -> bytes:

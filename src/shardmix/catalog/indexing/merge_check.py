@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Collection, Generator, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
+from shardmix.catalog.indexing.shard_start import peek_at_fields
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import FIELD, ShardFormat
@@ -17,7 +18,6 @@ from shardmix.formats.merging import (
     unknown_parts,
 )
 from shardmix.formats.offsets import PAGE, Offsets
-from shardmix.formats.registry import FORMATS
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import starts_of
 from shardmix.util.text import first_few, printable
@@ -28,15 +28,15 @@ _ENOUGH_FILES = 2**12  # of another shard, which may be one endless sample
 
 @dataclass
 class MergeCheck:
-    """Looks into those tars of one subset or join whose fields give a reason, and raises `ConfigError` for a merge.
+    """Examines the tars of one subset or join, and raises `ConfigError` if samples were merged.
 
-    Most fields give none, and then nothing is read. Parts that have proved real are remembered, so data with
-    ``left.jpg`` and ``right.jpg`` is looked into once. The errors leave it to the caller to name the shard.
+    Most fields give no reason for doubt, and then nothing is read. Parts (see `formats/merging.py`)
+    that have proved real are remembered, so data with ``left.jpg`` and ``right.jpg`` is examined
+    once. The errors leave it to the caller to name the shard.
     """
 
-    first_shards: list[
-        str
-    ]  # show what is usual, since a last shard may have too few samples for that
+    format: ShardFormat
+    first_shards: list[str]  # show what is usual, since a last shard may have too few samples
     real: frozenset[str]  # the patterns of the parts that are known to be real
     passed: set[str] = field(default_factory=set)  # shards whose every sample was seen
 
@@ -49,30 +49,31 @@ class MergeCheck:
         shard_format: ShardFormat,
         shards: Sequence[str],
     ) -> "MergeCheck | None":
-        """Return the check for a subset or its join, or None if it needs none. Parts that `fields` picks are real."""
+        """Return the check for a subset or its join, or None if it needs none.
+
+        Parts that the setting `fields` picks are taken to be real.
+        """
         subset = settings.subsets[name]
-        if shard_format.has_rows or (subset.join[join] if join else subset).multipart_fields:
+        source = subset.join[join] if join else subset
+        if not shard_format.fields_are_files or source.multipart_fields:
             return None
-        picks = subset.picks_from(join, settings.for_samples_of(name).fields)
-        picked = parts_of(
-            choice.lower() for choices in (picks or {}).values() for choice in choices
-        )
-        return cls(list(shards[:2]), frozenset(pattern_of(part) for part in picked if part))
+        picks = subset.picks_from(join, settings.for_samples_of(name).fields) or {}
+        picked = parts_of(map(shard_format.stored_name, itertools.chain(*picks.values())))
+        real = frozenset(pattern_of(part) for part in picked if part)
+        return cls(shard_format, list(shards[:2]), real)
 
     def check_index(self, storage: Storage, url: str, index: Offsets) -> None:
-        """Check a shard by the list of fields in its index, which any version of shardmix or DALI may have written."""
+        """Check a shard by the fields in its index, which DALI or any release may have written."""
         if parts := unknown_parts(index.fields, self.real):
-            samples = (
-                _stored_fields(storage, url)
-                if index.summary.compression
-                else _indexed_fields(index)
-            )
-            self._examine(storage, url, samples, parts)
+            if index.summary.compression:  # then the index has no pages
+                self._examine(storage, url, peek_at_fields(self.format, storage, url), parts)
+            else:
+                self._examine(storage, url, _indexed_fields(index), parts)
 
     def check_sample(self, storage: Storage, url: str, fields: tuple[str, ...]) -> None:
-        """Check a shard because of one sample that was read from it."""
+        """Check a shard if the fields of one sample from it give reason for doubt."""
         if parts := doubtful_parts(fields, self.real):
-            self._examine(storage, url, _stored_fields(storage, url), set(parts))
+            self._examine(storage, url, peek_at_fields(self.format, storage, url), set(parts))
 
     def _examine(
         self,
@@ -84,8 +85,9 @@ class MergeCheck:
         """Go through a shard until `parts` have proved real, or else to its end."""
         if url in self.passed:
             return
-        census, next_look = FieldCensus(), _ENOUGH_SAMPLES
-        with contextlib.closing(samples), contextlib.suppress(DataError):  # reading reports damage
+        census = FieldCensus()
+        next_look = _ENOUGH_SAMPLES
+        with contextlib.closing(samples), contextlib.suppress(DataError):  # reading reports it
             for key, fields in samples:
                 census.add(key, fields)
                 if census.samples == next_look:
@@ -96,16 +98,17 @@ class MergeCheck:
             self._learn_from_another_shard(storage, url)
         if merged := census.merged(self.real):
             key, fields = merged[0]
+            files = first_few((f"{key}.{name}" for name in fields), 4)
             raise ConfigError(
-                f"the files {first_few((f'{key}.{name}' for name in fields), 4)} are all one sample, "
-                f"{printable(key)!r}, because a key ends at the first dot of a file's name. If they are several "
-                "samples, repack them with no dot before the extension. If they are one, set multipart_fields: true "
-                "on the subset or join"
+                f"the files {files} are all one sample, {printable(key)!r}, because a key ends at "
+                "the first dot of a file's name. If they are several samples, repack them with no "
+                "dot before the extension. If they are one, set multipart_fields: true on the "
+                "subset or join"
             )
         self.passed.add(url)
 
     def _learn(self, census: FieldCensus) -> bool:
-        """Remember the real parts of some samples, unless any of them looks merged. Return whether none does."""
+        """Remember the real parts of some samples and return True, unless any looks merged."""
         if census.merged(self.real):
             return False
         self.real |= census.real_patterns()
@@ -115,17 +118,16 @@ class MergeCheck:
         others = [shard for shard in self.first_shards if shard != url]
         if not others:
             return
-        census, files = FieldCensus(), 0
-        with (
-            contextlib.closing(_stored_fields(storage, others[0])) as samples,
-            contextlib.suppress(DataError),
-        ):
+        census = FieldCensus()
+        files = 0
+        samples = peek_at_fields(self.format, storage, others[0])
+        with contextlib.closing(samples), contextlib.suppress(DataError):
             for key, fields in samples:
                 census.add(key, fields)
                 files += len(fields)
-                if files >= _ENOUGH_FILES or (
-                    census.samples >= _ENOUGH_SAMPLES and not census.merged(self.real)
-                ):
+                if files >= _ENOUGH_FILES:
+                    break
+                if census.samples >= _ENOUGH_SAMPLES and not census.merged(self.real):
                     break
         self._learn(census)
 
@@ -133,17 +135,10 @@ class MergeCheck:
 def refuse_lost_samples(
     storage: Storage, url: str, index: Offsets, merge_check: MergeCheck | None
 ) -> None:
-    """Raise `ConfigError` if a shard's index shows skipped links or merged samples. The caller names the shard."""
+    """Raise if an index shows skipped links or merged samples. The caller names the shard."""
     refuse_skipped_links(index.summary.notes, storage.limits)
     if merge_check:
         merge_check.check_index(storage, url, index)
-
-
-def _stored_fields(
-    storage: Storage, url: str
-) -> Generator[tuple[str, Collection[str]], None, None]:
-    """Yield each sample's key and fields from the shard itself."""
-    yield from FORMATS["tar"].glance(storage, url)
 
 
 def _indexed_fields(index: Offsets) -> Generator[tuple[str, Collection[str]], None, None]:

@@ -1,31 +1,44 @@
-"""Reads the first samples of a shard with their values, in any format, and fetches little else."""
+"""Reads the first samples of a shard, in any format, and fetches little else."""
 
 import contextlib
-import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 
 from shardmix.errors import DataError
-from shardmix.formats.base import ColumnFormat, OffsetFormat, Sample, ShardFormat
+from shardmix.formats.base import Sample, ShardFormat
+from shardmix.formats.cursor import ScanOptions, ShardCursor
 from shardmix.storage.storage import Storage
 
-PickColumns: TypeAlias = Callable[
-    [tuple[str, ...]], Sequence[str]
-]  # from a file's columns to those that are read
+_SMALL_REQUESTS = ScanOptions(lazy=True, request_bytes=2**16)
+_FILES_REQUEST_BYTES = 2**19  # where a sample's values are whole files, such as photos
 
-_PIECE_ROWS = 16
-_REQUEST_BYTES = 2**19
+
+def peek_at_fields(
+    shard_format: ShardFormat, storage: Storage, url: str
+) -> Generator[Sample, None, None]:
+    """Yield samples from a shard's start, to show which fields they have. Values may be empty.
+
+    If the shard has a schema, its `OpenShard.placeholders` are the only sample.
+    """
+    shard = shard_format.open(storage, url)
+    placeholders = shard.placeholders()
+    if placeholders is not None:
+        if shard.summary.samples:
+            yield "", placeholders
+        return
+    cursor = shard.cursor(replace(_SMALL_REQUESTS, keys_only=True))
+    with contextlib.closing(_parsed_samples(shard_format, storage, cursor)) as samples:
+        for _, sample in samples:
+            yield sample
 
 
 def first_sample(shard_format: ShardFormat, storage: Storage, url: str) -> Sample | None:
-    """Glance at a shard's first sample. An empty shard gives one without fields.
+    """Return the first sample of `peek_at_fields`. An empty shard gives one without fields.
 
-    A damaged one gives None, since reading reports the damage.
+    A corrupt shard gives None, since reading reports the corruption.
     """
-    with (
-        contextlib.suppress(DataError),
-        contextlib.closing(shard_format.glance(storage, url)) as samples,
-    ):
+    samples = peek_at_fields(shard_format, storage, url)
+    with contextlib.suppress(DataError), contextlib.closing(samples):
         return next(samples, ("", {}))
     return None
 
@@ -34,33 +47,36 @@ def read_start(
     shard_format: ShardFormat,
     storage: Storage,
     url: str,
-    pick_columns: PickColumns,
+    pick_columns: Callable[[tuple[str, ...]], Sequence[str]],
     first_needed: int = 0,
 ) -> Generator[tuple[int, Sample], None, None]:
-    """Yield samples with their places in the shard, for as long as they are asked for.
+    """Yield samples with their values and their indexes in the shard, as long as they are wanted.
 
-    A format with columns gives only the picked ones, and only the row group that has the place `first_needed`.
+    Args:
+        pick_columns: Maps the stored fields to those that are needed. The others come too, unless
+            leaving them out saves reading.
+        first_needed: The samples are those between the two entry points around this index.
     """
-    if isinstance(shard_format, ColumnFormat):
-        yield from _one_row_group(shard_format, storage, url, pick_columns, first_needed)
-        return
-    if isinstance(shard_format, OffsetFormat) and not shard_format.has_rows:
-        samples = shard_format.scan(storage, url, piece=_REQUEST_BYTES)
-    else:
-        samples = shard_format.glance(storage, url)  # lines come with their values
-    with contextlib.closing(samples):
-        yield from enumerate(samples)
+    shard = shard_format.open(storage, url)
+    options = _SMALL_REQUESTS
+    if shard_format.fields_are_files:
+        options = replace(options, request_bytes=_FILES_REQUEST_BYTES)
+    if shard_format.reads_fields_separately:
+        if not pick_columns(shard.fields):
+            return
+        options = replace(options, pick=pick_columns)
+    cursor = shard.cursor(options, first_needed, first_needed + 1)
+    yield from _parsed_samples(shard_format, storage, cursor)
 
 
-def _one_row_group(
-    shard_format: ColumnFormat, storage: Storage, url: str, pick_columns: PickColumns, place: int
-) -> Iterator[tuple[int, Sample]]:
-    file = shard_format.open(storage, url)
-    fields = pick_columns(file.fields)
-    if not fields or not file.summary.samples:
-        return
-    group = int(file.group_starts.searchsorted(place, "right")) - 1
-    places = itertools.count(int(file.group_starts[group]))
-    for rows in file.read(range(group, group + 1), fields, _PIECE_ROWS, by_pages=True):
-        for row in zip(*map(rows.values, fields)):
-            yield next(places), ("", dict(zip(fields, row)))
+def _parsed_samples(
+    shard_format: ShardFormat, storage: Storage, cursor: ShardCursor
+) -> Generator[tuple[int, Sample], None, None]:
+    """Yield the samples that can be parsed. The key is empty where the format stores none."""
+    with contextlib.closing(cursor):
+        for indexes, table in cursor.read_until():
+            keys = table.keys() if shard_format.stores_keys else None
+            samples = shard_format.parse_samples(table, storage.limits)
+            for index, key, fields in zip(indexes.tolist(), keys or [""] * len(table), samples):
+                if not isinstance(fields, DataError):
+                    yield index, (key, fields)

@@ -1,4 +1,7 @@
-"""The shared index that `shardmix index` writes: its folder, and the format of its index.json (docs/formats.md)."""
+"""The shared index that `shardmix index` writes: its folder, and the format of its index.json.
+
+docs/formats.md describes both.
+"""
 
 import json
 import zlib
@@ -25,7 +28,11 @@ _COLUMNS = ("name", "samples", "size", "length", "compressed", "mark", "part")
 
 
 def entry_name(url: str, beside: bool) -> str:
-    """What a shard is called in an index. It holds no secret and no command."""
+    """Return what a shard is called in an index. The name holds no secret and no command.
+
+    Args:
+        beside: Whether the index lies in the shard's own folder.
+    """
     if urls.is_pipe(url):
         return f"command-{digest(url)}"
     if beside:
@@ -33,17 +40,24 @@ def entry_name(url: str, beside: bool) -> str:
     if not urls.is_http(url):
         version = urls.version_of(url)
         return without_secrets(url) + (f"#{digest(version)}" if version else "")
-    query = (
-        "" if is_shard(url) else urls.stable(url).partition("?")[2]
-    )  # it may be what names the file
+    # Where the path is not named like a shard, the query may be what names the file.
+    query = "" if is_shard(url) else urls.stable(url).partition("?")[2]
     return unquote(without_secrets(url)) + (f"#{digest(query)}" if query else "")
 
 
 def part_file(folder: str, part: int | str, suffix: str) -> str:
-    return f"{folder}/shards/{part if isinstance(part, str) else format(part, '016x')}.{suffix}"
+    """Return the URL of a file about one shard, which `part` names as a number or in hex."""
+    name = part if isinstance(part, str) else f"{part:016x}"
+    return f"{folder}/shards/{name}.{suffix}"
+
+
+def offsets_url(origin: Origin, part: int) -> str:
+    """Return the URL of a shard's index file, or "" if its `origin` is no shared index."""
+    return part_file(origin.place, part, "offsets") if origin.offsets == "index" else ""
 
 
 def entry(name: str, summary: Summary) -> tuple[Any, ...]:
+    """Return a shard's row of index.json."""
     return (
         name,
         summary.samples,
@@ -56,6 +70,7 @@ def entry(name: str, summary: Summary) -> tuple[Any, ...]:
 
 
 def entries(document: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+    """Return the rows of a parsed index.json, by the names of their shards."""
     return {row[0]: row for row in zip(*(document["shards"][column] for column in _COLUMNS))}
 
 
@@ -64,6 +79,7 @@ def _checksum(columns: Mapping[str, Any]) -> int:
 
 
 def encode(rows: Mapping[str, tuple[Any, ...]]) -> bytes:
+    """Return an index.json, which stores the rows column by column and sorted by name."""
     columns = dict(zip(_COLUMNS, zip(*(rows[name] for name in sorted(rows)))))
     document = {
         "format": FORMAT,
@@ -75,11 +91,12 @@ def encode(rows: Mapping[str, tuple[Any, ...]]) -> bytes:
 
 
 def is_index(document: Any) -> bool:
+    """Tell whether a parsed file is a shared index."""
     return isinstance(document, dict) and document.get("format") == FORMAT
 
 
 def decode(document: Mapping[str, Any], url: str) -> Listing:
-    """The index's shards, under the names that it has for them."""
+    """Return the index's shards, under the names that it has for them."""
     if document["version"] != VERSION:
         raise ConfigError(
             f"it has format version {int(document['version'])}, which needs a newer shardmix"
@@ -96,26 +113,31 @@ def decode(document: Mapping[str, Any], url: str) -> Listing:
 
 
 def match(index: Listing, shards: list[str]) -> dict[int, int]:
-    """The entry of each shard in an index written with --out: the same address, or else the same end of a path.
+    """Map shards to their entries in an index that was written with --out.
 
-    Going by the longest ending that only one entry has keeps an index valid when its data moves.
+    An entry has the same address, or else the same end of a path. Going by the longest ending that
+    only one entry has keeps an index valid when its data moves.
     """
     exact = {name: number for number, name in enumerate(index.urls)}
     names = [entry_name(url, beside=False) for url in shards]
-    found = {number: exact[name] for number, name in enumerate(names) if name in exact}
-    if len(found) < len(names):
-        taken = set(found.values())
-        endings: dict[str, int | None] = {}
-        for name, number in exact.items():
-            for ending in _endings(name) if number not in taken else ():
-                endings[ending] = None if ending in endings else number
-        for number, name in enumerate(names):
-            best = next((endings[ending] for ending in _endings(name) if ending in endings), None)
-            if best is not None:
-                found.setdefault(number, best)
+    found = {shard: exact[name] for shard, name in enumerate(names) if name in exact}
+    if len(found) == len(names):
+        return found
+
+    taken = set(found.values())
+    by_ending: dict[str, int | None] = {}  # with None for an ending that several entries have
+    for name, number in exact.items():
+        if number not in taken:
+            for ending in _endings(name):
+                by_ending[ending] = None if ending in by_ending else number
+    for shard, name in enumerate(names):
+        best = next((by_ending[ending] for ending in _endings(name) if ending in by_ending), None)
+        if best is not None:
+            found.setdefault(shard, best)
     return found
 
 
 def _endings(name: str) -> list[str]:
+    """Return the ends of a path, the longest first."""
     parts = name.split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]

@@ -1,1 +1,1 @@
-"""Parquet files, through pyarrow. Only `format.py` can be imported without it."""
+"""Parquet files, through pyarrow."""

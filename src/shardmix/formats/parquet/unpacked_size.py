@@ -1,6 +1,7 @@
-"""How many bytes a row group's columns take once they are decoded.
+"""Bounds and counts the bytes that a row group's columns take once they are decoded.
 
-A footer counts a value that repeats only once, so a few hundred bytes of Parquet can unpack to gigabytes.
+A footer counts a value that repeats only once, so a few hundred bytes of Parquet can unpack to
+gigabytes.
 """
 
 import re
@@ -19,12 +20,13 @@ _WIDTHS = {
     "DOUBLE": 8,
     "BYTE_ARRAY": 4,
 }
-_INDEX_BYTES = 4  # the most that a place in a dictionary takes
+_INDEX_BYTES = 4  # the most that an index into a dictionary takes
 _HEADER_BYTES = 2**14  # of a few pages
 _SMALL_DICTIONARY = 2**21  # bytes in the file. Writers stop adding to one at about half of this
 _COUNTED_ROWS = 2**16  # at a time
 _PAGE_HEADER_BYTES = 32
-# In Thrift, \x15 starts the next number. They are the page's type, its two sizes and any checksum. A struct follows.
+# In Thrift, \x15 starts the next number. The numbers are the page's type, its two sizes and any
+# checksum. A struct follows, which begins with the number of entries.
 _VARINT = rb"[\x80-\xff]{0,4}[\x00-\x7f]"
 _DICTIONARY_HEADER = re.compile(
     rb"\x15\x04\x15(?P<size>%b)(?:\x15%b){1,2}[\x3c\x4c]\x15(?P<entries>%b)"
@@ -32,20 +34,22 @@ _DICTIONARY_HEADER = re.compile(
 )
 
 
+def chunk_start(chunk: pq.ColumnChunkMetaData) -> int:
+    """Return where a chunk's first page is. Some writers give a missing dictionary the offset 0."""
+    return int(min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset))
+
+
 def least_bytes(chunk: pq.ColumnChunkMetaData, fixed_length: int) -> int:
-    """Return what the footer alone proves. That is all of it for numbers, but not for texts and bytes."""
+    """Return the size that the footer proves. It is exact for numbers, but not for texts."""
     width = _WIDTHS.get(chunk.physical_type, fixed_length)
     return int(max(chunk.total_uncompressed_size, chunk.num_values * width))
 
 
 def most_bytes(chunk: pq.ColumnChunkMetaData, fixed_length: int) -> int:
     """Return the size if the chunk held one text that every row repeats."""
-    is_text = chunk.physical_type == "BYTE_ARRAY"
-    return (
-        int(chunk.num_values * chunk.total_uncompressed_size)
-        if is_text
-        else least_bytes(chunk, fixed_length)
-    )
+    if chunk.physical_type == "BYTE_ARRAY":
+        return int(chunk.num_values * chunk.total_uncompressed_size)
+    return least_bytes(chunk, fixed_length)
 
 
 def is_worth_counting(
@@ -53,29 +57,24 @@ def is_worth_counting(
 ) -> bool:
     """Tell whether to count a chunk's repeated texts ahead, which decodes it once more.
 
-    That is done if it costs little, or if entries of the dictionary's mean length would take the chunk over `limit`.
-    `read` gives so many bytes of the file from an offset on.
+    That is done if it costs little, or if entries of the dictionary's mean length would take the
+    chunk over `limit`. `read` gives so many bytes of the file from an offset on.
     """
     has_dictionary = any("DICTIONARY" in encoding for encoding in chunk.encodings)
     if chunk.physical_type != "BYTE_ARRAY" or not has_dictionary or most_bytes(chunk, 0) <= limit:
         return False
-    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    start = chunk_start(chunk)
     dictionary_bytes = chunk.data_page_offset - start
-    has_only_places = (
-        chunk.total_compressed_size - dictionary_bytes
-        <= _INDEX_BYTES * chunk.num_values + _HEADER_BYTES
-    )
-    if has_only_places and dictionary_bytes <= _SMALL_DICTIONARY:
+    data_bytes = chunk.total_compressed_size - dictionary_bytes
+    has_only_indexes = data_bytes <= _INDEX_BYTES * chunk.num_values + _HEADER_BYTES
+    if has_only_indexes and dictionary_bytes <= _SMALL_DICTIONARY:
         return True
-    return bool(
-        _mean_entry_bytes(read(start, min(_PAGE_HEADER_BYTES, chunk.total_compressed_size)))
-        * chunk.num_values
-        > limit
-    )
+    page_header = read(start, min(_PAGE_HEADER_BYTES, chunk.total_compressed_size))
+    return bool(_mean_entry_bytes(page_header) * chunk.num_values > limit)
 
 
 def _mean_entry_bytes(page_header: bytes) -> float:
-    """Divide a dictionary page's unpacked size by its number of entries, which pyarrow does not tell."""
+    """Divide a dictionary page's size by its number of entries, which pyarrow does not tell."""
     found = _DICTIONARY_HEADER.match(page_header)
     if found is None:
         return 0.0
@@ -83,12 +82,15 @@ def _mean_entry_bytes(page_header: bytes) -> float:
 
 
 def _positive_number(varint: bytes) -> int:
-    """Decode a number of Thrift's compact protocol: seven bits to a byte, of which the lowest is the sign."""
+    """Decode a zigzag varint of Thrift's compact protocol that is not negative."""
     return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(varint)) >> 1
 
 
 def counted_bytes(file: pq.ParquetFile, group: int, path: str, stop_above: int) -> int:
-    """Add up the lengths of a column's values. `file` must read it as a dictionary, which repeats none in memory."""
+    """Add up the lengths of a column's values.
+
+    `file` must read the column as a dictionary, which repeats no value in memory.
+    """
     import pyarrow.compute as pc  # slow to import
 
     total = 0

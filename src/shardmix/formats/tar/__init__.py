@@ -1,1 +1,1 @@
-"""WebDataset tar shards: the header walk, samples, and their offsets."""
+"""WebDataset tar shards: the walk over their headers, their samples, and their indexes."""

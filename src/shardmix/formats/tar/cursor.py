@@ -6,11 +6,11 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 import numpy as np
 
 from shardmix.errors import DataError
-from shardmix.formats.base import Summary
+from shardmix.formats.base import OpenShard, Summary
 from shardmix.formats.cursor import END, ScanOptions, ShardCursor, close_unless_running
 from shardmix.formats.links import refuse_skipped_links
 from shardmix.formats.tables import BytesTable, SampleBlock
-from shardmix.formats.tar.samples import Sample, TarShard
+from shardmix.formats.tar.samples import TarSample, TarShard
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Ints
@@ -18,28 +18,33 @@ from shardmix.util.arrays import Ints
 # A cursor remembers so many keys, to notice a shard that is not sorted. Hundreds may be open.
 _REMEMBERED_KEYS = 500
 _PROGRESS_EVERY = 16  # samples
+_SAMPLE_OVERHEAD = 512  # bytes of its dict and list entries, while a block is built
 _WALK_BYTES = 2**18  # of the walk's buffer
 
 
-class OpenTar:
-    """A tar as an `OpenShard`. Opening it reads nothing, and it can be entered only at its start."""
-
-    fields: tuple[str, ...] = ()
-    nbytes = 2**10
+class OpenTar(OpenShard):
+    """A tar. Opening it reads nothing, and it can be entered only at its start."""
 
     def __init__(self, storage: Storage, url: str, known: Summary) -> None:
-        self.storage = storage
+        super().__init__(known)
+        self._storage = storage
         self.url = url
-        self.summary = known
-        self.entry_points = np.array([0, known.samples])
         self._first_key: str | None = None
 
-    def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
-        samples = max(1, self.summary.samples)
-        return self.summary.size / samples, self.summary.length / samples
-
     def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> "TarCursor":
-        return TarCursor(self, options)
+        return TarCursor(self, options, self._walk(options))
+
+    def _walk(self, options: ScanOptions) -> Generator[TarSample, None, None]:
+        size = self.summary.size
+        tar = TarShard(self._storage, self.url, size, options.request_bytes, options.read_ahead)
+        remembered_keys = END if options.checks_all_keys else _REMEMBERED_KEYS
+        yield from tar.samples(not options.keys_only, remembered_keys, self._tolerate)
+        refuse_skipped_links(tar.notes, self._storage.limits)
+
+    def _tolerate(self, repeat: DataError) -> None:
+        self._storage.config.tolerate(repeat)
+        address = urls.redact_url(self.url)
+        self._storage.monitor.damaged(address, DataError(f"shard {address}: {repeat}"))
 
     def check_first_key(self, key: str) -> None:
         """Raise unless every cursor finds the same shard. A command may give another each time."""
@@ -49,17 +54,21 @@ class OpenTar:
 
 
 class TarCursor(ShardCursor):
-    def __init__(self, shard: OpenTar, options: ScanOptions) -> None:
+    """Collects the wanted ones among the samples of a `walk` into blocks."""
+
+    def __init__(
+        self, shard: OpenTar, options: ScanOptions, walk: Generator[TarSample, None, None]
+    ) -> None:
         self.position = 0
         self._shard = shard
         self._options = options
-        self._walk = _walk(shard, options)
-        self._samples: Iterator[Sample] | None = None
+        self._walk = walk
+        self._samples: Iterator[TarSample] | None = None
         self._sample_bytes = max(0, int(shard.row_bytes(())[1]))
 
     @property
     def nbytes(self) -> int:
-        """A sample ends where the next one begins, so a paused walk holds a file of that one."""
+        # A sample ends where the next one begins, so a paused walk holds a file of that one.
         request = 0 if urls.is_local(self._shard.url) else self._options.request_bytes
         return max(request, _WALK_BYTES) + self._sample_bytes
 
@@ -87,6 +96,7 @@ class TarCursor(ShardCursor):
         """Add wanted samples to a block, and tell whether it became full before the `stop`."""
         assert self._samples is not None
         options = self._options
+        block_bytes = 0 if options.lazy else options.block_bytes
         next_wanted = next(upcoming, END)
         stored: tuple[str, ...] = ()
         picked: Sequence[str] = ()
@@ -96,7 +106,7 @@ class TarCursor(ShardCursor):
                     stored = tuple(files)
                     picked = options.pick(stored)
                 block.add(self.position, key, {field: files[field].data for field in picked})
-                if block.nbytes >= options.block_bytes:
+                if block.nbytes >= block_bytes:
                     self.position += 1
                     files.clear()
                     return True
@@ -112,6 +122,8 @@ class TarCursor(ShardCursor):
 
 
 class _BlockBuilder:
+    """The samples of a block that is not full yet."""
+
     def __init__(self) -> None:
         self.nbytes = 0
         self._indexes: list[int] = []
@@ -125,26 +137,10 @@ class _BlockBuilder:
         self._keys.append(key)
         self._samples.append(sample)
         self._sizes.append(size)
-        self.nbytes += size + 512  # for the lists and the dict
+        self.nbytes += size + _SAMPLE_OVERHEAD
 
     def finished(self) -> Iterator[SampleBlock]:
         """Yield the block, unless it is empty."""
         if self._indexes:
             table = BytesTable.of_samples(self._keys, self._samples, self._sizes)
             yield SampleBlock(np.array(self._indexes), table)
-
-
-def _walk(shard: OpenTar, options: ScanOptions) -> Generator[Sample, None, None]:
-    storage = shard.storage
-    address = urls.redact_url(shard.url)
-
-    def tolerate(repeat: DataError) -> None:
-        storage.config.tolerate(repeat)
-        storage.monitor.damaged(address, DataError(f"shard {address}: {repeat}"))
-
-    tar = TarShard(
-        storage, shard.url, shard.summary.size, options.request_bytes, options.read_ahead
-    )
-    remembered_keys = END if options.checks_all_keys else _REMEMBERED_KEYS
-    yield from tar.samples(not options.keys_only, remembered_keys, tolerate)
-    refuse_skipped_links(tar.notes, storage.limits)

@@ -1,14 +1,14 @@
-"""Groups a shard's members into samples, by webdataset's rules.
+"""Groups a tar's files into samples, by WebDataset's rules.
 
-A sample is a run of neighbouring files with the same key. The key is the path up to the first dot of the base
-name, and the rest, in lower case, is the field.
+A sample is a run of neighbouring files with the same key. The key is the path up to the first dot
+of the base name. The rest, in lower case, is the field.
 """
 
 import contextlib
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from typing import TypeAlias
 
 from cachetools import LRUCache
@@ -16,100 +16,105 @@ from cachetools import LRUCache
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.base import REPEATED, RESERVED
-from shardmix.formats.compression import Peeked, Unpacked, compression_of
+from shardmix.formats.compression import Decompressed, Peeked, compression_of
 from shardmix.formats.links import LONE_HARD_LINKS
 from shardmix.formats.tar.seen_keys import SeenKeys
-from shardmix.formats.tar.walk import FILE, LINK, Member, Walk, quoted
+from shardmix.formats.tar.walk import BLOCK, FILE, LINK, Member, Walk, quoted
 from shardmix.storage.base import BytesSource, Source
 from shardmix.storage.remote_source import ReadAhead
 from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
 from shardmix.util.text import printable
 
-Sample: TypeAlias = tuple[str, dict[str, Member]]
+TarSample: TypeAlias = tuple[str, dict[str, Member]]  # the key, and the file of each field
 
-_META = re.compile(rb"__[^/]*__($|/)|(.*/)?__MACOSX/", re.DOTALL).match
+_is_metadata = re.compile(rb"__[^/]*__($|/)|(.*/)?__MACOSX/", re.DOTALL).match
 _NO_LIMIT = 2**62
-_RENAME = "A key ends at the first dot of a file's name, and fields ignore case. Rename or remove one of the files"
+_LINK_CACHE_BYTES = 2**22  # of the files that hard links have pointed to
+_MAX_CACHED_FILE_BYTES = 2**20
 
 
-def samples_of(
+def group_into_samples(
     members: Iterator[Member | None],
     notes: Counter[str],
-    follow: Callable[[Member], Member],
+    follow_link: Callable[[Member], Member],
     on_repeat: Callable[[DataError], None],
-    remember: int = _NO_LIMIT,
-) -> Iterator[Sample]:
-    """The samples that some members make.
+    remembered_keys: int = _NO_LIMIT,
+) -> Iterator[TarSample]:
+    """Yield the samples that some files make up.
 
-    `follow` resolves a hard link. The first `remember` keys are kept, to notice a shard that is not sorted.
-    A file that its sample has already is left out, unless `on_repeat` raises the error that it is given.
+    Args:
+        members: The files and hard links, with None between archives that were concatenated.
+        notes: Counts what is odd but not corrupt.
+        follow_link: Maps a hard link to the file that it points to.
+        on_repeat: Is given the error about a file whose field its sample has already. Unless it
+            raises, the file is left out.
+        remembered_keys: How many of the first keys are kept, to notice a shard that is not sorted.
     """
-    names: dict[bytes, str] = {}
-    seen = SeenKeys(remember)
-    key, fields = b"", dict[str, Member]()
-    linked = False
+    field_names: dict[bytes, str] = {}  # by the extension as it is stored
+    seen = SeenKeys(remembered_keys)
+    key = b""
+    files: dict[str, Member] = {}
+    has_links = False
 
-    def finished() -> Iterator[Sample]:
+    def finish_sample() -> TarSample | None:
+        if not files:
+            return None
         text = key.decode("utf-8", "surrogateescape")
-        if (first_field := seen.add(key, next(iter(fields)))) is not None:
-            if first_field not in fields:
-                raise DataError(
-                    f"its members are not sorted: the files of sample {printable(text)!r} are not next to each other. "
-                    "Repack it with `tar --sort=name`"
-                )
+        earlier_field = seen.add(key, next(iter(files)))
+        if earlier_field is not None:
+            if earlier_field not in files:
+                raise _not_sorted(text)
             notes["repeated keys"] += 1
-        if not linked:
-            yield text, fields
-        elif len(fields) == 1:  # a second name for a file that is already a sample's
+        if not has_links:
+            return text, files
+        if len(files) == 1:  # a second name for a file that is already a sample's
             notes[LONE_HARD_LINKS] += 1
-        else:
-            notes["hard links"] += 1
-            yield (
-                text,
-                {
-                    name: follow(file) if file.kind == LINK else file
-                    for name, file in fields.items()
-                },
-            )
+            return None
+        notes["hard links"] += 1
+        return text, _with_links_followed(files, follow_link)
 
     for member in members:
         if member is None:
-            if fields:
-                yield from finished()
-            key, fields, linked = b"", {}, False
-            seen = SeenKeys(remember)
+            if sample := finish_sample():
+                yield sample
+            key = b""
+            files = {}
+            seen = SeenKeys(remembered_keys)
             continue
         path = member.name
-        base = path.rfind(b"/") + 1
-        dot = path.find(b".", base)
-        if dot <= base or (b"__" in path and _META(path)):
-            if base < len(path):
+        name_start = path.rfind(b"/") + 1
+        dot = path.find(b".", name_start)
+        if dot <= name_start or (b"__" in path and _is_metadata(path)):
+            if name_start < len(path):
                 notes["hidden, macOS or extensionless files, skipped"] += 1
             continue
         if path[:dot] != key:
-            if fields:
-                yield from finished()
-            key, fields, linked = path[:dot], {}, False
-        name = names.get(path[dot:]) or names.setdefault(path[dot:], _field_name(path, dot))
-        if name in fields:
-            on_repeat(
-                DataError(
-                    f"sample {quoted(key)} has the field {printable(name)!r} twice. {_RENAME}"
-                )
-            )
+            if sample := finish_sample():
+                yield sample
+            key = path[:dot]
+            files = {}
+            has_links = False
+        field = field_names.get(path[dot:])
+        if field is None:
+            field = field_names[path[dot:]] = _field_name(path, dot)
+        if field in files:
+            on_repeat(_repeated_field(key, field))
             notes[REPEATED] += 1
             continue
-        fields[name] = member
+        files[field] = member
         if member.kind == LINK:
-            linked = True
-    if fields:
-        yield from finished()
+            has_links = True
+    if sample := finish_sample():
+        yield sample
 
 
-def values_of(files: Mapping[str, Member]) -> dict[str, bytes]:
-    """A sample's bytes by field, as the rest of shardmix gets them."""
-    return {name: file.data for name, file in files.items()}
+def _with_links_followed(
+    files: dict[str, Member], follow_link: Callable[[Member], Member]
+) -> dict[str, Member]:
+    return {
+        field: follow_link(file) if file.kind == LINK else file for field, file in files.items()
+    }
 
 
 def _field_name(path: bytes, dot: int) -> str:
@@ -119,112 +124,151 @@ def _field_name(path: bytes, dot: int) -> str:
     return name
 
 
-def _refuse(repeat: DataError) -> None:
-    raise repeat
+def _not_sorted(key: str) -> DataError:
+    return DataError(
+        f"its members are not sorted: the files of sample {printable(key)!r} are not next to each "
+        "other. Repack it with `tar --sort=name`"
+    )
+
+
+def _repeated_field(key: bytes, field: str) -> DataError:
+    return DataError(
+        f"sample {quoted(key)} has the field {printable(field)!r} twice. A key ends at the first "
+        "dot of a file's name, and fields ignore case. Rename or remove one of the files"
+    )
+
+
+def _raise(error: DataError) -> None:
+    raise error
 
 
 class TarShard:
-    """One shard, read from its start. The other arguments are those of `Storage.open`."""
+    """One tar, which is read from its start. The arguments are those of `Storage.open`.
+
+    Attributes:
+        notes: Counts what was odd but not corrupt, so far.
+        compression: Is known once reading has begun.
+    """
 
     def __init__(
         self,
         storage: Storage,
         url: str,
         size: int = -1,
-        piece: int = PIECE_BYTES,
-        ahead: ReadAhead | None = None,
+        request_bytes: int = PIECE_BYTES,
+        read_ahead: ReadAhead | None = None,
     ) -> None:
-        self._storage, self._url, self._size, self._piece, self._ahead = (
-            storage,
-            url,
-            size,
-            piece,
-            ahead,
-        )
+        self._storage = storage
+        self._url = url
+        self._size = size
+        self._request_bytes = request_bytes
+        self._read_ahead = read_ahead
         self.notes: Counter[str] = Counter()
         self.compression: str | None = None
-
-    @contextlib.contextmanager
-    def _open(self, ahead: ReadAhead | None = None) -> Iterator[Source]:
-        with contextlib.closing(
-            self._storage.open(self._url, self._size, self._piece, ahead)
-        ) as source:
-            peeked = Peeked(source)
-            self.compression = compression_of(peeked.head)
-            yield Unpacked(peeked, self.compression) if self.compression else peeked
-
-    def _members(self, notes: Counter[str], payloads: bool) -> Generator[Member | None, None, None]:
-        limits = self._storage.limits
-        with self._open(self._ahead if payloads else None) as source:
-            unbounded = self.compression or urls.is_pipe(self._url)
-            most = limits.shard_bytes if unbounded else _NO_LIMIT
-            yield from Walk(source, limits, notes, payloads, most).members()
 
     def samples(
         self,
         payloads: bool = True,
-        remember: int = _NO_LIMIT,
-        on_repeat: Callable[[DataError], None] = _refuse,
-    ) -> Generator[Sample, None, None]:
-        """The shard's samples. Close the generator to release the shard early."""
-        # Hard links are rare, so their targets are found by a second walk instead of remembering every name.
-        behind = self._members(Counter(), False)
-        earlier: dict[bytes, Member | None] = {}
-        reached = -1
-        recent: LRUCache[int, bytes] = LRUCache(2**22, lambda data: len(data) + 100)
+        remembered_keys: int = _NO_LIMIT,
+        on_repeat: Callable[[DataError], None] = _raise,
+    ) -> Generator[TarSample, None, None]:
+        """Yield the samples. Close the generator to release the shard early.
 
-        def follow(link: Member) -> Member:
-            nonlocal reached
-            while reached < link.start and (member := next(filter(None, behind), None)):
-                reached = member.start
-                target = (
-                    earlier.get(posixpath.normpath(member.data)) if member.kind == LINK else member
-                )
-                earlier[posixpath.normpath(member.name)] = target
-            target = earlier.get(posixpath.normpath(link.name))
-            if target is None or target.kind != FILE:
-                name = quoted(link.name)
-                raise DataError(
-                    f"{name} is a hard link to no earlier file. Repack with `tar --hard-dereference`"
-                )
-            if not payloads:
-                return target
-            data = recent.get(target.offset) or self._payload(target)
-            if len(data) < 2**20:
-                recent[target.offset] = data
-            return target._replace(data=data)
+        Without `payloads`, the files' bytes are skipped. `group_into_samples` has the other
+        arguments.
+        """
+        members = self._members(self.notes, payloads)
+        second_walk = self._members(Counter(), payloads=False)
+        links = _HardLinks(second_walk, self._read_payload if payloads else None)
+        with contextlib.closing(second_walk), contextlib.closing(members):
+            yield from group_into_samples(
+                members, self.notes, links.follow, on_repeat, remembered_keys
+            )
 
-        with (
-            contextlib.closing(behind),
-            contextlib.closing(self._members(self.notes, payloads)) as members,
-        ):
-            yield from samples_of(members, self.notes, follow, on_repeat, remember)
+    @contextlib.contextmanager
+    def _open(self, read_ahead: ReadAhead | None = None) -> Iterator[Source]:
+        source = self._storage.open(self._url, self._size, self._request_bytes, read_ahead)
+        with contextlib.closing(source):
+            peeked = Peeked(source)
+            self.compression = compression_of(peeked.head)
+            yield Decompressed(peeked, self.compression) if self.compression else peeked
 
-    def _payload(self, member: Member) -> bytes:
+    def _members(self, notes: Counter[str], payloads: bool) -> Generator[Member | None, None, None]:
+        limits = self._storage.limits
+        with self._open(self._read_ahead if payloads else None) as source:
+            may_be_endless = self.compression or urls.is_pipe(self._url)
+            max_bytes = limits.shard_bytes if may_be_endless else _NO_LIMIT
+            yield from Walk(source, limits, notes, payloads, max_bytes).members()
+
+    def _read_payload(self, member: Member) -> bytes:
+        parts = []
+        missing = member.size
         with self._open() as source:
             source.skip(member.offset)
-            parts, left = [], member.size
-            while left > 0 and (part := source.read(left)):
+            while missing > 0 and (part := source.read(missing)):
                 parts.append(part)
-                left -= len(part)
+                missing -= len(part)
         return b"".join(parts)[: member.size]
 
 
-def parse_sample(data: bytes, limits: Limits) -> Sample:
-    """The one sample in a stretch of a shard, for offsets that say only where samples start."""
+class _HardLinks:
+    """Finds the files that hard links point to.
 
-    def follow(_: Member) -> Member:
+    Links are rare. So instead of remembering every name, a second walk follows the first on demand.
+
+    Args:
+        second_walk: The tar's members from its start.
+        read_payload: Reads a file's bytes, or is None if those are not wanted.
+    """
+
+    def __init__(
+        self, second_walk: Iterator[Member | None], read_payload: Callable[[Member], bytes] | None
+    ) -> None:
+        self._members = filter(None, second_walk)
+        self._read_payload = read_payload
+        self._reached = -1  # where the second walk's latest member starts
+        self._targets: dict[bytes, Member | None] = {}  # by the name of a file or link
+        self._payloads: LRUCache[int, bytes] = LRUCache(
+            _LINK_CACHE_BYTES, lambda data: len(data) + 100
+        )
+
+    def follow(self, link: Member) -> Member:
+        """Return the file that a link points to."""
+        self._walk_up_to(link)
+        target = self._targets.get(posixpath.normpath(link.name))
+        if target is None or target.kind != FILE:
+            raise DataError(
+                f"{quoted(link.name)} is a hard link to no earlier file. "
+                "Repack with `tar --hard-dereference`"
+            )
+        if self._read_payload is None:
+            return target
+        data = self._payloads.get(target.offset) or self._read_payload(target)
+        if len(data) < _MAX_CACHED_FILE_BYTES:
+            self._payloads[target.offset] = data
+        return target._replace(data=data)
+
+    def _walk_up_to(self, link: Member) -> None:
+        while self._reached < link.start and (member := next(self._members, None)):
+            self._reached = member.start
+            target: Member | None = member
+            if member.kind == LINK:
+                target = self._targets.get(posixpath.normpath(member.data))
+            self._targets[posixpath.normpath(member.name)] = target
+
+
+def parse_sample(data: bytes, limits: Limits) -> TarSample:
+    """Return the one sample in a part of a tar, for an index that knows only where samples are."""
+
+    def refuse_link(link: Member) -> Member:
         raise DataError("a hard link cannot be followed with these offsets. Run `shardmix index`")
 
     notes: Counter[str] = Counter()
-    members = Walk(
-        BytesSource(data + bytes(1024 + -len(data) % 512)), limits, notes, True, _NO_LIMIT
-    ).members()
-    found = list(samples_of(members, notes, follow, _refuse))
-    if len(found) != 1 or any(
-        member.offset + member.size > len(data) for member in found[0][1].values()
-    ):
-        raise DataError(
-            "its offsets do not frame one sample, so they are stale. Run `shardmix index`"
-        )
-    return found[0]
+    end_marker = bytes(-len(data) % BLOCK + 2 * BLOCK)
+    walk = Walk(BytesSource(data + end_marker), limits, notes, True, _NO_LIMIT)
+    samples = list(group_into_samples(walk.members(), notes, refuse_link, _raise))
+    if len(samples) == 1:
+        [(key, files)] = samples
+        if all(file.offset + file.size <= len(data) for file in files.values()):
+            return key, files
+    raise DataError("its offsets do not frame one sample, so they are stale. Run `shardmix index`")

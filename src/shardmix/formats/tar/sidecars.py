@@ -1,4 +1,4 @@
-"""The offsets that Energon and DALI leave beside a tar, turned into our own."""
+"""Converts the indexes that Energon and DALI leave beside a tar into our own."""
 
 import itertools
 import re
@@ -8,7 +8,7 @@ import numpy as np
 from shardmix.config.storage import Limits
 from shardmix.config.values import sample_count
 from shardmix.formats.base import WHOLE, Sidecar, Summary
-from shardmix.formats.offsets import Writer
+from shardmix.formats.offsets import IndexWriter
 from shardmix.formats.tar.walk import BLOCK
 from shardmix.util.arrays import Ints
 from shardmix.util.text import to_text
@@ -20,7 +20,7 @@ _DALI_FILE = re.compile(
 
 
 def _energon_starts(data: bytes) -> Ints:
-    """Where each sample's first header is, and then the end, as 64-bit integers."""
+    """Parse Energon's index: where each sample's first header is, and then the end."""
     if not data or len(data) % 8:
         raise ValueError("it is cut off, or is no index of Energon or DALI")
     starts = np.frombuffer(data, "<u8").astype(np.int64)
@@ -30,15 +30,18 @@ def _energon_starts(data: bytes) -> Ints:
     return starts
 
 
-def _energon(data: bytes) -> Writer:
-    writer = Writer()
+def _energon(data: bytes) -> IndexWriter:
+    writer = IndexWriter()
     for start, end in itertools.pairwise(_energon_starts(data).tolist()):
         writer.add("", [(WHOLE, start, end - start, 0)])
     return writer
 
 
 def _dali_lines(data: bytes) -> tuple[str, list[str]]:
-    """A version and a count, then a line per sample with each file's extension, offset, size and, in v1.2, name."""
+    """Return the version of DALI's index, and its line for each sample.
+
+    A line has each file's extension, offset and size. In v1.2 it also has each file's name.
+    """
     head, *lines = filter(None, map(str.strip, to_text(data, "surrogateescape").splitlines()))
     version, _, claimed = head.partition(" ")
     if len(lines) != sample_count(claimed, "line 1"):
@@ -48,36 +51,41 @@ def _dali_lines(data: bytes) -> tuple[str, list[str]]:
     return version, lines
 
 
-def _dali_without_names(lines: list[str]) -> Writer:
-    """Only a sample's headers have its key, and those start where the sample before it ends."""
-    writer, start = Writer(), 0
+def _dali_without_names(lines: list[str]) -> IndexWriter:
+    """Index whole samples, since only their headers have the keys.
+
+    A sample's headers start where the sample before it ends.
+    """
+    writer = IndexWriter()
+    start = 0
     for number, line in enumerate(lines, 2):
         if not re.fullmatch(r"(\S+ +\d+ +\d+( +|$))+", line):
             raise ValueError(f"line {number} is not in the layout of DALI's v1.1")
         words = line.split()
-        end = max(int(offset) + int(size) for offset, size in zip(words[1::3], words[2::3]))
-        if any(int(offset) < start + BLOCK or int(offset) % BLOCK for offset in words[1::3]):
+        offsets = list(map(int, words[1::3]))
+        end = max(offset + int(size) for offset, size in zip(offsets, words[2::3]))
+        if any(offset < start + BLOCK or offset % BLOCK for offset in offsets):
             raise ValueError("its offsets are damaged")
         writer.add("", [(WHOLE, start, end - start, 0)])
         start = end + -end % BLOCK
     return writer
 
 
-def _dali(data: bytes) -> Writer:
+def _dali(data: bytes) -> IndexWriter:
     version, lines = _dali_lines(data)
     if version == "v1.1":
         return _dali_without_names(lines)
-    writer = Writer()
+    writer = IndexWriter()
     for number, line in enumerate(lines, 2):
         files = list(_DALI_FILE.finditer(line))
         if "".join(file[0] for file in files) != line or len({file["key"] for file in files}) > 1:
             raise ValueError(f"line {number} is not in the layout of DALI's v1.2")
-        rows = [
+        members = [
             (file["field"].lower(), int(file["offset"]), int(file["size"]), 0) for file in files
         ]
-        if any(offset < BLOCK or offset % BLOCK for _, offset, _, _ in rows):
+        if any(offset < BLOCK or offset % BLOCK for _, offset, _, _ in members):
             raise ValueError("its offsets are damaged")
-        writer.add(files[0]["key"], rows)
+        writer.add(files[0]["key"], members)
     return writer
 
 
@@ -90,7 +98,10 @@ def _count_offsets(data: bytes) -> int:
 
 
 def _to_index(data: bytes, shard_size: int, limits: Limits) -> bytes | None:
-    """None if there is more in the shard, since only its headers can tell whether that is samples."""
+    """Convert a sidecar, or return None if the shard goes on after its last sample.
+
+    Only the shard's headers can tell whether what follows is more samples.
+    """
     writer = _dali(data) if _is_dali(data) else _energon(data)
     file = writer.file(Summary(writer.samples))
     return file if shard_size - writer.length <= limits.padding_bytes + BLOCK else None

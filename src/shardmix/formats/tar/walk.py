@@ -1,6 +1,6 @@
-"""The tar header walk: v7, ustar, GNU and PAX.
+"""Walks from one header of a tar to the next, in the v7, ustar, GNU and PAX formats.
 
-`tarfile` is not used because it is slow, and takes a cut-off or damaged archive for a finished one.
+`tarfile` is not used because it is slow, and takes a cut-off or corrupt archive for a finished one.
 """
 
 import re
@@ -36,73 +36,91 @@ class Member(NamedTuple):
 
 # The type flags of headers.
 _PLAIN_FILE, _HARD_LINK, _SYMBOLIC_LINK, _GNU_SPARSE, _PAX, _PAX_GLOBAL = b"012Sxg"
-_REGULAR, _EXTENDED, _NO_PAYLOAD = frozenset(b"0\x007S"), frozenset(b"xXgLK"), frozenset(b"123456")
+_REGULAR = frozenset(b"0\x007S")
+_EXTENDED = frozenset(b"xXgLK")
+_NO_PAYLOAD = frozenset(b"123456")
 
-# The fields of a header. All headers need its name, size, checksum, type flag, and the first byte of its prefix.
-_COMMON_FIELDS = struct.Struct("100s24x12s12x8sB188xB").unpack_from
-_SIZE, _CHECKSUM, _LINK_NAME = slice(124, 136), slice(148, 156), slice(157, 257)
-_MAGIC, _PREFIX = slice(257, 263), slice(345, 500)
+# The fields of a header. Every header needs these: the name, the size, the checksum, the type flag
+# and the first byte of the prefix.
+_unpack_common_fields = struct.Struct("100s24x12s12x8sB188xB").unpack_from
+_SIZE = slice(124, 136)
+_CHECKSUM = slice(148, 156)
+_LINK_NAME = slice(157, 257)
+_MAGIC = slice(257, 263)
+_PREFIX = slice(345, 500)
 
-_ONLY_TIMES = re.compile(
-    rb"(?:\d\d [mac]time=[0-9.]{1,32}\n)+"
-).fullmatch  # writers add such a PAX header to all files
-_RECORD, _TAPE_RECORD, _LARGEST_RECORD = 20 * BLOCK, 126 * BLOCK, 4 * 2**20
-_READ_BYTES, _LONGEST_READ = 2**18, 2**26
-_LARGE_FILE, _HEADERS_BYTES = (
-    2**15,
-    2**13,
-)  # between large files whose payloads are not wanted, little is read
+# Many writers put a PAX header with nothing but times before every file.
+_has_only_times = re.compile(rb"(?:\d\d [mac]time=[0-9.]{1,32}\n)+").fullmatch
+
+# An archive is padded to a whole record.
+_DEFAULT_RECORD = 20 * BLOCK
+_TAPE_RECORD = 126 * BLOCK
+_LARGEST_RECORD = 4 * 2**20
+
+_READ_BYTES = 2**18
+_LONGEST_READ = 2**26
+# After skipping a large file, only enough for a few headers is read.
+_LARGE_FILE = 2**15
+_HEADERS_BYTES = 2**13
+
 _CURE = "Copy or download the shard again"
-_RAW = "If it holds raw data, convert it to tar, Parquet or JSON Lines. If it was a tar, its start is lost"
-_sums: dict[bytes, int] = {}  # checksum fields that were seen, each with its header's sum of bytes
+
+# Maps each checksum field that was seen to its header's sum of bytes.
+_known_sums: dict[bytes, int] = {}
 
 
 def is_header(block: bytes) -> bool:
-    """Whether a block's checksum holds. Some old writers summed signed bytes."""
+    """Tell whether a block's checksum holds. Some old writers summed signed bytes."""
     try:
         stored = extensions.number(block[_CHECKSUM])
     except ValueError:
         return False
+    if len(block) != BLOCK:
+        return False
     unsigned = sum(block) - sum(block[_CHECKSUM]) + 256
-    return len(block) == BLOCK and stored in (
-        unsigned,
-        unsigned - 256 * sum(byte > 127 for byte in block),
-    )
+    return stored == unsigned or stored == unsigned - 256 * sum(byte > 127 for byte in block)
 
 
 def check_header(block: bytes, size: int, check: int) -> None:
-    """Raise unless this is the header that an index saw. Where the index kept no `check`, go by the size."""
-    if adler32(block) != check and (
-        check or _size(block[_SIZE], 0) != size or not block[_CHECKSUM].strip(b"\0")
-    ):
+    """Raise unless this is the header that was indexed. If `check` is 0, go by the size."""
+    if adler32(block) == check:
+        return
+    if check or _parse_size(block[_SIZE], 0) != size or not block[_CHECKSUM].strip(b"\0"):
         raise changed("a header is not what it was")
 
 
 class Walk:
-    """Goes through an archive of at most `most` bytes, and takes the files' bytes along if `payloads` are wanted.
+    """Goes through an archive once, and raises `DataError` where it is corrupt.
 
-    What is odd but whole is counted in `notes`, and anything else raises DataError.
+    Args:
+        source: The archive, after any decompression.
+        limits: The largest files and headers that are accepted.
+        notes: Counts what is odd but not corrupt.
+        payloads: Whether the files' bytes are read, or skipped.
+        max_bytes: The longest archive that is accepted.
     """
 
     def __init__(
-        self, source: Source, limits: Limits, notes: Counter[str], payloads: bool, most: int
+        self, source: Source, limits: Limits, notes: Counter[str], payloads: bool, max_bytes: int
     ) -> None:
-        self._source, self._limits, self._notes, self._payloads, self._most = (
-            source,
-            limits,
-            notes,
-            payloads,
-            most,
-        )
+        self._source = source
+        self._limits = limits
+        self._notes = notes
+        self._payloads = payloads
+        self._max_bytes = max_bytes
         self._buffer = b""
         self._base = 0  # where in the shard the buffer starts
         self._at = 0  # where in the buffer the next header is
-        self._archive_start = 0  # a shard may be several archives, joined
-        self._name, self._size = b"", 0  # of the latest file
-        self._times_header, self._times_length = b"", 0  # the last PAX header that held only times
+        self._archive_start = 0  # a shard may be several archives, concatenated
+        # The latest file.
+        self._name = b""
+        self._size = 0
+        # The latest PAX header that held only times, and the length of its records.
+        self._times_header = b""
+        self._times_length = 0
 
     def members(self) -> Iterator[Member | None]:
-        """The files and hard links, and None where another archive follows."""
+        """Yield the files and hard links, and None where another archive follows."""
         start = -1  # of the present member's first header, once that was seen
         records: extensions.Records | None = None
         while True:
@@ -112,12 +130,15 @@ class Walk:
                     return self._accept_no_end_marker(f"in or after {quoted(self._name)}, with no")
             header = self._block()
             where = self._base + self._at - BLOCK
-            name, size_field, sum_field, kind, prefixed = _COMMON_FIELDS(header)
+            name, size_field, sum_field, kind, prefixed = _unpack_common_fields(header)
             check = adler32(header)
-            # Adler-32's low half is the sum of the bytes, so a checksum field seen before needs no slow sum().
-            if _sums.get(sum_field) != check & 0xFFFF and not _learn_checksum(header, check):
+            # The low half of Adler-32 is the sum of the bytes. So a checksum field that was seen
+            # before can be verified without Python's slow sum().
+            if _known_sums.get(sum_field) != check & 0xFFFF and not _learn_checksum(header, check):
                 if any(header) or start >= 0:
-                    raise DataError(_damaged(where, self._name) if where else _not_a_tar(header))
+                    raise DataError(
+                        _corrupt_header(where, self._name) if where else _not_a_tar(header)
+                    )
                 if not self._pass_end_marker():
                     return
                 yield None
@@ -125,47 +146,53 @@ class Walk:
             try:
                 size = self._size = int(size_field.rstrip(b"\0"), 8)
             except ValueError:
-                size = self._size = _size(size_field, where)
+                size = self._size = _parse_size(size_field, where)
             if size < 0:
-                raise DataError(_damaged(where, self._name))
+                raise DataError(_corrupt_header(where, self._name))
             if start < 0:
                 start = where
 
             if kind in _EXTENDED:
                 records = self._read_extended(header, kind, records, start)
-                start = -1 if kind == _PAX_GLOBAL else start  # a global header belongs to no file
+                if kind == _PAX_GLOBAL:  # it belongs to no file
+                    start = -1
                 continue
             self._name = name.partition(b"\0")[0]
             if prefixed and header[_MAGIC] == b"ustar\0":
                 self._name = header[_PREFIX].partition(b"\0")[0] + b"/" + self._name
             if member := self._read_member(header, kind, records, start, check):
                 yield member
-            start, records = -1, None
+            start = -1
+            records = None
 
     def _usual_members(self) -> Iterator[Member]:
-        """The plain files that come next in the buffer, up to the first thing that takes any care.
+        """Yield the plain files that come next in the buffer, up to anything that needs care.
 
-        Nearly all members go this way, so it is one loop on local names. It raises nothing: `members` takes over.
+        Nearly all members go this way, so it is one loop on local names. It raises nothing, and
+        leaves that to `members`.
         """
-        buffer, base, at, name, size = self._buffer, self._base, self._at, self._name, self._size
-        times_header, times_end = self._times_header, BLOCK + self._times_length
-        payloads, largest, known_sum, new = (
-            self._payloads,
-            self._limits.member_bytes,
-            _sums.get,
-            tuple.__new__,
-        )
+        buffer = self._buffer
         length = len(buffer)
+        base = self._base
+        at = self._at
+        name = self._name
+        size = self._size
+        times_header = self._times_header
+        times_end = BLOCK + self._times_length
+        payloads = self._payloads
+        largest = self._limits.member_bytes
+        known_sum = _known_sums.get
+        new_tuple = tuple.__new__  # skips the constructor of `Member`, which is written in Python
         while at + 3 * BLOCK <= length:
             offset = at + BLOCK
             if (
                 times_header
                 and buffer.startswith(times_header, at)
-                and _ONLY_TIMES(buffer, offset, at + times_end)
+                and _has_only_times(buffer, offset, at + times_end)
             ):
                 offset += 2 * BLOCK
             header = buffer[offset - BLOCK : offset]
-            name_field, size_field, sum_field, kind, prefixed = _COMMON_FIELDS(header)
+            name_field, size_field, sum_field, kind, prefixed = _unpack_common_fields(header)
             check = adler32(header)
             if kind != _PLAIN_FILE or prefixed or known_sum(sum_field) != check & 0xFFFF:
                 break
@@ -175,47 +202,52 @@ class Walk:
                 break
             if not 0 <= claimed <= largest or (payloads and offset + claimed > length):
                 break
-            name, size = name_field.partition(b"\0")[0], claimed
+            name = name_field.partition(b"\0")[0]
+            size = claimed
             data = buffer[offset : offset + size] if payloads else b""
-            yield new(Member, (name, FILE, base + at, base + offset, size, check, data))
+            yield new_tuple(Member, (name, FILE, base + at, base + offset, size, check, data))
             at = offset + ((size + BLOCK - 1) & -BLOCK)
-        self._at, self._name, self._size = at, name, size
+        self._at = at
+        self._name = name
+        self._size = size
 
     def _read_member(
         self, header: bytes, kind: int, records: extensions.Records | None, start: int, check: int
     ) -> Member | None:
-        """What follows a header that is no extended one. None for folders, devices and the like."""
+        """Read what follows an ordinary header. Return None for folders, devices and the like."""
         link = header[_LINK_NAME].partition(b"\0")[0] if kind == _HARD_LINK else b""
-        holes = None
+        sparse_map = None
         if records is not None:
-            self._name, link, self._size, holes = records.apply(self._name, link, self._size)
+            self._name, link, self._size, sparse_map = records.apply(self._name, link, self._size)
         if kind == _GNU_SPARSE:
-            holes = extensions.old_sparse(header, self._block, self._limits.pax_bytes)
-        name, size, offset = self._name, self._size, self._base + self._at
+            sparse_map = extensions.old_sparse(header, self._block, self._limits.pax_bytes)
+        name = self._name
+        size = self._size
+        offset = self._base + self._at
         if kind in _NO_PAYLOAD:
-            if (
-                kind == _SYMBOLIC_LINK and name.rpartition(b"/")[2].find(b".") > 0
-            ):  # it is named as a field is
+            is_named_like_a_field = name.rpartition(b"/")[2].find(b".") > 0
+            if kind == _SYMBOLIC_LINK and is_named_like_a_field:
                 self._notes[SYMBOLIC_LINKS] += 1
             return Member(name, LINK, start, offset, 0, check, link) if kind == _HARD_LINK else None
-        claimed = size if holes is None else max(size, holes.size)
+        claimed = size if sparse_map is None else max(size, sparse_map.size)
         if claimed > self._limits.member_bytes:
             raise DataError(f"{quoted(name)} has {claimed} bytes, above limits.member_bytes")
 
         data = b""
         if self._payloads and kind in _REGULAR:
             end = self._at + size
-            data = (
-                self._buffer[self._at : end]
-                if end <= len(self._buffer)
-                else self._payload_past_the_buffer()
-            )
-            if holes is not None:
-                data = holes.expand(data)
+            if end <= len(self._buffer):
+                data = self._buffer[self._at : end]
+            else:
+                data = self._payload_past_the_buffer()
+            if sparse_map is not None:
+                data = sparse_map.expand(data)
         self._at += (size + BLOCK - 1) & -BLOCK
         if kind not in _REGULAR:
             return None
-        return Member(name, FILE if holes is None else SPARSE, start, offset, size, check, data)
+        return Member(
+            name, FILE if sparse_map is None else SPARSE, start, offset, size, check, data
+        )
 
     def _read_extended(
         self, header: bytes, kind: int, records: extensions.Records | None, start: int
@@ -226,17 +258,20 @@ class Walk:
             raise DataError(f"the header at byte {start} has {size} bytes, above limits.pax_bytes")
         if self._at + size > len(self._buffer) and not self._fill(size):
             raise self._cut_off()
-        if not _ONLY_TIMES(self._buffer, self._at, self._at + size):
-            records = extensions.read(
-                kind, self._buffer[self._at : self._at + size], records, start
-            )
+        if not _has_only_times(self._buffer, self._at, self._at + size):
+            data = self._buffer[self._at : self._at + size]
+            records = extensions.read(kind, data, records, start)
         elif kind == _PAX and size <= BLOCK:
-            self._times_header, self._times_length = header, size
+            self._times_header = header
+            self._times_length = size
         self._at += (size + BLOCK - 1) & -BLOCK
         return records
 
     def _at_the_last_byte(self) -> bool:
-        """Whether the shard ends just here. The byte before is read to tell, since skipping shows no end."""
+        """Tell whether the shard ends just here.
+
+        Skipping does not notice the end of a file, so the byte before this place is read.
+        """
         if self._at < len(self._buffer) or not self._at:
             return False
         self._at -= 1
@@ -253,36 +288,27 @@ class Walk:
         self._notes["no end marker"] += 1
 
     def _pass_end_marker(self) -> bool:
-        """Pass the zeros that end an archive, of which one block was read. Returns whether another archive follows."""
+        """Pass the zeros that end an archive, and tell whether another archive follows.
+
+        The first block of them has been read.
+        """
         self._at -= BLOCK
-        where, padding = self._base + self._at, self._limits.padding_bytes
-        while (
-            self._fill(1)
-            and not self._buffer.lstrip(b"\0")
-            and self._base - where <= padding + _LARGEST_RECORD
-        ):
-            self._at = len(self._buffer)
-        self._at = len(self._buffer) - len(self._buffer.lstrip(b"\0"))
-        zeros, goes_on = self._base + self._at - where, bool(self._buffer)
-        length = where + zeros - self._archive_start
-        spare = (
-            _RECORD if goes_on and not length % _RECORD else 0
-        )  # an empty archive among joined ones
-        blocking = min(
-            length & -length, _LARGEST_RECORD
-        )  # a large blocking factor pads to a power of two's multiple
-        blocking = max(blocking, 0 if length % _TAPE_RECORD else _TAPE_RECORD)
-        if (
-            not where and goes_on and zeros % BLOCK
-        ):  # raw data, such as a mask, may begin with zeros
-            raise DataError(f"it begins with {zeros} zeros, and is not a tar. {_RAW}")
-        if zeros > max(padding + spare, blocking + 2 * BLOCK):
+        where = self._base + self._at
+        zeros = self._pass_zeros()
+        goes_on = bool(self._buffer)
+        if not where and goes_on and zeros % BLOCK:  # raw data, such as a mask, may begin so
             raise DataError(
-                f"it holds only zeros for a stretch from byte {where} on, as a half-done download does. {_CURE}. "
-                f"If it was written with an unusual `tar -b`, set limits.padding_bytes to that many times 512"
+                f"it begins with {zeros} zeros, and is not a tar. If it holds raw data, convert it "
+                "to tar, Parquet or JSON Lines. If it was a tar, its start is lost"
+            )
+        if zeros > self._most_padding(where + zeros - self._archive_start, goes_on):
+            raise DataError(
+                f"it holds only zeros for a stretch from byte {where} on, as a half-done download "
+                f"does. {_CURE}. If it was written with an unusual `tar -b`, set "
+                "limits.padding_bytes to that many times 512"
             )
         if goes_on and (zeros < 2 * BLOCK or zeros % BLOCK):
-            raise DataError(_damaged(where + zeros // BLOCK * BLOCK, self._name))
+            raise DataError(_corrupt_header(where + zeros // BLOCK * BLOCK, self._name))
         if zeros == BLOCK:
             self._accept_no_end_marker("inside its")
         elif zeros < 2 * BLOCK:
@@ -294,6 +320,26 @@ class Walk:
             self._notes["joined archives"] += 1
         return goes_on
 
+    def _pass_zeros(self) -> int:
+        """Pass zeros and count them, but stop soon after any padding would have ended."""
+        start = self._base + self._at
+        stop = start + self._limits.padding_bytes + _LARGEST_RECORD
+        while self._fill(1) and not self._buffer.lstrip(b"\0") and self._base <= stop:
+            self._at = len(self._buffer)
+        self._at = len(self._buffer) - len(self._buffer.lstrip(b"\0"))
+        return self._base + self._at - start
+
+    def _most_padding(self, archive_length: int, goes_on: bool) -> int:
+        """Return how many zeros a writer may have put at the end of an archive of this length."""
+        padding = self._limits.padding_bytes
+        if goes_on and archive_length % _DEFAULT_RECORD == 0:
+            padding += _DEFAULT_RECORD  # an empty archive may be among the concatenated ones
+        # A large blocking factor pads to a multiple of a power of two.
+        record = min(archive_length & -archive_length, _LARGEST_RECORD)
+        if archive_length % _TAPE_RECORD == 0:
+            record = max(record, _TAPE_RECORD)
+        return max(padding, record + 2 * BLOCK)
+
     def _block(self) -> bytes:
         if self._at + BLOCK > len(self._buffer) and not self._fill(BLOCK):
             raise self._cut_off()
@@ -301,23 +347,30 @@ class Walk:
         return self._buffer[self._at - BLOCK : self._at]
 
     def _fill(self, need: int) -> bool:
-        """Make the buffer start at the present place, and hold `need` bytes if the shard has them."""
+        """Refill the buffer from the present place on, and tell whether it has `need` bytes."""
         self._check_length(need)
         if self._at > len(self._buffer):
             self._source.skip(self._at - len(self._buffer))
         parts = [self._buffer[self._at :]] if self._at < len(self._buffer) else []
-        self._base, self._at, have = self._base + self._at, 0, sum(map(len, parts))
+        have = sum(map(len, parts))
+        self._base += self._at
+        self._at = 0
         ahead = _HEADERS_BYTES if self._size > _LARGE_FILE and not self._payloads else _READ_BYTES
-        while have < need and (
-            more := self._source.read(min(max(need - have, ahead), _LONGEST_READ))
-        ):
+        while have < need:
+            more = self._source.read(min(max(need - have, ahead), _LONGEST_READ))
+            if not more:
+                break
             parts.append(more)
             have += len(more)
         self._buffer = b"".join(parts)
         return have >= need
 
     def _payload_past_the_buffer(self) -> bytes:
-        """Join only the payload's own bytes, and go on in the last piece read, so that no piece is copied whole."""
+        """Read a payload that the buffer has only the start of.
+
+        Only the payload's bytes are joined. The last piece that was read becomes the buffer as it
+        is, so that no piece is copied whole.
+        """
         size = self._size
         self._check_length(size)
         parts = [memoryview(self._buffer)[self._at :]]
@@ -331,8 +384,8 @@ class Walk:
         return b"".join(parts)
 
     def _check_length(self, more: int) -> None:
-        if self._base + self._at + more > self._most:
-            raise DataError(f"it unpacks to more than {self._most} bytes (limits.shard_bytes)")
+        if self._base + self._at + more > self._max_bytes:
+            raise DataError(f"it unpacks to more than {self._max_bytes} bytes (limits.shard_bytes)")
 
     def _cut_off(self) -> DataError:
         if self._base + self._at == 0:
@@ -342,27 +395,27 @@ class Walk:
 
 
 def _learn_checksum(header: bytes, check: int) -> bool:
-    """Whether a block is a header. If so, its checksum field is known from now on."""
+    """Tell whether a block is a header. If so, its checksum field is known from now on."""
     if not is_header(header):
         return False
-    if len(_sums) < 2**16:
-        _sums[header[_CHECKSUM]] = check & 0xFFFF
+    if len(_known_sums) < 2**16:
+        _known_sums[header[_CHECKSUM]] = check & 0xFFFF
     return True
 
 
 def quoted(name: bytes) -> str:
-    """A name from an archive, as messages show it."""
+    """Return a name from an archive, as messages show it."""
     return repr(printable(name.decode(errors="replace")))
 
 
-def _size(field: bytes, where: int) -> int:
+def _parse_size(field: bytes, where: int) -> int:
     try:
         return extensions.number(field)
     except ValueError:
-        raise DataError(_damaged(where, b"")) from None
+        raise DataError(_corrupt_header(where, b"")) from None
 
 
-def _damaged(where: int, last: bytes) -> str:
+def _corrupt_header(where: int, last: bytes) -> str:
     after = f", after {quoted(last)}" if last else ""
     return f"the header at byte {where} is damaged{after}. {_CURE}"
 

@@ -1,0 +1,1 @@
+"""Arrow IPC streams and files: `messages.py` finds their record batches, and `shard.py` reads."""

@@ -1,0 +1,148 @@
+"""An open file of row groups, of which a cursor decodes only the picked columns.
+
+pyarrow gets its bytes from `Storage`, so they are retried, cached and counted like all others. It
+is never allowed threads of its own, which a forked worker would inherit in whatever state they had.
+"""
+
+import abc
+import contextlib
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmix.errors import DataError
+from shardmix.formats.base import OpenShard, Summary
+from shardmix.formats.columnar.conversions import placeholder_for
+from shardmix.formats.columnar.ranges import COPY_AGAIN
+from shardmix.formats.columnar.table import ArrowTable, Conversions
+from shardmix.formats.cursor import END, ScanOptions, TableCursor
+from shardmix.util.arrays import starts_of
+from shardmix.util.text import describe_error, printable
+
+MAX_ROWS = 2**32  # metadata that claims so many is corrupt
+_REQUESTS_OF_A_FETCH = 4
+_LAZY_ROWS = 16  # are decoded at a time for a look at the first samples
+_PROBED_ROWS = 64
+# Metadata counts a value that repeats only once, so a row below this size may well be larger.
+_SMALL_ROW_BYTES = 2**12
+
+
+class ColumnarShard(OpenShard):
+    """Its entry points are the starts of its row groups, which are numbered from 0.
+
+    A subclass is constructed from the format and the arguments of `ShardFormat.open`.
+    """
+
+    def __init__(self, summary: Summary, schema: pa.Schema, group_rows: Sequence[int]) -> None:
+        super().__init__(summary)
+        self.entry_points = starts_of(group_rows)
+        self.group_starts = self.entry_points  # LEGACY
+        self._schema = schema
+        self._conversions: dict[str, Conversions] = {}
+        with pyarrow_errors("its schema"):
+            self.fields = tuple(schema.names)
+        if len(set(self.fields)) < len(self.fields):
+            [(repeated, _)] = Counter(self.fields).most_common(1)
+            raise DataError(f"it has the column {printable(repeated)!r} twice")
+
+    page_bytes = 0  # LEGACY
+
+    @property
+    def held_bytes(self) -> int:  # LEGACY
+        return self.nbytes  # LEGACY
+
+    def read(self, groups: range, fields: Any, piece_rows: int, gap: int = 0) -> Any:  # LEGACY
+        return self._read(groups, fields, piece_rows, ScanOptions(gap_bytes=gap))  # LEGACY
+
+    @abc.abstractmethod
+    def _read(
+        self, groups: range, fields: Sequence[str], piece_rows: int, options: ScanOptions
+    ) -> Iterator[ArrowTable]:
+        """Fetch the first bytes of some groups, and return their rows in pieces of `piece_rows`."""
+
+    @abc.abstractmethod
+    def _cursor_bytes(self, groups: range, sample_bytes: float, options: ScanOptions) -> int:
+        """Estimate the memory that `_read` and one of its pieces take."""
+
+    def index_pages(self) -> list[bytes]:
+        """Return what the shard's index is to keep beside the summary, to open it faster."""
+        return []
+
+    def placeholders(self) -> dict[str, Any]:
+        return {field.name: placeholder_for(field) for field in self._schema}
+
+    def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> TableCursor:
+        starts = self.entry_points
+        first_group = int(starts.searchsorted(start, "right")) - 1
+        stop_group = min(int(starts.searchsorted(stop)), len(starts) - 1)
+        groups = range(first_group, stop_group)
+        fields = options.pick(self.fields)
+        sample_bytes = options.sample_bytes or max(_SMALL_ROW_BYTES, self.row_bytes(fields)[1])
+        piece_rows = _LAZY_ROWS if options.lazy else max(1, int(options.block_bytes / sample_bytes))
+
+        def decode() -> Iterator[ArrowTable]:
+            if not groups:
+                return iter(())
+            if not fields:
+                return iter([ArrowTable({}, self._rows_in(groups), {})])
+            return self._read(groups, fields, piece_rows, options)
+
+        def nbytes() -> int:
+            return self._cursor_bytes(groups, sample_bytes, options)
+
+        return TableCursor(int(starts[first_group]), decode, nbytes, options)
+
+    def measure_growth(self, fields: Sequence[str]) -> int:
+        """Decode a few rows, if they are small. Those are cheap to try, and may grow the most."""
+        estimate = self.row_bytes(fields)[1]
+        if not self.summary.samples or not 0 < estimate < _SMALL_ROW_BYTES:
+            return 1
+        largest = int(np.diff(self.entry_points).argmax())
+        pieces = self._read(range(largest, largest + 1), fields, _PROBED_ROWS, ScanOptions())
+        for piece in itertools.islice(pieces, 1):
+            growth = max(1, piece.array_bytes / len(piece) / estimate)
+            return int(2 ** int(math.log2(growth)))  # rounded, so no release of pyarrow moves it
+        return 1
+
+    def _rows_in(self, groups: range) -> int:
+        return int(self.entry_points[groups.stop] - self.entry_points[groups.start])
+
+    def _conversions_of(self, fields: Sequence[str]) -> dict[str, Conversions]:
+        for field in fields:
+            if field not in self._conversions:
+                self._conversions[field] = Conversions.of(self._schema.field(field))
+        return {field: self._conversions[field] for field in fields}
+
+
+def fetch_bytes(options: ScanOptions) -> int:
+    """Return the most that a cursor fetches at once, unless a single unit of the file is larger."""
+    return _REQUESTS_OF_A_FETCH * options.request_bytes
+
+
+def too_large(part: str, size: int) -> DataError:
+    """Return the error for a part of a file that exceeds `limits.row_group_bytes`."""
+    return DataError(
+        f"{part} unpacks to at least {size} bytes, above limits.row_group_bytes. Raise that, or "
+        "leave large columns out of fields"
+    )
+
+
+@contextlib.contextmanager
+def pyarrow_errors(part: str) -> Iterator[None]:
+    """Turn whatever pyarrow finds wrong with a part of the file into an error that names it."""
+    try:
+        yield
+    except pa.ArrowNotImplementedError as error:
+        raise DataError(f"pyarrow cannot read {part} ({describe_error(error)})") from None
+    except (pa.ArrowException, OSError, ValueError, MemoryError) as error:
+        cause = describe_error(error)
+        if "too deeply nested" in str(error):
+            raise DataError(
+                f"it has a column that is nested too deeply for pyarrow ({cause})"
+            ) from None
+        raise DataError(f"{part} is damaged ({cause}). {COPY_AGAIN}") from None
