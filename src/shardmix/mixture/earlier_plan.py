@@ -60,18 +60,12 @@ def earlier_data(
             families.setdefault(subset.catalog, []).append(subset)
     found: dict[str, EarlierData] = {}
     for catalog, family in families.items():
-        if family[0].batches:
+        if not family[0].items.can_add_shards:
             found |= {
                 own.name: _same_buckets(mixture, saved, own, rows[own.name]) for own in family
             }
             continue
-        counts = np.sum(
-            [
-                own.counts if own.selected.rows else own.selected.counts_in(catalog)
-                for own in family
-            ],
-            axis=0,
-        )
+        counts = np.sum([subset.items.counts_in_catalog() for subset in family], axis=0)
         samples = sum(rows[subset.name].samples for subset in family)
         for shards in _old_shards(catalog, rows[family[0].name], counts, samples):
             matches = {
@@ -153,12 +147,7 @@ def _match(
 ) -> EarlierData | None:
     """What the subset was, if its samples in these shards are the row's."""
     arrangement = _arrangement(mixture, subset).within(shards)
-    if subset.batches:
-        shards = np.arange(len(subset.counts))
-    elif subset.selected.samples is not None and not subset.selected.rows:
-        shards = np.flatnonzero(
-            np.isin(np.flatnonzero(subset.selected.counts_in(subset.catalog)), shards)
-        )
+    shards = subset.items.plan_shards(shards)
     has_grown = len(shards) < len(subset.counts)
     batch_sizes = [row.batch_size or _batch_size(saved)] if mixture.settings.per_subset else [1]
     if mixture.settings.per_subset and saved.keys.version == 1:
@@ -205,8 +194,8 @@ def earlier_plan(
                     own.samples_per_draw,
                     own.sequential,
                     sample_bytes,
-                    holds=present[name].holds,
-                    batches=present[name].batches,
+                    samples_per_item=present[name].samples_per_item,
+                    make_filler=present[name].make_filler,
                 )
             )
         elif saved.keys.version == 1 and (rules.per_subset or re.search("~[0-9a-f]{6}$", name)):

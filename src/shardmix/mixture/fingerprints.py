@@ -197,7 +197,7 @@ def subset_changes(
 
 def _change_of_data(old: Row, row: Row, arrangement: Arrangement) -> str | None:
     """Say how a subset's samples differ from those of a saved row, by the one cause where its digests show that."""
-    rules, is_arranged = arrangement.mixture.spec.rules, bool(arrangement.subset.variant)
+    rules, is_arranged = arrangement.mixture.spec.rules, not arrangement.subset.items.are_samples
     has_same_shards = same_shards(old, row.content, row.names)
     if old.samples != row.samples and not is_arranged:
         return f"had {old.samples} samples and now has {row.samples}"

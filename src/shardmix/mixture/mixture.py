@@ -8,6 +8,7 @@ from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.selection import Selection
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
+from shardmix.mixture.items.building import OpenedSubset
 from shardmix.mixture.opening import SubsetOpener
 from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.plan_rules import plan_rules
@@ -38,6 +39,7 @@ class Mixture:
     Attributes:
         subsets: The subsets that are drawn from or paused, sorted by name.
         catalogs: Their catalogs, each once.
+        entry: What one entry of a batch is.
         spec: What the plan needs of the mixture. It has the same `subsets`.
         asked: The shares that the first weights ask for.
         weights_by_size: For each stage, the `weights_by_size` of its `Shares`.
@@ -69,6 +71,7 @@ class Mixture:
 
         self.subsets = [by_name[name] for name in names]
         self.catalogs = list(dict.fromkeys(subset.catalog for subset in self.subsets))
+        self.entry = self.subsets[0].items.entry
         self.spec = PlanSpec(rules_of(settings, overrides), self.subsets, first, schedule)
         self.asked = first
         self.weights_by_size = [stage.weights_by_size for stage in by_stage]
@@ -110,39 +113,35 @@ class Mixture:
         ]
         weighted_values = [name for name in stages[-1] if name not in settings.subsets]
         groups = {}
-        for name, (catalog, selection) in zip(used, self.opener.open(used, self.overrides.samples)):
-            if not catalog.starts[-1]:
+        for name, opened in zip(used, self.opener.open(used, self.overrides.samples)):
+            if not opened.catalog.starts[-1]:
                 raise ConfigError(
                     f"subset {printable(name)!r} has no samples but a positive weight. Give it "
                     "data or weight 0"
                 )
-            together = self._shares_reads(catalog, selection, stages)
-            groups[name] = subsets_of(settings, catalog, selection, together)
-            self.lacking[name] = selection.lacking
-            self._corrupt_local_shards += _corrupt_local_shards(catalog, selection)
+            together = self._shares_reads(opened, stages)
+            groups[name] = subsets_of(settings, opened, together)
+            self.lacking[name] = opened.selection.lacking
+            self._corrupt_local_shards += _corrupt_local_shards(opened.catalog, opened.selection)
             # A list of `update_indices` may leave a weighted value without samples.
             if name not in self.overrides.samples:
                 values = [value for value in weighted_values if value.startswith(f"{name}/")]
                 check_weight_names(values, {subset.name: subset for subset in groups[name]})
         return groups
 
-    def _shares_reads(
-        self, catalog: Catalog, selection: Selection, stages: list[dict[str, Weight]]
-    ) -> bool:
+    def _shares_reads(self, opened: OpenedSubset, stages: list[dict[str, Weight]]) -> bool:
         """Return whether the values of a split become the buckets of one subset.
 
         They do only where each would be drawn by its size either way.
         """
         settings = self.settings
-        name = catalog.name
+        name = opened.catalog.name
         subset = settings.subsets[name]
-        sizes = [int(samples.counts.sum()) for samples in selection.by_value.values()]
-        if len(sizes) < 2:
-            return False
-        if settings.batching != "per_subset" or settings.pack or not settings.shuffle:
+        if not opened.can_join_values or not settings.per_subset or not settings.shuffle:
             return False
         if any(key.startswith(f"{name}/") for key in (*stages[-1], *self.overrides.paused)):
             return False  # a value has its own weight, or is paused
+        sizes = [int(items.shape.counts.sum()) for items in opened.items.values()]
         if settings.drop_last and min(sizes) < (subset.batch_size or settings.batch_size):
             return False  # so that the plan gets to refuse that value
         if name in self.overrides.together:
@@ -150,7 +149,7 @@ class Mixture:
         unweighted = all(weights[other] is None for weights in stages for other in settings.subsets)
         by_size = (subset.split_by == "aspect" or unweighted) and not settings.temperature
         same_epochs = settings.stop.rule in _RULES_FOR_SHARED_READS and not settings.sync_ranks
-        return subset.share_reads and by_size and same_epochs and catalog.is_buffered
+        return subset.share_reads and by_size and same_epochs and opened.catalog.is_buffered
 
     @property
     def drawn_names(self) -> set[str]:

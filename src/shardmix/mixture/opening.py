@@ -11,16 +11,16 @@ from cachetools import LRUCache
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.catalog.finding.finder import ManifestCache
 from shardmix.catalog.opening import open_subset
-from shardmix.catalog.selecting.by_length import arranged
 from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.lengths import Lengths, LengthSource
-from shardmix.catalog.selecting.selection import SampleList, Selection, select
+from shardmix.catalog.selecting.selection import SampleList, select
 from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
 from shardmix.config import files
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
 from shardmix.formats.registry import is_shard
 from shardmix.mixture.inferred_kinds import InferredKinds
+from shardmix.mixture.items.building import OpenedSubset, with_items
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.shared_memory import SharedPickle, starting_a_process
@@ -70,7 +70,7 @@ class SubsetOpener:
         self.configured: list[str] = []
         self.tokenizer = tokenizer_of(settings)
         self._catalogs: dict[str, Catalog] = {}
-        self._selections: dict[str, LRUCache[SampleList | None, Selection]] = {}
+        self._selections: dict[str, LRUCache[SampleList | None, OpenedSubset]] = {}
         self._shared: SharedPickle | None = None  # those two, as spawned workers map them
 
     def __getstate__(self) -> tuple[dict[str, Any], Any]:
@@ -91,10 +91,8 @@ class SubsetOpener:
         source = LengthSource.of(self.settings, catalog.name, self.tokenizer)
         return source and Lengths(catalog, source, storage)
 
-    def open(
-        self, names: list[str], samples: Mapping[str, SampleList]
-    ) -> list[tuple[Catalog, Selection]]:
-        """Open some subsets side by side, and return the catalog and the selection of each.
+    def open(self, names: list[str], samples: Mapping[str, SampleList]) -> list[OpenedSubset]:
+        """Open some subsets side by side.
 
         Args:
             names: Subsets of the config.
@@ -104,7 +102,7 @@ class SubsetOpener:
         monitor = Monitor()
         requests = ThreadPool(self.settings.network.concurrency)
 
-        def open_one(name: str) -> tuple[Catalog, Selection]:
+        def open_one(name: str) -> OpenedSubset:
             options = self.settings.subsets[name].storage_options
             storage = Storage(options, self.settings, monitor, requests)
             if name not in self._catalogs:
@@ -115,7 +113,7 @@ class SubsetOpener:
             if listed not in selections:
                 selections[listed] = self._select(catalog, listed, storage)
                 self._shared = None
-            return catalog, selections[listed]
+            return selections[listed]
 
         try:
             # All are open already in every worker, which then starts no threads.
@@ -131,28 +129,28 @@ class SubsetOpener:
         self._refuse_unmatched_blocklists(opened)
         return opened
 
-    def _select(self, catalog: Catalog, listed: SampleList | None, storage: Storage) -> Selection:
-        """Apply a subset's `where`, `split_by` and list of samples, and arrange them by length."""
+    def _select(
+        self, catalog: Catalog, listed: SampleList | None, storage: Storage
+    ) -> OpenedSubset:
+        """Apply a subset's `where`, `split_by` and list of samples, and make its items."""
         first_url = catalog.url(catalog.first_shard)
         subset = sized_by_first_picture(
             self.settings, catalog.name, catalog.format, first_url, storage
         )
         selection = select(catalog, subset, listed, storage)
         lengths = self.lengths_of(catalog, storage)
-        if lengths and catalog.starts[-1]:
-            return arranged(catalog, selection, lengths, self.settings, storage)
-        return selection
+        return with_items(catalog, selection, lengths, self.settings, storage)
 
-    def _refuse_unmatched_blocklists(self, opened: list[tuple[Catalog, Selection]]) -> None:
+    def _refuse_unmatched_blocklists(self, opened: list[OpenedSubset]) -> None:
         """Refuse a blocklist that matches no sample, unless it does in another subset.
 
         One list often serves a whole mix, and a match anywhere shows that its values have the right
         form.
         """
         unmatched = [
-            (catalog, blocklist)
-            for catalog, selection in opened
-            for blocklist in selection.blocklists
+            (subset.catalog, blocklist)
+            for subset in opened
+            for blocklist in subset.selection.blocklists
             if blocklist.refusal
         ]
         if not unmatched:
@@ -168,7 +166,8 @@ class SubsetOpener:
         identities: set[object] = set()
         for name, selections in self._selections.items():
             subset = self.settings.subsets[name]
-            for selection in selections.values():
-                matched = [blocklist for blocklist in selection.blocklists if not blocklist.refusal]
+            for opened in selections.values():
+                blocklists = opened.selection.blocklists
+                matched = [blocklist for blocklist in blocklists if not blocklist.refusal]
                 identities.update(blocklist.identity(subset) for blocklist in matched)
         return identities

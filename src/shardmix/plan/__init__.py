@@ -4,7 +4,8 @@ Any batch is computed directly from its number. So ranks never talk to each othe
 replays nothing.
 
 The plan counts *items*. An item is usually one sample, but it may be a packed row or a whole batch
-of one bucket. `Plan.batches` in plan.py is the place to start reading. It takes four steps:
+of one bucket (see `Items` in mixture/items). Start reading at `Plan.batches` in plan.py, which
+takes four steps:
 
 1. Which subset does each entry come from? Each such choice is a *draw*. The draws are made once,
    into a table that repeats (draw_table.py). `Draws` (draws.py) looks up how often a subset was
@@ -16,8 +17,8 @@ of one bucket. `Plan.batches` in plan.py is the place to start reading. It takes
 3. Which item is at that position? `Shuffle` (shuffle.py) permutes *blocks* of neighbouring items,
    so that reads are long, and then the items of each *window*, so that batches are mixed. Both are
    Feistel permutations (randomness.py), which can be evaluated at any one position.
-4. Which samples does the item stand for? buckets.py fills the batches of buckets. Packed rows
-   (packing.py) need the stored lengths, so the reader expands those.
+4. Which samples does the item stand for? A `Filler` (buckets.py) fills the batches of buckets.
+   Packed rows (packing.py) need the stored lengths, so the reader expands those.
 
 The other files can be read later:
 

@@ -104,7 +104,7 @@ class _Window(NamedTuple):
 
 
 class BucketFiller:
-    """Fills the batches of one subset, a shuffle window at a time.
+    """The `Filler` of a subset in buckets, which fills a whole shuffle window at a time.
 
     Args:
         table: The subset's buckets and batches.

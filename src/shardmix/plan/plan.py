@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.plan.buckets import BucketFiller
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.passes import Pass
 from shardmix.plan.positions import DrawnItems, PassLocator
@@ -45,8 +44,9 @@ class Batches:
     # packed row, it is the item's number.
     sample: Ints
     pad: Bools  # whether the sample only fills up the last step
-    # After such an expansion: which piece of each sample goes where. See `packing.packed`.
-    pieces: Ints | None = None
+    # Which piece of each sample goes where, in columns that such an expansion adds. Until then the
+    # table has none.
+    pieces: Ints
 
     def split(self, max_batches: int) -> Iterator["Batches"]:
         """Yield the same batches, up to `max_batches` at a time."""
@@ -60,7 +60,7 @@ class Batches:
                 subset=self.subset[rows],
                 sample=self.sample[rows],
                 pad=self.pad[rows],
-                pieces=None if self.pieces is None else self.pieces[rows],
+                pieces=self.pieces[rows],
             )
 
     def with_samples_for(self, rows: Ints, samples: list[Ints]) -> "Batches":
@@ -76,6 +76,7 @@ class Batches:
             subset=self.subset.repeat(counts),
             sample=sample,
             pad=self.pad.repeat(counts),
+            pieces=np.empty((len(sample), 0), np.int64),
         )
 
 
@@ -110,10 +111,10 @@ def _order_of(subset: SubsetSpec, rules: Rules, layout: Layout) -> Order:
     sliced = (
         rules.shuffle
         and subset.sample_bytes > 0
-        and is_sliced(subset.size, subset.holds, window, sequential, layout.lanes)
+        and is_sliced(subset.size, subset.samples_per_item, window, sequential, layout.lanes)
     )
     places_per_step = 0
-    if rules.sync_ranks and subset.batches:
+    if rules.sync_ranks and subset.make_filler:
         # Each rank of a step draws from a slice of its own, or else all draw from the whole pass.
         places_per_step = 1 if sliced else layout.group_size
     return Order(subset.counts, subset.size, window, block, sequential, sliced, places_per_step)
@@ -131,24 +132,24 @@ class Plan:
         numbers: The global batches that one process reads, such as ``range(rank, end, world)``.
 
     Attributes:
-        owned: The lanes that those batches belong to.
+        owned_lanes: The lanes that those batches belong to.
     """
 
     def __init__(self, epochs: Epochs, layout: Layout, position: Position, numbers: range) -> None:
         spec = epochs.spec
         self.numbers = numbers
-        self.owned = _lanes_of(numbers, layout.lanes, spec.rules.repeats)
+        self.owned_lanes = _lanes_of(numbers, layout.lanes, spec.rules.repeats)
         self._spec = spec
         self._lanes = layout.lanes
         self._change = position.change
         self._epoch_draws = epochs.epoch_draws(position)
         orders = [_order_of(subset, spec.rules, layout) for subset in spec.subsets]
-        self._locator = PassLocator(epochs, position, orders, layout.lanes, self.owned)
+        self._locator = PassLocator(epochs, position, orders, layout.lanes, self.owned_lanes)
         self._shuffle = Shuffle(self._locator.orders, spec.rules.shuffle)
         self._fillers = {
-            number: BucketFiller(subset.batches, self._shuffle, len(self.owned))
+            number: subset.make_filler(self._shuffle, len(self.owned_lanes))
             for number, subset in enumerate(spec.subsets)
-            if subset.batches
+            if subset.make_filler
         }
 
     def batches(self, numbers: range) -> Batches:
@@ -175,6 +176,7 @@ class Plan:
             subset=drawn.subset_by_row,
             sample=_unsort(items, drawn.rows),
             pad=pad,
+            pieces=np.empty((len(items), 0), np.int64),
         )
         return self._fill_items(batches, drawn, items, position)
 
@@ -274,7 +276,7 @@ class Plan:
             remaining = remaining[count:]
             samples = min(8 * samples, max_samples * at_once)
 
-    def window_stretch(self) -> float:
+    def lookahead_windows(self) -> float:
         """Return how many shuffle windows a scan must look ahead, to know which samples to keep."""
         spec = self._spec
         passes = self._change.passes if self._change else {}

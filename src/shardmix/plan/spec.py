@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from shardmix.errors import ConfigError
-from shardmix.plan.buckets import BucketTable
 from shardmix.plan.draw_table import SMALLEST_SHARE
 from shardmix.plan.scales import Scale
+from shardmix.plan.shuffle import PassPosition, Shuffle
 from shardmix.plan.stop import StopRule
 from shardmix.plan.weights import staircase
 from shardmix.util.arrays import Floats, Ints, IntsLike, ceil_div
@@ -42,6 +42,17 @@ class Rules:
     scales: Callable[[int], tuple[Scale, ...]] | None  # gives the scales of an epoch
 
 
+class Filler(Protocol):
+    """Says which samples a subset's items have, if that depends on where they fall in a pass."""
+
+    def fill(self, items: Ints, position: PassPosition) -> list[Ints]:
+        """Return the samples of each item, given its number and its position."""
+
+
+# It is called with the plan's shuffle, and the number of lanes that the process reads.
+FillerFactory: TypeAlias = Callable[[Shuffle, int], Filler]
+
+
 @dataclass(frozen=True, eq=False)
 class SubsetSpec:
     """One subset, as the plan sees it: shards with counts of items.
@@ -56,10 +67,10 @@ class SubsetSpec:
         min_block: The shortest block that does not cost much more to read than it holds.
         max_blocks: The most blocks in a window, if it takes work to start on each.
         min_window: The smallest shuffle window.
-        holds: How many stored samples an item stands for, on average.
+        samples_per_item: How many stored samples an item stands for, on average.
         item_span: Over how many neighbouring items the samples of one item are spread.
         always_scanned: Whether it is decoded in stored order even if it is not `sequential`.
-        batches: Its buckets, if an item is a batch of one.
+        make_filler: If given, the plan replaces each item by the samples that the filler names.
     """
 
     name: str
@@ -70,10 +81,10 @@ class SubsetSpec:
     min_block: int = 1
     max_blocks: int | None = None
     min_window: int = 1
-    holds: float = 1
+    samples_per_item: float = 1
     item_span: int = 0
     always_scanned: bool = False
-    batches: BucketTable | None = None
+    make_filler: FillerFactory | None = None
 
     @cached_property
     def size(self) -> int:
@@ -132,8 +143,8 @@ class PlanSpec:
             self.draws_per_batch = rules.batch_size
             items_per_draw = [1] * len(subsets)
         self.samples_per_draw = np.array(items_per_draw)
-        self.holds = np.array([subset.holds for subset in subsets])
-        self.stored_per_draw = self.samples_per_draw * self.holds
+        self.samples_per_item = np.array([subset.samples_per_item for subset in subsets])
+        self.stored_per_draw = self.samples_per_draw * self.samples_per_item
         self.draws_per_pass = draws_in_pass(self.sizes, self.samples_per_draw, rules.drop_last)
         self._refuse_empty_subsets()
 
@@ -182,7 +193,7 @@ class PlanSpec:
 
     def stored(self, items: Ints) -> Ints:
         """Return about how many stored samples there are in so many items of each subset."""
-        return (items * self.holds).round().astype(np.int64)
+        return (items * self.samples_per_item).round().astype(np.int64)
 
     def shuffle_sizes(self, window: int | None, lanes: int) -> dict[str, tuple[int, int]]:
         """Return each subset's shuffle window and block, in items.
@@ -192,7 +203,7 @@ class PlanSpec:
                 as fill `WINDOW_BYTES`.
             lanes: The number of lanes.
         """
-        shares = self.largest_shares * self.samples_per_draw * self.holds
+        shares = self.largest_shares * self.samples_per_draw * self.samples_per_item
         shares = shares / shares.sum()
         if window is None:
             mean_bytes = float(shares @ [subset.sample_bytes for subset in self.subsets])
@@ -207,10 +218,10 @@ class PlanSpec:
         self, subset: SubsetSpec, total_window: int, share: float, lanes: int
     ) -> tuple[int, int]:
         """Make blocks long, for long reads, while a window and a slice still hold hundreds."""
-        window = max(subset.min_window, round(total_window * share / subset.holds))
+        window = max(subset.min_window, round(total_window * share / subset.samples_per_item))
         block = window // 128
         if not self.rules.per_subset:  # a batch then mixes the blocks of all subsets
-            block = min(int(total_window / subset.holds) // 256, window // 4)
+            block = min(int(total_window / subset.samples_per_item) // 256, window // 4)
         block = max(block, window // subset.max_blocks if subset.max_blocks else 1)
         block = min(block, subset.size // (200 * lanes))
         return window, max(block, min(subset.min_block, subset.size))

@@ -14,61 +14,58 @@ class Documents:
     """Makes what `Tokenizer.ids` takes. Subsets are given by their numbers in the mixture."""
 
     def __init__(self, mixture: Mixture) -> None:
-        settings, pack = mixture.settings, mixture.settings.token_pack
+        pack = mixture.settings.token_pack
         assert pack is not None
-        self._field, self._is_text, self._beside = (
-            pack.document_field,
-            pack.tokenizer is not None,
-            pack.beside_tokens,
-        )
-        self._beside_names = frozenset(self._beside)
-        self._settings, self._subsets = settings, mixture.subsets
-        self._stored_names: dict[int, dict[str, str]] = {}
+        self._settings = mixture.settings
+        self._subsets = mixture.subsets
+        self._field = pack.document_field
+        self._is_text = pack.tokenizer is not None
+        self._label_fields = pack.beside_tokens  # those of labels and of masks
+        self._label_field_set = frozenset(self._label_fields)
+        self._stored_names: dict[int, dict[str, str]] = {}  # by subset
 
     def in_columns(self, raw: RawBatch, columns: Mapping[str, list[Any]]) -> list[Any]:
-        """Return the documents of a batch that nothing decodes or transforms, from its values by field."""
+        """Return the documents of a batch that is not decoded or transformed, from its columns."""
         contents = columns.get(self._field) or [None] * len(raw.keys)
-        names = {column.name for column in raw.columns} & self._beside_names
+        read_fields = {column.name for column in raw.columns}
+        names = [name for name in self._label_fields if name in read_fields]
         if not names:
             return contents
-        present = [name for name in self._beside if name in names]
         return [
-            document_of(content, dict(zip(present, beside)), self._is_text)
-            for content, *beside in zip(contents, *(columns[name] for name in present))
+            document_of(content, dict(zip(names, labels)), self._is_text)
+            for content, *labels in zip(contents, *(columns[name] for name in names))
         ]
 
     def before_transform(self, subset: int, sample: Sample) -> Sample:
-        """Return a sample without the labels and masks that only `pack` has asked for, where it lacks them."""
+        """Drop the labels and masks that a sample lacks, if only `pack` has asked for them."""
         if not self._subsets[subset].sample_settings.fields:
             return sample
-        unasked = (
-            self._beside_names
-            - self._settings.listed_fields_of(self._subsets[subset].catalog.name).keys()
-        )
+        listed = self._settings.listed_fields_of(self._subsets[subset].catalog.name)
+        unlisted = self._label_field_set - listed.keys()
         return {
             name: value
             for name, value in sample.items()
-            if value is not None or name not in unasked
+            if value is not None or name not in unlisted
         }
 
     def of_sample(self, subset: int, sample: Sample) -> Any:
         """Return the document of a sample that has been decoded and transformed."""
-        beside = {name: sample[name] for name in self._beside if name in sample}
+        labels = {name: sample[name] for name in self._label_fields if name in sample}
         for stored, name in self._stored_names_in(subset).items():
             if stored in sample:
-                beside.setdefault(name, sample[stored])
-        return document_of(sample.get(self._field), beside, self._is_text)
+                labels.setdefault(name, sample[stored])
+        return document_of(sample.get(self._field), labels, self._is_text)
 
     def _stored_names_in(self, subset: int) -> dict[str, str]:
-        """Map the names that labels and masks keep where all fields are read, such as labels.npy, to their roles."""
+        """Map the stored names of labels and masks, such as labels.npy, to their roles.
+
+        Samples keep those names only where all fields are read.
+        """
         if subset not in self._stored_names:
-            reads_all = not self._subsets[subset].sample_settings.fields
-            beside = (
-                self._settings.beside_tokens_of(self._subsets[subset].catalog.name)
-                if reads_all
-                else {}
-            )
+            picks: Mapping[str, Any] = {}
+            if not self._subsets[subset].sample_settings.fields:
+                picks = self._settings.beside_tokens_of(self._subsets[subset].catalog.name)
             self._stored_names[subset] = {
-                stored: name for name, pick in beside.items() for stored in choices_in(pick)
+                stored: name for name, pick in picks.items() for stored in choices_in(pick)
             }
         return self._stored_names[subset]

@@ -1,9 +1,9 @@
-"""Turns the documents of packed batches into token ids, ahead of need where the tokenizer can run beside Python."""
+"""Turns the documents of packed batches into token ids, in threads if the tokenizer allows."""
 
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from cachetools import LRUCache
@@ -16,45 +16,58 @@ from shardmix.util.caches import sized_lru
 from shardmix.util.threads import Job, ThreadPool
 
 _THREADS = 4  # one call keeps few cores busy, since it waits for its longest text
-_KEPT_TOKENS = 2**22  # of split documents, whose other pieces come in the same window
+_CACHED_TOKENS = 2**22  # of split documents, whose other pieces come in the same window
+
+# Waits for what `Tokenizer.ids` makes of a batch's documents.
+PendingIds: TypeAlias = Callable[[], list[Any]]
 
 
 @dataclass
 class _SplitDocument:
-    """One whose pieces are in several rows."""
+    """A document whose pieces are in several rows."""
 
     text: str | bytes
-    ids: Job[list[Any]]  # a list with its ids alone
+    job: Job[list[Any]]  # gives a list with its ids alone
     tokens: int
-    unused: int  # the tokens of the pieces that have not come yet
+    tokens_left: int  # in the pieces that have not come yet
 
 
 class Tokenizing:
-    """Tokenizes batch after batch. Where it `splits`, a document is tokenized once for all pieces that come here."""
+    """Tokenizes one batch after another.
+
+    Args:
+        tokenizer: The mix's tokenizer.
+        splits: Whether long documents are split. Each is then tokenized only once for all of its
+            pieces that come to this process.
+
+    Attributes:
+        batches_ahead: How many batches are worth starting before they are due.
+    """
 
     def __init__(self, tokenizer: Tokenizer, splits: bool) -> None:
-        self._tokenizer, self._splits = tokenizer, splits and tokenizer.takes_text
+        self._tokenizer = tokenizer
+        self._caches_split_texts = splits and tokenizer.takes_text
         threads = _THREADS if tokenizer.runs_in_parallel else 0
-        self.batches_ahead = 2 * threads  # that are worth starting before they are due
+        self.batches_ahead = 2 * threads
         self._pool = ThreadPool(threads, "shardmix-tokenize")
-        # A thread that is inside the tokenizer when the interpreter ends may take the process down.
+        # A thread that is inside the tokenizer when the interpreter ends may crash the process.
         self.close = weakref.finalize(self, self._pool.shutdown)
-        self._split: LRUCache[int, _SplitDocument] = sized_lru(_KEPT_TOKENS, lambda own: own.tokens)
+        self._split_documents: LRUCache[int, _SplitDocument]  # by sample id
+        self._split_documents = sized_lru(_CACHED_TOKENS, lambda document: document.tokens)
 
-    def start(self, raw: RawBatch, documents: list[Any]) -> Callable[[], list[Any]]:
-        """Begin on each sample's document. The result waits for what `Tokenizer.ids` makes of them."""
-        split = self._start_split_documents(raw, documents) if self._splits else {}
-        if not split:
+    def start(self, raw: RawBatch, documents: list[Any]) -> PendingIds:
+        """Start tokenizing the document of each of a batch's samples."""
+        split_jobs = self._start_split_documents(raw, documents) if self._caches_split_texts else {}
+        if not split_jobs:
             return self._pool.submit(self._ids, documents).result
-        others = self._pool.submit(
-            self._ids, [own for number, own in enumerate(documents) if number not in split]
-        )
+        others = [document for number, document in enumerate(documents) if number not in split_jobs]
+        others_job = self._pool.submit(self._ids, others)
 
         def wait() -> list[Any]:
-            following = iter(others.result())
+            other_ids = iter(others_job.result())
             return [
-                split[own].result()[0] if own in split else next(following)
-                for own in range(len(documents))
+                split_jobs[number].result()[0] if number in split_jobs else next(other_ids)
+                for number in range(len(documents))
             ]
 
         return wait
@@ -62,21 +75,22 @@ class Tokenizing:
     def _start_split_documents(
         self, raw: RawBatch, documents: list[Any]
     ) -> dict[int, Job[list[Any]]]:
-        """The jobs of those samples that are only a piece of their document, by their numbers in the batch."""
-        assert raw.pieces is not None
-        jobs, names = {}, sample_ids(raw.shard, raw.index).tolist()
-        for number, (text, (length, whole)) in enumerate(
-            zip(documents, raw.pieces[:, [LENGTH, WHOLE]].tolist())
-        ):
-            if length == whole or not isinstance(text, str | bytes) or number in raw.failures:
+        """Return a job for each sample that gives only a piece, by its number in the batch."""
+        jobs = {}
+        ids = sample_ids(raw.shard, raw.index).tolist()
+        lengths = raw.pieces[:, [LENGTH, WHOLE]].tolist()
+        for number, (text, (length, tokens)) in enumerate(zip(documents, lengths)):
+            if length == tokens or not isinstance(text, str | bytes) or number in raw.failures:
                 continue
-            document = self._split.pop(names[number], None)
-            if document is None or document.text != text:  # a transform may give each piece another
-                document = _SplitDocument(text, self._pool.submit(self._ids, [text]), whole, whole)
-            document.unused -= length
-            if document.unused > 0:
-                self._split[names[number]] = document
-            jobs[number] = document.ids
+            document = self._split_documents.pop(ids[number], None)
+            # A transform may give each piece another text.
+            if document is None or document.text != text:
+                job = self._pool.submit(self._ids, [text])
+                document = _SplitDocument(text, job, tokens, tokens_left=tokens)
+            document.tokens_left -= length
+            if document.tokens_left > 0:
+                self._split_documents[ids[number]] = document
+            jobs[number] = document.job
         return jobs
 
     def _ids(self, documents: list[Any]) -> list[Any]:

@@ -12,7 +12,6 @@ from shardmix.read.chunks import Chunk, SampleList
 from shardmix.read.delivery import Buffered, Delivery
 from shardmix.read.fetcher import AT_ONCE
 from shardmix.read.joining import Joiner
-from shardmix.read.packed_rows import RowContents
 from shardmix.read.prefetch import PrefetchThread
 from shardmix.read.raw_batch import RawBatch
 from shardmix.read.routing import Router
@@ -55,7 +54,7 @@ class BatchReader:
         self._substitute_router: Router | None = None
         self._next_plan: Plan | None = None
         self._has_changed_plan = False
-        self._rows = RowContents(shards) if shards.settings.pack else None
+        self._expander = shards.open_expander()
 
     def stream(self, plan: Plan, kept_batches: int = 0) -> Generator[RawBatch, None, None]:
         """Yield the batches of a plan, and of any that `change_plan` puts in its place.
@@ -138,7 +137,7 @@ class BatchReader:
             prefetch.chunk_delivered()
 
     def _start_prefetching(self, plan: Plan) -> PrefetchThread:
-        budget = self._budget.with_longer_lookahead(plan.window_stretch())
+        budget = self._budget.with_longer_lookahead(plan.lookahead_windows())
         # After a change the first batches are in the buffer, so they need no haste. A scan passes
         # a whole window on its way to the first batch, and must know what to keep of it.
         is_hurried = not (self._has_changed_plan or self._shards.is_scanned.any())
@@ -154,8 +153,7 @@ class BatchReader:
 
     def _want(self, batches: Batches) -> Chunk:
         """Tell the buffer what some batches need, and start looking up the new samples."""
-        if self._rows:
-            batches = self._rows.documents(batches)
+        batches = self._expander.expand(batches)
         lists = self._lists_of(batches)
         new_ids = np.concatenate([self._router.want(samples) for samples in lists])
         return Chunk(batches, lists, self._router.look_up(np.sort(new_ids, kind="stable")))

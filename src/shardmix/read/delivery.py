@@ -46,10 +46,9 @@ class Delivery:
         self._parsers = [Parser(shards, of_list) for of_list in sources]
         self._url = functools.lru_cache(2**12)(shards.url)
         # Token ids need not become Python's lists, unless the user's code sees them.
-        pack = shards.settings.token_pack
-        self._compact_fields = set(
-            pack.token_fields if pack and not shards.mixture.changes_samples else ()
-        )
+        self._compact_fields: set[str] = set()
+        if not shards.mixture.changes_samples:
+            self._compact_fields.update(*(subset.items.token_fields for subset in shards.subsets))
 
     def batches(
         self, chunk: Chunk, buffered: list[Buffered], local: LocalReader | None
@@ -93,7 +92,7 @@ class Delivery:
                 pad=batches.pad[rows],
                 urls=urls[rows],
                 names=names[rows],
-                pieces=None if batches.pieces is None else batches.pieces[rows],
+                pieces=batches.pieces[rows],
             )
 
     def _empty_partners(self, samples: SampleList) -> Iterator[RawSamples]:

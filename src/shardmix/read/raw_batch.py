@@ -1,14 +1,12 @@
 """One batch as it is stored, which is what reading hands to processing."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from shardmix.errors import ShardmixError
-from shardmix.plan import packing
 from shardmix.plan.scales import Scale
 from shardmix.read.fields import Column
 from shardmix.read.shards import ShardTable
@@ -124,7 +122,6 @@ class RawBatch(RawSamples):
         urls: Its shard's address.
         names: Its subset's name, as the user knows it.
         pieces: As in `Batches`.
-        token_ids: Waits for the ids of the documents, if these are being tokenized already.
     """
 
     number: int
@@ -133,17 +130,9 @@ class RawBatch(RawSamples):
     pad: Bools
     urls: list[str]
     names: list[str]
-    pieces: Ints | None = None
-    token_ids: Callable[[], list[Any]] | None = None
+    pieces: Ints
 
     @property
     def subset(self) -> Ints:
         """Each sample's subset, whose number is also that of its source."""
         return self.source
-
-    @functools.cached_property
-    def row_bounds(self) -> list[int]:
-        """Where each packed row starts among its samples, and then the end."""
-        assert self.pieces is not None
-        rows = self.pieces[:, packing.ROW]
-        return rows.searchsorted(np.arange(rows[-1] + 2)).tolist()

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import OffsetFormat
+from shardmix.mixture.items.base import Expander
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan.plan import Batches, Layout
 from shardmix.read.fields import FieldPicker
@@ -118,7 +120,7 @@ class ShardTable:
         source_catalogs = self._list_sources()
         self._number_catalogs(source_catalogs)
         self._describe_sources(source_catalogs)
-        self._has_buckets = any(len(subset.shown) > 1 for subset in self.subsets)
+        self._has_joint_values = any(len(subset.shown) > 1 for subset in self.subsets)
         self._has_selections = any(subset.selected.samples is not None for subset in self.subsets)
 
     def _list_sources(self) -> list[Catalog]:
@@ -167,7 +169,7 @@ class ShardTable:
         self.sizes = np.array([subset.selected.counts.sum() for subset in subsets])
         self.spread = np.array([catalog.starts[-1] for catalog in catalogs]) / self.sizes
         # The layout counts the plan's items, and a packed row or a batch has several samples.
-        samples_per_item = self.mixture.spec.holds[self.subset_of]
+        samples_per_item = self.mixture.spec.samples_per_item[self.subset_of]
         item_sizes = np.array([self.layout.sizes[subset.name] for subset in subsets]).T
         self.window, self.block = np.ceil(item_sizes * samples_per_item).astype(np.int64)
         self.has_gaps = (self.spread > 1) | (samples_per_item > 1)
@@ -209,13 +211,23 @@ class ShardTable:
         found = self[shard]
         return found.catalog.key_prefix(found.number)
 
+    def open_expander(self) -> Expander:
+        """Return a new expander of the plan's items, for use by one thread."""
+        storages = dict(zip(self.catalogs, self.storages))
+
+        def lengths_of(catalog: Catalog) -> Lengths | None:
+            return self.mixture.opener.lengths_of(catalog, storages[catalog])
+
+        all_items = [subset.items for subset in self.subsets]
+        return all_items[0].open_expander(all_items, lengths_of)
+
     def locate(self, batches: Batches) -> tuple[Ints, Ints]:
         """Return each planned sample's shard, and its index there."""
         sample = batches.sample
         if self._has_selections:
             sample = sample.copy()
             for subset, rows in places_by_value(batches.subset):
-                sample[rows] = self.subsets[subset].stored(sample[rows])
+                sample[rows] = self.subsets[subset].selected.stored(sample[rows])
         return self.locate_stored(batches.subset, sample)
 
     def locate_stored(self, source: Ints, sample: Ints) -> tuple[Ints, Ints]:
@@ -230,7 +242,7 @@ class ShardTable:
     def names_in(self, batches: Batches) -> list[str]:
         """Return each planned sample's subset, as the user knows it."""
         names = self.names[batches.subset]
-        if self._has_buckets:
+        if self._has_joint_values:
             for start, stop in itertools.pairwise(batches.bounds.tolist()):
                 subset = self.subsets[batches.subset[start]]
                 names[start:stop] = subset.shown_as(batches.sample[start]).name

@@ -132,7 +132,7 @@ def _about_large_row_groups(shards: ShardTable) -> Iterator[str]:
     """Say where a shuffle window spans so few row groups that it hardly mixes the samples."""
     for subset, window, spread in zip(shards.subsets, shards.window, shards.spread):
         groups = subset.catalog.groups
-        window_holds_all = window >= subset.size * subset.holds
+        window_holds_all = window >= subset.size * subset.samples_per_item
         if not groups or window_holds_all:
             continue
         if window * spread < _MIN_ROW_GROUPS_PER_WINDOW * groups.samples:

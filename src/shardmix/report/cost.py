@@ -93,7 +93,7 @@ class CostModel:
         self.shards = ShardTable(state.mixture, state.layout, Monitor())
         self._plan = state.plan(numbers)
         self._processes = numbers.step
-        self.lanes = len(self._plan.owned)
+        self.lanes = len(self._plan.owned_lanes)
         self.sharing = max(1.0, self.lanes * numbers.step / state.layout.lanes)
         self.budget = Budget.of(self.shards, self.lanes, self.shards.settings.buffer_bytes)
 
@@ -124,7 +124,8 @@ class CostModel:
         is_join = np.arange(len(delivered)) >= len(shards.subsets)
         is_streamed = (shards.access == Access.SEQUENTIAL) & ~is_join
         # A dry run would need the lengths of packed samples, and the keys of joined ones.
-        in_dry_run = (shards.access == Access.RANGES) & ~is_join & (not shards.settings.pack)
+        needs_lengths = any(subset.items.expands_by_reading for subset in shards.subsets)
+        in_dry_run = (shards.access == Access.RANGES) & ~is_join & (not needs_lengths)
         is_direct = ~shards.is_buffered & ~is_join
 
         passed = delivered * self._sequential_overhead(samples) * is_streamed

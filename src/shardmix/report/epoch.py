@@ -1,148 +1,184 @@
-"""What an epoch will hold and cost, worked out from the plan alone."""
+"""Works out what an epoch will hold and cost, from the plan alone."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from shardmix.catalog.selecting.selection import about_lacking
+from shardmix.mixture.items.base import Entry, ReportRow
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import frozen_rng
 from shardmix.report import advice
-from shardmix.report.cost import CostModel, rest_of_epoch
+from shardmix.report.cost import CostModel, RestOfEpoch, rest_of_epoch
 from shardmix.report.render import PlanReport
-from shardmix.report.shown import add_shares, as_shown, shown_shares
 from shardmix.util.arrays import Floats, Ints, ceil_div
 from shardmix.util.text import first_few
 
-_TRIALS = 4000
+_TRIALS = 4000  # of the simulation of which subset runs out first
+_MAX_SIMULATED_WAITS = 4 * 10**6
+_MANY_REPEATS = 10
+_LOW_COVERAGE = {"down": 0.25, "up_down": 0.1}  # by stop rule
 
 
 def report(state: StreamState, world: int, workers: int) -> PlanReport:
-    """The plan from `state` to the end of its epoch, for so many ranks and workers."""
-    mixture, position = state.mixture, state.position
-    spec, settings = mixture.spec, mixture.settings
-    epoch_draws = state.epochs.epoch_draws(position)
-    steps, draws, planned, left_in_pass = rest_of_epoch(state, world)
-    started = position.next > position.start
-    samples = planned * settings.repeats
-    shares = epoch_draws.shares
-    if (
-        position.next
-    ):  # a schedule may have moved on since the stream's start, which may be epochs ago
-        shares = next(stage for step, stage in reversed(spec.schedule) if step <= state.step)
-    asked = mixture.asked if spec.stop.each_once else shares
-    columns = {
-        "name": spec.names,
-        "size": spec.sizes,
-        "shards": [
-            int(np.count_nonzero(subset.selected.counts))
-            if subset.batches
-            else len(subset.selected.counts)
-            for subset in mixture.subsets
-        ],
-        "access": [
-            "sequential" if state.layout.is_sequential(subset) else "seek"
-            for subset in spec.subsets
-        ],
-        "asked_share": asked,
-        "planned_share": draws / draws.sum(),
-        "samples_per_epoch": samples,
-        "coverage": np.minimum(1, planned / spec.sizes),
-        "repeats": samples / spec.sizes,
-        "runs_out_first": _chance_to_run_out_first(
-            left_in_pass if started else spec.draws_per_pass, shares
-        ),
-    }
-    rows = [
-        dict(zip(columns, row))
-        for row in zip(*(np.asarray(column).tolist() for column in columns.values()))
-    ]
-    for row, subset in zip(rows, mixture.subsets):
-        inferred = mixture.opener.inferred_kinds.get(subset.catalog.name, {})
-        row["kinds"] = {name: str(field.kind) for name, field in inferred.items()}
-    rows = [shown for row, subset in zip(rows, mixture.subsets) for shown in as_shown(row, subset)]
-    add_shares(rows)
-    rows.sort(key=lambda row: row["name"])
-    stored = spec.stored(samples)
-    per_rank = max(1, workers)
-    model = CostModel(state, range(position.next, position.next + steps * world, world * per_rank))
-    cost = model.cost(stored)
-    notes = [
-        *advice.about_counts_only(mixture, state.layout),
-        *advice.about_cost(model, stored, cost),
-    ]
+    """Describe the plan from `state` to the end of its epoch, for so many ranks and workers."""
+    mixture = state.mixture
+    position = state.position
+    spec = mixture.spec
+    rest = rest_of_epoch(state, world)
+    rows = _subset_rows(state, rest)
+
+    processes_per_rank = max(1, workers)
+    end = position.next + rest.steps * world
+    model = CostModel(state, range(position.next, end, world * processes_per_rank))
+    stored_samples = spec.stored(rest.samples * mixture.settings.repeats)
+    cost = model.cost(stored_samples)
+
+    warnings = mixture.warnings()
+    if position.next == position.start:
+        warnings += _about_coverage(mixture, rows)
+    warnings += _about_data(mixture)
+    warnings += advice.about_counts_only(mixture, state.layout)
+    warnings += advice.about_cost(model, stored_samples, cost)
+
+    schedule = []
+    if len(spec.schedule) > 1:
+        schedule = [
+            {"step": step, "shares": _shares_by_row(mixture, shares)}
+            for step, shares in spec.schedule
+        ]
     return PlanReport(
-        batching=settings.batching,
+        batching=mixture.settings.batching,
         stop=spec.stop.name,
         epoch=position.epoch,
         world_size=world,
         workers=workers,
         lanes=state.layout.lanes,
-        steps_per_rank=None if spec.stop.endless else steps,
-        steps_described=steps,
+        steps_per_rank=None if spec.stop.endless else rest.steps,
+        steps_described=rest.steps,
         steps_done=ceil_div(position.next - position.start, world),
         samples_per_epoch=sum(row["samples_per_epoch"] for row in rows),
-        packed=bool(settings.pack),
+        packed=mixture.entry is not Entry.SAMPLE,
         memory_bytes=cost.memory,
         read_overhead=cost.overhead,
-        bytes_fetched=round(cost.fetched.total_bytes * per_rank),
-        index_bytes_fetched=round(cost.fetched.index_bytes * per_rank),
-        requests=round(cost.fetched.requests * per_rank),
+        bytes_fetched=round(cost.fetched.total_bytes * processes_per_rank),
+        index_bytes_fetched=round(cost.fetched.index_bytes * processes_per_rank),
+        requests=round(cost.fetched.requests * processes_per_rank),
         subsets=rows,
-        schedule=[
-            {"step": step, "shares": shown_shares(mixture, shares)}
-            for step, shares in spec.schedule
-        ]
-        if len(spec.schedule) > 1
-        else [],
-        scales=[scale._asdict() for scale in epoch_draws.scales],
+        schedule=schedule,
+        scales=[scale._asdict() for scale in state.epochs.epoch_draws(position).scales],
         lacking_values={name: counts for name, counts in mixture.lacking.items() if counts},
-        warnings=[
-            *mixture.warnings(),
-            *([] if started else _about_coverage(mixture, rows)),
-            *_about_data(mixture),
-            *notes,
-        ],
+        warnings=warnings,
     )
 
 
-def _chance_to_run_out_first(draws_per_pass: Ints, shares: Floats) -> Floats:
-    """Simulated. With draws arriving at random times, subset i runs out after a Gamma(n[i] + 1) / p[i] wait."""
-    with np.errstate(divide="ignore"):
-        mean, spread = (draws_per_pass + 1) / shares, np.sqrt(draws_per_pass + 1) / shares
-    able = np.flatnonzero(shares > 0)
-    near = able[(mean[able] - 6 * spread[able]) <= (mean[able] + 6 * spread[able]).min()]
-    trials = min(_TRIALS, 4 * 10**6 // len(near))
-    waits = (
-        frozen_rng(0).standard_gamma(draws_per_pass[near] + 1.0, (trials, len(near))) / shares[near]
-    )
-    return np.bincount(near[waits.argmin(axis=1)], minlength=len(draws_per_pass)) / trials
+def _subset_rows(state: StreamState, rest: RestOfEpoch) -> list[ReportRow]:
+    """Return a row for each subset that the user knows, sorted by name."""
+    mixture = state.mixture
+    spec = mixture.spec
+    shares = _present_shares(state)
+    has_started = state.position.next > state.position.start
+    draws_left = rest.left_in_pass if has_started else spec.draws_per_pass
+    items = rest.samples * mixture.settings.repeats
+    # These count the plan's items, until `Items.describe` restates them.
+    columns = {
+        "asked_share": mixture.asked if spec.stop.each_once else shares,
+        "planned_share": rest.draws / rest.draws.sum(),
+        "samples_per_epoch": items,
+        "coverage": np.minimum(1, rest.samples / spec.sizes),
+        "repeats": items / spec.sizes,
+        "runs_out_first": _chance_to_run_out_first(draws_left, shares),
+    }
+    figures_by_subset = zip(*(column.tolist() for column in columns.values()))
+
+    rows = []
+    for subset, figures in zip(mixture.subsets, figures_by_subset):
+        inferred = mixture.opener.inferred_kinds.get(subset.catalog.name, {})
+        row = {
+            "name": subset.name,
+            "size": subset.size,
+            "shards": len(subset.selected.counts),
+            "access": "sequential" if state.layout.is_sequential(subset) else "seek",
+            **dict(zip(columns, figures)),
+            "kinds": {name: str(field.kind) for name, field in inferred.items()},
+        }
+        for value, value_row in zip(subset.shown, subset.items.describe(row)):
+            rows.append(value_row | {"name": value.name})
+    _add_shares(rows, "sample_share", "samples_per_epoch")
+    if "length_per_epoch" in rows[0]:
+        _add_shares(rows, "length_share", "length_per_epoch")
+    return sorted(rows, key=lambda row: row["name"])
 
 
-def _about_coverage(mixture: Mixture, rows: list[dict[str, Any]]) -> Iterator[str]:
-    settings = mixture.settings
-    if repeated := [
-        f"{row['name']!r} ({row['repeats']:,.0f} times)" for row in rows if row["repeats"] >= 10
-    ]:
-        yield f"An epoch repeats {first_few(repeated)}. If that is too often, lower the weight or shorten the epoch."
-    little = {"down": 0.25, "up_down": 0.1}.get(settings.stop.rule, 0)
-    drawn = [row for row in rows if row["asked_share"]]
-    if unseen := [
-        f"{row['name']!r} ({row['coverage']:.1%})" for row in drawn if row["coverage"] < little
-    ]:
+def _present_shares(state: StreamState) -> Floats:
+    """Return the probability of drawing each subset at the state's position."""
+    if not state.position.next:
+        return state.epochs.epoch_draws(state.position).shares
+    # A schedule may have moved on since the stream's start, which may be epochs ago.
+    schedule = state.mixture.spec.schedule
+    return next(shares for step, shares in reversed(schedule) if step <= state.step)
+
+
+def _add_shares(rows: list[ReportRow], share_column: str, amount_column: str) -> None:
+    """Add a column with each row's share of the total of another column."""
+    total = sum(row[amount_column] for row in rows)
+    for row in rows:
+        row[share_column] = row[amount_column] / (total or 1)
+
+
+def _shares_by_row(mixture: Mixture, shares: Floats) -> list[float]:
+    """Turn the shares of the plan's subsets into those of the report's rows."""
+    by_name = {}
+    for subset, share in zip(mixture.subsets, shares.tolist()):
+        for value, value_share in zip(subset.shown, subset.items.value_shares()):
+            by_name[value.name] = share * value_share
+    return [by_name[name] for name in sorted(by_name)]
+
+
+def _chance_to_run_out_first(draws_left: Ints, shares: Floats) -> Floats:
+    """Estimate each subset's chance to be the first that runs out, by Monte Carlo simulation.
+
+    If draws arrive as a Poisson process, a subset runs out after a wait that is distributed as
+    Gamma(draws_left + 1) / share.
+    """
+    drawn = np.flatnonzero(shares > 0)
+    mean = (draws_left[drawn] + 1) / shares[drawn]
+    deviation = np.sqrt(draws_left[drawn] + 1) / shares[drawn]
+    # Only the subsets within six standard deviations of the first have a chance.
+    rivals = drawn[mean - 6 * deviation <= (mean + 6 * deviation).min()]
+    trials = min(_TRIALS, _MAX_SIMULATED_WAITS // len(rivals))
+    gammas = frozen_rng(0).standard_gamma(draws_left[rivals] + 1.0, (trials, len(rivals)))
+    first = rivals[(gammas / shares[rivals]).argmin(axis=1)]
+    return np.bincount(first, minlength=len(draws_left)) / trials
+
+
+def _about_coverage(mixture: Mixture, rows: list[ReportRow]) -> Iterator[str]:
+    """Yield warnings about subsets that an epoch repeats often, or sees little of."""
+    repeated = [row for row in rows if row["repeats"] >= _MANY_REPEATS]
+    if repeated:
+        listed = first_few(f"{row['name']!r} ({row['repeats']:,.0f} times)" for row in repeated)
+        yield (
+            f"An epoch repeats {listed}. If that is too often, lower the weight or shorten the "
+            "epoch."
+        )
+    low_coverage = _LOW_COVERAGE.get(mixture.settings.stop.rule, 0)
+    little_seen = [row for row in rows if row["asked_share"] and row["coverage"] < low_coverage]
+    if little_seen:
+        listed = first_few(f"{row['name']!r} ({row['coverage']:.1%})" for row in little_seen)
         first = max(rows, key=lambda row: row["runs_out_first"])["name"]
         yield (
-            f"An epoch sees little of {first_few(unseen)}, because {first!r} runs out early. Lower that subset's "
-            "weight, or use stop: total, whose passes go on in the next epoch."
+            f"An epoch sees little of {listed}, because {first!r} runs out early. Lower that "
+            "subset's weight, or use stop: total, whose passes go on in the next epoch."
         )
 
 
 def _about_data(mixture: Mixture) -> Iterator[str]:
+    """Yield warnings about samples that lack a value, and about corrupt shards."""
     for catalog in mixture.catalogs:
         for path, count in mixture.lacking[catalog.name].items():
             yield f"{about_lacking(catalog, path, count)}."
-    for catalog in (side for first in mixture.catalogs for side in first.with_joins):
-        for shard, damage in catalog.damaged.items():
-            yield f"{catalog.describe_shard(shard)}: {damage}."
+    for subset_catalog in mixture.catalogs:
+        for catalog in subset_catalog.with_joins:
+            for shard, error in catalog.damaged.items():
+                yield f"{catalog.describe_shard(shard)}: {error}."

@@ -44,7 +44,8 @@ def _examine_subsets(mixture: Mixture, catalogs: list[Catalog]) -> None:
     # A list from update_indices comes and goes, so only `where` decides which samples are first.
     with_conditions = [name for name in names if settings.subsets[name].where]
     selecting = [name for name in with_conditions if name not in mixture.overrides.samples]
-    selections = dict(opener.open(selecting, {})) if selecting else {}
+    opened = opener.open(selecting, {}) if selecting else []
+    selections = {subset.catalog: subset.selection for subset in opened}
 
     def examine(catalog: Catalog) -> InferredKinds:
         with contextlib.ExitStack() as stack:

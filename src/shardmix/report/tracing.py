@@ -6,12 +6,10 @@ import numpy as np
 
 from shardmix.catalog.catalog import SHARDS_AT_ONCE, Catalog
 from shardmix.catalog.indexing.indexes import open_index
-from shardmix.catalog.selecting import values
+from shardmix.catalog.selecting.values import keys_of
 from shardmix.errors import DataError
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
-from shardmix.plan.packing import LENGTH, ROW, START
-from shardmix.read.packed_rows import RowContents
 from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
@@ -23,19 +21,23 @@ from shardmix.util.urls import redact_url
 def step_samples(
     state: StreamState, latest: Mixture, world: int, step: int
 ) -> list[dict[str, Any]]:
-    """The samples of one step on every rank. Steps count from `state`, and later epochs have the `latest` mixture.
+    """Return where each sample of one step comes from, on every rank.
 
-    Keys come from the offsets. Sequential shards have none, so their names are gathered as a selection's are.
+    Args:
+        state: The position from which steps are counted.
+        latest: The mixture of later epochs.
+        world: The number of ranks.
+        step: The step to trace.
     """
     state = state.skipped(step, latest, world).at_next_batch(latest, world)
-    mixture, first = state.mixture, state.position.next
-    numbers = range(first, first + world)
-    batches = state.plan(numbers).batches(numbers)
-    shards = ShardTable(mixture, state.layout, Monitor())
-    batches = RowContents(shards).documents(batches) if mixture.settings.pack else batches
-    (shard, index), names = shards.locate(batches), shards.names_in(batches)
+    numbers = range(state.position.next, state.position.next + world)
+    shards = ShardTable(state.mixture, state.layout, Monitor())
+    batches = shards.open_expander().expand(state.plan(numbers).batches(numbers))
+    shard, index = shards.locate(batches)
+    names = shards.names_in(batches)
+    keys = _look_up_keys(shards, shard, index)
     ranks = np.repeat(np.arange(world), np.diff(batches.bounds))
-    rows = [
+    return [
         {
             "epoch": state.position.epoch,
             "rank": int(ranks[row]),
@@ -43,49 +45,44 @@ def step_samples(
             "shard": redact_url(shards.url(int(shard[row]))),
             "index": int(index[row]),
             "pad": bool(batches.pad[row]),
+            **shards.subsets[subset].items.describe_piece(batches.pieces[row]),
+            "key": keys[row],
         }
-        for row in range(len(shard))
+        for row, subset in enumerate(batches.subset.tolist())
     ]
-    if batches.pieces is not None:
-        for sample, (row, start, length) in zip(
-            rows, batches.pieces[:, [ROW, START, LENGTH]].tolist()
-        ):
-            sample |= {"row": row} | (
-                {"start": start, "stop": start + length} if mixture.settings.token_pack else {}
-            )
-    config = mixture.settings.model_copy(
-        update={"on_error": "substitute"}
-    )  # damage may be what is looked for
-
-    def add_keys(visit: tuple[int, Ints]) -> None:
-        number, places = visit
-        own = shards[number]
-        keys = _keys(
-            own.catalog,
-            own.number,
-            Storage(own.catalog.storage_options, config),
-            index[places].tolist(),
-        )
-        for row, key in zip(places.tolist(), keys):
-            rows[row]["key"] = key
-
-    list(in_order(add_keys, list(places_by_value(shard)), SHARDS_AT_ONCE, "Looking up keys"))
-    return rows
 
 
-def _keys(catalog: Catalog, shard: int, storage: Storage, indexes: list[int]) -> list[str | None]:
-    """None where the shard cannot be read: its address and the sample's index still say where to look."""
+def _look_up_keys(shards: ShardTable, shard: Ints, index: Ints) -> dict[int, str | None]:
+    """Return the key of each sample, by its place in the arrays."""
+    # A corrupt sample may be just what the user is looking for.
+    tolerant = shards.settings.model_copy(update={"on_error": "substitute"})
+
+    def look_up(shard_and_rows: tuple[int, Ints]) -> dict[int, str | None]:
+        number, rows = shard_and_rows
+        found = shards[number]
+        storage = Storage(found.catalog.storage_options, tolerant)
+        keys = _keys_in_shard(found.catalog, found.number, storage, index[rows].tolist())
+        return dict(zip(rows.tolist(), keys))
+
+    by_shard = in_order(look_up, list(places_by_value(shard)), SHARDS_AT_ONCE, "Looking up keys")
+    return {row: key for keys in by_shard for row, key in keys.items()}
+
+
+def _keys_in_shard(
+    catalog: Catalog, shard: int, storage: Storage, indexes: list[int]
+) -> list[str | None]:
+    """Return some samples' keys, from the shard's index or else as a selection would gather them.
+
+    They are None if the shard cannot be read. Its address and the indexes still say where to look.
+    """
     try:
-        if catalog.origin(shard).offsets and catalog.seekable and not catalog.format.has_rows:
-            opened = open_index(catalog, shard, storage).offsets
-            keys = [
-                opened.locate(index, index + 1).keys[0]
-                for index in indexes
-                if index < opened.summary.samples
-            ]
-            if len(keys) == len(indexes) and all(keys):
-                return keys
-        found = values.keys_of(catalog, shard, storage)
-        return [found[index] for index in indexes]
+        if catalog.origin(shard).offsets and catalog.seekable and catalog.format.stores_keys:
+            shard_index = open_index(catalog, shard, storage).offsets
+            if max(indexes) < shard_index.summary.samples:
+                keys = [shard_index.locate(index, index + 1).keys[0] for index in indexes]
+                if all(keys):
+                    return keys
+        all_keys = keys_of(catalog, shard, storage)
+        return [all_keys[index] for index in indexes]
     except (DataError, IndexError):
         return [None] * len(indexes)

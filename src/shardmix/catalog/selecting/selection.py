@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,6 @@ from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, errors_at, warn
 from shardmix.formats.base import ShardFormat
-from shardmix.plan.buckets import BucketTable
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Ints, starts_of
@@ -32,35 +31,6 @@ _MANY_VALUES = 30
 _HASHED_AT_ONCE = 2**20  # samples
 
 
-class PackedRows(NamedTuple):
-    """The groups of documents that a subset's rows are packed from."""
-
-    shards: Ints  # of each group
-    documents: (
-        Ints  # each group's first, by its number among the subset's samples, and then their count
-    )
-    rows: Ints  # the same
-    pieces: int  # of all rows
-    growth: float  # the mean length of a piece's whole document, which is read for it, over that of a document
-    hashes: Ints = np.empty(0, np.int64)  # of the lengths of each group's documents
-    edition: str = ""  # of the lengths that were packed, as in `LengthSource`
-
-
-class LengthTotals(NamedTuple):
-    """What came of putting a subset's samples into buckets or rows."""
-
-    samples: int  # that are in them
-    lacking: int  # left out for want of a length
-    dropped: int  # left out by `too_long` or `drop_last`
-    length: float  # of the samples that are in them
-    delivered: float  # of that length, in a pass
-    fill: float
-    padding: float
-    details: Mapping[
-        str, Any
-    ]  # for `plan` to show: the buckets, or the documents that were split or truncated
-
-
 @dataclass(frozen=True, eq=False)
 class SampleSet:
     """Samples of one catalog that are mixed as one subset."""
@@ -69,10 +39,6 @@ class SampleSet:
         Ints  # per shard. Those of a selection leave out the shards that have none of its samples
     )
     samples: NDArray[Any] | None = None  # their numbers in stored order, or None for all
-    # Where the plan does not draw the samples themselves:
-    batches: BucketTable | None = None  # then `samples` are in its order
-    rows: PackedRows | None = None
-    totals: LengthTotals | None = None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -84,12 +50,14 @@ class SampleSet:
             hashed.update(np.ascontiguousarray(which[first : first + _HASHED_AT_ONCE], "<i8").data)
         return hashed.hexdigest()
 
+    def stored(self, samples: Ints) -> Ints:
+        """Turn numbers among these samples into numbers in the catalog."""
+        return samples if self.samples is None else self.samples[samples]
+
     def counts_in(self, catalog: Catalog) -> Ints:
         """The counts for all shards of its catalog."""
         if self.samples is None:
             return self.counts
-        if self.batches:
-            return np.bincount(catalog.locate(self.samples)[0], minlength=len(catalog.rows))
         return np.diff(self.samples.searchsorted(catalog.starts.astype(self.samples.dtype)))
 
     @classmethod
@@ -119,19 +87,6 @@ class Selection:
     damaged: dict[int, str]  # shards whose values could be read only up to some damage
     samples: NDArray[Any] | None = None  # those of all values, one after the other
     blocklists: tuple[Blocklist, ...] = ()
-    together: dict[Any, SampleSet] = field(default_factory=dict)  # kept for `as_buckets`
-
-    def as_buckets(self, catalog: Catalog, batch_size: int, drop_last: bool) -> SampleSet:
-        """All values as the buckets of one subset."""
-        assert self.samples is not None
-        if (batch_size, drop_last) not in self.together:
-            starts = starts_of([own.counts.sum() for own in self.by_value.values()])
-            batches = BucketTable.build(
-                self.samples, starts, np.full(len(self.by_value), batch_size), drop_last
-            )
-            counts = np.sum([own.counts_in(catalog) for own in self.by_value.values()], axis=0)
-            self.together[batch_size, drop_last] = SampleSet(counts, self.samples, batches)
-        return self.together[batch_size, drop_last]
 
 
 def paths_to_keep(

@@ -1,0 +1,193 @@
+"""The contract between a subset's items and the code that plans, reads, saves and reports them."""
+
+import enum
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.selecting.lengths import Lengths
+from shardmix.catalog.selecting.selection import SampleSet
+from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
+from shardmix.plan.plan import Batches
+from shardmix.plan.spec import FillerFactory
+from shardmix.util.arrays import Ints, find_runs, starts_of
+
+# A substitute from a sequential shard is one of its first samples, which are cheap to reach.
+SUBSTITUTES_NEAR_START = 256
+
+ReportRow = dict[str, Any]  # one subset's figures in the report of `plan`
+
+
+class Entry(enum.Enum):
+    """What one entry of a delivered batch is. All subsets of a mix have the same."""
+
+    SAMPLE = enum.auto()
+    ROW_OF_SAMPLES = enum.auto()
+    ROW_OF_TOKENS = enum.auto()
+
+
+class ItemShape(NamedTuple):
+    """What the plan needs to know of some items. `SubsetSpec` explains the fields that it has."""
+
+    counts: Ints
+    samples_per_item: float = 1
+    item_span: int = 0
+    min_block: int = 1
+    min_window: int = 1
+    make_filler: FillerFactory | None = None
+    batch_size: int | None = None  # the items in a batch, if that is not for the user to say
+    read_factor: float = 1  # the size of the samples that are read, over that of the mean sample
+
+
+class Expander:
+    """Replaces planned items by the samples to read, for one stream and from one thread.
+
+    This one is for items that the plan has turned into samples already.
+    """
+
+    def expand(self, batches: Batches) -> Batches:
+        """Return the same batches, with a row for each sample that has to be read."""
+        return batches
+
+    def can_replace(self, subset: int, sample: int, piece: Ints) -> bool:
+        """Return whether a sample may be the substitute in a row of `Batches.pieces`."""
+        return True
+
+
+class Items(ABC):
+    """The items of one subset: what a pass goes through, and what a saved state counts.
+
+    An item becomes samples in one of two places. If arithmetic is enough, the plan does it, with
+    `ItemShape.make_filler`. If it takes stored data, the reader does, with `open_expander`.
+
+    The defaults here are for items that each lie in one shard.
+
+    Attributes:
+        catalog: The subset's shards.
+        selected: The samples that the items are made of. A sample's number is its index there.
+    """
+
+    entry = Entry.SAMPLE
+    are_samples = False  # whether an item is just one sample
+    can_add_shards = True  # whether an unfinished pass can go on when the subset has more shards
+    expands_by_reading = False  # whether `Expander.expand` needs stored data
+    lengths_edition: str | None = None  # that of the lengths, if those are read again later
+    token_fields: Sequence[str] = ()  # the fields whose token ids are copied into a batch's arrays
+    why_no_substitute = "were damaged too"  # said of the candidates, if none would do
+
+    def __init__(self, catalog: Catalog, selected: SampleSet) -> None:
+        self.catalog = catalog
+        self.selected = selected
+
+    # Planning
+
+    @functools.cached_property
+    def shape(self) -> ItemShape:
+        """The counts of the items, and how they may be shuffled."""
+        return self._shape()
+
+    @abstractmethod
+    def _shape(self) -> ItemShape: ...
+
+    def _min_block(self, span: int) -> int:
+        """Return the shortest block for items whose samples are spread over `span` items.
+
+        A block is cut anywhere, and a reader that reads ahead wastes about a span at each cut.
+        """
+        return 6 * span if self.catalog.is_buffered else span
+
+    # Reading
+
+    def open_expander(
+        self, all_items: Sequence["Items"], lengths_of: Callable[[Catalog], Lengths | None]
+    ) -> Expander:
+        """Return the expander of a whole mix, so that its subsets share one cache.
+
+        Args:
+            all_items: The items of each subset, which all have this `entry`.
+            lengths_of: Opens the lengths of a catalog's samples.
+        """
+        return Expander()
+
+    def substitute(self, key: int, failed: int, sequential: bool) -> int:
+        """Return a random sample that could take the place of one that has failed.
+
+        Args:
+            key: 64 random bits.
+            failed: The number of the sample that has failed.
+            sequential: Whether shards are read from their start.
+        """
+        counts = self.selected.counts
+        sample = key % int(counts.sum())
+        if not sequential:
+            return sample
+        shard, index = find_runs(starts_of(counts), sample)
+        near_start = min(SUBSTITUTES_NEAR_START, int(counts[shard]))
+        return sample - int(index) + (key >> 32) % near_start
+
+    def value_of(self, sample: int) -> int:
+        """Return the index of a sample's value of `split_by`, among those that these items have."""
+        return 0
+
+    # Reports
+
+    def value_shares(self) -> list[float]:
+        """Return the share of the items that each of those values has."""
+        return [1.0]
+
+    def describe(self, row: ReportRow) -> list[ReportRow]:
+        """Restate a row of the report, which counts items, for each value in the user's terms."""
+        return [row]
+
+    def describe_piece(self, piece: Ints) -> dict[str, int]:
+        """Return what a traced step shows of a row of `Batches.pieces`."""
+        return {}
+
+    # Saved states
+
+    @abstractmethod
+    def fingerprint(self, shards: Ints | None = None) -> str:
+        """Return a hash of which samples the items have. Saved states hold it.
+
+        Args:
+            shards: If given, hash the items as they were when the catalog had only these shards.
+        """
+
+    def raw_fingerprint(
+        self, tokenizer: Tokenizer | None, shards: Ints | None = None
+    ) -> str | None:
+        """Return the other fingerprint that states from before exact lengths have, if any."""
+        return None
+
+    def is_alike_with(self, one: Lengths, other: Lengths, shards: Ints | None) -> bool:
+        """Return whether two sources of lengths are known to give the same items in some shards."""
+        return one.paths == other.paths
+
+    @abstractmethod
+    def describe_change(self) -> str:
+        """Say what has changed if the fingerprint differs while the shards are the same."""
+
+    def counts_in_catalog(self) -> Ints:
+        """Return the number of items in each shard of the catalog, if `can_add_shards`."""
+        return self.shape.counts
+
+    def plan_shards(self, shards: Ints) -> Ints:
+        """Return the indices into `ItemShape.counts` of some shards of the catalog."""
+        return shards
+
+    def _samples_fingerprint(self, shards: Ints | None) -> str:
+        """Hash the samples, numbered as a catalog of only these shards would number them."""
+        if shards is None:
+            return self.selected.digest
+        catalog = self.catalog
+        samples = self.selected.samples
+        if samples is not None:
+            shard, index = find_runs(catalog.starts, samples)
+            starts = np.full(len(catalog.rows), -1)
+            starts[shards] = starts_of(catalog.rows["count"][shards])[:-1]
+            samples = (starts[shard] + index)[starts[shard] >= 0]
+        return SampleSet(self.selected.counts_in(catalog)[shards], samples).digest

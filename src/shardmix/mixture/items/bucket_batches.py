@@ -1,0 +1,255 @@
+"""Items that are whole batches, each from one bucket. plan/buckets.py shuffles and fills them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.selecting import prepared
+from shardmix.catalog.selecting.selection import SampleSet, Selection
+from shardmix.mixture.items.base import SUBSTITUTES_NEAR_START, Items, ItemShape, ReportRow
+from shardmix.mixture.items.lengths import LengthScan, LengthTotals
+from shardmix.plan.buckets import BucketFiller, BucketTable
+from shardmix.storage.storage import digest
+from shardmix.util.arrays import Floats, Ints, stable_order, starts_of
+
+# The plan takes this many shards for one, so that they stay in their order. A batch may begin in
+# the shard before the one that it ends in.
+_CHAINED_SHARDS = 16
+# A window has this many batches of each bucket where that takes no memory. The ranks can then
+# agree on a bucket more often.
+_LOCAL_WINDOW_BATCHES = 32
+_CANDIDATE_EDGES = 256  # by quantile, and as many again at equal ratios
+
+
+class BucketBatches(Items):
+    """Each item is a batch of one bucket. Its subclasses say what the buckets are.
+
+    Args:
+        catalog: The subset's shards.
+        selected: The samples, bucket by bucket, and with counts for all shards of the catalog.
+        table: The buckets and their batches.
+    """
+
+    can_add_shards = False  # all batches would be cut anew
+
+    def __init__(self, catalog: Catalog, selected: SampleSet, table: BucketTable) -> None:
+        super().__init__(catalog, selected)
+        self._table = table
+
+    def _shape(self) -> ItemShape:
+        table = self._table
+        chain = self.catalog.locate(table.last_stored)[0] // _CHAINED_SHARDS
+        batch_counts = table.batch_counts[table.batch_counts > 0]
+        window_batches = 1 if self.catalog.is_buffered else _LOCAL_WINDOW_BATCHES
+        return ItemShape(
+            counts=np.bincount(chain),
+            samples_per_item=table.starts[-1] / len(chain),
+            # A batch of the rarest bucket is spread the widest.
+            item_span=len(chain) // int(batch_counts.min()),
+            min_block=self._min_block(len(batch_counts)),
+            min_window=len(batch_counts) * window_batches,
+            make_filler=functools.partial(BucketFiller, table),
+            batch_size=1,
+        )
+
+    def substitute(self, key: int, failed: int, sequential: bool) -> int:
+        """Return a random sample of the same bucket."""
+        bucket = self._table.bucket_of(failed)
+        start, stop = self._table.starts[bucket : bucket + 2].tolist()
+        choices = min(stop - start, SUBSTITUTES_NEAR_START) if sequential else stop - start
+        return int(start + key % choices)
+
+    def fingerprint(self, shards: Ints | None = None) -> str:
+        table = self._table
+        return self.selected.digest + digest(table.starts.tolist(), table.batch_sizes.tolist())
+
+    def plan_shards(self, shards: Ints) -> Ints:
+        return np.arange(len(self.shape.counts))
+
+    def _in_samples(self, row: ReportRow, size: int, delivered: int) -> ReportRow:
+        """Restate a row that counts batches for `size` samples, of which a pass gives `delivered`.
+
+        The two differ under `drop_last`.
+        """
+        return row | {
+            "size": size,
+            "shards": int(np.count_nonzero(self.selected.counts)),
+            "samples_per_epoch": round(delivered * row["repeats"]),
+            "coverage": row["coverage"] * delivered / size,
+            "repeats": row["repeats"] * delivered / size,
+        }
+
+
+class SplitBatches(BucketBatches):
+    """The buckets are the values of a `split_by`, which then share one pass and their reads."""
+
+    def __init__(
+        self, catalog: Catalog, selection: Selection, batch_size: int, drop_last: bool
+    ) -> None:
+        assert selection.samples is not None
+        values = list(selection.by_value.values())
+        starts = starts_of([value.counts.sum() for value in values])
+        batch_sizes = np.full(len(values), batch_size)
+        table = BucketTable.build(selection.samples, starts, batch_sizes, drop_last)
+        counts = np.sum([value.counts_in(catalog) for value in values], axis=0)
+        super().__init__(catalog, SampleSet(counts, selection.samples), table)
+
+    def value_of(self, sample: int) -> int:
+        return self._table.bucket_of(sample)
+
+    def value_shares(self) -> list[float]:
+        return (self._table.batch_counts / len(self._table.bucket)).tolist()
+
+    def describe(self, row: ReportRow) -> list[ReportRow]:
+        sizes = np.diff(self._table.starts).tolist()
+        rows = []
+        for share, size, delivered in zip(self.value_shares(), sizes, self._table.delivered):
+            value_row = self._in_samples(row, size, int(delivered))
+            for column in ("asked_share", "planned_share", "runs_out_first"):
+                value_row[column] *= share
+            rows.append(value_row)
+        return rows
+
+    def describe_change(self) -> str:
+        return "has other values of split_by, or another batch_size for them"
+
+
+class LengthBatches(BucketBatches):
+    """The buckets are ranges of lengths, for `batching: by_length`.
+
+    Each bucket has the largest batch size at which its longest samples fit the budget.
+
+    Args:
+        scan: The subset's lengths. Its limit is the budget.
+        buckets: The number of buckets, or their upper edges.
+        max_batch_size: The most samples in a batch.
+        drop_last: Whether each bucket's short batch is left out.
+    """
+
+    def __init__(
+        self, scan: LengthScan, buckets: int | Sequence[float], max_batch_size: int, drop_last: bool
+    ) -> None:
+        compute = functools.partial(_sort_into_buckets, scan, buckets, max_batch_size, drop_last)
+        facts, samples = scan.cached(compute, buckets, max_batch_size, drop_last)
+        self._buckets: list[dict[str, Any]] = facts["buckets"]
+        sizes = np.array([bucket["samples"] for bucket in self._buckets], np.int64)
+        batch_sizes = np.array([bucket["batch_size"] for bucket in self._buckets], np.int64)
+        table = BucketTable.build(samples, starts_of(sizes), batch_sizes, drop_last)
+        selected = SampleSet(np.array(facts["counts"], np.int64), samples)
+        super().__init__(scan.catalog, selected, table)
+
+        lengths = np.array([bucket["length"] for bucket in self._buckets])
+        # This is an expected value, since chance decides which samples drop_last leaves out.
+        delivered = float(lengths @ (table.delivered / sizes))
+        self.totals = LengthTotals(
+            samples=len(samples),
+            lacking=facts["lacking"],
+            dropped=facts["dropped"],
+            length=float(lengths.sum()),
+            delivered=delivered,
+            fill=delivered / max(1, len(table.bucket)) / scan.rules.limit,
+            padding=facts["padding"],
+            first_lost=min(facts["refused_lacks"], default=None),
+        )
+
+    def describe(self, row: ReportRow) -> list[ReportRow]:
+        row = self.totals.added_to(row) | {"buckets": self._buckets}
+        return [self._in_samples(row, self.totals.samples, int(self._table.delivered.sum()))]
+
+    def describe_change(self) -> str:
+        return "has other buckets, as from another length, batch_budget or buckets"
+
+
+def _sort_into_buckets(
+    scan: LengthScan, buckets: int | Sequence[float], max_batch_size: int, drop_last: bool
+) -> prepared.Result:
+    """Return facts about the buckets, and the stored numbers of their samples in bucket order."""
+    catalog = scan.catalog
+    budget = scan.rules.limit
+    narrow = np.min_scalar_type(catalog.starts[-1])
+    by_shard = ((stored.astype(narrow), lengths) for stored, lengths in scan.by_shard())
+    stored, lengths = map(np.concatenate, zip(*by_shard))
+    lacking = int(np.isnan(lengths).sum())
+    with_length = len(stored) - lacking
+    fits = lengths <= budget
+    stored = stored[fits]
+    lengths = lengths[fits]
+
+    edges = _optimal_edges(lengths, buckets) if isinstance(buckets, int) else np.array(buckets)
+    bucket_of = edges.searchsorted(lengths)
+    members = np.split(stable_order(bucket_of), np.bincount(bucket_of).cumsum())
+    descriptions = []
+    kept = [stored[:0]]
+    padded_length = 0.0
+    for rows in filter(len, members):
+        bucket_lengths = lengths[rows]
+        longest = float(bucket_lengths.max())
+        batch_size = min(max_batch_size, int(budget // longest)) if longest else max_batch_size
+        if drop_last and len(rows) < batch_size:
+            continue
+        padded_length += _padded_length(bucket_lengths, batch_size)
+        kept.append(stored[rows])
+        descriptions.append(
+            {
+                "longest": longest,
+                "batch_size": batch_size,
+                "samples": len(rows),
+                "length": float(bucket_lengths.sum()),
+            }
+        )
+
+    samples = np.concatenate(kept)
+    length = sum(bucket["length"] for bucket in descriptions)
+    facts = {
+        "lacking": lacking,
+        "dropped": with_length - len(samples),
+        "padding": 1 - length / padded_length if padded_length else 0.0,
+        "buckets": descriptions,
+        "counts": np.bincount(catalog.locate(samples)[0], minlength=len(catalog.rows)).tolist(),
+    }
+    return facts, samples
+
+
+def _padded_length(lengths: Floats, batch_size: int) -> float:
+    """Return the total length of some samples, once each batch is padded to its longest."""
+    starts = np.arange(0, len(lengths), batch_size)
+    return float(np.maximum.reduceat(lengths, starts) @ np.diff(starts, append=len(lengths)))
+
+
+def _optimal_edges(lengths: Floats, bucket_count: int) -> Floats:
+    """Return the upper edges of up to `bucket_count` buckets that leave the least padding.
+
+    Each sample counts as padded to its bucket's edge. This is a one-dimensional optimal partition,
+    by dynamic programming over a few hundred candidate edges.
+    """
+    ordered = np.sort(lengths)
+    if not len(ordered) or not ordered[-1]:
+        return np.zeros(1)
+    by_quantile = ordered[np.arange(1, _CANDIDATE_EDGES + 1) * len(ordered) // _CANDIDATE_EDGES - 1]
+    # Few quantiles fall into the long tail, so it gets candidates of its own.
+    ratios = np.cumprod(np.full(_CANDIDATE_EDGES, 0.97))
+    by_ratio = ordered[ordered.searchsorted(ordered[-1] * ratios)]
+    edges = np.unique([*by_quantile, *by_ratio])
+
+    # cost[i, j] is the padded length of one bucket from above edge i - 1 up to edge j.
+    samples_below = np.append(0, ordered.searchsorted(edges, "right"))
+    bucket_sizes = samples_below[1:] - samples_below[:, None]
+    cost = np.where(bucket_sizes >= 0, bucket_sizes * edges, np.inf)
+    # best[j] is the least cost of the samples up to edge j, with one more bucket in each round.
+    best = cost[0]
+    last_bucket_starts = []
+    for _ in range(bucket_count - 1):
+        totals = np.append(0, best)[:, None] + cost
+        best = totals.min(axis=0)
+        last_bucket_starts.append(totals.argmin(axis=0))
+
+    chosen = [len(edges) - 1]
+    for starts in reversed(last_bucket_starts):
+        previous_edge = starts[chosen[-1]] - 1
+        if previous_edge < 0:
+            break
+        chosen.append(previous_edge)
+    return edges[np.unique(chosen)]

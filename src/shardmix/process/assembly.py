@@ -1,0 +1,115 @@
+"""Assembles a raw batch into the batch that the user gets. There is one way for each `Entry`."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from shardmix.mixture.mixture import Mixture
+from shardmix.plan import packing
+from shardmix.process.collate import PictureRows, Sample, collate, collate_columns
+from shardmix.process.padding import pad
+from shardmix.process.sample_steps import SampleSteps
+from shardmix.read.raw_batch import RawBatch
+
+T = TypeVar("T")
+
+
+class Assembler(ABC):
+    """Makes the batches of one stream.
+
+    Args:
+        mixture: The subsets and their settings.
+        steps: Finishes single samples.
+        collated: If False, a batch is a list of its entries.
+
+    Attributes:
+        batches_ahead: How many batches `started_ahead` takes before they are due.
+    """
+
+    batches_ahead = 0
+
+    def __init__(self, mixture: Mixture, steps: SampleSteps, collated: bool) -> None:
+        self._mixture = mixture
+        self._settings = mixture.settings
+        self._steps = steps
+        self._collated = collated
+
+    def started_ahead(self, raw_batches: Iterator[RawBatch]) -> Iterator[RawBatch]:
+        """Return the same batches, and start any work on them that threads can do early."""
+        return raw_batches
+
+    @abstractmethod
+    def assemble(self, raw: RawBatch) -> Any:
+        """Return the finished batch."""
+
+    @abstractmethod
+    def delivered(self, raw: RawBatch) -> list[str]:
+        """Return the subset of each entry of a batch that is not padding."""
+
+    def close(self) -> None:  # noqa: B027 (most have nothing to release)
+        """Stop any threads."""
+
+
+class SampleAssembler(Assembler):
+    """Makes batches in which each entry is a sample."""
+
+    def assemble(self, raw: RawBatch) -> Any:
+        steps = self._steps
+        if not self._collated:
+            return steps.finished(raw)
+        if self._mixture.delivers_bytes and not raw.failures:
+            return collate_columns(steps.decoder.undecoded(raw) | steps.flags(raw))
+        pictures = PictureRows(len(raw.keys))
+        samples = steps.finished(raw, pictures)
+        if self._settings.pad:
+            length_field = self._mixture.subsets[raw.subset[0]].sample_settings.length
+            pad(samples, self._settings.fills, pictures.stills, length_field)
+        return (self._settings.collate or pictures.collate)(samples)
+
+    def delivered(self, raw: RawBatch) -> list[str]:
+        if self._steps.pads:
+            return list(itertools.compress(raw.names, ~raw.pad))
+        return raw.names.copy()
+
+
+class RowAssembler(Assembler):
+    """The base of those that make batches in which each entry is a packed row."""
+
+    def delivered(self, raw: RawBatch) -> list[str]:
+        return [raw.names[first] for first in row_bounds(raw)[:-1] if not raw.pad[first]]
+
+
+class SampleRowAssembler(RowAssembler):
+    """Makes batches in which each entry is a row of whole samples, for `pack.by`."""
+
+    def assemble(self, raw: RawBatch) -> Any:
+        settings = self._settings
+        pictures = PictureRows(len(raw.keys)) if self._collated and settings.pad else None
+        rows = in_rows(row_bounds(raw), self._steps.finished(raw, pictures))
+        if not self._collated:
+            return rows
+        if pictures:
+            for samples in rows:
+                pad(samples, settings.fills, pictures.stills)
+        return (settings.collate or _collate_rows)(rows)
+
+
+def _collate_rows(rows: list[list[Sample]]) -> dict[str, list[Any]]:
+    """Collate each row as if it were a batch, and list each field's results by row."""
+    collated_rows = list(map(collate, rows))
+    names = dict.fromkeys(itertools.chain(*collated_rows))
+    return {name: [row.get(name) for row in collated_rows] for name in names}
+
+
+def row_bounds(raw: RawBatch) -> list[int]:
+    """Return where each packed row starts among a batch's samples, followed by the end."""
+    rows = raw.pieces[:, packing.ROW]
+    return rows.searchsorted(np.arange(rows[-1] + 2)).tolist()
+
+
+def in_rows(bounds: list[int], values: list[T]) -> list[list[T]]:
+    """Cut a list with a value for each sample into a list for each row, at its `row_bounds`."""
+    return [values[start:stop] for start, stop in itertools.pairwise(bounds)]

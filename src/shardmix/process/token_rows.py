@@ -1,0 +1,213 @@
+"""Tokenizes a batch's documents, and fills the rows that the plan has packed them into."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from shardmix.catalog.selecting.lengths import RAW
+from shardmix.catalog.selecting.tokens.stored import LabelledIds
+from shardmix.config.lengths import IGNORED_LABEL
+from shardmix.errors import BadSample, DataError
+from shardmix.mixture.mixture import Mixture
+from shardmix.plan.packing import LENGTH, START, WHOLE
+from shardmix.process.assembly import RowAssembler, in_rows, row_bounds
+from shardmix.process.collate import Sample
+from shardmix.process.decoding import describe_sample, origin_of
+from shardmix.process.documents import Documents
+from shardmix.process.sample_steps import SampleSteps
+from shardmix.process.tokenizing import PendingIds, Tokenizing
+from shardmix.read.raw_batch import RawBatch
+from shardmix.util.arrays import starts_of
+from shardmix.util.text import printable
+from shardmix.util.threads import made_ahead
+
+_ARRAYS = ("input_ids", "position_ids", "sequence_ids", "labels")
+
+
+class _Pieces(NamedTuple):
+    """The pieces of a batch. Each list but `bounds` has an entry for each piece."""
+
+    ids: list[Any]
+    keys: list[Any]
+    urls: list[str]
+    bounds: list[int]  # each row's first piece, followed by the end
+
+    def without_empty_ones(self) -> "_Pieces":
+        is_kept = [len(ids) > 0 for ids in self.ids]
+        return _Pieces(
+            ids=list(itertools.compress(self.ids, is_kept)),
+            keys=list(itertools.compress(self.keys, is_kept)),
+            urls=list(itertools.compress(self.urls, is_kept)),
+            bounds=starts_of(is_kept)[self.bounds].tolist(),
+        )
+
+
+class TokenRowAssembler(RowAssembler):
+    """Makes batches in which each entry is a row of tokens.
+
+    One batch has too few texts to keep all cores busy, so later ones are tokenized meanwhile. That
+    is not done where samples are decoded or transformed, since each batch seeds the user's code.
+    """
+
+    def __init__(self, mixture: Mixture, steps: SampleSteps, collated: bool) -> None:
+        super().__init__(mixture, steps, collated)
+        pack = mixture.settings.token_pack
+        tokenizer = mixture.opener.tokenizer
+        assert pack and tokenizer
+        self._pack = pack
+        self._tokenizer = tokenizer
+        self._documents = Documents(mixture)
+        self._tokenizing = Tokenizing(tokenizer, splits=mixture.settings.too_long == "split")
+        self.batches_ahead = 0 if mixture.changes_samples else self._tokenizing.batches_ahead
+        self._started: dict[int, PendingIds] = {}  # by the number of the batch
+        self._positions = np.arange(pack.length)
+        # Raw counts from an index may allow for a start or end token that a document has already.
+        self._may_be_shorter = [
+            subset.items.lengths_edition == RAW and not tokenizer.is_raw
+            for subset in mixture.subsets
+        ]
+
+    def started_ahead(self, raw_batches: Iterator[RawBatch]) -> Iterator[RawBatch]:
+        if not self.batches_ahead:
+            return raw_batches
+        self._started.clear()  # those of a plan that has been changed
+
+        def start(raw: RawBatch) -> RawBatch:
+            self._started[raw.number] = self._start_tokenizing(raw)
+            return raw
+
+        return made_ahead(map(start, raw_batches), self.batches_ahead)
+
+    def assemble(self, raw: RawBatch) -> Any:
+        wait_for_ids = self._started.pop(raw.number, None) or self._start_tokenizing(raw)
+        bounds = row_bounds(raw)
+        pieces = self._cut_pieces(raw, wait_for_ids(), bounds)
+        batch: dict[str, Any] = {
+            "__key__": in_rows(pieces.bounds, pieces.keys),
+            "__url__": in_rows(pieces.bounds, pieces.urls),
+            "__subset__": [raw.names[first] for first in bounds[:-1]],
+            **self._fill_rows(in_rows(pieces.bounds, pieces.ids)),
+        }
+        if self._steps.pads:
+            batch["__pad__"] = torch.from_numpy(raw.pad[bounds[:-1]])
+        elif self._settings.tolerant:
+            substituted = in_rows(bounds, self._steps.flags(raw)["__substituted__"])
+            batch["__substituted__"] = torch.tensor(list(map(any, substituted)))
+
+        collate = self._settings.collate
+        if self._collated and not collate:
+            return batch
+        rows = [dict(zip(batch, row)) for row in zip(*batch.values())]
+        return collate(rows) if self._collated and collate else rows
+
+    def close(self) -> None:
+        self._tokenizing.close()
+
+    def _start_tokenizing(self, raw: RawBatch) -> PendingIds:
+        if self._mixture.changes_samples:
+            documents = self._transformed_documents(raw)
+        else:  # no dict is made for each sample then
+            columns = self._steps.decoder.undecoded(raw)
+            documents = self._documents.in_columns(raw, columns)
+        return self._tokenizing.start(raw, documents)
+
+    def _transformed_documents(self, raw: RawBatch) -> list[Any]:
+        """Decode and transform the samples. Return their documents, with None for a failure."""
+        documents: list[Any] = [None] * len(raw.keys)
+        samples = self._steps.decoded(raw)
+        for row, (subset, sample) in enumerate(zip(raw.subset.tolist(), samples)):
+            if row in raw.failures:
+                continue
+            try:
+                documents[row] = self._documents.of_sample(subset, self._transform(subset, sample))
+            except BadSample as error:
+                raw.failures[row] = error
+        return documents
+
+    def _transform(self, subset: int, sample: Sample) -> Sample:
+        return self._steps.transformed(subset, self._documents.before_transform(subset, sample))
+
+    def _cut_pieces(self, raw: RawBatch, documents: list[Any], bounds: list[int]) -> _Pieces:
+        """Cut each planned piece out of its document's ids, or out of a substitute's."""
+        pieces = _Pieces([], raw.keys.copy(), raw.urls.copy(), bounds)
+        piece_ids = pieces.ids
+        may_have_empty_ones = False
+        planned = raw.pieces[:, [START, LENGTH, WHOLE]].tolist()
+        for number, (ids, (start, length, counted)) in enumerate(zip(documents, planned)):
+            if isinstance(ids, DataError) and number not in raw.failures:
+                origin = describe_sample(origin_of(raw, number))
+                field = printable(self._pack.document_field)
+                raw.failures[number] = DataError(f"{origin}, {field}: {ids}")
+            if number in raw.failures:
+                substitute, ids = self._substitute(raw, number)
+                pieces.keys[number] = substitute["__key__"]
+                pieces.urls[number] = substitute["__url__"]
+                start = 0
+                if self._steps.pads:  # an evaluation must not count the substitute's tokens twice
+                    length = 0
+                may_have_empty_ones = True
+            elif len(ids) != counted:
+                if len(ids) > counted or not self._may_be_shorter[raw.subset[number]]:
+                    raise self._miscount_error(raw, number, len(ids), counted)
+                may_have_empty_ones = True
+            piece_ids.append(ids[start : start + length])
+        return pieces.without_empty_ones() if may_have_empty_ones else pieces
+
+    def _substitute(self, raw: RawBatch, number: int) -> tuple[Sample, Any]:
+        """Return another sample that has tokens, and its ids."""
+        subset = int(raw.subset[number])
+
+        def tokenize(sample: Sample) -> tuple[Sample, Any]:
+            sample = self._transform(subset, sample)
+            [ids] = self._tokenizer.ids([self._documents.of_sample(subset, sample)])
+            if isinstance(ids, DataError) or not len(ids):
+                raise BadSample("it has no tokens")
+            return sample, ids
+
+        return self._steps.substitution.substitute(raw, number, tokenize)
+
+    def _miscount_error(self, raw: RawBatch, number: int, tokens: int, counted: int) -> DataError:
+        if self._mixture.subsets[raw.subset[number]].sample_settings.transform:
+            cure = (
+                "A transform must not change their number or their attention_mask, since they are "
+                "counted without it"
+            )
+        else:
+            cure = (
+                "If the tokenizer or the shard has changed, delete the *.values files of its index "
+                "and the cache folder"
+            )
+        origin = describe_sample(origin_of(raw, number))
+        return DataError(f"{origin} has {tokens} tokens, but {counted} were counted. {cure}")
+
+    def _fill_rows(self, rows: list[list[Any]]) -> dict[str, torch.Tensor]:
+        """Return the model's inputs, given the ids of each row's pieces."""
+        row_length = self._pack.length
+        arrays = {name: np.empty((len(rows), row_length), np.int64) for name in _ARRAYS}
+        for pieces, ids, positions, sequences, labels in zip(rows, *arrays.values()):
+            starts = [0, *itertools.accumulate(map(len, pieces))]
+            stored_labels = []
+            for number, (piece, start, stop) in enumerate(zip(pieces, starts, starts[1:])):
+                if type(piece) is LabelledIds:
+                    stored_labels.append((start, piece.labels))
+                    piece = piece.ids
+                ids[start:stop] = piece
+                sequences[start:stop] = number
+                positions[start:stop] = self._positions[: stop - start]
+
+            # The padding has positions of its own, as one more piece would.
+            filled = starts.pop()
+            ids[filled:] = self._tokenizer.padding
+            sequences[filled:] = -1
+            positions[filled:] = self._positions[: row_length - filled]
+
+            labels[:filled] = ids[:filled]
+            labels[filled:] = IGNORED_LABEL
+            for start, piece_labels in stored_labels:
+                labels[start : start + len(piece_labels)] = piece_labels
+            for start in starts:  # a piece's first token is not predicted from the piece before
+                labels[start] = IGNORED_LABEL
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
