@@ -3,7 +3,8 @@ import random
 import pytest
 
 import shardmix
-from shardmix.catalog.selecting import joins, prepared, selection
+from shardmix.catalog.selecting import prepared, selection
+from shardmix.catalog.selecting.joins import matching, resolving
 from tests.support.data import (
     all_keys,
     everything,
@@ -123,7 +124,7 @@ def test_missing(tmp_path):
 @pytest.mark.parametrize("is_large", [False, True])
 def test_a_missing_key_is_named_or_substituted(is_large, tmp_path, monkeypatch):
     if is_large:  # then only reading finds it
-        monkeypatch.setattr(joins, "_QUICK_BYTES", 0)
+        monkeypatch.setattr(resolving, "_QUICK_BYTES", 0)
 
     def row(key, number):
         return meta("other" if number == 47 else key, number)
@@ -147,10 +148,10 @@ def test_repeated_keys(tmp_path):
     found = rows_in(tmp_path / "*.tar", join={"m": join}, fields="m.score?")
     assert [row["m.score"] for row in found] == [0, 0, 0, None, 0.01, 0.01]
     (tmp_path / "meta-1.jsonl").rename(tmp_path / "meta-7.jsonl")
-    with pytest.raises(shardmix.DataError, match=r"stands twice, in .*meta-0\.jsonl and .*meta-7\.jsonl"):
+    with pytest.raises(shardmix.DataError, match=r"duplicate key .* in .*meta-0\.jsonl and .*meta-7\.jsonl"):
         everything(tmp_path / "*.tar", join={"m": join})
     twice = write_file(tmp_path / "img-0.jsonl", [meta("a_00001", 1)] * 2)
-    with pytest.raises(shardmix.DataError, match="the key 'a_00001' stands twice"):
+    with pytest.raises(shardmix.DataError, match="duplicate key 'a_00001'"):
         everything(tmp_path / "img-0.tar", join={"m": join | {"shards": twice}})
     once = write_file(tmp_path / "once.jsonl", [meta(key, 5) for key in all_keys("a", 3)])
     assert [row["m.key"] for row in rows_in(tmp_path / "*.tar", join={"m": join | {"shards": once}})] == all_keys(
@@ -213,7 +214,7 @@ def test_a_large_join_and_selection_are_worked_out_once(tmp_path, monkeypatch):
     own = {"shards": write_subset(tmp_path, "a", [30]), "join": join, "where": {"m.score": {"min": 0.25}}}
     assert everything(**own) == all_keys("a", 30)[25:]
     with monkeypatch.context() as patch:
-        patch.setattr(joins, "_match_all", None)
+        patch.setattr(matching, "match_all", None)
         patch.setattr(selection, "Selector", None)
         assert everything(**own) == all_keys("a", 30)[25:]
     assert everything(**own | {"where": {"m.score": {"min": 0.28}}}) == all_keys("a", 30)[28:]
@@ -269,7 +270,7 @@ def test_a_local_file_whose_rows_were_reordered_needs_no_new_index(tmp_path):
 
 
 def test_keep_finds_a_partner_that_lies_in_another_shard(tmp_path, monkeypatch):
-    monkeypatch.setattr(joins, "_QUICK_BYTES", 0)
+    monkeypatch.setattr(resolving, "_QUICK_BYTES", 0)
     swapped = {2: "a_00004", 4: "a_00002"}  # in shards that are not probed
     side = write_rows(tmp_path, "a", [2] * 40, "jsonl", lambda key, number: meta(swapped.get(number, key), number))
     join = {"m": {"shards": side, "key": "key", "missing": "keep"}}
@@ -299,7 +300,7 @@ def test_shards_that_count_their_keys_anew_never_get_the_partners_of_another(tmp
         (["x.en", "y.de"], ["x.de", "y.en"]),
         (["2023/0", "2024/1"], ["2023/1", "2024/0"]),
     ):
-        with pytest.raises(shardmix.DataError, match="stands twice"):
+        with pytest.raises(shardmix.DataError, match="duplicate key"):
             joined(ours, theirs)
     with pytest.raises(shardmix.ConfigError, match=r"1\.jsonl: the join 'm' has no file of its name"):
         joined(["0", "1"], ["0"])

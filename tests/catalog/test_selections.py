@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import shardmix
-from shardmix.catalog.selecting import values
+from shardmix.catalog.selecting.values import engine
 from tests.support.data import all_keys, everything, flat, image_bytes, index, text_of, write_config, write_subset
 from tests.support.plans import assert_fair
 from tests.support.resume import check_resume, loaders
@@ -133,7 +133,7 @@ def test_values_are_gathered_once(shards, tmp_path, monkeypatch, cache, shared):
         index(write_config(tmp_path / "mix.json", subsets={"a": {"shards": shards, **subset}}))
     else:
         everything(shards, **subset)
-    monkeypatch.delattr(values, "gather")
+    monkeypatch.delattr(engine, "gather")
     assert len(everything(shards, where={"cls": 12, "json.ok": False})) == 60
     assert bool(os.listdir(cache)) != shared
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import shardmix
-from shardmix.catalog.selecting import values
+from shardmix.catalog.selecting.values import engine
 from tests.support.counted import ROWS, settings_for
 from tests.support.data import index, write_config
 from tests.support.rows import write_file
@@ -59,9 +59,9 @@ def test_raw_counts_in_an_index_are_used_unless_the_first_documents_differ(name,
     kept = {json.loads(zlib.decompress(file.read_bytes()))["path"] for file in tmp_path.rglob("*.values")}
     assert RELEASED[name]["value"] in kept
 
-    gathered, gather = [], values.gather
+    gathered, gather = [], engine.gather
     monkeypatch.setenv("SHARDMIX_CACHE", str(tmp_path / "other cache"))
-    monkeypatch.setattr(values, "gather", lambda *arguments: gathered.append(1) or gather(*arguments))
+    monkeypatch.setattr(engine, "gather", lambda *arguments: gathered.append(1) or gather(*arguments))
     assert documents_in(loader(**settings)) == expected
     assert bool(gathered) == (name in ("chats", "padded"))
 

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import shardmix
-from shardmix.catalog.selecting import prepared, values
+from shardmix.catalog.selecting import prepared
+from shardmix.catalog.selecting.values import engine
 from shardmix.torch import workers
 from tests.support.data import cli_json, image_bytes, index, shardmix_cli, write_config, write_subset
 from tests.support.resume import check_resume, global_epoch, loaders
@@ -165,7 +166,7 @@ def test_counts_are_kept_by_tokenizer_and_a_wrong_one_is_an_error(tmp_path, cach
     shardmix_cli("index", config)
     monkeypatch.setattr(prepared, "LARGE", 10)
     with monkeypatch.context() as patch:
-        patch.setattr(values, "gather", None)
+        patch.setattr(engine, "gather", None)
         assert_each_once(mix := shardmix.Mixer.from_config(config), {"a": 60})
     assert all(word in repr(mix.plan()) for word in ("fill", "padding", "split"))
 
@@ -227,7 +228,7 @@ def test_functions_with_one_source_have_their_own_counts(tmp_path):
             packing() | {"fields": {"text": "txt"}},
             r"for text \(txt\)\. The first sample has id, input_ids, text, tokens",
         ),
-        (packing(field="input_ids"), "it is no text, but a list. If that has token ids, leave out pack.tokenizer"),
+        (packing(field="input_ids"), "it is a list, not a text. If it holds token ids, leave out pack.tokenizer"),
         ({"pack": {"length": 8, "tokenizer": "/no/tokenizer.json"}}, "cannot load a tokenizer.json"),
         ({"pack": {"length": 8, "tokenizer": str.split}}, "must be a function from a text to a list of token ids"),
         (packing(end_token="</s>"), "has no token '</s>'"),

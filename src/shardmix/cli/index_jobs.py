@@ -8,7 +8,7 @@ from shardmix.catalog.indexing.indexer import IndexJob, job_for
 from shardmix.catalog.indexing.merge_check import MergeCheck
 from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.lengths import LengthSource
-from shardmix.catalog.selecting.selection import paths_to_keep
+from shardmix.catalog.selecting.selection import values_to_index
 from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
 from shardmix.cli.targets import sources_in_use
 from shardmix.config.settings import Settings
@@ -35,10 +35,10 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
             if join is None:  # a subset comes before its joins, which then use this too
                 subset = sized_by_first_picture(settings, name, shard_format, shards[0], storage)
             merge_check = MergeCheck.of(settings, name, join, shard_format, shards)
-            paths = paths_to_keep(subset, join, shard_format, extra_values)
+            values = values_to_index(subset, join, shard_format, extra_values)
             lengths = LengthSource.of(settings, name, tokenizer)
             if lengths and join in lengths.choices:
-                paths.append(lengths.path(join, shard_format))
+                values.append(lengths.value(join, shard_format))
 
             for url in shards:
                 job = job_for(
@@ -46,7 +46,7 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
                 )
                 # Several subsets may share a shard. Its one job gathers the values of them all.
                 key = (job.folder, job.name)
-                earlier_paths = jobs.get(key, job).paths
-                all_paths = tuple(dict.fromkeys([*earlier_paths, *paths]))
-                jobs[key] = job._replace(paths=all_paths, merge_check=merge_check)
+                earlier_values = jobs.get(key, job).values
+                all_values = tuple(dict.fromkeys([*earlier_values, *values]))
+                jobs[key] = job._replace(values=all_values, merge_check=merge_check)
     return list(jobs.values())

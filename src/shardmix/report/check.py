@@ -16,7 +16,7 @@ from shardmix.catalog.selecting import joins
 from shardmix.catalog.selecting.keys import key_texts
 from shardmix.catalog.selecting.lengths import LengthSource
 from shardmix.catalog.selecting.selection import select
-from shardmix.catalog.selecting.values import Derived
+from shardmix.catalog.selecting.values import Unusable
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
@@ -253,9 +253,9 @@ class _TrialDecoding:
             joins_of_choices = {subset.source_of(pick)[0] for pick in self._picker.choices[name]}
             if joins_of_choices == {job.join}:
                 self._required.add(name)
-        self._length_path = None
+        self._length_value = None
         if job.lengths and job.join in job.lengths.choices:
-            self._length_path = job.lengths.path(job.join, self._format)
+            self._length_value = job.lengths.value(job.join, self._format)
 
     def problem_with(self, values: Mapping[str, Any]) -> str | None:
         """Say why a sample with these stored values cannot be delivered."""
@@ -290,12 +290,11 @@ class _TrialDecoding:
     def _length_problem(self, values: Mapping[str, Any]) -> str | None:
         """Say why a sample cannot be measured. A corrupt fallback may be unused, and is noted."""
         lengths = self._job.lengths
-        if lengths is None or not isinstance(self._length_path, Derived):
+        if lengths is None or self._length_value is None:
             return None
-        value = self._length_path.source_in(values, self._format.has_rows)
-        if value is None:
-            return None
-        [length] = lengths.measure([value])
+        length = self._length_value.of_sample(values, self._format, self._job.settings.limits)
+        if isinstance(length, Unusable) and length.error:
+            length = DataError(length.error)
         if not isinstance(length, DataError):
             return None
         if self._job.join != next(iter(lengths.choices)):

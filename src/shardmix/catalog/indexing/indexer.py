@@ -15,8 +15,8 @@ from shardmix.catalog.finding.metadata_files import parse_errors
 from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.indexing.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_catalogs
-from shardmix.catalog.selecting import joins, values
-from shardmix.catalog.selecting.values import value_files
+from shardmix.catalog.selecting import joins
+from shardmix.catalog.selecting.values import SAMPLE_KEY, SampleValue, engine, value_files
 from shardmix.config.settings import Settings
 from shardmix.config.storage import StorageConfig
 from shardmix.config.text import parse
@@ -40,7 +40,7 @@ class IndexJob(NamedTuple):
     name: str
     options: Mapping[str, Any]
     config: StorageConfig
-    paths: tuple[str, ...] = ()  # per-sample values to gather
+    values: tuple[SampleValue, ...] = ()  # to gather
     merge_check: MergeCheck | None = None
 
     def part(self, suffix: str) -> str:
@@ -141,18 +141,20 @@ def _value_files(
     shard_format = FORMATS[job.format]
     mark = int(summary.mark, 16)
     has_keys = shard_format.stores_keys and not summary.compression  # in its offsets
-    wanted = [path for path in job.paths if not (has_keys and path == values.KEY)]
-    missing = [path for path in wanted if is_new or not _has_values(job, storage, path, mark)]
-    gathered = values.gather(storage, shard_format, job.url, missing) if missing else {}
-    return {
-        job.part(value_files.suffix(path)): value_files.encode(found, path, mark)
-        for path, found in gathered.items()
-    }
+    wanted = [value for value in job.values if not (has_keys and value == SAMPLE_KEY)]
+    missing = [value for value in wanted if is_new or not _has_values(job, storage, value, mark)]
+    if not missing:
+        return {}
+    files = {}
+    for value, results in engine.gather(storage, shard_format, job.url, missing).items():
+        url = job.part(value_files.suffix(value.cache_key))
+        files[url] = value_files.encode(results, value.cache_key, mark)
+    return files
 
 
-def _has_values(job: IndexJob, storage: Storage, path: str, mark: int) -> bool:
-    data = storage.find(job.part(value_files.suffix(path)))
-    return value_files.decode(data, path, mark, FORMATS[job.format]) is not None
+def _has_values(job: IndexJob, storage: Storage, value: SampleValue, mark: int) -> bool:
+    data = storage.find(job.part(value_files.suffix(value.cache_key)))
+    return value_files.decode(data, value.cache_key, mark, FORMATS[job.format]) is not None
 
 
 def _write(job: IndexJob, files: Mapping[str, bytes]) -> None:

@@ -1,4 +1,4 @@
-"""Chooses and splits a subset's samples: by `where`, `split_by`, `update_indices`, and the keys that a join lacks."""
+"""Selects and splits a subset's samples, by `where`, `split_by`, `update_indices` and its joins."""
 
 import functools
 import hashlib
@@ -11,10 +11,18 @@ from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.indexing.shard_start import first_sample
-from shardmix.catalog.selecting import prepared, values
-from shardmix.catalog.selecting.selector import Selector, list_files, may_lose_samples
-from shardmix.catalog.selecting.values.arrays import Values
-from shardmix.catalog.selecting.where.conditions import split_paths, split_source
+from shardmix.catalog.selecting import prepared
+from shardmix.catalog.selecting.selector import Selector, may_lose_samples
+from shardmix.catalog.selecting.values import (
+    KEY,
+    SAMPLE_KEY,
+    SampleValue,
+    Values,
+    value_at,
+    with_key_column,
+)
+from shardmix.catalog.selecting.where.key_lists import list_files
+from shardmix.catalog.selecting.where.splitting import split_paths, split_values
 from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, errors_at, warn
@@ -27,27 +35,35 @@ from shardmix.util.text import first_few, printable
 SampleList = frozenset[str] | frozenset[int]  # keys, or numbers in stored order
 
 LACKING = "have no usable value for"  # `shardmix plan` knows this warning by its words
-_MANY_VALUES = 30
+_MANY_VALUES = 30  # of a `split_by`
 _HASHED_AT_ONCE = 2**20  # samples
 
 
 @dataclass(frozen=True, eq=False)
 class SampleSet:
-    """Samples of one catalog that are mixed as one subset."""
+    """Samples of one catalog that are mixed as one subset.
 
-    counts: (
-        Ints  # per shard. Those of a selection leave out the shards that have none of its samples
-    )
-    samples: NDArray[Any] | None = None  # their numbers in stored order, or None for all
+    Attributes:
+        counts: How many each shard has. If `samples` is set, shards that have none are left out.
+        samples: Their rising numbers in stored order, or None if they are all of the catalog's.
+    """
+
+    counts: Ints
+    samples: NDArray[Any] | None = None
+
+    @classmethod
+    def of(cls, samples: NDArray[Any], catalog: Catalog) -> "SampleSet":
+        counts = _counts_by_shard(samples, catalog)
+        return cls(counts[counts > 0], samples)
 
     @functools.cached_property
     def digest(self) -> str:
-        which, hashed = (
-            self.counts if self.samples is None else self.samples,
-            hashlib.blake2b(digest_size=3),
-        )
-        for first in range(0, len(which), _HASHED_AT_ONCE):
-            hashed.update(np.ascontiguousarray(which[first : first + _HASHED_AT_ONCE], "<i8").data)
+        """A short hash of which samples these are, which states record."""
+        numbers = self.counts if self.samples is None else self.samples
+        hashed = hashlib.blake2b(digest_size=3)
+        for start in range(0, len(numbers), _HASHED_AT_ONCE):
+            part = numbers[start : start + _HASHED_AT_ONCE]
+            hashed.update(np.ascontiguousarray(part, "<i8").data)
         return hashed.hexdigest()
 
     def stored(self, samples: Ints) -> Ints:
@@ -55,15 +71,12 @@ class SampleSet:
         return samples if self.samples is None else self.samples[samples]
 
     def counts_in(self, catalog: Catalog) -> Ints:
-        """The counts for all shards of its catalog."""
-        if self.samples is None:
-            return self.counts
-        return np.diff(self.samples.searchsorted(catalog.starts.astype(self.samples.dtype)))
+        """Return how many of these samples each shard of their catalog has, even if none."""
+        return self.counts if self.samples is None else _counts_by_shard(self.samples, catalog)
 
-    @classmethod
-    def of(cls, samples: NDArray[Any], catalog: Catalog) -> "SampleSet":
-        counts = cls(np.empty(0, np.int64), samples).counts_in(catalog)
-        return cls(counts[counts > 0], samples)
+
+def _counts_by_shard(samples: NDArray[Any], catalog: Catalog) -> Ints:
+    return np.diff(samples.searchsorted(catalog.starts.astype(samples.dtype)))
 
 
 class Blocklist(NamedTuple):
@@ -84,165 +97,197 @@ class Selection:
 
     by_value: dict[str | None, SampleSet]  # by the value of split_by
     lacking: dict[str, int]  # samples left out for want of a value, by the value's path
-    damaged: dict[int, str]  # shards whose values could be read only up to some damage
+    damaged: dict[int, str]  # shards whose values could be read only up to some corruption
     samples: NDArray[Any] | None = None  # those of all values, one after the other
     blocklists: tuple[Blocklist, ...] = ()
 
 
-def paths_to_keep(
+def values_to_index(
     settings: SubsetSettings, join: str | None, shard_format: ShardFormat, more: Iterable[str]
-) -> list[str]:
-    """The per-sample values that an index should have of a subset's own shards, or of those of one of its joins."""
-    key = (settings.join[join] if join else settings).key
-    split_join, of_split = split_source(settings)
-    wanted = [
-        *map(settings.source_of, [*settings.where, *more]),
-        *((split_join, path) for path in of_split),
-    ]
-    paths = [path for source, path in wanted if source == join] + [values.KEY] * bool(settings.join)
-    is_numbered = shard_format.has_rows and not key
-    return [
-        values.as_stored(path, key) for path in paths if not (path == values.KEY and is_numbered)
-    ]
+) -> list[SampleValue]:
+    """Return the values that an index should hold for a subset's own shards, or for a join's.
+
+    Args:
+        settings: Those of the subset.
+        join: The join's name, or None for the subset's own shards.
+        shard_format: The format of those shards.
+        more: The paths of further values that the user asks for.
+    """
+    sources = map(settings.source_of, [*settings.where, *more])
+    values = [value_at(path) for source, path in sources if source == join]
+    split_join, of_split = split_values(settings)
+    if split_join == join:
+        values += of_split
+    if settings.join:
+        values.append(SAMPLE_KEY)
+    key_column = (settings.join[join] if join else settings).key
+    if not (key_column or shard_format.stores_keys):  # numbered keys are stored nowhere
+        return [value for value in values if value != SAMPLE_KEY]
+    return [with_key_column(value, key_column) for value in values]
 
 
 def select(
     catalog: Catalog, settings: SubsetSettings, listed: SampleList | None, storage: Storage
 ) -> Selection:
-    """Choose and split a catalog's samples.
+    """Select and split a catalog's samples.
 
-    `listed` is the list from `update_indices`. It takes the place of the keys that `where` asks for, but not of those
-    that it blocks.
+    Args:
+        catalog: The subset's shards and joins.
+        settings: Those of the subset.
+        listed: The list from `update_indices`, if there is one. It replaces the keys that `where`
+            asks for, but not those that it blocks.
+        storage: Has the subset's options.
     """
-    total, name = int(catalog.starts[-1]), printable(catalog.name)
-    where = dict(settings.where)
-    numbers = None
-    if (
-        listed is not None
-        and (of_keys := where.pop(values.KEY, None))
-        and (of_keys.not_in or of_keys.not_in_file)
-    ):
-        where[values.KEY] = Condition(
-            not_in=of_keys.not_in, not_in_file=of_keys.not_in_file, missing=of_keys.missing
-        )
-    if listed is not None and any(isinstance(item, str) for item in listed):
-        blocked = where[values.KEY].model_dump(exclude_unset=True) if values.KEY in where else {}
-        where[values.KEY] = Condition.model_validate({"in": listed, **blocked})
-    elif listed is not None:
-        numbers = np.sort(np.fromiter(listed, np.int64))
-        if len(numbers) and not 0 <= numbers[0] <= numbers[-1] < total:
-            raise ConfigError(
-                f"update_indices: subset {name!r} has the indices 0 to {total - 1} only"
-            )
+    total = int(catalog.starts[-1])
+    where, numbers = _apply_list(catalog, settings.where, listed)
     everything = Selection({None: SampleSet(catalog.rows["count"])}, {}, {})
-    chooses = bool(where or settings.split_by or catalog.excluded or numbers is not None)
-    if not total or not (chooses or any(map(may_lose_samples, catalog.joins))):
+    is_selective = bool(where or settings.split_by or catalog.excluded or numbers is not None)
+    if not total or not (is_selective or any(map(may_lose_samples, catalog.joins))):
         return everything
 
-    def make() -> prepared.Result:
+    def run_selector() -> prepared.Result:
         return Selector(catalog, settings, where, numbers, storage).run()
 
-    purpose = functools.partial(_purpose, catalog, settings, storage)
-    facts, samples = (
-        prepared.once(catalog.with_joins, storage, purpose, make) if listed is None else make()
-    )
+    if listed is None:
+        purpose = functools.partial(_cache_key, catalog, settings, storage)
+        facts, samples = prepared.once(catalog.with_joins, storage, purpose, run_selector)
+    else:
+        facts, samples = run_selector()
+
     for message in facts["warnings"]:
         warn(message)
     if not len(samples):
-        asked = first_few(
-            [*where, *split_paths(settings)] or facts["lacking"] or ["update_indices"]
-        )
-        fields = about_fields(catalog, storage) if facts["lacking"] else ""
+        causes = [*where, *split_paths(settings)] or facts["lacking"] or ["update_indices"]
+        hint = about_fields(catalog, storage) if facts["lacking"] else ""
         raise ConfigError(
-            f"subset {name!r}: none of its {total:,} samples is selected by {asked}{fields}"
+            f"{catalog.description}: none of its {total:,} samples is selected by "
+            f"{first_few(causes)}{hint}"
         )
-    _account_for_lacking_values(catalog, settings, where, facts, storage)
-    if not chooses and len(samples) == total:
+    if never_found := facts["never found"]:
+        raise ConfigError(
+            f"{catalog.description}: none of its {total:,} samples has a usable value for "
+            f"{printable(never_found[0])}{about_fields(catalog, storage)}"
+        )
+    for path, count in facts["lacking"].items():
+        _report_lacking(catalog, settings, where.get(path), path, count, storage.config.tolerant)
+    if not is_selective and len(samples) == total:
         return everything
-    parts = np.split(samples, starts_of(facts["sizes"])[1:-1])
-    by_value = {
-        value: SampleSet.of(own, catalog) for value, own in zip(facts["labels"], parts) if len(own)
-    }
-    _warn_of_continuous_split(name, settings, list(by_value), len(samples))
+
+    by_value = {}
+    for label, part in zip(facts["labels"], np.split(samples, starts_of(facts["sizes"])[1:-1])):
+        if len(part):
+            by_value[label] = SampleSet.of(part, catalog)
+    _warn_of_continuous_split(catalog, settings, list(by_value), len(samples))
     blocklists = tuple(map(Blocklist._make, facts["blocklists"]))
     return Selection(by_value, facts["lacking"], dict(facts["damaged"]), samples, blocklists)
 
 
-def _account_for_lacking_values(
+def _apply_list(
+    catalog: Catalog, where: Mapping[str, Condition], listed: SampleList | None
+) -> tuple[dict[str, Condition], Ints | None]:
+    """Return the conditions as `update_indices` leaves them, and its numbers if it lists those."""
+    conditions = dict(where)
+    if listed is None:
+        return conditions, None
+    on_keys = conditions.pop(KEY, None)
+    blocking = {}
+    if on_keys and (on_keys.not_in or on_keys.not_in_file):
+        conditions[KEY] = Condition(
+            not_in=on_keys.not_in, not_in_file=on_keys.not_in_file, missing=on_keys.missing
+        )
+        blocking = conditions[KEY].model_dump(exclude_unset=True)
+    if any(isinstance(item, str) for item in listed):
+        conditions[KEY] = Condition.model_validate({"in": listed, **blocking})
+        return conditions, None
+    numbers = np.sort(np.fromiter(listed, np.int64))
+    last = int(catalog.starts[-1]) - 1
+    if len(numbers) and (numbers[0] < 0 or numbers[-1] > last):
+        raise ConfigError(f"update_indices: {catalog.description} has the indices 0 to {last} only")
+    return conditions, numbers
+
+
+def _report_lacking(
     catalog: Catalog,
     settings: SubsetSettings,
-    where: Mapping[str, Condition],
-    facts: dict[str, Any],
-    storage: Storage,
+    condition: Condition | None,
+    path: str,
+    count: int,
+    tolerant: bool,
 ) -> None:
-    """Refuse to leave out samples that have no value, unless a setting says so or the damage is tolerated."""
-    total, split = int(catalog.starts[-1]), split_paths(settings)
-    for path in facts["never found"]:
-        problem = f"none of its {total:,} samples has a usable value for {printable(path)}"
-        raise ConfigError(f"{catalog.description}: {problem}{about_fields(catalog, storage)}")
-    for path, count in facts["lacking"].items():
-        problem = (
-            f"{catalog.description}: {count:,} of {total:,} samples {LACKING} {printable(path)}"
+    """Refuse or warn of samples that are left out for want of a value, unless a setting asks it.
+
+    Under `on_error: substitute` a lacking value may be a corrupt one, so nothing is refused.
+    """
+    if condition and condition.missing == "drop":
+        return
+    total = int(catalog.starts[-1])
+    problem = f"{catalog.description}: {count:,} of {total:,} samples {LACKING} {printable(path)}"
+    if condition and condition.only_excludes and not tolerant:
+        raise ConfigError(
+            f"{problem}, so it is unclear whether to block them. Add missing: keep or missing: "
+            f"drop to where.{printable(path)}"
         )
-        condition = where.get(path)
-        if condition and condition.missing == "drop":
-            continue
-        if condition and condition.only_excludes and not storage.config.tolerant:
+    passes_where = not condition or condition.missing == "keep"
+    if passes_where and path == " and ".join(split_paths(settings)):
+        cure = f"where: {{{printable(path)}: {{missing: drop}}}}"
+        if settings.split_by == "aspect":
+            if settings.aspect.missing == "drop":
+                return
+            cure = "aspect: {missing: drop}"
+        if not tolerant:
             raise ConfigError(
-                f"{problem}, so it is unclear whether they are to be blocked. Add missing: keep or missing: drop to "
-                f"where.{printable(path)}"
+                f"{problem}, so split_by has no subset for them. To leave them out, set {cure}"
             )
-        if path == " and ".join(split) and (not condition or condition.missing == "keep"):
-            if settings.split_by == "aspect" and settings.aspect.missing == "drop":
-                continue
-            if not storage.config.tolerant:
-                cure = "aspect: {missing: drop}"
-                if settings.split_by != "aspect":
-                    cure = f"where: {{{printable(path)}: {{missing: drop}}}}"
-                raise ConfigError(
-                    f"{problem}, so split_by has no subset for them. To leave them out, set {cure}"
-                )
-        warn(about_lacking(catalog, path, count, total))
+    warn(about_lacking(catalog, path, count, total))
 
 
 def about_lacking(catalog: Catalog, path: str, count: int, total: int | None = None) -> str:
-    """What a build and its plan say of samples that are left out for want of a value."""
+    """Return the warning about samples that are left out for want of a value."""
     samples = f"{count:,} samples" if total is None else f"{count:,} of {total:,} samples"
     problem = f"{samples} {LACKING} {printable(path)}, and are left out"
     return f"{catalog.description}: {problem}. Check the name, or add the value"
 
 
 def about_fields(catalog: Catalog, storage: Storage) -> str:
-    """A sentence to add to an error about a value that is not found: what the first sample has instead."""
+    """Return a sentence that lists the first sample's fields, for an error about a lacking one."""
     names: list[str] = []
-    for source in filter(lambda own: own.starts[-1], catalog.with_joins):
-        source_storage = storage.with_options(source.storage_options)
-        if sample := first_sample(source.format, source_storage, source.url(source.first_shard)):
-            fields = source.partitions.of_shard(source.first_shard) | sample[1]
-            names += [f"{source.join}.{name}" if source.join else name for name in sorted(fields)]
+    for side in catalog.with_joins:
+        if not side.starts[-1]:
+            continue
+        side_storage = storage.with_options(side.storage_options)
+        sample = first_sample(side.format, side_storage, side.url(side.first_shard))
+        if sample:
+            _, stored = sample
+            fields = sorted(side.partitions.of_shard(side.first_shard) | stored)
+            names += [f"{side.join}.{field}" if side.join else field for field in fields]
     return f". The first sample has {first_few(names, 20)}" if names else ""
 
 
 def _warn_of_continuous_split(
-    name: str, settings: SubsetSettings, labels: list[Any], samples: int
+    catalog: Catalog, settings: SubsetSettings, labels: list[Any], samples: int
 ) -> None:
-    if len(labels) < _MANY_VALUES or np.isnan(numbers := Values(labels).numbers()).any():
+    """Warn if `split_by` seems to go by a measurement, and not by a class."""
+    if len(labels) < _MANY_VALUES:
+        return
+    numbers = Values(labels).numbers()
+    if np.isnan(numbers).any():
         return
     if (numbers % 1).any() or 2 * len(labels) > samples:
         warn(
-            f"subset {name!r}: split_by makes {len(labels):,} subsets of {samples:,} samples, one for each value of "
-            f"{settings.split_by}. If that is a length, set batching: by_length with it as length instead"
+            f"{catalog.description}: split_by makes {len(labels):,} subsets of {samples:,} "
+            f"samples, one for each value of {settings.split_by}. If that is a length, set "
+            "batching: by_length with it as length instead"
         )
 
 
-def _purpose(catalog: Catalog, settings: SubsetSettings, storage: Storage) -> object:
-    """All that a selection depends on besides its shards, in a form that is the same in every process."""
+def _cache_key(catalog: Catalog, settings: SubsetSettings, storage: Storage) -> object:
+    """Return all that a selection depends on besides its shards, alike in every process."""
     where = []
     for path, condition in settings.where.items():
         parts = [sorted(part) if isinstance(part, frozenset) else part for _, part in condition]
-        for setting, place in list_files(condition).items():
+        for setting, file in list_files(condition).items():
             with errors_at(f"{catalog.description}: where.{printable(path)}.{setting}"):
-                parts.append(storage.stat(urls.normal(place)))
+                parts.append(storage.stat(urls.normal(file)))
         where.append((path, parts))
     excluded = {shard: sorted(keys) for shard, keys in catalog.excluded.items()}
     missing = [(join.name, join.missing) for join in catalog.joins]

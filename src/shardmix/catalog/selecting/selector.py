@@ -1,4 +1,4 @@
-"""Goes through a catalog's shards and applies `where`, `split_by`, a list of indices, and what its joins lack."""
+"""Goes through a catalog's shards, and applies `where`, `split_by`, a list of indices and joins."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -8,16 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog, Join
-from shardmix.catalog.selecting import joins, prepared, values
+from shardmix.catalog.selecting import joins, prepared
+from shardmix.catalog.selecting.shard_loop import each_shard
+from shardmix.catalog.selecting.values import KEY, Measure, keys_of, measure_shard, value_at
 from shardmix.catalog.selecting.where import key_lists
-from shardmix.catalog.selecting.where.conditions import (
-    LACKS,
-    MEETS,
-    Matcher,
-    Splitter,
-    split_paths,
-    split_source,
-)
+from shardmix.catalog.selecting.where.conditions import LACKS, MEETS, Matcher
+from shardmix.catalog.selecting.where.splitting import Splitter, split_paths, split_values
 from shardmix.catalog.selecting.where.value_lists import ValueList
 from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings
@@ -28,37 +24,56 @@ from shardmix.util.text import first_few, printable
 
 
 def may_lose_samples(join: Join) -> bool:
-    """Whether some samples have no partner in a join that needs one."""
-    return join.missing != "keep" and join.partners is not None and join.partners.min(initial=0) < 0
-
-
-def list_files(condition: Condition) -> dict[str, str]:
-    """Return the files that a condition names, by their settings."""
-    files = {"in_file": condition.in_file, "not_in_file": condition.not_in_file}
-    return {setting: place for setting, place in files.items() if place}
+    """Tell whether some samples have no partner in a join that needs one."""
+    if join.missing == "keep" or join.partners is None:
+        return False
+    return bool(join.partners.min(initial=0) < 0)
 
 
 class _Criterion(NamedTuple):
-    """A condition of `where`, or the `split_by`."""
+    """A condition of `where`, whose measure gives verdicts, or `split_by`, whose gives codes."""
 
     name: str  # in messages
-    measure: values.Measure
-    splits: bool
+    measure: Measure
+    splits: bool = False
     keeps_lacking: bool = False  # whether a sample without a value stays
 
 
-class _ShardChoice(NamedTuple):
-    """What is selected in one shard."""
+class _ShardSelection:
+    """The samples of one shard that the criteria so far have kept."""
 
-    samples: NDArray[Any]  # by their numbers in the catalog
-    codes: NDArray[Any] | None  # the number of each one's value of split_by
-    lacking: Counter[str]  # the samples that are left out for want of a value, by criterion
-    found: set[str]  # the criteria for which any sample has a value
-    unreached: int  # samples behind damage
+    def __init__(self, keep: Bools) -> None:
+        self.keep = keep
+        self.codes: NDArray[Any] | None = None  # of each sample's value of `split_by`
+        self.lacking = Counter[str]()  # the samples left out for want of a value, by criterion
+        self.with_values: set[str] = set()  # the criteria for which any sample has a value
+        self.unreadable = 0  # samples behind corruption
+
+    def apply(self, criterion: _Criterion, results: NDArray[Any]) -> None:
+        lacks = results == LACKS
+        if not lacks.all():
+            self.with_values.add(criterion.name)
+        if criterion.keeps_lacking:
+            self.keep &= lacks | (results == MEETS)
+            return
+        self.lacking[criterion.name] += int((self.keep & lacks).sum())
+        if criterion.splits:
+            self.keep &= ~lacks
+            self.codes = results
+        else:
+            self.keep &= results == MEETS
 
 
 class Selector:
-    """Goes through a catalog shard by shard, so that only the selected samples' numbers add up."""
+    """Selects shard by shard, so that only the numbers of the selected samples add up in memory.
+
+    Args:
+        catalog: The subset's shards and joins.
+        settings: Gives `split_by`, and the join that a path refers to.
+        where: The conditions, which `update_indices` may have changed.
+        numbers: If given, only the samples with these sorted numbers can be selected.
+        storage: Has the subset's options.
+    """
 
     def __init__(
         self,
@@ -68,173 +83,175 @@ class Selector:
         numbers: Ints | None,
         storage: Storage,
     ) -> None:
-        self._catalog, self._numbers, self._storage = catalog, numbers, storage
+        self._catalog = catalog
+        self._numbers = numbers
+        self._storage = storage
         self._splitter = Splitter(settings)
         self._matchers = {path: self._matcher(path, condition) for path, condition in where.items()}
-        self._criteria: dict[str | None, list[_Criterion]] = {
-            None: []
-        }  # by the join that has their values
+        self._criteria = self._criteria_by_join(settings, where)
+        # A join that is only read comes last, so it need not have the samples that are left out.
+        selecting = [join for join in catalog.joins if join.name in self._criteria]
+        only_read = [join for join in catalog.joins if join.name not in self._criteria]
+        self._joins = selecting + list(filter(may_lose_samples, only_read))
+        self._join_results = {join: self._measure_join(join) for join in self._joins}
+
+    def _criteria_by_join(
+        self, settings: SubsetSettings, where: Mapping[str, Condition]
+    ) -> dict[str | None, list[_Criterion]]:
+        """Group the criteria by the join that has their values, with None for the subset itself."""
+        criteria: dict[str | None, list[_Criterion]] = {}
         for path, condition in where.items():
-            join, path_there = settings.source_of(path)
-            measure = values.Measure((path_there,), self._matchers[path].verdicts)
-            self._criteria.setdefault(join, []).append(
-                _Criterion(path, measure, False, condition.missing == "keep")
-            )
+            join, path_in_source = settings.source_of(path)
+            measure = Measure((value_at(path_in_source),), self._matchers[path].verdicts)
+            criterion = _Criterion(path, measure, keeps_lacking=condition.missing == "keep")
+            criteria.setdefault(join, []).append(criterion)
         if settings.split_by:
-            join, paths = split_source(settings)
-            measure = values.Measure(paths, self._splitter.codes)
-            self._criteria.setdefault(join, []).append(
-                _Criterion(" and ".join(split_paths(settings)), measure, True)
-            )
-        # A join that is only read comes last, so it need not have the samples that the others leave out.
-        self._joins = [join for join in catalog.joins if join.name in self._criteria]
-        self._joins += [
-            join for join in catalog.joins if join not in self._joins and may_lose_samples(join)
-        ]
-        self._of_joins = {join: self._measure_join(join) for join in self._joins}
+            join, values = split_values(settings)
+            name = " and ".join(split_paths(settings))
+            criterion = _Criterion(name, Measure(values, self._splitter.codes), splits=True)
+            criteria.setdefault(join, []).append(criterion)
+        return criteria
 
     def _matcher(self, path: str, condition: Condition) -> Matcher:
-        given = {"in": condition.among, "not_in": condition.not_in}
-        lists = [
-            ValueList(setting, labels) for setting, labels in given.items() if labels is not None
-        ]
-        columns = [path, path.rpartition(".")[2]]  # that the list may have, if it is a Parquet file
-        if path == values.KEY:
+        lists = []
+        for setting, labels in (("in", condition.among), ("not_in", condition.not_in)):
+            if labels is not None:
+                lists.append(ValueList(setting, labels))
+        columns = [path, path.rpartition(".")[2]]  # to look for, if a list is a Parquet file
+        if path == KEY:
             columns.append(self._catalog.key or "key")
-        for setting, place in list_files(condition).items():
-            with errors_at(f"{self._catalog.description}: where.{printable(path)}.{setting}"):
-                lists.append(
-                    ValueList(
-                        setting, key_lists.load(self._storage, place, list(dict.fromkeys(columns)))
-                    )
-                )
-        return Matcher(path, condition, lists, is_key=path in (values.KEY, self._catalog.key))
+        for setting, file in key_lists.list_files(condition).items():
+            with errors_at(self._describe_setting(path, setting)):
+                lists.append(ValueList(setting, key_lists.load(self._storage, file, columns)))
+        return Matcher(path, condition, lists, is_key=path in (KEY, self._catalog.key))
+
+    def _describe_setting(self, path: str, setting: str) -> str:
+        return f"{self._catalog.description}: where.{printable(path)}.{setting}"
 
     def _measure_join(self, join: Join) -> list[NDArray[Any]]:
-        """The results of its criteria for all its samples, and then LACKS for a sample that has no partner."""
-        other, measures = (
-            join.catalog,
-            [criterion.measure for criterion in self._criteria.get(join.name, ())],
-        )
+        """Return each of a join's criteria for all of its samples.
+
+        Each array ends with one more entry, `LACKS`, which the partner number -1 selects.
+        """
+        measures = [criterion.measure for criterion in self._criteria.get(join.name, [])]
+        if not measures:
+            return []
+        other = join.catalog
         storage = self._storage.with_options(other.storage_options)
 
-        def measure(shard: int) -> list[NDArray[Any]]:
-            return (
-                values.measured(other, shard, storage, measures)[0]
-                if other.rows["count"][shard]
-                else []
-            )
+        def measure(shard: int) -> list[NDArray[Any]] | None:
+            if not other.rows["count"][shard]:
+                return None
+            return measure_shard(other, shard, storage, measures).results
 
-        found = (
-            filter(None, joins.each_shard(other, measure, f"Selecting from {other.description}"))
-            if measures
-            else []
-        )
-        last = [np.array([LACKS], np.int8)] * len(measures)
-        return [np.concatenate(parts) for parts in zip(*found, last)]
+        by_shard = filter(None, each_shard(other, measure, f"Selecting from {other.description}"))
+        no_partner = [np.array([LACKS], np.int8)] * len(measures)
+        return [np.concatenate(parts) for parts in zip(*by_shard, no_partner)]
 
     def run(self) -> prepared.Result:
-        """The selected samples, those of each value together, and the facts that `select` needs."""
+        """Return the facts that `select` needs, and the selected samples grouped by their value."""
         catalog = self._catalog
+        dtype = np.min_scalar_type(catalog.starts[-1])
         by_code: defaultdict[int, list[NDArray[Any]]] = defaultdict(list)
-        lacking, found, damaged = Counter[str](), set[str](), []
-        choices = joins.each_shard(catalog, self._choose, f"Selecting from {catalog.description}")
-        for shard, (samples, codes, lacking_here, found_here, unreached) in enumerate(choices):
-            lacking += lacking_here
-            found |= found_here
-            damaged += (
-                [(shard, f"its last {unreached:,} samples cannot be read")] if unreached else []
-            )
-            for code, places in [(0, slice(None))] if codes is None else places_by_value(codes):
-                by_code[code].append(samples[places])
-        labels = sorted(self._splitter.labels)  # their codes depend on which thread came first
-        each = [by_code[self._splitter.labels[label]] for label in labels] or [by_code[0]]
+        lacking = Counter[str]()
+        with_values: set[str] = set()
+        corrupt_shards = []
+        title = f"Selecting from {catalog.description}"
+        for shard, selection in enumerate(each_shard(catalog, self._select_in, title)):
+            lacking += selection.lacking
+            with_values |= selection.with_values
+            if selection.unreadable:
+                problem = f"its last {selection.unreadable:,} samples cannot be read"
+                corrupt_shards.append((shard, problem))
+            samples = (np.flatnonzero(selection.keep) + catalog.starts[shard]).astype(dtype)
+            if selection.codes is None:
+                by_code[0].append(samples)
+                continue
+            for code, positions in places_by_value(selection.codes[selection.keep]):
+                by_code[code].append(samples[positions])
         self._refuse_lists_that_cannot_work()
+
+        # The codes depend on which thread came first, so the subsets are ordered by their labels.
+        codes: dict[Any, int] = dict(sorted(self._splitter.code_of_label.items())) or {None: 0}
+        subsets = [by_code[code] for code in codes.values()]
         facts = {
-            "labels": labels if labels else [None],
-            "sizes": [sum(map(len, parts)) for parts in each],
+            "labels": list(codes),
+            "sizes": [sum(map(len, parts)) for parts in subsets],
             "lacking": dict(lacking),
-            "damaged": damaged,
-            "never found": [path for path in self._matchers if path not in found],
-            "warnings": self._about_absent_keys(),
+            "damaged": corrupt_shards,
+            "never found": [path for path in self._matchers if path not in with_values],
+            "warnings": self._absent_key_warnings(),
             "blocklists": [
                 (path, setting, refusal)
                 for path, matcher in self._matchers.items()
                 for setting, refusal in matcher.blocklists()
             ],
         }
-        return facts, np.concatenate([samples[:0], *(part for parts in each for part in parts)])
+        all_parts = [part for parts in subsets for part in parts]
+        return facts, np.concatenate([np.empty(0, dtype), *all_parts])
 
     def _refuse_lists_that_cannot_work(self) -> None:
         for path, matcher in self._matchers.items():
             for setting, problem in matcher.problems():
-                raise ConfigError(
-                    f"{self._catalog.description}: where.{printable(path)}.{setting}: {problem}"
-                )
+                raise ConfigError(f"{self._describe_setting(path, setting)}: {problem}")
 
-    def _about_absent_keys(self) -> list[str]:
+    def _absent_key_warnings(self) -> list[str]:
         """Say which keys were asked for by name, and are not in the shards."""
-        lists = self._matchers[values.KEY].lists if values.KEY in self._matchers else []
-        absent = [key for listed in lists if listed.setting == "in" for key in listed.unmatched]
+        if KEY not in self._matchers:
+            return []
+        asked = [listed for listed in self._matchers[KEY].lists if listed.setting == "in"]
+        absent = [key for listed in asked for key in listed.unmatched]
         if not absent:
             return []
-        return [
-            f"{self._catalog.description} lacks {len(absent):,} of the listed keys: {first_few(absent)}"
-        ]
+        subset = self._catalog.description
+        return [f"{subset} lacks {len(absent):,} of the listed keys: {first_few(absent)}"]
 
-    def _choose(self, shard: int) -> _ShardChoice:
-        catalog, (start, stop) = self._catalog, self._catalog.starts[shard : shard + 2].tolist()
-        keep, codes, lacking, unreached = (
-            np.full(stop - start, self._numbers is None),
-            None,
-            Counter[str](),
-            0,
-        )
+    def _select_in(self, shard: int) -> _ShardSelection:
+        catalog = self._catalog
+        selection = _ShardSelection(self._eligible(shard))
+        if not len(selection.keep):
+            return selection
+        if criteria := self._criteria.get(None):
+            measures = [criterion.measure for criterion in criteria]
+            measured = measure_shard(catalog, shard, self._storage, measures)
+            selection.unreadable = measured.unreadable
+            for criterion, results in zip(criteria, measured.results):
+                selection.apply(criterion, results)
+        for join in self._joins:
+            partners = joins.partners_in(catalog, join, shard, self._storage)
+            self._handle_unmatched(join, shard, selection, partners < 0)
+            criteria = self._criteria.get(join.name, [])
+            for criterion, results in zip(criteria, self._join_results[join]):
+                selection.apply(criterion, results[partners])
+        return selection
+
+    def _eligible(self, shard: int) -> Bools:
+        """Return which of a shard's samples the list of indices and the manifest allow."""
+        start, stop = self._catalog.starts[shard : shard + 2].tolist()
+        eligible = np.full(stop - start, self._numbers is None)
         if self._numbers is not None:
-            keep[self._numbers[slice(*self._numbers.searchsorted([start, stop]))] - start] = True
-        if stop > start and shard in catalog.excluded:
-            keys = values.keys_of(catalog, shard, self._storage)
-            keep &= np.array([key not in catalog.excluded[shard] for key in keys], bool)
-        found = set()
+            first, last = self._numbers.searchsorted([start, stop])
+            eligible[self._numbers[first:last] - start] = True
+        if stop > start and shard in self._catalog.excluded:
+            excluded = self._catalog.excluded[shard]
+            keys = keys_of(self._catalog, shard, self._storage)
+            eligible &= np.array([key not in excluded for key in keys], bool)
+        return eligible
 
-        for join in [None, *self._joins] if stop > start else ():
-            criteria = self._criteria.get(join.name if join else None, [])
-            if join:
-                partners = joins.partners_in(catalog, join, shard, self._storage)
-                results = [result[partners] for result in self._of_joins[join]]
-                lacking[f"the join {join.name}"] += self._drop_unmatched(
-                    join, shard, keep, partners < 0
-                )
-            elif criteria:
-                results, unreached = values.measured(
-                    catalog, shard, self._storage, [own.measure for own in criteria]
-                )
-            for criterion, result in zip(criteria, results if criteria else ()):
-                lacks = result == LACKS
-                if not lacks.all():
-                    found.add(criterion.name)
-                if criterion.keeps_lacking:
-                    keep &= lacks | (result == MEETS)
-                    continue
-                lacking[criterion.name] += int((keep & lacks).sum())
-                keep &= ~lacks if criterion.splits else result == MEETS
-                codes = result if criterion.splits else codes
-        samples = (np.flatnonzero(keep) + start).astype(np.min_scalar_type(catalog.starts[-1]))
-        return _ShardChoice(
-            samples, None if codes is None else codes[keep], lacking, found, unreached
-        )
-
-    def _drop_unmatched(self, join: Join, shard: int, keep: Bools, unmatched: Bools) -> int:
-        """Do what `missing` says with the samples that have no partner. Returns how many it has left out."""
-        lost = np.flatnonzero(keep & unmatched)
+    def _handle_unmatched(
+        self, join: Join, shard: int, selection: _ShardSelection, is_unmatched: Bools
+    ) -> None:
+        """Do what the join's setting `missing` says with the samples that have no partner."""
+        unmatched = np.flatnonzero(selection.keep & is_unmatched)
         if join.missing == "drop":
-            keep[lost] = False
-            return len(lost)
-        if (
-            len(lost) and join.missing == "error" and not self._storage.config.tolerant
-        ):  # which substitutes them
-            key = values.keys_of(self._catalog, shard, self._storage)[lost[0]]
-            more = f" and {len(lost) - 1:,} more there" if len(lost) > 1 else ""
-            place = f"{self._catalog.describe_shard(shard)}, sample {printable(key)!r}{more}"
-            raise DataError(f"{place}: {joins.no_partner(join, self._storage)}")
-        return 0
+            selection.keep[unmatched] = False
+            selection.lacking[f"the join {join.name}"] += len(unmatched)
+            return
+        are_substituted = self._storage.config.tolerant
+        if len(unmatched) and join.missing == "error" and not are_substituted:
+            key = keys_of(self._catalog, shard, self._storage)[unmatched[0]]
+            samples = f"sample {printable(key)!r}"
+            if len(unmatched) > 1:
+                samples += f" and {len(unmatched) - 1:,} more there"
+            problem = joins.no_partner(join, self._storage)
+            raise DataError(f"{self._catalog.describe_shard(shard)}, {samples}: {problem}")

@@ -266,7 +266,7 @@ def _as_text(value: Any) -> Any:
         return DataError(f"it is a list, not a text. {cure}")
     if isinstance(value, list | memoryview):
         return DataError(
-            "it is no text, but a list. If that has token ids, leave out pack.tokenizer"
+            "it is a list, not a text. If it holds token ids, leave out pack.tokenizer"
         )
     return DataError(f"it is a {type(value).__name__}, not a text")
 

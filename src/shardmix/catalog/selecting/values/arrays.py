@@ -1,4 +1,4 @@
-"""Per-sample values in a form that scales: what is worked out for a value is worked out once for all that share it."""
+"""Holds one value for many samples, so that work is done once for all that share a value."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,88 +8,100 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.config.values import label, number
+from shardmix.config.values import number
+from shardmix.errors import DataError, ShardmixError
 from shardmix.util.arrays import Floats, Ints, objects
 
-_EXACT = 2**53  # floats hold all integers below this
+LONGEST_TEXT = 1000  # characters. A longer text is content, and not a label
+_EXACT_INTEGERS = 2**53  # floats hold all integers below this
+
+
+@dataclass(frozen=True)
+class Unusable:
+    """Stands for a field that gives no value, where it must not pass for an absent field."""
+
+    error: str | None = None  # what is wrong with the field, if it is corrupt
 
 
 @dataclass(frozen=True)
 class Values:
-    """One value for each of some samples. A sample that lacks it has None, or NaN among numbers."""
+    """One value for each of some samples, as numbers, as objects, or dictionary-encoded.
 
-    distinct: Floats | list[Any]
-    codes: Ints | None = (
-        None  # each sample's place in `distinct`. None if each has a place of its own
-    )
+    A sample that lacks the value has None, or NaN among numbers.
+    """
+
+    entries: Floats | list[Any]
+    codes: Ints | None = None  # each sample's position in `entries`, or None if that is its own
 
     @classmethod
-    def of(cls, values: list[Any]) -> "Values":
-        kinds = set(map(type, values))
-        if kinds <= {int, float, type(None)} and all(
-            abs(value) < _EXACT for value in values if type(value) is int
-        ):
-            return cls(np.array(values, float))
-        places: dict[tuple[type, Any], int] = {}  # by type too, since True == 1
-        codes = [places.setdefault((type(value), value), len(places)) for value in values]
-        return cls([value for _, value in places], np.array(codes))
+    def encode(cls, values: list[Any]) -> "Values":
+        """Store hashable values as numbers if that loses nothing, and else dictionary-encoded."""
+        if set(map(type, values)) <= {int, float, type(None)}:
+            integers = (value for value in values if type(value) is int)
+            if max(map(abs, integers), default=0) < _EXACT_INTEGERS:
+                return cls(np.array(values, float))
+        positions: dict[tuple[type, Any], int] = {}  # by type too, since True == 1
+        codes = [positions.setdefault((type(value), value), len(positions)) for value in values]
+        return cls([value for _, value in positions], np.array(codes))
+
+    @classmethod
+    def missing(cls, count: int) -> "Values":
+        """Return the values of samples that all lack one."""
+        return cls(np.full(count, np.nan))
 
     def __len__(self) -> int:
-        return len(self.distinct if self.codes is None else self.codes)
+        return len(self.entries if self.codes is None else self.codes)
+
+    def all_missing(self) -> bool:
+        if isinstance(self.entries, np.ndarray):
+            return bool(np.isnan(self.entries).all())
+        return all(entry is None for entry in self.entries)
+
+    def has_errors(self) -> bool:
+        """Tell whether any sample has an error in place of its value."""
+        if isinstance(self.entries, np.ndarray):
+            return False
+        return any(issubclass(kind, ShardmixError) for kind in set(map(type, self.entries)))
 
     def with_default(self, default: Any) -> "Values":
         """Give a value to the samples that lack one."""
         if default is None:
             return self
-        if (
-            isinstance(self.distinct, np.ndarray) and np.isnan(self.distinct).all()
-        ):  # as nearly always
+        if self.all_missing():  # as nearly always
             return Values([default], np.zeros(len(self), np.int64))
-        return Values.of(
-            [default if value is None else value for value in self.mapped(objects).tolist()]
-        )
+        return Values.encode([default if value is None else value for value in self.to_list()])
+
+    def to_list(self) -> list[Any]:
+        if isinstance(self.entries, list) and self.codes is None:
+            return self.entries
+        return self.map_distinct(objects).tolist()
 
     def numbers(self) -> Floats:
-        """Each sample's value as a number, or NaN if it is none."""
-        if isinstance(self.distinct, np.ndarray):
-            return self.distinct
-        return self.mapped(lambda values: np.array(list(map(_as_number, values)), float))
+        """Return each sample's value as a number, or NaN if it is not one."""
+        if isinstance(self.entries, np.ndarray):
+            return self.entries
+        return self.map_distinct(lambda entries: np.array(list(map(_as_number, entries)), float))
 
-    def mapped(self, compute: Callable[[list[Any]], NDArray[Any]]) -> NDArray[Any]:
-        """For each sample, what `compute` makes of its value. That gets a list, and gives an entry for each."""
-        distinct, codes = self.distinct, self.codes
-        if isinstance(distinct, np.ndarray):
-            numbers, codes = np.unique(distinct, return_inverse=True)
-            if numbers.dtype == np.float32:  # as they were written, and not as 0.699999988
-                numbers = numbers.astype(str).astype(float)
-            distinct = [None if value != value else value for value in numbers.tolist()]
-        return compute(distinct) if codes is None else compute(distinct)[codes]
-
-
-def spellings(distinct: list[Any]) -> list[list[str]]:
-    """Return the labels by which a condition may name some values: one list, or two if there are decimals.
-
-    The decimal 1.50 is named by its stored text, and by the number 1.5.
-    """
-    kinds = set(map(type, distinct))
-    stored = distinct if kinds == {str} else list(map(label, distinct))
-    if Decimal not in kinds:
-        return [stored]
-    return [
-        stored,
-        [_shortest(value) if type(value) is Decimal else label(value) for value in distinct],
-    ]
+    def map_distinct(self, function: Callable[[list[Any]], NDArray[Any]]) -> NDArray[Any]:
+        """Apply a function to the list of distinct values, and return each sample's result."""
+        if not isinstance(self.entries, np.ndarray):
+            results = function(self.entries)
+            return results if self.codes is None else results[self.codes]
+        numbers, codes = np.unique(self.entries, return_inverse=True)
+        if numbers.dtype == np.float32:  # so that 0.7 stays 0.7, and is not 0.699999988
+            numbers = numbers.astype(str).astype(float)
+        return function([None if value != value else value for value in numbers.tolist()])[codes]
 
 
-def _shortest(value: Decimal) -> str:
-    """Spell a decimal as the number that equals it. One with more digits than a float holds keeps them."""
-    if value == int(value):
-        return str(int(value))
-    return (
-        label(float(value))
-        if Decimal(repr(float(value))) == value
-        else format(value, "f").rstrip("0")
-    )
+def scalar_or_none(value: Any) -> Any:
+    """Return a value as selections see it: a number, a boolean or a short text, or else None."""
+    if value is None or isinstance(value, dict | list | tuple | bytes | np.ndarray | DataError):
+        return None
+    if value != value:  # NaN
+        return None
+    if not isinstance(value, int | float | str | Decimal):  # such as a date
+        value = str(value)
+    return None if isinstance(value, str) and len(value) > LONGEST_TEXT else value
 
 
 def _as_number(value: Any) -> float:

@@ -1,122 +1,90 @@
-"""What `where` and `split_by` make of a sample's values."""
+"""Tells which samples meet a condition of `where`."""
 
 import functools
-import json
 import re
-import threading
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.catalog.selecting import values
-from shardmix.catalog.selecting.aspects import AspectBuckets
-from shardmix.catalog.selecting.values.arrays import Values, spellings
+from shardmix.catalog.selecting.values import Values
 from shardmix.catalog.selecting.where.value_lists import ValueList
 from shardmix.config.conditions import Condition
-from shardmix.config.subset import SubsetSettings, choices_in
 from shardmix.config.values import label
-from shardmix.errors import DataError
-from shardmix.util.images import header_size
-from shardmix.util.text import describe_error
 
-LACKS, FAILS, MEETS = -1, 0, 1  # a sample's verdict. `Splitter` gives LACKS too
+# A sample's verdict:
+LACKS = -1  # it has no usable value
+FAILS = 0
+MEETS = 1
+
 _NAME_OF_IDS = re.compile(r"(?i)(^|[._])(id|uid|uuid|key|url|hash|md5|sha\d*|path|name|filename)$")
-_BY_HEADER = f"{values.IMAGE_SIZE}="  # and the fields that may hold the picture
-
-
-def split_paths(settings: SubsetSettings) -> tuple[str, ...]:
-    """Return the paths of the values that `split_by` goes by, as the settings name them."""
-    if settings.split_by == "aspect":
-        return settings.aspect.size_from or (values.IMAGE_SIZE,)
-    return (settings.split_by,) if settings.split_by else ()
-
-
-def split_source(settings: SubsetSettings) -> tuple[str | None, tuple[str, ...]]:
-    """Return the join that has the values of `split_by`, or None, and the paths under which they are gathered there."""
-    paths = split_paths(settings)
-    if (
-        settings.split_by == "aspect" and settings.aspect.size_from and len(paths) == 1
-    ):  # it names a picture
-        sources = [settings.source_of(choice) for choice in choices_in(paths[0])]
-        join = sources[0][0]
-        choices = [field for source, field in sources if source == join]
-        return join, (
-            values.Derived(_BY_HEADER + json.dumps(choices), choices, _header_sizes, nested=False),
-        )
-    sources = list(map(settings.source_of, paths))
-    return sources[0][0] if sources else None, tuple(path for _, path in sources)
-
-
-def _header_sizes(files: list[Any]) -> list[Any]:
-    sizes: list[Any] = []
-    for data in files:
-        try:
-            sizes.append(header_size(data))
-        except (ValueError, OSError, TypeError) as error:
-            sizes.append(DataError(f"it has no size ({describe_error(error)})"))
-    return sizes
 
 
 class Matcher:
-    """Tells which samples meet one condition of `where`. Several threads may use it at once.
+    """Evaluates one condition of `where`. It is thread-safe.
 
-    `lists` are the condition's lists of values, and `is_key` says that `path` gives the samples their keys.
+    Args:
+        path: Names the value.
+        condition: Gives the numeric bounds.
+        lists: The condition's lists of values, loaded.
+        is_key: Whether the value is the samples' key.
     """
 
     def __init__(
         self, path: str, condition: Condition, lists: list[ValueList], is_key: bool
     ) -> None:
-        self.lists, self._is_key = lists, is_key
+        self.lists = lists
+        self._is_key = is_key
         self._may_be_ids = not is_key and bool(_NAME_OF_IDS.search(path))
         self._example: str | None = None  # the label of the first sample that has one
-        self._variety: list[
+        self._labels_and_samples: list[
             tuple[int, int]
-        ] = []  # each shard's numbers of labels and of samples, for possible ids
-        limits = (condition.min, condition.max, condition.above, condition.below)
-        comparisons = (np.greater_equal, np.less_equal, np.greater, np.less)
-        self._bounds = [
-            (compare, limit) for compare, limit in zip(comparisons, limits) if limit is not None
+        ] = []  # each block's counts, if it may be ids
+        bounds = [
+            (np.greater_equal, condition.min),
+            (np.less_equal, condition.max),
+            (np.greater, condition.above),
+            (np.less, condition.below),
         ]
+        self._bounds = [(compare, limit) for compare, limit in bounds if limit is not None]
 
-    def verdicts(self, found: Values) -> NDArray[np.int8]:
-        """Return LACKS, FAILS or MEETS for each sample."""
+    def verdicts(self, values: Values) -> NDArray[np.int8]:
+        """Return `LACKS`, `FAILS` or `MEETS` for each sample."""
         if self.lists or not self._bounds:
-            result = found.mapped(functools.partial(self._by_label, len(found)))
+            verdicts = values.map_distinct(functools.partial(self._check_lists, len(values)))
         else:
-            result = np.full(len(found), MEETS, np.int8)
+            verdicts = np.full(len(values), MEETS, np.int8)
         if self._bounds:
-            numbers = found.numbers()
+            numbers = values.numbers()
             for compare, limit in self._bounds:
-                result[~compare(numbers, limit)] = FAILS
-            result[np.isnan(numbers)] = LACKS
-        return result
+                verdicts[~compare(numbers, limit)] = FAILS
+            verdicts[np.isnan(numbers)] = LACKS
+        return verdicts
 
-    def _by_label(self, samples: int, distinct: list[Any]) -> NDArray[np.int8]:
-        result = np.full(len(distinct), LACKS, np.int8)
+    def _check_lists(self, samples: int, distinct: list[Any]) -> NDArray[np.int8]:
+        """Return the verdict for each of the distinct values that so many samples have."""
+        verdicts = np.full(len(distinct), LACKS, np.int8)
         present: Any = slice(None)
         if None in distinct:
             present = np.array([value is not None for value in distinct])
             distinct = [value for value in distinct if value is not None]
-        each_spelling = spellings(distinct)
+        spellings = _spellings(distinct)
         if distinct and self._example is None:
-            self._example = each_spelling[0][0]
+            self._example = spellings[0][0]
         meets = np.ones(len(distinct), bool)
         for listed in self.lists:
-            meets &= (
-                np.any([listed.contains(labels) for labels in each_spelling], axis=0)
-                != listed.excludes
-            )
-        result[present] = meets
-        if self._may_be_ids and any(
-            listed.excludes and listed.matches_nothing for listed in self.lists
-        ):
-            self._variety.append((len(set(each_spelling[0])), samples))
-        return result
+            is_listed = np.any([listed.contains(labels) for labels in spellings], axis=0)
+            meets &= is_listed != listed.excludes
+        verdicts[present] = meets
+        has_idle_blocklist = any(each.excludes and each.matches_nothing for each in self.lists)
+        if self._may_be_ids and has_idle_blocklist:
+            self._labels_and_samples.append((len(set(spellings[0])), samples))
+        return verdicts
 
     def problems(self) -> Iterator[tuple[str, str]]:
-        """Yield the setting of each list that cannot mean what it says, and why. Call it after the last sample."""
+        """After the last sample, yield the setting of each list that is a mistake, and why."""
         if self._example is None:
             return
         for listed in self.lists:
@@ -124,57 +92,42 @@ class Matcher:
                 yield listed.setting, problem
 
     def blocklists(self) -> Iterator[tuple[str, str | None]]:
-        """Yield the setting of each blocklist, with a refusal if it blocks nothing. Call it after the last sample.
+        """After the last sample, yield each blocklist's setting, with a refusal if it is idle.
 
-        A list of classes, such as languages, may well have none that occurs, and is then not among them.
+        An idle list blocks nothing. One of classes, such as languages, may well name none that
+        occurs, and is then left out.
         """
         if self._example is None:
             return
-        are_keys = (
-            self._is_key or sum(2 * labels - samples for labels, samples in self._variety) > 0
-        )  # most differ
+        labels = sum(labels for labels, _ in self._labels_and_samples)
+        samples = sum(samples for _, samples in self._labels_and_samples)
+        are_ids = self._is_key or 2 * labels > samples
         for listed in self.lists:
             if not listed.excludes:
                 continue
             if not listed.matches_nothing:
                 yield listed.setting, None
-            elif are_keys or listed.setting == "not_in_file":
+            elif are_ids or listed.setting == "not_in_file":
                 yield listed.setting, listed.blocks_nothing_message(self._example)
 
 
-class Splitter:
-    """Numbers the subsets of a `split_by` as their values come. Several threads may use it at once."""
+def _spellings(values: list[Any]) -> list[list[str]]:
+    """Return the labels by which a condition may name some values: two lists if there are decimals.
 
-    def __init__(self, settings: SubsetSettings) -> None:
-        self.labels: dict[str, int] = {}
-        self._lock = threading.Lock()
-        by_aspect = settings.split_by == "aspect"
-        self._nearest = (
-            functools.lru_cache(2**16)(AspectBuckets(settings.aspect).nearest)
-            if by_aspect
-            else None
-        )
+    The decimal 1.50 is named by its stored text, and by the number 1.5.
+    """
+    kinds = set(map(type, values))
+    as_stored = values if kinds == {str} else list(map(label, values))
+    if Decimal not in kinds:
+        return [as_stored]
+    as_numbers = [_shortest(value) if type(value) is Decimal else label(value) for value in values]
+    return [as_stored, as_numbers]
 
-    def codes(self, *found: Values) -> NDArray[np.int32]:
-        """The number of each sample's subset, from the values of its `split_paths`."""
-        if self._nearest is None:
-            return found[0].mapped(
-                lambda own: self._numbered([None if one is None else label(one) for one in own])
-            )
-        if len(found) == 1:
-            return found[0].mapped(
-                lambda sizes: self._numbered([self._bucket(*size or (0, 0)) for size in sizes])
-            )
-        return self._numbered(list(map(self._bucket, *(side.numbers().tolist() for side in found))))
 
-    def _bucket(self, height: float, width: float) -> str | None:
-        assert self._nearest is not None
-        return self._nearest(height, width) if 0 < height < np.inf and 0 < width < np.inf else None
-
-    def _numbered(self, labels: list[str | None]) -> NDArray[np.int32]:
-        with self._lock:
-            known = self.labels
-            return np.array(
-                [LACKS if own is None else known.setdefault(own, len(known)) for own in labels],
-                np.int32,
-            )
+def _shortest(value: Decimal) -> str:
+    """Spell a decimal as the number that equals it. It keeps any digits that a float would lose."""
+    if value == int(value):
+        return str(int(value))
+    if Decimal(repr(float(value))) == value:
+        return label(float(value))
+    return format(value, "f").rstrip("0")

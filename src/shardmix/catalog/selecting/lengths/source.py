@@ -1,0 +1,110 @@
+"""Reads from the settings where a subset's lengths come from."""
+
+import itertools
+import json
+from typing import NamedTuple
+
+from shardmix.catalog.selecting.lengths.measures import FieldLength, TokenCount
+from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
+from shardmix.catalog.selecting.values import SampleValue, value_at
+from shardmix.config.settings import Settings
+from shardmix.config.subset import choices_in
+from shardmix.errors import ConfigError
+from shardmix.formats.base import ShardFormat
+from shardmix.storage.storage import digest
+from shardmix.util.text import printable
+
+RAW = "raw"  # the edition of the lengths that `raw_lengths` asks for
+
+# The extensions of the files whose length is measured. Any other file holds it as a number.
+# For the first of these sets the raw length is the exact one, so both share a cache key.
+_RAW_IS_EXACT = frozenset({"npy", "flac", "aif", "aiff", "au", "sph"})
+_RAW_MAY_DIFFER = frozenset(
+    {"wav", "mp3", "ogg", "oga", "opus", "m4a", "mp4", "aac", "webm", "mka", "wma", "amr"}
+)
+
+
+class LengthSource(NamedTuple):
+    """Where the lengths of one subset of the config come from.
+
+    Attributes:
+        name: The field or value that the settings name, for messages.
+        choices: The stored fields or values, best first, by their join or None for the subset.
+        tokenizer: Is set if the lengths are token counts.
+        beside: By join again, the choices for each kind of labels or mask.
+        edition: Empty, or `RAW`, or a digest that sets new counts apart from stale ones of a
+            function with the same fingerprint.
+    """
+
+    name: str
+    choices: dict[str | None, list[str]]
+    tokenizer: Tokenizer | None
+    beside: dict[str | None, dict[str, list[str]]]
+    edition: str
+
+    @classmethod
+    def of(
+        cls, settings: Settings, subset: str, tokenizer: Tokenizer | None
+    ) -> "LengthSource | None":
+        """Return a subset's source of lengths, or None if the settings ask for no lengths."""
+        sample_settings = settings.for_samples_of(subset)
+        pack = settings.pack
+        name = (pack.by or pack.document_field) if pack else sample_settings.length
+        if not name:
+            return None
+        source_of = settings.subsets[subset].source_of
+
+        choices: dict[str | None, list[str]] = {}
+        sources = map(source_of, choices_in((sample_settings.fields or {}).get(name, name)))
+        for join, run in itertools.groupby(sources, key=lambda source: source[0]):
+            if join in choices:
+                raise ConfigError(
+                    f"subset {printable(subset)!r}: fields.{printable(name)} gives the length, so "
+                    "list its choices from the same shards next to each other"
+                )
+            choices[join] = [choice for _, choice in run]
+
+        beside: dict[str | None, dict[str, list[str]]] = {join: {} for join in choices}
+        for kind, pick in settings.beside_tokens_of(subset).items():
+            for join, choice in map(source_of, choices_in(pick)):
+                beside.setdefault(join, {}).setdefault(kind, []).append(choice)
+        return cls(name, choices, tokenizer, beside, RAW if settings.raw_lengths else "")
+
+    def in_edition(self, edition: str) -> "LengthSource":
+        """Return the source of the same lengths in another edition, which must exist."""
+        tokenizer = self.tokenizer
+        if tokenizer and edition == RAW:
+            tokenizer = tokenizer.as_raw()
+        return self._replace(tokenizer=tokenizer, edition=edition)
+
+    def as_raw(self) -> "LengthSource | None":
+        """Return the source that `raw_lengths` would give, or None if that would be refused."""
+        if self.tokenizer and not self.tokenizer.as_raw():
+            return None
+        return self.in_edition(RAW)
+
+    def value(self, join: str | None, shard_format: ShardFormat) -> SampleValue:
+        """Return the value that gives the lengths in the subset's own shards, or in a join's.
+
+        Indexes and states hold its cache key, so the key's form must not change.
+        """
+        choices = self.choices[join]
+        is_raw = self.edition == RAW
+        has_fallback = len(self.choices) > 1
+        if self.tokenizer:
+            beside = {} if is_raw else self.beside[join]
+            key = f"__tokens__={json.dumps([*choices, self.tokenizer.fingerprint])}"
+            if not is_raw:
+                key += f" exact {digest(beside, self.edition)}"
+            return TokenCount(
+                key, choices, has_fallback=has_fallback, tokenizer=self.tokenizer, beside=beside
+            )
+
+        are_files = shard_format.fields_are_files
+        extensions = {choice.rpartition(".")[2].lower() for choice in choices}
+        if are_files and len(choices) == 1 and not extensions <= _RAW_IS_EXACT | _RAW_MAY_DIFFER:
+            return value_at(choices[0])
+        key = f"__length__={json.dumps(choices)}"
+        if not (is_raw or (are_files and extensions <= _RAW_IS_EXACT)):
+            key += " exact"
+        return FieldLength(key, choices, has_fallback=has_fallback, setting=self.name, raw=is_raw)

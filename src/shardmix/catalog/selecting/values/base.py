@@ -1,0 +1,152 @@
+"""Defines a per-sample value, and the block of samples that it is computed from."""
+
+import abc
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+from shardmix.catalog.selecting.values.arrays import Values
+from shardmix.catalog.selecting.values.file_fields import decode_files
+from shardmix.config.storage import Limits
+from shardmix.errors import DataError
+from shardmix.formats.base import ShardFormat
+from shardmix.formats.tables import Columns, ParsedSamples
+from shardmix.util.arrays import Ints
+from shardmix.util.nesting import inside
+
+
+class FieldBlock:
+    """Some samples of one shard that all have the same fields."""
+
+    def __init__(self, columns: Columns, shard_format: ShardFormat, limits: Limits) -> None:
+        self.columns = columns
+        self.fields = columns.fields
+        self.format = shard_format
+        self._limits = limits
+        self._decoded: dict[str, list[Any]] = {}
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+    def numbers_or_codes(self, path: list[str]) -> tuple[Any, Ints | None] | None:
+        """Return `ShardFormat.numbers_or_codes`, or None if the samples are objects already."""
+        if isinstance(self.columns, ParsedSamples):
+            return None
+        return self.format.numbers_or_codes(self.columns, path)
+
+    def decoded_files(self, field: str) -> list[Any]:
+        """Return `decode_files` of a field. It is done once, however many values look inside."""
+        if field not in self._decoded:
+            self._decoded[field] = decode_files(field, self.columns.values(field), self._limits)
+        return self._decoded[field]
+
+
+class SampleValue(abc.ABC):
+    """A value that each sample has, such as its language, its key or its number of tokens.
+
+    A subclass says which fields it needs and how to compute the value from them. Reading, caching
+    and `on_error` are the same for all. Values are sent to indexing processes, so they must pickle.
+
+    Args:
+        cache_key: Names the value in the index and the user's cache, so it must cover all that the
+            result depends on beside the shard. Values with equal cache keys are equal.
+        name: What error messages call it.
+    """
+
+    is_costly = False
+    """Whether to cache it even where its fields are cheap to read."""
+
+    is_worth_encoding = True
+    """Whether its results are hashable and often repeat, so that `Values.encode` saves work."""
+
+    def __init__(self, cache_key: str, name: str) -> None:
+        self.cache_key = cache_key
+        self.name = name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, SampleValue) and self.cache_key == other.cache_key
+
+    def __hash__(self) -> int:
+        return hash(self.cache_key)
+
+    @abc.abstractmethod
+    def fields(self, stored: Sequence[str], shard_format: ShardFormat) -> list[str]:
+        """Return which of a sample's stored fields `compute` needs."""
+
+    @abc.abstractmethod
+    def compute(self, block: FieldBlock) -> Values:
+        """Return each sample's value, or None where it has none.
+
+        A corrupt sample gets a `DataError` in place of its value, and `on_error` then decides. A
+        `ConfigError` in that place is raised only if no sample of the shard has a value.
+        """
+
+    def of_sample(
+        self, sample: Mapping[str, Any], shard_format: ShardFormat, limits: Limits
+    ) -> Any:
+        """Return what `compute` gives for one sample that has been read already."""
+        columns = ParsedSamples(list(sample), [sample])
+        return self.compute(FieldBlock(columns, shard_format, limits)).to_list()[0]
+
+
+class FieldValue(SampleValue):
+    """A value that is computed from the content of one field: the first of `choices` that is there.
+
+    Args:
+        cache_key: As for `SampleValue`.
+        choices: The fields, best first.
+        nested: Whether a choice may go on to keys inside a field, as ``meta.text`` does.
+    """
+
+    is_costly = True
+
+    def __init__(self, cache_key: str, choices: list[str], nested: bool = False) -> None:
+        super().__init__(cache_key, ";".join(choices))
+        self._choices = choices
+        self._nested = nested
+
+    @abc.abstractmethod
+    def from_contents(self, contents: list[Any]) -> list[Any]:
+        """Return a value or a `DataError` for each content, none of which is None or corrupt."""
+
+    def fields(self, stored: Sequence[str], shard_format: ShardFormat) -> list[str]:
+        return self._chosen(stored, shard_format)[:1]
+
+    def compute(self, block: FieldBlock) -> Values:
+        results = self.contents(block)  # None and errors stay as they are
+        positions = [
+            position
+            for position, content in enumerate(results)
+            if content is not None and not isinstance(content, DataError)
+        ]
+        computed = self.from_contents([results[position] for position in positions])
+        for position, value in zip(positions, computed):
+            results[position] = value
+        return Values(results)
+
+    def contents(self, block: FieldBlock) -> list[Any]:
+        """Return a new list with each sample's content of the chosen field, or None."""
+        path = self._chosen(block.fields, block.format)
+        if not path:
+            return [None] * len(block)
+        field, *keys = path
+        return [inside(content, keys) for content in block.columns.values(field, compact=True)]
+
+    def _chosen(self, stored: Container[str], shard_format: ShardFormat) -> list[str]:
+        for choice in self._choices:
+            path = split_path(choice, stored, shard_format)
+            if len(path) == 1 or (path and self._nested):
+                return path
+        return []
+
+
+def split_path(path: str, stored: Container[str], shard_format: ShardFormat) -> list[str]:
+    """Split a path such as ``meta.json.lang`` into a stored field and then the keys inside it.
+
+    A field may have dots itself, and the longest wins. The list is empty if no field fits.
+    """
+    parts = path.split(".")
+    for end in range(len(parts), 0, -1):
+        field = shard_format.stored_name(".".join(parts[:end]))
+        if field in stored:
+            return [field, *parts[end:]]
+    return []

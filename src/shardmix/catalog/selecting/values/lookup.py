@@ -1,0 +1,201 @@
+"""Gets a shard's values from the cheapest source: its index, the user's cache, or the shard."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.indexing import index_cache, shared_index
+from shardmix.catalog.indexing.indexes import open_index
+from shardmix.catalog.selecting.values import engine, value_files
+from shardmix.catalog.selecting.values.arrays import Values
+from shardmix.catalog.selecting.values.base import SampleValue
+from shardmix.catalog.selecting.values.blocks import MOST_BLOCK_SAMPLES
+from shardmix.catalog.selecting.values.engine import BlockValues
+from shardmix.catalog.selecting.values.stored import SAMPLE_KEY, with_key_column
+from shardmix.errors import DataError, errors_at
+from shardmix.formats.base import ShardFormat
+from shardmix.storage.storage import Storage
+from shardmix.util import urls
+from shardmix.util.arrays import objects
+
+
+class Measure(NamedTuple):
+    """Reduces values to an array with an entry for each sample, such as whether it is selected.
+
+    It is applied block by block, so that a large shard's values need not all be held at once.
+    """
+
+    values: tuple[SampleValue, ...]
+    reduce: Callable[..., NDArray[Any]]  # takes the `Values` of each of them
+
+    @classmethod
+    def unchanged(cls, value: SampleValue) -> "Measure":
+        """Return the measure that gives a value itself, as an array of objects."""
+        return cls((value,), lambda values: values.map_distinct(objects))
+
+
+class Measured(NamedTuple):
+    """The results of some measures for all samples that the catalog counts in a shard."""
+
+    results: list[NDArray[Any]]
+    unreadable: int  # the samples at its end that lie behind corruption, and so have no values
+
+
+def keys_of(catalog: Catalog, shard: int, storage: Storage) -> list[Any]:
+    """Return the keys of a shard's samples, with None for those that cannot be read."""
+    return values_of(catalog, shard, storage, SAMPLE_KEY)
+
+
+def values_of(catalog: Catalog, shard: int, storage: Storage, value: SampleValue) -> list[Any]:
+    """Return one value for each of a shard's samples, with None for those that lack it."""
+    [values] = measure_shard(catalog, shard, storage, [Measure.unchanged(value)]).results
+    return values.tolist()
+
+
+def measure_shard(
+    catalog: Catalog, shard: int, storage: Storage, measures: Sequence[Measure]
+) -> Measured:
+    """Apply measures to a shard, which is read at most once for all of their values."""
+    count = int(catalog.rows["count"][shard])
+    wanted = dict.fromkeys(value for measure in measures for value in measure.values)
+    has_numbered_keys = SAMPLE_KEY in wanted and catalog.has_numbered_keys
+    if has_numbered_keys:
+        del wanted[SAMPLE_KEY]  # such keys are stored nowhere
+    stored_as = {value: with_key_column(value, catalog.key) for value in wanted}
+    stored = list(stored_as.values())
+    defaults = _from_folders(catalog, shard, storage, stored)
+    parts: list[list[NDArray[Any]]] = [[] for _ in measures]
+
+    def measure_block(block: BlockValues, indexes: range) -> None:
+        inputs = {
+            value: block[source].with_default(defaults.get(source))
+            for value, source in stored_as.items()
+        }
+        if has_numbered_keys:
+            prefix = catalog.key_prefix(shard)
+            inputs[SAMPLE_KEY] = Values([f"{prefix}{index}" for index in indexes])
+        for measure, results in zip(measures, parts):
+            results.append(measure.reduce(*(inputs[value] for value in measure.values)))
+
+    position = 0
+    with (
+        errors_at(catalog.describe_shard(shard)),
+        contextlib.closing(_blocks(catalog, shard, storage, stored)) as blocks,
+    ):
+        for size, block in blocks:
+            measure_block(block, range(position, position + size))
+            position += size
+        if position != count:
+            storage.config.tolerate(catalog.wrong_count(shard, position))
+    unreadable = max(0, count - position)
+    if unreadable or not position:  # an empty shard needs one part too, for the results' types
+        missing = dict.fromkeys(stored, Values([None] * unreadable))
+        measure_block(missing, range(position, position + unreadable))
+    return Measured([np.concatenate(results)[:count] for results in parts], unreadable)
+
+
+def in_shared_index(
+    catalog: Catalog, shard: int, storage: Storage, value: SampleValue
+) -> list[Any] | None:
+    """Return a shard's values as `shardmix index` has stored them, or None if it has not."""
+    origin = catalog.origin(shard)
+    if origin.offsets != "index":
+        return None
+    row = catalog.rows[shard]
+    suffix = value_files.suffix(value.cache_key)
+    data = storage.find(shared_index.part_file(origin.place, int(row["part"]), suffix))
+    return value_files.decode(data, value.cache_key, int(row["mark"]), catalog.format)
+
+
+def _from_folders(
+    catalog: Catalog, shard: int, storage: Storage, values: Iterable[SampleValue]
+) -> dict[SampleValue, Any]:
+    """Return the values that partition folders give. They are never cached, as files may move."""
+    partition = catalog.partitions.of_shard(shard)
+    if not partition:
+        return {}
+    results = {
+        value: value.of_sample(partition, catalog.format, storage.limits) for value in values
+    }
+    return {value: result for value, result in results.items() if not isinstance(result, DataError)}
+
+
+def _blocks(
+    catalog: Catalog, shard: int, storage: Storage, values: Sequence[SampleValue]
+) -> Generator[tuple[int, BlockValues], None, None]:
+    """Yield the number of samples and the values of one block after the other."""
+    url = catalog.url(shard)
+    lists = {}
+    for value in values:
+        if (indexed := _from_index(catalog, shard, storage, value)) is not None:
+            lists[value] = indexed
+    missing = [value for value in values if value not in lists]
+
+    if missing and all(_is_cheap(value, catalog.format) for value in values):
+        scan = engine.ValueScan(storage, catalog.format, url, values)
+        with contextlib.closing(scan.blocks(catalog.summary(shard))) as blocks:
+            for block in blocks:
+                yield len(block[values[0]]), block
+        return
+
+    if missing:
+        lists |= _through_cache(storage, catalog.format, url, missing)
+    count = min(map(len, lists.values()), default=int(catalog.rows["count"][shard]))
+    for start in range(0, count, MOST_BLOCK_SAMPLES):
+        stop = min(count, start + MOST_BLOCK_SAMPLES)
+        block = {}
+        for value, results in lists.items():
+            part = results[start:stop]
+            block[value] = Values.encode(part) if value.is_worth_encoding else Values(part)
+        yield stop - start, block
+
+
+def _is_cheap(value: SampleValue, shard_format: ShardFormat) -> bool:
+    """Tell whether computing a value again is as quick as loading it, so that it is not cached."""
+    return shard_format.reads_fields_separately and not value.is_costly
+
+
+def _from_index(
+    catalog: Catalog, shard: int, storage: Storage, value: SampleValue
+) -> list[Any] | None:
+    """Return a shard's values if an index has them, and is the quickest way to them."""
+    if value == SAMPLE_KEY and _index_lists_keys(catalog, shard):
+        return open_index(catalog, shard, storage).offsets.keys()
+    if _is_cheap(value, catalog.format) and catalog.is_local(shard):
+        return None
+    return in_shared_index(catalog, shard, storage, value)
+
+
+def _index_lists_keys(catalog: Catalog, shard: int) -> bool:
+    """Tell whether a shard's index has its keys. Sidecars and compressed shards have none."""
+    is_ours = catalog.origin(shard).offsets in ("index", "cache")
+    return catalog.format.stores_keys and is_ours and not catalog.rows["compressed"][shard]
+
+
+def _through_cache(
+    storage: Storage, shard_format: ShardFormat, url: str, values: Sequence[SampleValue]
+) -> dict[SampleValue, list[Any]]:
+    """Load a shard's values from the user's cache. If any is missing, gather all in one pass."""
+    gather = functools.cache(lambda: engine.gather(storage, shard_format, url, values))
+    if urls.is_pipe(url):  # nothing tells whether a command's output has changed
+        return gather()
+    version = [*storage.stat(url), storage.config.tolerant]
+
+    def load_or_gather(value: SampleValue) -> list[Any]:
+        file = shard_format.cache_path(storage, url, value_files.suffix(value.cache_key))
+
+        def encode() -> bytes:
+            return value_files.encode(gather()[value], value.cache_key, version)
+
+        def decode(data: bytes | None) -> list[Any] | None:
+            return value_files.decode(data, value.cache_key, version, shard_format)
+
+        results = index_cache.load_or_make(file, lambda: decode(storage.find(file)), encode, decode)
+        return gather()[value] if results is None else results
+
+    return {value: load_or_gather(value) for value in values}
