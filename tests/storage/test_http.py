@@ -12,7 +12,7 @@ import fsspec
 import pytest
 
 import shardmix
-from shardmix.catalog.indexing.shared_index import entry_name
+from shardmix.catalog.shared_index import entry_name
 from shardmix.config.storage import StorageConfig
 from shardmix.storage import cache as disk
 from shardmix.storage.storage import Storage

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.catalog.indexing import shared_index
+from shardmix.catalog import shared_index
 from shardmix.catalog.indexing.merge_check import MergeCheck
 from shardmix.catalog.listing import Origin, first_with_samples
 from shardmix.catalog.row_paths import FileNames, Partitions

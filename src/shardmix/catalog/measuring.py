@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardmix.catalog import shared_index
 from shardmix.catalog.catalog import SINGLE_SAMPLES, DecodeUnit
-from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.listing import Listing, first_with_samples
 from shardmix.errors import DataError, errors_at
 from shardmix.formats import compression

@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from shardmix.catalog import shared_index
 from shardmix.catalog.finding.patterns import escape_folder
-from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.row_paths import root_depth
 from shardmix.errors import ConfigError
 from shardmix.formats.base import ShardFormat

@@ -8,10 +8,10 @@ from collections import defaultdict
 
 import numpy as np
 
+from shardmix.catalog import shared_index
 from shardmix.catalog.finding import sidecars
 from shardmix.catalog.finding.manifest_search import BESIDE_SHARDS, ManifestSearch
 from shardmix.catalog.finding.manifests import Manifest, canonical_name, index_origins
-from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.errors import ConfigError
 from shardmix.formats.base import ShardFormat, Sidecar

@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
 
+from shardmix.catalog import shared_index
 from shardmix.catalog.finding import manifests
 from shardmix.catalog.finding.manifests import AT_DATASET_ROOT, Manifest, UnreadableSplits
 from shardmix.catalog.finding.metadata_files import parse_errors, parse_file, warn_of_unusable
-from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.listing import Listing
 from shardmix.errors import ConfigError, DataError
 from shardmix.storage.base import AccessDenied

@@ -9,10 +9,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from shardmix.catalog import shared_index
 from shardmix.catalog.finding import saved_datasets
 from shardmix.catalog.finding.metadata_files import TEXT_LIST_SUFFIXES, parse_errors, parse_file
 from shardmix.catalog.finding.patterns import expand_braces
-from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.config.values import MOST_SAMPLES, sample_count
 from shardmix.errors import DataError

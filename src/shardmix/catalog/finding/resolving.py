@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Iterable
 
+from shardmix.catalog import shared_index
 from shardmix.catalog.finding import (
     folders,
     manifests,
@@ -18,7 +19,6 @@ from shardmix.catalog.finding.manifest_search import BESIDE_SHARDS, ManifestSear
 from shardmix.catalog.finding.manifests import Manifest, canonical_name, index_origins
 from shardmix.catalog.finding.patterns import ResolvedAddress
 from shardmix.catalog.finding.tables import TableCache
-from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.listing import Listing
 from shardmix.errors import ConfigError, errors_at
 from shardmix.formats.base import ShardFormat

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from shardmix.catalog import shared_index
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.catalog.finding.finder import ManifestCache
 from shardmix.catalog.finding.metadata_files import parse_errors
-from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.indexing.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_catalogs
 from shardmix.catalog.selecting import joins

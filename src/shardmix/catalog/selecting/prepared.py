@@ -16,8 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_128
 
+from shardmix.catalog import shared_index
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.indexing import index_cache, shared_index
+from shardmix.catalog.indexing import index_cache
 from shardmix.errors import DataError
 from shardmix.storage import local
 from shardmix.storage.base import Stat

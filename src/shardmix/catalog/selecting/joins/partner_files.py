@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardmix.catalog import shared_index
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.indexing import shared_index
 from shardmix.catalog.selecting.values import value_files
 from shardmix.formats.base import row_key_prefix
 from shardmix.storage.storage import Storage

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmix.catalog import shared_index
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.indexing import index_cache, shared_index
+from shardmix.catalog.indexing import index_cache
 from shardmix.catalog.indexing.indexes import open_index
 from shardmix.catalog.selecting.values import engine, value_files
 from shardmix.catalog.selecting.values.arrays import Values
