@@ -27,7 +27,7 @@ class Arrangement:
     mixture: Mixture
     subset: MixedSubset
     sequential: bool
-    samples_per_draw: int
+    items_per_draw: int
     shards: Ints | None = None  # if only these of its catalog's shards count
     fingerprint: str | None = None  # then that of its items in those, which takes long to hash
 
@@ -52,7 +52,7 @@ class Arrangement:
         return lengths is not None and self.subset.items.is_alike_with(*lengths, self.shards)
 
     def _digest_of(self, fingerprint: str) -> str:
-        return digest([fingerprint, self.sequential, int(self.samples_per_draw)])
+        return digest([fingerprint, self.sequential, int(self.items_per_draw)])
 
     def _matches_with_raw_lengths(self, saved: str) -> bool:
         """Return whether the digest is that of the same settings in a release with raw lengths."""
@@ -77,10 +77,10 @@ class Arrangement:
             if self.sequential:
                 return "had the access seek and now has sequential"
             return "had the access sequential and now has seek"
-        if saved_batch_size == self.samples_per_draw:
+        if saved_batch_size == self.items_per_draw:
             return None
-        if replace(self, samples_per_draw=saved_batch_size).matches(saved):
-            return f"had the batch_size {saved_batch_size} and now has {self.samples_per_draw}"
+        if replace(self, items_per_draw=saved_batch_size).matches(saved):
+            return f"had the batch_size {saved_batch_size} and now has {self.items_per_draw}"
         return None
 
     def change_of_samples(self, saved: str) -> str:

@@ -177,8 +177,8 @@ def batch_stretch(earlier: Epochs, later: Epochs) -> Fraction:
     old, new = earlier.spec, later.spec
     if not new.rules.per_subset:
         return Fraction(old.rules.batch_size, new.rules.batch_size)
-    old_by_name = dict(zip(old.names, old.samples_per_draw))
-    old_sizes = [old_by_name.get(name, size) for name, size in zip(new.names, new.samples_per_draw)]
+    old_by_name = dict(zip(old.names, old.items_per_draw))
+    old_sizes = [old_by_name.get(name, size) for name, size in zip(new.names, new.items_per_draw)]
     old_mean = new.largest_shares @ old_sizes
-    new_mean = new.largest_shares @ new.samples_per_draw
+    new_mean = new.largest_shares @ new.items_per_draw
     return Fraction(old_mean / new_mean).limit_denominator()

@@ -43,7 +43,7 @@ class EarlierData(NamedTuple):
 
     shards: Ints  # those that it had, by their places in its present counts
     sequential: bool
-    samples_per_draw: int
+    items_per_draw: int
     has_grown: bool
     keeps_access: (
         bool  # whether it goes on with that access, although a new run would take the other
@@ -86,7 +86,7 @@ def earlier_data(
 
 
 def _arrangement(mixture: Mixture, subset: MixedSubset) -> Arrangement:
-    return Arrangement(mixture, subset, subset.sequential, samples_per_draw=1)
+    return Arrangement(mixture, subset, subset.sequential, items_per_draw=1)
 
 
 def _same_buckets(mixture: Mixture, saved: SavedRun, subset: MixedSubset, row: Row) -> EarlierData:
@@ -155,7 +155,7 @@ def _match(
     for per_draw, sequential in itertools.product(
         batch_sizes, (subset.sequential, not subset.sequential)
     ):
-        if replace(arrangement, sequential=sequential, samples_per_draw=per_draw).matches(
+        if replace(arrangement, sequential=sequential, items_per_draw=per_draw).matches(
             row.arrangement
         ):
             other = sequential != subset.sequential
@@ -191,7 +191,7 @@ def earlier_plan(
                 SubsetSpec(
                     name,
                     counts,
-                    own.samples_per_draw,
+                    own.items_per_draw,
                     own.sequential,
                     sample_bytes,
                     samples_per_item=present[name].samples_per_item,

@@ -97,9 +97,7 @@ def rows_of(mixture: Mixture, layout: Layout) -> dict[str, Row]:
     )
     shares = np.array([spec.first_shares, *(target for _, _, target in spec.stages)]).T.tolist()
     rows = {}
-    for number, (subset, per_draw) in enumerate(
-        zip(mixture.subsets, spec.samples_per_draw.tolist())
-    ):
+    for number, (subset, per_draw) in enumerate(zip(mixture.subsets, spec.items_per_draw.tolist())):
         window, block = layout.sizes[subset.name]
         rows[subset.name] = Row(
             samples=subset.size,
@@ -158,7 +156,7 @@ def can_keep_access(mixture: Mixture, catalog: Catalog, sequential: bool) -> boo
 def saved_access(mixture: Mixture, then: Mapping[str, Row]) -> dict[str, bool]:
     """The subsets that were saved under the other access, and can go on with it, and whether that is sequential."""
     found = {}
-    for subset, per_draw in zip(mixture.subsets, mixture.spec.samples_per_draw):
+    for subset, per_draw in zip(mixture.subsets, mixture.spec.items_per_draw):
         row, other = then.get(subset.name), not subset.sequential
         matches = row and Arrangement(mixture, subset, other, per_draw).matches(row.arrangement)
         if matches and can_keep_access(mixture, subset.catalog, other):
@@ -187,7 +185,7 @@ def subset_changes(
             continue
         old, subset = then[name], mixture.subsets[number]
         arrangement = Arrangement(
-            mixture, subset, layout.is_sequential(subset), int(spec.samples_per_draw[number])
+            mixture, subset, layout.is_sequential(subset), int(spec.items_per_draw[number])
         )
         if change := _change_of_data(old, row, arrangement):
             yield f"subset {printable(name)!r} {change}"

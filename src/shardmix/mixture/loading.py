@@ -126,7 +126,7 @@ def _without_shards_of(removed: set[str], position: Position) -> Position:
         return position
     passes = dict(position.change.passes)
     for name in removed & passes.keys():
-        if left := passes[name].samples_left:
+        if left := passes[name].items_left:
             passes[name] = replace(
                 passes[name], parts=(Part.unsliced(np.array([[0, 1]]), 0, 0, left),)
             )

@@ -33,13 +33,13 @@ def _evenly_spread(count: IntsLike, chosen: IntsLike, total: IntsLike) -> Ints:
 def _assign_to_lanes(parts: Sequence[Part], lane_items: Ints) -> list[_AssignedPart]:
     """Divide each lane's items among the parts of one pass. The result has the newest first."""
     assigned = []
-    items_left = sum(part.samples_left for part in parts)
+    items_left = sum(part.items_left for part in parts)
     for part in reversed(parts):
-        taken = np.diff(_evenly_spread(starts_of(lane_items), part.samples_left, items_left))
+        taken = np.diff(_evenly_spread(starts_of(lane_items), part.items_left, items_left))
         left = intervals.redistribute(part.left, taken)
         assigned.append(_AssignedPart(replace(part, left=left), taken, lane_items))
         lane_items = lane_items - taken
-        items_left -= part.samples_left
+        items_left -= part.items_left
     return assigned
 
 

@@ -12,7 +12,7 @@ from shardmix.util.arrays import Ints, ceil_div, ranges
 
 # The columns of a table of pieces: the row that a piece is in, its document, its start and length
 # in that document, and the length of the whole document.
-ROW, DOCUMENT, START, LENGTH, WHOLE = range(5)
+ROW, DOCUMENT, START, LENGTH, DOCUMENT_LENGTH = range(5)
 
 # Each group ends in a row that is not full, so groups must not be small.
 _MIN_GROUP_DOCUMENTS = 1000
@@ -27,7 +27,7 @@ def group_starts(lengths: Ints, row_length: int) -> Ints:
     return len(lengths) * np.arange(group_count + 1) // group_count
 
 
-def packed(lengths: Ints, row_length: int, too_long: str) -> Ints:
+def pack_documents(lengths: Ints, row_length: int, too_long: str) -> Ints:
     """Pack one group, and return its table of pieces, sorted by row and then in stored order.
 
     Args:

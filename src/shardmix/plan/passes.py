@@ -42,7 +42,7 @@ class Part:
         return cls(shards, key, window=1, block=1, sequential=False, edges=no_edges, left=left)
 
     @property
-    def samples_left(self) -> int:
+    def items_left(self) -> int:
         return int(intervals.offsets(self.left)[-1])
 
     @property
@@ -89,12 +89,12 @@ class Pass:
     parts: tuple[Part, ...] = ()  # none if the pass has not begun
 
     @property
-    def samples_left(self) -> int:
-        return sum(part.samples_left for part in self.parts)
+    def items_left(self) -> int:
+        return sum(part.items_left for part in self.parts)
 
     def fits(self, subset: SubsetSpec) -> bool:
         """Return whether this can be a pass of the subset. A saved one may be corrupt."""
-        return all(part.fits(subset) for part in self.parts) and self.samples_left <= subset.size
+        return all(part.fits(subset) for part in self.parts) and self.items_left <= subset.size
 
     def with_more_shards(
         self,
@@ -132,7 +132,7 @@ class Pass:
         if not is_sliced(size, 1, window, sequential, lanes):
             return Pass(number, (*parts, Part.unsliced(shards, key, 0, size)))
         # The part gets its share of the window, so that its windows last as long as the others.
-        window = max(1, window * size // (size + self.samples_left))
+        window = max(1, window * size // (size + self.items_left))
         block = max(1, min(block, window // 4, size // (200 * lanes)))
         edges = size * np.arange(lanes + 1) // lanes
         left = intervals.table(edges[:-1], np.diff(edges), np.arange(lanes))
@@ -165,8 +165,8 @@ class Change:
         """
         passes = [self.passes.get(name, Pass()) for name in spec.names]
         number = np.array([subset_pass.number for subset_pass in passes])
-        items_left = np.array([subset_pass.samples_left for subset_pass in passes])
-        draws_left = draws_in_pass(items_left, spec.samples_per_draw, spec.rules.drop_last)
+        items_left = np.array([subset_pass.items_left for subset_pass in passes])
+        draws_left = draws_in_pass(items_left, spec.items_per_draw, spec.rules.drop_last)
         passes_begun = number + (items_left > 0)
         return Progress(
             draws=passes_begun * spec.draws_per_pass - draws_left,
@@ -177,4 +177,4 @@ class Change:
     def apparent_sizes(self, spec: PlanSpec) -> Ints:
         """Return the sizes at which a whole pass would end in the carried pass's short batch."""
         draws, _, items_left = self.progress(spec)
-        return draws % spec.draws_per_pass * spec.samples_per_draw + items_left
+        return draws % spec.draws_per_pass * spec.items_per_draw + items_left

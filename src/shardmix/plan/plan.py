@@ -218,7 +218,7 @@ class Plan:
     def _expand_draws(self, drawn: _Drawn) -> _Drawn:
         """Replace each draw by a whole batch of items, as `batching: per_subset` asks."""
         subset, pass_number, nth_draw, lane, nth_draw_in_lane = drawn.items
-        batch_size = self._spec.samples_per_draw[subset]
+        batch_size = self._spec.items_per_draw[subset]
         first_item = nth_draw * batch_size
         counts = np.minimum(batch_size, self._locator.pass_sizes(subset, pass_number) - first_item)
         items = DrawnItems(

@@ -162,7 +162,7 @@ class PassLocator:
     def _in_carried_pass(self, drawn: DrawnItems) -> PassPosition:
         assert self._carried is not None
         spec = self._spec
-        used_at_change = self._draws_before_change % spec.draws_per_pass * spec.samples_per_draw
+        used_at_change = self._draws_before_change % spec.draws_per_pass * spec.items_per_draw
         by_lane = self._carried_by_lane[drawn.subset]
         # The counts of a lane start from 0 at a change. See `DrawsAfterChange`.
         nth = np.where(by_lane, drawn.nth_in_lane, drawn.nth - used_at_change[drawn.subset])
@@ -195,9 +195,9 @@ class PassLocator:
         sliced = np.flatnonzero(self._sliced)
         lanes = np.arange(self._lanes)
         lane_draws = self._draws.count(sliced[:, None], batch, 0, lanes, self._lanes)
-        lane_items = dict(zip(sliced.tolist(), lane_draws * spec.samples_per_draw[sliced, None]))
-        used_in_pass = (draws_in_pass * spec.samples_per_draw).tolist()
-        used_since_change = (draws - self._draws_before_change) * spec.samples_per_draw
+        lane_items = dict(zip(sliced.tolist(), lane_draws * spec.items_per_draw[sliced, None]))
+        used_in_pass = (draws_in_pass * spec.items_per_draw).tolist()
+        used_since_change = (draws - self._draws_before_change) * spec.items_per_draw
 
         passes = {}
         for subset, number in enumerate(pass_numbers.tolist()):

@@ -74,7 +74,7 @@ class Slices:
 
     def _compute_tables(self, subset: Ints, pass_number: Ints) -> Ints:
         owned = self._owned_lanes
-        items_per_draw = self._spec.samples_per_draw[subset, None]
+        items_per_draw = self._spec.items_per_draw[subset, None]
         # A slice starts where those of all lower lanes end.
         sizes = self._spec.sizes[subset]
         earlier_draws, length = self.lengths(subset, pass_number, sizes, owned[-1] + 1)
@@ -102,7 +102,7 @@ class Slices:
         draws = self._draws
         lanes = np.arange(lane_count)
         draws_per_pass = self._spec.draws_per_pass[subset]
-        items_per_draw = self._spec.samples_per_draw[subset, None]
+        items_per_draw = self._spec.items_per_draw[subset, None]
 
         def lane_draws_before(draw: Ints) -> Ints:
             batch, within = draws.when(subset, draw)

@@ -142,10 +142,10 @@ class PlanSpec:
         else:
             self.draws_per_batch = rules.batch_size
             items_per_draw = [1] * len(subsets)
-        self.samples_per_draw = np.array(items_per_draw)
+        self.items_per_draw = np.array(items_per_draw)
         self.samples_per_item = np.array([subset.samples_per_item for subset in subsets])
-        self.stored_per_draw = self.samples_per_draw * self.samples_per_item
-        self.draws_per_pass = draws_in_pass(self.sizes, self.samples_per_draw, rules.drop_last)
+        self.stored_per_draw = self.items_per_draw * self.samples_per_item
+        self.draws_per_pass = draws_in_pass(self.sizes, self.items_per_draw, rules.drop_last)
         self._refuse_empty_subsets()
 
         if self.stop.each_once:
@@ -171,7 +171,7 @@ class PlanSpec:
                 )
             raise ConfigError(
                 f"subset {name!r} has {size} samples, under its batch size of "
-                f"{self.samples_per_draw[subset]}, so drop_last drops them all. Lower its "
+                f"{self.items_per_draw[subset]}, so drop_last drops them all. Lower its "
                 "batch_size or turn drop_last off"
             )
 
@@ -203,7 +203,7 @@ class PlanSpec:
                 as fill `WINDOW_BYTES`.
             lanes: The number of lanes.
         """
-        shares = self.largest_shares * self.samples_per_draw * self.samples_per_item
+        shares = self.largest_shares * self.items_per_draw * self.samples_per_item
         shares = shares / shares.sum()
         if window is None:
             mean_bytes = float(shares @ [subset.sample_bytes for subset in self.subsets])

@@ -12,7 +12,7 @@ from shardmix.catalog.selecting.tokens.stored import LabelledIds
 from shardmix.config.lengths import IGNORED_LABEL
 from shardmix.errors import BadSample, DataError
 from shardmix.mixture.mixture import Mixture
-from shardmix.plan.packing import LENGTH, START, WHOLE
+from shardmix.plan.packing import DOCUMENT_LENGTH, LENGTH, START
 from shardmix.process.assembly import RowAssembler, in_rows, row_bounds
 from shardmix.process.collate import Sample
 from shardmix.process.decoding import describe_sample, origin_of
@@ -135,7 +135,7 @@ class TokenRowAssembler(RowAssembler):
         pieces = _Pieces([], raw.keys.copy(), raw.urls.copy(), bounds)
         piece_ids = pieces.ids
         may_have_empty_ones = False
-        planned = raw.pieces[:, [START, LENGTH, WHOLE]].tolist()
+        planned = raw.pieces[:, [START, LENGTH, DOCUMENT_LENGTH]].tolist()
         for number, (ids, (start, length, counted)) in enumerate(zip(documents, planned)):
             if isinstance(ids, DataError) and number not in raw.failures:
                 origin = describe_sample(origin_of(raw, number))

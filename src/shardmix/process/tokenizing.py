@@ -9,7 +9,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
-from shardmix.plan.packing import LENGTH, WHOLE
+from shardmix.plan.packing import DOCUMENT_LENGTH, LENGTH
 from shardmix.read.raw_batch import RawBatch
 from shardmix.read.shards import sample_ids
 from shardmix.util.caches import sized_lru
@@ -78,7 +78,7 @@ class Tokenizing:
         """Return a job for each sample that gives only a piece, by its number in the batch."""
         jobs = {}
         ids = sample_ids(raw.shard, raw.index).tolist()
-        lengths = raw.pieces[:, [LENGTH, WHOLE]].tolist()
+        lengths = raw.pieces[:, [LENGTH, DOCUMENT_LENGTH]].tolist()
         for number, (text, (length, tokens)) in enumerate(zip(documents, lengths)):
             if length == tokens or not isinstance(text, str | bytes) or number in raw.failures:
                 continue

@@ -63,8 +63,8 @@ def rest_of_epoch(state: StreamState, world: int) -> RestOfEpoch:
 
     def samples_in(drawn: Ints) -> Ints:
         passes, rest = np.divmod(drawn, spec.draws_per_pass)
-        per_pass = np.minimum(spec.sizes, spec.draws_per_pass * spec.samples_per_draw)
-        return passes * per_pass + rest * spec.samples_per_draw
+        per_pass = np.minimum(spec.sizes, spec.draws_per_pass * spec.items_per_draw)
+        return passes * per_pass + rest * spec.items_per_draw
 
     samples = samples_in(ends) - samples_in(starts)
     if position.change and not spec.rules.drop_last:

@@ -47,7 +47,7 @@ _NOTABLE_ROUNDING = 0.02  # of the total length
 class PackedGroup(NamedTuple):
     """The rows of one group of documents."""
 
-    pieces: Ints  # as `packing.packed` returns them, with documents numbered as in the subset
+    pieces: Ints  # from `packing.pack_documents`, with the subset's numbers for the documents
     row_starts: Ints  # each row's first piece, followed by the total
 
 
@@ -72,7 +72,8 @@ class PackedRows(Items):
         self.entry = Entry.ROW_OF_SAMPLES if pack.by else Entry.ROW_OF_TOKENS
         self.token_fields = () if pack.by else pack.token_fields
         self.lengths_edition: str = scan.lengths.source.edition
-        self._pack = pack
+        self._row_length = pack.length
+        self._packs_samples = bool(pack.by)
         self._too_long = scan.rules.too_long
         self._facts, groups = scan.cached(functools.partial(self._pack_groups, scan), "groups")
         self.group_shards, documents, rows, self._group_hashes = groups.reshape(-1, 4).T
@@ -91,7 +92,7 @@ class PackedRows(Items):
 
         A group has its shard, its numbers of documents and of rows, and a hash of its lengths.
         """
-        row_length = self._pack.length
+        row_length = self._row_length
         sums: dict[str, Any] = dict.fromkeys(
             ("with_length", "lacking", "too_long", "pieces", "length_read", "length"), 0
         )
@@ -105,26 +106,26 @@ class PackedRows(Items):
             sums["too_long"] += int((lengths > row_length).sum())
             group_starts = packing.group_starts(lengths, row_length)
             for group_lengths in filter(len, np.split(lengths, group_starts[1:-1])):
-                pieces = packing.packed(group_lengths, row_length, self._too_long)
+                pieces = packing.pack_documents(group_lengths, row_length, self._too_long)
                 row_count = int(pieces[:, packing.ROW].max(initial=-1)) + 1
                 lengths_hash = xxhash.xxh32_intdigest(group_lengths.astype("<i8").tobytes())
                 groups.append((shard, len(group_lengths), row_count, lengths_hash))
                 sums["pieces"] += len(pieces)
                 sums["length"] += int(pieces[:, packing.LENGTH].sum())
-                sums["length_read"] += int(pieces[:, packing.WHOLE].sum())
+                sums["length_read"] += int(pieces[:, packing.DOCUMENT_LENGTH].sum())
         if rounding:  # whole lengths stay integers in the report
             sums["length"] -= rounding
         return sums | {"rounding": rounding}, np.array(groups, np.int64).ravel()
 
     def _whole_lengths(self, lengths: Floats) -> Ints:
         """Round lengths up, and give 0 for a missing one. An empty whole sample takes room too."""
-        min_length = 1 if self._pack.by else 0
+        min_length = 1 if self._packs_samples else 0
         return np.ceil(np.nan_to_num(np.maximum(lengths, min_length))).astype(np.int64)
 
     def _totals(self) -> LengthTotals:
         facts = self._facts
         dropped = 0 if self._too_long in ("split", "truncate") else facts["too_long"]
-        fill = facts["length"] / max(1, int(self.row_starts[-1]) * self._pack.length)
+        fill = facts["length"] / max(1, int(self.row_starts[-1]) * self._row_length)
         return LengthTotals(
             samples=facts["with_length"] - dropped,
             lacking=facts["lacking"],
@@ -166,8 +167,8 @@ class PackedRows(Items):
 
     def pack_group(self, group: int, lengths: Lengths) -> PackedGroup:
         """Pack a group again, as it was packed for the plan."""
-        row_length = self._pack.length
-        pieces = packing.packed(self.group_lengths(group, lengths), row_length, self._too_long)
+        group_lengths = self.group_lengths(group, lengths)
+        pieces = packing.pack_documents(group_lengths, self._row_length, self._too_long)
         pieces[:, packing.DOCUMENT] += self.document_starts[group]
         piece_counts = np.bincount(pieces[:, packing.ROW])
         if len(piece_counts) != self.row_starts[group + 1] - self.row_starts[group]:
@@ -187,7 +188,7 @@ class PackedRows(Items):
 
     def describe_piece(self, piece: Ints) -> dict[str, int]:
         row, start, length = piece[[packing.ROW, packing.START, packing.LENGTH]].tolist()
-        if self._pack.by:
+        if self._packs_samples:
             return {"row": row}
         return {"row": row, "start": start, "stop": start + length}
 
@@ -219,7 +220,7 @@ class PackedRows(Items):
         return all(list(each_shard(self.catalog, is_alike, title, cores())))
 
     def describe_change(self) -> str:
-        cause = "pack.by" if self._pack.by else "tokenizer or end_token"
+        cause = "pack.by" if self._packs_samples else "tokenizer or end_token"
         if self.selected.samples is not None:
             cause += ", or another selection"
         return f"has samples of other lengths, as from another {cause}"
