@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 import shardmix
 from tests.support.data import index, tar_bytes
@@ -48,9 +49,15 @@ class Record:
 def write_shard(path, records):
     """A damaged record has a text that is not UTF-8 or, as a line, is no JSON."""
     texts = [b"\xff" if record.is_damaged else record.text.encode() for record in records]
-    if ".parquet" in path.name:
+    if path.suffix in (".parquet", ".arrow", ".feather"):
         columns = {"id": [record.key for record in records], "n": [record.length for record in records], "txt": texts}
-        return pq.write_table(pa.table(columns), path, row_group_size=16)
+        table = pa.table(columns)
+        if path.suffix == ".parquet":
+            return pq.write_table(table, path, row_group_size=16)
+        if path.suffix == ".feather":
+            return feather.write_feather(table, path, chunksize=16)
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            return writer.write_table(table, max_chunksize=16)
     if ".tar" in path.name:
         members = [
             member
@@ -66,7 +73,7 @@ def write_shard(path, records):
 
 def random_subset(rng, name, folder, url, has_damage):
     """Write a subset, and return its settings and the records that it selects."""
-    ending = rng.choice(["tar", "tar", "tar.gz", "parquet", "parquet", "jsonl", "jsonl.zst"])
+    ending = rng.choice(["tar", "tar", "tar.gz", "parquet", "parquet", "jsonl", "jsonl.zst", "arrow", "feather"])
     is_tar, missing = ending.startswith("tar"), rng.choice([None, None, "error", "drop", "keep"])
     can_be_damaged = has_damage and not (missing and "jsonl" in ending)  # a broken line has no key to be joined by
     numbers, shards = itertools.count(), []

@@ -1,4 +1,4 @@
-"""Mix weighted tar, Parquet and JSON Lines shards into one exact, resumable PyTorch stream.
+"""Mix weighted tar, Parquet, Arrow and JSON Lines shards into one exact, resumable stream.
 
 The public names are those in `__all__`. They are imported on first use, so that the command line
 starts without torch.

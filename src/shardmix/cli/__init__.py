@@ -16,8 +16,8 @@ from shardmix.errors import ShardmixError, ShardmixWarning
 _SUBCOMMANDS = {"demo": demo, "index": index, "plan": plan, "run": run, "check": check}
 
 app = typer.Typer(
-    help="Mix weighted tar, Parquet and JSON Lines shards into one exact, resumable PyTorch "
-    "stream.",
+    help="Mix weighted tar, Parquet, Arrow and JSON Lines shards into one exact, resumable "
+    "PyTorch stream.",
     epilog="Example: shardmix demo",
     no_args_is_help=True,
     add_completion=False,

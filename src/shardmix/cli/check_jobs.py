@@ -52,7 +52,7 @@ def _jobs_of_source(
     # Every job is sent to another process, so it takes along only its own subset.
     only_this_subset = {source.subset: settings.subsets[source.subset]}
     job_settings = settings.model_copy(update={"subsets": only_this_subset})
-    partitions = Partitions.of(listing.urls if shard_format.has_rows else [])
+    partitions = Partitions.of(listing.urls if shard_format.follows_hive_layout else [])
     merge_check = MergeCheck.of(settings, source.subset, source.join, shard_format, listing.urls)
     default_count = source.settings.samples_per_shard or -1
 

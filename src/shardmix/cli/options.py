@@ -20,7 +20,7 @@ StorageOptions = Annotated[
 Format = Annotated[
     str | None,
     typer.Option(
-        "--format", metavar="NAME", help="tar, parquet or jsonl, if the shards' names do not tell."
+        "--format", metavar="NAME", help="tar, parquet, arrow or jsonl, if the names do not tell."
     ),
 ]
 Processes = Annotated[

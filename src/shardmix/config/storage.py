@@ -20,7 +20,7 @@ class Limits(Model):
     line_bytes: Bytes = 256 * MIB
     """The longest line of JSON Lines."""
     row_group_bytes: Bytes = 16 * GIB
-    """The largest row group of a Parquet file: the columns that are read, after decompression."""
+    """The largest Parquet row group or Arrow record batch: the picked columns, decompressed."""
     pax_bytes: Bytes = 4 * MIB
     """The largest PAX or GNU long-name header."""
     decompressed_bytes: Bytes = GIB

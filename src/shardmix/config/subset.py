@@ -96,7 +96,7 @@ def _format(value: Any) -> Any:
     return "jsonl" if name in ("json", "json_lines", "jsonlines", "ndjson") else name
 
 
-Format = Literal["tar", "parquet", "jsonl"]
+Format = Literal["tar", "parquet", "jsonl", "arrow"]
 FormatName = Annotated[Format, BeforeValidator(_format)]
 Fields = Annotated[
     dict[str, str], BeforeValidator(_picks), WithJsonSchema({"type": ["object", "array", "string"]})

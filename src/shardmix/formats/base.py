@@ -268,6 +268,10 @@ class ShardFormat(abc.ABC):
         """
         return None
 
+    def as_offset_format(self) -> "OffsetFormat":
+        """Return the format as one whose samples can be fetched singly. It must need offsets."""
+        raise TypeError(f"{self.name} is read only through cursors")
+
     def stored_name(self, name: str) -> str:
         """Return the name under which samples have the field that a user calls `name`."""
         return name
@@ -310,6 +314,9 @@ class OffsetFormat(ShardFormat):
 
     lead_bytes: int = 0
     """How many bytes before a member `unpack` needs, to tell that the shard is unchanged."""
+
+    def as_offset_format(self) -> "OffsetFormat":
+        return self
 
     @abc.abstractmethod
     def unpack(self, data: memoryview, start: int, members: Ints) -> list[bytes | DataError]:

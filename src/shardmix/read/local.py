@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from shardmix.errors import ShardmixError
-from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, OffsetFormat
+from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE
 from shardmix.formats.tables import BytesTable
 from shardmix.read.chunks import NO_SLOT, SampleList
 from shardmix.read.fields import Column
@@ -114,7 +114,7 @@ class LocalReader:
         self._pool = ThreadPool(int(has_unindexed), "shardmix-index")
         self._locator = Locator(shards, index_bytes, self._pool)
         formats = {catalog.format for catalog in shards.catalogs}
-        indexed_formats = [found for found in formats if isinstance(found, OffsetFormat)]
+        indexed_formats = [found.as_offset_format() for found in formats if found.needs_offsets]
         self._only_format = indexed_formats[0] if len(indexed_formats) == 1 else None
 
     def look_up(self, samples: SampleList) -> None:

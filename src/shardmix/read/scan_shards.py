@@ -36,7 +36,7 @@ class ScanShard:
         self.sample_bytes = max(1.0, self.file.row_bytes(self._picked(self.file.fields))[1])
 
         entry_points = self.file.entry_points[:-1]
-        least_samples = catalog.groups.least_samples if catalog.groups else 1
+        least_samples = catalog.decode_unit.least_samples
         first_entries = np.unique(entry_points // least_samples, return_index=True)[1]
         self.section_starts = np.append(entry_points[first_entries], self.samples)
         if self.samples != self.shard.samples:
@@ -67,7 +67,7 @@ class ScanShards:
         self._stated_bytes: SharedCache[float] = SharedCache(_REMEMBERED_SHARDS)
         # For each catalog: the memory that samples have taken, and what their files said of them.
         catalogs = shards.catalogs
-        growth = np.array([catalog.groups.growth if catalog.groups else 1 for catalog in catalogs])
+        growth = np.array([catalog.decode_unit.growth for catalog in catalogs])
         self._stated_total = np.array([catalog.sample_bytes for catalog in catalogs], float)
         self._actual_total = self._stated_total * growth
         self._is_probed = np.zeros(len(catalogs), bool)
@@ -94,7 +94,7 @@ class ScanShards:
             return 0
         catalog = shard.shard.catalog
         is_guess = not catalog.seekable and catalog.rows["length"][shard.shard.number] < 0
-        if is_guess and catalog.groups is None and not self._is_probed[shard.catalog_number]:
+        if is_guess and not self._is_probed[shard.catalog_number]:
             self._is_probed[shard.catalog_number] = True
             self._probe(shard)
         return shard.sample_bytes

@@ -131,13 +131,13 @@ def _enough_buffer(model: CostModel, samples: Ints) -> str:
 def _about_large_row_groups(shards: ShardTable) -> Iterator[str]:
     """Say where a shuffle window spans so few row groups that it hardly mixes the samples."""
     for subset, window, spread in zip(shards.subsets, shards.window, shards.spread):
-        groups = subset.catalog.groups
+        group_rows = subset.catalog.decode_unit.samples
         window_holds_all = window >= subset.size * subset.samples_per_item
-        if not groups or window_holds_all:
+        if window_holds_all:
             continue
-        if window * spread < _MIN_ROW_GROUPS_PER_WINDOW * groups.samples:
+        if window * spread < _MIN_ROW_GROUPS_PER_WINDOW * group_rows:
             yield (
-                f"The row groups of {subset.name!r} have about {groups.samples:,} rows, so a "
+                f"The row groups of {subset.name!r} have about {group_rows:,} rows, so a "
                 f"shuffle window mixes only {window:,} neighbouring samples. If similar rows are "
                 "stored together, raise shuffle_window and buffer_bytes, or write smaller row "
                 "groups."
