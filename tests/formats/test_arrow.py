@@ -180,7 +180,10 @@ def test_a_dataset_dict_has_splits(tmp_path, server):
 
 
 def test_features_arrive_as_they_do_from_parquet(tmp_path):
-    features = {"image": datasets.Image(), "audio": {"bytes": datasets.Value("binary"), "path": datasets.Value("string")}}
+    features = {
+        "image": datasets.Image(),
+        "audio": {"bytes": datasets.Value("binary"), "path": datasets.Value("string")},
+    }
     features |= {"depth": datasets.Array2D((2, 3), "float32"), "label": datasets.ClassLabel(names=["a", "b"])}
     rows = [
         {

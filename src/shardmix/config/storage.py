@@ -30,8 +30,8 @@ class Limits(Model):
     padding_bytes: Bytes = 11 * 1024
     """The most zeros at the end of an archive, unless they fill it to a power of two."""
     require_end_marker: bool = True
-    """False accepts a tar that ends after a whole file. One that was cut off just there then goes
-    unnoticed."""
+    """False accepts a tar that ends after a whole file, or an Arrow stream after a whole record
+    batch. One that was cut off just there then goes unnoticed."""
     skip_links: bool = False
     """True leaves out a tar's symbolic links, and hard links that are a sample's only file,
     instead of refusing."""

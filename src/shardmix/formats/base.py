@@ -10,9 +10,9 @@ are called a member.
 
 import abc
 import contextlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -179,8 +179,6 @@ class ShardFormat(abc.ABC):
     suffixes: tuple[str, ...]
     """The endings by which its shards are told from other files, in lower case."""
 
-    has_rows: bool = True
-
     sidecars: tuple[Sidecar, ...] = ()
     """Other tools' indexes of its shards, the most trusted first."""
 
@@ -222,19 +220,9 @@ class ShardFormat(abc.ABC):
     def indexer(self, storage: Storage, url: str, stat: Stat) -> ShardIndexer:
         """Return an indexer for a caller that also wants to see the samples."""
 
-    def build_index(
-        self, storage: Storage, url: str, stat: Stat, visit: Any = None, values: bool = False
-    ) -> tuple[Summary, bytes]:
+    def build_index(self, storage: Storage, url: str, stat: Stat) -> tuple[Summary, bytes]:
         """Count and index a shard. Corruption ends the index, and the summary describes it."""
         indexer = self.indexer(storage, url, stat)
-        if visit:  # LEGACY
-            for ids, table in indexer.blocks(ScanOptions(keys_only=not values)):
-                keys = (
-                    table.keys() if self.stores_keys else [f"{row_key_prefix(url)}{n}" for n in ids]
-                )
-                for key, row in zip(keys or (), self.parse_samples(table, storage.limits)):
-                    visit(key, row)
-            return indexer.finish()
         for _ in indexer.blocks(_NO_FIELDS, _NO_SAMPLES):
             pass
         return indexer.finish()
@@ -293,19 +281,6 @@ class ShardFormat(abc.ABC):
         """Keep the cache entries of formats apart, since one file may be tried as several."""
         return [self.name]
 
-    def glance(self, storage: Storage, url: str) -> Generator[Sample, None, None]:  # LEGACY
-        shard = self.open(storage, url)
-        if (placeholders := shard.placeholders()) is not None:
-            if shard.summary.samples:
-                yield "", placeholders
-            return
-        options = ScanOptions(keys_only=True, lazy=True, request_bytes=2**16)
-        with contextlib.closing(shard.cursor(options)) as cursor:
-            for _, table in cursor.read_until():
-                for key, row in zip(table.keys() or (), self.parse_samples(table, storage.limits)):
-                    if not isinstance(row, DataError):
-                        yield str(key), row
-
 
 class OffsetFormat(ShardFormat):
     """A format in which each sample has bytes of its own, which an index lists."""
@@ -337,22 +312,3 @@ class OffsetFormat(ShardFormat):
         self, keys: list[Any], wholes: list[bytes], limits: Limits
     ) -> list[dict[str, Any] | DataError]:
         """Take apart members whose field is `WHOLE`, and correct the index's `keys` in place."""
-
-
-# LEGACY
-RowShard: TypeAlias = Any
-
-
-class Rows(Protocol):
-    def __len__(self) -> int: ...
-
-    def values(self, field: str, places: slice = ..., compact: bool = False) -> list[Any]: ...
-
-
-class RowFormat(ShardFormat):
-    @abc.abstractmethod
-    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> Any: ...
-
-
-class ColumnFormat(RowFormat):
-    pass

@@ -23,7 +23,6 @@ from shardmix.formats.base import (
     WHOLE,
     OffsetFormat,
     OpenShard,
-    RowFormat,
     ShardIndexer,
     Summary,
 )
@@ -44,7 +43,7 @@ _SPLITTING_BYTES = 2**18  # of the text that is being split into lines
 _FINGERPRINTED = np.dtype([("size", "<u8"), ("crc", "<u4")])  # of each line
 
 
-class JsonLines(OffsetFormat, RowFormat):
+class JsonLines(OffsetFormat):
     """A JSON object on each line.
 
     Any line that is not blank is a sample, so that counting need not parse. A member is a whole
@@ -55,7 +54,7 @@ class JsonLines(OffsetFormat, RowFormat):
     name = "jsonl"
     suffixes = suffixes.JSONL
 
-    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> Any:
+    def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> OpenShard:
         return _OpenLines(storage, url, known)
 
     def indexer(self, storage: Storage, url: str, stat: Stat) -> ShardIndexer:
@@ -126,12 +125,6 @@ class _OpenLines(OpenShard):
         super().__init__(known)
         self._storage = storage
         self._url = url
-        self.group_starts = self.entry_points  # LEGACY
-
-    held_bytes, page_bytes = 2**10, 0  # LEGACY
-
-    def read(self, *arguments: Any) -> Any:  # LEGACY
-        return _tables(self._blocks(ScanOptions()), ScanOptions())  # LEGACY
 
     def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> TableCursor:
         request_bytes = 0 if urls.is_local(self._url) else options.request_bytes

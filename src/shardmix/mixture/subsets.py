@@ -91,7 +91,7 @@ def _mixed_subset(
         min_window=shape.min_window,
         samples_per_item=shape.samples_per_item,
         item_span=shape.item_span,
-        always_scanned=catalog.groups is not None,
+        always_scanned=not catalog.format.needs_offsets,
         make_filler=shape.make_filler,
         catalog=catalog,
         items=items,
@@ -102,7 +102,7 @@ def _mixed_subset(
 
 def _min_stored_block(catalog: Catalog) -> int:
     """Return the shortest block that is worth reading from a catalog, in stored samples."""
-    samples = _MIN_BLOCK_GROUPS * catalog.groups.samples if catalog.groups else 1
+    samples = max(1, _MIN_BLOCK_GROUPS * catalog.decode_unit.samples)
     if any(join.catalog.sequential and not join.is_scattered for join in catalog.read_joins):
         samples = max(samples, _MIN_BLOCK_SHARDS * int(catalog.starts[-1]) // len(catalog.rows))
     return samples

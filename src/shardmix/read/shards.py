@@ -79,8 +79,7 @@ class Shard(NamedTuple):
 
     @property
     def offset_format(self) -> OffsetFormat:
-        assert isinstance(self.catalog.format, OffsetFormat)
-        return self.catalog.format
+        return self.catalog.format.as_offset_format()
 
     @property
     def description(self) -> str:
@@ -270,7 +269,7 @@ class ShardTable:
 
 
 def _access(catalog: Catalog, is_sequential: bool) -> Access:
-    if catalog.groups is not None:
+    if not catalog.format.needs_offsets:
         return Access.SECTIONS
     if is_sequential:
         return Access.SEQUENTIAL

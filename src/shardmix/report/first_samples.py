@@ -51,7 +51,7 @@ class StoredSample(NamedTuple):
 
 
 def first_shards(catalog: Catalog, selection: Selection | None = None) -> list[FirstShard]:
-    """Return the shards that hold a catalog's first samples, or the first of a selection from it."""
+    """Return the shards that hold the first samples of a catalog, or of a selection from it."""
 
     def first_shard(number: int, selected: list[int] | None = None) -> FirstShard:
         partition = catalog.partitions.of_shard(number)

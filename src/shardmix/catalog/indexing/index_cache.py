@@ -25,10 +25,6 @@ _PARALLEL_DOWNLOADS = 8
 _PARALLEL_FOOTERS = 64
 
 
-def path_of(storage: Storage, shard_format: ShardFormat, url: str, suffix: str) -> str:  # LEGACY
-    return shard_format.cache_path(storage, url, suffix)  # LEGACY
-
-
 def load_or_make(
     path: str,
     load: Callable[[], T | None],

@@ -18,7 +18,11 @@ from shardmix.errors import DataError
 from shardmix.formats.columnar.ranges import COPY_AGAIN, RangedFile, Span
 
 FILE_MAGIC = b"ARROW1\0\0"
-SCHEMA, DICTIONARY, RECORD_BATCH = 1, 2, 3  # the kinds of message
+
+# The kinds of message.
+SCHEMA = 1
+DICTIONARY = 2
+RECORD_BATCH = 3
 
 _CONTINUATION = b"\xff" * 4
 _PREFIX_BYTES = 8  # the continuation, and the length of the header's table

@@ -1,4 +1,4 @@
-"""The `ShardFormat` of files that store groups of rows column by column, and that pyarrow decodes."""
+"""The `ShardFormat` of files that store groups of rows column by column, through pyarrow."""
 
 import pkgutil
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
 from shardmix.errors import ConfigError
-from shardmix.formats.base import UNKNOWN, ColumnFormat, ShardIndexer, Summary
+from shardmix.formats.base import UNKNOWN, ShardFormat, ShardIndexer, Summary
 from shardmix.formats.cursor import ScanOptions, ShardCursor
 from shardmix.formats.offsets import encode_index
 from shardmix.formats.tables import Columns
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from shardmix.formats.columnar.table import ArrowTable
 
 
-class ColumnarFormat(ColumnFormat):
+class ColumnarFormat(ShardFormat):
     """A format whose files say themselves where their rows lie, so our index has no offsets.
 
     Args:

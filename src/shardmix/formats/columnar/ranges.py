@@ -54,7 +54,7 @@ class RangedFile:
         return buffers
 
     def fill(self, buffers: Iterable[tuple[int, memoryview]]) -> None:
-        """Fill each buffer from its offset on. Remote ones are fetched in parallel, and in parts."""
+        """Fill each buffer from its offset on. Remote ones come in parts, in parallel."""
         parts = [
             (start + at, buffer[at : at + PIECE_BYTES])
             for start, buffer in buffers

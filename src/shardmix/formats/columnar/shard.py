@@ -41,7 +41,6 @@ class ColumnarShard(OpenShard):
     def __init__(self, summary: Summary, schema: pa.Schema, group_rows: Sequence[int]) -> None:
         super().__init__(summary)
         self.entry_points = starts_of(group_rows)
-        self.group_starts = self.entry_points  # LEGACY
         self._schema = schema
         self._conversions: dict[str, Conversions] = {}
         with pyarrow_errors("its schema"):
@@ -49,15 +48,6 @@ class ColumnarShard(OpenShard):
         if len(set(self.fields)) < len(self.fields):
             [(repeated, _)] = Counter(self.fields).most_common(1)
             raise DataError(f"it has the column {printable(repeated)!r} twice")
-
-    page_bytes = 0  # LEGACY
-
-    @property
-    def held_bytes(self) -> int:  # LEGACY
-        return self.nbytes  # LEGACY
-
-    def read(self, groups: range, fields: Any, piece_rows: int, gap: int = 0) -> Any:  # LEGACY
-        return self._read(groups, fields, piece_rows, ScanOptions(gap_bytes=gap))  # LEGACY
 
     @abc.abstractmethod
     def _read(

@@ -179,7 +179,7 @@ class ParquetShard(ColumnarShard):
     def _within_limit(
         self, pieces: Iterator[ArrowTable], view: "_FileView", groups: range, fields: Sequence[str]
     ) -> Iterator[ArrowTable]:
-        """Pass on the pieces of groups that may be too large, and count what was not known ahead."""
+        """Pass on the pieces of groups that may be too large, and count their decoded bytes."""
         self._refuse_large_groups(groups, fields, view)
         decoded = 0
         for piece in pieces:

@@ -27,7 +27,6 @@ class Tar(OffsetFormat):
 
     name = "tar"
     suffixes = suffixes.TAR
-    has_rows = False  # LEGACY
     sidecars = SIDECARS
     lead_bytes = BLOCK
     stores_keys = True

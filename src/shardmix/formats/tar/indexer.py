@@ -63,10 +63,10 @@ class TarIndexer(ShardIndexer):
 def _entries_of(files: Mapping[str, Member]) -> list[MemberEntry]:
     """Return a sample's members. A sparse file has no single offset, so its sample goes whole."""
     entries = []
-    for field, (_, kind, _, offset, size, check, _) in files.items():
-        if kind == SPARSE:
-            start = min(file.start for file in files.values())
-            end = max(file.offset + file.size for file in files.values())
+    for field, file in files.items():
+        if file.kind == SPARSE:
+            start = min(other.start for other in files.values())
+            end = max(other.offset + other.size for other in files.values())
             return [(WHOLE, start, end - start, 0)]
-        entries.append((field, offset, size, check))
+        entries.append((field, file.offset, file.size, file.check))
     return entries

@@ -85,7 +85,8 @@ def group_into_samples(
         path = member.name
         name_start = path.rfind(b"/") + 1
         dot = path.find(b".", name_start)
-        if dot <= name_start or (b"__" in path and _is_metadata(path)):
+        # `find` is faster than `in` on bytes.
+        if dot <= name_start or (path.find(b"__") >= 0 and _is_metadata(path)):
             if name_start < len(path):
                 notes["hidden, macOS or extensionless files, skipped"] += 1
             continue
