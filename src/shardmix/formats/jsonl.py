@@ -14,7 +14,6 @@ from pydantic_core import from_json
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
-from shardmix.formats import suffixes
 from shardmix.formats.base import (
     CHECK,
     OFFSET,
@@ -34,7 +33,7 @@ from shardmix.formats.signatures import another_format
 from shardmix.formats.tables import BytesTable, Columns, ParsedSamples, SampleTable
 from shardmix.storage.base import Source, Stat, changed
 from shardmix.storage.storage import Storage
-from shardmix.util import urls
+from shardmix.util import suffixes, urls
 from shardmix.util.arrays import Ints, objects, starts_of
 from shardmix.util.nesting import TOO_DEEP, parse_json
 

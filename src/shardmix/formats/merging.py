@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Set
 from typing import NamedTuple
 
-from shardmix.formats.suffixes import PACKED
+from shardmix.util.suffixes import PACKED
 
 MERGED = "samples that look merged by dots in their files' names"  # the note of a `Summary`
 

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 from shardmix.errors import ConfigError
-from shardmix.formats import suffixes
 from shardmix.formats.base import ShardFormat
 from shardmix.formats.columnar.format import ColumnarFormat
 from shardmix.formats.jsonl import JSONL
 from shardmix.formats.tar.format import TAR
-from shardmix.util import urls
+from shardmix.util import suffixes, urls
 
 PARQUET = ColumnarFormat("parquet", suffixes.PARQUET, "shardmix.formats.parquet.shard:ParquetShard")
 ARROW = ColumnarFormat("arrow", suffixes.ARROW, "shardmix.formats.arrow.shard:ArrowShard")

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of shards or mixes."""
+"""General helpers. Of the rest of shardmix, they import only `errors.py`."""

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
-from shardmix.formats import suffixes
+from shardmix.util import suffixes
 from shardmix.util.text import printable, redact_urls_in
 
 # The names of the query parameters that sign a URL at S3, GCS, CloudFront or Azure.

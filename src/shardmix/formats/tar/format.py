@@ -6,7 +6,6 @@ from zlib import adler32
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
-from shardmix.formats import suffixes
 from shardmix.formats.base import CHECK, FIELD, OFFSET, SIZE, UNKNOWN, OffsetFormat, Summary
 from shardmix.formats.tar.cursor import OpenTar
 from shardmix.formats.tar.indexer import TarIndexer
@@ -15,7 +14,7 @@ from shardmix.formats.tar.sidecars import SIDECARS
 from shardmix.formats.tar.walk import BLOCK, check_header
 from shardmix.storage.base import Stat
 from shardmix.storage.storage import Storage
-from shardmix.util import urls
+from shardmix.util import suffixes, urls
 from shardmix.util.arrays import Ints
 
 

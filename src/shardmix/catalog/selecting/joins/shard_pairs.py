@@ -9,7 +9,7 @@ import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.row_paths import Path, path_of, root_depth
-from shardmix.formats import suffixes
+from shardmix.util import suffixes
 from shardmix.util.arrays import Ints
 
 # In place of the number of a shard's counterpart:

@@ -1,4 +1,8 @@
-"""How the names of each format's shards end."""
+"""The file name suffixes of each shard format.
+
+They are here, below `formats/`, because `urls.py` needs them to tell a shard's name from a secret in
+a command, and a list of shards from an fsspec chain.
+"""
 
 PACKED = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 
