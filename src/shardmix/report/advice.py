@@ -158,16 +158,16 @@ def _about_overhead(shards: ShardTable, overhead: float) -> Iterator[str]:
         return
 
     if Access.SECTIONS in shards.access:
+        names = _subset_names(shards, shards.access == Access.SECTIONS)
         yield (
-            f"The row groups of {_subset_names(shards, shards.access == Access.SECTIONS)} are decoded whole, and "
-            f"reading takes {figure}. Selections, many lanes and shuffle: false add to that, and "
-            "smaller row groups lower it."
+            f"The row groups of {names} are decoded whole, and reading takes {figure}. Selections, "
+            "many lanes and shuffle: false add to that, and smaller row groups lower it."
         )
     if Access.SEQUENTIAL in shards.access:
+        names = _subset_names(shards, shards.access == Access.SEQUENTIAL)
         yield (
-            f"The shards of {_subset_names(shards, shards.access == Access.SEQUENTIAL)} are read from their start, "
-            f"and reading takes {figure}. Store them uncompressed and run `shardmix index`, or use "
-            "smaller shards or fewer lanes."
+            f"The shards of {names} are read from their start, and reading takes {figure}. Store "
+            "them uncompressed and run `shardmix index`, or use smaller shards or fewer lanes."
         )
     has_remote_selection = (shards.access == Access.RANGES) & (shards.spread > 1)
     if has_remote_selection.any():

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.indexing.shard_start import peek_at_fields, read_start
 from shardmix.catalog.selecting.keys import key_texts
 from shardmix.catalog.selecting.selection import Selection
+from shardmix.catalog.shard_start import peek_at_fields, read_start
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError, errors_at
 from shardmix.formats.base import ShardFormat

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.catalog.indexing.indexes import open_index
-from shardmix.catalog.indexing.shard_start import peek_at_fields
+from shardmix.catalog.shard_start import peek_at_fields
 from shardmix.errors import DataError, errors_at
 from shardmix.mixture.mixture import Mixture
 from shardmix.storage.base import Monitor

@@ -3,7 +3,7 @@
 import contextlib
 
 from shardmix.catalog.finding.metadata_files import decompress, parse_errors, warn_of_unusable
-from shardmix.catalog.indexing.shard_start import peek_at_fields
+from shardmix.catalog.shard_start import peek_at_fields
 from shardmix.config.text import parse
 from shardmix.config.values import sample_count
 from shardmix.errors import ConfigError, DataError

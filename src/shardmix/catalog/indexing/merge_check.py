@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Generator, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 
-from shardmix.catalog.indexing.shard_start import peek_at_fields
+from shardmix.catalog.shard_start import peek_at_fields
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import FIELD, ShardFormat

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 
-from shardmix.catalog.indexing.shard_start import peek_at_fields, read_start
+from shardmix.catalog.shard_start import peek_at_fields, read_start
 from shardmix.config.decoding import MAP_KINDS
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SampleSettings, SubsetSettings, choices_in

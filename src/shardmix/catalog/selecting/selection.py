@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.indexing.shard_start import first_sample
 from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.selector import Selector, may_lose_samples
 from shardmix.catalog.selecting.values import (
@@ -23,6 +22,7 @@ from shardmix.catalog.selecting.values import (
 )
 from shardmix.catalog.selecting.where.key_lists import list_files
 from shardmix.catalog.selecting.where.splitting import split_paths, split_values
+from shardmix.catalog.shard_start import first_sample
 from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, errors_at, warn

@@ -1,8 +1,8 @@
 """Refuses a join whose name hides a field of its subset: ``meta.lang`` cannot mean two values."""
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.indexing.shard_start import first_sample
 from shardmix.catalog.selecting.values import value_at, values_of
+from shardmix.catalog.shard_start import first_sample
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.storage.storage import Storage

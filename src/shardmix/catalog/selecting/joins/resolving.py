@@ -11,13 +11,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog, Join
-from shardmix.catalog.indexing.shard_start import first_sample
 from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.joins import matching, shard_pairs
 from shardmix.catalog.selecting.joins.matching import PairMatch
 from shardmix.catalog.selecting.joins.partner_files import PartnerFile
 from shardmix.catalog.selecting.shard_loop import each_shard
 from shardmix.catalog.selecting.values import keys_of
+from shardmix.catalog.shard_start import first_sample
 from shardmix.errors import ConfigError
 from shardmix.storage.storage import Storage
 from shardmix.util import urls

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.indexing.shard_start import read_start
 from shardmix.catalog.selecting.lengths.loading import Lengths
 from shardmix.catalog.selecting.lengths.measures import MeasuredLength
 from shardmix.catalog.selecting.values import Measure, SampleValue, Values, measure_shard
 from shardmix.catalog.selecting.values.lookup import in_shared_index
+from shardmix.catalog.shard_start import read_start
 from shardmix.errors import DataError, errors_at
 from shardmix.storage.storage import Storage, digest
 
