@@ -106,7 +106,9 @@ class ReadBuffer:
     def expect(self, ids: Ints, nbytes: Ints) -> None:
         """Record what some wanted samples will take in memory."""
         with self._changed:
-            self._states.nbytes[self._states.find(ids)] = nbytes
+            slots = self._states.find(ids)
+            is_unrequested = self._states.state[slots] != REQUESTED  # or its room is set aside
+            self._states.nbytes[slots[is_unrequested]] = nbytes[is_unrequested]
 
     def expected_bytes(self, slots: Ints) -> int:
         with self._changed:
@@ -142,13 +144,20 @@ class ReadBuffer:
     def put(self, block: SampleBlock, columns: tuple[Column, ...]) -> None:
         """Keep some samples, whose table has the field of each of the `columns`."""
         with self._changed:
-            slots = self._states.find(block.ids)
-            rows = np.flatnonzero(self._states.state[slots] < HELD)
-            self._arrive(slots[rows], HELD)
-            for _, of_chunk in places_by_value(self._states.due[slots[rows]]):
-                chosen = rows[of_chunk]
-                table = block.table if len(chosen) == len(slots) else block.table.take(chosen)
-                self._store(slots[chosen], columns, table)
+            due = self._states.due[self._states.find(block.ids)]
+        parts = [block]
+        if (due != due[:1]).any():  # copying takes a while, so it is done without the lock
+            parts = [block.take(rows) for _, rows in places_by_value(due)]
+        with self._changed:
+            for part in parts:
+                slots = self._states.find(part.ids)
+                is_awaited = self._states.state[slots] < HELD
+                if not is_awaited.all():
+                    part = part.take(np.flatnonzero(is_awaited))
+                    slots = slots[is_awaited]
+                if len(slots):
+                    self._arrive(slots, HELD)
+                    self._store(slots, columns, part.table)
 
     def fail(self, ids: Ints, error: ShardmixError) -> None:
         """Say why some samples cannot be read. Those that are here already stay."""

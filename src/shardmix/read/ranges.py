@@ -140,7 +140,7 @@ class RangeFetcher:
         """Cut the chosen samples into downloads of whole runs, which start as room comes free."""
         budget = self._buffer.budget
         first, lengths = runs(run)
-        download_of_run = starts_of(nbytes)[first] // max(budget.longest_range, budget.chunk // 4)
+        download_of_run = starts_of(nbytes)[first] // max(budget.longest_range, budget.chunk)
         return [part for _, part in places_by_value(np.repeat(download_of_run, lengths))]
 
     def _download(self, located: Located, gap: Ints, run: Ints) -> None:
@@ -206,7 +206,8 @@ class RangeFetcher:
         block = SampleBlock(located.ids, BytesTable(located.keys, fields, located.sizes()))
         alike = self._shards.alike[self._shards.catalog_numbers(shard)]
         for catalog, positions in places_by_value(alike):
-            put_picked(self._buffer, block.take(positions), self._shards.pickers[catalog])
+            part = block if len(positions) == len(alike) else block.take(positions)
+            put_picked(self._buffer, part, self._shards.pickers[catalog])
 
     def close(self) -> None:
         self._in_flight.close()
