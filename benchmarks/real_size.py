@@ -156,7 +156,7 @@ def write_captions(data: Path, folder: Folder) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from shardmix.catalog.indexing.indexer import write_joins
+    from shardmix.catalog.indexer import write_joins
     from shardmix.config.model import checked
     from shardmix.config.settings import Settings
 

@@ -12,7 +12,7 @@ import shardmix
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.text import parse
-from shardmix.process.inference.inferrer import FirstSample, KindInferrer
+from shardmix.process.kind_inferrer import FirstSample, KindInferrer
 from shardmix.process.sample_decoder import SampleDecoder
 from shardmix.read.fields import Column
 from tests.support.data import tar_bytes

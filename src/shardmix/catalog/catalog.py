@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog import shared_index
-from shardmix.catalog.indexing.merge_check import MergeCheck
 from shardmix.catalog.listing import Origin, first_with_samples
+from shardmix.catalog.merge_check import MergeCheck
 from shardmix.catalog.row_paths import FileNames, Partitions
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat, Summary

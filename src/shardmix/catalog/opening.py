@@ -10,9 +10,9 @@ import numpy as np
 from shardmix.catalog.catalog import Catalog, describe_source
 from shardmix.catalog.finding.finder import Finder, ManifestCache
 from shardmix.catalog.indexing.counting import ShardCounter
-from shardmix.catalog.indexing.merge_check import MergeCheck
 from shardmix.catalog.listing import Listing
 from shardmix.catalog.measuring import measure
+from shardmix.catalog.merge_check import MergeCheck
 from shardmix.catalog.selecting import joins
 from shardmix.catalog.selecting.joins.hidden_fields import refuse_hidden_fields
 from shardmix.config.settings import Settings

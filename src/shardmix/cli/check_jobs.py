@@ -4,8 +4,8 @@ import itertools
 
 from shardmix.catalog.catalog import describe_source
 from shardmix.catalog.finding.finder import Finder, ManifestCache
-from shardmix.catalog.indexing.merge_check import MergeCheck
 from shardmix.catalog.listing import Listing
+from shardmix.catalog.merge_check import MergeCheck
 from shardmix.catalog.row_paths import Partitions
 from shardmix.catalog.selecting.lengths import LengthSource
 from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of

@@ -9,7 +9,7 @@ from shardmix.cli.options import Format, Json, Processes, StorageOptions, Target
 from shardmix.errors import DataError
 
 if TYPE_CHECKING:
-    from shardmix.catalog.indexing.indexer import Outcome
+    from shardmix.catalog.indexer import Outcome
     from shardmix.config.settings import Settings
 
 EXAMPLE = "shardmix index 's3://bucket/web-{0000..0999}.tar'"
@@ -40,7 +40,7 @@ def command(
     Only new and changed shards are read, so a run that was stopped goes on where it was. Under
     torchrun the ranks divide the shards.
     """
-    from shardmix.catalog.indexing import indexer
+    from shardmix.catalog import indexer
     from shardmix.cli.index_jobs import index_jobs
     from shardmix.cli.targets import settings_of, sources_in_use
     from shardmix.config.ranks import rank_from_environment

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from shardmix.catalog.catalog import describe_source
 from shardmix.catalog.finding.finder import Finder, ManifestCache
-from shardmix.catalog.indexing.indexer import IndexJob, job_for
-from shardmix.catalog.indexing.merge_check import MergeCheck
+from shardmix.catalog.indexer import IndexJob, job_for
+from shardmix.catalog.merge_check import MergeCheck
 from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.lengths import LengthSource
 from shardmix.catalog.selecting.selection import values_to_index

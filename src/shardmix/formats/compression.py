@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shardmix.errors import DataError, ShardmixError
-from shardmix.formats.tar.walk import is_header
+from shardmix.formats.signatures import is_tar_header
 from shardmix.storage.base import BytesSource, Source
 from shardmix.util.text import describe_error
 
@@ -60,7 +60,7 @@ def compression_of(head: bytes) -> str | None:
     The name of a plain tar's first file may begin with such bytes too, so a tar header wins.
     """
     found = next((name for name, magic in _MAGIC.items() if head.startswith(magic)), None)
-    return None if found is None or is_header(head[:HEAD_BYTES]) else found
+    return None if found is None or is_tar_header(head[:HEAD_BYTES]) else found
 
 
 class Peeked(Source):

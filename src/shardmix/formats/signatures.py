@@ -14,6 +14,8 @@ _CONVERT = "which shardmix does not read. Convert it to tar, Parquet or JSON Lin
 _PACK = "and no shard. Pack such files with `tar --sort=name`"
 _CRC32C_POLYNOMIAL = 0x82F63B78
 _TFRECORD_MASK = 0xA282EAD8
+_TAR_BLOCK = 512
+_TAR_CHECKSUM = slice(148, 156)
 
 ONE_JSON_ARRAY = (
     "it is one JSON document, an array, and JSON Lines has an object on each line. Convert it with "
@@ -101,6 +103,28 @@ def another_format(head: bytes, expected: str) -> str | None:
     if found == "jsonl":
         message += ". If it is a server's error saved as the shard, download it again"
     return message
+
+
+def is_tar_header(block: bytes) -> bool:
+    """Tell whether a block has a tar header's checksum. Some old writers summed signed bytes."""
+    if len(block) != _TAR_BLOCK:
+        return False
+    try:
+        stored = tar_number(block[_TAR_CHECKSUM])
+    except ValueError:
+        return False
+    unsigned = sum(block) - sum(block[_TAR_CHECKSUM]) + 256  # the field counts as eight spaces
+    return stored == unsigned or stored == unsigned - 256 * sum(byte > 127 for byte in block)
+
+
+def tar_number(text: bytes) -> int:
+    """Parse a number of a tar header: octal, or base 256 where the top bit is set."""
+    if text[:1] == b"\x80":
+        return int.from_bytes(text[1:], "big")
+    digits = text.partition(b"\0")[0].strip() or b"0"
+    if not digits.isdigit():
+        raise ValueError("not a number")
+    return int(digits, 8)
 
 
 def _as_text(head: bytes) -> str | None:

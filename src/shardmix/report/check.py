@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardmix.catalog.finding.finder import ManifestCache
-from shardmix.catalog.indexing.merge_check import MergeCheck, refuse_lost_samples
+from shardmix.catalog.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selecting import joins
 from shardmix.catalog.selecting.keys import key_texts

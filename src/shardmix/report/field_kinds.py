@@ -17,7 +17,7 @@ from shardmix.errors import ConfigError, DataError, errors_at, warn
 from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.mixture.mixture import Mixture
 from shardmix.process.ambiguity import decode_line
-from shardmix.process.inference.inferrer import FirstSample, KindInferrer
+from shardmix.process.kind_inferrer import FirstSample, KindInferrer
 from shardmix.process.kinds import configured_kind, key_in_decode
 from shardmix.read.fields import Column
 from shardmix.report.first_samples import KEPT_GLANCES, FirstSamples, StoredSample

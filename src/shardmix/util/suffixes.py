@@ -1,7 +1,7 @@
 """The file name suffixes of each shard format.
 
-They are here, below `formats/`, because `urls.py` needs them to tell a shard's name from a secret in
-a command, and a list of shards from an fsspec chain.
+They are here, below `formats/`, because `urls.py` needs them to tell a shard's name from a secret
+in a command, and a list of shards from an fsspec chain.
 """
 
 PACKED = (".gz", ".zst", ".zstd", ".xz", ".bz2")

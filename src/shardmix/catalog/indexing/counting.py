@@ -8,8 +8,8 @@ import numpy as np
 
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.catalog.indexing import index_cache
-from shardmix.catalog.indexing.merge_check import MergeCheck
 from shardmix.catalog.listing import Listing, Origin
+from shardmix.catalog.merge_check import MergeCheck
 from shardmix.catalog.shard_start import peek_at_fields
 from shardmix.config.subset import ShardSettings
 from shardmix.errors import ConfigError, DataError, errors_at, warn

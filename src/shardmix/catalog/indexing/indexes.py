@@ -8,7 +8,7 @@ from shardmix.catalog import shared_index
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.finding import sidecars
 from shardmix.catalog.indexing import index_cache
-from shardmix.catalog.indexing.merge_check import refuse_lost_samples
+from shardmix.catalog.merge_check import refuse_lost_samples
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.formats.base import ReadRange, in_memory
 from shardmix.formats.offsets import Offsets

@@ -4,18 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shardmix.errors import DataError
+from shardmix.formats.signatures import tar_number
 
 _CORRUPT_MAP = "a sparse file's map is damaged. Copy or download the shard again"
-
-
-def number(text: bytes) -> int:
-    """Parse a number of a header: octal, or base 256 where the top bit is set."""
-    if text[:1] == b"\x80":
-        return int.from_bytes(text[1:], "big")
-    digits = text.partition(b"\0")[0].strip() or b"0"
-    if not digits.isdigit():
-        raise ValueError("not a number")
-    return int(digits, 8)
 
 
 @dataclass
@@ -125,7 +116,7 @@ def old_sparse(header: bytes, next_block: Callable[[], bytes], limit: int) -> Sp
         if len(entries) > limit:
             raise DataError("a sparse file's map is larger than limits.pax_bytes")
     try:
-        extents = [number(bytes(entries[at : at + 12])) for at in range(0, len(entries), 12)]
-        return SparseMap(number(header[483:495]), extents)
+        extents = [tar_number(bytes(entries[at : at + 12])) for at in range(0, len(entries), 12)]
+        return SparseMap(tar_number(header[483:495]), extents)
     except ValueError:
         raise DataError(_CORRUPT_MAP) from None

@@ -13,7 +13,7 @@ from zlib import adler32
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.links import SYMBOLIC_LINKS
-from shardmix.formats.signatures import another_format
+from shardmix.formats.signatures import another_format, is_tar_header, tar_number
 from shardmix.formats.tar import extensions
 from shardmix.storage.base import Source, changed
 from shardmix.util.text import printable
@@ -67,18 +67,6 @@ _CURE = "Copy or download the shard again"
 
 # Maps each checksum field that was seen to its header's sum of bytes.
 _known_sums: dict[bytes, int] = {}
-
-
-def is_header(block: bytes) -> bool:
-    """Tell whether a block's checksum holds. Some old writers summed signed bytes."""
-    try:
-        stored = extensions.number(block[_CHECKSUM])
-    except ValueError:
-        return False
-    if len(block) != BLOCK:
-        return False
-    unsigned = sum(block) - sum(block[_CHECKSUM]) + 256
-    return stored == unsigned or stored == unsigned - 256 * sum(byte > 127 for byte in block)
 
 
 def check_header(block: bytes, size: int, check: int) -> None:
@@ -396,7 +384,7 @@ class Walk:
 
 def _learn_checksum(header: bytes, check: int) -> bool:
     """Tell whether a block is a header. If so, its checksum field is known from now on."""
-    if not is_header(header):
+    if not is_tar_header(header):
         return False
     if len(_known_sums) < 2**16:
         _known_sums[header[_CHECKSUM]] = check & 0xFFFF
@@ -410,7 +398,7 @@ def quoted(name: bytes) -> str:
 
 def _parse_size(field: bytes, where: int) -> int:
     try:
-        return extensions.number(field)
+        return tar_number(field)
     except ValueError:
         raise DataError(_corrupt_header(where, b"")) from None
 

@@ -1,7 +1,8 @@
-"""Infers the kind of a field that the setting `decode` leaves open, as a table's types are.
+"""The rules that infer the kind of a field which the setting `decode` leaves open.
 
-That is a field under `auto`, or under `audio` without a rate. When a mix is built, `inferrer.py`
-collects what a subset's first samples hold in each field, and the rules decide:
+That is a field under `auto`, or under `audio` without a rate. When a mix is built,
+`process/kind_inferrer.py` collects what a subset's first samples hold in each field, and the rules
+decide:
 
 - `image_rules.py`: images become `rgb` or `depth`, by the traits that `image_traits.py` reads.
 - `array_rules.py`: arrays become `array`, unless they look like pictures.

@@ -13,7 +13,7 @@ from shardmix.catalog import shared_index
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.catalog.finding.finder import ManifestCache
 from shardmix.catalog.finding.metadata_files import parse_errors
-from shardmix.catalog.indexing.merge_check import MergeCheck, refuse_lost_samples
+from shardmix.catalog.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_catalogs
 from shardmix.catalog.selecting import joins
 from shardmix.catalog.selecting.values import SAMPLE_KEY, SampleValue, engine, value_files
