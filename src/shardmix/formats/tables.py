@@ -128,7 +128,7 @@ class BytesTable:
     @staticmethod
     def overhead(fields: Any) -> Any:
         """Return the memory that a sample of so many fields takes beside their bytes."""
-        return _OBJECT_BYTES * (1 + fields)
+        return _OBJECT_BYTES * (2 + fields)  # two for the key and the entries in arrays
 
     def __len__(self) -> int:
         return len(self._keys)
