@@ -163,7 +163,7 @@ def test_a_damaged_change_is_refused(subsets, damage, adapt):
     first.reweight({"big": 1})
     state = first.state_dict()
     damage(era := json.loads(state["era"]))
-    with pytest.raises(shardmix.StateError, match="the state is damaged"):
+    with pytest.raises(shardmix.StateError, match="the state is corrupt"):
         loader(subsets, lanes=2).load_state_dict(state | {"era": json.dumps(era)}, adapt=adapt)
 
 

@@ -66,7 +66,7 @@ def test_a_state_that_no_run_has_saved_is_refused(subsets, edit):
     loader = shardmix.Loader(shardmix.Mixer(subsets, 4, stop="once"))
     loader.skip(9)
     for adapt in (False, True):
-        with pytest.raises(shardmix.StateError, match="damaged"):
+        with pytest.raises(shardmix.StateError, match="the state is corrupt"):
             loader.load_state_dict(loader.state_dict() | edit, adapt=adapt)
 
 

@@ -82,7 +82,7 @@ def test_a_function_is_judged_by_what_it_gives(tmp_path):
 
     table["rare"] = [2, 3]  # which neither the source nor a fixed text shows
     assert [ids for _, ids in documents_in(packing(by_table))] == [[2, 3, 1]] * 3
-    with pytest.raises(shardmix.StateError, match="'a' has samples of other lengths, as from another tokenizer"):
+    with pytest.raises(shardmix.StateError, match=r"'a' has other token counts.*the tokenizer differs"):
         packing(by_table).load_state_dict(state)
 
 

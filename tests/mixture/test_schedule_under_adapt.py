@@ -58,7 +58,7 @@ def test_a_damaged_place_of_a_moved_stage_is_refused(job):
     state = job(2, after=first).state_dict()
     era = json.loads(state["era"])
     era["edits"]["moved_stages"][0][2] = 10**30
-    with pytest.raises(shardmix.StateError, match="the state is damaged"):
+    with pytest.raises(shardmix.StateError, match="the state is corrupt"):
         job(2).load_state_dict(state | {"era": json.dumps(era)}, adapt=True)
 
 

@@ -91,7 +91,8 @@ class Arrangement:
                 "tokens and a sound's delay, and go by tokenizer.json alone. Its lengths are now "
                 f"others, so {_SET_RAW_LENGTHS}"
             )
-        return self.subset.items.describe_change() + self.raw_lengths_cure()
+        change = self.subset.items.describe_change(lambda other: saved == self._digest_of(other))
+        return change + self.raw_lengths_cure()
 
     def raw_lengths_cure(self) -> str:
         """Return a sentence to add to a refusal, if raw lengths could differ from those planned."""

@@ -1,30 +1,27 @@
 """Loads a saved state into a mix: checks that it fits, and says what to do if it does not."""
 
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.changing import taken_over
+from shardmix.mixture.differences import setting_differences, subset_differences
 from shardmix.mixture.earlier_plan import earlier_data, earlier_plan
 from shardmix.mixture.fingerprints import (
-    UNKNOWN,
     Row,
-    content_digest,
+    has_same_shards,
     rows_of,
-    same_shards,
     saved_access,
-    settings_of,
     shares_digest,
     short,
-    subset_changes,
 )
 from shardmix.mixture.mixture import Mixture, configured_name
 from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.rescheduling import rescheduled
-from shardmix.mixture.saving import SavedOverrides, SavedRun, damaged
+from shardmix.mixture.saving import SavedOverrides, SavedRun, corrupt_state
 from shardmix.mixture.stream_state import StreamState, fitting_lanes
 from shardmix.plan.epochs import Position
 from shardmix.plan.passes import Part
@@ -33,203 +30,217 @@ from shardmix.plan.spec import PlanSpec
 from shardmix.util.text import printable
 
 _ADAPT = "To go on with this mix and keep each subset's pass, pass adapt=True"
-_NAME_THE_SHARDS = (
-    "If the run read files that a folder or glob leaves out, such as those in _temporary, list all its shards in a "
-    "text file, and set shards to that file"
+_NEW_WEIGHTS = (
+    "To go on with the new weights or subsets and start new passes, pass new_weights=True"
 )
+_NAME_THE_SHARDS = (
+    "If the run read files that a folder or glob leaves out, such as those in _temporary, list all "
+    "its shards in a text file, and set shards to that file"
+)
+_SHOWN_DIFFERENCES = 6
+
+
+class _Comparison(NamedTuple):
+    """How a mixture compares with a state."""
+
+    rows: dict[str, Row]  # the saved subsets
+    layout: Layout  # the mixture's, for the saved lanes and access
+    differences: list[str]
+
+    def saved_layout(self) -> Layout:
+        """Return the layout with the saved shuffle sizes, if there are no differences."""
+        sizes = {name: (row.window, row.block) for name, row in self.rows.items()}
+        return replace(self.layout, sizes=sizes)
 
 
 def load(
     present: Mixture, saved: SavedRun, world: int, new_weights: bool = False
 ) -> tuple[StreamState, Mixture]:
-    """The state that was saved, and the mixture for the next epoch.
+    """Return the position that was saved, and the mixture for the next epoch.
 
-    With `new_weights`, the weights and subsets of the `present` mixture take over, and every subset starts a new pass.
+    Args:
+        present: The mixture to load into.
+        saved: The state.
+        world: The world size.
+        new_weights: Let the present weights and subsets take over, each with a new pass.
     """
-    if changed := dict(_setting_changes(present.settings, saved)):
-        cure = f". {_ADAPT}" if _adaptable(present.settings, saved) >= changed.keys() else ""
-        raise StateError(
-            f"the state is from a mix with other settings: {'; '.join(changed.values())}{cure}"
-        )
+    if changed := setting_differences(present.settings, saved):
+        message = f"the state is from a mix with other settings: {'; '.join(changed.values())}"
+        can_adapt = changed.keys() <= _adaptable_settings(present.settings, saved)
+        raise StateError(f"{message}. {_ADAPT}" if can_adapt else message)
     if new_weights:
         edits = saved.era.edits
-        mixture = _overridden(
-            present,
-            replace(present.overrides, bounds=edits.bounds, moved_stages=edits.moved_stages),
-        )
+        overrides = replace(present.overrides, bounds=edits.bounds, moved_stages=edits.moved_stages)
+        mixture = _overridden(present, overrides)
     else:
         mixture = _saved_mixture(_split_as_saved(present, saved), saved)
-    rows, layout, changes = _compared(mixture, saved)
-    position = saved.position(rows)
-    started = position.next > position.start
-    if not changes:
-        layout = _with_saved_sizes(layout, rows)
-    elif not new_weights:
-        raise _another_mix(
-            changes, _aspect_cure(mixture, layout, rows) + _cures(mixture, saved, rows)
-        )
-    elif started and mixture.spec.stop.each_once:
-        raise _another_mix(
-            changes, "An epoch under stop: once cannot start new passes. Try adapt=True instead"
-        )
+
+    comparison = _compare(mixture, saved)
+    position = saved.position(comparison.rows)
+    if not comparison.differences:
+        state = StreamState(mixture, comparison.saved_layout(), position)
+    elif new_weights:
+        state = _with_new_passes(mixture, comparison, position, world)
     else:
-        epochs = mixture.epochs(layout.group_size)
-        position = (
-            epochs.restart_mid_epoch(position)
-            if started
-            else epochs.restart_passes(position, world)
-        )
-    state = StreamState(mixture, layout, position)
+        raise _another_mix(comparison.differences, _cures(mixture, saved, comparison))
     _check(state, world)
-    waiting = None if new_weights else saved.era.next_edits
-    return state, mixture if waiting is None else _with_saved_overrides(mixture, saved, waiting)
+    if new_weights or saved.era.next_edits is None:
+        return state, mixture
+    return state, _with_saved_overrides(mixture, saved, saved.era.next_edits)
+
+
+def _with_new_passes(
+    mixture: Mixture, comparison: _Comparison, position: Position, world: int
+) -> StreamState:
+    """Return the state in which every subset of a mixture starts a new pass at a position."""
+    epochs = mixture.epochs(comparison.layout.group_size)
+    if position.next == position.start:
+        return StreamState(mixture, comparison.layout, epochs.restart_passes(position, world))
+    if mixture.spec.stop.each_once:
+        cure = "An epoch under stop: once cannot start new passes. Try adapt=True instead"
+        raise _another_mix(comparison.differences, cure)
+    return StreamState(mixture, comparison.layout, epochs.restart_mid_epoch(position))
 
 
 def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> StreamState:
-    """The saved position, from which the `present` mixture and these machines go on with each subset's pass."""
+    """Return the saved position, with each subset's pass carried into the `present` mixture.
+
+    Its lanes are those that fit so many ranks and workers.
+    """
     settings = present.settings
-    changed, adaptable = dict(_setting_changes(settings, saved)), _adaptable(settings, saved)
+    changed = setting_differences(settings, saved)
+    adaptable = _adaptable_settings(settings, saved)
     if refused := [text for key, text in changed.items() if key not in adaptable]:
         raise StateError(
-            f"the state is from a mix with other settings, which cannot be adapted: {'; '.join(refused)}"
+            "the state is from a mix with other settings, which cannot be adapted: "
+            + "; ".join(refused)
         )
     present = _split_as_saved(present, saved)
-    edits, paused = saved.era.edits, _to_pause(present, saved)
     overrides = replace(
-        present.overrides, bounds=edits.bounds, paused=paused, moved_stages=edits.moved_stages
+        present.overrides,
+        bounds=saved.era.edits.bounds,
+        paused=_subsets_to_pause(present, saved),
+        moved_stages=saved.era.edits.moved_stages,
     )
     mixture = _overridden(present, overrides)
-    rows, layout, changes = _compared(mixture, saved)
+    comparison = _compare(mixture, saved)
+    rows = comparison.rows
     lanes, group_size = fitting_lanes(settings, world, workers)
-    if not changed and not changes and lanes == layout.lanes:
-        state = StreamState(mixture, _with_saved_sizes(layout, rows), saved.position(rows))
+    if not changed and not comparison.differences and lanes == comparison.layout.lanes:
+        state = StreamState(mixture, comparison.saved_layout(), saved.position(rows))
         if state.fits(world):
             _check(state, world)
             return state
 
     data = earlier_data(mixture, saved, rows)
-    epochs, earlier = earlier_plan(mixture, saved, rows, data)
+    epochs, earlier_layout = earlier_plan(mixture, saved, rows, data)
     position = _without_shards_of(rows.keys() - data.keys(), saved.position(rows))
     _check_passes(position, epochs.spec)
     mixture = rescheduled(mixture, group_size, epochs, position)
-    access = {name: own.sequential for name, own in data.items() if own.keeps_access}
+    access = {name: earlier.sequential for name, earlier in data.items() if earlier.keeps_access}
     layout = replace(mixture.layout(lanes, group_size), sequential=access)
-    grown = {name: own.shards for name, own in data.items() if own.has_grown}
-    state = taken_over(epochs, earlier, position, mixture, layout, grown, world)
+    old_shards = {name: earlier.shards for name, earlier in data.items() if earlier.has_grown}
+    state = taken_over(epochs, earlier_layout, position, mixture, layout, old_shards, world)
     state.check_world(world, StateError)
     return state
 
 
 def _without_shards_of(removed: set[str], position: Position) -> Position:
-    """The shards of subsets that have left the mix are unknown. Of their passes, only the length bears on the draws."""
+    """Replace the unfinished passes of removed subsets by stand-ins of the same length.
+
+    Their shards are unknown, and only the lengths of their passes bear on the draws.
+    """
     if position.change is None:
         return position
     passes = dict(position.change.passes)
     for name in removed & passes.keys():
         if left := passes[name].items_left:
-            passes[name] = replace(
-                passes[name], parts=(Part.unsliced(np.array([[0, 1]]), 0, 0, left),)
-            )
+            stand_in = Part.unsliced(np.array([[0, 1]]), 0, 0, left)
+            passes[name] = replace(passes[name], parts=(stand_in,))
     return replace(position, change=replace(position.change, passes=passes))
 
 
-def _setting_changes(settings: Settings, saved: SavedRun) -> Iterator[tuple[str, str]]:
-    """Each setting that differs, with a sentence that says how."""
-    now, keys = settings_of(settings), saved.keys
-    for key in sorted(now.keys() | keys.settings.keys()):
-        if now.get(key) != keys.settings.get(key):
-            name = "pack (its length and too_long)" if key == "pack" else printable(key)
-            yield key, f"{name} was {printable(keys.settings.get(key))} and is now {now.get(key)}"
-    spare = (
-        keys.group if settings.ranks_share_draws else 1
-    )  # sync_ranks rounds the lanes up to whole groups
-    if settings.lanes and not 0 <= keys.lanes - settings.lanes < spare:
-        yield "lanes", f"lanes was {keys.lanes} and is now {settings.lanes}"
-    if settings.group_size not in (None, keys.group):
-        yield "group_size", f"group_size was {keys.group} and is now {settings.group_size}"
+def _adaptable_settings(settings: Settings, saved: SavedRun) -> set[str]:
+    """Return the settings that may differ under `adapt`. Of `stop`, only a number of steps may."""
+    adaptable = {"batch_size", "lanes", "group_size", "shuffle_window"}
+    if settings.stop.steps and str(saved.keys.settings.get("stop")).startswith("steps "):
+        adaptable.add("stop")
+    return adaptable
 
 
-def _adaptable(settings: Settings, saved: SavedRun) -> set[str]:
-    """The settings that may differ under `adapt`. Of the stop rule, only a number of steps may."""
-    by_steps = settings.stop.steps and str(saved.keys.settings.get("stop")).startswith("steps ")
-    return {"batch_size", "lanes", "group_size", "shuffle_window", *(["stop"] if by_steps else [])}
-
-
-def _compared(mixture: Mixture, saved: SavedRun) -> tuple[dict[str, Row], Layout, list[str]]:
-    """The saved rows, the mixture's layout for the saved lanes, and how its subsets differ from those rows."""
-    rows, layout = (
-        saved.rows(mixture.spec.names),
-        mixture.layout(saved.keys.lanes, saved.keys.group),
-    )
+def _compare(mixture: Mixture, saved: SavedRun) -> _Comparison:
+    rows = saved.rows(mixture.spec.names)
+    layout = mixture.layout(saved.keys.lanes, saved.keys.group)
     if saved.keys.version == 1 and not rows.keys() >= set(mixture.spec.names):
-        # Of two long names with the same key, only the later was saved. The other is taken to be as it is now.
+        # Of two long names with the same key, version 1 saved only the later. The other subset is
+        # taken to be as it is now.
         for number, (name, row) in enumerate(rows_of(mixture, layout).items()):
             if name not in rows and short(name) in saved.keyed_rows:
                 rows[name] = row._replace(shares=shares_digest(mixture.spec.schedule, number))
         rows = dict(sorted(rows.items()))
     layout = replace(layout, sequential=saved_access(mixture, rows))
-    return rows, layout, list(subset_changes(rows, saved.era.stages, mixture, layout))
-
-
-def _with_saved_sizes(layout: Layout, rows: dict[str, Row]) -> Layout:
-    return replace(layout, sizes={name: (row.window, row.block) for name, row in rows.items()})
+    return _Comparison(rows, layout, subset_differences(mixture, layout, rows, saved.era.stages))
 
 
 def _check(state: StreamState, world: int) -> None:
-    position, spec = state.position, state.mixture.spec
+    """Refuse a position that this mixture cannot have, or cannot go on from on so many ranks."""
+    position = state.position
+    spec = state.mixture.spec
     _check_passes(position, spec)
     ends_by_rule = not (spec.stop.continuous or position.change or position.generation)
-    if (
-        ends_by_rule
-        and position.end != state.epochs.with_end(replace(position, next=position.start), 1).end
-    ):
-        raise damaged(f"its epoch does not end where stop: {spec.stop.name} ends it")
-    state.check_world(world, StateError, "" if state.mixture.settings.group_size else f". {_ADAPT}")
+    if ends_by_rule:
+        start = replace(position, next=position.start)
+        if position.end != state.epochs.with_end(start, 1).end:
+            raise corrupt_state(f"its epoch does not end where stop: {spec.stop.name} ends it")
+    cure = "" if state.mixture.settings.group_size else f". {_ADAPT}"
+    state.check_world(world, StateError, cure)
 
 
 def _check_passes(position: Position, spec: PlanSpec) -> None:
     if position.change is None:
         return
     for subset in spec.subsets:
-        own = position.change.passes.get(subset.name)
-        if own is None or not own.fits(subset):
-            raise damaged(
+        unfinished = position.change.passes.get(subset.name)
+        if unfinished is None or not unfinished.fits(subset):
+            raise corrupt_state(
                 f"the unfinished pass of subset {printable(subset.name)!r} does not fit it"
             )
 
 
 def _split_as_saved(present: Mixture, saved: SavedRun) -> Mixture:
-    """The values of a split go on sharing their reads, or staying apart, wherever their shards are now."""
-    rows, together = saved.rows(present.shown_names), dict(present.overrides.together)
+    """Make the values of each split share their reads, or stay apart, as they did in the state.
+
+    A new run decides that by where the shards are, and they may have moved.
+    """
+    rows = saved.rows(present.shown_names)
+    together = dict(present.overrides.together)
     for subset in present.subsets:
         name = subset.catalog.name
-        was_together, was_apart = (
-            name in saved.named_rows,
-            any(value.name in rows for value in subset.shown),
-        )
-        if present.settings.subsets[name].split_by and (
-            was_apart if subset.name == name else was_together
-        ):
+        if not present.settings.subsets[name].split_by:
+            continue
+        is_together = subset.name == name
+        was_together = name in saved.named_rows
+        was_apart = any(value.name in rows for value in subset.shown)
+        if (is_together and was_apart) or (not is_together and was_together):
             together[name] = was_together
     return _overridden(present, replace(present.overrides, together=together))
 
 
 def _saved_mixture(present: Mixture, saved: SavedRun) -> Mixture:
-    """The mixture with the overrides that were in force."""
+    """Return the mixture with the overrides that were in force when the state was saved."""
     mixture = _with_saved_overrides(present, saved, saved.era.edits)
-    # torch.distributed.checkpoint drops the overrides of version 1, so its users set them again before they load.
-    set_again = (
-        saved.keys.version == 1 and saved.era.edits == SavedOverrides() and mixture is not present
-    )
-    return (
-        present
-        if set_again and _compared(mixture, saved)[2] and not _compared(present, saved)[2]
-        else mixture
-    )
+    # torch.distributed.checkpoint drops the overrides of version 1, so its users set them again
+    # before they load.
+    may_have_lost_overrides = saved.keys.version == 1 and saved.era.edits == SavedOverrides()
+    if not may_have_lost_overrides or mixture is present:
+        return mixture
+    if _compare(mixture, saved).differences and not _compare(present, saved).differences:
+        return present
+    return mixture
 
 
 def _with_saved_overrides(mixture: Mixture, saved: SavedRun, edits: SavedOverrides) -> Mixture:
-    """The lists of `update_indices` are not saved, so they are the ones that the mixture has now."""
+    """Apply some saved overrides. The lists of `update_indices` are not saved, and so stay."""
     names = _names_of_listed_weights(mixture, saved, len(edits.weights)) if edits.weights else []
     weights = {name: weight for name, weight in zip(names, edits.weights) if weight is not None}
     overrides = replace(
@@ -243,78 +254,79 @@ def _with_saved_overrides(mixture: Mixture, saved: SavedRun, edits: SavedOverrid
 
 
 def _names_of_listed_weights(mixture: Mixture, saved: SavedRun, count: int) -> list[str]:
-    settings, configured = mixture.settings, sorted(mixture.settings.subsets)
-    choices = [list(saved.rows(mixture.opener.configured))]
-    if (
-        saved.keys.version == 1
-    ):  # it lists the subsets of its config, and of those only the ones in use have rows
-        in_use = {
-            configured_name(settings, name)
-            for name in saved.rows(sorted({*configured, *choices[0]}))
-        }
+    """Return the subsets that a saved list of so many weights belongs to."""
+    names = list(saved.rows(mixture.opener.configured))
+    choices = [names]
+    if saved.keys.version == 1:
+        # It lists the subsets of its config, and of those only the ones in use have rows.
+        configured = sorted(mixture.settings.subsets)
+        with_rows = saved.rows(sorted({*configured, *names}))
+        in_use = {configured_name(mixture.settings, name) for name in with_rows}
         choices = [[name for name in configured if name in in_use], configured]
-    for names in choices:
-        if len(names) == count:
-            return names
+    for choice in choices:
+        if len(choice) == count:
+            return choice
     raise StateError(
         f"the state has weights for {count} subsets, and this mix has other subsets. {_ADAPT}"
     )
 
 
 def _overridden(mixture: Mixture, overrides: Overrides, cure: str = "") -> Mixture:
+    """Apply overrides that come from a state, so that a mistake in them is a StateError."""
     try:
         return mixture.with_overrides(overrides)
     except ConfigError as error:
         raise StateError(f"the weights in the state do not fit this mix: {error}{cure}") from None
 
 
-def _to_pause(present: Mixture, saved: SavedRun) -> frozenset[str]:
-    """The subsets of the state that the config still has, but at weight 0."""
-    settings, spec = present.settings, present.spec
-    if spec.stop.each_once:
+def _subsets_to_pause(present: Mixture, saved: SavedRun) -> frozenset[str]:
+    """Return the subsets of the state that the config still has, but at weight 0."""
+    settings = present.settings
+    if present.spec.stop.each_once:
         return frozenset()
-    drawn = {name for name, share in zip(spec.names, spec.largest_shares) if share}
-    names = saved.rows(sorted({*settings.subsets, *spec.names}))
-    drawn |= {
-        subset.catalog.name for subset in present.subsets if subset.name in drawn
-    }  # it may be split since
-    return frozenset(
-        name for name in names if name not in drawn and configured_name(settings, name)
-    )
+    drawn = present.drawn_names
+    # A subset that was saved whole may be split now.
+    drawn |= {subset.catalog.name for subset in present.subsets if subset.name in drawn}
+    saved_names = saved.rows(sorted({*settings.subsets, *present.spec.names}))
+    return frozenset(name for name in saved_names.keys() - drawn if configured_name(settings, name))
 
 
-def _cures(mixture: Mixture, saved: SavedRun, rows: dict[str, Row]) -> str:
-    restart = "To go on with the new weights or subsets and start new passes, pass new_weights=True"
+def _cures(mixture: Mixture, saved: SavedRun, comparison: _Comparison) -> str:
+    """Return the ways to go on from a state whose subsets differ from the mixture's."""
+    rows = comparison.rows
+    cures = []
+    if cure := _aspect_cure(mixture, comparison):
+        cures.append(cure)
     try:
         earlier_data(mixture, saved, rows)
+        cures.append(_ADAPT)
     except StateError:
-        return f"{_NAME_THE_SHARDS}. {restart}" if _has_other_shards(mixture, rows) else restart
-    return f"{_ADAPT}. {restart}"
+        by_catalog = {
+            subset.catalog: rows[subset.name] for subset in mixture.subsets if subset.name in rows
+        }
+        if not all(has_same_shards(row, catalog) for catalog, row in by_catalog.items()):
+            cures.append(_NAME_THE_SHARDS)
+    return ". ".join([*cures, _NEW_WEIGHTS])
 
 
-def _aspect_cure(mixture: Mixture, layout: Layout, rows: dict[str, Row]) -> str:
-    """Return a sentence for a refusal, if buckets that go by each sample's first picture hold other samples now."""
-    now = rows_of(mixture, layout)
+def _aspect_cure(mixture: Mixture, comparison: _Comparison) -> str | None:
+    """Return a cure if buckets that go by each sample's first picture hold other samples now."""
+    present_rows = rows_of(mixture, comparison.layout)
     for subset in mixture.subsets:
-        settings, row = mixture.settings.subsets[subset.catalog.name], rows.get(subset.name)
+        settings = mixture.settings.subsets[subset.catalog.name]
         if settings.split_by != "aspect" or settings.aspect.size_from:
             continue
-        if row is None or row.arrangement != now[subset.name].arrangement:
+        row = comparison.rows.get(subset.name)
+        if row is None or row.arrangement != present_rows[subset.name].arrangement:
             return (
-                f"If the buckets of subset {printable(subset.catalog.name)!r} went by another picture than a sample's "
-                "first, name it there with aspect: {size_from: FIELD}. "
+                f"If the buckets of subset {printable(subset.catalog.name)!r} went by another "
+                "picture than a sample's first, name it there with aspect: {size_from: FIELD}"
             )
-    return ""
+    return None
 
 
-def _has_other_shards(mixture: Mixture, rows: dict[str, Row]) -> bool:
-    saved = {subset.catalog: rows[subset.name] for subset in mixture.subsets if subset.name in rows}
-    return not all(
-        same_shards(row, content_digest(catalog), catalog.names_digest or UNKNOWN)
-        for catalog, row in saved.items()
-    )
-
-
-def _another_mix(changes: list[str], cure: str) -> StateError:
-    more = f"; and {len(changes) - 6} more" if len(changes) > 6 else ""
-    return StateError(f"the state is from another mix: {'; '.join(changes[:6])}{more}. {cure}")
+def _another_mix(differences: list[str], cure: str) -> StateError:
+    shown = differences[:_SHOWN_DIFFERENCES]
+    if len(differences) > len(shown):
+        shown.append(f"and {len(differences) - len(shown)} more")
+    return StateError(f"the state is from another mix: {'; '.join(shown)}. {cure}")

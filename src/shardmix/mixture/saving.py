@@ -228,9 +228,9 @@ def _saved_part(part: Part) -> _SavedPart:
 def _part(saved: _SavedPart, clock: list[int]) -> Part:
     shards, key, window, block, sequential, lengths, columns = saved
     if len(set(map(len, columns))) > 1 or not columns[0]:
-        raise damaged("the intervals of a pass are incomplete")
+        raise corrupt_state("the intervals of a pass are incomplete")
     if clock and (clock[0] < 1 or len(clock) <= max(1, len(lengths))):
-        raise damaged("the clock of a pass is incomplete")
+        raise corrupt_state("the clock of a pass is incomplete")
     left = intervals.table(*map(np.array, columns))
     return Part(
         np.array(shards, np.int64),
@@ -257,13 +257,13 @@ def parts_of_iterator_state(saved: Any) -> tuple["SavedRun", int, int]:
     try:
         parts: _IteratorState = checked(_IteratorState, saved)
     except ConfigError as error:
-        raise damaged(error) from None
+        raise corrupt_state(error) from None
     return SavedRun.parse(parts.run), parts.stride, parts.done
 
 
-def damaged(reason: object) -> StateError:
+def corrupt_state(reason: object) -> StateError:
     """Return the error for a state that no run can have saved."""
-    return StateError(f"the state is damaged: {reason}")
+    return StateError(f"the state is corrupt: {reason}")
 
 
 @dataclass(frozen=True)
@@ -296,11 +296,18 @@ class SavedRun:
             }
             named = {name: Row.parse(text, keys.version) for name, text in era.subsets.items()}
         except (ConfigError, ValueError) as error:
-            raise damaged(error) from None
+            raise corrupt_state(error) from None
         except RecursionError:
-            raise damaged("its era is nested too deeply") from None
+            raise corrupt_state("its era is nested too deeply") from None
         _check_consistent(keys, era, keyed | named)
         return cls(keys, era, keyed, named)
+
+    @property
+    def batch_size(self) -> int:
+        """The `batch_size` of the saved mix."""
+        size = self.keys.settings["batch_size"]
+        assert isinstance(size, int)
+        return size
 
     def rows(self, names: Iterable[str]) -> dict[str, Row]:
         """Return the subsets' rows in the order of the saved plan.
@@ -338,7 +345,7 @@ def _version_of(state: Any) -> int:
         raise StateError("this is not a state from shardmix.Loader.state_dict()")
     version = state.get("version")
     if not isinstance(version, int):
-        raise damaged("it has no format version")
+        raise corrupt_state("it has no format version")
     if version not in (1, VERSION):
         raise StateError(
             f"the state has format version {printable(version)}, which needs a newer shardmix"
@@ -349,14 +356,14 @@ def _version_of(state: Any) -> int:
 def _check_consistent(keys: _Keys, era: _Era, rows: Mapping[str, Row]) -> None:
     """Refuse a state whose values no run can have had together."""
     batch_size = keys.settings.get("batch_size")
-    if not (isinstance(batch_size, int) and 0 < batch_size <= _LARGEST_BATCH):
-        raise damaged("it has no batch_size that a mix can have")
+    if type(batch_size) is not int or not 0 < batch_size <= _LARGEST_BATCH:
+        raise corrupt_state("it has no batch_size that a mix can have")
     changed_at = era.changed_at or 0
     if keys.next > keys.end:
-        raise damaged("its position is past the end of its epoch")
+        raise corrupt_state("its position is past the end of its epoch")
     if keys.clock + changed_at < 0:
-        raise damaged("its clock is before the start of the run")
+        raise corrupt_state("its clock is before the start of the run")
     if keys.next < max(keys.start, changed_at):
-        raise damaged("its position is before the start of its epoch")
+        raise corrupt_state("its position is before the start of its epoch")
     if keys.version > 1 and any(len(row.shares) != len(era.stages) + 1 for row in rows.values()):
-        raise damaged("its shares do not fit its stages")
+        raise corrupt_state("its shares do not fit its stages")

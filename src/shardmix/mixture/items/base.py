@@ -168,8 +168,12 @@ class Items(ABC):
         return one.paths == other.paths
 
     @abstractmethod
-    def describe_change(self) -> str:
-        """Say what has changed if the fingerprint differs while the shards are the same."""
+    def describe_change(self, is_saved: Callable[[str], bool]) -> str:
+        """Say what has changed if the fingerprint differs while the shards are the same.
+
+        Args:
+            is_saved: Tells whether a fingerprint is the state's, so that a guess can be tested.
+        """
 
     def counts_in_catalog(self) -> Ints:
         """Return the number of items in each shard of the catalog, if `can_add_shards`."""

@@ -1,7 +1,7 @@
 """Items that are whole batches, each from one bucket. plan/buckets.py shuffles and fills them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ _CHAINED_SHARDS = 16
 # A window has this many batches of each bucket where that takes no memory. The ranks can then
 # agree on a bucket more often.
 _LOCAL_WINDOW_BATCHES = 32
+_LARGEST_GUESSED_BATCH = 4096  # sizes up to this are tried against the hash in a refused state
 _CANDIDATE_EDGES = 256  # by quantile, and as many again at equal ratios
 
 
@@ -63,8 +64,10 @@ class BucketBatches(Items):
         return int(start + key % choices)
 
     def fingerprint(self, shards: Ints | None = None) -> str:
-        table = self._table
-        return self.selected.digest + digest(table.starts.tolist(), table.batch_sizes.tolist())
+        return self._fingerprint_with(self._table.batch_sizes)
+
+    def _fingerprint_with(self, batch_sizes: Ints) -> str:
+        return self.selected.digest + digest(self._table.starts.tolist(), batch_sizes.tolist())
 
     def plan_shards(self, shards: Ints) -> Ints:
         return np.arange(len(self.shape.counts))
@@ -113,8 +116,12 @@ class SplitBatches(BucketBatches):
             rows.append(value_row)
         return rows
 
-    def describe_change(self) -> str:
-        return "has other values of split_by, or another batch_size for them"
+    def describe_change(self, is_saved: Callable[[str], bool]) -> str:
+        sizes = self._table.batch_sizes
+        for size in range(1, _LARGEST_GUESSED_BATCH + 1):
+            if is_saved(self._fingerprint_with(np.full_like(sizes, size))):
+                return f"had the batch_size {size} and now has {sizes[0]}"
+        return "has other samples in the values of its split_by"
 
 
 class LengthBatches(BucketBatches):
@@ -159,8 +166,12 @@ class LengthBatches(BucketBatches):
         row = self.totals.added_to(row) | {"buckets": self._buckets}
         return [self._in_samples(row, self.totals.samples, int(self._table.delivered.sum()))]
 
-    def describe_change(self) -> str:
-        return "has other buckets, as from another length, batch_budget or buckets"
+    def describe_change(self, is_saved: Callable[[str], bool]) -> str:
+        # The state has one hash of the buckets, and none of the settings that made them.
+        return (
+            "has other buckets of lengths. Set length, batch_budget and buckets as they were when "
+            "the state was saved"
+        )
 
 
 def _sort_into_buckets(

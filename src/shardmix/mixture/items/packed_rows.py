@@ -74,6 +74,7 @@ class PackedRows(Items):
         self.lengths_edition: str = scan.lengths.source.edition
         self._row_length = pack.length
         self._packs_samples = bool(pack.by)
+        self._tokenizes = pack.tokenizer is not None
         self._too_long = scan.rules.too_long
         self._facts, groups = scan.cached(functools.partial(self._pack_groups, scan), "groups")
         self.group_shards, documents, rows, self._group_hashes = groups.reshape(-1, 4).T
@@ -219,11 +220,13 @@ class PackedRows(Items):
         title = f"Comparing the lengths of {self.catalog.description}"
         return all(list(each_shard(self.catalog, is_alike, title, cores())))
 
-    def describe_change(self) -> str:
-        cause = "pack.by" if self._packs_samples else "tokenizer or end_token"
-        if self.selected.samples is not None:
-            cause += ", or another selection"
-        return f"has samples of other lengths, as from another {cause}"
+    def describe_change(self, is_saved: Callable[[str], bool]) -> str:
+        if self.selected.samples is not None:  # the state has one hash of both
+            return "has another selection, or other lengths for its samples"
+        if self._packs_samples:
+            return "has other lengths for pack.by"
+        cause = "the tokenizer" if self._tokenizes else "end_token"
+        return f"has other token counts, most likely since {cause} differs from the checkpoint's"
 
 
 class _RowExpander(Expander):

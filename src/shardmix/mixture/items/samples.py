@@ -1,5 +1,7 @@
 """Items that are the samples themselves."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from shardmix.mixture.items.base import Items, ItemShape
@@ -17,7 +19,7 @@ class Samples(Items):
     def fingerprint(self, shards: Ints | None = None) -> str:
         return self._samples_fingerprint(shards)
 
-    def describe_change(self) -> str:
+    def describe_change(self, is_saved: Callable[[str], bool]) -> str:
         if self.selected.samples is None:
             return "has other shard counts"
         return "has another selection of samples"
