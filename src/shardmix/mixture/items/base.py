@@ -77,7 +77,7 @@ class Items(ABC):
     expands_by_reading = False  # whether `Expander.expand` needs stored data
     lengths_edition: str | None = None  # that of the lengths, if those are read again later
     token_fields: Sequence[str] = ()  # the fields whose token ids are copied into a batch's arrays
-    why_no_substitute = "were damaged too"  # said of the candidates, if none would do
+    why_no_substitute = "were corrupt too"  # said of the candidates, if none would do
 
     def __init__(self, catalog: Catalog, selected: SampleSet) -> None:
         self.catalog = catalog

@@ -65,7 +65,7 @@ class PackedRows(Items):
     """
 
     expands_by_reading = True
-    why_no_substitute = "were damaged too, or did not fit its place in the row"
+    why_no_substitute = "were corrupt too, or did not fit its place in the row"
 
     def __init__(self, scan: LengthScan, pack: Pack) -> None:
         super().__init__(scan.catalog, scan.selected)
