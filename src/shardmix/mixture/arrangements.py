@@ -100,7 +100,7 @@ class Arrangement:
         if lengths is None:
             return ""
         planned, raw = lengths
-        if planned.paths == raw.paths:
+        if planned.values == raw.values:
             return ""
         return (
             ". If no setting has changed, the state has the raw lengths of an earlier release, so "

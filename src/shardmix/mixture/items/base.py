@@ -165,7 +165,7 @@ class Items(ABC):
 
     def is_alike_with(self, one: Lengths, other: Lengths, shards: Ints | None) -> bool:
         """Return whether two sources of lengths are known to give the same items in some shards."""
-        return one.paths == other.paths
+        return one.values == other.values
 
     @abstractmethod
     def describe_change(self, is_saved: Callable[[str], bool]) -> str:

@@ -7,9 +7,9 @@ import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting import prepared
-from shardmix.catalog.selecting.joins import each_shard
 from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.catalog.selecting.selection import SampleSet
+from shardmix.catalog.selecting.shard_loop import each_shard
 from shardmix.catalog.selecting.values import keys_of
 from shardmix.errors import DataError
 from shardmix.mixture.items.base import ReportRow
@@ -101,7 +101,7 @@ class LengthScan:
         """
 
         def cache_key() -> tuple[object, ...]:
-            paths = list(self.lengths.paths.items())
+            paths = [(join, value.cache_key) for join, value in self.lengths.values.items()]
             size = int(self.selected.counts.sum())
             rules = self.rules
             return paths, rules.limit, rules.too_long, size, self.selected.digest, *purpose

@@ -15,8 +15,8 @@ from cachetools import LRUCache
 
 from shardmix.catalog.catalog import SHARDS_AT_ONCE, Catalog
 from shardmix.catalog.selecting import prepared
-from shardmix.catalog.selecting.joins import each_shard
 from shardmix.catalog.selecting.lengths import Lengths
+from shardmix.catalog.selecting.shard_loop import each_shard
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.config.lengths import Pack
 from shardmix.errors import DataError, warn

@@ -16,10 +16,8 @@ from shardmix.catalog.selecting.joins.resolving import (
     resolve,
     wrong_partner,
 )
-from shardmix.catalog.selecting.shard_loop import each_shard
 
 __all__ = [
-    "each_shard",
     "files_for_index",
     "goes_by_number",
     "goes_by_status",

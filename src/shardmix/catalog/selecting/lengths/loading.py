@@ -56,7 +56,6 @@ class Lengths:
         self._joins = {join.name: join for join in catalog.joins}
         formats = {side.join: side.format for side in catalog.with_joins}
         self.values = {join: source.value(join, formats[join]) for join in source.choices}
-        self.paths = {join: value.cache_key for join, value in self.values.items()}
         self._cache: SharedCache[Any] = SharedCache(_CACHED_BYTES, lambda array: array.nbytes)
 
     def with_source(self, source: LengthSource) -> "Lengths":
