@@ -268,7 +268,7 @@ def _as_text(value: Any) -> Any:
         return DataError(
             "it is a list, not a text. If it holds token ids, leave out pack.tokenizer"
         )
-    return DataError(f"it is a {type(value).__name__}, not a text")
+    return DataError(f"it has the type {type(value).__name__}, and is not a text")
 
 
 def _template_tokens(backend: Any) -> tuple[list[int], list[int]]:
