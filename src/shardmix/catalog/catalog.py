@@ -88,10 +88,6 @@ class Catalog:
     merge_check: MergeCheck | None = None
 
     @property
-    def groups(self) -> DecodeUnit | None:  # LEGACY
-        return self.decode_unit if self.decode_unit.samples else None  # LEGACY
-
-    @property
     def description(self) -> str:
         """How messages name these shards."""
         return describe_source(self.name, self.join)

@@ -80,8 +80,8 @@ class ShardCursor(abc.ABC):
     def read_until(self, stop: int = END, wanted: Ints | None = None) -> Iterator[SampleBlock]:
         """Advance to the index `stop`, and yield the wanted samples on the way.
 
-        If the samples end before `stop`, so does the cursor, and `position` says where. If they
-        are corrupt, it yields the whole ones first and then raises `DataError`.
+        If the samples end before `stop`, so does the cursor, and `position` says where. Before it
+        raises, as it does `DataError` for corruption, it yields those wanted up to `position`.
 
         Args:
             stop: The index of the first sample that is left for later.

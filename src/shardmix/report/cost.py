@@ -172,10 +172,9 @@ class CostModel:
         if self._is_scattered_join(source):
             stretch = spread = 1
 
-        unit = 0.0
-        if catalog.groups:
-            unit = catalog.groups.samples
-        elif shards.access[source] == Access.SEQUENTIAL:
+        decode_unit = catalog.decode_unit
+        unit: float = decode_unit.samples
+        if shards.access[source] == Access.SEQUENTIAL:
             unit = stored / len(catalog.rows) / 2
         passed = delivered
         if unit:
@@ -186,8 +185,12 @@ class CostModel:
 
         if not catalog.remote:
             return passed * catalog.sample_bytes, Traffic()
-        size = passed * (catalog.groups.file_bytes if catalog.groups else _file_bytes(catalog))
-        requests = passed / unit if catalog.groups else delivered / stretch
+        if decode_unit.samples:
+            size = passed * decode_unit.file_bytes
+            requests = passed / unit
+        else:
+            size = passed * _file_bytes(catalog)
+            requests = delivered / stretch
         return passed * catalog.sample_bytes, Traffic(size, 0, max(requests, size / PIECE_BYTES))
 
     def _is_scattered_join(self, source: int) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from shardmix.errors import DataError
+from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.base import OpenShard, Summary
 from shardmix.formats.cursor import END, ScanOptions, ShardCursor, close_unless_running
 from shardmix.formats.links import refuse_skipped_links
@@ -87,7 +87,7 @@ class TarCursor(ShardCursor):
             block = _BlockBuilder()
             try:
                 is_full = self._fill(block, upcoming, stop)
-            except DataError:
+            except ShardmixError:  # of any kind, since `position` is past these samples already
                 yield from block.finished()
                 raise
             yield from block.finished()
