@@ -142,15 +142,15 @@ class BytesTable:
     def _concatenated(self, following: Sequence["BytesTable"]) -> "BytesTable":
         tables = [self, *following]
         columns = {
-            field: np.concatenate([other._columns[field] for other in tables])
+            field: np.concatenate([other._columns[field] for other in tables])  # noqa: SLF001
             for field in self._columns
         }
-        keys = np.concatenate([other._keys for other in tables])
-        sizes = np.concatenate([other._sizes for other in tables])
-        if all(other._sample_fields is None for other in tables):
+        keys = np.concatenate([other._keys for other in tables])  # noqa: SLF001
+        sizes = np.concatenate([other._sizes for other in tables])  # noqa: SLF001
+        if all(other._sample_fields is None for other in tables):  # noqa: SLF001
             return BytesTable(keys, columns, sizes)
-        sample_fields = np.concatenate([other._fields_of_each() for other in tables])
-        return BytesTable(keys, columns, sizes, sample_fields)
+        sample_fields = [other._fields_of_each() for other in tables]  # noqa: SLF001
+        return BytesTable(keys, columns, sizes, np.concatenate(sample_fields))
 
     def _fields_of_each(self) -> Objects:
         if self._sample_fields is not None:

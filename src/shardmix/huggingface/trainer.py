@@ -210,7 +210,7 @@ class Trainer(transformers.Trainer):
         modules = self.model_wrapped.modules()
         has_ddp = any(isinstance(module, DistributedDataParallel) for module in modules)
         if not has_ddp and getattr(self.model_wrapped, "_is_accelerate_prepared", False):
-            self.model._is_accelerate_prepared = False  # Accelerate has no public way
+            self.model._is_accelerate_prepared = False  # noqa: SLF001
             self.model_wrapped = self.model
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -1,1 +1,1 @@
-"""What the commands `plan` and `check` work out about a mix before it runs, and how that is printed."""
+"""Works out what the commands `plan` and `check` say about a mix, and prints it."""

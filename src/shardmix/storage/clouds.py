@@ -29,7 +29,8 @@ class Gcs(Filesystem):
         if _GRPC_VARIABLE in os.environ:  # zonal buckets are not read over HTTP
             return super()._read(url, start, end)
         range_header = {"Range": f"bytes={start}-{end - 1}"}
-        request = self.fs._call("GET", self.fs.url(self._path(url)), headers=range_header)
+        object_url = self.fs.url(self._path(url))
+        request = self.fs._call("GET", object_url, headers=range_header)  # noqa: SLF001
         headers, data = self._on_loop(request, end - start)
         return TaggedBytes(data, headers.get("x-goog-generation") or headers.get("ETag", ""))
 

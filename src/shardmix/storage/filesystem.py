@@ -77,7 +77,7 @@ class Filesystem(Backend):
         path = self._path(url)
         # The asynchronous filesystems are object stores, which have no folders.
         if not self.fs.async_impl:
-            self.fs.makedirs(self.fs._parent(path), exist_ok=True)
+            self.fs.makedirs(self.fs._parent(path), exist_ok=True)  # noqa: SLF001
         self._timed(lambda: self.fs.pipe_file(path, data), len(data))
 
     def glob(self, pattern: str) -> list[str]:
@@ -110,7 +110,9 @@ class Filesystem(Backend):
             raise ConfigError(  # it would read the latest version instead
                 "its address names a version, which needs storage_options: {version_aware: true}"
             )
-        return self._path_in_chain(url) if "::" in url else self.fs._strip_protocol(url)
+        if "::" in url:
+            return self._path_in_chain(url)
+        return self.fs._strip_protocol(url)  # noqa: SLF001
 
     def _timed(self, call: Callable[[], T], size: int = 0, timeouts: int = 1) -> T:
         """Make a call in a thread, and stop waiting when it takes too long.

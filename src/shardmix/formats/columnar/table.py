@@ -98,7 +98,8 @@ class ArrowTable:
     ) -> pa.Array:
         column = self._columns[field]
         if following:
-            column = pa.concat_arrays([column, *(other._columns[field] for other in following)])
+            later_columns = [other._columns[field] for other in following]  # noqa: SLF001
+            column = pa.concat_arrays([column, *later_columns])
         if _has_integer_lists(column):
             return _take_integer_lists(column, indexes)
         return column.take(indexes)

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -108,7 +108,7 @@ class Tokenizer:
             self._as_raw = self._as_raw or Tokenizer(self._pack, raw=True)
         return self._as_raw
 
-    def encodes_like(self, other: "Tokenizer") -> bool:
+    def encodes_like(self, other: Self) -> bool:
         """Tell whether both give the same ids for a document without padding or special tokens."""
         return self._backend is None or self._exact_fingerprint == other._exact_fingerprint
 
