@@ -2,7 +2,6 @@
 
 import threading
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,7 +20,7 @@ SAMPLE_BYTES = SIZE + BytesTable.overhead(1)
 
 
 def new_buffer(samples):
-    return ReadBuffer(SimpleNamespace(samples=samples * SAMPLE_BYTES))
+    return ReadBuffer(samples * SAMPLE_BYTES)
 
 
 def data_of(sample):
@@ -101,9 +100,19 @@ def test_a_fetcher_waits_for_room_only_while_chunks_are_ready():
     slots, _ = buffer.want(np.arange(10))
     put(buffer, range(10))
     assert not buffer.wait_for_room(SAMPLE_BYTES)
-    buffer.count_ready_chunks(1)
+    buffer.count_requested_chunks(1)
     threading.Timer(0.05, buffer.release, [slots]).start()
     assert buffer.wait_for_room(SAMPLE_BYTES)
+
+
+def test_expired_spares_make_room_although_chunks_are_waiting():
+    buffer = new_buffer(10)
+    buffer.want(np.arange(10))
+    put(buffer, range(10))
+    buffer.reset()
+    buffer.count_requested_chunks(1)
+    threading.Timer(0.05, buffer.expire_spares).start()
+    assert buffer.wait_for_room(10 * SAMPLE_BYTES)
 
 
 def test_closing_ends_the_wait_for_a_sample():

@@ -10,7 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmix
-from tests.support.data import flat, index, padded, write_subset
+from shardmix.read import batches
+from shardmix.read.buffer import ReadBuffer
+from shardmix.storage.storage import Storage
+from tests.support.data import all_keys, flat, index, padded, write_linked, write_subset
 from tests.support.rows import write_rows
 from tests.support.server import Server
 
@@ -106,3 +109,43 @@ def test_reweights_fetch_nothing_again_that_was_read_ahead(tmp_path, kind):
                 loader.reweight({"a": 1 + step % 2 / 10, "b": 1})
     stored = sum(path.stat().st_size for path in tmp_path.glob("?-00?.*") if path.suffix != ".tar")
     assert stored / 4 < loader.stats()["bytes_fetched"] < 1.5 * stored
+
+
+def test_an_unforeseen_error_of_the_requests_reaches_the_consumer(tmp_path, monkeypatch):
+    """More is requested than may be in flight, so the fetcher waits for requests that have all failed."""
+    write_linked(tmp_path, "a", 40, 100, padded(50_000))
+    read_into = Storage.read_into
+
+    def out_of_memory(storage, url, *arguments):
+        if url.endswith(".tar"):
+            raise MemoryError
+        return read_into(storage, url, *arguments)
+
+    with Server(tmp_path).running() as server:
+        mix = shardmix.Mixer({"a": server.url + "/a-{000..039}.tar"}, 100, buffer_bytes="16MiB")
+        monkeypatch.setattr(Storage, "read_into", out_of_memory)
+        with pytest.raises(MemoryError):
+            next(iter(mix))
+
+
+def test_local_samples_may_be_larger_than_a_chunk(tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "LOCAL_CHUNK_BYTES", 1000)
+    shards = write_subset(tmp_path, "a", [6], padded(5000))
+    assert sorted(flat(shardmix.Mixer({"a": shards}, 2, stop="down"))) == all_keys("a", 6)
+
+
+def test_the_error_of_a_failed_request_is_never_offered_to_the_buffer_as_bytes(tmp_path, monkeypatch):
+    """A change of plan may make the buffer forget the failure at any moment, and it would then take them."""
+    index(write_subset(tmp_path, "a", [20] * 4))
+    offered, put = set(), ReadBuffer.put
+
+    def recording_put(buffer, block, columns):
+        offered.update(type(value) for field in block.table.fields for value in block.table.values(field))
+        put(buffer, block, columns)
+
+    monkeypatch.setattr(ReadBuffer, "put", recording_put)
+    with Server(tmp_path).running() as server:
+        mix = shardmix.Mixer({"a": server.url + "/a-{000..003}.tar"}, 10, stop="down", on_error="substitute")
+        (tmp_path / "a-002.tar").unlink()
+        assert set(flat(mix)) == {key for key in all_keys("a", 80) if not 40 <= int(key[2:]) < 60}
+    assert offered == {bytes}

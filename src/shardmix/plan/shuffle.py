@@ -66,7 +66,7 @@ class PassPosition(NamedTuple):
     start: Ints  # where the segment starts in the pass
     length: Ints  # the segment's length
     place: Ints  # the position within the segment
-    clock: Ints  # rises with `place`. Divided by `places_per_step`, it is equal on a step's ranks
+    clock: Ints  # lets all ranks choose the same bucket in a step. buckets.py says how
 
     def select(self, rows: Ints) -> "PassPosition":
         """Return the positions of some of the items."""

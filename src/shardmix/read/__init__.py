@@ -2,13 +2,29 @@
 
 Read the files in this order:
 
-1. `batches.py` has the `BatchReader`, which ties all the others together.
-2. `shards.py` numbers the shards of a mix, which gives every stored sample an id.
-3. `chunks.py` holds a few planned batches, as lists of ids. `joining.py` adds a list for each join.
-4. `buffer.py` has the `ReadBuffer`, in which fetched samples wait. `budget.py` sets its size.
-5. `prefetch.py` has the thread that fills the buffer, by the `Fetcher`s of `fetcher.py`:
-   - `ranges.py` makes range requests to remote shards that have an index.
-   - `scans.py` moves cursors through the shards that cannot be read by an index.
-6. `local.py` reads indexed shards on a local disk. It needs no buffer.
-7. `parsing.py` gives a batch its last touches.
+1. batches.py has the `BatchReader`, which ties all the others together.
+2. shards.py numbers the shards of a mix, which gives every stored sample an id.
+3. chunks.py holds a few planned batches as lists of ids. joining.py adds a list for each join.
+4. buffer.py has the `ReadBuffer`, in which fetched samples wait. sample_states.py keeps its books,
+   and budget.py sets its size.
+5. prefetch.py has the thread that fills the buffer, by way of routing.py and a `Fetcher`:
+   - ranges.py makes range requests to remote shards that have an index. locating.py and
+     index_pages.py look the samples up, and merging.py joins neighbours into one request.
+   - scans.py decides how cursors move through all other shards, and scan_runner.py moves them.
+     A `Scan` (scan.py) is one cursor's way through a section of a shard (scan_shards.py).
+6. delivery.py fills each batch (raw_batch.py) from the buffer, or from a local disk (local.py and
+   open_files.py). fields.py says which fields it gets, and parsing.py finishes it.
+
+These threads do the work, unless all shards are read straight from a local disk:
+
+=========================  ===========================================  ==========================
+Thread                     Work                                         Waits for
+=========================  ===========================================  ==========================
+shardmix-ahead             Plans, starts reads, and scans tars itself   Lookups, and room
+shardmix-index             Loads index pages and footers                Storage
+shardmix-fetch             Makes requests, and moves other cursors      Storage
+shardmix-unpack, -decode   Turns fetched bytes into samples             Nothing
+shardmix-take              Puts the next chunk's samples in order       Their arrival
+The consumer's             Fills batches, and reads substitutes         The next chunk
+=========================  ===========================================  ==========================
 """

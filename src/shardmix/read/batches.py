@@ -24,7 +24,6 @@ LOCAL_CHUNK_BYTES = 2**28  # of local samples. They are not held, but the kernel
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
 _MOST_LOOKED_UP_AHEAD = 16  # chunks
 _PLANNED_BYTES = 64  # of the arrays that say where one sample is
-_SUBSTITUTE_INDEX_BYTES = 2**22
 
 
 class BatchReader:
@@ -44,8 +43,8 @@ class BatchReader:
     def __init__(self, shards: ShardTable, lanes: int, buffer_bytes: int) -> None:
         self._shards = shards
         self._budget = Budget.of(shards, lanes, buffer_bytes)
-        self._buffer = ReadBuffer(self._budget)
-        self._router = Router(shards, self._buffer, self._budget.index)
+        self._buffer = ReadBuffer(self._budget.buffered_bytes)
+        self._router = Router(shards, self._buffer, self._budget)
         self._joiners = [Joiner(shards, number) for number in range(len(shards.join_sources))]
         self._delivery = Delivery(shards, self._joiners)
         self._prefetch: PrefetchThread | None = None
@@ -81,7 +80,9 @@ class BatchReader:
     def read_now(self, batches: Batches) -> list[RawBatch]:
         """Read some batches that the plan does not have. Call it from the consumer's thread."""
         if self._substitute_router is None:
-            self._substitute_router = Router(self._shards, self._buffer, _SUBSTITUTE_INDEX_BYTES)
+            self._substitute_router = Router(
+                self._shards, self._buffer, self._budget.for_substitutes()
+            )
         router = self._substitute_router
         chunk = Chunk(batches, self._lists_of(batches), [], number=AT_ONCE)
         for samples in chunk.lists:
@@ -101,7 +102,7 @@ class BatchReader:
         sample_bytes = shards.mixture.spec.schedule[0][1] @ shards.sample_bytes[:subsets]
         # Each subset costs a chunk some time, so the chunks of many subsets are longer.
         samples = max(CHUNK_SAMPLES, min(64 * subsets, 4 * CHUNK_SAMPLES))
-        samples = min(samples, int(LOCAL_CHUNK_BYTES / sample_bytes))
+        samples = max(1, min(samples, int(LOCAL_CHUNK_BYTES / sample_bytes)))
         for batches in plan.chunks(samples, FIRST_LOCAL_CHUNK_SAMPLES):
             chunk = self._want(batches)
             self._router.fetch([chunk])
@@ -134,6 +135,8 @@ class BatchReader:
                     return
             del taken
             kept.release_all_but_the_latest(chunk)
+            if chunk.number == self._budget.lookahead_chunks:
+                self._buffer.expire_spares()
             prefetch.chunk_delivered()
 
     def _start_prefetching(self, plan: Plan) -> PrefetchThread:
@@ -173,7 +176,7 @@ class BatchReader:
     def _halved_if_large(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yield a chunk with its size, or its parts if its samples are larger than was expected."""
         chunk.nbytes = self._buffer.expected_bytes(chunk.slots()) + _PLANNED_BYTES * chunk.samples
-        if chunk.nbytes <= 2 * self._budget.chunk or len(chunk) == 1:
+        if chunk.nbytes <= 2 * self._budget.chunk_bytes or len(chunk) == 1:
             yield chunk
             return
         for half in chunk.halves():

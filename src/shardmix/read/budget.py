@@ -15,50 +15,51 @@ _SMALLEST_CHUNK = 2**22
 _LONGEST_STRETCH = 8
 _SMALLEST_REQUEST = 2**16
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, 2**22
-# However small the buffer is, these much may be used. It counts as working memory.
+# Even the smallest buffer allows this much, which then counts as working memory.
 _LEAST_SCAN_BYTES, _LEAST_FOOTER_BYTES = 2**25, 2**23
-# To close a sequential cursor means to read its shard again from the start. So each place that
-# is read from gets the memory of a small cursor on top of the budget.
+# To close a sequential cursor means to read its shard again from the start. So each such
+# site gets the memory of a small cursor on top of the budget.
 _SMALL_CURSOR_BYTES = 2**20
+_SUBSTITUTE_BYTES = 2**23  # for each share of the budget that substitutes use
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The limits of one process, in bytes unless their names say samples.
+    """The limits of one process.
 
     Attributes:
-        samples: Samples that are fetched or on their way. They get three quarters, and those of
-            the next four that are needed share the rest.
-        index: The pages of shards' indexes.
-        in_flight: Ranges that are being fetched, or are not yet cut into samples.
-        read_ahead: Pieces of remote sequential shards that are not yet taken apart.
-        scans: Cursors, running or paused, and footers.
-        places: For each catalog, the number of places at which a cursor pauses between windows.
-        sequential_places: How many of all those are in sequential shards.
-        chunk: The samples of the batches that are handled together.
-        lookahead: The samples of the later chunks that a read may take along.
-        chunk_samples: The same as `chunk`, as a count.
+        buffered_bytes: For samples that are fetched or on their way. They get three quarters of
+            the buffer, and those of the next four that the mix needs share the rest.
+        index_bytes: For the pages of shards' indexes.
+        in_flight_bytes: For ranges that are being fetched, or are not yet cut into samples.
+        read_ahead_bytes: For pieces of remote sequential shards that are not yet taken apart.
+        scan_bytes: For cursors, running or paused, and for footers.
+        cursor_sites: For each catalog, how many cursors the lanes keep paused between windows.
+        sequential_sites: How many of all those are in sequential shards.
+        chunk_bytes: What the samples of one chunk should take.
+        lookahead_bytes: What the samples of the lookahead may take.
+        chunk_samples: The samples of one chunk.
         lookahead_samples: Enough to see the shuffle windows of the process's lanes whole.
     """
 
-    samples: int
-    index: int
-    in_flight: int
-    read_ahead: int
-    scans: int
-    places: Ints
-    sequential_places: int
-    chunk: int
-    lookahead: int
+    buffered_bytes: int
+    index_bytes: int
+    in_flight_bytes: int
+    read_ahead_bytes: int
+    scan_bytes: int
+    cursor_sites: Ints
+    sequential_sites: int
+    chunk_bytes: int
+    lookahead_bytes: int
     chunk_samples: int
     lookahead_samples: int
 
     @classmethod
     def of(cls, shards: ShardTable, lanes: int, buffer_bytes: int) -> "Budget":
         """Divide the buffer of a process that reads so many `lanes`."""
-        places = _places(shards, lanes)
+        sites = _cursor_sites(shards, lanes)
         if not shards.is_buffered.any():
-            return cls(0, buffer_bytes // 2, 0, 0, 0, places, 0, 0, 0, CHUNK_SAMPLES, 0)
+            return cls(0, buffer_bytes // 2, 0, 0, 0, sites, 0, 0, 0, CHUNK_SAMPLES, 0)
 
         is_sequential = shards.access == Access.SEQUENTIAL
         is_parallel = np.array([catalog.format.decodes_in_parallel for catalog in shards.catalogs])
@@ -74,15 +75,15 @@ class Budget:
         chunk = max(1, min(max(window_bytes * lanes // 8, _SMALLEST_CHUNK), samples // 12))
         chunk_samples = max(1, min(CHUNK_SAMPLES, chunk * window_samples // window_bytes))
         return cls(
-            samples=samples,
-            index=share * needs_index,
-            in_flight=share * needs_ranges,
-            read_ahead=share * needs_read_ahead,
-            scans=share * needs_scans,
-            places=places,
-            sequential_places=int(places[shards.catalog_access == Access.SEQUENTIAL].sum()),
-            chunk=chunk,
-            lookahead=samples * 7 // 8 - chunk,
+            buffered_bytes=samples,
+            index_bytes=share * needs_index,
+            in_flight_bytes=share * needs_ranges,
+            read_ahead_bytes=share * needs_read_ahead,
+            scan_bytes=share * needs_scans,
+            cursor_sites=sites,
+            sequential_sites=int(sites[shards.catalog_access == Access.SEQUENTIAL].sum()),
+            chunk_bytes=chunk,
+            lookahead_bytes=samples * 7 // 8 - chunk,
             chunk_samples=chunk_samples,
             # A window may start anywhere in a chunk, and a rare subset's lasts longer by chance.
             lookahead_samples=window_samples * lanes * 9 // 8 + chunk_samples,
@@ -93,57 +94,69 @@ class Budget:
         times = min(times, _LONGEST_STRETCH)
         return replace(
             self,
-            lookahead=int(self.lookahead * times),
+            lookahead_bytes=int(self.lookahead_bytes * times),
             lookahead_samples=int(self.lookahead_samples * times),
+        )
+
+    def for_substitutes(self) -> "Budget":
+        """Return the small limits of the fetchers that read one substitute at a time."""
+        return replace(
+            self,
+            index_bytes=min(self.index_bytes, _SUBSTITUTE_BYTES),
+            in_flight_bytes=min(self.in_flight_bytes, _SUBSTITUTE_BYTES),
+            read_ahead_bytes=0,
+            scan_bytes=min(self.scan_bytes, _SUBSTITUTE_BYTES),
+            cursor_sites=np.zeros_like(self.cursor_sites),
+            sequential_sites=0,
         )
 
     def fills_lookahead(self, samples: int, nbytes: float) -> bool:
         """Tell whether chunks with so many samples and bytes are all that may be looked ahead."""
-        return samples >= self.lookahead_samples or nbytes >= self.lookahead
+        return samples >= self.lookahead_samples or nbytes >= self.lookahead_bytes
 
     @property
     def lookahead_chunks(self) -> int:
-        by_bytes = ceil_div(self.lookahead, self.chunk)
+        by_bytes = ceil_div(self.lookahead_bytes, self.chunk_bytes)
         return min(by_bytes, ceil_div(self.lookahead_samples, self.chunk_samples))
 
     @property
     def longest_range(self) -> int:
         """Long range requests are cheap, but many must be in flight at once."""
-        return _clip(self.in_flight // 8, _SMALLEST_REQUEST, PIECE_BYTES)
+        return _clip(self.in_flight_bytes // 8, _SMALLEST_REQUEST, PIECE_BYTES)
 
     @property
-    def footers(self) -> int:
-        return max(_LEAST_FOOTER_BYTES, self.scans // 8)
+    def footer_bytes(self) -> int:
+        return max(_LEAST_FOOTER_BYTES, self.scan_bytes // 8)
 
     @property
-    def cursors(self) -> int:
+    def cursor_bytes(self) -> int:
         """The memory of all cursors, whether they run or are paused."""
-        in_budget = max(_LEAST_SCAN_BYTES, self.scans - self.footers)
-        return in_budget + self.sequential_places * _SMALL_CURSOR_BYTES
+        in_budget = max(_LEAST_SCAN_BYTES, self.scan_bytes - self.footer_bytes)
+        return in_budget + self.sequential_sites * _SMALL_CURSOR_BYTES
 
     @property
-    def paused_cursors(self) -> int:
-        return self.cursors - self.scans // 8
+    def paused_cursor_bytes(self) -> int:
+        return self.cursor_bytes - self.scan_bytes // 8
 
     @property
     def most_paused(self) -> Ints:
-        """For each catalog, how many paused cursors are kept. Some are at places that were left."""
-        return 2 * self.places + 2
+        """For each catalog, how many paused cursors are kept. Some will not be needed again."""
+        return 2 * self.cursor_sites + 2
 
     @property
     def block_bytes(self) -> int:
         """How much a cursor decodes at a time."""
-        return _clip(self._place_bytes // 4, _SMALLEST_BLOCK, _LARGEST_BLOCK)
+        return _clip(self._site_bytes // 4, _SMALLEST_BLOCK, _LARGEST_BLOCK)
 
     def scan_request(self, access: int) -> int:
         """Return the size of the requests of a cursor that may be paused, holding one or more."""
         part = 2 if access == Access.SEQUENTIAL else 8
-        largest = min(self._place_bytes // part, self.scans // 8)
+        largest = min(self._site_bytes // part, self.scan_bytes // 8)
         return _clip(largest, _SMALLEST_REQUEST, PIECE_BYTES)
 
     @property
-    def _place_bytes(self) -> int:
-        return self.scans // max(1, int(self.places.sum()))
+    def _site_bytes(self) -> int:
+        return self.scan_bytes // max(1, int(self.cursor_sites.sum()))
 
 
 def strands(shards: ShardTable, slices: Floats) -> Ints:
@@ -153,8 +166,8 @@ def strands(shards: ShardTable, slices: Floats) -> Ints:
     return np.clip(slices // shortest, 1, STRANDS).astype(np.int64)
 
 
-def _places(shards: ShardTable, lanes: int) -> Ints:
-    """Count the places of each catalog that the lanes read from in turn."""
+def _cursor_sites(shards: ShardTable, lanes: int) -> Ints:
+    """Count for each catalog the cursors that the lanes move on in turn."""
     in_one_lane = strands(shards, shards.sizes / shards.layout.lanes)
     in_one_lane[len(shards.subsets) :] = STRANDS  # a join is read wherever its subset is
     in_one_lane[shards.access == Access.SECTIONS] = 1

@@ -10,9 +10,8 @@ import numpy as np
 
 from shardmix.errors import ShardmixError, StorageError
 from shardmix.formats.tables import SampleBlock, SampleTable
-from shardmix.read.budget import Budget
 from shardmix.read.fields import Column
-from shardmix.read.sample_states import FAILED, HELD, MISSING, NEVER, REQUESTED, SampleStates
+from shardmix.read.sample_states import FAILED, HELD, MISSING, NOT_DUE, REQUESTED, SampleStates
 from shardmix.util.arrays import Ints, places_by_value, starts_of
 
 
@@ -24,7 +23,7 @@ class Taken(NamedTuple):
     table: SampleTable
 
 
-class _Block(NamedTuple):
+class _Slab(NamedTuple):
     slots: Ints
     columns: tuple[Column, ...]
     table: SampleTable
@@ -32,7 +31,7 @@ class _Block(NamedTuple):
 
 
 class ReadBuffer:
-    """Holds fetched samples by their ids, counts the references to them, and keeps to the budget.
+    """Holds fetched samples by their ids, counts the references to them, and keeps to a `limit`.
 
     A sample goes through these steps:
 
@@ -45,22 +44,23 @@ class ReadBuffer:
     A change of plan only removes all references, by `reset`. The samples stay as spares, since the
     new plan usually wants them next.
 
-    Samples are held in blocks, and a block's memory is freed only as a whole. So each block has
-    samples of one chunk, and one that is more than half unused is replaced by a smaller copy.
+    Samples are held in tables, called slabs, whose memory is freed only as a whole. So each slab
+    has samples of one chunk, and one that is half unused is replaced by a smaller copy.
 
     Any thread may call any method.
     """
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self.is_interrupted = False
         self._states = SampleStates()
-        self._blocks: dict[int, _Block] = {}
-        self._block_numbers = itertools.count(1)
+        self._slabs: dict[int, _Slab] = {}
+        self._slab_numbers = itertools.count(1)
         self._errors: dict[int, ShardmixError] = {}  # by slot
         self._used_bytes = 0
-        self._ready_chunks = 0
+        self._requested_chunks = 0
         self._has_spares = False
+        self._are_spares_expired = False
         self._fatal: BaseException | None = None
         self._changed = threading.Condition()
 
@@ -95,11 +95,18 @@ class ReadBuffer:
         """Remove all references, and end an interruption. Requests under way still arrive."""
         with self._changed:
             self._states.references[:] = 0
-            self._states.due[:] = NEVER
+            self._states.due[:] = NOT_DUE
             self._free(np.array(list(self._errors), np.int64))
-            self._ready_chunks = 0
+            self._requested_chunks = 0
             self._has_spares = True
+            self._are_spares_expired = False
             self.is_interrupted = False
+
+    def expire_spares(self) -> None:
+        """Say that the plan has had time to want the spares, so that the others may make room."""
+        with self._changed:
+            self._are_spares_expired = True
+            self._changed.notify_all()
 
     # What fetchers ask and bring.
 
@@ -128,10 +135,10 @@ class ReadBuffer:
             return states.ids[slots[is_wanted]]
 
     def due_if_missing(self, ids: Ints) -> Ints:
-        """Return the chunk that each sample is due in, or `NEVER` if it need not be read."""
+        """Return the chunk that each sample is due in, or `NOT_DUE` if it need not be read."""
         with self._changed:
             slots = self._states.find(ids)
-            return np.where(self._states.state[slots] == MISSING, self._states.due[slots], NEVER)
+            return np.where(self._states.state[slots] == MISSING, self._states.due[slots], NOT_DUE)
 
     def request(self, ids: Ints) -> None:
         """Set room aside for samples that the caller will `put` or `fail` without further help."""
@@ -185,59 +192,59 @@ class ReadBuffer:
             self._raise_if_fatal()
             failed = np.flatnonzero(self._states.state[slots] == FAILED).tolist()
             errors = {position: self._errors[int(slots[position])] for position in failed}
-            groups = self._blocks_of(slots)
+            groups = self._slabs_of(slots)
         taken = [_gathered(groups.pop(layout)) for layout in list(groups)]
         with self._changed:
             self._raise_if_fatal()
-            # The copies become the samples' blocks, so that memory does not hold them twice.
-            earlier_blocks = self._states.block[slots]
+            # The copies become the samples' slabs, so that memory does not hold them twice.
+            earlier_slabs = self._states.slab[slots]
             for positions, columns, table in taken:
                 self._store(slots[positions], columns, table)
-            self._shrink(earlier_blocks)
+            self._shrink(earlier_slabs)
         return taken, errors
 
-    def _blocks_of(self, slots: Ints) -> dict[Hashable, list[tuple[_Block, Ints, Ints]]]:
-        """Group the blocks of some samples by layout, each with the rows and their positions."""
+    def _slabs_of(self, slots: Ints) -> dict[Hashable, list[tuple[_Slab, Ints, Ints]]]:
+        """Group the slabs of some samples by layout, each with the rows and their positions."""
         rows = self._states.row[slots].astype(np.int64)
         groups = defaultdict(list)
-        for number, positions in places_by_value(self._states.block[slots]):
-            if block := self._blocks.get(number):
-                layout = block.columns, block.table.layout
-                groups[layout].append((block, rows[positions], positions))
+        for number, positions in places_by_value(self._states.slab[slots]):
+            if slab := self._slabs.get(number):
+                layout = slab.columns, slab.table.layout
+                groups[layout].append((slab, rows[positions], positions))
         return dict(groups.items())
 
     # Memory.
 
     def _store(self, slots: Ints, columns: tuple[Column, ...], table: SampleTable) -> None:
-        number = next(self._block_numbers)
-        self._blocks[number] = _Block(slots, columns, table, table.nbytes)
-        self._used_bytes += self._blocks[number].nbytes
-        self._states.block[slots] = number
+        number = next(self._slab_numbers)
+        self._slabs[number] = _Slab(slots, columns, table, table.nbytes)
+        self._used_bytes += self._slabs[number].nbytes
+        self._states.slab[slots] = number
         self._states.row[slots] = np.arange(len(slots))
 
     def _free(self, slots: Ints) -> None:
         states = self._states
         for slot in slots[states.state[slots] == FAILED].tolist():
             self._errors.pop(slot, None)
-        blocks = states.block[slots]
+        slabs = states.slab[slots]
         states.state[slots[states.state[slots] >= HELD]] = MISSING
-        states.block[slots] = 0
-        states.due[slots] = NEVER
-        self._shrink(blocks)
+        states.slab[slots] = 0
+        states.due[slots] = NOT_DUE
+        self._shrink(slabs)
 
     def _shrink(self, numbers: Ints) -> None:
-        """Drop those of some blocks that are mostly unused, and keep a copy of what is in use."""
+        """Drop those of some slabs that are mostly unused, and keep a copy of what is in use."""
         states = self._states
         for number in np.unique(numbers).tolist():
-            block = self._blocks.get(number)
-            if block is None:
+            slab = self._slabs.get(number)
+            if slab is None:
                 continue
-            is_here = states.block[block.slots] == number
-            rows = np.flatnonzero(is_here & (states.row[block.slots] == np.arange(len(is_here))))
-            if 2 * len(rows) <= len(block.slots):
-                self._used_bytes -= self._blocks.pop(number).nbytes
+            is_here = states.slab[slab.slots] == number
+            rows = np.flatnonzero(is_here & (states.row[slab.slots] == np.arange(len(is_here))))
+            if 2 * len(rows) <= len(slab.slots):
+                self._used_bytes -= self._slabs.pop(number).nbytes
                 if len(rows):
-                    self._store(block.slots[rows], block.columns, block.table.take(rows))
+                    self._store(slab.slots[rows], slab.columns, slab.table.take(rows))
         self._changed.notify_all()
 
     def wait_for_room(self, nbytes: int) -> bool:
@@ -247,25 +254,28 @@ class ReadBuffer:
         the caller, who should then read what is due, and no more.
         """
         with self._changed:
-            while not self._fits(nbytes) and self._ready_chunks and not self._fatal:
+            while not self._fits(nbytes) and self._requested_chunks and not self._fatal:
                 if self.is_interrupted:
                     return True
-                self._changed.wait()
+                if self._has_spares and self._are_spares_expired:
+                    self._free_spares(nbytes)
+                else:
+                    self._changed.wait()
             self._raise_if_fatal()
             if self._has_spares and not self._fits(nbytes):
-                self._free_spares(nbytes + self.budget.samples // 8)
+                self._free_spares(nbytes + self._limit // 8)
             return self._fits(nbytes)
 
     def _fits(self, nbytes: int) -> bool:
-        return self._used_bytes + nbytes <= self.budget.samples
+        return self._used_bytes + nbytes <= self._limit
 
     def _free_spares(self, nbytes: int) -> None:
         """Free samples that nobody wants until so many bytes fit, the latest to arrive first."""
-        for number, block in reversed(list(self._blocks.items())):
+        for number, slab in reversed(list(self._slabs.items())):
             if self._fits(nbytes):
                 return
-            is_here = self._states.block[block.slots] == number
-            self._free(block.slots[is_here & (self._states.references[block.slots] == 0)])
+            is_here = self._states.slab[slab.slots] == number
+            self._free(slab.slots[is_here & (self._states.references[slab.slots] == 0)])
         self._has_spares = False
 
     def charge(self, nbytes: int) -> None:
@@ -274,10 +284,10 @@ class ReadBuffer:
             self._used_bytes += nbytes
             self._changed.notify_all()
 
-    def count_ready_chunks(self, change: int) -> None:
+    def count_requested_chunks(self, change: int) -> None:
         """Count the chunks that are fully requested but not yet delivered."""
         with self._changed:
-            self._ready_chunks += change
+            self._requested_chunks += change
             self._changed.notify_all()
 
     # Stopping.
@@ -301,19 +311,19 @@ class ReadBuffer:
     def close(self) -> None:
         with self._changed:
             self.abort(StorageError("reading was stopped"))
-            self._blocks.clear()
+            self._slabs.clear()
 
 
-def _gathered(parts: list[tuple[_Block, Ints, Ints]]) -> Taken:
-    """Copy some rows of blocks of one layout into one table, in the order of their positions."""
+def _gathered(parts: list[tuple[_Slab, Ints, Ints]]) -> Taken:
+    """Copy some rows of slabs of one layout into one table, in the order of their positions."""
     tables = []
     rows_in_tables = []
-    for block, rows, _ in parts:
-        if 2 * len(rows) < len(block.table):  # concatenating would copy much that is not wanted
-            tables.append(block.table.take(rows))
+    for slab, rows, _ in parts:
+        if 2 * len(rows) < len(slab.table):  # concatenating would copy much that is not wanted
+            tables.append(slab.table.take(rows))
             rows_in_tables.append(np.arange(len(rows)))
         else:
-            tables.append(block.table)
+            tables.append(slab.table)
             rows_in_tables.append(rows)
     first_rows = starts_of(list(map(len, tables)))[:-1]
     all_rows = np.concatenate(rows_in_tables) + np.repeat(

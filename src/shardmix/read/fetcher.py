@@ -18,13 +18,13 @@ Lookup = TypeVar("Lookup")
 class Turn(NamedTuple):
     """The numbers of the chunk that is to be fetched, and of the last chunk in the lookahead."""
 
-    due: int
-    last: int
+    due_chunk: int
+    last_chunk: int
 
     @property
     def is_urgent(self) -> bool:
         """Whether the consumer itself is fetching. Waiting for it to make room would never end."""
-        return self.due == AT_ONCE
+        return self.due_chunk == AT_ONCE
 
 
 class Fetcher(Protocol[Lookup]):

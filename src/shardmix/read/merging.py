@@ -1,8 +1,10 @@
-"""Coalesces neighbouring byte ranges into few requests. It does no I/O, so `plan` uses it too.
+"""Coalesces neighbouring byte ranges into few requests. There is no I/O here.
 
 When a sample is due, its request takes along all its neighbours in the lookahead, whenever those
 are due. If the lookahead has a whole shuffle window, that is the window's block, fetched once.
 With a shorter lookahead the requests are smaller, and the order of the samples is the same.
+
+The command `shardmix plan` counts its requests with these same functions.
 """
 
 from typing import NamedTuple
@@ -19,7 +21,7 @@ FIELD_GAP = 2**14
 SELECTION_GAP = 2**18
 
 
-class Extents(NamedTuple):
+class SampleSpans(NamedTuple):
     """Where some samples lie in their shards. Each array has an entry for each sample."""
 
     ids: Ints
@@ -27,11 +29,11 @@ class Extents(NamedTuple):
     end: Ints
     gap: Ints  # how many unwanted bytes may lie before it in a request
 
-    def take(self, positions: Ints | Bools) -> "Extents":
-        return Extents._make(column[positions] for column in self)
+    def take(self, positions: Ints | Bools) -> "SampleSpans":
+        return SampleSpans._make(column[positions] for column in self)
 
     @classmethod
-    def concatenate(cls, parts: list["Extents"]) -> "Extents":
+    def concatenate(cls, parts: list["SampleSpans"]) -> "SampleSpans":
         return cls._make(map(np.concatenate, zip(*parts)))
 
 
@@ -56,14 +58,14 @@ def allowed_gaps(shards: ShardTable, picked_bytes: Floats) -> Ints:
     return np.where(shards.most_by_catalog(shards.has_gaps) & ~skips_much, SELECTION_GAP, FIELD_GAP)
 
 
-def due_with_neighbours(extents: Extents, is_due: Bools, longest: int) -> tuple[Ints, Ints]:
+def due_with_neighbours(spans: SampleSpans, is_due: Bools, longest: int) -> tuple[Ints, Ints]:
     """Choose the samples to fetch now: the due ones, and those that lie in one run with them.
 
     Returns:
-        Their positions in `extents`, in stored order, and the number of each one's run.
+        Their positions in `spans`, in stored order, and the number of each one's run.
     """
-    order = np.argsort(extents.ids, kind="stable")
-    ids, start, end, gap = extents.take(order)
+    order = np.argsort(spans.ids, kind="stable")
+    ids, start, end, gap = spans.take(order)
     first, lengths = _runs_of_neighbours(shard_of(ids), start, end, gap, longest)
     is_needed = np.logical_or.reduceat(is_due[order], first)
     needed_lengths = lengths[is_needed]

@@ -22,7 +22,7 @@ _READY_LOOKAHEADS = 3  # the same as a multiple of the lookahead, where chunks a
 
 
 class PrefetchThread:
-    """Keeps a lookahead of the next chunks, has the first of them fetched, and hands it over.
+    """Keeps a lookahead of the next chunks, has the first requested, and hands that one over.
 
     It goes no further than one chunk until `start_reading_ahead` is called, so that nothing
     competes with the first batch.
@@ -65,7 +65,7 @@ class PrefetchThread:
                 self._router.fetch(self._lookahead)
                 if self._is_stopping:
                     break
-                self._buffer.count_ready_chunks(1)
+                self._buffer.count_requested_chunks(1)
                 self._ready.put(self._lookahead.popleft())
                 patience = max(patience, _PATIENCE_SECONDS)
             self._ready.put(None)
@@ -103,7 +103,7 @@ class PrefetchThread:
         return chunk
 
     def chunk_delivered(self) -> None:
-        self._buffer.count_ready_chunks(-1)
+        self._buffer.count_requested_chunks(-1)
         self._permits.release()
 
     def start_reading_ahead(self) -> None:

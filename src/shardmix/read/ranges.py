@@ -12,10 +12,11 @@ from shardmix.errors import ShardmixError
 from shardmix.formats.base import FIELD, OFFSET, SIZE
 from shardmix.formats.tables import BytesTable, SampleBlock
 from shardmix.read import merging
+from shardmix.read.budget import Budget
 from shardmix.read.buffer import ReadBuffer
 from shardmix.read.fetcher import Quota, Turn, put_picked, submit_or_abort
 from shardmix.read.locating import IndexLookup, Located, Locator
-from shardmix.read.merging import Extents
+from shardmix.read.merging import SampleSpans
 from shardmix.read.shards import Shard, ShardTable, shard_of
 from shardmix.util.allocator import room_for
 from shardmix.util.arrays import Ints, ceil_div, objects, places_by_value, runs, starts_of
@@ -28,7 +29,7 @@ class RangeLookup:
 
     pending: IndexLookup | None
     located: Located | None = None
-    extents: Extents | None = None
+    spans: SampleSpans | None = None
 
 
 class _Download:
@@ -58,9 +59,10 @@ class RangeFetcher:
     because glibc keeps much of each thread's peak (see `room_for`).
     """
 
-    def __init__(self, shards: ShardTable, buffer: ReadBuffer, index_bytes: int) -> None:
+    def __init__(self, shards: ShardTable, buffer: ReadBuffer, budget: Budget) -> None:
         self._shards = shards
         self._buffer = buffer
+        self._budget = budget
         concurrency = shards.settings.network.concurrency
         connections = threading.Semaphore(concurrency)
         self._request_pool = ThreadPool(concurrency, "shardmix-fetch", connections)
@@ -68,8 +70,8 @@ class RangeFetcher:
         # leave half of the connections to the samples.
         self._index_pool = ThreadPool(ceil_div(concurrency, 2), "shardmix-index", connections)
         self._unpack_pool = ThreadPool(1, "shardmix-unpack")
-        self._in_flight = Quota(buffer.budget.in_flight)
-        self._locator = Locator(shards, index_bytes, self._index_pool)
+        self._in_flight = Quota(budget.in_flight_bytes)
+        self._locator = Locator(shards, budget.index_bytes, self._index_pool)
 
     def look_up(self, ids: Ints) -> RangeLookup:
         return RangeLookup(self._locator.start(ids))
@@ -85,9 +87,9 @@ class RangeFetcher:
             self._put(located.take(np.flatnonzero(located.widths == 0)), [])
             located = located.take(np.flatnonzero(located.widths))
         lookup.located = located
-        lookup.extents = self._extents(located)
+        lookup.spans = self._spans(located)
 
-    def _extents(self, located: Located) -> Extents:
+    def _spans(self, located: Located) -> SampleSpans:
         first_members = starts_of(located.widths)[:-1]
         offsets = located.members[:, OFFSET]
         start = np.minimum.reduceat(offsets, first_members)
@@ -97,7 +99,7 @@ class RangeFetcher:
         samples = np.maximum(1, np.bincount(catalog, minlength=catalogs))
         picked_bytes = np.bincount(catalog, located.sizes(), catalogs) / samples
         gap = merging.allowed_gaps(self._shards, picked_bytes)[catalog]
-        return Extents(located.ids, start, end, gap)
+        return SampleSpans(located.ids, start, end, gap)
 
     def fetch(self, due_ids: Ints, turn: Turn, lookups: Sequence[RangeLookup]) -> None:
         located, gap, run = self._choose(turn, lookups)
@@ -113,20 +115,20 @@ class RangeFetcher:
     def _choose(self, turn: Turn, lookups: Sequence[RangeLookup]) -> tuple[Located, Ints, Ints]:
         """Return the samples to fetch now in stored order, with the gap and the run of each."""
         candidates: list[tuple[Located, Ints]] = []
-        extents: list[Extents] = []
+        spans: list[SampleSpans] = []
         is_due = []
         for lookup in lookups:
-            assert lookup.located is not None and lookup.extents is not None
-            due = self._buffer.due_if_missing(lookup.extents.ids)
-            positions = np.flatnonzero(due <= turn.last)
+            assert lookup.located is not None and lookup.spans is not None
+            due = self._buffer.due_if_missing(lookup.spans.ids)
+            positions = np.flatnonzero(due <= turn.last_chunk)
             candidates.append((lookup.located, positions))
-            extents.append(lookup.extents.take(positions))
-            is_due.append(due[positions] <= turn.due)
-        all_extents = Extents.concatenate(extents)
-        longest = self._buffer.budget.longest_range
-        chosen, run = merging.due_with_neighbours(all_extents, np.concatenate(is_due), longest)
+            spans.append(lookup.spans.take(positions))
+            is_due.append(due[positions] <= turn.due_chunk)
+        all_spans = SampleSpans.concatenate(spans)
+        longest = self._budget.longest_range
+        chosen, run = merging.due_with_neighbours(all_spans, np.concatenate(is_due), longest)
 
-        is_chosen = np.zeros(len(all_extents.ids), bool)
+        is_chosen = np.zeros(len(all_spans.ids), bool)
         is_chosen[chosen] = True
         bounds = starts_of([len(positions) for _, positions in candidates]).tolist()
         parts = [
@@ -134,18 +136,18 @@ class RangeFetcher:
             for (located, positions), first, stop in zip(candidates, bounds, bounds[1:])
         ]
         in_stored_order = (np.cumsum(is_chosen) - 1)[chosen]
-        return Located.concatenate(parts).take(in_stored_order), all_extents.gap[chosen], run
+        return Located.concatenate(parts).take(in_stored_order), all_spans.gap[chosen], run
 
     def _split(self, nbytes: Ints, run: Ints) -> list[Ints]:
         """Cut the chosen samples into downloads of whole runs, which start as room comes free."""
-        budget = self._buffer.budget
+        budget = self._budget
         first, lengths = runs(run)
-        download_of_run = starts_of(nbytes)[first] // max(budget.longest_range, budget.chunk)
+        download_of_run = starts_of(nbytes)[first] // max(budget.longest_range, budget.chunk_bytes)
         return [part for _, part in places_by_value(np.repeat(download_of_run, lengths))]
 
     def _download(self, located: Located, gap: Ints, run: Ints) -> None:
         sample = np.repeat(np.arange(len(located.ids)), located.widths)
-        longest = self._buffer.budget.longest_range
+        longest = self._budget.longest_range
         requests = merging.requests_for(located.members, run[sample], gap[sample], longest)
         members = located.members[requests.order]
         download = _Download(located, requests.order, len(requests.start))
@@ -170,15 +172,20 @@ class RangeFetcher:
             data = shard.storage.read_into(shard.url, request.start, room, shard.size)
         except ShardmixError as error:
             data = error.with_traceback(None)
+        except BaseException:
+            self._in_flight.release(request.length)
+            raise
         submit_or_abort(self._unpack_pool, self._buffer, self._unpack, request, data)
 
     def _unpack(self, request: _Request, data: memoryview | ShardmixError) -> None:
         values: Sequence[bytes | ShardmixError]
-        if isinstance(data, ShardmixError):
-            values = [data] * len(request.members)
-        else:
-            values = request.shard.offset_format.unpack(data, request.start, request.members)
-        self._in_flight.release(request.length)
+        try:
+            if isinstance(data, ShardmixError):
+                values = [data] * len(request.members)
+            else:
+                values = request.shard.offset_format.unpack(data, request.start, request.members)
+        finally:
+            self._in_flight.release(request.length)
         download = request.download
         download.values[request.first_value : request.first_value + len(values)] = values
         download.open_requests -= 1
@@ -191,11 +198,13 @@ class RangeFetcher:
         """Put samples into the buffer, given the value of each of their members."""
         sample = np.repeat(np.arange(len(located.ids)), located.widths)
         shard = shard_of(located.ids)
+        is_whole = np.ones(len(located.ids), bool)
         if set(map(type, values)) - {bytes}:
             for position, value in zip(sample.tolist(), values):
                 if isinstance(value, ShardmixError):
                     error = self._shards.with_shard_name(int(shard[position]), value)
                     self._buffer.fail(located.ids[position : position + 1], error)
+                    is_whole[position] = False
         value_array = objects(values)
         fields = {}
         for number, members in places_by_value(located.members[:, FIELD]):
@@ -205,8 +214,9 @@ class RangeFetcher:
             fields[name][sample[members]] = value_array[members]
         block = SampleBlock(located.ids, BytesTable(located.keys, fields, located.sizes()))
         alike = self._shards.alike[self._shards.catalog_numbers(shard)]
-        for catalog, positions in places_by_value(alike):
-            part = block if len(positions) == len(alike) else block.take(positions)
+        whole = np.flatnonzero(is_whole)
+        for catalog, positions in places_by_value(alike[whole]):
+            part = block if len(positions) == len(alike) else block.take(whole[positions])
             put_picked(self._buffer, part, self._shards.pickers[catalog])
 
     def close(self) -> None:

@@ -1,10 +1,12 @@
 """Sends each sample of a chunk the way that its shard is read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from shardmix.read.budget import Budget
 from shardmix.read.buffer import ReadBuffer
 from shardmix.read.chunks import NO_SLOT, Chunk, SampleList
 from shardmix.read.fetcher import Fetcher, Turn
@@ -16,9 +18,9 @@ from shardmix.util.arrays import Bools, Ints
 
 
 class Router:
-    """Has the fetchers and the local reader that a mix needs. They share `index_bytes`."""
+    """Has the fetchers and the local reader that a mix needs."""
 
-    def __init__(self, shards: ShardTable, buffer: ReadBuffer, index_bytes: int) -> None:
+    def __init__(self, shards: ShardTable, buffer: ReadBuffer, budget: Budget) -> None:
         self._shards = shards
         self._buffer = buffer
         is_ranged = shards.access == Access.RANGES
@@ -27,18 +29,18 @@ class Router:
         self._is_partly_local = is_ranged & has_local
         reads_locally = Access.LOCAL in shards.access or self._is_partly_local.any()
         if reads_locally and is_ranged.any():
-            index_bytes //= 2
+            budget = replace(budget, index_bytes=budget.index_bytes // 2)
 
-        self.local = LocalReader(shards, index_bytes) if reads_locally else None
+        self.local = LocalReader(shards, budget.index_bytes) if reads_locally else None
         # Each fetcher, with a flag for each catalog that it serves. Range requests come first,
         # since a scan may return only when it has read.
         self._fetchers: list[tuple[Fetcher[Any], Bools]] = []
         if is_ranged.any():
-            fetcher = RangeFetcher(shards, buffer, index_bytes)
+            fetcher = RangeFetcher(shards, buffer, budget)
             self._fetchers.append((fetcher, shards.most_by_catalog(is_ranged)))
         if shards.is_scanned.any():
             is_scanned = shards.most_by_catalog(shards.is_scanned)
-            self._fetchers.append((ScanFetcher(shards, buffer), is_scanned))
+            self._fetchers.append((ScanFetcher(shards, buffer, budget), is_scanned))
 
     def want(self, samples: SampleList) -> Ints:
         """Give a list its slots in the buffer, and return the ids that are newly wanted."""

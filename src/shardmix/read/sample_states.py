@@ -8,10 +8,10 @@ import numpy as np
 from shardmix.util.arrays import Ints
 
 MISSING, REQUESTED, HELD, FAILED = range(4)
-NEVER = np.iinfo(np.int64).max  # as `due`: the sample is in no chunk of the lookahead
+NOT_DUE = np.iinfo(np.int64).max  # as `due`: the sample is in no chunk of the lookahead
 
 _UNKNOWN = 0  # the slot of every id that has none. It counts as failed, so that nobody reads it
-_COLUMNS = ("ids", "references", "due", "state", "nbytes", "block", "row")
+_COLUMNS = ("ids", "references", "due", "state", "nbytes", "slab", "row")
 
 
 class SampleStates:
@@ -25,20 +25,20 @@ class SampleStates:
         due: The number of the first chunk in the lookahead that wants it.
         state: `MISSING`, `REQUESTED`, `HELD` or `FAILED`.
         nbytes: What it is expected to take in memory.
-        block: The number of the block that holds it, or 0.
-        row: Its position in that block.
+        slab: The number of the slab that holds it, or 0.
+        row: Its position in that slab.
     """
 
     def __init__(self) -> None:
-        self.ids = np.array([NEVER])
+        self.ids = np.array([NOT_DUE])
         self.references = np.zeros(1, np.int64)
-        self.due = np.array([NEVER])
+        self.due = np.array([NOT_DUE])
         self.state = np.array([FAILED], np.int8)
         self.nbytes = np.zeros(1, np.int64)
-        self.block = np.zeros(1, np.int64)
+        self.slab = np.zeros(1, np.int64)
         self.row = np.zeros(1, np.int32)
         # The last entry is above every id, so a binary search always ends on an entry.
-        self._sorted_ids = np.array([NEVER])
+        self._sorted_ids = np.array([NOT_DUE])
         self._sorted_slots = np.array([_UNKNOWN])
         self._free_slots = np.empty(0, np.int64)
 
@@ -61,7 +61,7 @@ class SampleStates:
         new_ids = ids[is_new]
         new_slots, self._free_slots = np.split(self._free_slots, [len(new_ids)])
         self.ids[new_slots] = new_ids
-        self.due[new_slots] = NEVER
+        self.due[new_slots] = NOT_DUE
         entries = self._sorted_ids.searchsorted(new_ids)
         self._sorted_ids = np.insert(self._sorted_ids, entries, new_ids)
         self._sorted_slots = np.insert(self._sorted_slots, entries, new_slots)

@@ -109,7 +109,7 @@ class PausedScans:
 
     def __init__(self, budget: Budget, most_open: int) -> None:
         self.nbytes = 0
-        self._byte_limit = budget.paused_cursors
+        self._byte_limit = budget.paused_cursor_bytes
         self._most_by_catalog = budget.most_paused.tolist()
         self._most_open = most_open
         self._count = 0

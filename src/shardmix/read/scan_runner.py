@@ -11,6 +11,7 @@ from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.base import REQUESTS_OF_A_READ
 from shardmix.formats.tables import SampleBlock
+from shardmix.read.budget import Budget
 from shardmix.read.buffer import ReadBuffer
 from shardmix.read.fetcher import Quota, Turn, put_picked, submit_or_abort
 from shardmix.read.open_files import descriptor_allowance
@@ -44,23 +45,25 @@ class ScanRunner:
     thread waits for room block by block, while other threads fetch its next bytes.
     """
 
-    def __init__(self, shards: ShardTable, buffer: ReadBuffer, open_shards: ScanShards) -> None:
+    def __init__(
+        self, shards: ShardTable, buffer: ReadBuffer, budget: Budget, open_shards: ScanShards
+    ) -> None:
         self._shards = shards
         self._buffer = buffer
+        self._budget = budget
         self._open_shards = open_shards
-        budget = buffer.budget
         self._most_open = _MOST_OPEN_SCANS
         if any(catalog.piped for catalog in shards.catalogs):
             self._most_open = descriptor_allowance() // _DESCRIPTORS_OF_A_COMMAND
         self.paused = PausedScans(budget, self._most_open)
-        self._running = Quota(budget.cursors)
+        self._running = Quota(budget.cursor_bytes)
 
         scan_threads, decoding_threads = _thread_counts(shards)
         self._scan_pool = ThreadPool(scan_threads, "shardmix-fetch")
         self._decoding_pool = ThreadPool(decoding_threads, "shardmix-decode")
         request_pool = ThreadPool(shards.settings.network.concurrency, "shardmix-fetch")
         self.pools = [self._scan_pool, self._decoding_pool, request_pool]
-        pieces = budget.read_ahead // budget.scan_request(Access.SEQUENTIAL)
+        pieces = budget.read_ahead_bytes // budget.scan_request(Access.SEQUENTIAL)
         self._prefetcher = Prefetcher(request_pool, pieces)
 
         self._corrupt: dict[int, list[tuple[range, ShardmixError]]] = {}  # by shard
@@ -72,21 +75,21 @@ class ScanRunner:
     def wanted(self, shard: ScanShard, start: int, stop: int, turn: Turn) -> Ints:
         """Return the indexes from `start` up to `stop` that the lookahead still lacks."""
         first_id, stop_id = sample_ids(shard.number, start), sample_ids(shard.number, stop)
-        return index_of(self._buffer.missing_between(first_id, stop_id, turn.last))
+        return index_of(self._buffer.missing_between(first_id, stop_id, turn.last_chunk))
 
     def corrupt_ranges(self, shard: int) -> list[tuple[range, ShardmixError]]:
         """Return the indexes of a shard that scans could not read, with the reasons."""
         return list(self._corrupt.get(shard, ()))
 
     def new_read_ahead(self, shard: ScanShard) -> ReadAhead | None:
-        is_parallel = shard.shard.catalog.format.decodes_in_parallel
+        is_parallel = shard.catalog.format.decodes_in_parallel
         return None if is_parallel else ReadAhead(self._prefetcher)
 
     def run(self, moves: Iterable[Move], turn: Turn) -> None:
         """Start or finish all moves, unless the buffer is interrupted."""
         here = []
         for move in moves:
-            if not move.scan.shard.shard.catalog.format.decodes_in_parallel:
+            if not move.scan.shard.catalog.format.decodes_in_parallel:
                 here.append(move)
             elif self._buffer.is_interrupted:
                 self._pause_or_close(move.scan)
@@ -115,11 +118,11 @@ class ScanRunner:
         wanted = self.wanted(scan.shard, scan.position, move.stop, turn)
         working_bytes = scan.cursor.nbytes
         # A cursor in huge pages takes more than is meant for all, so the samples must make room.
-        excess = max(0, working_bytes - self._buffer.budget.cursors)
+        excess = max(0, working_bytes - self._budget.cursor_bytes)
         if not turn.is_urgent:
             sample_bytes = self._open_shards.sample_bytes(scan.shard.number)
             self._buffer.wait_for_room(len(wanted) * sample_bytes + excess)
-        self._running.limit = self._buffer.budget.cursors - self.paused.nbytes
+        self._running.limit = self._budget.cursor_bytes - self.paused.nbytes
         self._running.acquire(working_bytes)
         self._buffer.charge(excess)
         self._buffer.request(sample_ids(scan.shard.number, wanted))
@@ -150,7 +153,7 @@ class ScanRunner:
         group: list[Move] = []
         nbytes = 0
         for move in moves:
-            if group and (nbytes > self._buffer.budget.cursors or len(group) >= self._most_open):
+            if group and (nbytes > self._budget.cursor_bytes or len(group) >= self._most_open):
                 yield group
                 group, nbytes = [], 0
             group.append(move)
@@ -159,7 +162,7 @@ class ScanRunner:
 
     def _prepare_side_by_side(self, moves: list[Move], title: str | None) -> None:
         """Open remote shards and ask for their next bytes, so that the moves seldom wait."""
-        remote = [move for move in moves if move.scan.shard.shard.catalog.remote]
+        remote = [move for move in moves if move.scan.shard.catalog.remote]
         if not remote or self._buffer.is_interrupted:
             return
         unopened = [move.scan for move in remote if move.scan.position == move.scan.start]
@@ -175,7 +178,7 @@ class ScanRunner:
         def put_what_fits(scan: Scan, block: SampleBlock) -> bool:
             if not turn.is_urgent and not self._buffer.wait_for_room(block.table.nbytes):
                 due = self._buffer.due_if_missing(sample_ids(scan.shard.number, block.ids))
-                block = block.take(np.flatnonzero(due <= turn.due))
+                block = block.take(np.flatnonzero(due <= turn.due_chunk))
             self._put(scan, block)
             return not self._buffer.is_interrupted
 
@@ -216,7 +219,7 @@ class ScanRunner:
     def _put(self, scan: Scan, block: SampleBlock) -> bool:
         self._open_shards.learn(scan.shard, block)
         block = SampleBlock(sample_ids(scan.shard.number, block.ids), block.table)
-        put_picked(self._buffer, block, scan.shard.shard.picker)
+        put_picked(self._buffer, block, scan.shard.picker)
         return True
 
     def close(self) -> None:

@@ -28,10 +28,15 @@ class ScanShard:
     def __init__(self, shards: ShardTable, number: int) -> None:
         self.number = number
         self.catalog_number = shards.catalog_number(number)
-        self.shard = shards[number]
-        catalog = self.shard.catalog
-        known = catalog.summary(self.shard.number)
-        self.file = catalog.format.open(self.shard.storage, self.shard.url, known)
+        self._stored = shards[number]
+        self.catalog = catalog = self._stored.catalog
+        self.picker = self._stored.picker
+        known = catalog.summary(self._stored.number)
+        self.file = catalog.format.open(self._stored.storage, self._stored.url, known)
+        # Only an index or a footer knows what a compressed shard unpacks to.
+        self.has_guessed_size = (
+            not catalog.seekable and catalog.rows["length"][self._stored.number] < 0
+        )
         self.samples = self.file.summary.samples
         self.sample_bytes = max(1.0, self.file.row_bytes(self._picked(self.file.fields))[1])
 
@@ -39,7 +44,7 @@ class ScanShard:
         least_samples = catalog.decode_unit.least_samples
         first_entries = np.unique(entry_points // least_samples, return_index=True)[1]
         self.section_starts = np.append(entry_points[first_entries], self.samples)
-        if self.samples != self.shard.samples:
+        if self.samples != self._stored.samples:
             shards.tolerate_whole(number, self.wrong_count(self.samples))
 
     def sections_of(self, indexes: Ints) -> Ints:
@@ -47,15 +52,15 @@ class ScanShard:
 
     def pick(self, stored: tuple[str, ...]) -> Sequence[str]:
         """Return the fields to read of a sample that has the `stored` ones."""
-        if merge_check := self.shard.catalog.merge_check:
-            merge_check.check_sample(self.shard.storage, self.shard.url, stored)
+        if merge_check := self.catalog.merge_check:
+            merge_check.check_sample(self._stored.storage, self._stored.url, stored)
         return self._picked(stored)
 
     def _picked(self, stored: tuple[str, ...]) -> list[str]:
-        return list(dict.fromkeys(column.field for column in self.shard.picker.columns(stored)))
+        return list(dict.fromkeys(column.field for column in self.picker.columns(stored)))
 
     def wrong_count(self, found: int) -> DataError:
-        return self.shard.catalog.wrong_count(self.shard.number, found)
+        return self.catalog.wrong_count(self._stored.number, found)
 
 
 class ScanShards:
@@ -92,9 +97,7 @@ class ScanShards:
         shard = self.open(number)
         if isinstance(shard, ShardmixError):
             return 0
-        catalog = shard.shard.catalog
-        is_guess = not catalog.seekable and catalog.rows["length"][shard.shard.number] < 0
-        if is_guess and not self._is_probed[shard.catalog_number]:
+        if shard.has_guessed_size and not self._is_probed[shard.catalog_number]:
             self._is_probed[shard.catalog_number] = True
             self._probe(shard)
         return shard.sample_bytes

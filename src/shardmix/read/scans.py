@@ -16,6 +16,7 @@ import numpy as np
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.errors import ShardmixError
 from shardmix.formats.cursor import ScanOptions
+from shardmix.read.budget import Budget
 from shardmix.read.buffer import ReadBuffer
 from shardmix.read.fetcher import AT_ONCE, Turn
 from shardmix.read.merging import SELECTION_GAP
@@ -27,8 +28,8 @@ from shardmix.storage.storage import PIECE_BYTES
 from shardmix.util.arrays import Ints, places_by_value, runs
 from shardmix.util.threads import Job, ThreadPool, in_order
 
-_LONG_SECTION = 16  # A section is long if it holds more than this part of a shuffle window.
-_KEPT_FOR_SUBSTITUTES = 8  # this part of the buffer
+_LONG_SECTION = 1 / 16  # A section is long if it holds more than this part of a shuffle window.
+_KEPT_FOR_SUBSTITUTES = 1 / 8  # of the buffer
 
 
 class ScanLookup(NamedTuple):
@@ -45,11 +46,12 @@ class ScanFetcher:
     It decides which cursor moves how far, and leaves the moving to a `ScanRunner`.
     """
 
-    def __init__(self, shards: ShardTable, buffer: ReadBuffer) -> None:
+    def __init__(self, shards: ShardTable, buffer: ReadBuffer, budget: Budget) -> None:
         self._shards = shards
         self._buffer = buffer
-        self._open_shards = ScanShards(shards, buffer.budget.footers)
-        self._runner = ScanRunner(shards, buffer, self._open_shards)
+        self._budget = budget
+        self._open_shards = ScanShards(shards, budget.footer_bytes)
+        self._runner = ScanRunner(shards, buffer, budget, self._open_shards)
         self._paused = self._runner.paused
         is_remote = (shards.is_scanned & shards.remote).any()
         self._opening_width = min(SHARDS_AT_ONCE, shards.settings.network.concurrency) * is_remote
@@ -148,18 +150,16 @@ class ScanFetcher:
         """Tell whether a cursor should stop in a section of so many samples, or read it whole."""
         if self._shards.catalog_access[shard.catalog_number] == Access.SEQUENTIAL:
             return True
-        block_samples = self._buffer.budget.block_bytes / self._open_shards.sample_bytes(
-            shard.number
-        )
-        return samples > max(block_samples, self._window_span[shard.catalog_number] / _LONG_SECTION)
+        block_samples = self._budget.block_bytes / self._open_shards.sample_bytes(shard.number)
+        return samples > max(block_samples, self._window_span[shard.catalog_number] * _LONG_SECTION)
 
     def _is_worth_finishing(self, shard: ScanShard, start: int, stop: int, turn: Turn) -> bool:
         """Tell whether the lookahead has about all the rest of a section.
 
-        Reading that now frees the cursor. But a scan that runs in the scheduler's own thread would
+        Reading that now frees the cursor. But a scan that runs in the prefetch thread would
         hold up the due chunk.
         """
-        if not shard.shard.catalog.format.decodes_in_parallel:
+        if not shard.catalog.format.decodes_in_parallel:
             return False
         wanted = len(self._runner.wanted(shard, start, stop, turn))
         selected_share = self._selected_share[shard.catalog_number]
@@ -169,7 +169,7 @@ class ScanFetcher:
         return bool(wanted >= 3 / 4 * (stop - start) * selected_share - 4)
 
     def _new_scan(self, shard: ScanShard, first: int, last: int, is_long: bool) -> Scan:
-        budget = self._buffer.budget
+        budget = self._budget
         access = self._shards.catalog_access[shard.catalog_number]
         options = ScanOptions(
             pick=shard.pick,
@@ -177,7 +177,7 @@ class ScanFetcher:
             sample_bytes=self._open_shards.sample_bytes(shard.number),
             request_bytes=budget.scan_request(access) if is_long else PIECE_BYTES,
             # A join's columns are small beside the samples that they go with, and requests are not.
-            gap_bytes=SELECTION_GAP if shard.shard.catalog.join else 0,
+            gap_bytes=SELECTION_GAP if shard.catalog.join else 0,
             read_ahead=self._runner.new_read_ahead(shard),
             on_progress=self._runner.on_progress,
         )
@@ -185,7 +185,7 @@ class ScanFetcher:
 
     def _keep_for_substitutes(self, shard: ScanShard, start: int, stop: int) -> None:
         """Want a whole section that is decoded for one substitute, since more may come from it."""
-        limit = self._buffer.budget.samples // _KEPT_FOR_SUBSTITUTES
+        limit = self._budget.buffered_bytes * _KEPT_FOR_SUBSTITUTES
         sample_bytes = self._open_shards.sample_bytes(shard.number)
         if (stop - start) * sample_bytes > limit:
             return

@@ -107,7 +107,7 @@ class CostModel:
         """Return how many times the lookahead would have to be filled to see those windows."""
         if not self.shards.settings.shuffle:
             return 1.0
-        return max(1.0, self.windows(samples) / max(1, self.budget.lookahead))
+        return max(1.0, self.windows(samples) / max(1, self.budget.lookahead_bytes))
 
     def _slices(self, samples: Ints) -> Floats:
         """Return the samples that one lane reads in one pass."""
@@ -146,10 +146,10 @@ class CostModel:
         budget = self.budget
         indexed = int(self._window_samples(samples) @ ~self.shards.is_scanned * self.lanes)
         return (
-            min(budget.samples, buffered_bytes)
-            + min(budget.scans, buffered_bytes)
-            + min(budget.index, indexed * _INDEX_BYTES)
-            + min(budget.read_ahead, int(streamed.total_bytes))
+            min(budget.buffered_bytes, buffered_bytes)
+            + min(budget.scan_bytes, buffered_bytes)
+            + min(budget.index_bytes, indexed * _INDEX_BYTES)
+            + min(budget.read_ahead_bytes, int(streamed.total_bytes))
         )
 
     def _cost_of_stretches(self, source: int, samples: Ints) -> tuple[float, Traffic]:
@@ -199,8 +199,8 @@ class CostModel:
         return any(join.catalog is catalog and join.is_scattered for join in joins)
 
     def _share_of_closed_cursors(self) -> float:
-        places = int(self.budget.places.sum()) - self.budget.sequential_places
-        return max(0.0, 1 - self.budget.paused_cursors / _CURSOR_BYTES / max(1, places))
+        places = int(self.budget.cursor_sites.sum()) - self.budget.sequential_sites
+        return max(0.0, 1 - self.budget.paused_cursor_bytes / _CURSOR_BYTES / max(1, places))
 
     def _sequential_overhead(self, samples: Ints) -> Floats:
         """Return the samples that a sequential scan passes for each one that it delivers.
@@ -227,7 +227,7 @@ class CostModel:
         way_in = np.minimum(places * half_a_shard, stored / self.lanes) * self.sharing
 
         further = self.crowding(samples) - 1
-        cursors_of_a_place = self.budget.most_paused / np.maximum(1, self.budget.places)
+        cursors_of_a_place = self.budget.most_paused / np.maximum(1, self.budget.cursor_sites)
         paused = np.minimum(further, cursors_of_a_place[shards.catalog_of] - 1)
         restarts = paused / slices + (further - paused) / self._window_samples(samples)
         return passing + skipped / slices + further * passing + way_in * restarts

@@ -161,7 +161,7 @@ class _DryRun:
             np.int64
         )
         self._gaps = merging.allowed_gaps(shards, self._sample_bytes * self._by_catalog.picked)
-        self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.index), float)
+        self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.index_bytes), float)
         self._lookahead: deque[tuple[Ints, float]] = deque()  # each chunk's ids and bytes
         self._chunk_samples: deque[int] = deque()
         self._missing = np.empty(0, np.int64)
@@ -195,8 +195,8 @@ class _DryRun:
         size = self._sample_bytes[catalog]
         start = index_of(self._missing) * size
         end = start + size - self._edge_bytes[catalog]
-        extents = merging.Extents(self._missing, start, end, self._gaps[catalog])
-        chosen, run = merging.due_with_neighbours(extents, is_due, self._budget.longest_range)
+        spans = merging.SampleSpans(self._missing, start, end, self._gaps[catalog])
+        chosen, run = merging.due_with_neighbours(spans, is_due, self._budget.longest_range)
         first, lengths = runs(run)
         first_ids = self._missing[chosen[first]].tolist()
         last_ids = self._missing[chosen[first + lengths - 1]].tolist()
