@@ -254,7 +254,7 @@ def test_damage_among_the_joined_keys_costs_one_row_group_and_is_named(tmp_path)
     write_rows(tmp_path, "a", [30], "parquet", meta, group=10, compression="none", write_page_checksum=True)
     path.write_bytes(path.read_bytes().replace(b"a_00015", b"x_00015", 1))
     join = {"m": {"shards": path, "key": "key", "missing": "drop"}}
-    with pytest.warns(shardmix.ShardmixWarning, match=r"a-000\.parquet: row group 1 is damaged"):
+    with pytest.warns(shardmix.ShardmixWarning, match=r"a-000\.parquet: row group 1 is corrupt"):
         keys = everything(write_subset(tmp_path, "a", [30]), {"on_error": "substitute"}, join=join, fields="txt")
     assert keys == all_keys("a", 10) + all_keys("a", 30)[20:]
 

@@ -152,7 +152,7 @@ def test_zeros_between_and_after_compressed_streams(tmp_path, compress):
 @COMPRESSORS
 def test_a_damaged_second_stream_is_not_taken_for_the_end(tmp_path, compress):
     (tmp_path / "a.tar").write_bytes(compress(HALVES[0]) + b"?" + compress(HALVES[1])[1:])
-    with pytest.raises(shardmix.DataError, match="damaged"):
+    with pytest.raises(shardmix.DataError, match="corrupt"):
         everything(tmp_path / "a.tar")
 
 

@@ -152,4 +152,4 @@ def test_a_file_of_another_format_is_named_as_that(ending, tmp_path):
         (tmp_path / f"{number}.{ending}").write_bytes(data)
         with pytest.raises(shardmix.DataError, match=name) as caught:
             everything(tmp_path / f"{number}.{ending}")
-        assert "damaged" not in str(caught.value)
+        assert "corrupt" not in str(caught.value)

@@ -90,7 +90,7 @@ def test_a_damaged_row_group_costs_only_its_samples(tmp_path):
     data, chunk = bytearray(path.read_bytes()), pq.read_metadata(path).row_group(1).column(1)
     data[chunk.dictionary_page_offset + 5000] ^= 1
     path.write_bytes(data)
-    with pytest.raises(shardmix.DataError, match=r"subset 's', shard .*a-000\.parquet: row group 1 is damaged"):
+    with pytest.raises(shardmix.DataError, match=r"subset 's', shard .*a-000\.parquet: row group 1 is corrupt"):
         everything(path)
     with pytest.warns(shardmix.ShardmixWarning, match="row group 1"):
         batches = list(shardmix.Mixer({"s": path}, 100, stop="once", shuffle=False, on_error="substitute"))

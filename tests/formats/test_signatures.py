@@ -66,4 +66,4 @@ def test_a_mix_says_what_the_file_is(tmp_path, name, data, words):
     (tmp_path / name).write_text(data)
     with pytest.raises(shardmix.DataError, match=words) as refusal:
         everything(tmp_path / name)
-    assert "damaged" not in str(refusal.value)
+    assert "corrupt" not in str(refusal.value)

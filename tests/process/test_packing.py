@@ -400,7 +400,7 @@ def test_only_the_choice_that_is_read_decides_the_length_or_is_damage(tmp_path):
     pack = packing(tokenizer=str(tmp_path / "tokenizer.json"))
     path = config([{"txt": half}, {"txt": "w2"}], [{"clean": "w1"}, {"clean": None, "info": {"text": "w3 w3"}}], **pack)
     assert pieces(path) == {"k0": [1, END], "k1": [2, END]}
-    assert "fallback for text is damaged (1)" in shardmix_cli("check", path, "--decode").stdout
+    assert "fallback for text is corrupt (1)" in shardmix_cli("check", path, "--decode").stdout
 
     for own, joined, place in [("w5", half, "meta.jsonl.*clean"), (half, None, "own.jsonl.*txt")]:
         rows = [{"txt": "w2 w2"}, {"txt": own}], [{"clean": "w4"}, {"clean": joined}]

@@ -103,7 +103,7 @@ def decode(document: Mapping[str, Any], url: str) -> Listing:
         )
     columns = document["shards"]
     if document["checksum"] != _checksum(columns):
-        raise ValueError("it is damaged or was edited. Run `shardmix index` again")
+        raise ValueError("it is corrupt or was edited. Run `shardmix index` again")
     listing = Listing.of(columns["name"], columns["samples"], Origin(urls.folder_of(url), "index"))
     for column in ("size", "length", "compressed"):
         listing.rows[column] = columns[column]

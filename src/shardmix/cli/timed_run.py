@@ -174,6 +174,6 @@ def speed_text(result: Mapping[str, Any]) -> str:
     if stats["damaged_shards"]:
         lines.append(
             f"Substituted {stats['substitutions']:,} samples. "
-            f"Damaged shards: {stats['damaged_shards']:,}."
+            f"Corrupt shards: {stats['damaged_shards']:,}."
         )
     return "\n".join(lines)

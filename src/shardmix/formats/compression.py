@@ -157,7 +157,7 @@ class Decompressed(Source):
             ) from None
         except _CORRUPTION_ERRORS as error:
             raise DataError(
-                f"its {self._compression} data is damaged ({describe_error(error)}). Copy it again"
+                f"its {self._compression} data is corrupt ({describe_error(error)}). Copy it again"
             ) from None
 
     def close(self) -> None:

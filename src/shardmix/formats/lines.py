@@ -91,7 +91,7 @@ class Lines:
             return self._decoder.decode(data, final=not data).encode()
         except UnicodeError:
             raise DataError(
-                "its UTF-16 text is damaged or cut off. Save it again, as UTF-8"
+                "its UTF-16 text is corrupt or cut off. Save it again, as UTF-8"
             ) from None
 
     def _line_too_long(self) -> DataError:

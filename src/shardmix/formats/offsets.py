@@ -30,7 +30,7 @@ _MAX_HEADER_BYTES = 2**26
 _USUAL_HEADER_BYTES = 2**9  # without its list of pages
 _USUAL_ONE_PAGE_FILE_BYTES = 2**16
 _PLANE_WEIGHTS = np.uint64(256) ** np.arange(8, dtype=np.uint64)
-_CORRUPT = "its index is damaged. Run `shardmix index` again"
+_CORRUPT = "its index is corrupt. Run `shardmix index` again"
 
 
 class Extents(NamedTuple):

@@ -298,6 +298,6 @@ class _TrialDecoding:
         if not isinstance(length, DataError):
             return None
         if self._job.join != next(iter(lengths.choices)):
-            self._notes[f"samples whose fallback for {printable(lengths.name)} is damaged"] += 1
+            self._notes[f"samples whose fallback for {printable(lengths.name)} is corrupt"] += 1
             return None
         return f"{printable(lengths.name)}: {length}. {_CURE}"

@@ -50,7 +50,7 @@ def read_shard(path):
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT, "gzip"])
 def test_tar_headers(tmp_path, format):
-    """Tar has no checksum for contents, so a plain tar is damaged in its headers only."""
+    """Tar has no checksum for contents, so a plain tar is corrupt in its headers only."""
     data = tar_bytes(members_of("a", range(5)), tarfile.PAX_FORMAT if format == "gzip" else format)
     with tarfile.open(fileobj=io.BytesIO(data)) as archive:
         headers = [at for member in archive for at in range(member.offset, member.offset_data - 4)]

@@ -133,13 +133,13 @@ def test_a_link_that_would_be_lost_is_refused(tmp_path, kind):
 BROKEN = {
     "no end marker": (THREE[:END], "cut off in or after 'a_00002.txt'"),
     "half an end marker": (THREE[: END + 512], "cut off inside its end marker"),
-    "damaged header": (THREE[:5130] + b"!" + THREE[5131:], "header at byte 5120 is damaged"),
-    "zeroed header": (THREE[:4096] + bytes(512) + THREE[4608:], "is damaged"),
+    "damaged header": (THREE[:5130] + b"!" + THREE[5131:], "header at byte 5120 is corrupt"),
+    "zeroed header": (THREE[:4096] + bytes(512) + THREE[4608:], "is corrupt"),
     "damaged PAX record": (
         tar_bytes([("é.txt", b"")]).replace(b"15 path", b"51 path"),
-        "PAX header at byte 0 is damaged",
+        "PAX header at byte 0 is corrupt",
     ),
-    "rubbish after the end": (THREE + b"x" * 600, "is damaged"),
+    "rubbish after the end": (THREE + b"x" * 600, "is corrupt"),
     "zeros to the end": (THREE[:4096] + bytes(40960 - 4096), "only zeros"),
     "zeros in the middle": (THREE[:4096] + bytes(5 * 4096) + THREE[4096:], "only zeros"),
     "unsorted": (

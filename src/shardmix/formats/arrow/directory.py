@@ -103,7 +103,7 @@ def _list_messages(storage: Storage, file: RangedFile) -> Directory:
 
     rows = sum(message.rows for message in listed)
     if rows >= MAX_ROWS:
-        raise DataError(f"its headers are damaged: they claim {rows} rows. {COPY_AGAIN}")
+        raise DataError(f"its headers are corrupt: they claim {rows} rows. {COPY_AGAIN}")
     decompressed = stored
     if largest and largest.is_compressed:
         ratios = _compression_ratios(file, schema, largest)

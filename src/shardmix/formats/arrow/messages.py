@@ -106,7 +106,7 @@ def _parse_errors(part: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, struct.error):
-        raise DataError(f"{part} is damaged. {COPY_AGAIN}") from None
+        raise DataError(f"{part} is corrupt. {COPY_AGAIN}") from None
 
 
 def parse_header(data: bytes | memoryview, start: int) -> Header:
@@ -173,11 +173,11 @@ def _scan_stream(file: RangedFile, limits: Limits, head: bytes) -> Iterator[Head
     while at < file.size and (prefix := read(at, _PREFIX_BYTES)) != _END_MARKER:
         size = _PREFIX_BYTES + int.from_bytes(prefix[4:], "little")
         if not prefix.startswith(_CONTINUATION) or size > limits.decompressed_bytes:
-            raise DataError(f"the header at byte {at} is damaged. {COPY_AGAIN}")
+            raise DataError(f"the header at byte {at} is corrupt. {COPY_AGAIN}")
         header = parse_header(read(at, size), at)
         message = header.message
         if (message.kind == SCHEMA) != (at == 0):
-            raise DataError(f"the header at byte {at} is damaged. {COPY_AGAIN}")
+            raise DataError(f"the header at byte {at} is corrupt. {COPY_AGAIN}")
         if message.end > file.size:
             raise _cut_off(file)
         yield header
@@ -219,7 +219,7 @@ def _scan_file(file: RangedFile, limits: Limits) -> Iterator[Header]:
         for start, data in file.fetch(spans[first : first + _HEADERS_AT_ONCE]).items():
             header = parse_header(data, start)
             if header.message.kind == SCHEMA or header.message.end > footer_start:
-                raise DataError(f"the header at byte {start} is damaged. {COPY_AGAIN}")
+                raise DataError(f"the header at byte {start} is corrupt. {COPY_AGAIN}")
             yield header
 
 

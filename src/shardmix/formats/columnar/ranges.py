@@ -46,7 +46,7 @@ class RangedFile:
     def fetch(self, spans: Sequence[Span]) -> dict[int, memoryview]:
         """Return the bytes of some spans, by their starts."""
         if any(not 0 <= start <= end <= self.size for start, end in spans):
-            raise DataError(f"its footer is damaged: it names bytes outside the file. {COPY_AGAIN}")
+            raise DataError(f"its footer is corrupt: it names bytes outside the file. {COPY_AGAIN}")
         if self.is_local:
             return {start: memoryview(self._read_local(start, end)) for start, end in spans}
         buffers = {start: mapped_room(end - start) for start, end in spans}

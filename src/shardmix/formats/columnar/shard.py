@@ -135,4 +135,4 @@ def pyarrow_errors(part: str) -> Iterator[None]:
             raise DataError(
                 f"it has a column that is nested too deeply for pyarrow ({cause})"
             ) from None
-        raise DataError(f"{part} is damaged ({cause}). {COPY_AGAIN}") from None
+        raise DataError(f"{part} is corrupt ({cause}). {COPY_AGAIN}") from None

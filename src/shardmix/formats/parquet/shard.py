@@ -70,7 +70,7 @@ class ParquetShard(ColumnarShard):
             groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
         counts = [group.num_rows for group in groups]
         if min(counts, default=0) < 0 or sum(counts) >= MAX_ROWS:
-            raise DataError(f"its footer is damaged: it claims {sum(counts)} rows. {COPY_AGAIN}")
+            raise DataError(f"its footer is corrupt: it claims {sum(counts)} rows. {COPY_AGAIN}")
         # Newer releases of pyarrow stop before this depth.
         if any(path.count(".") > MOST_LEVELS for path in self._paths):
             raise DataError(f"it has a column that is {TOO_DEEP}")
@@ -160,7 +160,7 @@ class ParquetShard(ColumnarShard):
             pa.default_memory_pool().release_unused()
         if rows != self._rows_in(groups):
             raise DataError(
-                f"{_describe(groups)} is damaged: it has other rows than the footer says. "
+                f"{_describe(groups)} is corrupt: it has other rows than the footer says. "
                 f"{COPY_AGAIN}"
             )
 

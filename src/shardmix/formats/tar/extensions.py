@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from shardmix.errors import DataError
 from shardmix.formats.signatures import tar_number
 
-_CORRUPT_MAP = "a sparse file's map is damaged. Copy or download the shard again"
+_CORRUPT_MAP = "a sparse file's map is corrupt. Copy or download the shard again"
 
 
 @dataclass
@@ -79,7 +79,7 @@ def read(kind: int, data: bytes, records: Records | None, where: int) -> Records
         _parse_pax_records(data, records)
     except ValueError:
         raise DataError(
-            f"the PAX header at byte {where} is damaged. Copy or download the shard again"
+            f"the PAX header at byte {where} is corrupt. Copy or download the shard again"
         ) from None
     return records
 

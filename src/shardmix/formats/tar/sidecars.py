@@ -26,7 +26,7 @@ def _energon_starts(data: bytes) -> Ints:
     starts = np.frombuffer(data, "<u8").astype(np.int64)
     sizes = np.diff(starts)
     if (starts < 0).any() or (starts[:-1] % BLOCK).any() or (sizes < BLOCK).any():
-        raise ValueError("its offsets are damaged")
+        raise ValueError("its offsets are corrupt")
     return starts
 
 
@@ -65,7 +65,7 @@ def _dali_without_names(lines: list[str]) -> IndexWriter:
         offsets = list(map(int, words[1::3]))
         end = max(offset + int(size) for offset, size in zip(offsets, words[2::3]))
         if any(offset < start + BLOCK or offset % BLOCK for offset in offsets):
-            raise ValueError("its offsets are damaged")
+            raise ValueError("its offsets are corrupt")
         writer.add("", [(WHOLE, start, end - start, 0)])
         start = end + -end % BLOCK
     return writer
@@ -84,7 +84,7 @@ def _dali(data: bytes) -> IndexWriter:
             (file["field"].lower(), int(file["offset"]), int(file["size"]), 0) for file in files
         ]
         if any(offset < BLOCK or offset % BLOCK for _, offset, _, _ in members):
-            raise ValueError("its offsets are damaged")
+            raise ValueError("its offsets are corrupt")
         writer.add(files[0]["key"], members)
     return writer
 

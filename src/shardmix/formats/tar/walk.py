@@ -302,7 +302,7 @@ class Walk:
         elif zeros < 2 * BLOCK:
             raise DataError(f"it is cut off inside its end marker. {_CURE}")
         if zeros % BLOCK:  # bytes went missing or came in, and may have moved the last file's
-            raise DataError(f"it is cut off or damaged: it does not end on a whole block. {_CURE}")
+            raise DataError(f"it is cut off or corrupt: it does not end on a whole block. {_CURE}")
         if goes_on:
             self._archive_start = where + zeros
             self._notes["joined archives"] += 1
@@ -405,7 +405,7 @@ def _parse_size(field: bytes, where: int) -> int:
 
 def _corrupt_header(where: int, last: bytes) -> str:
     after = f", after {quoted(last)}" if last else ""
-    return f"the header at byte {where} is damaged{after}. {_CURE}"
+    return f"the header at byte {where} is corrupt{after}. {_CURE}"
 
 
 def _not_a_tar(head: bytes) -> str:
@@ -415,4 +415,4 @@ def _not_a_tar(head: bytes) -> str:
         return other
     if len(head) < BLOCK:
         return f"it is cut off in its first header, or is not a tar. {_CURE}"
-    return f"its first header is damaged, or it is not a tar. {_CURE}"
+    return f"its first header is corrupt, or it is not a tar. {_CURE}"

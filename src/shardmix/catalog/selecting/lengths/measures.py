@@ -89,7 +89,7 @@ class FieldLength(MeasuredLength):
             raise missing_extra("audio", "the length of a sound", error) from None
         except Exception as error:  # decoders raise all kinds
             return DataError(
-                f"it is damaged, or is neither a sound nor an array ({describe_error(error)})"
+                f"it is corrupt, or is neither a sound nor an array ({describe_error(error)})"
             )
 
     def _refuse_texts_and_records(self, content: Any) -> None:

@@ -54,4 +54,4 @@ def _size_or_error(content: Any) -> list[int] | DataError:
     try:
         return header_size(content)
     except (ValueError, OSError, TypeError, RecursionError) as error:
-        return DataError(f"it is damaged, or of an unknown format ({describe_error(error)})")
+        return DataError(f"it is corrupt, or of an unknown format ({describe_error(error)})")

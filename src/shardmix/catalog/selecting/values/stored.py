@@ -47,7 +47,7 @@ class StoredValue(SampleValue):
             if type(content) is Binary:
                 return if_binary
             if isinstance(content, DataError):
-                return DataError(f"the field {printable(field)!r} is damaged: {content}")
+                return DataError(f"the field {printable(field)!r} is corrupt: {content}")
             return scalar_or_none(inside(content, keys))
 
         return Values(list(map(value_in, block.decoded_files(field))))

@@ -81,7 +81,7 @@ def _read_npy(source: Source) -> Iterator[list[str]]:
     try:
         shape, dtype = read_header(file)
     except ValueError as error:
-        raise DataError(f"its header is damaged ({printable(error)})") from None
+        raise DataError(f"its header is corrupt ({printable(error)})") from None
     _refuse_other_arrays(shape, dtype)
     remaining = math.prod(shape)
     while remaining:
