@@ -4,6 +4,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -23,11 +24,13 @@ class Taken(NamedTuple):
     table: SampleTable
 
 
-class _Slab(NamedTuple):
-    slots: Ints
+@dataclass(slots=True)
+class _Slab:
+    slots: Ints  # for each row of the table. A sample may have several rows
     columns: tuple[Column, ...]
     table: SampleTable
     nbytes: int
+    in_use: int  # how many samples are held here
 
 
 class ReadBuffer:
@@ -152,19 +155,21 @@ class ReadBuffer:
         """Keep some samples, whose table has the field of each of the `columns`."""
         with self._changed:
             due = self._states.due[self._states.find(block.ids)]
-        parts = [block]
-        if (due != due[:1]).any():  # copying takes a while, so it is done without the lock
-            parts = [block.take(rows) for _, rows in places_by_value(due)]
+        rows_by_chunk = [rows for _, rows in places_by_value(due)]
+        tables = [block.table]
+        if len(rows_by_chunk) != 1:  # copying takes a while, so it is done without the lock
+            tables = [block.table.take(rows) for rows in rows_by_chunk]
         with self._changed:
-            for part in parts:
-                slots = self._states.find(part.ids)
-                is_awaited = self._states.state[slots] < HELD
-                if not is_awaited.all():
-                    part = part.take(np.flatnonzero(is_awaited))
-                    slots = slots[is_awaited]
-                if len(slots):
-                    self._arrive(slots, HELD)
-                    self._store(slots, columns, part.table)
+            slots = self._states.find(block.ids)
+            is_awaited = self._states.state[slots] < HELD
+            are_all_awaited = is_awaited.all()
+            self._arrive(slots[is_awaited], HELD)
+            for rows, table in zip(rows_by_chunk, tables):
+                if not are_all_awaited:
+                    table = table.take(np.flatnonzero(is_awaited[rows]))
+                    rows = rows[is_awaited[rows]]
+                if len(rows):
+                    self._store(slots[rows], columns, table, len(rows))
 
     def fail(self, ids: Ints, error: ShardmixError) -> None:
         """Say why some samples cannot be read. Those that are here already stay."""
@@ -197,10 +202,9 @@ class ReadBuffer:
         with self._changed:
             self._raise_if_fatal()
             # The copies become the samples' slabs, so that memory does not hold them twice.
-            earlier_slabs = self._states.slab[slots]
             for positions, columns, table in taken:
-                self._store(slots[positions], columns, table)
-            self._shrink(earlier_slabs)
+                distinct = self._leave_slabs(slots[positions])
+                self._store(slots[positions], columns, table, distinct)
         return taken, errors
 
     def _slabs_of(self, slots: Ints) -> dict[Hashable, list[tuple[_Slab, Ints, Ints]]]:
@@ -215,10 +219,12 @@ class ReadBuffer:
 
     # Memory.
 
-    def _store(self, slots: Ints, columns: tuple[Column, ...], table: SampleTable) -> None:
+    def _store(
+        self, slots: Ints, columns: tuple[Column, ...], table: SampleTable, distinct: int
+    ) -> None:
         number = next(self._slab_numbers)
-        self._slabs[number] = _Slab(slots, columns, table, table.nbytes)
-        self._used_bytes += self._slabs[number].nbytes
+        slab = self._slabs[number] = _Slab(slots, columns, table, table.nbytes, distinct)
+        self._used_bytes += slab.nbytes
         self._states.slab[slots] = number
         self._states.row[slots] = np.arange(len(slots))
 
@@ -226,26 +232,35 @@ class ReadBuffer:
         states = self._states
         for slot in slots[states.state[slots] == FAILED].tolist():
             self._errors.pop(slot, None)
-        slabs = states.slab[slots]
         states.state[slots[states.state[slots] >= HELD]] = MISSING
-        states.slab[slots] = 0
         states.due[slots] = NOT_DUE
-        self._shrink(slabs)
+        self._leave_slabs(slots)
 
-    def _shrink(self, numbers: Ints) -> None:
-        """Drop those of some slabs that are mostly unused, and keep a copy of what is in use."""
+    def _leave_slabs(self, slots: Ints) -> int:
+        """Take samples out of their slabs, and return how many distinct ones they are."""
         states = self._states
-        for number in np.unique(numbers).tolist():
-            slab = self._slabs.get(number)
-            if slab is None:
-                continue
-            is_here = states.slab[slab.slots] == number
-            rows = np.flatnonzero(is_here & (states.row[slab.slots] == np.arange(len(is_here))))
-            if 2 * len(rows) <= len(slab.slots):
-                self._used_bytes -= self._slabs.pop(number).nbytes
-                if len(rows):
-                    self._store(slab.slots[rows], slab.columns, slab.table.take(rows))
+        # Of a slot that repeats, only one position can be written. That finds it without a sort.
+        positions = np.arange(len(slots))
+        states.row[slots] = positions
+        slots = slots[states.row[slots] == positions]
+        numbers, counts = np.unique(states.slab[slots], return_counts=True)
+        states.slab[slots] = 0
+        for number, count in zip(numbers.tolist(), counts.tolist()):
+            if slab := self._slabs.get(number):
+                slab.in_use -= count
+                if 2 * slab.in_use <= len(slab.slots):
+                    self._replace_by_copy(number)
         self._changed.notify_all()
+        return len(slots)
+
+    def _replace_by_copy(self, number: int) -> None:
+        """Drop a slab, and keep a copy of its rows that are still in use."""
+        slab = self._slabs.pop(number)
+        self._used_bytes -= slab.nbytes
+        if slab.in_use:
+            slots = np.unique(slab.slots[self._states.slab[slab.slots] == number])
+            table = slab.table.take(self._states.row[slots].astype(np.int64))
+            self._store(slots, slab.columns, table, len(slots))
 
     def wait_for_room(self, nbytes: int) -> bool:
         """Wait until so many more bytes fit, and tell whether they do.

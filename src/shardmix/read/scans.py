@@ -171,9 +171,13 @@ class ScanFetcher:
     def _new_scan(self, shard: ScanShard, first: int, last: int, is_long: bool) -> Scan:
         budget = self._budget
         access = self._shards.catalog_access[shard.catalog_number]
+        block_bytes = budget.block_bytes
+        if not shard.catalog.format.decodes_in_parallel:
+            # Such a cursor keeps no block while it is paused, and fewer blocks cost less to sort.
+            block_bytes = max(block_bytes, budget.chunk_bytes // 2)
         options = ScanOptions(
             pick=shard.pick,
-            block_bytes=budget.block_bytes,
+            block_bytes=block_bytes,
             sample_bytes=self._open_shards.sample_bytes(shard.number),
             request_bytes=budget.scan_request(access) if is_long else PIECE_BYTES,
             # A join's columns are small beside the samples that they go with, and requests are not.
