@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.arrow import messages
-from shardmix.formats.arrow.messages import FILE_MAGIC, Header, Message
+from shardmix.formats.arrow.messages import Header, Message
 from shardmix.formats.base import ReadRange, ShardFormat, Summary
 from shardmix.formats.columnar.ranges import COPY_AGAIN, RangedFile
 from shardmix.formats.columnar.shard import MAX_ROWS, pyarrow_errors
@@ -84,7 +84,7 @@ def _list_messages(storage: Storage, file: RangedFile) -> Directory:
     first = next(headers, None)
     if first is None:
         raise DataError(f"it is cut off or is not Arrow: it has no schema. {COPY_AGAIN}")
-    schema = read_schema(file, first.message)
+    schema = parse_schema(read_schema_message(file, first.message))
     listed = [first.message]
     stored = [0] * len(schema)
     largest = None
@@ -115,16 +115,18 @@ def _list_messages(storage: Storage, file: RangedFile) -> Directory:
     return Directory(summary, listed, stored, decompressed)
 
 
-def read_schema(file: RangedFile, message: Message) -> pa.Schema:
-    """Read the schema from a stream's first message, or from a file's footer."""
+def read_schema_message(file: RangedFile, message: Message) -> bytes:
+    """Read a stream's first message, or make one from a file's footer."""
     data = file.read(message.start, message.end)
     if xxh3_64_intdigest(data) != message.checksum:
         raise changed("another schema")
+    return data if message.start == 0 else messages.schema_message_of(data)
+
+
+def parse_schema(schema_message: bytes) -> pa.Schema:
+    """Return the schema in a stream's first message."""
     with pyarrow_errors("its schema"):
-        if message.start == 0:
-            return pa.ipc.read_schema(pa.py_buffer(data))
-        options = pa.ipc.IpcReadOptions(use_threads=False)
-        return pa.ipc.open_file(pa.py_buffer(FILE_MAGIC + data), options=options).schema
+        return pa.ipc.read_schema(pa.py_buffer(schema_message))
 
 
 def buffers_of_columns(schema: pa.Schema, count: int) -> list[slice] | None:

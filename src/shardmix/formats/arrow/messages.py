@@ -28,6 +28,10 @@ _CONTINUATION = b"\xff" * 4
 _PREFIX_BYTES = 8  # the continuation, and the length of the header's table
 _END_MARKER = _CONTINUATION + bytes(4)
 _TAIL = struct.Struct("<i6s")  # of a file: its footer's length, and the magic
+# A FlatBuffers message of version 5 whose schema lies behind it: the pointer to its table, the
+# vtable, and the table with the pointer to the schema, the version and the kind.
+_SCHEMA_MESSAGE = struct.Struct("<I5H2xiIhB5x")
+_SCHEMA_POINTER_AT = 20
 _FIRST_READ_BYTES = 2**14
 _HEADERS_AT_ONCE = 256  # of a file
 # Reading through a body below this size costs less than the request that would skip it.
@@ -61,8 +65,8 @@ class _Table:
 
     def __init__(self, data: bytes | memoryview, pointer_at: int) -> None:
         self._data = data
-        self._start = self._follow(pointer_at)
-        self._vtable = self._start - self._read("<i", self._start)
+        self.start = self._follow(pointer_at)
+        self._vtable = self.start - self._read("<i", self.start)
 
     def _read(self, layout: str, at: int) -> Any:
         if at < 0:
@@ -78,7 +82,7 @@ class _Table:
         if entry >= self._read("<H", self._vtable):
             return None
         offset = self._read("<H", self._vtable + entry)
-        return self._start + offset if offset else None
+        return self.start + offset if offset else None
 
     def number(self, field: int, layout: str) -> int:
         at = self.position(field)
@@ -139,6 +143,21 @@ def parse_header(data: bytes | memoryview, start: int) -> Header:
         if not all(body_start <= first <= last <= end for first, last in buffers):
             raise ValueError("a buffer lies outside the body")
         return Header(message, buffers, batch.position(3) is not None)
+
+
+def schema_message_of(footer: bytes) -> bytes:
+    """Return the schema in a file's footer as the first message of a stream.
+
+    The schema's bytes must stay as they are, since pyarrow would renumber the dictionaries if it
+    wrote them. The copy at the start of a file is no help, as Polars writes that without a prefix.
+    """
+    with _parse_errors("its footer"):
+        schema_at = _SCHEMA_MESSAGE.size + _Table(footer, 0).table(1).start
+        vtable = (10, 12, 8, 10, 4)  # its size, the table's, and where version, kind and schema are
+        table = (12, schema_at - _SCHEMA_POINTER_AT, 4, SCHEMA)
+        header = _SCHEMA_MESSAGE.pack(16, *vtable, *table) + footer
+    header += bytes(-len(header) % 8)
+    return _CONTINUATION + len(header).to_bytes(4, "little") + header
 
 
 def scan(file: RangedFile, limits: Limits) -> Iterator[Header]:

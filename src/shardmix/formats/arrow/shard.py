@@ -51,7 +51,9 @@ class ArrowShard(ColumnarShard):
         kinds = np.array([message.kind for message in self._messages])
         self._batches = np.flatnonzero(kinds == RECORD_BATCH).tolist()  # as positions in messages
         self._dictionaries = np.flatnonzero(kinds == DICTIONARY).tolist()
-        schema = directory.read_schema(self._file, schema_message)
+        # It has the writer's dictionary ids, which a parsed schema has lost.
+        self._schema_message = directory.read_schema_message(self._file, schema_message)
+        schema = directory.parse_schema(self._schema_message)
         super().__init__(summary, schema, [self._messages[at].rows for at in self._batches])
         self.nbytes = 8 * (schema_message.end - schema_message.start) + _MESSAGE_BYTES * len(kinds)
 
@@ -165,7 +167,7 @@ class ArrowShard(ColumnarShard):
     ) -> Iterator[ArrowTable]:
         stream = _Stream()
         with pyarrow_errors("its schema"):
-            stream.append(memoryview(self._schema.serialize()))
+            stream.append(memoryview(self._schema_message))
             options = pa.ipc.IpcReadOptions(
                 use_threads=False, included_fields=self._columns(fields)
             )

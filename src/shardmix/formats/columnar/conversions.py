@@ -4,9 +4,11 @@ Conversions are frozen, so those of two files compare equal if they convert alik
 files can be held in one table.
 """
 
+import contextlib
 import json
 import math
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,6 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmix.errors import DataError
+from shardmix.formats.columnar.plain import is_encoded, is_list_view
 from shardmix.util.text import printable
 
 Conversion: TypeAlias = Callable[[Any], Any]  # of a value that is not None, as pyarrow gives it
@@ -27,15 +30,20 @@ def conversion_of(field: pa.Field, as_lists: bool = False) -> Conversion | None:
 
     With `as_lists`, tensors become nested lists, and not arrays.
     """
+    if is_encoded(field.type):
+        return conversion_of(field.with_type(field.type.value_type), as_lists)
     if isinstance(field.type, pa.FixedShapeTensorType):
         dtype = None if as_lists else _numpy_type(field.type.value_type)
         return Tensor(tuple(field.type.shape), tuple(field.type.permutation or ()), dtype)
     data_type = getattr(field.type, "storage_type", field.type)
     extension, description = _extension_of(field)
     if extension == _VARYING_TENSOR:
-        return _VaryingTensor(tuple(json.loads(description or "{}").get("permutation") or ()))
+        with _description_errors(field):
+            return _VaryingTensor(tuple(json.loads(description or "{}").get("permutation") or ()))
     if extension.startswith("datasets.features.features.Array"):
-        shape = json.loads(description)[0]
+        with _description_errors(field):
+            sizes = json.loads(description)[0]
+            shape = [None if size is None else operator.index(size) for size in sizes]
         if as_lists or None in shape:
             return None
         return Tensor(tuple(shape), (), _numpy_type(data_type))
@@ -46,6 +54,17 @@ def conversion_of(field: pa.Field, as_lists: bool = False) -> Conversion | None:
     if pa.types.is_map(data_type) and (convert := conversion_of(data_type.item_field, as_lists)):
         return _InMap(convert)
     return None
+
+
+@contextlib.contextmanager
+def _description_errors(field: pa.Field) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise DataError(
+            f"the tensor column {printable(field.name)!r} has a corrupt description in the schema. "
+            "Write the file again, or leave the column out of fields"
+        ) from None
 
 
 def _conversion_of_struct(name: str, struct: pa.StructType, as_lists: bool) -> Conversion | None:
@@ -61,12 +80,12 @@ def _conversion_of_struct(name: str, struct: pa.StructType, as_lists: bool) -> C
 
 def placeholder_for(field: pa.Field) -> Any:
     """Return the value that shows a column's type, as `OpenShard.placeholders` describes."""
+    if is_encoded(field.type):
+        return placeholder_for(field.with_type(field.type.value_type))
     is_varying_tensor = _extension_of(field)[0] == _VARYING_TENSOR
     if is_varying_tensor or isinstance(field.type, pa.FixedShapeTensorType):
         return [[]]
     data_type = getattr(field.type, "storage_type", field.type)
-    if pa.types.is_dictionary(data_type):
-        data_type = data_type.value_type
     if "binary" in str(data_type) and not pa.types.is_nested(data_type):
         return b""
     children = [placeholder_for(data_type.field(n)) for n in range(data_type.num_fields)]
@@ -86,7 +105,7 @@ def _extension_of(field: pa.Field) -> tuple[str, bytes]:
         return field.type.extension_name, f'{{"permutation": {permutation or "["}]}}'.encode()
     # A type whose library has not been imported stays in the metadata.
     metadata = field.metadata or {}
-    name = metadata.get(b"ARROW:extension:name", b"").decode()
+    name = metadata.get(b"ARROW:extension:name", b"").decode(errors="replace")
     return name, metadata.get(b"ARROW:extension:metadata", b"")
 
 
@@ -95,6 +114,7 @@ def _is_list(data_type: pa.DataType) -> bool:
         pa.types.is_list(data_type)
         or pa.types.is_large_list(data_type)
         or pa.types.is_fixed_size_list(data_type)
+        or is_list_view(data_type)
     )
 
 

@@ -64,7 +64,8 @@ class ColumnarShard(OpenShard):
         return []
 
     def placeholders(self) -> dict[str, Any]:
-        return {field.name: placeholder_for(field) for field in self._schema}
+        with pyarrow_errors("its schema"):
+            return {field.name: placeholder_for(field) for field in self._schema}
 
     def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> TableCursor:
         starts = self.entry_points
@@ -105,7 +106,8 @@ class ColumnarShard(OpenShard):
     def _conversions_of(self, fields: Sequence[str]) -> dict[str, Conversions]:
         for field in fields:
             if field not in self._conversions:
-                self._conversions[field] = Conversions.of(self._schema.field(field))
+                with pyarrow_errors("its schema"):
+                    self._conversions[field] = Conversions.of(self._schema.field(field))
         return {field: self._conversions[field] for field in fields}
 
 

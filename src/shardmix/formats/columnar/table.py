@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from shardmix.errors import DataError
 from shardmix.formats.columnar.conversions import Conversion, Tensor, conversion_of
+from shardmix.formats.columnar.plain import as_indexes, as_numpy, plain_type, to_plain
 from shardmix.formats.tables import ALL
 from shardmix.util.arrays import Ints, starts_of
 from shardmix.util.nesting import inside
@@ -31,15 +31,11 @@ class Conversions(NamedTuple):
     @classmethod
     def of(cls, field: pa.Field) -> "Conversions":
         compact = conversion_of(field, as_lists=True)
-        return cls(_plain_type(field.type), conversion_of(field), compact)
+        return cls(plain_type(field.type), conversion_of(field), compact)
 
 
 class ArrowTable:
-    """A `SampleTable` of Arrow arrays.
-
-    They have plain types, since a row that is taken from a dictionary or a view keeps the memory of
-    the other rows alive.
-    """
+    """A `SampleTable` of Arrow arrays, which have plain types."""
 
     def __init__(
         self, columns: dict[str, pa.Array], count: int, conversions: Mapping[str, Conversions]
@@ -51,10 +47,10 @@ class ArrowTable:
     @classmethod
     def of(cls, batch: pa.RecordBatch, conversions: Mapping[str, Conversions]) -> "ArrowTable":
         """Take the columns that `conversions` lists."""
-        columns = {field: batch.column(field) for field in conversions}
-        for field, column in columns.items():
-            if column.type != conversions[field].plain_type:
-                columns[field] = column.cast(conversions[field].plain_type)
+        columns = {
+            field: to_plain(batch.column(field), conversions[field].plain_type)
+            for field in conversions
+        }
         return cls(columns, len(batch), conversions)
 
     @property
@@ -84,9 +80,7 @@ class ArrowTable:
         return self._count
 
     def take(self, positions: Ints, following: Sequence["ArrowTable"] = ()) -> "ArrowTable":
-        # From a buffer, since pyarrow imports all of pandas to convert an array of numpy's.
-        buffer = pa.py_buffer(np.ascontiguousarray(positions, np.int64))
-        indexes = pa.Array.from_buffers(pa.int64(), len(positions), [None, buffer])
+        indexes = as_indexes(positions)
         columns = {field: self._take_column(field, indexes, following) for field in self._columns}
         # Arrow's allocator would keep what the concatenations leave behind, and double the memory.
         if following:
@@ -118,22 +112,6 @@ class ArrowTable:
         return _numbers_or_codes(self._columns[path[0]], path)
 
 
-def _plain_type(data_type: pa.DataType) -> pa.DataType:
-    """Return the type without dictionaries, views and nested extension types."""
-    if isinstance(data_type, pa.BaseExtensionType) and pa.types.is_nested(data_type.storage_type):
-        return _plain_type(data_type.storage_type)
-    if pa.types.is_dictionary(data_type):
-        return data_type.value_type
-    if pa.types.is_string_view(data_type) or pa.types.is_binary_view(data_type):
-        return pa.large_string() if pa.types.is_string_view(data_type) else pa.large_binary()
-    if pa.types.is_struct(data_type):
-        return pa.struct([field.with_type(_plain_type(field.type)) for field in data_type])
-    if pa.types.is_list(data_type) or pa.types.is_large_list(data_type):
-        make = pa.list_ if pa.types.is_list(data_type) else pa.large_list
-        return make(data_type.value_field.with_type(_plain_type(data_type.value_type)))
-    return data_type
-
-
 def _has_integer_lists(column: pa.Array) -> bool:
     """Tell whether a column holds lists such as token ids, and no nulls."""
     is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
@@ -144,9 +122,9 @@ def _has_integer_lists(column: pa.Array) -> bool:
 
 def _take_integer_lists(column: pa.Array, indexes: pa.Array) -> pa.Array:
     """Take lists as if they were byte strings, which Arrow copies whole and not entry by entry."""
-    values = _as_numpy(column.values)
-    offsets = _as_numpy(column.offsets)
-    starts = starts_of(np.diff(offsets)[_as_numpy(indexes)])
+    values = as_numpy(column.values)
+    offsets = as_numpy(column.offsets)
+    starts = starts_of(np.diff(offsets)[as_numpy(indexes)])
     if starts[-1] > np.iinfo(offsets.dtype).max:
         return column.take(indexes)  # which raises an error that says they do not fit
     byte_offsets = offsets.astype(np.int64) * values.itemsize
@@ -160,16 +138,9 @@ def _take_integer_lists(column: pa.Array, indexes: pa.Array) -> pa.Array:
 
 def _views_of_lists(column: pa.Array) -> list[memoryview]:
     """Return each list as a view of the column's memory."""
-    numbers = _as_numpy(column.values).data
-    offsets = _as_numpy(column.offsets).tolist()
+    numbers = as_numpy(column.values).data
+    offsets = as_numpy(column.offsets).tolist()
     return [numbers[start:stop] for start, stop in itertools.pairwise(offsets)]
-
-
-def _as_numpy(integers: pa.Array) -> NDArray[Any]:
-    """View integers as a numpy array. pyarrow's own way to do that imports all of pandas."""
-    dtype = np.dtype(str(integers.type))
-    data = integers.buffers()[1] or b""
-    return np.frombuffer(data, dtype, len(integers), integers.offset * dtype.itemsize)
 
 
 def _to_python(column: pa.Array, name: str, convert: Conversion | None = None) -> list[Any]:
