@@ -12,9 +12,14 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
+import pyarrow.parquet
 import pytest
 
 import shardmix
+from shardmix.catalog.finding.split_names import examples_if_several_splits
+from shardmix.formats.arrow.messages import _Table
+from shardmix.formats.columnar.plain import plain_type, to_plain
+from shardmix.util import suffixes
 from tests.support.data import all_keys, cli_json, everything, image_bytes, index, write_subset
 from tests.support.resume import check_resume
 from tests.support.rows import rows_in, usual_row
@@ -285,3 +290,136 @@ def test_a_file_that_is_rewritten_after_indexing_is_noticed(tmp_path):
         everything(path)
     index(path)
     assert [row["text"] for row in rows_in(path)] == ["abc", "de", "f", "g"]
+
+
+def with_dictionary_ids(data, new_ids):
+    """Renumber the dictionaries of a stream or a file, in its schemas and in its messages."""
+    result = bytearray(data)
+
+    def renumber(table):
+        if at := table.position(0):  # the id 0 is not stored
+            struct.pack_into("<q", result, at, new_ids[table.number(0, "<q")])
+
+    def renumber_schema(schema):
+        vector = schema.position(1) + schema.number(1, "<I")
+        for column in range(len(new_ids)):
+            renumber(_Table(data, vector + 4 + 4 * column).table(4))
+
+    at = 0
+    if data.startswith(b"ARROW1"):
+        at = data.index(b"\xff" * 4)
+        renumber_schema(_Table(data, len(data) - 10 - int.from_bytes(data[-10:-6], "little")).table(1))
+    while length := int.from_bytes(data[at + 4 : at + 8], "little"):
+        message = _Table(data, at + 8)
+        if change := {1: renumber_schema, 2: renumber}.get(message.number(1, "<B")):
+            change(message.table(2))
+        at += 8 + length + message.number(3, "<q")
+    return result
+
+
+@pytest.mark.parametrize("kind", ["stream", "zstd file"])
+@pytest.mark.parametrize("ids", [(0, 2, 1), (0, 7, 8)])
+def test_dictionaries_keep_the_ids_of_their_writer(kind, ids, tmp_path):
+    words = {"z": ["z", "y"], "lang": ["de", "en"], "label": ["cat", "dog"]}
+    table = pa.table({name: pa.array(values).dictionary_encode() for name, values in words.items()})
+    path = Path(write_arrow(tmp_path / "a.arrow", table, kind))
+    path.write_bytes(with_dictionary_ids(path.read_bytes(), ids))
+    assert rows_in(path) == table.to_pylist()
+    assert rows_in(path, fields=["label"]) == [{"label": "cat"}, {"label": "dog"}]
+
+
+def encoded_columns():
+    """Return columns of 12 rows with each encoding, inside and outside of each nested type."""
+    texts = pa.array(["a", "longer than twelve bytes", None, "d"] * 6, pa.string_view())
+    keys = pa.array([f"key {number}" for number in range(24)], pa.string_view())
+    coded = pa.DictionaryArray.from_arrays(pa.array([3, 1, None, 2, 0, 1] * 4, pa.uint32()), texts[:4])
+    runs = pa.RunEndEncodedArray.from_arrays([2, 7, 8, 24], texts[:4])
+    mask = pa.array([number % 5 == 1 for number in range(12)])
+    offsets = list(range(0, 25, 2))
+    columns = {}
+    for name, items in {"view": texts, "coded": coded, "runs": runs}.items():
+        columns[name] = items[:12]
+        columns[f"{name}_list"] = pa.ListArray.from_arrays(offsets, items, mask=mask)
+        columns[f"{name}_pair"] = pa.FixedSizeListArray.from_arrays(items, 2, mask=mask)
+        columns[f"{name}_map"] = pa.MapArray.from_arrays(offsets, keys, items)
+        columns[f"{name}_struct"] = pa.StructArray.from_arrays([items[:12]], ["x"], mask=mask)
+        columns[f"{name}_list_view"] = pa.ListViewArray.from_arrays(offsets[-2::-1], [2, 3] * 6, items, mask=mask)
+    columns["runs_of_lists"] = pa.RunEndEncodedArray.from_arrays([5, 12], pa.array([[1], [2, 3]]))
+    return columns
+
+
+@pytest.mark.parametrize("kind", ["stream", "zstd file"])
+def test_encodings_are_read_at_any_depth(kind, tmp_path):
+    table = pa.table(encoded_columns())
+    assert rows_in(write_arrow(tmp_path / "a.arrow", table, kind)) == table.to_pylist()
+
+
+def test_a_slice_of_an_encoded_column_keeps_its_values():
+    for name, column in encoded_columns().items():
+        for piece in (column[3:10], column[11:], column[4:4]):
+            plain = to_plain(piece, plain_type(column.type))
+            plain.validate(full=True)
+            assert plain.to_pylist() == piece.to_pylist(), name
+
+
+def test_a_file_that_polars_wrote():
+    long = "a text of more than twelve bytes"
+    assert rows_in(Path(__file__).parent / "written_by/polars-2.2-zstd.arrow") == [
+        {"cat": "a", "en": "x", "pair": ["a", long]},
+        {"cat": long, "en": "y", "pair": [None, "b"]},
+        {"cat": None, "en": "x", "pair": None},
+    ]
+
+
+def test_odd_extension_metadata_is_read_or_named(tmp_path):
+    def write(name, extension, description=b""):
+        metadata = {b"ARROW:extension:name": extension, b"ARROW:extension:metadata": description}
+        schema = pa.schema([pa.field("a", pa.int64(), metadata=metadata), ("b", pa.int64())])
+        return write_arrow(tmp_path / f"{name}.arrow", pa.table([[1], [2]], schema=schema))
+
+    assert rows_in(write("unknown", b"x\xff"), fields={"a": "a"}) == [{"a": 1}]
+    for number, description in enumerate([b"\xff", b"{}", b"[]", b"[1]", b'[["x"]]']):
+        path = write(number, b"datasets.features.features.Array9D", description)
+        assert rows_in(path, fields=["b"]) == [{"b": 2}]
+        with pytest.raises(shardmix.DataError, match="'a' has a corrupt description"):
+            rows_in(path, fields=["a"])
+
+
+def test_loose_arrow_files_beside_another_format_are_left_out(tmp_path, server):
+    pa.parquet.write_table(pa.table({"id": ["parquet"]}), tmp_path / "0.parquet")
+    pa.feather.write_feather(pa.table({"id": ["arrow"]}), tmp_path / "meta.feather")
+    assert everything(tmp_path, key="id") == everything(f"{tmp_path}/*", key="id") == ["parquet"]
+    assert everything(tmp_path, key="id", format="arrow") == ["arrow"]
+    index(f"{tmp_path}/*.parquet")
+    index(f"{tmp_path}/*.feather")
+    assert everything(f"{server.url}/", key="id") == ["parquet"]
+
+    (tmp_path / "0.parquet").unlink()
+    (tmp_path / "part-0.json").write_text('{"id": "json"}\n')
+    assert everything(tmp_path, key="id") == ["json"]
+
+
+def test_a_saved_dataset_beside_another_format_is_refused(tmp_path):
+    folder = save(tmp_path / "saved", usual_rows("a", 3))
+    pa.parquet.write_table(pa.table({"id": ["parquet"]}), f"{folder}/0.parquet")
+    for shards in (folder, tmp_path, f"{folder}/*"):
+        with pytest.raises(shardmix.ConfigError, match="several formats"):
+            everything(shards)
+
+
+@pytest.mark.parametrize("suffix", suffixes.ALL)
+def test_no_suffix_hides_a_split(suffix):
+    assert list(examples_if_several_splits([f"corpus{suffix}", f"dev{suffix}"])) == ["train", "dev"]
+
+
+def test_a_missing_file_of_a_saved_dataset_is_refused_from_above(tmp_path):
+    save(tmp_path / "all/intact", usual_rows("b", 2))
+    folder = save(tmp_path / "all/wiki", usual_rows("a", 4), shards=2)
+    os.remove(f"{folder}/data-00001-of-00002.arrow")
+    for shards in (tmp_path / "all", f"{folder}/*", f"{tmp_path}/all/*/*.arrow", f"{tmp_path}/**/*.arrow"):
+        with pytest.raises(shardmix.DataError, match=r"data-00001-of-00002\.arrow is missing"):
+            everything(shards)
+    assert everything(f"{folder}/data-00000*.arrow", key="id") == all_keys("a", 2)
+    os.remove(f"{folder}/data-00000-of-00002.arrow")
+    with pytest.raises(shardmix.DataError, match=r"data-00000-of-00002\.arrow is missing"):
+        everything(tmp_path / "all")

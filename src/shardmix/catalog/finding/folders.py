@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from shardmix.catalog import shared_index
+from shardmix.catalog.finding import saved_datasets
 from shardmix.catalog.finding.patterns import escape_folder
 from shardmix.catalog.row_paths import root_depth
 from shardmix.errors import ConfigError
@@ -19,6 +20,7 @@ from shardmix.util.urls import redact_url
 
 _TAR = FORMATS["tar"]
 _JSONL = FORMATS["jsonl"]
+_ARROW = FORMATS["arrow"]
 
 # A leftover is a hidden file or folder, or one that Spark, Hadoop, Hive, Delta, img2dataset or
 # shardmix keeps beside the data.
@@ -125,6 +127,8 @@ def _shards_of_only_format(storage: Storage, files: Sequence[str], address: str)
             by_format.setdefault(shard_format, []).append(url)
 
     json_files = list(filter(is_json, files))
+    if len(by_format) > 1 or any(_SPARK_JSON.fullmatch(urls.name_of(url)) for url in json_files):
+        _drop_stray_arrow_files(storage, by_format)
     has_other_format = any(shard_format is not _JSONL for shard_format in by_format)
     json_shards = _sniff_json_lines(storage, json_files, strict=has_other_format)
     if json_shards:
@@ -158,17 +162,27 @@ def _json_lines_shards(storage: Storage, files: Sequence[str], address: str) -> 
 
 
 def shards_among_index_entries(
-    entries: Sequence[str], wanted_format: ShardFormat | None, address: str
+    storage: Storage, entries: Sequence[str], wanted_format: ShardFormat | None, address: str
 ) -> list[str]:
     """Do as `shards_among` for the entries of an index, which are shards whatever their suffix."""
     if wanted_format:
         return [url for url in entries if format_in_name(url) in (wanted_format, None)]
-    shards = _without_tar_metadata(entries)
     by_format: dict[ShardFormat, list[str]] = {}
-    for url in shards:
+    for url in _without_tar_metadata(entries):
         by_format.setdefault(format_of([url]), []).append(url)
+    if len(by_format) > 1:
+        _drop_stray_arrow_files(storage, by_format)
     _refuse_several_formats(by_format, address)
-    return shards
+    return next(iter(by_format.values()), [])
+
+
+def _drop_stray_arrow_files(storage: Storage, by_format: dict[ShardFormat, list[str]]) -> None:
+    """Drop the Arrow files that lie beside another format, unless they are a saved dataset.
+
+    They are usually caches or tables of metadata.
+    """
+    if _ARROW in by_format and not saved_datasets.has_saved_dataset(storage, by_format[_ARROW]):
+        del by_format[_ARROW]
 
 
 def _refuse_several_formats(by_format: Mapping[ShardFormat, Sequence[str]], address: str) -> None:

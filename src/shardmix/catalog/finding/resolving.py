@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import posixpath
 import re
 from collections.abc import Iterable
@@ -146,7 +147,9 @@ class AddressResolver:
         if self._are_arrow(shards):
             if saved := self._resolve_saved_dataset(folder):
                 return saved
-            shards = saved_datasets.without_cache_files(self._storage, shards)
+            shards = saved_datasets.without_cache_files(
+                self._storage, shards, files, lambda _: True
+            )
         current = self._current_table_files(folder, shards, all_files)
         if current:
             return ResolvedAddress(folder, "table", Listing.of(current))
@@ -221,12 +224,13 @@ class AddressResolver:
 
     def _match_files(self, pattern: str) -> Listing:
         folder, rest = patterns.split_glob(pattern)
-        files = folders.matched_files(self._storage, folder, rest)
+        files = matched = folders.matched_files(self._storage, folder, rest)
         if pattern.endswith("*"):
             shards = folders.shards_among(self._storage, files, self._wanted_format, pattern)
             files = shards or files
         if self._are_arrow(files):
-            files = saved_datasets.without_cache_files(self._storage, files)
+            is_wanted = functools.partial(_matches_glob, folder, rest)
+            files = saved_datasets.without_cache_files(self._storage, files, matched, is_wanted)
         if current := self._current_table_files(folder, files):
             return Listing.of(current)
         return Listing.of(spark_streams.committed_files(self._storage, self._table_cache, files))
@@ -243,7 +247,7 @@ class AddressResolver:
             return listing
         folder = folders.common_folder(listing.urls)
         entries = folders.without_leftovers(listing.urls, folder)
-        shards = folders.shards_among_index_entries(entries, wanted_format, address)
+        shards = folders.shards_among_index_entries(self._storage, entries, wanted_format, address)
         kept = set(self._current_table_files(folder, shards) or shards)
         return listing.only([url in kept for url in listing.urls])
 
@@ -257,6 +261,13 @@ class AddressResolver:
         if shard_format is not FORMATS["parquet"]:
             return None
         return tables.current_files(self._storage, self._table_cache, folder, shards, all_files)
+
+
+def _matches_glob(folder: str, pattern: str, url: str) -> bool:
+    """Return whether a `pattern` matches a URL below `folder`, be there such a file or not."""
+    from fsspec.utils import glob_translate
+
+    return bool(re.match(glob_translate(pattern), url[len(folder) + 1 :]))
 
 
 def _cannot_list_error(folder: str) -> ConfigError:

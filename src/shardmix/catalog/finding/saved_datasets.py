@@ -4,10 +4,12 @@ A dataset's ``state.json`` lists its Arrow files in order. The folder may hold o
 and `shuffle` leave their caches there. A ``dataset_dict.json`` lists splits, each in a subfolder.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardmix.catalog.finding.metadata_files import decompress, parse_errors, parse_file
+from shardmix.errors import DataError
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.text import printable
@@ -56,19 +58,43 @@ def files_by_split(storage: Storage, dataset_dict: Any, folder: str) -> dict[str
     return dict(zip(splits, storage.side_by_side(files_of, splits, "Reading the splits")))
 
 
-def without_cache_files(storage: Storage, shards: Sequence[str]) -> list[str]:
+def has_saved_dataset(storage: Storage, shards: Sequence[str]) -> bool:
+    """Return whether any of some Arrow files is in the folder of a saved dataset."""
+    folders = list(dict.fromkeys(map(urls.folder_of, shards)))
+    find_state = functools.partial(_find_state, storage)
+    return any(storage.side_by_side(find_state, folders, "Looking for saved datasets"))
+
+
+def without_cache_files(
+    storage: Storage, shards: Sequence[str], files: Sequence[str], is_wanted: Callable[[str], bool]
+) -> list[str]:
     """Put Arrow files that a listing found in their datasets' order, and drop those of no dataset.
 
     A folder's files stay as they are if its ``state.json`` has none of them, or if it has none.
+
+    Args:
+        storage: Reads each ``state.json``.
+        shards: The Arrow files that were found.
+        files: All that were found, which show a dataset that has lost every Arrow file.
+        is_wanted: Tells whether the listing would have found a URL, had the file been there.
     """
     by_folder: dict[str, list[str]] = {}
     for url in shards:
         by_folder.setdefault(urls.folder_of(url), []).append(url)
+    for url in files:
+        if url.endswith(f"/{STATE}"):
+            by_folder.setdefault(urls.folder_of(url), [])
 
     def kept_in(folder: str) -> list[str]:
         data = _find_state(storage, folder)
         listed = [] if data is None else _parse_state(storage, data, folder)
         found = set(by_folder[folder])
+        for url in listed:
+            if url not in found and is_wanted(url):
+                raise DataError(
+                    f"{urls.redact_url(url)} is missing, though the {STATE} beside it lists it. "
+                    "Copy or save the dataset again"
+                )
         return [url for url in listed if url in found] or by_folder[folder]
 
     kept = storage.side_by_side(kept_in, list(by_folder), "Looking for saved datasets")

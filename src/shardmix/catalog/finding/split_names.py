@@ -21,6 +21,7 @@ from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple, TypeAlias
 
 from shardmix.errors import ConfigError
+from shardmix.util import suffixes
 from shardmix.util.text import printable
 
 TRAIN = "train"
@@ -45,8 +46,8 @@ _SPLIT_OF_WORD = {
 _AMBIGUOUS_SPLITS = {"dev", "eval"}  # these often mean something else, as in dev-tools
 _FILLER_WORDS = (
     {"of", "set", "split", "data", "dataset", "shard", "shards", "part", "chunk"}
-    | {"tar", "tgz", "parquet", "parq", "pq", "json", "jsonl", "ndjson"}
-    | {"gz", "zst", "zstd", "xz", "bz", "snappy"}
+    | {word for suffix in suffixes.ALL for word in re.findall("[a-z]+", suffix)}
+    | {"snappy"}  # as in Spark's part-0.snappy.parquet
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # also cuts CamelCase
 _HELD_OUT_HINT = re.compile("test|val|holdout|heldout|dev")  # is in every split word but train's
