@@ -3,7 +3,9 @@
 import asyncio
 import base64
 import json
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import fsspec
@@ -12,6 +14,7 @@ import pytest
 import shardmix
 from shardmix.config.storage import StorageConfig
 from shardmix.config.storage_options import StorageOptions
+from shardmix.storage.fsspec_http import FsspecTransport
 from shardmix.storage.storage import Storage
 from tests.support.clouds import scripted
 from tests.support.data import all_keys, everything, index, write_subset
@@ -254,6 +257,49 @@ def test_a_session_of_the_users_own_never_reaches_another_server(server, other, 
     with pytest.raises(shardmix.ConfigError, match="get_client"):
         everything(f"{server.url}/{way}", storage_options={"get_client": get_client})
     assert not other.requests
+
+
+@pytest.mark.parametrize("keys", [{}, SECRET, FOR_AIOHTTP], ids=["none", "headers", "session"])
+def test_a_plain_session_of_the_users_own_follows_a_redirect(server, other, keys):
+    async def get_client(**keywords):
+        return aiohttp.ClientSession(**keywords)
+
+    server.redirects = lambda request: request.is_for_shard and (302, other.url + "/a-000.tar")
+    assert everything(f"{server.url}/a-000.tar", storage_options=keys | {"get_client": get_client}) == KEYS
+    assert got_secret(server) == bool(keys)
+    assert other.requests and not got_secret(other)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("option", ["auth", "cookies", "middlewares", "trace_configs", "request_class", "subclass"])
+def test_a_session_that_could_add_keys_follows_no_redirect(server, other, option):
+    async def middleware(request, handler):
+        return await handler(request)
+
+    async def get_client(**keywords):
+        if option == "subclass":
+            return type("Session", (aiohttp.ClientSession,), {})(**keywords)
+        values = {"auth": AUTH, "cookies": {"c": "hush"}, "middlewares": [middleware]}
+        values["trace_configs"] = [aiohttp.TraceConfig()]
+        values["request_class"] = type("Request", (aiohttp.ClientRequest,), {})
+        return aiohttp.ClientSession(**{option: values[option]}, **keywords)
+
+    server.redirects = lambda request: request.is_for_shard and (302, other.url + request.path)
+    with pytest.raises(shardmix.ConfigError, match=r"redirects to another server.*get_client"):
+        everything(f"{server.url}/a-000.tar", storage_options={"get_client": get_client})
+    assert not other.requests
+
+
+def test_racing_threads_share_one_transport_without_credentials(monkeypatch):
+    def slow_filesystem(*args, **options):
+        time.sleep(0.05)
+        return filesystem(*args, **options)
+
+    filesystem = fsspec.filesystem
+    transport = FsspecTransport(FOR_AIOHTTP, StorageConfig().network)
+    monkeypatch.setattr(fsspec, "filesystem", slow_filesystem)
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: transport.without_credentials(), range(4)))) == 1
 
 
 def test_a_proxy_in_the_options_also_serves_other_servers(server, other, tmp_path):

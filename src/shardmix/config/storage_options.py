@@ -14,7 +14,7 @@ from shardmix.util.text import first_few
 # These options of HTTP say how to reach a server, and tell it no secret. Leaving them out could
 # bypass a proxy.
 _ROUTE_OPTIONS = ("proxy", "proxy_auth", "proxy_headers", "ssl")
-_ROUTE_CLIENT_OPTIONS = ("proxy", "proxy_auth", "trust_env", "connector")
+_ROUTE_CLIENT_OPTIONS = ("proxy", "proxy_auth", "trust_env", "connector", "connector_owner")
 
 
 @dataclass(repr=False)
@@ -94,7 +94,7 @@ class StorageOptions(Mapping[str, Any]):
 def without_http_credentials(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options of HTTP for a server that they were not given for.
 
-    The same holds whether a redirect, a manifest or a setting has led to that server.
+    A manifest or a setting has led to that server. For a redirect, see `options_after_redirect`.
     """
     if "get_client" in options:
         raise ConfigError(
@@ -103,6 +103,18 @@ def without_http_credentials(options: Mapping[str, Any]) -> dict[str, Any]:
             "instead"
         )
     return _route_options(options)
+
+
+def options_after_redirect(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of HTTP for another server that a redirect leads to.
+
+    `get_client` stays, since its session may have a proxy. So the caller must make sure that the
+    session holds no keys.
+    """
+    kept = _route_options(options)
+    if "get_client" in options:
+        kept["get_client"] = options["get_client"]
+    return kept
 
 
 def _route_options(options: Mapping[str, Any]) -> dict[str, Any]:

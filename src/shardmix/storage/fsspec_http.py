@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import Mapping
 from http.cookies import SimpleCookie
 from typing import Any
 
 from shardmix.config.storage import Network
-from shardmix.config.storage_options import without_http_credentials
+from shardmix.config.storage_options import options_after_redirect
 from shardmix.errors import ConfigError
 from shardmix.storage.certificates import added_bundles, tls_context
 from shardmix.storage.event_loop import AsyncReply, wait_for
@@ -42,14 +43,20 @@ class FsspecTransport(Transport):
     Args:
         options: All of the filesystem's options. Nothing is added from fsspec's configuration.
         network: The timeout.
+        is_anonymous: Whether it is for other servers than the options were given for.
     """
 
-    def __init__(self, options: Mapping[str, Any], network: Network) -> None:
+    def __init__(
+        self, options: Mapping[str, Any], network: Network, is_anonymous: bool = False
+    ) -> None:
         import fsspec
 
         self._options = dict(options)
         self._network = network
-        self._anonymous: Transport | None = None
+        self._anonymous: Transport | None = self if is_anonymous else None
+        # A second anonymous transport would be dropped, and close the user's connector as it goes.
+        self._anonymous_lock = threading.Lock()
+        self._must_check_session = is_anonymous and "get_client" in options
         session_options = options.get("client_kwargs") or {}
         # A cached filesystem would share its session's cookies with another transport.
         overrides = {"client_kwargs": session_options, "skip_instance_cache": True}
@@ -66,12 +73,13 @@ class FsspecTransport(Transport):
         self._environment_proxy(address)
 
     def without_credentials(self) -> Transport:
-        if self._anonymous is None:
-            options = without_http_credentials(self._options)
-            if options == self._options:
-                return self
-            self._anonymous = FsspecTransport(options, self._network)
-        return self._anonymous
+        with self._anonymous_lock:
+            if self._anonymous is None:
+                options = options_after_redirect(self._options)
+                if options == self._options and "get_client" not in options:
+                    return self
+                self._anonymous = FsspecTransport(options, self._network, is_anonymous=True)
+            return self._anonymous
 
     def send(
         self, method: str, address: Address, headers: Mapping[str, str], is_redirect: bool
@@ -103,6 +111,9 @@ class FsspecTransport(Transport):
             "read_bufsize": 2**20,
         }
         session = await self._fs.set_session()
+        if self._must_check_session:
+            _refuse_session_with_credentials(session)
+            self._must_check_session = False  # the cookies that come now are the other servers'
         send = session.get if method == "GET" else session.head
         response = await send(yarl.URL(url, encoded=True), **(options | overrides))
         received = 0
@@ -125,6 +136,26 @@ class FsspecTransport(Transport):
             if name.lower() != b"set-cookie"
         }
         return Response(response.status, headers, body, response.content_length)
+
+
+def _refuse_session_with_credentials(session: Any) -> None:
+    """Refuse a session of `get_client` that has credentials, or code that could add some."""
+    import aiohttp
+
+    # aiohttp has no public way to ask for a session's middlewares or its class of requests.
+    if (
+        type(session) is not aiohttp.ClientSession
+        or session.headers
+        or session.auth
+        or len(session.cookie_jar)
+        or session.trace_configs
+        or getattr(session, "_middlewares", None)
+        or getattr(session, "_request_class", None) is not aiohttp.ClientRequest
+    ):
+        raise ConfigError(
+            "it redirects to another server, which could get the credentials of get_client in "
+            "storage_options. Give them as `headers` instead, and make a plain session"
+        )
 
 
 def chain_options(options: Mapping[str, Any]) -> dict[str, Any]:
