@@ -43,10 +43,10 @@ def conversion_of(field: pa.Field, as_lists: bool = False) -> Conversion | None:
     if extension.startswith("datasets.features.features.Array"):
         with _description_errors(field):
             sizes = json.loads(description)[0]
-            shape = [None if size is None else operator.index(size) for size in sizes]
-        if as_lists or None in shape:
-            return None
-        return Tensor(tuple(shape), (), _numpy_type(data_type))
+            if as_lists or None in sizes:
+                return None
+            shape = tuple(map(operator.index, sizes))
+        return Tensor(shape, (), _numpy_type(data_type))
     if pa.types.is_struct(data_type):
         return _conversion_of_struct(field.name, data_type, as_lists)
     if _is_list(data_type) and (convert := conversion_of(data_type.value_field, as_lists)):
