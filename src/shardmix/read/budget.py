@@ -155,6 +155,15 @@ class Budget:
         return _clip(largest, _SMALLEST_REQUEST, PIECE_BYTES)
 
     @property
+    def read_ahead_requests(self) -> int:
+        """How many requests may be ahead of the cursors. They get what those leave unused, too."""
+        request_bytes = self.scan_request(Access.SEQUENTIAL)
+        unused = 0
+        if self.read_ahead_bytes and self.sequential_sites == self.cursor_sites.sum():
+            unused = max(0, self.scan_bytes - (self.sequential_sites + 1) * request_bytes)
+        return (self.read_ahead_bytes + unused) // request_bytes
+
+    @property
     def _site_bytes(self) -> int:
         return self.scan_bytes // max(1, int(self.cursor_sites.sum()))
 

@@ -63,8 +63,7 @@ class ScanRunner:
         self._decoding_pool = ThreadPool(decoding_threads, "shardmix-decode")
         request_pool = ThreadPool(shards.settings.network.concurrency, "shardmix-fetch")
         self.pools = [self._scan_pool, self._decoding_pool, request_pool]
-        pieces = budget.read_ahead_bytes // budget.scan_request(Access.SEQUENTIAL)
-        self._prefetcher = Prefetcher(request_pool, pieces)
+        self._prefetcher = Prefetcher(request_pool, budget.read_ahead_requests)
 
         self._corrupt: dict[int, list[tuple[range, ShardmixError]]] = {}  # by shard
         self._has_run = False
