@@ -1,5 +1,6 @@
 """Looks up in the shards' indexes where samples lie."""
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -93,20 +94,23 @@ class IndexLookup:
         self._pages = []
         self.nbytes = 0
 
-        index = index_of(self.ids)
-        bounds = self._bounds.tolist()
-        widths = np.zeros(len(index), np.int64)
-        keys = np.empty(len(index), object)
+        # A window has hundreds of pages, so this loop does as little as it can for each.
+        lengths = np.diff(self._bounds)
+        first_of_page = np.array([page.first or 0 for page in pages], np.int64)
+        in_page = index_of(self.ids) - np.repeat(first_of_page, lengths)
+        widths = np.zeros(len(in_page), np.int64)
+        keys = np.empty(len(in_page), object)
         members: list[NDArray[np.integer]] = []
         errors = []
-        for page, start, stop in zip(pages, bounds, bounds[1:]):
-            positions = page.positions_of(index[start:stop])
-            found = slice(start, start + len(positions))
-            if found.stop < stop:
-                assert page.error is not None
-                errors.append((np.arange(found.stop, stop), page.error))
-            keys[found] = page.keys[positions]
-            page_members, widths[found] = page.members_of(positions)
+        for page, (start, stop) in zip(pages, itertools.pairwise(self._bounds.tolist())):
+            positions = in_page[start:stop]
+            if page.first is None or page.error is not None:
+                positions = page.positions_of(index_of(self.ids[start:stop]))
+                if page.error is not None and len(positions) < stop - start:
+                    errors.append((np.arange(start + len(positions), stop), page.error))
+                stop = start + len(positions)
+            keys[start:stop] = page.keys.take(positions)
+            page_members, widths[start:stop] = page.members_of(positions)
             members.append(page_members.reshape(-1, 4))
 
         table = np.concatenate([np.empty((0, 4), np.int64), *members], dtype=np.int64)

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -19,17 +19,17 @@ from shardmix.read.locating import IndexLookup, Located, Locator
 from shardmix.read.merging import SampleSpans
 from shardmix.read.shards import Shard, ShardTable, shard_of
 from shardmix.util.allocator import room_for
-from shardmix.util.arrays import Ints, ceil_div, objects, places_by_value, runs, starts_of
+from shardmix.util.arrays import Ints, Objects, ceil_div, objects, places_by_value, runs, starts_of
 from shardmix.util.threads import ThreadPool
 
 
 @dataclass(eq=False)
 class RangeLookup:
-    """Where the newly wanted samples of a chunk lie. The last two are set once that is known."""
+    """Where the newly wanted samples of a chunk lie. `finish_lookup` sets the last two."""
 
     pending: IndexLookup | None
-    located: Located | None = None
-    spans: SampleSpans | None = None
+    located: Located = field(init=False)
+    spans: SampleSpans = field(init=False)
 
 
 class _Download:
@@ -84,7 +84,7 @@ class RangeFetcher:
         for positions, error in errors:
             self._buffer.fail(located.ids[positions], error)
         if not located.widths.all():  # these have none of the picked fields, or have failed
-            self._put(located.take(np.flatnonzero(located.widths == 0)), [])
+            self._put(located.take(np.flatnonzero(located.widths == 0)), objects([]))
             located = located.take(np.flatnonzero(located.widths))
         lookup.located = located
         lookup.spans = self._spans(located)
@@ -103,10 +103,11 @@ class RangeFetcher:
 
     def fetch(self, due_ids: Ints, turn: Turn, lookups: Sequence[RangeLookup]) -> None:
         located, gap, run = self._choose(turn, lookups)
-        for part in self._split(located.nbytes(), run):
-            part_located = located.take(part)
+        nbytes = located.nbytes()
+        for part in self._split(nbytes, run):
+            part_located = located if len(part) == len(run) else located.take(part)
             if not turn.is_urgent:
-                self._buffer.wait_for_room(int(part_located.nbytes().sum()))
+                self._buffer.wait_for_room(int(nbytes[part].sum()))
             if self._buffer.is_interrupted:
                 return
             self._buffer.request(part_located.ids)
@@ -114,29 +115,15 @@ class RangeFetcher:
 
     def _choose(self, turn: Turn, lookups: Sequence[RangeLookup]) -> tuple[Located, Ints, Ints]:
         """Return the samples to fetch now in stored order, with the gap and the run of each."""
-        candidates: list[tuple[Located, Ints]] = []
-        spans: list[SampleSpans] = []
-        is_due = []
-        for lookup in lookups:
-            assert lookup.located is not None and lookup.spans is not None
-            due = self._buffer.due_if_missing(lookup.spans.ids)
-            positions = np.flatnonzero(due <= turn.last_chunk)
-            candidates.append((lookup.located, positions))
-            spans.append(lookup.spans.take(positions))
-            is_due.append(due[positions] <= turn.due_chunk)
-        all_spans = SampleSpans.concatenate(spans)
+        all_spans = SampleSpans.concatenate([lookup.spans for lookup in lookups])
+        due = self._buffer.due_if_missing(all_spans.ids)
+        candidates = np.flatnonzero(due <= turn.last_chunk)
+        is_due = due[candidates] <= turn.due_chunk
         longest = self._budget.longest_range
-        chosen, run = merging.due_with_neighbours(all_spans, np.concatenate(is_due), longest)
-
-        is_chosen = np.zeros(len(all_spans.ids), bool)
-        is_chosen[chosen] = True
-        bounds = starts_of([len(positions) for _, positions in candidates]).tolist()
-        parts = [
-            located.take(positions[is_chosen[first:stop]])
-            for (located, positions), first, stop in zip(candidates, bounds, bounds[1:])
-        ]
-        in_stored_order = (np.cumsum(is_chosen) - 1)[chosen]
-        return Located.concatenate(parts).take(in_stored_order), all_spans.gap[chosen], run
+        positions, run = merging.due_with_neighbours(all_spans.take(candidates), is_due, longest)
+        chosen = candidates[positions]
+        all_located = Located.concatenate([lookup.located for lookup in lookups])
+        return all_located.take(chosen), all_spans.gap[chosen], run
 
     def _split(self, nbytes: Ints, run: Ints) -> list[Ints]:
         """Cut the chosen samples into downloads of whole runs, which start as room comes free."""
@@ -192,26 +179,25 @@ class RangeFetcher:
         if not download.open_requests:
             by_member = np.empty(len(download.values), object)
             by_member[download.member_order] = objects(download.values)
-            self._put(download.located, by_member.tolist())
+            self._put(download.located, by_member)
 
-    def _put(self, located: Located, values: list[bytes | ShardmixError]) -> None:
-        """Put samples into the buffer, given the value of each of their members."""
+    def _put(self, located: Located, values: Objects) -> None:
+        """Put samples into the buffer, given the bytes or the error of each member."""
         sample = np.repeat(np.arange(len(located.ids)), located.widths)
         shard = shard_of(located.ids)
         is_whole = np.ones(len(located.ids), bool)
-        if set(map(type, values)) - {bytes}:
+        if set(map(type, values.tolist())) - {bytes}:
             for position, value in zip(sample.tolist(), values):
                 if isinstance(value, ShardmixError):
                     error = self._shards.with_shard_name(int(shard[position]), value)
                     self._buffer.fail(located.ids[position : position + 1], error)
                     is_whole[position] = False
-        value_array = objects(values)
         fields = {}
         for number, members in places_by_value(located.members[:, FIELD]):
             name = located.columns[number].field
             if name not in fields:
                 fields[name] = np.empty(len(located.ids), object)
-            fields[name][sample[members]] = value_array[members]
+            fields[name][sample[members]] = values[members]
         block = SampleBlock(located.ids, BytesTable(located.keys, fields, located.sizes()))
         alike = self._shards.alike[self._shards.catalog_numbers(shard)]
         whole = np.flatnonzero(is_whole)

@@ -28,6 +28,7 @@ from shardmix.storage.storage import PIECE_BYTES
 from shardmix.util.arrays import Ints, places_by_value, runs
 from shardmix.util.threads import Job, ThreadPool, in_order
 
+_FOOTER_THREADS = 2
 _LONG_SECTION = 1 / 16  # A section is long if it holds more than this part of a shuffle window.
 _KEPT_FOR_SUBSTITUTES = 1 / 8  # of the buffer
 
@@ -53,9 +54,8 @@ class ScanFetcher:
         self._open_shards = ScanShards(shards, budget.footer_bytes)
         self._runner = ScanRunner(shards, buffer, budget, self._open_shards)
         self._paused = self._runner.paused
-        is_remote = (shards.is_scanned & shards.remote).any()
-        self._opening_width = min(SHARDS_AT_ONCE, shards.settings.network.concurrency) * is_remote
-        self._opening_pool = ThreadPool(int(self._opening_width), "shardmix-index")
+        self._opening_width = _opening_threads(shards)
+        self._opening_pool = ThreadPool(self._opening_width, "shardmix-index")
         # A thread that is inside pyarrow when the interpreter ends takes the process down.
         pools = [self._opening_pool, *self._runner.pools]
         self._stop_threads = weakref.finalize(self, _stop, shards, pools)
@@ -84,7 +84,7 @@ class ScanFetcher:
         }
         # Paused scans go first, so that those which are paused in this turn do not displace them.
         numbers = sorted(due, key=lambda number: not self._paused.in_shard(number))
-        width = max(1, int(self._opening_width))
+        width = max(1, self._opening_width)
         opened = in_order(self._open, numbers, width, pool=self._opening_pool)
         for number, shard in zip(numbers, opened):
             if isinstance(shard, ShardmixError):
@@ -208,6 +208,13 @@ class ScanFetcher:
         self._opening_pool.shutdown()
         self._stop_threads.detach()
         self._open_shards.clear()
+
+
+def _opening_threads(shards: ShardTable) -> int:
+    """Return how many threads open shards. Without a footer or a network, none are needed."""
+    if (shards.is_scanned & shards.remote).any():
+        return min(SHARDS_AT_ONCE, shards.settings.network.concurrency)
+    return _FOOTER_THREADS if Access.SECTIONS in shards.access else 0
 
 
 def _stop(shards: ShardTable, pools: list[ThreadPool]) -> None:
