@@ -8,7 +8,6 @@ import shutil
 import struct
 from pathlib import Path
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
@@ -53,6 +52,8 @@ def usual_file(path, count=100, kind="stream"):
 
 
 def save(folder, rows, shards=1, features=None):
+    import datasets  # which the lowest versions cannot import
+
     datasets.Dataset.from_list(rows, features).save_to_disk(folder, num_shards=shards)
     return str(folder)
 
@@ -150,6 +151,8 @@ def test_a_saved_dataset_is_packed(tmp_path, server):
 
 
 def test_the_state_gives_the_files_and_their_order(tmp_path, server):
+    import datasets
+
     folder = save(tmp_path / "all/saved", usual_rows("a", 40), shards=2)
     datasets.load_from_disk(folder).map(lambda row: {"cls": 7}).shuffle()
     assert list((tmp_path / "all/saved").glob("cache-*.arrow"))
@@ -173,6 +176,8 @@ def test_the_state_gives_the_files_and_their_order(tmp_path, server):
 
 
 def test_a_dataset_dict_has_splits(tmp_path, server):
+    import datasets
+
     splits = {name: datasets.Dataset.from_list(usual_rows(name, 5)) for name in ("test", "train", "extra")}
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
     for folder in (f"{tmp_path}/saved", f"{server.url}/saved"):
@@ -185,6 +190,8 @@ def test_a_dataset_dict_has_splits(tmp_path, server):
 
 
 def test_features_arrive_as_they_do_from_parquet(tmp_path):
+    import datasets
+
     features = {
         "image": datasets.Image(),
         "audio": {"bytes": datasets.Value("binary"), "path": datasets.Value("string")},

@@ -210,12 +210,12 @@ class ReadBuffer:
     def _slabs_of(self, slots: Ints) -> dict[Hashable, list[tuple[_Slab, Ints, Ints]]]:
         """Group the slabs of some samples by layout, each with the rows and their positions."""
         rows = self._states.row[slots].astype(np.int64)
-        groups = defaultdict(list)
+        groups: dict[Hashable, list[tuple[_Slab, Ints, Ints]]] = defaultdict(list)
         for number, positions in places_by_value(self._states.slab[slots]):
             if slab := self._slabs.get(number):
                 layout = slab.columns, slab.table.layout
                 groups[layout].append((slab, rows[positions], positions))
-        return dict(groups.items())
+        return groups
 
     # Memory.
 
