@@ -208,6 +208,12 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
             chosen["fields"] = _with_defaults(listed, self.beside_tokens_of(name))
         return SampleSettings.model_construct(**chosen)
 
+    def length_of(self, name: str) -> str | None:
+        """Return the field or value that gives the length of a subset's samples, if one is used."""
+        if self.pack:
+            return self.pack.by or self.pack.document_field
+        return self.for_samples_of(name).length
+
     def has_geometry(self, name: str) -> bool:
         """Tell whether `resize`, `scales`, `crop` or `flip` applies to a subset's pictures."""
         samples = self.for_samples_of(name)

@@ -12,6 +12,7 @@ from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL
 from shardmix.errors import ConfigError, DataError
 from shardmix.huggingface.isolation import ISOLATE_FALSE
 from shardmix.huggingface.layouts import is_per_token
+from shardmix.mixture.items.base import Entry
 from shardmix.mixture.mixture import Mixture
 from shardmix.process.collate import Sample, collate
 from shardmix.process.decoding import describe_sample
@@ -62,6 +63,11 @@ class Collated(NamedTuple):
     needs_isolation: bool  # whether its rows hold several documents, which must not see each other
 
 
+def isolates_documents(mixture: Mixture) -> bool:
+    """Return whether a mix's rows have several documents, which the model must keep apart."""
+    return any(subset.items.isolates for subset in mixture.subsets)
+
+
 class Collation:
     """The `collate_fn` of the Trainer's loaders.
 
@@ -73,7 +79,8 @@ class Collation:
         _refuse_conflicting_collators(mixture, model.data_collator)
         settings = mixture.settings
         self._model = model
-        self._pack = settings.pack
+        self._entry = mixture.entry
+        self._isolates = isolates_documents(mixture)
         self._mix_collate = settings.collate
         self._mix_pads = bool(settings.pad)
         self._fills = settings.fills
@@ -88,15 +95,15 @@ class Collation:
     def __call__(self, rows: list[Any]) -> Collated:
         real_rows = [row for row in rows if not _is_padding(row)]
         rows = real_rows or rows
-        if not self._pack:
+        if self._entry is Entry.SAMPLE:
             return Collated(self._collate_samples(rows), len(real_rows), needs_isolation=False)
-        if self._pack.by:
+        if self._entry is Entry.ROW_OF_SAMPLES:
             batch = self._collate_sample_lists(rows)
             num_samples = sum(len(samples) for samples in rows)
-            needs_isolation = self._pack.isolate and _may_hold_packed_text(batch, num_samples)
+            needs_isolation = self._isolates and _may_hold_packed_text(batch, num_samples)
         else:
             batch = self._collate_token_rows(rows)
-            needs_isolation = self._pack.isolate
+            needs_isolation = self._isolates
         needed = ("input_ids", "position_ids") if needs_isolation else ()
         return Collated(self._model_fields(batch, also=needed), len(real_rows), needs_isolation)
 
@@ -221,7 +228,6 @@ class Collation:
         would then learn the prompts that the stored labels hide, the step from one document to the
         next, and the padding.
         """
-        assert self._pack
         packed = collate(rows)
         if self._mix_collate:
             function_name = _COLLATE
@@ -237,7 +243,7 @@ class Collation:
         tokens_are_in_place = _has_same_token_count(batch, packed)
         if tokens_are_in_place:
             _restore_ignored_labels(batch, packed)
-        if self._pack.isolate and not (tokens_are_in_place and _restore_positions(batch, packed)):
+        if self._isolates and not (tokens_are_in_place and _restore_positions(batch, packed)):
             raise ConfigError(
                 f"{function_name} has moved the tokens or changed the position_ids of packed rows, "
                 "so their documents cannot be kept apart. Keep input_ids and position_ids in their "
@@ -249,7 +255,7 @@ class Collation:
 def _refuse_conflicting_collators(mixture: Mixture, data_collator: Collator | None) -> None:
     """Refuse a mix that could be collated only by ignoring a setting or the `data_collator`."""
     settings = mixture.settings
-    if settings.pack and settings.pack.by and not settings.collate:
+    if mixture.entry is Entry.ROW_OF_SAMPLES and not settings.collate:
         raise ConfigError(
             "pack with by gives a list of samples for each row, which no data_collator expects. "
             "Give the mix a collate that makes the model's inputs from them"
@@ -258,7 +264,7 @@ def _refuse_conflicting_collators(mixture: Mixture, data_collator: Collator | No
         raise ConfigError(
             "the Trainer has a data_collator and the mix has a collate. Leave out one of them"
         )
-    if data_collator and settings.pad and not settings.pack:
+    if data_collator and settings.pad and mixture.entry is Entry.SAMPLE:
         raise ConfigError(
             "the Trainer's data_collator would mistake the mix's padding for real tokens. Set "
             "pad: false on the mix and let the data_collator pad, or leave out the data_collator"

@@ -15,13 +15,14 @@ from transformers.trainer_utils import get_last_checkpoint
 from shardmix.config.lengths import LOSS_MASKS
 from shardmix.errors import ConfigError, StateError
 from shardmix.huggingface.batches import Inputs, MixDataLoader
-from shardmix.huggingface.collation import Collation, ModelInfo
+from shardmix.huggingface.collation import Collation, ModelInfo, isolates_documents
 from shardmix.huggingface.evaluation import Evaluation
 from shardmix.huggingface.isolation import HOW_TO_SKIP_ISOLATION, isolate_documents, layout_for
 from shardmix.huggingface.layouts import is_per_token
 from shardmix.huggingface.models import ForwardSignature, is_causal, text_config, token_embedding
 from shardmix.huggingface.parallelism import Parallelism
 from shardmix.huggingface.targets import Targets
+from shardmix.mixture.items.base import Entry
 from shardmix.torch.loader import SampleListLoader
 from shardmix.torch.mixer import Mixer
 
@@ -118,8 +119,7 @@ class Trainer(transformers.Trainer):
     def _mix_dataloader(self, mix: Mixer, persistent_workers: bool) -> MixDataLoader:
         parallelism = Parallelism(self)
         parallelism.assign_share(mix)
-        pack = mix.core.mixture.settings.pack
-        if pack and pack.isolate and parallelism.context_size > 1:
+        if isolates_documents(mix.core.mixture) and parallelism.context_size > 1:
             raise ConfigError(
                 "context parallelism attends across a whole row, so it cannot keep packed "
                 f"documents apart. Set cp_size=1. {HOW_TO_SKIP_ISOLATION}"
@@ -195,8 +195,11 @@ class Trainer(transformers.Trainer):
         mixes = [dataset for dataset in datasets if isinstance(dataset, Mixer)]
         for mix in mixes:
             self._eval_mix_dataloader(mix, needs_predictions=bool(self.compute_metrics))
-        packs = [mix.core.mixture.settings.token_pack for mix in mixes]
-        self._probe_is_due = any(pack and pack.isolate for pack in packs)
+        mixtures = [mix.core.mixture for mix in mixes]
+        self._probe_is_due = any(
+            mixture.entry is Entry.ROW_OF_TOKENS and isolates_documents(mixture)
+            for mixture in mixtures
+        )
 
     def _let_accelerate_add_ddp(self) -> None:
         """Undo the preparation of the model by an earlier `evaluate`.

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardmix.catalog.selecting.tokens.stored import document_of
+from shardmix.config.lengths import Pack
 from shardmix.config.subset import choices_in
 from shardmix.mixture.mixture import Mixture
 from shardmix.process.collate import Sample
@@ -13,9 +14,7 @@ from shardmix.read.raw_batch import RawBatch
 class Documents:
     """Makes what `Tokenizer.ids` takes. Subsets are given by their numbers in the mixture."""
 
-    def __init__(self, mixture: Mixture) -> None:
-        pack = mixture.settings.token_pack
-        assert pack is not None
+    def __init__(self, mixture: Mixture, pack: Pack) -> None:
         self._settings = mixture.settings
         self._subsets = mixture.subsets
         self._field = pack.document_field

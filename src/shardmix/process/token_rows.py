@@ -54,16 +54,15 @@ class TokenRowAssembler(RowAssembler):
 
     def __init__(self, mixture: Mixture, steps: SampleSteps, collated: bool) -> None:
         super().__init__(mixture, steps, collated)
-        pack = mixture.settings.token_pack
         tokenizer = mixture.opener.tokenizer
-        assert pack and tokenizer
-        self._pack = pack
+        assert tokenizer is not None
+        self._pack = tokenizer.pack
         self._tokenizer = tokenizer
-        self._documents = Documents(mixture)
+        self._documents = Documents(mixture, self._pack)
         self._tokenizing = Tokenizing(tokenizer, splits=mixture.settings.too_long == "split")
         self.batches_ahead = 0 if mixture.changes_samples else self._tokenizing.batches_ahead
         self._started: dict[int, PendingIds] = {}  # by the number of the batch
-        self._positions = np.arange(pack.length)
+        self._positions = np.arange(self._pack.length)
         # Raw counts from an index may allow for a start or end token that a document has already.
         self._may_be_shorter = [
             subset.items.lengths_edition == RAW and not tokenizer.is_raw

@@ -75,6 +75,7 @@ class Items(ABC):
     are_samples = False  # whether an item is just one sample
     can_add_shards = True  # whether an unfinished pass can go on when the subset has more shards
     expands_by_reading = False  # whether `Expander.expand` needs stored data
+    isolates = False  # whether an entry has several documents, which a model must keep apart
     lengths_edition: str | None = None  # that of the lengths, if those are read again later
     token_fields: Sequence[str] = ()  # the fields whose token ids are copied into a batch's arrays
     why_no_substitute = "were corrupt too"  # said of the candidates, if none would do

@@ -70,6 +70,7 @@ class PackedRows(Items):
     def __init__(self, scan: LengthScan, pack: Pack) -> None:
         super().__init__(scan.catalog, scan.selected)
         self.entry = Entry.ROW_OF_SAMPLES if pack.by else Entry.ROW_OF_TOKENS
+        self.isolates = pack.isolate
         self.token_fields = () if pack.by else pack.token_fields
         self.lengths_edition: str = scan.lengths.source.edition
         self._row_length = pack.length

@@ -14,7 +14,7 @@ def refuse_hidden_fields(catalog: Catalog, settings: Settings, storage: Storage)
     subset = settings.subsets[catalog.name]
     if not subset.join or not catalog.starts[-1]:
         return
-    length = settings.pack.by if settings.pack else settings.for_samples_of(catalog.name).length
+    length = settings.length_of(catalog.name)
     named = [*subset.where, subset.split_by, *(subset.aspect.size_from or ()), length]
     paths = [path for path in named if path]
     _, fields = first_sample(catalog.format, storage, catalog.url(catalog.first_shard)) or ("", {})

@@ -47,15 +47,14 @@ class LengthSource(NamedTuple):
         cls, settings: Settings, subset: str, tokenizer: Tokenizer | None
     ) -> "LengthSource | None":
         """Return a subset's source of lengths, or None if the settings ask for no lengths."""
-        sample_settings = settings.for_samples_of(subset)
-        pack = settings.pack
-        name = (pack.by or pack.document_field) if pack else sample_settings.length
+        name = settings.length_of(subset)
         if not name:
             return None
+        fields = settings.for_samples_of(subset).fields or {}
         source_of = settings.subsets[subset].source_of
 
         choices: dict[str | None, list[str]] = {}
-        sources = map(source_of, choices_in((sample_settings.fields or {}).get(name, name)))
+        sources = map(source_of, choices_in(fields.get(name, name)))
         for join, run in itertools.groupby(sources, key=lambda source: source[0]):
             if join in choices:
                 raise ConfigError(

@@ -53,7 +53,7 @@ class Tokenizer:
     """
 
     def __init__(self, pack: Pack, raw: bool) -> None:
-        self._pack = pack
+        self.pack = pack
         self.is_raw = raw
         self._as_raw: Tokenizer | None = None
         self._function: Callable[[str], Any] | None = None
@@ -105,7 +105,7 @@ class Tokenizer:
             return self
         # It is refused if the tokenizer's files alone name no end token.
         with _loading_raw, contextlib.suppress(ConfigError):
-            self._as_raw = self._as_raw or Tokenizer(self._pack, raw=True)
+            self._as_raw = self._as_raw or Tokenizer(self.pack, raw=True)
         return self._as_raw
 
     def encodes_like(self, other: Self) -> bool:
