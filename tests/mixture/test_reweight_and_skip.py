@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 import shardmix
+from shardmix.read.buffer import ReadBuffer
 from tests.support.data import flat, index, keys_of, padded, write_linked, write_subset
 
 pytestmark = pytest.mark.filterwarnings("ignore:stop. down")
@@ -77,6 +78,20 @@ def test_remote_shards_keep_what_was_read_ahead(access, workers, server, tmp_pat
     (found, fetched), (_, unchanged) = run(server.url, changes), run(server.url, {})
     assert fetched < 1.6 * unchanged  # to drop the buffer at each change would cost over three times as much
     assert found == run(tmp_path, changes)[0]
+
+
+def test_a_change_plans_no_window_that_is_in_the_buffer_already(server, tmp_path, monkeypatch):
+    write_linked(tmp_path, "a", 40, 500, padded(4000))
+    subsets = {"a": server.url + "/a-{000..019}.tar", "b": server.url + "/a-{020..039}.tar"}
+    mix = shardmix.Mixer(subsets, 16, stop="never", shuffle_window=8000, buffer_bytes="64MiB")
+    loader, wanted, want = shardmix.Loader(mix), [], ReadBuffer.want
+    batches = iter(loader)
+    for change in range(12):
+        if change == 2:  # the first window has been fetched
+            monkeypatch.setattr(ReadBuffer, "want", lambda buffer, ids: (wanted.append(len(ids)), want(buffer, ids))[1])
+        assert len(flat(itertools.islice(batches, 10))) == 160
+        loader.reweight({"a": 1 + change % 2 / 10, "b": 1})
+    assert 1600 <= sum(wanted) < 10 * 8000 / 2
 
 
 @pytest.mark.parametrize("stop", ["up_down", "down", "once", "total", {"steps": 7}], ids=str)

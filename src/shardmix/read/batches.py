@@ -1,5 +1,6 @@
 """Turns a plan into raw batches, whose samples are fetched ahead of need."""
 
+import itertools
 from collections import deque
 from collections.abc import Generator, Iterator
 
@@ -12,7 +13,7 @@ from shardmix.read.chunks import Chunk, SampleList
 from shardmix.read.delivery import Buffered, Delivery
 from shardmix.read.fetcher import AT_ONCE
 from shardmix.read.joining import Joiner
-from shardmix.read.prefetch import PrefetchThread
+from shardmix.read.prefetch import PrefetchThread, Trial
 from shardmix.read.raw_batch import RawBatch
 from shardmix.read.routing import Router
 from shardmix.read.shards import Access, ShardTable
@@ -23,6 +24,7 @@ from shardmix.util.threads import ThreadPool, made_ahead, never_on_helper_thread
 LOCAL_CHUNK_BYTES = 2**28  # of local samples. They are not held, but the kernel is told of them
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
 _MOST_LOOKED_UP_AHEAD = 16  # chunks
+_STRAY_SHARE = 1 / 256  # of a chunk. So many more requests hardly count beside a window's
 _PLANNED_BYTES = 64  # of the arrays that say where one sample is
 
 
@@ -151,8 +153,18 @@ class BatchReader:
         looked_up_ahead = 0
         if Access.RANGES in self._shards.access:
             looked_up_ahead = min(self._budget.lookahead_chunks, _MOST_LOOKED_UP_AHEAD)
-        chunks = self._measured(made_ahead(map(self._want, planned), looked_up_ahead))
-        return PrefetchThread(chunks, self._router, self._buffer, budget, is_hurried)
+        trial = self._trial(budget)
+        wanted = map(self._want, planned)
+        on_trial = itertools.islice(wanted, trial.chunks)
+        chunks = self._measured(itertools.chain(on_trial, made_ahead(wanted, looked_up_ahead)))
+        return PrefetchThread(chunks, self._router, self._buffer, budget, is_hurried, trial)
+
+    def _trial(self, budget: Budget) -> Trial:
+        if not self._has_changed_plan:
+            return Trial()
+        if self._shards.is_scanned.any():  # a cursor cannot go back for what it has passed
+            return Trial(budget.lookahead_chunks)
+        return Trial(budget.lookahead_chunks, int(_STRAY_SHARE * budget.chunk_samples))
 
     def _want(self, batches: Batches) -> Chunk:
         """Tell the buffer what some batches need, and start looking up the new samples."""
