@@ -1,6 +1,6 @@
 """Packing and batches by length, on documents whose lengths are log-normal with a mean of 665 tokens.
 
-``python -m benchmarks.lengths`` prints the fill and the padding, and then tokens per second beside the packers of
+It prints the fill and the padding, and then tokens per second beside the packers of
 Zephon and Grain and beside the bare tokenizer. That is GPT-2's, from the Hugging Face Hub.
 """
 
@@ -145,8 +145,6 @@ def fill_and_padding() -> list[list[str]]:
 
 
 def main() -> None:
-    if sys.argv[1:]:
-        return print(tokens_per_second(PACKERS[sys.argv[1]][1]()))
     write()
     print(markdown.table(["", "Share"], fill_and_padding()), flush=True)
     speeds: dict[str, list[float]] = {name: [] for name in PACKERS}
@@ -157,5 +155,5 @@ def main() -> None:
     print(markdown.table(["", "Tokens/s"], lines))
 
 
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__":  # one packer, which `main` runs in its own environment
+    print(tokens_per_second(PACKERS[sys.argv[1]][1]()))

@@ -14,8 +14,10 @@ import psutil
 
 T = TypeVar("T")
 MIB = 2**20
-FOLDER = Path(__file__).parents[1] / ".bench"
+ROOT = Path(__file__).resolve().parents[1]  # of the repository
+FOLDER = Path(os.environ.get("SHARDMIX_BENCH") or ROOT / ".bench").resolve()
 DATA = FOLDER / "data"
+os.environ["SHARDMIX_BENCH"] = str(FOLDER)  # absolute, for processes that start elsewhere
 os.environ.setdefault("SHARDMIX_CACHE", str(FOLDER / "cache"))
 
 

@@ -1,7 +1,7 @@
 """A fast server on loopback for the remote benchmarks, which also counts what it is asked for.
 
-It serves a folder over HTTP and as path-style S3, where each folder at the top is a bucket and signatures are ignored.
-``python -m benchmarks.nginx`` serves the benchmarks' data until it is interrupted.
+It serves a folder over HTTPS and as path-style S3, where each folder at the top is a bucket and signatures are ignored.
+It speaks TLS 1.3 with AES-128-GCM, and clients verify its self-made certificate. One port has plain HTTP.
 """
 
 import contextlib
@@ -22,14 +22,19 @@ from pathlib import Path
 from string import Template
 from typing import NamedTuple
 
-from benchmarks.measuring import DATA
+from benchmarks.measuring import DATA, FOLDER
 
 HOST = "127.0.0.1"
 DELAY = 0.05
 PATIENCE = 10  # seconds, for nginx to start or to write its log
+CERTIFICATE, KEY = FOLDER / "tls" / "certificate.pem", FOLDER / "tls" / "key.pem"
 
-# For the environment of a process that reads from the server as S3. No client then looks for keys elsewhere.
-S3_ENVIRONMENT = {
+# For a process that reads from the server. Its clients then trust the certificate, and look for no keys elsewhere.
+CLIENT_ENVIRONMENT = {
+    "SSL_CERT_FILE": str(CERTIFICATE),
+    "CURL_CA_BUNDLE": str(CERTIFICATE),
+    "REQUESTS_CA_BUNDLE": str(CERTIFICATE),
+    "AWS_CA_BUNDLE": str(CERTIFICATE),
     "AWS_ACCESS_KEY_ID": "dummy",
     "AWS_SECRET_ACCESS_KEY": "dummy",
     "AWS_DEFAULT_REGION": "us-east-1",
@@ -37,12 +42,11 @@ S3_ENVIRONMENT = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    "AWS_ALLOW_HTTP": "true",
     "NO_PROXY": HOST,
     "no_proxy": HOST,
 }
 
-_MISSING = "the remote benchmarks need nginx with its echo module: apt install nginx libnginx-mod-http-echo"
+_MISSING = "remote rows need nginx, its echo module and openssl: apt install nginx libnginx-mod-http-echo openssl"
 _MODULE_FOLDERS = ("/usr/lib/nginx/modules", "/usr/lib64/nginx/modules", "/usr/share/nginx/modules")
 _SHARD = re.compile(r"\.(tar|bin|parquet|jsonl|zst)(\?|$)")  # the second is a chunk of litdata's
 
@@ -73,14 +77,19 @@ http {
     send_timeout 600s;
     default_type application/octet-stream;
     root "$root";
+    ssl_certificate "$certificate";
+    ssl_certificate_key "$key";
+    ssl_protocols TLSv1.3;
+    ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256;
     server {
-        listen $host:$port backlog=4096;
+        listen $host:$port ssl backlog=4096;
+        listen $host:$plain_port backlog=4096;
         location = /.status { stub_status; }
         location / { try_files $$uri =404; }
         $files
     }
     server {
-        listen $host:$delayed_port backlog=4096;
+        listen $host:$delayed_port ssl backlog=4096;
         location / { echo_sleep $delay; echo_exec @files; }
         $files
     }
@@ -141,16 +150,22 @@ class Traffic:
 class Server:
     port: int
     delayed_port: int
+    plain_port: int
     log: Path
 
     @property
     def url(self) -> str:
-        return f"http://{HOST}:{self.port}"
+        return f"https://{HOST}:{self.port}"
 
     @property
     def delayed_url(self) -> str:
         """The same files, with each reply held back for ``DELAY`` seconds."""
-        return f"http://{HOST}:{self.delayed_port}"
+        return f"https://{HOST}:{self.delayed_port}"
+
+    @property
+    def plain_url(self) -> str:
+        """The same files without TLS."""
+        return f"http://{HOST}:{self.plain_port}"
 
     def traffic(self) -> Traffic:
         """All since the last call, from any process. A reply counts once it has ended, so close the clients first."""
@@ -173,7 +188,7 @@ class Server:
         )
 
     def _status(self, mark: str) -> str:
-        with contextlib.closing(http.client.HTTPConnection(HOST, self.port, timeout=PATIENCE)) as connection:
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.plain_port, timeout=PATIENCE)) as connection:
             connection.request("GET", f"/.status?{mark}")
             return connection.getresponse().read().decode()
 
@@ -185,17 +200,18 @@ def s3_options(url: str) -> dict[str, str]:
 
 @contextlib.contextmanager
 def serving(root: Path) -> Iterator[Server]:
-    """Runs nginx on two free ports for the length of the block."""
+    """Runs nginx on free ports for the length of the block."""
     program, load_module = _installation()
+    _write_certificate()
     with tempfile.TemporaryDirectory(prefix="nginx-") as name:
-        home, (port, delayed_port) = Path(name), _free_ports()
-        places = {"root": root.resolve(), "host": HOST, "port": port, "delayed_port": delayed_port}
+        home, ports = Path(name), _free_ports("port", "delayed_port", "plain_port")
+        places = {"root": root.resolve(), "host": HOST, "certificate": CERTIFICATE, "key": KEY, **ports}
         (home / "nginx.conf").write_text(_CONFIG.substitute(places, load_module=load_module, delay=DELAY, files=_FILES))
         command = [program, "-p", name, "-c", "nginx.conf", "-e", "error.log"]
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         try:
             _await_start(process, home)
-            yield Server(port, delayed_port, home / "access.log")
+            yield Server(**ports, log=home / "access.log")
         finally:
             process.kill()
             process.wait()
@@ -204,7 +220,7 @@ def serving(root: Path) -> Iterator[Server]:
 def _installation() -> tuple[str, str]:
     """The program, and the directive that loads its echo module unless that is built in."""
     program = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
-    if program is None:
+    if program is None or shutil.which("openssl") is None:
         raise ServerError(_MISSING)
     for folder in _MODULE_FOLDERS:
         if (module := Path(folder, "ngx_http_echo_module.so")).exists():
@@ -214,9 +230,20 @@ def _installation() -> tuple[str, str]:
     return program, ""
 
 
-def _free_ports() -> tuple[int, int]:
-    with socket.create_server((HOST, 0)) as first, socket.create_server((HOST, 0)) as second:
-        return first.getsockname()[1], second.getsockname()[1]
+def _write_certificate() -> None:
+    """It signs itself. It must not claim to be an authority, or the clients that are written in Rust refuse it."""
+    if CERTIFICATE.exists():
+        return
+    CERTIFICATE.parent.mkdir(parents=True, exist_ok=True)
+    request = ["req", "-x509", "-config", os.devnull, "-days", "3650", "-subj", "/CN=shardmix benchmarks"]
+    key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes", "-keyout", KEY]
+    names = ["-addext", f"subjectAltName=IP:{HOST}", "-addext", "basicConstraints=critical,CA:FALSE"]
+    subprocess.run(["openssl", *request, *key, *names, "-out", CERTIFICATE], check=True, capture_output=True)
+
+
+def _free_ports(*names: str) -> dict[str, int]:
+    with contextlib.ExitStack() as held:
+        return {name: held.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for name in names}
 
 
 def _await_start(process: subprocess.Popen[bytes], home: Path) -> None:
@@ -229,11 +256,7 @@ def _await_start(process: subprocess.Popen[bytes], home: Path) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with serving(DATA) as server, contextlib.suppress(KeyboardInterrupt):
-        print(f"Serving {DATA} at {server.url}, and {DELAY * 1000:g} ms later at {server.delayed_url}", flush=True)
+        print(f"Serving {DATA} at {server.url}, and {DELAY * 1000:g} ms later at {server.delayed_url}")
+        print(f"Without TLS it is at {server.plain_url}. For the others, set SSL_CERT_FILE={CERTIFICATE}", flush=True)
         signal.pause()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,24 +1,20 @@
 """Data of the size that shardmix is for: tens of millions of samples in thousands of shards, on little disk.
 
 All shards of a kind are hard links to one sparse tar, whose images are holes. So they also share one copy in the page
-cache. ``python -m benchmarks.real_size`` writes every folder.
+cache.
 """
 
 import json
 import os
 import shutil
-import subprocess
-import sys
 import tarfile
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from hashlib import blake2b
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measuring import DATA
+from benchmarks import linked_index
 
 BUCKET = "real-size"  # the folder below the data's, and so the bucket's name on S3
 RANK, WORLD_SIZE = 7, 256
@@ -116,21 +112,19 @@ class Folder:
         return f"{root}/{BUCKET}/{self.name}/{{{first:05d}..{last:05d}}}.tar"
 
     def write(self, data: Path) -> None:
-        """Does nothing if the folder is there already."""
+        """Writes what is missing, and the index anew if it is not of the version that shardmix writes."""
         target = data / BUCKET / self.name
-        if target.exists():
-            return
-        draft = target.with_name(f".{self.name}.{os.getpid()}")
-        draft.mkdir(parents=True)
-        original = self.kind.original(data)
-        shards = [draft / f"{number:05d}.tar" for number in range(self.shards)]
-        for shard in shards:
-            os.link(original, shard)
-        if self.indexed:
-            _multiply_index(_index_of(original, self.values), shards)
-        else:
-            _write_counts(shards, self.kind.samples)
-        draft.replace(target)
+        if not target.exists():
+            draft = target.with_name(f".{self.name}.{os.getpid()}")
+            draft.mkdir(parents=True)
+            shards = [draft / f"{number:05d}.tar" for number in range(self.shards)]
+            for shard in shards:
+                os.link(self.kind.original(data), shard)
+            if not self.indexed:
+                _write_counts(shards, self.kind.samples)
+            draft.replace(target)
+        if self.indexed and not linked_index.is_current(target):
+            linked_index.write(target, ["--value", VALUE] if self.values else [])
 
 
 FOLDERS = {
@@ -161,7 +155,7 @@ def write_captions(data: Path, folder: Folder) -> None:
     from shardmix.config.settings import Settings
 
     target = data / BUCKET / f"{folder.name}-captions"
-    if (target / "_shardmix" / "index.json").exists():
+    if linked_index.is_current(target):
         return
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir()
@@ -170,7 +164,7 @@ def write_captions(data: Path, folder: Folder) -> None:
     pq.write_table(pa.Table.from_pylist(rows), first, row_group_size=100)
     for other in others:
         os.link(first, other)
-    subprocess.run([sys.executable, "-m", "shardmix", "index", target], check=True, capture_output=True)
+    linked_index.write(target)
     # The last step of `shardmix index CONFIG`. The steps before it would read each of the linked tars.
     join = {"meta": {"shards": captions(data, folder), "key": "key"}}
     write_joins(checked(Settings, {"subsets": {"a": {"shards": folder.pattern(data), "join": join}}}), ["a"])
@@ -191,53 +185,9 @@ def _write_tar(path: Path, members: Members) -> None:
         file.write(bytes(2 * tarfile.BLOCKSIZE))
 
 
-def _index_of(original: Path, values: bool) -> Path:
-    """Has ``shardmix index`` index a link to the tar, and returns that index's folder."""
-    folder = original.parent / ("with-values" if values else "plain")
-    index = folder / "_shardmix"
-    if not (index / "index.json").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir()
-        os.link(original, folder / original.name)
-        command = [sys.executable, "-m", "shardmix", "index", str(folder / original.name)]
-        subprocess.run([*command, *(["--value", VALUE] if values else [])], check=True, stdout=subprocess.DEVNULL)
-    return index
-
-
-def _multiply_index(source: Path, shards: list[Path]) -> None:
-    """Turns the index of one shard into that of all its links, as docs/formats.md describes version 1."""
-    document = json.loads((source / "index.json").read_text())
-    if document["version"] != 1:
-        raise ValueError(f"only an index of version 1 can be multiplied, and {source} has {document['version']}")
-    target = shards[0].parent / "_shardmix"
-    (target / "shards").mkdir(parents=True)
-    parts = [blake2b(shard.name.encode(), digest_size=8).hexdigest() for shard in shards]
-    for file in (source / "shards").iterdir():
-        for part in parts:
-            os.link(file, target / "shards" / f"{part}.{file.name.partition('.')[2]}")
-    same = ("samples", "size", "length", "compressed", "mark")
-    columns = {
-        "name": [shard.name for shard in shards],
-        **{column: document["shards"][column] * len(shards) for column in same},
-        "part": parts,
-    }
-    checksum = zlib.crc32(json.dumps(list(columns.values())).encode())
-    (target / "index.json").write_text(json.dumps({**document, "checksum": checksum, "shards": columns}))
-
-
 def _write_counts(shards: list[Path], samples: int) -> None:
     stats = {"count": samples, "successes": samples, "failed_to_download": 0, "failed_to_resize": 0}
     first, *others = (shard.with_name(f"{shard.stem}_stats.json") for shard in shards)
     first.write_text(json.dumps({**stats, "status_dict": {"success": samples}}, indent=4))
     for other in others:
         os.link(first, other)
-
-
-def main() -> None:
-    for folder in FOLDERS.values():
-        folder.write(DATA)
-        print(folder.pattern(DATA))
-
-
-if __name__ == "__main__":
-    main()

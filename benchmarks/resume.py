@@ -62,7 +62,3 @@ def main() -> None:
         print(f"First batch, {workers} workers: {fresh:.3f} s fresh, {resumed:.3f} s at 90%, {resumed / fresh:.2f}x")
     print("Small samples:", apart(readings, small, 20))
     print("10,000 shards:", apart(readings, many_shards(), 5))
-
-
-if __name__ == "__main__":
-    main()

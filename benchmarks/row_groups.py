@@ -1,6 +1,6 @@
 """The memory that reading takes where Parquet files have large row groups or pages.
 
-``python -m benchmarks.row_groups`` reads each kind for some seconds, in a process of its own and at default settings.
+It reads each kind for some seconds, in a process of its own and at default settings.
 """
 
 import os
@@ -53,7 +53,3 @@ def growth(folder: Path) -> int:
 def main() -> None:
     lines = [[title, f"{apart(growth, apart(write, name)) / MIB:,.0f} MiB"] for name, (title, _) in KINDS.items()]
     print(markdown.table(["A row group", "Peak growth of private memory"], lines))
-
-
-if __name__ == "__main__":
-    main()

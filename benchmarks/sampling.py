@@ -78,7 +78,3 @@ def main() -> None:
     rounds = [[apart(epoch, folder, split_by) for split_by in (None, "cls")] for _ in range(3)]
     (whole, _), (split, peak) = (np.median(runs, axis=0) for runs in zip(*rounds))
     print(f"Unsplit: {whole:,.0f} samples/s. 1,000 classes: {split:,.0f} ({split / whole:.0%}), in {peak:.0f} MiB")
-
-
-if __name__ == "__main__":
-    main()

@@ -77,7 +77,3 @@ def main() -> None:
             f"{seconds:.1f} s | {peak / 1e6:.0f} MB | {seek:.2f} s | {per_sample * 1e6:.1f} µs | {own / MIB:.0f} MiB"
         )
         print(f"| {shards:,} | {subsets:,} | {figures} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Selects from 100 million rows of Parquet by a score and by a list of 20 million uids, as DataComp's filters do.
 
-``python -m benchmarks.selection`` builds the mix twice, each time in a new process, and then starts workers.
+It builds the mix twice, each time in a new process, and then starts workers.
 """
 
 import json
@@ -54,12 +54,8 @@ def build() -> dict[str, float]:
 
 
 def main() -> None:
-    if sys.argv[1:] == ["write"]:
-        return write()
-    if sys.argv[1:] == ["build"]:
-        return print(json.dumps(build()))
     command, lines = [sys.executable, "-m", __spec__.name], []
-    subprocess.run([*command, "write"], check=True)  # a process's peak of memory is handed down to those it starts
+    subprocess.check_output([*command, "write"])  # a process's peak of memory is handed down to those it starts
     with tempfile.TemporaryDirectory() as cache:
         for title in ("The first process", "The next"):
             environment = os.environ | {"SHARDMIX_CACHE": cache}
@@ -69,5 +65,5 @@ def main() -> None:
     print(markdown.table(["", "Selected", "Building the mix", "Peak growth of memory", "A worker's own memory"], lines))
 
 
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__":  # a step that `main` runs in a process of its own
+    print(json.dumps({"write": write, "build": build}[sys.argv[1]]()))

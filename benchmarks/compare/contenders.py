@@ -38,7 +38,7 @@ CONTENDERS = {
         Contender(SUBJECT, "shardmix", prepares="index"),
         Contender(BASELINE, prepares="index"),
         Contender(WEBDATASET, "webdataset"),
-        Contender("litdata", "litdata", ("obstore", "tifffile", "polars"), ("litdata==0.2.76",), prepares="copy"),
+        Contender("litdata", "litdata", ("obstore", "tifffile", "polars"), ("litdata==0.2.78",), prepares="copy"),
         Contender("grain", "grain", ("grain==0.2.19",), prepares="copy"),
         Contender("dali", "nvidia-dali-cuda130", ("nvidia-dali-cuda130==2.4.0",), prepares="index"),
         Contender("spdl", "spdl", ("spdl==0.8.0",)),

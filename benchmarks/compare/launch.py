@@ -15,8 +15,8 @@ from benchmarks import nginx
 from benchmarks.compare import usage
 from benchmarks.compare.environments import Failure, Python
 from benchmarks.compare.job import AnyJob, Job
+from benchmarks.measuring import ROOT
 
-ROOT = Path(__file__).resolve().parents[2]
 MEMORY_INTERVAL = 0.5  # reading PSS walks page tables, on the cores that are being measured
 EXIT_SECONDS = 5  # for a process with workers, to remove their shared memory
 OFFLINE = {
@@ -41,7 +41,7 @@ def launch(python: Python, action: str, job: AnyJob, timeout: float) -> dict[str
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            start_new_session=True,
+            process_group=0,
         )
         peak, deadline = 0, time.monotonic() + timeout
         try:
@@ -66,7 +66,7 @@ def _environment(python: Python, job: AnyJob, scratch: Path) -> dict[str, str]:
     real = not isinstance(job, Job)
     cache = str((scratch if real else job.home) / "cache")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    environment |= {**OFFLINE, **nginx.S3_ENVIRONMENT, "SHARDMIX_CACHE": cache, "HF_HOME": cache}
+    environment |= {**OFFLINE, **nginx.CLIENT_ENVIRONMENT, "SHARDMIX_CACHE": cache, "HF_HOME": cache}
     if real and job.url:
         environment["AWS_ENDPOINT_URL"] = job.url
     if python.first_path:

@@ -33,14 +33,12 @@ class Preparation:
             if row.name not in self._subsets:
                 written = documents.write(settings.data, row.ending, row.files)
                 self._subsets[row.name] = [Subset(name, data.WEIGHTS[name], own) for name, own in written.items()]
-            url = None if row.source == "local" else self.server.url
-            return DocumentJob(contender, row, self._subsets[row.name], settings.data, url, settings.seconds)
+            return DocumentJob(contender, row, self._subsets[row.name], settings.data, self._url(row), settings.seconds)
         if isinstance(row, RealRow):
             row.folder.write(settings.data)
             if row.join:
                 real_size.write_captions(settings.data, row.folder)
-            url = None if row.source == "local" else self.server.delayed_url if row.delayed else self.server.url
-            return RealJob(contender, row, settings.data, url, settings.seconds)
+            return RealJob(contender, row, settings.data, self._url(row), settings.seconds)
         if row.data not in self._subsets:
             print(f"Making the data: {row.data}", file=sys.stderr)
             patterns = getattr(data, row.data)(settings.data, settings.scale)
@@ -48,6 +46,13 @@ class Preparation:
         samples = data.count(data.SAMPLES[row.data], settings.scale)
         home = settings.folder / "prepared" / f"{row.data}-x{settings.scale:g}" / contender
         return Job(contender, row, self._subsets[row.data], samples, home, settings.seconds)
+
+    def _url(self, row: RealRow | DocumentRow) -> str | None:
+        if row.source == "local":
+            return None
+        if row.source == "http":
+            return self.server.plain_url
+        return self.server.delayed_url if row.delayed else self.server.url
 
     def python(self, job: AnyJob) -> Python | Failure:
         """What to run a job with, once all is ready for it."""

@@ -48,7 +48,7 @@ class RealRow:
     name: str
     title: str
     folder: Folder
-    source: Literal["local", "http", "s3"] = "http"
+    source: Literal["local", "https", "http", "s3"] = "https"
     delayed: bool = False
     per_subset: bool = False
     selection: Literal["split_by", "where"] | None = None
@@ -81,10 +81,11 @@ class DocumentRow:
     ending: str
     contenders: tuple[str, ...]
     files: int = documents.FILES
-    source: Literal["local", "http"] = "local"
+    source: Literal["local", "https"] = "local"
     default: bool = True
 
     fields = documents.FIELDS
+    delayed = False
     workers = 0
     decode = None
     cold = False
@@ -103,32 +104,36 @@ def _augmenting(name: str, size: str, data: Data) -> Row:
     return Row(name, f"Random crop and flip, {size}", data, 2, "draft", augment=True, contenders=contenders)
 
 
-_HTTP = (
-    RealRow("http-images", "HTTP, indexed, images", FOLDERS["images"]),
-    RealRow("http-text", "HTTP, indexed, text", FOLDERS["text"]),
-    RealRow("http-counts", "HTTP, counts only", FOLDERS["images-counts"]),
+_HTTPS = (
+    RealRow("https-images", "HTTPS, indexed, images", FOLDERS["images"]),
+    RealRow("https-text", "HTTPS, indexed, text", FOLDERS["text"]),
+    RealRow("https-counts", "HTTPS, counts only", FOLDERS["images-counts"]),
 )
-_UNSPLIT = RealRow("unsplit", "HTTP, 100 shards, per_subset", FOLDERS["images-values"], per_subset=True)
-_SPLIT = replace(_UNSPLIT, name="split-by", title="HTTP, split_by into 9", selection="split_by", contenders=OURS)
+_UNSPLIT = RealRow("unsplit", "HTTPS, 100 shards, per_subset", FOLDERS["images-values"], per_subset=True)
+_SPLIT = replace(_UNSPLIT, name="split-by", title="HTTPS, split_by into 9", selection="split_by", contenders=OURS)
 _REAL = (
-    *_HTTP,
+    *_HTTPS,
+    RealRow("http-images", "HTTP, indexed, images", FOLDERS["images"], "http"),
+    RealRow("http-text", "HTTP, indexed, text", FOLDERS["text"], "http"),
     RealRow("local-counts", "Local, counts only", FOLDERS["images-counts"], "local"),
     RealRow("local-images", "Local, indexed", FOLDERS["images"], "local"),
     RealRow("local-20", "Local, indexed, 20 shards", FOLDERS["images-20"], "local"),
-    RealRow("http-20", "HTTP, indexed, 20 shards", FOLDERS["images-20"]),
-    RealRow("s3-images", "S3, indexed, images", FOLDERS["images"], "s3", contenders=(*OURS, "litdata", "energon")),
-    *map(_delayed, _HTTP),
+    RealRow("https-20", "HTTPS, indexed, 20 shards", FOLDERS["images-20"]),
+    RealRow(
+        "s3-images", "S3 over TLS, indexed, images", FOLDERS["images"], "s3", contenders=(*OURS, "litdata", "energon")
+    ),
+    *map(_delayed, _HTTPS),
     _UNSPLIT,
     _SPLIT,
     *(
         replace(row, name=f"{row.name}-sequential", title=f"{row.title}, sequential", sequential=True, contenders=OURS)
         for row in (_UNSPLIT, _SPLIT)
     ),
-    replace(_UNSPLIT, name="where", title="HTTP, where keeps a third", selection="where"),
+    replace(_UNSPLIT, name="where", title="HTTPS, where keeps a third", selection="where"),
     RealRow(
         "local-join", "Local, captions joined from Parquet", FOLDERS["images"], "local", join=True, contenders=OURS
     ),
-    RealRow("http-join", "HTTP, captions joined from Parquet", FOLDERS["images"], join=True, contenders=OURS),
+    RealRow("https-join", "HTTPS, captions joined from Parquet", FOLDERS["images"], join=True, contenders=OURS),
 )
 _DOCUMENTS = tuple(
     row
@@ -140,7 +145,7 @@ _DOCUMENTS = tuple(
     for row in (
         DocumentRow(name, title, ending, (*OURS, *peers, CEILING)),
         DocumentRow(f"{name}-200", f"{title}, 200 files", ending, OURS, 10 * documents.FILES),
-        DocumentRow(f"http-{name}", f"HTTP, {title}", ending, OURS, source="http"),
+        DocumentRow(f"https-{name}", f"HTTPS, {title}", ending, OURS, source="https"),
     )
 )
 _SMALL = (

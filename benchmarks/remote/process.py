@@ -28,5 +28,5 @@ def fresh(function: Callable[..., T], *arguments: Any) -> T:
 def _isolate(cache: str) -> None:
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
-    os.environ.update(nginx.S3_ENVIRONMENT, SHARDMIX_CACHE=cache)
+    os.environ.update(nginx.CLIENT_ENVIRONMENT, SHARDMIX_CACHE=cache)
     warnings.simplefilter("ignore")  # many cases are costly on purpose, and shardmix says so

@@ -1,4 +1,4 @@
-"""Times range requests from many threads, through shardmix's storage and through plain HTTP clients."""
+"""Times range requests from many threads, through shardmix's storage and through other clients, over TLS."""
 
 import http.client
 import random
@@ -35,7 +35,7 @@ def _http_client(server: nginx.Server) -> Read:
 
     def read(path: str, start: int, end: int) -> bytes:
         if not hasattr(own, "connection"):
-            own.connection = http.client.HTTPConnection(nginx.HOST, server.port)
+            own.connection = http.client.HTTPSConnection(nginx.HOST, server.port)
         own.connection.request("GET", path, headers=_range(start, end))
         return own.connection.getresponse().read()
 
@@ -43,7 +43,7 @@ def _http_client(server: nginx.Server) -> Read:
 
 
 def _urllib3(server: nginx.Server) -> Read:
-    pool = urllib3.HTTPConnectionPool(nginx.HOST, server.port, maxsize=THREADS)
+    pool = urllib3.HTTPSConnectionPool(nginx.HOST, server.port, maxsize=THREADS)
     return lambda path, start, end: pool.request("GET", path, headers=_range(start, end)).data
 
 
@@ -58,7 +58,7 @@ def _our_s3(server: nginx.Server) -> Read:
 
 
 CEILING = "`http.client`, a connection for each thread"
-CLIENTS = {"shardmix, HTTP": _our_http, "shardmix, S3": _our_s3, CEILING: _http_client, "urllib3": _urllib3}
+CLIENTS = {"shardmix, HTTPS": _our_http, "shardmix, S3": _our_s3, CEILING: _http_client, "urllib3": _urllib3}
 
 
 def table(server: nginx.Server) -> str:

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from litdata import CombinedStreamingDataset, StreamingDataLoader, StreamingDataset, index_parquet_dataset, optimize
-from litdata.streaming import downloader
 from litdata.streaming.item_loader import ParquetLoader
 
 from benchmarks import real_size
@@ -66,7 +65,6 @@ def prepare_real(job: RealJob) -> None:
 
 def real_batches(job: RealJob, scratch: Path) -> Iterator[Batch]:
     os.environ.update(GLOBAL_RANK=str(real_size.RANK), WORLD_SIZE=str(real_size.WORLD_SIZE))
-    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no setting for an endpoint without TLS
     # Images are fastest unpacked one by one. A deeper max_pre_download or a cache in /dev/shm gains nothing, and its
     # default of asynchronous downloads is many times faster than the other way.
     source = StreamingDataset(

@@ -3,19 +3,18 @@
 import argparse
 import json
 import math
-import signal
 import sys
 import time
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from benchmarks.compare import baseline, figures, table, targets
 from benchmarks.compare.contenders import PEERS
 from benchmarks.compare.environments import Failure
-from benchmarks.compare.launch import ROOT
 from benchmarks.compare.rows import ROWS
 from benchmarks.compare.settings import Settings
-from benchmarks.nginx import ServerError
+from benchmarks.measuring import FOLDER
 
 
 def _some_of(known: Collection[str]) -> Callable[[str], list[str]]:
@@ -44,8 +43,13 @@ def _commit(revision: str) -> str:
         raise argparse.ArgumentTypeError(str(failure)) from None
 
 
-def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
+def _saved_results(path: str) -> dict[str, Any]:
+    if not Path(path).is_file():
+        raise argparse.ArgumentTypeError(f"{path} is not a file")
+    return json.loads(Path(path).read_text())
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--rows", type=_some_of(ROWS), metavar="A,B", help=f"all, or some of: {', '.join(ROWS)}")
     add("--peers", type=_some_of(PEERS), metavar="A,B", help=f"all, or some of: {', '.join(PEERS)}")
@@ -59,28 +63,20 @@ def _arguments() -> argparse.Namespace:
     add("--scale", type=_positive(float), default=1, help="of the small rows: 1 is 100,000 samples and 10,000 images")
     add("--seconds", type=_positive(float), default=2, help="the least timed stretch, and the unit of caps (default 2)")
     add("--rounds", type=_positive(int), default=3, help="measurements of each cell (default 3)")
-    add("--folder", type=Path, default=ROOT / ".bench", help="for data, environments and results (default .bench)")
     add("--out", type=Path, metavar="FILE", help="the JSON to write (default: a new file in the folder's results/)")
-    add("--load", type=Path, metavar="FILE", help="measure nothing, and show this saved JSON")
+    add("--load", type=_saved_results, metavar="FILE", help="measure nothing, and show this saved JSON")
     add("--chart", type=Path, metavar="FILE", help="also draw a PNG")
-    arguments = parser.parse_args()
-    if arguments.load and not arguments.load.is_file():
-        parser.error(f"{arguments.load} is not a file")
-    return arguments
 
 
-def main() -> int:
-    arguments = _arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the running contender is ended too
+def main(arguments: argparse.Namespace) -> int:
     if arguments.load:
-        results = json.loads(arguments.load.read_text())
+        results = arguments.load
     else:
         from benchmarks.compare import rounds  # imports torch
 
-        folder = arguments.folder.resolve()
         rows = [ROWS[name] for name in arguments.rows] if arguments.rows else [r for r in ROWS.values() if r.default]
         settings = Settings(
-            folder=folder,
+            folder=FOLDER,
             peers=arguments.peers,
             baseline=arguments.baseline,
             baseline_rows=arguments.baseline_rows or arguments.rows or targets.rows_with_baseline(),
@@ -88,11 +84,8 @@ def main() -> int:
             seconds=arguments.seconds,
             rounds=arguments.rounds,
         )
-        try:
-            results = rounds.run(rows, settings)
-        except ServerError as error:
-            sys.exit(f"Error: {error}")
-        out = arguments.out or folder / "results" / time.strftime("compare-%Y%m%d-%H%M%S.json")
+        results = rounds.run(rows, settings)
+        out = arguments.out or FOLDER / "results" / time.strftime("compare-%Y%m%d-%H%M%S.json")
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(json.dumps(results, indent=1) + "\n")
         print(f"Wrote {out}", file=sys.stderr)
@@ -102,7 +95,3 @@ def main() -> int:
 
         chart.draw(results, arguments.chart)
     return 1 if figures.failures(results) else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

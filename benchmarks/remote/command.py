@@ -1,8 +1,6 @@
-"""Measures what remote reading costs at real size, on nginx, and prints Markdown tables."""
+"""Measures what remote reading costs at real size, over HTTPS, and prints Markdown tables."""
 
 import argparse
-import signal
-import sys
 from collections.abc import Callable
 
 from benchmarks import nginx
@@ -25,19 +23,12 @@ def _part(name: str) -> str:
     return name
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.remote", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("parts", nargs="*", type=_part, metavar="part", help=f"{', '.join(PARTS)} (default: all)")
-    parts = parser.parse_args().parts or PARTS
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that nginx is ended too
-    try:
-        with nginx.serving(DATA) as server:
-            for part in parts:
-                for table in PARTS[part]:
-                    print(table(server), end="\n\n", flush=True)
-    except nginx.ServerError as error:
-        sys.exit(f"Error: {error}")
 
 
-if __name__ == "__main__":
-    main()
+def main(arguments: argparse.Namespace) -> None:
+    with nginx.serving(DATA) as server:
+        for part in arguments.parts or PARTS:
+            for table in PARTS[part]:
+                print(table(server), end="\n\n", flush=True)
