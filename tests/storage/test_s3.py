@@ -4,11 +4,15 @@ import itertools
 import json
 import uuid
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import boto3
 import pytest
 
 import shardmix
+from shardmix.config.storage import Network
+from shardmix.storage.s3 import S3
+from tests.support.clouds import scripted
 from tests.support.data import all_keys, everything, flat, index, padded, write_subset
 from tests.support.server import Server, self_signed
 
@@ -99,6 +103,40 @@ def test_certificates_that_the_sdk_was_told_of_are_trusted(tmp_path, monkeypatch
 
 def by_signed_url(request):
     return "X-Amz-Signature=" in request.query
+
+
+@pytest.mark.parametrize(("status", "options"), [(400, {}), (301, {"client_kwargs": {"region_name": "us-west-2"}})])
+def test_a_bucket_in_another_region_goes_back_to_signed_urls(tmp_path, status, options):
+    index(write_subset(tmp_path / "data", "a", [20, 20], padded(20_000)))
+
+    def other_region(handler):
+        if "/eu-north-1/s3/" in unquote(handler.path) + handler.headers.get("Authorization", ""):
+            return False
+        code = "PermanentRedirect" if status == 301 else "AuthorizationHeaderMalformed"
+        page = f"<Error><Code>{code}</Code><Region>eu-north-1</Region></Error>"
+        return handler.page(status, page.encode(), x_amz_bucket_region="eu-north-1")
+
+    with scripted(other_region)(tmp_path) as server:
+        loader = loader_of("s3://data/a-{000..001}.tar", {"endpoint_url": server.url, **options}, fields=["txt"])
+        server.forget()
+        assert flat(loader) == KEYS
+    assert len(server.requests) >= len(KEYS)
+    assert all(map(by_signed_url, server.requests))
+
+
+@pytest.mark.parametrize(
+    ("region", "bucket_name", "host"),
+    [
+        ("af-south-1", "data", "data.s3.af-south-1.amazonaws.com"),
+        ("eu-west-1", "my.data", "s3.eu-west-1.amazonaws.com"),
+    ],
+)
+def test_urls_are_signed_for_the_endpoint_of_the_region(region, bucket_name, host):
+    """Signing makes no request."""
+    backend = S3(f"s3://{bucket_name}", {"client_kwargs": {"region_name": region}}, Network())
+    url = backend._signer_for(bucket_name, None).signer.url("a.tar")
+    assert urlsplit(url).netloc == host
+    assert f"/{region}/s3/" in unquote(url)
 
 
 class TestWhoAsks:

@@ -1,7 +1,8 @@
 """S3. Our HTTP client reads ranges from signed URLs, which is many times faster than the SDK.
 
 The SDK stays the authority. It repeats any request that a signed URL was refused, and so deals with
-expired credentials and with buckets in another region, and gives the error if there is one.
+expired credentials and with buckets in another region, and gives the error if there is one. The
+next URLs are then signed with what it has learned.
 """
 
 import functools
@@ -29,6 +30,7 @@ _RENEWAL_SECONDS = 300  # the SDK renews temporary credentials when they have te
 _MAX_SIGNERS = 2**8
 # After so many newly signed URLs were refused in a row, a bucket's policy is taken to forbid them.
 _MAX_REFUSALS = 3
+_CONFIGURED_REGION = "shardmix_region"  # a key of ours in the context of the SDK's request
 # The service that each kind of temporary credentials is fetched from.
 _LOGIN_SERVICES = {"assume-role": "sts", "assume-role-with-web-identity": "sts", "sso": "sso"}
 
@@ -183,9 +185,7 @@ class S3(Filesystem):
 
     async def _new_signer(self, bucket: str, version: str | None) -> Signer | None:
         client = await self.fs.get_s3(bucket)
-        client.meta.events.register_first(
-            "choose-signer.s3.GetObject", _keep_version_4, "shardmix-sign"
-        )
+        _sign_urls_like_requests(client)
         parameters = self._parameters_for(bucket, TEMPLATE_KEY, version)
         template = await client.generate_presigned_url("get_object", parameters, _SIGNATURE_SECONDS)
         secret = await self._secret() if "X-Amz-Signature" in template else ""
@@ -229,6 +229,29 @@ class S3(Filesystem):
             response.get("ContentRange"), response.get("ContentLength"), response.get("ETag", "")
         )
         return reply
+
+
+def _sign_urls_like_requests(client: Any) -> None:
+    """Have a client sign URLs for the endpoint, region and version that its own requests use."""
+    events = client.meta.events
+    resolution = "before-endpoint-resolution.s3"
+    events.register_first(resolution, _keep_regional_endpoint, "shardmix-endpoint")
+    events.register_last(resolution, _keep_region_of_bucket, "shardmix-region")
+    events.register_first("choose-signer.s3.GetObject", _keep_version_4, "shardmix-sign")
+
+
+def _keep_regional_endpoint(builtins: Mapping[str, Any], context: dict[str, Any], **_: Any) -> None:
+    """Avoid the global endpoint, which does not serve the regions that were added since 2019."""
+    if context.get("is_presign_request"):
+        context["use_global_endpoint"] = False
+        context[_CONFIGURED_REGION] = builtins.get("AWS::Region")
+
+
+def _keep_region_of_bucket(builtins: Mapping[str, Any], context: dict[str, Any], **_: Any) -> None:
+    """Sign for the region that the SDK was redirected to. It would sign for the configured one."""
+    region = builtins.get("AWS::Region")
+    if context.get(_CONFIGURED_REGION, region) != region:
+        context.setdefault("signing", {})["region"] = region
 
 
 def _keep_version_4(signature_version: Any, **_: Any) -> str | None:

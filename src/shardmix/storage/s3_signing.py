@@ -33,10 +33,12 @@ class Signer:
         parameters = dict(parse_qsl(self._query))
 
         scope = parameters.get("X-Amz-Credential", "").split("/")[-4:]
-        self._key = f"AWS4{secret}".encode()
+        signing_key = f"AWS4{secret}".encode()
         for step in scope:
-            self._key = hmac.digest(self._key, step.encode(), "sha256")
-        self._preamble = f"AWS4-HMAC-SHA256\n{parameters.get('X-Amz-Date')}\n{'/'.join(scope)}\n"
+            signing_key = hmac.digest(signing_key, step.encode(), "sha256")
+        preamble = f"AWS4-HMAC-SHA256\n{parameters.get('X-Amz-Date')}\n{'/'.join(scope)}\n"
+        # Each URL goes on from a copy of this, since `hmac.digest` would give up the GIL.
+        self._signed_preamble = hmac.new(signing_key, preamble.encode(), "sha256")
 
         host = parts.netloc.removesuffix(_DEFAULT_PORTS[parts.scheme])
         names = parameters.get("X-Amz-SignedHeaders", "")
@@ -52,8 +54,9 @@ class Signer:
         if self._anonymous:
             return f"{self._server}{path}?{self._query}".removesuffix("?")
         request = hashlib.sha256(f"GET\n{path}\n{self._request_after_path}".encode()).hexdigest()
-        signature = hmac.digest(self._key, (self._preamble + request).encode(), "sha256").hex()
-        return f"{self._server}{path}?{self._query}{_SIGNATURE}{signature}"
+        signature = self._signed_preamble.copy()
+        signature.update(request.encode())
+        return f"{self._server}{path}?{self._query}{_SIGNATURE}{signature.hexdigest()}"
 
 
 def signer_like(template: str, secret: str, headers: Mapping[str, str]) -> Signer | None:
