@@ -3,12 +3,11 @@
 import functools
 import os
 import ssl
-from typing import Any
 
 from shardmix.errors import ConfigError
+from shardmix.storage.tls_relay_program import OPENSSL_VARIABLES, Trust, as_keyword, context_for
 
 _BUNDLE_VARIABLES = ("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE")
-_OPENSSL_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
 
 
 def added_bundles() -> dict[str, str]:
@@ -17,33 +16,34 @@ def added_bundles() -> dict[str, str]:
     return {path: variable for path, variable in named.items() if os.path.exists(path)}
 
 
-def tls_context(only: str | None = None) -> ssl.SSLContext:
-    """Return a context that trusts the system's authorities and the `added_bundles`.
+def trusted(only: str | None = None) -> Trust:
+    """Return the system's authorities and the `added_bundles`.
 
     Args:
         only: A file or folder of authorities to trust instead.
     """
-    environment = tuple(map(os.environ.get, _OPENSSL_VARIABLES + _BUNDLE_VARIABLES))
-    return _context(only, environment)
+    environment = tuple(map(os.environ.get, OPENSSL_VARIABLES + _BUNDLE_VARIABLES))
+    return _trusted(only, environment)
+
+
+def tls_context() -> ssl.SSLContext:
+    """Return a context for other HTTP clients, with the authorities that are `trusted`."""
+    return context_for(trusted())
 
 
 @functools.lru_cache(8)
-def _context(only: str | None, environment: tuple[str | None, ...]) -> ssl.SSLContext:
-    """Make a context. Loading a bundle is slow, so it is cached until `environment` changes."""
+def _trusted(only: str | None, environment: tuple[str | None, ...]) -> Trust:
+    """Check the bundles. Loading one is slow, so this is cached until `environment` changes."""
+    variables = environment[: len(OPENSSL_VARIABLES)]
     if only:
-        return ssl.create_default_context(**_as_keyword(only))
-    context = ssl.create_default_context()
+        return Trust(os.path.abspath(only), (), variables)
     bundles = added_bundles()
     bundles.pop(ssl.get_default_verify_paths().cafile, None)
     for path, variable in bundles.items():
         try:
-            context.load_verify_locations(**_as_keyword(path))
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(**as_keyword(path))
         except OSError:
             raise ConfigError(
                 f"{variable} names a file without readable certificates. Correct or unset it"
             ) from None
-    return context
-
-
-def _as_keyword(path: str) -> dict[str, Any]:
-    return {"capath": path} if os.path.isdir(path) else {"cafile": path}
+    return Trust(None, tuple(map(os.path.abspath, bundles)), variables)

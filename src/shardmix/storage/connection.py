@@ -1,7 +1,8 @@
 """One HTTP/1.1 connection that sends GET requests and reads their replies.
 
 It is our own because a reader makes thousands of requests a second under one GIL, and Python's
-HTTP clients spend several times as long on each (docs/performance.md).
+HTTP clients spend several times as long on each (docs/performance.md). A request gives up the GIL
+at most three times: to send, to wait for the headers, and to wait for the rest of the body.
 """
 
 import io
@@ -11,9 +12,12 @@ import struct
 from typing import Any
 
 from shardmix.errors import StorageError
+from shardmix.storage import tls_relay
+from shardmix.storage.connecting import connect
 from shardmix.storage.deadline import POLL_SECONDS, Deadline
 from shardmix.storage.faults import TransientError
 from shardmix.storage.proxy import Proxy
+from shardmix.storage.tls_relay_program import Trust, context_for
 
 _BUFFER_BYTES = 2**15  # a reply below this size takes one system call
 _MAX_LINE_BYTES, _MAX_HEADERS = 2**16, 256
@@ -31,13 +35,17 @@ class _Socket(io.RawIOBase):
     the bytes before it.
     """
 
-    def __init__(self, connected: socket.socket, deadline: Deadline) -> None:
+    def __init__(self, connected: socket.socket, deadline: Deadline, is_relayed: bool) -> None:
         self.socket = connected
         self._deadline = deadline
+        self._is_relayed = is_relayed
+        self._has_ended = False
         self.fault: Exception | None = None
-        self._wait_for_all = 0
+        self._position = 0
+        self.promised_until = 0  # the server has said that it will send the bytes up to here
         if isinstance(connected, ssl.SSLSocket):
             connected.settimeout(POLL_SECONDS)
+            self._wait_for_all = 0
         else:
             # With a blocking socket and the kernel's timeouts, one call fills a whole buffer,
             # without waking Python for each packet.
@@ -46,25 +54,44 @@ class _Socket(io.RawIOBase):
             for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
                 connected.setsockopt(socket.SOL_SOCKET, option, timeval)
             self._wait_for_all = int(socket.MSG_WAITALL)
+        # A dead relay must not end a program that has restored the default action of SIGPIPE.
+        self._send_flags = int(socket.MSG_NOSIGNAL) if is_relayed else 0
 
     def readable(self) -> bool:
         return True
 
+    def tell(self) -> int:
+        return self._position
+
+    def send(self, message: bytes) -> None:
+        """Send all of a message."""
+        self.socket.sendall(message, self._send_flags)
+
     def readinto(self, buffer: Any) -> int:
-        # A read that bypasses our buffer is within a body, so all of its bytes will come.
-        flags = self._wait_for_all if len(buffer) > _BUFFER_BYTES else 0
-        while self.fault is None:
+        while not self._has_ended:
             try:
                 self._deadline.check()
-                size = self.socket.recv_into(buffer, len(buffer), flags)
+                return self._receive(buffer)
             except (BlockingIOError, TimeoutError):
                 continue
             except Exception as fault:
+                self._has_ended = True
                 self.fault = fault.with_traceback(None)
-            else:
-                self._deadline.received(size)
-                return size
         return 0
+
+    def _receive(self, buffer: Any) -> int:
+        promised = min(len(buffer), self.promised_until - self._position)
+        if promised > 0:
+            size = self.socket.recv_into(buffer, promised, self._wait_for_all)
+        else:
+            size = self.socket.recv_into(buffer)
+        self._position += size
+        self._deadline.received(size)
+        if not size:
+            if self._is_relayed:
+                self.fault = tls_relay.fault_of(self.socket, self._deadline)
+            self._has_ended = True
+        return size
 
     def close(self) -> None:
         self.socket.close()
@@ -75,22 +102,34 @@ class Connection:
     """A connection to a server, directly or through a proxy.
 
     Call `request`, then `read` until the body ends. After `finish`, the next request may follow.
+
+    Args:
+        host: The server's name or IP address.
+        port: The server's port.
+        trust: The authorities for HTTPS, or None for HTTP.
+        timeout: The seconds for connecting, and for each `Deadline`.
+        proxy: The proxy to go through, if any.
     """
 
     def __init__(
-        self, host: str, port: int, tls: ssl.SSLContext | None, timeout: float, proxy: Proxy | None
+        self, host: str, port: int, trust: Trust | None, timeout: float, proxy: Proxy | None
     ) -> None:
-        if proxy and tls:
+        if proxy and trust:
             connected = proxy.tunnel(host, port, timeout)
         elif proxy:
-            connected = socket.create_connection((proxy.host, proxy.port), timeout)
+            connected = connect(proxy.host, proxy.port, timeout)
         else:
-            connected = socket.create_connection((host, port), timeout)
+            connected = connect(host, port, timeout)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        if tls:
-            connected = tls.wrap_socket(connected, server_hostname=host)
+        relayed = None
+        if trust:
+            with connected:  # either way, TLS takes it over
+                relayed = tls_relay.hand_over(connected, host, trust)
+                connected = relayed or context_for(trust).wrap_socket(
+                    connected, server_hostname=host
+                )
         self._deadline = Deadline(timeout)
-        self._socket = _Socket(connected, self._deadline)
+        self._socket = _Socket(connected, self._deadline, is_relayed=relayed is not None)
         self._file = io.BufferedReader(self._socket, _BUFFER_BYTES)
         # The bytes left of the body or its current chunk. None if it lasts until the server closes.
         self._remaining: int | None = 0
@@ -103,7 +142,7 @@ class Connection:
         self._deadline.restart()
         self._stays_open = False
         try:
-            self._socket.socket.sendall(message)
+            self._socket.send(message)
             line = self._read_line()
         except (ConnectionError, ssl.SSLEOFError, EOFError):
             raise ConnectionClosed("the server closed the connection") from None
@@ -121,9 +160,14 @@ class Connection:
         length = headers.get("content-length", "") if has_body else "0"
         self.length = int(length) if length.isdecimal() and not self._chunks_follow else None
         self._remaining = 0 if self._chunks_follow else self.length
+        self._expect(self._remaining or 0)
         will_close = "close" in headers.get("connection", "").lower()
         self._stays_open = version == "HTTP/1.1" and not will_close
         return status, headers
+
+    def _expect(self, size: int) -> None:
+        """Let the socket wait for the next `size` bytes in one call."""
+        self._socket.promised_until = self._file.tell() + size
 
     def _read_line(self) -> str:
         line = self._file.readline(_MAX_LINE_BYTES)
@@ -182,6 +226,7 @@ class Connection:
         if not digits or digits.strip("0123456789abcdefABCDEF"):
             raise TransientError(_MALFORMED)
         self._remaining = int(digits, 16)
+        self._expect(self._remaining)
         if not self._remaining:
             self._read_headers()
             self._chunks_follow = False

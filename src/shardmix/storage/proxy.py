@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from urllib.parse import urlsplit
 
 from shardmix.errors import ConfigError
+from shardmix.storage.connecting import connect
 from shardmix.storage.faults import status_error
 from shardmix.storage.transport import Server, basic_login
 from shardmix.util import urls
@@ -41,7 +42,7 @@ class Proxy(NamedTuple):
         target = f"[{host}]:{port}" if ":" in host else f"{host.encode('idna').decode()}:{port}"
         login = f"proxy-authorization: {self.login}\r\n" if self.login else ""
         request = f"CONNECT {target} HTTP/1.1\r\nhost: {target}\r\n{login}\r\n"
-        with socket.create_connection((self.host, self.port), timeout) as connected:
+        with connect(self.host, self.port, timeout) as connected:
             connected.sendall(request.encode())
             with http.client.HTTPResponse(connected, method="CONNECT") as reply:
                 reply.begin()

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from shardmix.config.storage import Network
 from shardmix.storage import idle_connections
 from shardmix.storage.backend import Reply
-from shardmix.storage.certificates import tls_context
+from shardmix.storage.certificates import trusted
 from shardmix.storage.connection import Connection, ConnectionClosed
 from shardmix.storage.faults import TransientError
 from shardmix.storage.proxy import proxy_for
@@ -56,8 +56,8 @@ class SocketTransport(Transport):
             except TransientError:  # it may have been cut off silently, and the others with it
                 idle_connections.drop(route)
                 raise
-        tls = tls_context(self._certificates) if server.scheme == "https" else None
-        connection = Connection(server.host, server.port, tls, self._timeout, proxy)
+        trust = trusted(self._certificates) if server.scheme == "https" else None
+        connection = Connection(server.host, server.port, trust, self._timeout, proxy)
         return self._exchange(connection, route, message)
 
     def _exchange(self, connection: Connection, route: Hashable, message: bytes) -> Response:
