@@ -52,9 +52,8 @@ def allowed_gaps(shards: ShardTable, picked_bytes: Floats) -> Ints:
     A selection reads through the samples that it leaves out, unless `fields` leaves out much of
     every sample.
     """
-    picks_fields = np.array([bool(picker.choices) for picker in shards.pickers])
     unpicked_bytes = shards.most_by_catalog(shards.sample_bytes) - picked_bytes
-    skips_much = picks_fields & (unpicked_bytes > FIELD_GAP)
+    skips_much = shards.picks_fields & (unpicked_bytes > FIELD_GAP)
     return np.where(shards.most_by_catalog(shards.has_gaps) & ~skips_much, SELECTION_GAP, FIELD_GAP)
 
 

@@ -23,20 +23,43 @@ from shardmix.util.arrays import Ints, Objects, ceil_div, objects, places_by_val
 from shardmix.util.threads import ThreadPool
 
 
+class _Samples(NamedTuple):
+    """Samples that are located. The arrays have an entry for each."""
+
+    located: Located
+    sizes: Ints  # the stored bytes of its members
+    spans: SampleSpans
+
+    @property
+    def nbytes(self) -> Ints:
+        return self.sizes + BytesTable.overhead(self.located.widths)
+
+    def take(self, positions: Ints) -> "_Samples":
+        located = self.located.take(positions)
+        return _Samples(located, self.sizes[positions], self.spans.take(positions))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["_Samples"]) -> "_Samples":
+        located, sizes, spans = map(list, zip(*parts))
+        return cls(
+            Located.concatenate(located), np.concatenate(sizes), SampleSpans.concatenate(spans)
+        )
+
+
 @dataclass(eq=False)
 class RangeLookup:
     """Where the newly wanted samples of a chunk lie. `finish_lookup` sets the last two."""
 
     pending: IndexLookup | None
-    located: Located = field(init=False)
-    spans: SampleSpans = field(init=False)
+    samples: _Samples = field(init=False)
+    unchosen: Ints = field(init=False)  # the positions of those that no fetch has chosen yet
 
 
 class _Download:
     """Some samples whose requests are under way. They go into the buffer together."""
 
-    def __init__(self, located: Located, member_order: Ints, requests: int) -> None:
-        self.located = located
+    def __init__(self, samples: _Samples, member_order: Ints, requests: int) -> None:
+        self.samples = samples
         self.member_order = member_order
         self.values: list[bytes | ShardmixError | None] = [None] * len(member_order)
         self.open_requests = requests
@@ -80,16 +103,18 @@ class RangeFetcher:
         assert lookup.pending is not None
         located, errors = lookup.pending.result()
         lookup.pending = None
-        self._buffer.expect(located.ids, located.nbytes())
+        sizes = located.sizes()
+        self._buffer.expect(located.ids, sizes + BytesTable.overhead(located.widths))
         for positions, error in errors:
             self._buffer.fail(located.ids[positions], error)
         if not located.widths.all():  # these have none of the picked fields, or have failed
-            self._put(located.take(np.flatnonzero(located.widths == 0)), objects([]))
-            located = located.take(np.flatnonzero(located.widths))
-        lookup.located = located
-        lookup.spans = self._spans(located)
+            is_empty = located.widths == 0
+            self._put(located.take(np.flatnonzero(is_empty)), sizes[is_empty], objects([]))
+            located, sizes = located.take(np.flatnonzero(~is_empty)), sizes[~is_empty]
+        lookup.samples = _Samples(located, sizes, self._spans(located, sizes))
+        lookup.unchosen = np.arange(len(sizes))
 
-    def _spans(self, located: Located) -> SampleSpans:
+    def _spans(self, located: Located, sizes: Ints) -> SampleSpans:
         first_members = starts_of(located.widths)[:-1]
         offsets = located.members[:, OFFSET]
         start = np.minimum.reduceat(offsets, first_members)
@@ -97,33 +122,46 @@ class RangeFetcher:
         catalog = self._shards.catalog_numbers(shard_of(located.ids))
         catalogs = len(self._shards.catalogs)
         samples = np.maximum(1, np.bincount(catalog, minlength=catalogs))
-        picked_bytes = np.bincount(catalog, located.sizes(), catalogs) / samples
+        picked_bytes = np.bincount(catalog, sizes, catalogs) / samples
         gap = merging.allowed_gaps(self._shards, picked_bytes)[catalog]
         return SampleSpans(located.ids, start, end, gap)
 
     def fetch(self, due_ids: Ints, turn: Turn, lookups: Sequence[RangeLookup]) -> None:
-        located, gap, run = self._choose(turn, lookups)
-        nbytes = located.nbytes()
+        chosen, order, run = self._choose(turn, lookups)
+        nbytes = chosen.nbytes[order]
         for part in self._split(nbytes, run):
-            part_located = located if len(part) == len(run) else located.take(part)
             if not turn.is_urgent:
                 self._buffer.wait_for_room(int(nbytes[part].sum()))
             if self._buffer.is_interrupted:
                 return
-            self._buffer.request(part_located.ids)
-            self._download(part_located, gap[part], run[part])
+            samples = chosen.take(order[part])
+            self._buffer.request(samples.located.ids)
+            self._download(samples, run[part])
 
-    def _choose(self, turn: Turn, lookups: Sequence[RangeLookup]) -> tuple[Located, Ints, Ints]:
-        """Return the samples to fetch now in stored order, with the gap and the run of each."""
-        all_spans = SampleSpans.concatenate([lookup.spans for lookup in lookups])
-        due = self._buffer.due_if_missing(all_spans.ids)
+    def _choose(self, turn: Turn, lookups: Sequence[RangeLookup]) -> tuple[_Samples, Ints, Ints]:
+        """Choose the samples to fetch now, by their spans alone, and take them from the lookups.
+
+        Returns:
+            The samples, their positions in stored order, and the run at each of those.
+        """
+        spans = SampleSpans.concatenate(
+            [lookup.samples.spans.take(lookup.unchosen) for lookup in lookups]
+        )
+        due = self._buffer.due_if_missing(spans.ids)
         candidates = np.flatnonzero(due <= turn.last_chunk)
         is_due = due[candidates] <= turn.due_chunk
         longest = self._budget.longest_range
-        positions, run = merging.due_with_neighbours(all_spans.take(candidates), is_due, longest)
-        chosen = candidates[positions]
-        all_located = Located.concatenate([lookup.located for lookup in lookups])
-        return all_located.take(chosen), all_spans.gap[chosen], run
+        positions, run = merging.due_with_neighbours(spans.take(candidates), is_due, longest)
+        in_stored_order = candidates[positions]
+
+        is_chosen = np.zeros(len(due), bool)
+        is_chosen[in_stored_order] = True
+        bounds = starts_of([len(lookup.unchosen) for lookup in lookups])
+        parts = []
+        for lookup, is_taken in zip(lookups, np.split(is_chosen, bounds[1:-1])):
+            parts.append(lookup.samples.take(lookup.unchosen[is_taken]))
+            lookup.unchosen = lookup.unchosen[~is_taken]
+        return _Samples.concatenate(parts), starts_of(is_chosen)[in_stored_order], run
 
     def _split(self, nbytes: Ints, run: Ints) -> list[Ints]:
         """Cut the chosen samples into downloads of whole runs, which start as room comes free."""
@@ -132,12 +170,14 @@ class RangeFetcher:
         download_of_run = starts_of(nbytes)[first] // max(budget.longest_range, budget.chunk_bytes)
         return [part for _, part in places_by_value(np.repeat(download_of_run, lengths))]
 
-    def _download(self, located: Located, gap: Ints, run: Ints) -> None:
+    def _download(self, samples: _Samples, run: Ints) -> None:
+        located = samples.located
         sample = np.repeat(np.arange(len(located.ids)), located.widths)
+        gap = samples.spans.gap[sample]
         longest = self._budget.longest_range
-        requests = merging.requests_for(located.members, run[sample], gap[sample], longest)
-        members = located.members[requests.order]
-        download = _Download(located, requests.order, len(requests.start))
+        requests = merging.requests_for(located.members, run[sample], gap, longest)
+        members = located.members.take(requests.order, 0)
+        download = _Download(samples, requests.order, len(requests.start))
         shard_numbers = shard_of(located.ids)[sample[requests.order[requests.bounds[:-1]]]]
         for number, start, end, (first, stop) in zip(
             shard_numbers.tolist(),
@@ -179,9 +219,9 @@ class RangeFetcher:
         if not download.open_requests:
             by_member = np.empty(len(download.values), object)
             by_member[download.member_order] = objects(download.values)
-            self._put(download.located, by_member)
+            self._put(download.samples.located, download.samples.sizes, by_member)
 
-    def _put(self, located: Located, values: Objects) -> None:
+    def _put(self, located: Located, sizes: Ints, values: Objects) -> None:
         """Put samples into the buffer, given the bytes or the error of each member."""
         sample = np.repeat(np.arange(len(located.ids)), located.widths)
         shard = shard_of(located.ids)
@@ -198,7 +238,7 @@ class RangeFetcher:
             if name not in fields:
                 fields[name] = np.empty(len(located.ids), object)
             fields[name][sample[members]] = values[members]
-        block = SampleBlock(located.ids, BytesTable(located.keys, fields, located.sizes()))
+        block = SampleBlock(located.ids, BytesTable(located.keys, fields, sizes))
         alike = self._shards.alike[self._shards.catalog_numbers(shard)]
         whole = np.flatnonzero(is_whole)
         for catalog, positions in places_by_value(alike[whole]):

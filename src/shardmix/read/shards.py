@@ -2,6 +2,7 @@
 
 import bisect
 import enum
+import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -94,8 +95,11 @@ class ShardTable:
     follows. The subsets that `split_by` makes share their catalogs.
 
     Attributes:
-        catalogs: The distinct catalogs. `storages`, `pickers` and `alike` have an entry for each.
+        catalogs: The distinct catalogs. `storages`, `pickers` and the next three have an entry for
+            each.
         alike: The first catalog that has the same format and picks the same fields.
+        picks_fields: Whether the setting `fields` applies to it.
+        scans_in_pool: Whether a pool of threads moves its cursors, and not the fetcher's own.
         join_sources: For the first join of every subset, then the second and so on, an array with
             each subset's source, or -1.
         subset_of: Each source's subset. The following arrays have an entry for each source too.
@@ -120,7 +124,7 @@ class ShardTable:
         self._number_catalogs(source_catalogs)
         self._describe_sources(source_catalogs)
         self._has_joint_values = any(len(subset.shown) > 1 for subset in self.subsets)
-        self._has_selections = any(subset.selected.samples is not None for subset in self.subsets)
+        self._is_selection = np.array([item.selected.samples is not None for item in self.subsets])
 
     def _list_sources(self) -> list[Catalog]:
         """Number the sources, and return the catalog of each."""
@@ -152,6 +156,9 @@ class ShardTable:
             self.storages.append(Storage(catalog.storage_options, self.settings, self.monitor))
             alike.append(first_alike.setdefault((catalog.format, picker.identity), number))
         self.alike = np.array(alike)
+        self.picks_fields = np.array([bool(picker.choices) for picker in self.pickers])
+        formats = [catalog.format for catalog in self.catalogs]
+        self.scans_in_pool = np.array([found.decodes_in_parallel for found in formats])
 
     def _describe_sources(self, catalogs: list[Catalog]) -> None:
         subsets = [self.subsets[number] for number in self.subset_of.tolist()]
@@ -223,20 +230,25 @@ class ShardTable:
     def locate(self, batches: Batches) -> tuple[Ints, Ints]:
         """Return each planned sample's shard, and its index there."""
         sample = batches.sample
-        if self._has_selections:
+        if self._is_selection.any():
             sample = sample.copy()
-            for subset, rows in places_by_value(batches.subset):
+            selected = np.flatnonzero(self._is_selection[batches.subset])
+            for subset, positions in places_by_value(batches.subset[selected]):
+                rows = selected[positions]
                 sample[rows] = self.subsets[subset].selected.stored(sample[rows])
         return self.locate_stored(batches.subset, sample)
 
     def locate_stored(self, source: Ints, sample: Ints) -> tuple[Ints, Ints]:
         """Do the same for samples that are given by their numbers in their sources' catalogs."""
-        shard = np.empty_like(sample)
-        index = np.empty_like(sample)
-        for catalog, rows in places_by_value(self.catalog_of[source]):
-            number, index[rows] = self.catalogs[catalog].locate(sample[rows])
-            shard[rows] = self.first_shard_of(catalog) + number
-        return shard, index
+        starts = self._shard_starts
+        return find_runs(starts, starts[self._first_shards[self.catalog_of[source]]] + sample)
+
+    @functools.cached_property
+    def _shard_starts(self) -> Ints:
+        """Where each shard starts, if the samples of all catalogs are numbered in a row."""
+        if len(self.catalogs) == 1:  # forked workers share that array
+            return self.catalogs[0].starts
+        return starts_of(np.concatenate([np.diff(catalog.starts) for catalog in self.catalogs]))
 
     def names_in(self, batches: Batches) -> list[str]:
         """Return each planned sample's subset, as the user knows it."""
