@@ -15,6 +15,7 @@ from benchmarks.nginx import ServerError
 BENCHMARKS = {
     "compare": ("compare.command", "samples per second beside other loaders, with the targets"),
     "remote": ("remote.command", "requests, bytes, memory and changes of a running mix, over HTTPS"),
+    "shuffle": ("shuffle.command", "how well sorted data is mixed in a global batch"),
     "scale": ("scale", "planning for a million shards"),
     "resume": ("resume", "resuming, and memory and open files over many epochs"),
     "lengths": ("lengths", "packing and batches by length"),

@@ -1,0 +1,1 @@
+"""How well the stream is mixed when the data is stored in sorted order."""
