@@ -3,8 +3,6 @@
 All files of a kind are hard links to one, and so share one copy in the page cache.
 """
 
-import contextlib
-import io
 import json
 import os
 from collections.abc import Iterator
@@ -13,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import linked_index
 from benchmarks.data import WEIGHTS
 
 ROWS, GROUP_ROWS, TEXT_BYTES = 25_000, 1000, 2700  # of a file, of a row group, and of a text on average
@@ -20,20 +19,17 @@ FIELDS = ("text", "id")
 FILES = 20
 
 
-def write(data: Path, ending: str, files: int = FILES) -> dict[str, list[Path]]:
-    """Each subset's files, which have a folder of their own and a shared index."""
-    from shardmix.cli import index
-
+def write(data: Path, ending: str, files: int = FILES, source: Path | None = None) -> dict[str, list[Path]]:
+    """Each subset's files, which have a folder of their own and a shared index. For `source`, see `linked_index`."""
     subsets = {}
     for name, weight in WEIGHTS.items():
-        folder = data / "documents" / f"{ending}-{files}" / name
+        folder = data / "documents" / (source.name if source else "") / f"{ending}-{files}" / name
         subsets[name] = [folder / f"{number:05d}.{ending}" for number in range(round(files * weight))]
         folder.mkdir(parents=True, exist_ok=True)
         for path in subsets[name]:
             if not path.exists():
                 os.link(original(data, ending), path)
-        with contextlib.redirect_stdout(io.StringIO()):
-            index.command([str(folder)])
+        linked_index.write(folder, source)
     return subsets
 
 

@@ -1,4 +1,7 @@
-"""Indexes a folder whose shards are all hard links to one file, without reading that file thousands of times."""
+"""Indexes a folder whose shards are all hard links to one file, without reading that file thousands of times.
+
+A `source` is the folder with another revision of shardmix, which then writes the index in place of the working tree.
+"""
 
 import json
 import os
@@ -14,36 +17,47 @@ INDEX = "_shardmix"
 DONE = "benchmark.json"  # in the index's folder, with its version. It is written last
 
 
-def is_current(folder: Path) -> bool:
-    """Tells whether the folder has a whole index of the version that shardmix writes."""
+def write(
+    folder: Path, source: Path | None = None, options: Sequence[str] = (), join: Path | None = None, **settings: Any
+) -> None:
+    """Does nothing if the index is there, and of the version that would be written.
+
+    Indexes the first shard, and links its files for the others, which `shardmix index` then finds unchanged. `join` is
+    a folder of linked Parquet files, whose column "key" has the shards' keys. `settings` are those of a mix whose
+    lengths the index is to have.
+    """
     from shardmix.catalog.shared_index import VERSION
 
     done = folder / INDEX / DONE
-    return done.exists() and json.loads(done.read_text()) == VERSION
+    if done.exists() and (source or json.loads(done.read_text()) == VERSION):
+        return
+    print(f"Indexing {folder}", file=sys.stderr)
+    folders = [folder, join] if join else [folder]
+    for each in folders:
+        shutil.rmtree(each / INDEX, ignore_errors=True)
+    _run_index([min(each.iterdir()) for each in folders], source, options, settings)
+    for each in folders:
+        _link_files(each)
+    _run_index(folders, source, options, settings)
+    done.write_text(json.dumps(json.loads((folder / INDEX / "index.json").read_text())["version"]))
 
 
-def write(folder: Path, options: Sequence[str] = (), **settings: Any) -> None:
-    """Indexes the first shard, and links its files for the others. `shardmix index` then finds those unchanged.
-
-    `settings` are those of a mix whose lengths the index is to have.
-    """
+def _link_files(folder: Path) -> None:
     from shardmix.storage.storage import digest
 
-    index = folder / INDEX
-    shutil.rmtree(index, ignore_errors=True)
-    first, *others = sorted(folder.iterdir())
-    _run_index(first, options, settings)
-    for file in list((index / "shards").iterdir()):
-        for shard in others:
-            os.link(file, file.with_name(f"{digest(shard.name)}.{file.name.partition('.')[2]}"))
-    _run_index(folder, options, settings)
-    version = json.loads((index / "index.json").read_text())["version"]
-    (index / DONE).write_text(json.dumps(version))
+    _, *others = sorted(shard.name for shard in folder.iterdir() if shard.is_file())
+    for file in list((folder / INDEX / "shards").iterdir()):
+        for name in others:
+            os.link(file, file.with_name(f"{digest(name)}.{file.name.partition('.')[2]}"))
 
 
-def _run_index(target: Path, options: Sequence[str], settings: dict[str, Any]) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        config = Path(scratch, "mix.json")
-        config.write_text(json.dumps({"subsets": {"data": str(target.absolute())}, **settings}))
-        command = [sys.executable, "-m", "shardmix", "index", config, "--workers=1", *options]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+def _run_index(targets: list[Path], source: Path | None, options: Sequence[str], settings: dict[str, Any]) -> None:
+    """The targets are the shards, and perhaps those of a join."""
+    shards, *joined = map(str, targets)
+    joins = {"meta": {"shards": joined[0], "key": "key"}} if joined else {}
+    environment = os.environ | ({"PYTHONPATH": str(source)} if source else {})
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as config:
+        json.dump({"subsets": {"data": {"shards": shards, "join": joins}}, **settings}, config)
+        config.flush()
+        command = [sys.executable, "-m", "shardmix", "index", config.name, "--workers=1", *options]
+        subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)

@@ -33,15 +33,18 @@ def apart(function: Callable[..., T], *arguments: Any) -> T:
         return pool.submit(function, *arguments).result()
 
 
-def private_memory() -> int:
+def private_memory(pid: int | None = None) -> int:
     """Resident bytes that no file backs."""
-    info = psutil.Process().memory_info()
+    info = psutil.Process(pid).memory_info()
     return info.rss - info.shared
 
 
 @contextlib.contextmanager
 def memory_growth() -> Iterator[Callable[[], int]]:
-    """Gives a function for the most that private memory has risen since the block began, sampled every 20 ms."""
+    """Gives a function for the most that private memory has risen since the block began, sampled every 20 ms.
+
+    It adds what child processes hold when it is called, such as the one that decrypts HTTPS.
+    """
     base = peak = private_memory()
     done = threading.Event()
 
@@ -52,6 +55,6 @@ def memory_growth() -> Iterator[Callable[[], int]]:
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        yield lambda: peak - base
+        yield lambda: peak - base + sum(private_memory(child.pid) for child in psutil.Process().children())
     finally:
         done.set()

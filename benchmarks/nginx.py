@@ -142,6 +142,9 @@ class Traffic:
     def total_bytes(self) -> int:
         return sum(request.size for request in self.log)
 
+    def requests_within(self, start: float, end: float) -> int:
+        return sum(start <= request.start < end for request in self.log)
+
     def bytes_within(self, start: float, end: float = math.inf) -> float:
         return sum(request.size_within(start, end) for request in self.log)
 

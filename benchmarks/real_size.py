@@ -1,16 +1,16 @@
 """Data of the size that shardmix is for: tens of millions of samples in thousands of shards, on little disk.
 
-All shards of a kind are hard links to one sparse tar, whose images are holes. So they also share one copy in the page
+All shards of a kind are hard links to one file, in which images are holes. So they also share one copy in the page
 cache.
 """
 
 import json
 import os
-import shutil
 import tarfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -71,24 +71,31 @@ class Kind:
     samples: int
     fields: tuple[str, ...]
     members: Callable[[int], Members]
+    ending: Literal["tar", "parquet"] = "tar"
+    group_rows: int = 1000  # of Parquet
 
     def original(self, data: Path) -> Path:
-        """The one tar, written on first use."""
-        path = data / "real-size-originals" / self.name / "shard.tar"
+        """The one shard, written on first use."""
+        path = data / "real-size-originals" / self.name / f"shard.{self.ending}"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             draft = path.with_name(f".draft.{os.getpid()}")
-            _write_tar(draft, self.members(self.samples))
+            if self.ending == "tar":
+                _write_tar(draft, self.members(self.samples))
+            else:
+                _write_parquet(draft, self.members(self.samples), self.group_rows)
             draft.replace(path)
         return path
 
     def sample_bytes(self, data: Path) -> float:
-        """The mean size of a sample in the tar, with its headers and padding."""
+        """The mean size of a sample in the shard, with its headers and padding."""
         return self.original(data).stat().st_size / self.samples
 
 
 IMAGES = Kind("images", 10_000, ("jpg", "json", "txt"), _images)
+CAPTIONS = Kind("captions", IMAGES.samples, ("caption",), _images, "parquet", 100)  # as img2dataset writes them
 TEXT = Kind("text", 50_000, ("txt",), _texts)
+PARQUET = replace(TEXT, name="parquet", ending="parquet")
 LABELS = Kind("labels", 1_500_000, ("cls",), _labels)
 
 
@@ -101,30 +108,51 @@ class Folder:
     shards: int
     indexed: bool = True
     values: bool = False
+    join: bool = False  # the index also matches the samples with the rows of `captions`
+    source: Path | None = None  # of the shardmix that writes the index, unless that is the working tree's
 
     @property
     def samples(self) -> int:
         return self.shards * self.kind.samples
 
+    @property
+    def captions(self) -> "Folder":
+        return Folder(f"{self.name}-captions", CAPTIONS, self.shards)
+
+    def indexed_by(self, source: Path) -> "Folder":
+        """The same shards in a folder of their own, since another revision may not read our index."""
+        return replace(self, name=f"{self.name}-{source.name}", source=source)
+
     def pattern(self, root: str | Path, first: int = 0, count: int | None = None) -> str:
         """The shards' brace pattern. The root is the data's folder, a server's URL, or ``s3:/``."""
         last = first + (count or self.shards) - 1
-        return f"{root}/{BUCKET}/{self.name}/{{{first:05d}..{last:05d}}}.tar"
+        return f"{root}/{BUCKET}/{self.name}/{{{first:05d}..{last:05d}}}.{self.kind.ending}"
+
+    def subsets(self, root: str | Path, count: int) -> dict[str, str]:
+        """Divides the shards evenly among so many subsets, and returns their names with their patterns."""
+        each = self.shards // count
+        return {f"{number:03d}": self.pattern(root, number * each, each) for number in range(count)}
 
     def write(self, data: Path) -> None:
         """Writes what is missing, and the index anew if it is not of the version that shardmix writes."""
+        target = self._link_shards(data)
+        if self.indexed:
+            options = ["--value", VALUE] if self.values else []
+            linked_index.write(target, self.source, options, self.captions._link_shards(data) if self.join else None)
+
+    def _link_shards(self, data: Path) -> Path:
         target = data / BUCKET / self.name
         if not target.exists():
             draft = target.with_name(f".{self.name}.{os.getpid()}")
             draft.mkdir(parents=True)
-            shards = [draft / f"{number:05d}.tar" for number in range(self.shards)]
+            original = self.kind.original(data)
+            shards = [draft / f"{number:05d}.{self.kind.ending}" for number in range(self.shards)]
             for shard in shards:
-                os.link(self.kind.original(data), shard)
+                os.link(original, shard)
             if not self.indexed:
                 _write_counts(shards, self.kind.samples)
             draft.replace(target)
-        if self.indexed and not linked_index.is_current(target):
-            linked_index.write(target, ["--value", VALUE] if self.values else [])
+        return target
 
 
 FOLDERS = {
@@ -136,38 +164,22 @@ FOLDERS = {
         Folder("text-counts", TEXT, 1000, indexed=False),
         Folder("images-20", IMAGES, 20),
         Folder("images-values", IMAGES, 100, values=True),
+        Folder("images-joined", IMAGES, 2000, join=True),
+        Folder("text-3000", TEXT, 3000),
+        Folder("parquet-3000", PARQUET, 3000),
     )
 }
 
 
-def captions(root: str | Path, folder: Folder) -> str:
-    """The pattern of the Parquet files that `write_captions` makes."""
-    return f"{root}/{BUCKET}/{folder.name}-captions/{{00000..{folder.shards - 1:05d}}}.parquet"
-
-
-def write_captions(data: Path, folder: Folder) -> None:
-    """What img2dataset writes for each shard of images, in its row groups of 100, and an index of those files."""
+def _write_parquet(path: Path, members: Members, group_rows: int) -> None:
+    """Has a row for each sample: the entries of its JSON if it has one, and else its text."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from shardmix.catalog.indexer import write_joins
-    from shardmix.config.model import checked
-    from shardmix.config.settings import Settings
-
-    target = data / BUCKET / f"{folder.name}-captions"
-    if linked_index.is_current(target):
-        return
-    shutil.rmtree(target, ignore_errors=True)
-    target.mkdir()
-    first, *others = (target / f"{number:05d}.parquet" for number in range(folder.shards))
-    rows = [json.loads(payload) for name, payload in _images(folder.kind.samples) if name.endswith(".json")]
-    pq.write_table(pa.Table.from_pylist(rows), first, row_group_size=100)
-    for other in others:
-        os.link(first, other)
-    linked_index.write(target)
-    # The last step of `shardmix index CONFIG`. The steps before it would read each of the linked tars.
-    join = {"meta": {"shards": captions(data, folder), "key": "key"}}
-    write_joins(checked(Settings, {"subsets": {"a": {"shards": folder.pattern(data), "join": join}}}), ["a"])
+    payloads = dict(members)
+    rows = [json.loads(payload) for name, payload in payloads.items() if name.endswith(".json")]
+    rows = rows or [{"txt": payload.decode()} for payload in payloads.values()]
+    pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=group_rows)
 
 
 def _write_tar(path: Path, members: Members) -> None:

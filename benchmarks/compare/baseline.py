@@ -5,13 +5,12 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.compare.environments import Failure
-
-_REPOSITORY = Path(__file__).resolve().parents[2]
+from benchmarks.measuring import ROOT
 
 
 def commit_of(revision: str) -> str:
     command = ["git", "rev-parse", "--verify", "--quiet", "--short", "--end-of-options", f"{revision}^{{commit}}"]
-    done = subprocess.run(command, cwd=_REPOSITORY, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         raise Failure(f"{revision!r} is not a revision of this repository")
     return done.stdout.strip()
@@ -22,7 +21,7 @@ def source_of(commit: str, folder: Path) -> Path:
     source = folder / commit
     if not source.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        archive = subprocess.run(["git", "archive", commit, "src"], cwd=_REPOSITORY, capture_output=True)
+        archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, capture_output=True)
         if archive.returncode:
             raise Failure(f"git cannot archive src at {commit}: {archive.stderr.decode().strip()}")
         with tempfile.TemporaryDirectory(dir=folder) as draft:

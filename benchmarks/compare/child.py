@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import json
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -35,6 +36,8 @@ def main(action: str, folder: Path) -> None:
     version = contender.package and importlib.metadata.version(contender.package)
     (folder / "draft.json").write_text(json.dumps({**result, "version": version}))
     (folder / "draft.json").replace(folder / "result.json")
+    if not job.row.workers:
+        os._exit(0)  # there is nothing to clean up, and the parent need not wait for its next look
 
 
 if __name__ == "__main__":

@@ -27,6 +27,15 @@ def index_share(run: dict[str, float]) -> float:
     return run["index_bytes"] / run["shard_bytes"]
 
 
+def requests_per_sample(run: dict[str, float]) -> float:
+    return run["timed_requests"] / run["samples"]
+
+
+def overhead(run: dict[str, float]) -> float:
+    """The bytes fetched for each one delivered."""
+    return run["timed_bytes"] / run["delivered_bytes"]
+
+
 def fastest_peer(cells: dict[str, Cell]) -> str | None:
     peers = [name for name, cell in cells.items() if name in PEERS and rates(cell)]
     return max(peers, key=lambda name: median(rates(cells[name])), default=None)

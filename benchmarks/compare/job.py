@@ -59,12 +59,13 @@ class RealJob:
 
     @property
     def original(self) -> Path:
-        """The tar that every shard is a link to."""
+        """The file that every shard is a link to."""
         return self.row.folder.kind.original(self.data)
 
     @property
-    def pattern(self) -> str:
-        return self.row.folder.pattern("s3:/" if self.row.source == "s3" else self.url or self.data)
+    def root(self) -> str | Path:
+        """What the shards' addresses start with."""
+        return "s3:/" if self.row.source == "s3" else self.url or self.data
 
     @property
     def sample_bytes(self) -> float:

@@ -4,10 +4,10 @@ import hashlib
 import os
 import shutil
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from benchmarks import data, documents, real_size
+from benchmarks import data, documents
 from benchmarks.compare import baseline
 from benchmarks.compare.contenders import BASELINE, CONTENDERS, SUBJECT
 from benchmarks.compare.environments import Failure, Python, python_for
@@ -15,6 +15,7 @@ from benchmarks.compare.job import AnyJob, DocumentJob, Job, RealJob, Subset
 from benchmarks.compare.launch import launch
 from benchmarks.compare.rows import AnyRow, DocumentRow, RealRow
 from benchmarks.compare.settings import Settings
+from benchmarks.measuring import DATA, FOLDER
 from benchmarks.nginx import Server
 
 
@@ -29,23 +30,26 @@ class Preparation:
 
     def job(self, row: AnyRow, contender: str) -> AnyJob:
         settings = self.settings
+        source = self._baseline_source() if contender == BASELINE or row.old_index else None
         if isinstance(row, DocumentRow):
-            if row.name not in self._subsets:
-                written = documents.write(settings.data, row.ending, row.files)
-                self._subsets[row.name] = [Subset(name, data.WEIGHTS[name], own) for name, own in written.items()]
-            return DocumentJob(contender, row, self._subsets[row.name], settings.data, self._url(row), settings.seconds)
+            written = documents.write(DATA, row.ending, row.files, source)
+            subsets = [Subset(name, data.WEIGHTS[name], shards) for name, shards in written.items()]
+            return DocumentJob(contender, row, subsets, DATA, self._url(row), settings.seconds)
         if isinstance(row, RealRow):
-            row.folder.write(settings.data)
-            if row.join:
-                real_size.write_captions(settings.data, row.folder)
-            return RealJob(contender, row, settings.data, self._url(row), settings.seconds)
+            if source:
+                row = replace(row, folder=row.folder.indexed_by(source))
+            row.folder.write(DATA)
+            return RealJob(contender, row, DATA, self._url(row), settings.seconds)
         if row.data not in self._subsets:
             print(f"Making the data: {row.data}", file=sys.stderr)
-            patterns = getattr(data, row.data)(settings.data, settings.scale)
+            patterns = getattr(data, row.data)(DATA, settings.scale)
             self._subsets[row.data] = [Subset(n, data.WEIGHTS[n], data.shards(p)) for n, p in patterns.items()]
         samples = data.count(data.SAMPLES[row.data], settings.scale)
-        home = settings.folder / "prepared" / f"{row.data}-x{settings.scale:g}" / contender
+        home = FOLDER / "prepared" / f"{row.data}-x{settings.scale:g}" / contender
         return Job(contender, row, self._subsets[row.data], samples, home, settings.seconds)
+
+    def _baseline_source(self) -> Path:
+        return baseline.source_of(self.settings.baseline, FOLDER / "baselines")
 
     def _url(self, row: RealRow | DocumentRow) -> str | None:
         if row.source == "local":
@@ -58,10 +62,9 @@ class Preparation:
         """What to run a job with, once all is ready for it."""
         if job.home not in self._pythons:
             try:
-                python = python_for(CONTENDERS[job.contender], self.settings.folder / "envs")
+                python = python_for(CONTENDERS[job.contender], FOLDER / "envs")
                 if job.contender == BASELINE:
-                    source = baseline.source_of(self.settings.baseline, self.settings.folder / "baselines")
-                    python = python._replace(first_path=source)
+                    python = python._replace(first_path=self._baseline_source())
                 self._write_own_files(job, python)
                 self._pythons[job.home] = python
             except Failure as failure:

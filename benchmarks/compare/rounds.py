@@ -1,6 +1,8 @@
 """Prepares every contender, then measures them in interleaved rounds."""
 
 import contextlib
+import itertools
+import json
 import os
 import platform
 import random
@@ -21,28 +23,32 @@ from benchmarks.compare.launch import launch
 from benchmarks.compare.preparation import Preparation, files
 from benchmarks.compare.rows import AnyRow, RealRow, Row, entrants
 from benchmarks.compare.settings import Settings
+from benchmarks.measuring import DATA
 
 
 def run(rows: list[AnyRow], settings: Settings) -> dict[str, Any]:
-    """The results as JSON data. A cell holds its runs, and an error if any step for it failed."""
-    started = datetime.now(UTC).isoformat(timespec="seconds")
-    versions = {name: version(name) for name in ("torch", "pillow")}
+    """The results as JSON data, saved after each measurement. A cell holds its runs, and an error if a step failed."""
     remote = any(not isinstance(row, Row) and row.source != "local" for row in rows)
-    with nginx.serving(settings.data) if remote else contextlib.nullcontext() as server:
+    with nginx.serving(DATA) if remote else contextlib.nullcontext() as server:
         preparation = Preparation(settings, server)
         cells, work = _cells(rows, preparation)
-        for number in range(settings.rounds):
-            for row in rows:
-                for job in random.Random(f"{number} {row.name}").sample(work[row.name], len(work[row.name])):
-                    if "error" not in (cell := cells[row.name][job.contender]):
-                        outcome = _record(replace(job, seed=number), preparation, cell, versions)
-                        print(f"Round {number + 1}, {row.name}, {job.contender}: {outcome}", file=sys.stderr)
+        results = _results(rows, cells, settings)
+        for number, row in itertools.product(range(settings.rounds), rows):
+            for job in random.Random(f"{number} {row.name}").sample(work[row.name], len(work[row.name])):
+                if "error" not in (cell := cells[row.name][job.contender]):
+                    outcome = _record(replace(job, seed=number), preparation, cell, results["versions"])
+                    print(f"Round {number + 1}, {row.name}, {job.contender}: {outcome}", file=sys.stderr)
+                    settings.out.write_text(json.dumps(results, indent=1) + "\n")
+    return results
 
+
+def _results(rows: list[AnyRow], cells: dict[str, dict[str, Cell]], settings: Settings) -> dict[str, Any]:
+    versions = {name: version(name) for name in ("torch", "pillow")}
     if settings.baseline:
         versions[BASELINE] = settings.baseline
     system = f"{platform.machine()} {platform.system()}"
     return {
-        "started": started,
+        "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "machine": f"{os.cpu_count()} cores, {system}, Python {platform.python_version()}",
         "settings": {"scale": settings.scale, "seconds": settings.seconds, "rounds": settings.rounds},
         "versions": versions,
@@ -62,7 +68,8 @@ def _cells(rows: list[AnyRow], preparation: Preparation) -> tuple[dict[str, dict
             key = name, (row.for_peers if isinstance(row, RealRow) and name not in OURS else row.name)
             if key not in distinct:
                 distinct[key], job = {"runs": []}, preparation.job(row, name)
-                preparation.python(job)
+                if isinstance(python := preparation.python(job), Failure):
+                    distinct[key]["error"] = str(python)
                 work[row.name].append(job)
             cells[row.name][name] = distinct[key]
     return cells, work
@@ -79,13 +86,11 @@ def _record(job: AnyJob, preparation: Preparation, cell: Cell, versions: dict[st
     if found := result.pop("version"):
         versions[job.contender] = found
     cell["runs"].append(result)
-    return f"{result['samples'] / result['seconds']:,.0f} samples/s (took {time.monotonic() - started:.0f} s)"
+    return f"{result['samples'] / result['seconds']:,.0f} samples/s (took {time.monotonic() - started:.1f} s)"
 
 
 def _measure(job: AnyJob, preparation: Preparation) -> dict[str, Any]:
     python, server = preparation.python(job), preparation.server
-    if isinstance(python, Failure):
-        raise python
     (page_cache.evict if job.row.cold else page_cache.fill)(files(job))
     timeout = 120 * max(preparation.settings.scale, 1) + steady.LIMIT * job.seconds
     if job.url is None:
@@ -95,4 +100,6 @@ def _measure(job: AnyJob, preparation: Preparation) -> dict[str, Any]:
     finally:
         traffic = server.traffic()  # also after a failure, or the next job would be charged for it
     counts = {name: getattr(traffic, name) for name in ("requests", "shard_requests", "shard_bytes", "index_bytes")}
-    return {**result, **counts, "timed_bytes": traffic.bytes_within(result["from"], result["to"])}
+    timed = result["from"], result["to"]
+    counts |= {"timed_bytes": traffic.bytes_within(*timed), "timed_requests": traffic.requests_within(*timed)}
+    return result | counts

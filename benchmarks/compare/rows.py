@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from benchmarks import documents
-from benchmarks.compare.contenders import CEILING, CONTENDERS, OURS, WEBDATASET
+from benchmarks.compare.contenders import CEILING, CONTENDERS, OURS, SUBJECT, WEBDATASET
 from benchmarks.real_size import FOLDERS, Folder
 
 Data = Literal["small", "small_gzip", "images", "thumbnails", "large_images"]  # the functions of benchmarks.data
@@ -14,6 +14,7 @@ SIDE = 224
 SHUFFLE_BUFFER = 1000  # the samples that webdataset and Energon shuffle together
 ZEPHON_CHUNK = 2**15  # samples that Zephon plans and fetches together
 DOWNLOAD_CACHE = 512 * 2**20  # the bytes that litdata may keep: as much as our buffer, and more is no faster
+WORK = 300e-6  # seconds for each sample, as a transform in Python takes
 
 _DECODERS = ("dali", "spdl")  # which only the rows that decode have
 _LOADERS = tuple(name for name in CONTENDERS if name not in (CEILING, "zephon", *_DECODERS))
@@ -36,6 +37,8 @@ class Row:
     contenders: tuple[str, ...] = (*_LOADERS, CEILING)
     default: bool = True
 
+    old_index = False
+
     @property
     def fields(self) -> tuple[str, ...]:
         return ("txt", "json") if self.data.startswith("small") else ("jpg", "cls")
@@ -53,7 +56,9 @@ class RealRow:
     per_subset: bool = False
     selection: Literal["split_by", "where"] | None = None
     sequential: bool = False
-    join: bool = False  # the captions come from Parquet files beside the tars
+    subsets: int = 1  # among which the shards are divided
+    work: float = 0  # seconds of Python that the consumer spends on each sample
+    old_index: bool = False  # the working tree reads an index that the baseline wrote
     contenders: tuple[str, ...] = _PAIR
     default: bool = True
 
@@ -69,7 +74,7 @@ class RealRow:
     @property
     def for_peers(self) -> tuple[object, ...]:
         """All that matters to a peer. It reads none of our index, and one shard is like the next."""
-        return self.folder.kind.name, self.source, self.delayed, self.selection
+        return self.folder.kind.name, self.source, self.delayed, self.selection, self.work
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,8 @@ class DocumentRow:
 
     fields = documents.FIELDS
     delayed = False
+    work = 0
+    old_index = False
     workers = 0
     decode = None
     cold = False
@@ -104,23 +111,39 @@ def _augmenting(name: str, size: str, data: Data) -> Row:
     return Row(name, f"Random crop and flip, {size}", data, 2, "draft", augment=True, contenders=contenders)
 
 
+def _with_old_index(row: RealRow, name: str) -> RealRow:
+    return replace(row, name=name, title=f"{row.title}, the baseline's index", old_index=True, contenders=(SUBJECT,))
+
+
 _HTTPS = (
     RealRow("https-images", "HTTPS, indexed, images", FOLDERS["images"]),
     RealRow("https-text", "HTTPS, indexed, text", FOLDERS["text"]),
     RealRow("https-counts", "HTTPS, counts only", FOLDERS["images-counts"]),
 )
+_HTTP = RealRow("http-images", "HTTP, indexed, images", FOLDERS["images"], "http")
+_LOCAL = RealRow("local-images", "Local, indexed, images", FOLDERS["images"], "local")
 _UNSPLIT = RealRow("unsplit", "HTTPS, 100 shards, per_subset", FOLDERS["images-values"], per_subset=True)
 _SPLIT = replace(_UNSPLIT, name="split-by", title="HTTPS, split_by into 9", selection="split_by", contenders=OURS)
 _REAL = (
     *_HTTPS,
-    RealRow("http-images", "HTTP, indexed, images", FOLDERS["images"], "http"),
-    RealRow("http-text", "HTTP, indexed, text", FOLDERS["text"], "http"),
-    RealRow("local-counts", "Local, counts only", FOLDERS["images-counts"], "local"),
-    RealRow("local-images", "Local, indexed", FOLDERS["images"], "local"),
-    RealRow("local-20", "Local, indexed, 20 shards", FOLDERS["images-20"], "local"),
+    RealRow("https-busy", "HTTPS, images, 300 µs of Python each", FOLDERS["images"], work=WORK),
     RealRow("https-20", "HTTPS, indexed, 20 shards", FOLDERS["images-20"]),
-    RealRow(
-        "s3-images", "S3 over TLS, indexed, images", FOLDERS["images"], "s3", contenders=(*OURS, "litdata", "energon")
+    RealRow("s3-images", "S3 over TLS, images", FOLDERS["images"], "s3", contenders=(*OURS, "litdata", "energon")),
+    _HTTP,
+    RealRow("http-text", "HTTP, indexed, text", FOLDERS["text"], "http"),
+    _LOCAL,
+    replace(_LOCAL, name="local-busy", title="Local, images, 300 µs of Python each", work=WORK, contenders=OURS),
+    RealRow("local-counts", "Local, counts only", FOLDERS["images-counts"], "local"),
+    RealRow("local-20", "Local, indexed, 20 shards", FOLDERS["images-20"], "local"),
+    _with_old_index(_HTTP, "http-old-index"),
+    _with_old_index(_LOCAL, "local-old-index"),
+    *(
+        RealRow(f"{name}-{count}-subsets", f"HTTPS, {count} subsets of {title}", folder, subsets=count, contenders=OURS)
+        for name, title, folder in (
+            ("tar", "text tars", FOLDERS["text-3000"]),
+            ("parquet", "Parquet", FOLDERS["parquet-3000"]),
+        )
+        for count in (3, 300)
     ),
     *map(_delayed, _HTTPS),
     _UNSPLIT,
@@ -130,10 +153,8 @@ _REAL = (
         for row in (_UNSPLIT, _SPLIT)
     ),
     replace(_UNSPLIT, name="where", title="HTTPS, where keeps a third", selection="where"),
-    RealRow(
-        "local-join", "Local, captions joined from Parquet", FOLDERS["images"], "local", join=True, contenders=OURS
-    ),
-    RealRow("https-join", "HTTPS, captions joined from Parquet", FOLDERS["images"], join=True, contenders=OURS),
+    RealRow("https-join", "HTTPS, captions joined from Parquet", FOLDERS["images-joined"], contenders=OURS),
+    RealRow("local-join", "Local, captions joined from Parquet", FOLDERS["images-joined"], "local", contenders=OURS),
 )
 _DOCUMENTS = tuple(
     row
@@ -165,6 +186,12 @@ _SMALL = (
     Row("index", "Building the index, 2 workers", "small", 2, index=True, contenders=(*OURS, "energon"), default=False),
 )
 ROWS: dict[str, AnyRow] = {row.name: row for row in (*_REAL, *_SMALL, *_DOCUMENTS)}
+HEADLINE = (  # the rows behind the main targets
+    *("https-images", "https-text", "https-counts", "https-busy", "https-20", "https-join", "s3-images"),
+    *("http-images", "http-text", "http-old-index", "local-images", "local-busy", "local-join", "local-old-index"),
+    *("tar-3-subsets", "tar-300-subsets", "parquet-3-subsets", "parquet-300-subsets"),
+    *("crop-256", "crop-640", "crop-1600"),
+)
 
 
 def entrants(row: AnyRow, peers: list[str] | None, baseline: bool) -> list[str]:
@@ -172,4 +199,4 @@ def entrants(row: AnyRow, peers: list[str] | None, baseline: bool) -> list[str]:
     if peers is None:
         peers = [name for name in row.contenders if not isinstance(row, Row) or row.index or CONTENDERS[name].default]
     ours = OURS if baseline else OURS[:1]
-    return [name for name in row.contenders if name in ours or name == CEILING or (name in peers and name not in OURS)]
+    return [name for name in row.contenders if name in ours or (name in peers and name not in OURS)]

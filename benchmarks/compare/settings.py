@@ -6,14 +6,10 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Settings:
-    folder: Path
+    out: Path  # the JSON of the results
     peers: list[str] | None  # None for each row's usual ones
     baseline: str | None  # a commit
     baseline_rows: list[str]  # the rows in which it is measured
     scale: float
     seconds: float
     rounds: int
-
-    @property
-    def data(self) -> Path:
-        return self.folder / "data"

@@ -29,6 +29,7 @@ def report(results: dict[str, Any]) -> str:
         _table(results, "First batch in ms", "first_batch", _first_batch),
         _table(results, "Bytes served per delivered byte, while timed", "requests", _overhead),
         _table(results, "Index bytes to shard bytes", "requests", _index_share),
+        _table(results, "Requests a sample, while timed", "timed_requests", _requests),
         _table(results, "Mean request for shards in KiB", "requests", _request_size),
         _targets(results),
         "\n".join(f"- {failure}" for failure in figures.failures(results)),
@@ -55,11 +56,15 @@ def _first_batch(cell: Cell) -> str:
 
 
 def _overhead(cell: Cell) -> str:
-    return f"{figures.middle(cell, lambda run: run['timed_bytes'] / run['delivered_bytes']):.2f}"
+    return f"{figures.middle(cell, figures.overhead):.2f}"
 
 
 def _index_share(cell: Cell) -> str:
     return f"{figures.middle(cell, figures.index_share):.1%}"
+
+
+def _requests(cell: Cell) -> str:
+    return f"{figures.middle(cell, figures.requests_per_sample):.3f}"
 
 
 def _request_size(cell: Cell) -> str:
@@ -80,10 +85,16 @@ def _table(results: dict[str, Any], title: str, key: str, show: Callable[[Cell],
     ratio_titles = ["To the fastest peer", *(f"To {name}" for name in others)]
     lines = []
     for row in rows:
-        cells = [row["cells"].get(name) for name in names]
-        shown = ["" if cell is None else "**failed**" if "error" in cell else show(cell) for cell in cells]
+        cells = [row["cells"].get(name, {}) for name in names]
+        shown = [_shown(cell, show) for cell in cells]
         lines.append([row["title"], *shown, *(_ratios(row["cells"], others) if ratios else [])])
     return markdown.table([title, *map(figures.label, names), *(ratio_titles if ratios else [])], lines)
+
+
+def _shown(cell: Cell, show: Callable[[Cell], str]) -> str:
+    if "error" in cell:
+        return "**failed**"
+    return show(cell) if cell.get("runs") else ""
 
 
 def _targets(results: dict[str, Any]) -> str:

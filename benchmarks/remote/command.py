@@ -9,9 +9,13 @@ from benchmarks.remote import building, caching, changing, estimates, indexing, 
 
 PARTS: dict[str, tuple[Callable[[nginx.Server], str], ...]] = {
     "traffic": (estimates.table, resuming.table),
-    "changes": (changing.speed_table, changing.state_table, resuming.adapted_table),
+    "reweight-images": (changing.images_table,),
+    "reweight-text": (changing.text_table,),
+    "state": (changing.state_table, changing.wide_state_table),
+    "adapt": (resuming.adapted_table,),
     "packing": (packing.table,),
     "memory": (memory.table, lambda server: indexing.table()),
+    "3000-subsets": (memory.thousands_table,),
     "setup": (building.table, caching.table),
     "transport": (transport.table,),
 }

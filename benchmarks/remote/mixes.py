@@ -12,5 +12,4 @@ BATCH_SIZE = 64
 def subsets(folder: Folder, url: str, count: int = 1, **settings: Any) -> dict[str, Subset]:
     """Divides a folder's shards evenly among `count` subsets, and writes the folder if it is missing."""
     folder.write(DATA)
-    each = folder.shards // count
-    return {f"{number:03d}": Subset(folder.pattern(url, number * each, each), **settings) for number in range(count)}
+    return {name: Subset(pattern, **settings) for name, pattern in folder.subsets(url, count).items()}

@@ -79,8 +79,7 @@ class Corpus:
             for shard in others:
                 os.link(first, shard)
             draft.replace(target)
-        if not linked_index.is_current(target):
-            linked_index.write(target, **self.settings)
+        linked_index.write(target, **self.settings)
         return target
 
 

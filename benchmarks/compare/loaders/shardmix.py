@@ -36,12 +36,16 @@ def batches(job: Job) -> Iterator[Batch]:
 
 def real_batches(job: RealJob, scratch: Path) -> Iterator[Batch]:
     row = job.row
-    storage = {"storage_options": nginx.s3_options(job.url)} if row.source == "s3" else {}
-    join = {"meta": {"shards": real_size.captions(job.url or job.data, row.folder), "key": "key"}}
-    joined = {"join": join, "fields": {"jpg": "jpg", "json": "json", "txt": "meta.caption"}} if row.join else {}
-    access = {"access": "sequential"} if row.sequential else {}
+    settings = dict(real_size.SELECTIONS.get(row.selection, {}))
+    if row.source == "s3":
+        settings["storage_options"] = nginx.s3_options(job.url)
+    if row.folder.join:
+        settings["join"] = {"meta": {"shards": row.folder.captions.pattern(job.root), "key": "key"}}
+        settings["fields"] = {"jpg": "jpg", "json": "json", "txt": "meta.caption"}
+    if row.sequential:
+        settings["access"] = "sequential"
     mix = Mixer(
-        {"data": Subset(job.pattern, **storage, **joined, **access, **real_size.SELECTIONS.get(row.selection, {}))},
+        {name: Subset(pattern, **settings) for name, pattern in row.folder.subsets(job.root, row.subsets).items()},
         batch_size=BATCH_SIZE,
         batching="per_subset" if row.per_subset else "mixed",
         stop="never",

@@ -42,7 +42,9 @@ def _is_kept(sample: Sample) -> bool:
 
 def real_batches(job: RealJob, scratch: Path) -> Iterator[Batch]:
     webdataset.gopen_schemes.update(http=_open_http, https=_open_http)
-    shards = list(braceexpand(job.pattern))[real_size.RANK :: real_size.WORLD_SIZE]  # as split_by_node would
+    shards = list(braceexpand(job.row.folder.pattern(job.root)))[
+        real_size.RANK :: real_size.WORLD_SIZE
+    ]  # as split_by_node would
     source = webdataset.WebDataset(shards, shardshuffle=100, seed=job.seed).repeat()
     if job.row.selection == "where":
         source = source.select(_is_kept)
