@@ -2,7 +2,7 @@
 
 It is our own because a reader makes thousands of requests a second under one GIL, and Python's
 HTTP clients spend several times as long on each (docs/performance.md). A request gives up the GIL
-at most three times: to send, to wait for the headers, and to wait for the rest of the body.
+about three times: to send, to wait for the headers, and to wait for the rest of the body.
 """
 
 import io
