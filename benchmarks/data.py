@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import webdataset
 from braceexpand import braceexpand
 from PIL import Image
 
@@ -85,6 +84,8 @@ def _draft(path: Path) -> Path:
 
 
 def _write(folder: Path, samples: int, scale: float, values: Values) -> dict[str, str]:
+    import webdataset  # and so torch, which some peers' workers would wait for
+
     per_shard, shard_counts = _layout(samples, scale)
     unit = _write(folder.with_name(f"{folder.name.rpartition('-x')[0]}-x1"), samples, 1, values) if scale > 1 else {}
     originals = {name: shards(pattern) for name, pattern in unit.items()}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.compare import baseline, figures, table, targets
+from benchmarks.compare import baseline, figures, rounds, table, targets
 from benchmarks.compare.contenders import CEILING, PEERS
 from benchmarks.compare.environments import Failure
 from benchmarks.compare.rows import HEADLINE, ROWS
@@ -86,8 +86,6 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
-    from benchmarks.compare import rounds  # imports torch
-
     rows = [ROWS[name] for name in arguments.rows] if arguments.rows else [row for row in ROWS.values() if row.default]
     settings = Settings(
         out=arguments.out or FOLDER / "results" / time.strftime("compare-%Y%m%d-%H%M%S.json"),

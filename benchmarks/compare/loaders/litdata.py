@@ -65,8 +65,8 @@ def prepare_real(job: RealJob) -> None:
 
 def real_batches(job: RealJob, scratch: Path) -> Iterator[Batch]:
     os.environ.update(GLOBAL_RANK=str(real_size.RANK), WORLD_SIZE=str(real_size.WORLD_SIZE))
-    # Images are fastest unpacked one by one. A deeper max_pre_download or a cache in /dev/shm gains nothing, and its
-    # default of asynchronous downloads is many times faster than the other way.
+    # Its default of asynchronous downloads by obstore is many times faster than the other way, and stalls if fewer run
+    # at once. A larger cache, one in /dev/shm, a deeper max_pre_download and unpacking in windows all gain nothing.
     source = StreamingDataset(
         f"s3://{job.home_on_s3}",
         cache_dir=str(scratch / "chunks"),

@@ -32,7 +32,7 @@ def batches(job: Job) -> Iterator[Batch]:
 
 
 def _open_http(url: str, mode: str, bufsize: int) -> BinaryIO:
-    """Faster than webdataset's own pipe from curl, whatever its buffer, and than fsspec."""
+    """Faster than fsspec, and than webdataset's own pipe from curl with any buffer, with TLS and without."""
     return io.BufferedReader(urllib.request.urlopen(url), _HTTP_BUFFER)
 
 
