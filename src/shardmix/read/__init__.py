@@ -10,8 +10,9 @@ Read the files in this order:
 5. prefetch.py has the thread that fills the buffer, by way of routing.py and a `Fetcher`:
    - ranges.py makes range requests to remote shards that have an index. locating.py and
      index_pages.py look the samples up, and merging.py joins neighbours into one request.
-   - scans.py decides how cursors move through all other shards, and scan_runner.py moves them.
-     A `Scan` (scan.py) is one cursor's way through a section of a shard (scan_shards.py).
+   - scans.py decides how cursors move through all other shards. A `Scan` (scan.py) is one cursor's
+     way through a section of a shard (scan_shards.py). A `ScanRunner` (scan_runner.py) moves it:
+     inline_runner.py for tars, and pooled_runner.py for the other formats.
 6. delivery.py fills each batch (raw_batch.py) from the buffer, or from a local disk (local.py and
    open_files.py). fields.py says which fields it gets, and parsing.py finishes it.
 

@@ -10,7 +10,6 @@ from shardmix.storage.storage import PIECE_BYTES
 from shardmix.util.arrays import Floats, Ints, ceil_div
 
 CHUNK_SAMPLES = 2**14  # are planned and located together, so that numpy's work outweighs Python's
-
 _SMALLEST_CHUNK = 2**22
 _LONGEST_STRETCH = 8
 _SMALLEST_REQUEST = 2**16
@@ -62,10 +61,10 @@ class Budget:
             return cls(0, buffer_bytes // 2, 0, 0, 0, sites, 0, 0, 0, CHUNK_SAMPLES, 0)
 
         is_sequential = shards.access == Access.SEQUENTIAL
-        is_parallel = np.array([catalog.format.decodes_in_parallel for catalog in shards.catalogs])
+        is_pooled = shards.scans_in_pool[shards.catalog_of]
         needs_index = not shards.is_scanned.all()
         needs_ranges = Access.RANGES in shards.access
-        needs_read_ahead = any(is_sequential & shards.remote & ~is_parallel[shards.catalog_of])
+        needs_read_ahead = any(is_sequential & shards.remote & ~is_pooled)
         needs_scans = any(shards.is_scanned)
         share = buffer_bytes // 4 // sum([needs_index, needs_ranges, needs_read_ahead, needs_scans])
         samples = max(1, buffer_bytes * 3 // 4)
@@ -147,6 +146,15 @@ class Budget:
     def block_bytes(self) -> int:
         """How much a cursor decodes at a time."""
         return _clip(self._site_bytes // 4, _SMALLEST_BLOCK, _LARGEST_BLOCK)
+
+    @property
+    def whole_section_bytes(self) -> int:
+        """The size up to which a section is decoded whole, rather than have a cursor paused in it.
+
+        That is one block, or more where there are too many sites for a cursor to stay at each.
+        """
+        can_pause = 2 * _LARGEST_BLOCK * self.cursor_sites.sum() <= self.paused_cursor_bytes
+        return self.block_bytes if can_pause else _LARGEST_BLOCK
 
     def scan_request(self, access: int) -> int:
         """Return the size of the requests of a cursor that may be paused, holding one or more."""

@@ -9,11 +9,14 @@ from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.cursor import END, ScanOptions
 from shardmix.formats.tables import SampleBlock
 from shardmix.read.budget import Budget
+from shardmix.read.open_files import descriptor_allowance
 from shardmix.read.scan_shards import ScanShard
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, find_runs
 from shardmix.util.threads import Job
 
+_MOST_OPEN_SCANS = 2**14
+_DESCRIPTORS_OF_A_COMMAND = 3
 _NONE = np.empty(0, np.int64)
 
 
@@ -107,11 +110,13 @@ class PausedScans:
     taken from the catalog that holds the most.
     """
 
-    def __init__(self, budget: Budget, most_open: int) -> None:
+    def __init__(self, shards: ShardTable, budget: Budget) -> None:
         self.nbytes = 0
+        self.most_open = _MOST_OPEN_SCANS
+        if any(catalog.piped for catalog in shards.catalogs):
+            self.most_open = descriptor_allowance() // _DESCRIPTORS_OF_A_COMMAND
         self._byte_limit = budget.paused_cursor_bytes
         self._most_by_catalog = budget.most_paused.tolist()
-        self._most_open = most_open
         self._count = 0
         self._by_shard: dict[int, list[Scan]] = {}
         self._by_catalog: defaultdict[int, dict[Scan, int]] = defaultdict(dict)  # with their bytes
@@ -128,7 +133,7 @@ class PausedScans:
         self._account(catalog, nbytes, 1)
         if len(self._by_catalog[catalog]) > self._most_by_catalog[catalog]:
             self._close_oldest(catalog)
-        while self._count > 1 and (self.nbytes > self._byte_limit or self._count > self._most_open):
+        while self._count > 1 and (self.nbytes > self._byte_limit or self._count > self.most_open):
             self._close_oldest(int(self._catalog_bytes.argmax()))
 
     def remove(self, scan: Scan) -> None:

@@ -9,6 +9,7 @@ no room for it, is reached by a new cursor.
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,12 +20,13 @@ from shardmix.formats.cursor import ScanOptions
 from shardmix.read.budget import Budget
 from shardmix.read.buffer import ReadBuffer
 from shardmix.read.fetcher import AT_ONCE, Turn
+from shardmix.read.inline_runner import InlineRunner
 from shardmix.read.merging import SELECTION_GAP
-from shardmix.read.scan import Scan
+from shardmix.read.pooled_runner import PooledRunner
+from shardmix.read.scan import PausedScans, Scan
 from shardmix.read.scan_runner import Move, ScanRunner
 from shardmix.read.scan_shards import ScanShard, ScanShards
 from shardmix.read.shards import Access, ShardTable, index_of, sample_ids, shard_of
-from shardmix.storage.storage import PIECE_BYTES
 from shardmix.util.arrays import Ints, places_by_value, runs
 from shardmix.util.threads import Job, ThreadPool, in_order
 
@@ -34,17 +36,18 @@ _KEPT_FOR_SUBSTITUTES = 1 / 8  # of the buffer
 
 
 class ScanLookup(NamedTuple):
-    """Newly wanted samples, whose shards are being opened."""
+    """Newly wanted samples, whose sizes are being estimated."""
 
     ids: Ints
+    shards: Ints
     counts: Ints  # of the samples in each shard
-    sample_bytes: list[Job[int]]  # for each shard
+    jobs: list[Job[None]]
 
 
 class ScanFetcher:
     """The `Fetcher` for `Access.SEQUENTIAL` and `Access.SECTIONS`.
 
-    It decides which cursor moves how far, and leaves the moving to a `ScanRunner`.
+    It decides which cursor moves how far, and leaves the moving to the format's `ScanRunner`.
     """
 
     def __init__(self, shards: ShardTable, buffer: ReadBuffer, budget: Budget) -> None:
@@ -52,30 +55,40 @@ class ScanFetcher:
         self._buffer = buffer
         self._budget = budget
         self._open_shards = ScanShards(shards, budget.footer_bytes)
-        self._runner = ScanRunner(shards, buffer, budget, self._open_shards)
-        self._paused = self._runner.paused
+        self._paused = PausedScans(shards, budget)
+        self._pooled = PooledRunner(shards, buffer, budget, self._open_shards, self._paused)
+        self._inline = InlineRunner(shards, buffer, budget, self._open_shards, self._paused)
         self._opening_width = _opening_threads(shards)
         self._opening_pool = ThreadPool(self._opening_width, "shardmix-index")
         # A thread that is inside pyarrow when the interpreter ends takes the process down.
-        pools = [self._opening_pool, *self._runner.pools]
+        pools = [self._opening_pool, *self._pooled.pools, *self._inline.pools]
         self._stop_threads = weakref.finalize(self, _stop, shards, pools)
         # For each catalog: the stored samples that a window spans, and the part that is selected.
         self._window_span = shards.most_by_catalog(shards.window * shards.spread)
         self._selected_share = np.bincount(shards.catalog_of, 1 / shards.spread)
+        self._whole_section_bytes = budget.whole_section_bytes
         self._kept_sections: deque[Ints] = deque()  # as slots in the buffer
 
     def look_up(self, ids: Ints) -> ScanLookup:
         first, counts = runs(shard_of(ids))
-        numbers = shard_of(ids[first]).tolist()
-        estimate = self._open_shards.sample_bytes
-        return ScanLookup(ids, counts, [self._opening_pool.submit(estimate, n) for n in numbers])
+        numbers = shard_of(ids[first])
+        jobs = self._open_shards.start_estimates(numbers, self._opening_pool)
+        return ScanLookup(ids, numbers, counts, jobs)
 
     def finish_lookup(self, lookup: ScanLookup) -> None:
-        sample_bytes = np.array([job.result() for job in lookup.sample_bytes], np.int64)
+        for job in lookup.jobs:
+            job.result()
+        sample_bytes = self._open_shards.estimates(lookup.shards)
         self._buffer.expect(lookup.ids, np.repeat(sample_bytes, lookup.counts))
 
     def fetch(self, due_ids: Ints, turn: Turn, lookups: Sequence[ScanLookup]) -> None:
-        self._runner.run(self._moves(due_ids, turn), turn)
+        for move in self._moves(due_ids, turn):
+            self._runner_of(move.scan.shard).add(move, turn)
+        self._pooled.finish_turn(turn)
+        self._inline.finish_turn(turn)
+
+    def _runner_of(self, shard: ScanShard) -> ScanRunner:
+        return self._pooled if self._shards.scans_in_pool[shard.catalog_number] else self._inline
 
     def _moves(self, due_ids: Ints, turn: Turn) -> Iterator[Move]:
         """Yield the moves that reach the due samples. Shards are opened as their turn comes."""
@@ -100,7 +113,7 @@ class ScanFetcher:
 
     def _without_unreadable(self, shard: ScanShard, indexes: Ints) -> Ints:
         """Fail the samples that are known to be corrupt or absent, and return the others."""
-        unreadable = self._runner.corrupt_ranges(shard.number)
+        unreadable = self._runner_of(shard).corrupt_ranges(shard.number)
         if indexes[-1] >= shard.samples:
             error = self._shards.with_shard_name(shard.number, shard.wrong_count(shard.samples))
             unreadable.append((range(shard.samples, int(indexes[-1]) + 1), error))
@@ -117,7 +130,7 @@ class ScanFetcher:
         if not self._is_long(shard, stop - start):
             if turn.is_urgent:
                 self._keep_for_substitutes(shard, start, stop)
-            wanted = self._runner.wanted(shard, start, stop, turn)
+            wanted = self._runner_of(shard).wanted(shard, start, stop, turn)
             if len(wanted):
                 scan = self._new_scan(shard, int(wanted[0]), int(wanted[-1]), is_long=False)
                 yield Move(scan, scan.stop, is_long=False)
@@ -137,7 +150,7 @@ class ScanFetcher:
                 scan = paused[number - 1]
                 self._paused.remove(scan)
             else:
-                wanted = self._runner.wanted(shard, start, int(due[0]) + 1, turn)
+                wanted = self._runner_of(shard).wanted(shard, start, int(due[0]) + 1, turn)
                 scan = self._new_scan(
                     shard, int(wanted.min(initial=due[0])), stop - 1, is_long=True
                 )
@@ -150,18 +163,14 @@ class ScanFetcher:
         """Tell whether a cursor should stop in a section of so many samples, or read it whole."""
         if self._shards.catalog_access[shard.catalog_number] == Access.SEQUENTIAL:
             return True
-        block_samples = self._budget.block_bytes / self._open_shards.sample_bytes(shard.number)
+        block_samples = self._whole_section_bytes / self._open_shards.sample_bytes(shard)
         return samples > max(block_samples, self._window_span[shard.catalog_number] * _LONG_SECTION)
 
     def _is_worth_finishing(self, shard: ScanShard, start: int, stop: int, turn: Turn) -> bool:
-        """Tell whether the lookahead has about all the rest of a section.
-
-        Reading that now frees the cursor. But a scan that runs in the prefetch thread would
-        hold up the due chunk.
-        """
-        if not shard.catalog.format.decodes_in_parallel:
+        """Tell whether the lookahead has about all the rest of a section."""
+        if not self._runner_of(shard).finishes_sections:
             return False
-        wanted = len(self._runner.wanted(shard, start, stop, turn))
+        wanted = len(self._runner_of(shard).wanted(shard, start, stop, turn))
         selected_share = self._selected_share[shard.catalog_number]
         if selected_share == 1:
             return wanted == stop - start
@@ -169,28 +178,25 @@ class ScanFetcher:
         return bool(wanted >= 3 / 4 * (stop - start) * selected_share - 4)
 
     def _new_scan(self, shard: ScanShard, first: int, last: int, is_long: bool) -> Scan:
-        budget = self._budget
-        access = self._shards.catalog_access[shard.catalog_number]
-        block_bytes = budget.block_bytes
-        if not shard.catalog.format.decodes_in_parallel:
-            # Such a cursor keeps no block while it is paused, and fewer blocks cost less to sort.
-            block_bytes = max(block_bytes, budget.chunk_bytes // 2)
         options = ScanOptions(
             pick=shard.pick,
-            block_bytes=block_bytes,
-            sample_bytes=self._open_shards.sample_bytes(shard.number),
-            request_bytes=budget.scan_request(access) if is_long else PIECE_BYTES,
+            block_bytes=self._whole_section_bytes,
+            sample_bytes=self._open_shards.sample_bytes(shard),
             # A join's columns are small beside the samples that they go with, and requests are not.
             gap_bytes=SELECTION_GAP if shard.catalog.join else 0,
-            read_ahead=self._runner.new_read_ahead(shard),
-            on_progress=self._runner.on_progress,
+            on_progress=self._shards.monitor.raise_if_stopped,
         )
-        return Scan(shard, first, last, options)
+        if is_long:  # it may be paused, and then holds a block and a request
+            access = self._shards.catalog_access[shard.catalog_number]
+            request_bytes = self._budget.scan_request(access)
+            block_bytes = self._budget.block_bytes
+            options = replace(options, block_bytes=block_bytes, request_bytes=request_bytes)
+        return Scan(shard, first, last, self._runner_of(shard).adapt(options))
 
     def _keep_for_substitutes(self, shard: ScanShard, start: int, stop: int) -> None:
         """Want a whole section that is decoded for one substitute, since more may come from it."""
         limit = self._budget.buffered_bytes * _KEPT_FOR_SUBSTITUTES
-        sample_bytes = self._open_shards.sample_bytes(shard.number)
+        sample_bytes = self._open_shards.sample_bytes(shard)
         if (stop - start) * sample_bytes > limit:
             return
         slots, new_ids = self._buffer.want(sample_ids(shard.number, np.arange(start, stop)))
@@ -204,7 +210,9 @@ class ScanFetcher:
             self._buffer.release(oldest)
 
     def close(self) -> None:
-        self._runner.close()
+        self._pooled.close()
+        self._inline.close()
+        self._paused.close()
         self._opening_pool.shutdown()
         self._stop_threads.detach()
         self._open_shards.clear()
