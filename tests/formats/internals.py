@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 
 import shardmix.plan
+from shardmix.mixture.mixture import Mixture
 
 # The orders of buckets and of packing have their records in test_released_formats.py.
 PLAN_MODULES = [
@@ -11,6 +12,11 @@ PLAN_MODULES = [
 ]
 # These size the shuffle of rows. A state keeps its own sizes, and test_released_formats.py has such states.
 OF_ROWS = ("_LEAST_SAMPLE_BYTES", "_LEAST_DECODED_BYTES", "_PROBED_ROWS", "_PROBED_ROW_BYTES")
+
+
+def start_runs_in_order(monkeypatch, version):
+    """Give new runs the order of an earlier release, as if they had loaded its state before their first step."""
+    monkeypatch.setattr(Mixture.layout, "__defaults__", (version,))
 
 
 def numbers_left(loader, rank, world):
@@ -38,7 +44,9 @@ def planned(loader, numbers, stretches):
 
 
 def _modules():
-    return [importlib.import_module(f"shardmix.{name}") for name in [*PLAN_MODULES, "catalog.measuring"]]
+    return [
+        importlib.import_module(f"shardmix.{name}") for name in [*PLAN_MODULES, "mixture.sizing", "catalog.measuring"]
+    ]
 
 
 def constants():

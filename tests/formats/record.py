@@ -1,8 +1,9 @@
 """Records the cases that have no record yet, into a new file. It never changes a record that exists.
 
-Run it with a released version first on the path, so that the order comes from code that users have:
+It records the order of new runs. Once that order is released, put the release first on the path, so that the records
+come from code that users have:
 
-    PYTHONPATH=RELEASE/src python -m tests.formats.record tests/formats/orders-v2-more.json
+    PYTHONPATH=RELEASE/src python -m tests.formats.record tests/formats/orders-v3-more.json
 """
 
 import os
@@ -11,12 +12,13 @@ import tempfile
 from pathlib import Path
 
 import shardmix
+from shardmix.plan.shuffle import ORDER_VERSION
 from tests.formats import large, runs, small
 from tests.formats.records import recorded, write_new
 
 
 def unrecorded(kind, cases):
-    known = recorded(kind)
+    known = recorded(kind, ORDER_VERSION)
     return [({"kind": kind, "name": name}, case) for name, case in cases.items() if name not in known]
 
 

@@ -12,10 +12,14 @@ def digest(value):
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def recorded(kind):
-    """The records of one kind of case by name, from all files."""
+ORDER_OF_FILES = {"orders-v[12]*.json": 2, "orders-v3*.json": 3}  # states of version 1 have the order of version 2
+
+
+def recorded(kind, order):
+    """The records of one kind of case by name, from all files of one version of the order."""
     records = {}
-    for path in sorted(HERE.glob("orders-v*.json")):
+    paths = [path for pattern, version in ORDER_OF_FILES.items() if version == order for path in HERE.glob(pattern)]
+    for path in sorted(paths):
         for record in json.loads(path.read_text()):
             if record["kind"] == kind:
                 assert record["name"] not in records, f"{path.name} records {record['name']!r} a second time"

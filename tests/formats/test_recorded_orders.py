@@ -8,7 +8,7 @@ import pytest
 from tests.formats import internals, large, record, runs, small
 from tests.formats.records import recorded, write_new
 
-PLANS, STATES, STREAMS, RUNS, SAMPLERS = map(recorded, ("plan", "state", "stream", "run", "sampler"))
+PLANS, STATES, STREAMS, RUNS, SAMPLERS = (recorded(kind, 2) for kind in ("plan", "state", "stream", "run", "sampler"))
 
 # Each constant that decides an order, with a plan that shows it.
 DECIDING = {
@@ -39,6 +39,11 @@ HARMLESS = {
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
+
+
+@pytest.fixture(autouse=True)
+def order_2(monkeypatch):
+    internals.start_runs_in_order(monkeypatch, 2)
 
 
 @pytest.fixture(scope="module")

@@ -25,6 +25,8 @@ SHARDS_AT_ONCE = 16  # are asked in parallel for something small, such as their 
 # A join is judged by the partners of so many samples. Those within so many places are near.
 _COMPARED_SAMPLES = 2**16
 _NEAR = 64
+_LARGE_SAMPLE_BYTES = 2**17  # such a sample is worth a request of its own
+_UNITS_IN_UNCUT_BLOCK = 12
 
 
 def describe_source(subset: str, join: str | None) -> str:
@@ -44,12 +46,19 @@ class DecodeUnit(NamedTuple):
         file_bytes: What the picked fields of one of its samples take in the file.
         growth: How many times larger those are once decoded than the file's metadata says. It
             counts a value that repeats only once.
+        step: A unit starts after every so many samples of a shard. It is 0 if units are irregular.
     """
 
     samples: int
     least_samples: int
     file_bytes: float
     growth: int
+    step: int = 0
+
+    @property
+    def uncut_block(self) -> int:
+        """The samples in the shortest block that may end inside a unit, and waste its rest."""
+        return _UNITS_IN_UNCUT_BLOCK * self.samples
 
 
 SINGLE_SAMPLES = DecodeUnit(samples=0, least_samples=1, file_bytes=0.0, growth=1)
@@ -75,6 +84,9 @@ class Catalog:
     format: ShardFormat
     key: str | None  # the column that gives a row its key
     sequential: bool  # the access of a new run. A saved state may bring the other
+    # Whether it is small, local and has only counts. It is then indexed as it is read, although it
+    # has the `sequential` order of a remote copy.
+    is_indexed_on_the_way: bool
     seekable: bool  # whether the shards can be entered in the middle, once they have offsets
     unindexed_bytes: int  # about how much of the data has counts, but still needs offsets
     remote: bool  # whether any shard is remote
@@ -93,9 +105,19 @@ class Catalog:
         return describe_source(self.name, self.join)
 
     @property
+    def is_read_from_start(self) -> bool:
+        return self.sequential and not self.is_indexed_on_the_way
+
+    @property
+    def needs_long_reads(self) -> bool:
+        """Whether samples would be cheap only beside their neighbours, if they were remote."""
+        is_scanned = self.sequential or self.decode_unit.samples > 0
+        return is_scanned or self.sample_bytes < _LARGE_SAMPLE_BYTES
+
+    @property
     def is_buffered(self) -> bool:
         """Whether samples are read ahead, and so are cheap only beside their neighbours."""
-        return self.remote or self.sequential or self.decode_unit.samples > 0
+        return self.remote or self.is_read_from_start or self.decode_unit.samples > 0
 
     @property
     def read_joins(self) -> list["Join"]:

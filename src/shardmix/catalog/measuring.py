@@ -19,11 +19,13 @@ from shardmix.formats.base import ShardFormat, Summary
 from shardmix.storage.base import NotFound
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
+from shardmix.util.arrays import Ints, ceil_div
 from shardmix.util.urls import redact_url
 
 USUAL_SAMPLE_BYTES = 2**17  # assumed where nothing tells
 USUAL_PACKING = 3  # how much a compressed shard is assumed to grow, where no index tells
 _LEAST_SAMPLE_BYTES = 512
+_SIMILAR_COUNTS = 4  # times
 _LEAST_DECODED_BYTES = 2**18  # less than this is not worth a request and a job of its own
 
 
@@ -92,6 +94,7 @@ def _measure_by_metadata(
     file_bytes = 0.0
     decoded_bytes = float(USUAL_SAMPLE_BYTES)
     unit_samples = 1
+    regular_samples = 0
     growth = 1
     with errors_at(f"shard {redact_url(url)}"), contextlib.suppress(DataError):
         shard = shard_format.open(storage, url, Summary(-1, int(row["size"]), index_url=index_url))
@@ -100,8 +103,25 @@ def _measure_by_metadata(
         counts = np.diff(shard.entry_points)
         # The size-weighted mean: that of the group in which a random sample lies.
         unit_samples = int(counts @ counts) // max(1, int(counts.sum()))
+        regular_samples = _regular_unit(counts, listing.rows["count"])
         growth = shard.measure_growth(fields)
     sample_bytes = max(_LEAST_SAMPLE_BYTES, int(decoded_bytes * growth))
     least = max(1, _LEAST_DECODED_BYTES // sample_bytes)
-    unit = DecodeUnit(max(unit_samples, least), least, file_bytes, growth)
+    step = ceil_div(least, regular_samples) * regular_samples if regular_samples else 0
+    unit = DecodeUnit(max(unit_samples, least), least, file_bytes, growth, step)
     return Measurements(sample_bytes, unit)
+
+
+def _regular_unit(first_units: Ints, shard_counts: Ints) -> int:
+    """Return after how many samples of any shard a unit starts, or 0 if that varies.
+
+    Args:
+        first_units: The samples in each unit of the first shard.
+        shard_counts: The samples in each shard.
+    """
+    if len(first_units) > 1:
+        is_regular = (first_units[:-1] == first_units.max()).all()
+        return int(first_units[0]) if is_regular else 0
+    # Shards that are about as large as the first are one unit each, like the first.
+    largest = int(shard_counts.max())
+    return largest if largest <= _SIMILAR_COUNTS * first_units.sum() else 0

@@ -82,12 +82,14 @@ def _open_catalog(
 
     lacks_offsets = _lacks_offsets(listing, shard_format)
     unindexed_bytes = int(listing.rows["count"][lacks_offsets].sum()) * sample_bytes
+    # The order must be the same wherever the shards lie, and indexing remote ones on the way would
+    # download them all. Reading small local ones that way is faster than a scan.
+    is_sequential = not is_seekable or bool(lacks_offsets.any())
+    is_small = unindexed_bytes <= storage.limits.auto_index_bytes
+    is_indexed_on_the_way = is_seekable and is_small and bool(is_local[lacks_offsets].all())
     if source.access:
         is_sequential = source.access == "sequential"
-    else:
-        # A window touches hundreds of shards, so indexing on the way suits only small local data.
-        is_small = unindexed_bytes <= storage.limits.auto_index_bytes
-        is_sequential = not (is_seekable and is_small and is_local[lacks_offsets].all())
+        is_indexed_on_the_way = False
 
     encoded_urls = [url.encode("utf-8", "surrogateescape") for url in listing.urls]
     return Catalog(
@@ -104,6 +106,7 @@ def _open_catalog(
         format=shard_format,
         key=source.key,
         sequential=is_sequential and shard_format.needs_offsets,
+        is_indexed_on_the_way=is_sequential and is_indexed_on_the_way,
         seekable=is_seekable,
         unindexed_bytes=unindexed_bytes,
         remote=not is_local.all(),

@@ -41,7 +41,7 @@ def reweighted(
     if mixture is state.mixture:
         return state, latest
     _refuse_empty_epochs(latest, state.layout.group_size, world)
-    layout = mixture.layout(state.layout.lanes, state.layout.group_size, state.layout)
+    layout = mixture.layout_like(state.layout)
     changed = taken_over(state.epochs, state.layout, state.position, mixture, layout, {}, world)
     return changed, latest
 
@@ -149,7 +149,7 @@ def taken_over(
             sizes = layout.sizes[name]
             sequential = layout.is_sequential(subset)
             passes[name] = passes[name].with_more_shards(
-                subset, old_shards[name], sizes, sequential, layout.lanes
+                subset, old_shards[name], sizes, sequential, layout.lanes, layout.version
             )
     carried = epochs.carry_on(moved, passes, batch_stretch(earlier, epochs), world)
     return StreamState(mixture, layout, carried)
@@ -162,10 +162,9 @@ def _with_earlier_blocks(layout: Layout, earlier: Layout) -> Layout:
     """
     sizes = dict(layout.sizes)
     for name in sizes.keys() & earlier.sizes.keys():
-        window, block = sizes[name]
-        _, earlier_block = earlier.sizes[name]
-        if block / 2 < earlier_block < block * 2:
-            sizes[name] = window, earlier_block
+        window, block, _ = sizes[name]
+        if block / 2 < earlier.sizes[name].block < block * 2:
+            sizes[name] = earlier.sizes[name]._replace(window=window)
     return replace(layout, sizes=sizes)
 
 

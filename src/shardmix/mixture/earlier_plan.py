@@ -224,8 +224,8 @@ def earlier_plan(
         first, stages = _shares_of_version_1(mixture, rules, subsets, digests)
     else:
         first, stages = _saved_shares(saved, rows)
-    sizes = {name: (row.window, row.block) for name, row in rows.items()}
-    layout = Layout(saved.keys.lanes, saved.keys.group, sizes)
+    sizes = {name: row.sizes for name, row in rows.items()}
+    layout = Layout(saved.keys.lanes, saved.keys.group, sizes, saved.order_version)
     return Epochs(PlanSpec(rules, subsets, first, stages), saved.keys.group), layout
 
 
@@ -252,7 +252,7 @@ def _removed_spec(name: str, row: Row, saved: SavedRun, rules: Rules) -> SubsetS
 
 
 def _saved_shares(saved: SavedRun, rows: Mapping[str, Row]) -> tuple[Floats, _Stages]:
-    """Return the first shares and the stages of a state of version 2."""
+    """Return the first shares and the stages of a state of version 2 or later."""
     first, *later = np.array([row.shares for row in rows.values()]).T
     if not np.allclose([shares.sum() for shares in (first, *later)], 1, 1e-6):
         raise corrupt_state(

@@ -13,6 +13,7 @@ from shardmix.config.settings import Settings
 from shardmix.mixture.arrangements import Arrangement, digest
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan.plan import Layout
+from shardmix.plan.shuffle import ShuffleSizes
 from shardmix.plan.spec import PlanSpec
 from shardmix.util.arrays import Floats, Ints
 from shardmix.util.text import printable
@@ -24,6 +25,7 @@ _SIZE = r"[1-9]\d{0,9}"
 _ROW_OF_VERSION = {
     1: rf"^\d{{1,10}}( [0-9a-f-]+){{4}} {_SIZE} {_SIZE}$",
     2: rf"^\d{{1,10}}( [0-9a-f-]+){{3}} {_SHARES} {_SIZE} {_SIZE}( \d+)?( b{_SIZE})?$",
+    3: rf"^\d{{1,10}}( [0-9a-f-]+){{3}} {_SHARES} {_SIZE} {_SIZE}(/{_SIZE})?( \d+)?( b{_SIZE})?$",
 }
 # These settings are saved just as they are.
 _PLAIN_SETTINGS = (
@@ -49,8 +51,7 @@ class Row(NamedTuple):
         content: A hash of its shards' fingerprints, or `UNKNOWN`.
         names: A hash of its shards' names, or `UNKNOWN`.
         shares: Its share at the start and after each stage. Version 1 has only a hash of them.
-        window: The size of its shuffle windows.
-        block: The size of its shuffle blocks.
+        sizes: The sizes of its shuffle.
         number: Its place among the subsets, if its name is shortened and so cannot be sorted.
         batch_size: Its batch size, if that is not the mix's.
     """
@@ -60,15 +61,15 @@ class Row(NamedTuple):
     content: str
     names: str
     shares: str | tuple[float, ...]
-    window: int
-    block: int
+    sizes: ShuffleSizes
     number: int | None = None
     batch_size: int | None = None
 
     def text(self) -> str:
         """Return the row as it is saved."""
         words = [str(self.samples), self.arrangement, self.content, self.names]
-        words += [_shares_text(self.shares), str(self.window), str(self.block)]
+        window, block, run = self.sizes
+        words += [_shares_text(self.shares), str(window), f"{block}/{run}" if run else str(block)]
         if self.number is not None:
             words.append(str(self.number))
         if self.batch_size:
@@ -90,8 +91,7 @@ class Row(NamedTuple):
             content=content,
             names=names,
             shares=shares if version == 1 else _parse_shares(shares),
-            window=int(window),
-            block=int(block),
+            sizes=ShuffleSizes(int(window), *map(int, block.split("/"))),
             number=int(optional[0]) if optional else None,
             batch_size=batch_size,
         )
@@ -148,7 +148,6 @@ def rows_of(mixture: Mixture, layout: Layout) -> dict[str, Row]:
     rows = {}
     for number, arrangement in enumerate(arrangements_of(mixture, layout)):
         subset = arrangement.subset
-        window, block = layout.sizes[subset.name]
         per_draw = arrangement.items_per_draw
         has_other_batch_size = rules.per_subset and per_draw != rules.batch_size
         rows[subset.name] = Row(
@@ -157,8 +156,7 @@ def rows_of(mixture: Mixture, layout: Layout) -> dict[str, Row]:
             content=contents[subset.catalog],
             names=subset.catalog.names_digest or UNKNOWN,
             shares=tuple(shares[number]),
-            window=window,
-            block=block,
+            sizes=layout.sizes[subset.name],
             number=None if short(subset.name) == subset.name else number,
             batch_size=per_draw if has_other_batch_size else None,
         )

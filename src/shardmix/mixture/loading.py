@@ -49,7 +49,7 @@ class _Comparison(NamedTuple):
 
     def saved_layout(self) -> Layout:
         """Return the layout with the saved shuffle sizes, if there are no differences."""
-        sizes = {name: (row.window, row.block) for name, row in self.rows.items()}
+        sizes = {name: row.sizes for name, row in self.rows.items()}
         return replace(self.layout, sizes=sizes)
 
 
@@ -138,7 +138,7 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     _check_passes(position, epochs.spec)
     mixture = rescheduled(mixture, group_size, epochs, position)
     access = {name: earlier.sequential for name, earlier in data.items() if earlier.keeps_access}
-    layout = replace(mixture.layout(lanes, group_size), sequential=access)
+    layout = replace(mixture.layout(lanes, group_size, saved.order_version), sequential=access)
     old_shards = {name: earlier.shards for name, earlier in data.items() if earlier.has_grown}
     state = taken_over(epochs, earlier_layout, position, mixture, layout, old_shards, world)
     state.check_world(world, StateError)
@@ -170,7 +170,7 @@ def _adaptable_settings(settings: Settings, saved: SavedRun) -> set[str]:
 
 def _compare(mixture: Mixture, saved: SavedRun) -> _Comparison:
     rows = saved.rows(mixture.spec.names)
-    layout = mixture.layout(saved.keys.lanes, saved.keys.group)
+    layout = mixture.layout(saved.keys.lanes, saved.keys.group, saved.order_version)
     if saved.keys.version == 1 and not rows.keys() >= set(mixture.spec.names):
         # Of two long names with the same key, version 1 saved only the later. The other subset is
         # taken to be as it is now.

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from shardmix.catalog.catalog import Catalog
@@ -19,10 +20,12 @@ from shardmix.mixture.shares import (
     shares_of,
     stage_weights,
 )
+from shardmix.mixture.sizing import shuffle_sizes
 from shardmix.mixture.subsets import MixedSubset, subsets_of
 from shardmix.plan.diagnostics import diagnose
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout
+from shardmix.plan.shuffle import ORDER_VERSION
 from shardmix.plan.spec import PlanSpec, Rules
 from shardmix.plan.weights import Weight, rounded_shares
 from shardmix.util.text import printable
@@ -167,10 +170,16 @@ class Mixture:
             self._epochs[group_size] = Epochs(self.spec, group_size)
         return self._epochs[group_size]
 
-    def layout(self, lanes: int, group_size: int, earlier: Layout | None = None) -> Layout:
-        """Return the layout for some lanes. Subsets keep their access from an `earlier` one."""
-        sizes = self.spec.shuffle_sizes(self.settings.shuffle_window, lanes)
-        return Layout(lanes, group_size, sizes, earlier.sequential if earlier else {})
+    def layout(self, lanes: int, group_size: int, version: int = ORDER_VERSION) -> Layout:
+        """Return the layout for some lanes, in an order of this version."""
+        window = self.settings.shuffle_window
+        sizes = shuffle_sizes(self.spec, self.subsets, window, lanes, version)
+        return Layout(lanes, group_size, sizes, version)
+
+    def layout_like(self, earlier: Layout) -> Layout:
+        """Return the layout in which a run goes on: with its order, its access and its lanes."""
+        layout = self.layout(earlier.lanes, earlier.group_size, earlier.version)
+        return replace(layout, sequential=earlier.sequential)
 
     def warnings(self) -> list[str]:
         """Return what the stop rule will do to this data that the user may not intend."""

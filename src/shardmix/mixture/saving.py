@@ -1,7 +1,7 @@
-"""The format of saved states (docs/formats.md): writes version 2, and reads versions 1 and 2.
+"""The format of saved states (docs/formats.md): writes version 3, and reads all versions.
 
 torch.distributed.checkpoint loads just the keys that a fresh state has, and fails on one that the
-checkpoint lacks. So both versions have the same keys, whatever has happened to the mix. All that
+checkpoint lacks. So all versions have the same keys, whatever has happened to the mix. All that
 may or may not be there is one JSON string, under the key `era`.
 """
 
@@ -9,7 +9,7 @@ import json
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -24,10 +24,11 @@ from shardmix.mixture.stream_state import StreamState
 from shardmix.plan import intervals
 from shardmix.plan.epochs import Position
 from shardmix.plan.passes import Change, Part, Pass
+from shardmix.plan.shuffle import ORDER_VERSION, ShuffleSizes
 from shardmix.util.text import printable
 
 FORMAT = "shardmix-state"
-VERSION = 2
+VERSION = 3
 _ERA_KEYS_OF_VERSION_1 = ("edits", "next_edits", "delivered")  # which it has at its top level
 _LARGEST_BATCH = 2**20  # as in the settings
 _MOST_BATCHES = 2**51
@@ -69,7 +70,7 @@ _SavedPart = tuple[
     list[tuple[_Number, _Positive]],  # shards
     Annotated[int, Field(ge=0, lt=2**64)],  # key
     _Positive,  # window
-    _Positive,  # block
+    _Positive | tuple[_Positive, _Positive],  # block, with its run if it has one
     bool,  # sequential
     list[_Number],  # the lengths between its edges
     tuple[list[_Number], list[_Positive], list[_Number]],  # the three columns of `left`
@@ -83,6 +84,7 @@ class _Era(Model):
     """
 
     generation: Whole = 0
+    order: Literal[2] | None = None  # the version of the order, if it is older than the state's
     stages: list[tuple[_Batch, Annotated[_Batch, Field(ge=0)]]] = []  # the step and ramp of each
     subsets: dict[str, str] = {}  # the rows that have no key of their own, by their whole names
     edits: SavedOverrides = SavedOverrides()
@@ -179,6 +181,8 @@ def _saved_era(state: StreamState, latest: Mixture, named_rows: dict[str, str]) 
         "edits": in_force,
     }
     era = {key: value for key, value in era.items() if value}
+    if state.layout.version != ORDER_VERSION:
+        era["order"] = state.layout.version
     if waiting != in_force:
         era["next_edits"] = waiting
     if change := state.position.change:
@@ -214,11 +218,12 @@ def _saved_pass(unfinished: Pass) -> tuple[int, list[_SavedPart]]:
 
 def _saved_part(part: Part) -> _SavedPart:
     lengths = np.diff(part.edges, prepend=0).tolist()
+    window, block, run = part.sizes
     return (
         part.shards.tolist(),
         part.key,
-        part.window,
-        part.block,
+        window,
+        (block, run) if run else block,
         part.sequential,
         lengths,
         part.left.T.tolist(),
@@ -235,8 +240,7 @@ def _part(saved: _SavedPart, clock: list[int]) -> Part:
     return Part(
         np.array(shards, np.int64),
         key,
-        window,
-        block,
+        ShuffleSizes(window, block) if isinstance(block, int) else ShuffleSizes(window, *block),
         sequential,
         np.cumsum(lengths, dtype=np.int64),
         left,
@@ -303,6 +307,11 @@ class SavedRun:
         return cls(keys, era, keyed, named)
 
     @property
+    def order_version(self) -> int:
+        """The version of the run's order. States of version 1 have the order of version 2."""
+        return self.era.order or max(2, self.keys.version)
+
+    @property
     def batch_size(self) -> int:
         """The `batch_size` of the saved mix."""
         size = self.keys.settings["batch_size"]
@@ -346,7 +355,7 @@ def _version_of(state: Any) -> int:
     version = state.get("version")
     if not isinstance(version, int):
         raise corrupt_state("it has no format version")
-    if version not in (1, VERSION):
+    if not 1 <= version <= VERSION:
         raise StateError(
             f"the state has format version {printable(version)}, which needs a newer shardmix"
         )

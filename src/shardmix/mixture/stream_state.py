@@ -91,7 +91,7 @@ class StreamState:
         if latest.overrides == self.mixture.overrides:
             return StreamState(self.mixture, layout, self.epochs.with_end(position, world))
         position = latest.epochs(layout.group_size).restart_passes(position, world)
-        return StreamState(latest, latest.layout(layout.lanes, layout.group_size, layout), position)
+        return StreamState(latest, latest.layout_like(layout), position)
 
     def skipped(self, steps: int, latest: Mixture, world: int) -> "StreamState":
         """Return the state so many steps later, across epochs too.
@@ -184,19 +184,19 @@ class NewRun:
     def state(self, world: int, workers: int = 0, layout: Layout | None = None) -> StreamState:
         """Return the start of the epoch on so many ranks and workers.
 
-        An earlier `layout` gives its lanes instead.
+        An earlier `layout` gives its lanes and its order instead.
         """
         mixture = self.mixture
         if layout:
-            lanes, group_size = layout.lanes, layout.group_size
+            layout = mixture.layout_like(layout)
         else:
-            lanes, group_size = fitting_lanes(mixture.settings, world, workers)
-        epochs = mixture.epochs(group_size)
+            layout = mixture.layout(*fitting_lanes(mixture.settings, world, workers))
+        epochs = mixture.epochs(layout.group_size)
         since = self.epoch if self.has_new_overrides else self.applied_since
         restart = None
         if 0 < since <= self.epoch:
             restart = epochs.restart_passes(epochs.seek_epoch(since, world), world)
         position = epochs.seek_epoch(self.epoch, world, restart)
-        state = StreamState(mixture, mixture.layout(lanes, group_size, layout), position)
+        state = StreamState(mixture, layout, position)
         state.check_world(world, ConfigError)
         return state

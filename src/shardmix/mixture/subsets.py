@@ -13,12 +13,6 @@ from shardmix.mixture.items.building import OpenedSubset
 from shardmix.plan.scales import Size
 from shardmix.plan.spec import SubsetSpec
 
-# A shuffle's block is cut anywhere, and each cut wastes part of what has to be read as a whole.
-# So a block holds at least this many row groups, or shards of a join that is read from the start.
-_MIN_BLOCK_GROUPS = 12
-_MIN_BLOCK_SHARDS = 4
-_MAX_JOINED_BLOCKS = 16  # in a window, since the keys of two shards are matched for each block
-
 
 class SplitValue(NamedTuple):
     """What the user knows as a subset: its name in a batch, and the size of its pictures."""
@@ -78,31 +72,19 @@ def _mixed_subset(
     catalog = items.catalog
     shape = items.shape
     partner_bytes = sum(join.catalog.sample_bytes for join in catalog.read_joins)
-    items_per_stored_sample = int(shape.counts.sum()) / int(catalog.starts[-1])
-    min_block = int(_min_stored_block(catalog) * items_per_stored_sample)
     return MixedSubset(
         name=name,
         counts=shape.counts,
         batch_size=shape.batch_size or settings.subsets[catalog.name].batch_size,
         sequential=catalog.sequential,
         sample_bytes=int((catalog.sample_bytes + partner_bytes) * shape.read_factor),
-        min_block=max(shape.min_block, min_block),
-        max_blocks=_MAX_JOINED_BLOCKS if catalog.read_joins else None,
-        min_window=shape.min_window,
         samples_per_item=shape.samples_per_item,
         item_span=shape.item_span,
         always_scanned=not catalog.format.needs_offsets,
+        block_lengths=shape.block_lengths,
         make_filler=shape.make_filler,
         catalog=catalog,
         items=items,
         sample_settings=settings.for_samples_of(catalog.name),
         shown=shown,
     )
-
-
-def _min_stored_block(catalog: Catalog) -> int:
-    """Return the shortest block that is worth reading from a catalog, in stored samples."""
-    samples = max(1, _MIN_BLOCK_GROUPS * catalog.decode_unit.samples)
-    if any(join.catalog.sequential and not join.is_scattered for join in catalog.read_joins):
-        samples = max(samples, _MIN_BLOCK_SHARDS * int(catalog.starts[-1]) // len(catalog.rows))
-    return samples

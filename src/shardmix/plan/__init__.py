@@ -16,7 +16,8 @@ takes four steps:
    of a large subset's pass (slices.py).
 3. Which item is at that position? `Shuffle` (shuffle.py) permutes *blocks* of neighbouring items,
    so that reads are long, and then the items of each *window*, so that batches are mixed. Both are
-   Feistel permutations (randomness.py), which can be evaluated at any one position.
+   Feistel permutations (randomness.py), which can be evaluated at any one position. Blocks that
+   are cut at row groups differ in length, and need a table (cut_blocks.py).
 4. Which samples does the item stand for? A `Filler` (buckets.py) fills the batches of buckets.
    Packed rows (packing.py) need the stored lengths, so the reader expands those.
 
@@ -27,5 +28,5 @@ The other files can be read later:
 - passes.py, intervals.py and carried.py keep an unfinished pass when a running mix is changed.
 
 Saved states promise the same batches in every release. A change here that alters an order needs a
-new state version, and the old order must stay available. tests/formats records the orders.
+new `ORDER_VERSION`, and the old order must stay available. tests/formats records the orders.
 """

@@ -54,13 +54,18 @@ class CarriedPasses:
         spec: The subsets after the change.
         parts: By subset, the parts of its pass, the oldest first.
         lane_items: By subset, the items that each lane draws until the pass ends.
+        version: The version of the run's order.
 
     Attributes:
         orders: The `Order` of each part. Positions number these after the orders of the subsets.
     """
 
     def __init__(
-        self, spec: PlanSpec, parts: Mapping[int, Sequence[Part]], lane_items: Mapping[int, Ints]
+        self,
+        spec: PlanSpec,
+        parts: Mapping[int, Sequence[Part]],
+        lane_items: Mapping[int, Ints],
+        version: int,
     ) -> None:
         self.orders: list[Order] = []
         self._first_order = len(spec.subsets)
@@ -73,7 +78,7 @@ class CarriedPasses:
             self._newest_part[subset] = first
             for assigned in _assign_to_lanes(subset_parts, lane_items[subset]):
                 self._assigned.append(assigned)
-                self.orders.append(assigned.part.order(spec.subsets[subset].counts))
+                self.orders.append(assigned.part.order(spec.subsets[subset], version))
         self._keys = np.array([assigned.part.key for assigned in self._assigned], np.uint64)
         self._concatenate_intervals()
         self._concatenate_segments()

@@ -12,9 +12,9 @@ import numpy as np
 
 from shardmix.plan import intervals
 from shardmix.plan.randomness import key_of
-from shardmix.plan.shuffle import Order
+from shardmix.plan.shuffle import Order, ShuffleSizes
 from shardmix.plan.spec import PlanSpec, SubsetSpec, draws_in_pass, is_sliced
-from shardmix.util.arrays import Ints, ranges, runs, starts_of
+from shardmix.util.arrays import Ints, ranges, runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +26,7 @@ class Part:
 
     shards: Ints  # run-length encoded: each row has a first shard and a number of shards
     key: int
-    window: int
-    block: int
+    sizes: ShuffleSizes
     sequential: bool
     edges: Ints  # where its segments start, followed by its size. Empty if it is not sliced
     left: Ints  # a table as in intervals.py
@@ -39,7 +38,7 @@ class Part:
         """Return what a perfect shuffle, or no shuffle, has left after its first `used` items."""
         no_edges = np.empty(0, np.int64)
         left = np.array([[used, size - used, 0]])
-        return cls(shards, key, window=1, block=1, sequential=False, edges=no_edges, left=left)
+        return cls(shards, key, ShuffleSizes(1, 1), sequential=False, edges=no_edges, left=left)
 
     @property
     def items_left(self) -> int:
@@ -49,20 +48,15 @@ class Part:
     def shard_numbers(self) -> Ints:
         return ranges(self.shards[:, 0], self.shards[:, 1])
 
-    def order(self, subset_counts: Ints) -> Order:
-        """Return how the part is shuffled, given the items in each shard of its subset."""
-        shards = self.shard_numbers
-        counts = subset_counts[shards]
-        has_all_shards = len(shards) >= len(subset_counts)
-        return Order(
-            counts=counts,
-            size=int(counts.sum()),
-            window=self.window,
-            block=self.block,
-            sequential=self.sequential,
+    def order(self, subset: SubsetSpec, version: int) -> Order:
+        """Return how the part is shuffled, in a run whose order has this version."""
+        return subset.order(
+            self.sizes,
+            version,
+            self.sequential,
             sliced=len(self.edges) > 0,
             places_per_step=self.clock[0] if self.clock else 0,
-            shard_starts=None if has_all_shards else starts_of(subset_counts)[shards],
+            shards=self.shard_numbers,
         )
 
     def fits(self, subset: SubsetSpec) -> bool:
@@ -100,9 +94,10 @@ class Pass:
         self,
         subset: SubsetSpec,
         old_shards: Ints,
-        sizes: tuple[int, int],
+        sizes: ShuffleSizes,
         sequential: bool,
         lanes: int,
+        version: int,
     ) -> "Pass":
         """Return the pass of a subset that has grown, with a new part for the added shards.
 
@@ -114,6 +109,7 @@ class Pass:
             sizes: Its shuffle window and block.
             sequential: Whether its shards are read from their start.
             lanes: The number of lanes.
+            version: The version of the run's order.
         """
         parts = tuple(
             replace(part, shards=_run_length_encode(old_shards[part.shard_numbers]))
@@ -127,16 +123,17 @@ class Pass:
 
         shards = _run_length_encode(added)
         key = key_of(parts[-1].key if parts else number, subset.name, subset.size)
-        window, block = sizes
         # Added items go by their number alone, however many samples each stands for.
-        if not is_sliced(size, 1, window, sequential, lanes):
+        if not is_sliced(size, 1, sizes.window, sequential, lanes):
             return Pass(number, (*parts, Part.unsliced(shards, key, 0, size)))
         # The part gets its share of the window, so that its windows last as long as the others.
-        window = max(1, window * size // (size + self.items_left))
-        block = max(1, min(block, window // 4, size // (200 * lanes)))
+        window = max(1, sizes.window * size // (size + self.items_left))
+        blocks_in_slice = 200 if version == 2 else 4
+        block = max(1, min(sizes.block, window // 4, size // (blocks_in_slice * lanes)))
+        sizes = sizes._replace(window=window, block=block)
         edges = size * np.arange(lanes + 1) // lanes
         left = intervals.table(edges[:-1], np.diff(edges), np.arange(lanes))
-        return Pass(number, (*parts, Part(shards, key, window, block, sequential, edges, left)))
+        return Pass(number, (*parts, Part(shards, key, sizes, sequential, edges, left)))
 
 
 class Progress(NamedTuple):

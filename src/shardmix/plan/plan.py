@@ -12,7 +12,7 @@ from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.passes import Pass
 from shardmix.plan.positions import DrawnItems, PassLocator
 from shardmix.plan.scales import Scale
-from shardmix.plan.shuffle import STRANDS, Order, PassPosition, Shuffle
+from shardmix.plan.shuffle import ORDER_VERSION, STRANDS, Order, PassPosition, Shuffle, ShuffleSizes
 from shardmix.plan.spec import Rules, SubsetSpec, is_sliced
 from shardmix.util.arrays import Bools, Ints, ranges, runs, split, stable_order, starts_of
 
@@ -23,7 +23,8 @@ class Layout:
 
     lanes: int
     group_size: int  # the number of ranks that a step is planned for
-    sizes: Mapping[str, tuple[int, int]]  # by subset: its shuffle window and block, in items
+    sizes: Mapping[str, ShuffleSizes]  # by subset
+    version: int = ORDER_VERSION  # of the order
     # For the subsets that keep the access of a saved state: whether that is sequential.
     sequential: Mapping[str, bool] = field(default_factory=dict)
 
@@ -106,18 +107,18 @@ def _lanes_of(numbers: range, lanes: int, repeats: int) -> Ints:
 
 def _order_of(subset: SubsetSpec, rules: Rules, layout: Layout) -> Order:
     """Return how a subset is shuffled under a layout."""
-    window, block = layout.sizes[subset.name]
+    sizes = layout.sizes[subset.name]
     sequential = layout.is_sequential(subset)
     sliced = (
         rules.shuffle
         and subset.sample_bytes > 0
-        and is_sliced(subset.size, subset.samples_per_item, window, sequential, layout.lanes)
+        and is_sliced(subset.size, subset.samples_per_item, sizes.window, sequential, layout.lanes)
     )
     places_per_step = 0
     if rules.sync_ranks and subset.make_filler:
         # Each rank of a step draws from a slice of its own, or else all draw from the whole pass.
         places_per_step = 1 if sliced else layout.group_size
-    return Order(subset.counts, subset.size, window, block, sequential, sliced, places_per_step)
+    return subset.order(sizes, layout.version, sequential, sliced, places_per_step)
 
 
 class Plan:
@@ -284,7 +285,7 @@ class Plan:
         for subset, order, share in zip(spec.subsets, self._shuffle.orders, spec.largest_shares):
             # A carried pass keeps its old window, which may last longer than the new one.
             if order.sequential and share > 0 and subset.name in passes:
-                windows += [part.window / order.window for part in passes[subset.name].parts]
+                windows += [part.sizes.window / order.window for part in passes[subset.name].parts]
             # A scan comes to an item's first samples before the item is due.
             if subset.item_span and (order.sequential or subset.always_scanned):
                 strands = STRANDS if order.sequential else 1

@@ -11,7 +11,7 @@ from shardmix.plan.carried import CarriedPasses
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.passes import Change, Part, Pass
 from shardmix.plan.randomness import derive, key_of
-from shardmix.plan.shuffle import Order, PassPosition
+from shardmix.plan.shuffle import Order, PassPosition, ShuffleSizes
 from shardmix.plan.slices import Slices
 from shardmix.util.arrays import Hashes, Ints, ceil_div, runs
 
@@ -97,7 +97,7 @@ class PassLocator:
             )
             lane_items.update(zip(by_lane.tolist(), lengths))
         parts = {subset: change.passes[spec.names[subset]].parts for subset in lane_items}
-        self._carried = CarriedPasses(spec, parts, lane_items)
+        self._carried = CarriedPasses(spec, parts, lane_items, self.orders[0].version)
         self.orders += self._carried.orders
 
     def pass_sizes(self, subset: Ints, pass_number: Ints) -> Ints:
@@ -243,8 +243,7 @@ class PassLocator:
         return Part(
             shards=_all_shards(order),
             key=key,
-            window=order.window,
-            block=order.block,
+            sizes=ShuffleSizes(order.window, order.block, order.run),
             sequential=order.sequential,
             edges=edges,
             left=intervals.table(first_unused, end - first_unused, lanes),

@@ -6,6 +6,8 @@ that order, one window at a time.
 
 The rotation keeps a partly used pass unbiased. What a lane does depends on positions alone, so each
 position is equally likely to hold any item.
+
+Blocks of one length are permuted here, by arithmetic. cut_blocks.py permutes the others.
 """
 
 from collections.abc import Sequence
@@ -14,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from cachetools import LRUCache
 
+from shardmix.plan.cut_blocks import CutBlocks, Cuts
 from shardmix.plan.randomness import derive, permute, uniform
 from shardmix.util.arrays import (
     Hashes,
@@ -29,11 +32,31 @@ from shardmix.util.arrays import (
     starts_of,
 )
 
+# The version of the order of new runs. It is that of the first state format that could hold it, and
+# a run keeps the version that it began with. States of versions 1 and 2 have the order 2.
+ORDER_VERSION = 3
+
 GROUP_SHARDS = 256  # blocks are permuted among about this many shards
 STRANDS = 8  # the most places of a sequential subset that one lane reads from in turn
 LONG_RUN = 4096  # from this many items of one pass, a call for each pass beats a key for each item
+MIN_WINDOWS_TO_START_SMALL = 4  # a shorter segment would lose too much of its shuffle
 
 _ROTATION, _SHARDS, _BLOCKS, _WINDOWS = range(4)  # what a key is derived for
+
+
+class ShuffleSizes(NamedTuple):
+    """How much of a subset is shuffled together, and how much stays together.
+
+    Attributes:
+        window: The items in a shuffle window.
+        block: The items in a block, or about as many if blocks differ.
+        run: If not 0, the data is cut after every so many samples of a shard, in a way that the
+            subset's `Items` define. Blocks are then cut there, and not after every `block` items.
+    """
+
+    window: int
+    block: int
+    run: int = 0
 
 
 class Order(NamedTuple):
@@ -48,6 +71,10 @@ class Order(NamedTuple):
     block: int
     sequential: bool  # whether shards are read from their start, and so must stay whole
     sliced: bool  # False for a perfect shuffle, which has neither blocks nor windows
+    version: int
+    run: int = 0  # see `ShuffleSizes`
+    cuts: Cuts | None = None  # if the blocks are not all of one length
+    starts_small: bool = False  # whether a segment's first window is split, for a quick start
     # How far one training step advances `PassPosition.clock`, or 0 if ranks need not agree.
     places_per_step: int = 0
     # If it has only some of its subset's shards: the number that each one's first item has there.
@@ -99,6 +126,16 @@ def window_of(place: IntsLike, length: IntsLike, window: IntsLike) -> tuple[Ints
     return start, np.minimum(window, length - start)
 
 
+def _part_of_first_window(place: Ints, size: Ints) -> tuple[Ints, Ints]:
+    """Split a window into 1/8, 1/8, 1/4 and 1/2. Return the start and size of a place's part."""
+    start = np.zeros_like(place)
+    stop = size
+    for edge in (size // 2, size // 4, size // 8):
+        stop = np.where(place < edge, edge, stop)
+        start = np.where(place < edge, start, np.maximum(start, edge))
+    return start, stop - start
+
+
 def shortest_strand(window: IntsLike, shard_size: IntsLike) -> Ints:
     """A strand starts in the middle of a shard and skips to there, so it must be several long."""
     return np.maximum(window, 4 * shard_size)
@@ -119,6 +156,9 @@ class Shuffle:
         self._window = np.array([order.window for order in orders])
         self._block = np.array([order.block for order in orders])
         self._sliced = np.array([order.sliced for order in orders])
+        self._is_cut = np.array([order.cuts is not None for order in orders])
+        self._cut_blocks = CutBlocks([order.cuts for order in orders])
+        self._starts_small = np.array([order.starts_small for order in orders])
         self._has_parts = any(order.shard_starts is not None for order in orders)
 
         sequential = np.array([order.sequential for order in orders])
@@ -171,14 +211,32 @@ class Shuffle:
         return items
 
     def _sliced_items(self, position: PassPosition) -> Ints:
-        in_pass = self._shuffle_windows(position)
-        in_shuffled_shards = self._shuffle_blocks(position.order, position.key, in_pass)
-        return self._shuffle_shards(position.order, position.key, in_shuffled_shards)
+        order, keys = position.order, position.key
+        in_pass = _rotate(self._shuffle_windows(position), self._size[order], keys)
+        is_cut = self._is_cut[order]
+        items = np.empty_like(in_pass)
+        for applies, find in ((is_cut, self._in_cut_blocks), (~is_cut, self._in_equal_blocks)):
+            if applies.all():
+                return find(order, keys, in_pass)
+            if applies.any():
+                items[applies] = find(order[applies], keys[applies], in_pass[applies])
+        return items
+
+    def _in_cut_blocks(self, order: Ints, keys: Hashes, in_pass: Ints) -> Ints:
+        return self._cut_blocks.items_at(order, derive(keys, _BLOCKS), in_pass)
+
+    def _in_equal_blocks(self, order: Ints, keys: Hashes, in_pass: Ints) -> Ints:
+        return self._shuffle_shards(order, keys, self._shuffle_blocks(order, keys, in_pass))
 
     def _shuffle_windows(self, position: PassPosition) -> Ints:
         """Permute the places of each window, and return them as positions in the pass."""
         order, length = position.order, position.length
         window_start, window_size = window_of(position.place, length, self._window[order])
+        if self._starts_small.any():
+            is_long = length >= MIN_WINDOWS_TO_START_SMALL * window_size
+            rows = np.flatnonzero(self._starts_small[order] & is_long & (window_start == 0))
+            part = _part_of_first_window(position.place[rows], window_size[rows])
+            window_start[rows], window_size[rows] = part
         keys = derive(derive(position.key, _WINDOWS), position.start + window_start)
         place = window_start + permute(position.place - window_start, window_size, keys)
 
@@ -192,11 +250,11 @@ class Shuffle:
         return position.start + place
 
     def _shuffle_blocks(self, order: Ints, keys: Hashes, in_pass: Ints) -> Ints:
-        """Rotate the pass, and permute the blocks of each group."""
+        """Permute the blocks of each group."""
         size = self._size[order]
         block_size = self._block[order]
         group_blocks = self._group_blocks[order]
-        block, in_block = split(_rotate(in_pass, size, keys), block_size)
+        block, in_block = split(in_pass, block_size)
         full_blocks = quotient(size, block_size)
         is_full = block < full_blocks  # a shorter last block stays in place
 

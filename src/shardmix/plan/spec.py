@@ -8,18 +8,25 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 
 from shardmix.errors import ConfigError
+from shardmix.plan.cut_blocks import Cuts
 from shardmix.plan.draw_table import SMALLEST_SHARE
 from shardmix.plan.scales import Scale
-from shardmix.plan.shuffle import PassPosition, Shuffle
+from shardmix.plan.shuffle import GROUP_SHARDS, Order, PassPosition, Shuffle, ShuffleSizes
 from shardmix.plan.stop import StopRule
 from shardmix.plan.weights import staircase
-from shardmix.util.arrays import Floats, Ints, IntsLike, ceil_div
+from shardmix.util.arrays import Floats, Ints, IntsLike, ceil_div, starts_of
 
-WINDOW_BYTES = 256 * 2**20  # of the shuffle windows of all subsets together, unless one is set
-LARGEST_WINDOW = 2**30
 # Below these sizes a subset starts a new pass so often that slicing costs more than it saves.
 SMALL_SUBSET = 256
 SMALL_SLICE = 32
+# Blocks that are cut are permuted among the shards of so many windows, which bounds their tables.
+# Where each shard has a footer to read, a window meets fewer shards, but one for every few blocks.
+GROUP_WINDOWS = 1024
+SCANNED_GROUP_WINDOWS = 64
+BLOCKS_FOR_EACH_FOOTER = 12
+# A scan delivers nothing until it has read a window. One of up to so many samples is split at a
+# slice's start, since the weaker shuffle is then over within a few hundred steps.
+LARGEST_SPLIT_WINDOW = 2**14
 
 
 @dataclass(frozen=True)
@@ -64,12 +71,11 @@ class SubsetSpec:
         sequential: Whether its shards must be read from their start.
         sample_bytes: The mean size of a stored sample. It is 0 for data without shards, where
             every sample is as near as any other.
-        min_block: The shortest block that does not cost much more to read than it holds.
-        max_blocks: The most blocks in a window, if it takes work to start on each.
-        min_window: The smallest shuffle window.
         samples_per_item: How many stored samples an item stands for, on average.
         item_span: Over how many neighbouring items the samples of one item are spread.
         always_scanned: Whether it is decoded in stored order even if it is not `sequential`.
+        block_lengths: Given some shards and a `ShuffleSizes.run`, it returns the items in each of
+            their blocks, shard after shard. None if blocks are cut anywhere.
         make_filler: If given, the plan replaces each item by the samples that the filler names.
     """
 
@@ -78,18 +84,63 @@ class SubsetSpec:
     batch_size: int | None = None
     sequential: bool = False
     sample_bytes: int = 0
-    min_block: int = 1
-    max_blocks: int | None = None
-    min_window: int = 1
     samples_per_item: float = 1
     item_span: int = 0
     always_scanned: bool = False
+    block_lengths: Callable[[Ints, int], Ints] | None = None
     make_filler: FillerFactory | None = None
 
     @cached_property
     def size(self) -> int:
         """The number of its items."""
         return int(self.counts.sum())
+
+    def order(
+        self,
+        sizes: ShuffleSizes,
+        version: int,
+        sequential: bool,
+        sliced: bool,
+        places_per_step: int,
+        shards: Ints | None = None,
+    ) -> Order:
+        """Return how the subset is shuffled, or only some of its `shards`."""
+        counts = self.counts if shards is None else self.counts[shards]
+        cuts = None
+        if sizes.run and sliced and not sequential:
+            cuts = self._cuts(sizes, counts, shards)
+        has_few_samples = self.samples_per_item == 1 and sizes.window <= LARGEST_SPLIT_WINDOW
+        has_all_shards = len(counts) >= len(self.counts)
+        return Order(
+            counts=counts,
+            size=self.size if shards is None else int(counts.sum()),
+            window=sizes.window,
+            block=sizes.block,
+            sequential=sequential,
+            sliced=sliced,
+            version=version,
+            run=sizes.run,
+            cuts=cuts,
+            starts_small=version >= 3 and sequential and has_few_samples,
+            places_per_step=places_per_step,
+            shard_starts=None if has_all_shards else starts_of(self.counts)[shards],
+        )
+
+    def _cuts(self, sizes: ShuffleSizes, counts: Ints, shards: Ints | None) -> Cuts | None:
+        block_lengths = self.block_lengths
+        if block_lengths is None:
+            return None
+
+        def lengths_of(chosen: Ints) -> Ints:
+            return block_lengths(chosen if shards is None else shards[chosen], sizes.run)
+
+        shard_size = ceil_div(int(counts.sum()), len(counts))
+        if self.always_scanned:
+            by_windows = ceil_div(SCANNED_GROUP_WINDOWS * sizes.window, shard_size)
+            group_shards = max(by_windows, sizes.window // sizes.block // BLOCKS_FOR_EACH_FOOTER)
+        else:
+            group_shards = ceil_div(GROUP_WINDOWS * sizes.window, shard_size)
+        return Cuts(counts, lengths_of, min(group_shards, GROUP_SHARDS))
 
 
 def is_sliced(
@@ -194,34 +245,3 @@ class PlanSpec:
     def stored(self, items: Ints) -> Ints:
         """Return about how many stored samples there are in so many items of each subset."""
         return (items * self.samples_per_item).round().astype(np.int64)
-
-    def shuffle_sizes(self, window: int | None, lanes: int) -> dict[str, tuple[int, int]]:
-        """Return each subset's shuffle window and block, in items.
-
-        Args:
-            window: The stored samples in the windows of all subsets together, or None for as many
-                as fill `WINDOW_BYTES`.
-            lanes: The number of lanes.
-        """
-        shares = self.largest_shares * self.items_per_draw * self.samples_per_item
-        shares = shares / shares.sum()
-        if window is None:
-            mean_bytes = float(shares @ [subset.sample_bytes for subset in self.subsets])
-            window = int(WINDOW_BYTES / max(1.0, mean_bytes))
-        window = min(window, LARGEST_WINDOW)
-        return {
-            subset.name: self._window_and_block(subset, window, float(share), lanes)
-            for subset, share in zip(self.subsets, shares)
-        }
-
-    def _window_and_block(
-        self, subset: SubsetSpec, total_window: int, share: float, lanes: int
-    ) -> tuple[int, int]:
-        """Make blocks long, for long reads, while a window and a slice still hold hundreds."""
-        window = max(subset.min_window, round(total_window * share / subset.samples_per_item))
-        block = window // 128
-        if not self.rules.per_subset:  # a batch then mixes the blocks of all subsets
-            block = min(int(total_window / subset.samples_per_item) // 256, window // 4)
-        block = max(block, window // subset.max_blocks if subset.max_blocks else 1)
-        block = min(block, subset.size // (200 * lanes))
-        return window, max(block, min(subset.min_block, subset.size))

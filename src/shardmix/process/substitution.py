@@ -15,7 +15,7 @@ from shardmix.process.collate import Sample
 from shardmix.process.decoding import BatchDecoder
 from shardmix.read.batches import BatchReader
 from shardmix.read.raw_batch import RawBatch
-from shardmix.read.shards import Access, ShardTable
+from shardmix.read.shards import ShardTable
 
 T = TypeVar("T")
 _ATTEMPTS = 200  # to find a usable substitute
@@ -61,7 +61,7 @@ class Substitution:
         self._shards.tolerate(int(raw.shard[row]), raw.failures[row])
         subset = int(raw.subset[row])
         items = self._shards.subsets[subset].items
-        sequential = self._shards.access[subset] == Access.SEQUENTIAL
+        sequential = self._shards.layout.is_sequential(self._shards.subsets[subset])
         for attempt in range(_ATTEMPTS):
             key = key_of(*self._stream_key, raw.number, row, attempt)
             candidate = items.substitute(key, int(raw.sample[row]), sequential)

@@ -176,7 +176,7 @@ class ShardTable:
         self.spread = np.array([catalog.starts[-1] for catalog in catalogs]) / self.sizes
         # The layout counts the plan's items, and a packed row or a batch has several samples.
         samples_per_item = self.mixture.spec.samples_per_item[self.subset_of]
-        item_sizes = np.array([self.layout.sizes[subset.name] for subset in subsets]).T
+        item_sizes = np.array([self.layout.sizes[subset.name][:2] for subset in subsets]).T
         self.window, self.block = np.ceil(item_sizes * samples_per_item).astype(np.int64)
         self.has_gaps = (self.spread > 1) | (samples_per_item > 1)
 
@@ -283,6 +283,6 @@ class ShardTable:
 def _access(catalog: Catalog, is_sequential: bool) -> Access:
     if not catalog.format.needs_offsets:
         return Access.SECTIONS
-    if is_sequential:
+    if is_sequential and not catalog.is_indexed_on_the_way:
         return Access.SEQUENTIAL
     return Access.RANGES if catalog.remote else Access.LOCAL

@@ -238,7 +238,8 @@ def _about_mismatched_lanes(state: StreamState, world: int, processes: int) -> I
 
     # Ranks that share their draws need lanes in whole groups.
     group_size = world if mixture.settings.ranks_share_draws else layout.group_size
-    ideal_state = replace(state, layout=mixture.layout(processes, group_size, layout))
+    ideal_layout = mixture.layout_like(replace(layout, lanes=processes, group_size=group_size))
+    ideal_state = replace(state, layout=ideal_layout)
     ideal_cost = CostModel(ideal_state, batches_of_one_process).cost(samples)
     cost = model.cost(samples)
     request_ratio = cost.fetched.requests / max(1, ideal_cost.fetched.requests)

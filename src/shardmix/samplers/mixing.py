@@ -16,6 +16,7 @@ from shardmix.mixture.plan_rules import plan_rules
 from shardmix.plan.diagnostics import diagnose
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout, Plan
+from shardmix.plan.shuffle import ShuffleSizes
 from shardmix.plan.spec import PlanSpec, SubsetSpec, draws_in_pass
 from shardmix.plan.weights import missing_weights, probabilities, rounded_shares
 from shardmix.samplers.base import EpochSampler, Options, size_of
@@ -94,7 +95,8 @@ class _PlannedSampler(EpochSampler):
         end = position.start + self._length() * world_size
         batch_numbers = range(position.start + rank, end, world_size)
         # Map-style data is read at random anyway, so there is one lane and the shuffle is perfect.
-        layout = Layout(1, world_size, epochs.spec.shuffle_sizes(1, 1))
+        # Data without shards is shuffled whole, and has no use for sizes.
+        layout = Layout(1, world_size, dict.fromkeys(epochs.spec.names, ShuffleSizes(1, 1)))
         return Plan(epochs, layout, position, batch_numbers)
 
 

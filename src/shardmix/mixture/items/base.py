@@ -13,6 +13,7 @@ from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.catalog.selecting.selection import SampleSet
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.plan.plan import Batches
+from shardmix.plan.shuffle import ShuffleSizes
 from shardmix.plan.spec import FillerFactory
 from shardmix.util.arrays import Ints, find_runs, starts_of
 
@@ -36,8 +37,8 @@ class ItemShape(NamedTuple):
     counts: Ints
     samples_per_item: float = 1
     item_span: int = 0
-    min_block: int = 1
-    min_window: int = 1
+    overlap: int = 0  # so many neighbouring items have their samples among each other
+    block_lengths: Callable[[Ints, int], Ints] | None = None
     make_filler: FillerFactory | None = None
     batch_size: int | None = None  # the items in a batch, if that is not for the user to say
     read_factor: float = 1  # the size of the samples that are read, over that of the mean sample
@@ -94,12 +95,24 @@ class Items(ABC):
     @abstractmethod
     def _shape(self) -> ItemShape: ...
 
-    def _min_block(self, span: int) -> int:
-        """Return the shortest block for items whose samples are spread over `span` items.
+    @property
+    def items_per_stored_sample(self) -> float:
+        return int(self.shape.counts.sum()) / int(self.catalog.starts[-1])
 
-        A block is cut anywhere, and a reader that reads ahead wastes about a span at each cut.
+    def min_window(self, reads_ahead: bool) -> int:
+        """Return the smallest shuffle window, given whether a reader must hold the whole of it."""
+        return 1
+
+    def min_uncut_block(self, reads_ahead: bool) -> int:
+        """Return the shortest block, if blocks are cut anywhere.
+
+        A reader that reads ahead wastes about the `ItemShape.overlap` at each cut.
         """
-        return 6 * span if self.catalog.is_buffered else span
+        return max(1, self.shape.overlap * (6 if reads_ahead else 1))
+
+    @abstractmethod
+    def with_blocks_near(self, window: int, block: int) -> ShuffleSizes:
+        """Return the sizes nearest to these at which the items are cheap to read."""
 
     # Reading
 

@@ -12,6 +12,7 @@ from shardmix.catalog.selecting.selection import SampleSet, Selection
 from shardmix.mixture.items.base import SUBSTITUTES_NEAR_START, Items, ItemShape, ReportRow
 from shardmix.mixture.items.lengths import LengthScan, LengthTotals
 from shardmix.plan.buckets import BucketFiller, BucketTable
+from shardmix.plan.shuffle import ShuffleSizes
 from shardmix.storage.storage import digest
 from shardmix.util.arrays import Floats, Ints, stable_order, starts_of
 
@@ -20,7 +21,7 @@ from shardmix.util.arrays import Floats, Ints, stable_order, starts_of
 _CHAINED_SHARDS = 16
 # A window has this many batches of each bucket where that takes no memory. The ranks can then
 # agree on a bucket more often.
-_LOCAL_WINDOW_BATCHES = 32
+_ROOMY_WINDOW_BATCHES = 32
 _LARGEST_GUESSED_BATCH = 4096  # sizes up to this are tried against the hash in a refused state
 _CANDIDATE_EDGES = 256  # by quantile, and as many again at equal ratios
 
@@ -44,17 +45,24 @@ class BucketBatches(Items):
         table = self._table
         chain = self.catalog.locate(table.last_stored)[0] // _CHAINED_SHARDS
         batch_counts = table.batch_counts[table.batch_counts > 0]
-        window_batches = 1 if self.catalog.is_buffered else _LOCAL_WINDOW_BATCHES
         return ItemShape(
             counts=np.bincount(chain),
             samples_per_item=table.starts[-1] / len(chain),
             # A batch of the rarest bucket is spread the widest.
             item_span=len(chain) // int(batch_counts.min()),
-            min_block=self._min_block(len(batch_counts)),
-            min_window=len(batch_counts) * window_batches,
+            overlap=len(batch_counts),
             make_filler=functools.partial(BucketFiller, table),
             batch_size=1,
         )
+
+    def min_window(self, reads_ahead: bool) -> int:
+        return self.shape.overlap * (1 if reads_ahead else _ROOMY_WINDOW_BATCHES)
+
+    def with_blocks_near(self, window: int, block: int) -> ShuffleSizes:
+        catalog = self.catalog
+        by_row_groups = int(catalog.decode_unit.uncut_block * self.items_per_stored_sample)
+        block = max(block, by_row_groups, self.min_uncut_block(catalog.needs_long_reads))
+        return ShuffleSizes(window, min(block, len(self._table.bucket)))
 
     def substitute(self, key: int, failed: int, sequential: bool) -> int:
         """Return a random sample of the same bucket."""

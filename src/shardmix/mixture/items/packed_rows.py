@@ -24,6 +24,7 @@ from shardmix.mixture.items.base import Entry, Expander, Items, ItemShape, Repor
 from shardmix.mixture.items.lengths import LengthScan, LengthTotals, selected_lengths
 from shardmix.plan import packing
 from shardmix.plan.plan import Batches
+from shardmix.plan.shuffle import ShuffleSizes
 from shardmix.storage.storage import digest
 from shardmix.util.arrays import (
     Floats,
@@ -32,6 +33,7 @@ from shardmix.util.arrays import (
     find_runs,
     places_by_value,
     ranges,
+    runs,
     stable_order,
     starts_of,
 )
@@ -151,9 +153,31 @@ class PackedRows(Items):
             counts=counts.astype(np.int64),
             samples_per_item=facts["pieces"] / row_count,
             item_span=rows_per_group,
-            min_block=self._min_block(rows_per_group),
+            overlap=rows_per_group,
+            block_lengths=self._block_lengths,
             read_factor=mean_length_read / mean_length,
         )
+
+    def with_blocks_near(self, window: int, block: int) -> ShuffleSizes:
+        """Make a block a whole number of groups, since a group's rows share its documents.
+
+        Groups do not end where row groups do, so a block has many of the latter.
+        """
+        rows_per_document = self.row_starts[-1] / self.document_starts[-1]
+        min_rows = self.catalog.decode_unit.uncut_block * self.items_per_stored_sample
+        block = min(max(block, int(min_rows)), int(self.shape.counts.max()))
+        run = max(1, int(block / rows_per_document))
+        return ShuffleSizes(window, max(block, self.shape.overlap), run)
+
+    def _block_lengths(self, shards: Ints, run: int) -> Ints:
+        """Cut some shards at the first group after every `run` documents, and count the rows."""
+        first_groups = self.group_shards.searchsorted(shards, "left")
+        group_counts = self.group_shards.searchsorted(shards, "right") - first_groups
+        groups = ranges(first_groups, group_counts)
+        first_in_shard = first_groups.repeat(group_counts)
+        documents_before = self.document_starts[groups] - self.document_starts[first_in_shard]
+        first, lengths = runs(first_in_shard, documents_before // run)
+        return self.row_starts[groups[first] + lengths] - self.row_starts[groups[first]]
 
     def open_expander(
         self, all_items: Sequence[Items], lengths_of: Callable[[Catalog], Lengths | None]

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from shardmix.mixture.items.base import Items, ItemShape
-from shardmix.util.arrays import Ints
+from shardmix.plan.shuffle import ShuffleSizes
+from shardmix.util.arrays import Ints, ceil_div, ranges, starts_of
 
 
 class Samples(Items):
@@ -14,7 +15,34 @@ class Samples(Items):
     are_samples = True
 
     def _shape(self) -> ItemShape:
-        return ItemShape(self.selected.counts)
+        return ItemShape(self.selected.counts, block_lengths=self._block_lengths)
+
+    def with_blocks_near(self, window: int, block: int) -> ShuffleSizes:
+        """Make a block a whole number of row groups, if the shards have those."""
+        unit = self.catalog.decode_unit
+        if not unit.samples:
+            return ShuffleSizes(window, block)
+        density = self.items_per_stored_sample
+        step = unit.step or unit.uncut_block
+        run = max(1, int(block / density) // step) * step
+        run = min(run, int(self.catalog.rows["count"].max()))
+        return ShuffleSizes(window, max(1, int(run * density)), run)
+
+    def _block_lengths(self, shards: Ints, run: int) -> Ints:
+        """Cut some shards after every `run` stored samples, and count the selected ones."""
+        selected = self.selected.samples
+        if selected is not None:  # its counts leave out the shards that have none
+            first_selected = selected[starts_of(self.selected.counts)[shards]]
+            shards = self.catalog.locate(first_selected.astype(np.int64))[0]
+        shard_starts = self.catalog.starts[shards]
+        shard_stops = self.catalog.starts[shards + 1]
+        block_counts = ceil_div(shard_stops - shard_starts, run)
+        starts = shard_starts.repeat(block_counts) + ranges(0, block_counts) * run
+        stops = np.minimum(starts + run, shard_stops.repeat(block_counts))
+        if selected is None:
+            return stops - starts
+        bounds = np.array([starts, stops], selected.dtype)
+        return np.diff(selected.searchsorted(bounds), axis=0)[0]
 
     def fingerprint(self, shards: Ints | None = None) -> str:
         return self._samples_fingerprint(shards)
