@@ -68,12 +68,13 @@ def load(
         message = f"the state is from a mix with other settings: {'; '.join(changed.values())}"
         can_adapt = changed.keys() <= _adaptable_settings(present.settings, saved)
         raise StateError(f"{message}. {_ADAPT}" if can_adapt else message)
+    present = _split_as_saved(present, saved)
     if new_weights:
         edits = saved.era.edits
         overrides = replace(present.overrides, bounds=edits.bounds, moved_stages=edits.moved_stages)
         mixture = _overridden(present, overrides)
     else:
-        mixture = _saved_mixture(_split_as_saved(present, saved), saved)
+        mixture = _saved_mixture(present, saved)
 
     comparison = _compare(mixture, saved)
     position = saved.position(comparison.rows)
@@ -210,7 +211,8 @@ def _check_passes(position: Position, spec: PlanSpec) -> None:
 def _split_as_saved(present: Mixture, saved: SavedRun) -> Mixture:
     """Make the values of each split share their reads, or stay apart, as they did in the state.
 
-    A new run decides that by where the shards are, and they may have moved.
+    A new run may decide otherwise: the shards may have an index now, and the order of version 2
+    went by where they lay.
     """
     rows = saved.rows(present.shown_names)
     together = dict(present.overrides.together)

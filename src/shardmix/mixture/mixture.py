@@ -152,7 +152,7 @@ class Mixture:
         unweighted = all(weights[other] is None for weights in stages for other in settings.subsets)
         by_size = (subset.split_by == "aspect" or unweighted) and not settings.temperature
         same_epochs = settings.stop.rule in _RULES_FOR_SHARED_READS and not settings.sync_ranks
-        return subset.share_reads and by_size and same_epochs and opened.catalog.is_buffered
+        return subset.share_reads and by_size and same_epochs and opened.catalog.needs_long_reads
 
     @property
     def drawn_names(self) -> set[str]:
