@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shardmix
-from shardmix.storage.storage import digest
 from tests.support.data import flat, index, keys_of, padded, write_linked, write_subset
 from tests.support.server import Server
 
-SHARDS, COUNT = 300, 3000  # more shards than a window touches, each with three pages of offsets
+SHARDS, COUNT = 300, 3000  # more shards than a window touches
 PATTERN = f"/a-{{000..{SHARDS - 1}}}.tar"
 
 
@@ -36,8 +35,7 @@ def mixer(root, **settings):
 
 def test_building_a_mix_reads_one_index_file_and_nothing_for_each_shard(many):
     assert len(mixer(many.url)) == SHARDS * COUNT // (32 * 64)
-    first_header = f"/_shardmix/shards/{digest('a-000.tar')}.offsets"  # whose fields would show merged samples
-    assert [path for path, *_ in many.log] == ["/_shardmix/index.json", first_header]
+    assert [path for path, *_ in many.log] == ["/_shardmix/index.json"]
     assert len(many.requests) < 20
 
 
@@ -64,7 +62,7 @@ def test_the_first_batch_comes_though_the_server_holds_back_all_that_it_does_not
         places = {member.name.partition(".")[0]: member.offset_data for member in archive}
     needed = [(url.rpartition("/")[2], places[key]) for url, key in zip(first["__url__"], first["__key__"])]
     listed = json.loads((folder / "_shardmix/index.json").read_text())["shards"]
-    shard_of = {f"{part}.offsets": name for part, name in zip(listed["part"], listed["name"])}
+    shard_of = {f"{part}.v2.offsets": name for part, name in zip(listed["part"], listed["name"])}
 
     def is_needed(request):
         name, (start, last) = request.path.rpartition("/")[2], map(int, re.findall(r"\d+", request.headers["range"]))

@@ -21,7 +21,7 @@ from shardmix.config.settings import Settings
 from shardmix.config.storage import StorageConfig
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, DataError, ShardmixError, StorageError, errors_at
-from shardmix.formats.base import Summary, in_memory
+from shardmix.formats.base import INDEX_SUFFIX, INDEX_SUFFIXES, Summary, in_memory
 from shardmix.formats.offsets import Offsets
 from shardmix.formats.registry import FORMATS
 from shardmix.storage.storage import Storage, digest
@@ -56,6 +56,7 @@ class _Indexed(NamedTuple):
 
     summary: Summary
     is_new: bool
+    is_upgraded: bool  # from an index of an earlier version
     unwritten: dict[str, bytes]  # files that wait to be committed with others, by their URLs
 
 
@@ -64,6 +65,7 @@ class Outcome:
     """What one rank's run of `shardmix index` has done."""
 
     indexed: int = 0
+    upgraded: int = 0
     unchanged: int = 0
     samples: int = 0
     written: list[str] = field(default_factory=list)
@@ -89,9 +91,9 @@ def job_for(
     return IndexJob(url, format_name, folder, name, options, small_config)
 
 
-def _current_index(job: IndexJob, storage: Storage) -> Offsets | None:
+def _current_index(job: IndexJob, storage: Storage, suffix: str = INDEX_SUFFIX) -> Offsets | None:
     """Return the shard's index file, if that is intact and the shard has not changed."""
-    data = storage.find(job.part("offsets"))
+    data = storage.find(job.part(suffix))
     try:
         index = Offsets(in_memory(data or b""), 0, storage.limits)
     except DataError:
@@ -107,21 +109,33 @@ def _run(job: IndexJob) -> _Indexed | str:
     files = {}
     try:
         with errors_at(f"shard {redact_url(job.url)}"):
-            index = None if urls.is_pipe(job.url) else _current_index(job, storage)
-            is_new = index is None
+            index = earlier = None
+            if not urls.is_pipe(job.url):  # nothing tells whether a command's output has changed
+                index = _current_index(job, storage)
+                earlier = None if index else _current_index(job, storage, INDEX_SUFFIXES[1])
+            is_new = index is None and earlier is None
             if index is None:
-                _, data = FORMATS[job.format].build_index(storage, job.url, storage.stat(job.url))
+                data = _new_index(job, storage, earlier)
                 index = Offsets(in_memory(data), 0, storage.limits)
-                files[job.part("offsets")] = data
+                files[job.part(INDEX_SUFFIX)] = data
             _refuse_faults(job, storage, index)
             # The index goes last, since it marks the shard as done.
             files = _value_files(job, storage, index.summary, is_new) | files
     except (DataError, StorageError) as error:
         return str(error)
     if urls.makes_commits(job.folder):
-        return _Indexed(index.summary, is_new, files)
+        return _Indexed(index.summary, is_new, earlier is not None, files)
     _write(job, files)
-    return _Indexed(index.summary, is_new, {})
+    return _Indexed(index.summary, is_new, earlier is not None, {})
+
+
+def _new_index(job: IndexJob, storage: Storage, earlier: Offsets | None) -> bytes:
+    """Convert the shard's `earlier` index of version 1, or else read the shard."""
+    shard_format = FORMATS[job.format]
+    if earlier and shard_format.needs_offsets:  # the others take only their metadata
+        return earlier.upgraded()
+    _, data = shard_format.build_index(storage, job.url, storage.stat(job.url))
+    return data
 
 
 def _refuse_faults(job: IndexJob, storage: Storage, index: Offsets) -> None:
@@ -194,7 +208,8 @@ def write_index(
         unwritten[jobs[number].folder] |= result.unwritten
         outcome.samples += result.summary.samples
         outcome.indexed += result.is_new
-        outcome.unchanged += not result.is_new
+        outcome.upgraded += result.is_upgraded
+        outcome.unchanged += not (result.is_new or result.is_upgraded)
     if world > 1:  # the other ranks must see them
         _commit(jobs, unwritten)
 
@@ -226,7 +241,7 @@ def _summary_if_done(job: IndexJob) -> Summary | None:
 
 def _listings(jobs: Sequence[IndexJob], done: Mapping[int, Summary]) -> dict[str, bytes]:
     """Return the index.json of each folder. It loses the entries of the jobs that have failed."""
-    entries: dict[str, dict[str, tuple[Any, ...]]] = {}
+    entries: dict[str, dict[str, shared_index.Entry]] = {}
     for number, job in enumerate(jobs):
         if job.folder not in entries:
             url = f"{job.folder}/{shared_index.FILE}"
@@ -259,7 +274,7 @@ def write_joins(settings: Settings, subsets: Iterable[str]) -> None:
                 storage.write_together(files)
 
 
-def _earlier_entries(storage: Storage, url: str) -> dict[str, tuple[Any, ...]]:
+def _earlier_entries(storage: Storage, url: str) -> dict[str, shared_index.Entry]:
     """Return the entries of earlier runs, which may cover other shards, or none if corrupt."""
     data = storage.find(url)
     try:

@@ -1,13 +1,13 @@
 """What is known about a list of shards, as arrays, because there can be millions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.formats.base import Summary
+from shardmix.formats.base import INDEX_VERSION, RecordLayout, Summary
 
 ROW = np.dtype(
     [
@@ -16,11 +16,14 @@ ROW = np.dtype(
         ("length", "i8"),  # of its contents, once they are decompressed
         ("mark", "u8"),  # the fingerprint: see `Summary`
         ("part", "u8"),  # names the shard's files in a shared index
+        ("group_rows", "i8"),  # see `Summary`
         ("origin", "i4"),  # a position in `Listing.origins`
+        ("layout", "i4"),  # a position in the origin's `layouts`, or -1
         ("compressed", "i1"),  # 1, 0, or -1 if that is not known
     ]
 )
-UNKNOWN = (-1, -1, -1, 0, 0, -1, -1)
+UNKNOWN = (-1, -1, -1, 0, 0, -1, -1, -1, -1)
+_MOST_LISTED_FIELDS = 2**13  # of all layouts together. Some data has new names in every sample
 
 
 def first_with_samples(rows: NDArray[Any]) -> int:
@@ -29,10 +32,43 @@ def first_with_samples(rows: NDArray[Any]) -> int:
 
 
 class Origin(NamedTuple):
-    """Where a shard's count came from, and where its offsets are."""
+    """Where a shard's count came from, and where its offsets are.
+
+    Args:
+        version: That of its shards' index files.
+        layouts: The distinct layouts of their records, as far as they are known up front.
+    """
 
     place: str
     offsets: Literal["index", "cache", "sidecar"] | None = None
+    version: int = INDEX_VERSION
+    layouts: tuple[RecordLayout, ...] = ()
+
+
+class LayoutTable:
+    """Numbers the distinct layouts of some shards' records. It stays small, however many those are.
+
+    A shard whose layout is listed here is read without a look at its index's header.
+    """
+
+    def __init__(self) -> None:
+        self._numbers: dict[RecordLayout, int] = {}
+        self._fields = 0
+
+    @property
+    def layouts(self) -> tuple[RecordLayout, ...]:
+        return tuple(self._numbers)
+
+    def number_of(self, layout: RecordLayout | None) -> int:
+        """Return a layout's position in `layouts`, or -1 for none and where there is no room."""
+        if layout is None:
+            return -1
+        if layout not in self._numbers:
+            if self._fields + len(layout.fields) > _MOST_LISTED_FIELDS:
+                return -1
+            self._fields += len(layout.fields)
+            self._numbers[layout] = len(self._numbers)
+        return self._numbers[layout]
 
 
 @dataclass
@@ -83,10 +119,17 @@ class Listing:
         urls = [url for url, kept in zip(self.urls, keep) if kept]
         return Listing(urls, self.rows[np.array(keep, bool)], self.origins, self.excluded)
 
-    def record(self, shard: int, summary: Summary, origin: Origin) -> None:
-        """Note what indexing has found out about a shard."""
-        facts = summary.samples, summary.size, summary.length, int(summary.mark, 16), 0
-        self.rows[shard] = (*facts, self.origin(origin), bool(summary.compression))
+    def record(self, summaries: Mapping[int, Summary], origin: Origin) -> None:
+        """Note what indexing has found out about some shards."""
+        if not summaries:
+            return
+        table = LayoutTable()
+        layouts = [table.number_of(summary.layout) for summary in summaries.values()]
+        origin_number = self.origin(origin._replace(layouts=table.layouts))
+        for (shard, summary), layout in zip(summaries.items(), layouts):
+            facts = summary.samples, summary.size, summary.length, int(summary.mark, 16), 0
+            is_compressed = bool(summary.compression)
+            self.rows[shard] = (*facts, summary.group_rows, origin_number, layout, is_compressed)
 
     def uncounted(self) -> list[int]:
         """Return the shards that have no count yet."""

@@ -17,7 +17,8 @@ from shardmix.formats.merging import (
     pattern_of,
     unknown_parts,
 )
-from shardmix.formats.offsets import PAGE, Offsets
+from shardmix.formats.offsets import Offsets
+from shardmix.formats.packed_pages import PAGE
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import starts_of
 from shardmix.util.text import first_few, printable

@@ -6,25 +6,31 @@ docs/formats.md describes both.
 import json
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
 
-from shardmix.catalog.listing import Listing, Origin
+from shardmix.catalog.listing import LayoutTable, Listing, Origin
 from shardmix.errors import ConfigError
-from shardmix.formats.base import Summary
+from shardmix.formats.base import INDEX_SUFFIXES, INDEX_VERSION, RecordLayout, Summary
+from shardmix.formats.links import has_skipped_links
 from shardmix.formats.registry import is_shard
 from shardmix.storage.storage import digest
 from shardmix.util import urls
 from shardmix.util.urls import without_secrets
 
 FORMAT = "shardmix-index"
-VERSION = 1
+VERSION = INDEX_VERSION
 FOLDER = "_shardmix"
 FILE = "index.json"
 AT_FOLDER = f"{FOLDER}/{FILE}"  # where it is, from the folder of its shards
-_COLUMNS = ("name", "samples", "size", "length", "compressed", "mark", "part")
+_FIRST_COLUMNS = ("name", "samples", "size", "length", "compressed", "mark", "part")
+_COLUMNS = {
+    1: _FIRST_COLUMNS,
+    2: (*_FIRST_COLUMNS, "version", "group_rows", "layout"),
+}  # by version
+_EDITED = "it is corrupt or was edited. Run `shardmix index` again"
 
 
 def entry_name(url: str, beside: bool) -> str:
@@ -53,41 +59,68 @@ def part_file(folder: str, part: int | str, suffix: str) -> str:
 
 def offsets_url(origin: Origin, part: int) -> str:
     """Return the URL of a shard's index file, or "" if its `origin` is no shared index."""
-    return part_file(origin.place, part, "offsets") if origin.offsets == "index" else ""
+    if origin.offsets != "index":
+        return ""
+    return part_file(origin.place, part, INDEX_SUFFIXES[origin.version])
 
 
-def entry(name: str, summary: Summary) -> tuple[Any, ...]:
-    """Return a shard's row of index.json."""
-    return (
-        name,
-        summary.samples,
-        summary.size,
-        summary.length,
-        int(bool(summary.compression)),
-        summary.mark,
-        digest(name),
-    )
+class Entry(NamedTuple):
+    """A shard's row of index.json."""
+
+    name: str
+    samples: int
+    size: int
+    length: int
+    compressed: int
+    mark: str
+    part: str
+    version: int = 1  # of the shard's own files
+    group_rows: int = -1
+    layout: RecordLayout | None = None  # unless a reader has to look at the header
 
 
-def entries(document: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+def entry(name: str, summary: Summary) -> Entry:
+    """Return the row of a shard that has just been indexed."""
+    # Only the header has the notes, and each mix decides for itself whether it accepts links.
+    layout = None if has_skipped_links(summary.notes) else summary.layout
+    facts = summary.samples, summary.size, summary.length, int(bool(summary.compression))
+    return Entry(name, *facts, summary.mark, digest(name), VERSION, summary.group_rows, layout)
+
+
+def entries(document: Mapping[str, Any]) -> dict[str, Entry]:
     """Return the rows of a parsed index.json, by the names of their shards."""
-    return {row[0]: row for row in zip(*(document["shards"][column] for column in _COLUMNS))}
+    columns = {column: document["shards"][column] for column in _COLUMNS[document["version"]]}
+    if "layout" in columns:
+        layouts = [*_layouts(document), None]  # the last is for -1
+        columns["layout"] = [layouts[number] for number in columns["layout"]]
+    return {row[0]: Entry(*row) for row in zip(*columns.values())}
 
 
-def _checksum(columns: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps([columns[column] for column in _COLUMNS]).encode())
+def _layouts(document: Mapping[str, Any]) -> tuple[RecordLayout, ...]:
+    return tuple(map(RecordLayout.from_json, document["layouts"]))
 
 
-def encode(rows: Mapping[str, tuple[Any, ...]]) -> bytes:
+def _checksum(document: Mapping[str, Any]) -> int:
+    lists = [document["shards"][column] for column in _COLUMNS[document["version"]]]
+    if document["version"] > 1:
+        lists.append(document["layouts"])
+    return zlib.crc32(json.dumps(lists).encode())
+
+
+def encode(rows: Mapping[str, Entry]) -> bytes:
     """Return an index.json, which stores the rows column by column and sorted by name."""
-    columns = dict(zip(_COLUMNS, zip(*(rows[name] for name in sorted(rows)))))
+    columns = dict(zip(Entry._fields, zip(*(rows[name] for name in sorted(rows)))))
+    table = LayoutTable()
+    columns["layout"] = tuple(map(table.number_of, columns["layout"]))
     document = {
         "format": FORMAT,
         "version": VERSION,
-        "checksum": _checksum(columns),
+        "checksum": 0,
+        "layouts": table.layouts,
         "shards": columns,
     }
-    return json.dumps(document).encode()
+    document["checksum"] = _checksum(document)
+    return json.dumps(document, separators=(",", ":")).encode()
 
 
 def is_index(document: Any) -> bool:
@@ -97,18 +130,33 @@ def is_index(document: Any) -> bool:
 
 def decode(document: Mapping[str, Any], url: str) -> Listing:
     """Return the index's shards, under the names that it has for them."""
-    if document["version"] != VERSION:
+    if document["version"] not in _COLUMNS:
         raise ConfigError(
             f"it has format version {int(document['version'])}, which needs a newer shardmix"
         )
+    if document["checksum"] != _checksum(document):
+        raise ValueError(_EDITED)
     columns = document["shards"]
-    if document["checksum"] != _checksum(columns):
-        raise ValueError("it is corrupt or was edited. Run `shardmix index` again")
-    listing = Listing.of(columns["name"], columns["samples"], Origin(urls.folder_of(url), "index"))
+    first_version = Origin(urls.folder_of(url), "index", version=1)
+    listing = Listing.of(columns["name"], columns["samples"], first_version)
     for column in ("size", "length", "compressed"):
         listing.rows[column] = columns[column]
     for column in ("mark", "part"):
         listing.rows[column] = np.frombuffer(bytes.fromhex("".join(columns[column])), ">u8")
+    if document["version"] == 1:
+        return listing
+
+    listing.rows["group_rows"] = columns["group_rows"]
+    # Shards keep their files of version 1 until `shardmix index` is run on them.
+    origin = first_version._replace(version=VERSION, layouts=_layouts(document))
+    is_upgraded = np.equal(columns["version"], VERSION)
+    if is_upgraded.all():
+        listing.origins = [origin]
+    else:
+        listing.rows["origin"][is_upgraded] = listing.origin(origin)
+    listing.rows["layout"] = np.where(is_upgraded, columns["layout"], -1)
+    if not np.isin(listing.rows["layout"], range(-1, len(origin.layouts))).all():
+        raise ValueError(_EDITED)
     return listing
 
 

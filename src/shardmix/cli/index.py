@@ -69,6 +69,11 @@ def _print_text(outcome: "Outcome", settings: "Settings", out: str | None) -> No
         f"Indexed {outcome.indexed:,} shards, {outcome.unchanged:,} more unchanged: "
         f"{outcome.samples:,} samples."
     )
+    if outcome.upgraded:
+        print(
+            f"Upgraded the index of {outcome.upgraded:,} shards. Running jobs go on with its "
+            "earlier files, and a job that starts from now on needs this release of shardmix."
+        )
     for url in outcome.written:
         print(f"Wrote {url}")
     if outcome.left_to_other_ranks:

@@ -24,7 +24,7 @@ from shardmix.storage import local
 from shardmix.storage.base import NotFound, Stat
 from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
-from shardmix.util.arrays import Ints
+from shardmix.util.arrays import Ints, Objects
 
 # The columns of a table of members. Each format decides what its CHECK is.
 FIELD, OFFSET, SIZE, CHECK = range(4)
@@ -42,7 +42,12 @@ RESERVED = (
 )
 
 REQUESTS_OF_A_READ = 8  # the most that one cursor has in flight
-INDEX_VERSION = 1
+INDEX_VERSION = 2
+# How the name of a shard's index ends, by version. So each lies beside the earlier one, which
+# running jobs and earlier releases may still read.
+INDEX_SUFFIXES = {1: "offsets", 2: "v2.offsets"}
+INDEX_SUFFIX = INDEX_SUFFIXES[INDEX_VERSION]
+_CACHE_FOLDER = "index-v1"  # it has the files of all versions
 _DEFAULT_LIMITS = Limits()
 _NO_SAMPLES = np.empty(0, np.int64)
 _NO_FIELDS = ScanOptions(pick=lambda stored: (), keys_only=True)
@@ -65,6 +70,34 @@ def in_memory(data: bytes) -> ReadRange:
     return lambda start, end: data[start:end]
 
 
+class Extents(NamedTuple):
+    """Where some samples lie in their shards."""
+
+    keys: Objects
+    widths: Ints  # each sample's number of members
+    members: Ints  # a row for each, with its field as a position in the index's list of fields
+
+
+class RecordLayout(NamedTuple):
+    """All that it takes to find and unpack the records of an index (see record_pages.py)."""
+
+    fields: tuple[str, ...]
+    key_bytes: int
+    members: int  # that a record has room for
+    number_bytes: int  # of an offset or a size
+
+    @classmethod
+    def from_json(cls, stored: Any) -> "RecordLayout":
+        """Return the layout that was stored as a list, or raise ValueError or TypeError."""
+        fields, *sizes = stored
+        layout = cls(tuple(fields), *sizes)
+        has_names = all(type(name) is str for name in fields)
+        has_sizes = all(type(size) is int and 0 < size < 2**26 for size in sizes)
+        if not (has_names and has_sizes and layout.number_bytes in (4, 8)):
+            raise ValueError("a layout of records is malformed")
+        return layout
+
+
 @dataclass(frozen=True)
 class Summary:
     """What is known about a shard as a whole. An index stores it under these names."""
@@ -77,6 +110,12 @@ class Summary:
     mark: str = "0" * 16  # a fingerprint of the keys and sizes, which copies of the shard share
     damage: str | None = None  # why only the first `samples` can be read
     notes: dict[str, int] = field(default_factory=dict)  # how often each oddity occurs
+
+    group_rows: int = -1
+    """The rows of each row group but a shorter last one. 0 if they vary, and -1 if not known."""
+
+    layout: RecordLayout | None = None
+    """That of its index's records, if it has any. Only a summary that is read from one has it."""
 
     index_url: str = ""
     """Where a shared index has the shard's entry, if it does. This alone is not stored."""
@@ -275,7 +314,7 @@ class ShardFormat(abc.ABC):
         if storage.limits != _DEFAULT_LIMITS:  # what some limits refuse may be fine under others
             parts.append(digest(storage.limits))
         name = ".".join([*parts, suffix])
-        return local.cache_folder(f"index-v{INDEX_VERSION}", identity[:2], name)
+        return local.cache_folder(_CACHE_FOLDER, identity[:2], name)
 
     def _cache_tags(self) -> list[str]:
         """Keep the cache entries of formats apart, since one file may be tried as several."""

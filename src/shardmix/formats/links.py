@@ -13,6 +13,10 @@ _DESCRIPTIONS = {
 }
 
 
+def has_skipped_links(notes: Container[str]) -> bool:
+    return any(note in notes for note in _DESCRIPTIONS)
+
+
 def refuse_skipped_links(notes: Container[str], limits: Limits) -> None:
     """Raise if links would be lost, unless the user accepts that. The caller names the shard."""
     for note, links in _DESCRIPTIONS.items():

@@ -1,48 +1,57 @@
 """Writes and reads the index of one shard: its summary, and where its samples lie.
 
-docs/formats.md describes the file.
+The latter is in record_pages.py or packed_pages.py. docs/formats.md describes the file.
 """
 
 import hashlib
+import io
 import json
 import struct
 import zlib
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardmix.config.storage import Limits
 from shardmix.errors import ConfigError, DataError
-from shardmix.formats.base import FIELD, INDEX_VERSION, OFFSET, SIZE, ReadRange, Summary, in_memory
+from shardmix.formats import packed_pages, record_pages
+from shardmix.formats.base import (
+    FIELD,
+    INDEX_VERSION,
+    OFFSET,
+    SIZE,
+    Extents,
+    ReadRange,
+    RecordLayout,
+    Summary,
+    in_memory,
+)
 from shardmix.formats.compression import fast_zlib
-from shardmix.util.arrays import Ints, ceil_div, starts_of
-
-PAGE = 1024  # samples that are compressed together
+from shardmix.formats.packed_pages import PAGE
+from shardmix.formats.record_pages import PAGE_RECORDS
+from shardmix.storage.base import changed
+from shardmix.util.arrays import ceil_div, starts_of
 
 MemberEntry = tuple[str, int, int, int]  # a member's field, offset, size and check
 
+CORRUPT = "its index is corrupt. Run `shardmix index` again"
+
 _MAGIC = b"SHARDMIX"
 _PREFIX = struct.Struct("<8sIII")  # magic, version, the header's length and its CRC-32
+# From version 2 on, the header's place follows. The pages come first, so that theirs is fixed.
+_HEADER_START = struct.Struct("<Q")
+_PAGES_START = _PREFIX.size + _HEADER_START.size
 _MAX_HEADER_BYTES = 2**26
 _USUAL_HEADER_BYTES = 2**9  # without its list of pages
 _USUAL_ONE_PAGE_FILE_BYTES = 2**16
-_PLANE_WEIGHTS = np.uint64(256) ** np.arange(8, dtype=np.uint64)
-_CORRUPT = "its index is corrupt. Run `shardmix index` again"
-
-
-class Extents(NamedTuple):
-    """Where some neighbouring samples lie in their shard."""
-
-    keys: NDArray[np.object_]
-    widths: Ints  # each sample's number of members
-    members: Ints  # a row for each, with its field as a position in `Offsets.fields`
+_CHECKED_BYTES = 2**17  # are read at a time to check a whole file
+_NO_LIMIT = 2**62
 
 
 class IndexWriter:
-    """Builds an index as samples come. It holds only compressed pages, a few bytes a sample."""
+    """Builds an index as samples come. It holds only packed pages, a few bytes a sample."""
 
     def __init__(self) -> None:
         self.samples = 0
@@ -69,21 +78,14 @@ class IndexWriter:
             self._close_page()
 
     def _close_page(self) -> None:
-        """Compress a page, with its offsets delta-encoded and its numbers byte-shuffled."""
         if not self._keys:
             return
-        columns = np.array(self._numbers, "<i8").reshape(-1, 4).T.copy()
+        members = np.array(self._numbers, "<i8").reshape(-1, 4)
         keys = "\0".join(self._keys).encode("utf-8", "surrogateescape")
-        self.length = max(self.length, int((columns[OFFSET] + columns[SIZE]).max()))
+        self.length = max(self.length, int((members[:, OFFSET] + members[:, SIZE]).max()))
         self._hash_of_keys.update(b"\0" + keys if self._pages else keys)
-        self._sizes.append(fast_zlib.compress(columns[SIZE].tobytes(), 1))
-
-        columns[OFFSET, 1:] = np.diff(columns[OFFSET])
-        numbers = np.concatenate([self._widths, columns.ravel()]).astype("<i8")
-        # Plane n has byte n of every number. Most planes are all zero, and compress well.
-        planes = numbers.view(np.uint8).reshape(-1, 8).T
-        page = struct.pack("<Q", len(numbers)) + planes.tobytes() + keys
-        self._pages.append(zlib.compress(page, 1))
+        self._sizes.append(fast_zlib.compress(members[:, SIZE].tobytes(), 1))
+        self._pages.append(packed_pages.encode_page(keys, self._widths, members))
         self._keys = []
         self._widths = []
         self._numbers = []
@@ -99,65 +101,137 @@ class IndexWriter:
     def file(self, summary: Summary) -> bytes:
         """Return the index. That of a compressed shard has no pages, as it cannot be entered."""
         self._close_page()
-        return encode_index(summary, [] if summary.compression else self._pages, self._fields)
+        pages = [] if summary.compression else self._pages
+        return _index_with_records(summary, pages, list(self._fields))
+
+    def packed_file(self, summary: Summary) -> bytes:
+        """Return the index in its smallest form, for holding it in memory."""
+        self._close_page()
+        return encode_index(summary, self._pages, self._fields)
+
+
+def _index_with_records(summary: Summary, packed: Sequence[bytes], fields: list[str]) -> bytes:
+    """Return an index with the samples of some packed pages, as records if those suit them."""
+
+    def unpacked() -> Iterator[tuple[int, Extents]]:
+        for number, page in enumerate(packed):
+            samples = min(PAGE, summary.samples - number * PAGE)
+            yield number * PAGE, packed_pages.decode_page(page, samples, 0, samples, _NO_LIMIT)
+
+    finder = record_pages.LayoutFinder()
+    for _, extents in unpacked():
+        finder.add(extents)
+    layout = finder.layout(fields)
+    if layout is None:
+        return encode_index(summary, packed, fields)
+
+    seed = record_pages.checksum_seed(layout, summary.mark)
+    pages = (
+        record_pages.encode_pages(extents, layout, seed, first // PAGE_RECORDS)
+        for first, extents in unpacked()
+    )
+    return _encode(replace(summary, layout=layout), pages, {"fields": [], "pages": []})
 
 
 def encode_index(summary: Summary, pages: Sequence[bytes], fields: Iterable[str] = ()) -> bytes:
-    """Return an index file with these pages."""
+    """Return an index file with these pages, whose lengths its header lists."""
+    return _encode(summary, pages, {"fields": list(fields), "pages": list(map(len, pages))})
+
+
+def _encode(summary: Summary, pages: Iterable[bytes], contents: dict[str, Any]) -> bytes:
+    file = io.BytesIO()
+    file.write(bytes(_PAGES_START))
     checksum = 0
     for page in pages:
         checksum = zlib.crc32(page, checksum)
+        file.write(page)
+
     facts = asdict(summary)
     del facts["index_url"]
-    facts |= {"fields": list(fields), "pages": list(map(len, pages)), "crc": checksum}
-    header = json.dumps(facts).encode()
-    prefix = _PREFIX.pack(_MAGIC, INDEX_VERSION, len(header), zlib.crc32(header))
-    return b"".join([prefix, header, *pages])
+    header = json.dumps(facts | contents | {"crc": checksum}).encode()
+    header_start = file.tell()
+    file.write(header)
+    file.seek(0)
+    file.write(_PREFIX.pack(_MAGIC, INDEX_VERSION, len(header), zlib.crc32(header)))
+    file.write(_HEADER_START.pack(header_start))
+    return file.getvalue()
+
+
+class _Header(NamedTuple):
+    summary: Summary
+    fields: list[str]
+    page_starts: list[int]  # of packed pages, and then their end. All records count as one page
+    crc: int  # of all pages
+    file_size: int
 
 
 class Offsets:
-    """An open index file. Opening it reads its header, and `locate` reads one page.
+    """An open index file of any version.
 
     Args:
         read: Reads a range of the file.
-        samples: How many are expected, to guess the header's length. A file of one page is read
-            together with its header.
+        samples: How many are expected, to guess the header's length. A small file is read together
+            with its header.
         limits: The largest page and member that are accepted.
+        listed: The shard's summary with its layout, if a shared index has listed that. Otherwise
+            the header is read now.
     """
 
-    def __init__(self, read: ReadRange, samples: int = 0, limits: Limits | None = None) -> None:
+    def __init__(
+        self,
+        read: ReadRange,
+        samples: int = 0,
+        limits: Limits | None = None,
+        listed: Summary | None = None,
+    ) -> None:
         self._read = read
         self._limits = limits or Limits()
         if 0 < samples <= PAGE:
             self._first_read = _USUAL_ONE_PAGE_FILE_BYTES
         else:
             self._first_read = _USUAL_HEADER_BYTES + 8 * ceil_div(samples, PAGE)
-        try:
-            header, header_end = self._read_header()
-            self.fields: list[str] = header.pop("fields")
-            self._page_starts: list[int] = (starts_of(header.pop("pages")) + header_end).tolist()
-            self._crc = header.pop("crc")
-            self.summary = Summary(**header)
-        except ConfigError:
-            raise
-        except (ValueError, TypeError, KeyError, AttributeError, struct.error):
-            raise DataError(_CORRUPT) from None
-        self.file_size = self._page_starts[-1]
+        self._known_header: _Header | None = None
+        self.summary = listed or self._header.summary
+        layout = self.summary.layout
+        self.fields = list(layout.fields) if layout else self._header.fields
 
-    def _read_header(self) -> tuple[dict[str, Any], int]:
-        """Return the header, and where it ends."""
-        magic, version, length, checksum = _PREFIX.unpack(self._bytes(0, _PREFIX.size))
+    @property
+    def _header(self) -> _Header:
+        if self._known_header is None:
+            try:
+                self._known_header = self._read_header()
+            except ConfigError:
+                raise
+            except (ValueError, TypeError, KeyError, AttributeError, OverflowError, struct.error):
+                raise DataError(CORRUPT) from None
+        return self._known_header
+
+    @property
+    def file_size(self) -> int:
+        return self._header.file_size
+
+    def _read_header(self) -> _Header:
+        prefix = self._bytes(0, _PAGES_START)
+        magic, version, length, checksum = _PREFIX.unpack_from(prefix)
         if magic != _MAGIC or not version or length > _MAX_HEADER_BYTES:
             raise ValueError("not an index file")
-        end = _PREFIX.size + length
-        text = self._bytes(_PREFIX.size, end)
-        if zlib.crc32(text) != checksum:
+        start = _PREFIX.size if version == 1 else _HEADER_START.unpack(prefix[_PREFIX.size :])[0]
+        if start >= _NO_LIMIT or zlib.crc32(text := self._bytes(start, start + length)) != checksum:
             raise ValueError("the header is corrupt")
         if version > INDEX_VERSION:
             raise ConfigError(
                 f"its index has format version {version}, which needs a newer shardmix"
             )
-        return json.loads(text), end
+
+        facts = json.loads(text)
+        fields, page_lengths, crc = facts.pop("fields"), facts.pop("pages"), facts.pop("crc")
+        if facts.get("layout"):
+            facts["layout"] = RecordLayout.from_json(facts["layout"])
+            page_lengths = [start - _PAGES_START]
+        pages_start = start + length if version == 1 else _PAGES_START
+        page_starts = (starts_of(page_lengths) + pages_start).tolist()
+        file_size = max(page_starts[-1], start + length)
+        return _Header(Summary(**facts), fields, page_starts, crc, file_size)
 
     def _bytes(self, start: int, end: int) -> bytes:
         """Read a range. One within the first read is asked for as that read, which a cache has."""
@@ -167,83 +241,116 @@ class Offsets:
 
     def pages(self) -> bytes | None:
         """Read all pages as they are stored. Return None if any is missing or corrupt."""
-        start = self._page_starts[0]
-        pages = self._read(start, self.file_size + 1)
-        if len(pages) != self.file_size - start or zlib.crc32(pages) != self._crc:
+        start, end = self._header.page_starts[0], self._header.page_starts[-1]
+        pages = self._bytes(start, end)
+        if len(pages) != end - start or zlib.crc32(pages) != self._header.crc:
             return None
         return pages
 
     def is_whole(self) -> bool:
-        """Read all pages, and tell whether they are intact."""
-        return self.pages() is not None
+        """Read all pages, a few at a time, and tell whether they are intact."""
+        start, end = self._header.page_starts[0], self._header.page_starts[-1]
+        checksum = 0
+        for piece_start in range(start, end, _CHECKED_BYTES):
+            piece_end = min(piece_start + _CHECKED_BYTES, end)
+            piece = self._read(piece_start, piece_end)
+            if len(piece) != piece_end - piece_start:
+                return False
+            checksum = fast_zlib.crc32(piece, checksum)
+        return checksum == self._header.crc and not self._read(self.file_size, self.file_size + 1)
+
+    def upgraded(self) -> bytes:
+        """Return a whole index of version 1 as a file of the present version."""
+        starts = self._header.page_starts
+        pages = list(map(self._read, starts, starts[1:]))
+        try:
+            return _index_with_records(self.summary, pages, self.fields)
+        except ValueError:
+            raise DataError(CORRUPT) from None
 
     def keys(self) -> list[str]:
-        """Return the keys of all samples, with a single read of the whole file."""
-        whole = Offsets(in_memory(self._read(0, self.file_size)), 0, self._limits)
+        """Return the keys of all samples, with a single read."""
         samples = self.summary.samples
+        if layout := self.summary.layout:
+            end = _PAGES_START + ceil_div(samples, PAGE_RECORDS) * record_pages.page_bytes(layout)
+            whole = self._in_memory(end)
+        else:
+            whole = self._in_memory(self.file_size)
         keys: list[str] = []
         for first in range(0, samples, PAGE):
             keys += whole.locate(first, min(first + PAGE, samples)).keys.tolist()
         return keys
 
+    def _in_memory(self, end: int) -> "Offsets":
+        """Return this index with its bytes up to `end` read at once."""
+        read_loaded = in_memory(self._read(0, end))
+
+        def read(start: int, stop: int) -> bytes:
+            return read_loaded(start, stop) if start < end else self._read(start, stop)
+
+        return Offsets(read, 0, self._limits, self.summary)
+
+    def records(self, pages: range) -> tuple[bytes, DataError | None]:
+        """Read some pages of records with one request. The index must have a layout.
+
+        Returns:
+            The records, and why some of them are empty, if a page is not what it should be.
+        """
+        layout = self.summary.layout
+        assert layout is not None
+        size = record_pages.page_bytes(layout)
+        data = self._read(_PAGES_START + pages.start * size, _PAGES_START + pages.stop * size)
+        seed = record_pages.checksum_seed(layout, self.summary.mark)
+        records, is_intact = record_pages.intact_records(data, layout, seed, pages)
+        return records, None if is_intact else self._fault_of_pages()
+
+    def _fault_of_pages(self) -> DataError:
+        """Tell an index that was written again, for a changed shard, from a corrupt one."""
+        try:
+            now = Offsets(self._read, 0, self._limits).summary
+        except DataError as error:
+            return error.with_traceback(None)
+        if (now.mark, now.layout) != (self.summary.mark, self.summary.layout):
+            return changed("other keys or sizes")
+        return DataError(CORRUPT)
+
     def locate(self, first: int, stop: int) -> Extents:
-        """Return where the samples from `first` up to `stop` lie. They must be in one page."""
+        """Return where the samples from `first` up to `stop` lie. They must be in one `PAGE`."""
+        if layout := self.summary.layout:
+            return self._locate_in_records(layout, first, stop)
         page, within = divmod(first, PAGE)
-        if page + 1 >= len(self._page_starts):
-            raise DataError(_CORRUPT)
-        data = self._bytes(self._page_starts[page], self._page_starts[page + 1])
+        starts = self._header.page_starts
+        if page + 1 >= len(starts):
+            raise DataError(CORRUPT)
+        data = self._bytes(starts[page], starts[page + 1])
         samples = min(PAGE, self.summary.samples - page * PAGE)
         limit = self._limits.decompressed_bytes
-        try:
-            found = _decode_page(data, samples, within, within + stop - first, limit)
-            # As unsigned, a negative number is a huge one.
-            largest = found.members.view(np.uint64).max(axis=0).tolist()
-            if max(largest) >= 2**62 or largest[FIELD] >= len(self.fields):
-                raise ValueError("a member is out of range")
-        except (ValueError, IndexError, OverflowError, struct.error, fast_zlib.error):
-            raise DataError(_CORRUPT) from None
-        if largest[SIZE] > self._limits.member_bytes:
-            raise DataError(f"a member has {largest[SIZE]} bytes, above limits.member_bytes")
-        return found
+        return checked_extents(
+            lambda: packed_pages.decode_page(data, samples, within, within + stop - first, limit),
+            len(self.fields),
+            self._limits,
+        )
+
+    def _locate_in_records(self, layout: RecordLayout, first: int, stop: int) -> Extents:
+        page, within = divmod(first, PAGE_RECORDS)
+        data, fault = self.records(range(page, ceil_div(stop, PAGE_RECORDS)))
+        if fault:
+            raise fault
+        records = record_pages.as_records(data, layout)[within : within + stop - first]
+        return checked_extents(
+            lambda: record_pages.decode_records(records, layout), len(self.fields), self._limits
+        )
 
 
-def _decode_page(data: bytes, samples: int, first: int, stop: int, limit: int) -> Extents:
-    """Decode some of a page's `samples`. Only their numbers are put together from the planes."""
-    decompressor = fast_zlib.decompressobj()
-    raw = decompressor.decompress(data, limit)
-    [count] = struct.unpack_from("<Q", raw)
-    planes = np.frombuffer(raw, np.uint8, 8 * count, 8).reshape(8, count)
-    columns = planes[:, samples:].reshape(8, 4, -1)
-    keys = _decode_keys(raw[8 + 8 * count :], samples, first, stop)
-    if not decompressor.eof or len(keys) != stop - first:
-        raise ValueError("the page is cut off")
-    widths = _numbers(planes[:, first:stop])
-    start = _sum(planes[:, :first])
-    end = start + int(widths.sum())
-    if widths.min() <= 0 or not 0 <= start < end <= columns.shape[2]:
-        raise ValueError("the page does not add up")
-    members = _numbers(columns[:, :, start:end])
-    members[0, OFFSET] += _sum(columns[:, OFFSET, :start])
-    members[:, OFFSET] = members[:, OFFSET].cumsum()
-    return Extents(np.array(keys, object), widths, members)
-
-
-def _numbers(planes: NDArray[np.uint8]) -> Ints:
-    return planes.T.copy().view("<i8")[..., 0]
-
-
-def _sum(planes: NDArray[np.uint8]) -> int:
-    """Add up numbers by the sums of their planes. It wraps around, so negative ones count too."""
-    return int((planes.sum(axis=1, dtype=np.uint32) @ _PLANE_WEIGHTS).view(np.int64))
-
-
-def _decode_keys(text: bytes, samples: int, first: int, stop: int) -> Sequence[str]:
-    """Return some keys of a page, or none if it has the wrong number.
-
-    Keys are nearly always of one length. Then the wanted ones are cut out without splitting all.
-    """
-    step, rest = divmod(len(text) + 1, samples)
-    if not rest and text[step - 1 :: step] == bytes(samples - 1):
-        return text[first * step : stop * step - 1].decode("utf-8", "surrogateescape").split("\0")
-    keys = text.decode("utf-8", "surrogateescape").split("\0")
-    return keys[first:stop] if len(keys) == samples else []
+def checked_extents(decode: Callable[[], Extents], fields: int, limits: Limits) -> Extents:
+    """Call `decode`, and raise `DataError` unless its members are plausible and within `limits`."""
+    try:
+        found = decode()
+    except ValueError:
+        raise DataError(CORRUPT) from None
+    members = found.members.view(np.uint64)  # so that a negative number is a huge one
+    if members.max() >= _NO_LIMIT or members[:, FIELD].max() >= fields:
+        raise DataError(CORRUPT)
+    if (largest := int(members[:, SIZE].max())) > limits.member_bytes:
+        raise DataError(f"a member has {largest} bytes, above limits.member_bytes")
+    return found

@@ -1,24 +1,25 @@
-"""Loads and caches the parts of shards' indexes that are needed.
+"""Loads and caches parts of the indexes whose layout the catalog does not know.
+
+Those are indexes of version 1, other tools' sidecars, those that are made as their shard is
+reached, and the few whose header has to be read. index_records.py has all others.
 
 A shuffle window takes a few dozen neighbouring samples from each of hundreds of shards. So the
 cache keeps what a page of an index says about such a stretch, and not whole indexes.
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from shardmix.catalog.indexing.indexes import OpenIndex, open_index
 from shardmix.errors import DataError, ShardmixError
-from shardmix.formats.base import FIELD, ReadRange, Summary
-from shardmix.formats.offsets import Extents
+from shardmix.formats.base import FIELD, Extents, ReadRange, Summary
 from shardmix.read.fields import Column, FieldPicker
+from shardmix.read.open_indexes import ENTRY_BYTES, OpenIndexes
 from shardmix.read.shards import ShardTable
-from shardmix.storage.base import Monitor
-from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, Objects, ranges, starts_of
 from shardmix.util.caches import SharedCache, sized_lru
 from shardmix.util.threads import Job, ThreadPool
@@ -26,8 +27,7 @@ from shardmix.util.threads import Job, ThreadPool
 # This holds the pages of one window, which would otherwise be fetched again and again.
 _SMALLEST_CACHE = 2**23
 _LARGEST_FILE_CACHE = 2**25
-_ENTRY_BYTES = 2000  # about what Python spends on an entry of a cache
-_OBJECT_BYTES = 64  # and on a key, beside its text
+_OBJECT_BYTES = 64  # about what Python spends on a key, beside its text
 
 
 def file_cache_bytes(index_bytes: int) -> int:
@@ -77,19 +77,6 @@ class PagePart(NamedTuple):
         return self._replace(first=None, keys=self.keys[positions], members=members, starts=starts)
 
 
-class _IndexTraffic(Monitor):
-    """Passes counts and warnings on to another monitor, and counts the bytes apart as well."""
-
-    def __init__(self, whole: Monitor) -> None:
-        super().__init__(whole.warn, whole.stopped)
-        self._whole = whole
-
-    def add(self, name: str, amount: float = 1) -> None:
-        self._whole.add(name, amount)
-        if name == "bytes_fetched":
-            self._whole.add("index_bytes_fetched", amount)
-
-
 class IndexPageCache:
     """Keeps parts of pages, and the index files that they come from, within `index_bytes`.
 
@@ -99,20 +86,13 @@ class IndexPageCache:
     def __init__(self, shards: ShardTable, index_bytes: int, pool: ThreadPool) -> None:
         self._shards = shards
         self._pool = pool
-        monitor = _IndexTraffic(shards.monitor)
-        self._storages = [
-            Storage(catalog.storage_options, shards.settings, monitor)
-            for catalog in shards.catalogs
-        ]
 
         # Our own indexes are small while they are open. Those of other tools are held whole.
         origins = (origin for catalog in shards.catalogs for origin in catalog.origins)
         has_sidecars = any(origin.offsets == "sidecar" for origin in origins)
         file_bytes = file_cache_bytes(index_bytes)
         open_bytes = file_bytes * 3 // 4 if has_sidecars else file_bytes // 4
-        self._indexes: SharedCache[OpenIndex | ShardmixError] = SharedCache(
-            open_bytes, _size_of_index
-        )
+        self._indexes = OpenIndexes(shards, open_bytes, self._with_cache)
         self._undecoded: SharedCache[bytes] = SharedCache(file_bytes - open_bytes, _size_of_bytes)
 
         self.limit = max(index_bytes - file_bytes, _SMALLEST_CACHE // 2)
@@ -126,7 +106,7 @@ class IndexPageCache:
         self._all_samples = sum(int(shards.catalogs[number].starts[-1]) for number in indexed)
 
     def size_of(self, samples: range) -> int:
-        return _ENTRY_BYTES + len(samples) * self._sample_bytes
+        return ENTRY_BYTES + len(samples) * self._sample_bytes
 
     def find(self, shard: int, page: range, wanted: range) -> Job[PagePart] | None:
         """Return a cached part of a page that has the `wanted` samples, if there is one."""
@@ -162,14 +142,13 @@ class IndexPageCache:
             try:
                 return self._read_part(shard, first, stop)
             except DataError:
-                # Since it was opened, the index may have been rewritten or the cache emptied.
                 self._indexes.forget(shard)
                 return self._read_part(shard, first, stop)
         except ShardmixError as error:
             return self._failed(shard, first, error)
 
     def _read_part(self, shard: int, first: int, stop: int) -> PagePart:
-        opened = self._indexes.get(shard, lambda: self._open(shard))
+        opened = self._indexes.get(shard)
         if isinstance(opened, ShardmixError):
             return self._failed(shard, first, opened)
         index = opened.offsets
@@ -190,17 +169,6 @@ class IndexPageCache:
         error = self._shards.with_shard_name(shard, error)
         return PagePart(first, np.empty(0, object), (), no_members, None, None, error)
 
-    def _open(self, number: int) -> OpenIndex | ShardmixError:
-        shard = self._shards[number]
-        storage = self._storages[self._shards.catalog_number(number)]
-        try:
-            opened = open_index(shard.catalog, shard.number, storage, self._with_cache)
-            if opened.fault is not None:
-                self._shards.tolerate_whole(number, opened.fault)
-        except ShardmixError as error:
-            return error.with_traceback(None)
-        return opened
-
     def _with_cache(self, read: ReadRange) -> ReadRange:
         opening = object()  # so that an index which is opened again gets no stale bytes
 
@@ -216,16 +184,12 @@ class IndexPageCache:
         self._undecoded.clear()
 
 
-def _size_of_index(index: OpenIndex | ShardmixError) -> int:
-    return _ENTRY_BYTES + (index.held_bytes if isinstance(index, OpenIndex) else 0)
-
-
 def _size_of_bytes(data: bytes) -> int:
     return len(data) + 2 * _OBJECT_BYTES
 
 
 def picked_members(
-    extents: Extents, fields: list[str], picker: FieldPicker
+    extents: Extents, fields: Sequence[str], picker: FieldPicker
 ) -> tuple[tuple[Column, ...], Ints, Ints | None]:
     """Return the `columns`, `members` and `starts` of a `PagePart`."""
     samples = len(extents.keys)

@@ -3,21 +3,30 @@
 import itertools
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import FIELD, SIZE, Summary
-from shardmix.formats.offsets import PAGE
+from shardmix.formats.packed_pages import PAGE
 from shardmix.formats.tables import BytesTable
 from shardmix.read.fields import UNPARSED, Column
-from shardmix.read.index_pages import IndexPageCache, PagePart
+from shardmix.read.index_pages import IndexPageCache, PagePart, picked_members
+from shardmix.read.index_records import (
+    RecordCache,
+    RecordLookup,
+    Unpacked,
+    block_spans,
+    shards_with_records,
+)
 from shardmix.read.shards import ShardTable, index_of, shard_of
-from shardmix.util.arrays import Ints, Objects, ranges, runs, starts_of
+from shardmix.util.arrays import Bools, Ints, Objects, ranges, runs, starts_of
 from shardmix.util.progress import Progress
 from shardmix.util.threads import Job, ThreadPool, wait_with_progress
+
+Failures: TypeAlias = list[tuple[Ints, ShardmixError]]  # positions of samples, and their error
 
 
 class Located(NamedTuple):
@@ -68,8 +77,8 @@ def _renumber_columns(
     return list(numbers)
 
 
-class IndexLookup:
-    """Samples whose index pages are being loaded.
+class _PagedLookup:
+    """Samples whose parts of pages are being loaded (see index_pages.py).
 
     Attributes:
         ids: The samples, in stored order.
@@ -87,7 +96,7 @@ class IndexLookup:
         self._pages = pages
         self._title = "Indexing shards that have only counts" if is_slow else None
 
-    def result(self) -> tuple[Located, list[tuple[Ints, ShardmixError]]]:
+    def result(self) -> tuple[Located, Failures]:
         """Wait for the pages. Return the samples, and the positions of those that have failed."""
         with Progress(self._title, len(self._pages)) as progress:
             pages = [wait_with_progress(page, progress) for page in self._pages]
@@ -131,22 +140,17 @@ class PageLookup(NamedTuple):
     margin: int  # the neighbours on either side that later chunks may want
 
 
-class Locator:
-    """Starts lookups. It reads indexes in `pool`, and keeps them within `index_bytes`."""
+class _PageLocator:
+    """Starts lookups in the indexes whose layout the catalog does not know."""
 
     def __init__(self, shards: ShardTable, index_bytes: int, pool: ThreadPool) -> None:
         self._shards = shards
+        self._block_span = block_spans(shards)
         self._pages = IndexPageCache(shards, index_bytes, pool)
-        self._lookups: weakref.WeakSet[IndexLookup] = weakref.WeakSet()
+        self._lookups: weakref.WeakSet[_PagedLookup] = weakref.WeakSet()
         self._is_unindexed = np.array([catalog.unindexed_bytes > 0 for catalog in shards.catalogs])
-        # For each catalog, over how many stored samples one of the shuffle's blocks is spread.
-        self._block_span = np.full(len(shards.catalogs), PAGE)
-        if shards.settings.shuffle:
-            block_span = np.ceil(shards.block * shards.spread).astype(np.int64)
-            self._block_span = shards.most_by_catalog(block_span)
 
-    def start(self, ids: Ints) -> IndexLookup:
-        """Start loading the index pages of some samples, which are given in stored order."""
+    def start(self, ids: Ints) -> _PagedLookup:
         shard = shard_of(ids)
         index = index_of(ids)
         page_start = index - index % PAGE
@@ -162,7 +166,7 @@ class Locator:
 
         bounds = starts_of(lengths)
         pages, nbytes = self._load(list(page_lookups), index, bounds.tolist())
-        lookup = IndexLookup(ids, bounds, pages, nbytes, bool(self._is_unindexed[catalog].any()))
+        lookup = _PagedLookup(ids, bounds, pages, nbytes, bool(self._is_unindexed[catalog].any()))
         self._lookups.add(lookup)
         return lookup
 
@@ -192,3 +196,97 @@ class Locator:
 
     def close(self) -> None:
         self._pages.clear()
+
+
+class IndexLookup:
+    """Samples whose places are being looked up.
+
+    Attributes:
+        ids: The samples, in stored order.
+        summaries: What the indexes say about their local shards. `result` fills it.
+    """
+
+    def __init__(
+        self,
+        shards: ShardTable,
+        ids: Ints,
+        has_records: Bools,
+        in_records: RecordLookup | None,
+        in_pages: _PagedLookup | None,
+    ) -> None:
+        self.ids = ids
+        self.summaries: dict[int, Summary] = {}
+        self._shards = shards
+        self._has_records = has_records
+        self._in_records = in_records
+        self._in_pages = in_pages
+
+    def result(self) -> tuple[Located, Failures]:
+        """Wait for the indexes. Return the samples, and the positions of those that have failed."""
+        parts: list[tuple[Ints, Located]] = []
+        failures: Failures = []
+        if self._in_pages:
+            positions = np.flatnonzero(~self._has_records)
+            located, errors = self._in_pages.result()
+            parts.append((positions, located))
+            failures += [(positions[failed], error) for failed, error in errors]
+            self.summaries |= self._in_pages.summaries
+        if self._in_records:
+            with_records = np.flatnonzero(self._has_records)
+            for unpacked in self._in_records.unpack():
+                positions = with_records[unpacked.positions]
+                parts.append((positions, self._picked(self.ids[positions], unpacked)))
+                if isinstance(unpacked.result, ShardmixError):
+                    failures.append((positions, unpacked.result))
+            self.summaries |= self._in_records.summaries()
+        self._in_records = self._in_pages = None
+
+        if not parts:
+            return _without_members(self.ids), failures
+        if len(parts) == 1:
+            return parts[0][1], failures
+        order = np.argsort(np.concatenate([positions for positions, _ in parts]))
+        return Located.concatenate([located for _, located in parts]).take(order), failures
+
+    def _picked(self, ids: Ints, unpacked: Unpacked) -> Located:
+        extents = unpacked.result
+        if isinstance(extents, ShardmixError):
+            return _without_members(ids)
+        layout, catalog = unpacked.group
+        picker = self._shards.pickers[catalog]
+        picked_columns, members, starts = picked_members(extents, layout.fields, picker)
+        widths = np.full(len(ids), members.shape[1]) if starts is None else np.diff(starts)
+        members = members.reshape(-1, 4)
+        columns = _renumber_columns(members, [picked_columns], [len(members)])
+        return Located(ids, extents.keys, widths, members, columns)
+
+
+def _without_members(ids: Ints) -> Located:
+    widths = np.zeros(len(ids), np.int64)
+    return Located(ids, np.empty(len(ids), object), widths, np.empty((0, 4), np.int64), [UNPARSED])
+
+
+class Locator:
+    """Starts lookups. It reads indexes in `pool`, and keeps them within `index_bytes`."""
+
+    def __init__(self, shards: ShardTable, index_bytes: int, pool: ThreadPool) -> None:
+        self._shards = shards
+        self._has_records = shards_with_records(shards)
+        indexed = np.unique(shards.catalog_of[~shards.is_scanned]).tolist()
+        rows = (shards.catalogs[number].rows for number in indexed)
+        needs_pages = any(((each["layout"] < 0) & (each["count"] > 0)).any() for each in rows)
+        if needs_pages and self._has_records.any():
+            index_bytes //= 2
+        self._records = RecordCache(shards, index_bytes, pool)
+        self._pages = _PageLocator(shards, index_bytes, pool)
+
+    def start(self, ids: Ints) -> IndexLookup:
+        """Start looking up some samples, which are given in stored order."""
+        has_records = self._has_records[shard_of(ids)]
+        in_records = self._records.look_up(ids[has_records]) if has_records.any() else None
+        in_pages = None if has_records.all() else self._pages.start(ids[~has_records])
+        return IndexLookup(self._shards, ids, has_records, in_records, in_pages)
+
+    def close(self) -> None:
+        self._records.clear()
+        self._pages.close()

@@ -15,18 +15,18 @@ from cachetools import LRUCache
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE
 from shardmix.catalog.indexing.indexes import open_index
 from shardmix.errors import ShardmixError
-from shardmix.formats import offsets
-from shardmix.formats.base import OFFSET, SIZE, ReadRange
-from shardmix.formats.offsets import PAGE
+from shardmix.formats.base import OFFSET, SIZE, Extents, ReadRange
+from shardmix.formats.packed_pages import PAGE
 from shardmix.formats.tables import BytesTable
 from shardmix.plan.plan import Plan
 from shardmix.read import merging
 from shardmix.read.budget import Budget
 from shardmix.read.index_pages import file_cache_bytes, picked_members
+from shardmix.read.index_records import RecordCache, shards_with_records
 from shardmix.read.shards import Access, ShardTable, index_of, sample_ids, shard_of
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Floats, Ints, runs
-from shardmix.util.threads import in_order
+from shardmix.util.threads import ThreadPool, in_order
 
 _LOOKAHEADS = 4  # that are gone through. The first two are not typical, as little is cached yet
 _LOOKED_AT = 32  # catalogs whose index is looked into. The others are taken to be like the largest
@@ -107,9 +107,7 @@ def _typical(shards: ShardTable, catalog_number: int) -> _Typical:
     return _Typical()
 
 
-def _of_members(
-    extents: offsets.Extents, members: Ints, lead_bytes: int, picks_fields: bool
-) -> _Typical:
+def _of_members(extents: Extents, members: Ints, lead_bytes: int, picks_fields: bool) -> _Typical:
     """Describe the samples of a page, given the `members` that are picked of them."""
     samples = len(extents.keys)
     stored = int(np.ptp(extents.members[:, OFFSET]) + extents.members[-1, SIZE]) + lead_bytes
@@ -128,7 +126,7 @@ def _of_members(
     return typical._replace(requests=len(requests.start) / samples, fetched=fetched / stored)
 
 
-def _edge_bytes(extents: offsets.Extents, lead_bytes: int) -> float:
+def _edge_bytes(extents: Extents, lead_bytes: int) -> float:
     first_members = extents.widths.cumsum()[:-1]
     last, following = extents.members[first_members - 1], extents.members[first_members]
     gaps = following[:, OFFSET] - lead_bytes - last[:, OFFSET] - last[:, SIZE]
@@ -162,6 +160,10 @@ class _DryRun:
         )
         self._gaps = merging.allowed_gaps(shards, self._sample_bytes * self._by_catalog.picked)
         self._pages = LRUCache[tuple[int, int], float](file_cache_bytes(budget.index_bytes), float)
+        no_requests = ThreadPool(1)
+        no_requests.shutdown()  # so it cancels all that it is given
+        self._records = RecordCache(shards, budget.index_bytes, no_requests)
+        self._has_records = shards_with_records(shards)
         self._lookahead: deque[tuple[Ints, float]] = deque()  # each chunk's ids and bytes
         self._chunk_samples: deque[int] = deque()
         self._missing = np.empty(0, np.int64)
@@ -182,9 +184,18 @@ class _DryRun:
         self.counts.samples += len(ids)
         # The buffer has each sample once, however many chunks of the lookahead want it.
         known = np.concatenate([ids[:0], *(earlier for earlier, _ in self._lookahead)])
-        self._missing = np.concatenate([self._missing, np.setdiff1d(ids, known)])
+        new_ids = np.setdiff1d(ids, known)
+        self._missing = np.concatenate([self._missing, new_ids])
+        self._count_records(new_ids[self._has_records[shard_of(new_ids)]])
         self._lookahead.append((ids, nbytes))
         self._chunk_samples.append(len(source))
+
+    def _count_records(self, ids: Ints) -> None:
+        self.counts.requests -= self._records.requests
+        self.counts.index_bytes -= self._records.requested_bytes
+        self._records.look_up(ids)
+        self.counts.requests += self._records.requests
+        self.counts.index_bytes += self._records.requested_bytes
 
     def fetch_first_chunk(self) -> None:
         self._chunk_samples.popleft()
@@ -220,6 +231,8 @@ class _DryRun:
         self.counts.spared_bytes += spared
 
         shard = shard_of(first_id)
+        if self._has_records[shard]:
+            return
         self._load((shard, _HEADER), typical.header_bytes, typical.header_requests)
         for page in range(index_of(first_id) // PAGE, index_of(last_id) // PAGE + 1):
             entries = min(PAGE, self._shards[shard].samples - page * PAGE)

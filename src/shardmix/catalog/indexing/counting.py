@@ -65,8 +65,8 @@ class ShardCounter:
         self._check_empty_shards()
 
         summaries = self._index(listing.uncounted())
+        listing.record(summaries, Origin("first use", "cache"))
         for shard, summary in summaries.items():
-            listing.record(shard, summary, Origin("first use", "cache"))
             if summary.damage:
                 self._warn_of_corruption(shard, summary)
         for shard, summary in summaries.items():

@@ -9,7 +9,7 @@ from typing import TypeVar
 from filelock import FileLock, Timeout
 
 from shardmix.errors import DataError, ShardmixError, errors_at
-from shardmix.formats.base import ShardFormat, Summary, in_memory
+from shardmix.formats.base import INDEX_SUFFIX, INDEX_SUFFIXES, ShardFormat, Summary, in_memory
 from shardmix.formats.offsets import Offsets
 from shardmix.storage import local
 from shardmix.storage.base import Stat, warn_once
@@ -109,6 +109,12 @@ def index_of(
     """
 
     def build() -> bytes:
+        if shard_format.needs_offsets and not urls.is_pipe(url):
+            earlier_path = shard_format.cache_path(storage, url, INDEX_SUFFIXES[1])
+            if earlier := _load(
+                storage, earlier_path, stat, up_to_damage=up_to_damage, check_pages=True
+            ):
+                return earlier.upgraded()
         summary, file = shard_format.build_index(storage, url, stat)
         if summary.damage and not up_to_damage:
             raise DataError(summary.damage)
@@ -119,7 +125,7 @@ def index_of(
 
     if urls.is_pipe(url):  # nothing tells whether a command's output has changed
         return unpack(build())
-    path = shard_format.cache_path(storage, url, "offsets")
+    path = shard_format.cache_path(storage, url, INDEX_SUFFIX)
     load = functools.partial(
         _load, storage, path, stat, up_to_damage=up_to_damage, check_pages=check_pages
     )
@@ -136,7 +142,7 @@ def summaries(
     up_to_damage = storage.config.tolerant
     results = {}
     for number, (url, stat) in enumerate(shards):
-        path = shard_format.cache_path(storage, url, "offsets")
+        path = shard_format.cache_path(storage, url, INDEX_SUFFIX)
         if cached := _load(storage, path, stat, up_to_damage=up_to_damage, check_pages=False):
             results[number] = cached.summary
 

@@ -10,7 +10,7 @@ from shardmix.catalog.finding import sidecars
 from shardmix.catalog.indexing import index_cache
 from shardmix.catalog.merge_check import refuse_lost_samples
 from shardmix.errors import ConfigError, DataError, ShardmixError
-from shardmix.formats.base import ReadRange, in_memory
+from shardmix.formats.base import ReadRange, Summary, in_memory
 from shardmix.formats.offsets import Offsets
 from shardmix.storage.base import changed
 from shardmix.storage.storage import Storage
@@ -34,7 +34,7 @@ def open_index(
     """Open a shard's index, which is made now if only its count was known.
 
     Args:
-        cached: Wraps the reads of a remote index.
+        cached: Wraps the reads of a remote index whose header has to be read.
     """
     index, held_bytes = _find_index(catalog, shard, storage, cached)
     summary = index.summary
@@ -64,6 +64,12 @@ def _find_index(
     origin = catalog.origin(shard)
     if file := shared_index.offsets_url(origin, int(row["part"])):
         read: ReadRange = functools.partial(_read_index, storage, file)
+        # Reading a local shard takes the stamp in the header. Others need only what is listed.
+        if row["layout"] >= 0 and not urls.is_local(url):
+            count, size, length, fingerprint = row[["count", "size", "length", "mark"]].item()
+            layout = origin.layouts[row["layout"]]
+            listed = Summary(count, size, length=length, mark=f"{fingerprint:016x}", layout=layout)
+            return Offsets(read, count, storage.limits, listed), 0
         if not urls.is_local(file):
             read = cached(read)
         return Offsets(read, int(row["count"]), storage.limits), 0

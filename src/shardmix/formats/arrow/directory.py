@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.arrow import messages
 from shardmix.formats.arrow.messages import Header, Message
-from shardmix.formats.base import ReadRange, ShardFormat, Summary
+from shardmix.formats.base import INDEX_SUFFIX, ReadRange, ShardFormat, Summary
 from shardmix.formats.columnar.ranges import COPY_AGAIN, RangedFile
 from shardmix.formats.columnar.shard import MAX_ROWS, pyarrow_errors
 from shardmix.formats.offsets import Offsets, encode_index
@@ -45,7 +45,7 @@ def open_directory(
     shard_format: ShardFormat, storage: Storage, url: str, known: Summary, file: RangedFile
 ) -> Directory:
     """Return a shard's directory from the user's cache, else the shared index, else the shard."""
-    cache_path = shard_format.cache_path(storage, url, "offsets")
+    cache_path = shard_format.cache_path(storage, url, INDEX_SUFFIX)
     cached = _load(functools.partial(local.read_range, cache_path), storage, file)
     read_shared = functools.partial(storage.read_range, known.index_url, cached=False)
     if int(known.mark, 16):  # then the fingerprint tells whether a directory is the shard's

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
+
 from shardmix.errors import ConfigError
 from shardmix.formats.base import UNKNOWN, ShardFormat, ShardIndexer, Summary
 from shardmix.formats.cursor import ScanOptions, ShardCursor
@@ -74,7 +76,16 @@ class _MetadataIndexer(ShardIndexer):
                 yield self._shard.cursor(options, start, start + 1)
 
     def finish(self) -> tuple[Summary, bytes]:
-        summary = self._shard.summary if self._shard else Summary(0)
+        summary = Summary(0)
+        if self._shard:
+            summary = replace(self._shard.summary, group_rows=_group_rows(self._shard.entry_points))
         corruption = self._corruption or summary.damage
         summary = replace(summary, size=self._stat.size, stamp=self._stat.stamp, damage=corruption)
         return summary, encode_index(summary, self._shard.index_pages() if self._shard else [])
+
+
+def _group_rows(entry_points: Ints) -> int:
+    """Return what `Summary.group_rows` says."""
+    rows = np.diff(entry_points).tolist()
+    is_regular = rows and len(set(rows[:-1])) <= 1 and rows[-1] <= rows[0]
+    return rows[0] if is_regular else 0

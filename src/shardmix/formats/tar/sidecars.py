@@ -103,7 +103,7 @@ def _to_index(data: bytes, shard_size: int, limits: Limits) -> bytes | None:
     Only the shard's headers can tell whether what follows is more samples.
     """
     writer = _dali(data) if _is_dali(data) else _energon(data)
-    file = writer.file(Summary(writer.samples))
+    file = writer.packed_file(Summary(writer.samples))
     return file if shard_size - writer.length <= limits.padding_bytes + BLOCK else None
 
 
