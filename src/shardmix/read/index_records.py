@@ -30,6 +30,7 @@ from shardmix.util.threads import Job, ThreadPool
 
 _SMALLEST_CACHE = 2**22
 _LARGEST_OPEN_CACHE = 2**23
+_BRIDGED_BYTES = 2**12  # of unwanted records, which cost less than a request
 _STRETCH_BYTES = 200  # about what Python spends on a stretch, beside its records
 # A lane that comes back to so many neighbours for another block loads them all, if that is cheap.
 _NEIGHBOURHOOD = 1024
@@ -242,7 +243,11 @@ class RecordCache:
                 (shard, first, len(pages) * PAGE_RECORDS, job)
             )
 
-        tables = [self._table]
+        # A cached stretch that lies inside a new one gives way to it.
+        cached_starts = self._table[_START]
+        around = starts.searchsorted(cached_starts, "right") - 1
+        is_covered = (around >= 0) & (cached_starts < stops[around])
+        tables = [self._table.compress(~is_covered, axis=1)]
         for group, stretches in by_group.items():
             shards, firsts, lengths, jobs = map(list, zip(*stretches))
             number = next(self._load_numbers)
@@ -261,23 +266,22 @@ class RecordCache:
         """
         catalogs = self._shards.catalog_numbers(shard_of(missing))
         span = self._block_span[catalogs]
-        gap = self._stretch_before(missing)
         page = _round_down(missing, PAGE_RECORDS)
-        # Samples of one block lie near each other, and with no cached stretch between them.
-        is_far = np.diff(page, prepend=page[0]) > span + PAGE_RECORDS
-        first, lengths = runs(shard_of(missing), gap, np.cumsum(is_far))
+        # One stretch has the samples of a block, and those that are not worth another request.
+        reach = np.maximum(span, _BRIDGED_BYTES // np.maximum(self._record_bytes[catalogs], 16))
+        is_far = np.diff(page, prepend=page[0]) > reach + PAGE_RECORDS
+        first, lengths = runs(shard_of(missing), np.cumsum(is_far))
         last = first + lengths - 1
         lowest = missing[first]
         past_highest = missing[last] + 1
         span = span[first]
-        gap = gap[first]
 
         # Later chunks want the rest of the block, which may lie on either side of these samples.
         margin = np.maximum(span - (past_highest - lowest), span // 8)
         starts = _round_down(lowest - margin, PAGE_RECORDS)
         stops = _round_up(past_highest + margin, PAGE_RECORDS)
-        gap_starts = self._table[_STOP, gap]
-        gap_stops = self._table[_START, gap + 1]
+        gap_starts = self._table[_STOP, self._stretch_before(lowest)]
+        gap_stops = self._table[_START, self._stretch_before(missing[last]) + 1]
         if self._is_cheap.any():
             wide_starts = _round_down(lowest, _NEIGHBOURHOOD)
             wide_stops = _round_up(past_highest, _NEIGHBOURHOOD)
@@ -286,7 +290,7 @@ class RecordCache:
             starts = np.where(is_revisited, np.minimum(starts, wide_starts), starts)
             stops = np.where(is_revisited, np.maximum(stops, wide_stops), stops)
 
-        # Each keeps within its shard and its gap, and clear of the other new ones.
+        # Each keeps within its shard, and clear of its neighbours, both cached and new.
         shard_starts = sample_ids(shard_of(lowest), 0)
         stops = np.minimum(stops, gap_stops)
         stops[:-1] = np.minimum(stops[:-1], page[first[1:]])
