@@ -186,14 +186,19 @@ class _DryRun:
         known = np.concatenate([ids[:0], *(earlier for earlier, _ in self._lookahead)])
         new_ids = np.setdiff1d(ids, known)
         self._missing = np.concatenate([self._missing, new_ids])
-        self._count_records(new_ids[self._has_records[shard_of(new_ids)]])
+        self._count_records(ids[np.isin(ids, new_ids) & self._has_records[shard_of(ids)]])
         self._lookahead.append((ids, nbytes))
         self._chunk_samples.append(len(source))
 
     def _count_records(self, ids: Ints) -> None:
+        """Count the requests for the index records of some samples, given in planned order."""
+        lookups = [ids]
+        if not self._records.requests:  # a reader starts with a few small chunks
+            lookups = np.split(ids, [len(ids) // 64, len(ids) // 8])
         self.counts.requests -= self._records.requests
         self.counts.index_bytes -= self._records.requested_bytes
-        self._records.look_up(ids)
+        for lookup in lookups:
+            self._records.look_up(np.sort(lookup))
         self.counts.requests += self._records.requests
         self.counts.index_bytes += self._records.requested_bytes
 
