@@ -123,15 +123,16 @@ def test_a_state_keeps_its_blocks_when_other_fields_are_picked(folder):
     assert planned(narrow) == planned(loader)
 
 
-def test_row_groups_of_many_sizes_are_kept_together_in_longer_blocks(tmp_path):
-
-    sizes = np.random.default_rng(0).integers(90, 140, 60)
+@pytest.mark.parametrize("files", [[np.arange(90, 150)], [[100] * 20, [130] * 24, [170] * 12]], ids=["one", "three"])
+def test_row_groups_of_many_sizes_are_kept_together_in_longer_blocks(files, tmp_path):
+    sizes = np.concatenate(files)
     edges = np.cumsum([0, *sizes])
-    table = pa.Table.from_pylist([wide_row(f"a_{n:05}", n) for n in range(edges[-1])])
-    with pq.ParquetWriter(tmp_path / "a.parquet", table.schema) as writer:
-        for start, size in zip(edges, sizes):
-            writer.write_table(table.slice(start, size))
-    mix = shardmix.Mixer({"a": tmp_path / "a.parquet"}, 20, stop="total", shuffle_window=int(edges[-1]) // 3 + 1)
+    table = pa.Table.from_pylist([wide_row(f"a_{n:05}", n) for n in range(max(sizes))])
+    for number, file_sizes in enumerate(files):
+        with pq.ParquetWriter(tmp_path / f"{number}.parquet", table.schema) as writer:
+            for size in file_sizes:
+                writer.write_table(table.slice(0, size))
+    mix = shardmix.Mixer({"a": tmp_path}, 20, stop="total", shuffle_window=int(edges[-1]) // 3 + 1)
     samples = np.concatenate(planned(shardmix.Loader(mix)))[: edges[-1]]
     groups_read = sum(len(set(edges.searchsorted(window, "right"))) for window in np.array_split(samples, 3))
     assert groups_read < 1.2 * len(sizes)

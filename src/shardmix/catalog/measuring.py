@@ -6,9 +6,10 @@ The shuffle's blocks and windows go by these numbers, so changing them changes t
 import contextlib
 import itertools
 from collections.abc import Container
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardmix.catalog import shared_index
 from shardmix.catalog.catalog import SINGLE_SAMPLES, DecodeUnit
@@ -26,6 +27,7 @@ USUAL_SAMPLE_BYTES = 2**17  # assumed where nothing tells
 USUAL_PACKING = 3  # how much a compressed shard is assumed to grow, where no index tells
 _LEAST_SAMPLE_BYTES = 512
 _SIMILAR_COUNTS = 4  # times
+_REGULAR_SHARE = 0.9  # of the samples, whose shards must have units of the usual size
 _LEAST_DECODED_BYTES = 2**18  # less than this is not worth a request and a job of its own
 
 
@@ -103,7 +105,7 @@ def _measure_by_metadata(
         counts = np.diff(shard.entry_points)
         # The size-weighted mean: that of the group in which a random sample lies.
         unit_samples = int(counts @ counts) // max(1, int(counts.sum()))
-        regular_samples = _regular_unit(counts, listing.rows["count"])
+        regular_samples = _regular_unit(counts, listing.rows)
         growth = shard.measure_growth(fields)
     sample_bytes = max(_LEAST_SAMPLE_BYTES, int(decoded_bytes * growth))
     least = max(1, _LEAST_DECODED_BYTES // sample_bytes)
@@ -112,16 +114,23 @@ def _measure_by_metadata(
     return Measurements(sample_bytes, unit)
 
 
-def _regular_unit(first_units: Ints, shard_counts: Ints) -> int:
+def _regular_unit(first_units: Ints, rows: NDArray[Any]) -> int:
     """Return after how many samples of any shard a unit starts, or 0 if that varies.
 
     Args:
-        first_units: The samples in each unit of the first shard.
-        shard_counts: The samples in each shard.
+        first_units: The samples in each unit of the first shard. They stand for all, unless every
+            shard's are known.
+        rows: The shards.
     """
+    counts, units = rows["count"], rows["group_rows"]
+    if (units >= 0).all():
+        has_several = units < counts
+        unit = int(np.median(units[has_several]) if has_several.any() else counts.max())
+        fits = (counts <= unit) | ((units > 0) & (unit % np.maximum(units, 1) == 0))
+        return unit if counts[fits].sum() >= _REGULAR_SHARE * counts.sum() else 0
     if len(first_units) > 1:
         is_regular = (first_units[:-1] == first_units.max()).all()
         return int(first_units[0]) if is_regular else 0
     # Shards that are about as large as the first are one unit each, like the first.
-    largest = int(shard_counts.max())
+    largest = int(counts.max())
     return largest if largest <= _SIMILAR_COUNTS * first_units.sum() else 0
