@@ -18,6 +18,7 @@ from shardmix.config.settings import Settings
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import NewRun
 from shardmix.plan import packing
+from shardmix.plan.pools import Contents
 from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
 
@@ -77,13 +78,13 @@ def packing_only_one_shard() -> Iterator[None]:
     This only saves time. Jumping through an epoch would load and pack each shard many times over.
     """
     pack_documents, of_shard = packing.pack_documents, Lengths.of_shard
-    packed: dict[tuple[Any, ...], np.ndarray] = {}
+    packed: dict[tuple[Any, ...], Contents] = {}
 
-    def pack_once(lengths: np.ndarray, *rules: Any) -> np.ndarray:
+    def pack_once(lengths: np.ndarray, *rules: Any) -> Contents:
         key = (lengths.tobytes(), *rules)
         if key not in packed:
             packed[key] = pack_documents(lengths, *rules)
-        return packed[key].copy()
+        return packed[key]
 
     with (
         mock.patch.object(packing, "pack_documents", pack_once),

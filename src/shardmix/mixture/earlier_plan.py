@@ -237,7 +237,7 @@ def _earlier_spec(subset: MixedSubset, earlier: EarlierData) -> SubsetSpec:
         earlier.sequential,
         subset.sample_bytes,
         samples_per_item=subset.samples_per_item,
-        make_filler=subset.make_filler,
+        has_buckets=subset.has_buckets,
     )
 
 

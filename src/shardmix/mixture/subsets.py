@@ -82,7 +82,7 @@ def _mixed_subset(
         item_span=shape.item_span,
         always_scanned=not catalog.format.needs_offsets,
         block_lengths=shape.block_lengths,
-        make_filler=shape.make_filler,
+        has_buckets=shape.has_buckets,
         catalog=catalog,
         items=items,
         sample_settings=settings.for_samples_of(catalog.name),

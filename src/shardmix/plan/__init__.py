@@ -5,7 +5,7 @@ replays nothing.
 
 The plan counts *items*. An item is usually one sample, but it may be a packed row or a whole batch
 of one bucket (see `Items` in mixture/items). Start reading at `Plan.batches` in plan.py, which
-takes four steps:
+takes three steps:
 
 1. Which subset does each entry come from? Each such choice is a *draw*. The draws are made once,
    into a table that repeats (draw_table.py). `Draws` (draws.py) looks up how often a subset was
@@ -18,8 +18,10 @@ takes four steps:
    so that reads are long, and then the items of each *window*, so that batches are mixed. Both are
    Feistel permutations (randomness.py), which can be evaluated at any one position. Blocks that
    are cut at row groups differ in length, and need a table (cut_blocks.py).
-4. Which samples does the item stand for? A `Filler` (buckets.py) fills the batches of buckets.
-   Packed rows (packing.py) need the stored lengths, so the reader expands those.
+
+An item that is not a sample gets its samples from a `Filler` (pools.py), which deals them anew in
+each pass. buckets.py and packing.py have the arithmetic. Rows need the stored lengths, so it is the
+reader that calls the fillers, through an `Expander` (mixture/items).
 
 The other files can be read later:
 

@@ -9,15 +9,16 @@ of each bucket within the window, so that other samples share a batch in every p
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
 from numpy.typing import NDArray
 
+from shardmix.plan.pools import Contents, Filler, Pool, positions_in, random_keys
 from shardmix.plan.randomness import derive
-from shardmix.plan.shuffle import PassPosition, Shuffle, window_of
+from shardmix.plan.shuffle import Order, Shuffle
 from shardmix.util.arrays import Hashes, Ints, ceil_div, ranges, runs, stable_order, starts_of
 
 _SAMPLE_ORDER, _BATCH_ORDER, _BUCKET_ORDER = range(3)  # what a key is derived for
@@ -73,74 +74,26 @@ class BucketTable:
         """Return the bucket that a sample is in."""
         return int(self.starts.searchsorted(sample, "right")) - 1
 
-    def samples_in(self, batch: int) -> Ints:
-        """Return the batch's sample indices in stored order."""
-        count = min(self.sample_count[batch], self.batch_sizes[self.bucket[batch]])
-        return self.first_sample[batch] + np.arange(count)
 
+class BucketFiller(Filler):
+    """Fills the batches of a subset in buckets. Each shuffle window is a pool."""
 
-class _Window(NamedTuple):
-    """One shuffle window: the `PassPosition` of its first item, and its size."""
-
-    order: int
-    key: int
-    start: int
-    length: int
-    place: int
-    clock: int
-    size: int
-
-    def positions(self) -> PassPosition:
-        """Return the positions of all its items."""
-        offsets = np.arange(self.size)
-        return PassPosition(
-            order=np.full(self.size, self.order),
-            key=np.full(self.size, self.key, np.uint64),
-            start=np.full(self.size, self.start),
-            length=np.full(self.size, self.length),
-            place=self.place + offsets,
-            clock=self.clock + offsets,
-        )
-
-
-class BucketFiller:
-    """The `Filler` of a subset in buckets, which fills a whole shuffle window at a time.
-
-    Args:
-        table: The subset's buckets and batches.
-        shuffle: The plan's shuffle, which says which batches each window has.
-        lane_count: The number of lanes that the process reads. Two windows are cached for each.
-    """
-
-    def __init__(self, table: BucketTable, shuffle: Shuffle, lane_count: int) -> None:
+    def __init__(self, table: BucketTable) -> None:
         self._table = table
-        self._shuffle = shuffle
-        self._filled: LRUCache[_Window, list[Ints]] = LRUCache(2 * lane_count + 2)
 
-    def fill(self, items: Ints, position: PassPosition) -> list[Ints]:
-        """Return the samples of some batches, given the batches' numbers and their positions."""
-        if not self._shuffle.enabled:
-            return [self._table.samples_in(batch) for batch in items.tolist()]
-        # A pass that is not sliced is a single window.
-        orders = [self._shuffle.orders[number] for number in position.order.tolist()]
-        max_sizes = np.array([order.window if order.sliced else order.size for order in orders])
-        window_start, window_size = window_of(position.place, position.length, max_sizes)
-        offsets = position.place - window_start
-        first = position._replace(place=window_start, clock=position.clock - offsets)
-        windows = map(_Window, *(column.tolist() for column in (*first, window_size)))
+    def as_stored(self, items: Ints) -> Contents:
+        table = self._table
+        counts = np.minimum(table.sample_count[items], table.batch_sizes[table.bucket[items]])
+        return Contents.of_whole_samples(counts, ranges(table.first_sample[items], counts))
 
-        samples = []
-        for window, offset in zip(windows, offsets.tolist()):
-            if window not in self._filled:
-                self._filled[window] = self._fill_window(window)
-            samples.append(self._filled[window][offset])
-        return samples
+    def fill(self, shuffle: Shuffle, pools: Sequence[Pool]) -> Contents:
+        return Contents.joined([self._fill_window(shuffle, window) for window in pools])
 
-    def _fill_window(self, window: _Window) -> list[Ints]:
+    def _fill_window(self, shuffle: Shuffle, window: Pool) -> Contents:
         """Return the samples of each batch of a window, in the order of delivery."""
         table = self._table
-        window_key = derive(np.array([window.key], np.uint64), window.start + window.place)
-        batches = self._shuffle.items_at(window.positions())
+        window_key = random_keys([window])
+        batches = shuffle.items_at(positions_in([window]))
         batches = _shuffle_within(table.bucket[batches], batches, derive(window_key, _BATCH_ORDER))
         buckets = table.bucket[batches]
         counts = table.sample_count[batches]
@@ -149,21 +102,21 @@ class BucketFiller:
         sample_buckets = np.repeat(buckets, counts)
         samples = _shuffle_within(sample_buckets, samples, derive(window_key, _SAMPLE_ORDER))
         starts = starts_of(counts)[:-1]
-        stops = starts + np.minimum(counts, table.batch_sizes[buckets])
+        sizes = np.minimum(counts, table.batch_sizes[buckets])
 
-        if self._shuffle.orders[window.order].places_per_step:
-            delivery = _assign_batches(buckets, self._preferred_buckets(window, buckets))
+        order = shuffle.orders[window.order]
+        if order.places_per_step:
+            delivery = _assign_batches(buckets, self._preferred_buckets(order, window, buckets))
         else:
             delivery = np.argsort(derive(derive(window_key, _BUCKET_ORDER), batches))
-        bounds = zip(starts[delivery].tolist(), stops[delivery].tolist())
-        return [samples[start:stop] for start, stop in bounds]
+        sizes = sizes[delivery]
+        return Contents.of_whole_samples(sizes, samples[ranges(starts[delivery], sizes)])
 
-    def _preferred_buckets(self, window: _Window, buckets: Ints) -> Ints:
+    def _preferred_buckets(self, order: Order, window: Pool, buckets: Ints) -> Ints:
         """Return a bucket for each place of a window, the same on all ranks of that place's step.
 
         Ranks whose batches are from one bucket take about equally long for the step.
         """
-        order = self._shuffle.orders[window.order]
         steps = (window.clock + np.arange(window.size)) // order.places_per_step
         key = derive(np.array([window.key], np.uint64), _BUCKET_ORDER)
         if not order.sliced:

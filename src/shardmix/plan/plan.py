@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,17 @@ class Layout:
         return self.sequential.get(subset.name, subset.sequential)
 
 
+class Placement(NamedTuple):
+    """Where the items of some batches fall in their passes, which decides their samples."""
+
+    shuffle: Shuffle
+    lane_count: int  # how many lanes the process reads
+    position: PassPosition
+
+    def select(self, rows: slice) -> "Placement":
+        return self._replace(position=self.position.select(rows))
+
+
 @dataclass(frozen=True)
 class Batches:
     """Some batches of the global stream, as flat arrays with a row for each sample."""
@@ -48,6 +59,7 @@ class Batches:
     # Which piece of each sample goes where, in columns that such an expansion adds. Until then the
     # table has none.
     pieces: Ints
+    placement: Placement | None = None  # is set while there are such items
 
     def split(self, max_batches: int) -> Iterator["Batches"]:
         """Yield the same batches, up to `max_batches` at a time."""
@@ -62,23 +74,8 @@ class Batches:
                 sample=self.sample[rows],
                 pad=self.pad[rows],
                 pieces=self.pieces[rows],
+                placement=self.placement and self.placement.select(rows),
             )
-
-    def with_samples_for(self, rows: Ints, samples: list[Ints]) -> "Batches":
-        """Return the same batches, with `samples[i]` in place of the one entry in `rows[i]`."""
-        counts = np.ones_like(self.sample)
-        counts[rows] = list(map(len, samples))
-        starts = starts_of(counts)
-        sample = self.sample.repeat(counts)
-        sample[ranges(starts[rows], counts[rows])] = np.concatenate(samples)
-        return replace(
-            self,
-            bounds=starts[self.bounds],
-            subset=self.subset.repeat(counts),
-            sample=sample,
-            pad=self.pad.repeat(counts),
-            pieces=np.empty((len(sample), 0), np.int64),
-        )
 
 
 class _Drawn(NamedTuple):
@@ -115,14 +112,14 @@ def _order_of(subset: SubsetSpec, rules: Rules, layout: Layout) -> Order:
         and is_sliced(subset.size, subset.samples_per_item, sizes.window, sequential, layout.lanes)
     )
     places_per_step = 0
-    if rules.sync_ranks and subset.make_filler:
+    if rules.sync_ranks and subset.has_buckets:
         # Each rank of a step draws from a slice of its own, or else all draw from the whole pass.
         places_per_step = 1 if sliced else layout.group_size
     return subset.order(sizes, layout.version, sequential, sliced, places_per_step)
 
 
 class Plan:
-    """Turns the numbers of global batches into (subset, sample) pairs.
+    """Turns the numbers of global batches into (subset, item) pairs.
 
     It is a pure function of its arguments, so batches can be asked for in any order.
 
@@ -147,11 +144,7 @@ class Plan:
         orders = [_order_of(subset, spec.rules, layout) for subset in spec.subsets]
         self._locator = PassLocator(epochs, position, orders, layout.lanes, self.owned_lanes)
         self._shuffle = Shuffle(self._locator.orders, spec.rules.shuffle)
-        self._fillers = {
-            number: subset.make_filler(self._shuffle, len(self.owned_lanes))
-            for number, subset in enumerate(spec.subsets)
-            if subset.make_filler
-        }
+        self._places_items = any(subset.item_span for subset in spec.subsets)
 
     def batches(self, numbers: range) -> Batches:
         """Return the batches of any slice of `self.numbers`."""
@@ -170,7 +163,11 @@ class Plan:
         if drawn.is_padding is not None:
             pad[drawn.rows] = drawn.is_padding
         scales = self._epoch_draws.scales
-        batches = Batches(
+        placement = None
+        if self._places_items:
+            in_batches = position.select(_unsort(np.arange(len(items)), drawn.rows))
+            placement = Placement(self._shuffle, len(self.owned_lanes), in_batches)
+        return Batches(
             numbers=batch_numbers,
             bounds=starts_of(drawn.widths),
             scales=[scales[number] if scales else None for number in scale_numbers.tolist()],
@@ -178,8 +175,8 @@ class Plan:
             sample=_unsort(items, drawn.rows),
             pad=pad,
             pieces=np.empty((len(items), 0), np.int64),
+            placement=placement,
         )
-        return self._fill_items(batches, drawn, items, position)
 
     def _count_draws(self, numbers: Ints, widths: Ints, picks: NDArray[Any]) -> _Drawn:
         """Count how often each draw's subset was drawn before it, with one item for each draw.
@@ -237,22 +234,6 @@ class Plan:
             is_padding=None if drawn.is_padding is None else drawn.is_padding.repeat(counts),
             widths=widths,
         )
-
-    def _fill_items(
-        self, batches: Batches, drawn: _Drawn, items: Ints, position: PassPosition
-    ) -> Batches:
-        """Replace the items of the subsets that have a filler by their samples."""
-        if not self._fillers:
-            return batches
-        subset = drawn.items.subset
-        rows: list[int] = []
-        samples: list[Ints] = []
-        for first, length in zip(*runs(subset)):
-            if filler := self._fillers.get(int(subset[first])):
-                run = np.arange(first, first + length)
-                rows += drawn.rows[run].tolist()
-                samples += filler.fill(items[run], position.select(run))
-        return batches.with_samples_for(np.array(rows), samples) if rows else batches
 
     def chunks(
         self, max_samples: int, first_samples: int | None = None, at_once: int = 1

@@ -80,6 +80,13 @@ class Order(NamedTuple):
     # If it has only some of its subset's shards: the number that each one's first item has there.
     shard_starts: Ints | None = None
 
+    def in_subset(self, items: Ints) -> Ints:
+        """Turn numbers among its items into numbers among those of its subset."""
+        if self.shard_starts is None:
+            return items
+        shard, index = find_runs(starts_of(self.counts), items)
+        return self.shard_starts[shard] + index
+
 
 class PassPosition(NamedTuple):
     """Where some draws fall in their passes. Each array has one entry for each item drawn.
@@ -95,7 +102,7 @@ class PassPosition(NamedTuple):
     place: Ints  # the position within the segment
     clock: Ints  # lets all ranks choose the same bucket in a step. buckets.py says how
 
-    def select(self, rows: Ints) -> "PassPosition":
+    def select(self, rows: Ints | slice) -> "PassPosition":
         """Return the positions of some of the items."""
         return PassPosition._make(column[rows] for column in self)
 
@@ -189,10 +196,7 @@ class Shuffle:
     def _renumber_in_subset(self, orders: Ints, items: Ints) -> Ints:
         """Turn numbers among the items of an order into numbers among those of its subset."""
         for number, rows in places_by_value(orders):
-            order = self.orders[number]
-            if order.shard_starts is not None:
-                shard, index = find_runs(starts_of(order.counts), items[rows])
-                items[rows] = order.shard_starts[shard] + index
+            items[rows] = self.orders[number].in_subset(items[rows])
         return items
 
     def _items_in_order(self, position: PassPosition) -> Ints:
@@ -228,8 +232,8 @@ class Shuffle:
     def _in_equal_blocks(self, order: Ints, keys: Hashes, in_pass: Ints) -> Ints:
         return self._shuffle_shards(order, keys, self._shuffle_blocks(order, keys, in_pass))
 
-    def _shuffle_windows(self, position: PassPosition) -> Ints:
-        """Permute the places of each window, and return them as positions in the pass."""
+    def windows_at(self, position: PassPosition) -> tuple[Ints, Ints]:
+        """Return the start and the size of the window at each position of a sliced pass."""
         order, length = position.order, position.length
         window_start, window_size = window_of(position.place, length, self._window[order])
         if self._starts_small.any():
@@ -237,6 +241,12 @@ class Shuffle:
             rows = np.flatnonzero(self._starts_small[order] & is_long & (window_start == 0))
             part = _part_of_first_window(position.place[rows], window_size[rows])
             window_start[rows], window_size[rows] = part
+        return window_start, window_size
+
+    def _shuffle_windows(self, position: PassPosition) -> Ints:
+        """Permute the places of each window, and return them as positions in the pass."""
+        order, length = position.order, position.length
+        window_start, window_size = self.windows_at(position)
         keys = derive(derive(position.key, _WINDOWS), position.start + window_start)
         place = window_start + permute(position.place - window_start, window_size, keys)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from shardmix.errors import ConfigError
 from shardmix.plan.cut_blocks import Cuts
 from shardmix.plan.draw_table import SMALLEST_SHARE
 from shardmix.plan.scales import Scale
-from shardmix.plan.shuffle import GROUP_SHARDS, Order, PassPosition, Shuffle, ShuffleSizes
+from shardmix.plan.shuffle import GROUP_SHARDS, Order, ShuffleSizes
 from shardmix.plan.stop import StopRule
 from shardmix.plan.weights import staircase
 from shardmix.util.arrays import Floats, Ints, IntsLike, ceil_div, starts_of
@@ -49,17 +49,6 @@ class Rules:
     scales: Callable[[int], tuple[Scale, ...]] | None  # gives the scales of an epoch
 
 
-class Filler(Protocol):
-    """Says which samples a subset's items have, if that depends on where they fall in a pass."""
-
-    def fill(self, items: Ints, position: PassPosition) -> list[Ints]:
-        """Return the samples of each item, given its number and its position."""
-
-
-# It is called with the plan's shuffle, and the number of lanes that the process reads.
-FillerFactory: TypeAlias = Callable[[Shuffle, int], Filler]
-
-
 @dataclass(frozen=True, eq=False)
 class SubsetSpec:
     """One subset, as the plan sees it: shards with counts of items.
@@ -72,11 +61,12 @@ class SubsetSpec:
         sample_bytes: The mean size of a stored sample. It is 0 for data without shards, where
             every sample is as near as any other.
         samples_per_item: How many stored samples an item stands for, on average.
-        item_span: Over how many neighbouring items the samples of one item are spread.
+        item_span: Over how many neighbouring items the samples of one item are spread. It is
+            0 if the items are samples.
         always_scanned: Whether it is decoded in stored order even if it is not `sequential`.
         block_lengths: Given some shards and a `ShuffleSizes.run`, it returns the items in each of
             their blocks, shard after shard. None if blocks are cut anywhere.
-        make_filler: If given, the plan replaces each item by the samples that the filler names.
+        has_buckets: Whether each item is a batch of one bucket, on which ranks may have to agree.
     """
 
     name: str
@@ -88,7 +78,7 @@ class SubsetSpec:
     item_span: int = 0
     always_scanned: bool = False
     block_lengths: Callable[[Ints, int], Ints] | None = None
-    make_filler: FillerFactory | None = None
+    has_buckets: bool = False
 
     @cached_property
     def size(self) -> int:
@@ -109,7 +99,7 @@ class SubsetSpec:
         cuts = None
         if sizes.run and sliced and not sequential:
             cuts = self._cuts(sizes, counts, shards)
-        has_few_samples = self.samples_per_item == 1 and sizes.window <= LARGEST_SPLIT_WINDOW
+        has_few_samples = not self.item_span and sizes.window <= LARGEST_SPLIT_WINDOW
         has_all_shards = len(counts) >= len(self.counts)
         return Order(
             counts=counts,

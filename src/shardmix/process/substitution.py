@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from shardmix.errors import BadSample, DataError
-from shardmix.mixture.items.base import Expander
+from shardmix.mixture.items.expanding import Expander
 from shardmix.plan.plan import Batches
 from shardmix.plan.randomness import key_of
 from shardmix.process.collate import Sample

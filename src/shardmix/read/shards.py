@@ -12,7 +12,7 @@ from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import OffsetFormat
-from shardmix.mixture.items.base import Expander
+from shardmix.mixture.items.expanding import Expander
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan.plan import Batches, Layout
 from shardmix.read.fields import FieldPicker
@@ -224,8 +224,7 @@ class ShardTable:
         def lengths_of(catalog: Catalog) -> Lengths | None:
             return self.mixture.opener.lengths_of(catalog, storages[catalog])
 
-        all_items = [subset.items for subset in self.subsets]
-        return all_items[0].open_expander(all_items, lengths_of)
+        return Expander([subset.items for subset in self.subsets], lengths_of)
 
     def locate(self, batches: Batches) -> tuple[Ints, Ints]:
         """Return each planned sample's shard, and its index there."""

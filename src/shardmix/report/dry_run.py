@@ -259,7 +259,7 @@ def dry_run(
     run = _DryRun(shards, budget, _typical_by_catalog(shards))
     warm = run.counts.as_array()  # the counts once the caches are warm
     lookaheads = 0.0
-    for batches in plan.chunks(budget.chunk_samples):
+    for batches in map(shards.open_expander().expand, plan.chunks(budget.chunk_samples)):
         run.add_chunk(batches.subset, sample_ids(*shards.locate(batches)))
         while len(run) and run.is_full:
             lookaheads += 1 / len(run)

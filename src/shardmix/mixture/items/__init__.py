@@ -2,5 +2,6 @@
 
 base.py has the contract, `Items`. samples.py, packed_rows.py and bucket_batches.py each implement
 it, and building.py chooses among them by the settings. No other code asks which one it has, so
-another way of batching is one more `Items` and its line in building.py.
+another way of batching is one more `Items` and its line in building.py. expanding.py turns the
+items of planned batches into samples.
 """

@@ -3,18 +3,18 @@
 import enum
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.catalog.selecting.selection import SampleSet
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
-from shardmix.plan.plan import Batches
+from shardmix.plan.pools import Contents, Filler
 from shardmix.plan.shuffle import ShuffleSizes
-from shardmix.plan.spec import FillerFactory
 from shardmix.util.arrays import Ints, find_runs, starts_of
 
 # A substitute from a sequential shard is one of its first samples, which are cheap to reach.
@@ -39,31 +39,23 @@ class ItemShape(NamedTuple):
     item_span: int = 0
     overlap: int = 0  # so many neighbouring items have their samples among each other
     block_lengths: Callable[[Ints, int], Ints] | None = None
-    make_filler: FillerFactory | None = None
+    has_buckets: bool = False
     batch_size: int | None = None  # the items in a batch, if that is not for the user to say
     read_factor: float = 1  # the size of the samples that are read, over that of the mean sample
 
 
-class Expander:
-    """Replaces planned items by the samples to read, for one stream and from one thread.
+class FillerTools(NamedTuple):
+    """What the fillers of one stream share."""
 
-    This one is for items that the plan has turned into samples already.
-    """
-
-    def expand(self, batches: Batches) -> Batches:
-        """Return the same batches, with a row for each sample that has to be read."""
-        return batches
-
-    def can_replace(self, subset: int, sample: int, piece: Ints) -> bool:
-        """Return whether a sample may be the substitute in a row of `Batches.pieces`."""
-        return True
+    lengths_of: Callable[[Catalog, str], Lengths]  # opens a catalog's lengths in an edition
+    cache: LRUCache[Hashable, Contents]  # for what takes work to find, under keys of their choice
 
 
 class Items(ABC):
     """The items of one subset: what a pass goes through, and what a saved state counts.
 
-    An item becomes samples in one of two places. If arithmetic is enough, the plan does it, with
-    `ItemShape.make_filler`. If it takes stored data, the reader does, with `open_expander`.
+    The plan gives items and their places in a pass. An `Expander` then replaces those that are not
+    samples, with the help of `open_filler`.
 
     The defaults here are for items that each lie in one shard.
 
@@ -75,7 +67,7 @@ class Items(ABC):
     entry = Entry.SAMPLE
     are_samples = False  # whether an item is just one sample
     can_add_shards = True  # whether an unfinished pass can go on when the subset has more shards
-    expands_by_reading = False  # whether `Expander.expand` needs stored data
+    expands_by_reading = False  # whether its filler needs stored data
     isolates = False  # whether an entry has several documents, which a model must keep apart
     lengths_edition: str | None = None  # that of the lengths, if those are read again later
     token_fields: Sequence[str] = ()  # the fields whose token ids are copied into a batch's arrays
@@ -116,16 +108,9 @@ class Items(ABC):
 
     # Reading
 
-    def open_expander(
-        self, all_items: Sequence["Items"], lengths_of: Callable[[Catalog], Lengths | None]
-    ) -> Expander:
-        """Return the expander of a whole mix, so that its subsets share one cache.
-
-        Args:
-            all_items: The items of each subset, which all have this `entry`.
-            lengths_of: Opens the lengths of a catalog's samples.
-        """
-        return Expander()
+    def open_filler(self, tools: FillerTools) -> Filler | None:
+        """Return what gives the items' samples to one thread, or None if `are_samples`."""
+        return None
 
     def substitute(self, key: int, failed: int, sequential: bool) -> int:
         """Return a random sample that could take the place of one that has failed.
@@ -142,6 +127,10 @@ class Items(ABC):
         shard, index = find_runs(starts_of(counts), sample)
         near_start = min(SUBSTITUTES_NEAR_START, int(counts[shard]))
         return sample - int(index) + (key >> 32) % near_start
+
+    def can_replace(self, sample: int, piece: Ints, tools: FillerTools) -> bool:
+        """Return whether a sample may be the substitute in a row of `Batches.pieces`."""
+        return True
 
     def value_of(self, sample: int) -> int:
         """Return the index of a sample's value of `split_by`, among those that these items have."""

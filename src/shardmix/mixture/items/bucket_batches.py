@@ -9,7 +9,13 @@ import numpy as np
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.selection import SampleSet, Selection
-from shardmix.mixture.items.base import SUBSTITUTES_NEAR_START, Items, ItemShape, ReportRow
+from shardmix.mixture.items.base import (
+    SUBSTITUTES_NEAR_START,
+    FillerTools,
+    Items,
+    ItemShape,
+    ReportRow,
+)
 from shardmix.mixture.items.lengths import LengthScan, LengthTotals
 from shardmix.plan.buckets import BucketFiller, BucketTable
 from shardmix.plan.shuffle import ShuffleSizes
@@ -51,7 +57,7 @@ class BucketBatches(Items):
             # A batch of the rarest bucket is spread the widest.
             item_span=len(chain) // int(batch_counts.min()),
             overlap=len(batch_counts),
-            make_filler=functools.partial(BucketFiller, table),
+            has_buckets=True,
             batch_size=1,
         )
 
@@ -63,6 +69,9 @@ class BucketBatches(Items):
         by_row_groups = int(catalog.decode_unit.uncut_block * self.items_per_stored_sample)
         block = max(block, by_row_groups, self.min_uncut_block(catalog.needs_long_reads))
         return ShuffleSizes(window, min(block, len(self._table.bucket)))
+
+    def open_filler(self, tools: FillerTools) -> BucketFiller:
+        return BucketFiller(self._table)
 
     def substitute(self, key: int, failed: int, sequential: bool) -> int:
         """Return a random sample of the same bucket."""

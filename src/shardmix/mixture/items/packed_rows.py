@@ -1,30 +1,37 @@
 """Items that are rows of a fixed length, packed from documents or from whole samples.
 
 Only each group's count of rows is kept. A reader packs a group again, by plan/packing.py, to find
-out which pieces of which documents a row has.
+out which pieces of which documents a row has. The rows of a pool then exchange those.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import xxhash
-from cachetools import LRUCache
 
-from shardmix.catalog.catalog import SHARDS_AT_ONCE, Catalog
+from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.catalog.selecting.shard_loop import each_shard
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.config.lengths import Pack
 from shardmix.errors import DataError, warn
-from shardmix.mixture.items.base import Entry, Expander, Items, ItemShape, ReportRow
+from shardmix.mixture.items.base import Entry, FillerTools, Items, ItemShape, ReportRow
 from shardmix.mixture.items.lengths import LengthScan, LengthTotals, selected_lengths
 from shardmix.plan import packing
-from shardmix.plan.plan import Batches
-from shardmix.plan.shuffle import ShuffleSizes
+from shardmix.plan.pools import (
+    Contents,
+    Filler,
+    Pool,
+    PoolPlaces,
+    positions_in,
+    random_keys,
+    whole_windows,
+)
+from shardmix.plan.shuffle import Order, PassPosition, Shuffle, ShuffleSizes, whole_pass, window_of
 from shardmix.storage.storage import digest
 from shardmix.util.arrays import (
     Floats,
@@ -34,23 +41,19 @@ from shardmix.util.arrays import (
     places_by_value,
     ranges,
     runs,
-    stable_order,
     starts_of,
 )
-from shardmix.util.caches import sized_lru
 from shardmix.util.processes import cores
 from shardmix.util.text import printable
 from shardmix.util.threads import in_order
 
-_CACHED_BYTES = 2**26  # of the groups that a reader has packed
 _NOTABLE_ROUNDING = 0.02  # of the total length
 
-
-class PackedGroup(NamedTuple):
-    """The rows of one group of documents."""
-
-    pieces: Ints  # from `packing.pack_documents`, with the subset's numbers for the documents
-    row_starts: Ints  # each row's first piece, followed by the total
+# These decide the order. A pool needs many pieces of each length, and must be quick to fill.
+_FIRST_VERSION_WITH_POOLS = 3
+_POOL_ROWS = 2**13
+_POOL_DOCUMENTS = 2**17
+_SHARED_POOL_DIVISOR = 4  # a pool that all lanes fill is smaller by this factor
 
 
 class PackedRows(Items):
@@ -110,10 +113,10 @@ class PackedRows(Items):
             sums["too_long"] += int((lengths > row_length).sum())
             group_starts = packing.group_starts(lengths, row_length)
             for group_lengths in filter(len, np.split(lengths, group_starts[1:-1])):
-                pieces = packing.pack_documents(group_lengths, row_length, self._too_long)
-                row_count = int(pieces[:, packing.ROW].max(initial=-1)) + 1
+                rows = packing.pack_documents(group_lengths, row_length, self._too_long)
+                pieces = rows.pieces
                 lengths_hash = xxhash.xxh32_intdigest(group_lengths.astype("<i8").tobytes())
-                groups.append((shard, len(group_lengths), row_count, lengths_hash))
+                groups.append((shard, len(group_lengths), rows.item_count, lengths_hash))
                 sums["pieces"] += len(pieces)
                 sums["length"] += int(pieces[:, packing.LENGTH].sum())
                 sums["length_read"] += int(pieces[:, packing.DOCUMENT_LENGTH].sum())
@@ -179,30 +182,38 @@ class PackedRows(Items):
         first, lengths = runs(first_in_shard, documents_before // run)
         return self.row_starts[groups[first] + lengths] - self.row_starts[groups[first]]
 
-    def open_expander(
-        self, all_items: Sequence[Items], lengths_of: Callable[[Catalog], Lengths | None]
-    ) -> Expander:
-        return _RowExpander(all_items, lengths_of)
+    def open_filler(self, tools: FillerTools) -> Filler:
+        return _RowFiller(self, tools)
 
-    def group_lengths(self, group: int, lengths: Lengths) -> Ints:
-        """Return the lengths of a group's documents, as they are packed."""
-        shard = int(self.group_shards[group])
+    def documents_in(self, first_rows: Ints, row_counts: Ints) -> int:
+        """Count the documents in the groups of some shards, which are given by their rows."""
+        has_rows = row_counts > 0
+        first_groups = self.row_starts.searchsorted(first_rows[has_rows], "right") - 1
+        stop_groups = self.row_starts.searchsorted((first_rows + row_counts)[has_rows], "left")
+        return int((self.document_starts[stop_groups] - self.document_starts[first_groups]).sum())
+
+    def pack_group(self, group: int, shard_lengths: Floats) -> Contents:
+        """Pack a group again, as it was packed for the plan, given the lengths of its shard."""
         documents = np.arange(*self.document_starts[group : group + 2])
+        shard = self.group_shards[group]
         indexes = self.selected.stored(documents) - self.catalog.starts[shard]
-        return self._whole_lengths(lengths.of_shard(shard)[indexes])
-
-    def pack_group(self, group: int, lengths: Lengths) -> PackedGroup:
-        """Pack a group again, as it was packed for the plan."""
-        group_lengths = self.group_lengths(group, lengths)
-        pieces = packing.pack_documents(group_lengths, self._row_length, self._too_long)
-        pieces[:, packing.DOCUMENT] += self.document_starts[group]
-        piece_counts = np.bincount(pieces[:, packing.ROW])
-        if len(piece_counts) != self.row_starts[group + 1] - self.row_starts[group]:
+        lengths = self._whole_lengths(shard_lengths[indexes])
+        rows = packing.pack_documents(lengths, self._row_length, self._too_long)
+        if rows.item_count != self.row_starts[group + 1] - self.row_starts[group]:
             raise DataError(
-                f"{self.catalog.describe_shard(self.group_shards[group])}: its lengths have "
-                "changed since the mix was built. Build the mix again"
+                f"{self.catalog.describe_shard(shard)}: its lengths have changed since the mix was "
+                "built. Build the mix again"
             )
-        return PackedGroup(pieces, starts_of(piece_counts))
+        return rows._replace(samples=documents[rows.samples])
+
+    def can_replace(self, sample: int, piece: Ints, tools: FillerTools) -> bool:
+        """A whole sample must fit the room that the failed one had. Tokens are cut to fit."""
+        if not self._packs_samples:
+            return True
+        shards, indexes = self.catalog.locate(self.selected.stored(np.array([sample])))
+        lengths = tools.lengths_of(self.catalog, self.lengths_edition).of_shard(int(shards[0]))
+        [length] = self._whole_lengths(lengths[indexes])
+        return bool(0 < length <= piece[packing.LENGTH])
 
     def describe(self, row: ReportRow) -> list[ReportRow]:
         too_long = self._facts["too_long"]
@@ -254,77 +265,79 @@ class PackedRows(Items):
         return f"has other token counts, most likely since {cause} differs from the checkpoint's"
 
 
-class _RowExpander(Expander):
-    """Replaces packed rows by their documents, which are then read like any samples."""
+class _RowFiller(Filler):
+    """Finds the documents of a subset's rows, which are then read like any samples.
 
-    def __init__(
-        self, all_items: Sequence[Items], lengths_of: Callable[[Catalog], Lengths | None]
-    ) -> None:
-        self._rows: list[PackedRows] = []  # by subset
-        self._lengths: dict[Catalog, Lengths] = {}  # in the edition that was planned with
-        for rows in all_items:
-            assert isinstance(rows, PackedRows)
-            self._rows.append(rows)
-            if rows.catalog not in self._lengths:
-                lengths = lengths_of(rows.catalog)
-                assert lengths is not None
-                planned = lengths.source.in_edition(rows.lengths_edition)
-                self._lengths[rows.catalog] = lengths.with_source(planned)
-        self._groups: LRUCache[tuple[int, int], PackedGroup]  # by subset and group
-        self._groups = sized_lru(_CACHED_BYTES, lambda group: group.pieces.nbytes)
+    In a sliced pass a pool is a run of a shuffle window's places. These hold random rows of the
+    window, so a pool has documents from all over it, and yet its size is bounded.
 
-    def expand(self, batches: Batches) -> Batches:
-        """Return the batches with a sample for each piece. ROW is then the row in its batch."""
-        tables = []
-        entries = []  # for each piece, where its row stands in `batches`
-        for subset, places in places_by_value(batches.subset):
-            groups, rows_in_group = find_runs(self._rows[subset].row_starts, batches.sample[places])
-            self._prefetch_lengths(subset, groups)
-            for group, members in places_by_value(groups):
-                pieces, row_starts = self._packed_group(subset, group)
-                rows = rows_in_group[members]
-                piece_counts = row_starts[rows + 1] - row_starts[rows]
-                tables.append(pieces[ranges(row_starts[rows], piece_counts)])
-                entries.append(np.repeat(places[members], piece_counts))
+    A pass that is not sliced is shared by all lanes, and each would have to fill all such pools for
+    its few rows. So a pool there is a run of rows in stored order, which takes only a few groups.
+    """
 
-        entry = np.concatenate(entries)
-        order = stable_order(entry)
-        entry = entry[order]
-        pieces = np.concatenate(tables)[order]
-        pieces[:, packing.ROW] = ranges(0, np.diff(batches.bounds))[entry]
-        return replace(
-            batches,
-            bounds=entry.searchsorted(batches.bounds),
-            subset=batches.subset[entry],
-            sample=pieces[:, packing.DOCUMENT],
-            pad=batches.pad[entry],
-            pieces=pieces,
+    def __init__(self, rows: PackedRows, tools: FillerTools) -> None:
+        self._rows = rows
+        self._tools = tools
+
+    def as_stored(self, items: Ints) -> Contents:
+        groups, rows_in_group = find_runs(self._rows.row_starts, items)
+        members = dict(places_by_value(groups))
+        return Contents.merged(
+            [
+                (members[group], packed.select(rows_in_group[members[group]]))
+                for group, packed in self._packed_groups(list(members))
+            ]
         )
 
-    def can_replace(self, subset: int, sample: int, piece: Ints) -> bool:
-        """A whole sample must fit the room that the failed one had. Tokens are cut to fit."""
-        rows = self._rows[subset]
-        if rows.entry is Entry.ROW_OF_TOKENS:
-            return True
-        group, index = find_runs(rows.document_starts, sample)
-        length = rows.group_lengths(int(group), self._lengths[rows.catalog])[index]
-        return bool(0 < length <= piece[packing.LENGTH])
+    def exchanges(self, order: Order) -> bool:
+        return order.version >= _FIRST_VERSION_WITH_POOLS
 
-    def _packed_group(self, subset: int, group: int) -> PackedGroup:
-        if (subset, group) not in self._groups:
-            rows = self._rows[subset]
-            self._groups[subset, group] = rows.pack_group(group, self._lengths[rows.catalog])
-        return self._groups[subset, group]
+    def largest_pool(self, order: Order) -> int:
+        """It depends on the order's shards alone, and so stays when the subset gets more."""
+        first_rows = order.shard_starts
+        if first_rows is None:
+            first_rows = starts_of(order.counts)[:-1]
+        documents = self._rows.documents_in(first_rows, order.counts)
+        size = min(_POOL_ROWS, _POOL_DOCUMENTS * order.size // documents)
+        if order.sliced:
+            return max(1, min(size, order.window))
+        return max(1, size // _SHARED_POOL_DIVISOR)
 
-    def _prefetch_lengths(self, subset: int, groups: Ints) -> None:
-        """Load the lengths of remote shards side by side, for the groups that are not cached."""
-        rows = self._rows[subset]
-        if not rows.catalog.remote:
-            return
-        new_groups = [
-            group for group in set(groups.tolist()) if (subset, group) not in self._groups
-        ]
-        shards = sorted(set(rows.group_shards[new_groups].tolist()))
-        if len(shards) > 1:
-            for _ in in_order(self._lengths[rows.catalog].of_shard, shards, SHARDS_AT_ONCE):
-                pass  # they stay in the cache of `Lengths`
+    def find_pools(self, shuffle: Shuffle, position: PassPosition) -> PoolPlaces:
+        order = shuffle.orders[position.order[0]]
+        place = position.place
+        if not order.sliced:
+            place = whole_pass(place, position.length, position.key)  # in stored order
+        position = position._replace(place=place, clock=place)  # rows have no use for a clock
+        windows = whole_windows(shuffle, position)
+        start, size = window_of(windows.offset, windows.size, self.largest_pool(order))
+        return PoolPlaces(position, windows.offset - start, size)
+
+    def fill(self, shuffle: Shuffle, pools: Sequence[Pool]) -> Contents:
+        order = shuffle.orders[pools[0].order]
+        position = positions_in(pools)
+        rows = shuffle.items_at(position) if order.sliced else order.in_subset(position.place)
+        sizes = np.array([pool.size for pool in pools])
+        return packing.exchange(self.as_stored(rows), sizes, random_keys(pools))
+
+    def _packed_groups(self, groups: list[int]) -> Iterator[tuple[int, Contents]]:
+        """Yield the rows of each group. The cached ones come first, before others evict them."""
+        rows = self._rows
+        cache = self._tools.cache
+        missing = defaultdict(list)  # by shard
+        for group in groups:
+            if (rows, group) in cache:
+                yield group, cache[rows, group]
+            else:
+                missing[int(rows.group_shards[group])].append(group)
+
+        lengths = self._tools.lengths_of(rows.catalog, rows.lengths_edition)
+        shards = list(missing)
+        if rows.catalog.remote and len(shards) > 1:
+            loaded = in_order(lengths.of_shard, shards, SHARDS_AT_ONCE)
+        else:
+            loaded = map(lengths.of_shard, shards)
+        for shard_lengths, shard in zip(loaded, shards):
+            for group in missing[shard]:
+                packed = cache[rows, group] = rows.pack_group(group, shard_lengths).compact()
+                yield group, packed
