@@ -101,6 +101,12 @@ def test_certificates_that_the_sdk_was_told_of_are_trusted(tmp_path, monkeypatch
         assert everything("s3://data/a-{000..001}.tar", storage_options=options) == KEYS
 
 
+def test_a_missing_bundle_does_not_pass_for_a_missing_shard(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "gone.pem"))
+    with pytest.raises(shardmix.ConfigError, match=r"does not exist\. Correct AWS_CA_BUNDLE"):
+        everything("s3://data/a.tar", storage_options={"endpoint_url": server.url.replace("http", "https")})
+
+
 def by_signed_url(request):
     return "X-Amz-Signature=" in request.query
 

@@ -22,6 +22,7 @@ from shardmix.config.storage import Network, StorageConfig
 from shardmix.storage import tls_relay
 from shardmix.storage.certificates import trusted
 from shardmix.storage.connection import Connection
+from shardmix.storage.faults import TransientError
 from shardmix.storage.storage import Storage
 from tests.support.clouds import scripted
 from tests.support.server import Server, self_signed
@@ -132,6 +133,15 @@ def test_only_the_server_can_end_a_reply_that_has_no_length(tmp_path, certificat
         else:
             with pytest.raises((ssl.SSLError, ConnectionError)):
                 connection.read(5)
+
+
+def test_a_server_that_never_shakes_hands_times_out_and_gets_no_request(server):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        connection = Connection(*silent.getsockname(), trusted(), 0.1, None)
+        with contextlib.closing(connection), pytest.raises(TransientError, match="timed out"):
+            connection.request(GET)
+        with silent.accept()[0] as accepted, accepted.makefile("rb") as received:
+            assert b"a.tar" not in received.read()
 
 
 def test_a_relay_that_was_killed_is_replaced_without_a_retry(server):

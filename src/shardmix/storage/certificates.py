@@ -6,6 +6,7 @@ import ssl
 
 from shardmix.errors import ConfigError
 from shardmix.storage.tls_relay_program import OPENSSL_VARIABLES, Trust, as_keyword, context_for
+from shardmix.util.text import printable
 
 _BUNDLE_VARIABLES = ("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE")
 
@@ -36,6 +37,11 @@ def _trusted(only: str | None, environment: tuple[str | None, ...]) -> Trust:
     """Check the bundles. Loading one is slow, so this is cached until `environment` changes."""
     variables = environment[: len(OPENSSL_VARIABLES)]
     if only:
+        if not os.path.exists(only):
+            raise ConfigError(
+                f"the certificate bundle {printable(only)} does not exist. Correct AWS_CA_BUNDLE, "
+                "REQUESTS_CA_BUNDLE or the option `verify`"
+            )
         return Trust(os.path.abspath(only), (), variables)
     bundles = added_bundles()
     bundles.pop(ssl.get_default_verify_paths().cafile, None)
