@@ -83,7 +83,7 @@ def decoded(files, key=0, **settings):
     stored = {Column(name, name): data for name, data in files.items()}
     inferred = KindInferrer(config, "d").infer([FirstSample(stored, is_exact=False)])
     decoder = SampleDecoder(config, "d", inferred, evaluation=False)
-    values, geometry = decoder.decode(stored, config.resize, key, lambda picture, pixels: pixels)
+    values, geometry = decoder.decode(stored, config.resize, key)
     return values | {"geometry": geometry}
 
 

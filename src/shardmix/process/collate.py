@@ -1,6 +1,7 @@
 """The last step: stacks samples into a batch, without changing any value."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -43,25 +44,23 @@ class PictureRows:
         A picture with another shape or type than the field's first gets separate memory instead.
         """
         if name not in self._arrays:
-            self._allocate(name, pixels.shape, pixels.dtype)
+            self._arrays[name] = np.empty((self._count, *pixels.shape), pixels.dtype)
+            self._row_views[name] = [None] * self._count
             if pixels.ndim < _VIDEO_AXES:
                 self.stills[name] = pixels.ndim
         target = self._arrays[name][row]
         if target.shape != pixels.shape or target.dtype != pixels.dtype:
             return torch.from_numpy(pixels.copy())
-        np.copyto(target, pixels)
+        target[...] = pixels
         tensor = torch.from_numpy(target)
         self._row_views[name][row] = tensor
         return tensor
 
-    def put_numbers(self, name: str, row: int, numbers: Sequence[int]) -> NDArray[np.int64]:
-        """Write a few integers into their row, which is several times quicker than stacking."""
-        if name not in self._arrays:
-            self._allocate(name, (len(numbers),), np.int64)
-        target = self._arrays[name][row]
-        target[:] = numbers
-        self._row_views[name][row] = target
-        return target
+    def adopt(self, name: str, array: NDArray[Any]) -> list[NDArray[Any]]:
+        """Keep a finished array as a field of the batch, and return a view of each row."""
+        self._arrays[name] = array
+        self._row_views[name] = list(array)
+        return self._row_views[name]
 
     def collate(self, samples: Sequence[Sample]) -> dict[str, Any]:
         """Do what `collate` does, but reuse each array whose rows the samples still hold."""
@@ -73,10 +72,6 @@ class PictureRows:
             else:
                 batch[name] = _collate_field(name, columns)
         return batch
-
-    def _allocate(self, name: str, shape: tuple[int, ...], dtype: Any) -> None:
-        self._arrays[name] = np.empty((self._count, *shape), dtype)
-        self._row_views[name] = [None] * self._count
 
     def _are_unchanged_rows(self, name: str, values: list[Any]) -> bool:
         """Tell whether a field's values are the very views that were handed out for its rows."""
@@ -103,7 +98,7 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def columns_of(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     """Return the values of each field, with None where a sample lacks it."""
-    names = dict.fromkeys(name for sample in samples for name in sample)
+    names = dict.fromkeys(itertools.chain.from_iterable(samples))
     return {name: [sample.get(name) for sample in samples] for name in names}
 
 

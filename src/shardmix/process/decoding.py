@@ -1,8 +1,8 @@
 """The first step: turns the bytes of a batch into decoded samples."""
 
 import functools
-from collections import defaultdict
-from typing import Any
+from collections import defaultdict, deque
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -13,11 +13,15 @@ from shardmix.plan.scales import Size
 from shardmix.process.collate import PictureRows, Sample
 from shardmix.process.geometry.chooser import FieldPicture
 from shardmix.process.geometry.picture import Geometry
-from shardmix.process.sample_decoder import SampleDecoder
+from shardmix.process.sample_decoder import PreparedSample, SampleDecoder
+from shardmix.read.fields import Column
 from shardmix.read.raw_batch import NULL, RawBatch, has_marker
 from shardmix.read.shards import ShardTable
 from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
+
+# A sample whose pictures are not yet decoded, with its row and its subset's decoder.
+_WaitingSample: TypeAlias = tuple[int, SampleDecoder, PreparedSample]
 
 
 class BatchDecoder:
@@ -41,34 +45,35 @@ class BatchDecoder:
             rows: Where to write the pictures. With None, each gets separate memory.
         """
         samples = []
-        for row, subset in enumerate(raw.subset.tolist()):
+        geometries: list[Geometry | None] = [None] * len(raw.keys)
+        # Decoding pixels evicts the interpreter from the processor's caches, which makes the Python
+        # around it twice as slow. So headers are read and crops are chosen for all samples first.
+        waiting: deque[_WaitingSample] = deque()
+        for row, (subset, number) in enumerate(zip(raw.subset.tolist(), raw.sample.tolist())):
             catalog = self._catalog_of_subset[subset]
             sample = origin_of(raw, row)
-            # A field that the setting `fields` picks stays None if the sample lacks it.
-            sample |= dict.fromkeys(self._shards.pickers[catalog].choices)
+            if self._picks_fields:  # such a field stays None if the sample lacks it
+                sample |= dict.fromkeys(self._shards.pickers[catalog].choices)
             samples.append(sample)
             if row in raw.failures:
                 continue
-            stored = {
-                column: values[row]
-                for column, values in raw.columns.items()
-                if values[row] is not None
-            }
             if raw.scale:
                 size: Size | None = raw.scale.size
             else:  # the setting `resize`, or the size of the sample's aspect bucket
-                size = self._shards.subsets[subset].shown_as(raw.sample[row]).resize
-            seed = key << 32 | row
-            store = functools.partial(_store_picture, rows, row)
+                size = self._shards.subsets[subset].shown_as(number).resize
             try:
                 decoder = self._decoders.get(catalog) or self._new_decoder(catalog)
-                values, geometry = decoder.decode(stored, size, seed, store)
+                prepared = decoder.prepare(_stored_fields(raw, row), size, seed=key << 32 | row)
             except ShardmixError as error:
-                raw.failures[row] = type(error)(f"{describe_sample(sample)}: {error}")
+                _add_failure(raw, row, error)
                 continue
-            sample |= values
-            if self._reports_geometry:
-                _report_geometry(sample, geometry, rows, row)
+            geometries[row] = prepared.geometries[0] if prepared.geometries else None
+            waiting.append((row, decoder, prepared))
+            if not _is_cheap_to_hold(prepared):
+                _decode_waiting(waiting, raw, samples, rows)
+        _decode_waiting(waiting, raw, samples, rows)
+        if self._reports_geometry:
+            _report_geometries(samples, geometries, rows)
         return samples
 
     def _new_decoder(self, catalog: int) -> SampleDecoder:
@@ -158,6 +163,35 @@ def _columns_by_name(raw: RawBatch) -> dict[str, list[Any]]:
     return columns
 
 
+def _stored_fields(raw: RawBatch, row: int) -> dict[Column, Any]:
+    """Return the fields that a sample has, as its shard stores them."""
+    columns = raw.columns.items()
+    return {column: values[row] for column, values in columns if values[row] is not None}
+
+
+def _add_failure(raw: RawBatch, row: int, error: ShardmixError) -> None:
+    raw.failures[row] = type(error)(f"{describe_sample(origin_of(raw, row))}: {error}")
+
+
+def _is_cheap_to_hold(sample: PreparedSample) -> bool:
+    """Tell whether a sample's pictures are all JPEGs. An open array or video takes memory."""
+    return all(field.picture.is_jpeg for field in sample.pictures)
+
+
+def _decode_waiting(
+    waiting: deque[_WaitingSample], raw: RawBatch, samples: list[Sample], rows: PictureRows | None
+) -> None:
+    """Decode the pictures of all waiting samples, and add each one's values to `samples`."""
+    while waiting:
+        row, decoder, prepared = waiting.popleft()  # so that its full-size pixels are freed
+        try:
+            decoder.decode_pictures(prepared, functools.partial(_store_picture, rows, row))
+        except ShardmixError as error:
+            _add_failure(raw, row, error)
+        else:
+            samples[row] |= prepared.values
+
+
 def _store_picture(
     rows: PictureRows | None, row: int, field: FieldPicture, pixels: NDArray[Any]
 ) -> torch.Tensor:
@@ -167,12 +201,16 @@ def _store_picture(
     return torch.from_numpy(pixels.copy())
 
 
-def _report_geometry(
-    sample: Sample, geometry: Geometry | None, rows: PictureRows | None, row: int
+def _report_geometries(
+    samples: list[Sample], geometries: list[Geometry | None], rows: PictureRows | None
 ) -> None:
-    """Add the fields that say what was done to a sample's first picture, or zeros without one."""
-    size = geometry.upright_size if geometry else (0, 0)
-    crop = tuple(map(round, geometry.box)) if geometry else (0, 0, 0, 0)
-    for name, numbers in (("__original_size__", size), ("__crop__", crop)):
-        sample[name] = rows.put_numbers(name, row, numbers) if rows else np.array(numbers)
-    sample["__flipped__"] = geometry.flipped if geometry else False
+    """Add the fields that say what was done to each sample's first picture, or zeros without one."""
+    sizes = np.array([each.upright_size if each else (0, 0) for each in geometries], np.int64)
+    boxes = np.array([tuple(each.box) if each else (0, 0, 0, 0) for each in geometries])
+    crops = np.rint(boxes).astype(np.int64)
+    for name, numbers in (("__original_size__", sizes), ("__crop__", crops)):
+        views = rows.adopt(name, numbers) if rows else numbers
+        for sample, view in zip(samples, views):
+            sample[name] = view
+    for sample, geometry in zip(samples, geometries):
+        sample["__flipped__"] = geometry.flipped if geometry else False

@@ -5,7 +5,9 @@ pictures have to be cropped alike, so decoding takes three steps:
 
 1. `open` decodes the other fields, but reads only the header of each picture.
 2. `choose_geometries` decides how each picture is oriented, cropped, resized and flipped.
-3. `decode`, which calls the two above, decodes each picture straight into its geometry.
+3. `decode_pictures` decodes each picture straight into its geometry.
+
+`prepare` takes the first two steps, and `decode` takes all three.
 """
 
 import math
@@ -39,7 +41,6 @@ from shardmix.util.text import describe_error, printable
 
 _UNLISTED = math.inf
 _MAX_CACHED_FIELDS = 10_000  # some data has new field names in every sample
-_JPEG_SIGNATURE = b"\xff\xd8"
 _TYPES_IN_LISTS_OF_FILES = (Picture, ArrayWithUnknownAxes, list, bytes, type(None))
 _AUDIO_EXTENSIONS = ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac")
 _VIDEO_EXTENSIONS = ("mp4", "mov", "mkv", "webm", "avi")
@@ -71,6 +72,14 @@ class OpenSample(NamedTuple):
     values: dict[str, Any]  # by the field's name in the batch
     pictures: list[FieldPicture]  # sorted, so that the first is the one that the batch reports on
     array_holders: list[tuple[Column, Any]]  # the values that may hold plain arrays
+
+
+class PreparedSample(NamedTuple):
+    """A sample that is decoded except for its pictures, whose geometries have been chosen."""
+
+    values: dict[str, Any]  # by the field's name in the batch
+    pictures: list[FieldPicture]
+    geometries: list[Geometry]  # one for each picture
 
 
 def _pixels_as_they_are(field: FieldPicture, pixels: Any) -> Any:
@@ -106,20 +115,23 @@ class SampleDecoder:
         self._field_decoders: dict[Column, FieldDecoder] = {}
 
     def decode(
-        self,
-        stored: Mapping[Column, Any],
-        size: Size | None,
-        seed: int = 0,
-        store: Callable[[FieldPicture, Any], Any] = _pixels_as_they_are,
+        self, stored: Mapping[Column, Any], size: Size | None, seed: int = 0
     ) -> tuple[dict[str, Any], Geometry | None]:
         """Return a sample's values by field, and the geometry of its first picture if it has one.
+
+        `prepare` explains the arguments and the errors.
+        """
+        sample = self.prepare(stored, size, seed)
+        self.decode_pictures(sample, _pixels_as_they_are)
+        return sample.values, sample.geometries[0] if sample.geometries else None
+
+    def prepare(self, stored: Mapping[Column, Any], size: Size | None, seed: int) -> PreparedSample:
+        """Open a sample, and choose the geometry of each of its pictures.
 
         Args:
             stored: The sample's fields as the shard has them.
             size: The height and width to resize pictures to, or None to keep their sizes.
             seed: Seeds the sample's random crop and flip.
-            store: Gets each decoded picture as a NumPy view, which may have any strides. It
-                returns the value that the sample holds for that picture.
 
         Raises:
             UnclearKind: A field might get a wrong value, unless the user sets its kind.
@@ -128,18 +140,28 @@ class SampleDecoder:
         try:
             sample = self.open(stored)
             geometries = self.choose_geometries(sample, size, seed)
-            for field, geometry in zip(sample.pictures, geometries):
-                try:
-                    pixels = field.picture.decode(geometry)
-                except Exception as error:
-                    raise _error_in_field(field.column, error) from error
-                _set_picture_value(sample.values, field, store(field, pixels))
         except Ambiguity as ambiguity:
-            unclear = unclear_kind_error([ambiguity], self.configured_kinds)
-            if isinstance(ambiguity, AspectMismatch) and self._settings.tolerant:
-                raise DataError(str(unclear)) from None
-            raise unclear from None
-        return sample.values, geometries[0] if geometries else None
+            raise self._refusal(ambiguity) from None
+        return PreparedSample(sample.values, sample.pictures, geometries)
+
+    def decode_pictures(
+        self, sample: PreparedSample, store: Callable[[FieldPicture, Any], Any]
+    ) -> None:
+        """Decode a sample's pictures into its values. This raises the same errors as `prepare`.
+
+        Args:
+            sample: What `prepare` returned.
+            store: Gets each decoded picture as a NumPy view, which may have any strides. It
+                returns the value that the sample holds for that picture.
+        """
+        for field, geometry in zip(sample.pictures, sample.geometries):
+            try:
+                pixels = field.picture.decode(geometry)
+            except Ambiguity as ambiguity:
+                raise self._refusal(ambiguity.in_field(field.column)) from None
+            except Exception as error:
+                raise _error_in_field(field.column, error) from error
+            _set_picture_value(sample.values, field, store(field, pixels))
 
     def open(self, stored: Mapping[Column, Any]) -> OpenSample:
         """Read the header of each picture, and decode all other fields. May raise `Ambiguity`."""
@@ -176,7 +198,7 @@ class SampleDecoder:
         return sample
 
     def choose_geometries(self, sample: OpenSample, size: Size | None, seed: int) -> list[Geometry]:
-        """Return the geometry of each picture. `size` and `seed` are those of `decode`.
+        """Return the geometry of each picture. `size` and `seed` are those of `prepare`.
 
         Raises:
             Ambiguity: An image does not fit its inferred kind, or an array without a kind looks
@@ -202,6 +224,13 @@ class SampleDecoder:
         """Tell whether decoding a field would load a pickle, which can run code."""
         kind = configured_kind(column, self.configured_kinds, self.has_geometry)
         return loads_pickle(column, kind)
+
+    def _refusal(self, ambiguity: Ambiguity) -> ShardmixError:
+        """Return the error for an ambiguity, with the `decode` line that would settle it."""
+        unclear = unclear_kind_error([ambiguity], self.configured_kinds)
+        if isinstance(ambiguity, AspectMismatch) and self._settings.tolerant:
+            return DataError(str(unclear))
+        return unclear
 
     def _new_field_decoder(self, column: Column) -> FieldDecoder:
         configured = configured_kind(column, self.configured_kinds, self.has_geometry)
@@ -247,7 +276,7 @@ class SampleDecoder:
     def _check_image(self, field: FieldPicture, sample: OpenSample) -> None:
         """Raise `Ambiguity` for an image under `auto` that does not fit its inferred kind."""
         data = field.picture.image_file
-        if data is None or (field.kind.name == "rgb" and data.startswith(_JPEG_SIGNATURE)):
+        if data is None or (field.kind.name == "rgb" and field.picture.is_jpeg):
             return
         name = field.column.name
         decoder = self._field_decoders[field.column]

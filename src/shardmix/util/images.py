@@ -3,6 +3,7 @@
 import functools
 import io
 import re
+import struct
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -37,11 +38,12 @@ _SIGNATURES = re.compile(
 )
 _IMAGE_COLUMN = re.compile(r"(?i)(^|[._ ])(image|img|picture|photo)$")
 
-_EXIF_ORIENTATION = 0x0112
+EXIF_ORIENTATION = 0x0112
 _SIDEWAYS = (5, 6, 7, 8)  # the orientations that swap height and width
 
-_JPEG_SIGNATURE = b"\xff\xd8"
+JPEG_SIGNATURE = b"\xff\xd8"
 _JPEG_START_OF_SCAN = 0xDA
+_JPEG_SEGMENT_HEADER = struct.Struct(">BBH")  # 0xFF, the marker, and the length of the rest
 # The markers of comments, and of each application's segment except Adobe's colour space.
 _JPEG_METADATA = {*range(0xE0, 0xEE), 0xEF, 0xFE}
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -110,7 +112,7 @@ def orientation(image: "Image.Image") -> int | None:
     if "exif" not in image.info and not comes_upright(image):
         return None
     try:
-        stored = image.getexif().get(_EXIF_ORIENTATION)
+        stored = image.getexif().get(EXIF_ORIENTATION)
     except Exception:  # corrupt metadata must not cost the picture
         return None
     return next((valid for valid in range(1, 9) if valid == stored), None)
@@ -132,14 +134,15 @@ def header_size(data: bytes) -> list[int]:
 
 def jpeg_segments(data: bytes) -> Iterator[tuple[int, int, int]]:
     """Yield the marker, start and end of each segment before a JPEG's pixels, if it is a JPEG."""
-    if not data.startswith(_JPEG_SIGNATURE):
+    if not data.startswith(JPEG_SIGNATURE):
         return
-    start = len(_JPEG_SIGNATURE)
-    while start + 4 <= len(data) and data[start] == 0xFF:
-        marker = data[start + 1]
-        if marker in (_JPEG_START_OF_SCAN, 0xFF):
+    start = len(JPEG_SIGNATURE)
+    last_start = len(data) - _JPEG_SEGMENT_HEADER.size
+    while start <= last_start:
+        prefix, marker, length = _JPEG_SEGMENT_HEADER.unpack_from(data, start)
+        if prefix != 0xFF or marker in (_JPEG_START_OF_SCAN, 0xFF):
             return
-        end = start + 2 + int.from_bytes(data[start + 2 : start + 4])
+        end = start + 2 + length
         yield marker, start, end
         start = end
 
@@ -149,7 +152,7 @@ def without_metadata(data: bytes) -> bytes:
     if segments := list(jpeg_segments(data)):
         kept = [data[start:end] for marker, start, end in segments if marker not in _JPEG_METADATA]
         _, _, pixels_start = segments[-1]
-        return b"".join([_JPEG_SIGNATURE, *kept, data[pixels_start:]])
+        return b"".join([JPEG_SIGNATURE, *kept, data[pixels_start:]])
     if not data.startswith(_PNG_SIGNATURE):
         return data
     parts = [_PNG_SIGNATURE]

@@ -15,7 +15,7 @@ TEXT_FIELD_EXTENSIONS = frozenset((*TEXT_EXTENSIONS, *INTEGER_EXTENSIONS, *JSON_
 
 def decode_text(data: bytes) -> str:
     """Decode a field as UTF-8. Unlike webdataset, drop a byte-order mark."""
-    return data.decode("utf-8-sig")
+    return data.decode().removeprefix("\ufeff")  # the codec utf-8-sig is written in Python
 
 
 def decode_text_field(extension: str, data: bytes) -> Any:

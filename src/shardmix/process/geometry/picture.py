@@ -11,6 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.plan.scales import Size
+from shardmix.util.images import JPEG_SIGNATURE
+
+Pixels = NDArray[np.uint8]
 
 # For each EXIF orientation, the steps that make the stored pixels upright, in this order: whether
 # to swap the axes, whether to reverse the rows, and whether to reverse the columns.
@@ -34,6 +37,13 @@ class Box(NamedTuple):
     left: float
     height: float
     width: float
+
+    def downscaled(self, factor: int) -> "Box":
+        """Return the same region in a picture that is `factor` times smaller."""
+        if factor == 1:
+            return self
+        top, left, height, width = self
+        return Box(top / factor, left / factor, height / factor, width / factor)
 
 
 class Geometry(NamedTuple):
@@ -107,6 +117,10 @@ class Picture(NamedTuple):
     comes_upright: bool = False  # whether its decoder applies the orientation by itself
     image_file: bytes | None = None  # None for an array or a video
     pixel_aspect: float = 1.0  # the width of a stored pixel over its height
+
+    @property
+    def is_jpeg(self) -> bool:
+        return self.image_file is not None and self.image_file.startswith(JPEG_SIGNATURE)
 
     @property
     def pending_orientation(self) -> int:

@@ -8,7 +8,7 @@ import functools
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.process.geometry.resampling import Pixels
+from shardmix.process.geometry.picture import Pixels
 from shardmix.util.arrays import Floats
 
 # FFmpeg's numbers for the two transfer functions of HDR.

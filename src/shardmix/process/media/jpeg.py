@@ -3,79 +3,141 @@
 It decodes at the smallest DCT scale that has enough pixels for the crop, and stops below the crop.
 """
 
-import math
+import re
+import struct
 from typing import NamedTuple
 
+import numpy as np
 import simplejpeg
 
 from shardmix.plan.scales import Size
-from shardmix.process.geometry.picture import Geometry, downscale_factor
-from shardmix.process.geometry.resampling import Pixels
+from shardmix.process.geometry.fast_resize import filter_stop
+from shardmix.process.geometry.picture import Geometry, Pixels, downscale_factor
+from shardmix.process.geometry.resampling import PREFERS_RGBX
 from shardmix.util.arrays import ceil_div
-from shardmix.util.images import jpeg_segments
+from shardmix.util.images import EXIF_ORIENTATION, jpeg_segments, open_image, orientation
 
 _START_OF_FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
-_EXIF_MARKER = 0xE1
+_FRAME_HEADER = struct.Struct(">4xBHHB")  # the bits of a value, height, width and channels
+_HEIGHT_OFFSET = 5  # within the frame's header
+_APP1_MARKER = 0xE1  # for EXIF and XMP
 _END_OF_IMAGE = b"\xff\xd9"
-# Decoded below a crop, for the filter and for the chroma, which several rows share.
-_SPARE_ROWS = 16
+
+_EXIF_SIGNATURE = b"Exif\0\0"
+_BYTE_ORDERS = {b"II*\0": "<", b"MM\0*": ">"}
+_ENTRY_BYTES = 12
+_UPRIGHT_ENTRY = (EXIF_ORIENTATION, 3, 1, 1)  # its tag, the type short, the count and the value
+
+_COLOUR_SPACE = "RGBX" if PREFERS_RGBX else "RGB"
+# Decoded below the rows that the filter reads, since their chroma is blended with the next rows'.
+_SPARE_ROWS = 2
+# Stopping early causes the first of these. Many phones write files that cause the second.
+_HARMLESS_WARNING = re.compile("extraneous bytes before marker|Invalid SOS parameters")
+_UNWRITTEN = b"\x01\xfe\x02"  # marks the buffer's end. A pixel of this colour only costs time
 
 
 class JpegHeader(NamedTuple):
-    """What `decode` needs to know about a JPEG."""
+    """What `read_orientation` and `decode` need to know about a JPEG."""
 
     size: Size
     height_position: int  # where the two bytes of the height are in the file
-    has_exif: bool
+    app1_segments: list[bytes]  # their contents
 
 
 def read_header(data: bytes) -> JpegHeader | None:
     """Return the header of a grey or colour JPEG of 8 bits, and None for any other file."""
     frame_start = None
-    has_exif = False
+    app1_segments = []
     for marker, start, end in jpeg_segments(data):
-        has_exif |= marker == _EXIF_MARKER and data.startswith(b"Exif", start + 4)
-        if marker in _START_OF_FRAME_MARKERS and start + 10 <= end <= len(data):
+        if marker == _APP1_MARKER:
+            app1_segments.append(data[start + 4 : end])
+        elif marker in _START_OF_FRAME_MARKERS and start + _FRAME_HEADER.size <= end <= len(data):
             frame_start = start
     if frame_start is None:
         return None
-    bits = data[frame_start + 4]
-    height = int.from_bytes(data[frame_start + 5 : frame_start + 7])
-    width = int.from_bytes(data[frame_start + 7 : frame_start + 9])
-    channels = data[frame_start + 9]
+    bits, height, width, channels = _FRAME_HEADER.unpack_from(data, frame_start)
     if bits != 8 or channels not in (1, 3) or not height or not width:
         return None
-    return JpegHeader((height, width), frame_start + 5, has_exif)
+    return JpegHeader((height, width), frame_start + _HEIGHT_OFFSET, app1_segments)
+
+
+def read_orientation(data: bytes, header: JpegHeader) -> int | None:
+    """Return the EXIF orientation that Pillow reads, or None if there is none.
+
+    Pillow takes as long for that as a small picture takes to decode. So it is not asked about the
+    two usual cases: the file says once that it is upright, or it names no orientation at all.
+    """
+    segments = header.app1_segments
+    exif_segments = [each for each in segments if each.startswith(_EXIF_SIGNATURE)]
+    if not exif_segments:
+        return None
+    entries = _orientation_entries(exif_segments[0].removeprefix(_EXIF_SIGNATURE))
+    if entries == [_UPRIGHT_ENTRY]:
+        return 1
+    if entries == [] and len(segments) == 1:  # XMP in another segment might name one
+        return None
+    return orientation(open_image(data))
+
+
+def _orientation_entries(exif: bytes) -> list[tuple[int, ...]] | None:
+    """Return the orientation entries in EXIF's first directory, or None if that is malformed."""
+    order = _BYTE_ORDERS.get(exif[:4])
+    if order is None:
+        return None
+    try:
+        [directory] = struct.unpack_from(f"{order}I", exif, 4)
+        [count] = struct.unpack_from(f"{order}H", exif, directory)
+        [table] = struct.unpack_from(f"{count * _ENTRY_BYTES}s", exif, directory + 2)
+    except struct.error:
+        return None
+    entries = struct.iter_unpack(f"{order}HHIH2x", table)
+    return [entry for entry in entries if entry[0] == EXIF_ORIENTATION]
 
 
 def decode(data: bytes, header: JpegHeader, geometry: Geometry) -> tuple[Pixels, int] | None:
-    """Return the stored pixels [H, W, 3] that a geometry needs, and their downscale factor.
+    """Return the stored pixels [H, W, 3 or 4] that a geometry needs, and their downscale factor.
 
-    The pixels are the same as Pillow's. Return None for a file with any flaw, since Pillow can
-    read many of those.
+    The pixels are the same as Pillow's. Return None for a file with a flaw, so that Pillow decides
+    whether it can be read.
     """
     box, size = geometry.in_stored_orientation()
     downscale = downscale_factor(box, size)
     height, width = header.size
-    # The filter reads two rows of the result beyond the crop.
-    filter_bottom = math.ceil(box.top + box.height * (1 + 2 / size[0]))
-    needed_rows = filter_bottom + 2 * downscale + _SPARE_ROWS
-    # Given a smaller height, the decoder stops early. It then warns about the bytes that are left
-    # over, just as it warns about a truncated file. So the end marker must show that this is whole.
-    stops_early = needed_rows < height and data.endswith(_END_OF_IMAGE)
-    if stops_early:
+    box = box.downscaled(downscale)
+    filter_bottom = filter_stop(box.top, box.height, size[0], geometry.bilinear)
+    needed_rows = (filter_bottom + _SPARE_ROWS) * downscale
+    # Only the first warning is reported, so a harmless one can hide that the file is cut off.
+    is_whole = data.endswith(_END_OF_IMAGE)
+    if needed_rows < height and is_whole:
         height = needed_rows
-        before = memoryview(data)[: header.height_position]
-        after = memoryview(data)[header.height_position + 2 :]
-        data = b"".join([before, height.to_bytes(2), after])
-    min_height = min_width = 0  # which asks for the full scale
-    if downscale > 1:
-        min_height = ceil_div(height, downscale)
-        min_width = ceil_div(width, downscale)
+        data = _with_height(data, header, height)
+    scaled_size = (ceil_div(height, downscale), ceil_div(width, downscale))
+    pixels = _decode_to_size(data, scaled_size, downscale, allow_warnings=is_whole)
+    return None if pixels is None else (pixels, downscale)
+
+
+def _with_height(data: bytes, header: JpegHeader, height: int) -> bytes:
+    """Return a JPEG whose header gives a smaller height, which makes the decoder stop early."""
+    before = memoryview(data)[: header.height_position]
+    after = memoryview(data)[header.height_position + 2 :]
+    return b"".join([before, height.to_bytes(2), after])
+
+
+def _decode_to_size(data: bytes, size: Size, downscale: int, allow_warnings: bool) -> Pixels | None:
+    """Decode a JPEG at the scale at which it has `size`. Return None if that fails.
+
+    simplejpeg's lenient mode is no way to pass over warnings. It also ignores a fatal error that
+    follows one, and then returns memory that it never wrote. Its strict mode names that error, and
+    leaves the pixels in our buffer after a mere warning.
+    """
+    pixels = np.empty((*size, len(_COLOUR_SPACE)), np.uint8)
+    last_pixel = pixels.data.cast("B")[-len(_UNWRITTEN) :]
+    last_pixel[:] = _UNWRITTEN
+    min_height, min_width = size if downscale > 1 else (0, 0)  # 0 asks for the full scale
     try:
-        pixels = simplejpeg.decode_jpeg(
-            data, "RGB", min_height=min_height, min_width=min_width, strict=not stops_early
+        return simplejpeg.decode_jpeg(
+            data, _COLOUR_SPACE, min_height=min_height, min_width=min_width, buffer=pixels
         )
-    except ValueError:
-        return None
-    return pixels, downscale
+    except ValueError as error:
+        is_harmless = allow_warnings and _HARMLESS_WARNING.search(str(error))
+        return pixels if is_harmless and last_pixel != _UNWRITTEN else None

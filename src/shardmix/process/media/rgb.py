@@ -9,12 +9,12 @@ from PIL import Image
 from shardmix.errors import DataError
 from shardmix.process.ambiguity import Ambiguity
 from shardmix.process.context import DecodeContext
-from shardmix.process.geometry.picture import Geometry, Picture, downscale_factor
-from shardmix.process.geometry.resampling import Pixels, resample_filtered
+from shardmix.process.geometry.picture import Geometry, Picture, Pixels, downscale_factor
+from shardmix.process.geometry.resampling import resample_filtered
 from shardmix.process.media import jpeg
 from shardmix.process.media.arrays import ArrayWithUnknownAxes, is_image_file, open_array_as_picture
 from shardmix.process.media.image_files import JPEG_FORMATS, Values, load_pixels, open_within_limits
-from shardmix.util.images import comes_upright, open_image, orientation
+from shardmix.util.images import comes_upright, orientation
 
 
 def open_rgb(source: Any, context: DecodeContext) -> Picture | ArrayWithUnknownAxes:
@@ -56,8 +56,7 @@ def _open_jpeg(data: bytes, header: jpeg.JpegHeader, context: DecodeContext) -> 
             return resample_filtered(pixels, geometry, exact=False, downscale=downscale)
         return _decode_with_pillow(open_within_limits(data, context), data, context, geometry)
 
-    exif_orientation = orientation(open_image(data)) if header.has_exif else None
-    return Picture(header.size, exif_orientation, decode, image_file=data)
+    return Picture(header.size, jpeg.read_orientation(data, header), decode, image_file=data)
 
 
 def _decode_with_pillow(

@@ -9,8 +9,8 @@ from PIL import Image
 
 from shardmix.errors import DataError
 from shardmix.process.context import DecodeContext
-from shardmix.process.geometry.picture import Geometry, Picture
-from shardmix.process.geometry.resampling import Pixels, resample_filtered
+from shardmix.process.geometry.picture import Geometry, Picture, Pixels
+from shardmix.process.geometry.resampling import resample_filtered
 from shardmix.process.media.hdr import HDR_TRANSFERS, tone_map
 from shardmix.process.media.video_frames import PacketWithoutFrame, VideoFrames
 from shardmix.util.containers import open_container, video_stream
