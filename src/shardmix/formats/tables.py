@@ -46,6 +46,9 @@ class SampleTable(Columns, Protocol):
     def take(self, positions: Ints, following: Sequence[Self] = ()) -> Self:
         """Copy some samples, given by their positions in this table and the `following` ones."""
 
+    def concatenated(self, following: Sequence[Self]) -> Self:
+        """Copy all samples of this table and of the `following` ones, which have its layout."""
+
     def split_by_fields(self) -> Iterator[tuple[Ints, Self]]:
         """Yield tables whose samples have all of their fields, each with its positions here."""
 
@@ -135,11 +138,11 @@ class BytesTable:
 
     def take(self, positions: Ints, following: Sequence["BytesTable"] = ()) -> "BytesTable":
         if following:
-            return self._concatenated(following).take(positions)
+            return self.concatenated(following).take(positions)
         sample_fields = None if self._sample_fields is None else self._sample_fields[positions]
         return self._subtable(positions, self.fields, sample_fields)
 
-    def _concatenated(self, following: Sequence["BytesTable"]) -> "BytesTable":
+    def concatenated(self, following: Sequence["BytesTable"]) -> "BytesTable":
         tables = [self, *following]
         columns = {
             field: np.concatenate([other._columns[field] for other in tables])  # noqa: SLF001

@@ -33,6 +33,7 @@ class Budget:
         in_flight_bytes: For ranges that are being fetched, or are not yet cut into samples.
         read_ahead_bytes: For pieces of remote sequential shards that are not yet taken apart.
         scan_bytes: For cursors, running or paused, and for footers.
+        footer_bytes: The part of that for footers. It is large if cursors are seldom paused.
         cursor_sites: For each catalog, how many cursors the lanes keep paused between windows.
         sequential_sites: How many of all those are in sequential shards.
         chunk_bytes: What the samples of one chunk should take.
@@ -46,6 +47,7 @@ class Budget:
     in_flight_bytes: int
     read_ahead_bytes: int
     scan_bytes: int
+    footer_bytes: int
     cursor_sites: Ints
     sequential_sites: int
     chunk_bytes: int
@@ -58,7 +60,7 @@ class Budget:
         """Divide the buffer of a process that reads so many `lanes`."""
         sites = _cursor_sites(shards, lanes)
         if not shards.is_buffered.any():
-            return cls(0, buffer_bytes // 2, 0, 0, 0, sites, 0, 0, 0, CHUNK_SAMPLES, 0)
+            return cls(0, buffer_bytes // 2, 0, 0, 0, 0, sites, 0, 0, 0, CHUNK_SAMPLES, 0)
 
         is_sequential = shards.access == Access.SEQUENTIAL
         is_pooled = shards.scans_in_pool[shards.catalog_of]
@@ -79,6 +81,9 @@ class Budget:
             in_flight_bytes=share * needs_ranges,
             read_ahead_bytes=share * needs_read_ahead,
             scan_bytes=share * needs_scans,
+            footer_bytes=max(
+                _LEAST_FOOTER_BYTES, share // (8 if _has_long_sections(shards) else 2)
+            ),
             cursor_sites=sites,
             sequential_sites=int(sites[shards.catalog_access == Access.SEQUENTIAL].sum()),
             chunk_bytes=chunk,
@@ -105,6 +110,7 @@ class Budget:
             in_flight_bytes=min(self.in_flight_bytes, _SUBSTITUTE_BYTES),
             read_ahead_bytes=0,
             scan_bytes=min(self.scan_bytes, _SUBSTITUTE_BYTES),
+            footer_bytes=_LEAST_FOOTER_BYTES,
             cursor_sites=np.zeros_like(self.cursor_sites),
             sequential_sites=0,
         )
@@ -122,10 +128,6 @@ class Budget:
     def longest_range(self) -> int:
         """Long range requests are cheap, but many must be in flight at once."""
         return _clip(self.in_flight_bytes // 8, _SMALLEST_REQUEST, PIECE_BYTES)
-
-    @property
-    def footer_bytes(self) -> int:
-        return max(_LEAST_FOOTER_BYTES, self.scan_bytes // 8)
 
     @property
     def cursor_bytes(self) -> int:
@@ -189,6 +191,11 @@ def _cursor_sites(shards: ShardTable, lanes: int) -> Ints:
     in_one_lane[len(shards.subsets) :] = STRANDS  # a join is read wherever its subset is
     in_one_lane[shards.access == Access.SECTIONS] = 1
     return np.bincount(shards.catalog_of, in_one_lane * shards.is_scanned * lanes).astype(np.int64)
+
+
+def _has_long_sections(shards: ShardTable) -> bool:
+    units = [catalog.decode_unit.samples * catalog.sample_bytes for catalog in shards.catalogs]
+    return Access.SEQUENTIAL in shards.access or max(units) > _LARGEST_BLOCK
 
 
 def _clip(value: int, least: int, most: int) -> int:

@@ -47,7 +47,7 @@ class FieldPicker:
             self._picks = {
                 name: [field.lower() for field in choices] for name, choices in self._picks.items()
             }
-        self.identity = repr((self._picks, self._key, self.prefix))
+        self.identity = repr((self.choices, self._picks, self._key, self.prefix))
         self._remembered: dict[tuple[str, ...], tuple[Column, ...]] = {}
 
     def columns(self, fields: tuple[str, ...]) -> tuple[Column, ...]:

@@ -1,5 +1,7 @@
 """Finds the partners of samples in the shards of a join, and adds their fields to the samples'."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from shardmix.catalog.catalog import SHARDS_AT_ONCE, Join
@@ -8,13 +10,30 @@ from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.read.chunks import SampleList
 from shardmix.read.raw_batch import RawBatch, RawSamples
 from shardmix.read.shards import ShardTable
-from shardmix.util.arrays import Ints, places_by_value
+from shardmix.util.arrays import Ints, places_by_value, runs
 from shardmix.util.caches import SharedCache
 from shardmix.util.text import printable
-from shardmix.util.threads import in_order
+from shardmix.util.threads import ThreadPool, in_order
 
 _MATCHED_BYTES = 2**25  # of the partners that were looked up, which are kept for whole shards
+_ENTRY_BYTES = 2000  # about what Python spends on those of one shard
 _NO_PARTNER = -1
+
+
+class _Partners(NamedTuple):
+    """The partners of a shard's samples, as runs of neighbours. Most shards are one run."""
+
+    starts: Ints  # the index of each run's first sample
+    shifts: Ints  # how far the numbers of its partners are from its samples' indexes
+
+    @classmethod
+    def of(cls, partners: Ints) -> "_Partners":
+        shifts = partners - np.arange(len(partners))
+        starts = runs(shifts)[0]
+        return cls(starts, shifts[starts])
+
+    def at(self, indexes: Ints) -> Ints:
+        return indexes + self.shifts[self.starts.searchsorted(indexes, "right") - 1]
 
 
 class Joiner:
@@ -29,34 +48,45 @@ class Joiner:
         self._source_of_subset = shards.join_sources[number]
         subsets = np.flatnonzero(self._source_of_subset >= 0)
         self.sources = self._source_of_subset[subsets]
-        self._is_remote = bool(shards.remote[subsets].any() or shards.remote[self.sources].any())
+        is_remote = shards.remote[subsets].any() or shards.remote[self.sources].any()
+        self._pool = ThreadPool(SHARDS_AT_ONCE if is_remote else 0, "shardmix-index")
         self._sources_with_keys = set()  # the others are joined by the samples' numbers
         for subset, source in zip(subsets.tolist(), self.sources.tolist()):
             joined = shards.catalogs[shards.catalog_of[source]]
             if not joins.goes_by_number(shards.subsets[subset].catalog, joined):
                 self._sources_with_keys.add(source)
-        self._matched: SharedCache[Ints | ShardmixError] = SharedCache(_MATCHED_BYTES, _size_of)
+        self._matched: SharedCache[_Partners | ShardmixError]
+        self._matched = SharedCache(_MATCHED_BYTES, _size_of)
+        self._latest_shards: set[int] = set()
 
     def partners_of(self, samples: SampleList, batch_numbers: Ints) -> SampleList:
         """Return the partners of some samples. It waits for the keys of shards that are new."""
         source = self._source_of_subset[samples.source]
         joined = np.flatnonzero(source >= 0)
         by_shard = dict(places_by_value(samples.shard[joined]))
-        if self._is_remote:
-            matches = in_order(self._partners_in, list(by_shard), SHARDS_AT_ONCE)
-        else:
-            matches = map(self._partners_in, by_shard)
+
+        def match(shard: int) -> Ints | ShardmixError:
+            return self._partners_at(shard, samples.index[joined[by_shard[shard]]])
+
+        # Only the shards that the last call did not have are likely to wait for storage.
+        new_shards = list(by_shard.keys() - self._latest_shards)
+        self._latest_shards = set(by_shard)
+        found = dict(zip(new_shards, in_order(match, new_shards, SHARDS_AT_ONCE, pool=self._pool)))
 
         partner = np.full(len(source), _NO_PARTNER)
+        errors: dict[int, ShardmixError] = {}
+        for number, in_joined in by_shard.items():
+            result = found[number] if number in found else match(number)
+            if isinstance(result, ShardmixError):
+                errors[number] = result
+            else:
+                partner[joined[in_joined]] = result
+
         unmatched: dict[int, dict[int, ShardmixError | None]] = {}
-        for in_joined, match in zip(by_shard.values(), matches, strict=True):
-            positions = joined[in_joined]
-            error = match if isinstance(match, ShardmixError) else None
-            if not isinstance(match, ShardmixError):
-                partner[positions] = match[samples.index[positions]]
-            for position in positions[partner[positions] < 0].tolist():
-                batch = int(batch_numbers[samples.bounds.searchsorted(position, "right") - 1])
-                unmatched.setdefault(batch, {})[int(samples.owner_row[position])] = error
+        for position in joined[partner[joined] < 0].tolist():
+            batch = int(batch_numbers[samples.bounds.searchsorted(position, "right") - 1])
+            error = errors.get(int(samples.shard[position]))
+            unmatched.setdefault(batch, {})[int(samples.owner_row[position])] = error
 
         matched = np.flatnonzero(partner >= 0)
         shard, index = self._shards.locate_stored(source[matched], partner[matched])
@@ -67,18 +97,22 @@ class Joiner:
     def _join_of(self, shard: int) -> Join:
         return self._shards[shard].catalog.read_joins[self._number]
 
-    def _partners_in(self, number: int) -> Ints | ShardmixError:
-        """Return the partner of each sample of a shard, by its number in the join's catalog."""
+    def _partners_at(self, number: int, indexes: Ints) -> Ints | ShardmixError:
+        """Return the partners of some samples of a shard, by their numbers in the join."""
         shard = self._shards[number]
         join = self._join_of(number)
+        if join.partners is not None:
+            return join.partners[shard.catalog.starts[shard.number] + indexes].astype(np.int64)
 
-        def match() -> Ints | ShardmixError:
+        def match_shard() -> _Partners | ShardmixError:
             try:
-                return joins.partners_in(shard.catalog, join, shard.number, shard.storage)
+                partners = joins.partners_in(shard.catalog, join, shard.number, shard.storage)
             except ShardmixError as error:
                 return error.with_traceback(None)
+            return _Partners.of(partners)
 
-        return self._matched.get(number, match) if join.partners is None else match()
+        found = self._matched.get(number, match_shard)
+        return found if isinstance(found, ShardmixError) else found.at(indexes)
 
     def merge(self, raw: RawBatch, partners: RawSamples, listed: SampleList, batch: int) -> None:
         """Add to a batch the partners that were read for it, those of this `batch` of a list."""
@@ -89,8 +123,11 @@ class Joiner:
             self._fail_wrong_partners(raw, rows, partners)
         for row, fault in listed.unmatched.get(raw.number, {}).items():
             self._fail_unmatched(raw, row, fault)
-        for catalog, positions in places_by_value(self._shards.catalog_of[partners.source]):
-            self._add_columns(raw, rows, partners, catalog, positions.tolist())
+        alike = self._shards.alike[self._shards.catalog_of[partners.source]]
+        for catalog in set(alike.tolist()):
+            self._add_columns(
+                raw, rows, partners, catalog, np.flatnonzero(alike == catalog).tolist()
+            )
 
     def _add_columns(
         self, raw: RawBatch, rows: list[int], partners: RawSamples, catalog: int, chosen: list[int]
@@ -123,8 +160,9 @@ class Joiner:
         raw.failures.setdefault(row, kind(message))
 
     def close(self) -> None:
+        self._pool.shutdown()
         self._matched.clear()
 
 
-def _size_of(match: Ints | ShardmixError) -> int:
-    return 1 if isinstance(match, ShardmixError) else match.nbytes
+def _size_of(match: _Partners | ShardmixError) -> int:
+    return _ENTRY_BYTES + (0 if isinstance(match, ShardmixError) else 2 * match.starts.nbytes)

@@ -79,10 +79,10 @@ class _BlockMerger:
 def _merged(blocks: list[SampleBlock]) -> SampleBlock:
     if len(blocks) == 1:
         return blocks[0]
-    ids = np.concatenate([block.ids for block in blocks])
-    order = np.argsort(ids, kind="stable")
     first, *following = [block.table for block in blocks]
-    return SampleBlock(ids[order], first.take(order, following))
+    return SampleBlock(
+        np.concatenate([block.ids for block in blocks]), first.concatenated(following)
+    )
 
 
 class PooledRunner(ScanRunner):

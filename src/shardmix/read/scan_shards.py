@@ -1,7 +1,7 @@
 """Opens the shards that are read by cursors, and estimates how large their samples are."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.cursor import ScanOptions
 from shardmix.formats.tables import SampleBlock
 from shardmix.read.shards import Shard, ShardTable
-from shardmix.util.arrays import Ints, IntsLike, find_runs, runs
+from shardmix.util.arrays import Ints, IntsLike, runs
 from shardmix.util.caches import SharedCache
 from shardmix.util.threads import Job, ThreadPool
 
@@ -48,8 +48,11 @@ class ScanShard:
         if self.samples != self._stored.samples:
             shards.tolerate_whole(number, self.wrong_count(self.samples))
 
-    def sections_of(self, indexes: Ints) -> Ints:
-        return find_runs(self.section_starts, indexes)[0]
+    def sections_with(self, indexes: Ints) -> Iterator[tuple[int, int]]:
+        """Return the start and the stop of each section that has any of some rising indexes."""
+        starts = self.section_starts
+        sections = np.flatnonzero(np.diff(indexes.searchsorted(starts)))
+        return zip(starts[sections].tolist(), starts[sections + 1].tolist())
 
     def pick(self, stored: tuple[str, ...]) -> Sequence[str]:
         """Return the fields to read of a sample that has the `stored` ones."""

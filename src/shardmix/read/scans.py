@@ -104,8 +104,12 @@ class ScanFetcher:
                 self._buffer.fail(due[number], shard)
                 continue
             indexes = self._without_unreadable(shard, index_of(due[number]))
-            for section, positions in places_by_value(shard.sections_of(indexes)):
-                yield from self._moves_in_section(shard, section, indexes[positions], turn)
+            for start, stop in self._spans_with(shard, indexes):
+                if self._is_long(shard, stop - start):
+                    inside = indexes[slice(*indexes.searchsorted([start, stop]))]
+                    yield from self._long_moves(shard, start, stop, inside, turn)
+                else:
+                    yield from self._short_move(shard, start, stop, turn)
 
     def _open(self, number: int) -> ScanShard | ShardmixError:
         paused = self._paused.in_shard(number)[:1]
@@ -123,20 +127,29 @@ class ScanFetcher:
             indexes = indexes[~is_inside]
         return indexes
 
-    def _moves_in_section(
-        self, shard: ScanShard, section: int, due: Ints, turn: Turn
-    ) -> Iterator[Move]:
-        start, stop = shard.section_starts[section : section + 2].tolist()
-        if not self._is_long(shard, stop - start):
-            if turn.is_urgent:
-                self._keep_for_substitutes(shard, start, stop)
-            wanted = self._runner_of(shard).wanted(shard, start, stop, turn)
-            if len(wanted):
-                scan = self._new_scan(shard, int(wanted[0]), int(wanted[-1]), is_long=False)
-                yield Move(scan, scan.stop, is_long=False)
-            return
+    def _spans_with(self, shard: ScanShard, indexes: Ints) -> list[tuple[int, int]]:
+        """Return the sections that have some indexes. Short neighbours are joined, to save work."""
+        most_samples = self._whole_section_bytes / self._open_shards.sample_bytes(shard)
+        spans: list[tuple[int, int]] = []
+        for start, stop in shard.sections_with(indexes):
+            if spans and spans[-1][1] == start and stop - spans[-1][0] <= most_samples:
+                start = spans.pop()[0]
+            spans.append((start, stop))
+        return spans
 
-        # Each due sample goes to the nearest scan before it, or else to a new one.
+    def _short_move(self, shard: ScanShard, start: int, stop: int, turn: Turn) -> Iterator[Move]:
+        """Yield a move that reads all of a span that is wanted, unless nothing is."""
+        if turn.is_urgent:
+            self._keep_for_substitutes(shard, start, stop)
+        wanted = self._runner_of(shard).wanted(shard, start, stop, turn)
+        if len(wanted):
+            scan = self._new_scan(shard, int(wanted[0]), int(wanted[-1]), is_long=False)
+            yield Move(scan, scan.stop, is_long=False)
+
+    def _long_moves(
+        self, shard: ScanShard, start: int, stop: int, due: Ints, turn: Turn
+    ) -> Iterator[Move]:
+        """Send each due sample of a section to the nearest scan before it, or to a new one."""
         paused = [
             scan
             for scan in self._paused.in_shard(shard.number)

@@ -81,22 +81,22 @@ class ArrowTable:
 
     def take(self, positions: Ints, following: Sequence["ArrowTable"] = ()) -> "ArrowTable":
         indexes = as_indexes(positions)
-        columns = {field: self._take_column(field, indexes, following) for field in self._columns}
+        columns = {field: _take(self._column(field, following), indexes) for field in self._columns}
         # Arrow's allocator would keep what the concatenations leave behind, and double the memory.
         if following:
             pa.default_memory_pool().release_unused()
         return ArrowTable(columns, len(positions), self._conversions)
 
-    def _take_column(
-        self, field: str, indexes: pa.Array, following: Sequence["ArrowTable"]
-    ) -> pa.Array:
-        column = self._columns[field]
-        if following:
-            later_columns = [other._columns[field] for other in following]  # noqa: SLF001
-            column = pa.concat_arrays([column, *later_columns])
-        if _has_integer_lists(column):
-            return _take_integer_lists(column, indexes)
-        return column.take(indexes)
+    def concatenated(self, following: Sequence["ArrowTable"]) -> "ArrowTable":
+        columns = {field: self._column(field, following) for field in self._columns}
+        return ArrowTable(columns, self._count + sum(map(len, following)), self._conversions)
+
+    def _column(self, field: str, following: Sequence["ArrowTable"]) -> pa.Array:
+        """Return a column, continued by that of the `following` tables."""
+        if not following:
+            return self._columns[field]
+        later_columns = [other._columns[field] for other in following]  # noqa: SLF001
+        return pa.concat_arrays([self._columns[field], *later_columns])
 
     def values(self, field: str, positions: slice = ALL, compact: bool = False) -> list[Any]:
         column = self._columns[field][positions]
@@ -118,6 +118,12 @@ def _has_integer_lists(column: pa.Array) -> bool:
     if not (is_list and pa.types.is_integer(column.type.value_type) and len(column)):
         return False
     return not column.null_count and not column.values.null_count
+
+
+def _take(column: pa.Array, indexes: pa.Array) -> pa.Array:
+    if _has_integer_lists(column):
+        return _take_integer_lists(column, indexes)
+    return column.take(indexes)
 
 
 def _take_integer_lists(column: pa.Array, indexes: pa.Array) -> pa.Array:

@@ -36,6 +36,7 @@ _USUAL_FOOTER_BYTES = 2**13
 _LOCAL_READ_BYTES = 2**21  # of a large row group
 _LAZY_READ_BYTES = 2**18
 _SAMPLED_GROUPS = 8
+_PARSED_CHUNK_BYTES = 1000  # what pyarrow holds of a footer for each chunk, beside its texts
 
 # A page is read whole. Writers aim for this size, but put up to so many values into one.
 _USUAL_PAGE_BYTES = 2**20
@@ -78,7 +79,7 @@ class ParquetShard(ColumnarShard):
         length = sum(group.total_byte_size for group in groups)
         summary = Summary(sum(counts), self._file.size, length=length, mark=fingerprint)
         super().__init__(summary, schema, counts)
-        self.nbytes = 2**12 + 8 * len(footer)
+        self.nbytes = 2**12 + len(footer) + _PARSED_CHUNK_BYTES * len(groups) * len(leaves)
         self._counted_bytes: dict[tuple[int, int], int] = {}  # by row group and leaf
         self._largest_page = 0  # so far. It is 0 until one has been decoded
 
