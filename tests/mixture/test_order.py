@@ -11,7 +11,7 @@ import pytest
 
 import shardmix
 from tests.formats import internals
-from tests.support.data import index, write_counts, write_subset
+from tests.support.data import index, text_of, write_counts, write_linked, write_subset
 from tests.support.rows import write_rows
 from tests.support.server import Server
 
@@ -191,3 +191,29 @@ def test_a_run_keeps_its_older_order_when_it_is_saved_again_and_changed(folder, 
     new = loader()
     new.load_state_dict(state)
     assert going_on(new) == expected
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_window_of_buckets_mixes_many_places_although_it_has_few_blocks(drop_last, tmp_path):
+    def fields(key, number):
+        return {"cls": str(number * number % 11 % 4).encode(), "txt": text_of(key), "bin": bytes(30_000)}
+
+    count = 20 * 150
+    write_linked(tmp_path, "a", 20, 150, fields, ["cls"])
+    subsets = {"a": {"shards": f"{tmp_path}/a-*.tar", "split_by": "cls"}}
+    settings = {"stop": "total", "shuffle_window": 650, "fields": ["cls"], "drop_last": drop_last}
+    loader = shardmix.Loader(shardmix.Mixer(subsets, 16, batching="per_subset", **settings))
+
+    def stored_numbers(batch):
+        assert len(set(batch["cls"])) == 1
+        return [int(url[-7:-4]) * 150 + int(key[2:]) for url, key in zip(batch["__url__"], batch["__key__"])]
+
+    epochs = [list(map(stored_numbers, loader)) for _ in range(2)]
+    for batches in epochs:
+        samples = list(itertools.chain(*batches))
+        assert len(set(samples)) == len(samples) >= count - 4 * 15 * drop_last
+        window = set(itertools.chain(*batches[: -(-len(batches) // 5)]))
+        runs = {sample // 4 for sample in window}
+        assert len(runs) < len(window) / 2.5  # reads are still several samples long
+        assert sum(run - 1 not in runs for run in runs) > 50
+    assert epochs[0] != epochs[1]

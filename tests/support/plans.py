@@ -14,7 +14,7 @@ from shardmix.plan.spec import PlanSpec, SubsetSpec
 class Planned:
     """`shards` has an entry per subset: its size, or the list of its shards' sizes."""
 
-    def __init__(self, shards, weights, *, lanes=1, group=1, window=2**18, stages=(), batch_sizes=None,
+    def __init__(self, shards, weights, *, lanes=1, group=1, window=None, stages=(), batch_sizes=None,
                  sequential=False, **rules):  # fmt: skip
         subsets = [
             SubsetSpec(f"s{i}", np.atleast_1d(counts), batch_sizes and batch_sizes[i], sequential, 1000)
@@ -25,6 +25,7 @@ class Planned:
             plan_rules(checked(OrderSettings, rules)), subsets, np.divide(weights, sum(weights)), stages
         )
         self.epochs = Epochs(self.spec, group)
+        window = window or 2**18
         self.layout = Layout(lanes, group, dict.fromkeys(self.spec.names, ShuffleSizes(window, max(1, window // 8))))
         self.sizes = self.spec.sizes.tolist()
 

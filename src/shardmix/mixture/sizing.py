@@ -65,21 +65,21 @@ def _sizes(
     blocks = _clip(BLOCKS_OF_ALL_LANES // lanes, FEWEST_BLOCKS_OF_A_LANE, MOST_BLOCKS_OF_A_LANE)
     if per_subset:  # a batch then has only this subset's blocks
         blocks = min(blocks, 128)
-        longest_block = int(total_items) // 128
+        longest_block = total_items / 128
     else:
         blocks = max(math.ceil(blocks * share), _clip(RARE_BLOCKS_OF_ALL_LANES // lanes, 2, 4))
-        longest_block = int(total_items) // 256  # which is 1 MiB by default
+        longest_block = total_items / 256  # which is 1 MiB by default
 
     # A lane's slice may be shorter than a window, and is cut into windows of equal size.
     slice_length = ceil_div(subset.size, lanes)
     actual_window = slice_length // ceil_div(slice_length, window)
-    block = min(longest_block, actual_window // blocks)
+    block = min(longest_block, actual_window / blocks)
     if catalog.read_joins:
-        block = max(block, actual_window // MAX_JOINED_BLOCKS)
+        block = max(block, actual_window / MAX_JOINED_BLOCKS)
     scanned_joins = [join for join in catalog.read_joins if join.catalog.sequential]
     if not all(join.is_scattered for join in scanned_joins):
         block = max(block, _items_in(subset, _shards_of_a_joined_block(catalog)))
-    return subset.items.with_blocks_near(window, _clip(block, 1, subset.size))
+    return subset.items.with_blocks_near(window, min(block, subset.size))
 
 
 def _sizes_of_version_2(

@@ -25,6 +25,7 @@ reader that calls the fillers, through an `Expander` (mixture/items).
 
 The other files can be read later:
 
+- scattering.py makes a long block of buckets' batches out of short runs from many places.
 - spec.py has the inputs, with weights.py for the shares and scales.py for multi-scale batches.
 - stop.py and epochs.py say where epochs end, and diagnostics.py warns of epochs that end early.
 - passes.py, intervals.py and carried.py keep an unfinished pass when a running mix is changed.

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from shardmix.plan.pools import Contents, Filler, Pool, positions_in, random_keys
 from shardmix.plan.randomness import derive
+from shardmix.plan.scattering import Scattering
 from shardmix.plan.shuffle import Order, Shuffle
 from shardmix.util.arrays import Hashes, Ints, ceil_div, ranges, runs, stable_order, starts_of
 
@@ -78,8 +79,9 @@ class BucketTable:
 class BucketFiller(Filler):
     """Fills the batches of a subset in buckets. Each shuffle window is a pool."""
 
-    def __init__(self, table: BucketTable) -> None:
+    def __init__(self, table: BucketTable, scattering: Scattering) -> None:
         self._table = table
+        self._scattering = scattering
 
     def as_stored(self, items: Ints) -> Contents:
         table = self._table
@@ -93,18 +95,23 @@ class BucketFiller(Filler):
         """Return the samples of each batch of a window, in the order of delivery."""
         table = self._table
         window_key = random_keys([window])
+        order = shuffle.orders[window.order]
+        is_scattered = order.run and order.sliced and not order.sequential
         batches = shuffle.items_at(positions_in([window]))
+        if is_scattered:
+            batches = self._scattering.batches_at(batches, window.key, order.run)
         batches = _shuffle_within(table.bucket[batches], batches, derive(window_key, _BATCH_ORDER))
         buckets = table.bucket[batches]
         counts = table.sample_count[batches]
 
         samples = ranges(table.first_sample[batches], counts)
+        if is_scattered:
+            samples = self._scattering.samples_at(samples, window.key, order.run)
         sample_buckets = np.repeat(buckets, counts)
         samples = _shuffle_within(sample_buckets, samples, derive(window_key, _SAMPLE_ORDER))
         starts = starts_of(counts)[:-1]
         sizes = np.minimum(counts, table.batch_sizes[buckets])
 
-        order = shuffle.orders[window.order]
         if order.places_per_step:
             delivery = _assign_batches(buckets, self._preferred_buckets(order, window, buckets))
         else:

@@ -103,7 +103,7 @@ class Items(ABC):
         return max(1, self.shape.overlap * (6 if reads_ahead else 1))
 
     @abstractmethod
-    def with_blocks_near(self, window: int, block: int) -> ShuffleSizes:
+    def with_blocks_near(self, window: int, block: float) -> ShuffleSizes:
         """Return the sizes nearest to these at which the items are cheap to read."""
 
     # Reading

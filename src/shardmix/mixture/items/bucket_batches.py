@@ -18,6 +18,7 @@ from shardmix.mixture.items.base import (
 )
 from shardmix.mixture.items.lengths import LengthScan, LengthTotals
 from shardmix.plan.buckets import BucketFiller, BucketTable
+from shardmix.plan.scattering import Scattering
 from shardmix.plan.shuffle import ShuffleSizes
 from shardmix.storage.storage import digest
 from shardmix.util.arrays import Floats, Ints, stable_order, starts_of
@@ -28,6 +29,8 @@ _CHAINED_SHARDS = 16
 # A window has this many batches of each bucket where that takes no memory. The ranks can then
 # agree on a bucket more often.
 _ROOMY_WINDOW_BATCHES = 32
+_FEW_BLOCKS = 32  # in a window. With fewer, the batches are scattered
+_SHORTEST_RUN_BYTES = 2**17
 _LARGEST_GUESSED_BATCH = 4096  # sizes up to this are tried against the hash in a refused state
 _CANDIDATE_EDGES = 256  # by quantile, and as many again at equal ratios
 
@@ -64,14 +67,32 @@ class BucketBatches(Items):
     def min_window(self, reads_ahead: bool) -> int:
         return self.shape.overlap * (1 if reads_ahead else _ROOMY_WINDOW_BATCHES)
 
-    def with_blocks_near(self, window: int, block: int) -> ShuffleSizes:
+    def with_blocks_near(self, window: int, block: float) -> ShuffleSizes:
+        """Make a block several batches of each bucket, and scatter those if that is too long."""
         catalog = self.catalog
-        by_row_groups = int(catalog.decode_unit.uncut_block * self.items_per_stored_sample)
-        block = max(block, by_row_groups, self.min_uncut_block(catalog.needs_long_reads))
-        return ShuffleSizes(window, min(block, len(self._table.bucket)))
+        by_row_groups = catalog.decode_unit.uncut_block * self.items_per_stored_sample
+        actual_block = int(
+            max(block, by_row_groups, self.min_uncut_block(catalog.needs_long_reads))
+        )
+        run = 0
+        is_scanned = catalog.sequential or catalog.decode_unit.samples
+        if not is_scanned and window < _FEW_BLOCKS * actual_block and block < actual_block:
+            shortest_run = _SHORTEST_RUN_BYTES // catalog.sample_bytes
+            run = max(1, shortest_run, int(block / self.items_per_stored_sample))
+        return ShuffleSizes(window, min(actual_block, len(self._table.bucket)), run)
 
     def open_filler(self, tools: FillerTools) -> BucketFiller:
-        return BucketFiller(self._table)
+        table = self._table
+        assert self.selected.samples is not None
+        shard_starts = self.catalog.starts
+        scattering = Scattering(
+            stored=self.selected.samples,
+            bucket_starts=table.starts,
+            batch_places=(table.first_sample, table.sample_count),
+            chain_starts=np.append(shard_starts[:-1:_CHAINED_SHARDS], shard_starts[-1]),
+            chain_batches=self.shape.counts,
+        )
+        return BucketFiller(table, scattering)
 
     def substitute(self, key: int, failed: int, sequential: bool) -> int:
         """Return a random sample of the same bucket."""

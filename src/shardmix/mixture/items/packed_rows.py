@@ -161,14 +161,14 @@ class PackedRows(Items):
             read_factor=mean_length_read / mean_length,
         )
 
-    def with_blocks_near(self, window: int, block: int) -> ShuffleSizes:
+    def with_blocks_near(self, window: int, block: float) -> ShuffleSizes:
         """Make a block a whole number of groups, since a group's rows share its documents.
 
         Groups do not end where row groups do, so a block has many of the latter.
         """
         rows_per_document = self.row_starts[-1] / self.document_starts[-1]
         min_rows = self.catalog.decode_unit.uncut_block * self.items_per_stored_sample
-        block = min(max(block, int(min_rows)), int(self.shape.counts.max()))
+        block = int(min(max(block, min_rows), self.shape.counts.max()))
         run = max(1, int(block / rows_per_document))
         return ShuffleSizes(window, max(block, self.shape.overlap), run)
 

@@ -17,11 +17,11 @@ class Samples(Items):
     def _shape(self) -> ItemShape:
         return ItemShape(self.selected.counts, block_lengths=self._block_lengths)
 
-    def with_blocks_near(self, window: int, block: int) -> ShuffleSizes:
+    def with_blocks_near(self, window: int, block: float) -> ShuffleSizes:
         """Make a block a whole number of row groups, if the shards have those."""
         unit = self.catalog.decode_unit
         if not unit.samples:
-            return ShuffleSizes(window, block)
+            return ShuffleSizes(window, max(1, int(block)))
         density = self.items_per_stored_sample
         step = unit.step or unit.uncut_block
         run = max(1, int(block / density) // step) * step
