@@ -25,8 +25,8 @@ from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.shared_memory import SharedPickle, starting_a_process
 from shardmix.util.text import printable
-from shardmix.util.threads import ThreadPool, in_order
-from shardmix.util.urls import redact_url
+from shardmix.util.threads import ThreadPool, in_order, in_order_once_waiting
+from shardmix.util.urls import is_path, redact_url
 
 _KEPT_SELECTIONS = 2  # of each subset: the one in use, and the one for the next epoch
 
@@ -121,7 +121,9 @@ class SubsetOpener:
                 opened = list(map(open_one, names))
             else:
                 title = "Opening subsets" if len(names) > 1 else None
-                opened = list(in_order(open_one, names, SUBSETS_AT_ONCE, title))
+                addresses = (url for name in names for url in self.settings.subsets[name].shards)
+                map_subsets = in_order_once_waiting if all(map(is_path, addresses)) else in_order
+                opened = list(map_subsets(open_one, names, SUBSETS_AT_ONCE, title))
         finally:
             monitor.stopped.set()  # after an error or Ctrl-C, this stops the other subsets
             requests.shutdown()

@@ -17,7 +17,7 @@ from shardmix.report.first_samples import FirstSamples, first_shards
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.text import first_few, printable
-from shardmix.util.threads import in_order
+from shardmix.util.threads import in_order, in_order_once_waiting
 
 _LOOKED_AT = 2000  # samples in which a picked field must occur
 
@@ -61,7 +61,9 @@ def _examine_subsets(mixture: Mixture, catalogs: list[Catalog]) -> None:
                 name_check.check_subset(catalog, sources)
             return infer_kinds(settings, catalog.name, sources)
 
-    kinds = list(in_order(examine, catalogs, SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
+    is_remote = any(source.remote for catalog in catalogs for source in catalog.with_joins)
+    map_subsets = in_order if is_remote else in_order_once_waiting
+    kinds = list(map_subsets(examine, catalogs, SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
     traffic = monitor.take()
     opener.traffic.update(traffic)
     name_check.refuse_unmatched()

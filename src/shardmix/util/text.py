@@ -38,8 +38,9 @@ def to_text(data: bytes, errors: str = "strict") -> str:
 
 def printable(text: object, limit: int = 300) -> str:
     """Make untrusted text safe for a terminal: escape control characters, and cap its length."""
-    start = str(text)[: limit + 1]
-    escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in start)
+    escaped = str(text)[: limit + 1]
+    if not escaped.isprintable():
+        escaped = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in escaped)
     return escaped if len(escaped) <= limit else escaped[:limit] + "..."
 
 

@@ -19,6 +19,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 _JOIN_SECONDS = 1.0
 _PROGRESS_POLL_SECONDS = 0.2
+_TOLERATED_WAIT_SECONDS = 0.05
 
 
 def join_briefly(threads: Sequence[threading.Thread]) -> None:
@@ -198,8 +199,41 @@ def in_order(
         title: The label of a progress bar, which appears if the work is slow. None shows no bar.
         pool: Where the calls run. By default, a pool of `width` threads is made for them.
     """
-    unsubmitted = iter(items)
-    with contextlib.ExitStack() as stack, Progress(title, len(items)) as progress:
+    if not items:
+        return
+    with Progress(title, len(items)) as progress:
+        yield from _in_pool(work, iter(items), width, progress, pool)
+
+
+def in_order_once_waiting(
+    work: Callable[[T], R], items: Sequence[T], width: int, title: str | None = None
+) -> Iterator[R]:
+    """Do as `in_order`, but in this thread for as long as the calls compute more than they wait.
+
+    This is for small local files. Threads that hand each other the GIL at every system call take
+    several times as long as one. They still pay where a path is on a network filesystem.
+    """
+    remaining = iter(items)
+    started, computed_before = time.monotonic(), time.thread_time()
+    with Progress(title, len(items)) as progress:
+        for item in remaining:
+            yield work(item)
+            progress.advance(1)
+            computed = time.thread_time() - computed_before
+            waited = time.monotonic() - started - computed
+            if waited > computed + _TOLERATED_WAIT_SECONDS:
+                break
+        yield from _in_pool(work, remaining, width, progress, None)
+
+
+def _in_pool(
+    work: Callable[[T], R],
+    unsubmitted: Iterator[T],
+    width: int,
+    progress: Progress,
+    pool: ThreadPool | Executor | None,
+) -> Iterator[R]:
+    with contextlib.ExitStack() as stack:
         if pool is None:
             pool = ThreadPool(width)
             stack.callback(pool.shutdown)

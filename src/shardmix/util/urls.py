@@ -154,6 +154,8 @@ def version_of(url: str) -> str:
 
 def unsigned(url: str) -> str:
     """Return the address without its query, which is a signature or names a version."""
+    if "?" not in url:
+        return url
     if is_http(url):
         return url.partition("?")[0]
     return url.removesuffix(version_of(url))
@@ -210,7 +212,7 @@ def name_of(url: str) -> str:
     if "?" in url:
         url = unsigned(url)
     name = url.rpartition("/")[2]
-    return unquote(name) if is_http(url) else name
+    return unquote(name) if "%" in name and is_http(url) else name
 
 
 def join(folder: str, name: str) -> str:
@@ -249,4 +251,6 @@ def _redact_command(url: str) -> str:
 
 def without_secrets(url: str) -> str:
     """Remove one URL's credentials and query. Unlike in `redact_urls_in`, it may hold spaces."""
+    if "?" not in url and "@" not in url:
+        return url
     return redact_urls_in(_URL_WITH_QUERY.sub(r"\1", url))

@@ -66,10 +66,12 @@ class AddressResolver:
                 if isinstance(result, str):
                     single_shards.append(result)
                     continue
-                resolved.append(ResolvedAddress.of_single_shards(single_shards))
+                if single_shards:
+                    resolved.append(ResolvedAddress.of_single_shards(single_shards))
                 resolved.append(result)
                 single_shards = []
-        resolved.append(ResolvedAddress.of_single_shards(single_shards))
+        if single_shards:
+            resolved.append(ResolvedAddress.of_single_shards(single_shards))
         return [address for address in resolved if address.shards]
 
     def _resolve(self, address: str) -> ResolvedAddress | str:
