@@ -39,7 +39,7 @@ def _webdataset(rank: int, ranks: int) -> Iterable[int]:
 
     shards = list(range(SHARDS))[rank::ranks]  # as split_by_node would
     shard_shuffle = webdataset.shuffle(100, seed=SEED + rank)
-    return webdataset.DataPipeline(shards, shard_shuffle, samples_in, webdataset.shuffle(SHUFFLE_BUFFER, seed=rank))
+    return webdataset.shuffle(SHUFFLE_BUFFER, seed=rank)(samples_in(shard_shuffle(iter(shards))))
 
 
 def _litdata(rank: int, ranks: int) -> Iterator[int]:

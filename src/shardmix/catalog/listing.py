@@ -24,6 +24,7 @@ ROW = np.dtype(
 )
 UNKNOWN = (-1, -1, -1, 0, 0, -1, -1, -1, -1)
 _MOST_LISTED_FIELDS = 2**13  # of all layouts together. Some data has new names in every sample
+_UNKNOWN_ROW = np.array(UNKNOWN, ROW).tobytes()  # numpy copies records field by field, and slowly
 
 
 def first_with_samples(rows: NDArray[Any]) -> int:
@@ -85,7 +86,7 @@ class Listing:
         cls, urls: list[str], counts: Sequence[int] | None = None, origin: Origin | None = None
     ) -> "Listing":
         """List shards of which nothing is known, or only the `counts` that an `origin` gives."""
-        listing = cls(urls, np.full(len(urls), np.array(UNKNOWN, ROW)))
+        listing = cls(urls, np.frombuffer(bytearray(_UNKNOWN_ROW * len(urls)), ROW))
         if origin is not None:
             listing.rows["count"] = counts
             listing.rows["origin"] = listing.origin(origin)

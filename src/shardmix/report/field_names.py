@@ -63,7 +63,9 @@ def _examine_subsets(mixture: Mixture, catalogs: list[Catalog]) -> None:
 
     is_remote = any(source.remote for catalog in catalogs for source in catalog.with_joins)
     map_subsets = in_order if is_remote else in_order_once_waiting
-    kinds = list(map_subsets(examine, catalogs, SUBSETS_AT_ONCE, "Looking at the fields of subsets"))
+    kinds = list(
+        map_subsets(examine, catalogs, SUBSETS_AT_ONCE, "Looking at the fields of subsets")
+    )
     traffic = monitor.take()
     opener.traffic.update(traffic)
     name_check.refuse_unmatched()
