@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 import shardmix
+from shardmix.mixture import replaying
 from tests.support.data import keys_of, write_subset
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
@@ -175,7 +176,9 @@ class Job:
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_any_changes_keep_every_pass_and_all_ranks_together(folder, seed):
+def test_any_changes_keep_every_pass_and_all_ranks_together(folder, seed, monkeypatch):
+    if seed >= 12:  # as on thousands of lanes, states then have a list of their changes
+        monkeypatch.setattr(replaying, "_PART_BYTES", 10**6)
     rng = random.Random(seed)
     job = Job(folder, rng, STOPS[seed % len(STOPS)])
     for _ in range(14):

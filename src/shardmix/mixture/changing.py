@@ -7,6 +7,7 @@ from typing import Any
 
 from shardmix.errors import ConfigError
 from shardmix.mixture.mixture import Mixture
+from shardmix.mixture.replaying import history_after
 from shardmix.mixture.shares import stage_weights
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.epochs import Epochs, Position
@@ -151,7 +152,10 @@ def taken_over(
             passes[name] = passes[name].with_more_shards(
                 subset, old_shards[name], sizes, sequential, layout.lanes, layout.version
             )
-    carried = epochs.carry_on(moved, passes, batch_stretch(earlier, epochs), world)
+    history = None
+    if not old_shards:  # a replay would have only the present shards
+        history = history_after(earlier.spec, earlier_layout, position, mixture.spec, passes)
+    carried = epochs.carry_on(moved, passes, history, batch_stretch(earlier, epochs), world)
     return StreamState(mixture, layout, carried)
 
 

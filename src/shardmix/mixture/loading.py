@@ -1,9 +1,8 @@
 """Loads a saved state into a mix: checks that it fits, and says what to do if it does not."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
-
-import numpy as np
 
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, StateError
@@ -21,10 +20,10 @@ from shardmix.mixture.fingerprints import (
 from shardmix.mixture.mixture import Mixture, configured_name
 from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.rescheduling import rescheduled
+from shardmix.mixture.saved_changes import restore_change
 from shardmix.mixture.saving import SavedOverrides, SavedRun, corrupt_state
 from shardmix.mixture.stream_state import StreamState, fitting_lanes
 from shardmix.plan.epochs import Position
-from shardmix.plan.passes import Part
 from shardmix.plan.plan import Layout
 from shardmix.plan.spec import PlanSpec
 from shardmix.util.text import printable
@@ -77,11 +76,10 @@ def load(
         mixture = _saved_mixture(present, saved)
 
     comparison = _compare(mixture, saved)
-    position = saved.position(comparison.rows)
     if not comparison.differences:
-        state = StreamState(mixture, comparison.saved_layout(), position)
+        state = _resumed(mixture, saved, comparison)
     elif new_weights:
-        state = _with_new_passes(mixture, comparison, position, world)
+        state = _with_new_passes(mixture, comparison, saved.position(), world)
     else:
         raise _another_mix(comparison.differences, _cures(mixture, saved, comparison))
     _check(state, world)
@@ -127,16 +125,15 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     comparison = _compare(mixture, saved)
     rows = comparison.rows
     lanes, group_size = fitting_lanes(settings, world, workers)
-    if not changed and not comparison.differences and lanes == comparison.layout.lanes:
-        state = StreamState(mixture, comparison.saved_layout(), saved.position(rows))
-        if state.fits(world):
-            _check(state, world)
-            return state
+    is_same = not changed and not comparison.differences and lanes == comparison.layout.lanes
+    if is_same and StreamState(mixture, comparison.layout, saved.position()).fits(world):
+        state = _resumed(mixture, saved, comparison)
+        _check(state, world)
+        return state
 
     data = earlier_data(mixture, saved, rows)
     epochs, earlier_layout = earlier_plan(mixture, saved, rows, data)
-    position = _without_shards_of(rows.keys() - data.keys(), saved.position(rows))
-    _check_passes(position, epochs.spec)
+    position = _saved_position(saved, mixture, epochs.spec, data)
     mixture = rescheduled(mixture, group_size, epochs, position)
     access = {name: earlier.sequential for name, earlier in data.items() if earlier.keeps_access}
     layout = replace(mixture.layout(lanes, group_size, saved.order_version), sequential=access)
@@ -146,19 +143,33 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     return state
 
 
-def _without_shards_of(removed: set[str], position: Position) -> Position:
-    """Replace the unfinished passes of removed subsets by stand-ins of the same length.
+def _saved_position(
+    saved: SavedRun, mixture: Mixture, spec: PlanSpec, known: Collection[str]
+) -> Position:
+    """Return the saved position with its latest change.
 
-    Their shards are unknown, and only the lengths of their passes bear on the draws.
+    Args:
+        saved: The state.
+        mixture: The present mixture.
+        spec: The saved run's plan.
+        known: Those of its subsets that are still in the mix.
     """
-    if position.change is None:
-        return position
-    passes = dict(position.change.passes)
-    for name in removed & passes.keys():
-        if left := passes[name].items_left:
-            stand_in = Part.unsliced(np.array([[0, 1]]), 0, 0, left)
-            passes[name] = replace(passes[name], parts=(stand_in,))
-    return replace(position, change=replace(position.change, passes=passes))
+    position = saved.position()
+    try:
+        change = restore_change(
+            saved.era, spec.subsets, known, mixture, position, saved.order_version
+        )
+    except (ConfigError, ValueError) as error:
+        raise corrupt_state(error) from None
+    except RecursionError:
+        raise corrupt_state("its list of changes is nested too deeply") from None
+    return replace(position, change=change)
+
+
+def _resumed(mixture: Mixture, saved: SavedRun, comparison: _Comparison) -> StreamState:
+    """Return the saved state of a mixture that does not differ from it."""
+    position = _saved_position(saved, mixture, mixture.spec, comparison.rows)
+    return StreamState(mixture, comparison.saved_layout(), position)
 
 
 def _adaptable_settings(settings: Settings, saved: SavedRun) -> set[str]:
@@ -187,7 +198,6 @@ def _check(state: StreamState, world: int) -> None:
     """Refuse a position that this mixture cannot have, or cannot go on from on so many ranks."""
     position = state.position
     spec = state.mixture.spec
-    _check_passes(position, spec)
     ends_by_rule = not (spec.stop.continuous or position.change or position.generation)
     if ends_by_rule:
         start = replace(position, next=position.start)
@@ -195,17 +205,6 @@ def _check(state: StreamState, world: int) -> None:
             raise corrupt_state(f"its epoch does not end where stop: {spec.stop.name} ends it")
     cure = "" if state.mixture.settings.group_size else f". {_ADAPT}"
     state.check_world(world, StateError, cure)
-
-
-def _check_passes(position: Position, spec: PlanSpec) -> None:
-    if position.change is None:
-        return
-    for subset in spec.subsets:
-        unfinished = position.change.passes.get(subset.name)
-        if unfinished is None or not unfinished.fits(subset):
-            raise corrupt_state(
-                f"the unfinished pass of subset {printable(subset.name)!r} does not fit it"
-            )
 
 
 def _split_as_saved(present: Mixture, saved: SavedRun) -> Mixture:

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
-import numpy as np
 from pydantic import AfterValidator, Field
 
 from shardmix.config.model import Model, checked
@@ -20,21 +19,23 @@ from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.fingerprints import UNKNOWN, Row, rows_of, settings_of, short
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.overrides import MovedStage, Overrides
+from shardmix.mixture.saved_changes import (
+    LARGEST_BATCH,
+    MOST_BATCHES,
+    MOST_LANES,
+    Batch,
+    Number,
+    SavedChange,
+    save_change,
+)
 from shardmix.mixture.stream_state import StreamState
-from shardmix.plan import intervals
 from shardmix.plan.epochs import Position
-from shardmix.plan.passes import Change, Part, Pass
-from shardmix.plan.shuffle import ORDER_VERSION, ShuffleSizes
+from shardmix.plan.shuffle import ORDER_VERSION
 from shardmix.util.text import printable
 
 FORMAT = "shardmix-state"
 VERSION = 3
 _ERA_KEYS_OF_VERSION_1 = ("edits", "next_edits", "delivered")  # which it has at its top level
-_LARGEST_BATCH = 2**20  # as in the settings
-_MOST_BATCHES = 2**51
-_Batch = Annotated[int, Field(gt=-_MOST_BATCHES, lt=_MOST_BATCHES)]
-_Number = Annotated[int, Field(ge=0, lt=2**40)]
-_Positive = Annotated[int, Field(ge=1, lt=2**40)]
 
 
 class _Description(NamedTuple):
@@ -42,7 +43,7 @@ class _Description(NamedTuple):
 
     made_from: object  # the layout, the change and the waiting overrides
     rows: dict[str, str]
-    era: dict[str, Any]
+    era: str  # as members of a JSON object, each after a comma
 
 
 # A cache, since a state may be asked for at every step.
@@ -50,7 +51,7 @@ _descriptions: "weakref.WeakKeyDictionary[Mixture, _Description]" = weakref.Weak
 
 
 def _within_a_run(stage: MovedStage) -> MovedStage:
-    if stage.ramp < 0 or max(abs(stage.step), stage.ramp) >= _MOST_BATCHES:
+    if stage.ramp < 0 or max(abs(stage.step), stage.ramp) >= MOST_BATCHES:
         raise ValueError("no run has a stage with this step and ramp")
     return stage
 
@@ -66,18 +67,7 @@ class SavedOverrides(Model):
     moved_stages: tuple[Annotated[MovedStage, AfterValidator(_within_a_run)], ...] = ()
 
 
-_SavedPart = tuple[
-    list[tuple[_Number, _Positive]],  # shards
-    Annotated[int, Field(ge=0, lt=2**64)],  # key
-    _Positive,  # window
-    _Positive | tuple[_Positive, _Positive],  # block, with its run if it has one
-    bool,  # sequential
-    list[_Number],  # the lengths between its edges
-    tuple[list[_Number], list[_Positive], list[_Number]],  # the three columns of `left`
-]
-
-
-class _Era(Model):
+class _Era(SavedChange):
     """All that has happened to the stream, apart from its moving on.
 
     Version 1 has some of these keys at its top level.
@@ -85,14 +75,10 @@ class _Era(Model):
 
     generation: Whole = 0
     order: Literal[2] | None = None  # the version of the order, if it is older than the state's
-    stages: list[tuple[_Batch, Annotated[_Batch, Field(ge=0)]]] = []  # the step and ramp of each
+    stages: list[tuple[Batch, Annotated[Batch, Field(ge=0)]]] = []  # the step and ramp of each
     subsets: dict[str, str] = {}  # the rows that have no key of their own, by their whole names
     edits: SavedOverrides = SavedOverrides()
     next_edits: SavedOverrides | None = None
-    changed_at: Annotated[_Batch, Field(ge=0)] | None = None
-    # The passes at that batch, in the order of the subsets' names.
-    passes: list[tuple[_Number, list[_SavedPart]]] = []
-    clocks: dict[str, list[_Batch]] = {}  # of the passes in buckets, which have one part, by subset
     delivered: Whole = 0  # of an iteration of `get_data_loader`
 
 
@@ -102,13 +88,13 @@ class _Keys(Model):
     format: str
     version: int
     epoch: Whole
-    start: _Batch
-    end: _Batch
-    next: Annotated[_Batch, Field(ge=0)]
-    clock: _Batch
+    start: Batch
+    end: Batch
+    next: Annotated[Batch, Field(ge=0)]
+    clock: Batch
     era: Whole | str
     after_epoch: bool
-    lanes: Annotated[Count, Field(le=2**24)]
+    lanes: Annotated[Count, Field(le=MOST_LANES)]
     group: Count
     settings: dict[str, bool | int | float | str | None]
     subsets: dict[str, str]
@@ -128,10 +114,10 @@ def save(
     layout = state.layout
     position = state.position
     description = _description(state, latest)
-    events = description.era | {"delivered": delivered} if delivered else description.era
     era: int | str = position.generation
-    if events:
-        era = json.dumps({"generation": position.generation, **events}, separators=(",", ":"))
+    members = description.era + f',"delivered":{delivered}' if delivered else description.era
+    if members:
+        era = f'{{"generation":{position.generation}{members}}}'
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -156,7 +142,8 @@ def _description(state: StreamState, latest: Mixture) -> _Description:
     if mixture not in _descriptions or _descriptions[mixture].made_from != made_from:
         keyed_rows, named_rows = _saved_rows(state)
         era = _saved_era(state, latest, named_rows)
-        _descriptions[mixture] = _Description(made_from, keyed_rows, era)
+        members = "," + json.dumps(era, separators=(",", ":"))[1:-1] if era else ""
+        _descriptions[mixture] = _Description(made_from, keyed_rows, members)
     return _descriptions[mixture]
 
 
@@ -186,15 +173,7 @@ def _saved_era(state: StreamState, latest: Mixture, named_rows: dict[str, str]) 
     if waiting != in_force:
         era["next_edits"] = waiting
     if change := state.position.change:
-        era["changed_at"] = change.batch
-        era["passes"] = [_saved_pass(change.passes[name]) for name in spec.names]
-        clocks = {
-            name: unfinished.parts[0].clock
-            for name, unfinished in change.passes.items()
-            if unfinished.parts and unfinished.parts[0].clock
-        }
-        if clocks:
-            era["clocks"] = clocks
+        era |= save_change(change)
     return era
 
 
@@ -212,48 +191,12 @@ def _saved_overrides(overrides: Overrides, names: list[str]) -> dict[str, Any]:
     return {key: value for key, value in saved.items() if value}
 
 
-def _saved_pass(unfinished: Pass) -> tuple[int, list[_SavedPart]]:
-    return unfinished.number, [_saved_part(part) for part in unfinished.parts]
-
-
-def _saved_part(part: Part) -> _SavedPart:
-    lengths = np.diff(part.edges, prepend=0).tolist()
-    window, block, run = part.sizes
-    return (
-        part.shards.tolist(),
-        part.key,
-        window,
-        (block, run) if run else block,
-        part.sequential,
-        lengths,
-        part.left.T.tolist(),
-    )
-
-
-def _part(saved: _SavedPart, clock: list[int]) -> Part:
-    shards, key, window, block, sequential, lengths, columns = saved
-    if len(set(map(len, columns))) > 1 or not columns[0]:
-        raise corrupt_state("the intervals of a pass are incomplete")
-    if clock and (clock[0] < 1 or len(clock) <= max(1, len(lengths))):
-        raise corrupt_state("the clock of a pass is incomplete")
-    left = intervals.table(*map(np.array, columns))
-    return Part(
-        np.array(shards, np.int64),
-        key,
-        ShuffleSizes(window, block) if isinstance(block, int) else ShuffleSizes(window, *block),
-        sequential,
-        np.cumsum(lengths, dtype=np.int64),
-        left,
-        tuple(clock),
-    )
-
-
 class _IteratorState(Model):
     """What torchdata's StatefulDataLoader keeps of one process."""
 
     run: Any
     stride: Count  # ranks times workers
-    done: _Number  # batches
+    done: Number  # batches
 
 
 def parts_of_iterator_state(saved: Any) -> tuple["SavedRun", int, int]:
@@ -332,19 +275,11 @@ class SavedRun:
             order.insert(number, name)
         return {name: rows[name] for name in order}
 
-    def position(self, names: Iterable[str]) -> Position:
-        """Return the saved position. `names` are those of `rows`, in their order."""
+    def position(self) -> Position:
+        """Return the saved position, without its latest change."""
         keys = self.keys
-        era = self.era
-        change = None
-        if era.changed_at is not None:
-            passes = {}
-            for name, (number, parts) in zip(names, era.passes):
-                clock = era.clocks.get(name, [])
-                passes[name] = Pass(number, tuple(_part(part, clock) for part in parts))
-            change = Change(era.changed_at, passes)
         return Position(
-            keys.epoch, keys.start, keys.end, keys.next, keys.clock, era.generation, change
+            keys.epoch, keys.start, keys.end, keys.next, keys.clock, self.era.generation
         )
 
 
@@ -365,7 +300,7 @@ def _version_of(state: Any) -> int:
 def _check_consistent(keys: _Keys, era: _Era, rows: Mapping[str, Row]) -> None:
     """Refuse a state whose values no run can have had together."""
     batch_size = keys.settings.get("batch_size")
-    if type(batch_size) is not int or not 0 < batch_size <= _LARGEST_BATCH:
+    if type(batch_size) is not int or not 0 < batch_size <= LARGEST_BATCH:
         raise corrupt_state("it has no batch_size that a mix can have")
     changed_at = era.changed_at or 0
     if keys.next > keys.end:

@@ -29,6 +29,7 @@ The other files can be read later:
 - spec.py has the inputs, with weights.py for the shares and scales.py for multi-scale batches.
 - stop.py and epochs.py say where epochs end, and diagnostics.py warns of epochs that end early.
 - passes.py, intervals.py and carried.py keep an unfinished pass when a running mix is changed.
+  history.py describes the plans that changes have replaced.
 
 Saved states promise the same batches in every release. A change here that alters an order needs a
 new `ORDER_VERSION`, and the old order must stay available. tests/formats records the orders.

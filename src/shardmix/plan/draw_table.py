@@ -38,13 +38,33 @@ class _PickIndex:
     def __init__(self, picks: NDArray[Any], widths: Ints, totals: Ints) -> None:
         self.row_starts = starts_of(widths)
         self.size = len(picks)
+        self._picks = picks
+        self._widths = widths
+        self._cells = len(totals) * len(widths)  # pairs of a subset and a row
         # Each pick as ``subset * size + position``, sorted.
         self.keys = stable_order(picks)
         self.keys += np.repeat(np.arange(len(totals)) * self.size, totals)
 
     def rank(self, subset: IntsLike, row: IntsLike, within: IntsLike = 0) -> Ints:
         """Return the picks of `subset` before a place, plus all picks of the subsets before it."""
+        # A change asks about every subset in every lane. One pass over the table is then quicker.
+        if np.broadcast(subset, row).size <= max(self._cells, self.size):
+            return self._search(subset, row, within)
+        ranks = self._ranks_of_all_cells().take(subset * len(self._widths) + row)
+        if np.any(within):
+            subset, row, within = np.broadcast_arrays(subset, row, within)
+            is_inside = within > 0
+            ranks[is_inside] = self._search(subset[is_inside], row[is_inside], within[is_inside])
+        return ranks
+
+    def _search(self, subset: IntsLike, row: IntsLike, within: IntsLike) -> Ints:
         return np.searchsorted(self.keys, subset * self.size + self.row_starts[row] + within)
+
+    def _ranks_of_all_cells(self) -> Ints:
+        """Return the rank at the start of every row, for one subset after the other."""
+        rows = len(self._widths)
+        cells = self._picks.astype(np.int64) * rows + np.repeat(np.arange(rows), self._widths)
+        return starts_of(np.bincount(cells, minlength=self._cells))
 
 
 class DrawTable:

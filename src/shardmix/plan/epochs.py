@@ -24,7 +24,7 @@ from shardmix.plan.draws import (
     SyncedDraws,
     Timeline,
 )
-from shardmix.plan.passes import Change, Pass
+from shardmix.plan.passes import Change, History, Pass
 from shardmix.plan.randomness import key_of
 from shardmix.plan.scales import Scale
 from shardmix.plan.spec import PlanSpec
@@ -173,13 +173,19 @@ class Epochs:
         return replace(rest, end=min(rest.end, first_repeat))
 
     def carry_on(
-        self, position: Position, passes: Mapping[str, Pass], batch_ratio: Fraction, world: int
+        self,
+        position: Position,
+        passes: Mapping[str, Pass],
+        history: History | None,
+        batch_ratio: Fraction,
+        world: int,
     ) -> Position:
         """Return the position at which this spec takes over from another, and keeps its passes.
 
         Args:
             position: Where the other spec has come to.
             passes: The passes that it has left unfinished, by subset.
+            history: The plans that have led to them, if those are to be saved.
             batch_ratio: How many new batches hold the samples of an old one. An epoch of a fixed
                 length keeps its number of samples.
             world: The number of ranks.
@@ -202,7 +208,7 @@ class Epochs:
             end=first + batches_left,
             next=first,
             batches_before=position.batches_before + position.next - first,
-            change=Change(first, passes),
+            change=Change(first, passes, history),
         )
         if self.stop.continuous:
             return changed if batches_done else self.with_end(changed, world)

@@ -7,14 +7,14 @@ positions as if all rows of the table were laid end to end.
 
 import numpy as np
 
-from shardmix.util.arrays import Ints, ranges, runs, starts_of
+from shardmix.util.arrays import Bools, Ints, ranges, runs, starts_of
 
 
 def table(start: Ints, length: Ints, lane: Ints) -> Ints:
     """Return a table of these intervals, without the empty ones."""
-    kept = length > 0
-    rows = np.column_stack([start, length, lane]).astype(np.int64)[kept]
-    return rows[np.argsort(lane[kept], kind="stable")]
+    kept = np.flatnonzero(length > 0)
+    rows = kept[np.argsort(lane[kept], kind="stable")]
+    return np.column_stack([start, length, lane]).astype(np.int64, copy=False).take(rows, axis=0)
 
 
 def offsets(intervals: Ints) -> Ints:
@@ -26,33 +26,42 @@ def offsets(intervals: Ints) -> Ints:
 def totals(intervals: Ints, lanes: int) -> Ints:
     """Return the number of positions that each lane has."""
     _, _, lane = intervals.T
-    return np.diff(offsets(intervals)[lane.searchsorted(np.arange(lanes + 1))])
+    return np.diff(offsets(intervals)[starts_of(np.bincount(lane, minlength=lanes)[:lanes])])
 
 
-def redistribute(intervals: Ints, wanted: Ints) -> Ints:
+def redistribute(intervals: Ints, wanted: Ints, is_asked: Bools | bool = True) -> Ints:
     """Return the same positions, with at least `wanted[lane]` in each lane.
 
     There must be enough in all. Every lane keeps the head of what it has, so what it has fetched
     ahead stays useful. Lanes with too little get the tails of those with too much.
+
+    The result has only the rows of the lanes that `is_asked` flags.
     """
     start, length, lane = intervals.T
-    intervals = table(start, length, lane % len(wanted))
+    if lane.max(initial=0) >= len(wanted):
+        intervals = table(start, length, lane % len(wanted))
     available = totals(intervals, len(wanted))
     kept = np.minimum(available, wanted)
     first = starts_of(available)[:-1]
-    heads = _extract(intervals, first, kept)
+    heads = _extract(intervals, first, kept * is_asked)
     tails = _extract(intervals, first + kept, available - kept)
 
     deficit_offsets = starts_of(wanted - kept)
-    moved = _extract(tails, deficit_offsets[:-1], np.diff(deficit_offsets))
+    moved = _extract(tails, deficit_offsets[:-1], np.diff(deficit_offsets) * is_asked)
     # The tails that no lane needs stay with their lanes.
     unneeded_offsets = np.maximum(starts_of(available - kept), deficit_offsets[-1])
-    unneeded = _extract(tails, unneeded_offsets[:-1], np.diff(unneeded_offsets))
+    unneeded = _extract(tails, unneeded_offsets[:-1], np.diff(unneeded_offsets) * is_asked)
     return table(*np.concatenate([heads, moved, unneeded]).T)
 
 
-def after(intervals: Ints, used: Ints) -> Ints:
-    """Return what is left once each lane has delivered its first `used[lane]` positions."""
+def after(intervals: Ints, wanted: Ints, used: Ints) -> Ints:
+    """Redistribute as `wanted`, and return what is left once each lane has used `used[lane]`."""
+    start, length, lane = intervals.T
+    has_one_each = np.array_equal(lane, np.arange(len(wanted)))
+    if has_one_each and (used < np.minimum(length, wanted)).all():
+        # No lane has reached a tail, so all tails would be merged back to where they came from.
+        return np.column_stack([start + used, length - used, lane])
+    intervals = redistribute(intervals, wanted)
     available = totals(intervals, len(used))
     first = starts_of(available)[:-1]
     return _merge_adjacent(_extract(intervals, first + used, available - used))

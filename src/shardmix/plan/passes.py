@@ -6,11 +6,13 @@ anew, by their new draws. carried.py does that.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from shardmix.plan import intervals
+from shardmix.plan.history import ReplacedPlan
 from shardmix.plan.randomness import key_of
 from shardmix.plan.shuffle import Order, ShuffleSizes
 from shardmix.plan.spec import PlanSpec, SubsetSpec, draws_in_pass, is_sliced
@@ -40,9 +42,9 @@ class Part:
         left = np.array([[used, size - used, 0]])
         return cls(shards, key, ShuffleSizes(1, 1), sequential=False, edges=no_edges, left=left)
 
-    @property
+    @cached_property
     def items_left(self) -> int:
-        return int(intervals.offsets(self.left)[-1])
+        return int(self.left[:, 1].sum())
 
     @property
     def shard_numbers(self) -> Ints:
@@ -90,6 +92,12 @@ class Pass:
         """Return whether this can be a pass of the subset. A saved one may be corrupt."""
         return all(part.fits(subset) for part in self.parts) and self.items_left <= subset.size
 
+    def without_shards(self) -> "Pass":
+        """Return a stand-in of the same length. That is all that bears on other subsets' draws."""
+        if not self.items_left:
+            return self
+        return replace(self, parts=(Part.unsliced(np.array([[0, 1]]), 0, 0, self.items_left),))
+
     def with_more_shards(
         self,
         subset: SubsetSpec,
@@ -136,6 +144,13 @@ class Pass:
         return Pass(number, (*parts, Part(shards, key, sizes, sequential, edges, left)))
 
 
+class History(NamedTuple):
+    """The plans that have led to a change. It can be far smaller than the change's passes."""
+
+    first_passes: Mapping[str, Pass]  # those that the first plan began with
+    plans: tuple[ReplacedPlan, ...]
+
+
 class Progress(NamedTuple):
     """How far each subset had come at a change."""
 
@@ -148,11 +163,12 @@ class Progress(NamedTuple):
 class Change:
     """The latest change of a stream: the batch at which the present draws start, and the passes.
 
-    It holds the result of all earlier changes, so a resume replays none of them.
+    The passes are the result of all earlier changes, and are all that a plan needs of them.
     """
 
     batch: int
     passes: Mapping[str, Pass]  # by subset. One that is missing is at the start of its first pass
+    history: History | None = None  # if given, a state saves this in place of the passes
 
     def progress(self, spec: PlanSpec) -> Progress:
         """Return how far each subset had come, in the draws of the new `spec`.

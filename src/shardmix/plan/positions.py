@@ -13,7 +13,7 @@ from shardmix.plan.passes import Change, Part, Pass
 from shardmix.plan.randomness import derive, key_of
 from shardmix.plan.shuffle import Order, PassPosition, ShuffleSizes
 from shardmix.plan.slices import Slices
-from shardmix.util.arrays import Hashes, Ints, ceil_div, runs
+from shardmix.util.arrays import Hashes, Ints, ceil_div, runs, sorted_distinct
 
 
 class DrawnItems(NamedTuple):
@@ -79,9 +79,9 @@ class PassLocator:
         # With a single lane, or without slices, a carried pass is not divided among the lanes.
         self._carried_by_lane = self._sliced & (lanes > 1)
         if position.change:
-            self._carry_over(position.change)
+            self._carry_over(position.change, owned_lanes)
 
-    def _carry_over(self, change: Change) -> None:
+    def _carry_over(self, change: Change, owned_lanes: Ints) -> None:
         """Divide the rest of each unfinished pass among the lanes, by their draws until it ends."""
         spec = self._spec
         self._draws_before_change, self._carried_pass, items_left = change.progress(spec)
@@ -97,7 +97,7 @@ class PassLocator:
             )
             lane_items.update(zip(by_lane.tolist(), lengths))
         parts = {subset: change.passes[spec.names[subset]].parts for subset in lane_items}
-        self._carried = CarriedPasses(spec, parts, lane_items, self.orders[0].version)
+        self._carried = CarriedPasses(spec, parts, lane_items, owned_lanes, self.orders[0].version)
         self.orders += self._carried.orders
 
     def pass_sizes(self, subset: Ints, pass_number: Ints) -> Ints:
@@ -232,7 +232,7 @@ class PassLocator:
         drawn_before, start, length, cut = self._slices.find(
             np.full_like(lanes, subset), np.full_like(lanes, pass_number), lanes
         )
-        edges = np.unique(np.concatenate([start, start + cut, start + length, [order.size]]))
+        edges = sorted_distinct(np.concatenate([start, start + cut, start + length, [order.size]]))
         first_unused = start + lane_items - drawn_before
         # The last lane also gets what no slice holds, such as the remainder under drop_last.
         end = np.append(start[1:], order.size)

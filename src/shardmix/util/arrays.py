@@ -66,6 +66,12 @@ def runs(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
     return boundaries[:-1], np.diff(boundaries)
 
 
+def sorted_distinct(values: Ints) -> Ints:
+    """Return ``np.unique(values)``. This is many times faster where they are nearly sorted."""
+    in_order = np.sort(values, kind="stable")
+    return in_order[runs(in_order)[0]]
+
+
 def quotient(a: IntsLike, b: IntsLike) -> Ints:
     """Return ``a // b``, for 0 <= a < 2**52.
 

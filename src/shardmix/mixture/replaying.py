@@ -1,0 +1,164 @@
+"""Keeps the list of a stream's changes while that is worth it, and replays a saved one.
+
+What the passes have left takes about two bytes for each subset and lane, which is megabytes in a
+large job. The plans that led there take a few bytes for each subset, but a resume must replay them.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from shardmix.mixture.mixture import Mixture, rules_of
+from shardmix.plan.epochs import Epochs, Position
+from shardmix.plan.history import ReplacedPlan
+from shardmix.plan.passes import Change, History, Pass
+from shardmix.plan.plan import Layout, Plan
+from shardmix.plan.shuffle import ShuffleSizes
+from shardmix.plan.spec import PlanSpec, SubsetSpec
+
+# A resume may replay for a millisecond for every so many bytes that this saves, up to a limit.
+BYTES_FOR_A_MILLISECOND = 50
+LONGEST_REPLAY_MS = 20_000
+
+# All ranks must save the same state. So sizes and times are these estimates, and never measured.
+_PART_BYTES = 70
+_INTERVAL_BYTES = 2
+_PLAN_BYTES = 150
+_SHARE_BYTES = 10  # with the subset's other entries
+_PLAN_MS = 25
+_SUBSET_MS = 0.3
+_INTERVAL_MS = 1e-4
+_MOVED_INTERVAL_MS = 8e-4  # in a part whose lanes have begun to take over each other's tails
+
+
+def history_after(
+    earlier: PlanSpec,
+    layout: Layout,
+    position: Position,
+    later: PlanSpec,
+    passes: Mapping[str, Pass],
+) -> History | None:
+    """Return the history of a new change, or None if its passes are better saved as they are.
+
+    Args:
+        earlier: The plan that the change replaces.
+        layout: Its layout.
+        position: The position at which it is replaced.
+        later: The plan that takes over.
+        passes: What is carried into that.
+    """
+    change = position.change
+    before = History({}, ())
+    if change:
+        before = change.history or History(change.passes, ())
+    plan = _described(earlier, layout, position, later, _replay_ms(passes.values(), layout.lanes))
+    history = History(before.first_passes, (*before.plans, plan))
+
+    bytes_saved = _bytes_of_passes(passes.values()) - _bytes_of_history(history)
+    allowed_ms = min(LONGEST_REPLAY_MS, bytes_saved / BYTES_FOR_A_MILLISECOND)
+    return history if sum(plan.replay_ms for plan in history.plans) <= allowed_ms else None
+
+
+def _described(
+    spec: PlanSpec, layout: Layout, position: Position, later: PlanSpec, replay_ms: int
+) -> ReplacedPlan:
+    numbers = {name: number for number, name in enumerate(later.names)}
+    windows, blocks, runs = map(list, zip(*(layout.sizes[name] for name in spec.names)))
+    return ReplacedPlan(
+        changed_at=position.change.batch if position.change else None,
+        replaced_at=position.next,
+        batches_before=position.batches_before,
+        batch_size=spec.rules.batch_size,
+        lanes=layout.lanes,
+        group_size=layout.group_size,
+        replay_ms=replay_ms,
+        successors=[numbers.get(name) for name in spec.names],
+        removed_sizes=[subset.size for subset in spec.subsets if subset.name not in numbers],
+        items_per_draw=spec.items_per_draw.tolist(),
+        sequential=[layout.is_sequential(subset) for subset in spec.subsets],
+        sizes=(windows, blocks, runs),
+        shares=spec.first_shares.tolist(),
+        stages=[(step, ramp, shares.tolist()) for step, ramp, shares in spec.stages],
+    )
+
+
+def _replay_ms(passes: Collection[Pass], lanes: int) -> int:
+    """Estimate how long it takes to replay a plan that has left these passes."""
+    milliseconds = _PLAN_MS + _SUBSET_MS * len(passes)
+    for count in _interval_counts(passes):
+        milliseconds += count * (_INTERVAL_MS if count == lanes else _MOVED_INTERVAL_MS)
+    return round(milliseconds)
+
+
+def _interval_counts(passes: Iterable[Pass]) -> list[int]:
+    return [len(part.left) for unfinished in passes for part in unfinished.parts]
+
+
+def _bytes_of_passes(passes: Iterable[Pass]) -> int:
+    return sum(_PART_BYTES + _INTERVAL_BYTES * count for count in _interval_counts(passes))
+
+
+def _bytes_of_history(history: History) -> int:
+    shares = sum(len(plan.shares) * (1 + len(plan.stages)) for plan in history.plans)
+    of_plans = _PLAN_BYTES * len(history.plans) + _SHARE_BYTES * shares
+    return of_plans + _bytes_of_passes(history.first_passes.values())
+
+
+def subsets_of_plans(
+    plans: Sequence[ReplacedPlan], present: Sequence[SubsetSpec]
+) -> list[Sequence[SubsetSpec]]:
+    """Return the subsets of each replaced plan, followed by the `present` ones.
+
+    A subset that was removed gets a stand-in, which only keeps the draws the same.
+    """
+    newest_first = [present]
+    for age, plan in enumerate(reversed(plans)):
+        removed_sizes = iter(plan.removed_sizes)
+        subsets = []
+        for number, successor in enumerate(plan.successors):
+            if successor is None:
+                subset = SubsetSpec(f"\0{age} {number}", np.array([next(removed_sizes)]))
+            else:
+                subset = newest_first[-1][successor]
+            subsets.append(replace(subset, batch_size=plan.items_per_draw[number]))
+        newest_first.append(subsets)
+    return newest_first[::-1]
+
+
+def replayed(
+    history: History,
+    subsets: Sequence[Sequence[SubsetSpec]],
+    mixture: Mixture,
+    position: Position,
+    version: int,
+) -> Mapping[str, Pass]:
+    """Return the passes that the plans of a history have left.
+
+    Args:
+        history: The plans, and the passes that the first began with.
+        subsets: What `subsets_of_plans` says about them.
+        mixture: Gives the settings that no change can alter.
+        position: Any position of the stream.
+        version: The version of the run's order.
+    """
+    passes = history.first_passes
+    for plan, its_subsets, later_subsets in zip(history.plans, subsets, subsets[1:]):
+        epochs, layout = _rebuilt(plan, its_subsets, mixture, version)
+        change = None if plan.changed_at is None else Change(plan.changed_at, passes)
+        in_plan = replace(position, batches_before=plan.batches_before, change=change)
+        unfinished = Plan(epochs, layout, in_plan, range(0)).passes_at(plan.replaced_at)
+        passes = {subset.name: unfinished.get(subset.name, Pass()) for subset in later_subsets}
+    return passes
+
+
+def _rebuilt(
+    plan: ReplacedPlan, subsets: Sequence[SubsetSpec], mixture: Mixture, version: int
+) -> tuple[Epochs, Layout]:
+    settings = mixture.settings.model_copy(update={"batch_size": plan.batch_size})
+    stages = [(step, ramp, np.array(shares)) for step, ramp, shares in plan.stages]
+    spec = PlanSpec(rules_of(settings, mixture.overrides), subsets, np.array(plan.shares), stages)
+    sizes = dict(zip(spec.names, map(ShuffleSizes, *plan.sizes)))
+    sequential = dict(zip(spec.names, plan.sequential))
+    layout = Layout(plan.lanes, plan.group_size, sizes, version, sequential)
+    return Epochs(spec, plan.group_size), layout
