@@ -146,8 +146,11 @@ class Plan:
         self._shuffle = Shuffle(self._locator.orders, spec.rules.shuffle)
         self._places_items = any(subset.item_span for subset in spec.subsets)
 
-    def batches(self, numbers: range) -> Batches:
-        """Return the batches of any slice of `self.numbers`."""
+    def batches(self, numbers: range, with_placement: bool = False) -> Batches:
+        """Return the batches of any slice of `self.numbers`.
+
+        They have a `placement` if that is asked for, or if their items need one to be expanded.
+        """
         batch_numbers = np.arange(numbers.start, numbers.stop, numbers.step)
         # Under `repeats`, the copies of a batch share its draws.
         distinct_numbers = batch_numbers // self._spec.rules.repeats
@@ -164,7 +167,7 @@ class Plan:
             pad[drawn.rows] = drawn.is_padding
         scales = self._epoch_draws.scales
         placement = None
-        if self._places_items:
+        if with_placement or self._places_items:
             in_batches = position.select(_unsort(np.arange(len(items)), drawn.rows))
             placement = Placement(self._shuffle, len(self.owned_lanes), in_batches)
         return Batches(

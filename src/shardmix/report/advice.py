@@ -22,7 +22,6 @@ from shardmix.util.text import describe_error, first_few
 # The limits beyond which a cost is worth a warning.
 _MAX_OVERHEAD = 1.5  # bytes that are read for each byte that is needed
 _MAX_REQUEST_RATIO = 4  # requests for each one that lanes which fit the machines would take
-_MIN_ROW_GROUPS_PER_WINDOW = 4
 
 
 def show(messages: Iterator[str], rank: int, world: int) -> None:
@@ -117,8 +116,6 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
             f"Processes share the {shards.layout.lanes} lanes, so reads will be small or repeated. "
             "Make lanes a multiple of ranks x workers."
         )
-    if shards.settings.shuffle:
-        yield from _about_large_row_groups(shards)
     if cost.overhead > _MAX_OVERHEAD:
         yield from _about_overhead(shards, cost.overhead)
 
@@ -126,22 +123,6 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
 def _enough_buffer(model: CostModel, samples: Ints) -> str:
     """Return a value for `buffer_bytes` that holds one process's shuffle windows."""
     return f"{math.ceil(2 * model.windows(samples) / 2**20)}MiB"
-
-
-def _about_large_row_groups(shards: ShardTable) -> Iterator[str]:
-    """Say where a shuffle window spans so few row groups that it hardly mixes the samples."""
-    for subset, window, spread in zip(shards.subsets, shards.window, shards.spread):
-        group_rows = subset.catalog.decode_unit.samples
-        window_holds_all = window >= subset.size * subset.samples_per_item
-        if window_holds_all:
-            continue
-        if window * spread < _MIN_ROW_GROUPS_PER_WINDOW * group_rows:
-            yield (
-                f"The row groups of {subset.name!r} have about {group_rows:,} rows, so a "
-                f"shuffle window mixes only {window:,} neighbouring samples. If similar rows are "
-                "stored together, raise shuffle_window and buffer_bytes, or write smaller row "
-                "groups."
-            )
 
 
 def _about_overhead(shards: ShardTable, overhead: float) -> Iterator[str]:

@@ -11,6 +11,7 @@ from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import frozen_rng
 from shardmix.report import advice
 from shardmix.report.cost import CostModel, RestOfEpoch, rest_of_epoch
+from shardmix.report.mixing import Mixing, about_mixing, count_places
 from shardmix.report.render import PlanReport
 from shardmix.util.arrays import Floats, Ints, ceil_div
 from shardmix.util.text import first_few
@@ -27,13 +28,14 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     position = state.position
     spec = mixture.spec
     rest = rest_of_epoch(state, world)
-    rows = _subset_rows(state, rest)
 
     processes_per_rank = max(1, workers)
     end = position.next + rest.steps * world
     model = CostModel(state, range(position.next, end, world * processes_per_rank))
     stored_samples = spec.stored(rest.samples * mixture.settings.repeats)
     cost = model.cost(stored_samples)
+    mixing = count_places(state, model.shards, world, rest.steps)
+    rows = _subset_rows(state, rest, mixing)
 
     warnings = mixture.warnings()
     if position.next == position.start:
@@ -41,6 +43,8 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     warnings += _about_data(mixture)
     warnings += advice.about_counts_only(mixture, state.layout)
     warnings += advice.about_cost(model, stored_samples, cost)
+    if mixing:
+        warnings += about_mixing(model.shards, mixing)
 
     schedule = []
     if len(spec.schedule) > 1:
@@ -60,6 +64,9 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         steps_done=ceil_div(position.next - position.start, world),
         samples_per_epoch=sum(row["samples_per_epoch"] for row in rows),
         packed=mixture.entry is not Entry.SAMPLE,
+        batch_samples=mixing.batch_samples if mixing else None,
+        batch_places=mixing.batch_places if mixing else None,
+        window_places=int(mixing.window_places.sum()) if mixing else None,
         memory_bytes=cost.memory,
         read_overhead=cost.overhead,
         bytes_fetched=round(cost.fetched.total_bytes * processes_per_rank),
@@ -73,7 +80,7 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     )
 
 
-def _subset_rows(state: StreamState, rest: RestOfEpoch) -> list[ReportRow]:
+def _subset_rows(state: StreamState, rest: RestOfEpoch, mixing: Mixing | None) -> list[ReportRow]:
     """Return a row for each subset that the user knows, sorted by name."""
     mixture = state.mixture
     spec = mixture.spec
@@ -92,8 +99,10 @@ def _subset_rows(state: StreamState, rest: RestOfEpoch) -> list[ReportRow]:
     }
     figures_by_subset = zip(*(column.tolist() for column in columns.values()))
 
+    window_places = mixing.window_places.tolist() if mixing else [0] * len(mixture.subsets)
+
     rows = []
-    for subset, figures in zip(mixture.subsets, figures_by_subset):
+    for subset, figures, places in zip(mixture.subsets, figures_by_subset, window_places):
         inferred = mixture.opener.inferred_kinds.get(subset.catalog.name, {})
         row = {
             "name": subset.name,
@@ -101,6 +110,7 @@ def _subset_rows(state: StreamState, rest: RestOfEpoch) -> list[ReportRow]:
             "shards": len(subset.selected.counts),
             "access": "sequential" if state.layout.is_sequential(subset) else "seek",
             **dict(zip(columns, figures)),
+            "window_places": places or None,
             "kinds": {name: str(field.kind) for name, field in inferred.items()},
         }
         for value, value_row in zip(subset.shown, subset.items.describe(row)):

@@ -165,6 +165,7 @@ def _summary_lines(plan: PlanReport) -> list[str]:
         scales = ["{height}x{width} (batch {batch_size})".format(**s) for s in plan["scales"]]
         lines.append(f"Scales: {', '.join(scales)}")
     lines += _kind_lines(plan)
+    lines += _mixing_lines(plan)
     lines += _cost_lines(plan)
     return lines
 
@@ -204,6 +205,16 @@ def _kind_lines(plan: PlanReport) -> list[str]:
             subsets_by_kinds.setdefault(first_few(kinds, 10), []).append(subset["name"])
     return [
         f"Kinds in {first_few(names, 3)}: {{{text}}}." for text, names in subsets_by_kinds.items()
+    ]
+
+
+def _mixing_lines(plan: PlanReport) -> list[str]:
+    if plan["batch_places"] is None:
+        return []
+    return [
+        f"Mixing: the {plan['batch_samples']:,} samples of a global batch come from about "
+        f"{plan['batch_places']:,} places in the data.",
+        f"Each lane shuffles about {plan['window_places']:,} places together.",
     ]
 
 
