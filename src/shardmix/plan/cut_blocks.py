@@ -55,7 +55,7 @@ class CutBlocks:
 
     def __init__(self, cuts: list[Cuts | None]) -> None:
         self._cuts = cuts
-        self._groups: LRUCache[tuple[int, int], _Groups] = LRUCache(len(cuts) + 8)
+        self._groups: LRUCache[tuple[int, int], _Groups] = LRUCache(2 * len(cuts) + 8)
         self._tables: LRUCache[tuple[int, int, int], _Table]
         self._tables = LRUCache(_CACHED_ENTRIES, _entries_in)
 

@@ -177,7 +177,7 @@ class Shuffle:
         min_strand = shortest_strand(self._window, shard_size)
         self._min_strand = np.where(sequential, min_strand, self._size + 1)
         self._shard_layouts: LRUCache[tuple[int, int], tuple[Ints, Ints]]
-        self._shard_layouts = LRUCache(len(orders) + 8)
+        self._shard_layouts = LRUCache(2 * len(orders) + 8)  # a call may span two passes
 
     def items_at(self, position: PassPosition) -> Ints:
         """Return the item at each position, by its number in its subset's stored order.

@@ -56,6 +56,8 @@ class BatchReader:
         self._next_plan: Plan | None = None
         self._has_changed_plan = False
         self._expander = shards.open_expander()
+        # Each subset costs a call of the plan some time, so the calls for many subsets are longer.
+        self._planned_at_once = CHUNK_SAMPLES * min(1 + len(shards.subsets) // 64, 4)
 
     def stream(self, plan: Plan, kept_batches: int = 0) -> Generator[RawBatch, None, None]:
         """Yield the batches of a plan, and of any that `change_plan` puts in its place.
@@ -102,9 +104,7 @@ class BatchReader:
         shards = self._shards
         subsets = len(shards.subsets)
         sample_bytes = shards.mixture.spec.schedule[0][1] @ shards.sample_bytes[:subsets]
-        # Each subset costs a chunk some time, so the chunks of many subsets are longer.
-        samples = max(CHUNK_SAMPLES, min(64 * subsets, 4 * CHUNK_SAMPLES))
-        samples = max(1, min(samples, int(LOCAL_CHUNK_BYTES / sample_bytes)))
+        samples = max(1, min(self._planned_at_once, int(LOCAL_CHUNK_BYTES / sample_bytes)))
         for batches in plan.chunks(samples, FIRST_LOCAL_CHUNK_SAMPLES):
             chunk = self._want(batches)
             self._router.fetch([chunk])
@@ -147,7 +147,7 @@ class BatchReader:
         # a whole window on its way to the first batch, and must know what to keep of it.
         is_hurried = not (self._has_changed_plan or self._shards.is_scanned.any())
         first_samples = budget.chunk_samples if self._has_changed_plan else 1
-        chunks_at_once = CHUNK_SAMPLES // budget.chunk_samples
+        chunks_at_once = self._planned_at_once // budget.chunk_samples
         planned = plan.chunks(budget.chunk_samples, first_samples, chunks_at_once)
         # Index pages are asked for about a window before they are needed, which hides the wait.
         looked_up_ahead = 0

@@ -13,7 +13,7 @@ from shardmix.errors import ShardmixError, StorageError
 from shardmix.formats.tables import SampleBlock, SampleTable
 from shardmix.read.fields import Column
 from shardmix.read.sample_states import FAILED, HELD, MISSING, NOT_DUE, REQUESTED, SampleStates
-from shardmix.util.arrays import Ints, places_by_value, starts_of
+from shardmix.util.arrays import Ints, places_by_value, sorted_distinct, starts_of
 
 
 class Taken(NamedTuple):
@@ -127,7 +127,7 @@ class ReadBuffer:
     def missing_among(self, slots: Ints) -> Ints:
         """Return the distinct ids of those samples that are neither here nor on their way."""
         with self._changed:
-            return np.unique(self._states.ids[slots[self._states.state[slots] == MISSING]])
+            return sorted_distinct(self._states.ids[slots[self._states.state[slots] == MISSING]])
 
     def missing_between(self, first_id: int, stop_id: int, last_chunk: int) -> Ints:
         """Return the missing ids in a range that are due up to the chunk of this number."""
@@ -258,7 +258,7 @@ class ReadBuffer:
         slab = self._slabs.pop(number)
         self._used_bytes -= slab.nbytes
         if slab.in_use:
-            slots = np.unique(slab.slots[self._states.slab[slab.slots] == number])
+            slots = sorted_distinct(slab.slots[self._states.slab[slab.slots] == number])
             table = slab.table.take(self._states.row[slots].astype(np.int64))
             self._store(slots, slab.columns, table, len(slots))
 

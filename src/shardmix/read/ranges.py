@@ -17,9 +17,18 @@ from shardmix.read.buffer import ReadBuffer
 from shardmix.read.fetcher import Quota, Turn, put_picked, submit_or_abort
 from shardmix.read.locating import IndexLookup, Located, Locator
 from shardmix.read.merging import SampleSpans
-from shardmix.read.shards import Shard, ShardTable, shard_of
+from shardmix.read.shards import Shard, ShardTable, sample_ids, shard_of
 from shardmix.util.allocator import room_for
-from shardmix.util.arrays import Ints, Objects, ceil_div, objects, places_by_value, runs, starts_of
+from shardmix.util.arrays import (
+    Ints,
+    Objects,
+    ceil_div,
+    objects,
+    places_by_value,
+    ranges,
+    runs,
+    starts_of,
+)
 from shardmix.util.threads import ThreadPool
 
 
@@ -48,11 +57,16 @@ class _Samples(NamedTuple):
 
 @dataclass(eq=False)
 class RangeLookup:
-    """Where the newly wanted samples of a chunk lie. `finish_lookup` sets the last two."""
+    """Where the newly wanted samples of a chunk lie. `finish_lookup` sets the `samples`."""
 
     pending: IndexLookup | None
     samples: _Samples = field(init=False)
-    unchosen: Ints = field(init=False)  # the positions of those that no fetch has chosen yet
+
+    def positions_in(self, shards: Ints) -> Ints:
+        """Return the positions of those `samples` that are in any of some shards."""
+        ids = self.samples.spans.ids
+        first = ids.searchsorted(sample_ids(shards, 0))
+        return ranges(first, ids.searchsorted(sample_ids(shards + 1, 0)) - first)
 
 
 class _Download:
@@ -112,7 +126,6 @@ class RangeFetcher:
             self._put(located.take(np.flatnonzero(is_empty)), sizes[is_empty], objects([]))
             located, sizes = located.take(np.flatnonzero(~is_empty)), sizes[~is_empty]
         lookup.samples = _Samples(located, sizes, self._spans(located, sizes))
-        lookup.unchosen = np.arange(len(sizes))
 
     def _spans(self, located: Located, sizes: Ints) -> SampleSpans:
         first_members = starts_of(located.widths)[:-1]
@@ -127,7 +140,7 @@ class RangeFetcher:
         return SampleSpans(located.ids, start, end, gap)
 
     def fetch(self, due_ids: Ints, turn: Turn, lookups: Sequence[RangeLookup]) -> None:
-        chosen, order, run = self._choose(turn, lookups)
+        chosen, order, run = self._choose(due_ids, turn, lookups)
         nbytes = chosen.nbytes[order]
         for part in self._split(nbytes, run):
             if not turn.is_urgent:
@@ -138,15 +151,18 @@ class RangeFetcher:
             self._buffer.request(samples.located.ids)
             self._download(samples, run[part])
 
-    def _choose(self, turn: Turn, lookups: Sequence[RangeLookup]) -> tuple[_Samples, Ints, Ints]:
-        """Choose the samples to fetch now, by their spans alone, and take them from the lookups.
+    def _choose(
+        self, due_ids: Ints, turn: Turn, lookups: Sequence[RangeLookup]
+    ) -> tuple[_Samples, Ints, Ints]:
+        """Choose the samples to fetch now, by the spans in the shards that have due ones.
 
         Returns:
             The samples, their positions in stored order, and the run at each of those.
         """
-        spans = SampleSpans.concatenate(
-            [lookup.samples.spans.take(lookup.unchosen) for lookup in lookups]
-        )
+        shards = shard_of(due_ids)
+        due_shards = shards[runs(shards)[0]]
+        near = [(lookup.samples, lookup.positions_in(due_shards)) for lookup in lookups]
+        spans = SampleSpans.concatenate([samples.spans.take(at) for samples, at in near])
         due = self._buffer.due_if_missing(spans.ids)
         candidates = np.flatnonzero(due <= turn.last_chunk)
         is_due = due[candidates] <= turn.due_chunk
@@ -156,11 +172,8 @@ class RangeFetcher:
 
         is_chosen = np.zeros(len(due), bool)
         is_chosen[in_stored_order] = True
-        bounds = starts_of([len(lookup.unchosen) for lookup in lookups])
-        parts = []
-        for lookup, is_taken in zip(lookups, np.split(is_chosen, bounds[1:-1])):
-            parts.append(lookup.samples.take(lookup.unchosen[is_taken]))
-            lookup.unchosen = lookup.unchosen[~is_taken]
+        by_lookup = np.split(is_chosen, starts_of([len(at) for _, at in near])[1:-1])
+        parts = [samples.take(at[is_taken]) for (samples, at), is_taken in zip(near, by_lookup)]
         return _Samples.concatenate(parts), starts_of(is_chosen)[in_stored_order], run
 
     def _split(self, nbytes: Ints, run: Ints) -> list[Ints]:

@@ -4,7 +4,7 @@ import mmap
 
 import numpy as np
 
-_MIN_MMAP_BYTES = 2**18
+_MIN_MMAP_BYTES = 2**21
 
 
 def keep_freed_memory() -> None:
