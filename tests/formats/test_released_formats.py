@@ -86,6 +86,17 @@ def test_an_index_and_a_state_of_rows_go_on_with_the_same_batches(cache):
     assert os.listdir(cache) == []
 
 
+def test_an_index_of_rows_of_version_2_gives_the_same_batches_and_spares_reading_them(tmp_path, server, cache):
+    shutil.copytree(ROWS, tmp_path, ignore=shutil.ignore_patterns("_shardmix"), dirs_exist_ok=True)
+    shutil.copytree(HERE / "rows-index-v2", tmp_path / "_shardmix")
+    loader = shardmix.Loader(shardmix.Mixer(**mix_of_rows(server.url)))
+    assert all("/_shardmix/" in path for path, *_ in server.log)
+    saved = json.loads((ROWS / "state.json").read_text())
+    loader.load_state_dict(saved["state"])
+    assert going_on(loader) == saved["expected"]
+    assert keys_of(shardmix.Mixer(**mix_of_rows(server.url))) == keys_of(shardmix.Mixer(**mix_of_rows(ROWS)))
+
+
 def keys_in_rows(rows):
     return {"__key__": [sample["__key__"] for row in rows for sample in row]}
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from shardmix.catalog import shared_index
 from shardmix.catalog.listing import Origin, first_with_samples
 from shardmix.catalog.merge_check import MergeCheck
+from shardmix.catalog.outlines import OutlineFiles
 from shardmix.catalog.row_paths import FileNames, Partitions
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat, Summary
@@ -95,6 +96,7 @@ class Catalog:
     sample_bytes: int  # once decoded. Fields that reading can skip count only if they are picked
     decode_unit: DecodeUnit
     names_digest: str
+    outlines: OutlineFiles
     joins: tuple["Join", ...] = ()
     # For tars. It remembers what it has seen, so that each shard is examined once.
     merge_check: MergeCheck | None = None

@@ -5,16 +5,17 @@ run that was killed loses only the shards it was in, and ranks need only the fol
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardmix.catalog import shared_index
+from shardmix.catalog import outlines, shared_index
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.catalog.finding.finder import ManifestCache
 from shardmix.catalog.finding.metadata_files import parse_errors
 from shardmix.catalog.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_catalogs
+from shardmix.catalog.outlines import Outline
 from shardmix.catalog.selecting import joins
 from shardmix.catalog.selecting.values import SAMPLE_KEY, SampleValue, engine, value_files
 from shardmix.config.settings import Settings
@@ -42,6 +43,9 @@ class IndexJob(NamedTuple):
     config: StorageConfig
     values: tuple[SampleValue, ...] = ()  # to gather
     merge_check: MergeCheck | None = None
+    record_outline: Callable[["IndexJob", Storage, Offsets], Outline] | None = None
+    key: str | None = None  # the column that gives a row its key
+    is_leading: bool = False  # whether it is among the first shards of a subset or join
 
     def part(self, suffix: str) -> str:
         """Return the URL of one of the shard's files in the index."""
@@ -120,7 +124,8 @@ def _run(job: IndexJob) -> _Indexed | str:
                 files[job.part(INDEX_SUFFIX)] = data
             _refuse_faults(job, storage, index)
             # The index goes last, since it marks the shard as done.
-            files = _value_files(job, storage, index.summary, is_new) | files
+            values = _value_files(job, storage, index.summary, is_new)
+            files = values | _outline_file(job, storage, index, is_new) | files
     except (DataError, StorageError) as error:
         return str(error)
     if urls.makes_commits(job.folder):
@@ -164,6 +169,23 @@ def _value_files(
         url = job.part(value_files.suffix(value.cache_key))
         files[url] = value_files.encode(results, value.cache_key, mark)
     return files
+
+
+def _outline_file(
+    job: IndexJob, storage: Storage, index: Offsets, is_new: bool
+) -> dict[str, bytes]:
+    """Record the shard's outline unless the index has it, and return the file by its URL."""
+    if job.record_outline is None or urls.is_pipe(job.url):  # a command would be run again
+        return {}
+    url = job.part(outlines.SUFFIX)
+    fingerprint = int(index.summary.mark, 16)
+    stored = None if is_new else outlines.decode(storage.find(url), fingerprint, storage.limits)
+    if stored:
+        lacks_samples = job.is_leading and stored.samples is None
+        if not lacks_samples and job.key in (None, stored.key):
+            return {}
+    outline = job.record_outline(job, storage, index)
+    return {url: outlines.encode(outline, fingerprint, storage.limits)}
 
 
 def _has_values(job: IndexJob, storage: Storage, value: SampleValue, mark: int) -> bool:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from shardmix.catalog import shared_index
 from shardmix.catalog.catalog import SINGLE_SAMPLES, DecodeUnit
 from shardmix.catalog.listing import Listing, first_with_samples
+from shardmix.catalog.outlines import OutlineFiles
 from shardmix.errors import DataError, errors_at
 from shardmix.formats import compression
 from shardmix.formats.base import ShardFormat, Summary
@@ -40,16 +41,21 @@ class Measurements(NamedTuple):
 
 
 def measure(
-    listing: Listing, shard_format: ShardFormat, wanted: Container[str] | None, storage: Storage
+    listing: Listing,
+    shard_format: ShardFormat,
+    wanted: Container[str] | None,
+    storage: Storage,
+    outlines: OutlineFiles,
 ) -> Measurements:
     """Measure the samples of some shards. Where no index tells, the first shard stands for all.
 
     Args:
         wanted: The fields that are read, or None for all.
+        outlines: They spare reading the first shard, where its index has one.
     """
     if shard_format.needs_offsets:
         return _measure_by_sizes(listing, storage)
-    return _measure_by_metadata(listing, shard_format, wanted, storage)
+    return _measure_by_metadata(listing, shard_format, wanted, storage, outlines)
 
 
 def _measure_by_sizes(listing: Listing, storage: Storage) -> Measurements:
@@ -85,13 +91,21 @@ def _measure_by_sizes(listing: Listing, storage: Storage) -> Measurements:
 
 
 def _measure_by_metadata(
-    listing: Listing, shard_format: ShardFormat, wanted: Container[str] | None, storage: Storage
+    listing: Listing,
+    shard_format: ShardFormat,
+    wanted: Container[str] | None,
+    storage: Storage,
+    outlines: OutlineFiles,
 ) -> Measurements:
     """Ask the first shard what its `wanted` fields take, and how far apart its entry points are."""
     first = first_with_samples(listing.rows)
     url = listing.urls[first]
     row = listing.rows[first]
-    index_url = shared_index.offsets_url(listing.origins[row["origin"]], int(row["part"]))
+    origin = listing.origins[row["origin"]]
+    known = Summary(
+        -1, int(row["size"]), index_url=shared_index.offsets_url(origin, int(row["part"]))
+    )
+    outline = outlines.find(storage, origin, row)
     # These stay if the shard is corrupt, which reading reports.
     file_bytes = 0.0
     decoded_bytes = float(USUAL_SAMPLE_BYTES)
@@ -99,7 +113,7 @@ def _measure_by_metadata(
     regular_samples = 0
     growth = 1
     with errors_at(f"shard {redact_url(url)}"), contextlib.suppress(DataError):
-        shard = shard_format.open(storage, url, Summary(-1, int(row["size"]), index_url=index_url))
+        shard = (outline and outline.sizes) or shard_format.open(storage, url, known)
         fields = [field for field in shard.fields if wanted is None or field in wanted]
         file_bytes, decoded_bytes = shard.row_bytes(fields)
         counts = np.diff(shard.entry_points)

@@ -69,7 +69,7 @@ class MergeCheck:
             if index.summary.compression:  # then the index has no pages
                 self._examine(storage, url, peek_at_fields(self.format, storage, url), parts)
             else:
-                self._examine(storage, url, _indexed_fields(index), parts)
+                self._examine(storage, url, indexed_fields(index), parts)
 
     def check_sample(self, storage: Storage, url: str, fields: tuple[str, ...]) -> None:
         """Check a shard if the fields of one sample from it give reason for doubt."""
@@ -142,7 +142,7 @@ def refuse_lost_samples(
         merge_check.check_index(storage, url, index)
 
 
-def _indexed_fields(index: Offsets) -> Generator[tuple[str, Collection[str]], None, None]:
+def indexed_fields(index: Offsets) -> Generator[tuple[str, Collection[str]], None, None]:
     """Yield each sample's key and fields from the pages of an index."""
     for first in range(0, index.summary.samples, PAGE):
         keys, widths, members = index.locate(first, min(first + PAGE, index.summary.samples))

@@ -13,6 +13,7 @@ from shardmix.catalog.indexing.counting import ShardCounter
 from shardmix.catalog.listing import Listing
 from shardmix.catalog.measuring import measure
 from shardmix.catalog.merge_check import MergeCheck
+from shardmix.catalog.outlines import OutlineFiles
 from shardmix.catalog.selecting import joins
 from shardmix.catalog.selecting.joins.hidden_fields import refuse_hidden_fields
 from shardmix.config.settings import Settings
@@ -71,7 +72,10 @@ def _open_catalog(
     picks = subset.picks_from(join, settings.for_samples_of(name).fields)
     if picks is not None:
         wanted = set(itertools.chain(*picks.values(), filter(None, [source.key])))
-    sample_bytes, decode_unit, is_compressed = measure(listing, shard_format, wanted, storage)
+    outlines = OutlineFiles()
+    sample_bytes, decode_unit, is_compressed = measure(
+        listing, shard_format, wanted, storage, outlines
+    )
 
     is_local = np.fromiter(map(urls.is_local, listing.urls), bool, len(listing.urls))
     is_piped = not is_local.all() and any(map(urls.is_pipe, listing.urls))
@@ -117,6 +121,7 @@ def _open_catalog(
         # Commands have no names.
         names_digest="" if is_piped else names_digest(map(urls.name_of, listing.urls)),
         merge_check=merge_check,
+        outlines=outlines,
     )
 
 

@@ -13,6 +13,7 @@ from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
 from shardmix.cli.targets import sources_in_use
 from shardmix.config.settings import Settings
 from shardmix.errors import errors_at
+from shardmix.report.outlining import record_outline
 from shardmix.storage.storage import Storage
 
 
@@ -40,13 +41,18 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
             if lengths and join in lengths.choices:
                 values.append(lengths.value(join, shard_format))
 
-            for url in shards:
+            for number, url in enumerate(shards):
                 job = job_for(
                     url, shard_format.name, source.index, source.storage_options, settings
                 )
                 # Several subsets may share a shard. Its one job gathers the values of them all.
                 key = (job.folder, job.name)
-                earlier_values = jobs.get(key, job).values
-                all_values = tuple(dict.fromkeys([*earlier_values, *values]))
-                jobs[key] = job._replace(values=all_values, merge_check=merge_check)
+                earlier = jobs.get(key, job)
+                jobs[key] = job._replace(
+                    values=tuple(dict.fromkeys([*earlier.values, *values])),
+                    merge_check=merge_check,
+                    record_outline=record_outline,
+                    key=source.key or earlier.key,
+                    is_leading=earlier.is_leading or number == 0,
+                )
     return list(jobs.values())

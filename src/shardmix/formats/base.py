@@ -18,6 +18,7 @@ import numpy as np
 
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
+from shardmix.formats.column_sizes import ColumnSizes
 from shardmix.formats.cursor import END, ScanOptions, ShardCursor
 from shardmix.formats.tables import Columns, SampleBlock, SampleTable
 from shardmix.storage import local
@@ -170,6 +171,10 @@ class OpenShard(abc.ABC):
     def measure_growth(self, fields: Sequence[str]) -> int:
         """Return how many times more memory these fields take than `row_bytes` estimates."""
         return 1
+
+    def column_sizes(self) -> ColumnSizes | None:
+        """Return what `row_bytes` and `measure_growth` say, if it adds up field by field."""
+        return None
 
     def placeholders(self) -> dict[str, Any] | None:
         """Return a value for each field that shows its type, or None if there is no schema.

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from shardmix.catalog.outlines import ValueOutline
 from shardmix.config.decoding import MAP_KINDS, PICTURE_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError
@@ -12,6 +13,7 @@ from shardmix.mixture.inferred_kinds import InferredKind, InferredKinds
 from shardmix.process.ambiguity import Ambiguity, unclear_kind_error
 from shardmix.process.decoders import rate_reader_for
 from shardmix.process.geometry.picture import same_aspect
+from shardmix.process.inference import value_outlines
 from shardmix.process.inference.array_rules import (
     ArrayObservation,
     array_shapes_in,
@@ -22,16 +24,13 @@ from shardmix.process.inference.image_rules import (
     infer_image_kind,
     is_rare_photo_variant,
 )
-from shardmix.process.inference.image_traits import ImageTraits
-from shardmix.process.kinds import PICKLE_EXTENSIONS, WEBDATASET_EXTENSIONS, extension_of
+from shardmix.process.inference.image_traits import ImageTraits, traits_of
+from shardmix.process.kinds import UNOPENED_EXTENSIONS, WEBDATASET_EXTENSIONS, extension_of
 from shardmix.process.sample_decoder import OpenSample, SampleDecoder
 from shardmix.read.fields import Column
 from shardmix.util.images import is_image
 
 T = TypeVar("T")
-
-# Pickles run code, and webdataset's decoders for the others import torch.
-_UNOPENED_EXTENSIONS = (*PICKLE_EXTENSIONS, "mp", "msg", "cbor", "ten", "tb")
 
 
 class FirstSample(NamedTuple):
@@ -63,7 +62,16 @@ class KindInferrer:
     def __init__(self, settings: Settings, subset: str) -> None:
         self._settings = settings
         self._subset = subset
-        self._decoder = SampleDecoder(settings, subset, inferred_kinds={}, evaluation=True)
+        self._decoder = self._new_decoder({})
+
+    def _new_decoder(self, inferred: InferredKinds) -> SampleDecoder:
+        return SampleDecoder(
+            self._settings,
+            self._subset,
+            inferred,
+            evaluation=True,
+            find_decoder=value_outlines.decoder_for,
+        )
 
     def needs_values(self, column: Column, example: Any) -> bool:
         """Tell whether a field's values have to be read to infer its kind.
@@ -94,6 +102,13 @@ class KindInferrer:
     def is_configured_picture(self, column: Column) -> bool:
         """Tell whether `decode` gives a field one of the kinds of pictures."""
         return self._configured_kind(column).name in PICTURE_KINDS
+
+    def can_use(self, column: Column, outline: ValueOutline) -> bool:
+        """Tell whether `infer` gives the same for a value's outline as for the value."""
+        kind = self._configured_kind(column)
+        if kind.name == "audio" and not kind.rate:
+            return "rates" in outline.decoding
+        return not self._can_open(column) or value_outlines.answers_for(outline, column, kind)
 
     def infer(self, samples: Sequence[FirstSample]) -> InferredKinds:
         """Return the kinds that the samples show. Corrupt files are left for reading to report.
@@ -138,7 +153,7 @@ class KindInferrer:
         kind = self._configured_kind(column)
         if kind.name not in ("auto", *PICTURE_KINDS) or kind.read:
             return False
-        return extension_of(column) not in _UNOPENED_EXTENSIONS
+        return extension_of(column) not in UNOPENED_EXTENSIONS
 
     def _observe_images_and_arrays(self, sample: FirstSample, observations: _Observations) -> None:
         """Record the images and arrays in a sample's fields under `auto`."""
@@ -183,7 +198,7 @@ class KindInferrer:
             assert field.picture.image_file is not None
             context = self._decoder.field_decoder(field.column).context
             try:
-                traits = ImageTraits(field.picture.image_file, context)
+                traits = traits_of(field.picture.image_file, context)
             except Exception:  # Pillow raises exceptions of any type
                 continue
             yield traits
@@ -194,6 +209,9 @@ class KindInferrer:
             kind = self._configured_kind(column)
             if kind.name != "audio" or kind.rate:
                 continue
+            if type(value) is ValueOutline:
+                observations.sample_rates[column] += _flatten_rates(value.decoding["rates"])
+                continue
             read_rates = rate_reader_for(column, kind)
             try:
                 rates = read_rates(value, self._decoder.field_decoder(column).context)
@@ -203,7 +221,7 @@ class KindInferrer:
 
     def _check_geometries(self, samples: Sequence[FirstSample], inferred: InferredKinds) -> None:
         """Raise now what choosing the geometries of these samples would raise in a batch."""
-        decoder = SampleDecoder(self._settings, self._subset, inferred, evaluation=True)
+        decoder = self._new_decoder(inferred)
         size = self._settings.picture_size(self._subset)
         for sample in samples:
             stored = sample.stored

@@ -26,6 +26,8 @@ SAFE_EXTENSIONS = (*TEXT_EXTENSIONS, *INTEGER_EXTENSIONS, *NESTED_EXTENSIONS, *A
 # Loading a pickle runs code, so it is done only for a field that `decode` names.
 PICKLE_EXTENSIONS = ("pkl", "pickle", "pyd", "pth")
 WEBDATASET_EXTENSIONS = (*SAFE_EXTENSIONS, *PICKLE_EXTENSIONS)
+# The inference of kinds opens none of these. Pickles run code, and the others need torch.
+UNOPENED_EXTENSIONS = (*PICKLE_EXTENSIONS, "mp", "msg", "cbor", "ten", "tb")
 
 
 class UnclearKind(ConfigError):

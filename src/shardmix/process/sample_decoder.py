@@ -26,7 +26,7 @@ from shardmix.process.geometry.chooser import FieldPicture, GeometryChooser, Lis
 from shardmix.process.geometry.picture import Geometry, Picture
 from shardmix.process.inference.array_rules import SCALAR_TYPES, check_later_arrays
 from shardmix.process.inference.image_rules import check_later_image, replaces_a_photo
-from shardmix.process.inference.image_traits import ImageTraits
+from shardmix.process.inference.image_traits import traits_of
 from shardmix.process.kinds import (
     BYTES,
     RGB,
@@ -94,15 +94,22 @@ class SampleDecoder:
         subset: The subset's name in those settings.
         inferred_kinds: What the subset's first samples have shown about its fields.
         evaluation: True to crop at the centre and never flip.
+        find_decoder: Returns a field's decoder, given its configured kind.
     """
 
     def __init__(
-        self, settings: Settings, subset: str, inferred_kinds: InferredKinds, evaluation: bool
+        self,
+        settings: Settings,
+        subset: str,
+        inferred_kinds: InferredKinds,
+        evaluation: bool,
+        find_decoder: Callable[[Column, Kind], Decoder | None] = decoder_for,
     ) -> None:
         sample_settings = settings.for_samples_of(subset)
         self.configured_kinds = sample_settings.decode or {}
         self.has_geometry = settings.has_geometry(subset)
         self._settings = settings
+        self._find_decoder = find_decoder
         self._inferred_kinds = inferred_kinds
         self._picked_fields = list(sample_settings.fields or ())
         self._may_flip = bool(sample_settings.flip)
@@ -234,7 +241,7 @@ class SampleDecoder:
 
     def _new_field_decoder(self, column: Column) -> FieldDecoder:
         configured = configured_kind(column, self.configured_kinds, self.has_geometry)
-        decoder = decoder_for(column, configured)
+        decoder = self._find_decoder(column, configured)
         has_no_decoder = decoder is None and configured.name == "auto"
         if has_no_decoder and key_in_decode(self.configured_kinds, column):
             raise _unknown_extension(column)
@@ -285,7 +292,7 @@ class SampleDecoder:
             return
         try:
             check_later_image(
-                ImageTraits(data, decoder.context),
+                traits_of(data, decoder.context),
                 decoder.context.kind,
                 decoder.image_check,
                 is_only_picture=not others,

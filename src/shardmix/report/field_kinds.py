@@ -48,11 +48,11 @@ def infer_kinds(settings: Settings, name: str, sources: Sequence[FirstSamples]) 
     if not wanted:
         return {}
 
-    samples = sources[0].read(wanted)
+    samples = sources[0].read(wanted, inferrer.can_use)
     joins = []
     for source, columns in zip(sources[1:], examples[1:]):
         has_wanted_field = any(column.name in wanted for column in columns)
-        if has_wanted_field and (partners := source.read(wanted)):
+        if has_wanted_field and (partners := source.read(wanted, inferrer.can_use)):
             joins.append(partners)
     with errors_at(describe_source(name, None)):
         inferred = inferrer.infer(_with_partners(samples, joins))
@@ -138,8 +138,8 @@ def warn_of_cost(
     kinds = {field: found.kind for field, found in inferred[subset].items()}
     warn(
         f"inferring the kinds of fields fetched {bytes_fetched / 2**20:,.0f} MiB of first samples, "
-        "as it does on each rank at every start. To avoid that, write the kinds that "
-        f"`shardmix plan` shows. For subset {printable(subset)!r}, that is "
+        "as it does on each rank at every start. To avoid that, run `shardmix index`, or write the "
+        f"kinds that `shardmix plan` shows. For subset {printable(subset)!r}, that is "
         f"{_decode_line_with(settings, subset, kinds)}"
     )
 

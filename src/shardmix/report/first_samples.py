@@ -1,17 +1,20 @@
 """Reads the first few samples of a subset or of one of its joins, as a mix is built."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.first_fields import outline_of
+from shardmix.catalog.outlines import Outline, Unanswered, ValueOutline
 from shardmix.catalog.selecting.keys import key_texts
 from shardmix.catalog.selecting.selection import Selection
-from shardmix.catalog.shard_start import peek_at_fields, read_start
+from shardmix.catalog.shard_start import glance_at_fields, outlined_start, read_start
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError, errors_at
 from shardmix.formats.base import ShardFormat
@@ -20,17 +23,22 @@ from shardmix.storage.storage import Storage
 
 FIRST_SHARDS = 4  # are read at most, where they are tiny or corrupt
 KEPT_GLANCES = 8
+LOOKED_AT = 2000  # samples in which a picked field must occur
 
 # Reading ends with the most samples or the most bytes, or once it has enough of both.
-_MOST_SAMPLES = 16
-_MOST_BYTES = 2**25
-_ENOUGH_SAMPLES = 4
-_ENOUGH_BYTES = 2**21
+MOST_SAMPLES = 16
+MOST_BYTES = 2**25
+ENOUGH_SAMPLES = 4
+ENOUGH_BYTES = 2**21
 
 _MOST_EMPTY = 256  # samples with none of the wanted fields, which are not counted
 # Of the samples that are passed on the way to the selected ones.
 _MOST_PASSED = 4096
 _MOST_PASSED_BYTES = 2**23
+
+
+# Some samples of a shard, each with its index, its key and its fields.
+_Start = Generator[tuple[int, str | None, Mapping[str, Any]], None, None]
 
 
 class FirstShard(NamedTuple):
@@ -40,13 +48,14 @@ class FirstShard(NamedTuple):
     description: str
     partition: Mapping[str, Any]  # the columns that its folders' names give
     selected: Sequence[int] | None = None  # its first samples that are in use, unless all are
+    find_outline: Callable[[Storage], Outline | None] = lambda storage: None
 
 
 class StoredSample(NamedTuple):
     """A sample as it is stored, before any decoding."""
 
     key: str | None  # None for a row without a key column
-    values: dict[Column, Any]  # as a batch's reader gives them
+    values: dict[Column, Any]  # as a batch's reader gives them, or their outlines
     is_selected: bool
 
 
@@ -55,7 +64,9 @@ def first_shards(catalog: Catalog, selection: Selection | None = None) -> list[F
 
     def first_shard(number: int, selected: list[int] | None = None) -> FirstShard:
         partition = catalog.partitions.of_shard(number)
-        return FirstShard(catalog.url(number), catalog.describe_shard(number), partition, selected)
+        find_outline = functools.partial(outline_of, catalog, number)
+        description = catalog.describe_shard(number)
+        return FirstShard(catalog.url(number), description, partition, selected, find_outline)
 
     selected_samples = []
     if selection:
@@ -65,7 +76,7 @@ def first_shards(catalog: Catalog, selection: Selection | None = None) -> list[F
         filled = np.flatnonzero(catalog.rows["count"] > 0)
         return list(map(first_shard, filled[:FIRST_SHARDS].tolist()))
     lowest = np.concatenate(list(map(_lowest, selected_samples))).astype(np.int64)
-    shards, indexes = catalog.locate(np.unique(lowest)[:_MOST_SAMPLES])
+    shards, indexes = catalog.locate(np.unique(lowest)[:MOST_SAMPLES])
     return [
         first_shard(shard, indexes[shards == shard].tolist())
         for shard in np.unique(shards)[:FIRST_SHARDS].tolist()
@@ -74,9 +85,9 @@ def first_shards(catalog: Catalog, selection: Selection | None = None) -> list[F
 
 def _lowest(samples: NDArray[Any]) -> NDArray[Any]:
     """Return a selection's first samples in stored order. Batches by length reorder a selection."""
-    if len(samples) <= _MOST_SAMPLES:
+    if len(samples) <= MOST_SAMPLES:
         return samples
-    return np.partition(samples, _MOST_SAMPLES)[:_MOST_SAMPLES]
+    return np.partition(samples, MOST_SAMPLES)[:MOST_SAMPLES]
 
 
 class FirstSamples:
@@ -98,6 +109,9 @@ class FirstSamples:
         self.format = shard_format
         self.shards = shards
         self._storage = storage
+        subset_settings = settings.subsets[subset]
+        self._key = (subset_settings.join[join] if join else subset_settings).key
+        self._needs_keys = bool(subset_settings.join)  # to find partners
         self._glanced: list[dict[str, Any]] = []
         self._glances = self._glance()
 
@@ -118,10 +132,11 @@ class FirstSamples:
     def _glance(self) -> Generator[dict[str, Any], None, None]:
         """Go through the first shard that has a whole sample."""
         for shard in self.shards:
-            samples = peek_at_fields(self.format, self._storage, shard.url)
+            outline = shard.find_outline(self._storage)
+            samples = glance_at_fields(self.format, self._storage, shard.url, outline)
             try:
                 with errors_at(shard.description), contextlib.closing(samples):
-                    for _, fields in samples:
+                    for fields in samples:
                         yield {**shard.partition, **fields}
             except DataError:
                 if self._glanced or shard is self.shards[-1]:
@@ -137,14 +152,28 @@ class FirstSamples:
             for column in columns
         }
 
-    def read(self, wanted: Collection[str]) -> list[StoredSample]:
+    def read(
+        self, wanted: Collection[str], can_use: Callable[[Column, ValueOutline], bool]
+    ) -> list[StoredSample]:
         """Return the first few samples, with at least the fields that have the `wanted` names.
 
         Where the selected samples lie too far into their shards, others stand in for them.
+
+        Args:
+            wanted: Names in the batch.
+            can_use: Tells whether an outline will do in place of a field's value. If all do, no
+                shard is read.
         """
+        with contextlib.suppress(Unanswered):
+            samples = self._collect(functools.partial(self._outlined_samples, wanted))
+            if all(can_use(*field) for sample in samples for field in sample.values.items()):
+                return samples
+        return self._collect(functools.partial(self._stored_samples, wanted))
+
+    def _collect(self, start_of: Callable[[FirstShard], _Start]) -> list[StoredSample]:
         tally = _Tally()
         for shard in self.shards:
-            samples = self._samples_of(shard, wanted)
+            samples = self._samples_of(shard, start_of(shard))
             with (
                 contextlib.suppress(DataError),
                 errors_at(shard.description),
@@ -154,23 +183,13 @@ class FirstSamples:
                     tally.add(sample)
                     if tally.is_complete():
                         return tally.selected or tally.others
-            if len(tally.selected) >= _ENOUGH_SAMPLES:
+            if len(tally.selected) >= ENOUGH_SAMPLES:
                 break
         return tally.selected or tally.others
 
-    def _samples_of(
-        self, shard: FirstShard, wanted: Collection[str]
-    ) -> Generator[StoredSample, None, None]:
-        def pick_columns(stored: tuple[str, ...]) -> list[str]:
-            columns = self.picker.columns(stored)
-            fields = [column.field for column in columns if column.name in (*wanted, KEY)]
-            return list(dict.fromkeys(fields))
-
-        first_needed = shard.selected[0] if shard.selected else 0
-        samples = read_start(self.format, self._storage, shard.url, pick_columns, first_needed)
-        with contextlib.closing(samples):
-            for index, (stored_key, fields) in samples:
-                key = stored_key if self.format.stores_keys else self._key_in(fields)
+    def _samples_of(self, shard: FirstShard, start: _Start) -> Generator[StoredSample, None, None]:
+        with contextlib.closing(start):
+            for index, key, fields in start:
                 usable = {
                     column: value
                     for column, value in self.named(fields).items()
@@ -179,6 +198,36 @@ class FirstSamples:
                 yield StoredSample(key, usable, shard.selected is None or index in shard.selected)
                 if shard.selected and index >= shard.selected[-1]:
                     return
+
+    def _stored_samples(self, wanted: Collection[str], shard: FirstShard) -> _Start:
+        pick_columns = functools.partial(self._fields_named, {*wanted, KEY})
+        first_needed = shard.selected[0] if shard.selected else 0
+        samples = read_start(self.format, self._storage, shard.url, pick_columns, first_needed)
+        with contextlib.closing(samples):
+            for index, (stored_key, fields) in samples:
+                yield index, stored_key if self.format.stores_keys else self._key_in(fields), fields
+
+    def _outlined_samples(self, wanted: Collection[str], shard: FirstShard) -> _Start:
+        outline = shard.find_outline(self._storage)
+        needs_key_column = bool(self._needs_keys and self._key)
+        if outline and needs_key_column and outline.key != self._key:
+            raise Unanswered
+
+        def pick_columns(stored: tuple[str, ...]) -> list[str]:
+            fields = self._fields_named(wanted, stored)
+            if self._key in stored and not fields:  # reading would yield rows with only a key
+                raise Unanswered
+            return fields
+
+        first_needed = shard.selected[0] if shard.selected else 0
+        has_keys = self.format.stores_keys or needs_key_column
+        for index, key, values in outlined_start(self.format, outline, pick_columns, first_needed):
+            yield index, key if has_keys else None, values
+
+    def _fields_named(self, names: Collection[str], stored: tuple[str, ...]) -> list[str]:
+        """Return those of the `stored` fields that have one of some names in the batch."""
+        columns = self.picker.columns(stored)
+        return list(dict.fromkeys(column.field for column in columns if column.name in names))
 
     def _key_in(self, fields: Mapping[str, Any]) -> str | None:
         """Return the value in a row's key column as text, if there is one."""
@@ -202,20 +251,20 @@ class _Tally:
         if not sample.values and self._empty < _MOST_EMPTY:  # as with a column that few rows fill
             self._empty += 1
             return
-        size = _bytes_in(list(sample.values.values()))
+        size = bytes_in(list(sample.values.values()))
         if sample.is_selected:
             self.selected.append(sample)
             self._selected_bytes += size
         else:
-            self.others = [*self.others, sample][:_MOST_SAMPLES]
+            self.others = [*self.others, sample][:MOST_SAMPLES]
             self._passed_bytes += size
 
     def is_complete(self) -> bool:
-        if self._selected_bytes >= _MOST_BYTES or self._passed_bytes >= _MOST_PASSED_BYTES:
+        if self._selected_bytes >= MOST_BYTES or self._passed_bytes >= _MOST_PASSED_BYTES:
             return True
-        if len(self.selected) < _ENOUGH_SAMPLES:
+        if len(self.selected) < ENOUGH_SAMPLES:
             return False
-        if len(self.selected) == _MOST_SAMPLES or self._selected_bytes >= _ENOUGH_BYTES:
+        if len(self.selected) == MOST_SAMPLES or self._selected_bytes >= ENOUGH_BYTES:
             return True
         return all(map(_is_one_jpeg, self.selected))
 
@@ -228,10 +277,17 @@ def _is_one_jpeg(sample: StoredSample) -> bool:
         for column, value in sample.values.items()
         if column.field.rpartition(".")[2] not in notes
     ]
-    return len(files) == 1 and type(files[0]) is bytes and files[0].startswith(b"\xff\xd8")
+    return len(files) == 1 and is_jpeg(files[0])
 
 
-def _bytes_in(value: Any) -> int:
+def is_jpeg(value: Any) -> bool:
+    if type(value) is ValueOutline:
+        return value.is_jpeg
+    return type(value) is bytes and value.startswith(b"\xff\xd8")
+
+
+def bytes_in(value: Any) -> int:
+    """Return the size of a value, or of the one that an outline stands for."""
     if type(value) is list:
-        return sum(map(_bytes_in, value))
+        return sum(map(bytes_in, value))
     return len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 8)

@@ -11,8 +11,9 @@ import itertools
 import numpy as np
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
+from shardmix.catalog.first_fields import outline_of
 from shardmix.catalog.indexing.indexes import open_index
-from shardmix.catalog.shard_start import peek_at_fields
+from shardmix.catalog.shard_start import glance_at_fields
 from shardmix.errors import DataError, errors_at
 from shardmix.mixture.mixture import Mixture
 from shardmix.storage.base import Monitor
@@ -65,6 +66,7 @@ def _examine_shard(catalog: Catalog, shard: int, storage: Storage) -> None:
         return
     assert catalog.merge_check is not None
     url = catalog.url(shard)
-    with contextlib.closing(peek_at_fields(catalog.format, storage, url)) as samples:
-        for _, fields in itertools.islice(samples, _SCANNED_SAMPLES):
+    outline = outline_of(catalog, shard, storage)
+    with contextlib.closing(glance_at_fields(catalog.format, storage, url, outline)) as samples:
+        for fields in itertools.islice(samples, _SCANNED_SAMPLES):
             catalog.merge_check.check_sample(storage, url, tuple(fields))

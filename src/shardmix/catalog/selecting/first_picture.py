@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+from collections.abc import Callable
 
-from shardmix.catalog.shard_start import peek_at_fields, read_start
+from shardmix.catalog.outlines import Outline, Unanswered
+from shardmix.catalog.shard_start import glance_at_fields, outlined_start, read_start
 from shardmix.config.decoding import MAP_KINDS
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SampleSettings, SubsetSettings, choices_in
@@ -16,7 +18,12 @@ _LOOKED_AT = 16  # samples
 
 
 def sized_by_first_picture(
-    settings: Settings, name: str, shard_format: ShardFormat, url: str, storage: Storage
+    settings: Settings,
+    name: str,
+    shard_format: ShardFormat,
+    url: str,
+    storage: Storage,
+    find_outline: Callable[[], Outline | None] = lambda: None,
 ) -> SubsetSettings:
     """Return a subset's settings, with `aspect.size_from` set if that is needed.
 
@@ -29,12 +36,14 @@ def sized_by_first_picture(
         shard_format: The format of its shards.
         url: Its first shard.
         storage: Has the subset's options.
+        find_outline: Returns that shard's outline, if it has one.
     """
     subset = settings.subsets[name]
     if subset.split_by != "aspect" or subset.aspect.size_from:
         return subset
     try:
-        samples = _pictures_of_first_samples(shard_format, url, storage, bool(subset.join))
+        outline = find_outline()
+        samples = _pictures_of_first_samples(shard_format, url, storage, outline, bool(subset.join))
     except DataError:  # gathering the sizes reports it
         return subset
     for stored in samples:
@@ -47,11 +56,11 @@ def sized_by_first_picture(
 
 
 def _pictures_of_first_samples(
-    shard_format: ShardFormat, url: str, storage: Storage, has_joins: bool
+    shard_format: ShardFormat, url: str, storage: Storage, outline: Outline | None, has_joins: bool
 ) -> list[list[str]]:
     """Return for each of a shard's first samples the fields that hold a picture, as stored."""
-    with contextlib.closing(peek_at_fields(shard_format, storage, url)) as peeked:
-        samples = [fields for _, fields in itertools.islice(peeked, _LOOKED_AT)]
+    with contextlib.closing(glance_at_fields(shard_format, storage, url, outline)) as glances:
+        samples = list(itertools.islice(glances, _LOOKED_AT))
     if not shard_format.reads_fields_separately:
         return [list(filter(is_image, sample)) for sample in samples]
 
@@ -59,6 +68,11 @@ def _pictures_of_first_samples(
     binary = [field for sample in samples for field, value in sample.items() if value == b""]
     if len(binary) < 2 and not has_joins:  # there is no choice, and a page of pictures is large
         return []
+    with contextlib.suppress(Unanswered):
+        for sample in outlined_start(shard_format, outline, lambda _: binary):
+            return [
+                [field for field, value in sample.values.items() if value and value.holds_image]
+            ]
     with contextlib.closing(read_start(shard_format, storage, url, lambda _: binary)) as rows:
         for _, (_, row) in rows:
             return [[field for field, value in row.items() if holds_image(field, value)]]

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.first_fields import first_fields
 from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.selector import Selector, may_lose_samples
 from shardmix.catalog.selecting.values import (
@@ -22,7 +23,6 @@ from shardmix.catalog.selecting.values import (
 )
 from shardmix.catalog.selecting.where.key_lists import list_files
 from shardmix.catalog.selecting.where.splitting import split_paths, split_values
-from shardmix.catalog.shard_start import first_sample
 from shardmix.config.conditions import Condition
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, errors_at, warn
@@ -255,9 +255,8 @@ def about_fields(catalog: Catalog, storage: Storage) -> str:
         if not side.starts[-1]:
             continue
         side_storage = storage.with_options(side.storage_options)
-        sample = first_sample(side.format, side_storage, side.url(side.first_shard))
-        if sample:
-            _, stored = sample
+        stored = first_fields(side, side_storage)
+        if stored is not None:
             fields = sorted(side.partitions.of_shard(side.first_shard) | stored)
             names += [f"{side.join}.{field}" if side.join else field for field in fields]
     return f". The first sample has {first_few(names, 20)}" if names else ""

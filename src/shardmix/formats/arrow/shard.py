@@ -13,6 +13,7 @@ from shardmix.errors import DataError
 from shardmix.formats.arrow import directory
 from shardmix.formats.arrow.messages import DICTIONARY, RECORD_BATCH, Header, Message, parse_header
 from shardmix.formats.base import ShardFormat, Summary
+from shardmix.formats.column_sizes import FieldBytes
 from shardmix.formats.columnar.ranges import RangedFile, Span, merge_spans
 from shardmix.formats.columnar.shard import ColumnarShard, fetch_bytes, pyarrow_errors, too_large
 from shardmix.formats.columnar.table import ArrowTable
@@ -60,12 +61,12 @@ class ArrowShard(ColumnarShard):
     def index_pages(self) -> list[bytes]:
         return [self._directory.page()]
 
-    def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
+    def _field_bytes(self, fields: Sequence[str]) -> FieldBytes:
         columns = self._columns(fields)
         rows = max(1, self.summary.samples)
         stored = sum(self._directory.stored_bytes[column] for column in columns)
         decompressed = sum(self._directory.decompressed_bytes[column] for column in columns)
-        return stored / rows, decompressed / rows
+        return FieldBytes(stored, decompressed, rows)
 
     def _columns(self, fields: Sequence[str]) -> list[int]:
         return sorted(set(map(self._schema.get_field_index, fields)))

@@ -6,8 +6,6 @@ is never allowed threads of its own, which a forked worker would inherit in what
 
 import abc
 import contextlib
-import itertools
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,19 +15,25 @@ import pyarrow as pa
 
 from shardmix.errors import DataError
 from shardmix.formats.base import OpenShard, Summary
+from shardmix.formats.column_sizes import (
+    SMALL_ROW_BYTES,
+    ColumnSizes,
+    FieldBytes,
+    growth_of,
+    may_grow,
+)
 from shardmix.formats.columnar.conversions import placeholder_for
 from shardmix.formats.columnar.ranges import COPY_AGAIN
 from shardmix.formats.columnar.table import ArrowTable, Conversions
 from shardmix.formats.cursor import END, ScanOptions, TableCursor
-from shardmix.util.arrays import starts_of
+from shardmix.util.arrays import runs, starts_of
 from shardmix.util.text import describe_error, printable
 
 MAX_ROWS = 2**32  # metadata that claims so many is corrupt
 _REQUESTS_OF_A_FETCH = 4
 _LAZY_ROWS = 16  # are decoded at a time for a look at the first samples
 _PROBED_ROWS = 64
-# Metadata counts a value that repeats only once, so a row below this size may well be larger.
-_SMALL_ROW_BYTES = 2**12
+_PROBE_REQUEST_BYTES = 2**19
 
 
 class ColumnarShard(OpenShard):
@@ -56,6 +60,10 @@ class ColumnarShard(OpenShard):
         """Fetch the first bytes of some groups, and return their rows in pieces of `piece_rows`."""
 
     @abc.abstractmethod
+    def _field_bytes(self, fields: Sequence[str]) -> FieldBytes:
+        """Measure some fields by the metadata, on the same rows for any fields and at least one."""
+
+    @abc.abstractmethod
     def _cursor_bytes(self, groups: range, sample_bytes: float, options: ScanOptions) -> int:
         """Estimate the memory that `_read` and one of its pieces take."""
 
@@ -73,7 +81,7 @@ class ColumnarShard(OpenShard):
         stop_group = min(int(starts.searchsorted(stop)), len(starts) - 1)
         groups = range(first_group, stop_group)
         fields = options.pick(self.fields)
-        sample_bytes = options.sample_bytes or max(_SMALL_ROW_BYTES, self.row_bytes(fields)[1])
+        sample_bytes = options.sample_bytes or max(SMALL_ROW_BYTES, self.row_bytes(fields)[1])
         piece_rows = _LAZY_ROWS if options.lazy else max(1, int(options.block_bytes / sample_bytes))
 
         def decode() -> Iterator[ArrowTable]:
@@ -88,17 +96,45 @@ class ColumnarShard(OpenShard):
 
         return TableCursor(int(starts[first_group]), decode, nbytes, options)
 
+    def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
+        stored, decompressed, rows = self._field_bytes(fields)
+        return stored / rows, decompressed / rows
+
     def measure_growth(self, fields: Sequence[str]) -> int:
         """Decode a few rows, if they are small. Those are cheap to try, and may grow the most."""
         estimate = self.row_bytes(fields)[1]
-        if not self.summary.samples or not 0 < estimate < _SMALL_ROW_BYTES:
-            return 1
+        probe = self._probe(fields) if may_grow(estimate) else None
+        return 1 if probe is None else growth_of(probe.array_bytes / len(probe), estimate)
+
+    def _probe(self, fields: Sequence[str]) -> ArrowTable | None:
+        """Decode the first rows of the largest group, if there are any."""
+        if not self.summary.samples or not fields:
+            return None
         largest = int(np.diff(self.entry_points).argmax())
-        pieces = self._read(range(largest, largest + 1), fields, _PROBED_ROWS, ScanOptions())
-        for piece in itertools.islice(pieces, 1):
-            growth = max(1, piece.array_bytes / len(piece) / estimate)
-            return int(2 ** int(math.log2(growth)))  # rounded, so no release of pyarrow moves it
-        return 1
+        options = ScanOptions(request_bytes=_PROBE_REQUEST_BYTES)
+        return next(self._read(range(largest, largest + 1), fields, _PROBED_ROWS, options), None)
+
+    def column_sizes(self) -> ColumnSizes | None:
+        whole = self._field_bytes(self.fields)
+        by_field = {field: self._field_bytes([field]) for field in self.fields}
+        # In Parquet, the name of the column ``a.b`` makes it look like a part of the column ``a``.
+        if sum(each.stored for each in by_field.values()) != whole.stored:
+            return None
+        small = [
+            field
+            for field, each in by_field.items()
+            if each.decompressed / whole.rows < SMALL_ROW_BYTES
+        ]
+        probe = self._probe(small)
+        probed = {} if probe is None else probe.bytes_by_field()
+        columns = {
+            field: [each.stored, each.decompressed, probed.get(field, 0)]
+            for field, each in by_field.items()
+        }
+        group_rows = np.diff(self.entry_points)
+        first, times = runs(group_rows)
+        groups = np.column_stack([group_rows[first], times]).tolist()
+        return ColumnSizes(groups, whole.rows, 0 if probe is None else len(probe), columns)
 
     def _rows_in(self, groups: range) -> int:
         return int(self.entry_points[groups.stop] - self.entry_points[groups.start])

@@ -76,6 +76,10 @@ class ArrowTable:
         """Return the size of the arrays, without what the allocator adds."""
         return sum(column.nbytes for column in self._columns.values())
 
+    def bytes_by_field(self) -> dict[str, int]:
+        """Return each field's part of `array_bytes`."""
+        return {field: column.nbytes for field, column in self._columns.items()}
+
     def __len__(self) -> int:
         return self._count
 

@@ -15,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat, Summary
+from shardmix.formats.column_sizes import FieldBytes
 from shardmix.formats.columnar.ranges import COPY_AGAIN, RangedFile, merge_spans
 from shardmix.formats.columnar.shard import (
     MAX_ROWS,
@@ -98,14 +99,14 @@ class ParquetShard(ColumnarShard):
             row_groups = map(self._metadata.row_group, groups)
             return [group.column(leaf) for group in row_groups for leaf in leaves]
 
-    def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
+    def _field_bytes(self, fields: Sequence[str]) -> FieldBytes:
         counts = np.diff(self.entry_points)
         groups = range(0, len(counts), len(counts) // _SAMPLED_GROUPS + 1)
         chunks = self._chunks(groups, fields)
         rows = max(1, int(counts[groups].sum()))
         stored = sum(chunk.total_compressed_size for chunk in chunks)
         decompressed = sum(chunk.total_uncompressed_size for chunk in chunks)
-        return stored / rows, decompressed / rows
+        return FieldBytes(stored, decompressed, rows)
 
     def _cursor_bytes(self, groups: range, sample_bytes: float, options: ScanOptions) -> int:
         size = int(self._rows_in(groups) * sample_bytes)

@@ -1,6 +1,8 @@
 """Reads the traits that tell a photo from a mask or a depth map. No file says which it is."""
 
 import functools
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,6 +31,10 @@ class ImageTraits:
         self.has_over_8_bits = image.mode[0] in "IF" or image_files.has_16_bit_colours(image)
         self.is_grey = image.mode[0] in "1LIF" and image.mode != "LAB"
         self.has_palette = image.mode in ("P", "PA")
+
+    def facts(self) -> dict[str, Any]:
+        """Return all traits by their names."""
+        return {name: getattr(self, name) for name in dir(self) if _is_trait(name)}
 
     @property
     def may_be_depth(self) -> bool:
@@ -73,3 +79,26 @@ class ImageTraits:
             return None
         counted = self._image.getcolors(_MAX_VALUES_IF_FLAT)
         return None if counted is None else [colour for _, colour in counted]
+
+
+def _is_trait(name: str) -> bool:
+    return name == "format" or name.startswith(("is_", "has_", "may_"))
+
+
+class OutlinedImage(bytes):
+    """Stands in for an image file, with only its traits. A JPEG keeps its signature too."""
+
+    facts: dict[str, Any]
+
+    @classmethod
+    def of(cls, facts: dict[str, Any]) -> "OutlinedImage":
+        image = cls(b"\xff\xd8" if facts["format"] in image_files.JPEG_FORMATS else b"")
+        image.facts = facts
+        return image
+
+
+def traits_of(data: bytes, context: DecodeContext) -> ImageTraits:
+    """Return the traits of an image file, or of what stands in for one."""
+    if isinstance(data, OutlinedImage):
+        return cast(ImageTraits, SimpleNamespace(**data.facts))
+    return ImageTraits(data, context)

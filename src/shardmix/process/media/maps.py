@@ -28,7 +28,7 @@ def open_map(source: Any, context: DecodeContext) -> Picture | ArrayWithUnknownA
     if not is_image_file(source):
         return open_array_as_picture(source, context, partial(_picture_of_array, context))
     image = image_files.open_losslessly(source, context)
-    _check_channels(image_files.count_channels(image), context)
+    check_channels(image_files.count_channels(image), context)
 
     def read_values() -> Values:
         values = image_files.stored_values(image, source)
@@ -44,12 +44,12 @@ def open_map(source: Any, context: DecodeContext) -> Picture | ArrayWithUnknownA
 
 
 def _picture_of_array(context: DecodeContext, values: Values) -> Picture:
-    _check_channels(len(values), context)
+    check_channels(len(values), context)
     decode = partial(_decode, lambda: values, context)
     return Picture(values.shape[1:], orientation=None, decode=decode)
 
 
-def _check_channels(channels: int, context: DecodeContext) -> None:
+def check_channels(channels: int, context: DecodeContext) -> None:
     """Raise `Ambiguity` if a number of channels does not suit the kind."""
     kind = context.kind
     if kind.name == "depth" and context.may_flip:

@@ -1,8 +1,8 @@
 """Refuses a join whose name hides a field of its subset: ``meta.lang`` cannot mean two values."""
 
 from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.first_fields import first_fields
 from shardmix.catalog.selecting.values import value_at, values_of
-from shardmix.catalog.shard_start import first_sample
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.storage.storage import Storage
@@ -17,7 +17,7 @@ def refuse_hidden_fields(catalog: Catalog, settings: Settings, storage: Storage)
     length = settings.length_of(catalog.name)
     named = [*subset.where, subset.split_by, *(subset.aspect.size_from or ()), length]
     paths = [path for path in named if path]
-    _, fields = first_sample(catalog.format, storage, catalog.url(catalog.first_shard)) or ("", {})
+    fields = first_fields(catalog, storage) or {}
     for join in subset.join:
         hidden = [field for field in fields if field.startswith(f"{join}.")]
         if join in fields and not hidden:  # then only a value inside that field can be hidden

@@ -1,0 +1,194 @@
+"""A mix on indexed data is built from the shards' outlines, and finds just what reading the shards finds."""
+
+import json
+import pickle
+import shutil
+import zlib
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import shardmix
+from shardmix.catalog import outlines
+from tests.support.data import index, write_subset
+from tests.support.media import sound_file, tone
+from tests.support.pictures import npy, saved
+from tests.support.rows import usual_row, write_rows
+from tests.support.server import Server
+
+NOISE = np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8)
+PHOTO = saved(NOISE, "JPEG", turn=6)
+MASK = saved((NOISE[..., 0] > 127).astype(np.uint8))
+DEPTH = saved(NOISE[..., 0].astype(np.uint16) * 200)
+
+
+def pictures(key, number):
+    return {
+        "jpg": PHOTO,
+        "mask.png": MASK,
+        "depth.png": DEPTH,
+        "wide.png": saved(NOISE[:8]),
+        "map.npy": npy(np.ones((24, 32), np.float32)),
+        "boxes.npy": npy(np.ones((number % 3 + 1, 4))),
+        "json": json.dumps({"n": number, "note": "a secret", "boxes": [[1, 2.5]] * 3}).encode(),
+        "wav": sound_file(tone(0.01, 8000), 8000),
+        "mixed.wav": sound_file(tone(0.01, 8000), 8000 * (1 + number % 2)),
+    } | ({"rare.txt": b"x"} if number == 70 else {})
+
+
+def picture_row(key, number):
+    more = {"image": PHOTO, "mask": MASK, "pages": [PHOTO, None], "grid": [[0.5] * 32] * 24, "same": "long " * 400}
+    return usual_row(key, number) | more
+
+
+def line(key, number):
+    return usual_row(key, number) | {"grid": [[1] * 32] * 24 if number else None}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The folders `with` and `without` have the same shards and index, but only the first has outlines."""
+    root = tmp_path_factory.mktemp("outlines")
+    folder = root / "with"
+    write_subset(folder, "tar", [80], pictures)
+    write_rows(folder, "parquet", [80], "parquet", picture_row, group=30)
+    write_rows(folder, "lines", [80], "jsonl", line)
+    write_rows(folder, "packed", [80], "jsonl.gz", line)
+    table = pa.Table.from_pylist([picture_row(f"arrow_{number}", number) for number in range(80)])
+    with pa.ipc.new_stream(str(folder / "arrow-000.arrow"), table.schema) as writer:
+        writer.write_table(table, max_chunksize=30)
+    for path in sorted(folder.iterdir()):
+        index(path, value=["json.n" if path.suffix == ".tar" else "cls"])
+    shutil.copytree(folder, root / "without", ignore=shutil.ignore_patterns("*.outline"))
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with Server(folder).running() as running:
+        yield running
+
+
+def findings(url, subset, settings):
+    """What building a mix has found out, or its refusal."""
+    try:
+        mix = shardmix.Mixer({"s": {"shards": url, **subset}}, 4, **settings)
+    except shardmix.ConfigError as error:
+        return str(error).replace("/without/", "/with/")
+    mixture = mix.core.mixture
+    [catalog] = mixture.catalogs
+    return mixture.opener.inferred_kinds["s"], catalog.sample_bytes, catalog.decode_unit
+
+
+def picking(*fields, **settings):
+    return {"fields": list(fields), "resize": 16} | settings
+
+
+TAR = "tar-000.tar"
+# The shard, the subset's settings, those of the mix, and a word of the refusal if there is one.
+ANSWERED = [
+    (TAR, {}, picking("jpg", "json", "boxes.npy", decode={"*": "auto"}), None),
+    (TAR, {}, picking("jpg", "depth.png", flip=0.5), None),
+    (TAR, {}, picking("jpg", "wide.png"), None),
+    (TAR, {}, picking("jpg", "mask.png"), "few values"),
+    (TAR, {}, picking("jpg", "mask.png", decode={"mask.png": "mask"}), None),
+    (TAR, {}, picking("jpg", "wide.png", decode={"wide.png": "depth"}, flip=0.5), "vectors"),
+    (TAR, {}, picking("jpg", "map.npy", decode={"*": "auto"}), "of a picture's shape"),
+    (TAR, {}, picking("jpg", "map.npy", decode={"map.npy": "depth"}), None),
+    (TAR, {}, {"decode": {"wav": "audio"}}, None),
+    (TAR, {}, {"decode": {"mixed.wav": "audio"}}, "sample rates 8000, 16000"),
+    (TAR, {}, {"fields": ["rare.txt"]}, None),
+    (TAR, {}, {"fields": ["absent"]}, "but the samples have"),
+    (TAR, {"where": {"json.n": {"min": 3}}}, picking("jpg"), None),
+    *[
+        case
+        for shard in ("parquet-000.parquet", "arrow-000.arrow")
+        for case in [
+            (shard, {}, {}, None),
+            (shard, {}, {"fields": ["same"]}, None),
+            (shard, {"key": "id"}, picking("image", "pages"), None),
+            (shard, {}, picking("image", "mask"), "few values"),
+            (shard, {}, picking("image", "grid"), "of a picture's shape"),
+            (shard, {"key": "absent"}, {}, "but the rows have"),
+        ]
+    ],
+    *[
+        case
+        for shard in ("lines-000.jsonl", "packed-000.jsonl.gz")
+        for case in [
+            (shard, {"key": "id"}, {"fields": ["body"]}, None),
+            (shard, {}, {"decode": {"absent": "auto"}}, "but the samples have"),
+            (shard, {}, picking("grid", decode={"grid": "auto"}), "of a picture's shape"),
+        ]
+    ],
+]
+
+
+@pytest.mark.parametrize(("shard", "subset", "settings", "refusal"), ANSWERED)
+def test_no_shard_is_read_and_the_findings_are_the_same(server, shard, subset, settings, refusal):
+    expected = findings(f"{server.url}/without/{shard}", subset, settings)
+    server.forget()
+    assert findings(f"{server.url}/with/{shard}", subset, settings) == expected
+    assert not [request.path for request in server.requests if request.path.endswith(shard)]
+    assert refusal in expected if refusal else not isinstance(expected, str)
+
+
+@pytest.mark.parametrize(
+    ("shard", "subset", "settings"),
+    [
+        (TAR, {"where": {"json.n": {"min": 75}}}, picking("jpg", "depth.png")),
+        (TAR, {}, picking("jpg", "wide.png", decode={"wide.png": "video"})),
+        (TAR, {}, picking("jpg", "depth.png", limits={"image_pixels": 100})),
+        ("parquet-000.parquet", {}, picking("image", "body", decode={"body": "rgb"})),
+    ],
+    ids=["selected samples further on", "a kind without facts", "other limits", "a column without facts"],
+)
+def test_the_shard_is_read_where_its_outline_cannot_answer(server, shard, subset, settings):
+    expected = findings(f"{server.url}/without/{shard}", subset, settings)
+    server.forget()
+    assert findings(f"{server.url}/with/{shard}", subset, settings) == expected
+    assert [request.path for request in server.requests if request.path.endswith(shard)]
+
+
+def test_each_subset_costs_one_small_request(tmp_path):
+    write_rows(tmp_path, "a", [300] * 12, "parquet")
+    index(tmp_path)
+    with Server(tmp_path).running() as server:
+        shardmix.Mixer({f"s{n}": f"{server.url}/a-{n:03}.parquet" for n in range(12)}, 12, fields=["body"])
+    assert sorted(path.rpartition(".")[2] for path, *_ in server.log) == ["json"] + ["outline"] * 12
+    assert server.bytes_sent(".outline") < 12 * 500
+
+
+def test_a_corrupt_outline_is_passed_over_and_written_again(folder, tmp_path):
+    shutil.copytree(folder / "with", tmp_path, dirs_exist_ok=True)
+    settings = picking("jpg", "depth.png")
+    expected = findings(f"{tmp_path}/{TAR}", {}, settings)
+    files = {path: path.read_bytes() for path in tmp_path.rglob("*.outline")}
+    for path, data in files.items():
+        path.write_bytes(data[:-20] + bytes(20))
+    assert findings(f"{tmp_path}/{TAR}", {}, settings) == expected
+    index(tmp_path / TAR)
+    assert sum(path.read_bytes() == data for path, data in files.items()) == 1
+
+
+def test_an_outline_holds_no_content(folder):
+    for path in folder.rglob(f"*.{outlines.SUFFIX}"):
+        text = zlib.decompress(path.read_bytes())
+        assert b"secret" not in text and b"body of" not in text
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_indexing_loads_no_pickle(tmp_path):
+    data = pickle.dumps(Touch(tmp_path / "touched"))
+    index(write_subset(tmp_path, "a", [2], lambda key, number: {"pkl": data, "pyd": data}))
+    index(write_rows(tmp_path, "b", [2], "parquet", lambda key, number: {"pkl": data, "more.pickle": [data]}))
+    assert len(list(tmp_path.rglob("*.outline"))) == 2
+    assert not (tmp_path / "touched").exists()
