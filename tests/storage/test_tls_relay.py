@@ -1,6 +1,7 @@
 """The process that does the TLS: what it passes on, how its faults look, and that it never stays behind."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import shutil
@@ -106,9 +107,14 @@ def test_closed_connections_leave_no_socket_in_the_relay(server):
         wait_until(lambda: relay().num_fds() <= before)
 
 
-@pytest.mark.parametrize("end", ["closed", "reset", "corrupt", "relay killed"])
-def test_only_the_server_can_end_a_reply_that_has_no_length(tmp_path, certificate, monkeypatch, end):
+@pytest.mark.parametrize(
+    ("end", "has_relay"),
+    [*itertools.product(["closed", "reset", "corrupt"], [True, False]), ("relay killed", True)],
+)
+def test_only_the_server_can_end_a_reply_that_has_no_length(tmp_path, certificate, monkeypatch, end, has_relay):
     monkeypatch.setenv("SSL_CERT_FILE", certificate)
+    if not has_relay:
+        monkeypatch.setattr(tls_relay, "hand_over", lambda *_: None)
     has_begun = threading.Event()
 
     def answer(handler):
@@ -174,6 +180,28 @@ def test_a_worker_has_a_relay_of_its_own_and_leaves_no_zombie(server):
     assert is_right
     assert not psutil.pid_exists(workers_relay)
     assert read(server) == DATA
+
+
+def test_a_worker_that_is_forked_while_the_relay_starts_does_not_hold_that_up(server, monkeypatch):
+    context = multiprocessing.get_context("fork")
+    worker = context.Process(target=time.sleep, args=(600,), daemon=True)
+    forker = threading.Thread(target=worker.start)
+    start_child = subprocess._fork_exec
+
+    def start_child_beside_a_fork(*arguments):
+        forker.start()
+        forker.join(0.3)
+        return start_child(*arguments)
+
+    monkeypatch.setattr(subprocess, "_fork_exec", start_child_beside_a_fork)
+    monkeypatch.setattr(tls_relay, "_relays", {})
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            assert pool.submit(read, server).result(30) == DATA
+        finally:
+            forker.join()
+            worker.kill()
+            worker.join()
 
 
 JOB = """

@@ -17,7 +17,7 @@ from shardmix.storage.connecting import connect
 from shardmix.storage.deadline import POLL_SECONDS, Deadline
 from shardmix.storage.faults import TransientError
 from shardmix.storage.proxy import Proxy
-from shardmix.storage.tls_relay_program import Trust, context_for
+from shardmix.storage.tls_relay_program import Trust, context_for, is_plain_close
 
 _BUFFER_BYTES = 2**15  # a reply below this size takes one system call
 _MAX_LINE_BYTES, _MAX_HEADERS = 2**16, 256
@@ -76,7 +76,7 @@ class _Socket(io.RawIOBase):
                 continue
             except Exception as fault:
                 self._has_ended = True
-                self.fault = fault.with_traceback(None)
+                self.fault = None if is_plain_close(fault) else fault.with_traceback(None)
         return 0
 
     def _receive(self, buffer: Any) -> int:
@@ -125,8 +125,9 @@ class Connection:
         if trust:
             with connected:  # either way, TLS takes it over
                 relayed = tls_relay.hand_over(connected, host, trust)
+                # With ragged ends suppressed, a reset could pass for the end of a reply.
                 connected = relayed or context_for(trust).wrap_socket(
-                    connected, server_hostname=host
+                    connected, server_hostname=host, suppress_ragged_eofs=False
                 )
         self._deadline = Deadline(timeout)
         self._socket = _Socket(connected, self._deadline, is_relayed=relayed is not None)

@@ -31,6 +31,12 @@ _START_SECONDS = 60  # a cluster's shared disk may be slow to start thousands of
 _PAIR_BUFFER_BYTES = 2**18
 _RELAY_ENDED = "the process that decrypts HTTPS has ended"
 
+# `Popen` waits until a pipe is closed, which a worker that is forked meanwhile would keep open.
+_no_fork = threading.Lock()
+os.register_at_fork(
+    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_no_fork.release
+)
+
 
 class _Relay:
     """One process's relay. It is started when it is first needed, and again if it has died."""
@@ -63,7 +69,7 @@ class _Relay:
     def _start(self) -> None:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
-            with theirs:
+            with _no_fork, theirs:
                 self._process = subprocess.Popen(
                     _command(),
                     stdin=theirs.fileno(),

@@ -93,9 +93,8 @@ class _Relay:
         if not message:
             return False
         sockets = [socket.socket(fileno=descriptor) for descriptor in descriptors]
-        if (
-            len(sockets) == 2
-        ):  # fewer arrive at the limit of open files, and the parent then retries
+        # Fewer arrive at the limit of open files, and the parent then retries.
+        if len(sockets) == 2:
             host, (only, added, variables) = json.loads(message)
             _Link(self, *sockets).start(host, Trust(only, tuple(added), tuple(variables)))
         return True
@@ -190,7 +189,7 @@ class _Link:
         except ssl.SSLWantWriteError:
             self._server_events = select.EPOLLOUT
         except OSError as fault:
-            self._end(None if self._is_verified and _is_plain_close(fault) else fault)
+            self._end(None if self._is_verified and is_plain_close(fault) else fault)
         if filled:
             self._send_reply(buffer[:filled])
 
@@ -227,7 +226,7 @@ def _set_openssl_variables(trust: Trust) -> None:
             os.environ[name] = value
 
 
-def _is_plain_close(fault: OSError) -> bool:
+def is_plain_close(fault: Exception) -> bool:
     """Return whether the server has only closed without TLS's closing alert, as many do."""
     if not isinstance(fault, ssl.SSLEOFError):
         return False
