@@ -97,6 +97,18 @@ def test_a_window_of_parquet_has_whole_row_groups_from_many_places(subset, folde
     assert places > 0.6 * len(times_read)
 
 
+def test_a_small_selection_that_lies_together_keeps_short_blocks(tmp_path):
+    write_rows(tmp_path, "a", [2000], "parquet", wide_row, group=GROUP)
+    for number in range(1, 200):
+        (tmp_path / f"a-{number:03}.parquet").hardlink_to(tmp_path / "a-000.parquet")
+    mix = shardmix.Mixer({"a": tmp_path}, 20, stop="total", shuffle_window=1000)
+    mix.update_indices("a", range(2000))
+    samples = np.concatenate(planned(shardmix.Loader(mix)))
+    assert sorted(samples) == list(range(2000))
+    groups = set(samples[:1000] // GROUP)
+    assert sum(group - 1 not in groups for group in groups) > 3
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_pass_in_row_groups_gives_each_row_once_through_changes(seed, folder):
     def numbers(batches):

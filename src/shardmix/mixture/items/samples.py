@@ -8,6 +8,8 @@ from shardmix.mixture.items.base import Items, ItemShape
 from shardmix.plan.shuffle import ShuffleSizes
 from shardmix.util.arrays import Ints, ceil_div, ranges, starts_of
 
+_MEASURED_BLOCKS = 255
+
 
 class Samples(Items):
     """Each item is one selected sample, in stored order."""
@@ -22,11 +24,22 @@ class Samples(Items):
         unit = self.catalog.decode_unit
         if not unit.samples:
             return ShuffleSizes(window, max(1, int(block)))
-        density = self.items_per_stored_sample
+        density = self._density_in_blocks(max(1, int(block)))
         step = unit.step or unit.uncut_block
         run = max(1, int(block / density) // step) * step
         run = min(run, int(self.catalog.rows["count"].max()))
         return ShuffleSizes(window, max(1, int(run * density)), run)
+
+    def _density_in_blocks(self, block: int) -> float:
+        """Return the share of the stored samples that is selected, within a usual block.
+
+        A selection from sorted data is dense where it lies, however little of the data it is.
+        """
+        selected = self.selected.samples
+        if selected is None or len(selected) <= block:
+            return self.items_per_stored_sample
+        firsts = np.arange(_MEASURED_BLOCKS) * (len(selected) - block) // _MEASURED_BLOCKS
+        return block / float(np.median(selected[firsts + block] - selected[firsts]))
 
     def _block_lengths(self, shards: Ints, run: int) -> Ints:
         """Cut some shards after every `run` stored samples, and count the selected ones."""
