@@ -11,7 +11,7 @@ import pytest
 
 import shardmix
 from shardmix.catalog import outlines
-from tests.support.data import index, write_subset
+from tests.support.data import index, write_config, write_subset
 from tests.support.media import sound_file, tone
 from tests.support.pictures import npy, saved
 from tests.support.rows import usual_row, write_rows
@@ -149,6 +149,29 @@ def test_the_shard_is_read_where_its_outline_cannot_answer(server, shard, subset
     server.forget()
     assert findings(f"{server.url}/with/{shard}", subset, settings) == expected
     assert [request.path for request in server.requests if request.path.endswith(shard)]
+
+
+@pytest.mark.parametrize("kind", ["tar", "parquet"])
+def test_aspect_buckets_go_by_the_first_decoded_picture_without_reading_it(tmp_path, kind):
+    def two_pictures(key, number):
+        return {"a.png": saved(NOISE[:, :8]), "b.png": saved(NOISE[:8])}
+
+    if kind == "tar":
+        write_subset(tmp_path, "a", [8], two_pictures)
+    else:
+        write_rows(tmp_path, "a", [8], kind, two_pictures)
+    settings = {"batch_size": 4, "batching": "per_subset", "resize": 64, "fields": ["b.png", "a.png"]}
+    settings["decode"] = {"a.png": {"rgb": {"stretched": True}}, "b.png": "rgb"}
+    index(
+        write_config(
+            tmp_path / "mix.json", subsets={"a": {"shards": f"a-000.{kind}", "split_by": "aspect"}}, **settings
+        )
+    )
+    with Server(tmp_path).running() as server:
+        mix = shardmix.Mixer({"a": {"shards": f"{server.url}/a-000.{kind}", "split_by": "aspect"}}, **settings)
+        assert all("/_shardmix/" in path for path, *_ in server.log)
+        height, width = next(iter(mix))["b.png"].shape[-2:]
+    assert width > height
 
 
 def test_each_subset_costs_one_small_request(tmp_path):

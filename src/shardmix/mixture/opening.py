@@ -1,5 +1,6 @@
 """Opens the subsets of a config, each once, and shares the result with worker processes."""
 
+import functools
 import os
 import uuid
 from collections import Counter
@@ -10,6 +11,7 @@ from cachetools import LRUCache
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.catalog.finding.finder import ManifestCache
+from shardmix.catalog.first_fields import outline_of
 from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.lengths import Lengths, LengthSource
@@ -136,8 +138,9 @@ class SubsetOpener:
     ) -> OpenedSubset:
         """Apply a subset's `where`, `split_by` and list of samples, and make its items."""
         first_url = catalog.url(catalog.first_shard)
+        find_outline = functools.partial(outline_of, catalog, catalog.first_shard, storage)
         subset = sized_by_first_picture(
-            self.settings, catalog.name, catalog.format, first_url, storage
+            self.settings, catalog.name, catalog.format, first_url, storage, find_outline
         )
         selection = select(catalog, subset, listed, storage)
         lengths = self.lengths_of(catalog, storage)

@@ -13,13 +13,11 @@ from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.mixture.mixture import Mixture
 from shardmix.read.fields import KEY
 from shardmix.report.field_kinds import infer_kinds, refuse_unlike_subsets, warn_of_cost
-from shardmix.report.first_samples import FirstSamples, first_shards
+from shardmix.report.first_samples import LOOKED_AT, FirstSamples, first_shards
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.text import first_few, printable
 from shardmix.util.threads import in_order, in_order_once_waiting
-
-_LOOKED_AT = 2000  # samples in which a picked field must occur
 
 
 def examine_fields(mixture: Mixture) -> None:
@@ -126,7 +124,7 @@ class _NameCheck:
         if not needed:
             return
 
-        for stored in itertools.islice(samples.glances(), _LOOKED_AT):
+        for stored in itertools.islice(samples.glances(), LOOKED_AT):
             picked = {column.name for column in samples.picker.columns(tuple(stored))}
             found = {
                 name
