@@ -14,6 +14,7 @@ import time
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -22,6 +23,7 @@ from torch.utils.data import DataLoader, get_worker_info
 import shardmix
 from shardmix.torch import handover
 from tests.support.data import keys_of, write_subset
+from tests.support.pictures import saved, shard_of
 
 
 def epochs(mix, *numbers):
@@ -48,6 +50,7 @@ def test_set_epoch_reaches_persistent_workers(subsets, method, stock):
 
 def test_workers_run_under_a_limit_on_address_space(subsets):
     code = f"""
+import numpy as np
 import psutil, resource, shardmix
 loader = shardmix.Loader(shardmix.Mixer({subsets!r}, 4, stop="once"), num_workers=2)
 limit = psutil.Process().memory_info().vms + 8 * 2**30 + 2**29  # room for eight whole slots, and for little else
@@ -189,6 +192,37 @@ def test_kept_batches_are_never_overwritten(subsets, monkeypatch, recwarn, troub
         assert not batch["x"].is_shared() and not batch["half"].is_shared()
         batch["x"] += 1
     assert any("shared memory" in str(w.message) for w in recwarn) == (trouble == "no shared memory")
+
+
+class WithEarlierPicture:
+    """A transform that keeps pictures across batches, as one for mixup does."""
+
+    def __init__(self):
+        self.kept = []
+
+    def __call__(self, sample):
+        self.kept.append(sample["png"])
+        return sample | {"earlier": self.kept[0]}
+
+
+@pytest.mark.parametrize(
+    ("slot", "batch_size", "transform"),
+    [(None, 4, None), (None, 4, WithEarlierPicture), (4096, 4, None), (4096, 5, None)],
+    ids=["in place", "kept by a transform", "no room for the pickle", "no room for the pictures"],
+)
+def test_pictures_that_are_decoded_into_a_slot_arrive_whole(tmp_path, monkeypatch, slot, batch_size, transform):
+    if slot:
+        monkeypatch.setattr(handover, "SLOT", slot)
+    colours = np.random.default_rng(0).integers(0, 256, (120, 21, 16, 3), np.uint8)
+    shard = shard_of(tmp_path, [{"png": saved(each)} for each in colours])  # four take 4,032 bytes
+    mix = shardmix.Mixer({"d": shard}, batch_size, decode={"png": "rgb"}, transform=transform and transform())
+    batches = list(shardmix.Loader(mix, num_workers=1))
+    assert len(batches) == 120 // batch_size
+    for batch in batches:
+        expected = colours[list(map(int, batch["__key__"]))]
+        np.testing.assert_array_equal(batch["png"].permute(0, 2, 3, 1), expected)
+        if transform:
+            assert torch.equal(batch["earlier"][0], batches[0]["png"][0])
 
 
 @pytest.mark.quick

@@ -62,7 +62,7 @@ class SampleAssembler(Assembler):
             return steps.finished(raw)
         if self._mixture.delivers_bytes and not raw.failures:
             return collate_columns(steps.decoder.undecoded(raw) | steps.flags(raw))
-        pictures = PictureRows(len(raw.keys))
+        pictures = steps.picture_rows(raw)
         samples = steps.finished(raw, pictures)
         if self._settings.pad:
             length_field = self._mixture.subsets[raw.subset[0]].sample_settings.length

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,8 @@ from shardmix.util.text import first_few, printable
 
 # A sample's values by their names in the batch, including __key__, __url__ and __subset__.
 Sample: TypeAlias = dict[str, Any]
+# Returns an uninitialized array of a shape and a dtype, as `np.empty` does.
+Allocator: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 _NUMBER_TYPES = (bool, int, float, np.bool_, np.number)
 _VIDEO_AXES = 4
@@ -32,8 +34,9 @@ class PictureRows:
         stills: The fields of pictures that are not videos, each with its number of axes.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, allocate: Allocator = np.empty) -> None:
         self._count = count
+        self._allocate = allocate
         self._arrays: dict[str, NDArray[Any]] = {}
         self._row_views: dict[str, list[Any]] = {}  # what each sample was given, by field
         self.stills: dict[str, int] = {}
@@ -44,7 +47,7 @@ class PictureRows:
         A picture with another shape or type than the field's first gets separate memory instead.
         """
         if name not in self._arrays:
-            self._arrays[name] = np.empty((self._count, *pixels.shape), pixels.dtype)
+            self._arrays[name] = self._allocate((self._count, *pixels.shape), pixels.dtype)
             self._row_views[name] = [None] * self._count
             if pixels.ndim < _VIDEO_AXES:
                 self.stills[name] = pixels.ndim

@@ -204,7 +204,7 @@ def _store_picture(
 def _report_geometries(
     samples: list[Sample], geometries: list[Geometry | None], rows: PictureRows | None
 ) -> None:
-    """Add the fields that say what was done to each sample's first picture, or zeros without one."""
+    """Add the fields that say what was done to each sample's first picture, or else zeros."""
     sizes = np.array([each.upright_size if each else (0, 0) for each in geometries], np.int64)
     boxes = np.array([tuple(each.box) if each else (0, 0, 0, 0) for each in geometries])
     crops = np.rint(boxes).astype(np.int64)

@@ -8,11 +8,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shardmix.mixture.items.base import Entry
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import key_of
 from shardmix.process.assembly import Assembler, SampleAssembler, SampleRowAssembler
+from shardmix.process.collate import Allocator
 from shardmix.process.sample_steps import SampleSteps
 from shardmix.process.substitution import check_substitutions
 from shardmix.process.token_rows import TokenRowAssembler
@@ -54,6 +57,7 @@ def stream(
     stopped: threading.Event | None = None,
     changes: deque[tuple[StreamState, range]] | None = None,
     lead: int = 0,
+    allocate: Allocator = np.empty,
 ) -> Generator[tuple[Any, BatchReport], None, None]:
     """Yield some batches, each with its report. Closing the generator releases all that it holds.
 
@@ -67,6 +71,8 @@ def stream(
         changes: Between two batches the caller may append another state and other numbers, of the
             same epoch and the same samples. The stream then goes on with those.
         lead: How many of the latest batches such a change may want the samples of again.
+        allocate: Gives the memory for a batch's pictures. The caller may reuse it once it is done
+            with the batch.
     """
     settings = state.mixture.settings
     plan = state.plan(numbers)
@@ -77,7 +83,9 @@ def stream(
         contextlib.closing(
             BatchReader(shards, len(plan.owned_lanes), settings.buffer_bytes)
         ) as reader,
-        contextlib.closing(Pipeline(state, shards, reader, collated, collate_fn)) as pipeline,
+        contextlib.closing(
+            Pipeline(state, shards, reader, collated, collate_fn, allocate)
+        ) as pipeline,
         contextlib.closing(reader.stream(plan, lead + pipeline.batches_ahead)) as raw_batches,
     ):
         substituted = 0
@@ -118,13 +126,16 @@ class Pipeline:
         reader: BatchReader,
         collated: bool,
         collate_fn: Callable[[Any], Any] | None,
+        allocate: Allocator,
     ) -> None:
         mixture = state.mixture
         self._shards = shards
         self._collate_fn = collate_fn
         self._runs_user_code = collate_fn is not None or _has_user_code(mixture)
         self._stream_key = (mixture.settings.seed, state.position.generation, state.position.epoch)
-        self._steps = SampleSteps(shards, reader, self._stream_key)
+        if self._runs_user_code:  # which may keep a picture, so its memory must not be reused
+            allocate = np.empty
+        self._steps = SampleSteps(shards, reader, self._stream_key, allocate)
         self._assembler = _ASSEMBLERS[mixture.entry](mixture, self._steps, collated)
         self.batches_ahead = self._assembler.batches_ahead
 

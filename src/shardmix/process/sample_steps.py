@@ -4,7 +4,7 @@ from typing import Any
 
 from shardmix.errors import BadSample
 from shardmix.plan.randomness import key_of
-from shardmix.process.collate import PictureRows, Sample
+from shardmix.process.collate import Allocator, PictureRows, Sample
 from shardmix.process.decoding import BatchDecoder
 from shardmix.process.substitution import Substitution
 from shardmix.process.transforms import transformed
@@ -20,20 +20,30 @@ class SampleSteps:
         shards: The stream's shards.
         reader: The stream's reader, which also fetches substitutes.
         stream_key: Tells this epoch's randomness from that of all others.
+        allocate: Gives the memory for a batch's pictures.
 
     Attributes:
         pads: Whether the stream has padding, which ``__pad__`` marks.
     """
 
     def __init__(
-        self, shards: ShardTable, reader: BatchReader, stream_key: tuple[int, ...]
+        self,
+        shards: ShardTable,
+        reader: BatchReader,
+        stream_key: tuple[int, ...],
+        allocate: Allocator,
     ) -> None:
         self.decoder = BatchDecoder(shards)
         self.substitution = Substitution(shards, reader, self.decoder, stream_key)
         self.pads = shards.mixture.spec.stop.each_once
         self._stream_key = stream_key
+        self._allocate = allocate
         self._substitutes = shards.settings.tolerant
         self._transforms = [subset.sample_settings.transform for subset in shards.subsets]
+
+    def picture_rows(self, raw: RawBatch) -> PictureRows:
+        """Return the place for the pictures of a batch that is collated as a whole."""
+        return PictureRows(len(raw.keys), self._allocate)
 
     def finished(self, raw: RawBatch, pictures: PictureRows | None = None) -> list[Sample]:
         """Return each sample, or its substitute, after all steps.

@@ -2,9 +2,13 @@
 
 A worker pickles a bundle straight into one of its slots, and sends only the slot's address. The
 main process copies it out on arrival, so a batch that the user keeps is never overwritten.
+
+Pictures can be decoded straight into the slot, ahead of the pickle, which then leaves them out.
 """
 
+import contextlib
 import io
+import math
 import mmap
 import os
 import pickle
@@ -12,17 +16,19 @@ import resource
 import time
 import uuid
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardmix.process.pipeline import BatchReport
 from shardmix.storage.base import warn_once
 from shardmix.torch.internals import pin_memory
 from shardmix.util.allocator import keep_freed_memory
+from shardmix.util.arrays import ceil_div
 from shardmix.util.shared_memory import SharedFile, memory_file
 from shardmix.util.text import describe_error
 
@@ -30,6 +36,7 @@ SLOT = 2**30  # bytes of address space. Memory is taken only as it is written
 # Under a limit on address space, as by `ulimit -v`, all slots together take the limit over this.
 _LIMIT_DIVISOR = 16
 _HEADER = 64  # bytes at the start of a slot. The first says whether the slot is in use
+_ALIGNMENT = 64  # of arrays in a slot
 _arenas: "weakref.WeakValueDictionary[str, Arena]" = weakref.WeakValueDictionary()
 
 
@@ -91,15 +98,19 @@ class PackedBundle:
 
     arena_name: str
     start: int  # of the slot
-    content: int | bytes  # the length of the pickle in the slot, or else the pickle itself
+    content: slice | bytes  # where the pickle is in the slot, or else the pickle itself
+    buffers: list[slice]  # where the buffers are that the pickle leaves out
     seconds: float  # spent on packing
 
 
 def _reduce(packed: PackedBundle) -> tuple[Any, ...]:
-    return _unpack, (packed.arena_name, packed.start, packed.content, packed.seconds)
+    fields = (packed.arena_name, packed.start, packed.content, packed.buffers, packed.seconds)
+    return _unpack, fields
 
 
-def _unpack(arena_name: str, start: int, content: int | bytes, seconds: float) -> Bundle:
+def _unpack(
+    arena_name: str, start: int, content: slice | bytes, buffers: list[slice], seconds: float
+) -> Bundle:
     """Copy a bundle out of its slot, and free the slot."""
     started = time.perf_counter()
     arena = _arenas.get(arena_name)
@@ -108,8 +119,9 @@ def _unpack(arena_name: str, start: int, content: int | bytes, seconds: float) -
     elif arena is None:  # the loader is gone, and this is being thrown away
         return Bundle([])
     else:
-        with memoryview(arena.memory) as view:
-            bundle = pickle.loads(view[start + _HEADER : start + _HEADER + content])
+        with memoryview(arena.memory)[start:] as slot:
+            copies = [bytearray(slot[place]) for place in buffers]
+            bundle = pickle.loads(slot[content], buffers=copies)
         arena.memory[start] = 0
     bundle.seconds = seconds + time.perf_counter() - started
     return bundle
@@ -127,6 +139,57 @@ def _slot_bytes(count: int) -> int:
     return min(SLOT, max(1, pages) * mmap.ALLOCATIONGRANULARITY)
 
 
+def _address_of(buffer: memoryview | mmap.mmap) -> int:
+    return np.frombuffer(buffer, np.uint8).ctypes.data
+
+
+class _OpenSlot:
+    """A free slot that a worker is filling: first with any arrays, and then with one pickle.
+
+    Args:
+        start: Where the slot is in the arena.
+        memory: The slot alone.
+    """
+
+    def __init__(self, start: int, memory: mmap.mmap) -> None:
+        self.start = start
+        self._memory = memory
+        self._arrays_end = _HEADER
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        """Return an array in the slot, or None if it does not fit."""
+        offset = ceil_div(self._arrays_end, _ALIGNMENT) * _ALIGNMENT
+        end = offset + math.prod(shape) * dtype.itemsize
+        if end > len(self._memory):
+            return None
+        self._arrays_end = end
+        return np.ndarray(shape, dtype, self._memory, offset)
+
+    def dump(self, bundle: Bundle) -> tuple[slice, list[slice]] | None:
+        """Pickle a bundle after the arrays, and leave out the buffers that lie among those.
+
+        Return the places of the pickle and of those buffers, or None if the pickle does not fit.
+        """
+        address = _address_of(self._memory)
+        left_out = []
+
+        def is_pickled(buffer: pickle.PickleBuffer) -> bool:
+            data = buffer.raw()
+            offset = _address_of(data) - address
+            if not 0 < offset < self._arrays_end:
+                return True
+            left_out.append(slice(offset, offset + len(data)))
+            return False
+
+        callback = is_pickled if self._arrays_end > _HEADER else None
+        self._memory.seek(self._arrays_end)
+        try:
+            _Pickler(self._memory, 5, buffer_callback=callback).dump(bundle)
+        except ValueError:
+            return None
+        return slice(self._arrays_end, self._memory.tell()), left_out
+
+
 class Arena:
     """The shared memory of a Loader, with some `slots` for each of its `workers`.
 
@@ -140,6 +203,7 @@ class Arena:
         self._file: SharedFile | None = None
         self._memory: mmap.mmap | None = None
         self._mapped_slots: dict[int, mmap.mmap] = {}  # in a worker
+        self._open_slot: _OpenSlot | None = None  # a worker's slot for its next bundle
         try:
             os.close(memory_file())  # a SharedFile would fall back on the disk
             self._file = SharedFile()
@@ -175,30 +239,35 @@ class Arena:
             )
         return self._mapped_slots[start]
 
-    def _free_slots(self, worker: int) -> Iterator[int]:
-        """Yield the starts of a worker's slots that the main process has emptied."""
-        if self._file is None:
-            return
+    def _slot_for_next_bundle(self, worker: int) -> _OpenSlot | None:
+        """Return the open slot, or else open one that the main process has emptied, if any."""
+        if self._open_slot or self._file is None:
+            return self._open_slot
         for number in range(worker * self._slots, (worker + 1) * self._slots):
-            if not self.memory[number * self._slot_bytes]:
-                yield number * self._slot_bytes
+            start = number * self._slot_bytes
+            if not self.memory[start]:
+                with contextlib.suppress(OSError):  # the address space is used up
+                    self._open_slot = _OpenSlot(start, self._slot(start))
+                break
+        return self._open_slot
+
+    def allocate(self, worker: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Return an array for a worker's next bundle, which `pack` may not have to copy.
+
+        Its memory is reused for later bundles, so it must not be read or written after `pack`.
+        """
+        slot = self._slot_for_next_bundle(worker)
+        array = slot.allocate(shape, dtype) if slot else None
+        return np.empty(shape, dtype) if array is None else array
 
     def pack(self, bundle: Bundle, worker: int) -> PackedBundle:
         """Pickle a bundle into a free slot of a worker, or else into bytes for the pipe."""
         started = time.perf_counter()
-        for start in self._free_slots(worker):
-            try:
-                slot = self._slot(start)
-            except OSError:  # the address space is used up
-                break
-            slot.seek(_HEADER)
-            try:
-                _Pickler(slot, 5).dump(bundle)
-            except ValueError:  # it does not fit
-                break
-            self.memory[start] = 1
-            size = slot.tell() - _HEADER
-            return PackedBundle(self._name, start, size, time.perf_counter() - started)
+        slot = self._slot_for_next_bundle(worker)
+        self._open_slot = None
+        if slot and (places := slot.dump(bundle)):
+            self.memory[slot.start] = 1
+            return PackedBundle(self._name, slot.start, *places, time.perf_counter() - started)
         file = io.BytesIO()
         _Pickler(file, 5).dump(bundle)
-        return PackedBundle(self._name, 0, file.getvalue(), time.perf_counter() - started)
+        return PackedBundle(self._name, 0, file.getvalue(), [], time.perf_counter() - started)

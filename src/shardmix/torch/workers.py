@@ -6,6 +6,7 @@ race for.
 """
 
 import contextlib
+import functools
 import inspect
 import itertools
 import multiprocessing.util
@@ -18,6 +19,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
@@ -27,6 +29,7 @@ from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.epochs import Position
 from shardmix.plan.plan import Layout
+from shardmix.process.collate import Allocator
 from shardmix.process.pipeline import BatchReport, stream
 from shardmix.storage.deadline import POLL_SECONDS
 from shardmix.torch import internals
@@ -137,8 +140,16 @@ class _WorkerDataset(Dataset[Bundle | PackedBundle]):
             self._stop_stream,
             self._changes,
             self._batches_ahead,
+            self._picture_allocator(),
         )
         return self._stream
+
+    def _picture_allocator(self) -> Allocator:
+        """Return what gives pictures their memory. A worker decodes them into its next slot."""
+        worker = get_worker_info()
+        if self._arena and worker:
+            return functools.partial(self._arena.allocate, worker.id)
+        return np.empty
 
     def cancel(self) -> None:
         """Tell the workers to stop. One that waits for a server would miss DataLoader's signal."""
