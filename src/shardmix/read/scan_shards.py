@@ -78,6 +78,8 @@ class ScanShards:
     def __init__(self, shards: ShardTable, footer_bytes: int) -> None:
         self._shards = shards
         self._open: SharedCache[ScanShard | ShardmixError] = SharedCache(footer_bytes, _size_of)
+        self._footer_bytes = footer_bytes
+        self._largest_footer = 0
         self._stated_bytes: dict[int, float] = {}  # of one sample, by shard
         # For each catalog: the memory that samples have taken, and what their files said of them.
         catalogs = shards.catalogs
@@ -95,10 +97,17 @@ class ScanShards:
             shard = ScanShard(self._shards, number)
         except ShardmixError as error:
             return self._shards.with_shard_name(number, error)
+        self._largest_footer = max(self._largest_footer, shard.file.nbytes)
         self._stated_bytes[number] = shard.sample_bytes
         if (length := shard.file.summary.length) > 0:
             self._picked_share[shard.catalog_number] = shard.sample_bytes * shard.samples / length
         return shard
+
+    def count_that_fit(self, example: int) -> int:
+        """Return how many open shards fit. If none was opened yet, the `example` is."""
+        if not self._largest_footer:
+            self.open(example)
+        return self._footer_bytes // max(1, self._largest_footer)
 
     def start_estimates(self, numbers: Ints, pool: ThreadPool) -> list[Job[None]]:
         """Prepare `estimates` for some shards. Those of unknown length are opened in the pool."""

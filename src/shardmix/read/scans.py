@@ -97,7 +97,8 @@ class ScanFetcher:
         }
         # Paused scans go first, so that those which are paused in this turn do not displace them.
         numbers = sorted(due, key=lambda number: not self._paused.in_shard(number))
-        width = max(1, self._opening_width)
+        # `in_order` holds twice its width of results, each of which may be a large footer.
+        width = max(1, min(self._opening_width, self._open_shards.count_that_fit(numbers[0]) // 2))
         opened = in_order(self._open, numbers, width, pool=self._opening_pool)
         for number, shard in zip(numbers, opened):
             if isinstance(shard, ShardmixError):
