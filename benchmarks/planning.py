@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import markdown, nginx
 from benchmarks.compare import baseline
-from benchmarks.measuring import DATA, FOLDER, ROOT, timed
+from benchmarks.measuring import DATA, ROOT, timed
 from benchmarks.real_size import FOLDERS, WORLD_SIZE, Folder
 
 SUBSETS = 3000
@@ -32,7 +32,7 @@ def main(options: argparse.Namespace) -> None:
     head = [f"{SUBSETS:,} subsets", "Seconds", "Requests", "MB fetched"]
     source = None
     if options.baseline:
-        source = baseline.source_of(baseline.commit_of(options.baseline), FOLDER / "baseline")
+        source = baseline.source_of(baseline.commit_of(options.baseline))
         head += [f"Seconds at {source.name}", "Requests", "MB fetched", "Part of that time", f"At most {TARGET:.0%}"]
     with nginx.serving(DATA) as server:
         lines = [_line(server, row, source) for row in options.rows]

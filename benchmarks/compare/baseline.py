@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.compare.environments import Failure
-from benchmarks.measuring import ROOT
+from benchmarks.measuring import FOLDER, ROOT
 
 
 def commit_of(revision: str) -> str:
@@ -16,15 +16,15 @@ def commit_of(revision: str) -> str:
     return done.stdout.strip()
 
 
-def source_of(commit: str, folder: Path) -> Path:
+def source_of(commit: str) -> Path:
     """The folder to put on ``PYTHONPATH``. The dependencies are those of the development environment."""
-    source = folder / commit
+    source = FOLDER / "baselines" / commit
     if not source.exists():
-        folder.mkdir(parents=True, exist_ok=True)
+        source.parent.mkdir(parents=True, exist_ok=True)
         archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, capture_output=True)
         if archive.returncode:
             raise Failure(f"git cannot archive src at {commit}: {archive.stderr.decode().strip()}")
-        with tempfile.TemporaryDirectory(dir=folder) as draft:
+        with tempfile.TemporaryDirectory(dir=source.parent) as draft:
             subprocess.run(["tar", "-x", "-C", draft], input=archive.stdout, check=True)
             Path(draft, "src").replace(source)
     return source

@@ -30,7 +30,7 @@ class Preparation:
 
     def job(self, row: AnyRow, contender: str) -> AnyJob:
         settings = self.settings
-        source = self._baseline_source() if contender == BASELINE or row.old_index else None
+        source = baseline.source_of(settings.baseline) if contender == BASELINE or row.old_index else None
         if isinstance(row, DocumentRow):
             written = documents.write(DATA, row.ending, row.files, source)
             subsets = [Subset(name, data.WEIGHTS[name], shards) for name, shards in written.items()]
@@ -48,9 +48,6 @@ class Preparation:
         home = FOLDER / "prepared" / f"{row.data}-x{settings.scale:g}" / contender
         return Job(contender, row, self._subsets[row.data], samples, home, settings.seconds)
 
-    def _baseline_source(self) -> Path:
-        return baseline.source_of(self.settings.baseline, FOLDER / "baselines")
-
     def _url(self, row: RealRow | DocumentRow) -> str | None:
         if row.source == "local":
             return None
@@ -64,7 +61,7 @@ class Preparation:
             try:
                 python = python_for(CONTENDERS[job.contender], FOLDER / "envs")
                 if job.contender == BASELINE:
-                    python = python._replace(first_path=self._baseline_source())
+                    python = python._replace(first_path=baseline.source_of(self.settings.baseline))
                 self._write_own_files(job, python)
                 self._pythons[job.home] = python
             except Failure as failure:
