@@ -81,7 +81,7 @@ def test_a_pass_fetches_the_picked_columns_about_once(group, server, tmp_path):
 def test_an_index_spares_the_footers(server, tmp_path):
     index(write_rows(tmp_path, "a", [20] * 30, "parquet"))
     assert len(shardmix.Mixer({"a": server.url}, 10, stop="once")) == 60
-    assert {request.path for request in server.requests if request.path.endswith(".parquet")} == {"/a-000.parquet"}
+    assert not [request for request in server.requests if request.path.endswith(".parquet")]
 
 
 def test_a_damaged_row_group_costs_only_its_samples(tmp_path):
