@@ -94,6 +94,29 @@ def test_a_change_plans_no_window_that_is_in_the_buffer_already(server, tmp_path
     assert 1600 <= sum(wanted) < 10 * 8000 / 2
 
 
+@pytest.mark.parametrize(
+    "settings", [{}, {"batching": "per_subset", "repeats": 2, "lanes": 2}], ids=["mixed", "whole batches"]
+)
+def test_frequent_changes_fetch_new_windows_once_and_in_long_requests(server, tmp_path, settings):
+    write_linked(tmp_path, "a", 21, 500, padded(4000))
+    shards = {"a": "a-{000..011}.tar", "b": "a-{012..019}.tar", "rare": "a-020.tar"}
+    changes = {step: lambda loader, step=step: loader.reweight({"a": 9 + step % 3}) for step in range(3, 130, 12)}
+
+    def run(root):
+        subsets = {
+            name: {"shards": f"{root}/{shards[name]}", "weight": weight} for name, weight in zip(shards, (9, 7, 1))
+        }
+        mix = shardmix.Mixer(subsets, 32, stop="never", shuffle_window=1500, buffer_bytes="48MiB", **settings)
+        return [keys for keys, _ in changed_run(shardmix.Loader(mix), changes, 130)]
+
+    found = run(server.url)
+    log = server.shard_log()
+    fetched = [(path, at) for path, start, length in log for at in range(start // 512, (start + length) // 512)]
+    assert len(fetched) < 1.05 * len(set(fetched))  # a request may read through a few samples that are here
+    assert sum(length for _, _, length in log) / len(log) > 10 * 4000
+    assert found == run(tmp_path)
+
+
 @pytest.mark.parametrize("stop", ["up_down", "down", "once", "total", {"steps": 7}], ids=str)
 def test_skip_lands_where_reading_would_across_epochs(subsets, stop):
     mix = shardmix.Mixer({name: subsets[name] for name in ("big", "one")}, 10, stop=stop, rank=1, world_size=2)

@@ -1,20 +1,32 @@
 """Computes the samples of any batches of a stream directly from the batches' numbers."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardmix.plan.draws import Picks
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.passes import Pass
 from shardmix.plan.positions import DrawnItems, PassLocator
+from shardmix.plan.randomness import derive
 from shardmix.plan.scales import Scale
 from shardmix.plan.shuffle import ORDER_VERSION, STRANDS, Order, PassPosition, Shuffle, ShuffleSizes
 from shardmix.plan.spec import Rules, SubsetSpec, is_sliced
-from shardmix.util.arrays import Bools, Ints, ranges, runs, split, stable_order, starts_of
+from shardmix.util.arrays import (
+    Bools,
+    Ints,
+    ceil_div,
+    ranges,
+    runs,
+    sorted_distinct,
+    split,
+    stable_order,
+    starts_of,
+)
 
 
 @dataclass(frozen=True)
@@ -88,6 +100,15 @@ class _Drawn(NamedTuple):
     widths: Ints  # by batch: its number of items
 
 
+class _Located(NamedTuple):
+    """Some batches, with the position of each of their items."""
+
+    numbers: Ints
+    scale_numbers: Ints
+    drawn: _Drawn
+    position: PassPosition
+
+
 def _unsort(values: NDArray[Any], rows: Ints) -> NDArray[Any]:
     """Return the array that has `values[i]` at `rows[i]`."""
     result = np.empty_like(values)
@@ -151,15 +172,72 @@ class Plan:
 
         They have a `placement` if that is asked for, or if their items need one to be expanded.
         """
+        return self._batches_of(self._locate(*self._draws_of(numbers)), with_placement)
+
+    def rest_of_windows(
+        self, begun: range, subsets: Bools, samples: int, pieces: int
+    ) -> Iterator[Batches]:
+        """Yield what some subsets have in the next batches, until their shuffle windows end.
+
+        Batches that have nothing of these subsets are left out.
+
+        Args:
+            begun: A slice of `self.numbers`. It has the windows, and the next batches follow it.
+            subsets: A flag for each subset. At least one of them is drawn in `begun`.
+            samples: About how many samples of all subsets the next batches span at most.
+            pieces: Into how many pieces that span is cut.
+        """
+        located = self._locate(*self._draws_of(begun, subsets))
+        windows = sorted_distinct(self._window_keys(located.position))
+        following = self.numbers[self.numbers.index(begun[-1]) + 1 :]
+        length = ceil_div(samples, self._batch_samples * pieces)
+        subsets = subsets.copy()
+        for first in range(0, min(len(following), length * pieces), length):
+            batch_numbers, draws = self._draws_of(following[first : first + length], subsets)
+            if not len(batch_numbers):
+                continue
+            located = self._locate(batch_numbers, draws)
+            subset = located.drawn.items.subset
+            going_on = subset[np.isin(self._window_keys(located.position), windows)]
+            if len(going_on):
+                yield self._batches_of(located)
+            subsets[subset] = False
+            subsets[going_on] = True
+
+    def _window_keys(self, position: PassPosition) -> Ints:
+        """Return a number for the window at each position. A pass that is not sliced has one."""
+        sliced = np.array([order.sliced for order in self._shuffle.orders])[position.order]
+        window_start, _ = self._shuffle.windows_at(position)
+        return derive(position.key, position.start + window_start * sliced).view(np.int64)
+
+    @property
+    def _batch_samples(self) -> int:
+        """About how many stored samples the largest batch has."""
+        return int(self._spec.draws_per_batch * self._spec.stored_per_draw.max())
+
+    def _draws_of(self, numbers: range, subsets: Bools | None = None) -> tuple[Ints, Picks]:
+        """Return the numbers and the draws of some batches, or only those with some `subsets`."""
         batch_numbers = np.arange(numbers.start, numbers.stop, numbers.step)
         # Under `repeats`, the copies of a batch share its draws.
-        distinct_numbers = batch_numbers // self._spec.rules.repeats
-        widths, picks, scale_numbers = self._epoch_draws.take(distinct_numbers)
+        draws = self._epoch_draws.take(batch_numbers // self._spec.rules.repeats)
+        if subsets is None:
+            return batch_numbers, draws
+        is_chosen = subsets[draws.subsets]
+        widths = np.diff(starts_of(is_chosen)[starts_of(draws.widths)])
+        kept = np.flatnonzero(widths)
+        chosen = Picks(widths[kept], draws.subsets[is_chosen], draws.scales[kept])
+        return batch_numbers[kept], chosen
 
-        drawn = self._count_draws(distinct_numbers, widths, picks)
+    def _locate(self, batch_numbers: Ints, draws: Picks) -> _Located:
+        """Find where the draws of some batches fall in their passes."""
+        widths, picks, scale_numbers = draws
+        drawn = self._count_draws(batch_numbers // self._spec.rules.repeats, widths, picks)
         if self._spec.rules.per_subset:
             drawn = self._expand_draws(drawn)
-        position = self._locator.locate(drawn.items)
+        return _Located(batch_numbers, scale_numbers, drawn, self._locator.locate(drawn.items))
+
+    def _batches_of(self, located: _Located, with_placement: bool = False) -> Batches:
+        batch_numbers, scale_numbers, drawn, position = located
         items = self._shuffle.items_at(position)
 
         pad = np.zeros(len(items), bool)
@@ -239,7 +317,11 @@ class Plan:
         )
 
     def chunks(
-        self, max_samples: int, first_samples: int | None = None, at_once: int = 1
+        self,
+        max_samples: int,
+        first_samples: int | None = None,
+        at_once: int = 1,
+        first_batches: Sequence[int] = (),
     ) -> Iterator[Batches]:
         """Yield all batches of `self.numbers`, several at a time.
 
@@ -249,10 +331,17 @@ class Plan:
                 grow to `max_samples`.
             at_once: How many chunks one call of `batches` may plan. The cost of a call hardly
                 depends on its size while that is small.
+            first_batches: The lengths of some chunks before all those. They count for as long as
+                they are shorter than a whole chunk.
         """
-        batch_samples = int(self._spec.draws_per_batch * self._spec.stored_per_draw.max())
+        batch_samples = self._batch_samples
         chunk_batches = max(1, max_samples // batch_samples)
         remaining = self.numbers
+        for count in first_batches:
+            if count >= chunk_batches or not remaining:
+                break
+            yield self.batches(remaining[:count])
+            remaining = remaining[count:]
         samples = first_samples or max_samples
         while remaining:
             whole_chunks = samples // max_samples

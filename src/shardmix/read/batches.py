@@ -13,18 +13,18 @@ from shardmix.read.chunks import Chunk, SampleList
 from shardmix.read.delivery import Buffered, Delivery
 from shardmix.read.fetcher import AT_ONCE
 from shardmix.read.joining import Joiner
-from shardmix.read.prefetch import PrefetchThread, Trial
+from shardmix.read.prefetch import PrefetchThread
 from shardmix.read.raw_batch import RawBatch
 from shardmix.read.routing import Router
 from shardmix.read.shards import Access, ShardTable
+from shardmix.read.trial import Trial
 from shardmix.util.allocator import keep_freed_memory
-from shardmix.util.arrays import Ints, ranges
+from shardmix.util.arrays import Ints, ceil_div, ranges
 from shardmix.util.threads import ThreadPool, made_ahead, never_on_helper_threads
 
 LOCAL_CHUNK_BYTES = 2**28  # of local samples. They are not held, but the kernel is told of them
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
 _MOST_LOOKED_UP_AHEAD = 16  # chunks
-_STRAY_SHARE = 1 / 256  # of a chunk. So many more requests hardly count beside a window's
 _PLANNED_BYTES = 64  # of the arrays that say where one sample is
 
 
@@ -55,6 +55,7 @@ class BatchReader:
         self._substitute_router: Router | None = None
         self._next_plan: Plan | None = None
         self._has_changed_plan = False
+        self._plan_lasted = 0  # the batches that were delivered since the latest change
         self._expander = shards.open_expander()
         # Each subset costs a call of the plan some time, so the calls for many subsets are longer.
         self._planned_at_once = CHUNK_SAMPLES * min(1 + len(shards.subsets) // 64, 4)
@@ -115,6 +116,7 @@ class BatchReader:
 
     def _stream_through_buffer(self, plan: Plan, kept_batches: int) -> Iterator[RawBatch]:
         prefetch = self._prefetch = self._start_prefetching(plan)
+        self._plan_lasted = 0
 
         def take_next() -> tuple[Chunk, list[Buffered]] | None:
             chunk = prefetch.next_chunk()
@@ -126,17 +128,19 @@ class BatchReader:
         while taken := taking.result():
             taking = self._taking_pool.submit(take_next)
             chunk = taken[0]
-            for raw in self._delivery.batches(*taken, self._router.local):
+            for count, raw in enumerate(self._delivery.batches(*taken, self._router.local), 1):
                 prefetch.start_reading_ahead()
+                self._plan_lasted += 1
                 yield raw
                 if self._next_plan:
                     prefetch.stop(waits=True)
                     taking.result()
+                    kept.release_all_but_the_latest(chunk, count)
                     kept.forget()
                     self._forget_plan()
                     return
             del taken
-            kept.release_all_but_the_latest(chunk)
+            kept.release_all_but_the_latest(chunk, len(chunk))
             if chunk.number == self._budget.lookahead_chunks:
                 self._buffer.expire_spares()
             prefetch.chunk_delivered()
@@ -148,23 +152,21 @@ class BatchReader:
         is_hurried = not (self._has_changed_plan or self._shards.is_scanned.any())
         first_samples = budget.chunk_samples if self._has_changed_plan else 1
         chunks_at_once = self._planned_at_once // budget.chunk_samples
-        planned = plan.chunks(budget.chunk_samples, first_samples, chunks_at_once)
+        # Changes often come at regular intervals, so little is planned beyond the next one.
+        lasted = self._plan_lasted
+        first_batches = (lasted, ceil_div(lasted, 4)) if lasted else ()
+        planned = plan.chunks(budget.chunk_samples, first_samples, chunks_at_once, first_batches)
         # Index pages are asked for about a window before they are needed, which hides the wait.
         looked_up_ahead = 0
         if Access.RANGES in self._shards.access:
             looked_up_ahead = min(self._budget.lookahead_chunks, _MOST_LOOKED_UP_AHEAD)
-        trial = self._trial(budget)
+        trial = None
+        if self._has_changed_plan:
+            trial = Trial(plan, self._shards, self._router, self._buffer, budget, self._want)
         wanted = map(self._want, planned)
-        on_trial = itertools.islice(wanted, trial.chunks)
+        on_trial = itertools.islice(wanted, trial.chunks_left if trial else 0)
         chunks = self._measured(itertools.chain(on_trial, made_ahead(wanted, looked_up_ahead)))
         return PrefetchThread(chunks, self._router, self._buffer, budget, is_hurried, trial)
-
-    def _trial(self, budget: Budget) -> Trial:
-        if not self._has_changed_plan:
-            return Trial()
-        if self._shards.is_scanned.any():  # a cursor cannot go back for what it has passed
-            return Trial(budget.lookahead_chunks)
-        return Trial(budget.lookahead_chunks, int(_STRAY_SHARE * budget.chunk_samples))
 
     def _want(self, batches: Batches) -> Chunk:
         """Tell the buffer what some batches need, and start looking up the new samples."""
@@ -228,10 +230,11 @@ class _KeptBatches:
         self._count = count
         self._kept: deque[tuple[Ints, int]] = deque()  # each batch's slots and bytes
 
-    def release_all_but_the_latest(self, delivered: Chunk) -> None:
-        first_kept = max(0, len(delivered) - self._count)
+    def release_all_but_the_latest(self, delivered: Chunk, batches: int) -> None:
+        """Count the first `batches` of a chunk as delivered."""
+        first_kept = max(0, batches - self._count)
         released = [delivered.slots(0, first_kept)]
-        for batch in range(first_kept, len(delivered)):
+        for batch in range(first_kept, batches):
             slots = delivered.slots(batch, batch + 1)
             self._kept.append((slots, self._buffer.expected_bytes(slots)))
             self._buffer.charge(-self._kept[-1][1])

@@ -94,6 +94,15 @@ class ReadBuffer:
             np.subtract.at(self._states.references, slots, 1)
             self._free(slots[self._states.references[slots] == 0])
 
+    def withdraw(self, slots: Ints) -> None:
+        """Remove a reference for each slot. The samples that have none left stay as spares."""
+        with self._changed:
+            states = self._states
+            np.subtract.at(states.references, slots, 1)
+            is_forgotten = (states.references[slots] == 0) & (states.state[slots] == MISSING)
+            states.due[slots[is_forgotten]] = NOT_DUE
+            self._has_spares = True
+
     def reset(self) -> None:
         """Remove all references, and end an interruption. Requests under way still arrive."""
         with self._changed:
@@ -280,6 +289,12 @@ class ReadBuffer:
             if self._has_spares and not self._fits(nbytes):
                 self._free_spares(nbytes + self._limit // 8)
             return self._fits(nbytes)
+
+    def has_room_for(self, slots: Ints) -> bool:
+        """Tell whether those of some samples that are missing would fit now."""
+        with self._changed:
+            missing = slots[self._states.state[slots] == MISSING]
+            return not len(missing) or self._fits(int(self._states.nbytes[missing].sum()))
 
     def _fits(self, nbytes: int) -> bool:
         return self._used_bytes + nbytes <= self._limit

@@ -7,35 +7,19 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from queue import SimpleQueue
-from typing import NamedTuple
 
 from shardmix.read.budget import Budget
 from shardmix.read.buffer import ReadBuffer
 from shardmix.read.chunks import Chunk
 from shardmix.read.fetcher import AT_ONCE
 from shardmix.read.routing import Router
+from shardmix.read.trial import Trial
 from shardmix.util.threads import join_briefly
 
 _PATIENCE_SECONDS = 1.0
 # The chunks that may wait for delivery. The buffer bounds their samples, but not the local ones.
 _MOST_READY = 24
 _READY_LOOKAHEADS = 3  # the same as a multiple of the lookahead, where chunks are long
-
-
-class Trial(NamedTuple):
-    """The time after a change of plan, in which little work is done ahead.
-
-    The new plan finds most of its samples in the buffer, and the next change would waste all work
-    for later chunks. So the lookahead is filled only when the due chunk needs it, and each delivery
-    lets one more chunk be ready.
-
-    Attributes:
-        chunks: How many chunks are delivered until the plan is expected to last.
-        stray_samples: How many samples a due chunk may fetch without a lookahead.
-    """
-
-    chunks: int = 0
-    stray_samples: int = 0
 
 
 class PrefetchThread:
@@ -51,7 +35,8 @@ class PrefetchThread:
         budget: Says how long the lookahead is.
         is_hurried: Whether a chunk is fetched with a short lookahead rather than keep the consumer
             waiting for a full one. That costs some smaller requests.
-        trial: The plan's trial, which has no chunks unless it follows a change.
+        trial: If the plan follows a change. While it lasts, each delivery lets only one more chunk
+            be ready.
     """
 
     def __init__(
@@ -61,7 +46,7 @@ class PrefetchThread:
         buffer: ReadBuffer,
         budget: Budget,
         is_hurried: bool,
-        trial: Trial,
+        trial: Trial | None,
     ) -> None:
         self._chunks = chunks
         self._router = router
@@ -74,8 +59,8 @@ class PrefetchThread:
         self._permits = threading.Semaphore(1)  # one for each chunk that may be made ready
         ready_chunks = _READY_LOOKAHEADS * budget.lookahead_samples // budget.chunk_samples
         self._withheld_permits = min(ready_chunks, _MOST_READY)
-        self._trial_chunks_left = trial.chunks
-        self._stray_samples = trial.stray_samples
+        self._trial = trial
+        self._trial_fetch = threading.Lock()  # is held while the trial fetches
         self._is_reading_ahead = False
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, name="shardmix-ahead", daemon=True)
@@ -84,10 +69,7 @@ class PrefetchThread:
     def _run(self) -> None:
         patience = 0 if self._is_hurried else math.inf
         try:
-            while self._permits.acquire() and self._fill_lookahead(patience):
-                self._router.fetch(self._lookahead)
-                if self._is_stopping:
-                    break
+            while self._permits.acquire() and self._fetch_next_chunk(patience):
                 self._buffer.count_requested_chunks(1)
                 self._ready.put(self._lookahead.popleft())
                 patience = max(patience, _PATIENCE_SECONDS)
@@ -95,35 +77,41 @@ class PrefetchThread:
         except BaseException as error:
             self._ready.put(error)
 
-    def _fill_lookahead(self, patience: float) -> bool:
-        """Add chunks until it is full, or the consumer has waited for `patience` seconds.
+    def _fetch_next_chunk(self, patience: float) -> bool:
+        """Request the samples of the next chunk, and tell whether it is then to be handed over."""
+        if self._is_stopping or not (self._lookahead or self._add_chunk()):
+            return False
+        with self._trial_fetch:
+            trial = self._trial
+            is_fetched = trial and trial.try_to_fetch(self._lookahead)
+        if not is_fetched:
+            self._fill_lookahead(patience)
+            if not self._is_stopping:
+                self._router.fetch(self._lookahead)
+        return not self._is_stopping
 
-        Returns whether there is a chunk to fetch.
-        """
+    def _fill_lookahead(self, patience: float) -> None:
+        """Add chunks until it is full, or the consumer has waited for `patience` seconds."""
         deadline = time.monotonic() + patience
         samples = sum(chunk.samples for chunk in self._lookahead)
         nbytes = sum(chunk.nbytes for chunk in self._lookahead)
-        while not self._is_stopping:
-            if self._lookahead and self._budget.fills_lookahead(samples, nbytes):
+        while not self._is_stopping and not self._budget.fills_lookahead(samples, nbytes):
+            if time.monotonic() >= deadline and self._ready.empty():
                 break
-            if self._lookahead and not self._needs_lookahead(self._lookahead[0]):
-                break
-            chunk = next(self._chunks, None)
+            chunk = self._add_chunk()
             if chunk is None:
                 break
+            samples += chunk.samples
+            nbytes += chunk.nbytes
+
+    def _add_chunk(self) -> Chunk | None:
+        """Put the plan's next chunk into the lookahead, if there is one."""
+        chunk = next(self._chunks, None)
+        if chunk is not None:
             chunk.number = next(self._chunk_numbers)
             self._buffer.schedule(chunk.slots(), chunk.number)
             self._lookahead.append(chunk)
-            samples += chunk.samples
-            nbytes += chunk.nbytes
-            if time.monotonic() >= deadline and self._ready.empty():
-                break
-        return bool(self._lookahead) and not self._is_stopping
-
-    def _needs_lookahead(self, due: Chunk) -> bool:
-        if not self._trial_chunks_left:
-            return True
-        return len(self._buffer.missing_among(due.slots())) > self._stray_samples
+        return chunk
 
     def next_chunk(self) -> Chunk | None:
         """Wait for the next chunk whose samples are all requested. None follows the last."""
@@ -134,7 +122,10 @@ class PrefetchThread:
 
     def chunk_delivered(self) -> None:
         self._buffer.count_requested_chunks(-1)
-        self._trial_chunks_left = max(0, self._trial_chunks_left - 1)
+        if self._trial:
+            self._trial.chunks_left -= 1
+            if not self._trial.chunks_left:
+                self._trial = None
         self._permits.release()
         self._read_further_ahead()
 
@@ -146,13 +137,16 @@ class PrefetchThread:
     def _read_further_ahead(self) -> None:
         """Let one more chunk be ready while the plan is on trial, and after that all."""
         if self._withheld_permits:
-            permits = 1 if self._trial_chunks_left else self._withheld_permits
+            permits = 1 if self._trial else self._withheld_permits
             self._withheld_permits -= permits
             self._permits.release(permits)
 
     def stop(self, waits: bool) -> None:
         """End the thread. Unless this `waits`, one that hangs in storage is left behind."""
         self._is_stopping = True
+        # The next plan will want what a trial is fetching, and would only look it up again.
+        if waits and self._trial_fetch.acquire(timeout=_PATIENCE_SECONDS):
+            self._trial_fetch.release()
         self._buffer.interrupt()
         self._permits.release()
         self._ready.put(None)
