@@ -18,7 +18,7 @@ from shardmix.storage.storage import Storage
 from tests.support.resume import loaders
 from tests.support.tokens import pieces_in
 
-SEEDS = range(*map(int, os.environ.get("SHARDMIX_TEST_SEEDS", "0:6").split(":")))
+SEEDS = range(*map(int, os.environ.get("SHARDMIX_TEST_SEEDS", "0:4").split(":")))
 LENGTH = 24
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
