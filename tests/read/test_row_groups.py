@@ -1,5 +1,6 @@
 """The requests and the footers that reading Parquet takes."""
 
+import gc
 import itertools
 import weakref
 from collections import Counter
@@ -9,7 +10,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmix
+from shardmix.config.storage import StorageConfig
+from shardmix.formats.cursor import ScanOptions
+from shardmix.formats.registry import FORMATS
 from shardmix.read.scan_shards import ScanShard
+from shardmix.storage.storage import Storage
 from tests.read.test_limits import linked, random_row
 from tests.support.data import all_keys, flat
 from tests.support.rows import write_rows
@@ -64,3 +69,22 @@ def test_only_a_few_large_footers_are_open_at_once(tmp_path, server, monkeypatch
     assert len(flat(itertools.islice(mix, 1))) == 200
     assert len(counts) > 20
     assert max(counts) <= 12
+
+
+def test_a_footer_is_freed_without_the_garbage_collector(tmp_path):
+    """The collector seldom looks at objects that have been in a cache for a while."""
+    write_rows(tmp_path, "a", [100], "parquet", random_row)
+
+    def footers():
+        return sum(type(found) is pq.FileMetaData for found in gc.get_objects())
+
+    gc.disable()
+    try:
+        before = footers()
+        shard = FORMATS["parquet"].open(Storage({}, StorageConfig()), str(tmp_path / "a-000.parquet"))
+        assert sum(len(block.ids) for block in shard.cursor(ScanOptions()).read_until()) == 100
+        assert footers() == before + 1
+        del shard
+        assert footers() == before
+    finally:
+        gc.enable()

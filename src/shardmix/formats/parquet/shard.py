@@ -66,7 +66,8 @@ class ParquetShard(ColumnarShard):
             file = pq.ParquetFile(pa.BufferReader(footer))
             metadata = self._metadata = file.metadata
             schema = file.schema_arrow
-            leaves = list(map(metadata.schema.column, range(metadata.num_columns)))
+            # `metadata.schema` would make a reference cycle, which keeps a dropped footer alive.
+            leaves = list(map(pq.ParquetSchema(metadata).column, range(metadata.num_columns)))
             self._paths = [leaf.path for leaf in leaves]
             self._fixed_lengths = [leaf.length for leaf in leaves]
             groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
