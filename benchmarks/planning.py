@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -29,11 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> None:
-    head = [f"{SUBSETS:,} subsets", "Seconds", "Requests", "MB fetched"]
+    head = [f"{SUBSETS:,} subsets", "Seconds", "CPU seconds", "Requests", "MB fetched"]
     source = None
     if options.baseline:
         source = baseline.source_of(baseline.commit_of(options.baseline))
-        head += [f"Seconds at {source.name}", "Requests", "MB fetched", "Part of that time", f"At most {TARGET:.0%}"]
+        head += [f"Seconds at {source.name}", *head[2:], "Part of that time", f"At most {TARGET:.0%}"]
     with nginx.serving(DATA) as server:
         lines = [_line(server, row, source) for row in options.rows]
     print(markdown.table(head, lines))
@@ -60,6 +61,13 @@ def _plan(server: nginx.Server, root: str | Path, folder: Folder) -> tuple[float
         environment = os.environ | nginx.CLIENT_ENVIRONMENT | places
         command = [sys.executable, "-m", "shardmix", "plan", config, f"--world-size={WORLD_SIZE}"]
         server.traffic()
+        cpu_before = _cpu_of_children()
         seconds, _ = timed(lambda: subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True))
+    cpu = _cpu_of_children() - cpu_before
     traffic = server.traffic()
-    return seconds, [f"{seconds:.1f}", f"{traffic.requests:,}", f"{traffic.total_bytes / 1e6:,.1f}"]
+    return seconds, [f"{seconds:.1f}", f"{cpu:.1f}", f"{traffic.requests:,}", f"{traffic.total_bytes / 1e6:,.1f}"]
+
+
+def _cpu_of_children() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

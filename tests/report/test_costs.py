@@ -1,10 +1,17 @@
 """What reading costs by the server's count, against what `plan`, `stats()` and the warnings say."""
 
+import os
 import re
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardmix
+from shardmix.catalog.indexer import write_joins
+from shardmix.config.model import checked
+from shardmix.config.settings import Settings
 from tests.support.data import cli_json, flat, keys_of, padded, text_of, warnings_of, write_config, write_linked
 from tests.support.server import Server
 
@@ -168,3 +175,49 @@ class TestResumeOfEightRanks:
     @pytest.mark.parametrize(("access", "world"), [("sequential", 8), ("seek", 8), ("seek", 1)])
     def test_a_resume_that_costs_little_gives_no_warning(self, access, world):
         assert self.resumed(access, world, "8MiB")[1] == []
+
+
+@pytest.fixture(scope="module")
+def tables(folder):
+    """Parquet files with a row for each sample of the tars, in row groups of 100."""
+    keys = flat(shardmix.Mixer({"a": f"{folder}/a-000.tar"}, 100, shuffle=False))
+    rng = np.random.default_rng(0)
+    table = pa.table({"key": keys, "text": [rng.bytes(1500).hex() for _ in keys]})
+    (folder / "rows").mkdir()
+    pq.write_table(table, folder / "rows/a-000.parquet", row_group_size=100)
+    for shard in range(1, SHARDS):
+        os.link(folder / "rows/a-000.parquet", folder / f"rows/a-{shard:03}.parquet")
+    join = {"meta": {"shards": f"{folder}/rows", "key": "key"}}
+    cli_json("index", folder / "rows")
+    write_joins(checked(Settings, {"subsets": {"a": {"shards": f"{folder}{PATTERN}", "join": join}}}), ["a"])
+
+
+def divided(url, ending, count):
+    each = SHARDS // count
+    return {f"s{n}": f"{url}/a-{{{n * each:03}..{n * each + each - 1:03}}}.{ending}" for n in range(count)}
+
+
+def joined(url):
+    join = {"meta": {"shards": f"{url}/rows", "key": "key"}}
+    return {"a": {"shards": url + PATTERN, "join": join, "fields": {"bin": "bin", "text": "meta.text"}}}
+
+
+MIXES = {
+    "Parquet": (lambda url: divided(f"{url}/rows", "parquet", 1), {}),
+    "Parquet in many windows": (lambda url: divided(f"{url}/rows", "parquet", 1), {"shuffle_window": 400}),
+    "many subsets of Parquet": (lambda url: divided(f"{url}/rows", "parquet", 30), {"shuffle_window": 2000}),
+    "many subsets of tars": (lambda url: divided(url, "tar", 30), {"shuffle_window": 2000}),
+    "a short slice": (lambda url: divided(url, "tar", 1), {"world_size": 256}),
+    "a join": (joined, {}),
+}
+
+
+@pytest.mark.parametrize("case", MIXES)
+def test_the_plan_is_within_a_quarter_for_tables_joins_and_many_subsets(tables, server, case):
+    subsets_at, settings = MIXES[case]
+    mix = shardmix.Mixer(subsets_at(server.url), 20, stop="total", **ONE_RANK | settings)
+    plan = mix.plan()
+    server.forget()
+    assert len(keys_of(mix)) == plan["steps_per_rank"]
+    assert plan["requests"] == pytest.approx(len(server.requests), rel=0.25)
+    assert plan["bytes_fetched"] == pytest.approx(server.bytes_sent(), rel=0.25)

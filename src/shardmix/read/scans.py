@@ -31,7 +31,7 @@ from shardmix.util.arrays import Ints, places_by_value, runs
 from shardmix.util.threads import Job, ThreadPool, in_order
 
 _FOOTER_THREADS = 2
-_LONG_SECTION = 1 / 16  # A section is long if it holds more than this part of a shuffle window.
+LONG_SECTION = 1 / 16  # A section is long if it holds more than this part of a shuffle window.
 _KEPT_FOR_SUBSTITUTES = 1 / 8  # of the buffer
 
 
@@ -178,7 +178,7 @@ class ScanFetcher:
         if self._shards.catalog_access[shard.catalog_number] == Access.SEQUENTIAL:
             return True
         block_samples = self._whole_section_bytes / self._open_shards.sample_bytes(shard)
-        return samples > max(block_samples, self._window_span[shard.catalog_number] * _LONG_SECTION)
+        return samples > max(block_samples, self._window_span[shard.catalog_number] * LONG_SECTION)
 
     def _is_worth_finishing(self, shard: ScanShard, start: int, stop: int, turn: Turn) -> bool:
         """Tell whether the lookahead has about all the rest of a section."""

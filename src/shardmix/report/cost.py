@@ -1,27 +1,34 @@
 """Estimates what reading costs one process: its memory, and the bytes and requests it fetches.
 
-Range requests are counted by a dry run of the fetcher's own merging. For scans there are formulas,
-which take their limits from the reader's `Budget`.
+Range requests and whole row groups are counted by a dry run of the plan. For paused cursors and
+for packed rows there are formulas, which take their limits from the reader's `Budget`.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.measuring import USUAL_PACKING
+from shardmix.catalog.catalog import Catalog, Join
+from shardmix.catalog.selecting import joins
 from shardmix.mixture.stream_state import StreamState
+from shardmix.plan.shuffle import GROUP_SHARDS
 from shardmix.read.budget import Budget, strands
+from shardmix.read.scans import LONG_SECTION
 from shardmix.read.shards import Access, ShardTable
-from shardmix.report.dry_run import Traffic, dry_run
+from shardmix.report.dry_run import DryRun, Traffic
+from shardmix.report.range_traffic import RangeCounter
+from shardmix.report.section_traffic import SectionCounter, file_bytes
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import PIECE_BYTES
-from shardmix.util.arrays import Floats, Ints, ceil_div
+from shardmix.util.arrays import Bools, Floats, Ints, ceil_div
 
 ENDLESS_STEPS = 10_000  # that are described where an epoch has no end
 _INDEX_BYTES = 600  # of cached index pages, for each sample of a window
+_WORKING_BYTES = 24 * 2**20  # for threads, connections and the arrays of the chunks
+_PARTNER_FILE_BYTES = 200  # where the partners are in the same order
 _CURSOR_BYTES = 2**22  # about what a cursor takes that is paused in a long section
 
 
@@ -29,7 +36,7 @@ _CURSOR_BYTES = 2**22  # about what a cursor takes that is paused in a long sect
 class Cost:
     """What reading the rest of an epoch takes in one process."""
 
-    memory: int  # bytes of buffers
+    memory: int  # bytes of buffers and of working memory
     fetched: Traffic  # from remote storage
     overhead: float  # bytes read, here or remotely, for each stored byte that is delivered
 
@@ -85,15 +92,16 @@ class CostModel:
     processes together read. Inside, the arrays have an entry for each source of the `ShardTable`.
 
     Attributes:
+        plan: The process's plan.
         lanes: How many lanes the process reads.
         sharing: How many processes read each of those.
     """
 
     def __init__(self, state: StreamState, numbers: range) -> None:
         self.shards = ShardTable(state.mixture, state.layout, Monitor())
-        self._plan = state.plan(numbers)
+        self.plan = state.plan(numbers)
         self._processes = numbers.step
-        self.lanes = len(self._plan.owned_lanes)
+        self.lanes = len(self.plan.owned_lanes)
         self.sharing = max(1.0, self.lanes * numbers.step / state.layout.lanes)
         self.budget = Budget.of(self.shards, self.lanes, self.shards.settings.buffer_bytes)
 
@@ -123,37 +131,90 @@ class CostModel:
         delivered = samples[shards.subset_of] / self._processes
         is_join = np.arange(len(delivered)) >= len(shards.subsets)
         is_streamed = (shards.access == Access.SEQUENTIAL) & ~is_join
-        # A dry run would need the lengths of packed samples, and the keys of joined ones.
-        needs_lengths = any(subset.items.expands_by_reading for subset in shards.subsets)
-        in_dry_run = (shards.access == Access.RANGES) & ~is_join & (not needs_lengths)
         is_direct = ~shards.is_buffered & ~is_join
+        # A dry run would need the lengths of packed samples.
+        can_dry_run = not any(subset.items.expands_by_reading for subset in shards.subsets)
+        by_ranges = (shards.access == Access.RANGES) & can_dry_run
+        by_sections = (shards.access == Access.SECTIONS) & can_dry_run & ~self._has_long_sections
 
         passed = delivered * self._sequential_overhead(samples) * is_streamed
         streamed = self._streamed_traffic(passed * shards.remote)
-        ranged, spared = dry_run(shards, self._plan, self.budget, float(delivered @ in_dry_run))
-        traffic = streamed + ranged
-        read = (passed + delivered * is_direct) @ shards.sample_bytes + ranged.total_bytes + spared
-        for source in np.flatnonzero(~(is_streamed | in_dry_run | is_direct)).tolist():
-            source_read, source_traffic = self._cost_of_stretches(source, samples)
-            read += source_read
-            traffic += source_traffic
+        ranged, sectioned = self._dry_run(delivered, by_ranges, by_sections)
+        traffic = streamed + ranged + sectioned + self._partner_files(samples)
+        traffic += Traffic(passed_bytes=(passed + delivered * is_direct) @ shards.sample_bytes)
+        is_counted = is_streamed | is_direct | by_ranges | by_sections
+        for source in np.flatnonzero(~is_counted).tolist():
+            traffic += self._cost_of_stretches(source, samples)
 
         delivered_bytes = delivered * shards.sample_bytes
-        memory = self._memory(samples, int(delivered_bytes @ shards.is_buffered), streamed)
-        return Cost(memory, traffic, round(float(read / max(1, delivered_bytes.sum())), 2))
+        memory = self._memory(samples, int(delivered_bytes @ shards.is_buffered), streamed, ranged)
+        overhead = (traffic.passed_bytes + ranged.index_bytes) / max(1, delivered_bytes.sum())
+        return Cost(memory, traffic, round(float(overhead), 2))
 
-    def _memory(self, samples: Ints, buffered_bytes: int, streamed: Traffic) -> int:
+    def _dry_run(
+        self, delivered: Floats, by_ranges: Bools, by_sections: Bools
+    ) -> tuple[Traffic, Traffic]:
+        """Return the traffic of the sources that are read by ranges, and by whole sections."""
+        if not delivered @ (by_ranges | by_sections):
+            return Traffic(), Traffic()
+        ranges = RangeCounter(self.shards, self.budget, by_ranges)
+        run = DryRun(self.shards, self.plan, self.budget, ranges.held_bytes)
+        ranged = run.count(ranges, by_ranges, float(delivered @ by_ranges))
+        if not by_sections.any():
+            return ranged, Traffic()
+        sections = SectionCounter(self.shards, self.budget, by_sections)
+        return ranged, run.count(sections, by_sections, float(delivered @ by_sections))
+
+    @functools.cached_property
+    def _has_long_sections(self) -> Bools:
+        """Tell for each source whether its cursors stop inside row groups."""
+        shards = self.shards
+        rows = np.array([catalog.decode_unit.samples for catalog in shards.catalogs])
+        window_span = shards.most_by_catalog(shards.window * shards.spread)[shards.catalog_of]
+        whole_rows = self.budget.whole_section_bytes / shards.sample_bytes
+        return rows[shards.catalog_of] > np.maximum(whole_rows, window_span * LONG_SECTION)
+
+    def _partner_files(self, samples: Ints) -> Traffic:
+        """Return the traffic for the lists of partners, one for each shard that a join meets."""
+        shards = self.shards
+        requests = 0.0
+        for number, subset in enumerate(shards.subsets):
+            catalog = subset.catalog
+            lists = sum(_has_partner_files(catalog, join) for join in catalog.read_joins)
+            if lists:
+                delivered = samples[number] / self._processes
+                requests += lists * self._shards_met(number, delivered)
+        return Traffic(index_bytes=requests * _PARTNER_FILE_BYTES, requests=requests)
+
+    def _shards_met(self, subset: int, delivered: float) -> float:
+        """Estimate in how many shards the process's samples of a subset lie."""
+        shard_count = len(self.shards.subsets[subset].catalog.rows)
+        in_a_row = delivered * shard_count / self.shards.sizes[subset] + self.lanes
+        if self.shards.access[subset] == Access.SEQUENTIAL or not self.shards.settings.shuffle:
+            return min(in_a_row, shard_count)
+        # Its blocks fall at random into the groups of shards that its slices touch.
+        reachable = min(in_a_row + self.lanes * GROUP_SHARDS, shard_count)
+        blocks = delivered / self.shards.block[subset]
+        return reachable * -math.expm1(-blocks / reachable)
+
+    def _memory(
+        self, samples: Ints, buffered_bytes: int, streamed: Traffic, ranged: Traffic
+    ) -> int:
         budget = self.budget
         indexed = int(self._window_samples(samples) @ ~self.shards.is_scanned * self.lanes)
-        return (
+        index_bytes = ranged.index_bytes or indexed * _INDEX_BYTES
+        at_once = min(1, self.shards.settings.network.concurrency / max(1, ranged.requests))
+        return int(
             min(budget.buffered_bytes, buffered_bytes)
             + min(budget.scan_bytes, buffered_bytes)
-            + min(budget.index_bytes, indexed * _INDEX_BYTES)
-            + min(budget.read_ahead_bytes, int(streamed.total_bytes))
+            + min(budget.index_bytes, index_bytes)
+            + min(budget.in_flight_bytes, ranged.shard_bytes * at_once)
+            + min(budget.read_ahead_bytes, streamed.total_bytes)
+            + _WORKING_BYTES * self.shards.is_buffered.any()
         )
 
-    def _cost_of_stretches(self, source: int, samples: Ints) -> tuple[float, Traffic]:
-        """Return the bytes that a source reads, and its traffic.
+    def _cost_of_stretches(self, source: int, samples: Ints) -> Traffic:
+        """Return what it takes to read a source, by a formula.
 
         It is read in stretches of neighbouring samples. Each stretch also takes what lies around
         it in the unit that has to be read from its start, such as a row group.
@@ -167,7 +228,10 @@ class CostModel:
         stretch = self._slices(samples)[source]
         repeats: float = self._processes
         if shards.settings.shuffle:
-            stretch = min(shards.block[source], stretch)
+            # Blocks that are cut at row groups waste nothing, so only a slice's ends do.
+            is_cut = shards.layout.sizes[shards.names[shards.subset_of[source]]].run
+            if catalog.join or not is_cut:
+                stretch = min(shards.block[source], stretch)
             repeats = self.sharing * self.crowding(samples)
         if self._is_scattered_join(source):
             stretch = spread = 1
@@ -183,15 +247,16 @@ class CostModel:
             per_sample = spread + unit / stretch + restarts
             passed *= min(per_sample, max(spread, stored / window)) * repeats
 
+        passed_bytes = passed * catalog.sample_bytes
         if not catalog.remote:
-            return passed * catalog.sample_bytes, Traffic()
+            return Traffic(passed_bytes=passed_bytes)
         if decode_unit.samples:
             size = passed * decode_unit.file_bytes
             requests = passed / unit
         else:
-            size = passed * _file_bytes(catalog)
+            size = passed * file_bytes(catalog)
             requests = delivered / stretch
-        return passed * catalog.sample_bytes, Traffic(size, 0, max(requests, size / PIECE_BYTES))
+        return Traffic(size, 0, max(requests, size / PIECE_BYTES), passed_bytes)
 
     def _is_scattered_join(self, source: int) -> bool:
         catalog = self.shards.catalogs[self.shards.catalog_of[source]]
@@ -238,16 +303,14 @@ class CostModel:
         total = Traffic()
         for source in np.flatnonzero(passed).tolist():
             catalog = self.shards.catalogs[self.shards.catalog_of[source]]
-            size = passed[source] * _file_bytes(catalog)
+            size = passed[source] * file_bytes(catalog)
             opened = passed[source] * len(catalog.rows) / catalog.starts[-1]
             requests = opened * math.ceil(size / opened / request_bytes)
             total += Traffic(size, 0, 0 if catalog.piped else requests)
         return total
 
 
-def _file_bytes(catalog: Catalog) -> float:
-    """Return what a sample takes in its shard's file, which may be compressed."""
-    known = catalog.rows[catalog.rows["size"] >= 0]
-    if known["count"].any():
-        return known["size"].sum() / known["count"].sum()
-    return catalog.sample_bytes / (1 if catalog.seekable or catalog.piped else USUAL_PACKING)
+def _has_partner_files(catalog: Catalog, join: Join) -> bool:
+    """Tell whether reading looks up the partners of each shard in a remote index."""
+    is_looked_up = join.partners is None and not joins.goes_by_number(catalog, join.catalog)
+    return is_looked_up and catalog.remote

@@ -34,7 +34,7 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     model = CostModel(state, range(position.next, end, world * processes_per_rank))
     stored_samples = spec.stored(rest.samples * mixture.settings.repeats)
     cost = model.cost(stored_samples)
-    mixing = count_places(state, model.shards, world, rest.steps)
+    mixing = count_places(state, model.shards, model.plan, world, rest.steps)
     rows = _subset_rows(state, rest, mixing)
 
     warnings = mixture.warnings()

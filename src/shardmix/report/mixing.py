@@ -63,8 +63,13 @@ class _Windows(NamedTuple):
     place_items: Ints  # how long a place is, or 1 if the subset is as good as perfectly shuffled
 
 
-def count_places(state: StreamState, shards: ShardTable, world: int, steps: int) -> Mixing | None:
-    """Count the places of the next `steps`. Return None if there are none, or no shuffle."""
+def count_places(
+    state: StreamState, shards: ShardTable, plan: Plan, world: int, steps: int
+) -> Mixing | None:
+    """Count the places of the next `steps`. Return None if there are none, or no shuffle.
+
+    The `plan` is that of the process which reads the next batch.
+    """
     spec = state.mixture.spec
     if not spec.rules.shuffle or not steps:
         return None
@@ -72,7 +77,6 @@ def count_places(state: StreamState, shards: ShardTable, world: int, steps: int)
     repeats = spec.rules.repeats  # Only the first of a batch's copies is counted.
     first = state.position.next
     numbers = range(first, first + steps * world, lanes * repeats)
-    plan = state.plan(numbers)
     distinct_batches = ceil_div(world, repeats)
     step_lanes = min(lanes, distinct_batches)
     lane_batches = ceil_div(distinct_batches, lanes)  # in one step

@@ -52,6 +52,10 @@ class SharedCache(Generic[T]):
             value = self._values[key] = job.result()
         return value
 
+    def __contains__(self, key: Hashable) -> bool:
+        with self._lock:
+            return key in self._values
+
     def forget(self, key: Hashable) -> None:
         """Drop the value of `key`, if there is one."""
         with self._lock:
