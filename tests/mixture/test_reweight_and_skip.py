@@ -97,7 +97,7 @@ def test_a_change_plans_no_window_that_is_in_the_buffer_already(server, tmp_path
 @pytest.mark.parametrize(
     "settings", [{}, {"batching": "per_subset", "repeats": 2, "lanes": 2}], ids=["mixed", "whole batches"]
 )
-def test_frequent_changes_fetch_new_windows_once_and_in_long_requests(server, tmp_path, settings):
+def test_frequent_changes_fetch_new_windows_once_and_in_long_requests(server, tmp_path, monkeypatch, settings):
     write_linked(tmp_path, "a", 21, 500, padded(4000))
     shards = {"a": "a-{000..011}.tar", "b": "a-{012..019}.tar", "rare": "a-020.tar"}
     changes = {step: lambda loader, step=step: loader.reweight({"a": 9 + step % 3}) for step in range(3, 130, 12)}
@@ -109,11 +109,11 @@ def test_frequent_changes_fetch_new_windows_once_and_in_long_requests(server, tm
         mix = shardmix.Mixer(subsets, 32, stop="never", shuffle_window=1500, buffer_bytes="48MiB", **settings)
         return [keys for keys, _ in changed_run(shardmix.Loader(mix), changes, 130)]
 
+    requested, request = [], ReadBuffer.request
+    monkeypatch.setattr(ReadBuffer, "request", lambda buffer, ids: (requested.extend(ids), request(buffer, ids)))
     found = run(server.url)
-    log = server.shard_log()
-    fetched = [(path, at) for path, start, length in log for at in range(start // 512, (start + length) // 512)]
-    assert len(fetched) < 1.05 * len(set(fetched))  # a request may read through a few samples that are here
-    assert sum(length for _, _, length in log) / len(log) > 10 * 4000
+    assert len(requested) < 1.02 * len(set(requested))
+    assert server.bytes_sent(".tar") / len(server.shard_log()) > 5 * 5000, "a request has many samples"
     assert found == run(tmp_path)
 
 

@@ -122,7 +122,9 @@ class BatchReader:
             chunk = prefetch.next_chunk()
             return (chunk, self._take(chunk)) if chunk else None
 
-        kept = _KeptBatches(self._buffer, kept_batches)
+        has_copies = int(self._shards.settings.repeats > 1)
+        # The copy of a repeated batch may be in a chunk that a plan on trial has yet to want.
+        kept = _KeptBatches(self._buffer, max(kept_batches, has_copies))
         # Putting a chunk's samples in order takes a copy, which runs beside the previous chunk.
         taking = self._taking_pool.submit(take_next)
         while taken := taking.result():
