@@ -11,6 +11,7 @@ import pytest
 
 import shardmix
 from shardmix.catalog import outlines
+from shardmix.report import outlining
 from tests.support.data import index, write_config, write_subset
 from tests.support.media import sound_file, tone
 from tests.support.pictures import npy, saved
@@ -172,6 +173,20 @@ def test_aspect_buckets_go_by_the_first_decoded_picture_without_reading_it(tmp_p
         assert all("/_shardmix/" in path for path, *_ in server.log)
         height, width = next(iter(mix))["b.png"].shape[-2:]
     assert width > height
+
+
+def test_a_costly_start_is_outlined_only_once_its_shard_leads_a_subset(tmp_path, monkeypatch):
+    monkeypatch.setattr(outlining, "_MOST_COST", 1000)
+    index(write_rows(tmp_path, "a", [20, 20], "parquet", picture_row))
+
+    def reads_the_second_shard():
+        with Server(tmp_path).running() as server:
+            shardmix.Mixer({"a": f"{server.url}/a-001.parquet"}, 4, **picking("image"))
+        return any(path.endswith(".parquet") for path, *_ in server.log)
+
+    assert reads_the_second_shard()
+    index(tmp_path / "a-001.parquet")
+    assert not reads_the_second_shard()
 
 
 def test_each_subset_costs_one_small_request(tmp_path):

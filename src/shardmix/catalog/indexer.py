@@ -181,8 +181,9 @@ def _outline_file(
     fingerprint = int(index.summary.mark, 16)
     stored = None if is_new else outlines.decode(storage.find(url), fingerprint, storage.limits)
     if stored:
-        lacks_samples = job.is_leading and stored.samples is None
-        if not lacks_samples and job.key in (None, stored.key):
+        has_columns = FORMATS[job.format].reads_fields_separately
+        is_partial = stored.samples is None or (has_columns and stored.sizes is None)
+        if not (is_partial and job.is_leading) and job.key in (None, stored.key):
             return {}
     outline = job.record_outline(job, storage, index)
     return {url: outlines.encode(outline, fingerprint, storage.limits)}

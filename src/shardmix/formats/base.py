@@ -172,8 +172,11 @@ class OpenShard(abc.ABC):
         """Return how many times more memory these fields take than `row_bytes` estimates."""
         return 1
 
-    def column_sizes(self) -> ColumnSizes | None:
-        """Return what `row_bytes` and `measure_growth` say, if it adds up field by field."""
+    def column_sizes(self, most_bytes: int) -> ColumnSizes | None:
+        """Return what `row_bytes` and `measure_growth` say, if it adds up field by field.
+
+        It is None too if finding out would take more than `most_bytes` of memory.
+        """
         return None
 
     def placeholders(self) -> dict[str, Any] | None:

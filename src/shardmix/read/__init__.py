@@ -8,8 +8,9 @@ Read the files in this order:
 4. buffer.py has the `ReadBuffer`, in which fetched samples wait. sample_states.py keeps its books,
    and budget.py sets its size.
 5. prefetch.py has the thread that fills the buffer, by way of routing.py and a `Fetcher`:
-   - ranges.py makes range requests to remote shards that have an index. locating.py and
-     index_pages.py look the samples up, and merging.py joins neighbours into one request.
+   - ranges.py makes range requests to remote shards that have an index. locating.py looks the
+     samples up, by way of index_records.py or index_pages.py and open_indexes.py. merging.py joins
+     neighbours into one request.
    - scans.py decides how cursors move through all other shards. A `Scan` (scan.py) is one cursor's
      way through a section of a shard (scan_shards.py). A `ScanRunner` (scan_runner.py) moves it:
      inline_runner.py for tars, and pooled_runner.py for the other formats.

@@ -12,6 +12,7 @@ from shardmix.catalog.selecting.keys import key_texts
 from shardmix.catalog.shard_start import peek_at_fields, samples_from
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import WHOLE, OpenShard, Summary
+from shardmix.formats.cursor import ScanOptions
 from shardmix.formats.links import has_skipped_links
 from shardmix.formats.offsets import Offsets
 from shardmix.formats.registry import FORMATS
@@ -27,8 +28,10 @@ _MOST_GLANCED_BYTES = 2**22  # of a shard whose index does not list each sample'
 _MOST_RUNS = 256  # of samples with the same fields
 _MOST_SAMPLES = 64  # more than a mix needs, unless `where` leaves some out
 _MOST_DECODED = 32  # images whose traits take their pixels
-_COSTLY_BYTES = 2**23  # for the first samples of a shard that is not known to lead a subset
-_PAGE_ROWS = 1024  # the most that writers put into one page, which is read whole
+_AMPLE_BYTES = 2**23  # of the first few samples
+# What reading a shard's start may take. Only that of a subset's first shard is sure to be of use.
+_MOST_COST = 2**25
+_MOST_COST_IF_LEADING = 2**29
 
 Glances = Generator[Mapping[str, Any], None, None]
 
@@ -38,13 +41,14 @@ def record_outline(job: IndexJob, storage: Storage, index: Offsets) -> Outline:
     known = Summary(-1, index.summary.size, index.summary.stamp)
     shard = FORMATS[job.format].open(storage, job.url, known)
     glances, has_all_glances = _record_glances(job, storage, shard, index)
-    samples = None
-    has_all_samples = False
-    if job.is_leading or _cost_of_samples(job, shard, index.summary) <= _COSTLY_BYTES:
-        samples, has_all_samples = _record_samples(job, storage, shard)
+    most_bytes = _MOST_COST_IF_LEADING if job.is_leading else _MOST_COST
     sizes = None
     with contextlib.suppress(DataError):
-        sizes = shard.column_sizes()
+        sizes = shard.column_sizes(most_bytes)
+    samples = None
+    has_all_samples = False
+    if _cost_of_samples(job, shard, index.summary) <= most_bytes:
+        samples, has_all_samples = _record_samples(job, storage, shard)
     return Outline(glances, has_all_glances, samples, has_all_samples, job.key, sizes)
 
 
@@ -101,8 +105,10 @@ def _cost_of_samples(job: IndexJob, shard: OpenShard, summary: Summary) -> float
     """Estimate the bytes that it takes to read the few samples which any mix would need."""
     if not FORMATS[job.format].reads_fields_separately:
         return first_samples.ENOUGH_SAMPLES * summary.length / max(1, summary.samples)
-    rows = min(_PAGE_ROWS, int(shard.entry_points[:2].max()))
-    return rows * shard.row_bytes(_columns_to_read(job, shard))[0]
+    columns = _columns_to_read(job, shard)
+    if not columns or not summary.samples:
+        return 0
+    return shard.cursor(ScanOptions(pick=lambda _: columns), 0, 1).nbytes
 
 
 def _record_samples(
@@ -144,6 +150,6 @@ def _are_enough(samples: list[SampleOutline]) -> bool:
     if len(samples) == _MOST_SAMPLES or nbytes >= first_samples.MOST_BYTES:
         return True
     if len(samples) < first_samples.MOST_SAMPLES:
-        return len(samples) >= first_samples.ENOUGH_SAMPLES and nbytes >= _COSTLY_BYTES
+        return len(samples) >= first_samples.ENOUGH_SAMPLES and nbytes >= _AMPLE_BYTES
     decoded = sum(value.holds_image and not value.is_jpeg for value in values)
     return nbytes >= first_samples.ENOUGH_BYTES or decoded >= _MOST_DECODED

@@ -33,7 +33,7 @@ MAX_ROWS = 2**32  # metadata that claims so many is corrupt
 _REQUESTS_OF_A_FETCH = 4
 _LAZY_ROWS = 16  # are decoded at a time for a look at the first samples
 _PROBED_ROWS = 64
-_PROBE_REQUEST_BYTES = 2**19
+_PROBE_OPTIONS = ScanOptions(request_bytes=2**19)
 
 
 class ColumnarShard(OpenShard):
@@ -110,11 +110,13 @@ class ColumnarShard(OpenShard):
         """Decode the first rows of the largest group, if there are any."""
         if not self.summary.samples or not fields:
             return None
-        largest = int(np.diff(self.entry_points).argmax())
-        options = ScanOptions(request_bytes=_PROBE_REQUEST_BYTES)
-        return next(self._read(range(largest, largest + 1), fields, _PROBED_ROWS, options), None)
+        return next(self._read(self._largest_group(), fields, _PROBED_ROWS, _PROBE_OPTIONS), None)
 
-    def column_sizes(self) -> ColumnSizes | None:
+    def _largest_group(self) -> range:
+        largest = int(np.diff(self.entry_points).argmax())
+        return range(largest, largest + 1)
+
+    def column_sizes(self, most_bytes: int) -> ColumnSizes | None:
         whole = self._field_bytes(self.fields)
         by_field = {field: self._field_bytes([field]) for field in self.fields}
         # In Parquet, the name of the column ``a.b`` makes it look like a part of the column ``a``.
@@ -125,6 +127,10 @@ class ColumnarShard(OpenShard):
             for field, each in by_field.items()
             if each.decompressed / whole.rows < SMALL_ROW_BYTES
         ]
+        if self.summary.samples:
+            row_bytes = self.row_bytes(small)[1]
+            if self._cursor_bytes(self._largest_group(), row_bytes, _PROBE_OPTIONS) > most_bytes:
+                return None
         probe = self._probe(small)
         probed = {} if probe is None else probe.bytes_by_field()
         columns = {
