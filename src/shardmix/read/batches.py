@@ -55,7 +55,9 @@ class BatchReader:
         self._substitute_router: Router | None = None
         self._next_plan: Plan | None = None
         self._has_changed_plan = False
-        self._plan_lasted = 0  # the batches that were delivered since the latest change
+        # What was delivered since the latest change. Changes often come at regular intervals, so
+        # this tells how long the next plan will last.
+        self._batches_of_plan = self._samples_of_plan = 0
         self._expander = shards.open_expander()
         # Each subset costs a call of the plan some time, so the calls for many subsets are longer.
         self._planned_at_once = CHUNK_SAMPLES * min(1 + len(shards.subsets) // 64, 4)
@@ -116,7 +118,7 @@ class BatchReader:
 
     def _stream_through_buffer(self, plan: Plan, kept_batches: int) -> Iterator[RawBatch]:
         prefetch = self._prefetch = self._start_prefetching(plan)
-        self._plan_lasted = 0
+        self._batches_of_plan = self._samples_of_plan = 0
 
         def take_next() -> tuple[Chunk, list[Buffered]] | None:
             chunk = prefetch.next_chunk()
@@ -132,7 +134,8 @@ class BatchReader:
             chunk = taken[0]
             for count, raw in enumerate(self._delivery.batches(*taken, self._router.local), 1):
                 prefetch.start_reading_ahead()
-                self._plan_lasted += 1
+                self._batches_of_plan += 1
+                self._samples_of_plan += len(raw.sample)
                 yield raw
                 if self._next_plan:
                     prefetch.stop(waits=True)
@@ -154,8 +157,8 @@ class BatchReader:
         is_hurried = not (self._has_changed_plan or self._shards.is_scanned.any())
         first_samples = budget.chunk_samples if self._has_changed_plan else 1
         chunks_at_once = self._planned_at_once // budget.chunk_samples
-        # Changes often come at regular intervals, so little is planned beyond the next one.
-        lasted = self._plan_lasted
+        # Little is planned beyond the place where the next change is expected.
+        lasted = self._batches_of_plan
         first_batches = (lasted, ceil_div(lasted, 4)) if lasted else ()
         planned = plan.chunks(budget.chunk_samples, first_samples, chunks_at_once, first_batches)
         # Index pages are asked for about a window before they are needed, which hides the wait.
@@ -163,7 +166,7 @@ class BatchReader:
         if Access.RANGES in self._shards.access:
             looked_up_ahead = min(self._budget.lookahead_chunks, _MOST_LOOKED_UP_AHEAD)
         trial = None
-        if self._has_changed_plan:
+        if 0 < self._samples_of_plan < budget.lookahead_chunks * budget.chunk_samples:
             trial = Trial(plan, self._shards, self._router, self._buffer, budget, self._want)
         wanted = map(self._want, planned)
         on_trial = itertools.islice(wanted, trial.chunks_left if trial else 0)

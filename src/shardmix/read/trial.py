@@ -1,8 +1,9 @@
 """Fetches for a plan that has just taken the place of another, with little work ahead.
 
 Such a plan finds most of its samples in the buffer, and the next change wastes all that was planned
-and located for its later chunks. So until it has lasted for a whole lookahead it is on trial. It
-then looks ahead only when a due chunk lacks samples, and only through the windows that they are in.
+and located for its later chunks. So unless the plan before it has lasted for a whole lookahead, it
+is on trial until it has. It then looks ahead only when a due chunk lacks samples, and only through
+the windows that they are in.
 """
 
 from collections.abc import Callable, Sequence
