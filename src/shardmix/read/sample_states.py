@@ -56,15 +56,15 @@ class SampleStates:
         """Return the slots of distinct, rising ids. Those that are unknown become `MISSING`."""
         if len(self._free_slots) < len(ids):
             self._make_room(len(ids))
-        slots = self.find(ids)
-        is_new = slots == _UNKNOWN
+        entries = self._sorted_ids.searchsorted(ids)
+        is_new = self._sorted_ids[entries] != ids
+        slots = self._sorted_slots[entries]
         new_ids = ids[is_new]
         new_slots, self._free_slots = np.split(self._free_slots, [len(new_ids)])
         self.ids[new_slots] = new_ids
         self.due[new_slots] = NOT_DUE
-        entries = self._sorted_ids.searchsorted(new_ids)
-        self._sorted_ids = np.insert(self._sorted_ids, entries, new_ids)
-        self._sorted_slots = np.insert(self._sorted_slots, entries, new_slots)
+        self._sorted_ids = np.insert(self._sorted_ids, entries[is_new], new_ids)
+        self._sorted_slots = np.insert(self._sorted_slots, entries[is_new], new_slots)
         slots[is_new] = new_slots
         return slots
 
