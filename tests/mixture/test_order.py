@@ -229,3 +229,27 @@ def test_a_window_of_buckets_mixes_many_places_although_it_has_few_blocks(drop_l
         assert len(runs) < len(window) / 2.5  # reads are still several samples long
         assert sum(run - 1 not in runs for run in runs) > 50
     assert epochs[0] != epochs[1]
+
+
+@pytest.mark.parametrize("how", ["set_weights", "adapt"])
+def test_a_subset_that_joins_a_run_of_the_older_order_gets_the_access_of_that_order(how, folder, monkeypatch):
+    def next_epoch(**access):
+        def mixer(weight):
+            counted = {"shards": f"{folder}/counted/a-{{000..003}}.tar", "weight": weight, **access}
+            subsets = {"a": {"shards": f"{folder}/indexed/a-{{000..003}}.tar", "weight": 1}, "b": counted}
+            return shardmix.Mixer(subsets, 20, stop="total", shuffle_window=200)
+
+        with monkeypatch.context() as patch:
+            internals.start_runs_in_order(patch, 2)
+            old = shardmix.Loader(mixer(0))
+            old.skip(7)
+            state = old.state_dict()
+        mix = mixer(int(how == "adapt"))
+        loader = shardmix.Loader(mix)
+        loader.load_state_dict(state, adapt=how == "adapt")
+        mix.set_weights({"a": 1, "b": 1})
+        loader.set_epoch(1)
+        loader.load_state_dict(loader.state_dict())
+        return planned(loader)
+
+    assert next_epoch() == next_epoch(access="seek") != next_epoch(access="sequential")

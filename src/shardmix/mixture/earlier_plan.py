@@ -53,7 +53,7 @@ class EarlierData(NamedTuple):
         sequential: Whether its access was sequential.
         items_per_draw: The items that one draw took from it.
         has_grown: Whether it has more shards now.
-        keeps_access: Whether it goes on with that access, although a new run would take the other.
+        keeps_access: Whether it goes on with that access, whichever a new run would take.
     """
 
     shards: Ints
@@ -191,8 +191,7 @@ def _match(
         if candidate.matches(row.arrangement):
             old_shards = subset.items.plan_shards(shards)
             has_grown = len(old_shards) < len(subset.counts)
-            can_keep = fingerprints.can_keep_access(mixture, subset.catalog, sequential)
-            keeps_access = sequential != subset.sequential and can_keep
+            keeps_access = fingerprints.can_keep_access(mixture, subset.catalog, sequential)
             return EarlierData(old_shards, sequential, per_draw, has_grown, keeps_access)
     return None
 

@@ -198,15 +198,15 @@ def can_keep_access(mixture: Mixture, catalog: Catalog, sequential: bool) -> boo
     return not is_set and (sequential or catalog.seekable)
 
 
-def saved_access(mixture: Mixture, rows: Mapping[str, Row]) -> dict[str, bool]:
-    """Find the subsets that were saved under the other access, and can go on with it.
+def saved_access(mixture: Mixture, layout: Layout, rows: Mapping[str, Row]) -> dict[str, bool]:
+    """Find the subsets that were saved under another access than a layout's, and can keep it.
 
     Return for each whether that access is sequential.
     """
     found = {}
     for subset, per_draw in zip(mixture.subsets, mixture.spec.items_per_draw):
         row = rows.get(subset.name)
-        sequential = not subset.sequential
+        sequential = not layout.is_sequential(subset)
         if row is None or not can_keep_access(mixture, subset.catalog, sequential):
             continue
         if Arrangement(mixture, subset, sequential, per_draw).matches(row.arrangement):

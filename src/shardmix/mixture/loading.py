@@ -136,7 +136,8 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     position = _saved_position(saved, mixture, epochs.spec, data)
     mixture = rescheduled(mixture, group_size, epochs, position)
     access = {name: earlier.sequential for name, earlier in data.items() if earlier.keeps_access}
-    layout = replace(mixture.layout(lanes, group_size, saved.order_version), sequential=access)
+    layout = mixture.layout(lanes, group_size, saved.order_version)
+    layout = replace(layout, sequential={**layout.sequential, **access})
     old_shards = {name: earlier.shards for name, earlier in data.items() if earlier.has_grown}
     state = taken_over(epochs, earlier_layout, position, mixture, layout, old_shards, world)
     state.check_world(world, StateError)
@@ -190,7 +191,8 @@ def _compare(mixture: Mixture, saved: SavedRun) -> _Comparison:
             if name not in rows and short(name) in saved.keyed_rows:
                 rows[name] = row._replace(shares=shares_digest(mixture.spec.schedule, number))
         rows = dict(sorted(rows.items()))
-    layout = replace(layout, sequential=saved_access(mixture, rows))
+    access = saved_access(mixture, layout, rows)
+    layout = replace(layout, sequential={**layout.sequential, **access})
     return _Comparison(rows, layout, subset_differences(mixture, layout, rows, saved.era.stages))
 
 

@@ -174,12 +174,16 @@ class Mixture:
         """Return the layout for some lanes, in an order of this version."""
         window = self.settings.shuffle_window
         sizes = shuffle_sizes(self.spec, self.subsets, window, lanes, version)
-        return Layout(lanes, group_size, sizes, version)
+        sequential = {}
+        if version == 2:  # which gave small local shards with counts only the access seek
+            small = [subset for subset in self.subsets if subset.catalog.is_indexed_on_the_way]
+            sequential = {subset.name: False for subset in small}
+        return Layout(lanes, group_size, sizes, version, sequential)
 
     def layout_like(self, earlier: Layout) -> Layout:
         """Return the layout in which a run goes on: with its order, its access and its lanes."""
         layout = self.layout(earlier.lanes, earlier.group_size, earlier.version)
-        return replace(layout, sequential=earlier.sequential)
+        return replace(layout, sequential={**layout.sequential, **earlier.sequential})
 
     def warnings(self) -> list[str]:
         """Return what the stop rule will do to this data that the user may not intend."""
