@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from shardmix.config.settings import Settings
 from shardmix.mixture.arrangements import Arrangement
 from shardmix.mixture.fingerprints import (
     UNKNOWN,
@@ -30,10 +29,11 @@ from shardmix.util.text import first_few, printable
 _SHARE_TOLERANCE = 1e-7  # relative. A state has 9 digits of each share
 
 
-def setting_differences(settings: Settings, saved: SavedRun) -> dict[str, str]:
+def setting_differences(mixture: Mixture, saved: SavedRun) -> dict[str, str]:
     """Return each setting that differs from the state's, with a sentence that says how."""
+    settings = mixture.settings
     old = saved.keys.settings
-    new = settings_of(settings)
+    new = settings_of(mixture)
     keys = {key for key in old.keys() | new.keys() if old.get(key) != new.get(key)}
     if "batching" in keys:  # which decides the defaults of these two
         if settings.given_stop is None:

@@ -9,7 +9,6 @@ import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.config.rules import Stop
-from shardmix.config.settings import Settings
 from shardmix.mixture.arrangements import Arrangement, digest
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan.plan import Layout
@@ -163,20 +162,19 @@ def rows_of(mixture: Mixture, layout: Layout) -> dict[str, Row]:
     return rows
 
 
-def settings_of(settings: Settings) -> dict[str, Any]:
+def settings_of(mixture: Mixture) -> dict[str, Any]:
     """Return the settings that decide the order, as they are saved.
 
     Those that later releases have added are saved only when they are in use.
     """
+    settings = mixture.settings
     saved = {key: getattr(settings, key) for key in _PLAIN_SETTINGS}
     saved["sync_ranks"] = settings.ranks_share_draws
     saved["stop"] = _stop_text(settings.stop)
     if scales := settings.scales:
         updates = [(update.epoch, update.min, update.max) for update in scales.updates]
         saved["scales"] = digest([scales.base, scales.min, scales.max, scales.count, updates])
-    if pack := settings.pack:
-        saved["pack"] = f"{pack.length} {settings.too_long}"
-    return saved
+    return saved | mixture.subsets[0].items.saved_settings()
 
 
 def _stop_text(stop: Stop) -> str:

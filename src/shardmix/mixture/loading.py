@@ -63,7 +63,7 @@ def load(
         world: The world size.
         new_weights: Let the present weights and subsets take over, each with a new pass.
     """
-    if changed := setting_differences(present.settings, saved):
+    if changed := setting_differences(present, saved):
         message = f"the state is from a mix with other settings: {'; '.join(changed.values())}"
         can_adapt = changed.keys() <= _adaptable_settings(present.settings, saved)
         raise StateError(f"{message}. {_ADAPT}" if can_adapt else message)
@@ -107,7 +107,7 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     Its lanes are those that fit so many ranks and workers.
     """
     settings = present.settings
-    changed = setting_differences(settings, saved)
+    changed = setting_differences(present, saved)
     adaptable = _adaptable_settings(settings, saved)
     if refused := [text for key, text in changed.items() if key not in adaptable]:
         raise StateError(

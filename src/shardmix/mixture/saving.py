@@ -130,7 +130,7 @@ def save(
         "after_epoch": after_epoch,
         "lanes": layout.lanes,
         "group": layout.group_size,
-        "settings": settings_of(state.mixture.settings),
+        "settings": settings_of(state.mixture),
         "subsets": dict(description.rows),
     }
 

@@ -160,6 +160,10 @@ class Items(ABC):
             shards: If given, hash the items as they were when the catalog had only these shards.
         """
 
+    def saved_settings(self) -> dict[str, str]:
+        """Return the mix's settings for this kind of item, in the form that a state has them."""
+        return {}
+
     def raw_fingerprint(
         self, tokenizer: Tokenizer | None, shards: Ints | None = None
     ) -> str | None:

@@ -236,6 +236,9 @@ class PackedRows(Items):
         of_lengths = xxhash.xxh64_hexdigest(hashes.astype("<i8").tobytes())
         return self._samples_fingerprint(shards) + of_lengths
 
+    def saved_settings(self) -> dict[str, str]:
+        return {"pack": f"{self._row_length} {self._too_long}"}
+
     def raw_fingerprint(self, tokenizer: Tokenizer | None, shards: Ints | None = None) -> str:
         """The first states of packed rows hash the tokenizer in place of the lengths."""
         raw = tokenizer.as_raw() if tokenizer else None
