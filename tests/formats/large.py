@@ -263,3 +263,17 @@ RESUMES = {
         Job(USUAL, B64 | {"stop": {"steps": 5000}}, 128), 500, 1234, REWEIGHTED | {"world": 32}, new_weights=True
     ),
 }
+
+PLANS_OF_ORDER_3 = {
+    name: PLANS[name]
+    for name in (
+        "defaults",
+        "defaults, one process",
+        "8,192 lanes",
+        "sequential, all strands",
+        "up_down, 40 subsets",
+        "per subset",
+        "blocks by slice",
+        "blocks by window",
+    )
+}

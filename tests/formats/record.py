@@ -13,7 +13,7 @@ from pathlib import Path
 
 import shardmix
 from shardmix.plan.shuffle import ORDER_VERSION
-from tests.formats import large, runs, small
+from tests.formats import large, runs
 from tests.formats.records import recorded, write_new
 
 
@@ -23,21 +23,13 @@ def unrecorded(kind, cases):
 
 
 def new_records(folder):
-    manifests, tars = large.write_manifests(folder / "manifests"), small.write_tars(folder / "tars")
-    for title, case in unrecorded("plan", large.PLANS):
+    manifests = large.write_manifests(folder / "manifests")
+    for title, case in unrecorded("plan", large.PLANS_OF_ORDER_3):
         yield title | {"expected": case.outcome(manifests)}
-    for title, case in unrecorded("state", large.RESUMES):
-        state = case.save(manifests)
-        yield title | {"state": state, "expected": case.outcome(manifests, state)}
-    for title, case in unrecorded("stream", small.STREAMS):
-        state = case.save(tars)
-        yield title | {"state": state, "expected": case.outcome(tars, Path(tempfile.mkdtemp(dir=folder)), state)}
     shards = runs.write_shards(folder / "shards")
-    for title, case in unrecorded("run", runs.RUNS):
+    for title, case in unrecorded("run", runs.RUNS_OF_ORDER_3):
         states = case.save(shards)
         yield title | {"states": states, "expected": case.outcome(shards, states)}
-    for title, make in unrecorded("sampler", small.SAMPLERS):
-        yield title | {"expected": small.sampled(make())}
 
 
 def main(path):

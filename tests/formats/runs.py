@@ -21,7 +21,7 @@ from tests.formats.records import HERE, digest
 from tests.support.data import tar_bytes
 
 COUNTS = (96, 130, 71)  # of the files that the shards link to, in turn
-SHARDS = {"parquet": 2000, "meta.parquet": 1000, "tar": 1000, "jsonl": 400, "jsonl.gz": 1000}
+SHARDS = {"parquet": 2000, "meta.parquet": 1000, "tar": 1000, "jsonl": 400, "jsonl.gz": 1000, "wide.parquet": 300}
 WORDS = 50
 LOOKED_AT = 9  # batches in a row, which is more than a rank has lanes
 COLUMNS = ("__key__", "__subset__", "__pad__", "input_ids", "position_ids", "sequence_ids", "labels", "meta.n")
@@ -39,6 +39,8 @@ def rows_of(template):
 
 def file_of(ending, template):
     rows = rows_of(template)
+    if ending == "wide.parquet":
+        return (HERE / "runs-v3/wide.parquet").read_bytes()  # 1,050 rows of 3 KB, in row groups of 100
     if ending.endswith("parquet"):
         return (HERE / f"runs-v2/{template}.parquet").read_bytes()  # these rows, in row groups of 8
     if ending == "tar":
@@ -49,7 +51,10 @@ def file_of(ending, template):
 
 def write_shards(folder):
     for ending, count in SHARDS.items():
-        paths = [folder / ending / f"{shard:04}.{ending.removeprefix('meta.')}" for shard in range(count)]
+        paths = [
+            folder / ending / f"{shard:04}.{ending.removeprefix('meta.').removeprefix('wide.')}"
+            for shard in range(count)
+        ]
         paths[0].parent.mkdir(parents=True)
         for shard, path in enumerate(paths):
             if shard < len(COUNTS):
@@ -72,7 +77,11 @@ def by_library():
 
 def shards(ending, weight=None, count=None, **settings):
     last = (count or SHARDS[ending]) - 1
-    return {"shards": f"{ending}/{{0000..{last:04}}}.{ending.removeprefix('meta.')}", "weight": weight, **settings}
+    return {
+        "shards": f"{ending}/{{0000..{last:04}}}.{ending.removeprefix('meta.').removeprefix('wide.')}",
+        "weight": weight,
+        **settings,
+    }
 
 
 def placed(source, folder):
@@ -214,5 +223,25 @@ RUNS = {
         {"t": shards("tar", 3), "b": shards("jsonl", 1)},
         {"batch_size": 4, "stop": {"steps": 40}, "schedule": [{"step": 9, "ramp": 4, "weights": {"b": 9}}]},
         resumed=FEWER_LANES,
+    ),
+}
+
+WIDE = {"batch_size": 8, "fields": ["n", "text"], "stop": "total", "lanes": 256}
+RUNS_OF_ORDER_3 = {
+    name: RUNS[name]
+    for name in (
+        "packed ids, reweighted",
+        "packed samples",
+        "buckets, reweighted and adapted",
+        "paused, and adapted to more shards",
+    )
+} | {
+    "blocks of row groups": Run(
+        {"w": shards("wide.parquet", 3), "s": shards("wide.parquet", 1, where={"n": {"min": 5}})},
+        WIDE | {"shuffle_window": 800},
+        (4, {"s": 2}, 3),
+    ),
+    "shared reads of scattered tars": Run(
+        {"t": shards("tar", split_by="cls")}, PER_SUBSET | {"shuffle_window": 200, "lanes": 256}
     ),
 }

@@ -111,7 +111,8 @@ def subsets(access="seek", **of_a):
 USUAL = subsets()
 REWEIGHTED = {"a": {"weight": 1, "access": "seek"}, "b": {"weight": 3, "access": "sequential"}}
 BY_CLASS = subsets(split_by="cls", split_weights={"0": "50%"})
-BY_ASPECT = subsets(split_by="aspect", aspect={"size_from": ["json.height", "json.width"]})
+# In order 2, the values of local shards did not share their reads.
+BY_ASPECT = subsets(split_by="aspect", aspect={"size_from": ["json.height", "json.width"]}, share_reads=False)
 
 STEPS = {"stop": {"steps": 40}, "seed": 11, "lanes": 3, "shuffle_window": 300}
 TOLERANT = {"on_error": "substitute", "decode": ["txt"], "seed": 3}

@@ -9,6 +9,7 @@ from tests.formats import internals, large, record, runs, small
 from tests.formats.records import recorded, write_new
 
 PLANS, STATES, STREAMS, RUNS, SAMPLERS = (recorded(kind, 2) for kind in ("plan", "state", "stream", "run", "sampler"))
+PLANS_3, RUNS_3 = recorded("plan", 3), recorded("run", 3)
 
 # Each constant that decides an order, with a plan that shows it.
 DECIDING = {
@@ -36,6 +37,25 @@ HARMLESS = {
     "_CELLS": ("a table by size", [1, 2**30]),
     "NEVER": ("per subset, once, synced", [2**45]),
     "SMALLEST_SHARE": ("the smallest table", [1e-9]),
+}
+# Constants that only size caches, or say which order new runs get.
+NO_PART_OF_AN_ORDER = ("_CACHED_ENTRIES", "_ENTRIES_OF_OVERHEAD", "_CACHED_CHAINS", "ORDER_VERSION")
+# The constants of Parquet, joins and order 3. Other values would give saved states other batches.
+FIXED = {
+    "MOST_CELLS": 2**16,
+    "MIN_WINDOWS_TO_START_SMALL": 4,
+    "LARGEST_SPLIT_WINDOW": 2**14,
+    "GROUP_WINDOWS": 1024,
+    "SCANNED_GROUP_WINDOWS": 64,
+    "BLOCKS_FOR_EACH_FOOTER": 12,
+    "BLOCKS_OF_ALL_LANES": 2048,
+    "FEWEST_BLOCKS_OF_A_LANE": 32,
+    "MOST_BLOCKS_OF_A_LANE": 200,
+    "RARE_BLOCKS_OF_ALL_LANES": 32,
+    "MIN_BLOCK_SHARDS": 4,
+    "MAX_JOINED_BLOCKS": 16,
+    "_SIMILAR_COUNTS": 4,
+    "_REGULAR_SHARE": 0.9,
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
@@ -65,6 +85,19 @@ def shards(tmp_path_factory):
 def test_a_run_over_thousands_of_shards_and_lanes_delivers_the_same_batches(name, shards, monkeypatch):
     monkeypatch.setenv("SHARDMIX_CACHE", str(shards / "cache"))  # the cases share the work of indexing
     assert runs.RUNS[name].outcome(shards, RUNS[name]["states"]) == RUNS[name]["expected"]
+
+
+@pytest.mark.parametrize("name", RUNS_3)
+def test_a_run_of_order_3_delivers_the_same_batches(name, shards, monkeypatch):
+    internals.start_runs_in_order(monkeypatch, 3)
+    monkeypatch.setenv("SHARDMIX_CACHE", str(shards / "cache"))
+    assert runs.RUNS_OF_ORDER_3[name].outcome(shards, RUNS_3[name]["states"]) == RUNS_3[name]["expected"]
+
+
+@pytest.mark.parametrize("name", PLANS_3)
+def test_a_large_mix_has_the_same_plan_in_order_3(name, manifests, monkeypatch):
+    internals.start_runs_in_order(monkeypatch, 3)
+    assert large.PLANS_OF_ORDER_3[name].outcome(manifests) == PLANS_3[name]["expected"]
 
 
 @pytest.mark.parametrize("name", PLANS)
@@ -105,8 +138,10 @@ def test_the_other_constants_leave_the_order_alone(constant, manifests, monkeypa
         assert large.PLANS[name].outcome(manifests) == PLANS[name]["expected"]
 
 
-def test_each_constant_is_listed_as_deciding_or_harmless():
-    assert sorted(internals.constants()) == sorted([*DECIDING, *HARMLESS])
+def test_each_constant_is_listed_and_the_fixed_ones_have_their_values():
+    constants = internals.constants()
+    assert sorted(constants) == sorted([*DECIDING, *HARMLESS, *NO_PART_OF_AN_ORDER, *FIXED])
+    assert {name: constants[name] for name in FIXED} == FIXED
 
 
 def test_each_case_has_a_record():
@@ -114,6 +149,8 @@ def test_each_case_has_a_record():
     assert STATES.keys() == large.RESUMES.keys()
     assert STREAMS.keys() == small.STREAMS.keys()
     assert RUNS.keys() == runs.RUNS.keys()
+    assert PLANS_3.keys() == large.PLANS_OF_ORDER_3.keys()
+    assert RUNS_3.keys() == runs.RUNS_OF_ORDER_3.keys()
     assert SAMPLERS.keys() == small.SAMPLERS.keys()
 
 
