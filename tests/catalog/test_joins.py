@@ -170,7 +170,7 @@ def test_shards_that_correspond_need_no_preparation_and_a_where_reads_no_tar(ind
     own = {"shards": f"{server.url}/a-{{000..039}}.tar", "join": join}
     shardmix.Mixer({"a": own}, 8)
     assert len({request.path for request in server.requests if request.path.endswith(".parquet")}) == (
-        1 if indexed else 40
+        0 if indexed else 40
     )
     server.forget()
     mix = shardmix.Mixer({"a": own | {"where": {"meta.score": {"min": 7}}}}, 8, stop="once")

@@ -86,7 +86,7 @@ def test_the_hub_is_indexed_in_one_commit_and_read_by_forked_workers(hub):
     server, options = hub
     index("hf://datasets/org/data/d/*.tar", options=options)
     assert sum("/commit/" in request.path for request in server.requests) == 1
-    assert len(list(server.root.glob("d/_shardmix/shards/*"))) == 3
+    assert len(list(server.root.glob("d/_shardmix/shards/*"))) == 2 * 3  # offsets and outlines
     assert keys_of("hf://datasets/org/data/d/*.tar", options, workers=2) == all_keys("a", 30)
     assert not any("authorization" in request.headers for request in server.cdn.requests)
 
