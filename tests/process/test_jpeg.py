@@ -44,7 +44,7 @@ def test_stopping_early_changes_no_pixel_of_the_crop(encoding, side):
         np.testing.assert_array_equal(
             resample_filtered(pixels, geometry, False, downscale), resample_filtered(whole, geometry, False, factor)
         )
-    assert stopped_early > 10
+    assert stopped_early == 0 if encoding == "progressive" else stopped_early > 10
 
 
 @pytest.mark.parametrize("bilinear", [True, False])
@@ -73,6 +73,23 @@ def test_a_broken_table_among_the_pixels_is_an_error_wherever_the_crop_lies(enco
         for key in range(5):
             with pytest.raises(shardmix.DataError, match="cannot decode 'jpg'"):
                 decoded({"jpg": broken}, key, decode={"jpg": "rgb"}, resize=32, crop="random_resized")
+
+
+@pytest.mark.parametrize("damage", [b"\xff\xfe\xff\xff", b"\xff\xd9"], ids=["skips the rest", "ends the file"])
+def test_pillow_decides_on_a_corrupt_later_scan_wherever_the_crop_lies(damage):
+    data = saved(NOISE, "JPEG", progressive=True)
+    place = data.index(b"\xff\xda", data.index(b"\xff\xda") + 2) + 40
+    broken = data[:place] + damage + data[place:]
+    for top in range(0, 57, 8):
+        assert jpeg.decode(broken, jpeg.read_header(broken), geometry_of((top, 0, 40, 40), (32, 32))) is None
+
+
+def test_a_file_with_a_scan_for_each_channel_has_several():
+    data = saved(NOISE, "JPEG")
+    place = data.index(b"\xff\xda") + 4
+    assert jpeg.read_header(data).has_one_scan
+    assert jpeg.read_header(saved(NOISE[..., 0], "JPEG")).has_one_scan
+    assert not jpeg.read_header(data[:place] + b"\1" + data[place + 1 :]).has_one_scan
 
 
 def test_a_warning_about_the_header_gives_no_unwritten_pixels():

@@ -1,6 +1,7 @@
 """The fast decoder for ordinary JPEGs.
 
 It decodes at the smallest DCT scale that has enough pixels for the crop, and stops below the crop.
+A file with several scans, such as a progressive one, is always decoded to its end.
 """
 
 import re
@@ -17,10 +18,13 @@ from shardmix.process.geometry.resampling import PREFERS_RGBX
 from shardmix.util.arrays import ceil_div
 from shardmix.util.images import EXIF_ORIENTATION, jpeg_segments, open_image, orientation
 
-_START_OF_FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
+_PROGRESSIVE_MARKER = 0xC2
+_START_OF_FRAME_MARKERS = (0xC0, 0xC1, _PROGRESSIVE_MARKER)  # after baseline and extended
 _FRAME_HEADER = struct.Struct(">4xBHHB")  # the bits of a value, height, width and channels
 _HEIGHT_OFFSET = 5  # within the frame's header
 _APP1_MARKER = 0xE1  # for EXIF and XMP
+_START_OF_SCAN = b"\xff\xda"
+_SCAN_CHANNELS_OFFSET = 4  # within the scan's header
 _END_OF_IMAGE = b"\xff\xd9"
 
 _EXIF_SIGNATURE = b"Exif\0\0"
@@ -42,13 +46,16 @@ class JpegHeader(NamedTuple):
     size: Size
     height_position: int  # where the two bytes of the height are in the file
     app1_segments: list[bytes]  # their contents
+    has_one_scan: bool
 
 
 def read_header(data: bytes) -> JpegHeader | None:
     """Return the header of a grey or colour JPEG of 8 bits, and None for any other file."""
     frame_start = None
     app1_segments = []
+    scan_start = 0
     for marker, start, end in jpeg_segments(data):
+        scan_start = end
         if marker == _APP1_MARKER:
             app1_segments.append(data[start + 4 : end])
         elif marker in _START_OF_FRAME_MARKERS and start + _FRAME_HEADER.size <= end <= len(data):
@@ -58,7 +65,15 @@ def read_header(data: bytes) -> JpegHeader | None:
     bits, height, width, channels = _FRAME_HEADER.unpack_from(data, frame_start)
     if bits != 8 or channels not in (1, 3) or not height or not width:
         return None
-    return JpegHeader((height, width), frame_start + _HEIGHT_OFFSET, app1_segments)
+    is_progressive = data[frame_start + 1] == _PROGRESSIVE_MARKER
+    has_one_scan = not is_progressive and _is_scan_of_all(data, scan_start, channels)
+    return JpegHeader((height, width), frame_start + _HEIGHT_OFFSET, app1_segments, has_one_scan)
+
+
+def _is_scan_of_all(data: bytes, start: int, channels: int) -> bool:
+    """Tell whether a scan begins at `start`, and has all of the picture's `channels`."""
+    has_all_channels = data.startswith(bytes([channels]), start + _SCAN_CHANNELS_OFFSET)
+    return data.startswith(_START_OF_SCAN, start) and has_all_channels
 
 
 def read_orientation(data: bytes, header: JpegHeader) -> int | None:
@@ -106,13 +121,14 @@ def decode(data: bytes, header: JpegHeader, geometry: Geometry) -> tuple[Pixels,
     box = box.downscaled(downscale)
     filter_bottom = filter_stop(box.top, box.height, size[0], geometry.bilinear)
     needed_rows = (filter_bottom + _SPARE_ROWS) * downscale
-    # Only the first warning is reported, so a harmless one can hide that the file is cut off.
-    is_whole = data.endswith(_END_OF_IMAGE)
-    if needed_rows < height and is_whole:
+    # Only the first warning is reported, and stopping early causes one. It would hide that the file
+    # is cut off, or that a later scan, which adds to every row, is corrupt.
+    allow_warnings = header.has_one_scan and data.endswith(_END_OF_IMAGE)
+    if needed_rows < height and allow_warnings:
         height = needed_rows
         data = _with_height(data, header, height)
     scaled_size = (ceil_div(height, downscale), ceil_div(width, downscale))
-    pixels = _decode_to_size(data, scaled_size, downscale, allow_warnings=is_whole)
+    pixels = _decode_to_size(data, scaled_size, downscale, allow_warnings)
     return None if pixels is None else (pixels, downscale)
 
 
