@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import shardmix
+from shardmix.catalog import shared_index
 from shardmix.config.storage import Limits
 from shardmix.formats.base import Summary, in_memory
 from shardmix.formats.offsets import IndexWriter, Offsets
@@ -79,6 +80,21 @@ def test_offsets_beyond_32_bits():
     opened = Offsets(in_memory(writer.file(Summary(20, mark=writer.fingerprint()))), 0, Limits(member_bytes=2**33))
     assert opened.summary.layout.number_bytes == 8
     assert opened.locate(3, 20).members.tolist() == [[0, *member[1:]] for member in members[3:]]
+
+
+def test_no_record_is_huge(tmp_path):
+    writer = IndexWriter()
+    writer.add("key", [(f"f{number}", 1024 * number, 1, 7) for number in range(3000)])
+    opened = Offsets(in_memory(writer.file(Summary(1, mark=writer.fingerprint()))))
+    assert opened.summary.layout is None
+    assert len(opened.locate(0, 1).members) == 3000
+
+    index(write_subset(tmp_path, "a", [4]))
+    path = tmp_path / "_shardmix/index.json"
+    [(name, entry)] = shared_index.entries(json.loads(path.read_text())).items()
+    path.write_bytes(shared_index.encode({name: entry._replace(layout=entry.layout._replace(members=2**25))}))
+    with pytest.raises(shardmix.DataError, match="layout of records is malformed"):
+        shardmix.Mixer({"a": str(path)}, 4)
 
 
 def test_records_that_do_not_fit_the_cache_still_give_the_same_batches(tmp_path, server, monkeypatch):

@@ -49,6 +49,9 @@ INDEX_VERSION = 2
 INDEX_SUFFIXES = {1: "offsets", 2: "v2.offsets"}
 INDEX_SUFFIX = INDEX_SUFFIXES[INDEX_VERSION]
 _CACHE_FOLDER = "index-v1"  # it has the files of all versions
+# A record takes under 64 KiB. A reader makes room for many before it has seen any.
+_MOST_KEY_BYTES = 2**13
+_MOST_MEMBERS = 2**11
 _DEFAULT_LIMITS = Limits()
 _NO_SAMPLES = np.empty(0, np.int64)
 _NO_FIELDS = ScanOptions(pick=lambda stored: (), keys_only=True)
@@ -87,14 +90,18 @@ class RecordLayout(NamedTuple):
     members: int  # that a record has room for
     number_bytes: int  # of an offset or a size
 
+    @property
+    def is_too_large(self) -> bool:
+        return self.key_bytes > _MOST_KEY_BYTES or self.members > _MOST_MEMBERS
+
     @classmethod
     def from_json(cls, stored: Any) -> "RecordLayout":
         """Return the layout that was stored as a list, or raise ValueError or TypeError."""
         fields, *sizes = stored
         layout = cls(tuple(fields), *sizes)
         has_names = all(type(name) is str for name in fields)
-        has_sizes = all(type(size) is int and 0 < size < 2**26 for size in sizes)
-        if not (has_names and has_sizes and layout.number_bytes in (4, 8)):
+        has_sizes = all(type(size) is int and size > 0 for size in sizes)
+        if not (has_names and has_sizes and layout.number_bytes in (4, 8)) or layout.is_too_large:
             raise ValueError("a layout of records is malformed")
         return layout
 

@@ -46,7 +46,7 @@ class LayoutFinder:
         self._length = max(self._length, int(ends.max()))
 
     def layout(self, fields: list[str]) -> RecordLayout | None:
-        """Return the layout, or None if a few outsized samples would make it mostly padding."""
+        """Return the layout, or None if its records would be huge, or mostly padding."""
         if not self._samples or len(fields) > _MOST_FIELDS:
             return None
         layout = RecordLayout(
@@ -58,7 +58,7 @@ class LayoutFinder:
         needed = self._key_bytes + self._members * _member_bytes(layout)
         padded = self._samples * record_bytes(layout)
         is_lean = padded <= max(_MOST_PADDING * needed, _MOST_OF_SHARD * self._length)
-        return layout if is_lean else None
+        return layout if is_lean and not layout.is_too_large else None
 
 
 def _member_bytes(layout: RecordLayout) -> int:
