@@ -11,6 +11,8 @@ import pytest
 
 import shardmix
 from shardmix.catalog import outlines
+from shardmix.config.storage import Limits
+from shardmix.formats.column_sizes import ColumnSizes
 from shardmix.report import outlining
 from tests.support.data import index, write_config, write_subset
 from tests.support.media import sound_file, tone
@@ -32,7 +34,9 @@ def pictures(key, number):
         "wide.png": saved(NOISE[:8]),
         "map.npy": npy(np.ones((24, 32), np.float32)),
         "boxes.npy": npy(np.ones((number % 3 + 1, 4))),
-        "json": json.dumps({"n": number, "note": "a secret", "boxes": [[1, 2.5]] * 3}).encode(),
+        "json": json.dumps(
+            {"n": number, "note": "a secret", "secret name": 2**63 + 4321, "boxes": [[1, 2.5]] * 3}
+        ).encode(),
         "wav": sound_file(tone(0.01, 8000), 8000),
         "mixed.wav": sound_file(tone(0.01, 8000), 8000 * (1 + number % 2)),
     } | ({"rare.txt": b"x"} if number == 70 else {})
@@ -131,7 +135,9 @@ def test_no_shard_is_read_and_the_findings_are_the_same(server, shard, subset, s
     expected = findings(f"{server.url}/without/{shard}", subset, settings)
     server.forget()
     assert findings(f"{server.url}/with/{shard}", subset, settings) == expected
-    assert not [request.path for request in server.requests if request.path.endswith(shard)]
+    # Before a refusal, a request for one byte tells the shard's size.
+    requests = sum(request.path.endswith(shard) for request in server.requests)
+    assert requests == server.bytes_sent(shard) == bool(refusal)
     assert refusal in expected if refusal else not isinstance(expected, str)
 
 
@@ -189,6 +195,36 @@ def test_a_costly_start_is_outlined_only_once_its_shard_leads_a_subset(tmp_path,
     assert not reads_the_second_shard()
 
 
+def test_a_key_column_counts_among_the_first_values_as_it_does_in_reading(tmp_path):
+    """Four samples with only a JPEG would end the look, before the depth maps that follow."""
+    write_rows(tmp_path / "with", "a", [20], "parquet", lambda key, n: {"id": key, "image": DEPTH if n > 3 else PHOTO})
+    subsets = {"s": {"shards": "a-000.parquet", "key": "id"}}
+    index(write_config(tmp_path / "with/mix.json", batch_size=4, subsets=subsets))
+    shutil.copytree(tmp_path / "with", tmp_path / "without", ignore=shutil.ignore_patterns("*.outline"))
+    with Server(tmp_path).running() as server:
+        expected = findings(f"{server.url}/without/a-000.parquet", {"key": "id"}, {"resize": 16})
+        server.forget()
+        assert findings(f"{server.url}/with/a-000.parquet", {"key": "id"}, {"resize": 16}) == expected
+        assert "more than 8 bits" in expected and server.bytes_sent(".parquet") == 1
+
+
+@pytest.mark.parametrize("settings", [{"fields": ["new"]}, {"decode": {"new": "bytes"}}, {}], ids=str)
+def test_a_shard_that_has_changed_behind_its_outline_is_reported_as_that(tmp_path, settings):
+    index(write_rows(tmp_path, "a", [20], "parquet"))
+    write_rows(tmp_path, "a", [20], "parquet", lambda key, number: usual_row(key, number) | {"new": number})
+    with Server(tmp_path).running() as server, pytest.raises(shardmix.DataError, match="changed since it was indexed"):
+        next(iter(shardmix.Mixer({"a": f"{server.url}/a-000.parquet"}, 4, **settings)))
+
+
+def test_an_outline_with_too_many_groups_is_passed_over():
+    def decoded(groups):
+        outline = outlines.Outline([], True, None, False, None, ColumnSizes([[1, groups]], 1, 0, {}))
+        return outlines.decode(outlines.encode(outline, 1, Limits()), 1, Limits())
+
+    assert len(decoded(1000).sizes.entry_points) == 1001
+    assert decoded(2**40) is None
+
+
 def test_each_subset_costs_one_small_request(tmp_path):
     write_rows(tmp_path, "a", [300] * 12, "parquet")
     index(tmp_path)
@@ -213,7 +249,7 @@ def test_a_corrupt_outline_is_passed_over_and_written_again(folder, tmp_path):
 def test_an_outline_holds_no_content(folder):
     for path in folder.rglob(f"*.{outlines.SUFFIX}"):
         text = zlib.decompress(path.read_bytes())
-        assert b"secret" not in text and b"body of" not in text
+        assert b"secret" not in text and b"body of" not in text and b"%d" % (2**63 + 4321) not in text
 
 
 class Touch:

@@ -125,7 +125,9 @@ def _run(job: IndexJob) -> _Indexed | str:
             _refuse_faults(job, storage, index)
             # The index goes last, since it marks the shard as done.
             values = _value_files(job, storage, index.summary, is_new)
-            files = values | _outline_file(job, storage, index, is_new) | files
+            # An upgrade may find the outline of what the shard held before an older release's run.
+            outline = _outline_file(job, storage, index, is_new or earlier is not None)
+            files = values | outline | files
     except (DataError, StorageError) as error:
         return str(error)
     if urls.makes_commits(job.folder):

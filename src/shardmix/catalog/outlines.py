@@ -19,7 +19,8 @@ from shardmix.storage.storage import Storage
 SUFFIX = "outline"
 # It rises whenever a fact is found in another way. A file of any other version is passed over.
 _VERSION = 1
-_MOST_BYTES = 2**26  # of its JSON
+_MOST_BYTES = 2**23  # of its JSON, which may take 25 times as much once it is parsed
+_MOST_GROUPS = 2**22  # of a shard's rows. They are stored as runs, and listed in memory
 
 # The values of `OpenShard.placeholders`, and one for any other value that is not null.
 PLACEHOLDERS: dict[str, Any] = {"unknown": None, "bytes": b"", "arrays": [[]], "plain": ""}
@@ -96,7 +97,7 @@ def decode(data: bytes | None, fingerprint: int, limits: Limits) -> Outline | No
         outline = Outline(**document)
         return outline._replace(
             samples=None if outline.samples is None else list(map(_sample, outline.samples)),
-            sizes=outline.sizes and ColumnSizes(*outline.sizes),
+            sizes=outline.sizes and _sizes(outline.sizes),
         )
     except (zlib.error, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
@@ -106,6 +107,13 @@ def _sample(stored: Any) -> SampleOutline:
     position, key, values = stored
     outlines = {field: value and ValueOutline(*value) for field, value in values.items()}
     return SampleOutline(position, key, outlines)
+
+
+def _sizes(stored: Any) -> ColumnSizes:
+    sizes = ColumnSizes(*stored)
+    if sum(abs(times) for _, times in sizes.groups) > _MOST_GROUPS:
+        raise ValueError("it has too many groups")
+    return sizes
 
 
 class OutlineFiles:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
+from shardmix.catalog.first_fields import refuse_stale_outline
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
@@ -28,9 +29,26 @@ def examine_fields(mixture: Mixture) -> None:
     """
     known_kinds = mixture.opener.inferred_kinds
     new = [catalog for catalog in mixture.catalogs if catalog.name not in known_kinds]
-    if new:  # a worker has none, and starts no threads
-        _examine_subsets(mixture, new)
-    refuse_unlike_subsets(mixture)
+    try:
+        if new:  # a worker has none, and starts no threads
+            _examine_subsets(mixture, new)
+        refuse_unlike_subsets(mixture)
+    except ConfigError:
+        _refuse_stale_outlines(mixture.settings, new)
+        raise
+
+
+def _refuse_stale_outlines(settings: Settings, catalogs: list[Catalog]) -> None:
+    """Raise if a first shard has changed, since a refusal may then be about what it used to hold.
+
+    Without a refusal no shard is asked, and reading notices the change.
+    """
+
+    def check(source: Catalog) -> None:
+        refuse_stale_outline(source, Storage(source.storage_options, settings))
+
+    sources = [source for catalog in catalogs for source in catalog.with_joins]
+    list(in_order(check, sources, SUBSETS_AT_ONCE, "Looking for shards that have changed"))
 
 
 def _examine_subsets(mixture: Mixture, catalogs: list[Catalog]) -> None:

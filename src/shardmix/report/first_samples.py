@@ -217,6 +217,10 @@ class FirstSamples:
             fields = self._fields_named(wanted, stored)
             if self._key in stored and not fields:  # reading would yield rows with only a key
                 raise Unanswered
+            # Reading takes the key along. Where that is also a field, it counts as a value.
+            columns = self.picker.columns(stored)
+            if any(column.field == self._key and column.name != KEY for column in columns):
+                return self._fields_named({*wanted, KEY}, stored)
             return fields
 
         first_needed = shard.selected[0] if shard.selected else 0

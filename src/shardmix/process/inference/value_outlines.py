@@ -7,8 +7,8 @@ settle what a field's kind would make of the value, `answers_for` says so, and t
 
 The facts are a dict, with these keys where they apply:
 
-- ``auto``: the decoded value as JSON. Strings and numbers are blanked, and an object has one key
-  that names its type.
+- ``auto``: the decoded value as JSON. Strings, numbers and the keys of dicts are blanked, and an
+  object has one key that names its type. Only the arrays of an npz file keep their names.
 - ``rates``: the sample rates.
 """
 
@@ -39,7 +39,6 @@ _AUDIO = Kind.model_validate("audio")
 _SOUND_SIGNATURES = re.compile(
     rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xe0-\xff]|....ftypM4A", re.DOTALL
 )
-_LARGEST_INT = 2**63 - 1  # an array with a larger number has another type
 
 
 def facts_about(column: Column, value: Any, limits: Limits) -> dict[str, Any]:
@@ -79,19 +78,32 @@ def _has_pictures(value: Any) -> bool:
 def _without_content(value: Any, context: DecodeContext, entries: Iterator[int]) -> Any:
     if next(entries) > _MOST_ENTRIES:
         raise ValueError("it is too large")
-    if value is None or (type(value) is int and abs(value) > _LARGEST_INT):
-        return value
-    if type(value) in (bool, int, float, str):
+    if value is None:
+        return None
+    if type(value) is int:
+        return _blank_integer(value)
+    if type(value) in (bool, float, str):
         return type(value)()
     if type(value) is list:
         return [_without_content(entry, context, entries) for entry in value]
     if type(value) is dict and all(type(key) is str for key in value):
-        return {"dict": {key: _without_content(value[key], context, entries) for key in value}}
+        blanks = [_without_content(entry, context, entries) for entry in value.values()]
+        # A refusal lists the arrays of an npz file. Any other keys may be content, such as names.
+        is_npz = all(type(entry) is np.ndarray for entry in value.values())
+        keys = list(value) if is_npz else map(str, range(len(value)))
+        return {"dict": dict(zip(keys, blanks))}
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
         return {"array": [value.dtype.str, value.shape]}
     if type(value) is Picture and value.image_file is not None:
         return {"image": _image_facts(value, value.image_file, context)}
     raise ValueError("nothing can stand in for it")
+
+
+def _blank_integer(value: int) -> int:
+    """Return a fixed number that gives an array the same type: int64, uint64 or object."""
+    if -(2**63) <= value < 2**63:
+        return 0
+    return 2**63 if 0 < value < 2**64 else 2**64
 
 
 def _image_facts(picture: Picture, data: bytes, context: DecodeContext) -> dict[str, Any]:
