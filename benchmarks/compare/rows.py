@@ -188,7 +188,7 @@ _SMALL = (
 ROWS: dict[str, AnyRow] = {row.name: row for row in (*_REAL, *_SMALL, *_DOCUMENTS)}
 HEADLINE = (  # the rows behind the main targets
     *("https-images", "https-text", "https-counts", "https-busy", "https-20", "https-join", "s3-images"),
-    *("http-images", "http-text", "http-old-index", "local-images", "local-busy", "local-join", "local-old-index"),
+    *("http-images", "http-text", "local-images", "local-busy", "local-join", "local-old-index"),
     *("tar-3-subsets", "tar-300-subsets", "parquet-3-subsets", "parquet-300-subsets"),
     *("crop-256", "crop-640", "crop-1600"),
 )

@@ -21,7 +21,7 @@ EVERY, ROUNDS = 200, 3
 STEPS = 1600  # that is 12 shuffle windows of images, and the end of a pass
 LONG_STEPS = 8000  # that is 3 windows of text
 FEW_SUBSETS, MANY_SUBSETS, CHANGES, LANES = 4, 20, 1000, 512
-WIDE_SUBSETS, WIDE_LANES, WIDE_CHANGES, WIDE_LIMIT = 300, 8192, (1, 10, 100), 100_000  # the last in bytes of a state
+WIDE_SUBSETS, WIDE_LANES, WIDE_CHANGES, WIDE_LIMIT = 300, 8192, (1, 3), 100_000  # the last in bytes of a state
 
 
 class Case(NamedTuple):
