@@ -1,5 +1,6 @@
 """Finds the partners of samples in the shards of a join, and adds their fields to the samples'."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +59,8 @@ class Joiner:
         self._matched: SharedCache[_Partners | ShardmixError]
         self._matched = SharedCache(_MATCHED_BYTES, _size_of)
         self._latest_shards: set[int] = set()
+        self._alike = shards.alike[shards.catalog_of]  # by source
+        self._distinct_alike: list[int] = np.unique(self._alike[self.sources]).tolist()
 
     def partners_of(self, samples: SampleList, batch_numbers: Ints) -> SampleList:
         """Return the partners of some samples. It waits for the keys of shards that are new."""
@@ -123,14 +126,19 @@ class Joiner:
             self._fail_wrong_partners(raw, rows, partners)
         for row, fault in listed.unmatched.get(raw.number, {}).items():
             self._fail_unmatched(raw, row, fault)
-        alike = self._shards.alike[self._shards.catalog_of[partners.source]]
-        for catalog in set(alike.tolist()):
-            self._add_columns(
-                raw, rows, partners, catalog, np.flatnonzero(alike == catalog).tolist()
-            )
+        if len(self._distinct_alike) == 1:
+            self._add_columns(raw, rows, partners, self._distinct_alike[0], range(len(rows)))
+            return
+        for catalog, positions in places_by_value(self._alike[partners.source]):
+            self._add_columns(raw, rows, partners, catalog, positions.tolist())
 
     def _add_columns(
-        self, raw: RawBatch, rows: list[int], partners: RawSamples, catalog: int, chosen: list[int]
+        self,
+        raw: RawBatch,
+        rows: list[int],
+        partners: RawSamples,
+        catalog: int,
+        chosen: Sequence[int],
     ) -> None:
         picker = self._shards.pickers[catalog]
         chosen_rows = [rows[position] for position in chosen]

@@ -121,7 +121,7 @@ class Parser:
         raw.put_keys(rows, [f"{prefix}{index}" for prefix, index in zip(prefixes, indexes)])
 
     def _take_keys_from_column(self, raw: RawSamples) -> None:
-        keyless = set(np.flatnonzero(self._has_key_column[raw.source]).tolist())
+        keyed: set[int] = set()
         for column in [column for column in raw.columns if column.name == KEY]:
             values = raw.columns.pop(column)
             if has_marker(values, NULL):
@@ -132,7 +132,13 @@ class Parser:
                 rows = [row for row in rows if keys[row] is not None]
                 keys = [keys[row] for row in rows]
             raw.put_keys(rows, keys)
-            keyless.difference_update(rows)
+            keyed.update(rows)
+        if len(keyed) < len(raw.keys):
+            self._fail_keyless(raw, keyed)
+
+    def _fail_keyless(self, raw: RawSamples, keyed: set[int]) -> None:
+        """Fail the rows that should have got a key from a column, and are not among the `keyed`."""
+        keyless = set(np.flatnonzero(self._has_key_column[raw.source]).tolist()) - keyed
         self._number_keys(raw, sorted(keyless))
         for row in keyless - raw.failures.keys():
             shard = self._shards[int(raw.shard[row])]
