@@ -75,6 +75,7 @@ class Budget:
         window_bytes = int(shards.window * shards.is_buffered @ shards.sample_bytes)
         chunk = max(1, min(max(window_bytes * lanes // 8, _SMALLEST_CHUNK), samples // 12))
         chunk_samples = max(1, min(CHUNK_SAMPLES, chunk * window_samples // window_bytes))
+        seen_samples = (window_samples + _overhang(shards)) * lanes
         return cls(
             buffered_bytes=samples,
             index_bytes=share * needs_index,
@@ -90,7 +91,7 @@ class Budget:
             lookahead_bytes=samples * 7 // 8 - chunk,
             chunk_samples=chunk_samples,
             # A window may start anywhere in a chunk, and a rare subset's lasts longer by chance.
-            lookahead_samples=window_samples * lanes * 9 // 8 + chunk_samples,
+            lookahead_samples=seen_samples * 9 // 8 + chunk_samples,
         )
 
     def with_longer_lookahead(self, times: float) -> "Budget":
@@ -191,6 +192,19 @@ def _cursor_sites(shards: ShardTable, lanes: int) -> Ints:
     in_one_lane[len(shards.subsets) :] = STRANDS  # a join is read wherever its subset is
     in_one_lane[shards.access == Access.SECTIONS] = 1
     return np.bincount(shards.catalog_of, in_one_lane * shards.is_scanned * lanes).astype(np.int64)
+
+
+def _overhang(shards: ShardTable) -> int:
+    """Return how far past a window the lookahead must see, for row groups to be fetched once.
+
+    That matters where a group is about as long as its subset's window, and is decoded whole.
+    """
+    subsets = slice(len(shards.subsets))
+    window = shards.window[subsets]
+    groups = np.array([catalog.decode_unit.samples for catalog in shards.catalogs])
+    group = groups[shards.catalog_of[subsets]]
+    is_whole = group * shards.sample_bytes[subsets] <= _LARGEST_BLOCK
+    return int(group[is_whole & (window <= 4 * group) & (group <= 4 * window)].sum())
 
 
 def _has_long_sections(shards: ShardTable) -> bool:
