@@ -14,6 +14,7 @@ from shardmix.storage.storage import PIECE_BYTES
 from shardmix.util.arrays import Ints
 
 END = sys.maxsize  # as a `stop`: wherever the samples end
+REQUESTS_OF_A_FETCH = 4  # A cursor in a row group fetches so many times `request_bytes` at once.
 
 
 def _all_fields(stored: tuple[str, ...]) -> Sequence[str]:

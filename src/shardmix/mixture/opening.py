@@ -27,7 +27,7 @@ from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.shared_memory import SharedPickle, starting_a_process
 from shardmix.util.text import printable
-from shardmix.util.threads import ThreadPool, in_order, in_order_once_waiting
+from shardmix.util.threads import ThreadPool, in_order_if_waiting
 from shardmix.util.urls import is_path, redact_url
 
 _KEPT_SELECTIONS = 2  # of each subset: the one in use, and the one for the next epoch
@@ -124,8 +124,8 @@ class SubsetOpener:
             else:
                 title = "Opening subsets" if len(names) > 1 else None
                 addresses = (url for name in names for url in self.settings.subsets[name].shards)
-                map_subsets = in_order_once_waiting if all(map(is_path, addresses)) else in_order
-                opened = list(map_subsets(open_one, names, SUBSETS_AT_ONCE, title))
+                remote = not all(map(is_path, addresses))
+                opened = list(in_order_if_waiting(open_one, names, SUBSETS_AT_ONCE, title, remote))
         finally:
             monitor.stopped.set()  # after an error or Ctrl-C, this stops the other subsets
             requests.shutdown()

@@ -13,6 +13,7 @@ import numpy as np
 
 from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.selecting import joins
+from shardmix.formats.cursor import REQUESTS_OF_A_FETCH
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.shuffle import GROUP_SHARDS
 from shardmix.read.budget import Budget, strands
@@ -29,7 +30,7 @@ ENDLESS_STEPS = 10_000  # that are described where an epoch has no end
 _INDEX_BYTES = 600  # of cached index pages, for each sample of a window
 _WORKING_BYTES = 24 * 2**20  # for threads, connections and the arrays of the chunks
 _PARTNER_FILE_BYTES = 200  # where the partners are in the same order
-_CURSOR_BYTES = 2**22  # about what a cursor takes that is paused in a long section
+_PAGE_BYTES = 3 * 2**20  # about what a paused cursor holds of a row group's pages
 
 
 @dataclass(frozen=True)
@@ -157,8 +158,9 @@ class CostModel:
         """Return the traffic of the sources that are read by ranges, and by whole sections."""
         if not delivered @ (by_ranges | by_sections):
             return Traffic(), Traffic()
+        budget = self.budget.with_longer_lookahead(self.plan.lookahead_windows())
         ranges = RangeCounter(self.shards, self.budget, by_ranges)
-        run = DryRun(self.shards, self.plan, self.budget, ranges.held_bytes)
+        run = DryRun(self.shards, self.plan, budget, ranges.held_bytes)
         ranged = run.count(ranges, by_ranges, float(delivered @ by_ranges))
         if not by_sections.any():
             return ranged, Traffic()
@@ -227,10 +229,11 @@ class CostModel:
         spread = max(1, shards.spread[source])
         stretch = self._slices(samples)[source]
         repeats: float = self._processes
+        # Blocks that are cut at row groups waste nothing, so only a slice's ends do.
+        sizes = shards.layout.sizes[shards.names[shards.subset_of[source]]]
+        is_cut = sizes.run > 0 and not catalog.join
         if shards.settings.shuffle:
-            # Blocks that are cut at row groups waste nothing, so only a slice's ends do.
-            is_cut = shards.layout.sizes[shards.names[shards.subset_of[source]]].run
-            if catalog.join or not is_cut:
+            if not is_cut:
                 stretch = min(shards.block[source], stretch)
             repeats = self.sharing * self.crowding(samples)
         if self._is_scattered_join(source):
@@ -241,9 +244,14 @@ class CostModel:
         if shards.access[source] == Access.SEQUENTIAL:
             unit = stored / len(catalog.rows) / 2
         passed = delivered
+        is_long = shards.access[source] == Access.SEQUENTIAL or self._has_long_sections[source]
         if unit:
-            # A cursor that could not stay paused goes back to its unit's start for every window.
-            restarts = self._share_of_closed_cursors() * unit / 2 / window
+            # A short section is read again by each window that has a part of it. In a long one,
+            # a cursor that could not stay paused starts again, and what it had fetched is lost.
+            restarts = unit / window * is_cut
+            if is_long:
+                lost = unit / 2 + min(unit / 2, self._fetch_bytes / 2 / catalog.sample_bytes)
+                restarts = self._closes_cursors * lost / window
             per_sample = spread + unit / stretch + restarts
             passed *= min(per_sample, max(spread, stored / window)) * repeats
 
@@ -252,7 +260,7 @@ class CostModel:
             return Traffic(passed_bytes=passed_bytes)
         if decode_unit.samples:
             size = passed * decode_unit.file_bytes
-            requests = passed / unit
+            requests = max(passed / unit, size / self._fetch_bytes * is_long)
         else:
             size = passed * file_bytes(catalog)
             requests = delivered / stretch
@@ -263,9 +271,18 @@ class CostModel:
         joins = self.shards.subsets[self.shards.subset_of[source]].catalog.read_joins
         return any(join.catalog is catalog and join.is_scattered for join in joins)
 
-    def _share_of_closed_cursors(self) -> float:
-        places = int(self.budget.cursor_sites.sum()) - self.budget.sequential_sites
-        return max(0.0, 1 - self.budget.paused_cursor_bytes / _CURSOR_BYTES / max(1, places))
+    @functools.cached_property
+    def _fetch_bytes(self) -> int:
+        """What a cursor in a long row group fetches at a time."""
+        return REQUESTS_OF_A_FETCH * self.budget.scan_request(Access.SECTIONS)
+
+    @functools.cached_property
+    def _closes_cursors(self) -> bool:
+        """Whether paused cursors do not all fit. They take turns, so hardly any stays open then."""
+        budget = self.budget
+        places = int(budget.cursor_sites.sum()) - budget.sequential_sites
+        cursor_bytes = self._fetch_bytes + budget.block_bytes + _PAGE_BYTES
+        return places * cursor_bytes > budget.paused_cursor_bytes
 
     def _sequential_overhead(self, samples: Ints) -> Floats:
         """Return the samples that a sequential scan passes for each one that it delivers.

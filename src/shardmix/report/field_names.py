@@ -18,7 +18,7 @@ from shardmix.report.first_samples import LOOKED_AT, FirstSamples, first_shards
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.text import first_few, printable
-from shardmix.util.threads import in_order, in_order_once_waiting
+from shardmix.util.threads import in_order, in_order_if_waiting
 
 
 def examine_fields(mixture: Mixture) -> None:
@@ -78,10 +78,8 @@ def _examine_subsets(mixture: Mixture, catalogs: list[Catalog]) -> None:
             return infer_kinds(settings, catalog.name, sources)
 
     is_remote = any(source.remote for catalog in catalogs for source in catalog.with_joins)
-    map_subsets = in_order if is_remote else in_order_once_waiting
-    kinds = list(
-        map_subsets(examine, catalogs, SUBSETS_AT_ONCE, "Looking at the fields of subsets")
-    )
+    title = "Looking at the fields of subsets"
+    kinds = list(in_order_if_waiting(examine, catalogs, SUBSETS_AT_ONCE, title, is_remote))
     traffic = monitor.take()
     opener.traffic.update(traffic)
     name_check.refuse_unmatched()

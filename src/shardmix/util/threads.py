@@ -20,6 +20,7 @@ R = TypeVar("R")
 _JOIN_SECONDS = 1.0
 _PROGRESS_POLL_SECONDS = 0.2
 _TOLERATED_WAIT_SECONDS = 0.05
+_FIRST_TRIAL_ROUNDS = 8  # items for each thread, after which it is known whether threads pay
 
 
 def join_briefly(threads: Sequence[threading.Thread]) -> None:
@@ -205,25 +206,41 @@ def in_order(
         yield from _in_pool(work, iter(items), width, progress, pool)
 
 
-def in_order_once_waiting(
-    work: Callable[[T], R], items: Sequence[T], width: int, title: str | None = None
+def in_order_if_waiting(
+    work: Callable[[T], R], items: Sequence[T], width: int, title: str | None, expects_waits: bool
 ) -> Iterator[R]:
     """Do as `in_order`, but in this thread for as long as the calls compute more than they wait.
 
-    This is for small local files. Threads that hand each other the GIL at every system call take
-    several times as long as one. They still pay where a path is on a network filesystem.
+    Threads that hand each other the GIL take up to twice as long as one. Whether they pay shows
+    only by trying: a path may be on a network filesystem, and remote files may be cached.
+
+    Args:
+        expects_waits: Whether to begin with threads.
     """
-    remaining = iter(items)
-    started, computed_before = time.monotonic(), time.thread_time()
+    remaining = deque(items)
+    count = _FIRST_TRIAL_ROUNDS * width
     with Progress(title, len(items)) as progress:
-        for item in remaining:
-            yield work(item)
-            progress.advance(1)
-            computed = time.thread_time() - computed_before
-            waited = time.monotonic() - started - computed
-            if waited > computed + _TOLERATED_WAIT_SECONDS:
-                break
-        yield from _in_pool(work, remaining, width, progress, None)
+        if not expects_waits:
+            yield from _until_waiting(work, remaining, progress)
+        while remaining:
+            started, computed_before = time.monotonic(), time.process_time()
+            trial = [remaining.popleft() for _ in range(min(count, len(remaining)))]
+            yield from _in_pool(work, iter(trial), width, progress, None)
+            count *= 2
+            if time.process_time() - computed_before > (time.monotonic() - started) / 2:
+                yield from _until_waiting(work, remaining, progress)
+
+
+def _until_waiting(work: Callable[[T], R], remaining: deque[T], progress: Progress) -> Iterator[R]:
+    """Take and work on items in this thread, until that has waited longer than it has computed."""
+    started, computed_before = time.monotonic(), time.thread_time()
+    while remaining:
+        yield work(remaining.popleft())
+        progress.advance(1)
+        computed = time.thread_time() - computed_before
+        waited = time.monotonic() - started - computed
+        if waited > computed + _TOLERATED_WAIT_SECONDS:
+            return
 
 
 def _in_pool(

@@ -25,12 +25,11 @@ from shardmix.formats.column_sizes import (
 from shardmix.formats.columnar.conversions import placeholder_for
 from shardmix.formats.columnar.ranges import COPY_AGAIN
 from shardmix.formats.columnar.table import ArrowTable, Conversions
-from shardmix.formats.cursor import END, ScanOptions, TableCursor
+from shardmix.formats.cursor import END, REQUESTS_OF_A_FETCH, ScanOptions, TableCursor
 from shardmix.util.arrays import runs, starts_of
 from shardmix.util.text import describe_error, printable
 
 MAX_ROWS = 2**32  # metadata that claims so many is corrupt
-_REQUESTS_OF_A_FETCH = 4
 _LAZY_ROWS = 16  # are decoded at a time for a look at the first samples
 _PROBED_ROWS = 64
 _PROBE_OPTIONS = ScanOptions(request_bytes=2**19)
@@ -155,7 +154,7 @@ class ColumnarShard(OpenShard):
 
 def fetch_bytes(options: ScanOptions) -> int:
     """Return the most that a cursor fetches at once, unless a single unit of the file is larger."""
-    return _REQUESTS_OF_A_FETCH * options.request_bytes
+    return REQUESTS_OF_A_FETCH * options.request_bytes
 
 
 def too_large(part: str, size: int) -> DataError:
