@@ -25,7 +25,7 @@ from shardmix.util.threads import ThreadPool, made_ahead, never_on_helper_thread
 LOCAL_CHUNK_BYTES = 2**28  # of local samples. They are not held, but the kernel is told of them
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
 _MOST_LOOKED_UP_AHEAD = 16  # chunks
-_PLANNED_BYTES = 64  # of the arrays that say where one sample is
+PLANNED_BYTES = 64  # of the arrays that say where one sample is
 
 
 class BatchReader:
@@ -194,7 +194,7 @@ class BatchReader:
 
     def _halved_if_large(self, chunk: Chunk) -> Iterator[Chunk]:
         """Yield a chunk with its size, or its parts if its samples are larger than was expected."""
-        chunk.nbytes = self._buffer.expected_bytes(chunk.slots()) + _PLANNED_BYTES * chunk.samples
+        chunk.nbytes = self._buffer.expected_bytes(chunk.slots()) + PLANNED_BYTES * chunk.samples
         if chunk.nbytes <= 2 * self._budget.chunk_bytes or len(chunk) == 1:
             yield chunk
             return

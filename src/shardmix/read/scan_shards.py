@@ -15,7 +15,7 @@ from shardmix.util.arrays import Ints, IntsLike, runs
 from shardmix.util.caches import SharedCache
 from shardmix.util.threads import Job, ThreadPool
 
-_SAMPLE_OVERHEAD = 64  # bytes of the buffer's bookkeeping
+SAMPLE_OVERHEAD = 64  # bytes of the buffer's bookkeeping
 _REMEMBERED_SHARDS = 2**16
 _PROBED_SAMPLES = 4
 _PROBE_REQUEST = 2**16
@@ -131,7 +131,7 @@ class ScanShards:
         return int(self._grown(shard.sample_bytes, shard.catalog_number))
 
     def _grown(self, stated: Any, catalog: IntsLike) -> Any:
-        return stated * self._actual_total[catalog] / self._stated_total[catalog] + _SAMPLE_OVERHEAD
+        return stated * self._actual_total[catalog] / self._stated_total[catalog] + SAMPLE_OVERHEAD
 
     def _listed_bytes(self, number: int) -> float:
         shard = self._shards[number]

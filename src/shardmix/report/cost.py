@@ -16,7 +16,9 @@ from shardmix.catalog.selecting import joins
 from shardmix.formats.cursor import REQUESTS_OF_A_FETCH
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.shuffle import GROUP_SHARDS
+from shardmix.read.batches import PLANNED_BYTES
 from shardmix.read.budget import Budget, strands
+from shardmix.read.scan_shards import SAMPLE_OVERHEAD
 from shardmix.read.scans import LONG_SECTION
 from shardmix.read.shards import Access, ShardTable
 from shardmix.report.dry_run import DryRun, Traffic
@@ -29,6 +31,7 @@ from shardmix.util.arrays import Bools, Floats, Ints, ceil_div
 ENDLESS_STEPS = 10_000  # that are described where an epoch has no end
 _INDEX_BYTES = 600  # of cached index pages, for each sample of a window
 _WORKING_BYTES = 24 * 2**20  # for threads, connections and the arrays of the chunks
+_SOURCE_BYTES = 2**15  # of working memory for each subset and join that is read ahead
 _PARTNER_FILE_BYTES = 200  # where the partners are in the same order
 _PAGE_BYTES = 3 * 2**20  # about what a paused cursor holds of a row group's pages
 
@@ -148,7 +151,8 @@ class CostModel:
             traffic += self._cost_of_stretches(source, samples)
 
         delivered_bytes = delivered * shards.sample_bytes
-        memory = self._memory(samples, int(delivered_bytes @ shards.is_buffered), streamed, ranged)
+        held_bytes = delivered_bytes + delivered * self._bookkeeping_bytes
+        memory = self._memory(samples, int(held_bytes @ shards.is_buffered), streamed, ranged)
         overhead = (traffic.passed_bytes + ranged.index_bytes) / max(1, delivered_bytes.sum())
         return Cost(memory, traffic, round(float(overhead), 2))
 
@@ -160,12 +164,17 @@ class CostModel:
             return Traffic(), Traffic()
         budget = self.budget.with_longer_lookahead(self.plan.lookahead_windows())
         ranges = RangeCounter(self.shards, self.budget, by_ranges)
-        run = DryRun(self.shards, self.plan, budget, ranges.held_bytes)
+        run = DryRun(self.shards, self.plan, budget, ranges.held_bytes + self._bookkeeping_bytes)
         ranged = run.count(ranges, by_ranges, float(delivered @ by_ranges))
         if not by_sections.any():
             return ranged, Traffic()
         sections = SectionCounter(self.shards, self.budget, by_sections)
         return ranged, run.count(sections, by_sections, float(delivered @ by_sections))
+
+    @property
+    def _bookkeeping_bytes(self) -> Ints:
+        """What the reader counts for a sample of each source, beside its fields."""
+        return PLANNED_BYTES + SAMPLE_OVERHEAD * self.shards.is_scanned
 
     @functools.cached_property
     def _has_long_sections(self) -> Bools:
@@ -213,6 +222,7 @@ class CostModel:
             + min(budget.in_flight_bytes, ranged.shard_bytes * at_once)
             + min(budget.read_ahead_bytes, streamed.total_bytes)
             + _WORKING_BYTES * self.shards.is_buffered.any()
+            + _SOURCE_BYTES * self.shards.is_buffered.sum()
         )
 
     def _cost_of_stretches(self, source: int, samples: Ints) -> Traffic:
