@@ -28,6 +28,7 @@ _COMPARED_SAMPLES = 2**16
 _NEAR = 64
 _LARGE_SAMPLE_BYTES = 2**17  # such a sample is worth a request of its own
 _UNITS_IN_UNCUT_BLOCK = 12
+SMALL_UNIT_BYTES = 2**22  # a reader that has no room to pause in a unit this small takes all of it
 
 
 def describe_source(subset: str, join: str | None) -> str:
@@ -105,6 +106,12 @@ class Catalog:
     def description(self) -> str:
         """How messages name these shards."""
         return describe_source(self.name, self.join)
+
+    @property
+    def small_unit_samples(self) -> int:
+        """The samples in a unit of decoding, or 0 if there is none, or it is not small."""
+        samples = self.decode_unit.samples
+        return samples if samples * self.sample_bytes <= SMALL_UNIT_BYTES else 0
 
     @property
     def is_read_from_start(self) -> bool:

@@ -60,7 +60,11 @@ def _sizes(
     """Choose the sizes from the data alone, and never from where it lies."""
     catalog = subset.catalog
     total_items = total_window / subset.samples_per_item
-    window = max(subset.items.min_window(catalog.needs_long_reads), round(total_items * share))
+    window = round(total_items * share)
+    # A reader holds the rest of the row group that a window ends in, which is half of one on
+    # average. With hundreds of subsets that adds up, so the window leaves room for it.
+    window = max(window - _items_in(subset, catalog.small_unit_samples // 2), window // 4)
+    window = max(window, subset.items.min_window(catalog.needs_long_reads))
 
     blocks = _clip(BLOCKS_OF_ALL_LANES // lanes, FEWEST_BLOCKS_OF_A_LANE, MOST_BLOCKS_OF_A_LANE)
     if per_subset:  # a batch then has only this subset's blocks

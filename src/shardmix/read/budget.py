@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from shardmix.catalog.catalog import SMALL_UNIT_BYTES
 from shardmix.plan.shuffle import STRANDS, shortest_strand
 from shardmix.read.shards import Access, ShardTable
 from shardmix.storage.storage import PIECE_BYTES
@@ -13,7 +14,7 @@ CHUNK_SAMPLES = 2**14  # are planned and located together, so that numpy's work 
 _SMALLEST_CHUNK = 2**22
 _LONGEST_STRETCH = 8
 _SMALLEST_REQUEST = 2**16
-_SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, 2**22
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, SMALL_UNIT_BYTES
 # Even the smallest buffer allows this much, which then counts as working memory.
 _LEAST_SCAN_BYTES, _LEAST_FOOTER_BYTES = 2**25, 2**23
 # To close a sequential cursor means to read its shard again from the start. So each such
@@ -75,20 +76,26 @@ class Budget:
         window_bytes = int(shards.window * shards.is_buffered @ shards.sample_bytes)
         chunk = max(1, min(max(window_bytes * lanes // 8, _SMALLEST_CHUNK), samples // 12))
         chunk_samples = max(1, min(CHUNK_SAMPLES, chunk * window_samples // window_bytes))
-        seen_samples = (window_samples + _overhang(shards)) * lanes
+        overhang = _overhang(shards)
+        seen_samples = (window_samples + int(overhang.sum())) * lanes
+        lookahead_bytes = samples * 7 // 8 - chunk
+        # Only half of the overhang is held at a time, since the subsets end their groups in turn.
+        unheld_bytes = int(overhang @ shards.sample_bytes[: len(overhang)]) // 2
+        if (window_bytes + unheld_bytes) * lanes <= lookahead_bytes:
+            lookahead_bytes += unheld_bytes * lanes * 3 // 2
+        # Paused cursors need the room, and so does the bookkeeping of a much longer lookahead.
+        has_room_for_footers = not _has_long_sections(shards) and unheld_bytes < window_bytes / 4
         return cls(
             buffered_bytes=samples,
             index_bytes=share * needs_index,
             in_flight_bytes=share * needs_ranges,
             read_ahead_bytes=share * needs_read_ahead,
             scan_bytes=share * needs_scans,
-            footer_bytes=max(
-                _LEAST_FOOTER_BYTES, share // (8 if _has_long_sections(shards) else 2)
-            ),
+            footer_bytes=max(_LEAST_FOOTER_BYTES, share // (2 if has_room_for_footers else 8)),
             cursor_sites=sites,
             sequential_sites=int(sites[shards.catalog_access == Access.SEQUENTIAL].sum()),
             chunk_bytes=chunk,
-            lookahead_bytes=samples * 7 // 8 - chunk,
+            lookahead_bytes=lookahead_bytes,
             chunk_samples=chunk_samples,
             # A window may start anywhere in a chunk, and a rare subset's lasts longer by chance.
             lookahead_samples=seen_samples * 9 // 8 + chunk_samples,
@@ -194,17 +201,14 @@ def _cursor_sites(shards: ShardTable, lanes: int) -> Ints:
     return np.bincount(shards.catalog_of, in_one_lane * shards.is_scanned * lanes).astype(np.int64)
 
 
-def _overhang(shards: ShardTable) -> int:
-    """Return how far past a window the lookahead must see, for row groups to be fetched once.
+def _overhang(shards: ShardTable) -> Ints:
+    """Return how far the lookahead must see past each subset's window, to fetch row groups once.
 
-    That matters where a group is about as long as its subset's window, and is decoded whole.
+    That matters where a group is not much shorter than the window, and is decoded whole.
     """
-    subsets = slice(len(shards.subsets))
-    window = shards.window[subsets]
-    groups = np.array([catalog.decode_unit.samples for catalog in shards.catalogs])
-    group = groups[shards.catalog_of[subsets]]
-    is_whole = group * shards.sample_bytes[subsets] <= _LARGEST_BLOCK
-    return int(group[is_whole & (window <= 4 * group) & (group <= 4 * window)].sum())
+    group = np.array([subset.catalog.small_unit_samples for subset in shards.subsets])
+    group = (group / shards.spread[: len(group)]).astype(np.int64)
+    return group * (shards.window[: len(group)] <= 4 * group)
 
 
 def _has_long_sections(shards: ShardTable) -> bool:
