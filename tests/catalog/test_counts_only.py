@@ -91,9 +91,10 @@ def test_choosing_seek_warns_of_the_walks_and_works(root):
     assert sorted(found) == all_keys("a", SHARDS * COUNT)
 
 
-def test_small_local_data_is_still_entered_in_the_middle(tmp_path):
+def test_small_local_data_has_the_order_of_a_remote_copy_but_is_indexed_on_the_way(tmp_path, cache):
     assert warnings_of(lambda: list(mixer(str(tmp_path), limits={}))) == []
-    assert access_of(mixer(str(tmp_path), limits={})) == "seek"
+    assert access_of(mixer(str(tmp_path), limits={})) == "sequential"
+    assert os.listdir(cache)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -208,7 +208,7 @@ def test_a_run_keeps_its_older_order_when_it_is_saved_again_and_changed(folder, 
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_a_window_of_buckets_mixes_many_places_although_it_has_few_blocks(drop_last, tmp_path):
     def fields(key, number):
-        return {"cls": str(number * number % 11 % 4).encode(), "txt": text_of(key), "bin": bytes(30_000)}
+        return {"cls": str(number * number % 11 % 4).encode(), "txt": text_of(key), "bin": bytes(120_000)}
 
     count = 20 * 150
     write_linked(tmp_path, "a", 20, 150, fields, ["cls"])

@@ -185,7 +185,7 @@ PER_SUBSET = {"batching": "per_subset", "batch_size": 8, "shuffle_window": 1000}
 def test_buckets_share_their_reads(access, photos, server):
     server.root = photos
     mix = shardmix.Mixer(aspect(server.url, access=access), **PER_SUBSET)
-    apart = shardmix.Mixer(aspect(photos), **PER_SUBSET)
+    apart = shardmix.Mixer(aspect(photos, share_reads=False), **PER_SUBSET)
     server.forget()
     batches = list(mix)
     assert server.bytes_sent(".tar") < 1.5 * sum(path.stat().st_size for path in photos.glob("*.tar"))

@@ -356,8 +356,7 @@ def test_a_text_falls_back_from_a_join_to_the_samples_own(server, tmp_path):
     index(write_config(tmp_path / "mix.json", subsets=subsets, **settings))
     remote = json.loads(json.dumps(subsets).replace(str(tmp_path), server.url))
     mix = shardmix.Mixer(remote, 4, **settings)
-    # Only the first sample's fields are looked at, for names that the join would hide.
-    assert (server.bytes_sent("000.tar"), server.bytes_sent("001.tar")) == (2**16, 0)
+    assert server.bytes_sent(".tar") == 0
     assert_each_once(mix, {"a": 60})
 
     subsets["a"]["fields"] = {"text": "meta.clean;txt;meta.raw"}

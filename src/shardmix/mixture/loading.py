@@ -224,7 +224,9 @@ def _split_as_saved(present: Mixture, saved: SavedRun) -> Mixture:
         is_together = subset.name == name
         was_together = name in saved.named_rows
         was_apart = any(value.name in rows for value in subset.shown)
-        if (is_together and was_apart) or (not is_together and was_together):
+        # `reweight` gives all subsets weights, which would otherwise set the values apart.
+        keeps_sharing = was_together and (saved.era.edits.weights or not is_together)
+        if keeps_sharing or (is_together and was_apart):
             together[name] = was_together
     return _overridden(present, replace(present.overrides, together=together))
 

@@ -5,6 +5,7 @@ A state holds the sizes that its run has, so these rules apply when a run starts
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.mixture.subsets import MixedSubset
@@ -28,6 +29,15 @@ MIN_BLOCK_SHARDS = 4
 MAX_JOINED_BLOCKS = 16  # in a window, since the keys of two shards are matched for each block
 
 
+class _Mix(NamedTuple):
+    """What the sizes of all subsets go by."""
+
+    window: int  # the stored samples in the windows of all subsets together
+    is_window_set: bool  # by the user
+    lanes: int
+    per_subset: bool
+
+
 def shuffle_sizes(
     spec: PlanSpec, subsets: Sequence[MixedSubset], window: int | None, lanes: int, version: int
 ) -> dict[str, ShuffleSizes]:
@@ -43,39 +53,36 @@ def shuffle_sizes(
     """
     shares = spec.largest_shares * spec.items_per_draw * spec.samples_per_item
     shares = shares / shares.sum()
-    if window is None:
-        mean_bytes = float(shares @ [subset.sample_bytes for subset in subsets])
-        window = int(WINDOW_BYTES / max(1.0, mean_bytes))
-    window = min(window, LARGEST_WINDOW)
+    mean_bytes = float(shares @ [subset.sample_bytes for subset in subsets])
+    total_window = window or int(WINDOW_BYTES / max(1.0, mean_bytes))
+    mix = _Mix(min(total_window, LARGEST_WINDOW), bool(window), lanes, spec.rules.per_subset)
     choose = _sizes_of_version_2 if version == 2 else _sizes
     return {
-        subset.name: choose(subset, window, share, lanes, spec.rules.per_subset)
-        for subset, share in zip(subsets, shares.tolist())
+        subset.name: choose(subset, share, mix) for subset, share in zip(subsets, shares.tolist())
     }
 
 
-def _sizes(
-    subset: MixedSubset, total_window: int, share: float, lanes: int, per_subset: bool
-) -> ShuffleSizes:
+def _sizes(subset: MixedSubset, share: float, mix: _Mix) -> ShuffleSizes:
     """Choose the sizes from the data alone, and never from where it lies."""
     catalog = subset.catalog
-    total_items = total_window / subset.samples_per_item
+    total_items = mix.window / subset.samples_per_item
     window = round(total_items * share)
-    # A reader holds the rest of the row group that a window ends in, which is half of one on
-    # average. With hundreds of subsets that adds up, so the window leaves room for it.
-    window = max(window - _items_in(subset, catalog.small_unit_samples // 2), window // 4)
+    if not mix.is_window_set:
+        # A reader holds the rest of the row group that a window ends in, which is half of one on
+        # average. With hundreds of subsets that adds up, so the window leaves room for it.
+        window = max(window - _items_in(subset, catalog.small_unit_samples // 2), window // 4)
     window = max(window, subset.items.min_window(catalog.needs_long_reads))
 
-    blocks = _clip(BLOCKS_OF_ALL_LANES // lanes, FEWEST_BLOCKS_OF_A_LANE, MOST_BLOCKS_OF_A_LANE)
-    if per_subset:  # a batch then has only this subset's blocks
+    blocks = _clip(BLOCKS_OF_ALL_LANES // mix.lanes, FEWEST_BLOCKS_OF_A_LANE, MOST_BLOCKS_OF_A_LANE)
+    if mix.per_subset:  # a batch then has only this subset's blocks
         blocks = min(blocks, 128)
         longest_block = total_items / 128
     else:
-        blocks = max(math.ceil(blocks * share), _clip(RARE_BLOCKS_OF_ALL_LANES // lanes, 2, 4))
+        blocks = max(math.ceil(blocks * share), _clip(RARE_BLOCKS_OF_ALL_LANES // mix.lanes, 2, 4))
         longest_block = total_items / 256  # which is 1 MiB by default
 
     # A lane's slice may be shorter than a window, and is cut into windows of equal size.
-    slice_length = ceil_div(subset.size, lanes)
+    slice_length = ceil_div(subset.size, mix.lanes)
     actual_window = slice_length // ceil_div(slice_length, window)
     block = min(longest_block, actual_window / blocks)
     if catalog.read_joins:
@@ -86,9 +93,7 @@ def _sizes(
     return subset.items.with_blocks_near(window, min(block, subset.size))
 
 
-def _sizes_of_version_2(
-    subset: MixedSubset, total_window: int, share: float, lanes: int, per_subset: bool
-) -> ShuffleSizes:
+def _sizes_of_version_2(subset: MixedSubset, share: float, mix: _Mix) -> ShuffleSizes:
     """Choose the sizes for a run that began with a state of version 1 or 2. They must not change.
 
     Each subset gives each lane 200 blocks, which are cut anywhere, and are longer for data that is
@@ -96,13 +101,13 @@ def _sizes_of_version_2(
     """
     catalog = subset.catalog
     items = subset.items
-    window = round(total_window * share / subset.samples_per_item)
+    window = round(mix.window * share / subset.samples_per_item)
     window = max(items.min_window(catalog.is_buffered), window)
     block = window // 128
-    if not per_subset:
-        block = min(int(total_window / subset.samples_per_item) // 256, window // 4)
+    if not mix.per_subset:
+        block = min(int(mix.window / subset.samples_per_item) // 256, window // 4)
     block = max(block, window // MAX_JOINED_BLOCKS if catalog.read_joins else 1)
-    block = min(block, subset.size // (200 * lanes))
+    block = min(block, subset.size // (200 * mix.lanes))
 
     min_samples = max(1, catalog.decode_unit.uncut_block)
     scanned_joins = [join for join in catalog.read_joins if join.catalog.is_read_from_start]

@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from shardmix.plan.randomness import derive
-from shardmix.util.arrays import Ints, ceil_div, find_runs, places_by_value, stable_order, starts_of
+from shardmix.util.arrays import Ints, ceil_div, find_runs, places_by_value, starts_of
 
 MOST_CELLS = 2**16  # runs times buckets in one chain. Runs are made longer to keep to it
 _CACHED_CHAINS = 16
@@ -64,8 +64,10 @@ class Scattering:
             chain = self._chain(number, key, run)
             first, stop = self._first_batches[number : number + 2]
             last_places = self._first_places[first:stop] + self._place_counts[first:stop] - 1
-            last_runs = find_runs(chain.cell_starts, last_places)[0] % chain.run_count
-            batches[rows] = first + stable_order(last_runs)[in_chain[rows]]
+            cells = find_runs(chain.cell_starts, last_places)[0]
+            last_stored = self._stored[last_places + chain.shifts[cells]]
+            line = np.lexsort((last_stored, cells % chain.run_count))
+            batches[rows] = first + line[in_chain[rows]]
         return batches
 
     def samples_at(self, places: Ints, key: int, run: int) -> Ints:

@@ -30,7 +30,7 @@ _CHAINED_SHARDS = 16
 # agree on a bucket more often.
 _ROOMY_WINDOW_BATCHES = 32
 _FEW_BLOCKS = 32  # in a window. With fewer, the batches are scattered
-_SHORTEST_RUN_BYTES = 2**17
+_SHORTEST_RUN_BYTES = 2**19  # longer than the gaps that a request reads through
 _LARGEST_GUESSED_BATCH = 4096  # sizes up to this are tried against the hash in a refused state
 _CANDIDATE_EDGES = 256  # by quantile, and as many again at equal ratios
 
@@ -79,6 +79,7 @@ class BucketBatches(Items):
         if not is_scanned and window < _FEW_BLOCKS * actual_block and block < actual_block:
             shortest_run = _SHORTEST_RUN_BYTES // catalog.sample_bytes
             run = max(1, shortest_run, int(block / self.items_per_stored_sample))
+            actual_block *= 2  # since the runs do the mixing, and each cut wastes bytes
         return ShuffleSizes(window, min(actual_block, len(self._table.bucket)), run)
 
     def open_filler(self, tools: FillerTools) -> BucketFiller:
