@@ -59,6 +59,8 @@ class SampleStates:
         entries = self._sorted_ids.searchsorted(ids)
         is_new = self._sorted_ids[entries] != ids
         slots = self._sorted_slots[entries]
+        if not is_new.any():  # as after a change of plan
+            return slots
         new_ids = ids[is_new]
         new_slots, self._free_slots = np.split(self._free_slots, [len(new_ids)])
         self.ids[new_slots] = new_ids
