@@ -236,7 +236,7 @@ class RecordCache:
             layout = catalog.origins[row["origin"]].layouts[row["layout"]]
             stop = min(first + length, int(row["count"]))
             pages = range(first // PAGE_RECORDS, ceil_div(stop, PAGE_RECORDS))
-            job = self._pool.submit(self._read, shard, pages, layout, not catalog.remote)
+            job = self._pool.submit(self._read, shard, pages, layout, catalog.local)
             self.requests += 1
             self.requested_bytes += len(pages) * record_pages.page_bytes(layout)
             by_group[RecordGroup(layout, first_alike)].append(
@@ -317,12 +317,12 @@ class RecordCache:
         if len(self._loads) < in_use:
             self._shorten_stretches()
 
-    def _read(self, shard: int, pages: range, layout: RecordLayout, is_local: bool) -> _Stretch:
+    def _read(self, shard: int, pages: range, layout: RecordLayout, may_be_local: bool) -> _Stretch:
         stretch = self._read_once(shard, pages, layout)
         if isinstance(stretch.error, DataError):
             self._indexes.forget(shard)
             stretch = self._read_once(shard, pages, layout)
-        return stretch if is_local else stretch._replace(summary=None)
+        return stretch if may_be_local else stretch._replace(summary=None)
 
     def _read_once(self, shard: int, pages: range, layout: RecordLayout) -> _Stretch:
         opened = self._indexes.get(shard)

@@ -25,8 +25,8 @@ import torch
 from numpy.typing import NDArray
 
 from shardmix.process.pipeline import BatchReport
+from shardmix.process.torch_internals import pin_memory
 from shardmix.storage.base import warn_once
-from shardmix.torch.internals import pin_memory
 from shardmix.util.allocator import keep_freed_memory
 from shardmix.util.arrays import ceil_div
 from shardmix.util.shared_memory import SharedFile, memory_file

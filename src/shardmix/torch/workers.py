@@ -29,10 +29,10 @@ from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.epochs import Position
 from shardmix.plan.plan import Layout
+from shardmix.process import torch_internals
 from shardmix.process.collate import Allocator
 from shardmix.process.pipeline import BatchReport, stream
 from shardmix.storage.deadline import POLL_SECONDS
-from shardmix.torch import internals
 from shardmix.torch.handover import Arena, Bundle, PackedBundle
 from shardmix.util.shared_memory import SharedFile
 from shardmix.util.text import describe_error
@@ -274,7 +274,7 @@ class Workers:
         """Return whether these workers have the samples of a mixture, and none has died."""
         if not self._mixture.reads_like(mixture):
             return False
-        return not self._has_processes or internals.workers_alive(self._bundles)
+        return not self._has_processes or torch_internals.workers_alive(self._bundles)
 
     def batches(
         self, state: StreamState, numbers: range, continues: bool
@@ -356,7 +356,7 @@ class Workers:
         if self._has_processes:
             # torch reports a dead worker from a signal handler, wherever we are.
             with contextlib.suppress(RuntimeError):
-                internals.shut_down_workers(self._bundles)
+                torch_internals.shut_down_workers(self._bundles)
         self._bundles = None
 
 

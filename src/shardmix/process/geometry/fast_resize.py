@@ -98,13 +98,12 @@ def _result_length(axis: _AxisResize, source_length: int) -> int:
 @functools.cache
 def _kernel(bilinear: bool) -> Callable[[Pixels, Size, float, float], Pixels]:
     """Return a function of a batch, the result's size, and the scales of rows and columns."""
-    import torch  # only here, so that `shardmix plan` can open pictures without it
+    # These are imported only here, so that `shardmix plan` can open pictures without torch.
+    import torch
 
-    # These are the operators behind `interpolate`, which takes a size or scales but not both.
-    if bilinear:
-        operator = torch.ops.aten._upsample_bilinear2d_aa.default  # noqa: SLF001
-    else:
-        operator = torch.ops.aten._upsample_bicubic2d_aa.default  # noqa: SLF001
+    from shardmix.process import torch_internals
+
+    operator = torch_internals.antialiased_resize(bilinear)
 
     def resize(batch: Pixels, size: Size, row_scale: float, column_scale: float) -> Pixels:
         return operator(torch.from_numpy(batch), size, False, row_scale, column_scale).numpy()

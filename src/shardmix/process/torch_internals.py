@@ -5,7 +5,15 @@ None has a fallback, so a release of torch that drops one fails here with a clea
 
 from typing import Any
 
+import torch
 from torch.utils.data._utils.pin_memory import pin_memory as _pin_memory
+
+
+def antialiased_resize(bilinear: bool) -> Any:
+    """Return an operator behind `interpolate`, which itself takes a size or scales but not both."""
+    if bilinear:
+        return torch.ops.aten._upsample_bilinear2d_aa.default
+    return torch.ops.aten._upsample_bicubic2d_aa.default
 
 
 def pin_memory(batch: Any) -> Any:
