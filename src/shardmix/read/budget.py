@@ -81,10 +81,13 @@ class Budget:
         lookahead_bytes = samples * 7 // 8 - chunk
         # Only half of the overhang is held at a time, since the subsets end their groups in turn.
         unheld_bytes = int(overhang @ shards.sample_bytes[: len(overhang)]) // 2
+        has_many_groups = unheld_bytes >= window_bytes / 4
         if (window_bytes + unheld_bytes) * lanes <= lookahead_bytes:
             lookahead_bytes += unheld_bytes * lanes * 3 // 2
+        elif has_many_groups:  # all of it is then held at once, in slabs that fragment memory
+            lookahead_bytes = lookahead_bytes * 4 // 5
         # Paused cursors need the room, and so does the bookkeeping of a much longer lookahead.
-        has_room_for_footers = not _has_long_sections(shards) and unheld_bytes < window_bytes / 4
+        has_room_for_footers = not (has_many_groups or _has_long_sections(shards))
         return cls(
             buffered_bytes=samples,
             index_bytes=share * needs_index,
