@@ -79,3 +79,12 @@ def test_copies_of_a_batch_count_once_and_an_unshuffled_mix_has_no_figures(folde
     plan = shardmix.Mixer({"a": tars(folder)}, 64, shuffle=False).plan()
     assert plan["batch_places"] is plan["subsets"][0]["window_places"] is None
     assert "Mixing" not in repr(plan)
+
+
+def test_an_epoch_that_is_shorter_than_a_window_gets_a_cure_that_works(tmp_path):
+    pq.write_table(pa.table({"text": [f"{n:01000}" for n in range(5000)]}), tmp_path / "a.parquet", row_group_size=1000)
+    pq.write_table(pa.table({"text": ["b"] * 200}), tmp_path / "b.parquet")
+    subsets = {name: {"shards": tmp_path / f"{name}.parquet", "weight": 1} for name in "ab"}
+    [warning] = mixing_warnings(shardmix.Mixer(subsets, 64, stop="down").plan())
+    assert "choose a stop rule" in warning and "shuffle_window" not in warning
+    assert not mixing_warnings(shardmix.Mixer(subsets, 64, stop="all_exhausted").plan())

@@ -16,7 +16,7 @@ from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.plan import Batches, Plan
 from shardmix.plan.shuffle import STRANDS, window_of
 from shardmix.read.shards import ShardTable, sample_ids
-from shardmix.util.arrays import Floats, Ints, ceil_div, find_runs, ranges, runs, starts_of
+from shardmix.util.arrays import Bools, Floats, Ints, ceil_div, find_runs, ranges, runs, starts_of
 from shardmix.util.text import first_few
 
 _COUNTED_STEPS = 8
@@ -38,6 +38,7 @@ class Mixing:
         batch_samples: The stored samples in a global batch, on average.
         batch_places: The places that those come from.
         window_places: The places in one lane's window, or 0 for a subset that was not met.
+        is_window_full: Whether `shuffle_window` bounds that window, and not the lane's slice.
         step_lanes: How many lanes a global batch comes from.
         step_samples: The samples that a subset has in a global batch which draws from it.
     """
@@ -45,6 +46,7 @@ class Mixing:
     batch_samples: int
     batch_places: int
     window_places: Ints
+    is_window_full: Bools
     step_lanes: int
     step_samples: Floats
 
@@ -61,6 +63,7 @@ class _Windows(NamedTuple):
 
     places: Ints
     place_items: Ints  # how long a place is, or 1 if the subset is as good as perfectly shuffled
+    is_full: Bools
 
 
 def count_places(
@@ -96,6 +99,7 @@ def count_places(
         batch_samples=round(samples * distinct_batches),
         batch_places=round(places * distinct_batches),
         window_places=windows.places,
+        is_window_full=windows.is_full,
         step_lanes=step_lanes,
         step_samples=step_samples,
     )
@@ -129,7 +133,9 @@ def _windows(shards: ShardTable, batches: Batches) -> _Windows:
         ids = _item_ids(shards, met[row], items)
         counts += np.bincount(row[_first_of_each_place(ids, place_items[row])], None, len(met))
 
-    windows = _Windows(*np.zeros((2, len(shards.subsets)), np.int64))
+    places, lengths = np.zeros((2, len(shards.subsets)), np.int64)
+    windows = _Windows(places, lengths, np.zeros(len(places), bool))
+    windows.is_full[met] = position.length > window
     windows.places[met] = counts
     windows.place_items[met] = np.where(is_perfect, 1, place_items)
     return windows
@@ -175,7 +181,8 @@ def about_mixing(shards: ShardTable, mixing: Mixing) -> Iterator[str]:
     """Say which subsets are poorly mixed, with the cure."""
     by_cure: dict[str, list[int]] = {}
     for subset in mixing.poor_subsets.tolist():
-        by_cure.setdefault(_cause_and_cure(shards, subset), []).append(subset)
+        cure = _cause_and_cure(shards, subset, mixing.is_window_full[subset])
+        by_cure.setdefault(cure, []).append(subset)
     for cure, subsets in by_cure.items():
         names = first_few(repr(shards.subsets[subset].name) for subset in subsets)
         worst = min(subsets, key=lambda subset: mixing.window_places[subset])
@@ -187,10 +194,12 @@ def about_mixing(shards: ShardTable, mixing: Mixing) -> Iterator[str]:
         )
 
 
-def _cause_and_cure(shards: ShardTable, number: int) -> str:
+def _cause_and_cure(shards: ShardTable, number: int, is_window_full: bool) -> str:
     subset = shards.subsets[number]
     catalog = subset.catalog
     larger_window = "raise shuffle_window and buffer_bytes"
+    if not is_window_full:  # it holds all that the lane reads of the subset in this epoch
+        larger_window = "choose a stop rule whose epoch takes more of the subset"
     if shards.layout.is_sequential(subset):
         if catalog.seekable:
             return "The shards are read from their start. Run `shardmix index` and use access: seek"
