@@ -74,6 +74,15 @@ def test_a_proxy_that_a_client_would_go_around_is_refused(server, monkeypatch, k
     assert not server.connections
 
 
+@pytest.mark.parametrize("kind", ["http", "aiohttp", "chain", "s3"])
+def test_a_proxy_that_is_named_after_an_earlier_mix_counts_too(server, monkeypatch, kind):
+    shards, options = source(kind, server)
+    assert everything(shards, storage_options=options) == KEYS
+    monkeypatch.setenv("all_proxy", f"socks5://127.0.0.1:{server.server_port}")
+    with pytest.raises(shardmix.ConfigError, match="all_proxy"):
+        everything(shards, storage_options=options)
+
+
 def test_aws_credentials_are_not_fetched_around_all_proxy(server, tmp_path, monkeypatch):
     (tmp_path / "token").write_text("dummy")
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")

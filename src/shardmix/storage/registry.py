@@ -2,6 +2,7 @@
 
 import os
 import threading
+import urllib.request
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,7 +37,9 @@ def backend_for(url: str, options: StorageOptions, network: Network) -> Backend:
 
     allowed, lacks_options = _allowed_options(url, options)
     process = os.getpid()
-    key = (process, urls.root_of(url), repr((allowed, lacks_options, network)))
+    # A backend keeps the proxies that it found, and the environment may name others by now.
+    proxies = urllib.request.getproxies()
+    key = (process, urls.root_of(url), repr((allowed, lacks_options, network, proxies)))
     with _locks.setdefault(process, threading.Lock()):
         if key not in _backends:
             backend = _new_backend(url, allowed, network)
