@@ -152,9 +152,8 @@ class BatchReader:
 
     def _start_prefetching(self, plan: Plan) -> PrefetchThread:
         budget = self._budget.with_longer_lookahead(plan.lookahead_windows())
-        # After a change the first batches are in the buffer, so they need no haste. A scan passes
-        # a whole window on its way to the first batch, and must know what to keep of it.
-        is_hurried = not (self._has_changed_plan or self._shards.is_scanned.any())
+        # After a change the first batches are in the buffer, so they need no haste.
+        is_hurried = self._shards.can_hurry and not self._has_changed_plan
         first_samples = budget.chunk_samples if self._has_changed_plan else 1
         chunks_at_once = self._planned_at_once // budget.chunk_samples
         # Little is planned beyond the place where the next change is expected.

@@ -1,6 +1,8 @@
 """Divides `buffer_bytes` among the things that reading holds in memory."""
 
+import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -8,11 +10,12 @@ from shardmix.catalog.catalog import SMALL_UNIT_BYTES
 from shardmix.plan.shuffle import STRANDS, shortest_strand
 from shardmix.read.shards import Access, ShardTable
 from shardmix.storage.storage import PIECE_BYTES
-from shardmix.util.arrays import Floats, Ints, ceil_div
+from shardmix.util.arrays import Floats, Ints, IntsLike, ceil_div
 
 CHUNK_SAMPLES = 2**14  # are planned and located together, so that numpy's work outweighs Python's
 _SMALLEST_CHUNK = 2**22
 _LONGEST_STRETCH = 8
+_LONG_SECTION = 1 / 16  # A section is long if it holds more than this part of a shuffle window.
 _SMALLEST_REQUEST = 2**16
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, SMALL_UNIT_BYTES
 # Even the smallest buffer allows this much, which then counts as working memory.
@@ -87,7 +90,7 @@ class Budget:
         elif has_many_groups:  # all of it is then held at once, in slabs that fragment memory
             lookahead_bytes = lookahead_bytes * 4 // 5
         # Paused cursors need the room, and so does the bookkeeping of a much longer lookahead.
-        has_room_for_footers = not (has_many_groups or _has_long_sections(shards))
+        has_room_for_footers = not (has_many_groups or _may_pause_cursors(shards))
         return cls(
             buffered_bytes=samples,
             index_bytes=share * needs_index,
@@ -160,7 +163,7 @@ class Budget:
         """How much a cursor decodes at a time."""
         return _clip(self._site_bytes // 4, _SMALLEST_BLOCK, _LARGEST_BLOCK)
 
-    @property
+    @functools.cached_property
     def whole_section_bytes(self) -> int:
         """The size up to which a section is decoded whole, rather than have a cursor paused in it.
 
@@ -168,6 +171,17 @@ class Budget:
         """
         can_pause = 2 * _LARGEST_BLOCK * self.cursor_sites.sum() <= self.paused_cursor_bytes
         return self.block_bytes if can_pause else _LARGEST_BLOCK
+
+    def is_long_section(
+        self, shards: ShardTable, catalog: IntsLike, samples: IntsLike, sample_bytes: IntsLike
+    ) -> Any:
+        """Tell whether a cursor stops inside a catalog's section of so many samples.
+
+        Otherwise it reads the section whole. Given arrays, this answers for each of their entries.
+        """
+        is_sequential = shards.catalog_access[catalog] == Access.SEQUENTIAL
+        is_large = samples * sample_bytes > self.whole_section_bytes
+        return is_sequential | (is_large & (samples > shards.window_span[catalog] * _LONG_SECTION))
 
     def scan_request(self, access: int) -> int:
         """Return the size of the requests of a cursor that may be paused, holding one or more."""
@@ -214,7 +228,8 @@ def _overhang(shards: ShardTable) -> Ints:
     return group * (shards.window[: len(group)] <= 4 * group)
 
 
-def _has_long_sections(shards: ShardTable) -> bool:
+def _may_pause_cursors(shards: ShardTable) -> bool:
+    """Tell whether any section is too large to be decoded whole, however many sites there are."""
     units = [catalog.decode_unit.samples * catalog.sample_bytes for catalog in shards.catalogs]
     return Access.SEQUENTIAL in shards.access or max(units) > _LARGEST_BLOCK
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardmix.catalog.catalog import Catalog
 from shardmix.formats.base import OFFSET, SIZE
 from shardmix.read.shards import ShardTable, shard_of
 from shardmix.util.arrays import Bools, Floats, Ints, runs, starts_of
@@ -55,6 +56,14 @@ def allowed_gaps(shards: ShardTable, picked_bytes: Floats) -> Ints:
     unpicked_bytes = shards.most_by_catalog(shards.sample_bytes) - picked_bytes
     skips_much = shards.picks_fields & (unpicked_bytes > FIELD_GAP)
     return np.where(shards.most_by_catalog(shards.has_gaps) & ~skips_much, SELECTION_GAP, FIELD_GAP)
+
+
+def column_gap(catalog: Catalog) -> int:
+    """Return the bytes of unwanted columns that a cursor's request reads through.
+
+    A join's columns are small beside the samples that they go with, and requests are not.
+    """
+    return SELECTION_GAP if catalog.join else 0
 
 
 def due_with_neighbours(spans: SampleSpans, is_due: Bools, longest: int) -> tuple[Ints, Ints]:

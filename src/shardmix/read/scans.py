@@ -21,7 +21,7 @@ from shardmix.read.budget import Budget
 from shardmix.read.buffer import ReadBuffer
 from shardmix.read.fetcher import AT_ONCE, Turn
 from shardmix.read.inline_runner import InlineRunner
-from shardmix.read.merging import SELECTION_GAP
+from shardmix.read.merging import column_gap
 from shardmix.read.pooled_runner import PooledRunner
 from shardmix.read.scan import PausedScans, Scan
 from shardmix.read.scan_runner import Move, ScanRunner
@@ -31,7 +31,6 @@ from shardmix.util.arrays import Ints, places_by_value, runs
 from shardmix.util.threads import Job, ThreadPool, in_order
 
 _FOOTER_THREADS = 2
-LONG_SECTION = 1 / 16  # A section is long if it holds more than this part of a shuffle window.
 _KEPT_FOR_SUBSTITUTES = 1 / 8  # of the buffer
 
 
@@ -63,10 +62,7 @@ class ScanFetcher:
         # A thread that is inside pyarrow when the interpreter ends takes the process down.
         pools = [self._opening_pool, *self._pooled.pools, *self._inline.pools]
         self._stop_threads = weakref.finalize(self, _stop, shards, pools)
-        # For each catalog: the stored samples that a window spans, and the part that is selected.
-        self._window_span = shards.most_by_catalog(shards.window * shards.spread)
-        self._selected_share = np.bincount(shards.catalog_of, 1 / shards.spread)
-        self._whole_section_bytes = budget.whole_section_bytes
+        self._selected_share = np.bincount(shards.catalog_of, 1 / shards.spread)  # by catalog
         self._kept_sections: deque[Ints] = deque()  # as slots in the buffer
 
     def look_up(self, ids: Ints) -> ScanLookup:
@@ -105,8 +101,10 @@ class ScanFetcher:
                 self._buffer.fail(due[number], shard)
                 continue
             indexes = self._without_unreadable(shard, index_of(due[number]))
+            catalog = shard.catalog_number
             for start, stop in self._spans_with(shard, indexes):
-                if self._is_long(shard, stop - start):
+                sample_bytes = self._open_shards.sample_bytes(shard)
+                if self._budget.is_long_section(self._shards, catalog, stop - start, sample_bytes):
                     inside = indexes[slice(*indexes.searchsorted([start, stop]))]
                     yield from self._long_moves(shard, start, stop, inside, turn)
                 else:
@@ -130,7 +128,7 @@ class ScanFetcher:
 
     def _spans_with(self, shard: ScanShard, indexes: Ints) -> list[tuple[int, int]]:
         """Return the sections that have some indexes. Short neighbours are joined, to save work."""
-        most_samples = self._whole_section_bytes / self._open_shards.sample_bytes(shard)
+        most_samples = self._budget.whole_section_bytes / self._open_shards.sample_bytes(shard)
         spans: list[tuple[int, int]] = []
         for start, stop in shard.sections_with(indexes):
             if spans and spans[-1][1] == start and stop - spans[-1][0] <= most_samples:
@@ -173,13 +171,6 @@ class ScanFetcher:
             moves[-1] = moves[-1]._replace(stop=stop)
         yield from moves
 
-    def _is_long(self, shard: ScanShard, samples: int) -> bool:
-        """Tell whether a cursor should stop in a section of so many samples, or read it whole."""
-        if self._shards.catalog_access[shard.catalog_number] == Access.SEQUENTIAL:
-            return True
-        block_samples = self._whole_section_bytes / self._open_shards.sample_bytes(shard)
-        return samples > max(block_samples, self._window_span[shard.catalog_number] * LONG_SECTION)
-
     def _is_worth_finishing(self, shard: ScanShard, start: int, stop: int, turn: Turn) -> bool:
         """Tell whether the lookahead has about all the rest of a section."""
         if not self._runner_of(shard).finishes_sections:
@@ -194,10 +185,9 @@ class ScanFetcher:
     def _new_scan(self, shard: ScanShard, first: int, last: int, is_long: bool) -> Scan:
         options = ScanOptions(
             pick=shard.pick,
-            block_bytes=self._whole_section_bytes,
+            block_bytes=self._budget.whole_section_bytes,
             sample_bytes=self._open_shards.sample_bytes(shard),
-            # A join's columns are small beside the samples that they go with, and requests are not.
-            gap_bytes=SELECTION_GAP if shard.catalog.join else 0,
+            gap_bytes=column_gap(shard.catalog),
             on_progress=self._shards.monitor.raise_if_stopped,
         )
         if is_long:  # it may be paused, and then holds a block and a request

@@ -111,6 +111,7 @@ class ShardTable:
         window: The stored samples in one of its shuffle windows.
         block: The same in one of its blocks.
         has_gaps: Whether unwanted samples lie between those that are read together.
+        window_span: For each catalog, the most stored samples that a window is spread over.
     """
 
     def __init__(self, mixture: Mixture, layout: Layout, monitor: Monitor) -> None:
@@ -179,6 +180,7 @@ class ShardTable:
         item_sizes = np.array([self.layout.sizes[subset.name][:2] for subset in subsets]).T
         self.window, self.block = np.ceil(item_sizes * samples_per_item).astype(np.int64)
         self.has_gaps = (self.spread > 1) | (samples_per_item > 1)
+        self.window_span = self.most_by_catalog(self.window * self.spread)
 
     @property
     def is_buffered(self) -> Bools:
@@ -189,6 +191,14 @@ class ShardTable:
     def is_scanned(self) -> Bools:
         """Tell for each source whether it is read by cursors."""
         return self.access >= Access.SEQUENTIAL
+
+    @property
+    def can_hurry(self) -> bool:
+        """Whether the first chunk may be fetched alone, before the lookahead is full.
+
+        A scan passes a whole window on its way to the first batch, and must know what to keep.
+        """
+        return not self.is_scanned.any()
 
     def most_by_catalog(self, values: Any) -> Any:
         """Given a value for each source, return the largest among each catalog's sources."""

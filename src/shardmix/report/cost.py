@@ -19,7 +19,6 @@ from shardmix.plan.shuffle import GROUP_SHARDS
 from shardmix.read.batches import PLANNED_BYTES
 from shardmix.read.budget import Budget, strands
 from shardmix.read.scan_shards import SAMPLE_OVERHEAD
-from shardmix.read.scans import LONG_SECTION
 from shardmix.read.shards import Access, ShardTable
 from shardmix.report.dry_run import DryRun, Traffic
 from shardmix.report.range_traffic import RangeCounter
@@ -178,12 +177,13 @@ class CostModel:
 
     @functools.cached_property
     def _has_long_sections(self) -> Bools:
-        """Tell for each source whether its cursors stop inside row groups."""
+        """Tell for each source whether its cursors stop inside its usual sections."""
         shards = self.shards
-        rows = np.array([catalog.decode_unit.samples for catalog in shards.catalogs])
-        window_span = shards.most_by_catalog(shards.window * shards.spread)[shards.catalog_of]
-        whole_rows = self.budget.whole_section_bytes / shards.sample_bytes
-        return rows[shards.catalog_of] > np.maximum(whole_rows, window_span * LONG_SECTION)
+        units = np.array([catalog.decode_unit.samples for catalog in shards.catalogs])
+        is_long: Bools = self.budget.is_long_section(
+            shards, shards.catalog_of, units[shards.catalog_of], shards.sample_bytes
+        )
+        return is_long
 
     def _partner_files(self, samples: Ints) -> Traffic:
         """Return the traffic for the lists of partners, one for each shard that a join meets."""
@@ -254,7 +254,7 @@ class CostModel:
         if shards.access[source] == Access.SEQUENTIAL:
             unit = stored / len(catalog.rows) / 2
         passed = delivered
-        is_long = shards.access[source] == Access.SEQUENTIAL or self._has_long_sections[source]
+        is_long = self._has_long_sections[source]
         if unit:
             # A short section is read again by each window that has a part of it. In a long one,
             # a cursor that could not stay paused starts again, and what it had fetched is lost.

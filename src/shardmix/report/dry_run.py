@@ -84,7 +84,7 @@ class DryRun:
         self._chunks: list[_Chunk] = []
         # For each chunk whose lookahead is known: the last chunk in it.
         self._last_chunks: list[int] = []
-        if not shards.is_scanned.any():  # The reader hurries, and fetches its first chunk alone.
+        if shards.can_hurry:
             self._last_chunks.append(0)
         sizes: list[tuple[int, float]] = []  # the samples and the bytes of each chunk
         for chunk in _chunks_of(shards, plan, budget):

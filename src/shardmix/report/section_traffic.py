@@ -13,7 +13,7 @@ from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.measuring import USUAL_PACKING
 from shardmix.errors import ShardmixError
 from shardmix.read.budget import Budget
-from shardmix.read.merging import SELECTION_GAP
+from shardmix.read.merging import column_gap
 from shardmix.read.shards import ShardTable, index_of, sample_ids, shard_of
 from shardmix.report.dry_run import Traffic
 from shardmix.report.examples import by_example
@@ -55,7 +55,9 @@ def _fetched_bytes(catalog: Catalog) -> tuple[float, bool]:
     """Return what is fetched for a row, and whether one request can have several row groups."""
     unit = catalog.decode_unit
     whole = file_bytes(catalog)
-    if catalog.join and (whole - unit.file_bytes) * unit.samples <= SELECTION_GAP:
+    unpicked_bytes = (whole - unit.file_bytes) * unit.samples
+    gap = column_gap(catalog)
+    if gap and unpicked_bytes <= gap:
         return whole, True
     return unit.file_bytes, unit.file_bytes >= _NEARLY_ALL * whole
 
