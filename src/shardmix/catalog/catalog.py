@@ -43,7 +43,8 @@ class DecodeUnit(NamedTuple):
     The first shard stands for all.
 
     Args:
-        samples: How many a unit usually has, or 0 if any sample can be decoded by itself.
+        samples: How many a unit usually has. It is 0 if any sample can be decoded by itself, so
+            that all that is wasted by the unit comes out as 0.
         least_samples: Smaller groups are decoded with their neighbours, up to so many samples.
         file_bytes: What the picked fields of one of its samples take in the file.
         growth: How many times larger those are once decoded than the file's metadata says. It
@@ -61,6 +62,11 @@ class DecodeUnit(NamedTuple):
     def uncut_block(self) -> int:
         """The samples in the shortest block that may end inside a unit, and waste its rest."""
         return _UNITS_IN_UNCUT_BLOCK * self.samples
+
+    @property
+    def block_step(self) -> int:
+        """A block should end after a multiple of so many samples of a shard. If 0, anywhere."""
+        return self.step or self.uncut_block
 
 
 SINGLE_SAMPLES = DecodeUnit(samples=0, least_samples=1, file_bytes=0.0, growth=1)
@@ -114,19 +120,28 @@ class Catalog:
         return samples if samples * self.sample_bytes <= SMALL_UNIT_BYTES else 0
 
     @property
+    def is_always_scanned(self) -> bool:
+        """Whether no index could give the bytes of a single sample, so that only cursors can."""
+        return not self.format.needs_offsets
+
+    @property
+    def is_scanned(self) -> bool:
+        """Whether a remote copy would be read by cursors. The order may go by this."""
+        return self.sequential or self.is_always_scanned
+
+    @property
     def is_read_from_start(self) -> bool:
         return self.sequential and not self.is_indexed_on_the_way
 
     @property
     def needs_long_reads(self) -> bool:
         """Whether samples would be cheap only beside their neighbours, if they were remote."""
-        is_scanned = self.sequential or self.decode_unit.samples > 0
-        return is_scanned or self.sample_bytes < _LARGE_SAMPLE_BYTES
+        return self.is_scanned or self.sample_bytes < _LARGE_SAMPLE_BYTES
 
     @property
     def is_buffered(self) -> bool:
         """Whether samples are read ahead, and so are cheap only beside their neighbours."""
-        return self.remote or self.is_read_from_start or self.decode_unit.samples > 0
+        return self.remote or self.is_read_from_start or self.is_always_scanned
 
     @property
     def read_joins(self) -> list["Join"]:

@@ -80,7 +80,7 @@ def _mixed_subset(
         sample_bytes=int((catalog.sample_bytes + partner_bytes) * shape.read_factor),
         samples_per_item=shape.samples_per_item,
         item_span=shape.item_span,
-        always_scanned=not catalog.format.needs_offsets,
+        always_scanned=catalog.is_always_scanned,
         block_lengths=shape.block_lengths,
         has_buckets=shape.has_buckets,
         catalog=catalog,

@@ -174,7 +174,7 @@ def _listed_length(shard: Shard) -> int:
 def _picked_share(catalog: Catalog) -> float:
     """Estimate which part of a shard's length is read, as the catalog's first shard has it."""
     row = catalog.rows[catalog.first_shard]
-    if not catalog.decode_unit.samples or row["length"] <= 0:
+    if not catalog.format.reads_fields_separately or row["length"] <= 0:
         return 1.0
     picked = catalog.sample_bytes / catalog.decode_unit.growth * row["count"]
     return min(1.0, float(picked / row["length"]))

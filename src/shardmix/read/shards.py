@@ -290,7 +290,7 @@ class ShardTable:
 
 
 def _access(catalog: Catalog, is_sequential: bool) -> Access:
-    if not catalog.format.needs_offsets:
+    if catalog.is_always_scanned:
         return Access.SECTIONS
     if is_sequential and not catalog.is_indexed_on_the_way:
         return Access.SEQUENTIAL

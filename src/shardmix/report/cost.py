@@ -255,7 +255,7 @@ class CostModel:
             unit = stored / len(catalog.rows) / 2
         passed = delivered
         is_long = self._has_long_sections[source]
-        if unit:
+        if shards.is_scanned[source]:
             # A short section is read again by each window that has a part of it. In a long one,
             # a cursor that could not stay paused starts again, and what it had fetched is lost.
             restarts = unit / window * is_cut
@@ -268,7 +268,7 @@ class CostModel:
         passed_bytes = passed * catalog.sample_bytes
         if not catalog.remote:
             return Traffic(passed_bytes=passed_bytes)
-        if decode_unit.samples:
+        if shards.access[source] == Access.SECTIONS:
             size = passed * decode_unit.file_bytes
             requests = max(passed / unit, size / self._fetch_bytes * is_long)
         else:

@@ -15,7 +15,7 @@ import numpy as np
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.plan import Batches, Plan
 from shardmix.plan.shuffle import STRANDS, window_of
-from shardmix.read.shards import ShardTable, sample_ids
+from shardmix.read.shards import Access, ShardTable, sample_ids
 from shardmix.util.arrays import Bools, Floats, Ints, ceil_div, find_runs, ranges, runs, starts_of
 from shardmix.util.text import first_few
 
@@ -209,6 +209,6 @@ def _cause_and_cure(shards: ShardTable, number: int, is_window_full: bool) -> st
         )
     if catalog.read_joins:
         return "A join keeps long stretches together. Store its fields in the subset's own shards"
-    if catalog.decode_unit.samples:
+    if shards.access[number] == Access.SECTIONS:
         return f"Row groups are kept together. Write smaller row groups, or {larger_window}"
     return f"The shuffle window is short. To lengthen it, {larger_window}"

@@ -70,13 +70,10 @@ class BucketBatches(Items):
     def with_blocks_near(self, window: int, block: float) -> ShuffleSizes:
         """Make a block several batches of each bucket, and scatter those if that is too long."""
         catalog = self.catalog
-        by_row_groups = catalog.decode_unit.uncut_block * self.items_per_stored_sample
-        actual_block = int(
-            max(block, by_row_groups, self.min_uncut_block(catalog.needs_long_reads))
-        )
+        by_units = catalog.decode_unit.uncut_block * self.items_per_stored_sample
+        actual_block = int(max(block, by_units, self.min_uncut_block(catalog.needs_long_reads)))
         run = 0
-        is_scanned = catalog.sequential or catalog.decode_unit.samples
-        if not is_scanned and window < _FEW_BLOCKS * actual_block and block < actual_block:
+        if not catalog.is_scanned and window < _FEW_BLOCKS * actual_block and block < actual_block:
             shortest_run = _SHORTEST_RUN_BYTES // catalog.sample_bytes
             run = max(1, shortest_run, int(block / self.items_per_stored_sample))
             actual_block *= 2  # since the runs do the mixing, and each cut wastes bytes

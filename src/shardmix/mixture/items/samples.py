@@ -20,12 +20,11 @@ class Samples(Items):
         return ItemShape(self.selected.counts, block_lengths=self._block_lengths)
 
     def with_blocks_near(self, window: int, block: float) -> ShuffleSizes:
-        """Make a block a whole number of row groups, if the shards have those."""
-        unit = self.catalog.decode_unit
-        if not unit.samples:
+        """Make a block end where a unit of decoding does, unless it may end anywhere."""
+        step = self.catalog.decode_unit.block_step
+        if not step:
             return ShuffleSizes(window, max(1, int(block)))
         density = self._density_in_blocks(max(1, int(block)))
-        step = unit.step or unit.uncut_block
         run = max(1, int(block / density) // step) * step
         run = min(run, int(self.catalog.rows["count"].max()))
         return ShuffleSizes(window, max(1, int(run * density)), run)
