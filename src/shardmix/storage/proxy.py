@@ -16,6 +16,10 @@ from shardmix.storage.transport import Server, basic_login
 from shardmix.util import urls
 from shardmix.util.text import printable
 
+PROXY_VARIABLES = (
+    *("http_proxy", "https_proxy", "all_proxy", "no_proxy"),
+    *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY"),
+)
 _PROTOCOLS_WITHOUT_NETWORK = (
     "memory",
     "file",

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import urllib.request
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from shardmix.storage.filesystem import Filesystem
 from shardmix.storage.fsspec_http import FsspecTransport, configured_options, headers_in
 from shardmix.storage.http import Http
 from shardmix.storage.hub import Hub
+from shardmix.storage.proxy import PROXY_VARIABLES
 from shardmix.storage.s3 import S3
 from shardmix.storage.socket_transport import SocketTransport
 from shardmix.util import urls
@@ -38,7 +38,7 @@ def backend_for(url: str, options: StorageOptions, network: Network) -> Backend:
     allowed, lacks_options = _allowed_options(url, options)
     process = os.getpid()
     # A backend keeps the proxies that it found, and the environment may name others by now.
-    proxies = urllib.request.getproxies()
+    proxies = [os.environ.get(name) for name in PROXY_VARIABLES]
     key = (process, urls.root_of(url), repr((allowed, lacks_options, network, proxies)))
     with _locks.setdefault(process, threading.Lock()):
         if key not in _backends:
