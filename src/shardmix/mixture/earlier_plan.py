@@ -236,7 +236,7 @@ def _earlier_spec(subset: MixedSubset, earlier: EarlierData) -> SubsetSpec:
         earlier.sequential,
         subset.sample_bytes,
         samples_per_item=subset.samples_per_item,
-        has_buckets=subset.has_buckets,
+        places_per_step=subset.places_per_step,
     )
 
 

@@ -82,7 +82,7 @@ def _mixed_subset(
         item_span=shape.item_span,
         always_scanned=catalog.is_always_scanned,
         block_lengths=shape.block_lengths,
-        has_buckets=shape.has_buckets,
+        places_per_step=shape.places_per_step,
         catalog=catalog,
         items=items,
         sample_settings=settings.for_samples_of(catalog.name),

@@ -76,6 +76,14 @@ class BucketTable:
         return int(self.starts.searchsorted(sample, "right")) - 1
 
 
+def places_per_step(is_sliced: bool, ranks: int) -> int:
+    """Return how far one step of so many synced ranks advances the clock that they agree by.
+
+    Each rank of a step draws from a slice of its own, or else all draw from the whole pass.
+    """
+    return 1 if is_sliced else ranks
+
+
 class BucketFiller(Filler):
     """Fills the batches of a subset in buckets. Each shuffle window is a pool."""
 

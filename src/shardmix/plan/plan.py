@@ -132,10 +132,7 @@ def _order_of(subset: SubsetSpec, rules: Rules, layout: Layout) -> Order:
         and subset.sample_bytes > 0
         and is_sliced(subset.size, subset.samples_per_item, sizes.window, sequential, layout.lanes)
     )
-    places_per_step = 0
-    if rules.sync_ranks and subset.has_buckets:
-        # Each rank of a step draws from a slice of its own, or else all draw from the whole pass.
-        places_per_step = 1 if sliced else layout.group_size
+    places_per_step = subset.places_per_step(sliced, layout.group_size) if rules.sync_ranks else 0
     return subset.order(sizes, layout.version, sequential, sliced, places_per_step)
 
 

@@ -49,6 +49,11 @@ class Rules:
     scales: Callable[[int], tuple[Scale, ...]] | None  # gives the scales of an epoch
 
 
+def without_clock(is_sliced: bool, ranks: int) -> int:
+    """The `SubsetSpec.places_per_step` of items that synced ranks need not agree on."""
+    return 0
+
+
 @dataclass(frozen=True, eq=False)
 class SubsetSpec:
     """One subset, as the plan sees it: shards with counts of items.
@@ -66,7 +71,8 @@ class SubsetSpec:
         always_scanned: Whether it is decoded in stored order even if it is not `sequential`.
         block_lengths: Given some shards and a `ShuffleSizes.run`, it returns the items in each of
             their blocks, shard after shard. None if blocks are cut anywhere.
-        has_buckets: Whether each item is a batch of one bucket, on which ranks may have to agree.
+        places_per_step: Given whether a pass is sliced and how many ranks are synced, it returns
+            `Order.places_per_step`.
     """
 
     name: str
@@ -78,7 +84,7 @@ class SubsetSpec:
     item_span: int = 0
     always_scanned: bool = False
     block_lengths: Callable[[Ints, int], Ints] | None = None
-    has_buckets: bool = False
+    places_per_step: Callable[[bool, int], int] = without_clock
 
     @cached_property
     def size(self) -> int:

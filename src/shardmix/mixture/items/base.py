@@ -15,6 +15,7 @@ from shardmix.catalog.selecting.selection import SampleSet
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.plan.pools import Contents, Filler
 from shardmix.plan.shuffle import ShuffleSizes
+from shardmix.plan.spec import without_clock
 from shardmix.util.arrays import Ints, find_runs, starts_of
 
 # A substitute from a sequential shard is one of its first samples, which are cheap to reach.
@@ -39,7 +40,7 @@ class ItemShape(NamedTuple):
     item_span: int = 0
     overlap: int = 0  # so many neighbouring items have their samples among each other
     block_lengths: Callable[[Ints, int], Ints] | None = None
-    has_buckets: bool = False
+    places_per_step: Callable[[bool, int], int] = without_clock
     batch_size: int | None = None  # the items in a batch, if that is not for the user to say
     read_factor: float = 1  # the size of the samples that are read, over that of the mean sample
 

@@ -17,7 +17,7 @@ from shardmix.mixture.items.base import (
     ReportRow,
 )
 from shardmix.mixture.items.lengths import LengthScan, LengthTotals
-from shardmix.plan.buckets import BucketFiller, BucketTable
+from shardmix.plan.buckets import BucketFiller, BucketTable, places_per_step
 from shardmix.plan.scattering import Scattering
 from shardmix.plan.shuffle import ShuffleSizes
 from shardmix.storage.storage import digest
@@ -60,7 +60,7 @@ class BucketBatches(Items):
             # A batch of the rarest bucket is spread the widest.
             item_span=len(chain) // int(batch_counts.min()),
             overlap=len(batch_counts),
-            has_buckets=True,
+            places_per_step=places_per_step,
             batch_size=1,
         )
 
