@@ -17,7 +17,8 @@ takes three steps:
 3. Which item is at that position? `Shuffle` (shuffle.py) permutes *blocks* of neighbouring items,
    so that reads are long, and then the items of each *window*, so that batches are mixed. Both are
    Feistel permutations (randomness.py), which can be evaluated at any one position. Blocks that
-   are cut at row groups differ in length, and need a table (cut_blocks.py).
+   are cut at row groups differ in length, and need a table (cut_blocks.py). Before all that, a
+   pass lays the shards end to end in a new order (shard_lines.py).
 
 An item that is not a sample gets its samples from a `Filler` (pools.py), which deals them anew in
 each pass. buckets.py and packing.py have the arithmetic. Rows need the stored lengths, so it is the

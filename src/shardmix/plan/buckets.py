@@ -104,17 +104,18 @@ class BucketFiller(Filler):
         table = self._table
         window_key = random_keys([window])
         order = shuffle.orders[window.order]
-        is_scattered = order.run and order.sliced and not order.sequential
+        run = order.sizes.run
+        is_scattered = run and order.sliced and not order.sequential
         batches = shuffle.items_at(positions_in([window]))
         if is_scattered:
-            batches = self._scattering.batches_at(batches, window.key, order.run)
+            batches = self._scattering.batches_at(batches, window.key, run)
         batches = _shuffle_within(table.bucket[batches], batches, derive(window_key, _BATCH_ORDER))
         buckets = table.bucket[batches]
         counts = table.sample_count[batches]
 
         samples = ranges(table.first_sample[batches], counts)
         if is_scattered:
-            samples = self._scattering.samples_at(samples, window.key, order.run)
+            samples = self._scattering.samples_at(samples, window.key, run)
         sample_buckets = np.repeat(buckets, counts)
         samples = _shuffle_within(sample_buckets, samples, derive(window_key, _SAMPLE_ORDER))
         starts = starts_of(counts)[:-1]

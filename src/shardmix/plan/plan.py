@@ -353,13 +353,14 @@ class Plan:
         passes = self._change.passes if self._change else {}
         windows = [1.0]
         for subset, order, share in zip(spec.subsets, self._shuffle.orders, spec.largest_shares):
+            window = order.sizes.window
             # A carried pass keeps its old window, which may last longer than the new one.
             if order.sequential and share > 0 and subset.name in passes:
-                windows += [part.sizes.window / order.window for part in passes[subset.name].parts]
+                windows += [part.sizes.window / window for part in passes[subset.name].parts]
             # A scan comes to an item's first samples before the item is due.
             if subset.item_span and (order.sequential or subset.always_scanned):
                 strands = STRANDS if order.sequential else 1
-                windows.append(2 + subset.item_span * strands / order.window)
+                windows.append(2 + subset.item_span * strands / window)
         return max(windows)
 
     def passes_at(self, batch: int) -> dict[str, Pass]:

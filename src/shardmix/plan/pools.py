@@ -162,7 +162,7 @@ class Filler(ABC):
 
     def largest_pool(self, order: Order) -> int:
         """Return the most items that a pool of this order has."""
-        return order.window if order.sliced else order.size
+        return order.sizes.window if order.sliced else order.size
 
     def find_pools(self, shuffle: Shuffle, position: PassPosition) -> PoolPlaces:
         """Return the pool of each position. They are all of one order."""

@@ -11,7 +11,7 @@ from shardmix.plan.carried import CarriedPasses
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.passes import Change, Part, Pass
 from shardmix.plan.randomness import derive, key_of
-from shardmix.plan.shuffle import Order, PassPosition, ShuffleSizes
+from shardmix.plan.shuffle import Order, PassPosition
 from shardmix.plan.slices import Slices
 from shardmix.util.arrays import Hashes, Ints, ceil_div, runs, sorted_distinct
 
@@ -243,7 +243,7 @@ class PassLocator:
         return Part(
             shards=_all_shards(order),
             key=key,
-            sizes=ShuffleSizes(order.window, order.block, order.run),
+            sizes=order.sizes,
             sequential=order.sequential,
             edges=edges,
             left=intervals.table(first_unused, end - first_unused, lanes),

@@ -38,6 +38,11 @@ def uniform(keys: Hashes, size: IntsLike) -> Ints:
     return ((keys >> np.uint64(12)).astype(np.int64) * 2.0**-52 * size).astype(np.int64)
 
 
+def permutation(key: int, number: int, size: int) -> Ints:
+    """Return the whole of the `number`-th permutation of ``range(size)`` that a key gives."""
+    return np.argsort(derive(derive(np.array([key], np.uint64), number), np.arange(size)))
+
+
 def permute(index: Ints, size: Ints, keys: Hashes) -> Ints:
     """Return where each index lands in a random permutation of ``range(size)``.
 

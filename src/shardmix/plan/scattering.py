@@ -13,7 +13,7 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from shardmix.plan.randomness import derive
+from shardmix.plan.randomness import permutation
 from shardmix.util.arrays import Ints, ceil_div, find_runs, places_by_value, starts_of
 
 MOST_CELLS = 2**16  # runs times buckets in one chain. Runs are made longer to keep to it
@@ -95,8 +95,7 @@ class Scattering:
             [first + self._stored[first:last].searchsorted(edges) for first, last in buckets]
         )
 
-        chain_key = derive(np.array([key], np.uint64), number)
-        order = np.argsort(derive(chain_key, np.arange(len(edges) - 1)))
+        order = permutation(key, number, len(edges) - 1)
         sizes = np.diff(firsts, axis=1)[:, order]
         cell_starts = firsts[:, :1] + sizes.cumsum(axis=1) - sizes
         return _Chain(len(order), cell_starts.ravel(), (firsts[:, order] - cell_starts).ravel())

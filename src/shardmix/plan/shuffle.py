@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from cachetools import LRUCache
 
 from shardmix.plan.cut_blocks import CutBlocks, Cuts
 from shardmix.plan.randomness import derive, permute, uniform
+from shardmix.plan.shard_lines import ShardLines
 from shardmix.util.arrays import (
     Hashes,
     Ints,
@@ -67,12 +67,10 @@ class Order(NamedTuple):
 
     counts: Ints  # the items in each shard
     size: int  # their sum
-    window: int
-    block: int
+    sizes: ShuffleSizes
     sequential: bool  # whether shards are read from their start, and so must stay whole
     sliced: bool  # False for a perfect shuffle, which has neither blocks nor windows
     version: int
-    run: int = 0  # see `ShuffleSizes`
     cuts: Cuts | None = None  # if the blocks are not all of one length
     starts_small: bool = False  # whether a segment's first window is split, for a quick start
     # How far one training step advances `PassPosition.clock`, or 0 if ranks need not agree.
@@ -160,11 +158,12 @@ class Shuffle:
         self.orders = orders
         self.enabled = enabled
         self._size = np.array([order.size for order in orders])
-        self._window = np.array([order.window for order in orders])
-        self._block = np.array([order.block for order in orders])
+        self._window = np.array([order.sizes.window for order in orders])
+        self._block = np.array([order.sizes.block for order in orders])
         self._sliced = np.array([order.sliced for order in orders])
         self._is_cut = np.array([order.cuts is not None for order in orders])
-        self._cut_blocks = CutBlocks([order.cuts for order in orders])
+        self._shard_lines = ShardLines([order.counts for order in orders])
+        self._cut_blocks = CutBlocks([order.cuts for order in orders], self._shard_lines)
         self._starts_small = np.array([order.starts_small for order in orders])
         self._has_parts = any(order.shard_starts is not None for order in orders)
 
@@ -176,8 +175,6 @@ class Shuffle:
         # Other orders than sequential ones have a single strand.
         min_strand = shortest_strand(self._window, shard_size)
         self._min_strand = np.where(sequential, min_strand, self._size + 1)
-        self._shard_layouts: LRUCache[tuple[int, int], tuple[Ints, Ints]]
-        self._shard_layouts = LRUCache(2 * len(orders) + 8)  # a call may span two passes
 
     def items_at(self, position: PassPosition) -> Ints:
         """Return the item at each position, by its number in its subset's stored order.
@@ -282,22 +279,10 @@ class Shuffle:
         """Renumber items, in place, from their pass's order of shards to the stored order."""
         run_starts, run_lengths = runs(keys, order)
         for start, length in zip(run_starts.tolist(), run_lengths.tolist()):
-            shard_ends, shifts = self._shard_layout(int(order[start]), keys[start : start + 1])
+            line = self._shard_lines.of(int(order[start]), int(keys[start]), _SHARDS)
             run = items[start : start + length]
-            run += shifts[shard_ends.searchsorted(run, "right")]
+            run += line.shifts_at(run)
         return items
-
-    def _shard_layout(self, order: int, key: Hashes) -> tuple[Ints, Ints]:
-        """Return where each shard ends in a pass, and its distance from where it is stored."""
-        cache_key = (order, int(key[0]))
-        layout = self._shard_layouts.get(cache_key)
-        if layout is None:
-            counts = self.orders[order].counts
-            shards = np.argsort(derive(derive(key, _SHARDS), np.arange(len(counts))))
-            starts = starts_of(counts[shards])
-            layout = (starts[1:], starts_of(counts)[shards] - starts[:-1])
-            self._shard_layouts[cache_key] = layout
-        return layout
 
 
 def _perfectly_shuffled(position: PassPosition) -> Ints:

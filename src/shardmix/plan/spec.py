@@ -110,12 +110,10 @@ class SubsetSpec:
         return Order(
             counts=counts,
             size=self.size if shards is None else int(counts.sum()),
-            window=sizes.window,
-            block=sizes.block,
+            sizes=sizes,
             sequential=sequential,
             sliced=sliced,
             version=version,
-            run=sizes.run,
             cuts=cuts,
             starts_small=version >= 3 and sequential and has_few_samples,
             places_per_step=places_per_step,
@@ -136,7 +134,7 @@ class SubsetSpec:
             group_shards = max(by_windows, sizes.window // sizes.block // BLOCKS_FOR_EACH_FOOTER)
         else:
             group_shards = ceil_div(GROUP_WINDOWS * sizes.window, shard_size)
-        return Cuts(counts, lengths_of, min(group_shards, GROUP_SHARDS))
+        return Cuts(lengths_of, min(group_shards, GROUP_SHARDS))
 
 
 def is_sliced(

@@ -113,7 +113,7 @@ def _windows(shards: ShardTable, batches: Batches) -> _Windows:
     position = placement.position.select(first_rows)
     orders = [placement.shuffle.orders[number] for number in position.order.tolist()]
     window, block, size, is_sequential, is_sliced = np.array(
-        [(o.window, o.block, o.size, o.sequential, o.sliced) for o in orders], np.int64
+        [(o.sizes.window, o.sizes.block, o.size, o.sequential, o.sliced) for o in orders], np.int64
     ).T
     start, length = window_of(position.place, position.length, window)
     is_perfect = (is_sliced == 0) | (length * shards.layout.lanes >= _NEARLY_ALL * size)

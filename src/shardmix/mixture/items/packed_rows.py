@@ -303,7 +303,7 @@ class _RowFiller(Filler):
         documents = self._rows.documents_in(first_rows, order.counts)
         size = min(_POOL_ROWS, _POOL_DOCUMENTS * order.size // documents)
         if order.sliced:
-            return max(1, min(size, order.window))
+            return max(1, min(size, order.sizes.window))
         return max(1, size // _SHARED_POOL_DIVISOR)
 
     def find_pools(self, shuffle: Shuffle, position: PassPosition) -> PoolPlaces:
