@@ -100,3 +100,13 @@ def test_the_index_command_draws_a_bar_in_a_terminal_and_keeps_its_output_clean(
             server.release()
         assert json.load(job.stdout)["indexed"] == 4
     os.close(screen)
+
+
+def test_tasks_with_one_title_that_run_side_by_side_write_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LOG_LINES", 3600)
+    side_by_side = [progress.Progress(title, 12) for title in ("Looking", "Looking", "Reading", "Looking")]
+    for task in side_by_side:
+        task.advance(1)
+    progress.Progress("Looking", 5).advance(2)
+    assert capsys.readouterr().err.splitlines() == ["Looking: 1/12", "Reading: 1/12", "Looking: 2/5"]

@@ -1,5 +1,6 @@
 """Shows the progress of slow work on standard error. Work that ends quickly shows nothing."""
 
+import math
 import os
 import sys
 import threading
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 QUIET_SECONDS = 2.0  # nothing is shown for this long after the start
 _SECONDS_BETWEEN_LOG_LINES = 10.0
 _SECONDS_BETWEEN_REDRAWS = 0.1
+
+_latest_log_lines: dict[str | None, float] = {}  # when each was written, by title
 
 
 class Progress:
@@ -35,7 +38,8 @@ class Progress:
         self._total = total
         self._detail = detail
         self._done = 0
-        self._next_draw_time = time.monotonic() + QUIET_SECONDS
+        self._start_time = time.monotonic()
+        self._next_draw_time = self._start_time + QUIET_SECONDS
 
     def __enter__(self) -> Self:
         return self
@@ -53,9 +57,18 @@ class Progress:
             _bars.draw(self, title, self._done, self._total)
             self._next_draw_time = time.monotonic() + _SECONDS_BETWEEN_REDRAWS
         else:
-            of_total = "" if self._total is None else f"/{self._total:,}"
-            sys.stderr.write(f"{title}: {self._done:,}{of_total}\n")
-            self._next_draw_time = time.monotonic() + _SECONDS_BETWEEN_LOG_LINES
+            self._log(title)
+
+    def _log(self, title: str) -> None:
+        """Write a line, unless a task with this title that runs beside this one just has."""
+        now = time.monotonic()
+        self._next_draw_time = now + _SECONDS_BETWEEN_LOG_LINES
+        latest = _latest_log_lines.get(self._title, -math.inf)
+        if latest > max(self._start_time, now - _SECONDS_BETWEEN_LOG_LINES):
+            return
+        _latest_log_lines[self._title] = now
+        of_total = "" if self._total is None else f"/{self._total:,}"
+        sys.stderr.write(f"{title}: {self._done:,}{of_total}\n")
 
 
 class _Bars:
