@@ -319,6 +319,8 @@ class Epochs:
         size = draw_table.table_size(int(spec.draws_per_pass.sum()), spec.smallest_share)
         if rows is not None or salt:
             size = min(size, max(STAIR_TABLE, int(100 / spec.smallest_share)))
+        if np.count_nonzero(shares) == 1 and not scales:  # any size then gives the same draws
+            size = 0
         table = draw_table.weighted_table(
             shares,
             [scale.batch_size for scale in scales] or [spec.draws_per_batch],
