@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.formats.base import INDEX_VERSION, RecordLayout, Summary
+from shardmix.util.arrays import Bools
 
 ROW = np.dtype(
     [
@@ -131,6 +132,12 @@ class Listing:
             facts = summary.samples, summary.size, summary.length, int(summary.mark, 16), 0
             is_compressed = bool(summary.compression)
             self.rows[shard] = (*facts, summary.group_rows, origin_number, layout, is_compressed)
+
+    def is_from_an_index(self) -> Bools:
+        """Tell for each shard whether its count came from a shared index."""
+        by_origin = [origin.offsets == "index" for origin in self.origins]
+        is_indexed: Bools = np.array([*by_origin, False])[self.rows["origin"]]  # the last is for -1
+        return is_indexed
 
     def uncounted(self) -> list[int]:
         """Return the shards that have no count yet."""

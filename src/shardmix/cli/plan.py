@@ -1,7 +1,10 @@
 """The command ``shardmix plan``."""
 
+import contextlib
+import gc
 import itertools
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from shardmix.mixture.saving import SavedRun
 
 EXAMPLE = "shardmix plan mix.yaml --world-size 8 --workers 4 --plot mix.png"
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 WorldSize = Annotated[
     int | None, typer.Option(min=1, help="The number of ranks. By default 1, or that of --state.")
@@ -43,6 +47,18 @@ State = Annotated[
 Adapt = Annotated[bool, typer.Option("--adapt", help="Load --state as adapt=True does.")]
 
 
+@contextlib.contextmanager
+def _collecting_garbage_rarely() -> Iterator[None]:
+    """Keep the collector from going through the objects of thousands of subsets many times."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_garbage_rarely()
 def command(
     config: Config,
     world_size: WorldSize = None,

@@ -194,6 +194,17 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
 
         A subset's `decode` adds to the mix's, and does not replace it.
         """
+        known = self._sample_settings
+        if name not in known:
+            known[name] = self._choose_sample_settings(name)
+        return known[name]
+
+    @functools.cached_property
+    def _sample_settings(self) -> dict[str, SampleSettings]:
+        """Opening a subset asks for these 16 times. A `model_copy` shares them."""
+        return {}
+
+    def _choose_sample_settings(self, name: str) -> SampleSettings:
         subset = self.subsets[name]
         chosen = {}
         for key in SampleSettings.model_fields:

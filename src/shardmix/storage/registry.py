@@ -26,7 +26,7 @@ _EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure", "hf": "hf"}
 
 # A filesystem does not survive a fork, and dropping an inherited one stalls the child. So each
 # process builds its own, and those of its parent stay in here untouched.
-_backends: dict[tuple[int, str, str], Backend] = {}
+_backends: dict[tuple[int, str, Network, str], Backend] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
@@ -39,7 +39,7 @@ def backend_for(url: str, options: StorageOptions, network: Network) -> Backend:
     process = os.getpid()
     # A backend keeps the proxies that it found, and the environment may name others by now.
     proxies = [os.environ.get(name) for name in PROXY_VARIABLES]
-    key = (process, urls.root_of(url), repr((allowed, lacks_options, network, proxies)))
+    key = (process, urls.root_of(url), network, repr((allowed, lacks_options, proxies)))
     with _locks.setdefault(process, threading.Lock()):
         if key not in _backends:
             backend = _new_backend(url, allowed, network)

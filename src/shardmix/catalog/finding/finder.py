@@ -11,7 +11,7 @@ import numpy as np
 
 from shardmix.catalog.finding import folders, known_counts, patterns, split_names, splits
 from shardmix.catalog.finding.manifest_search import ManifestSearch
-from shardmix.catalog.finding.manifests import Manifest, index_origins
+from shardmix.catalog.finding.manifests import Manifest
 from shardmix.catalog.finding.patterns import ResolvedAddress
 from shardmix.catalog.finding.resolving import AddressResolver
 from shardmix.catalog.finding.tables import Table
@@ -83,6 +83,8 @@ class Finder:
             known_counts.add_from_named_index(listing, self._search, self._settings.index)
         # A shared index comes first, because it knows the most about a shard.
         known_counts.add_from_folder_indexes(listing, self._search)
+        if listing.is_from_an_index().all():
+            return
         known_counts.add_from_manifests(listing, self._search)
         if self.format.sidecars:
             known_counts.add_from_sidecars(listing, self._storage, self.format)
@@ -90,7 +92,7 @@ class Finder:
     def _keep_one_split(self, listing: Listing, addresses: list[ResolvedAddress]) -> Listing:
         """Look for manifests that state splits, and drop the shards of all splits but one."""
         # Shards that another tool's manifest listed need no search. Our index knows no splits.
-        needs_search = np.isin(listing.rows["origin"], [_NO_ORIGIN, *index_origins(listing)])
+        needs_search = (listing.rows["origin"] == _NO_ORIGIN) | listing.is_from_an_index()
         shard_folders = known_counts.group_by_folder(listing, np.flatnonzero(needs_search).tolist())
         glob_folders = [
             patterns.split_glob(address.text)[0] for address in addresses if address.kind == "glob"

@@ -11,7 +11,7 @@ import numpy as np
 from shardmix.catalog import shared_index
 from shardmix.catalog.finding import sidecars
 from shardmix.catalog.finding.manifest_search import BESIDE_SHARDS, ManifestSearch
-from shardmix.catalog.finding.manifests import Manifest, canonical_name, index_origins
+from shardmix.catalog.finding.manifests import Manifest, canonical_name
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.errors import ConfigError
 from shardmix.formats.base import ShardFormat, Sidecar
@@ -52,8 +52,7 @@ def add_from_folder_indexes(listing: Listing, search: ManifestSearch) -> None:
     def indexes_of(shards: list[int]) -> list[Manifest]:
         return search.find_in(group_by_folder(listing, shards), [shared_index.AT_FOLDER])
 
-    is_indexed = np.isin(listing.rows["origin"], index_origins(listing))
-    shards = np.flatnonzero(~is_indexed).tolist()
+    shards = np.flatnonzero(~listing.is_from_an_index()).tolist()
     # A manifest may span thousands of folders. If the first has no index, search only the folders
     # of the shards that still need a count.
     if not indexes_of(shards[:1]):

@@ -82,20 +82,21 @@ class ManifestSearch:
         return self.find_in(possible_roots, AT_DATASET_ROOT)
 
     def _visit(self, candidates: list[str]) -> None:
+        if not candidates:
+            return
+        options = repr(self._storage.options)
+        keys = {url: ("found", url, options) for url in candidates}
+
         def find(url: str) -> Manifest | None:
-            return self._cached("found", url, lambda: _find_manifest(self._storage, url))
+            return self._cache.get(keys[url], lambda: _find_manifest(self._storage, url))
 
         results: Iterable[Manifest | None]
         # Subsets often share their folders, and what another has asked for needs no threads.
-        if urls.all_local(candidates) or self._are_cached(candidates):
+        if urls.all_local(candidates) or all(key in self._cache for key in keys.values()):
             results = map(find, candidates)
         else:
             results = self._storage.side_by_side(find, candidates, "Looking for indexes")
         self._visited.update(zip(candidates, results))
-
-    def _are_cached(self, candidates: list[str]) -> bool:
-        options = repr(self._storage.options)
-        return all(("found", url, options) in self._cache for url in candidates)
 
     def _cached(self, role: str, url: str, load: Callable[[], Manifest | None]) -> Manifest | None:
         return self._cache.get((role, url, repr(self._storage.options)), load)

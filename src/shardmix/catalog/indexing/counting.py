@@ -45,11 +45,12 @@ class ShardCounter:
     def check_local_shards(self, shards: list[int]) -> None:
         """Report a missing or changed local shard before training starts, since that is cheap."""
         is_tolerant = self._storage.config.tolerant
-        with Progress("Looking at shards", len(shards)) as progress:
-            for shard in shards:
-                count, size = self._listing.rows[["count", "size"]][shard]
-                if urls.is_local(self._listing.urls[shard]) and not (is_tolerant and count >= 0):
-                    self._stats[shard] = self._stat(shard, expected_size=size)
+        counts, sizes = self._listing.rows["count"], self._listing.rows["size"]
+        local = [shard for shard in shards if urls.is_local(self._listing.urls[shard])]
+        with Progress("Looking at shards", len(local)) as progress:
+            for shard in local:
+                if not (is_tolerant and counts[shard] >= 0):
+                    self._stats[shard] = self._stat(shard, expected_size=sizes[shard])
                 progress.advance(1)
 
     def count_the_rest(self, merge_check: MergeCheck | None) -> dict[int, Summary]:
@@ -64,7 +65,10 @@ class ShardCounter:
             listing.rows["origin"][uncounted] = listing.origin(Origin("samples_per_shard"))
         self._check_empty_shards()
 
-        summaries = self._index(listing.uncounted())
+        uncounted = listing.uncounted()
+        if not uncounted:
+            return {}
+        summaries = self._index(uncounted)
         listing.record(summaries, Origin("first use", "cache"))
         for shard, summary in summaries.items():
             if summary.damage:
