@@ -2,7 +2,10 @@
 
 import itertools
 import os
+import platform
 import random
+import subprocess
+import sys
 import tracemalloc
 
 import pyarrow as pa
@@ -149,3 +152,24 @@ def test_the_error_of_a_failed_request_is_never_offered_to_the_buffer_as_bytes(t
         (tmp_path / "a-002.tar").unlink()
         assert set(flat(mix)) == {key for key in all_keys("a", 80) if not 40 <= int(key[2:]) < 60}
     assert offered == {bytes}
+
+
+EPOCHS = """
+import re, sys, shardmix
+
+def private_mib():
+    return int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
+
+loader = shardmix.Loader(shardmix.Mixer({"a": sys.argv[1]}, 16))
+before = private_mib()
+for epoch in range(3):
+    assert sum(len(batch["bin"]) for batch in loader) == 3200
+print(private_mib() - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is glibc that keeps freed memory")
+def test_an_epoch_leaves_no_buffer_behind(tmp_path, server):
+    write_linked(tmp_path, "a", 16, 200, padded(2**15))  # 100 MiB
+    command = [sys.executable, "-c", EPOCHS, f"{server.url}/a-{{000..015}}.tar"]
+    assert float(subprocess.run(command, capture_output=True, check=True).stdout) < 70

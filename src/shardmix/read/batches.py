@@ -18,7 +18,7 @@ from shardmix.read.raw_batch import RawBatch
 from shardmix.read.routing import Router
 from shardmix.read.shards import Access, ShardTable
 from shardmix.read.trial import Trial
-from shardmix.util.allocator import keep_freed_memory
+from shardmix.util.allocator import keep_freed_memory, return_freed_memory
 from shardmix.util.arrays import Ints, ceil_div, ranges
 from shardmix.util.threads import ThreadPool, made_ahead, never_on_helper_threads
 
@@ -221,6 +221,8 @@ class BatchReader:
             self._substitute_router.close()
         for joiner in self._joiners:
             joiner.close()
+        if self._shards.is_buffered.any():
+            return_freed_memory()
 
 
 class _KeptBatches:

@@ -1,5 +1,6 @@
 """Allocates memory in ways that suit glibc's malloc, whose defaults would cost time and memory."""
 
+import ctypes
 import mmap
 
 import numpy as np
@@ -18,6 +19,16 @@ def keep_freed_memory() -> None:
     It has no effect on other allocators, or on one that the user has tuned.
     """
     bytes(2**24)
+
+
+def return_freed_memory() -> None:
+    """Have malloc hand all freed memory back to the kernel. It has no effect without glibc.
+
+    glibc keeps what a thread has freed in that thread's arena. Each epoch starts new threads, which
+    get other arenas, so each would leave a buffer's worth of memory behind.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def room_for(size: int) -> memoryview:
