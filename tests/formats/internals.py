@@ -1,9 +1,12 @@
 """All that the tests of recorded orders know of shardmix's insides. When those move, only this file follows."""
 
 import importlib
+import os
 import pkgutil
 
 import shardmix.plan
+from shardmix.catalog.selecting.values import lookup
+from shardmix.formats.base import ShardFormat
 from shardmix.mixture.mixture import Mixture
 
 # The orders of buckets and of packing have their records in test_released_formats.py.
@@ -17,6 +20,27 @@ OF_ROWS = ("_LEAST_SAMPLE_BYTES", "_LEAST_DECODED_BYTES", "_PROBED_ROWS", "_PROB
 def start_runs_in_order(monkeypatch, version):
     """Give new runs the order of an earlier release, as if they had loaded its state before their first step."""
     monkeypatch.setattr(Mixture.layout, "__defaults__", (version,))
+
+
+def learn_once_of_linked_shards(monkeypatch):
+    """Index each file and gather its values once, however many shards are hard links to it."""
+    first_links, gathered = {}, {}
+    cache_path, blocks = ShardFormat.cache_path, lookup._blocks
+
+    def first_link(url):
+        return first_links.setdefault(os.stat(url).st_ino, url)
+
+    def shared_path(shard_format, storage, url, suffix):
+        return cache_path(shard_format, storage, first_link(url), suffix)
+
+    def shared_blocks(catalog, shard, storage, values):
+        key = first_link(catalog.url(shard)), *values
+        if key not in gathered:
+            gathered[key] = list(blocks(catalog, shard, storage, values))
+        yield from gathered[key]
+
+    monkeypatch.setattr(ShardFormat, "cache_path", shared_path)
+    monkeypatch.setattr(lookup, "_blocks", shared_blocks)
 
 
 def numbers_left(loader, rank, world):

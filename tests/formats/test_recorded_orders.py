@@ -83,14 +83,14 @@ def shards(tmp_path_factory):
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_over_thousands_of_shards_and_lanes_delivers_the_same_batches(name, shards, monkeypatch):
-    monkeypatch.setenv("SHARDMIX_CACHE", str(shards / "cache"))  # the cases share the work of indexing
+    internals.learn_once_of_linked_shards(monkeypatch)
     assert runs.RUNS[name].outcome(shards, RUNS[name]["states"]) == RUNS[name]["expected"]
 
 
 @pytest.mark.parametrize("name", RUNS_3)
 def test_a_run_of_order_3_delivers_the_same_batches(name, shards, monkeypatch):
     internals.start_runs_in_order(monkeypatch, 3)
-    monkeypatch.setenv("SHARDMIX_CACHE", str(shards / "cache"))
+    internals.learn_once_of_linked_shards(monkeypatch)
     assert runs.RUNS_OF_ORDER_3[name].outcome(shards, RUNS_3[name]["states"]) == RUNS_3[name]["expected"]
 
 
