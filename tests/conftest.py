@@ -5,7 +5,7 @@ import pytest
 from shardmix.storage import base
 from tests.support.data import write_subset
 
-pytest_plugins = ["tests.support.stores"]
+pytest_plugins = ["tests.support.stores", "tests.support.forked_ranks"]
 
 # Cloud clients get dummy keys and no metadata look-up. Each test that uses one also gives it a loopback endpoint.
 os.environ.update(
@@ -20,6 +20,7 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
 )
 os.environ.pop("AWS_CA_BUNDLE", None)  # it bears on which client reads S3
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts would compile the package again
 
 
 @pytest.fixture(autouse=True)

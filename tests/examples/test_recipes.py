@@ -12,7 +12,6 @@ import shardmix
 from examples.reweighting import read_entry
 from tests.examples.watch import Interrupted, fields, watch
 from tests.support.data import ROOT, keys_of, write_config, write_subset
-from tests.support.torchrun import torchrun
 
 EPOCHS, STEPS = 3, 4
 OPTIONS = "--epochs", EPOCHS, "--save-every", 2
@@ -108,18 +107,18 @@ def test_a_loader_that_accelerate_has_rebuilt_is_refused(config):
 
 
 @pytest.mark.parametrize("example", ["ddp.py", "with_accelerate.py"])
-def test_two_processes_resume(example, config, tmp_path):
+def test_two_processes_resume(example, config, run_ranks, tmp_path):
     arguments = example, config, tmp_path / "checkpoints", *OPTIONS
-    torchrun(2, ROOT / "tests/examples/watch.py", tmp_path, json.dumps(STOPS), *arguments)
+    run_ranks(2, ROOT / "tests/examples/watch.py", tmp_path, json.dumps(STOPS), *arguments)
     ranks = [join(json.loads((tmp_path / f"rank-{rank}.json").read_text())) for rank in range(2)]
     assert [keys(notes) for notes in ranks] == [stream(config, rank, 2) for rank in range(2)]
     assert [note["weights"] for note in ranks[0]] == [note["weights"] for note in ranks[1]]
 
 
-def test_reweighting_keeps_the_passes_on_half_the_ranks_with_twice_the_batch(config, tmp_path):
+def test_reweighting_keeps_the_passes_on_half_the_ranks_with_twice_the_batch(config, run_ranks, tmp_path):
     def run(ranks, batch_size, stop):
         arguments = "reweighting.py", config, tmp_path / "run", "--steps", 14, "--every", 2, "--batch-size", batch_size
-        torchrun(ranks, ROOT / "tests/examples/watch.py", tmp_path, json.dumps([stop]), *arguments)
+        run_ranks(ranks, ROOT / "tests/examples/watch.py", tmp_path, json.dumps([stop]), *arguments)
         notes = [keys(json.loads((tmp_path / f"rank-{rank}.json").read_text())[0]) for rank in range(ranks)]
         return [list(itertools.chain(*step)) for step in zip(*notes, strict=True)]
 

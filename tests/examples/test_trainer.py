@@ -5,14 +5,13 @@ import json
 import pytest
 
 from tests.support.data import ROOT, write_subset
-from tests.support.torchrun import torchrun
 
 
-def test_training_resuming_and_evaluating(tmp_path):
+def test_training_resuming_and_evaluating(run_ranks, tmp_path):
     shards = write_subset(
         tmp_path, "a", [20, 22], lambda _, number: {"id": b"%d" % number, "cls": b"%d" % (number % 3)}
     )
-    torchrun(2, ROOT / "tests/examples/trainer_job.py", tmp_path, shards, env={"HF_HUB_OFFLINE": "1"})
+    run_ranks(2, ROOT / "tests/examples/trainer_job.py", tmp_path, shards, env={"HF_HUB_OFFLINE": "1"})
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
 
     once = "at an epoch's end"

@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 
 from tests.support.data import ROOT
-from tests.support.torchrun import torchrun
 
 
 def write_stand_in_for_fashion(folder):
@@ -19,12 +18,12 @@ def write_stand_in_for_fashion(folder):
             (folder / f"{prefix}-{name}-ubyte.gz").write_bytes(gzip.compress(header + array.tobytes()))
 
 
-def test_an_interrupted_run_ends_with_the_same_weights(tmp_path):
+def test_an_interrupted_run_ends_with_the_same_weights(run_ranks, tmp_path):
     write_stand_in_for_fashion(tmp_path)
 
     def train(folder, *more):
         options = ["--fashion", tmp_path, "--epochs=2", "--steps=8", "--save-every=3", *more]
-        return torchrun(2, ROOT / "examples/two_datasets.py", tmp_path / folder, *options).stdout.splitlines()
+        return run_ranks(2, ROOT / "examples/two_datasets.py", tmp_path / folder, *options).splitlines()
 
     whole = train("whole")
     assert re.fullmatch(r"Epoch 1: accuracy on digits [\d.]+%, fashion [\d.]+%", whole[1])

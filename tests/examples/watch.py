@@ -1,7 +1,7 @@
 """Runs an example unchanged, and notes what its model is trained on.
 
 Each test image has one colour, which spells its key. So a note shows what reached the model, whatever was prefetched.
-As a script, for torchrun: watch.py FOLDER STOPS EXAMPLE [ARGUMENT ...]
+As a script, for each rank: watch.py FOLDER STOPS EXAMPLE [ARGUMENT ...]
 """
 
 import contextlib
