@@ -88,7 +88,9 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and tensor.numel() > 0
 
 
-def _tensor(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+def _tensor(
+    data: bytearray | NDArray[np.uint8], dtype: torch.dtype, shape: tuple[int, ...]
+) -> torch.Tensor:
     return torch.frombuffer(data, dtype=dtype).view(shape)
 
 
@@ -120,7 +122,9 @@ def _unpack(
         return Bundle([])
     else:
         with memoryview(arena.memory)[start:] as slot:
-            copies = [bytearray(slot[place]) for place in buffers]
+            # malloc maps fresh pages for each copy of over 32 MiB. NumPy asks for huge ones, and so
+            # spares most of the page faults that a bytearray would take.
+            copies = [np.array(slot[place]) for place in buffers]
             bundle = pickle.loads(slot[content], buffers=copies)
         arena.memory[start] = 0
     bundle.seconds = seconds + time.perf_counter() - started
