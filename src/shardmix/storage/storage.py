@@ -123,7 +123,10 @@ class Storage:
 
         if getattr(_this_thread, "is_in_pool", False):
             return map(request, items)
-        return in_order(request_in_pool, items, self.config.network.concurrency, title, self._pool)
+        # A TLS handshake costs as much as 20 requests, and a near server needs few connections.
+        width = self.config.network.concurrency
+        starts_narrow = len(items) > width
+        return in_order(request_in_pool, items, width, title, self._pool, starts_narrow)
 
     def identity(self, url: str) -> str:
         """Return a file's name in this machine's caches. A new signature does not change it."""

@@ -20,6 +20,8 @@ R = TypeVar("R")
 _JOIN_SECONDS = 1.0
 _PROGRESS_POLL_SECONDS = 0.2
 _TOLERATED_WAIT_SECONDS = 0.05
+_NARROW_WIDTH = 8
+_SECONDS_OF_A_QUICK_CALL = 0.0005
 _FIRST_TRIAL_ROUNDS = 8  # items for each thread, after which it is known whether threads pay
 
 
@@ -188,6 +190,7 @@ def in_order(
     width: int,
     title: str | None = None,
     pool: ThreadPool | Executor | None = None,
+    starts_narrow: bool = False,
 ) -> Iterator[R]:
     """Yield ``work(item)`` for each item, in order, computed in parallel (a parallel `map`).
 
@@ -199,11 +202,13 @@ def in_order(
         width: How many calls run at once. Twice as many are submitted, so that no thread idles.
         title: The label of a progress bar, which appears if the work is slow. None shows no bar.
         pool: Where the calls run. By default, a pool of `width` threads is made for them.
+        starts_narrow: Whether only a few calls run at once, for as long as their results come about
+            as fast as Python can take them.
     """
     if not items:
         return
     with Progress(title, len(items)) as progress:
-        yield from _in_pool(work, iter(items), width, progress, pool)
+        yield from _in_pool(work, iter(items), width, progress, pool, starts_narrow)
 
 
 def in_order_if_waiting(
@@ -249,17 +254,31 @@ def _in_pool(
     width: int,
     progress: Progress,
     pool: ThreadPool | Executor | None,
+    starts_narrow: bool = False,
 ) -> Iterator[R]:
     with contextlib.ExitStack() as stack:
         if pool is None:
             pool = ThreadPool(width)
             stack.callback(pool.shutdown)
-        jobs = deque(pool.submit(work, item) for item in itertools.islice(unsubmitted, 2 * width))
+        submitted = (pool.submit(work, item) for item in unsubmitted)
+        withheld = max(0, 2 * width - _NARROW_WIDTH) if starts_narrow else 0
+        jobs = deque(itertools.islice(submitted, 2 * width - withheld))
+        due_time = time.monotonic() + _TOLERATED_WAIT_SECONDS
         while jobs:
+            due_time += _SECONDS_OF_A_QUICK_CALL
+            if withheld and not _is_done_by(jobs[0], due_time):
+                jobs.extend(itertools.islice(submitted, withheld))
+                withheld = 0
             result = wait_with_progress(jobs.popleft(), progress)
-            for next_item in itertools.islice(unsubmitted, 1):
-                jobs.append(pool.submit(work, next_item))
+            jobs.extend(itertools.islice(submitted, 1))
             yield result
+
+
+def _is_done_by(job: Job[R] | Future[R], due_time: float) -> bool:
+    """Wait for a job until a time of `time.monotonic`, and tell whether it is done."""
+    with contextlib.suppress(TimeoutError):
+        job.result(max(0, due_time - time.monotonic()))
+    return job.done()
 
 
 def made_ahead(items: Iterator[T], count: int) -> Iterator[T]:
