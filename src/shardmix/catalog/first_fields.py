@@ -5,9 +5,9 @@ from typing import Any
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.outlines import Outline
-from shardmix.catalog.shard_start import glance_at_fields
-from shardmix.errors import DataError, StorageError, errors_at
-from shardmix.storage.base import NotFound, changed
+from shardmix.catalog.shard_start import first_of, glance_at_fields
+from shardmix.errors import StorageError, errors_at
+from shardmix.storage.base import NotFound, check_size
 from shardmix.storage.storage import Storage
 
 
@@ -21,21 +21,12 @@ def refuse_stale_outline(catalog: Catalog, storage: Storage) -> None:
     shard = catalog.first_shard
     indexed_size = int(catalog.rows["size"][shard])
     with contextlib.suppress(StorageError, NotFound), errors_at(catalog.describe_shard(shard)):
-        if outline_of(catalog, shard, storage) is None:
-            return
-        size = storage.stat(catalog.url(shard)).size
-        if min(size, indexed_size) >= 0 and size != indexed_size:
-            raise changed(f"{indexed_size} bytes then, {size} now")
+        if outline_of(catalog, shard, storage) is not None:
+            check_size(indexed_size, storage.stat(catalog.url(shard)).size)
 
 
 def first_fields(catalog: Catalog, storage: Storage) -> dict[str, Any] | None:
-    """Return the first sample's fields, whose values may be empty.
-
-    A corrupt shard gives None, since reading reports the corruption.
-    """
+    """Return the first sample's fields, whose values may be empty, or None if it is corrupt."""
     shard = catalog.first_shard
     outline = outline_of(catalog, shard, storage)
-    samples = glance_at_fields(catalog.format, storage, catalog.url(shard), outline)
-    with contextlib.suppress(DataError), contextlib.closing(samples):
-        return next(samples, {})
-    return None
+    return first_of(glance_at_fields(catalog.format, storage, catalog.url(shard), outline))

@@ -13,6 +13,7 @@ from shardmix.catalog import outlines, shared_index
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.catalog.finding.finder import ManifestCache
 from shardmix.catalog.finding.metadata_files import parse_errors
+from shardmix.catalog.indexing.index_cache import new_index
 from shardmix.catalog.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_catalogs
 from shardmix.catalog.outlines import Outline
@@ -119,7 +120,7 @@ def _run(job: IndexJob) -> _Indexed | str:
                 earlier = None if index else _current_index(job, storage, INDEX_SUFFIXES[1])
             is_new = index is None and earlier is None
             if index is None:
-                data = _new_index(job, storage, earlier)
+                _, data = new_index(storage, FORMATS[job.format], job.url, earlier)
                 index = Offsets(in_memory(data), 0, storage.limits)
                 files[job.part(INDEX_SUFFIX)] = data
             _refuse_faults(job, storage, index)
@@ -134,15 +135,6 @@ def _run(job: IndexJob) -> _Indexed | str:
         return _Indexed(index.summary, is_new, earlier is not None, files)
     _write(job, files)
     return _Indexed(index.summary, is_new, earlier is not None, {})
-
-
-def _new_index(job: IndexJob, storage: Storage, earlier: Offsets | None) -> bytes:
-    """Convert the shard's `earlier` index of version 1, or else read the shard."""
-    shard_format = FORMATS[job.format]
-    if earlier and shard_format.needs_offsets:  # the others take only their metadata
-        return earlier.upgraded()
-    _, data = shard_format.build_index(storage, job.url, storage.stat(job.url))
-    return data
 
 
 def _refuse_faults(job: IndexJob, storage: Storage, index: Offsets) -> None:

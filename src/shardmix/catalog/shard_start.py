@@ -7,13 +7,15 @@ import contextlib
 import itertools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from shardmix.catalog.outlines import PLACEHOLDERS, Outline, SampleOutline, Unanswered
 from shardmix.errors import DataError
 from shardmix.formats.base import OpenShard, Sample, ShardFormat
 from shardmix.formats.cursor import ScanOptions, ShardCursor
 from shardmix.storage.storage import Storage
+
+T = TypeVar("T")
 
 _SMALL_REQUESTS = ScanOptions(lazy=True, request_bytes=2**16)
 _FILES_REQUEST_BYTES = 2**19  # where a sample's values are whole files, such as photos
@@ -55,14 +57,13 @@ def glance_at_fields(
             yield fields
 
 
-def first_sample(shard_format: ShardFormat, storage: Storage, url: str) -> Sample | None:
-    """Return the first sample of `peek_at_fields`. An empty shard gives one without fields.
+def first_of(samples: Generator[T, None, None]) -> T | None:
+    """Return the first of some samples, and close them.
 
-    A corrupt shard gives None, since reading reports the corruption.
+    An empty shard gives None. So does a corrupt one, since reading reports the corruption.
     """
-    samples = peek_at_fields(shard_format, storage, url)
     with contextlib.suppress(DataError), contextlib.closing(samples):
-        return next(samples, ("", {}))
+        return next(samples, None)
     return None
 
 

@@ -25,7 +25,7 @@ from shardmix.storage import local
 from shardmix.storage.base import NotFound, Stat
 from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
-from shardmix.util.arrays import Ints, Objects
+from shardmix.util.arrays import Ints, Objects, runs
 
 # The columns of a table of members. Each format decides what its CHECK is.
 FIELD, OFFSET, SIZE, CHECK = range(4)
@@ -169,6 +169,14 @@ class OpenShard(abc.ABC):
     @abc.abstractmethod
     def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> ShardCursor:
         """Return a cursor from the last entry point up to `start` to the first from `stop` on."""
+
+    def section_starts(self, least_samples: int) -> Ints:
+        """Return entry points that are about so many samples apart or more, and then the end.
+
+        A cursor for each of many short stretches would cost more than it saves.
+        """
+        first, _ = runs(self.entry_points[:-1] // least_samples)
+        return np.append(self.entry_points[first], self.entry_points[-1])
 
     def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
         """Estimate what these fields of one sample take in the file, and after decompression."""

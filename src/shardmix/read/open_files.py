@@ -7,7 +7,7 @@ import resource
 from shardmix.formats.base import Summary
 from shardmix.read.shards import ShardTable
 from shardmix.storage import local
-from shardmix.storage.base import NotFound, changed
+from shardmix.storage.base import NotFound, check_size
 
 _MOST_DESCRIPTORS = 1024
 
@@ -46,8 +46,7 @@ class OpenFiles(dict[int, int]):
             descriptor = os.open(shard.url, os.O_RDONLY)
             on_error.callback(os.close, descriptor)
             found = os.fstat(descriptor)
-            if summary.size not in (-1, found.st_size):
-                raise changed(f"{summary.size} bytes then, {found.st_size} now")
+            check_size(summary.size, found.st_size)
             version.watch(descriptor)
             on_error.pop_all()
         if local.stat_of(found).stamp == summary.stamp:

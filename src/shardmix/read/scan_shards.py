@@ -11,7 +11,7 @@ from shardmix.errors import DataError, ShardmixError
 from shardmix.formats.cursor import ScanOptions
 from shardmix.formats.tables import SampleBlock
 from shardmix.read.shards import Shard, ShardTable
-from shardmix.util.arrays import Ints, IntsLike, runs
+from shardmix.util.arrays import Ints, IntsLike
 from shardmix.util.caches import SharedCache
 from shardmix.util.threads import Job, ThreadPool
 
@@ -41,10 +41,7 @@ class ScanShard:
         self.samples = self.file.summary.samples
         self.sample_bytes = max(1.0, self.file.row_bytes(self._picked(self.file.fields))[1])
 
-        entry_points = self.file.entry_points[:-1]
-        least_samples = catalog.decode_unit.least_samples
-        first_entries = runs(entry_points // least_samples)[0]
-        self.section_starts = np.append(entry_points[first_entries], self.samples)
+        self.section_starts = self.file.section_starts(catalog.decode_unit.least_samples)
         if self.samples != self._stored.samples:
             shards.tolerate_whole(number, self.wrong_count(self.samples))
 

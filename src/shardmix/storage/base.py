@@ -63,6 +63,12 @@ def changed(detail: str) -> DataError:
     return DataError(f"it has changed since it was indexed ({detail}). Run `shardmix index` again")
 
 
+def check_size(expected: int | None, actual: int | None) -> None:
+    """Raise `DataError` if a shard's size has changed. None or -1 is a size that is not known."""
+    if expected not in (None, -1, actual) and actual not in (None, -1):
+        raise changed(f"{expected} bytes then, {actual} now")
+
+
 DAMAGE_TOPIC = "damage "  # followed by a shard, the topic of the warning that it is corrupt
 
 

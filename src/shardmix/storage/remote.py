@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 from shardmix.config.storage import Network
 from shardmix.errors import StorageError
 from shardmix.storage.backend import Backend, Reply
-from shardmix.storage.base import AccessDenied, Monitor, NotFound, changed
+from shardmix.storage.base import AccessDenied, Monitor, NotFound, check_size
 from shardmix.storage.deadline import MONITOR
 from shardmix.storage.faults import TransientError, classified, with_hint
 from shardmix.storage.versions import RemoteVersion
@@ -182,8 +182,7 @@ class RemoteFile:
         self._monitor.add("requests")
         reply = self._reply = self._request(start, end)
         self._position = reply.start
-        if None not in (reply.total, self.size) and reply.total != self.size:
-            raise changed(f"{self.size} bytes then, {reply.total} now")
+        check_size(self.size, reply.total)
         if reply.start > start:
             raise TransientError("the server sent another range than the one asked for")
         if reply.total is not None:

@@ -1,6 +1,5 @@
 """Counts the shards that no index, manifest or sidecar has a count for, as a mix is built."""
 
-import contextlib
 import itertools
 import shlex
 
@@ -10,13 +9,13 @@ from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.catalog.indexing import index_cache
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.catalog.merge_check import MergeCheck
-from shardmix.catalog.shard_start import peek_at_fields
+from shardmix.catalog.shard_start import first_of, peek_at_fields
 from shardmix.config.subset import ShardSettings
 from shardmix.errors import ConfigError, DataError, errors_at, warn
 from shardmix.formats.base import REPEATED, ShardFormat, Summary
 from shardmix.formats.links import refuse_skipped_links
 from shardmix.formats.merging import MERGED
-from shardmix.storage.base import Stat, changed
+from shardmix.storage.base import Stat, check_size
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.progress import Progress
@@ -84,8 +83,7 @@ class ShardCounter:
     def _stat(self, shard: int, expected_size: int = -1) -> Stat:
         with errors_at(self._describe(shard)):
             stat = self._storage.stat(self._listing.urls[shard])
-            if expected_size not in (-1, stat.size):
-                raise changed(f"{expected_size} bytes then, {stat.size} now")
+            check_size(expected_size, stat.size)
         return stat
 
     def _check_empty_shards(self) -> None:
@@ -103,9 +101,7 @@ class ShardCounter:
 
     def _has_samples(self, shard: int) -> bool:
         samples = peek_at_fields(self._format, self._storage, self._listing.urls[shard])
-        with contextlib.suppress(DataError), contextlib.closing(samples):
-            return any(samples)
-        return False
+        return first_of(samples) is not None
 
     def _index(self, shards: list[int]) -> dict[int, Summary]:
         """Index some shards, unless that means downloading too much."""

@@ -89,6 +89,23 @@ def _load(
     return index
 
 
+def new_index(
+    storage: Storage,
+    shard_format: ShardFormat,
+    url: str,
+    earlier: Offsets | None,
+    stat: Stat | None = None,
+) -> tuple[Summary, bytes]:
+    """Convert a shard's `earlier` index of version 1, or else read the shard.
+
+    Returns:
+        The shard's summary, and the file of its index.
+    """
+    if earlier and shard_format.needs_offsets:  # the others take only their metadata
+        return earlier.summary, earlier.upgraded()
+    return shard_format.build_index(storage, url, stat or storage.stat(url))
+
+
 def index_of(
     storage: Storage,
     shard_format: ShardFormat,
@@ -109,13 +126,11 @@ def index_of(
     """
 
     def build() -> bytes:
-        if shard_format.needs_offsets and not urls.is_pipe(url):
-            earlier_path = shard_format.cache_path(storage, url, INDEX_SUFFIXES[1])
-            if earlier := _load(
-                storage, earlier_path, stat, up_to_damage=up_to_damage, check_pages=True
-            ):
-                return earlier.upgraded()
-        summary, file = shard_format.build_index(storage, url, stat)
+        earlier = None
+        if not urls.is_pipe(url):
+            path = shard_format.cache_path(storage, url, INDEX_SUFFIXES[1])
+            earlier = _load(storage, path, stat, up_to_damage=up_to_damage, check_pages=True)
+        summary, file = new_index(storage, shard_format, url, earlier, stat)
         if summary.damage and not up_to_damage:
             raise DataError(summary.damage)
         return file

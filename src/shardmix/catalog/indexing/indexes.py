@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardmix.catalog import shared_index
@@ -10,7 +11,7 @@ from shardmix.catalog.finding import sidecars
 from shardmix.catalog.indexing import index_cache
 from shardmix.catalog.merge_check import refuse_lost_samples
 from shardmix.errors import ConfigError, DataError, ShardmixError
-from shardmix.formats.base import ReadRange, Summary, in_memory
+from shardmix.formats.base import ReadRange, in_memory
 from shardmix.formats.offsets import Offsets
 from shardmix.storage.base import changed
 from shardmix.storage.storage import Storage
@@ -66,10 +67,8 @@ def _find_index(
         read: ReadRange = functools.partial(_read_index, storage, file)
         # Reading a local shard takes the stamp in the header. Others need only what is listed.
         if row["layout"] >= 0 and not urls.is_local(url):
-            count, size, length, fingerprint = row[["count", "size", "length", "mark"]].item()
-            layout = origin.layouts[row["layout"]]
-            listed = Summary(count, size, length=length, mark=f"{fingerprint:016x}", layout=layout)
-            return Offsets(read, count, storage.limits, listed), 0
+            listed = replace(catalog.summary(shard), layout=origin.layouts[row["layout"]])
+            return Offsets(read, listed.samples, storage.limits, listed), 0
         if not urls.is_local(file):
             read = cached(read)
         return Offsets(read, int(row["count"]), storage.limits), 0

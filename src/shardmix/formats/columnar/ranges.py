@@ -7,7 +7,7 @@ from shardmix.errors import DataError
 from shardmix.formats.base import REQUESTS_OF_A_READ
 from shardmix.formats.compression import HEAD_BYTES, compression_of
 from shardmix.formats.signatures import another_format
-from shardmix.storage.base import changed
+from shardmix.storage.base import check_size
 from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util import urls
 from shardmix.util.allocator import mapped_room
@@ -32,8 +32,7 @@ class RangedFile:
         self.is_local = urls.is_local(url)
         self.stat = storage.stat(url) if size < 0 or self.is_local else None
         self.size = self.stat.size if self.stat else size
-        if size not in (-1, self.size):
-            raise changed(f"{size} bytes then, {self.size} now")
+        check_size(size, self.size)
         if self.size < 0:
             raise DataError(
                 "its server does not say how long it is, so it cannot be read by ranges"

@@ -17,7 +17,7 @@ from shardmix.catalog.selecting.joins.matching import PairMatch
 from shardmix.catalog.selecting.joins.partner_files import PartnerFile
 from shardmix.catalog.selecting.shard_loop import each_shard
 from shardmix.catalog.selecting.values import keys_of
-from shardmix.catalog.shard_start import first_sample
+from shardmix.catalog.shard_start import first_of, peek_at_fields
 from shardmix.errors import ConfigError
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
@@ -190,7 +190,7 @@ def _check_first_key(catalog: Catalog, shard: int, expected: str | None, storage
     """Refuse rows that were taken as a list of a tar's samples, if it begins with another key."""
     if catalog.origin(shard).offsets is not None or expected is None:
         return
-    key, fields = first_sample(catalog.format, storage, catalog.url(shard)) or ("", {})
+    key, fields = first_of(peek_at_fields(catalog.format, storage, catalog.url(shard))) or ("", {})
     if fields and key != expected:
         raise ConfigError(
             f"{catalog.describe_shard(shard)}, sample {printable(key)!r}: {wrong_partner(expected)}"

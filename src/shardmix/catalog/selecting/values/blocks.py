@@ -10,7 +10,6 @@ from shardmix.errors import DataError
 from shardmix.formats.base import OpenShard
 from shardmix.formats.cursor import END, ScanOptions
 from shardmix.formats.tables import SampleBlock
-from shardmix.util.arrays import Ints, runs
 
 MOST_BLOCK_SAMPLES = 2**16
 
@@ -33,14 +32,8 @@ def read_blocks(
     sample_bytes = max(sample_bytes, options.block_bytes / MOST_BLOCK_SAMPLES)
     block_samples = max(1, int(options.block_bytes / sample_bytes))
     options = replace(options, sample_bytes=sample_bytes)
-    for start, stop in _spans(shard.entry_points, block_samples):
+    for start, stop in itertools.pairwise(shard.section_starts(block_samples).tolist()):
         yield from _read_span(shard, options, start, stop)
-
-
-def _spans(entry_points: Ints, block_samples: int) -> Iterator[tuple[int, int]]:
-    """Join the stretches between entry points into spans of about a block, to save requests."""
-    first, _ = runs(entry_points[:-1] // block_samples)
-    return itertools.pairwise([*entry_points[first].tolist(), int(entry_points[-1])])
 
 
 def _read_span(
