@@ -246,6 +246,66 @@ def test_a_corrupt_outline_is_passed_over_and_written_again(folder, tmp_path):
     assert sum(path.read_bytes() == data for path, data in files.items()) == 1
 
 
+def with_entry(document, path, entry):
+    if not path:
+        return entry
+    changed = document.copy()
+    changed[path[0]] = with_entry(document[path[0]], path[1:], entry)
+    return changed
+
+
+GRID = ("samples", 0, 2, "grid", 3, "auto")
+IMAGE = ("samples", 0, 2, "image", 3, "auto", "image")
+ARRAY = ("samples", 0, 2, "map.npy", 3, "auto", "array")
+MALFORMED = {
+    "parquet-000.parquet": [
+        (("glances",), 1),
+        (("glances", 0, 0), ["image"]),
+        (("glances", 0, 1), 2**70),
+        (("samples", 0, 0), "first"),
+        (("samples", 0, 2, "image", 0), None),
+        (("samples", 0, 2, "image", 3), None),
+        (("sizes", 0, 0), [30, -1]),
+        (("sizes", 0, 0), [2**70, 1]),
+        (("sizes", 1), 0),
+        (("sizes", 3, "image"), [1]),
+        (("sizes", 3, "image", 1), 10**400),
+        (GRID, {"dict": 1}),
+        (GRID, json.loads("[" * 400 + "]" * 400)),
+        (IMAGE, None),
+        ((*IMAGE, "header", 0), [0, 0]),
+        ((*IMAGE, "header", 1), 9),
+        ((*IMAGE, "traits"), {"format": "PNG"}),
+    ],
+    TAR: [
+        ((*ARRAY, 0), "O"),
+        ((*ARRAY, 1), [-1, 2**70]),
+        (("samples", 0, 2, "wav", 3, "rates"), {"rate": 1}),
+    ],
+}
+
+
+@pytest.mark.parametrize("shard", MALFORMED)
+def test_the_shard_is_read_where_its_outline_is_malformed(folder, tmp_path, shard):
+    shutil.copy(folder / "with" / shard, tmp_path)
+    index(tmp_path / shard)
+    [file] = tmp_path.rglob("*.outline")
+    document = json.loads(zlib.decompress(file.read_bytes()))
+    settings = picking("image", "grid")
+    if shard == TAR:
+        settings = picking("jpg", "map.npy", "wav", decode={"map.npy": "depth", "wav": "audio"})
+    expected = findings(f"{tmp_path}/{shard}", {}, settings)
+    for path, entry in MALFORMED[shard]:
+        file.write_bytes(zlib.compress(json.dumps(with_entry(document, path, entry)).encode()))
+        assert findings(f"{tmp_path}/{shard}", {}, settings) == expected, path
+
+
+def test_names_that_are_not_utf_8_are_kept():
+    sample = outlines.SampleOutline(0, "\udcff", {"\udcfe": None})
+    outline = outlines.Outline([({"\udcfe": "bytes"}, 1)], True, [sample], True, None, None)
+    assert outlines.decode(outlines.encode(outline, 1, Limits()), 1, Limits()) == outline
+
+
 def test_an_outline_holds_no_content(folder):
     for path in folder.rglob(f"*.{outlines.SUFFIX}"):
         text = zlib.decompress(path.read_bytes())

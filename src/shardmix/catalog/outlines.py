@@ -6,9 +6,12 @@ changes only what building a mix costs. `report/outlining.py` records it, and do
 describes the file.
 """
 
+import functools
 import json
 import zlib
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, TypeAdapter
 
 from shardmix.catalog import shared_index
 from shardmix.catalog.listing import Origin
@@ -21,6 +24,10 @@ SUFFIX = "outline"
 _VERSION = 1
 _MOST_BYTES = 2**23  # of its JSON, which may take 25 times as much once it is parsed
 _MOST_GROUPS = 2**22  # of a shard's rows. They are stored as runs, and listed in memory
+_MOST_ROWS = 2**32
+_MOST_COLUMN_BYTES = 2**48
+_MOST_PROBED_BYTES = 2**30
+_Count = Annotated[int, Field(ge=0, lt=2**40)]
 
 # The values of `OpenShard.placeholders`, and one for any other value that is not null.
 PLACEHOLDERS: dict[str, Any] = {"unknown": None, "bytes": b"", "arrays": [[]], "plain": ""}
@@ -40,7 +47,7 @@ class ValueOutline(NamedTuple):
         decoding: What decoders make of it (see `process/inference/value_outlines.py`).
     """
 
-    nbytes: int
+    nbytes: _Count
     is_jpeg: bool
     holds_image: bool
     decoding: dict[str, Any]
@@ -49,7 +56,7 @@ class ValueOutline(NamedTuple):
 class SampleOutline(NamedTuple):
     """One of a shard's first samples. A value that is null or cannot be read is None."""
 
-    position: int  # in the shard
+    position: _Count  # in the shard
     key: str | None
     values: dict[str, ValueOutline | None]
 
@@ -67,7 +74,7 @@ class Outline(NamedTuple):
         sizes: Those of its columns, if it has any.
     """
 
-    glances: list[tuple[dict[str, str], int]]
+    glances: list[tuple[dict[str, str], Annotated[int, Field(gt=0, le=2**16)]]]
     has_all_glances: bool
     samples: list[SampleOutline] | None
     has_all_samples: bool
@@ -94,26 +101,35 @@ def decode(data: bytes | None, fingerprint: int, limits: Limits) -> Outline | No
         identity = _identity(fingerprint, limits)
         if not decompressor.eof or {name: document.pop(name) for name in identity} != identity:
             return None
-        outline = Outline(**document)
-        return outline._replace(
-            samples=None if outline.samples is None else list(map(_sample, outline.samples)),
-            sizes=outline.sizes and _sizes(outline.sizes),
-        )
+        outline = _validator().validate_python(document)
+        return outline if outline.sizes is None or _are_possible(outline.sizes) else None
     except (zlib.error, ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return None
 
 
-def _sample(stored: Any) -> SampleOutline:
-    position, key, values = stored
-    outlines = {field: value and ValueOutline(*value) for field, value in values.items()}
-    return SampleOutline(position, key, outlines)
+@functools.cache
+def _validator() -> TypeAdapter[Outline]:
+    """Return what checks the types in a file, but for those of `ValueOutline.decoding`."""
+    return TypeAdapter(Outline)
 
 
-def _sizes(stored: Any) -> ColumnSizes:
-    sizes = ColumnSizes(*stored)
-    if sum(abs(times) for _, times in sizes.groups) > _MOST_GROUPS:
-        raise ValueError("it has too many groups")
-    return sizes
+def _are_possible(sizes: ColumnSizes) -> bool:
+    """Tell whether a shard could have these sizes. Lists of other lengths raise ValueError."""
+    groups = sizes.groups
+    if not all(0 <= rows < _MOST_ROWS and times > 0 for rows, times in groups):
+        return False
+    return (
+        sum(times for _, times in groups) <= _MOST_GROUPS
+        and sum(rows * times for rows, times in groups) < _MOST_ROWS
+        and 0 < sizes.rows < _MOST_ROWS
+        and 0 <= sizes.probed_rows < _MOST_ROWS
+        and all(
+            0 <= stored < _MOST_COLUMN_BYTES
+            and 0 <= decompressed < _MOST_COLUMN_BYTES
+            and 0 <= probed < _MOST_PROBED_BYTES
+            for stored, decompressed, probed in sizes.columns.values()
+        )
+    )
 
 
 class OutlineFiles:

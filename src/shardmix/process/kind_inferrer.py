@@ -107,7 +107,7 @@ class KindInferrer:
         """Tell whether `infer` gives the same for a value's outline as for the value."""
         kind = self._configured_kind(column)
         if kind.name == "audio" and not kind.rate:
-            return "rates" in outline.decoding
+            return value_outlines.has_rates(outline)
         return not self._can_open(column) or value_outlines.answers_for(outline, column, kind)
 
     def infer(self, samples: Sequence[FirstSample]) -> InferredKinds:

@@ -15,6 +15,19 @@ _MAX_GREYS_OR_PALETTE_ENTRIES = 192
 # It may have up to this many, if that fraction of its pixels equal their left neighbour.
 _MAX_VALUES_IF_FLAT = 256
 _FLAT_FRACTION = 0.9
+# What an outline keeps of an image, with the type of each.
+_TRAITS: dict[str, type] = {
+    "format": str,
+    "has_equal_channels": bool,
+    "has_few_values": bool,
+    "has_over_8_bits": bool,
+    "has_palette": bool,
+    "is_animated": bool,
+    "is_blank": bool,
+    "is_grey": bool,
+    "is_lossy": bool,
+    "may_be_depth": bool,
+}
 
 
 class ImageTraits:
@@ -34,7 +47,7 @@ class ImageTraits:
 
     def facts(self) -> dict[str, Any]:
         """Return all traits by their names."""
-        return {name: getattr(self, name) for name in dir(self) if _is_trait(name)}
+        return {name: getattr(self, name) for name in _TRAITS}
 
     @property
     def may_be_depth(self) -> bool:
@@ -81,8 +94,11 @@ class ImageTraits:
         return None if counted is None else [colour for _, colour in counted]
 
 
-def _is_trait(name: str) -> bool:
-    return name == "format" or name.startswith(("is_", "has_", "may_"))
+def are_traits(facts: dict[str, Any]) -> bool:
+    """Tell whether some stored facts have the form that `ImageTraits.facts` gives."""
+    return facts.keys() == _TRAITS.keys() and all(
+        isinstance(facts[name], kind) for name, kind in _TRAITS.items()
+    )
 
 
 class OutlinedImage(bytes):

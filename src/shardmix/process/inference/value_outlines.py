@@ -14,6 +14,7 @@ The facts are a dict, with these keys where they apply:
 
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -27,7 +28,7 @@ from shardmix.process import decoders
 from shardmix.process.context import DecodeContext, Decoder
 from shardmix.process.geometry.picture import Geometry, Picture
 from shardmix.process.inference.array_rules import array_shapes_in
-from shardmix.process.inference.image_traits import ImageTraits, OutlinedImage
+from shardmix.process.inference.image_traits import ImageTraits, OutlinedImage, are_traits
 from shardmix.process.kinds import AUTO, RGB, UNOPENED_EXTENSIONS, extension_of
 from shardmix.process.media import image_files, maps
 from shardmix.process.media.arrays import ArrayWithUnknownAxes
@@ -35,6 +36,9 @@ from shardmix.process.media.rgb import open_rgb
 from shardmix.read.fields import Column
 
 _MOST_ENTRIES = 2**12  # of the lists and dicts in one value
+_MOST_DEPTH = 32  # of their nesting
+_MOST_ELEMENTS = 2**40  # of an array or a picture
+_NUMBER_TYPE = re.compile(r"[<>|](b1|[iu][1248]|f[248]|c8|c16)")
 _AUDIO = Kind.model_validate("audio")
 _SOUND_SIGNATURES = re.compile(
     rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xe0-\xff]|....ftypM4A", re.DOTALL
@@ -121,7 +125,7 @@ def _image_facts(picture: Picture, data: bytes, context: DecodeContext) -> dict[
 
 def answers_for(outline: ValueOutline, column: Column, kind: Kind) -> bool:
     """Tell whether an outline settles how its value opens as `auto` or as a kind of picture."""
-    if "auto" not in outline.decoding:
+    if "auto" not in outline.decoding or not _is_well_formed(outline.decoding["auto"]):
         return False
     stored = outline.decoding["auto"]
     images = [entry["image"] for entry in _leaves(stored) if _is_a(entry, "image")]
@@ -134,6 +138,48 @@ def answers_for(outline: ValueOutline, column: Column, kind: Kind) -> bool:
         return _is_a(stored, "array") or (_is_a(stored, "dict") and extension_of(column) == "npz")
     has_only_images = all(entry is None or _is_a(entry, "image") for entry in _leaves(stored))
     return has_only_images and (kind.name == "rgb" or opens_as_map)
+
+
+def has_rates(outline: ValueOutline) -> bool:
+    """Tell whether an outline has the sample rates of its value's sounds."""
+    if "rates" not in outline.decoding or not _is_well_formed(outline.decoding["rates"]):
+        return False
+    rates = _leaves(outline.decoding["rates"])
+    return all(rate is None or (type(rate) is int and 0 < rate < 2**31) for rate in rates)
+
+
+def _is_well_formed(stored: Any, depth: int = 0) -> bool:
+    """Tell whether `_without_content` could have given this. Anyone may have written the file."""
+    if depth > _MOST_DEPTH or (type(stored) is dict and len(stored) != 1):
+        return False
+    match stored:
+        case list(entries):
+            return all(_is_well_formed(entry, depth + 1) for entry in entries)
+        case {"dict": dict(named)}:
+            return _is_well_formed(list(named.values()), depth)
+        case {"array": [str(dtype), list(shape)]}:
+            return bool(_NUMBER_TYPE.fullmatch(dtype)) and _is_shape(shape)
+        case {"image": dict(facts)}:
+            return _are_image_facts(facts)
+    return type(stored) is not dict
+
+
+def _are_image_facts(facts: dict[str, Any]) -> bool:
+    match facts:
+        case {
+            "header": [[height, width], None | int() as orientation, bool()],
+            "channels": None | int(),
+            "traits": dict(traits),
+        }:
+            has_size = _is_shape([height, width]) and height * width > 0
+            return has_size and orientation in (None, *range(1, 9)) and are_traits(traits)
+    return False
+
+
+def _is_shape(sides: list[Any]) -> bool:
+    if len(sides) > _MOST_DEPTH or not all(type(side) is int and side >= 0 for side in sides):
+        return False
+    return math.prod(filter(None, sides)) <= _MOST_ELEMENTS
 
 
 def _leaves(stored: Any) -> list[Any]:
