@@ -241,12 +241,12 @@ class Shuffle:
         window = self._window[position.order]
         window_start, window_size = window_of(position.place, position.length, window)
         if self._starts_small.any():
-            rows = np.flatnonzero((self._split_windows(position) > 0) & (window_start == 0))
+            rows = np.flatnonzero((self.split_windows(position) > 0) & (window_start == 0))
             part = _part_of_first_window(position.place[rows], window_size[rows])
             window_start[rows], window_size[rows] = part
         return window_start, window_size
 
-    def _split_windows(self, position: PassPosition) -> Ints:
+    def split_windows(self, position: PassPosition) -> Ints:
         """Return the size of each segment's first window if that is split, and otherwise 0."""
         _, size = window_of(0, position.length, self._window[position.order])
         is_long = position.length >= MIN_WINDOWS_TO_START_SMALL * size
@@ -270,7 +270,7 @@ class Shuffle:
 
         # A strand starts within a shard, and a scan takes long to get there. So its part of the
         # first eighth of a split window, its lead, is taken from the start of its next shard.
-        lead = ceil_div(self._split_windows(position) // 8, strand_count)
+        lead = ceil_div(self.split_windows(position) // 8, strand_count)
         rows = np.flatnonzero(lead)
         if len(rows):
             skipped = self._to_next_shard(order[rows], position.key[rows], strand_start[rows])
