@@ -21,6 +21,8 @@ LARGEST_WINDOW = 2**30
 BLOCKS_OF_ALL_LANES = 2048
 FEWEST_BLOCKS_OF_A_LANE = 32  # so that one rank's batch is mixed too, as batch norm needs
 MOST_BLOCKS_OF_A_LANE = 200
+# Lanes that fill their windows get shorter blocks than they need, up to this many in all.
+BLOCKS_OF_ALL_FULL_WINDOWS = 2**14
 # A rare subset adds little to a batch, and so needs few blocks in a lane's window.
 RARE_BLOCKS_OF_ALL_LANES = 32
 
@@ -69,8 +71,9 @@ def _sizes(subset: MixedSubset, share: float, mix: _Mix) -> ShuffleSizes:
     window = round(total_items * share)
     if not mix.is_window_set:
         # A reader holds the rest of the row group that a window ends in, which is half of one on
-        # average. With hundreds of subsets that adds up, so the window leaves room for it.
-        window = max(window - _items_in(subset, catalog.small_unit_samples // 2), window // 4)
+        # average, and keeps books on the next group. With hundreds of subsets that adds up, so the
+        # window leaves room for it.
+        window = max(window - _items_in(subset, catalog.small_unit_samples * 3 // 4), window // 4)
     window = max(window, subset.items.min_window(catalog.needs_long_reads))
 
     blocks = _clip(BLOCKS_OF_ALL_LANES // mix.lanes, FEWEST_BLOCKS_OF_A_LANE, MOST_BLOCKS_OF_A_LANE)
@@ -79,7 +82,8 @@ def _sizes(subset: MixedSubset, share: float, mix: _Mix) -> ShuffleSizes:
         longest_block = total_items / 128
     else:
         blocks = max(math.ceil(blocks * share), _clip(RARE_BLOCKS_OF_ALL_LANES // mix.lanes, 2, 4))
-        longest_block = total_items / 256  # which is 1 MiB by default
+        # By default that is 1 MiB, and grows to 4 MiB as the lanes become many.
+        longest_block = total_items / _clip(BLOCKS_OF_ALL_FULL_WINDOWS // mix.lanes, 64, 256)
 
     # A lane's slice may be shorter than a window, and is cut into windows of equal size.
     slice_length = ceil_div(subset.size, mix.lanes)
