@@ -179,7 +179,7 @@ class _Link:
                 self._unsent_request = self._unsent_request[tls.send(self._unsent_request) :]
             # With room for a whole record, OpenSSL keeps back no bytes that epoll would miss.
             while reads and filled + _RECORD_BYTES <= len(buffer):
-                size = tls.recv_into(buffer[filled:], _RECORD_BYTES)
+                size = tls.read(_RECORD_BYTES, buffer[filled:])
                 if not size:
                     self._end(None)
                     break
