@@ -122,7 +122,8 @@ class Joiner:
         rows = listed.owner_row[listed.bounds[batch] : listed.bounds[batch + 1]].tolist()
         for position, error in partners.failures.items():
             raw.failures.setdefault(rows[position], error)
-        if self._sources_with_keys and [raw.keys[row] for row in rows] != partners.keys:
+        keys = raw.keys if len(rows) == len(raw.keys) else [raw.keys[row] for row in rows]
+        if self._sources_with_keys and keys != partners.keys:
             self._fail_wrong_partners(raw, rows, partners)
         for row, fault in listed.unmatched.get(raw.number, {}).items():
             self._fail_unmatched(raw, row, fault)
@@ -141,9 +142,10 @@ class Joiner:
         chosen: Sequence[int],
     ) -> None:
         picker = self._shards.pickers[catalog]
-        chosen_rows = [rows[position] for position in chosen]
+        are_all_chosen = len(chosen) == len(rows)
+        chosen_rows = rows if are_all_chosen else [rows[position] for position in chosen]
         for column, values in partners.columns.items():
-            if len(chosen) < len(rows):
+            if not are_all_chosen:
                 values = [values[position] for position in chosen]
             if any(value is not None for value in values):
                 joined = column._replace(field=picker.prefix + column.field)
