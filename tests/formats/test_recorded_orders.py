@@ -35,6 +35,7 @@ DECIDING = {
 HARMLESS = {
     "LONG_RUN": ("small subsets alone", [1, 2**30]),
     "_CELLS": ("a table by size", [1, 2**30]),
+    "FEW_SUBSETS": ("a table by size", [0, 2**30]),
     "NEVER": ("per subset, once, synced", [2**45]),
     "SMALLEST_SHARE": ("the smallest table", [1e-9]),
 }

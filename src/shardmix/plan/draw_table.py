@@ -8,7 +8,7 @@ cumulative shares, and the resulting picks are shuffled.
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ from shardmix.util.arrays import (
     Ints,
     IntsLike,
     ceil_div,
+    find_runs,
     quotient,
     ranges,
     split,
@@ -30,41 +31,99 @@ SMALLEST_SHARE = 5e-6  # 100 picks in a table of 20 million
 SMALL_TABLE = 2**16  # picks
 LARGE_TABLE = 2**21
 EVEN_SPAN = 64  # with one pick in each batch, even draws are spread over this many batches
+FEW_SUBSETS = 64  # up to so many are counted row by row, if the rows are at least as wide
+
+
+class _Rows(NamedTuple):
+    """The rows of a table in some order. Each is a stretch of `picks`."""
+
+    picks: NDArray[Any]
+    starts: Ints
+    widths: Ints
+
+    def take(self, rows: Ints) -> "_Rows":
+        return _Rows(self.picks, self.starts[rows], self.widths[rows])
+
+    def end_to_end(self) -> NDArray[Any]:
+        return self.picks[ranges(self.starts, self.widths)]
+
+
+def _counts_by_row(picks: NDArray[Any], widths: Ints, subset_count: int) -> Ints:
+    """Return how often each subset is in each row, by subset and then row."""
+    cells = np.repeat(np.arange(len(widths)) * subset_count, widths)
+    cells += picks
+    return np.bincount(cells, minlength=len(widths) * subset_count).reshape(-1, subset_count).T
 
 
 class _PickIndex:
-    """An inverted index of a table's picks, in which counting is one binary search."""
+    """An inverted index of a table's picks, in which counting is one binary search.
+
+    The *rank* of a subset at some place is the number of its picks before that place, plus all
+    picks of the subsets before it.
+    """
 
     def __init__(self, picks: NDArray[Any], widths: Ints, totals: Ints) -> None:
-        self.row_starts = starts_of(widths)
-        self.size = len(picks)
-        self._picks = picks
-        self._widths = widths
-        self._cells = len(totals) * len(widths)  # pairs of a subset and a row
+        self.totals = totals
+        self._row_starts = starts_of(widths)
+        self._rows = _Rows(picks, self._row_starts[:-1], widths)
+        self._size = len(picks)
         # Each pick as ``subset * size + position``, sorted.
-        self.keys = stable_order(picks)
-        self.keys += np.repeat(np.arange(len(totals)) * self.size, totals)
+        self._keys = stable_order(picks)
+        self._keys += np.repeat(np.arange(len(totals)) * self._size, totals)
+
+    def reordered(self, order: Ints) -> "_PickIndex":
+        """Return the index of the same rows in another order."""
+        rows = self._rows.take(order)
+        return _PickIndex(rows.end_to_end(), rows.widths, self.totals)
 
     def rank(self, subset: IntsLike, row: IntsLike, within: IntsLike = 0) -> Ints:
-        """Return the picks of `subset` before a place, plus all picks of the subsets before it."""
-        # A change asks about every subset in every lane. One pass over the table is then quicker.
-        if np.broadcast(subset, row).size <= max(self._cells, self.size):
-            return self._search(subset, row, within)
-        ranks = self._ranks_of_all_cells().take(subset * len(self._widths) + row)
-        if np.any(within):
-            subset, row, within = np.broadcast_arrays(subset, row, within)
-            is_inside = within > 0
-            ranks[is_inside] = self._search(subset[is_inside], row[is_inside], within[is_inside])
+        """Return the rank of a subset after the first `within` picks of a row."""
+        picks, _, widths = self._rows
+        if np.broadcast(subset, row).size > max(len(self.totals) * len(widths), self._size):
+            # A change asks about every subset in every lane. One pass over the table is quicker.
+            counts = _counts_by_row(picks, widths, len(self.totals))
+            return _RankTable(self._rows, counts).rank(subset, row, within)
+        return np.searchsorted(self._keys, subset * self._size + self._row_starts[row] + within)
+
+    def place(self, subset: Ints, rank: Ints) -> tuple[Ints, Ints]:
+        """Return the row of a subset's pick with some rank, and its place within that row."""
+        return find_runs(self._row_starts, self._keys[rank] - subset * self._size)
+
+
+class _RankTable:
+    """Answers as a `_PickIndex` does, from the rank of every subset at the start of every row.
+
+    For a few subsets in wide rows that is far smaller, and several times quicker to build.
+    """
+
+    def __init__(self, rows: _Rows, counts: Ints) -> None:
+        self.totals = counts.sum(axis=1)
+        self._rows = rows
+        self._counts = counts
+        self._ranks = starts_of(counts.ravel())
+
+    def reordered(self, order: Ints) -> "_RankTable":
+        return _RankTable(self._rows.take(order), self._counts[:, order])
+
+    def rank(self, subset: IntsLike, row: IntsLike, within: IntsLike = 0) -> Ints:
+        cell = subset * len(self._rows.widths) + row
+        if not np.any(within):
+            return self._ranks[cell + within]  # which has the shape of all three
+        subset, row, cell, within = np.broadcast_arrays(subset, row, cell, within)
+        is_inside = within > 0
+        heads = self._rows.take(row[is_inside])._replace(widths=within[is_inside])
+        is_match = heads.end_to_end() == subset[is_inside].repeat(heads.widths)
+        ranks = np.array(self._ranks[cell])
+        ranks[is_inside] += np.diff(starts_of(is_match)[starts_of(heads.widths)])
         return ranks
 
-    def _search(self, subset: IntsLike, row: IntsLike, within: IntsLike) -> Ints:
-        return np.searchsorted(self.keys, subset * self.size + self.row_starts[row] + within)
-
-    def _ranks_of_all_cells(self) -> Ints:
-        """Return the rank at the start of every row, for one subset after the other."""
-        rows = len(self._widths)
-        cells = self._picks.astype(np.int64) * rows + np.repeat(np.arange(rows), self._widths)
-        return starts_of(np.bincount(cells, minlength=self._cells))
+    def place(self, subset: Ints, rank: Ints) -> tuple[Ints, Ints]:
+        cell, nth_in_row = find_runs(self._ranks, rank)
+        row = cell - subset * len(self._rows.widths)
+        rows = self._rows.take(row)
+        matches = np.flatnonzero(rows.end_to_end() == subset.repeat(rows.widths))
+        first_match = starts_of(self._counts[subset, row])[:-1]
+        return row, matches[first_match + nth_in_row] - starts_of(rows.widths)[:-1]
 
 
 class DrawTable:
@@ -84,19 +143,21 @@ class DrawTable:
         self, picks: NDArray[Any], widths: Ints, subset_count: int, scales: Ints | None = None
     ) -> None:
         self.rows = len(widths)
-        self.totals = np.bincount(picks, minlength=subset_count)
-        self._picks = picks
-        self._widths = widths
+        self._rows = _Rows(picks, starts_of(widths)[:-1], widths)
         self._scales = scales
-        self._first_key = starts_of(self.totals)
-        self._index = _PickIndex(picks, widths, self.totals)
+        self._index: _PickIndex | _RankTable
+        if subset_count <= min(FEW_SUBSETS, widths.min()):
+            self._index = _RankTable(self._rows, _counts_by_row(picks, widths, subset_count))
+        else:
+            self._index = _PickIndex(picks, widths, np.bincount(picks, minlength=subset_count))
+        self.totals = self._index.totals
+        self._first_rank = starts_of(self.totals)
         self._index_by_lanes = {1: self._index}
 
     def take(self, batches: Ints) -> tuple[Ints, NDArray[Any]]:
         """Return the number of draws in each of these batches, and all their picks."""
-        rows = batches % self.rows
-        widths = self._widths[rows]
-        return widths, self._picks[ranges(self._index.row_starts[rows], widths)]
+        rows = self._rows.take(batches % self.rows)
+        return rows.widths, rows.end_to_end()
 
     def scales_of(self, batches: Ints) -> Ints:
         """Return the number of each batch's scale."""
@@ -106,11 +167,9 @@ class DrawTable:
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
         """Answer `Draws.when`, for subsets that are in the table."""
-        index = self._index
         cycles, nth = np.divmod(draw, self.totals[subset])
-        position = index.keys[self._first_key[subset] + nth] - subset * index.size
-        row = np.searchsorted(index.row_starts, position, side="right") - 1
-        return cycles * self.rows + row, position - index.row_starts[row]
+        row, within = self._index.place(subset, self._first_rank[subset] + nth)
+        return cycles * self.rows + row, within
 
     def count(
         self, subset: IntsLike, batch: IntsLike, within: IntsLike, lane: IntsLike, lanes: int
@@ -140,17 +199,17 @@ class DrawTable:
             per_cycle = self.totals[subset]
         else:
             per_cycle = index.rank(subset, first_row + period) - index.rank(subset, first_row)
-        at_start = self._first_key[subset] if lanes == 1 else index.rank(subset, first_row + start)
+        at_start = self._first_rank[subset] if lanes == 1 else index.rank(subset, first_row + start)
         at_end = index.rank(subset, first_row + end, within)
         return cycles * per_cycle + at_end - at_start
 
-    def _index_for(self, lanes: int) -> _PickIndex:
+    def _index_for(self, lanes: int) -> _PickIndex | _RankTable:
         """Return the index of the rows in the order that `count` needs. The latest is kept."""
         if lanes not in self._index_by_lanes:
             orbit_count = math.gcd(self.rows, lanes)
             cycle = np.arange(self.rows // orbit_count) * lanes
-            widths, picks = self.take((np.arange(orbit_count)[:, None] + cycle).ravel())
-            self._index_by_lanes = {1: self._index, lanes: _PickIndex(picks, widths, self.totals)}
+            order = (np.arange(orbit_count)[:, None] + cycle).ravel() % self.rows
+            self._index_by_lanes = {1: self._index, lanes: self._index.reordered(order)}
         return self._index_by_lanes[lanes]
 
 
