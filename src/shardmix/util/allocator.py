@@ -1,6 +1,7 @@
 """Allocates memory in ways that suit glibc's malloc, whose defaults would cost time and memory."""
 
 import ctypes
+import functools
 import mmap
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 _MIN_MMAP_BYTES = 2**21
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """Keep malloc from handing each batch's memory back to the kernel.
 
@@ -17,6 +19,9 @@ def keep_freed_memory() -> None:
 
     So this allocates a large block and frees it. The block is never touched and takes no memory.
     It has no effect on other allocators, or on one that the user has tuned.
+
+    The threshold never falls, and a forked child inherits it, so only the first call does anything.
+    A second block would come from the heap, and be filled with zeros there.
     """
     bytes(2**24)
 
