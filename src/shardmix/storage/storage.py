@@ -14,7 +14,7 @@ from shardmix.config.storage_options import StorageOptions
 from shardmix.errors import DataError, StorageError, errors_at
 from shardmix.storage import local
 from shardmix.storage.backend import Backend
-from shardmix.storage.base import AccessDenied, Hidden, Monitor, NotFound, Source, Stat, changed
+from shardmix.storage.base import AccessDenied, Hidden, Monitor, NotFound, Source, Stat, check_size
 from shardmix.storage.cache import CachedFile, DiskCache
 from shardmix.storage.pipe import PipeSource
 from shardmix.storage.registry import backend_for
@@ -201,8 +201,8 @@ class Storage:
             return PipeSource(url, self.config.network, self.monitor)
         if not urls.is_local(url):
             return RemoteSource(self._remote_file(url, size), piece, ahead)
-        if size >= 0 and (actual_size := local.stat(url).size) != size:
-            raise changed(f"{size} bytes then, {actual_size} now")
+        if size >= 0:
+            check_size(size, local.stat(url).size)
         return local.LocalSource(url, self.local_version(url))
 
     def read(self, url: str, max_bytes: int | None = None) -> bytes:
