@@ -146,8 +146,9 @@ class Job:
     def skip(self):
         """The model is told what was skipped by a twin that reads it."""
         twins, steps = self.loaders(self.state()), self.rng.randint(1, 25)
+        epochs = [itertools.chain.from_iterable(itertools.repeat(twin)) for twin in twins]
         for _ in range(steps):
-            self.record(twins[0].epoch, [next(iter(twin)) for twin in twins])
+            self.record(twins[0].epoch, list(map(next, epochs)))
         for loader in self.ranks:
             loader.skip(steps)
         assert self.state() == json.loads(json.dumps(twins[0].state_dict()))
