@@ -122,7 +122,9 @@ class DryRun:
         is_new = np.zeros(len(planned), bool)
         is_new[wanted] = True
 
-        ids, due_chunk = planned[wanted], chunk_of[wanted]  # of those that are not fetched yet
+        ids = planned[wanted]
+        never = len(self._chunks)  # is when a sample is due once it has been fetched
+        due_chunk = chunk_of[wanted].astype(np.min_scalar_type(never))
         turns: list[tuple[int, Traffic]] = []
         for chunk, last_chunk in enumerate(self._last_chunks):
             missing = np.flatnonzero(due_chunk <= last_chunk)
@@ -131,15 +133,13 @@ class DryRun:
             is_due = due_chunk[missing] <= chunk
             fetched, traffic = counter.fetch(ids[missing], is_due, new_ids)
             turns.append((len(fetched), traffic))
-            if len(fetched):
-                is_left = np.ones(len(ids), bool)
-                is_left[missing[fetched]] = False
-                ids, due_chunk = ids[is_left], due_chunk[is_left]
+            due_chunk[missing[fetched]] = never
 
         # The first lookahead has no earlier chunks to share samples with, so it is not typical.
         first_typical = bounds[self._first_lookahead]
         new_share = is_new[first_typical:].mean() if first_typical < len(planned) else is_new.mean()
-        return self._with_the_rest(turns, len(ids) + max(0, samples - len(planned)) * new_share)
+        unplanned = max(0, samples - len(planned)) * new_share
+        return self._with_the_rest(turns, np.count_nonzero(due_chunk < never) + unplanned)
 
     def _is_new(self, ids: Ints, chunks: Ints) -> Bools:
         """Tell which of some sorted samples are not in the buffer already, for an earlier chunk."""

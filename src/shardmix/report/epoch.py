@@ -17,7 +17,7 @@ from shardmix.util.arrays import Floats, Ints, ceil_div
 from shardmix.util.text import first_few
 
 _TRIALS = 4000  # of the simulation of which subset runs out first
-_MAX_SIMULATED_WAITS = 4 * 10**6
+_MAX_SIMULATED_WAITS = 2 * 10**6
 _MANY_REPEATS = 10
 _LOW_COVERAGE = {"down": 0.25, "up_down": 0.1}  # by stop rule
 
