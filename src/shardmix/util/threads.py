@@ -21,7 +21,7 @@ _JOIN_SECONDS = 1.0
 _PROGRESS_POLL_SECONDS = 0.2
 _TOLERATED_WAIT_SECONDS = 0.05
 _NARROW_WIDTH = 8
-_SECONDS_OF_A_QUICK_CALL = 0.0005
+_SECONDS_OF_A_QUICK_CALL = 0.00075
 _FIRST_TRIAL_ROUNDS = 8  # items for each thread, after which it is known whether threads pay
 
 
