@@ -221,3 +221,19 @@ def test_the_plan_is_within_a_quarter_for_tables_joins_and_many_subsets(tables, 
     assert len(keys_of(mix)) == plan["steps_per_rank"]
     assert plan["requests"] == pytest.approx(len(server.requests), rel=0.25)
     assert plan["bytes_fetched"] == pytest.approx(server.bytes_sent(), rel=0.25)
+
+
+def test_the_plan_counts_the_footers_and_the_requests_of_long_row_groups(tmp_path):
+    rng = np.random.default_rng(0)
+    table = pa.table({"text": [rng.bytes(5000).hex() for _ in range(1000)]})
+    pq.write_table(table, tmp_path / "a-0.parquet", row_group_size=500, compression="none")
+    for shard in range(1, 8):
+        os.link(tmp_path / "a-0.parquet", tmp_path / f"a-{shard}.parquet")
+    cli_json("index", tmp_path)
+    with Server(tmp_path).running() as server:
+        mix = shardmix.Mixer({"a": server.url + "/a-{0..7}.parquet"}, 100, stop="total", shuffle_window=1000)
+        plan = mix.plan()
+        server.forget()
+        assert len(keys_of(mix)) == 80
+        assert plan["requests"] == pytest.approx(len(server.requests), rel=0.25)
+        assert plan["bytes_fetched"] == pytest.approx(server.bytes_sent(), rel=0.25)

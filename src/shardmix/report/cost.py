@@ -21,8 +21,9 @@ from shardmix.read.budget import Budget, strands
 from shardmix.read.scan_shards import SAMPLE_OVERHEAD
 from shardmix.read.shards import Access, ShardTable
 from shardmix.report.dry_run import DryRun, Traffic
+from shardmix.report.examples import by_example
 from shardmix.report.range_traffic import RangeCounter
-from shardmix.report.section_traffic import SectionCounter, file_bytes
+from shardmix.report.section_traffic import Footer, SectionCounter, file_bytes, footer_of
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import PIECE_BYTES
 from shardmix.util.arrays import Bools, Floats, Ints, ceil_div
@@ -148,6 +149,7 @@ class CostModel:
         is_counted = is_streamed | is_direct | by_ranges | by_sections
         for source in np.flatnonzero(~is_counted).tolist():
             traffic += self._cost_of_stretches(source, samples)
+        traffic += self._footers(delivered, ~is_counted & (shards.access == Access.SECTIONS))
 
         delivered_bytes = delivered * shards.sample_bytes
         held_bytes = delivered_bytes + delivered * self._bookkeeping_bytes
@@ -197,6 +199,18 @@ class CostModel:
                 requests += lists * self._shards_met(number, delivered)
         return Traffic(index_bytes=requests * _PARTNER_FILE_BYTES, requests=requests)
 
+    def _footers(self, delivered: Floats, is_counted: Bools) -> Traffic:
+        """Return the traffic for opening the remote shards of some sources, each once."""
+        shards = self.shards
+        is_counted = is_counted & shards.remote
+        footers = by_example(shards, is_counted, footer_of, Footer())
+        total = Traffic()
+        for source in np.flatnonzero(is_counted).tolist():
+            footer = footers[shards.catalog_of[source]]
+            opened = self._shards_met(shards.subset_of[source], delivered[source])
+            total += Traffic(footer.fetched_bytes, requests=footer.requests) * opened
+        return total
+
     def _shards_met(self, subset: int, delivered: float) -> float:
         """Estimate in how many shards the process's samples of a subset lie."""
         shard_count = len(self.shards.subsets[subset].catalog.rows)
@@ -205,7 +219,7 @@ class CostModel:
             return min(in_a_row, shard_count)
         # Its blocks fall at random into the groups of shards that its slices touch.
         reachable = min(in_a_row + self.lanes * GROUP_SHARDS, shard_count)
-        blocks = delivered / self.shards.block[subset]
+        blocks = delivered / self.shards.block[subset] + self.lanes
         return reachable * -math.expm1(-blocks / reachable)
 
     def _memory(
@@ -270,7 +284,10 @@ class CostModel:
             return Traffic(passed_bytes=passed_bytes)
         if shards.access[source] == Access.SECTIONS:
             size = passed * decode_unit.file_bytes
-            requests = max(passed / unit, size / self._fetch_bytes * is_long)
+            at_once = unit * decode_unit.file_bytes
+            if is_long:
+                at_once = min(at_once, self._fetch_bytes)
+            requests = size / max(1, at_once) * math.ceil(at_once / PIECE_BYTES)
         else:
             size = passed * file_bytes(catalog)
             requests = delivered / stretch
@@ -290,9 +307,12 @@ class CostModel:
     def _closes_cursors(self) -> bool:
         """Whether paused cursors do not all fit. They take turns, so hardly any stays open then."""
         budget = self.budget
-        places = int(budget.cursor_sites.sum()) - budget.sequential_sites
-        cursor_bytes = self._fetch_bytes + budget.block_bytes + _PAGE_BYTES
-        return places * cursor_bytes > budget.paused_cursor_bytes
+        shards = self.shards
+        places = budget.cursor_sites * (shards.catalog_access == Access.SECTIONS)
+        group_bytes = [item.decode_unit.samples * item.sample_bytes for item in shards.catalogs]
+        fetched = np.minimum(group_bytes, self._fetch_bytes)
+        cursor_bytes = fetched + budget.block_bytes + _PAGE_BYTES
+        return bool(places @ cursor_bytes > budget.paused_cursor_bytes)
 
     def _sequential_overhead(self, samples: Ints) -> Floats:
         """Return the samples that a sequential scan passes for each one that it delivers.

@@ -23,7 +23,7 @@ from shardmix.util.arrays import Bools, Ints, ceil_div, runs
 _NEARLY_ALL = 15 / 16  # of a row group. The requests for so much of neighbouring ones are merged.
 
 
-class _Footer(NamedTuple):
+class Footer(NamedTuple):
     """What opening a shard takes."""
 
     fetched_bytes: float = 0
@@ -31,15 +31,15 @@ class _Footer(NamedTuple):
     held_bytes: float = 1
 
 
-def _footer_of(shards: ShardTable, number: int) -> _Footer:
+def footer_of(shards: ShardTable, number: int) -> Footer:
     catalog = shards.catalogs[number]
     storage = Storage(catalog.storage_options, shards.settings)  # with counters of its own
     shard = catalog.first_shard
     with contextlib.suppress(ShardmixError):  # reading reports it
         opened = catalog.format.open(storage, catalog.url(shard), catalog.summary(shard))
         counts = storage.monitor.take()
-        return _Footer(counts.get("bytes_fetched", 0), counts.get("requests", 0), opened.nbytes)
-    return _Footer()
+        return Footer(counts.get("bytes_fetched", 0), counts.get("requests", 0), opened.nbytes)
+    return Footer()
 
 
 def file_bytes(catalog: Catalog) -> float:
@@ -76,7 +76,7 @@ class SectionCounter:
         self._fetched_bytes, merges = np.array(list(map(_fetched_bytes, catalogs))).T
         together = budget.whole_section_bytes // (self._sample_bytes * self._section_rows)
         self._most_together = np.where(merges, np.maximum(1, together), 1)
-        self._footers = by_example(shards, is_counted & shards.remote, _footer_of, _Footer())
+        self._footers = by_example(shards, is_counted & shards.remote, footer_of, Footer())
         self._open_shards = LRUCache[int, float](budget.footer_bytes, float)
 
     def fetch(self, missing: Ints, is_due: Bools, new_ids: Ints) -> tuple[Ints, Traffic]:
