@@ -1,6 +1,7 @@
 import pytest
 
 import shardmix
+from shardmix.config.settings import Settings
 from shardmix.util.urls import redact_url
 from tests.support.data import keys_of
 
@@ -82,3 +83,10 @@ def test_secrets_stay_out_of_reprs():
     assert "hunter2" not in repr(
         shardmix.Subset("https://me:hunter2@h/a.tar?sig=hunter2", storage_options={"secret": "hunter2"})
     )
+
+
+def test_a_changed_copy_of_the_settings_does_not_answer_as_the_original():
+    settings = Settings.model_validate({"subsets": {"a": {"shards": "a.tar"}}, "batch_size": 1, "fields": ["jpg"]})
+    assert list(settings.for_samples_of("a").fields) == ["jpg"]
+    assert list(settings.model_copy(update={"fields": {"txt": "txt"}}).for_samples_of("a").fields) == ["txt"]
+    assert list(settings.for_samples_of("a").fields) == ["jpg"]

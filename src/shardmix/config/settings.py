@@ -201,8 +201,14 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
 
     @functools.cached_property
     def _sample_settings(self) -> dict[str, SampleSettings]:
-        """Opening a subset asks for these 16 times. A `model_copy` shares them."""
+        """What `for_samples_of` has returned, since opening a subset asks for it many times."""
         return {}
+
+    def __copy__(self) -> Self:
+        """Leave the cache behind, since `model_copy` goes on to change the copy's settings."""
+        copied = super().__copy__()
+        vars(copied).pop("_sample_settings", None)
+        return copied
 
     def _choose_sample_settings(self, name: str) -> SampleSettings:
         subset = self.subsets[name]
