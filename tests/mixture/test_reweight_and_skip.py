@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import threading
 from collections import Counter
 
 import pytest
@@ -92,6 +93,17 @@ def test_a_change_plans_no_window_that_is_in_the_buffer_already(server, tmp_path
         assert len(flat(itertools.islice(batches, 10))) == 160
         loader.reweight({"a": 1 + change % 2 / 10, "b": 1})
     assert 1600 <= sum(wanted) < 10 * 8000 / 2
+
+
+def test_all_plans_are_prefetched_in_one_thread(server, tmp_path, monkeypatch):
+    """Each new thread would leave its own malloc arena behind."""
+    index(write_subset(tmp_path, "a", [50, 50]))
+    mix = shardmix.Mixer({"a": server.url + "/a-000.tar", "b": server.url + "/a-001.tar"}, 4, stop="never")
+    threads, want = set(), ReadBuffer.want
+    monkeypatch.setattr(ReadBuffer, "want", lambda *args: (threads.add(threading.current_thread()), want(*args))[1])
+    changes = {step: lambda loader, step=step: loader.reweight({"a": step, "b": 1}) for step in (2, 4, 6)}
+    assert len(changed_run(shardmix.Loader(mix, num_workers=0), changes, 9)) == 9
+    assert len(threads) == 1
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,7 @@ class _Tables:
             cells.append(np.column_stack([taken[lanes], taken_with_older[lanes], sizes[lanes]]))
         self._first_cell = starts_of(list(map(len, cells)))
         self._cell_taken, self._cell_taken_with_older, cell_sizes = np.concatenate(cells).T
+        self._has_older_parts = (self._cell_taken < self._cell_taken_with_older).any()
         self._cell_starts = starts_of(cell_sizes)
         left = np.concatenate(tables)
         self._interval_starts = left[:, 0]
@@ -100,8 +101,9 @@ class _Tables:
         """Return the part that a lane's `nth` item is from, and where in the part's order."""
         part = newest_part
         nth_lane = self._owned_lanes.searchsorted(lane)
-        while True:
-            cell = self._first_cell[part] + nth_lane
+        cell = self._first_cell[part] + nth_lane
+        taken_before = nth
+        while self._has_older_parts:
             taken = self._cell_taken[cell]
             total = self._cell_taken_with_older[cell]
             taken_before = _evenly_spread(nth, taken, total)
@@ -110,6 +112,7 @@ class _Tables:
                 break
             # These items move on to the next older part, and count only what this one leaves.
             part = part + is_older
+            cell = self._first_cell[part] + nth_lane
             nth = nth - taken_before * is_older
         interval, within = find_runs(self._interval_offsets, self._cell_starts[cell] + taken_before)
         return part, self._interval_starts[interval] + within

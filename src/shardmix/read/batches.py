@@ -50,6 +50,7 @@ class BatchReader:
         self._joiners = [Joiner(shards, number) for number in range(len(shards.join_sources))]
         self._delivery = Delivery(shards, self._joiners)
         self._prefetch: PrefetchThread | None = None
+        self._prefetch_pool = ThreadPool(1, "shardmix-ahead")
         self._taking_pool = ThreadPool(1, "shardmix-take")
         # Substitutes have cursors of their own, so that they do not move those of the stream.
         self._substitute_router: Router | None = None
@@ -170,7 +171,8 @@ class BatchReader:
         wanted = map(self._want, planned)
         on_trial = itertools.islice(wanted, trial.chunks_left if trial else 0)
         chunks = self._measured(itertools.chain(on_trial, made_ahead(wanted, looked_up_ahead)))
-        return PrefetchThread(chunks, self._router, self._buffer, budget, is_hurried, trial)
+        pool = self._prefetch_pool
+        return PrefetchThread(pool, chunks, self._router, self._buffer, budget, is_hurried, trial)
 
     def _want(self, batches: Batches) -> Chunk:
         """Tell the buffer what some batches need, and start looking up the new samples."""
@@ -215,6 +217,7 @@ class BatchReader:
         self._buffer.close()
         if self._prefetch:
             self._prefetch.stop(waits=False)
+        self._prefetch_pool.shutdown()
         self._taking_pool.shutdown()
         self._router.close()
         if self._substitute_router:

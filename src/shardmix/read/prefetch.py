@@ -14,7 +14,7 @@ from shardmix.read.chunks import Chunk
 from shardmix.read.fetcher import AT_ONCE
 from shardmix.read.routing import Router
 from shardmix.read.trial import Trial
-from shardmix.util.threads import join_briefly
+from shardmix.util.threads import ThreadPool
 
 _PATIENCE_SECONDS = 1.0
 # The chunks that may wait for delivery. The buffer bounds their samples, but not the local ones.
@@ -29,6 +29,8 @@ class PrefetchThread:
     competes with the first batch.
 
     Args:
+        pool: Has the one thread, which serves plan after plan. A new thread would get another of
+            glibc's arenas, whose pages are fresh at first, and are kept when the thread has ended.
         chunks: The plan's chunks. Making one may wait for storage.
         router: Fetches them.
         buffer: Takes their samples.
@@ -41,6 +43,7 @@ class PrefetchThread:
 
     def __init__(
         self,
+        pool: ThreadPool,
         chunks: Iterator[Chunk],
         router: Router,
         buffer: ReadBuffer,
@@ -63,8 +66,7 @@ class PrefetchThread:
         self._trial_fetch = threading.Lock()  # is held while the trial fetches
         self._is_reading_ahead = False
         self._is_stopping = False
-        self._thread = threading.Thread(target=self._run, name="shardmix-ahead", daemon=True)
-        self._thread.start()
+        self._job = pool.submit(self._run)
 
     def _run(self) -> None:
         patience = 0 if self._is_hurried else math.inf
@@ -82,6 +84,8 @@ class PrefetchThread:
         if self._is_stopping or not (self._lookahead or self._add_chunk()):
             return False
         with self._trial_fetch:
+            if self._is_stopping:  # what a trial looks up would then be thrown away
+                return False
             trial = self._trial
             is_fetched = trial and trial.try_to_fetch(self._lookahead)
         if not is_fetched:
@@ -142,7 +146,7 @@ class PrefetchThread:
             self._permits.release(permits)
 
     def stop(self, waits: bool) -> None:
-        """End the thread. Unless this `waits`, one that hangs in storage is left behind."""
+        """End the work. Unless this `waits`, the thread may still hang in storage afterwards."""
         self._is_stopping = True
         # The next plan will want what a trial is fetching, and would only look it up again.
         if waits and self._trial_fetch.acquire(timeout=_PATIENCE_SECONDS):
@@ -151,6 +155,4 @@ class PrefetchThread:
         self._permits.release()
         self._ready.put(None)
         if waits:
-            self._thread.join()
-        else:
-            join_briefly([self._thread])
+            self._job.result()
