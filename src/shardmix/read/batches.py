@@ -25,6 +25,7 @@ from shardmix.util.threads import ThreadPool, made_ahead, never_on_helper_thread
 LOCAL_CHUNK_BYTES = 2**28  # of local samples. They are not held, but the kernel is told of them
 FIRST_LOCAL_CHUNK_SAMPLES = 2**8
 _MOST_LOOKED_UP_AHEAD = 16  # chunks
+_READY_LOOKAHEADS = 3  # that may wait for delivery, to hide slow storage and decoding
 PLANNED_BYTES = 64  # of the arrays that say where one sample is
 
 
@@ -171,8 +172,14 @@ class BatchReader:
         wanted = map(self._want, planned)
         on_trial = itertools.islice(wanted, trial.chunks_left if trial else 0)
         chunks = self._measured(itertools.chain(on_trial, made_ahead(wanted, looked_up_ahead)))
-        pool = self._prefetch_pool
-        return PrefetchThread(pool, chunks, self._router, self._buffer, budget, is_hurried, trial)
+        ready = 1 if self._buffers_only_local_joins() else _READY_LOOKAHEADS
+        pool, router = self._prefetch_pool, self._router
+        return PrefetchThread(pool, chunks, router, self._buffer, budget, is_hurried, ready, trial)
+
+    def _buffers_only_local_joins(self) -> bool:
+        """To work far ahead would then hide no wait, and only take the GIL from the consumer."""
+        shards = self._shards
+        return not (shards.remote.any() or shards.is_buffered[: len(shards.subsets)].any())
 
     def _want(self, batches: Batches) -> Chunk:
         """Tell the buffer what some batches need, and start looking up the new samples."""

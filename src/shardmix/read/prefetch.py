@@ -19,7 +19,6 @@ from shardmix.util.threads import ThreadPool
 _PATIENCE_SECONDS = 1.0
 # The chunks that may wait for delivery. The buffer bounds their samples, but not the local ones.
 _MOST_READY = 24
-_READY_LOOKAHEADS = 3  # the same as a multiple of the lookahead, where chunks are long
 
 
 class PrefetchThread:
@@ -37,6 +36,7 @@ class PrefetchThread:
         budget: Says how long the lookahead is.
         is_hurried: Whether a chunk is fetched with a short lookahead rather than keep the consumer
             waiting for a full one. That costs some smaller requests.
+        ready_lookaheads: As many samples as so many lookaheads have may wait for delivery.
         trial: If the plan follows a change. While it lasts, each delivery lets only one more chunk
             be ready.
     """
@@ -49,6 +49,7 @@ class PrefetchThread:
         buffer: ReadBuffer,
         budget: Budget,
         is_hurried: bool,
+        ready_lookaheads: int,
         trial: Trial | None,
     ) -> None:
         self._chunks = chunks
@@ -60,7 +61,7 @@ class PrefetchThread:
         self._chunk_numbers = itertools.count(AT_ONCE + 1)
         self._ready: SimpleQueue[Chunk | BaseException | None] = SimpleQueue()
         self._permits = threading.Semaphore(1)  # one for each chunk that may be made ready
-        ready_chunks = _READY_LOOKAHEADS * budget.lookahead_samples // budget.chunk_samples
+        ready_chunks = ready_lookaheads * budget.lookahead_samples // budget.chunk_samples
         self._withheld_permits = min(ready_chunks, _MOST_READY)
         self._trial = trial
         self._trial_fetch = threading.Lock()  # is held while the trial fetches
