@@ -179,7 +179,8 @@ class _Link:
                 self._unsent_request = self._unsent_request[tls.send(self._unsent_request) :]
             # With room for a whole record, OpenSSL keeps back no bytes that epoll would miss.
             while reads and filled + _RECORD_BYTES <= len(buffer):
-                size = tls.read(_RECORD_BYTES, buffer[filled:])
+                # Given a buffer, `read` returns a count. Its stub knows only of bytes.
+                size: int = tls.read(_RECORD_BYTES, buffer[filled:])  # type: ignore[assignment]
                 if not size:
                     self._end(None)
                     break
