@@ -1,8 +1,7 @@
 """The `ShardFormat` of files that store groups of rows column by column, through pyarrow."""
 
-import functools
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, cast
 
@@ -43,24 +42,19 @@ class ColumnarFormat(ShardFormat):
         self._shard_class = shard_class
 
     def open(self, storage: Storage, url: str, known: Summary = UNKNOWN) -> "ColumnarShard":
+        title = self.name.capitalize()
         if urls.is_pipe(url):
             raise ConfigError(
-                f"{self.name.capitalize()} is read by ranges, so it cannot come from a command. "
-                "Give its address"
+                f"{title} is read by ranges, so it cannot come from a command. Give its address"
             )
-        return _import_shard_class(self.name, self._shard_class)(self, storage, url, known)
+        require_extra("parquet", title, "pyarrow.parquet")
+        return pkgutil.resolve_name(self._shard_class)(self, storage, url, known)
 
     def indexer(self, storage: Storage, url: str, stat: Stat) -> ShardIndexer:
         return _MetadataIndexer(self, storage, url, stat)
 
     def numbers_or_codes(self, table: Columns, path: Sequence[str]) -> tuple[Any, Ints | None]:
         return cast("ArrowTable", table).numbers_or_codes(path)
-
-
-@functools.cache
-def _import_shard_class(format_name: str, shard_class: str) -> Callable[..., "ColumnarShard"]:
-    require_extra("parquet", format_name.capitalize(), "pyarrow.parquet")
-    return pkgutil.resolve_name(shard_class)
 
 
 class _MetadataIndexer(ShardIndexer):
