@@ -3,7 +3,6 @@
 import collections
 import itertools
 import json
-import math
 
 import numpy as np
 import pyarrow as pa
@@ -179,25 +178,6 @@ def test_a_scan_starts_with_a_small_part_of_its_first_window(folder):
     assert sorted(itertools.chain(*batches)) == list(range(1200))
     assert stretches(set(itertools.chain(*batches[:3]))) <= 2  # the end of a shard may lie in it
     assert stretches(set(itertools.chain(*batches[24:27]))) > 15
-
-
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("lanes", "strands"), [(1, 8), (4, 3), (16, 1)])
-def test_a_scan_begins_at_the_starts_of_shards_and_soon_makes_up_for_it(lanes, strands, seed, tmp_path):
-    shards, shard_samples = 48, 300
-    (tmp_path / "sizes.json").write_text(json.dumps({f"{shard:02}.tar": shard_samples for shard in range(shards)}))
-    subsets = {"a": {"shards": f"{tmp_path}/sizes.json", "access": "sequential"}}
-    mix = shardmix.Mixer(subsets, 3, stop="total", shuffle_window=192, lanes=lanes, seed=seed)
-    batches = planned(shardmix.Loader(mix))
-    assert sorted(itertools.chain(*batches)) == list(range(shards * shard_samples))
-
-    for lane in range(lanes):
-        samples = np.concatenate(batches[lane::lanes])
-        assert (samples[:21] % shard_samples).max() < 24 / strands
-        # Once every strand has left its first shard, it has used one stretch without a hole.
-        window = math.ceil(len(samples) / math.ceil(len(samples) / 192))
-        used = set(samples[: 2 * strands * window].tolist())
-        assert sum(sample - 1 not in used for sample in used if sample % shard_samples) <= strands
 
 
 def test_a_run_keeps_its_older_order_when_it_is_saved_again_and_changed(folder, monkeypatch):

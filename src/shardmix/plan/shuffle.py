@@ -5,20 +5,19 @@ groups of shards, and rotates the result by a uniform offset. Each lane then shu
 that order, one window at a time.
 
 The rotation keeps a partly used pass unbiased. What a lane does depends on positions alone, so each
-position is equally likely to hold any item. The one exception is the `lead` of a sequential strand,
-and a lane has made up for that by the time it leaves the strand's first shard.
+position is equally likely to hold any item.
 
 Blocks of one length are permuted here, by arithmetic. cut_blocks.py permutes the others.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from shardmix.plan.cut_blocks import CutBlocks, Cuts
 from shardmix.plan.randomness import derive, permute, uniform
-from shardmix.plan.shard_lines import ShardLine, ShardLines
+from shardmix.plan.shard_lines import ShardLines
 from shardmix.util.arrays import (
     Hashes,
     Ints,
@@ -142,12 +141,6 @@ def _part_of_first_window(place: Ints, size: Ints) -> tuple[Ints, Ints]:
     return start, stop - start
 
 
-def _swap_stretches(place: Ints, lead: Ints, skipped: Ints) -> Ints:
-    """Permute places so that the `lead` ones after the first `skipped` come before those."""
-    later = np.where(place < lead + skipped, place - lead, place)
-    return np.where(place < lead, skipped + place, later)
-
-
 def shortest_strand(window: IntsLike, shard_size: IntsLike) -> Ints:
     """A strand starts in the middle of a shard and skips to there, so it must be several long."""
     return np.maximum(window, 4 * shard_size)
@@ -238,19 +231,14 @@ class Shuffle:
 
     def windows_at(self, position: PassPosition) -> tuple[Ints, Ints]:
         """Return the start and the size of the window at each position of a sliced pass."""
-        window = self._window[position.order]
-        window_start, window_size = window_of(position.place, position.length, window)
+        order, length = position.order, position.length
+        window_start, window_size = window_of(position.place, length, self._window[order])
         if self._starts_small.any():
-            rows = np.flatnonzero((self.split_windows(position) > 0) & (window_start == 0))
+            is_long = length >= MIN_WINDOWS_TO_START_SMALL * window_size
+            rows = np.flatnonzero(self._starts_small[order] & is_long & (window_start == 0))
             part = _part_of_first_window(position.place[rows], window_size[rows])
             window_start[rows], window_size[rows] = part
         return window_start, window_size
-
-    def split_windows(self, position: PassPosition) -> Ints:
-        """Return the size of each segment's first window if that is split, and otherwise 0."""
-        _, size = window_of(0, position.length, self._window[position.order])
-        is_long = position.length >= MIN_WINDOWS_TO_START_SMALL * size
-        return np.where(self._starts_small[position.order] & is_long, size, 0)
 
     def _shuffle_windows(self, position: PassPosition) -> Ints:
         """Permute the places of each window, and return them as positions in the pass."""
@@ -262,29 +250,11 @@ class Shuffle:
         # A sequential subset has no blocks to mix. Its segment is cut into a few strands, which
         # are interleaved.
         strand_count = np.clip(quotient(length, self._min_strand[order]), 1, STRANDS)
-        if strand_count.max() == 1 and not self._starts_small.any():
-            return position.start + place
-        in_strand, strand = split(place, strand_count)
-        strand_length, longer_strands = split(length, strand_count)
-        strand_start = position.start + strand * strand_length + np.minimum(strand, longer_strands)
-
-        # A strand starts within a shard, and a scan takes long to get there. So its part of the
-        # first eighth of a split window, its lead, is taken from the start of its next shard.
-        lead = ceil_div(self.split_windows(position) // 8, strand_count)
-        rows = np.flatnonzero(lead)
-        if len(rows):
-            skipped = self._to_next_shard(order[rows], position.key[rows], strand_start[rows])
-            skipped *= skipped + lead[rows] <= strand_length[rows]
-            in_strand[rows] = _swap_stretches(in_strand[rows], lead[rows], skipped)
-        return strand_start + in_strand
-
-    def _to_next_shard(self, order: Ints, keys: Hashes, in_pass: Ints) -> Ints:
-        """Return how far it is from some positions of sequential passes to a shard's start."""
-        in_line = _rotate(in_pass, self._size[order], keys)
-        next_start = np.empty_like(in_line)
-        for line, rows in self._lines_of(order, keys):
-            next_start[rows] = line.starts[line.starts.searchsorted(in_line[rows])]
-        return next_start - in_line
+        if strand_count.max() > 1:
+            in_strand, strand = split(place, strand_count)
+            strand_length, longer_strands = split(length, strand_count)
+            place = strand * strand_length + np.minimum(strand, longer_strands) + in_strand
+        return position.start + place
 
     def _shuffle_blocks(self, order: Ints, keys: Hashes, in_pass: Ints) -> Ints:
         """Permute the blocks of each group."""
@@ -307,16 +277,12 @@ class Shuffle:
 
     def _shuffle_shards(self, order: Ints, keys: Hashes, items: Ints) -> Ints:
         """Renumber items, in place, from their pass's order of shards to the stored order."""
-        for line, rows in self._lines_of(order, keys):
-            items[rows] += line.shifts_at(items[rows])
+        run_starts, run_lengths = runs(keys, order)
+        for start, length in zip(run_starts.tolist(), run_lengths.tolist()):
+            line = self._shard_lines.of(int(order[start]), int(keys[start]), _SHARDS)
+            run = items[start : start + length]
+            run += line.shifts_at(run)
         return items
-
-    def _lines_of(self, order: Ints, keys: Hashes) -> Iterator[tuple[ShardLine, slice]]:
-        """Yield each run of positions that are in one pass, with that pass's order of shards."""
-        starts, lengths = runs(keys, order)
-        columns = (order[starts], keys[starts], starts, starts + lengths)
-        for number, key, start, stop in zip(*(column.tolist() for column in columns)):
-            yield self._shard_lines.of(number, key, _SHARDS), slice(start, stop)
 
 
 def _perfectly_shuffled(position: PassPosition) -> Ints:

@@ -116,12 +116,11 @@ def _windows(shards: ShardTable, batches: Batches) -> _Windows:
         [(o.sizes.window, o.sizes.block, o.size, o.sequential, o.sliced) for o in orders], np.int64
     ).T
     start, length = window_of(position.place, position.length, window)
-    # A first window that is split for a quick start is not typical, so the second stands for it.
-    start = np.maximum(start, placement.shuffle.split_windows(position))
     is_perfect = (is_sliced == 0) | (length * shards.layout.lanes >= _NEARLY_ALL * size)
     place_items = np.where(is_sequential, length, block)
 
-    # A window's items come in random order, so evenly spaced ones are a random sample of it.
+    # A window's items come in random order, so evenly spaced ones are a random sample of it. That
+    # takes the parts of a first window, which may be split for a quick start, for one.
     shard_counts = np.array([len(order.counts) for order in orders])
     expected = np.where(is_sequential, STRANDS + length * shard_counts // size, length // block)
     probes = np.clip(_PROBES_PER_PLACE * expected, _FEWEST_PROBES, _MOST_PROBES)
