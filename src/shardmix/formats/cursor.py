@@ -15,6 +15,9 @@ from shardmix.util.arrays import Ints
 
 END = sys.maxsize  # as a `stop`: wherever the samples end
 REQUESTS_OF_A_FETCH = 4  # A cursor in a row group fetches so many times `request_bytes` at once.
+BRIDGED_SHARE = 1 / 16  # A request reads through a gap of up to this part of the bytes after it.
+USUAL_PAGE_BYTES = 2**20  # A page of a row group is read whole. Writers aim for this size.
+PAGE_COPIES = 3  # A cursor holds a page as it is stored, decompressed, and as a dictionary.
 
 
 def _all_fields(stored: tuple[str, ...]) -> Sequence[str]:

@@ -183,6 +183,10 @@ class Budget:
         is_large = samples * sample_bytes > self.whole_section_bytes
         return is_sequential | (is_large & (samples > shards.window_span[catalog] * _LONG_SECTION))
 
+    def joined_samples(self, sample_bytes: IntsLike) -> Any:
+        """Return up to how many samples short neighbouring sections are read as one."""
+        return self.whole_section_bytes // sample_bytes
+
     def scan_request(self, access: int) -> int:
         """Return the size of the requests of a cursor that may be paused, holding one or more."""
         part = 2 if access == Access.SEQUENTIAL else 8

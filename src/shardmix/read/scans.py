@@ -128,7 +128,7 @@ class ScanFetcher:
 
     def _spans_with(self, shard: ScanShard, indexes: Ints) -> list[tuple[int, int]]:
         """Return the sections that have some indexes. Short neighbours are joined, to save work."""
-        most_samples = self._budget.whole_section_bytes / self._open_shards.sample_bytes(shard)
+        most_samples = self._budget.joined_samples(self._open_shards.sample_bytes(shard))
         spans: list[tuple[int, int]] = []
         for start, stop in shard.sections_with(indexes):
             if spans and spans[-1][1] == start and stop - spans[-1][0] <= most_samples:

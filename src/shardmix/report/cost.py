@@ -13,7 +13,7 @@ import numpy as np
 
 from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.selecting import joins
-from shardmix.formats.cursor import REQUESTS_OF_A_FETCH
+from shardmix.formats.cursor import PAGE_COPIES, REQUESTS_OF_A_FETCH, USUAL_PAGE_BYTES
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.shuffle import GROUP_SHARDS
 from shardmix.read.batches import PLANNED_BYTES
@@ -33,7 +33,6 @@ _INDEX_BYTES = 600  # of cached index pages, for each sample of a window
 _WORKING_BYTES = 24 * 2**20  # for threads, connections and the arrays of the chunks
 _SOURCE_BYTES = 2**15  # of working memory for each subset and join that is read ahead
 _PARTNER_FILE_BYTES = 200  # where the partners are in the same order
-_PAGE_BYTES = 3 * 2**20  # about what a paused cursor holds of a row group's pages
 
 
 @dataclass(frozen=True)
@@ -311,7 +310,7 @@ class CostModel:
         places = budget.cursor_sites * (shards.catalog_access == Access.SECTIONS)
         group_bytes = [item.decode_unit.samples * item.sample_bytes for item in shards.catalogs]
         fetched = np.minimum(group_bytes, self._fetch_bytes)
-        cursor_bytes = fetched + budget.block_bytes + _PAGE_BYTES
+        cursor_bytes = fetched + budget.block_bytes + PAGE_COPIES * USUAL_PAGE_BYTES
         return bool(places @ cursor_bytes > budget.paused_cursor_bytes)
 
     def _sequential_overhead(self, samples: Ints) -> Floats:

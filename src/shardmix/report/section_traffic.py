@@ -12,6 +12,7 @@ from cachetools import LRUCache
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.measuring import USUAL_PACKING
 from shardmix.errors import ShardmixError
+from shardmix.formats.cursor import BRIDGED_SHARE
 from shardmix.read.budget import Budget
 from shardmix.read.merging import column_gap
 from shardmix.read.shards import ShardTable, index_of, sample_ids, shard_of
@@ -19,8 +20,6 @@ from shardmix.report.dry_run import Traffic
 from shardmix.report.examples import by_example
 from shardmix.storage.storage import PIECE_BYTES, Storage
 from shardmix.util.arrays import Bools, Ints, ceil_div, runs
-
-_NEARLY_ALL = 15 / 16  # of a row group. The requests for so much of neighbouring ones are merged.
 
 
 class Footer(NamedTuple):
@@ -59,7 +58,7 @@ def _fetched_bytes(catalog: Catalog) -> tuple[float, bool]:
     gap = column_gap(catalog)
     if gap and unpicked_bytes <= gap:
         return whole, True
-    return unit.file_bytes, unit.file_bytes >= _NEARLY_ALL * whole
+    return unit.file_bytes, whole - unit.file_bytes <= BRIDGED_SHARE * unit.file_bytes
 
 
 class SectionCounter:
@@ -74,7 +73,7 @@ class SectionCounter:
         self._sample_bytes = np.array([catalog.sample_bytes for catalog in catalogs])
         self._is_remote = np.array([catalog.remote for catalog in catalogs])
         self._fetched_bytes, merges = np.array(list(map(_fetched_bytes, catalogs))).T
-        together = budget.whole_section_bytes // (self._sample_bytes * self._section_rows)
+        together = budget.joined_samples(self._sample_bytes) // self._section_rows
         self._most_together = np.where(merges, np.maximum(1, together), 1)
         self._footers = by_example(shards, is_counted & shards.remote, footer_of, Footer())
         self._open_shards = LRUCache[int, float](budget.footer_bytes, float)

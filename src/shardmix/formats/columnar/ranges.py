@@ -6,6 +6,7 @@ from typing import TypeAlias
 from shardmix.errors import DataError
 from shardmix.formats.base import REQUESTS_OF_A_READ
 from shardmix.formats.compression import HEAD_BYTES, compression_of
+from shardmix.formats.cursor import BRIDGED_SHARE
 from shardmix.formats.signatures import another_format
 from shardmix.storage.base import check_size
 from shardmix.storage.storage import PIECE_BYTES, Storage
@@ -104,7 +105,7 @@ def merge_spans(spans: Iterable[Span], gap: int) -> list[Span]:
     """
     merged: list[Span] = []
     for start, end in sorted(spans):
-        if merged and start - merged[-1][1] <= max(gap, (end - start) // 16):
+        if merged and start - merged[-1][1] <= max(gap, (end - start) * BRIDGED_SHARE):
             merged[-1] = merged[-1][0], max(end, merged[-1][1])
         else:
             merged.append((start, end))

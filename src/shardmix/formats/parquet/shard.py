@@ -25,7 +25,7 @@ from shardmix.formats.columnar.shard import (
     too_large,
 )
 from shardmix.formats.columnar.table import ArrowTable
-from shardmix.formats.cursor import ScanOptions
+from shardmix.formats.cursor import PAGE_COPIES, USUAL_PAGE_BYTES, ScanOptions
 from shardmix.formats.parquet import unpacked_size
 from shardmix.storage.base import changed
 from shardmix.storage.storage import Storage
@@ -39,10 +39,7 @@ _LAZY_READ_BYTES = 2**18
 _SAMPLED_GROUPS = 8
 _PARSED_CHUNK_BYTES = 1000  # what pyarrow holds of a footer for each chunk, beside its texts
 
-# A page is read whole. Writers aim for this size, but put up to so many values into one.
-_USUAL_PAGE_BYTES = 2**20
-_PAGE_ROWS = 1024
-_PAGE_COPIES = 3  # as it is stored, decompressed, and as a dictionary
+_PAGE_ROWS = 1024  # writers put up to so many values into a page, however large they are
 
 
 class ParquetShard(ColumnarShard):
@@ -114,7 +111,7 @@ class ParquetShard(ColumnarShard):
         if size <= fetch_bytes(options):
             return size + min(size, options.block_bytes)
         page_bytes = self._largest_page or _PAGE_ROWS * sample_bytes
-        pages = int(_PAGE_COPIES * min(size, page_bytes))
+        pages = int(PAGE_COPIES * min(size, page_bytes))
         return self._streaming_bytes(options) + options.block_bytes + pages
 
     def _streaming_bytes(self, options: ScanOptions) -> int:
@@ -155,7 +152,7 @@ class ParquetShard(ColumnarShard):
             pieces = file.iter_batches(piece_rows, list(groups), list(fields), use_threads=False)
             for piece in pieces:
                 rows += piece.num_rows
-                self._largest_page = max(self._largest_page, view.largest_page, _USUAL_PAGE_BYTES)
+                self._largest_page = max(self._largest_page, view.largest_page, USUAL_PAGE_BYTES)
                 yield ArrowTable.of(piece, conversions)
         # Large groups are streamed in many threads, and each would keep what it has freed.
         if not view.fetched:
