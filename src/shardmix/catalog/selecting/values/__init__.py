@@ -9,7 +9,13 @@
 from shardmix.catalog.selecting.values.arrays import Unusable, Values
 from shardmix.catalog.selecting.values.base import FieldValue, SampleValue
 from shardmix.catalog.selecting.values.lookup import Measure, keys_of, measure_shard, values_of
-from shardmix.catalog.selecting.values.stored import KEY, SAMPLE_KEY, value_at, with_key_column
+from shardmix.catalog.selecting.values.stored import (
+    KEY,
+    SAMPLE_KEY,
+    value_at,
+    value_of,
+    with_key_column,
+)
 
 __all__ = [
     "KEY",
@@ -22,6 +28,7 @@ __all__ = [
     "keys_of",
     "measure_shard",
     "value_at",
+    "value_of",
     "values_of",
     "with_key_column",
 ]

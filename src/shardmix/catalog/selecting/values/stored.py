@@ -8,6 +8,7 @@ from shardmix.catalog.selecting.values.arrays import LONGEST_TEXT, Values, scala
 from shardmix.catalog.selecting.values.base import FieldBlock, SampleValue, split_path
 from shardmix.catalog.selecting.values.file_fields import Binary
 from shardmix.catalog.selecting.values.pictures import IMAGE_SIZE, FirstPictureSize
+from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import ShardFormat
 from shardmix.util.images import holds_image
@@ -112,6 +113,15 @@ class KeyColumn(SampleValue):
 
 
 SAMPLE_KEY = SampleKey()
+
+
+def value_of(settings: SubsetSettings, path: str) -> tuple[str | None, SampleValue]:
+    """Return where the value is that a path in a subset's settings names, and that value.
+
+    The place is the name of a join, or None for the subset's own shards.
+    """
+    join, path_in_source = settings.source_of(path)
+    return join, value_at(path_in_source)
 
 
 def value_at(path: str) -> SampleValue:
