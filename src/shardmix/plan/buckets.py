@@ -96,6 +96,20 @@ class BucketFiller(Filler):
         counts = np.minimum(table.sample_count[items], table.batch_sizes[table.bucket[items]])
         return Contents.of_whole_samples(counts, ranges(table.first_sample[items], counts))
 
+    def items_with(self, samples: Ints, order: Order, key: int) -> Ints:
+        table = self._table
+        is_scattered = _is_scattered(order)
+        items = []
+        for place in samples.tolist():
+            if is_scattered:
+                place = self._scattering.place_of(place, key, order.sizes.run)
+            index = place - table.first_sample
+            [item] = np.flatnonzero((index >= 0) & (index < table.sample_count)).tolist()
+            if is_scattered:
+                item = self._scattering.item_of(item, key, order.sizes.run)
+            items.append(item)
+        return np.unique(items)
+
     def fill(self, shuffle: Shuffle, pools: Sequence[Pool]) -> Contents:
         return Contents.joined([self._fill_window(shuffle, window) for window in pools])
 
@@ -105,7 +119,7 @@ class BucketFiller(Filler):
         window_key = random_keys([window])
         order = shuffle.orders[window.order]
         run = order.sizes.run
-        is_scattered = run and order.sliced and not order.sequential
+        is_scattered = _is_scattered(order)
         batches = shuffle.items_at(positions_in([window]))
         if is_scattered:
             batches = self._scattering.batches_at(batches, window.key, run)
@@ -142,6 +156,10 @@ class BucketFiller(Filler):
         cumulative = self._table.batch_counts.cumsum() / len(self._table.bucket)
         quantiles = (int(key[0]) / 2**64 + steps * _GOLDEN_RATIO) % 1
         return cumulative[:-1].searchsorted(quantiles, "right")
+
+
+def _is_scattered(order: Order) -> bool:
+    return order.sizes.run > 0 and order.sliced and not order.sequential
 
 
 def _shuffle_within(buckets: Ints, values: Ints, key: Hashes) -> Ints:

@@ -11,7 +11,7 @@ from shardmix.plan import intervals
 from shardmix.plan.passes import Part
 from shardmix.plan.shuffle import Order, PassPosition
 from shardmix.plan.spec import PlanSpec
-from shardmix.util.arrays import Ints, IntsLike, find_runs, sorted_distinct, starts_of
+from shardmix.util.arrays import Ints, IntsLike, ceil_div, find_runs, sorted_distinct, starts_of
 
 
 class _AssignedPart(NamedTuple):
@@ -172,15 +172,49 @@ class CarriedPasses:
     def locate(self, subset: Ints, lane: Ints, nth: Ints) -> PassPosition:
         """Return the position of the `nth` item that a lane takes of a subset after the change."""
         part, in_part = self._tables.find_in_parts(self._newest_part[subset], lane, nth)
+        return self.position_at(self._first_order + part, in_part)
+
+    def position_at(self, order: Ints, in_part: Ints) -> PassPosition:
+        """Return the position of some offsets of the parts that have these orders."""
+        part = order - self._first_order
         place, length, clock = self._tables.find_in_segments(part, in_part)
         return PassPosition(
-            order=self._first_order + part,
+            order=order,
             key=self._keys[part],
             start=in_part - place,
             length=length,
             place=place,
             clock=clock + place,
         )
+
+    def parts_of(self, subset: int) -> dict[int, Part]:
+        """Return the parts of a subset's pass, by their `PassPosition.order`."""
+        return {self._first_order + n: self._assigned[n].part for n in self._parts_of[subset]}
+
+    def taken_by(self, subset: int, order: int, offset: int) -> tuple[int, int]:
+        """Undo `locate`: return the lane that takes an offset of a part, and its `nth`.
+
+        That is -1 if the offset was used before the change, or if no lane needs it.
+        """
+        number = order - self._first_order
+        part, taken, taken_with_older = self._assigned[number]
+        table = intervals.redistribute(part.left, taken)
+        start, length, lanes = table.T
+        rows = np.flatnonzero((start <= offset) & (offset < start + length))
+        if not len(rows):
+            return 0, -1
+        row = rows[0]
+        lane = int(lanes[row])
+        nth = int(length[:row][lanes[:row] == lane].sum() + offset - start[row])
+        if nth >= taken[lane]:
+            return lane, -1
+        # Find its place among those that this part is spread over, and then among those that each
+        # newer part leaves to the older ones.
+        nth = ceil_div((nth + 1) * int(taken_with_older[lane]), int(taken[lane])) - 1
+        for newer in reversed(self._assigned[self._parts_of[subset].start : number]):
+            total = int(newer.taken_with_older[lane])
+            nth = nth * total // (total - int(newer.taken[lane]))
+        return lane, nth
 
     def parts_after(self, subset: int, used: Ints) -> tuple[Part, ...]:
         """Return what is left of a subset's pass once each lane has taken `used[lane]` items."""

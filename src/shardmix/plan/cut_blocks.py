@@ -70,6 +70,15 @@ class CutBlocks:
                 run[rows] += self._shifts(number, key, group, run[rows])
         return items
 
+    def position_of(self, order: int, key: int, item: int) -> int:
+        """Return the position at which `items_at` finds an item."""
+        group_ends = self._group_ends(order, key)
+        group = bisect.bisect_right(group_ends, self._line(order, key).position_of(item))
+        ends, shifts = self._table(order, key, group)
+        starts = np.append(group_ends[group - 1] if group else 0, ends[:-1])
+        by_block = item - shifts
+        return int(by_block[(starts <= by_block) & (by_block < ends)][0])
+
     def _line(self, order: int, key: int) -> ShardLine:
         return self._lines.of(order, key, 0)  # the key's other permutations are for the groups
 
@@ -80,10 +89,14 @@ class CutBlocks:
 
     def _shifts(self, order: int, key: int, group: int, in_pass: Ints) -> Ints:
         """Return how far some positions of one group are from their items."""
+        table = self._table(order, key, group)
+        return table.shifts[table.ends.searchsorted(in_pass, "right")]
+
+    def _table(self, order: int, key: int, group: int) -> _Table:
         table = self._tables.get((order, key, group))
         if table is None:
             table = self._tables[order, key, group] = self._permute_blocks(order, key, group)
-        return table.shifts[table.ends.searchsorted(in_pass, "right")]
+        return table
 
     def _permute_blocks(self, order: int, key: int, group: int) -> _Table:
         cuts = self._cuts[order]

@@ -149,6 +149,8 @@ class Plan:
 
     Attributes:
         owned_lanes: The lanes that those batches belong to.
+        locator: Finds where each draw falls in its pass.
+        shuffle: Finds the item that is there.
     """
 
     def __init__(self, epochs: Epochs, layout: Layout, position: Position, numbers: range) -> None:
@@ -160,8 +162,8 @@ class Plan:
         self._change = position.change
         self._epoch_draws = epochs.epoch_draws(position)
         orders = [_order_of(subset, spec.rules, layout) for subset in spec.subsets]
-        self._locator = PassLocator(epochs, position, orders, layout.lanes, self.owned_lanes)
-        self._shuffle = Shuffle(self._locator.orders, spec.rules.shuffle)
+        self.locator = PassLocator(epochs, position, orders, layout.lanes, self.owned_lanes)
+        self.shuffle = Shuffle(self.locator.orders, spec.rules.shuffle)
         self._places_items = any(subset.item_span for subset in spec.subsets)
 
     def batches(self, numbers: range, with_placement: bool = False) -> Batches:
@@ -170,6 +172,15 @@ class Plan:
         They have a `placement` if that is asked for, or if their items need one to be expanded.
         """
         return self._batches_of(self._locate(*self._draws_of(numbers)), with_placement)
+
+    def entries_of(self, subset: int, numbers: Ints) -> tuple[Ints, PassPosition]:
+        """Return the batch and the position of each item of one subset in some rising batches."""
+        is_asked = np.arange(len(self._spec.names)) == subset
+        numbers, draws = self._draws_in(numbers, is_asked)
+        if not len(numbers):
+            return numbers, PassPosition._make([numbers] * len(PassPosition._fields))
+        located = self._locate(numbers, draws)
+        return numbers.repeat(located.drawn.widths), located.position
 
     def rest_of_windows(
         self, begun: range, subsets: Bools, samples: int, pieces: int
@@ -203,8 +214,8 @@ class Plan:
 
     def _window_keys(self, position: PassPosition) -> Ints:
         """Return a number for the window at each position. A pass that is not sliced has one."""
-        sliced = np.array([order.sliced for order in self._shuffle.orders])[position.order]
-        window_start, _ = self._shuffle.windows_at(position)
+        sliced = np.array([order.sliced for order in self.shuffle.orders])[position.order]
+        window_start, _ = self.shuffle.windows_at(position)
         return derive(position.key, position.start + window_start * sliced).view(np.int64)
 
     @property
@@ -214,7 +225,9 @@ class Plan:
 
     def _draws_of(self, numbers: range, subsets: Bools | None = None) -> tuple[Ints, Picks]:
         """Return the numbers and the draws of some batches, or only those with some `subsets`."""
-        batch_numbers = np.arange(numbers.start, numbers.stop, numbers.step)
+        return self._draws_in(np.arange(numbers.start, numbers.stop, numbers.step), subsets)
+
+    def _draws_in(self, batch_numbers: Ints, subsets: Bools | None) -> tuple[Ints, Picks]:
         # Under `repeats`, the copies of a batch share its draws.
         draws = self._epoch_draws.take(batch_numbers // self._spec.rules.repeats)
         if subsets is None:
@@ -231,11 +244,11 @@ class Plan:
         drawn = self._count_draws(batch_numbers // self._spec.rules.repeats, widths, picks)
         if self._spec.rules.per_subset:
             drawn = self._expand_draws(drawn)
-        return _Located(batch_numbers, scale_numbers, drawn, self._locator.locate(drawn.items))
+        return _Located(batch_numbers, scale_numbers, drawn, self.locator.locate(drawn.items))
 
     def _batches_of(self, located: _Located, with_placement: bool = False) -> Batches:
         batch_numbers, scale_numbers, drawn, position = located
-        items = self._shuffle.items_at(position)
+        items = self.shuffle.items_at(position)
 
         pad = np.zeros(len(items), bool)
         if drawn.is_padding is not None:
@@ -244,7 +257,7 @@ class Plan:
         placement = None
         if with_placement or self._places_items:
             in_batches = position.select(_unsort(np.arange(len(items)), drawn.rows))
-            placement = Placement(self._shuffle, len(self.owned_lanes), in_batches)
+            placement = Placement(self.shuffle, len(self.owned_lanes), in_batches)
         return Batches(
             numbers=batch_numbers,
             bounds=starts_of(drawn.widths),
@@ -277,7 +290,7 @@ class Plan:
         earlier = ranges(draws.count(run_subset, run_batch), lengths)
         pass_number, nth = split(earlier, self._spec.draws_per_pass.take(subset))
         lane = earlier_in_lane = np.broadcast_to(0, subset.shape)
-        if self._locator.has_slices:
+        if self.locator.has_slices:
             lane = (numbers % self._lanes).take(batch_index)
             counts = draws.count(run_subset, run_batch, 0, lane[first], self._lanes)
             earlier_in_lane = ranges(counts, lengths)
@@ -296,7 +309,7 @@ class Plan:
         subset, pass_number, nth_draw, lane, nth_draw_in_lane = drawn.items
         batch_size = self._spec.items_per_draw[subset]
         first_item = nth_draw * batch_size
-        counts = np.minimum(batch_size, self._locator.pass_sizes(subset, pass_number) - first_item)
+        counts = np.minimum(batch_size, self.locator.pass_sizes(subset, pass_number) - first_item)
         items = DrawnItems(
             subset=subset.repeat(counts),
             pass_number=pass_number.repeat(counts),
@@ -352,7 +365,7 @@ class Plan:
         spec = self._spec
         passes = self._change.passes if self._change else {}
         windows = [1.0]
-        for subset, order, share in zip(spec.subsets, self._shuffle.orders, spec.largest_shares):
+        for subset, order, share in zip(spec.subsets, self.shuffle.orders, spec.largest_shares):
             window = order.sizes.window
             # A carried pass keeps its old window, which may last longer than the new one.
             if order.sequential and share > 0 and subset.name in passes:
@@ -368,4 +381,4 @@ class Plan:
 
         The plan must own all lanes, as one for ``range(0)`` does.
         """
-        return self._locator.passes_at(batch)
+        return self.locator.passes_at(batch)

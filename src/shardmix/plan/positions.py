@@ -1,6 +1,6 @@
 """Finds where each draw falls in its subset's pass, and what a pass has left."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -29,6 +29,19 @@ class DrawnItems(NamedTuple):
     def select(self, rows: Ints) -> "DrawnItems":
         """Return some of the items."""
         return DrawnItems._make(column[rows] for column in self)
+
+
+class Passes(NamedTuple):
+    """Some passes of a subset that have one order, or one part of a carried pass."""
+
+    subset: int
+    order: int  # as in a `PassPosition`
+    numbers: Ints
+    keys: Hashes
+
+    def select(self, rows: Ints | slice) -> "Passes":
+        """Return some of the passes. They may come several times."""
+        return self._replace(numbers=self.numbers[rows], keys=self.keys[rows])
 
 
 class PassLocator:
@@ -216,6 +229,90 @@ class PassLocator:
                 parts = (self._rest_of_whole(subset, keys[subset], used_items, clocks[subset]),)
             passes[spec.names[subset]] = Pass(number, parts)
         return passes
+
+    # These go from positions back to draws, for tracing.py. All lanes must be owned.
+
+    def passes_during(self, subset: int, batches: range, at_once: int) -> Iterator[Passes]:
+        """Yield the passes that a subset draws from in some batches, which have no `repeats`."""
+        first, stop = self._draws.count(subset, np.array([batches.start, batches.stop])).tolist()
+        if first == stop:
+            return
+        per_pass = int(self._spec.draws_per_pass[subset])
+        numbers = range(first // per_pass, ceil_div(stop, per_pass))
+        if self._carried and numbers.start == self._carried_pass[subset]:
+            for order, part in self._carried.parts_of(subset).items():
+                key = np.array([part.key], np.uint64)
+                yield Passes(subset, order, np.array([numbers.start]), key)
+            numbers = numbers[1:]
+        for start in numbers[::at_once]:
+            chosen = np.arange(start, min(start + at_once, numbers.stop))
+            yield Passes(subset, subset, chosen, derive(self._subset_keys[[subset]], chosen))
+
+    def positions_at(self, passes: Passes, offset: Ints) -> tuple[Ints, PassPosition]:
+        """Return those of some offsets that lie in a segment, by their rows, and their positions.
+
+        Args:
+            passes: The pass of each offset.
+            offset: How far each is from the start of its pass, or of its part of that.
+        """
+        rows = np.arange(len(offset))
+        if passes.order != passes.subset:
+            assert self._carried is not None
+            return rows, self._carried.position_at(np.full_like(rows, passes.order), offset)
+        lane = nth_in_lane = np.zeros_like(offset)
+        if self._sliced[passes.subset]:
+            lane, nth_in_lane = self._slices.holding(passes.subset, passes.numbers, offset)
+        subset = np.full_like(rows, passes.subset)
+        drawn = DrawnItems(subset, passes.numbers, offset, lane, nth_in_lane)
+        if not self._sliced[passes.subset]:
+            return rows, self._in_whole_pass(drawn)
+        rows = np.flatnonzero(nth_in_lane >= 0)
+        return rows, self._in_slice(drawn).select(rows)
+
+    def batches_at(self, passes: Passes, offset: Ints, batches: range) -> Ints:
+        """Return the one of some batches that draws each offset of its pass, or else -1."""
+        lane, draw = self._draws_at(passes, offset)
+        lanes = self._lanes if self._sliced[passes.subset] else 1
+
+        def draws_before(batch: Ints) -> Ints:
+            return self._draws.count(passes.subset, batch, 0, lane, lanes)
+
+        low = np.full_like(draw, batches.start)
+        high = np.full_like(draw, batches.stop)
+        is_inside = (draws_before(low) <= draw) & (draw < draws_before(high))
+        while (is_inside & (high - low > 1)).any():  # a bisection
+            middle = (low + high) // 2
+            is_later = draws_before(middle) <= draw
+            low = np.where(is_later, middle, low)
+            high = np.where(is_later, high, middle)
+        return np.where(is_inside, low, -1)
+
+    def _draws_at(self, passes: Passes, offset: Ints) -> tuple[Ints, Ints]:
+        """Return the lane that draws each offset, and the draw's number, which is -1 for none.
+
+        A sliced subset's draws are numbered in their lanes, and another's in all lanes together.
+        """
+        subset = passes.subset
+        per_pass = self._spec.draws_per_pass[subset]
+        per_draw = self._spec.items_per_draw[subset]
+        if passes.order != subset:
+            assert self._carried is not None
+            taken = [self._carried.taken_by(subset, passes.order, at) for at in offset.tolist()]
+            lane, nth = np.array(taken).T
+            is_by_lane = self._carried_by_lane[subset]
+            first_draw = self._draws_before_change[subset]
+        elif self._sliced[subset]:
+            lane, nth = self._slices.holding(subset, passes.numbers, offset)
+            is_by_lane = True
+            first_draw = 0
+        else:
+            lane, nth = np.zeros_like(offset), offset
+            is_by_lane = False
+            first_draw = passes.numbers * per_pass
+        if is_by_lane:
+            return lane, nth // per_draw
+        draw = first_draw + nth // per_draw
+        return lane, np.where((nth >= 0) & (draw // per_pass == passes.numbers), draw, -1)
 
     def _rest_of_whole(self, subset: int, key: int, used: int, clock: int) -> Part:
         """Return what is left of a pass that is not sliced, after its first `used` items."""

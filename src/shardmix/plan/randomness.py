@@ -5,10 +5,20 @@ plan uses only its own hashes and RandomState, whose streams numpy has frozen.
 """
 
 import hashlib
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardmix.util.arrays import Hashes, Ints, IntsLike, quotient
+
+Permutation: TypeAlias = Callable[[Ints, Ints, Hashes], Ints]  # `permute` or `unpermute`
+_Words: TypeAlias = NDArray[np.uint32]
+_Network: TypeAlias = Callable[[list[_Words], list[_Words], list[_Words]], None]
+
+_ROUNDS = 6
+_KEY_FACTOR = np.uint32(0x9E3779B1)
 
 
 def key_of(*parts: int | str) -> int:
@@ -56,18 +66,27 @@ def permute(index: Ints, size: Ints, keys: Hashes) -> Ints:
         keys: The key that selects each index's permutation. `size` and `keys` may both have a
             single entry for all indices, which is faster.
     """
+    return _walk_cycles(_forward, index, size, keys)
+
+
+def unpermute(place: Ints, size: Ints, keys: Hashes) -> Ints:
+    """Return the index that `permute` sends to each place."""
+    return _walk_cycles(_backward, place, size, keys)
+
+
+def _walk_cycles(network: _Network, index: Ints, size: Ints, keys: Hashes) -> Ints:
     rows = np.ceil(np.sqrt(size)).astype(np.int64)
     columns = quotient(size + rows - 1, rows)
-    result = _feistel(index, rows, columns, keys)
+    result = _feistel(network, index, rows, columns, keys)
     outside = np.flatnonzero(result >= size)
     while len(outside):
         grid = outside if len(size) > 1 else slice(None)
-        result[outside] = _feistel(result[outside], rows[grid], columns[grid], keys[grid])
+        result[outside] = _feistel(network, result[outside], rows[grid], columns[grid], keys[grid])
         outside = outside[result[outside] >= size[grid]]
     return result
 
 
-def _feistel(index: Ints, rows: Ints, columns: Ints, keys: Hashes) -> Ints:
+def _feistel(network: _Network, index: Ints, rows: Ints, columns: Ints, keys: Hashes) -> Ints:
     """Permute the cells of a grid by a six-round Feistel network, in 32 bits for speed.
 
     The two halves are a cell's row and column. Each round adds a hash of one to the other.
@@ -77,18 +96,38 @@ def _feistel(index: Ints, rows: Ints, columns: Ints, keys: Hashes) -> Ints:
     row = cell // sizes[1]
     halves = [row, cell - row * sizes[1]]
     round_keys = [keys.astype(np.uint32), (keys >> np.uint64(32)).astype(np.uint32)]
-    for round_number in range(6):
+    network(halves, sizes, round_keys)
+    return (halves[0] * sizes[1] + halves[1]).astype(np.int64)
+
+
+def _forward(halves: list[_Words], sizes: list[_Words], round_keys: list[_Words]) -> None:
+    """Run the rounds on the halves, in place."""
+    for round_number in range(_ROUNDS):
         side = round_number & 1
-        round_keys[side] *= np.uint32(0x9E3779B1)
-        value = halves[1 - side] + round_keys[side]
-        value *= np.uint32(0x85EBCA6B)
-        value ^= value >> np.uint32(15)
-        value *= np.uint32(0xC2B2AE35)
-        # Scale the hash's upper 16 bits to the size of this half.
-        value >>= np.uint32(16)
-        value *= sizes[side]
-        value >>= np.uint32(16)
+        round_keys[side] *= _KEY_FACTOR
+        value = _round_hash(halves[1 - side], round_keys[side], sizes[side])
         value += halves[side]
         # This is the sum modulo the size, since a negative difference wraps around.
         np.minimum(value, value - sizes[side], out=halves[side])
-    return (halves[0] * sizes[1] + halves[1]).astype(np.int64)
+
+
+def _backward(halves: list[_Words], sizes: list[_Words], round_keys: list[_Words]) -> None:
+    """Undo the rounds, from the last to the first."""
+    for round_number in reversed(range(_ROUNDS)):
+        side = round_number & 1
+        factor = np.uint32(pow(int(_KEY_FACTOR), round_number // 2 + 1, 2**32))
+        value = _round_hash(halves[1 - side], round_keys[side] * factor, sizes[side])
+        halves[side] = (halves[side] + sizes[side] - value) % sizes[side]
+
+
+def _round_hash(half: _Words, key: _Words, size: _Words) -> _Words:
+    """Return a hash of one half that is below `size`, which is that of the other half."""
+    value = half + key
+    value *= np.uint32(0x85EBCA6B)
+    value ^= value >> np.uint32(15)
+    value *= np.uint32(0xC2B2AE35)
+    # Scale the hash's upper 16 bits to the size.
+    value >>= np.uint32(16)
+    value *= size
+    value >>= np.uint32(16)
+    return value

@@ -26,6 +26,7 @@ class _Chain(NamedTuple):
     run_count: int
     cell_starts: Ints  # by bucket and then by permuted run: the number of the cell's first place
     shifts: Ints  # how far the cell's samples are from its places
+    sizes: Ints  # how many samples the cell has
 
 
 class Scattering:
@@ -79,6 +80,20 @@ class Scattering:
             samples[rows] += chain.shifts[find_runs(chain.cell_starts, places[rows])[0]]
         return samples
 
+    def item_of(self, batch: int, key: int, run: int) -> int:
+        """Undo `batches_at` for one batch."""
+        number = find_runs(self._first_batches, batch)[0]
+        items = np.arange(self._first_batches[number], self._first_batches[number + 1])
+        return int(items[self.batches_at(items, key, run) == batch][0])
+
+    def place_of(self, sample: int, key: int, run: int) -> int:
+        """Undo `samples_at` for one sample."""
+        number = find_runs(self._chain_starts, int(self._stored[sample]))[0]
+        chain = self._chain(int(number), key, run)
+        by_cell = sample - chain.shifts
+        index = by_cell - chain.cell_starts
+        return int(by_cell[(index >= 0) & (index < chain.sizes)][0])
+
     def _chain(self, number: int, key: int, run: int) -> _Chain:
         chain = self._chains.get((number, key, run))
         if chain is None:
@@ -98,4 +113,5 @@ class Scattering:
         order = permutation(key, number, len(edges) - 1)
         sizes = np.diff(firsts, axis=1)[:, order]
         cell_starts = firsts[:, :1] + sizes.cumsum(axis=1) - sizes
-        return _Chain(len(order), cell_starts.ravel(), (firsts[:, order] - cell_starts).ravel())
+        shifts = firsts[:, order] - cell_starts
+        return _Chain(len(order), cell_starts.ravel(), shifts.ravel(), sizes.ravel())

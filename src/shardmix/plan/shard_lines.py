@@ -20,6 +20,11 @@ class ShardLine(NamedTuple):
         """Return how far the items at some positions of the line are from where they are stored."""
         return self.shifts[self.starts[1:].searchsorted(positions, "right")]
 
+    def position_of(self, item: int) -> int:
+        """Return where a stored item stands in the line."""
+        by_shard = item - self.shifts
+        return int(by_shard[(self.starts[:-1] <= by_shard) & (by_shard < self.starts[1:])][0])
+
 
 class ShardLines:
     """Makes and caches the lines of the latest passes.

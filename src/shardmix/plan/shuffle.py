@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmix.plan.cut_blocks import CutBlocks, Cuts
-from shardmix.plan.randomness import derive, permute, uniform
+from shardmix.plan.randomness import Permutation, derive, permute, uniform, unpermute
 from shardmix.plan.shard_lines import ShardLines
 from shardmix.util.arrays import (
     Hashes,
@@ -85,6 +85,14 @@ class Order(NamedTuple):
         shard, index = find_runs(starts_of(self.counts), items)
         return self.shard_starts[shard] + index
 
+    def among_its_items(self, items: Ints) -> Ints:
+        """Undo `in_subset`. An item that lies in none of its shards gets -1."""
+        if self.shard_starts is None:
+            return items
+        index = items[:, None] - self.shard_starts
+        is_inside = (index >= 0) & (index < self.counts)
+        return np.where(is_inside, starts_of(self.counts)[:-1] + index, -1).max(axis=1)
+
 
 class PassPosition(NamedTuple):
     """Where some draws fall in their passes. Each array has one entry for each item drawn.
@@ -104,10 +112,23 @@ class PassPosition(NamedTuple):
         """Return the positions of some of the items."""
         return PassPosition._make(column[rows] for column in self)
 
+    def moved_to(self, place: Ints) -> "PassPosition":
+        """Return other places of the same segments."""
+        return self._replace(place=place, clock=self.clock + place - self.place)
+
 
 def whole_pass(position: Ints, size: Ints, keys: Hashes) -> Ints:
     """Return the items at some positions of a perfect shuffle, for small or map-style data."""
     return _rotate(permute(position, size, keys), size, keys)
+
+
+def place_in_whole_pass(items: Ints, size: Ints, keys: Hashes) -> Ints:
+    """Return the positions at which `whole_pass` has some items."""
+    return unpermute(_unrotate(items, size, keys), size, keys)
+
+
+def _unrotate(position: Ints, size: Ints, keys: Hashes) -> Ints:
+    return (position - uniform(derive(keys, _ROTATION), size)) % size
 
 
 def _rotate(position: Ints, size: Ints, keys: Hashes) -> Ints:
@@ -227,7 +248,8 @@ class Shuffle:
         return self._cut_blocks.items_at(order, derive(keys, _BLOCKS), in_pass)
 
     def _in_equal_blocks(self, order: Ints, keys: Hashes, in_pass: Ints) -> Ints:
-        return self._shuffle_shards(order, keys, self._shuffle_blocks(order, keys, in_pass))
+        in_line = self._shuffle_blocks(order, keys, in_pass, permute)
+        return self._shuffle_shards(order, keys, in_line)
 
     def windows_at(self, position: PassPosition) -> tuple[Ints, Ints]:
         """Return the start and the size of the window at each position of a sliced pass."""
@@ -242,22 +264,27 @@ class Shuffle:
 
     def _shuffle_windows(self, position: PassPosition) -> Ints:
         """Permute the places of each window, and return them as positions in the pass."""
-        order, length = position.order, position.length
-        window_start, window_size = self.windows_at(position)
-        keys = derive(derive(position.key, _WINDOWS), position.start + window_start)
-        place = window_start + permute(position.place - window_start, window_size, keys)
+        place = self._within_windows(position, permute)
 
         # A sequential subset has no blocks to mix. Its segment is cut into a few strands, which
         # are interleaved.
-        strand_count = np.clip(quotient(length, self._min_strand[order]), 1, STRANDS)
+        strand_count = self._strand_counts(position)
         if strand_count.max() > 1:
             in_strand, strand = split(place, strand_count)
-            strand_length, longer_strands = split(length, strand_count)
+            strand_length, longer_strands = split(position.length, strand_count)
             place = strand * strand_length + np.minimum(strand, longer_strands) + in_strand
         return position.start + place
 
-    def _shuffle_blocks(self, order: Ints, keys: Hashes, in_pass: Ints) -> Ints:
-        """Permute the blocks of each group."""
+    def _within_windows(self, position: PassPosition, move: Permutation) -> Ints:
+        window_start, window_size = self.windows_at(position)
+        keys = derive(derive(position.key, _WINDOWS), position.start + window_start)
+        return window_start + move(position.place - window_start, window_size, keys)
+
+    def _strand_counts(self, position: PassPosition) -> Ints:
+        return np.clip(quotient(position.length, self._min_strand[position.order]), 1, STRANDS)
+
+    def _shuffle_blocks(self, order: Ints, keys: Hashes, in_pass: Ints, move: Permutation) -> Ints:
+        """Permute the blocks of each group, or undo that."""
         size = self._size[order]
         block_size = self._block[order]
         group_blocks = self._group_blocks[order]
@@ -272,7 +299,7 @@ class Shuffle:
         group_size = np.where(is_last_group, full_blocks - group_start, group_blocks)
 
         group_keys = derive(derive(keys, _BLOCKS), group_start)
-        in_group = permute((block - group_start) * is_full, np.maximum(group_size, 1), group_keys)
+        in_group = move((block - group_start) * is_full, np.maximum(group_size, 1), group_keys)
         return np.where(is_full, group_start + in_group, block) * block_size + in_block
 
     def _shuffle_shards(self, order: Ints, keys: Hashes, items: Ints) -> Ints:
@@ -283,6 +310,44 @@ class Shuffle:
             run = items[start : start + length]
             run += line.shifts_at(run)
         return items
+
+    # These two go from items back to their positions, for tracing.py.
+
+    def offsets_of(self, order: int, keys: Hashes, items: Ints) -> Ints:
+        """Return where some items of one order stand in their passes before windows are shuffled.
+
+        Args:
+            order: The order.
+            keys: The key of each item's pass.
+            items: Their numbers among the order's items.
+        """
+        if not self.enabled:
+            return items
+        orders = np.full(len(items), order)
+        size = self._size[orders]
+        if not self._sliced[order]:
+            return place_in_whole_pass(items, size, keys)
+        if self._is_cut[order]:
+            pairs = zip(derive(keys, _BLOCKS).tolist(), items.tolist())
+            in_pass = np.array([self._cut_blocks.position_of(order, *pair) for pair in pairs])
+        else:
+            lines = (self._shard_lines.of(order, key, _SHARDS) for key in keys.tolist())
+            in_line = np.array([line.position_of(item) for line, item in zip(lines, items)])
+            in_pass = self._shuffle_blocks(orders, keys, in_line, unpermute)
+        return _unrotate(in_pass, size, keys)
+
+    def after_windows(self, position: PassPosition) -> PassPosition:
+        """Return where the window shuffle moves some places, which are all of one order."""
+        if not (self.enabled and self._sliced[position.order[0]]):
+            return position
+        strand_count = self._strand_counts(position)
+        strand_length, longer_strands = split(position.length, strand_count)
+        strands = np.arange(STRANDS)[:, None]
+        strand_starts = strands * strand_length + np.minimum(strands, longer_strands)
+        strand = (strand_starts <= position.place).sum(axis=0) - 1
+        in_strand = position.place - strand_starts[strand, np.arange(len(strand))]
+        interleaved = position.moved_to(in_strand * strand_count + strand)
+        return position.moved_to(self._within_windows(interleaved, unpermute))
 
 
 def _perfectly_shuffled(position: PassPosition) -> Ints:

@@ -59,6 +59,19 @@ class Slices:
         run = np.repeat(np.arange(len(passes)), run_lengths)
         return Slice._make(tables[run, np.searchsorted(self._owned_lanes, lane)].T)
 
+    def holding(self, subset: int, pass_number: Ints, offset: Ints) -> tuple[Ints, Ints]:
+        """Find the lane whose slice has each offset of a pass. All lanes must be owned.
+
+        Return the lanes, and how many items of the subset each draws before that offset. An offset
+        that no slice has, such as the remainder under `drop_last`, gets -1 for the latter.
+        """
+        passes, row = np.unique(pass_number, return_inverse=True)
+        tables = self._tables_of([(subset, number) for number in passes.tolist()])
+        starts = Slice._make(tables.T).start.T
+        lane = (starts[row] <= offset[:, None]).sum(axis=1) - 1
+        drawn_before, start, length, _ = tables[row, lane].T
+        return lane, np.where(offset < start + length, drawn_before + offset - start, -1)
+
     def _tables_of(self, passes: list[tuple[int, int]]) -> Ints:
         """Return the stacked tables of some (subset, pass) pairs, and compute the new ones."""
         found = {key: self._tables[key] for key in passes if key in self._tables}
