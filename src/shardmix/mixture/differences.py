@@ -138,7 +138,7 @@ def sample_difference(row: Row, arrangement: Arrangement) -> str:
         if UNKNOWN not in (row.content, content_digest(subset.catalog)):
             return f"{sizes}, since its selection differs from the checkpoint's"
         return sizes  # only the shards' names are known to be the same
-    is_whole = subset.items.are_samples and subset.selected.samples is None
+    is_whole = subset.items.are_samples and subset.selected.is_whole
     if not same_shards and not is_whole:
         return "has other shards"
     return arrangement.change_of_samples(row.arrangement)

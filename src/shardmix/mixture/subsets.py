@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.aspects import AspectBuckets
-from shardmix.catalog.selecting.selection import SampleSet
+from shardmix.catalog.selecting.sample_set import SampleSet
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SampleSettings
 from shardmix.mixture.items.base import Items

@@ -125,7 +125,7 @@ class ShardTable:
         self._number_catalogs(source_catalogs)
         self._describe_sources(source_catalogs)
         self._has_joint_values = any(len(subset.shown) > 1 for subset in self.subsets)
-        self._is_selection = np.array([item.selected.samples is not None for item in self.subsets])
+        self._is_selection = np.array([not subset.selected.is_whole for subset in self.subsets])
 
     def _list_sources(self) -> list[Catalog]:
         """Number the sources, and return the catalog of each."""
@@ -173,7 +173,7 @@ class ShardTable:
         self.access = self.catalog_access[self.catalog_of]
         self.remote = np.array([catalog.remote for catalog in catalogs])
         self.sample_bytes = np.array([catalog.sample_bytes for catalog in catalogs])
-        self.sizes = np.array([subset.selected.counts.sum() for subset in subsets])
+        self.sizes = np.array([subset.selected.size for subset in subsets])
         self.spread = np.array([catalog.starts[-1] for catalog in catalogs]) / self.sizes
         # The layout counts the plan's items, and a packed row or a batch has several samples.
         samples_per_item = self.mixture.spec.samples_per_item[self.subset_of]

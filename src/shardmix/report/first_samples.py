@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Generator, Iterator, Mapping, 
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.first_fields import outline_of
@@ -68,26 +67,16 @@ def first_shards(catalog: Catalog, selection: Selection | None = None) -> list[F
         description = catalog.describe_shard(number)
         return FirstShard(catalog.url(number), description, partition, selected, find_outline)
 
-    selected_samples = []
-    if selection:
-        parts = selection.by_value.values()
-        selected_samples = [part.samples for part in parts if part.samples is not None]
-    if not selected_samples:
+    parts = list(selection.by_value.values()) if selection else []
+    if all(part.is_whole for part in parts):
         filled = np.flatnonzero(catalog.rows["count"] > 0)
         return list(map(first_shard, filled[:FIRST_SHARDS].tolist()))
-    lowest = np.concatenate(list(map(_lowest, selected_samples))).astype(np.int64)
+    lowest = np.concatenate([part.lowest(MOST_SAMPLES) for part in parts])
     shards, indexes = catalog.locate(np.unique(lowest)[:MOST_SAMPLES])
     return [
         first_shard(shard, indexes[shards == shard].tolist())
         for shard in np.unique(shards)[:FIRST_SHARDS].tolist()
     ]
-
-
-def _lowest(samples: NDArray[Any]) -> NDArray[Any]:
-    """Return a selection's first samples in stored order. Batches by length reorder a selection."""
-    if len(samples) <= MOST_SAMPLES:
-        return samples
-    return np.partition(samples, MOST_SAMPLES)[:MOST_SAMPLES]
 
 
 class FirstSamples:

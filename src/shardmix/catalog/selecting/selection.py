@@ -1,9 +1,8 @@
 """Selects and splits a subset's samples, by `where`, `split_by`, `update_indices` and its joins."""
 
 import functools
-import hashlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.first_fields import first_fields
 from shardmix.catalog.selecting import prepared
+from shardmix.catalog.selecting.sample_set import AllSamples, ListedSamples, SampleSet
 from shardmix.catalog.selecting.selector import Selector, may_lose_samples
 from shardmix.catalog.selecting.values import (
     KEY,
@@ -36,47 +36,6 @@ SampleList = frozenset[str] | frozenset[int]  # keys, or numbers in stored order
 
 LACKING = "have no usable value for"  # `shardmix plan` knows this warning by its words
 _MANY_VALUES = 30  # of a `split_by`
-_HASHED_AT_ONCE = 2**20  # samples
-
-
-@dataclass(frozen=True, eq=False)
-class SampleSet:
-    """Samples of one catalog that are mixed as one subset.
-
-    Attributes:
-        counts: How many each shard has. If `samples` is set, shards that have none are left out.
-        samples: Their rising numbers in stored order, or None if they are all of the catalog's.
-    """
-
-    counts: Ints
-    samples: NDArray[Any] | None = None
-
-    @classmethod
-    def of(cls, samples: NDArray[Any], catalog: Catalog) -> "SampleSet":
-        counts = _counts_by_shard(samples, catalog)
-        return cls(counts[counts > 0], samples)
-
-    @functools.cached_property
-    def digest(self) -> str:
-        """A short hash of which samples these are, which states record."""
-        numbers = self.counts if self.samples is None else self.samples
-        hashed = hashlib.blake2b(digest_size=3)
-        for start in range(0, len(numbers), _HASHED_AT_ONCE):
-            part = numbers[start : start + _HASHED_AT_ONCE]
-            hashed.update(np.ascontiguousarray(part, "<i8").data)
-        return hashed.hexdigest()
-
-    def stored(self, samples: Ints) -> Ints:
-        """Turn numbers among these samples into numbers in the catalog."""
-        return samples if self.samples is None else self.samples[samples]
-
-    def counts_in(self, catalog: Catalog) -> Ints:
-        """Return how many of these samples each shard of their catalog has, even if none."""
-        return self.counts if self.samples is None else _counts_by_shard(self.samples, catalog)
-
-
-def _counts_by_shard(samples: NDArray[Any], catalog: Catalog) -> Ints:
-    return np.diff(samples.searchsorted(catalog.starts.astype(samples.dtype)))
 
 
 class Blocklist(NamedTuple):
@@ -98,8 +57,19 @@ class Selection:
     by_value: dict[str | None, SampleSet]  # by the value of split_by
     lacking: dict[str, int]  # samples left out for want of a value, by the value's path
     damaged: dict[int, str]  # shards whose values could be read only up to some corruption
-    samples: NDArray[Any] | None = None  # those of all values, one after the other
+    shared_array: NDArray[Any] | None = None  # if the values' arrays are its parts, in their order
     blocklists: tuple[Blocklist, ...] = ()
+
+    def all_samples(self, catalog: Catalog) -> NDArray[Any]:
+        """Return the stored numbers of all values' samples, one value after the other."""
+        if self.shared_array is not None:
+            return self.shared_array
+        return np.concatenate([selected.as_array(catalog) for selected in self.by_value.values()])
+
+    def with_values(self, by_value: Mapping[str | None, SampleSet]) -> "Selection":
+        """Return this selection with other samples. A value that has none is left out."""
+        filled = {value: selected for value, selected in by_value.items() if selected.size}
+        return replace(self, by_value=filled, shared_array=None)
 
 
 def values_to_index(
@@ -140,7 +110,7 @@ def select(
     """
     total = int(catalog.starts[-1])
     where, numbers = _apply_list(catalog, settings.where, listed)
-    everything = Selection({None: SampleSet(catalog.rows["count"])}, {}, {})
+    everything = Selection({None: AllSamples(catalog.rows["count"])}, {}, {})
     is_selective = bool(where or settings.split_by or catalog.excluded or numbers is not None)
     if not total or not (is_selective or any(map(may_lose_samples, catalog.joins))):
         return everything
@@ -173,10 +143,10 @@ def select(
     if not is_selective and len(samples) == total:
         return everything
 
-    by_value = {}
+    by_value: dict[str | None, SampleSet] = {}
     for label, part in zip(facts["labels"], np.split(samples, starts_of(facts["sizes"])[1:-1])):
         if len(part):
-            by_value[label] = SampleSet.of(part, catalog)
+            by_value[label] = ListedSamples.of(part, catalog)
     _warn_of_continuous_split(catalog, settings, list(by_value), len(samples))
     blocklists = tuple(map(Blocklist._make, facts["blocklists"]))
     return Selection(by_value, facts["lacking"], dict(facts["damaged"]), samples, blocklists)

@@ -6,12 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from cachetools import LRUCache
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.lengths import Lengths
-from shardmix.catalog.selecting.selection import SampleSet
+from shardmix.catalog.selecting.sample_set import SampleSet
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.plan.pools import Contents, Filler
 from shardmix.plan.shuffle import ShuffleSizes
@@ -122,7 +121,7 @@ class Items(ABC):
             sequential: Whether shards are read from their start.
         """
         counts = self.selected.counts
-        sample = key % int(counts.sum())
+        sample = key % self.selected.size
         if not sequential:
             return sample
         shard, index = find_runs(starts_of(counts), sample)
@@ -195,11 +194,4 @@ class Items(ABC):
         """Hash the samples, numbered as a catalog of only these shards would number them."""
         if shards is None:
             return self.selected.digest
-        catalog = self.catalog
-        samples = self.selected.samples
-        if samples is not None:
-            shard, index = find_runs(catalog.starts, samples)
-            starts = np.full(len(catalog.rows), -1)
-            starts[shards] = starts_of(catalog.rows["count"][shards])[:-1]
-            samples = (starts[shard] + index)[starts[shard] >= 0]
-        return SampleSet(self.selected.counts_in(catalog)[shards], samples).digest
+        return self.selected.in_shards(self.catalog, shards).digest

@@ -8,7 +8,8 @@ import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting import prepared
-from shardmix.catalog.selecting.selection import SampleSet, Selection
+from shardmix.catalog.selecting.sample_set import ListedSamples
+from shardmix.catalog.selecting.selection import Selection
 from shardmix.mixture.items.base import (
     SUBSTITUTES_NEAR_START,
     FillerTools,
@@ -46,7 +47,7 @@ class BucketBatches(Items):
 
     can_add_shards = False  # all batches would be cut anew
 
-    def __init__(self, catalog: Catalog, selected: SampleSet, table: BucketTable) -> None:
+    def __init__(self, catalog: Catalog, selected: ListedSamples, table: BucketTable) -> None:
         super().__init__(catalog, selected)
         self._table = table
 
@@ -81,10 +82,9 @@ class BucketBatches(Items):
 
     def open_filler(self, tools: FillerTools) -> BucketFiller:
         table = self._table
-        assert self.selected.samples is not None
         shard_starts = self.catalog.starts
         scattering = Scattering(
-            stored=self.selected.samples,
+            stored=self.selected.as_array(self.catalog),
             bucket_starts=table.starts,
             batch_places=(table.first_sample, table.sample_count),
             chain_starts=np.append(shard_starts[:-1:_CHAINED_SHARDS], shard_starts[-1]),
@@ -128,13 +128,13 @@ class SplitBatches(BucketBatches):
     def __init__(
         self, catalog: Catalog, selection: Selection, batch_size: int, drop_last: bool
     ) -> None:
-        assert selection.samples is not None
+        samples = selection.all_samples(catalog)
         values = list(selection.by_value.values())
-        starts = starts_of([value.counts.sum() for value in values])
+        starts = starts_of([value.size for value in values])
         batch_sizes = np.full(len(values), batch_size)
-        table = BucketTable.build(selection.samples, starts, batch_sizes, drop_last)
+        table = BucketTable.build(samples, starts, batch_sizes, drop_last)
         counts = np.sum([value.counts_in(catalog) for value in values], axis=0)
-        super().__init__(catalog, SampleSet(counts, selection.samples), table)
+        super().__init__(catalog, ListedSamples(counts, samples), table)
 
     def value_of(self, sample: int) -> int:
         return self._table.bucket_of(sample)
@@ -181,7 +181,7 @@ class LengthBatches(BucketBatches):
         sizes = np.array([bucket["samples"] for bucket in self._buckets], np.int64)
         batch_sizes = np.array([bucket["batch_size"] for bucket in self._buckets], np.int64)
         table = BucketTable.build(samples, starts_of(sizes), batch_sizes, drop_last)
-        selected = SampleSet(np.array(facts["counts"], np.int64), samples)
+        selected = ListedSamples(np.array(facts["counts"], np.int64), samples)
         super().__init__(scan.catalog, selected, table)
 
         lengths = np.array([bucket["length"] for bucket in self._buckets])

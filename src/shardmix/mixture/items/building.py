@@ -9,7 +9,8 @@ import numpy as np
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.lengths import Lengths, LengthSource
 from shardmix.catalog.selecting.lengths.editions import trusted_lengths
-from shardmix.catalog.selecting.selection import SampleSet, Selection, about_fields, about_lacking
+from shardmix.catalog.selecting.sample_set import SampleSet
+from shardmix.catalog.selecting.selection import Selection, about_fields, about_lacking
 from shardmix.catalog.selecting.values import keys_of
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, warn
@@ -82,16 +83,13 @@ def with_items(
         for value, selected in selection.by_value.items()
     }
     totals = [items.totals for items in by_value.values()]
-    sample_count = sum(int(selected.counts.sum()) for selected in selection.by_value.values())
+    sample_count = sum(selected.size for selected in selection.by_value.values())
     _check_left_out(catalog, lengths.source, totals, sample_count, settings, storage)
 
     kept = {value: items for value, items in by_value.items() if items.totals.samples}
     lacking = Counter({printable(lengths.source.name): sum(total.lacking for total in totals)})
-    selection = replace(
-        selection,
-        by_value={value: items.selected for value, items in kept.items()},
-        lacking=dict(Counter(selection.lacking) + lacking),
-    )
+    selection = selection.with_values({value: items.selected for value, items in kept.items()})
+    selection = replace(selection, lacking=dict(Counter(selection.lacking) + lacking))
     return OpenedSubset(catalog, selection, kept)
 
 

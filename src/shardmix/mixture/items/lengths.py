@@ -8,7 +8,7 @@ import numpy as np
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.lengths import Lengths
-from shardmix.catalog.selecting.selection import SampleSet
+from shardmix.catalog.selecting.sample_set import SampleSet
 from shardmix.catalog.selecting.shard_loop import each_shard
 from shardmix.catalog.selecting.values import keys_of
 from shardmix.errors import DataError
@@ -61,15 +61,12 @@ def selected_lengths(
     catalog: Catalog, selected: SampleSet, lengths: Lengths, shard: int
 ) -> tuple[Ints, Floats]:
     """Return the stored numbers and the lengths of a shard's selected samples."""
-    start, stop = catalog.starts[shard : shard + 2].tolist()
-    samples = selected.samples
-    if samples is None:
-        return np.arange(start, stop), lengths.of_shard(shard)
-    first, last = samples.searchsorted(np.array([start, stop], samples.dtype))
-    stored = samples[first:last].astype(np.int64)
+    stored = selected.of_shard(catalog, shard)
+    if selected.is_whole:
+        return stored, lengths.of_shard(shard)
     if not len(stored):
         return stored, np.empty(0)
-    return stored, lengths.of_shard(shard)[stored - start]
+    return stored, lengths.of_shard(shard)[stored - catalog.starts[shard]]
 
 
 class LengthScan:
@@ -102,7 +99,7 @@ class LengthScan:
 
         def cache_key() -> tuple[object, ...]:
             paths = [(join, value.cache_key) for join, value in self.lengths.values.items()]
-            size = int(self.selected.counts.sum())
+            size = self.selected.size
             rules = self.rules
             return paths, rules.limit, rules.too_long, size, self.selected.digest, *purpose
 

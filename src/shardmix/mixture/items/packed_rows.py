@@ -260,7 +260,7 @@ class PackedRows(Items):
         return all(list(each_shard(self.catalog, is_alike, title, cores())))
 
     def describe_change(self, is_saved: Callable[[str], bool]) -> str:
-        if self.selected.samples is not None:  # the state has one hash of both
+        if not self.selected.is_whole:  # the state has one hash of both
             return "has another selection, or other lengths for its samples"
         if self._packs_samples:
             return "has other lengths for pack.by"

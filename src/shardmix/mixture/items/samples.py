@@ -34,33 +34,30 @@ class Samples(Items):
 
         A selection from sorted data is dense where it lies, however little of the data it is.
         """
-        selected = self.selected.samples
-        if selected is None or len(selected) <= block:
+        selected = self.selected
+        if selected.is_whole or selected.size <= block:
             return self.items_per_stored_sample
-        firsts = np.arange(_MEASURED_BLOCKS) * (len(selected) - block) // _MEASURED_BLOCKS
-        return block / float(np.median(selected[firsts + block] - selected[firsts]))
+        firsts = np.arange(_MEASURED_BLOCKS) * (selected.size - block) // _MEASURED_BLOCKS
+        return block / float(np.median(selected.stored(firsts + block) - selected.stored(firsts)))
 
     def _block_lengths(self, shards: Ints, run: int) -> Ints:
         """Cut some shards after every `run` stored samples, and count the selected ones."""
-        selected = self.selected.samples
-        if selected is not None:  # its counts leave out the shards that have none
-            first_selected = selected[starts_of(self.selected.counts)[shards]]
-            shards = self.catalog.locate(first_selected.astype(np.int64))[0]
+        selected = self.selected
+        if not selected.is_whole:  # its counts leave out the shards that have none
+            first_selected = selected.stored(starts_of(selected.counts)[shards])
+            shards = self.catalog.locate(first_selected)[0]
         shard_starts = self.catalog.starts[shards]
         shard_stops = self.catalog.starts[shards + 1]
         block_counts = ceil_div(shard_stops - shard_starts, run)
         starts = shard_starts.repeat(block_counts) + ranges(0, block_counts) * run
         stops = np.minimum(starts + run, shard_stops.repeat(block_counts))
-        if selected is None:
-            return stops - starts
-        bounds = np.array([starts, stops], selected.dtype)
-        return np.diff(selected.searchsorted(bounds), axis=0)[0]
+        return selected.count_below(stops) - selected.count_below(starts)
 
     def fingerprint(self, shards: Ints | None = None) -> str:
         return self._samples_fingerprint(shards)
 
     def describe_change(self, is_saved: Callable[[str], bool]) -> str:
-        if self.selected.samples is None:
+        if self.selected.is_whole:
             return "has other shard counts"
         return "has another selection of samples"
 
@@ -68,7 +65,7 @@ class Samples(Items):
         return self.selected.counts_in(self.catalog)
 
     def plan_shards(self, shards: Ints) -> Ints:
-        if self.selected.samples is None:
+        if self.selected.is_whole:
             return shards
         # The counts of a selection leave out the shards that have none of its samples.
         shards_with_samples = np.flatnonzero(self.counts_in_catalog())
