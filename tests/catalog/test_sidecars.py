@@ -104,6 +104,8 @@ def test_energons_splits_and_excludes_keep_data_out(server, tmp_path, shards):
     index(tmp_path / "d/*.tar")
     for whole in (tmp_path, tmp_path / "d/*.tar", tmp_path / ".nv-meta/.info.json", server.url + "/d/*.tar"):
         assert everything(whole) == train
+    by_text = shardmix.Mixer({"a": shardmix.Subset(tmp_path, key="txt")}, 64, stop="once", shuffle=False)
+    assert [batch["__key__"] for batch in by_text] == [[f"text of {key}" for key in train]]
     one_by_one = server.url + "/d/{a,v}-{000..001}.tar?download=true"
     with pytest.raises(shardmix.ConfigError, match=r"v-000\.tar is among the shards, but .* split: train"):
         everything(one_by_one)

@@ -111,12 +111,12 @@ def test_the_commands(tmp_path):
     assert cli_json("check", config)["broken"] == 0
 
 
-def test_a_subset_has_one_format_and_only_rows_have_a_key_column(tmp_path):
+def test_a_subset_has_one_format_and_a_key_must_be_stored(tmp_path):
     write_rows(tmp_path, "p", [3], "parquet")
     write_subset(tmp_path / "below", "t", [4])
     with pytest.raises(shardmix.ConfigError, match="several formats"):
         everything([tmp_path / "p-000.parquet", tmp_path / "below/t-000.tar"])
-    with pytest.raises(shardmix.ConfigError, match="key is for Parquet, Arrow and JSON Lines"):
+    with pytest.raises(shardmix.ConfigError, match="key is 'id', but the samples have cls, txt"):
         everything(tmp_path / "below", key="id")
 
 

@@ -117,8 +117,8 @@ def test_values_inside_compressed_fields(packing, tmp_path):
 def test_a_path_into_a_picture_is_refused_as_no_value(on_error, tmp_path):
     tar = write_tar(tmp_path / "a.tar", {"a.png": image_bytes(4, 4)})
     for path in (tar, write_columns(tmp_path / "a.parquet", png=[image_bytes(4, 4)])):
-        with pytest.raises(shardmix.ConfigError, match=r"png\.height cannot be a value, since the field 'png' is"):
-            everything(path, {"on_error": on_error}, where={"png.height": {"min": 2}})
+        with pytest.raises(shardmix.ConfigError, match=r"png\.depth cannot be a value, since the field 'png' is"):
+            everything(path, {"on_error": on_error}, where={"png.depth": {"min": 2}})
 
 
 def test_a_struct_with_two_fields_of_one_name_is_refused(tmp_path):

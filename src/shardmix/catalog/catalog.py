@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from shardmix.catalog.listing import Origin, first_with_samples
 from shardmix.catalog.merge_check import MergeCheck
 from shardmix.catalog.outlines import OutlineFiles
 from shardmix.catalog.row_paths import FileNames, Partitions
+from shardmix.catalog.value_functions import ValueFunction
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat, Summary
 from shardmix.util import urls
@@ -90,7 +91,9 @@ class Catalog:
     excluded: Mapping[int, set[str]]  # the keys that a manifest bars, by shard
     damaged: Mapping[int, str]  # the fault of each shard that was indexed only up to it
     format: ShardFormat
-    key: str | None  # the column that gives a row its key
+    key: (
+        str | None
+    )  # the column that gives a row its key, or the value that gives a tar's sample one
     sequential: bool  # the access of a new run. A saved state may bring the other
     # Whether it is small, local and has only counts. It is then indexed as it is read, although it
     # has the `sequential` order of a remote copy.
@@ -107,6 +110,7 @@ class Catalog:
     joins: tuple["Join", ...] = ()
     # For tars. It remembers what it has seen, so that each shard is examined once.
     merge_check: MergeCheck | None = None
+    functions: Mapping[str, ValueFunction] = field(default_factory=dict)  # the setting `values`
 
     @property
     def description(self) -> str:

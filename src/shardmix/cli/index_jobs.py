@@ -1,18 +1,23 @@
 """Lists the work of ``shardmix index``: one job for each shard."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from shardmix.catalog.catalog import describe_source
 from shardmix.catalog.finding.finder import Finder, ManifestCache
 from shardmix.catalog.indexer import IndexJob, job_for
 from shardmix.catalog.merge_check import MergeCheck
+from shardmix.catalog.row_paths import FileNames, Partitions
 from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.lengths import LengthSource
 from shardmix.catalog.selecting.selection import values_to_index
 from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
+from shardmix.catalog.selecting.values.functions import FunctionName, FunctionValue
+from shardmix.catalog.value_functions import ValueFunction, value_functions
 from shardmix.cli.targets import sources_in_use
 from shardmix.config.settings import Settings
 from shardmix.errors import errors_at
+from shardmix.formats.base import ShardFormat
+from shardmix.process.function_samples import FunctionSamples
 from shardmix.report.outlining import record_outline
 from shardmix.storage.storage import Storage
 
@@ -27,6 +32,7 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
     jobs: dict[tuple[str, str], IndexJob] = {}  # by the index's folder and the shard's name in it
     cache = ManifestCache()
     tokenizer = tokenizer_of(settings)
+    functions = value_functions(settings, FunctionSamples)
     for name, join, source in sources_in_use(settings):
         storage = Storage(source.storage_options, settings)
         finder = Finder(source, storage, cache)
@@ -40,6 +46,10 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
             lengths = LengthSource.of(settings, name, tokenizer)
             if lengths and join in lengths.choices:
                 values.append(lengths.value(join, shard_format))
+            # All of a subset's functions are gathered, so the names of those in use add nothing.
+            values = [value for value in values if not isinstance(value, FunctionName)]
+            of_source = {} if join else functions.get(name, {})
+            computed = _function_values(of_source.values(), shards, shard_format, source.key)
 
             for number, url in enumerate(shards):
                 job = job_for(
@@ -49,10 +59,29 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
                 key = (job.folder, job.name)
                 earlier = jobs.get(key, job)
                 jobs[key] = job._replace(
-                    values=tuple(dict.fromkeys([*earlier.values, *values])),
+                    values=tuple(dict.fromkeys([*earlier.values, *values, *computed[number]])),
                     merge_check=merge_check,
                     record_outline=record_outline,
                     key=source.key or earlier.key,
                     is_leading=earlier.is_leading or number == 0,
                 )
     return list(jobs.values())
+
+
+def _function_values(
+    functions: Collection[ValueFunction],
+    shards: list[str],
+    shard_format: ShardFormat,
+    key: str | None,
+) -> list[list[FunctionValue]]:
+    """Return for each shard the values of some functions, as a catalog of the shards has them."""
+    if not functions:
+        return [[]] * len(shards)
+    partitions = Partitions.of(shards if shard_format.follows_hive_layout else [])
+    names = FileNames.of(shards)
+    by_shard = []
+    for shard, url in enumerate(shards):
+        prefix = None if key or shard_format.stores_keys else names.key_prefix(shard, url)
+        partition = partitions.of_shard(shard)
+        by_shard.append([FunctionValue(function, key, prefix, partition) for function in functions])
+    return by_shard

@@ -134,12 +134,13 @@ def _open_mixture(config: str, for_report: bool) -> "Mixture":
     from shardmix.catalog.selecting.selection import LACKING
     from shardmix.mixture.mixture import Mixture
     from shardmix.mixture.opening import load_settings
+    from shardmix.process.function_samples import FunctionSamples
     from shardmix.report.field_names import examine_fields
 
     with warnings.catch_warnings():
         if for_report:  # the report has this warning too, so it would be printed twice
             warnings.filterwarnings("ignore", f".* {LACKING} ", ShardmixWarning)
-        return Mixture.open(load_settings(config), examine_fields)
+        return Mixture.open(load_settings(config), examine_fields, FunctionSamples)
 
 
 def _for_command_line(message: str) -> str:

@@ -170,8 +170,8 @@ class ShardSettings(Model):
     format: FormatName | None = None
     """The format of the shards. By default their names tell."""
     key: Annotated[str, Field(min_length=1), BeforeValidator(label)] | None = None
-    """In formats with rows, the column that gives __key__. By default the key is the file's name
-    and the row's number."""
+    """What gives __key__: a column, or in a tar a stored value such as json.id. By default a tar's
+    files give it, and a row has its file's name and its number."""
     access: Annotated[Literal["seek", "sequential"], Word] | None = None
     """How shards are read: by their index (seek), or from their start (sequential). By default
     seek, where that is possible."""
@@ -217,6 +217,9 @@ class SubsetSettings(SampleSettings, ShardSettings):
     """This subset's batch size, where each batch is from one subset. By default the mix's."""
     join: Annotated[dict[str, JoinSettings], BeforeValidator(named)] = {}
     """Other shards to join by key, each under a name. Their fields are called NAME.FIELD."""
+    values: Annotated[dict[str, Function], BeforeValidator(named)] = {}
+    """Functions from a decoded sample to a number, a text or a boolean, each under a name by which
+    other settings use it, such as {"quality": "filters:quality"}. They are run once."""
     where: Annotated[dict[str, Condition], WithJsonSchema({"type": "object"})] = {}
     """Keep only the samples whose values match, such as
     {"json.lang": ["en", "de"], "json.score": {"min": 0.5}}."""
@@ -282,7 +285,25 @@ class SubsetSettings(SampleSettings, ShardSettings):
             raise ValueError(
                 "aspect.size_from: the height and the width must come from the same shards"
             )
+        self._check_names_of_values()
         return self
+
+    def _check_names_of_values(self) -> None:
+        for name in self.values:
+            if not name or "." in name or ";" in name or name.startswith("__"):
+                raise ValueError(
+                    f"values: {printable(name)!r} must be a name with no dot or semicolon, and not "
+                    "start with __"
+                )
+        if self.split_by == "aspect" and "aspect" in self.values:
+            raise ValueError(
+                "split_by: aspect makes buckets of aspect ratios. Give values.aspect another name"
+            )
+        if self.key in self.values:
+            raise ValueError(
+                f"key is read with each sample, so it must be stored, and values.{self.key} is a "
+                "function. Name a column, or a value such as json.id"
+            )
 
 
 class Subset:
@@ -300,8 +321,8 @@ class Subset:
         batch_size: This subset's batch size, where each batch is from one subset. By default the
             mix's.
         format: The format of the shards. By default their names tell.
-        key: In formats with rows, the column that gives __key__. By default the key is the file's
-            name and the row's number.
+        key: What gives __key__: a column, or in a tar a stored value such as json.id. By default a
+            tar's files give it, and a row has its file's name and its number.
         access: How shards are read: by their index (seek), or from their start (sequential). By
             default seek, where that is possible.
         index: Where `shardmix index --out` wrote the index.
@@ -313,6 +334,9 @@ class Subset:
         multipart_fields: True says that a tar's files such as a.1.jpg and a.2.jpg are one sample,
             although they look like several.
         join: Other shards to join by key, each under a name. Their fields are called NAME.FIELD.
+        values: Functions from a decoded sample to a number, a text or a boolean, each under a name
+            by which other settings use it, such as {"quality": "filters:quality"}. They are run
+            once.
         where: Keep only the samples whose values match, such as {"json.lang": ["en", "de"],
             "json.score": {"min": 0.5}}.
         split_by: Make one subset for each value of this field, such as cls or json.lang. aspect
@@ -351,6 +375,7 @@ class Subset:
         split: str | None = None,
         multipart_fields: bool = False,
         join: Mapping[str, Any] | None = None,
+        values: Mapping[str, Callable[[dict[str, Any]], Any] | str] | None = None,
         where: Mapping[str, Any] | None = None,
         split_by: str | None = None,
         split_weights: Mapping[Any, float | str] | None = None,

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.selection import Selection
+from shardmix.catalog.value_functions import SourceOfSamples
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.mixture.items.building import OpenedSubset
@@ -85,10 +86,13 @@ class Mixture:
 
     @classmethod
     def open(
-        cls, settings: Settings, examine: Callable[["Mixture"], None] | None = None
+        cls,
+        settings: Settings,
+        examine: Callable[["Mixture"], None] | None = None,
+        samples: SourceOfSamples | None = None,
     ) -> "Mixture":
-        """Find, count and select the data of some settings. `SubsetOpener` explains `examine`."""
-        mixture = cls(SubsetOpener(settings, examine), Overrides())
+        """Find, count and select the data of some settings. `SubsetOpener` explains the rest."""
+        mixture = cls(SubsetOpener(settings, examine, samples), Overrides())
         mixture.opener.configured = mixture.shown_names
         return mixture
 

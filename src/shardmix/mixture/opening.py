@@ -1,10 +1,12 @@
 """Opens the subsets of a config, each once, and shares the result with worker processes."""
 
 import functools
+import itertools
 import os
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from cachetools import LRUCache
@@ -17,6 +19,8 @@ from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.lengths import Lengths, LengthSource
 from shardmix.catalog.selecting.selection import SampleList, select
 from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
+from shardmix.catalog.selecting.values import gathering
+from shardmix.catalog.value_functions import SourceOfSamples, value_functions
 from shardmix.config import files
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
@@ -53,6 +57,10 @@ def config_path(path: str | os.PathLike[str]) -> str:
 class SubsetOpener:
     """Makes catalogs and selections, and keeps them for all mixtures of the same settings.
 
+    Args:
+        samples: Makes the samples for the functions in `values`, which takes the decoders of a
+            higher layer. A mix that has no such functions can do without it.
+
     Attributes:
         examine: Is called with each new mixture, to look at the first samples of subsets that are
             not yet in `inferred_kinds`. That takes the decoders of a higher layer. A mixture that
@@ -63,7 +71,12 @@ class SubsetOpener:
         configured: The subsets of the mixture that has no overrides.
     """
 
-    def __init__(self, settings: Settings, examine: Callable[[Any], None] | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        examine: Callable[[Any], None] | None = None,
+        samples: SourceOfSamples | None = None,
+    ) -> None:
         self.settings = settings
         self.examine = examine
         self.inferred_kinds: dict[str, InferredKinds] = {}
@@ -71,6 +84,7 @@ class SubsetOpener:
         self.traffic: Counter[str] = Counter()
         self.configured: list[str] = []
         self.tokenizer = tokenizer_of(settings)
+        self._functions = value_functions(settings, samples)
         self._catalogs: dict[str, Catalog] = {}
         self._selections: dict[str, LRUCache[SampleList | None, OpenedSubset]] = {}
         self._shared: SharedPickle | None = None  # those two, as spawned workers map them
@@ -104,12 +118,25 @@ class SubsetOpener:
         monitor = Monitor()
         requests = ThreadPool(self.settings.network.concurrency)
 
-        def open_one(name: str) -> OpenedSubset:
+        def storage_of(name: str) -> Storage:
             options = self.settings.subsets[name].storage_options
-            storage = Storage(options, self.settings, monitor, requests)
+            return Storage(options, self.settings, monitor, requests)
+
+        def catalog_of(name: str, storage: Storage) -> Catalog:
             if name not in self._catalogs:
-                self._catalogs[name] = open_subset(name, self.settings, storage, manifests)
-            catalog = self._catalogs[name]
+                catalog = open_subset(name, self.settings, storage, manifests)
+                if name in self._functions:
+                    catalog = replace(catalog, functions=self._functions[name])
+                self._catalogs[name] = catalog
+            return self._catalogs[name]
+
+        def values_to_gather(name: str) -> list[gathering.GatherJob]:
+            storage = storage_of(name)
+            return gathering.jobs_for(catalog_of(name, storage), storage)
+
+        def open_one(name: str) -> OpenedSubset:
+            storage = storage_of(name)
+            catalog = catalog_of(name, storage)
             selections = self._selections.setdefault(name, LRUCache(_KEPT_SELECTIONS))
             listed = samples.get(name)
             if listed not in selections:
@@ -125,6 +152,14 @@ class SubsetOpener:
                 title = "Opening subsets" if len(names) > 1 else None
                 addresses = (url for name in names for url in self.settings.subsets[name].shards)
                 remote = not all(map(is_path, addresses))
+                # Functions run between the two rounds of threads, since a fork must not catch one
+                # at work. One pool of processes then serves the shards of all subsets.
+                new = [name for name in names if name not in self._catalogs]
+                with_functions = [name for name in new if name in self._functions]
+                jobs = in_order_if_waiting(
+                    values_to_gather, with_functions, SUBSETS_AT_ONCE, title, remote
+                )
+                gathering.run(list(itertools.chain(*jobs)), self.settings)
                 opened = list(in_order_if_waiting(open_one, names, SUBSETS_AT_ONCE, title, remote))
         finally:
             monitor.stopped.set()  # after an error or Ctrl-C, this stops the other subsets

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan import packing
-from shardmix.process.collate import PictureRows, Sample, collate, collate_columns
+from shardmix.process.collate import PictureRows, Sample, collate_columns, collate_row
 from shardmix.process.padding import pad
 from shardmix.process.sample_steps import SampleSteps
 from shardmix.read.raw_batch import RawBatch
@@ -98,8 +98,8 @@ class SampleRowAssembler(RowAssembler):
 
 
 def _collate_rows(rows: list[list[Sample]]) -> dict[str, list[Any]]:
-    """Collate each row as if it were a batch, and list each field's results by row."""
-    collated_rows = list(map(collate, rows))
+    """Collate each row by itself, and list each field's results by row."""
+    collated_rows = list(map(collate_row, rows))
     names = dict.fromkeys(itertools.chain(*collated_rows))
     return {name: [row.get(name) for row in collated_rows] for name in names}
 

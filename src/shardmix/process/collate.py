@@ -99,6 +99,16 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return collate_columns(columns_of(samples))
 
 
+def collate_row(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Collate the samples of a packed row. Arrays of different shapes become a list of tensors."""
+    columns = columns_of(samples)
+    row: dict[str, Any] = {}
+    for name, values in columns.items():
+        is_ragged = all(map(is_array, values)) and len({value.shape for value in values}) > 1
+        row[name] = list(map(_to_tensor, values)) if is_ragged else _collate_field(name, columns)
+    return row
+
+
 def columns_of(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
     """Return the values of each field, with None where a sample lacks it."""
     names = dict.fromkeys(itertools.chain.from_iterable(samples))

@@ -6,7 +6,7 @@ from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.formats.base import RESERVED, WHOLE, ShardFormat
 
-KEY = "__key__"  # the name of a key column, until its values become the batch's keys
+KEY = "__key__"  # the name of the field that `key` names, until it gives the batch's keys
 _MOST_REMEMBERED = 10_000  # sets of stored fields
 
 
@@ -42,6 +42,10 @@ class FieldPicker:
         self.prefix = f"{join}." if join else ""
         self._holds_values = not shard_format.fields_are_files
         self._key = subset_settings.join[join].key if join else subset_settings.key
+        self._key_fields = [self._key] if self._key else []
+        if self._key and shard_format.fields_are_files:  # the key is a path, such as json.id
+            parts = self._key.lower().split(".")
+            self._key_fields = [".".join(parts[:end]) for end in range(len(parts), 0, -1)]
         self._picks = subset_settings.picks_from(join, fields)
         if self._picks and shard_format.fields_are_files:  # whose extensions ignore case
             self._picks = {
@@ -70,7 +74,7 @@ class FieldPicker:
         if picks is None:
             picks = {name: [field] for field in fields if (name := self._default_name(field))}
         if self._key:
-            picks = picks | {KEY: [self._key]}
+            picks = picks | {KEY: self._key_fields}
         columns = []
         for name, choices in picks.items():
             present = [field for field in choices if field in fields]

@@ -200,7 +200,7 @@ def picked_members(
     stored = tuple(fields[number] for number in field_numbers[:width])
     columns = picker.columns(stored)
     members = extents.members.reshape(samples, width, 4)
-    if picker.choices:
+    if picker.choices or len(columns) != width:  # the field of a key is picked a second time
         members = members[:, [stored.index(column.field) for column in columns]]
     members[:, :, FIELD] = np.arange(len(columns))
     return columns, members, None

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from shardmix.catalog.selecting.keys import key_texts
+from shardmix.catalog.selecting.values.stored import KeyColumn
 from shardmix.errors import DataError, errors_at
-from shardmix.read.fields import KEY, UNPARSED
+from shardmix.read.fields import KEY, UNPARSED, Column
 from shardmix.read.raw_batch import NULL, RawSamples, has_marker, with_nulls
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, places_by_value
@@ -124,6 +125,8 @@ class Parser:
         keyed: set[int] = set()
         for column in [column for column in raw.columns if column.name == KEY]:
             values = raw.columns.pop(column)
+            if not column.of_row:
+                values = self._keys_in_files(raw, column, values)
             if has_marker(values, NULL):
                 values = [None if value is NULL else value for value in values]
             keys = key_texts(values)
@@ -136,12 +139,32 @@ class Parser:
         if len(keyed) < len(raw.keys):
             self._fail_keyless(raw, keyed)
 
+    def _keys_in_files(self, raw: RawSamples, column: Column, files: list[Any]) -> list[Any]:
+        """Return what `key` names in one file of each of a tar's samples, as selections do."""
+        keys: list[Any] = [None] * len(files)
+        present = np.flatnonzero([type(data) is bytes for data in files])
+        for number, positions in places_by_value(self._alike[raw.source[present]]):
+            catalog = self._shards.catalogs[number]
+            assert catalog.key is not None
+            rows = present[positions].tolist()
+            samples = [{column.field: files[row]} for row in rows]
+            limits = self._shards.settings.limits
+            for row, key in zip(
+                rows, KeyColumn(catalog.key).of_samples(samples, catalog.format, limits)
+            ):
+                keys[row] = key if isinstance(key, str) else None
+        return keys
+
     def _fail_keyless(self, raw: RawSamples, keyed: set[int]) -> None:
         """Fail the rows that should have got a key from a column, and are not among the `keyed`."""
         keyless = set(np.flatnonzero(self._has_key_column[raw.source]).tolist()) - keyed
-        self._number_keys(raw, sorted(keyless))
+        shards = self._shards
+        unnamed = [
+            row for row in keyless if not shards[int(raw.shard[row])].catalog.format.stores_keys
+        ]
+        self._number_keys(raw, sorted(unnamed))
         for row in keyless - raw.failures.keys():
-            shard = self._shards[int(raw.shard[row])]
+            shard = shards[int(raw.shard[row])]
             sample, key_column = printable(raw.keys[row]), printable(shard.catalog.key)
             message = f"{shard.description}, sample {sample!r} has no key in {key_column!r}"
             raw.failures[row] = DataError(message)

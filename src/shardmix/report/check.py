@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.finding.finder import ManifestCache
 from shardmix.catalog.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selecting import joins
-from shardmix.catalog.selecting.keys import key_texts
 from shardmix.catalog.selecting.lengths import LengthSource
 from shardmix.catalog.selecting.selection import select
-from shardmix.catalog.selecting.values import Unusable
+from shardmix.catalog.selecting.values import Unusable, gathering
+from shardmix.catalog.selecting.values.stored import KeyColumn
+from shardmix.catalog.value_functions import value_functions
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
@@ -27,6 +29,7 @@ from shardmix.formats.offsets import Offsets
 from shardmix.formats.registry import FORMATS
 from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.process.decoders import require_extras
+from shardmix.process.function_samples import FunctionSamples
 from shardmix.process.kinds import AUTO, UnclearKind
 from shardmix.process.sample_decoder import SampleDecoder
 from shardmix.read.fields import KEY, Column, FieldPicker
@@ -113,7 +116,9 @@ class _SampleCheck:
         self.key_prefix = row_key_prefix(job.url)
         self.oddities: Counter[str] = Counter()
         self._partition = job.partition
-        self._key_column = key_column
+        self._key_column = KeyColumn(key_column) if key_column else None
+        self._format = FORMATS[job.format]
+        self._limits = job.settings.limits
         self._finding = finding
         self._decoding = _TrialDecoding(job, self.oddities) if job.decode else None
         self._fields: Counter[str] = Counter()
@@ -136,8 +141,10 @@ class _SampleCheck:
         values = {**self._partition, **values}
         self._parsed += 1
         self._fields.update(values.keys())
-        if self._key_column and key_texts([values.get(self._key_column)]) == [None]:
-            return f"it has no key in {printable(self._key_column)!r}"
+        if self._key_column:
+            key = self._key_column.of_sample(values, self._format, self._limits)
+            if not isinstance(key, str):
+                return f"it has no key in {printable(self._key_column.name)!r}"
         return self._decoding.problem_with(values) if self._decoding else None
 
     def finish(self) -> None:
@@ -151,12 +158,21 @@ class _SampleCheck:
                 self._finding.notes[note] = self._parsed - count
 
 
+def _open_with_values(name: str, settings: Settings, storage: Storage) -> Catalog:
+    """Return a subset's catalog, and gather the values of its functions for a selection."""
+    only_this_subset = settings.model_copy(update={"subsets": {name: settings.subsets[name]}})
+    functions = value_functions(only_this_subset, FunctionSamples).get(name, {})
+    catalog = replace(open_subset(name, settings, storage, ManifestCache()), functions=functions)
+    gathering.run(gathering.jobs_for(catalog, storage), settings)
+    return catalog
+
+
 def join_problem(settings: Settings, name: str) -> str | None:
     """Say what keeps a subset's joins from opening, or from giving every sample its partner."""
     strict_settings = settings.model_copy(update={"on_error": "raise"})
     storage = Storage(settings.subsets[name].storage_options, strict_settings)
     try:
-        catalog = open_subset(name, settings, storage, ManifestCache())
+        catalog = _open_with_values(name, settings, storage)
         shards = range(len(catalog.rows))
         matched = []
         for join in catalog.joins:
@@ -196,7 +212,7 @@ def infer_subset_kinds(settings: Settings, name: str, jobs: Sequence[CheckJob]) 
 
 def _first_selected(settings: Settings, name: str, storage: Storage) -> list[FirstShard]:
     try:
-        catalog = open_subset(name, settings, storage, ManifestCache())
+        catalog = _open_with_values(name, settings, storage)
         selection = select(catalog, settings.subsets[name], None, storage)
     except DataError:  # the check of its shard reports it
         return []
@@ -254,7 +270,7 @@ class _TrialDecoding:
             if joins_of_choices == {job.join}:
                 self._required.add(name)
         self._length_value = None
-        if job.lengths and job.join in job.lengths.choices:
+        if job.lengths and job.join in job.lengths.choices and not job.lengths.is_function:
             self._length_value = job.lengths.value(job.join, self._format)
 
     def problem_with(self, values: Mapping[str, Any]) -> str | None:

@@ -155,8 +155,9 @@ class _NameCheck:
                 return
         if KEY in needed and source.starts[-1]:
             columns = sorted(name.removeprefix(prefix) for name in search.seen)
+            holders = "samples" if source.format.fields_are_files else "rows"
             raise ConfigError(
-                f"{source.description}: key is {printable(source.key)!r}, but the rows have "
+                f"{source.description}: key is {printable(source.key)!r}, but the {holders} have "
                 f"{first_few(columns, 10)}"
             )
 

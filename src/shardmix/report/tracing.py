@@ -76,7 +76,8 @@ def _keys_in_shard(
     They are None if the shard cannot be read. Its address and the indexes still say where to look.
     """
     try:
-        if catalog.origin(shard).offsets and catalog.seekable and catalog.format.stores_keys:
+        has_stored_keys = catalog.format.stores_keys and not catalog.key
+        if catalog.origin(shard).offsets and catalog.seekable and has_stored_keys:
             shard_index = open_index(catalog, shard, storage).offsets
             if max(indexes) < shard_index.summary.samples:
                 keys = [shard_index.locate(index, index + 1).keys[0] for index in indexes]

@@ -18,6 +18,7 @@ from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.opening import load_settings
 from shardmix.mixture.overrides import sample_list
 from shardmix.process.decoders import require_extras
+from shardmix.process.function_samples import FunctionSamples
 from shardmix.report import advice
 from shardmix.report.epoch import report
 from shardmix.report.field_names import examine_fields
@@ -286,7 +287,7 @@ class Mixer(IterableDataset[Any]):
 def _open(settings: Settings, ranks: Ranks) -> MixerCore:
     """Find and check the data that some settings name, and show any advice on it."""
     require_extras(settings)
-    mixture = Mixture.open(settings, examine_fields)
+    mixture = Mixture.open(settings, examine_fields, FunctionSamples)
     core = MixerCore(mixture, ranks)
     refuse_merged_samples(mixture)
     rank, world = ranks.get()

@@ -4,6 +4,8 @@ import io
 import itertools
 from typing import Any
 
+import numpy as np
+
 from shardmix.errors import DataError
 
 # Only formats that hold their own data are allowed. A playlist in a shard would make FFmpeg open
@@ -17,6 +19,17 @@ _FORMATS_WITHOUT_PTS = ("avi", "asf", "h264", "hevc")  # they do not say when ea
 _DURATION_TOLERANCE_SECONDS = 0.25
 _RIFF_TOLERANCE_BYTES = 64  # some writers count a header's own bytes into a size
 _RIFF_UNKNOWN_SIZE = 0x7F000000  # a writer to a pipe puts this or more into the header
+# From the signs in a display matrix's rotation to the EXIF orientation with the same effect.
+_ORIENTATIONS = {
+    (-1, 0, 0, 1): 2,
+    (-1, 0, 0, -1): 3,
+    (1, 0, 0, -1): 4,
+    (0, 1, 1, 0): 5,
+    (0, 1, -1, 0): 6,
+    (0, -1, -1, 0): 7,
+    (0, -1, 1, 0): 8,
+}
+_SIDEWAYS = (5, 6, 7, 8)
 RESTART_SECONDS = 1  # time stamps that jump back further belong to another recording
 RESTARTED_STAMPS = (
     "its time stamps start again, as in files that were joined end to end. Join them with a muxer"
@@ -147,3 +160,41 @@ def first_frame_seconds(container: Any, packets: list[Any]) -> float | None:
     else:  # MPEG files stamp only some frames
         first_stamp = key_frame.pts
     return None if first_stamp is None else float(first_stamp * stream.time_base)
+
+
+def pixel_aspect(stream: Any) -> float:
+    """Return a pixel's width over its height.
+
+    An encoder that rounds a width notes a ratio such as 1280:1281. That counts as square.
+    """
+    aspect = float(stream.sample_aspect_ratio or 1)
+    return 1 if abs(aspect - 1) < 0.01 else aspect
+
+
+def frame_orientation(frame: Any) -> int | None:
+    """Return the EXIF orientation that matches a frame's display matrix, if that turns it."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if not matrix:
+        return None
+    rotation = np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]  # the top left of the 3 x 3 matrix
+    return _ORIENTATIONS.get(tuple(np.sign(rotation).tolist()))
+
+
+def upright_size(container: Any, stream: Any) -> tuple[int, int]:
+    """Return a video's height and width as it is shown. Only its first frame tells them."""
+    frame = next(container.decode(stream))
+    height = frame.height
+    width = max(1, round(frame.width * pixel_aspect(stream)))
+    return (width, height) if frame_orientation(frame) in _SIDEWAYS else (height, width)
+
+
+def video_seconds(container: Any, stream: Any) -> float:
+    """Return a video track's duration, from the header if it can be trusted to have that."""
+    if stream.duration and container.format.name.startswith(_FORMATS_WITH_DURATION):
+        return float(stream.duration * stream.time_base)
+    packets = from_first_key_frame(packets_of(stream, read_packets(container)))
+    stamps = shown_stamps(container, packets)
+    frame_seconds = 1 / (stream.average_rate or stream.guessed_rate)
+    if not stamps:
+        return float(len(packets) * frame_seconds)
+    return float((stamps[-1] - stamps[0]) * stream.time_base + frame_seconds)

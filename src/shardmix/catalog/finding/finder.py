@@ -67,12 +67,6 @@ class Finder:
         _refuse_duplicates(listing.urls)
 
         self.format = self._wanted_format or format_of(listing.urls)
-        if self._settings.key and self.format.stores_keys:
-            raise ConfigError(
-                "key is for Parquet, Arrow and JSON Lines. In a tar, the files' names give the "
-                "key. Remove key"
-            )
-
         listing = self._keep_one_split(listing, addresses)
         self._refuse_ambiguous_folders(listing, addresses)
         return listing

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from filelock import FileLock, Timeout
@@ -44,24 +44,41 @@ def load_or_make(
     """
     if (found := load()) is not None:
         return found
-    with contextlib.ExitStack() as locked:
-        try:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            lock_path = os.path.join(os.path.dirname(path), "lock")
-            locked.enter_context(FileLock(lock_path, timeout=-1 if wait else 0))
-        except Timeout:
+    with locked(os.path.join(os.path.dirname(path), "lock"), wait) as is_locked:
+        if not is_locked:
             return None
-        except OSError as error:
-            _warn_of_unwritable_cache(error)
         if (found := load()) is not None:
             return found
         data = make()
-        try:
-            local.write_atomically(path, data)
-        except OSError as error:
-            _warn_of_unwritable_cache(error)
+        write(path, data)
         found = load()
     return unpack(data) if found is None else found
+
+
+@contextlib.contextmanager
+def locked(lock_file: str, wait: bool) -> Iterator[bool]:
+    """Hold a lock in the cache. This gives False if another has it, and `wait` is false.
+
+    Where the cache cannot be written, each process goes on by itself.
+    """
+    with contextlib.ExitStack() as stack:
+        may_go_on = True
+        try:
+            os.makedirs(os.path.dirname(lock_file), exist_ok=True)
+            stack.enter_context(FileLock(lock_file, timeout=-1 if wait else 0))
+        except Timeout:
+            may_go_on = False
+        except OSError as error:
+            _warn_of_unwritable_cache(error)
+        yield may_go_on
+
+
+def write(path: str, data: bytes) -> None:
+    """Write a cache entry, or warn that this cannot be done."""
+    try:
+        local.write_atomically(path, data)
+    except OSError as error:
+        _warn_of_unwritable_cache(error)
 
 
 def _warn_of_unwritable_cache(error: OSError) -> None:

@@ -87,7 +87,7 @@ def _evict_old_results() -> None:
 
 
 def _version(catalog: Catalog, storage: Storage) -> str:
-    """Return a digest that changes when any of a catalog's shards does."""
+    """Return a digest that changes when any of a catalog's shards or functions does."""
     storage = storage.with_options(catalog.storage_options)
     shards = range(len(catalog.rows))
     files = list(dict.fromkeys(_file_that_dates(catalog, shard) for shard in shards))
@@ -101,7 +101,8 @@ def _version(catalog: Catalog, storage: Storage) -> str:
     stats = list(storage.side_by_side(stat, files, title) if catalog.remote else map(stat, files))
     names = [url if urls.is_local(url) else storage.identity(url) for url in catalog.addresses()]
     contents = catalog.rows[["count", "mark"]].tolist()
-    return digest(names, contents, stats, catalog.format.name, catalog.key)
+    functions = [(name, function.fingerprint) for name, function in catalog.functions.items()]
+    return digest(names, contents, stats, catalog.format.name, catalog.key, *functions)
 
 
 def _file_that_dates(catalog: Catalog, shard: int) -> str:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.selecting import joins, prepared
 from shardmix.catalog.selecting.shard_loop import each_shard
-from shardmix.catalog.selecting.values import KEY, Measure, keys_of, measure_shard, value_at
+from shardmix.catalog.selecting.values import KEY, Measure, keys_of, measure_shard, value_of
 from shardmix.catalog.selecting.where import key_lists
 from shardmix.catalog.selecting.where.conditions import LACKS, MEETS, Matcher
 from shardmix.catalog.selecting.where.splitting import Splitter, split_paths, split_values
@@ -101,8 +102,8 @@ class Selector:
         """Group the criteria by the join that has their values, with None for the subset itself."""
         criteria: dict[str | None, list[_Criterion]] = {}
         for path, condition in where.items():
-            join, path_in_source = settings.source_of(path)
-            measure = Measure((value_at(path_in_source),), self._matchers[path].verdicts)
+            join, value = value_of(settings, path)
+            measure = Measure((value,), self._matchers[path].verdicts)
             criterion = _Criterion(path, measure, keeps_lacking=condition.missing == "keep")
             criteria.setdefault(join, []).append(criterion)
         if settings.split_by:
@@ -234,7 +235,10 @@ class Selector:
             eligible[self._numbers[first:last] - start] = True
         if stop > start and shard in self._catalog.excluded:
             excluded = self._catalog.excluded[shard]
-            keys = keys_of(self._catalog, shard, self._storage)
+            # A manifest names a tar's samples by their files, whatever the setting `key` says.
+            has_files = self._catalog.format.stores_keys
+            catalog = replace(self._catalog, key=None) if has_files else self._catalog
+            keys = keys_of(catalog, shard, self._storage)
             eligible &= np.array([key not in excluded for key in keys], bool)
         return eligible
 

@@ -13,18 +13,8 @@ from shardmix.process.geometry.picture import Geometry, Picture, Pixels
 from shardmix.process.geometry.resampling import resample_filtered
 from shardmix.process.media.hdr import HDR_TRANSFERS, tone_map
 from shardmix.process.media.video_frames import PacketWithoutFrame, VideoFrames
-from shardmix.util.containers import open_container, video_stream
+from shardmix.util.containers import frame_orientation, open_container, pixel_aspect, video_stream
 
-# From the signs in a display matrix's rotation to the EXIF orientation with the same effect.
-_ORIENTATIONS = {
-    (-1, 0, 0, 1): 2,
-    (-1, 0, 0, -1): 3,
-    (1, 0, 0, -1): 4,
-    (0, 1, 1, 0): 5,
-    (0, 1, -1, 0): 6,
-    (0, -1, -1, 0): 7,
-    (0, -1, 1, 0): 8,
-}
 _FULL_RANGE = 2  # FFmpeg's number for colours that use all of 0 to 255
 
 
@@ -63,7 +53,7 @@ def open_video(data: bytes, context: DecodeContext) -> Picture:
             return make_clip(len(indices), video.decode(indices), geometry)
 
     size = (first_frame.height, first_frame.width)
-    return Picture(size, _orientation(first_frame), decode, pixel_aspect=_pixel_aspect(stream))
+    return Picture(size, frame_orientation(first_frame), decode, pixel_aspect=pixel_aspect(stream))
 
 
 def _start_decoding(video: VideoFrames, context: DecodeContext) -> tuple[int, Any, Iterator[Any]]:
@@ -127,21 +117,3 @@ def _blend_over_white(rgba: Pixels) -> Pixels:
     image = Image.fromarray(rgba)
     white = Image.new("RGBA", image.size, "white")
     return np.asarray(Image.alpha_composite(white, image))[..., :3]
-
-
-def _pixel_aspect(stream: Any) -> float:
-    """Return a pixel's width over its height.
-
-    An encoder that rounds a width notes a ratio such as 1280:1281. That counts as square.
-    """
-    aspect = float(stream.sample_aspect_ratio or 1)
-    return 1 if abs(aspect - 1) < 0.01 else aspect
-
-
-def _orientation(frame: Any) -> int | None:
-    """Return the EXIF orientation that matches a frame's display matrix, if that turns it."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if not matrix:
-        return None
-    rotation = np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]  # the top left of the 3 x 3 matrix
-    return _ORIENTATIONS.get(tuple(np.sign(rotation).tolist()))

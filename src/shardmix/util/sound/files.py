@@ -12,6 +12,7 @@ from shardmix.util.sound.wav import is_wav, wav_files
 from shardmix.util.sound.waveforms import Recording, skip_id3_tags
 
 _MATROSKA_SIGNATURE = b"\x1aE\xdf\xa3"
+_OGG_HEADER_BYTES = 1024  # have the first page of each track
 
 
 def recordings_in(data: bytes) -> list[Recording]:
@@ -29,6 +30,14 @@ def recordings_in(data: bytes) -> list[Recording]:
     if is_mp3(data, start) or _is_mp3_after_junk(data):
         return list(mp3_recordings(data))
     return [SoundTrack(data)]
+
+
+def is_only_sound(data: bytes) -> bool:
+    """Tell whether a file's first bytes show that it has no video, so that FFmpeg is not asked."""
+    start = skip_id3_tags(data)
+    if data.startswith(b"OggS", start):
+        return b"\x80theora" not in data[start : start + _OGG_HEADER_BYTES]
+    return is_wav(data, start) or data.startswith(b"fLaC", start) or is_mp3(data, start)
 
 
 def _is_mp3_after_junk(data: bytes) -> bool:

@@ -50,7 +50,7 @@ def goes_by_status(catalog: Catalog, other: Catalog) -> bool:
     img2dataset writes a table beside each tar. Its rows with the status "success" are the tar's
     samples in their order, so a tar that has no index can stay unread.
     """
-    keys_are_costly = catalog.format.stores_keys and catalog.unindexed_bytes
+    keys_are_costly = catalog.format.stores_keys and not catalog.key and catalog.unindexed_bytes
     return bool(keys_are_costly and other.format.reads_fields_separately and other.key)
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from shardmix.catalog.selecting.lengths.measures import FieldLength, TokenCount
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.catalog.selecting.values import SampleValue, value_at
+from shardmix.catalog.selecting.values.functions import FunctionName
+from shardmix.catalog.selecting.values.headers import may_name_header
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError
@@ -34,6 +36,7 @@ class LengthSource(NamedTuple):
         beside: By join again, the choices for each kind of labels or mask.
         edition: Empty, or `RAW`, or a digest that sets new counts apart from stale ones of a
             function with the same fingerprint.
+        is_function: Whether the name is that of a function in the subset's `values`.
     """
 
     name: str
@@ -41,6 +44,7 @@ class LengthSource(NamedTuple):
     tokenizer: Tokenizer | None
     beside: dict[str | None, dict[str, list[str]]]
     edition: str
+    is_function: bool = False
 
     @classmethod
     def of(
@@ -50,6 +54,9 @@ class LengthSource(NamedTuple):
         name = settings.length_of(subset)
         if not name:
             return None
+        edition = RAW if settings.raw_lengths else ""
+        if name in settings.subsets[subset].values and not settings.token_pack:
+            return cls(name, {None: [name]}, None, {None: {}}, edition, is_function=True)
         fields = settings.for_samples_of(subset).fields or {}
         source_of = settings.subsets[subset].source_of
 
@@ -67,7 +74,7 @@ class LengthSource(NamedTuple):
         for kind, pick in settings.beside_tokens_of(subset).items():
             for join, choice in map(source_of, choices_in(pick)):
                 beside.setdefault(join, {}).setdefault(kind, []).append(choice)
-        return cls(name, choices, tokenizer, beside, RAW if settings.raw_lengths else "")
+        return cls(name, choices, tokenizer, beside, edition)
 
     def in_edition(self, edition: str) -> "LengthSource":
         """Return the source of the same lengths in another edition, which must exist."""
@@ -87,6 +94,8 @@ class LengthSource(NamedTuple):
 
         Indexes and states hold its cache key, so the key's form must not change.
         """
+        if self.is_function:
+            return FunctionName(self.name)
         choices = self.choices[join]
         is_raw = self.edition == RAW
         has_fallback = len(self.choices) > 1
@@ -99,6 +108,8 @@ class LengthSource(NamedTuple):
                 key, choices, has_fallback=has_fallback, tokenizer=self.tokenizer, beside=beside
             )
 
+        if may_name_header(choices):
+            return value_at(";".join(choices))
         are_files = shard_format.fields_are_files
         extensions = {choice.rpartition(".")[2].lower() for choice in choices}
         if are_files and len(choices) == 1 and not extensions <= _RAW_IS_EXACT | _RAW_MAY_DIFFER:

@@ -1,21 +1,19 @@
 """Per-sample values: what selections, joins and lengths go by. Each is computed once and cached.
 
-- `base.py` defines `SampleValue`. Stored values and keys are in `stored.py`, and picture sizes in
-  `pictures.py`. Lengths and token counts are in `../lengths/`.
+- `base.py` defines `SampleValue`. Stored values and keys are in `stored.py`, what files' headers
+  say in `headers.py` and `pictures.py`, and the user's functions in `functions.py`. Lengths and
+  token counts are in `../lengths/`.
+- `paths.py` finds the value that a setting names.
 - `engine.py` computes values by going through a shard.
 - `lookup.py` takes them from the index or the cache if it can, and runs the engine if not.
+- `gathering.py` fills the cache with the values of functions beforehand, in processes.
 """
 
 from shardmix.catalog.selecting.values.arrays import Unusable, Values
 from shardmix.catalog.selecting.values.base import FieldValue, SampleValue
 from shardmix.catalog.selecting.values.lookup import Measure, keys_of, measure_shard, values_of
-from shardmix.catalog.selecting.values.stored import (
-    KEY,
-    SAMPLE_KEY,
-    value_at,
-    value_of,
-    with_key_column,
-)
+from shardmix.catalog.selecting.values.paths import value_at, value_of
+from shardmix.catalog.selecting.values.stored import KEY, SAMPLE_KEY, with_key_column
 
 __all__ = [
     "KEY",

@@ -4,6 +4,8 @@ import abc
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from shardmix.catalog.selecting.values.arrays import Values
 from shardmix.catalog.selecting.values.file_fields import decode_files
 from shardmix.config.storage import Limits
@@ -15,13 +17,16 @@ from shardmix.util.nesting import inside
 
 
 class FieldBlock:
-    """Some samples of one shard that all have the same fields."""
+    """Some samples of one shard that all have the same fields, with their indexes in the shard."""
 
-    def __init__(self, columns: Columns, shard_format: ShardFormat, limits: Limits) -> None:
+    def __init__(
+        self, columns: Columns, indexes: Ints, shard_format: ShardFormat, limits: Limits
+    ) -> None:
         self.columns = columns
+        self.indexes = indexes
         self.fields = columns.fields
         self.format = shard_format
-        self._limits = limits
+        self.limits = limits
         self._decoded: dict[str, list[Any]] = {}
 
     def __len__(self) -> int:
@@ -36,7 +41,7 @@ class FieldBlock:
     def decoded_files(self, field: str) -> list[Any]:
         """Return `decode_files` of a field. It is done once, however many values look inside."""
         if field not in self._decoded:
-            self._decoded[field] = decode_files(field, self.columns.values(field), self._limits)
+            self._decoded[field] = decode_files(field, self.columns.values(field), self.limits)
         return self._decoded[field]
 
 
@@ -44,7 +49,7 @@ class SampleValue(abc.ABC):
     """A value that each sample has, such as its language, its key or its number of tokens.
 
     A subclass says which fields it needs and how to compute the value from them. Reading, caching
-    and `on_error` are the same for all. Values are sent to indexing processes, so they must pickle.
+    and `on_error` are the same for all. Values are sent to workers, so they must pickle.
 
     Args:
         cache_key: Names the value in the index and the user's cache, so it must cover all that the
@@ -84,8 +89,15 @@ class SampleValue(abc.ABC):
         self, sample: Mapping[str, Any], shard_format: ShardFormat, limits: Limits
     ) -> Any:
         """Return what `compute` gives for one sample that has been read already."""
-        columns = ParsedSamples(list(sample), [sample])
-        return self.compute(FieldBlock(columns, shard_format, limits)).to_list()[0]
+        return self.of_samples([sample], shard_format, limits)[0]
+
+    def of_samples(
+        self, samples: Sequence[Mapping[str, Any]], shard_format: ShardFormat, limits: Limits
+    ) -> list[Any]:
+        """Do the same for some samples that all have the same fields."""
+        columns = ParsedSamples(list(samples[0]), samples)
+        block = FieldBlock(columns, np.arange(len(samples)), shard_format, limits)
+        return self.compute(block).to_list()
 
 
 class FieldValue(SampleValue):

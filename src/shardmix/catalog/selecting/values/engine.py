@@ -94,7 +94,8 @@ class ValueScan:
             if isinstance(columns, DataError):
                 self._tolerate(columns)
             else:
-                groups.append((positions, FieldBlock(columns, self._format, limits)))
+                group = FieldBlock(columns, block.ids[positions], self._format, limits)
+                groups.append((positions, group))
 
         computed = {}
         for value in self._values:

@@ -1,7 +1,7 @@
 """Gets a shard's values from the cheapest source: its index, the user's cache, or the shard."""
 
 import contextlib
-import functools
+import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from shardmix.catalog.selecting.values.arrays import Values
 from shardmix.catalog.selecting.values.base import SampleValue
 from shardmix.catalog.selecting.values.blocks import MOST_BLOCK_SAMPLES
 from shardmix.catalog.selecting.values.engine import BlockValues
+from shardmix.catalog.selecting.values.functions import FunctionName, FunctionValue
 from shardmix.catalog.selecting.values.stored import SAMPLE_KEY, with_key_column
 from shardmix.errors import DataError, errors_at
 from shardmix.formats.base import ShardFormat
@@ -67,7 +68,7 @@ def measure_shard(
     has_numbered_keys = SAMPLE_KEY in wanted and catalog.has_numbered_keys
     if has_numbered_keys:
         del wanted[SAMPLE_KEY]  # such keys are stored nowhere
-    stored_as = {value: with_key_column(value, catalog.key) for value in wanted}
+    stored_as = {value: _stored_as(catalog, shard, value) for value in wanted}
     stored = list(stored_as.values())
     defaults = _from_folders(catalog, shard, storage, stored)
     parts: list[list[NDArray[Any]]] = [[] for _ in measures]
@@ -100,6 +101,31 @@ def measure_shard(
     return Measured([np.concatenate(results)[:count] for results in parts], unreadable)
 
 
+def function_in(catalog: Catalog, shard: int, name: str) -> FunctionValue:
+    """Return the value that a function of a catalog's `values` gives in one shard."""
+    key_prefix = catalog.key_prefix(shard) if catalog.has_numbered_keys else None
+    partition = catalog.partitions.of_shard(shard)
+    return FunctionValue(catalog.functions[name], catalog.key, key_prefix, partition)
+
+
+def _stored_as(catalog: Catalog, shard: int, value: SampleValue) -> SampleValue:
+    """Return the value that is gathered and cached for one that a setting names."""
+    if isinstance(value, FunctionName):
+        return function_in(catalog, shard, value.name)
+    return with_key_column(value, catalog.key)
+
+
+def not_gathered(
+    catalog: Catalog, shard: int, storage: Storage, values: Sequence[SampleValue]
+) -> list[SampleValue]:
+    """Return those of a shard's values that are neither in its index nor in the user's cache."""
+    missing = [value for value in values if in_shared_index(catalog, shard, storage, value) is None]
+    if not missing:
+        return []
+    cached = _CachedValues(storage, catalog.format, catalog.url(shard)).load(missing)
+    return [value for value in missing if value not in cached]
+
+
 def in_shared_index(
     catalog: Catalog, shard: int, storage: Storage, value: SampleValue
 ) -> list[Any] | None:
@@ -121,7 +147,9 @@ def _from_folders(
     if not partition:
         return {}
     results = {
-        value: value.of_sample(partition, catalog.format, storage.limits) for value in values
+        value: value.of_sample(partition, catalog.format, storage.limits)
+        for value in values
+        if not isinstance(value, FunctionValue)  # it has had them with each sample
     }
     return {value: result for value, result in results.items() if not isinstance(result, DataError)}
 
@@ -145,7 +173,7 @@ def _blocks(
         return
 
     if missing:
-        lists |= _through_cache(storage, catalog.format, url, missing)
+        lists |= through_cache(storage, catalog.format, url, missing)
     count = min(map(len, lists.values()), default=int(catalog.rows["count"][shard]))
     for start in range(0, count, MOST_BLOCK_SAMPLES):
         stop = min(count, start + MOST_BLOCK_SAMPLES)
@@ -178,25 +206,65 @@ def _index_lists_keys(catalog: Catalog, shard: int) -> bool:
     return catalog.format.stores_keys and is_ours and not catalog.rows["compressed"][shard]
 
 
-def _through_cache(
-    storage: Storage, shard_format: ShardFormat, url: str, values: Sequence[SampleValue]
+def through_cache(
+    storage: Storage,
+    shard_format: ShardFormat,
+    url: str,
+    values: Sequence[SampleValue],
+    wait: bool = True,
 ) -> dict[SampleValue, list[Any]]:
-    """Load a shard's values from the user's cache. If any is missing, gather all in one pass."""
-    gather = functools.cache(lambda: engine.gather(storage, shard_format, url, values))
+    """Load a shard's values from the user's cache, and gather those that it lacks in one pass.
+
+    Of several processes only one gathers. If `wait` is false, the others get an empty result.
+    """
     if urls.is_pipe(url):  # nothing tells whether a command's output has changed
-        return gather()
-    version = [*storage.stat(url), storage.config.tolerant]
+        return engine.gather(storage, shard_format, url, values)
+    cache = _CachedValues(storage, shard_format, url)
+    found = cache.load(values)
+    if found.keys() >= set(values):
+        return found
+    with index_cache.locked(cache.lock_file(values), wait) as is_locked:
+        if not is_locked:
+            return {}
+        found |= cache.load(value for value in values if value not in found)
+        if missing := [value for value in values if value not in found]:
+            for value, results in engine.gather(storage, shard_format, url, missing).items():
+                found[value] = cache.store(value, results)
+    return found
 
-    def load_or_gather(value: SampleValue) -> list[Any]:
-        file = shard_format.cache_path(storage, url, value_files.suffix(value.cache_key))
 
-        def encode() -> bytes:
-            return value_files.encode(gather()[value], value.cache_key, version)
+class _CachedValues:
+    """The files in the user's cache that have the values of one shard, as it is now."""
 
-        def decode(data: bytes | None) -> list[Any] | None:
-            return value_files.decode(data, value.cache_key, version, shard_format)
+    def __init__(self, storage: Storage, shard_format: ShardFormat, url: str) -> None:
+        self._storage = storage
+        self._format = shard_format
+        self._url = url
+        self._version = [*storage.stat(url), storage.config.tolerant]
 
-        results = index_cache.load_or_make(file, lambda: decode(storage.find(file)), encode, decode)
-        return gather()[value] if results is None else results
+    def lock_file(self, values: Iterable[SampleValue]) -> str:
+        """Return the lock of the shard's folder, or its own if gathering may take minutes."""
+        folder = os.path.dirname(self._format.cache_path(self._storage, self._url, ""))
+        is_slow = any(value.is_costly for value in values)
+        return f"{folder}/lock-{self._storage.identity(self._url)}" if is_slow else f"{folder}/lock"
 
-    return {value: load_or_gather(value) for value in values}
+    def load(self, values: Iterable[SampleValue]) -> dict[SampleValue, list[Any]]:
+        """Return those of some values that are there."""
+        loaded = {
+            value: self._decode(value, self._storage.find(self._file(value))) for value in values
+        }
+        return {value: results for value, results in loaded.items() if results is not None}
+
+    def store(self, value: SampleValue, results: list[Any]) -> list[Any]:
+        """Write a value's results, and return them as other processes will load them."""
+        data = value_files.encode(results, value.cache_key, self._version)
+        index_cache.write(self._file(value), data)
+        stored = self._decode(value, data)
+        return results if stored is None else stored
+
+    def _file(self, value: SampleValue) -> str:
+        suffix = value_files.suffix(value.cache_key)
+        return self._format.cache_path(self._storage, self._url, suffix)
+
+    def _decode(self, value: SampleValue, data: bytes | None) -> list[Any] | None:
+        return value_files.decode(data, value.cache_key, self._version, self._format)

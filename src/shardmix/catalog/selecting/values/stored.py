@@ -1,4 +1,4 @@
-"""The values that a sample stores, and the paths by which settings name them."""
+"""The values that a sample stores, and its key."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,9 +7,7 @@ from shardmix.catalog.selecting.keys import key_texts
 from shardmix.catalog.selecting.values.arrays import LONGEST_TEXT, Values, scalar_or_none
 from shardmix.catalog.selecting.values.base import FieldBlock, SampleValue, split_path
 from shardmix.catalog.selecting.values.file_fields import Binary
-from shardmix.catalog.selecting.values.pictures import IMAGE_SIZE, FirstPictureSize
-from shardmix.config.subset import SubsetSettings
-from shardmix.errors import ConfigError, DataError
+from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.formats.base import ShardFormat
 from shardmix.util.images import holds_image
 from shardmix.util.nesting import inside
@@ -17,7 +15,7 @@ from shardmix.util.text import printable
 from shardmix.util.text_fields import TEXT_FIELD_EXTENSIONS
 
 KEY = "__key__"
-_KEY_COLUMN_PREFIX = f"{KEY}="
+KEY_COLUMN_PREFIX = f"{KEY}="
 
 
 class StoredValue(SampleValue):
@@ -70,7 +68,8 @@ class StoredValue(SampleValue):
     def _not_a_value(self, field: str) -> ConfigError:
         return ConfigError(
             f"{printable(self._path)} cannot be a value, since the field {printable(field)!r} is "
-            "neither text nor JSON. Use a small field or a key inside JSON, such as json.height"
+            "neither text nor JSON. Use a small field, a key inside JSON, or the height, width or "
+            "seconds of a file. For anything else, set a function in values"
         )
 
 
@@ -79,7 +78,7 @@ def _are_short_texts(entries: list[Any]) -> bool:
 
 
 class SampleKey(SampleValue):
-    """The key that the format stores with a sample. For tables, see `with_key_column`."""
+    """The key that the format stores with a sample. See also `with_key_column`."""
 
     is_worth_encoding = False
 
@@ -95,44 +94,33 @@ class SampleKey(SampleValue):
 
 
 class KeyColumn(SampleValue):
-    """The values of the column that the setting `key` names, as text."""
+    """What the setting `key` names, as text: a table's column, or a value in a tar's files."""
 
     is_worth_encoding = False
 
     def __init__(self, column: str) -> None:
-        super().__init__(_KEY_COLUMN_PREFIX + column, column)
+        super().__init__(KEY_COLUMN_PREFIX + column, column)
         self._column = column
+        self._in_files = StoredValue(column)
 
     def fields(self, stored: Sequence[str], shard_format: ShardFormat) -> list[str]:
+        if shard_format.fields_are_files:
+            return self._in_files.fields(stored, shard_format)
         return [self._column] if self._column in stored else []
 
     def compute(self, block: FieldBlock) -> Values:
+        if block.format.fields_are_files:
+            values = self._in_files.compute(block).to_list()
+            keys = zip(values, key_texts(values))
+            return Values(
+                [value if isinstance(value, ShardmixError) else key for value, key in keys]
+            )
         if self._column not in block.fields:
             return Values.missing(len(block))
         return Values(key_texts(block.columns.values(self._column)))
 
 
 SAMPLE_KEY = SampleKey()
-
-
-def value_of(settings: SubsetSettings, path: str) -> tuple[str | None, SampleValue]:
-    """Return where the value is that a path in a subset's settings names, and that value.
-
-    The place is the name of a join, or None for the subset's own shards.
-    """
-    join, path_in_source = settings.source_of(path)
-    return join, value_at(path_in_source)
-
-
-def value_at(path: str) -> SampleValue:
-    """Return the value that a path in the settings, or after ``index --value``, names."""
-    if path == KEY:
-        return SAMPLE_KEY
-    if path == IMAGE_SIZE:
-        return FirstPictureSize()
-    if path.startswith(_KEY_COLUMN_PREFIX):
-        return KeyColumn(path.removeprefix(_KEY_COLUMN_PREFIX))
-    return StoredValue(path)
 
 
 def with_key_column(value: SampleValue, key_column: str | None) -> SampleValue:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.selecting.aspects import AspectBuckets
-from shardmix.catalog.selecting.values import SampleValue, Values, value_at
+from shardmix.catalog.selecting.values import SampleValue, Values, value_of
 from shardmix.catalog.selecting.values.pictures import IMAGE_SIZE, PictureSize
 from shardmix.catalog.selecting.where.conditions import LACKS
 from shardmix.config.subset import SubsetSettings, choices_in
@@ -34,9 +34,8 @@ def split_values(settings: SubsetSettings) -> tuple[str | None, tuple[SampleValu
         sources = [settings.source_of(choice) for choice in choices_in(paths[0])]
         join, _ = sources[0]
         return join, (PictureSize([field for source, field in sources if source == join]),)
-    sources = [settings.source_of(path) for path in paths]
-    join, _ = sources[0]
-    return join, tuple(value_at(path) for _, path in sources)
+    joins, values = zip(*(value_of(settings, path) for path in paths))
+    return joins[0], values
 
 
 class Splitter:

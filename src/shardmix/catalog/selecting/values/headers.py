@@ -1,0 +1,122 @@
+"""The values ``FIELD.height``, ``FIELD.width`` and ``FIELD.seconds``, from the header of a file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardmix.catalog.selecting.values.arrays import Values, scalar_or_none
+from shardmix.catalog.selecting.values.base import FieldBlock, SampleValue, split_path
+from shardmix.catalog.selecting.values.file_fields import COMPRESSIONS
+from shardmix.catalog.selecting.values.stored import StoredValue
+from shardmix.errors import DataError
+from shardmix.formats.base import ShardFormat
+from shardmix.util import containers
+from shardmix.util.extras import missing_extra
+from shardmix.util.images import header_size, holds_image
+from shardmix.util.nesting import inside
+from shardmix.util.npy import is_npy
+from shardmix.util.sound.files import is_only_sound, sound_seconds
+from shardmix.util.text import describe_error
+from shardmix.util.text_fields import TEXT_FIELD_EXTENSIONS
+
+_SIDES = ("height", "width")
+_SECONDS = "seconds"
+_SNIFFED_BYTES = 512
+
+
+def may_name_header(paths: Sequence[str]) -> bool:
+    """Tell whether all of some paths have the form of one into a header. Only the data can say."""
+    endings = tuple(f".{key}" for key in (*_SIDES, _SECONDS))
+    return all(path.endswith(endings) for path in paths)
+
+
+class HeaderValue(SampleValue):
+    """A number from the header of a picture, a video or a sound.
+
+    In any other field the path means what it means to `StoredValue`, as ``json.height`` does. So it
+    has the same cache key.
+
+    Args:
+        choices: The paths, best first. The first counts whose field a sample has.
+    """
+
+    is_costly = True
+
+    def __init__(self, choices: list[str]) -> None:
+        super().__init__(";".join(choices), ";".join(choices))
+        self._choices = choices
+
+    def fields(self, stored: Sequence[str], shard_format: ShardFormat) -> list[str]:
+        return self._chosen(stored, shard_format)[1][:1]
+
+    def compute(self, block: FieldBlock) -> Values:
+        choice, path = self._chosen(block.fields, block.format)
+        if len(path) != 2 or not _may_hold_media(block, path[0]):
+            return StoredValue(choice).compute(block)
+        field, key = path
+        contents = block.columns.values(field)
+        are_media = [_is_media(field, content) for content in contents]
+        if not any(are_media):
+            return StoredValue(choice).compute(block)
+        results = [
+            _from_header(field, content, key) if is_media else _from_other(content, key)
+            for content, is_media in zip(contents, are_media)
+        ]
+        return Values(results)
+
+    def _chosen(self, stored: Sequence[str], shard_format: ShardFormat) -> tuple[str, list[str]]:
+        """Return the first choice whose field is stored, and its `split_path`."""
+        for choice in self._choices:
+            if path := split_path(choice, stored, shard_format):
+                return choice, path
+        return self._choices[0], []
+
+
+def _may_hold_media(block: FieldBlock, field: str) -> bool:
+    """Rule out the fields that hold values, without making an object for each sample."""
+    if block.format.fields_are_files:
+        extension = field.rpartition(".")[2]
+        return extension not in TEXT_FIELD_EXTENSIONS and extension not in COMPRESSIONS
+    [first] = block.columns.values(field, slice(1))
+    if isinstance(first, dict):
+        return "bytes" in first  # the struct in which `datasets` has a file
+    return not isinstance(first, str | list)
+
+
+def _is_media(field: str, content: Any) -> bool:
+    if type(content) is not bytes or is_npy(content):
+        return False
+    head = content[:_SNIFFED_BYTES]
+    if head.lstrip().startswith(b"{"):
+        return False
+    return holds_image(field, content) or b"\0" in head or b"\xff" in head  # no text has those
+
+
+def _from_other(content: Any, key: str) -> Any:
+    """Return the value of a sample that has no such file, although its neighbours do."""
+    if isinstance(content, DataError):
+        return content
+    return scalar_or_none(inside(content, [key]))
+
+
+def _from_header(field: str, data: bytes, key: str) -> float | DataError | None:
+    """Return a file's upright side or its duration, or None if such a file has none."""
+    try:
+        if holds_image(field, data):
+            return header_size(data)[_SIDES.index(key)] if key in _SIDES else None
+        if not is_only_sound(data):
+            with containers.open_container(data) as container:
+                stream = containers.video_stream(container)
+                is_moving = stream is not None and not containers.is_still(stream)
+                if is_moving or not container.streams.audio:  # a sound may have cover art
+                    return _of_video(container, stream, key)
+        return sound_seconds(data) if key == _SECONDS else None
+    except ImportError as error:
+        raise missing_extra("audio", f"the {key} of a sound or a video", error) from None
+    except Exception as error:  # decoders raise all kinds
+        return DataError(f"it is corrupt, or of an unknown format ({describe_error(error)})")
+
+
+def _of_video(container: Any, stream: Any, key: str) -> float:
+    if key == _SECONDS:
+        return containers.video_seconds(container, stream)
+    return containers.upright_size(container, stream)[_SIDES.index(key)]

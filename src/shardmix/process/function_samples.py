@@ -1,0 +1,152 @@
+"""Makes the samples that the functions in a subset's `values` get.
+
+They are picked and decoded as for a batch, but a picture keeps its size and is never flipped. No
+kinds are inferred for them: inference looks at the first samples that `where` selects, and `where`
+may go by these very functions.
+"""
+
+import functools
+import pickle
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+from shardmix.catalog.value_functions import SampleMaker
+from shardmix.config.decoding import PICTURE_KINDS
+from shardmix.config.settings import Settings
+from shardmix.errors import DataError
+from shardmix.formats.base import ShardFormat
+from shardmix.process.geometry.chooser import FieldPicture
+from shardmix.process.kinds import UnclearKind, configured_kind, extension_of
+from shardmix.process.sample_decoder import SampleDecoder
+from shardmix.read.fields import KEY, Column, FieldPicker
+from shardmix.util.images import holds_image
+from shardmix.util.text import printable
+
+
+class FunctionSamples:
+    """The `SampleSource` of one subset, given the settings of the mix and the subset's name."""
+
+    def __init__(self, settings: Settings, subset: str) -> None:
+        # Packing tokens narrows `fields` to the document, and a function may need the others.
+        changes = {"subsets": {subset: settings.subsets[subset]}, "pack": None}
+        self._settings = settings.model_copy(update=changes)
+        self._subset = subset
+
+    def fields(self, stored: Sequence[str], shard_format: ShardFormat) -> list[str]:
+        picker = FieldPicker(self._settings, self._subset, None, shard_format)
+        return [column.field for column in picker.columns(tuple(stored))]
+
+    def maker(self, shard_format: ShardFormat) -> SampleMaker:
+        picker = FieldPicker(self._settings, self._subset, None, shard_format)
+        decoder = SampleDecoder(self._settings, self._subset, inferred_kinds={}, evaluation=True)
+        # What a join may give to a batch is left out, and does not pass for an absent field.
+        joined = {
+            name
+            for name, choices in picker.choices.items()
+            if len(picker.choices_here(name)) < len(choices)
+        }
+        picked = [name for name in picker.choices if name not in joined]
+
+        def make(stored: Mapping[str, Any]) -> _LazySample:
+            fields = {
+                column.name: _Stored(column, stored[column.field])
+                for column in picker.columns(tuple(stored))
+                if column.name != KEY and column.name not in joined
+            }
+            return _LazySample(dict.fromkeys(picked) | fields, decoder)
+
+        return make
+
+
+class _Stored:
+    """A field that has not been decoded."""
+
+    __slots__ = ("column", "content")
+
+    def __init__(self, column: Column, content: Any) -> None:
+        self.column = column
+        self.content = content
+
+    def for_decoding(self) -> Any:
+        """Return the content, or a copy if a function could change it for the next one."""
+        if isinstance(self.content, DataError):
+            field = printable(self.column.field)
+            raise DataError(f"the field {field!r} is corrupt: {self.content}")
+        if isinstance(self.content, list | dict):
+            return pickle.loads(pickle.dumps(self.content))  # several times as fast as deepcopy
+        return self.content
+
+
+class _LazySample(MutableMapping[str, Any]):
+    """A sample whose fields are decoded on first use, so that a caption does not cost a picture."""
+
+    def __init__(self, fields: dict[str, Any], decoder: SampleDecoder) -> None:
+        self._fields = fields
+        self._decoder = decoder
+
+    def __getitem__(self, name: str) -> Any:
+        field = self._fields[name]
+        if type(field) is not _Stored:
+            return field
+        if field.content is None:
+            return None
+        together = [field]
+        if self._is_picture(field):  # a mask is turned upright with its photo
+            stored = [other for other in self._fields.values() if type(other) is _Stored]
+            together = list(filter(self._is_picture, stored))
+        self._fields |= self._decode(together)
+        return self._fields[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._fields[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._fields[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._fields
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __or__(self, other: Mapping[str, Any]) -> dict[str, Any]:
+        return {**self, **other}
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
+
+    def _is_picture(self, field: _Stored) -> bool:
+        decoder = self._decoder
+        kind = configured_kind(field.column, decoder.configured_kinds, decoder.has_geometry)
+        if kind.name != "auto":
+            return kind.name in PICTURE_KINDS and field.content is not None
+        return _has_image(field.column, field.content)
+
+    def _decode(self, fields: list[_Stored]) -> dict[str, Any]:
+        stored = {field.column: field.for_decoding() for field in fields}
+        try:
+            sample = self._decoder.prepare(stored, size=None, seed=0)
+            self._decoder.decode_pictures(sample, _as_tensor)
+        except UnclearKind as error:
+            raise UnclearKind(f"no kinds are inferred for its samples, and {error}") from None
+        return sample.values
+
+
+def _has_image(column: Column, content: Any) -> bool:
+    """Tell whether a field holds an image, or a list of them."""
+    if type(content) is list:
+        is_of_files = not {bytes, list}.isdisjoint(map(type, content))
+        return is_of_files and any(map(functools.partial(_has_image, column), content))
+    return holds_image(column.field, content) or holds_image(extension_of(column), content)
+
+
+def _as_tensor(field: FieldPicture, pixels: Any) -> Any:
+    import torch  # the commands need it only for a function that looks at pictures
+
+    return torch.from_numpy(pixels.copy())

@@ -1,0 +1,272 @@
+"""Hashes a function by what it runs, so that cached results are dropped when it is edited.
+
+The hash is of bytecode, since a source file may have changed since it was imported. It is the same
+in every process of one minor version of Python. It does not change with comments, with the
+function's place in its file, or with the name of its module.
+"""
+
+import contextlib
+import copyreg
+import dis
+import functools
+import importlib.util
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+_ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str, bytes})
+_MOST_DEPTH = 120  # Python's stack has room for several frames for each level
+_LOADS_OF_VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_LOADS_OF_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
+_PICKLE_PROTOCOL = 4
+
+
+def code_fingerprint(function: Any) -> str:
+    """Hash a callable, and the functions, classes and values that it uses.
+
+    The user's code is followed: that of the callable's own package, and all that is not installed.
+    A library's functions and classes count by their names, and objects by what they would pickle.
+    """
+    return _Hasher(_package_of_callable(function)).of(function)
+
+
+class _Hasher:
+    """Hashes a graph of objects.
+
+    Args:
+        package: A package that is followed even if it is installed.
+    """
+
+    def __init__(self, package: str) -> None:
+        self._is_installed = functools.cache(_is_installed)
+        self._package = package
+        self._known: dict[int, tuple[Any, str]] = {}  # by id. The object keeps its id in use
+        self._depth = 0
+
+    def of(self, value: Any) -> str:
+        if type(value) in _ATOMS:
+            return _hash(value)
+        if id(value) in self._known:
+            return self._known[id(value)][1]
+        if self._depth == _MOST_DEPTH:
+            return type(value).__qualname__
+        self._known[id(value)] = value, "a cycle"
+        self._depth += 1
+        try:
+            hashed = _hash(self._parts(value))
+        finally:
+            self._depth -= 1
+        self._known[id(value)] = value, hashed
+        return hashed
+
+    def _each(self, values: Iterable[Any]) -> list[Any]:
+        """Hash some values. Plain ones stay as they are, so that millions take little time."""
+        return [value if type(value) in _ATOMS else [self.of(value)] for value in values]
+
+    def _parts(self, value: Any) -> object:
+        """Describe a value by plain ones, and by the hashes of what it holds."""
+        kind = type(value)
+        if kind in (tuple, list):
+            return kind.__name__, self._each(value)
+        if kind is dict:
+            return self._each(value), self._each(value.values())
+        if isinstance(value, set | frozenset):  # their order differs between processes
+            return "set", sorted(map(repr, self._each(value)))
+        if kind is FunctionType:
+            return self._of_function(value)
+        if kind is MethodType:
+            return self._each([value.__func__, value.__self__])
+        if kind is CodeType:
+            return self._of_code(value)
+        if isinstance(value, type):
+            return self._of_class(value)
+        if isinstance(value, ModuleType):
+            return value.__name__
+        return self._of_object(value)
+
+    def _of_function(self, function: FunctionType) -> object:
+        code = function.__code__
+        enclosed = {}
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                enclosed[name] = cell.cell_contents
+        if not self._is_followed(function.__globals__.get("__name__")):
+            # A library's decorator has the user's function in its closure.
+            return function.__module__, function.__qualname__, self._each(enclosed.values())
+
+        variables = function.__globals__ | enclosed
+        used: list[Any] = []
+        imported: list[str] = []
+        for block in _code_blocks(code):
+            instructions = [
+                each for each in dis.get_instructions(block) if each.opname != "EXTENDED_ARG"
+            ]
+            used += self._variables_in(instructions, variables)
+            imported += self._files_imported_by(instructions, function.__globals__)
+        settings = [function.__defaults__, function.__kwdefaults__, vars(function)]
+        return self._each([code, *settings, *used]), imported
+
+    def _of_code(self, code: CodeType) -> object:
+        arguments = code.co_argcount, code.co_kwonlyargcount, code.co_flags
+        names = code.co_names, code.co_varnames, code.co_freevars
+        return code.co_code, code.co_exceptiontable, arguments, names, self._each(code.co_consts)
+
+    def _variables_in(
+        self, instructions: list[dis.Instruction], variables: Mapping[str, Any]
+    ) -> Iterator[Any]:
+        """Yield the global and enclosed values that code reads.
+
+        Of ``helpers.score`` or ``args.threshold`` it is only that attribute.
+        """
+        for position, instruction in enumerate(instructions):
+            if instruction.opname not in _LOADS_OF_VARIABLES or instruction.argval not in variables:
+                continue
+            value = variables[instruction.argval]
+            for following in instructions[position + 1 :]:
+                if following.opname not in _LOADS_OF_ATTRIBUTES:
+                    break
+                attributes = self._attributes_of(value)
+                if following.argval not in attributes:
+                    break
+                value = attributes[following.argval]
+            yield value
+
+    def _attributes_of(self, value: Any) -> Mapping[str, Any]:
+        """Return the attributes that can be followed alone, without the value that has them."""
+        if isinstance(value, ModuleType):
+            return vars(value) if self._is_followed(value.__name__) else {}
+        if isinstance(value, type):
+            return {}
+        return _instance_variables(value)
+
+    def _files_imported_by(
+        self, instructions: list[dis.Instruction], module_variables: Mapping[str, Any]
+    ) -> Iterator[str]:
+        """Yield the hashes of the user's files that code imports only as it runs."""
+        for position, instruction in enumerate(instructions):
+            if instruction.opname != "IMPORT_NAME":
+                continue
+            level, members = (each.argval for each in instructions[position - 2 : position])
+            with contextlib.suppress(ImportError, ValueError, OSError):
+                package = module_variables.get("__package__")
+                module = importlib.util.resolve_name("." * level + instruction.argval, package)
+                if self._is_followed(module):
+                    files = _files_of_import(module, members or ())
+                    yield from (_hash(file.read_bytes()) for file in files)
+
+    def _of_class(self, kind: type) -> object:
+        if not self._is_followed(kind.__module__):
+            return kind.__module__, kind.__qualname__
+        members = {
+            name: member
+            for name, member in vars(kind).items()
+            if isinstance(member, FunctionType) or not name.startswith("__")
+        }
+        return kind.__qualname__, self._each([kind.__bases__, members])
+
+    def _of_object(self, value: Any) -> object:
+        kind = type(value)
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return value.dtype.str, value.shape, xxh3_128_hexdigest(value.tobytes())
+        if isinstance(value, staticmethod | classmethod):
+            return self._each([kind, value.__func__])
+        if isinstance(value, property):
+            return self.of(value.fget)
+        if isinstance(value, functools.cached_property):
+            return self.of(value.func)
+        variables = _instance_variables(value)
+        if "__wrapped__" in variables:  # as functools.cache leaves it
+            return self._each([kind, variables["__wrapped__"]])
+        try:
+            content = _tensor_content(value) or _pickled_content(value)
+        except Exception:  # such as an open file, or a model that a library holds in C
+            content = [variables]
+        return self._each([kind, content])
+
+    def _is_followed(self, module: str | None) -> bool:
+        package = (module or "").partition(".")[0]
+        if package == "shardmix":
+            return False
+        return package == self._package or not self._is_installed(package)
+
+
+def _hash(parts: object) -> str:
+    data = parts if type(parts) is bytes else repr(parts).encode("utf-8", "backslashreplace")
+    return xxh3_128_hexdigest(data)
+
+
+def _instance_variables(value: Any) -> dict[str, Any]:
+    """Return an object's `__dict__`, without running any code of its class."""
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
+
+
+def _tensor_content(value: Any) -> list[Any] | None:
+    """Return a tensor's numbers, or None if it is none. Its pickle has an address in memory."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return None
+    as_bytes = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return [str(value.dtype), tuple(value.shape), xxh3_128_hexdigest(as_bytes)]
+
+
+def _pickled_content(value: Any) -> list[Any]:
+    """Return what pickle would store of an object."""
+    reduce = copyreg.dispatch_table.get(type(value))
+    reduced = reduce(value) if reduce else value.__reduce_ex__(_PICKLE_PROTOCOL)
+    if isinstance(reduced, str):  # the name of a global
+        return [reduced]
+    return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+
+
+def _code_blocks(code: CodeType) -> Iterator[CodeType]:
+    """Yield a function's code, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_blocks(constant)
+
+
+def _package_of_callable(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    return "" if package in sys.stdlib_module_names else package
+
+
+def _location_of(package: str) -> Path | None:
+    """Return the file of a top-level module or the folder of a package, without importing it."""
+    with contextlib.suppress(ImportError, ValueError):
+        if spec := importlib.util.find_spec(package):
+            place = next(iter(spec.submodule_search_locations or ()), spec.origin)
+            return Path(place) if place else None
+    return None
+
+
+def _is_installed(package: str) -> bool:
+    """Tell whether a top-level package is Python's, or was installed in any but editable mode."""
+    location = None if package in ("", "__main__") else _location_of(package)
+    if location is None or not location.is_absolute():
+        return package != "__main__" and package in sys.stdlib_module_names
+    is_in_site = not {"site-packages", "dist-packages"}.isdisjoint(location.parts)
+    return is_in_site or location.is_relative_to(sysconfig.get_path("stdlib"))
+
+
+def _files_of_import(module: str, members: Iterable[str]) -> list[Path]:
+    """Return the source files of a module, and of those of its `members` that are modules."""
+    package, *inner = module.split(".")
+    location = _location_of(package)
+    if location is None:
+        return []
+    stem = location.joinpath(*inner) if location.is_dir() else location.with_suffix("")
+    stems = [stem, *(stem / member for member in members)]
+    files = [file for each in stems for file in (each.with_suffix(".py"), each / "__init__.py")]
+    return list(filter(Path.is_file, files))
