@@ -31,6 +31,7 @@ The other files can be read later:
 - stop.py and epochs.py say where epochs end, and diagnostics.py warns of epochs that end early.
 - passes.py, intervals.py and carried.py keep an unfinished pass when a running mix is changed.
   history.py describes the plans that changes have replaced.
+- tracing.py takes the three steps backwards, from a sample to the batches that have it.
 
 Saved states promise the same batches in every release. A change here that alters an order needs a
 new `ORDER_VERSION`, and the old order must stay available. tests/formats records the orders.

@@ -156,6 +156,14 @@ class Filler(ABC):
     def fill(self, shuffle: Shuffle, pools: Sequence[Pool]) -> Contents:
         """Return the samples of each place of some pools, which are all of one order."""
 
+    @abstractmethod
+    def items_with(self, samples: Ints, order: Order, key: int) -> Ints:
+        """Return the items that bring some samples into their pools, in the pass with this key."""
+
+    def delivered_at(self, order: Order, in_pools: PassPosition) -> PassPosition:
+        """Undo `find_pools`: return the positions that have some of the `positions_in` pools."""
+        return in_pools
+
     def exchanges(self, order: Order) -> bool:
         """Return whether the items exchange their samples in a shuffled pass of this order."""
         return True

@@ -83,7 +83,7 @@ class Scattering:
     def item_of(self, batch: int, key: int, run: int) -> int:
         """Undo `batches_at` for one batch."""
         number = find_runs(self._first_batches, batch)[0]
-        items = np.arange(self._first_batches[number], self._first_batches[number + 1])
+        items = np.arange(*self._first_batches[number : number + 2].tolist())
         return int(items[self.batches_at(items, key, run) == batch][0])
 
     def place_of(self, sample: int, key: int, run: int) -> int:

@@ -31,7 +31,15 @@ from shardmix.plan.pools import (
     random_keys,
     whole_windows,
 )
-from shardmix.plan.shuffle import Order, PassPosition, Shuffle, ShuffleSizes, whole_pass, window_of
+from shardmix.plan.shuffle import (
+    Order,
+    PassPosition,
+    Shuffle,
+    ShuffleSizes,
+    place_in_whole_pass,
+    whole_pass,
+    window_of,
+)
 from shardmix.storage.storage import digest
 from shardmix.util.arrays import (
     Floats,
@@ -291,6 +299,19 @@ class _RowFiller(Filler):
                 for group, packed in self._packed_groups(list(members))
             ]
         )
+
+    def items_with(self, samples: Ints, order: Order, key: int) -> Ints:
+        groups = np.unique(find_runs(self._rows.document_starts, samples)[0])
+        found = []
+        for group, packed in self._packed_groups(groups.tolist()):
+            pieces = np.flatnonzero(np.isin(packed.samples, samples))
+            found.append(self._rows.row_starts[group] + find_runs(packed.starts, pieces)[0])
+        return np.unique(np.concatenate(found))
+
+    def delivered_at(self, order: Order, in_pools: PassPosition) -> PassPosition:
+        if order.sliced:
+            return in_pools
+        return in_pools.moved_to(place_in_whole_pass(in_pools.place, in_pools.length, in_pools.key))
 
     def exchanges(self, order: Order) -> bool:
         return order.version >= _FIRST_VERSION_WITH_POOLS
