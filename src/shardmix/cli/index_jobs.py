@@ -42,7 +42,9 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
             if join is None:  # a subset comes before its joins, which then use this too
                 subset = sized_by_first_picture(settings, name, shard_format, shards[0], storage)
             merge_check = MergeCheck.of(settings, name, join, shard_format, shards)
-            values = values_to_index(subset, join, shard_format, extra_values)
+            holdout = settings.holdout_of(name)
+            paths = [*extra_values, holdout.by] if holdout and holdout.by else extra_values
+            values = values_to_index(subset, join, shard_format, paths)
             lengths = LengthSource.of(settings, name, tokenizer)
             if lengths and join in lengths.choices:
                 values.append(lengths.value(join, shard_format))

@@ -29,6 +29,9 @@ Processes = Annotated[
 Workers = Annotated[int, typer.Option(min=0, help="DataLoader workers per rank.")]
 WorldSize = Annotated[int, typer.Option(min=1, help="The number of ranks.")]
 Epoch = Annotated[int, typer.Option(min=0, help="The epoch, counted from 0.")]
+HeldOut = Annotated[
+    bool, typer.Option("--holdout", help="Take only the held-out samples, as mix.holdout() does.")
+]
 
 
 def print_json(data: Any) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardmix.cli.options import Config, Epoch, Json, print_json
+from shardmix.cli.options import Config, Epoch, HeldOut, Json, print_json
 from shardmix.errors import ConfigError, ShardmixWarning, StateError
 from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
@@ -69,6 +69,7 @@ def command(
     as_json: Json = False,
     state: State = None,
     adapt: Adapt = False,
+    holdout: HeldOut = False,
 ) -> None:
     """Show shares, epoch length, coverage, repeats, warnings, and what each field is decoded as.
 
@@ -93,7 +94,7 @@ def command(
     if workers is None:
         workers = saved.keys.lanes // world_size if saved else 0
 
-    run = RunState(NewRun(_open_mixture(config, for_report=step is None), epoch))
+    run = RunState(NewRun(_open_mixture(config, holdout, for_report=step is None), epoch))
     if saved:
         try:
             run = run.loaded(saved, world_size, workers, new_weights=False, adapt=adapt)
@@ -130,17 +131,21 @@ def _read_state(path: str) -> "SavedRun":
         raise StateError(f"{option}: {error}. {cure}") from None
 
 
-def _open_mixture(config: str, for_report: bool) -> "Mixture":
+def _open_mixture(config: str, holdout: bool, for_report: bool) -> "Mixture":
     from shardmix.catalog.selecting.selection import LACKING
+    from shardmix.mixture.holdout import held_out_settings
     from shardmix.mixture.mixture import Mixture
     from shardmix.mixture.opening import load_settings
     from shardmix.process.function_samples import FunctionSamples
     from shardmix.report.field_names import examine_fields
 
+    settings = load_settings(config)
+    if holdout:
+        settings = held_out_settings(settings)
     with warnings.catch_warnings():
         if for_report:  # the report has this warning too, so it would be printed twice
             warnings.filterwarnings("ignore", f".* {LACKING} ", ShardmixWarning)
-        return Mixture.open(load_settings(config), examine_fields, FunctionSamples)
+        return Mixture.open(settings, examine_fields, FunctionSamples)
 
 
 def _for_command_line(message: str) -> str:

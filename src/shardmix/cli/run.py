@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardmix.cli.options import Config, Epoch, Json, Workers, WorldSize, print_json
+from shardmix.cli.options import Config, Epoch, HeldOut, Json, Workers, WorldSize, print_json
 
 EXAMPLE = "shardmix run mix.yaml --workers 4 --steps 1000 --preview batches.png"
 
@@ -28,6 +28,7 @@ def command(
     rank: Rank = 0,
     preview: Preview = None,
     as_json: Json = False,
+    holdout: HeldOut = False,
 ) -> None:
     """Stream a mix, and report delivered shares, samples/s and where the time goes.
 
@@ -40,6 +41,8 @@ def command(
     sheet = ContactSheet(preview) if preview else None
     on_batch = sheet.add if sheet else None
     mixer = Mixer.from_config(config, rank=rank, world_size=world_size)
+    if holdout:
+        mixer = mixer.holdout()
     result = timed_run(mixer, workers, steps, epoch, seconds, on_batch)
     if as_json:
         print_json(result)

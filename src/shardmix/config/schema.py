@@ -25,6 +25,8 @@ def schema() -> _Schema:
     # `decode` may be true, or name one or more fields.
     for model in (root, subset):
         model["properties"]["decode"]["anyOf"].append({"type": ["boolean", "array", "string"]})
+        # `holdout` may be only its fraction.
+        model["properties"]["holdout"]["anyOf"].append({"type": ["number", "string", "boolean"]})
     # A subset may be only its shards.
     root["properties"]["subsets"]["additionalProperties"] = {
         "anyOf": [{"$ref": "#/$defs/SubsetSettings"}, subset["properties"]["shards"]]

@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Mapping
 from itertools import pairwise
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from shardmix.config.holdout import Holdout
 from shardmix.config.lengths import (
     ATTENTION_MASK,
     IGNORED_LABEL,
@@ -126,8 +127,13 @@ def _pick_beside(document_pick: str, joins: tuple[str, ...], field: str) -> str:
 class Settings(StorageConfig, SampleSettings, OrderSettings):
     """A shardmix config."""
 
+    is_held_out: ClassVar[bool] = False  # whether these are the settings of `Mixer.holdout`
+
     subsets: Annotated[dict[str, SubsetSettings], Field(min_length=1), BeforeValidator(named)]
     """The datasets to mix, by name. Each is a subset with its settings, or just its shards."""
+    holdout: Holdout | None = None
+    """The share of each subset's samples to keep out of training, such as 0.001. With
+    {"fraction": 0.001, "by": "json.scene"}, samples with equal values stay on one side."""
     temperature: Positive | None = None
     """Give each subset that has no weight the weight size^(1/temperature)."""
     schedule: tuple[Stage, ...] = ()
@@ -207,7 +213,8 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     def __copy__(self) -> Self:
         """Leave the cache behind, since `model_copy` goes on to change the copy's settings."""
         copied = super().__copy__()
-        vars(copied).pop("_sample_settings", None)
+        for cached in ("_sample_settings", "has_holdout"):
+            vars(copied).pop(cached, None)
         return copied
 
     def _choose_sample_settings(self, name: str) -> SampleSettings:
@@ -224,6 +231,16 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
             listed = chosen["fields"] or {pack.document_field: pack.document_field}
             chosen["fields"] = _with_defaults(listed, self.beside_tokens_of(name))
         return SampleSettings.model_construct(**chosen)
+
+    def holdout_of(self, name: str) -> Holdout | None:
+        """Return a subset's `holdout`, or else the mix's. It is None if nothing is held out."""
+        holdout = self.subsets[name].holdout or self.holdout
+        return holdout if holdout and holdout.fraction else None
+
+    @functools.cached_property
+    def has_holdout(self) -> bool:
+        """Whether any subset holds samples out."""
+        return any(map(self.holdout_of, self.subsets))
 
     def length_of(self, name: str) -> str | None:
         """Return the field or value that gives the length of a subset's samples, if one is used."""
@@ -283,6 +300,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         for name in self.subsets:
             self._check_batches_of(name)
         self._check_schedule()
+        self._check_holdouts()
         return self
 
     def _check_lengths(self) -> None:
@@ -380,6 +398,21 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
                 f"subset {name!r} has crop: {crop.name}, which needs a size from resize or scales. "
                 "If only some subsets have pictures, set crop on those"
             )
+
+    def _check_holdouts(self) -> None:
+        """Refuse subsets that would put equal values of one `holdout.by` on different sides."""
+        first_with: dict[str, str] = {}
+        for name in self.subsets:
+            holdout = self.holdout_of(name)
+            if holdout is None or holdout.by is None:
+                continue
+            first = first_with.setdefault(holdout.by, name)
+            if holdout != self.holdout_of(first):
+                raise ValueError(
+                    f"the subsets {first!r} and {name!r} hold out different fractions by "
+                    f"{holdout.by}, so one would train on values that the other holds out. Give "
+                    "both the same fraction"
+                )
 
     def _check_schedule(self) -> None:
         if self.schedule and self.stop.rule == "once":

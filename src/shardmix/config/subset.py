@@ -16,6 +16,7 @@ from pydantic import (
 
 from shardmix.config.conditions import Condition
 from shardmix.config.decoding import Chance, Crop, CropName, Decode
+from shardmix.config.holdout import Holdout
 from shardmix.config.model import Model, checked
 from shardmix.config.storage_options import StorageOptions
 from shardmix.config.values import (
@@ -232,6 +233,9 @@ class SubsetSettings(SampleSettings, ShardSettings):
     """The buckets of split_by: aspect, such as {"ratios": ["1:1", "4:3"], "multiple": 64}."""
     share_reads: bool = True
     """False keeps the values of split_by apart even where they could be read together."""
+    holdout: Holdout | None = None
+    """The share of the samples to keep out of training, in place of the mix's holdout. 0 keeps none
+    out."""
 
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
@@ -345,6 +349,8 @@ class Subset:
         aspect: The buckets of split_by: aspect, such as {"ratios": ["1:1", "4:3"], "multiple": 64}.
         share_reads: False keeps the values of split_by apart even where they could be read
             together.
+        holdout: The share of the samples to keep out of training, in place of the mix's holdout. 0
+            keeps none out.
         fields: The fields to read, and their names in the batch, such as {"image": "jpg;png"}. The
             rest is not read. End one with ? if a subset may lack it.
         decode: True decodes each field by its extension, and a list decodes only those fields. A
@@ -381,6 +387,7 @@ class Subset:
         split_weights: Mapping[Any, float | str] | None = None,
         aspect: Mapping[str, Any] | None = None,
         share_reads: bool = True,
+        holdout: float | str | Mapping[str, Any] | None = None,
         fields: Mapping[str, str | Sequence[str]] | Sequence[str] | None = None,
         decode: bool | Sequence[str] | Mapping[str, Any] | None = None,
         resize: int | Sequence[int] | None = None,

@@ -1,12 +1,13 @@
 """The subsets that are drawn from, after selections and splits, and their shares at each stage."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.selecting.selection import Selection
+from shardmix.catalog.selecting.selection import Division, Selection
 from shardmix.catalog.value_functions import SourceOfSamples
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
@@ -22,7 +23,7 @@ from shardmix.mixture.shares import (
     stage_weights,
 )
 from shardmix.mixture.sizing import shuffle_sizes
-from shardmix.mixture.subsets import MixedSubset, subsets_of
+from shardmix.mixture.subsets import MixedSubset, shown_name, subsets_of
 from shardmix.plan.diagnostics import diagnose
 from shardmix.plan.epochs import Epochs
 from shardmix.plan.plan import Layout
@@ -48,6 +49,7 @@ class Mixture:
         asked: The shares that the first weights ask for.
         weights_by_size: For each stage, the `weights_by_size` of its `Shares`.
         lacking: The numbers of samples that were left out for want of a value, by subset and path.
+        divisions: How `holdout` divides the samples of each catalog, if the mix has one.
         changes_samples: Whether any sample is decoded, transformed or padded.
         delivers_bytes: Whether batches hold the fields just as they are stored.
     """
@@ -57,6 +59,7 @@ class Mixture:
         self.overrides = overrides
         self.settings = settings = opener.settings
         self.lacking: dict[str, dict[str, int]] = {}
+        self.divisions: dict[Catalog, Division] = {}
         # One message for each local shard that was counted or selected only up to a corrupt place.
         self._corrupt_local_shards: list[str] = []
         self._epochs: dict[int, Epochs] = {}
@@ -130,8 +133,10 @@ class Mixture:
             groups[name] = subsets_of(settings, opened, together)
             self.lacking[name] = opened.selection.lacking
             self._corrupt_local_shards += _corrupt_local_shards(opened.catalog, opened.selection)
-            # A list of `update_indices` may leave a weighted value without samples.
-            if name not in self.overrides.samples:
+            if opened.selection.division:
+                self.divisions[opened.catalog] = opened.selection.division
+            # A list of `update_indices` or a hold-out may leave a weighted value without samples.
+            if name not in self.overrides.samples and not settings.is_held_out:
                 values = [value for value in weighted_values if value.startswith(f"{name}/")]
                 check_weight_names(values, {subset.name: subset for subset in groups[name]})
         return groups
@@ -167,6 +172,15 @@ class Mixture:
     def shown_names(self) -> list[str]:
         """The subsets as the user knows them, with each value of a split."""
         return sorted(value.name for subset in self.subsets for value in subset.shown)
+
+    @functools.cached_property
+    def held_out(self) -> dict[str, int]:
+        """The number of samples that `holdout` takes from each subset, as the user knows them."""
+        return {
+            shown_name(catalog.name, value): count
+            for catalog, division in self.divisions.items()
+            for value, count in division.held_counts.items()
+        }
 
     def epochs(self, group_size: int) -> Epochs:
         """Return the epochs for steps of so many ranks. They are cached, with their draw tables."""

@@ -16,6 +16,7 @@ from shardmix.catalog.finding.finder import ManifestCache
 from shardmix.catalog.first_fields import outline_of
 from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selecting.first_picture import sized_by_first_picture
+from shardmix.catalog.selecting.holdout import divide
 from shardmix.catalog.selecting.lengths import Lengths, LengthSource
 from shardmix.catalog.selecting.selection import SampleList, select
 from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
@@ -25,6 +26,7 @@ from shardmix.config import files
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
 from shardmix.formats.registry import is_shard
+from shardmix.mixture.holdout import refuse_leaks
 from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.mixture.items.building import OpenedSubset, with_items
 from shardmix.storage.base import Monitor
@@ -85,6 +87,7 @@ class SubsetOpener:
         self.configured: list[str] = []
         self.tokenizer = tokenizer_of(settings)
         self._functions = value_functions(settings, samples)
+        self._without_leaks: set[str] = set()  # the configured subsets that have been checked
         self._catalogs: dict[str, Catalog] = {}
         self._selections: dict[str, LRUCache[SampleList | None, OpenedSubset]] = {}
         self._shared: SharedPickle | None = None  # those two, as spawned workers map them
@@ -165,7 +168,9 @@ class SubsetOpener:
             monitor.stopped.set()  # after an error or Ctrl-C, this stops the other subsets
             requests.shutdown()
             self.traffic.update(monitor.take())
-        self._refuse_unmatched_blocklists(opened)
+        if not self.settings.is_held_out:  # which may lack the subsets that these are about
+            self._refuse_unmatched_blocklists(opened)
+            self._refuse_leaks(names, opened, has_lists=bool(samples))
         return opened
 
     def _select(
@@ -178,8 +183,18 @@ class SubsetOpener:
             self.settings, catalog.name, catalog.format, first_url, storage, find_outline
         )
         selection = select(catalog, subset, listed, storage)
+        selection = divide(catalog, selection, self.settings, listed is not None, storage)
         lengths = self.lengths_of(catalog, storage)
         return with_items(catalog, selection, lengths, self.settings, storage)
+
+    def _refuse_leaks(self, names: list[str], opened: list[OpenedSubset], has_lists: bool) -> None:
+        """Call `refuse_leaks`, unless these subsets have passed it together."""
+        if not has_lists and self._without_leaks.issuperset(names):
+            return
+        known = [subset for cached in self._selections.values() for subset in cached.values()]
+        refuse_leaks(self.settings, opened, known)
+        if not has_lists:
+            self._without_leaks = set(names)
 
     def _refuse_unmatched_blocklists(self, opened: list[OpenedSubset]) -> None:
         """Refuse a blocklist that matches no sample, unless it does in another subset.

@@ -63,7 +63,12 @@ def _split_value(settings: Settings, name: str, value: str | None) -> SplitValue
     resize = settings.for_samples_of(name).resize
     if value and resize and subset.split_by == "aspect":
         resize = AspectBuckets(subset.aspect).size(value, resize)
-    return SplitValue(name if value is None else f"{name}/{value}", resize)
+    return SplitValue(shown_name(name, value), resize)
+
+
+def shown_name(name: str, value: str | None) -> str:
+    """Return what the user calls a subset of the config, or one value of its `split_by`."""
+    return name if value is None else f"{name}/{value}"
 
 
 def _mixed_subset(

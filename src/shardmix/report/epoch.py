@@ -63,6 +63,7 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         steps_described=rest.steps,
         steps_done=ceil_div(position.next - position.start, world),
         samples_per_epoch=sum(row["samples_per_epoch"] for row in rows),
+        held_out=sum(mixture.held_out.values()),
         packed=mixture.entry is not Entry.SAMPLE,
         batch_samples=mixing.batch_samples if mixing else None,
         batch_places=mixing.batch_places if mixing else None,
@@ -114,7 +115,8 @@ def _subset_rows(state: StreamState, rest: RestOfEpoch, mixing: Mixing | None) -
             "kinds": {name: str(field.kind) for name, field in inferred.items()},
         }
         for value, value_row in zip(subset.shown, subset.items.describe(row)):
-            rows.append(value_row | {"name": value.name})
+            held_out = mixture.held_out.get(value.name, 0)
+            rows.append(value_row | {"name": value.name, "held_out": held_out})
     _add_shares(rows, "sample_share", "samples_per_epoch")
     if "length_per_epoch" in rows[0]:
         _add_shares(rows, "length_share", "length_per_epoch")

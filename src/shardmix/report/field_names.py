@@ -55,7 +55,9 @@ def _examine_subsets(mixture: Mixture, catalogs: list[Catalog]) -> None:
     settings = mixture.settings
     opener = mixture.opener
     monitor = Monitor()
-    name_check = _NameCheck(settings, checks_decode=not opener.inferred_kinds)
+    # A held-out mix may lack the only subset that has a field.
+    checks_decode = not (opener.inferred_kinds or settings.is_held_out)
+    name_check = _NameCheck(settings, checks_decode)
     names = [catalog.name for catalog in catalogs]
     # A list from update_indices comes and goes, so only `where` decides which samples are first.
     with_conditions = [name for name in names if settings.subsets[name].where]

@@ -110,6 +110,7 @@ def _share_columns(plan: PlanReport) -> list[_Column]:
     columns = [
         _Column("name", "subset", subset_label),
         _Column("size", "size"),
+        *([_Column("held_out", "held out")] if plan["held_out"] else []),
         _Column("asked_share", "asked", percent),
         _Column("planned_share", "planned", percent),
     ]
@@ -186,6 +187,8 @@ def _notes_on_tables(plan: PlanReport) -> list[str]:
         notes.append(
             "The first table counts packed rows, and the second their documents and lengths."
         )
+    if plan["held_out"]:
+        notes.append(f"{plan['held_out']:,} stored samples are held out of training.")
     if shares_count_batches(plan):
         notes.append("Asked and planned are shares of the batches.")
     if plan["stop"] == "once":

@@ -14,6 +14,7 @@ from shardmix.config.settings import Settings
 from shardmix.config.subset import Subset, keywords_in
 from shardmix.config.values import Count, Whole, label
 from shardmix.errors import ConfigError, StateError
+from shardmix.mixture.holdout import held_out_settings, refuse_other_sides
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.opening import load_settings
 from shardmix.mixture.overrides import sample_list
@@ -51,6 +52,8 @@ class Mixer(IterableDataset[Any]):
             of one subset that have similar lengths (by_length).
         draws: How subsets are drawn. even keeps each subset's count in every batch within 1 of its
             expectation.
+        holdout: The share of each subset's samples to keep out of training, such as 0.001. With
+            {"fraction": 0.001, "by": "json.scene"}, samples with equal values stay on one side.
         temperature: Give each subset that has no weight the weight size^(1/temperature).
         schedule: Changes of weights at known steps, such as [{"step": 1000, "weights": {"web":
             1}}].
@@ -123,6 +126,7 @@ class Mixer(IterableDataset[Any]):
         stop: Rule | Mapping[str, Any] | None = None,
         batching: Literal["mixed", "per_subset", "by_length"] = "mixed",
         draws: Literal["random", "even"] = "random",
+        holdout: float | str | Mapping[str, Any] | None = None,
         temperature: float | None = None,
         schedule: Sequence[Mapping[str, Any]] = (),
         drop_last: bool = False,
@@ -188,6 +192,29 @@ class Mixer(IterableDataset[Any]):
         """
         mixer = cls.__new__(cls)
         mixer.core = _open(load_settings(path, overrides), Ranks(rank, world_size))
+        return mixer
+
+    def holdout(
+        self, *, rank: int | None = None, world_size: int | None = None, **overrides: Any
+    ) -> Self:
+        """Build the mix of just the samples that the setting `holdout` keeps out of this one.
+
+        It gives each of them once, and has this mix's other settings, less those that only shape a
+        training run, such as weights and repeats. Calls such as `update_indices` do not carry over.
+
+        >>> evaluation = Loader(mix.holdout(batch_size=256))
+
+        Args:
+            rank: As for `Mixer`. By default that of this mix.
+            world_size: As for `Mixer`. By default that of this mix.
+            **overrides: Keywords of `Mixer`, apart from `subsets` and `holdout`.
+        """
+        if rank is None and world_size is None and self.core.ranks.given:
+            rank, world_size = self.core.ranks.given
+        settings = held_out_settings(self.core.mixture.settings, overrides)
+        mixer = type(self).__new__(type(self))
+        mixer.core = _open(settings, Ranks(rank, world_size))
+        refuse_other_sides(self.core.mixture.divisions, mixer.core.mixture.divisions)
         return mixer
 
     def __copy__(self) -> Self:

@@ -244,9 +244,14 @@ def _redact_command(url: str) -> str:
     """Keep only a command's program and its shard's name, as in ``pipe:curl ... a.tar``."""
     match = _PROGRAM.match(url.removeprefix("pipe:"))
     program = match[1] if match else ""
-    # Only its suffix tells a shard's name from a secret.
+    shard = shard_in_command(url)
+    return f"pipe:{program} ... {shard}" if shard else f"pipe:{program}"
+
+
+def shard_in_command(url: str) -> str | None:
+    """Return the last name of a shard in a command. Only its suffix tells it from a secret."""
     shards = [word for word in _COMMAND_WORD.findall(url) if word.endswith(suffixes.ALL)]
-    return f"pipe:{program} ... {shards[-1]}" if shards else f"pipe:{program}"
+    return shards[-1] if shards else None
 
 
 def without_secrets(url: str) -> str:

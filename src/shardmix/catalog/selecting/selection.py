@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.first_fields import first_fields
 from shardmix.catalog.selecting import prepared
-from shardmix.catalog.selecting.sample_set import AllSamples, ListedSamples, SampleSet
+from shardmix.catalog.selecting.sample_set import AllSamples, ListedSamples, Runs, SampleSet
 from shardmix.catalog.selecting.selector import Selector, may_lose_samples
 from shardmix.catalog.selecting.values import (
     KEY,
     SAMPLE_KEY,
     SampleValue,
     Values,
-    value_at,
+    value_of,
     with_key_column,
 )
 from shardmix.catalog.selecting.where.key_lists import list_files
@@ -29,7 +29,7 @@ from shardmix.errors import ConfigError, errors_at, warn
 from shardmix.formats.base import ShardFormat
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
-from shardmix.util.arrays import Ints, starts_of
+from shardmix.util.arrays import Bools, Ints, starts_of
 from shardmix.util.text import first_few, printable
 
 SampleList = frozenset[str] | frozenset[int]  # keys, or numbers in stored order
@@ -50,6 +50,21 @@ class Blocklist(NamedTuple):
         return self.path, getattr(settings.where[self.path], self.setting)
 
 
+class Division(NamedTuple):
+    """How `holdout` divides a selection. Its dicts go by the value of `split_by`."""
+
+    undivided: Mapping[str | None, SampleSet]  # the samples of both sides
+    held: Runs  # the stored numbers that are held out if they are selected
+    held_counts: Mapping[str | None, int]
+
+    def has(self, stored: Ints) -> Bools:
+        """Tell for each of some stored numbers whether that sample is on either side."""
+        found = np.zeros(len(stored), bool)
+        for samples in self.undivided.values():
+            found |= samples.count_below(stored + 1) > samples.count_below(stored)
+        return found
+
+
 @dataclass(frozen=True)
 class Selection:
     """What a subset's settings and `update_indices` make of its catalog."""
@@ -59,6 +74,7 @@ class Selection:
     damaged: dict[int, str]  # shards whose values could be read only up to some corruption
     shared_array: NDArray[Any] | None = None  # if the values' arrays are its parts, in their order
     blocklists: tuple[Blocklist, ...] = ()
+    division: Division | None = None  # if any subset of the mix has a holdout
 
     def all_samples(self, catalog: Catalog) -> NDArray[Any]:
         """Return the stored numbers of all values' samples, one value after the other."""
@@ -83,8 +99,8 @@ def values_to_index(
         shard_format: The format of those shards.
         more: The paths of further values that the user asks for.
     """
-    sources = map(settings.source_of, [*settings.where, *more])
-    values = [value_at(path) for source, path in sources if source == join]
+    sources = [value_of(settings, path) for path in (*settings.where, *more)]
+    values = [value for source, value in sources if source == join]
     split_join, of_split = split_values(settings)
     if split_join == join:
         values += of_split

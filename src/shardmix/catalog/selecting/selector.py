@@ -31,6 +31,31 @@ def may_lose_samples(join: Join) -> bool:
     return bool(join.partners.min(initial=0) < 0)
 
 
+def measure_join(join: Join, measures: list[Measure], storage: Storage) -> list[NDArray[Any]]:
+    """Return each of some measures for all samples of a join.
+
+    Each array ends with one more entry, `LACKS`, which the partner number -1 selects.
+    """
+    if not measures:
+        return []
+    other = join.catalog
+    storage = storage.with_options(other.storage_options)
+
+    def measure(shard: int) -> list[NDArray[Any]] | None:
+        if not other.rows["count"][shard]:
+            return None
+        return measure_shard(other, shard, storage, measures).results
+
+    by_shard = filter(None, each_shard(other, measure, f"Selecting from {other.description}"))
+    no_partner = [np.array([LACKS], np.int8)] * len(measures)
+    return [np.concatenate(parts) for parts in zip(*by_shard, no_partner)]
+
+
+def unreadable_problem(count: int) -> str:
+    """Say what is wrong with a shard of which so many samples lie behind corruption."""
+    return f"its last {count:,} samples cannot be read"
+
+
 class _Criterion(NamedTuple):
     """A condition of `where`, whose measure gives verdicts, or `split_by`, whose gives codes."""
 
@@ -130,24 +155,8 @@ class Selector:
         return f"{self._catalog.description}: where.{printable(path)}.{setting}"
 
     def _measure_join(self, join: Join) -> list[NDArray[Any]]:
-        """Return each of a join's criteria for all of its samples.
-
-        Each array ends with one more entry, `LACKS`, which the partner number -1 selects.
-        """
         measures = [criterion.measure for criterion in self._criteria.get(join.name, [])]
-        if not measures:
-            return []
-        other = join.catalog
-        storage = self._storage.with_options(other.storage_options)
-
-        def measure(shard: int) -> list[NDArray[Any]] | None:
-            if not other.rows["count"][shard]:
-                return None
-            return measure_shard(other, shard, storage, measures).results
-
-        by_shard = filter(None, each_shard(other, measure, f"Selecting from {other.description}"))
-        no_partner = [np.array([LACKS], np.int8)] * len(measures)
-        return [np.concatenate(parts) for parts in zip(*by_shard, no_partner)]
+        return measure_join(join, measures, self._storage)
 
     def run(self) -> prepared.Result:
         """Return the facts that `select` needs, and the selected samples grouped by their value."""
@@ -162,8 +171,7 @@ class Selector:
             lacking += selection.lacking
             with_values |= selection.with_values
             if selection.unreadable:
-                problem = f"its last {selection.unreadable:,} samples cannot be read"
-                corrupt_shards.append((shard, problem))
+                corrupt_shards.append((shard, unreadable_problem(selection.unreadable)))
             samples = (np.flatnonzero(selection.keep) + catalog.starts[shard]).astype(dtype)
             if selection.codes is None:
                 by_code[0].append(samples)
