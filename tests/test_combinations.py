@@ -62,13 +62,21 @@ def write_shard(path, records):
         members = [
             member
             for record, text in zip(records, texts)
-            for member in ((f"{record.key}.cls", b"%d" % record.length), (f"{record.key}.txt", text))
+            for member in (
+                (f"{record.key}.cls", b"%d" % record.length),
+                (f"{record.key}.json", json.dumps({"id": record.key}).encode()),
+                (f"{record.key}.txt", text),
+            )
         ]
         data = tar_bytes(members)
     else:
         rows = [json.dumps({"id": record.key, "n": record.length, "txt": record.text}) for record in records]
         data = "".join(f"{row[:-1] if record.is_damaged else row}\n" for row, record in zip(rows, records)).encode()
     path.write_bytes(PACKERS.get(path.suffix[1:], bytes)(data))
+
+
+def length_in(sample):
+    return int(sample["n"])
 
 
 def random_subset(rng, name, folder, url, has_damage):
@@ -96,6 +104,8 @@ def random_subset(rng, name, folder, url, has_damage):
     settings["fields"] = {"txt": "txt", "n": length}
     if not is_tar:
         settings["key"] = "id"
+    elif len(shards) > 2:
+        settings["key"] = "json.id"
     if ending in ("tar", "jsonl"):
         settings["access"] = rng.choice(["seek", "sequential"])
     selected = list(itertools.chain(*shards))
@@ -105,6 +115,8 @@ def random_subset(rng, name, folder, url, has_damage):
         settings["join"] = {"meta": {"shards": f"{root}/{name}-partners.parquet", "key": "id", "missing": missing}}
         settings["fields"]["partner"] = "meta.of?"
         selected = [record for record in selected if record.has_partner or missing == "keep"]
+    if len(shards) % 2:  # the function gives the lengths too, as it has the name of their field
+        settings["values"], length = {"n": length_in}, "n"
     if rng.random() < 0.4:
         settings["where"][length] = {"min": 3}
         selected = [record for record in selected if record.length >= 3]

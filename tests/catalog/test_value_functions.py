@@ -2,7 +2,9 @@
 
 import io
 import json
+import multiprocessing
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -79,6 +81,20 @@ def test_a_function_runs_once_in_other_processes_and_again_when_it_is_edited(kin
     for _ in range(2):
         assert by_function(shards, is_large(1), key=key) == large_keys(35, 1) and not calls()
     assert by_function(shards, is_large(2), key=key) == large_keys(35, 2) and len(calls()) == 35
+
+
+def test_the_ranks_of_a_machine_share_the_work(tmp_path, calls):
+    def build():
+        assert by_function(shards, is_large(1)) == large_keys(40, 1)
+
+    shards = write_subset(tmp_path, "a", [5] * 8)
+    ranks = [multiprocessing.get_context("fork").Process(target=build) for _ in range(3)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0, 0, 0]
+    assert sorted(key for _, key in calls()) == all_keys("a", 40)
 
 
 def test_only_the_edited_function_runs_again_and_none_sees_what_another_changed(tmp_path, calls):
@@ -270,6 +286,7 @@ def test_ranks_index_the_values_and_then_no_machine_runs_the_function(tmp_path, 
 
     shutil.rmtree(os.environ["SHARDMIX_CACHE"], ignore_errors=True)
     assert everything(f"{server.url}/{shards['tars']}", **selection) == large_keys(15, 1)
+    assert everything(tmp_path / "tars", {"on_error": "substitute"}, **selection) == large_keys(15, 1)
     assert len(everything(f"{server.url}/{shards['rows']}", **selection)) == 5 and not calls()
 
 
@@ -313,6 +330,7 @@ def test_pictures_of_different_sizes_are_packed_with_their_captions(workers, tmp
 
     subset = shardmix.Subset(write_subset(tmp_path, "a", [20, 20], fields), values={"tokens": patches_and_words})
     mix = shardmix.Mixer({"a": subset}, 2, stop="once", decode=True, pack={"length": 24, "by": "tokens"})
+    mix = pickle.loads(pickle.dumps(mix))  # as for a spawned worker
     seen = []
     are_lists = set()
     for batch in shardmix.Loader(mix, num_workers=workers):

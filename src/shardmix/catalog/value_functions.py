@@ -71,7 +71,7 @@ def value_functions(
                 setting=f"subsets.{name}.values.{value}",
                 function=function,
                 samples=samples,
-                fingerprint=digest(fingerprint(function), decoding, settings.tolerant),
+                fingerprint=digest(fingerprint(function), decoding),
                 is_tolerant=settings.tolerant,
             )
             for value, function in subset.values.items()

@@ -11,8 +11,8 @@ import numpy as np
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.first_fields import outline_of
 from shardmix.catalog.outlines import Outline, Unanswered, ValueOutline
-from shardmix.catalog.selecting.keys import key_texts
 from shardmix.catalog.selecting.selection import Selection
+from shardmix.catalog.selecting.values.stored import KeyColumn
 from shardmix.catalog.shard_start import glance_at_fields, outlined_start, read_start
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError, errors_at
@@ -100,6 +100,7 @@ class FirstSamples:
         self._storage = storage
         subset_settings = settings.subsets[subset]
         self._key = (subset_settings.join[join] if join else subset_settings).key
+        self._has_stored_keys = shard_format.stores_keys and not self._key
         self._needs_keys = bool(subset_settings.join)  # to find partners
         self._glanced: list[dict[str, Any]] = []
         self._glances = self._glance()
@@ -194,12 +195,14 @@ class FirstSamples:
         samples = read_start(self.format, self._storage, shard.url, pick_columns, first_needed)
         with contextlib.closing(samples):
             for index, (stored_key, fields) in samples:
-                yield index, stored_key if self.format.stores_keys else self._key_in(fields), fields
+                yield index, stored_key if self._has_stored_keys else self._key_in(fields), fields
 
     def _outlined_samples(self, wanted: Collection[str], shard: FirstShard) -> _Start:
         outline = shard.find_outline(self._storage)
         needs_key_column = bool(self._needs_keys and self._key)
         if outline and needs_key_column and outline.key != self._key:
+            raise Unanswered
+        if needs_key_column and self.format.stores_keys:  # an outline has the names of the files
             raise Unanswered
 
         def pick_columns(stored: tuple[str, ...]) -> list[str]:
@@ -213,7 +216,7 @@ class FirstSamples:
             return fields
 
         first_needed = shard.selected[0] if shard.selected else 0
-        has_keys = self.format.stores_keys or needs_key_column
+        has_keys = self._has_stored_keys or needs_key_column
         for index, key, values in outlined_start(self.format, outline, pick_columns, first_needed):
             yield index, key if has_keys else None, values
 
@@ -223,11 +226,11 @@ class FirstSamples:
         return list(dict.fromkeys(column.field for column in columns if column.name in names))
 
     def _key_in(self, fields: Mapping[str, Any]) -> str | None:
-        """Return the value in a row's key column as text, if there is one."""
-        for column in self.picker.columns(tuple(fields)):
-            if column.name == KEY:
-                return key_texts([fields[column.field]])[0]
-        return None
+        """Return what the setting `key` names in a sample as text, if there is such a value."""
+        if not self._key:
+            return None
+        key = KeyColumn(self._key).of_sample(fields, self.format, self._storage.limits)
+        return key if isinstance(key, str) else None
 
 
 class _Tally:

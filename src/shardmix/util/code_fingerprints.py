@@ -186,7 +186,7 @@ class _Hasher:
         try:
             content = _tensor_content(value) or _pickled_content(value)
         except Exception:  # such as an open file, or a model that a library holds in C
-            content = [variables]
+            content = []
         return self._each([kind, content])
 
     def _is_followed(self, module: str | None) -> bool:

@@ -63,6 +63,9 @@ class SampleValue(abc.ABC):
     is_worth_encoding = True
     """Whether its results are hashable and often repeat, so that `Values.encode` saves work."""
 
+    other_cache_key: str | None = None
+    """Names a value whose results may be taken from an index that lacks this one's."""
+
     def __init__(self, cache_key: str, name: str) -> None:
         self.cache_key = cache_key
         self.name = name

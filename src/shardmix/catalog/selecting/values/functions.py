@@ -54,7 +54,11 @@ class FunctionValue(SampleValue):
         partition: Mapping[str, Any],
     ) -> None:
         cache_key = f"__function__={digest(function.fingerprint, key, key_prefix, partition)}"
-        super().__init__(cache_key, function.setting)
+        super().__init__(
+            f"{cache_key} tolerant" if function.is_tolerant else cache_key, function.setting
+        )
+        if function.is_tolerant:  # where nothing was corrupt, the results are the same
+            self.other_cache_key = cache_key
         self._function = function
         self._key_column = KeyColumn(key) if key else None
         self._key_prefix = key_prefix

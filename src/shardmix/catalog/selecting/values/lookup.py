@@ -134,9 +134,13 @@ def in_shared_index(
     if origin.offsets != "index":
         return None
     row = catalog.rows[shard]
-    suffix = value_files.suffix(value.cache_key)
-    data = storage.find(shared_index.part_file(origin.place, int(row["part"]), suffix))
-    return value_files.decode(data, value.cache_key, int(row["mark"]), catalog.format)
+    for cache_key in filter(None, [value.cache_key, value.other_cache_key]):
+        suffix = value_files.suffix(cache_key)
+        data = storage.find(shared_index.part_file(origin.place, int(row["part"]), suffix))
+        results = value_files.decode(data, cache_key, int(row["mark"]), catalog.format)
+        if results is not None:
+            return results
+    return None
 
 
 def _from_folders(
