@@ -21,6 +21,7 @@ BENCHMARKS = {
     "resume": ("resume", "resuming, and memory and open files over many epochs"),
     "lengths": ("lengths", "packing and batches by length"),
     "selection": ("selection", "selecting from 100 million Parquet rows"),
+    "holdout": ("holdout", "what a hold-out costs training, and what evaluating it reads"),
     "row-groups": ("row_groups", "memory with large row groups"),
     "sampling": ("sampling", "the samplers, and split_by with many classes"),
     "serve": ("nginx", "nothing: it serves the data for measurements of your own"),

@@ -141,6 +141,17 @@ class Job:
         self.settings |= {"shuffle": rng.random() < 0.85, "shuffle_window": rng.choice([16, 200])}
         self.settings["on_error"] = "substitute" if self.has_damage else "raise"
 
+    def hold_out(self, rng):
+        """Give the larger subsets a hold-out. The model knows only that the sides make up the records."""
+        for name, subset in self.subsets.items():
+            if len(self.records[name]) >= 30:
+                subset["holdout"] = {"fraction": 0.3, "by": rng.choice([None, "__key__"])}
+        if not any("holdout" in subset for subset in self.subsets.values()):
+            return
+        mix = shardmix.Mixer(self.subsets, collate=list, **self.settings | {"stop": "total"})
+        for name, key in [entry for batch in mix.holdout() for entry in self.keys_in(batch)]:
+            del self.records[name][key]  # so none may come twice, nor in training
+
     def loaders(self, world, state=None, adapt=False):
         found = []
         for rank in range(world):
@@ -199,6 +210,8 @@ def test_any_combination_delivers_what_the_model_allows(seed, tmp_path, server, 
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")  # the ranks see the same local files, and so the same damage
     rng = random.Random(seed)
     job, world, other_world = Job(rng, tmp_path, server.url), *rng.sample([1, 2], 2)
+    if seed % 3 == 1:
+        job.hold_out(random.Random(seed))
     try:
         loaders = job.loaders(world)
     except shardmix.ConfigError as error:

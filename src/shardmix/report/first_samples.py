@@ -67,7 +67,10 @@ def first_shards(catalog: Catalog, selection: Selection | None = None) -> list[F
         description = catalog.describe_shard(number)
         return FirstShard(catalog.url(number), description, partition, selected, find_outline)
 
-    parts = list(selection.by_value.values()) if selection else []
+    parts = []
+    if selection:  # both sides of a hold-out go by the same samples, and so get the same kinds
+        division = selection.division
+        parts = list((division.undivided if division else selection.by_value).values())
     if all(part.is_whole for part in parts):
         filled = np.flatnonzero(catalog.rows["count"] > 0)
         return list(map(first_shard, filled[:FIRST_SHARDS].tolist()))
