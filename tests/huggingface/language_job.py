@@ -19,6 +19,7 @@ from transformers.distributed import DistributedConfig
 import shardmix
 from shardmix.huggingface import model_inputs
 from tests.support.language_models import (
+    DOCUMENTS,
     language_model,
     mean_loss_alone,
     mix_of,
@@ -46,6 +47,21 @@ def padding_is_not_among_the_loss_tokens():
         assert trainer.evaluate(mix)["eval_loss"] == EXPECTED_LOSS
         assert logged_loss(trainer) == EXPECTED_LOSS
         assert torch.allclose(weights_of(model), expected, atol=1e-5)
+
+
+def each_subset_has_its_loss():
+    """The one document of "b" is on one rank only, and a batch of padding repeats real rows."""
+    model = language_model()
+    keys = {"a": range(1, len(DOCUMENTS)), "b": [0]}
+    subsets = {
+        name: {"shards": shards, "where": {"__key__": [f"documents.parquet:{number}" for number in numbers]}}
+        for name, numbers in keys.items()
+    }
+    for settings in ({"pad": True}, {"pack": 24}):
+        metrics = trainer_of(model, folder).evaluate(shardmix.Mixer(subsets, 5, stop="once", **settings))
+        assert metrics["eval_loss"] == EXPECTED_LOSS
+        for name, documents in (("a", DOCUMENTS[1:]), ("b", DOCUMENTS[:1])):
+            assert metrics[f"eval_{name}_loss"] == pytest.approx(mean_loss_alone(model, documents).item(), rel=1e-5)
 
 
 def padding_does_not_dilute_the_losses_of_batches():
@@ -93,6 +109,7 @@ def run_rank(rank):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
     padding_is_not_among_the_loss_tokens()
+    each_subset_has_its_loss()
     padding_does_not_dilute_the_losses_of_batches()
     a_wrong_rank_is_refused_on_all()
     a_sharded_model_is_probed()

@@ -14,6 +14,7 @@ class Inputs(dict[str, Any]):
 
     real_rows = 0  # as in `Collated`
     needs_isolation = False  # as in `Collated`
+    subset: str | None = None  # as in `Collated`
     loader: SampleListLoader  # the one that delivered the batch, whose state a checkpoint saves
 
 
@@ -23,7 +24,12 @@ class MixDataLoader:
     Accelerate never prepares it, since the mix has already divided itself among the ranks. All of
     the Trainer's epochs have one length, but a mix's epochs may differ. So each iteration has that
     length, and continues the stream where the last one stopped.
+
+    Attributes:
+        by_subset: For an evaluation of mixed batches, the same samples with a subset to a batch.
     """
+
+    by_subset: "MixDataLoader | None" = None
 
     def __init__(self, mix: Mixer, collation: Collation, **loader_options: Any) -> None:
         self.mix = mix
@@ -35,9 +41,10 @@ class MixDataLoader:
     def __iter__(self) -> Iterator[Inputs]:
         steps = None if self.mix.core.mixture.spec.stop.endless else len(self)
         stream = itertools.chain.from_iterable(itertools.repeat(self.loader))
-        for fields, real_rows, needs_isolation in itertools.islice(stream, steps):
+        for fields, real_rows, needs_isolation, subset in itertools.islice(stream, steps):
             inputs = Inputs(fields)
             inputs.real_rows = real_rows
             inputs.needs_isolation = needs_isolation
+            inputs.subset = subset
             inputs.loader = self.loader
             yield inputs

@@ -61,6 +61,7 @@ class Collated(NamedTuple):
     fields: dict[str, Any]
     real_rows: int  # 0 if the batch is all padding, and only keeps the ranks in step
     needs_isolation: bool  # whether its rows hold several documents, which must not see each other
+    subset: str | None  # the one that all its rows are from, if there is one
 
 
 def isolates_documents(mixture: Mixture) -> bool:
@@ -95,8 +96,10 @@ class Collation:
     def __call__(self, rows: list[Any]) -> Collated:
         real_rows = [row for row in rows if not _is_padding(row)]
         rows = real_rows or rows
+        subset = _common_subset(rows)
         if self._entry is Entry.SAMPLE:
-            return Collated(self._collate_samples(rows), len(real_rows), needs_isolation=False)
+            fields = self._collate_samples(rows)
+            return Collated(fields, len(real_rows), needs_isolation=False, subset=subset)
         if self._entry is Entry.ROW_OF_SAMPLES:
             batch = self._collate_sample_lists(rows)
             num_samples = sum(len(samples) for samples in rows)
@@ -105,7 +108,8 @@ class Collation:
             batch = self._collate_token_rows(rows)
             needs_isolation = self._isolates
         needed = ("input_ids", "position_ids") if needs_isolation else ()
-        return Collated(self._model_fields(batch, also=needed), len(real_rows), needs_isolation)
+        fields = self._model_fields(batch, also=needed)
+        return Collated(fields, len(real_rows), needs_isolation, subset)
 
     def _model_fields(
         self, fields: Mapping[str, Any], also: tuple[str, ...] = ()
@@ -321,6 +325,13 @@ def _is_padding(row: Sample | list[Sample]) -> bool:
     if isinstance(row, list):
         return all(_is_padding(sample) for sample in row)
     return bool(row.get("__pad__"))
+
+
+def _common_subset(rows: list[Any]) -> str | None:
+    """Return the subset of all rows, or None if they have several. A packed row has only one."""
+    samples = [row[0] if isinstance(row, list) else row for row in rows]
+    names = {sample["__subset__"] for sample in samples}
+    return names.pop() if len(names) == 1 else None
 
 
 def _as_dict(batch: Any, function_name: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from shardmix.config.lengths import LOSS_MASKS
 from shardmix.errors import ConfigError, StateError
 from shardmix.huggingface.batches import Inputs, MixDataLoader
 from shardmix.huggingface.collation import Collation, ModelInfo, isolates_documents
-from shardmix.huggingface.evaluation import Evaluation
+from shardmix.huggingface.evaluation import Evaluation, with_a_subset_to_a_batch
 from shardmix.huggingface.isolation import HOW_TO_SKIP_ISOLATION, isolate_documents, layout_for
 from shardmix.huggingface.layouts import is_per_token
 from shardmix.huggingface.models import ForwardSignature, is_causal, text_config, token_embedding
@@ -39,6 +39,7 @@ class Trainer(transformers.Trainer):
     - A checkpoint holds the loader's position, so `resume_from_checkpoint` replays no batches.
     - Packed documents are kept apart, as by `model_inputs`.
     - Padding counts in no loss and no metric. A mix that is evaluated needs ``stop="once"``.
+    - An evaluation also gives each subset's loss, as ``eval_NAME_loss``.
 
     Example:
         >>> mix = shardmix.Mixer.from_config("mix.yaml")
@@ -83,8 +84,25 @@ class Trainer(transformers.Trainer):
         if isinstance(dataset, str):
             dataset = self.eval_dataset[dataset]
         if isinstance(dataset, Mixer):
-            return self._eval_mix_dataloader(dataset, needs_predictions=bool(self.compute_metrics))
+            return self._eval_dataloader_by_subset(dataset)
         return super().get_eval_dataloader(eval_dataset)
+
+    def _eval_dataloader_by_subset(self, mix: Mixer) -> MixDataLoader:
+        """Return a loader that gives each subset's loss, or whose `by_subset` does.
+
+        Mixed batches are regrouped, unless that could change a result. `compute_metrics` may go by
+        the order of the predictions, and a loss without labels by the company that a sample has in
+        its batch, as a contrastive one does.
+        """
+        dataloader = self._eval_mix_dataloader(mix, needs_predictions=bool(self.compute_metrics))
+        settings = mix.core.mixture.settings
+        if settings.per_subset or len(mix.core.mixture.subsets) == 1:
+            return dataloader
+        by_subset = self._mix_dataloader(with_a_subset_to_a_batch(mix), persistent_workers=False)
+        if self.label_names and not (self.compute_metrics or settings.drop_last):
+            return by_subset
+        dataloader.by_subset = by_subset
+        return dataloader
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         """Return the loader for `predict`."""
@@ -310,6 +328,21 @@ class Trainer(transformers.Trainer):
         arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         if not isinstance(dataloader, MixDataLoader):
             return super().evaluation_loop(*arguments)
+        output, evaluation = self._evaluate_mix(*arguments)
+        loss_name = f"{metric_key_prefix}_loss"
+        if loss_name not in output.metrics:
+            return output
+        output.metrics[loss_name], subset_losses = evaluation.mean_losses()
+        if dataloader.by_subset is not None:
+            with _patched(self, "compute_metrics", None):
+                _, evaluation = self._evaluate_mix(dataloader.by_subset, description, True)
+            _, subset_losses = evaluation.mean_losses()
+        for subset, loss in subset_losses.items():
+            output.metrics.setdefault(f"{metric_key_prefix}_{subset}_loss", loss)
+        return output
+
+    def _evaluate_mix(self, *arguments: Any) -> tuple[Any, Evaluation]:
+        """Run the evaluation loop of transformers, and return its output and our totals."""
         evaluation = Evaluation(self.accelerator, Parallelism(self))
         with (
             _patched(self, "_evaluation", evaluation),
@@ -317,11 +350,7 @@ class Trainer(transformers.Trainer):
             # Each rank's loss must be that of its own rows, since `evaluation` weights them.
             _patched(self.args, "average_tokens_across_devices", False),
         ):
-            output = super().evaluation_loop(*arguments)
-        loss_name = f"{metric_key_prefix}_loss"
-        if loss_name in output.metrics:
-            output.metrics[loss_name] = evaluation.mean_loss()
-        return output
+            return super().evaluation_loop(*arguments), evaluation
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Evaluate one batch, with packed documents kept apart, and add its loss to the totals."""
@@ -331,7 +360,7 @@ class Trainer(transformers.Trainer):
         self._eval_num_items = self._loss_divisor(num_labels) if "labels" in inputs else None
         keywords = self._model_keywords(inputs, model)
         loss, *predictions = super().prediction_step(model, keywords, *args, **kwargs)
-        self._evaluation.add(inputs.real_rows, loss, num_labels)
+        self._evaluation.add(inputs, loss, num_labels)
         if inputs.needs_isolation:
             model_shape = keywords["input_ids"].shape
             predictions = _restore_rows(predictions, model_shape, inputs["input_ids"].shape)
