@@ -233,6 +233,9 @@ class SubsetSettings(SampleSettings, ShardSettings):
     """The buckets of split_by: aspect, such as {"ratios": ["1:1", "4:3"], "multiple": 64}."""
     share_reads: bool = True
     """False keeps the values of split_by apart even where they could be read together."""
+    expand: Annotated[str, Field(min_length=1)] | None = None
+    """A count or a list, such as json.segments. Each sample stands once for each entry, and
+    __entry__ has the entry's number."""
     holdout: Holdout | None = None
     """The share of the samples to keep out of training, in place of the mix's holdout. 0 keeps none
     out."""
@@ -349,6 +352,8 @@ class Subset:
         aspect: The buckets of split_by: aspect, such as {"ratios": ["1:1", "4:3"], "multiple": 64}.
         share_reads: False keeps the values of split_by apart even where they could be read
             together.
+        expand: A count or a list, such as json.segments. Each sample stands once for each entry,
+            and __entry__ has the entry's number.
         holdout: The share of the samples to keep out of training, in place of the mix's holdout. 0
             keeps none out.
         fields: The fields to read, and their names in the batch, such as {"image": "jpg;png"}. The
@@ -387,6 +392,7 @@ class Subset:
         split_weights: Mapping[Any, float | str] | None = None,
         aspect: Mapping[str, Any] | None = None,
         share_reads: bool = True,
+        expand: str | None = None,
         holdout: float | str | Mapping[str, Any] | None = None,
         fields: Mapping[str, str | Sequence[str]] | Sequence[str] | None = None,
         decode: bool | Sequence[str] | Mapping[str, Any] | None = None,

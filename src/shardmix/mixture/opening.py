@@ -15,6 +15,7 @@ from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.catalog.finding.finder import ManifestCache
 from shardmix.catalog.first_fields import outline_of
 from shardmix.catalog.opening import open_subset
+from shardmix.catalog.selecting.entries import expand
 from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.holdout import divide
 from shardmix.catalog.selecting.lengths import Lengths, LengthSource
@@ -176,7 +177,7 @@ class SubsetOpener:
     def _select(
         self, catalog: Catalog, listed: SampleList | None, storage: Storage
     ) -> OpenedSubset:
-        """Apply a subset's `where`, `split_by` and list of samples, and make its items."""
+        """Select a subset's samples, take its side of `holdout`, `expand`, and make its items."""
         first_url = catalog.url(catalog.first_shard)
         find_outline = functools.partial(outline_of, catalog, catalog.first_shard, storage)
         subset = sized_by_first_picture(
@@ -184,6 +185,7 @@ class SubsetOpener:
         )
         selection = select(catalog, subset, listed, storage)
         selection = divide(catalog, selection, self.settings, listed is not None, storage)
+        selection = expand(catalog, selection, subset, storage)
         lengths = self.lengths_of(catalog, storage)
         return with_items(catalog, selection, lengths, self.settings, storage)
 

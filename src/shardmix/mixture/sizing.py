@@ -15,6 +15,7 @@ from shardmix.util.arrays import ceil_div
 
 WINDOW_BYTES = 256 * 2**20  # of the shuffle windows of all subsets together, unless one is set
 LARGEST_WINDOW = 2**30
+_ENTRY_BYTES = 128  # that a reader spends on knowing where one entry of a sample goes
 
 # The shuffle is judged on the global batch, so many lanes need fewer blocks each. Even if each rank
 # has 8 lanes, of which a step reads one, that step then mixes 256 blocks.
@@ -55,13 +56,23 @@ def shuffle_sizes(
     """
     shares = spec.largest_shares * spec.items_per_draw * spec.samples_per_item
     shares = shares / shares.sum()
-    mean_bytes = float(shares @ [subset.sample_bytes for subset in subsets])
+    mean_bytes = float(shares @ list(map(_bytes_in_window, subsets)))
     total_window = window or int(WINDOW_BYTES / max(1.0, mean_bytes))
     mix = _Mix(min(total_window, LARGEST_WINDOW), bool(window), lanes, spec.rules.per_subset)
     choose = _sizes_of_version_2 if version == 2 else _sizes
     return {
         subset.name: choose(subset, share, mix) for subset, share in zip(subsets, shares.tolist())
     }
+
+
+def _bytes_in_window(subset: MixedSubset) -> float:
+    """Return what one of a subset's samples, or one entry under `expand`, adds to a window.
+
+    A sample's entries share its bytes. But they keep it in the buffer until the window is nearly
+    over, when the next window must be there too. So each leaves room for another.
+    """
+    shared = 2 * subset.sample_bytes / subset.selected.entries_per_sample
+    return min(subset.sample_bytes, shared + _ENTRY_BYTES)
 
 
 def _sizes(subset: MixedSubset, share: float, mix: _Mix) -> ShuffleSizes:

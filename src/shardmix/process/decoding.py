@@ -25,11 +25,17 @@ _WaitingSample: TypeAlias = tuple[int, SampleDecoder, PreparedSample]
 
 
 class BatchDecoder:
-    """Decodes each sample of a batch by its subset's settings, and reports missing fields."""
+    """Decodes each sample of a batch by its subset's settings, and reports missing fields.
 
-    def __init__(self, shards: ShardTable) -> None:
+    Args:
+        shards: The stream's shards.
+        evaluation: True to crop at the centre and never flip.
+    """
+
+    def __init__(self, shards: ShardTable, evaluation: bool) -> None:
         mixture = shards.mixture
         self._shards = shards
+        self._is_evaluation = evaluation
         self._catalog_of_subset = shards.catalog_of.tolist()
         names = {subset.catalog.name for subset in mixture.subsets}
         self._reports_geometry = any(map(mixture.settings.has_geometry, names))
@@ -83,13 +89,15 @@ class BatchDecoder:
             mixture.settings,
             name,
             inferred_kinds=mixture.opener.inferred_kinds.get(name, {}),
-            evaluation=mixture.spec.stop.each_once,
+            evaluation=self._is_evaluation,
         )
         return self._decoders[catalog]
 
     def undecoded(self, raw: RawBatch) -> dict[str, list[Any]]:
         """Return the values of a batch that stays bytes, by field, with no dict for each sample."""
         columns = {"__key__": raw.keys, "__url__": raw.urls, "__subset__": raw.names}
+        if raw.entries is not None:
+            columns["__entry__"] = raw.entries
         columns |= _columns_by_name(raw)
         if self._picks_fields:
             for subset in set(raw.subset.tolist()):
@@ -140,7 +148,10 @@ class BatchDecoder:
 
 def origin_of(raw: RawBatch, row: int) -> Sample:
     """Return a new sample with only the fields that say where it comes from."""
-    return {"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]}
+    sample = {"__key__": raw.keys[row], "__url__": raw.urls[row], "__subset__": raw.names[row]}
+    if raw.entries is not None:
+        sample["__entry__"] = raw.entries[row]
+    return sample
 
 
 def describe_sample(sample: Sample) -> str:

@@ -33,7 +33,7 @@ class SampleSteps:
         stream_key: tuple[int, ...],
         allocate: Allocator,
     ) -> None:
-        self.decoder = BatchDecoder(shards)
+        self.decoder = BatchDecoder(shards, evaluation=shards.mixture.spec.stop.each_once)
         self.substitution = Substitution(shards, reader, self.decoder, stream_key)
         self.pads = shards.mixture.spec.stop.each_once
         self._stream_key = stream_key

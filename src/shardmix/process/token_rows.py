@@ -31,16 +31,17 @@ class _Pieces(NamedTuple):
     """The pieces of a batch. Each list but `bounds` has an entry for each piece."""
 
     ids: list[Any]
-    keys: list[Any]
-    urls: list[str]
+    origins: dict[str, list[Any]]  # the fields that say where it comes from, such as __key__
     bounds: list[int]  # each row's first piece, followed by the end
 
     def without_empty_ones(self) -> "_Pieces":
         is_kept = [len(ids) > 0 for ids in self.ids]
         return _Pieces(
             ids=list(itertools.compress(self.ids, is_kept)),
-            keys=list(itertools.compress(self.keys, is_kept)),
-            urls=list(itertools.compress(self.urls, is_kept)),
+            origins={
+                name: list(itertools.compress(values, is_kept))
+                for name, values in self.origins.items()
+            },
             bounds=starts_of(is_kept)[self.bounds].tolist(),
         )
 
@@ -85,8 +86,7 @@ class TokenRowAssembler(RowAssembler):
         bounds = row_bounds(raw)
         pieces = self._cut_pieces(raw, wait_for_ids(), bounds)
         batch: dict[str, Any] = {
-            "__key__": in_rows(pieces.bounds, pieces.keys),
-            "__url__": in_rows(pieces.bounds, pieces.urls),
+            **{name: in_rows(pieces.bounds, values) for name, values in pieces.origins.items()},
             "__subset__": [raw.names[first] for first in bounds[:-1]],
             **self._fill_rows(in_rows(pieces.bounds, pieces.ids)),
         }
@@ -131,7 +131,10 @@ class TokenRowAssembler(RowAssembler):
 
     def _cut_pieces(self, raw: RawBatch, documents: list[Any], bounds: list[int]) -> _Pieces:
         """Cut each planned piece out of its document's ids, or out of a substitute's."""
-        pieces = _Pieces([], raw.keys.copy(), raw.urls.copy(), bounds)
+        origins = {"__key__": raw.keys.copy(), "__url__": raw.urls.copy()}
+        if raw.entries is not None:
+            origins["__entry__"] = raw.entries.copy()
+        pieces = _Pieces([], origins, bounds)
         piece_ids = pieces.ids
         may_have_empty_ones = False
         planned = raw.pieces[:, [START, LENGTH, DOCUMENT_LENGTH]].tolist()
@@ -142,8 +145,8 @@ class TokenRowAssembler(RowAssembler):
                 raw.failures[number] = DataError(f"{origin}, {field}: {ids}")
             if number in raw.failures:
                 substitute, ids = self._substitute(raw, number)
-                pieces.keys[number] = substitute["__key__"]
-                pieces.urls[number] = substitute["__url__"]
+                for name, values in origins.items():
+                    values[number] = substitute[name]
                 start = 0
                 if self._steps.pads:  # an evaluation must not count the substitute's tokens twice
                     length = 0

@@ -14,7 +14,8 @@ Read the files in this order:
    - scans.py decides how cursors move through all other shards. A `Scan` (scan.py) is one cursor's
      way through a section of a shard (scan_shards.py). A `ScanRunner` (scan_runner.py) moves it:
      inline_runner.py for tars, and pooled_runner.py for the other formats.
-   After a change of plan, trial.py keeps it from working far ahead.
+   lookahead_size.py tells it how far it has looked ahead. After a change of plan, trial.py keeps
+   it from working far ahead.
 6. delivery.py fills each batch (raw_batch.py) from the buffer, or from a local disk (local.py and
    open_files.py). fields.py says which fields it gets, and parsing.py finishes it.
 

@@ -86,14 +86,19 @@ class BatchReader:
         self._next_plan = plan
         self._has_changed_plan = True
 
-    def read_now(self, batches: Batches) -> list[RawBatch]:
-        """Read some batches that the plan does not have. Call it from the consumer's thread."""
+    def read_now(self, batches: Batches, stored: Ints | None = None) -> list[RawBatch]:
+        """Read some batches that the plan does not have. Call it from the consumer's thread.
+
+        Args:
+            batches: What to read.
+            stored: The samples' numbers in their catalogs, if they need not be selected ones.
+        """
         if self._substitute_router is None:
             self._substitute_router = Router(
                 self._shards, self._buffer, self._budget.for_substitutes()
             )
         router = self._substitute_router
-        chunk = Chunk(batches, self._lists_of(batches), [], number=AT_ONCE)
+        chunk = Chunk(batches, self._lists_of(batches, stored), [], number=AT_ONCE)
         for samples in chunk.lists:
             router.want(samples)
         # Unlike a planned chunk, it cannot leave a sample to the chunk that wanted it first.
@@ -167,7 +172,8 @@ class BatchReader:
         if Access.RANGES in self._shards.access:
             looked_up_ahead = min(self._budget.lookahead_chunks, _MOST_LOOKED_UP_AHEAD)
         trial = None
-        if 0 < self._samples_of_plan < budget.lookahead_chunks * budget.chunk_samples:
+        was_brief = 0 < self._samples_of_plan < budget.lookahead_chunks * budget.chunk_samples
+        if was_brief and not self._shards.buffers_entries:
             trial = Trial(plan, self._shards, self._router, self._buffer, budget, self._want)
         wanted = map(self._want, planned)
         on_trial = itertools.islice(wanted, trial.chunks_left if trial else 0)
@@ -188,8 +194,11 @@ class BatchReader:
         new_ids = np.concatenate([self._router.want(samples) for samples in lists])
         return Chunk(batches, lists, self._router.look_up(np.sort(new_ids, kind="stable")))
 
-    def _lists_of(self, batches: Batches) -> list[SampleList]:
-        shard, index = self._shards.locate(batches)
+    def _lists_of(self, batches: Batches, stored: Ints | None = None) -> list[SampleList]:
+        if stored is None:
+            shard, index = self._shards.locate(batches)
+        else:
+            shard, index = self._shards.locate_stored(batches.subset, stored)
         rows = ranges(0, np.diff(batches.bounds))
         samples = SampleList(batches.bounds, batches.subset, shard, index, rows)
         partners = [joiner.partners_of(samples, batches.numbers) for joiner in self._joiners]

@@ -44,6 +44,8 @@ class Budget:
         lookahead_bytes: What the samples of the lookahead may take.
         chunk_samples: The samples of one chunk.
         lookahead_samples: Enough to see the shuffle windows of the process's lanes whole.
+        entries: How many times a buffered byte is delivered, on average. A chunk is copied out of
+            the buffer, so each entry of a sample counts in its bytes. In the lookahead's, one does.
     """
 
     buffered_bytes: int
@@ -58,6 +60,7 @@ class Budget:
     lookahead_bytes: int
     chunk_samples: int
     lookahead_samples: int
+    entries: float = 1.0
 
     @classmethod
     def of(cls, shards: ShardTable, lanes: int, buffer_bytes: int) -> "Budget":
@@ -75,12 +78,14 @@ class Budget:
         share = buffer_bytes // 4 // sum([needs_index, needs_ranges, needs_read_ahead, needs_scans])
         samples = max(1, buffer_bytes * 3 // 4)
 
-        window_samples = int(shards.window[: len(shards.subsets)].sum())
+        window_entries = (shards.window * shards.entries).astype(np.int64)
+        window_samples = int(window_entries[: len(shards.subsets)].sum())
+        delivered_bytes = int(window_entries * shards.is_buffered @ shards.sample_bytes)
         window_bytes = int(shards.window * shards.is_buffered @ shards.sample_bytes)
         chunk = max(1, min(max(window_bytes * lanes // 8, _SMALLEST_CHUNK), samples // 12))
-        chunk_samples = max(1, min(CHUNK_SAMPLES, chunk * window_samples // window_bytes))
+        chunk_samples = max(1, min(CHUNK_SAMPLES, chunk * window_samples // delivered_bytes))
         overhang = _overhang(shards)
-        seen_samples = (window_samples + int(overhang.sum())) * lanes
+        seen_samples = (window_samples + int(overhang @ shards.entries[: len(overhang)])) * lanes
         lookahead_bytes = samples * 7 // 8 - chunk
         # Only half of the overhang is held at a time, since the subsets end their groups in turn.
         unheld_bytes = int(overhang @ shards.sample_bytes[: len(overhang)]) // 2
@@ -105,6 +110,7 @@ class Budget:
             chunk_samples=chunk_samples,
             # A window may start anywhere in a chunk, and a rare subset's lasts longer by chance.
             lookahead_samples=seen_samples * 9 // 8 + chunk_samples,
+            entries=delivered_bytes / window_bytes,
         )
 
     def with_longer_lookahead(self, times: float) -> "Budget":
@@ -135,7 +141,7 @@ class Budget:
 
     @property
     def lookahead_chunks(self) -> int:
-        by_bytes = ceil_div(self.lookahead_bytes, self.chunk_bytes)
+        by_bytes = ceil_div(int(self.lookahead_bytes * self.entries), self.chunk_bytes)
         return min(by_bytes, ceil_div(self.lookahead_samples, self.chunk_samples))
 
     @property

@@ -130,8 +130,11 @@ class ReadBuffer:
             self._states.nbytes[slots[is_unrequested]] = nbytes[is_unrequested]
 
     def expected_bytes(self, slots: Ints) -> int:
+        return int(self.expected_sizes(slots).sum())
+
+    def expected_sizes(self, slots: Ints) -> Ints:
         with self._changed:
-            return int(self._states.nbytes[slots].sum())
+            return self._states.nbytes[slots]
 
     def missing_among(self, slots: Ints) -> Ints:
         """Return the distinct ids of those samples that are neither here nor on their way."""

@@ -78,6 +78,7 @@ class Delivery:
         samples = chunk.lists[0]
         urls = list(map(self._url, samples.shard.tolist()))
         names = self._shards.names_in(batches)
+        entries = self._shards.entries_in(batches)
         bounds = itertools.pairwise(batches.bounds.tolist())
         for number, scale, (start, stop) in zip(batches.numbers.tolist(), batches.scales, bounds):
             rows = slice(start, stop)
@@ -92,6 +93,7 @@ class Delivery:
                 pad=batches.pad[rows],
                 urls=urls[rows],
                 names=names[rows],
+                entries=None if entries is None else entries[rows],
                 pieces=batches.pieces[rows],
             )
 

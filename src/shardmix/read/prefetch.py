@@ -12,6 +12,7 @@ from shardmix.read.budget import Budget
 from shardmix.read.buffer import ReadBuffer
 from shardmix.read.chunks import Chunk
 from shardmix.read.fetcher import AT_ONCE
+from shardmix.read.lookahead_size import LookaheadSize
 from shardmix.read.routing import Router
 from shardmix.read.trial import Trial
 from shardmix.util.threads import ThreadPool
@@ -58,6 +59,7 @@ class PrefetchThread:
         self._budget = budget
         self._is_hurried = is_hurried
         self._lookahead: deque[Chunk] = deque()
+        self._size = LookaheadSize()
         self._chunk_numbers = itertools.count(AT_ONCE + 1)
         self._ready: SimpleQueue[Chunk | BaseException | None] = SimpleQueue()
         self._permits = threading.Semaphore(1)  # one for each chunk that may be made ready
@@ -74,6 +76,7 @@ class PrefetchThread:
         try:
             while self._permits.acquire() and self._fetch_next_chunk(patience):
                 self._buffer.count_requested_chunks(1)
+                self._size.drop_first()
                 self._ready.put(self._lookahead.popleft())
                 patience = max(patience, _PATIENCE_SECONDS)
             self._ready.put(None)
@@ -98,24 +101,24 @@ class PrefetchThread:
     def _fill_lookahead(self, patience: float) -> None:
         """Add chunks until it is full, or the consumer has waited for `patience` seconds."""
         deadline = time.monotonic() + patience
-        samples = sum(chunk.samples for chunk in self._lookahead)
-        nbytes = sum(chunk.nbytes for chunk in self._lookahead)
-        while not self._is_stopping and not self._budget.fills_lookahead(samples, nbytes):
+        size = self._size
+        while not self._is_stopping and not self._budget.fills_lookahead(size.samples, size.nbytes):
             if time.monotonic() >= deadline and self._ready.empty():
                 break
-            chunk = self._add_chunk()
-            if chunk is None:
+            if self._add_chunk() is None:
                 break
-            samples += chunk.samples
-            nbytes += chunk.nbytes
 
     def _add_chunk(self) -> Chunk | None:
         """Put the plan's next chunk into the lookahead, if there is one."""
         chunk = next(self._chunks, None)
-        if chunk is not None:
-            chunk.number = next(self._chunk_numbers)
-            self._buffer.schedule(chunk.slots(), chunk.number)
-            self._lookahead.append(chunk)
+        if chunk is None:
+            return None
+        chunk.number = next(self._chunk_numbers)
+        slots = chunk.slots()
+        self._buffer.schedule(slots, chunk.number)
+        self._lookahead.append(chunk)
+        shared = slots if self._budget.entries > 1 else slots[:0]
+        self._size.append(chunk.samples, chunk.nbytes, shared, self._buffer.expected_sizes(shared))
         return chunk
 
     def next_chunk(self) -> Chunk | None:

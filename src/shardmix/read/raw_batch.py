@@ -121,6 +121,7 @@ class RawBatch(RawSamples):
         pad: Whether it only fills the batch up.
         urls: Its shard's address.
         names: Its subset's name, as the user knows it.
+        entries: Its entry under `expand`. It is None if no subset of the mix has that setting.
         pieces: As in `Batches`.
     """
 
@@ -130,6 +131,7 @@ class RawBatch(RawSamples):
     pad: Bools
     urls: list[str]
     names: list[str]
+    entries: list[int] | None
     pieces: Ints
 
     @property

@@ -106,6 +106,7 @@ class ShardTable:
         catalog_of: Its catalog.
         access: Its `Access`.
         sample_bytes: What one of its samples is expected to take in memory.
+        entries: How many times a pass delivers each of its samples. That is 1 without `expand`.
         sizes: How many stored samples it has selected.
         spread: How many stored samples there are for each selected one.
         window: The stored samples in one of its shuffle windows.
@@ -126,6 +127,7 @@ class ShardTable:
         self._describe_sources(source_catalogs)
         self._has_joint_values = any(len(subset.shown) > 1 for subset in self.subsets)
         self._is_selection = np.array([not subset.selected.is_whole for subset in self.subsets])
+        self._reports_entries = any(subset.expand for subset in self.settings.subsets.values())
 
     def _list_sources(self) -> list[Catalog]:
         """Number the sources, and return the catalog of each."""
@@ -173,12 +175,15 @@ class ShardTable:
         self.access = self.catalog_access[self.catalog_of]
         self.remote = np.array([catalog.remote for catalog in catalogs])
         self.sample_bytes = np.array([catalog.sample_bytes for catalog in catalogs])
-        self.sizes = np.array([subset.selected.size for subset in subsets])
+        self.entries = np.array([subset.selected.entries_per_sample for subset in subsets])
+        sizes = np.array([subset.selected.size for subset in subsets]) / self.entries
+        self.sizes = np.maximum(1, sizes.round()).astype(np.int64)
         self.spread = np.array([catalog.starts[-1] for catalog in catalogs]) / self.sizes
         # The layout counts the plan's items, and a packed row or a batch has several samples.
         samples_per_item = self.mixture.spec.samples_per_item[self.subset_of]
         item_sizes = np.array([self.layout.sizes[subset.name][:2] for subset in subsets]).T
-        self.window, self.block = np.ceil(item_sizes * samples_per_item).astype(np.int64)
+        stored_sizes = item_sizes * samples_per_item / self.entries
+        self.window, self.block = np.ceil(stored_sizes).astype(np.int64)
         self.has_gaps = (self.spread > 1) | (samples_per_item > 1)
         self.window_span = self.most_by_catalog(self.window * self.spread)
 
@@ -193,12 +198,20 @@ class ShardTable:
         return self.access >= Access.SEQUENTIAL
 
     @property
+    def buffers_entries(self) -> bool:
+        """Whether samples wait in the buffer for their other entries.
+
+        A sample stays only while a planned chunk wants it, so the lookahead must never be short.
+        """
+        return bool((self.is_buffered & (self.entries > 1)).any())
+
+    @property
     def can_hurry(self) -> bool:
         """Whether the first chunk may be fetched alone, before the lookahead is full.
 
         A scan passes a whole window on its way to the first batch, and must know what to keep.
         """
-        return not self.is_scanned.any()
+        return not (self.is_scanned.any() or self.buffers_entries)
 
     def most_by_catalog(self, values: Any) -> Any:
         """Given a value for each source, return the largest among each catalog's sources."""
@@ -267,6 +280,17 @@ class ShardTable:
                 subset = self.subsets[batches.subset[start]]
                 names[start:stop] = subset.shown_as(batches.sample[start]).name
         return names.tolist()
+
+    def entries_in(self, batches: Batches) -> list[int] | None:
+        """Return which entry of its sample each planned one is, or None if no subset expands."""
+        if not self._reports_entries:
+            return None
+        entries = np.zeros(len(batches.sample), np.int64)
+        expanded = np.flatnonzero(self.entries[batches.subset] > 1)
+        for subset, positions in places_by_value(batches.subset[expanded]):
+            rows = expanded[positions]
+            entries[rows] = self.subsets[subset].items.entries_of(batches.sample[rows])
+        return entries.tolist()
 
     def with_shard_name(self, shard: int, error: ShardmixError) -> ShardmixError:
         """Return the error with the names of the shard and its subset."""

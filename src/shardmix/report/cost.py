@@ -91,8 +91,9 @@ def rest_of_epoch(state: StreamState, world: int) -> RestOfEpoch:
 class CostModel:
     """Estimates the costs of the process that reads the global batches `numbers`.
 
-    The argument `samples` of its methods has, for each subset, the stored samples that all
-    processes together read. Inside, the arrays have an entry for each source of the `ShardTable`.
+    The argument `samples` of its methods has, for each subset, the samples that all processes
+    together deliver. Inside, the arrays count stored samples, however many entries those have under
+    `expand`, and have a figure for each source of the `ShardTable`.
 
     Attributes:
         plan: The process's plan.
@@ -118,12 +119,20 @@ class CostModel:
         """Return how many times the lookahead would have to be filled to see those windows."""
         if not self.shards.settings.shuffle:
             return 1.0
-        return max(1.0, self.windows(samples) / max(1, self.budget.lookahead_bytes))
+        crowding = max(1.0, self.windows(samples) / max(1, self.budget.lookahead_bytes))
+        if self.budget.entries == 1:
+            return crowding
+        # A part f of a window wants 1 - (1 - f)^k of its samples, if each has k entries.
+        return 1 / (1 - math.pow(1 - 1 / crowding, 1 / self.budget.entries))
+
+    def _stored(self, samples: Ints) -> Floats:
+        """Return the stored samples that all processes together read of each source."""
+        return samples[self.shards.subset_of] / self.shards.entries
 
     def _slices(self, samples: Ints) -> Floats:
         """Return the samples that one lane reads in one pass."""
         shards = self.shards
-        in_one_pass = np.minimum(samples[shards.subset_of], shards.sizes)
+        in_one_pass = np.minimum(self._stored(samples), shards.sizes)
         return np.maximum(1, in_one_pass / shards.layout.lanes)
 
     def _window_samples(self, samples: Ints) -> Floats:
@@ -131,7 +140,7 @@ class CostModel:
 
     def cost(self, samples: Ints) -> Cost:
         shards = self.shards
-        delivered = samples[shards.subset_of] / self._processes
+        delivered = self._stored(samples) / self._processes
         is_join = np.arange(len(delivered)) >= len(shards.subsets)
         is_streamed = (shards.access == Access.SEQUENTIAL) & ~is_join
         is_direct = ~shards.is_buffered & ~is_join
@@ -142,7 +151,7 @@ class CostModel:
 
         passed = delivered * self._sequential_overhead(samples) * is_streamed
         streamed = self._streamed_traffic(passed * shards.remote)
-        ranged, sectioned = self._dry_run(delivered, by_ranges, by_sections)
+        ranged, sectioned = self._dry_run(delivered * shards.entries, by_ranges, by_sections)
         traffic = streamed + ranged + sectioned + self._partner_files(samples)
         traffic += Traffic(passed_bytes=(passed + delivered * is_direct) @ shards.sample_bytes)
         is_counted = is_streamed | is_direct | by_ranges | by_sections
@@ -194,7 +203,7 @@ class CostModel:
             catalog = subset.catalog
             lists = sum(_has_partner_files(catalog, join) for join in catalog.read_joins)
             if lists:
-                delivered = samples[number] / self._processes
+                delivered = self._stored(samples)[number] / self._processes
                 requests += lists * self._shards_met(number, delivered)
         return Traffic(index_bytes=requests * _PARTNER_FILE_BYTES, requests=requests)
 
@@ -247,7 +256,7 @@ class CostModel:
         shards = self.shards
         catalog = shards.catalogs[shards.catalog_of[source]]
         stored = int(catalog.starts[-1])
-        delivered = samples[shards.subset_of[source]] / self._processes
+        delivered = self._stored(samples)[source] / self._processes
         window = self._window_samples(samples)[source]
         spread = max(1, shards.spread[source])
         stretch = self._slices(samples)[source]

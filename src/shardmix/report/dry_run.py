@@ -5,7 +5,7 @@ range requests, and section_traffic.py the one for row groups.
 """
 
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from shardmix.catalog.catalog import Join
 from shardmix.plan.plan import Batches, Plan
 from shardmix.read.budget import Budget
+from shardmix.read.lookahead_size import LookaheadSize
 from shardmix.read.shards import ShardTable, sample_ids
 from shardmix.util.arrays import Bools, Floats, Ints, places_by_value
 
@@ -20,6 +21,7 @@ from shardmix.util.arrays import Bools, Floats, Ints, places_by_value
 _LOOKAHEADS = 3
 _FEWEST_CHUNKS = 96  # unless they have more than `_PLANNED_AT_ONCE` samples
 _PLANNED_AT_ONCE = 2**18
+_MOST_CHUNKS_OF_ENTRIES = 128  # in a lookahead. Under `expand` the reader's may have thousands
 
 
 @dataclass(frozen=True)
@@ -86,18 +88,25 @@ class DryRun:
         self._last_chunks: list[int] = []
         if shards.can_hurry:
             self._last_chunks.append(0)
-        sizes: list[tuple[int, float]] = []  # the samples and the bytes of each chunk
-        for chunk in _chunks_of(shards, plan, budget):
+        if shards.buffers_entries:
+            fewest = budget.lookahead_chunks * budget.chunk_samples // _MOST_CHUNKS_OF_ENTRIES
+            budget = replace(budget, chunk_samples=max(budget.chunk_samples, fewest))
+        ahead = LookaheadSize()
+        planned = 0
+        for number, chunk in enumerate(_chunks_of(shards, plan, budget)):
             self._chunks.append(chunk)
-            sizes.append((chunk.planned_samples, float(held_bytes[chunk.source].sum())))
-            while ahead := sizes[len(self._last_chunks) :]:
-                samples, nbytes = np.sum(ahead, axis=0)
-                if not budget.fills_lookahead(samples, nbytes):
-                    break
-                self._last_chunks.append(len(sizes) - 1)
-            if self._is_long_enough(sum(samples for samples, _ in sizes)):
+            planned += chunk.planned_samples
+            if number >= len(self._last_chunks):  # which a hurried first chunk is not
+                sizes = held_bytes[chunk.source]
+                is_shared = shards.entries[chunk.source] > 1
+                shared = chunk.ids[is_shared], sizes[is_shared].astype(np.int64)
+                ahead.append(chunk.planned_samples, float(sizes.sum()), *shared)
+            while ahead and budget.fills_lookahead(ahead.samples, ahead.nbytes):
+                self._last_chunks.append(number)
+                ahead.drop_first()
+            if self._is_long_enough(planned):
                 return
-        self._last_chunks += [len(sizes) - 1] * (len(sizes) - len(self._last_chunks))
+        self._last_chunks += [len(self._chunks) - 1] * (len(self._chunks) - len(self._last_chunks))
 
     @property
     def _first_lookahead(self) -> int:

@@ -154,7 +154,8 @@ def _in_batches(
     """Return the samples and the places for each batch, if so many batches are taken `together`."""
     batches = shards.open_expander().expand(plan.batches(numbers))
     ids = sample_ids(*shards.locate(batches))
-    stored_per_item = shards.mixture.spec.samples_per_item * shards.spread[: len(place_items)]
+    stored_per_sample = (shards.spread / shards.entries)[: len(place_items)]
+    stored_per_item = shards.mixture.spec.samples_per_item * stored_per_sample
     place_samples = np.where(place_items > 1, place_items * stored_per_item, 0)[batches.subset]
     step = np.repeat(np.arange(len(numbers)) // together, np.diff(batches.bounds))
     places = 0

@@ -20,6 +20,7 @@ from shardmix.mixture.opening import load_settings
 from shardmix.mixture.overrides import sample_list
 from shardmix.process.decoders import require_extras
 from shardmix.process.function_samples import FunctionSamples
+from shardmix.process.single_sample import read_sample
 from shardmix.report import advice
 from shardmix.report.epoch import report
 from shardmix.report.field_names import examine_fields
@@ -287,6 +288,22 @@ class Mixer(IterableDataset[Any]):
         world: int = checked(Count | None, world_size, "world_size") or self.core.ranks.world
         workers = checked(Whole, workers, "workers")
         return report(self.core.new_run.state(world, workers), world, workers)
+
+    def get(self, subset: str, key: str | int, *, url: str | None = None) -> dict[str, Any]:
+        """Return one stored sample, even if `where` or `holdout` leaves it out.
+
+        It has the fields that the mix reads, decoded as the mix decodes them. Pictures are resized
+        and cropped at the centre, and never flipped. No transform is run, and nothing is padded,
+        tokenized or substituted.
+
+        Args:
+            subset: The subset's name.
+            key: The sample's ``__key__``.
+            url: The sample's ``__url__``. Only that shard is then searched. It is needed if several
+                samples have the key.
+        """
+        address = None if url is None else str(url)
+        return read_sample(self.core.mixture, label(subset), label(key), address)
 
     def samples(self) -> IterableDataset[dict[str, Any]]:
         """Return a dataset of the same samples, one at a time. Workers interleave them."""

@@ -8,7 +8,7 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -94,9 +94,12 @@ class SampleSet(ABC):
 
     Attributes:
         counts: How many each shard has. Unless `is_whole`, shards that have none are left out.
+        entries_per_sample: How many times a stored sample stands in the set, on average. Only
+            `expand` makes that more than once, and each entry is then a sample of the set.
     """
 
     counts: Ints
+    entries_per_sample: float = field(default=1.0, kw_only=True)
 
     is_whole = False  # whether they are all of the catalog's, so that both numbers are the same
 

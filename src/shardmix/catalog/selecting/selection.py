@@ -21,6 +21,7 @@ from shardmix.catalog.selecting.values import (
     value_of,
     with_key_column,
 )
+from shardmix.catalog.selecting.values.entry_counts import entry_count_of
 from shardmix.catalog.selecting.where.key_lists import list_files
 from shardmix.catalog.selecting.where.splitting import split_paths, split_values
 from shardmix.config.conditions import Condition
@@ -100,6 +101,8 @@ def values_to_index(
         more: The paths of further values that the user asks for.
     """
     sources = [value_of(settings, path) for path in (*settings.where, *more)]
+    if settings.expand:
+        sources.append(entry_count_of(settings))
     values = [value for source, value in sources if source == join]
     split_join, of_split = split_values(settings)
     if split_join == join:

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from cachetools import LRUCache
 
 from shardmix.catalog.catalog import Catalog
@@ -18,7 +19,9 @@ from shardmix.plan.spec import without_clock
 from shardmix.util.arrays import Ints, find_runs, starts_of
 
 # A substitute from a sequential shard is one of its first samples, which are cheap to reach.
-SUBSTITUTES_NEAR_START = 256
+_SUBSTITUTES_NEAR_START = 256
+
+_SAMPLES_FOR_EACH_CUT = 6  # a block has so many, where a cut parts the entries of one
 
 ReportRow = dict[str, Any]  # one subset's figures in the report of `plan`
 
@@ -102,6 +105,16 @@ class Items(ABC):
         """
         return max(1, self.shape.overlap * (6 if reads_ahead else 1))
 
+    def min_block_of_entries(self, parted_samples: int) -> float:
+        """Return the shortest block under `expand`, if its end parts the entries of some samples.
+
+        Each of those is read for both blocks. Without `expand` the result is 0.
+        """
+        entries = self.selected.entries_per_sample
+        if entries == 1:
+            return 0
+        return _SAMPLES_FOR_EACH_CUT * parted_samples * entries / self.shape.samples_per_item
+
     @abstractmethod
     def with_blocks_near(self, window: int, block: float) -> ShuffleSizes:
         """Return the sizes nearest to these at which the items are cheap to read."""
@@ -125,12 +138,24 @@ class Items(ABC):
         if not sequential:
             return sample
         shard, index = find_runs(starts_of(counts), sample)
-        near_start = min(SUBSTITUTES_NEAR_START, int(counts[shard]))
+        near_start = min(self._substitutes_near_start, int(counts[shard]))
         return sample - int(index) + (key >> 32) % near_start
+
+    @property
+    def _substitutes_near_start(self) -> int:
+        return round(_SUBSTITUTES_NEAR_START * self.selected.entries_per_sample)
 
     def can_replace(self, sample: int, piece: Ints, tools: FillerTools) -> bool:
         """Return whether a sample may be the substitute in a row of `Batches.pieces`."""
         return True
+
+    def numbers_of(self, stored: int) -> range:
+        """Return a stored sample's numbers in `selected`: none, one, or one for each entry."""
+        return range(*self.selected.count_below(np.array([stored, stored + 1])).tolist())
+
+    def entries_of(self, samples: Ints) -> Ints:
+        """Return which entry of its stored sample each of some samples is."""
+        return samples - self.selected.count_below(self.selected.stored(samples))
 
     def value_of(self, sample: int) -> int:
         """Return the index of a sample's value of `split_by`, among those that these items have."""

@@ -11,7 +11,6 @@ from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.sample_set import ListedSamples
 from shardmix.catalog.selecting.selection import Selection
 from shardmix.mixture.items.base import (
-    SUBSTITUTES_NEAR_START,
     FillerTools,
     Items,
     ItemShape,
@@ -22,7 +21,7 @@ from shardmix.plan.buckets import BucketFiller, BucketTable, places_per_step
 from shardmix.plan.scattering import Scattering
 from shardmix.plan.shuffle import ShuffleSizes
 from shardmix.storage.storage import digest
-from shardmix.util.arrays import Floats, Ints, stable_order, starts_of
+from shardmix.util.arrays import Floats, Ints, find_runs, places_by_value, stable_order, starts_of
 
 # The plan takes this many shards for one, so that they stay in their order. A batch may begin in
 # the shard before the one that it ends in.
@@ -72,7 +71,9 @@ class BucketBatches(Items):
         """Make a block several batches of each bucket, and scatter those if that is too long."""
         catalog = self.catalog
         by_units = catalog.decode_unit.uncut_block * self.items_per_stored_sample
-        actual_block = int(max(block, by_units, self.min_uncut_block(catalog.needs_long_reads)))
+        by_overlap = self.min_uncut_block(catalog.needs_long_reads)
+        by_entries = self.min_block_of_entries(parted_samples=self.shape.overlap)
+        actual_block = int(max(block, by_units, by_overlap, by_entries))
         run = 0
         if not catalog.is_scanned and window < _FEW_BLOCKS * actual_block and block < actual_block:
             shortest_run = _SHORTEST_RUN_BYTES // catalog.sample_bytes
@@ -96,8 +97,27 @@ class BucketBatches(Items):
         """Return a random sample of the same bucket."""
         bucket = self._table.bucket_of(failed)
         start, stop = self._table.starts[bucket : bucket + 2].tolist()
-        choices = min(stop - start, SUBSTITUTES_NEAR_START) if sequential else stop - start
+        choices = min(stop - start, self._substitutes_near_start) if sequential else stop - start
         return int(start + key % choices)
+
+    def numbers_of(self, stored: int) -> range:
+        for bucket in range(len(self._table.starts) - 1):
+            first, stop = self._first_from(bucket, np.array([stored, stored + 1])).tolist()
+            if first < stop:
+                return range(first, stop)
+        return range(0)
+
+    def entries_of(self, samples: Ints) -> Ints:
+        entries = samples.copy()
+        for bucket, rows in places_by_value(find_runs(self._table.starts, samples)[0]):
+            entries[rows] -= self._first_from(bucket, self.selected.stored(samples[rows]))
+        return entries
+
+    def _first_from(self, bucket: int, bounds: Ints) -> Ints:
+        """Return the number of a bucket's first sample at or after each of some stored numbers."""
+        start, stop = self._table.starts[bucket : bucket + 2].tolist()
+        stored = self.selected.as_array(self.catalog)[start:stop]
+        return start + stored.searchsorted(bounds.astype(stored.dtype))
 
     def fingerprint(self, shards: Ints | None = None) -> str:
         return self._fingerprint_with(self._table.batch_sizes)
@@ -134,7 +154,9 @@ class SplitBatches(BucketBatches):
         batch_sizes = np.full(len(values), batch_size)
         table = BucketTable.build(samples, starts, batch_sizes, drop_last)
         counts = np.sum([value.counts_in(catalog) for value in values], axis=0)
-        super().__init__(catalog, ListedSamples(counts, samples), table)
+        stored = sum(value.size / value.entries_per_sample for value in values)
+        selected = ListedSamples(counts, samples, entries_per_sample=len(samples) / stored)
+        super().__init__(catalog, selected, table)
 
     def value_of(self, sample: int) -> int:
         return self._table.bucket_of(sample)
@@ -181,7 +203,9 @@ class LengthBatches(BucketBatches):
         sizes = np.array([bucket["samples"] for bucket in self._buckets], np.int64)
         batch_sizes = np.array([bucket["batch_size"] for bucket in self._buckets], np.int64)
         table = BucketTable.build(samples, starts_of(sizes), batch_sizes, drop_last)
-        selected = ListedSamples(np.array(facts["counts"], np.int64), samples)
+        counts = np.array(facts["counts"], np.int64)
+        entries_per_sample = scan.selected.entries_per_sample
+        selected = ListedSamples(counts, samples, entries_per_sample=entries_per_sample)
         super().__init__(scan.catalog, selected, table)
 
         lengths = np.array([bucket["length"] for bucket in self._buckets])

@@ -176,6 +176,7 @@ class PackedRows(Items):
         """
         rows_per_document = self.row_starts[-1] / self.document_starts[-1]
         min_rows = self.catalog.decode_unit.uncut_block * self.items_per_stored_sample
+        min_rows = max(min_rows, self.min_block_of_entries(parted_samples=1))
         block = int(min(max(block, min_rows), self.shape.counts.max()))
         run = max(1, int(block / rows_per_document))
         return ShuffleSizes(window, max(block, self.shape.overlap), run)

@@ -20,11 +20,14 @@ class Samples(Items):
         return ItemShape(self.selected.counts, block_lengths=self._block_lengths)
 
     def with_blocks_near(self, window: int, block: float) -> ShuffleSizes:
-        """Make a block end where a unit of decoding does, unless it may end anywhere."""
+        """Make a block end with a unit of decoding or a sample's entries, if there are any."""
         step = self.catalog.decode_unit.block_step
+        if self.selected.entries_per_sample > 1:
+            step = max(step, 1)
         if not step:
             return ShuffleSizes(window, max(1, int(block)))
-        density = self._density_in_blocks(max(1, int(block)))
+        measured = max(1, block, self.min_block_of_entries(parted_samples=1))
+        density = self._density_in_blocks(int(measured))
         run = max(1, int(block / density) // step) * step
         run = min(run, int(self.catalog.rows["count"].max()))
         return ShuffleSizes(window, max(1, int(run * density)), run)
@@ -38,7 +41,8 @@ class Samples(Items):
         if selected.is_whole or selected.size <= block:
             return self.items_per_stored_sample
         firsts = np.arange(_MEASURED_BLOCKS) * (selected.size - block) // _MEASURED_BLOCKS
-        return block / float(np.median(selected.stored(firsts + block) - selected.stored(firsts)))
+        spans = selected.stored(firsts + block) - selected.stored(firsts)
+        return block / max(1.0, float(np.median(spans)))  # a span may lie within a sample's entries
 
     def _block_lengths(self, shards: Ints, run: int) -> Ints:
         """Cut some shards after every `run` stored samples, and count the selected ones."""
@@ -59,6 +63,8 @@ class Samples(Items):
     def describe_change(self, is_saved: Callable[[str], bool]) -> str:
         if self.selected.is_whole:
             return "has other shard counts"
+        if self.selected.entries_per_sample > 1:
+            return "has another selection of samples, or other counts for expand"
         return "has another selection of samples"
 
     def counts_in_catalog(self) -> Ints:
