@@ -152,6 +152,20 @@ class Job:
         for name, key in [entry for batch in mix.holdout() for entry in self.keys_in(batch)]:
             del self.records[name][key]  # so none may come twice, nor in training
 
+    def expand(self):
+        """Give the samples of the smaller subsets as many entries as they are long. Each is a record of its own."""
+        for name, subset in self.subsets.items():
+            if len(self.records[name]) < 100:
+                subset["expand"] = "n" if "values" in subset else subset["fields"]["n"]
+                records = self.records[name].values()
+                self.records[name] = {(each.key, entry): each for each in records for entry in range(each.length)}
+
+    def id_of(self, sample):
+        """Return what the model has a sample under: its key, with its entry if its subset expands."""
+        if "expand" in self.subsets[sample["__subset__"]]:
+            return sample["__key__"], sample["__entry__"]
+        return sample["__key__"]
+
     def loaders(self, world, state=None, adapt=False):
         found = []
         for rank in range(world):
@@ -175,10 +189,10 @@ class Job:
         real = [
             sample for row in rows for sample in row if not (sample.get("__pad__") or sample.get("__substituted__"))
         ]
-        return [(sample["__subset__"], sample["__key__"]) for sample in real]
+        return [(sample["__subset__"], self.id_of(sample)) for sample in real]
 
     def checked_record(self, sample):
-        record = self.records[sample["__subset__"]][sample["__key__"]]
+        record = self.records[sample["__subset__"]][self.id_of(sample)]
         assert (sample["txt"], int(sample["n"])) == (record.text, record.length)
         if "join" in self.subsets[sample["__subset__"]]:
             assert sample["partner"] == (record.key if record.has_partner else None)
@@ -212,6 +226,8 @@ def test_any_combination_delivers_what_the_model_allows(seed, tmp_path, server, 
     job, world, other_world = Job(rng, tmp_path, server.url), *rng.sample([1, 2], 2)
     if seed % 3 == 1:
         job.hold_out(random.Random(seed))
+    if seed % 5 < 2:
+        job.expand()
     try:
         loaders = job.loaders(world)
     except shardmix.ConfigError as error:
