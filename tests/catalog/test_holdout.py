@@ -147,6 +147,14 @@ def test_it_is_taken_before_rows_and_buckets(tmp_path, settings):
     assert tuple(found) == sides(subsets, holdout=0.2)
 
 
+def test_all_entries_of_an_expanded_sample_have_its_side(tmp_path):
+    subset = rows(tmp_path, "a", [40, 30], row=lambda key, number: {"id": key, "count": 1 + number % 3})
+    mix = Mixer({"s": subset | {"expand": "count"}}, 8, stop="once", holdout=0.2)
+    for side, keys in zip((mix, mix.holdout()), sides({"s": subset}, holdout=0.2)):
+        found = [(sample["__key__"], sample["__entry__"]) for sample in side.samples() if not sample["__pad__"]]
+        assert sorted(found) == [(key, entry) for key in sorted(keys) for entry in range(1 + int(key[2:]) % 3)]
+
+
 def test_equal_values_stay_on_one_side_across_subsets_and_joins(tmp_path, monkeypatch):
     monkeypatch.setattr(prepared, "LARGE", 1)
 

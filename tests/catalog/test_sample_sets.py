@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from shardmix.catalog.selecting.sample_set import AllSamples, ListedSamples, Runs
+from shardmix.catalog.selecting.sample_set import AllSamples, ListedSamples, Runs, SampleSetTable
 from shardmix.util.arrays import starts_of
 
 COUNTS = [40, 0, 1, 150, 64]  # 255 samples are the most that 8 bits can count
@@ -48,6 +48,18 @@ def test_runs_of_a_set_are_its_samples_in_them(listed_share, removed_share):
     fewer = catalog_of([COUNTS[shard] for shard in shards])
     earlier = narrowed(fewer, None if listed is None else listed[stays], removed[stays], kept[stays])
     assert samples.in_shards(catalog, shards).digest == earlier.digest != samples.digest
+
+
+def test_a_table_of_sets_answers_as_each_set_does():
+    catalog = catalog_of([30_000, 5])
+    whole = AllSamples(catalog.rows["count"])
+    listed = ListedSamples.of(np.arange(1, 30_005, 3, dtype=np.uint16), catalog)
+    few, many = (Runs.where(np.arange(30_005) % period == 0) for period in (1000, 2))
+    sets = [whole.without(few, catalog), whole, listed.within(few, catalog), listed, whole.within(many, catalog)]
+    numbers = np.arange(len(sets)).repeat([samples.size for samples in sets])
+    samples = np.concatenate([np.arange(samples.size) for samples in sets])
+    expected = np.concatenate([samples.as_array(catalog) for samples in sets])
+    assert SampleSetTable(sets).stored(numbers[::-1], samples[::-1]).tolist() == expected[::-1].tolist()
 
 
 def test_the_digests_that_states_hold_stay():

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.lengths import Lengths
+from shardmix.catalog.selecting.sample_set import SampleSetTable
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import OffsetFormat
 from shardmix.mixture.items.expanding import Expander
@@ -126,7 +127,7 @@ class ShardTable:
         self._number_catalogs(source_catalogs)
         self._describe_sources(source_catalogs)
         self._has_joint_values = any(len(subset.shown) > 1 for subset in self.subsets)
-        self._is_selection = np.array([not subset.selected.is_whole for subset in self.subsets])
+        self._selected = SampleSetTable([subset.selected for subset in self.subsets])
         self._reports_entries = any(subset.expand for subset in self.settings.subsets.values())
 
     def _list_sources(self) -> list[Catalog]:
@@ -251,14 +252,8 @@ class ShardTable:
 
     def locate(self, batches: Batches) -> tuple[Ints, Ints]:
         """Return each planned sample's shard, and its index there."""
-        sample = batches.sample
-        if self._is_selection.any():
-            sample = sample.copy()
-            selected = np.flatnonzero(self._is_selection[batches.subset])
-            for subset, positions in places_by_value(batches.subset[selected]):
-                rows = selected[positions]
-                sample[rows] = self.subsets[subset].selected.stored(sample[rows])
-        return self.locate_stored(batches.subset, sample)
+        stored = self._selected.stored(batches.subset, batches.sample)
+        return self.locate_stored(batches.subset, stored)
 
     def locate_stored(self, source: Ints, sample: Ints) -> tuple[Ints, Ints]:
         """Do the same for samples that are given by their numbers in their sources' catalogs."""

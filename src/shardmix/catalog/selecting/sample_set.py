@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.util.arrays import Bools, Ints, find_runs, starts_of
+from shardmix.util.arrays import Bools, Ints, find_runs, places_by_value, starts_of
 
+_MOST_COPIED_RUNS = 2**12  # of one set
 _AT_ONCE = 2**20  # samples are hashed or listed, which bounds the temporary arrays
 
 
@@ -271,3 +272,41 @@ class SampleRuns(SampleSet):
     def hashed_parts(self) -> Iterable[NDArray[Any]]:
         separator = np.array([-1])
         return [*self.base.hashed_parts(), separator, self.runs.firsts, self.runs.starts]
+
+
+class SampleSetTable:
+    """Does `SampleSet.stored` for the samples of many sets at once.
+
+    The runs of all sets are searched together, so that hundreds of subsets with a hold-out cost
+    about as much as one. A set with very many runs keeps its own, which workers share.
+    """
+
+    def __init__(self, sets: Sequence[SampleSet]) -> None:
+        self._bases: list[SampleSet] = []  # what is left to do for each set after the runs
+        all_runs = []
+        for samples in sets:
+            if isinstance(samples, SampleRuns) and len(samples.runs.firsts) <= _MOST_COPIED_RUNS:
+                self._bases.append(samples.base)
+                all_runs.append(samples.runs)
+            else:
+                self._bases.append(samples)
+                all_runs.append(Runs(np.zeros(1, np.int64), np.array([0, samples.size])))
+        self._has_runs = any(base is not samples for base, samples in zip(self._bases, sets))
+        self._has_partial_base = np.array([not base.is_whole for base in self._bases])
+        self._set_starts = starts_of([runs.size for runs in all_runs])
+        self._run_starts = starts_of(np.concatenate([np.diff(runs.starts) for runs in all_runs]))
+        self._run_firsts = np.concatenate([runs.firsts for runs in all_runs])
+
+    def stored(self, set_numbers: Ints, samples: Ints) -> Ints:
+        """Return the stored numbers of some samples, given the set that each is numbered in."""
+        if self._has_runs:
+            run, place = find_runs(self._run_starts, self._set_starts[set_numbers] + samples)
+            samples = self._run_firsts[run] + place
+        if not self._has_partial_base.any():
+            return samples
+        samples = samples.copy()
+        partial = np.flatnonzero(self._has_partial_base[set_numbers])
+        for number, positions in places_by_value(set_numbers[partial]):
+            rows = partial[positions]
+            samples[rows] = self._bases[number].stored(samples[rows])
+        return samples
