@@ -1,5 +1,6 @@
 """Holds ``shardmix plan``'s estimates against the server's count of a rank's epoch, and its peak of memory."""
 
+import time
 from typing import Any, NamedTuple
 
 from benchmarks import markdown, nginx
@@ -22,6 +23,7 @@ class Case(NamedTuple):
     batching: str = "mixed"
     on_s3: bool = False
     steps: int | None = None  # of the epoch, if a whole pass would take too long
+    pause: float = 2  # seconds, twice in the epoch. The buffer then fills, as it does beside a model
 
     def mixer(self, server: Server) -> Mixer:
         root, settings = server.url, dict(self.settings)
@@ -109,7 +111,9 @@ def _plan(case: Case, server: Server) -> dict[str, Any]:
 def _epoch(case: Case, server: Server) -> Run:
     loader = Loader(case.mixer(server))
     building = server.traffic()
+    pauses = [len(loader) * quarter // 4 for quarter in (1, 2)]
     with memory_growth() as growth:
-        for _ in loader:
-            pass
+        for step, _ in enumerate(loader):
+            if step in pauses:
+                time.sleep(case.pause)
         return Run(building, loader.stats(), growth())
