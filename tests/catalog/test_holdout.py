@@ -195,9 +195,13 @@ def field_count_and_id(sample):
 def test_the_held_out_mix_cannot_change_the_values_of_a_function(tmp_path):
     subsets = {"s": rows(tmp_path, "a", [60], values={"group": field_count_and_id})}
     holdout = {"fraction": 0.3, "by": "group"}
-    assert sum(map(len, sides(subsets, holdout=holdout))) == 60
+    trained, held = sides(subsets, holdout=holdout)
+    assert len(trained) + len(held) == 60
+    mix = Mixer(subsets, holdout=holdout)
+    assert {sample["__key__"] for sample in mix.holdout(fields=["id"]).samples()} == set(held)
+    rows(tmp_path, "a", [70])
     with pytest.raises(ConfigError, match="other samples would be held out than in the training mix"):
-        Mixer(subsets, holdout=holdout).holdout(fields=["id"])
+        mix.holdout()
 
 
 def test_the_index_has_the_value(tmp_path, server):

@@ -33,6 +33,7 @@ EDITED = {
     "a library's decorator": "import torch\n@torch.no_grad()\ndef f(x): return {}",
     "an object": "class C:\n def __call__(self, x): return self.n\nf = C()\nf.n = {}",
     "a property": "class B:\n n = property(lambda self: {})\nclass C(B):\n def f(self, x): return self.n\nf = C().f",
+    "a cached call": "import functools\nclass C:\n __call__ = functools.cache(lambda self, x: {})\nf = C()",
     "a static method": "class C:\n @staticmethod\n def g(): return {}\ndef f(x): return C.g()",
     "an argument": "import argparse\nargs = argparse.Namespace(least={})\ndef f(x): return args.least",
     "a module's function": "import types\nm = types.ModuleType('helpers')\nm.g = lambda: {}\ndef f(x): return m.g()",
@@ -63,6 +64,15 @@ def test_a_file_that_is_imported_inside_the_function_counts(statement, tmp_path,
     assert len(found) == 2 and "late" not in sys.modules
 
 
+def test_the_file_of_a_module_that_is_passed_around_counts(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    found = set()
+    for least in (1, 2, 1):
+        (tmp_path / "rules.py").write_text(f"LEAST = {least}")
+        found.add(fingerprint("import types\nm = types.ModuleType('rules')\ndef f(x): return getattr(m, x)"))
+    assert len(found) == 2
+
+
 def test_it_is_the_same_in_every_process():
     source = """
 import dataclasses, enum, logging
@@ -74,6 +84,7 @@ class Kind(enum.Enum):
 class Rule:
     kind: Kind = Kind.A
 RULE = Rule()
+RULE._original_object_hash = hash("salted")
 def f(x): return log.info(x) or x in WORDS or x in {"h", "i", "j"} or RULE
 """
     script = f"{source}\nfrom shardmix.util.code_fingerprints import code_fingerprint\nprint(code_fingerprint(f))"

@@ -100,8 +100,8 @@ def refuse_other_sides(
         if _result_of(earlier) != _result_of(_Side(catalog, division)):
             raise ConfigError(
                 f"{catalog.description}: other samples would be held out than in the training mix. "
-                "Either its shards have changed since, or holdout.by names a function whose values "
-                "have. Pass no setting to holdout() that changes what that function gets"
+                "Either its shards have changed since, or holdout.by names a function whose "
+                "results vary"
             )
 
 

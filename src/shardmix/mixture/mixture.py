@@ -93,9 +93,10 @@ class Mixture:
         settings: Settings,
         examine: Callable[["Mixture"], None] | None = None,
         samples: SourceOfSamples | None = None,
+        parent: SubsetOpener | None = None,
     ) -> "Mixture":
         """Find, count and select the data of some settings. `SubsetOpener` explains the rest."""
-        mixture = cls(SubsetOpener(settings, examine, samples), Overrides())
+        mixture = cls(SubsetOpener(settings, examine, samples, parent), Overrides())
         mixture.opener.configured = mixture.shown_names
         return mixture
 

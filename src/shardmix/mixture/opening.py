@@ -22,7 +22,7 @@ from shardmix.catalog.selecting.lengths import Lengths, LengthSource
 from shardmix.catalog.selecting.selection import SampleList, select
 from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
 from shardmix.catalog.selecting.values import gathering
-from shardmix.catalog.value_functions import SourceOfSamples, value_functions
+from shardmix.catalog.value_functions import SourceOfSamples, ValueFunction, value_functions
 from shardmix.config import files
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
@@ -63,11 +63,14 @@ class SubsetOpener:
     Args:
         samples: Makes the samples for the functions in `values`, which takes the decoders of a
             higher layer. A mix that has no such functions can do without it.
+        parent: That of another mix of the same subsets. Its functions are used, with the samples
+            that they get there, so that no value differs or is gathered again.
 
     Attributes:
         examine: Is called with each new mixture, to look at the first samples of subsets that are
             not yet in `inferred_kinds`. That takes the decoders of a higher layer. A mixture that
             is only planned can do without it.
+        functions: Those of each subset's `values`.
         inferred_kinds: The kinds of each subset's fields.
         id: Tells this mix's warnings from those of others, also in its workers.
         traffic: The remote reads that opening took.
@@ -79,6 +82,7 @@ class SubsetOpener:
         settings: Settings,
         examine: Callable[[Any], None] | None = None,
         samples: SourceOfSamples | None = None,
+        parent: "SubsetOpener | None" = None,
     ) -> None:
         self.settings = settings
         self.examine = examine
@@ -87,7 +91,8 @@ class SubsetOpener:
         self.traffic: Counter[str] = Counter()
         self.configured: list[str] = []
         self.tokenizer = tokenizer_of(settings)
-        self._functions = value_functions(settings, samples)
+        self.functions: dict[str, dict[str, ValueFunction]]
+        self.functions = parent.functions if parent else value_functions(settings, samples)
         self._without_leaks: set[str] = set()  # the configured subsets that have been checked
         self._catalogs: dict[str, Catalog] = {}
         self._selections: dict[str, LRUCache[SampleList | None, OpenedSubset]] = {}
@@ -129,8 +134,8 @@ class SubsetOpener:
         def catalog_of(name: str, storage: Storage) -> Catalog:
             if name not in self._catalogs:
                 catalog = open_subset(name, self.settings, storage, manifests)
-                if name in self._functions:
-                    catalog = replace(catalog, functions=self._functions[name])
+                if name in self.functions:
+                    catalog = replace(catalog, functions=self.functions[name])
                 self._catalogs[name] = catalog
             return self._catalogs[name]
 
@@ -159,7 +164,7 @@ class SubsetOpener:
                 # Functions run between the two rounds of threads, since a fork must not catch one
                 # at work. One pool of processes then serves the shards of all subsets.
                 new = [name for name in names if name not in self._catalogs]
-                with_functions = [name for name in new if name in self._functions]
+                with_functions = [name for name in new if name in self.functions]
                 jobs = in_order_if_waiting(
                     values_to_gather, with_functions, SUBSETS_AT_ONCE, title, remote
                 )

@@ -214,7 +214,7 @@ class Mixer(IterableDataset[Any]):
             rank, world_size = self.core.ranks.given
         settings = held_out_settings(self.core.mixture.settings, overrides)
         mixer = type(self).__new__(type(self))
-        mixer.core = _open(settings, Ranks(rank, world_size))
+        mixer.core = _open(settings, Ranks(rank, world_size), parent=self.core.mixture)
         refuse_other_sides(self.core.mixture.divisions, mixer.core.mixture.divisions)
         return mixer
 
@@ -328,10 +328,12 @@ class Mixer(IterableDataset[Any]):
         )
 
 
-def _open(settings: Settings, ranks: Ranks) -> MixerCore:
+def _open(settings: Settings, ranks: Ranks, parent: Mixture | None = None) -> MixerCore:
     """Find and check the data that some settings name, and show any advice on it."""
     require_extras(settings)
-    mixture = Mixture.open(settings, examine_fields, FunctionSamples)
+    mixture = Mixture.open(
+        settings, examine_fields, FunctionSamples, parent.opener if parent else None
+    )
     core = MixerCore(mixture, ranks)
     refuse_merged_samples(mixture)
     rank, world = ranks.get()

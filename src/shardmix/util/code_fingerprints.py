@@ -87,8 +87,14 @@ class _Hasher:
         if isinstance(value, type):
             return self._of_class(value)
         if isinstance(value, ModuleType):
-            return value.__name__
+            return self._of_module(value)
         return self._of_object(value)
+
+    def _of_module(self, module: ModuleType) -> object:
+        """Describe a module that is passed around, so that any part of it may be used."""
+        name = module.__name__
+        files = _files_of_import(name, ()) if name != "__main__" and self._is_followed(name) else []
+        return name, [_hash(file.read_bytes()) for file in files]
 
     def _of_function(self, function: FunctionType) -> object:
         code = function.__code__
@@ -166,7 +172,7 @@ class _Hasher:
         members = {
             name: member
             for name, member in vars(kind).items()
-            if isinstance(member, FunctionType) or not name.startswith("__")
+            if callable(member) or not name.startswith("__")
         }
         return kind.__qualname__, self._each([kind.__bases__, members])
 
@@ -224,7 +230,18 @@ def _pickled_content(value: Any) -> list[Any]:
     reduced = reduce(value) if reduce else value.__reduce_ex__(_PICKLE_PROTOCOL)
     if isinstance(reduced, str):  # the name of a global
         return [reduced]
-    return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+    parts = [list(part) if isinstance(part, Iterator) else part for part in reduced]
+    if len(parts) > 2 and type(parts[2]) is dict:
+        parts[2] = {name: item for name, item in parts[2].items() if not _is_hash(name, item)}
+    return parts
+
+
+def _is_hash(attribute: Any, value: Any) -> bool:
+    """Tell whether an attribute keeps a result of `hash`, which differs between processes.
+
+    Every model of transformers has one in its `generation_config`.
+    """
+    return type(value) is int and str(attribute).startswith("_") and str(attribute).endswith("hash")
 
 
 def _code_blocks(code: CodeType) -> Iterator[CodeType]:
