@@ -5,6 +5,8 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from shardmix.errors import ConfigError
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.replaying import history_after
@@ -13,6 +15,7 @@ from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.passes import Pass
 from shardmix.plan.plan import Layout, Plan
+from shardmix.plan.tally import Tally, items_used
 from shardmix.plan.weights import Weight
 from shardmix.util.arrays import Ints, ceil_div
 
@@ -135,9 +138,10 @@ def taken_over(
     earlier_batches = position.batches_before + position.next
     batches = ceil_div(earlier_batches * layout.group_size, earlier_layout.group_size)
     moved = replace(position, batches_before=batches - position.next)
+    given = earlier.given_at(position)
     passes_span_epochs = mixture.spec.stop.continuous and (position.next or position.change)
     if position.next == position.start and not passes_span_epochs:  # no pass has begun
-        return StreamState(mixture, layout, epochs.restart_passes(moved, world))
+        return StreamState(mixture, layout, epochs.restart_passes(moved, world, given))
 
     if layout.lanes == earlier_layout.lanes:
         layout = _with_earlier_blocks(layout, earlier_layout)
@@ -155,8 +159,23 @@ def taken_over(
     history = None
     if not old_shards:  # a replay would have only the present shards
         history = history_after(earlier.spec, earlier_layout, position, mixture.spec, passes)
+    moved = replace(moved, given=_without_carried_passes(given, earlier, position, passes))
     carried = epochs.carry_on(moved, passes, history, batch_stretch(earlier, epochs), world)
     return StreamState(mixture, layout, carried)
+
+
+def _without_carried_passes(
+    given: Tally, earlier: Epochs, position: Position, passes: Mapping[str, Pass]
+) -> Tally:
+    """Take this stream's passes out of the tally at a position, for the subsets that go on.
+
+    The new plan counts them again by its own sizes. So a subset that has grown has reached the end
+    of its second pass when that ends, wherever in it the shards were added.
+    """
+    spec = earlier.spec
+    draws = earlier.epoch_draws(position).count(ceil_div(position.next, spec.rules.repeats))
+    goes_on = np.array([name in passes for name in spec.names])
+    return given.plus(spec, used=-items_used(spec, position.change, draws) * goes_on)
 
 
 def _with_earlier_blocks(layout: Layout, earlier: Layout) -> Layout:

@@ -4,6 +4,7 @@ Only that plan can tell which samples the unfinished passes have left.
 """
 
 import itertools
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -213,9 +214,9 @@ def earlier_plan(
     rules = rules_of(settings, mixture.overrides)
     present = {subset.name: subset for subset in mixture.subsets}
     subsets = [
-        _earlier_spec(present[name], data[name])
+        _earlier_spec(present[name], data[name], row)
         if name in data
-        else _removed_spec(name, row, saved, rules)
+        else _removed_spec(name, row, saved, mixture)
         for name, row in rows.items()
     ]
     if saved.keys.version == 1:
@@ -228,7 +229,10 @@ def earlier_plan(
     return Epochs(PlanSpec(rules, subsets, first, stages), saved.keys.group), layout
 
 
-def _earlier_spec(subset: MixedSubset, earlier: EarlierData) -> SubsetSpec:
+def _earlier_spec(subset: MixedSubset, earlier: EarlierData, row: Row) -> SubsetSpec:
+    samples_in_pass = subset.samples_in_pass
+    if samples_in_pass and earlier.has_grown:  # states before version 3 do not have this number
+        samples_in_pass = row.samples_in_pass or samples_in_pass * row.samples / subset.size
     return SubsetSpec(
         subset.name,
         subset.counts[earlier.shards],
@@ -237,17 +241,30 @@ def _earlier_spec(subset: MixedSubset, earlier: EarlierData) -> SubsetSpec:
         subset.sample_bytes,
         samples_per_item=subset.samples_per_item,
         places_per_step=subset.places_per_step,
+        samples_in_pass=samples_in_pass,
+        row_length=subset.row_length,
     )
 
 
-def _removed_spec(name: str, row: Row, saved: SavedRun, rules: Rules) -> SubsetSpec:
-    """Return a stand-in for a subset that has left the mix, which only keeps the draws the same."""
+def _removed_spec(name: str, row: Row, saved: SavedRun, mixture: Mixture) -> SubsetSpec:
+    """Return a stand-in for a subset that has left the mix. It keeps the draws and the tally."""
+    settings = mixture.settings
     is_shortened = re.search("~[0-9a-f]{6}$", name)
-    if saved.keys.version == 1 and (rules.per_subset or is_shortened):
+    if saved.keys.version == 1 and (settings.per_subset or is_shortened):
         raise StateError(
             f"the state has version 1, which says too little of {printable(name)!r}. {_SAVE_AGAIN}"
         )
-    return SubsetSpec(name, np.array([row.samples]), row.batch_size)
+    # Before version 3, a state does not say how many samples its rows or its batches hold.
+    row_length = mixture.subsets[0].row_length
+    may_have_buckets = settings.batching == "by_length" or row.batch_size == 1
+    is_unknown = saved.keys.version < 3 and (row_length or may_have_buckets)
+    return SubsetSpec(
+        name,
+        np.array([row.samples]),
+        row.batch_size,
+        samples_in_pass=math.nan if is_unknown else row.samples_in_pass,
+        row_length=row_length,
+    )
 
 
 def _saved_shares(saved: SavedRun, rows: Mapping[str, Row]) -> tuple[Floats, _Stages]:

@@ -21,10 +21,11 @@ UNKNOWN = "-"
 _SHARE = r"[0-9.][0-9.e-]{0,15}"
 _SHARES = rf"{_SHARE}(,({_SHARE})?)*"
 _SIZE = r"[1-9]\d{0,9}"
+_MARKED = rf"( b{_SIZE})?( s[1-9]\d{{0,14}})?"  # optional words, each marked by its first letter
 _ROW_OF_VERSION = {
     1: rf"^\d{{1,10}}( [0-9a-f-]+){{4}} {_SIZE} {_SIZE}$",
     2: rf"^\d{{1,10}}( [0-9a-f-]+){{3}} {_SHARES} {_SIZE} {_SIZE}( \d+)?( b{_SIZE})?$",
-    3: rf"^\d{{1,10}}( [0-9a-f-]+){{3}} {_SHARES} {_SIZE} {_SIZE}(/{_SIZE})?( \d+)?( b{_SIZE})?$",
+    3: rf"^\d{{1,10}}( [0-9a-f-]+){{3}} {_SHARES} {_SIZE} {_SIZE}(/{_SIZE})?( \d+)?{_MARKED}$",
 }
 # These settings are saved just as they are.
 _PLAIN_SETTINGS = (
@@ -53,6 +54,7 @@ class Row(NamedTuple):
         sizes: The sizes of its shuffle.
         number: Its place among the subsets, if its name is shortened and so cannot be sorted.
         batch_size: Its batch size, if that is not the mix's.
+        samples_in_pass: As in its `SubsetSpec`. It is for counting a subset that `adapt` removes.
     """
 
     samples: int
@@ -63,6 +65,7 @@ class Row(NamedTuple):
     sizes: ShuffleSizes
     number: int | None = None
     batch_size: int | None = None
+    samples_in_pass: int | None = None
 
     def text(self) -> str:
         """Return the row as it is saved."""
@@ -73,6 +76,8 @@ class Row(NamedTuple):
             words.append(str(self.number))
         if self.batch_size:
             words.append(f"b{self.batch_size}")
+        if self.samples_in_pass:
+            words.append(f"s{self.samples_in_pass}")
         return " ".join(words)
 
     @classmethod
@@ -81,9 +86,7 @@ class Row(NamedTuple):
         if not re.match(_ROW_OF_VERSION[version], text):
             raise ValueError(f"{printable(text)!r} does not describe a subset")
         samples, arrangement, content, names, shares, window, block, *optional = text.split()
-        batch_size = None
-        if optional and optional[-1].startswith("b"):
-            batch_size = int(optional.pop().removeprefix("b"))
+        marked = {word[0]: word[1:] for word in optional if word[0].isalpha()}
         return cls(
             samples=int(samples),
             arrangement=arrangement,
@@ -91,8 +94,9 @@ class Row(NamedTuple):
             names=names,
             shares=shares if version == 1 else _parse_shares(shares),
             sizes=ShuffleSizes(int(window), *map(int, block.split("/"))),
-            number=int(optional[0]) if optional else None,
-            batch_size=batch_size,
+            number=int(optional[0]) if len(optional) > len(marked) else None,
+            batch_size=int(marked["b"]) if "b" in marked else None,
+            samples_in_pass=int(marked["s"]) if "s" in marked else None,
         )
 
 
@@ -158,6 +162,7 @@ def rows_of(mixture: Mixture, layout: Layout) -> dict[str, Row]:
             sizes=layout.sizes[subset.name],
             number=None if short(subset.name) == subset.name else number,
             batch_size=per_draw if has_other_batch_size else None,
+            samples_in_pass=subset.items.shape.samples_in_pass,
         )
     return rows
 

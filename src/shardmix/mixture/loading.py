@@ -21,11 +21,13 @@ from shardmix.mixture.mixture import Mixture, configured_name
 from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.rescheduling import rescheduled
 from shardmix.mixture.saved_changes import restore_change
+from shardmix.mixture.saved_tally import restore_tally
 from shardmix.mixture.saving import SavedOverrides, SavedRun, corrupt_state
 from shardmix.mixture.stream_state import StreamState, fitting_lanes
 from shardmix.plan.epochs import Position
 from shardmix.plan.plan import Layout
 from shardmix.plan.spec import PlanSpec
+from shardmix.plan.tally import Tally
 from shardmix.util.text import printable
 
 _ADAPT = "To go on with this mix and keep each subset's pass, pass adapt=True"
@@ -93,8 +95,10 @@ def _with_new_passes(
 ) -> StreamState:
     """Return the state in which every subset of a mixture starts a new pass at a position."""
     epochs = mixture.epochs(comparison.layout.group_size)
+    position = replace(position, given=Tally.unknown(comparison.rows))
     if position.next == position.start:
-        return StreamState(mixture, comparison.layout, epochs.restart_passes(position, world))
+        start = epochs.restart_passes(position, world, position.given)
+        return StreamState(mixture, comparison.layout, start)
     if mixture.spec.stop.each_once:
         cure = "An epoch under stop: once cannot start new passes. Try adapt=True instead"
         raise _another_mix(comparison.differences, cure)
@@ -147,7 +151,7 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
 def _saved_position(
     saved: SavedRun, mixture: Mixture, spec: PlanSpec, known: Collection[str]
 ) -> Position:
-    """Return the saved position with its latest change.
+    """Return the saved position with its latest change and its tally.
 
     Args:
         saved: The state.
@@ -160,11 +164,12 @@ def _saved_position(
         change = restore_change(
             saved.era, spec.subsets, known, mixture, position, saved.order_version
         )
+        position = replace(position, change=change)
+        return replace(position, given=restore_tally(saved.era.given, spec, position))
     except (ConfigError, ValueError) as error:
         raise corrupt_state(error) from None
     except RecursionError:
-        raise corrupt_state("its list of changes is nested too deeply") from None
-    return replace(position, change=change)
+        raise corrupt_state("a packed value of its era is nested too deeply") from None
 
 
 def _resumed(mixture: Mixture, saved: SavedRun, comparison: _Comparison) -> StreamState:

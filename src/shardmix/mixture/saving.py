@@ -28,6 +28,7 @@ from shardmix.mixture.saved_changes import (
     SavedChange,
     save_change,
 )
+from shardmix.mixture.saved_tally import save_tally
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.epochs import Position
 from shardmix.plan.shuffle import ORDER_VERSION
@@ -41,7 +42,7 @@ _ERA_KEYS_OF_VERSION_1 = ("edits", "next_edits", "delivered")  # which it has at
 class _Description(NamedTuple):
     """The parts of a state that stay the same from step to step."""
 
-    made_from: object  # the layout, the change and the waiting overrides
+    made_from: object  # the layout, the change, the tally and the waiting overrides
     rows: dict[str, str]
     era: str  # as members of a JSON object, each after a comma
 
@@ -79,6 +80,7 @@ class _Era(SavedChange):
     subsets: dict[str, str] = {}  # the rows that have no key of their own, by their whole names
     edits: SavedOverrides = SavedOverrides()
     next_edits: SavedOverrides | None = None
+    given: str | None = None  # see saved_tally.py
     delivered: Whole = 0  # of an iteration of `get_data_loader`
 
 
@@ -138,7 +140,7 @@ def save(
 def _description(state: StreamState, latest: Mixture) -> _Description:
     """Return the description of a state, from the cache if that is up to date."""
     mixture = state.mixture
-    made_from = state.layout, state.position.change, latest.overrides
+    made_from = state.layout, state.position.change, state.position.given, latest.overrides
     if mixture not in _descriptions or _descriptions[mixture].made_from != made_from:
         keyed_rows, named_rows = _saved_rows(state)
         era = _saved_era(state, latest, named_rows)
@@ -174,6 +176,8 @@ def _saved_era(state: StreamState, latest: Mixture, named_rows: dict[str, str]) 
         era["next_edits"] = waiting
     if change := state.position.change:
         era |= save_change(change)
+    if given := save_tally(spec, state.position):
+        era["given"] = given
     return era
 
 
@@ -276,7 +280,7 @@ class SavedRun:
         return {name: rows[name] for name in order}
 
     def position(self) -> Position:
-        """Return the saved position, without its latest change."""
+        """Return the saved position, without its latest change and its tally."""
         keys = self.keys
         return Position(
             keys.epoch, keys.start, keys.end, keys.next, keys.clock, self.era.generation

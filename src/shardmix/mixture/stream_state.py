@@ -8,6 +8,7 @@ from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.overrides import Overrides
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.plan import Layout, Plan
+from shardmix.plan.tally import Tally
 from shardmix.util.arrays import ceil_div
 
 
@@ -31,6 +32,23 @@ class StreamState:
     def step(self) -> int:
         """The steps since the start of the run, as a schedule counts them."""
         return (self.position.batches_before + self.position.next) // self.layout.group_size
+
+    def given(self) -> Tally:
+        """Return what each subset has given in the whole run, on all ranks."""
+        return self.epochs.given_at(self.position)
+
+    def progress(self) -> dict[str, dict[str, float | None]]:
+        """Return `given` in the form that `Loader.progress` explains."""
+        spec = self.mixture.spec
+        has_tokens = spec.row_lengths.any()
+        progress = {}
+        for name, (samples, tokens, passes) in self.given().listed(spec).items():
+            progress[name] = {
+                "samples": None if samples is None else round(samples),
+                "tokens": round(tokens) if has_tokens and tokens is not None else None,
+                "passes": passes,
+            }
+        return progress
 
     def steps_left(self, world: int) -> int:
         """Return the number of steps until the end of the epoch."""
@@ -73,6 +91,7 @@ class StreamState:
             at.batches_before,
             at.generation,
             at.change,
+            at.given,
         )
         return StreamState(self.mixture, self.layout, moved)
 
@@ -90,7 +109,8 @@ class StreamState:
             position = self.epochs.next_epoch(position, world)
         if latest.overrides == self.mixture.overrides:
             return StreamState(self.mixture, layout, self.epochs.with_end(position, world))
-        position = latest.epochs(layout.group_size).restart_passes(position, world)
+        given = self.epochs.given_at(position)
+        position = latest.epochs(layout.group_size).restart_passes(position, world, given)
         return StreamState(latest, latest.layout_like(layout), position)
 
     def skipped(self, steps: int, latest: Mixture, world: int) -> "StreamState":
@@ -195,7 +215,8 @@ class NewRun:
         since = self.epoch if self.has_new_overrides else self.applied_since
         restart = None
         if 0 < since <= self.epoch:
-            restart = epochs.restart_passes(epochs.seek_epoch(since, world), world)
+            start = epochs.seek_epoch(since, world)
+            restart = epochs.restart_passes(start, world, epochs.given_at(start))
         position = epochs.seek_epoch(self.epoch, world, restart)
         state = StreamState(mixture, layout, position)
         state.check_world(world, ConfigError)

@@ -88,6 +88,8 @@ def _mixed_subset(
         always_scanned=catalog.is_always_scanned,
         block_lengths=shape.block_lengths,
         places_per_step=shape.places_per_step,
+        samples_in_pass=shape.samples_in_pass,
+        row_length=shape.row_length,
         catalog=catalog,
         items=items,
         sample_settings=settings.for_samples_of(catalog.name),

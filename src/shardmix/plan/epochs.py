@@ -6,7 +6,7 @@ epochs are consecutive ranges of one stream. Under the others each epoch is a st
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 import numpy as np
@@ -29,6 +29,7 @@ from shardmix.plan.randomness import key_of
 from shardmix.plan.scales import Scale
 from shardmix.plan.spec import PlanSpec
 from shardmix.plan.stop import End
+from shardmix.plan.tally import Tally, items_delivered, items_used, items_used_before
 from shardmix.util.arrays import Floats, Ints, ceil_div, ranges
 
 # The picks in the table of a period that ends, and so may be one of many, or that follows a change.
@@ -46,6 +47,8 @@ class Position:
     batches_before: int = 0  # those of earlier streams, which a schedule counts too
     generation: int = 0  # tells this stream from those before new weights, scales or samples
     change: Change | None = None  # the latest change that kept the passes
+    # What the run had given at that change, or else at the start of the stream.
+    given: Tally = field(default_factory=Tally, compare=False)
 
     @property
     def can_rewind(self) -> bool:
@@ -53,7 +56,7 @@ class Position:
         return self.start >= (self.change.batch if self.change else 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class EpochDraws:
     """The draws of one stream, and the end that its stop rule gives."""
 
@@ -61,6 +64,17 @@ class EpochDraws:
     scales: tuple[Scale, ...]
     shares: Floats  # at the stream's start
     end: End
+    padding_from: Ints | None = None  # under `once`: the first draw of each subset that is padding
+
+    def count(self, batch: int) -> Ints:
+        """Return how often each subset is drawn before a batch, without padding."""
+        subsets = np.arange(len(self.shares))
+        is_cut = self.end.extra or self.padding_from is not None
+        if is_cut and batch > self.end.batches:
+            counts = self.draws.count(subsets, self.end.batches, self.end.extra)
+        else:
+            counts = self.draws.count(subsets, batch)
+        return counts if self.padding_from is None else np.minimum(counts, self.padding_from)
 
     def take(self, batches: Ints) -> Picks:
         """Return the draws of some batches, with the batch at the end cut short."""
@@ -91,12 +105,20 @@ class Epochs:
         self._is_truncated = spec.rules.truncate_repeats and spec.rules.repeats > 1
         self._tables: LRUCache[object, DrawTable] = LRUCache(len(spec.schedule) + 1)
         self._epoch_draws: LRUCache[object, EpochDraws] = LRUCache(2)
+        # Seeking goes through all earlier epochs, and most of them have the same items.
+        self._items: LRUCache[tuple[EpochDraws, int], tuple[Ints, Ints]] = LRUCache(1)
 
     def first(
-        self, world: int, epoch: int = 0, batches_before: int = 0, generation: int = 0
+        self,
+        world: int,
+        epoch: int = 0,
+        batches_before: int = 0,
+        generation: int = 0,
+        given: Tally | None = None,
     ) -> Position:
-        """Return the start of a new stream."""
-        return self.with_end(Position(epoch, 0, 0, 0, batches_before, generation), world)
+        """Return the start of a new stream, before which the run has `given` so much."""
+        start = Position(epoch, 0, 0, 0, batches_before, generation, given=given or Tally())
+        return self.with_end(start, world)
 
     def with_end(self, position: Position, world: int) -> Position:
         """Return the start of an epoch, with the end that this spec and world size give it."""
@@ -127,16 +149,45 @@ class Epochs:
         if self.stop.endless:
             if position.next == position.start:  # there is no place to go on from
                 batches_before = position.batches_before + position.next
-                return self.first(world, epoch, batches_before, generation=epoch)
+                given = self.given_at(position)
+                return self.first(world, epoch, batches_before, generation=epoch, given=given)
             position = replace(position, end=position.next)
+        end = position.next + self.steps_left(position, world) * world
         if not self.stop.continuous:
             steps = self.steps_left(replace(position, next=0), self.group_size)
-            return self.first(world, epoch, position.batches_before + steps * self.group_size)
-        start = position.next + self.steps_left(position, world) * world
-        following = replace(position, epoch=epoch, start=start, next=start)
+            batches_before = position.batches_before + steps * self.group_size
+            return self.first(world, epoch, batches_before, given=self.given_at(position, end))
+        following = replace(position, epoch=epoch, start=end, next=end)
         if self._scales(epoch) != self._scales(position.epoch):
-            return self.restart_passes(following, world)
+            return self.restart_passes(following, world, self.given_at(position, end))
         return self.with_end(following, world)
+
+    def given_at(self, position: Position, batch: int | None = None) -> Tally:
+        """Return what the run has given before a position, or before a `batch` of its stream."""
+        batch = position.next if batch is None else batch
+        origin = position.change.batch if position.change else 0
+        if batch == origin:
+            return position.given
+        key = self.epoch_draws(position), batch
+        items = self._items.get(key)
+        if items is None:
+            items = self._items[key] = self._items_between(position, origin, batch)
+        return position.given.plus(self.spec, *items)
+
+    def _items_between(self, position: Position, origin: int, batch: int) -> tuple[Ints, Ints]:
+        """Return the items that are delivered and used from the start of the draws to a batch."""
+        spec = self.spec
+        repeats = self.rules.repeats
+        count = self.epoch_draws(position).count
+        # Under `repeats`, only some copies of the latest batch may have come.
+        finished, copies = divmod(batch, repeats)
+        draws = np.array(
+            [count(origin // repeats), count(finished), count(finished + bool(copies))]
+        )
+        at_origin, of_finished, of_begun = items_delivered(spec, position.change, draws)
+        delivered = (of_finished - at_origin) * repeats + (of_begun - of_finished) * copies
+        used_at_origin, _, used = items_used(spec, position.change, draws)
+        return delivered, used - used_at_origin
 
     def seek_epoch(self, epoch: int, world: int, origin: Position | None = None) -> Position:
         """Return the start of `epoch`, reached from `origin` or else from the very beginning."""
@@ -145,14 +196,14 @@ class Epochs:
             position = self.next_epoch(position, world)
         return position
 
-    def restart_passes(self, position: Position, world: int) -> Position:
+    def restart_passes(self, position: Position, world: int, given: Tally) -> Position:
         """Return the start of an epoch as a new stream, because the draws have changed.
 
-        Every subset then starts a new pass.
+        Every subset then starts a new pass. `given` is what the run has given until then.
         """
         generation = position.epoch if self.stop.continuous else 0
         batches_before = position.batches_before + position.start
-        return self.first(world, position.epoch, batches_before, generation)
+        return self.first(world, position.epoch, batches_before, generation, given)
 
     def restart_mid_epoch(self, position: Position) -> Position:
         """Return the rest of an epoch as a new stream, for a resume with other weights or subsets.
@@ -166,6 +217,7 @@ class Epochs:
             next=0,
             batches_before=position.batches_before + position.next,
             generation=key_of(position.generation, position.epoch, position.next),
+            given=position.given,
         )
         if not self.stop.down_samples:
             return rest
@@ -183,7 +235,8 @@ class Epochs:
         """Return the position at which this spec takes over from another, and keeps its passes.
 
         Args:
-            position: Where the other spec has come to.
+            position: Where the other spec has come to. Its `given` is that up to there, but
+                without the `items_used` of the stream, which the `passes` stand for.
             passes: The passes that it has left unfinished, by subset.
             history: The plans that have led to them, if those are to be saved.
             batch_ratio: How many new batches hold the samples of an old one. An epoch of a fixed
@@ -202,13 +255,15 @@ class Epochs:
         batches_left = NEVER
         if not self.stop.endless:
             batches_left = math.ceil((position.end - position.next) * batch_ratio)
+        change = Change(first, passes, history)
         changed = replace(
             position,
             start=first - batches_done,
             end=first + batches_left,
             next=first,
             batches_before=position.batches_before + position.next - first,
-            change=Change(first, passes, history),
+            change=change,
+            given=position.given.plus(self.spec, used=items_used_before(self.spec, change)),
         )
         if self.stop.continuous:
             return changed if batches_done else self.with_end(changed, world)
@@ -272,9 +327,10 @@ class Epochs:
         end = self.stop.end(
             counted, needed, shares, spec.draws_per_batch, self._synced_ranks, self.rules.drop_last
         )
-        if self.stop.each_once:
-            end = end._replace(batches=origin + end.batches)
-        return EpochDraws(draws, scales, shares, end)
+        if not self.stop.each_once:
+            return EpochDraws(draws, scales, shares, end)
+        end = end._replace(batches=origin + end.batches)
+        return EpochDraws(draws, scales, shares, end, padding_from=earlier_draws + needed)
 
     def _exact_draws(self, counts: Ints, salt: tuple[int, ...]) -> Draws:
         """Return draws that start with exactly so many picks of each subset."""

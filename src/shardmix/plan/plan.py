@@ -296,8 +296,8 @@ class Plan:
             earlier_in_lane = ranges(counts, lengths)
 
         is_padding = None
-        if self._spec.stop.each_once:
-            is_padding = pass_number > 0
+        if self._epoch_draws.padding_from is not None:
+            is_padding = earlier >= self._epoch_draws.padding_from.take(subset)
             end = self._epoch_draws.end
             if not end.extra:
                 is_padding |= numbers[batch_index] >= end.batches

@@ -73,6 +73,8 @@ class SubsetSpec:
             their blocks, shard after shard. None if blocks are cut anywhere.
         places_per_step: Given whether a pass is sliced and how many ranks are synced, it returns
             `Order.places_per_step`.
+        samples_in_pass: The samples that a whole pass delivers, or None if the items are samples.
+        row_length: The length of a packed row, or 0 if the items are no rows.
     """
 
     name: str
@@ -85,6 +87,8 @@ class SubsetSpec:
     always_scanned: bool = False
     block_lengths: Callable[[Ints, int], Ints] | None = None
     places_per_step: Callable[[bool, int], int] = without_clock
+    samples_in_pass: float | None = None
+    row_length: int = 0
 
     @cached_property
     def size(self) -> int:
@@ -179,6 +183,10 @@ class PlanSpec:
         self.subsets = subsets
         self.names = [subset.name for subset in subsets]
         self.sizes = np.array([subset.size for subset in subsets], np.int64)
+        self.samples_in_pass = np.array(
+            [subset.samples_in_pass or subset.size for subset in subsets]
+        )
+        self.row_lengths = np.array([subset.row_length for subset in subsets])
 
         # One draw is one whole batch of a subset, or one item of a mixed batch.
         if rules.per_subset:

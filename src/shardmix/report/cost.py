@@ -16,6 +16,7 @@ from shardmix.catalog.selecting import joins
 from shardmix.formats.cursor import PAGE_COPIES, REQUESTS_OF_A_FETCH, USUAL_PAGE_BYTES
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.shuffle import GROUP_SHARDS
+from shardmix.plan.tally import items_delivered
 from shardmix.read.batches import PLANNED_BYTES
 from shardmix.read.budget import Budget, strands
 from shardmix.read.scan_shards import SAMPLE_OVERHEAD
@@ -57,35 +58,14 @@ def rest_of_epoch(state: StreamState, world: int) -> RestOfEpoch:
     spec = state.mixture.spec
     position = state.position
     repeats = state.mixture.settings.repeats
-    epoch_draws = state.epochs.epoch_draws(position)
-    draws, end = epoch_draws.draws, epoch_draws.end
     steps = ENDLESS_STEPS if spec.stop.endless else state.steps_left(world)
 
-    subsets = np.arange(len(spec.names))
-    last_batch = ceil_div(position.next + steps * world, repeats)
-    if end.extra and last_batch > end.batches:  # the epoch ends in a short batch
-        ends = draws.count(subsets, end.batches, end.extra)
-    else:
-        ends = draws.count(subsets, last_batch)
-    if spec.stop.each_once:
-        ends = np.minimum(ends, spec.draws_per_pass)
-    starts = np.minimum(ends, draws.count(subsets, position.next // repeats))
-
-    def samples_in(drawn: Ints) -> Ints:
-        passes, rest = np.divmod(drawn, spec.draws_per_pass)
-        per_pass = np.minimum(spec.sizes, spec.draws_per_pass * spec.items_per_draw)
-        return passes * per_pass + rest * spec.items_per_draw
-
-    samples = samples_in(ends) - samples_in(starts)
-    if position.change and not spec.rules.drop_last:
-        # A carried pass ends in a short batch of its own size.
-        carried = position.change.progress(spec)[1]
-        starts_in_it = starts // spec.draws_per_pass == carried
-        ends_after_it = ends // spec.draws_per_pass > carried
-        difference = position.change.apparent_sizes(spec) - spec.sizes
-        samples += difference * (starts_in_it & ends_after_it)
+    count = state.epochs.epoch_draws(position).count
+    starts = count(position.next // repeats)
+    ends = count(ceil_div(position.next + steps * world, repeats))
+    at_start, at_end = items_delivered(spec, position.change, np.array([starts, ends]))
     left_in_pass = spec.draws_per_pass - starts % spec.draws_per_pass
-    return RestOfEpoch(steps, ends - starts, samples, left_in_pass)
+    return RestOfEpoch(steps, ends - starts, at_end - at_start, left_in_pass)
 
 
 class CostModel:

@@ -233,6 +233,20 @@ class Loader(DataLoader[Any]):
         count: int = checked(_Steps, steps, "skip")
         self._holder.update(lambda run: run.skipped(count, self._world, self.num_workers))
 
+    def progress(self) -> dict[str, dict[str, float | None]]:
+        """Return what each subset has given in the whole run, on all ranks together.
+
+        It is worked out from the position, so it is the same on every rank, and goes on through
+        resumes and changes. Skipped steps count, and batches that only pad an epoch do not.
+
+        Returns:
+            By subset, its `samples`, `tokens` and `passes`. Tokens are the packed rows times their
+            length, and None without `pack`. Packed rows and buckets' batches count as the mean
+            number of samples, so those are exact only at the end of a pass. A number is None if
+            the run went on from a state of version 1 or 2 that does not imply it.
+        """
+        return self._current().progress()
+
     def stats(self) -> dict[str, float]:
         """Return this rank's totals since the loader was made, as a flat dict for any logger."""
         return self._stats.totals(self._holder.state.mixture)

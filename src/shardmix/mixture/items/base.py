@@ -43,6 +43,8 @@ class ItemShape(NamedTuple):
     overlap: int = 0  # so many neighbouring items have their samples among each other
     block_lengths: Callable[[Ints, int], Ints] | None = None
     places_per_step: Callable[[bool, int], int] = without_clock
+    samples_in_pass: int | None = None
+    row_length: int = 0
     batch_size: int | None = None  # the items in a batch, if that is not for the user to say
     read_factor: float = 1  # the size of the samples that are read, over that of the mean sample
 

@@ -61,6 +61,7 @@ class BucketBatches(Items):
             item_span=len(chain) // int(batch_counts.min()),
             overlap=len(batch_counts),
             places_per_step=places_per_step,
+            samples_in_pass=int(table.delivered.sum()),
             batch_size=1,
         )
 

@@ -166,6 +166,8 @@ class PackedRows(Items):
             item_span=rows_per_group,
             overlap=rows_per_group,
             block_lengths=self._block_lengths,
+            samples_in_pass=self.totals.samples,
+            row_length=self._row_length,
             read_factor=mean_length_read / mean_length,
         )
 
