@@ -47,3 +47,29 @@ def test_compute_metrics_still_gets_the_mixs_order_once(subsets, tmp_path):
     [labels] = calls
     assert [row[row >= 0].tolist() for row in labels] == [sample["labels"] for sample in mix.samples()]
     assert list(losses_in(trainer.predict(mix).metrics)) == ["test_loss"]
+
+
+def test_held_out_entries_are_evaluated_by_subset(subsets, tmp_path):
+    model = language_model()
+    expanded = {"a": {"shards": subsets["a"], "expand": "n"}, "b": subsets["b"]}
+    held_out = shardmix.Mixer(expanded, 4, pad=True, holdout=0.5).holdout()
+    samples = list(held_out.samples())
+    documents = {name: [sample["input_ids"] for sample in samples if sample["__subset__"] == name] for name in "ab"}
+    assert any(sample["__entry__"] for sample in samples)
+    assert losses_in(trainer_of(model, tmp_path).evaluate(held_out)) == expected_losses(model, **documents)
+
+
+@pytest.mark.parametrize("settings", [{"pad": True}, {"pack": 24}])
+def test_each_logged_step_has_the_progress_so_far(subsets, tmp_path, settings):
+    arguments = {"max_steps": 3, "logging_steps": 1, "gradient_accumulation_steps": 2, "learning_rate": 0}
+    mix = shardmix.Mixer(subsets, 4, stop="never", **settings)
+    trainer = trainer_of(language_model(), tmp_path, arguments, train_dataset=mix)
+    trainer.train()
+    drawn = [name for _, batch in zip(range(6), mix) for name in batch["__subset__"]]
+    sizes = {row["name"]: row["size"] for row in mix.plan()["subsets"]}
+    for step, logs in enumerate(trainer.state.log_history[:3], 1):
+        for name in "ab":
+            rows = drawn[: 8 * step].count(name)
+            assert logs[f"passes/{name}"] == pytest.approx(rows / sizes[name])
+            assert logs[f"samples/{name}"] == pytest.approx(rows / sizes[name] * {"a": 14, "b": 7}[name], abs=0.51)
+            assert logs.get(f"tokens/{name}") == (rows * 24 if "pack" in settings else None)

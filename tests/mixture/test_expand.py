@@ -94,6 +94,34 @@ def test_an_unusable_count_names_its_sample_unless_that_is_left_out(tmp_path, co
     assert sorted(delivered(mix_of(subset | {"where": {"id": "good"}}))) == [("good", 0), ("good", 1)]
 
 
+def twice_the_count(sample):
+    return 2 * sample["n"]
+
+
+def test_a_function_gives_the_count_and_held_out_samples_keep_all_their_entries(talks):
+    mix = mix_of(talks | {"values": {"twice": twice_the_count}, "expand": "twice", "holdout": 0.3})
+    training, held_out = delivered(mix), delivered(mix.holdout())
+    assert held_out and not dict(training).keys() & dict(held_out).keys()
+    assert sorted(training + held_out) == [(f"a_{n:05}", entry) for n in range(201) for entry in range(2 * count_of(n))]
+    key, _ = held_out[0]
+    assert mix.get("a", key)["id"] == key and "__entry__" not in mix.get("a", key)
+
+
+def test_the_index_has_the_counts(tmp_path, server):
+    subset = {"shards": write_subset(tmp_path, "a", [200] * 3, talk_files), "expand": "json.segments"}
+    (tmp_path / "mix.json").write_text(json.dumps({"subsets": {"a": subset}}))
+    index(tmp_path / "mix.json")
+    mix = mix_of(subset | {"shards": f"{server.url}/a-{{000..002}}.tar"}, 1)
+    assert len(mix) == 1200 and not server.shard_log()
+
+
+def test_a_lacking_count_may_be_corruption_that_is_tolerated(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"n": 2}\n{"n": \n{}\n')
+    with pytest.warns(shardmix.ShardmixWarning, match="2 of 3 samples have no usable value for n"):
+        mix = mix_of({"shards": tmp_path / "a.jsonl", "expand": "n"}, on_error="substitute")
+    assert sorted(delivered(mix)) == [("a.jsonl:0", 0), ("a.jsonl:0", 1)]
+
+
 def test_no_entries_and_too_many_are_refused(talks, monkeypatch):
     with pytest.raises(shardmix.ConfigError, match="expand leaves no samples"):
         mix_of(talks | {"expand": "n", "where": {"n": 0}})
@@ -131,7 +159,7 @@ def test_packed_tokens_repeat_a_document_and_say_which_entry_each_piece_is(tmp_p
 
 def test_it_resumes_beside_a_subset_that_does_not_expand(talks, subsets):
     mixed = {"a": talks | {"expand": "n", "fields": ["n"], "weight": 9}, "one": subsets["one"] | {"fields": ["cls"]}}
-    for batch in check_resume(mixed, batch_size=48, stop="total", shuffle_window=60)[0]:
+    for batch in check_resume(mixed, batch_size=72, stop="total", shuffle_window=60)[0]:
         for name, entry, count in zip(batch["__subset__"], batch["__entry__"], batch["n"], strict=True):
             assert entry < count if name == "a" else entry == 0
 

@@ -39,6 +39,7 @@ class Trainer(transformers.Trainer):
     - A checkpoint holds the loader's position, so `resume_from_checkpoint` replays no batches.
     - Packed documents are kept apart, as by `model_inputs`.
     - Padding counts in no loss and no metric. A mix that is evaluated needs ``stop="once"``.
+    - The logs of training have `Loader.progress`, as ``passes/NAME`` and so on.
     - An evaluation also gives each subset's loss, as ``eval_NAME_loss``.
 
     Example:
@@ -243,6 +244,17 @@ class Trainer(transformers.Trainer):
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             Path(output_dir, _STATE_FILE).write_text(json.dumps(self._mix_loader.state_dict()))
         super().save_model(output_dir, _internal_call)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """Log some figures. With those of a training step goes each subset's progress."""
+        if self._mix_loader is not None and "loss" in logs:
+            logs = logs | {
+                f"{unit}/{subset}": amount
+                for subset, amounts in self._mix_loader.progress().items()
+                for unit, amount in amounts.items()
+                if amount is not None
+            }
+        super().log(logs, *args, **kwargs)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Fetch the batches of one update, and find out how much of it is padding."""

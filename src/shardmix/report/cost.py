@@ -140,7 +140,9 @@ class CostModel:
         traffic += self._footers(delivered, ~is_counted & (shards.access == Access.SECTIONS))
 
         delivered_bytes = delivered * shards.sample_bytes
-        held_bytes = delivered_bytes + delivered * self._bookkeeping_bytes
+        further_entries = delivered * (shards.entries - 1)
+        bookkeeping = delivered * self._bookkeeping_bytes + further_entries * PLANNED_BYTES
+        held_bytes = delivered_bytes + bookkeeping
         memory = self._memory(samples, int(held_bytes @ shards.is_buffered), streamed, ranged)
         overhead = (traffic.passed_bytes + ranged.index_bytes) / max(1, delivered_bytes.sum())
         return Cost(memory, traffic, round(float(overhead), 2))
