@@ -3,11 +3,17 @@
 import importlib
 import os
 import pkgutil
+from dataclasses import replace
 
 import shardmix.plan
 from shardmix.catalog.selecting.values import lookup
 from shardmix.formats.base import ShardFormat
+from shardmix.mixture import saving
 from shardmix.mixture.mixture import Mixture
+from shardmix.mixture.stream_state import StreamState
+from shardmix.plan.epochs import Position
+from shardmix.plan.randomness import key_of
+from shardmix.plan.tally import Tally
 
 # The orders of buckets and of packing have their records in test_released_formats.py.
 PLAN_MODULES = [
@@ -41,6 +47,26 @@ def learn_once_of_linked_shards(monkeypatch):
 
     monkeypatch.setattr(ShardFormat, "cache_path", shared_path)
     monkeypatch.setattr(lookup, "_blocks", shared_blocks)
+
+
+def after_new_weights(loader, state):
+    """The state that 0.1.0 saved right after ``load_state_dict(state, new_weights=True)``, which started new passes.
+
+    That call is gone, but such states must go on. Some records have only the state from before the call.
+    """
+    saved, mixture, world = saving.SavedRun.parse(state), loader.dataset.core.mixture, loader.dataset.core.ranks.world
+    epochs, at, given = mixture.epochs(saved.keys.group), saved.position(), Tally.unknown(mixture.spec.names)
+    if at.next == at.start:
+        position = epochs.restart_passes(at, world, given)
+    else:
+        generation = key_of(at.generation, at.epoch, at.next)
+        clock = at.batches_before + at.next
+        position = Position(at.epoch, at.start - at.next, at.end - at.next, 0, clock, generation, given=given)
+        if mixture.spec.stop.down_samples:
+            first_repeat = epochs.epoch_draws(position).end.batches * mixture.settings.repeats
+            position = replace(position, end=min(position.end, first_repeat))
+    layout = mixture.layout(saved.keys.lanes, saved.keys.group, saved.order_version)
+    return saving.save(StreamState(mixture, layout, position), mixture, saved.keys.after_epoch)
 
 
 def numbers_left(loader, rank, world):

@@ -125,7 +125,7 @@ class Resume:
     def outcome(self, folder, state):
         job = replace(self.job, **self.changes)
         loader = job.loader(folder)
-        loader.load_state_dict(state, new_weights=self.new_weights)
+        loader.load_state_dict(internals.after_new_weights(loader, state) if self.new_weights else state)
         rest = job.rest_of_epoch(loader)
         loader.set_epoch(loader.epoch + 1)
         return [rest, job.rest_of_epoch(loader)]

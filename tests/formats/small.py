@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 import shardmix
+from tests.formats import internals
 from tests.formats.records import digest
 from tests.support.data import write_subset
 
@@ -96,7 +97,8 @@ class Stream:
         if self.loses_a_shard:
             (scratch / LOST).unlink()
         if state:
-            loader.load_state_dict(state, new_weights=self.saved_from != self.subsets)
+            has_new_weights = self.saved_from != self.subsets
+            loader.load_state_dict(internals.after_new_weights(loader, state) if has_new_weights else state)
         first = delivered(loader)
         if self.set_weights:
             mixer.set_weights(self.set_weights)

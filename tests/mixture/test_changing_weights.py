@@ -82,23 +82,6 @@ def test_set_weights_opens_a_subset_that_had_none_and_refuses_mistakes(pair):
     assert share(loader) == 0.5
 
 
-def test_resuming_with_new_weights_and_subsets_on_request(pair, subsets):
-    settings = {"batch_size": 8, "draws": "even", "stop": {"steps": 30}}
-    [loader] = loaders(pair, 1, **settings)
-    list(itertools.islice(loader, 10))
-    changed = {"one": pair["one"], "tiny": subsets["tiny"] | {"weight": "25%"}}
-    [resumed] = loaders(changed, 1, **settings)
-    resumed.load_state_dict(loader.state_dict(), new_weights=True)
-    start = list(itertools.islice(resumed, 5))
-    [again] = loaders(changed, 1, state=resumed.state_dict(), **settings)
-    rest = list(resumed)
-    assert (len(rest), share(rest), keys_of(again)) == (15, 0.75, keys_of(rest))
-    assert len(set([key for key in flat(start + rest) if key.startswith("one")][:41])) == 41
-    assert (resumed.epoch, len(list(resumed))) == (1, 30)
-    with pytest.raises(shardmix.StateError, match="batch_size"):
-        loaders(changed, 1, **settings | {"batch_size": 4})[0].load_state_dict(loader.state_dict(), new_weights=True)
-
-
 def test_a_stage_comes_on_time_when_down_rounds_epochs(pair):
     schedule = [{"step": 30, "weights": {"one": 0}}]
     mix = shardmix.Mixer(pair, 16, stop="down", draws="even", schedule=schedule, rank=0, world_size=4)

@@ -151,7 +151,7 @@ def test_other_data_or_settings_are_refused_by_name(subsets, tmp_path):
         ({}, {"batch_size": 4}, "batch_size was 8 and is now 4"),
         ({}, {"seed": 3, "stop": "total"}, "seed was 0 and is now 3; stop was up_down"),
         ({}, {"lanes": 2}, "lanes was 1"),
-        ({"one": subsets["one"] | {"weight": 4}}, {}, "weights differ.*'one' had 31.6667% .*new_weights=True"),
+        ({"one": subsets["one"] | {"weight": 4}}, {}, "weights differ.*'one' had 31.6667% .*adapt=True"),
         ({"one": subsets["one"] | {"weight": 0}}, {}, "subsets that the mix lacks: one"),
         ({"one": subsets["one"] | {"access": "sequential"}}, {}, "'one' had the access seek and now has sequential"),
         (other("one", [40]), {}, "'one' had 41 samples and now has 40"),

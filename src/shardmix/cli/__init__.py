@@ -10,10 +10,17 @@ from typing import Any
 
 import typer
 
-from shardmix.cli import check, demo, index, plan, run
+from shardmix.cli import check, demo, index, plan, run, used
 from shardmix.errors import ShardmixError, ShardmixWarning
 
-_SUBCOMMANDS = {"demo": demo, "index": index, "plan": plan, "run": run, "check": check}
+_SUBCOMMANDS = {
+    "demo": demo,
+    "index": index,
+    "plan": plan,
+    "run": run,
+    "check": check,
+    "used": used,
+}
 
 app = typer.Typer(
     help="Mix weighted tar, Parquet, Arrow and JSON Lines shards into one exact, resumable "

@@ -1,9 +1,16 @@
 """The arguments and options that several commands share."""
 
 import json
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from shardmix.errors import StateError
+from shardmix.util.urls import redact_url
+
+if TYPE_CHECKING:
+    from shardmix.mixture.saving import SavedRun
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Config = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML, JSON or TOML config.")]
@@ -32,6 +39,24 @@ Epoch = Annotated[int, typer.Option(min=0, help="The epoch, counted from 0.")]
 HeldOut = Annotated[
     bool, typer.Option("--holdout", help="Take only the held-out samples, as mix.holdout() does.")
 ]
+
+
+def read_state(path: str) -> "SavedRun":
+    """Read the file that ``--state`` names."""
+    from shardmix.config.text import parse
+    from shardmix.mixture.saving import SavedRun
+
+    option = f"--state {redact_url(path)}"
+    try:
+        data = Path(path).expanduser().read_bytes()
+        return SavedRun.parse(parse(data, ".json"))
+    except OSError as error:
+        raise StateError(f"{option}: {error.strerror}") from None
+    except StateError as error:
+        raise StateError(f"{option}: {error}") from None
+    except ValueError as error:
+        cure = "It must hold json.dumps(loader.state_dict())"
+        raise StateError(f"{option}: {error}. {cure}") from None
 
 
 def print_json(data: Any) -> None:

@@ -5,19 +5,16 @@ import gc
 import itertools
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardmix.cli.options import Config, Epoch, HeldOut, Json, print_json
+from shardmix.cli.options import Config, Epoch, HeldOut, Json, print_json, read_state
 from shardmix.errors import ConfigError, ShardmixWarning, StateError
 from shardmix.util.text import printable
-from shardmix.util.urls import redact_url
 
 if TYPE_CHECKING:
     from shardmix.mixture.mixture import Mixture
-    from shardmix.mixture.saving import SavedRun
 
 EXAMPLE = "shardmix plan mix.yaml --world-size 8 --workers 4 --plot mix.png"
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
@@ -88,7 +85,7 @@ def command(
     if adapt and not state:
         raise ConfigError("--adapt needs --state")
 
-    saved = _read_state(state) if state else None
+    saved = read_state(state) if state else None
     if not world_size:
         world_size = saved.keys.group if saved else 1
     if workers is None:
@@ -97,9 +94,9 @@ def command(
     run = RunState(NewRun(_open_mixture(config, holdout, for_report=step is None), epoch))
     if saved:
         try:
-            run = run.loaded(saved, world_size, workers, new_weights=False, adapt=adapt)
+            run = run.loaded(saved, world_size, workers, adapt=adapt)
         except StateError as error:
-            raise StateError(_for_command_line(str(error))) from None
+            raise StateError(str(error).replace("adapt=True", "--adapt")) from None
     start = run.current(world_size, workers)
 
     if step is None:
@@ -112,23 +109,6 @@ def command(
         counted_from = " from the saved position" if saved else ""
         print(f"Step {step:,}{counted_from}, in epoch {samples[0]['epoch']}")
         _print_samples(samples)
-
-
-def _read_state(path: str) -> "SavedRun":
-    from shardmix.config.text import parse
-    from shardmix.mixture.saving import SavedRun
-
-    option = f"--state {redact_url(path)}"
-    try:
-        data = Path(path).expanduser().read_bytes()
-        return SavedRun.parse(parse(data, ".json"))
-    except OSError as error:
-        raise StateError(f"{option}: {error.strerror}") from None
-    except StateError as error:
-        raise StateError(f"{option}: {error}") from None
-    except ValueError as error:
-        cure = "It must hold json.dumps(loader.state_dict())"
-        raise StateError(f"{option}: {error}. {cure}") from None
 
 
 def _open_mixture(config: str, holdout: bool, for_report: bool) -> "Mixture":
@@ -146,12 +126,6 @@ def _open_mixture(config: str, holdout: bool, for_report: bool) -> "Mixture":
         if for_report:  # the report has this warning too, so it would be printed twice
             warnings.filterwarnings("ignore", f".* {LACKING} ", ShardmixWarning)
         return Mixture.open(settings, examine_fields, FunctionSamples)
-
-
-def _for_command_line(message: str) -> str:
-    """Reword an error of `load_state_dict`, whose keywords this command does not have."""
-    message = message.replace("adapt=True", "--adapt")
-    return message.replace("new_weights=True", "new_weights=True to the Loader's load_state_dict")
 
 
 def _show_report(plan: dict[str, Any], as_json: bool, plot: str | None) -> None:

@@ -89,6 +89,7 @@ def _resolve_paths(config: dict[str, Any], folder: str) -> None:
         for condition in _as_dict(subset.get("where")).values():
             _resolve_keys(_as_dict(condition), ("in_file", "not_in_file"), folder)
 
+    _resolve_keys(config, ("after",), folder)
     _resolve_keys(_as_dict(config.get("cache")), ("dir",), folder)
 
     pack = _as_dict(config.get("pack"))

@@ -20,7 +20,17 @@ from shardmix.config.model import Model
 from shardmix.config.rules import Scales, Stage, Stop
 from shardmix.config.storage import MIB, StorageConfig
 from shardmix.config.subset import SampleSettings, SubsetSettings, choices_in
-from shardmix.config.values import Bytes, Count, Function, Positive, Real, Whole, Word, named
+from shardmix.config.values import (
+    Bytes,
+    Count,
+    Function,
+    Location,
+    Positive,
+    Real,
+    Whole,
+    Word,
+    named,
+)
 
 T = TypeVar("T")
 
@@ -138,6 +148,9 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """Give each subset that has no weight the weight size^(1/temperature)."""
     schedule: tuple[Stage, ...] = ()
     """Changes of weights at known steps, such as [{"step": 1000, "weights": {"web": 1}}]."""
+    after: Location | None = None
+    """A file from Loader.save_used. Each subset's first pass then has only the samples that the
+    earlier run had not used."""
     shuffle_window: Count | None = None
     """The samples that each lane shuffles together, over all subsets. By default about 256 MiB
     worth."""

@@ -52,7 +52,11 @@ class Arrangement:
         return lengths is not None and self.subset.items.is_alike_with(*lengths, self.shards)
 
     def _digest_of(self, fingerprint: str) -> str:
-        return digest([fingerprint, self.sequential, int(self.items_per_draw)])
+        described = [fingerprint, self.sequential, int(self.items_per_draw)]
+        unused = self.subset.items.unused
+        if unused and unused.kept:
+            described.append(unused.kept.digest)
+        return digest(described)
 
     def _matches_with_raw_lengths(self, saved: str) -> bool:
         """Return whether the digest is that of the same settings in a release with raw lengths."""

@@ -149,7 +149,7 @@ def taken_over(
     passes = {}
     for subset in mixture.subsets:
         name = subset.name
-        passes[name] = unfinished.get(name, Pass())
+        passes[name] = unfinished.get(name) or Pass.first(subset)
         if name in old_shards:
             sizes = layout.sizes[name]
             sequential = layout.is_sequential(subset)
@@ -157,7 +157,9 @@ def taken_over(
                 subset, old_shards[name], sizes, sequential, layout.lanes, layout.version
             )
     history = None
-    if not old_shards:  # a replay would have only the present shards
+    # A replay would have only the present shards, and would give each new subset a whole pass.
+    joining = [subset for subset in mixture.subsets if subset.name not in unfinished]
+    if not old_shards and not any(subset.unused for subset in joining):
         history = history_after(earlier.spec, earlier_layout, position, mixture.spec, passes)
     moved = replace(moved, given=_without_carried_passes(given, earlier, position, passes))
     carried = epochs.carry_on(moved, passes, history, batch_stretch(earlier, epochs), world)

@@ -38,9 +38,9 @@ _SAVE_AGAIN = (
     "Load it once with the config that it was saved with, and save it again. That state can be "
     "adapted"
 )
-_NEW_PASS = (
-    "To start a new pass, rename the subset. To start one in all subsets, pass new_weights=True in "
-    "place of adapt"
+GO_ON_AFTER = (
+    "To go on without repeats after any change, write the used samples with the earlier config, by "
+    "Loader.save_used or `shardmix used`. Give this mix that file as after, and load no state"
 )
 
 _Stages = Sequence[tuple[int, int, Floats]]
@@ -111,9 +111,11 @@ def _cannot_keep_pass(
                 cause = sample_difference(row, _arrangement(mixture, subset))
                 return StateError(
                     f"subset {printable(subset.name)!r} cannot keep its pass, because it {cause}. "
-                    f"{_NEW_PASS}"
+                    f"{GO_ON_AFTER}"
                 )
-    if first.items.can_add_shards:
+    if any(subset.unused for subset in subsets):
+        cause = "it has other shards, and its first pass is of the samples that were left before"
+    elif first.items.can_add_shards:
         cause = (
             "the samples that it had are not all among its present shards. Shards can be added "
             "before, after or in one place among the old ones, so list new ones last"
@@ -124,7 +126,7 @@ def _cannot_keep_pass(
             "added shards as another subset"
         )
     return StateError(
-        f"subset {printable(catalog.name)!r} cannot keep its pass, because {cause}. {_NEW_PASS}"
+        f"subset {printable(catalog.name)!r} cannot keep its pass, because {cause}. {GO_ON_AFTER}"
         + _arrangement(mixture, first).raw_lengths_cure()
     )
 
@@ -241,6 +243,7 @@ def _earlier_spec(subset: MixedSubset, earlier: EarlierData, row: Row) -> Subset
         subset.sample_bytes,
         samples_per_item=subset.samples_per_item,
         places_per_step=subset.places_per_step,
+        unused=subset.unused,
         samples_in_pass=samples_in_pass,
         row_length=subset.row_length,
     )

@@ -31,6 +31,7 @@ _INDEX_BITS = 32  # of a sample's id, below the number of its file
 _SETTINGS_OF_TRAINING = (
     "temperature",
     "schedule",
+    "after",
     "drop_last",
     "repeats",
     "truncate_repeats",

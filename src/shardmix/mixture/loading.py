@@ -8,7 +8,7 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.changing import taken_over
 from shardmix.mixture.differences import setting_differences, subset_differences
-from shardmix.mixture.earlier_plan import earlier_data, earlier_plan
+from shardmix.mixture.earlier_plan import GO_ON_AFTER, earlier_data, earlier_plan
 from shardmix.mixture.fingerprints import (
     Row,
     has_same_shards,
@@ -27,13 +27,9 @@ from shardmix.mixture.stream_state import StreamState, fitting_lanes
 from shardmix.plan.epochs import Position
 from shardmix.plan.plan import Layout
 from shardmix.plan.spec import PlanSpec
-from shardmix.plan.tally import Tally
 from shardmix.util.text import printable
 
 _ADAPT = "To go on with this mix and keep each subset's pass, pass adapt=True"
-_NEW_WEIGHTS = (
-    "To go on with the new weights or subsets and start new passes, pass new_weights=True"
-)
 _NAME_THE_SHARDS = (
     "If the run read files that a folder or glob leaves out, such as those in _temporary, list all "
     "its shards in a text file, and set shards to that file"
@@ -54,55 +50,22 @@ class _Comparison(NamedTuple):
         return replace(self.layout, sizes=sizes)
 
 
-def load(
-    present: Mixture, saved: SavedRun, world: int, new_weights: bool = False
-) -> tuple[StreamState, Mixture]:
-    """Return the position that was saved, and the mixture for the next epoch.
-
-    Args:
-        present: The mixture to load into.
-        saved: The state.
-        world: The world size.
-        new_weights: Let the present weights and subsets take over, each with a new pass.
-    """
+def load(present: Mixture, saved: SavedRun, world: int) -> tuple[StreamState, Mixture]:
+    """Return the position that was saved, and the mixture for the next epoch."""
+    _refuse_another_after(present, saved)
     if changed := setting_differences(present, saved):
         message = f"the state is from a mix with other settings: {'; '.join(changed.values())}"
         can_adapt = changed.keys() <= _adaptable_settings(present.settings, saved)
-        raise StateError(f"{message}. {_ADAPT}" if can_adapt else message)
-    present = _split_as_saved(present, saved)
-    if new_weights:
-        edits = saved.era.edits
-        overrides = replace(present.overrides, bounds=edits.bounds, moved_stages=edits.moved_stages)
-        mixture = _overridden(present, overrides)
-    else:
-        mixture = _saved_mixture(present, saved)
-
+        raise StateError(f"{message}. {_ADAPT if can_adapt else GO_ON_AFTER}")
+    mixture = _saved_mixture(_split_as_saved(present, saved), saved)
     comparison = _compare(mixture, saved)
-    if not comparison.differences:
-        state = _resumed(mixture, saved, comparison)
-    elif new_weights:
-        state = _with_new_passes(mixture, comparison, saved.position(), world)
-    else:
+    if comparison.differences:
         raise _another_mix(comparison.differences, _cures(mixture, saved, comparison))
+    state = _resumed(mixture, saved, comparison)
     _check(state, world)
-    if new_weights or saved.era.next_edits is None:
+    if saved.era.next_edits is None:
         return state, mixture
     return state, _with_saved_overrides(mixture, saved, saved.era.next_edits)
-
-
-def _with_new_passes(
-    mixture: Mixture, comparison: _Comparison, position: Position, world: int
-) -> StreamState:
-    """Return the state in which every subset of a mixture starts a new pass at a position."""
-    epochs = mixture.epochs(comparison.layout.group_size)
-    position = replace(position, given=Tally.unknown(comparison.rows))
-    if position.next == position.start:
-        start = epochs.restart_passes(position, world, position.given)
-        return StreamState(mixture, comparison.layout, start)
-    if mixture.spec.stop.each_once:
-        cure = "An epoch under stop: once cannot start new passes. Try adapt=True instead"
-        raise _another_mix(comparison.differences, cure)
-    return StreamState(mixture, comparison.layout, epochs.restart_mid_epoch(position))
 
 
 def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> StreamState:
@@ -110,13 +73,14 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
 
     Its lanes are those that fit so many ranks and workers.
     """
+    _refuse_another_after(present, saved)
     settings = present.settings
     changed = setting_differences(present, saved)
     adaptable = _adaptable_settings(settings, saved)
     if refused := [text for key, text in changed.items() if key not in adaptable]:
         raise StateError(
             "the state is from a mix with other settings, which cannot be adapted: "
-            + "; ".join(refused)
+            f"{'; '.join(refused)}. {GO_ON_AFTER}"
         )
     present = _split_as_saved(present, saved)
     overrides = replace(
@@ -146,6 +110,22 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     state = taken_over(epochs, earlier_layout, position, mixture, layout, old_shards, world)
     state.check_world(world, StateError)
     return state
+
+
+def _refuse_another_after(present: Mixture, saved: SavedRun) -> None:
+    """Refuse a state unless its run began with the same file of used samples, or also with none."""
+    used_file = present.opener.after
+    if saved.era.after == (used_file and used_file.checksum):
+        return
+    if used_file is None:
+        raise StateError(
+            "the state is from a run that began with after. Set after to the same file as then"
+        )
+    which = "another file" if saved.era.after else "no such file"
+    raise StateError(
+        f"{used_file.description}: the state is from a run that began with {which}. To resume that "
+        "run, set after as it was. To go on from this file, load no state"
+    )
 
 
 def _saved_position(
@@ -316,7 +296,8 @@ def _cures(mixture: Mixture, saved: SavedRun, comparison: _Comparison) -> str:
         }
         if not all(has_same_shards(row, catalog) for catalog, row in by_catalog.items()):
             cures.append(_NAME_THE_SHARDS)
-    return ". ".join([*cures, _NEW_WEIGHTS])
+        cures.append(GO_ON_AFTER)
+    return ". ".join(cures)
 
 
 def _aspect_cure(mixture: Mixture, comparison: _Comparison) -> str | None:

@@ -186,7 +186,8 @@ class Mixture:
     def epochs(self, group_size: int) -> Epochs:
         """Return the epochs for steps of so many ranks. They are cached, with their draw tables."""
         if group_size not in self._epochs:
-            self._epochs[group_size] = Epochs(self.spec, group_size)
+            earlier = self.opener.after.run.as_earlier_run() if self.opener.after else None
+            self._epochs[group_size] = Epochs(self.spec, group_size, earlier)
         return self._epochs[group_size]
 
     def layout(self, lanes: int, group_size: int, version: int = ORDER_VERSION) -> Layout:

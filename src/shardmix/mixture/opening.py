@@ -30,6 +30,7 @@ from shardmix.formats.registry import is_shard
 from shardmix.mixture.holdout import refuse_leaks
 from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.mixture.items.building import OpenedSubset, with_items
+from shardmix.mixture.used_file import UsedFile
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
 from shardmix.util.shared_memory import SharedPickle, starting_a_process
@@ -75,6 +76,7 @@ class SubsetOpener:
         id: Tells this mix's warnings from those of others, also in its workers.
         traffic: The remote reads that opening took.
         configured: The subsets of the mixture that has no overrides.
+        after: The file that the setting of that name gives.
     """
 
     def __init__(
@@ -91,25 +93,28 @@ class SubsetOpener:
         self.traffic: Counter[str] = Counter()
         self.configured: list[str] = []
         self.tokenizer = tokenizer_of(settings)
+        self.after = (
+            UsedFile.read(settings.after, Storage({}, settings)) if settings.after else None
+        )
         self.functions: dict[str, dict[str, ValueFunction]]
         self.functions = parent.functions if parent else value_functions(settings, samples)
         self._without_leaks: set[str] = set()  # the configured subsets that have been checked
         self._catalogs: dict[str, Catalog] = {}
         self._selections: dict[str, LRUCache[SampleList | None, OpenedSubset]] = {}
-        self._shared: SharedPickle | None = None  # those two, as spawned workers map them
+        self._shared: SharedPickle | None = None  # those three, as spawned workers map them
 
     def __getstate__(self) -> tuple[dict[str, Any], Any]:
-        opened: Any = self._catalogs, self._selections
+        opened: Any = self.after, self._catalogs, self._selections
         if starting_a_process():
             opened = self._shared = self._shared or SharedPickle(opened)
-        return vars(self) | dict.fromkeys(("_catalogs", "_selections", "_shared")), opened
+        return vars(self) | dict.fromkeys(("after", "_catalogs", "_selections", "_shared")), opened
 
     def __setstate__(self, state: tuple[dict[str, Any], Any]) -> None:
         attributes, opened = state
         vars(self).update(attributes)
         if isinstance(opened, SharedPickle):
             opened = opened.load()
-        self._catalogs, self._selections = opened
+        self.after, self._catalogs, self._selections = opened
 
     def lengths_of(self, catalog: Catalog, storage: Storage) -> Lengths | None:
         """Return the lengths of a subset's samples, or None if the settings ask for none."""
@@ -192,7 +197,8 @@ class SubsetOpener:
         selection = divide(catalog, selection, self.settings, listed is not None, storage)
         selection = expand(catalog, selection, subset, storage)
         lengths = self.lengths_of(catalog, storage)
-        return with_items(catalog, selection, lengths, self.settings, storage)
+        used = self.after.used_in(catalog, subset.expand) if self.after else None
+        return with_items(catalog, selection, lengths, self.settings, storage, used)
 
     def _refuse_leaks(self, names: list[str], opened: list[OpenedSubset], has_lists: bool) -> None:
         """Call `refuse_leaks`, unless these subsets have passed it together."""

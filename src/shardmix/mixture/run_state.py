@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from shardmix.errors import ConfigError
 from shardmix.mixture import changing, loading, saving
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import NewRun, StreamState
@@ -83,6 +84,11 @@ class RunState(NamedTuple):
 
     def with_iteration(self, iteration: int, world: int, workers: int) -> "RunState":
         """Place an iteration at the next batch, and make it the latest."""
+        if self.stream is None and self.new_run.epoch and self.mixture.opener.after:
+            raise ConfigError(
+                f"set_epoch({self.new_run.epoch}) would skip the samples that were left unused. A "
+                "run with after counts its epochs from 0, so start the loop at loader.epoch"
+            )
         restored_epochs = self.restored_epochs
         if self.finished_epoch is not None:
             restored_epochs = range(self.finished_epoch + 1, restored_epochs.stop)
@@ -171,15 +177,13 @@ class RunState(NamedTuple):
             first_epoch = min(first_epoch, self.restored_epochs.start)
         return _restored_since(first_epoch, run, world)
 
-    def loaded(
-        self, saved: saving.SavedRun, world: int, workers: int, new_weights: bool, adapt: bool
-    ) -> "RunState":
-        """Go to a saved position. `Loader.load_state_dict` explains `new_weights` and `adapt`."""
+    def loaded(self, saved: saving.SavedRun, world: int, workers: int, adapt: bool) -> "RunState":
+        """Go to a saved position. `Loader.load_state_dict` explains `adapt`."""
         if adapt:
             stream = loading.adapt(self.mixture, saved, world, workers)
             mixture = stream.mixture
         else:
-            stream, mixture = loading.load(self.mixture, saved, world, new_weights)
+            stream, mixture = loading.load(self.mixture, saved, world)
         after_epoch = saved.keys.after_epoch
         run = self.with_mixture(mixture)._replace(
             stream=stream,

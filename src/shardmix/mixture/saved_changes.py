@@ -60,6 +60,7 @@ class SavedChange(Model):
     passes: list[tuple[Number, list[_SavedPart]]] = []
     # Those of the passes in buckets, which have one part, by subset.
     clocks: dict[str, list[Batch] | str] = {}
+    unused: list[Number] = []  # the passes that are those of `after`, by their places in `passes`
 
 
 def save_change(change: Change) -> dict[str, Any]:
@@ -78,7 +79,9 @@ def save_change(change: Change) -> dict[str, Any]:
         for name, unfinished in passes.items()
         if unfinished.parts and unfinished.parts[0].clock
     }
-    return saved | {"clocks": clocks} if clocks else saved
+    unused = [place for place, unfinished in enumerate(passes.values()) if unfinished.of_unused]
+    optional = {"clocks": clocks, "unused": unused}
+    return saved | {key: value for key, value in optional.items() if value}
 
 
 def _checksum(unfinished: Pass) -> int:
@@ -172,9 +175,12 @@ def _passes(
     if len(saved.passes) != len(subsets):
         raise ValueError(f"it has {len(saved.passes)} passes for {len(subsets)} subsets")
     passes = {}
-    for subset, (number, parts) in zip(subsets, saved.passes):
+    unused = set(saved.unused)
+    for place, (subset, (number, parts)) in enumerate(zip(subsets, saved.passes)):
         clock = _numbers(saved.clocks.get(subset.name, []))
-        unfinished = Pass(number, tuple(_part(part, clock.tolist()) for part in parts))
+        unfinished = Pass(
+            number, tuple(_part(part, clock.tolist(), place in unused) for part in parts)
+        )
         if subset.name not in known:
             unfinished = unfinished.without_shards()
         if not unfinished.fits(subset):
@@ -184,7 +190,7 @@ def _passes(
     return passes
 
 
-def _part(saved: _SavedPart, clock: list[int]) -> Part:
+def _part(saved: _SavedPart, clock: list[int], of_unused: bool) -> Part:
     shards, key, window, block, sequential, saved_lengths, saved_intervals = saved
     lengths = _numbers(saved_lengths)
     if not _are_within(lengths, 0, _LARGEST_NUMBER):
@@ -200,6 +206,7 @@ def _part(saved: _SavedPart, clock: list[int]) -> Part:
         edges,
         _intervals(saved_intervals, edges),
         tuple(clock),
+        of_unused,
     )
 
 

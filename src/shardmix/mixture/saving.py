@@ -81,6 +81,7 @@ class _Era(SavedChange):
     edits: SavedOverrides = SavedOverrides()
     next_edits: SavedOverrides | None = None
     given: str | None = None  # see saved_tally.py
+    after: str | None = None  # the checksum of the file that the run began with
     delivered: Whole = 0  # of an iteration of `get_data_loader`
 
 
@@ -172,6 +173,8 @@ def _saved_era(state: StreamState, latest: Mixture, named_rows: dict[str, str]) 
     era = {key: value for key, value in era.items() if value}
     if state.layout.version != ORDER_VERSION:
         era["order"] = state.layout.version
+    if used_file := state.mixture.opener.after:
+        era["after"] = used_file.checksum
     if waiting != in_force:
         era["next_edits"] = waiting
     if change := state.position.change:

@@ -1,6 +1,6 @@
 """The subsets that the plan draws from, and what it has to know about reading each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shardmix.catalog.catalog import Catalog
@@ -77,7 +77,7 @@ def _mixed_subset(
     catalog = items.catalog
     shape = items.shape
     partner_bytes = sum(join.catalog.sample_bytes for join in catalog.read_joins)
-    return MixedSubset(
+    whole = MixedSubset(
         name=name,
         counts=shape.counts,
         batch_size=shape.batch_size or settings.subsets[catalog.name].batch_size,
@@ -95,3 +95,13 @@ def _mixed_subset(
         sample_settings=settings.for_samples_of(catalog.name),
         shown=shown,
     )
+    if items.unused is None:
+        return whole
+    first_pass = replace(
+        whole,
+        counts=items.unused.shape.counts,
+        block_lengths=items.unused.shape.block_lengths,
+        kept=items.unused.kept if items.are_samples else None,
+        items=items.unused,
+    )
+    return replace(whole, unused=first_pass)

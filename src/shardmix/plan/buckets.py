@@ -21,6 +21,7 @@ from shardmix.plan.randomness import derive
 from shardmix.plan.scattering import Scattering
 from shardmix.plan.shuffle import Order, Shuffle
 from shardmix.util.arrays import Hashes, Ints, ceil_div, ranges, runs, stable_order, starts_of
+from shardmix.util.bitmap import RankedBitmap
 
 _SAMPLE_ORDER, _BATCH_ORDER, _BUCKET_ORDER = range(3)  # what a key is derived for
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -85,20 +86,35 @@ def places_per_step(is_sliced: bool, ranks: int) -> int:
 
 
 class BucketFiller(Filler):
-    """Fills the batches of a subset in buckets. Each shuffle window is a pool."""
+    """Fills the batches of a subset in buckets. Each shuffle window is a pool.
 
-    def __init__(self, table: BucketTable, scattering: Scattering) -> None:
+    Args:
+        table: The buckets and their batches.
+        scattering: Scatters those.
+        kept: If the table has only some of the subset's samples, their numbers there.
+    """
+
+    def __init__(
+        self, table: BucketTable, scattering: Scattering, kept: RankedBitmap | None = None
+    ) -> None:
         self._table = table
         self._scattering = scattering
+        self._kept = kept
+
+    def _contents(self, counts: Ints, samples: Ints) -> Contents:
+        """Return batches of so many samples each, given the samples' numbers in the table."""
+        return Contents.of_whole_samples(counts, self._kept.at(samples) if self._kept else samples)
 
     def as_stored(self, items: Ints) -> Contents:
         table = self._table
         counts = np.minimum(table.sample_count[items], table.batch_sizes[table.bucket[items]])
-        return Contents.of_whole_samples(counts, ranges(table.first_sample[items], counts))
+        return self._contents(counts, ranges(table.first_sample[items], counts))
 
     def items_with(self, samples: Ints, order: Order, key: int) -> Ints:
         table = self._table
         is_scattered = _is_scattered(order)
+        if self._kept:
+            samples = self._kept.count_below(samples[self._kept.bitmap.contains(samples)])
         items = []
         for place in samples.tolist():
             if is_scattered:
@@ -108,7 +124,7 @@ class BucketFiller(Filler):
             if is_scattered:
                 item = self._scattering.item_of(item, key, order.sizes.run)
             items.append(item)
-        return np.unique(items)
+        return np.unique(np.array(items, np.int64))
 
     def fill(self, shuffle: Shuffle, pools: Sequence[Pool]) -> Contents:
         return Contents.joined([self._fill_window(shuffle, window) for window in pools])
@@ -140,7 +156,7 @@ class BucketFiller(Filler):
         else:
             delivery = np.argsort(derive(derive(window_key, _BUCKET_ORDER), batches))
         sizes = sizes[delivery]
-        return Contents.of_whole_samples(sizes, samples[ranges(starts[delivery], sizes)])
+        return self._contents(sizes, samples[ranges(starts[delivery], sizes)])
 
     def _preferred_buckets(self, order: Order, window: Pool, buckets: Ints) -> Ints:
         """Return a bucket for each place of a window, the same on all ranks of that place's step.

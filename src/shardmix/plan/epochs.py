@@ -8,6 +8,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
@@ -86,6 +88,14 @@ class EpochDraws:
         return Picks(widths, picks.subsets[is_kept], picks.scales)
 
 
+class EarlierRun(NamedTuple):
+    """What a run that has `after` counts on from."""
+
+    steps: int
+    steps_in_epoch: int  # those of them that were in its unfinished epoch
+    given: Tally
+
+
 class Epochs:
     """Epoch arithmetic for one `PlanSpec`.
 
@@ -93,10 +103,12 @@ class Epochs:
         spec: The subsets, their shares and the rules.
         group_size: The world size that steps were first planned for. The `world` that the methods
             take is the present one.
+        earlier: The run that this one goes on from, if any.
     """
 
-    def __init__(self, spec: PlanSpec, group_size: int) -> None:
+    def __init__(self, spec: PlanSpec, group_size: int, earlier: EarlierRun | None = None) -> None:
         self.spec = spec
+        self._earlier = earlier
         self.rules = spec.rules
         self.stop = spec.stop
         self.group_size = group_size
@@ -108,35 +120,82 @@ class Epochs:
         # Seeking goes through all earlier epochs, and most of them have the same items.
         self._items: LRUCache[tuple[EpochDraws, int], tuple[Ints, Ints]] = LRUCache(1)
 
-    def first(
-        self,
-        world: int,
-        epoch: int = 0,
-        batches_before: int = 0,
-        generation: int = 0,
-        given: Tally | None = None,
+    def first(self, world: int) -> Position:
+        """Return the start of the run."""
+        steps, _, given = self._earlier or EarlierRun(0, 0, Tally())
+        return self._new_stream(world, 0, steps * self.group_size, 0, given)
+
+    def _new_stream(
+        self, world: int, epoch: int, batches_before: int, generation: int, given: Tally
     ) -> Position:
         """Return the start of a new stream, before which the run has `given` so much."""
-        start = Position(epoch, 0, 0, 0, batches_before, generation, given=given or Tally())
+        change = None if epoch else self._first_change
+        generation = self._own_generation(generation)
+        start = Position(epoch, 0, 0, 0, batches_before, generation, change, given)
         return self.with_end(start, world)
+
+    @cached_property
+    def _first_change(self) -> Change | None:
+        """The passes that an earlier run has left unfinished, as a change before batch 0."""
+        subsets = self.spec.subsets
+        if not any(subset.unused for subset in subsets):
+            return None
+        return Change(0, {subset.name: Pass.first(subset) for subset in subsets})
+
+    def _own_generation(self, generation: int) -> int:
+        """Keep a run from repeating the orders that an earlier one had with the same seed."""
+        return key_of(generation, self._earlier.steps) if self._earlier else generation
+
+    def is_first_stream(self, position: Position) -> bool:
+        """Return whether the passes have never been started afresh since the start of the run."""
+        is_restarted = position.generation != self._own_generation(0)
+        return not is_restarted and (self.stop.continuous or not position.epoch)
+
+    def steps_of_earlier_run(self, epoch: int) -> int:
+        """Return how many steps of an epoch an earlier run has taken. Only the first has any."""
+        if epoch or not self._earlier:
+            return 0
+        steps = self._earlier.steps_in_epoch
+        return 0 if self.stop.steps and self.stop.steps <= steps else steps
 
     def with_end(self, position: Position, world: int) -> Position:
         """Return the start of an epoch, with the end that this spec and world size give it."""
-        end = self.epoch_draws(position).end
+        end = self._end_of_first_passes(position) or self.epoch_draws(position).end
         length = NEVER if self.stop.endless else end.all_batches
         if self.stop.steps:
-            length = min(self.stop.steps * world, NEVER)
+            steps = self.stop.steps - self.steps_of_earlier_run(position.epoch)
+            length = min(steps * world, NEVER)
         elif not self.rules.truncate_repeats:
             length = min(length * self.rules.repeats, NEVER)
         position = replace(position, end=position.start + length)
         if self.steps_left(position, world):
             return position
+        if self._first_change and not position.epoch:
+            raise ConfigError(
+                f"after leaves {length} batches for the first epoch under stop: {self.stop.name}, "
+                f"and a step takes {world}. Use stop: total, whose passes go on across epochs"
+            )
         subset = int(np.argmin(self.spec.sizes)) if end.constraining is None else end.constraining
         raise ConfigError(
             f"an epoch has no steps: subset {self.spec.names[subset]!r} "
             f"({self.spec.sizes[subset]} samples) ends it after {length} batches, and a step takes "
             f"{world}. Use stop: up_down, a smaller batch_size, or other weights"
         )
+
+    def _end_of_first_passes(self, position: Position) -> End | None:
+        """Return where `total` ends an epoch that an earlier run has begun, if this is one."""
+        is_begun = self.stop.name == "total" and self.steps_of_earlier_run(position.epoch)
+        if not is_begun or position.change is None:
+            return None
+        spec = self.spec
+        whole = self.epoch_draws(position)
+        earlier_draws = position.change.progress(spec).draws
+        needed = np.where(spec.largest_shares > 0, spec.draws_per_pass, earlier_draws)
+        width = spec.draws_per_batch
+        end = self.stop.end(
+            whole.draws, needed, whole.shares, width, self._synced_ranks, self.rules.drop_last
+        )
+        return end if 0 < end.batches < whole.end.batches else None
 
     def steps_left(self, position: Position, world: int) -> int:
         """Return how many batches each rank gets from a position to the end of its epoch."""
@@ -150,13 +209,13 @@ class Epochs:
             if position.next == position.start:  # there is no place to go on from
                 batches_before = position.batches_before + position.next
                 given = self.given_at(position)
-                return self.first(world, epoch, batches_before, generation=epoch, given=given)
+                return self._new_stream(world, epoch, batches_before, epoch, given)
             position = replace(position, end=position.next)
         end = position.next + self.steps_left(position, world) * world
         if not self.stop.continuous:
             steps = self.steps_left(replace(position, next=0), self.group_size)
             batches_before = position.batches_before + steps * self.group_size
-            return self.first(world, epoch, batches_before, given=self.given_at(position, end))
+            return self._new_stream(world, epoch, batches_before, 0, self.given_at(position, end))
         following = replace(position, epoch=epoch, start=end, next=end)
         if self._scales(epoch) != self._scales(position.epoch):
             return self.restart_passes(following, world, self.given_at(position, end))
@@ -203,26 +262,7 @@ class Epochs:
         """
         generation = position.epoch if self.stop.continuous else 0
         batches_before = position.batches_before + position.start
-        return self.first(world, position.epoch, batches_before, generation, given)
-
-    def restart_mid_epoch(self, position: Position) -> Position:
-        """Return the rest of an epoch as a new stream, for a resume with other weights or subsets.
-
-        The epoch keeps its end, unless `down` would repeat a sample before that.
-        """
-        rest = Position(
-            epoch=position.epoch,
-            start=position.start - position.next,
-            end=position.end - position.next,
-            next=0,
-            batches_before=position.batches_before + position.next,
-            generation=key_of(position.generation, position.epoch, position.next),
-            given=position.given,
-        )
-        if not self.stop.down_samples:
-            return rest
-        first_repeat = self.epoch_draws(rest).end.batches * self.rules.repeats
-        return replace(rest, end=min(rest.end, first_repeat))
+        return self._new_stream(world, position.epoch, batches_before, generation, given)
 
     def carry_on(
         self,

@@ -29,6 +29,13 @@ def totals(intervals: Ints, lanes: int) -> Ints:
     return np.diff(offsets(intervals)[starts_of(np.bincount(lane, minlength=lanes)[:lanes])])
 
 
+def complement(intervals: Ints, size: int) -> Ints:
+    """Return the other positions of an order of this size, all in lane 0."""
+    start, length, _ = intervals[np.argsort(intervals[:, 0])].T
+    gap_start = np.append(0, start + length)
+    return table(gap_start, np.append(start, size) - gap_start, np.zeros_like(gap_start))
+
+
 def redistribute(intervals: Ints, wanted: Ints, is_asked: Bools | bool = True) -> Ints:
     """Return the same positions, with at least `wanted[lane]` in each lane.
 

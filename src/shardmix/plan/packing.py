@@ -13,7 +13,16 @@ import numpy as np
 
 from shardmix.plan.pools import Contents
 from shardmix.plan.randomness import derive
-from shardmix.util.arrays import Hashes, Ints, ceil_div, ranges, runs, stable_order, starts_of
+from shardmix.util.arrays import (
+    Bools,
+    Hashes,
+    Ints,
+    ceil_div,
+    ranges,
+    runs,
+    stable_order,
+    starts_of,
+)
 
 # The columns of a table of pieces: a piece's start and length in its document, and the length of
 # the whole document. In `Batches.pieces` they are followed by the piece's row in its batch.
@@ -60,6 +69,13 @@ def pack_documents(lengths: Ints, row_length: int, too_long: str) -> Contents:
     pieces = np.column_stack([start, length, lengths[document]]).take(by_row, axis=0)
     rows = Contents(starts_of(np.bincount(row)), document[by_row], pieces)
     return rows.select(np.argsort(by_row[rows.starts[:-1]]))
+
+
+def thinned(rows: Contents, is_kept: Bools) -> Contents:
+    """Return the rows of one group with only some of its documents, and without empty rows."""
+    stays = is_kept[rows.samples]
+    counts = np.diff(starts_of(stays)[rows.starts])
+    return Contents(starts_of(counts[counts > 0]), rows.samples[stays], rows.pieces[stays])
 
 
 def _best_fit(sizes: Ints, row_length: int) -> Ints:

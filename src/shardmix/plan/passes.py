@@ -16,7 +16,7 @@ from shardmix.plan.history import ReplacedPlan
 from shardmix.plan.randomness import key_of
 from shardmix.plan.shuffle import Order, ShuffleSizes
 from shardmix.plan.spec import PlanSpec, SubsetSpec, draws_in_pass, is_sliced
-from shardmix.util.arrays import Ints, ranges, runs
+from shardmix.util.arrays import Ints, ranges, runs, sorted_distinct, starts_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,7 @@ class Part:
     left: Ints  # a table as in intervals.py
     # If the ranks agree on buckets: `Order.places_per_step`, and the clock at each edge.
     clock: tuple[int, ...] = ()
+    of_unused: bool = False  # whether it has all of `SubsetSpec.unused`, and not the subset's items
 
     @classmethod
     def unsliced(cls, shards: Ints, key: int, used: int, size: int) -> "Part":
@@ -41,6 +42,28 @@ class Part:
         no_edges = np.empty(0, np.int64)
         left = np.array([[used, size - used, 0]])
         return cls(shards, key, ShuffleSizes(1, 1), sequential=False, edges=no_edges, left=left)
+
+    @property
+    def awaits_order(self) -> bool:
+        """Whether it is a part of `Pass.first`, which has only its size for an edge."""
+        return len(self.edges) == 1
+
+    def with_order(self, order: Order, key: int, lane_items: Ints) -> "Part":
+        """Return it shuffled as the whole subset is, with a slice for what each lane draws."""
+        size = self.items_left
+        if order.sliced:
+            starts = starts_of(lane_items)
+            edges = sorted_distinct(np.append(starts, size))
+            # The last lane also gets what no slice holds, such as the remainder under drop_last.
+            lengths = np.diff(starts[:-1], append=size)
+            left = intervals.table(starts[:-1], lengths, np.arange(len(lane_items)))
+            part = Part(self.shards, key, order.sizes, order.sequential, edges, left)
+        else:
+            part = Part.unsliced(self.shards, key, 0, size)
+        clock: tuple[int, ...] = ()
+        if order.places_per_step:
+            clock = (order.places_per_step, *[0] * max(1, len(part.edges)))
+        return replace(part, clock=clock, of_unused=True)
 
     @cached_property
     def items_left(self) -> int:
@@ -52,7 +75,9 @@ class Part:
 
     def order(self, subset: SubsetSpec, version: int) -> Order:
         """Return how the part is shuffled, in a run whose order has this version."""
-        return subset.order(
+        items = self._items_of(subset)
+        assert items is not None
+        order = items.order(
             self.sizes,
             version,
             self.sequential,
@@ -60,12 +85,22 @@ class Part:
             places_per_step=self.clock[0] if self.clock else 0,
             shards=self.shard_numbers,
         )
+        return order._replace(of_unused=self.of_unused)
+
+    def _items_of(self, subset: SubsetSpec) -> SubsetSpec | None:
+        return subset.unused if self.of_unused else subset
 
     def fits(self, subset: SubsetSpec) -> bool:
         """Return whether the part lies within the subset, and holds no position twice."""
-        if not len(self.shards) or self.shards.sum(axis=1).max() > len(subset.counts):
+        items = self._items_of(subset)
+        if not items or not len(self.shards) or self.shards.sum(axis=1).max() > len(items.counts):
             return False
-        size = subset.counts[self.shard_numbers].sum()
+        size = items.counts[self.shard_numbers].sum()
+        is_all_unused = self.of_unused and size == items.size
+        if self.of_unused != is_all_unused:
+            return False
+        if self.awaits_order and not (is_all_unused and self.items_left == size):
+            return False
         start, length, _ = self.left[np.argsort(self.left[:, 0])].T
         overlaps = (start + length > np.append(start[1:], size)).any()
         return bool(length.all() and not overlaps and (self.edges <= size).all())
@@ -84,13 +119,48 @@ class Pass:
     number: int = 0
     parts: tuple[Part, ...] = ()  # none if the pass has not begun
 
+    @classmethod
+    def first(cls, subset: SubsetSpec) -> "Pass":
+        """Return the pass that a subset starts with.
+
+        If an earlier run has used some of its samples, that is a pass of the others. It counts as
+        partly used, and gets its order from the first plan that it is carried into.
+        """
+        unused = subset.unused
+        if unused is None:
+            return cls()
+        if not unused.size:
+            return cls(number=1)
+        whole = Part.unsliced(np.array([[0, len(unused.counts)]]), 0, 0, unused.size)
+        return cls(0, (replace(whole, edges=np.array([unused.size]), of_unused=True),))
+
     @property
     def items_left(self) -> int:
         return sum(part.items_left for part in self.parts)
 
+    @property
+    def of_unused(self) -> bool:
+        """Whether it is a first pass that has only what an earlier run has left."""
+        return any(part.of_unused for part in self.parts)
+
     def fits(self, subset: SubsetSpec) -> bool:
         """Return whether this can be a pass of the subset. A saved one may be corrupt."""
+        if self.of_unused and len(self.parts) > 1:
+            return False
         return all(part.fits(subset) for part in self.parts) and self.items_left <= subset.size
+
+    def finished_part(self, subset: SubsetSpec) -> Part | None:
+        """Return the shards that no part has any more, if there are any, as a part that is over."""
+        if self.of_unused:
+            return None
+        is_finished = subset.counts > 0
+        for part in self.parts:
+            is_finished[part.shard_numbers] = False
+        shards = np.flatnonzero(is_finished)
+        if not len(shards):
+            return None
+        size = int(subset.counts[shards].sum())
+        return Part.unsliced(_run_length_encode(shards), 0, size, size)
 
     def without_shards(self) -> "Pass":
         """Return a stand-in of the same length. That is all that bears on other subsets' draws."""

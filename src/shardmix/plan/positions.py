@@ -110,6 +110,10 @@ class PassLocator:
             )
             lane_items.update(zip(by_lane.tolist(), lengths))
         parts = {subset: change.passes[spec.names[subset]].parts for subset in lane_items}
+        for subset, (part, *_) in parts.items():
+            if part.awaits_order:
+                [key] = derive(self._subset_keys[[subset]], np.zeros(1, np.int64)).tolist()
+                parts[subset] = (part.with_order(self.orders[subset], key, lane_items[subset]),)
         self._carried = CarriedPasses(spec, parts, lane_items, owned_lanes, self.orders[0].version)
         self.orders += self._carried.orders
 

@@ -31,6 +31,7 @@ from shardmix.util.arrays import (
     stable_order,
     starts_of,
 )
+from shardmix.util.bitmap import RankedBitmap
 
 # The version of the order of new runs. It is that of the first state format that could hold it, and
 # a run keeps the version that it began with. States of versions 1 and 2 have the order 2.
@@ -77,9 +78,18 @@ class Order(NamedTuple):
     places_per_step: int = 0
     # If it has only some of its subset's shards: the number that each one's first item has there.
     shard_starts: Ints | None = None
+    of_unused: bool = False  # whether its items are those of its subset's `SubsetSpec.unused`
+    kept: RankedBitmap | None = None  # as in that `SubsetSpec`
+
+    @property
+    def renumbers(self) -> bool:
+        """Whether `in_subset` changes any number."""
+        return self.shard_starts is not None or self.kept is not None
 
     def in_subset(self, items: Ints) -> Ints:
         """Turn numbers among its items into numbers among those of its subset."""
+        if self.kept is not None:
+            return self.kept.at(items)
         if self.shard_starts is None:
             return items
         shard, index = find_runs(starts_of(self.counts), items)
@@ -87,6 +97,8 @@ class Order(NamedTuple):
 
     def among_its_items(self, items: Ints) -> Ints:
         """Undo `in_subset`. An item that lies in none of its shards gets -1."""
+        if self.kept is not None:
+            return np.where(self.kept.bitmap.contains(items), self.kept.count_below(items), -1)
         if self.shard_starts is None:
             return items
         index = items[:, None] - self.shard_starts
@@ -186,7 +198,7 @@ class Shuffle:
         self._shard_lines = ShardLines([order.counts for order in orders])
         self._cut_blocks = CutBlocks([order.cuts for order in orders], self._shard_lines)
         self._starts_small = np.array([order.starts_small for order in orders])
-        self._has_parts = any(order.shard_starts is not None for order in orders)
+        self._has_parts = any(order.renumbers for order in orders)
 
         sequential = np.array([order.sequential for order in orders])
         shard_size = ceil_div(self._size, np.array([len(order.counts) for order in orders]))

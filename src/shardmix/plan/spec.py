@@ -15,6 +15,7 @@ from shardmix.plan.shuffle import GROUP_SHARDS, Order, ShuffleSizes
 from shardmix.plan.stop import StopRule
 from shardmix.plan.weights import staircase
 from shardmix.util.arrays import Floats, Ints, IntsLike, ceil_div, starts_of
+from shardmix.util.bitmap import RankedBitmap
 
 # Below these sizes a subset starts a new pass so often that slicing costs more than it saves.
 SMALL_SUBSET = 256
@@ -75,6 +76,9 @@ class SubsetSpec:
             `Order.places_per_step`.
         samples_in_pass: The samples that a whole pass delivers, or None if the items are samples.
         row_length: The length of a packed row, or 0 if the items are no rows.
+        unused: The items of its first pass, if an earlier run has used some of its samples. They
+            are never more than its own, and may be none.
+        kept: If these are such items and are samples, their numbers among the whole subset's.
     """
 
     name: str
@@ -89,6 +93,8 @@ class SubsetSpec:
     places_per_step: Callable[[bool, int], int] = without_clock
     samples_in_pass: float | None = None
     row_length: int = 0
+    unused: "SubsetSpec | None" = None
+    kept: RankedBitmap | None = None
 
     @cached_property
     def size(self) -> int:
@@ -122,6 +128,7 @@ class SubsetSpec:
             starts_small=version >= 3 and sequential and has_few_samples,
             places_per_step=places_per_step,
             shard_starts=None if has_all_shards else starts_of(self.counts)[shards],
+            kept=self.kept,
         )
 
     def _cuts(self, sizes: ShuffleSizes, counts: Ints, shards: Ints | None) -> Cuts | None:

@@ -185,7 +185,8 @@ class ShardTable:
         item_sizes = np.array([self.layout.sizes[subset.name][:2] for subset in subsets]).T
         stored_sizes = item_sizes * samples_per_item / self.entries
         self.window, self.block = np.ceil(stored_sizes).astype(np.int64)
-        self.has_gaps = (self.spread > 1) | (samples_per_item > 1)
+        leaves_out_used = np.array([subset.unused is not None for subset in subsets])
+        self.has_gaps = (self.spread > 1) | (samples_per_item > 1) | leaves_out_used
         self.window_span = self.most_by_catalog(self.window * self.spread)
 
     @property

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -13,11 +14,12 @@ from pydantic import Field
 from torch.utils.data import DataLoader, Sampler
 
 from shardmix.config.model import checked
-from shardmix.config.values import Whole
+from shardmix.config.values import Location, Whole
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.run_state import RunState
 from shardmix.mixture.saving import SavedRun
 from shardmix.mixture.stream_state import StreamState
+from shardmix.mixture.used_collecting import save_used
 from shardmix.report import advice
 from shardmix.torch.frameworks import refuse_lightning_prefetch, refuse_rebuilt_loader
 from shardmix.torch.mixer import Mixer
@@ -179,37 +181,39 @@ class Loader(DataLoader[Any]):
         """
         return self._synced_run().save(self._world, self.num_workers)
 
-    def load_state_dict(
-        self, state_dict: Mapping[str, Any], *, new_weights: bool = False, adapt: bool = False
-    ) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, adapt: bool = False) -> None:
         """Go on from a saved position, on any number of ranks and workers.
 
         The Mixer and its other Loaders stay as they are.
 
         Args:
             state_dict: What `state_dict` has returned.
-            new_weights: This mix's weights and subsets take over from that position, and every
-                subset starts a new pass.
             adapt: This mix's weights, subsets, added shards, batch size and lanes take over from
                 that position, and every subset goes on with its pass.
 
         Raises:
             StateError: The state is from other data or settings.
         """
-        if adapt and new_weights:
-            raise ConfigError(
-                "pass adapt, which keeps the passes, or new_weights, which starts new ones, but "
-                "not both"
-            )
         saved = SavedRun.parse(state_dict)
         rank, world = self._core.ranks.get()
         workers = self.num_workers
-        self._holder.update(lambda run: run.loaded(saved, world, workers, new_weights, adapt))
+        self._holder.update(lambda run: run.loaded(saved, world, workers, adapt))
         advice.show(advice.about_resume(self._current(), world, workers), rank, world)
         self._after_load(saved)
 
     def _after_load(self, saved: SavedRun) -> None:
         """Restore what a subclass has added to the state."""
+
+    def save_used(self, path: str | os.PathLike[str]) -> None:
+        """Write which stored samples each subset's unfinished pass has used, on all ranks together.
+
+        A mix with ``after=path`` goes on from there, whatever its settings and shards. The file is
+        the same from every rank, so one of them is enough. No sample is read for this.
+
+        Args:
+            path: A path or a URL. A file that is there is replaced.
+        """
+        save_used(self._current(), self._world, checked(Location, path, "save_used"))
 
     def reweight(self, weights: Mapping[str, float | str]) -> None:
         """Change some weights from the next step on, in place of any schedule.

@@ -58,6 +58,8 @@ class Mixer(IterableDataset[Any]):
         temperature: Give each subset that has no weight the weight size^(1/temperature).
         schedule: Changes of weights at known steps, such as [{"step": 1000, "weights": {"web":
             1}}].
+        after: A file from Loader.save_used. Each subset's first pass then has only the samples that
+            the earlier run had not used.
         drop_last: Drop short batches.
         shuffle: False keeps each subset in stored order.
         shuffle_window: The samples that each lane shuffles together, over all subsets. By default
@@ -130,6 +132,7 @@ class Mixer(IterableDataset[Any]):
         holdout: float | str | Mapping[str, Any] | None = None,
         temperature: float | None = None,
         schedule: Sequence[Mapping[str, Any]] = (),
+        after: str | os.PathLike[str] | None = None,
         drop_last: bool = False,
         shuffle: bool = True,
         shuffle_window: int | None = None,

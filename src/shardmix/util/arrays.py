@@ -52,6 +52,12 @@ def ranges(first: IntsLike, lengths: Ints) -> Ints:
     return np.arange(starts[-1]) + np.repeat(first - starts[:-1], lengths)
 
 
+def counted_to(stop: int, at_once: int = 2**17) -> Iterator[Ints]:
+    """Yield the numbers from 0 up to `stop`, so many at a time."""
+    for start in range(0, stop, at_once):
+        yield np.arange(start, min(start + at_once, stop))
+
+
 def runs(*columns: NDArray[Any]) -> tuple[Ints, Ints]:
     """Run-length encode: return the start and length of each run of rows equal in all columns.
 

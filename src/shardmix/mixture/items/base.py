@@ -14,9 +14,10 @@ from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.catalog.selecting.sample_set import SampleSet
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.plan.pools import Contents, Filler
-from shardmix.plan.shuffle import ShuffleSizes
+from shardmix.plan.shuffle import Order, ShuffleSizes
 from shardmix.plan.spec import without_clock
 from shardmix.util.arrays import Ints, find_runs, starts_of
+from shardmix.util.bitmap import RankedBitmap
 
 # A substitute from a sequential shard is one of its first samples, which are cheap to reach.
 _SUBSTITUTES_NEAR_START = 256
@@ -67,6 +68,9 @@ class Items(ABC):
     Attributes:
         catalog: The subset's shards.
         selected: The samples that the items are made of. A sample's number is its index there.
+        unused: The items of the first pass, if an earlier run has used some of the samples.
+            unused.py makes them.
+        kept: In those items, the numbers of the samples that they are made of.
     """
 
     entry = Entry.SAMPLE
@@ -77,6 +81,8 @@ class Items(ABC):
     lengths_edition: str | None = None  # that of the lengths, if those are read again later
     token_fields: Sequence[str] = ()  # the fields whose token ids are copied into a batch's arrays
     why_no_substitute = "were corrupt too"  # said of the candidates, if none would do
+    unused: "Items | None" = None
+    kept: RankedBitmap | None = None
 
     def __init__(self, catalog: Catalog, selected: SampleSet) -> None:
         self.catalog = catalog
@@ -122,6 +128,10 @@ class Items(ABC):
         """Return the sizes nearest to these at which the items are cheap to read."""
 
     # Reading
+
+    def of_order(self, order: Order) -> "Items":
+        """Return the items that an order of their subset shuffles: these, or the `unused` ones."""
+        return self.unused if order.of_unused and self.unused else self
 
     def open_filler(self, tools: FillerTools) -> Filler | None:
         """Return what gives the items' samples to one thread, or None if `are_samples`."""

@@ -1,5 +1,6 @@
 """Items that are whole batches, each from one bucket. plan/buckets.py shuffles and fills them."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from shardmix.plan.scattering import Scattering
 from shardmix.plan.shuffle import ShuffleSizes
 from shardmix.storage.storage import digest
 from shardmix.util.arrays import Floats, Ints, find_runs, places_by_value, stable_order, starts_of
+from shardmix.util.bitmap import RankedBitmap
 
 # The plan takes this many shards for one, so that they stay in their order. A batch may begin in
 # the shard before the one that it ends in.
@@ -49,6 +51,19 @@ class BucketBatches(Items):
     def __init__(self, catalog: Catalog, selected: ListedSamples, table: BucketTable) -> None:
         super().__init__(catalog, selected)
         self._table = table
+        self._stored = selected.numbers  # those of the samples that the table has
+
+    def only(self, kept: RankedBitmap, drop_last: bool) -> "BucketBatches | None":
+        """Return the batches of only some samples in the same buckets, unless they make none."""
+        stored = self._stored[kept.bitmap.flags(0, self.selected.size)]
+        starts = kept.count_below(self._table.starts)
+        table = BucketTable.build(stored, starts, self._table.batch_sizes, drop_last)
+        if not len(table.bucket):
+            return None
+        batches = copy.copy(self)
+        vars(batches).update(kept=kept, _stored=stored, _table=table)
+        vars(batches).pop("shape", None)  # which is cached
+        return batches
 
     def _shape(self) -> ItemShape:
         table = self._table
@@ -86,13 +101,13 @@ class BucketBatches(Items):
         table = self._table
         shard_starts = self.catalog.starts
         scattering = Scattering(
-            stored=self.selected.as_array(self.catalog),
+            stored=self._stored,
             bucket_starts=table.starts,
             batch_places=(table.first_sample, table.sample_count),
             chain_starts=np.append(shard_starts[:-1:_CHAINED_SHARDS], shard_starts[-1]),
             chain_batches=self.shape.counts,
         )
-        return BucketFiller(table, scattering)
+        return BucketFiller(table, scattering, self.kept)
 
     def substitute(self, key: int, failed: int, sequential: bool) -> int:
         """Return a random sample of the same bucket."""

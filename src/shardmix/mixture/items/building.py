@@ -1,5 +1,6 @@
 """Makes the items of a subset of the config. Only here do the settings choose a kind of `Items`."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,6 +20,8 @@ from shardmix.mixture.items.bucket_batches import LengthBatches, SplitBatches
 from shardmix.mixture.items.lengths import LengthRules, LengthScan, LengthTotals
 from shardmix.mixture.items.packed_rows import PackedRows
 from shardmix.mixture.items.samples import Samples
+from shardmix.mixture.items.unused import leave_out
+from shardmix.mixture.items.used_samples import UsedSamples
 from shardmix.storage.storage import Storage
 from shardmix.util.text import printable
 
@@ -32,11 +35,17 @@ class OpenedSubset:
         catalog: Its shards.
         selection: Its samples. A value of `split_by` that has no items is not in it.
         items: The items of each value of `split_by`, or of None if there is no split.
+        used: The stored samples that an earlier run has used, if it had this subset.
     """
 
     def __init__(
-        self, catalog: Catalog, selection: Selection, items: Mapping[str | None, Items]
+        self,
+        catalog: Catalog,
+        selection: Selection,
+        items: Mapping[str | None, Items],
+        used: UsedSamples | None,
     ) -> None:
+        self.used = used
         self.catalog = catalog
         self.selection = selection
         self.items = items
@@ -51,9 +60,9 @@ class OpenedSubset:
         """Return the items of all values together, as the buckets of one subset."""
         if self._joint_items is None:
             batch_size = settings.subsets[self.catalog.name].batch_size or settings.batch_size
-            self._joint_items = SplitBatches(
-                self.catalog, self.selection, batch_size, settings.drop_last
-            )
+            batches = SplitBatches(self.catalog, self.selection, batch_size, settings.drop_last)
+            leave_out(batches, self.used, lambda kept: batches.only(kept, settings.drop_last))
+            self._joint_items = batches
         return self._joint_items
 
 
@@ -63,6 +72,7 @@ def with_items(
     lengths: Lengths | None,
     settings: Settings,
     storage: Storage,
+    used: UsedSamples | None = None,
 ) -> OpenedSubset:
     """Make the items of each value of a selection.
 
@@ -72,14 +82,17 @@ def with_items(
         lengths: Their lengths, or None if the settings ask for none.
         settings: The mix's settings.
         storage: Reads the shards.
+        used: The stored samples that the first pass leaves out.
     """
     if lengths is None or not catalog.starts[-1]:
         samples = {value: Samples(catalog, chosen) for value, chosen in selection.by_value.items()}
-        return OpenedSubset(catalog, selection, samples)
+        for items in samples.values():
+            leave_out(items, used)
+        return OpenedSubset(catalog, selection, samples, used)
 
     lengths = trusted_lengths(catalog, lengths, storage)
     by_value = {
-        value: _items_by_length(catalog, selected, lengths, settings, storage)
+        value: _items_by_length(catalog, selected, lengths, settings, storage, used)
         for value, selected in selection.by_value.items()
     }
     totals = [items.totals for items in by_value.values()]
@@ -90,15 +103,23 @@ def with_items(
     lacking = Counter({printable(lengths.source.name): sum(total.lacking for total in totals)})
     selection = selection.with_values({value: items.selected for value, items in kept.items()})
     selection = replace(selection, lacking=dict(Counter(selection.lacking) + lacking))
-    return OpenedSubset(catalog, selection, kept)
+    return OpenedSubset(catalog, selection, kept, used)
 
 
 def _items_by_length(
-    catalog: Catalog, selected: SampleSet, lengths: Lengths, settings: Settings, storage: Storage
+    catalog: Catalog,
+    selected: SampleSet,
+    lengths: Lengths,
+    settings: Settings,
+    storage: Storage,
+    used: UsedSamples | None,
 ) -> PackedRows | LengthBatches:
     if pack := settings.pack:
         rules = LengthRules(pack.length, "pack.length", settings.too_long, not pack.by)
-        return PackedRows(LengthScan(catalog, selected, lengths, rules, storage), pack)
+        scan = LengthScan(catalog, selected, lengths, rules, storage)
+        rows = PackedRows(scan, pack)
+        leave_out(rows, used, functools.partial(rows.only, scan=scan, pack=pack))
+        return rows
 
     assert settings.batch_budget is not None
     rules = LengthRules(settings.batch_budget, "batch_budget", settings.too_long, False)
@@ -106,7 +127,9 @@ def _items_by_length(
     is_set = "batch_size" in settings.model_fields_set
     max_batch_size = settings.batch_size if is_set else _LARGEST_BATCH
     max_batch_size = settings.subsets[catalog.name].batch_size or max_batch_size
-    return LengthBatches(scan, settings.buckets, max_batch_size, settings.drop_last)
+    batches = LengthBatches(scan, settings.buckets, max_batch_size, settings.drop_last)
+    leave_out(batches, used, functools.partial(batches.only, drop_last=settings.drop_last))
+    return batches
 
 
 def _check_left_out(

@@ -55,10 +55,7 @@ class Expander:
 
         self._items = all_items
         self._tools = FillerTools(lengths_of, sized_lru(_STORED_BYTES, _memory_of))
-        self._fillers: dict[int, Filler] = {}  # by subset
-        for subset, items in enumerate(all_items):
-            if filler := items.open_filler(self._tools):
-                self._fillers[subset] = filler
+        self._fillers: dict[Items, Filler | None] = {}
         self._stretches: LRUCache[Pool, _Stretch]
         self._stretches = sized_lru(_POOL_BYTES, lambda stretch: _memory_of(stretch.contents))
         self._shuffle: Shuffle | None = None  # of the plan that those pools are from
@@ -78,8 +75,8 @@ class Expander:
         parts = []
         for order, entries in places_by_value(placement.position.order):
             subset = int(batches.subset[entries[0]])
-            filler = self._fillers.get(subset)
             shuffle = placement.shuffle
+            filler = self._filler_of(self._items[subset].of_order(shuffle.orders[order]))
             items = batches.sample[entries]
             if filler is None:
                 parts.append((entries, Contents.of_whole_samples(np.ones_like(items), items)))
@@ -106,6 +103,11 @@ class Expander:
         """Return whether a sample may be the substitute in a row of `Batches.pieces`."""
         return self._items[subset].can_replace(sample, piece, self._tools)
 
+    def _filler_of(self, items: Items) -> Filler | None:
+        if items not in self._fillers:
+            self._fillers[items] = items.open_filler(self._tools)
+        return self._fillers[items]
+
     def _start_plan(self, placement: Placement) -> None:
         """Forget another plan's pools, and work out how much of each new one can be cached.
 
@@ -115,12 +117,14 @@ class Expander:
         self._shuffle = placement.shuffle
         self._stretches.clear()
         in_use = 0.0
-        for subset, filler in self._fillers.items():
-            order = placement.shuffle.orders[subset]
+        for subset, order in zip(self._items, placement.shuffle.orders):
+            filler = self._filler_of(subset.of_order(order))
+            if filler is None:
+                continue
             items = order.size
             if order.sliced:
                 items = min(items, filler.largest_pool(order) * placement.lane_count)
-            samples_per_item = self._items[subset].shape.samples_per_item
+            samples_per_item = subset.shape.samples_per_item
             in_use += items * (_ITEM_BYTES + samples_per_item * _SAMPLE_BYTES)
         self._cached_share = min(1.0, _POOL_BYTES / 2 / in_use)
 

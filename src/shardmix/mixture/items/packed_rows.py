@@ -51,6 +51,7 @@ from shardmix.util.arrays import (
     runs,
     starts_of,
 )
+from shardmix.util.bitmap import RankedBitmap
 from shardmix.util.processes import cores
 from shardmix.util.text import printable
 from shardmix.util.threads import in_order
@@ -70,6 +71,8 @@ class PackedRows(Items):
     Args:
         scan: The subset's lengths.
         pack: The settings. With `pack.by`, a document is a whole sample with a stored length.
+        kept: If given, the rows have only these documents.
+        repacks: Whether those are packed anew, and do not just stay in the rows of all documents.
 
     Attributes:
         group_shards: The shard of each group.
@@ -80,8 +83,12 @@ class PackedRows(Items):
     expands_by_reading = True
     why_no_substitute = "were corrupt too, or did not fit its place in the row"
 
-    def __init__(self, scan: LengthScan, pack: Pack) -> None:
+    def __init__(
+        self, scan: LengthScan, pack: Pack, kept: RankedBitmap | None = None, repacks: bool = True
+    ) -> None:
         super().__init__(scan.catalog, scan.selected)
+        self.kept = kept
+        self._repacks = repacks
         self.entry = Entry.ROW_OF_SAMPLES if pack.by else Entry.ROW_OF_TOKENS
         self.isolates = pack.isolate
         self.token_fields = () if pack.by else pack.token_fields
@@ -90,17 +97,26 @@ class PackedRows(Items):
         self._packs_samples = bool(pack.by)
         self._tokenizes = pack.tokenizer is not None
         self._too_long = scan.rules.too_long
-        self._facts, groups = scan.cached(functools.partial(self._pack_groups, scan), "groups")
+        purpose = ("groups", kept.digest, repacks) if kept else ("groups",)
+        self._facts, groups = scan.cached(functools.partial(self._pack_groups, scan), *purpose)
         self.group_shards, documents, rows, self._group_hashes = groups.reshape(-1, 4).T
         self.document_starts = starts_of(documents)
         self.row_starts = starts_of(rows)
         self.totals = self._totals()
-        if self._facts["rounding"] > _NOTABLE_ROUNDING * self.totals.length:
+        if not kept and self._facts["rounding"] > _NOTABLE_ROUNDING * self.totals.length:
             warn(
                 f"{self.catalog.description}: packing rounds each length up to a whole number, "
                 f"which leaves {self.totals.padding:.0%} of the rows empty. Store "
                 f"{printable(pack.by)} in a smaller unit"
             )
+
+    def only(self, kept: RankedBitmap, scan: LengthScan, pack: Pack) -> "PackedRows | None":
+        """Return the rows of only some documents, unless they make none."""
+        rows = PackedRows(scan, pack, kept)
+        # Fewer documents can by chance take more rows, which a first pass has no room for.
+        if rows.row_starts[-1] > self.row_starts[-1]:
+            rows = PackedRows(scan, pack, kept, repacks=False)
+        return rows if rows.row_starts[-1] else None
 
     def _pack_groups(self, scan: LengthScan) -> prepared.Result:
         """Return sums over all documents, and a flat table of the groups.
@@ -113,15 +129,16 @@ class PackedRows(Items):
         )
         rounding = 0.0
         groups = []
+        first_document = 0
         for shard, (_, exact_lengths) in enumerate(scan.by_shard()):
             lengths = self._whole_lengths(exact_lengths)
             rounding += float(np.nansum((lengths - exact_lengths)[lengths <= row_length]))
             sums["with_length"] += int((lengths > 0).sum())
             sums["lacking"] += int(np.isnan(exact_lengths).sum())
             sums["too_long"] += int((lengths > row_length).sum())
-            group_starts = packing.group_starts(lengths, row_length)
-            for group_lengths in filter(len, np.split(lengths, group_starts[1:-1])):
-                rows = packing.pack_documents(group_lengths, row_length, self._too_long)
+            for group_lengths in filter(len, self._in_groups(first_document, lengths)):
+                rows = self._packed(first_document, group_lengths)
+                first_document += len(group_lengths)
                 pieces = rows.pieces
                 lengths_hash = xxhash.xxh32_intdigest(group_lengths.astype("<i8").tobytes())
                 groups.append((shard, len(group_lengths), rows.item_count, lengths_hash))
@@ -131,6 +148,23 @@ class PackedRows(Items):
         if rounding:  # whole lengths stay integers in the report
             sums["length"] -= rounding
         return sums | {"rounding": rounding}, np.array(groups, np.int64).ravel()
+
+    def _in_groups(self, first_document: int, lengths: Ints) -> list[Ints]:
+        """Cut the lengths of a shard's documents into those of its groups."""
+        if not (self.kept and self._repacks):
+            return np.split(lengths, packing.group_starts(lengths, self._row_length)[1:-1])
+        kept = np.flatnonzero(self.kept.bitmap.flags(first_document, first_document + len(lengths)))
+        return np.split(lengths, kept[packing.group_starts(lengths[kept], self._row_length)[1:-1]])
+
+    def _packed(self, first_document: int, lengths: Ints) -> Contents:
+        """Return the rows of the group whose documents have these lengths."""
+        if not self.kept:
+            return packing.pack_documents(lengths, self._row_length, self._too_long)
+        is_kept = self.kept.bitmap.flags(first_document, first_document + len(lengths))
+        if self._repacks:
+            return packing.pack_documents(lengths * is_kept, self._row_length, self._too_long)
+        rows = packing.pack_documents(lengths, self._row_length, self._too_long)
+        return packing.thinned(rows, is_kept)
 
     def _whole_lengths(self, lengths: Floats) -> Ints:
         """Round lengths up, and give 0 for a missing one. An empty whole sample takes room too."""
@@ -209,7 +243,7 @@ class PackedRows(Items):
         shard = self.group_shards[group]
         indexes = self.selected.stored(documents) - self.catalog.starts[shard]
         lengths = self._whole_lengths(shard_lengths[indexes])
-        rows = packing.pack_documents(lengths, self._row_length, self._too_long)
+        rows = self._packed(int(documents[0]), lengths)
         if rows.item_count != self.row_starts[group + 1] - self.row_starts[group]:
             raise DataError(
                 f"{self.catalog.describe_shard(shard)}: its lengths have changed since the mix was "

@@ -1,0 +1,144 @@
+"""Works out which stored samples a run's unfinished passes have used. It reads no sample."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from shardmix.catalog.catalog import Catalog
+from shardmix.mixture import used_file
+from shardmix.mixture.items.expanding import Expander
+from shardmix.mixture.items.used_samples import UsedSamples, shards_of
+from shardmix.mixture.stream_state import StreamState
+from shardmix.plan import intervals
+from shardmix.plan.carried import CarriedPasses
+from shardmix.plan.passes import Part, Pass
+from shardmix.plan.plan import Batches, Placement
+from shardmix.plan.shuffle import Shuffle
+from shardmix.storage.storage import Storage
+from shardmix.util.arrays import Ints, ceil_div, counted_to, find_runs
+from shardmix.util.bitmap import Bitmap
+
+_SAMPLES_AT_ONCE = 2**17
+
+
+def save_used(
+    state: StreamState, world: int, path: str, mark: list[str | int] | None = None
+) -> None:
+    """Write the file from which another run can go on.
+
+    Args:
+        state: The position of the next batch.
+        world: The number of ranks.
+        path: A path or a URL.
+        mark: The run's place in its history file, if it keeps one.
+    """
+    url = used_file.address_of(path)
+    mixture = state.mixture
+    position = state.position
+    passes = state.plan(range(0)).passes_at(position.next)
+    by_catalog = defaultdict(list)
+    for number, subset in enumerate(mixture.subsets):
+        by_catalog[subset.catalog].append((number, passes[subset.name]))
+
+    # The subsets that this run does not draw from stay as the earlier run has left them.
+    earlier = mixture.opener.after
+    sections = dict(earlier.subsets) if earlier else {}
+    for catalog, its_passes in by_catalog.items():
+        sections[catalog.name] = used_file.Sections.of(_used_in(state, catalog, its_passes))
+
+    steps_in_epoch = ceil_div(position.next - position.start, world)
+    steps_in_epoch += state.epochs.steps_of_earlier_run(position.epoch)
+    given = {name: tuple(amounts) for name, amounts in state.given().by_name().items()}
+    run = used_file.RunSoFar(step=state.step, steps_in_epoch=steps_in_epoch, given=given, mark=mark)
+    Storage({}, mixture.settings).write(url, used_file.encode(run, sections))
+
+
+def _used_in(
+    state: StreamState, catalog: Catalog, passes: Sequence[tuple[int, Pass]]
+) -> UsedSamples:
+    """Return what is used of a catalog, given the number and the pass of each of its subsets."""
+    mixture = state.mixture
+    settings = mixture.settings.subsets[catalog.name]
+    goes_on = [_goes_on_from_earlier_run(state, unfinished) for _, unfinished in passes]
+    earlier = None
+    # A split may have values that this run does not draw, and whose passes are still unfinished.
+    if mixture.opener.after and (any(goes_on) or settings.split_by):
+        earlier = mixture.opener.after.used_in(catalog, settings.expand)
+    used = earlier or UsedSamples(shards_of(catalog), settings.expand)
+
+    # First find what each subset has used under its own numbers, which tell entries apart.
+    by_items = {}
+    for (number, unfinished), is_same_pass in zip(passes, goes_on):
+        items = mixture.subsets[number].items
+        numbers = by_items[items] = Bitmap(items.selected.size)
+        if earlier and is_same_pass:
+            for samples in counted_to(numbers.size):
+                numbers.add_flagged(int(samples[0]), earlier.contains(items, samples))
+        for samples in _delivered_in_pass(state, number, unfinished):
+            numbers.add(samples)
+    used.replace(by_items)
+    return used
+
+
+def _goes_on_from_earlier_run(state: StreamState, unfinished: Pass) -> bool:
+    """Return whether a pass, or else the one that has just ended, is the one that `after` gave."""
+    if unfinished.of_unused:
+        return True
+    passes_begun = unfinished.number + bool(unfinished.parts)
+    return passes_begun <= 1 and state.epochs.is_first_stream(state.position)
+
+
+def _delivered_in_pass(state: StreamState, number: int, unfinished: Pass) -> Iterator[Ints]:
+    """Yield the samples that a subset's pass has delivered, or a piece of which it has.
+
+    A pass that has just ended counts, so that `stop: once` does not deliver it again.
+    """
+    subset = state.mixture.subsets[number]
+    if not unfinished.number and not unfinished.parts:
+        return
+    if not unfinished.parts and not subset.items.expands_by_reading:
+        yield from counted_to(subset.selected.size)
+        return
+
+    storage = Storage(subset.catalog.storage_options, state.mixture.settings)
+    opener = state.mixture.opener
+    expander = Expander([subset.items], lambda catalog: opener.lengths_of(catalog, storage))
+    for part in unfinished.parts:
+        yield from _delivered_in_part(state, number, part, expander, state.mixture.settings.shuffle)
+    if finished := unfinished.finished_part(subset):
+        yield from _delivered_in_part(state, number, finished, expander, is_shuffled=False)
+
+
+def _delivered_in_part(
+    state: StreamState, number: int, part: Part, expander: Expander, is_shuffled: bool
+) -> Iterator[Ints]:
+    """Yield the samples at those positions of a part that are no longer left."""
+    spec = state.mixture.spec
+    subset = spec.subsets[number]
+    # This knows the part's segments. It needs no lane to take anything.
+    no_items = one_lane = np.zeros(1, np.int64)
+    carried = CarriedPasses(
+        spec, {number: [part]}, {number: no_items}, one_lane, state.layout.version
+    )
+    [order_number] = carried.parts_of(number)
+    shuffle = Shuffle(carried.orders, is_shuffled)
+    delivered = intervals.complement(part.left, carried.orders[0].size)
+    offsets = intervals.offsets(delivered)
+    at_once = max(1, int(_SAMPLES_AT_ONCE / subset.samples_per_item))
+    for nth in counted_to(int(offsets[-1]), at_once):
+        interval, within = find_runs(offsets, nth)
+        zeros = np.zeros_like(nth)
+        position = carried.position_at(zeros + order_number, delivered[interval, 0] + within)
+        position = position._replace(order=zeros)
+        as_one_batch = Batches(
+            numbers=np.zeros(1, np.int64),
+            bounds=np.array([0, len(nth)]),
+            scales=[None],
+            subset=zeros,
+            sample=shuffle.items_at(position),
+            pad=zeros.astype(bool),
+            pieces=np.empty((len(nth), 0), np.int64),
+            placement=Placement(shuffle, 1, position) if subset.item_span else None,
+        )
+        yield expander.expand(as_one_batch).sample
