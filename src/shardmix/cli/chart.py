@@ -1,4 +1,4 @@
-"""Draws the chart of ``shardmix plan --plot``: shares, coverage, and the weights over time."""
+"""Draws the charts of ``shardmix plan --plot``: that of an epoch, and that of a run so far."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -43,14 +43,45 @@ def draw(plan: _Plan, path: str) -> None:
     _draw_shares(panels["shares"], plan, subsets)
     _draw_coverage(panels["coverage"], subsets)
     for axes in (panels["shares"], panels["coverage"]):
-        axes.set_yticks(range(len(subsets)), [_label(subset) for subset in subsets])
+        axes.set_yticks(range(len(subsets)), [_label(subset["name"]) for subset in subsets])
         axes.set_ylim(len(subsets) - 0.4, -0.6)  # the first subset is at the top
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     _draw_schedule(panels["schedule"], plan)
     panels["schedule"].yaxis.set_major_formatter(PercentFormatter(1))
-    for axes in panels.values():
-        axes.spines[["top", "right"]].set_visible(False)
+    _save(figure, path)
 
+
+def draw_run(series: Sequence[Mapping[str, Any]], path: str) -> None:
+    """Draw each subset's share and passes over the steps, given the `Past.series` of a run."""
+    require_extra("plot", "--plot", "matplotlib")
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    names = sorted({name for point in series for name in point["passes"]})
+    shares = np.array([[point["shares"].get(name, 0) for point in series] for name in names])
+    passes = np.array([[point["passes"].get(name, 0) for point in series] for name in names], float)
+    firsts = np.array([point["first_step"] for point in series])
+    stops = firsts + [point["steps"] for point in series]
+
+    figure = Figure(figsize=(11, 6.4), layout="constrained")
+    figure.suptitle(f"Steps {firsts[0]:,} to {stops[-1] - 1:,}")
+    top, bottom = figure.subplots(2, sharex=True)
+    # Each stretch lasts until the next begins.
+    edges = [*firsts, stops[-1]]
+    coloured = _draw_bands(top, edges, np.column_stack([shares, shares[:, -1]]), names)
+    top.set_title("Share of the batches' entries", loc="left")
+    top.yaxis.set_major_formatter(PercentFormatter(1))
+    bottom.plot(stops, np.delete(passes, coloured, axis=0).T, color=_GREY, linewidth=0.8)
+    for colour, subset in enumerate(coloured):
+        bottom.plot(stops, passes[subset], color=f"C{colour}")
+    bottom.set_title("Passes", loc="left")
+    bottom.set(xlabel="training step", xlim=(firsts[0], stops[-1]), ylim=(0, None))
+    _save(figure, path)
+
+
+def _save(figure: Any, path: str) -> None:
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
     file_format = os.path.splitext(path)[1].removeprefix(".") or "png"
     try:
         figure.savefig(path, dpi=110, format=file_format)
@@ -75,9 +106,9 @@ def _title(plan: _Plan, subsets_shown: int) -> str:
     return title
 
 
-def _label(subset: Mapping[str, Any]) -> str:
+def _label(name: str) -> str:
     # matplotlib would read $...$ as a formula.
-    return printable(subset["name"], 30).replace("$", r"\$")
+    return printable(name, 30).replace("$", r"\$")
 
 
 def _draw_shares(axes: Any, plan: _Plan, subsets: _Subsets) -> None:
@@ -117,29 +148,21 @@ def _draw_coverage(axes: Any, subsets: _Subsets) -> None:
     axes.set(xlim=(0, 1.3), xticks=np.linspace(0, 1, 5))
 
 
-def _draw_schedule(axes: Any, plan: _Plan) -> None:
-    """Draw the shares over the training steps as stacked bands."""
-    steps, shares = _shares_over_time(plan)
+def _draw_bands(axes: Any, steps: Sequence[int], shares: Any, names: Sequence[str]) -> list[int]:
+    """Stack some shares, given as an array [subset, step]. Return the subsets that get a colour."""
     largest_first = np.argsort(-shares.max(axis=1), kind="stable")
     # The subsets are in the order of their names, which gives each the hue it has in a preview.
     coloured = np.sort(largest_first[:_MAX_BANDS])
     others = largest_first[_MAX_BANDS:]
     bands = list(shares[coloured])
-    labels = [_label(plan["subsets"][number]) for number in coloured]
+    labels = [_label(names[number]) for number in coloured]
     if len(others):
         bands.append(shares[others].sum(axis=0))
         labels.append(f"{len(others):,} others")
     areas = axes.stackplot(steps, bands, step="post", alpha=0.85)
     if len(others):
         areas[-1].set_color(_GREY)
-
-    is_start_of_run = plan["epoch"] == 0 and not plan["steps_done"]
-    epoch_end = plan["steps_per_rank"]
-    if plan["schedule"] and is_start_of_run and epoch_end:
-        axes.axvline(epoch_end, color="white", linestyle="--", linewidth=1)
-        axes.text(epoch_end, 0.03, " end of epoch 0", color="white", fontsize=8)
-    axes.set_title("Weight schedule" if plan["schedule"] else "Weights (no schedule)", loc="left")
-    axes.set(xlabel="training step", xlim=(0, steps[-1]), ylim=(0, 1))
+    axes.set(ylim=(0, 1))
     axes.legend(
         areas[::-1],  # the legend lists the bands from the top down
         labels[::-1],
@@ -148,6 +171,20 @@ def _draw_schedule(axes: Any, plan: _Plan) -> None:
         bbox_to_anchor=(1, 0.5),
         fontsize=9,
     )
+    return coloured.tolist()
+
+
+def _draw_schedule(axes: Any, plan: _Plan) -> None:
+    """Draw the shares over the training steps as stacked bands."""
+    steps, shares = _shares_over_time(plan)
+    _draw_bands(axes, steps, shares, [subset["name"] for subset in plan["subsets"]])
+    is_start_of_run = plan["epoch"] == 0 and not plan["steps_done"]
+    epoch_end = plan["steps_per_rank"]
+    if plan["schedule"] and is_start_of_run and epoch_end:
+        axes.axvline(epoch_end, color="white", linestyle="--", linewidth=1)
+        axes.text(epoch_end, 0.03, " end of epoch 0", color="white", fontsize=8)
+    axes.set_title("Weight schedule" if plan["schedule"] else "Weights (no schedule)", loc="left")
+    axes.set(xlabel="training step", xlim=(0, steps[-1]))
 
 
 def _shares_over_time(plan: _Plan) -> tuple[list[int], Any]:

@@ -31,17 +31,29 @@ Step = Annotated[
     typer.Option(
         min=0,
         help="List this step's shards and keys on every rank. Step 0 is the first of --epoch, or "
-        "the next of --state, and the count goes on across epochs.",
+        "the next of --state, or the run's first with --history. The count goes on across epochs.",
     ),
 ]
 Plot = Annotated[
-    str | None, typer.Option(metavar="FILE", help="Draw shares, coverage and the schedule.")
+    str | None,
+    typer.Option(
+        metavar="FILE",
+        help="Draw shares, coverage and the schedule. With --history, shares and passes so far.",
+    ),
 ]
 State = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="Show the rest of a run, from its loader's state as JSON."),
 ]
 Adapt = Annotated[bool, typer.Option("--adapt", help="Load --state as adapt=True does.")]
+History = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Show a run so far, from the history of its Loader."),
+]
+Key = Annotated[str | None, typer.Option(help="List the steps of --history that had this key.")]
+KeySubset = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Look for --key in this subset alone.")
+]
 
 
 @contextlib.contextmanager
@@ -67,11 +79,14 @@ def command(
     state: State = None,
     adapt: Adapt = False,
     holdout: HeldOut = False,
+    history: History = None,
+    key: Key = None,
+    subset: KeySubset = None,
 ) -> None:
     """Show shares, epoch length, coverage, repeats, warnings, and what each field is decoded as.
 
-    For --step, give a --state, or else the --world-size and --workers that the training run first
-    started with.
+    For --step, give a --history or a --state, or else the --world-size and --workers that the
+    training run first started with.
     """
     from shardmix.mixture.run_state import RunState
     from shardmix.mixture.stream_state import NewRun
@@ -84,6 +99,32 @@ def command(
         raise ConfigError("--epoch cannot go with --state, which says the epoch. Leave it out")
     if adapt and not state:
         raise ConfigError("--adapt needs --state")
+    if key is not None and not history:
+        raise ConfigError("--key needs --history")
+    if key is not None and (plot or step is not None):
+        raise ConfigError("--key cannot go with --step or --plot")
+    if subset is not None and key is None:
+        raise ConfigError("--subset needs --key")
+    if history:
+        from shardmix.cli import history as of_history
+
+        decided = {
+            "--world-size": world_size,
+            "--workers": workers,
+            "--epoch": epoch,
+            "--adapt": adapt,
+        }
+        if given := [option for option, value in decided.items() if value]:
+            raise ConfigError(f"{given[0]} cannot go with --history, which says how the run went")
+        file, mark = of_history.read(history, read_state(state) if state else None)
+        run_so_far = of_history.RunSoFar(_open_mixture(config, holdout, False), file, mark, as_json)
+        if key is not None:
+            run_so_far.show_key(key, subset)
+        elif step is not None:
+            run_so_far.show_step(step, _print_samples)
+        else:
+            run_so_far.show(plot)
+        return
 
     saved = read_state(state) if state else None
     if not world_size:

@@ -31,7 +31,7 @@ def command(config: Config, state: State, out: Out, as_json: Json = False) -> No
     workers = saved.keys.lanes // world
     run = RunState(NewRun(Mixture.open(load_settings(config), samples=FunctionSamples)))
     position = run.loaded(saved, world, workers, adapt=False).current(world, workers)
-    save_used(position, world, out)
+    save_used(position, world, out, saved.era.mark)
     if as_json:
         print_json({"out": redact_url(out), "step": position.step})
     else:

@@ -218,14 +218,14 @@ def earlier_plan(
     subsets = [
         _earlier_spec(present[name], data[name], row)
         if name in data
-        else _removed_spec(name, row, saved, mixture)
+        else stand_in(name, row, saved, mixture)
         for name, row in rows.items()
     ]
     if saved.keys.version == 1:
         digests = [row.shares for row in rows.values()]
         first, stages = _shares_of_version_1(mixture, rules, subsets, digests)
     else:
-        first, stages = _saved_shares(saved, rows)
+        first, stages = saved_shares(saved, rows)
     sizes = {name: row.sizes for name, row in rows.items()}
     layout = Layout(saved.keys.lanes, saved.keys.group, sizes, saved.order_version)
     return Epochs(PlanSpec(rules, subsets, first, stages), saved.keys.group), layout
@@ -249,7 +249,7 @@ def _earlier_spec(subset: MixedSubset, earlier: EarlierData, row: Row) -> Subset
     )
 
 
-def _removed_spec(name: str, row: Row, saved: SavedRun, mixture: Mixture) -> SubsetSpec:
+def stand_in(name: str, row: Row, saved: SavedRun, mixture: Mixture) -> SubsetSpec:
     """Return a stand-in for a subset that has left the mix. It keeps the draws and the tally."""
     settings = mixture.settings
     is_shortened = re.search("~[0-9a-f]{6}$", name)
@@ -270,7 +270,7 @@ def _removed_spec(name: str, row: Row, saved: SavedRun, mixture: Mixture) -> Sub
     )
 
 
-def _saved_shares(saved: SavedRun, rows: Mapping[str, Row]) -> tuple[Floats, _Stages]:
+def saved_shares(saved: SavedRun, rows: Mapping[str, Row]) -> tuple[Floats, _Stages]:
     """Return the first shares and the stages of a state of version 2 or later."""
     first, *later = np.array([row.shares for row in rows.values()]).T
     if not np.allclose([shares.sum() for shares in (first, *later)], 1, 1e-6):

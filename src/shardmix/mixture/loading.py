@@ -101,7 +101,7 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
 
     data = earlier_data(mixture, saved, rows)
     epochs, earlier_layout = earlier_plan(mixture, saved, rows, data)
-    position = _saved_position(saved, mixture, epochs.spec, data)
+    position = saved_position(saved, mixture, epochs.spec, data)
     mixture = rescheduled(mixture, group_size, epochs, position)
     access = {name: earlier.sequential for name, earlier in data.items() if earlier.keeps_access}
     layout = mixture.layout(lanes, group_size, saved.order_version)
@@ -128,7 +128,7 @@ def _refuse_another_after(present: Mixture, saved: SavedRun) -> None:
     )
 
 
-def _saved_position(
+def saved_position(
     saved: SavedRun, mixture: Mixture, spec: PlanSpec, known: Collection[str]
 ) -> Position:
     """Return the saved position with its latest change and its tally.
@@ -154,7 +154,7 @@ def _saved_position(
 
 def _resumed(mixture: Mixture, saved: SavedRun, comparison: _Comparison) -> StreamState:
     """Return the saved state of a mixture that does not differ from it."""
-    position = _saved_position(saved, mixture, mixture.spec, comparison.rows)
+    position = saved_position(saved, mixture, mixture.spec, comparison.rows)
     return StreamState(mixture, comparison.saved_layout(), position)
 
 

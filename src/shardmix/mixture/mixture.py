@@ -9,7 +9,7 @@ from typing import Any
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.selection import Division, Selection
 from shardmix.catalog.value_functions import SourceOfSamples
-from shardmix.config.settings import Settings
+from shardmix.config.settings import OrderSettings, Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.mixture.items.building import OpenedSubset
 from shardmix.mixture.opening import SubsetOpener
@@ -265,7 +265,7 @@ def configured_name(settings: Settings, subset: str) -> str | None:
     return max((name for name in splits if subset.startswith(f"{name}/")), key=len, default=None)
 
 
-def rules_of(settings: Settings, overrides: Overrides) -> Rules:
+def rules_of(settings: OrderSettings, overrides: Overrides) -> Rules:
     """Return the plan's rules, with the scales that `update_scales` has set."""
     if overrides.bounds and settings.scales:
         settings = settings.model_copy(update={"scales": settings.scales.within(*overrides.bounds)})

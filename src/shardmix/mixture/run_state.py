@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 from shardmix.errors import ConfigError
 from shardmix.mixture import changing, loading, saving
+from shardmix.mixture.mark import Mark
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import NewRun, StreamState
+from shardmix.util.arrays import ceil_div
 
 _NO_EPOCHS = range(0)
+_FIRST_MARK = Mark()
 
 
 class RunState(NamedTuple):
@@ -33,6 +36,7 @@ class RunState(NamedTuple):
         revision: Counts the calls of `reweight` and `skip` that a running iteration must follow.
         detached: The position of the latest iteration, if `set_epoch` or a load has moved `stream`
             away from it. That iteration then finishes its epoch without moving `stream`.
+        mark: The steps so far, and the span of the history that they end in.
     """
 
     new_run: NewRun
@@ -46,6 +50,16 @@ class RunState(NamedTuple):
     is_empty: bool = False
     revision: int = 0
     detached: StreamState | None = None
+    mark: Mark = _FIRST_MARK
+
+    @classmethod
+    def start(cls, new_run: NewRun) -> "RunState":
+        """Return the state before the first step. Under `after`, steps count on."""
+        used_file = new_run.mixture.opener.after
+        if used_file is None:
+            return cls(new_run)
+        steps = used_file.run.step
+        return cls(new_run, mark=used_file.run.mark or Mark(None, steps, steps))
 
     @property
     def mixture(self) -> Mixture:
@@ -74,9 +88,11 @@ class RunState(NamedTuple):
             return self.new_run.state(world, workers)
         return self.stream.at_next_batch(self.mixture, world)
 
-    def save(self, world: int, workers: int, delivered: int = 0) -> dict[str, Any]:
+    def save(self, world: int, workers: int, delivered: int, with_mark: bool) -> dict[str, Any]:
         """Return the position as plain JSON data."""
-        return saving.save(self.current(world, workers), self.mixture, self.after_epoch, delivered)
+        stream = self.current(world, workers)
+        mark = self.mark if with_mark else None
+        return saving.save(stream, self.mixture, self.after_epoch, delivered, mark)
 
     def with_mixture(self, mixture: Mixture) -> "RunState":
         """Use another mixture from the next epoch on."""
@@ -104,8 +120,10 @@ class RunState(NamedTuple):
 
     def advanced(self, world: int, ends_epoch: bool) -> "RunState":
         """Count one step that the latest iteration has delivered."""
+        step = self.mark.step + 1
+        mark = Mark(self.mark.span, step, step)
         if self.detached is not None:
-            return self._replace(detached=self.detached.advanced(world))
+            return self._replace(detached=self.detached.advanced(world), mark=mark)
         assert self.stream is not None
         return RunState(  # `_replace` would take several times as long
             new_run=self.new_run,
@@ -114,6 +132,7 @@ class RunState(NamedTuple):
             requested_epoch=self.requested_epoch,
             iteration=self.iteration,
             revision=self.revision,
+            mark=mark,
         )
 
     def with_requested_epoch(self, new_run: NewRun) -> "RunState":
@@ -170,7 +189,10 @@ class RunState(NamedTuple):
         before = self.current(world, workers)
         stream = before.skipped(steps, self.mixture, world)
         run = self._replace(
-            stream=stream, after_epoch=not stream.steps_left(world), revision=self.revision + 1
+            stream=stream,
+            after_epoch=not stream.steps_left(world),
+            revision=self.revision + 1,
+            mark=self.mark._replace(step=self.mark.step + steps),
         )
         first_epoch = before.position.epoch
         if self.restored_epochs:
@@ -185,12 +207,15 @@ class RunState(NamedTuple):
         else:
             stream, mixture = loading.load(self.mixture, saved, world)
         after_epoch = saved.keys.after_epoch
+        # A state that was saved without a history knows only the steps that a schedule counts.
+        steps = ceil_div(saved.keys.clock + saved.keys.next, saved.keys.group)
         run = self.with_mixture(mixture)._replace(
             stream=stream,
             after_epoch=after_epoch,
             finished_epoch=None,
             requested_epoch=None,
             detached=self.detached or self.stream,
+            mark=saved.era.mark or Mark(None, steps, steps),
         )
         first_epoch = stream.position.epoch - 1 if after_epoch else stream.position.epoch
         return _restored_since(first_epoch, run, world)

@@ -17,6 +17,7 @@ from shardmix.config.model import Model, checked
 from shardmix.config.values import Count, Size, Weight, Whole
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.fingerprints import UNKNOWN, Row, rows_of, settings_of, short
+from shardmix.mixture.mark import Mark
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.overrides import MovedStage, Overrides
 from shardmix.mixture.saved_changes import (
@@ -83,9 +84,10 @@ class _Era(SavedChange):
     given: str | None = None  # see saved_tally.py
     after: str | None = None  # the checksum of the file that the run began with
     delivered: Whole = 0  # of an iteration of `get_data_loader`
+    mark: Mark | None = None  # of a Loader with a history
 
 
-class _Keys(Model):
+class StateKeys(Model):
     """The top-level keys of a state. They are part of its format, and so are never renamed."""
 
     format: str
@@ -104,7 +106,11 @@ class _Keys(Model):
 
 
 def save(
-    state: StreamState, latest: Mixture, after_epoch: bool = False, delivered: int = 0
+    state: StreamState,
+    latest: Mixture,
+    after_epoch: bool = False,
+    delivered: int = 0,
+    mark: Mark | None = None,
 ) -> dict[str, Any]:
     """Return a state as plain JSON data.
 
@@ -113,12 +119,15 @@ def save(
         latest: The mixture with the overrides that wait for the next epoch.
         after_epoch: Whether the last batch delivered was the last of its epoch.
         delivered: The batches so far of an iteration of `get_data_loader`.
+        mark: The run's place in its history, if it keeps one.
     """
     layout = state.layout
     position = state.position
     description = _description(state, latest)
     era: int | str = position.generation
     members = description.era + f',"delivered":{delivered}' if delivered else description.era
+    if mark:
+        members += f',"mark":{json.dumps(mark, separators=(",", ":"))}'
     if members:
         era = f'{{"generation":{position.generation}{members}}}'
     return {
@@ -161,7 +170,7 @@ def _saved_rows(state: StreamState) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def _saved_era(state: StreamState, latest: Mixture, named_rows: dict[str, str]) -> dict[str, Any]:
-    """Return those keys of `_Era` that are in use, apart from `generation` and `delivered`."""
+    """Return those keys of `_Era` that are in use, apart from those that `save` adds."""
     spec = state.mixture.spec
     in_force = _saved_overrides(state.mixture.overrides, spec.names)
     waiting = _saved_overrides(latest.overrides, spec.names)
@@ -224,7 +233,7 @@ def corrupt_state(reason: object) -> StateError:
 class SavedRun:
     """A saved state of any version, checked for its form but not yet against a mix."""
 
-    keys: _Keys
+    keys: StateKeys
     era: _Era
     keyed_rows: dict[str, Row]  # by their keys, which are shortened names
     named_rows: dict[str, Row]  # by their whole names
@@ -238,7 +247,7 @@ class SavedRun:
         if version == 1:
             era_keys = {key: top_level.pop(key) for key in _ERA_KEYS_OF_VERSION_1 if key in state}
         try:
-            keys: _Keys = checked(_Keys, top_level)
+            keys: StateKeys = checked(StateKeys, top_level)
             if isinstance(keys.era, str):
                 era: _Era = checked(_Era, json.loads(keys.era))
             else:
@@ -304,7 +313,7 @@ def _version_of(state: Any) -> int:
     return version
 
 
-def _check_consistent(keys: _Keys, era: _Era, rows: Mapping[str, Row]) -> None:
+def _check_consistent(keys: StateKeys, era: _Era, rows: Mapping[str, Row]) -> None:
     """Refuse a state whose values no run can have had together."""
     batch_size = keys.settings.get("batch_size")
     if type(batch_size) is not int or not 0 < batch_size <= LARGEST_BATCH:

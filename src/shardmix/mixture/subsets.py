@@ -74,13 +74,26 @@ def shown_name(name: str, value: str | None) -> str:
 def _mixed_subset(
     settings: Settings, name: str, items: Items, shown: tuple[SplitValue, ...]
 ) -> MixedSubset:
+    configured = settings.subsets[items.catalog.name]
+    sample_settings = settings.for_samples_of(items.catalog.name)
+    return subset_of_items(name, items, shown, sample_settings, configured.batch_size)
+
+
+def subset_of_items(
+    name: str,
+    items: Items,
+    shown: tuple[SplitValue, ...],
+    sample_settings: SampleSettings,
+    batch_size: int | None = None,
+) -> MixedSubset:
+    """Return the subset that has some items. The other arguments are as in a `MixedSubset`."""
     catalog = items.catalog
     shape = items.shape
     partner_bytes = sum(join.catalog.sample_bytes for join in catalog.read_joins)
     whole = MixedSubset(
         name=name,
         counts=shape.counts,
-        batch_size=shape.batch_size or settings.subsets[catalog.name].batch_size,
+        batch_size=shape.batch_size or batch_size,
         sequential=catalog.sequential,
         sample_bytes=int((catalog.sample_bytes + partner_bytes) * shape.read_factor),
         samples_per_item=shape.samples_per_item,
@@ -92,7 +105,7 @@ def _mixed_subset(
         row_length=shape.row_length,
         catalog=catalog,
         items=items,
-        sample_settings=settings.for_samples_of(catalog.name),
+        sample_settings=sample_settings,
         shown=shown,
     )
     if items.unused is None:

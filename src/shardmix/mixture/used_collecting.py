@@ -9,6 +9,7 @@ from shardmix.catalog.catalog import Catalog
 from shardmix.mixture import used_file
 from shardmix.mixture.items.expanding import Expander
 from shardmix.mixture.items.used_samples import UsedSamples, shards_of
+from shardmix.mixture.mark import Mark
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan import intervals
 from shardmix.plan.carried import CarriedPasses
@@ -22,9 +23,7 @@ from shardmix.util.bitmap import Bitmap
 _SAMPLES_AT_ONCE = 2**17
 
 
-def save_used(
-    state: StreamState, world: int, path: str, mark: list[str | int] | None = None
-) -> None:
+def save_used(state: StreamState, world: int, path: str, mark: Mark | None = None) -> None:
     """Write the file from which another run can go on.
 
     Args:

@@ -18,6 +18,7 @@ from shardmix.catalog.catalog import Catalog
 from shardmix.config.model import Model, checked
 from shardmix.errors import ConfigError, StateError, errors_at
 from shardmix.mixture.items.used_samples import Shard, UsedSamples, samples_of
+from shardmix.mixture.mark import Mark
 from shardmix.plan.epochs import EarlierRun
 from shardmix.plan.tally import Tally
 from shardmix.storage.storage import Storage
@@ -46,7 +47,7 @@ class RunSoFar(Model):
     step: _Number  # since the start of the run, as a schedule counts them
     steps_in_epoch: _Number
     given: dict[str, tuple[_Amount, _Amount, _Amount]]  # by subset: samples, tokens and passes
-    mark: list[str | int] | None = None  # its place in a history file
+    mark: Mark | None = None  # its place in a history file
 
     def as_earlier_run(self) -> EarlierRun:
         """Return what the plan needs of this."""

@@ -108,7 +108,7 @@ class Epochs:
 
     def __init__(self, spec: PlanSpec, group_size: int, earlier: EarlierRun | None = None) -> None:
         self.spec = spec
-        self._earlier = earlier
+        self.earlier = earlier
         self.rules = spec.rules
         self.stop = spec.stop
         self.group_size = group_size
@@ -122,7 +122,7 @@ class Epochs:
 
     def first(self, world: int) -> Position:
         """Return the start of the run."""
-        steps, _, given = self._earlier or EarlierRun(0, 0, Tally())
+        steps, _, given = self.earlier or EarlierRun(0, 0, Tally())
         return self._new_stream(world, 0, steps * self.group_size, 0, given)
 
     def _new_stream(
@@ -144,7 +144,7 @@ class Epochs:
 
     def _own_generation(self, generation: int) -> int:
         """Keep a run from repeating the orders that an earlier one had with the same seed."""
-        return key_of(generation, self._earlier.steps) if self._earlier else generation
+        return key_of(generation, self.earlier.steps) if self.earlier else generation
 
     def is_first_stream(self, position: Position) -> bool:
         """Return whether the passes have never been started afresh since the start of the run."""
@@ -153,9 +153,9 @@ class Epochs:
 
     def steps_of_earlier_run(self, epoch: int) -> int:
         """Return how many steps of an epoch an earlier run has taken. Only the first has any."""
-        if epoch or not self._earlier:
+        if epoch or not self.earlier:
             return 0
-        steps = self._earlier.steps_in_epoch
+        steps = self.earlier.steps_in_epoch
         return 0 if self.stop.steps and self.stop.steps <= steps else steps
 
     def with_end(self, position: Position, world: int) -> Position:

@@ -1,6 +1,8 @@
 """Traces a training step back to its shards and keys, without reading the stream."""
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -8,10 +10,12 @@ from shardmix.catalog.catalog import SHARDS_AT_ONCE, Catalog
 from shardmix.catalog.indexing.indexes import open_index
 from shardmix.catalog.selecting.values import keys_of
 from shardmix.errors import DataError
+from shardmix.mixture.items.expanding import Expander
 from shardmix.mixture.mixture import Mixture
+from shardmix.mixture.run_history.spans import PastData, Stream
 from shardmix.mixture.stream_state import StreamState
-from shardmix.read.shards import ShardTable
-from shardmix.storage.base import Monitor
+from shardmix.mixture.subsets import MixedSubset
+from shardmix.plan.plan import Plan
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, places_by_value
 from shardmix.util.threads import in_order
@@ -30,41 +34,63 @@ def step_samples(
         step: The step to trace.
     """
     state = state.skipped(step, latest, world).at_next_batch(latest, world)
-    numbers = range(state.position.next, state.position.next + world)
-    shards = ShardTable(state.mixture, state.layout, Monitor())
-    batches = shards.open_expander().expand(state.plan(numbers).batches(numbers))
-    shard, index = shards.locate(batches)
-    names = shards.names_in(batches)
-    keys = _look_up_keys(shards, shard, index)
+    stream = Stream(state.epochs, state.layout, state.position)
+    return samples_in_step(stream, world, PastData(state.mixture, None))
+
+
+def samples_in_step(stream: Stream, world: int, data: PastData) -> list[dict[str, Any]]:
+    """Return the same for the step at a position, in a plan that need not be the present mix's."""
+    epochs, layout, position = stream
+    subsets = cast(Sequence[MixedSubset], epochs.spec.subsets)
+    numbers = range(position.next, position.next + world)
+    expander = Expander([subset.items for subset in subsets], data.lengths_of)
+    batches = expander.expand(Plan(epochs, layout, position, numbers).batches(numbers))
+
+    shards = np.empty_like(batches.sample)
+    indexes = np.empty_like(batches.sample)
+    for number, rows in places_by_value(batches.subset):
+        stored = subsets[number].selected.stored(batches.sample[rows])
+        shards[rows], indexes[rows] = subsets[number].catalog.locate(stored)
+    row_subsets = [subsets[number] for number in batches.subset.tolist()]
+    keys = _look_up_keys(data, [subset.catalog for subset in row_subsets], shards, indexes)
     ranks = np.repeat(np.arange(world), np.diff(batches.bounds))
     return [
         {
-            "epoch": state.position.epoch,
+            "epoch": position.epoch,
             "rank": int(ranks[row]),
-            "subset": names[row],
-            "shard": redact_url(shards.url(int(shard[row]))),
-            "index": int(index[row]),
+            "subset": subset.shown_as(int(batches.sample[row])).name,
+            "shard": redact_url(subset.catalog.url(int(shards[row]))),
+            "index": int(indexes[row]),
             "pad": bool(batches.pad[row]),
-            **shards.subsets[subset].items.describe_piece(batches.pieces[row]),
-            "key": keys[row],
+            **subset.items.describe_piece(batches.pieces[row]),
+            "key": keys.get(row),
         }
-        for row, subset in enumerate(batches.subset.tolist())
+        for row, subset in enumerate(row_subsets)
     ]
 
 
-def _look_up_keys(shards: ShardTable, shard: Ints, index: Ints) -> dict[int, str | None]:
-    """Return the key of each sample, by its place in the arrays."""
+def _look_up_keys(
+    data: PastData, catalogs: list[Catalog], shards: Ints, indexes: Ints
+) -> dict[int, str | None]:
+    """Return the keys of some samples by their rows, unless the present mix lacks their shards."""
+    rows_by_shard = defaultdict(list)
+    present = {catalog: data.present_catalog(catalog.name) for catalog in dict.fromkeys(catalogs)}
+    present_shards = {catalog: data.present_shards(catalog) for catalog in present}
+    for row, (catalog, shard) in enumerate(zip(catalogs, shards.tolist())):
+        present_catalog = present[catalog]
+        present_shard = int(present_shards[catalog][shard])
+        if present_catalog and present_shard >= 0:
+            rows_by_shard[present_catalog, present_shard].append(row)
     # A corrupt sample may be just what the user is looking for.
-    tolerant = shards.settings.model_copy(update={"on_error": "substitute"})
+    tolerant = data.mixture.settings.model_copy(update={"on_error": "substitute"})
 
-    def look_up(shard_and_rows: tuple[int, Ints]) -> dict[int, str | None]:
-        number, rows = shard_and_rows
-        found = shards[number]
-        storage = Storage(found.catalog.storage_options, tolerant)
-        keys = _keys_in_shard(found.catalog, found.number, storage, index[rows].tolist())
-        return dict(zip(rows.tolist(), keys))
+    def look_up(catalog_and_shard: tuple[Catalog, int]) -> dict[int, str | None]:
+        catalog, shard = catalog_and_shard
+        rows = rows_by_shard[catalog_and_shard]
+        storage = Storage(catalog.storage_options, tolerant)
+        return dict(zip(rows, _keys_in_shard(catalog, shard, storage, indexes[rows].tolist())))
 
-    by_shard = in_order(look_up, list(places_by_value(shard)), SHARDS_AT_ONCE, "Looking up keys")
+    by_shard = in_order(look_up, list(rows_by_shard), SHARDS_AT_ONCE, "Looking up keys")
     return {row: key for keys in by_shard for row, key in keys.items()}
 
 

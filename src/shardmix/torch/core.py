@@ -67,7 +67,7 @@ class MixerCore:
 
     def new_holder(self, state: RunState | None = None) -> RunHolder:
         """Return a holder that follows the calls on this Mixer. By default it has a new run."""
-        holder = RunHolder(state or RunState(self.new_run))
+        holder = RunHolder(state or RunState.start(self.new_run))
         self._holders.add(holder)
         return holder
 

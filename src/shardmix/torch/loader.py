@@ -14,13 +14,16 @@ from pydantic import Field
 from torch.utils.data import DataLoader, Sampler
 
 from shardmix.config.model import checked
-from shardmix.config.values import Location, Whole
+from shardmix.config.values import Location, Whole, label
 from shardmix.errors import ConfigError, StateError
+from shardmix.mixture.run_history.file import HistoryFile
+from shardmix.mixture.run_history.recorder import Recorder
 from shardmix.mixture.run_state import RunState
 from shardmix.mixture.saving import SavedRun
 from shardmix.mixture.stream_state import StreamState
 from shardmix.mixture.used_collecting import save_used
 from shardmix.report import advice
+from shardmix.report.past import Past
 from shardmix.torch.frameworks import refuse_lightning_prefetch, refuse_rebuilt_loader
 from shardmix.torch.mixer import Mixer
 from shardmix.torch.stats import LoaderStats
@@ -53,6 +56,8 @@ class Loader(DataLoader[Any]):
 
     Args:
         dataset: The mix.
+        history: A file to which rank 0 appends each start and change of the run, for `steps_of`
+            and ``shardmix plan --history``. Give it on every rank, and again at every resume.
         num_workers: The processes that read and decode for this rank. 0 does it in this process.
         collate_fn: A function that is applied to each finished batch, in the worker. To build
             batches from samples yourself, pass `collate` to the Mixer.
@@ -76,6 +81,7 @@ class Loader(DataLoader[Any]):
         self,
         dataset: Mixer,
         *,
+        history: str | os.PathLike[str] | None = None,
         num_workers: int = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
@@ -123,19 +129,23 @@ class Loader(DataLoader[Any]):
             raise ConfigError("Loader: prefetch_factor must be at least 1")
         self._user_collate_fn = None if collate_fn is refuse_rebuilt_loader else collate_fn
         self._core = dataset.core
+        self._history = None if history is None else HistoryFile(history)
         self._stats = LoaderStats(self._core.mixture)
         self._set_up()
 
     def _set_up(self, run: RunState | None = None) -> None:
         """Create the parts that a copy of this Loader must not share."""
         self._holder = self._core.new_holder(run)
+        self._recorder = Recorder(self._history)
         self._workers: Workers | None = None
         self._close_workers: Callable[[], object] = lambda: None
         # DataLoader forbids the plain assignment.
         vars(self)["sampler"] = _EpochSetter(self._set_epoch_of_pending_iteration)
 
     def __getstate__(self) -> tuple[dict[str, Any], RunState]:
-        not_shared = dict.fromkeys(("_holder", "_workers", "_close_workers", "sampler"))
+        not_shared = dict.fromkeys(
+            ("_holder", "_recorder", "_workers", "_close_workers", "sampler")
+        )
         return vars(self) | not_shared, self._holder.state
 
     def __setstate__(self, state: tuple[dict[str, Any], RunState]) -> None:
@@ -179,7 +189,12 @@ class Loader(DataLoader[Any]):
 
         It is the same on every rank.
         """
-        return self._synced_run().save(self._world, self.num_workers)
+        return self._saved(delivered=0)
+
+    def _saved(self, delivered: int) -> dict[str, Any]:
+        run = self._synced_run()
+        self._recorder.note_checkpoint(run.mark)
+        return run.save(self._world, self.num_workers, delivered, self._history is not None)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, adapt: bool = False) -> None:
         """Go on from a saved position, on any number of ranks and workers.
@@ -198,6 +213,7 @@ class Loader(DataLoader[Any]):
         rank, world = self._core.ranks.get()
         workers = self.num_workers
         self._holder.update(lambda run: run.loaded(saved, world, workers, adapt))
+        self._recorder.close_span()
         advice.show(advice.about_resume(self._current(), world, workers), rank, world)
         self._after_load(saved)
 
@@ -213,7 +229,10 @@ class Loader(DataLoader[Any]):
         Args:
             path: A path or a URL. A file that is there is replaced.
         """
-        save_used(self._current(), self._world, checked(Location, path, "save_used"))
+        stream = self._current()
+        mark = self._holder.state.mark if self._history else None
+        save_used(stream, self._world, checked(Location, path, "save_used"), mark)
+        self._recorder.note_progress(self._holder.state.mark)
 
     def reweight(self, weights: Mapping[str, float | str]) -> None:
         """Change some weights from the next step on, in place of any schedule.
@@ -235,7 +254,35 @@ class Loader(DataLoader[Any]):
         """
         self._synced_run()
         count: int = checked(_Steps, steps, "skip")
-        self._holder.update(lambda run: run.skipped(count, self._world, self.num_workers))
+        run = self._holder.update(lambda run: run.skipped(count, self._world, self.num_workers))
+        self._recorder.note_progress(run.mark)
+
+    def steps_of(self, subset: str, key: str, *, since: int = 0) -> list[int]:
+        """Return the steps so far in which any rank had a sample, without replaying the run.
+
+        Steps count from 0 across epochs and resumes, and skipped ones count too. The answer is the
+        plan's: it has padding and each piece of a packed document, and knows of no substitution.
+
+        Args:
+            subset: The subset's name.
+            key: The sample's ``__key__``. It need not be selected any more.
+            since: The first step to look at.
+
+        Raises:
+            ConfigError: The subset's shards have no such key.
+            StateError: Some of the steps cannot be traced, as those before a resume cannot without
+                `history`.
+        """
+        run = self._holder.state
+        if self._history:
+            self._history.scan(may_be_missing=True)
+        first: int = checked(Whole, since, "steps_of: since")
+        past = Past(run.mixture, run.mark, self._history, self._recorder.kept, first)
+        steps, untraced = past.steps_of(label(subset), label(key))
+        if untraced:
+            cure = f"For the later steps alone, pass since={untraced[-1].steps.stop}"
+            raise StateError(f"{untraced[-1]}. {cure}")
+        return steps
 
     def progress(self) -> dict[str, dict[str, float | None]]:
         """Return what each subset has given in the whole run, on all ranks together.
@@ -304,6 +351,7 @@ class Loader(DataLoader[Any]):
             raise
         finally:
             latest = self._holder.state
+            self._recorder.note_progress(latest.mark)
             is_taken_over = latest.iteration != iteration and not latest.is_pending
             if not (keep_workers or is_taken_over):
                 self._stop_workers()
@@ -320,6 +368,7 @@ class Loader(DataLoader[Any]):
         continues = False
 
         def count_step(run: RunState) -> RunState:
+            run = self._recorder.before_step(run, rank, world)
             return run.advanced(world, ends_epoch=not steps_left)
 
         # This goes round again whenever `reweight` or `skip` has moved the iteration.
@@ -435,7 +484,7 @@ class FixedLengthLoader(Loader):
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
-        return self._synced_run().save(self._world, self.num_workers, self._delivered)
+        return self._saved(self._delivered)
 
     def _after_load(self, saved: SavedRun) -> None:
         self._delivered = min(saved.era.delivered, self._batches)

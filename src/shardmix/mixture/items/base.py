@@ -197,6 +197,10 @@ class Items(ABC):
             shards: If given, hash the items as they were when the catalog had only these shards.
         """
 
+    def recorded(self) -> dict[str, Any]:
+        """Return what recording.py needs beside `selected` to make these items again."""
+        return {}
+
     def saved_settings(self) -> dict[str, str]:
         """Return the mix's settings for this kind of item, in the form that a state has them."""
         return {}

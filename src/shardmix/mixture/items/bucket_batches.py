@@ -138,6 +138,12 @@ class BucketBatches(Items):
     def fingerprint(self, shards: Ints | None = None) -> str:
         return self._fingerprint_with(self._table.batch_sizes)
 
+    def recorded(self) -> dict[str, Any]:
+        table = self._table
+        return {
+            "buckets": {"starts": table.starts.tolist(), "batch_sizes": table.batch_sizes.tolist()}
+        }
+
     def _fingerprint_with(self, batch_sizes: Ints) -> str:
         return self.selected.digest + digest(self._table.starts.tolist(), batch_sizes.tolist())
 

@@ -14,7 +14,7 @@ from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.mixture.items.base import FillerTools, Items
 from shardmix.plan.plan import Batches, Placement
 from shardmix.plan.pools import Contents, Filler, Pool
-from shardmix.plan.shuffle import PassPosition, Shuffle
+from shardmix.plan.shuffle import Order, PassPosition, Shuffle
 from shardmix.util.arrays import Ints, places_by_value, ranges, starts_of
 from shardmix.util.caches import sized_lru
 
@@ -102,6 +102,10 @@ class Expander:
     def can_replace(self, subset: int, sample: int, piece: Ints) -> bool:
         """Return whether a sample may be the substitute in a row of `Batches.pieces`."""
         return self._items[subset].can_replace(sample, piece, self._tools)
+
+    def filler_of(self, subset: int, order: Order) -> Filler | None:
+        """Return what fills a subset's items in an order, or None if those are samples."""
+        return self._filler_of(self._items[subset].of_order(order))
 
     def _filler_of(self, items: Items) -> Filler | None:
         if items not in self._fillers:

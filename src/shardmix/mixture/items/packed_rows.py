@@ -52,6 +52,7 @@ from shardmix.util.arrays import (
     starts_of,
 )
 from shardmix.util.bitmap import RankedBitmap
+from shardmix.util.compact import pack_columns
 from shardmix.util.processes import cores
 from shardmix.util.text import printable
 from shardmix.util.threads import in_order
@@ -140,7 +141,7 @@ class PackedRows(Items):
                 rows = self._packed(first_document, group_lengths)
                 first_document += len(group_lengths)
                 pieces = rows.pieces
-                lengths_hash = xxhash.xxh32_intdigest(group_lengths.astype("<i8").tobytes())
+                lengths_hash = _hash_of(group_lengths)
                 groups.append((shard, len(group_lengths), rows.item_count, lengths_hash))
                 sums["pieces"] += len(pieces)
                 sums["length"] += int(pieces[:, packing.LENGTH].sum())
@@ -237,12 +238,21 @@ class PackedRows(Items):
         stop_groups = self.row_starts.searchsorted((first_rows + row_counts)[has_rows], "left")
         return int((self.document_starts[stop_groups] - self.document_starts[first_groups]).sum())
 
+    def _documents_of(self, group: int, shard_lengths: Floats) -> tuple[Ints, Ints]:
+        """Return a group's documents and their lengths, given the lengths of its shard."""
+        documents = np.arange(*self.document_starts[group : group + 2])
+        indexes = self.selected.stored(documents) - self.catalog.starts[self.group_shards[group]]
+        return documents, self._whole_lengths(shard_lengths[indexes])
+
+    def has_same_lengths(self, group: int, shard_lengths: Floats) -> bool:
+        """Tell whether a shard has the lengths that one of its groups was planned with."""
+        _, lengths = self._documents_of(group, shard_lengths)
+        return bool(_hash_of(lengths) == self._group_hashes[group])
+
     def pack_group(self, group: int, shard_lengths: Floats) -> Contents:
         """Pack a group again, as it was packed for the plan, given the lengths of its shard."""
-        documents = np.arange(*self.document_starts[group : group + 2])
+        documents, lengths = self._documents_of(group, shard_lengths)
         shard = self.group_shards[group]
-        indexes = self.selected.stored(documents) - self.catalog.starts[shard]
-        lengths = self._whole_lengths(shard_lengths[indexes])
         rows = self._packed(int(documents[0]), lengths)
         if rows.item_count != self.row_starts[group + 1] - self.row_starts[group]:
             raise DataError(
@@ -281,6 +291,18 @@ class PackedRows(Items):
         of_lengths = xxhash.xxh64_hexdigest(hashes.astype("<i8").tobytes())
         return self._samples_fingerprint(shards) + of_lengths
 
+    def recorded(self) -> dict[str, Any]:
+        counts = np.diff(self.document_starts), np.diff(self.row_starts)
+        rows = {
+            "length": self._row_length,
+            "too_long": self._too_long,
+            "of_samples": self._packs_samples,
+            "repacks": self._repacks,
+            "totals": self._facts,
+            "groups": pack_columns(self.group_shards, *counts, self._group_hashes),
+        }
+        return {"rows": rows}
+
     def saved_settings(self) -> dict[str, str]:
         return {"pack": f"{self._row_length} {self._too_long}"}
 
@@ -311,6 +333,10 @@ class PackedRows(Items):
             return "has other lengths for pack.by"
         cause = "the tokenizer" if self._tokenizes else "end_token"
         return f"has other token counts, most likely since {cause} differs from the checkpoint's"
+
+
+def _hash_of(lengths: Ints) -> int:
+    return xxhash.xxh32_intdigest(lengths.astype("<i8").tobytes())
 
 
 class _RowFiller(Filler):

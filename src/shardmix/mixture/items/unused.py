@@ -35,12 +35,18 @@ def leave_out(
     for samples in counted_to(selected.size):
         unused.add_flagged(int(samples[0]), ~used.contains(items, samples))
     kept = unused.ranked()
-    if kept.count == selected.size:
-        return
+    if kept.count < selected.size:
+        keep_only(items, kept, only)
+
+
+def keep_only(
+    items: Items, kept: RankedBitmap, only: Callable[[RankedBitmap], Items | None] | None
+) -> None:
+    """Set `items.unused` to the items of these samples. `leave_out` explains `only`."""
     if only is None:
         items.unused = _UnusedSamples(items, kept)
     else:
-        no_items = _UnusedSamples(items, Bitmap(selected.size).ranked())
+        no_items = _UnusedSamples(items, Bitmap(items.selected.size).ranked())
         items.unused = only(kept) or no_items
 
 

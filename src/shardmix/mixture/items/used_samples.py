@@ -114,7 +114,7 @@ class UsedSamples:
             StateError: A shard has changed, or cannot be told from another.
         """
         present = shards_of(catalog)
-        saved_of = _matches(self.shards, present)
+        saved_of = matches(self.shards, present)
         matched = set(saved_of.values())
         unmatched = (saved for saved in range(len(self.shards)) if saved not in matched)
         removed = [saved for saved in unmatched if self._in_shard(saved).any()]
@@ -147,7 +147,7 @@ def samples_of(ids: Ints) -> Ints:
     return ids // _IDS_OF_A_SAMPLE
 
 
-def _matches(saved: Sequence[Shard], present: Sequence[Shard]) -> dict[int, int]:
+def matches(saved: Sequence[Shard], present: Sequence[Shard]) -> dict[int, int]:
     """Return the saved shard that each present one is, where it is one.
 
     Content decides first, so that shards may be renamed. But different shards can have the same

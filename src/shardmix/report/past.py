@@ -1,0 +1,318 @@
+"""Answers questions about the steps that a run has taken, from its history."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.selecting.key_search import find_key
+from shardmix.errors import ConfigError, StateError
+from shardmix.mixture.items.expanding import Expander
+from shardmix.mixture.mark import Mark
+from shardmix.mixture.mixture import Mixture, configured_name
+from shardmix.mixture.run_history.file import HistoryFile
+from shardmix.mixture.run_history.spans import PastData, RecordedSpan, Span, Stream
+from shardmix.mixture.subsets import MixedSubset
+from shardmix.plan.epochs import Epochs, Position
+from shardmix.plan.passes import Part
+from shardmix.plan.tracing import Tracer
+from shardmix.report.tracing import samples_in_step
+from shardmix.util.arrays import Ints, ceil_div
+from shardmix.util.text import printable, suggest
+
+_POINTS_IN_SERIES = 300
+_FEWEST_STEPS_IN_POINT = 10  # fewer would show only the noise of the draws
+_EARLIER_CONFIG = "`shardmix plan --history --key` can trace it with the config of that time"
+
+
+class Untraced(NamedTuple):
+    """Some steps of which nothing can be said, and why."""
+
+    steps: range
+    reason: str
+
+    def __str__(self) -> str:
+        last = self.steps.stop - 1
+        return f"steps {self.steps.start:,} to {last:,} cannot be traced: {self.reason}"
+
+
+class Trace(NamedTuple):
+    """The rising steps that had a sample. More may be among those that are `untraced`."""
+
+    steps: list[int]
+    untraced: list[Untraced]
+
+
+class _Taken(NamedTuple):
+    """A span, and the steps of it that are in the run's past."""
+
+    span: Span
+    steps: range
+
+
+class Past:
+    """The steps that have led to a mark. Those that a resume has taken back are not among them.
+
+    Args:
+        mixture: The present mix. Its settings may be others than those of any span.
+        mark: Where the run stands.
+        file: The history, if there is one. It must have been scanned.
+        kept: The spans that are in memory, by their ids.
+        since: The first step that is asked about.
+    """
+
+    def __init__(
+        self,
+        mixture: Mixture,
+        mark: Mark,
+        file: HistoryFile | None,
+        kept: Mapping[str, Span],
+        since: int = 0,
+    ) -> None:
+        self._data = PastData(mixture, file)
+        self._end = mark.step
+        self._taken: list[_Taken] = []
+        reason = "the run went on from a state or a file of used samples that had no history"
+        while mark.span is not None and mark.delivered_until > since:
+            if mark.span in kept:
+                span = kept[mark.span]
+            elif file and file.has("span", mark.span):
+                span = RecordedSpan(file, mark.span, self._data)
+                if not span.follows.delivered_until <= span.follows.step < mark.delivered_until:
+                    raise file.corrupt("its steps are out of order")
+            else:
+                reason = f"{file.description} lacks them" if file else reason
+                break
+            steps = range(max(since, span.follows.step), mark.delivered_until)
+            self._taken.append(_Taken(span, steps))
+            mark = span.follows
+        self._taken.reverse()
+        if file is None:
+            reason = "this Loader does not know them. Pass it history=FILE from the start of a run"
+        unknown = range(since, mark.delivered_until)
+        self._untraced = [Untraced(unknown, reason)] if unknown else []
+
+    def stored_with_key(self, subset: str, key: str) -> tuple[Catalog, Ints]:
+        """Return a subset's present shards, and those of their samples that have a key."""
+        settings = self._data.mixture.settings
+        name = configured_name(settings, subset)
+        catalog = self._data.present_catalog(name) if name else None
+        if catalog is None:
+            hint = suggest(subset, settings.subsets)
+            raise ConfigError(f"no subset {printable(subset)!r}. {hint}")
+        return catalog, find_key(catalog, key, self._data.storage_of(catalog))
+
+    def steps_of(self, subset: str, key: str) -> Trace:
+        """Return the steps in which any rank had a sample with this key."""
+        catalog, stored = self.stored_with_key(subset, key)
+        if not len(stored):
+            raise ConfigError(
+                f"{catalog.description} has no sample with the key {printable(key)!r}. If its "
+                f"shard was removed: {_EARLIER_CONFIG}"
+            )
+        search = _Search(self._data, catalog, stored)
+        steps = []
+        untraced = list(self._untraced)
+        for chain in _chains(self._taken):
+            while chain:
+                taken, *chain = chain[search.idle_spans(chain) :]
+                try:
+                    steps += search.steps_in(taken)
+                except StateError as error:
+                    untraced = _with_untraced(untraced, Untraced(taken.steps, str(error)))
+        return Trace(steps, untraced)
+
+    def samples_in(self, step: int) -> list[dict[str, Any]]:
+        """Return the `samples_in_step` of a step, which has none if it was skipped.
+
+        A step that has yet to come has those that it will have, if nothing is changed.
+        """
+        if self._untraced and step in self._untraced[0].steps:
+            raise StateError(str(self._untraced[0]))
+        found = [taken for taken in self._taken if step in taken.steps]
+        if step >= self._end:
+            found = self._taken[-1:]
+            if not found:
+                raise StateError("the history has none of this run's steps")
+        if not found:
+            return []
+        span = found[0].span
+        stream = span.start(None)
+        [(position, _)] = span.epochs_in(stream, range(step, step + 1))
+        return samples_in_step(stream._replace(position=position), span.world, self._data)
+
+    def series(self) -> list[dict[str, Any]]:
+        """Return some evenly spaced stretches of the steps, with each subset's figures in them.
+
+        Those are its `shares` of the samples or rows, and its `passes` in the run at their end.
+        """
+        stride = ceil_div(sum(len(taken.steps) for taken in self._taken), _POINTS_IN_SERIES)
+        stride = max(stride, _FEWEST_STEPS_IN_POINT)
+        points = []
+        due = 0  # thousands of spans or epochs may be shorter than the stride, and are passed over
+        for span, steps in self._taken:
+            is_last = steps == self._taken[-1].steps
+            if steps.stop <= due and not is_last and len(self._taken) > _POINTS_IN_SERIES:
+                continue
+            stream = span.start(())
+            for position, in_stream in _streams(span, stream, steps):
+                is_at_edge = in_stream.start == steps.start or in_stream.stop == steps.stop
+                if in_stream.stop <= due and not is_at_edge:
+                    continue
+                for done in range(0, len(in_stream), stride):
+                    moved = replace(position, next=position.next + done * span.world)
+                    stretch = in_stream[done : done + stride]
+                    points.append(_point(stream.epochs, moved, span.world, stretch))
+                    due = stretch.start + stride
+        return points
+
+
+def _point(epochs: Epochs, position: Position, world: int, steps: range) -> dict[str, Any]:
+    """Return an entry of `Past.series`, for some steps from a position on."""
+    spec = epochs.spec
+    stop = position.next + len(steps) * world
+    count = epochs.epoch_draws(position).count
+    draws = count(ceil_div(stop, spec.rules.repeats)) - count(position.next // spec.rules.repeats)
+    entries = draws * spec.items_per_draw
+    if spec.rules.per_subset and not spec.row_lengths.any():  # an item may be a bucket's batch
+        entries = entries * spec.samples_in_pass / spec.sizes
+    given = epochs.given_at(position, stop).plus(spec).by_name()
+    return {
+        "first_step": steps.start,
+        "steps": len(steps),
+        "world_size": world,
+        "shares": dict(zip(spec.names, (entries / max(1, entries.sum())).tolist())),
+        "passes": {name: amounts.passes for name, amounts in given.items()},
+    }
+
+
+def _with_untraced(untraced: list[Untraced], more: Untraced) -> list[Untraced]:
+    """Add some later steps. They join the last ones if they have the same reason."""
+    if untraced and untraced[-1].reason == more.reason:
+        return [
+            *untraced[:-1],
+            more._replace(steps=range(untraced[-1].steps.start, more.steps.stop)),
+        ]
+    return [*untraced, more]
+
+
+def _chains(taken: Sequence[_Taken]) -> Iterator[list[_Taken]]:
+    """Group the spans in which the same subsets go on with their passes, as after a `reweight`."""
+    chain: list[_Taken] = []
+    for later in taken:
+        if chain and not later.span.goes_on_from(chain[-1].span):
+            yield chain
+            chain = []
+        chain.append(later)
+    yield chain
+
+
+class _Search:
+    """Looks for some stored samples of a present catalog in one span after the other."""
+
+    def __init__(self, data: PastData, catalog: Catalog, stored: Ints) -> None:
+        self._data = data
+        self._catalog = catalog
+        self._shards, self._indexes = catalog.locate(stored)
+        # Where the samples stand in the parts of carried passes, by their items and the part's key.
+        self._offsets: dict[tuple[Hashable, int], Ints] = {}
+        self._expander_of = functools.cache(lambda items: Expander([items], data.lengths_of))
+
+    def _holders(self, stream: Stream) -> Iterator[tuple[int, MixedSubset, Ints]]:
+        """Yield each subset of a plan that has any of the samples, and their numbers in it."""
+        for number, subset in enumerate(stream.epochs.spec.subsets):
+            if isinstance(subset, MixedSubset) and subset.catalog.name == self._catalog.name:
+                by_sample = map(subset.items.numbers_of, self._stored_in(subset.catalog))
+                if samples := list(itertools.chain.from_iterable(by_sample)):
+                    yield number, subset, np.array(samples)
+
+    def _stored_in(self, catalog: Catalog) -> list[int]:
+        """Return the samples' numbers in a span's catalog, which may have had other shards."""
+        present_shards = self._data.present_shards(catalog)
+        row, shard = np.nonzero(self._shards[:, None] == present_shards)
+        if len(row) < len(self._shards) and (present_shards < 0).any():
+            raise StateError(
+                f"{catalog.description} had shards that are gone or have changed, and the key's "
+                f"shard is new, so it may have been in those. {_EARLIER_CONFIG}"
+            )
+        return (catalog.starts[shard] + self._indexes[row]).tolist()
+
+    def steps_in(self, taken: _Taken) -> list[int]:
+        """Return those of a span's steps that had any of the samples."""
+        span, steps = taken
+        stream = span.start([self._catalog.name])
+        found: set[int] = set()
+        for number, subset, samples in self._holders(stream):
+            filler_of = functools.partial(self._expander_of(subset.items).filler_of, 0)
+            for position, in_stream in _streams(span, stream, steps):
+                tracer = Tracer(stream.epochs, stream.layout, position, number, samples, filler_of)
+                stop = position.next + len(in_stream) * span.world
+                batches = tracer.batches_in(range(position.next, stop))
+                found.update((in_stream.start + (batches - position.next) // span.world).tolist())
+                for key, offsets in tracer.carried_offsets.items():
+                    self._offsets[subset.items, key] = offsets
+        return sorted(found)
+
+    def idle_spans(self, chain: Sequence[_Taken]) -> int:
+        """Return how many spans at the start of a chain surely had none of the samples.
+
+        A pass only ever has less left. So if it has the same of the samples left at two changes,
+        nothing between those had any, and an exponential search passes over thousands of them.
+        """
+        if len(chain) == 1 or (at_start := self._left_at(chain[0].span)) is None:
+            return 0
+
+        def differs(number: int) -> bool:
+            return self._left_at(chain[number].span) != at_start
+
+        reach = 1
+        while reach < len(chain) and not differs(reach):
+            reach *= 2
+        numbers = range(min(reach, len(chain)))
+        return bisect.bisect_left(numbers, True, reach // 2 + 1, key=differs) - 1
+
+    def _left_at(self, span: Span) -> object:
+        """Return what the passes have left of the samples as a span begins, if that is at hand."""
+        try:
+            stream = span.start([self._catalog.name])
+            holders = [subset for _, subset, _ in self._holders(stream)]
+        except StateError:
+            return None
+        position = stream.position
+        if not position.change or position.change.batch != position.next:
+            return None
+        if stream.epochs.stop.each_once:  # no pass counts its padding
+            return None
+        epoch = None if stream.epochs.stop.continuous else position.epoch
+        left: list[object] = [position.generation, epoch]
+        for subset in holders:
+            unfinished = position.change.passes[subset.name]
+            left += [unfinished.number, *(self._left_in(subset, part) for part in unfinished.parts)]
+        return left
+
+    def _left_in(self, subset: MixedSubset, part: Part) -> tuple[int, int]:
+        """Count a part's places with the samples that are left, or all if those are not known."""
+        offsets = self._offsets.get((subset.items, part.key))
+        if offsets is None:
+            return part.key, part.items_left
+        start, length, _ = part.left.T
+        distance = offsets[:, None] - start
+        return part.key, int(np.count_nonzero((distance >= 0) & (distance < length)))
+
+
+def _streams(span: Span, start: Stream, steps: range) -> Iterator[tuple[Position, range]]:
+    """Do as `Span.epochs_in`, but join the epochs through which the passes go on."""
+
+    def stream_of(entry: tuple[Position, range]) -> tuple[int, int, int]:
+        position, _ = entry
+        epoch = 0 if start.epochs.stop.continuous else position.epoch
+        return position.generation, position.batches_before, epoch
+
+    for _, group in itertools.groupby(span.epochs_in(start, steps), stream_of):
+        (position, first), *later = group
+        yield position, range(first.start, later[-1][1].stop if later else first.stop)
