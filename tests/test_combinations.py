@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import random
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -166,6 +167,24 @@ class Job:
             return sample["__key__"], sample["__entry__"]
         return sample["__key__"]
 
+    def go_on_after(self, loader, path, rng):
+        """Become a job with other batches, another seed and reversed shards, which gives the unused samples once."""
+        loader.save_used(path)
+        self.settings = {key: value for key, value in self.settings.items() if key not in BATCHINGS[self.batching]}
+        self.batching, self.stop = rng.choice(list(BATCHINGS)), "once"
+        self.settings |= BATCHINGS[self.batching] | {"stop": "once", "seed": rng.randrange(100), "after": path}
+        for subset in self.subsets.values():
+            subset["shards"] = re.sub(r"\{(\d)\.\.(\d)\}", r"{\2..\1}", subset["shards"])
+
+    def check_passes_end(self, earlier, later):
+        """The `later` batches finish the pass that each subset was in, and start no other."""
+        self.check_passes(earlier + later)
+        before, in_all = (Counter(itertools.chain(*batches)) for batches in (earlier, earlier + later))
+        for name, records in self.records.items():
+            begun = max(1, *(before[name, key] for key in records))
+            allowed = [{begun}, {begun + 1}] if self.has_damage else [{begun}]  # a damaged sample may begin a pass
+            assert {in_all[name, key] for key in records} in allowed
+
     def loaders(self, world, state=None, adapt=False):
         found = []
         for rank in range(world):
@@ -213,7 +232,7 @@ class Job:
             for of_subset in counts.values():
                 assert max(of_subset.values()) - min(of_subset.values()) <= 1
         every_count = {count for of_subset in counts.values() for count in of_subset.values()}
-        if self.stop in ("once", "down"):
+        if self.stop in ("once", "down") and "after" not in self.settings:
             assert max(every_count) == 1
         if self.stop in ("once", "all_exhausted"):
             assert min(every_count) >= 1
@@ -260,3 +279,14 @@ def test_any_combination_delivers_what_the_model_allows(seed, tmp_path, server, 
 
     adapted = job.loaders(other_world, state, adapt=True)
     job.check_passes(start + job.read(adapted))
+
+    # Any change keeps the passes too, also twice in a row.
+    job.go_on_after(job.loaders(world, state)[0], tmp_path / "first.used", rng)
+    try:
+        changed = job.loaders(other_world)
+    except shardmix.ConfigError as error:  # all passes have just ended
+        assert "after leaves 0 batches" in str(error)
+        return job.check_passes_end(start, [])
+    later = job.read(changed, len(changed[0]) // 2)
+    job.go_on_after(changed[0], tmp_path / "second.used", rng)
+    job.check_passes_end(start, later + job.read(job.loaders(world)))

@@ -40,6 +40,7 @@ OUTCOMES = {
     "held_out": lambda mix: mix.plan()["stop"] == "once" and mix.plan()["samples_per_epoch"] == mix.plan()["held_out"],
     "bold": lambda mix: 0 < mix.plan()["subsets"][0]["size"] < 120,
     "changed": lambda loader: loader.state_dict()["next"] == 16,
+    "remaining": lambda count: count == 4080 - 800,
     "resumed": lambda loader: loader.stats()["batches"] == 1 and loader.state_dict()["next"] == 1 + 4,
 }
 
@@ -66,7 +67,7 @@ def test_settings_are_valid(text):
 
 @pytest.mark.parametrize("script", [block for block in blocks("sh") if "shardmix " in block.values[0]])
 def test_commands_parse(script):
-    lines = re.findall(r"shardmix ((?:demo|index|plan|run|check)\b.*)", script)
+    lines = re.findall(r"shardmix ((?:demo|index|plan|run|check|used)\b.*)", script)
     assert len(lines) == sum("shardmix " in line.partition("#")[0] for line in script.splitlines())
     for name, *arguments in (shlex.split(line, comments=True) for line in lines):
         context = get_command(app).commands[name].make_context(name, list(arguments))

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import shardmix
-from tests.support.data import all_keys, everything, keys_of, write_subset
+from tests.support.data import all_keys, everything, flat, keys_of, write_subset
 from tests.support.rows import write_rows
 
 HERE = Path(__file__).parent
@@ -84,6 +84,21 @@ def test_an_index_and_a_state_of_rows_go_on_with_the_same_batches(cache):
     loader.load_state_dict(saved["state"])
     assert going_on(loader) == saved["expected"]
     assert os.listdir(cache) == []
+
+
+USED = HERE / "used-v1"
+
+
+def test_a_file_of_used_samples_leaves_them_out_and_its_states_go_on_with_the_same_batches():
+    saved, settings = json.loads((USED / "expected.json").read_text()), mix_of_rows(ROWS)
+    whole = flat(shardmix.Mixer(**settings | {"stop": "once"}))
+    rest = flat(shardmix.Mixer(**settings | {"stop": "once"}, after=USED / "rows.used"))
+    assert sorted(saved["used"] + rest) == sorted(whole)
+    loader = shardmix.Loader(shardmix.Mixer(**settings, after=USED / "rows.used"))
+    assert loader.progress() == saved["progress"]
+    for case in saved["resumes"]:
+        loader.load_state_dict(case["state"])
+        assert going_on(loader) == case["expected"]
 
 
 def test_an_index_of_rows_of_version_2_gives_the_same_batches_and_spares_reading_them(tmp_path, server, cache):

@@ -187,6 +187,21 @@ def test_a_subset_that_has_ended_gives_nothing_and_one_without_weight_keeps_its_
     assert sorted(read([resumed], 22)[:330]) == others(KEYS, seen)
 
 
+def test_fewer_documents_never_take_more_rows(tmp_path, used):
+    """Two groups fill their rows exactly. Without the first two documents, a long one changes its group."""
+    keys = [f"{number:04}" for number in range(2002)]
+    write_rows(tmp_path / "0.parquet", keys, [{2: 10, 1001: 5, 1500: 6}.get(number, 1) for number in range(2002)])
+    subset = {"shards": str(tmp_path / "0.parquet"), "key": "id"}
+    [loader] = start(subset, "unshuffled", batch_size=2)
+    seen = read([loader], 1)
+    loader.save_used(used)
+    settings = {"pack": {"length": 10, "by": "n"}, "batch_size": 1}
+    assert len(start(subset | {"where": {"id": {"not_in": seen}}}, "rows", **settings)[0]) == 203
+    [loader] = start(subset, "rows", after=used, **settings)
+    assert len(loader) == len(start(subset, "rows", **settings)[0]) == 202
+    assert sorted(read([loader])) == keys[2:]
+
+
 def test_steps_tokens_and_passes_count_on(rows, used):
     subsets = {"s": rows, "t": rows}
     settings = {"stop": {"steps": 20}, "schedule": [{"step": 12, "weights": {"t": 0}}], "draws": "even"}
