@@ -26,6 +26,7 @@ DECIDING = {
     "LARGEST_WINDOW": "the largest window",
     "USUAL_SAMPLE_BYTES": "no sizes",
     "USUAL_PACKING": "the size of a compressed shard",
+    "_ROUNDS": "no sizes",
     "_ROTATION": "no sizes",
     "_SHARDS": "no sizes",
     "_BLOCKS": "no sizes",
@@ -40,7 +41,7 @@ HARMLESS = {
     "SMALLEST_SHARE": ("the smallest table", [1e-9]),
 }
 # Constants that only size caches, or say which order new runs get.
-NO_PART_OF_AN_ORDER = ("_CACHED_ENTRIES", "_ENTRIES_OF_OVERHEAD", "_CACHED_CHAINS", "ORDER_VERSION")
+NO_PART_OF_AN_ORDER = ("_CACHED_ENTRIES", "_ENTRIES_OF_OVERHEAD", "_CACHED_CHAINS", "_POOLED_ITEMS", "ORDER_VERSION")
 # The constants of Parquet, joins and order 3. Other values would give saved states other batches.
 FIXED = {
     "MOST_CELLS": 2**16,
@@ -56,6 +57,7 @@ FIXED = {
     "RARE_BLOCKS_OF_ALL_LANES": 32,
     "MIN_BLOCK_SHARDS": 4,
     "MAX_JOINED_BLOCKS": 16,
+    "_ENTRY_BYTES": 128,
     "_SIMILAR_COUNTS": 4,
     "_REGULAR_SHARE": 0.9,
 }
