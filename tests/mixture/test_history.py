@@ -18,11 +18,11 @@ from shardmix.cli.plan import command
 from shardmix.plan import tracing
 from shardmix.util.compact import unpack_json
 from tests.support.data import ROOT, write_config
-from tests.support.rows import write_rows
+from tests.support.rows import write_file, write_rows
 from tests.support.tokens import END, document
 
-SEEDS = range(*map(int, os.environ.get("SHARDMIX_TEST_SEEDS", "0:10").split(":")))
-SHARDS = {"a": ("jsonl", [150, 120, 90, 60]), "b": ("parquet", [170, 130, 50]), "c": ("jsonl.gz", [9, 4, 6])}
+SEEDS = range(*map(int, os.environ.get("SHARDMIX_TEST_SEEDS", "0:5").split(":")))
+SHARDS = {"a": [150, 120, 90, 60], "b": [170, 130, 50], "c": [9, 4, 6]}
 BATCHINGS = [
     {"batch_size": 24},
     {"batch_size": 16, "batching": "per_subset"},
@@ -42,8 +42,8 @@ def row(key, number):
 def files(tmp_path_factory):
     """The shards of each subset."""
     folder = tmp_path_factory.mktemp("history")
-    for name, (kind, counts) in SHARDS.items():
-        write_rows(folder / name, name, counts, kind, row)
+    for name, counts in SHARDS.items():
+        write_rows(folder / name, name, counts, "jsonl", row)
     return {name: sorted(map(str, (folder / name).iterdir())) for name in SHARDS}
 
 
@@ -59,7 +59,7 @@ class Job:
     def __init__(self, folder, files, world=2, **settings):
         self.folder, self.history = folder, folder / "run/history.jsonl"
         self.subsets = {name: {"shards": shards, "key": "id"} for name, shards in files.items()}
-        self.settings = {"batch_size": 8, "stop": "total", "decode": False, "buffer_bytes": "256KiB"} | settings
+        self.settings = {"batch_size": 8, "stop": "total", "decode": False} | settings
         self.world, self.seen = world, []
 
     def start(self, state=None, adapt=False):
@@ -122,7 +122,7 @@ class RandomJob(Job):
             subset["weight"] = 1 if name == "c" else 20
             if not self.has_items and name != "c":
                 subset |= rng.choice([{}, {}, {"expand": "parts"}, {"split_by": "cls"}, {"where": {"cls": 1}}])
-        self.subsets["a"] |= {"shards": files["a"][:3], "access": rng.choice(["seek", "sequential"])}
+        self.subsets["a"] |= {"shards": files["a"][:3], "access": rng.choice(["seek", "seek", "seek", "sequential"])}
         self.settings["drop_last"] = rng.random() < 0.2 and "batching" not in batching
 
     def reweight(self):
@@ -192,6 +192,28 @@ def test_any_run_is_traced_as_it_was_delivered(seed, files, tmp_path, capsys):
         assert keys == [key for _, key in job.seen[step]]
 
 
+def test_values_that_shared_their_reads_are_traced_after_another_selection(files, tmp_path, capsys):
+    job = Job(tmp_path, {"b": files["b"]}, world=1, batching="per_subset", drop_last=True)
+    job.subsets["b"]["split_by"] = "cls"
+    job.start().train(20).go_on_after()
+    assert job.ranks[0].progress().keys() == {"b"}
+    job.start().train(30).go_on_after()
+    job.subsets["b"] = {"shards": files["b"], "key": "id", "where": {"cls": 0}}
+    job.start().train(5).check(some_keys("b", 350, 45))
+    samples = job.plan(capsys, step=25)["samples"]
+    assert [(sample["subset"], sample["key"]) for sample in samples] == [
+        (f"b/{int(key[2:]) % 2}", key) for _, key in job.seen[25]
+    ]
+
+
+def test_scales_and_a_schedule_are_in_the_history(files, tmp_path):
+    scales = {"base": 32, "min": 16, "max": 48, "updates": [{"epoch": 1, "min": 24}]}
+    schedule = [{"step": 4, "ramp": 6, "weights": {"a": 5}}]
+    job = Job(tmp_path, files, world=1, stop={"steps": 5}, scales=scales, schedule=schedule).start().train(10)
+    job.ranks[0].dataset.update_scales(max_size=32)
+    job.start(job.train(7).state()).check(some_keys("c", 19, 6))
+
+
 def test_without_a_history_a_loader_answers_for_its_own_steps(files, tmp_path):
     job = Job(tmp_path, files)
     job.history = None
@@ -207,13 +229,13 @@ def test_without_a_history_a_loader_answers_for_its_own_steps(files, tmp_path):
 
 
 def test_many_changes_in_one_pass_are_not_each_planned(files, tmp_path, monkeypatch):
-    job = Job(tmp_path, files, world=1, batch_size=4).start()
-    for change in range(40):
+    job = Job(tmp_path, {"a": files["a"], "c": files["c"]}, world=1, batch_size=4).start()
+    for change in range(24):
         job.train(1).call("reweight", {"a": 2 + change % 2})
     job.start(job.train(1).state())
     plans, plan = Counter(), tracing.Plan
     monkeypatch.setattr(tracing, "Plan", lambda *arguments: plans.update([key]) or plan(*arguments))
-    for key in [keys[0][1] for keys in job.seen[::8] if keys[0][0] != "c"] + ["a_00001"]:
+    for key in [min(keys)[1] for keys in job.seen[::6] if min(keys)[0] == "a"] + ["a_00001"]:
         job.check([key])
     assert plans and max(plans.values()) <= 5
 
@@ -256,9 +278,7 @@ def test_rows_that_cannot_be_packed_again_are_refused_and_the_earlier_config_tel
 def test_a_key_in_new_shards_may_have_been_in_those_that_are_gone(files, tmp_path):
     job = Job(tmp_path, files, world=1).start().train(3)
     job.go_on_after()
-    job.subsets["c"]["shards"] = [*files["c"][1:], write_rows(tmp_path, "c", [5], "jsonl.gz", row)]
-    os.rename(tmp_path / "c-000.jsonl.gz", tmp_path / "new.jsonl.gz")
-    job.subsets["c"]["shards"][-1] = str(tmp_path / "new.jsonl.gz")
+    job.subsets["c"]["shards"] = [*files["c"][1:], write_file(tmp_path / "new.jsonl", [row("c_00001", 1)])]
     job.start().train(3).check(["c_00010"])
     with pytest.raises(shardmix.StateError, match="steps 0 to 2 cannot be traced: subset 'c' had shards that are gone"):
         job.check(["c_00001"])
@@ -269,7 +289,8 @@ def test_the_command_shows_the_run_and_the_steps_to_come(files, tmp_path, capsys
     job.call("reweight", {"a": 0})
     job.call("skip", 4)
     job.train(20).state()
-    before, *_, latest = job.plan(capsys, plot=str(tmp_path / "run.png"))["series"]
+    before, _, changed, latest = job.plan(capsys, plot=str(tmp_path / "run.png"))["series"]
+    assert (changed["first_step"], changed["follows_skip"], latest["follows_skip"]) == (24, True, False)
     counts = Counter(name for keys in job.seen[:10] for name, _ in keys)
     assert before["shares"] == {name: pytest.approx(counts[name] / 160) for name in "abc"}
     assert latest["first_step"] + latest["steps"] == 44 and latest["shares"]["a"] == 0

@@ -66,10 +66,15 @@ def draw_run(series: Sequence[Mapping[str, Any]], path: str) -> None:
     figure = Figure(figsize=(11, 6.4), layout="constrained")
     figure.suptitle(f"Steps {firsts[0]:,} to {stops[-1] - 1:,}")
     top, bottom = figure.subplots(2, sharex=True)
-    # Each stretch lasts until the next begins.
+    # Each stretch lasts until the next begins, unless the steps between them were skipped.
     edges = [*firsts, stops[-1]]
+    for stop, point in zip(stops, series[1:]):
+        if point["follows_skip"]:
+            top.axvspan(
+                stop, point["first_step"], facecolor="white", hatch="//", ec=_GREY, zorder=2
+            )
     coloured = _draw_bands(top, edges, np.column_stack([shares, shares[:, -1]]), names)
-    top.set_title("Share of the batches' entries", loc="left")
+    top.set_title("Share of the samples, or of the packed rows", loc="left")
     top.yaxis.set_major_formatter(PercentFormatter(1))
     bottom.plot(stops, np.delete(passes, coloured, axis=0).T, color=_GREY, linewidth=0.8)
     for colour, subset in enumerate(coloured):

@@ -167,7 +167,9 @@ class Past:
                 for done in range(0, len(in_stream), stride):
                     moved = replace(position, next=position.next + done * span.world)
                     stretch = in_stream[done : done + stride]
-                    points.append(_point(stream.epochs, moved, span.world, stretch))
+                    point = _point(stream.epochs, moved, span.world, stretch)
+                    follows_skip = span.follows.delivered_until < span.follows.step == stretch.start
+                    points.append(point | {"follows_skip": follows_skip})
                     due = stretch.start + stride
         return points
 
