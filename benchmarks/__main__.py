@@ -23,6 +23,7 @@ BENCHMARKS = {
     "selection": ("selection", "selecting from 100 million Parquet rows"),
     "holdout": ("holdout", "what a hold-out costs training, and what evaluating it reads"),
     "after": ("after", "save_used and after, with 100 million samples on 2,048 lanes"),
+    "tracing": ("tracing", "finding a key's steps in the history of a million steps"),
     "row-groups": ("row_groups", "memory with large row groups"),
     "sampling": ("sampling", "the samplers, and split_by with many classes"),
     "serve": ("nginx", "nothing: it serves the data for measurements of your own"),

@@ -134,7 +134,7 @@ class Job:
     def __init__(self, rng, folder, url):
         self.batching, self.has_damage = rng.choice(list(BATCHINGS)), rng.random() < 0.3
         self.stop = rng.choice(["once", "down", "up_down", "all_exhausted", "total", {"steps": STEPS}])
-        self.subsets, self.records = {}, {}
+        self.subsets, self.records, self.history = {}, {}, folder / "history.jsonl"
         for name in "abc"[: rng.randint(1, 3)]:
             self.subsets[name], selected = random_subset(rng, name, folder, url, self.has_damage)
             self.records[name] = {record.key: record for record in selected if not record.is_damaged}
@@ -189,7 +189,7 @@ class Job:
         found = []
         for rank in range(world):
             mix = shardmix.Mixer(self.subsets, rank=rank, world_size=world, collate=list, **self.settings)
-            found.append(shardmix.Loader(mix))
+            found.append(shardmix.Loader(mix, history=self.history))
             if state:
                 found[-1].load_state_dict(json.loads(json.dumps(state)), adapt=adapt)
         return found
@@ -219,9 +219,19 @@ class Job:
 
     def read(self, loaders, steps=None):
         """Return the global batches of some steps, or of the rest of epoch 0, which all ranks must end together."""
-        if loaders[0].epoch:  # under stop: down, less than a step may have been left of it
-            return []
-        return [self.keys_in(batch) for step in itertools.islice(zip(*loaders, strict=True), steps) for batch in step]
+        # Under stop: down, less than a step may have been left of it.
+        self.latest_steps = [] if loaders[0].epoch else list(itertools.islice(zip(*loaders, strict=True), steps))
+        return [self.keys_in(batch) for step in self.latest_steps for batch in step]
+
+    def check_history(self, loader, steps):
+        """A sample is traced to the steps that had it, as padding too, but not as a substitute."""
+        had = []
+        for step in steps:
+            rows = [entry if isinstance(entry, list) else [entry] for entry in itertools.chain(*step)]
+            samples = itertools.chain(*rows)
+            had.append({(each["__subset__"], each["__key__"]) for each in samples if not each.get("__substituted__")})
+        for sample in sorted(had[-1])[:2] if self.latest_steps else ():
+            assert loader.steps_of(*sample) == [step for step, samples in enumerate(had) if sample in samples]
 
     def check_passes(self, batches):
         """No sample comes again before all others of its subset have come, and the stop rule holds."""
@@ -261,6 +271,7 @@ def test_any_combination_delivers_what_the_model_allows(seed, tmp_path, server, 
 
     start = job.read(loaders, rng.randrange(length))
     assert start == whole_epoch[: len(start)]
+    first_steps = job.latest_steps
     if job.stop not in ("once", "down") and rng.random() < 0.5:
         weights = {name: rng.randint(1, 5) for name in job.subsets}
         for loader in loaders:
@@ -279,8 +290,10 @@ def test_any_combination_delivers_what_the_model_allows(seed, tmp_path, server, 
 
     adapted = job.loaders(other_world, state, adapt=True)
     job.check_passes(start + job.read(adapted))
+    job.check_history(adapted[0], first_steps + job.latest_steps)
 
     # Any change keeps the passes too, also twice in a row.
+    was_packed = job.batching == "packed"
     job.go_on_after(job.loaders(world, state)[0], tmp_path / "first.used", rng)
     try:
         changed = job.loaders(other_world)
@@ -288,5 +301,7 @@ def test_any_combination_delivers_what_the_model_allows(seed, tmp_path, server, 
         assert "after leaves 0 batches" in str(error)
         return job.check_passes_end(start, [])
     later = job.read(changed, len(changed[0]) // 2)
+    if not was_packed or job.batching in ("packed", "by_length"):  # earlier rows are packed again from the lengths
+        job.check_history(changed[0], first_steps + job.latest_steps)
     job.go_on_after(changed[0], tmp_path / "second.used", rng)
     job.check_passes_end(start, later + job.read(job.loaders(world)))

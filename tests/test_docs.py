@@ -37,6 +37,7 @@ OUTCOMES = {
     "args": lambda args: (args.sampler_batch_size, args.sampler_repeats) == (4, 2),
     "merged": lambda merged: merged.results()["loss"] == 1 and len(set(merged.results()["key"])) == 4080,
     "image": lambda image: image.mode == "RGB",
+    "steps_seen": lambda steps: steps == [5],
     "held_out": lambda mix: mix.plan()["stop"] == "once" and mix.plan()["samples_per_epoch"] == mix.plan()["held_out"],
     "bold": lambda mix: 0 < mix.plan()["subsets"][0]["size"] < 120,
     "changed": lambda loader: loader.state_dict()["next"] == 16,
