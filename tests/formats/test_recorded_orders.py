@@ -60,6 +60,11 @@ FIXED = {
     "_ENTRY_BYTES": 128,
     "_SIMILAR_COUNTS": 4,
     "_REGULAR_SHARE": 0.9,
+    "UNCAPPED": 2**44,
+    "FEW_CAPS": 16,
+    "CAP_STAIR_GROWTH": 0.25,
+    "CAP_STAIR_TABLE": 2**17,
+    "CAP_STAIR_PICKS_OF_A_SUBSET": 16,
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")

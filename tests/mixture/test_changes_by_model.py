@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import random
 from collections import Counter
 
@@ -56,8 +57,9 @@ class Passes:
 class Job:
     """All ranks of a job, stepped together. Each batch and state goes through the checks."""
 
-    def __init__(self, folder, rng, stop):
+    def __init__(self, folder, rng, stop, caps=()):
         self.folder, self.rng, self.model = folder, rng, Passes()
+        self.caps, self.delivered = dict(caps), Counter()
         self.settings = {
             "stop": stop,
             "seed": rng.randrange(1000),
@@ -87,6 +89,7 @@ class Job:
                 "shards": [str(self.folder / f"{name}-{shard:03}.tar") for shard in shards],
                 "weight": rng.choice([1, 2, 3.5]),
                 "access": self.access,
+                "max_passes": self.caps.get(name),
                 **({"batch_size": 5} if self.per_subset and rng.random() < 0.3 else {}),
             }
             for name, shards in self.shards.items()
@@ -123,6 +126,12 @@ class Job:
             for key, pad in zip(keys_of([batch])[0], batch.get("__pad__", itertools.repeat(False))):
                 if not pad:
                     self.model.draw(key, may_refill=self.settings["stop"] not in ("down", "once"))
+                    self.delivered[key.split("_")[0]] += 1
+
+    def check_progress(self):
+        progress = self.ranks[-1].progress()
+        assert Counter({name: given["samples"] for name, given in progress.items()}) == self.delivered
+        assert all(given["passes"] <= self.caps.get(name, math.inf) for name, given in progress.items())
 
     def train(self, steps):
         while steps:
@@ -181,11 +190,14 @@ def test_any_changes_keep_every_pass_and_all_ranks_together(folder, seed, monkey
     if seed >= 12:  # as on thousands of lanes, states then have a list of their changes
         monkeypatch.setattr(replaying, "_PART_BYTES", 10**6)
     rng = random.Random(seed)
-    job = Job(folder, rng, STOPS[seed % len(STOPS)])
+    caps = {"mid": 0.75, "small": 2, "tiny": 7.5} if seed // len(STOPS) % 2 else {}
+    job = Job(folder, rng, STOPS[seed % len(STOPS)], caps)
     for _ in range(14):
         job.train(rng.choice([0, 1, 3, 10, 30]))
         rng.choice([job.reweight, job.reweight, job.reweight, job.skip, job.resume, job.adapt])()
+        job.check_progress()
     job.train(60)
+    job.check_progress()
 
 
 @pytest.mark.parametrize("seed", range(6))

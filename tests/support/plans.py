@@ -15,9 +15,16 @@ class Planned:
     """`shards` has an entry per subset: its size, or the list of its shards' sizes."""
 
     def __init__(self, shards, weights, *, lanes=1, group=1, window=None, stages=(), batch_sizes=None,
-                 sequential=False, **rules):  # fmt: skip
+                 sequential=False, caps=None, **rules):  # fmt: skip
         subsets = [
-            SubsetSpec(f"s{i}", np.atleast_1d(counts), batch_sizes and batch_sizes[i], sequential, 1000)
+            SubsetSpec(
+                f"s{i}",
+                np.atleast_1d(counts),
+                batch_sizes and batch_sizes[i],
+                sequential,
+                1000,
+                max_passes=caps and caps[i],
+            )
             for i, counts in enumerate(shards)
         ]
         stages = [(step, ramp, np.divide(w, sum(w))) for step, ramp, w in stages]

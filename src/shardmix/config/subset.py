@@ -23,6 +23,7 @@ from shardmix.config.values import (
     Count,
     Function,
     Location,
+    Positive,
     Size,
     Weight,
     Weights,
@@ -214,6 +215,9 @@ class SubsetSettings(SampleSettings, ShardSettings):
 
     weight: Weight | None = None
     """How often this subset is drawn: a number, or a fixed share such as "25%"."""
+    max_passes: Positive | None = None
+    """The most passes that this subset gives in the whole run, such as 4 or 0.5. Its share then
+    goes to the others."""
     batch_size: Count | None = None
     """This subset's batch size, where each batch is from one subset. By default the mix's."""
     join: Annotated[dict[str, JoinSettings], BeforeValidator(named)] = {}
@@ -325,6 +329,8 @@ class Subset:
         shards: Where the data is: a pattern with braces, a glob, a folder, a manifest, or a list of
             these.
         weight: How often this subset is drawn: a number, or a fixed share such as "25%".
+        max_passes: The most passes that this subset gives in the whole run, such as 4 or 0.5. Its
+            share then goes to the others.
         batch_size: This subset's batch size, where each batch is from one subset. By default the
             mix's.
         format: The format of the shards. By default their names tell.
@@ -376,6 +382,7 @@ class Subset:
         shards: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
         weight: float | str | None = None,
         *,
+        max_passes: float | None = None,
         batch_size: int | None = None,
         format: Format | None = None,
         key: str | None = None,

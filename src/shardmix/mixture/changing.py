@@ -15,7 +15,7 @@ from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.passes import Pass
 from shardmix.plan.plan import Layout, Plan
-from shardmix.plan.tally import Tally, items_used
+from shardmix.plan.tally import Tally
 from shardmix.plan.weights import Weight
 from shardmix.util.arrays import Ints, ceil_div
 
@@ -47,6 +47,8 @@ def reweighted(
     _refuse_empty_epochs(latest, state.layout.group_size, world)
     layout = mixture.layout_like(state.layout)
     changed = taken_over(state.epochs, state.layout, state.position, mixture, layout, {}, world)
+    if changed.position.next > changed.position.start:  # or else the run may just have ended
+        changed.check_caps(world)
     return changed, latest
 
 
@@ -138,7 +140,7 @@ def taken_over(
     earlier_batches = position.batches_before + position.next
     batches = ceil_div(earlier_batches * layout.group_size, earlier_layout.group_size)
     moved = replace(position, batches_before=batches - position.next)
-    given = earlier.given_at(position)
+    given = mixture.inherited(earlier.given_at(position), earlier.spec.names)
     passes_span_epochs = mixture.spec.stop.continuous and (position.next or position.change)
     if position.next == position.start and not passes_span_epochs:  # no pass has begun
         return StreamState(mixture, layout, epochs.restart_passes(moved, world, given))
@@ -161,6 +163,9 @@ def taken_over(
     joining = [subset for subset in mixture.subsets if subset.name not in unfinished]
     if not old_shards and not any(subset.unused for subset in joining):
         history = history_after(earlier.spec, earlier_layout, position, mixture.spec, passes)
+    if epochs.earlier:
+        going_on = [subset.name for subset in joining if subset.unused]
+        given = given.without_passes(epochs.earlier.unfinished, going_on)
     moved = replace(moved, given=_without_carried_passes(given, earlier, position, passes))
     carried = epochs.carry_on(moved, passes, history, batch_stretch(earlier, epochs), world)
     return StreamState(mixture, layout, carried)
@@ -175,9 +180,8 @@ def _without_carried_passes(
     of its second pass when that ends, wherever in it the shards were added.
     """
     spec = earlier.spec
-    draws = earlier.epoch_draws(position).count(ceil_div(position.next, spec.rules.repeats))
     goes_on = np.array([name in passes for name in spec.names])
-    return given.plus(spec, used=-items_used(spec, position.change, draws) * goes_on)
+    return given.plus(spec, used=-earlier.used_in_stream(position) * goes_on)
 
 
 def _with_earlier_blocks(layout: Layout, earlier: Layout) -> Layout:

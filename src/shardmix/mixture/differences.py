@@ -107,6 +107,9 @@ def subset_differences(
                 same_shards[key] = has_same_shards(row, subset.catalog)
             if difference := _data_difference(row, arrangement, same_shards[key]):
                 found.append(f"subset {printable(subset.name)!r} {difference}")
+            if row.max_passes != subset.max_passes:
+                setting = f"max_passes of subset {subset.name!r}"
+                found.append(_was_and_is(setting, row.max_passes, subset.max_passes))
     if found:  # other subsets or other sizes change the shares too
         return found
     difference = _share_difference(

@@ -246,6 +246,7 @@ def _earlier_spec(subset: MixedSubset, earlier: EarlierData, row: Row) -> Subset
         unused=subset.unused,
         samples_in_pass=samples_in_pass,
         row_length=subset.row_length,
+        max_passes=row.max_passes,
     )
 
 
@@ -267,6 +268,7 @@ def stand_in(name: str, row: Row, saved: SavedRun, mixture: Mixture) -> SubsetSp
         row.batch_size,
         samples_in_pass=math.nan if is_unknown else row.samples_in_pass,
         row_length=row_length,
+        max_passes=row.max_passes,
     )
 
 

@@ -21,7 +21,8 @@ UNKNOWN = "-"
 _SHARE = r"[0-9.][0-9.e-]{0,15}"
 _SHARES = rf"{_SHARE}(,({_SHARE})?)*"
 _SIZE = r"[1-9]\d{0,9}"
-_MARKED = rf"( b{_SIZE})?( s[1-9]\d{{0,14}})?"  # optional words, each marked by its first letter
+# Optional words, each of which is marked by its first letter.
+_MARKED = rf"( b{_SIZE})?( s[1-9]\d{{0,14}})?( m\d[0-9.e+-]{{0,23}})?"
 _ROW_OF_VERSION = {
     1: rf"^\d{{1,10}}( [0-9a-f-]+){{4}} {_SIZE} {_SIZE}$",
     2: rf"^\d{{1,10}}( [0-9a-f-]+){{3}} {_SHARES} {_SIZE} {_SIZE}( \d+)?( b{_SIZE})?$",
@@ -55,6 +56,7 @@ class Row(NamedTuple):
         number: Its place among the subsets, if its name is shortened and so cannot be sorted.
         batch_size: Its batch size, if that is not the mix's.
         samples_in_pass: As in its `SubsetSpec`. It is for counting a subset that `adapt` removes.
+        max_passes: Its cap, if it has one.
     """
 
     samples: int
@@ -66,6 +68,7 @@ class Row(NamedTuple):
     number: int | None = None
     batch_size: int | None = None
     samples_in_pass: int | None = None
+    max_passes: float | None = None
 
     def text(self) -> str:
         """Return the row as it is saved."""
@@ -78,6 +81,8 @@ class Row(NamedTuple):
             words.append(f"b{self.batch_size}")
         if self.samples_in_pass:
             words.append(f"s{self.samples_in_pass}")
+        if self.max_passes:
+            words.append(f"m{self.max_passes}".removesuffix(".0"))
         return " ".join(words)
 
     @classmethod
@@ -97,6 +102,7 @@ class Row(NamedTuple):
             number=int(optional[0]) if len(optional) > len(marked) else None,
             batch_size=int(marked["b"]) if "b" in marked else None,
             samples_in_pass=int(marked["s"]) if "s" in marked else None,
+            max_passes=float(marked["m"]) if "m" in marked else None,
         )
 
 
@@ -163,6 +169,7 @@ def rows_of(mixture: Mixture, layout: Layout) -> dict[str, Row]:
             number=None if short(subset.name) == subset.name else number,
             batch_size=per_draw if has_other_batch_size else None,
             samples_in_pass=subset.items.shape.samples_in_pass,
+            max_passes=subset.max_passes,
         )
     return rows
 

@@ -80,11 +80,12 @@ def held_out_settings(settings: Settings, overrides: Mapping[str, Any] | None = 
 
 
 def _evaluated(name: str, subset: SubsetSettings, left_out: set[str]) -> SubsetSettings:
-    """Return a subset with no weights but 0, since fixed shares may no longer add up."""
+    """Return a subset without a cap, and with no weights but 0, as shares may no longer add up."""
     left_out_values = [value for value in subset.split_weights if f"{name}/{value}" in left_out]
     changes = {
         "weight": 0.0 if name in left_out else None,
         "split_weights": dict.fromkeys(left_out_values, 0.0),
+        "max_passes": None,
     }
     return subset.model_copy(update=changes)
 

@@ -109,6 +109,8 @@ def adapt(present: Mixture, saved: SavedRun, world: int, workers: int) -> Stream
     old_shards = {name: earlier.shards for name, earlier in data.items() if earlier.has_grown}
     state = taken_over(epochs, earlier_layout, position, mixture, layout, old_shards, world)
     state.check_world(world, StateError)
+    if state.position.next > state.position.start:  # or else the run may just have ended
+        state.check_caps(world)
     return state
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -25,10 +25,11 @@ from shardmix.mixture.shares import (
 from shardmix.mixture.sizing import shuffle_sizes
 from shardmix.mixture.subsets import MixedSubset, shown_name, subsets_of
 from shardmix.plan.diagnostics import diagnose
-from shardmix.plan.epochs import Epochs
+from shardmix.plan.epochs import EarlierRun, Epochs
 from shardmix.plan.plan import Layout
 from shardmix.plan.shuffle import ORDER_VERSION
 from shardmix.plan.spec import PlanSpec, Rules
+from shardmix.plan.tally import Tally
 from shardmix.plan.weights import Weight, rounded_shares
 from shardmix.util.text import printable
 
@@ -186,9 +187,18 @@ class Mixture:
     def epochs(self, group_size: int) -> Epochs:
         """Return the epochs for steps of so many ranks. They are cached, with their draw tables."""
         if group_size not in self._epochs:
-            earlier = self.opener.after.run.as_earlier_run() if self.opener.after else None
-            self._epochs[group_size] = Epochs(self.spec, group_size, earlier)
+            self._epochs[group_size] = Epochs(self.spec, group_size, self._earlier_run())
         return self._epochs[group_size]
+
+    def _earlier_run(self) -> EarlierRun | None:
+        """Return the run that `after` goes on from, if there is one."""
+        if self.opener.after is None:
+            return None
+        run = self.opener.after.run.as_earlier_run()
+        return run._replace(
+            given=self.inherited(run.given, run.given.names),
+            unfinished=self.inherited(run.unfinished, run.given.names),
+        )
 
     def layout(self, lanes: int, group_size: int, version: int = ORDER_VERSION) -> Layout:
         """Return the layout for some lanes, in an order of this version."""
@@ -205,6 +215,27 @@ class Mixture:
         layout = self.layout(earlier.lanes, earlier.group_size, earlier.version)
         return replace(layout, sequential={**layout.sequential, **earlier.sequential})
 
+    def inherited(self, given: Tally, earlier_names: Collection[str]) -> Tally:
+        """Return the tally with which this mixture takes over from one that had other subsets.
+
+        A subset may have been split since, or its values may have begun or ceased to share their
+        reads. A capped subset then takes over the passes that its samples had under another name.
+        """
+        known = set(earlier_names)
+        new = [subset for subset in self.subsets if subset.max_passes and subset.name not in known]
+        if not new:
+            return given
+        numbers = given.listed(self.spec)
+        for subset in new:
+            names = {subset.name, subset.catalog.name}
+            if subset.name == subset.catalog.name:
+                values = {name for name in known if name.startswith(f"{subset.name}/")}
+                names |= values - self.settings.subsets.keys()
+            passes = [numbers[name].passes for name in names & numbers.keys()]
+            most = None if None in passes else max(filter(None, passes), default=0)
+            numbers[subset.name] = numbers[subset.name]._replace(passes=most)
+        return Tally.of(numbers)
+
     def warnings(self) -> list[str]:
         """Return what the stop rule will do to this data that the user may not intend."""
         spec = self.spec
@@ -216,6 +247,8 @@ class Mixture:
         if not spec.stop.down_samples:
             return []
         _, shares = spec.schedule[0]
+        if (spec.max_passes[shares > 0] <= 1).any():  # such a subset leaves, and ends no epoch
+            return []
         diagnosis = diagnose(
             spec.names, spec.draws_per_pass, shares, spec.draws_per_batch, spec.draw_unit
         )

@@ -15,7 +15,8 @@ from shardmix.plan.history import ReplacedPlan
 from shardmix.plan.passes import Change, History, Pass
 from shardmix.plan.plan import Layout, Plan
 from shardmix.plan.shuffle import ShuffleSizes
-from shardmix.plan.spec import PlanSpec, SubsetSpec
+from shardmix.plan.spec import FEW_CAPS, PlanSpec, SubsetSpec
+from shardmix.plan.tally import Tally
 
 # A resume may replay for a millisecond for every so many bytes that this saves, up to a limit.
 BYTES_FOR_A_MILLISECOND = 50
@@ -26,6 +27,7 @@ _PART_BYTES = 70
 _INTERVAL_BYTES = 2
 _PLAN_BYTES = 150
 _SHARE_BYTES = 10  # with the subset's other entries
+_CAP_BYTES = 15
 _PLAN_MS = 25
 _SUBSET_MS = 0.3
 _INTERVAL_MS = 1e-4
@@ -52,7 +54,10 @@ def history_after(
     before = History({}, ())
     if change:
         before = change.history or History(change.passes, ())
-    plan = _described(earlier, layout, position, later, _replay_ms(passes.values(), layout.lanes))
+    # Each cap adds a period in which the lanes' draws are counted, until caps share their periods.
+    periods = 1 + min(FEW_CAPS, int(np.isfinite(earlier.max_passes).sum()))
+    replay_ms = periods * _replay_ms(passes.values(), layout.lanes)
+    plan = _described(earlier, layout, position, later, replay_ms)
     history = History(before.first_passes, (*before.plans, plan))
 
     bytes_saved = _bytes_of_passes(passes.values()) - _bytes_of_history(history)
@@ -65,6 +70,7 @@ def _described(
 ) -> ReplacedPlan:
     numbers = {name: number for number, name in enumerate(later.names)}
     windows, blocks, runs = map(list, zip(*(layout.sizes[name] for name in spec.names)))
+    passes = position.given.passes_of(spec).tolist()
     return ReplacedPlan(
         changed_at=position.change.batch if position.change else None,
         replaced_at=position.next,
@@ -80,6 +86,11 @@ def _described(
         sizes=(windows, blocks, runs),
         shares=spec.first_shares.tolist(),
         stages=[(step, ramp, shares.tolist()) for step, ramp, shares in spec.stages],
+        caps=tuple(
+            (number, subset.max_passes, passes[number])
+            for number, subset in enumerate(spec.subsets)
+            if subset.max_passes
+        ),
     )
 
 
@@ -101,7 +112,8 @@ def _bytes_of_passes(passes: Iterable[Pass]) -> int:
 
 def _bytes_of_history(history: History) -> int:
     shares = sum(len(plan.shares) * (1 + len(plan.stages)) for plan in history.plans)
-    of_plans = _PLAN_BYTES * len(history.plans) + _SHARE_BYTES * shares
+    caps = sum(len(plan.caps) for plan in history.plans)
+    of_plans = _PLAN_BYTES * len(history.plans) + _SHARE_BYTES * shares + _CAP_BYTES * caps
     return of_plans + _bytes_of_passes(history.first_passes.values())
 
 
@@ -115,13 +127,15 @@ def subsets_of_plans(
     newest_first = [present]
     for age, plan in enumerate(reversed(plans)):
         removed_sizes = iter(plan.removed_sizes)
+        caps = {number: max_passes for number, max_passes, _ in plan.caps}
         subsets = []
         for number, successor in enumerate(plan.successors):
             if successor is None:
                 subset = SubsetSpec(f"\0{age} {number}", np.array([next(removed_sizes)]))
             else:
                 subset = newest_first[-1][successor]
-            subsets.append(replace(subset, batch_size=plan.items_per_draw[number]))
+            batch_size = plan.items_per_draw[number]
+            subsets.append(replace(subset, batch_size=batch_size, max_passes=caps.get(number)))
         newest_first.append(subsets)
     return newest_first[::-1]
 
@@ -146,7 +160,10 @@ def replayed(
     for plan, its_subsets, later_subsets in zip(history.plans, subsets, subsets[1:]):
         epochs, layout = _rebuilt(plan, its_subsets, mixture, version)
         change = None if plan.changed_at is None else Change(plan.changed_at, passes)
-        in_plan = replace(position, batches_before=plan.batches_before, change=change)
+        given = Tally.of(
+            {its_subsets[number].name: (None, None, before) for number, _, before in plan.caps}
+        )
+        in_plan = replace(position, batches_before=plan.batches_before, change=change, given=given)
         unfinished = Plan(epochs, layout, in_plan, range(0)).passes_at(plan.replaced_at)
         passes = {subset.name: unfinished.get(subset.name, Pass()) for subset in later_subsets}
     return passes

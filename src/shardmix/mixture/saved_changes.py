@@ -255,6 +255,8 @@ def _is_possible(plan: ReplacedPlan, later_subsets: int) -> bool:
         and _are_within([ramp for _, ramp, _ in plan.stages], 0, MOST_BATCHES)
         and len(plan.removed_sizes) == len(plan.successors) - len(kept)
         and _are_within(kept, 0, later_subsets - 1)
+        and _are_within([number for number, _, _ in plan.caps], 0, len(plan.successors) - 1)
+        and all(cap > 0 and 0 <= passes < MOST_BATCHES for _, cap, passes in plan.caps)
         and _are_within([*plan.removed_sizes, *windows, *blocks], 1, _LARGEST_NUMBER)
         and _are_within(runs, 0, _LARGEST_NUMBER)
         and _are_within([plan.batch_size, *plan.items_per_draw], 1, LARGEST_BATCH)

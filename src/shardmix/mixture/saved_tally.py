@@ -29,9 +29,9 @@ _SavedTally = tuple[list[_Items | _SavedGiven], dict[str, _SavedGiven]]
 def save_tally(spec: PlanSpec, position: Position) -> str | None:
     """Return the `given` of a position as packed text, or None if the position implies it."""
     tally = position.given
-    given = tally.listed(spec)
-    if given == _implied(spec, position).listed(spec):
+    if tally == _implied(spec, position):
         return None
+    given = tally.listed(spec)
     items = np.nan_to_num(np.rint(tally.passes_of(spec) * spec.sizes)).astype(np.int64)
     by_items = _of_items(spec, items).by_name()
     entries: list[int | Given] = []

@@ -65,8 +65,13 @@ class StreamState:
             start = self.epochs.with_end(replace(position, start=0, next=0), world)
         return self.epochs.steps_left(start, world)
 
+    def check_caps(self, world: int) -> None:
+        """Refuse an epoch, or the rest of one, for which `max_passes` leaves too little."""
+        self.epochs.check_caps(self.position, world)
+
     def batch_numbers(self, rank: int, world: int) -> range:
         """Return the global batches that a rank has left in the epoch."""
+        self.check_caps(world)
         first = self.position.next + rank
         return range(first, first + self.steps_left(world) * world, world)
 
@@ -109,7 +114,7 @@ class StreamState:
             position = self.epochs.next_epoch(position, world)
         if latest.overrides == self.mixture.overrides:
             return StreamState(self.mixture, layout, self.epochs.with_end(position, world))
-        given = self.epochs.given_at(position)
+        given = latest.inherited(self.epochs.given_at(position), self.mixture.spec.names)
         position = latest.epochs(layout.group_size).restart_passes(position, world, given)
         return StreamState(latest, latest.layout_like(layout), position)
 
@@ -119,8 +124,10 @@ class StreamState:
         One that lands on an epoch's end stays in that epoch.
         """
         state = self
+        state.check_caps(world)
         while steps > (left := state.steps_left(world)):
             state = state.advanced(left * world).at_next_batch(latest, world)
+            state.check_caps(world)
             steps -= left
         return state.advanced(steps * world)
 
@@ -201,6 +208,12 @@ class NewRun:
     def has_new_overrides(self) -> bool:
         return self.applied != self.mixture.overrides
 
+    @property
+    def restart_epoch(self) -> int | None:
+        """The epoch, after the first and up to `epoch`, in which the overrides began to apply."""
+        since = self.epoch if self.has_new_overrides else self.applied_since
+        return since if 0 < since <= self.epoch else None
+
     def state(self, world: int, workers: int = 0, layout: Layout | None = None) -> StreamState:
         """Return the start of the epoch on so many ranks and workers.
 
@@ -212,9 +225,8 @@ class NewRun:
         else:
             layout = mixture.layout(*fitting_lanes(mixture.settings, world, workers))
         epochs = mixture.epochs(layout.group_size)
-        since = self.epoch if self.has_new_overrides else self.applied_since
         restart = None
-        if 0 < since <= self.epoch:
+        if since := self.restart_epoch:
             start = epochs.seek_epoch(since, world)
             restart = epochs.restart_passes(start, world, epochs.given_at(start))
         position = epochs.seek_epoch(self.epoch, world, restart)

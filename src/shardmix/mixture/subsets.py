@@ -76,7 +76,9 @@ def _mixed_subset(
 ) -> MixedSubset:
     configured = settings.subsets[items.catalog.name]
     sample_settings = settings.for_samples_of(items.catalog.name)
-    return subset_of_items(name, items, shown, sample_settings, configured.batch_size)
+    return subset_of_items(
+        name, items, shown, sample_settings, configured.batch_size, configured.max_passes
+    )
 
 
 def subset_of_items(
@@ -85,6 +87,7 @@ def subset_of_items(
     shown: tuple[SplitValue, ...],
     sample_settings: SampleSettings,
     batch_size: int | None = None,
+    max_passes: float | None = None,
 ) -> MixedSubset:
     """Return the subset that has some items. The other arguments are as in a `MixedSubset`."""
     catalog = items.catalog
@@ -103,6 +106,7 @@ def subset_of_items(
         places_per_step=shape.places_per_step,
         samples_in_pass=shape.samples_in_pass,
         row_length=shape.row_length,
+        max_passes=max_passes,
         catalog=catalog,
         items=items,
         sample_settings=sample_settings,

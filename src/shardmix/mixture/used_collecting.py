@@ -49,8 +49,23 @@ def save_used(state: StreamState, world: int, path: str, mark: Mark | None = Non
     steps_in_epoch = ceil_div(position.next - position.start, world)
     steps_in_epoch += state.epochs.steps_of_earlier_run(position.epoch)
     given = {name: tuple(amounts) for name, amounts in state.given().by_name().items()}
-    run = used_file.RunSoFar(step=state.step, steps_in_epoch=steps_in_epoch, given=given, mark=mark)
+    unfinished = (earlier.run.unfinished if earlier else {}) | _used_parts(state)
+    run = used_file.RunSoFar(
+        step=state.step,
+        steps_in_epoch=steps_in_epoch,
+        given=given,
+        unfinished=unfinished,
+        mark=mark,
+    )
     Storage({}, mixture.settings).write(url, used_file.encode(run, sections))
+
+
+def _used_parts(state: StreamState) -> dict[str, float]:
+    """Return how much of its latest pass each subset has used. One that has just ended counts."""
+    spec = state.mixture.spec
+    used = state.epochs.used_in_stream(state.position)
+    in_latest_pass = np.where(used > 0, (used - 1) % spec.sizes + 1, 0)
+    return dict(zip(spec.names, (in_latest_pass / spec.sizes).tolist()))
 
 
 def _used_in(

@@ -47,11 +47,14 @@ class RunSoFar(Model):
     step: _Number  # since the start of the run, as a schedule counts them
     steps_in_epoch: _Number
     given: dict[str, tuple[_Amount, _Amount, _Amount]]  # by subset: samples, tokens and passes
+    # By subset: the part of a pass that the used samples are. It is among the passes of `given`.
+    unfinished: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}
     mark: Mark | None = None  # its place in a history file
 
     def as_earlier_run(self) -> EarlierRun:
         """Return what the plan needs of this."""
-        return EarlierRun(self.step, self.steps_in_epoch, Tally.of(self.given))
+        unfinished = Tally.of({name: (0, 0, part) for name, part in self.unfinished.items()})
+        return EarlierRun(self.step, self.steps_in_epoch, Tally.of(self.given), unfinished)
 
 
 class _Header(RunSoFar):

@@ -29,7 +29,8 @@ The other files can be read later:
 - scattering.py makes a long block of buckets' batches out of short runs from many places.
 - spec.py has the inputs, with weights.py for the shares and scales.py for multi-scale batches.
 - stop.py and epochs.py say where epochs end, and diagnostics.py warns of epochs that end early.
-- tally.py counts what each subset has given in the whole run.
+- tally.py counts what each subset has given in the whole run, and caps.py keeps that within
+  `max_passes`.
 - passes.py, intervals.py and carried.py keep an unfinished pass when a running mix is changed.
   history.py describes the plans that changes have replaced.
 - tracing.py takes the three steps backwards, from a sample to the batches that have it.

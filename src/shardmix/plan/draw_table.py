@@ -213,7 +213,7 @@ class DrawTable:
         return self._index_by_lanes[lanes]
 
 
-def _next_prime(floor: int) -> int:
+def next_prime(floor: int) -> int:
     """Return the smallest prime that is at least `floor`."""
 
     def is_prime(number: int) -> bool:
@@ -303,7 +303,7 @@ def weighted_table(
         group_size = 1
     picks_per_step = sum(widths) * span * group_size / len(widths)
     min_steps = max(min(101, 2**24 // int(picks_per_step)), len(widths))
-    steps = _next_prime(max(math.ceil(size / picks_per_step), min_steps))
+    steps = next_prime(max(math.ceil(size / picks_per_step), min_steps))
     if batches is not None:
         steps = min(steps, ceil_div(batches, group_size * span))
 
@@ -312,6 +312,28 @@ def weighted_table(
     span_widths = row_widths[::span] * span
     sample_picks = _even_picks if even else _random_picks
     return DrawTable(sample_picks(shares, span_widths, rng), row_widths, len(shares), scales)
+
+
+def counted_table(
+    counts: Ints, widths: Ints, scales: Ints | None, even: bool, rng: np.random.RandomState
+) -> DrawTable:
+    """Return a table with exactly `counts[subset]` picks of each subset.
+
+    Args:
+        counts: They must add up to the sum of the `widths`.
+        widths: The number of draws in each row.
+        scales: As in `DrawTable`.
+        even: Whether the picks of each subset are spread over the rows as evenly as they can be.
+        rng: The source of the order.
+    """
+    if not even:
+        return DrawTable(_shuffled_picks(counts, rng), widths, len(counts), scales)
+    # The sorted picks are dealt in turn to the rows, or to spans of them if those have one pick.
+    picks = np.repeat(np.arange(len(counts), dtype=np.min_scalar_type(len(counts))), counts)
+    hands = ceil_div(len(widths), EVEN_SPAN) if widths.max() == 1 else len(widths)
+    hand = rng.permutation(hands)[np.arange(len(picks)) % hands]
+    order = np.lexsort((rng.random_sample(len(picks)), hand))
+    return DrawTable(picks[order], widths, len(counts), scales)
 
 
 def exact_tables(counts: Ints, width: int, key: int) -> list[tuple[DrawTable, int]]:

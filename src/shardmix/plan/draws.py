@@ -60,6 +60,28 @@ class _Period(NamedTuple):
     table: DrawTable
 
 
+def _count_in(
+    periods: Sequence[_Period],
+    subset: IntsLike,
+    batch: IntsLike,
+    within: IntsLike,
+    lane: IntsLike,
+    lanes: int,
+) -> Ints:
+    """Answer `Draws.count`, with only the draws of some periods."""
+    total: Any = 0
+    earliest = np.min(batch)
+    for start, end, table in periods:
+        table_lane = (lane - start) % lanes
+        if end <= earliest:  # one batch stands for all, which leaves far less to broadcast
+            total = total + table.count(subset, end - start, 0, table_lane, lanes)
+            continue
+        is_inside = (batch >= start) & (batch < end)
+        in_period = np.clip(batch, start, end) - start
+        total = total + table.count(subset, in_period, within * is_inside, table_lane, lanes)
+    return total
+
+
 class Timeline:
     """Draws from tables that follow each other, one for each period of constant weights.
 
@@ -76,6 +98,8 @@ class Timeline:
         for start, end, table in self._periods[:-1]:
             counts.append(table.count(subsets, end - start, 0, 0, 1))
         self._draws_before = np.cumsum(counts, axis=0)  # by period and subset
+        # For the latest period and number of lanes: the same as a row of that, for single lanes.
+        self._draws_in_lane: dict[tuple[int, int], dict[int, Ints]] = {}
 
     def take(self, batches: Ints) -> Picks:
         periods = np.searchsorted(self._starts, batches, side="right") - 1
@@ -97,16 +121,33 @@ class Timeline:
     ) -> Ints:
         if len(self._periods) == 1:
             return self._periods[0].table.count(subset, batch, within, lane, lanes)
+        # The periods before the `first` are over for all these batches, and their sums are kept.
+        first, last = (
+            self._starts[1:].searchsorted([np.min(batch), np.max(batch)], "right").tolist()
+        )
         total: Any = 0
-        for start, end, table in self._periods:
-            if start <= np.max(batch):
-                is_inside = (batch >= start) & (batch < end)
-                in_period = np.clip(batch, start, end) - start
-                table_lane = (lane - start) % lanes
-                total = total + table.count(
-                    subset, in_period, within * is_inside, table_lane, lanes
-                )
-        return total
+        if lanes == 1:
+            total = self._draws_before[first, subset]
+        elif first and np.ndim(lane) == np.ndim(subset) == 1:
+            total = self._lane_draws_before(first, subset, lane, lanes)
+        else:  # a table of all lanes, which is seldom asked for and too large to keep
+            first = 0
+        periods = self._periods[first : last + 1]
+        return total + _count_in(periods, subset, batch, within, lane, lanes)
+
+    def _lane_draws_before(self, period: int, subset: Ints, lane: Ints, lanes: int) -> Ints:
+        """Return how often each subset is drawn in its lane before a period."""
+        known = self._draws_in_lane.get((period, lanes), {})
+        distinct, nth_lane = np.unique(lane, return_inverse=True)
+        if missing := [number for number in distinct.tolist() if number not in known]:
+            subsets = np.arange(self._draws_before.shape[1])
+            start = self._periods[period].start
+            counts = _count_in(
+                self._periods[:period], subsets, start, 0, np.array(missing)[:, None], lanes
+            )
+            known = known | dict(zip(missing, counts))
+            self._draws_in_lane = {(period, lanes): known}
+        return np.array([known[number] for number in distinct.tolist()])[nth_lane, subset]
 
     def when(self, subset: Ints, draw: Ints) -> tuple[Ints, Ints]:
         periods = (self._draws_before[:, subset] <= draw).sum(axis=0) - 1

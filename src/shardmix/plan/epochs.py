@@ -4,6 +4,8 @@ A stream is one sequence of draws, with batches numbered from 0. Under a continu
 epochs are consecutive ranges of one stream. Under the others each epoch is a stream of its own.
 """
 
+import functools
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +18,7 @@ from cachetools import LRUCache
 
 from shardmix.errors import ConfigError
 from shardmix.plan import draw_table
+from shardmix.plan.caps import UNCAPPED, CappedDraws, Stage, draws_left
 from shardmix.plan.draw_table import DrawTable
 from shardmix.plan.draws import (
     NEVER,
@@ -29,10 +32,11 @@ from shardmix.plan.draws import (
 from shardmix.plan.passes import Change, History, Pass
 from shardmix.plan.randomness import key_of
 from shardmix.plan.scales import Scale
-from shardmix.plan.spec import PlanSpec
+from shardmix.plan.spec import FEW_CAPS, PlanSpec
 from shardmix.plan.stop import End
 from shardmix.plan.tally import Tally, items_delivered, items_used, items_used_before
-from shardmix.util.arrays import Floats, Ints, ceil_div, ranges
+from shardmix.util.arrays import Bools, Floats, Ints, ceil_div, ranges
+from shardmix.util.text import first_few
 
 # The picks in the table of a period that ends, and so may be one of many, or that follows a change.
 STAIR_TABLE = 2**18
@@ -50,7 +54,7 @@ class Position:
     generation: int = 0  # tells this stream from those before new weights, scales or samples
     change: Change | None = None  # the latest change that kept the passes
     # What the run had given at that change, or else at the start of the stream.
-    given: Tally = field(default_factory=Tally, compare=False)
+    given: Tally = field(default_factory=Tally, hash=False)
 
     @property
     def can_rewind(self) -> bool:
@@ -67,6 +71,7 @@ class EpochDraws:
     shares: Floats  # at the stream's start
     end: End
     padding_from: Ints | None = None  # under `once`: the first draw of each subset that is padding
+    capacity: End | None = None  # where the draws end, if `max_passes` leaves nothing to draw from
 
     def count(self, batch: int) -> Ints:
         """Return how often each subset is drawn before a batch, without padding."""
@@ -94,6 +99,9 @@ class EarlierRun(NamedTuple):
     steps: int
     steps_in_epoch: int  # those of them that were in its unfinished epoch
     given: Tally
+    # The part of the passes in `given` that this run goes on with. A subset with a cap counts
+    # that again by its present size, so that a whole cap ends where a pass does.
+    unfinished: Tally = Tally()
 
 
 class Epochs:
@@ -115,14 +123,21 @@ class Epochs:
         self._synced_ranks = group_size if spec.rules.sync_ranks else 1
         # Whether an epoch has the length that it would have without `repeats`, and so ends early.
         self._is_truncated = spec.rules.truncate_repeats and spec.rules.repeats > 1
-        self._tables: LRUCache[object, DrawTable] = LRUCache(len(spec.schedule) + 1)
+        tables = len(spec.schedule) + 1 + FEW_CAPS * spec.has_caps
+        self._tables: LRUCache[object, DrawTable] = LRUCache(tables)
         self._epoch_draws: LRUCache[object, EpochDraws] = LRUCache(2)
         # Seeking goes through all earlier epochs, and most of them have the same items.
         self._items: LRUCache[tuple[EpochDraws, int], tuple[Ints, Ints]] = LRUCache(1)
 
     def first(self, world: int) -> Position:
         """Return the start of the run."""
-        steps, _, given = self.earlier or EarlierRun(0, 0, Tally())
+        if self.earlier is None:
+            return self._new_stream(world, 0, 0, 0, Tally())
+        steps, _, given, unfinished = self.earlier
+        spec = self.spec
+        is_capped = np.isfinite(spec.max_passes)
+        given = given.without_passes(unfinished, itertools.compress(spec.names, is_capped))
+        given = given.plus(spec, used=items_used_before(spec, self._first_change) * is_capped)
         return self._new_stream(world, 0, steps * self.group_size, 0, given)
 
     def _new_stream(
@@ -168,15 +183,19 @@ class Epochs:
         elif not self.rules.truncate_repeats:
             length = min(length * self.rules.repeats, NEVER)
         position = replace(position, end=position.start + length)
-        if self.steps_left(position, world):
+        # A run whose caps allow no further epoch must still be able to end, and to save its state.
+        if self.steps_left(position, world) or self.spec.has_caps:
             return position
         if self._first_change and not position.epoch:
             raise ConfigError(
                 f"after leaves {length} batches for the first epoch under stop: {self.stop.name}, "
                 f"and a step takes {world}. Use stop: total, whose passes go on across epochs"
             )
+        raise self._no_steps(end, length, world)
+
+    def _no_steps(self, end: End, length: int, world: int) -> ConfigError:
         subset = int(np.argmin(self.spec.sizes)) if end.constraining is None else end.constraining
-        raise ConfigError(
+        return ConfigError(
             f"an epoch has no steps: subset {self.spec.names[subset]!r} "
             f"({self.spec.sizes[subset]} samples) ends it after {length} batches, and a step takes "
             f"{world}. Use stop: up_down, a smaller batch_size, or other weights"
@@ -196,6 +215,65 @@ class Epochs:
             whole.draws, needed, whole.shares, width, self._synced_ranks, self.rules.drop_last
         )
         return end if 0 < end.batches < whole.end.batches else None
+
+    def can_fill(self, position: Position, world: int) -> bool:
+        """Return whether `max_passes` leaves enough for the rest of a position's epoch."""
+        if not self.spec.has_caps:
+            return True
+        steps = self.steps_left(position, world)
+        if not steps:
+            return position.next > position.start
+        return steps <= self._steps_within_caps(position, world)
+
+    def _steps_within_caps(self, position: Position, world: int) -> int:
+        """Return how many steps can follow a position before there is nothing left to draw."""
+        capacity = self.epoch_draws(position).capacity
+        if capacity is None:
+            return 2 * NEVER
+        batches = capacity.all_batches if self.stop.down_samples else capacity.batches
+        return max(0, batches * self.rules.repeats - position.next) // world
+
+    def check_caps(self, position: Position, world: int) -> None:
+        """Refuse to go on from a position unless `can_fill`. All ranks do that alike."""
+        if self.can_fill(position, world):
+            return
+        end = self.epoch_draws(position).end
+        steps = self.steps_left(position, world)
+        if not steps and end.constraining is not None:
+            raise self._no_steps(end, position.end - position.start, world)
+        possible = self._steps_within_caps(position, world) if steps else 0
+        needed = f"stop: {self.stop.name} asks for more"
+        if self.stop.continuous and not self.stop.endless:
+            needed = f"it takes {steps:,}"
+        capped = [subset.name for subset in self.spec.subsets if subset.max_passes]
+        cure = f"end the run before epoch {position.epoch}"
+        if not position.epoch or position.next > position.start:
+            cure = "shorten the epoch. stop: down ends one where the caps do"
+        raise ConfigError(
+            f"max_passes of {first_few(map(repr, capped))} leaves data for {possible:,} more steps "
+            f"of epoch {position.epoch}, and {needed}. Raise max_passes, give weight to a subset "
+            f"without it, or {cure}"
+        )
+
+    def last_batches(self, position: Position) -> Ints:
+        """Return the batch in which each subset reaches its cap, in the stream of a position.
+
+        That is -1 if it had before the present draws began, and `NEVER` if it never does.
+        """
+        change = position.change
+        left = draws_left(self.spec, change, position.given)
+        capped = np.flatnonzero(left < UNCAPPED)
+        if not self.stop.each_once:  # which pads a step of synced ranks
+            left -= left % self._synced_ranks
+        last_draw = left - 1 + (change.progress(self.spec).draws if change else 0)
+        epoch_draws = self.epoch_draws(position)
+        if epoch_draws.padding_from is not None:
+            capped = capped[last_draw[capped] < epoch_draws.padding_from[capped]]
+        batches = np.full_like(left, NEVER)
+        batches[capped], _ = epoch_draws.draws.when(capped, np.maximum(last_draw[capped], 0))
+        is_reached = batches < NEVER // 2 // self.rules.repeats
+        last_copies = np.where(is_reached, (batches + 1) * self.rules.repeats - 1, NEVER)
+        return np.where(left > 0, last_copies, -1)
 
     def steps_left(self, position: Position, world: int) -> int:
         """Return how many batches each rank gets from a position to the end of its epoch."""
@@ -232,6 +310,11 @@ class Epochs:
         if items is None:
             items = self._items[key] = self._items_between(position, origin, batch)
         return position.given.plus(self.spec, *items)
+
+    def used_in_stream(self, position: Position) -> Ints:
+        """Return the `items_used` before a position, since the passes were last started afresh."""
+        draws = self.epoch_draws(position).count(ceil_div(position.next, self.rules.repeats))
+        return items_used(self.spec, position.change, draws)
 
     def _items_between(self, position: Position, origin: int, batch: int) -> tuple[Ints, Ints]:
         """Return the items that are delivered and used from the start of the draws to a batch."""
@@ -325,18 +408,27 @@ class Epochs:
         # All streams that start after the schedule's last stage have the same draws.
         last_step = self.spec.schedule[-1][0]
         batches_before = min(batches_before, (last_step + self.rules.repeats) * self.group_size)
-        key = (batches_before, self._scales(position.epoch), change)
+        scales = self._scales(position.epoch)
+        left = draws_left(self.spec, change, position.given) if self.spec.has_caps else None
+        key = (batches_before, scales, change, None if left is None else left.tobytes())
         if key not in self._epoch_draws:
-            self._epoch_draws[key] = self._make_draws(*key)
+            self._epoch_draws[key] = self._make_draws(batches_before, scales, change, left)
         return self._epoch_draws[key]
 
     def _scales(self, epoch: int) -> tuple[Scale, ...]:
         return self.rules.scales(epoch) if self.rules.scales else ()
 
     def _make_draws(
-        self, batches_before: int, scales: tuple[Scale, ...], change: Change | None
+        self,
+        batches_before: int,
+        scales: tuple[Scale, ...],
+        change: Change | None,
+        left: Ints | None,
     ) -> EpochDraws:
-        """Build the draws that start once the schedule has counted `batches_before` batches."""
+        """Build the draws that start once the schedule has counted `batches_before` batches.
+
+        If there are caps, `left` says how often each subset may be drawn.
+        """
         spec = self.spec
         origin = 0
         earlier_draws = np.zeros_like(spec.sizes)
@@ -347,30 +439,73 @@ class Epochs:
             # Each change gets new tables, or frequent changes would repeat the same first picks.
             salt = (change.batch, int(earlier_draws.sum()))
 
-        # These are the draws that the stop rule waits for.
-        needed = spec.draws_per_pass
-        if self.stop.continuous:  # a paused subset adds nothing to an epoch's length
-            needed = needed * (spec.largest_shares > 0)
-        new_draws: Draws
-        if self.stop.each_once:
-            needed = np.maximum(0, needed - earlier_draws)
-            new_draws = self._exact_draws(ceil_div(needed, self._synced_ranks), salt)
-            shares = spec.schedule[0][1]
-        else:
-            new_draws, shares = self._scheduled_draws(batches_before, scales, salt)
-        if self._synced_ranks > 1:
-            new_draws = SyncedDraws(new_draws, self._synced_ranks)
-        draws = DrawsAfterChange(new_draws, origin, earlier_draws) if change else new_draws
+        def in_stream(new_draws: Draws) -> Draws:
+            synced = self._synced(new_draws)
+            return DrawsAfterChange(synced, origin, earlier_draws) if change else synced
 
-        # A continuous rule gives a length, which is the same wherever the epoch starts.
-        counted = new_draws if self.stop.continuous else draws
-        end = self.stop.end(
-            counted, needed, shares, spec.draws_per_batch, self._synced_ranks, self.rules.drop_last
+        if self.stop.each_once:
+            needed = np.clip(spec.draws_per_pass - earlier_draws, 0, left)
+            draws = in_stream(self._exact_draws(ceil_div(needed, self._synced_ranks), salt))
+            _, shares = spec.schedule[0]
+            end = self._end(draws, needed, shares)
+            end = end._replace(batches=origin + end.batches)
+            return EpochDraws(draws, scales, shares, end, padding_from=earlier_draws + needed)
+
+        stages = self._stages(batches_before, scales, salt)
+        shares = stages[0].shares
+        none = np.zeros(len(shares), bool)
+        starts = [stage.start for stage in stages]
+        uncapped = Timeline(starts, [stage.table_without(none) for stage in stages])
+        draws = in_stream(uncapped)
+        capacity = None
+        if left is not None:
+            capped = self._capped_draws(stages, scales, salt, left)
+            draws = in_stream(capped.timeline)
+            if capped.capacity is not None:
+                batches = origin + capped.capacity.batches * self._synced_ranks
+                capacity = End(batches, 0 if self.rules.drop_last else capped.capacity.extra)
+            shares = _without(shares, left < self._synced_ranks)
+
+        if self.stop.continuous:
+            # The rule gives a length, which is the same wherever the epoch starts. A paused subset
+            # adds nothing to it.
+            needed = spec.draws_per_pass * (spec.largest_shares > 0)
+            end = self._end(self._synced(uncapped), needed, shares)
+        else:
+            end = self._within(self._end(draws, spec.draws_per_pass, shares), capacity)
+        return EpochDraws(draws, scales, shares, end, capacity=capacity)
+
+    def _synced(self, draws: Draws) -> Draws:
+        return SyncedDraws(draws, self._synced_ranks) if self._synced_ranks > 1 else draws
+
+    def _end(self, draws: Draws, needed: Ints, shares: Floats) -> End:
+        """Return where the stop rule ends some draws. It waits for the `needed` of each subset."""
+        width = self.spec.draws_per_batch
+        return self.stop.end(draws, needed, shares, width, self._synced_ranks, self.rules.drop_last)
+
+    def _within(self, end: End, capacity: End | None) -> End:
+        """Return an end in place of one that the draws never come to.
+
+        `down` ends with the draws. Another rule gets an end that `can_fill` refuses.
+        """
+        if capacity is None or end.batches <= capacity.all_batches:
+            return end
+        if self.stop.down_samples:
+            return capacity
+        return End((capacity.batches + 1) * self.rules.repeats)
+
+    def _capped_draws(
+        self, stages: list[Stage], scales: tuple[Scale, ...], salt: tuple[int, ...], left: Ints
+    ) -> CappedDraws:
+        """Return the draws of some stages, with no more of each subset than it has `left`."""
+        return CappedDraws(
+            stages,
+            left=np.where(left < UNCAPPED, left // self._synced_ranks, left),
+            width=scales[0].batch_size if scales else self.spec.draws_per_batch,
+            step_batches=self.group_size if len(scales) > 1 else 1,
+            even=self.rules.even_draws,
+            key=key_of(self.rules.seed, "caps", *salt),
         )
-        if not self.stop.each_once:
-            return EpochDraws(draws, scales, shares, end)
-        end = end._replace(batches=origin + end.batches)
-        return EpochDraws(draws, scales, shares, end, padding_from=earlier_draws + needed)
 
     def _exact_draws(self, counts: Ints, salt: tuple[int, ...]) -> Draws:
         """Return draws that start with exactly so many picks of each subset."""
@@ -383,31 +518,40 @@ class Epochs:
         tables, lengths = zip(*draw_table.exact_tables(counts, width, key))
         return Timeline([0, *lengths[:-1]], tables)
 
-    def _scheduled_draws(
+    def _stages(
         self, batches_before: int, scales: tuple[Scale, ...], salt: tuple[int, ...]
-    ) -> tuple[Timeline, Floats]:
-        """Return the draws of the schedule's periods that lie ahead, and the first one's shares."""
+    ) -> list[Stage]:
+        """Return the schedule's periods that lie ahead."""
         batches_per_step = self.group_size * self.rules.repeats
         # Each period starts on a whole step. Of those that start together, the last one counts.
         periods_by_start = {}
         for period, (step, _) in enumerate(self.spec.schedule):
             steps_away = ceil_div(step * self.group_size - batches_before, batches_per_step)
             periods_by_start[self._rows_in(max(0, steps_away))] = period
-        tables = [self._table(period, scales, salt) for period in periods_by_start.values()]
-        _, shares = self.spec.schedule[periods_by_start[0]]
-        return Timeline(list(periods_by_start), tables), shares
+        stages = []
+        for start, period in periods_by_start.items():
+            _, shares = self.spec.schedule[period]
+            stages.append(
+                Stage(start, shares, functools.partial(self._table, period, scales, salt))
+            )
+        return stages
 
     def _rows_in(self, steps: int) -> int:
         """Return how many rows of a draw table some steps use."""
         return steps * self.group_size // self._synced_ranks
 
-    def _table(self, period: int, scales: tuple[Scale, ...], salt: tuple[int, ...]) -> DrawTable:
-        """Return the draw table of one period of the schedule."""
-        cache_key = (period, scales, salt)
+    def _table(
+        self, period: int, scales: tuple[Scale, ...], salt: tuple[int, ...], is_used_up: Bools
+    ) -> DrawTable:
+        """Return the draw table of one period of the schedule, without the subsets at their cap."""
+        cache_key = (period, scales, salt, is_used_up.tobytes())
         if cache_key in self._tables:
             return self._tables[cache_key]
         spec = self.spec
         step, shares = spec.schedule[period]
+        if is_used_up.any():
+            shares = _without(shares, is_used_up)
+            salt = (*salt, int(is_used_up.sum()))
         rows = None
         if period + 1 < len(spec.schedule):
             next_step, _ = spec.schedule[period + 1]
@@ -428,3 +572,9 @@ class Epochs:
         )
         self._tables[cache_key] = table
         return table
+
+
+def _without(shares: Floats, is_used_up: Bools) -> Floats:
+    """Give the shares of some subsets to the others, if any other has a share."""
+    others = shares * ~is_used_up
+    return others / math.fsum(others) if others.any() else shares

@@ -23,6 +23,8 @@ class ReplacedPlan(NamedTuple):
         sizes: The three columns of the subsets' `ShuffleSizes`.
         shares: The first shares.
         stages: As in its `PlanSpec`.
+        caps: For each subset with `max_passes`: its number, that cap, and the passes that it had
+            given when the plan began.
     """
 
     changed_at: int | None
@@ -39,3 +41,4 @@ class ReplacedPlan(NamedTuple):
     sizes: tuple[list[int], list[int], list[int]]
     shares: list[float]
     stages: list[tuple[int, int, list[float]]]
+    caps: tuple[tuple[int, float, float], ...] = ()

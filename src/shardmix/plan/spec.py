@@ -28,6 +28,7 @@ BLOCKS_FOR_EACH_FOOTER = 12
 # A scan delivers nothing until it has read a window. One of up to so many samples is split at a
 # slice's start, since the weaker shuffle is then over within a few hundred steps.
 LARGEST_SPLIT_WINDOW = 2**14
+FEW_CAPS = 16  # up to so many subsets with `max_passes` get a period each. See caps.py
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class SubsetSpec:
         unused: The items of its first pass, if an earlier run has used some of its samples. They
             are never more than its own, and may be none.
         kept: If these are such items and are samples, their numbers among the whole subset's.
+        max_passes: The most passes that it may give in the whole run, if there is a limit.
     """
 
     name: str
@@ -95,6 +97,7 @@ class SubsetSpec:
     row_length: int = 0
     unused: "SubsetSpec | None" = None
     kept: RankedBitmap | None = None
+    max_passes: float | None = None
 
     @cached_property
     def size(self) -> int:
@@ -194,6 +197,9 @@ class PlanSpec:
             [subset.samples_in_pass or subset.size for subset in subsets]
         )
         self.row_lengths = np.array([subset.row_length for subset in subsets])
+        self.max_passes = np.array([subset.max_passes or np.inf for subset in subsets])
+        self.has_caps = bool(np.isfinite(self.max_passes).any())
+        self._refuse_many_caps_with_scales()
 
         # One draw is one whole batch of a subset, or one item of a mixed batch.
         if rules.per_subset:
@@ -219,6 +225,15 @@ class PlanSpec:
         if not self.stop.each_once:
             targets = [shares, *(target for _, _, target in stages)]
             self.smallest_share = min(1.0, *map(self._smallest_share_in, targets))
+
+    def _refuse_many_caps_with_scales(self) -> None:
+        """Many caps share their periods, which needs batches of one size."""
+        capped = np.count_nonzero(np.isfinite(self.max_passes))
+        if capped > FEW_CAPS and self.rules.scales and not self.stop.each_once:
+            raise ConfigError(
+                f"max_passes caps {capped} subsets, and with scales it can cap {FEW_CAPS} at most. "
+                "Each value of a split_by is a subset. Cap fewer, or use resize in place of scales"
+            )
 
     def _refuse_empty_subsets(self) -> None:
         for subset in np.flatnonzero(self.draws_per_pass == 0):

@@ -31,6 +31,9 @@ class Given(NamedTuple):
     passes: float | None
 
 
+_NOTHING = Given(0.0, 0.0, 0.0)
+
+
 @dataclass(frozen=True, eq=False)
 class Tally:
     """What some subsets have given. Any other subset has given nothing.
@@ -56,6 +59,14 @@ class Tally:
         """Return the tally of a saved run that does not say what its subsets have given."""
         return cls.of(dict.fromkeys(names, Given(None, None, None)))
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Tally):
+            return NotImplemented
+        return self is other or self._of_those_that_gave() == other._of_those_that_gave()
+
+    def _of_those_that_gave(self) -> dict[str, Given]:
+        return {name: given for name, given in self.by_name().items() if given != _NOTHING}
+
     def by_name(self) -> dict[str, Given]:
         """Return the numbers of each subset, sorted by name."""
         return {
@@ -65,9 +76,9 @@ class Tally:
 
     def listed(self, spec: PlanSpec) -> dict[str, Given]:
         """Return `by_name` for all subsets of a plan, and for others that have given anything."""
-        present = set(spec.names)
-        given = self._starting_with(spec.names).by_name()
-        return {name: row for name, row in given.items() if name in present or row != (0, 0, 0)}
+        return dict(
+            sorted((dict.fromkeys(spec.names, _NOTHING) | self._of_those_that_gave()).items())
+        )
 
     def passes_of(self, spec: PlanSpec) -> Floats:
         """Return the passes of each subset of a plan."""
@@ -90,11 +101,21 @@ class Tally:
         passes[:] = _plus_items(passes, used, 1, spec.sizes)
         return Tally(tally.names, table)
 
+    def without_passes(self, taken: "Tally", names: Iterable[str]) -> "Tally":
+        """Return the tally in which some subsets have fewer passes, by those of `taken`."""
+        given = self.by_name()
+        parts = taken.by_name()
+        for name in given.keys() & parts.keys() & set(names):
+            passes, part = given[name].passes, parts[name].passes
+            if passes and part:
+                given[name] = given[name]._replace(passes=max(0, passes - part))
+        return Tally.of(given)
+
     def _starting_with(self, names: list[str]) -> "Tally":
         """Return the same numbers, with the rows of these subsets first and in this order."""
         if self.names[: len(names)] == names:
             return self
-        rows = dict.fromkeys(names, (0.0, 0.0, 0.0)) | dict(zip(self.names, self.table.tolist()))
+        rows = dict.fromkeys(names, _NOTHING) | dict(zip(self.names, self.table.tolist()))
         return Tally.of(rows)
 
 

@@ -206,6 +206,8 @@ def _about_mismatched_lanes(state: StreamState, world: int, processes: int) -> I
     """Compare the cost of the state's lanes with that of one lane for each of the `processes`."""
     mixture = state.mixture
     layout = state.layout
+    if not state.epochs.can_fill(state.position, world):
+        return
     rest = rest_of_epoch(state, world)
     samples = mixture.spec.stored(rest.samples)
     first = state.position.next

@@ -1,6 +1,7 @@
 """Works out what an epoch will hold and cost, from the plan alone."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import frozen_rng
 from shardmix.report import advice
+from shardmix.report.caps import caps_reached
 from shardmix.report.cost import CostModel, RestOfEpoch, rest_of_epoch
 from shardmix.report.mixing import Mixing, about_mixing, count_places
 from shardmix.report.render import PlanReport
@@ -27,6 +29,7 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     mixture = state.mixture
     position = state.position
     spec = mixture.spec
+    state.check_caps(world)
     rest = rest_of_epoch(state, world)
 
     processes_per_rank = max(1, workers)
@@ -75,10 +78,26 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         requests=round(cost.fetched.requests * processes_per_rank),
         subsets=rows,
         schedule=schedule,
+        caps=_caps(state, world),
         scales=[scale._asdict() for scale in state.epochs.epoch_draws(position).scales],
         lacking_values={name: counts for name, counts in mixture.lacking.items() if counts},
         warnings=warnings,
     )
+
+
+def _caps(state: StreamState, world: int) -> list[dict[str, Any]]:
+    """Return an entry for each step in which some subsets reach their `max_passes`."""
+    mixture = state.mixture
+    return [
+        {
+            "step": step,
+            "subsets": [
+                value.name for number in numbers for value in mixture.subsets[number].shown
+            ],
+            "shares": _shares_by_row(mixture, shares),
+        }
+        for step, numbers, shares in caps_reached(state, world)
+    ]
 
 
 def _subset_rows(state: StreamState, rest: RestOfEpoch, mixing: Mixing | None) -> list[ReportRow]:
@@ -111,6 +130,7 @@ def _subset_rows(state: StreamState, rest: RestOfEpoch, mixing: Mixing | None) -
             "shards": len(subset.selected.counts),
             "access": "sequential" if state.layout.is_sequential(subset) else "seek",
             **dict(zip(columns, figures)),
+            "max_passes": subset.max_passes,
             "window_places": places or None,
             "kinds": {name: str(field.kind) for name, field in inferred.items()},
         }
@@ -175,7 +195,8 @@ def _about_coverage(mixture: Mixture, rows: list[ReportRow]) -> Iterator[str]:
             "epoch."
         )
     low_coverage = _LOW_COVERAGE.get(mixture.settings.stop.rule, 0)
-    little_seen = [row for row in rows if row["asked_share"] and row["coverage"] < low_coverage]
+    uncapped = [row for row in rows if row["asked_share"] and (row["max_passes"] or 1) >= 1]
+    little_seen = [row for row in uncapped if row["coverage"] < low_coverage]
     if little_seen:
         listed = first_few(f"{row['name']!r} ({row['coverage']:.1%})" for row in little_seen)
         first = max(rows, key=lambda row: row["runs_out_first"])["name"]

@@ -92,11 +92,24 @@ class PlanReport(dict[str, Any]):
 
 
 def _tables(plan: PlanReport) -> list[_Table]:
-    """Return the table of shares, and that of lengths if the samples have any."""
+    """Return the table of shares, and those of lengths and of caps if there are any."""
     tables = [_table(plan, _share_columns(plan))]
     if "length" in plan["subsets"][0]:
         tables.append(_table(plan, _length_columns(plan)))
+    if plan["caps"]:
+        tables.append(_caps_table(plan))
     return tables
+
+
+def _caps_table(plan: PlanReport) -> _Table:
+    names = [subset_label(subset["name"]) for subset in plan["subsets"]]
+    rows = []
+    for cap in plan["caps"][:MAX_TABLE_ROWS]:
+        by_share = sorted(zip(cap["shares"], names), key=lambda entry: -entry[0])
+        shares = first_few(f"{name} {percent(share)}" for share, name in by_share if share)
+        step = "earlier" if cap["step"] is None else f"{cap['step']:,}"
+        rows.append([first_few(cap["subsets"], 3), step, shares or "nothing is left"])
+    return _Table(["reaches max_passes", "in step", "shares after it"], rows)
 
 
 def _table(plan: PlanReport, columns: list[_Column]) -> _Table:
@@ -196,6 +209,12 @@ def _notes_on_tables(plan: PlanReport) -> list[str]:
     if plan["schedule"]:
         last_change = plan["schedule"][-1]["step"]
         notes.append(f"Asked is the share at the start. Weights change until step {last_change:,}.")
+    if (hidden := len(plan["caps"]) - MAX_TABLE_ROWS) > 0:
+        notes.append(f"Caps are reached in {hidden:,} more steps. --json prints all.")
+    reached = {name for cap in plan["caps"] for name in cap["subsets"]}
+    capped = [subset["name"] for subset in plan["subsets"] if subset["max_passes"]]
+    if unreached := [name for name in capped if name not in reached]:
+        notes.append(f"No end by max_passes is in sight for {first_few(unreached)}.")
     return notes
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from shardmix.errors import ShardmixError, StateError
+from shardmix.errors import ConfigError, ShardmixError, StateError
 from shardmix.mixture import loading, saving
 from shardmix.process.pipeline import BatchReport, stream
 from shardmix.storage.base import warn_once
@@ -45,6 +45,12 @@ class MixIterator(Iterator[Any]):
         if self._worker_id == 0:
             core.ranks.check_start()
         core.sync_with_main_process(self)
+        if core.mixture.spec.has_caps and core.new_run.restart_epoch:
+            raise ConfigError(
+                "max_passes needs a shardmix.Loader if set_weights, update_indices or "
+                "update_scales is called between epochs. Only a Loader knows what earlier epochs "
+                "have given"
+            )
         self._state = core.epoch_start(self._workers)
         self._numbers = self._batch_numbers()
 

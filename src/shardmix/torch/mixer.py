@@ -342,6 +342,7 @@ def _open(settings: Settings, ranks: Ranks, parent: Mixture | None = None) -> Mi
     rank, world = ranks.get()
     # This also refuses an epoch of no steps, and builds the draw table.
     state = core.new_run.state(world)
+    state.check_caps(world)
     advice.show(advice.about_new_run(state), rank, world)
     return core
 

@@ -371,7 +371,7 @@ class RecordedSpan(Span):
             subset = self._data.subset(name, configured, items_id)
             if subset.size != row.samples:
                 raise ValueError("a subset's items are not those of its state")
-            subsets.append(replace(subset, batch_size=row.batch_size))
+            subsets.append(replace(subset, batch_size=row.batch_size, max_passes=row.max_passes))
             known.add(name)
 
         rules = rules_of(line.order, Overrides(bounds=saved.era.edits.bounds))
