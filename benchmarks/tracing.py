@@ -22,7 +22,7 @@ KEYS = ["00017.parquet:123", "00500.parquet:40000", "00999.parquet:7"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--reweights", type=int, nargs="+", default=[0, 1000], help="how many the run has")
+    parser.add_argument("--reweights", type=int, nargs="+", default=[0, 500], help="how many the run has")
     parser.add_argument("--batch-size", type=int, default=8)
 
 

@@ -123,6 +123,8 @@ class RandomJob(Job):
             if not self.has_items and name != "c":
                 subset |= rng.choice([{}, {}, {"expand": "parts"}, {"split_by": "cls"}, {"where": {"cls": 1}}])
         self.subsets["a"] |= {"shards": files["a"][:3], "access": rng.choice(["seek", "seek", "seek", "sequential"])}
+        if stop != "once" and rng.random() < 0.4:
+            self.subsets["c"]["max_passes"] = 2.5
         self.settings["drop_last"] = rng.random() < 0.2 and "batching" not in batching
 
     def reweight(self):
@@ -226,6 +228,16 @@ def test_without_a_history_a_loader_answers_for_its_own_steps(files, tmp_path):
         job.check(["c_00001"])
     later = [step for step in job.steps_of("c_00001") if step >= 70]
     assert later and job.ranks[0].steps_of("c", "c_00001", since=70) == later
+
+
+@pytest.mark.parametrize("stop", ["total", "all_exhausted"])
+def test_a_new_epoch_begins_no_span(stop, files, tmp_path):
+    job = Job(tmp_path, {"c": files["c"]}, world=1, stop=stop).start()
+    for epoch in range(4):
+        job.call("set_epoch", epoch)
+        job.train(3)
+    assert job.history.read_text().count('"kind":"span"') == 1
+    job.start(job.state()).check(["c_00004"])
 
 
 def test_many_changes_in_one_pass_are_not_each_planned(files, tmp_path, monkeypatch):

@@ -144,6 +144,8 @@ class Past:
         span = found[0].span
         stream = span.start(None)
         [(position, _)] = span.epochs_in(stream, range(step, step + 1))
+        if step >= self._end:
+            stream.epochs.check_caps(position, span.world)
         return samples_in_step(stream._replace(position=position), span.world, self._data)
 
     def series(self) -> list[dict[str, Any]]:
