@@ -18,6 +18,7 @@ BENCHMARKS = {
     "shuffle": ("shuffle.command", "how well sorted data is mixed in a global batch"),
     "scale": ("scale", "planning for a million shards"),
     "planning": ("planning", "the time that `shardmix plan` takes for 3,000 subsets"),
+    "caps": ("caps", "streaming and planning with max_passes"),
     "resume": ("resume", "resuming, and memory and open files over many epochs"),
     "lengths": ("lengths", "packing and batches by length"),
     "selection": ("selection", "selecting from 100 million Parquet rows"),

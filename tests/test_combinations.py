@@ -6,6 +6,7 @@ It uses the public API alone. To try more combinations, set SHARDMIX_TEST_SEEDS,
 
 import itertools
 import json
+import math
 import os
 import random
 import re
@@ -161,6 +162,19 @@ class Job:
                 records = self.records[name].values()
                 self.records[name] = {(each.key, entry): each for each in records for entry in range(each.length)}
 
+    def cap(self, rng):
+        """Cap all subsets but the first, which is left to fill the epoch."""
+        for subset in list(self.subsets.values())[1:]:
+            subset["max_passes"] = rng.choice([0.5, 1])
+
+    def check_progress(self, loader, batches):
+        """The loader knows what all ranks have had since the start, and no subset is beyond its cap."""
+        counts = Counter(subset for batch in batches for subset, _ in batch)
+        for name, given in loader.progress().items():
+            assert given["passes"] <= self.subsets[name].get("max_passes", math.inf)
+            if self.batching in ("mixed", "per_subset") and not self.has_damage:
+                assert (given["samples"], given["passes"]) == (counts[name], counts[name] / len(self.records[name]))
+
     def id_of(self, sample):
         """Return what the model has a sample under: its key, with its entry if its subset expands."""
         if "expand" in self.subsets[sample["__subset__"]]:
@@ -175,6 +189,8 @@ class Job:
         self.settings |= BATCHINGS[self.batching] | {"stop": "once", "seed": rng.randrange(100), "after": path}
         for subset in self.subsets.values():
             subset["shards"] = re.sub(r"\{(\d)\.\.(\d)\}", r"{\2..\1}", subset["shards"])
+            if "max_passes" in subset:
+                subset["max_passes"] = 1
 
     def check_passes_end(self, earlier, later):
         """The `later` batches finish the pass that each subset was in, and start no other."""
@@ -244,8 +260,13 @@ class Job:
         every_count = {count for of_subset in counts.values() for count in of_subset.values()}
         if self.stop in ("once", "down") and "after" not in self.settings:
             assert max(every_count) == 1
-        if self.stop in ("once", "all_exhausted"):
-            assert min(every_count) >= 1
+        for name, of_subset in counts.items():
+            max_passes = self.subsets[name].get("max_passes")
+            assert not max_passes or max(of_subset.values()) <= 1
+            # Synced ranks take whole steps, which may leave a few batches of a cap unused.
+            may_end_early = max_passes and (max_passes < 1 or (self.batching == "by_length" and self.stop != "once"))
+            if self.stop in ("once", "all_exhausted") and not may_end_early:
+                assert min(of_subset.values()) >= 1
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -257,6 +278,8 @@ def test_any_combination_delivers_what_the_model_allows(seed, tmp_path, server, 
         job.hold_out(random.Random(seed))
     if seed % 5 < 2:
         job.expand()
+    if seed % 2:
+        job.cap(random.Random(seed))
     try:
         loaders = job.loaders(world)
     except shardmix.ConfigError as error:
@@ -282,6 +305,7 @@ def test_any_combination_delivers_what_the_model_allows(seed, tmp_path, server, 
         return job.check_passes(start)
     rest = job.read(loaders)
     job.check_passes(start + rest)
+    job.check_progress(loaders[-1], start + rest)
 
     # Another world size rounds the epoch's end to its own steps, and has the same batches up to there.
     resumed = job.read(job.loaders(other_world, state))

@@ -42,6 +42,7 @@ OUTCOMES = {
     "bold": lambda mix: 0 < mix.plan()["subsets"][0]["size"] < 120,
     "changed": lambda loader: loader.state_dict()["next"] == 16,
     "remaining": lambda count: count == 4080 - 800,
+    "counting": lambda loader: {given["tokens"] for given in loader.progress().values()} == {None},
     "resumed": lambda loader: loader.stats()["batches"] == 1 and loader.state_dict()["next"] == 1 + 4,
 }
 
