@@ -8,6 +8,7 @@ import pytest
 
 import shardmix
 from shardmix.mixture import replaying
+from shardmix.report.epoch import report
 from tests.mixture.test_progress import Run, as_version_2
 from tests.support.data import flat, write_subset
 from tests.support.resume import check_resume, loaders
@@ -250,6 +251,9 @@ def test_the_plan_says_in_which_step_each_cap_is_reached(subsets, settings):
     assert run.counts["one"] < 102 * settings.get("repeats", 1)
     run.train(1)
     assert run.counts["one"] == 102 * settings.get("repeats", 1)
+    if settings["stop"] != "once":
+        later = report(run.ranks[0]._current(), 2, 0)
+        assert [row["asked_share"] for row in later["subsets"]] == pytest.approx(cap["shares"])
 
 
 @pytest.mark.parametrize("max_passes", [0, -1, "many", float("inf"), True])

@@ -11,7 +11,7 @@ from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.randomness import frozen_rng
 from shardmix.report import advice
-from shardmix.report.caps import caps_reached
+from shardmix.report.caps import CapReached, caps_reached
 from shardmix.report.cost import CostModel, RestOfEpoch, rest_of_epoch
 from shardmix.report.mixing import Mixing, about_mixing, count_places
 from shardmix.report.render import PlanReport
@@ -38,7 +38,8 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     stored_samples = spec.stored(rest.samples * mixture.settings.repeats)
     cost = model.cost(stored_samples)
     mixing = count_places(state, model.shards, model.plan, world, rest.steps)
-    rows = _subset_rows(state, rest, mixing)
+    caps = caps_reached(state, world)
+    rows = _subset_rows(state, rest, mixing, _present_shares(state, caps))
 
     warnings = mixture.warnings()
     if position.next == position.start:
@@ -78,16 +79,15 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         requests=round(cost.fetched.requests * processes_per_rank),
         subsets=rows,
         schedule=schedule,
-        caps=_caps(state, world),
+        caps=_described_caps(mixture, caps),
         scales=[scale._asdict() for scale in state.epochs.epoch_draws(position).scales],
         lacking_values={name: counts for name, counts in mixture.lacking.items() if counts},
         warnings=warnings,
     )
 
 
-def _caps(state: StreamState, world: int) -> list[dict[str, Any]]:
+def _described_caps(mixture: Mixture, caps: list[CapReached]) -> list[dict[str, Any]]:
     """Return an entry for each step in which some subsets reach their `max_passes`."""
-    mixture = state.mixture
     return [
         {
             "step": step,
@@ -96,15 +96,16 @@ def _caps(state: StreamState, world: int) -> list[dict[str, Any]]:
             ],
             "shares": _shares_by_row(mixture, shares),
         }
-        for step, numbers, shares in caps_reached(state, world)
+        for step, numbers, shares in caps
     ]
 
 
-def _subset_rows(state: StreamState, rest: RestOfEpoch, mixing: Mixing | None) -> list[ReportRow]:
+def _subset_rows(
+    state: StreamState, rest: RestOfEpoch, mixing: Mixing | None, shares: Floats
+) -> list[ReportRow]:
     """Return a row for each subset that the user knows, sorted by name."""
     mixture = state.mixture
     spec = mixture.spec
-    shares = _present_shares(state)
     has_started = state.position.next > state.position.start
     draws_left = rest.left_in_pass if has_started else spec.draws_per_pass
     items = rest.samples * mixture.settings.repeats
@@ -143,13 +144,16 @@ def _subset_rows(state: StreamState, rest: RestOfEpoch, mixing: Mixing | None) -
     return sorted(rows, key=lambda row: row["name"])
 
 
-def _present_shares(state: StreamState) -> Floats:
+def _present_shares(state: StreamState, caps: list[CapReached]) -> Floats:
     """Return the probability of drawing each subset at the state's position."""
     if not state.position.next:
         return state.epochs.epoch_draws(state.position).shares
     # A schedule may have moved on since the stream's start, which may be epochs ago.
     schedule = state.mixture.spec.schedule
-    return next(shares for step, shares in reversed(schedule) if step <= state.step)
+    shares = next(shares for step, shares in reversed(schedule) if step <= state.step)
+    ended = [number for step, numbers, _ in caps if (step or 0) < state.step for number in numbers]
+    others = shares * np.isin(np.arange(len(shares)), ended, invert=True)
+    return others / others.sum() if ended and others.any() else shares
 
 
 def _add_shares(rows: list[ReportRow], share_column: str, amount_column: str) -> None:
