@@ -21,7 +21,6 @@ from benchmarks import markdown
 from benchmarks.measuring import DATA, MIB, apart, memory_growth, timed
 from benchmarks.real_size import FOLDERS, PARQUET
 
-WORLD_SIZE = 2048
 MODES: dict[str, dict[str, Any]] = {
     "tar": {"batch_size": 64},
     "parquet": {"batch_size": 64},
@@ -33,6 +32,7 @@ MODES: dict[str, dict[str, Any]] = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES))
     parser.add_argument("--shards", type=int, default=2000, help="of 50,000 samples each, up to 3000")
+    parser.add_argument("--lanes", type=int, default=2048)
     parser.add_argument("--used", type=float, default=0.3, help="the part of the pass that the first run takes")
     parser.add_argument("--window", type=int, help="the shuffle_window")
     parser.add_argument("--seconds", type=float, default=2, help="that a timed run lasts at most")
@@ -62,7 +62,7 @@ def new_loader(settings: dict[str, Any]) -> Any:
     import shardmix
 
     warnings.simplefilter("ignore", shardmix.ShardmixWarning)
-    return shardmix.Loader(shardmix.Mixer(stop="total", rank=7, world_size=WORLD_SIZE, **settings))
+    return shardmix.Loader(shardmix.Mixer(stop="total", rank=0, **settings))
 
 
 def save(settings: dict[str, Any], used: float, path: Path) -> list[str]:
@@ -90,6 +90,7 @@ def speed(settings: dict[str, Any], seconds: float) -> float:
 def measure(mode: str, arguments: argparse.Namespace, path: Path) -> list[str]:
     shards = apart(write_shards, mode, arguments.shards)
     settings = MODES[mode] | {"subsets": {"s": shards}, "shuffle_window": arguments.window}
+    settings["world_size"] = arguments.lanes
     saving = apart(save, settings, arguments.used, path)
     bits = 8 * path.stat().st_size / (arguments.shards * PARQUET.samples)
     whole, going_on = settings | {"seed": 1}, settings | {"seed": 1, "after": path}

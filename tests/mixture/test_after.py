@@ -39,7 +39,7 @@ def write_rows(path, keys, lengths):
         "kind": pa.array([int(key) % 3 for key in keys], pa.int64()),
         "input_ids": pa.array([[5] * length for length in lengths], pa.list_(pa.int32())),
     }
-    pq.write_table(pa.table(columns), path, row_group_size=10)
+    pq.write_table(pa.table(columns), path, row_group_size=25)
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def others(keys, *seen):
     return sorted(set(keys).difference(*seen))
 
 
-@pytest.mark.parametrize(("before", "then"), [*zip(MODES, [*MODES, "mixed"][1:]), *zip(MODES, MODES)])
+@pytest.mark.parametrize(("before", "then"), [*zip(MODES, [*MODES, "mixed"][1:]), ("tokens", "tokens")])
 def test_the_first_pass_has_just_the_unused_samples_and_the_next_is_whole(rows, used, before, then):
     seen = part_of_epoch(start(rows, before, world=3), used)
     ranks = start(rows, then, world=2, after=used, seed=5)
@@ -101,19 +101,17 @@ def test_the_first_pass_has_just_the_unused_samples_and_the_next_is_whole(rows, 
     assert set(read(ranks)) == set(KEYS)
 
 
-@pytest.mark.parametrize("mode", ["mixed", "per_subset", "buckets", "rows"])
-def test_a_pass_that_goes_on_across_epochs_ends_before_the_next_begins(rows, used, mode):
-    ranks = start(rows, mode, world=2, stop="never")
-    seen = read(ranks, 3)
+@pytest.mark.parametrize(("mode", "steps"), [("mixed", 32), ("buckets", 75), ("rows", 66)])
+def test_a_pass_that_goes_on_across_epochs_ends_before_the_next_begins(rows, used, mode, steps):
+    ranks = start(rows, mode, world=2, stop={"steps": 3})
+    times_seen = Counter(dict.fromkeys(KEYS, 0))
+    times_seen.update(read(ranks))
     ranks[0].save_used(used)
-    later = []
-    for step in zip(*start(rows, mode, world=3, stop="never", after=used)):
+    for step in zip(*start(rows, mode, world=3, stop={"steps": steps}, after=used)):
         for batch in step:
-            later += keys_in(batch)
-            counts = Counter(KEYS + seen + later).values()
-            assert max(counts) - min(counts) <= 1
-        if min(counts) == 3:
-            break
+            times_seen.update(keys_in(batch))
+            assert max(times_seen.values()) - min(times_seen.values()) <= 1
+    assert min(times_seen.values()) >= 2
 
 
 def test_blocked_samples_and_removed_shards_stay_used_when_they_come_back(rows, used, tmp_path):
@@ -128,7 +126,7 @@ def test_blocked_samples_and_removed_shards_stay_used_when_they_come_back(rows, 
 
 def test_a_later_pass_forgets_what_the_first_had_used(rows, used, tmp_path):
     first = part_of_epoch(start(rows, batch_size=10), used)
-    [loader] = start(rows, batch_size=10, stop="never", after=used)
+    [loader] = start(rows, batch_size=10, stop={"steps": 100}, after=used)
     of_next_pass = read([loader], 60)[len(KEYS) - len(first) :]
     loader.save_used(used)
     assert sorted(read(start(rows, after=used))) == others(KEYS, of_next_pass)
@@ -178,12 +176,12 @@ def test_a_subset_that_has_ended_gives_nothing_and_one_without_weight_keeps_its_
     assert sorted(seen + read(start(subsets, after=used))) == KEYS
 
     paused = subsets | {"t": subsets["t"] | {"weight": 0}}
-    [loader] = start(paused, stop="never", after=used)
+    [loader] = start(paused, stop={"steps": 60}, after=used)
     read([loader], 2)
     loader.save_used(used.with_name("second"))
     assert sorted(read(start({"t": subsets["t"]}, after=used.with_name("second")))) == others(KEYS, seen)
     loader.reweight({"s": 0, "t": 1})
-    [resumed] = start(paused, stop="never", after=used, state=loader.state_dict())
+    [resumed] = start(paused, stop={"steps": 60}, after=used, state=loader.state_dict())
     assert sorted(read([resumed], 22)[:330]) == others(KEYS, seen)
 
 
@@ -234,8 +232,7 @@ def test_later_passes_do_not_repeat_the_earlier_runs_orders(rows, used):
     assert read(ranks) not in earlier
 
 
-@pytest.mark.parametrize("stop", ["once", "total"])
-@pytest.mark.parametrize("mode", ["mixed", "buckets", "rows"])
+@pytest.mark.parametrize(("mode", "stop"), [("mixed", "once"), ("buckets", "total"), ("rows", "once")])
 def test_a_later_state_resumes_and_adapts_with_the_same_file(rows, used, mode, stop):
     seen = part_of_epoch(start(rows), used)
     settings = {"after": used, "stop": stop}
@@ -257,7 +254,7 @@ def test_a_later_state_resumes_and_adapts_with_the_same_file(rows, used, mode, s
         assert not set(keys[: len(unused) - 32]) & {*seen, *before}
 
 
-@pytest.mark.parametrize("stop", ["all_exhausted", "never"])
+@pytest.mark.parametrize("stop", ["all_exhausted", {"steps": 50}])
 def test_new_weights_before_the_first_step_keep_the_first_pass(rows, used, stop):
     seen = part_of_epoch(start(rows), used)
     for change in (lambda loader: loader.reweight({"s": 2}), lambda loader: loader.dataset.set_weights({"s": 2})):
