@@ -9,6 +9,7 @@ import pytest
 import shardmix
 from shardmix.mixture import replaying
 from shardmix.report.epoch import report
+from shardmix.report.tracing import step_samples
 from tests.mixture.test_progress import Run, as_version_2
 from tests.support.data import flat, write_subset
 from tests.support.resume import check_resume, loaders
@@ -167,7 +168,8 @@ def test_a_run_that_its_caps_cannot_fill_is_refused_when_it_is_built(subsets, st
 def test_a_later_epoch_is_refused_on_all_ranks_but_the_run_can_end_and_be_saved(subsets, stop, samples):
     run = Run(capped(subsets, big=1.1 if stop == "total" else 1, one=1), stop=stop)
     epochs = 2 if stop == {"steps": 10} else 1
-    run.train(epochs * len(run.ranks[0]))
+    start, steps = run.ranks[0]._current(), epochs * len(run.ranks[0])
+    run.train(steps)
     assert run.counts.total() == samples
     if stop != "once":
         reweight(run, {"one": 2})
@@ -177,6 +179,8 @@ def test_a_later_epoch_is_refused_on_all_ranks_but_the_run_can_end_and_be_saved(
         for go_on in (lambda loader: next(iter(loader)), lambda loader: loader.skip(1)):
             with pytest.raises(shardmix.ConfigError, match=f"max_passes .* end the run before epoch {epochs}"):
                 go_on(loader)
+    with pytest.raises(shardmix.ConfigError, match="max_passes"):
+        step_samples(start, start.mixture, 2, steps)
     run.resume(2, capped(subsets, one=1), adapt=True)
     run.train(5)
 

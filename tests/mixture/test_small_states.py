@@ -146,7 +146,8 @@ def test_intervals_are_the_start_of_a_list_once_there_are_more_lanes(manifests, 
         (lambda plans: plans[0].__setitem__(4, 0), "no run can have had"),  # lanes
         (lambda plans: plans[0][7].__setitem__(0, 9), "no run can have had"),  # successors
         (lambda plans: plans[1][12].__setitem__(0, 0.9), "no run can have had"),  # shares
-        (lambda plans: plans[1].pop(), "history"),
+        (lambda plans: plans[1][14].append([9, 1.0, 0.0]), "no run can have had"),  # caps
+        (lambda plans: plans[1].__delitem__(slice(13, None)), "history"),
     ],
 )
 def test_a_damaged_list_is_refused(manifests, eager_to_replay, damage, reason):

@@ -79,6 +79,10 @@ class _PickIndex:
     def rank(self, subset: IntsLike, row: IntsLike, within: IntsLike = 0) -> Ints:
         """Return the rank of a subset after the first `within` picks of a row."""
         picks, _, widths = self._rows
+        is_by_lane = np.shape(subset)[1:] == (1,) and np.ndim(row) == 1
+        if is_by_lane and len(row) > len(widths) and not np.any(within):
+            # There are more lanes than rows, so each row is looked up only once.
+            return np.searchsorted(self._keys, subset * self._size + self._row_starts)[:, row]
         if np.broadcast(subset, row).size > max(len(self.totals) * len(widths), self._size):
             # A change asks about every subset in every lane. One pass over the table is quicker.
             counts = _counts_by_row(picks, widths, len(self.totals))
