@@ -88,3 +88,13 @@ def test_an_epoch_that_is_shorter_than_a_window_gets_a_cure_that_works(tmp_path)
     [warning] = mixing_warnings(shardmix.Mixer(subsets, 64, stop="down").plan())
     assert "choose a stop rule" in warning and "shuffle_window" not in warning
     assert not mixing_warnings(shardmix.Mixer(subsets, 64, stop="all_exhausted").plan())
+
+
+def test_the_rest_of_a_small_subset_is_shuffled_whole_after_an_earlier_run(folder, tmp_path):
+    subsets = {"a": f"{folder}/a-000.tar"}
+    earlier = shardmix.Loader(shardmix.Mixer(subsets, 16))
+    earlier.skip(5)
+    earlier.save_used(tmp_path / "used")
+    plan = shardmix.Mixer(subsets, 16, after=tmp_path / "used").plan(world_size=3)
+    assert plan["window_places"] == COUNT - 5 * 16
+    assert not mixing_warnings(plan)

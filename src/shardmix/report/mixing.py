@@ -115,6 +115,7 @@ def _windows(shards: ShardTable, batches: Batches) -> _Windows:
     window, block, size, is_sequential, is_sliced = np.array(
         [(o.sizes.window, o.sizes.block, o.size, o.sequential, o.sliced) for o in orders], np.int64
     ).T
+    window = np.where(is_sliced, window, position.length)  # any other pass is shuffled whole
     start, length = window_of(position.place, position.length, window)
     is_perfect = (is_sliced == 0) | (length * shards.layout.lanes >= _NEARLY_ALL * size)
     place_items = np.where(is_sequential, length, block)
