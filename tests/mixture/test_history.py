@@ -277,6 +277,11 @@ def test_rows_that_cannot_be_packed_again_are_refused_and_the_earlier_config_tel
     with pytest.raises(shardmix.StateError, match=r"steps 0 to 39 cannot be traced: subset 'a'.*since=40"):
         job.check([key])
     assert job.ranks[0].steps_of("a", key, since=40) == [step for step in job.steps_of(key) if step >= 40]
+    with pytest.raises(shardmix.StateError, match="config of that time"):
+        job.plan(capsys, key=key)
+    with pytest.raises(shardmix.StateError):
+        command(str(tmp_path / "mix.json"), history=str(job.history), key=key)
+    assert capsys.readouterr().out.endswith(", and perhaps some of 0 to 39\n")
 
     job.subsets, job.settings = json.loads(earlier)
     if change == "a shard is removed":

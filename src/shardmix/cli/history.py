@@ -11,7 +11,7 @@ from shardmix.mixture.mark import Mark
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.run_history.file import HistoryFile
 from shardmix.mixture.saving import SavedRun
-from shardmix.report.past import Past
+from shardmix.report.past import Past, Trace
 from shardmix.report.render import percent
 from shardmix.util.text import printable
 
@@ -25,6 +25,15 @@ def read(path: str, saved: SavedRun | None) -> tuple[HistoryFile, Mark]:
     if saved.era.mark is None:
         raise StateError("--state was saved by a Loader without history, so leave one of them out")
     return file, saved.era.mark
+
+
+def _listed(trace: Trace) -> str:
+    """List a key's steps. Those that cannot be traced are named, lest they be taken for clean."""
+    found = " ".join(map(str, trace.steps))
+    if not trace.untraced:
+        return found or "none"
+    unknown = ", ".join(f"{steps[0]} to {steps[-1]}" for steps, _ in trace.untraced)
+    return f"{found or 'none that can be traced'}, and perhaps some of {unknown}"
 
 
 class RunSoFar:
@@ -58,7 +67,7 @@ class RunSoFar:
         else:
             print(f"Of the {self._steps:,} steps that the history knows, {printable(key)!r} was in")
             for name, trace in traces.items():
-                print(f"  {printable(name)}: {' '.join(map(str, trace.steps)) or 'none'}")
+                print(f"  {printable(name)}: {_listed(trace)}")
         if untraced:
             raise StateError("\n".join(dict.fromkeys(str(entry) for _, entry in untraced)))
 

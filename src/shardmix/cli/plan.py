@@ -194,7 +194,7 @@ def _print_samples(samples: list[dict[str, Any]]) -> None:
 def _sample_line(sample: dict[str, Any], subset_width: int) -> str:
     columns = [printable(sample["subset"]).ljust(subset_width), sample["shard"]]
     if sample["key"] is None:
-        columns.append(f"(unreadable, sample {sample['index']})")
+        columns.append(f"(removed or unreadable, sample {sample['index']})")
     else:
         columns.append(printable(sample["key"]))
     if "start" in sample:

@@ -214,6 +214,7 @@ class _PastRows(PackedRows):
         if not self.has_same_lengths(group, shard_lengths):
             raise StateError(
                 f"{self.catalog.description} was packed by other lengths than it has now, as "
-                "another tokenizer gives them"
+                "another tokenizer gives them. Give `shardmix plan --history` the config of that "
+                "time"
             )
         return super().pack_group(group, shard_lengths)

@@ -330,7 +330,8 @@ class _MovedLengths(Lengths):
         if self._present_shards[shard] < 0:
             raise StateError(
                 f"{self._catalog.describe_shard(shard)}: this mix lacks the shard, and its lengths "
-                "decide which row a document was packed into"
+                "decide which row a document was packed into. Give `shardmix plan --history` the "
+                "config of that time"
             )
         return self._present.of_shard(int(self._present_shards[shard]))
 
