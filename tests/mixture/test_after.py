@@ -362,6 +362,11 @@ def test_shards_with_only_counts_are_known_by_name_and_no_secret_is_saved(tmp_pa
     assert rest_of_tars(moved, f"{server.url}/{used.name}") == others(all_keys("a", 150) + all_keys("b", 150), seen)
     assert rest_of_tars(moved[:1], used) == others(all_keys("b", 150), seen)
 
+    renamed = (tmp_path / "a/0.tar").rename(tmp_path / "a/1.tar")
+    write_counts(tmp_path / "a", 150)
+    with pytest.raises(shardmix.StateError, match=r"a/1.tar: it may be new, or one of the earlier"):
+        rest_of_tars([moved[0], str(renamed)], used)
+
 
 def test_a_shard_that_has_changed_is_refused(tars, used, tmp_path):
     changed = write_subset(

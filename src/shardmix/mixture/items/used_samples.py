@@ -227,13 +227,14 @@ def _check_matches(
             f"content or by name. {_START_ANEW}"
         )
 
-    look_alikes = defaultdict(list)
-    for saved_shard in removed:
-        look_alikes[saved[saved_shard].path[-1]].append(saved[saved_shard])
-    removed_marks = {saved[saved_shard].mark for saved_shard in removed} - {0}
+    # Where either of two shards has no fingerprint, only counts and sizes can tell them apart.
+    missing = {saved[saved_shard]._replace(path=()) for saved_shard in removed}
+    missing_without_mark = {shard for shard in missing if not shard.mark}
+    missing_marks = {shard.mark for shard in missing} - {0}
     for shard in sorted(set(range(len(present))) - saved_of.keys()):
         added = present[shard]
-        if added.mark in removed_marks or any(map(added.may_equal, look_alikes[added.path[-1]])):
+        look_alikes = missing_without_mark if added.mark else missing
+        if added.mark in missing_marks or any(map(added.may_equal, look_alikes)):
             refuse(
                 shard,
                 "it may be new, or one of the earlier run's shards that are now missing. Give it "
