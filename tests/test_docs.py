@@ -30,6 +30,8 @@ def demo_folder(tmp_path_factory):
     return folder
 
 
+SECOND_SEGMENT = {"json": {"segments": [{"text": "first"}, {"text": "second"}]}, "__entry__": 1}
+
 # What the examples leave in their variables, as their comments and the text around them say.
 OUTCOMES = {
     "images": lambda images: images.dtype == torch.uint8 and images.shape[1:] == (3, 32, 32),
@@ -40,6 +42,7 @@ OUTCOMES = {
     "steps_seen": lambda steps: steps == [5],
     "held_out": lambda mix: mix.plan()["stop"] == "once" and mix.plan()["samples_per_epoch"] == mix.plan()["held_out"],
     "bold": lambda mix: 0 < mix.plan()["subsets"][0]["size"] < 120,
+    "talks": lambda talks: talks.settings.transform(SECOND_SEGMENT) == {"text": "second"},
     "changed": lambda loader: loader.state_dict()["next"] == 16,
     "remaining": lambda count: count == 4080 - 800,
     "counting": lambda loader: {given["tokens"] for given in loader.progress().values()} == {None},
