@@ -1,10 +1,12 @@
 """The setting `values`: the user's functions, which are run once on each sample."""
 
 import io
+import itertools
 import json
 import multiprocessing
 import os
 import pickle
+import random
 import shutil
 from pathlib import Path
 
@@ -42,14 +44,16 @@ def is_large(sample):
 
 @pytest.fixture
 def calls(tmp_path, monkeypatch):
-    """Returns the process and the key of each call since it was last asked."""
+    """Returns the process and the key of each call since it was last asked, without the immediate repeats
+    that check a function for chance."""
     file = tmp_path / "calls.txt"
     monkeypatch.setenv("CALLS", str(file))
 
     def since_last_time():
         lines = file.read_text().splitlines() if file.exists() else []
         file.unlink(missing_ok=True)
-        return [tuple(line.split()) for line in lines]
+        by_process = sorted((tuple(line.split()) for line in lines), key=lambda call: call[0])
+        return [call for call, _ in itertools.groupby(by_process)]
 
     return since_last_time
 
@@ -81,6 +85,15 @@ def test_a_function_runs_once_in_other_processes_and_again_when_it_is_edited(kin
     for _ in range(2):
         assert by_function(shards, is_large(1), key=key) == large_keys(35, 1) and not calls()
     assert by_function(shards, is_large(2), key=key) == large_keys(35, 2) and len(calls()) == 35
+
+
+def test_a_function_of_chance_is_refused_and_one_that_rounds_otherwise_is_not(tmp_path):
+    shards = write_subset(tmp_path, "a", [12])
+    chance = random.Random(0)
+    with pytest.raises(shardmix.ConfigError, match=r"'a_0000\d'.*values.v: the function returned \w+ and then \w+"):
+        by_function(shards, lambda sample: chance.random() < 0.5)
+    nearly_one = {"v": lambda sample: 1 + 1e-7 * chance.random()}
+    assert everything(shards, values=nearly_one, where={"v": {"min": 1}}) == all_keys("a", 12)
 
 
 def test_the_ranks_of_a_machine_share_the_work(tmp_path, calls):

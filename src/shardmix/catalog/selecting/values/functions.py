@@ -1,5 +1,6 @@
 """The values that the user's functions compute from decoded samples."""
 
+import math
 import numbers
 import traceback
 from collections.abc import Mapping, MutableMapping, Sequence
@@ -14,6 +15,9 @@ from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.formats.base import ShardFormat
 from shardmix.storage.storage import digest
 from shardmix.util.text import describe_error, first_few, printable
+
+_CHECKED_SAMPLES = 8  # at the start of each shard, on which a function is called a second time
+_ROUNDING = 1e-4  # Parallel sums may differ by so much from call to call.
 
 
 class FunctionName(SampleValue):
@@ -78,9 +82,9 @@ class FunctionValue(SampleValue):
             for field, value in self._partition.items():
                 if stored.get(field) is None:
                     stored[field] = value
-            sample = make_sample(stored)
-            sample[KEY] = key
-            results.append(self._result(sample, key))
+            results.append(self._result(make_sample(stored), key))
+            if block.indexes[position] < _CHECKED_SAMPLES:
+                self._refuse_chance(results[-1], self._result(make_sample(stored), key), key)
         if self._function.is_tolerant:
             results = [None if isinstance(result, DataError) else result for result in results]
         return Values(results)
@@ -98,6 +102,7 @@ class FunctionValue(SampleValue):
         """Call the function. Only a corrupt sample is left to `on_error`, and no mistake in it."""
         if isinstance(key, DataError):
             return key
+        sample[KEY] = key
         try:
             result = self._function.function(sample)
         except DataError as error:
@@ -116,6 +121,19 @@ class FunctionValue(SampleValue):
                 f"{self._describe(key)}: the function returned {_describe_type(result)}, and must "
                 "return a number, a text or a boolean"
             ) from None
+
+    def _refuse_chance(self, first: Any, second: Any, key: str) -> None:
+        """Refuse two results for one sample, since each machine would then plan other batches."""
+        if isinstance(first, DataError) or first == second:
+            return
+        are_floats = isinstance(first, float) and isinstance(second, float)
+        if are_floats and math.isclose(first, second, rel_tol=_ROUNDING):
+            return
+        raise ConfigError(
+            f"{self._describe(key)}: the function returned {printable(first)} and then "
+            f"{printable(second)}, and must always return the same. In place of random numbers, "
+            "use a digest of __key__"
+        )
 
     def _describe(self, key: str) -> str:
         return f"sample {printable(key)!r}, {printable(self.name)}"
