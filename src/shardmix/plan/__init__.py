@@ -28,6 +28,7 @@ The other files can be read later:
 
 - scattering.py makes a long block of buckets' batches out of short runs from many places.
 - spec.py has the inputs, with weights.py for the shares and scales.py for multi-scale batches.
+- epoch_draws.py puts the tables of the schedule's periods together into the draws of a stream.
 - stop.py and epochs.py say where epochs end, and diagnostics.py warns of epochs that end early.
 - tally.py counts what each subset has given in the whole run, and caps.py keeps that within
   `max_passes`.
