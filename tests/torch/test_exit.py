@@ -1,6 +1,8 @@
 """A stalled server keeps no process alive. It would stall for ever here, and no timeout runs out."""
 
+import collections
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -124,3 +126,30 @@ next(holder.batches)
     )
     done = subprocess.run([sys.executable, "-c", code, config], capture_output=True, text=True, check=True)
     assert not done.stderr
+
+
+def interrupting_at(event_number, file_name):
+    """A profile function that does as Ctrl-C at one of the calls and returns of a file, or of its locks."""
+    events = itertools.count()
+
+    def profile(frame, event, _):
+        while frame.f_code.co_filename == threading.__file__:
+            frame = frame.f_back
+        is_counted = event in ("call", "c_return") and frame.f_code.co_filename.endswith(file_name)
+        if is_counted and next(events) == event_number:
+            raise KeyboardInterrupt
+
+    return profile
+
+
+@pytest.mark.timeout(60)
+def test_ctrl_c_between_two_chunks_leaves_no_lock_that_closing_needs(server, tmp_path):
+    index(write_subset(tmp_path, "a", [200]))
+    mix = shardmix.Mixer({"a": f"{server.url}/a-000.tar"}, 4, stop="never", shuffle_window=16)
+    for event_number in range(10):
+        batches = iter(shardmix.Loader(mix))
+        next(batches)
+        with pytest.raises(KeyboardInterrupt):
+            sys.setprofile(interrupting_at(event_number, "prefetch.py"))
+            collections.deque(batches, maxlen=0)
+        assert next(batches, None) is None

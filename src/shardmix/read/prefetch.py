@@ -62,7 +62,10 @@ class PrefetchThread:
         self._size = LookaheadSize()
         self._chunk_numbers = itertools.count(AT_ONCE + 1)
         self._ready: SimpleQueue[Chunk | BaseException | None] = SimpleQueue()
-        self._permits = threading.Semaphore(1)  # one for each chunk that may be made ready
+        # One for each chunk that may be made ready. A semaphore would not do: Ctrl-C can strike
+        # while the consumer holds its lock, and `stop` would then wait for that lock for ever.
+        self._permits: SimpleQueue[bool] = SimpleQueue()
+        self._permit(1)
         ready_chunks = ready_lookaheads * budget.lookahead_samples // budget.chunk_samples
         self._withheld_permits = min(ready_chunks, _MOST_READY)
         self._trial = trial
@@ -74,7 +77,7 @@ class PrefetchThread:
     def _run(self) -> None:
         patience = 0 if self._is_hurried else math.inf
         try:
-            while self._permits.acquire() and self._fetch_next_chunk(patience):
+            while self._permits.get() and self._fetch_next_chunk(patience):
                 self._buffer.count_requested_chunks(1)
                 self._size.drop_first()
                 self._ready.put(self._lookahead.popleft())
@@ -134,7 +137,7 @@ class PrefetchThread:
             self._trial.chunks_left -= 1
             if not self._trial.chunks_left:
                 self._trial = None
-        self._permits.release()
+        self._permit(1)
         self._read_further_ahead()
 
     def start_reading_ahead(self) -> None:
@@ -147,7 +150,11 @@ class PrefetchThread:
         if self._withheld_permits:
             permits = 1 if self._trial else self._withheld_permits
             self._withheld_permits -= permits
-            self._permits.release(permits)
+            self._permit(permits)
+
+    def _permit(self, chunks: int) -> None:
+        for _ in range(chunks):
+            self._permits.put(True)
 
     def stop(self, waits: bool) -> None:
         """End the work. Unless this `waits`, the thread may still hang in storage afterwards."""
@@ -156,7 +163,7 @@ class PrefetchThread:
         if waits and self._trial_fetch.acquire(timeout=_PATIENCE_SECONDS):
             self._trial_fetch.release()
         self._buffer.interrupt()
-        self._permits.release()
+        self._permit(1)
         self._ready.put(None)
         if waits:
             self._job.result()

@@ -19,6 +19,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 _JOIN_SECONDS = 1.0
 _PROGRESS_POLL_SECONDS = 0.2
+_SIGNAL_POLL_SECONDS = 1.0
 _TOLERATED_WAIT_SECONDS = 0.05
 _NARROW_WIDTH = 8
 _SECONDS_OF_A_QUICK_CALL = 0.00075
@@ -102,10 +103,12 @@ class Job(Generic[R]):
 
         Raises `TimeoutError` after `timeout` seconds. The default is to wait forever.
         """
-        if self._work is not None:
-            if not self._unfinished.acquire(timeout=timeout):
+        while self._work is not None:
+            # Python misses a signal that comes just as a wait begins, until the wait has ended.
+            if self._unfinished.acquire(timeout=_SIGNAL_POLL_SECONDS if timeout < 0 else timeout):
+                self._unfinished.release()
+            elif timeout >= 0:
                 raise TimeoutError
-            self._unfinished.release()
         if self._error is not None:
             raise self._error
         return self._result
