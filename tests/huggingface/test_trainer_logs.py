@@ -2,6 +2,8 @@
 
 # ruff: noqa: E402
 
+import json
+
 import pytest
 
 transformers = pytest.importorskip("transformers", exc_type=ImportError)  # the lowest versions do not suffice for it
@@ -73,3 +75,31 @@ def test_each_logged_step_has_the_progress_so_far(subsets, tmp_path, settings):
             assert logs[f"passes/{name}"] == pytest.approx(rows / sizes[name])
             assert logs[f"samples/{name}"] == pytest.approx(rows / sizes[name] * {"a": 14, "b": 7}[name], abs=0.51)
             assert logs.get(f"tokens/{name}") == (rows * 24 if "pack" in settings else None)
+
+
+def test_a_checkpoint_goes_on_after_its_used_samples_with_another_mix(subsets, tmp_path):
+    seen = []
+
+    def noted(sample):
+        seen.append(sample["__key__"])
+        return sample
+
+    settings = {"pad": True, "stop": "once", "transform": noted}
+    mix = shardmix.Mixer(subsets, 2, **settings)
+    arguments = {"max_steps": 3, "save_strategy": "steps", "save_steps": 3}
+    trainer_of(language_model(), tmp_path, arguments, train_dataset=mix).train()
+    checkpoint = tmp_path / "run/checkpoint-3"
+    loader = shardmix.Loader(mix)
+    loader.load_state_dict(json.loads((checkpoint / "shardmix_state.json").read_text()))
+    loader.save_used(tmp_path / "used")
+    used = set(seen[:6])
+
+    later = shardmix.Mixer(subsets, 1, seed=5, after=tmp_path / "used", **settings)
+    steps = 3 + len(DOCUMENTS) - 6
+    trainer = trainer_of(
+        language_model(), tmp_path, {"max_steps": steps, "ignore_data_skip": True}, train_dataset=later
+    )
+    seen.clear()
+    trainer.train(resume_from_checkpoint=str(checkpoint))
+    assert trainer.state.global_step == steps
+    assert len(seen) == len(DOCUMENTS) - 6 and len(used | set(seen)) == len(DOCUMENTS)
