@@ -16,6 +16,7 @@ CHUNK_SAMPLES = 2**14  # are planned and located together, so that numpy's work 
 _SMALLEST_CHUNK = 2**22
 _LONGEST_STRETCH = 8
 _LONG_SECTION = 1 / 16  # A section is long if it holds more than this part of a shuffle window.
+_MANY_SUBSETS = 200  # The reserve for their books grows up to so many.
 _SMALLEST_REQUEST = 2**16
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 2**18, SMALL_UNIT_BYTES
 # Even the smallest buffer allows this much, which then counts as working memory.
@@ -46,6 +47,8 @@ class Budget:
         lookahead_samples: Enough to see the shuffle windows of the process's lanes whole.
         entries: How many times a buffered byte is delivered, on average. A chunk is copied out of
             the buffer, so each entry of a sample counts in its bytes. In the lookahead's, one does.
+        reserved_bytes: What is taken from the samples' three quarters for the books of many
+            subsets. It shortens the reading ahead, and leaves the lookahead as long as it is.
     """
 
     buffered_bytes: int
@@ -61,6 +64,7 @@ class Budget:
     chunk_samples: int
     lookahead_samples: int
     entries: float = 1.0
+    reserved_bytes: int = 0
 
     @classmethod
     def of(cls, shards: ShardTable, lanes: int, buffer_bytes: int) -> "Budget":
@@ -96,8 +100,13 @@ class Budget:
             lookahead_bytes = lookahead_bytes * 4 // 5
         # Paused cursors need the room, and so does the bookkeeping of a much longer lookahead.
         has_room_for_footers = not (has_many_groups or _may_pause_cursors(shards))
+        reserved = samples // 8 * min(len(shards.subsets), _MANY_SUBSETS) // _MANY_SUBSETS
+        # Arrow's allocator keeps much beside many small slabs. But a sequential cursor needs room
+        # for the whole lookahead, or it must come back for what it has passed.
+        if has_many_groups and not is_sequential.any():
+            reserved *= 2
         return cls(
-            buffered_bytes=samples,
+            buffered_bytes=samples - reserved,
             index_bytes=share * needs_index,
             in_flight_bytes=share * needs_ranges,
             read_ahead_bytes=share * needs_read_ahead,
@@ -111,6 +120,7 @@ class Budget:
             # A window may start anywhere in a chunk, and a rare subset's lasts longer by chance.
             lookahead_samples=seen_samples * 9 // 8 + chunk_samples,
             entries=delivered_bytes / window_bytes,
+            reserved_bytes=reserved,
         )
 
     def with_longer_lookahead(self, times: float) -> "Budget":

@@ -31,7 +31,8 @@ from shardmix.util.arrays import Bools, Floats, Ints, ceil_div
 
 ENDLESS_STEPS = 10_000  # that are described where an epoch has no end
 _INDEX_BYTES = 600  # of cached index pages, for each sample of a window
-_WORKING_BYTES = 24 * 2**20  # for threads, connections and the arrays of the chunks
+_WORKING_BYTES = 8 * 2**20  # for threads and connections
+_SLACK = 9 / 8  # Planned chunks and the allocator's gaps add this to the samples' memory.
 _SOURCE_BYTES = 2**15  # of working memory for each subset and join that is read ahead
 _PARTNER_FILE_BYTES = 200  # where the partners are in the same order
 
@@ -220,7 +221,7 @@ class CostModel:
         index_bytes = ranged.index_bytes or indexed * _INDEX_BYTES
         at_once = min(1, self.shards.settings.network.concurrency / max(1, ranged.requests))
         return int(
-            min(budget.buffered_bytes, buffered_bytes)
+            min(budget.buffered_bytes + budget.reserved_bytes, buffered_bytes) * _SLACK
             + min(budget.scan_bytes, buffered_bytes)
             + min(budget.index_bytes, index_bytes)
             + min(budget.in_flight_bytes, ranged.shard_bytes * at_once)
