@@ -26,7 +26,10 @@ def data(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def shows(server, capsys):
+def shows(server, capsys, monkeypatch):
+    # capsys loses a line that another thread writes while it is read, so lines must come often.
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LOG_LINES", 0.1)
+
     def shows(line, **subset):
         """Reads the subset, and lets the server go on once a line has come that matches."""
         errors, deadline = "", time.monotonic() + 15
@@ -37,6 +40,7 @@ def shows(server, capsys):
                 errors += capsys.readouterr().err
             server.release()
         assert reading.result() == all_keys("a", 20)
+        assert found, errors
         return found
 
     return shows
