@@ -220,11 +220,13 @@ class CostModel:
         indexed = int(self._window_samples(samples) @ ~self.shards.is_scanned * self.lanes)
         index_bytes = ranged.index_bytes or indexed * _INDEX_BYTES
         at_once = min(1, self.shards.settings.network.concurrency / max(1, ranged.requests))
+        # Answers become samples while others still arrive, so about half are held beside them.
+        in_flight_bytes = ranged.shard_bytes * at_once / 2
         return int(
             min(budget.buffered_bytes + budget.reserved_bytes, buffered_bytes) * _SLACK
             + min(budget.scan_bytes, buffered_bytes)
             + min(budget.index_bytes, index_bytes)
-            + min(budget.in_flight_bytes, ranged.shard_bytes * at_once)
+            + min(budget.in_flight_bytes, in_flight_bytes)
             + min(budget.read_ahead_bytes, streamed.total_bytes)
             + _WORKING_BYTES * self.shards.is_buffered.any()
             + _SOURCE_BYTES * self.shards.is_buffered.sum()
