@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from tests.formats import large
 from tests.formats.large import Job, seek
 from tests.formats.records import HERE
 
@@ -16,11 +15,6 @@ JOBS = {
 }
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
-
-
-@pytest.fixture(scope="module")
-def manifests(tmp_path_factory):
-    return large.write_manifests(tmp_path_factory.mktemp("manifests"))
 
 
 @pytest.mark.parametrize("name", JOBS)

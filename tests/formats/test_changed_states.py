@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from tests.formats import large
 from tests.formats.large import Job, seek, sequential
 from tests.formats.records import HERE
 
@@ -18,11 +17,6 @@ JOB = Job(SUBSETS, {"batch_size": 8, "stop": "never"}, world=16)
 FORMS = {"a list": {"history"}, "packed intervals": {"passes"}, "intervals and a list": {"history", "passes"}}
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
-
-
-@pytest.fixture(scope="module")
-def manifests(tmp_path_factory):
-    return large.write_manifests(tmp_path_factory.mktemp("manifests"))
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -76,11 +76,6 @@ def order_2(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def manifests(tmp_path_factory):
-    return large.write_manifests(tmp_path_factory.mktemp("manifests"))
-
-
-@pytest.fixture(scope="module")
 def tars(tmp_path_factory):
     return small.write_tars(tmp_path_factory.mktemp("tars"))
 

@@ -13,12 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.selecting import joins, prepared
+from shardmix.catalog.selecting import prepared
+from shardmix.catalog.selecting.measuring import measure_samples
 from shardmix.catalog.selecting.sample_set import SampleSet
 from shardmix.catalog.selecting.selection import Selection, about_fields, about_lacking
-from shardmix.catalog.selecting.shard_loop import each_shard
-from shardmix.catalog.selecting.values import Measure, Values, keys_of, measure_shard
+from shardmix.catalog.selecting.values import Measure, Values, keys_of
 from shardmix.catalog.selecting.values.entry_counts import entry_count_of
+from shardmix.catalog.selecting.where.conditions import LACKS
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import ConfigError, DataError, warn
 from shardmix.storage.storage import Storage
@@ -28,10 +29,10 @@ from shardmix.util.text import printable
 MOST_ENTRIES = 1_000_000  # of one sample. A larger number is more likely a size or an id
 MOST_ENTRIES_OF_A_SUBSET = 2**32 - 1
 
-# These stand in place of a count.
-_LACKING, _NOT_A_NUMBER, _NEGATIVE, _FRACTIONAL, _TOO_LARGE = range(-1, -6, -1)
+# These stand in place of a count, as does `LACKS`.
+_NOT_A_NUMBER, _NEGATIVE, _FRACTIONAL, _TOO_LARGE = range(LACKS - 1, LACKS - 5, -1)
 _PROBLEMS = {
-    _LACKING: "is missing, or is neither a count nor a list",
+    LACKS: "is missing, or is neither a count nor a list",
     _NOT_A_NUMBER: "is neither a count nor a list",
     _NEGATIVE: "is negative",
     _FRACTIONAL: "is not a whole number",
@@ -123,62 +124,37 @@ class _EntryCounter:
         self._catalog = catalog
         self._storage = storage
         self._path = printable(settings.expand)
-        join_name, value = entry_count_of(settings)
-        self._join = next((join for join in catalog.joins if join.name == join_name), None)
+        self._join_name, value = entry_count_of(settings)
         self._measure = Measure((value,), _as_counts)
-        self.identity = join_name, value.cache_key
+        self.identity = self._join_name, value.cache_key
 
     def count(self, bases: list[SampleSet]) -> prepared.Result:
         """Return facts, and the `ExpandedSamples.starts` of each set, one after the other."""
-        all_counts = self._of_all_samples()
+        catalog = self._catalog
+        title = f"Counting the entries of {catalog.description}"
+        all_counts = measure_samples(catalog, self._join_name, self._measure, self._storage, title)
         parts = []
         with_entries = []
         lacking = total = 0
         for base in bases:
-            counts = all_counts if base.is_whole else all_counts[base.as_array(self._catalog)]
+            counts = all_counts if base.is_whole else all_counts[base.as_array(catalog)]
             self._refuse_unusable(base, counts)
-            lacking += int(np.count_nonzero(counts == _LACKING))
+            lacking += int(np.count_nonzero(counts == LACKS))
             counts = np.maximum(counts, 0)
             total += int(counts.sum(dtype=np.int64))
             with_entries.append(int(np.count_nonzero(counts)))
             parts += [np.zeros(1, np.uint32), counts.cumsum(dtype=np.uint32)]
         if total > MOST_ENTRIES_OF_A_SUBSET:
             raise ConfigError(
-                f"{self._catalog.description}: expand gives it {total:,} entries, above the limit "
+                f"{catalog.description}: expand gives it {total:,} entries, above the limit "
                 f"of {MOST_ENTRIES_OF_A_SUBSET:,}. Check that {self._path} is a count, or divide "
                 "the shards among several subsets"
             )
         return {"lacking": lacking, "with_entries": with_entries}, np.concatenate(parts)
 
-    def _of_all_samples(self) -> NDArray[np.int32]:
-        """Return the count of each sample of the catalog, or what is wrong with it."""
-        catalog, join = self._catalog, self._join
-        if join is None:
-            return self._gather(catalog)
-        # The partner number -1 selects the last.
-        of_partners = np.append(self._gather(join.catalog), np.int32(_LACKING))
-
-        def of_shard(shard: int) -> NDArray[np.int32]:
-            return of_partners[joins.partners_in(catalog, join, shard, self._storage)]
-
-        title = f"Counting the entries of {catalog.description}"
-        return np.concatenate(list(each_shard(catalog, of_shard, title)))
-
-    def _gather(self, side: Catalog) -> NDArray[np.int32]:
-        storage = self._storage.with_options(side.storage_options)
-        counts = np.empty(side.starts[-1], np.int32)
-
-        def gather(shard: int) -> None:
-            start, stop = side.starts[shard : shard + 2]
-            if stop > start:
-                [counts[start:stop]] = measure_shard(side, shard, storage, [self._measure]).results
-
-        list(each_shard(side, gather, f"Counting the entries of {side.description}"))
-        return counts
-
     def _refuse_unusable(self, base: SampleSet, counts: NDArray[np.int32]) -> None:
         """Under `on_error: substitute` a lacking value may be a corrupt one, and is let pass."""
-        unusable = np.flatnonzero(counts < (_LACKING if self._storage.config.tolerant else 0))
+        unusable = np.flatnonzero(counts < (LACKS if self._storage.config.tolerant else 0))
         if not len(unusable):
             return
         catalog = self._catalog
@@ -198,7 +174,7 @@ def _as_counts(values: Values) -> NDArray[np.int32]:
     numbers = values.numbers()
     is_lacking = values.map_distinct(lambda entries: np.array([e is None for e in entries], bool))
     problems = {
-        _LACKING: is_lacking,
+        LACKS: is_lacking,
         _NOT_A_NUMBER: np.isnan(numbers),
         _NEGATIVE: numbers < 0,
         _TOO_LARGE: numbers > MOST_ENTRIES,

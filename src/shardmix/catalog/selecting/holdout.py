@@ -18,12 +18,11 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.selecting import joins, prepared
+from shardmix.catalog.selecting import prepared
+from shardmix.catalog.selecting.measuring import measure_shards, unreadable_problem
 from shardmix.catalog.selecting.sample_set import Runs, SampleSet
 from shardmix.catalog.selecting.selection import Division, Selection, about_fields, about_lacking
-from shardmix.catalog.selecting.selector import measure_join, unreadable_problem
-from shardmix.catalog.selecting.shard_loop import each_shard
-from shardmix.catalog.selecting.values import SAMPLE_KEY, Measure, Values, measure_shard, value_of
+from shardmix.catalog.selecting.values import SAMPLE_KEY, Measure, Values, value_of
 from shardmix.catalog.selecting.where.conditions import FAILS, LACKS, MEETS
 from shardmix.config.holdout import Holdout
 from shardmix.config.settings import Settings
@@ -197,8 +196,8 @@ def _gather_sides(
     """Return the samples that `by` holds out, those that lack it, and the corrupt shards."""
     assert holdout.by is not None
     join_name, value = value_of(subset, holdout.by)
-    join = next((join for join in catalog.joins if join.name == join_name), None)
-    if value == SAMPLE_KEY and (join.catalog if join else catalog).has_numbered_keys:
+    [source] = (side for side in catalog.with_joins if side.join == join_name)
+    if value == SAMPLE_KEY and source.has_numbered_keys:
         raise ConfigError(
             f"{catalog.description}: holdout.by cannot go by keys that only number the rows, since "
             "added shards may change them. Set key to a column, or leave by out"
@@ -207,30 +206,20 @@ def _gather_sides(
     def sides_of(values: Values) -> NDArray[Any]:
         return values.map_distinct(functools.partial(held_by_value, fraction=holdout.fraction))
 
-    measures = [Measure((value,), sides_of)]
-
     def gather() -> prepared.Result:
-        sides_in_join = measure_join(join, measures, storage) if join else []
-        damaged = []
-
-        def sides_in(shard: int) -> NDArray[Any]:
-            if not catalog.rows["count"][shard]:
-                return np.empty(0, np.int8)
-            if join:
-                return sides_in_join[0][joins.partners_in(catalog, join, shard, storage)]
-            measured = measure_shard(catalog, shard, storage, measures)
-            if measured.unreadable:
-                damaged.append((shard, unreadable_problem(measured.unreadable)))
-            return measured.results[0]
-
+        title = f"Holding out from {catalog.description}"
+        by_shard = measure_shards(catalog, join_name, Measure((value,), sides_of), storage, title)
         held_parts = []
         lacking_parts = []
-        by_shard = each_shard(catalog, sides_in, f"Holding out from {catalog.description}")
-        for sides, first in zip(by_shard, catalog.starts.tolist()):
+        damaged = []
+        for shard, ([sides], unreadable) in enumerate(by_shard):
+            first = int(catalog.starts[shard])
             held_parts.append(Runs.where(sides == MEETS, first))
             lacking_parts.append(Runs.where(sides == LACKS, first))
+            if unreadable:
+                damaged.append((shard, unreadable_problem(unreadable)))
         held, lacking = Runs.joined(held_parts), Runs.joined(lacking_parts)
-        facts = {"held": len(held.firsts), "damaged": sorted(damaged)}
+        facts = {"held": len(held.firsts), "damaged": damaged}
         return facts, np.concatenate([held.firsts, held.stops, lacking.firsts, lacking.stops])
 
     def cache_key() -> object:

@@ -17,8 +17,8 @@ from xxhash import xxh32_intdigest
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.row_paths import path_of
 from shardmix.catalog.selecting import prepared
-from shardmix.catalog.selecting.shard_loop import each_shard
-from shardmix.catalog.selecting.values import SAMPLE_KEY, Measure, keys_of, measure_shard
+from shardmix.catalog.selecting.measuring import measure_samples
+from shardmix.catalog.selecting.values import SAMPLE_KEY, Measure, keys_of
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints
 
@@ -99,16 +99,9 @@ def _by_hash(catalog: Catalog, key: str, storage: Storage) -> Ints:
 
 
 def _gather_hashes(catalog: Catalog, storage: Storage) -> prepared.Result:
-    hashes = np.empty(catalog.starts[-1], np.uint32)
     measure = Measure((SAMPLE_KEY,), lambda keys: keys.map_distinct(_hashes_of))
-
-    def gather(shard: int) -> None:
-        start, stop = catalog.starts[shard : shard + 2]
-        if stop > start:
-            [hashes[start:stop]] = measure_shard(catalog, shard, storage, [measure]).results
-
-    list(each_shard(catalog, gather, f"Gathering the keys of {catalog.description}"))
-    return {}, hashes
+    title = f"Gathering the keys of {catalog.description}"
+    return {}, measure_samples(catalog, None, measure, storage, title)
 
 
 def _hashes_of(keys: list[Any]) -> _ShortHashes:

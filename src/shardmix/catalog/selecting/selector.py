@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.selecting import joins, prepared
+from shardmix.catalog.selecting.measuring import measure_join, unreadable_problem
 from shardmix.catalog.selecting.shard_loop import each_shard
 from shardmix.catalog.selecting.values import KEY, Measure, keys_of, measure_shard, value_of
 from shardmix.catalog.selecting.where import key_lists
@@ -29,31 +30,6 @@ def may_lose_samples(join: Join) -> bool:
     if join.missing == "keep" or join.partners is None:
         return False
     return bool(join.partners.min(initial=0) < 0)
-
-
-def measure_join(join: Join, measures: list[Measure], storage: Storage) -> list[NDArray[Any]]:
-    """Return each of some measures for all samples of a join.
-
-    Each array ends with one more entry, `LACKS`, which the partner number -1 selects.
-    """
-    if not measures:
-        return []
-    other = join.catalog
-    storage = storage.with_options(other.storage_options)
-
-    def measure(shard: int) -> list[NDArray[Any]] | None:
-        if not other.rows["count"][shard]:
-            return None
-        return measure_shard(other, shard, storage, measures).results
-
-    by_shard = filter(None, each_shard(other, measure, f"Selecting from {other.description}"))
-    no_partner = [np.array([LACKS], np.int8)] * len(measures)
-    return [np.concatenate(parts) for parts in zip(*by_shard, no_partner)]
-
-
-def unreadable_problem(count: int) -> str:
-    """Say what is wrong with a shard of which so many samples lie behind corruption."""
-    return f"its last {count:,} samples cannot be read"
 
 
 class _Criterion(NamedTuple):

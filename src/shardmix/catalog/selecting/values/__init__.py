@@ -11,7 +11,13 @@
 
 from shardmix.catalog.selecting.values.arrays import Unusable, Values
 from shardmix.catalog.selecting.values.base import FieldValue, SampleValue
-from shardmix.catalog.selecting.values.lookup import Measure, keys_of, measure_shard, values_of
+from shardmix.catalog.selecting.values.lookup import (
+    Measure,
+    Measured,
+    keys_of,
+    measure_shard,
+    values_of,
+)
 from shardmix.catalog.selecting.values.paths import value_at, value_of
 from shardmix.catalog.selecting.values.stored import KEY, SAMPLE_KEY, with_key_column
 
@@ -20,6 +26,7 @@ __all__ = [
     "SAMPLE_KEY",
     "FieldValue",
     "Measure",
+    "Measured",
     "SampleValue",
     "Unusable",
     "Values",

@@ -1,43 +1,33 @@
 """The per-sample value that `expand` goes by: a count, or the length of a list."""
 
 import io
-from collections.abc import Sequence
 from typing import Any
 
 from shardmix.catalog.selecting.values.arrays import Values, scalar_or_none
-from shardmix.catalog.selecting.values.base import FieldBlock, SampleValue, split_path
+from shardmix.catalog.selecting.values.base import FieldBlock, SampleValue
 from shardmix.catalog.selecting.values.file_fields import Binary
 from shardmix.catalog.selecting.values.paths import value_of
 from shardmix.catalog.selecting.values.stored import StoredValue
 from shardmix.config.subset import SubsetSettings
 from shardmix.errors import DataError
-from shardmix.formats.base import ShardFormat
 from shardmix.util.nesting import inside
 from shardmix.util.npy import is_npy, read_header
 from shardmix.util.text import printable
 
 
-class EntryCount(SampleValue):
+class EntryCount(StoredValue):
     """A stored value, for which a list counts as its length and an array as its first axis."""
 
     is_costly = True  # a list may hold whole files
+    _cache_key_prefix = "__entries__="
 
-    def __init__(self, path: str) -> None:
-        super().__init__(f"__entries__={path}", path)
-        self._path = path
+    def _from_files(self, block: FieldBlock, field: str, keys: list[str]) -> Values:
+        pairs = zip(block.columns.values(field), block.decoded_files(field))
+        contents = [file if type(decoded) is Binary else decoded for file, decoded in pairs]
+        return Values([_count_in(content, keys) for content in contents])
 
-    def fields(self, stored: Sequence[str], shard_format: ShardFormat) -> list[str]:
-        return split_path(self._path, stored, shard_format)[:1]
-
-    def compute(self, block: FieldBlock) -> Values:
-        path = split_path(self._path, block.fields, block.format)
-        if not path:
-            return Values.missing(len(block))
-        field, *keys = path
+    def _from_column(self, block: FieldBlock, field: str, keys: list[str]) -> Values:
         contents = block.columns.values(field, compact=True)
-        if block.format.fields_are_files:
-            pairs = zip(contents, block.decoded_files(field))
-            contents = [file if type(decoded) is Binary else decoded for file, decoded in pairs]
         return Values([_count_in(content, keys) for content in contents])
 
 

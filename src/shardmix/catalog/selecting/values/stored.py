@@ -21,8 +21,10 @@ KEY_COLUMN_PREFIX = f"{KEY}="
 class StoredValue(SampleValue):
     """A column or a small field such as ``cls``, or a key inside one such as ``json.lang``."""
 
+    _cache_key_prefix = ""
+
     def __init__(self, path: str) -> None:
-        super().__init__(path, path)
+        super().__init__(self._cache_key_prefix + path, path)
         self._path = path
 
     def fields(self, stored: Sequence[str], shard_format: ShardFormat) -> list[str]:
