@@ -73,6 +73,13 @@ def decoder_for(column: Column, kind: Kind) -> Decoder | None:
     return file_decoder
 
 
+def holds_images(column: Column, value: Any) -> bool:
+    """Tell whether a field of the kind `auto` holds an image, or a list with any."""
+    if type(value) is list:
+        return _is_list_of_files(value) and any(holds_images(column, entry) for entry in value)
+    return holds_image(column.field, value) or holds_image(extension_of(column), value)
+
+
 def rate_reader_for(column: Column, kind: Kind) -> Decoder:
     """Return a decoder that gives the sample rate of each sound file, instead of its sound."""
     file_decoder = _with_gunzip(column, _read_sample_rate)

@@ -5,21 +5,18 @@ kinds are inferred for them: inference looks at the first samples that `where` s
 may go by these very functions.
 """
 
-import functools
 import pickle
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from shardmix.catalog.value_functions import SampleMaker
-from shardmix.config.decoding import PICTURE_KINDS
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat
 from shardmix.process.geometry.chooser import FieldPicture
-from shardmix.process.kinds import UnclearKind, configured_kind, extension_of
+from shardmix.process.kinds import UnclearKind
 from shardmix.process.sample_decoder import SampleDecoder
 from shardmix.read.fields import KEY, Column, FieldPicker
-from shardmix.util.images import holds_image
 from shardmix.util.text import printable
 
 
@@ -122,11 +119,7 @@ class _LazySample(MutableMapping[str, Any]):
         return dict(self)
 
     def _is_picture(self, field: _Stored) -> bool:
-        decoder = self._decoder
-        kind = configured_kind(field.column, decoder.configured_kinds, decoder.has_geometry)
-        if kind.name != "auto":
-            return kind.name in PICTURE_KINDS and field.content is not None
-        return _has_image(field.column, field.content)
+        return self._decoder.holds_picture(field.column, field.content)
 
     def _decode(self, fields: list[_Stored]) -> dict[str, Any]:
         stored = {field.column: field.for_decoding() for field in fields}
@@ -136,14 +129,6 @@ class _LazySample(MutableMapping[str, Any]):
         except UnclearKind as error:
             raise UnclearKind(f"no kinds are inferred for its samples, and {error}") from None
         return sample.values
-
-
-def _has_image(column: Column, content: Any) -> bool:
-    """Tell whether a field holds an image, or a list of them."""
-    if type(content) is list:
-        is_of_files = not {bytes, list}.isdisjoint(map(type, content))
-        return is_of_files and any(map(functools.partial(_has_image, column), content))
-    return holds_image(column.field, content) or holds_image(extension_of(column), content)
 
 
 def _as_tensor(field: FieldPicture, pixels: Any) -> Any:

@@ -14,14 +14,14 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from shardmix.config.decoding import Kind
+from shardmix.config.decoding import PICTURE_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.mixture.inferred_kinds import ImageCheck, InferredKind, InferredKinds
 from shardmix.plan.scales import Size
 from shardmix.process.ambiguity import Ambiguity, AspectMismatch, unclear_kind_error
 from shardmix.process.context import DecodeContext, Decoder
-from shardmix.process.decoders import decoder_for
+from shardmix.process.decoders import decoder_for, holds_images
 from shardmix.process.geometry.chooser import FieldPicture, GeometryChooser, ListIndex
 from shardmix.process.geometry.picture import Geometry, Picture
 from shardmix.process.inference.array_rules import SCALAR_TYPES, check_later_arrays
@@ -226,6 +226,13 @@ class SampleDecoder:
         if column not in self._field_decoders:
             self._field_decoders[column] = self._new_field_decoder(column)
         return self._field_decoders[column]
+
+    def holds_picture(self, column: Column, data: Any) -> bool:
+        """Tell whether `open` would find a picture in a field, without decoding it."""
+        kind = configured_kind(column, self.configured_kinds, self.has_geometry)
+        if kind.name == "auto":
+            return holds_images(column, data)
+        return kind.name in PICTURE_KINDS and data is not None
 
     def would_unpickle(self, column: Column) -> bool:
         """Tell whether decoding a field would load a pickle, which can run code."""
