@@ -96,6 +96,18 @@ def test_a_function_of_chance_is_refused_and_one_that_rounds_otherwise_is_not(tm
     assert everything(shards, values=nearly_one, where={"v": {"min": 1}}) == all_keys("a", 12)
 
 
+def test_pythons_hash_is_refused_unless_it_has_a_seed(tmp_path, monkeypatch):
+    def is_odd(text):
+        return hash(text) % 2 == 1
+
+    shards = write_subset(tmp_path, "a", [40])
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    with pytest.raises(shardmix.ConfigError, match=r"is_odd calls hash\(\).*crc32"):
+        by_function(shards, lambda sample: is_odd(sample["__key__"]))
+    monkeypatch.setenv("PYTHONHASHSEED", "1")
+    assert by_function(shards, lambda sample: is_odd(sample["__key__"])) == list(filter(is_odd, all_keys("a", 40)))
+
+
 def test_the_ranks_of_a_machine_share_the_work(tmp_path, calls):
     def build():
         assert by_function(shards, is_large(1)) == large_keys(40, 1)

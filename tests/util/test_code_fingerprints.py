@@ -37,6 +37,16 @@ EDITED = {
     "a static method": "class C:\n @staticmethod\n def g(): return {}\ndef f(x): return C.g()",
     "an argument": "import argparse\nargs = argparse.Namespace(least={})\ndef f(x): return args.least",
     "a module's function": "import types\nm = types.ModuleType('helpers')\nm.g = lambda: {}\ndef f(x): return m.g()",
+    "a named partial": "import functools as t\ng = lambda x, y: x > y\nf = t.update_wrapper(t.partial(g, y={}), g)",
+    "a wrapping object": "import functools\nclass C: pass\nf = functools.update_wrapper(C(), len)\nf.n = {}",
+    "what a pickle leaves out": "class C:\n __getstate__ = lambda self: None\nf = C()\nf.n = {}",
+    "an object without a pickle": "import io\nf = io.BufferedReader(io.BytesIO())\nf.n = {}",
+    "a table": "import pyarrow\nT = pyarrow.table(dict(a=[{}]))\ndef f(x): return T",
+    "a read-only mapping": "import types\nR = types.MappingProxyType(dict(a={}))\ndef f(x): return R[x]",
+    "a dict's keys": "WORDS = dict(a{}=0).keys()\ndef f(x): return x in WORDS",
+    "a set's class": "class C(set):\n def f(self, x): return {}\nf = C().f",
+    "a metaclass": "class M(type):\n def g(cls): return {}\nclass C(metaclass=M): pass\ndef f(x): return C.g()",
+    "a model's default": "import pydantic\nclass C(pydantic.BaseModel):\n n: int = {}\ndef f(x): return C().n",
     "a getter": "import operator\nf = operator.itemgetter({})",
 }
 
@@ -46,6 +56,14 @@ def test_an_edit_changes_it(source):
     assert fingerprint(source.format(1)) == fingerprint(source.format(1)) != fingerprint(source.format(2))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_weights_of_a_scripted_model_count_and_the_device_does_not():
+    source = "import torch\nM = torch.nn.Linear(1, 1, False)\nM.weight.data.fill_({})\nD = torch.device('cuda', {})\n"
+    source += "M = torch.jit.trace(M, torch.ones(1))\ndef f(x): return M(x.to(D))"
+    first, other_rank, other_weights = (fingerprint(source.format(*numbers)) for numbers in [(1, 0), (1, 1), (2, 0)])
+    assert first == other_rank != other_weights
+
+
 def test_comments_other_code_and_the_module_name_do_not():
     source = "import argparse, threading\nargs = argparse.Namespace(least=1, rank={})\nlock = threading.Lock()\n"
     plain = source.format(0) + "def f(x):\n with lock:\n  return x > args.least"
@@ -53,10 +71,14 @@ def test_comments_other_code_and_the_module_name_do_not():
     assert fingerprint(plain) == fingerprint(other, "__main__")
 
 
-@pytest.mark.parametrize("statement", ["import late.rules", "from late import rules", "from late.rules import LEAST"])
+@pytest.mark.parametrize(
+    "statement",
+    ["import late.rules", "from late import rules", "from late.rules import LEAST", "from late.score import f"],
+)
 def test_a_file_that_is_imported_inside_the_function_counts(statement, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "late").mkdir()
+    (tmp_path / "late/score.py").write_text("import late.score\ndef f():\n from .rules import LEAST")
     found = set()
     for least in (1, 2, 1):
         (tmp_path / "late/rules.py").write_text(f"LEAST = {least}")

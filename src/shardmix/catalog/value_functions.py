@@ -7,7 +7,7 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
 from shardmix.formats.base import ShardFormat
 from shardmix.storage.storage import digest
-from shardmix.util.code_fingerprints import code_fingerprint
+from shardmix.util.code_fingerprints import SaltedHashError, code_fingerprint
 from shardmix.util.text import printable
 
 # From a sample's fields as its shard stores them, to the sample that a function gets.
@@ -55,7 +55,7 @@ def value_functions(
 
     def fingerprint(function: Callable[..., Any] | None) -> str:
         if id(function) not in known:
-            known[id(function)] = code_fingerprint(function)
+            known[id(function)] = _fingerprint_of(function)
         return known[id(function)]
 
     by_subset: dict[str, dict[str, ValueFunction]] = {}
@@ -77,6 +77,17 @@ def value_functions(
             for value, function in subset.values.items()
         }
     return by_subset
+
+
+def _fingerprint_of(function: Callable[..., Any] | None) -> str:
+    try:
+        return code_fingerprint(function)
+    except SaltedHashError as error:
+        raise ConfigError(
+            f"values: {printable(error)} calls hash(), whose results differ between processes, so "
+            "machines would plan other batches. Use zlib.crc32(text.encode()), or give all "
+            "machines the same PYTHONHASHSEED"
+        ) from None
 
 
 def _decoding_of(settings: Settings, name: str, fingerprint: Callable[[Any], str]) -> object:

@@ -10,21 +10,33 @@ import copyreg
 import dis
 import functools
 import importlib.util
+import os
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 _ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str, bytes})
 _MOST_DEPTH = 120  # Python's stack has room for several frames for each level
+_MOST_FILES = 200  # of a function's imports, since a large library may be installed as editable
 _LOADS_OF_VARIABLES = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _LOADS_OF_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _PICKLE_PROTOCOL = 4
+_SPECIAL_CLASS_DATA = ("__pydantic_fields__",)  # other such names say where a class stands
+
+
+class SaltedHashError(Exception):
+    """The function that the message names calls `hash`, which differs between processes."""
+
+
+class _SourceFile(NamedTuple):
+    path: Path
+    package: str  # which its relative imports start from
 
 
 def code_fingerprint(function: Any) -> str:
@@ -32,6 +44,9 @@ def code_fingerprint(function: Any) -> str:
 
     The user's code is followed: that of the callable's own package, and all that is not installed.
     A library's functions and classes count by their names, and objects by what they would pickle.
+
+    Raises:
+        SaltedHashError: Code of the callable's own package calls `hash`, and no seed is set for it.
     """
     return _Hasher(_package_of_callable(function)).of(function)
 
@@ -77,7 +92,7 @@ class _Hasher:
         if kind is dict:
             return self._each(value), self._each(value.values())
         if isinstance(value, set | frozenset):  # their order differs between processes
-            return "set", sorted(map(repr, self._each(value)))
+            return self.of(kind), sorted(map(repr, self._each(value)))
         if kind is FunctionType:
             return self._of_function(value)
         if kind is MethodType:
@@ -93,8 +108,7 @@ class _Hasher:
     def _of_module(self, module: ModuleType) -> object:
         """Describe a module that is passed around, so that any part of it may be used."""
         name = module.__name__
-        files = _files_of_import(name, ()) if name != "__main__" and self._is_followed(name) else []
-        return name, [_hash(file.read_bytes()) for file in files]
+        return name, [] if name == "__main__" else self._texts_of(self._files_of(name))
 
     def _of_function(self, function: FunctionType) -> object:
         code = function.__code__
@@ -106,17 +120,25 @@ class _Hasher:
             # A library's decorator has the user's function in its closure.
             return function.__module__, function.__qualname__, self._each(enclosed.values())
 
-        variables = function.__globals__ | enclosed
+        variables = {"hash": hash} | function.__globals__ | enclosed
         used: list[Any] = []
-        imported: list[str] = []
         for block in _code_blocks(code):
-            instructions = [
-                each for each in dis.get_instructions(block) if each.opname != "EXTENDED_ARG"
-            ]
-            used += self._variables_in(instructions, variables)
-            imported += self._files_imported_by(instructions, function.__globals__)
+            used += self._variables_in(_instructions_of(block), variables)
+        if function.__name__ != "__hash__" and any(value is hash for value in used):
+            used.append(self._salt_in(function))
+        package = function.__globals__.get("__package__")
+        imported = self._texts_of(self._files_imported_by(code, package))
         settings = [function.__defaults__, function.__kwdefaults__, vars(function)]
         return self._each([code, *settings, *used]), imported
+
+    def _salt_in(self, function: FunctionType) -> str | None:
+        """Return what decides the results of `hash` in a function, or refuse it if chance does."""
+        if _package_of_callable(function) != self._package:
+            return None  # a library that is installed in editable mode
+        seed = os.environ.get("PYTHONHASHSEED", "")
+        if not seed.isdecimal():
+            raise SaltedHashError(function.__qualname__)
+        return seed
 
     def _of_code(self, code: CodeType) -> object:
         arguments = code.co_argcount, code.co_kwonlyargcount, code.co_flags
@@ -151,20 +173,33 @@ class _Hasher:
             return {}
         return _instance_variables(value)
 
-    def _files_imported_by(
-        self, instructions: list[dis.Instruction], module_variables: Mapping[str, Any]
-    ) -> Iterator[str]:
-        """Yield the hashes of the user's files that code imports only as it runs."""
-        for position, instruction in enumerate(instructions):
-            if instruction.opname != "IMPORT_NAME":
+    def _files_imported_by(self, code: CodeType, package: str | None) -> Iterator[_SourceFile]:
+        """Yield the user's files that code imports as it runs."""
+        for instructions in map(_instructions_of, filter(_has_import, _code_blocks(code))):
+            for position, instruction in enumerate(instructions):
+                if instruction.opname != "IMPORT_NAME":
+                    continue
+                level, members = (each.argval for each in instructions[position - 2 : position])
+                with contextlib.suppress(ImportError, ValueError):
+                    module = importlib.util.resolve_name("." * level + instruction.argval, package)
+                    yield from self._files_of(module, members or ())
+
+    def _files_of(self, module: str, members: Iterable[str] = ()) -> list[_SourceFile]:
+        return _files_of_import(module, members) if self._is_followed(module) else []
+
+    def _texts_of(self, files: Iterable[_SourceFile]) -> list[str]:
+        """Return the hashes of some source files, and of the user's files that those import."""
+        hashes: dict[Path, str] = {}
+        waiting = list(files)
+        while waiting and len(hashes) < _MOST_FILES:
+            path, package = waiting.pop(0)
+            if path in hashes:
                 continue
-            level, members = (each.argval for each in instructions[position - 2 : position])
-            with contextlib.suppress(ImportError, ValueError, OSError):
-                package = module_variables.get("__package__")
-                module = importlib.util.resolve_name("." * level + instruction.argval, package)
-                if self._is_followed(module):
-                    files = _files_of_import(module, members or ())
-                    yield from (_hash(file.read_bytes()) for file in files)
+            with contextlib.suppress(OSError, SyntaxError, ValueError):  # importing it will fail
+                text = path.read_bytes()
+                hashes[path] = _hash(text)
+                waiting += self._files_imported_by(compile(text, path, "exec"), package)
+        return list(hashes.values())
 
     def _of_class(self, kind: type) -> object:
         if not self._is_followed(kind.__module__):
@@ -172,14 +207,14 @@ class _Hasher:
         members = {
             name: member
             for name, member in vars(kind).items()
-            if callable(member) or not name.startswith("__")
+            if callable(member) or not name.startswith("__") or name in _SPECIAL_CLASS_DATA
         }
-        return kind.__qualname__, self._each([kind.__bases__, members])
+        return kind.__qualname__, self._each([type(kind), kind.__bases__, members])
 
     def _of_object(self, value: Any) -> object:
         kind = type(value)
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return value.dtype.str, value.shape, xxh3_128_hexdigest(value.tobytes())
+            return str(value.dtype), value.shape, xxh3_128_hexdigest(value.tobytes())
         if isinstance(value, staticmethod | classmethod):
             return self._each([kind, value.__func__])
         if isinstance(value, property):
@@ -187,15 +222,19 @@ class _Hasher:
         if isinstance(value, functools.cached_property):
             return self.of(value.func)
         variables = _instance_variables(value)
-        if "__wrapped__" in variables:  # as functools.cache leaves it
-            return self._each([kind, variables["__wrapped__"]])
+        is_users = self._is_followed(kind.__module__)
+        if "__wrapped__" in variables and not (is_users or isinstance(value, functools.partial)):
+            return self._each([kind, variables["__wrapped__"]])  # as functools.cache leaves it
         try:
-            content = _tensor_content(value) or _pickled_content(value)
+            content = _torch_content(value) or _pickled_content(value)
         except Exception:  # such as an open file, or a model that a library holds in C
-            content = []
-        return self._each([kind, content])
+            content = _visible_content(value)
+        # The user's class may leave out of its pickle what it goes by.
+        return self._each([kind, content, _without_hashes(variables) if is_users else None])
 
-    def _is_followed(self, module: str | None) -> bool:
+    def _is_followed(self, module: object) -> bool:
+        if not isinstance(module, str | None):  # as in Cython's metaclass
+            return False
         package = (module or "").partition(".")[0]
         if package == "shardmix":
             return False
@@ -215,10 +254,16 @@ def _instance_variables(value: Any) -> dict[str, Any]:
         return {}
 
 
-def _tensor_content(value: Any) -> list[Any] | None:
-    """Return a tensor's numbers, or None if it is none. Its pickle has an address in memory."""
+def _torch_content(value: Any) -> list[Any] | None:
+    """Describe those of torch's objects whose pickles do not serve, and return None for others."""
     torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
+    if torch is None:
+        return None
+    if isinstance(value, torch.device):  # each rank has another
+        return ["a device"]
+    if isinstance(value, torch.jit.ScriptModule):  # it has no pickle
+        return [value.state_dict(), [getattr(part, "code", None) for part in value.modules()]]
+    if not isinstance(value, torch.Tensor):  # its pickle has an address in memory
         return None
     as_bytes = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
     return [str(value.dtype), tuple(value.shape), xxh3_128_hexdigest(as_bytes)]
@@ -232,8 +277,21 @@ def _pickled_content(value: Any) -> list[Any]:
         return [reduced]
     parts = [list(part) if isinstance(part, Iterator) else part for part in reduced]
     if len(parts) > 2 and type(parts[2]) is dict:
-        parts[2] = {name: item for name, item in parts[2].items() if not _is_hash(name, item)}
+        parts[2] = _without_hashes(parts[2])
     return parts
+
+
+def _visible_content(value: Any) -> list[Any]:
+    """Return what an object without a pickle shows, such as the items of a read-only mapping."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, Collection) and type(value).__module__ == "builtins":  # a dict's view
+        return list(value)
+    return [_without_hashes(_instance_variables(value))]
+
+
+def _without_hashes(attributes: dict[Any, Any]) -> dict[Any, Any]:
+    return {name: item for name, item in attributes.items() if not _is_hash(name, item)}
 
 
 def _is_hash(attribute: Any, value: Any) -> bool:
@@ -250,6 +308,15 @@ def _code_blocks(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _code_blocks(constant)
+
+
+def _instructions_of(block: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(block) if each.opname != "EXTENDED_ARG"]
+
+
+def _has_import(block: CodeType) -> bool:
+    """Look at the bytes, which is far quicker than listing the instructions."""
+    return dis.opmap["IMPORT_NAME"] in block.co_code[::2]
 
 
 def _package_of_callable(function: Any) -> str:
@@ -277,13 +344,18 @@ def _is_installed(package: str) -> bool:
     return is_in_site or location.is_relative_to(sysconfig.get_path("stdlib"))
 
 
-def _files_of_import(module: str, members: Iterable[str]) -> list[Path]:
-    """Return the source files of a module, and of those of its `members` that are modules."""
-    package, *inner = module.split(".")
-    location = _location_of(package)
+def _files_of_import(module: str, members: Iterable[str]) -> list[_SourceFile]:
+    """Return the source files of a module, its packages, and its `members` that are modules."""
+    parts = module.split(".")
+    location = _location_of(parts[0])
     if location is None:
         return []
-    stem = location.joinpath(*inner) if location.is_dir() else location.with_suffix("")
-    stems = [stem, *(stem / member for member in members)]
-    files = [file for each in stems for file in (each.with_suffix(".py"), each / "__init__.py")]
-    return list(filter(Path.is_file, files))
+    names = [parts[:length] for length in range(1, len(parts) + 1)]
+    names += [[*parts, member] for member in members]
+    top = location if location.is_dir() else location.with_suffix("")
+    files = []
+    for name in names:
+        stem = top.joinpath(*name[1:])
+        files.append(_SourceFile(stem.with_suffix(".py"), ".".join(name[:-1])))
+        files.append(_SourceFile(stem / "__init__.py", ".".join(name)))
+    return [file for file in files if file.path.is_file()]
