@@ -344,6 +344,14 @@ def test_a_fresh_start_takes_all_steps_back_and_a_load_alone_takes_none(files, t
     assert [sample["key"] for sample in found["samples"]] == [key for _, key in job.seen[8]]
 
 
+def test_a_loader_that_only_turns_a_state_into_used_samples_keeps_the_past(files, tmp_path):
+    job = Job(tmp_path, {"c": files["c"]}, world=1).start().train(4)
+    history, job.history = job.history, None
+    job.start(job.state()).go_on_after()
+    job.history = history
+    job.start().train(2).check(some_keys("c", 19, 9))
+
+
 def test_mistakes_are_refused(files, tmp_path, capsys):
     job = Job(tmp_path, files, world=1).start().train(2)
     job.call("skip", 1)

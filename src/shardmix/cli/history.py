@@ -42,7 +42,7 @@ class RunSoFar:
     def __init__(self, mixture: Mixture, file: HistoryFile, mark: Mark, as_json: bool) -> None:
         self._past = Past(mixture, mark, file, kept={})
         self._subsets = sorted(mixture.settings.subsets)
-        self._steps = mark.step
+        self._steps = len(self._past.so_far)
         self._as_json = as_json
 
     def show_key(self, key: str, subset: str | None) -> None:
@@ -77,7 +77,7 @@ class RunSoFar:
         if self._as_json:
             self._print_json({"step": step, "samples": samples})
         elif samples:
-            to_come = ", if nothing has changed since" if step >= self._steps else ""
+            to_come = ", if nothing has changed since" if step not in self._past.so_far else ""
             print(f"Step {step:,}, in epoch {samples[0]['epoch']}{to_come}")
             print_samples(samples)
         else:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardmix.huggingface.collation import Collation
+from shardmix.mixture.run_history.numbering import Numbering
 from shardmix.torch.loader import SampleListLoader
 from shardmix.torch.mixer import Mixer
 
@@ -15,6 +16,7 @@ class Inputs(dict[str, Any]):
     real_rows = 0  # as in `Collated`
     needs_isolation = False  # as in `Collated`
     subset: str | None = None  # as in `Collated`
+    row_subsets: list[str] | None = None  # as in `Collated`
     loader: SampleListLoader  # the one that delivered the batch, whose state a checkpoint saves
 
 
@@ -27,9 +29,13 @@ class MixDataLoader:
 
     Attributes:
         by_subset: For an evaluation of mixed batches, the same samples with a subset to a batch.
+        trainer: The Trainer whose updates the steps are numbered by, if it trains on them.
+        batches_done: Those that the Trainer's epoch has had before a resume.
     """
 
     by_subset: "MixDataLoader | None" = None
+    trainer: Any = None
+    batches_done = 0
 
     def __init__(self, mix: Mixer, collation: Collation, **loader_options: Any) -> None:
         self.mix = mix
@@ -40,11 +46,29 @@ class MixDataLoader:
 
     def __iter__(self) -> Iterator[Inputs]:
         steps = None if self.mix.core.mixture.spec.stop.endless else len(self)
+        if self.trainer:
+            self._number_by_updates(steps)
         stream = itertools.chain.from_iterable(itertools.repeat(self.loader))
-        for fields, real_rows, needs_isolation, subset in itertools.islice(stream, steps):
+        for collated in itertools.islice(stream, steps):
+            fields, real_rows, needs_isolation, subset, row_subsets = collated
             inputs = Inputs(fields)
             inputs.real_rows = real_rows
             inputs.needs_isolation = needs_isolation
             inputs.subset = subset
+            inputs.row_subsets = row_subsets
             inputs.loader = self.loader
             yield inputs
+
+    def _number_by_updates(self, epoch_steps: int | None) -> None:
+        """Give each step the `global_step` that the Trainer logs after its update."""
+        update_steps = self.trainer.args.gradient_accumulation_steps
+        before_epoch = self.trainer.state.global_step - self.batches_done // update_steps
+        numbering = Numbering(
+            step=-self.batches_done,
+            number=before_epoch + 1,
+            update_steps=update_steps,
+            epoch_steps=epoch_steps or update_steps,
+            first=1,
+        )
+        self.loader.number_steps(numbering)
+        self.batches_done = 0

@@ -62,6 +62,7 @@ class Collated(NamedTuple):
     real_rows: int  # 0 if the batch is all padding, and only keeps the ranks in step
     needs_isolation: bool  # whether its rows hold several documents, which must not see each other
     subset: str | None  # the one that all its rows are from, if there is one
+    row_subsets: list[str] | None  # that of each row, unless a user's function may have moved them
 
 
 def isolates_documents(mixture: Mixture) -> bool:
@@ -83,6 +84,9 @@ class Collation:
         self._entry = mixture.entry
         self._isolates = isolates_documents(mixture)
         self._mix_collate = settings.collate
+        collator = model.data_collator
+        is_stock = collator is None or type(collator).__module__.startswith("transformers.")
+        self._keeps_rows = is_stock and not settings.collate
         self._mix_pads = bool(settings.pad)
         self._fills = settings.fills
         if not settings.collate:  # a collate expects the padding that it gets without the Trainer
@@ -96,10 +100,12 @@ class Collation:
     def __call__(self, rows: list[Any]) -> Collated:
         real_rows = [row for row in rows if not _is_padding(row)]
         rows = real_rows or rows
-        subset = _common_subset(rows)
+        names = list(map(_subset_of, rows))
+        subset = names[0] if len(set(names)) == 1 else None
+        row_subsets = names if self._keeps_rows else None
         if self._entry is Entry.SAMPLE:
             fields = self._collate_samples(rows)
-            return Collated(fields, len(real_rows), needs_isolation=False, subset=subset)
+            return Collated(fields, len(real_rows), False, subset, row_subsets)
         if self._entry is Entry.ROW_OF_SAMPLES:
             batch = self._collate_sample_lists(rows)
             num_samples = sum(len(samples) for samples in rows)
@@ -109,7 +115,7 @@ class Collation:
             needs_isolation = self._isolates
         needed = ("input_ids", "position_ids") if needs_isolation else ()
         fields = self._model_fields(batch, also=needed)
-        return Collated(fields, len(real_rows), needs_isolation, subset)
+        return Collated(fields, len(real_rows), needs_isolation, subset, row_subsets)
 
     def _model_fields(
         self, fields: Mapping[str, Any], also: tuple[str, ...] = ()
@@ -327,11 +333,10 @@ def _is_padding(row: Sample | list[Sample]) -> bool:
     return bool(row.get("__pad__"))
 
 
-def _common_subset(rows: list[Any]) -> str | None:
-    """Return the subset of all rows, or None if they have several. A packed row has only one."""
-    samples = [row[0] if isinstance(row, list) else row for row in rows]
-    names = {sample["__subset__"] for sample in samples}
-    return names.pop() if len(names) == 1 else None
+def _subset_of(row: Any) -> str:
+    """Return the subset of a sample, or of a packed row, which has only one."""
+    sample = row[0] if isinstance(row, list) else row
+    return sample["__subset__"]
 
 
 def _as_dict(batch: Any, function_name: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,10 +24,13 @@ from shardmix.huggingface.models import ForwardSignature, is_causal, text_config
 from shardmix.huggingface.parallelism import Parallelism
 from shardmix.huggingface.targets import Targets
 from shardmix.mixture.items.base import Entry
+from shardmix.mixture.mark import Mark
+from shardmix.mixture.saving import SavedRun
 from shardmix.torch.loader import SampleListLoader
 from shardmix.torch.mixer import Mixer
 
 _STATE_FILE = "shardmix_state.json"
+_HISTORY_FILE = "_shardmix_history.jsonl"  # `push_to_hub` leaves out the names that begin so
 
 
 class Trainer(transformers.Trainer):
@@ -41,6 +45,7 @@ class Trainer(transformers.Trainer):
     - Padding counts in no loss and no metric. A mix that is evaluated needs ``stop="once"``.
     - The logs of training have `Loader.progress`, as ``passes/NAME`` and so on.
     - An evaluation also gives each subset's loss, as ``eval_NAME_loss``.
+    - `output_dir` gets the run's history, for `steps_of` and ``shardmix plan --history``.
 
     Example:
         >>> mix = shardmix.Mixer.from_config("mix.yaml")
@@ -51,6 +56,10 @@ class Trainer(transformers.Trainer):
     model_wrapped: Any
     # The loader of the running `train` call. Checkpoints save its position.
     _mix_loader: SampleListLoader | None = None
+    # That of the latest `train` call, also when it has ended.
+    _traced_loader: SampleListLoader | None = None
+    # Whether the running `train` call has yet to ask for its loader.
+    _loader_is_due = False
     # The checkpoint that the running `train` call resumes from.
     _resume_folder: Path | None = None
     # Whether the model has yet to be probed for a packed `eval_dataset`.
@@ -71,13 +80,49 @@ class Trainer(transformers.Trainer):
         dataloader = self._mix_dataloader(self.train_dataset, persistent_workers)
         if self._resume_folder and not self.args.ignore_data_skip:
             dataloader.loader.load_state_dict(_read_loader_state(self._resume_folder))
+        if self._loader_is_due:  # any other call is only a look at the batches
+            self._loader_is_due = False
+            self._keep_history(dataloader)
         return dataloader
 
-    def get_resumed_dataloader(self, train_dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+    def _keep_history(self, dataloader: MixDataLoader) -> None:
+        """Record the steps of a training loader, as going on from those of the checkpoint."""
+        path = Path(self.args.output_dir, _HISTORY_FILE)
+        past = Mark()
+        if checkpoint := self._resume_folder:
+            past = _read_mark(checkpoint)
+            if self.args.should_save and not path.exists():  # the run may have moved here
+                with contextlib.suppress(OSError):
+                    shutil.copyfile(checkpoint.absolute().parent / _HISTORY_FILE, path)
+        dataloader.loader.keep_history(path, past)
+        dataloader.trainer = self
+        self._traced_loader = dataloader.loader
+
+    def steps_of(self, subset: str, key: str, *, since: int = 0) -> list[int]:
+        """Return the `global_step` of each update that had a sample, as `Loader.steps_of` does.
+
+        The first is 1, so ``checkpoint-N`` has seen the sample if any of them is at most N. This
+        answers for the running or the latest `train` call, with all steps before its checkpoint.
+
+        Args:
+            subset: The subset's name.
+            key: The sample's ``__key__``.
+            since: The first `global_step` to look at.
+        """
+        if self._traced_loader is None:
+            path = Path(self.args.output_dir, _HISTORY_FILE)
+            raise StateError(
+                "this Trainer has not trained on a mix. For an earlier run, use `shardmix plan "
+                f"CONFIG --history {path} --key KEY`"
+            )
+        return self._traced_loader.steps_of(subset, key, since=since)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Skip no batches of a mix, since `get_train_dataloader` has restored its position."""
-        if isinstance(train_dataloader, MixDataLoader):
-            return train_dataloader
-        return super().get_resumed_dataloader(train_dataloader, *args, **kwargs)
+        if isinstance(dataloader, MixDataLoader):
+            dataloader.batches_done = num_batches
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """Return the loader for a dataset, for a name in `eval_dataset`, or for that itself."""
@@ -93,7 +138,8 @@ class Trainer(transformers.Trainer):
 
         Mixed batches are regrouped, unless that could change a result. `compute_metrics` may go by
         the order of the predictions, and a loss without labels by the company that a sample has in
-        its batch, as a contrastive one does.
+        its batch, as a contrastive one does. Then `by_subset` is evaluated too, but only if the
+        losses of the mixed batches cannot be divided.
         """
         dataloader = self._eval_mix_dataloader(mix, needs_predictions=bool(self.compute_metrics))
         settings = mix.core.mixture.settings
@@ -197,11 +243,14 @@ class Trainer(transformers.Trainer):
             checkpoint = get_last_checkpoint(self.args.output_dir)
         self._resume_folder = Path(checkpoint) if checkpoint else None
         self._mix_loader = None
+        self._traced_loader = None
+        self._loader_is_due = True
         try:
             return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             if self._mix_loader:
-                self._mix_loader.stop_workers()
+                self._mix_loader.finish()
+            self._loader_is_due = False
             self._resume_folder = None
             self._mix_loader = None
 
@@ -345,7 +394,7 @@ class Trainer(transformers.Trainer):
         if loss_name not in output.metrics:
             return output
         output.metrics[loss_name], subset_losses = evaluation.mean_losses()
-        if dataloader.by_subset is not None:
+        if not subset_losses and dataloader.by_subset is not None:
             with _patched(self, "compute_metrics", None):
                 _, evaluation = self._evaluate_mix(dataloader.by_subset, description, True)
             _, subset_losses = evaluation.mean_losses()
@@ -372,10 +421,11 @@ class Trainer(transformers.Trainer):
         self._eval_num_items = self._loss_divisor(num_labels) if "labels" in inputs else None
         keywords = self._model_keywords(inputs, model)
         loss, *predictions = super().prediction_step(model, keywords, *args, **kwargs)
-        self._evaluation.add(inputs, loss, num_labels)
         if inputs.needs_isolation:
             model_shape = keywords["input_ids"].shape
             predictions = _restore_rows(predictions, model_shape, inputs["input_ids"].shape)
+        labels = Targets(self).labels_in_loss(inputs)
+        self._evaluation.add(inputs, loss, num_labels, predictions[0], labels)
         return loss, *predictions
 
     def _loss_divisor(self, num_labels: int) -> torch.Tensor | None:
@@ -405,6 +455,15 @@ def _read_loader_state(checkpoint: Path) -> dict[str, Any]:
             f"{checkpoint} has no {_STATE_FILE}. To start the data anew, set ignore_data_skip"
         )
     return json.loads(path.read_bytes())
+
+
+def _read_mark(checkpoint: Path) -> Mark:
+    """Return a checkpoint's place in the history. It has one even if its position is ignored."""
+    try:
+        state = json.loads((checkpoint / _STATE_FILE).read_bytes())
+        return SavedRun.parse(state).era.mark or Mark()
+    except (OSError, ValueError, StateError):  # its steps are then named as untraced
+        return Mark()
 
 
 def _pad_token_id(model: Any) -> int | None:

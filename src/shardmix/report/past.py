@@ -3,6 +3,7 @@
 import bisect
 import functools
 import itertools
+import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from shardmix.mixture.items.expanding import Expander
 from shardmix.mixture.mark import Mark
 from shardmix.mixture.mixture import Mixture, configured_name
 from shardmix.mixture.run_history.file import HistoryFile
+from shardmix.mixture.run_history.numbering import Numbering
 from shardmix.mixture.run_history.spans import PastData, RecordedSpan, Span, Stream
 from shardmix.mixture.subsets import MixedSubset
 from shardmix.plan.epochs import Epochs, Position
@@ -64,6 +66,10 @@ class Past:
         file: The history, if there is one. It must have been scanned.
         kept: The spans that are in memory, by their ids.
         since: The first step that is asked about.
+
+    Attributes:
+        so_far: All the steps up to the mark. Like all that are passed or returned, they go by the
+            spans' `Numbering`.
     """
 
     def __init__(
@@ -78,7 +84,8 @@ class Past:
         self._end = mark.step
         self._taken: list[_Taken] = []
         reason = "the run went on from a state or a file of used samples that had no history"
-        while mark.span is not None and mark.delivered_until > since:
+        numbering = Numbering()  # of the earliest span that was found
+        while mark.span is not None:
             if mark.span in kept:
                 span = kept[mark.span]
             elif file and file.has("span", mark.span):
@@ -88,13 +95,19 @@ class Past:
             else:
                 reason = f"{file.description} lacks them" if file else reason
                 break
-            steps = range(max(since, span.follows.step), mark.delivered_until)
-            self._taken.append(_Taken(span, steps))
+            numbering = span.numbering
+            first = max(numbering.first_step_of(since), span.follows.step)
+            if first >= mark.delivered_until:
+                break
+            self._taken.append(_Taken(span, range(first, mark.delivered_until)))
             mark = span.follows
+        latest = self._taken[0].span.numbering if self._taken else numbering
+        self.so_far = range(latest.first, latest.number_of(self._end - 1) + 1)
         self._taken.reverse()
         if file is None:
             reason = "this Loader does not know them. Pass it history=FILE from the start of a run"
-        unknown = range(since, mark.delivered_until)
+        last_unknown = numbering.number_of(mark.delivered_until - 1)
+        unknown = range(max(since, numbering.first), last_unknown + 1)
         self._untraced = [Untraced(unknown, reason)] if unknown else []
 
     def stored_with_key(self, subset: str, key: str) -> tuple[Catalog, Ints]:
@@ -116,16 +129,18 @@ class Past:
                 f"shard was removed: {_EARLIER_CONFIG}"
             )
         search = _Search(self._data, catalog, stored)
-        steps = []
+        steps: set[int] = set()
         untraced = list(self._untraced)
         for chain in _chains(self._taken):
             while chain:
                 taken, *chain = chain[search.idle_spans(chain) :]
+                numbering = taken.span.numbering
                 try:
-                    steps += search.steps_in(taken)
+                    steps.update(map(numbering.number_of, search.steps_in(taken)))
                 except StateError as error:
-                    untraced = _with_untraced(untraced, Untraced(taken.steps, str(error)))
-        return Trace(steps, untraced)
+                    unknown = Untraced(numbering.numbers_of(taken.steps), str(error))
+                    untraced = _with_untraced(untraced, unknown)
+        return Trace(sorted(steps), untraced)
 
     def samples_in(self, step: int) -> list[dict[str, Any]]:
         """Return the `samples_in_step` of a step, which has none if it was skipped.
@@ -134,14 +149,22 @@ class Past:
         """
         if self._untraced and step in self._untraced[0].steps:
             raise StateError(str(self._untraced[0]))
-        found = [taken for taken in self._taken if step in taken.steps]
-        if step >= self._end:
-            found = self._taken[-1:]
-            if not found:
+        if step < self.so_far.start:
+            raise ConfigError(f"the steps of this run count from {self.so_far.start}")
+        spans = self._taken
+        if step >= self.so_far.stop:
+            if not spans:
                 raise StateError("the history has none of this run's steps")
-        if not found:
-            return []
-        span = found[0].span
+            spans = [_Taken(spans[-1].span, range(self._end, sys.maxsize))]
+        samples = []
+        for span, steps in spans:
+            first, stop = map(span.numbering.first_step_of, (step, step + 1))
+            for part in range(max(first, steps.start), min(stop, steps.stop)):
+                samples += self._samples_at(span, part)
+        return samples
+
+    def _samples_at(self, span: Span, step: int) -> list[dict[str, Any]]:
+        """Return the samples of one step, as a `Mark` counts them."""
         stream = span.start(None)
         [(position, _)] = span.epochs_in(stream, range(step, step + 1))
         if step >= self._end:
@@ -169,17 +192,18 @@ class Past:
                 for done in range(0, len(in_stream), stride):
                     moved = replace(position, next=position.next + done * span.world)
                     stretch = in_stream[done : done + stride]
-                    point = _point(stream.epochs, moved, span.world, stretch)
+                    point = _point(stream.epochs, moved, span, stretch)
                     follows_skip = span.follows.delivered_until < span.follows.step == stretch.start
                     points.append(point | {"follows_skip": follows_skip})
                     due = stretch.start + stride
         return points
 
 
-def _point(epochs: Epochs, position: Position, world: int, steps: range) -> dict[str, Any]:
+def _point(epochs: Epochs, position: Position, span: Span, steps: range) -> dict[str, Any]:
     """Return an entry of `Past.series`, for some steps from a position on."""
     spec = epochs.spec
-    stop = position.next + len(steps) * world
+    numbers = span.numbering.numbers_of(steps)
+    stop = position.next + len(steps) * span.world
     count = epochs.epoch_draws(position).count
     draws = count(ceil_div(stop, spec.rules.repeats)) - count(position.next // spec.rules.repeats)
     entries = draws * spec.items_per_draw
@@ -187,9 +211,9 @@ def _point(epochs: Epochs, position: Position, world: int, steps: range) -> dict
         entries = entries * spec.samples_in_pass / spec.sizes
     given = epochs.given_at(position, stop).plus(spec).by_name()
     return {
-        "first_step": steps.start,
-        "steps": len(steps),
-        "world_size": world,
+        "first_step": numbers.start,
+        "steps": len(numbers),
+        "world_size": span.world,
         "shares": dict(zip(spec.names, (entries / max(1, entries.sum())).tolist())),
         "passes": {name: amounts.passes for name, amounts in given.items()},
     }

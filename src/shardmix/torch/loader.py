@@ -16,7 +16,9 @@ from torch.utils.data import DataLoader, Sampler
 from shardmix.config.model import checked
 from shardmix.config.values import Location, Whole, label
 from shardmix.errors import ConfigError, StateError
+from shardmix.mixture.mark import Mark
 from shardmix.mixture.run_history.file import HistoryFile
+from shardmix.mixture.run_history.numbering import Numbering
 from shardmix.mixture.run_history.recorder import Recorder
 from shardmix.mixture.run_state import RunState
 from shardmix.mixture.saving import SavedRun
@@ -230,9 +232,12 @@ class Loader(DataLoader[Any]):
             path: A path or a URL. A file that is there is replaced.
         """
         stream = self._current()
-        mark = self._holder.state.mark if self._history else None
-        save_used(stream, self._world, checked(Location, path, "save_used"), mark)
-        self._recorder.note_progress(self._holder.state.mark)
+        mark = self._holder.state.mark
+        # A mark that was only loaded still names the history of the run that saved it.
+        is_known = self._history or (mark.span and not self._recorder.kept)
+        address: str = checked(Location, path, "save_used")
+        save_used(stream, self._world, address, mark if is_known else None)
+        self._recorder.note_progress(mark)
 
     def reweight(self, weights: Mapping[str, float | str]) -> None:
         """Change some weights from the next step on, in place of any schedule.
@@ -442,8 +447,20 @@ class SampleListLoader(Loader):
 
     _collated = False
 
-    def stop_workers(self) -> None:
-        """End the workers now, even if they are persistent."""
+    def keep_history(self, path: str | os.PathLike[str], past: Mark) -> None:
+        """Keep a history if the file can be written, in which the next steps follow a mark."""
+        self._history = HistoryFile(path)
+        self._recorder = Recorder(self._history, is_optional=True)
+        self._holder.update(lambda run: run._replace(mark=past))
+
+    def number_steps(self, numbering: Numbering) -> None:
+        """Let the next steps go by a numbering, whose `step` counts from the next one."""
+        next_step = self._holder.state.mark.step
+        self._recorder.number_steps(numbering._replace(step=next_step + numbering.step))
+
+    def finish(self) -> None:
+        """Note the last step, and end the workers now, even if they are persistent."""
+        self._recorder.note_progress(self._holder.state.mark)
         self._stop_workers()
 
 

@@ -8,6 +8,7 @@ root.
 
 - recorder.py follows a Loader, and writes.
 - file.py has the lines of the file, which docs/formats.md describes.
+- numbering.py gives the Trainer's steps the numbers of its updates.
 - spans.py turns a span into a line, and a line into a plan again.
 
 report/past.py answers questions from these.

@@ -4,6 +4,8 @@ Each line has a checksum. One that fails it is passed over, as a killed job may 
 answer can be wrong for that, since later lines name those that they build on.
 """
 
+import contextlib
+import fcntl
 import json
 import os
 import re
@@ -19,6 +21,7 @@ from shardmix.config.settings import OrderSettings
 from shardmix.config.values import Count, Whole
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.mark import Mark
+from shardmix.mixture.run_history.numbering import Numbering
 from shardmix.mixture.saving import StateKeys
 from shardmix.util.text import describe_error
 from shardmix.util.urls import is_path, redact_url
@@ -41,6 +44,7 @@ class SpanLine(Model):
     state: StateKeys
     order: OrderSettings
     after: tuple[Whole, Whole] | None = None  # the steps of the earlier run, and of its last epoch
+    numbering: Numbering = Numbering()
     # Each subset's name, its name in the config, the id of its items, and whether its access is
     # sequential.
     subsets: Annotated[list[tuple[str, str, str, bool]], Field(min_length=1)]
@@ -156,13 +160,18 @@ class HistoryFile:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a+b") as file:
+                # Under tensor parallelism, several processes are rank 0 of the data.
+                with contextlib.suppress(OSError):  # some file systems have no locks
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 size = file.seek(0, os.SEEK_END)
                 file.seek(max(0, size - 1))
                 # A line that was cut off must not take this one with it.
                 separator = b"" if file.read(1) in (b"", b"\n") else b"\n"
                 file.write(separator + start + _ending(start) + b"\n")
+                file.flush()
+                with contextlib.suppress(OSError):  # a forked worker may keep the file open
+                    fcntl.flock(file, fcntl.LOCK_UN)
                 if kind == "span":
-                    file.flush()
                     os.fsync(file.fileno())
         except OSError as error:
             raise StateError(f"{self.description}: cannot write: {describe_error(error)}") from None

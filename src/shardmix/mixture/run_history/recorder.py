@@ -2,11 +2,14 @@
 
 import time
 from dataclasses import replace
+from typing import Any
 
 from shardmix.errors import StateError, warn
 from shardmix.mixture.mark import Mark
+from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.run_history.file import HistoryFile
-from shardmix.mixture.run_history.spans import KeptSpan, span_id, write_span
+from shardmix.mixture.run_history.numbering import Numbering
+from shardmix.mixture.run_history.spans import KeptSpan, span_line, write_subsets
 from shardmix.mixture.run_state import RunState
 from shardmix.mixture.stream_state import StreamState
 
@@ -19,14 +22,19 @@ _CELLS_OF_OVERHEAD = 2**9
 class Recorder:
     """Gives each span its id, which is the same on every rank. Rank 0 writes it to the file.
 
-    Attributes:
+    Args:
         file: The history, if the Loader keeps one.
+        is_optional: Whether the run goes on, with a warning, if that cannot be written.
+
+    Attributes:
         kept: The latest spans by their ids. They answer where there is no file, or where this rank
             is ahead of rank 0.
     """
 
-    def __init__(self, file: HistoryFile | None) -> None:
+    def __init__(self, file: HistoryFile | None, is_optional: bool = False) -> None:
         self.file = file
+        self._is_optional = is_optional
+        self._numbering = Numbering()
         self.kept: dict[str, KeptSpan] = {}
         self._spans_begun = 0
         self._open: str | None = None  # the span that the latest step was in
@@ -42,6 +50,12 @@ class Recorder:
         """Make the next step begin a span, wherever it lies. That is for a state that is loaded."""
         self._open = None
 
+    def number_steps(self, numbering: Numbering) -> None:
+        """Let the steps from the next one on go by other numbers."""
+        if not self._numbering.agrees_with(numbering):
+            self._numbering = numbering
+            self.close_span()
+
     def before_step(self, run: RunState, rank: int, world: int) -> RunState:
         """Return the run with the span of the step that it is about to count."""
         mark = run.mark
@@ -52,18 +66,33 @@ class Recorder:
             return run
 
         self._spans_begun += 1
-        span = span_id(mark, stream, world) if self.file else f"{self._spans_begun}"
-        if self.file and rank == 0:
-            if not self._writes:
-                self.file.scan(may_be_missing=True)
-            write_span(self.file, span, mark, stream, world)
-            self._writes = True
-            self._next_note = time.monotonic() + _SECONDS_BETWEEN_NOTES
-        self._keep(span, KeptSpan(mark, world, stream))
+        span = f"{self._spans_begun}"
+        if self.file:
+            span, line = span_line(mark, stream, world, self._numbering)
+            if rank == 0:
+                self._write_span(self.file, span, line, stream.mixture)
+        self._keep(span, KeptSpan(mark, world, stream, self._numbering))
         self._open = span
         self._origin = stream
         self._origin_step = mark.step
         return run._replace(mark=mark._replace(span=span))
+
+    def _write_span(
+        self, file: HistoryFile, span: str, line: dict[str, Any], mixture: Mixture
+    ) -> None:
+        try:
+            if not self._writes:
+                file.scan(may_be_missing=True)
+            self._writes = False
+            write_subsets(file, mixture)
+            file.append("span", span, line)
+        except StateError as error:
+            if not self._is_optional:
+                raise
+            warn(f"{error}. After this job, its steps cannot be traced")
+            return
+        self._writes = True
+        self._next_note = time.monotonic() + _SECONDS_BETWEEN_NOTES
 
     def _continues(self, mark: Mark, stream: StreamState, world: int) -> bool:
         """Tell whether a step follows from the open span. This runs at every step."""

@@ -36,6 +36,7 @@ from shardmix.mixture.mark import Mark
 from shardmix.mixture.mixture import Mixture, rules_of
 from shardmix.mixture.overrides import Overrides
 from shardmix.mixture.run_history.file import HistoryFile, SpanLine
+from shardmix.mixture.run_history.numbering import Numbering
 from shardmix.mixture.saving import SavedRun
 from shardmix.mixture.stream_state import StreamState
 from shardmix.mixture.subsets import MixedSubset, SplitValue, subset_of_items
@@ -74,6 +75,7 @@ class Span(ABC):
     Attributes:
         follows: Where the run stood before it. The `step` of that is its first.
         world: The number of ranks.
+        numbering: The numbers that its steps go by.
         first_batch: Its first global batch.
         batches_sharing_a_draw: A change moves on to a multiple of at most so many.
         subsets: Is equal in the spans that have the same subsets with the same items.
@@ -81,6 +83,7 @@ class Span(ABC):
 
     follows: Mark
     world: int
+    numbering: Numbering
     first_batch: int
     batches_sharing_a_draw: int
     subsets: Hashable
@@ -119,9 +122,10 @@ class Span(ABC):
 class KeptSpan(Span):
     """A span of this process. It keeps no draw tables, since those are large and soon made."""
 
-    def __init__(self, follows: Mark, world: int, state: StreamState) -> None:
+    def __init__(self, follows: Mark, world: int, state: StreamState, numbering: Numbering) -> None:
         self.follows = follows
         self.world = world
+        self.numbering = numbering
         self.first_batch = state.position.next
         self.batches_sharing_a_draw = state.layout.group_size * state.mixture.spec.rules.repeats
         self.subsets = tuple(subset.items for subset in state.mixture.subsets)
@@ -141,14 +145,7 @@ class KeptSpan(Span):
 
 
 def _id_of(*parts: object) -> str:
-    return hashlib.blake2b(json.dumps(parts).encode(), digest_size=8).hexdigest()
-
-
-def span_id(follows: Mark, state: StreamState, world: int) -> str:
-    """Return the id of a span. A change's passes are left out, as they follow from the rest."""
-    position = state.position
-    saved = saving.save(replace(state, position=replace(position, change=None)), state.mixture)
-    return _id_of(follows, world, saved, position.change and position.change.batch)
+    return hashlib.blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=8).hexdigest()
 
 
 def _shards_id(catalog: Catalog) -> str:
@@ -171,15 +168,15 @@ def _items_id(subset: MixedSubset) -> str:
     return _items_ids[items]
 
 
-def write_span(file: HistoryFile, span: str, follows: Mark, state: StreamState, world: int) -> None:
-    """Append a span's line, after those lines of its subsets that the file does not have yet."""
+def span_line(
+    follows: Mark, state: StreamState, world: int, numbering: Numbering
+) -> tuple[str, dict[str, Any]]:
+    """Return a span's id and the keys of its line. Spans that differ in any way differ in both."""
     mixture = state.mixture
-    subsets = []
-    for subset in mixture.subsets:
-        _write_subset(file, subset, mixture.settings.drop_last)
-        sequential = state.layout.is_sequential(subset)
-        subsets.append((subset.name, subset.catalog.name, _items_id(subset), sequential))
-
+    subsets = [
+        (subset.name, subset.catalog.name, _items_id(subset), state.layout.is_sequential(subset))
+        for subset in mixture.subsets
+    ]
     # Each line has the passes themselves, since replaying a list of changes for each would be slow.
     if change := state.position.change:
         state = replace(
@@ -194,7 +191,15 @@ def write_span(file: HistoryFile, span: str, follows: Mark, state: StreamState, 
     }
     if earlier := state.epochs.earlier:
         line["after"] = earlier.steps, earlier.steps_in_epoch
-    file.append("span", span, line)
+    if numbering != Numbering():
+        line["numbering"] = numbering
+    return _id_of(line), line
+
+
+def write_subsets(file: HistoryFile, mixture: Mixture) -> None:
+    """Append those lines of a mixture's subsets that the file does not have yet."""
+    for subset in mixture.subsets:
+        _write_subset(file, subset, mixture.settings.drop_last)
 
 
 def _write_subset(file: HistoryFile, subset: MixedSubset, drop_last: bool) -> None:
@@ -346,6 +351,7 @@ class RecordedSpan(Span):
         line = self._read()
         self.follows = line.follows
         self.world = line.world
+        self.numbering = line.numbering
         self.first_batch = line.state.next
         self.batches_sharing_a_draw = line.state.group * line.order.repeats
         self.subsets = hash(tuple((name, items_id) for name, _, items_id, _ in line.subsets))
