@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -77,17 +77,18 @@ def packing_only_one_shard() -> Iterator[None]:
 
     This only saves time. Jumping through an epoch would load and pack each shard many times over.
     """
-    pack_documents, of_shard = packing.pack_documents, Lengths.of_shard
+    pack_groups, of_shard = packing.pack_groups, Lengths.of_shard
     packed: dict[tuple[Any, ...], Contents] = {}
 
-    def pack_once(lengths: np.ndarray, *rules: Any) -> Contents:
-        key = (lengths.tobytes(), *rules)
-        if key not in packed:
-            packed[key] = pack_documents(lengths, *rules)
-        return packed[key]
+    def pack_once(groups: Iterable[np.ndarray], *rules: Any) -> Iterator[Contents]:
+        for lengths in groups:
+            key = (lengths.tobytes(), *rules)
+            if key not in packed:
+                [packed[key]] = pack_groups([lengths], *rules)
+            yield packed[key]
 
     with (
-        mock.patch.object(packing, "pack_documents", pack_once),
+        mock.patch.object(packing, "pack_groups", pack_once),
         mock.patch.object(Lengths, "of_shard", lambda lengths, shard: of_shard(lengths, 0)),
     ):
         yield

@@ -15,6 +15,9 @@ from xxhash import xxh3_64_intdigest
 
 import shardmix
 from shardmix.cli.used import command as used_command
+from shardmix.mixture import used_collecting
+from shardmix.mixture.items import packed_rows
+from shardmix.plan import packing
 from tests.support.data import all_keys, flat, index, write_config, write_counts, write_subset
 from tests.support.resume import loaders, plain
 
@@ -198,6 +201,16 @@ def test_fewer_documents_never_take_more_rows(tmp_path, used):
     [loader] = start(subset, "rows", after=used, **settings)
     assert len(loader) == len(start(subset, "rows", **settings)[0]) == 202
     assert sorted(read([loader])) == keys[2:]
+
+
+def test_rows_that_are_packed_in_several_rounds_give_the_same_file(rows, used, monkeypatch):
+    ranks = start(rows, "tokens", world=3)
+    part_of_epoch(ranks, used)
+    monkeypatch.setattr(packed_rows, "_ROUND_BYTES", 1)
+    monkeypatch.setattr(packing, "_PIECES_AT_ONCE", 1)
+    monkeypatch.setattr(used_collecting, "_ITEMS_AT_ONCE", 7)
+    ranks[0].save_used(used.with_name("in-rounds"))
+    assert used.with_name("in-rounds").read_bytes() == used.read_bytes()
 
 
 def test_steps_tokens_and_passes_count_on(rows, used):

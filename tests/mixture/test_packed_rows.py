@@ -13,7 +13,7 @@ import pytest
 
 import shardmix
 from shardmix.mixture.items import expanding, packed_rows
-from shardmix.plan import packing
+from shardmix.plan import best_fit, packing
 from shardmix.storage.storage import Storage
 from tests.support.resume import loaders
 from tests.support.tokens import pieces_in
@@ -189,6 +189,17 @@ def test_packing_is_best_fit_decreasing(row_length):
                 max(fitting, key=lambda row: lengths[row].sum()).append(document)
             else:
                 rows.append([document])
-        packed = packing.pack_documents(lengths, row_length, "split")
+        [packed] = packing.pack_groups([lengths], row_length, "split")
         found = [packed.samples[start:stop].tolist() for start, stop in itertools.pairwise(packed.starts)]
         assert found == sorted(map(sorted, rows))
+
+
+@pytest.mark.parametrize("row_length", [2, 7, 15, 127, 4096, 2**24])
+def test_groups_get_the_same_rows_side_by_side_as_alone(row_length):
+    rng = np.random.default_rng(row_length)
+    over_half = row_length // 2 + 1
+    shapes = [(1, 1, 0), (1, 1, 3), (over_half, over_half, 64), (1, row_length, 300), (1, over_half, 200)]
+    groups = [-np.sort(-rng.integers(least, most + 1, count)) for least, most, count in shapes]
+    for some in (groups[:2], groups[2:3], groups):
+        alone = [best_fit.one_group(sizes, row_length).tolist() for sizes in some]
+        assert [rows.tolist() for rows in best_fit.side_by_side(some, row_length)] == alone

@@ -1,7 +1,9 @@
 """Works out which stored samples a run's unfinished passes have used. It reads no sample."""
 
+import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -14,13 +16,14 @@ from shardmix.mixture.stream_state import StreamState
 from shardmix.plan import intervals
 from shardmix.plan.carried import CarriedPasses
 from shardmix.plan.passes import Part, Pass
-from shardmix.plan.plan import Batches, Placement
-from shardmix.plan.shuffle import Shuffle
+from shardmix.plan.pools import Filler, Pool
+from shardmix.plan.shuffle import PassPosition, Shuffle
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, ceil_div, counted_to, find_runs
 from shardmix.util.bitmap import Bitmap
 
-_SAMPLES_AT_ONCE = 2**17
+_ITEMS_AT_ONCE = 2**17
+_SAMPLES_AT_ONCE = 2**20
 
 
 def save_used(state: StreamState, world: int, path: str, mark: Mark | None = None) -> None:
@@ -138,22 +141,38 @@ def _delivered_in_part(
     )
     [order_number] = carried.parts_of(number)
     shuffle = Shuffle(carried.orders, is_shuffled)
-    delivered = intervals.complement(part.left, carried.orders[0].size)
+    [order] = carried.orders
+    delivered = intervals.complement(part.left, order.size)
     offsets = intervals.offsets(delivered)
-    at_once = max(1, int(_SAMPLES_AT_ONCE / subset.samples_per_item))
-    for nth in counted_to(int(offsets[-1]), at_once):
-        interval, within = find_runs(offsets, nth)
-        zeros = np.zeros_like(nth)
-        position = carried.position_at(zeros + order_number, delivered[interval, 0] + within)
-        position = position._replace(order=zeros)
-        as_one_batch = Batches(
-            numbers=np.zeros(1, np.int64),
-            bounds=np.array([0, len(nth)]),
-            scales=[None],
-            subset=zeros,
-            sample=shuffle.items_at(position),
-            pad=zeros.astype(bool),
-            pieces=np.empty((len(nth), 0), np.int64),
-            placement=Placement(shuffle, 1, position) if subset.item_span else None,
-        )
-        yield expander.expand(as_one_batch).sample
+    at_once = min(_ITEMS_AT_ONCE, math.ceil(_SAMPLES_AT_ONCE / subset.samples_per_item))
+
+    def positions() -> Iterator[PassPosition]:
+        for nth in counted_to(int(offsets[-1]), at_once):
+            interval, within = find_runs(offsets, nth)
+            zeros = np.zeros_like(nth)
+            position = carried.position_at(zeros + order_number, delivered[interval, 0] + within)
+            yield position._replace(order=zeros)
+
+    filler = expander.filler_of(0, order)
+    if filler is None:
+        return map(shuffle.items_at, positions())
+    if is_shuffled and filler.exchanges(order):
+        return _samples_in_pools(filler, shuffle, positions())
+    return (filler.as_stored(shuffle.items_at(position)).samples for position in positions())
+
+
+def _samples_in_pools(
+    filler: Filler, shuffle: Shuffle, positions: Iterable[PassPosition]
+) -> Iterator[Ints]:
+    """Yield the samples at some positions whose items exchange them."""
+
+    def offsets_by_pool() -> Iterator[tuple[Pool, Ints]]:
+        for position in positions:
+            places = filler.find_pools(shuffle, position)
+            for pool, members in places.by_pool().items():
+                yield pool, places.offset[members]
+
+    wanted, ahead = itertools.tee(offsets_by_pool())
+    filled = filler.fill_each(shuffle, (pool for pool, _ in ahead))
+    for (_, offsets), contents in zip(wanted, filled):
+        yield contents.select(offsets).samples

@@ -7,10 +7,11 @@ Those rows only decide which lengths go together. `exchange` then permutes the p
 among the places of their length, so that every pass has new rows with the same fill.
 """
 
-import bisect
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from shardmix.plan.best_fit import best_fit
 from shardmix.plan.pools import Contents
 from shardmix.plan.randomness import derive
 from shardmix.util.arrays import (
@@ -19,7 +20,6 @@ from shardmix.util.arrays import (
     Ints,
     ceil_div,
     ranges,
-    runs,
     stable_order,
     starts_of,
 )
@@ -31,6 +31,7 @@ START, LENGTH, DOCUMENT_LENGTH, ROW = range(4)
 # Each group ends in a row that is not full, so groups must not be small.
 _MIN_GROUP_DOCUMENTS = 1000
 _MIN_GROUP_ROWS = 100
+_PIECES_AT_ONCE = 2**19  # since best fit is far quicker for hundreds of groups together
 
 
 def group_starts(lengths: Ints, row_length: int) -> Ints:
@@ -41,34 +42,65 @@ def group_starts(lengths: Ints, row_length: int) -> Ints:
     return len(lengths) * np.arange(group_count + 1) // group_count
 
 
-def pack_documents(lengths: Ints, row_length: int, too_long: str) -> Contents:
-    """Pack one group, and return its rows. The pieces of a row are in stored order.
+def pack_groups(groups: Iterable[Ints], row_length: int, too_long: str) -> Iterator[Contents]:
+    """Pack some groups, and yield the rows of each. The pieces of a row are in stored order.
 
     Args:
-        lengths: The length of each document. One of length 0 makes no piece.
+        groups: The lengths of each group's documents. One of length 0 makes no piece.
         row_length: The capacity of a row.
         too_long: "truncate" or "drop" for documents that exceed a row. Otherwise they are split.
     """
-    if too_long == "truncate":
-        kept = np.minimum(lengths, row_length)
-    elif too_long == "drop":
-        kept = lengths * (lengths <= row_length)
-    else:
-        kept = lengths
-    piece_counts = ceil_div(kept, row_length)
-    document = np.repeat(np.arange(len(lengths)), piece_counts)
-    start = ranges(0, piece_counts) * row_length
-    length = np.minimum(kept[document] - start, row_length)
+    waiting = []
+    piece_count = 0
+    for lengths in groups:
+        waiting.append(_Pieces(lengths, row_length, too_long))
+        piece_count += max(len(lengths), len(waiting[-1].documents))
+        if piece_count >= _PIECES_AT_ONCE:
+            yield from _packed_together(waiting, row_length)
+            waiting = []
+            piece_count = 0
+    if waiting:
+        yield from _packed_together(waiting, row_length)
 
-    longest_first = stable_order(row_length - length)
-    row = np.empty_like(length)
-    row[longest_first] = _best_fit(length[longest_first], row_length)
 
-    # Put the rows in the order of their first documents.
-    by_row = stable_order(row)
-    pieces = np.column_stack([start, length, lengths[document]]).take(by_row, axis=0)
-    rows = Contents(starts_of(np.bincount(row)), document[by_row], pieces)
-    return rows.select(np.argsort(by_row[rows.starts[:-1]]))
+class _Pieces:
+    """The pieces of one group's documents. The arguments are as for `pack_groups`.
+
+    Attributes:
+        documents: The document of each piece.
+        short_sizes: The falling lengths of those that do not fill a row by themselves.
+    """
+
+    def __init__(self, lengths: Ints, row_length: int, too_long: str) -> None:
+        if too_long == "truncate":
+            kept = np.minimum(lengths, row_length)
+        elif too_long == "drop":
+            kept = lengths * (lengths <= row_length)
+        else:
+            kept = lengths
+        piece_counts = ceil_div(kept, row_length)
+        self.documents = np.repeat(np.arange(len(lengths)), piece_counts)
+        start = ranges(0, piece_counts) * row_length
+        length = np.minimum(kept[self.documents] - start, row_length)
+        self._table = np.column_stack([start, length, lengths[self.documents]])
+        self._longest_first = stable_order(row_length - length)
+        self._full_rows = np.count_nonzero(length == row_length)
+        self.short_sizes = length[self._longest_first[self._full_rows :]]
+
+    def in_rows(self, rows_of_short: Ints) -> Contents:
+        """Return the group's rows, in the order of their first documents."""
+        full = self._full_rows
+        row = np.empty_like(self.documents)
+        row[self._longest_first] = np.concatenate([np.arange(full), full + rows_of_short])
+        by_row = stable_order(row)
+        pieces = self._table.take(by_row, axis=0)
+        rows = Contents(starts_of(np.bincount(row)), self.documents[by_row], pieces)
+        return rows.select(np.argsort(by_row[rows.starts[:-1]]))
+
+
+def _packed_together(groups: list[_Pieces], row_length: int) -> Iterator[Contents]:
+    rows = best_fit([pieces.short_sizes for pieces in groups], row_length)
+    return map(_Pieces.in_rows, groups, rows)
 
 
 def thinned(rows: Contents, is_kept: Bools) -> Contents:
@@ -76,29 +108,6 @@ def thinned(rows: Contents, is_kept: Bools) -> Contents:
     stays = is_kept[rows.samples]
     counts = np.diff(starts_of(stays)[rows.starts])
     return Contents(starts_of(counts[counts > 0]), rows.samples[stays], rows.pieces[stays])
-
-
-def _best_fit(sizes: Ints, row_length: int) -> Ints:
-    """Put each size into the row with the least room that is enough, and return those rows.
-
-    The best row for a size stays the best until it is too full, so equal sizes are placed together.
-    """
-    # A row is one integer, ``room << 32 | number``, so that a sorted list can be bisected by room.
-    rows: list[int] = []
-    chosen_rows = []
-    placed_counts = []
-    run_starts, run_lengths = runs(sizes)
-    for size, left in zip(sizes[run_starts].tolist(), run_lengths.tolist()):
-        needed = size << 32
-        while left:
-            place = bisect.bisect_left(rows, needed)
-            row = rows.pop(place) if place < len(rows) else row_length << 32 | len(rows)
-            count = 1 if left == 1 else min(left, row // needed)
-            chosen_rows.append(row & 0xFFFFFFFF)
-            placed_counts.append(count)
-            bisect.insort(rows, row - count * needed)
-            left -= count
-    return np.array(chosen_rows, np.int64).repeat(placed_counts)
 
 
 def exchange(rows: Contents, pool_sizes: Ints, keys: Hashes) -> Contents:

@@ -9,7 +9,7 @@ each sample still comes once in a pass, whichever lanes read the parts of its po
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -159,6 +159,10 @@ class Filler(ABC):
     @abstractmethod
     def items_with(self, samples: Ints, order: Order, key: int) -> Ints:
         """Return the items that bring some samples into their pools, in the pass with this key."""
+
+    def fill_each(self, shuffle: Shuffle, pools: Iterable[Pool]) -> Iterator[Contents]:
+        """Yield the `fill` of each of very many pools. It may take them far ahead."""
+        return (self.fill(shuffle, [pool]) for pool in pools)
 
     def delivered_at(self, order: Order, in_pools: PassPosition) -> PassPosition:
         """Undo `find_pools`: return the positions that have some of the `positions_in` pools."""

@@ -5,9 +5,10 @@ out which pieces of which documents a row has. The rows of a pool then exchange 
 """
 
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -42,6 +43,7 @@ from shardmix.plan.shuffle import (
 )
 from shardmix.storage.storage import digest
 from shardmix.util.arrays import (
+    Bools,
     Floats,
     Ints,
     ceil_div,
@@ -64,6 +66,17 @@ _FIRST_VERSION_WITH_POOLS = 3
 _POOL_ROWS = 2**13
 _POOL_DOCUMENTS = 2**17
 _SHARED_POOL_DIVISOR = 4  # a pool that all lanes fill is smaller by this factor
+
+_ROUND_BYTES = 2**29  # of the groups that `fill_each` holds packed
+_DOCUMENT_BYTES, _ROW_BYTES = 14, 40  # about what each adds to that
+
+
+class Group(NamedTuple):
+    """Neighbouring documents that are packed together."""
+
+    shard: int
+    first_document: int
+    lengths: Ints
 
 
 class PackedRows(Items):
@@ -129,23 +142,26 @@ class PackedRows(Items):
             ("with_length", "lacking", "too_long", "pieces", "length_read", "length"), 0
         )
         rounding = 0.0
+
+        def read_groups() -> Iterator[Group]:
+            nonlocal rounding
+            first_document = 0
+            for shard, (_, exact_lengths) in enumerate(scan.by_shard()):
+                lengths = self._whole_lengths(exact_lengths)
+                rounding += float(np.nansum((lengths - exact_lengths)[lengths <= row_length]))
+                sums["with_length"] += int((lengths > 0).sum())
+                sums["lacking"] += int(np.isnan(exact_lengths).sum())
+                sums["too_long"] += int((lengths > row_length).sum())
+                for group_lengths in filter(len, self._in_groups(first_document, lengths)):
+                    yield Group(shard, first_document, group_lengths)
+                    first_document += len(group_lengths)
+
         groups = []
-        first_document = 0
-        for shard, (_, exact_lengths) in enumerate(scan.by_shard()):
-            lengths = self._whole_lengths(exact_lengths)
-            rounding += float(np.nansum((lengths - exact_lengths)[lengths <= row_length]))
-            sums["with_length"] += int((lengths > 0).sum())
-            sums["lacking"] += int(np.isnan(exact_lengths).sum())
-            sums["too_long"] += int((lengths > row_length).sum())
-            for group_lengths in filter(len, self._in_groups(first_document, lengths)):
-                rows = self._packed(first_document, group_lengths)
-                first_document += len(group_lengths)
-                pieces = rows.pieces
-                lengths_hash = _hash_of(group_lengths)
-                groups.append((shard, len(group_lengths), rows.item_count, lengths_hash))
-                sums["pieces"] += len(pieces)
-                sums["length"] += int(pieces[:, packing.LENGTH].sum())
-                sums["length_read"] += int(pieces[:, packing.DOCUMENT_LENGTH].sum())
+        for (shard, _, lengths), rows in self._packed(read_groups()):
+            groups.append((shard, len(lengths), rows.item_count, _hash_of(lengths)))
+            sums["pieces"] += len(rows.pieces)
+            sums["length"] += int(rows.pieces[:, packing.LENGTH].sum())
+            sums["length_read"] += int(rows.pieces[:, packing.DOCUMENT_LENGTH].sum())
         if rounding:  # whole lengths stay integers in the report
             sums["length"] -= rounding
         return sums | {"rounding": rounding}, np.array(groups, np.int64).ravel()
@@ -157,15 +173,23 @@ class PackedRows(Items):
         kept = np.flatnonzero(self.kept.bitmap.flags(first_document, first_document + len(lengths)))
         return np.split(lengths, kept[packing.group_starts(lengths[kept], self._row_length)[1:-1]])
 
-    def _packed(self, first_document: int, lengths: Ints) -> Contents:
-        """Return the rows of the group whose documents have these lengths."""
-        if not self.kept:
-            return packing.pack_documents(lengths, self._row_length, self._too_long)
-        is_kept = self.kept.bitmap.flags(first_document, first_document + len(lengths))
-        if self._repacks:
-            return packing.pack_documents(lengths * is_kept, self._row_length, self._too_long)
-        rows = packing.pack_documents(lengths, self._row_length, self._too_long)
-        return packing.thinned(rows, is_kept)
+    def _packed(self, groups: Iterable[Group]) -> Iterator[tuple[Group, Contents]]:
+        """Yield each group with its rows, whose documents count from the group's first."""
+        groups, ahead = itertools.tee(groups)
+        if self.kept and self._repacks:
+            lengths = (group.lengths * self._kept_in(group) for group in ahead)
+        else:
+            lengths = (group.lengths for group in ahead)
+        packed = packing.pack_groups(lengths, self._row_length, self._too_long)
+        for group, rows in zip(groups, packed):
+            if self.kept and not self._repacks:
+                rows = packing.thinned(rows, self._kept_in(group))
+            yield group, rows
+
+    def _kept_in(self, group: Group) -> Bools:
+        assert self.kept
+        first = group.first_document
+        return self.kept.bitmap.flags(first, first + len(group.lengths))
 
     def _whole_lengths(self, lengths: Floats) -> Ints:
         """Round lengths up, and give 0 for a missing one. An empty whole sample takes room too."""
@@ -238,28 +262,27 @@ class PackedRows(Items):
         stop_groups = self.row_starts.searchsorted((first_rows + row_counts)[has_rows], "left")
         return int((self.document_starts[stop_groups] - self.document_starts[first_groups]).sum())
 
-    def _documents_of(self, group: int, shard_lengths: Floats) -> tuple[Ints, Ints]:
-        """Return a group's documents and their lengths, given the lengths of its shard."""
-        documents = np.arange(*self.document_starts[group : group + 2])
-        indexes = self.selected.stored(documents) - self.catalog.starts[self.group_shards[group]]
-        return documents, self._whole_lengths(shard_lengths[indexes])
+    def group(self, number: int, shard_lengths: Floats) -> Group:
+        """Return a group, given the lengths of its shard."""
+        shard = int(self.group_shards[number])
+        documents = np.arange(*self.document_starts[number : number + 2])
+        indexes = self.selected.stored(documents) - self.catalog.starts[shard]
+        return Group(shard, int(documents[0]), self._whole_lengths(shard_lengths[indexes]))
 
-    def has_same_lengths(self, group: int, shard_lengths: Floats) -> bool:
-        """Tell whether a shard has the lengths that one of its groups was planned with."""
-        _, lengths = self._documents_of(group, shard_lengths)
-        return bool(_hash_of(lengths) == self._group_hashes[group])
+    def has_same_lengths(self, number: int, group: Group) -> bool:
+        """Tell whether a group has the lengths that it was planned with."""
+        return bool(_hash_of(group.lengths) == self._group_hashes[number])
 
-    def pack_group(self, group: int, shard_lengths: Floats) -> Contents:
-        """Pack a group again, as it was packed for the plan, given the lengths of its shard."""
-        documents, lengths = self._documents_of(group, shard_lengths)
-        shard = self.group_shards[group]
-        rows = self._packed(int(documents[0]), lengths)
-        if rows.item_count != self.row_starts[group + 1] - self.row_starts[group]:
-            raise DataError(
-                f"{self.catalog.describe_shard(shard)}: its lengths have changed since the mix was "
-                "built. Build the mix again"
-            )
-        return rows._replace(samples=documents[rows.samples])
+    def pack_again(self, groups: Iterable[Group]) -> Iterator[tuple[int, Contents]]:
+        """Yield the number and the rows of each group, packed as they were for the plan."""
+        for group, rows in self._packed(groups):
+            number = int(self.document_starts.searchsorted(group.first_document))
+            if rows.item_count != self.row_starts[number + 1] - self.row_starts[number]:
+                raise DataError(
+                    f"{self.catalog.describe_shard(group.shard)}: its lengths have changed since "
+                    "the mix was built. Build the mix again"
+                )
+            yield number, rows._replace(samples=group.first_document + rows.samples)
 
     def can_replace(self, sample: int, piece: Ints, tools: FillerTools) -> bool:
         """A whole sample must fit the room that the failed one had. Tokens are cut to fit."""
@@ -354,12 +377,18 @@ class _RowFiller(Filler):
         self._tools = tools
 
     def as_stored(self, items: Ints) -> Contents:
+        return self._select(items, self._packed_groups)
+
+    def _select(
+        self, items: Ints, packed: Callable[[list[int]], Iterable[tuple[int, Contents]]]
+    ) -> Contents:
+        """Return some rows, given a function that yields some groups with all their rows."""
         groups, rows_in_group = find_runs(self._rows.row_starts, items)
         members = dict(places_by_value(groups))
         return Contents.merged(
             [
-                (members[group], packed.select(rows_in_group[members[group]]))
-                for group, packed in self._packed_groups(list(members))
+                (members[group], rows.select(rows_in_group[members[group]]))
+                for group, rows in packed(list(members))
             ]
         )
 
@@ -401,11 +430,34 @@ class _RowFiller(Filler):
         return PoolPlaces(position, windows.offset - start, size)
 
     def fill(self, shuffle: Shuffle, pools: Sequence[Pool]) -> Contents:
-        order = shuffle.orders[pools[0].order]
-        position = positions_in(pools)
-        rows = shuffle.items_at(position) if order.sliced else order.in_subset(position.place)
-        sizes = np.array([pool.size for pool in pools])
-        return packing.exchange(self.as_stored(rows), sizes, random_keys(pools))
+        return _exchanged(self.as_stored(_rows_in(shuffle, pools)), pools)
+
+    def fill_each(self, shuffle: Shuffle, pools: Iterable[Pool]) -> Iterator[Contents]:
+        """Pack for many pools at once, shard by shard. Each pool has groups of many shards."""
+        waiting = []
+        is_needed = np.zeros(len(self._rows.group_shards), bool)
+        group_documents = np.diff(self._rows.document_starts)
+        nbytes = 0
+        for pool in pools:
+            rows = _rows_in(shuffle, [pool])
+            waiting.append((pool, rows))
+            groups = np.unique(find_runs(self._rows.row_starts, rows)[0])
+            new_documents = int(group_documents[groups] @ ~is_needed[groups])
+            nbytes += new_documents * _DOCUMENT_BYTES + len(rows) * _ROW_BYTES
+            is_needed[groups] = True
+            if nbytes >= _ROUND_BYTES:
+                yield from self._fill_round(waiting, np.flatnonzero(is_needed))
+                waiting = []
+                is_needed[:] = False
+                nbytes = 0
+        yield from self._fill_round(waiting, np.flatnonzero(is_needed))
+
+    def _fill_round(self, pools: list[tuple[Pool, Ints]], groups: Ints) -> Iterator[Contents]:
+        """Fill some pools, each of which comes with its rows. Those are all in the `groups`."""
+        packed = dict(self._packed_groups(groups.tolist()))
+        for pool, rows in pools:
+            stored = self._select(rows, lambda some: ((group, packed[group]) for group in some))
+            yield _exchanged(stored, [pool])
 
     def _packed_groups(self, groups: list[int]) -> Iterator[tuple[int, Contents]]:
         """Yield the rows of each group. The cached ones come first, before others evict them."""
@@ -424,7 +476,22 @@ class _RowFiller(Filler):
             loaded = in_order(lengths.of_shard, shards, SHARDS_AT_ONCE)
         else:
             loaded = map(lengths.of_shard, shards)
-        for shard_lengths, shard in zip(loaded, shards):
-            for group in missing[shard]:
-                packed = cache[rows, group] = rows.pack_group(group, shard_lengths).compact()
-                yield group, packed
+        to_pack = (
+            rows.group(group, shard_lengths)
+            for shard_lengths, shard in zip(loaded, shards)
+            for group in missing[shard]
+        )
+        for group, contents in rows.pack_again(to_pack):
+            packed = cache[rows, group] = contents.compact()
+            yield group, packed
+
+
+def _rows_in(shuffle: Shuffle, pools: Sequence[Pool]) -> Ints:
+    """Return the stored rows that bring their pieces into some pools of one order."""
+    order = shuffle.orders[pools[0].order]
+    position = positions_in(pools)
+    return shuffle.items_at(position) if order.sliced else order.in_subset(position.place)
+
+
+def _exchanged(rows: Contents, pools: Sequence[Pool]) -> Contents:
+    return packing.exchange(rows, np.array([pool.size for pool in pools]), random_keys(pools))

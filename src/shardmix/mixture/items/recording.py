@@ -33,11 +33,10 @@ from shardmix.errors import StateError
 from shardmix.mixture.items.base import Items
 from shardmix.mixture.items.bucket_batches import BucketBatches
 from shardmix.mixture.items.lengths import LengthRules, LengthScan
-from shardmix.mixture.items.packed_rows import PackedRows
+from shardmix.mixture.items.packed_rows import Group, PackedRows
 from shardmix.mixture.items.samples import Samples
 from shardmix.mixture.items.unused import keep_only
 from shardmix.plan.buckets import BucketTable
-from shardmix.plan.pools import Contents
 from shardmix.util.arrays import Floats, ceil_div, starts_of
 from shardmix.util.bitmap import Bitmap, RankedBitmap
 from shardmix.util.compact import pack_columns, unpack_columns
@@ -210,11 +209,12 @@ class _PastRows(PackedRows):
         scan = _RecordedScan(record, catalog, selected, lengths)
         super().__init__(scan, pack, kept, record.repacks)
 
-    def pack_group(self, group: int, shard_lengths: Floats) -> Contents:
-        if not self.has_same_lengths(group, shard_lengths):
+    def group(self, number: int, shard_lengths: Floats) -> Group:
+        group = super().group(number, shard_lengths)
+        if not self.has_same_lengths(number, group):
             raise StateError(
                 f"{self.catalog.description} was packed by other lengths than it has now, as "
                 "another tokenizer gives them. Give `shardmix plan --history` the config of that "
                 "time"
             )
-        return super().pack_group(group, shard_lengths)
+        return group

@@ -1,5 +1,6 @@
 """Holds one value for many samples, so that work is done once for all that share a value."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
@@ -37,9 +38,11 @@ class Values:
     def encode(cls, values: list[Any]) -> "Values":
         """Store hashable values as numbers if that loses nothing, and else dictionary-encoded."""
         if set(map(type, values)) <= {int, float, type(None)}:
-            integers = (value for value in values if type(value) is int)
-            if max(map(abs, integers), default=0) < _EXACT_INTEGERS:
-                return cls(np.array(values, float))
+            with contextlib.suppress(OverflowError):  # from an integer that no float is near
+                numbers = np.array(values, float)
+                large = np.flatnonzero(np.abs(numbers) >= _EXACT_INTEGERS).tolist()
+                if not any(type(values[position]) is int for position in large):
+                    return cls(numbers)
         positions: dict[tuple[type, Any], int] = {}  # by type too, since True == 1
         codes = [positions.setdefault((type(value), value), len(positions)) for value in values]
         return cls([value for _, value in positions], np.array(codes))
