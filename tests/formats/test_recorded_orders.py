@@ -40,8 +40,12 @@ HARMLESS = {
     "NEVER": ("per subset, once, synced", [2**45]),
     "SMALLEST_SHARE": ("the smallest table", [1e-9]),
 }
-# Constants that only size caches, or say which order new runs get.
-NO_PART_OF_AN_ORDER = ("_CACHED_ENTRIES", "_ENTRIES_OF_OVERHEAD", "_CACHED_CHAINS", "_POOLED_ITEMS", "ORDER_VERSION")
+# Constants that only size caches, choose the quicker of two ways to the same rows, or say which order new runs get.
+NO_PART_OF_AN_ORDER = (
+    *("_CACHED_ENTRIES", "_ENTRIES_OF_OVERHEAD", "_CACHED_CHAINS", "_POOLED_ITEMS"),
+    *("_PLACEMENT_IN_PYTHON", "_STEP_IN_NUMPY", "_ROW_IN_NUMPY"),
+    "ORDER_VERSION",
+)
 # The constants of Parquet, joins and order 3. Other values would give saved states other batches.
 FIXED = {
     "MOST_CELLS": 2**16,
