@@ -61,12 +61,15 @@ def test_the_keys_of_a_large_subset_are_gathered_once(tmp_path, server, monkeypa
     assert len({path for path, *_ in server.log if path.endswith("offsets")}) == 1
 
 
-def test_a_key_that_names_its_shard_spares_the_others(tmp_path, server):
-    write_tars(tmp_path, {f"{shard:03}.tar": [f"{shard:03}{row}" for row in range(4)] for shard in range(9)})
+def test_a_key_that_names_a_shard_is_also_found_in_another(tmp_path, server):
+    keys = {f"{shard:03}.tar": [f"{shard:03}{row}" for row in range(4)] for shard in range(9)}
+    keys["008.tar"][1] = "0062"
+    write_tars(tmp_path, keys)
     find = finder_of(f"{server.url}/{{000..008}}.tar", samples_per_shard=4)
     server.log.clear()
-    assert find("0062") == [26]
-    assert len({path for path, *_ in server.shard_log()}) == 2
+    assert find("0062", [6]) == [26]
+    assert len({path for path, *_ in server.shard_log()}) == 1
+    assert find("0062") == [26, 33]
 
 
 def test_keys_that_restart_in_each_shard_do_not_name_the_first(tmp_path):

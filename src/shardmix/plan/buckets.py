@@ -76,6 +76,15 @@ class BucketTable:
         """Return the bucket that a sample is in."""
         return int(self.starts.searchsorted(sample, "right")) - 1
 
+    def batch_with(self, sample: int) -> int:
+        """Return the batch that a sample is in."""
+        order = self._by_first_sample
+        return int(order[self.first_sample.searchsorted(sample, "right", sorter=order) - 1])
+
+    @functools.cached_property
+    def _by_first_sample(self) -> Ints:
+        return np.argsort(self.first_sample)
+
 
 def places_per_step(is_sliced: bool, ranks: int) -> int:
     """Return how far one step of so many synced ranks advances the clock that they agree by.
@@ -119,8 +128,7 @@ class BucketFiller(Filler):
         for place in samples.tolist():
             if is_scattered:
                 place = self._scattering.place_of(place, key, order.sizes.run)
-            index = place - table.first_sample
-            [item] = np.flatnonzero((index >= 0) & (index < table.sample_count)).tolist()
+            item = table.batch_with(place)
             if is_scattered:
                 item = self._scattering.item_of(item, key, order.sizes.run)
             items.append(item)

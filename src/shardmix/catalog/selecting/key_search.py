@@ -1,6 +1,7 @@
 """Finds the stored samples that have a key, whether or not they are selected.
 
-The key's form is used where it tells the place. Otherwise all keys are gathered once, from the
+A key that shardmix has made of a file's name and a row's number tells its place. A stored key may
+be in any shard, and in several, whatever it looks like. So those are all gathered once, from the
 shards' indexes if they have any, and kept as short hashes.
 """
 
@@ -15,7 +16,6 @@ from numpy.typing import NDArray
 from xxhash import xxh32_intdigest
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.row_paths import path_of
 from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.measuring import measure_samples
 from shardmix.catalog.selecting.values import SAMPLE_KEY, Measure, keys_of
@@ -41,8 +41,7 @@ def find_key(catalog: Catalog, key: str, storage: Storage, shards: list[int] | N
         return _by_number(catalog, key, range(len(catalog.rows)) if shards is None else shards)
     if shards is not None:
         return _by_keys_of_shards(catalog, key, storage, shards)
-    found = _by_shard_name(catalog, key, storage)
-    return found if len(found) else _by_hash(catalog, key, storage)
+    return _by_hash(catalog, key, storage)
 
 
 def _by_number(catalog: Catalog, key: str, shards: Iterable[int]) -> Ints:
@@ -64,30 +63,6 @@ def _by_keys_of_shards(catalog: Catalog, key: str, storage: Storage, shards: lis
     return np.array(found, np.int64)
 
 
-def _by_shard_name(catalog: Catalog, key: str, storage: Storage) -> Ints:
-    """Search only the shards whose name the key begins with, if that is how all keys are made.
-
-    img2dataset makes them so: 00012.tar has the keys from 000120000 on. The rule is trusted if the
-    shards' names differ only in their digits, and all keys of two shards follow it. It is not tried
-    where all keys are quick to gather.
-    """
-    nothing = np.empty(0, np.int64)
-    if catalog.starts[-1] < prepared.LARGE and not catalog.unindexed_bytes:
-        return nothing
-    filled = np.flatnonzero(catalog.rows["count"]).tolist()
-    stems = {shard: path_of(catalog.url(shard))[-1].partition(".")[0] for shard in filled}
-    named = [shard for shard in filled if key.startswith(stems[shard])]
-    other = next((shard for shard in filled if not key.startswith(stems[shard])), None)
-    patterns = {re.sub("[0-9]", "0", stem) for stem in stems.values()}
-    if not named or other is None or len(patterns) > 1:
-        return nothing
-    for shard in (named[0], other):
-        keys = filter(None, keys_of(catalog, shard, storage))
-        if not all(stored_key.startswith(stems[shard]) for stored_key in keys):
-            return nothing
-    return _by_keys_of_shards(catalog, key, storage, named)
-
-
 def _by_hash(catalog: Catalog, key: str, storage: Storage) -> Ints:
     """Compare the key's hash with those of all samples, and then check the few that match."""
     if catalog not in _hashes_in_use:
@@ -106,5 +81,8 @@ def _gather_hashes(catalog: Catalog, storage: Storage) -> prepared.Result:
 
 def _hashes_of(keys: list[Any]) -> _ShortHashes:
     """Hash some keys. One that cannot be read is None."""
-    encoded = [(key or "").encode("utf-8", "surrogatepass") for key in keys]
+    try:
+        encoded = list(map(str.encode, keys))
+    except (TypeError, UnicodeEncodeError):
+        encoded = [(key or "").encode("utf-8", "surrogatepass") for key in keys]
     return np.fromiter(map(xxh32_intdigest, encoded), np.uint32, len(encoded))

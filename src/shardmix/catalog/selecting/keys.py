@@ -13,9 +13,10 @@ from shardmix.util.arrays import Bools, Hashes, Ints
 
 def key_texts(values: list[Any]) -> list[Any]:
     """Return a key column's values as text, with None for those that cannot be keys."""
-    if set(map(type, values)) <= {str}:
+    types = set(map(type, values))
+    if types <= {str}:
         return values
-    return list(map(_key_text, values))
+    return list(map(str if types == {int} else _key_text, values))
 
 
 def _key_text(value: Any) -> str | None:
