@@ -1,12 +1,11 @@
 """Holds 0.1% out of real-size Parquet and tars: what that costs training, and what evaluating it reads.
 
 Training is timed in one process on local shards, in turns with and without the hold-out. The server counts the bytes of
-an evaluation over HTTPS.
+an evaluation over HTTP, in which one process reads for the ranks and their workers in turn.
 """
 
 import argparse
 import itertools
-import os
 import statistics
 import time
 import warnings
@@ -25,14 +24,18 @@ TRAINED = {
     "The same in 250 subsets, holding 1% out": (FOLDERS["text"], 250, 0.01),
 }
 EVALUATED = FOLDERS["parquet-3000"]
+EVALUATIONS = [(1, 1, 1), (1, 256, 1), (1, 256, 4), (100, 256, 4)]  # subsets, ranks, and workers on each
 LEAST_SPEED, MOST_BYTES = 0.9, 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rows", type=int, nargs="*", default=range(len(TRAINED)), help="of training, from 0")
-    parser.add_argument("--seconds", type=float, default=3, help="of each timed run")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--ranks", type=int, nargs="*", default=[1, 8], help="the world sizes of the evaluation")
+    parser.add_argument("--seconds", type=float, default=1, help="of each timed run")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--evaluations", type=int, nargs="*", default=range(len(EVALUATIONS)), help="rows, from 0")
+    parser.add_argument("--shards", type=int, default=EVALUATED.shards, help="of the evaluation")
+    parser.add_argument("--every", type=int, default=8, help="evaluate as every n-th rank. 1 takes minutes")
+    parser.add_argument("--batch-size", type=int, default=32, help="of the evaluation")
 
 
 def train(subsets: dict[str, str], fraction: float, seconds: float) -> dict[str, float]:
@@ -61,24 +64,32 @@ def compare_training(title: str, arguments: argparse.Namespace) -> list[str]:
     return [title, *speeds, *added]
 
 
-def evaluate(shards: str, world_size: int) -> int:
-    """Read the hold-out of every rank, and return its number of samples."""
+def evaluate(subsets: dict[str, str], ranks: int, workers: int, batch_size: int, every: int) -> tuple[int, int]:
+    """Read what the workers of every n-th rank would. Return the samples, and the bytes that `plan` expects."""
     import shardmix
+    from shardmix.mixture.stream_state import NewRun
+    from shardmix.process.pipeline import stream
 
-    os.environ.update(nginx.CLIENT_ENVIRONMENT)
     warnings.simplefilter("ignore", shardmix.ShardmixWarning)
-    mix = shardmix.Mixer({"s": shards}, BATCH_SIZE, holdout=FRACTION)
-    ranks = (mix.holdout(rank=rank, world_size=world_size) for rank in range(world_size))
-    return sum(int((~batch["__pad__"]).sum()) for held_out in ranks for batch in held_out)
+    held_out = shardmix.Mixer(subsets, batch_size, holdout=FRACTION, rank=0, world_size=ranks).holdout()
+    state = NewRun(held_out.core.mixture).state(ranks, workers)
+    end, readers = state.steps_left(ranks) * ranks, ranks * workers
+    firsts = [first for first in range(min(readers, end)) if first % ranks % every == 0]
+    streams = (stream(state, range(first, end, readers)) for first in firsts)
+    samples = sum(int((~batch["__pad__"]).sum()) for batches in streams for batch, _ in batches)
+    return samples, held_out.plan(workers=workers)["bytes_fetched"] * len(range(0, ranks, every))
 
 
-def count_evaluation(server: nginx.Server, world_size: int) -> list[str]:
+def count_evaluation(
+    server: nginx.Server, subset_count: int, ranks: int, workers: int, arguments: argparse.Namespace
+) -> list[str]:
+    subsets = replace(EVALUATED, shards=arguments.shards).subsets(server.plain_url, subset_count)
     server.traffic()
-    samples = apart(evaluate, EVALUATED.pattern(server.url, count=SHARDS), world_size)
+    samples, planned = apart(evaluate, subsets, ranks, workers, arguments.batch_size, arguments.every)
     fetched = server.traffic().total_bytes
     ratio = fetched / (samples * EVALUATED.kind.sample_bytes(DATA))
-    figures = [f"{samples:,}", f"{fetched / MIB:,.0f} MiB", f"{ratio:.1f}", markdown.verdict(ratio <= MOST_BYTES)]
-    return [str(world_size), *figures]
+    figures = [f"{samples:,}", f"{fetched / MIB:,.0f} MiB", f"{ratio * planned / fetched:.1f}", f"{ratio:.1f}"]
+    return [f"{subset_count}", f"{ranks} x {workers}", *figures, markdown.verdict(ratio <= MOST_BYTES)]
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -90,5 +101,6 @@ def main(arguments: argparse.Namespace) -> None:
     lines = [compare_training(list(TRAINED)[row], arguments) for row in arguments.rows]
     print(markdown.table(head, lines), end="\n\n", flush=True)
     with nginx.serving(DATA) as server:
-        lines = [count_evaluation(server, world_size) for world_size in arguments.ranks]
-    print(markdown.table(["Evaluating ranks", "Samples", "Fetched", "Times their bytes", "At most 10"], lines))
+        lines = [count_evaluation(server, *EVALUATIONS[row], arguments) for row in arguments.evaluations]
+    head = ["Subsets", "Ranks x workers", "Samples", "Fetched", "Times their bytes, by plan", "Counted", "At most 10"]
+    print(markdown.table(head, lines))

@@ -16,7 +16,7 @@ from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.holdout import held_by_runs, held_by_value, shard_name
 from shardmix.cli import plan, run
 from shardmix.util.arrays import starts_of
-from tests.support.data import all_keys, flat, index, write_config, write_subset
+from tests.support.data import all_keys, flat, index, write_config, write_linked, write_subset
 from tests.support.rows import usual_row, write_file, write_rows
 from tests.support.tokens import document
 
@@ -325,6 +325,38 @@ def test_ten_billion_samples_take_no_memory_each(tmp_path):
         write_file(tmp_path / f"{number}.parquet", [{"n": 0}] * 100_000, group=10_000)
     sizes = [len(pickle.dumps(Mixer({"s": tmp_path}, holdout=holdout).core.mixture)) for holdout in (0, 0.01)]
     assert sizes[1] - sizes[0] < 5000
+
+
+def test_many_ranks_read_few_row_groups_of_many_subsets(tmp_path):
+    original = write_file(tmp_path / "original.parquet", [{"n": n} for n in range(25_600)], group=100)
+    subsets = {}
+    for name in "abcdefgh":
+        os.link(original, tmp_path / f"{name}.parquet")
+        subsets[name] = tmp_path / f"{name}.parquet"
+    mix = Mixer(subsets, 10, holdout=1 / 64)  # 4 whole row groups of each subset
+    by_rank = [list(mix.holdout(rank=rank, world_size=16).samples()) for rank in range(16)]
+    assert len({sample["__key__"] for samples in by_rank for sample in samples}) == 8 * 400
+    for samples in by_rank:
+        assert len({(sample["__subset__"], sample["n"] // 100) for sample in samples}) <= 3
+
+
+def test_draws_by_rank_are_only_for_one_pass(tmp_path):
+    subsets = {"a": rows(tmp_path, "a", [90])}
+    assert len(Mixer(subsets, holdout=0.2).holdout(stop={"steps": 50})) == 50
+    with pytest.raises(ConfigError, match="by_rank needs stop: once"):
+        Mixer(subsets, draws="by_rank")
+
+
+def test_a_scan_passes_a_shard_once_and_the_plan_knows(tmp_path, server):
+    write_linked(tmp_path, "a", 48, 1024, lambda key, number: {"txt": b"x"})
+    shards = {"shards": f"{server.url}/a-{{000..047}}.tar", "access": "sequential"}
+    held_out = Mixer({"a": shards}, 16, holdout=1 / 512).holdout()
+    overhead = held_out.plan()["read_overhead"]
+    loader = Loader(held_out)
+    samples = [pair for batch in loader for pair in zip(batch["__url__"], batch["__key__"])]
+    passed = {url: int(key[2:]) + 1 for url, key in sorted(samples)}
+    assert overhead == pytest.approx(sum(passed.values()) / len(samples), rel=0.05)
+    assert len(passed) <= loader.stats()["requests"] <= len(passed) + 2
 
 
 def test_the_commands_take_either_side(tmp_path, capsys):

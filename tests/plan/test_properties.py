@@ -113,6 +113,22 @@ def test_once_gives_each_sample_once_and_marks_the_rest(seed, world):
     assert sum(all(row[2] for row in batch) for batch in epoch) < world
 
 
+@pytest.mark.parametrize("large_table", [500, 2**21])
+@pytest.mark.parametrize("world", [3, 8])
+@pytest.mark.parametrize("seed", range(8))
+def test_draws_by_rank_give_each_sample_once_and_each_rank_few_subsets(monkeypatch, seed, world, large_table):
+    monkeypatch.setattr(draw_table, "LARGE_TABLE", large_table)
+    shards, weights, settings = random_mix(seed, draws="by_rank", shuffle=True)
+    planned = Planned(shards, weights, stop="once", group=8, **settings)
+    epoch = planned.epoch(world=world)
+    real = sorted((subset, sample) for batch in epoch for subset, sample, pad in batch if not pad)
+    assert real == [(subset, sample) for subset, size in enumerate(planned.sizes) for sample in range(size)]
+    assert planned.batches(range(1, len(epoch), 3)) == epoch[1::3]
+    if world == 8 and large_table > 500:
+        pairs = {(number % 8, row[0]) for number, batch in enumerate(epoch) for row in batch if not row[2]}
+        assert len(pairs) < 8 + len(shards)
+
+
 def test_once_is_exact_over_several_cycles_of_the_table(monkeypatch):
     monkeypatch.setattr(draw_table, "LARGE_TABLE", 500)
     planned = Planned([[900, 1200, 31], 3, [2500]], [1, 1, 1], stop="once", batch_size=7, lanes=4)

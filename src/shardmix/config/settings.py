@@ -48,9 +48,9 @@ class OrderSettings(Model):
     given_stop: Stop | None = Field(None, alias="stop")
     """When an epoch ends: down, up_down, all_exhausted, once, total, never, or {"steps": N}. By
     default up_down for mixed batches, and total for others."""
-    draws: Annotated[Literal["random", "even"], Word] = "random"
+    draws: Annotated[Literal["random", "even", "by_rank"], Word] = "random"
     """How subsets are drawn. even keeps each subset's count in every batch within 1 of its
-    expectation."""
+    expectation. Under stop: once, by_rank gives each rank as few subsets as it can."""
     drop_last: bool = False
     """Drop short batches."""
     shuffle: bool = True
@@ -97,6 +97,10 @@ class OrderSettings(Model):
         if self.repeats > 1 and rule == "once":
             raise ValueError(
                 "repeats cannot go with stop: once, which gives each sample exactly once"
+            )
+        if self.draws == "by_rank" and rule != "once":
+            raise ValueError(
+                "draws: by_rank needs stop: once, since its ranks do not draw by the weights"
             )
         if self.truncate_repeats and rule == "all_exhausted":
             raise ValueError(

@@ -76,6 +76,9 @@ def held_out_settings(settings: Settings, overrides: Mapping[str, Any] | None = 
     subsets = {
         name: _evaluated(name, subset, left_out) for name, subset in settings.subsets.items()
     }
+    if overrides.get("stop", "once") == "once":
+        # Else each lane would read a row group of every subset, for a few of its samples.
+        given["draws"] = "by_rank"
     return checked(HeldOutSettings, {**given, "stop": "once", "subsets": subsets, **overrides})
 
 

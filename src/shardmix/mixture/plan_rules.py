@@ -24,6 +24,7 @@ def plan_rules(settings: OrderSettings) -> Rules:
         per_subset=settings.per_subset,
         stop=stop,
         even_draws=settings.draws == "even",
+        draws_by_rank=settings.draws == "by_rank",
         drop_last=settings.drop_last,
         shuffle=settings.shuffle,
         sync_ranks=settings.ranks_share_draws,

@@ -39,6 +39,7 @@ class _Mix(NamedTuple):
     is_window_set: bool  # by the user
     lanes: int
     per_subset: bool
+    draws_by_rank: bool
 
 
 def shuffle_sizes(
@@ -58,7 +59,8 @@ def shuffle_sizes(
     shares = shares / shares.sum()
     mean_bytes = float(shares @ list(map(_bytes_in_window, subsets)))
     total_window = window or int(WINDOW_BYTES / max(1.0, mean_bytes))
-    mix = _Mix(min(total_window, LARGEST_WINDOW), bool(window), lanes, spec.rules.per_subset)
+    total_window = min(total_window, LARGEST_WINDOW)
+    mix = _Mix(total_window, bool(window), lanes, spec.rules.per_subset, spec.rules.draws_by_rank)
     choose = _sizes_of_version_2 if version == 2 else _sizes
     return {
         subset.name: choose(subset, share, mix) for subset, share in zip(subsets, shares.tolist())
@@ -97,7 +99,8 @@ def _sizes(subset: MixedSubset, share: float, mix: _Mix) -> ShuffleSizes:
         longest_block = total_items / _clip(BLOCKS_OF_ALL_FULL_WINDOWS // mix.lanes, 64, 256)
 
     # A lane's slice may be shorter than a window, and is cut into windows of equal size.
-    slice_length = ceil_div(subset.size, mix.lanes)
+    drawing_lanes = math.ceil(mix.lanes * share) if mix.draws_by_rank else mix.lanes
+    slice_length = ceil_div(subset.size, max(1, drawing_lanes))
     actual_window = slice_length // ceil_div(slice_length, window)
     block = min(longest_block, actual_window / blocks)
     if catalog.read_joins:

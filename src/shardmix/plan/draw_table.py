@@ -340,22 +340,38 @@ def counted_table(
     return DrawTable(picks[order], widths, len(counts), scales)
 
 
-def exact_tables(counts: Ints, width: int, key: int) -> list[tuple[DrawTable, int]]:
+def _grouped_by_rank(
+    picks: NDArray[Any], width: int, ranks: int, rng: np.random.RandomState
+) -> NDArray[Any]:
+    """Cut the sorted picks into a stretch for each rank, and shuffle that into the rank's rows."""
+    if ranks == 1:
+        return picks
+    places = rng.permutation(len(picks))
+    places = places[stable_order(places // width % ranks)]
+    grouped = np.empty_like(picks)
+    grouped[places] = np.sort(picks)
+    return grouped
+
+
+def exact_tables(counts: Ints, width: int, ranks: int, key: int) -> list[tuple[DrawTable, int]]:
     """Return tables that draw each subset exactly `counts[subset]` times, for `stop: once`.
 
     Each comes with the number of batches that it lasts. Large counts get a table that is read many
     times, and a second for the remainder. The last table goes on for ever, as padding.
+
+    With several `ranks`, which take the rows in turn, each gets as few subsets as it can.
     """
     rng = frozen_rng(key)
     tables = []
-    cycles = int(counts.sum()) // LARGE_TABLE
+    cycles = int(counts.sum()) // max(LARGE_TABLE, 2 * ranks * width)
     if cycles > 1:
         picks = _shuffled_picks(counts // cycles, rng)
-        rows = len(picks) // width
-        repeated = DrawTable(picks[: rows * width], np.full(rows, width), len(counts))
+        rows = len(picks) // (width * ranks) * ranks
+        picks = _grouped_by_rank(picks[: rows * width], width, ranks, rng)
+        repeated = DrawTable(picks, np.full(rows, width), len(counts))
         tables.append((repeated, rows * cycles))
         counts = counts - cycles * repeated.totals
-    picks = _shuffled_picks(counts, rng)
+    picks = _grouped_by_rank(_shuffled_picks(counts, rng), width, ranks, rng)
     if len(picks):
         rows = ceil_div(len(picks), width)
         remainder = DrawTable(np.resize(picks, rows * width), np.full(rows, width), len(counts))

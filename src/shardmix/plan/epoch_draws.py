@@ -172,7 +172,8 @@ class DrawBuilder:
         if not self._rules.shuffle:
             return Concatenation(counts, width)
         key = key_of(self._rules.seed, "once", *salt)
-        tables, lengths = zip(*draw_table.exact_tables(counts, width, key))
+        ranks = self._rows_in(1) if self._rules.draws_by_rank else 1
+        tables, lengths = zip(*draw_table.exact_tables(counts, width, ranks, key))
         return Timeline([0, *lengths[:-1]], tables)
 
     def _stages(

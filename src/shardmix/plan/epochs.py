@@ -350,6 +350,8 @@ class Epochs:
         if self.stop.continuous:
             return None
         end = self.epoch_draws(position).end
+        if self.rules.draws_by_rank:  # a batch of padding then has neighbours, not a whole window
+            return End(ceil_div(end.all_batches, self.group_size) * self.group_size)
         return End(ceil_div(end.batches, self.rules.repeats)) if self._is_truncated else end
 
     def epoch_draws(self, position: Position) -> EpochDraws:

@@ -127,10 +127,12 @@ def _order_of(subset: SubsetSpec, rules: Rules, layout: Layout) -> Order:
     """Return how a subset is shuffled under a layout."""
     sizes = layout.sizes[subset.name]
     sequential = layout.is_sequential(subset)
+    # Under `draws_by_rank`, even a small subset is plenty for the few lanes that draw it.
+    lanes = 1 if rules.draws_by_rank else layout.lanes
     sliced = (
         rules.shuffle
         and subset.sample_bytes > 0
-        and is_sliced(subset.size, subset.samples_per_item, sizes.window, sequential, layout.lanes)
+        and is_sliced(subset.size, subset.samples_per_item, sizes.window, sequential, lanes)
     )
     places_per_step = subset.places_per_step(sliced, layout.group_size) if rules.sync_ranks else 0
     return subset.order(sizes, layout.version, sequential, sliced, places_per_step)

@@ -43,6 +43,7 @@ class Rules:
     per_subset: bool  # whether a draw takes a whole batch from one subset, and not one item
     stop: StopRule
     even_draws: bool
+    draws_by_rank: bool  # whether each rank draws from as few subsets as it can, under `once`
     drop_last: bool
     shuffle: bool
     sync_ranks: bool  # whether all ranks of a step draw the same subset

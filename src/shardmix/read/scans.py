@@ -31,6 +31,8 @@ from shardmix.util.arrays import Ints, places_by_value, runs
 from shardmix.util.threads import Job, ThreadPool, in_order
 
 _FOOTER_THREADS = 2
+_SPARSE_SHARE = 1 / 4  # of a catalog's samples, below which a selection is sparse
+_NEAR_REST = 1 / 4  # of a move's length
 _KEPT_FOR_SUBSTITUTES = 1 / 8  # of the buffer
 
 
@@ -169,7 +171,21 @@ class ScanFetcher:
             moves.append(Move(scan, int(due[positions[-1]]) + 1, is_long=True))
         if self._is_worth_finishing(shard, moves[-1].stop, stop, turn):
             moves[-1] = moves[-1]._replace(stop=stop)
+        elif self._selected_share[shard.catalog_number] < _SPARSE_SHARE:
+            moves[-1] = self._with_near_rest(moves[-1], stop, turn)
         yield from moves
+
+    def _with_near_rest(self, move: Move, section_stop: int, turn: Turn) -> Move:
+        """Go on to the section's last wanted sample, if that adds little to the move.
+
+        A window of a sparse selection lies in more shards than can keep a paused cursor. Each would
+        be read from its start again, for a few more samples.
+        """
+        shard = move.scan.shard
+        rest = self._runner_of(shard).wanted(shard, move.stop, section_stop, turn)
+        if len(rest) and rest[-1] - move.stop < (move.stop - move.scan.position) * _NEAR_REST:
+            return move._replace(stop=int(rest[-1]) + 1)
+        return move
 
     def _is_worth_finishing(self, shard: ScanShard, start: int, stop: int, turn: Turn) -> bool:
         """Tell whether the lookahead has about all the rest of a section."""

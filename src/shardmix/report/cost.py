@@ -114,7 +114,16 @@ class CostModel:
         """Return the samples that one lane reads in one pass."""
         shards = self.shards
         in_one_pass = np.minimum(self._stored(samples), shards.sizes)
-        return np.maximum(1, in_one_pass / shards.layout.lanes)
+        return np.maximum(1, in_one_pass / self._drawing_lanes)
+
+    @functools.cached_property
+    def _drawing_lanes(self) -> Floats | int:
+        """How many lanes draw from each source."""
+        spec, layout = self.shards.mixture.spec, self.shards.layout
+        if not spec.rules.draws_by_rank or spec.rules.sync_ranks:
+            return layout.lanes
+        share_of_ranks = spec.first_shares[self.shards.subset_of] + 1 / layout.group_size
+        return layout.lanes * np.minimum(1, share_of_ranks)
 
     def _window_samples(self, samples: Ints) -> Floats:
         return np.minimum(self.shards.window, self._slices(samples))
@@ -321,7 +330,7 @@ class CostModel:
         shard_counts = np.array([len(catalog.rows) for catalog in shards.catalogs])
         half_a_shard = stored / shard_counts[shards.catalog_of] / 2
         slices = self._slices(samples)
-        passing = shards.spread * self.sharing
+        passing = self._passed_for_each_selected() * self.sharing
         # Where passes go on across epochs, a lane's strands lie over its slice of a whole pass.
         is_continuous = shards.mixture.spec.stop.continuous
         places = strands(shards, self._slices(shards.sizes) if is_continuous else slices)
@@ -336,6 +345,17 @@ class CostModel:
         paused = np.minimum(further, cursors_of_a_place[shards.catalog_of] - 1)
         restarts = paused / slices + (further - paused) / self._window_samples(samples)
         return passing + skipped / slices + further * passing + way_in * restarts
+
+    def _passed_for_each_selected(self) -> Floats:
+        """Return each source's `spread`, without what follows a shard's last selected sample."""
+        shards = self.shards
+        passed = shards.spread.copy()
+        for number, subset in enumerate(shards.subsets):
+            selected = subset.selected
+            if shards.access[number] == Access.SEQUENTIAL and not selected.is_whole:
+                _, last = subset.catalog.locate(selected.stored(selected.counts.cumsum() - 1))
+                passed[number] = (last + 1).sum() / shards.sizes[number]
+        return passed
 
     def _streamed_traffic(self, passed: Floats) -> Traffic:
         """Return the traffic of passing so many samples of remote sequential shards."""

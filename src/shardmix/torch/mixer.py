@@ -52,7 +52,7 @@ class Mixer(IterableDataset[Any]):
         batching: What may share a batch: all subsets (mixed), one subset (per_subset), or samples
             of one subset that have similar lengths (by_length).
         draws: How subsets are drawn. even keeps each subset's count in every batch within 1 of its
-            expectation.
+            expectation. Under stop: once, by_rank gives each rank as few subsets as it can.
         holdout: The share of each subset's samples to keep out of training, such as 0.001. With
             {"fraction": 0.001, "by": "json.scene"}, samples with equal values stay on one side.
         temperature: Give each subset that has no weight the weight size^(1/temperature).
@@ -128,7 +128,7 @@ class Mixer(IterableDataset[Any]):
         seed: int = 0,
         stop: Rule | Mapping[str, Any] | None = None,
         batching: Literal["mixed", "per_subset", "by_length"] = "mixed",
-        draws: Literal["random", "even"] = "random",
+        draws: Literal["random", "even", "by_rank"] = "random",
         holdout: float | str | Mapping[str, Any] | None = None,
         temperature: float | None = None,
         schedule: Sequence[Mapping[str, Any]] = (),
