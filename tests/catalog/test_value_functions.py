@@ -164,6 +164,35 @@ def test_a_state_depends_only_on_the_results(tmp_path):
         loader(lambda sample: 2 - sample["cls"]).load_state_dict(state)
 
 
+@pytest.mark.parametrize(
+    ("subset", "settings"),
+    [
+        ({"length": "v"}, {"batching": "by_length", "batch_budget": 12}),
+        ({}, {"batch_size": 2, "pack": {"length": 8, "by": "v"}}),
+        ({"expand": "v"}, {"batch_size": 4}),
+        ({"holdout": {"fraction": 0.6, "by": "v"}}, {"batch_size": 4}),
+        ({"split_by": "v"}, {"batch_size": 4}),
+    ],
+    ids=["length", "pack.by", "expand", "holdout.by", "split_by"],
+)
+def test_every_use_follows_an_edit_and_its_state_the_results(tmp_path, monkeypatch, subset, settings):
+    def loader(function):
+        source = shardmix.Subset(shards, values={"v": function}, **subset)
+        return shardmix.Loader(shardmix.Mixer({"a": source}, stop="total", collate=list, **settings))
+
+    monkeypatch.setattr(prepared, "LARGE", 1)  # so that all that is made of the values is cached too
+    shards = write_rows(tmp_path, "a", [24, 24], "jsonl", lambda key, number: {"n": number})
+    first = loader(lambda row: 1 + row["n"] % 6)
+    batches = iter(first)
+    next(batches)
+    state = first.state_dict()
+    resumed = loader(lambda row: row["n"] % 6 + 1.0)
+    resumed.load_state_dict(state)
+    assert list(resumed) == list(batches)
+    with pytest.raises(shardmix.StateError):  # each result is as frequent as before
+        loader(lambda row: 1 + (row["n"] + 1) % 6).load_state_dict(state)
+
+
 def test_values_split_and_give_lengths(tmp_path):
     shards = write_rows(tmp_path, "a", [25, 25], "parquet")
     values = {"parity": lambda row: ["even", "odd"][row["cls"] % 2], "score": lambda row: torch.tensor(1 + row["cls"])}
