@@ -12,7 +12,7 @@ from shardmix.config.files import load
 from shardmix.report.check import check_shard
 from tests.support.data import everything, image_bytes, index, write_config, write_subset
 from tests.support.media import encoded, sound_file, tone, video_of
-from tests.support.rows import samples_of, write_file
+from tests.support.rows import samples_of, write_file, write_rows
 
 
 def turned_jpeg(height, width):
@@ -58,6 +58,16 @@ def test_the_same_paths_still_look_inside_json_and_structs(tmp_path):
     assert values_at(tar, "json.height") + values_at(tar, "meta.height") == [7, 8]
     table = write_file(tmp_path / "a.parquet", [{"image": {"height": 9}, "meta": b'{"height": 10}'}])
     assert values_at(table, "image.height") + values_at(table, "meta.height") == [9, 10]
+
+
+@pytest.mark.parametrize("kind", ["parquet", "jsonl"])
+def test_a_list_at_such_a_path_is_still_a_length_and_a_count(tmp_path, kind):
+    shards = write_rows(tmp_path, "a", [3], kind, lambda key, number: {"words": {"seconds": [0.5] * (1 + number)}})
+    settings = {"stop": "once", "shuffle": False, "collate": list}
+    [[row]] = shardmix.Mixer({"a": shards}, 1, pack={"length": 6, "by": "words.seconds"}, **settings)
+    assert sorted(len(sample["words"]["seconds"]) for sample in row) == [1, 2, 3]
+    [entries] = shardmix.Mixer({"a": shardmix.Subset(shards, expand="words.seconds")}, 6, **settings)
+    assert [entry["__entry__"] for entry in entries] == [0, 0, 1, 0, 1, 2]
 
 
 def test_a_path_may_have_a_choice_for_each_kind_of_file(tmp_path):

@@ -8,7 +8,7 @@ from shardmix.catalog.selecting.lengths.measures import FieldLength, TokenCount
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.catalog.selecting.values import SampleValue, value_at
 from shardmix.catalog.selecting.values.functions import FunctionName
-from shardmix.catalog.selecting.values.headers import may_name_header
+from shardmix.catalog.selecting.values.headers import HeaderValue, may_name_header
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError
@@ -108,8 +108,6 @@ class LengthSource(NamedTuple):
                 key, choices, has_fallback=has_fallback, tokenizer=self.tokenizer, beside=beside
             )
 
-        if may_name_header(choices):
-            return value_at(";".join(choices))
         are_files = shard_format.fields_are_files
         extensions = {choice.rpartition(".")[2].lower() for choice in choices}
         if are_files and len(choices) == 1 and not extensions <= _RAW_IS_EXACT | _RAW_MAY_DIFFER:
@@ -117,4 +115,5 @@ class LengthSource(NamedTuple):
         key = f"__length__={json.dumps(choices)}"
         if not (is_raw or (are_files and extensions <= _RAW_IS_EXACT)):
             key += " exact"
-        return FieldLength(key, choices, has_fallback=has_fallback, setting=self.name, raw=is_raw)
+        length = FieldLength(key, choices, has_fallback=has_fallback, setting=self.name, raw=is_raw)
+        return HeaderValue(choices, otherwise=length) if may_name_header(choices) else length

@@ -6,6 +6,7 @@ from typing import Any
 from shardmix.catalog.selecting.values.arrays import Values, scalar_or_none
 from shardmix.catalog.selecting.values.base import FieldBlock, SampleValue
 from shardmix.catalog.selecting.values.file_fields import Binary
+from shardmix.catalog.selecting.values.headers import HeaderValue
 from shardmix.catalog.selecting.values.paths import value_of
 from shardmix.catalog.selecting.values.stored import StoredValue
 from shardmix.config.subset import SubsetSettings
@@ -50,4 +51,6 @@ def entry_count_of(settings: SubsetSettings) -> tuple[str | None, SampleValue]:
     """Return what `value_of` does, for the path in a subset's `expand`."""
     assert settings.expand is not None
     join, value = value_of(settings, settings.expand)
+    if type(value) is HeaderValue and ";" not in value.name:
+        return join, HeaderValue([value.name], otherwise=EntryCount(value.name))
     return join, EntryCount(value.name) if type(value) is StoredValue else value

@@ -32,43 +32,47 @@ def may_name_header(paths: Sequence[str]) -> bool:
 class HeaderValue(SampleValue):
     """A number from the header of a picture, a video or a sound.
 
-    In any other field the path means what it means to `StoredValue`, as ``json.height`` does. So it
-    has the same cache key.
-
     Args:
         choices: The paths, best first. The first counts whose field a sample has.
+        otherwise: What they mean in any other field, as ``json.height`` is. By default that is
+            what they mean to `StoredValue`, whose cache key this then has.
     """
 
     is_costly = True
 
-    def __init__(self, choices: list[str]) -> None:
-        super().__init__(";".join(choices), ";".join(choices))
+    def __init__(self, choices: list[str], otherwise: SampleValue | None = None) -> None:
+        name = ";".join(choices)
+        super().__init__(f"__header__={otherwise.cache_key}" if otherwise else name, name)
         self._choices = choices
+        self._otherwise = otherwise
 
     def fields(self, stored: Sequence[str], shard_format: ShardFormat) -> list[str]:
-        return self._chosen(stored, shard_format)[1][:1]
+        path, otherwise = self._chosen(stored, shard_format)
+        return [*path[:1], *otherwise.fields(stored, shard_format)]
 
     def compute(self, block: FieldBlock) -> Values:
-        choice, path = self._chosen(block.fields, block.format)
+        path, otherwise = self._chosen(block.fields, block.format)
         if len(path) != 2 or not _may_hold_media(block, path[0]):
-            return StoredValue(choice).compute(block)
+            return otherwise.compute(block)
         field, key = path
         contents = block.columns.values(field)
         are_media = [_is_media(field, content) for content in contents]
         if not any(are_media):
-            return StoredValue(choice).compute(block)
+            return otherwise.compute(block)
         results = [
             _from_header(field, content, key) if is_media else _from_other(content, key)
             for content, is_media in zip(contents, are_media)
         ]
         return Values(results)
 
-    def _chosen(self, stored: Sequence[str], shard_format: ShardFormat) -> tuple[str, list[str]]:
-        """Return the first choice whose field is stored, and its `split_path`."""
+    def _chosen(
+        self, stored: Sequence[str], shard_format: ShardFormat
+    ) -> tuple[list[str], SampleValue]:
+        """Split the first choice whose field is stored, and return its other meaning too."""
         for choice in self._choices:
             if path := split_path(choice, stored, shard_format):
-                return choice, path
-        return self._choices[0], []
+                break
+        return path, self._otherwise or StoredValue(choice)
 
 
 def _may_hold_media(block: FieldBlock, field: str) -> bool:
