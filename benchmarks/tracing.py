@@ -1,12 +1,13 @@
 """Traces a key in a million steps of 256 ranks x 8 workers, beside the time to a fresh start's first batch.
 
-The mix has two subsets of Parquet rows. Both times include building it, with what that keeps in the user's cache. Under
-"ids" the key is a column, so its first look-up gathers all keys of the subset. That is timed by itself.
+The mix has two subsets of 20 million Parquet rows. Both times include building it, with what that keeps in the user's
+cache. Under "ids" the key is a column, so its first look-up gathers all keys of the subset. That is timed by itself.
 
 No such run is made. The history is written by the Loader's own recorder, with the steps between changes passed over.
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 import warnings
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES))
     parser.add_argument("--reweights", type=int, nargs="+", default=[0, 100], help="how many the run has")
     parser.add_argument("--shards", type=int, default=400, help="in each subset, of 50,000 samples, up to 1500")
-    parser.add_argument("--keys", type=int, default=3, choices=[1, 2, 3], help="to trace, each in a new process")
+    parser.add_argument("--keys", type=int, default=1, choices=[1, 2, 3], help="to trace, each in a new process")
 
 
 def write_ids(count: int) -> Path:
@@ -126,10 +127,13 @@ def main(arguments: argparse.Namespace) -> None:
     import shardmix.torch.loader  # noqa: F401  (once, before the forks)
 
     lines, notes = [], []
+    cache = os.environ["SHARDMIX_CACHE"]
     with tempfile.TemporaryDirectory() as folder:
         for mode in arguments.modes:
             settings = MODES[mode] | {"subsets": apart(write_subsets, mode, arguments.shards)}
             keys = [key_at(mode, arguments.shards, place) for place in PLACES[: arguments.keys]]
+            # The ids get an empty cache, so that each run gathers them.
+            os.environ["SHARDMIX_CACHE"] = folder if mode == "ids" else cache
             apart(first_batch, settings)  # so that neither side pays for a cold cache
             if mode == "ids":
                 notes.append(f"The first look-up of an id took {apart(gather_keys, settings, keys[0]):.1f} s.")

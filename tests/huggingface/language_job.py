@@ -47,6 +47,7 @@ def padding_is_not_among_the_loss_tokens():
         assert trainer.evaluate(mix)["eval_loss"] == EXPECTED_LOSS
         assert logged_loss(trainer) == EXPECTED_LOSS
         assert torch.allclose(weights_of(model), expected, atol=1e-5)
+        assert trainer.steps_of("a", f"documents.parquet:{len(DOCUMENTS) - 1}") == [1]
 
 
 def each_subset_has_its_loss():
@@ -58,7 +59,8 @@ def each_subset_has_its_loss():
         for name, numbers in keys.items()
     }
     for settings in ({"pad": True}, {"pack": 24}):
-        metrics = trainer_of(model, folder).evaluate(shardmix.Mixer(subsets, 5, stop="once", **settings))
+        options = {} if "pack" in settings else {"compute_metrics": lambda _: {}}  # which keeps the batches mixed
+        metrics = trainer_of(model, folder, **options).evaluate(shardmix.Mixer(subsets, 5, stop="once", **settings))
         assert metrics["eval_loss"] == EXPECTED_LOSS
         for name, documents in (("a", DOCUMENTS[1:]), ("b", DOCUMENTS[:1])):
             assert metrics[f"eval_{name}_loss"] == pytest.approx(mean_loss_alone(model, documents).item(), rel=1e-5)

@@ -5,6 +5,7 @@ To try more random runs, set SHARDMIX_TEST_SEEDS, as in 0:300.
 
 import itertools
 import json
+import math
 import os
 import random
 import shutil
@@ -15,6 +16,7 @@ from PIL import Image
 
 import shardmix
 from shardmix.cli.plan import command
+from shardmix.mixture.run_history import recorder
 from shardmix.plan import tracing
 from shardmix.util.compact import unpack_json
 from tests.support.data import ROOT, write_config
@@ -350,6 +352,33 @@ def test_a_loader_that_only_turns_a_state_into_used_samples_keeps_the_past(files
     job.start(job.state()).go_on_after()
     job.history = history
     job.start().train(2).check(some_keys("c", 19, 9))
+
+
+def test_checkpoints_at_neighbouring_steps_are_noted_but_not_one_at_every_step(files, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(recorder, "_SECONDS_BETWEEN_NOTES", math.inf)
+    job = Job(tmp_path, {"c": files["c"]}, world=1, stop="never").start()
+    batches = iter(job.ranks[0])  # it never ends, as in a job that is killed
+    for step in range(1, 16):
+        next(batches)
+        assert job.state() == job.state()
+        if step == 2:
+            assert job.plan(capsys)["steps_so_far"] == 2
+    assert job.history.read_text().count('"kind":"reached"') == 10
+
+
+def test_branches_that_differ_only_in_their_passes_are_told_apart(files, tmp_path):
+    job = Job(tmp_path, {"a": files["a"], "b": files["b"]}, world=1, lanes=4).start().train(5)
+    fork, ends = job.state(), []
+    for detour in ([], [1]):
+        job.seen, state = job.seen[:5], fork
+        for lanes in [*detour, 3]:
+            job.settings["lanes"] = lanes
+            state = job.start(state, adapt=True).state()
+        ends.append((job.train(30).state(), job.seen))
+    assert ends[0][1] != ends[1][1]
+    state, job.seen = ends[0]
+    moved = {key for steps in zip(ends[0][1], ends[1][1]) for _, key in set(steps[0]) - set(steps[1])}
+    job.start(state).check(sorted(moved)[:3])
 
 
 def test_mistakes_are_refused(files, tmp_path, capsys):

@@ -14,6 +14,7 @@ from shardmix.mixture.run_state import RunState
 from shardmix.mixture.stream_state import StreamState
 
 _SECONDS_BETWEEN_NOTES = 60  # of how far the run has come
+_NOTED_IN_A_ROW = 10  # of the checkpoints at consecutive steps
 # The spans that are kept in memory may have so many lanes times subsets, which is about 16 MB.
 _KEPT_CELLS = 2**19
 _CELLS_OF_OVERHEAD = 2**9
@@ -44,7 +45,7 @@ class Recorder:
         self._writes = False  # whether the open span has a line from this process
         self._noted: Mark | None = None
         self._next_note = 0.0
-        self._saved_at_step: int | None = None
+        self._saved_in_a_row = range(0)  # the latest consecutive steps that each had a checkpoint
 
     def close_span(self) -> None:
         """Make the next step begin a span, wherever it lies. That is for a state that is loaded."""
@@ -128,9 +129,11 @@ class Recorder:
 
     def note_checkpoint(self, mark: Mark) -> None:
         """Note how far the run has come as a state is saved, unless one is saved at every step."""
-        if self._saved_at_step != mark.step - 1:
+        saved = self._saved_in_a_row
+        first = saved.start if saved and mark.step in (saved[-1], saved.stop) else mark.step
+        self._saved_in_a_row = range(first, mark.step + 1)
+        if len(self._saved_in_a_row) <= _NOTED_IN_A_ROW:
             self.note_progress(mark)
-        self._saved_at_step = mark.step
 
     def note_progress(self, mark: Mark) -> None:
         """Write down how far the run has come. Only `shardmix plan` needs that."""
