@@ -4,6 +4,7 @@ Every file is written whole or not at all, and a shard whose file is current is 
 run that was killed loses only the shards it was in, and ranks need only the folder to cooperate.
 """
 
+import glob
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -96,16 +97,21 @@ def job_for(
     return IndexJob(url, format_name, folder, name, options, small_config)
 
 
-def _current_index(job: IndexJob, storage: Storage, suffix: str = INDEX_SUFFIX) -> Offsets | None:
-    """Return the shard's index file, if that is intact and the shard has not changed."""
+def _stored_index(job: IndexJob, storage: Storage, suffix: str = INDEX_SUFFIX) -> Offsets | None:
+    """Return the shard's index file, if that is intact."""
     data = storage.find(job.part(suffix))
     try:
         index = Offsets(in_memory(data or b""), 0, storage.limits)
     except DataError:
         return None
-    if index.is_whole() and (index.summary.size, index.summary.stamp) == storage.stat(job.url):
-        return index
-    return None
+    return index if index.is_whole() else None
+
+
+def _if_current(index: Offsets | None, job: IndexJob, storage: Storage) -> Offsets | None:
+    """Return an index unless its shard has changed since."""
+    if index is None or (index.summary.size, index.summary.stamp) != storage.stat(job.url):
+        return None
+    return index
 
 
 def _run(job: IndexJob) -> _Indexed | str:
@@ -114,10 +120,14 @@ def _run(job: IndexJob) -> _Indexed | str:
     files = {}
     try:
         with errors_at(f"shard {redact_url(job.url)}"):
-            index = earlier = None
+            index = earlier = stored = None
             if not urls.is_pipe(job.url):  # nothing tells whether a command's output has changed
-                index = _current_index(job, storage)
-                earlier = None if index else _current_index(job, storage, INDEX_SUFFIXES[1])
+                stored = _stored_index(job, storage)
+                index = _if_current(stored, job, storage)
+                if index is None:
+                    of_version_1 = _stored_index(job, storage, INDEX_SUFFIXES[1])
+                    earlier = _if_current(of_version_1, job, storage)
+                    stored = of_version_1 if stored is None else stored
             is_new = index is None and earlier is None
             if index is None:
                 _, data = new_index(storage, FORMATS[job.format], job.url, earlier)
@@ -126,6 +136,8 @@ def _run(job: IndexJob) -> _Indexed | str:
             _refuse_faults(job, storage, index)
             # The index goes last, since it marks the shard as done.
             values = _value_files(job, storage, index.summary, is_new)
+            if is_new and stored is not None and stored.summary.mark == index.summary.mark:
+                values = _emptied_value_files(job, storage) | values
             # An upgrade may find the outline of what the shard held before an older release's run.
             outline = _outline_file(job, storage, index, is_new or earlier is not None)
             files = values | outline | files
@@ -163,6 +175,17 @@ def _value_files(
         url = job.part(value_files.suffix(value.cache_key))
         files[url] = value_files.encode(results, value.cache_key, mark)
     return files
+
+
+def _emptied_value_files(job: IndexJob, storage: Storage) -> dict[str, bytes]:
+    """Return empty files in place of all values of a shard that was written anew.
+
+    A value's file is checked only against the shard's fingerprint, which a new label of the same
+    length does not change.
+    """
+    pattern = glob.escape(job.part("")) + "*.values"
+    suffixes = (".".join(url.split(".")[-2:]) for url in storage.glob(pattern))
+    return {job.part(suffix): b"" for suffix in suffixes}
 
 
 def _outline_file(
@@ -250,7 +273,8 @@ def write_index(
 
 def _summary_if_done(job: IndexJob) -> Summary | None:
     try:
-        index = _current_index(job, job.storage())
+        storage = job.storage()
+        index = _if_current(_stored_index(job, storage), job, storage)
     except ShardmixError:  # the rank that has the job reports it
         return None
     return index.summary if index else None
