@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +86,17 @@ def test_a_function_runs_once_in_other_processes_and_again_when_it_is_edited(kin
     for _ in range(2):
         assert by_function(shards, is_large(1), key=key) == large_keys(35, 1) and not calls()
     assert by_function(shards, is_large(2), key=key) == large_keys(35, 2) and len(calls()) == 35
+
+
+def test_a_subset_that_joins_later_is_cached_under_what_its_function_reads_then(tmp_path, calls):
+    shards = write_subset(tmp_path, "a", [12])
+    function = is_large(1)
+    paused = shardmix.Subset(shards, weight=0, values={"v": function}, where={"v": True})
+    mix = shardmix.Mixer({"all": shards, "large": paused}, 4)
+    function.__globals__["LEAST"] = 2
+    mix.set_weights({"large": 1})
+    assert len(calls()) == 12
+    assert by_function(shards, is_large(1)) == large_keys(12, 1)
 
 
 def test_a_function_of_chance_is_refused_and_one_that_rounds_otherwise_is_not(tmp_path):
@@ -261,6 +273,7 @@ def test_keys_and_partition_folders_are_those_of_a_batch_also_after_a_move(tmp_p
             r"raised ZeroDivisionError.*test_value_functions.py, line",
         ),
         (lambda sample: sample["__key__"] != "a_00004" or sample["text"], "KeyError: 'text'.*has cls, txt, __key__"),
+        (lambda sample: sample["__key__"] != "a_00004" or sys.exit(0), "raised SystemExit"),
         (lambda sample: sample["__key__"] != "a_00004" or None, "returned None, and must return a number"),
         (lambda sample: sample["__key__"] != "a_00004" or np.ones(2), r"returned a ndarray of the shape \[2\]"),
     ],
@@ -342,6 +355,21 @@ def test_ranks_index_the_values_and_then_no_machine_runs_the_function(tmp_path, 
     assert everything(f"{server.url}/{shards['tars']}", **selection) == large_keys(15, 1)
     assert everything(tmp_path / "tars", {"on_error": "substitute"}, **selection) == large_keys(15, 1)
     assert len(everything(f"{server.url}/{shards['rows']}", **selection)) == 5 and not calls()
+
+
+@pytest.mark.parametrize("path", ["cls", "v"])
+def test_indexing_a_relabelled_shard_drops_the_values_that_it_does_not_gather(path, tmp_path, monkeypatch):
+    (tmp_path / "relabel_filters.py").write_text("def label(sample): return int(sample['cls'])")
+    monkeypatch.syspath_prepend(tmp_path)
+    folder = tmp_path / "data [1]"
+    selection = {"values": {"v": "relabel_filters:label"}, "where": {path: 1}}
+    write_subset(folder, "a", [6], lambda key, number: {"cls": b"1"})
+    shard = str(folder / "a-000.tar")
+    index(write_config(tmp_path / "mix.json", subsets={"a": {"shards": shard, **selection}}))
+    write_subset(folder, "a", [6], lambda key, number: {"cls": b"%d" % (number % 2)})
+    os.utime(shard, (1, 1))
+    index(shard)
+    assert everything(shard, **selection) == all_keys("a", 6)[1::2]
 
 
 def test_a_function_that_fails_leaves_the_index_as_it_was(tmp_path):

@@ -1,6 +1,6 @@
 """The functions of the setting `values`, each with the decoder of its samples and a fingerprint."""
 
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from shardmix.config.settings import Settings
@@ -48,9 +48,12 @@ class ValueFunction(NamedTuple):
 
 
 def value_functions(
-    settings: Settings, source_of_samples: SourceOfSamples | None
+    settings: Settings, subsets: Iterable[str], source_of_samples: SourceOfSamples | None
 ) -> dict[str, dict[str, ValueFunction]]:
-    """Return the functions of each subset that has any, by their names."""
+    """Return the functions of those of some subsets that have any, by their names.
+
+    Gather their values at once, since a fingerprint covers variables that may change later.
+    """
     known: dict[int, str] = {}  # many subsets may share a function that holds a large model
 
     def fingerprint(function: Callable[..., Any] | None) -> str:
@@ -59,7 +62,8 @@ def value_functions(
         return known[id(function)]
 
     by_subset: dict[str, dict[str, ValueFunction]] = {}
-    for name, subset in settings.subsets.items():
+    for name in subsets:
+        subset = settings.subsets[name]
         if not subset.values:
             continue
         if source_of_samples is None:

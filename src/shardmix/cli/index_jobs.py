@@ -32,7 +32,7 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
     jobs: dict[tuple[str, str], IndexJob] = {}  # by the index's folder and the shard's name in it
     cache = ManifestCache()
     tokenizer = tokenizer_of(settings)
-    functions = value_functions(settings, FunctionSamples)
+    functions = value_functions(settings, settings.subsets, FunctionSamples)
     for name, join, source in sources_in_use(settings):
         storage = Storage(source.storage_options, settings)
         finder = Finder(source, storage, cache)

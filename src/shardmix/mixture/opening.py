@@ -71,7 +71,7 @@ class SubsetOpener:
         examine: Is called with each new mixture, to look at the first samples of subsets that are
             not yet in `inferred_kinds`. That takes the decoders of a higher layer. A mixture that
             is only planned can do without it.
-        functions: Those of each subset's `values`.
+        functions: Those of each opened subset's `values`.
         inferred_kinds: The kinds of each subset's fields.
         id: Tells this mix's warnings from those of others, also in its workers.
         traffic: The remote reads that opening took.
@@ -97,7 +97,8 @@ class SubsetOpener:
             UsedFile.read(settings.after, Storage({}, settings)) if settings.after else None
         )
         self.functions: dict[str, dict[str, ValueFunction]]
-        self.functions = parent.functions if parent else value_functions(settings, samples)
+        self.functions = dict(parent.functions) if parent else {}
+        self._source_of_samples = samples
         self._without_leaks: set[str] = set()  # the configured subsets that have been checked
         self._catalogs: dict[str, Catalog] = {}
         self._selections: dict[str, LRUCache[SampleList | None, OpenedSubset]] = {}
@@ -128,6 +129,8 @@ class SubsetOpener:
             names: Subsets of the config.
             samples: The lists that `update_indices` gave for some of them.
         """
+        unknown = [name for name in names if name not in self.functions]
+        self.functions |= value_functions(self.settings, unknown, self._source_of_samples)
         manifests = ManifestCache()
         monitor = Monitor()
         requests = ThreadPool(self.settings.network.concurrency)

@@ -160,8 +160,7 @@ class _SampleCheck:
 
 def _open_with_values(name: str, settings: Settings, storage: Storage) -> Catalog:
     """Return a subset's catalog, and gather the values of its functions for a selection."""
-    only_this_subset = settings.model_copy(update={"subsets": {name: settings.subsets[name]}})
-    functions = value_functions(only_this_subset, FunctionSamples).get(name, {})
+    functions = value_functions(settings, [name], FunctionSamples).get(name, {})
     catalog = replace(open_subset(name, settings, storage, ManifestCache()), functions=functions)
     gathering.run(gathering.jobs_for(catalog, storage), settings)
     return catalog

@@ -109,7 +109,7 @@ class FunctionValue(SampleValue):
             return DataError(str(error))
         except ConfigError as error:
             raise ConfigError(f"{self._describe(key)}: {error}") from None
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # the latter would end the run without a word
             problem = f"the function raised {describe_error(error)}{_place_of(error)}"
             if isinstance(error, KeyError):
                 problem += f". The sample has {first_few(sample, 20)}"
@@ -162,7 +162,7 @@ def _describe_type(result: Any) -> str:
     return f"a {type(result).__name__}{of_shape}"
 
 
-def _place_of(error: Exception) -> str:
+def _place_of(error: BaseException) -> str:
     """Say which line of the user's function failed, since a traceback stays in its process."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     in_its_file = [frame for frame in frames if frame.filename == frames[0].filename]
