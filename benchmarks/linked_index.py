@@ -24,7 +24,7 @@ def write(
 
     Indexes the first shard, and links its files for the others, which `shardmix index` then finds unchanged. `join` is
     a folder of linked Parquet files, whose column "key" has the shards' keys. `settings` are those of a mix whose
-    lengths the index is to have.
+    lengths the index is to have, and its subset's `expand`.
     """
     from shardmix.catalog.shared_index import VERSION
 
@@ -55,9 +55,13 @@ def _run_index(targets: list[Path], source: Path | None, options: Sequence[str],
     """The targets are the shards, and perhaps those of a join."""
     shards, *joined = map(str, targets)
     joins = {"meta": {"shards": joined[0], "key": "key"}} if joined else {}
+    of_mix = dict(settings)
+    subset = {"shards": shards, "join": joins}
+    if expand := of_mix.pop("expand", None):
+        subset["expand"] = expand
     environment = os.environ | ({"PYTHONPATH": str(source)} if source else {})
     with tempfile.NamedTemporaryFile("w", suffix=".json") as config:
-        json.dump({"subsets": {"data": {"shards": shards, "join": joins}}, **settings}, config)
+        json.dump({"subsets": {"data": subset}, **of_mix}, config)
         config.flush()
         command = [sys.executable, "-m", "shardmix", "index", config.name, "--workers=1", *options]
         subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)

@@ -109,6 +109,7 @@ class Folder:
     indexed: bool = True
     values: bool = False
     join: bool = False  # the index also matches the samples with the rows of `captions`
+    expand: str | None = None  # the index also has the counts of this value's entries
     source: Path | None = None  # of the shardmix that writes the index, unless that is the working tree's
 
     @property
@@ -138,7 +139,8 @@ class Folder:
         target = self._link_shards(data)
         if self.indexed:
             options = ["--value", VALUE] if self.values else []
-            linked_index.write(target, self.source, options, self.captions._link_shards(data) if self.join else None)
+            join = self.captions._link_shards(data) if self.join else None
+            linked_index.write(target, self.source, options, join, expand=self.expand)
 
     def _link_shards(self, data: Path) -> Path:
         target = data / BUCKET / self.name

@@ -82,6 +82,28 @@ def _count_in(
     return total
 
 
+def _count_by_lane(
+    periods: Sequence[_Period], subset: Ints, batch: Ints, within: Ints, lane: Ints, lanes: int
+) -> Ints:
+    """Answer as `_count_in` does, for a column of subsets with their batches and a row of lanes.
+
+    A whole period is far quicker to count than a part, and each batch lies in only one of many.
+    """
+    total = np.zeros((len(subset), len(lane)), np.int64)
+    for start, end, table in periods:
+        table_lane = (lane - start) % lanes
+        over = np.flatnonzero(batch >= end)
+        if len(over):
+            total[over] += table.count(subset[over], end - start, 0, table_lane, lanes)
+        inside = np.flatnonzero((batch >= start) & (batch < end))
+        if len(inside):
+            in_period = batch[inside] - start
+            total[inside] += table.count(
+                subset[inside], in_period, within[inside], table_lane, lanes
+            )
+    return total
+
+
 class Timeline:
     """Draws from tables that follow each other, one for each period of constant weights.
 
@@ -128,6 +150,9 @@ class Timeline:
         total: Any = 0
         if lanes == 1:
             total = self._draws_before[first, subset]
+        elif np.shape(subset)[1:] == np.shape(batch)[1:] == (1,) and np.ndim(lane) == 1:
+            columns = np.broadcast_arrays(subset, batch, within)
+            return _count_by_lane(self._periods[: last + 1], *columns, np.asarray(lane), lanes)
         elif first and np.ndim(lane) == np.ndim(subset) == 1:
             total = self._lane_draws_before(first, subset, lane, lanes)
         else:  # a table of all lanes, which is seldom asked for and too large to keep
