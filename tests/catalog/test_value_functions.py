@@ -372,6 +372,15 @@ def test_indexing_a_relabelled_shard_drops_the_values_that_it_does_not_gather(pa
     assert everything(shard, **selection) == all_keys("a", 6)[1::2]
 
 
+def test_a_relabelled_shard_in_a_bucket_loses_its_values_too(bucket, tmp_path):
+    for labels, values in [(b"111111", ["cls"]), (b"010101", [])]:
+        write_subset(tmp_path, "a", [6], lambda key, number, labels=labels: {"cls": labels[number : number + 1]})
+        bucket.publish()
+        index(f"{bucket.url}/a-000.tar", options=bucket.options, value=values)
+    selected = everything(f"{bucket.url}/a-000.tar", where={"cls": 1}, storage_options=bucket.options)
+    assert selected == all_keys("a", 6)[1::2]
+
+
 def test_a_function_that_fails_leaves_the_index_as_it_was(tmp_path):
     shards = write_subset(tmp_path, "a", [2, 2])
     index(shards)
