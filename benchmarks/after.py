@@ -1,8 +1,11 @@
 """Saves the used samples of a run of 100 million samples on 2,048 lanes, and goes on from that file with another seed.
 
 A sample has 1 KB. With the default shuffle window, a lane's whole slice is then one window, so the used samples lie
-scattered among the others. That is the worst case for the file's size and for streaming. With --window 4096, most of
-them are whole blocks. Streaming is timed on one rank, in turns with and without the file.
+scattered among the others. That is the worst case for the file's size, for save_used and for streaming. The case
+"small windows" stands for data that is far larger than its windows. Packed rows go on at twice their length.
+
+Unless --full is given, the slower cases have a fifth of the samples and lanes, and their times are multiplied by 5.
+Their memory is as measured. Streaming is timed on one rank over a first pass, in turns with and without the file.
 """
 
 import argparse
@@ -13,7 +16,7 @@ import tempfile
 import time
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,28 +24,40 @@ from benchmarks import markdown
 from benchmarks.measuring import DATA, MIB, apart, memory_growth, timed
 from benchmarks.real_size import FOLDERS, PARQUET
 
-MODES: dict[str, dict[str, Any]] = {
-    "tar": {"batch_size": 64},
-    "parquet": {"batch_size": 64},
-    "buckets": {"batching": "by_length", "length": "n", "batch_budget": 32768},
-    "rows": {"batch_size": 8, "pack": {"length": 4096, "by": "n"}},
+SHARDS, LANES = 2000, 2048
+
+
+class Case(NamedTuple):
+    data: str
+    settings: dict[str, Any]
+    changes: dict[str, Any] = {}  # for the run that goes on
+    divisor: int = 1  # of the samples and lanes
+
+
+CASES = {
+    "tar": Case("text-3000", {"batch_size": 64}),
+    "parquet": Case("parquet-3000", {"batch_size": 64}),
+    "small-windows": Case("parquet-3000", {"batch_size": 64, "shuffle_window": 4096}, divisor=5),
+    "buckets": Case("with-lengths", {"batching": "by_length", "length": "n", "batch_budget": 32768}, divisor=5),
+    "rows": Case(
+        "with-lengths",
+        {"batch_size": 8, "pack": {"length": 4096, "by": "n"}},
+        {"batch_size": 4, "pack": {"length": 8192, "by": "n"}},
+        divisor=5,
+    ),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--modes", nargs="*", choices=MODES, default=list(MODES))
-    parser.add_argument("--shards", type=int, default=2000, help="of 50,000 samples each, up to 3000")
-    parser.add_argument("--lanes", type=int, default=2048)
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--full", action="store_true", help="give every case 100 million samples")
     parser.add_argument("--used", type=float, default=0.3, help="the part of the pass that the first run takes")
-    parser.add_argument("--window", type=int, help="the shuffle_window")
-    parser.add_argument("--seconds", type=float, default=2, help="that a timed run lasts at most")
-    parser.add_argument("--rounds", type=int, default=3, help="of timed runs")
+    parser.add_argument("--rounds", type=int, default=5, help="of timed runs")
 
 
-def write_shards(mode: str, count: int) -> str:
-    """Returns their pattern. For buckets and rows, the Parquet rows get a column of lengths."""
-    if mode in ("tar", "parquet"):
-        folder = FOLDERS["text-3000" if mode == "tar" else "parquet-3000"]
+def write_shards(data: str, count: int) -> str:
+    """Returns their pattern. "with-lengths" is Parquet with a column of lengths."""
+    if folder := FOLDERS.get(data):
         folder.write(DATA)
         return folder.pattern(DATA, count=count)
     import pyarrow.parquet as pq
@@ -65,46 +80,57 @@ def new_loader(settings: dict[str, Any]) -> Any:
     return shardmix.Loader(shardmix.Mixer(stop="total", rank=0, **settings))
 
 
-def save(settings: dict[str, Any], used: float, path: Path) -> list[str]:
+def save(settings: dict[str, Any], used: float, path: Path) -> tuple[float, float, str]:
     first_build, loader = timed(lambda: new_loader(settings))
     loader.skip(int(len(loader) * used))
     with memory_growth() as growth:
         seconds, _ = timed(lambda: loader.save_used(path))
-        return [f"{first_build:.1f} s", f"{seconds:.1f} s", f"{growth() / MIB:,.0f} MiB"]
+        return first_build, seconds, f"{growth() / MIB:,.0f} MiB"
 
 
-def build(settings: dict[str, Any]) -> list[str]:
+def go_on(settings: dict[str, Any], path: Path, rounds: int) -> tuple[float, list[str]]:
     with memory_growth() as growth:
-        seconds, _ = timed(lambda: new_loader(settings))
-        return [f"{seconds:.1f} s", f"{growth() / MIB:,.0f} MiB"]
+        seconds, going_on = timed(lambda: new_loader(settings | {"after": path}).dataset)
+        memory = f"{growth() / MIB:,.0f} MiB"
+    whole = new_loader(settings).dataset
+    speed(whole)  # which imports what reading needs
+    ratio = statistics.median(speed(going_on) / speed(whole) for _ in range(rounds))
+    overheads = (f"{mix.plan()['read_overhead']:.2f}" for mix in (going_on, whole))
+    return seconds, [memory, f"{ratio:.0%}", ", ".join(overheads)]
 
 
-def speed(settings: dict[str, Any], seconds: float) -> float:
+def speed(mix: Any) -> float:
     """Returns batches a second, from the start of the iteration, since a scan reads its window before the first."""
-    loader = new_loader(settings)
+    import shardmix
+
+    loader = shardmix.Loader(mix)
     started = time.perf_counter()
-    count = sum(1 for _ in itertools.takewhile(lambda _: time.perf_counter() < started + seconds, loader))
-    return count / (time.perf_counter() - started)
+    return sum(1 for _ in loader) / (time.perf_counter() - started)
 
 
-def measure(mode: str, arguments: argparse.Namespace, path: Path) -> list[str]:
-    shards = apart(write_shards, mode, arguments.shards)
-    settings = MODES[mode] | {"subsets": {"s": shards}, "shuffle_window": arguments.window}
-    settings["world_size"] = arguments.lanes
-    saving = apart(save, settings, arguments.used, path)
-    bits = 8 * path.stat().st_size / (arguments.shards * PARQUET.samples)
-    whole, going_on = settings | {"seed": 1}, settings | {"seed": 1, "after": path}
-    building = apart(build, going_on)
-    ratios = [
-        apart(speed, going_on, arguments.seconds) / apart(speed, whole, arguments.seconds)
-        for _ in range(arguments.rounds)
-    ]
-    return [mode, *saving, f"{bits:.3f}", *building, f"{statistics.median(ratios):.0%}" if ratios else ""]
+def measure(name: str, arguments: argparse.Namespace, path: Path) -> list[str]:
+    case = CASES[name]
+    divisor = 1 if arguments.full else case.divisor
+    samples = SHARDS // divisor * PARQUET.samples
+    shards = apart(write_shards, case.data, SHARDS // divisor)
+    settings = case.settings | {"subsets": {"s": shards}, "world_size": LANES // divisor}
+    first_build, saving, memory = apart(save, settings, arguments.used, path)
+    next_build, rest = apart(go_on, settings | case.changes | {"seed": 1}, path, arguments.rounds)
+    first_build, saving, next_build = (f"{seconds * divisor:.0f} s" for seconds in (first_build, saving, next_build))
+    bits = 8 * path.stat().st_size / samples
+    return [name, f"{samples // 10**6} million", first_build, saving, memory, f"{bits:.3f}", next_build, *rest]
 
 
 def main(arguments: argparse.Namespace) -> None:
     import shardmix.torch.loader  # noqa: F401  (once, before the forks)
 
-    head = ["", "First build", "save_used", "Its memory", "Bits a sample", "Next build", "Its memory", "Speed kept"]
+    head = ["", "Measured on", "First build", "save_used", "Its memory", "Bits a sample", "Next build", "Its memory"]
+    head += ["Speed kept", "Read overhead in plan, with and without"]
     with tempfile.TemporaryDirectory() as folder:
-        print(markdown.table(head, [measure(mode, arguments, Path(folder, "run.used")) for mode in arguments.modes]))
+        # Indexes and lengths stay cached. But a second run must not find its rows packed and its buckets sorted.
+        indexes = Path(os.environ["SHARDMIX_CACHE"], "index-v1").absolute()
+        indexes.mkdir(parents=True, exist_ok=True)
+        Path(folder, indexes.name).symlink_to(indexes)
+        os.environ["SHARDMIX_CACHE"] = folder
+        print(markdown.table(head, [measure(name, arguments, Path(folder, "run.used")) for name in arguments.cases]))
+    print("\nTimes are for 100 million samples. `python -m benchmarks selection` times a first selection of that size.")

@@ -213,6 +213,40 @@ def test_rows_that_are_packed_in_several_rounds_give_the_same_file(rows, used, m
     assert used.with_name("in-rounds").read_bytes() == used.read_bytes()
 
 
+def tokens_in(ranks, steps=None):
+    batches = [batch for step in itertools.islice(zip(*ranks, strict=True), steps) for batch in step]
+    real = (batch["input_ids"][~batch["__pad__"]] if "__pad__" in batch else batch["input_ids"] for batch in batches)
+    return sum(int((ids == 5).sum()) for ids in real)
+
+
+def test_plan_counts_the_tokens_that_begun_documents_leave_out(rows, used):
+    missing = tokens_in(start(rows, "tokens"))
+    for after in (None, used):
+        ranks = start(rows, "tokens", world=2, after=after)
+        missing -= tokens_in(ranks, 8)
+        ranks[0].save_used(used)
+        [loader] = start(rows, "tokens", after=used, pack={"length": 32})
+        [warning] = [text for text in loader.dataset.plan()["warnings"] if "leaves out" in text]
+        assert f"leaves out {missing - tokens_in([loader]):,} tokens" in warning
+
+    part_of_epoch(start(rows, "tokens", pack={"length": 16, "too_long": "truncate"}), used)
+    assert "leaves out" not in str(start(rows, "tokens", after=used)[0].dataset.plan()["warnings"])
+
+
+@pytest.mark.parametrize("mode", ["mixed", "buckets", "rows"])
+def test_plan_counts_the_used_samples_that_are_read_with_the_others(rows, used, mode):
+    def plan(**settings):
+        return start(rows, mode, shuffle_window=2000, **settings)[0].dataset.plan()
+
+    part_of_epoch(start(rows, shuffle_window=2000), used, 0.75)  # from all over every row group
+    assert plan(after=used)["read_overhead"] / plan()["read_overhead"] == pytest.approx(4, rel=0.15)
+    assert "What after leaves of s lies among used samples" in str(plan(after=used)["warnings"])
+    [loader] = start(rows, "unshuffled", batch_size=10)
+    loader.skip(47)  # the first two shards, which are then not read at all
+    loader.save_used(used)
+    assert "What after leaves" not in str(plan(after=used)["warnings"])
+
+
 def test_steps_tokens_and_passes_count_on(rows, used):
     subsets = {"s": rows, "t": rows}
     settings = {"stop": {"steps": 20}, "schedule": [{"step": 12, "weights": {"t": 0}}], "draws": "even"}

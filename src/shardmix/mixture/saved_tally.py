@@ -19,11 +19,11 @@ from shardmix.util.compact import pack_json, unpack_json
 _LARGEST_NUMBER = 2**60
 
 _Amount = Annotated[float, Field(ge=0, le=_LARGEST_NUMBER)] | None
-_SavedGiven = tuple[_Amount, _Amount, _Amount]
+SavedGiven = tuple[_Amount, _Amount, _Amount]  # a `Given`, as any file has it
 _Items = Annotated[int, Field(ge=0, le=_LARGEST_NUMBER)]
 # An entry for each subset of the state, and then the subsets that have left the mix, by name. An
 # entry is just the number of items used, if all three numbers of `Given` follow from that.
-_SavedTally = tuple[list[_Items | _SavedGiven], dict[str, _SavedGiven]]
+_SavedTally = tuple[list[_Items | SavedGiven], dict[str, SavedGiven]]
 
 
 def save_tally(spec: PlanSpec, position: Position) -> str | None:
@@ -65,7 +65,7 @@ def _implied(spec: PlanSpec, position: Position) -> Tally:
     Earlier streams may have had any weights, samples and world size, which leave no trace.
     """
     change = position.change
-    is_first_stream = not position.generation and (spec.stop.continuous or not position.epoch)
+    is_first_stream = position.is_first_stream(spec.stop)
     if change is None and (is_first_stream or not position.batches_before):
         return Tally()
     if change is None or not is_first_stream or spec.rules.scales:

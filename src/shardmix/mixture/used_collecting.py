@@ -13,10 +13,10 @@ from shardmix.mixture.items.expanding import Expander
 from shardmix.mixture.items.used_samples import UsedSamples, shards_of
 from shardmix.mixture.mark import Mark
 from shardmix.mixture.stream_state import StreamState
-from shardmix.plan import intervals
+from shardmix.plan import intervals, packing
 from shardmix.plan.carried import CarriedPasses
 from shardmix.plan.passes import Part, Pass
-from shardmix.plan.pools import Filler, Pool
+from shardmix.plan.pools import Contents, Filler, Pool
 from shardmix.plan.shuffle import PassPosition, Shuffle
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, ceil_div, counted_to, find_runs
@@ -46,8 +46,10 @@ def save_used(state: StreamState, world: int, path: str, mark: Mark | None = Non
     # The subsets that this run does not draw from stay as the earlier run has left them.
     earlier = mixture.opener.after
     sections = dict(earlier.subsets) if earlier else {}
+    tokens_left_out = dict(earlier.run.tokens_left_out) if earlier else {}
     for catalog, its_passes in by_catalog.items():
-        sections[catalog.name] = used_file.Sections.of(_used_in(state, catalog, its_passes))
+        used, tokens_left_out[catalog.name] = _used_in(state, catalog, its_passes)
+        sections[catalog.name] = used_file.Sections.of(used)
 
     steps_in_epoch = ceil_div(position.next - position.start, world)
     steps_in_epoch += state.epochs.steps_of_earlier_run(position.epoch)
@@ -59,6 +61,7 @@ def save_used(state: StreamState, world: int, path: str, mark: Mark | None = Non
         steps_in_epoch=steps_in_epoch,
         given=given,
         unfinished=unfinished,
+        tokens_left_out={name: tokens for name, tokens in tokens_left_out.items() if tokens},
         mark=mark,
     )
     Storage({}, mixture.settings).write(url, used_file.encode(run, sections))
@@ -74,16 +77,26 @@ def _used_parts(state: StreamState) -> dict[str, float]:
 
 def _used_in(
     state: StreamState, catalog: Catalog, passes: Sequence[tuple[int, Pass]]
-) -> UsedSamples:
-    """Return what is used of a catalog, given the number and the pass of each of its subsets."""
+) -> tuple[UsedSamples, int]:
+    """Return what is used of a catalog, and how many tokens of that were not delivered.
+
+    Args:
+        state: The position.
+        catalog: The shards.
+        passes: The number and the pass of each subset that has them.
+    """
     mixture = state.mixture
+    after = mixture.opener.after
     settings = mixture.settings.subsets[catalog.name]
     goes_on = [_goes_on_from_earlier_run(state, unfinished) for _, unfinished in passes]
     earlier = None
     # A split may have values that this run does not draw, and whose passes are still unfinished.
-    if mixture.opener.after and (any(goes_on) or settings.split_by):
-        earlier = mixture.opener.after.used_in(catalog, settings.expand)
+    if after and (any(goes_on) or settings.split_by):
+        earlier = after.used_in(catalog, settings.expand)
     used = earlier or UsedSamples(shards_of(catalog), settings.expand)
+    tokens_left_out = 0
+    if after and any(goes_on):
+        tokens_left_out = after.run.tokens_left_out.get(catalog.name, 0)
 
     # First find what each subset has used under its own numbers, which tell entries apart.
     by_items = {}
@@ -93,10 +106,22 @@ def _used_in(
         if earlier and is_same_pass:
             for samples in counted_to(numbers.size):
                 numbers.add_flagged(int(samples[0]), earlier.contains(items, samples))
-        for samples in _delivered_in_pass(state, number, unfinished):
-            numbers.add(samples)
+        for contents in _delivered_in_pass(state, number, unfinished):
+            if items.splits_documents:
+                tokens_left_out += _tokens_begun(contents, numbers)
+                tokens_left_out -= int(contents.pieces[:, packing.LENGTH].sum())
+            numbers.add(contents.samples)
     used.replace(by_items)
-    return used
+    return used, tokens_left_out
+
+
+def _tokens_begun(rows: Contents, used: Bitmap) -> int:
+    """Return the whole length of the documents that some rows are the first to have a piece of."""
+    lengths = rows.pieces[:, packing.DOCUMENT_LENGTH]
+    is_split = rows.pieces[:, packing.LENGTH] < lengths
+    documents, first_pieces = np.unique(rows.samples[is_split], return_index=True)
+    is_new = ~used.contains(documents)
+    return int(lengths[~is_split].sum() + lengths[is_split][first_pieces[is_new]].sum())
 
 
 def _goes_on_from_earlier_run(state: StreamState, unfinished: Pass) -> bool:
@@ -107,8 +132,8 @@ def _goes_on_from_earlier_run(state: StreamState, unfinished: Pass) -> bool:
     return passes_begun <= 1 and state.epochs.is_first_stream(state.position)
 
 
-def _delivered_in_pass(state: StreamState, number: int, unfinished: Pass) -> Iterator[Ints]:
-    """Yield the samples that a subset's pass has delivered, or a piece of which it has.
+def _delivered_in_pass(state: StreamState, number: int, unfinished: Pass) -> Iterator[Contents]:
+    """Yield the items that a subset's pass has delivered.
 
     A pass that has just ended counts, so that `stop: once` does not deliver it again.
     """
@@ -116,7 +141,7 @@ def _delivered_in_pass(state: StreamState, number: int, unfinished: Pass) -> Ite
     if not unfinished.number and not unfinished.parts:
         return
     if not unfinished.parts and not subset.items.expands_by_reading:
-        yield from counted_to(subset.selected.size)
+        yield from map(_as_items, counted_to(subset.selected.size))
         return
 
     storage = Storage(subset.catalog.storage_options, state.mixture.settings)
@@ -130,8 +155,8 @@ def _delivered_in_pass(state: StreamState, number: int, unfinished: Pass) -> Ite
 
 def _delivered_in_part(
     state: StreamState, number: int, part: Part, expander: Expander, is_shuffled: bool
-) -> Iterator[Ints]:
-    """Yield the samples at those positions of a part that are no longer left."""
+) -> Iterator[Contents]:
+    """Yield the items at those positions of a part that are no longer left."""
     spec = state.mixture.spec
     subset = spec.subsets[number]
     # This knows the part's segments. It needs no lane to take anything.
@@ -155,16 +180,20 @@ def _delivered_in_part(
 
     filler = expander.filler_of(0, order)
     if filler is None:
-        return map(shuffle.items_at, positions())
+        return (_as_items(shuffle.items_at(position)) for position in positions())
     if is_shuffled and filler.exchanges(order):
-        return _samples_in_pools(filler, shuffle, positions())
-    return (filler.as_stored(shuffle.items_at(position)).samples for position in positions())
+        return _from_pools(filler, shuffle, positions())
+    return (filler.as_stored(shuffle.items_at(position)) for position in positions())
 
 
-def _samples_in_pools(
+def _as_items(samples: Ints) -> Contents:
+    return Contents.of_whole_samples(np.ones_like(samples), samples)
+
+
+def _from_pools(
     filler: Filler, shuffle: Shuffle, positions: Iterable[PassPosition]
-) -> Iterator[Ints]:
-    """Yield the samples at some positions whose items exchange them."""
+) -> Iterator[Contents]:
+    """Yield the items at some positions, once those of each pool have exchanged their samples."""
 
     def offsets_by_pool() -> Iterator[tuple[Pool, Ints]]:
         for position in positions:
@@ -172,7 +201,12 @@ def _samples_in_pools(
             for pool, members in places.by_pool().items():
                 yield pool, places.offset[members]
 
-    wanted, ahead = itertools.tee(offsets_by_pool())
+    # A large pool comes many times in a row, and is filled only once.
+    joined = (
+        (pool, np.concatenate([offsets for _, offsets in parts]))
+        for pool, parts in itertools.groupby(offsets_by_pool(), key=lambda part: part[0])
+    )
+    wanted, ahead = itertools.tee(joined)
     filled = filler.fill_each(shuffle, (pool for pool, _ in ahead))
     for (_, offsets), contents in zip(wanted, filled):
-        yield contents.select(offsets).samples
+        yield contents.select(offsets)

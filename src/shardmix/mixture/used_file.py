@@ -19,6 +19,7 @@ from shardmix.config.model import Model, checked
 from shardmix.errors import ConfigError, StateError, errors_at
 from shardmix.mixture.items.used_samples import Shard, UsedSamples, samples_of
 from shardmix.mixture.mark import Mark
+from shardmix.mixture.saved_tally import SavedGiven
 from shardmix.plan.epochs import EarlierRun
 from shardmix.plan.tally import Tally
 from shardmix.storage.storage import Storage
@@ -32,7 +33,6 @@ _START = struct.Struct("<8sIIQQ")
 _LARGEST_JSON = 2**28
 
 _Number = Annotated[int, Field(ge=0, lt=2**40)]
-_Amount = Annotated[float, Field(ge=0, lt=2**63)] | None
 _SavedShard = tuple[
     Annotated[tuple[str, ...], Field(min_length=1)],
     _Number,
@@ -46,9 +46,11 @@ class RunSoFar(Model):
 
     step: _Number  # since the start of the run, as a schedule counts them
     steps_in_epoch: _Number
-    given: dict[str, tuple[_Amount, _Amount, _Amount]]  # by subset: samples, tokens and passes
+    given: dict[str, SavedGiven]  # by subset
     # By subset: the part of a pass that the used samples are. It is among the passes of `given`.
     unfinished: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}
+    # By subset of the config: the tokens of used documents that were in pieces not yet delivered.
+    tokens_left_out: dict[str, Annotated[int, Field(ge=0, lt=2**63)]] = {}
     mark: Mark | None = None  # its place in a history file
 
     def as_earlier_run(self) -> EarlierRun:

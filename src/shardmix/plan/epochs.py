@@ -23,7 +23,7 @@ from shardmix.plan.passes import Change, History, Pass
 from shardmix.plan.randomness import key_of
 from shardmix.plan.scales import Scale
 from shardmix.plan.spec import PlanSpec
-from shardmix.plan.stop import End
+from shardmix.plan.stop import End, StopRule
 from shardmix.plan.tally import Tally, items_delivered, items_used, items_used_before
 from shardmix.util.arrays import Ints, ceil_div
 from shardmix.util.text import first_few
@@ -47,6 +47,10 @@ class Position:
     def can_rewind(self) -> bool:
         """Whether the present draws reach back to the epoch's start."""
         return self.start >= (self.change.batch if self.change else 0)
+
+    def is_first_stream(self, stop: StopRule, first_generation: int = 0) -> bool:
+        """Return whether the passes have never been started afresh since that generation began."""
+        return self.generation == first_generation and (stop.continuous or not self.epoch)
 
 
 class EarlierRun(NamedTuple):
@@ -117,8 +121,7 @@ class Epochs:
 
     def is_first_stream(self, position: Position) -> bool:
         """Return whether the passes have never been started afresh since the start of the run."""
-        is_restarted = position.generation != self._own_generation(0)
-        return not is_restarted and (self.stop.continuous or not position.epoch)
+        return position.is_first_stream(self.stop, self._own_generation(0))
 
     def steps_of_earlier_run(self, epoch: int) -> int:
         """Return how many steps of an epoch an earlier run has taken. Only the first has any."""

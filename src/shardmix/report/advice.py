@@ -21,6 +21,7 @@ from shardmix.util.text import describe_error, first_few
 
 # The limits beyond which a cost is worth a warning.
 _MAX_OVERHEAD = 1.5  # bytes that are read for each byte that is needed
+_NOTABLE_THINNING = 1.05  # the same, for what the used samples of `after` add
 _MAX_REQUEST_RATIO = 4  # requests for each one that lanes which fit the machines would take
 
 
@@ -117,7 +118,16 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
             "Make lanes a multiple of ranks x workers."
         )
     if cost.overhead > _MAX_OVERHEAD:
-        yield from _about_overhead(shards, cost.overhead)
+        factors = model.factors_of_used(samples)
+        is_thinned = factors > _NOTABLE_THINNING
+        if is_thinned.any():
+            yield (
+                f"What after leaves of {_subset_names(shards, is_thinned)} lies among used "
+                f"samples, and reading takes about {cost.overhead:.1f} bytes for each byte "
+                "delivered. The used samples' part of that ends with the first pass."
+            )
+        if cost.overhead > _MAX_OVERHEAD * factors.max():
+            yield from _about_overhead(shards, cost.overhead)
 
 
 def _enough_buffer(model: CostModel, samples: Ints) -> str:

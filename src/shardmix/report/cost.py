@@ -21,6 +21,7 @@ from shardmix.read.batches import PLANNED_BYTES
 from shardmix.read.budget import Budget, strands
 from shardmix.read.scan_shards import SAMPLE_OVERHEAD
 from shardmix.read.shards import Access, ShardTable
+from shardmix.report import thinning
 from shardmix.report.dry_run import DryRun, Traffic
 from shardmix.report.examples import by_example
 from shardmix.report.range_traffic import RangeCounter
@@ -85,6 +86,7 @@ class CostModel:
     def __init__(self, state: StreamState, numbers: range) -> None:
         self.shards = ShardTable(state.mixture, state.layout, Monitor())
         self.plan = state.plan(numbers)
+        self._state = state
         self._processes = numbers.step
         self.lanes = len(self.plan.owned_lanes)
         self.sharing = max(1.0, self.lanes * numbers.step / state.layout.lanes)
@@ -105,6 +107,10 @@ class CostModel:
             return crowding
         # A part f of a window wants 1 - (1 - f)^k of its samples, if each has k entries.
         return 1 / (1 - math.pow(1 - 1 / crowding, 1 / self.budget.entries))
+
+    def factors_of_used(self, samples: Ints) -> Floats:
+        """Return how many times as much each source reads, since `after` has left gaps in it."""
+        return thinning.read_factors(self._state, self.shards, samples)[self.shards.subset_of]
 
     def _stored(self, samples: Ints) -> Floats:
         """Return the stored samples that all processes together read of each source."""
@@ -139,14 +145,15 @@ class CostModel:
         by_ranges = (shards.access == Access.RANGES) & can_dry_run
         by_sections = (shards.access == Access.SECTIONS) & can_dry_run & ~self._has_long_sections
 
-        passed = delivered * self._sequential_overhead(samples) * is_streamed
+        of_used = self.factors_of_used(samples)  # a dry run finds that by itself
+        passed = delivered * self._sequential_overhead(samples, of_used) * is_streamed
         streamed = self._streamed_traffic(passed * shards.remote)
         ranged, sectioned = self._dry_run(delivered * shards.entries, by_ranges, by_sections)
         traffic = streamed + ranged + sectioned + self._partner_files(samples)
         traffic += Traffic(passed_bytes=(passed + delivered * is_direct) @ shards.sample_bytes)
         is_counted = is_streamed | is_direct | by_ranges | by_sections
         for source in np.flatnonzero(~is_counted).tolist():
-            traffic += self._cost_of_stretches(source, samples)
+            traffic += self._cost_of_stretches(source, samples, of_used[source])
         traffic += self._footers(delivered, ~is_counted & (shards.access == Access.SECTIONS))
 
         delivered_bytes = delivered * shards.sample_bytes
@@ -241,7 +248,7 @@ class CostModel:
             + _SOURCE_BYTES * self.shards.is_buffered.sum()
         )
 
-    def _cost_of_stretches(self, source: int, samples: Ints) -> Traffic:
+    def _cost_of_stretches(self, source: int, samples: Ints, of_used: float) -> Traffic:
         """Return what it takes to read a source, by a formula.
 
         It is read in stretches of neighbouring samples. Each stretch also takes what lies around
@@ -269,7 +276,7 @@ class CostModel:
         unit: float = decode_unit.samples
         if shards.access[source] == Access.SEQUENTIAL:
             unit = stored / len(catalog.rows) / 2
-        passed = delivered
+        passed = delivered * of_used
         is_long = self._has_long_sections[source]
         if shards.is_scanned[source]:
             # A short section is read again by each window that has a part of it. In a long one,
@@ -278,8 +285,9 @@ class CostModel:
             if is_long:
                 lost = unit / 2 + min(unit / 2, self._fetch_bytes / 2 / catalog.sample_bytes)
                 restarts = self._closes_cursors * lost / window
+            spread *= of_used
             per_sample = spread + unit / stretch + restarts
-            passed *= min(per_sample, max(spread, stored / window)) * repeats
+            passed = delivered * min(per_sample, max(spread, stored / window)) * repeats
 
         passed_bytes = passed * catalog.sample_bytes
         if not catalog.remote:
@@ -316,7 +324,7 @@ class CostModel:
         cursor_bytes = fetched + budget.block_bytes + PAGE_COPIES * USUAL_PAGE_BYTES
         return bool(places @ cursor_bytes > budget.paused_cursor_bytes)
 
-    def _sequential_overhead(self, samples: Ints) -> Floats:
+    def _sequential_overhead(self, samples: Ints, of_used: Floats) -> Floats:
         """Return the samples that a sequential scan passes for each one that it delivers.
 
         It passes those that are not selected or are another process's, and half a shard to reach a
@@ -324,19 +332,20 @@ class CostModel:
         along the same way. Those that cannot stay paused start again for every window.
         """
         shards = self.shards
+        spread = shards.spread * of_used
         if not shards.settings.shuffle:
-            return shards.spread * self._processes
+            return spread * self._processes
         stored = shards.spread * shards.sizes
         shard_counts = np.array([len(catalog.rows) for catalog in shards.catalogs])
         half_a_shard = stored / shard_counts[shards.catalog_of] / 2
         slices = self._slices(samples)
-        passing = self._passed_for_each_selected() * self.sharing
+        passing = self._passed_for_each_selected() * of_used * self.sharing
         # Where passes go on across epochs, a lane's strands lie over its slice of a whole pass.
         is_continuous = shards.mixture.spec.stop.continuous
         places = strands(shards, self._slices(shards.sizes) if is_continuous else slices)
 
         # Lanes that start in one shard share the way there.
-        room_before = stored / self.lanes - slices * shards.spread
+        room_before = stored / self.lanes - slices * spread
         skipped = np.minimum(places * half_a_shard, room_before).clip(0) * self.sharing
         way_in = np.minimum(places * half_a_shard, stored / self.lanes) * self.sharing
 

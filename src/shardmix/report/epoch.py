@@ -45,6 +45,8 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     if position.next == position.start:
         warnings += _about_coverage(mixture, rows)
     warnings += _about_data(mixture)
+    if not position.epoch:
+        warnings += _about_begun_documents(mixture)
     warnings += advice.about_counts_only(mixture, state.layout)
     warnings += advice.about_cost(model, stored_samples, cost)
     if mixing:
@@ -219,3 +221,18 @@ def _about_data(mixture: Mixture) -> Iterator[str]:
         for catalog in subset_catalog.with_joins:
             for shard, error in catalog.damaged.items():
                 yield f"{catalog.describe_shard(shard)}: {error}."
+
+
+def _about_begun_documents(mixture: Mixture) -> Iterator[str]:
+    """Say how many tokens `after` leaves out because other pieces of their documents were used."""
+    after = mixture.opener.after
+    by_name = after.run.tokens_left_out if after else {}
+    names = [catalog.name for catalog in mixture.catalogs if catalog.name in by_name]
+    if names:
+        names.sort(key=by_name.__getitem__, reverse=True)
+        listed = first_few(f"{name!r} ({by_name[name]:,})" for name in names)
+        yield (
+            f"The first pass leaves out {sum(by_name[name] for name in names):,} tokens that the "
+            f"earlier run did not deliver, of {listed}. A document of which a piece was delivered "
+            "counts as used."
+        )

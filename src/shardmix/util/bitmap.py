@@ -93,6 +93,12 @@ class RankedBitmap:
 
     def at(self, ranks: Ints) -> Ints:
         """Return the members that have so many others below them."""
+        rising = np.argsort(ranks)  # which makes the search several times as fast
+        members = np.empty(len(ranks), np.int64)
+        members[rising] = self._at_rising(ranks[rising])
+        return members
+
+    def _at_rising(self, ranks: Ints) -> Ints:
         word, rank_in_word = find_runs(self._starts, ranks)
         words = self._words[word]
         counts = _running_counts(words)

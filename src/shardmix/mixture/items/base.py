@@ -3,7 +3,7 @@
 import enum
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,6 +78,7 @@ class Items(ABC):
     can_add_shards = True  # whether an unfinished pass can go on when the subset has more shards
     expands_by_reading = False  # whether its filler needs stored data
     isolates = False  # whether an entry has several documents, which a model must keep apart
+    splits_documents = False  # whether several items may each have a piece of one sample
     lengths_edition: str | None = None  # that of the lengths, if those are read again later
     token_fields: Sequence[str] = ()  # the fields whose token ids are copied into a batch's arrays
     why_no_substitute = "were corrupt too"  # said of the candidates, if none would do
@@ -163,7 +164,17 @@ class Items(ABC):
 
     def numbers_of(self, stored: int) -> range:
         """Return a stored sample's numbers in `selected`: none, one, or one for each entry."""
-        return range(*self.selected.count_below(np.array([stored, stored + 1])).tolist())
+        for first, stop in self.numbers_from(np.array([stored, stored + 1])):
+            if first < stop:
+                return range(first, stop)
+        return range(0)
+
+    def numbers_from(self, bounds: Ints) -> Iterator[Ints]:
+        """Yield the number of the first sample at or after each of some stored numbers.
+
+        There is an array for each bucket, or else just one.
+        """
+        yield self.selected.count_below(bounds)
 
     def entries_of(self, samples: Ints) -> Ints:
         """Return which entry of its stored sample each of some samples is."""

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -116,12 +116,8 @@ class BucketBatches(Items):
         choices = min(stop - start, self._substitutes_near_start) if sequential else stop - start
         return int(start + key % choices)
 
-    def numbers_of(self, stored: int) -> range:
-        for bucket in range(len(self._table.starts) - 1):
-            first, stop = self._first_from(bucket, np.array([stored, stored + 1])).tolist()
-            if first < stop:
-                return range(first, stop)
-        return range(0)
+    def numbers_from(self, bounds: Ints) -> Iterator[Ints]:
+        return (self._first_from(bucket, bounds) for bucket in range(len(self._table.starts) - 1))
 
     def entries_of(self, samples: Ints) -> Ints:
         entries = samples.copy()

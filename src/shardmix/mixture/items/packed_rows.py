@@ -111,6 +111,7 @@ class PackedRows(Items):
         self._packs_samples = bool(pack.by)
         self._tokenizes = pack.tokenizer is not None
         self._too_long = scan.rules.too_long
+        self.splits_documents = self._too_long == "split"
         purpose = ("groups", kept.digest, repacks) if kept else ("groups",)
         self._facts, groups = scan.cached(functools.partial(self._pack_groups, scan), *purpose)
         self.group_shards, documents, rows, self._group_hashes = groups.reshape(-1, 4).T
