@@ -151,8 +151,9 @@ class Timeline:
         if lanes == 1:
             total = self._draws_before[first, subset]
         elif np.shape(subset)[1:] == np.shape(batch)[1:] == (1,) and np.ndim(lane) == 1:
-            columns = np.broadcast_arrays(subset, batch, within)
-            return _count_by_lane(self._periods[: last + 1], *columns, np.asarray(lane), lanes)
+            subset, batch, within = np.broadcast_arrays(subset, batch, within)
+            periods = self._periods[: last + 1]
+            return _count_by_lane(periods, subset, batch, within, np.asarray(lane), lanes)
         elif first and np.ndim(lane) == np.ndim(subset) == 1:
             total = self._lane_draws_before(first, subset, lane, lanes)
         else:  # a table of all lanes, which is seldom asked for and too large to keep
