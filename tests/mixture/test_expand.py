@@ -271,6 +271,17 @@ def test_a_sample_is_fetched_once_for_all_its_entries(tmp_path, server, small_me
     assert len(Counter(key for key, _ in found[1000:1100])) > 15  # the window has room for many samples
 
 
+def test_the_advice_for_many_subsets_of_large_samples_is_a_buffer_that_holds_them(tmp_path, server, small_memory):
+    write_large(tmp_path, "tar")
+    subsets = {f"{n}": {"shards": f"{server.url}/a-000.tar", "expand": "cls"} for n in range(64)}
+    [advice] = [
+        text for text in shardmix.Mixer(subsets, 4, **small_memory).plan()["warnings"] if "buffer_bytes" in text
+    ]
+    assert "shuffle_window" not in advice
+    enough = advice.rpartition(" ")[2].rstrip(".")
+    assert shardmix.Mixer(subsets, 4, buffer_bytes=enough).plan()["read_overhead"] < 1.3
+
+
 def test_a_window_that_does_not_fit_is_read_again_and_not_held(tmp_path, server, small_memory, monkeypatch):
     _, stored_bytes = write_large(tmp_path, "tar")
     held = []

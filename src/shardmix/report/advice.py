@@ -107,10 +107,11 @@ def about_cost(model: CostModel, samples: Ints, cost: Cost) -> Iterator[str]:
     """
     shards = model.shards
     if model.crowding(samples) > 1:
+        other_cure = ", or lower shuffle_window" if shards.window.max() > 1 else ""
         yield (
             f"The shuffle windows of one process take {model.windows(samples) / 2**20:,.0f} MiB, "
             "which buffer_bytes cannot hold, so reads will be small or repeated. Raise "
-            f"buffer_bytes to {_enough_buffer(model, samples)}, or lower shuffle_window."
+            f"buffer_bytes to {_enough_buffer(model, samples)}{other_cure}."
         )
     if model.sharing > 1 and shards.is_buffered.any() and shards.settings.repeats == 1:
         yield (

@@ -95,7 +95,9 @@ class CostModel:
     def windows(self, samples: Ints) -> int:
         """Return the bytes of the process's share of its lanes' shuffle windows."""
         shards = self.shards
-        in_one_lane = self._window_samples(samples) * shards.is_buffered @ shards.sample_bytes
+        # Even a window that is shorter than a sample's entries may lie across two samples.
+        held = np.maximum(self._window_samples(samples), 2 * (shards.entries > 1))
+        in_one_lane = held * shards.is_buffered @ shards.sample_bytes
         return int(in_one_lane * self.lanes / self.sharing)
 
     def crowding(self, samples: Ints) -> float:
