@@ -80,12 +80,16 @@ def new_loader(settings: dict[str, Any]) -> Any:
     return shardmix.Loader(shardmix.Mixer(stop="total", rank=0, **settings))
 
 
-def save(settings: dict[str, Any], used: float, path: Path) -> tuple[float, float, str]:
-    first_build, loader = timed(lambda: new_loader(settings))
+def build(settings: dict[str, Any]) -> float:
+    return timed(lambda: new_loader(settings))[0]
+
+
+def save(settings: dict[str, Any], used: float, path: Path) -> tuple[float, str]:
+    loader = new_loader(settings)  # from the cache, so that it leaves no freed memory for save_used to hide in
     loader.skip(int(len(loader) * used))
     with memory_growth() as growth:
         seconds, _ = timed(lambda: loader.save_used(path))
-        return first_build, seconds, f"{growth() / MIB:,.0f} MiB"
+        return seconds, f"{growth() / MIB:,.0f} MiB"
 
 
 def go_on(settings: dict[str, Any], path: Path, rounds: int) -> tuple[float, list[str]]:
@@ -114,7 +118,8 @@ def measure(name: str, arguments: argparse.Namespace, path: Path) -> list[str]:
     samples = SHARDS // divisor * PARQUET.samples
     shards = apart(write_shards, case.data, SHARDS // divisor)
     settings = case.settings | {"subsets": {"s": shards}, "world_size": LANES // divisor}
-    first_build, saving, memory = apart(save, settings, arguments.used, path)
+    first_build = apart(build, settings)
+    saving, memory = apart(save, settings, arguments.used, path)
     next_build, rest = apart(go_on, settings | case.changes | {"seed": 1}, path, arguments.rounds)
     first_build, saving, next_build = (f"{seconds * divisor:.0f} s" for seconds in (first_build, saving, next_build))
     bits = 8 * path.stat().st_size / samples
