@@ -21,6 +21,7 @@ MODELS = {Mixer: Settings, Subset: SubsetSettings}
 NOT_SETTINGS = {
     "rank": "This process's rank. By default that of torch.distributed, or else of torchrun's variables.",
     "world_size": "The number of ranks. Pass it together with rank, or pass neither.",
+    "mesh": "A DeviceMesh, whose data-parallel dimensions then give the rank and the world size.",
 }
 
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Never, NoReturn, Self
 
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import IterableDataset
 
 from shardmix.config.decoding import CropName
@@ -113,6 +114,7 @@ class Mixer(IterableDataset[Any]):
         rank: This process's rank. By default that of torch.distributed, or else of torchrun's
             variables.
         world_size: The number of ranks. Pass it together with rank, or pass neither.
+        mesh: A DeviceMesh, whose data-parallel dimensions then give the rank and the world size.
     """
 
     core: MixerCore
@@ -166,16 +168,17 @@ class Mixer(IterableDataset[Any]):
         group_size: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        mesh: DeviceMesh | None = None,
         **unknown: Never,
     ) -> None:
         keywords = keywords_in(locals())
-        del keywords["rank"], keywords["world_size"]
+        del keywords["rank"], keywords["world_size"], keywords["mesh"]
         if not isinstance(subsets, Mapping):
             raise ConfigError(
                 'subsets must map names to subsets, as in {"web": Subset(...)}. For a file, use '
                 "from_config"
             )
-        self.core = _open(checked(Settings, keywords), Ranks(rank, world_size))
+        self.core = _open(checked(Settings, keywords), Ranks(rank, world_size, mesh))
 
     @classmethod
     def from_config(
@@ -184,6 +187,7 @@ class Mixer(IterableDataset[Any]):
         *,
         rank: int | None = None,
         world_size: int | None = None,
+        mesh: DeviceMesh | None = None,
         **overrides: Any,
     ) -> Self:
         """Build a mix from a config file.
@@ -192,10 +196,11 @@ class Mixer(IterableDataset[Any]):
             path: A YAML, JSON or TOML file.
             rank: As for `Mixer`.
             world_size: As for `Mixer`.
+            mesh: As for `Mixer`.
             **overrides: Keywords of `Mixer`. Each replaces that top-level key of the file.
         """
         mixer = cls.__new__(cls)
-        mixer.core = _open(load_settings(path, overrides), Ranks(rank, world_size))
+        mixer.core = _open(load_settings(path, overrides), Ranks(rank, world_size, mesh))
         return mixer
 
     def holdout(

@@ -1,6 +1,7 @@
 """Finds out which rank this process is."""
 
 import os
+from typing import Any
 
 import torch.distributed as dist
 
@@ -11,6 +12,7 @@ from shardmix.config.ranks import (
     sign_of_other_tasks,
 )
 from shardmix.errors import ConfigError
+from shardmix.torch.meshes import data_parallel_rank
 
 
 def _from_process_group() -> tuple[int, int] | None:
@@ -25,10 +27,14 @@ class Ranks:
     Each use looks them up, since a dataset is often made before the process group is.
 
     Attributes:
-        given: The rank and the world size that the user has passed, if any.
+        given: The rank and the world size that the user has passed, or those of their mesh.
     """
 
-    def __init__(self, rank: int | None, world_size: int | None) -> None:
+    def __init__(self, rank: int | None, world_size: int | None, mesh: Any = None) -> None:
+        if mesh is not None:
+            if (rank, world_size) != (None, None):
+                raise ConfigError("pass mesh, or rank and world_size, but not both")
+            rank, world_size = data_parallel_rank(mesh)
         if (rank is None) != (world_size is None) and world_size != 1:
             raise ConfigError("pass rank and world_size together, or neither")
         self.given = None if world_size is None else checked_rank(rank or 0, world_size)
@@ -87,4 +93,7 @@ class Ranks:
 
     def on_one_machine(self) -> bool:
         """Return whether all ranks are known to see the same local files."""
-        return self.world in (1, int(os.environ.get("LOCAL_WORLD_SIZE") or 0))
+        # Under model parallelism the processes are more than the ranks.
+        _, processes = _from_process_group() or self._inherited or rank_from_environment()
+        on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE") or 0)
+        return self.world == 1 or max(self.world, processes) == on_this_machine
