@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from shardmix.metrics.aggregator import BatchAggregator
     from shardmix.metrics.named import BatchAggregatorDict
     from shardmix.process.collate import collate
+    from shardmix.process.flattening import flatten
     from shardmix.samplers.construction import get_sampler_by_name
     from shardmix.samplers.factory import get_data_loader
     from shardmix.samplers.mixing import MixedBatchSampler, StratifiedSubsetsBatchSampler
@@ -47,6 +48,7 @@ __all__ = [
     "StratifiedSubsetsBatchSampler",
     "Subset",
     "collate",
+    "flatten",
     "get_data_loader",
     "get_sampler_by_name",
 ]
@@ -61,6 +63,7 @@ _MODULE_OF = {
     "StratifiedSubsetsBatchSampler": "samplers.mixing",
     "Subset": "config.subset",
     "collate": "process.collate",
+    "flatten": "process.flattening",
     "get_data_loader": "samplers.factory",
     "get_sampler_by_name": "samplers.construction",
 }

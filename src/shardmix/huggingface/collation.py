@@ -11,11 +11,11 @@ from shardmix.catalog.selecting.tokens.stored import with_stored_labels
 from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL
 from shardmix.errors import ConfigError, DataError
 from shardmix.huggingface.isolation import ISOLATE_FALSE
-from shardmix.huggingface.layouts import is_per_token
 from shardmix.mixture.items.base import Entry
 from shardmix.mixture.mixture import Mixture
 from shardmix.process.collate import Sample, collate
 from shardmix.process.decoding import describe_sample
+from shardmix.process.flattening import is_per_token
 from shardmix.process.padding import pad
 
 Collator = Callable[[list[Any]], Any]

@@ -13,7 +13,6 @@ from shardmix.huggingface.layouts import (
     Keywords,
     Layout,
     apply_layout,
-    is_per_token,
     one_flat_row,
 )
 from shardmix.huggingface.models import (
@@ -24,6 +23,7 @@ from shardmix.huggingface.models import (
     without_replication,
 )
 from shardmix.huggingface.probe import Probe
+from shardmix.process.flattening import is_per_token
 from shardmix.util.text import describe_error
 
 ISOLATE_FALSE = "add isolate to the mix's pack: pack: {isolate: false}"

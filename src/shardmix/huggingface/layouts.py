@@ -10,6 +10,7 @@ import torch
 from transformers import masking_utils
 
 from shardmix.huggingface.models import ForwardSignature, base_model, text_config
+from shardmix.process.flattening import flatten, segment_numbers
 
 Keywords: TypeAlias = dict[str, Any]
 
@@ -36,7 +37,7 @@ def rows_with_positions(fields: Keywords, model: Any) -> Keywords:
 
 def rows_with_document_numbers(fields: Keywords, model: Any) -> Keywords:
     """Add `seq_idx`. Convolution and state-space kernels reset their state where it changes."""
-    return {"seq_idx": document_numbers(fields["position_ids"]).int()}
+    return {"seq_idx": segment_numbers(fields["position_ids"]).int()}
 
 
 def rows_with_causal_mask(fields: Keywords, model: Any) -> Keywords:
@@ -65,7 +66,7 @@ def rows_with_bidirectional_mask(fields: Keywords, model: Any) -> Keywords:
         raise ValueError("a bidirectional mask would replace the model's local attention window")
     if hasattr(model, "create_masks_for_generate"):
         raise ValueError("this model's mask depends on the types of its tokens")
-    documents = document_numbers(fields["position_ids"])
+    documents = segment_numbers(fields["position_ids"])
     same_document = masking_utils.packed_sequence_mask_function(documents)
     mask = masking_utils.create_bidirectional_mask(
         config, _empty_embeddings(fields, model), None, and_mask_function=same_document
@@ -78,20 +79,11 @@ def one_flat_row(fields: Keywords, model: Any) -> Keywords:
 
     This is what flash attention and the kernels of linear attention take.
     """
-    shape = fields["input_ids"].shape
-    flat = {}
-    for name, value in fields.items():
-        if is_per_token(value, shape):
-            flat[name] = value.flatten(0, 1)[None]
-    documents = document_numbers(flat["position_ids"])
-    lengths = torch.bincount(documents[0])
-    cumulative_lengths = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
-    longest = int(lengths.max())
-    if "sequence_ids" in flat:  # they start at 0 in each row, and must now count across rows
-        is_padding = flat["sequence_ids"] < 0
-        flat["sequence_ids"] = documents.masked_fill(is_padding, -1)
+    flat = flatten(fields)
+    cumulative_lengths = flat.pop("cu_seqlens")
+    longest = flat.pop("max_seqlen")
     return flat | {
-        "seq_idx": documents.int(),
+        "seq_idx": segment_numbers(flat["position_ids"]).int(),
         "cu_seq_lens_q": cumulative_lengths,
         "cu_seq_lens_k": cumulative_lengths,
         "max_length_q": longest,
@@ -116,7 +108,7 @@ def apply_layout(
     """Return a packed batch's fields as the model's keywords in one layout."""
     keywords = dict(fields)
     if "sequence_ids" in signature.named and "sequence_ids" not in keywords:
-        keywords["sequence_ids"] = document_numbers(keywords["position_ids"])
+        keywords["sequence_ids"] = segment_numbers(keywords["position_ids"])
     keywords |= layout(keywords, base_model(model))
     if not signature.takes("position_ids"):
         del keywords["position_ids"]
@@ -134,16 +126,6 @@ def no_cache_keywords(model: Any, signature: ForwardSignature) -> Keywords:
     if signature.takes("use_cache") and text_config(model) is not None:
         return {"use_cache": False}
     return {}
-
-
-def document_numbers(positions: torch.Tensor) -> torch.Tensor:
-    """Number the documents of each row from 0. The row's padding counts as one more."""
-    return (positions == 0).cumsum(1) - 1
-
-
-def is_per_token(value: Any, shape: tuple[int, ...]) -> bool:
-    """Return whether a value is a tensor with an entry for each token of a batch of this shape."""
-    return isinstance(value, torch.Tensor) and value.shape[:2] == shape
 
 
 def _empty_embeddings(fields: Keywords, model: Any) -> torch.Tensor:

@@ -20,11 +20,10 @@ from shardmix.huggingface.layouts import (
     Keywords,
     Layout,
     apply_layout,
-    document_numbers,
-    is_per_token,
     no_cache_keywords,
 )
 from shardmix.huggingface.models import ForwardSignature, token_embedding, without_replication
+from shardmix.process.flattening import is_per_token, segment_numbers
 from shardmix.process.transforms import seeded
 from shardmix.util.arrays import ceil_div
 
@@ -106,7 +105,7 @@ class Probe:
         fields = {
             "input_ids": input_ids,
             "position_ids": positions,
-            "sequence_ids": document_numbers(positions),
+            "sequence_ids": segment_numbers(positions),
             "labels": input_ids.clone(),
         }
         return {name: values.to(self._device) for name, values in fields.items()}

@@ -19,13 +19,13 @@ from shardmix.huggingface.batches import Inputs, MixDataLoader
 from shardmix.huggingface.collation import Collation, ModelInfo, isolates_documents
 from shardmix.huggingface.evaluation import Evaluation, with_a_subset_to_a_batch
 from shardmix.huggingface.isolation import HOW_TO_SKIP_ISOLATION, isolate_documents, layout_for
-from shardmix.huggingface.layouts import is_per_token
 from shardmix.huggingface.models import ForwardSignature, is_causal, text_config, token_embedding
 from shardmix.huggingface.parallelism import Parallelism
 from shardmix.huggingface.targets import Targets
 from shardmix.mixture.items.base import Entry
 from shardmix.mixture.mark import Mark
 from shardmix.mixture.saving import SavedRun
+from shardmix.process.flattening import is_per_token
 from shardmix.torch.loader import SampleListLoader
 from shardmix.torch.mixer import Mixer
 
