@@ -228,7 +228,6 @@ def test_functions_with_one_source_have_their_own_counts(tmp_path):
             packing() | {"fields": {"text": "txt"}},
             r"for text \(txt\)\. The first sample has id, input_ids, text, tokens",
         ),
-        (packing(field="input_ids"), "it is a list, not a text. If it holds token ids, leave out pack.tokenizer"),
         ({"pack": {"length": 8, "tokenizer": "/no/tokenizer.json"}}, "cannot load a tokenizer.json"),
         ({"pack": {"length": 8, "tokenizer": str.split}}, "must be a function from a text to a list of token ids"),
         (packing(end_token="</s>"), "has no token '</s>'"),

@@ -151,7 +151,7 @@ def test_labels_beside_a_text_count_only_if_they_fit_its_ids(tmp_path):
     assert labels_with(labels=[-100, -100, 5]) == [-100, -100, 5, END]
     assert labels_with(labels=[0, 27], attention_mask=[1, 0]) == [-100, 4, 5, END]
     for stored in ({"labels": [-100, -100, 6]}, {"labels": [-100, 4]}, {"completion_mask": [0, 0, 1]}):
-        with pytest.raises(shardmix.ConfigError, match=r"leave out pack\.tokenizer"):
+        with pytest.raises(shardmix.ConfigError, match=r"set pack\.field: input_ids"):
             labels_with(**stored)
 
 

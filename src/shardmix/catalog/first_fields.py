@@ -1,6 +1,8 @@
 """Tells which fields a catalog's first sample has, from its index if that knows."""
 
 import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from shardmix.catalog.catalog import Catalog
@@ -30,3 +32,20 @@ def first_fields(catalog: Catalog, storage: Storage) -> dict[str, Any] | None:
     shard = catalog.first_shard
     outline = outline_of(catalog, shard, storage)
     return first_of(glance_at_fields(catalog.format, storage, catalog.url(shard), outline))
+
+
+def first_fields_of_sides(
+    catalog: Catalog, storage: Storage
+) -> Callable[[str | None], dict[str, Any]]:
+    """Return a function from a join's name, or None for the subset itself, to `first_fields`."""
+    sides = {side.join: side for side in catalog.with_joins}
+
+    @functools.cache
+    def of_side(join: str | None) -> dict[str, Any]:
+        side = sides[join]
+        if not side.starts[-1]:
+            return {}
+        with errors_at(side.describe_shard(side.first_shard)):
+            return first_fields(side, storage.with_options(side.storage_options)) or {}
+
+    return of_side

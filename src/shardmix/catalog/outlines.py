@@ -30,7 +30,13 @@ _MOST_PROBED_BYTES = 2**30
 _Count = Annotated[int, Field(ge=0, lt=2**40)]
 
 # The values of `OpenShard.placeholders`, and one for any other value that is not null.
-PLACEHOLDERS: dict[str, Any] = {"unknown": None, "bytes": b"", "arrays": [[]], "plain": ""}
+PLACEHOLDERS: dict[str, Any] = {
+    "unknown": None,
+    "bytes": b"",
+    "arrays": [[]],
+    "integers": [0],
+    "plain": "",
+}
 
 
 class Unanswered(Exception):

@@ -8,8 +8,8 @@ from shardmix.catalog.listing import Listing
 from shardmix.catalog.merge_check import MergeCheck
 from shardmix.catalog.row_paths import Partitions
 from shardmix.catalog.selecting.lengths import LengthSource
-from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
-from shardmix.cli.targets import Source, sources_in_use
+from shardmix.catalog.selecting.tokens.tokenizer import Tokenizers
+from shardmix.cli.targets import Source, sources_in_use, with_stored_ids_found
 from shardmix.config.settings import Settings
 from shardmix.errors import ShardmixError
 from shardmix.formats.base import ShardFormat
@@ -22,7 +22,8 @@ def check_jobs(settings: Settings, decode: bool) -> tuple[list[CheckJob], list[s
     jobs: list[CheckJob] = []
     problems: list[str] = []
     cache = ManifestCache()
-    tokenizer = tokenizer_of(settings) if decode else None
+    settings = with_stored_ids_found(settings, cache)
+    tokenizers = Tokenizers(settings) if decode else None
     for source in sources_in_use(settings):
         storage = Storage(source.settings.storage_options, settings)
         finder = Finder(source.settings, storage, cache)
@@ -33,7 +34,7 @@ def check_jobs(settings: Settings, decode: bool) -> tuple[list[CheckJob], list[s
         except ShardmixError as error:
             problems.append(f"{describe_source(source.subset, source.join)}: {error}")
         if listing is not None:
-            lengths = LengthSource.of(settings, source.subset, tokenizer) if decode else None
+            lengths = LengthSource.of(settings, source.subset, tokenizers) if tokenizers else None
             jobs += _jobs_of_source(settings, source, listing, finder.format, decode, lengths)
 
     if decode:

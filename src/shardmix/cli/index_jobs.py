@@ -10,10 +10,10 @@ from shardmix.catalog.row_paths import FileNames, Partitions
 from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.lengths import LengthSource
 from shardmix.catalog.selecting.selection import values_to_index
-from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
+from shardmix.catalog.selecting.tokens.tokenizer import Tokenizers
 from shardmix.catalog.selecting.values.functions import FunctionName, FunctionValue
 from shardmix.catalog.value_functions import ValueFunction, value_functions
-from shardmix.cli.targets import sources_in_use
+from shardmix.cli.targets import sources_in_use, with_stored_ids_found
 from shardmix.config.settings import Settings
 from shardmix.errors import errors_at
 from shardmix.formats.base import ShardFormat
@@ -31,7 +31,8 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
     """
     jobs: dict[tuple[str, str], IndexJob] = {}  # by the index's folder and the shard's name in it
     cache = ManifestCache()
-    tokenizer = tokenizer_of(settings)
+    settings = with_stored_ids_found(settings, cache)
+    tokenizers = Tokenizers(settings)
     functions = value_functions(settings, settings.subsets, FunctionSamples)
     for name, join, source in sources_in_use(settings):
         storage = Storage(source.storage_options, settings)
@@ -45,7 +46,7 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
             holdout = settings.holdout_of(name)
             paths = [*extra_values, holdout.by] if holdout and holdout.by else extra_values
             values = values_to_index(subset, join, shard_format, paths)
-            lengths = LengthSource.of(settings, name, tokenizer)
+            lengths = LengthSource.of(settings, name, tokenizers)
             if lengths and join in lengths.choices:
                 values.append(lengths.value(join, shard_format))
             # All of a subset's functions are gathered, so the names of those in use add nothing.

@@ -1,20 +1,25 @@
 """Turns the SHARDS_OR_CONFIG argument of `index` and `check` into settings."""
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from shardmix.catalog.finding.finder import Finder, ManifestCache
 from shardmix.catalog.finding.manifests import is_manifest
+from shardmix.catalog.selecting.tokens.stored_field import field_of_stored_ids
+from shardmix.catalog.shard_start import first_of, glance_at_fields
 from shardmix.config import files
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
 from shardmix.config.subset import ShardSettings
 from shardmix.config.text import parse
-from shardmix.errors import ConfigError
+from shardmix.errors import ConfigError, ShardmixError
 from shardmix.plan.weights import is_zero
+from shardmix.storage.storage import Storage
 from shardmix.util.urls import is_path
 
 
@@ -77,3 +82,28 @@ def sources_in_use(settings: Settings) -> Iterator[Source]:
         yield Source(name, None, subset)
         for join in subset.join:
             yield Source(name, join, subset.joined(join))
+
+
+def with_stored_ids_found(settings: Settings, manifests: ManifestCache) -> Settings:
+    """Mark the subsets that store token ids, as building a mix does."""
+    for name, join, _ in sources_in_use(settings):
+        if join is None:
+            first_fields = functools.partial(_first_fields, settings, manifests, name)
+            if field := field_of_stored_ids(settings, name, functools.cache(first_fields)):
+                settings = settings.with_stored_ids(name, field)
+    return settings
+
+
+def _first_fields(
+    settings: Settings, manifests: ManifestCache, name: str, join: str | None
+) -> dict[str, Any]:
+    """Return the fields of a source's first sample. The command's own work reports any fault."""
+    subset = settings.subsets[name]
+    source = subset.joined(join) if join else subset
+    storage = Storage(source.storage_options, settings)
+    finder = Finder(source, storage, manifests)
+    with contextlib.suppress(ShardmixError):
+        for url in finder.shards().urls:
+            if fields := first_of(glance_at_fields(finder.format, storage, url, None)):
+                return fields
+    return {}

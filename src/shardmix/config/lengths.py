@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -20,6 +21,7 @@ from shardmix.util.text import printable, suggest
 
 IGNORED_LABEL = -100  # the ignore_index of torch's losses
 
+INPUT_IDS = "input_ids"
 # Fields that a dataset may store beside its token ids.
 LABELS = "labels"
 ATTENTION_MASK = "attention_mask"
@@ -96,17 +98,15 @@ _IgnoredFields = Annotated[
 ]
 
 
-class Pack(Model):
-    """Rows of one length, each filled with several documents or samples of one subset."""
+class _PackOptions(Model):
+    """The keys of `pack` in which the subsets of a mix may differ."""
 
-    length: Annotated[Count, Field(le=2**24)]
-    """The length of a row."""
     field: str | None = None
     """The field with each document's text or token ids, by its name in a batch. By default it is
-    text, or input_ids if there is no tokenizer."""
+    text, or input_ids if there is no text or no tokenizer."""
     tokenizer: _Tokenizer = None
-    """A name on the Hub, a tokenizer.json or its folder, or module:function. Leave it out if token
-    ids are stored."""
+    """A name on the Hub, a tokenizer.json or its folder, or module:function. Stored token ids need
+    none, and are never tokenized."""
     end_token: Annotated[int | str | None, BeforeValidator(_end_token)] = None
     """The id or the text of the token that follows each document. By default the tokenizer's."""
     ignore: _IgnoredFields = ()
@@ -119,6 +119,23 @@ class Pack(Model):
     isolate: bool = True
     """False accepts a model in which the documents of a row attend to each other."""
 
+
+class SubsetPack(_PackOptions):
+    """What a subset adds to the mix's pack, or replaces in it."""
+
+    @classmethod
+    def expand_shorthand(cls, value: Any) -> Any:
+        if isinstance(value, int) or (isinstance(value, Mapping) and "length" in value):
+            raise ValueError("all rows have one length, so set it in the mix's pack alone")
+        return value
+
+
+class Pack(_PackOptions):
+    """Rows of one length, each filled with several documents or samples of one subset."""
+
+    length: Annotated[Count, Field(le=2**24)]
+    """The length of a row."""
+
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
         return {"length": value} if isinstance(value, int | str) else value
@@ -128,13 +145,18 @@ class Pack(Model):
         """The name of the field that has each document's text or token ids."""
         if self.field:
             return self.field
-        return "input_ids" if self.tokenizer is None else "text"
+        return "text" if self.takes_text else INPUT_IDS
+
+    @property
+    def takes_text(self) -> bool:
+        """Whether the documents are still to be tokenized."""
+        return self.tokenizer is not None
 
     @property
     def beside_tokens(self) -> list[str]:
         """The names of the labels and masks that are applied if a document has them."""
         unused = {*self.ignore, self.document_field}
-        if self.tokenizer is not None:  # these describe stored ids, and not the tokenizer's
+        if self.takes_text:  # these describe stored ids, and not the tokenizer's
             unused |= {ATTENTION_MASK, POSITION_IDS, SEQ_LENGTHS}
         return [name for name in BESIDE_TOKENS if name not in unused]
 
@@ -159,3 +181,11 @@ class Pack(Model):
         if isinstance(self.end_token, str) and self.tokenizer is None:
             raise ValueError("without a tokenizer, end_token must be an id")
         return self
+
+
+class PackOfStoredIds(Pack):
+    """The pack of a subset that stores ids. Any tokenizer only says what those ids are."""
+
+    @property
+    def takes_text(self) -> bool:
+        return False

@@ -38,6 +38,12 @@ class Model(BaseModel):
                 raise ValueError(f"{problem}. Is a comma used as a decimal point?")
             raise ValueError(f"{problem}. {suggest(key, known)}")
 
+    @property
+    def keys_set(self) -> dict[str, Any]:
+        """The keys that were set, with their values."""
+        fields = type(self).model_fields
+        return {fields[name].alias or name: getattr(self, name) for name in self.model_fields_set}
+
     @model_validator(mode="wrap")
     @classmethod
     def _normalize(cls, value: Any, validate: Callable[[Any], Any]) -> Any:

@@ -5,18 +5,20 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from shardmix.config.holdout import Holdout
 from shardmix.config.lengths import (
     ATTENTION_MASK,
     IGNORED_LABEL,
+    INPUT_IDS,
     LABELS,
     LengthBuckets,
     Pack,
+    PackOfStoredIds,
     TooLong,
 )
-from shardmix.config.model import Model
+from shardmix.config.model import Model, checked
 from shardmix.config.rules import Scales, Stage, Stop
 from shardmix.config.storage import MIB, StorageConfig
 from shardmix.config.subset import SampleSettings, SubsetSettings, choices_in
@@ -129,8 +131,8 @@ def _pick_beside(document_pick: str, joins: tuple[str, ...], field: str) -> str:
     """
     choices = []
     for stored in choices_in(document_pick):
-        if "input_ids" in stored:
-            prefix = stored.partition("input_ids")[0]
+        if INPUT_IDS in stored:
+            prefix = stored.partition(INPUT_IDS)[0]
         else:
             prefix = next((f"{join}." for join in joins if stored.startswith(f"{join}.")), "")
         names = (f"{prefix}{field}{extension}" for extension in ("", ".npy", ".json"))
@@ -194,6 +196,8 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     """Under by_length or pack, count all that is stored: padding, repeated start and end tokens, a
     sound's delay, and any list's entries."""
 
+    _stored_ids: dict[str, str] = PrivateAttr({})  # see `with_stored_ids`
+
     @property
     def fills(self) -> dict[str, float]:
         """What `pad` fills some fields with. All others get zeros."""
@@ -201,16 +205,66 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         return {LABELS: IGNORED_LABEL, **given}
 
     @property
-    def token_pack(self) -> Pack | None:
-        """`pack`, if it is of tokens and not of whole samples."""
-        return None if self.pack is None or self.pack.by else self.pack
+    def packs_tokens(self) -> bool:
+        """Whether rows are packed from tokens and not from whole samples. All subsets agree."""
+        return self.token_pack_of(next(iter(self.subsets))) is not None
+
+    def pack_of(self, name: str) -> Pack | None:
+        """Return the mix's `pack`, with a subset's own keys and its `too_long` filled in."""
+        if self.pack is None:
+            return None
+        if name not in self._packs:
+            self._packs[name] = self._choose_pack(name, self.pack)
+        return self._packs[name]
+
+    def token_pack_of(self, name: str) -> Pack | None:
+        """Return a subset's pack, if that is of tokens."""
+        pack = self.pack_of(name)
+        return None if pack is None or pack.by else pack
+
+    def with_stored_ids(self, name: str, field: str) -> Self:
+        """Return these settings, given that a subset has turned out to store ids in a field."""
+        copied = self.model_copy()
+        copied._stored_ids = self._stored_ids | {name: field}  # noqa: SLF001
+        return copied
+
+    @functools.cached_property
+    def _packs(self) -> dict[str, Pack]:
+        """What `pack_of` has returned."""
+        return {}
+
+    def _choose_pack(self, name: str, of_mix: Pack) -> Pack:
+        of_subset = self.subsets[name].pack
+        given = of_mix.keys_set | (of_subset.keys_set if of_subset else {})
+        pack: Pack = checked(Pack, given, f"subsets.{name}.pack") if of_subset else of_mix
+        given["too_long"] = self._too_long_under(pack)
+        if field := self._stored_ids.get(name) or self._field_named_as_ids(name, pack):
+            given["field"] = field
+            return PackOfStoredIds.model_construct(**given)
+        return Pack.model_construct(**given)
+
+    def _field_named_as_ids(self, name: str, pack: Pack) -> str | None:
+        """Return the field of a subset's documents, if its name alone shows that it has ids."""
+        if not pack.takes_text:
+            return None
+        if pack.field:
+            return pack.field if INPUT_IDS in pack.field else None
+        listed = self.listed_fields_of(name)
+        return INPUT_IDS if INPUT_IDS in listed and pack.document_field not in listed else None
 
     @property
-    def too_long(self) -> str:
-        """What becomes of a sample that is too long, wherever that was set, or else by default."""
-        if self.pack and self.pack.too_long:
-            return self.pack.too_long
-        return self.given_too_long or ("split" if self.token_pack else "error")
+    def too_long(self) -> TooLong:
+        """What becomes of a sample that is too long, unless its subset's pack says otherwise."""
+        return self._too_long_under(self.pack)
+
+    def _too_long_under(self, pack: Pack | None) -> TooLong:
+        if pack and pack.too_long:
+            return pack.too_long
+        return self.given_too_long or ("split" if pack and not pack.by else "error")
+
+    def too_long_of(self, name: str) -> TooLong:
+        """Return what becomes of a subset's samples that are too long."""
+        return self._too_long_under(self.pack_of(name))
 
     def for_samples_of(self, name: str) -> SampleSettings:
         """Return what is done to a subset's samples, by its settings or else by the mix's.
@@ -230,7 +284,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     def __copy__(self) -> Self:
         """Leave the cache behind, since `model_copy` goes on to change the copy's settings."""
         copied = super().__copy__()
-        for cached in ("_sample_settings", "has_holdout"):
+        for cached in ("_sample_settings", "_packs", "has_holdout"):
             vars(copied).pop(cached, None)
         return copied
 
@@ -243,7 +297,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         if subset.decode and self.decode:
             # The subset's kinds come first, since their order ranks a sample's pictures.
             chosen["decode"] = _with_defaults(subset.decode, self.decode)
-        pack = self.token_pack
+        pack = self.token_pack_of(name)
         if pack and (chosen["fields"] or not chosen["transform"]):  # a transform may use any field
             listed = chosen["fields"] or {pack.document_field: pack.document_field}
             chosen["fields"] = _with_defaults(listed, self.beside_tokens_of(name))
@@ -261,8 +315,8 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
 
     def length_of(self, name: str) -> str | None:
         """Return the field or value that gives the length of a subset's samples, if one is used."""
-        if self.pack:
-            return self.pack.by or self.pack.document_field
+        if pack := self.pack_of(name):
+            return pack.by or pack.document_field
         return self.for_samples_of(name).length
 
     def has_geometry(self, name: str) -> bool:
@@ -293,7 +347,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         `fields` that only say where the document is stored do not exclude them. `fields` that list
         the document under its stored name do.
         """
-        pack = self.token_pack
+        pack = self.token_pack_of(name)
         if pack is None:
             return {}
         listed = self.listed_fields_of(name)
@@ -348,17 +402,26 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     def _check_too_long(self) -> None:
         if self.given_too_long not in (None, self.too_long):
             raise ValueError("too_long and pack.too_long differ. Set only one of them")
-        if self.too_long in ("split", "truncate") and not self.token_pack:
-            raise ValueError(
-                f"too_long: {self.too_long} is for packed tokens. A whole sample can only be "
-                "dropped"
-            )
+        for name in self.subsets:
+            too_long = self.too_long_of(name)
+            if too_long in ("split", "truncate") and not self.token_pack_of(name):
+                raise ValueError(
+                    f"too_long: {too_long} is for packed tokens. A whole sample can only be dropped"
+                )
 
     def _check_pack(self) -> None:
         if self.pack and self.scales:
             raise ValueError("pack cannot go with scales")
-        if self.token_pack and self.pad:
+        if self.packs_tokens and self.pad:
             raise ValueError("pack cannot go with pad, since it pads its rows itself")
+        for name, subset in self.subsets.items():
+            if subset.pack and not self.pack:
+                raise ValueError(f"subsets.{name}.pack needs a pack on the mix, with the length")
+            if bool(self.token_pack_of(name)) != self.packs_tokens:
+                raise ValueError(
+                    "rows of tokens and rows of whole samples cannot share a mix. Set pack.by for "
+                    f"both or neither of the subsets {next(iter(self.subsets))!r} and {name!r}"
+                )
 
     def _check_lengths_of(self, name: str) -> None:
         """Refuse a subset whose samples could not be measured or packed."""
@@ -370,7 +433,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
                 "length needs batching: by_length. To pack samples by a stored length, set "
                 "pack: {by: ...}"
             )
-        pack = self.token_pack
+        pack = self.token_pack_of(name)
         if pack is None:
             return
         if samples.fields and pack.document_field not in samples.fields:

@@ -17,6 +17,7 @@ from pydantic import (
 from shardmix.config.conditions import Condition
 from shardmix.config.decoding import Chance, Crop, CropName, Decode
 from shardmix.config.holdout import Holdout
+from shardmix.config.lengths import SubsetPack
 from shardmix.config.model import Model, checked
 from shardmix.config.storage_options import StorageOptions
 from shardmix.config.values import (
@@ -243,6 +244,9 @@ class SubsetSettings(SampleSettings, ShardSettings):
     holdout: Holdout | None = None
     """The share of the samples to keep out of training, in place of the mix's holdout. 0 keeps none
     out."""
+    pack: SubsetPack | None = None
+    """Keys that add to the mix's pack or replace its own, such as {"field": "content"}. The length
+    is the same for all."""
 
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
@@ -362,6 +366,8 @@ class Subset:
             and __entry__ has the entry's number.
         holdout: The share of the samples to keep out of training, in place of the mix's holdout. 0
             keeps none out.
+        pack: Keys that add to the mix's pack or replace its own, such as {"field": "content"}. The
+            length is the same for all.
         fields: The fields to read, and their names in the batch, such as {"image": "jpg;png"}. The
             rest is not read. End one with ? if a subset may lack it.
         decode: True decodes each field by its extension, and a list decodes only those fields. A
@@ -401,6 +407,7 @@ class Subset:
         share_reads: bool = True,
         expand: str | None = None,
         holdout: float | str | Mapping[str, Any] | None = None,
+        pack: Mapping[str, Any] | None = None,
         fields: Mapping[str, str | Sequence[str]] | Sequence[str] | None = None,
         decode: bool | Sequence[str] | Mapping[str, Any] | None = None,
         resize: int | Sequence[int] | None = None,

@@ -74,6 +74,11 @@ def in_memory(data: bytes) -> ReadRange:
     return lambda start, end: data[start:end]
 
 
+def is_list_of_integers(value: Any) -> bool:
+    """Tell whether a field's value, or its placeholder, starts as a list of token ids does."""
+    return isinstance(value, list) and bool(value) and type(value[0]) is int
+
+
 class Extents(NamedTuple):
     """Where some samples lie in their shards."""
 
@@ -198,7 +203,7 @@ class OpenShard(abc.ABC):
         """Return a value for each field that shows its type, or None if there is no schema.
 
         The value is ``b""`` for a field that holds bytes at any depth, ``[[]]`` for one that holds
-        tensors or lists of lists, and None for any other.
+        tensors or lists of lists, ``[0]`` for a list of integers, and None for any other.
         """
         return None
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardmix.catalog.selecting.lengths import Lengths
+from shardmix.config.lengths import Pack
+from shardmix.config.settings import Settings
 from shardmix.mixture.mixture import Mixture
 from shardmix.mixture.subsets import MixedSubset
 from shardmix.storage.storage import Storage
@@ -18,6 +20,11 @@ def digest(value: Any) -> str:
     """Return the short hash that states have of a value."""
     data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
     return hashlib.blake2b(data, digest_size=3).hexdigest()
+
+
+def packing_text(pack: Pack | None, settings: Settings) -> str | None:
+    """Return the keys of a pack that decide its rows, in the form that a state has them."""
+    return f"{pack.length} {pack.too_long or settings.too_long}" if pack else None
 
 
 @dataclass(frozen=True)
@@ -56,11 +63,16 @@ class Arrangement:
         unused = self.subset.items.unused
         if unused and unused.kept:
             described.append(unused.kept.digest)
+        settings = self.mixture.settings
+        packing = packing_text(settings.pack_of(self.subset.catalog.name), settings)
+        if packing != packing_text(settings.pack, settings):  # a state has the mix's by itself
+            described.append(packing)
         return digest(described)
 
     def _matches_with_raw_lengths(self, saved: str) -> bool:
         """Return whether the digest is that of the same settings in a release with raw lengths."""
-        raw = self.subset.items.raw_fingerprint(self.mixture.opener.tokenizer, self.shards)
+        tokenizer = self.mixture.tokenizer_of(self.subset)
+        raw = self.subset.items.raw_fingerprint(tokenizer, self.shards)
         return raw is not None and saved == self._digest_of(raw)
 
     def _planned_and_raw_lengths(self) -> tuple[Lengths, Lengths] | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.config.rules import Stop
-from shardmix.mixture.arrangements import Arrangement, digest
+from shardmix.mixture.arrangements import Arrangement, digest, packing_text
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan.plan import Layout
 from shardmix.plan.shuffle import ShuffleSizes
@@ -186,7 +186,9 @@ def settings_of(mixture: Mixture) -> dict[str, Any]:
     if scales := settings.scales:
         updates = [(update.epoch, update.min, update.max) for update in scales.updates]
         saved["scales"] = digest([scales.base, scales.min, scales.max, scales.count, updates])
-    return saved | mixture.subsets[0].items.saved_settings()
+    if settings.pack:
+        saved["pack"] = packing_text(settings.pack, settings)
+    return saved
 
 
 def _stop_text(stop: Stop) -> str:

@@ -70,8 +70,7 @@ def held_out_settings(settings: Settings, overrides: Mapping[str, Any] | None = 
         )
 
     given = {
-        Settings.model_fields[name].alias or name: getattr(settings, name)
-        for name in settings.model_fields_set.difference(_SETTINGS_OF_TRAINING)
+        key: value for key, value in settings.keys_set.items() if key not in _SETTINGS_OF_TRAINING
     }
     subsets = {
         name: _evaluated(name, subset, left_out) for name, subset in settings.subsets.items()

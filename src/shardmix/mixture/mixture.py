@@ -8,6 +8,7 @@ from typing import Any
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.selection import Division, Selection
+from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.catalog.value_functions import SourceOfSamples
 from shardmix.config.settings import OrderSettings, Settings
 from shardmix.errors import ConfigError, DataError
@@ -58,15 +59,16 @@ class Mixture:
     def __init__(self, opener: SubsetOpener, overrides: Overrides) -> None:
         self.opener = opener
         self.overrides = overrides
-        self.settings = settings = opener.settings
+        self.settings = opener.settings
         self.lacking: dict[str, dict[str, int]] = {}
         self.divisions: dict[Catalog, Division] = {}
         # One message for each local shard that was counted or selected only up to a corrupt place.
         self._corrupt_local_shards: list[str] = []
         self._epochs: dict[int, Epochs] = {}
 
-        stages = stage_weights(settings, overrides)
+        stages = stage_weights(self.settings, overrides)
         groups = self._open(stages)
+        settings = self.settings
         by_name = _subsets_by_name(groups)
         weighted = {name: group for name, group in groups.items() if is_ever_weighted(name, stages)}
         by_stage = [shares_of(settings, weighted, weights) for weights in stages]
@@ -105,6 +107,10 @@ class Mixture:
         """Return the mixture of the same settings with these overrides."""
         return self if overrides == self.overrides else Mixture(self.opener, overrides)
 
+    def tokenizer_of(self, subset: MixedSubset) -> Tokenizer | None:
+        """Return what gives a subset's token ids, or None if no tokens are packed."""
+        return self.opener.tokenizers.of(self.settings, subset.catalog.name)
+
     def reads_like(self, other: "Mixture") -> bool:
         """Return whether both have the same samples, so that one's workers can serve the other."""
         has_same_subsets = self.spec.names == other.spec.names
@@ -124,8 +130,10 @@ class Mixture:
             if name in paused or is_ever_weighted(name, stages)
         ]
         weighted_values = [name for name in stages[-1] if name not in settings.subsets]
+        all_opened = self.opener.open(used, self.overrides.samples)
+        self.settings = settings = self.opener.settings  # with what opening has found out
         groups = {}
-        for name, opened in zip(used, self.opener.open(used, self.overrides.samples)):
+        for name, opened in zip(used, all_opened):
             if not opened.catalog.starts[-1]:
                 raise ConfigError(
                     f"subset {printable(name)!r} has no samples but a positive weight. Give it "

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import threading
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -13,14 +14,15 @@ from cachetools import LRUCache
 
 from shardmix.catalog.catalog import SUBSETS_AT_ONCE, Catalog
 from shardmix.catalog.finding.finder import ManifestCache
-from shardmix.catalog.first_fields import outline_of
+from shardmix.catalog.first_fields import first_fields_of_sides, outline_of
 from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selecting.entries import expand
 from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.holdout import divide
 from shardmix.catalog.selecting.lengths import Lengths, LengthSource
 from shardmix.catalog.selecting.selection import SampleList, select
-from shardmix.catalog.selecting.tokens.tokenizer import tokenizer_of
+from shardmix.catalog.selecting.tokens.stored_field import field_of_stored_ids
+from shardmix.catalog.selecting.tokens.tokenizer import Tokenizers
 from shardmix.catalog.selecting.values import gathering
 from shardmix.catalog.value_functions import SourceOfSamples, ValueFunction, value_functions
 from shardmix.config import files
@@ -68,6 +70,7 @@ class SubsetOpener:
             that they get there, so that no value differs or is gathered again.
 
     Attributes:
+        settings: The user's, with the subsets marked that have turned out to store token ids.
         examine: Is called with each new mixture, to look at the first samples of subsets that are
             not yet in `inferred_kinds`. That takes the decoders of a higher layer. A mixture that
             is only planned can do without it.
@@ -92,7 +95,7 @@ class SubsetOpener:
         self.id = uuid.uuid4().hex
         self.traffic: Counter[str] = Counter()
         self.configured: list[str] = []
-        self.tokenizer = tokenizer_of(settings)
+        self.tokenizers = Tokenizers(settings)
         self.after = (
             UsedFile.read(settings.after, Storage({}, settings)) if settings.after else None
         )
@@ -119,7 +122,7 @@ class SubsetOpener:
 
     def lengths_of(self, catalog: Catalog, storage: Storage) -> Lengths | None:
         """Return the lengths of a subset's samples, or None if the settings ask for none."""
-        source = LengthSource.of(self.settings, catalog.name, self.tokenizer)
+        source = LengthSource.of(self.settings, catalog.name, self.tokenizers)
         return source and Lengths(catalog, source, storage)
 
     def open(self, names: list[str], samples: Mapping[str, SampleList]) -> list[OpenedSubset]:
@@ -134,6 +137,7 @@ class SubsetOpener:
         manifests = ManifestCache()
         monitor = Monitor()
         requests = ThreadPool(self.settings.network.concurrency)
+        changing_settings = threading.Lock()
 
         def storage_of(name: str) -> Storage:
             options = self.settings.subsets[name].storage_options
@@ -142,6 +146,12 @@ class SubsetOpener:
         def catalog_of(name: str, storage: Storage) -> Catalog:
             if name not in self._catalogs:
                 catalog = open_subset(name, self.settings, storage, manifests)
+                first_fields = first_fields_of_sides(catalog, storage)
+                if field := field_of_stored_ids(self.settings, name, first_fields):
+                    with changing_settings:
+                        self.settings = self.settings.with_stored_ids(name, field)
+                    # Other fields are now read, and the catalog has their sizes.
+                    catalog = open_subset(name, self.settings, storage, manifests)
                 if name in self.functions:
                     catalog = replace(catalog, functions=self.functions[name])
                 self._catalogs[name] = catalog

@@ -1,31 +1,46 @@
 """Finds each sample's document for `pack`, with the labels and masks beside it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from shardmix.catalog.selecting.tokens.stored import document_of
-from shardmix.config.lengths import Pack
+from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
-from shardmix.mixture.mixture import Mixture
 from shardmix.process.collate import Sample
 from shardmix.read.raw_batch import RawBatch
 
 
 class Documents:
-    """Makes what `Tokenizer.ids` takes. Subsets are given by their numbers in the mixture."""
+    """Makes what `Tokenizer.ids` takes, of the samples of one subset of the config.
 
-    def __init__(self, mixture: Mixture, pack: Pack) -> None:
-        self._settings = mixture.settings
-        self._subsets = mixture.subsets
-        self._field = pack.document_field
-        self._is_text = pack.tokenizer is not None
+    Attributes:
+        field: The name of the field that has the documents.
+    """
+
+    def __init__(self, settings: Settings, name: str) -> None:
+        pack = settings.token_pack_of(name)
+        assert pack is not None
+        self.field = pack.document_field
+        self._is_text = pack.takes_text
         self._label_fields = pack.beside_tokens  # those of labels and of masks
-        self._label_field_set = frozenset(self._label_fields)
-        self._stored_names: dict[int, dict[str, str]] = {}  # by subset
+        # Labels and masks that only `pack` has asked for.
+        self._unlisted: set[str] = set()
+        # Where all fields are read, they keep stored names such as labels.npy. These are the roles.
+        self._roles: dict[str, str] = {}
+        if settings.for_samples_of(name).fields:
+            self._unlisted = set(self._label_fields) - settings.listed_fields_of(name).keys()
+        else:
+            picks = settings.beside_tokens_of(name)
+            self._roles = {stored: role for role in picks for stored in choices_in(picks[role])}
+
+    @property
+    def form(self) -> Hashable:
+        """All that `in_columns` goes by. Subsets that have the same can share a call of it."""
+        return self.field, self._is_text, *self._label_fields
 
     def in_columns(self, raw: RawBatch, columns: Mapping[str, list[Any]]) -> list[Any]:
         """Return the documents of a batch that is not decoded or transformed, from its columns."""
-        contents = columns.get(self._field) or [None] * len(raw.keys)
+        contents = columns.get(self.field) or [None] * len(raw.keys)
         read_fields = {column.name for column in raw.columns}
         names = [name for name in self._label_fields if name in read_fields]
         if not names:
@@ -35,36 +50,18 @@ class Documents:
             for content, *labels in zip(contents, *(columns[name] for name in names))
         ]
 
-    def before_transform(self, subset: int, sample: Sample) -> Sample:
+    def before_transform(self, sample: Sample) -> Sample:
         """Drop the labels and masks that a sample lacks, if only `pack` has asked for them."""
-        if not self._subsets[subset].sample_settings.fields:
-            return sample
-        listed = self._settings.listed_fields_of(self._subsets[subset].catalog.name)
-        unlisted = self._label_field_set - listed.keys()
         return {
             name: value
             for name, value in sample.items()
-            if value is not None or name not in unlisted
+            if value is not None or name not in self._unlisted
         }
 
-    def of_sample(self, subset: int, sample: Sample) -> Any:
+    def of_sample(self, sample: Sample) -> Any:
         """Return the document of a sample that has been decoded and transformed."""
         labels = {name: sample[name] for name in self._label_fields if name in sample}
-        for stored, name in self._stored_names_in(subset).items():
+        for stored, role in self._roles.items():
             if stored in sample:
-                labels.setdefault(name, sample[stored])
-        return document_of(sample.get(self._field), labels, self._is_text)
-
-    def _stored_names_in(self, subset: int) -> dict[str, str]:
-        """Map the stored names of labels and masks, such as labels.npy, to their roles.
-
-        Samples keep those names only where all fields are read.
-        """
-        if subset not in self._stored_names:
-            picks: Mapping[str, Any] = {}
-            if not self._subsets[subset].sample_settings.fields:
-                picks = self._settings.beside_tokens_of(self._subsets[subset].catalog.name)
-            self._stored_names[subset] = {
-                stored: name for name, pick in picks.items() for stored in choices_in(pick)
-            }
-        return self._stored_names[subset]
+                labels.setdefault(role, sample[stored])
+        return document_of(sample.get(self.field), labels, self._is_text)

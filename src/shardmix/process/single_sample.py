@@ -47,8 +47,8 @@ def read_sample(mixture: Mixture, name: str, key: str, url: str | None) -> Sampl
     [sample] = BatchDecoder(shards, evaluation=True).samples(raw, key=0)
     if raw.failures:
         raise raw.failures[0]
-    if pack := settings.token_pack:
-        sample = Documents(mixture, pack).before_transform(subset, sample)
+    if settings.packs_tokens:
+        sample = Documents(settings, catalog.name).before_transform(sample)
     # Token ids that only `pack` would have seen are views of the reader's memory.
     views = {field: ids.tolist() for field, ids in sample.items() if type(ids) is memoryview}
     return sample | views

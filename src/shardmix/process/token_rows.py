@@ -55,19 +55,24 @@ class TokenRowAssembler(RowAssembler):
 
     def __init__(self, mixture: Mixture, steps: SampleSteps, collated: bool) -> None:
         super().__init__(mixture, steps, collated)
-        tokenizer = mixture.opener.tokenizer
-        assert tokenizer is not None
-        self._pack = tokenizer.pack
-        self._tokenizer = tokenizer
-        self._documents = Documents(mixture, self._pack)
-        self._tokenizing = Tokenizing(tokenizer, splits=mixture.settings.too_long == "split")
+        settings = mixture.settings
+        assert settings.pack is not None
+        self._row_length = settings.pack.length
+        # These lists have an entry for each subset.
+        names = [subset.catalog.name for subset in mixture.subsets]
+        self._tokenizers = list(filter(None, map(mixture.tokenizer_of, mixture.subsets)))
+        self._documents = [Documents(settings, name) for name in names]
+        self._forms = [documents.form for documents in self._documents]
+        self._has_one_form = len(set(self._forms)) == 1
+        splits = [settings.too_long_of(name) == "split" for name in names]
+        self._tokenizing = Tokenizing(self._tokenizers, splits)
         self.batches_ahead = 0 if mixture.changes_samples else self._tokenizing.batches_ahead
         self._started: dict[int, PendingIds] = {}  # by the number of the batch
-        self._positions = np.arange(self._pack.length)
+        self._positions = np.arange(self._row_length)
         # Raw counts from an index may allow for a start or end token that a document has already.
         self._may_be_shorter = [
             subset.items.lengths_edition == RAW and not tokenizer.is_raw
-            for subset in mixture.subsets
+            for subset, tokenizer in zip(mixture.subsets, self._tokenizers)
         ]
 
     def started_ahead(self, raw_batches: Iterator[RawBatch]) -> Iterator[RawBatch]:
@@ -88,7 +93,7 @@ class TokenRowAssembler(RowAssembler):
         batch: dict[str, Any] = {
             **{name: in_rows(pieces.bounds, values) for name, values in pieces.origins.items()},
             "__subset__": [raw.names[first] for first in bounds[:-1]],
-            **self._fill_rows(in_rows(pieces.bounds, pieces.ids)),
+            **self._fill_rows(in_rows(pieces.bounds, pieces.ids), raw.subset[bounds[:-1]].tolist()),
         }
         if self._steps.pads:
             batch["__pad__"] = torch.from_numpy(raw.pad[bounds[:-1]])
@@ -109,9 +114,17 @@ class TokenRowAssembler(RowAssembler):
         if self._mixture.changes_samples:
             documents = self._transformed_documents(raw)
         else:  # no dict is made for each sample then
-            columns = self._steps.decoder.undecoded(raw)
-            documents = self._documents.in_columns(raw, columns)
+            documents = self._stored_documents(raw)
         return self._tokenizing.start(raw, documents)
+
+    def _stored_documents(self, raw: RawBatch) -> list[Any]:
+        columns = self._steps.decoder.undecoded(raw)
+        if self._has_one_form:
+            return self._documents[0].in_columns(raw, columns)
+        subsets = raw.subset.tolist()
+        readers = {self._forms[subset]: self._documents[subset] for subset in subsets}
+        by_form = {form: reader.in_columns(raw, columns) for form, reader in readers.items()}
+        return [by_form[self._forms[subset]][number] for number, subset in enumerate(subsets)]
 
     def _transformed_documents(self, raw: RawBatch) -> list[Any]:
         """Decode and transform the samples. Return their documents, with None for a failure."""
@@ -121,13 +134,13 @@ class TokenRowAssembler(RowAssembler):
             if row in raw.failures:
                 continue
             try:
-                documents[row] = self._documents.of_sample(subset, self._transform(subset, sample))
+                documents[row] = self._documents[subset].of_sample(self._transform(subset, sample))
             except BadSample as error:
                 raw.failures[row] = error
         return documents
 
     def _transform(self, subset: int, sample: Sample) -> Sample:
-        return self._steps.transformed(subset, self._documents.before_transform(subset, sample))
+        return self._steps.transformed(subset, self._documents[subset].before_transform(sample))
 
     def _cut_pieces(self, raw: RawBatch, documents: list[Any], bounds: list[int]) -> _Pieces:
         """Cut each planned piece out of its document's ids, or out of a substitute's."""
@@ -141,7 +154,7 @@ class TokenRowAssembler(RowAssembler):
         for number, (ids, (start, length, counted)) in enumerate(zip(documents, planned)):
             if isinstance(ids, DataError) and number not in raw.failures:
                 origin = describe_sample(origin_of(raw, number))
-                field = printable(self._pack.document_field)
+                field = printable(self._documents[raw.subset[number]].field)
                 raw.failures[number] = DataError(f"{origin}, {field}: {ids}")
             if number in raw.failures:
                 substitute, ids = self._substitute(raw, number)
@@ -164,7 +177,7 @@ class TokenRowAssembler(RowAssembler):
 
         def tokenize(sample: Sample) -> tuple[Sample, Any]:
             sample = self._transform(subset, sample)
-            [ids] = self._tokenizer.ids([self._documents.of_sample(subset, sample)])
+            [ids] = self._tokenizers[subset].ids([self._documents[subset].of_sample(sample)])
             if isinstance(ids, DataError) or not len(ids):
                 raise BadSample("it has no tokens")
             return sample, ids
@@ -185,11 +198,12 @@ class TokenRowAssembler(RowAssembler):
         origin = describe_sample(origin_of(raw, number))
         return DataError(f"{origin} has {tokens} tokens, but {counted} were counted. {cure}")
 
-    def _fill_rows(self, rows: list[list[Any]]) -> dict[str, torch.Tensor]:
-        """Return the model's inputs, given the ids of each row's pieces."""
-        row_length = self._pack.length
+    def _fill_rows(self, rows: list[list[Any]], subsets: list[int]) -> dict[str, torch.Tensor]:
+        """Return the model's inputs, given the ids of each row's pieces, and its subset."""
+        row_length = self._row_length
         arrays = {name: np.empty((len(rows), row_length), np.int64) for name in _ARRAYS}
-        for pieces, ids, positions, sequences, labels in zip(rows, *arrays.values()):
+        for pieces, subset, *in_row in zip(rows, subsets, *arrays.values()):
+            ids, positions, sequences, labels = in_row
             starts = [0, *itertools.accumulate(map(len, pieces))]
             stored_labels = []
             for number, (piece, start, stop) in enumerate(zip(pieces, starts, starts[1:])):
@@ -202,7 +216,7 @@ class TokenRowAssembler(RowAssembler):
 
             # The padding has positions of its own, as one more piece would.
             filled = starts.pop()
-            ids[filled:] = self._tokenizer.padding
+            ids[filled:] = self._tokenizers[subset].padding
             sequences[filled:] = -1
             positions[filled:] = self._positions[: row_length - filled]
 

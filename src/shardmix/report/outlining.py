@@ -11,7 +11,7 @@ from shardmix.catalog.outlines import PLACEHOLDERS, Outline, SampleOutline, Valu
 from shardmix.catalog.selecting.keys import key_texts
 from shardmix.catalog.shard_start import peek_at_fields, samples_from
 from shardmix.errors import ConfigError, DataError
-from shardmix.formats.base import WHOLE, OpenShard, Summary
+from shardmix.formats.base import WHOLE, OpenShard, Summary, is_list_of_integers
 from shardmix.formats.cursor import ScanOptions
 from shardmix.formats.links import has_skipped_links
 from shardmix.formats.offsets import Offsets
@@ -90,13 +90,15 @@ def _placeholder_name(value: Any, number: int) -> str:
         return "bytes"
     if value is None or number >= KEPT_GLANCES:
         return "unknown"
+    if is_list_of_integers(value):
+        return "integers"
     return "arrays" if value == PLACEHOLDERS["arrays"] or array_shapes_in(value) else "plain"
 
 
 def _columns_to_read(job: IndexJob, shard: OpenShard) -> list[str]:
     """Return the columns that may hold files or arrays, with the key if there are any such."""
     placeholders = shard.placeholders() or {}
-    columns = [field for field, value in placeholders.items() if value is not None]
+    columns = [field for field, value in placeholders.items() if value in (b"", [[]])]
     needs_key = columns and job.key in placeholders and job.key not in columns
     return [*columns, job.key] if needs_key and job.key else columns
 

@@ -91,8 +91,10 @@ def placeholder_for(field: pa.Field) -> Any:
     children = [placeholder_for(data_type.field(n)) for n in range(data_type.num_fields)]
     if b"" in children:
         return b""
+    if _is_list(data_type) and pa.types.is_integer(data_type.value_type):
+        return [0]
     is_list_of_lists = _is_list(data_type) and _is_list(data_type.value_type)
-    return [[]] if is_list_of_lists or any(children) else None
+    return [[]] if is_list_of_lists or [[]] in children else None
 
 
 def _extension_of(field: pa.Field) -> tuple[str, bytes]:

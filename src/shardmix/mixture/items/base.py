@@ -213,7 +213,7 @@ class Items(ABC):
         return {}
 
     def saved_settings(self) -> dict[str, str]:
-        """Return the mix's settings for this kind of item, in the form that a state has them."""
+        """Return the settings that these items were made by, which a history tells them by."""
         return {}
 
     def raw_fingerprint(

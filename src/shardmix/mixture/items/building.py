@@ -114,15 +114,16 @@ def _items_by_length(
     storage: Storage,
     used: UsedSamples | None,
 ) -> PackedRows | LengthBatches:
-    if pack := settings.pack:
-        rules = LengthRules(pack.length, "pack.length", settings.too_long, not pack.by)
+    too_long = settings.too_long_of(catalog.name)
+    if pack := settings.pack_of(catalog.name):
+        rules = LengthRules(pack.length, "pack.length", too_long, not pack.by)
         scan = LengthScan(catalog, selected, lengths, rules, storage)
         rows = PackedRows(scan, pack)
         leave_out(rows, used, functools.partial(rows.only, scan=scan, pack=pack))
         return rows
 
     assert settings.batch_budget is not None
-    rules = LengthRules(settings.batch_budget, "batch_budget", settings.too_long, False)
+    rules = LengthRules(settings.batch_budget, "batch_budget", too_long, False)
     scan = LengthScan(catalog, selected, lengths, rules, storage)
     is_set = "batch_size" in settings.model_fields_set
     max_batch_size = settings.batch_size if is_set else _LARGEST_BATCH
@@ -157,7 +158,7 @@ def _check_left_out(
     if lacking:
         warn(about_lacking(catalog, printable(source.name), lacking, sample_count))
     if dropped:
-        causes = ["too_long: drop"] if settings.too_long == "drop" else []
+        causes = ["too_long: drop"] if settings.too_long_of(catalog.name) == "drop" else []
         if settings.drop_last and not settings.pack:
             causes.append("drop_last")
         warn(

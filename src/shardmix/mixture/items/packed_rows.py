@@ -109,7 +109,7 @@ class PackedRows(Items):
         self.lengths_edition: str = scan.lengths.source.edition
         self._row_length = pack.length
         self._packs_samples = bool(pack.by)
-        self._tokenizes = pack.tokenizer is not None
+        self._tokenizes = pack.takes_text
         self._too_long = scan.rules.too_long
         self.splits_documents = self._too_long == "split"
         purpose = ("groups", kept.digest, repacks) if kept else ("groups",)

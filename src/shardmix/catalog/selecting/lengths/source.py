@@ -5,7 +5,7 @@ import json
 from typing import NamedTuple
 
 from shardmix.catalog.selecting.lengths.measures import FieldLength, TokenCount
-from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
+from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer, Tokenizers
 from shardmix.catalog.selecting.values import SampleValue, value_at
 from shardmix.catalog.selecting.values.functions import FunctionName
 from shardmix.catalog.selecting.values.headers import HeaderValue, may_name_header
@@ -47,15 +47,13 @@ class LengthSource(NamedTuple):
     is_function: bool = False
 
     @classmethod
-    def of(
-        cls, settings: Settings, subset: str, tokenizer: Tokenizer | None
-    ) -> "LengthSource | None":
+    def of(cls, settings: Settings, subset: str, tokenizers: Tokenizers) -> "LengthSource | None":
         """Return a subset's source of lengths, or None if the settings ask for no lengths."""
         name = settings.length_of(subset)
         if not name:
             return None
         edition = RAW if settings.raw_lengths else ""
-        if name in settings.subsets[subset].values and not settings.token_pack:
+        if name in settings.subsets[subset].values and not settings.packs_tokens:
             return cls(name, {None: [name]}, None, {None: {}}, edition, is_function=True)
         fields = settings.for_samples_of(subset).fields or {}
         source_of = settings.subsets[subset].source_of
@@ -74,7 +72,7 @@ class LengthSource(NamedTuple):
         for kind, pick in settings.beside_tokens_of(subset).items():
             for join, choice in map(source_of, choices_in(pick)):
                 beside.setdefault(join, {}).setdefault(kind, []).append(choice)
-        return cls(name, choices, tokenizer, beside, edition)
+        return cls(name, choices, tokenizers.of(settings, subset), beside, edition)
 
     def in_edition(self, edition: str) -> "LengthSource":
         """Return the source of the same lengths in another edition, which must exist."""

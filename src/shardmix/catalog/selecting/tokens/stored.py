@@ -209,7 +209,7 @@ def with_labels_of_text(ids: list[int], beside: Mapping[str, Any]) -> LabelledId
             raise ConfigError(
                 f"the {name} beside the text excludes tokens from the loss, but nothing shows that "
                 "it was made for the ids of pack.tokenizer. To pack the stored input_ids with it, "
-                "leave out pack.tokenizer. To train on all of the text, "
+                "set pack.field: input_ids. To train on all of the text, "
                 + _HOW_TO_IGNORE.format(name=name)
             )
     labels = _as_array(beside[LABELS]).astype(np.int64)

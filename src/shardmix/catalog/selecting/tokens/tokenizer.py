@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from shardmix.catalog.selecting.tokens import fingerprints
-from shardmix.catalog.selecting.tokens.loading import load_tokenizer
+from shardmix.catalog.selecting.tokens.loading import LoadedTokenizer, load_tokenizer
 from shardmix.catalog.selecting.tokens.stored import (
     Document,
     LabelledIds,
@@ -35,7 +35,8 @@ _PROBE = "The quick brown fox, née Füchsin, jumps over 13 dogs.\n\tdef f(x): r
 # How far from its end a text is searched for an end token that whitespace follows.
 _LAST_TOKENS = 4
 _LAST_CHARACTERS = 64
-_loading_raw = threading.Lock()  # subsets are opened in parallel, and one load serves them all
+_KEYS_WITHOUT_EFFECT_ON_IDS = ("field", "ignore", "too_long", "isolate")
+_loading = threading.Lock()  # subsets are opened in parallel, and one load serves them all
 
 
 class Tokenizer:
@@ -46,14 +47,17 @@ class Tokenizer:
     Args:
         pack: Names a Hugging Face tokenizer, a function, or neither if the ids are stored.
         raw: Add start and end tokens regardless, and keep stored padding, as `raw_lengths` asks.
+        load: Loads a Hugging Face tokenizer, as `load_tokenizer` does.
 
     Attributes:
         fingerprint: Identifies its behaviour, in the cache keys of token counts.
         padding: The id that fills the rest of a row.
     """
 
-    def __init__(self, pack: Pack, raw: bool) -> None:
-        self.pack = pack
+    def __init__(
+        self, pack: Pack, raw: bool, load: Callable[[Any, bool], LoadedTokenizer] = load_tokenizer
+    ) -> None:
+        self._pack = pack
         self.is_raw = raw
         self._as_raw: Tokenizer | None = None
         self._function: Callable[[str], Any] | None = None
@@ -65,7 +69,7 @@ class Tokenizer:
         given = pack.tokenizer
         end = pack.end_token
         if _is_hugging_face(given):
-            self._backend, saved_end, self._splits_special_tokens = load_tokenizer(given, raw)
+            self._backend, saved_end, self._splits_special_tokens = load(given, raw)
             self._backend.encode_special_tokens = self._splits_special_tokens
             _refuse_dropout(self._backend)
             end = _end_id(self._backend, saved_end if end is None else end)
@@ -75,14 +79,18 @@ class Tokenizer:
             self._function = given
         if isinstance(end, str):
             raise ConfigError("pack.end_token must be an id, since the tokenizer is a function")
+        self.padding = end or 0
+        if not pack.takes_text:  # stored ids are whole, unless the settings name an end token
+            self._backend = self._function = None
+            self._prefix, template_suffix = [], []
+            end = None if pack.end_token is None else end
 
         template = [*self._prefix, *template_suffix]
         template_has_end = template[-1:] == [end] if raw else end in template_suffix
         self._end = end
         self._added_end = [] if end is None or template_has_end else [end]
         self._suffix = template_suffix + self._added_end  # the tokens after a document
-        self.padding = end or 0
-        self.takes_text = given is not None
+        self.takes_text = pack.takes_text
         self.is_function = self._function is not None
         self.fingerprint = self._raw_fingerprint() if raw else self._exact_fingerprint
 
@@ -104,8 +112,8 @@ class Tokenizer:
         if self.is_raw:
             return self
         # It is refused if the tokenizer's files alone name no end token.
-        with _loading_raw, contextlib.suppress(ConfigError):
-            self._as_raw = self._as_raw or Tokenizer(self.pack, raw=True)
+        with _loading, contextlib.suppress(ConfigError):
+            self._as_raw = self._as_raw or Tokenizer(self._pack, raw=True)
         return self._as_raw
 
     def encodes_like(self, other: Self) -> bool:
@@ -236,9 +244,34 @@ class Tokenizer:
         return ids.tolist()
 
 
-def tokenizer_of(settings: Settings) -> Tokenizer | None:
-    """Return the tokenizer that the settings ask for, or None if they pack no tokens."""
-    return Tokenizer(settings.token_pack, settings.raw_lengths) if settings.token_pack else None
+class Tokenizers:
+    """The `Tokenizer` of each subset. Subsets that would get the same ids share one.
+
+    Several threads may use it at once.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        """Load all that the settings name, so that a mistake shows before any shard is read."""
+        self._loaded: dict[tuple[Any, bool], LoadedTokenizer] = {}
+        self._made: dict[Pack, Tokenizer] = {}
+        for name in settings.subsets:
+            self.of(settings, name)
+
+    def of(self, settings: Settings, name: str) -> Tokenizer | None:
+        """Return a subset's tokenizer, or None if the settings pack no tokens."""
+        pack = settings.token_pack_of(name)
+        if pack is None:
+            return None
+        pack = pack.model_copy(update=dict.fromkeys(_KEYS_WITHOUT_EFFECT_ON_IDS))
+        with _loading:
+            if pack not in self._made:
+                self._made[pack] = Tokenizer(pack, settings.raw_lengths, self._load)
+            return self._made[pack]
+
+    def _load(self, given: Any, raw: bool) -> LoadedTokenizer:
+        if (given, raw) not in self._loaded:
+            self._loaded[given, raw] = load_tokenizer(given, raw)
+        return self._loaded[given, raw]
 
 
 def _is_hugging_face(given: Any) -> bool:
@@ -266,7 +299,8 @@ def _as_text(value: Any) -> Any:
         return DataError(f"it is a list, not a text. {cure}")
     if isinstance(value, list | memoryview):
         return DataError(
-            "it is a list, not a text. If it holds token ids, leave out pack.tokenizer"
+            "it is a list, but the subset's first sample has a text. Make texts and stored ids "
+            "two subsets"
         )
     return DataError(f"it has the type {type(value).__name__}, and is not a text")
 
