@@ -77,7 +77,7 @@ def packing_only_one_shard() -> Iterator[None]:
 
     This only saves time. Jumping through an epoch would load and pack each shard many times over.
     """
-    pack_groups, of_shard = packing.pack_groups, Lengths.of_shard
+    pack_groups, of_samples = packing.pack_groups, Lengths.of_samples
     packed: dict[tuple[Any, ...], Contents] = {}
 
     def pack_once(groups: Iterable[np.ndarray], *rules: Any) -> Iterator[Contents]:
@@ -89,6 +89,6 @@ def packing_only_one_shard() -> Iterator[None]:
 
     with (
         mock.patch.object(packing, "pack_groups", pack_once),
-        mock.patch.object(Lengths, "of_shard", lambda lengths, shard: of_shard(lengths, 0)),
+        mock.patch.object(Lengths, "of_samples", lambda lengths, shard, indexes: of_samples(lengths, 0, indexes)),
     ):
         yield

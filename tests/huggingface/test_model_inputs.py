@@ -80,6 +80,21 @@ def test_documents_are_kept_apart(batch, name):
     assert assert_documents_are_apart(MODELS[name](), batch)["input_ids"].shape == (3, 24)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_the_padding_of_a_multiple_is_never_seen(tmp_path, name):
+    batch = next(iter(mix_of(write_documents(tmp_path), 3, pack={"length": 32, "multiple": 4})))
+    keywords = assert_documents_are_apart(MODELS[name](), batch)
+    if "position_ids" in keywords:  # only an encoder needs the padding apart
+        assert torch.equal(keywords["position_ids"], batch["position_ids"]) == ("bidirectional" not in name)
+
+
+def test_flash_attention_gets_segments_that_are_multiples(tmp_path, monkeypatch):
+    batch = next(iter(mix_of(write_documents(tmp_path), 3, pack={"length": 32, "multiple": 4})))
+    model = language_model()
+    use_flash_attention(model, monkeypatch)
+    assert not (assert_documents_are_apart(model, batch)["cu_seq_lens_q"] % 4).any()
+
+
 def test_flash_attention_gets_one_flat_row_also_after_another_attention(batch, monkeypatch):
     model = language_model()
     model_inputs(batch, model)
@@ -132,7 +147,7 @@ def test_the_probe_runs_once_and_leaves_no_trace(batch):
         assert not any(module._forward_pre_hooks for module in model.modules())
         assert all(weight.grad is None for weight in model.parameters())
         model_inputs(batch, torch.nn.DataParallel(torch.compile(model, backend="eager")))
-        assert (len(outer_calls), len(inner_calls)) == (0, 2)
+        assert (len(outer_calls), len(inner_calls)) == (0, 3)  # alone, packed, and with another last token
         model(**keywords).loss.backward()
     assert all(weight.grad is not None for weight in model.parameters())
 

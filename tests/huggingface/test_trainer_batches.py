@@ -68,6 +68,7 @@ def join_rows(rows):
 
 BATCHING = {
     "packed": {"pack": 24},
+    "packed in multiples": {"pack": {"length": 24, "multiple": 4}},
     "padded": {"pad": True},
     "whole samples": {"pack": {"length": 24, "by": "input_ids"}, "collate": join_rows},
 }
@@ -88,6 +89,12 @@ def test_an_update_has_the_gradient_of_the_documents_alone(tmp_path, shards, bat
     expected = weights_after_a_step(model, mean_loss_alone(model))
     trainer_of(model, tmp_path, {"gradient_accumulation_steps": len(mix)}, train_dataset=mix).train()
     assert torch.allclose(weights_of(model), expected, atol=1e-5)
+
+
+def test_an_encoder_does_not_see_the_padding_of_a_multiple(tmp_path, shards):
+    model = language_model("megatron-bert")
+    metrics = trainer_of(model, tmp_path).evaluate(mix_of(shards, pack={"length": 24, "multiple": 4}))
+    assert metrics["eval_loss"] == pytest.approx(mean_loss_alone(model).item(), rel=1e-5)
 
 
 def test_batches_without_a_label_do_no_harm(tmp_path):

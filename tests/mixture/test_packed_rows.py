@@ -164,9 +164,9 @@ def test_a_process_with_more_lanes_than_its_cache_holds_gets_the_same_rows(tmp_p
     def lengths_of(mix):
         return lambda catalog: mix.core.mixture.opener.lengths_of(catalog, Storage({}, mix.core.mixture.settings))
 
-    def counted_exchange(rows, sizes, keys):
+    def counted_exchange(rows, sizes, *others):
         fills.extend(sizes)
-        return exchange(rows, sizes, keys)
+        return exchange(rows, sizes, *others)
 
     write_documents(tmp_path / "a.parquet", 0, 6000)
     subsets, fills, exchange = {"a": str(tmp_path / "a.parquet")}, [], packing.exchange

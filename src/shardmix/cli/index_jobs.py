@@ -47,7 +47,7 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
             paths = [*extra_values, holdout.by] if holdout and holdout.by else extra_values
             values = values_to_index(subset, join, shard_format, paths)
             lengths = LengthSource.of(settings, name, tokenizers)
-            if lengths and join in lengths.choices:
+            if lengths and join in lengths.choices and not lengths.is_listed_by(shard_format):
                 values.append(lengths.value(join, shard_format))
             # All of a subset's functions are gathered, so the names of those in use add nothing.
             values = [value for value in values if not isinstance(value, FunctionName)]

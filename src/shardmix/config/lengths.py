@@ -118,6 +118,9 @@ class _PackOptions(Model):
     is set."""
     isolate: bool = True
     """False accepts a model in which the documents of a row attend to each other."""
+    multiple: Count = 1
+    """Pad each piece of a row to a multiple of this, for context parallelism. It must divide
+    length."""
 
 
 class SubsetPack(_PackOptions):
@@ -172,6 +175,7 @@ class Pack(_PackOptions):
             "tokenizer": self.tokenizer is not None,
             "end_token": self.end_token is not None,
             "ignore": bool(self.ignore),
+            "multiple": self.multiple > 1,
         }
         for name, is_set in token_settings.items():
             if self.by and is_set:
@@ -180,6 +184,16 @@ class Pack(_PackOptions):
                 )
         if isinstance(self.end_token, str) and self.tokenizer is None:
             raise ValueError("without a tokenizer, end_token must be an id")
+        if self.length % self.multiple:
+            raise ValueError(
+                f"length is {self.length}, which is no multiple of {self.multiple}, so a row's "
+                "padding would be none either. Change length or multiple"
+            )
+        if self.multiple > 1 and not self.isolate:
+            raise ValueError(
+                "under isolate: false, tokens would attend to the padding that multiple puts "
+                "between the documents. Remove one of the two"
+            )
         return self
 
 

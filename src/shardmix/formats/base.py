@@ -183,6 +183,10 @@ class OpenShard(abc.ABC):
         first, _ = runs(self.entry_points[:-1] // least_samples)
         return np.append(self.entry_points[first], self.entry_points[-1])
 
+    def lengths(self, start: int, stop: int) -> Ints:
+        """Return the number of ids in each of a range of samples, if the format `lists_lengths`."""
+        raise TypeError("the shard's lengths are known only from its samples")
+
     def row_bytes(self, fields: Sequence[str]) -> tuple[float, float]:
         """Estimate what these fields of one sample take in the file, and after decompression."""
         samples = max(1, self.summary.samples)
@@ -266,6 +270,12 @@ class ShardFormat(abc.ABC):
 
     reads_fields_separately: bool = False
     """Whether reading a few fields skips the bytes of the others, and so costs little."""
+
+    lists_lengths: bool = False
+    """Whether `OpenShard.lengths` gives the lengths of `input_ids` without reading the samples.
+
+    They are then never gathered, cached or indexed, and are loaded by ranges.
+    """
 
     fingerprint_covers_order: bool = True
     """Whether a shard's `Summary.mark` is sure to change when its samples are reordered."""

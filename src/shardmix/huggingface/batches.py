@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from shardmix.huggingface.collation import Collation
 from shardmix.mixture.run_history.numbering import Numbering
 from shardmix.torch.loader import SampleListLoader
@@ -17,6 +19,7 @@ class Inputs(dict[str, Any]):
     needs_isolation = False  # as in `Collated`
     subset: str | None = None  # as in `Collated`
     row_subsets: list[str] | None = None  # as in `Collated`
+    sequence_ids: torch.Tensor | None = None  # as in `Collated`
     loader: SampleListLoader  # the one that delivered the batch, whose state a checkpoint saves
 
 
@@ -50,12 +53,13 @@ class MixDataLoader:
             self._number_by_updates(steps)
         stream = itertools.chain.from_iterable(itertools.repeat(self.loader))
         for collated in itertools.islice(stream, steps):
-            fields, real_rows, needs_isolation, subset, row_subsets = collated
+            fields, real_rows, needs_isolation, subset, row_subsets, sequence_ids = collated
             inputs = Inputs(fields)
             inputs.real_rows = real_rows
             inputs.needs_isolation = needs_isolation
             inputs.subset = subset
             inputs.row_subsets = row_subsets
+            inputs.sequence_ids = sequence_ids
             inputs.loader = self.loader
             yield inputs
 

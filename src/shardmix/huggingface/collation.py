@@ -63,6 +63,7 @@ class Collated(NamedTuple):
     needs_isolation: bool  # whether its rows hold several documents, which must not see each other
     subset: str | None  # the one that all its rows are from, if there is one
     row_subsets: list[str] | None  # that of each row, unless a user's function may have moved them
+    sequence_ids: torch.Tensor | None = None  # of packed tokens that need isolation
 
 
 def isolates_documents(mixture: Mixture) -> bool:
@@ -106,6 +107,7 @@ class Collation:
         if self._entry is Entry.SAMPLE:
             fields = self._collate_samples(rows)
             return Collated(fields, len(real_rows), False, subset, row_subsets)
+        sequence_ids = None
         if self._entry is Entry.ROW_OF_SAMPLES:
             batch = self._collate_sample_lists(rows)
             num_samples = sum(len(samples) for samples in rows)
@@ -113,9 +115,12 @@ class Collation:
         else:
             batch = self._collate_token_rows(rows)
             needs_isolation = self._isolates
+            if needs_isolation:
+                sequence_ids = torch.stack([row["sequence_ids"] for row in rows])
+                sequence_ids = sequence_ids.view(batch["input_ids"].shape)
         needed = ("input_ids", "position_ids") if needs_isolation else ()
         fields = self._model_fields(batch, also=needed)
-        return Collated(fields, len(real_rows), needs_isolation, subset, row_subsets)
+        return Collated(fields, len(real_rows), needs_isolation, subset, row_subsets, sequence_ids)
 
     def _model_fields(
         self, fields: Mapping[str, Any], also: tuple[str, ...] = ()

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,8 +29,16 @@ from shardmix.util.text import describe_error
 ISOLATE_FALSE = "add isolate to the mix's pack: pack: {isolate: false}"
 HOW_TO_SKIP_ISOLATION = f"To accept that documents see each other, {ISOLATE_FALSE}"
 
-# The layout that the probe has found, by model and then by attention implementation.
-_layouts: weakref.WeakKeyDictionary[Any, dict[str | None, Layout]] = weakref.WeakKeyDictionary()
+
+class Probed(NamedTuple):
+    """What the probe has found out about a model."""
+
+    layout: Layout  # the one that keeps documents apart
+    looks_ahead: bool  # whether a token sees those after it
+
+
+# By model, and then by attention implementation.
+_probed: weakref.WeakKeyDictionary[Any, dict[str | None, Probed]] = weakref.WeakKeyDictionary()
 
 
 def model_inputs(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
@@ -66,14 +74,23 @@ def model_inputs(batch: Mapping[str, Any], model: Any) -> dict[str, Any]:
         labels = fields["labels"]
         is_padding = is_padding_row[:, None].to(labels.device)
         fields["labels"] = labels.masked_fill(is_padding, IGNORED_LABEL)
-    return isolate_documents(fields, model, _device_for(fields.get("input_ids"), model))
+    device = _device_for(fields.get("input_ids"), model)
+    return isolate_documents(fields, model, device, batch.get("sequence_ids"))
 
 
-def isolate_documents(fields: Mapping[str, Any], model: Any, device: torch.device) -> Keywords:
-    """Do the work of `model_inputs` on fields that are all meant for the model, on `device`."""
+def isolate_documents(
+    fields: Mapping[str, Any], model: Any, device: torch.device, sequence_ids: Any = None
+) -> Keywords:
+    """Do the work of `model_inputs` on fields that are all meant for the model, on `device`.
+
+    The batch's `sequence_ids` show its padding, whether or not the model takes them.
+    """
     _check_positions(fields)
     keywords = _without_attention_mask(fields)
-    layout = layout_for(model, device)
+    layout, looks_ahead = probed(model, device)
+    positions = keywords["position_ids"]
+    if looks_ahead and is_per_token(sequence_ids, positions.shape):
+        keywords["position_ids"] = _with_padding_apart(positions, sequence_ids)
     if layout is one_flat_row and isinstance(model, torch.nn.DataParallel):
         raise ConfigError(
             "this model keeps packed documents apart only in one flat row, which DataParallel "
@@ -85,20 +102,20 @@ def isolate_documents(fields: Mapping[str, Any], model: Any, device: torch.devic
     return apply_layout(layout, keywords, model, ForwardSignature(model))
 
 
-def layout_for(model: Any, device: torch.device) -> Layout:
-    """Return the layout that keeps documents apart in a model, or raise `ConfigError`.
+def probed(model: Any, device: torch.device) -> Probed:
+    """Return how documents are kept apart in a model, or raise `ConfigError`.
 
     Only the first call for a model and its attention implementation runs the probe.
     """
-    by_attention = _layouts.setdefault(without_replication(model), {})
+    by_attention = _probed.setdefault(without_replication(model), {})
     attention = getattr(text_config(model), "_attn_implementation", None)
     if attention not in by_attention:
         by_attention[attention] = _find_layout(model, device, attention)
     return by_attention[attention]
 
 
-def _find_layout(model: Any, device: torch.device, attention: str | None) -> Layout:
-    """Return the first of `LAYOUTS` that passes the probe."""
+def _find_layout(model: Any, device: torch.device, attention: str | None) -> Probed:
+    """Find the first of `LAYOUTS` that passes the probe."""
     model_name = type(base_model(model)).__name__
     if attention:
         model_name += f" with {attention} attention"
@@ -122,7 +139,7 @@ def _find_layout(model: Any, device: torch.device, attention: str | None) -> Lay
         except Exception as error:  # most models take only some of the layouts
             failure = f"a call with packed rows raised {describe_error(error)}"
         if failure is None:
-            return layout
+            return Probed(layout, probe.looks_ahead(reference))
         failures.append(failure)
     raise ConfigError(
         f"{model_name} cannot keep the documents of a packed row apart: {failures[0]}. If it has "
@@ -178,6 +195,18 @@ def _without_attention_mask(fields: Mapping[str, Any]) -> Keywords:
     padding_positions = is_padding.cumsum(1) - 1
     keywords["position_ids"] = torch.where(is_padding, padding_positions, keywords["position_ids"])
     return keywords
+
+
+def _with_padding_apart(positions: torch.Tensor, sequence_ids: torch.Tensor) -> torch.Tensor:
+    """Return positions that start again where padding does, which makes that one more document.
+
+    Under `pack.multiple` a piece's padding belongs to it. Only causal attention hides it there.
+    """
+    is_padding = sequence_ids.to(positions.device) < 0
+    is_start = (positions == 0) | (is_padding & ~is_padding.roll(1, 1))
+    columns = torch.arange(positions.shape[1], device=positions.device)
+    starts = (columns * is_start).cummax(1).values
+    return torch.where(is_padding, columns - starts, positions)
 
 
 def _masks_only_row_ends(mask: Any, shape: tuple[int, ...]) -> bool:

@@ -63,10 +63,7 @@ class Probe:
 
     def run_unpacked(self) -> Activations:
         """Return the activations of the test documents alone, given only the required inputs."""
-        fields = self._pack([self._documents])
-        keywords = self._select(fields, "input_ids")
-        keywords |= no_cache_keywords(self._model, self._signature)
-        return self._run(keywords, fields["input_ids"].shape)
+        return self._run_alone(self._documents)
 
     def check_layout(self, layout: Layout, unpacked: Activations) -> str | None:
         """Return what is wrong with the model's results in a layout, or None if they are right."""
@@ -86,6 +83,21 @@ class Probe:
         if _differ(after_one_prefix, unpacked, min(100 * self._epsilon, _MAX_RESHAPE_ERROR)):
             return "its results for a document are not those that the document has alone"
         return None
+
+    def looks_ahead(self, unpacked: Activations) -> bool:
+        """Return whether the results for a token change with a later one, as in an encoder."""
+        documents = self._documents.clone()
+        documents[:, -1] = self._prefixes[:_TRIALS, 0]
+        changed = self._run_alone(documents)
+        before = {layer: values[:, :-1] for layer, values in unpacked.items()}
+        after = {layer: values[:, :-1] for layer, values in changed.items()}
+        return _differ(before, after, 2 * self._epsilon)
+
+    def _run_alone(self, documents: torch.Tensor) -> Activations:
+        fields = self._pack([documents])
+        keywords = self._select(fields, "input_ids")
+        keywords |= no_cache_keywords(self._model, self._signature)
+        return self._run(keywords, fields["input_ids"].shape)
 
     def _pick_tokens(self, count: int) -> torch.Tensor:
         """Return ordinary token ids in a fixed random order, distinct if there are enough."""

@@ -18,7 +18,7 @@ from shardmix.errors import ConfigError, StateError
 from shardmix.huggingface.batches import Inputs, MixDataLoader
 from shardmix.huggingface.collation import Collation, ModelInfo, isolates_documents
 from shardmix.huggingface.evaluation import Evaluation, with_a_subset_to_a_batch
-from shardmix.huggingface.isolation import HOW_TO_SKIP_ISOLATION, isolate_documents, layout_for
+from shardmix.huggingface.isolation import HOW_TO_SKIP_ISOLATION, isolate_documents, probed
 from shardmix.huggingface.models import ForwardSignature, is_causal, text_config, token_embedding
 from shardmix.huggingface.parallelism import Parallelism
 from shardmix.huggingface.targets import Targets
@@ -331,7 +331,7 @@ class Trainer(transformers.Trainer):
         """
         if self._probe_is_due:  # not before now is the model on its device, and sharded
             self._probe_is_due = False
-            layout_for(model, self.args.device)
+            probed(model, self.args.device)
         if not isinstance(inputs, Inputs):
             return super().training_step(model, inputs, *args, **kwargs)
         self._mix_loader = inputs.loader
@@ -354,7 +354,7 @@ class Trainer(transformers.Trainer):
 
     def _model_keywords(self, inputs: Inputs, model: Any) -> dict[str, Any]:
         if inputs.needs_isolation:
-            return isolate_documents(inputs, model, self.args.device)
+            return isolate_documents(inputs, model, self.args.device, inputs.sequence_ids)
         return inputs
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:

@@ -24,7 +24,12 @@ def digest(value: Any) -> str:
 
 def packing_text(pack: Pack | None, settings: Settings) -> str | None:
     """Return the keys of a pack that decide its rows, in the form that a state has them."""
-    return f"{pack.length} {pack.too_long or settings.too_long}" if pack else None
+    if pack is None:
+        return None
+    words = [str(pack.length), pack.too_long or settings.too_long]
+    if pack.multiple > 1:
+        words.append(f"multiple={pack.multiple}")
+    return " ".join(words)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from shardmix.util.arrays import (
     Ints,
     ceil_div,
     ranges,
+    round_up,
     stable_order,
     starts_of,
 )
@@ -42,18 +43,21 @@ def group_starts(lengths: Ints, row_length: int) -> Ints:
     return len(lengths) * np.arange(group_count + 1) // group_count
 
 
-def pack_groups(groups: Iterable[Ints], row_length: int, too_long: str) -> Iterator[Contents]:
+def pack_groups(
+    groups: Iterable[Ints], row_length: int, too_long: str, multiple: int = 1
+) -> Iterator[Contents]:
     """Pack some groups, and yield the rows of each. The pieces of a row are in stored order.
 
     Args:
         groups: The lengths of each group's documents. One of length 0 makes no piece.
         row_length: The capacity of a row.
         too_long: "truncate" or "drop" for documents that exceed a row. Otherwise they are split.
+        multiple: A piece takes room up to the next multiple of this, which divides `row_length`.
     """
     waiting = []
     piece_count = 0
     for lengths in groups:
-        waiting.append(_Pieces(lengths, row_length, too_long))
+        waiting.append(_Pieces(lengths, row_length, too_long, multiple))
         piece_count += max(len(lengths), len(waiting[-1].documents))
         if piece_count >= _PIECES_AT_ONCE:
             yield from _packed_together(waiting, row_length)
@@ -68,10 +72,10 @@ class _Pieces:
 
     Attributes:
         documents: The document of each piece.
-        short_sizes: The falling lengths of those that do not fill a row by themselves.
+        short_sizes: The falling room that those take which do not fill a row by themselves.
     """
 
-    def __init__(self, lengths: Ints, row_length: int, too_long: str) -> None:
+    def __init__(self, lengths: Ints, row_length: int, too_long: str, multiple: int) -> None:
         if too_long == "truncate":
             kept = np.minimum(lengths, row_length)
         elif too_long == "drop":
@@ -83,9 +87,10 @@ class _Pieces:
         start = ranges(0, piece_counts) * row_length
         length = np.minimum(kept[self.documents] - start, row_length)
         self._table = np.column_stack([start, length, lengths[self.documents]])
-        self._longest_first = stable_order(row_length - length)
-        self._full_rows = np.count_nonzero(length == row_length)
-        self.short_sizes = length[self._longest_first[self._full_rows :]]
+        room = round_up(length, multiple)
+        self._longest_first = stable_order(row_length - room)
+        self._full_rows = np.count_nonzero(room == row_length)
+        self.short_sizes = room[self._longest_first[self._full_rows :]]
 
     def in_rows(self, rows_of_short: Ints) -> Contents:
         """Return the group's rows, in the order of their first documents."""
@@ -110,7 +115,7 @@ def thinned(rows: Contents, is_kept: Bools) -> Contents:
     return Contents(starts_of(counts[counts > 0]), rows.samples[stays], rows.pieces[stays])
 
 
-def exchange(rows: Contents, pool_sizes: Ints, keys: Hashes) -> Contents:
+def exchange(rows: Contents, pool_sizes: Ints, keys: Hashes, multiple: int = 1) -> Contents:
     """Permute the pieces of each pool at random, each among the places of its length.
 
     The result does not depend on the documents' numbers, which change when shards are added.
@@ -119,10 +124,11 @@ def exchange(rows: Contents, pool_sizes: Ints, keys: Hashes) -> Contents:
         rows: The rows of some pools, one pool after the other.
         pool_sizes: The number of rows in each pool.
         keys: The random key of each pool.
+        multiple: Lengths count as rounded up to a multiple of this.
     """
     piece_counts = np.diff(rows.starts[starts_of(pool_sizes)])
     pool = np.repeat(np.arange(len(keys)), piece_counts)
-    lengths = rows.pieces[:, LENGTH]
+    lengths = round_up(rows.pieces[:, LENGTH], multiple)
     kind = pool * (lengths.max() + 1) + lengths  # pieces of one kind may change places
     # The hashes of one pool all differ, so every algorithm sorts them alike.
     shuffled = np.argsort(derive(keys[pool], ranges(0, piece_counts)))

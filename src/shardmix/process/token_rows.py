@@ -9,7 +9,6 @@ import torch
 
 from shardmix.catalog.selecting.lengths import RAW
 from shardmix.catalog.selecting.tokens.stored import LabelledIds
-from shardmix.config.lengths import IGNORED_LABEL
 from shardmix.errors import BadSample, DataError
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan.packing import DOCUMENT_LENGTH, LENGTH, START
@@ -17,14 +16,13 @@ from shardmix.process.assembly import RowAssembler, in_rows, row_bounds
 from shardmix.process.collate import Sample
 from shardmix.process.decoding import describe_sample, origin_of
 from shardmix.process.documents import Documents
+from shardmix.process.row_arrays import fill_rows
 from shardmix.process.sample_steps import SampleSteps
 from shardmix.process.tokenizing import PendingIds, Tokenizing
 from shardmix.read.raw_batch import RawBatch
-from shardmix.util.arrays import starts_of
+from shardmix.util.arrays import Ints, starts_of
 from shardmix.util.text import printable
 from shardmix.util.threads import made_ahead
-
-_ARRAYS = ("input_ids", "position_ids", "sequence_ids", "labels")
 
 
 class _Pieces(NamedTuple):
@@ -68,7 +66,9 @@ class TokenRowAssembler(RowAssembler):
         self._tokenizing = Tokenizing(self._tokenizers, splits)
         self.batches_ahead = 0 if mixture.changes_samples else self._tokenizing.batches_ahead
         self._started: dict[int, PendingIds] = {}  # by the number of the batch
-        self._positions = np.arange(self._row_length)
+        self._paddings = np.array([tokenizer.padding for tokenizer in self._tokenizers])
+        packs = filter(None, map(settings.pack_of, names))
+        self._multiples = np.array([pack.multiple for pack in packs])
         # Raw counts from an index may allow for a start or end token that a document has already.
         self._may_be_shorter = [
             subset.items.lengths_edition == RAW and not tokenizer.is_raw
@@ -93,7 +93,7 @@ class TokenRowAssembler(RowAssembler):
         batch: dict[str, Any] = {
             **{name: in_rows(pieces.bounds, values) for name, values in pieces.origins.items()},
             "__subset__": [raw.names[first] for first in bounds[:-1]],
-            **self._fill_rows(in_rows(pieces.bounds, pieces.ids), raw.subset[bounds[:-1]].tolist()),
+            **self._fill_rows(pieces, raw.subset[bounds[:-1]]),
         }
         if self._steps.pads:
             batch["__pad__"] = torch.from_numpy(raw.pad[bounds[:-1]])
@@ -198,32 +198,24 @@ class TokenRowAssembler(RowAssembler):
         origin = describe_sample(origin_of(raw, number))
         return DataError(f"{origin} has {tokens} tokens, but {counted} were counted. {cure}")
 
-    def _fill_rows(self, rows: list[list[Any]], subsets: list[int]) -> dict[str, torch.Tensor]:
-        """Return the model's inputs, given the ids of each row's pieces, and its subset."""
-        row_length = self._row_length
-        arrays = {name: np.empty((len(rows), row_length), np.int64) for name in _ARRAYS}
-        for pieces, subset, *in_row in zip(rows, subsets, *arrays.values()):
-            ids, positions, sequences, labels = in_row
-            starts = [0, *itertools.accumulate(map(len, pieces))]
-            stored_labels = []
-            for number, (piece, start, stop) in enumerate(zip(pieces, starts, starts[1:])):
-                if type(piece) is LabelledIds:
-                    stored_labels.append((start, piece.labels))
-                    piece = piece.ids
-                ids[start:stop] = piece
-                sequences[start:stop] = number
-                positions[start:stop] = self._positions[: stop - start]
+    def _fill_rows(self, pieces: _Pieces, subsets: Ints) -> dict[str, torch.Tensor]:
+        """Return the model's inputs, given the pieces and each row's subset."""
+        ids = pieces.ids
+        labels = None
+        if LabelledIds in map(type, ids):
+            labels = _joined([part.labels if type(part) is LabelledIds else part for part in ids])
+            ids = [part.ids if type(part) is LabelledIds else part for part in ids]
+        return fill_rows(
+            _joined(ids),
+            np.fromiter(map(len, ids), np.int64, len(ids)),
+            np.array(pieces.bounds),
+            self._row_length,
+            self._paddings[subsets],
+            labels,
+            self._multiples[subsets],
+        )
 
-            # The padding has positions of its own, as one more piece would.
-            filled = starts.pop()
-            ids[filled:] = self._tokenizers[subset].padding
-            sequences[filled:] = -1
-            positions[filled:] = self._positions[: row_length - filled]
 
-            labels[:filled] = ids[:filled]
-            labels[filled:] = IGNORED_LABEL
-            for start, piece_labels in stored_labels:
-                labels[start : start + len(piece_labels)] = piece_labels
-            for start in starts:  # a piece's first token is not predicted from the piece before
-                labels[start] = IGNORED_LABEL
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+def _joined(parts: list[Any]) -> Ints:
+    """Concatenate sequences of integers, whose types may differ."""
+    return np.concatenate(parts or [[]], dtype=np.int64, casting="unsafe")

@@ -43,13 +43,13 @@ def cache_folder(*parts: str) -> str:
     return os.path.join(os.path.abspath(os.path.expanduser(root)), *parts)
 
 
-def write_atomically(path: str, data: bytes) -> None:
+def write_atomically(path: str, data: bytes | list[bytes | memoryview]) -> None:
     """Write a file so that readers see the old one or the whole new one, even after a kill."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     scratch = f"{path}.{uuid.uuid4().hex}.part"
     try:
         with open(scratch, "wb") as file:
-            file.write(data)
+            file.writelines(data if isinstance(data, list) else [data])
         os.replace(scratch, path)
     finally:
         with contextlib.suppress(OSError):

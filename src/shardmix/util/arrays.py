@@ -97,6 +97,11 @@ def ceil_div(a: IntsLike, b: IntsLike) -> Any:
     return -(-a // b)
 
 
+def round_up(a: IntsLike, multiple: IntsLike) -> Any:
+    """Return the least multiple of `multiple` that is not below `a`."""
+    return a + -a % multiple
+
+
 def stable_order(values: NDArray[Any]) -> Ints:
     """Return the stable argsort of integers that are not negative.
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -19,6 +19,7 @@ from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url
 
 T = TypeVar("T")
+Data = TypeVar("Data", bytes, list[Any])
 
 # How many remote shards are indexed at once, if they are read whole and if only their metadata is.
 _PARALLEL_DOWNLOADS = 8
@@ -28,8 +29,8 @@ _PARALLEL_FOOTERS = 64
 def load_or_make(
     path: str,
     load: Callable[[], T | None],
-    make: Callable[[], bytes],
-    unpack: Callable[[bytes], T | None],
+    make: Callable[[], Data],
+    unpack: Callable[[Data], T | None],
     wait: bool = True,
 ) -> T | None:
     """Load a cache entry, or make it under a lock, so that of several processes only one does.
@@ -37,7 +38,7 @@ def load_or_make(
     Args:
         path: The entry's file.
         load: Returns the entry's value, or None if it is missing or stale.
-        make: Returns the bytes of a new entry.
+        make: Returns the bytes of a new entry, or a list of buffers that have them.
         unpack: Maps those bytes to their value. It serves where the cache is full or cannot be
             written, so that this costs only time.
         wait: If false, return None while another process is making the entry.
@@ -73,7 +74,7 @@ def locked(lock_file: str, wait: bool) -> Iterator[bool]:
         yield may_go_on
 
 
-def write(path: str, data: bytes) -> None:
+def write(path: str, data: bytes | list[Any]) -> None:
     """Write a cache entry, or warn that this cannot be done."""
     try:
         local.write_atomically(path, data)

@@ -8,6 +8,7 @@ import glob
 import json
 import mmap
 import os
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -24,6 +25,7 @@ from shardmix.storage import local
 from shardmix.storage.base import Stat
 from shardmix.storage.storage import Storage, digest
 from shardmix.util import urls
+from shardmix.util.arrays import ceil_div
 
 Result: TypeAlias = tuple[dict[str, Any], NDArray[Any]]  # facts that fit in JSON, and an array
 
@@ -31,6 +33,7 @@ LARGE = 2**20  # samples. A result for fewer is quick to compute again
 _FOLDER = "prepared-v2"
 _KEPT_BYTES = 2**32  # of the results that this process has not used
 _ALIGNMENT = 64
+_HELD_BYTES = 2**24  # a larger array of a result is made in a file
 _CHECKSUM_BYTES = 32  # a file starts with the hash of all its other bytes, in hexadecimal digits
 _STARTED = time.time()
 
@@ -56,15 +59,30 @@ def once(
     name = digest(purpose(), versions, storage.limits, storage.config.tolerant)
     path = local.cache_folder(_FOLDER, name[:2], f"{name}.array")
 
-    def make_file() -> bytes:
+    def make_file() -> list[Any]:
         _evict_old_results()
         return _encode(make())
 
-    result = index_cache.load_or_make(path, lambda: _load(path), make_file, _decode)
+    def unpack(parts: list[Any]) -> Result | None:
+        return _decode(b"".join(parts))
+
+    result = index_cache.load_or_make(path, lambda: _load(path), make_file, unpack)
     assert result is not None
     with contextlib.suppress(OSError):
         os.utime(path)
     return result
+
+
+def empty_array(length: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return an array for a result. A large one maps a temporary file, if the cache has room."""
+    nbytes = length * dtype.itemsize
+    if nbytes > _HELD_BYTES:
+        with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=local.cache_folder()) as file:
+            # A full disk raises an error here. In a sparse file it would end the process later.
+            file.writelines([bytes(_HELD_BYTES)] * ceil_div(nbytes, _HELD_BYTES))
+            file.flush()
+            return np.frombuffer(mmap.mmap(file.fileno(), nbytes), dtype)
+    return np.empty(length, dtype)
 
 
 def _evict_old_results() -> None:
@@ -114,8 +132,8 @@ def _file_that_dates(catalog: Catalog, shard: int) -> str:
     return url
 
 
-def _encode(result: Result) -> bytes:
-    """Write a checksum, a line of JSON and then the array, aligned so that it can be mapped."""
+def _encode(result: Result) -> list[Any]:
+    """Return a file's parts: a checksum, a line of JSON, and the array, aligned for mapping."""
     facts, array = result
     header = json.dumps({"facts": facts, "dtype": array.dtype.str, "length": len(array)}).encode()
     padding = -(_CHECKSUM_BYTES + len(header) + 1) % _ALIGNMENT
@@ -123,7 +141,7 @@ def _encode(result: Result) -> bytes:
     values = np.ascontiguousarray(array).data
     checksum = xxh3_128(header)
     checksum.update(values)
-    return b"".join([checksum.hexdigest().encode(), header, values])
+    return [checksum.hexdigest().encode(), header, values]
 
 
 def _decode(data: bytes | mmap.mmap) -> Result | None:

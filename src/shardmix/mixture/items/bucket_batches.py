@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.sample_set import ListedSamples
 from shardmix.catalog.selecting.selection import Selection
 from shardmix.mixture.items.base import (
@@ -17,12 +16,13 @@ from shardmix.mixture.items.base import (
     ItemShape,
     ReportRow,
 )
+from shardmix.mixture.items.length_buckets import sort_into_buckets
 from shardmix.mixture.items.lengths import LengthScan, LengthTotals
 from shardmix.plan.buckets import BucketFiller, BucketTable, places_per_step
 from shardmix.plan.scattering import Scattering
 from shardmix.plan.shuffle import ShuffleSizes
 from shardmix.storage.storage import digest
-from shardmix.util.arrays import Floats, Ints, find_runs, places_by_value, stable_order, starts_of
+from shardmix.util.arrays import Ints, find_runs, places_by_value, starts_of
 from shardmix.util.bitmap import RankedBitmap
 
 # The plan takes this many shards for one, so that they stay in their order. A batch may begin in
@@ -34,7 +34,6 @@ _ROOMY_WINDOW_BATCHES = 32
 _FEW_BLOCKS = 32  # in a window. With fewer, the batches are scattered
 _SHORTEST_RUN_BYTES = 2**19  # longer than the gaps that a request reads through
 _LARGEST_GUESSED_BATCH = 4096  # sizes up to this are tried against the hash in a refused state
-_CANDIDATE_EDGES = 256  # by quantile, and as many again at equal ratios
 
 
 class BucketBatches(Items):
@@ -215,7 +214,7 @@ class LengthBatches(BucketBatches):
     def __init__(
         self, scan: LengthScan, buckets: int | Sequence[float], max_batch_size: int, drop_last: bool
     ) -> None:
-        compute = functools.partial(_sort_into_buckets, scan, buckets, max_batch_size, drop_last)
+        compute = functools.partial(sort_into_buckets, scan, buckets, max_batch_size, drop_last)
         facts, samples = scan.cached(compute, buckets, max_batch_size, drop_last)
         self._buckets: list[dict[str, Any]] = facts["buckets"]
         sizes = np.array([bucket["samples"] for bucket in self._buckets], np.int64)
@@ -250,95 +249,3 @@ class LengthBatches(BucketBatches):
             "has other buckets of lengths. Set length, batch_budget and buckets as they were when "
             "the state was saved"
         )
-
-
-def _sort_into_buckets(
-    scan: LengthScan, buckets: int | Sequence[float], max_batch_size: int, drop_last: bool
-) -> prepared.Result:
-    """Return facts about the buckets, and the stored numbers of their samples in bucket order."""
-    catalog = scan.catalog
-    budget = scan.rules.limit
-    narrow = np.min_scalar_type(catalog.starts[-1])
-    by_shard = ((stored.astype(narrow), lengths) for stored, lengths in scan.by_shard())
-    stored, lengths = map(np.concatenate, zip(*by_shard))
-    lacking = int(np.isnan(lengths).sum())
-    with_length = len(stored) - lacking
-    fits = lengths <= budget
-    stored = stored[fits]
-    lengths = lengths[fits]
-
-    edges = _optimal_edges(lengths, buckets) if isinstance(buckets, int) else np.array(buckets)
-    bucket_of = edges.searchsorted(lengths)
-    members = np.split(stable_order(bucket_of), np.bincount(bucket_of).cumsum())
-    descriptions = []
-    kept = [stored[:0]]
-    padded_length = 0.0
-    for rows in filter(len, members):
-        bucket_lengths = lengths[rows]
-        longest = float(bucket_lengths.max())
-        batch_size = min(max_batch_size, int(budget // longest)) if longest else max_batch_size
-        if drop_last and len(rows) < batch_size:
-            continue
-        padded_length += _padded_length(bucket_lengths, batch_size)
-        kept.append(stored[rows])
-        descriptions.append(
-            {
-                "longest": longest,
-                "batch_size": batch_size,
-                "samples": len(rows),
-                "length": float(bucket_lengths.sum()),
-            }
-        )
-
-    samples = np.concatenate(kept)
-    length = sum(bucket["length"] for bucket in descriptions)
-    facts = {
-        "lacking": lacking,
-        "dropped": with_length - len(samples),
-        "padding": 1 - length / padded_length if padded_length else 0.0,
-        "buckets": descriptions,
-        "counts": np.bincount(catalog.locate(samples)[0], minlength=len(catalog.rows)).tolist(),
-    }
-    return facts, samples
-
-
-def _padded_length(lengths: Floats, batch_size: int) -> float:
-    """Return the total length of some samples, once each batch is padded to its longest."""
-    starts = np.arange(0, len(lengths), batch_size)
-    return float(np.maximum.reduceat(lengths, starts) @ np.diff(starts, append=len(lengths)))
-
-
-def _optimal_edges(lengths: Floats, bucket_count: int) -> Floats:
-    """Return the upper edges of up to `bucket_count` buckets that leave the least padding.
-
-    Each sample counts as padded to its bucket's edge. This is a one-dimensional optimal partition,
-    by dynamic programming over a few hundred candidate edges.
-    """
-    ordered = np.sort(lengths)
-    if not len(ordered) or not ordered[-1]:
-        return np.zeros(1)
-    by_quantile = ordered[np.arange(1, _CANDIDATE_EDGES + 1) * len(ordered) // _CANDIDATE_EDGES - 1]
-    # Few quantiles fall into the long tail, so it gets candidates of its own.
-    ratios = np.cumprod(np.full(_CANDIDATE_EDGES, 0.97))
-    by_ratio = ordered[ordered.searchsorted(ordered[-1] * ratios)]
-    edges = np.unique([*by_quantile, *by_ratio])
-
-    # cost[i, j] is the padded length of one bucket from above edge i - 1 up to edge j.
-    samples_below = np.append(0, ordered.searchsorted(edges, "right"))
-    bucket_sizes = samples_below[1:] - samples_below[:, None]
-    cost = np.where(bucket_sizes >= 0, bucket_sizes * edges, np.inf)
-    # best[j] is the least cost of the samples up to edge j, with one more bucket in each round.
-    best = cost[0]
-    last_bucket_starts = []
-    for _ in range(bucket_count - 1):
-        totals = np.append(0, best)[:, None] + cost
-        best = totals.min(axis=0)
-        last_bucket_starts.append(totals.argmin(axis=0))
-
-    chosen = [len(edges) - 1]
-    for starts in reversed(last_bucket_starts):
-        previous_edge = starts[chosen[-1]] - 1
-        if previous_edge < 0:
-            break
-        chosen.append(previous_edge)
-    return edges[np.unique(chosen)]

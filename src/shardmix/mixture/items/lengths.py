@@ -1,5 +1,6 @@
 """Gathers the lengths of a subset's samples, from which buckets and packed rows are made."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -9,18 +10,21 @@ from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.catalog.selecting.sample_set import SampleSet
-from shardmix.catalog.selecting.shard_loop import each_shard
-from shardmix.catalog.selecting.values import keys_of
+from shardmix.catalog.selecting.shard_loop import each_of
+from shardmix.catalog.selecting.values.lookup import key_of
 from shardmix.errors import DataError
 from shardmix.mixture.items.base import ReportRow
 from shardmix.storage.storage import Storage
-from shardmix.util.arrays import Floats, Ints
+from shardmix.util.arrays import Floats, Ints, ceil_div
 from shardmix.util.processes import cores
 from shardmix.util.text import printable
 
 # A shard of documents may have this many nulls, or this share of them if that is more.
 _TOLERATED_NULLS = 10
 _TOLERATED_NULL_SHARE = 0.05
+
+# The most samples of a `Part`. Groups of packed documents end with it, so this decides the order.
+_PART_SAMPLES = 2**18
 
 
 class LengthTotals(NamedTuple):
@@ -57,16 +61,45 @@ class LengthRules(NamedTuple):
     tolerates_nulls: bool  # whether a few samples of a shard may lack a length
 
 
-def selected_lengths(
-    catalog: Catalog, selected: SampleSet, lengths: Lengths, shard: int
-) -> tuple[Ints, Floats]:
-    """Return the stored numbers and the lengths of a shard's selected samples."""
-    stored = selected.of_shard(catalog, shard)
-    if selected.is_whole:
-        return stored, lengths.of_shard(shard)
-    if not len(stored):
-        return stored, np.empty(0)
-    return stored, lengths.of_shard(shard)[stored - catalog.starts[shard]]
+class Part(NamedTuple):
+    """Samples of one shard whose lengths are held together, by their numbers in the selection."""
+
+    shard: int
+    first: int
+    stop: int
+
+
+class PartLengths(NamedTuple):
+    """The lengths of a `Part`."""
+
+    shard: int
+    stored: Ints  # the samples' stored numbers
+    lengths: Floats  # NaN for a sample that has none
+
+
+def parts_of(catalog: Catalog, selected: SampleSet, shards: Ints | None = None) -> list[Part]:
+    """Divide the selected samples of some shards, or of all, into parts.
+
+    A shard is one part, unless it lists its lengths. It may then be of any size.
+    """
+    shard_starts = selected.count_below(catalog.starts).tolist()
+    parts = []
+    for shard in range(len(catalog.rows)) if shards is None else shards.tolist():
+        first, stop = shard_starts[shard : shard + 2]
+        count = ceil_div(stop - first, _PART_SAMPLES) if catalog.format.lists_lengths else 1
+        count = max(1, count)
+        edges = [first + (stop - first) * nth // count for nth in range(count + 1)]
+        parts += [Part(shard, *bounds) for bounds in itertools.pairwise(edges)]
+    return parts
+
+
+def read_part(catalog: Catalog, selected: SampleSet, lengths: Lengths, part: Part) -> PartLengths:
+    """Load the lengths of a part's samples."""
+    stored = selected.stored(np.arange(part.first, part.stop))
+    if not (len(stored) or selected.is_whole):
+        return PartLengths(part.shard, stored, np.empty(0))
+    indexes = stored - catalog.starts[part.shard]
+    return PartLengths(part.shard, stored, lengths.of_samples(part.shard, indexes))
 
 
 class LengthScan:
@@ -88,7 +121,7 @@ class LengthScan:
         self._lost: list[int] = []  # for each shard with lost samples, the stored number of one
 
     def cached(self, compute: Callable[[], prepared.Result], *purpose: object) -> prepared.Result:
-        """Return what `compute` makes of `by_shard`. A large result is made once on each machine.
+        """Return what `compute` makes of `by_part`. A large result is made once on each machine.
 
         The facts gain `refused_lacks`, a list with `LengthTotals.first_lost` if there is one.
 
@@ -109,13 +142,14 @@ class LengthScan:
 
         return prepared.once(self.catalog.with_joins, self._storage, cache_key, compute_with_lost)
 
-    def by_shard(self) -> Iterator[tuple[Ints, Floats]]:
-        """Yield the `selected_lengths` of each shard. A missing length is NaN."""
+    def by_part(self) -> Iterator[PartLengths]:
+        """Yield the lengths of the selected samples, a shard or a part of one at a time."""
         title = f"Gathering the lengths of {self.catalog.description}"
-        return each_shard(self.catalog, self._load, title, cores())
+        parts = parts_of(self.catalog, self.selected)
+        return each_of(self.catalog, self._load, parts, title, cores())
 
-    def _load(self, shard: int) -> tuple[Ints, Floats]:
-        stored, lengths = selected_lengths(self.catalog, self.selected, self.lengths, shard)
+    def _load(self, part: Part) -> PartLengths:
+        shard, stored, lengths = read_part(self.catalog, self.selected, self.lengths, part)
         if self.rules.too_long == "error":
             too_long = np.flatnonzero(lengths > self.rules.limit)
             if len(too_long):
@@ -123,7 +157,7 @@ class LengthScan:
         lacking = np.flatnonzero(np.isnan(lengths))
         if len(lacking) and not self._are_nulls(len(lacking), len(lengths), shard):
             self._lost.append(int(stored[lacking[0]]))
-        return stored, lengths
+        return PartLengths(shard, stored, lengths)
 
     def _are_nulls(self, lacking: int, selected: int, shard: int) -> bool:
         """Return whether so many of a shard's selected samples may be left out unasked.
@@ -137,7 +171,7 @@ class LengthScan:
 
     def _too_long_error(self, shard: int, sample: int, length: float) -> DataError:
         catalog = self.catalog
-        key = keys_of(catalog, shard, self._storage)[sample - catalog.starts[shard]]
+        key = key_of(catalog, shard, int(sample - catalog.starts[shard]), self._storage)
         return DataError(
             f"{catalog.describe_shard(shard)}, sample {printable(key)!r}: its length is "
             f"{length:g}, above {self.rules.limit_setting} ({self.rules.limit:g}). Raise that, or "

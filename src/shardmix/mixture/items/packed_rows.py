@@ -6,7 +6,6 @@ out which pieces of which documents a row has. The rows of a pool then exchange 
 
 import functools
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +15,12 @@ import xxhash
 from shardmix.catalog.catalog import SHARDS_AT_ONCE
 from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.lengths import Lengths
-from shardmix.catalog.selecting.shard_loop import each_shard
+from shardmix.catalog.selecting.shard_loop import each_of
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.config.lengths import Pack
 from shardmix.errors import DataError, warn
 from shardmix.mixture.items.base import Entry, FillerTools, Items, ItemShape, ReportRow
-from shardmix.mixture.items.lengths import LengthScan, LengthTotals, selected_lengths
+from shardmix.mixture.items.lengths import LengthScan, LengthTotals, Part, parts_of, read_part
 from shardmix.plan import packing
 from shardmix.plan.pools import (
     Contents,
@@ -67,6 +66,7 @@ _POOL_ROWS = 2**13
 _POOL_DOCUMENTS = 2**17
 _SHARED_POOL_DIVISOR = 4  # a pool that all lanes fill is smaller by this factor
 
+_GROUPS_IN_A_RANGE = 64  # the most whose lengths are read together, where shards list those
 _ROUND_BYTES = 2**29  # of the groups that `fill_each` holds packed
 _DOCUMENT_BYTES, _ROW_BYTES = 14, 40  # about what each adds to that
 
@@ -92,6 +92,7 @@ class PackedRows(Items):
         group_shards: The shard of each group.
         document_starts: Each group's first document, followed by the total.
         row_starts: Each group's first row, followed by the total.
+        multiple: Each piece takes room up to the next multiple of this.
     """
 
     expands_by_reading = True
@@ -108,11 +109,14 @@ class PackedRows(Items):
         self.token_fields = () if pack.by else pack.token_fields
         self.lengths_edition: str = scan.lengths.source.edition
         self._row_length = pack.length
+        self.multiple = pack.multiple
         self._packs_samples = bool(pack.by)
         self._tokenizes = pack.takes_text
         self._too_long = scan.rules.too_long
         self.splits_documents = self._too_long == "split"
-        purpose = ("groups", kept.digest, repacks) if kept else ("groups",)
+        purpose: list[object] = ["groups", kept.digest, repacks] if kept else ["groups"]
+        if pack.multiple > 1:
+            purpose.append(pack.multiple)
         self._facts, groups = scan.cached(functools.partial(self._pack_groups, scan), *purpose)
         self.group_shards, documents, rows, self._group_hashes = groups.reshape(-1, 4).T
         self.document_starts = starts_of(documents)
@@ -147,7 +151,7 @@ class PackedRows(Items):
         def read_groups() -> Iterator[Group]:
             nonlocal rounding
             first_document = 0
-            for shard, (_, exact_lengths) in enumerate(scan.by_shard()):
+            for shard, _, exact_lengths in scan.by_part():
                 lengths = self._whole_lengths(exact_lengths)
                 rounding += float(np.nansum((lengths - exact_lengths)[lengths <= row_length]))
                 sums["with_length"] += int((lengths > 0).sum())
@@ -168,7 +172,7 @@ class PackedRows(Items):
         return sums | {"rounding": rounding}, np.array(groups, np.int64).ravel()
 
     def _in_groups(self, first_document: int, lengths: Ints) -> list[Ints]:
-        """Cut the lengths of a shard's documents into those of its groups."""
+        """Cut the lengths of one part of the scan into those of its groups."""
         if not (self.kept and self._repacks):
             return np.split(lengths, packing.group_starts(lengths, self._row_length)[1:-1])
         kept = np.flatnonzero(self.kept.bitmap.flags(first_document, first_document + len(lengths)))
@@ -181,7 +185,7 @@ class PackedRows(Items):
             lengths = (group.lengths * self._kept_in(group) for group in ahead)
         else:
             lengths = (group.lengths for group in ahead)
-        packed = packing.pack_groups(lengths, self._row_length, self._too_long)
+        packed = packing.pack_groups(lengths, self._row_length, self._too_long, self.multiple)
         for group, rows in zip(groups, packed):
             if self.kept and not self._repacks:
                 rows = packing.thinned(rows, self._kept_in(group))
@@ -263,12 +267,22 @@ class PackedRows(Items):
         stop_groups = self.row_starts.searchsorted((first_rows + row_counts)[has_rows], "left")
         return int((self.document_starts[stop_groups] - self.document_starts[first_groups]).sum())
 
-    def group(self, number: int, shard_lengths: Floats) -> Group:
-        """Return a group, given the lengths of its shard."""
-        shard = int(self.group_shards[number])
-        documents = np.arange(*self.document_starts[number : number + 2])
-        indexes = self.selected.stored(documents) - self.catalog.starts[shard]
-        return Group(shard, int(documents[0]), self._whole_lengths(shard_lengths[indexes]))
+    def groups(self, numbers: list[int], lengths: Lengths) -> list[Group]:
+        """Return some rising groups of one shard, whose lengths are loaded together."""
+        shard = int(self.group_shards[numbers[0]])
+        firsts = self.document_starts[numbers]
+        counts = self.document_starts[np.add(numbers, 1)] - firsts
+        indexes = self.selected.stored(ranges(firsts, counts)) - self.catalog.starts[shard]
+        whole_lengths = self._whole_lengths(lengths.of_samples(shard, indexes))
+        by_group = np.split(whole_lengths, counts.cumsum()[:-1])
+        return [Group(shard, *group) for group in zip(firsts.tolist(), by_group)]
+
+    def loaded_together(self, groups: Ints) -> list[list[int]]:
+        """Divide some rising groups into those of one shard, or of one range of its lengths."""
+        in_common = [self.group_shards[groups]]
+        if self.catalog.format.lists_lengths:
+            in_common += [groups - np.arange(len(groups)), groups // _GROUPS_IN_A_RANGE]
+        return [part.tolist() for part in np.split(groups, runs(*in_common)[0][1:])]
 
     def has_same_lengths(self, number: int, group: Group) -> bool:
         """Tell whether a group has the lengths that it was planned with."""
@@ -290,8 +304,8 @@ class PackedRows(Items):
         if not self._packs_samples:
             return True
         shards, indexes = self.catalog.locate(self.selected.stored(np.array([sample])))
-        lengths = tools.lengths_of(self.catalog, self.lengths_edition).of_shard(int(shards[0]))
-        [length] = self._whole_lengths(lengths[indexes])
+        lengths = tools.lengths_of(self.catalog, self.lengths_edition)
+        [length] = self._whole_lengths(lengths.of_samples(int(shards[0]), indexes))
         return bool(0 < length <= piece[packing.LENGTH])
 
     def describe(self, row: ReportRow) -> list[ReportRow]:
@@ -325,10 +339,15 @@ class PackedRows(Items):
             "totals": self._facts,
             "groups": pack_columns(self.group_shards, *counts, self._group_hashes),
         }
+        if self.multiple > 1:
+            rows["multiple"] = self.multiple
         return {"rows": rows}
 
     def saved_settings(self) -> dict[str, str]:
-        return {"pack": f"{self._row_length} {self._too_long}"}
+        saved = {"pack": f"{self._row_length} {self._too_long}"}
+        if self.multiple > 1:
+            saved["multiple"] = str(self.multiple)
+        return saved
 
     def raw_fingerprint(self, tokenizer: Tokenizer | None, shards: Ints | None = None) -> str:
         """The first states of packed rows hash the tokenizer in place of the lengths."""
@@ -338,17 +357,15 @@ class PackedRows(Items):
     def is_alike_with(self, one: Lengths, other: Lengths, shards: Ints | None) -> bool:
         if super().is_alike_with(one, other, shards):
             return True
-        compared = range(len(self.catalog.rows)) if shards is None else set(shards.tolist())
+        parts = parts_of(self.catalog, self.selected, shards)
 
-        def is_alike(shard: int) -> bool:
-            if shard not in compared:
-                return True
-            _, first = selected_lengths(self.catalog, self.selected, one, shard)
-            _, second = selected_lengths(self.catalog, self.selected, other, shard)
+        def is_alike(part: Part) -> bool:
+            first = read_part(self.catalog, self.selected, one, part).lengths
+            second = read_part(self.catalog, self.selected, other, part).lengths
             return np.array_equal(self._whole_lengths(first), self._whole_lengths(second))
 
         title = f"Comparing the lengths of {self.catalog.description}"
-        return all(list(each_shard(self.catalog, is_alike, title, cores())))
+        return all(list(each_of(self.catalog, is_alike, parts, title, cores())))
 
     def describe_change(self, is_saved: Callable[[str], bool]) -> str:
         if not self.selected.is_whole:  # the state has one hash of both
@@ -431,7 +448,7 @@ class _RowFiller(Filler):
         return PoolPlaces(position, windows.offset - start, size)
 
     def fill(self, shuffle: Shuffle, pools: Sequence[Pool]) -> Contents:
-        return _exchanged(self.as_stored(_rows_in(shuffle, pools)), pools)
+        return self._exchanged(self.as_stored(_rows_in(shuffle, pools)), pools)
 
     def fill_each(self, shuffle: Shuffle, pools: Iterable[Pool]) -> Iterator[Contents]:
         """Pack for many pools at once, shard by shard. Each pool has groups of many shards."""
@@ -458,30 +475,33 @@ class _RowFiller(Filler):
         packed = dict(self._packed_groups(groups.tolist()))
         for pool, rows in pools:
             stored = self._select(rows, lambda some: ((group, packed[group]) for group in some))
-            yield _exchanged(stored, [pool])
+            yield self._exchanged(stored, [pool])
+
+    def _exchanged(self, rows: Contents, pools: Sequence[Pool]) -> Contents:
+        sizes = np.array([pool.size for pool in pools])
+        return packing.exchange(rows, sizes, random_keys(pools), self._rows.multiple)
 
     def _packed_groups(self, groups: list[int]) -> Iterator[tuple[int, Contents]]:
         """Yield the rows of each group. The cached ones come first, before others evict them."""
         rows = self._rows
         cache = self._tools.cache
-        missing = defaultdict(list)  # by shard
+        missing = []
         for group in groups:
             if (rows, group) in cache:
                 yield group, cache[rows, group]
             else:
-                missing[int(rows.group_shards[group])].append(group)
+                missing.append(group)
+        if not missing:
+            return
 
         lengths = self._tools.lengths_of(rows.catalog, rows.lengths_edition)
-        shards = list(missing)
-        if rows.catalog.remote and len(shards) > 1:
-            loaded = in_order(lengths.of_shard, shards, SHARDS_AT_ONCE)
+        load = functools.partial(rows.groups, lengths=lengths)
+        loads = rows.loaded_together(np.array(missing))
+        if rows.catalog.remote and len(loads) > 1:
+            loaded = in_order(load, loads, SHARDS_AT_ONCE)
         else:
-            loaded = map(lengths.of_shard, shards)
-        to_pack = (
-            rows.group(group, shard_lengths)
-            for shard_lengths, shard in zip(loaded, shards)
-            for group in missing[shard]
-        )
+            loaded = map(load, loads)
+        to_pack = itertools.chain.from_iterable(loaded)
         for group, contents in rows.pack_again(to_pack):
             packed = cache[rows, group] = contents.compact()
             yield group, packed
@@ -492,7 +512,3 @@ def _rows_in(shuffle: Shuffle, pools: Sequence[Pool]) -> Ints:
     order = shuffle.orders[pools[0].order]
     position = positions_in(pools)
     return shuffle.items_at(position) if order.sliced else order.in_subset(position.place)
-
-
-def _exchanged(rows: Contents, pools: Sequence[Pool]) -> Contents:
-    return packing.exchange(rows, np.array([pool.size for pool in pools]), random_keys(pools))

@@ -37,7 +37,7 @@ from shardmix.mixture.items.packed_rows import Group, PackedRows
 from shardmix.mixture.items.samples import Samples
 from shardmix.mixture.items.unused import keep_only
 from shardmix.plan.buckets import BucketTable
-from shardmix.util.arrays import Floats, ceil_div, starts_of
+from shardmix.util.arrays import ceil_div, starts_of
 from shardmix.util.bitmap import Bitmap, RankedBitmap
 from shardmix.util.compact import pack_columns, unpack_columns
 
@@ -66,6 +66,7 @@ class _Rows(Model):
     repacks: bool
     totals: dict[str, int | float | list[int]]
     groups: str
+    multiple: Count = 1
 
 
 class ItemsRecord(Model):
@@ -205,16 +206,16 @@ class _PastRows(PackedRows):
         kept: RankedBitmap | None = None,
     ) -> None:
         by = "length" if record.of_samples else None
-        pack: Pack = checked(Pack, {"length": record.length, "by": by})
+        pack: Pack = checked(Pack, {"length": record.length, "by": by, "multiple": record.multiple})
         scan = _RecordedScan(record, catalog, selected, lengths)
         super().__init__(scan, pack, kept, record.repacks)
 
-    def group(self, number: int, shard_lengths: Floats) -> Group:
-        group = super().group(number, shard_lengths)
-        if not self.has_same_lengths(number, group):
+    def groups(self, numbers: list[int], lengths: Lengths) -> list[Group]:
+        groups = super().groups(numbers, lengths)
+        if not all(map(self.has_same_lengths, numbers, groups)):
             raise StateError(
                 f"{self.catalog.description} was packed by other lengths than it has now, as "
                 "another tokenizer gives them. Give `shardmix plan --history` the config of that "
                 "time"
             )
-        return group
+        return groups

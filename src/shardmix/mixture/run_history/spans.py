@@ -331,14 +331,14 @@ class _MovedLengths(Lengths):
         self._catalog = catalog
         self._present_shards = present_shards
 
-    def of_shard(self, shard: int) -> Floats:
+    def of_samples(self, shard: int, indexes: Ints) -> Floats:
         if self._present_shards[shard] < 0:
             raise StateError(
                 f"{self._catalog.describe_shard(shard)}: this mix lacks the shard, and its lengths "
                 "decide which row a document was packed into. Give `shardmix plan --history` the "
                 "config of that time"
             )
-        return self._present.of_shard(int(self._present_shards[shard]))
+        return self._present.of_samples(int(self._present_shards[shard]), indexes)
 
 
 class RecordedSpan(Span):

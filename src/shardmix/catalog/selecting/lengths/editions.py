@@ -26,6 +26,8 @@ _MEASURED_AGAIN = 16  # samples
 def trusted_lengths(catalog: Catalog, lengths: Lengths, storage: Storage) -> Lengths:
     """Return the lengths to plan with. Only the data and shared index decide, so ranks agree."""
     source = lengths.source
+    if source.is_listed_by(catalog.format):
+        return lengths
     join, value = next(iter(lengths.values.items()))
     side = next(side for side in catalog.with_joins if side.join == join)
     if source.edition or not isinstance(value, MeasuredLength) or side.piped or not side.starts[-1]:

@@ -19,13 +19,14 @@ from shardmix.catalog.selecting.values import (
     values_of,
 )
 from shardmix.catalog.selecting.values.engine import corrupt_value_error
-from shardmix.errors import DataError
+from shardmix.errors import DataError, errors_at
 from shardmix.storage.storage import Storage
-from shardmix.util.arrays import Floats, places_by_value
+from shardmix.util.arrays import Floats, Ints, places_by_value
 from shardmix.util.caches import SharedCache
 from shardmix.util.text import printable
 
 _CACHED_BYTES = 2**27
+_LISTED_AT_ONCE = 2**18  # lengths
 _LONGEST = 2**40  # a number from here on is not a length
 
 
@@ -56,7 +57,7 @@ class Lengths:
         self._joins = {join.name: join for join in catalog.joins}
         formats = {side.join: side.format for side in catalog.with_joins}
         self.values = {join: source.value(join, formats[join]) for join in source.choices}
-        self._cache: SharedCache[Any] = SharedCache(_CACHED_BYTES, lambda array: array.nbytes)
+        self._cache: SharedCache[Any] = SharedCache(_CACHED_BYTES, lambda cached: cached.nbytes)
 
     def with_source(self, source: LengthSource) -> "Lengths":
         """Return the lengths of the same shards from another edition of the source."""
@@ -64,12 +65,36 @@ class Lengths:
             return self
         return Lengths(self._catalog, source, self._storage)
 
-    def of_shard(self, shard: int) -> Floats:
-        """Return each sample's length, or NaN if it has none.
+    def of_samples(self, shard: int, indexes: Ints) -> Floats:
+        """Return the lengths of some of a shard's samples, with NaN for one that has none.
 
         As in reading, the first side that has the field decides, even if that gives no length.
+
+        Args:
+            shard: The shard's number.
+            indexes: The samples' indexes in it, which never fall.
         """
-        return self._cache.get((None, shard), lambda: self._load(shard))
+        if not self.source.is_listed_by(self._catalog.format):
+            return self._cache.get((None, shard), lambda: self._load(shard))[indexes]
+        with errors_at(self._catalog.describe_shard(shard)):
+            return self._listed(shard, indexes)
+
+    def _listed(self, shard: int, indexes: Ints) -> Floats:
+        """Read lengths from a shard's own list of them, a bounded range at a time."""
+        catalog = self._catalog
+        opened = self._cache.get(
+            shard,
+            lambda: catalog.format.open(self._storage, catalog.url(shard), catalog.summary(shard)),
+        )
+        lengths = np.empty(len(indexes))
+        done = 0
+        while done < len(indexes):
+            start = int(indexes[done])
+            wanted = indexes[done : indexes.searchsorted(start + _LISTED_AT_ONCE)]
+            listed = opened.lengths(start, int(wanted[-1]) + 1)
+            lengths[done : done + len(wanted)] = listed[wanted - start]
+            done += len(wanted)
+        return lengths
 
     def _load(self, shard: int) -> Floats:
         lengths = np.full(self._catalog.rows["count"][shard], np.nan)

@@ -9,6 +9,7 @@ from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer, Tokenizers
 from shardmix.catalog.selecting.values import SampleValue, value_at
 from shardmix.catalog.selecting.values.functions import FunctionName
 from shardmix.catalog.selecting.values.headers import HeaderValue, may_name_header
+from shardmix.config.lengths import INPUT_IDS
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError
@@ -86,6 +87,11 @@ class LengthSource(NamedTuple):
         if self.tokenizer and not self.tokenizer.as_raw():
             return None
         return self.in_edition(RAW)
+
+    def is_listed_by(self, shard_format: ShardFormat) -> bool:
+        """Tell whether the subset's own shards list these lengths, so that none are gathered."""
+        is_of_ids = self.choices == {None: [INPUT_IDS]} and not self.is_function
+        return shard_format.lists_lengths and is_of_ids
 
     def value(self, join: str | None, shard_format: ShardFormat) -> SampleValue:
         """Return the value that gives the lengths in the subset's own shards, or in a join's.

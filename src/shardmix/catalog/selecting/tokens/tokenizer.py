@@ -35,7 +35,7 @@ _PROBE = "The quick brown fox, née Füchsin, jumps over 13 dogs.\n\tdef f(x): r
 # How far from its end a text is searched for an end token that whitespace follows.
 _LAST_TOKENS = 4
 _LAST_CHARACTERS = 64
-_KEYS_WITHOUT_EFFECT_ON_IDS = ("field", "ignore", "too_long", "isolate")
+_KEYS_WITHOUT_EFFECT_ON_IDS = ("field", "ignore", "too_long", "isolate", "multiple")
 _loading = threading.Lock()  # subsets are opened in parallel, and one load serves them all
 
 

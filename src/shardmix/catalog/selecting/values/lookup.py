@@ -53,6 +53,13 @@ def keys_of(catalog: Catalog, shard: int, storage: Storage) -> list[Any]:
     return values_of(catalog, shard, storage, SAMPLE_KEY)
 
 
+def key_of(catalog: Catalog, shard: int, index: int, storage: Storage) -> Any:
+    """Return the key of one sample. A numbered key takes no list of the whole shard's."""
+    if catalog.has_numbered_keys:
+        return f"{catalog.key_prefix(shard)}{index}"
+    return keys_of(catalog, shard, storage)[index]
+
+
 def values_of(catalog: Catalog, shard: int, storage: Storage, value: SampleValue) -> list[Any]:
     """Return one value for each of a shard's samples, with None for those that lack it."""
     [values] = measure_shard(catalog, shard, storage, [Measure.unchanged(value)]).results
