@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardmix.report.render import (
@@ -14,7 +14,7 @@ from shardmix.report.render import (
     text_table,
     unit_of,
 )
-from shardmix.torch.loader import Loader
+from shardmix.torch.loader import Loader, epoch_after_epoch
 from shardmix.torch.mixer import Mixer
 from shardmix.util.progress import Progress
 
@@ -54,7 +54,7 @@ def timed_run(
     loader = Loader(mixer, num_workers=workers)
     plan = mixer.plan(workers=workers)
     steps = steps or plan["steps_per_rank"]
-    batches = _epoch_after_epoch(loader)
+    batches = epoch_after_epoch(loader)
     seconds_to_first_batch = 0.0
     started = time.perf_counter()
 
@@ -79,11 +79,6 @@ def timed_run(
     total_seconds = elapsed()
     batches.close()
     return _result(plan, loader.stats(), total_seconds, seconds_to_first_batch)
-
-
-def _epoch_after_epoch(loader: Loader) -> Generator[Any, None, None]:
-    while True:
-        yield from loader
 
 
 def bottleneck(seconds_by_stage: Mapping[str, float], workers: int, elapsed: float) -> str:

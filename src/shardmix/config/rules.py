@@ -6,10 +6,14 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, model_validator
 
 from shardmix.config.model import Model, checked
-from shardmix.config.values import Count, Real, Size, Weights, Whole, word
+from shardmix.config.values import Amount, Count, PositiveAmount, Real, Size, Weights, Whole, word
 from shardmix.util.text import suggest
 
-Rule = Literal["down", "up_down", "all_exhausted", "once", "total", "never", "steps"]
+Rule = Literal[
+    "down", "up_down", "all_exhausted", "once", "total", "never", "steps", "tokens", "samples"
+]
+COUNTED_RULES = ("steps", "tokens", "samples")  # each is written with its number
+StageUnit = Literal["step", "tokens", "samples"]
 Share = Annotated[Real, Field(ge=0, le=1)]
 
 
@@ -39,11 +43,21 @@ class Coverage(Model):
 
 
 class Stop(Model):
-    """A stop rule. It is written as its name, as ``{steps: N}`` or as ``{up_down: {...}}``."""
+    """A stop rule. It is written as its name, or as in ``{steps: N}`` and ``{up_down: {...}}``."""
 
     rule: Rule
     steps: Count | None = None
+    """The batches of an epoch, on each rank."""
+    tokens: PositiveAmount | None = None
+    """The tokens of the whole run, such as "300B". They are its packed rows times their length."""
+    samples: PositiveAmount | None = None
+    """The samples of the whole run, on all ranks together."""
     up_down: Coverage = Coverage()
+
+    @property
+    def amount(self) -> int | None:
+        """The tokens or samples of the whole run, under the rules that go by those."""
+        return self.tokens or self.samples
 
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
@@ -60,9 +74,9 @@ class Stop(Model):
         rule = word(name)
         if rule not in get_args(Rule):
             raise ValueError(f"unknown stop rule {name!r}. {suggest(rule, get_args(Rule))}")
-        if rule == "steps" and options is None:
-            raise ValueError("say how many steps: {steps: 1000}")
-        if rule in ("steps", "up_down"):
+        if rule in COUNTED_RULES and options is None:
+            raise ValueError(f"say how many {rule}: {{{rule}: 1000}}")
+        if rule in (*COUNTED_RULES, "up_down"):
             return {"rule": rule, rule: options}
         if options:
             raise ValueError(f"the rule {rule!r} has no settings. Write stop: {rule}")
@@ -72,12 +86,40 @@ class Stop(Model):
 class Stage(Model):
     """One entry of `schedule`: a change of weights that is known in advance."""
 
-    step: Whole
+    step: Whole | None = None
     """The training step at which the change starts, counted across epochs."""
+    tokens: Amount | None = None
+    """In place of step, the tokens of the run after which the change starts, such as "270B"."""
+    samples: Amount | None = None
+    """In place of step, the samples of the run after which the change starts."""
     weights: Weights
     """The weights that change. Other subsets keep theirs."""
-    ramp: Whole = 0
-    """The number of steps over which the shares move to the new weights."""
+    ramp: Amount = 0
+    """The number of steps, tokens or samples over which the shares move to the new weights."""
+
+    @property
+    def unit(self) -> StageUnit:
+        """What its start and its ramp are counted in."""
+        return self._units_given()[0]
+
+    @property
+    def start(self) -> int:
+        """Where it starts, in its `unit`."""
+        start: int = getattr(self, self.unit)
+        return start
+
+    def describe(self) -> str:
+        """Say where it starts, as in "step 100" or "2,000 tokens"."""
+        return f"step {self.start}" if self.unit == "step" else f"{self.start:,} {self.unit}"
+
+    def _units_given(self) -> list[StageUnit]:
+        return [unit for unit in get_args(StageUnit) if getattr(self, unit) is not None]
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        if len(self._units_given()) != 1:
+            raise ValueError("say where the stage starts by one of step, tokens and samples")
+        return self
 
 
 class ScaleUpdate(Model):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, get_args
 
 from shardmix.config.decoding import CROP_OPTIONS, KIND_OPTIONS, CropName, KindName
-from shardmix.config.rules import Rule
+from shardmix.config.rules import COUNTED_RULES, Rule
 from shardmix.config.settings import Settings
 
 _Schema: TypeAlias = dict[str, Any]
@@ -41,8 +41,8 @@ def schema() -> _Schema:
 
 
 def _stop_schema(model: _Schema) -> _Schema:
-    names = [rule for rule in get_args(Rule) if rule != "steps"]  # which needs its number
-    details = {rule: model["properties"][rule] for rule in ("steps", "up_down")}
+    names = [rule for rule in get_args(Rule) if rule not in COUNTED_RULES]
+    details = {rule: model["properties"][rule] for rule in (*COUNTED_RULES, "up_down")}
     return _name_or_one_key(names, details)
 
 

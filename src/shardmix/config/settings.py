@@ -19,7 +19,7 @@ from shardmix.config.lengths import (
     TooLong,
 )
 from shardmix.config.model import Model, checked
-from shardmix.config.rules import Scales, Stage, Stop
+from shardmix.config.rules import Scales, Stage, StageUnit, Stop
 from shardmix.config.storage import MIB, StorageConfig
 from shardmix.config.subset import SampleSettings, SubsetSettings, choices_in
 from shardmix.config.values import (
@@ -49,7 +49,8 @@ class OrderSettings(Model):
     subset that have similar lengths (by_length)."""
     given_stop: Stop | None = Field(None, alias="stop")
     """When an epoch ends: down, up_down, all_exhausted, once, total, never, or {"steps": N}. By
-    default up_down for mixed batches, and total for others."""
+    default up_down for mixed batches, and total for others. {"tokens": "300B"} or {"samples": N}
+    is the length of the whole run."""
     draws: Annotated[Literal["random", "even", "by_rank"], Word] = "random"
     """How subsets are drawn. even keeps each subset's count in every batch within 1 of its
     expectation. Under stop: once, by_rank gives each rank as few subsets as it can."""
@@ -153,7 +154,8 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     temperature: Positive | None = None
     """Give each subset that has no weight the weight size^(1/temperature)."""
     schedule: tuple[Stage, ...] = ()
-    """Changes of weights at known steps, such as [{"step": 1000, "weights": {"web": 1}}]."""
+    """Changes of weights at known steps, such as [{"step": 1000, "weights": {"web": 1}}]. In place
+    of step, all stages may have tokens or samples."""
     after: Location | None = None
     """A file from Loader.save_used. Each subset's first pass then has only the samples that the
     earlier run had not used."""
@@ -203,6 +205,11 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         """What `pad` fills some fields with. All others get zeros."""
         given = self.pad if isinstance(self.pad, dict) else {}
         return {LABELS: IGNORED_LABEL, **given}
+
+    @property
+    def stage_unit(self) -> StageUnit:
+        """What the stages of the schedule count. All agree."""
+        return self.schedule[0].unit if self.schedule else "step"
 
     @property
     def packs_tokens(self) -> bool:
@@ -371,6 +378,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         for name in self.subsets:
             self._check_batches_of(name)
         self._check_schedule()
+        self._check_amounts()
         self._check_holdouts()
         return self
 
@@ -498,11 +506,69 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         if self.schedule and self.stop.rule == "once":
             raise ValueError("schedule cannot go with stop: once, where weights play no part")
         for earlier, later in pairwise(self.schedule):
-            if later.step < earlier.step + max(earlier.ramp, 1):
+            if later.unit != earlier.unit:
                 raise ValueError(
-                    f"schedule: the stage at step {later.step} must start after the one at step "
-                    f"{earlier.step} ends"
+                    f"schedule: one stage has {earlier.unit} and the next has {later.unit}. Write "
+                    "all in one unit"
                 )
+            if later.start < earlier.start + max(earlier.ramp, 1):
+                raise ValueError(
+                    f"schedule: the stage at {later.describe()} must start after the one at "
+                    f"{earlier.describe()} ends"
+                )
+
+    def _check_amounts(self) -> None:
+        """Refuse a stop or a schedule in tokens or samples that cannot be planned exactly."""
+        if self.stop.amount:
+            self._check_countable("stop", self.stop.rule)
+            if self.scales and self.scales.updates:
+                raise ValueError(
+                    f"scales.updates go by epochs, and a run that stops by {self.stop.rule} has "
+                    "only one. Use stop: {steps: N}"
+                )
+        if self.stage_unit == "step":
+            return
+        self._check_countable("schedule", self.stage_unit)
+        batch = self._only_batch_size() * (self.pack.length if self.pack else 1)
+        for stage in self.schedule:
+            if 0 < stage.ramp < batch:
+                raise ValueError(
+                    f"schedule: the ramp of the stage at {stage.describe()} counts {stage.unit} "
+                    f"too, and {stage.ramp} are less than one batch"
+                )
+
+    def _check_countable(self, setting: str, unit: str) -> None:
+        if self.batching == "by_length":
+            raise ValueError(
+                f"{setting} cannot go by {unit} under batching: by_length, whose plan counts only "
+                "batches. Write it in steps, or use pack"
+            )
+        if unit == "tokens" and not self.pack:
+            raise ValueError(
+                f"{setting} can go by tokens only with pack, since it counts rows times their "
+                "length. Set pack, or write it in samples"
+            )
+        if unit == "samples" and self.pack:
+            raise ValueError(
+                f"{setting} cannot go by samples with pack, whose plan counts only rows. Write it "
+                f"in tokens, of which a row has {self.pack.length}"
+            )
+
+    def _only_batch_size(self) -> int:
+        """Return the size that all batches have, as a schedule in tokens or samples needs it."""
+        sizes = {subset.batch_size or self.batch_size for subset in self.subsets.values()}
+        if self.scales:
+            cure = "Use resize in place of scales"
+        elif len(sizes) > 1:
+            cure = "Give all subsets the same batch_size"
+        elif self.per_subset and not self.drop_last and sizes != {1}:
+            cure = "Set drop_last, so that no pass ends with a short one"
+        else:
+            return sizes.pop()
+        raise ValueError(
+            f"a schedule in {self.stage_unit} needs batches of one size. {cure}, or write the "
+            "schedule in steps"
+        )
 
 
 def _with_defaults(given: Mapping[str, T], defaults: Mapping[str, T]) -> dict[str, T]:

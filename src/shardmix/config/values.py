@@ -19,6 +19,8 @@ from shardmix.util.text import describe_error
 from shardmix.util.urls import redact_url
 
 MOST_SAMPLES = 2**44  # a larger count in a manifest must be a mistake
+MOST_AMOUNT = 10**15  # of tokens or samples. A float holds every count up to here exactly
+_POWERS_OF_TEN = {"k": 3, "m": 6, "b": 9, "t": 12}
 _BYTES = TypeAdapter(ByteSize)
 _BOOL = TypeAdapter(bool)
 
@@ -48,6 +50,16 @@ def _parse_number(text: str) -> int | float:
     if is_whole and abs(exact) < 2**80:  # making an int of 1e999999 would take very long
         return int(exact)
     return float(exact)
+
+
+def _amount(value: Any) -> Any:
+    """Return a `number`, which may be written with k, M, B or T, as in ``1.5T``."""
+    if not isinstance(value, str) or not value.strip()[-1:].isalpha() or "," in value:
+        return number(value)  # which explains what is wrong with a comma
+    found = re.fullmatch(r"([\d_]*\.?\d+)\s*([kmbt])", value.strip().lower())
+    if not found:
+        raise ValueError(f"{value!r} is not a number such as 300B. The letters are k, M, B and T")
+    return _parse_number(f"{found[1]}e{_POWERS_OF_TEN[found[2]]}")
 
 
 def sample_count(value: Any, name: str) -> int:
@@ -159,6 +171,8 @@ _NUMERIC = _schema("number", "string")
 
 Whole = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(number), _NUMERIC]
 Count = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(number), _NUMERIC]
+Amount = Annotated[int, Field(ge=0, le=MOST_AMOUNT), BeforeValidator(_amount), _NUMERIC]
+PositiveAmount = Annotated[int, Field(ge=1, le=MOST_AMOUNT), BeforeValidator(_amount), _NUMERIC]
 Real = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(number), _NUMERIC]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(number), _NUMERIC]
 Bytes = Annotated[int, Field(ge=1, lt=2**62), BeforeValidator(_byte_count), _NUMERIC]

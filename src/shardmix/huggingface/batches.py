@@ -8,7 +8,7 @@ import torch
 
 from shardmix.huggingface.collation import Collation
 from shardmix.mixture.run_history.numbering import Numbering
-from shardmix.torch.loader import SampleListLoader
+from shardmix.torch.loader import SampleListLoader, epoch_after_epoch
 from shardmix.torch.mixer import Mixer
 
 
@@ -34,25 +34,27 @@ class MixDataLoader:
         by_subset: For an evaluation of mixed batches, the same samples with a subset to a batch.
         trainer: The Trainer whose updates the steps are numbered by, if it trains on them.
         batches_done: Those that the Trainer's epoch has had before a resume.
+        run_steps: Under a stop in tokens or samples, the Trainer's batches so far and all that are
+            left. That is its one epoch, whatever the ranks or the rows were before.
     """
 
     by_subset: "MixDataLoader | None" = None
     trainer: Any = None
     batches_done = 0
+    run_steps: int | None = None
 
     def __init__(self, mix: Mixer, collation: Collation, **loader_options: Any) -> None:
         self.mix = mix
         self.loader = SampleListLoader(mix, collate_fn=collation, **loader_options)
 
     def __len__(self) -> int:
-        return len(self.mix)
+        return len(self.mix) if self.run_steps is None else self.run_steps
 
     def __iter__(self) -> Iterator[Inputs]:
         steps = None if self.mix.core.mixture.spec.stop.endless else len(self)
         if self.trainer:
             self._number_by_updates(steps)
-        stream = itertools.chain.from_iterable(itertools.repeat(self.loader))
-        for collated in itertools.islice(stream, steps):
+        for collated in itertools.islice(epoch_after_epoch(self.loader), steps):
             fields, real_rows, needs_isolation, subset, row_subsets, sequence_ids = collated
             inputs = Inputs(fields)
             inputs.real_rows = real_rows

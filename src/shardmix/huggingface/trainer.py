@@ -11,6 +11,7 @@ import torch
 import transformers
 from accelerate.utils import recursively_apply
 from torch.nn.parallel import DistributedDataParallel
+from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import get_last_checkpoint
 
 from shardmix.config.lengths import LOSS_MASKS
@@ -28,6 +29,7 @@ from shardmix.mixture.saving import SavedRun
 from shardmix.process.flattening import is_per_token
 from shardmix.torch.loader import SampleListLoader
 from shardmix.torch.mixer import Mixer
+from shardmix.util.arrays import ceil_div
 
 _STATE_FILE = "shardmix_state.json"
 _HISTORY_FILE = "_shardmix_history.jsonl"  # `push_to_hub` leaves out the names that begin so
@@ -41,6 +43,7 @@ class Trainer(transformers.Trainer):
 
     - The mix's `batch_size` and `seed` apply, and not those of the `TrainingArguments`.
     - A checkpoint holds the loader's position, so `resume_from_checkpoint` replays no batches.
+    - A mix that stops at some tokens or samples decides the number of updates.
     - Packed documents are kept apart, as by `model_inputs`.
     - Padding counts in no loss and no metric. A mix that is evaluated needs ``stop="once"``.
     - The logs of training have `Loader.progress`, as ``passes/NAME`` and so on.
@@ -83,7 +86,22 @@ class Trainer(transformers.Trainer):
         if self._loader_is_due:  # any other call is only a look at the batches
             self._loader_is_due = False
             self._keep_history(dataloader)
+            if _stops_at_amount(self.train_dataset):
+                self._plan_whole_run(dataloader)
         return dataloader
+
+    def _plan_whole_run(self, dataloader: MixDataLoader) -> None:
+        """Make the Trainer's one epoch end with the run, also after a resume on other ranks."""
+        updates_done = _read_global_step(self._resume_folder) if self._resume_folder else 0
+        accumulation = self.args.gradient_accumulation_steps
+        dataloader.run_steps = updates_done * accumulation + dataloader.loader.steps_left()
+        updates = ceil_div(dataloader.run_steps, accumulation)
+        if self.args.max_steps > updates:
+            stop = dataloader.mix.core.mixture.spec.stop
+            raise ConfigError(
+                f"max_steps is {self.args.max_steps:,}, but {stop.describe()} ends the run after "
+                f"{updates:,} updates. Leave max_steps out"
+            )
 
     def _keep_history(self, dataloader: MixDataLoader) -> None:
         """Record the steps of a training loader, as going on from those of the checkpoint."""
@@ -245,8 +263,12 @@ class Trainer(transformers.Trainer):
         self._mix_loader = None
         self._traced_loader = None
         self._loader_is_due = True
+        epochs = self.args.num_train_epochs
+        if _stops_at_amount(self.train_dataset):
+            epochs = min(epochs, 1)  # the default of 3 would stretch the learning rate's schedule
         try:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            with _patched(self.args, "num_train_epochs", epochs):
+                return super().train(resume_from_checkpoint, *args, **kwargs)
         finally:
             if self._mix_loader:
                 self._mix_loader.finish()
@@ -455,6 +477,16 @@ def _read_loader_state(checkpoint: Path) -> dict[str, Any]:
             f"{checkpoint} has no {_STATE_FILE}. To start the data anew, set ignore_data_skip"
         )
     return json.loads(path.read_bytes())
+
+
+def _read_global_step(checkpoint: Path) -> int:
+    """Return the updates before a checkpoint. transformers counts from 0 if it has no state."""
+    path = checkpoint / TRAINER_STATE_NAME
+    return transformers.TrainerState.load_from_json(str(path)).global_step if path.is_file() else 0
+
+
+def _stops_at_amount(dataset: Any) -> bool:
+    return isinstance(dataset, Mixer) and bool(dataset.core.mixture.spec.stop.amount)
 
 
 def _read_mark(checkpoint: Path) -> Mark:

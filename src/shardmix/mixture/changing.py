@@ -39,9 +39,9 @@ def reweighted(
             "reweight cannot go with stop: once, under which every sample comes once whatever its "
             "weight"
         )
-    mixture = _with_weights(state.mixture, weights, state.step)
+    mixture = _with_weights(state.mixture, weights, state)
     overrides_wait = latest.overrides != state.mixture.overrides
-    latest = _with_weights(latest, weights, state.step) if overrides_wait else mixture
+    latest = _with_weights(latest, weights, state) if overrides_wait else mixture
     if mixture is state.mixture:
         return state, latest
     _refuse_empty_epochs(latest, state.layout.group_size, world)
@@ -52,10 +52,10 @@ def reweighted(
     return changed, latest
 
 
-def _with_weights(mixture: Mixture, weights: Any, step: int) -> Mixture:
+def _with_weights(mixture: Mixture, weights: Any, state: StreamState) -> Mixture:
     """Return the mixture with some other weights, in which subsets at weight 0 are paused.
 
-    A subset that is not named keeps the weight that its size or a schedule gives it at this step.
+    A subset that is not named keeps the weight that its size or a schedule gives it at `state`.
     """
     asked = mixture.overrides.with_weights(weights, "reweight")
     if asked == mixture.overrides:
@@ -63,7 +63,7 @@ def _with_weights(mixture: Mixture, weights: Any, step: int) -> Mixture:
     _refuse_weights_of_buckets(mixture, asked.weights)
     overrides = replace(
         mixture.overrides,
-        weights=_weights_at(mixture, step),
+        weights=_weights_at(mixture, state),
         # The subsets get weights now, which must not change how their splits are read.
         together={**mixture.overrides.together, **_shared_reads(mixture)},
     )
@@ -85,10 +85,10 @@ def _refuse_weights_of_buckets(mixture: Mixture, weights: Mapping[str, Weight]) 
             )
 
 
-def _weights_at(mixture: Mixture, step: int) -> dict[str, Weight]:
-    """Return the weights at a step that come from overrides, a schedule or the subsets' sizes."""
+def _weights_at(mixture: Mixture, state: StreamState) -> dict[str, Weight]:
+    """Return the weights at a state that come from overrides, a schedule or the subsets' sizes."""
     stages = stage_weights(mixture.settings, mixture.overrides)
-    reached = sum(first_step <= step for first_step, _, _ in mixture.spec.stages)
+    reached = sum(state.step_at(start) <= state.step for start, _, _ in mixture.spec.stages)
     scheduled = {
         name: weight for name, weight in stages[reached].items() if weight != stages[0].get(name)
     }

@@ -82,7 +82,7 @@ def _was_and_is(name: str, old: object, new: object) -> str:
 
 
 def subset_differences(
-    mixture: Mixture, layout: Layout, rows: Mapping[str, Row], stages: Sequence[tuple[int, int]]
+    mixture: Mixture, layout: Layout, rows: Mapping[str, Row], saved: SavedRun
 ) -> list[str]:
     """Return a sentence for each way in which a mixture's subsets differ from the saved ones.
 
@@ -90,7 +90,7 @@ def subset_differences(
         mixture: The present mixture.
         layout: Its layout for the saved lanes.
         rows: The saved subsets.
-        stages: The step and the ramp of each saved stage of the schedule.
+        saved: The state.
     """
     names = set(mixture.spec.names)
     found = []
@@ -112,9 +112,7 @@ def subset_differences(
                 found.append(_was_and_is(setting, row.max_passes, subset.max_passes))
     if found:  # other subsets or other sizes change the shares too
         return found
-    difference = _share_difference(
-        mixture.spec, [rows[name] for name in mixture.spec.names], stages
-    )
+    difference = _share_difference(mixture.spec, [rows[name] for name in mixture.spec.names], saved)
     return [difference] if difference else []
 
 
@@ -147,9 +145,7 @@ def sample_difference(row: Row, arrangement: Arrangement) -> str:
     return arrangement.change_of_samples(row.arrangement)
 
 
-def _share_difference(
-    spec: PlanSpec, rows: list[Row], stages: Sequence[tuple[int, int]]
-) -> str | None:
+def _share_difference(spec: PlanSpec, rows: list[Row], saved: SavedRun) -> str | None:
     """Say how the weights or the schedule differ. `rows` are in the order of the subsets."""
     if any(isinstance(row.shares, str) for row in rows):  # version 1 has only hashes
         digests = [shares_digest(spec.schedule, number) for number in range(len(rows))]
@@ -164,13 +160,17 @@ def _share_difference(
     new = shares_of_subsets(spec).T
     if not _same_shares(old[0], new[0]):
         return _describe_weights(spec.names, old[0], new[0])
+    stages = saved.era.stages
     new_stages = [stage[:2] for stage in spec.stages]
     if len(stages) != len(new_stages):
         return _was_and_is("the number of stages in the schedule", len(stages), len(new_stages))
+    if saved.era.stage_unit != spec.stage_unit:
+        return _was_and_is("the unit of the schedule", saved.era.stage_unit, spec.stage_unit)
+    start = "step" if spec.stage_unit == "step" else f"number of {spec.stage_unit}"
     for number, ((old_step, old_ramp), (step, ramp)) in enumerate(zip(stages, new_stages), 1):
         stage = f"stage {number} of the schedule"
         if old_step != step:
-            return _was_and_is(f"the step of {stage}", old_step, step)
+            return _was_and_is(f"the {start} of {stage}", old_step, step)
         if old_ramp != ramp:
             return _was_and_is(f"the ramp of {stage}", old_ramp, ramp)
         if not _same_shares(old[number], new[number]):

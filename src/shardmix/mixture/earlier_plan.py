@@ -228,7 +228,8 @@ def earlier_plan(
         first, stages = saved_shares(saved, rows)
     sizes = {name: row.sizes for name, row in rows.items()}
     layout = Layout(saved.keys.lanes, saved.keys.group, sizes, saved.order_version)
-    return Epochs(PlanSpec(rules, subsets, first, stages), saved.keys.group), layout
+    spec = PlanSpec(rules, subsets, first, stages, saved.era.stage_unit)
+    return Epochs(spec, saved.keys.group), layout
 
 
 def _earlier_spec(subset: MixedSubset, earlier: EarlierData, row: Row) -> SubsetSpec:

@@ -26,7 +26,7 @@ _MARKED = rf"( b{_SIZE})?( s[1-9]\d{{0,14}})?( m\d[0-9.e+-]{{0,23}})?"
 _ROW_OF_VERSION = {
     1: rf"^\d{{1,10}}( [0-9a-f-]+){{4}} {_SIZE} {_SIZE}$",
     2: rf"^\d{{1,10}}( [0-9a-f-]+){{3}} {_SHARES} {_SIZE} {_SIZE}( \d+)?( b{_SIZE})?$",
-    3: rf"^\d{{1,10}}( [0-9a-f-]+){{3}} {_SHARES} {_SIZE} {_SIZE}(/{_SIZE})?( \d+)?{_MARKED}$",
+    3: rf"^\d{{1,12}}( [0-9a-f-]+){{3}} {_SHARES} {_SIZE} {_SIZE}(/{_SIZE})?( \d+)?{_MARKED}$",
 }
 # These settings are saved just as they are.
 _PLAIN_SETTINGS = (
@@ -192,8 +192,8 @@ def settings_of(mixture: Mixture) -> dict[str, Any]:
 
 
 def _stop_text(stop: Stop) -> str:
-    if stop.steps:
-        return f"steps {stop.steps}"
+    if count := stop.steps or stop.amount:
+        return f"{stop.rule} {count}"
     if stop.rule != "up_down":
         return stop.rule
     rule = stop.up_down

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
+from shardmix.config.rules import COUNTED_RULES
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.changing import taken_over
@@ -161,9 +162,10 @@ def _resumed(mixture: Mixture, saved: SavedRun, comparison: _Comparison) -> Stre
 
 
 def _adaptable_settings(settings: Settings, saved: SavedRun) -> set[str]:
-    """Return the settings that may differ under `adapt`. Of `stop`, only a number of steps may."""
+    """Return the settings that may differ under `adapt`. Of `stop`, only its number may."""
     adaptable = {"batch_size", "lanes", "group_size", "shuffle_window"}
-    if settings.stop.steps and str(saved.keys.settings.get("stop")).startswith("steps "):
+    saved_rule, _, _ = str(saved.keys.settings.get("stop")).partition(" ")
+    if saved_rule == settings.stop.rule and saved_rule in COUNTED_RULES:
         adaptable.add("stop")
     return adaptable
 
@@ -180,7 +182,7 @@ def _compare(mixture: Mixture, saved: SavedRun) -> _Comparison:
         rows = dict(sorted(rows.items()))
     access = saved_access(mixture, layout, rows)
     layout = replace(layout, sequential={**layout.sequential, **access})
-    return _Comparison(rows, layout, subset_differences(mixture, layout, rows, saved.era.stages))
+    return _Comparison(rows, layout, subset_differences(mixture, layout, rows, saved))
 
 
 def _check(state: StreamState, world: int) -> None:

@@ -82,7 +82,9 @@ class Mixture:
         self.subsets = [by_name[name] for name in names]
         self.catalogs = list(dict.fromkeys(subset.catalog for subset in self.subsets))
         self.entry = self.subsets[0].items.entry
-        self.spec = PlanSpec(rules_of(settings, overrides), self.subsets, first, schedule)
+        rules = rules_of(settings, overrides)
+        self.spec = PlanSpec(rules, self.subsets, first, schedule, settings.stage_unit)
+        self._refuse_uncounted_samples()
         self.asked = first
         self.weights_by_size = [stage.weights_by_size for stage in by_stage]
         self.changes_samples = _changes_samples(settings, self.subsets)
@@ -150,6 +152,18 @@ class Mixture:
                 values = [value for value in weighted_values if value.startswith(f"{name}/")]
                 check_weight_names(values, {subset.name: subset for subset in groups[name]})
         return groups
+
+    def _refuse_uncounted_samples(self) -> None:
+        """Refuse to go by samples where the plan knows only a subset's batches."""
+        if "samples" not in (self.spec.stop.name, self.spec.stage_unit):
+            return
+        for subset in self.subsets:
+            if not subset.items.are_samples:
+                raise ConfigError(
+                    f"the values of subset {printable(subset.name)!r} share their reads, so their "
+                    "samples are not counted exactly. Start the run with share_reads: false on "
+                    "it, or write stop and schedule in steps"
+                )
 
     def _shares_reads(self, opened: OpenedSubset, stages: list[dict[str, Weight]]) -> bool:
         """Return whether the values of a split become the buckets of one subset.

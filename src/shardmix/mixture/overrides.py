@@ -45,11 +45,11 @@ class Overrides:
     moved_stages: tuple[MovedStage, ...] = ()
 
     def stage_times(self, settings: Settings) -> list[tuple[int, int]]:
-        """Return the step and the ramp of each stage of the schedule.
+        """Return the start and the ramp of each stage of the schedule.
 
         A stage that the user has edited since it was moved lies where the settings say.
         """
-        times = [(stage.step, stage.ramp) for stage in settings.schedule]
+        times = [(stage.start, stage.ramp) for stage in settings.schedule]
         for number, moved in enumerate(self.moved_stages[: len(times)]):
             if times[number] == (moved.configured_step, moved.configured_ramp):
                 times[number] = moved.step, moved.ramp

@@ -12,7 +12,7 @@ from shardmix.plan.stop import Coverage, StopRule
 def plan_rules(settings: OrderSettings) -> Rules:
     """Return the rules that some settings stand for, with every default filled in."""
     coverage = Coverage(**dict(settings.stop.up_down))
-    stop = StopRule(settings.stop.rule, settings.stop.steps, coverage)
+    stop = StopRule(settings.stop.rule, settings.stop.steps, settings.stop.amount, coverage)
     scales = None
     if settings.scales:
         scales = functools.partial(

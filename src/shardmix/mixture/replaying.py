@@ -71,6 +71,7 @@ def _described(
     numbers = {name: number for number, name in enumerate(later.names)}
     windows, blocks, runs = map(list, zip(*(layout.sizes[name] for name in spec.names)))
     passes = position.given.passes_of(spec).tolist()
+    unit = spec.stage_unit
     return ReplacedPlan(
         changed_at=position.change.batch if position.change else None,
         replaced_at=position.next,
@@ -91,6 +92,7 @@ def _described(
             for number, subset in enumerate(spec.subsets)
             if subset.max_passes
         ),
+        amount=None if unit == "step" else (unit, position.given.total(unit)),
     )
 
 
@@ -125,13 +127,15 @@ def subsets_of_plans(
     A subset that was removed gets a stand-in, which only keeps the draws the same.
     """
     newest_first = [present]
+    row_length = present[0].row_length
     for age, plan in enumerate(reversed(plans)):
         removed_sizes = iter(plan.removed_sizes)
         caps = {number: max_passes for number, max_passes, _ in plan.caps}
         subsets = []
         for number, successor in enumerate(plan.successors):
             if successor is None:
-                subset = SubsetSpec(f"\0{age} {number}", np.array([next(removed_sizes)]))
+                counts = np.array([next(removed_sizes)])
+                subset = SubsetSpec(f"\0{age} {number}", counts, row_length=row_length)
             else:
                 subset = newest_first[-1][successor]
             batch_size = plan.items_per_draw[number]
@@ -160,13 +164,20 @@ def replayed(
     for plan, its_subsets, later_subsets in zip(history.plans, subsets, subsets[1:]):
         epochs, layout = _rebuilt(plan, its_subsets, mixture, version)
         change = None if plan.changed_at is None else Change(plan.changed_at, passes)
-        given = Tally.of(
-            {its_subsets[number].name: (None, None, before) for number, _, before in plan.caps}
-        )
+        given = _given_before(plan, its_subsets)
         in_plan = replace(position, batches_before=plan.batches_before, change=change, given=given)
         unfinished = Plan(epochs, layout, in_plan, range(0)).passes_at(plan.replaced_at)
         passes = {subset.name: unfinished.get(subset.name, Pass()) for subset in later_subsets}
     return passes
+
+
+def _given_before(plan: ReplacedPlan, subsets: Sequence[SubsetSpec]) -> Tally:
+    """Return a tally that has all that a plan's caps and schedule went by, and nothing else."""
+    given = {subsets[number].name: (0, 0, passes) for number, _, passes in plan.caps}
+    if plan.amount:
+        _, total = plan.amount
+        given["\0all"] = (total, total, 0)  # a schedule reads only the sum of one column
+    return Tally.of(given)
 
 
 def _rebuilt(
@@ -174,7 +185,9 @@ def _rebuilt(
 ) -> tuple[Epochs, Layout]:
     settings = mixture.settings.model_copy(update={"batch_size": plan.batch_size})
     stages = [(step, ramp, np.array(shares)) for step, ramp, shares in plan.stages]
-    spec = PlanSpec(rules_of(settings, mixture.overrides), subsets, np.array(plan.shares), stages)
+    unit, _ = plan.amount or ("step", 0)
+    rules = rules_of(settings, mixture.overrides)
+    spec = PlanSpec(rules, subsets, np.array(plan.shares), stages, unit)
     sizes = dict(zip(spec.names, map(ShuffleSizes, *plan.sizes)))
     sequential = dict(zip(spec.names, plan.sequential))
     layout = Layout(plan.lanes, plan.group_size, sizes, version, sequential)

@@ -1,7 +1,8 @@
 """Keeps a schedule's place in the run when `adapt` changes how many samples a step holds.
 
 The stages and the end of the run have to move together. Otherwise a final anneal would start too
-early, or never come.
+early, or never come. Stages in tokens or samples need no moving, since the plan finds their steps
+from what the run has given.
 """
 
 from dataclasses import replace
@@ -27,8 +28,13 @@ def rescheduled(mixture: Mixture, group_size: int, earlier: Epochs, position: Po
         earlier: The epochs of the saved run.
         position: The saved position.
     """
+    if mixture.spec.stage_unit != "step":
+        position.given.total(mixture.spec.stage_unit)  # this refuses a run that does not know it
+        return mixture.with_overrides(replace(mixture.overrides, moved_stages=()))
     times = [stage[:2] for stage in mixture.spec.stages]
-    earlier_times = [stage[:2] for stage in earlier.spec.stages]
+    earlier_times = []
+    if earlier.spec.stage_unit == "step":
+        earlier_times = [stage[:2] for stage in earlier.spec.stages]
     pairs = enumerate(zip(times, earlier_times))
     unchanged = [number for number, (time, earlier_time) in pairs if time == earlier_time]
     now = Fraction(position.batches_before + position.next, earlier.group_size)
@@ -60,7 +66,7 @@ def _last_scaled_step(earlier: Epochs, position: Position, now: Fraction) -> Fra
     """
     if earlier.stop.endless or not now:
         return now
-    if not earlier.stop.steps:  # the data decides the length of every epoch
+    if not earlier.stop.steps:  # the data or an amount decides the length of every epoch
         return None
     if position.next == position.start:
         return now
@@ -70,7 +76,7 @@ def _last_scaled_step(earlier: Epochs, position: Position, now: Fraction) -> Fra
 def _with_times(mixture: Mixture, times: list[tuple[int, int]]) -> Mixture:
     """Return the mixture with these steps and ramps for its stages."""
     schedule = mixture.settings.schedule
-    stages = [MovedStage(stage.step, stage.ramp, *time) for stage, time in zip(schedule, times)]
+    stages = [MovedStage(stage.start, stage.ramp, *time) for stage, time in zip(schedule, times)]
     for first, second in pairwise(stages):
         if second.step < first.step + first.ramp:
             raise StateError(
@@ -79,6 +85,6 @@ def _with_times(mixture: Mixture, times: list[tuple[int, int]]) -> Mixture:
                 f"run, so they start at the steps {first.step} and {second.step}. Write both as "
                 "steps that the run will really take"
             )
-    any_moved = any((stage.step, stage.ramp) != time for stage, time in zip(schedule, times))
+    any_moved = any((stage.start, stage.ramp) != time for stage, time in zip(schedule, times))
     moved_stages = tuple(stages) if any_moved else ()
     return mixture.with_overrides(replace(mixture.overrides, moved_stages=moved_stages))

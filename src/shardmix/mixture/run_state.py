@@ -71,9 +71,14 @@ class RunState(NamedTuple):
         """Whether the next batch's epoch has begun, so that new overrides must wait for its end."""
         if self.stream is None:
             return False
-        if self.requested_epoch is not None and self.requested_epoch not in self.restored_epochs:
+        epoch = self.requested_epoch
+        if epoch is not None and epoch not in self.restored_epochs and not self._lacks_epoch(epoch):
             return False
         return self.stream.position.next > self.stream.position.start
+
+    def _lacks_epoch(self, epoch: int) -> bool:
+        """Tell whether this is a later epoch of a run that stops at some tokens or samples."""
+        return bool(epoch and self.mixture.spec.stop.amount)
 
     @property
     def iteration_stream(self) -> StreamState:
@@ -143,7 +148,12 @@ class RunState(NamedTuple):
         return self._replace(new_run=updated, requested_epoch=new_run.epoch)
 
     def at_epoch(self, epoch: int, world: int, workers: int) -> "RunState":
-        """Go to the start of an epoch, unless it is one of the `restored_epochs`."""
+        """Go to the start of an epoch, unless it is one of the `restored_epochs`.
+
+        A run that has only one epoch goes on where it is, whichever later one a loop names.
+        """
+        if self._lacks_epoch(epoch):
+            return self._replace(requested_epoch=None)
         if epoch in self.restored_epochs:
             is_finished = epoch < self.current(world, workers).position.epoch
             finished_epoch = epoch if is_finished else None
@@ -187,6 +197,8 @@ class RunState(NamedTuple):
         if not steps:
             return self
         before = self.current(world, workers)
+        if self.mixture.spec.stop.amount:
+            steps = min(steps, before.steps_left(world))
         stream = before.skipped(steps, self.mixture, world)
         run = self._replace(
             stream=stream,

@@ -70,7 +70,7 @@ def save_change(change: Change) -> dict[str, Any]:
     if change.history:
         passes = change.history.first_passes
         checksums = np.array(list(map(_checksum, change.passes.values())))
-        plans = pack_json(change.history.plans)
+        plans = pack_json([plan if plan.amount else plan[:-1] for plan in change.history.plans])
         saved["history"] = {"plans": plans, "checksums": pack_columns(checksums)}
     if passes:
         saved["passes"] = [_saved_pass(unfinished) for unfinished in passes.values()]
@@ -247,12 +247,15 @@ def _is_possible(plan: ReplacedPlan, later_subsets: int) -> bool:
     all_shares = [plan.shares, *(shares for _, _, shares in plan.stages)]
     by_subset: list[Sequence[Any]] = [plan.items_per_draw, plan.sequential, *plan.sizes]
     windows, blocks, runs = plan.sizes
+    unit, amount = plan.amount or ("samples", 0)
     kept = [successor for successor in plan.successors if successor is not None]
     return (
         all(len(values) == len(plan.successors) for values in [*by_subset, *all_shares])
         and all(abs(sum(shares) - 1) < 1e-5 and min(shares) >= 0 for shares in all_shares)
         and _are_within([abs(step) for step, _, _ in plan.stages], 0, MOST_BATCHES)
         and _are_within([ramp for _, ramp, _ in plan.stages], 0, MOST_BATCHES)
+        and unit in ("tokens", "samples")
+        and 0 <= amount < MOST_BATCHES
         and len(plan.removed_sizes) == len(plan.successors) - len(kept)
         and _are_within(kept, 0, later_subsets - 1)
         and _are_within([number for number, _, _ in plan.caps], 0, len(plan.successors) - 1)

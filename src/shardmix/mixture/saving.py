@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, Field
 
 from shardmix.config.model import Model, checked
+from shardmix.config.rules import StageUnit
 from shardmix.config.values import Count, Size, Weight, Whole
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.fingerprints import UNKNOWN, Row, rows_of, settings_of, short
@@ -77,7 +78,8 @@ class _Era(SavedChange):
 
     generation: Whole = 0
     order: Literal[2] | None = None  # the version of the order, if it is older than the state's
-    stages: list[tuple[Batch, Annotated[Batch, Field(ge=0)]]] = []  # the step and ramp of each
+    stages: list[tuple[Batch, Annotated[Batch, Field(ge=0)]]] = []  # the start and ramp of each
+    stage_unit: StageUnit = "step"
     subsets: dict[str, str] = {}  # the rows that have no key of their own, by their whole names
     edits: SavedOverrides = SavedOverrides()
     next_edits: SavedOverrides | None = None
@@ -180,6 +182,8 @@ def _saved_era(state: StreamState, latest: Mixture, named_rows: dict[str, str]) 
         "edits": in_force,
     }
     era = {key: value for key, value in era.items() if value}
+    if spec.stage_unit != "step":
+        era["stage_unit"] = spec.stage_unit
     if state.layout.version != ORDER_VERSION:
         era["order"] = state.layout.version
     if used_file := state.mixture.opener.after:
@@ -318,6 +322,8 @@ def _check_consistent(keys: StateKeys, era: _Era, rows: Mapping[str, Row]) -> No
     batch_size = keys.settings.get("batch_size")
     if type(batch_size) is not int or not 0 < batch_size <= LARGEST_BATCH:
         raise corrupt_state("it has no batch_size that a mix can have")
+    if era.stage_unit == "tokens" and "pack" not in keys.settings:
+        raise corrupt_state("its stages count tokens, and it has no packed rows")
     changed_at = era.changed_at or 0
     if keys.next > keys.end:
         raise corrupt_state("its position is past the end of its epoch")

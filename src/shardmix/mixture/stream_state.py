@@ -9,7 +9,7 @@ from shardmix.mixture.overrides import Overrides
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.plan import Layout, Plan
 from shardmix.plan.tally import Tally
-from shardmix.util.arrays import ceil_div
+from shardmix.util.arrays import Floats, ceil_div
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,26 @@ class StreamState:
     def step(self) -> int:
         """The steps since the start of the run, as a schedule counts them."""
         return (self.position.batches_before + self.position.next) // self.layout.group_size
+
+    def step_at(self, time: int) -> int:
+        """Return the step of a place in the schedule, which may be given in tokens or samples."""
+        return self.epochs.step_at(time, self.position)
+
+    def scheduled_shares(self, step: int) -> Floats:
+        """Return the shares that the schedule gives at a step, without regard to caps."""
+        schedule = self.mixture.spec.schedule
+        return next(shares for time, shares in reversed(schedule) if self.step_at(time) <= step)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the run has given all tokens or samples that its stop asks for."""
+        return self.epochs.has_ended(self.position)
+
+    def refuse_if_ended(self) -> None:
+        """Refuse a question about the steps ahead, if there are none."""
+        if self.has_ended:
+            stop = self.mixture.spec.stop
+            raise ConfigError(f"the run has no more steps, since it has reached {stop.describe()}")
 
     def given(self) -> Tally:
         """Return what each subset has given in the whole run, on all ranks."""
@@ -104,10 +124,12 @@ class StreamState:
         """Return the state that the next batch comes from.
 
         After a finished epoch that is the start of the next. At the start of any epoch, the
-        `latest` mixture takes over.
+        `latest` mixture takes over. A run that has ended stays where it is.
         """
         position = self.position
         layout = self.layout
+        if self.has_ended:  # a whole last step may have led beyond the end
+            return replace(self, position=replace(position, end=position.next))
         if position.next > position.start:
             if self.steps_left(world):
                 return self
@@ -127,6 +149,7 @@ class StreamState:
         state.check_caps(world)
         while steps > (left := state.steps_left(world)):
             state = state.advanced(left * world).at_next_batch(latest, world)
+            state.refuse_if_ended()
             state.check_caps(world)
             steps -= left
         return state.advanced(steps * world)

@@ -54,6 +54,8 @@ def save_used(state: StreamState, world: int, path: str, mark: Mark | None = Non
     steps_in_epoch = ceil_div(position.next - position.start, world)
     steps_in_epoch += state.epochs.steps_of_earlier_run(position.epoch)
     steps_in_epoch = min(steps_in_epoch, state.step)  # a resume on fewer ranks has smaller steps
+    if state.has_ended:
+        steps_in_epoch = 0
     given = {name: tuple(amounts) for name, amounts in state.given().by_name().items()}
     unfinished = (earlier.run.unfinished if earlier else {}) | _used_parts(state)
     run = used_file.RunSoFar(

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from cachetools import LRUCache
@@ -62,6 +63,7 @@ class DrawBuilder:
 
     Attributes:
         synced_ranks: How many consecutive batches draw the same subset.
+        step_length: How far a step moves the schedule on, in the unit of its stages.
     """
 
     def __init__(self, spec: PlanSpec, group_size: int) -> None:
@@ -70,17 +72,20 @@ class DrawBuilder:
         self._stop = spec.stop
         self._group_size = group_size
         self.synced_ranks = group_size if spec.rules.sync_ranks else 1
+        self.step_length = 1
+        if spec.stage_unit != "step":
+            self.step_length = group_size * spec.amount_in_batch(spec.stage_unit)
         tables = len(spec.schedule) + 1 + FEW_CAPS * spec.has_caps
         self._tables: LRUCache[object, DrawTable] = LRUCache(tables)
 
     def build(
         self,
-        batches_before: int,
+        elapsed: Fraction,
         scales: tuple[Scale, ...],
         change: Change | None,
         left: Ints | None,
     ) -> EpochDraws:
-        """Build the draws that start once the schedule has counted `batches_before` batches.
+        """Build the draws that start once so much of the schedule has `elapsed`, in its unit.
 
         If there are caps, `left` says how often each subset may be drawn.
         """
@@ -106,7 +111,7 @@ class DrawBuilder:
             end = end._replace(batches=origin + end.batches)
             return EpochDraws(draws, scales, shares, end, padding_from=earlier_draws + needed)
 
-        stages = self._stages(batches_before, scales, salt)
+        stages = self._stages(elapsed, scales, salt)
         shares = stages[0].shares
         none = np.zeros(len(shares), bool)
         starts = [stage.start for stage in stages]
@@ -177,15 +182,13 @@ class DrawBuilder:
         return Timeline([0, *lengths[:-1]], tables)
 
     def _stages(
-        self, batches_before: int, scales: tuple[Scale, ...], salt: tuple[int, ...]
+        self, elapsed: Fraction, scales: tuple[Scale, ...], salt: tuple[int, ...]
     ) -> list[Stage]:
         """Return the schedule's periods that lie ahead."""
-        batches_per_step = self._group_size * self._rules.repeats
         # Each period starts on a whole step. Of those that start together, the last one counts.
         periods_by_start = {}
-        for period, (step, _) in enumerate(self._spec.schedule):
-            steps_away = ceil_div(step * self._group_size - batches_before, batches_per_step)
-            periods_by_start[self._rows_in(max(0, steps_away))] = period
+        for period, (time, _) in enumerate(self._spec.schedule):
+            periods_by_start[self._rows_during(max(Fraction(0), time - elapsed))] = period
         stages = []
         for start, period in periods_by_start.items():
             _, shares = self._spec.schedule[period]
@@ -198,6 +201,10 @@ class DrawBuilder:
         """Return how many rows of a draw table some steps use."""
         return steps * self._group_size // self.synced_ranks
 
+    def _rows_during(self, time: Fraction | int) -> int:
+        """Return the rows of the whole steps in which so much of the schedule passes."""
+        return self._rows_in(math.ceil(Fraction(time, self.step_length * self._rules.repeats)))
+
     def _table(
         self, period: int, scales: tuple[Scale, ...], salt: tuple[int, ...], is_used_up: Bools
     ) -> DrawTable:
@@ -206,17 +213,22 @@ class DrawBuilder:
         if cache_key in self._tables:
             return self._tables[cache_key]
         spec = self._spec
-        step, shares = spec.schedule[period]
+        time, shares = spec.schedule[period]
         if is_used_up.any():
             shares = _without(shares, is_used_up)
             salt = (*salt, int(is_used_up.sum()))
         rows = None
         if period + 1 < len(spec.schedule):
-            next_step, _ = spec.schedule[period + 1]
-            rows = self._rows_in(ceil_div(next_step - step, self._rules.repeats))
+            next_time, _ = spec.schedule[period + 1]
+            rows = self._rows_during(next_time - time)
         size = draw_table.table_size(int(spec.draws_per_pass.sum()), spec.smallest_share)
         if rows is not None or salt:
             size = min(size, max(STAIR_TABLE, int(100 / spec.smallest_share)))
+        # The 16 stairs of a ramp even out each other's rounding, and large tables for them all
+        # would take gigabytes where some shares are tiny. Ramps in steps must keep their order.
+        is_in_ramp = any(start <= time < start + ramp for start, ramp, _ in spec.stages)
+        if is_in_ramp and spec.stage_unit != "step":
+            size = min(size, STAIR_TABLE)
         if np.count_nonzero(shares) == 1 and not scales:  # any size then gives the same draws
             size = 0
         table = draw_table.weighted_table(

@@ -2,6 +2,7 @@
 
 A stream is one sequence of draws, with batches numbered from 0. Under a continuous stop rule the
 epochs are consecutive ranges of one stream. Under the others each epoch is a stream of its own.
+A run that stops at an amount of tokens or samples has one epoch, and stays at its end.
 """
 
 import itertools
@@ -23,7 +24,7 @@ from shardmix.plan.passes import Change, History, Pass
 from shardmix.plan.randomness import key_of
 from shardmix.plan.scales import Scale
 from shardmix.plan.spec import PlanSpec
-from shardmix.plan.stop import End, StopRule
+from shardmix.plan.stop import End, StopRule, first_true
 from shardmix.plan.tally import Tally, items_delivered, items_used, items_used_before
 from shardmix.util.arrays import Ints, ceil_div
 from shardmix.util.text import first_few
@@ -44,9 +45,14 @@ class Position:
     given: Tally = field(default_factory=Tally, hash=False)
 
     @property
+    def origin(self) -> int:
+        """The batch at which the present draws begin."""
+        return self.change.batch if self.change else 0
+
+    @property
     def can_rewind(self) -> bool:
         """Whether the present draws reach back to the epoch's start."""
-        return self.start >= (self.change.batch if self.change else 0)
+        return self.start >= self.origin
 
     def is_first_stream(self, stop: StopRule, first_generation: int = 0) -> bool:
         """Return whether the passes have never been started afresh since that generation began."""
@@ -86,6 +92,7 @@ class Epochs:
         self._epoch_draws: LRUCache[object, EpochDraws] = LRUCache(2)
         # Seeking goes through all earlier epochs, and most of them have the same items.
         self._items: LRUCache[tuple[EpochDraws, int], tuple[Ints, Ints]] = LRUCache(1)
+        self._amount_ends: LRUCache[tuple[EpochDraws, int], int] = LRUCache(1)
 
     def first(self, world: int) -> Position:
         """Return the start of the run."""
@@ -93,6 +100,12 @@ class Epochs:
             return self._new_stream(world, 0, 0, 0, Tally())
         steps, _, given, unfinished = self.earlier
         spec = self.spec
+        if self.stop.amount and (earlier_amount := given.total(self.stop.name)) >= self.stop.amount:
+            raise ConfigError(
+                f"after goes on from a run that has had {earlier_amount:,} {self.stop.name}, so "
+                f"{self.stop.describe()} is reached already. It counts from the start of that run, "
+                f"so add those to the {self.stop.name} that this mix should give"
+            )
         is_capped = np.isfinite(spec.max_passes)
         given = given.without_passes(unfinished, itertools.compress(spec.names, is_capped))
         given = given.plus(spec, used=items_used_before(spec, self._first_change) * is_capped)
@@ -132,6 +145,9 @@ class Epochs:
 
     def with_end(self, position: Position, world: int) -> Position:
         """Return the start of an epoch, with the end that this spec and world size give it."""
+        if self.stop.amount:
+            end_of_run = self._end_by_amount(position, self.stop.amount)
+            return replace(position, end=max(end_of_run, position.next))
         end = self._end_of_first_passes(position) or self.epoch_draws(position).end
         length = NEVER if self.stop.endless else end.all_batches
         if self.stop.steps:
@@ -149,6 +165,35 @@ class Epochs:
                 f"and a step takes {world}. Use stop: total, whose passes go on across epochs"
             )
         raise self._no_steps(end, length, world)
+
+    def _end_by_amount(self, position: Position, amount: int) -> int:
+        """Return the first batch before which the run has given so many tokens or samples.
+
+        If the caps do not allow so many, that is a batch beyond them, which `can_fill` refuses.
+        """
+        unit = self.stop.name
+        missing = max(0, amount - position.given.total(unit))
+        epoch_draws = self.epoch_draws(position)
+        capacity = epoch_draws.capacity
+        scaled_sizes = [scale.batch_size for scale in epoch_draws.scales]
+        largest_batch = max(scaled_sizes, default=self.spec.amount_in_batch(unit))
+        earliest = position.origin + ceil_div(missing, largest_batch)
+
+        def is_enough(later: int) -> bool:
+            batch = earliest + later
+            if capacity and batch > capacity.batches * self.rules.repeats:
+                return True
+            delivered, _ = self._items_between(position, position.origin, batch)
+            return int(delivered.sum()) * self.spec.amount_in_item(unit) >= missing
+
+        key = epoch_draws, missing
+        if key not in self._amount_ends:
+            self._amount_ends[key] = earliest + first_true(is_enough)
+        return self._amount_ends[key]
+
+    def has_ended(self, position: Position) -> bool:
+        """Return whether the run has given all tokens or samples that its stop asks for."""
+        return bool(self.stop.amount) and position.next >= position.end
 
     def _no_steps(self, end: End, length: int, world: int) -> ConfigError:
         subset = int(np.argmin(self.spec.sizes)) if end.constraining is None else end.constraining
@@ -197,11 +242,18 @@ class Epochs:
             raise self._no_steps(end, position.end - position.start, world)
         possible = self._steps_within_caps(position, world) if steps else 0
         needed = f"stop: {self.stop.name} asks for more"
-        if self.stop.continuous and not self.stop.endless:
+        if self.stop.amount:
+            in_all = self.given_at(position, position.next + possible * world).total(self.stop.name)
+            needed = (
+                f"the run then has {in_all:,} {self.stop.name}, short of {self.stop.describe()}"
+            )
+        elif self.stop.continuous and not self.stop.endless:
             needed = f"it takes {steps:,}"
         capped = [subset.name for subset in self.spec.subsets if subset.max_passes]
         cure = f"end the run before epoch {position.epoch}"
-        if not position.epoch or position.next > position.start:
+        if self.stop.amount:
+            cure = f"stop after fewer {self.stop.name}"
+        elif not position.epoch or position.next > position.start:
             cure = "shorten the epoch. stop: down ends one where the caps do"
         raise ConfigError(
             f"max_passes of {first_few(map(repr, capped))} leaves data for {possible:,} more steps "
@@ -236,6 +288,11 @@ class Epochs:
 
     def next_epoch(self, position: Position, world: int) -> Position:
         """Return the start of the next epoch."""
+        if self.stop.amount:
+            raise ConfigError(
+                f"{self.stop.describe()} makes the whole run one epoch, so nothing comes after "
+                "epoch 0. For several epochs, use stop: {steps: N}"
+            )
         epoch = position.epoch + 1
         if self.stop.endless:
             if position.next == position.start:  # there is no place to go on from
@@ -256,7 +313,7 @@ class Epochs:
     def given_at(self, position: Position, batch: int | None = None) -> Tally:
         """Return what the run has given before a position, or before a `batch` of its stream."""
         batch = position.next if batch is None else batch
-        origin = position.change.batch if position.change else 0
+        origin = position.origin
         if batch == origin:
             return position.given
         key = self.epoch_draws(position), batch
@@ -343,7 +400,8 @@ class Epochs:
             given=position.given.plus(self.spec, used=items_used_before(self.spec, change)),
         )
         if self.stop.continuous:
-            return changed if batches_done else self.with_end(changed, world)
+            keeps_end = batches_done and not self.stop.amount
+            return changed if keeps_end else self.with_end(changed, world)
         by_rule = self.epoch_draws(changed).end.all_batches * rules.repeats
         end = max(first, min(by_rule, NEVER))
         return replace(changed, end=min(end, changed.end) if self._is_truncated else end)
@@ -360,16 +418,29 @@ class Epochs:
     def epoch_draws(self, position: Position) -> EpochDraws:
         """Return the draws of the stream that a position lies in."""
         change = position.change
-        batches_before = position.batches_before + (change.batch if change else 0)
         # All streams that start after the schedule's last stage have the same draws.
-        last_step = self.spec.schedule[-1][0]
-        batches_before = min(batches_before, (last_step + self.rules.repeats) * self.group_size)
+        last_time, _ = self.spec.schedule[-1]
+        elapsed = min(self._elapsed(position), Fraction(last_time))
         scales = self._scales(position.epoch)
         left = draws_left(self.spec, change, position.given) if self.spec.has_caps else None
-        key = (batches_before, scales, change, None if left is None else left.tobytes())
+        key = (elapsed, scales, change, None if left is None else left.tobytes())
         if key not in self._epoch_draws:
-            self._epoch_draws[key] = self._builder.build(batches_before, scales, change, left)
+            self._epoch_draws[key] = self._builder.build(elapsed, scales, change, left)
         return self._epoch_draws[key]
+
+    def _elapsed(self, position: Position) -> Fraction:
+        """Return the schedule's steps, tokens or samples before the draws of a position begin."""
+        if self.spec.stage_unit == "step":
+            return Fraction(position.batches_before + position.origin, self.group_size)
+        return Fraction(position.given.total(self.spec.stage_unit))
+
+    def step_at(self, time: int, position: Position) -> int:
+        """Return the step of a place in the schedule, as if all steps were those of a position."""
+        if self.spec.stage_unit == "step":
+            return time
+        steps_away = math.ceil((time - self._elapsed(position)) / self._builder.step_length)
+        steps_before = (position.batches_before + position.origin) // self.group_size
+        return max(0, steps_before + steps_away) if time else 0
 
     def _scales(self, epoch: int) -> tuple[Scale, ...]:
         return self.rules.scales(epoch) if self.rules.scales else ()

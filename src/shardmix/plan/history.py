@@ -25,6 +25,8 @@ class ReplacedPlan(NamedTuple):
         stages: As in its `PlanSpec`.
         caps: For each subset with `max_passes`: its number, that cap, and the passes that it had
             given when the plan began.
+        amount: If its stages are in tokens or samples: that unit, and how many the run had given
+            when the plan began. It is saved only then.
     """
 
     changed_at: int | None
@@ -42,3 +44,4 @@ class ReplacedPlan(NamedTuple):
     shares: list[float]
     stages: list[tuple[int, int, list[float]]]
     caps: tuple[tuple[int, float, float], ...] = ()
+    amount: tuple[str, int] | None = None

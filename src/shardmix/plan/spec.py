@@ -179,7 +179,9 @@ class PlanSpec:
         rules: The settings that decide the order.
         subsets: The subsets, sorted by name.
         shares: The probability of drawing each subset at the start.
-        stages: Later changes of the shares, each as (first step, steps of the ramp, new shares).
+        stages: Later changes of the shares, each as (start, length of the ramp, new shares).
+        stage_unit: What those count: "step", or else "tokens" or "samples", which need batches of
+            one size.
     """
 
     def __init__(
@@ -188,6 +190,7 @@ class PlanSpec:
         subsets: Sequence[SubsetSpec],
         shares: Floats,
         stages: Sequence[tuple[int, int, Floats]] = (),
+        stage_unit: str = "step",
     ) -> None:
         self.rules = rules
         self.stop = rules.stop
@@ -219,6 +222,7 @@ class PlanSpec:
             shares = self.draws_per_pass / self.draws_per_pass.sum()
         self.first_shares = shares
         self.stages = stages
+        self.stage_unit = stage_unit if stages else "step"
         self.schedule = staircase(shares, stages)
         # A subset that is paused has a largest share of 0.
         self.largest_shares = np.max([shares for _, shares in self.schedule], axis=0)
@@ -266,6 +270,14 @@ class PlanSpec:
     def draw_unit(self) -> str:
         """What is drawn, and so what the shares are shares of."""
         return "batches" if self.rules.per_subset else "samples"
+
+    def amount_in_item(self, unit: str) -> int:
+        """Return the "tokens" or "samples" in an item. A mix that counts those has no others."""
+        return int(self.row_lengths.max()) if unit == "tokens" else 1
+
+    def amount_in_batch(self, unit: str) -> int:
+        """Return the "tokens" or "samples" in the largest batch, if there are no scales."""
+        return self.draws_per_batch * int(self.items_per_draw.max()) * self.amount_in_item(unit)
 
     def stored(self, items: Ints) -> Ints:
         """Return about how many stored samples there are in so many items of each subset."""

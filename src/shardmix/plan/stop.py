@@ -39,12 +39,13 @@ class StopRule:
 
     name: str
     steps: int | None  # for each rank, under the rule `steps`
+    amount: int | None  # of the whole run, which is one epoch. The rule's name is its unit
     coverage: Coverage
 
     @property
     def continuous(self) -> bool:
         """Whether passes go on from one epoch to the next, and do not start afresh in each."""
-        return self.name in ("total", "steps", "never")
+        return self.name in ("total", "steps", "never", "tokens", "samples")
 
     @property
     def endless(self) -> bool:
@@ -60,6 +61,10 @@ class StopRule:
     def down_samples(self) -> bool:
         """Whether an epoch ends before any sample repeats, and so drops an incomplete step."""
         return self.name == "down"
+
+    def describe(self) -> str:
+        """Return the setting as messages name it."""
+        return f"stop: {{{self.name}: {self.amount:_}}}" if self.amount else f"stop: {self.name}"
 
     def end(
         self,
@@ -91,14 +96,14 @@ class StopRule:
             end = End(*divmod(padded_draws, draws_per_batch))
         elif self.name == "total":
             end = _total_end(draws, draws_per_pass, drop_last)
-        elif self.name in ("steps", "never"):  # the draws go on, and `Epochs` counts the steps
+        elif self.continuous:  # the draws go on, and `Epochs` counts the steps or the amount
             end = End(NEVER)
         else:
             raise NotImplementedError(f"the stop rule {self.name} has no end")
         return end._replace(extra=0) if drop_last else end
 
 
-def _first_true(condition: Callable[[int], bool]) -> int:
+def first_true(condition: Callable[[int], bool]) -> int:
     """Return the first number for which a condition is true, by exponential search.
 
     The condition must never turn false again.
@@ -124,8 +129,8 @@ def _total_end(draws: Draws, draws_per_pass: Ints, drop_last: bool) -> End:
     subsets = np.arange(len(draws_per_pass))
     total = draws_per_pass.sum()
     if drop_last:
-        return End(_first_true(lambda batches: draws.count(subsets, batches).sum() > total) - 1)
-    return End(_first_true(lambda batches: draws.count(subsets, batches).sum() >= total))
+        return End(first_true(lambda batches: draws.count(subsets, batches).sum() > total) - 1)
+    return End(first_true(lambda batches: draws.count(subsets, batches).sum() >= total))
 
 
 def covered(
@@ -175,4 +180,4 @@ def _coverage_end(draws: Draws, draws_per_pass: Ints, shares: Floats, rule: Cove
         exhausted = taken >= draws_per_pass
         return bool(exhausted.any() and (exhausted | retired | (shares == 0)).all())
 
-    return End(_first_true(is_covered))
+    return End(first_true(is_covered))

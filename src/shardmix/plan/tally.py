@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardmix.errors import StateError
 from shardmix.plan.passes import Change
 from shardmix.plan.spec import PlanSpec
 from shardmix.util.arrays import Floats, Ints, IntsLike
@@ -79,6 +80,16 @@ class Tally:
         return dict(
             sorted((dict.fromkeys(spec.names, _NOTHING) | self._of_those_that_gave()).items())
         )
+
+    def total(self, unit: str) -> int:
+        """Return the "tokens" or "samples" of all subsets together."""
+        total = self.table[:, Given._fields.index(unit)].sum()
+        if math.isnan(total):
+            raise StateError(
+                f"stop and schedule cannot go by {unit}, because the run went on from a state of "
+                "an earlier release, which does not say how many it had. Write them in steps"
+            )
+        return round(total)
 
     def passes_of(self, spec: PlanSpec) -> Floats:
         """Return the passes of each subset of a plan."""

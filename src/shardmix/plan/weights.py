@@ -93,7 +93,7 @@ def staircase(first: Floats, stages: Sequence[tuple[int, int, Floats]]) -> list[
     """Return a piecewise constant schedule, as a list of (first step, probabilities).
 
     Args:
-        first: The probabilities at step 0.
+        first: The probabilities at step 0. Tokens or samples may stand in place of all steps.
         stages: Each is (first step, steps of the ramp, new probabilities). `adapt` may have moved
             past stages to steps below 0. They then count from step 1, after `first`.
     """

@@ -182,6 +182,8 @@ def _subset_names(shards: ShardTable, mask: Bools) -> str:
 
 def about_resume(state: StreamState, world: int, workers: int) -> Iterator[str]:
     """Say what it costs to go on with a saved state's lanes and access on these machines."""
+    if state.has_ended:
+        return
     mixture = state.mixture
     layout = state.layout
     if layout.sequential:

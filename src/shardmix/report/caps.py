@@ -31,8 +31,7 @@ def caps_reached(state: StreamState, world: int) -> list[CapReached]:
     found = []
     for step in np.unique(steps[steps < NEVER]).tolist():
         next_step = state.step if step == _BEFORE else step + 1
-        scheduled = next(shares for first, shares in reversed(spec.schedule) if first <= next_step)
-        shares = scheduled * (steps > step)
+        shares = state.scheduled_shares(next_step) * (steps > step)
         subsets = np.flatnonzero(steps == step).tolist()
         known_step = None if step == _BEFORE else step
         found.append(CapReached(known_step, subsets, shares / (shares.sum() or 1)))
@@ -45,10 +44,11 @@ def _last_steps(state: StreamState, world: int) -> Ints:
     position = state.position
     is_capped = np.isfinite(epochs.spec.max_passes)
     steps = np.full(len(is_capped), NEVER)
+    goes_on = epochs.stop.continuous and not epochs.stop.amount  # with the same draws, for ever
     for _ in range(int(np.clip(_MOST_PLANNED_CAPS // is_capped.sum(), 1, _MOST_EPOCHS))):
         batches = epochs.last_batches(position)
         end = position.next + epochs.steps_left(position, world) * world
-        is_new = (steps == NEVER) & (batches < (NEVER if epochs.stop.continuous else end))
+        is_new = (steps == NEVER) & (batches < (NEVER if goes_on else end))
         in_run = (position.batches_before + batches) // epochs.group_size
         steps[is_new] = np.where(batches < 0, _BEFORE, in_run)[is_new]
         is_done = epochs.stop.continuous or (steps[is_capped] < NEVER).all()

@@ -29,6 +29,7 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     mixture = state.mixture
     position = state.position
     spec = mixture.spec
+    state.refuse_if_ended()
     state.check_caps(world)
     rest = rest_of_epoch(state, world)
 
@@ -52,12 +53,6 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     if mixing:
         warnings += about_mixing(model.shards, mixing)
 
-    schedule = []
-    if len(spec.schedule) > 1:
-        schedule = [
-            {"step": step, "shares": _shares_by_row(mixture, shares)}
-            for step, shares in spec.schedule
-        ]
     return PlanReport(
         batching=mixture.settings.batching,
         stop=spec.stop.name,
@@ -80,12 +75,25 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         index_bytes_fetched=round(cost.fetched.index_bytes * processes_per_rank),
         requests=round(cost.fetched.requests * processes_per_rank),
         subsets=rows,
-        schedule=schedule,
+        run=None if spec.stop.endless else state.advanced(rest.steps * world).progress(),
+        schedule=_described_schedule(state),
         caps=_described_caps(mixture, caps),
         scales=[scale._asdict() for scale in state.epochs.epoch_draws(position).scales],
         lacking_values={name: counts for name, counts in mixture.lacking.items() if counts},
         warnings=warnings,
     )
+
+
+def _described_schedule(state: StreamState) -> list[dict[str, Any]]:
+    """Return an entry for each period of constant shares, with its start in both units."""
+    spec = state.mixture.spec
+    if len(spec.schedule) == 1:
+        return []
+    return [
+        {spec.stage_unit: time}
+        | {"step": state.step_at(time), "shares": _shares_by_row(state.mixture, shares)}
+        for time, shares in spec.schedule
+    ]
 
 
 def _described_caps(mixture: Mixture, caps: list[CapReached]) -> list[dict[str, Any]]:
@@ -151,8 +159,7 @@ def _present_shares(state: StreamState, caps: list[CapReached]) -> Floats:
     if not state.position.next:
         return state.epochs.epoch_draws(state.position).shares
     # A schedule may have moved on since the stream's start, which may be epochs ago.
-    schedule = state.mixture.spec.schedule
-    shares = next(shares for step, shares in reversed(schedule) if step <= state.step)
+    shares = state.scheduled_shares(state.step)
     ended = [number for step, numbers, _ in caps if (step or 0) < state.step for number in numbers]
     others = shares * np.isin(np.arange(len(shares)), ended, invert=True)
     return others / others.sum() if ended and others.any() else shares

@@ -92,13 +92,35 @@ class PlanReport(dict[str, Any]):
 
 
 def _tables(plan: PlanReport) -> list[_Table]:
-    """Return the table of shares, and those of lengths and of caps if there are any."""
+    """Return the table of shares, and those of lengths, of the run and of caps where they apply."""
     tables = [_table(plan, _share_columns(plan))]
     if "length" in plan["subsets"][0]:
         tables.append(_table(plan, _length_columns(plan)))
+    if plan["run"] and (plan["packed"] or _is_whole_run(plan)):
+        tables.append(_run_table(plan))
     if plan["caps"]:
         tables.append(_caps_table(plan))
     return tables
+
+
+def _is_whole_run(plan: PlanReport) -> bool:
+    return plan["stop"] in ("tokens", "samples")
+
+
+def _run_table(plan: PlanReport) -> _Table:
+    """Return what each subset will have given in the run by the end of the epoch, and their sum."""
+    unit = "tokens" if plan["packed"] else "samples"
+    total = sum(given[unit] or 0 for given in plan["run"].values())
+    rows = []
+    for name, given in list(plan["run"].items())[:MAX_TABLE_ROWS]:
+        amount, passes = given[unit], given["passes"]
+        if amount is None or passes is None:
+            rows.append([subset_label(name), "unknown", "", ""])
+            continue
+        rows.append([subset_label(name), f"{amount:,}", percent(amount / total), f"{passes:,.3f}"])
+    rows.append(["all subsets", f"{total:,}", "", ""])
+    title = "in the whole run" if _is_whole_run(plan) else f"by the end of epoch {plan['epoch']}"
+    return _Table([title, unit, "share", "passes"], rows)
 
 
 def _caps_table(plan: PlanReport) -> _Table:
@@ -190,6 +212,9 @@ def _epoch_line(plan: PlanReport) -> str:
     if plan["steps_per_rank"] is None:
         which = "next" if plan["steps_done"] else "first"
         return f"The stream never stops. The table is for its {which} {steps}: {samples}."
+    if _is_whole_run(plan):
+        run = "The rest of the run" if plan["steps_done"] else "The run"
+        return f"{run} has {steps} and {samples}, in one epoch (stop: {plan['stop']})."
     epoch = "The rest of epoch" if plan["steps_done"] else "Epoch"
     return f"{epoch} {plan['epoch']} has {steps} and {samples} (stop: {plan['stop']})."
 

@@ -34,6 +34,7 @@ def step_samples(
         step: The step to trace.
     """
     state = state.skipped(step, latest, world).at_next_batch(latest, world)
+    state.refuse_if_ended()
     state.check_caps(world)
     stream = Stream(state.epochs, state.layout, state.position)
     return samples_in_step(stream, world, PastData(state.mixture, None))

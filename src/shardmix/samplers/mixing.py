@@ -165,6 +165,8 @@ class StratifiedSubsetsBatchSampler(_PlannedSampler):
             include={"batch_size", "stop", "draws", "shuffle", "drop_last"}
         )
         stop = plan_rules(checked(OrderSettings, order_settings)).stop
+        if stop.amount:
+            raise ConfigError(f"stop: {stop.name} is for streams. Use stop: {{steps: N}}")
         if stop.each_once or stop.endless:
             raise ConfigError(
                 f"stop: {stop.name} is for streams. "

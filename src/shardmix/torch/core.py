@@ -132,20 +132,24 @@ class MixerCore:
         self._publish(replace(self.new_run, mixture=of_mixer))
 
     def _refuse_in_endless_epoch(self, call: str) -> None:
-        """Refuse a call that would wait for the end of an epoch which has begun and has no end."""
-        if not self.mixture.spec.stop.endless:
+        """Refuse a call that would wait for an epoch which does not come."""
+        stop = self.mixture.spec.stop
+        if not (stop.endless or stop.amount):
             return
         in_loader = any(holder.state.is_inside_epoch for holder in self._holders)
         if not (in_loader or self._channel.has_readers()):
             return
+        cause = "the running epoch does not end"
         cure = (
             f"To start a new epoch, call set_epoch(epoch + 1), then {call}, and then iterate again"
         )
+        if stop.amount:
+            cause = "the running epoch is the only one"
+            cure = "To change the data or the settings, go on by save_used and after"
         if call == "set_weights":
             cure = f"To change weights from the next step, call loader.reweight. {cure}"
         raise ConfigError(
-            f"{call} acts when an epoch starts, but under stop: never the running epoch does not "
-            f"end. {cure}"
+            f"{call} acts when an epoch starts, but under {stop.describe()} {cause}. {cure}"
         )
 
     def _publish(self, new_run: NewRun) -> None:
@@ -167,7 +171,8 @@ class MixerCore:
             if self._worker_iterations > 1:
                 base_seed = worker.seed - worker.id  # the same in all workers of one DataLoader
                 self._apply(self._channel.update_for(main_pid, base_seed, self._worker_iterations))
-        if self.mixture.spec.stop.endless:
+        stop = self.mixture.spec.stop
+        if stop.endless or stop.amount:
             self._channel.add_reader(main_pid, iterator)
         if self.new_run.has_new_overrides:
             first_use = FirstUse(self.mixture.overrides, self.new_run.epoch)

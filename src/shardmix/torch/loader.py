@@ -5,7 +5,7 @@ import itertools
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from multiprocessing.context import BaseContext
 from typing import Annotated, Any, Literal
 
@@ -40,6 +40,9 @@ MIXER_KEYWORDS = {
     "sampler": "The Mixer chooses the samples",
     "batch_sampler": "The Mixer makes the batches",
 }
+
+# After so many iterations of a run that has ended, the caller is taken to be in an endless loop.
+_MOST_EMPTY_ITERATIONS = 10_000
 
 _Steps = Annotated[Whole, Field(lt=2**32)]  # more would overflow the plan's arithmetic
 
@@ -133,6 +136,7 @@ class Loader(DataLoader[Any]):
         self._core = dataset.core
         self._history = None if history is None else HistoryFile(history)
         self._stats = LoaderStats(self._core.mixture)
+        self._empty_iterations = 0
         self._set_up()
 
     def _set_up(self, run: RunState | None = None) -> None:
@@ -176,8 +180,9 @@ class Loader(DataLoader[Any]):
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
-        return self._current().position.epoch
+        """The epoch of the next batch. It is 1 once a stop in tokens or samples is reached."""
+        state = self._current()
+        return 1 if state.has_ended else state.position.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. Naming the one that was just restored keeps the position."""
@@ -346,6 +351,9 @@ class Loader(DataLoader[Any]):
         run = self._holder.update(lambda run: run._replace(is_pending=False))
         if run.is_empty:
             return
+        if run.iteration_stream.has_ended:
+            self._count_empty_iteration()
+            return
         keep_workers = self.persistent_workers
         try:
             yield from self._deliver(run)
@@ -360,6 +368,16 @@ class Loader(DataLoader[Any]):
             is_taken_over = latest.iteration != iteration and not latest.is_pending
             if not (keep_workers or is_taken_over):
                 self._stop_workers()
+
+    def _count_empty_iteration(self) -> None:
+        """Keep a loop such as ``while True: yield from loader`` from spinning for ever."""
+        self._empty_iterations += 1
+        if self._empty_iterations > _MOST_EMPTY_ITERATIONS:
+            stop = self._holder.state.mixture.spec.stop
+            raise ConfigError(
+                f"the run has reached {stop.describe()}, and the loader is iterated again and "
+                "again. One for loop gives the whole run, so leave out the loop around it"
+            )
 
     def _deliver(self, run: RunState) -> Iterator[Any]:
         """Yield the batches of the iteration that `run` has just started, and count each."""
@@ -428,6 +446,12 @@ class _EpochSetter(Sampler[None]):
             set_epoch(epoch)
 
 
+def epoch_after_epoch(loader: Loader) -> Generator[Any, None, None]:
+    """Yield a Loader's batches across its epochs, until a stop in tokens or samples is reached."""
+    while not loader._current().has_ended:  # noqa: SLF001
+        yield from Loader.__iter__(loader)
+
+
 def _iterated_again() -> StateError:
     return StateError("this iteration has ended, because the loader was iterated again")
 
@@ -457,6 +481,10 @@ class SampleListLoader(Loader):
         """Let the next steps go by a numbering, whose `step` counts from the next one."""
         next_step = self._holder.state.mark.step
         self._recorder.number_steps(numbering._replace(step=next_step + numbering.step))
+
+    def steps_left(self) -> int:
+        """Return the number of this rank's batches from here to the end of the epoch."""
+        return self._current().steps_left(self._world)
 
     def finish(self) -> None:
         """Note the last step, and end the workers now, even if they are persistent."""
@@ -495,8 +523,7 @@ class FixedLengthLoader(Loader):
         return self._deliver_across_epochs(self._batches - self._delivered)
 
     def _deliver_across_epochs(self, count: int) -> Iterator[Any]:
-        epochs = (Loader.__iter__(self) for _ in itertools.count())
-        for batch in itertools.islice(itertools.chain.from_iterable(epochs), count):
+        for batch in itertools.islice(epoch_after_epoch(self), count):
             self._delivered = (self._delivered + 1) % self._batches
             yield batch
 

@@ -49,7 +49,8 @@ class Mixer(IterableDataset[Any]):
             as fit.
         seed: Decides every draw and shuffle. It must be the same on all ranks.
         stop: When an epoch ends: down, up_down, all_exhausted, once, total, never, or {"steps": N}.
-            By default up_down for mixed batches, and total for others.
+            By default up_down for mixed batches, and total for others. {"tokens": "300B"} or
+            {"samples": N} is the length of the whole run.
         batching: What may share a batch: all subsets (mixed), one subset (per_subset), or samples
             of one subset that have similar lengths (by_length).
         draws: How subsets are drawn. even keeps each subset's count in every batch within 1 of its
@@ -58,7 +59,7 @@ class Mixer(IterableDataset[Any]):
             {"fraction": 0.001, "by": "json.scene"}, samples with equal values stay on one side.
         temperature: Give each subset that has no weight the weight size^(1/temperature).
         schedule: Changes of weights at known steps, such as [{"step": 1000, "weights": {"web":
-            1}}].
+            1}}]. In place of step, all stages may have tokens or samples.
         after: A file from Loader.save_used. Each subset's first pass then has only the samples that
             the earlier run had not used.
         drop_last: Drop short batches.

@@ -382,7 +382,7 @@ class RecordedSpan(Span):
             known.add(name)
 
         rules = rules_of(line.order, Overrides(bounds=saved.era.edits.bounds))
-        spec = PlanSpec(rules, subsets, *saved_shares(saved, rows))
+        spec = PlanSpec(rules, subsets, *saved_shares(saved, rows), saved.era.stage_unit)
         earlier = EarlierRun(*line.after, Tally()) if line.after else None
         epochs = Epochs(spec, saved.keys.group, earlier)
         sizes = {name: row.sizes for name, row in rows.items()}
