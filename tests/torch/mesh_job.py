@@ -31,6 +31,8 @@ found = {
     "wrong slice": first_keys(mesh=mesh["tp"]),
     "unknown": first_keys(mesh=mesh_of(dp=2, ep=2)),
     "flattened": first_keys(mesh=mesh_of(dp_shard_cp=4)),
+    "half of hybrid": first_keys(mesh=mesh_of(dp_replicate=2, dp_shard=2)["dp_shard"]),
+    "unused": first_keys(mesh=mesh_of(dp=4, ep=1)),
     "both": first_keys(mesh=mesh, rank=0, world_size=2),
 }
 everyone = [None] * 4

@@ -15,7 +15,8 @@ def test_a_device_mesh_gives_the_data_parallel_rank(run_ranks, tmp_path):
     for process, found in enumerate(everyone):
         assert found["slice"] == found["whole"] == first_keys(process // 2, 2)
         assert found["inner"] == first_keys(process % 2, 2)
-        assert found["hybrid"] == first_keys(process, 4)
+        assert found["hybrid"] == found["unused"] == first_keys(process, 4)
+        assert "leaves out the dimension 'dp_replicate'" in found["half of hybrid"]
         assert found["model only"] == first_keys(0, 1)
         assert "no data-parallel dimension" in found["wrong slice"]
         assert "cannot tell whether the batches differ along 'ep'" in found["unknown"]

@@ -1,6 +1,6 @@
 """Every use of torch's private names.
 
-None has a fallback, so a release of torch that drops one fails here with a clear error.
+Only `root_mesh` has a fallback, so a release of torch that drops one fails here with a clear error.
 """
 
 from typing import Any
@@ -19,6 +19,11 @@ def antialiased_resize(bilinear: bool) -> Any:
 def pin_memory(batch: Any) -> Any:
     """Pin the tensors in a batch of any shape, as DataLoader does."""
     return _pin_memory(batch)
+
+
+def root_mesh(mesh: Any) -> Any:
+    """Return the DeviceMesh that one was sliced from. Older releases of torch do not tell."""
+    return mesh._get_root_mesh() if hasattr(mesh, "_get_root_mesh") else mesh
 
 
 def workers_alive(iterator: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shardmix.errors import ConfigError
+from shardmix.process.torch_internals import root_mesh
 
 # The usual names of dimensions. Along the first kind the batches differ, and along the second not.
 _DATA_PARALLEL = frozenset(
@@ -33,12 +34,33 @@ def data_parallel_rank(mesh: Any) -> tuple[int, int]:
             f"mesh has no data-parallel dimension, so all processes would get the same batches. "
             f"{_CURE}"
         )
+    _refuse_part_of_the_data_ranks(mesh)
     rank = 0
     world_size = 1
     for dimension in dimensions:
         rank = rank * mesh.size(dimension) + coordinate[dimension]
         world_size *= mesh.size(dimension)
     return rank, world_size
+
+
+def _usual_name(given: str) -> str:
+    return given.lower().removesuffix("_parallel")
+
+
+def _refuse_part_of_the_data_ranks(mesh: Any) -> None:
+    """Refuse a slice such as ``mesh["dp_shard"]`` that leaves out a data-parallel dimension."""
+    root = root_mesh(mesh)
+    names = mesh.mesh_dim_names or ()
+    root_names = root.mesh_dim_names or ()
+    if not set(names) <= set(root_names):  # a flattened dimension does not say what it has
+        return
+    for dimension, given in enumerate(root_names):
+        is_data_parallel = _usual_name(given) in _DATA_PARALLEL and root.size(dimension) > 1
+        if is_data_parallel and given not in names:
+            raise ConfigError(
+                f"mesh leaves out the dimension {given!r}, so its ranks would all get the same "
+                "batches. Pass the whole mesh, or all of its data-parallel dimensions"
+            )
 
 
 def _data_parallel_dimensions(mesh: Any) -> list[int]:
@@ -48,12 +70,13 @@ def _data_parallel_dimensions(mesh: Any) -> list[int]:
         return [0]
     dimensions = []
     for dimension, given in enumerate(mesh.mesh_dim_names):
-        name = given.lower().removesuffix("_parallel")
+        name = _usual_name(given)
         if name in _MODEL_PARALLEL:
             continue
         # A flattened dimension such as dp_shard_cp has processes that need the same batch.
         is_partly_model = not _MODEL_PARALLEL.isdisjoint(name.split("_"))
-        if is_partly_model or (name not in _DATA_PARALLEL and mesh.ndim > 1):
+        is_unclear = is_partly_model or (name not in _DATA_PARALLEL and mesh.ndim > 1)
+        if is_unclear and mesh.size(dimension) > 1:
             raise ConfigError(
                 f"mesh: cannot tell whether the batches differ along {given!r}. {_CURE}"
             )
