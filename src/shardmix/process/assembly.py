@@ -1,11 +1,10 @@
 """Assembles a raw batch into the batch that the user gets. There is one way for each `Entry`."""
 
+import bisect
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, TypeVar
-
-import numpy as np
 
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan import packing
@@ -106,8 +105,8 @@ def _collate_rows(rows: list[list[Sample]]) -> dict[str, list[Any]]:
 
 def row_bounds(raw: RawBatch) -> list[int]:
     """Return where each packed row starts among a batch's samples, followed by the end."""
-    rows = raw.pieces[:, packing.ROW]
-    return rows.searchsorted(np.arange(rows[-1] + 2)).tolist()
+    rows = raw.pieces[:, packing.ROW].tolist()
+    return [bisect.bisect_left(rows, row) for row in range(rows[-1] + 2)]
 
 
 def in_rows(bounds: list[int], values: list[T]) -> list[list[T]]:

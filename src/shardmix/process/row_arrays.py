@@ -5,7 +5,9 @@ repeating one number for each segment.
 """
 
 import functools
-from typing import Any
+import itertools
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,6 +17,8 @@ from shardmix.config.lengths import IGNORED_LABEL
 from shardmix.util.arrays import Ints, IntsLike, round_up
 
 _PADDING = -1  # in sequence_ids
+
+_Gap: TypeAlias = tuple[int, int, int]
 
 
 def fill_rows(
@@ -38,26 +42,25 @@ def fill_rows(
         multiple: Each piece is padded to a multiple of this, or of its row's entry in an array.
             The positions go on through that padding, which is thus part of the piece's segment.
     """
-    rows = len(bounds) - 1
-    shape = (rows, row_length)
-    piece_counts = bounds[1:] - bounds[:-1]
-    numbers = np.arange(len(lengths)) - bounds[:-1].repeat(piece_counts)
+    shape = (len(bounds) - 1, row_length)
+    segments = _Segments(row_length)
+    all_lengths = lengths.tolist()
+    rows = zip(itertools.pairwise(bounds.tolist()), _by_row(padding), _by_row(multiple))
+    for (first, stop), row_padding, row_multiple in rows:
+        segments.add_row(all_lengths[first:stop], row_padding, row_multiple)
+    input_ids = _spread(ids, segments.gaps)
+    all_labels = input_ids.copy() if labels is None else _spread(labels, segments.gaps)
 
-    if len(ids) == rows * row_length:  # there is no padding
-        sizes = lengths
-        sequence_ids = numbers.repeat(sizes)
-        input_ids = ids.astype(np.int64)
-        all_labels = (input_ids if labels is None else labels).astype(np.int64)
-    else:
-        sizes, sequence_ids = _with_padding(lengths, numbers, bounds, row_length, multiple)
-        is_token = sequence_ids != _PADDING
-        input_ids = _spread(ids, is_token, padding, shape)
-        all_labels = _spread(ids if labels is None else labels, is_token, IGNORED_LABEL, shape)
-
+    sizes = np.array(segments.sizes)
     starts = sizes.cumsum() - sizes
+    sequence_ids = np.array(segments.numbers).repeat(sizes)
     position_ids = starts.repeat(sizes)
     np.subtract(_counted_to(len(position_ids)), position_ids, out=position_ids)
     all_labels[starts] = IGNORED_LABEL  # a piece's first token is not predicted from the one before
+    for start, stop, padding_id in segments.gaps:
+        input_ids[start:stop] = padding_id
+        sequence_ids[start:stop] = _PADDING
+        all_labels[start:stop] = IGNORED_LABEL
     return {
         "input_ids": torch.from_numpy(input_ids.reshape(shape)),
         "position_ids": torch.from_numpy(position_ids.reshape(shape)),
@@ -66,37 +69,66 @@ def fill_rows(
     }
 
 
-def _with_padding(
-    lengths: Ints, numbers: Ints, bounds: Ints, row_length: int, multiple: IntsLike
-) -> tuple[Ints, Ints]:
-    """Return the size of each segment, and the `sequence_ids` of all rows, end to end."""
-    rows = np.arange(len(bounds) - 1)
-    row_of_piece = rows.repeat(bounds[1:] - bounds[:-1])
-    is_by_row = isinstance(multiple, np.ndarray)
-    padded = round_up(lengths, multiple[row_of_piece] if is_by_row else multiple)
+class _Segments:
+    """Where the pieces and the padding of a batch lie, with its rows laid end to end.
 
-    # The table has a line for each segment, with its tokens and its padding. Each row ends in a
-    # segment that has only padding, and may be empty.
-    piece_lines = np.arange(len(lengths)) + row_of_piece
-    counts = np.zeros((len(lengths) + len(rows), 2), np.int64)
-    counts[piece_lines, 0] = lengths
-    counts[piece_lines, 1] = padded - lengths
-    counts[bounds[1:] + rows, 1] = row_length - np.bincount(row_of_piece, padded, len(rows))
-    values = np.full_like(counts, _PADDING)
-    values[piece_lines, 0] = numbers
-    sizes = counts[:, 0] + counts[:, 1]
-    return sizes[sizes > 0], values.repeat(counts.ravel())
+    A batch has only a few dozen segments, for which lists are quicker than arrays.
+
+    Attributes:
+        sizes: The size of each segment.
+        numbers: Its number in its row.
+        gaps: The start, the stop and the id of each run of padding.
+    """
+
+    def __init__(self, row_length: int) -> None:
+        self._row_length = row_length
+        self._end = 0
+        self.sizes: list[int] = []
+        self.numbers: list[int] = []
+        self.gaps: list[_Gap] = []
+
+    def add_row(self, lengths: list[int], padding: int, multiple: int) -> None:
+        """Add a row whose pieces have these lengths."""
+        start = self._end
+        self._end += self._row_length
+        sizes = lengths
+        if multiple > 1:
+            sizes = [round_up(length, multiple) for length in lengths]
+            for first, length, size in zip(itertools.accumulate([start, *sizes]), lengths, sizes):
+                if length < size:
+                    self.gaps.append((first + length, first + size, padding))
+        if left := self._row_length - sum(sizes):
+            sizes = [*sizes, left]
+            self.gaps.append((self._end - left, self._end, padding))
+        self.sizes += sizes
+        self.numbers += range(len(sizes))
 
 
-def _spread(
-    values: NDArray[Any], is_token: NDArray[np.bool_], fill: IntsLike, shape: tuple[int, int]
-) -> Ints:
-    """Put values at the places of the tokens, and `fill` or each row's entry of it elsewhere."""
-    spread = np.empty(shape, np.int64)
-    spread.T[...] = fill
-    flat = spread.ravel()
-    flat[is_token] = values
-    return flat
+def _by_row(value: IntsLike) -> Iterable[int]:
+    return value.tolist() if isinstance(value, np.ndarray) else itertools.repeat(value)
+
+
+def _spread(values: NDArray[Any], gaps: list[_Gap]) -> Ints:
+    """Return a copy of some values as int64, with zeros put in where the gaps are."""
+    if not gaps:
+        return values.astype(np.int64)
+    parts: list[memoryview | bytes] = []
+    stored = np.ascontiguousarray(values).data
+    taken = inserted = 0
+    for start, stop, _ in gaps:
+        parts += stored[taken : start - inserted], bytes((stop - start) * values.itemsize)
+        taken = start - inserted
+        inserted += stop - start
+    spread = bytearray().join([*parts, stored[taken:]])
+    return np.frombuffer(spread, values.dtype).astype(np.int64, copy=False)
+
+
+def joined(parts: list[Any]) -> NDArray[Any]:
+    """Concatenate sequences of integers. If they are views of one type, the result has that."""
+    if set(map(type, parts)) == {memoryview} and len({part.format for part in parts}) == 1:
+        # This takes a tenth of the time that numpy needs to make an array of each.
+        return np.frombuffer(b"".join(parts), np.asarray(parts[0]).dtype)
+    return np.concatenate(parts or [[]], dtype=np.int64, casting="unsafe")
 
 
 @functools.lru_cache(1)

@@ -16,7 +16,7 @@ from shardmix.process.assembly import RowAssembler, in_rows, row_bounds
 from shardmix.process.collate import Sample
 from shardmix.process.decoding import describe_sample, origin_of
 from shardmix.process.documents import Documents
-from shardmix.process.row_arrays import fill_rows
+from shardmix.process.row_arrays import fill_rows, joined
 from shardmix.process.sample_steps import SampleSteps
 from shardmix.process.tokenizing import PendingIds, Tokenizing
 from shardmix.read.raw_batch import RawBatch
@@ -203,10 +203,10 @@ class TokenRowAssembler(RowAssembler):
         ids = pieces.ids
         labels = None
         if LabelledIds in map(type, ids):
-            labels = _joined([part.labels if type(part) is LabelledIds else part for part in ids])
+            labels = joined([part.labels if type(part) is LabelledIds else part for part in ids])
             ids = [part.ids if type(part) is LabelledIds else part for part in ids]
         return fill_rows(
-            _joined(ids),
+            joined(ids),
             np.fromiter(map(len, ids), np.int64, len(ids)),
             np.array(pieces.bounds),
             self._row_length,
@@ -214,8 +214,3 @@ class TokenRowAssembler(RowAssembler):
             labels,
             self._multiples[subsets],
         )
-
-
-def _joined(parts: list[Any]) -> Ints:
-    """Concatenate sequences of integers, whose types may differ."""
-    return np.concatenate(parts or [[]], dtype=np.int64, casting="unsafe")

@@ -35,6 +35,7 @@ class Parser:
         self._has_numbered_keys = np.array([catalog.has_numbered_keys for catalog in catalogs])
         self._any_key_column = self._has_key_column[sources].any()
         self._any_numbered_keys = self._has_numbered_keys[sources].any()
+        self._all_numbered_keys = self._has_numbered_keys[sources].all()
         self._key_prefix = functools.lru_cache(2**14)(shards.key_prefix)
         self._partition_columns = {}  # those that are picked, by catalog
         for number in np.unique(shards.catalog_of[sources]).tolist():
@@ -47,7 +48,9 @@ class Parser:
             self._parse_all(raw, raw.columns.pop(UNPARSED))
         if self._partition_columns:
             self._add_partitions(raw)
-        if self._any_numbered_keys:
+        if self._all_numbered_keys:
+            self._number_keys(raw, range(len(raw.keys)))
+        elif self._any_numbered_keys:
             self._number_keys(raw, np.flatnonzero(self._has_numbered_keys[raw.source]).tolist())
         if self._any_key_column:
             self._take_keys_from_column(raw)
@@ -114,7 +117,7 @@ class Parser:
                 choices = shards.pickers[catalog].choices_here(column.name)
                 raw.put_best(column, rows, values, choices)
 
-    def _number_keys(self, raw: RawSamples, rows: list[int]) -> None:
+    def _number_keys(self, raw: RawSamples, rows: Sequence[int]) -> None:
         """Give some rows the keys that are made of their file's name and their index in it."""
         chosen = slice(None) if len(rows) == len(raw.keys) else rows
         prefixes = map(self._key_prefix, raw.shard[chosen].tolist())

@@ -19,8 +19,8 @@ NULL = object()
 def has_marker(values: list[Any], marker: object) -> bool:
     """Tell whether None or `NULL` is among a column's values."""
     try:
-        # This is the quick way, but it fails on a tensor's array.
-        if values and type(values[0]) is not np.ndarray:
+        # This is the quick way, but it fails on a tensor's array, and is slow on a view.
+        if values and type(values[0]) not in (np.ndarray, memoryview):
             return marker in values
     except ValueError:  # a later value is an array
         pass
