@@ -76,6 +76,21 @@ def test_subsets_may_differ_and_resume_exactly(tmp_path):
     assert len(list(pieces_of(first, {"b": 1}))) > 30
 
 
+@pytest.mark.parametrize(
+    "saved, now, message",
+    [
+        (1, 8, "pack.multiple was not set and is now 8"),
+        (8, 4, "pack.multiple was 8 and is now 4"),
+        (8, 1, "pack.multiple was 8 and is now not set"),
+    ],
+)
+def test_a_state_of_another_multiple_is_refused(tmp_path, saved, now, message):
+    subsets = {"a": subset(tmp_path)}
+    [loader] = loaders(subsets, 1, pack=PACK | {"multiple": saved})
+    with pytest.raises(shardmix.StateError, match=message):
+        loaders(subsets, 1, state=loader.state_dict(), pack=PACK | {"multiple": now})
+
+
 def test_the_cached_rows_of_one_multiple_do_not_serve_another(tmp_path, monkeypatch):
     subsets = {"a": subset(tmp_path)}
 

@@ -68,11 +68,24 @@ def _describe_setting(key: str, old: object, new: object) -> str:
             return "the settings of stop: up_down differ from the checkpoint's"
         old = old_word if old_word == "up_down" else old
         new = new_word if new_word == "up_down" else new
-    if key == "pack":  # its length, and too_long
+    if key == "pack":  # its length, and then its other keys
         if old_word == new_word:
-            return _was_and_is("too_long", old_rest, new_rest)
+            return _describe_pack(old_rest, new_rest)
         return _was_and_is("pack.length", old and old_word, new and new_word)
     return _was_and_is(key, old, new)
+
+
+def _describe_pack(old: str, new: str) -> str:
+    """Name what differs between two packs, each given as too_long and words like ``multiple=8``."""
+
+    def keys_in(text: str) -> dict[str, str]:
+        too_long, *words = text.split(" ")
+        pairs = (word.partition("=") for word in words)
+        return {"too_long": too_long} | {f"pack.{key}": value for key, _, value in pairs}
+
+    was, now = keys_in(old), keys_in(new)
+    changed = [key for key in was | now if was.get(key) != now.get(key)]
+    return ", and ".join(_was_and_is(key, was.get(key), now.get(key)) for key in changed)
 
 
 def _was_and_is(name: str, old: object, new: object) -> str:

@@ -1,0 +1,1 @@
+"""The benchmark of token files. command.py runs it."""
