@@ -167,6 +167,21 @@ class Job:
         for subset in list(self.subsets.values())[1:]:
             subset["max_passes"] = rng.choice([0.5, 1])
 
+    def stop_at_amount(self):
+        """Stop after some samples, or some rows' tokens, in place of an epoch whose passes go on."""
+        if self.stop in ("total", {"steps": STEPS}) and self.batching != "by_length":
+            self.stop = {"tokens": 45 * BUDGET} if self.batching == "packed" else {"samples": 155}
+            self.settings["stop"] = self.stop
+
+    def check_amount(self, loader, world):
+        """A run that stops at an amount has ended, and its last step has reached that."""
+        if isinstance(self.stop, str) or "steps" in self.stop:
+            return
+        [(unit, amount)] = self.stop.items()
+        step = world * self.settings["batch_size"] * (BUDGET if unit == "tokens" else 1)
+        assert amount <= sum(given[unit] for given in loader.progress().values()) < amount + step
+        assert list(loader) == []
+
     def check_progress(self, loader, batches):
         """The loader knows what all ranks have had since the start, and no subset is beyond its cap."""
         counts = Counter(subset for batch in batches for subset, _ in batch)
@@ -280,6 +295,8 @@ def test_any_combination_delivers_what_the_model_allows(seed, tmp_path, server, 
         job.expand()
     if seed % 2:
         job.cap(random.Random(seed))
+    if seed % 4 < 2:
+        job.stop_at_amount()
     try:
         loaders = job.loaders(world)
     except shardmix.ConfigError as error:
@@ -306,6 +323,7 @@ def test_any_combination_delivers_what_the_model_allows(seed, tmp_path, server, 
     rest = job.read(loaders)
     job.check_passes(start + rest)
     job.check_progress(loaders[-1], start + rest)
+    job.check_amount(loaders[-1], world)
 
     # Another world size rounds the epoch's end to its own steps, and has the same batches up to there.
     resumed = job.read(job.loaders(other_world, state))
@@ -314,6 +332,7 @@ def test_any_combination_delivers_what_the_model_allows(seed, tmp_path, server, 
 
     adapted = job.loaders(other_world, state, adapt=True)
     job.check_passes(start + job.read(adapted))
+    job.check_amount(adapted[0], other_world)
     job.check_history(adapted[0], first_steps + job.latest_steps)
 
     # Any change keeps the passes too, also twice in a row.
