@@ -109,9 +109,10 @@ def _stored_index(job: IndexJob, storage: Storage, suffix: str = INDEX_SUFFIX) -
 
 def _if_current(index: Offsets | None, job: IndexJob, storage: Storage) -> Offsets | None:
     """Return an index unless its shard has changed since."""
-    if index is None or (index.summary.size, index.summary.stamp) != storage.stat(job.url):
+    if index is None:
         return None
-    return index
+    stat = FORMATS[job.format].stat(storage, job.url)
+    return index if (index.summary.size, index.summary.stamp) == stat else None
 
 
 def _run(job: IndexJob) -> _Indexed | str:

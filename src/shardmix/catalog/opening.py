@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog, describe_source
+from shardmix.catalog.finding import token_files
 from shardmix.catalog.finding.finder import Finder, ManifestCache
 from shardmix.catalog.indexing.counting import ShardCounter
 from shardmix.catalog.listing import Listing
@@ -19,6 +20,7 @@ from shardmix.catalog.selecting.joins.hidden_fields import refuse_hidden_fields
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, errors_at
 from shardmix.formats.base import ShardFormat
+from shardmix.formats.tokens.format import TokenFormat
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Bools, starts_of
@@ -70,7 +72,9 @@ def _open_catalog(
 
     wanted = None
     picks = subset.picks_from(join, settings.for_samples_of(name).fields)
-    if picks is not None:
+    if isinstance(shard_format, TokenFormat):  # all is read, whatever `fields` calls it
+        token_files.refuse_missing_companions(listing)
+    elif picks is not None:
         wanted = set(itertools.chain(*picks.values(), filter(None, [source.key])))
     outlines = OutlineFiles()
     sample_bytes, decode_unit, is_compressed = measure(

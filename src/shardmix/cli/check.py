@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardmix.cli.options import Format, Json, Processes, StorageOptions, Targets, print_json
+from shardmix.cli.options import Dtype, Format, Json, Processes, StorageOptions, Targets, print_json
 
 if TYPE_CHECKING:
     from shardmix.report.check import Finding
@@ -24,6 +24,7 @@ def command(
     storage_options: StorageOptions = None,
     as_json: Json = False,
     shard_format: Format = None,
+    dtype: Dtype = None,
 ) -> None:
     """Find corrupt or odd shards before a long run does.
 
@@ -36,7 +37,7 @@ def command(
     from shardmix.util import urls
     from shardmix.util.processes import in_processes
 
-    settings = settings_of(targets, storage_options, shard_format)
+    settings = settings_of(targets, storage_options, shard_format, dtype)
     jobs, problems = check_jobs(settings, decode)
     is_remote = not urls.all_local(job.url for job in jobs)
     findings = list(in_processes(check_shard, jobs, workers, "Checking", is_remote))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from shardmix.cli.options import Format, Json, Processes, StorageOptions, Targets, print_json
+from shardmix.cli.options import Dtype, Format, Json, Processes, StorageOptions, Targets, print_json
 from shardmix.errors import DataError
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ def command(
     storage_options: StorageOptions = None,
     as_json: Json = False,
     shard_format: Format = None,
+    dtype: Dtype = None,
 ) -> None:
     """Build an index that others can share.
 
@@ -46,7 +47,7 @@ def command(
     from shardmix.config.ranks import rank_from_environment
 
     rank, world_size = rank_from_environment()
-    settings = settings_of(targets, storage_options, shard_format)
+    settings = settings_of(targets, storage_options, shard_format, dtype)
     if out:
         settings = indexer.with_index(settings, out)
 

@@ -27,8 +27,14 @@ StorageOptions = Annotated[
 Format = Annotated[
     str | None,
     typer.Option(
-        "--format", metavar="NAME", help="tar, parquet, arrow or jsonl, if the names do not tell."
+        "--format",
+        metavar="NAME",
+        help="tar, parquet, arrow, jsonl, megatron or tokens, if the names do not tell.",
     ),
+]
+Dtype = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The type of the ids in bare token files, such as uint16."),
 ]
 Processes = Annotated[
     int | None, typer.Option("--workers", min=1, help="Processes to use. By default one per core.")

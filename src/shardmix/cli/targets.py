@@ -18,6 +18,7 @@ from shardmix.config.settings import Settings
 from shardmix.config.subset import ShardSettings
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, ShardmixError
+from shardmix.formats.registry import MEGATRON
 from shardmix.plan.weights import is_zero
 from shardmix.storage.storage import Storage
 from shardmix.util.urls import is_path
@@ -32,7 +33,10 @@ class Source(NamedTuple):
 
 
 def settings_of(
-    targets: list[str], storage_options: str | None, shard_format: str | None = None
+    targets: list[str],
+    storage_options: str | None,
+    shard_format: str | None = None,
+    dtype: str | None = None,
 ) -> Settings:
     """Load the config that `targets` names, or else make settings with one subset of all `targets`.
 
@@ -40,10 +44,13 @@ def settings_of(
         targets: The command's arguments: one config, or any number of addresses of shards.
         storage_options: The text of ``--storage-options``, which is only for shards.
         shard_format: The value of ``--format``, which is only for shards.
+        dtype: That of ``--dtype``, likewise.
     """
     if len(targets) == 1 and _is_config(targets[0], shard_format):
         if shard_format:
             raise ConfigError("--format is for shards. In a config, set format on the subset")
+        if dtype:
+            raise ConfigError("--dtype is for shards. In a config, set dtype on the subset")
         if storage_options:
             raise ConfigError(
                 "--storage-options is for shards. In a config, set storage_options on the subset"
@@ -54,7 +61,13 @@ def settings_of(
         options = json.loads(storage_options or "{}")
     except ValueError as error:
         raise ConfigError(f"--storage-options is not JSON: {error}") from None
-    subset = {"shards": targets, "format": shard_format, "storage_options": options, "split": "all"}
+    subset = {
+        "shards": targets,
+        "format": shard_format,
+        "dtype": dtype,
+        "storage_options": options,
+        "split": "all",
+    }
     return checked(Settings, {"subsets": {"shards": subset}})
 
 
@@ -88,10 +101,24 @@ def with_stored_ids_found(settings: Settings, manifests: ManifestCache) -> Setti
     """Mark the subsets that store token ids, as building a mix does."""
     for name, join, _ in sources_in_use(settings):
         if join is None:
+            if _is_megatron_by_its_files(settings, manifests, name):
+                settings = settings.with_format(name, MEGATRON.name)
             first_fields = functools.partial(_first_fields, settings, manifests, name)
             if field := field_of_stored_ids(settings, name, functools.cache(first_fields)):
                 settings = settings.with_stored_ids(name, field)
     return settings
+
+
+def _is_megatron_by_its_files(settings: Settings, manifests: ManifestCache, name: str) -> bool:
+    """Tell whether a subset of packed tokens has that format without saying so."""
+    subset = settings.subsets[name]
+    if subset.format or not settings.packs_tokens:
+        return False
+    finder = Finder(subset, Storage(subset.storage_options, settings), manifests)
+    with contextlib.suppress(ShardmixError):  # the command's own work reports it
+        finder.shards()
+        return finder.format is MEGATRON
+    return False
 
 
 def _first_fields(

@@ -203,3 +203,7 @@ class PackOfStoredIds(Pack):
     @property
     def takes_text(self) -> bool:
         return False
+
+
+class PackOfTokenFiles(PackOfStoredIds):
+    """The pack of a subset of token files. Their index gives the lengths, so no token is added."""

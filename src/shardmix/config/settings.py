@@ -16,6 +16,7 @@ from shardmix.config.lengths import (
     LengthBuckets,
     Pack,
     PackOfStoredIds,
+    PackOfTokenFiles,
     TooLong,
 )
 from shardmix.config.model import Model, checked
@@ -33,6 +34,7 @@ from shardmix.config.values import (
     Word,
     named,
 )
+from shardmix.errors import ConfigError
 
 T = TypeVar("T")
 
@@ -235,6 +237,16 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         copied._stored_ids = self._stored_ids | {name: field}  # noqa: SLF001
         return copied
 
+    def with_format(self, name: str, shard_format: str) -> Self:
+        """Return these settings with the `format` that a subset's files have turned out to have."""
+        subset = self.subsets[name].model_copy(update={"format": shard_format})
+        copied = self.model_copy(update={"subsets": self.subsets | {name: subset}})
+        try:
+            copied._check_lengths_of(name)  # noqa: SLF001
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        return copied
+
     @functools.cached_property
     def _packs(self) -> dict[str, Pack]:
         """What `pack_of` has returned."""
@@ -245,10 +257,20 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         given = of_mix.keys_set | (of_subset.keys_set if of_subset else {})
         pack: Pack = checked(Pack, given, f"subsets.{name}.pack") if of_subset else of_mix
         given["too_long"] = self._too_long_under(pack)
+        if self.subsets[name].has_token_files and not pack.by:
+            given["field"] = self._field_of_token_files(name)
+            return PackOfTokenFiles.model_construct(**given)
         if field := self._stored_ids.get(name) or self._field_named_as_ids(name, pack):
             given["field"] = field
             return PackOfStoredIds.model_construct(**given)
         return Pack.model_construct(**given)
+
+    def _field_of_token_files(self, name: str) -> str:
+        """Return what `fields` calls the ids of token files. They have no other document."""
+        listed = self.listed_fields_of(name)
+        return next(
+            (field for field in listed if INPUT_IDS in choices_in(listed[field])), INPUT_IDS
+        )
 
     def _field_named_as_ids(self, name: str, pack: Pack) -> str | None:
         """Return the field of a subset's documents, if its name alone shows that it has ids."""

@@ -99,7 +99,14 @@ def _format(value: Any) -> Any:
     return "jsonl" if name in ("json", "json_lines", "jsonlines", "ndjson") else name
 
 
-Format = Literal["tar", "parquet", "jsonl", "arrow"]
+def _dtype_name(value: Any) -> Any:
+    """Turn a type of numpy or torch into its name."""
+    name = value.__name__ if isinstance(value, type) else str(value)
+    return word(name.rpartition(".")[2])
+
+
+Format = Literal["tar", "parquet", "jsonl", "arrow", "megatron", "tokens"]
+TokenType = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
 FormatName = Annotated[Format, BeforeValidator(_format)]
 Fields = Annotated[
     dict[str, str], BeforeValidator(_picks), WithJsonSchema({"type": ["object", "array", "string"]})
@@ -172,6 +179,8 @@ class ShardSettings(Model):
     these."""
     format: FormatName | None = None
     """The format of the shards. By default their names tell."""
+    dtype: Annotated[TokenType, BeforeValidator(_dtype_name)] | None = None
+    """Under format: tokens, the type of the ids in files that have no header, such as uint16."""
     key: Annotated[str, Field(min_length=1), BeforeValidator(label)] | None = None
     """What gives __key__: a column, or in a tar a stored value such as json.id. By default a tar's
     files give it, and a row has its file's name and its number."""
@@ -194,6 +203,19 @@ class ShardSettings(Model):
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
         return {"shards": value} if isinstance(value, str | os.PathLike | list | tuple) else value
+
+    @property
+    def has_token_files(self) -> bool:
+        """Whether the shards are known to be files of token ids."""
+        if self.format:
+            return self.format in ("megatron", "tokens")
+        return self.dtype is not None or self.shards[0].endswith(".idx")
+
+    @model_validator(mode="after")
+    def _check_dtype(self) -> Self:
+        if self.dtype and self.format not in (None, "tokens"):
+            raise ValueError(f"dtype is for format: tokens, and {self.format} states its own types")
+        return self
 
     def with_index(self, index: str) -> Self:
         """Return these settings with another `index`, as `shardmix index --out` gives it."""
@@ -338,6 +360,8 @@ class Subset:
         batch_size: This subset's batch size, where each batch is from one subset. By default the
             mix's.
         format: The format of the shards. By default their names tell.
+        dtype: Under format: tokens, the type of the ids in files that have no header, such as
+            uint16.
         key: What gives __key__: a column, or in a tar a stored value such as json.id. By default a
             tar's files give it, and a row has its file's name and its number.
         access: How shards are read: by their index (seek), or from their start (sequential). By
@@ -391,6 +415,7 @@ class Subset:
         max_passes: float | None = None,
         batch_size: int | None = None,
         format: Format | None = None,
+        dtype: TokenType | None = None,
         key: str | None = None,
         access: Literal["seek", "sequential"] | None = None,
         index: str | os.PathLike[str] | None = None,

@@ -175,6 +175,12 @@ class OpenShard(abc.ABC):
     def cursor(self, options: ScanOptions, start: int = 0, stop: int = END) -> ShardCursor:
         """Return a cursor from the last entry point up to `start` to the first from `stop` on."""
 
+    def span_for(self, first: int, last: int) -> tuple[int, int]:
+        """Return the start and stop of the shortest cursor with the samples `first` to `last`."""
+        entry_points = self.entry_points
+        after_first, after_last = entry_points.searchsorted([first, last], "right").tolist()
+        return int(entry_points[after_first - 1]), int(entry_points[after_last])
+
     def section_starts(self, least_samples: int) -> Ints:
         """Return entry points that are about so many samples apart or more, and then the end.
 
@@ -296,6 +302,18 @@ class ShardFormat(abc.ABC):
     @abc.abstractmethod
     def indexer(self, storage: Storage, url: str, stat: Stat) -> ShardIndexer:
         """Return an indexer for a caller that also wants to see the samples."""
+
+    def stat(self, storage: Storage, url: str) -> Stat:
+        """Return a shard's size, and a stamp that changes with any of the files that it takes."""
+        return storage.stat(url)
+
+    def counted_share(self, storage: Storage, url: str, stat: Stat) -> float:
+        """Return about how much counting a shard reads, as a share of the shard's size."""
+        return 1 if self.needs_offsets else 0
+
+    def quick_summary(self, storage: Storage, url: str) -> Summary | None:
+        """Return an intact local shard's summary, if that is quicker than keeping it in a cache."""
+        return None
 
     def build_index(self, storage: Storage, url: str, stat: Stat) -> tuple[Summary, bytes]:
         """Count and index a shard. Corruption ends the index, and the summary describes it."""

@@ -247,6 +247,11 @@ class Offsets:
             return None
         return pages
 
+    def page_bytes(self, start: int, end: int) -> bytes:
+        """Read a part of the pages, counted from their start. The caller must check it."""
+        first, last = self._header.page_starts[0], self._header.page_starts[-1]
+        return self._bytes(min(first + start, last), min(first + end, last))
+
     def is_whole(self) -> bool:
         """Read all pages, a few at a time, and tell whether they are intact."""
         start, end = self._header.page_starts[0], self._header.page_starts[-1]

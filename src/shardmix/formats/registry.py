@@ -1,23 +1,38 @@
 """The formats that shardmix reads, and which of them a shard has."""
 
 from collections.abc import Sequence
+from typing import get_args
 
+from shardmix.config.subset import ShardSettings, TokenType
 from shardmix.errors import ConfigError
 from shardmix.formats.base import ShardFormat
 from shardmix.formats.columnar.format import ColumnarFormat
 from shardmix.formats.jsonl import JSONL
 from shardmix.formats.tar.format import TAR
+from shardmix.formats.tokens.format import FlatFormat, MegatronFormat
 from shardmix.util import suffixes, urls
 
 PARQUET = ColumnarFormat("parquet", suffixes.PARQUET, "shardmix.formats.parquet.shard:ParquetShard")
 ARROW = ColumnarFormat("arrow", suffixes.ARROW, "shardmix.formats.arrow.shard:ArrowShard")
-FORMATS: dict[str, ShardFormat] = {known.name: known for known in (TAR, PARQUET, JSONL, ARROW)}
+MEGATRON = MegatronFormat()
+_FLAT = {dtype: FlatFormat(dtype) for dtype in (None, *get_args(TokenType))}
+_TOLD_BY_NAME = (TAR, PARQUET, JSONL, ARROW)  # many other files end as token files do
+FORMATS: dict[str, ShardFormat] = {
+    known.name: known for known in (*_TOLD_BY_NAME, MEGATRON, *_FLAT.values())
+}
+
+
+def format_set_in(settings: ShardSettings) -> ShardFormat | None:
+    """Return the format that `format` and `dtype` name, or None if the shards are to tell."""
+    if settings.format == "tokens" or settings.dtype:
+        return _FLAT[settings.dtype]
+    return FORMATS[settings.format] if settings.format else None
 
 
 def format_in_name(url: str) -> ShardFormat | None:
     """Return the format that a file's name tells. A command's arguments tell none."""
     name = "" if urls.is_pipe(url) else urls.name_of(url).lower()
-    return next((known for known in FORMATS.values() if name.endswith(known.suffixes)), None)
+    return next((known for known in _TOLD_BY_NAME if name.endswith(known.suffixes)), None)
 
 
 def format_of(shards: Sequence[str]) -> ShardFormat:

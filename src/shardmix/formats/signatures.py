@@ -9,7 +9,13 @@ import re
 
 from shardmix.util.text import encoding_of
 
-_FORMATS = {"tar": "a tar", "parquet": "Parquet", "jsonl": "JSON Lines", "arrow": "Arrow"}
+_FORMATS = {
+    "tar": "a tar",
+    "parquet": "Parquet",
+    "jsonl": "JSON Lines",
+    "arrow": "Arrow",
+    "tokens": "a token file",
+}
 _CONVERT = "which shardmix does not read. Convert it to tar, Parquet or JSON Lines"
 _PACK = "and no shard. Pack such files with `tar --sort=name`"
 _CRC32C_POLYNOMIAL = 0x82F63B78
@@ -42,10 +48,11 @@ _BINARY = {
     rb"ARROW1|\xff{4}.{3}\x00[\x04-\x40]\x00{3}": "arrow",
     rb"FEA1": "it is a Feather file of version 1. Save it again as version 2, which is Arrow",
     rb"\x89HDF\r\n": f"it is an HDF5 file, {_CONVERT}",
-    rb"\x93NUMPY": f"it is a numpy array, {_CONVERT}",
+    rb"\x93NUMPY": "it is a numpy array. If it holds token ids, set format: tokens",
+    rb"\x88\xd8\x34\x01\x01\x00{3}|\xa1\xd9\x34\x01\x07\x00{3}": "tokens",  # of llm.c
     rb'.{4}\x00{4}\{\s*"': f"it is a safetensors file, {_CONVERT}",
     rb"(MMIDIDX|TNTIDX)\x00\x00": (
-        f"it is the index of a Megatron or fairseq token file, {_CONVERT}"
+        "it is the index of a Megatron or fairseq token file. Set format: megatron"
     ),
     rb"SQLite format 3\x00": f"it is an SQLite database, {_CONVERT}",
     rb"Obj\x01": f"it is an Avro file, {_CONVERT}",
@@ -67,17 +74,24 @@ _CSV = (
     r'("[^"\r\n]*"|[\w./#-]*( [\w./#-]+){0,2}?)([,;\t]("[^"\r\n]*"|[\w./#-]+( [\w./#-]+){0,2}?))+'
     r"[\r\n]+(?![\s\S]*[\r\n]\{)[^{\r\n]"
 )
-_TEXT = {
+_FAILED_DOWNLOADS = {
     r"version https://git-lfs": "it is a Git LFS pointer, and not the data. Run `git lfs pull`",
     r"<(!doctype html|html|head)|(<\?xml[^>]*>\s*)?<error": (
         "it is an HTML or XML page, probably a server's error saved as the shard. Download it again"
     ),
+}
+_TEXT = {
+    **_FAILED_DOWNLOADS,
     r"<\?xml|<!doctype|<\w+ xmlns": f"it is an XML document, {_CONVERT}",
     r"(?![^\n]*\]\s*\n\s*\[)\[\s*(\{|\]\s*$)": ONE_JSON_ARRAY,  # and not an array on each line
     r'\{[ \t]*[\r\n]+\s*"': ONE_JSON_OBJECT,
     r"\{": "jsonl",
     _CSV: f"it looks like CSV or TSV, {_CONVERT}",
 }
+_ANY_BINARY = re.compile(b"|".join(_BINARY), re.DOTALL)
+# These hold for too many runs of ids, among the thousands of files of a corpus.
+_TOO_SHORT_TO_TELL = re.compile(rb'ORC|.{4}\x00{4}\{\s*"', re.DOTALL)
+_ANY_TEXT = re.compile(rb"[\t\n\r -~]{32}")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 _START_OF_A_TAR = re.compile(
     rb"[^\x00-\x1f]{1,100}\x00*[0-7 ]{0,7}\Z|.{100}[0-7 ]{6,7}\x00|.{124}[0-7]{11}", re.DOTALL
@@ -103,6 +117,18 @@ def another_format(head: bytes, expected: str) -> str | None:
     if found == "jsonl":
         message += ". If it is a server's error saved as the shard, download it again"
     return message
+
+
+def other_than_tokens(head: bytes, are_bytes: bool) -> str | None:
+    """Say what a file with these first bytes is, or return None if it may hold bare ids.
+
+    Args:
+        are_bytes: Whether each id is one byte. Such ids may spell any text.
+    """
+    is_known = _ANY_BINARY.match(head) and not _TOO_SHORT_TO_TELL.match(head)
+    if is_known or (not are_bytes and _ANY_TEXT.match(head) and _as_text(head)):
+        return another_format(head, "tokens")
+    return None
 
 
 def is_tar_header(block: bytes) -> bool:
@@ -180,5 +206,6 @@ def _unknown_kind(head: bytes, text: str | None, expected: str) -> str | None:
         )
     return (
         f"it is not {_FORMATS[expected]}, and its first bytes do not tell what it is. If it holds "
-        "bare token ids or other raw data, convert it to tar, Parquet or JSON Lines"
+        "bare token ids, set format: tokens and dtype. Convert other data to tar, Parquet or "
+        "JSON Lines"
     )

@@ -21,6 +21,7 @@ from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.holdout import divide
 from shardmix.catalog.selecting.lengths import Lengths, LengthSource
 from shardmix.catalog.selecting.selection import SampleList, select
+from shardmix.catalog.selecting.tokens.first_tokens import check_first_tokens
 from shardmix.catalog.selecting.tokens.stored_field import field_of_stored_ids
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizers
 from shardmix.catalog.selecting.values import gathering
@@ -28,7 +29,7 @@ from shardmix.catalog.value_functions import SourceOfSamples, ValueFunction, val
 from shardmix.config import files
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
-from shardmix.formats.registry import is_shard
+from shardmix.formats.registry import MEGATRON, is_shard
 from shardmix.mixture.holdout import refuse_leaks
 from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.mixture.items.building import OpenedSubset, with_items
@@ -146,6 +147,11 @@ class SubsetOpener:
         def catalog_of(name: str, storage: Storage) -> Catalog:
             if name not in self._catalogs:
                 catalog = open_subset(name, self.settings, storage, manifests)
+                if catalog.format is MEGATRON and not self.settings.subsets[name].format:
+                    with changing_settings:
+                        self.settings = self.settings.with_format(name, MEGATRON.name)
+                if tokenizer := self.tokenizers.of(self.settings, name):
+                    check_first_tokens(catalog, self.settings, tokenizer, storage)
                 first_fields = first_fields_of_sides(catalog, storage)
                 if field := field_of_stored_ids(self.settings, name, first_fields):
                     with changing_settings:

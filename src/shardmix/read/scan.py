@@ -21,7 +21,7 @@ _NONE = np.empty(0, np.int64)
 
 
 class Scan:
-    """A cursor from the entry point before the sample `first` to the one after the sample `last`.
+    """The shortest cursor that has the samples from `first` to `last`.
 
     Attributes:
         start: The index at which the cursor starts.
@@ -37,8 +37,8 @@ class Scan:
         first_entry, last_entry = find_runs(entry_points, np.array([first, last]))[0].tolist()
         self.shard = shard
         self.options = options
-        self.start = self.position = int(entry_points[first_entry])
-        self.stop = int(entry_points[last_entry + 1])
+        self.start, self.stop = shard.file.span_for(first, last)
+        self.position = self.start
         self.entries = last_entry + 1 - first_entry
         self.cursor = shard.file.cursor(options, self.start, self.stop)
         self.job: Job[None] | None = None

@@ -15,6 +15,7 @@ from shardmix.catalog.merge_check import MergeCheck, refuse_lost_samples
 from shardmix.catalog.opening import open_subset
 from shardmix.catalog.selecting import joins
 from shardmix.catalog.selecting.lengths import LengthSource
+from shardmix.catalog.selecting.lengths.measures import TokenCount
 from shardmix.catalog.selecting.selection import select
 from shardmix.catalog.selecting.values import Unusable, gathering
 from shardmix.catalog.selecting.values.stored import KeyColumn
@@ -307,6 +308,10 @@ class _TrialDecoding:
         lengths = self._job.lengths
         if lengths is None or self._length_value is None:
             return None
+        if isinstance(self._length_value, TokenCount) and (
+            problem := self._length_value.outside_vocabulary(values, self._format)
+        ):
+            return f"{printable(lengths.name)}: {problem}"
         length = self._length_value.of_sample(values, self._format, self._job.settings.limits)
         if isinstance(length, Unusable) and length.error:
             length = DataError(length.error)

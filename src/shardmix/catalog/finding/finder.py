@@ -9,7 +9,14 @@ from collections import Counter
 
 import numpy as np
 
-from shardmix.catalog.finding import folders, known_counts, patterns, split_names, splits
+from shardmix.catalog.finding import (
+    folders,
+    known_counts,
+    patterns,
+    split_names,
+    splits,
+    token_files,
+)
 from shardmix.catalog.finding.manifest_search import ManifestSearch
 from shardmix.catalog.finding.manifests import Manifest
 from shardmix.catalog.finding.patterns import ResolvedAddress
@@ -19,7 +26,8 @@ from shardmix.catalog.listing import Listing
 from shardmix.config.subset import ShardSettings
 from shardmix.errors import ConfigError
 from shardmix.formats.base import ShardFormat
-from shardmix.formats.registry import FORMATS, format_of
+from shardmix.formats.registry import MEGATRON, format_of, format_set_in
+from shardmix.formats.tokens.format import TokenFormat
 from shardmix.storage.storage import Storage
 from shardmix.util.caches import SharedCache
 from shardmix.util.urls import redact_url
@@ -53,23 +61,38 @@ class Finder:
     def __init__(self, settings: ShardSettings, storage: Storage, cache: ManifestCache) -> None:
         self._settings = settings
         self._storage = storage
-        self._wanted_format = FORMATS[settings.format] if settings.format else None
+        self._wanted_format = format_set_in(settings)
         self._search = ManifestSearch(storage, cache.manifests)
         self._resolver = AddressResolver(storage, self._search, cache.tables, self._wanted_format)
 
     def shards(self) -> Listing:
         """Return the subset's shards. Those that came from a manifest already have their counts."""
         addresses = self._resolver.resolve_all(self._settings.shards)
-        listing = Listing.joined([address.listing for address in addresses])
-        if not listing.urls:
-            raise ConfigError(f"{redact_url(self._settings.shards[0])} lists no shards")
+        listing = self._joined(addresses)
         self._storage.expect(listing.urls)
         _refuse_duplicates(listing.urls)
 
-        self.format = self._wanted_format or format_of(listing.urls)
+        self.format = self._wanted_format or self._format_of(listing.urls)
+        if isinstance(self.format, TokenFormat):
+            addresses = token_files.only_shards(addresses, self.format)
+            listing = self._joined(addresses)
         listing = self._keep_one_split(listing, addresses)
         self._refuse_ambiguous_folders(listing, addresses)
         return listing
+
+    def _joined(self, addresses: list[ResolvedAddress]) -> Listing:
+        listing = Listing.joined([address.listing for address in addresses])
+        if not listing.urls:
+            raise ConfigError(f"{redact_url(self._settings.shards[0])} lists no shards")
+        return listing
+
+    def _format_of(self, shards: list[str]) -> ShardFormat:
+        """Return the format of shards whose settings name none."""
+        named = format_of(shards)
+        if token_files.are_megatron(self._storage, shards[0]):
+            return MEGATRON
+        token_files.refuse_if_taken_for_tar(self._storage, shards[0])
+        return named
 
     def add_counts(self, listing: Listing) -> None:
         """Fill in the sample counts that indexes, manifests and sidecars have for the shards."""
@@ -78,6 +101,13 @@ class Finder:
         # A shared index comes first, because it knows the most about a shard.
         known_counts.add_from_folder_indexes(listing, self._search)
         if listing.is_from_an_index().all():
+            return
+        if isinstance(self.format, TokenFormat):  # a count alone does not tell a file's tokens
+            if self._settings.samples_per_shard:
+                raise ConfigError(
+                    "token files are counted by their own index, so leave out samples_per_shard"
+                )
+            listing.rows["count"][~listing.is_from_an_index()] = -1
             return
         known_counts.add_from_manifests(listing, self._search)
         if self.format.sidecars:

@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from shardmix.catalog import shared_index
-from shardmix.catalog.finding import saved_datasets
+from shardmix.catalog.finding import saved_datasets, token_files
 from shardmix.catalog.finding.patterns import escape_folder
 from shardmix.catalog.row_paths import root_depth
 from shardmix.errors import ConfigError
 from shardmix.formats.base import ShardFormat
 from shardmix.formats.registry import FORMATS, format_in_name, format_of, is_json, is_shard
+from shardmix.formats.tokens.format import TokenFormat
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.text import printable, to_text
@@ -114,7 +115,10 @@ def shards_among(
         address: The folder or glob that the files came from, for error messages.
     """
     if wanted_format is None:
-        return _shards_of_only_format(storage, _without_tar_metadata(files), address)
+        shards = _shards_of_only_format(storage, _without_tar_metadata(files), address)
+        return shards or token_files.megatron_files_among(files)
+    if isinstance(wanted_format, TokenFormat):
+        return token_files.candidates_among(files, wanted_format, address)
     if wanted_format is _JSONL:
         return _json_lines_shards(storage, files, address)
     return [url for url in files if format_in_name(url) is wanted_format]

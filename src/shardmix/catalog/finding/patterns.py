@@ -13,6 +13,7 @@ from braceexpand import braceexpand
 from shardmix.catalog.listing import Listing
 from shardmix.errors import ConfigError
 from shardmix.formats.registry import is_shard
+from shardmix.formats.tokens.names import FLAT_SUFFIXES, MEGATRON_INDEX
 from shardmix.util import urls
 from shardmix.util.urls import redact_url
 
@@ -107,6 +108,8 @@ def looks_like_folder(url: str) -> bool:
     if urls.is_local(url):
         return os.path.isdir(url)
     if urls.is_pipe(url) or "?" in url:
+        return False
+    if url.endswith((*FLAT_SUFFIXES, MEGATRON_INDEX)):
         return False
     first_link = url.partition("::")[0]  # of an fsspec chain
     return not (is_shard(first_link) or is_shard(url))

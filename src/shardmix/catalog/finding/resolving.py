@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import functools
+import os
 import posixpath
 import re
 from collections.abc import Iterable
@@ -23,7 +24,8 @@ from shardmix.catalog.finding.tables import TableCache
 from shardmix.catalog.listing import Listing
 from shardmix.errors import ConfigError, errors_at
 from shardmix.formats.base import ShardFormat
-from shardmix.formats.registry import ARROW, FORMATS, format_in_name, is_json
+from shardmix.formats.registry import ARROW, FORMATS, MEGATRON, format_in_name, is_json, is_shard
+from shardmix.formats.tokens.names import FLAT_SUFFIXES, MEGATRON_INDEX, megatron_data_of
 from shardmix.storage.base import AccessDenied, NotFound
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
@@ -55,6 +57,7 @@ class AddressResolver:
         self._table_cache = table_cache
         self._wanted_format = wanted_format
         self._has_seen_remote_file = False
+        self._has_seen_remote_prefix = False
 
     def resolve_all(self, entries: Iterable[str]) -> list[ResolvedAddress]:
         """Resolve the entries of ``shards``. Single shards in a row are gathered in one result."""
@@ -85,12 +88,36 @@ class AddressResolver:
         has_manifest_suffix = not is_pipe and urls.name_of(url).lower().endswith(manifests.SUFFIXES)
         is_remote_manifest = has_manifest_suffix and not urls.is_local(url)
         looks_like_folder = patterns.looks_like_folder(url) and not is_remote_manifest
+        if looks_like_folder and not ends_in_slash and not urls.is_local(url):
+            return self._resolve_remote_folder_or_prefix(url)
         if ends_in_slash or looks_like_folder or self._is_folder_named_like_file(url):
             return self._resolve_folder(url)
 
         if has_manifest_suffix and not self._is_json_lines(url):
             return self._resolve_manifest(url)
-        return url
+        return url + MEGATRON_INDEX if self._is_local_prefix(url) else url
+
+    def _is_local_prefix(self, url: str) -> bool:
+        """Return whether a path is Megatron's prefix: its files' name without their suffix."""
+        if self._wanted_format not in (None, MEGATRON) or not urls.is_local(url) or is_shard(url):
+            return False
+        return not os.path.exists(url) and os.path.exists(url + MEGATRON_INDEX)
+
+    def _resolve_remote_folder_or_prefix(self, url: str) -> ResolvedAddress | str:
+        """Resolve an address without a known suffix, which may also be Megatron's prefix.
+
+        Once one address is a prefix, the rest are taken for prefixes, which saves their requests.
+        """
+        if self._has_seen_remote_prefix:
+            return url + MEGATRON_INDEX
+        try:
+            return self._resolve_folder(url)
+        except ConfigError:
+            may_be_prefix = self._wanted_format in (None, MEGATRON) and urls.folder_of(url)
+            if not (may_be_prefix and self._storage.find(url + MEGATRON_INDEX, _PROBE_BYTES)):
+                raise
+        self._has_seen_remote_prefix = True
+        return url + MEGATRON_INDEX
 
     def _is_json_lines(self, url: str) -> bool:
         """Return whether ``format: jsonl`` makes this .json file a shard and not a manifest."""
@@ -175,6 +202,8 @@ class AddressResolver:
             wanted = self._wanted_format
             expected = wanted.name if wanted else "tar, Parquet, Arrow or JSON Lines"
             message += f" of {expected}. Its files end in {first_few(sorted(suffixes))}"
+            if not wanted and suffixes.intersection(FLAT_SUFFIXES):
+                message += ". If those hold token ids, set format: tokens"
         return ConfigError(message)
 
     def _resolve_http_folder(self, folder: str) -> ResolvedAddress | str:
@@ -207,6 +236,8 @@ class AddressResolver:
         """
         match = self._match_in_http_folder if urls.is_http(pattern) else self._match_files
         listing = match(pattern)
+        if not listing.urls and self._wanted_format in (None, MEGATRON):  # it may match prefixes
+            listing = match(pattern + MEGATRON_INDEX)
         if not listing.urls:
             raise ConfigError(
                 f"the pattern {redact_url(pattern)} matches nothing. If it is meant for folders, "
@@ -219,7 +250,8 @@ class AddressResolver:
         manifest = self._http_folder_manifest(folder)
         if manifest is None:
             raise _cannot_list_error(folder)
-        regex = re.compile(fnmatch.translate(canonical_name(pattern)))
+        # An index lists Megatron's shards by their data files.
+        regex = re.compile(fnmatch.translate(canonical_name(megatron_data_of(pattern))))
         matches = manifest.listing.only([bool(regex.match(name)) for name in manifest.names])
         wanted_format = self._wanted_format if pattern.endswith("*") else None
         return self._filter_index(matches, pattern, wanted_format)

@@ -82,7 +82,7 @@ class ShardCounter:
 
     def _stat(self, shard: int, expected_size: int = -1) -> Stat:
         with errors_at(self._describe(shard)):
-            stat = self._storage.stat(self._listing.urls[shard])
+            stat = self._format.stat(self._storage, self._listing.urls[shard])
             check_size(expected_size, stat.size)
         return stat
 
@@ -109,20 +109,25 @@ class ShardCounter:
         pipes = [shard for shard in remote if urls.is_pipe(self._listing.urls[shard])]
         stats = self._storage.side_by_side(self._stat, remote, "Sizing up shards")
         summaries: dict[int, Summary] = {}
-        download_bytes = 0
+        download_bytes = 0.0
+        share = None  # of a shard's size. The first stands for all
         for shard, stat in zip(remote, stats):
             self._stats[shard] = stat
-            if self._format.needs_offsets:  # otherwise only its metadata is read
-                download_bytes += max(0, stat.size)
+            if share is None:
+                with errors_at(self._describe(shard)):
+                    url = self._listing.urls[shard]
+                    share = self._format.counted_share(self._storage, url, stat)
+            download_bytes += max(0, stat.size) * share
             if pipes and shard == pipes[0]:  # a command has no size, so this one stands for all
                 summaries |= self._summaries([shard])
                 download_bytes += summaries[shard].length * len(pipes)
             if download_bytes > self._storage.limits.auto_index_bytes:
+                other_cure = ". Or set samples_per_shard" if self._format.needs_offsets else ""
                 raise ConfigError(
                     f"{len(remote)} remote shards have no counts, and they are too large to index "
                     "on first use (limits.auto_index_bytes). Run this once: "
                     f"{index_command(self._settings)}  (add --out FOLDER and set index if you "
-                    "cannot write there). Or set samples_per_shard"
+                    f"cannot write there){other_cure}"
                 )
         return summaries | self._summaries([shard for shard in shards if shard not in summaries])
 
@@ -156,5 +161,5 @@ class ShardCounter:
 def index_command(settings: ShardSettings) -> str:
     """Return the command that indexes a subset, to show to the user."""
     first, *more = settings.shards
-    needs_config = more or settings.format or urls.is_pipe(first)
+    needs_config = more or settings.format or settings.dtype or urls.is_pipe(first)
     return f"shardmix index {'CONFIG' if needs_config else shlex.quote(redact_url(first))}"

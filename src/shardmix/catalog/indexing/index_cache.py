@@ -121,7 +121,7 @@ def new_index(
     """
     if earlier and shard_format.needs_offsets:  # the others take only their metadata
         return earlier.summary, earlier.upgraded()
-    return shard_format.build_index(storage, url, stat or storage.stat(url))
+    return shard_format.build_index(storage, url, stat or shard_format.stat(storage, url))
 
 
 def index_of(
@@ -183,6 +183,9 @@ def summaries(
         url, stat = shards[number]
         storage.monitor.raise_if_stopped()
         with errors_at(f"shard {redact_url(url)}"):
+            if urls.is_local(url) and (summary := shard_format.quick_summary(storage, url)):
+                results[number] = summary
+                return
             found = index_of(
                 storage, shard_format, url, stat, up_to_damage, check_pages=False, wait=wait
             )

@@ -112,7 +112,8 @@ def _version(catalog: Catalog, storage: Storage) -> str:
 
     def stat(url: str) -> Stat | None:
         with contextlib.suppress(DataError):  # computing the result reports it
-            return storage.stat(url)
+            is_index = url.endswith(f"/{shared_index.FILE}")
+            return storage.stat(url) if is_index else catalog.format.stat(storage, url)
         return None
 
     title = "Looking at shards"

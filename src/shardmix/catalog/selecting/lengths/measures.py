@@ -2,10 +2,12 @@
 
 import abc
 import io
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-from shardmix.catalog.selecting.tokens.stored import document_of
+import numpy as np
+
+from shardmix.catalog.selecting.tokens.stored import document_of, stored_ids
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.catalog.selecting.values.arrays import Unusable, scalar_or_none
 from shardmix.catalog.selecting.values.base import FieldBlock, FieldValue
@@ -78,6 +80,8 @@ class FieldLength(MeasuredLength):
             if not self._is_raw:
                 self._refuse_texts_and_records(content)
             return len(content)
+        if isinstance(content, np.ndarray) and content.ndim:
+            return len(content)
         if not isinstance(content, bytes):
             return scalar_or_none(content)
         try:
@@ -149,6 +153,16 @@ class TokenCount(MeasuredLength):
             for ids in self._tokenizer.ids(contents[start : start + _TOKENIZED_AT_ONCE]):
                 counts.append(ids if isinstance(ids, DataError) else len(ids))
         return counts
+
+    def outside_vocabulary(
+        self, sample: Mapping[str, Any], shard_format: ShardFormat
+    ) -> str | None:
+        """Say which stored id of a sample the tokenizer does not have. Counting does not look."""
+        if self._tokenizer.vocabulary_size is None:
+            return None
+        fields = super().fields(list(sample), shard_format)
+        ids = stored_ids(sample[fields[0]]) if fields else ()
+        return None if isinstance(ids, DataError) else self._tokenizer.problem_with(ids)
 
     def _fields_beside(self, stored: Container[str], shard_format: ShardFormat) -> dict[str, str]:
         """Return the stored field for each kind of labels or mask that a sample has."""

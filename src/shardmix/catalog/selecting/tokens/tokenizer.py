@@ -20,7 +20,7 @@ from shardmix.catalog.selecting.tokens.stored import (
     with_labels_of_text,
     with_stored_labels,
 )
-from shardmix.config.lengths import Pack
+from shardmix.config.lengths import Pack, PackOfTokenFiles
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.storage.storage import digest
@@ -52,6 +52,7 @@ class Tokenizer:
     Attributes:
         fingerprint: Identifies its behaviour, in the cache keys of token counts.
         padding: The id that fills the rest of a row.
+        vocabulary_size: All stored ids must be below it. It is None for texts, and if not known.
     """
 
     def __init__(
@@ -80,10 +81,13 @@ class Tokenizer:
         if isinstance(end, str):
             raise ConfigError("pack.end_token must be an id, since the tokenizer is a function")
         self.padding = end or 0
+        self.vocabulary_size: int | None = None
         if not pack.takes_text:  # stored ids are whole, unless the settings name an end token
+            if self._backend is not None:
+                self.vocabulary_size = max(self._backend.get_vocab().values()) + 1
             self._backend = self._function = None
             self._prefix, template_suffix = [], []
-            end = None if pack.end_token is None else end
+            end = None if pack.end_token is None or isinstance(pack, PackOfTokenFiles) else end
 
         template = [*self._prefix, *template_suffix]
         template_has_end = template[-1:] == [end] if raw else end in template_suffix
@@ -152,6 +156,18 @@ class Tokenizer:
             return self._tokenize(documents)
         ids = list(map(stored_ids, documents))
         return list(map(self._with_end_token, ids)) if self._suffix else ids
+
+    def problem_with(self, ids: Any) -> str | None:
+        """Name the first of some stored ids that is outside a known vocabulary, if any is."""
+        size = self.vocabulary_size
+        values = np.asarray(ids.ids if type(ids) is LabelledIds else ids)
+        if size is None or not len(values) or (values.min() >= 0 and values.max() < size):
+            return None
+        outside = values[(values < 0) | (values >= size)][0]
+        return (
+            f"it has the id {outside}, but pack.tokenizer has only the ids 0 to {size - 1}. "
+            "Another tokenizer made it, or it is corrupt or read with the wrong dtype"
+        )
 
     def _labelled_ids(self, documents: Sequence[Any]) -> list[Any]:
         """Do what `ids` does, where some of the documents have labels or masks."""

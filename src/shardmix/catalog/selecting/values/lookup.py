@@ -251,7 +251,7 @@ class _CachedValues:
         self._storage = storage
         self._format = shard_format
         self._url = url
-        self._version = [*storage.stat(url), storage.config.tolerant]
+        self._version = [*shard_format.stat(storage, url), storage.config.tolerant]
 
     def lock_file(self, values: Iterable[SampleValue]) -> str:
         """Return the lock of the shard's folder, or its own if gathering may take minutes."""
