@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardmix.catalog.selecting.lengths import RAW
 from shardmix.catalog.selecting.tokens.stored import LabelledIds
@@ -67,6 +68,8 @@ class TokenRowAssembler(RowAssembler):
         self.batches_ahead = 0 if mixture.changes_samples else self._tokenizing.batches_ahead
         self._started: dict[int, PendingIds] = {}  # by the number of the batch
         self._paddings = np.array([tokenizer.padding for tokenizer in self._tokenizers])
+        sizes = [tokenizer.vocabulary_size for tokenizer in self._tokenizers]
+        self._least_vocabulary = min(filter(None, sizes), default=None)
         packs = filter(None, map(settings.pack_of, names))
         self._multiples = np.array([pack.multiple for pack in packs])
         # Raw counts from an index may allow for a start or end token that a document has already.
@@ -198,6 +201,21 @@ class TokenRowAssembler(RowAssembler):
         origin = describe_sample(origin_of(raw, number))
         return DataError(f"{origin} has {tokens} tokens, but {counted} were counted. {cure}")
 
+    def _check_vocabulary(self, ids: NDArray[Any], pieces: _Pieces, subsets: Ints) -> None:
+        """Refuse a stored id that its tokenizer lacks, given all the ids of the pieces.
+
+        No substitute is taken, since the usual causes spoil all samples of a file.
+        """
+        if self._least_vocabulary is None or not len(ids):
+            return
+        if ids.max() < self._least_vocabulary and (ids.dtype.kind == "u" or ids.min() >= 0):
+            return
+        for number, subset in enumerate(subsets.repeat(np.diff(pieces.bounds)).tolist()):
+            if problem := self._tokenizers[subset].problem_with(pieces.ids[number]):
+                origin = {name: values[number] for name, values in pieces.origins.items()}
+                origin["__subset__"] = self._mixture.subsets[subset].catalog.name
+                raise DataError(f"{describe_sample(origin)}: {problem}")
+
     def _fill_rows(self, pieces: _Pieces, subsets: Ints) -> dict[str, torch.Tensor]:
         """Return the model's inputs, given the pieces and each row's subset."""
         ids = pieces.ids
@@ -205,8 +223,10 @@ class TokenRowAssembler(RowAssembler):
         if LabelledIds in map(type, ids):
             labels = joined([part.labels if type(part) is LabelledIds else part for part in ids])
             ids = [part.ids if type(part) is LabelledIds else part for part in ids]
+        all_ids = joined(ids)
+        self._check_vocabulary(all_ids, pieces, subsets)
         return fill_rows(
-            joined(ids),
+            all_ids,
             np.fromiter(map(len, ids), np.int64, len(ids)),
             np.array(pieces.bounds),
             self._row_length,
