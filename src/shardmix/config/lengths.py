@@ -40,6 +40,7 @@ SEQ_LENGTHS = "seq_lengths"
 BESIDE_TOKENS = (LABELS, ATTENTION_MASK, *LOSS_MASKS, POSITION_IDS, SEQ_LENGTHS)
 
 TooLong = Annotated[Literal["error", "split", "truncate", "drop"], Word]
+Fit = Annotated[Literal["best", "cut"], Word]
 
 
 def _sorted_and_unique(edges: tuple[float, ...]) -> tuple[float, ...]:
@@ -116,6 +117,9 @@ class _PackOptions(Model):
     too_long: TooLong | None = None
     """What becomes of a document that is longer than a row. The default is split, or error if `by`
     is set."""
+    fit: Fit = "best"
+    """How rows are filled: best keeps documents whole where they fit, and cut lays them end to end
+    and cuts rows anywhere."""
     isolate: bool = True
     """False accepts a model in which the documents of a row attend to each other."""
     multiple: Count = 1
@@ -176,6 +180,7 @@ class Pack(_PackOptions):
             "end_token": self.end_token is not None,
             "ignore": bool(self.ignore),
             "multiple": self.multiple > 1,
+            "fit: cut": self.fit == "cut",
         }
         for name, is_set in token_settings.items():
             if self.by and is_set:
@@ -188,6 +193,11 @@ class Pack(_PackOptions):
             raise ValueError(
                 f"length is {self.length}, which is no multiple of {self.multiple}, so a row's "
                 "padding would be none either. Change length or multiple"
+            )
+        if self.multiple > 1 and self.fit == "cut":
+            raise ValueError(
+                "fit: cut fills rows to their end, so it leaves no room for the padding of "
+                "multiple. Set fit: best, or remove multiple"
             )
         if self.multiple > 1 and not self.isolate:
             raise ValueError(

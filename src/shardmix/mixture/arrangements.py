@@ -29,6 +29,8 @@ def packing_text(pack: Pack | None, settings: Settings) -> str | None:
     words = [str(pack.length), pack.too_long or settings.too_long]
     if pack.multiple > 1:
         words.append(f"multiple={pack.multiple}")
+    if pack.fit == "cut":
+        words.append("fit=cut")
     return " ".join(words)
 
 

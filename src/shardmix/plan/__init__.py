@@ -21,8 +21,8 @@ takes three steps:
    pass lays the shards end to end in a new order (shard_lines.py).
 
 An item that is not a sample gets its samples from a `Filler` (pools.py), which deals them anew in
-each pass. buckets.py and packing.py have the arithmetic. Rows need the stored lengths, so it is the
-reader that calls the fillers, through an `Expander` (mixture/items).
+each pass. buckets.py, packing.py and cutting.py have the arithmetic. Rows need the stored lengths,
+so it is the reader that calls the fillers, through an `Expander` (mixture/items).
 
 The other files can be read later:
 

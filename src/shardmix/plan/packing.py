@@ -67,6 +67,15 @@ def pack_groups(
         yield from _packed_together(waiting, row_length)
 
 
+def within_limit(lengths: Ints, row_length: int, too_long: str) -> Ints:
+    """Return how much of each document is delivered. The arguments are as for `pack_groups`."""
+    if too_long == "truncate":
+        return np.minimum(lengths, row_length)
+    if too_long == "drop":
+        return lengths * (lengths <= row_length)
+    return lengths
+
+
 class _Pieces:
     """The pieces of one group's documents. The arguments are as for `pack_groups`.
 
@@ -76,12 +85,7 @@ class _Pieces:
     """
 
     def __init__(self, lengths: Ints, row_length: int, too_long: str, multiple: int) -> None:
-        if too_long == "truncate":
-            kept = np.minimum(lengths, row_length)
-        elif too_long == "drop":
-            kept = lengths * (lengths <= row_length)
-        else:
-            kept = lengths
+        kept = within_limit(lengths, row_length, too_long)
         piece_counts = ceil_div(kept, row_length)
         self.documents = np.repeat(np.arange(len(lengths)), piece_counts)
         start = ranges(0, piece_counts) * row_length

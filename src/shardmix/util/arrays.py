@@ -1,7 +1,7 @@
 """Small numpy helpers, mostly for runs: stretches of an array that are laid end to end."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +50,42 @@ def ranges(first: IntsLike, lengths: Ints) -> Ints:
     """Concatenate ``arange(first[i], first[i] + lengths[i])`` for every i."""
     starts = starts_of(lengths)
     return np.arange(starts[-1]) + np.repeat(first - starts[:-1], lengths)
+
+
+class Overlaps(NamedTuple):
+    """The parts into which the edges of runs cut some ranges. No part is empty.
+
+    Attributes:
+        starts: Each range's first part, followed by the total.
+        runs: The run of each part.
+        offsets: Where it starts in that run.
+        lengths: Its length.
+    """
+
+    starts: Ints
+    runs: Ints
+    offsets: Ints
+    lengths: Ints
+
+
+def overlaps(run_starts: Ints, starts: Ints, stops: Ints) -> Overlaps:
+    """Cut some ranges, none of which is empty, at the edges of runs that lie end to end.
+
+    Given the runs ``[0, 2, 2, 5]``, the range from 1 to 4 has one number in run 0, at 1, and two
+    in run 2, at 0.
+    """
+    first_runs = run_starts.searchsorted(starts, "right") - 1
+    counts = run_starts.searchsorted(stops, "left") - first_runs
+    run = ranges(first_runs, counts)
+    part_starts = np.maximum(run_starts[run], starts.repeat(counts))
+    lengths = np.minimum(run_starts[run + 1], stops.repeat(counts)) - part_starts
+    is_filled = lengths > 0
+    return Overlaps(
+        starts=starts_of(is_filled)[starts_of(counts)],
+        runs=run[is_filled],
+        offsets=(part_starts - run_starts[run])[is_filled],
+        lengths=lengths[is_filled],
+    )
 
 
 def counted_to(stop: int, at_once: int = 2**17) -> Iterator[Ints]:

@@ -17,6 +17,7 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, warn
 from shardmix.mixture.items.base import Items
 from shardmix.mixture.items.bucket_batches import LengthBatches, SplitBatches
+from shardmix.mixture.items.cut_rows import DocumentRows
 from shardmix.mixture.items.lengths import LengthRules, LengthScan, LengthTotals
 from shardmix.mixture.items.packed_rows import PackedRows
 from shardmix.mixture.items.samples import Samples
@@ -113,12 +114,12 @@ def _items_by_length(
     settings: Settings,
     storage: Storage,
     used: UsedSamples | None,
-) -> PackedRows | LengthBatches:
+) -> PackedRows | DocumentRows | LengthBatches:
     too_long = settings.too_long_of(catalog.name)
     if pack := settings.pack_of(catalog.name):
         rules = LengthRules(pack.length, "pack.length", too_long, not pack.by)
         scan = LengthScan(catalog, selected, lengths, rules, storage)
-        rows = PackedRows(scan, pack)
+        rows = DocumentRows(scan, pack) if pack.fit == "cut" else PackedRows(scan, pack)
         leave_out(rows, used, functools.partial(rows.only, scan=scan, pack=pack))
         return rows
 

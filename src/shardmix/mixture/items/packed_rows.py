@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from shardmix.catalog.catalog import SHARDS_AT_ONCE
+from shardmix.catalog.catalog import SHARDS_AT_ONCE, Catalog
 from shardmix.catalog.selecting import prepared
 from shardmix.catalog.selecting.lengths import Lengths
 from shardmix.catalog.selecting.shard_loop import each_of
@@ -163,7 +163,7 @@ class PackedRows(Items):
 
         groups = []
         for (shard, _, lengths), rows in self._packed(read_groups()):
-            groups.append((shard, len(lengths), rows.item_count, _hash_of(lengths)))
+            groups.append((shard, len(lengths), rows.item_count, hash_of(lengths)))
             sums["pieces"] += len(rows.pieces)
             sums["length"] += int(rows.pieces[:, packing.LENGTH].sum())
             sums["length_read"] += int(rows.pieces[:, packing.DOCUMENT_LENGTH].sum())
@@ -277,16 +277,9 @@ class PackedRows(Items):
         by_group = np.split(whole_lengths, counts.cumsum()[:-1])
         return [Group(shard, *group) for group in zip(firsts.tolist(), by_group)]
 
-    def loaded_together(self, groups: Ints) -> list[list[int]]:
-        """Divide some rising groups into those of one shard, or of one range of its lengths."""
-        in_common = [self.group_shards[groups]]
-        if self.catalog.format.lists_lengths:
-            in_common += [groups - np.arange(len(groups)), groups // _GROUPS_IN_A_RANGE]
-        return [part.tolist() for part in np.split(groups, runs(*in_common)[0][1:])]
-
     def has_same_lengths(self, number: int, group: Group) -> bool:
         """Tell whether a group has the lengths that it was planned with."""
-        return bool(_hash_of(group.lengths) == self._group_hashes[number])
+        return bool(hash_of(group.lengths) == self._group_hashes[number])
 
     def pack_again(self, groups: Iterable[Group]) -> Iterator[tuple[int, Contents]]:
         """Yield the number and the rows of each group, packed as they were for the plan."""
@@ -376,7 +369,16 @@ class PackedRows(Items):
         return f"has other token counts, most likely since {cause} differs from the checkpoint's"
 
 
-def _hash_of(lengths: Ints) -> int:
+def loaded_together(catalog: Catalog, group_shards: Ints, groups: Ints) -> list[list[int]]:
+    """Divide some rising groups into those of one shard, or of one range of its lengths."""
+    in_common = [group_shards[groups]]
+    if catalog.format.lists_lengths:
+        in_common += [groups - np.arange(len(groups)), groups // _GROUPS_IN_A_RANGE]
+    return [part.tolist() for part in np.split(groups, runs(*in_common)[0][1:])]
+
+
+def hash_of(lengths: Ints) -> int:
+    """Return the hash by which a group's lengths are recognised."""
     return xxhash.xxh32_intdigest(lengths.astype("<i8").tobytes())
 
 
@@ -496,7 +498,7 @@ class _RowFiller(Filler):
 
         lengths = self._tools.lengths_of(rows.catalog, rows.lengths_edition)
         load = functools.partial(rows.groups, lengths=lengths)
-        loads = rows.loaded_together(np.array(missing))
+        loads = loaded_together(rows.catalog, rows.group_shards, np.array(missing))
         if rows.catalog.remote and len(loads) > 1:
             loaded = in_order(load, loads, SHARDS_AT_ONCE)
         else:

@@ -26,12 +26,13 @@ from shardmix.catalog.selecting.sample_set import (
     SampleRuns,
     SampleSet,
 )
-from shardmix.config.lengths import Pack, TooLong
+from shardmix.config.lengths import Fit, Pack, TooLong
 from shardmix.config.model import Model, checked
 from shardmix.config.values import Count, Whole
 from shardmix.errors import StateError
 from shardmix.mixture.items.base import Items
 from shardmix.mixture.items.bucket_batches import BucketBatches
+from shardmix.mixture.items.cut_rows import DocumentRows
 from shardmix.mixture.items.lengths import LengthRules, LengthScan
 from shardmix.mixture.items.packed_rows import Group, PackedRows
 from shardmix.mixture.items.samples import Samples
@@ -62,8 +63,9 @@ class _Buckets(Model):
 class _Rows(Model):
     length: Count
     too_long: TooLong
-    of_samples: bool
-    repacks: bool
+    fit: Fit = "best"
+    of_samples: bool = False
+    repacks: bool = True
     totals: dict[str, int | float | list[int]]
     groups: str
     multiple: Count = 1
@@ -124,11 +126,12 @@ def restore_items(record: ItemsRecord, catalog: Catalog, lengths: Callable[[], L
     items: Items
     only: Callable[[RankedBitmap], Items | None] | None = None
     if record.rows:
-        items = _PastRows(record.rows, catalog, selected, lengths())
+        past_rows = _PastCutRows if record.rows.fit == "cut" else _PastRows
+        items = past_rows(record.rows, catalog, selected, lengths())
 
         def only(kept: RankedBitmap) -> Items | None:
             rows = record.unused_rows
-            return _PastRows(rows, catalog, selected, lengths(), kept) if rows else None
+            return past_rows(rows, catalog, selected, lengths(), kept) if rows else None
     elif record.buckets:
         assert isinstance(selected, ListedSamples)
         starts, batch_sizes = np.array(record.buckets.starts), np.array(record.buckets.batch_sizes)
@@ -213,9 +216,30 @@ class _PastRows(PackedRows):
     def groups(self, numbers: list[int], lengths: Lengths) -> list[Group]:
         groups = super().groups(numbers, lengths)
         if not all(map(self.has_same_lengths, numbers, groups)):
-            raise StateError(
-                f"{self.catalog.description} was packed by other lengths than it has now, as "
-                "another tokenizer gives them. Give `shardmix plan --history` the config of that "
-                "time"
-            )
+            raise _other_lengths_error(self.catalog)
         return groups
+
+
+class _PastCutRows(DocumentRows):
+    """The rows of recorded groups, under `fit: cut`."""
+
+    def __init__(
+        self,
+        record: _Rows,
+        catalog: Catalog,
+        selected: SampleSet,
+        lengths: Lengths,
+        kept: RankedBitmap | None = None,
+    ) -> None:
+        scan = _RecordedScan(record, catalog, selected, lengths)
+        super().__init__(scan, checked(Pack, record.length), kept)
+
+    def _changed_error(self, shard: int) -> StateError:
+        return _other_lengths_error(self.catalog)
+
+
+def _other_lengths_error(catalog: Catalog) -> StateError:
+    return StateError(
+        f"{catalog.description} was packed by other lengths than it has now, as another tokenizer "
+        "gives them. Give `shardmix plan --history` the config of that time"
+    )

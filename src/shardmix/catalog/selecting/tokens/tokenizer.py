@@ -35,7 +35,7 @@ _PROBE = "The quick brown fox, née Füchsin, jumps over 13 dogs.\n\tdef f(x): r
 # How far from its end a text is searched for an end token that whitespace follows.
 _LAST_TOKENS = 4
 _LAST_CHARACTERS = 64
-_KEYS_WITHOUT_EFFECT_ON_IDS = ("field", "ignore", "too_long", "isolate", "multiple")
+_KEYS_WITHOUT_EFFECT_ON_IDS = ("field", "ignore", "too_long", "fit", "isolate", "multiple")
 _loading = threading.Lock()  # subsets are opened in parallel, and one load serves them all
 
 
@@ -51,6 +51,7 @@ class Tokenizer:
 
     Attributes:
         fingerprint: Identifies its behaviour, in the cache keys of token counts.
+        end_token: The id that ends a document, if it is known. It need not be added to any.
         padding: The id that fills the rest of a row.
         vocabulary_size: All stored ids must be below it. It is None for texts, and if not known.
     """
@@ -80,6 +81,7 @@ class Tokenizer:
             self._function = given
         if isinstance(end, str):
             raise ConfigError("pack.end_token must be an id, since the tokenizer is a function")
+        self.end_token = end
         self.padding = end or 0
         self.vocabulary_size: int | None = None
         if not pack.takes_text:  # stored ids are whole, unless the settings name an end token
