@@ -67,10 +67,19 @@ def test_datatroves_companions_are_never_shards(tmp_path):
     assert shards_of(sorted(tmp_path.iterdir()), dtype="uint16") == ["0000_shuffled.ds"]
 
 
-def test_a_mask_that_would_be_ignored_is_refused(tmp_path):
+def test_the_caches_of_a_shuffle_are_never_shards(tmp_path, megatron):
+    files.write_npy(tmp_path / "1a2b-GPTDataset-train-shuffle_index.npy", DOCS)
+    assert shards_of(tmp_path, dtype="uint16") == megatron
+    files.write_npy(tmp_path / "span_mask_corpus.npy", DOCS)
+    assert shards_of(f"{tmp_path}/*.npy", format="tokens") == ["span_mask_corpus.npy"]
+
+
+@pytest.mark.parametrize("write", [files.write_bare, files.write_npy])
+@pytest.mark.parametrize("name", ["loss_mask.npy", "tokens-mask.npy"])
+def test_a_mask_that_would_be_ignored_is_refused(tmp_path, name, write):
     files.write_bare(tmp_path / "tokens.npy", DOCS, "uint32")
-    files.write_bare(tmp_path / "loss_mask.npy", masks_of(DOCS), bool)
-    with pytest.raises(shardmix.ConfigError, match=r"loss_mask.npy is named as a mask or labels are"):
+    write(tmp_path / name, masks_of(DOCS), bool)
+    with pytest.raises(shardmix.ConfigError, match=f"{name} is named as a mask or labels are"):
         shards_of(tmp_path, **UINT32)
 
 

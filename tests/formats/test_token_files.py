@@ -330,6 +330,23 @@ def test_batches_by_length_values_and_holdout_work(tmp_path):
     assert trained and held_out and sorted(trained + held_out) == sorted(DOCS)
 
 
+def test_a_document_can_be_looked_up_and_is_not_used_again_in_longer_rows(tmp_path):
+    subsets = {"a": files.write_subset(tmp_path / "data", "olmo", [DOCS[:30], DOCS[30:]])}
+    assert shardmix.Mixer(subsets).get("a", "token_ids_part_0001.npy:7")["input_ids"].tolist() == DOCS[37]
+    loader = shardmix.Loader(shardmix.Mixer(subsets, batch_size=1, pack=128))
+    used = packed_documents(itertools.islice(loader, 3))
+    loader.save_used(tmp_path / "used")
+    rest = packed_documents(packed(subsets["a"], 256, after=tmp_path / "used"))
+    assert used and sorted(used + rest) == sorted(DOCS)
+
+
+def test_a_stored_index_gives_the_documents_without_their_list(tmp_path, monkeypatch):
+    """The files in tokens-index-v2 were written by `shardmix index`, and are never written again."""
+    shutil.copytree(ROOT / "tests/formats/tokens-index-v2", tmp_path, dirs_exist_ok=True)
+    monkeypatch.delattr("shardmix.formats.tokens.listed._bounds_in_csv")
+    assert ids_in({"shards": tmp_path, **UINT16}) == [[number] * (1 + number % 3) for number in range(200)]
+
+
 def token_count(sample):
     return len(sample["input_ids"])
 

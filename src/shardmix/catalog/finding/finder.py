@@ -74,7 +74,7 @@ class Finder:
 
         self.format = self._wanted_format or self._format_of(listing.urls)
         if isinstance(self.format, TokenFormat):
-            addresses = token_files.only_shards(addresses, self.format)
+            addresses = token_files.only_shards(self._storage, addresses, self.format)
             listing = self._joined(addresses)
         listing = self._keep_one_split(listing, addresses)
         self._refuse_ambiguous_folders(listing, addresses)

@@ -236,7 +236,8 @@ class AddressResolver:
         """
         match = self._match_in_http_folder if urls.is_http(pattern) else self._match_files
         listing = match(pattern)
-        if not listing.urls and self._wanted_format in (None, MEGATRON):  # it may match prefixes
+        may_match_prefixes = self._wanted_format in (None, MEGATRON) and not is_shard(pattern)
+        if not listing.urls and may_match_prefixes:
             listing = match(pattern + MEGATRON_INDEX)
         if not listing.urls:
             raise ConfigError(

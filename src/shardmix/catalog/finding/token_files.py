@@ -1,5 +1,6 @@
 """Decides which of a subset's files are shards of tokens, and which only belong to those."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,13 +15,17 @@ from shardmix.formats.signatures import another_format
 from shardmix.formats.tokens import megatron, names, summaries
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
+from shardmix.util.npy import is_npy
 from shardmix.util.text import first_few
 from shardmix.util.urls import redact_url
+
+_SNIFFED_BYTES = 2**12
 
 
 def candidates_among(files: Sequence[str], shard_format: ShardFormat, address: str) -> list[str]:
     """Return the files of a folder or a glob that have a token format's suffixes."""
     found = [url for url in files if urls.name_of(url).endswith(shard_format.suffixes)]
+    found = list(itertools.filterfalse(names.is_companion, found))
     suffixes = {"." + urls.name_of(url).rpartition(".")[2] for url in found}
     if shard_format is not MEGATRON and len(suffixes) > 1:
         raise ConfigError(
@@ -62,13 +67,18 @@ def refuse_if_taken_for_tar(storage: Storage, first: str) -> None:
 
 
 def only_shards(
-    addresses: list[ResolvedAddress], shard_format: ShardFormat
+    storage: Storage, addresses: list[ResolvedAddress], shard_format: ShardFormat
 ) -> list[ResolvedAddress]:
     """Leave one file for each shard, where a pattern or a list also has its companions."""
     if shard_format is MEGATRON:
         return _by_data_files(addresses)
     files = [url for address in addresses for url in address.shards]
     masks = set(filter(names.is_named_as_a_mask, files))
+    unclear = [url for url in files if url not in masks and names.mentions_a_mask(url)]
+    are_masks = storage.side_by_side(
+        lambda url: _holds_a_mask(storage, url), unclear, "Looking at masks"
+    )
+    masks.update(itertools.compress(unclear, are_masks))
     _refuse_masks_without_ids(masks, files)
     kept = []
     for address in addresses:
@@ -89,6 +99,13 @@ def _by_data_files(addresses: list[ResolvedAddress]) -> list[ResolvedAddress]:
         if listing.urls:
             kept.append(address._replace(listing=listing))
     return kept
+
+
+def _holds_a_mask(storage: Storage, url: str) -> bool:
+    """Tell whether a file starts with only zeros and ones, after any header of NumPy's."""
+    head = storage.find(url, _SNIFFED_BYTES) or b""
+    values = head.partition(b"\n")[2] if is_npy(head) else head
+    return bool(values) and max(values) <= 1
 
 
 def _refuse_masks_without_ids(masks: set[str], files: list[str]) -> None:

@@ -15,7 +15,7 @@ from shardmix.storage import local
 from shardmix.storage.base import Stat, warn_once
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
-from shardmix.util.threads import in_order
+from shardmix.util.threads import in_order, in_order_if_waiting
 from shardmix.util.urls import redact_url
 
 T = TypeVar("T")
@@ -173,19 +173,23 @@ def summaries(
     Shards that another process is indexing are left until last.
     """
     up_to_damage = storage.config.tolerant
-    results = {}
-    for number, (url, stat) in enumerate(shards):
+
+    def without_indexing(shard: tuple[str, Stat]) -> Summary | None:
+        url, stat = shard
+        with errors_at(f"shard {redact_url(url)}"):
+            if urls.is_local(url) and (summary := shard_format.quick_summary(storage, url)):
+                return summary
         path = shard_format.cache_path(storage, url, INDEX_SUFFIX)
-        if cached := _load(storage, path, stat, up_to_damage=up_to_damage, check_pages=False):
-            results[number] = cached.summary
+        cached = _load(storage, path, stat, up_to_damage=up_to_damage, check_pages=False)
+        return cached.summary if cached else None
+
+    known = in_order_if_waiting(without_indexing, shards, _PARALLEL_DOWNLOADS, title, False)
+    results = {number: summary for number, summary in enumerate(known) if summary}
 
     def index(wait: bool, number: int) -> None:
         url, stat = shards[number]
         storage.monitor.raise_if_stopped()
         with errors_at(f"shard {redact_url(url)}"):
-            if urls.is_local(url) and (summary := shard_format.quick_summary(storage, url)):
-                results[number] = summary
-                return
             found = index_of(
                 storage, shard_format, url, stat, up_to_damage, check_pages=False, wait=wait
             )

@@ -13,7 +13,7 @@ from shardmix.formats.offsets import encode_index
 from shardmix.formats.tokens import names, summaries
 from shardmix.formats.tokens.file import TokenFile
 from shardmix.formats.tokens.flat import open_flat
-from shardmix.formats.tokens.listed import IndexPlaces, ListedDocuments
+from shardmix.formats.tokens.listed import IndexPlaces
 from shardmix.formats.tokens.megatron import open_megatron
 from shardmix.formats.tokens.shard import TokenShard, section_samples
 from shardmix.storage.base import Hidden, NotFound, Stat, changed
@@ -71,8 +71,7 @@ class TokenFormat(ShardFormat):
     def quick_summary(self, storage: Storage, url: str) -> Summary | None:
         with contextlib.suppress(DataError):  # indexing reports it
             file = self.open_file(storage, url)
-            if not isinstance(file.documents, ListedDocuments):
-                return _summary_of(file, file.samples.count)
+            return _summary_of(file, file.samples.count)
         return None
 
     def indexer(self, storage: Storage, url: str, stat: Stat) -> ShardIndexer:
@@ -109,13 +108,20 @@ class FlatFormat(TokenFormat):
     def _companions(self, url: str) -> list[str | None]:
         return [names.documents_of(url), names.mask_of(url)]
 
+    def quick_summary(self, storage: Storage, url: str) -> Summary | None:
+        return None if _stat_of_list(storage, url) else super().quick_summary(storage, url)
+
     def counted_share(self, storage: Storage, url: str, stat: Stat) -> float:
-        """Counting reads the whole of a ``.csv.gz``, and only the ends of any other file."""
-        listed = names.documents_of(url) if names.can_have_companions(url) else None
-        if listed is None or urls.name_of(url).endswith(names.DATATROVE):
-            return 0
-        found = _stat_if_there(storage, listed)
-        return found.size / max(1, stat.size) if found else 0
+        listed = _stat_of_list(storage, url)
+        return listed.size / max(1, stat.size) if listed else 0
+
+
+def _stat_of_list(storage: Storage, url: str) -> Stat | None:
+    """Look for a file's ``.csv.gz``. Counting reads all of that, but only the ends of any other."""
+    if not (urls.name_of(url).endswith(names.NPY) and names.can_have_companions(url)):
+        return None
+    listed = names.documents_of(url)
+    return _stat_if_there(storage, listed) if listed else None
 
 
 def _stat_if_there(storage: Storage, url: str) -> Stat | None:

@@ -14,7 +14,12 @@ _DOCUMENT_LIST = ".csv.gz"
 _OTHER_COMPANIONS = (_DOCUMENT_LIST, ".ds.index", ".ds.loss", ".ds.metadata")
 # A mask is named as its ids are, but for these words. They are open-instruct's and OLMo's.
 _MASK_WORDS = {"token_ids": "labels_mask", "input_ids": "label_mask"}
-_NAMED_AS_A_MASK = re.compile(r"(labels?|loss|attention)_mask|^labels[_.-]")
+_NAMED_AS_A_MASK = re.compile(r"(labels?|loss|attention)[_-]mask|^labels[_.-]|[_.-]labels\.\w+$")
+_MENTIONS_A_MASK = re.compile(r"(?<![a-z])masks?(?![a-z])", re.IGNORECASE)
+# Megatron and OLMo keep the order of their samples in arrays, often beside the tokens.
+_SHUFFLE_CACHE = re.compile(
+    r"(_indexmap_.*|-(document|sample|shuffle)_index|^global_indices.*)\.npy$"
+)
 
 
 def can_have_companions(url: str) -> bool:
@@ -59,13 +64,19 @@ def mask_of(url: str) -> str | None:
 
 
 def is_companion(url: str) -> bool:
-    """Tell whether a file's suffix shows that it only describes a flat file."""
-    return _stored_name(url).endswith(_OTHER_COMPANIONS)
+    """Tell whether a file's name shows that it only describes a token file, and is no mask."""
+    name = _stored_name(url)
+    return name.endswith(_OTHER_COMPANIONS) or bool(_SHUFFLE_CACHE.search(name))
 
 
 def is_named_as_a_mask(url: str) -> bool:
     """Tell whether a file's name says that it holds a mask or labels, and so no ids."""
     return bool(_NAMED_AS_A_MASK.search(_stored_name(url)))
+
+
+def mentions_a_mask(url: str) -> bool:
+    """Tell whether a file's name has that word. So may that of a corpus."""
+    return bool(_MENTIONS_A_MASK.search(_stored_name(url)))
 
 
 def _stored_name(url: str) -> str:
