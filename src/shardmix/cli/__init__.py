@@ -3,6 +3,7 @@
 Each subcommand imports what it needs only when it runs, so that ``--help`` is quick.
 """
 
+import io
 import os
 import sys
 import warnings
@@ -32,12 +33,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for _name, _module in _SUBCOMMANDS.items():
-    app.command(_name, epilog=f"Example: {_module.EXAMPLE}")(_module.command)
+    _class = getattr(_module, "Command", None)
+    app.command(_name, cls=_class, epilog=f"Example: {_module.EXAMPLE}")(_module.command)
 
 
 def main() -> None:
     """Run the command. Errors that a user can cause are printed without a traceback."""
     _print_warnings_plainly()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a sample's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     # A config's module:function is then found in the same place as by a training script.
     sys.path.append(os.getcwd())
     try:

@@ -29,16 +29,18 @@ def command(
     """Find corrupt or odd shards before a long run does.
 
     Every shard is read, and compared with its index or sidecar. The exit status is 1 if any is
-    broken.
+    broken. One sample of each subset of chats is printed, with its trained tokens marked.
     """
     from shardmix.cli.check_jobs import check_jobs
     from shardmix.cli.targets import settings_of
+    from shardmix.cli.trained_tokens import marked_samples_in_shards
     from shardmix.report.check import check_shard, join_problem
     from shardmix.util import urls
     from shardmix.util.processes import in_processes
 
     settings = settings_of(targets, storage_options, shard_format, dtype)
     jobs, problems = check_jobs(settings, decode)
+    marked = marked_samples_in_shards(jobs, decode)
     is_remote = not urls.all_local(job.url for job in jobs)
     findings = list(in_processes(check_shard, jobs, workers, "Checking", is_remote))
     totals = _totals(findings)
@@ -52,8 +54,11 @@ def command(
     noteworthy = [finding for finding in findings if finding.problems or finding.notes]
     if as_json:
         listed = [dataclasses.asdict(finding) for finding in noteworthy]
-        print_json({**totals, "problems": problems, "findings": listed})
+        shown = {"marked_samples": [sample._asdict() for sample in marked]} if marked else {}
+        print_json({**totals, "problems": problems, "findings": listed, **shown})
     else:
+        for sample in marked:
+            print(sample, end="\n\n")
         _print_text(problems, noteworthy, totals)
     if problems or totals["broken"]:
         raise typer.Exit(1)

@@ -92,11 +92,16 @@ def _resolve_paths(config: dict[str, Any], folder: str) -> None:
     _resolve_keys(config, ("after",), folder)
     _resolve_keys(_as_dict(config.get("cache")), ("dir",), folder)
 
-    pack = _as_dict(config.get("pack"))
-    if isinstance(pack.get("tokenizer"), str):
-        path = _absolute(pack["tokenizer"], folder)
-        if os.path.exists(path):  # or else it is a name on the Hub, or a function
-            pack["tokenizer"] = path
+    for settings in (config, *map(_as_dict, subsets.values())):
+        _resolve_pack_paths(_as_dict(settings.get("pack")), folder)
+
+
+def _resolve_pack_paths(pack: dict[str, Any], folder: str) -> None:
+    for key in ("tokenizer", "template"):
+        if isinstance(pack.get(key), str):
+            path = _absolute(pack[key], folder)
+            if os.path.exists(path):  # or else it is no path at all
+                pack[key] = path
 
 
 def _resolve_shard_paths(sources: dict[str, Any], folder: str) -> None:

@@ -38,6 +38,14 @@ LOSS_MASKS = (
 POSITION_IDS = "position_ids"
 SEQ_LENGTHS = "seq_lengths"
 BESIDE_TOKENS = (LABELS, ATTENTION_MASK, *LOSS_MASKS, POSITION_IDS, SEQ_LENGTHS)
+# Fields that a dataset may store beside its chats. The last has variables for the template.
+TOOLS = "tools"
+SYSTEM_PROMPT = "system"
+TEMPLATE_VARIABLES = "chat_template_kwargs"
+BESIDE_CHATS = (TOOLS, SYSTEM_PROMPT, TEMPLATE_VARIABLES)
+
+CHAT_OPTIONS = ("loss_on", "template", "roles")  # the keys of `pack` that only chats use
+SPLITTING = {"too_long": "split", "fit": "cut"}  # the settings that put a document in several rows
 
 TooLong = Annotated[Literal["error", "split", "truncate", "drop"], Word]
 Fit = Annotated[Literal["best", "cut"], Word]
@@ -77,12 +85,37 @@ def _tokenizer(value: Any) -> Any:
 
 def _ignored_fields(value: Any) -> Any:
     names = value if isinstance(value, list | tuple) else [value]
+    known = (*BESIDE_TOKENS, *BESIDE_CHATS)
     for name in names:
-        if name not in BESIDE_TOKENS:
-            raise ValueError(
-                f"{printable(name)!r} is no label or mask. {suggest(name, BESIDE_TOKENS)}"
-            )
+        if name not in known:
+            raise ValueError(f"{printable(name)!r} is no label or mask. {suggest(name, known)}")
     return names
+
+
+def _chat_fields(value: Any) -> Any:
+    names = value if isinstance(value, list | tuple) else [value]
+    are_names = all(isinstance(name, str) and name for name in names)
+    if not are_names or len(names) not in (1, 2) or len(set(names)) < len(names):
+        raise ValueError("name a field, such as messages, or two, such as [prompt, completion]")
+    return names
+
+
+def is_jinja(template: str) -> bool:
+    """Tell whether a value of `pack.template` is the template itself, and not where it lies."""
+    return "{{" in template or "{%" in template
+
+
+def _template(value: Any) -> Any:
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and not is_jinja(value)):
+        return os.path.expanduser(os.fspath(value).strip())
+    return value
+
+
+def _as_pairs(value: Any) -> Any:
+    """Make a mapping hashable, as all of a pack is."""
+    if not isinstance(value, Mapping | tuple):
+        raise ValueError("give a mapping such as {human_1: user}")
+    return tuple(sorted(dict(value).items(), key=str))
 
 
 def _end_token(value: Any) -> Any:
@@ -96,6 +129,12 @@ def _end_token(value: Any) -> Any:
 _Tokenizer = Annotated[Any, BeforeValidator(_tokenizer), WithJsonSchema({"type": "string"})]
 _IgnoredFields = Annotated[
     tuple[str, ...], BeforeValidator(_ignored_fields), WithJsonSchema({"type": ["array", "string"]})
+]
+_ChatFields = Annotated[
+    tuple[str, ...], BeforeValidator(_chat_fields), WithJsonSchema({"type": ["string", "array"]})
+]
+_Roles = Annotated[
+    tuple[tuple[str, str], ...], BeforeValidator(_as_pairs), WithJsonSchema({"type": "object"})
 ]
 
 
@@ -111,12 +150,23 @@ class _PackOptions(Model):
     end_token: Annotated[int | str | None, BeforeValidator(_end_token)] = None
     """The id or the text of the token that follows each document. By default the tokenizer's."""
     ignore: _IgnoredFields = ()
-    """Stored labels or masks that are not about the packed tokens, such as [labels]."""
+    """Stored labels or masks that are not about the packed tokens, such as [labels]. Or fields
+    beside a chat that its template is not to get, such as [tools]."""
+    chat: _ChatFields = ()
+    """The field with each chat's list of messages, such as messages. Or the two fields of a prompt
+    and its completion, such as [prompt, completion]."""
+    loss_on: Annotated[Literal["assistant", "last", "all"], Word] = "assistant"
+    """Which tokens of a chat are trained on: all of the assistant's turns, its last one, or all."""
+    template: Annotated[str | None, BeforeValidator(_template)] = None
+    """Replaces the tokenizer's chat template. Give a Jinja text, a file with one, or another
+    tokenizer's name or folder."""
+    roles: _Roles = ()
+    """What the chats' unusual roles stand for, such as {"human_1": "user"}."""
     by: str | None = None
     """Pack whole samples by this stored length, and leave it to collate to make the rows."""
     too_long: TooLong | None = None
     """What becomes of a document that is longer than a row. The default is split, or error if `by`
-    is set."""
+    or `chat` is set."""
     fit: Fit = "best"
     """How rows are filled: best keeps documents whole where they fit, and cut lays them end to end
     and cuts rows anywhere."""
@@ -150,6 +200,8 @@ class Pack(_PackOptions):
     @property
     def document_field(self) -> str:
         """The name of the field that has each document's text or token ids."""
+        if self.chat:
+            return self.chat[0]
         if self.field:
             return self.field
         return "text" if self.takes_text else INPUT_IDS
@@ -161,8 +213,11 @@ class Pack(_PackOptions):
 
     @property
     def beside_tokens(self) -> list[str]:
-        """The names of the labels and masks that are applied if a document has them."""
+        """The names of the other fields that affect a document's tokens, if it has them."""
         unused = {*self.ignore, self.document_field}
+        if self.chat:
+            others = [name for name in BESIDE_CHATS if name not in {*unused, *self.chat}]
+            return [*self.chat[1:], *others]
         if self.takes_text:  # these describe stored ids, and not the tokenizer's
             unused |= {ATTENTION_MASK, POSITION_IDS, SEQ_LENGTHS}
         return [name for name in BESIDE_TOKENS if name not in unused]
@@ -170,7 +225,18 @@ class Pack(_PackOptions):
     @property
     def token_fields(self) -> list[str]:
         """The names of the fields that may have an entry for each token."""
-        return [self.document_field, *self.beside_tokens]
+        return [] if self.chat else [self.document_field, *self.beside_tokens]
+
+    def keys_with(self, of_subset: SubsetPack | None) -> dict[str, Any]:
+        """Return a subset's keys, and those of this pack that suit the subset's documents."""
+        given = of_subset.keys_set if of_subset else {}
+        has_chats = "chat" in given or (bool(self.chat) and "field" not in given)
+        inherited = self.keys_set
+        unsuited = ["chat", *CHAT_OPTIONS]
+        if has_chats:
+            splitting = [key for key, value in SPLITTING.items() if inherited.get(key) == value]
+            unsuited = ["field", *splitting]
+        return {key: inherited[key] for key in inherited if key not in unsuited} | given
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -179,6 +245,7 @@ class Pack(_PackOptions):
             "tokenizer": self.tokenizer is not None,
             "end_token": self.end_token is not None,
             "ignore": bool(self.ignore),
+            "chat": bool(self.chat),
             "multiple": self.multiple > 1,
             "fit: cut": self.fit == "cut",
         }
@@ -187,6 +254,8 @@ class Pack(_PackOptions):
                 raise ValueError(
                     f"by packs whole samples, so it cannot go with {name}. Remove one of the two"
                 )
+        if self.chat and self.field:
+            raise ValueError("field names a text or ids, and chat names messages. Set only one")
         if isinstance(self.end_token, str) and self.tokenizer is None:
             raise ValueError("without a tokenizer, end_token must be an id")
         if self.length % self.multiple:

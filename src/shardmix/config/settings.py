@@ -10,9 +10,11 @@ from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 from shardmix.config.holdout import Holdout
 from shardmix.config.lengths import (
     ATTENTION_MASK,
+    CHAT_OPTIONS,
     IGNORED_LABEL,
     INPUT_IDS,
     LABELS,
+    SPLITTING,
     LengthBuckets,
     Pack,
     PackOfStoredIds,
@@ -37,6 +39,8 @@ from shardmix.config.values import (
 from shardmix.errors import ConfigError
 
 T = TypeVar("T")
+
+_CHAT_EXTENSIONS = ("", ".json", ".txt")  # of a column, and of the files in a tar
 
 
 class OrderSettings(Model):
@@ -121,7 +125,7 @@ class OrderSettings(Model):
 
 
 @functools.lru_cache(2**10)
-def _pick_beside(document_pick: str, joins: tuple[str, ...], field: str) -> str:
+def _pick_beside(document_pick: str, joins: tuple[str, ...], field: str, of_chat: bool) -> str:
     """Return the value of `fields` that reads a document's labels or mask, if it has them.
 
     They are in the document's shards, and have its prefix: the labels of chosen_input_ids are
@@ -131,14 +135,16 @@ def _pick_beside(document_pick: str, joins: tuple[str, ...], field: str) -> str:
         document_pick: The value of `fields` that reads the document.
         joins: The names of the subset's joins.
         field: The name of the labels or the mask, without a prefix.
+        of_chat: Whether the field is one that goes with a chat, such as its tools.
     """
+    extensions = _CHAT_EXTENSIONS if of_chat else ("", ".npy", ".json")
     choices = []
     for stored in choices_in(document_pick):
         if INPUT_IDS in stored:
             prefix = stored.partition(INPUT_IDS)[0]
         else:
             prefix = next((f"{join}." for join in joins if stored.startswith(f"{join}.")), "")
-        names = (f"{prefix}{field}{extension}" for extension in ("", ".npy", ".json"))
+        names = (f"{prefix}{field.removeprefix(prefix)}{extension}" for extension in extensions)
         choices += [name for name in names if name != stored]
     return f"{';'.join(dict.fromkeys(choices))}?"
 
@@ -254,7 +260,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
 
     def _choose_pack(self, name: str, of_mix: Pack) -> Pack:
         of_subset = self.subsets[name].pack
-        given = of_mix.keys_set | (of_subset.keys_set if of_subset else {})
+        given = of_mix.keys_with(of_subset)
         pack: Pack = checked(Pack, given, f"subsets.{name}.pack") if of_subset else of_mix
         given["too_long"] = self._too_long_under(pack)
         if self.subsets[name].has_token_files and not pack.by:
@@ -274,7 +280,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
 
     def _field_named_as_ids(self, name: str, pack: Pack) -> str | None:
         """Return the field of a subset's documents, if its name alone shows that it has ids."""
-        if not pack.takes_text:
+        if not pack.takes_text or pack.chat:
             return None
         if pack.field:
             return pack.field if INPUT_IDS in pack.field else None
@@ -287,9 +293,9 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         return self._too_long_under(self.pack)
 
     def _too_long_under(self, pack: Pack | None) -> TooLong:
-        if pack and pack.too_long:
-            return pack.too_long
-        return self.given_too_long or ("split" if pack and not pack.by else "error")
+        too_long = (pack and pack.too_long) or self.given_too_long
+        too_long = too_long or ("split" if pack and not pack.by else "error")
+        return "error" if pack and pack.chat and too_long == "split" else too_long
 
     def too_long_of(self, name: str) -> TooLong:
         """Return what becomes of a subset's samples that are too long."""
@@ -328,7 +334,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
             chosen["decode"] = _with_defaults(subset.decode, self.decode)
         pack = self.token_pack_of(name)
         if pack and (chosen["fields"] or not chosen["transform"]):  # a transform may use any field
-            listed = chosen["fields"] or {pack.document_field: pack.document_field}
+            listed = chosen["fields"] or {pack.document_field: self.document_pick_of(name)}
             chosen["fields"] = _with_defaults(listed, self.beside_tokens_of(name))
         return SampleSettings.model_construct(**chosen)
 
@@ -370,29 +376,47 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         fields = self.subsets[name].fields
         return (self.fields if fields is None else fields) or {}
 
+    def document_pick_of(self, name: str) -> str:
+        """Return where a subset's documents are stored, in the form of a value of `fields`.
+
+        A chat may also be a file of its own, or a key of a JSON file or of a struct.
+        """
+        pack = self.token_pack_of(name)
+        assert pack is not None
+        field = pack.document_field
+        if listed := self.listed_fields_of(name).get(field):
+            return listed
+        if not pack.chat:
+            return field
+        choices = [field + extension for extension in _CHAT_EXTENSIONS]
+        outer = field.rpartition(".")[0] or "json"
+        return ";".join(choices if outer in self.subsets[name].join else [*choices, outer])
+
     def beside_tokens_of(self, name: str) -> dict[str, str]:
         """Return the labels and masks that `pack` looks for in a subset, in the form of `fields`.
 
         `fields` that only say where the document is stored do not exclude them. `fields` that list
-        the document under its stored name do.
+        the document under its stored name do. For chats these are the other parts, such as tools,
+        which only `pack.ignore` excludes.
         """
         pack = self.token_pack_of(name)
         if pack is None:
             return {}
         listed = self.listed_fields_of(name)
         document = pack.document_field
-        if listed.get(document) == document:
+        if listed.get(document) == document and not pack.chat:
             return {field: listed[field] for field in pack.beside_tokens if field in listed}
-        document_pick = listed.get(document, document)
+        document_pick = self.document_pick_of(name)
         joins = tuple(self.subsets[name].join)
         return {
-            field: listed.get(field) or _pick_beside(document_pick, joins, field)
+            field: listed.get(field) or _pick_beside(document_pick, joins, field, bool(pack.chat))
             for field in pack.beside_tokens
         }
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         self._check_lengths()
+        self._check_chats()
         self._check_too_long()
         self._check_pack()
         for name in self.subsets:
@@ -429,8 +453,24 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
             if is_used and not self.pack:
                 raise ValueError(f"{key} needs batching: by_length or pack")
 
+    def _check_chats(self) -> None:
+        """Refuse settings that only chats can use where there are none, and the reverse."""
+        if self.pack is None:
+            return
+        packs = {name: self.pack_of(name) for name in self.subsets}
+        with_chats = {name for name, pack in packs.items() if pack and pack.chat}
+        of_mix = {"too_long": self.given_too_long} | self.pack.keys_set
+        _check_keys_for_chats("pack", of_mix, bool(with_chats), len(with_chats) == len(packs))
+        for name, subset in self.subsets.items():
+            if subset.pack:
+                has_chats = name in with_chats
+                keys = subset.pack.keys_set
+                _check_keys_for_chats(f"subsets.{name}.pack", keys, has_chats, has_chats)
+        if with_chats and self.raw_lengths:
+            raise ValueError("raw_lengths cannot go with pack.chat, whose template adds all tokens")
+
     def _check_too_long(self) -> None:
-        if self.given_too_long not in (None, self.too_long):
+        if self.pack and len({self.given_too_long, self.pack.too_long} - {None}) > 1:
             raise ValueError("too_long and pack.too_long differ. Set only one of them")
         for name in self.subsets:
             too_long = self.too_long_of(name)
@@ -471,21 +511,17 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
                 f"pack takes the field {pack.document_field!r}, which the fields of subset "
                 f"{name!r} leave out"
             )
-        if self._has_masks_in_other_shards(name, pack):
-            raise ValueError(
-                f"subset {name!r}: attention_mask decides a document's length, so it must come "
-                f"from the same shards as {pack.document_field}"
-            )
 
-    def _has_masks_in_other_shards(self, name: str, pack: Pack) -> bool:
-        listed = self.listed_fields_of(name)
-        if ATTENTION_MASK not in listed or ATTENTION_MASK not in pack.beside_tokens:
-            return False
+        def joins_of(pick: str) -> set[str | None]:
+            return {self.subsets[name].source_of(choice)[0] for choice in choices_in(pick)}
 
-        def joins_of(field: str) -> set[str | None]:
-            return {self.subsets[name].source_of(choice)[0] for choice in choices_in(listed[field])}
-
-        return not joins_of(ATTENTION_MASK) <= joins_of(pack.document_field)
+        for field, pick in self.beside_tokens_of(name).items():
+            decides_length = field == ATTENTION_MASK or pack.chat
+            if decides_length and not joins_of(pick) <= joins_of(self.document_pick_of(name)):
+                raise ValueError(
+                    f"subset {name!r}: {field} decides a document's length, so it must come from "
+                    f"the same shards as {pack.document_field}"
+                )
 
     def _check_batches_of(self, name: str) -> None:
         """Refuse a subset whose batch size or picture size does not fit the mix's batching."""
@@ -591,6 +627,21 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
             f"a schedule in {self.stage_unit} needs batches of one size. {cure}, or write the "
             "schedule in steps"
         )
+
+
+def _check_keys_for_chats(
+    setting: str, keys: Mapping[str, object], has_chats: bool, has_only_chats: bool
+) -> None:
+    """Refuse the keys of a pack that none of the subsets for which it is set could follow."""
+    for key in CHAT_OPTIONS:
+        if key in keys and not has_chats:
+            raise ValueError(f"{setting}.{key} needs pack.chat, which names the field of messages")
+    for key, value in SPLITTING.items():
+        if keys.get(key) == value and has_only_chats:
+            raise ValueError(
+                f"{setting}: {key}: {value} cannot go with chat, since an answer would be parted "
+                "from its question. Remove it. For long chats, set too_long: drop or truncate"
+            )
 
 
 def _with_defaults(given: Mapping[str, T], defaults: Mapping[str, T]) -> dict[str, T]:

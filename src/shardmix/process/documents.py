@@ -30,7 +30,7 @@ class Documents:
         if settings.for_samples_of(name).fields:
             self._unlisted = set(self._label_fields) - settings.listed_fields_of(name).keys()
         else:
-            picks = settings.beside_tokens_of(name)
+            picks = {self.field: settings.document_pick_of(name), **settings.beside_tokens_of(name)}
             self._roles = {stored: role for role in picks for stored in choices_in(picks[role])}
 
     @property
@@ -60,8 +60,8 @@ class Documents:
 
     def of_sample(self, sample: Sample) -> Any:
         """Return the document of a sample that has been decoded and transformed."""
-        labels = {name: sample[name] for name in self._label_fields if name in sample}
+        found = {name: sample[name] for name in (self.field, *self._label_fields) if name in sample}
         for stored, role in self._roles.items():
             if stored in sample:
-                labels.setdefault(role, sample[stored])
-        return document_of(sample.get(self.field), labels, self._is_text)
+                found.setdefault(role, sample[stored])
+        return document_of(found.pop(self.field, None), found, self._is_text)

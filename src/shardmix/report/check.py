@@ -315,6 +315,8 @@ class _TrialDecoding:
         length = self._length_value.of_sample(values, self._format, self._job.settings.limits)
         if isinstance(length, Unusable) and length.error:
             length = DataError(length.error)
+        if length == 0 and lengths.tokenizer and lengths.tokenizer.takes_chats:
+            self._notes["chats without a target, which are left out"] += 1
         if not isinstance(length, DataError):
             return None
         if self._job.join != next(iter(lengths.choices)):

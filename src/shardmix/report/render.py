@@ -176,6 +176,8 @@ def _length_columns(plan: PlanReport) -> list[_Column]:
     else:
         columns.append(_Column("buckets", "buckets", lambda buckets: str(len(buckets))))
     columns.append(_Column("dropped", "dropped"))
+    if any(subset["no_target"] for subset in plan["subsets"]):
+        columns.append(_Column("no_target", "no target"))
     return columns
 
 

@@ -27,6 +27,7 @@ from shardmix.storage.storage import Storage
 from shardmix.util.text import printable
 
 _LARGEST_BATCH = 2**16  # under by_length, unless a batch_size is set
+_TARGET = "which is a turn or a completion of the assistant that starts within pack.length"
 
 
 class OpenedSubset:
@@ -153,11 +154,19 @@ def _check_left_out(
     if lost and settings.no_length == "error" and not settings.tolerant:
         how_many = f"{lacking:,} of {sample_count:,}"
         raise _no_length_error(catalog, source, min(lost), how_many, storage)
+    no_target = sum(total.no_target for total in totals)
+    if no_target and no_target + lacking == sample_count:
+        raise ConfigError(f"{none_of_them} has a target, {_TARGET}. See pack.roles and loss_on")
     if not any(total.samples for total in totals):
         raise ConfigError(f"{none_of_them} fits into a row or a batch")
 
     if lacking:
         warn(about_lacking(catalog, printable(source.name), lacking, sample_count))
+    if no_target:
+        warn(
+            f"{catalog.description}: {no_target:,} of {sample_count:,} chats are left out, since "
+            f"they have no target, {_TARGET}"
+        )
     if dropped:
         causes = ["too_long: drop"] if settings.too_long_of(catalog.name) == "drop" else []
         if settings.drop_last and not settings.pack:
@@ -197,6 +206,10 @@ def _why_no_lengths(source: LengthSource, fields: str) -> str:
     if source.tokenizer is None:
         return f"{problem}, which is a number, a sound, an npy file or a list{fields}"
     cure = f"If the field has another name, map it as in fields: {{{name}: NAME}}"
-    if not source.tokenizer.takes_text:
+    if source.tokenizer.takes_chats:
+        cure = "Name the field of the messages in pack.chat. `shardmix check --decode` tries each"
+    elif source.tokenizer.takes_text:
+        cure += ". For chats, set pack.chat to a field of messages, or to [prompt, completion]"
+    else:
         cure += ". For text, set pack.tokenizer"
     return f"{problem}{fields}. {cure}"

@@ -39,6 +39,7 @@ class LengthTotals(NamedTuple):
     padding: float
     # The stored number of the first sample that lacks a length and must not be left out unasked.
     first_lost: int | None
+    no_target: int = 0  # how many chats were left out since nothing of them would be trained on
 
     def added_to(self, row: ReportRow) -> ReportRow:
         """Return a row of the report with these figures."""
@@ -49,6 +50,7 @@ class LengthTotals(NamedTuple):
             "fill": self.fill,
             "padding": self.padding,
             "dropped": self.dropped,
+            "no_target": self.no_target,
         }
 
 

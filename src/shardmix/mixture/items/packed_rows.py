@@ -112,6 +112,7 @@ class PackedRows(Items):
         self.multiple = pack.multiple
         self._packs_samples = bool(pack.by)
         self._tokenizes = pack.takes_text
+        self._packs_chats = bool(pack.chat)
         self._too_long = scan.rules.too_long
         self.splits_documents = self._too_long == "split"
         purpose: list[object] = ["groups", kept.digest, repacks] if kept else ["groups"]
@@ -146,6 +147,8 @@ class PackedRows(Items):
         sums: dict[str, Any] = dict.fromkeys(
             ("with_length", "lacking", "too_long", "pieces", "length_read", "length"), 0
         )
+        if self._packs_chats:
+            sums["no_target"] = 0
         rounding = 0.0
 
         def read_groups() -> Iterator[Group]:
@@ -156,6 +159,8 @@ class PackedRows(Items):
                 rounding += float(np.nansum((lengths - exact_lengths)[lengths <= row_length]))
                 sums["with_length"] += int((lengths > 0).sum())
                 sums["lacking"] += int(np.isnan(exact_lengths).sum())
+                if self._packs_chats:  # only one without a target has no tokens
+                    sums["no_target"] += int((exact_lengths == 0).sum())
                 sums["too_long"] += int((lengths > row_length).sum())
                 for group_lengths in filter(len, self._in_groups(first_document, lengths)):
                     yield Group(shard, first_document, group_lengths)
@@ -214,6 +219,7 @@ class PackedRows(Items):
             fill=fill,
             padding=1 - fill,
             first_lost=min(facts["refused_lacks"], default=None),
+            no_target=facts.get("no_target", 0),
         )
 
     def _shape(self) -> ItemShape:
@@ -293,8 +299,8 @@ class PackedRows(Items):
             yield number, rows._replace(samples=group.first_document + rows.samples)
 
     def can_replace(self, sample: int, piece: Ints, tools: FillerTools) -> bool:
-        """A whole sample must fit the room that the failed one had. Tokens are cut to fit."""
-        if not self._packs_samples:
+        """A whole sample or a chat must fit the room that the failed one had. Texts are cut."""
+        if not (self._packs_samples or self._packs_chats):
             return True
         shards, indexes = self.catalog.locate(self.selected.stored(np.array([sample])))
         lengths = tools.lengths_of(self.catalog, self.lengths_edition)
@@ -366,6 +372,8 @@ class PackedRows(Items):
         if self._packs_samples:
             return "has other lengths for pack.by"
         cause = "the tokenizer" if self._tokenizes else "end_token"
+        if self._packs_chats:
+            cause = "the tokenizer or the chat template"
         return f"has other token counts, most likely since {cause} differs from the checkpoint's"
 
 

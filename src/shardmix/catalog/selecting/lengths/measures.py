@@ -12,6 +12,7 @@ from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer
 from shardmix.catalog.selecting.values.arrays import Unusable, scalar_or_none
 from shardmix.catalog.selecting.values.base import FieldBlock, FieldValue
 from shardmix.catalog.selecting.values.value_files import WITH_UNUSABLE
+from shardmix.config.storage import Limits
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import ShardFormat
 from shardmix.util.extras import missing_extra
@@ -163,6 +164,13 @@ class TokenCount(MeasuredLength):
         fields = super().fields(list(sample), shard_format)
         ids = stored_ids(sample[fields[0]]) if fields else ()
         return None if isinstance(ids, DataError) else self._tokenizer.problem_with(ids)
+
+    def ids_of(self, sample: Mapping[str, Any], shard_format: ShardFormat, limits: Limits) -> Any:
+        """Return the ids that are counted in a sample that has been read, or None or an error."""
+        [document] = self.contents(FieldBlock.of_samples([sample], shard_format, limits))
+        if document is None or isinstance(document, DataError):
+            return document
+        return self._tokenizer.ids([document])[0]
 
     def _fields_beside(self, stored: Container[str], shard_format: ShardFormat) -> dict[str, str]:
         """Return the stored field for each kind of labels or mask that a sample has."""

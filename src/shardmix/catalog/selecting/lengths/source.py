@@ -56,11 +56,13 @@ class LengthSource(NamedTuple):
         edition = RAW if settings.raw_lengths else ""
         if name in settings.subsets[subset].values and not settings.packs_tokens:
             return cls(name, {None: [name]}, None, {None: {}}, edition, is_function=True)
-        fields = settings.for_samples_of(subset).fields or {}
+        pick = (settings.for_samples_of(subset).fields or {}).get(name, name)
+        if settings.packs_tokens:
+            pick = settings.document_pick_of(subset)
         source_of = settings.subsets[subset].source_of
 
         choices: dict[str | None, list[str]] = {}
-        sources = map(source_of, choices_in(fields.get(name, name)))
+        sources = map(source_of, choices_in(pick))
         for join, run in itertools.groupby(sources, key=lambda source: source[0]):
             if join in choices:
                 raise ConfigError(

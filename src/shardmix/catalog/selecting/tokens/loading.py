@@ -8,13 +8,18 @@ config files are applied here.
 import importlib.util
 import json
 import os
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
-from shardmix.errors import ConfigError, errors_at
+from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.util.extras import require_extra
 from shardmix.util.text import describe_error, printable
 
+T = TypeVar("T")
+
+# JSON can hold half a surrogate pair, as in a text that was cut inside an emoji.
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _NAMED_TOKENS = (
     "bos_token",
     "eos_token",
@@ -34,6 +39,13 @@ class LoadedTokenizer(NamedTuple):
     end_token: str | None
     # Whether a special token that is spelt out in a document is tokenized like any other text.
     splits_special_tokens: bool = False
+    named_tokens: Mapping[str, str] = {}  # such as bos_token, which chat templates print
+
+
+def is_hugging_face(given: Any) -> bool:
+    """Tell whether `pack.tokenizer` is a name, a path, or an object of Hugging Face's libraries."""
+    is_object = hasattr(given, "encode_batch") or hasattr(given, "backend_tokenizer")
+    return isinstance(given, str) or is_object
 
 
 def load_tokenizer(given: Any, raw: bool) -> LoadedTokenizer:
@@ -59,30 +71,49 @@ def load_tokenizer(given: Any, raw: bool) -> LoadedTokenizer:
     return loaded._replace(splits_special_tokens=False) if raw else loaded
 
 
+def encode_each(encode_batch: Callable[..., list[Any]], texts: list[str]) -> list[Any]:
+    """Return each text's encoding without start and end tokens, or a `DataError`."""
+    try:
+        return encode_batch(texts, add_special_tokens=False)
+    except Exception as error:  # the library raises no narrower kind
+        if len(texts) > 1:  # find out which of them failed
+            return [encode_each(encode_batch, [text])[0] for text in texts]
+        if surrogate := _SURROGATE.search(texts[0]):
+            code = f"U+{ord(surrogate[0]):X}"
+            return [DataError(f"it is not Unicode, since {code} is half of a character")]
+        return [cannot_tokenize(error)]
+
+
+def cannot_tokenize(error: Exception) -> DataError:
+    # These words are in the fingerprint of a function that fails on its probe, so they must stay.
+    return DataError(f"it cannot be tokenized ({describe_error(error)})")
+
+
 def _copy_of(tokenizer: Any) -> LoadedTokenizer:
     import tokenizers
 
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     splits = getattr(tokenizer, "split_special_tokens", backend.encode_special_tokens)
     copy = tokenizers.Tokenizer.from_str(backend.to_str())
-    return LoadedTokenizer(copy, getattr(tokenizer, "eos_token", None), bool(splits))
+    named = _named_tokens(getattr(tokenizer, "special_tokens_map", {}))
+    return LoadedTokenizer(copy, getattr(tokenizer, "eos_token", None), bool(splits), named)
 
 
 def _from_files(location: str, raw: bool) -> LoadedTokenizer:
     import tokenizers
 
     path = _path_of(location, "tokenizer.json")
-    config = _read_config(location, "tokenizer_config.json")
+    config = read_config(location, "tokenizer_config.json")
     # This key replaces two older files: special_tokens_map.json and added_tokens.json.
     lists_added_tokens = "added_tokens_decoder" in config
     special = {}
     if not (lists_added_tokens and config.get("eos_token")):
-        special = _read_config(location, "special_tokens_map.json")
+        special = read_config(location, "special_tokens_map.json")
     end_token = _text_of(config.get("eos_token") or special.get("eos_token"))
     if raw:
         return LoadedTokenizer(tokenizers.Tokenizer.from_file(path), end_token)
 
-    added = {} if lists_added_tokens else _read_config(location, "added_tokens.json")
+    added = {} if lists_added_tokens else read_config(location, "added_tokens.json")
     if _needs_transformers(location, path, config):
         if _is_local(location):
             location = os.path.dirname(os.path.abspath(path))
@@ -94,7 +125,8 @@ def _from_files(location: str, raw: bool) -> LoadedTokenizer:
         config |= special
     _add_tokens(backend, config, added)
     end_token = _text_of(config.get("eos_token")) or end_token
-    return LoadedTokenizer(backend, end_token, bool(config.get("split_special_tokens")))
+    splits = bool(config.get("split_special_tokens"))
+    return LoadedTokenizer(backend, end_token, splits, _named_tokens(special | config))
 
 
 def _needs_transformers(location: str, path: str, config: dict[str, Any]) -> bool:
@@ -103,7 +135,7 @@ def _needs_transformers(location: str, path: str, config: dict[str, Any]) -> boo
         return False
     if not importlib.util.find_spec("transformers"):
         return False
-    model_config = _read_config(location, "config.json")
+    model_config = read_config(location, "config.json")
     return "tokenizer_class" in config or "model_type" in model_config
 
 
@@ -116,7 +148,8 @@ def _from_transformers(location: str) -> LoadedTokenizer:
             location, local_files_only=True, trust_remote_code=False
         )
         splits = bool(tokenizer.split_special_tokens)
-        return LoadedTokenizer(tokenizer.backend_tokenizer, tokenizer.eos_token, splits)
+        named = _named_tokens(tokenizer.special_tokens_map)
+        return LoadedTokenizer(tokenizer.backend_tokenizer, tokenizer.eos_token, splits, named)
     except Exception as error:  # transformers raises all kinds
         raise ConfigError(
             f"AutoTokenizer cannot load {printable(location)!r} as a fast tokenizer "
@@ -163,6 +196,17 @@ def _special_tokens(config: dict[str, Any]) -> Iterator[Any]:
     yield from extra.values() if isinstance(extra, dict) else extra
 
 
+def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """Return the special tokens that a config has under names such as ``bos_token``."""
+    extra = config.get("extra_special_tokens")
+    named = {**config, **extra} if isinstance(extra, dict) else config
+    return {
+        name: _text_of(token)
+        for name, token in named.items()
+        if name.endswith("_token") and isinstance(token, str | dict)
+    }
+
+
 def _text_of(token: Any) -> Any:
     return token["content"] if isinstance(token, dict) else token
 
@@ -184,14 +228,19 @@ def _path_of(location: str, name: str) -> str:
     return hf_hub_download(location, name)
 
 
-def _read_config(location: str, name: str) -> dict[str, Any]:
-    """Read a tokenizer's config file. Only one that is known to be absent counts as empty."""
+def read_config(location: str, name: str) -> dict[str, Any]:
+    """Read a tokenizer's config file. An absent one counts as empty."""
+    return read_file(location, name, lambda data: dict(json.loads(data))) or {}
+
+
+def read_file(location: str, name: str, parse: Callable[[bytes], T]) -> T | None:
+    """Read and parse a tokenizer's file. Only one that is known to be absent gives None."""
     try:
         with open(_path_of(location, name), "rb") as file:
-            return dict(json.load(file))
+            return parse(file.read())
     except Exception as error:  # of the file, the Hub or the network
         if _is_absent(location, name, error):
-            return {}
+            return None
         raise ConfigError(
             f"cannot read the {name} of {printable(location)!r}, which affects its ids and its end "
             f"token ({describe_error(error)}). Try again, or give a folder with the tokenizer's "

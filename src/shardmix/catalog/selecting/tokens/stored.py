@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmix.config.lengths import ATTENTION_MASK, IGNORED_LABEL, LABELS, POSITION_IDS, SEQ_LENGTHS
+from shardmix.config.lengths import (
+    ATTENTION_MASK,
+    BESIDE_TOKENS,
+    IGNORED_LABEL,
+    LABELS,
+    POSITION_IDS,
+    SEQ_LENGTHS,
+)
 from shardmix.errors import ConfigError, DataError
 from shardmix.util.arrays import Bools, Ints
 from shardmix.util.nesting import parse_json
@@ -17,6 +24,7 @@ from shardmix.util.npy import is_npy
 
 _LONGEST_CLASS_NAME = 1000  # bytes
 _LABELS_AS_TEXT = re.compile(rf"(^|[\[,\s]){IGNORED_LABEL}(,|\]|\s+-?\d|$)")
+_MASKS_OF_TRL = ("assistant_masks", "completion_mask")
 _HOW_TO_IGNORE = "set pack: {{ignore: [{name}]}}"
 # Values of numpy's `dtype.kind`:
 _INTEGERS = "iu"
@@ -25,7 +33,7 @@ _NUMBERS = "biuf"
 
 @dataclass(frozen=True, slots=True)
 class Document:
-    """A text or its ids, with the labels and masks that are stored beside it, by their names.
+    """A text, a chat or ids, with the labels, masks or tools beside it, by their names.
 
     A document that has none of those is passed around as its content alone.
     """
@@ -68,7 +76,7 @@ def document_of(content: Any, beside: Mapping[str, Any], is_text: bool) -> Any:
     for name, value in beside.items():
         if value is None or (name == LABELS and _is_class_label(value)):
             continue
-        if not is_text or _masks_loss(name, value):
+        if not is_text or name not in BESIDE_TOKENS or _masks_loss(name, value):
             relevant[name] = value
     return Document(content, relevant) if relevant else content
 
@@ -195,6 +203,11 @@ def _problem_of(name: str, array: NDArray[Any], tokens: int) -> str | None:
         return f"has {len(array)} entries for {tokens} ids"
     if name != LABELS and np.count_nonzero(array) != np.count_nonzero(array == 1):
         return "has values other than 0 and 1"
+    if name in _MASKS_OF_TRL and tokens and not array.any():
+        return (
+            "has no 1, so nothing of it would be trained on. transformers gives such masks where a "
+            "template has no generation tags, and pack.chat does not need those"
+        )
     return None
 
 

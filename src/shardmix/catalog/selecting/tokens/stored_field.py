@@ -24,7 +24,7 @@ def field_of_stored_ids(
             values may be placeholders.
     """
     pack = settings.token_pack_of(name)
-    if pack is None or not pack.takes_text:
+    if pack is None or not pack.takes_text or pack.chat:
         return None
     field = pack.document_field
     listed = settings.listed_fields_of(name)

@@ -4,15 +4,20 @@ import contextlib
 import functools
 import multiprocessing
 import os
-import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from shardmix.catalog.selecting.tokens import fingerprints
-from shardmix.catalog.selecting.tokens.loading import LoadedTokenizer, load_tokenizer
+from shardmix.catalog.selecting.tokens.loading import (
+    LoadedTokenizer,
+    cannot_tokenize,
+    encode_each,
+    is_hugging_face,
+    load_tokenizer,
+)
 from shardmix.catalog.selecting.tokens.stored import (
     Document,
     LabelledIds,
@@ -24,12 +29,14 @@ from shardmix.config.lengths import Pack, PackOfTokenFiles
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.storage.storage import digest
-from shardmix.util.text import describe_error, first_few, printable
+from shardmix.util.extras import require_extra
+from shardmix.util.text import first_few, printable
 from shardmix.util.text_fields import decode_text
 
+if TYPE_CHECKING:
+    from shardmix.catalog.selecting.tokens.chat import ChatEncoder
+
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
-# JSON can hold half a surrogate pair, as in a text that was cut inside an emoji.
-_SURROGATE = re.compile("[\ud800-\udfff]")
 # A function's ids for this text are in its fingerprint. It is long, so that truncation shows.
 _PROBE = "The quick brown fox, née Füchsin, jumps over 13 dogs.\n\tdef f(x): return x" * 500
 # How far from its end a text is searched for an end token that whitespace follows.
@@ -70,12 +77,17 @@ class Tokenizer:
 
         given = pack.tokenizer
         end = pack.end_token
-        if _is_hugging_face(given):
-            self._backend, saved_end, self._splits_special_tokens = load(given, raw)
+        if is_hugging_face(given):
+            self._backend, saved_end, self._splits_special_tokens, _ = load(given, raw)
             self._backend.encode_special_tokens = self._splits_special_tokens
             _refuse_dropout(self._backend)
             end = _end_id(self._backend, saved_end if end is None else end)
             self._prefix, template_suffix = _template_tokens(self._backend)
+        elif pack.chat:
+            raise ConfigError(
+                "pack.chat needs a pack.tokenizer that is a name on the Hub, a folder or a loaded "
+                "tokenizer, since only those tell which tokens a turn has"
+            )
         elif given is not None:
             assert callable(given)
             self._function = given
@@ -97,8 +109,16 @@ class Tokenizer:
         self._added_end = [] if end is None or template_has_end else [end]
         self._suffix = template_suffix + self._added_end  # the tokens after a document
         self.takes_text = pack.takes_text
+        self.takes_chats = bool(pack.chat)
+        self._chats = self._chat_encoder(load(given, raw)) if pack.chat else None
         self.is_function = self._function is not None
         self.fingerprint = self._raw_fingerprint() if raw else self._exact_fingerprint
+
+    def _chat_encoder(self, loaded: LoadedTokenizer) -> "ChatEncoder":
+        require_extra("tokenizers", "pack.chat", "jinja2")
+        from shardmix.catalog.selecting.tokens.chat import ChatEncoder
+
+        return ChatEncoder(self._pack, loaded, self._prefix, self._suffix)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -117,6 +137,8 @@ class Tokenizer:
         """Return the raw tokenizer of the same settings, or None if they give none."""
         if self.is_raw:
             return self
+        if self.takes_chats:
+            return None
         # It is refused if the tokenizer's files alone name no end token.
         with _loading, contextlib.suppress(ConfigError):
             self._as_raw = self._as_raw or Tokenizer(self._pack, raw=True)
@@ -133,6 +155,8 @@ class Tokenizer:
             description = fingerprints.describe_backend(self._backend)
         elif self._function is not None:
             description = fingerprints.describe_function(self._function), self._probe()
+        if self._chats:
+            description = description, self._chats.description
         return digest(description, self._prefix, self._suffix)
 
     def _raw_fingerprint(self) -> str:
@@ -150,8 +174,12 @@ class Tokenizer:
     def ids(self, documents: Sequence[Any]) -> list[Any]:
         """Return each document's ids with its start and end tokens, or a `DataError`.
 
-        A `Document` gives `LabelledIds`, and bare content gives a sequence of integers.
+        A `Document` or a chat gives `LabelledIds`, and bare content gives a sequence of integers.
         """
+        if self._backend is not None and not self.runs_in_parallel:
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        if self._chats:
+            return self._chats.ids(documents)
         if Document in map(type, documents):
             return self._labelled_ids(documents)
         if self.takes_text:
@@ -236,25 +264,15 @@ class Tokenizer:
         """Return each text's ids without start and end tokens, or a `DataError`."""
         if self._function is not None:
             return list(map(self._encode_by_function, texts))
-        if not self.runs_in_parallel:
-            os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        try:
-            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-            return [encoding.ids for encoding in encodings]
-        except Exception as error:  # the library raises no narrower kind
-            if len(texts) > 1:  # find out which of them failed
-                return [self._encode([text])[0] for text in texts]
-            if surrogate := _SURROGATE.search(texts[0]):
-                code = f"U+{ord(surrogate[0]):X}"
-                return [DataError(f"it is not Unicode, since {code} is half of a character")]
-            return [_cannot_tokenize(error)]
+        encodings = encode_each(self._backend.encode_batch_fast, texts)
+        return [found if isinstance(found, DataError) else found.ids for found in encodings]
 
     def _encode_by_function(self, text: str) -> list[int] | DataError:
         assert self._function is not None
         try:
             ids = np.asarray(self._function(text))
         except Exception as error:  # of whatever kind, it marks the sample as corrupt
-            return _cannot_tokenize(error)
+            return cannot_tokenize(error)
         if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
             raise ConfigError(
                 "pack.tokenizer must be a function from a text to a list of token ids"
@@ -280,7 +298,8 @@ class Tokenizers:
         pack = settings.token_pack_of(name)
         if pack is None:
             return None
-        pack = pack.model_copy(update=dict.fromkeys(_KEYS_WITHOUT_EFFECT_ON_IDS))
+        if not pack.chat:  # what a chat gives depends on nearly all keys
+            pack = pack.model_copy(update=dict.fromkeys(_KEYS_WITHOUT_EFFECT_ON_IDS))
         with _loading:
             if pack not in self._made:
                 self._made[pack] = Tokenizer(pack, settings.raw_lengths, self._load)
@@ -290,17 +309,6 @@ class Tokenizers:
         if (given, raw) not in self._loaded:
             self._loaded[given, raw] = load_tokenizer(given, raw)
         return self._loaded[given, raw]
-
-
-def _is_hugging_face(given: Any) -> bool:
-    """Tell whether `pack.tokenizer` is a name, a path, or an object of Hugging Face's libraries."""
-    is_object = hasattr(given, "encode_batch") or hasattr(given, "backend_tokenizer")
-    return isinstance(given, str) or is_object
-
-
-def _cannot_tokenize(error: Exception) -> DataError:
-    # These words are in the fingerprint of a function that fails on `_PROBE`, so they must stay.
-    return DataError(f"it cannot be tokenized ({describe_error(error)})")
 
 
 def _as_text(value: Any) -> Any:
@@ -313,8 +321,7 @@ def _as_text(value: Any) -> Any:
         except UnicodeDecodeError:
             return DataError("it is not UTF-8")
     if isinstance(value, list) and value and not isinstance(value[0], int):
-        cure = "Store each chat as one text, as apply_chat_template renders it"
-        return DataError(f"it is a list, not a text. {cure}")
+        return DataError("it is a list, not a text. If it is a chat, name it in pack.chat")
     if isinstance(value, list | memoryview):
         return DataError(
             "it is a list, but the subset's first sample has a text. Make texts and stored ids "

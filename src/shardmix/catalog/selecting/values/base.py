@@ -29,6 +29,14 @@ class FieldBlock:
         self.limits = limits
         self._decoded: dict[str, list[Any]] = {}
 
+    @classmethod
+    def of_samples(
+        cls, samples: Sequence[Mapping[str, Any]], shard_format: ShardFormat, limits: Limits
+    ) -> "FieldBlock":
+        """Return the block of some samples that have been read already."""
+        columns = ParsedSamples(list(samples[0]), samples)
+        return cls(columns, np.arange(len(samples)), shard_format, limits)
+
     def __len__(self) -> int:
         return len(self.columns)
 
@@ -98,9 +106,7 @@ class SampleValue(abc.ABC):
         self, samples: Sequence[Mapping[str, Any]], shard_format: ShardFormat, limits: Limits
     ) -> list[Any]:
         """Do the same for some samples that all have the same fields."""
-        columns = ParsedSamples(list(samples[0]), samples)
-        block = FieldBlock(columns, np.arange(len(samples)), shard_format, limits)
-        return self.compute(block).to_list()
+        return self.compute(FieldBlock.of_samples(samples, shard_format, limits)).to_list()
 
 
 class FieldValue(SampleValue):
