@@ -111,6 +111,8 @@ class Catalog:
     # For tars. It remembers what it has seen, so that each shard is examined once.
     merge_check: MergeCheck | None = None
     functions: Mapping[str, ValueFunction] = field(default_factory=dict)  # the setting `values`
+    # If not 0, the shards are token files, and a sample is a stretch of so many tokens.
+    stretch_tokens: int = 0
 
     @property
     def description(self) -> str:

@@ -11,6 +11,7 @@ from shardmix.catalog.catalog import Catalog, describe_source
 from shardmix.catalog.finding import token_files
 from shardmix.catalog.finding.finder import Finder, ManifestCache
 from shardmix.catalog.indexing.counting import ShardCounter
+from shardmix.catalog.indexing.stretch_counts import count_stretches
 from shardmix.catalog.listing import Listing
 from shardmix.catalog.measuring import measure
 from shardmix.catalog.merge_check import MergeCheck
@@ -27,12 +28,15 @@ from shardmix.util.arrays import Bools, starts_of
 
 
 def open_subset(
-    name: str, settings: Settings, storage: Storage, manifests: ManifestCache
+    name: str, settings: Settings, storage: Storage, manifests: ManifestCache, stretch: int = 0
 ) -> Catalog:
-    """Return the catalog of a subset of the config, with its joins."""
+    """Return the catalog of a subset of the config, with its joins.
+
+    With a `stretch`, token files have stretches of so many tokens for samples, and not documents.
+    """
     subset = settings.subsets[name]
     fields = settings.for_samples_of(name).fields
-    catalog, *others = open_catalogs(name, settings, storage, manifests)
+    catalog, *others = open_catalogs(name, settings, storage, manifests, stretch)
     refuse_hidden_fields(catalog, settings, storage)
     found = []
     for (join, side), other in zip(subset.join.items(), others):
@@ -43,17 +47,22 @@ def open_subset(
 
 
 def open_catalogs(
-    name: str, settings: Settings, storage: Storage, manifests: ManifestCache
+    name: str, settings: Settings, storage: Storage, manifests: ManifestCache, stretch: int = 0
 ) -> Iterator[Catalog]:
     """Yield the catalog of a subset's own shards, and then those of its joins, still unmatched."""
     for join in (None, *settings.subsets[name].join):
         with errors_at(describe_source(name, join)):
-            catalog = _open_catalog(name, join, settings, storage, manifests)
+            catalog = _open_catalog(name, join, settings, storage, manifests, stretch)
         yield catalog
 
 
 def _open_catalog(
-    name: str, join: str | None, settings: Settings, storage: Storage, manifests: ManifestCache
+    name: str,
+    join: str | None,
+    settings: Settings,
+    storage: Storage,
+    manifests: ManifestCache,
+    stretch: int,
 ) -> Catalog:
     subset = settings.subsets[name]
     source = subset.joined(join) if join else subset
@@ -64,6 +73,11 @@ def _open_catalog(
     shard_format = finder.format
     not_from_manifests = listing.uncounted()
     finder.add_counts(listing)
+    if stretch and isinstance(shard_format, TokenFormat):
+        shard_format = count_stretches(listing, shard_format, stretch, storage)
+        not_from_manifests = []  # their sizes have just been checked
+    else:
+        stretch = 0
 
     merge_check = MergeCheck.of(settings, name, join, shard_format, listing.urls)
     counter = ShardCounter(describe_source(name, join), listing, shard_format, source, storage)
@@ -74,7 +88,7 @@ def _open_catalog(
     picks = subset.picks_from(join, settings.for_samples_of(name).fields)
     if isinstance(shard_format, TokenFormat):  # all is read, whatever `fields` calls it
         token_files.refuse_missing_companions(listing)
-    elif picks is not None:
+    elif picks is not None and not stretch:
         wanted = set(itertools.chain(*picks.values(), filter(None, [source.key])))
     outlines = OutlineFiles()
     sample_bytes, decode_unit, is_compressed = measure(
@@ -126,6 +140,7 @@ def _open_catalog(
         names_digest="" if is_piped else names_digest(map(urls.name_of, listing.urls)),
         merge_check=merge_check,
         outlines=outlines,
+        stretch_tokens=stretch,
     )
 
 

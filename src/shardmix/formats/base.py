@@ -33,6 +33,9 @@ FIELD, OFFSET, SIZE, CHECK = range(4)
 # Stands in place of a field's name for a whole sample, which `OffsetFormat.parse` takes apart.
 WHOLE = "/"
 
+# The field that tells a stretch of tokens which documents it has. It is in no finished batch.
+DOCUMENTS = "__documents__"
+
 # The note of a `Summary` whose corruption may have cost nothing but the repeated files.
 REPEATED = "repeated files, skipped"
 

@@ -68,8 +68,8 @@ class Arrangement:
     def _digest_of(self, fingerprint: str) -> str:
         described = [fingerprint, self.sequential, int(self.items_per_draw)]
         unused = self.subset.items.unused
-        if unused and unused.kept:
-            described.append(unused.kept.digest)
+        if unused:
+            described.append(unused.kept_digest)
         settings = self.mixture.settings
         packing = packing_text(settings.pack_of(self.subset.catalog.name), settings)
         if packing != packing_text(settings.pack, settings):  # a state has the mix's by itself

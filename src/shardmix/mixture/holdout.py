@@ -154,7 +154,7 @@ def refuse_leaks(
 def _sides(subsets: Iterable[OpenedSubset]) -> Iterator[_Side]:
     for subset in subsets:
         if subset.selection.division:
-            yield _Side(subset.catalog, subset.selection.division)
+            yield _Side(subset.selection.division.catalog, subset.selection.division)
 
 
 def _rule_of(settings: Settings, side: _Side) -> Hashable:

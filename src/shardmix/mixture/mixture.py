@@ -145,8 +145,8 @@ class Mixture:
             groups[name] = subsets_of(settings, opened, together)
             self.lacking[name] = opened.selection.lacking
             self._corrupt_local_shards += _corrupt_local_shards(opened.catalog, opened.selection)
-            if opened.selection.division:
-                self.divisions[opened.catalog] = opened.selection.division
+            if division := opened.selection.division:
+                self.divisions[division.catalog] = division
             # A list of `update_indices` or a hold-out may leave a weighted value without samples.
             if name not in self.overrides.samples and not settings.is_held_out:
                 values = [value for value in weighted_values if value.startswith(f"{name}/")]

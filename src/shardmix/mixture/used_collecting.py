@@ -8,9 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.selecting.sample_set import Runs
 from shardmix.mixture import used_file
 from shardmix.mixture.items.expanding import Expander
+from shardmix.mixture.items.stretch_rows import StretchRows
 from shardmix.mixture.items.used_samples import UsedSamples, shards_of
+from shardmix.mixture.items.used_tokens import UsedTokens, token_shards_of
 from shardmix.mixture.mark import Mark
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan import intervals, packing
@@ -46,9 +49,10 @@ def save_used(state: StreamState, world: int, path: str, mark: Mark | None = Non
     # The subsets that this run does not draw from stay as the earlier run has left them.
     earlier = mixture.opener.after
     sections = dict(earlier.subsets) if earlier else {}
-    tokens_left_out = dict(earlier.run.tokens_left_out) if earlier else {}
+    tokens_left_out = dict(mixture.opener.tokens_left_out)
     for catalog, its_passes in by_catalog.items():
-        used, tokens_left_out[catalog.name] = _used_in(state, catalog, its_passes)
+        collect = _used_tokens_in if catalog.stretch_tokens else _used_in
+        used, tokens_left_out[catalog.name] = collect(state, catalog, its_passes)
         sections[catalog.name] = used_file.Sections.of(used)
 
     steps_in_epoch = ceil_div(position.next - position.start, world)
@@ -94,11 +98,11 @@ def _used_in(
     earlier = None
     # A split may have values that this run does not draw, and whose passes are still unfinished.
     if after and (any(goes_on) or settings.split_by):
-        earlier = after.used_in(catalog, settings.expand)
+        earlier = mixture.opener.used_samples_in(catalog)
     used = earlier or UsedSamples(shards_of(catalog), settings.expand)
     tokens_left_out = 0
     if after and any(goes_on):
-        tokens_left_out = after.run.tokens_left_out.get(catalog.name, 0)
+        tokens_left_out = mixture.opener.tokens_left_out.get(catalog.name, 0)
 
     # First find what each subset has used under its own numbers, which tell entries apart.
     by_items = {}
@@ -115,6 +119,24 @@ def _used_in(
             numbers.add(contents.samples)
     used.replace(by_items)
     return used, tokens_left_out
+
+
+def _used_tokens_in(
+    state: StreamState, catalog: Catalog, passes: Sequence[tuple[int, Pass]]
+) -> tuple[UsedTokens, int]:
+    """Do as `_used_in` for a catalog of stretches. Just the delivered tokens count as used."""
+    opener = state.mixture.opener
+    [(number, unfinished)] = passes
+    rows = state.mixture.subsets[number].items
+    assert isinstance(rows, StretchRows)
+    earlier = None
+    tokens_left_out = 0
+    if opener.after and _goes_on_from_earlier_run(state, unfinished):
+        earlier = opener.used_tokens_in(catalog)
+        tokens_left_out = opener.tokens_left_out.get(catalog.name, 0)
+    earlier = earlier or UsedTokens(token_shards_of(catalog), Runs.joined([]))
+    delivered = map(rows.tokens_of, _delivered_in_pass(state, number, unfinished))
+    return UsedTokens(earlier.shards, earlier.runs.plus(*delivered)), tokens_left_out
 
 
 def _tokens_begun(rows: Contents, used: Bitmap) -> int:

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from pydantic import Field
 from xxhash import xxh3_64_intdigest
 
-from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.selecting.sample_set import Runs
 from shardmix.config.model import Model, checked
 from shardmix.errors import ConfigError, StateError, errors_at
 from shardmix.mixture.items.used_samples import Shard, UsedSamples, samples_of
+from shardmix.mixture.items.used_tokens import UsedTokens
 from shardmix.mixture.mark import Mark
 from shardmix.mixture.saved_tally import SavedGiven
 from shardmix.plan.epochs import EarlierRun
@@ -66,6 +67,7 @@ class _Header(RunSoFar):
 class _Listing(Model):
     shards: list[_SavedShard]
     expand: str | None = None
+    of_tokens: bool = False
 
 
 class Sections(NamedTuple):
@@ -73,15 +75,22 @@ class Sections(NamedTuple):
 
     listing: NDArray[np.uint8]
     bitmap: NDArray[np.uint8]
-    entries_left: NDArray[np.uint8]
+    numbers: NDArray[np.uint8]  # the entries left, or the edges of the runs of used tokens
 
     @classmethod
-    def of(cls, used: UsedSamples) -> "Sections":
-        """Compress a subset's used samples."""
-        listing = _compressed_json({"shards": used.shards, "expand": used.expand})
-        gaps = np.diff(used.entries_left, prepend=0).astype("<i8")
+    def of(cls, used: UsedSamples | UsedTokens) -> "Sections":
+        """Compress a subset's used samples, or its used tokens."""
+        if isinstance(used, UsedTokens):
+            listing = _compressed_json({"shards": used.shards, "of_tokens": True})
+            bitmap = memoryview(b"")
+            numbers = np.column_stack([used.runs.firsts, used.runs.stops]).ravel()
+        else:
+            listing = _compressed_json({"shards": used.shards, "expand": used.expand})
+            bitmap = used.bitmap.packed
+            numbers = used.entries_left
+        gaps = np.diff(numbers, prepend=0).astype("<i8")
         planes = gaps.view(np.uint8).reshape(-1, 8).T.tobytes()
-        sections = listing, _compressed_runs(used.bitmap.packed), _compressed_runs(planes)
+        sections = listing, _compressed_runs(bitmap), _compressed_runs(planes)
         return cls._make(np.frombuffer(section, np.uint8) for section in sections)
 
 
@@ -142,18 +151,25 @@ class UsedFile:
             subsets = _split_into_sections(body[header_bytes:], header)
         return cls(description, f"{checksum:016x}", header, subsets, limit)
 
-    def used_in(self, catalog: Catalog, expand: str | None) -> UsedSamples | None:
+    def used_of(self, name: str) -> UsedSamples | UsedTokens | None:
         """Return what was used of a subset, or None if the earlier run did not have it."""
-        if catalog.name not in self.subsets:
+        if name not in self.subsets:
             return None
-        with errors_at(self.description):
-            with _as_corruption():
-                used = self._unpack(self.subsets[catalog.name])
-            return used.in_catalog(catalog, expand)
+        with errors_at(self.description), _as_corruption():
+            return self._unpack(self.subsets[name])
 
-    def _unpack(self, sections: Sections) -> UsedSamples:
+    def _unpack(self, sections: Sections) -> UsedSamples | UsedTokens:
         listing: _Listing = checked(_Listing, _json_in(sections.listing))
         shards = list(map(Shard._make, listing.shards))
+        planes = np.frombuffer(_decompressed(sections.numbers, self.largest_section), np.uint8)
+        gaps = np.ascontiguousarray(planes.reshape(8, -1).T).view("<i8").ravel()
+        numbers = np.cumsum(gaps)
+        if listing.of_tokens:
+            total = sum(shard.samples for shard in shards)
+            if (gaps < 0).any() or ((numbers < 0) | (numbers > total)).any():
+                raise ValueError("it lists tokens that it does not have")
+            return UsedTokens(shards, Runs.of(*numbers.reshape(-1, 2).T))
+
         size = ceil_div(sum(shard.samples for shard in shards), 8)
         if size > self.largest_section:
             raise _too_large(self.largest_section)
@@ -161,10 +177,7 @@ class UsedFile:
         if len(packed) != size:
             raise ValueError("a bitmap does not fit its shards")
         used = UsedSamples(shards, listing.expand, packed)
-
-        planes = np.frombuffer(_decompressed(sections.entries_left, self.largest_section), np.uint8)
-        gaps = np.ascontiguousarray(planes.reshape(8, -1).T).view("<i8").ravel()
-        used.entries_left = np.cumsum(gaps)
+        used.entries_left = numbers
         samples = samples_of(used.entries_left)
         if ((samples < 0) | (samples >= used.bitmap.size)).any():
             raise ValueError("it lists entries of samples that it does not have")

@@ -7,7 +7,9 @@ import numpy as np
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.key_search import find_key
-from shardmix.errors import ConfigError
+from shardmix.catalog.selecting.token_views import view_for_key
+from shardmix.errors import ConfigError, errors_at
+from shardmix.formats.cursor import ScanOptions
 from shardmix.mixture.mixture import Mixture, configured_name
 from shardmix.mixture.subsets import SplitValue
 from shardmix.plan.plan import Batches
@@ -16,6 +18,7 @@ from shardmix.process.collate import Sample
 from shardmix.process.decoding import BatchDecoder
 from shardmix.process.documents import Documents
 from shardmix.read.batches import BatchReader
+from shardmix.read.fields import FieldPicker
 from shardmix.read.raw_batch import RawBatch
 from shardmix.read.shards import ShardTable
 from shardmix.storage.base import Monitor
@@ -36,6 +39,8 @@ def read_sample(mixture: Mixture, name: str, key: str, url: str | None) -> Sampl
     settings = mixture.settings
     subset = _subset_number(mixture, name)
     catalog = mixture.subsets[subset].catalog
+    if catalog.stretch_tokens:
+        return _read_document(mixture, catalog, key, url)
     match = _only_match(mixture, catalog, name, key, url)
     value = match.value or SplitValue(catalog.name, None)
     size = value.resize or settings.picture_size(catalog.name)
@@ -52,6 +57,24 @@ def read_sample(mixture: Mixture, name: str, key: str, url: str | None) -> Sampl
     # Token ids that only `pack` would have seen are views of the reader's memory.
     views = {field: ids.tolist() for field, ids in sample.items() if type(ids) is memoryview}
     return sample | views
+
+
+def _read_document(mixture: Mixture, stretches: Catalog, key: str, url: str | None) -> Sample:
+    """Read a document straight from its token file, since the mix's reader knows only stretches."""
+    storage = Storage(stretches.storage_options, mixture.settings)
+    catalog = view_for_key(stretches, key, storage)
+    match = _only_match(mixture, catalog, catalog.name, key, url)
+    shard, index = map(int, catalog.locate(np.array(match.stored)))
+    with errors_at(catalog.describe_shard(shard)):
+        opened = catalog.format.open(storage, catalog.url(shard), catalog.summary(shard))
+        with contextlib.closing(opened.cursor(ScanOptions(), index, index + 1)) as cursor:
+            [(_, table)] = cursor.read_until()
+    sample: Sample = {"__key__": key, "__url__": catalog.url(shard), "__subset__": catalog.name}
+    for column in FieldPicker(mixture.settings, catalog.name, None, catalog.format).columns(
+        table.fields
+    ):
+        sample[column.name] = table.values(column.field)[0].tolist()
+    return sample
 
 
 def _subset_number(mixture: Mixture, name: str) -> int:

@@ -11,12 +11,15 @@ from numpy.typing import NDArray
 from shardmix.catalog.selecting.lengths import RAW
 from shardmix.catalog.selecting.tokens.stored import LabelledIds
 from shardmix.errors import BadSample, DataError
+from shardmix.formats.base import DOCUMENTS
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan.packing import DOCUMENT_LENGTH, LENGTH, START
+from shardmix.process import piece_marks
 from shardmix.process.assembly import RowAssembler, in_rows, row_bounds
 from shardmix.process.collate import Sample
 from shardmix.process.decoding import describe_sample, origin_of
 from shardmix.process.documents import Documents
+from shardmix.process.piece_marks import Division
 from shardmix.process.row_arrays import fill_rows, joined
 from shardmix.process.sample_steps import SampleSteps
 from shardmix.process.tokenizing import PendingIds, Tokenizing
@@ -72,6 +75,7 @@ class TokenRowAssembler(RowAssembler):
         self._least_vocabulary = min(filter(None, sizes), default=None)
         packs = filter(None, map(settings.pack_of, names))
         self._multiples = np.array([pack.multiple for pack in packs])
+        self._end_tokens = piece_marks.end_tokens_of(mixture)
         # Raw counts from an index may allow for a start or end token that a document has already.
         self._may_be_shorter = [
             subset.items.lengths_edition == RAW and not tokenizer.is_raw
@@ -92,11 +96,23 @@ class TokenRowAssembler(RowAssembler):
     def assemble(self, raw: RawBatch) -> Any:
         wait_for_ids = self._started.pop(raw.number, None) or self._start_tokenizing(raw)
         bounds = row_bounds(raw)
-        pieces = self._cut_pieces(raw, wait_for_ids(), bounds)
+        subsets = raw.subset[bounds[:-1]]
+        parts = self._cut_pieces(raw, wait_for_ids(), bounds)
+        ids, labels = _joined_with_labels(parts.ids)
+        pieces = self._divided(parts, ids, subsets)
+        self._check_vocabulary(ids, pieces, subsets)
         batch: dict[str, Any] = {
             **{name: in_rows(pieces.bounds, values) for name, values in pieces.origins.items()},
             "__subset__": [raw.names[first] for first in bounds[:-1]],
-            **self._fill_rows(pieces, raw.subset[bounds[:-1]]),
+            **fill_rows(
+                ids,
+                pieces.lengths,
+                np.array(pieces.bounds),
+                self._row_length,
+                self._paddings[subsets],
+                labels,
+                self._multiples[subsets],
+            ),
         }
         if self._steps.pads:
             batch["__pad__"] = torch.from_numpy(raw.pad[bounds[:-1]])
@@ -148,6 +164,8 @@ class TokenRowAssembler(RowAssembler):
     def _cut_pieces(self, raw: RawBatch, documents: list[Any], bounds: list[int]) -> _Pieces:
         """Cut each planned piece out of its document's ids, or out of a substitute's."""
         origins = {"__key__": raw.keys.copy(), "__url__": raw.urls.copy()}
+        if marks := piece_marks.marks_in(raw):
+            origins[DOCUMENTS] = marks
         if raw.entries is not None:
             origins["__entry__"] = raw.entries.copy()
         pieces = _Pieces([], origins, bounds)
@@ -162,7 +180,7 @@ class TokenRowAssembler(RowAssembler):
             if number in raw.failures:
                 substitute, ids = self._substitute(raw, number)
                 for name, values in origins.items():
-                    values[number] = substitute[name]
+                    values[number] = substitute.get(name)
                 start = 0
                 if self._steps.pads:  # an evaluation must not count the substitute's tokens twice
                     length = 0
@@ -201,7 +219,7 @@ class TokenRowAssembler(RowAssembler):
         origin = describe_sample(origin_of(raw, number))
         return DataError(f"{origin} has {tokens} tokens, but {counted} were counted. {cure}")
 
-    def _check_vocabulary(self, ids: NDArray[Any], pieces: _Pieces, subsets: Ints) -> None:
+    def _check_vocabulary(self, ids: NDArray[Any], pieces: Division, subsets: Ints) -> None:
         """Refuse a stored id that its tokenizer lacks, given all the ids of the pieces.
 
         No substitute is taken, since the usual causes spoil all samples of a file.
@@ -210,27 +228,28 @@ class TokenRowAssembler(RowAssembler):
             return
         if ids.max() < self._least_vocabulary and (ids.dtype.kind == "u" or ids.min() >= 0):
             return
+        by_piece = np.split(ids, pieces.lengths.cumsum()[:-1])
         for number, subset in enumerate(subsets.repeat(np.diff(pieces.bounds)).tolist()):
-            if problem := self._tokenizers[subset].problem_with(pieces.ids[number]):
+            if problem := self._tokenizers[subset].problem_with(by_piece[number]):
                 origin = {name: values[number] for name, values in pieces.origins.items()}
                 origin["__subset__"] = self._mixture.subsets[subset].catalog.name
                 raise DataError(f"{describe_sample(origin)}: {problem}")
 
-    def _fill_rows(self, pieces: _Pieces, subsets: Ints) -> dict[str, torch.Tensor]:
-        """Return the model's inputs, given the pieces and each row's subset."""
-        ids = pieces.ids
-        labels = None
-        if LabelledIds in map(type, ids):
-            labels = joined([part.labels if type(part) is LabelledIds else part for part in ids])
-            ids = [part.ids if type(part) is LabelledIds else part for part in ids]
-        all_ids = joined(ids)
-        self._check_vocabulary(all_ids, pieces, subsets)
-        return fill_rows(
-            all_ids,
-            np.fromiter(map(len, ids), np.int64, len(ids)),
-            np.array(pieces.bounds),
-            self._row_length,
-            self._paddings[subsets],
-            labels,
-            self._multiples[subsets],
-        )
+    def _divided(self, parts: _Pieces, ids: Ints, subsets: Ints) -> Division:
+        """Return the pieces of the batch. A planned part of a token file may have several."""
+        lengths = np.fromiter(map(len, parts.ids), np.int64, len(parts.ids))
+        pieces = Division(lengths, parts.origins, parts.bounds)
+        if DOCUMENTS in pieces.origins:
+            pieces = piece_marks.by_documents(pieces)
+        if self._end_tokens is not None:
+            pieces = piece_marks.at_end_tokens(pieces, ids, self._end_tokens[subsets])
+        return pieces
+
+
+def _joined_with_labels(parts: list[Any]) -> tuple[Any, Any]:
+    """Return the ids of some pieces end to end, and their labels if any has its own."""
+    if LabelledIds not in map(type, parts):
+        return joined(parts), None
+    ids = [part.ids if type(part) is LabelledIds else part for part in parts]
+    labels = [part.labels if type(part) is LabelledIds else part for part in parts]
+    return joined(ids), joined(labels)

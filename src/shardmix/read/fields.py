@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
-from shardmix.formats.base import RESERVED, WHOLE, ShardFormat
+from shardmix.formats.base import DOCUMENTS, RESERVED, WHOLE, ShardFormat
+from shardmix.formats.tokens.stretches import StretchFormat
 
 KEY = "__key__"  # the name of the field that `key` names, until it gives the batch's keys
 _MOST_REMEMBERED = 10_000  # sets of stored fields
@@ -51,6 +52,8 @@ class FieldPicker:
             self._picks = {
                 name: [field.lower() for field in choices] for name, choices in self._picks.items()
             }
+        if self._picks and isinstance(shard_format, StretchFormat):
+            self._picks = self._picks | {DOCUMENTS: [DOCUMENTS]}
         self.identity = repr((self.choices, self._picks, self._key, self.prefix))
         self._remembered: dict[tuple[str, ...], tuple[Column, ...]] = {}
 

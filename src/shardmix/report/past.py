@@ -4,16 +4,20 @@ import bisect
 import functools
 import itertools
 import sys
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmix.catalog.catalog import Catalog
+from shardmix.catalog.selecting import token_views
 from shardmix.catalog.selecting.key_search import find_key
+from shardmix.catalog.selecting.sample_set import Runs
 from shardmix.errors import ConfigError, StateError
+from shardmix.mixture.items.base import Items
 from shardmix.mixture.items.expanding import Expander
+from shardmix.mixture.items.stretch_rows import StretchRows
 from shardmix.mixture.mark import Mark
 from shardmix.mixture.mixture import Mixture, configured_name
 from shardmix.mixture.run_history.file import HistoryFile
@@ -22,6 +26,8 @@ from shardmix.mixture.run_history.spans import PastData, RecordedSpan, Span, Str
 from shardmix.mixture.subsets import MixedSubset
 from shardmix.plan.epochs import Epochs, Position
 from shardmix.plan.passes import Part
+from shardmix.plan.pools import Filler
+from shardmix.plan.shuffle import Order
 from shardmix.plan.tracing import Tracer
 from shardmix.report.tracing import samples_in_step
 from shardmix.util.arrays import Ints, ceil_div
@@ -118,7 +124,9 @@ class Past:
         if catalog is None:
             hint = suggest(subset, settings.subsets)
             raise ConfigError(f"no subset {printable(subset)!r}. {hint}")
-        return catalog, find_key(catalog, key, self._data.storage_of(catalog))
+        storage = self._data.storage_of(catalog)
+        catalog = token_views.view_for_key(catalog, key, storage)
+        return catalog, find_key(catalog, key, storage)
 
     def steps_of(self, subset: str, key: str) -> Trace:
         """Return the steps in which any rank had a sample with this key."""
@@ -249,18 +257,45 @@ class _Search:
         self._shards, self._indexes = catalog.locate(stored)
         # Where the samples stand in the parts of carried passes, by their items and the part's key.
         self._offsets: dict[tuple[Hashable, int], Ints] = {}
+        self._bounds_of = functools.cache(self._read_bounds)
         self._expander_of = functools.cache(lambda items: Expander([items], data.lengths_of))
 
     def _holders(self, stream: Stream) -> Iterator[tuple[int, MixedSubset, Ints]]:
         """Yield each subset of a plan that has any of the samples, and their numbers in it."""
         for number, subset in enumerate(stream.epochs.spec.subsets):
             if isinstance(subset, MixedSubset) and subset.catalog.name == self._catalog.name:
-                by_sample = map(subset.items.numbers_of, self._stored_in(subset.catalog))
-                if samples := list(itertools.chain.from_iterable(by_sample)):
-                    yield number, subset, np.array(samples)
+                samples = self._numbers_in(subset.items)
+                if len(samples):
+                    yield number, subset, samples
 
-    def _stored_in(self, catalog: Catalog) -> list[int]:
-        """Return the samples' numbers in a span's catalog, which may have had other shards."""
+    def _numbers_in(self, items: Items) -> Ints:
+        if isinstance(items, StretchRows):
+            return items.stretches_with(self._tokens_in(items.catalog))
+        rows, shards = self._shards_in(items.catalog)
+        stored = items.catalog.starts[shards] + self._indexes[rows]
+        return np.array(list(itertools.chain(*map(items.numbers_of, stored.tolist()))), np.int64)
+
+    def _filler_for(self, items: Items) -> Callable[[Order], Filler | None]:
+        if isinstance(items, StretchRows):
+            return functools.partial(items.filler_for, self._tokens_in(items.catalog))
+        return functools.partial(self._expander_of(items).filler_of, 0)
+
+    def _tokens_in(self, stretches: Catalog) -> Runs:
+        """Return the tokens of the samples, which are documents, in a span's catalog."""
+        rows, shards = self._shards_in(stretches)
+        bounds = np.array([self._bounds_of(row) for row in rows.tolist()], np.int64).reshape(-1, 2)
+        starts = token_views.token_starts_of(stretches)[shards]
+        return Runs.united(starts + bounds[:, 0], starts + bounds[:, 1])
+
+    def _read_bounds(self, row: int) -> Ints:
+        """Return where one of the samples starts and ends among its file's tokens."""
+        shard, index = int(self._shards[row]), int(self._indexes[row])
+        storage = self._data.storage_of(self._catalog)
+        with token_views.documents_of(self._catalog, shard, storage) as documents:
+            return documents.bounds(index, index + 1)
+
+    def _shards_in(self, catalog: Catalog) -> tuple[Ints, Ints]:
+        """Return which of the samples a span's catalog has, and in which of its own shards."""
         present_shards = self._data.present_shards(catalog)
         row, shard = np.nonzero(self._shards[:, None] == present_shards)
         if len(row) < len(self._shards) and (present_shards < 0).any():
@@ -268,7 +303,7 @@ class _Search:
                 f"{catalog.description} had shards that are gone or have changed, and the key's "
                 f"shard is new, so it may have been in those. {_EARLIER_CONFIG}"
             )
-        return (catalog.starts[shard] + self._indexes[row]).tolist()
+        return row, shard
 
     def steps_in(self, taken: _Taken) -> list[int]:
         """Return those of a span's steps that had any of the samples."""
@@ -276,7 +311,7 @@ class _Search:
         stream = span.start([self._catalog.name])
         found: set[int] = set()
         for number, subset, samples in self._holders(stream):
-            filler_of = functools.partial(self._expander_of(subset.items).filler_of, 0)
+            filler_of = self._filler_for(subset.items)
             for position, in_stream in _streams(span, stream, steps):
                 tracer = Tracer(stream.epochs, stream.layout, position, number, samples, filler_of)
                 stop = position.next + len(in_stream) * span.world

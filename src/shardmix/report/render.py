@@ -63,6 +63,10 @@ class _Column(NamedTuple):
     title: str
     format: Callable[[Any], str] = "{:,}".format
 
+    def cell_of(self, subset: Mapping[str, Any]) -> str:
+        """Return a subset's cell. A figure that is not known is a dash."""
+        return "-" if subset[self.key] is None else self.format(subset[self.key])
+
 
 class _Table(NamedTuple):
     header: list[str]
@@ -137,7 +141,7 @@ def _caps_table(plan: PlanReport) -> _Table:
 def _table(plan: PlanReport, columns: list[_Column]) -> _Table:
     rows = []
     for subset in plan["subsets"][:MAX_TABLE_ROWS]:
-        rows.append([column.format(subset[column.key]) for column in columns])
+        rows.append([column.cell_of(subset) for column in columns])
     return _Table([column.title for column in columns], rows)
 
 

@@ -47,7 +47,9 @@ def _unit_of(shards: ShardTable, subset: int) -> int:
 
 def _thinning(items: Items, unit: int) -> float:
     """Return the samples for each unused one, in those units that have any unused one."""
-    assert items.unused and items.unused.kept
+    assert items.unused
+    if items.unused.kept is None:  # used tokens lie in long runs, which are not read
+        return 1.0
     catalog = items.catalog
     unit_starts = starts_of(ceil_div(catalog.rows["count"], unit))
     unit_count = int(unit_starts[-1])

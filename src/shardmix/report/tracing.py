@@ -1,13 +1,17 @@
 """Traces a training step back to its shards and keys, without reading the stream."""
 
+import contextlib
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from shardmix.catalog.catalog import SHARDS_AT_ONCE, Catalog
 from shardmix.catalog.indexing.indexes import open_index
+from shardmix.catalog.selecting import token_views
+from shardmix.catalog.selecting.sample_set import Runs
 from shardmix.catalog.selecting.values import keys_of
 from shardmix.errors import DataError
 from shardmix.mixture.items.expanding import Expander
@@ -20,6 +24,8 @@ from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, places_by_value
 from shardmix.util.threads import in_order
 from shardmix.util.urls import redact_url
+
+_Place = tuple[dict[str, Any], Catalog, int]  # a described sample, with its catalog and its shard
 
 
 def step_samples(
@@ -56,7 +62,7 @@ def samples_in_step(stream: Stream, world: int, data: PastData) -> list[dict[str
     row_subsets = [subsets[number] for number in batches.subset.tolist()]
     keys = _look_up_keys(data, [subset.catalog for subset in row_subsets], shards, indexes)
     ranks = np.repeat(np.arange(world), np.diff(batches.bounds))
-    return [
+    samples = [
         {
             "epoch": position.epoch,
             "rank": int(ranks[row]),
@@ -69,6 +75,43 @@ def samples_in_step(stream: Stream, world: int, data: PastData) -> list[dict[str
         }
         for row, subset in enumerate(row_subsets)
     ]
+    places = zip(samples, (subset.catalog for subset in row_subsets), shards.tolist())
+    return list(_with_documents(data, places))
+
+
+def _with_documents(data: PastData, places: Iterable[_Place]) -> Iterator[dict[str, Any]]:
+    """Yield some samples, with the documents of stretches of tokens in place of those."""
+
+    def row_of(place: _Place) -> tuple[Catalog, int, int, int | None]:
+        sample, catalog, shard = place
+        return catalog, shard, sample["rank"], sample.get("row")
+
+    for (catalog, shard, _, _), in_row in itertools.groupby(places, row_of):
+        parts = [sample for sample, _, _ in in_row]
+        if not catalog.stretch_tokens:
+            yield from parts
+            continue
+        bounds = np.array([[part["start"], part["stop"]] for part in parts])
+        offsets = np.array([part["index"] for part in parts]) * catalog.stretch_tokens
+        tokens = Runs.of(offsets + bounds[:, 0], offsets + bounds[:, 1])
+        yield from (parts[0] | piece for piece in _pieces_in(data, catalog, shard, tokens))
+
+
+def _pieces_in(data: PastData, catalog: Catalog, shard: int, tokens: Runs) -> list[dict[str, Any]]:
+    """Describe the pieces in some of a file's tokens, or else the tokens, if it cannot be read."""
+    ranges = list(zip(tokens.firsts.tolist(), tokens.stops.tolist()))
+    present = data.present_like(catalog)
+    shard = int(data.present_shards(catalog)[shard])
+    if present and shard >= 0:
+        index = token_views.documents_of(present, shard, data.storage_of(present))
+        with contextlib.suppress(DataError), index as documents:
+            prefix = present.key_prefix(shard)
+            return [
+                {"index": number, "start": start, "stop": stop, "key": f"{prefix}{number}"}
+                for bounds in ranges
+                for number, start, stop in token_views.pieces_in(documents, *bounds)
+            ]
+    return [{"index": None, "start": start, "stop": stop} for start, stop in ranges]
 
 
 def _look_up_keys(
@@ -76,12 +119,12 @@ def _look_up_keys(
 ) -> dict[int, str | None]:
     """Return the keys of some samples by their rows, unless the present mix lacks their shards."""
     rows_by_shard = defaultdict(list)
-    present = {catalog: data.present_catalog(catalog.name) for catalog in dict.fromkeys(catalogs)}
+    present = {catalog: data.present_like(catalog) for catalog in dict.fromkeys(catalogs)}
     present_shards = {catalog: data.present_shards(catalog) for catalog in present}
     for row, (catalog, shard) in enumerate(zip(catalogs, shards.tolist())):
         present_catalog = present[catalog]
         present_shard = int(present_shards[catalog][shard])
-        if present_catalog and present_shard >= 0:
+        if present_catalog and present_shard >= 0 and not catalog.stretch_tokens:
             rows_by_shard[present_catalog, present_shard].append(row)
     # A corrupt sample may be just what the user is looking for.
     tolerant = data.mixture.settings.model_copy(update={"on_error": "substitute"})

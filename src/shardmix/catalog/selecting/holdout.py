@@ -65,7 +65,7 @@ def divide(
     if not settings.has_holdout or not catalog.starts[-1]:
         return selection
     if holdout is None:
-        division = Division(selection.by_value, Runs.joined([]), {})
+        division = Division(catalog, selection.by_value, Runs.joined([]), {})
         return replace(selection, division=division)
 
     if holdout.by:
@@ -82,7 +82,7 @@ def divide(
     held_counts = {value: samples.size for value, samples in side.items()}
     if not settings.is_held_out:
         held_counts = {value: undivided[value].size - size for value, size in held_counts.items()}
-    division = Division(undivided, held, held_counts)
+    division = Division(catalog, undivided, held, held_counts)
     selection = replace(selection.with_values(side), division=division)
     if not is_listed:
         _refuse_empty_side(catalog, division, holdout, settings.subsets[catalog.name])

@@ -13,10 +13,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_hexdigest
 
 from shardmix.catalog.catalog import Catalog
 from shardmix.util.arrays import Bools, Ints, find_runs, places_by_value, starts_of
 
+_ANY_TOTAL = 2**62  # above all numbers
 _MOST_COPIED_RUNS = 2**12  # of one set
 _AT_ONCE = 2**20  # samples are hashed or listed, which bounds the temporary arrays
 
@@ -57,6 +59,30 @@ class Runs:
         stops = np.concatenate([none, *(part.stops for part in parts)])
         return cls.of(firsts, stops)
 
+    @classmethod
+    def united(cls, firsts: Ints, stops: Ints) -> "Runs":
+        """Make the set of some ranges, which may be in any order, and overlap."""
+        order = np.argsort(firsts, kind="stable")
+        reach = np.maximum.accumulate(stops[order])
+        firsts = firsts[order]
+        firsts[1:] = np.maximum(firsts[1:], reach[:-1])
+        return cls.of(firsts, reach)
+
+    @classmethod
+    def of_gaps(cls, gaps: Ints, lengths: Ints) -> "Runs":
+        """Undo `as_gaps`."""
+        stops = np.cumsum(gaps + lengths)
+        return cls.of(stops - lengths, stops)
+
+    def as_gaps(self) -> tuple[Ints, Ints]:
+        """Return the gap before each run, and its length. Such numbers compress well."""
+        return self.firsts - np.append(0, self.stops)[:-1], np.diff(self.starts)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of the numbers."""
+        return xxh3_64_hexdigest(np.concatenate([self.firsts, self.starts], dtype="<i8").data)
+
     @property
     def stops(self) -> Ints:
         """The number after each run's last."""
@@ -70,6 +96,23 @@ class Runs:
     def complement(self, total: int) -> "Runs":
         """Return the other numbers from 0 up to `total`."""
         return Runs.of(np.append(0, self.stops), np.append(self.firsts, total))
+
+    def plus(self, *others: "Runs") -> "Runs":
+        """Return the numbers that are in this set or in any of the others."""
+        firsts = np.concatenate([runs.firsts for runs in (self, *others)])
+        return Runs.united(firsts, np.concatenate([runs.stops for runs in (self, *others)]))
+
+    def without(self, other: "Runs") -> "Runs":
+        """Return those of the numbers that another set lacks."""
+        return self.complement(_ANY_TOTAL).plus(other).complement(_ANY_TOTAL)
+
+    def within(self, other: "Runs") -> "Runs":
+        """Return those of the numbers that another set has too."""
+        return self.without(other.complement(_ANY_TOTAL))
+
+    def among(self, other: "Runs") -> "Runs":
+        """Return the places in another set of those of the numbers that it has too."""
+        return Runs.of(other.count_below(self.firsts), other.count_below(self.stops))
 
     def at(self, places: Ints) -> Ints:
         """Return the numbers at some places of the rising set."""
@@ -265,7 +308,7 @@ class SampleRuns(SampleSet):
     def in_shards(self, catalog: Catalog, shards: Ints) -> "SampleRuns":
         shard_starts = self.base.count_below(catalog.starts)
         kept = Runs.of(shard_starts[shards], shard_starts[shards + 1])
-        runs = Runs.of(kept.count_below(self.runs.firsts), kept.count_below(self.runs.stops))
+        runs = self.runs.among(kept)
         counts = self.counts_in(catalog)[shards]
         return SampleRuns(counts[counts > 0], self.base.in_shards(catalog, shards), runs)
 

@@ -54,6 +54,7 @@ class Blocklist(NamedTuple):
 class Division(NamedTuple):
     """How `holdout` divides a selection. Its dicts go by the value of `split_by`."""
 
+    catalog: Catalog  # whose samples are divided. They are never stretches of tokens
     undivided: Mapping[str | None, SampleSet]  # the samples of both sides
     held: Runs  # the stored numbers that are held out if they are selected
     held_counts: Mapping[str | None, int]

@@ -2,5 +2,6 @@
 
 `megatron` and `flat` know the layouts, and each opens a `TokenFile`. Its `Documents` say where the
 samples lie among its tokens. `shard` has the one cursor over any such file, and `format` makes them
-a `ShardFormat`. `names` tells which files lie beside a shard and belong to it.
+a `ShardFormat`. `names` tells which files lie beside a shard and belong to it. `stretches` is a
+second format over the same files, for rows that are cut by size.
 """

@@ -6,4 +6,6 @@ it has, so another way of batching is one more `Items` and its line in building.
 turns the items of planned batches into samples.
 
 Under `after`, unused.py gives a subset the items of its first pass, by used_samples.py.
+
+stretch_rows.py cuts rows from token files by their sizes. Its `after` goes by used_tokens.py.
 """

@@ -208,6 +208,11 @@ class Items(ABC):
             shards: If given, hash the items as they were when the catalog had only these shards.
         """
 
+    @property
+    def kept_digest(self) -> str | None:
+        """If these are `unused` items, a hash of what they are made of."""
+        return self.kept.digest if self.kept else None
+
     def recorded(self) -> dict[str, Any]:
         """Return what recording.py needs beside `selected` to make these items again."""
         return {}

@@ -51,10 +51,20 @@ class CutRows(Items):
         self.isolates = pack.isolate
         self.token_fields = pack.token_fields
 
-    @property
-    def fill(self) -> float:
-        """The part of the rows that is not padding."""
-        return self.line.tokens / max(1, self.line.row_count * self.line.row_length)
+    def _totals_of(self, documents: int) -> LengthTotals:
+        """Return the totals of rows that leave no document out."""
+        tokens = self.line.tokens
+        fill = tokens / max(1, self.line.row_count * self.line.row_length)
+        return LengthTotals(
+            samples=documents,
+            lacking=0,
+            dropped=0,
+            length=tokens,
+            delivered=tokens,
+            fill=fill,
+            padding=1 - fill,
+            first_lost=None,
+        )
 
     def describe_piece(self, piece: Ints) -> dict[str, int]:
         row, start, length = piece[[packing.ROW, packing.START, packing.LENGTH]].tolist()
@@ -101,7 +111,11 @@ class DocumentRows(CutRows):
         first_groups = self.group_shards.searchsorted(np.arange(len(scan.catalog.starts)))
         shard_tokens = np.diff(self.token_starts[first_groups])
         super().__init__(scan.catalog, scan.selected, shard_tokens, pack)
-        self.totals = self._totals()
+        self.totals = self._totals_of(self._facts["documents"])._replace(
+            lacking=self._facts["lacking"],
+            dropped=self._facts["too_long"] if self._too_long == "drop" else 0,
+            first_lost=min(self._facts["refused_lacks"], default=None),
+        )
 
     def only(self, kept: RankedBitmap, scan: LengthScan, pack: Pack) -> "DocumentRows | None":
         """Return the rows of only some documents, unless they make none."""
@@ -144,19 +158,6 @@ class DocumentRows(CutRows):
             stop = first_document + len(lengths)
             lengths = lengths * self.kept.bitmap.flags(first_document, stop)
         return packing.within_limit(lengths, self._row_length, self._too_long)
-
-    def _totals(self) -> LengthTotals:
-        facts = self._facts
-        return LengthTotals(
-            samples=facts["documents"],
-            lacking=facts["lacking"],
-            dropped=facts["too_long"] if self._too_long == "drop" else 0,
-            length=self.line.tokens,
-            delivered=self.line.tokens,
-            fill=self.fill,
-            padding=1 - self.fill,
-            first_lost=min(facts["refused_lacks"], default=None),
-        )
 
     def _shape(self) -> ItemShape:
         facts = self._facts

@@ -36,6 +36,7 @@ from shardmix.mixture.items.cut_rows import DocumentRows
 from shardmix.mixture.items.lengths import LengthRules, LengthScan
 from shardmix.mixture.items.packed_rows import Group, PackedRows
 from shardmix.mixture.items.samples import Samples
+from shardmix.mixture.items.stretch_rows import StretchRows
 from shardmix.mixture.items.unused import keep_only
 from shardmix.plan.buckets import BucketTable
 from shardmix.util.arrays import ceil_div, starts_of
@@ -82,6 +83,10 @@ class ItemsRecord(Model):
     rows: _Rows | None = None
     unused: str | None = None  # under `after`, a bitmap of the samples of the first pass
     unused_rows: _Rows | None = None
+    tokens: str | None = (
+        None  # of rows that are cut from stretches, as the gaps and lengths of runs
+    )
+    unused_tokens: str | None = None
 
 
 def record_items(items: Items) -> dict[str, Any]:
@@ -98,9 +103,7 @@ def _record_selection(selected: SampleSet) -> dict[str, Any]:
     if selected.is_whole:
         return {}
     if isinstance(selected, SampleRuns):  # which may have billions of samples
-        runs = selected.runs
-        gaps = runs.firsts - np.append(0, runs.stops)[:-1]
-        packed = pack_columns(gaps, np.diff(runs.starts))
+        packed = pack_columns(*selected.runs.as_gaps())
         return {"runs": packed, "of": _record_selection(selected.base)}
     if isinstance(selected, ExpandedSamples):
         firsts = range(0, selected.base.size, _SAMPLES_AT_ONCE)
@@ -122,6 +125,8 @@ def restore_items(record: ItemsRecord, catalog: Catalog, lengths: Callable[[], L
         catalog: The shards that they had.
         lengths: Returns the lengths of those shards' samples. It is called only for packed rows.
     """
+    if record.tokens is not None:
+        return _restore_stretch_rows(record.tokens, record.unused_tokens, catalog)
     selected = _restore_selection(record.selected, catalog)
     items: Items
     only: Callable[[RankedBitmap], Items | None] | None = None
@@ -147,12 +152,22 @@ def restore_items(record: ItemsRecord, catalog: Catalog, lengths: Callable[[], L
     return items
 
 
+def _restore_stretch_rows(tokens: str, unused: str | None, catalog: Catalog) -> StretchRows:
+    pack: Pack = checked(Pack, catalog.stretch_tokens)
+    rows = StretchRows(catalog, pack, _unpacked_runs(tokens))
+    if unused is not None:
+        rows.unused = StretchRows(catalog, pack, _unpacked_runs(unused))
+    return rows
+
+
+def _unpacked_runs(packed: str) -> Runs:
+    return Runs.of_gaps(*unpack_columns(packed, 2))
+
+
 def _restore_selection(record: _Selection, catalog: Catalog) -> SampleSet:
     if record.runs is not None:
-        gaps, lengths = unpack_columns(record.runs, 2)
-        stops = np.cumsum(gaps + lengths)
         base = _restore_selection(record.of or _Selection(), catalog)
-        return SampleRuns.of(base, Runs.of(stops - lengths, stops), catalog)
+        return SampleRuns.of(base, _unpacked_runs(record.runs), catalog)
     if record.entries:
         counts = np.concatenate([unpack_columns(part, 1)[0] for part in record.entries])
         base = _restore_selection(record.of or _Selection(), catalog)

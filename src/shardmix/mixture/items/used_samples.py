@@ -14,7 +14,7 @@ from shardmix.util.arrays import Bools, Ints, IntsLike, counted_to, find_runs, s
 from shardmix.util.bitmap import Bitmap
 
 _IDS_OF_A_SAMPLE = 2**20  # more than it can have entries. It is part of the file's format
-_START_ANEW = "To give the subset a whole new pass, rename it"
+START_ANEW = "To give the subset a whole new pass, rename it"
 
 
 class Shard(NamedTuple):
@@ -113,19 +113,12 @@ class UsedSamples:
         Raises:
             StateError: A shard has changed, or cannot be told from another.
         """
-        present = shards_of(catalog)
-        saved_of = matches(self.shards, present)
-        matched = set(saved_of.values())
-        unmatched = (saved for saved in range(len(self.shards)) if saved not in matched)
-        removed = [saved for saved in unmatched if self._in_shard(saved).any()]
-        _check_matches(catalog, self.shards, present, saved_of, removed)
-
-        for shard, saved in saved_of.items():
-            if not present[shard].mark:
-                present[shard] = present[shard]._replace(mark=self.shards[saved].mark)
-        result = UsedSamples([*present, *(self.shards[saved] for saved in removed)], expand)
+        listed, saved_of = find_again(
+            catalog, self.shards, shards_of(catalog), lambda saved: self._in_shard(saved).any()
+        )
+        result = UsedSamples(listed, expand)
         shifts = np.zeros(len(self.shards), np.int64)
-        for shard, saved in (*saved_of.items(), *enumerate(removed, len(present))):
+        for shard, saved in saved_of.items():
             result.bitmap.add_flagged(int(result._starts[shard]), self._in_shard(saved))
             shifts[saved] = result._starts[shard] - self._starts[saved]
         if expand == self.expand:
@@ -145,6 +138,33 @@ def entry_ids(stored: Ints, entries: IntsLike) -> Ints:
 def samples_of(ids: Ints) -> Ints:
     """Return the stored sample of each of some `entry_ids`."""
     return ids // _IDS_OF_A_SAMPLE
+
+
+def find_again(
+    catalog: Catalog,
+    saved: Sequence[Shard],
+    present: list[Shard],
+    has_used: Callable[[int], object],
+) -> tuple[list[Shard], dict[int, int]]:
+    """Return the shards that `UsedSamples.in_catalog` lists, and which saved shard each one is.
+
+    Args:
+        catalog: The present subset.
+        saved: The earlier run's shards.
+        present: The catalog's.
+        has_used: Tells whether any sample of a saved shard is used.
+    """
+    saved_of = matches(saved, present)
+    matched = set(saved_of.values())
+    unmatched = (shard for shard in range(len(saved)) if shard not in matched)
+    removed = list(filter(has_used, unmatched))
+    _check_matches(catalog, saved, present, saved_of, removed)
+
+    listed = [*present, *(saved[shard] for shard in removed)]
+    for shard, saved_shard in saved_of.items():
+        if not listed[shard].mark:
+            listed[shard] = listed[shard]._replace(mark=saved[saved_shard].mark)
+    return listed, saved_of | dict(enumerate(removed, len(present)))
 
 
 def matches(saved: Sequence[Shard], present: Sequence[Shard]) -> dict[int, int]:
@@ -212,7 +232,7 @@ def _check_matches(
     """
 
     def refuse(shard: int, problem: str) -> NoReturn:
-        raise StateError(f"{catalog.describe_shard(shard)}: {problem}. {_START_ANEW}")
+        raise StateError(f"{catalog.describe_shard(shard)}: {problem}. {START_ANEW}")
 
     for shard, saved_shard in saved_of.items():
         if not present[shard].may_equal(saved[saved_shard]):
@@ -224,7 +244,7 @@ def _check_matches(
     if removed and not saved_of:
         raise StateError(
             f"{catalog.description}: none of its shards is among those whose samples were used, by "
-            f"content or by name. {_START_ANEW}"
+            f"content or by name. {START_ANEW}"
         )
 
     # Where either of two shards has no fingerprint, only counts and sizes can tell them apart.

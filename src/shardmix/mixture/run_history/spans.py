@@ -24,13 +24,16 @@ from shardmix.catalog.selecting.lengths.editions import trusted_lengths
 from shardmix.config.model import Model, checked
 from shardmix.config.settings import OrderSettings
 from shardmix.config.subset import SampleSettings
+from shardmix.config.values import Whole
 from shardmix.errors import StateError
 from shardmix.formats.registry import FORMATS
+from shardmix.formats.tokens.summaries import TOKEN_BYTES
 from shardmix.mixture import saving
 from shardmix.mixture.earlier_plan import saved_shares, stand_in
 from shardmix.mixture.items.base import Items
 from shardmix.mixture.items.recording import ItemsRecord, record_items, restore_items
 from shardmix.mixture.items.used_samples import Shard, matches, shards_of
+from shardmix.mixture.items.used_tokens import token_shards_of
 from shardmix.mixture.loading import saved_position
 from shardmix.mixture.mark import Mark
 from shardmix.mixture.mixture import Mixture, rules_of
@@ -45,7 +48,7 @@ from shardmix.plan.plan import Layout
 from shardmix.plan.spec import PlanSpec, SubsetSpec
 from shardmix.plan.tally import Tally
 from shardmix.storage.storage import Storage
-from shardmix.util.arrays import Floats, Ints, starts_of
+from shardmix.util.arrays import Floats, Ints, ceil_div, starts_of
 from shardmix.util.compact import pack_json, unpack_json
 
 _ANY_SAMPLE_BYTES = 2**10  # a state has the shuffle's sizes, so a plan asks only that it is not 0
@@ -59,6 +62,7 @@ class _ShardsRecord(Model):
 
     format_name: str
     shards: str  # packed JSON, with a `Shard` for each
+    stretch_tokens: Whole = 0  # as in a `Catalog`. If it is not 0, the shards' counts are of tokens
 
 
 class Stream(NamedTuple):
@@ -152,6 +156,8 @@ def _shards_id(catalog: Catalog) -> str:
     if catalog not in _shards_ids:
         columns = (catalog.rows[column].tobytes() for column in ("count", "mark", "size"))
         of_rows = hashlib.blake2b(b"".join(columns)).hexdigest()
+        if catalog.stretch_tokens:
+            of_rows += f" {catalog.stretch_tokens}"
         _shards_ids[catalog] = _id_of(catalog.format.name, catalog.names_digest, of_rows)
     return _shards_ids[catalog]
 
@@ -159,11 +165,11 @@ def _shards_id(catalog: Catalog) -> str:
 def _items_id(subset: MixedSubset) -> str:
     items = subset.items
     if items not in _items_ids:
-        kept = items.unused.kept if items.unused else None
+        kept = items.unused.kept_digest if items.unused else None
         _items_ids[items] = _id_of(
             _shards_id(subset.catalog),
             [value.name for value in subset.shown],
-            [subset.size, items.fingerprint(), items.saved_settings(), kept and kept.digest],
+            [subset.size, items.fingerprint(), items.saved_settings(), kept],
         )
     return _items_ids[items]
 
@@ -205,12 +211,20 @@ def write_subsets(file: HistoryFile, mixture: Mixture) -> None:
 def _write_subset(file: HistoryFile, subset: MixedSubset, drop_last: bool) -> None:
     catalog = subset.catalog
     if not file.has("shards", _shards_id(catalog)):
-        shards = {"format_name": catalog.format.name, "shards": pack_json(shards_of(catalog))}
+        listed = pack_json(_shards_as_in(catalog, catalog))
+        shards: dict[str, Any] = {"format_name": catalog.format.name, "shards": listed}
+        if catalog.stretch_tokens:
+            shards["stretch_tokens"] = catalog.stretch_tokens
         file.append("shards", _shards_id(catalog), shards)
     if not file.has("items", _items_id(subset)):
         values = [value.name for value in subset.shown]
         known = {"shards": _shards_id(catalog), "values": values, "drop_last": drop_last}
         file.append("items", _items_id(subset), known | record_items(subset.items))
+
+
+def _shards_as_in(recorded: Catalog, catalog: Catalog) -> list[Shard]:
+    """Describe a catalog's shards in the unit that a history has for the `recorded` catalog."""
+    return token_shards_of(catalog) if recorded.stretch_tokens else shards_of(catalog)
 
 
 def _order_settings(settings: OrderSettings) -> dict[str, Any]:
@@ -249,6 +263,13 @@ class PastData:
         [opened] = self.mixture.opener.open([name], {})
         return opened.catalog
 
+    def present_like(self, catalog: Catalog) -> Catalog | None:
+        """Return the present shards of a span's subset. They have documents if the span's had."""
+        present = self.present_catalog(catalog.name)
+        if present is None or catalog.stretch_tokens:
+            return present
+        return self.mixture.opener.document_view(present)
+
     def storage_of(self, catalog: Catalog) -> Storage:
         """Return what reads a present catalog."""
         return Storage(catalog.storage_options, self.mixture.settings)
@@ -260,8 +281,8 @@ class PastData:
         if catalog not in self._present_shards:
             past = self._shards[catalog]
             numbers = self._present_shards[catalog] = np.full(len(past), -1)
-            present_catalog = self.present_catalog(catalog.name)
-            present = shards_of(present_catalog) if present_catalog else []
+            present_catalog = self.present_like(catalog)
+            present = _shards_as_in(catalog, present_catalog) if present_catalog else []
             for shard, past_shard in matches(past, present).items():
                 if present[shard].may_equal(past[past_shard]):
                     numbers[past_shard] = shard
@@ -269,7 +290,7 @@ class PastData:
 
     def lengths_of(self, catalog: Catalog) -> Lengths:
         """Return the lengths of the samples of a span's catalog, as the present mix has them."""
-        present = self.present_catalog(catalog.name)
+        present = self.present_like(catalog)
         lengths = present and self.mixture.opener.lengths_of(present, self.storage_of(present))
         if not (present and lengths):
             raise StateError(f"{catalog.description} was packed, and this mix lacks its lengths")
@@ -307,6 +328,9 @@ class PastData:
         addresses = ["/".join(shard.path).encode("utf-8", "surrogateescape") for shard in shards]
         rows = np.zeros(len(shards), ROW)
         rows["count"] = [shard.samples for shard in shards]
+        if record.stretch_tokens:
+            rows["length"] = rows["count"] * TOKEN_BYTES
+            rows["count"] = ceil_div(rows["count"], record.stretch_tokens)
         catalog = self._catalogs[name, shards_id] = replace(
             self.mixture.catalogs[0],
             name=name,
@@ -317,6 +341,7 @@ class PastData:
             starts=starts_of(rows["count"]),
             joins=(),
             sample_bytes=_ANY_SAMPLE_BYTES,
+            stretch_tokens=record.stretch_tokens,
         )
         self._shards[catalog] = shards
         return catalog

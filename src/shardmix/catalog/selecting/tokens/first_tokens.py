@@ -9,6 +9,7 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.formats.tokens.file import TokenFile
 from shardmix.formats.tokens.format import TokenFormat
+from shardmix.formats.tokens.stretches import StretchFormat
 from shardmix.storage.storage import Storage
 
 _CHECKED_TOKENS = 2**14
@@ -21,7 +22,9 @@ def check_first_tokens(
     """Refuse token files that are not of the tokenizer, or that `pack` would get wrong."""
     shard = catalog.first_shard
     pack = settings.token_pack_of(catalog.name)
-    if pack is None or not isinstance(catalog.format, TokenFormat) or not catalog.starts[-1]:
+    if not isinstance(catalog.format, TokenFormat | StretchFormat):
+        return
+    if pack is None or not catalog.starts[-1]:
         return
     has_nothing_to_compare = tokenizer.vocabulary_size is None and pack.end_token is None
     if has_nothing_to_compare and pack.too_long == "split":
