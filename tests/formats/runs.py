@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import shardmix
 from tests.formats.records import HERE, digest
 from tests.support.data import tar_bytes
+from tests.support.token_files import megatron_index
 
 COUNTS = (96, 130, 71)  # of the files that the shards link to, in turn
 SHARDS = {"parquet": 2000, "meta.parquet": 1000, "tar": 1000, "jsonl": 400, "jsonl.gz": 1000, "wide.parquet": 300}
@@ -61,7 +62,18 @@ def write_shards(folder):
                 path.write_bytes(file_of(ending, shard))
             else:
                 os.link(paths[shard % len(COUNTS)], path)
+    write_sparse_megatron(folder / "sparse.idx")
     return folder
+
+
+def write_sparse_megatron(folder):
+    """Three files of 40,000 documents each, whose 16 million tokens are all 0."""
+    folder.mkdir()
+    for shard in range(3):
+        lengths = 1 + (np.arange(40_000) ** 2 + shard) % 811
+        (folder / f"{shard:04}.sparse.idx").write_bytes(megatron_index(lengths))
+        with open(folder / f"{shard:04}.sparse.bin", "wb") as data:
+            data.truncate(2 * lengths.sum())
 
 
 def by_function(text):
@@ -240,6 +252,9 @@ RUNS_OF_ORDER_3 = {
         {"w": shards("wide.parquet", 3), "s": shards("wide.parquet", 1, where={"n": {"min": 5}})},
         WIDE | {"shuffle_window": 800},
         (4, {"s": 2}, 3),
+    ),
+    "documents of token files": Run(
+        {"m": shards("sparse.idx", count=3)}, {"pack": 512, "batch_size": 2, "lanes": 256, "shuffle_window": 256}
     ),
     "shared reads of scattered tars": Run(
         {"t": shards("tar", split_by="cls")}, PER_SUBSET | {"shuffle_window": 200, "lanes": 256}

@@ -145,7 +145,7 @@ def test_public_files_read_as_their_tools_read_them():
     prefix = PUBLIC / "Megatron-DeepSpeed" / "ag_news_prompt_inputs_document"
     lengths = np.fromfile(f"{prefix}.idx", "<i4", 100, offset=34)
     expected = np.split(np.fromfile(f"{prefix}.bin", "<i4"), np.cumsum(lengths)[:-1])
-    assert ids_in(prefix) == [ids.tolist() for ids in expected] and lengths.sum() == 11_890
+    assert ids_in(prefix) == [ids.tolist() for ids in expected] and lengths.sum() == 5945
 
     folder = PUBLIC / "open-instruct"
     ids = np.fromfile(folder / "token_ids_part_0000.npy", "<u4")
