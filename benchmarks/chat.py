@@ -22,8 +22,8 @@ from benchmarks import markdown
 from benchmarks.measuring import DATA, apart
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LENGTH, ROWS, ROUNDS, TARGET = 4096, 8, 5, 0.7
-WORDS_IN_A_FILE, CHATS_AT_ONCE = 160_000, 256
+LENGTH, ROWS, ROUNDS, TARGET = 4096, 8, 3, 0.7
+WORDS_IN_A_FILE, CHATS_AT_ONCE, WARM_UP_SECONDS = 100_000, 256, 1
 # A kind of chat, with the most exchanges that it has and the mean words of an answer.
 KINDS = {"usual": (4, 150), "short": (2, 25), "many turns": (30, 25)}
 
@@ -107,6 +107,8 @@ def measure(kind: str, where: str, tokenizer: Any, seconds: float) -> list[str]:
     mix = Mixer({"chats": str(path)}, ROWS, stop="never", pack=pack)
     tokens = mix.plan()["subsets"][0]["length"]
     contenders = [_bare(tokenizer, chats), _by_transformers(tokenizer, chats), _streaming(mix), _counting(mix, tokens)]
+    _speed(contenders[2], WARM_UP_SECONDS)  # in which its buffer fills
+    _finish_ahead()
     speeds: list[list[float]] = [[] for _ in contenders]
     for _, (batches, found) in itertools.product(range(ROUNDS), zip(contenders, speeds)):
         started = time.perf_counter()
@@ -132,7 +134,7 @@ _TOKENIZERS: list[Any] = []  # a forked process finds it here
 
 def add_arguments(parser: Any) -> None:
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="of chats")
-    parser.add_argument("--seconds", type=float, default=0.15, help="of each contender's turn")
+    parser.add_argument("--seconds", type=float, default=0.4, help="of each contender's turn")
 
 
 def main(arguments: Any) -> None:

@@ -1,5 +1,6 @@
 """Chats as they are stored, and packed chats together with the rest of a mix."""
 
+import itertools
 import json
 import pickle
 from pathlib import Path
@@ -367,3 +368,21 @@ def test_a_substitute_for_a_chat_is_a_whole_one(tmp_path):
         for keys, pieces in zip(batch["__key__"], batch["sequence_ids"]):
             lengths = [len(by_transformers(CHATML, random_chat(int(key[2:])))[0]) for key in keys]
             assert pieces[pieces >= 0].bincount().tolist() == lengths
+
+
+@pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
+def test_padded_pieces_a_history_and_another_run_after_it(tmp_path):
+    def row(key, number):
+        return {"id": key, "messages": random_chat(number)[: 1 if number % 10 == 0 else None]}
+
+    shards = write_rows(tmp_path, "a", [40], "parquet", row)
+    subset = {"key": "id"}
+    mix = chat_mix(shards, subset=subset, pack={"multiple": 8}, batch_size=2)
+    loader = shardmix.Loader(mix, history=tmp_path / "history")
+    first = documents_in(itertools.islice(loader, 2))
+    loader.save_used(tmp_path / "used")
+    assert all(len(loader.steps_of("sft", key)) == 1 for key in first)
+    later = chat_mix(shards, subset=subset, pack={"length": 300}, after=tmp_path / "used")
+    rest = documents_in(later)
+    assert first and not first.keys() & rest.keys() and later.plan()["subsets"][0]["no_target"] == 4
+    assert first | rest == {f"a_{n:05}": by_transformers(CHATML, random_chat(n)) for n in range(40) if n % 10}

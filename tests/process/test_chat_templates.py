@@ -155,6 +155,15 @@ def test_a_template_gets_parts_and_arguments_in_the_form_that_it_takes(mix_of):
     assert in_stored_order(mix_of(needs_text, WITH_CALL)) == [by_transformers(CHATML, WITH_CALL)]
 
 
+def test_a_tool_may_return_any_json(mix_of):
+    result = [{"type": "web", "rank": 1, "title": None}]
+    messages, as_text = (
+        [*WITH_CALL[:2], turn("tool", content), WITH_CALL[3]] for content in (result, json.dumps(result))
+    )
+    assert in_stored_order(mix_of(plain(LLAMA), messages)) == [by_transformers(LLAMA, messages)]
+    assert in_stored_order(mix_of(plain(CHATML), messages)) == [by_transformers(CHATML, as_text)]
+
+
 # It has no loop over the messages, and prints the last one differently.
 OPAQUE = plain(INDEXED).replace("messages[number].role + '\\n'", "messages[number].role + ('!' if loop.last else ':')")
 ENDLESS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}\n{% endfor %}"

@@ -105,9 +105,8 @@ class ChatEncoder:
         renderers = {}
         for name, source in self._sources.items():
             template = TriedTemplate(ChatTemplate(source, self._named_tokens), special_tokens)
-            turn_tokens = template.check_plain_chats(self._loss_on)
-            if self._end_token in special_tokens:
-                turn_tokens.append(self._end_token)
+            printed = template.check_plain_chats(self._loss_on) + self._end_token
+            turn_tokens = [token.content for token in added if _marks_turns(token, printed)]
             renderers[name] = _Renderer(template, re.compile(any_of(turn_tokens)))
         return renderers
 
@@ -178,6 +177,16 @@ class ChatEncoder:
         for first, last in runs:
             labels[first:last] = array[first:last]
         return LabelledIds(array, labels)
+
+
+def _marks_turns(token: Any, printed: str) -> bool:
+    """Tell whether an added token begins or ends turns, given what plain chats are printed as.
+
+    DeepSeek's are not flagged as special. Some templates print an empty block of reasoning, and a
+    message may well have its own.
+    """
+    is_control = token.special or token.content.startswith(("<|", "<\uff5c"))
+    return is_control and token.content in printed and "think" not in token.content.lower()
 
 
 def _refuse_turn_tokens(chat: Chat, turn_tokens: re.Pattern[str]) -> None:

@@ -29,6 +29,7 @@ _ROLES = {
 }
 _USUAL_KEYS = ("messages", "conversations")  # of the chat in a JSON object
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "file")
 _SCHEMA_VALUES = ("default", "const")  # the keys for which JSON Schema gives null a meaning
 # What a sample's variables must not replace.
 _RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
@@ -307,36 +308,47 @@ def _are_padded(entries: list[Any]) -> bool:
 
 def _content_of(stored: Any, role: str) -> Any:
     """Return a text, several parts with texts, or the JSON value that a tool has returned."""
-    if type(stored) is str:
-        return stored
-    content = _plain(stored, drops_nulls=is_parts(stored))
-    are_texts = isinstance(content, list) and all(isinstance(part, str) for part in content)
-    if are_texts and role != "tool":
-        content = [{"type": "text", "text": part} for part in content]
-    if isinstance(content, str) or (role == "tool" and not is_parts(content)):
+    content = stored if type(stored) is str else _plain(stored)
+    if isinstance(content, str):
         return content
-    if content != [] and not is_parts(content):
+    if role == "tool" and not (isinstance(content, list) and any(map(_is_part, content))):
+        return content
+    if not isinstance(content, list):
         raise DataError(
             f"the content of a message has the type {type(stored).__name__}, and is neither a "
             "text nor a list of parts"
         )
-    for part in content:
-        if part["type"] not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise DataError(
-                f"a message has a part of the type {printable(part['type'], 40)!r} that is no "
-                "text, and a row holds only tokens. To pack whole samples, use pack.by"
-            )
-    texts = [part["text"] for part in content]
+    texts = list(map(_text_of_part, content))
     if len(texts) < 2:
         return "".join(texts)
-    return [{"type": "text", "text": text} for text in texts]
+    return [text_part(text) for text in texts]
+
+
+def _is_part(entry: Any) -> bool:
+    """Tell a part of a message from an entry of a tool's result, which may have a type too."""
+    return isinstance(entry, dict) and entry.get("type") in (*_TEXT_PARTS, *_MEDIA_PARTS)
+
+
+def _text_of_part(part: Any) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+        raise DataError(
+            f"a message has a part of the type {printable(kind, 40)!r} that is no text, and a row "
+            "holds only tokens. To pack whole samples, use pack.by"
+        )
+    return part["text"]
+
+
+def text_part(text: str) -> dict[str, str]:
+    """Return a text as one part of a message's content."""
+    return {"type": "text", "text": text}
 
 
 def is_parts(content: Any) -> bool:
-    """Tell whether a message's content is a list of parts, each of which has a type."""
-    if not isinstance(content, list) or not content:
-        return False
-    return all(isinstance(part, dict) and isinstance(part.get("type"), str) for part in content)
+    """Tell whether the content of a message that has been read is a list of parts."""
+    return isinstance(content, list) and any(map(_is_part, content))
 
 
 def _tool_call(stored: Any, is_padded: bool) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -36,6 +36,7 @@ _NOTES = "the notes"
 _NOTE_ITEM = "note item"
 _NOTE_TAG = "note tag"
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
 
 
 class TemplateFailure(DataError):
@@ -101,9 +102,10 @@ class ChatTemplate:
         printed = {}
         for (first, item), (last, _) in itertools.pairwise(notes.items):
             start, stop = positions[first], positions[last]
+            index = index_of.get(id(item))
             # A loop that only looks at the messages may still print the template's indentation.
-            if start < stop and id(item) in index_of and not text[start:stop].isspace():
-                printed[index_of[id(item)]] = start, stop
+            if index is not None and start < stop and not text[start:stop].isspace():
+                printed[index] = start, stop
         bounds = [positions[chunk_count] for chunk_count in notes.tags]
         return Rendered(text, printed, list(zip(bounds[::2], bounds[1::2])))
 
@@ -198,7 +200,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         del self.filters["random"], self.globals["lipsum"]
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Jinja would get to `message.role` by way of an exception, which takes much longer.
+        # Jinja's checks of `message.role` and `loop.first` would take half of a rendering's time.
+        if type(obj) is LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         return super().getattr(obj, attribute)

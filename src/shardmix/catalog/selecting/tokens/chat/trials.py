@@ -22,6 +22,7 @@ from shardmix.catalog.selecting.tokens.chat.messages import (
     Message,
     as_json,
     is_parts,
+    text_part,
 )
 from shardmix.catalog.selecting.tokens.chat.template import (
     ChatTemplate,
@@ -100,7 +101,7 @@ class _Dialect(NamedTuple):
             message["content"] = content
         elif self.content == "parts":
             has_parts = is_parts(message.get("content"))
-            message["content"] = message["content"] if has_parts else [_part(content)]
+            message["content"] = message["content"] if has_parts else [text_part(content)]
         if self.arguments == "text" and "tool_calls" in message:
             message["tool_calls"] = list(map(_with_arguments_as_text, message["tool_calls"]))
         return message
@@ -111,10 +112,6 @@ _DIALECTS = [
     for arguments in ("object", "text")
     for content in ("as stored", "text", "parts")
 ]
-
-
-def _part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
 
 
 def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
@@ -161,11 +158,8 @@ class TriedTemplate:
         except UnknownMask as unknown:
             raise _with_cure(unknown) from None
 
-    def check_plain_chats(self, loss_on: str) -> list[str]:
-        """Refuse a template that gets the plainest chats wrong.
-
-        Return the special tokens by which it tells one turn from another.
-        """
+    def check_plain_chats(self, loss_on: str) -> str:
+        """Refuse a template that gets the plainest chats wrong. Return what it prints for them."""
         text = ""
         for roles in ([USER, ASSISTANT], [USER, ASSISTANT] * 2, ["system", USER, ASSISTANT]):
             answers = [index for index, role in enumerate(roles) if role == ASSISTANT]
@@ -178,12 +172,7 @@ class TriedTemplate:
             except DataError as error:
                 if "system" not in roles:
                     raise ConfigError(f"pack.chat: for a plain chat, {error}") from None
-        # Some templates print an empty block of reasoning, and a message may well have its own.
-        return [
-            token
-            for token in self._special_tokens
-            if token in text and "think" not in token.lower()
-        ]
+        return text
 
     def _judge(self, shape: _Shape) -> _Verdict:
         stand_in = _stand_in(shape)
@@ -304,7 +293,7 @@ def _stand_in_message(shape: _MessageShape, index: int, call_ids: Iterator[str])
     if shape.parts == _JSON_VALUE:
         message["content"] = {"key": f"Text{index}n0Z"}
     elif shape.parts:
-        message["content"] = [_part(f"Text{index}n{number}Z") for number in range(shape.parts)]
+        message["content"] = [text_part(f"Text{index}n{number}Z") for number in range(shape.parts)]
     elif shape.parts is not None:
         message["content"] = f"Text{index}n0Z"
     for number, keys in enumerate(shape.calls):

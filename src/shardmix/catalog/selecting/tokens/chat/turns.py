@@ -18,6 +18,7 @@ from shardmix.catalog.selecting.tokens.chat.messages import (
     USER,
     Chat,
     Message,
+    text_part,
 )
 from shardmix.catalog.selecting.tokens.chat.template import ChatTemplate, Rendered, Span
 from shardmix.errors import DataError
@@ -221,7 +222,7 @@ def probe(variables: Mapping[str, Any], needs_parts: bool) -> Chat:
     """Return a chat of one question and its answer."""
 
     def message(role: str, text: str) -> Message:
-        return {"role": role, "content": [{"type": "text", "text": text}] if needs_parts else text}
+        return {"role": role, "content": [text_part(text)] if needs_parts else text}
 
     return Chat([message(USER, "Question0Z"), message(ASSISTANT, _ANSWER)], None, variables)
 
