@@ -11,7 +11,7 @@ from shardmix.catalog.catalog import Catalog, describe_source
 from shardmix.catalog.finding import token_files
 from shardmix.catalog.finding.finder import Finder, ManifestCache
 from shardmix.catalog.indexing.counting import ShardCounter
-from shardmix.catalog.indexing.stretch_counts import count_stretches
+from shardmix.catalog.indexing.stretch_counts import count_stretches, unit_of_stretches
 from shardmix.catalog.listing import Listing
 from shardmix.catalog.measuring import measure
 from shardmix.catalog.merge_check import MergeCheck
@@ -94,6 +94,9 @@ def _open_catalog(
     sample_bytes, decode_unit, is_compressed = measure(
         listing, shard_format, wanted, storage, outlines
     )
+
+    if stretch:
+        decode_unit = unit_of_stretches(decode_unit.file_bytes)
 
     is_local = np.fromiter(map(urls.is_local, listing.urls), bool, len(listing.urls))
     is_piped = not is_local.all() and any(map(urls.is_pipe, listing.urls))

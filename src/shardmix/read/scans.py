@@ -31,6 +31,7 @@ from shardmix.util.arrays import Ints, places_by_value, runs
 from shardmix.util.threads import Job, ThreadPool, in_order
 
 _FOOTER_THREADS = 2
+_BRIDGED_BYTES = 2**18  # of unwanted stretches, which cost less than another search in the index
 _SPARSE_SHARE = 1 / 4  # of a catalog's samples, below which a selection is sparse
 _NEAR_REST = 1 / 4  # of a move's length
 _KEPT_FOR_SUBSTITUTES = 1 / 8  # of the buffer
@@ -106,7 +107,11 @@ class ScanFetcher:
             catalog = shard.catalog_number
             for start, stop in self._spans_with(shard, indexes):
                 sample_bytes = self._open_shards.sample_bytes(shard)
-                if self._budget.is_long_section(self._shards, catalog, stop - start, sample_bytes):
+                if shard.catalog.stretch_tokens:
+                    yield from self._moves_by_run(shard, start, stop, turn)
+                elif self._budget.is_long_section(
+                    self._shards, catalog, stop - start, sample_bytes
+                ):
                     inside = indexes[slice(*indexes.searchsorted([start, stop]))]
                     yield from self._long_moves(shard, start, stop, inside, turn)
                 else:
@@ -145,6 +150,14 @@ class ScanFetcher:
         wanted = self._runner_of(shard).wanted(shard, start, stop, turn)
         if len(wanted):
             scan = self._new_scan(shard, int(wanted[0]), int(wanted[-1]), is_long=False)
+            yield Move(scan, scan.stop, is_long=False)
+
+    def _moves_by_run(self, shard: ScanShard, start: int, stop: int, turn: Turn) -> Iterator[Move]:
+        """Yield a move for each run of wanted samples in a span, where any can be read alone."""
+        wanted = self._runner_of(shard).wanted(shard, start, stop, turn)
+        gap_bytes = (np.diff(wanted) - 1) * shard.sample_bytes
+        for run in filter(len, np.split(wanted, np.flatnonzero(gap_bytes > _BRIDGED_BYTES) + 1)):
+            scan = self._new_scan(shard, int(run[0]), int(run[-1]), is_long=False)
             yield Move(scan, scan.stop, is_long=False)
 
     def _long_moves(

@@ -13,6 +13,7 @@ import numpy as np
 
 from shardmix.catalog.catalog import Catalog, Join
 from shardmix.catalog.selecting import joins
+from shardmix.catalog.selecting.token_views import lacks_documents
 from shardmix.formats.cursor import PAGE_COPIES, REQUESTS_OF_A_FETCH, USUAL_PAGE_BYTES
 from shardmix.mixture.stream_state import StreamState
 from shardmix.plan.shuffle import GROUP_SHARDS
@@ -35,6 +36,7 @@ _INDEX_BYTES = 600  # of cached index pages, for each sample of a window
 _WORKING_BYTES = 8 * 2**20  # for threads and connections
 _SLACK = 9 / 8  # Planned chunks and the allocator's gaps add this to the samples' memory.
 _SOURCE_BYTES = 2**15  # of working memory for each subset and join that is read ahead
+_REQUESTS_OF_A_SEARCH = 4  # for the documents of some tokens. One look into an .idx takes three
 _PARTNER_FILE_BYTES = 200  # where the partners are in the same order
 
 
@@ -300,6 +302,8 @@ class CostModel:
             if is_long:
                 at_once = min(at_once, self._fetch_bytes)
             requests = size / max(1, at_once) * math.ceil(at_once / PIECE_BYTES)
+            if catalog.stretch_tokens:
+                requests = _requests_for_stretches(catalog, delivered, stretch)
         else:
             size = passed * file_bytes(catalog)
             requests = delivered / stretch
@@ -379,6 +383,12 @@ class CostModel:
             requests = opened * math.ceil(size / opened / request_bytes)
             total += Traffic(size, 0, 0 if catalog.piped else requests)
         return total
+
+
+def _requests_for_stretches(catalog: Catalog, delivered: float, block: float) -> float:
+    """Estimate the requests for so many stretches of token files, in blocks of some length."""
+    reads = delivered / block + delivered / catalog.decode_unit.least_samples
+    return reads * (1 if lacks_documents(catalog) else 1 + _REQUESTS_OF_A_SEARCH)
 
 
 def _has_partner_files(catalog: Catalog, join: Join) -> bool:

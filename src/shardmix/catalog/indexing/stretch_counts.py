@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 
+from shardmix.catalog.catalog import DecodeUnit
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError, errors_at
@@ -16,6 +17,8 @@ from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import ceil_div
 from shardmix.util.urls import redact_url
+
+_SECTION_BYTES = 2**22  # Each read takes a search in the index, so it should have a whole block.
 
 # Subsets that are read alike share a format, so that their small blocks are buffered together.
 _stretch_format = functools.lru_cache(2**8)(StretchFormat)
@@ -60,6 +63,12 @@ def count_stretches(
     for shard in np.flatnonzero(by_size & (rows["count"] == 0)).tolist():
         _open_if_whole(listing.urls[shard], files, storage)
     return shard_format
+
+
+def unit_of_stretches(file_bytes: float) -> DecodeUnit:
+    """Return the unit of stretches that take so many bytes each. Any of them can be read alone."""
+    least_samples = max(1, int(_SECTION_BYTES / max(1, file_bytes)))
+    return DecodeUnit(samples=0, least_samples=least_samples, file_bytes=file_bytes, growth=1)
 
 
 def _add_sizes(listing: Listing, storage: Storage) -> None:

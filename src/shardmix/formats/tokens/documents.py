@@ -3,6 +3,7 @@
 import abc
 import bisect
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from shardmix.util.arrays import Ints, ceil_div
 
 STRETCH_TOKENS = 2**14  # of a sample where documents are unknown. Keys and orders go by it
 _PROBED_DOCUMENTS = 2**7  # on either side of a guess. They cost no more than a request for one
+_MOST_PROBED_DOCUMENTS = 2**11
 _GUESSES = 4  # After so many that missed, every other probe of a search halves its range.
 _MOST_LANDMARKS = 2**6
 
@@ -94,10 +96,13 @@ class Documents(abc.ABC):
             guess = low.document + between * (start - low.token) // (high.token - low.token)
             if attempt >= _GUESSES and attempt % 2 == 0:
                 guess = low.document + between // 2
-            first = max(low.document, guess - _PROBED_DOCUMENTS)
-            last = min(high.document, guess + _PROBED_DOCUMENTS)
-            if attempt == 0 and first == low.document:  # a hit is likely, so take the rest along
-                last = min(self.count, max(last, guess + self._expected_in(stop - start)))
+            # By chance alone, a guess is off by about the root of its distance from what is known.
+            error = 3 * math.isqrt(min(guess - low.document, high.document - guess))
+            reach = min(_PROBED_DOCUMENTS + error, _MOST_PROBED_DOCUMENTS)
+            first = max(low.document, guess - reach)
+            last = min(high.document, guess + reach)
+            if attempt < _GUESSES:  # a hit is likely, so take the rest along
+                last = min(self.count, last + self._expected_in(stop - start))
             bounds = self.bounds(first, last)
             if bounds[0] <= start < bounds[-1]:
                 return first, bounds
