@@ -40,6 +40,15 @@ def test_megatron_is_found_over_http(tmp_path, megatron, server):
         assert shards_of(f"{server.url}/{pattern}") == megatron
 
 
+def test_token_files_are_found_in_a_bucket(tmp_path, megatron, bucket):
+    files.write_subset(tmp_path / "olmo", "olmo", [DOCS], masks=masks_of(DOCS))
+    bucket.publish()
+    for pattern in ("", "web.v2_{0,1}", "*.idx"):
+        assert shards_of(f"{bucket.url}/{pattern}", storage_options=bucket.options) == megatron
+    found = shards_of(f"{bucket.url}/olmo/*.npy", storage_options=bucket.options, **UINT32)
+    assert found == ["token_ids_part_0000.npy"]
+
+
 @pytest.mark.parametrize(("lost", "words"), [(".idx", "its index web.v2_1.idx: "), (".bin", "web.v2_1.bin: ")])
 def test_half_of_a_pair_is_an_error(tmp_path, megatron, lost, words):
     (tmp_path / f"web.v2_1{lost}").unlink()

@@ -316,6 +316,19 @@ def test_token_files_share_a_mix_with_text_and_are_opened_once(tmp_path, monkeyp
     assert packed_documents(packed(renamed, pack)) == sorted(DOCS)
 
 
+def test_token_files_stay_ids_in_a_mix_of_chats(tmp_path):
+    subset = files.write_subset(tmp_path / "ids", "megatron", [DOCS])
+    template = "{% for message in messages %}{{ message.content }}<|endoftext|>{% endfor %}"
+    pack = {"length": 128, "tokenizer": tokenizer(), "chat": "messages", "template": template, "loss_on": "all"}
+    turns = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}]
+    chats = write_file(tmp_path / "chats.jsonl", [{"messages": turns}])
+    for settings in ({}, {"format": "megatron"}):
+        mix = shardmix.Mixer({"ids": subset | settings, "chats": chats}, batch_size=2, pack=pack, stop="once")
+        assert packed_documents(mix) == sorted([*DOCS, [1, END, 2, END]])
+        with pytest.raises(shardmix.ConfigError, match="has token files and no messages"):
+            packed(subset | settings | {"pack": {"chat": "messages"}}, pack)
+
+
 def test_batches_by_length_values_and_holdout_work(tmp_path):
     subset = files.write_subset(tmp_path, "datatrove", [DOCS])
     mix = shardmix.Mixer(

@@ -19,6 +19,7 @@ from shardmix.config.lengths import (
     Pack,
     PackOfStoredIds,
     PackOfTokenFiles,
+    SubsetPack,
     TooLong,
 )
 from shardmix.config.model import Model, checked
@@ -260,23 +261,28 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
 
     def _choose_pack(self, name: str, of_mix: Pack) -> Pack:
         of_subset = self.subsets[name].pack
+        packs_samples = of_mix.by or (of_subset and of_subset.by)
+        packs_token_files = self.subsets[name].has_token_files and not packs_samples
+        if packs_token_files:
+            of_subset = self._pack_of_token_files(name)
         given = of_mix.keys_with(of_subset)
         pack: Pack = checked(Pack, given, f"subsets.{name}.pack") if of_subset else of_mix
         given["too_long"] = self._too_long_under(pack)
-        if self.subsets[name].has_token_files and not pack.by:
-            given["field"] = self._field_of_token_files(name)
+        if packs_token_files:
             return PackOfTokenFiles.model_construct(**given)
         if field := self._stored_ids.get(name) or self._field_named_as_ids(name, pack):
             given["field"] = field
             return PackOfStoredIds.model_construct(**given)
         return Pack.model_construct(**given)
 
-    def _field_of_token_files(self, name: str) -> str:
-        """Return what `fields` calls the ids of token files. They have no other document."""
+    def _pack_of_token_files(self, name: str) -> SubsetPack:
+        """Return a subset's own keys, with its ids as the field whatever the mix packs."""
+        of_subset = self.subsets[name].pack or SubsetPack()
+        if of_subset.chat:
+            raise ValueError(f"subset {name!r} has token files and no messages. Remove pack.chat")
         listed = self.listed_fields_of(name)
-        return next(
-            (field for field in listed if INPUT_IDS in choices_in(listed[field])), INPUT_IDS
-        )
+        of_ids = [field for field in listed if INPUT_IDS in choices_in(listed[field])]
+        return of_subset.model_copy(update={"field": of_ids[0] if of_ids else INPUT_IDS})
 
     def _field_named_as_ids(self, name: str, pack: Pack) -> str | None:
         """Return the field of a subset's documents, if its name alone shows that it has ids."""
