@@ -134,7 +134,7 @@ _TOKENIZERS: list[Any] = []  # a forked process finds it here
 
 def add_arguments(parser: Any) -> None:
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="of chats")
-    parser.add_argument("--seconds", type=float, default=0.4, help="of each contender's turn")
+    parser.add_argument("--seconds", type=float, default=0.3, help="of each contender's turn")
 
 
 def main(arguments: Any) -> None:
