@@ -256,6 +256,19 @@ RUNS_OF_ORDER_3 = {
     "documents of token files": Run(
         {"m": shards("sparse.idx", count=3)}, {"pack": 512, "batch_size": 2, "lanes": 256, "shuffle_window": 256}
     ),
+    "rows cut by lengths, reweighted": Run(
+        {"a": shards("parquet", 3, count=200), "b": shards("jsonl", 1, count=20)},
+        {"pack": {"length": 32, "fit": "cut"}, "batch_size": 2, "lanes": 256, **SMALL_WINDOWS},
+        (3, {"b": 5}, 4),
+    ),
+    "rows cut by size": Run(
+        {
+            "m": shards("sparse.idx", 3, count=1),
+            "h": {"shards": "sparse.idx/{0001..0002}.sparse.idx", "weight": 1, "holdout": 0.01},
+        },
+        {"pack": {"length": 512, "fit": "cut"}, "batch_size": 2, "lanes": 256},
+        (3, {"h": 5}, 4),
+    ),
     "shared reads of scattered tars": Run(
         {"t": shards("tar", split_by="cls")}, PER_SUBSET | {"shuffle_window": 200, "lanes": 256}
     ),

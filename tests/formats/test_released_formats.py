@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 
 import shardmix
+from tests.support.cut import rows_in
 from tests.support.data import all_keys, everything, flat, keys_of, write_subset
 from tests.support.rows import write_rows
+from tests.support.token_files import write_megatron
 
 HERE = Path(__file__).parent
 STATES = [case for path in sorted(HERE.glob("states-v*.json")) for case in json.loads(path.read_text())]
@@ -99,6 +101,25 @@ def test_a_file_of_used_samples_leaves_them_out_and_its_states_go_on_with_the_sa
     for case in saved["resumes"]:
         loader.load_state_dict(case["state"])
         assert going_on(loader) == case["expected"]
+
+
+def cut_by_size(folder, length, **settings):
+    """A mix of a token file whose ids are their own places."""
+    docs = [list(range(start, start + 10)) for start in range(0, 3000, 10)]
+    subsets = {"a": {"shards": str(write_megatron(folder / "corpus", docs)), "holdout": 0.1}}
+    return shardmix.Mixer(subsets, 4, pack={"length": length, "fit": "cut"}, stop="once", **settings)
+
+
+def tokens_in(batches):
+    return [token for row in rows_in(batches) for _, ids in row for token in ids]
+
+
+def test_a_file_of_used_tokens_leaves_them_out_and_its_history_is_traced(tmp_path):
+    saved = json.loads((USED / "tokens.json").read_text())
+    history = shutil.copy(USED / "tokens-history.jsonl", tmp_path)
+    loader = shardmix.Loader(cut_by_size(tmp_path, 64, after=USED / "tokens.used"), history=history)
+    assert {key: loader.steps_of("a", key) for key in saved["steps"]} == saved["steps"]
+    assert sorted(saved["used"] + tokens_in(loader)) == sorted(tokens_in(cut_by_size(tmp_path, 64)))
 
 
 def test_an_index_of_rows_of_version_2_gives_the_same_batches_and_spares_reading_them(tmp_path, server, cache):

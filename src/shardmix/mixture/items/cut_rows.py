@@ -235,6 +235,8 @@ class DocumentRows(CutRows):
     def describe_change(self, is_saved: Callable[[str], bool]) -> str:
         if not self.selected.is_whole:  # the state has one hash of both
             return "has another selection, or other lengths for its samples"
+        if self.catalog.format.lists_lengths:
+            return "has other token files, or was cut by their sizes and now goes by its documents"
         cause = "the tokenizer" if self._tokenizes else "end_token"
         return f"has other token counts, most likely since {cause} differs from the checkpoint's"
 
