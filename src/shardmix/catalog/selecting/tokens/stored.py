@@ -24,7 +24,7 @@ from shardmix.util.npy import is_npy
 
 _LONGEST_CLASS_NAME = 1000  # bytes
 _LABELS_AS_TEXT = re.compile(rf"(^|[\[,\s]){IGNORED_LABEL}(,|\]|\s+-?\d|$)")
-_MASKS_OF_TRL = ("assistant_masks", "completion_mask")
+_ASSISTANT_MASKS = "assistant_masks"
 _HOW_TO_IGNORE = "set pack: {{ignore: [{name}]}}"
 # Values of numpy's `dtype.kind`:
 _INTEGERS = "iu"
@@ -174,6 +174,20 @@ def with_stored_labels(
     return document
 
 
+def empty_mask_error(beside: Mapping[str, Any]) -> DataError | None:
+    """Return an error if a chat's `assistant_masks` leaves nothing to train on, as TRL does."""
+    if _ASSISTANT_MASKS not in beside:
+        return None
+    mask = _as_array(beside[_ASSISTANT_MASKS])
+    if not mask.size or not _is_list_of(mask, _NUMBERS) or mask.any():
+        return None
+    return DataError(
+        f"the {_ASSISTANT_MASKS} beside it has no 1, so nothing of it would be trained on. "
+        "transformers gives such masks where a template has no generation tags, and pack.chat does "
+        "not need those"
+    )
+
+
 def _are_shifted(labels: NDArray[Any], ids: NDArray[Any]) -> bool:
     """Tell whether each label is the id of the following token, and not of its own."""
     if len(ids) < 3:
@@ -203,11 +217,6 @@ def _problem_of(name: str, array: NDArray[Any], tokens: int) -> str | None:
         return f"has {len(array)} entries for {tokens} ids"
     if name != LABELS and np.count_nonzero(array) != np.count_nonzero(array == 1):
         return "has values other than 0 and 1"
-    if name in _MASKS_OF_TRL and tokens and not array.any():
-        return (
-            "has no 1, so nothing of it would be trained on. transformers gives such masks where a "
-            "template has no generation tags, and pack.chat does not need those"
-        )
     return None
 
 

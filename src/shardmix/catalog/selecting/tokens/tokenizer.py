@@ -21,6 +21,7 @@ from shardmix.catalog.selecting.tokens.loading import (
 from shardmix.catalog.selecting.tokens.stored import (
     Document,
     LabelledIds,
+    empty_mask_error,
     stored_ids,
     with_labels_of_text,
     with_stored_labels,
@@ -216,6 +217,8 @@ class Tokenizer:
         ids = stored_ids(document.content)
         if isinstance(ids, DataError):
             return ids
+        if error := empty_mask_error(document.beside):
+            return error
         labelled = with_stored_labels(ids, document.beside, keeps_padding=self.is_raw)
         return self._with_end_token(labelled)
 
