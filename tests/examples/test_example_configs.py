@@ -12,6 +12,9 @@ import yaml
 import shardmix
 from shardmix.config.schema import schema
 from tests.support.data import ROOT, flat, image_bytes, index, write_subset
+from tests.support.rows import write_rows
+from tests.support.token_files import documents, write_megatron, write_olmo
+from tests.support.tokens import document, tokenizer
 
 CONFIGS = ROOT / "configs"
 
@@ -60,6 +63,21 @@ def test_class_balance(load):
 def test_evaluation(load):
     keys = flat(load("evaluation.yaml"))
     assert len(keys) == len(set(keys)) == 200
+
+
+def test_pretraining(load, tmp_path, monkeypatch):
+    tokenizer().save(str(tmp_path / "tokenizer.json"))
+    monkeypatch.setenv("TOKENIZER", str(tmp_path / "tokenizer.json"))
+    write_megatron(tmp_path / "data/web/web", documents(900))
+    write_olmo(tmp_path / "data/code/part-0.npy", documents(900))
+    for name, kind in [("books", "parquet"), ("math", "jsonl.zst")]:
+        (tmp_path / "data" / name).mkdir()
+        write_rows(tmp_path / "data" / name, name, [900], kind, document)
+    mix = load("pretraining.yaml", rank=0, world_size=256)
+    run = mix.plan()["run"]
+    assert len(mix) == 71_526 and sum(given["tokens"] for given in run.values()) == 71_526 * 256 * 4 * 4096
+    assert (run["books"]["passes"], run["math"]["passes"]) == (4, 4)
+    assert next(iter(mix))["input_ids"].shape == (4, 4096)
 
 
 def test_the_schema_is_current_takes_the_examples_and_refuses_mistakes():
