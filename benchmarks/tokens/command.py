@@ -54,6 +54,7 @@ TARGETS = [
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rows", nargs="+", choices=[*ROWS, START], default=[*ROWS, START], help="run only these")
     parser.add_argument("--places", nargs="+", choices=PLACES, default=PLACES, help="read only from these")
+    parser.add_argument("--length", type=int, default=2048, help="of a row (default: 2048)")
     parser.add_argument("--rounds", type=int, default=2, help="how often the rows take turns (default: 2)")
     parser.add_argument("--seconds", type=float, default=2, help="that each is timed for (default: 2)")
     parser.add_argument("--workers", type=int, help="of every loader, in place of the number that is best on 2 cores")
@@ -61,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> None:
     data.write()
+    os.environ[loaders.LENGTH_VARIABLE] = str(arguments.length)
     rows = {name: row for name, row in ROWS.items() if name in arguments.rows}
     if "litdata" in rows and not (data.CHUNKS / "index.json").exists():
         _run(rows["litdata"].contender, {"function": "write_litdata_chunks"})

@@ -17,7 +17,8 @@ import numpy as np
 from benchmarks.measuring import DATA
 from benchmarks.tokens import data
 
-LENGTH, ROWS = 2048, 8
+LENGTH_VARIABLE = "SHARDMIX_BENCH_LENGTH"  # by which command.py passes on --length
+LENGTH, ROWS = int(os.environ.get(LENGTH_VARIABLE, 2048)), 8
 TOKENS = LENGTH * ROWS
 _COUNTED = np.arange(TOKENS)
 

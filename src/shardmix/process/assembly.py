@@ -78,7 +78,8 @@ class RowAssembler(Assembler):
     """The base of those that make batches in which each entry is a packed row."""
 
     def delivered(self, raw: RawBatch) -> list[str]:
-        return [raw.names[first] for first in row_bounds(raw)[:-1] if not raw.pad[first]]
+        is_padding = raw.pad.tolist()
+        return [raw.names[first] for first in row_bounds(raw)[:-1] if not is_padding[first]]
 
 
 class SampleRowAssembler(RowAssembler):
@@ -106,6 +107,8 @@ def _collate_rows(rows: list[list[Sample]]) -> dict[str, list[Any]]:
 def row_bounds(raw: RawBatch) -> list[int]:
     """Return where each packed row starts among a batch's samples, followed by the end."""
     rows = raw.pieces[:, packing.ROW].tolist()
+    if len(rows) == rows[-1] + 1:  # each row has one sample
+        return list(range(len(rows) + 1))
     return [bisect.bisect_left(rows, row) for row in range(rows[-1] + 2)]
 
 

@@ -112,7 +112,7 @@ class BatchDecoder:
         Under ``on_error: substitute`` such a sample is added to `raw.failures`. Otherwise there is
         one warning for each subset and field.
         """
-        if not self._picks_fields:
+        if raw.joined or not self._picks_fields:
             return
         shards = self._shards
         for row, names in self._missing_fields_by_row(raw).items():

@@ -4,30 +4,21 @@ The ids stay as they are. Only the places where a piece begins are found, by the
 stretch brings along, or else by the end tokens.
 """
 
-import bisect
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from shardmix.catalog.selecting.token_views import lacks_documents
 from shardmix.formats.base import DOCUMENTS
-from shardmix.formats.tokens.stretches import Marks
+from shardmix.formats.tokens.marks import Marks
 from shardmix.mixture.items.cut_rows import CutRows
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan.packing import START
-from shardmix.read.raw_batch import RawBatch
+from shardmix.read.raw_batch import Division, RawBatch
 from shardmix.util.arrays import Ints, sorted_distinct, starts_of
 
 _NO_END_TOKEN = -(2**62)
-
-
-class Division(NamedTuple):
-    """How a batch's ids, which lie end to end, are divided into pieces and rows."""
-
-    lengths: Ints  # of the pieces
-    origins: dict[str, list[Any]]  # the fields that say where each comes from, such as __key__
-    bounds: list[int]  # each row's first piece, followed by the end
 
 
 def marks_in(raw: RawBatch) -> list[Marks | None] | None:
@@ -36,15 +27,9 @@ def marks_in(raw: RawBatch) -> list[Marks | None] | None:
     if found is None:
         return None
     return [
-        _from_token(marks, start) if start and type(marks) is Marks else marks
+        Marks(marks.table, start) if start and type(marks) is Marks else marks
         for marks, start in zip(found, raw.pieces[:, START].tolist())
     ]
-
-
-def _from_token(marks: Marks, start: int) -> Marks:
-    passed = bisect.bisect_right(marks.ends, start)
-    ends = [end - start for end in marks.ends[passed:]]
-    return Marks(marks.offset + start, marks.first + passed, ends)
 
 
 def by_documents(parts: Division) -> Division:
@@ -67,33 +52,18 @@ def by_documents(parts: Division) -> Division:
                 keys.append(key)
             else:
                 prefix = key[: key.rindex(":") + 1]
-                is_unfinished = _add_documents(marks, size, prefix, lengths, keys)
-                if goes_on_at == (prefix, marks.offset):
-                    rest = lengths.pop(first_piece)
-                    lengths[first_piece - 1] += rest
-                    del keys[first_piece]
-                goes_on_at = (prefix, marks.offset + size) if is_unfinished else None
+                for document, start, end, document_end in marks.pieces(size):
+                    if goes_on_at == (prefix, start):
+                        lengths[-1] += end - start
+                    else:
+                        lengths.append(end - start)
+                        keys.append(f"{prefix}{document}")
+                    goes_on_at = (prefix, end) if end < document_end else None
             parents += [part] * (len(lengths) - first_piece)
         bounds.append(len(lengths))
     return Division(
         np.array(lengths, np.int64), _taken(origins, parents) | {"__key__": keys}, bounds
     )
-
-
-def _add_documents(
-    marks: Marks, size: int, prefix: str, lengths: list[int], keys: list[str]
-) -> bool:
-    """List the documents in the first `size` tokens, and tell whether the last one has more."""
-    position = 0
-    for number, end in enumerate(marks.ends, marks.first):
-        if end > position:
-            keys.append(f"{prefix}{number}")
-            if end >= size:
-                lengths.append(size - position)
-                return end > size
-            lengths.append(end - position)
-            position = end
-    raise AssertionError("a stretch's documents cover it")
 
 
 def end_tokens_of(mixture: Mixture) -> Ints | None:

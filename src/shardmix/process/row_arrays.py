@@ -6,7 +6,7 @@ repeating one number for each segment.
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -42,30 +42,40 @@ def fill_rows(
         multiple: Each piece is padded to a multiple of this, or of its row's entry in an array.
             The positions go on through that padding, which is thus part of the piece's segment.
     """
-    shape = (len(bounds) - 1, row_length)
     segments = _Segments(row_length)
     all_lengths = lengths.tolist()
     rows = zip(itertools.pairwise(bounds.tolist()), _by_row(padding), _by_row(multiple))
     for (first, stop), row_padding, row_multiple in rows:
         segments.add_row(all_lengths[first:stop], row_padding, row_multiple)
-    input_ids = _spread(ids, segments.gaps)
-    all_labels = input_ids.copy() if labels is None else _spread(labels, segments.gaps)
-
     sizes = np.array(segments.sizes)
+    return fill_segments(ids, sizes, np.array(segments.numbers), row_length, labels, segments.gaps)
+
+
+def fill_segments(
+    ids: NDArray[Any],
+    sizes: Ints,
+    numbers: Ints,
+    row_length: int,
+    labels: NDArray[Any] | None = None,
+    gaps: Sequence[_Gap] = (),
+) -> dict[str, torch.Tensor]:
+    """Do as `fill_rows`, given the attributes of `_Segments`. Full rows have no gaps."""
+    input_ids = _spread(ids, gaps)
+    all_labels = input_ids.copy() if labels is None else _spread(labels, gaps)
+    sequence_ids = numbers.repeat(sizes)
     starts = sizes.cumsum() - sizes
-    sequence_ids = np.array(segments.numbers).repeat(sizes)
     position_ids = starts.repeat(sizes)
     np.subtract(_counted_to(len(position_ids)), position_ids, out=position_ids)
     all_labels[starts] = IGNORED_LABEL  # a piece's first token is not predicted from the one before
-    for start, stop, padding_id in segments.gaps:
-        input_ids[start:stop] = padding_id
+    for start, stop, padding in gaps:
+        input_ids[start:stop] = padding
         sequence_ids[start:stop] = _PADDING
         all_labels[start:stop] = IGNORED_LABEL
     return {
-        "input_ids": torch.from_numpy(input_ids.reshape(shape)),
-        "position_ids": torch.from_numpy(position_ids.reshape(shape)),
-        "sequence_ids": torch.from_numpy(sequence_ids.reshape(shape)),
-        "labels": torch.from_numpy(all_labels.reshape(shape)),
+        "input_ids": torch.from_numpy(input_ids.reshape(-1, row_length)),
+        "position_ids": torch.from_numpy(position_ids.reshape(-1, row_length)),
+        "sequence_ids": torch.from_numpy(sequence_ids.reshape(-1, row_length)),
+        "labels": torch.from_numpy(all_labels.reshape(-1, row_length)),
     }
 
 
@@ -108,7 +118,7 @@ def _by_row(value: IntsLike) -> Iterable[int]:
     return value.tolist() if isinstance(value, np.ndarray) else itertools.repeat(value)
 
 
-def _spread(values: NDArray[Any], gaps: list[_Gap]) -> Ints:
+def _spread(values: NDArray[Any], gaps: Sequence[_Gap]) -> Ints:
     """Return a copy of some values as int64, with zeros put in where the gaps are."""
     if not gaps:
         return values.astype(np.int64)

@@ -19,11 +19,10 @@ from shardmix.process.assembly import RowAssembler, in_rows, row_bounds
 from shardmix.process.collate import Sample
 from shardmix.process.decoding import describe_sample, origin_of
 from shardmix.process.documents import Documents
-from shardmix.process.piece_marks import Division
-from shardmix.process.row_arrays import fill_rows, joined
+from shardmix.process.row_arrays import fill_rows, fill_segments, joined
 from shardmix.process.sample_steps import SampleSteps
 from shardmix.process.tokenizing import PendingIds, Tokenizing
-from shardmix.read.raw_batch import RawBatch
+from shardmix.read.raw_batch import Division, JoinedRows, RawBatch
 from shardmix.util.arrays import Ints, starts_of
 from shardmix.util.text import printable
 from shardmix.util.threads import made_ahead
@@ -88,34 +87,29 @@ class TokenRowAssembler(RowAssembler):
         self._started.clear()  # those of a plan that has been changed
 
         def start(raw: RawBatch) -> RawBatch:
-            self._started[raw.number] = self._start_tokenizing(raw)
+            if not raw.joined:
+                self._started[raw.number] = self._start_tokenizing(raw)
             return raw
 
         return made_ahead(map(start, raw_batches), self.batches_ahead)
 
     def assemble(self, raw: RawBatch) -> Any:
-        wait_for_ids = self._started.pop(raw.number, None) or self._start_tokenizing(raw)
         bounds = row_bounds(raw)
-        subsets = raw.subset[bounds[:-1]]
-        parts = self._cut_pieces(raw, wait_for_ids(), bounds)
-        ids, labels = _joined_with_labels(parts.ids)
-        pieces = self._divided(parts, ids, subsets)
-        self._check_vocabulary(ids, pieces, subsets)
+        first_samples = bounds[:-1]
+        subsets = raw.subset.take(first_samples)
+        tokens = raw.joined or self._joined_rows(raw, bounds)
+        if self._end_tokens is not None:
+            marked = piece_marks.at_end_tokens(tokens.pieces, tokens.ids, self._end_tokens[subsets])
+            tokens = tokens._replace(pieces=marked)
+        pieces = tokens.pieces
+        self._check_vocabulary(tokens.ids, pieces, subsets)
         batch: dict[str, Any] = {
             **{name: in_rows(pieces.bounds, values) for name, values in pieces.origins.items()},
-            "__subset__": [raw.names[first] for first in bounds[:-1]],
-            **fill_rows(
-                ids,
-                pieces.lengths,
-                np.array(pieces.bounds),
-                self._row_length,
-                self._paddings[subsets],
-                labels,
-                self._multiples[subsets],
-            ),
+            "__subset__": [raw.names[first] for first in first_samples],
+            **self._arrays(tokens, subsets),
         }
         if self._steps.pads:
-            batch["__pad__"] = torch.from_numpy(raw.pad[bounds[:-1]])
+            batch["__pad__"] = torch.from_numpy(raw.pad[first_samples])
         elif self._settings.tolerant:
             substituted = in_rows(bounds, self._steps.flags(raw)["__substituted__"])
             batch["__substituted__"] = torch.tensor(list(map(any, substituted)))
@@ -128,6 +122,30 @@ class TokenRowAssembler(RowAssembler):
 
     def close(self) -> None:
         self._tokenizing.close()
+
+    def _joined_rows(self, raw: RawBatch, bounds: list[int]) -> JoinedRows:
+        """Cut the planned parts out of the samples. A part of a stretch may have several pieces."""
+        wait_for_ids = self._started.pop(raw.number, None) or self._start_tokenizing(raw)
+        parts = self._cut_pieces(raw, wait_for_ids(), bounds)
+        lengths = np.fromiter(map(len, parts.ids), np.int64, len(parts.ids))
+        pieces = Division(lengths, parts.origins, parts.bounds)
+        if DOCUMENTS in pieces.origins:
+            pieces = piece_marks.by_documents(pieces)
+        return JoinedRows(*_joined_with_labels(parts.ids), pieces)
+
+    def _arrays(self, rows: JoinedRows, subsets: Ints) -> dict[str, torch.Tensor]:
+        ids, labels, pieces = rows
+        if pieces.numbers is not None and len(ids) == len(subsets) * self._row_length:
+            return fill_segments(ids, pieces.lengths, pieces.numbers, self._row_length, labels)
+        return fill_rows(
+            ids,
+            pieces.lengths,
+            np.array(pieces.bounds),
+            self._row_length,
+            self._paddings[subsets],
+            labels,
+            self._multiples[subsets],
+        )
 
     def _start_tokenizing(self, raw: RawBatch) -> PendingIds:
         if self._mixture.changes_samples:
@@ -234,16 +252,6 @@ class TokenRowAssembler(RowAssembler):
                 origin = {name: values[number] for name, values in pieces.origins.items()}
                 origin["__subset__"] = self._mixture.subsets[subset].catalog.name
                 raise DataError(f"{describe_sample(origin)}: {problem}")
-
-    def _divided(self, parts: _Pieces, ids: Ints, subsets: Ints) -> Division:
-        """Return the pieces of the batch. A planned part of a token file may have several."""
-        lengths = np.fromiter(map(len, parts.ids), np.int64, len(parts.ids))
-        pieces = Division(lengths, parts.origins, parts.bounds)
-        if DOCUMENTS in pieces.origins:
-            pieces = piece_marks.by_documents(pieces)
-        if self._end_tokens is not None:
-            pieces = piece_marks.at_end_tokens(pieces, ids, self._end_tokens[subsets])
-        return pieces
 
 
 def _joined_with_labels(parts: list[Any]) -> tuple[Any, Any]:

@@ -139,7 +139,8 @@ class BatchReader:
         while taken := taking.result():
             taking = self._taking_pool.submit(take_next)
             chunk = taken[0]
-            for count, raw in enumerate(self._delivery.batches(*taken, self._router.local), 1):
+            delivered = self._delivery.planned_batches(*taken, self._router.local)
+            for count, raw in enumerate(delivered, 1):
                 prefetch.start_reading_ahead()
                 self._batches_of_plan += 1
                 self._samples_of_plan += len(raw.sample)
@@ -151,7 +152,7 @@ class BatchReader:
                     kept.forget()
                     self._forget_plan()
                     return
-            del taken
+            del taken, delivered
             kept.release_all_but_the_latest(chunk, len(chunk))
             if chunk.number == self._budget.lookahead_chunks:
                 self._buffer.expire_spares()

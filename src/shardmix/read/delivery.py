@@ -13,8 +13,9 @@ from shardmix.read.chunks import NO_SLOT, Chunk, SampleList
 from shardmix.read.joining import Joiner
 from shardmix.read.local import LocalReader
 from shardmix.read.parsing import Parser
-from shardmix.read.raw_batch import RawBatch, RawSamples, with_nulls
+from shardmix.read.raw_batch import JoinedRows, RawBatch, RawSamples, with_nulls
 from shardmix.read.shards import ShardTable
+from shardmix.read.whole_stretches import are_whole_stretches, joined_rows
 
 
 class Buffered(NamedTuple):
@@ -73,7 +74,17 @@ class Delivery:
                 joiner.merge(raw, partners, chunk.lists[number], batch)
             yield raw
 
-    def _empty_batches(self, chunk: Chunk) -> Iterator[RawSamples]:
+    def planned_batches(
+        self, chunk: Chunk, buffered: list[Buffered], local: LocalReader | None
+    ) -> Iterator[RawBatch]:
+        """Do the same for a chunk of the plan, whose batches may come as `JoinedRows`."""
+        tables = buffered[0].tables
+        if not (tables and are_whole_stretches(chunk, tables[0], self._shards)):
+            return self.batches(chunk, buffered, local)
+        joined = joined_rows(chunk, tables[0], self._shards)
+        return map(_with_joined_rows, self._empty_batches(chunk), joined)
+
+    def _empty_batches(self, chunk: Chunk) -> Iterator[RawBatch]:
         batches = chunk.batches
         samples = chunk.lists[0]
         urls = list(map(self._url, samples.shard.tolist()))
@@ -142,3 +153,8 @@ class Delivery:
             raw.put(column, rows, with_nulls(values))
             if DataError in map(type, values):
                 raw.note_errors(column, rows, self._shards)
+
+
+def _with_joined_rows(raw: RawBatch, joined: JoinedRows) -> RawBatch:
+    raw.joined = joined
+    return raw

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardmix.errors import ShardmixError
 from shardmix.plan.scales import Scale
@@ -110,6 +111,23 @@ def _keep_the_better(
             rival_values[row] = None
 
 
+class Division(NamedTuple):
+    """How a packed batch's ids, which lie end to end, are divided into pieces and rows."""
+
+    lengths: Ints  # of the pieces
+    origins: dict[str, list[Any]]  # the fields that say where each comes from, such as __key__
+    bounds: list[int]  # each row's first piece, followed by the end
+    numbers: Ints | None = None  # of the pieces in their rows, if those are at hand
+
+
+class JoinedRows(NamedTuple):
+    """The tokens of a packed batch end to end, without padding."""
+
+    ids: NDArray[Any]
+    labels: NDArray[Any] | None  # unless the ids are their own labels
+    pieces: Division
+
+
 @dataclass(kw_only=True)
 class RawBatch(RawSamples):
     """A batch's samples with their stored values, and what the plan says about them.
@@ -123,6 +141,7 @@ class RawBatch(RawSamples):
         names: Its subset's name, as the user knows it.
         entries: Its entry under `expand`. It is None if no subset of the mix has that setting.
         pieces: As in `Batches`.
+        joined: Its rows of tokens, if reading has joined them. It then has no keys and no columns.
     """
 
     number: int
@@ -133,6 +152,7 @@ class RawBatch(RawSamples):
     names: list[str]
     entries: list[int] | None
     pieces: Ints
+    joined: JoinedRows | None = None
 
     @property
     def subset(self) -> Ints:

@@ -128,7 +128,7 @@ class ShardTable:
         self._describe_sources(source_catalogs)
         self._has_joint_values = any(len(subset.shown) > 1 for subset in self.subsets)
         self._selected = SampleSetTable([subset.selected for subset in self.subsets])
-        self._reports_entries = any(subset.expand for subset in self.settings.subsets.values())
+        self.reports_entries = any(subset.expand for subset in self.settings.subsets.values())
 
     def _list_sources(self) -> list[Catalog]:
         """Number the sources, and return the catalog of each."""
@@ -279,7 +279,7 @@ class ShardTable:
 
     def entries_in(self, batches: Batches) -> list[int] | None:
         """Return which entry of its sample each planned one is, or None if no subset expands."""
-        if not self._reports_entries:
+        if not self.reports_entries:
             return None
         entries = np.zeros(len(batches.sample), np.int64)
         expanded = np.flatnonzero(self.entries[batches.subset] > 1)

@@ -4,40 +4,29 @@ A file's number of stretches follows from its size. Its documents are looked up 
 read, which then brings their bounds along.
 """
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from shardmix.config.lengths import IGNORED_LABEL, LABELS
 from shardmix.errors import ConfigError
 from shardmix.formats.base import DOCUMENTS, UNKNOWN, ShardFormat, ShardIndexer, Summary
 from shardmix.formats.tables import ALL
 from shardmix.formats.tokens.documents import STRETCH_TOKENS, Stretches
 from shardmix.formats.tokens.file import TokenFile
 from shardmix.formats.tokens.format import TokenFormat
+from shardmix.formats.tokens.marks import Marks, pieces_in, tables_by_documents, tables_of_one_piece
 from shardmix.formats.tokens.shard import TokenShard
 from shardmix.formats.tokens.summaries import TOKEN_BYTES
-from shardmix.formats.tokens.table import TokenTable
 from shardmix.storage.base import Stat
 from shardmix.storage.storage import Storage
 from shardmix.util.arrays import Ints, Objects, objects
 
-_MARKS_BYTES, _END_BYTES = 200, 40  # about what `Marks` take, and each of their ends
-
-
-class Marks(NamedTuple):
-    """The documents that a stretch has any token of.
-
-    Attributes:
-        offset: The stretch's first token in its file.
-        first: The number of the first document. Where documents are unknown, it is that of the
-            file's usual sample in which the stretch begins, which then never ends.
-        ends: Where each document ends, counted from the stretch's start. The last may lie beyond.
-    """
-
-    offset: int
-    first: int
-    ends: list[int]
+_MARKS, _IDS, _MASK = range(3)  # the columns of a table's cells
+_OBJECT_BYTES = 64  # about what a `bytes` and its place in an array take beside its content
 
 
 class Traits(NamedTuple):
@@ -104,61 +93,96 @@ class _StretchShard(TokenShard):
     """Adds each stretch's `Marks` to its tokens."""
 
     def _read(self, fields: tuple[str, ...], bounds: Ints) -> Any:
-        return _MarkedTable(super()._read(fields, bounds), objects(self._marks(bounds)))
+        tokens = super()._read(fields, bounds)
+        edges = (bounds - bounds[0]).tolist()
+        columns = [self._marks(bounds), _cut_at(tokens.ids, edges)]
+        if tokens.mask is not None:
+            columns.append(_cut_at(tokens.mask, edges))
+        cells = np.column_stack(list(map(objects, columns)))
+        marks_bytes = np.fromiter(map(len, columns[0]), np.int64, len(cells))
+        sizes = np.diff(bounds) * self._token_bytes(fields) + marks_bytes
+        return StretchTable((*fields, DOCUMENTS), tokens.ids.dtype, cells, sizes)
 
-    def _marks(self, bounds: Ints) -> list[Marks]:
-        offsets = bounds[:-1].tolist()
+    def _marks(self, bounds: Ints) -> list[bytes]:
         if self.file.documents is None:
-            never = [self.file.tokens + 1]
-            return [Marks(offset, offset // STRETCH_TOKENS, never) for offset in offsets]
-        first, starts = self.file.documents.meeting(int(bounds[0]), int(bounds[-1]))
-        ends = starts[1:]
-        firsts = ends.searchsorted(bounds[:-1], "right").tolist()
-        lasts = ends.searchsorted(bounds[1:], "left").tolist()
-        return [
-            Marks(offset, first + low, (ends[low : high + 1] - offset).tolist())
-            for offset, low, high in zip(offsets, firsts, lasts)
-        ]
+            return tables_of_one_piece(bounds, bounds[:-1] // STRETCH_TOKENS)
+        documents = self.file.documents.meeting(int(bounds[0]), int(bounds[-1]))
+        return tables_by_documents(bounds, *documents)
 
 
-class _MarkedTable:
-    """A `SampleTable` of stretches, with one more field that has their `Marks`."""
+def _cut_at(values: NDArray[Any], edges: list[int]) -> list[bytes]:
+    view = values.data
+    return [view[start:stop].tobytes() for start, stop in itertools.pairwise(edges)]
 
-    def __init__(self, tokens: TokenTable, marks: Objects) -> None:
-        self.tokens = tokens
-        self.marks = marks
-        self.fields = (*tokens.fields, DOCUMENTS)
+
+class StretchTable:
+    """A `SampleTable` of stretches, with one more field that has their `Marks`.
+
+    Each stretch has bytes of its own, so no token is copied as the buffer rearranges them.
+
+    Args:
+        fields: Those that it gives.
+        dtype: That of the ids.
+        cells: A row for each stretch: the bytes of its marks, of its ids, and of any mask.
+        sizes: The length of each row's bytes together.
+    """
+
+    def __init__(
+        self, fields: tuple[str, ...], dtype: np.dtype[Any], cells: Objects, sizes: Ints
+    ) -> None:
+        self.fields = fields
+        self.cells = cells
+        self.sizes = sizes
+        self._dtype = dtype
 
     @property
     def layout(self) -> Hashable:
-        return self.fields, self.tokens.layout
+        return self.fields, self._dtype
 
     @property
     def nbytes(self) -> int:
-        ends = sum([len(marks.ends) for marks in self.marks.tolist()])
-        return self.tokens.nbytes + len(self) * _MARKS_BYTES + ends * _END_BYTES
+        return int(self.sizes.sum()) + self.cells.size * _OBJECT_BYTES
 
     def __len__(self) -> int:
-        return len(self.marks)
+        return len(self.sizes)
 
-    def split_by_fields(self) -> Iterator[tuple[Ints, "_MarkedTable"]]:
+    def split_by_fields(self) -> Iterator[tuple[Ints, "StretchTable"]]:
         yield np.arange(len(self)), self
 
     def keys(self, positions: slice = ALL) -> None:
         return None
 
     def values(self, field: str, positions: slice = ALL, compact: bool = False) -> list[Any]:
+        """Give ids and labels as `TokenTable` does."""
         if field == DOCUMENTS:
-            return self.marks[positions].tolist()
-        return self.tokens.values(field, positions, compact)
+            return list(map(Marks, self.cells[positions, _MARKS].tolist()))
+        code: Any = self._dtype.char
+        ids = [memoryview(data).cast(code) for data in self.cells[positions, _IDS].tolist()]
+        if field != LABELS:
+            return ids if compact else [np.array(view, np.int64) for view in ids]
+        rows = range(len(self))[positions]
+        labels = [self.joined_labels(slice(row, row + 1), view) for row, view in zip(rows, ids)]
+        return [array.data for array in labels] if compact else labels
 
-    def concatenated(self, following: Sequence["_MarkedTable"]) -> "_MarkedTable":
-        tokens = self.tokens.concatenated([table.tokens for table in following])
-        return _MarkedTable(tokens, self._all_marks(following))
+    def joined_ids(self, positions: slice) -> NDArray[Any]:
+        """Return the ids of some stretches end to end, in the file's type."""
+        return np.frombuffer(b"".join(self.cells[positions, _IDS].tolist()), self._dtype)
 
-    def take(self, positions: Ints, following: Sequence["_MarkedTable"] = ()) -> "_MarkedTable":
-        tokens = self.tokens.take(positions, [table.tokens for table in following])
-        return _MarkedTable(tokens, self._all_marks(following)[positions])
+    def joined_labels(self, positions: slice, ids: Any) -> Ints:
+        """Return the labels of some stretches end to end, given their `joined_ids`."""
+        mask = np.frombuffer(b"".join(self.cells[positions, _MASK].tolist()), bool)
+        return np.where(mask, np.asarray(ids, np.int64), IGNORED_LABEL)
 
-    def _all_marks(self, following: Sequence["_MarkedTable"]) -> Objects:
-        return np.concatenate([table.marks for table in (self, *following)])
+    def pieces(self) -> Ints:
+        """Return the pieces of all stretches, as one table of marks.py."""
+        return pieces_in(b"".join(self.cells[:, _MARKS].tolist()))
+
+    def concatenated(self, following: Sequence["StretchTable"]) -> "StretchTable":
+        cells = np.concatenate([table.cells for table in (self, *following)])
+        sizes = np.concatenate([table.sizes for table in (self, *following)])
+        return StretchTable(self.fields, self._dtype, cells, sizes)
+
+    def take(self, positions: Ints, following: Sequence["StretchTable"] = ()) -> "StretchTable":
+        table = self.concatenated(following) if following else self
+        cells = table.cells.take(positions, axis=0)
+        return StretchTable(self.fields, self._dtype, cells, table.sizes[positions])
