@@ -277,3 +277,8 @@ PLANS_OF_ORDER_3 = {
         "blocks by window",
     )
 }
+PLANS_OF_ORDER_3["a stop and a ramp in samples"] = Job(
+    LARGE | {"few": seek("few", "0.02%")},
+    B64 | {"stop": {"samples": "30M"}, "schedule": [{"samples": "9M", "ramp": "12.5M", "weights": {"text": 9}}]},
+    world=24,
+)

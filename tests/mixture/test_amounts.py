@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 
 import pytest
 
@@ -13,6 +14,7 @@ from shardmix.mixture import replaying
 from shardmix.samplers.mixing import StratifiedSubsetsBatchSampler
 from tests.support.data import write_config
 from tests.support.rows import write_rows
+from tests.support.token_files import write_bare
 from tests.support.tokens import document
 
 pytestmark = pytest.mark.filterwarnings("ignore::shardmix.ShardmixWarning")
@@ -322,3 +324,28 @@ def test_the_plan_shows_the_whole_run_through_its_schedule_and_caps(subsets, tmp
     for options in ({"state": str(tmp_path / "state.json")}, {"step": 63}, {"step": 500}):
         with pytest.raises(shardmix.ConfigError, match="the run has no more steps"):
             plan_command(str(path), **options)
+
+
+def test_a_run_of_30_trillion_tokens_ends_in_its_place(tmp_path):
+    os.truncate(write_bare(tmp_path / "0.bin", [[7] * 2**14]), 2**41)  # a sparse file of 2**40 tokens
+    for number in range(1, 24):
+        os.link(tmp_path / "0.bin", tmp_path / f"{number}.bin")
+    subsets = {
+        "web": {"shards": f"{tmp_path}/{{1..23}}.bin", "dtype": "uint16", "weight": 99},
+        "math": {"shards": f"{tmp_path}/0.bin", "dtype": "uint16", "weight": 1, "max_passes": 2},
+    }
+    settings = {"pack": {"length": 2048, "fit": "cut"}, "stop": {"tokens": "30T"}, "rank": 0}
+    settings["schedule"] = [{"tokens": "27T", "weights": {"web": 0.1}}]
+    first = shardmix.Loader(shardmix.Mixer(subsets, 8, world_size=256, **settings))
+    planned = first.dataset.plan()["run"]
+    assert (len(first), planned["math"]["passes"]) == (7_152_558, 2)
+    assert planned["web"]["tokens"] == 7_152_558 * 2**22 - 2**41
+    first.skip(6_000_000)
+
+    second = shardmix.Loader(shardmix.Mixer(subsets, 16, world_size=64, **settings))
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())), adapt=True)
+    second.skip(-(-(27 * 10**12 - 6_000_000 * 2**22) // 2**21) - 1)
+    before, after = (batch["__subset__"].count("math") for batch in itertools.islice(second, 2))
+    assert before < 3 < 11 < after
+    second.skip(10**9)
+    assert 0 <= sum(totals(second).values()) - 30 * 10**12 < 2**21 and totals(second)["math"] == 2**41
