@@ -17,13 +17,11 @@ from shardmix.catalog.finding.finder import ManifestCache
 from shardmix.catalog.first_fields import first_fields_of_sides, outline_of
 from shardmix.catalog.indexing.stretch_counts import stretch_tokens_for
 from shardmix.catalog.opening import open_subset
-from shardmix.catalog.selecting import token_views
 from shardmix.catalog.selecting.entries import expand
 from shardmix.catalog.selecting.first_picture import sized_by_first_picture
 from shardmix.catalog.selecting.holdout import divide
 from shardmix.catalog.selecting.lengths import Lengths, LengthSource
-from shardmix.catalog.selecting.sample_set import Runs
-from shardmix.catalog.selecting.selection import SampleList, Selection, select
+from shardmix.catalog.selecting.selection import SampleList, select
 from shardmix.catalog.selecting.tokens.first_tokens import check_first_tokens
 from shardmix.catalog.selecting.tokens.stored_field import field_of_stored_ids
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizers
@@ -31,14 +29,13 @@ from shardmix.catalog.selecting.values import gathering
 from shardmix.catalog.value_functions import SourceOfSamples, ValueFunction, value_functions
 from shardmix.config import files
 from shardmix.config.settings import Settings
-from shardmix.errors import ConfigError, errors_at
+from shardmix.errors import ConfigError
 from shardmix.formats.registry import MEGATRON, is_shard
+from shardmix.mixture.earlier_use import EarlierUse
 from shardmix.mixture.holdout import refuse_leaks
 from shardmix.mixture.inferred_kinds import InferredKinds
 from shardmix.mixture.items.building import OpenedSubset, with_items
-from shardmix.mixture.items.stretch_rows import StretchRows
-from shardmix.mixture.items.used_samples import UsedSamples
-from shardmix.mixture.items.used_tokens import UsedTokens
+from shardmix.mixture.token_subsets import DocumentViews, cut_by_size
 from shardmix.mixture.used_file import UsedFile
 from shardmix.storage.base import Monitor
 from shardmix.storage.storage import Storage
@@ -48,6 +45,8 @@ from shardmix.util.threads import ThreadPool, in_order_if_waiting
 from shardmix.util.urls import is_path, redact_url
 
 _KEPT_SELECTIONS = 2  # of each subset: the one in use, and the one for the next epoch
+# These may be large, so spawned workers map one copy of them.
+_SHARED_ATTRIBUTES = ("after", "earlier_use", "document_views", "_catalogs", "_selections")
 
 
 def load_settings(
@@ -87,7 +86,8 @@ class SubsetOpener:
         traffic: The remote reads that opening took.
         configured: The subsets of the mixture that has no overrides.
         after: The file that the setting of that name gives.
-        tokens_left_out: By subset, the tokens that count as used there, but were not delivered.
+        earlier_use: Finds what that file has as used in the present shards.
+        document_views: Has the documents of the subsets that are cut by size.
     """
 
     def __init__(
@@ -107,74 +107,33 @@ class SubsetOpener:
         self.after = (
             UsedFile.read(settings.after, Storage({}, settings)) if settings.after else None
         )
-        self.tokens_left_out = dict(self.after.run.tokens_left_out) if self.after else {}
+        self.document_views = DocumentViews()
+        self.earlier_use = EarlierUse(self.after, self.document_views)
         self.functions: dict[str, dict[str, ValueFunction]]
         self.functions = dict(parent.functions) if parent else {}
         self._source_of_samples = samples
         self._without_leaks: set[str] = set()  # the configured subsets that have been checked
         self._catalogs: dict[str, Catalog] = {}
-        self._document_views: dict[str, Catalog] = {}  # of the catalogs of stretches
         self._selections: dict[str, LRUCache[SampleList | None, OpenedSubset]] = {}
         self._shared: SharedPickle | None = None  # what is opened, as spawned workers map them
 
     def __getstate__(self) -> tuple[dict[str, Any], Any]:
-        opened: Any = self.after, self._catalogs, self._document_views, self._selections
+        opened: Any = {name: vars(self)[name] for name in _SHARED_ATTRIBUTES}
         if starting_a_process():
             opened = self._shared = self._shared or SharedPickle(opened)
-        left_out = ("after", "_catalogs", "_document_views", "_selections", "_shared")
-        return vars(self) | dict.fromkeys(left_out), opened
+        return vars(self) | dict.fromkeys([*_SHARED_ATTRIBUTES, "_shared"]), opened
 
     def __setstate__(self, state: tuple[dict[str, Any], Any]) -> None:
         attributes, opened = state
         vars(self).update(attributes)
         if isinstance(opened, SharedPickle):
             opened = opened.load()
-        self.after, self._catalogs, self._document_views, self._selections = opened
+        vars(self).update(opened)
 
     def lengths_of(self, catalog: Catalog, storage: Storage) -> Lengths | None:
         """Return the lengths of a subset's samples, or None if the settings ask for none."""
         source = LengthSource.of(self.settings, catalog.name, self.tokenizers)
         return source and Lengths(catalog, source, storage)
-
-    def document_view(self, catalog: Catalog, storage: Storage | None = None) -> Catalog:
-        """Return a catalog of the same shards whose samples are no stretches. It counts them."""
-        if not catalog.stretch_tokens:
-            return catalog
-        if catalog.name not in self._document_views:
-            storage = storage or Storage(catalog.storage_options, self.settings)
-            view = open_subset(catalog.name, self.settings, storage, ManifestCache())
-            token_views.refuse_other_files(catalog, view)
-            self._document_views[catalog.name] = view
-        return self._document_views[catalog.name]
-
-    def used_samples_in(self, catalog: Catalog) -> UsedSamples | None:
-        """Return the samples that `after` has as used, or None if it lacks the subset."""
-        saved = self.after.used_of(catalog.name) if self.after else None
-        if not (self.after and saved):
-            return None
-        expand = self.settings.subsets[catalog.name].expand
-        with errors_at(self.after.description):
-            if isinstance(saved, UsedSamples):
-                return saved.in_catalog(catalog, expand)
-            storage = Storage(catalog.storage_options, self.settings)
-            used, left_out = saved.as_documents(catalog, expand, storage)
-        if left_out:
-            earlier = self.after.run.tokens_left_out.get(catalog.name, 0)
-            self.tokens_left_out[catalog.name] = earlier + left_out
-        return used
-
-    def used_tokens_in(self, stretches: Catalog) -> UsedTokens | None:
-        """Do the same for a catalog of stretches."""
-        saved = self.after.used_of(stretches.name) if self.after else None
-        if not (self.after and saved):
-            return None
-        with errors_at(self.after.description):
-            if isinstance(saved, UsedTokens):
-                return saved.in_catalog(stretches)
-            documents = self.document_view(stretches)
-            storage = Storage(stretches.storage_options, self.settings)
-            used = saved.in_catalog(documents, expand=None)
-            return UsedTokens.of_documents(used, documents, stretches, storage)
 
     def open(self, names: list[str], samples: Mapping[str, SampleList]) -> list[OpenedSubset]:
         """Open some subsets side by side.
@@ -259,8 +218,10 @@ class SubsetOpener:
     ) -> OpenedSubset:
         """Select a subset's samples, take its side of `holdout`, `expand`, and make its items."""
         if catalog.stretch_tokens and listed is None:
-            return self._cut_by_size(catalog, storage)
-        catalog = self.document_view(catalog, storage)
+            tokens = self.earlier_use.tokens_in(catalog, self.settings)
+            used_runs = tokens.runs if tokens else None
+            return cut_by_size(catalog, self.settings, self.document_views, used_runs, storage)
+        catalog = self.document_views.of(catalog, self.settings, storage)
         first_url = catalog.url(catalog.first_shard)
         find_outline = functools.partial(outline_of, catalog, catalog.first_shard, storage)
         subset = sized_by_first_picture(
@@ -270,29 +231,8 @@ class SubsetOpener:
         selection = divide(catalog, selection, self.settings, listed is not None, storage)
         selection = expand(catalog, selection, subset, storage)
         lengths = self.lengths_of(catalog, storage)
-        used = self.used_samples_in(catalog)
+        used = self.earlier_use.samples_in(catalog, self.settings)
         return with_items(catalog, selection, lengths, self.settings, storage, used)
-
-    def _cut_by_size(self, stretches: Catalog, storage: Storage) -> OpenedSubset:
-        """Make the rows of a catalog of stretches. Only a hold-out has its documents counted."""
-        total = int(token_views.token_starts_of(stretches)[-1])
-        held = Runs.joined([])
-        division = None
-        if self.settings.has_holdout:  # even without one of its own, it could train on another's
-            documents = self.document_view(stretches, storage)
-            everything = select(documents, self.settings.subsets[documents.name], None, storage)
-            division = divide(documents, everything, self.settings, False, storage).division
-            if division:
-                held = token_views.tokens_of(division.held, documents, stretches, storage)
-        pack = self.settings.token_pack_of(stretches.name)
-        assert pack is not None
-        rows = StretchRows(
-            stretches, pack, held if self.settings.is_held_out else held.complement(total)
-        )
-        if used := self.used_tokens_in(stretches):
-            rows.leave_out(used.runs)
-        selection = Selection({None: rows.selected}, lacking={}, damaged={}, division=division)
-        return OpenedSubset(stretches, selection, {None: rows}, used=None)
 
     def _refuse_leaks(self, names: list[str], opened: list[OpenedSubset], has_lists: bool) -> None:
         """Call `refuse_leaks`, unless these subsets have passed it together."""

@@ -49,7 +49,7 @@ def save_used(state: StreamState, world: int, path: str, mark: Mark | None = Non
     # The subsets that this run does not draw from stay as the earlier run has left them.
     earlier = mixture.opener.after
     sections = dict(earlier.subsets) if earlier else {}
-    tokens_left_out = dict(mixture.opener.tokens_left_out)
+    tokens_left_out = dict(mixture.opener.earlier_use.tokens_left_out)
     for catalog, its_passes in by_catalog.items():
         collect = _used_tokens_in if catalog.stretch_tokens else _used_in
         used, tokens_left_out[catalog.name] = collect(state, catalog, its_passes)
@@ -98,11 +98,11 @@ def _used_in(
     earlier = None
     # A split may have values that this run does not draw, and whose passes are still unfinished.
     if after and (any(goes_on) or settings.split_by):
-        earlier = mixture.opener.used_samples_in(catalog)
+        earlier = mixture.opener.earlier_use.samples_in(catalog, mixture.opener.settings)
     used = earlier or UsedSamples(shards_of(catalog), settings.expand)
     tokens_left_out = 0
     if after and any(goes_on):
-        tokens_left_out = mixture.opener.tokens_left_out.get(catalog.name, 0)
+        tokens_left_out = mixture.opener.earlier_use.tokens_left_out.get(catalog.name, 0)
 
     # First find what each subset has used under its own numbers, which tell entries apart.
     by_items = {}
@@ -132,8 +132,8 @@ def _used_tokens_in(
     earlier = None
     tokens_left_out = 0
     if opener.after and _goes_on_from_earlier_run(state, unfinished):
-        earlier = opener.used_tokens_in(catalog)
-        tokens_left_out = opener.tokens_left_out.get(catalog.name, 0)
+        earlier = opener.earlier_use.tokens_in(catalog, opener.settings)
+        tokens_left_out = opener.earlier_use.tokens_left_out.get(catalog.name, 0)
     earlier = earlier or UsedTokens(token_shards_of(catalog), Runs.joined([]))
     delivered = map(rows.tokens_of, _delivered_in_pass(state, number, unfinished))
     return UsedTokens(earlier.shards, earlier.runs.plus(*delivered)), tokens_left_out

@@ -232,7 +232,7 @@ def _about_data(mixture: Mixture) -> Iterator[str]:
 
 def _about_begun_documents(mixture: Mixture) -> Iterator[str]:
     """Say how many tokens `after` leaves out because other pieces of their documents were used."""
-    by_name = mixture.opener.tokens_left_out
+    by_name = mixture.opener.earlier_use.tokens_left_out
     names = [catalog.name for catalog in mixture.catalogs if catalog.name in by_name]
     if names:
         names.sort(key=by_name.__getitem__, reverse=True)

@@ -268,7 +268,8 @@ class PastData:
         present = self.present_catalog(catalog.name)
         if present is None or catalog.stretch_tokens:
             return present
-        return self.mixture.opener.document_view(present)
+        opener = self.mixture.opener
+        return opener.document_views.of(present, opener.settings)
 
     def storage_of(self, catalog: Catalog) -> Storage:
         """Return what reads a present catalog."""
