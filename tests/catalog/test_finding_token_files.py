@@ -78,7 +78,7 @@ def test_datatroves_companions_are_never_shards(tmp_path):
 
 def test_the_caches_of_a_shuffle_are_never_shards(tmp_path, megatron):
     files.write_npy(tmp_path / "1a2b-GPTDataset-train-shuffle_index.npy", DOCS)
-    assert shards_of(tmp_path, dtype="uint16") == megatron
+    assert shards_of(tmp_path, format="tokens", dtype="uint16") == megatron
     files.write_npy(tmp_path / "span_mask_corpus.npy", DOCS)
     assert shards_of(f"{tmp_path}/*.npy", format="tokens") == ["span_mask_corpus.npy"]
 

@@ -262,7 +262,7 @@ def test_a_type_is_never_guessed(tmp_path):
     with pytest.raises(shardmix.ConfigError, match=r"a.npy: it has no header that states the type.* Set dtype"):
         ids_in({"shards": path, "format": "tokens"})
     with pytest.raises(shardmix.DataError, match=r"a.npy: .* unless its dtype is uint32"):
-        ids_in({"shards": path, **UINT16})
+        ids_in({"shards": path, "dtype": "uint8"})
     with pytest.raises(shardmix.ConfigError, match="dtype is for format: tokens"):
         shardmix.Subset(path, format="megatron", dtype="uint16")
     signed = files.write_bare(tmp_path / "b.bin", [[1, 40_000]])

@@ -73,6 +73,8 @@ class Finder:
         _refuse_duplicates(listing.urls)
 
         self.format = self._wanted_format or self._format_of(listing.urls)
+        if self._settings.dtype and not self._settings.format:
+            token_files.refuse_dtype_for_megatron(self._storage, listing.urls[0])
         if isinstance(self.format, TokenFormat):
             addresses = token_files.only_shards(self._storage, addresses, self.format)
             listing = self._joined(addresses)

@@ -56,6 +56,15 @@ def are_megatron(storage: Storage, first: str) -> bool:
     return False
 
 
+def refuse_dtype_for_megatron(storage: Storage, first: str) -> None:
+    """Keep `dtype` alone from making a bare file of Megatron's, which would lose its documents."""
+    if are_megatron(storage, first):
+        raise ConfigError(
+            f"{redact_url(first)} is Megatron's, whose index has its type and its documents, so "
+            "leave out dtype. To read the .bin without its documents, set format: tokens too"
+        )
+
+
 def refuse_if_taken_for_tar(storage: Storage, first: str) -> None:
     """Say what a remote file with a token file's suffix is, before its size is held against it."""
     is_remote = not (urls.is_local(first) or urls.is_pipe(first))

@@ -59,8 +59,10 @@ def count_stretches(
     rows["origin"][by_size] = listing.origin(Origin("its size"))
     rows["count"] = ceil_div(tokens_in(rows), length)
     rows["group_rows"] = -1
-    # Reading never opens these, though they may have been cut off.
-    for shard in np.flatnonzero(by_size & (rows["count"] == 0)).tolist():
+    # Reading never opens an empty file, and might take days to come to one that ends mid-token.
+    ends_mid_token = (rows["size"] - first.header_bytes) % first.dtype.itemsize > 0
+    may_be_cut_off = (rows["count"] == 0) | ends_mid_token
+    for shard in np.flatnonzero(by_size & may_be_cut_off).tolist():
         _open_if_whole(listing.urls[shard], files, storage)
     return shard_format
 

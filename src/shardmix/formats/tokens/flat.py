@@ -26,6 +26,8 @@ _LLMC_HEADER_BYTES = 2**10
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic and version
 _LLMC_MAGICS = range(20240000, 20250000)  # All its files start with a date, also its weights.
 _END = np.dtype("<i8")  # of a document in datatrove's index
+_UPPER_HALVES = 5  # Those of uint32 stay below this in a vocabulary of up to 327,680 ids.
+_VARIED_IDS = 16  # So many different ids show text, and not padding or a repeated pair.
 
 
 def open_flat(
@@ -117,7 +119,22 @@ def _bare_ids(file: ArrayFile, dtype: str | None) -> StoredArray:
             f"its {file.size:,} bytes are no whole number of {dtype}. It is cut off, or dtype is "
             "wrong"
         )
+    _refuse_halves_of_ids(file, stored)
     return StoredArray(file, 0, stored, tokens)
+
+
+def _refuse_halves_of_ids(file: ArrayFile, stored: np.dtype[np.integer]) -> None:
+    """Refuse a type of half the right width, since each half of an id is in the vocabulary too."""
+    if stored.itemsize not in (2, 4):
+        return
+    pairs = len(file.head) // (2 * stored.itemsize)
+    lower, upper = np.frombuffer(file.head, f"<u{stored.itemsize}", 2 * pairs).reshape(-1, 2).T
+    if upper.max(initial=0) < _UPPER_HALVES and len(set(lower.tolist())) >= _VARIED_IDS:
+        wider = "uint32" if stored.itemsize == 2 else "int64"
+        raise ConfigError(
+            f"read as {stored.name}, every second one of its first ids is below {_UPPER_HALVES}, "
+            f"as the upper halves of wider ids are. Its dtype is most likely {wider}"
+        )
 
 
 def _rows_of(shape: tuple[int, ...]) -> Stretches | None:
