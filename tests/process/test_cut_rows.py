@@ -182,3 +182,17 @@ def test_a_state_of_the_other_fit_is_refused(tmp_path):
 def test_what_cannot_be_cut_is_refused(key, message):
     with pytest.raises(shardmix.ConfigError, match=message):
         shardmix.Mixer({"a": "a.parquet"}, pack=CUT | key)
+
+
+def test_values_of_a_split_and_entries_are_laid_end_to_end(tmp_path):
+    def row(key, number):
+        return document(key, number) | {"side": number % 2, "times": 1 + number % 3}
+
+    subset = write(tmp_path, [120], make=row) | {"split_by": "side", "expand": "times"}
+    batches = once({"a": subset}, batching="per_subset", shuffle=False)
+    for side in (0, 1):
+        of_side = [batch for batch in batches if batch["__subset__"][0] == f"a/{side}"]
+        expected = [ids_of(number) * (1 + number % 3) for number in range(side, 120, 2)]
+        assert [token for row in rows_in(of_side) for _, ids in row for token in ids] == list(
+            itertools.chain(*expected)
+        )

@@ -334,3 +334,26 @@ def test_get_the_plan_and_an_index(tmp_path):
     config = write_config(tmp_path / "mix.yaml", subsets={"a": subset}, pack=CUT)
     index(config)
     assert once(subset, state=state) == list(map(plain, loader))
+
+
+def test_a_state_is_refused_once_the_subset_goes_by_its_documents(tmp_path):
+    subset, _ = write(tmp_path)
+    [by_size] = loaders({"a": subset}, 1, pack=CUT)
+    with pytest.raises(shardmix.StateError, match="was cut by their sizes and now goes by its documents"):
+        loaders({"a": subset}, 1, state=by_size.state_dict(), pack=CUT, transform=dict)
+
+
+@pytest.mark.parametrize("holdout", [0, 0.01])
+def test_remote_tokens_are_read_about_once_in_as_many_requests_as_planned(holdout, tmp_path, server):
+    lengths = np.random.default_rng(0).integers(1, 1400, 12_000)
+    (tmp_path / "a.idx").write_bytes(token_files.megatron_index(lengths))
+    (tmp_path / "a.bin").write_bytes(bytes(2 * lengths.sum()))
+    pack = {"length": 4096, "fit": "cut"}
+    settings = {"pack": pack, "holdout": holdout, "stop": "once", "lanes": 16, "rank": 1, "world_size": 16}
+    mix = shardmix.Mixer({"a": f"{server.url}/a.idx"}, 8, **settings)
+    loader = shardmix.Loader(mix)
+    server.forget()
+    delivered = sum(2 * batch["input_ids"].numel() for batch in loader)
+    stats = loader.stats()
+    assert server.bytes_sent(".bin") < 1.3 * delivered
+    assert 0.4 < stats["requests"] / mix.plan()["requests"] < 1.5

@@ -207,7 +207,8 @@ def _delivered_in_part(
         return (_as_items(shuffle.items_at(position)) for position in positions())
     if is_shuffled and filler.exchanges(order):
         return _from_pools(filler, shuffle, positions())
-    return (filler.as_stored(shuffle.items_at(position)) for position in positions())
+    # A filler's searches are much quicker for rising items.
+    return (filler.as_stored(np.sort(shuffle.items_at(position))) for position in positions())
 
 
 def _as_items(samples: Ints) -> Contents:

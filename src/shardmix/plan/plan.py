@@ -373,7 +373,8 @@ class Plan:
             if order.sequential and share > 0 and subset.name in passes:
                 windows += [part.sizes.window / window for part in passes[subset.name].parts]
             # A scan comes to an item's first samples before the item is due.
-            if subset.item_span and (order.sequential or subset.always_scanned):
+            is_spread = subset.item_span * subset.samples_per_item > 1
+            if is_spread and (order.sequential or subset.always_scanned):
                 strands = STRANDS if order.sequential else 1
                 windows.append(2 + subset.item_span * strands / window)
         return max(windows)

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from shardmix.catalog.indexing.counting import index_command
 from shardmix.errors import ShardmixWarning, warn
 from shardmix.mixture.mixture import Mixture
@@ -149,8 +151,21 @@ def _about_overhead(shards: ShardTable, overhead: float) -> Iterator[str]:
         )
         return
 
-    if Access.SECTIONS in shards.access:
-        names = _subset_names(shards, shards.access == Access.SECTIONS)
+    has_token_files = np.array(
+        [
+            shards.settings.subsets[shards.subsets[subset].catalog.name].has_token_files
+            for subset in shards.subset_of.tolist()
+        ]
+    )
+    if has_token_files.any():
+        yield (
+            f"Reading the token files of {_subset_names(shards, has_token_files)} passes tokens "
+            f"that are not due, and takes {figure}. Selections, windows that do not fit and "
+            "shuffle: false add to that."
+        )
+    has_row_groups = (shards.access == Access.SECTIONS) & ~has_token_files
+    if has_row_groups.any():
+        names = _subset_names(shards, has_row_groups)
         yield (
             f"The row groups of {names} are decoded whole, and reading takes {figure}. Selections, "
             "many lanes and shuffle: false add to that, and smaller row groups lower it."

@@ -21,8 +21,12 @@ from shardmix.mixture.items.cut_rows import CutFiller, CutRows
 from shardmix.plan import packing
 from shardmix.plan.pools import Contents, Filler
 from shardmix.plan.shuffle import Order, ShuffleSizes
-from shardmix.util.arrays import Ints, find_runs, overlaps, ranges, starts_of
+from shardmix.util.arrays import Ints, ceil_div, find_runs, overlaps, ranges, starts_of
 from shardmix.util.compact import pack_columns
+
+# These decide the order. A block has at least the one or the other.
+_SMALLEST_BLOCK_ROWS = 8
+_SMALLEST_BLOCK_TOKENS = 2**16
 
 
 class StretchRows(CutRows):
@@ -50,11 +54,15 @@ class StretchRows(CutRows):
             self.unused = StretchRows(self.catalog, self._pack, unused)
 
     def _shape(self) -> ItemShape:
-        # A row may have parts of two stretches, but its neighbours have their other parts.
-        return ItemShape(self.line.counts, item_span=1, row_length=self.line.row_length)
+        # Past a gap, each row has parts of two stretches, and its neighbours have the other parts.
+        has_gaps = self.tokens.size < self._token_starts[-1] or self.unused is not None
+        span = 2 if has_gaps else 1
+        return ItemShape(self.line.counts, item_span=span, row_length=self.line.row_length)
 
     def with_blocks_near(self, window: int, block: float) -> ShuffleSizes:
-        return ShuffleSizes(window, max(1, int(block)))
+        """A block takes a search in the index, and may share a stretch with each neighbour."""
+        min_rows = min(_SMALLEST_BLOCK_ROWS, ceil_div(_SMALLEST_BLOCK_TOKENS, self.line.row_length))
+        return ShuffleSizes(window, max(min_rows, int(block)))
 
     def open_filler(self, tools: FillerTools) -> Filler:
         return _StretchFiller(self, self.tokens)
