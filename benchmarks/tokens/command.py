@@ -34,6 +34,7 @@ class Row(NamedTuple):
 OURS, LITDATA = CONTENDERS[SUBJECT], CONTENDERS["litdata"]
 ROWS = {
     "cut": Row("shardmix, fit: cut", OURS, {"function": "ours", "fit": "cut"}, {}),
+    "holdout": Row("The same with a holdout of 1%", OURS, {"function": "ours", "fit": "cut", "holdout": "1%"}),
     "bare": Row("A bare loop, the same four tensors", OURS, {"function": "bare_loop"}),
     "litdata": Row("litdata, the same four tensors", LITDATA, {"function": "litdata", "marks": True}, {}),
     "litdata-ids": Row("litdata, ids alone", LITDATA, {"function": "litdata", "marks": False}, {}),

@@ -23,11 +23,11 @@ TOKENS = LENGTH * ROWS
 _COUNTED = np.arange(TOKENS)
 
 
-def ours(url: str | None, fit: str, workers: int = 0) -> Iterator[float]:
+def ours(url: str | None, fit: str, holdout: str | None = None, workers: int = 0) -> Iterator[float]:
     from shardmix import Loader, Mixer
 
     shards = data.shards(data.CORPUS, data.FILES, url)
-    mix = Mixer({"corpus": shards}, ROWS, stop="never", pack={"length": LENGTH, "fit": fit})
+    mix = Mixer({"corpus": shards}, ROWS, stop="never", pack={"length": LENGTH, "fit": fit}, holdout=holdout)
     batches = iter(Loader(mix, num_workers=workers))
     # Counting a batch's padding would take a tenth of its time, so the first batches stand for all.
     tokens = np.mean([int((batch["sequence_ids"] >= 0).sum()) for batch in itertools.islice(batches, 200)]).item()
