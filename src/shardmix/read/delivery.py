@@ -10,12 +10,12 @@ import numpy as np
 from shardmix.errors import DataError, ShardmixError
 from shardmix.read.buffer import ReadBuffer, Taken
 from shardmix.read.chunks import NO_SLOT, Chunk, SampleList
+from shardmix.read.joined_rows import can_join, joined_rows
 from shardmix.read.joining import Joiner
 from shardmix.read.local import LocalReader
 from shardmix.read.parsing import Parser
 from shardmix.read.raw_batch import JoinedRows, RawBatch, RawSamples, with_nulls
 from shardmix.read.shards import ShardTable
-from shardmix.read.whole_stretches import are_whole_stretches, joined_rows
 
 
 class Buffered(NamedTuple):
@@ -79,7 +79,7 @@ class Delivery:
     ) -> Iterator[RawBatch]:
         """Do the same for a chunk of the plan, whose batches may come as `JoinedRows`."""
         tables = buffered[0].tables
-        if not (tables and are_whole_stretches(chunk, tables[0], self._shards)):
+        if not (tables and can_join(chunk, tables[0], self._shards)):
             return self.batches(chunk, buffered, local)
         joined = joined_rows(chunk, tables[0], self._shards)
         return map(_with_joined_rows, self._empty_batches(chunk), joined)

@@ -12,8 +12,8 @@ from shardmix.util.arrays import Ints, ranges, starts_of
 DOCUMENT = 0  # its number in the file
 PIECE_NUMBER = 1  # among those of the stretch
 PIECE_LENGTH = 2
-_FIRST_TOKEN = 3  # of the piece, in the file
-_DOCUMENT_END = 4  # in the file
+FIRST_TOKEN = 3  # of the piece, in the file
+DOCUMENT_END = 4  # in the file
 _COLUMNS = 5
 _PIECE_BYTES = _COLUMNS * 8
 
@@ -40,7 +40,7 @@ class Marks:
         Each is its document, its first token and its stop in the file, and its document's end.
         """
         table = pieces_in(self.table).tolist()
-        start = table[0][_FIRST_TOKEN] + self.skipped
+        start = table[0][FIRST_TOKEN] + self.skipped
         for document, _, length, first_token, document_end in table:
             first = max(first_token, start)
             stop = min(first_token + length, start + size)

@@ -160,18 +160,18 @@ class StretchTable:
         ids = [memoryview(data).cast(code) for data in self.cells[positions, _IDS].tolist()]
         if field != LABELS:
             return ids if compact else [np.array(view, np.int64) for view in ids]
-        rows = range(len(self))[positions]
-        labels = [self.joined_labels(slice(row, row + 1), view) for row, view in zip(rows, ids)]
+        masks = [np.frombuffer(data, bool) for data in self.cells[positions, _MASK].tolist()]
+        labels = [
+            np.where(mask, np.array(view, np.int64), IGNORED_LABEL)
+            for mask, view in zip(masks, ids)
+        ]
         return [array.data for array in labels] if compact else labels
 
-    def joined_ids(self, positions: slice) -> NDArray[Any]:
-        """Return the ids of some stretches end to end, in the file's type."""
-        return np.frombuffer(b"".join(self.cells[positions, _IDS].tolist()), self._dtype)
-
-    def joined_labels(self, positions: slice, ids: Any) -> Ints:
-        """Return the labels of some stretches end to end, given their `joined_ids`."""
-        mask = np.frombuffer(b"".join(self.cells[positions, _MASK].tolist()), bool)
-        return np.where(mask, np.asarray(ids, np.int64), IGNORED_LABEL)
+    @property
+    def lengths(self) -> Ints:
+        """The number of tokens in each stretch."""
+        id_bytes = np.fromiter(map(len, self.cells[:, _IDS]), np.int64, len(self))
+        return id_bytes // self._dtype.itemsize
 
     def pieces(self) -> Ints:
         """Return the pieces of all stretches, as one table of marks.py."""

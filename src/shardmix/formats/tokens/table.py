@@ -47,6 +47,11 @@ class TokenTable:
         mask_bytes = 0 if self.mask is None else self.mask.nbytes
         return self.ids.nbytes + mask_bytes + self.starts.nbytes + self.stops.nbytes
 
+    @property
+    def lengths(self) -> Ints:
+        """The number of tokens in each sample."""
+        return self.stops - self.starts
+
     def __len__(self) -> int:
         return len(self.starts)
 

@@ -1,4 +1,4 @@
-"""Chunks of whole stretches skip the steps for single samples, and must give the same batches."""
+"""Chunks of token files skip the steps for single samples, and must give the same batches."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import pytest
 import shardmix
 from shardmix.read import delivery
 from tests.support.resume import plain
-from tests.support.token_files import documents, masks_of, write_bare, write_megatron, write_olmo
+from tests.support.token_files import documents, flat, masks_of, write_bare, write_megatron, write_olmo
 from tests.support.tokens import END, tokenizer
 
 FLAT = {"format": "tokens", "dtype": "uint32"}
@@ -22,10 +22,19 @@ def masked(folder, docs):
 
 
 def bare(folder, docs):
+    docs = [flat(docs, "uint32")] * 100  # for several samples to hold out
     return {"shards": str(write_bare(folder / "a.bin", docs, "uint32")), **FLAT}
 
 
-@pytest.mark.parametrize("settings", [{"stop": "once"}, {"stop": "never", "on_error": "substitute"}])
+@pytest.mark.parametrize(
+    "fit, settings",
+    [
+        ({"fit": "cut"}, {"stop": "once"}),
+        ({"fit": "cut"}, {"stop": "total", "on_error": "substitute", "holdout": "20%"}),
+        ({"fit": "best"}, {"stop": "once"}),
+        ({"multiple": 4}, {"stop": "total"}),
+    ],
+)
 @pytest.mark.parametrize(
     "write, pack",
     [
@@ -36,16 +45,16 @@ def bare(folder, docs):
         (bare, {"end_token": END}),
     ],
 )
-def test_both_ways_give_the_same_batches(tmp_path, monkeypatch, write, pack, settings):
+def test_both_ways_give_the_same_batches(tmp_path, monkeypatch, write, pack, fit, settings):
     subsets = {"a": write(tmp_path / "a", documents(90)), "b": write(tmp_path / "b", documents(50, first=90))}
 
     def batches():
-        mix = shardmix.Mixer(subsets, 4, pack={"length": 24, "fit": "cut", **pack}, **settings)
+        mix = shardmix.Mixer(subsets, 4, pack={"length": 24, **fit, **pack}, **settings)
         return [(plain(batch), batch["__url__"]) for batch in itertools.islice(shardmix.Loader(mix), 40)]
 
     chunks, joined_rows = [], delivery.joined_rows
     monkeypatch.setattr(delivery, "joined_rows", lambda *given: chunks.append(1) or joined_rows(*given))
     found = batches()
     assert chunks
-    monkeypatch.setattr(delivery, "are_whole_stretches", lambda *_: False)
+    monkeypatch.setattr(delivery, "can_join", lambda *_: False)
     assert found == batches()
