@@ -31,7 +31,7 @@ from shardmix.util.arrays import Ints, places_by_value, runs
 from shardmix.util.threads import Job, ThreadPool, in_order
 
 _FOOTER_THREADS = 2
-_BRIDGED_BYTES = 2**14  # of unwanted stretches, which is about what a search in the index reads
+_BRIDGED_BYTES = 2**16  # of unwanted stretches, which cost less than another search in the index
 _SPARSE_SHARE = 1 / 4  # of a catalog's samples, below which a selection is sparse
 _NEAR_REST = 1 / 4  # of a move's length
 _KEPT_FOR_SUBSTITUTES = 1 / 8  # of the buffer
