@@ -63,14 +63,15 @@ def write_shards(folder):
             else:
                 os.link(paths[shard % len(COUNTS)], path)
     write_sparse_megatron(folder / "sparse.idx")
+    write_sparse_megatron(folder / "long.idx", files=1, documents=300_000)
     return folder
 
 
-def write_sparse_megatron(folder):
-    """Three files of 40,000 documents each, whose 16 million tokens are all 0."""
+def write_sparse_megatron(folder, files=3, documents=40_000):
+    """Files whose documents have 400 tokens on average, which are all 0."""
     folder.mkdir()
-    for shard in range(3):
-        lengths = 1 + (np.arange(40_000) ** 2 + shard) % 811
+    for shard in range(files):
+        lengths = 1 + (np.arange(documents) ** 2 + shard) % 811
         (folder / f"{shard:04}.sparse.idx").write_bytes(megatron_index(lengths))
         with open(folder / f"{shard:04}.sparse.bin", "wb") as data:
             data.truncate(2 * lengths.sum())
@@ -255,6 +256,10 @@ RUNS_OF_ORDER_3 = {
     ),
     "documents of token files": Run(
         {"m": shards("sparse.idx", count=3)}, {"pack": 512, "batch_size": 2, "lanes": 256, "shuffle_window": 256}
+    ),
+    "multiples, in a token file of two parts": Run(
+        {"m": {"shards": "long.idx/0000.sparse.idx", "weight": 1}},
+        {"pack": {"length": 512, "multiple": 16}, "batch_size": 2, "lanes": 256, "shuffle_window": 256},
     ),
     "rows cut by lengths, reweighted": Run(
         {"a": shards("parquet", 3, count=200), "b": shards("jsonl", 1, count=20)},

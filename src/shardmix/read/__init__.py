@@ -18,6 +18,7 @@ Read the files in this order:
    it from working far ahead.
 6. delivery.py fills each batch (raw_batch.py) from the buffer, or from a local disk (local.py and
    open_files.py). fields.py says which fields it gets, and parsing.py finishes it.
+   joined_rows.py is a quicker way for packed rows that all come from token files.
 
 These threads do the work, unless all shards are read straight from a local disk:
 
