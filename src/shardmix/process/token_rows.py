@@ -74,7 +74,7 @@ class TokenRowAssembler(RowAssembler):
         self._least_vocabulary = min(filter(None, sizes), default=None)
         packs = filter(None, map(settings.pack_of, names))
         self._multiples = np.array([pack.multiple for pack in packs])
-        self._end_tokens = piece_marks.end_tokens_of(mixture)
+        self._without_documents = piece_marks.FilesWithoutDocuments(mixture)
         # Raw counts from an index may allow for a start or end token that a document has already.
         self._may_be_shorter = [
             subset.items.lengths_edition == RAW and not tokenizer.is_raw
@@ -98,8 +98,8 @@ class TokenRowAssembler(RowAssembler):
         first_samples = bounds[:-1]
         subsets = raw.subset.take(first_samples)
         tokens = raw.joined or self._joined_rows(raw, bounds)
-        if self._end_tokens is not None:
-            marked = piece_marks.at_end_tokens(tokens.pieces, tokens.ids, self._end_tokens[subsets])
+        if self._without_documents.are_in_mix:
+            marked = self._without_documents.marked(tokens.pieces, tokens.ids, subsets)
             tokens = tokens._replace(pieces=marked)
         pieces = tokens.pieces
         self._check_vocabulary(tokens.ids, pieces, subsets)

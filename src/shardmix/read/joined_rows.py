@@ -31,6 +31,7 @@ class _Pieces(NamedTuple):
     samples: Ints  # the place in the chunk of the sample in which it begins
     documents: Ints  # the number of its document in the file
     lengths: Ints
+    first_tokens: Ints | None = None  # in the file, if the samples are stretches
 
 
 def can_join(chunk: Chunk, taken: Taken, shards: ShardTable) -> bool:
@@ -86,7 +87,10 @@ def joined_rows(chunk: Chunk, taken: Taken, shards: ShardTable) -> Iterator[Join
         keys = [f"{prefix}{document}" for prefix, document in documents]
         origins = {"__key__": keys, "__url__": urls[in_batch]}
         bounds = [start - first for start in piece_bounds[first_row : stop_row + 1]]
-        division = Division(pieces.lengths[in_batch], origins, bounds, numbers[in_batch])
+        first_tokens = None if pieces.first_tokens is None else pieces.first_tokens[in_batch]
+        division = Division(
+            pieces.lengths[in_batch], origins, bounds, numbers[in_batch], first_tokens
+        )
         positions = slice(first_sample, stop_sample)
         labels = parts.joined(LABELS, positions) if has_labels else None
         yield JoinedRows(parts.joined(INPUT_IDS, positions), labels, division)
@@ -111,7 +115,7 @@ def _pieces_of_stretches(table: StretchTable, planned: Ints, row_of_sample: Ints
     goes_on = is_unfinished[:-1] & (stops[:-1] == starts[1:]) & (rows[:-1] == rows[1:])
     firsts = np.flatnonzero(np.append(True, ~goes_on))
     lengths = np.diff(starts_of(stops - starts)[np.append(firsts, len(kept))])
-    return _Pieces(samples[firsts], marked[firsts, marks.DOCUMENT], lengths)
+    return _Pieces(samples[firsts], marked[firsts, marks.DOCUMENT], lengths, starts[firsts])
 
 
 def _by_piece(of_shard: Callable[[int], str], shards: Ints, shard_of_piece: Ints) -> list[str]:

@@ -118,6 +118,7 @@ class Division(NamedTuple):
     origins: dict[str, list[Any]]  # the fields that say where each comes from, such as __key__
     bounds: list[int]  # each row's first piece, followed by the end
     numbers: Ints | None = None  # of the pieces in their rows, if those are at hand
+    first_tokens: Ints | None = None  # in their files, if any is from a stretch. Others have -1
 
 
 class JoinedRows(NamedTuple):
