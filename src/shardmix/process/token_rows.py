@@ -96,7 +96,7 @@ class TokenRowAssembler(RowAssembler):
     def assemble(self, raw: RawBatch) -> Any:
         bounds = row_bounds(raw)
         first_samples = bounds[:-1]
-        subsets = raw.subset.take(first_samples)
+        subsets = raw.subset[first_samples]
         tokens = raw.joined or self._joined_rows(raw, bounds)
         if self._without_documents.are_in_mix:
             marked = self._without_documents.marked(tokens.pieces, tokens.ids, subsets)
