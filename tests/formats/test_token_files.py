@@ -472,3 +472,17 @@ def test_a_table_holds_a_document_once_however_often_it_is_taken(tmp_path):
         assert [view.tolist() for view in taken.values("input_ids", compact=True)] == [docs[at] for at in positions]
         assert [(labels >= 0).tolist() for labels in taken.values("labels")] == [masks[at] for at in positions]
         assert len(taken.ids) == sum(len(docs[at]) for at in set(positions))
+
+
+def test_a_mask_that_the_server_refuses_does_not_pass_for_an_absent_one(server, tmp_path):
+    docs = files.documents(5)
+    files.write_olmo(tmp_path / "token_ids_0.npy", docs, masks=files.masks_of(docs))
+    subset = {"shards": f"{server.url}/token_ids_0.npy", "dtype": "uint32"}
+    server.refuses = lambda request: 403 if "labels_mask" in request.path else None
+    with pytest.raises(shardmix.StorageError, match=r"its mask labels_mask_0\.npy.*403"):
+        shardmix.Mixer({"a": subset})
+
+    (tmp_path / "labels_mask_0.npy").unlink()
+    server.refuses = lambda request: None if (tmp_path / request.path.lstrip("/")).is_file() else 403
+    samples = list(shardmix.Mixer({"a": subset}, stop="once").samples())
+    assert len(samples) == 5 and not any("labels" in sample for sample in samples)

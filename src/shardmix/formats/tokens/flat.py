@@ -7,7 +7,7 @@ import struct
 
 import numpy as np
 
-from shardmix.errors import ConfigError, DataError
+from shardmix.errors import ConfigError, DataError, errors_at
 from shardmix.formats import compression
 from shardmix.formats.columnar.ranges import COPY_AGAIN
 from shardmix.formats.signatures import other_than_tokens
@@ -20,6 +20,7 @@ from shardmix.storage.base import Hidden, NotFound
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.npy import is_npy
+from shardmix.util.text import printable
 
 _LLMC_HEADER = struct.Struct("<iii")  # the magic, the version and the count
 _LLMC_HEADER_BYTES = 2**10
@@ -157,9 +158,26 @@ def _companion(storage: Storage, url: str | None, role: str) -> ArrayFile | None
         return None
     try:
         size = storage.stat(url).size
-    except (NotFound, Hidden):
+    except NotFound:
         return None
+    except Hidden:
+        if _hides_absent_files(storage, url):
+            return None
+        # It is there, and without a mask all tokens would be trained on.
+        with errors_at(f"its {role} {printable(urls.name_of(url))}"):
+            raise
     return ArrayFile(storage, url, size, role)
+
+
+def _hides_absent_files(storage: Storage, url: str) -> bool:
+    """Tell whether a server also refuses a file beside this one that cannot exist."""
+    try:
+        storage.stat(names.absent_beside(url))
+    except Hidden:
+        return True
+    except NotFound:
+        pass
+    return False
 
 
 def _mask_in(file: ArrayFile, ids: StoredArray) -> StoredArray:

@@ -63,6 +63,11 @@ def mask_of(url: str) -> str | None:
     return None
 
 
+def absent_beside(url: str) -> str:
+    """Return an address in the same folder at which no tool puts a file."""
+    return _with_name(url, "shardmix-absent-file")
+
+
 def is_companion(url: str) -> bool:
     """Tell whether a file's name shows that it only describes a token file, and is no mask."""
     name = _stored_name(url)
