@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import subprocess
+import tempfile
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -56,8 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rows", nargs="+", choices=[*ROWS, START], default=[*ROWS, START], help="run only these")
     parser.add_argument("--places", nargs="+", choices=PLACES, default=PLACES, help="read only from these")
     parser.add_argument("--length", type=int, default=2048, help="of a row (default: 2048)")
-    parser.add_argument("--rounds", type=int, default=2, help="how often the rows take turns (default: 2)")
-    parser.add_argument("--seconds", type=float, default=2, help="that each is timed for (default: 2)")
+    parser.add_argument("--rounds", type=int, default=1, help="how often the rows take turns (default: 1)")
+    parser.add_argument("--seconds", type=float, default=3, help="that each is timed for (default: 3)")
     parser.add_argument("--workers", type=int, help="of every loader, in place of the number that is best on 2 cores")
 
 
@@ -83,7 +84,10 @@ def speed_tables(speeds: dict[tuple[str, str], list[float]]) -> str:
     """The speeds by row and place, and then the ratios that have a target."""
 
     def cell(runs: list[float] | None) -> str:
-        return f"{median(runs) / 1e6:,.1f} ±{(max(runs) - min(runs)) / 2 / median(runs):.0%}" if runs else ""
+        if not runs:
+            return ""
+        spread = f" ±{(max(runs) - min(runs)) / 2 / median(runs):.0%}" if len(runs) > 1 else ""
+        return f"{median(runs) / 1e6:,.1f}{spread}"
 
     names = dict.fromkeys(name for name, _ in speeds)
     lines = [[ROWS[name].title, *(cell(speeds.get((name, place))) for place in PLACES)] for name in names]
@@ -118,4 +122,6 @@ def _calls(rows: dict[str, Row], url: str, arguments: argparse.Namespace) -> dic
 def _run(contender: Contender, call: dict[str, Any]) -> str:
     command = [python_for(contender, FOLDER / "envs").program, "-W", "ignore", "-m", loaders.__name__, json.dumps(call)]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    return subprocess.check_output(command, text=True, cwd=ROOT, env=environment | OFFLINE | nginx.CLIENT_ENVIRONMENT)
+    with tempfile.TemporaryDirectory() as scratch:
+        environment |= OFFLINE | nginx.CLIENT_ENVIRONMENT | {"TMPDIR": scratch}
+        return subprocess.check_output(command, text=True, cwd=ROOT, env=environment)

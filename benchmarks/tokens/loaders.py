@@ -30,7 +30,7 @@ def ours(url: str | None, fit: str, holdout: str | None = None, workers: int = 0
     mix = Mixer({"corpus": shards}, ROWS, stop="never", pack={"length": LENGTH, "fit": fit}, holdout=holdout)
     batches = iter(Loader(mix, num_workers=workers))
     # Counting a batch's padding would take a tenth of its time, so the first batches stand for all.
-    tokens = np.mean([int((batch["sequence_ids"] >= 0).sum()) for batch in itertools.islice(batches, 200)]).item()
+    tokens = np.mean([(batch["sequence_ids"].numpy() >= 0).sum() for batch in itertools.islice(batches, 200)]).item()
     for _ in batches:
         yield tokens
 
@@ -124,7 +124,7 @@ def litdata(url: str | None, marks: bool, workers: int = 0) -> Iterator[float]:
         numbers = _COUNTED[: len(starts)] - starts.searchsorted(starts - starts % LENGTH)
         return [torch.from_numpy(array) for array in _four_arrays(ids, starts, stops - starts, numbers)]
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # its thread is still downloading
         options = {"cache_dir": scratch, "storage_options": {"endpoint_url": url}} if url else {}
         place = f"s3://{data.CHUNKS.relative_to(DATA)}" if url else str(data.CHUNKS)
         rows = StreamingDataset(place, item_loader=TokensLoader(LENGTH), shuffle=True, drop_last=True, **options)
@@ -171,7 +171,7 @@ def grain(url: None) -> Iterator[float]:
 
 
 def tokens_per_second(batches: Iterator[float], seconds: float) -> float:
-    """After a warm-up of half as long, in which buffers fill."""
+    """After a warm-up as long, in which buffers fill."""
 
     def speed_over(duration: float) -> float:
         tokens, start = 0.0, time.perf_counter()
@@ -180,7 +180,7 @@ def tokens_per_second(batches: Iterator[float], seconds: float) -> float:
         return tokens / elapsed
 
     next(batches)
-    speed_over(seconds / 2)
+    speed_over(seconds)
     return speed_over(seconds)
 
 
