@@ -1,18 +1,37 @@
-"""The settings `decode`, `crop` and `flip`: what each field becomes, and how pictures are cut."""
+"""`decode`, `resize`, `crop` and `flip`: what each field becomes, and how pictures are cut."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+    WithJsonSchema,
+    WrapValidator,
+    model_validator,
+)
 
 from shardmix.config.model import Model
-from shardmix.config.values import Count, Function, Positive, Real, Whole, Word, named, switch, word
+from shardmix.config.values import (
+    Count,
+    Function,
+    Positive,
+    Real,
+    Size,
+    Whole,
+    Word,
+    named,
+    switch,
+    word,
+)
 from shardmix.util.text import printable, suggest
 
 KindName = Literal[
     "auto", "rgb", "mask", "depth", "flow", "normals", "array", "audio", "video", "bytes"
 ]
-CropName = Literal["center", "random", "random_resized"]
+CropName = Literal["center", "random", "random_resized", "none"]
 ALL_FIELDS = "*"
 MAP_KINDS = ("mask", "depth", "flow", "normals")  # these have a value for each pixel of a photo
 PICTURE_KINDS = ("rgb", *MAP_KINDS, "video")
@@ -26,7 +45,7 @@ KIND_OPTIONS = {
     "audio": ("rate", "mono"),
     "video": ("frames", "fps", *_PICTURE_OPTIONS),
 }
-CROP_OPTIONS = {"random_resized": ("scale", "ratio")}
+CROP_OPTIONS = {"center": ("fraction",), "random_resized": ("scale", "ratio")}
 
 
 def _name_and_options(
@@ -178,9 +197,12 @@ Bounds = Annotated[tuple[Positive, Positive], AfterValidator(_check_ascending)]
 
 
 class Crop(Model):
-    """Which part of a picture is kept: a name, or ``{random_resized: {options}}``."""
+    """Which part of a picture is kept: a name, or ``{name: {options}}``."""
 
     name: CropName
+    fraction: Annotated[Positive, Field(le=1)] | None = None
+    """The part of the shorter side that a crop at the centre keeps. 0.875 with a size of 224
+    resizes that side to 256 and keeps the central 224, as ImageNet's evaluation does."""
     scale: Bounds = (0.08, 1.0)
     """The smallest and the largest fraction of the picture's area that the crop covers."""
     ratio: Bounds | None = None
@@ -201,6 +223,44 @@ class Crop(Model):
                 f"scale is a fraction of the picture's area, and cannot be above 1, got {largest}"
             )
         return self
+
+    @property
+    def is_random(self) -> bool:
+        return self.name in ("random", "random_resized")
+
+    @property
+    def has_shape_of_size(self) -> bool:
+        """Whether the size that pictures are scaled to gives the crop its shape."""
+        return self.name == "random" or self.fraction is not None
+
+
+class ShortSide(Model):
+    """A `resize` that keeps each picture's shape."""
+
+    short: Count
+    """The length that the shorter side is scaled to."""
+    max: Count | None = None
+    """The most that the longer side may have. A picture that would exceed it is scaled less."""
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.max and self.max < self.short:
+            raise ValueError(f"max limits the longer side, so it cannot be below {self.short}")
+        return self
+
+    def size_for(self, height: float, width: float) -> tuple[int, int]:
+        """Return the height and width that a picture or a crop is scaled to."""
+        scale = self.short / min(height, width)
+        if self.max:
+            scale = min(scale, self.max / max(height, width))
+        return max(1, round(height * scale)), max(1, round(width * scale))
+
+
+def _size_or_short_side(value: Any, _: Any) -> Any:
+    """Validate only the form that was written, so that errors do not speak of the other."""
+    if isinstance(value, Mapping | ShortSide):
+        return ShortSide.model_validate(value)
+    return TypeAdapter(Size).validate_python(value)
 
 
 def _kind_of_each_field(value: Any) -> Any:
@@ -231,4 +291,5 @@ def _flip_probability(value: Any) -> Any:
 
 
 Decode = Annotated[dict[str, Kind], BeforeValidator(_kind_of_each_field)]
+Resize = Annotated[Size | ShortSide, WrapValidator(_size_or_short_side)]
 Chance = Annotated[Real, Field(ge=0, le=1), BeforeValidator(_flip_probability)]

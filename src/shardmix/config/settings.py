@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
+from shardmix.config.decoding import Resize, ShortSide
 from shardmix.config.holdout import Holdout
 from shardmix.config.lengths import (
     ATTENTION_MASK,
@@ -325,7 +326,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     def __copy__(self) -> Self:
         """Leave the cache behind, since `model_copy` goes on to change the copy's settings."""
         copied = super().__copy__()
-        for cached in ("_sample_settings", "_packs", "has_holdout"):
+        for cached in ("_sample_settings", "_packs", "has_holdout", "pads_pictures"):
             vars(copied).pop(cached, None)
         return copied
 
@@ -366,12 +367,18 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         is_resized = bool(self.scales or samples.resize)
         return is_resized or samples.crop is not None or samples.flip is not None
 
-    def picture_size(self, name: str) -> tuple[int, int] | None:
-        """Return the height and width that a subset's pictures are resized to, if they are.
+    def picture_size(self, name: str) -> Resize | None:
+        """Return what a subset's pictures are resized to, if they are.
 
         Under `scales` and in aspect buckets this is the base size, and each batch has its own.
         """
         return self.scales.base if self.scales else self.for_samples_of(name).resize
+
+    @functools.cached_property
+    def pads_pictures(self) -> bool:
+        """Whether `pad` also brings pictures to one size, since `resize` keeps their shapes."""
+        sizes = map(self.picture_size, self.subsets)
+        return bool(self.pad) and any(isinstance(size, ShortSide) for size in sizes)
 
     def decodes_fields(self, name: str) -> bool:
         """Tell whether any field of a subset may be decoded. A geometry decodes every image."""
@@ -545,7 +552,13 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
                 f"subset {name!r} has resize, but scales decide the size of every image"
             )
         crop = samples.crop
-        if crop and crop.name != "center" and not (samples.resize or self.scales):
+        if crop and crop.has_shape_of_size and isinstance(samples.resize, ShortSide):
+            raise ValueError(
+                f"subset {name!r} has crop: {crop.name}, which takes its shape from one size, and "
+                "resize: {short} keeps each picture's. Give resize a size, or set crop to none or "
+                "random_resized"
+            )
+        if crop and (crop.is_random or crop.fraction) and not (samples.resize or self.scales):
             raise ValueError(
                 f"subset {name!r} has crop: {crop.name}, which needs a size from resize or scales. "
                 "If only some subsets have pictures, set crop on those"

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from shardmix.config.conditions import Condition
-from shardmix.config.decoding import Chance, Crop, CropName, Decode
+from shardmix.config.decoding import Chance, Crop, CropName, Decode, Resize
 from shardmix.config.holdout import Holdout
 from shardmix.config.lengths import SubsetPack
 from shardmix.config.model import Model, checked
@@ -25,7 +25,6 @@ from shardmix.config.values import (
     Function,
     Location,
     Positive,
-    Size,
     Weight,
     Weights,
     Word,
@@ -152,11 +151,12 @@ class SampleSettings(Model):
     decode: Decode | None = None
     """True decodes each field by its extension, and a list decodes only those fields. A mapping
     such as {"flac": "audio"} says what kind each field is."""
-    resize: Size | None = None
+    resize: Resize | None = None
     """The size [height, width], or one number for both, that pictures are cropped and scaled to,
-    after they are turned upright."""
+    after they are turned upright. {"short": 800, "max": 1333} keeps their shape."""
     crop: Crop | None = None
-    """Which part of a picture is kept: center, random or random_resized."""
+    """Which part of a picture is kept: center, random or random_resized. With none, the whole
+    picture is stretched."""
     flip: Chance | None = None
     """The probability of a horizontal flip."""
     transform: Function | None = None
@@ -397,8 +397,9 @@ class Subset:
         decode: True decodes each field by its extension, and a list decodes only those fields. A
             mapping such as {"flac": "audio"} says what kind each field is.
         resize: The size [height, width], or one number for both, that pictures are cropped and
-            scaled to, after they are turned upright.
-        crop: Which part of a picture is kept: center, random or random_resized.
+            scaled to, after they are turned upright. {"short": 800, "max": 1333} keeps their shape.
+        crop: Which part of a picture is kept: center, random or random_resized. With none, the
+            whole picture is stretched.
         flip: The probability of a horizontal flip.
         transform: A function from a decoded sample to a sample, or its name as module:function.
         length: Under by_length, what gives a sample's length: a stored value such as json.duration,
@@ -435,7 +436,7 @@ class Subset:
         pack: Mapping[str, Any] | None = None,
         fields: Mapping[str, str | Sequence[str]] | Sequence[str] | None = None,
         decode: bool | Sequence[str] | Mapping[str, Any] | None = None,
-        resize: int | Sequence[int] | None = None,
+        resize: int | Sequence[int] | Mapping[str, int] | None = None,
         crop: CropName | Mapping[str, Any] | None = None,
         flip: float | None = None,
         transform: Callable[[dict[str, Any]], dict[str, Any]] | str | None = None,

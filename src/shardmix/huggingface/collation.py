@@ -16,7 +16,7 @@ from shardmix.mixture.mixture import Mixture
 from shardmix.process.collate import Sample, collate
 from shardmix.process.decoding import describe_sample
 from shardmix.process.flattening import is_per_token
-from shardmix.process.padding import pad
+from shardmix.process.padding import pad, pad_pictures
 
 Collator = Callable[[list[Any]], Any]
 
@@ -89,6 +89,7 @@ class Collation:
         is_stock = collator is None or type(collator).__module__.startswith("transformers.")
         self._keeps_rows = is_stock and not settings.collate
         self._mix_pads = bool(settings.pad)
+        self._pads_pictures = settings.pads_pictures
         self._fills = settings.fills
         if not settings.collate:  # a collate expects the padding that it gets without the Trainer
             self._fills = _default_fills(model) | settings.fills
@@ -138,7 +139,7 @@ class Collation:
         if self._mix_collate:
             if self._mix_pads:
                 subset = samples[0].get("__subset__", "")
-                pad(samples, self._fills, _IMAGE_NDIMS, self._length_fields.get(subset))
+                self._pad(samples, self._length_fields.get(subset))
             batch = _as_dict(self._mix_collate(samples), _COLLATE)
         elif collator and not self._mix_pads:
             return _as_dict(collator(self._collator_inputs(samples)), _DATA_COLLATOR)
@@ -146,6 +147,7 @@ class Collation:
             batch = self._default_collate(samples)
         if self._mix_pads:
             self._mask_padding(batch)
+            self._mask_padded_pixels(batch)
         return self._model_fields(batch)
 
     def _collator_inputs(self, samples: list[Sample]) -> list[Sample]:
@@ -204,8 +206,13 @@ class Collation:
                     "Set pad: true on the mix, or give the Trainer a data_collator that pads"
                 )
         if self._mix_pads:
-            pad(rows, self._fills, _IMAGE_NDIMS)
+            self._pad(rows)
         return collate(rows)
+
+    def _pad(self, samples: list[Sample], length_field: str | None = None) -> None:
+        pad(samples, self._fills, _IMAGE_NDIMS, length_field)
+        if self._pads_pictures:
+            pad_pictures(samples, self._fills, _IMAGE_NDIMS)
 
     def _mask_padding(self, batch: dict[str, Any]) -> None:
         """Mask what `pad` has added, in the attention and in labels that copy the input."""
@@ -226,6 +233,18 @@ class Collation:
         if torch.equal(labels, batch[name]):
             batch["labels"] = labels.masked_fill(~is_real, IGNORED_LABEL)
 
+    def _mask_padded_pixels(self, batch: dict[str, Any]) -> None:
+        """Give a model that takes a ``pixel_mask``, as detectors do, one that hides the padding."""
+        sizes = batch.get("pixel_values_sizes")
+        if not isinstance(sizes, torch.Tensor) or "pixel_mask" not in (
+            self._model.wanted_fields or ()
+        ):
+            return
+        heights, widths = sizes.T[..., None]
+        is_real_row = torch.arange(int(heights.max())) < heights
+        is_real_column = torch.arange(int(widths.max())) < widths
+        batch.setdefault("pixel_mask", (is_real_row[:, :, None] & is_real_column[:, None]).long())
+
     # Packed rows
 
     def _collate_sample_lists(self, rows: list[list[Sample]]) -> dict[str, Any]:
@@ -233,7 +252,7 @@ class Collation:
         assert self._mix_collate
         if self._mix_pads:
             for samples in rows:
-                pad(samples, self._fills, _IMAGE_NDIMS)
+                self._pad(samples)
         return _as_dict(self._mix_collate(rows), _COLLATE)
 
     def _collate_token_rows(self, rows: list[Sample]) -> dict[str, Any]:

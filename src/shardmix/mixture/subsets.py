@@ -6,11 +6,11 @@ from typing import NamedTuple
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting.aspects import AspectBuckets
 from shardmix.catalog.selecting.sample_set import SampleSet
+from shardmix.config.decoding import Resize
 from shardmix.config.settings import Settings
 from shardmix.config.subset import SampleSettings
 from shardmix.mixture.items.base import Items
 from shardmix.mixture.items.building import OpenedSubset
-from shardmix.plan.scales import Size
 from shardmix.plan.spec import SubsetSpec
 
 
@@ -18,7 +18,7 @@ class SplitValue(NamedTuple):
     """What the user knows as a subset: its name in a batch, and the size of its pictures."""
 
     name: str
-    resize: Size | None
+    resize: Resize | None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,7 +61,7 @@ def subsets_of(settings: Settings, opened: OpenedSubset, together: bool) -> list
 def _split_value(settings: Settings, name: str, value: str | None) -> SplitValue:
     subset = settings.subsets[name]
     resize = settings.for_samples_of(name).resize
-    if value and resize and subset.split_by == "aspect":
+    if value and isinstance(resize, tuple) and subset.split_by == "aspect":
         resize = AspectBuckets(subset.aspect).size(value, resize)
     return SplitValue(shown_name(name, value), resize)
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan import packing
 from shardmix.process.collate import PictureRows, Sample, collate_columns, collate_row
-from shardmix.process.padding import pad
+from shardmix.process.padding import pad, pad_pictures
 from shardmix.process.sample_steps import SampleSteps
 from shardmix.read.raw_batch import RawBatch
 
@@ -51,6 +51,14 @@ class Assembler(ABC):
     def close(self) -> None:  # noqa: B027 (most have nothing to release)
         """Stop any threads."""
 
+    def _pad(
+        self, samples: list[Sample], pictures: PictureRows, length_field: str | None = None
+    ) -> None:
+        """Apply the setting `pad` to samples that are collated together."""
+        pad(samples, self._settings.fills, pictures.picture_axes, length_field)
+        if self._settings.pads_pictures:
+            pad_pictures(samples, self._settings.fills, pictures.picture_axes)
+
 
 class SampleAssembler(Assembler):
     """Makes batches in which each entry is a sample."""
@@ -65,7 +73,7 @@ class SampleAssembler(Assembler):
         samples = steps.finished(raw, pictures)
         if self._settings.pad:
             length_field = self._mixture.subsets[raw.subset[0]].sample_settings.length
-            pad(samples, self._settings.fills, pictures.stills, length_field)
+            self._pad(samples, pictures, length_field)
         return (self._settings.collate or pictures.collate)(samples)
 
     def delivered(self, raw: RawBatch) -> list[str]:
@@ -93,7 +101,7 @@ class SampleRowAssembler(RowAssembler):
             return rows
         if pictures:
             for samples in rows:
-                pad(samples, settings.fills, pictures.stills)
+                self._pad(samples, pictures)
         return (settings.collate or _collate_rows)(rows)
 
 

@@ -19,7 +19,6 @@ Sample: TypeAlias = dict[str, Any]
 Allocator: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 _NUMBER_TYPES = (bool, int, float, np.bool_, np.number)
-_VIDEO_AXES = 4
 # An axis that is at most this long is probably the channels.
 _MAX_PICTURE_CHANNELS = 4
 _MAX_AUDIO_CHANNELS = 8
@@ -31,7 +30,7 @@ class PictureRows:
     Each picture is decoded straight into its row, so collation has nothing left to copy.
 
     Attributes:
-        stills: The fields of pictures that are not videos, each with its number of axes.
+        picture_axes: The fields of pictures, each with its number of axes.
     """
 
     def __init__(self, count: int, allocate: Allocator = np.empty) -> None:
@@ -39,7 +38,7 @@ class PictureRows:
         self._allocate = allocate
         self._arrays: dict[str, NDArray[Any]] = {}
         self._row_views: dict[str, list[Any]] = {}  # what each sample was given, by field
-        self.stills: dict[str, int] = {}
+        self.picture_axes: dict[str, int] = {}
 
     def put(self, name: str, row: int, pixels: NDArray[Any]) -> torch.Tensor:
         """Copy a picture into its row, and return a tensor that views the row.
@@ -49,8 +48,7 @@ class PictureRows:
         if name not in self._arrays:
             self._arrays[name] = self._allocate((self._count, *pixels.shape), pixels.dtype)
             self._row_views[name] = [None] * self._count
-            if pixels.ndim < _VIDEO_AXES:
-                self.stills[name] = pixels.ndim
+            self.picture_axes[name] = pixels.ndim
         target = self._arrays[name][row]
         if target.shape != pixels.shape or target.dtype != pixels.dtype:
             return torch.from_numpy(pixels.copy())
@@ -58,6 +56,10 @@ class PictureRows:
         tensor = torch.from_numpy(target)
         self._row_views[name][row] = tensor
         return tensor
+
+    def note_fields_of(self, other: "PictureRows") -> None:
+        """Learn the fields of a substitute, which may be the batch's only sample with pictures."""
+        self.picture_axes |= other.picture_axes
 
     def adopt(self, name: str, array: NDArray[Any]) -> list[NDArray[Any]]:
         """Keep a finished array as a field of the batch, and return a view of each row."""
@@ -235,6 +237,7 @@ def _advice_on_shapes(values: list[Any], mixes_subsets: bool) -> str:
         advice = "Set resize, or pass collate"
         if mixes_subsets:
             advice = "Set resize, or batching: per_subset, or pass collate"
+        advice += ". With resize: {short}, set pad: true"
         only_swapped = len({tuple(sorted(value.shape)) for value in values}) == 1
         if only_swapped:
             return f"An EXIF orientation may have swapped the sides of a picture. {advice}"

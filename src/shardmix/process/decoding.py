@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from shardmix.config.decoding import Resize
 from shardmix.errors import DataError, ShardmixError
-from shardmix.plan.scales import Size
 from shardmix.process.collate import PictureRows, Sample
 from shardmix.process.geometry.chooser import FieldPicture
 from shardmix.process.geometry.picture import Geometry
@@ -64,7 +64,7 @@ class BatchDecoder:
             if row in raw.failures:
                 continue
             if raw.scale:
-                size: Size | None = raw.scale.size
+                size: Resize | None = raw.scale.size
             else:  # the setting `resize`, or the size of the sample's aspect bucket
                 size = self._shards.subsets[subset].shown_as(number).resize
             try:

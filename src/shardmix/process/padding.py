@@ -1,4 +1,4 @@
-"""The setting `pad`: pads the arrays in a batch's samples to one length."""
+"""The setting `pad`: pads the arrays in a batch's samples to one length or one size."""
 
 import re
 from collections.abc import Mapping
@@ -16,12 +16,14 @@ from shardmix.util.text import printable
 # A prefix or an extension is allowed, as in chosen_labels or in the fields of a tar or a join.
 _PER_TOKEN_NAME = re.compile(r"(^|[._])(ids|labels|masks?)(\.json)?$")
 _LABELS_NAME = re.compile(r"(^|[._])labels(\.json|\.npy)?$")
+_VIDEO_AXES = 4
+_MAX_CHANNELS = 4
 
 
 def pad(
     samples: list[Sample],
     fills: Mapping[str, float],
-    stills: Mapping[str, int],
+    picture_axes: Mapping[str, int],
     length_field: str | None = None,
 ) -> None:
     """Pad the first axis of each field's arrays in place, and add the lengths as NAME_lengths.
@@ -32,8 +34,9 @@ def pad(
     Args:
         samples: The samples of one batch.
         fills: The value to pad each field with. The default is zero.
-        stills: The fields that are still pictures, each with its number of axes. Their first axis
-            is not a length, so they are left alone unless a transform has changed that number.
+        picture_axes: The fields of pictures, each with its number of axes. Only a video's first
+            axis is a length, so the others are left alone unless a transform has changed that
+            number.
         length_field: The field by whose length these samples were batched together.
     """
     for name, values in columns_of(samples).items():
@@ -44,21 +47,60 @@ def pad(
         present = [value for value in values if value is not None]
         if not present or not all(is_array(value) and value.ndim for value in present):
             continue
-        if stills.get(name) == present[0].ndim:
+        if picture_axes.get(name) == present[0].ndim < _VIDEO_AXES:
             continue
-        default_fill = fills.get(LABELS, 0) if _LABELS_NAME.search(name) else 0
-        fill = fills.get(name, default_fill)
+        fill = _fill_of(name, fills)
         longest = max(map(len, present))
-        lengths_name = f"{name}_lengths"
         for sample, value in zip(samples, values):
-            if lengths_name in sample:
-                raise ConfigError(
-                    f"pad adds the field {printable(name)}_lengths, which the samples already "
-                    "have. Rename theirs"
-                )
-            sample[lengths_name] = 0 if value is None else len(value)
+            _add_field(sample, f"{name}_lengths", 0 if value is None else len(value))
             if value is not None:
-                sample[name] = _pad_to(_widen_for_fill(value, fill), longest, fill)
+                shape = (longest, *value.shape[1:])
+                sample[name] = _pad_to(_widen_for_fill(value, fill), shape, fill)
+
+
+def pad_pictures(
+    samples: list[Sample], fills: Mapping[str, float], picture_axes: Mapping[str, int]
+) -> None:
+    """Pad pictures below and on the right in place, and add their sizes as NAME_sizes.
+
+    `pad` explains the arguments.
+    """
+    for name in picture_axes:
+        values = [sample.get(name) for sample in samples]
+        present = [value for value in values if value is not None]
+        if not present or not all(is_array(value) and value.ndim >= 2 for value in present):
+            continue  # a transform has made something else of them
+        _refuse_channels_last(name, present[0].shape)
+        fill = _fill_of(name, fills)
+        height = max(value.shape[-2] for value in present)
+        width = max(value.shape[-1] for value in present)
+        for sample, value in zip(samples, values):
+            size = (0, 0) if value is None else value.shape[-2:]
+            _add_field(sample, f"{name}_sizes", np.array(size, np.int64))
+            if value is not None:
+                shape = (*value.shape[:-2], height, width)
+                sample[name] = _pad_to(_widen_for_fill(value, fill), shape, fill)
+
+
+def _refuse_channels_last(name: str, shape: tuple[int, ...]) -> None:
+    if len(shape) >= 3 and shape[-1] <= _MAX_CHANNELS < shape[-3] and shape[-2] > _MAX_CHANNELS:
+        raise ConfigError(
+            f"pad takes the last two axes of {printable(name)!r} for its height and width, and it "
+            f"has the shape {list(shape)}. Have the transform leave its channels first"
+        )
+
+
+def _fill_of(name: str, fills: Mapping[str, float]) -> float:
+    default = fills.get(LABELS, 0) if _LABELS_NAME.search(name) else 0
+    return fills.get(name, default)
+
+
+def _add_field(sample: Sample, name: str, value: Any) -> None:
+    if name in sample:
+        raise ConfigError(
+            f"pad adds the field {printable(name)}, which the samples already have. Rename theirs"
+        )
+    sample[name] = value
 
 
 def _widen_for_fill(array: Any, fill: float) -> Any:
@@ -86,14 +128,13 @@ def _widen_for_fill(array: Any, fill: float) -> Any:
     return array.long() if is_tensor else array.astype(np.int64)
 
 
-def _pad_to(array: Any, length: int, fill: float) -> Any:
-    """Return an array or a tensor with `fill` appended along its first axis, up to `length`."""
-    if len(array) == length:
+def _pad_to(array: Any, shape: tuple[int, ...], fill: float) -> Any:
+    """Return an array or a tensor with `fill` appended along its axes, up to `shape`."""
+    if array.shape == shape:
         return array
-    shape = (length, *array.shape[1:])
     is_tensor = isinstance(array, torch.Tensor)
     padded = array.new_full(shape, fill) if is_tensor else np.full(shape, fill, array.dtype)
-    padded[: len(array)] = array
+    padded[tuple(map(slice, array.shape))] = array
     return padded
 
 

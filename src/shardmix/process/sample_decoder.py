@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from shardmix.config.decoding import PICTURE_KINDS, Kind
+from shardmix.config.decoding import PICTURE_KINDS, Kind, Resize, ShortSide
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.mixture.inferred_kinds import ImageCheck, InferredKind, InferredKinds
@@ -122,7 +122,7 @@ class SampleDecoder:
         self._field_decoders: dict[Column, FieldDecoder] = {}
 
     def decode(
-        self, stored: Mapping[Column, Any], size: Size | None, seed: int = 0
+        self, stored: Mapping[Column, Any], size: Resize | None, seed: int = 0
     ) -> tuple[dict[str, Any], Geometry | None]:
         """Return a sample's values by field, and the geometry of its first picture if it has one.
 
@@ -132,12 +132,14 @@ class SampleDecoder:
         self.decode_pictures(sample, _pixels_as_they_are)
         return sample.values, sample.geometries[0] if sample.geometries else None
 
-    def prepare(self, stored: Mapping[Column, Any], size: Size | None, seed: int) -> PreparedSample:
+    def prepare(
+        self, stored: Mapping[Column, Any], size: Resize | None, seed: int
+    ) -> PreparedSample:
         """Open a sample, and choose the geometry of each of its pictures.
 
         Args:
             stored: The sample's fields as the shard has them.
-            size: The height and width to resize pictures to, or None to keep their sizes.
+            size: What to resize pictures to, or None to keep their sizes.
             seed: Seeds the sample's random crop and flip.
 
         Raises:
@@ -204,7 +206,9 @@ class SampleDecoder:
             self._sort_pictures(sample.pictures)
         return sample
 
-    def choose_geometries(self, sample: OpenSample, size: Size | None, seed: int) -> list[Geometry]:
+    def choose_geometries(
+        self, sample: OpenSample, size: Resize | None, seed: int
+    ) -> list[Geometry]:
         """Return the geometry of each picture. `size` and `seed` are those of `prepare`.
 
         Raises:
@@ -215,6 +219,8 @@ class SampleDecoder:
             if self._field_decoders[field.column].image_check != "nothing":
                 self._check_image(field, sample)
         geometries = self._chooser.choose(sample.pictures, size, seed) if sample.pictures else []
+        if type(size) is ShortSide:
+            self._check_scaled_sizes(sample.pictures, geometries)
         if sample.array_holders:
             moves_pixels = self.has_geometry or any(each.orientation != 1 for each in geometries)
             if moves_pixels:
@@ -307,6 +313,15 @@ class SampleDecoder:
             )
         except Exception as error:
             raise _error_in_field(field.column, error) from error
+
+    def _check_scaled_sizes(self, pictures: list[FieldPicture], geometries: list[Geometry]) -> None:
+        """Raise for a picture so narrow that scaling up its shorter side exceeds the limits."""
+        for field, geometry in zip(pictures, geometries):
+            try:
+                self._field_decoders[field.column].context.check_pixels(*geometry.size)
+            except DataError as error:
+                name = printable(field.column.name)
+                raise DataError(f"after resizing {name!r}, {error}. Set resize.max") from None
 
     def _check_arrays(self, sample: OpenSample) -> None:
         """Raise `Ambiguity` for a plain array that probably needs the sample's geometry."""

@@ -54,7 +54,9 @@ class SampleSteps:
         """
         samples = self.decoded(raw, pictures)
         flags = self.flags(raw)
-        return [self._finish(raw, row, sample, flags) for row, sample in enumerate(samples)]
+        return [
+            self._finish(raw, row, sample, flags, pictures) for row, sample in enumerate(samples)
+        ]
 
     def decoded(self, raw: RawBatch, pictures: PictureRows | None = None) -> list[Sample]:
         """Return the decoded samples. The batch's number seeds their crops and flips."""
@@ -79,7 +81,12 @@ class SampleSteps:
         return flags
 
     def _finish(
-        self, raw: RawBatch, row: int, sample: Sample, flags: dict[str, list[Any]]
+        self,
+        raw: RawBatch,
+        row: int,
+        sample: Sample,
+        flags: dict[str, list[Any]],
+        pictures: PictureRows | None,
     ) -> Sample:
         def flag_and_transform(candidate: Sample) -> Sample:
             row_flags = {name: values[row] for name, values in flags.items()}
@@ -91,4 +98,4 @@ class SampleSteps:
             except BadSample as error:
                 raw.failures[row] = error
                 flags = self.flags(raw)  # they now mark this row too
-        return self.substitution.substitute(raw, row, flag_and_transform)
+        return self.substitution.substitute(raw, row, flag_and_transform, pictures)

@@ -46,7 +46,8 @@ def read_sample(mixture: Mixture, name: str, key: str, url: str | None) -> Sampl
     size = value.resize or settings.picture_size(catalog.name)
 
     shards = ShardTable(mixture, mixture.layout(lanes=1, group_size=1), Monitor())
-    raw = _read(shards, subset, match.stored, Scale(*size, batch_size=1) if size else None)
+    scale = Scale(*size, batch_size=1) if isinstance(size, tuple) else None
+    raw = _read(shards, subset, match.stored, scale)
     raw.names = [value.name]
     raw.entries = None
     [sample] = BatchDecoder(shards, evaluation=True).samples(raw, key=0)

@@ -11,7 +11,7 @@ from shardmix.errors import BadSample, DataError
 from shardmix.mixture.items.expanding import Expander
 from shardmix.plan.plan import Batches
 from shardmix.plan.randomness import key_of
-from shardmix.process.collate import Sample
+from shardmix.process.collate import PictureRows, Sample
 from shardmix.process.decoding import BatchDecoder
 from shardmix.read.batches import BatchReader
 from shardmix.read.raw_batch import RawBatch
@@ -48,7 +48,13 @@ class Substitution:
         """An expander for this thread, since another one uses the reader's."""
         return self._shards.open_expander()
 
-    def substitute(self, raw: RawBatch, row: int, finish: Callable[[Sample], T]) -> T:
+    def substitute(
+        self,
+        raw: RawBatch,
+        row: int,
+        finish: Callable[[Sample], T],
+        pictures: PictureRows | None = None,
+    ) -> T:
         """Return another sample of the same subset, or raise a failure that may not be read past.
 
         The position in the stream alone decides which sample that is, so a resume picks the same.
@@ -57,6 +63,7 @@ class Substitution:
             raw: The batch.
             row: The sample that has failed, which is in `raw.failures`.
             finish: Makes the result of a decoded candidate, or rejects it with `BadSample`.
+            pictures: Those of the batch, which are told what fields a candidate has.
         """
         self._shards.tolerate(int(raw.shard[row]), raw.failures[row])
         subset = int(raw.subset[row])
@@ -69,8 +76,11 @@ class Substitution:
                 continue
             fetched = self._read(raw, row, candidate)
             self._decoder.find_missing_fields(fetched)
-            [sample] = self._decoder.samples(fetched, key)
+            alone = PictureRows(1) if pictures else None
+            [sample] = self._decoder.samples(fetched, key, alone)
             if not fetched.failures:
+                if pictures and alone:
+                    pictures.note_fields_of(alone)
                 with contextlib.suppress(BadSample):
                     return finish(sample)
             elif not isinstance(fetched.failures[0], DataError):

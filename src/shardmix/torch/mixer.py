@@ -76,8 +76,9 @@ class Mixer(IterableDataset[Any]):
         decode: True decodes each field by its extension, and a list decodes only those fields. A
             mapping such as {"flac": "audio"} says what kind each field is.
         resize: The size [height, width], or one number for both, that pictures are cropped and
-            scaled to, after they are turned upright.
-        crop: Which part of a picture is kept: center, random or random_resized.
+            scaled to, after they are turned upright. {"short": 800, "max": 1333} keeps their shape.
+        crop: Which part of a picture is kept: center, random or random_resized. With none, the
+            whole picture is stretched.
         flip: The probability of a horizontal flip.
         transform: A function from a decoded sample to a sample, or its name as module:function.
         length: Under by_length, what gives a sample's length: a stored value such as json.duration,
@@ -144,7 +145,7 @@ class Mixer(IterableDataset[Any]):
         scales: Mapping[str, Any] | None = None,
         fields: Mapping[str, str | Sequence[str]] | Sequence[str] | None = None,
         decode: bool | Sequence[str] | Mapping[str, Any] | None = None,
-        resize: int | Sequence[int] | None = None,
+        resize: int | Sequence[int] | Mapping[str, int] | None = None,
         crop: CropName | Mapping[str, Any] | None = None,
         flip: float | None = None,
         transform: Callable[[dict[str, Any]], dict[str, Any]] | str | None = None,

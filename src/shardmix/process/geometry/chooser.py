@@ -11,7 +11,7 @@ import random
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from shardmix.config.decoding import MAP_KINDS, Crop, Kind
+from shardmix.config.decoding import MAP_KINDS, Crop, Kind, Resize, ShortSide
 from shardmix.plan.scales import Size
 from shardmix.process.ambiguity import Ambiguity, AspectMismatch
 from shardmix.process.geometry.picture import (
@@ -31,6 +31,9 @@ ListIndex: TypeAlias = tuple[int, ...]
 # These two are as in torchvision's RandomResizedCrop.
 _DEFAULT_RATIO = (3 / 4, 4 / 3)
 _CROP_ATTEMPTS = 10
+# A crop with a `fraction` serves to reproduce published scores. A JPEG that is shrunk all the way
+# during decoding can be as far as 31 dB from Pillow's result, where it has fine detail.
+_EVALUATION_OVERSAMPLING = 2
 
 
 class FieldPicture(NamedTuple):
@@ -57,11 +60,11 @@ class GeometryChooser(NamedTuple):
 
     crop: Crop | None
     flip: float | None  # the chance of a horizontal flip
-    evaluation: bool  # then the crop is at the centre, and nothing is flipped
+    evaluation: bool  # then a random crop is at the centre, and nothing is flipped
     has_aspect_buckets: bool  # then the size that pictures are resized to is that of a bucket
 
     def choose(
-        self, fields: Sequence[FieldPicture], size: Size | None, seed: int
+        self, fields: Sequence[FieldPicture], size: Resize | None, seed: int
     ) -> list[Geometry]:
         """Return the geometry of each of a sample's pictures.
 
@@ -71,13 +74,15 @@ class GeometryChooser(NamedTuple):
             seed: Seeds the sample's random crop and flip.
         """
         bilinear = self.crop is not None and self.crop.name == "random_resized"
+        oversampling = _EVALUATION_OVERSAMPLING if self.crop and self.crop.fraction else 1
+        quality = bilinear, oversampling
         first = fields[0].picture
         if len(fields) == 1 and first.pixel_aspect == 1:  # a short cut for most data
             orientation = first.pending_orientation
             upright_size = oriented_size(first.size, orientation)
             box, flipped = self._draw_crop_and_flip(upright_size, size, seed)
-            result_size = size or upright_size
-            return [Geometry(orientation, upright_size, box, result_size, flipped, bilinear)]
+            result_size = _result_size(size, box)
+            return [Geometry(orientation, upright_size, box, result_size, flipped, *quality)]
 
         stored_sizes = _sizes_in_square_pixels(fields)
         orientations = [_orientation_of(i, fields, stored_sizes) for i in range(len(fields))]
@@ -90,36 +95,55 @@ class GeometryChooser(NamedTuple):
                 draws[reference] = self._draw_crop_and_flip(reference, size, seed)
             box, flipped = draws[reference]
             upright_size = oriented_size(field.picture.size, orientation)
+            result_size = _result_size(size, box)
             box = _scale_box(box, reference, upright_size) if size else Box(0, 0, *upright_size)
-            result_size = size or reference
-            geometry = Geometry(orientation, upright_size, box, result_size, flipped, bilinear)
+            geometry = Geometry(orientation, upright_size, box, result_size, flipped, *quality)
             geometries.append(geometry)
         return geometries
 
-    def _draw_crop_and_flip(self, source: Size, size: Size | None, seed: int) -> tuple[Box, bool]:
+    def _draw_crop_and_flip(self, source: Size, size: Resize | None, seed: int) -> tuple[Box, bool]:
         """Return a crop of a picture that has the size `source`, and whether to flip it.
 
-        The crop is in whole pixels, so that the batch can report it exactly.
+        Unless it has a `fraction`, the crop is in whole pixels, so the batch reports it exactly.
         """
-        random_crop = self.crop if self.crop and self.crop.name != "center" else None
+        random_crop = self.crop if self.crop and self.crop.is_random else None
         if self.evaluation or not (random_crop or self.flip):
-            return _centre_crop(source, size), False
+            return self._fixed_crop(source, size), False
         # `random` is the only method whose results Python keeps the same across its versions.
         uniform = random.Random(seed).random
         flipped = uniform() < (self.flip or 0)
         if random_crop is None or size is None:
-            return _centre_crop(source, size), flipped
+            return self._fixed_crop(source, size), flipped
+        shape = size if isinstance(size, tuple) else source
         if random_crop.name == "random_resized":
-            aspect = size[1] / size[0] if self.has_aspect_buckets else 1
+            aspect = shape[1] / shape[0] if self.has_aspect_buckets else 1
             ratio = random_crop.ratio or (_DEFAULT_RATIO[0] * aspect, _DEFAULT_RATIO[1] * aspect)
             height, width = _random_resized_crop_size(source, random_crop.scale, ratio, uniform)
         else:
-            height, width = _largest_crop_size(source, size)
+            height, width = _largest_crop_size(source, shape)
         top = int(uniform() * (source[0] - height + 1))
         left = int(uniform() * (source[1] - width + 1))
         # Put the corner on a whole pixel of a JPEG that is downscaled during decoding too.
-        grid = downscale_factor(Box(top, left, height, width), size)
+        box = Box(top, left, height, width)
+        grid = downscale_factor(box, _result_size(size, box))
         return Box(top - top % grid, left - left % grid, height, width), flipped
+
+    def _fixed_crop(self, source: Size, size: Resize | None) -> Box:
+        """Return the crop for which nothing is drawn: the whole picture, or its centre."""
+        if not isinstance(size, tuple) or (self.crop and self.crop.name == "none"):
+            return Box(0, 0, *source)
+        if self.crop and self.crop.fraction:
+            return _centre_fraction(source, size, self.crop.fraction)
+        return _centre_crop(source, size)
+
+
+def _result_size(size: Resize | None, crop: Box) -> Size:
+    """Return the height and width that a crop is scaled to."""
+    if isinstance(size, tuple):
+        return size
+    if isinstance(size, ShortSide):
+        return size.size_for(crop.height, crop.width)
+    return int(crop.height), int(crop.width)
 
 
 def _sizes_in_square_pixels(fields: Sequence[FieldPicture]) -> list[Size]:
@@ -222,9 +246,24 @@ def _scale_box(box: Box, old_size: Size, new_size: Size) -> Box:
 
 
 @functools.lru_cache(2**10)
-def _centre_crop(source: Size, size: Size | None) -> Box:
-    height, width = _largest_crop_size(source, size) if size else source
+def _centre_crop(source: Size, size: Size) -> Box:
+    height, width = _largest_crop_size(source, size)
     return Box((source[0] - height) // 2, (source[1] - width) // 2, height, width)
+
+
+@functools.lru_cache(2**10)
+def _centre_fraction(source: Size, size: Size, fraction: float) -> Box:
+    """Return the region that is left after scaling to `size` / `fraction`, and cropping to `size`.
+
+    The roundings are those of torchvision's Resize and CenterCrop. They crop at whole pixels of
+    the scaled picture, so the region may start between two pixels of the source.
+    """
+    least_height, least_width = (int(side / fraction + 1e-9) for side in size)
+    scaled_height = max(least_height, least_width * source[0] // source[1])
+    scaled_width = max(least_width, least_height * source[1] // source[0])
+    top = round((scaled_height - size[0]) / 2)
+    left = round((scaled_width - size[1]) / 2)
+    return _scale_box(Box(top, left, *size), (scaled_height, scaled_width), source)
 
 
 def _largest_crop_size(source: Size, size: Size) -> Size:

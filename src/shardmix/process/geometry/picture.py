@@ -55,6 +55,13 @@ class Geometry(NamedTuple):
     size: Size  # of the result
     flipped: bool  # horizontally
     bilinear: bool  # or else bicubic. Maps take the nearest pixel either way
+    oversampling: int = 1  # the least pixels of a shrunk JPEG for one of the result, on each axis
+
+    @property
+    def jpeg_downscale(self) -> int:
+        """Return by how much a JPEG can be shrunk during decoding: 1, 2, 4 or 8."""
+        height, width = self.size
+        return downscale_factor(self.box, (height * self.oversampling, width * self.oversampling))
 
     @property
     def keeps_every_pixel(self) -> bool:

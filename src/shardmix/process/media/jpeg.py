@@ -13,7 +13,7 @@ import simplejpeg
 
 from shardmix.plan.scales import Size
 from shardmix.process.geometry.fast_resize import filter_stop
-from shardmix.process.geometry.picture import Geometry, Pixels, downscale_factor
+from shardmix.process.geometry.picture import Geometry, Pixels
 from shardmix.process.geometry.resampling import PREFERS_RGBX
 from shardmix.util.arrays import ceil_div
 from shardmix.util.images import EXIF_ORIENTATION, jpeg_segments, open_image, orientation
@@ -116,7 +116,7 @@ def decode(data: bytes, header: JpegHeader, geometry: Geometry) -> tuple[Pixels,
     whether it can be read.
     """
     box, size = geometry.in_stored_orientation()
-    downscale = downscale_factor(box, size)
+    downscale = geometry.jpeg_downscale
     height, width = header.size
     box = box.downscaled(downscale)
     filter_bottom = filter_stop(box.top, box.height, size[0], geometry.bilinear)

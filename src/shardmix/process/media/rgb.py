@@ -9,7 +9,7 @@ from PIL import Image
 from shardmix.errors import DataError
 from shardmix.process.ambiguity import Ambiguity
 from shardmix.process.context import DecodeContext
-from shardmix.process.geometry.picture import Geometry, Picture, Pixels, downscale_factor
+from shardmix.process.geometry.picture import Geometry, Picture, Pixels
 from shardmix.process.geometry.resampling import resample_filtered
 from shardmix.process.media import jpeg
 from shardmix.process.media.arrays import ArrayWithUnknownAxes, is_image_file, open_array_as_picture
@@ -76,7 +76,7 @@ def _decode_with_pillow(
 def _request_downscale(image: Image.Image, geometry: Geometry) -> int:
     """Ask Pillow to shrink a JPEG while it decodes it, and return the factor that it will use."""
     full_width = image.width
-    factor = downscale_factor(*geometry.in_stored_orientation())
+    factor = geometry.jpeg_downscale
     draft = image.draft("RGB", (image.width // factor, image.height // factor))
     if not draft:
         return 1
