@@ -137,7 +137,7 @@ OTHERS = {
     "a zip file": written(zipped),
     "a pickle": pickle.dumps([1]),
     "CSV": b"id,text\n1,a\n",
-    "one JSON document": json.dumps([{"a": 1}], indent=2).encode(),
+    "one JSON document": json.dumps({"a": [1]}, indent=2).encode(),
     "Git LFS": b"version https://git-lfs.github.com/spec/v1\n",
 }
 

@@ -55,7 +55,7 @@ def test_a_damaged_or_cut_tar_is_no_other_kind():
 @pytest.mark.parametrize(
     ("name", "data", "words"),
     [
-        ("llava.json", json.dumps([{"id": 1, "url": "1.jpg", "conversations": []}]), "one JSON document, an array"),
+        ("llava.data", json.dumps([{"id": 1, "url": "1.jpg", "conversations": []}]), "JSON array.*set format: jsonl"),
         ("coco.json", json.dumps({"info": {}, "images": []}), "one JSON document, an object"),
         ("corpus.txt", "Call me {Ishmael.\nSome years ago\n", "plain text"),
         ("corpus", "Call me Ishmael, or else\nSome years ago\n", "it is text, and not a tar"),

@@ -5,16 +5,16 @@ import functools
 import json
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardmix.catalog.finding.finder import Finder, ManifestCache
-from shardmix.catalog.finding.manifests import is_manifest
+from shardmix.catalog.finding.manifests import is_manifest, read_unless_rows
 from shardmix.catalog.selecting.tokens.stored_field import field_of_stored_ids
 from shardmix.catalog.shard_start import first_of, glance_at_fields
 from shardmix.config import files
 from shardmix.config.model import checked
 from shardmix.config.settings import Settings
+from shardmix.config.storage import StorageConfig
 from shardmix.config.subset import ShardSettings
 from shardmix.config.text import parse
 from shardmix.errors import ConfigError, ShardmixError
@@ -77,9 +77,11 @@ def _is_config(target: str, shard_format: str | None) -> bool:
         return False
     if shard_format and target.lower().endswith(".json"):  # it may be a shard of JSON Lines
         return False
-    with contextlib.suppress(OSError, ValueError):  # loading it as a config will report these
-        data = Path(os.path.expanduser(target)).read_bytes()
-        return not is_manifest(parse(data, target))
+    with contextlib.suppress(ShardmixError, ValueError):  # loading it as a config reports these
+        data = read_unless_rows(
+            Storage({}, StorageConfig()), os.path.abspath(os.path.expanduser(target))
+        )
+        return data is not None and not is_manifest(parse(data, target))
     return True
 
 

@@ -19,6 +19,8 @@ class Limits(Model):
     """The largest file in a shard."""
     line_bytes: Bytes = 256 * MIB
     """The longest line of JSON Lines."""
+    json_array_bytes: Bytes = 2 * GIB
+    """The largest file that is one JSON array of rows, after decompression."""
     row_group_bytes: Bytes = 16 * GIB
     """The largest Parquet row group or Arrow record batch: the picked columns, decompressed."""
     pax_bytes: Bytes = 4 * MIB

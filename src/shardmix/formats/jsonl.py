@@ -7,7 +7,7 @@ import itertools
 import json
 from collections import defaultdict
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from pydantic_core import from_json
@@ -27,9 +27,10 @@ from shardmix.formats.base import (
 )
 from shardmix.formats.compression import fast_zlib
 from shardmix.formats.cursor import END, ScanOptions, TableCursor
+from shardmix.formats.json_arrays import ROW, ArrayRows
 from shardmix.formats.lines import Lines
 from shardmix.formats.offsets import IndexWriter
-from shardmix.formats.signatures import another_format
+from shardmix.formats.signatures import another_format, is_json_array
 from shardmix.formats.tables import BytesTable, Columns, ParsedSamples, SampleTable
 from shardmix.storage.base import Source, Stat, changed
 from shardmix.storage.storage import Storage
@@ -41,13 +42,16 @@ _CHECK_BITS = 0xFFFF  # of a line's CRC-32, which the index keeps
 _SPLITTING_BYTES = 2**18  # of the text that is being split into lines
 _FINGERPRINTED = np.dtype([("size", "<u8"), ("crc", "<u4")])  # of each line
 
+_Text: TypeAlias = Lines | ArrayRows
+_Blocks: TypeAlias = Generator[tuple[_Text, list[bytes]], None, None]  # lines, and what they are of
+
 
 class JsonLines(OffsetFormat):
     """A JSON object on each line.
 
     Any line that is not blank is a sample, so that counting need not parse. A member is a whole
     line without its end, and its check comes from its bytes. Indexes and cursors give the line's
-    number in place of a key.
+    number in place of a key. The rows of one JSON array count as lines.
     """
 
     name = "jsonl"
@@ -101,18 +105,21 @@ class JsonLines(OffsetFormat):
 
 def _parse_line(number: object, line: bytes) -> dict[str, Any] | DataError:
     """Return the object on a line, or an error that says what is there instead."""
+    is_in_array = str(number).startswith(ROW)
+    place = number if is_in_array else f"line {number}"
     try:
         row = parse_json(line.rstrip())
     except DataError:
-        return DataError(f"line {number} is {TOO_DEEP}")
+        return DataError(f"{place} is {TOO_DEEP}")
     except json.JSONDecodeError as error:
         problem = error.msg.removesuffix(" at")
-        return DataError(f"line {number} is not JSON ({problem} at column {error.colno})")
+        where = f"character {error.pos}" if is_in_array else f"column {error.colno}"
+        return DataError(f"{place} is not JSON ({problem} at {where})")
     except UnicodeDecodeError:
-        return DataError(f"line {number} is not UTF-8")
+        return DataError(f"{place} is not UTF-8")
     except ValueError:
-        return DataError(f"line {number} has a number of too many digits")
-    return row if type(row) is dict else DataError(f"line {number} is JSON, but not an object")
+        return DataError(f"{place} has a number of too many digits")
+    return row if type(row) is dict else DataError(f"{place} is JSON, but not an object")
 
 
 class _OpenLines(OpenShard):
@@ -130,10 +137,12 @@ class _OpenLines(OpenShard):
         nbytes = request_bytes + options.block_bytes + _SPLITTING_BYTES
         return _cursor_over(self._blocks(options), options, nbytes)
 
-    def _blocks(self, options: ScanOptions) -> Generator[list[bytes], None, None]:
+    def _blocks(self, options: ScanOptions) -> _Blocks:
         source = self._storage.open(self._url, self.summary.size, options.request_bytes)
         with contextlib.closing(source):
-            yield from _open_lines(source, self._storage.limits).blocks()
+            text = _open_text(source, self.summary.size, self._storage.limits)
+            for block in text.blocks():
+                yield text, block
 
 
 class _LineIndexer(ShardIndexer):
@@ -150,21 +159,21 @@ class _LineIndexer(ShardIndexer):
     def _cursors(self, options: ScanOptions) -> list[TableCursor]:
         return [_cursor_over(self._recorded_blocks(options), options)]
 
-    def _recorded_blocks(self, options: ScanOptions) -> Generator[list[bytes], None, None]:
+    def _recorded_blocks(self, options: ScanOptions) -> _Blocks:
         source = self._storage.open(self._url, -1, options.request_bytes)
         with contextlib.closing(source):
-            lines = _open_lines(source, self._storage.limits)
-            self._compression = lines.packing
+            text = _open_text(source, self._stat.size, self._storage.limits)
+            self._compression = text.packing
             number = 1
-            offset = lines.start
-            for block in lines.blocks():
+            offset = text.start
+            for block in text.blocks():
                 starts = offset + starts_of(_lengths(block))
-                self._record(block, number, starts)
+                self._record(text, block, number, starts)
                 number += len(block)
                 offset = int(starts[-1])
-                yield block
+                yield text, block
 
-    def _record(self, lines: list[bytes], first_number: int, starts: Ints) -> None:
+    def _record(self, text: _Text, lines: list[bytes], first_number: int, starts: Ints) -> None:
         stripped = list(map(bytes.rstrip, lines))
         sizes = _lengths(stripped)
         filled = np.flatnonzero(sizes)
@@ -179,8 +188,8 @@ class _LineIndexer(ShardIndexer):
         checks = (entries["crc"] & _CHECK_BITS).tolist()
         offsets = starts[filled].tolist()
         members = zip(itertools.repeat(WHOLE), offsets, entries["size"].tolist(), checks)
-        for number, member in zip((filled + first_number).tolist(), members):
-            self._writer.add(str(number), (member,))
+        for place, member in zip(text.places(filled + first_number).tolist(), members):
+            self._writer.add(str(place), (member,))
 
     def finish(self) -> tuple[Summary, bytes]:
         summary = Summary(
@@ -195,48 +204,48 @@ class _LineIndexer(ShardIndexer):
         return summary, self._writer.file(summary)
 
 
-def _open_lines(source: Source, limits: Limits) -> Lines:
+def _open_text(source: Source, size: int, limits: Limits) -> _Text:
     """Start reading lines, unless the first bytes show another format."""
     lines = Lines(source, limits)
+    if is_json_array(lines.head):
+        return ArrayRows(lines, size, limits)
     if problem := another_format(lines.head, JsonLines.name):
         raise DataError(problem)
     return lines
 
 
-def _cursor_over(
-    blocks: Generator[list[bytes], None, None], options: ScanOptions, nbytes: int = 0
-) -> TableCursor:
+def _cursor_over(blocks: _Blocks, options: ScanOptions, nbytes: int = 0) -> TableCursor:
     return TableCursor(0, lambda: _tables(blocks, options), lambda: nbytes, options)
 
 
-def _tables(
-    blocks: Generator[list[bytes], None, None], options: ScanOptions
-) -> Generator[BytesTable, None, None]:
+def _tables(blocks: _Blocks, options: ScanOptions) -> Generator[BytesTable, None, None]:
     """Collect blocks of lines into tables. The lines before any corruption precede the error."""
     lines: list[bytes] = []
     first_number = 1
     size = 0
     try:
         with contextlib.closing(blocks):
-            for block in blocks:
+            for text, block in blocks:
                 lines += block
                 size += sum(map(len, block)) + len(block) * BytesTable.overhead(1)
                 if options.lazy or size >= options.block_bytes:
-                    yield _without_blanks(lines, first_number)
+                    yield _without_blanks(text, lines, first_number)
                     first_number += len(lines)
                     lines = []
                     size = 0
     except DataError:
-        yield _without_blanks(lines, first_number)
+        if lines:
+            yield _without_blanks(text, lines, first_number)
         raise
-    yield _without_blanks(lines, first_number)
+    if lines:
+        yield _without_blanks(text, lines, first_number)
 
 
-def _without_blanks(lines: list[bytes], first_number: int) -> BytesTable:
+def _without_blanks(text: _Text, lines: list[bytes], first_number: int) -> BytesTable:
     is_blank = np.fromiter(map(bytes.isspace, lines), bool, len(lines))
     filled = np.flatnonzero(~is_blank)
     columns = {WHOLE: objects(lines)[filled]}
-    return BytesTable(filled + first_number, columns, _lengths(lines)[filled])
+    return BytesTable(text.places(filled + first_number), columns, _lengths(lines)[filled])
 
 
 def _lengths(lines: Sequence[bytes]) -> Ints:

@@ -9,6 +9,7 @@ from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.compression import Decompressed, Peeked, compression_of
 from shardmix.storage.base import Source
+from shardmix.util.arrays import Ints
 from shardmix.util.text import encoding_of
 
 _READ_BYTES = 2**18
@@ -38,12 +39,17 @@ class Lines:
         self.start = len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0
         self._source.skip(self.start)
 
+    @staticmethod
+    def places(numbers: Ints) -> Ints:
+        """Return what messages call the lines with these numbers, which count from 1."""
+        return numbers
+
     def blocks(self) -> Iterator[list[bytes]]:
         """Yield some lines at a time, each with its line end."""
         line_limit = self._limits.line_bytes
         unfinished: list[bytes] = []  # the parts of a line whose end has not come yet
         unfinished_bytes = 0
-        for data in self._limited_pieces():
+        for data in self.pieces():
             lines = _split_lines(data)
             rest = None if lines[-1].endswith((b"\n", b"\r")) else lines.pop()
             if lines:
@@ -62,17 +68,17 @@ class Lines:
         if unfinished:
             yield [b"".join(unfinished)]
 
-    def _limited_pieces(self) -> Iterator[bytes]:
-        """Yield the `_pieces`, and refuse a decompression bomb."""
+    def pieces(self) -> Iterator[bytes]:
+        """Yield the text in pieces of any length, and refuse a decompression bomb."""
         limit = self._limits.shard_bytes
         total = 0
-        for data in self._pieces():
+        for data in self._unlimited_pieces():
             total += len(data)
             if self.packing and total > limit:
                 raise DataError(f"it unpacks to more than {limit} bytes (limits.shard_bytes)")
             yield data
 
-    def _pieces(self) -> Iterator[bytes]:
+    def _unlimited_pieces(self) -> Iterator[bytes]:
         """Yield the text in pieces that are not empty, and that never end inside a CRLF."""
         held_back = b""
         while data := self._source.read(_READ_BYTES):

@@ -23,10 +23,7 @@ _TFRECORD_MASK = 0xA282EAD8
 _TAR_BLOCK = 512
 _TAR_CHECKSUM = slice(148, 156)
 
-ONE_JSON_ARRAY = (
-    "it is one JSON document, an array, and JSON Lines has an object on each line. Convert it with "
-    "`jq -c '.[]' FILE > FILE.jsonl`"
-)
+ONE_JSON_ARRAY = "it is a JSON array. If its entries are objects, one a sample, set format: jsonl"
 ONE_JSON_OBJECT = (
     "it is one JSON document, an object, and JSON Lines has an object on each line. Convert it "
     "with `jq -c '.KEY[]' FILE > FILE.jsonl`, where KEY holds the samples"
@@ -117,6 +114,12 @@ def another_format(head: bytes, expected: str) -> str | None:
     if found == "jsonl":
         message += ". If it is a server's error saved as the shard, download it again"
     return message
+
+
+def is_json_array(head: bytes) -> bool:
+    """Tell whether a file with these first bytes is one JSON array, of objects or of nothing."""
+    text = _as_text(head)
+    return text is not None and _text_kind(text) == ONE_JSON_ARRAY
 
 
 def other_than_tokens(head: bytes, are_bytes: bool) -> str | None:

@@ -36,14 +36,17 @@ class ManifestSearch:
         """Return the manifests that were named or found so far, by URL."""
         return {url: manifest for url, manifest in self._visited.items() if manifest}
 
-    def load_named(self, url: str) -> Manifest:
-        """Load a manifest that ``shards`` names. It is an error if that fails."""
+    def load_named(self, url: str) -> Manifest | None:
+        """Load a manifest that ``shards`` names. It is an error if that fails.
+
+        Return None if the file turns out to be a shard.
+        """
 
         def load() -> Manifest | None:
-            return manifests.load(self._storage, url, self._storage.read(url))
+            data = manifests.read_unless_rows(self._storage, url)
+            return None if data is None else manifests.load(self._storage, url, data)
 
         manifest = self._cached("named", url, load)
-        assert manifest is not None
         self._visited[url] = manifest
         return manifest
 

@@ -16,11 +16,11 @@ from shardmix.catalog.finding.patterns import expand_braces
 from shardmix.catalog.listing import Listing, Origin
 from shardmix.config.values import MOST_SAMPLES, sample_count
 from shardmix.errors import DataError
-from shardmix.formats.registry import is_shard, mentions_shard
+from shardmix.formats.registry import is_json, is_shard, mentions_shard
 from shardmix.formats.signatures import ONE_JSON_ARRAY, ONE_JSON_OBJECT
 from shardmix.storage.storage import Storage
-from shardmix.util import urls
-from shardmix.util.text import printable
+from shardmix.util import suffixes, urls
+from shardmix.util.text import printable, to_text
 from shardmix.util.urls import redact_url
 
 T = TypeVar("T")
@@ -46,6 +46,12 @@ _MANIFEST_KEYS = (
 )
 _MAX_WIDS_DEPTH = 8  # of manifests that include other manifests
 _INSPECTED_ENTRIES = 100  # tell whether a list holds shards or samples
+_INSPECTED_BYTES = 2**16  # do so in a file that may be too large to parse
+_ARRAY_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+# A key of an entry of wids. The shard's ending must end a word, unlike that in www.target.com.
+_KEY_OF_A_SHARD = re.compile(
+    rf'"nsamples"\s*:|"url"\s*:\s*"[^"]*({"|".join(map(re.escape, suffixes.ALL))})(?![a-z])'
+)
 _TYPE_NAMES: dict[type, str] = {list: "a list", dict: "a mapping", str: "a string"}
 
 # What error messages call each kind of file.
@@ -117,6 +123,20 @@ def is_manifest(document: Any) -> bool:
     return any(key in _MANIFEST_KEYS or mentions_shard(key) for key in document)
 
 
+def read_unless_rows(storage: Storage, url: str) -> bytes | None:
+    """Read a file that ``shards`` names, or return None if it is a JSON array of samples.
+
+    Such a file, as LLaVA's data is, has a manifest's suffix. Only its start is read.
+    """
+    if not is_json(url) or url.endswith(shared_index.AT_FOLDER):
+        return storage.read(url)
+    head = storage.read(url, _INSPECTED_BYTES)
+    text = to_text(head, "ignore")
+    if _ARRAY_OF_OBJECTS.match(text) and not _KEY_OF_A_SHARD.search(text):
+        return None
+    return head if len(head) < _INSPECTED_BYTES else storage.read(url)
+
+
 def load(storage: Storage, url: str, data: bytes, required: bool = True) -> Manifest | None:
     """Parse a manifest of any known kind. A file of another kind is a `DataError`.
 
@@ -184,7 +204,7 @@ def _from_mapping(storage: Storage, document: dict[str, Any], url: str) -> Manif
 
 
 def _refuse_samples(entries: list[Any]) -> None:
-    """Refuse a list that holds the samples themselves, as LLaVA's JSON or a text corpus does."""
+    """Refuse a list that holds the samples themselves, as a text corpus does."""
     first_entries = entries[:_INSPECTED_ENTRIES]
     names = [entry for entry in first_entries if isinstance(entry, str)]
     if entries and not names and not any(map(_is_shard_entry, first_entries)):
@@ -272,7 +292,8 @@ def _shard_list(entries: list[Any], folder: str, url: str, kind: str) -> Listing
         names = [entry["url"] for entry in entries]
         counts = [entry["nsamples"] for entry in entries]
     except KeyError as error:
-        raise ValueError(f"invalid {kind}: a shard has no `{error.args[0]}`") from None
+        hint = ". If its entries are samples, set format: jsonl" if kind == _PLAIN_LIST else ""
+        raise ValueError(f"invalid {kind}: a shard has no `{error.args[0]}`{hint}") from None
     except TypeError:
         raise ValueError(
             f"invalid {kind}: each shard must be a mapping with `url` and `nsamples`"

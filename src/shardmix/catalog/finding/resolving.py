@@ -149,8 +149,10 @@ class AddressResolver:
             return False
         return True
 
-    def _resolve_manifest(self, url: str) -> ResolvedAddress:
+    def _resolve_manifest(self, url: str) -> ResolvedAddress | str:
         manifest = self._search.load_named(url)
+        if manifest is None:
+            return url
         if manifest.splits or index_origins(manifest.listing):
             listing = self._filter_index(manifest.listing, url, self._wanted_format)
             return ResolvedAddress(url, "manifest", listing)
@@ -188,7 +190,7 @@ class AddressResolver:
     def _are_arrow(self, shards: list[str]) -> bool:
         return bool(shards) and (self._wanted_format or format_in_name(shards[0])) is ARROW
 
-    def _resolve_saved_dataset(self, folder: str) -> ResolvedAddress | None:
+    def _resolve_saved_dataset(self, folder: str) -> ResolvedAddress | str | None:
         """Return the shards of a folder that Hugging Face's datasets saved, if it is one."""
         if self._wanted_format not in (None, ARROW):
             return None
@@ -204,6 +206,8 @@ class AddressResolver:
             message += f" of {expected}. Its files end in {first_few(sorted(suffixes))}"
             if not wanted and suffixes.intersection(FLAT_SUFFIXES):
                 message += ". If those hold token ids, set format: tokens"
+            if not wanted and ".json" in suffixes:
+                message += ". If a .json file is an array of samples, name it in shards"
         return ConfigError(message)
 
     def _resolve_http_folder(self, folder: str) -> ResolvedAddress | str:
