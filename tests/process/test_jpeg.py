@@ -39,7 +39,7 @@ def test_stopping_early_changes_no_pixel_of_the_crop(encoding, side):
         image = Image.open(io.BytesIO(data))
         image.draft("RGB", (image.width // factor, image.height // factor))
         whole = np.asarray(image.convert("RGB"))
-        pixels, downscale = jpeg.decode(data, jpeg.read_header(data), geometry)
+        pixels, downscale = jpeg.decode(data, jpeg.read_header(data), [geometry])
         stopped_early += len(pixels) < len(whole)
         np.testing.assert_array_equal(
             resample_filtered(pixels, geometry, False, downscale), resample_filtered(whole, geometry, False, factor)
@@ -68,7 +68,7 @@ def test_a_broken_table_among_the_pixels_is_an_error_wherever_the_crop_lies(enco
     place = len(data) * 3 // 4
     broken = data[:place] + b"\xff\xc4\0\x30" + b"\x77" * 60 + data[place:]
     for top in range(0, 57, 8):
-        assert jpeg.decode(broken, jpeg.read_header(broken), geometry_of((top, 0, 40, 40), (32, 32))) is None
+        assert jpeg.decode(broken, jpeg.read_header(broken), [geometry_of((top, 0, 40, 40), (32, 32))]) is None
     if encoding == "progressive":  # of which no pixel can be read
         for key in range(5):
             with pytest.raises(shardmix.DataError, match="cannot decode 'jpg'"):
@@ -81,7 +81,7 @@ def test_pillow_decides_on_a_corrupt_later_scan_wherever_the_crop_lies(damage):
     place = data.index(b"\xff\xda", data.index(b"\xff\xda") + 2) + 40
     broken = data[:place] + damage + data[place:]
     for top in range(0, 57, 8):
-        assert jpeg.decode(broken, jpeg.read_header(broken), geometry_of((top, 0, 40, 40), (32, 32))) is None
+        assert jpeg.decode(broken, jpeg.read_header(broken), [geometry_of((top, 0, 40, 40), (32, 32))]) is None
 
 
 def test_a_file_with_a_scan_for_each_channel_has_several():

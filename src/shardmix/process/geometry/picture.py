@@ -115,6 +115,15 @@ class Geometry(NamedTuple):
         return vectors
 
 
+# Returns a picture's pixels in each of several geometries, and reads its file only once for that.
+ViewsDecoder = Callable[[Sequence[Geometry]], list[NDArray[Any]]]
+
+
+def single_view(decode_views: ViewsDecoder) -> Callable[[Geometry], NDArray[Any]]:
+    """Return the `decode` of a picture that has this `decode_views`."""
+    return lambda geometry: decode_views([geometry])[0]
+
+
 class Picture(NamedTuple):
     """A picture of which only the header has been read."""
 
@@ -124,6 +133,13 @@ class Picture(NamedTuple):
     comes_upright: bool = False  # whether its decoder applies the orientation by itself
     image_file: bytes | None = None  # None for an array or a video
     pixel_aspect: float = 1.0  # the width of a stored pixel over its height
+    decode_views: ViewsDecoder | None = None  # None if `decode` may as well be called for each
+
+    def decode_all(self, geometries: Sequence[Geometry]) -> list[NDArray[Any]]:
+        """Return the pixels in each of several geometries."""
+        if self.decode_views:
+            return self.decode_views(geometries)
+        return [self.decode(geometry) for geometry in geometries]
 
     @property
     def is_jpeg(self) -> bool:
@@ -147,6 +163,11 @@ def downscale_factor(box: Box, size: Size) -> int:
         if limit >= factor:
             return factor
     return 1
+
+
+def common_downscale(geometries: Sequence[Geometry]) -> int:
+    """Return by how much a JPEG can be shrunk so that none of these crops loses any detail."""
+    return min([geometry.jpeg_downscale for geometry in geometries])
 
 
 def oriented_size(size: Size, orientation: int) -> Size:

@@ -6,6 +6,7 @@ A file with several scans, such as a progressive one, is always decoded to its e
 
 import re
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import simplejpeg
 
 from shardmix.plan.scales import Size
 from shardmix.process.geometry.fast_resize import filter_stop
-from shardmix.process.geometry.picture import Geometry, Pixels
+from shardmix.process.geometry.picture import Geometry, Pixels, common_downscale
 from shardmix.process.geometry.resampling import PREFERS_RGBX
 from shardmix.util.arrays import ceil_div
 from shardmix.util.images import EXIF_ORIENTATION, jpeg_segments, open_image, orientation
@@ -109,17 +110,17 @@ def _orientation_entries(exif: bytes) -> list[tuple[int, ...]] | None:
     return [entry for entry in entries if entry[0] == EXIF_ORIENTATION]
 
 
-def decode(data: bytes, header: JpegHeader, geometry: Geometry) -> tuple[Pixels, int] | None:
-    """Return the stored pixels [H, W, 3 or 4] that a geometry needs, and their downscale factor.
+def decode(
+    data: bytes, header: JpegHeader, geometries: Sequence[Geometry]
+) -> tuple[Pixels, int] | None:
+    """Return the stored pixels [H, W, 3 or 4] that some crops need, and their downscale factor.
 
     The pixels are the same as Pillow's. Return None for a file with a flaw, so that Pillow decides
     whether it can be read.
     """
-    box, size = geometry.in_stored_orientation()
-    downscale = geometry.jpeg_downscale
+    downscale = common_downscale(geometries)
     height, width = header.size
-    box = box.downscaled(downscale)
-    filter_bottom = filter_stop(box.top, box.height, size[0], geometry.bilinear)
+    filter_bottom = max([_filter_bottom(geometry, downscale) for geometry in geometries])
     needed_rows = (filter_bottom + _SPARE_ROWS) * downscale
     # Only the first warning is reported, and stopping early causes one. It would hide that the file
     # is cut off, or that a later scan, which adds to every row, is corrupt.
@@ -130,6 +131,13 @@ def decode(data: bytes, header: JpegHeader, geometry: Geometry) -> tuple[Pixels,
     scaled_size = (ceil_div(height, downscale), ceil_div(width, downscale))
     pixels = _decode_to_size(data, scaled_size, downscale, allow_warnings)
     return None if pixels is None else (pixels, downscale)
+
+
+def _filter_bottom(geometry: Geometry, downscale: int) -> int:
+    """Return the first row of the downscaled picture that resizing a crop does not read."""
+    box, size = geometry.in_stored_orientation()
+    box = box.downscaled(downscale)
+    return filter_stop(box.top, box.height, size[0], geometry.bilinear)
 
 
 def _with_height(data: bytes, header: JpegHeader, height: int) -> bytes:

@@ -4,7 +4,7 @@ These are maps: their numbers describe a photo pixel by pixel. They are resized 
 neighbour, since blending two ids or two depths would make a value that is in neither.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 from shardmix.errors import DataError
 from shardmix.process.ambiguity import FUNCTION_PLACEHOLDER, Ambiguity
 from shardmix.process.context import DecodeContext
-from shardmix.process.geometry.picture import Geometry, Picture
+from shardmix.process.geometry.picture import Geometry, Picture, single_view
 from shardmix.process.geometry.resampling import resample_nearest
 from shardmix.process.media import image_files
 from shardmix.process.media.arrays import ArrayWithUnknownAxes, is_image_file, open_array_as_picture
@@ -30,22 +30,24 @@ def open_map(source: Any, context: DecodeContext) -> Picture | ArrayWithUnknownA
     image = image_files.open_losslessly(source, context)
     check_channels(image_files.count_channels(image), context)
 
-    def read_values() -> Values:
+    def decode_views(geometries: Sequence[Geometry]) -> list[Values]:
         values = image_files.stored_values(image, source)
-        return values[None] if values.ndim == 2 else values.transpose(2, 0, 1)
+        values = values[None] if values.ndim == 2 else values.transpose(2, 0, 1)
+        return [_decode(values, context, geometry) for geometry in geometries]
 
     return Picture(
         size=(image.height, image.width),
         orientation=orientation(image),
-        decode=partial(_decode, read_values, context),
+        decode=single_view(decode_views),
         comes_upright=comes_upright(image),
         image_file=source,
+        decode_views=decode_views,
     )
 
 
 def _picture_of_array(context: DecodeContext, values: Values) -> Picture:
     check_channels(len(values), context)
-    decode = partial(_decode, lambda: values, context)
+    decode = partial(_decode, values, context)
     return Picture(values.shape[1:], orientation=None, decode=decode)
 
 
@@ -80,11 +82,8 @@ def _refuse_possible_vectors(channels: int, context: DecodeContext, operation: s
     )
 
 
-def _decode(
-    read_values: Callable[[], Values], context: DecodeContext, geometry: Geometry
-) -> Values:
-    """Read the stored values [C, H, W], apply a geometry, and convert them to their kind's type."""
-    stored = read_values()
+def _decode(stored: Values, context: DecodeContext, geometry: Geometry) -> Values:
+    """Apply a geometry to the stored values [C, H, W], and convert them to their kind's type."""
     name = context.kind.name
     if name == "mask":
         return resample_nearest(_mask_ids(stored), geometry).astype(np.int64)

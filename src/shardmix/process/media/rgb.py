@@ -1,5 +1,6 @@
 """The kind `rgb`: three channels of 8 bits, which are resized with an antialiasing filter."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,13 @@ from PIL import Image
 from shardmix.errors import DataError
 from shardmix.process.ambiguity import Ambiguity
 from shardmix.process.context import DecodeContext
-from shardmix.process.geometry.picture import Geometry, Picture, Pixels
+from shardmix.process.geometry.picture import (
+    Geometry,
+    Picture,
+    Pixels,
+    common_downscale,
+    single_view,
+)
 from shardmix.process.geometry.resampling import resample_filtered
 from shardmix.process.media import jpeg
 from shardmix.process.media.arrays import ArrayWithUnknownAxes, is_image_file, open_array_as_picture
@@ -25,12 +32,14 @@ def open_rgb(source: Any, context: DecodeContext) -> Picture | ArrayWithUnknownA
     if not is_image_file(source):
         return open_array_as_picture(source, context, partial(_picture_of_array, context))
     image = open_within_limits(source, context)
+    decode_views = partial(_decode_with_pillow, image, source, context)
     return Picture(
         size=(image.height, image.width),
         orientation=orientation(image),
-        decode=partial(_decode_with_pillow, image, source, context),
+        decode=single_view(decode_views),
         comes_upright=comes_upright(image),
         image_file=source,
+        decode_views=decode_views,
     )
 
 
@@ -38,10 +47,11 @@ def open_frame_array(source: Any, context: DecodeContext) -> Picture | ArrayWith
     """Open an array of frames as the kind `video`. Each frame is treated as `rgb`."""
 
     def make_picture(frames: Values) -> Picture:
-        def decode(geometry: Geometry) -> Pixels:
-            return np.stack([_decode_array(frame, context, geometry) for frame in frames])
+        def decode_views(geometries: Sequence[Geometry]) -> list[Pixels]:
+            by_frame = [_decode_array(frame, context, geometries) for frame in frames]
+            return [np.stack(clip) for clip in zip(*by_frame)]
 
-        return Picture(frames.shape[2:], orientation=None, decode=decode)
+        return Picture(frames.shape[2:], None, single_view(decode_views), decode_views=decode_views)
 
     return open_array_as_picture(source, context, make_picture)
 
@@ -50,33 +60,41 @@ def _open_jpeg(data: bytes, header: jpeg.JpegHeader, context: DecodeContext) -> 
     """Open a JPEG for the fast decoder. Pillow takes over if that fails."""
     context.check_pixels(*header.size)
 
-    def decode(geometry: Geometry) -> Pixels:
-        if decoded := jpeg.decode(data, header, geometry):
+    def decode_views(geometries: Sequence[Geometry]) -> list[Pixels]:
+        if decoded := jpeg.decode(data, header, geometries):
             pixels, downscale = decoded
-            return resample_filtered(pixels, geometry, exact=False, downscale=downscale)
-        return _decode_with_pillow(open_within_limits(data, context), data, context, geometry)
+            return [
+                resample_filtered(pixels, each, exact=False, downscale=downscale)
+                for each in geometries
+            ]
+        return _decode_with_pillow(open_within_limits(data, context), data, context, geometries)
 
-    return Picture(header.size, jpeg.read_orientation(data, header), decode, image_file=data)
+    return Picture(
+        size=header.size,
+        orientation=jpeg.read_orientation(data, header),
+        decode=single_view(decode_views),
+        image_file=data,
+        decode_views=decode_views,
+    )
 
 
 def _decode_with_pillow(
-    image: Image.Image, data: bytes, context: DecodeContext, geometry: Geometry
-) -> Pixels:
+    image: Image.Image, data: bytes, context: DecodeContext, geometries: Sequence[Geometry]
+) -> list[Pixels]:
     downscale = 1
     if image.format in JPEG_FORMATS and not context.exact_resize:
-        downscale = _request_downscale(image, geometry)
+        downscale = _request_downscale(image, common_downscale(geometries))
     image = load_pixels(image, data)
     if image.mode[0] in "IF":
         # Pillow's conversion of integers and floats would clip all but the darkest pixels to white.
         image = Image.fromarray(_to_uint8(np.asarray(image), 65535, context))
     pixels = np.asarray(_to_opaque_rgb(image, context))
-    return resample_filtered(pixels, geometry, context.exact_resize, downscale)
+    return [resample_filtered(pixels, each, context.exact_resize, downscale) for each in geometries]
 
 
-def _request_downscale(image: Image.Image, geometry: Geometry) -> int:
+def _request_downscale(image: Image.Image, factor: int) -> int:
     """Ask Pillow to shrink a JPEG while it decodes it, and return the factor that it will use."""
     full_width = image.width
-    factor = geometry.jpeg_downscale
     draft = image.draft("RGB", (image.width // factor, image.height // factor))
     if not draft:
         return 1
@@ -85,12 +103,14 @@ def _request_downscale(image: Image.Image, geometry: Geometry) -> int:
 
 
 def _picture_of_array(context: DecodeContext, values: Values) -> Picture:
-    decode = partial(_decode_array, values, context)
-    return Picture(values.shape[1:], orientation=None, decode=decode)
+    decode_views = partial(_decode_array, values, context)
+    return Picture(values.shape[1:], None, single_view(decode_views), decode_views=decode_views)
 
 
-def _decode_array(values: Values, context: DecodeContext, geometry: Geometry) -> Pixels:
-    """Convert values [C, H, W] to RGB of 8 bits, and apply a geometry."""
+def _decode_array(
+    values: Values, context: DecodeContext, geometries: Sequence[Geometry]
+) -> list[Pixels]:
+    """Convert values [C, H, W] to RGB of 8 bits, and apply each geometry."""
     channels = len(values)
     if channels not in (1, 3, 4):
         raise DataError(
@@ -101,7 +121,7 @@ def _decode_array(values: Values, context: DecodeContext, geometry: Geometry) ->
     values = _to_uint8(values, 65535 if is_uint16 else 255, context)
     image = Image.fromarray(values[0] if channels == 1 else values.transpose(1, 2, 0))
     pixels = np.asarray(_to_opaque_rgb(image, context))
-    return resample_filtered(pixels, geometry, context.exact_resize)
+    return [resample_filtered(pixels, each, context.exact_resize) for each in geometries]
 
 
 def _to_uint8(values: Values, integer_white: int, context: DecodeContext) -> Pixels:
