@@ -35,6 +35,7 @@ SECOND_SEGMENT = {"json": {"segments": [{"text": "first"}, {"text": "second"}]},
 # What the examples leave in their variables, as their comments and the text around them say.
 OUTCOMES = {
     "images": lambda images: images.dtype == torch.uint8 and images.shape[1:] == (3, 32, 32),
+    "normalized": lambda floats: floats.dtype == torch.float32 and floats.shape == (8, 3, 32, 32),
     "labels": lambda labels: labels.dtype == torch.int64,
     "args": lambda args: (args.sampler_batch_size, args.sampler_repeats) == (4, 2),
     "merged": lambda merged: merged.results()["loss"] == 1 and len(set(merged.results()["key"])) == 4080,

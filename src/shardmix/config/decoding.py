@@ -33,6 +33,7 @@ KindName = Literal[
 ]
 CropName = Literal["center", "random", "random_resized", "none"]
 ALL_FIELDS = "*"
+PHOTO_KINDS = ("rgb", "video")  # these have colours of 8 bits
 MAP_KINDS = ("mask", "depth", "flow", "normals")  # these have a value for each pixel of a photo
 PICTURE_KINDS = ("rgb", *MAP_KINDS, "video")
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardmix.config.decoding import Resize
+from shardmix.config.decoding import PHOTO_KINDS, Resize
 from shardmix.errors import DataError, ShardmixError
 from shardmix.process.collate import PictureRows, Sample
 from shardmix.process.geometry.chooser import FieldPicture
@@ -30,6 +30,9 @@ class BatchDecoder:
     Args:
         shards: The stream's shards.
         evaluation: True to crop at the centre and never flip.
+
+    Attributes:
+        photos: The names of the fields that were decoded as `rgb` or `video`. The caller clears it.
     """
 
     def __init__(self, shards: ShardTable, evaluation: bool) -> None:
@@ -41,6 +44,7 @@ class BatchDecoder:
         self._reports_geometry = any(map(mixture.settings.has_geometry, names))
         self._picks_fields = any(picker.choices for picker in shards.pickers)
         self._decoders: dict[int, SampleDecoder] = {}  # by catalog
+        self.photos: set[str] = set()
 
     def samples(self, raw: RawBatch, key: int, rows: PictureRows | None = None) -> list[Sample]:
         """Return a sample for each row, and add those that cannot be decoded to `raw.failures`.
@@ -74,6 +78,9 @@ class BatchDecoder:
                 _add_failure(raw, row, error)
                 continue
             geometries[row] = prepared.geometries[0] if prepared.geometries else None
+            self.photos.update(
+                field.column.name for field in prepared.pictures if field.kind.name in PHOTO_KINDS
+            )
             waiting.append((row, decoder, prepared))
             if not _is_cheap_to_hold(prepared):
                 _decode_waiting(waiting, raw, samples, rows)

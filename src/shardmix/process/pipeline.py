@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ class BatchReport(NamedTuple):
     delivered: list[str]  # the subset of each entry that is not padding
     counts: dict[str, float]
     warnings: list[tuple[str, str]]  # each has a topic and a message
+    photos: Collection[str]  # the fields that were decoded as `rgb` or `video`
 
     def joined(self, dropped: Sequence["BatchReport"]) -> "BatchReport":
         """Add the work and the warnings of some batches that were made, but never delivered."""
@@ -46,7 +47,7 @@ class BatchReport(NamedTuple):
             work = {name: count for name, count in report.counts.items() if name != "substitutions"}
             counts.update(work)
         warnings = [warning for report in [*dropped, self] for warning in report.warnings]
-        return BatchReport(self.delivered, dict(counts), warnings)
+        return BatchReport(self.delivered, dict(counts), warnings, self.photos)
 
 
 def stream(
@@ -103,7 +104,8 @@ def stream(
                 latest = raw.failures[max(raw.failures)]
                 check_substitutions(substituted, settings.max_substitutions, latest)
             new_warnings = [warnings.popleft() for _ in range(len(warnings))]
-            yield batch, BatchReport(pipeline.delivered(raw), counts, new_warnings)
+            photos = pipeline.take_photos()
+            yield batch, BatchReport(pipeline.delivered(raw), counts, new_warnings, photos)
 
             asked_at = time.perf_counter()
             if changes:
@@ -159,6 +161,12 @@ class Pipeline:
     def delivered(self, raw: RawBatch) -> list[str]:
         """Return the subset of each entry of a batch that is not padding."""
         return self._assembler.delivered(raw)
+
+    def take_photos(self) -> Collection[str]:
+        """Return the fields that were decoded as `rgb` or `video` since the last call."""
+        photos = tuple(self._steps.decoder.photos)
+        self._steps.decoder.photos.clear()
+        return photos
 
     def _seeded(self, key: int) -> contextlib.AbstractContextManager[None]:
         """Seed the global generators, but only in the main thread, whose draws they also serve."""

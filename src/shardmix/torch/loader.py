@@ -14,6 +14,7 @@ from pydantic import Field
 from torch.utils.data import DataLoader, Sampler
 
 from shardmix.config.model import checked
+from shardmix.config.normalize import Normalize
 from shardmix.config.values import Location, Whole, label
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.mark import Mark
@@ -26,8 +27,10 @@ from shardmix.mixture.stream_state import StreamState
 from shardmix.mixture.used_collecting import save_used
 from shardmix.report import advice
 from shardmix.report.past import Past
+from shardmix.torch.device import DeviceTransfer, checked_device
 from shardmix.torch.frameworks import refuse_lightning_prefetch, refuse_rebuilt_loader
 from shardmix.torch.mixer import Mixer
+from shardmix.torch.normalizing import Normalizer
 from shardmix.torch.stats import LoaderStats
 from shardmix.torch.workers import Workers
 from shardmix.util.text import suggest
@@ -63,6 +66,10 @@ class Loader(DataLoader[Any]):
         dataset: The mix.
         history: A file to which rank 0 appends each start and change of the run, for `steps_of`
             and ``shardmix plan --history``. Give it on every rank, and again at every resume.
+        device: Deliver tensors on this device, such as "cuda". Each batch is copied there while
+            the one before it is in use, for CUDA from pinned memory.
+        normalize: Make the fields of the kinds rgb and video floats, on the device. It is
+            "imagenet", or a mapping such as {"mean": 0.5, "std": 0.5}.
         num_workers: The processes that read and decode for this rank. 0 does it in this process.
         collate_fn: A function that is applied to each finished batch, in the worker. To build
             batches from samples yourself, pass `collate` to the Mixer.
@@ -87,6 +94,8 @@ class Loader(DataLoader[Any]):
         dataset: Mixer,
         *,
         history: str | os.PathLike[str] | None = None,
+        device: torch.device | str | int | None = None,
+        normalize: Literal["imagenet"] | Mapping[str, Any] | None = None,
         num_workers: int = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
@@ -111,13 +120,19 @@ class Loader(DataLoader[Any]):
                 "Loader does not take in_order=False, since a position means nothing without an "
                 "order"
             )
+        self._device = checked_device(device)
+        self._normalizer: Normalizer | None = None
+        if normalize is not None:
+            options: Normalize = checked(Normalize, normalize, "Loader: normalize")
+            self._normalizer = Normalizer(options, dataset.core.mixture.settings)
+        is_for_cuda = self._device is not None and self._device.type == "cuda"
         try:
             super().__init__(
                 dataset,
                 batch_size=None,
                 num_workers=num_workers,
                 collate_fn=refuse_rebuilt_loader,
-                pin_memory=pin_memory,
+                pin_memory=pin_memory or is_for_cuda,
                 timeout=timeout,
                 worker_init_fn=worker_init_fn,
                 multiprocessing_context=multiprocessing_context,
@@ -389,6 +404,7 @@ class Loader(DataLoader[Any]):
         iteration = run.iteration
         epoch = run.iteration_stream.position.epoch
         continues = False
+        transfer = DeviceTransfer(self._device) if self._device else None
 
         def count_step(run: RunState) -> RunState:
             run = self._recorder.before_step(run, rank, world)
@@ -403,7 +419,12 @@ class Loader(DataLoader[Any]):
             revision = run.revision
             asked_at = time.perf_counter()
             workers = self._workers_for(state, may_reuse=continues or self.persistent_workers)
-            for batch, report in workers.batches(state, numbers, continues):
+            batches = workers.batches(state, numbers, continues)
+            if transfer:
+                batches = transfer.batches(batches)
+            for batch, report in batches:
+                if self._normalizer:
+                    batch = self._normalizer.normalized(batch, report.photos)
                 self._stats.record(report, time.perf_counter() - asked_at, epoch)
                 steps_left -= 1
                 holder.update(count_step)
@@ -424,7 +445,13 @@ class Loader(DataLoader[Any]):
             return self._workers
         self._stop_workers()
         state.build_draw_tables()
-        self._workers = Workers(state.mixture, self._collated, self._user_collate_fn, self)
+        self._workers = Workers(
+            state.mixture,
+            self._collated,
+            self._user_collate_fn,
+            self,
+            taken_early=1 if self._device else 0,
+        )
         finalizer = weakref.finalize(self, self._workers.close)  # also when the Loader is dropped
         finalizer.atexit = False  # torch ends its workers at exit
         self._close_workers = finalizer

@@ -223,6 +223,7 @@ class Workers:
         collated: False makes each batch a list of samples.
         collate_fn: The user's function, which gets each finished batch.
         options: The DataLoader whose settings the workers take. No reference to it is kept.
+        taken_early: How many batches the Loader takes from here before it delivers them.
     """
 
     def __init__(
@@ -231,18 +232,19 @@ class Workers:
         collated: bool,
         collate_fn: Callable[[Any], Any] | None,
         options: DataLoader[Any],
+        taken_early: int,
     ) -> None:
         self._mixture = mixture
         self._count = options.num_workers
         self._owner_pid = os.getpid()
         arena = None
         bundle_batches = 1
-        batches_ahead = 0
+        batches_ahead = taken_early
         if self._count:
             assert options.prefetch_factor is not None
             arena = Arena(self._count, options.prefetch_factor + 2)
             bundle_batches = 1 if collate_fn else _batches_per_bundle(mixture)
-            batches_ahead = bundle_batches * (options.prefetch_factor + 1)
+            batches_ahead += bundle_batches * (options.prefetch_factor + 1)
         self._dataset = _WorkerDataset(mixture, collated, collate_fn, arena, batches_ahead)
         self._tasks = _TaskSampler(max(1, self._count), bundle_batches)
         self._loader = DataLoader(

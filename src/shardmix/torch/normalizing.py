@@ -1,0 +1,168 @@
+"""The Loader's option `normalize`: makes the photos in a finished batch floats, where they lie.
+
+Photos go by their names, which each batch's report lists. Their shape and type would not tell them
+from a mask or an array that a transform has made.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardmix.config.decoding import PHOTO_KINDS
+from shardmix.config.normalize import Normalize
+from shardmix.config.settings import Settings
+from shardmix.errors import ConfigError
+from shardmix.torch.containers import entries_of, with_entries
+from shardmix.util.text import first_few, printable
+
+_CACHED_VALUES = 2**18  # so many floats stay in the processor's cache between two steps
+_NAME_THE_FIELDS = 'as in normalize={"mean": ..., "std": ..., "fields": ["pixel_values"]}'
+
+
+class Normalizer:
+    """Normalizes the photos and videos in the batches of one Loader.
+
+    Args:
+        options: The Loader's option.
+        settings: The settings of the mix.
+    """
+
+    def __init__(self, options: Normalize, settings: Settings) -> None:
+        if not options.fields and not any(_may_have_photos(settings, s) for s in settings.subsets):
+            raise ConfigError(
+                "Loader: normalize is for fields of the kinds rgb and video, and the mix decodes "
+                "none. Set decode or resize on the Mixer. If a function of yours makes the "
+                f"pictures, name them, {_NAME_THE_FIELDS}"
+            )
+        self._fields = options.fields
+        self._settings = settings
+        mean = torch.tensor(options.mean, dtype=torch.float64, device="cpu").view(3, 1, 1)
+        std = torch.tensor(options.std, dtype=torch.float64, device="cpu").view(3, 1, 1)
+        self._coefficients = torch.stack([1 / (255 * std), -mean / std]).float()
+        self._on_device: dict[torch.device, torch.Tensor] = {}  # copies of the coefficients
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_on_device": {}}
+
+    def normalized(self, batch: Any, decoded: Collection[str]) -> Any:
+        """Return a batch with its photos as float32.
+
+        Args:
+            batch: What `collate` or `collate_fn` has returned.
+            decoded: The fields that were decoded as `rgb` or `video` for it.
+        """
+        names: Collection[str | int] = self._fields or decoded
+        if not names:
+            return batch
+        found: list[str | int] = []
+        batch = self._search(batch, names, found)
+        if decoded and not found:
+            listed = first_few(sorted(repr(name) for name in names))
+            raise ConfigError(
+                f"normalize finds none of the fields {listed} in the batch. If transform, collate "
+                "or collate_fn has moved the photos, give their new names or their places in a "
+                f"tuple, {_NAME_THE_FIELDS}"
+            )
+        return batch
+
+    def _search(self, value: Any, names: Collection[str | int], found: list[str | int]) -> Any:
+        """Normalize the entries that have one of these names, at any depth, and add to `found`."""
+        entries = entries_of(value)
+        if entries is None:
+            return value
+        # A place means one in the batch itself, and not in each of the lists within it.
+        inner_names = [name for name in names if isinstance(name, str)]
+        changed = {}
+        for key, entry in entries.items():
+            if key in names:
+                found.append(key)
+                changed[key] = self._field(key, entry, *self._extents(key, entries))
+            else:
+                changed[key] = self._search(entry, inner_names, found)
+        return with_entries(value, changed)
+
+    def _extents(self, name: str | int, fields: Mapping[Any, Any]) -> tuple[Any, Any]:
+        """Return a field's lengths and sizes before `pad`, or None for those that are not needed.
+
+        A fill that the user has chosen is a colour, and is normalized like any pixel.
+        """
+        if not self._settings.pad or name in self._settings.fills:
+            return None, None
+        return fields.get(f"{name}_lengths"), fields.get(f"{name}_sizes")
+
+    def _field(self, name: str | int, value: Any, lengths: Any, sizes: Any) -> Any:
+        """Normalize a tensor of photos, or each one in some lists."""
+        if value is None or isinstance(value, bytes | str):  # from a subset that has no photo here
+            return value
+        if not isinstance(value, torch.Tensor):
+            entries = entries_of(value)
+            if entries is None and not isinstance(value, list | tuple):
+                raise _not_a_photo(name, f"a {type(value).__name__}")
+            changed = {
+                key: self._field(name, entry, _entry(lengths, key), _entry(sizes, key))
+                for key, entry in (entries or {}).items()
+            }
+            return with_entries(value, changed) if changed else value
+        if value.dtype != torch.uint8 or value.ndim < 3 or value.shape[-3] != 3:
+            dtype = str(value.dtype).removeprefix("torch.")
+            raise _not_a_photo(name, f"{dtype} {list(value.shape)}")
+        floats = self._to_floats(value)
+        _clear_padding(floats, lengths, sizes)
+        return floats
+
+    def _to_floats(self, pixels: torch.Tensor) -> torch.Tensor:
+        if pixels.device not in self._on_device:
+            self._on_device[pixels.device] = self._coefficients.to(pixels.device)
+        scale, shift = self._on_device[pixels.device]
+        if not pixels.is_cpu or not pixels.numel():
+            return torch.addcmul(shift, pixels, scale)
+        # NumPy asks for huge pages, and so spares most page faults.
+        floats = torch.from_numpy(np.empty(pixels.shape, np.float32))
+        shape = pixels.shape[-3:]
+        count = max(1, _CACHED_VALUES // shape.numel())
+        sources = pixels.reshape(-1, *shape).split(count)
+        for source, target in zip(sources, floats.view(-1, *shape).split(count)):
+            target.copy_(source).mul_(scale).add_(shift)
+        return floats
+
+
+def _may_have_photos(settings: Settings, subset: str) -> bool:
+    kinds = (settings.for_samples_of(subset).decode or {}).values()
+    return settings.has_geometry(subset) or any(k.name in ("auto", *PHOTO_KINDS) for k in kinds)
+
+
+def _entry(extents: Any, key: Any) -> Any:
+    return None if extents is None else extents[key]
+
+
+def _clear_padding(floats: torch.Tensor, lengths: Any, sizes: Any) -> None:
+    """Set what `pad` has added back to zero. No value is read from the device for this.
+
+    Args:
+        floats: Photos [..., 3, H, W], or videos [..., T, 3, H, W].
+        lengths: The number of frames [...] of each video, or None.
+        sizes: The height and width [..., 2] of each photo or video, or None.
+    """
+    if lengths is not None and floats.ndim > 3:
+        _clear_beyond(floats, -4, torch.as_tensor(lengths, device=floats.device))
+    if sizes is not None:
+        heights, widths = torch.as_tensor(sizes, device=floats.device).unbind(-1)
+        _clear_beyond(floats, -2, heights)
+        _clear_beyond(floats, -1, widths)
+
+
+def _clear_beyond(floats: torch.Tensor, axis: int, stops: torch.Tensor) -> None:
+    """Set each sample's values to zero from its stop on, along an axis that counts from the end."""
+    places = torch.arange(floats.shape[axis], device=floats.device).view(-1, *[1] * (-axis - 1))
+    stops = stops.reshape(*stops.shape, *[1] * (floats.ndim - stops.ndim))
+    floats.masked_fill_(places >= stops, 0)
+
+
+def _not_a_photo(name: str | int, found: str) -> ConfigError:
+    return ConfigError(
+        f"normalize needs uint8 [..., 3, H, W], and the field {printable(repr(name))} is {found}. "
+        "Have transform and collate keep that form, or normalize there. To leave out only this "
+        f"field, name the others, {_NAME_THE_FIELDS}"
+    )
