@@ -326,7 +326,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     def __copy__(self) -> Self:
         """Leave the cache behind, since `model_copy` goes on to change the copy's settings."""
         copied = super().__copy__()
-        for cached in ("_sample_settings", "_packs", "has_holdout", "pads_pictures"):
+        for cached in ("_sample_settings", "_packs", "has_holdout", "keeps_shapes"):
             vars(copied).pop(cached, None)
         return copied
 
@@ -375,10 +375,14 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         return self.scales.base if self.scales else self.for_samples_of(name).resize
 
     @functools.cached_property
+    def keeps_shapes(self) -> bool:
+        """Whether the `resize` of any subset keeps the shapes of its pictures."""
+        return any(isinstance(self.picture_size(name), ShortSide) for name in self.subsets)
+
+    @property
     def pads_pictures(self) -> bool:
         """Whether `pad` also brings pictures to one size, since `resize` keeps their shapes."""
-        sizes = map(self.picture_size, self.subsets)
-        return bool(self.pad) and any(isinstance(size, ShortSide) for size in sizes)
+        return bool(self.pad) and self.keeps_shapes
 
     def decodes_fields(self, name: str) -> bool:
         """Tell whether any field of a subset may be decoded. A geometry decodes every image."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from shardmix.mixture.mixture import Mixture
 from shardmix.plan import packing
 from shardmix.process.collate import PictureRows, Sample, collate_columns, collate_row
-from shardmix.process.padding import pad, pad_pictures
+from shardmix.process.padding import pad, pad_pictures, refuse_unpadded_pictures
 from shardmix.process.sample_steps import SampleSteps
 from shardmix.read.raw_batch import RawBatch
 
@@ -74,6 +74,8 @@ class SampleAssembler(Assembler):
         if self._settings.pad:
             length_field = self._mixture.subsets[raw.subset[0]].sample_settings.length
             self._pad(samples, pictures, length_field)
+        elif self._settings.keeps_shapes and not self._settings.collate:
+            refuse_unpadded_pictures(samples, pictures.picture_axes)
         return (self._settings.collate or pictures.collate)(samples)
 
     def delivered(self, raw: RawBatch) -> list[str]:

@@ -237,7 +237,6 @@ def _advice_on_shapes(values: list[Any], mixes_subsets: bool) -> str:
         advice = "Set resize, or pass collate"
         if mixes_subsets:
             advice = "Set resize, or batching: per_subset, or pass collate"
-        advice += ". With resize: {short}, set pad: true"
         only_swapped = len({tuple(sorted(value.shape)) for value in values}) == 1
         if only_swapped:
             return f"An EXIF orientation may have swapped the sides of a picture. {advice}"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from shardmix.config.lengths import LABELS
-from shardmix.errors import ConfigError
+from shardmix.errors import ConfigError, DataError
 from shardmix.process.collate import Sample, columns_of, is_array
 from shardmix.util.text import printable
 
@@ -80,6 +80,17 @@ def pad_pictures(
             if value is not None:
                 shape = (*value.shape[:-2], height, width)
                 sample[name] = _pad_to(_widen_for_fill(value, fill), shape, fill)
+
+
+def refuse_unpadded_pictures(samples: list[Sample], picture_axes: Mapping[str, int]) -> None:
+    """Raise if pictures that have kept their shapes cannot be stacked without `pad`."""
+    for name in picture_axes:
+        values = [sample.get(name) for sample in samples]
+        if all(map(is_array, values)) and len({value.shape[-2:] for value in values}) > 1:
+            raise DataError(
+                f"the pictures in {printable(name)!r} differ in size, since resize: {{short}} "
+                "keeps their shapes. To stack them, set pad: true, or pass collate"
+            )
 
 
 def _refuse_channels_last(name: str, shape: tuple[int, ...]) -> None:
