@@ -113,6 +113,8 @@ class Catalog:
     functions: Mapping[str, ValueFunction] = field(default_factory=dict)  # the setting `values`
     # If not 0, the shards are token files, and a sample is a stretch of so many tokens.
     stretch_tokens: int = 0
+    # The columns that name loose files, each with the folder that those lie below.
+    file_folders: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def description(self) -> str:

@@ -2,7 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +26,7 @@ from shardmix.formats.tokens.format import TokenFormat
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import Bools, starts_of
+from shardmix.util.text import printable
 
 
 def open_subset(
@@ -71,6 +73,7 @@ def _open_catalog(
     finder = Finder(source, storage, manifests)
     listing = finder.shards()
     shard_format = finder.format
+    _check_files(source.files, shard_format)
     not_from_manifests = listing.uncounted()
     finder.add_counts(listing)
     if stretch and isinstance(shard_format, TokenFormat):
@@ -144,7 +147,21 @@ def _open_catalog(
         merge_check=merge_check,
         outlines=outlines,
         stretch_tokens=stretch,
+        file_folders=source.file_folders,
     )
+
+
+def _check_files(files: Mapping[str, str], shard_format: ShardFormat) -> None:
+    """Refuse the setting `files` on shards without rows, or with a local folder that is absent."""
+    if files and (shard_format.fields_are_files or isinstance(shard_format, TokenFormat)):
+        raise ConfigError(
+            f"files is for rows that name their files, and the shards are {shard_format.name}. "
+            "Put the names into JSON Lines, Parquet or Arrow, which may be a join"
+        )
+    for column, folder in files.items():
+        path = urls.normal(folder)
+        if urls.is_local(path) and not os.path.isdir(path):
+            raise ConfigError(f"files.{printable(column)}: there is no folder {printable(path)}")
 
 
 def _lacks_offsets(listing: Listing, shard_format: ShardFormat) -> Bools:

@@ -61,8 +61,12 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
                 # Several subsets may share a shard. Its one job gathers the values of them all.
                 key = (job.folder, job.name)
                 earlier = jobs.get(key, job)
+                bound = [
+                    value.with_folders(source.file_folders, shard_format, url)
+                    for value in [*values, *computed[number]]
+                ]
                 jobs[key] = job._replace(
-                    values=tuple(dict.fromkeys([*earlier.values, *values, *computed[number]])),
+                    values=tuple(dict.fromkeys([*earlier.values, *bound])),
                     merge_check=merge_check,
                     record_outline=record_outline,
                     key=source.key or earlier.key,

@@ -109,6 +109,8 @@ def _resolve_shard_paths(sources: dict[str, Any], folder: str) -> None:
     for name, source in sources.items():
         if isinstance(source, dict):
             _resolve_keys(source, ("shards", "index"), folder)
+            files = _as_dict(source.get("files"))
+            _resolve_keys(files, list(files), folder)
         else:
             sources[name] = _absolute(source, folder)
 

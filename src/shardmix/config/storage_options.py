@@ -23,19 +23,24 @@ class StorageOptions(Mapping[str, Any]):
 
     They may hold keys, so no other server gets them. They are for the servers that the user wrote
     under `shards`. If all of `shards` is local, they are for the server whose shards a local
-    manifest lists, and failing that for the server of `index`. `urls.server_of` says what counts as
-    one server.
+    manifest lists, and failing that for the server of `files` or `index`. `urls.server_of` says
+    what counts as one server.
     """
 
     given: Mapping[str, Any] = field(default_factory=dict)
     named_servers: frozenset[str] = frozenset()
     index_server: str | None = None
+    files_server: str | None = None
     listed_server: str | None = None  # known once the shards have been found
     is_borrowed: bool = False  # by a join, whose manifests do not decide who gets the keys
 
     @classmethod
     def for_shards(
-        cls, given: Mapping[str, Any], shards: Iterable[str], index: str | None = None
+        cls,
+        given: Mapping[str, Any],
+        shards: Iterable[str],
+        index: str | None = None,
+        file_folders: Iterable[str] = (),
     ) -> "StorageOptions":
         """Bind options to the entries of `shards`, as the user wrote them."""
         servers = frozenset(server for entry in shards for server in _servers_in(entry))
@@ -46,7 +51,18 @@ class StorageOptions(Mapping[str, Any]):
                 "one's keys are not for the other. Make a subset for each, with its own "
                 "storage_options"
             )
-        return cls(dict(given), servers).with_index(index)
+        options = cls(dict(given), servers).with_index(index)
+        of_files = {urls.server_of(urls.normal(folder)) for folder in file_folders} - {None}
+        if servers or not of_files:
+            return options
+        candidates = sorted(filter(None, {*of_files, options.index_server}))
+        if len(candidates) > 1 and options.given != _route_options(given):
+            raise ValueError(
+                f"files and index name several servers ({first_few(candidates)}), and nothing says "
+                "which of them these options are for. Keep them on one server, or give the keys "
+                "by the environment"
+            )
+        return replace(options, files_server=candidates[0] if len(candidates) == 1 else None)
 
     def with_index(self, index: str | None) -> "StorageOptions":
         """Return a copy that knows the server of the subset's `index`."""
@@ -73,7 +89,12 @@ class StorageOptions(Mapping[str, Any]):
         server = urls.server_of(url)
         if self.named_servers:
             return server in self.named_servers
-        return server == (self.listed_server or self.index_server)
+        return server == self._unnamed_server
+
+    @property
+    def _unnamed_server(self) -> str | None:
+        """The server that gets the options if all of `shards` is local."""
+        return self.listed_server or self.files_server or self.index_server
 
     def __getitem__(self, name: str) -> Any:
         return self.given[name]
@@ -87,7 +108,7 @@ class StorageOptions(Mapping[str, Any]):
     def __repr__(self) -> str:
         """Return a text without secrets that is equal only for equal options, as caches need."""
         digest = hashlib.blake2b(ascii(self.given).encode(), digest_size=8).hexdigest()
-        servers = sorted(self.named_servers) or self.listed_server or self.index_server
+        servers = sorted(self.named_servers) or self._unnamed_server
         return f"StorageOptions({digest} for {servers})"
 
 

@@ -34,6 +34,7 @@ from shardmix.config.values import (
     switch,
     word,
 )
+from shardmix.util import urls
 from shardmix.util.text import printable
 
 
@@ -79,9 +80,22 @@ def _switches(value: Any) -> Any:
 
 
 def _for_the_shards(given: Mapping[str, Any], earlier: ValidationInfo) -> StorageOptions:
-    return StorageOptions.for_shards(
-        given, earlier.data.get("shards", ()), earlier.data.get("index")
-    )
+    shards, index = earlier.data.get("shards", ()), earlier.data.get("index")
+    return StorageOptions.for_shards(given, shards, index, earlier.data.get("files", {}).values())
+
+
+def _file_folder(folder: str) -> str:
+    """Refuse an address below which a name could mean anything but a file in that folder."""
+    if urls.is_local(urls.normal(folder)):
+        return folder
+    protocol, _, place = folder.partition("://")
+    if urls.is_pipe(folder) or ("::" in folder and not urls.is_http(folder)):
+        raise ValueError("files are read from a folder, and not from a command or an archive")
+    if not place.partition("?")[0].strip("/"):
+        raise ValueError(f"{protocol}:// needs a server or a bucket")
+    if "#" in place or ("?" in place and not urls.is_http(folder)):
+        raise ValueError("the address of a folder cannot have a fragment or a version")
+    return folder
 
 
 def _ratio(value: Any) -> Any:
@@ -189,6 +203,11 @@ class ShardSettings(Model):
     seek, where that is possible."""
     index: Location | None = Field(None, repr=False)
     """Where `shardmix index --out` wrote the index."""
+    files: Annotated[
+        dict[str, Annotated[Location, AfterValidator(_file_folder)]], BeforeValidator(named)
+    ] = Field({}, repr=False)
+    """The columns that name files, each with the folder or address that those lie below, such as
+    {"image": "images/"}. Such a column gives the files in place of their names."""
     storage_options: Options
     """Options for the fsspec filesystem. They go only to the servers that `shards` names."""
     samples_per_shard: Count | None = None
@@ -203,6 +222,11 @@ class ShardSettings(Model):
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
         return {"shards": value} if isinstance(value, str | os.PathLike | list | tuple) else value
+
+    @property
+    def file_folders(self) -> dict[str, str]:
+        """The columns that name loose files, each with the whole address of the files' folder."""
+        return {column: urls.normal(folder) for column, folder in self.files.items()}
 
     @property
     def has_token_files(self) -> bool:
@@ -322,6 +346,13 @@ class SubsetSettings(SampleSettings, ShardSettings):
             raise ValueError(
                 "aspect.size_from: the height and the width must come from the same shards"
             )
+        for column in self.files:
+            join, name = self.source_of(column)
+            if join:
+                raise ValueError(
+                    f"files.{printable(column)} is a column of a join. Set it there, as "
+                    f"join.{printable(join)}.files.{printable(name)}"
+                )
         self._check_names_of_values()
         return self
 
@@ -367,6 +398,8 @@ class Subset:
         access: How shards are read: by their index (seek), or from their start (sequential). By
             default seek, where that is possible.
         index: Where `shardmix index --out` wrote the index.
+        files: The columns that name files, each with the folder or address that those lie below,
+            such as {"image": "images/"}. Such a column gives the files in place of their names.
         samples_per_shard: The number of samples in each shard that no index or sidecar file covers.
         storage_options: Options for the fsspec filesystem. They go only to the servers that
             `shards` names.
@@ -420,6 +453,7 @@ class Subset:
         key: str | None = None,
         access: Literal["seek", "sequential"] | None = None,
         index: str | os.PathLike[str] | None = None,
+        files: Mapping[str, str | os.PathLike[str]] | None = None,
         samples_per_shard: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
         split: str | None = None,

@@ -358,10 +358,6 @@ class ShardFormat(abc.ABC):
         """Return the format as one whose samples can be fetched singly. It must need offsets."""
         raise TypeError(f"{self.name} is read only through cursors")
 
-    def file_folders(self, url: str) -> dict[str, str]:
-        """Return the columns of a shard that name loose files, each with the files' folder."""
-        return {}
-
     def stored_name(self, name: str) -> str:
         """Return the name under which samples have the field that a user calls `name`."""
         return name

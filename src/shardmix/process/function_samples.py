@@ -16,7 +16,7 @@ from shardmix.formats.base import ShardFormat
 from shardmix.process.geometry.chooser import FieldPicture
 from shardmix.process.kinds import UnclearKind
 from shardmix.process.sample_decoder import SampleDecoder
-from shardmix.read.fields import KEY, Column, FieldPicker
+from shardmix.read.fields import KEY, Column, FieldPicker, read_field
 from shardmix.util.text import printable
 
 
@@ -64,6 +64,11 @@ class _Stored:
         self.column = column
         self.content = content
 
+    def load(self) -> "_Stored":
+        """Read the files that the field names, if there are any."""
+        self.column, self.content = read_field(self.column, self.content)
+        return self
+
     def for_decoding(self) -> Any:
         """Return the content, or a copy if a function could change it for the next one."""
         if isinstance(self.content, DataError):
@@ -85,11 +90,11 @@ class _LazySample(MutableMapping[str, Any]):
         field = self._fields[name]
         if type(field) is not _Stored:
             return field
-        if field.content is None:
+        if field.load().content is None:
             return None
         together = [field]
         if self._is_picture(field):  # a mask is turned upright with its photo
-            stored = [other for other in self._fields.values() if type(other) is _Stored]
+            stored = [other.load() for other in self._fields.values() if type(other) is _Stored]
             together = list(filter(self._is_picture, stored))
         self._fields |= self._decode(together)
         return self._fields[name]

@@ -36,6 +36,8 @@ class UnclearKind(ConfigError):
 
 def extension_of(column: Column) -> str:
     """Return the extension that picks a field's decoder, in lower case and without ``.gz``."""
+    if column.extension:
+        return column.extension
     extension = column.field.lower().removesuffix(".gz").rpartition(".")[2]
     if column.of_row and extension in ("index", "inx", "id"):
         return ""  # a tar's file of that name holds digits, but a table's binary id does not

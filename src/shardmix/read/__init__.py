@@ -19,6 +19,7 @@ Read the files in this order:
 6. delivery.py fills each batch (raw_batch.py) from the buffer, or from a local disk (local.py and
    open_files.py). fields.py says which fields it gets, and parsing.py finishes it.
    joined_rows.py is a quicker way for packed rows that all come from token files.
+7. named_files.py then fetches the loose files that the batches' rows name.
 
 These threads do the work, unless all shards are read straight from a local disk:
 
@@ -30,6 +31,7 @@ shardmix-index             Loads index pages and footers                Storage
 shardmix-fetch             Makes requests, and moves other cursors      Storage
 shardmix-unpack, -decode   Turns fetched bytes into samples             Nothing
 shardmix-take              Puts the next chunk's samples in order       Their arrival
+shardmix-files             Reads loose files                            Storage
 The consumer's             Fills batches, and reads substitutes         The next chunk
 =========================  ===========================================  ==========================
 """

@@ -13,6 +13,7 @@ from shardmix.read.chunks import Chunk, SampleList
 from shardmix.read.delivery import Buffered, Delivery
 from shardmix.read.fetcher import AT_ONCE
 from shardmix.read.joining import Joiner
+from shardmix.read.named_files import FileFetcher
 from shardmix.read.prefetch import PrefetchThread
 from shardmix.read.raw_batch import RawBatch
 from shardmix.read.routing import Router
@@ -41,6 +42,7 @@ class BatchReader:
     5. Its samples are taken from the buffer, delivered as batches, and released.
 
     A `PrefetchThread` does the first four, unless all shards are read straight from a local disk.
+    Where rows name loose files, a `FileFetcher` then looks a few batches ahead, and adds those.
     """
 
     def __init__(self, shards: ShardTable, lanes: int, buffer_bytes: int) -> None:
@@ -50,6 +52,8 @@ class BatchReader:
         self._router = Router(shards, self._buffer, self._budget)
         self._joiners = [Joiner(shards, number) for number in range(len(shards.join_sources))]
         self._delivery = Delivery(shards, self._joiners)
+        has_files = shards.names_files.any()
+        self._files = FileFetcher(shards, self._budget.file_bytes) if has_files else None
         self._prefetch: PrefetchThread | None = None
         self._prefetch_pool = ThreadPool(1, "shardmix-ahead")
         self._taking_pool = ThreadPool(1, "shardmix-take")
@@ -77,9 +81,13 @@ class BatchReader:
         while self._next_plan:
             plan, self._next_plan = self._next_plan, None
             if self._shards.is_buffered.any():
-                yield from self._stream_through_buffer(plan, kept_batches)
+                batches = self._stream_through_buffer(plan, kept_batches)
             else:
-                yield from self._stream_from_disk(plan)
+                batches = self._stream_from_disk(plan)
+            if self._files:
+                count = len(plan.numbers)
+                batches = self._files.attached(batches, count, lambda: bool(self._next_plan))
+            yield from batches
 
     def change_plan(self, plan: Plan) -> None:
         """Have `stream` go on with another plan for the same subsets, from its next batch."""
@@ -108,6 +116,9 @@ class BatchReader:
         router.fetch([chunk])
         raw_batches = list(self._delivery.batches(chunk, self._take(chunk), router.local))
         self._buffer.release(chunk.slots())
+        if self._files:
+            for raw in raw_batches:
+                self._files.attach_now(raw)
         return raw_batches
 
     def _stream_from_disk(self, plan: Plan) -> Iterator[RawBatch]:
@@ -237,6 +248,8 @@ class BatchReader:
         self._prefetch_pool.shutdown()
         self._taking_pool.shutdown()
         self._router.close()
+        if self._files:
+            self._files.close()
         if self._substitute_router:
             self._substitute_router.close()
         for joiner in self._joiners:

@@ -33,7 +33,8 @@ class Budget:
 
     Attributes:
         buffered_bytes: For samples that are fetched or on their way. They get three quarters of
-            the buffer, and those of the next four that the mix needs share the rest.
+            the buffer, and those of the next four and of `file_bytes` that the mix needs share the
+            rest.
         index_bytes: For the pages of shards' indexes.
         in_flight_bytes: For ranges that are being fetched, or are not yet cut into samples.
         read_ahead_bytes: For pieces of remote sequential shards that are not yet taken apart.
@@ -49,6 +50,7 @@ class Budget:
             the buffer, so each entry of a sample counts in its bytes. In the lookahead's, one does.
         reserved_bytes: What is taken from the samples' three quarters for the books of many
             subsets. It shortens the reading ahead, and leaves the lookahead as long as it is.
+        file_bytes: For the loose files that rows name, and the batches that wait for them.
     """
 
     buffered_bytes: int
@@ -65,13 +67,16 @@ class Budget:
     lookahead_samples: int
     entries: float = 1.0
     reserved_bytes: int = 0
+    file_bytes: int = 0
 
     @classmethod
     def of(cls, shards: ShardTable, lanes: int, buffer_bytes: int) -> "Budget":
         """Divide the buffer of a process that reads so many `lanes`."""
         sites = _cursor_sites(shards, lanes)
+        needs_files = bool(shards.names_files.any())
         if not shards.is_buffered.any():
-            return cls(0, buffer_bytes // 2, 0, 0, 0, 0, sites, 0, 0, 0, CHUNK_SAMPLES, 0)
+            budget = cls(0, buffer_bytes // 2, 0, 0, 0, 0, sites, 0, 0, 0, CHUNK_SAMPLES, 0)
+            return replace(budget, file_bytes=buffer_bytes // 2 * needs_files)
 
         is_sequential = shards.access == Access.SEQUENTIAL
         is_pooled = shards.scans_in_pool[shards.catalog_of]
@@ -79,7 +84,8 @@ class Budget:
         needs_ranges = Access.RANGES in shards.access
         needs_read_ahead = any(is_sequential & shards.remote & ~is_pooled)
         needs_scans = any(shards.is_scanned)
-        share = buffer_bytes // 4 // sum([needs_index, needs_ranges, needs_read_ahead, needs_scans])
+        needs = [needs_index, needs_ranges, needs_read_ahead, needs_scans, needs_files]
+        share = buffer_bytes // 4 // sum(needs)
         samples = max(1, buffer_bytes * 3 // 4)
 
         window_entries = (shards.window * shards.entries).astype(np.int64)
@@ -121,6 +127,7 @@ class Budget:
             lookahead_samples=seen_samples * 9 // 8 + chunk_samples,
             entries=delivered_bytes / window_bytes,
             reserved_bytes=reserved,
+            file_bytes=share * needs_files,
         )
 
     def with_longer_lookahead(self, times: float) -> "Budget":

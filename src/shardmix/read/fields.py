@@ -1,11 +1,12 @@
 """The `fields` setting: which of a sample's files or columns are read, and under which names."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.formats.base import DOCUMENTS, RESERVED, WHOLE, ShardFormat
 from shardmix.formats.tokens.stretches import StretchFormat
+from shardmix.storage.loose_files import NamedFiles
 
 KEY = "__key__"  # the name of the field that `key` names, until it gives the batch's keys
 _MOST_REMEMBERED = 10_000  # sets of stored fields
@@ -17,9 +18,17 @@ class Column(NamedTuple):
     name: str  # in the batch
     field: str  # in the shard, whose extension says how to decode it
     of_row: bool = False  # then its values are Python's, and need not be bytes
+    extension: str = ""  # of the loose files that a row names, if it says how to decode them
 
 
 UNPARSED = Column(WHOLE, WHOLE)
+
+
+def read_field(column: Column, value: Any) -> tuple[Column, Any]:
+    """Return a field as a batch has it. If it names files, they are read, or give a `DataError`."""
+    if type(value) is not NamedFiles:
+        return column, value
+    return column._replace(extension=value.extension), value.read()
 
 
 class FieldPicker:

@@ -16,6 +16,7 @@ from shardmix.catalog.selecting.keys import key_texts
 from shardmix.catalog.selecting.values.stored import KeyColumn
 from shardmix.errors import DataError, errors_at
 from shardmix.read.fields import KEY, UNPARSED, Column
+from shardmix.read.named_files import FileLinker
 from shardmix.read.raw_batch import NULL, RawSamples, has_marker, with_nulls
 from shardmix.read.shards import ShardTable
 from shardmix.util.arrays import Ints, places_by_value
@@ -37,6 +38,7 @@ class Parser:
         self._any_numbered_keys = self._has_numbered_keys[sources].any()
         self._all_numbered_keys = self._has_numbered_keys[sources].all()
         self._key_prefix = functools.lru_cache(2**14)(shards.key_prefix)
+        self._file_linker = FileLinker(shards) if shards.names_files[sources].any() else None
         self._partition_columns = {}  # those that are picked, by catalog
         for number in np.unique(shards.catalog_of[sources]).tolist():
             names = tuple(shards.catalogs[number].partitions.columns)
@@ -54,6 +56,8 @@ class Parser:
             self._number_keys(raw, np.flatnonzero(self._has_numbered_keys[raw.source]).tolist())
         if self._any_key_column:
             self._take_keys_from_column(raw)
+        if self._file_linker:
+            self._file_linker.link(raw)
 
     def _parse_all(self, raw: RawSamples, unparsed: list[Any]) -> None:
         if self._are_all_alike and not raw.failures and None not in unparsed:

@@ -106,6 +106,7 @@ class ShardTable:
         subset_of: Each source's subset. The following arrays have an entry for each source too.
         catalog_of: Its catalog.
         access: Its `Access`.
+        names_files: Whether its rows name loose files.
         sample_bytes: What one of its samples is expected to take in memory.
         entries: How many times a pass delivers each of its samples. That is 1 without `expand`.
         sizes: How many stored samples it has selected.
@@ -175,6 +176,7 @@ class ShardTable:
         self.catalog_access = self.most_by_catalog(access)
         self.access = self.catalog_access[self.catalog_of]
         self.remote = np.array([catalog.remote for catalog in catalogs])
+        self.names_files = np.array([bool(catalog.file_folders) for catalog in catalogs])
         self.sample_bytes = np.array([catalog.sample_bytes for catalog in catalogs])
         self.entries = np.array([subset.selected.entries_per_sample for subset in subsets])
         sizes = np.array([subset.selected.size for subset in subsets]) / self.entries

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -33,10 +33,11 @@ from shardmix.process.decoders import require_extras
 from shardmix.process.function_samples import FunctionSamples
 from shardmix.process.kinds import AUTO, UnclearKind
 from shardmix.process.sample_decoder import SampleDecoder
-from shardmix.read.fields import KEY, Column, FieldPicker
+from shardmix.read.fields import KEY, Column, FieldPicker, read_field
 from shardmix.report.field_kinds import infer_kinds
 from shardmix.report.first_samples import FIRST_SHARDS, FirstSamples, FirstShard, first_shards
 from shardmix.storage.base import Stat, changed
+from shardmix.storage.loose_files import FileFolder, NamedFiles, in_parts, open_folders
 from shardmix.storage.storage import Storage
 from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
@@ -83,14 +84,16 @@ def check_shard(job: CheckJob) -> Finding:
     shard_format = FORMATS[job.format]
     finding = Finding(job.subset, redact_url(job.url))
     samples = _SampleCheck(job, source.key, finding)
+    folders = open_folders(source.file_folders, storage)
     try:
         indexer = shard_format.indexer(storage, job.url, Stat(-1, ""))
-        options = ScanOptions(keys_only=not job.decode, block_bytes=_BLOCK_BYTES)
+        options = ScanOptions(keys_only=not (job.decode or folders), block_bytes=_BLOCK_BYTES)
         for indexes, table in indexer.blocks(options):
             keys = table.keys() if shard_format.stores_keys else None
             keys = keys or [f"{samples.key_prefix}{index}" for index in indexes.tolist()]
-            for key, values in zip(keys, shard_format.parse_samples(table, storage.limits)):
-                samples.check(key, values)
+            parsed = shard_format.parse_samples(table, storage.limits)
+            for key, values, with_files in zip(keys, parsed, _with_files(parsed, folders)):
+                samples.check(key, values, with_files)
         summary, index_file = indexer.finish()
 
         finding.notes = summary.notes | samples.oddities
@@ -110,6 +113,18 @@ def check_shard(job: CheckJob) -> Finding:
     return finding
 
 
+def _with_files(
+    parsed: list[dict[str, Any] | DataError], folders: Mapping[str, FileFolder]
+) -> Iterator[Mapping[str, Any]]:
+    """Yield each sample with `NamedFiles` in place of its names, or nothing for a corrupt one."""
+    rows = [{} if isinstance(values, DataError) else values for values in parsed]
+    return itertools.chain.from_iterable(in_parts(rows, folders)) if folders else iter(rows)
+
+
+def _content_of(value: Any) -> Any:
+    return value.read() if type(value) is NamedFiles else value
+
+
 class _SampleCheck:
     """Checks the samples of one shard, and adds what it finds to a `Finding`."""
 
@@ -126,17 +141,21 @@ class _SampleCheck:
         self._parsed = 0
         self._broken = 0
 
-    def check(self, key: str, values: dict[str, Any] | DataError) -> None:
+    def check(
+        self, key: str, values: dict[str, Any] | DataError, with_files: Mapping[str, Any]
+    ) -> None:
         self._finding.samples += 1
-        if problem := self._problem_with(values):
+        if problem := self._problem_with(values, with_files):
             self._broken += 1
             if self._broken <= _LISTED:
                 self._finding.problems.append(f"sample {printable(key)!r}: {problem}")
 
-    def _problem_with(self, values: dict[str, Any] | DataError) -> str | None:
+    def _problem_with(
+        self, values: dict[str, Any] | DataError, with_files: Mapping[str, Any]
+    ) -> str | None:
         if isinstance(values, DataError):
             return f"{values}. {_CURE}"
-        for value in values.values():
+        for value in map(_content_of, with_files.values()):
             if isinstance(value, DataError):
                 return f"{value}. {_CURE}"
         values = {**self._partition, **values}
@@ -146,7 +165,9 @@ class _SampleCheck:
             key = self._key_column.of_sample(values, self._format, self._limits)
             if not isinstance(key, str):
                 return f"it has no key in {printable(self._key_column.name)!r}"
-        return self._decoding.problem_with(values) if self._decoding else None
+        if self._decoding is None:
+            return None
+        return self._decoding.problem_with({**self._partition, **with_files})
 
     def finish(self) -> None:
         """Add the totals: the broken samples that were not listed, and fields that some lack."""
@@ -280,6 +301,7 @@ class _TrialDecoding:
             for column in self._picker.columns(tuple(values))
             if column.name != KEY and values[column.field] is not None
         }
+        picked = dict(itertools.starmap(read_field, picked.items()))
         for name in self._required - {column.name for column in picked}:
             if self._job.settings.tolerant:
                 return f"it lacks the picked field {printable(name)!r}, and will be substituted"
@@ -290,7 +312,7 @@ class _TrialDecoding:
             return str(error)
         except DataError as error:
             return f"{error}. {_CURE}"
-        return self._length_problem(values)
+        return self._length_problem({name: _content_of(value) for name, value in values.items()})
 
     def _decode(self, picked: Mapping[Column, Any]) -> None:
         would_unpickle = self._decoder.would_unpickle

@@ -13,6 +13,7 @@ from shardmix.plan.randomness import frozen_rng
 from shardmix.report import advice
 from shardmix.report.caps import CapReached, caps_reached
 from shardmix.report.cost import CostModel, RestOfEpoch, rest_of_epoch
+from shardmix.report.file_cost import file_cost
 from shardmix.report.mixing import Mixing, about_mixing, count_places
 from shardmix.report.render import PlanReport
 from shardmix.util.arrays import Floats, Ints, ceil_div
@@ -38,6 +39,7 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
     model = CostModel(state, range(position.next, end, world * processes_per_rank))
     stored_samples = spec.stored(rest.samples * mixture.settings.repeats)
     cost = model.cost(stored_samples)
+    files = file_cost(model.shards, stored_samples)
     mixing = count_places(state, model.shards, model.plan, world, rest.steps)
     caps = caps_reached(state, world)
     rows = _subset_rows(state, rest, mixing, _present_shares(state, caps))
@@ -50,6 +52,7 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         warnings += _about_begun_documents(mixture)
     warnings += advice.about_counts_only(mixture, state.layout)
     warnings += advice.about_cost(model, stored_samples, cost)
+    warnings += files.advice
     if mixing:
         warnings += about_mixing(model.shards, mixing)
 
@@ -69,11 +72,15 @@ def report(state: StreamState, world: int, workers: int) -> PlanReport:
         batch_samples=mixing.batch_samples if mixing else None,
         batch_places=mixing.batch_places if mixing else None,
         window_places=int(mixing.window_places.sum()) if mixing else None,
-        memory_bytes=cost.memory,
+        memory_bytes=cost.memory + files.held_bytes(model.budget.file_bytes, mixture.settings),
         read_overhead=cost.overhead,
-        bytes_fetched=round(cost.fetched.total_bytes * processes_per_rank),
+        bytes_fetched=round(
+            cost.fetched.total_bytes * processes_per_rank + files.fetched_bytes / world
+        ),
         index_bytes_fetched=round(cost.fetched.index_bytes * processes_per_rank),
-        requests=round(cost.fetched.requests * processes_per_rank),
+        requests=round(cost.fetched.requests * processes_per_rank + files.requests / world),
+        files_read=round(files.files / world),
+        file_bytes=round(files.nbytes / world),
         subsets=rows,
         run=None if spec.stop.endless else state.advanced(rest.steps * world).progress(),
         schedule=_described_schedule(state),

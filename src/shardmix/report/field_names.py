@@ -137,6 +137,7 @@ class _NameCheck:
         prefix = samples.picker.prefix
         decoded = {name for name in search.in_decode if subset.source_of(name)[0] == source.join}
         needed = search.in_fields.intersection(picks or ()) | decoded
+        self._refuse_absent_files(source, samples)
         if source.key:
             needed.add(KEY)
         if not needed:
@@ -162,6 +163,25 @@ class _NameCheck:
                 f"{source.description}: key is {printable(source.key)!r}, but the {holders} have "
                 f"{first_few(columns, 10)}"
             )
+
+    def _refuse_absent_files(self, source: Catalog, samples: FirstSamples) -> None:
+        """Raise for a column in `files` that the first rows lack, unless `fields` has it."""
+        picked = {
+            field for name in samples.picker.choices for field in samples.picker.choices_here(name)
+        }
+        absent = source.file_folders.keys() - picked
+        if not (absent and source.starts[-1]):
+            return
+        seen: set[str] = set()
+        for stored in itertools.islice(samples.glances(), LOOKED_AT):
+            seen.update(stored)
+            if absent <= seen:
+                return
+        raise ConfigError(
+            f"{source.description}: files names the column {printable(min(absent - seen))!r}, but "
+            f"the rows have {first_few(sorted(seen), 10)}. If the column is rare, list it in "
+            "fields with a ? at its end"
+        )
 
     def refuse_unmatched(self) -> None:
         """Raise for a name in `decode` that no subset has."""

@@ -17,7 +17,8 @@ from shardmix.catalog.shard_start import glance_at_fields, outlined_start, read_
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError, errors_at
 from shardmix.formats.base import ShardFormat
-from shardmix.read.fields import KEY, Column, FieldPicker
+from shardmix.read.fields import KEY, Column, FieldPicker, read_field
+from shardmix.storage.loose_files import open_folders, with_named_files
 from shardmix.storage.storage import Storage
 
 FIRST_SHARDS = 4  # are read at most, where they are tiny or corrupt
@@ -102,7 +103,9 @@ class FirstSamples:
         self.shards = shards
         self._storage = storage
         subset_settings = settings.subsets[subset]
-        self._key = (subset_settings.join[join] if join else subset_settings).key
+        source = subset_settings.join[join] if join else subset_settings
+        self._key = source.key
+        self._folders = open_folders(source.file_folders, storage)
         self._has_stored_keys = shard_format.stores_keys and not self._key
         self._needs_keys = bool(subset_settings.join)  # to find partners
         self._glanced: list[dict[str, Any]] = []
@@ -130,7 +133,8 @@ class FirstSamples:
             try:
                 with errors_at(shard.description), contextlib.closing(samples):
                     for fields in samples:
-                        yield {**shard.partition, **fields}
+                        of_files = [field for field in fields if field in self._folders]
+                        yield {**shard.partition, **fields, **dict.fromkeys(of_files, b"")}
             except DataError:
                 if self._glanced or shard is self.shards[-1]:
                     raise
@@ -185,7 +189,7 @@ class FirstSamples:
             for index, key, fields in start:
                 usable = {
                     column: value
-                    for column, value in self.named(fields).items()
+                    for column, value in itertools.starmap(read_field, self.named(fields).items())
                     if value is not None and not isinstance(value, DataError)
                 }
                 yield StoredSample(key, usable, shard.selected is None or index in shard.selected)
@@ -197,10 +201,19 @@ class FirstSamples:
         first_needed = shard.selected[0] if shard.selected else 0
         samples = read_start(self.format, self._storage, shard.url, pick_columns, first_needed)
         with contextlib.closing(samples):
-            for index, (stored_key, fields) in samples:
-                yield index, stored_key if self._has_stored_keys else self._key_in(fields), fields
+            for passed, (index, (stored_key, fields)) in enumerate(samples):
+                key = stored_key if self._has_stored_keys else self._key_in(fields)
+                if self._folders:
+                    # Each file is a request, so those of most samples on the way are left out.
+                    is_used = passed < MOST_SAMPLES or not shard.selected or index in shard.selected
+                    read = self._fields_named(wanted, tuple(fields)) if is_used else []
+                    unread = dict.fromkeys(field for field in self._folders if field not in read)
+                    fields = with_named_files(fields | unread, self._folders)
+                yield index, key, fields
 
     def _outlined_samples(self, wanted: Collection[str], shard: FirstShard) -> _Start:
+        if self._folders:  # an outline has only the names of those files
+            raise Unanswered
         outline = shard.find_outline(self._storage)
         needs_key_column = bool(self._needs_keys and self._key)
         if outline and needs_key_column and outline.key != self._key:

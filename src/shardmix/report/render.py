@@ -279,6 +279,11 @@ def _cost_lines(plan: PlanReport) -> list[str]:
         f"Buffers: about {buffer_mib:,} MiB per process. "
         f"Read overhead: about {plan['read_overhead']:.2f}x.",
     ]
+    if plan["files_read"]:
+        lines.append(
+            f"Each rank reads about {plan['files_read']:,} loose files of "
+            f"{plan['file_bytes'] / plan['files_read'] / 2**10:,.0f} KiB each."
+        )
     if plan["bytes_fetched"]:
         total_mib = plan["bytes_fetched"] / 2**20
         index_mib = plan["index_bytes_fetched"] / 2**20

@@ -99,6 +99,10 @@ class RemoteFile:
         network: The settings for retries.
         monitor: Counts the traffic.
         version: The version to keep to, which other readers of the file may share.
+
+    Attributes:
+        on_size: If it is set, it gets the size that a reply states, before any of its bytes are
+            read. It may raise to give up.
     """
 
     def __init__(
@@ -111,6 +115,7 @@ class RemoteFile:
         version: RemoteVersion,
     ) -> None:
         self.size = size if size >= 0 else None
+        self.on_size: Callable[[int], None] | None = None
         self._url = url
         self._backend = backend
         self._network = network
@@ -187,6 +192,8 @@ class RemoteFile:
             raise TransientError("the server sent another range than the one asked for")
         if reply.total is not None:
             self.size = reply.total
+            if self.on_size:
+                self.on_size(reply.total)
         self._honours_ranges = not reply.ignored_range
         if reply.ignored_range and start > 0:
             server = redact_url("/".join(self._url.split("/")[:3]))

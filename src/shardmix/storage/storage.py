@@ -186,6 +186,30 @@ class Storage:
         with contextlib.closing(self._remote_file(url, size)) as file:
             return file.read_into(start, room)
 
+    def read_whole(self, url: str, on_size: Callable[[int], None]) -> bytes:
+        """Return a remote loose file, with one request or through the disk cache.
+
+        There may be millions, so nothing about it is remembered. One byte beyond
+        `limits.member_bytes` is the most that is read.
+
+        Args:
+            url: The file's address.
+            on_size: Gets its size as soon as that is known, and may raise to give up.
+        """
+        version = RemoteVersion()
+        if self.config.cache:
+            stat = self._stat_for_cache(url, version)
+            if stat.stamp and stat.size >= 0:
+                on_size(stat.size)
+                with contextlib.closing(self._cached_file(url, stat, version)) as cached:
+                    return cached.read(0, stat.size)
+        with contextlib.closing(self._uncached_file(url, -1, version)) as file:
+            file.on_size = on_size
+            data = file.read(0, self.limits.member_bytes + 1)
+        if file.size is None:
+            on_size(len(data))
+        return data
+
     def open(
         self, url: str, size: int = -1, piece: int = PIECE_BYTES, ahead: ReadAhead | None = None
     ) -> Source:
@@ -311,11 +335,15 @@ class Storage:
         if self.config.cache:
             stat = self._disk_cache_stats.get(url, lambda: self._stat_for_cache(url, version))
             if stat.stamp and stat.size >= 0 and size in (-1, stat.size):
-                file = self._uncached_file(url, stat.size, version)
-                name = digest(self.identity(url), *stat)
-                cache = DiskCache(self.config.cache, self.monitor)
-                return CachedFile(file, stat.size, name, version, cache, self.monitor)
+                return self._cached_file(url, stat, version)
         return self._uncached_file(url, size, version)
+
+    def _cached_file(self, url: str, stat: Stat, version: RemoteVersion) -> CachedFile:
+        assert self.config.cache is not None
+        file = self._uncached_file(url, stat.size, version)
+        name = digest(self.identity(url), *stat)
+        cache = DiskCache(self.config.cache, self.monitor)
+        return CachedFile(file, stat.size, name, version, cache, self.monitor)
 
     def _uncached_file(self, url: str, size: int, version: RemoteVersion) -> RemoteFile:
         backend = self._backend(url)

@@ -121,7 +121,8 @@ def _version(catalog: Catalog, storage: Storage) -> str:
     names = [url if urls.is_local(url) else storage.identity(url) for url in catalog.addresses()]
     contents = catalog.rows[["count", "mark"]].tolist()
     functions = [(name, function.fingerprint) for name, function in catalog.functions.items()]
-    return digest(names, contents, stats, catalog.format.name, catalog.key, *functions)
+    folders = [f"{column}={storage.identity(url)}" for column, url in catalog.file_folders.items()]
+    return digest(names, contents, stats, catalog.format.name, catalog.key, *functions, *folders)
 
 
 def _file_that_dates(catalog: Catalog, shard: int) -> str:

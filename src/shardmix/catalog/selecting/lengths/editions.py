@@ -32,6 +32,8 @@ def trusted_lengths(catalog: Catalog, lengths: Lengths, storage: Storage) -> Len
     side = next(side for side in catalog.with_joins if side.join == join)
     if source.edition or not isinstance(value, MeasuredLength) or side.piped or not side.starts[-1]:
         return lengths
+    if value.fields(tuple(side.file_folders), side.format):
+        return lengths  # no index has raw lengths of named files
     first = _FirstShard(side, value, storage.with_options(side.storage_options))
     raw = _indexed_raw_lengths(first, lengths)
     if raw and first.agrees_with(raw.values[join]):

@@ -4,7 +4,8 @@
   say in `headers.py` and `pictures.py`, and the user's functions in `functions.py`. Lengths and
   token counts are in `../lengths/`.
 - `paths.py` finds the value that a setting names.
-- `engine.py` computes values by going through a shard.
+- `engine.py` computes values by going through a shard, and `from_files.py` those that look into
+  the files which its rows name.
 - `lookup.py` takes them from the index or the cache if it can, and runs the engine if not.
 - `gathering.py` fills the cache with the values of functions beforehand, in processes.
 """

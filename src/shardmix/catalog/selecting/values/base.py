@@ -1,8 +1,10 @@
 """Defines a per-sample value, and the block of samples that it is computed from."""
 
 import abc
+import copy
+import posixpath
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,6 +14,8 @@ from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat
 from shardmix.formats.tables import Columns, ParsedSamples
+from shardmix.storage.storage import digest
+from shardmix.util import urls
 from shardmix.util.arrays import Ints
 from shardmix.util.nesting import inside
 
@@ -23,6 +27,7 @@ class FieldBlock:
         self, columns: Columns, indexes: Ints, shard_format: ShardFormat, limits: Limits
     ) -> None:
         self.columns = columns
+        self.with_files = columns  # the same, but with `NamedFiles` in place of the names of files
         self.indexes = indexes
         self.fields = columns.fields
         self.format = shard_format
@@ -74,6 +79,15 @@ class SampleValue(abc.ABC):
     other_cache_key: str | None = None
     """Names a value whose results may be taken from an index that lacks this one's."""
 
+    looks_into_files = False
+    """Whether a column that names files gives it those files, and not their names."""
+
+    reads_files_itself = False
+    """Whether it then takes `FieldBlock.with_files`, so that only the files it uses are read."""
+
+    file_folders: Mapping[str, str] = {}
+    """The folder of each such column, once `with_folders` has bound the value to a shard."""
+
     def __init__(self, cache_key: str, name: str) -> None:
         self.cache_key = cache_key
         self.name = name
@@ -83,6 +97,22 @@ class SampleValue(abc.ABC):
 
     def __hash__(self) -> int:
         return hash(self.cache_key)
+
+    def with_folders(self, folders: Mapping[str, str], shard_format: ShardFormat, url: str) -> Self:
+        """Return the value for a shard in which some columns name files below these folders."""
+        if not (folders and self.looks_into_files):
+            return self
+        used = {field: folders[field] for field in self.fields(tuple(folders), shard_format)}
+        if not used:
+            return self
+        places = sorted((field, _place_of(folder, url)) for field, folder in used.items())
+        prefix = f"__files__={digest(places)} "
+        bound = copy.copy(self)
+        bound.file_folders = used
+        bound.is_costly = True
+        bound.cache_key = prefix + self.cache_key
+        bound.other_cache_key = self.other_cache_key and prefix + self.other_cache_key
+        return bound
 
     @abc.abstractmethod
     def fields(self, stored: Sequence[str], shard_format: ShardFormat) -> list[str]:
@@ -109,6 +139,18 @@ class SampleValue(abc.ABC):
         return self.compute(FieldBlock.of_samples(samples, shard_format, limits)).to_list()
 
 
+def _place_of(folder: str, shard: str) -> str:
+    """Name a folder in cache keys. An index stays of use if it moves together with the shard."""
+    if urls.is_pipe(shard):
+        return urls.stable(folder)
+    folder_root, _, folder_path = urls.without_secrets(folder).rpartition("://")
+    shard_root, _, shard_path = urls.without_secrets(shard).rpartition("://")
+    are_on_one_server = folder_path.partition("/")[0] == shard_path.partition("/")[0]
+    if folder_root != shard_root or not are_on_one_server:
+        return urls.stable(folder)
+    return posixpath.relpath(f"/{folder_path}", posixpath.dirname(f"/{shard_path}"))
+
+
 class FieldValue(SampleValue):
     """A value that is computed from the content of one field: the first of `choices` that is there.
 
@@ -119,6 +161,7 @@ class FieldValue(SampleValue):
     """
 
     is_costly = True
+    looks_into_files = True
 
     def __init__(self, cache_key: str, choices: list[str], nested: bool = False) -> None:
         super().__init__(cache_key, ";".join(choices))

@@ -10,6 +10,7 @@ import numpy as np
 from shardmix.catalog.selecting.values.arrays import Values
 from shardmix.catalog.selecting.values.base import FieldBlock, SampleValue
 from shardmix.catalog.selecting.values.blocks import CorruptPart, read_blocks
+from shardmix.catalog.selecting.values.from_files import compute_from_files
 from shardmix.catalog.selecting.values.stored import SAMPLE_KEY
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import UNKNOWN, ShardFormat, Summary, row_key_prefix
@@ -95,11 +96,11 @@ class ValueScan:
                 self._tolerate(columns)
             else:
                 group = FieldBlock(columns, block.ids[positions], self._format, limits)
-                groups.append((positions, group))
+                groups.append((positions, self._compute_group(group)))
 
         computed = {}
         for value in self._values:
-            parts = [(positions, value.compute(group)) for positions, group in groups]
+            parts = [(positions, of_group[value]) for positions, of_group in groups]
             results = _in_block_order(parts, len(block.ids))
             if results.has_errors():
                 results = self._without_errors(value, results, block)
@@ -107,6 +108,12 @@ class ValueScan:
                 self._never_found.remove(value)
             computed[value] = results
         return computed
+
+    def _compute_group(self, group: FieldBlock) -> BlockValues:
+        from_files = [value for value in self._values if value.file_folders]
+        computed = compute_from_files(from_files, group, self._storage) if from_files else {}
+        stored = [value for value in self._values if not value.file_folders]
+        return computed | {value: value.compute(group) for value in stored}
 
     def _without_errors(self, value: SampleValue, results: Values, block: SampleBlock) -> Values:
         """Raise the errors among some results, or replace them with None."""

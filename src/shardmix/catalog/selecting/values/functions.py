@@ -49,6 +49,8 @@ class FunctionValue(SampleValue):
     """
 
     is_costly = True
+    looks_into_files = True
+    reads_files_itself = True
 
     def __init__(
         self,
@@ -75,7 +77,7 @@ class FunctionValue(SampleValue):
     def compute(self, block: FieldBlock) -> Values:
         make_sample = self._function.samples.maker(block.format)
         fields = self.fields(block.fields, block.format)
-        columns = {field: block.columns.values(field) for field in fields}
+        columns = {field: block.with_files.values(field) for field in fields}
         results = []
         for position, key in enumerate(self._keys(block)):
             stored = {field: contents[position] for field, contents in columns.items()}

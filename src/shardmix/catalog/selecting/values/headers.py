@@ -39,6 +39,7 @@ class HeaderValue(SampleValue):
     """
 
     is_costly = True
+    looks_into_files = True
 
     def __init__(self, choices: list[str], otherwise: SampleValue | None = None) -> None:
         name = ";".join(choices)

@@ -112,14 +112,16 @@ def function_in(catalog: Catalog, shard: int, name: str) -> FunctionValue:
     """Return the value that a function of a catalog's `values` gives in one shard."""
     key_prefix = catalog.key_prefix(shard) if catalog.has_numbered_keys else None
     partition = catalog.partitions.of_shard(shard)
-    return FunctionValue(catalog.functions[name], catalog.key, key_prefix, partition)
+    function = FunctionValue(catalog.functions[name], catalog.key, key_prefix, partition)
+    return function.with_folders(catalog.file_folders, catalog.format, catalog.url(shard))
 
 
 def _stored_as(catalog: Catalog, shard: int, value: SampleValue) -> SampleValue:
     """Return the value that is gathered and cached for one that a setting names."""
     if isinstance(value, FunctionName):
         return function_in(catalog, shard, value.name)
-    return with_key_column(value, catalog.key)
+    value = with_key_column(value, catalog.key)
+    return value.with_folders(catalog.file_folders, catalog.format, catalog.url(shard))
 
 
 def not_gathered(

@@ -18,6 +18,7 @@ class FirstPictureSize(SampleValue):
     """The [height, width] of the first picture that a sample stores."""
 
     is_worth_encoding = False
+    looks_into_files = True
 
     def __init__(self) -> None:
         super().__init__(IMAGE_SIZE, "its first picture")
