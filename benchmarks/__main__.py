@@ -26,6 +26,7 @@ BENCHMARKS = {
     "selection": ("selection", "selecting from 100 million Parquet rows"),
     "holdout": ("holdout", "what a hold-out costs training, and what evaluating it reads"),
     "expand": ("expand", "the bytes that expand fetches of short and long recordings"),
+    "files": ("named_files", "loose files that rows name, from a disk, over HTTPS and from S3"),
     "after": ("after", "save_used and after, with 100 million samples on 2,048 lanes"),
     "tracing": ("tracing", "finding a key's steps in the history of a million steps"),
     "row-groups": ("row_groups", "memory with large row groups"),
