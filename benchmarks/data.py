@@ -33,18 +33,18 @@ def small(folder: str | Path, scale: float = 1) -> dict[str, str]:
 
 def images(folder: str | Path, scale: float = 1) -> dict[str, str]:
     """10,000 samples per unit of scale, each a 640x480 ``jpg`` of about 80 KB and a ``cls``."""
-    return _write(Path(folder, f"images-x{scale:g}"), IMAGE_SAMPLES, scale, partial(_photos, 640, 480, 90))
+    return _write(Path(folder, f"images-x{scale:g}"), IMAGE_SAMPLES, scale, partial(photos, 640, 480, 90))
 
 
 def thumbnails(folder: str | Path, scale: float = 1) -> dict[str, str]:
     """The same at 256x256 and about 28 KB."""
-    return _write(Path(folder, f"thumbnails-x{scale:g}"), IMAGE_SAMPLES, scale, partial(_photos, 256, 256, 96))
+    return _write(Path(folder, f"thumbnails-x{scale:g}"), IMAGE_SAMPLES, scale, partial(photos, 256, 256, 96))
 
 
 def large_images(folder: str | Path, scale: float = 1) -> dict[str, str]:
     """The same at 1600x1200 and about 265 KB, and a fifth as many."""
-    photos = partial(_photos, 1600, 1200, 75)
-    return _write(Path(folder, f"large-images-x{scale:g}"), SAMPLES["large_images"], scale, photos)
+    large = partial(photos, 1600, 1200, 75)
+    return _write(Path(folder, f"large-images-x{scale:g}"), SAMPLES["large_images"], scale, large)
 
 
 def small_gzip(folder: str | Path, scale: float = 1) -> dict[str, str]:
@@ -129,7 +129,7 @@ def _texts(rng: np.random.Generator, samples: int) -> Iterator[dict[str, Any]]:
         yield {"txt": b" ".join(chosen)[:1000], "json": meta.encode()}
 
 
-def _photos(width: int, height: int, quality: int, rng: np.random.Generator, samples: int) -> Iterator[dict[str, Any]]:
+def photos(width: int, height: int, quality: int, rng: np.random.Generator, samples: int) -> Iterator[dict[str, Any]]:
     """Each image is a random tint over two random crops of a texture with detail at every scale, as photos have."""
     texture = np.zeros((2 * height, 2 * width, 3), np.float32)
     for cell, strength in ((160, 30), (64, 22), (24, 14), (8, 11), (3, 9), (1, 4)):

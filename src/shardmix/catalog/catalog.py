@@ -115,6 +115,8 @@ class Catalog:
     stretch_tokens: int = 0
     # The columns that name loose files, each with the folder that those lie below.
     file_folders: Mapping[str, str] = field(default_factory=dict)
+    # Under `format: folder`, its address. The shards then list its files, in the user's cache.
+    folder: str | None = None
 
     @property
     def description(self) -> str:
@@ -200,6 +202,8 @@ class Catalog:
 
     def describe_shard(self, shard: int) -> str:
         """Return how messages name a shard."""
+        if self.folder:
+            return self.description
         return f"{self.description}, shard {redact_url(self.url(shard))}"
 
     def summary(self, shard: int) -> Summary:

@@ -148,6 +148,7 @@ def _open_catalog(
         outlines=outlines,
         stretch_tokens=stretch,
         file_folders=source.file_folders,
+        folder=source.folder,
     )
 
 

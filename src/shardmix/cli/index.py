@@ -42,7 +42,7 @@ def command(
     torchrun the ranks divide the shards.
     """
     from shardmix.catalog import indexer
-    from shardmix.cli.index_jobs import index_jobs
+    from shardmix.cli.index_jobs import index_jobs, write_listings
     from shardmix.cli.targets import settings_of, sources_in_use
     from shardmix.config.ranks import rank_from_environment
 
@@ -51,10 +51,12 @@ def command(
     if out:
         settings = indexer.with_index(settings, out)
 
+    listings = write_listings(settings)
     outcome = indexer.write_index(index_jobs(settings, value or ()), workers, rank, world_size)
     if outcome.written and not outcome.problems:
         with_joins = [source.subset for source in sources_in_use(settings) if source.join]
         indexer.write_joins(settings, dict.fromkeys(with_joins))
+    outcome.written[:0] = listings
 
     if as_json:
         print_json(dataclasses.asdict(outcome))

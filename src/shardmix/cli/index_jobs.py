@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from shardmix.catalog.catalog import describe_source
+from shardmix.catalog.finding.file_folders import listing_file, row_files
 from shardmix.catalog.finding.finder import Finder, ManifestCache
 from shardmix.catalog.indexer import IndexJob, job_for
 from shardmix.catalog.merge_check import MergeCheck
@@ -15,11 +16,13 @@ from shardmix.catalog.selecting.values.functions import FunctionName, FunctionVa
 from shardmix.catalog.value_functions import ValueFunction, value_functions
 from shardmix.cli.targets import sources_in_use, with_stored_ids_found
 from shardmix.config.settings import Settings
+from shardmix.config.subset import ShardSettings
 from shardmix.errors import errors_at
 from shardmix.formats.base import ShardFormat
 from shardmix.process.function_samples import FunctionSamples
 from shardmix.report.outlining import record_outline
 from shardmix.storage.storage import Storage
+from shardmix.util.urls import redact_url
 
 
 def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob]:
@@ -55,9 +58,7 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
             computed = _function_values(of_source.values(), shards, shard_format, source.key)
 
             for number, url in enumerate(shards):
-                job = job_for(
-                    url, shard_format.name, source.index, source.storage_options, settings
-                )
+                job = _job(url, shard_format, source, settings)
                 # Several subsets may share a shard. Its one job gathers the values of them all.
                 key = (job.folder, job.name)
                 earlier = jobs.get(key, job)
@@ -73,6 +74,28 @@ def index_jobs(settings: Settings, extra_values: Sequence[str]) -> list[IndexJob
                     is_leading=earlier.is_leading or number == 0,
                 )
     return list(jobs.values())
+
+
+def write_listings(settings: Settings) -> list[str]:
+    """List each subset of ``format: folder`` anew into its index, and return the files written."""
+    written = {}
+    for name, join, source in sources_in_use(settings):
+        if source.folder and (source.folder, source.index) not in written:
+            storage = Storage(source.storage_options, settings)
+            with errors_at(describe_source(name, join)):
+                url = listing_file.write(storage, source.folder, source.index)
+            written[source.folder, source.index] = redact_url(url)
+    return list(written.values())
+
+
+def _job(
+    url: str, shard_format: ShardFormat, source: ShardSettings, settings: Settings
+) -> IndexJob:
+    if source.folder is None:
+        return job_for(url, shard_format.name, source.index, source.storage_options, settings)
+    place = listing_file.place_of(source.folder, source.index)
+    job = job_for(url, shard_format.name, place, source.storage_options, settings)
+    return job._replace(name=row_files.name_in_index(url))
 
 
 def _function_values(

@@ -29,7 +29,7 @@ Format = Annotated[
     typer.Option(
         "--format",
         metavar="NAME",
-        help="tar, parquet, arrow, jsonl, megatron or tokens, if the names do not tell.",
+        help="tar, parquet, arrow, jsonl, megatron, tokens or folder, if the names do not tell.",
     ),
 ]
 Dtype = Annotated[

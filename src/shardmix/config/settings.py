@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from shardmix.config.decoding import Resize, ShortSide
+from shardmix.config.folder_address import FILE_FIELD
 from shardmix.config.holdout import Holdout
 from shardmix.config.lengths import (
     ATTENTION_MASK,
@@ -348,7 +349,12 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     def holdout_of(self, name: str) -> Holdout | None:
         """Return a subset's `holdout`, or else the mix's. It is None if nothing is held out."""
         holdout = self.subsets[name].holdout or self.holdout
-        return holdout if holdout and holdout.fraction else None
+        if not (holdout and holdout.fraction):
+            return None
+        if self.subsets[name].folder and not holdout.by:
+            # Runs of neighbours would be of few classes, and a new file would move them.
+            return holdout.model_copy(update={"by": FILE_FIELD})
+        return holdout
 
     @functools.cached_property
     def has_holdout(self) -> bool:

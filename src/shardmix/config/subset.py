@@ -1,5 +1,6 @@
 """The settings of one subset."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, Never, Self
@@ -16,6 +17,7 @@ from pydantic import (
 
 from shardmix.config.conditions import Condition
 from shardmix.config.decoding import Chance, Crop, CropName, Decode, Resize
+from shardmix.config.folder_address import FILE_FIELD, FolderAddress
 from shardmix.config.holdout import Holdout
 from shardmix.config.lengths import SubsetPack
 from shardmix.config.model import Model, checked
@@ -98,6 +100,10 @@ def _file_folder(folder: str) -> str:
     return folder
 
 
+def _or_path_of_file(key: str | None, earlier: ValidationInfo) -> str | None:
+    return key or (FILE_FIELD if earlier.data.get("format") == "folder" else None)
+
+
 def _ratio(value: Any) -> Any:
     """Turn a ratio such as 1.5 or "4:3" into the form "width:height"."""
     parts = value.split(":") if isinstance(value, str) else [value]
@@ -118,8 +124,9 @@ def _dtype_name(value: Any) -> Any:
     return word(name.rpartition(".")[2])
 
 
-Format = Literal["tar", "parquet", "jsonl", "arrow", "megatron", "tokens"]
+Format = Literal["tar", "parquet", "jsonl", "arrow", "megatron", "tokens", "folder"]
 TokenType = Literal["uint8", "uint16", "uint32", "uint64", "int16", "int32", "int64"]
+Key = Annotated[str, Field(min_length=1), BeforeValidator(label)]
 FormatName = Annotated[Format, BeforeValidator(_format)]
 Fields = Annotated[
     dict[str, str], BeforeValidator(_picks), WithJsonSchema({"type": ["object", "array", "string"]})
@@ -192,10 +199,13 @@ class ShardSettings(Model):
     """Where the data is: a pattern with braces, a glob, a folder, a manifest, or a list of
     these."""
     format: FormatName | None = None
-    """The format of the shards. By default their names tell."""
+    """The format of the shards. By default their names tell. folder takes each file of a folder as
+    a sample, with the fields file and label."""
     dtype: Annotated[TokenType, BeforeValidator(_dtype_name)] | None = None
     """Under format: tokens, the type of the ids in files that have no header, such as uint16."""
-    key: Annotated[str, Field(min_length=1), BeforeValidator(label)] | None = None
+    key: Annotated[Key | None, AfterValidator(_or_path_of_file)] = Field(
+        None, validate_default=True
+    )
     """What gives __key__: a column, or in a tar a stored value such as json.id. By default a tar's
     files give it, and a row has its file's name and its number."""
     access: Annotated[Literal["seek", "sequential"], Word] | None = None
@@ -223,9 +233,16 @@ class ShardSettings(Model):
     def expand_shorthand(cls, value: Any) -> Any:
         return {"shards": value} if isinstance(value, str | os.PathLike | list | tuple) else value
 
+    @functools.cached_property
+    def folder(self) -> str | None:
+        """Under ``format: folder``, the whole address of the folder."""
+        return FolderAddress.of(self.shards).folder if self.format == "folder" else None
+
     @property
     def file_folders(self) -> dict[str, str]:
         """The columns that name loose files, each with the whole address of the files' folder."""
+        if self.folder:
+            return {FILE_FIELD: self.folder}
         return {column: urls.normal(folder) for column, folder in self.files.items()}
 
     @property
@@ -239,6 +256,24 @@ class ShardSettings(Model):
     def _check_dtype(self) -> Self:
         if self.dtype and self.format not in (None, "tokens"):
             raise ValueError(f"dtype is for format: tokens, and {self.format} states its own types")
+        return self
+
+    @model_validator(mode="after")
+    def _check_folder(self) -> Self:
+        if self.folder is None:
+            return self
+        _file_folder(self.folder)
+        given = {
+            "files": self.files,
+            "key": self.key != FILE_FIELD,
+            "samples_per_shard": self.samples_per_shard,
+            "access": self.access == "sequential",
+        }
+        if unusable := [name for name, value in given.items() if value]:
+            raise ValueError(
+                "format: folder lists the files itself, reads each alone, and has their paths as "
+                f"keys. Remove {unusable[0]}"
+            )
         return self
 
     def with_index(self, index: str) -> Self:
@@ -390,7 +425,8 @@ class Subset:
             share then goes to the others.
         batch_size: This subset's batch size, where each batch is from one subset. By default the
             mix's.
-        format: The format of the shards. By default their names tell.
+        format: The format of the shards. By default their names tell. folder takes each file of a
+            folder as a sample, with the fields file and label.
         dtype: Under format: tokens, the type of the ids in files that have no header, such as
             uint16.
         key: What gives __key__: a column, or in a tar a stored value such as json.id. By default a

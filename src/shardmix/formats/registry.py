@@ -26,6 +26,8 @@ def format_set_in(settings: ShardSettings) -> ShardFormat | None:
     """Return the format that `format` and `dtype` name, or None if the shards are to tell."""
     if settings.format == "tokens" or settings.dtype:
         return _FLAT[settings.dtype]
+    if settings.folder:  # its shards are the rows that `catalog/finding/file_folders` writes
+        return JSONL
     return FORMATS[settings.format] if settings.format else None
 
 

@@ -17,7 +17,9 @@ _FORMATS = {
     "tokens": "a token file",
 }
 _CONVERT = "which shardmix does not read. Convert it to tar, Parquet or JSON Lines"
-_PACK = "and no shard. Pack such files with `tar --sort=name`"
+_PACK = (
+    "and no shard. Give its folder with format: folder, or pack such files with `tar --sort=name`"
+)
 _CRC32C_POLYNOMIAL = 0x82F63B78
 _TFRECORD_MASK = 0xA282EAD8
 _TAR_BLOCK = 512

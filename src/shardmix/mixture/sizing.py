@@ -103,6 +103,8 @@ def _sizes(subset: MixedSubset, share: float, mix: _Mix) -> ShuffleSizes:
     slice_length = ceil_div(subset.size, max(1, drawing_lanes))
     actual_window = slice_length // ceil_div(slice_length, window)
     block = min(longest_block, actual_window / blocks)
+    if catalog.folder:  # neighbours are of one class, and are no cheaper to read together
+        block = 1
     if catalog.read_joins:
         block = max(block, actual_window / MAX_JOINED_BLOCKS)
     scanned_joins = [join for join in catalog.read_joins if join.catalog.sequential]

@@ -238,7 +238,9 @@ class ShardTable:
         return Shard(self.catalogs[catalog], number, self.storages[catalog], self.pickers[catalog])
 
     def url(self, shard: int) -> str:
-        return self[shard].url
+        """Return a shard's `__url__`."""
+        found = self[shard]
+        return found.catalog.folder or found.url
 
     def key_prefix(self, shard: int) -> str:
         found = self[shard]

@@ -3,12 +3,16 @@
 1. `resolving` turns each address under ``shards`` into a list of shards.
 2. `splits` keeps those of one split.
 3. `known_counts` takes their sample counts from indexes, manifests and sidecars.
+
+Under ``format: folder``, `file_folders` makes the shards instead.
 """
 
+import functools
 from collections import Counter
 
 import numpy as np
 
+from shardmix.catalog import shared_index
 from shardmix.catalog.finding import (
     folders,
     known_counts,
@@ -17,6 +21,7 @@ from shardmix.catalog.finding import (
     splits,
     token_files,
 )
+from shardmix.catalog.finding.file_folders import listing_file, row_files
 from shardmix.catalog.finding.manifest_search import ManifestSearch
 from shardmix.catalog.finding.manifests import Manifest
 from shardmix.catalog.finding.patterns import ResolvedAddress
@@ -29,6 +34,7 @@ from shardmix.formats.base import ShardFormat
 from shardmix.formats.registry import MEGATRON, format_of, format_set_in
 from shardmix.formats.tokens.format import TokenFormat
 from shardmix.storage.storage import Storage
+from shardmix.util import suffixes, urls
 from shardmix.util.caches import SharedCache
 from shardmix.util.urls import redact_url
 
@@ -42,6 +48,7 @@ class ManifestCache:
     def __init__(self) -> None:
         self.manifests = SharedCache[Manifest | None](_MAX_CACHED_SHARDS, _manifest_size)
         self.tables = SharedCache[Table | None](_MAX_CACHED_SHARDS, _table_size)
+        self.of_folders = SharedCache[tuple[str, ...]](_MAX_CACHED_SHARDS, len)
 
 
 def _manifest_size(manifest: Manifest | None) -> int:
@@ -61,12 +68,15 @@ class Finder:
     def __init__(self, settings: ShardSettings, storage: Storage, cache: ManifestCache) -> None:
         self._settings = settings
         self._storage = storage
+        self._cache = cache
         self._wanted_format = format_set_in(settings)
         self._search = ManifestSearch(storage, cache.manifests)
         self._resolver = AddressResolver(storage, self._search, cache.tables, self._wanted_format)
 
     def shards(self) -> Listing:
         """Return the subset's shards. Those that came from a manifest already have their counts."""
+        if self._settings.folder:
+            return self._shards_of_folder(self._settings.folder)
         addresses = self._resolver.resolve_all(self._settings.shards)
         listing = self._joined(addresses)
         self._storage.expect(listing.urls)
@@ -82,6 +92,15 @@ class Finder:
         self._refuse_ambiguous_folders(listing, addresses)
         return listing
 
+    def _shards_of_folder(self, folder: str) -> Listing:
+        settings = self._settings
+        assert self._wanted_format is not None
+        self.format = self._wanted_format
+        self._storage.expect([f"{folder}/{shared_index.FOLDER}"])
+        key = (settings.shards, settings.split, settings.index, repr(settings.storage_options))
+        make = functools.partial(row_files.shards_of, self._storage, settings)
+        return Listing.of(list(self._cache.of_folders.get(key, make)))
+
     def _joined(self, addresses: list[ResolvedAddress]) -> Listing:
         listing = Listing.joined([address.listing for address in addresses])
         if not listing.urls:
@@ -90,6 +109,10 @@ class Finder:
 
     def _format_of(self, shards: list[str]) -> ShardFormat:
         """Return the format of shards whose settings name none."""
+        if len(shards) > 1 and urls.name_of(shards[0]).lower().endswith(suffixes.MEDIA):
+            raise ConfigError(
+                f"{redact_url(shards[0])} is no shard. If each file is a sample, set format: folder"
+            )
         named = format_of(shards)
         if token_files.are_megatron(self._storage, shards[0]):
             return MEGATRON
@@ -98,6 +121,11 @@ class Finder:
 
     def add_counts(self, listing: Listing) -> None:
         """Fill in the sample counts that indexes, manifests and sidecars have for the shards."""
+        if folder := self._settings.folder:
+            place = listing_file.place_of(folder, self._settings.index)
+            names = list(map(row_files.name_in_index, listing.urls))
+            known_counts.add_by_names(listing, names, self._search, place)
+            return
         if self._settings.index:
             known_counts.add_from_named_index(listing, self._search, self._settings.index)
         # A shared index comes first, because it knows the most about a shard.

@@ -55,6 +55,11 @@ def common_folder(files: Sequence[str]) -> str:
     return "/".join(first[: root_depth([first, last])])
 
 
+def is_leftover(name: str) -> bool:
+    """Tell whether a file or folder is hidden, or is one that a tool keeps beside the data."""
+    return bool(_LEFTOVER.fullmatch(name))
+
+
 def without_leftovers(files: Sequence[str], folder: str, pattern: str = "") -> list[str]:
     """Drop the files that are leftovers, or lie in one.
 
@@ -65,8 +70,8 @@ def without_leftovers(files: Sequence[str], folder: str, pattern: str = "") -> l
     """
     spelled_out = [name for name in pattern.split("/") if name.startswith(("_", "."))]
 
-    def is_leftover(name: str) -> bool:
-        if not _LEFTOVER.fullmatch(name):
+    def is_left_out(name: str) -> bool:
+        if not is_leftover(name):
             return False
         return not any(fnmatch.fnmatchcase(name, wanted) for wanted in spelled_out)
 
@@ -74,7 +79,7 @@ def without_leftovers(files: Sequence[str], folder: str, pattern: str = "") -> l
     for url in files:
         path = url[len(folder) :]
         may_be_leftover = "/_" in path or "/." in path  # a quick test, for millions of files
-        if not may_be_leftover or not any(map(is_leftover, path.split("/"))):
+        if not may_be_leftover or not any(map(is_left_out, path.split("/"))):
             kept.append(url)
     return kept
 

@@ -46,6 +46,17 @@ def add_from_named_index(listing: Listing, search: ManifestSearch, location: str
     listing.adopt(list(entry_of_shard), index, list(entry_of_shard.values()))
 
 
+def add_by_names(listing: Listing, names: list[str], search: ManifestSearch, place: str) -> None:
+    """Take counts from the shared index in the folder `place`, whose shards have these names."""
+    for index in search.find_in([place], [shared_index.FILE]):
+        entries = {
+            url.removeprefix(f"{urls.folder_of(place)}/"): number
+            for number, url in enumerate(index.listing.urls)
+        }
+        indexed = [shard for shard, name in enumerate(names) if name in entries]
+        listing.adopt(indexed, index.listing, [entries[names[shard]] for shard in indexed])
+
+
 def add_from_folder_indexes(listing: Listing, search: ManifestSearch) -> None:
     """Take counts from the shared indexes in the shards' folders, even over those of a manifest."""
 

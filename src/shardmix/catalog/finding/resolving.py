@@ -208,6 +208,8 @@ class AddressResolver:
                 message += ". If those hold token ids, set format: tokens"
             if not wanted and ".json" in suffixes:
                 message += ". If a .json file is an array of samples, name it in shards"
+            if not wanted:
+                message += ". If each file is a sample, set format: folder"
         return ConfigError(message)
 
     def _resolve_http_folder(self, folder: str) -> ResolvedAddress | str:

@@ -54,6 +54,16 @@ _HELD_OUT_HINT = re.compile("test|val|holdout|heldout|dev")  # is in every split
 _NUMBER_AND_SUFFIX = re.compile(r"-\d+-of-\d+.*|[-_]?\d*\..*")
 
 
+def split_of_word(word: str) -> str | None:
+    """Return the split that a word such as ``val`` stands for, if it is a split word."""
+    return _SPLIT_OF_WORD.get(word.lower())
+
+
+def split_in(name: str) -> str | None:
+    """Return the split that a word in one name tells, as in ``val2017`` or ``seg_train``."""
+    return next(iter(_splits_in(_words(name))), None)
+
+
 def refuse_several_splits(paths: Sequence[str]) -> None:
     """Refuse the shards of one address if their names tell more than one split."""
     examples = examples_if_several_splits(paths)
@@ -90,7 +100,7 @@ def splits_among(folder_name: str, paths: Sequence[str]) -> set[str]:
 
 def are_in_split(wanted: str, folder_name: str, paths: Sequence[str]) -> list[bool] | None:
     """Return whether each shard is in the `wanted` split, or None if no name tells any split."""
-    wanted_split = _SPLIT_OF_WORD.get(wanted.lower())
+    wanted_split = split_of_word(wanted)
     if wanted_split is None:
         # A dataset's special split, such as test_matched or unsupervised, must match exactly.
         matches = [wanted in map(_exact_split_name, path.split("/")) for path in paths]

@@ -1,18 +1,15 @@
 """Keeps what first use learns about a shard in the user's cache, and never beside the data."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
-
-from filelock import FileLock, Timeout
 
 from shardmix.errors import DataError, ShardmixError, errors_at
 from shardmix.formats.base import INDEX_SUFFIX, INDEX_SUFFIXES, ShardFormat, Summary, in_memory
 from shardmix.formats.offsets import Offsets
-from shardmix.storage import local
-from shardmix.storage.base import Stat, warn_once
+from shardmix.storage import cache_entries, local
+from shardmix.storage.base import Stat
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.threads import in_order, in_order_if_waiting
@@ -45,50 +42,15 @@ def load_or_make(
     """
     if (found := load()) is not None:
         return found
-    with locked(os.path.join(os.path.dirname(path), "lock"), wait) as is_locked:
+    with cache_entries.locked(os.path.join(os.path.dirname(path), "lock"), wait) as is_locked:
         if not is_locked:
             return None
         if (found := load()) is not None:
             return found
         data = make()
-        write(path, data)
+        cache_entries.write(path, data)
         found = load()
     return unpack(data) if found is None else found
-
-
-@contextlib.contextmanager
-def locked(lock_file: str, wait: bool) -> Iterator[bool]:
-    """Hold a lock in the cache. This gives False if another has it, and `wait` is false.
-
-    Where the cache cannot be written, each process goes on by itself.
-    """
-    with contextlib.ExitStack() as stack:
-        may_go_on = True
-        try:
-            os.makedirs(os.path.dirname(lock_file), exist_ok=True)
-            stack.enter_context(FileLock(lock_file, timeout=-1 if wait else 0))
-        except Timeout:
-            may_go_on = False
-        except OSError as error:
-            _warn_of_unwritable_cache(error)
-        yield may_go_on
-
-
-def write(path: str, data: bytes | list[Any]) -> None:
-    """Write a cache entry, or warn that this cannot be done."""
-    try:
-        local.write_atomically(path, data)
-    except OSError as error:
-        _warn_of_unwritable_cache(error)
-
-
-def _warn_of_unwritable_cache(error: OSError) -> None:
-    warn_once(
-        "index cache",
-        f"cannot write to the cache in {redact_url(local.cache_folder())} ({error.strerror}), so "
-        "each process indexes and selects for itself, at every start. Set SHARDMIX_CACHE to a "
-        "folder with room",
-    )
 
 
 def _load(

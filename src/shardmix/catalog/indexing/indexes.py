@@ -63,7 +63,9 @@ def _find_index(
     url = catalog.url(shard)
     row = catalog.rows[shard]
     origin = catalog.origin(shard)
-    if file := shared_index.offsets_url(origin, int(row["part"])):
+    file = shared_index.offsets_url(origin, int(row["part"]))
+    # A folder's rows are read one by one, so a remote index would double the requests.
+    if file and (urls.is_local(file) or not catalog.folder):
         read: ReadRange = functools.partial(_read_index, storage, file)
         # Reading a local shard takes the stamp in the header. Others need only what is listed.
         if row["layout"] >= 0 and not urls.is_local(url):

@@ -14,6 +14,7 @@ from shardmix.config.storage import Limits
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat
 from shardmix.formats.tables import Columns, ParsedSamples
+from shardmix.storage import local
 from shardmix.storage.storage import digest
 from shardmix.util import urls
 from shardmix.util.arrays import Ints
@@ -141,6 +142,8 @@ class SampleValue(abc.ABC):
 
 def _place_of(folder: str, shard: str) -> str:
     """Name a folder in cache keys. An index stays of use if it moves together with the shard."""
+    if shard.startswith(local.cache_folder("")):  # it lists that folder, and no other shard does
+        return ""
     if urls.is_pipe(shard):
         return urls.stable(folder)
     folder_root, _, folder_path = urls.without_secrets(folder).rpartition("://")

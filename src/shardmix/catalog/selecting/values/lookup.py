@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from shardmix.catalog import shared_index
 from shardmix.catalog.catalog import Catalog
-from shardmix.catalog.indexing import index_cache
 from shardmix.catalog.indexing.indexes import open_index
 from shardmix.catalog.selecting.values import engine, value_files
 from shardmix.catalog.selecting.values.arrays import Values
@@ -21,6 +20,7 @@ from shardmix.catalog.selecting.values.functions import FunctionName, FunctionVa
 from shardmix.catalog.selecting.values.stored import SAMPLE_KEY, with_key_column
 from shardmix.errors import DataError, errors_at
 from shardmix.formats.base import ShardFormat
+from shardmix.storage import cache_entries
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.arrays import objects
@@ -236,7 +236,7 @@ def through_cache(
     found = cache.load(values)
     if found.keys() >= set(values):
         return found
-    with index_cache.locked(cache.lock_file(values), wait) as is_locked:
+    with cache_entries.locked(cache.lock_file(values), wait) as is_locked:
         if not is_locked:
             return {}
         found |= cache.load(value for value in values if value not in found)
@@ -271,7 +271,7 @@ class _CachedValues:
     def store(self, value: SampleValue, results: list[Any]) -> list[Any]:
         """Write a value's results, and return them as other processes will load them."""
         data = value_files.encode(results, value.cache_key, self._version)
-        index_cache.write(self._file(value), data)
+        cache_entries.write(self._file(value), data)
         stored = self._decode(value, data)
         return results if stored is None else stored
 
