@@ -1,7 +1,7 @@
 """Reads rows that name loose files of 110 KB, without decoding, from a disk, over HTTPS and from S3.
 
-One process reads for a few seconds at each place. The delayed server holds each reply back for 50 ms, so its 128 requests
-in flight allow 2,560 files a second. Requests include those that were made ahead when the reading stopped.
+One process reads for a few seconds at each place. The delayed server holds each reply back for 50 ms, so 128
+requests in flight allow 2,560 files a second. Requests include those that were made ahead when the reading stopped.
 """
 
 import json

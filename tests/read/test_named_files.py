@@ -176,6 +176,20 @@ def test_a_change_of_weights_keeps_the_batches_and_what_was_fetched_ahead(tmp_pa
     assert workers or len(file_requests(server)) < len(delivered) + 24
 
 
+def test_a_change_does_not_read_again_the_rows_that_waited_for_their_files(tmp_path, server):
+    put(tmp_path / "images", {"a": b"A"})
+    padding = np.random.default_rng(0).bytes(3000).hex()
+    write_file(tmp_path / "rows.jsonl.gz", [{"image": "a", "padding": padding}] * 1500)
+    files = {"image": f"{server.url}/images"}
+    subsets = {"s": Subset(f"{server.url}/rows.jsonl.gz", files=files), "t": write_subset(tmp_path, "t", [4])}
+    loader = Loader(Mixer(subsets, 50, stop="all_exhausted", network={"concurrency": 64}))
+    for step, _ in zip(range(12), loader):
+        if step == 8:
+            server.forget()
+            loader.reweight({"s": 2, "t": 1})
+    assert not [request for request in server.requests if request.path.endswith(".gz")]
+
+
 def test_https_with_faults_a_signature_and_the_cache(tmp_path, monkeypatch):
     rows, _ = numbered(tmp_path, 12, size=lambda number: 5000)
     certificate = self_signed(tmp_path / "server.pem")

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 
@@ -144,14 +144,16 @@ class BatchReader:
 
         has_copies = int(self._shards.settings.repeats > 1)
         # The copy of a repeated batch may be in a chunk that a plan on trial has yet to want.
-        kept = _KeptBatches(self._buffer, max(kept_batches, has_copies))
+        count = max(kept_batches, has_copies)
+        files = self._files
+        kept = _KeptBatches(self._buffer, lambda: count + (files.batches_ahead if files else 0))
         # Putting a chunk's samples in order takes a copy, which runs beside the previous chunk.
         taking = self._taking_pool.submit(take_next)
         while taken := taking.result():
             taking = self._taking_pool.submit(take_next)
             chunk = taken[0]
             delivered = self._delivery.planned_batches(*taken, self._router.local)
-            for count, raw in enumerate(delivered, 1):
+            for done, raw in enumerate(delivered, 1):
                 prefetch.start_reading_ahead()
                 self._batches_of_plan += 1
                 self._samples_of_plan += len(raw.sample)
@@ -159,7 +161,7 @@ class BatchReader:
                 if self._next_plan:
                     prefetch.stop(waits=True)
                     taking.result()
-                    kept.release_all_but_the_latest(chunk, count)
+                    kept.release_all_but_the_latest(chunk, done)
                     kept.forget()
                     self._forget_plan()
                     return
@@ -259,25 +261,26 @@ class BatchReader:
 
 
 class _KeptBatches:
-    """Holds on to the samples of the latest `count` batches, which a changed plan may want again.
+    """Keeps the samples of the latest `count()` batches, which a changed plan may want again.
 
     They are batches in hand, and so are not counted against the buffer's room.
     """
 
-    def __init__(self, buffer: ReadBuffer, count: int) -> None:
+    def __init__(self, buffer: ReadBuffer, count: Callable[[], int]) -> None:
         self._buffer = buffer
         self._count = count
         self._kept: deque[tuple[Ints, int]] = deque()  # each batch's slots and bytes
 
     def release_all_but_the_latest(self, delivered: Chunk, batches: int) -> None:
         """Count the first `batches` of a chunk as delivered."""
-        first_kept = max(0, batches - self._count)
+        count = self._count()
+        first_kept = max(0, batches - count)
         released = [delivered.slots(0, first_kept)]
         for batch in range(first_kept, batches):
             slots = delivered.slots(batch, batch + 1)
             self._kept.append((slots, self._buffer.expected_bytes(slots)))
             self._buffer.charge(-self._kept[-1][1])
-        while len(self._kept) > self._count:
+        while len(self._kept) > count:
             slots, nbytes = self._kept.popleft()
             self._buffer.charge(nbytes)
             released.append(slots)

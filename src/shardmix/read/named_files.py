@@ -70,6 +70,11 @@ class _Fetch:
         self.job: Job[bytes | ShardmixError] | None = None
         self.nbytes = 0  # that it counts against the room
 
+    @property
+    def is_due_or_past(self) -> bool:
+        """Whether it is too late to start it ahead."""
+        return self.job is not None or not self.users
+
 
 class _Cell(NamedTuple):
     """Where a batch waits for some files. Without `fetches`, they are read when they are due."""
@@ -89,10 +94,14 @@ class FileFetcher:
 
     A file's size is known only from its reply. So requests are started by the mean size so far. One
     that then does not fit is dropped, and made again when its batch is due.
+
+    Attributes:
+        batches_ahead: How many batches it has taken, and not yet handed on.
     """
 
     def __init__(self, shards: ShardTable, budget: int) -> None:
         concurrency = shards.settings.network.concurrency
+        self.batches_ahead = 0
         self._shards = shards
         self._pool = ThreadPool(concurrency, "shardmix-files")
         self._rows_ahead = ROWS_FOR_EACH_REQUEST * concurrency
@@ -121,7 +130,7 @@ class FileFetcher:
         """
         upcoming = itertools.islice(batches, count)
         lookahead: deque[tuple[RawBatch, list[_Cell]]] = deque()
-        rows = row_bytes = 0
+        self.batches_ahead = rows = row_bytes = 0
         fault: ShardmixError | None = None
         while not is_replaced():
             while not fault and (
@@ -135,17 +144,19 @@ class FileFetcher:
                 if raw is None:
                     break
                 lookahead.append((raw, self._want(raw)))
+                self.batches_ahead += 1
                 rows += len(raw.keys)
                 row_bytes += self._bytes_of(raw)
             if not lookahead:
-                if fault:
-                    raise fault
                 break
             raw, cells = lookahead.popleft()
             rows -= len(raw.keys)
             row_bytes -= self._bytes_of(raw)
             self._fill(raw, cells)
+            self.batches_ahead = len(lookahead)
             yield raw
+        if fault:
+            raise fault
         self._unstarted.clear()
         for _, cells in lookahead:
             self._release(cells, keeps=True)
@@ -199,20 +210,23 @@ class FileFetcher:
             if fetches is not None:
                 self._put(raw, column, row, files, list(map(self._result_of, fetches)))
         self._release(cells, keeps=self._shards.reports_entries)
+        self._start_ahead()  # into the room that they leave, while this batch is decoded
 
     def _start_ahead(self) -> None:
         """Request the next files as far as there is room, which the spares give up."""
         if not self._sized:
             return
         room = self._room * _FILLED_SHARE
-        while self._unstarted or self._spares:
+        while True:
             is_full = max(self._held_bytes, self._started * self._mean_bytes) > room
             if is_full and self._spares:
                 self._drop(self._spares.pop(next(iter(self._spares))))
-            elif is_full or not self._unstarted:
+            elif self._unstarted and self._unstarted[0].is_due_or_past:
+                self._unstarted.popleft()
+            elif self._unstarted and not is_full:
+                self._start(self._unstarted.popleft())
+            else:
                 return
-            elif (fetch := self._unstarted.popleft()).job is None and fetch.users:
-                self._start(fetch)
 
     def _start(self, fetch: _Fetch) -> None:
         self._started += 1

@@ -1,6 +1,7 @@
 """Estimates what the loose files that rows name will cost, from the first rows of each subset."""
 
 import contextlib
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from shardmix.util.threads import in_order
 
 _COUNTED_ROWS = 256
 _SIZED_FILES = 16  # of each column
+_SIZED_IN_ALL = 512  # Many subsets get fewer each, down to two.
 _SIZED_AT_ONCE = 4
 _SMALL_FILE_BYTES = 2**20  # A request for less takes longer to be answered than to be read.
 _NOTABLE_REQUESTS = 10_000
@@ -58,7 +60,10 @@ def file_cost(shards: ShardTable, samples: Ints) -> FileCost:
     sources = np.flatnonzero(shards.names_files).tolist()
     catalogs = sorted(set(shards.catalog_of[sources].tolist()))
     title = "Looking at the sizes of files"
-    measured = in_order(lambda catalog: _measure(shards, catalog), catalogs, SUBSETS_AT_ONCE, title)
+    sized = max(2, min(_SIZED_FILES, _SIZED_IN_ALL // max(1, len(catalogs))))
+    measured = in_order(
+        functools.partial(_measure, shards, sized), catalogs, SUBSETS_AT_ONCE, title
+    )
     costs = dict(zip(catalogs, measured))
 
     totals = np.zeros(4)
@@ -101,8 +106,8 @@ def _about_small_files(shards: ShardTable, names: list[str], cost: FileCost) -> 
     )
 
 
-def _measure(shards: ShardTable, number: int) -> list[_RowCost]:
-    """Return the cost of each picked column of a catalog that names files."""
+def _measure(shards: ShardTable, sized: int, number: int) -> list[_RowCost]:
+    """Return the cost of each of a catalog's picked columns of files, from so many `sized` ones."""
     catalog, storage = shards.catalogs[number], shards.storages[number]
     folders = open_folders(catalog.file_folders, storage)
     picked = shards.pickers[number].columns(tuple(folders))
@@ -121,7 +126,8 @@ def _measure(shards: ShardTable, number: int) -> list[_RowCost]:
         names = [name for row in rows for name in NamedFiles(folder, row.get(field)).names]
         files = len(names) / max(1, len(rows))
         requests = files * _requests_for_a_file(folder)
-        costs.append(_RowCost(files, files * _mean_size(folder, names), requests))
+        chosen = names[:: max(1, len(names) // sized)][:sized]
+        costs.append(_RowCost(files, files * _mean_size(folder, chosen), requests))
     return costs
 
 
@@ -139,6 +145,5 @@ def _mean_size(folder: FileFolder, names: list[str]) -> float:
             return folder.size(name)
         return -1
 
-    chosen = names[:: max(1, len(names) // _SIZED_FILES)][:_SIZED_FILES]
-    sizes = [size for size in in_order(size_of, chosen, _SIZED_AT_ONCE) if size >= 0]
+    sizes = [size for size in in_order(size_of, names, _SIZED_AT_ONCE) if size >= 0]
     return sum(sizes) / max(1, len(sizes))

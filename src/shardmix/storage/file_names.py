@@ -18,19 +18,13 @@ _UNWRITABLE = re.compile("[\x00-\x1f\ud800-\udc7f\udd00-\udfff]")
 # way to quote it.
 _SPECIAL_IN_FAMILY = {
     "s3": re.compile(r"\?|::"),
-    "az": re.compile(r"\?|::"),
+    "az": re.compile(r"[?#]|::"),
     "gs": re.compile(r"[?#]|::"),
     "hf": re.compile(r"[?#]|::"),
 }
 _SPECIAL_ELSEWHERE = re.compile(r"[?#%]|::")
+_OUTSIDE = "it lies outside that folder, and files are read only below it"
 _SEPARATORS = re.compile(r"[/\\]")  # a server on Windows knows both
-
-
-def outside_error(folder: str, how: str = "it lies") -> DataError:
-    """Return the error for a name that leaves its folder."""
-    return DataError(
-        f"{how} outside {urls.redact_url(folder)}, and files are read only below that folder"
-    )
 
 
 def address_below(folder: str, name: str) -> str:
@@ -68,12 +62,12 @@ def _path_below(base: str, name: str) -> str:
         path = name.removeprefix(base)
         path = unquote(path, errors="surrogateescape") if urls.is_http(base) else path
     elif "://" in name:
-        raise outside_error(base)
+        raise DataError(_OUTSIDE)
     else:
         path = name
     path = posixpath.normpath(path)
     if path.startswith("/") or (".." in path and ".." in _SEPARATORS.split(path)):
-        raise outside_error(base)
+        raise DataError(_OUTSIDE)
     if path == ".":
         raise DataError("it is the folder itself")
     return path
@@ -84,5 +78,5 @@ def _relative_to_local(base: str, path: str) -> str:
     if path.startswith(base):
         return path.removeprefix(base)
     if _UNWRITABLE.search(path):
-        raise outside_error(base)
+        raise DataError(_OUTSIDE)
     return os.path.relpath(os.path.realpath(path), os.path.realpath(base))

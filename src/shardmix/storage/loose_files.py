@@ -14,7 +14,7 @@ from typing import Any
 
 from shardmix.errors import DataError, ShardmixError
 from shardmix.storage import local
-from shardmix.storage.file_names import address_below, outside_error
+from shardmix.storage.file_names import address_below
 from shardmix.storage.storage import Storage
 from shardmix.util import urls
 from shardmix.util.images import is_image
@@ -107,7 +107,10 @@ class FileFolder:
 
     def _inside(self, real_path: str) -> str:
         if not real_path.startswith(self._real_root):
-            raise outside_error(self.address, "a link leads")
+            raise DataError(
+                "a link leads outside that folder, and is not followed. Copy the files into it, as "
+                "`cp -rL` does"
+            )
         return real_path
 
     @functools.cached_property

@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import os
 import posixpath
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, Self
@@ -144,6 +145,10 @@ def _place_of(folder: str, shard: str) -> str:
     """Name a folder in cache keys. An index stays of use if it moves together with the shard."""
     if shard.startswith(local.cache_folder("")):  # it lists that folder, and no other shard does
         return ""
+    if urls.is_local(folder):  # a link may be pointed at other files
+        folder = os.path.realpath(folder)
+    if urls.is_local(shard):
+        shard = os.path.realpath(shard)
     if urls.is_pipe(shard):
         return urls.stable(folder)
     folder_root, _, folder_path = urls.without_secrets(folder).rpartition("://")
