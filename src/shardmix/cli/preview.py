@@ -14,6 +14,8 @@ import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from shardmix.cli.pictures import as_picture
+from shardmix.cli.preview_labels import LabelPainter
+from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
 from shardmix.util.text import describe_error, printable
 from shardmix.util.urls import redact_url
@@ -49,7 +51,7 @@ _SUBSET_COLOURS = (
 class _Card:
     """One sample on the sheet, with its pictures side by side and its other values as text."""
 
-    def __init__(self, batch: Mapping[str, Any], row: int) -> None:
+    def __init__(self, batch: Mapping[str, Any], row: int, settings: Settings) -> None:
         self.subset = _first_name(batch["__subset__"][row])
         self.key = _first_name(batch["__key__"][row]) if "__key__" in batch else ""
         values = {
@@ -57,7 +59,7 @@ class _Card:
             for field, column in batch.items()
             if not field.startswith("__") and hasattr(column, "__getitem__")
         }
-        pictures = _pictures_among(values)
+        pictures = _pictures_among(values, LabelPainter(settings, self.subset))
         self.pictures = dict(list(pictures.items())[:_MAX_PICTURES])
         self.other_values = {
             field: value for field, value in values.items() if field not in pictures
@@ -100,9 +102,9 @@ class ContactSheet:
         if len(self._batches) < _MAX_BATCHES:
             self._batches.append(batch)
 
-    def save(self) -> None:
-        """Draw the sheet and write its file."""
-        sheet = self._draw_sheet()
+    def save(self, settings: Settings) -> None:
+        """Draw the sheet and write its file. The mix's settings tell the kinds of fields."""
+        sheet = self._draw_sheet(settings)
         try:
             sheet.save(self._path)
         except OSError as error:
@@ -111,8 +113,8 @@ class ContactSheet:
                 f"--preview: cannot write {redact_url(self._path)}: {cause}"
             ) from None
 
-    def _draw_sheet(self) -> Image.Image:
-        rows = [_cards_that_fit(batch) for batch in self._batches]
+    def _draw_sheet(self, settings: Settings) -> Image.Image:
+        rows = [_cards_that_fit(batch, settings) for batch in self._batches]
         row_widths = [sum(card.width + _GAP for card in cards) for cards in rows]
         width = _GAP + max([_MIN_ROW_WIDTH, *row_widths])
         height = _GAP + len(rows) * _ROW_HEIGHT
@@ -175,16 +177,16 @@ class ContactSheet:
         return tile
 
 
-def _cards_that_fit(batch: Mapping[str, Any]) -> list[_Card]:
+def _cards_that_fit(batch: Mapping[str, Any], settings: Settings) -> list[_Card]:
     """Return the cards of a batch's first samples. Wide cards leave room for fewer, down to two."""
     count = min(_MAX_CARDS, len(batch["__subset__"]))
-    cards = [_Card(batch, row) for row in range(count)]
+    cards = [_Card(batch, row, settings) for row in range(count)]
     while len(cards) > 2 and sum(card.width for card in cards) > _MAX_ROW_WIDTH:
         cards.pop()
     return cards
 
 
-def _pictures_among(values: Mapping[str, Any]) -> dict[str, Image.Image]:
+def _pictures_among(values: Mapping[str, Any], painter: LabelPainter) -> dict[str, Image.Image]:
     """Return those of a sample's values that are pictures, with photos before masks and depth."""
 
     def is_not_8_bit(field: str) -> bool:
@@ -195,10 +197,10 @@ def _pictures_among(values: Mapping[str, Any]) -> dict[str, Image.Image]:
         value = values[field]
         if isinstance(value, list) and value:  # a list of files is shown by its first
             value = value[0]
-        picture = as_picture(value)
+        picture = None if painter.is_label(field) else as_picture(value)
         if picture is not None:
             pictures[field] = picture
-    return pictures
+    return painter.paint(pictures, values)
 
 
 def _first_name(name: str | list[str]) -> str:

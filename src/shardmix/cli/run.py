@@ -83,5 +83,5 @@ def command(
     else:
         print(*marked, shares_text(result), speed_text(result), sep="\n\n")
     if sheet:
-        sheet.save()
+        sheet.save(settings)
         typer.echo(f"Wrote {preview}", err=True)

@@ -1,5 +1,6 @@
 """`decode`, `resize`, `crop` and `flip`: what each field becomes, and how pictures are cut."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -29,19 +30,37 @@ from shardmix.config.values import (
 from shardmix.util.text import printable, suggest
 
 KindName = Literal[
-    "auto", "rgb", "mask", "depth", "flow", "normals", "array", "audio", "video", "bytes"
+    "auto",
+    "rgb",
+    "mask",
+    "depth",
+    "flow",
+    "normals",
+    "array",
+    "audio",
+    "video",
+    "bytes",
+    "boxes",
+    "points",
+    "intrinsics",
 ]
 CropName = Literal["center", "random", "random_resized", "none"]
 ALL_FIELDS = "*"
 PHOTO_KINDS = ("rgb", "video")  # these have colours of 8 bits
 MAP_KINDS = ("mask", "depth", "flow", "normals")  # these have a value for each pixel of a photo
 PICTURE_KINDS = ("rgb", *MAP_KINDS, "video")
+RAGGED_KINDS = ("boxes", "points")  # samples have different numbers of these
+LABEL_KINDS = (*RAGGED_KINDS, "intrinsics")  # these have coordinates in a picture
 
 # The options that each kind and each crop takes.
 _PICTURE_OPTIONS = ("read", "axes", "upright", "stretched")
+_LABEL_OPTIONS = ("units", "of", "upright", "read")
 KIND_OPTIONS = {
     "rgb": ("background", *_PICTURE_OPTIONS),
     **dict.fromkeys(MAP_KINDS, _PICTURE_OPTIONS),
+    "boxes": ("format", *_LABEL_OPTIONS),
+    "points": ("swap", "visibility", "origin", *_LABEL_OPTIONS),
+    "intrinsics": ("frame", "origin", *_LABEL_OPTIONS),
     "array": ("read",),
     "audio": ("rate", "mono"),
     "video": ("frames", "fps", *_PICTURE_OPTIONS),
@@ -108,6 +127,12 @@ Colour = Annotated[
 ]
 
 
+def _check_pairs(pairs: tuple[tuple[int, int], ...]) -> tuple[tuple[int, int], ...]:
+    if len({point for pair in pairs for point in pair}) < 2 * len(pairs):
+        raise ValueError("each point may be named only once")
+    return pairs
+
+
 class Kind(Model):
     """What a field is decoded as: a name, ``{name: {options}}``, or a function of its bytes."""
 
@@ -119,12 +144,30 @@ class Kind(Model):
     """Whether an array has its channels first or last. For depth, it also confirms that several
     channels are not the components of vectors, and so are flipped and turned as plain values."""
     upright: bool | None = None
-    """For a picture beside a photo with an EXIF rotation: true if it was saved upright, and false
-    if it was saved in the photo's stored orientation."""
+    """For a picture or labels beside a photo with an EXIF rotation: true if it was saved upright,
+    and false if it was saved in the photo's stored orientation."""
     stretched: bool = False
     """True if this covers the same scene as the sample's photo, but has another aspect ratio."""
     background: Colour = (255, 255, 255)
     """The colour that transparent pixels are blended over, or none to drop alpha."""
+    of: Annotated[str, Field(min_length=1)] | None = None
+    """The field of the picture in whose pixels these labels are. By default the sample's photo."""
+    units: Annotated[Literal["pixels", "fractions"], Word] | None = None
+    """Whether coordinates are stored in pixels, the default, or in fractions of the picture's
+    sides. They arrive in pixels."""
+    format: Annotated[Literal["xyxy", "xywh", "cxcywh"], Word] | None = None
+    """How boxes are stored: as two corners, the default, as a corner and a size, or as a centre
+    and a size. They arrive as two corners."""
+    swap: Annotated[tuple[tuple[Whole, Whole], ...], AfterValidator(_check_pairs)] = ()
+    """The pairs of points that a flip exchanges, such as the left and the right eye."""
+    visibility: bool | None = None
+    """Whether a third column is the points' visibility, which is set to 0 outside the crop. It is
+    by default. True also reads flat rows of x, y and visibility."""
+    origin: Annotated[Literal["corner", "center"], Word] = "corner"
+    """Whether (0, 0) is the corner of the first pixel, or its centre as in OpenCV."""
+    frame: Annotated[Literal["stored", "delivered"], Word] = "stored"
+    """Whether a camera projects the scene as it is stored, or turned and flipped with the picture.
+    Only the latter keeps its focal lengths positive."""
     rate: Annotated[Count, Field(le=2**20)] | None = None
     """Resample to this many samples per second."""
     mono: bool = True
@@ -184,7 +227,9 @@ def _as_yaml(value: Any) -> str:
         name = getattr(value, "__qualname__", "function")
         return f'"{module}:{name}"'
     if isinstance(value, tuple):
-        return str(list(value))
+        return json.dumps(value)
+    if isinstance(value, str) and not (value.isalpha() and value.islower()):  # a field's name
+        return value if value.startswith('"') else json.dumps(value)
     return str(value).lower()
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
-from shardmix.config.decoding import Resize, ShortSide
+from shardmix.config.decoding import LABEL_KINDS, Kind, Resize, ShortSide
 from shardmix.config.folder_address import FILE_FIELD
 from shardmix.config.holdout import Holdout
 from shardmix.config.lengths import (
@@ -340,6 +340,8 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         if subset.decode and self.decode:
             # The subset's kinds come first, since their order ranks a sample's pictures.
             chosen["decode"] = _with_defaults(subset.decode, self.decode)
+        if chosen["fields"] and chosen["decode"]:
+            chosen["fields"] = _with_holders_of_labels(chosen["fields"], chosen["decode"], subset)
         pack = self.token_pack_of(name)
         if pack and (chosen["fields"] or not chosen["transform"]):  # a transform may use any field
             listed = chosen["fields"] or {pack.document_field: self.document_pick_of(name)}
@@ -671,6 +673,26 @@ def _check_keys_for_chats(
                 f"{setting}: {key}: {value} cannot go with chat, since an answer would be parted "
                 "from its question. Remove it. For long chats, set too_long: drop or truncate"
             )
+
+
+def _with_holders_of_labels(
+    fields: Mapping[str, str], decode: Mapping[str, Kind], subset: SubsetSettings
+) -> dict[str, str]:
+    """Let a pick of labels, such as json.boxes, also be a key inside a file or a struct.
+
+    The fields that may hold that key become its further choices, as in ``json.boxes;json``.
+    """
+    picks = dict(fields)
+    for name, pick in fields.items():
+        if name not in decode or decode[name].name not in LABEL_KINDS:
+            continue
+        choices = []
+        for choice in choices_in(pick):
+            choices.append(choice)
+            while (choice := choice.rpartition(".")[0]) and choice not in subset.join:
+                choices.append(choice)
+        picks[name] = ";".join(dict.fromkeys(choices)) + ("?" if pick.endswith("?") else "")
+    return picks
 
 
 def _with_defaults(given: Mapping[str, T], defaults: Mapping[str, T]) -> dict[str, T]:

@@ -49,6 +49,13 @@ class AspectMismatch(Ambiguity):
     """
 
 
+class OddLabels(Ambiguity):
+    """Boxes, points or intrinsics cannot be in the form that their kind expects.
+
+    Like an `AspectMismatch`, this may be one corrupt sample once the first samples have passed.
+    """
+
+
 def unclear_kind_error(ambiguities: Sequence[Ambiguity], decode: Mapping[str, Kind]) -> UnclearKind:
     """Return one error that ends with the subset's whole `decode` line and the suggested kinds."""
     sentences = []

@@ -55,7 +55,9 @@ class Assembler(ABC):
         self, samples: list[Sample], pictures: PictureRows, length_field: str | None = None
     ) -> None:
         """Apply the setting `pad` to samples that are collated together."""
-        pad(samples, self._settings.fills, pictures.picture_axes, length_field)
+        pad(
+            samples, self._settings.fills, pictures.picture_axes, length_field, pictures.label_kinds
+        )
         if self._settings.pads_pictures:
             pad_pictures(samples, self._settings.fills, pictures.picture_axes)
 
@@ -76,7 +78,9 @@ class SampleAssembler(Assembler):
             self._pad(samples, pictures, length_field)
         elif self._settings.keeps_shapes and not self._settings.collate:
             refuse_unpadded_pictures(samples, pictures.picture_axes)
-        return (self._settings.collate or pictures.collate)(samples)
+        if self._settings.collate:
+            return self._settings.collate(samples)
+        return pictures.collate(samples, is_padded=bool(self._settings.pad))
 
     def delivered(self, raw: RawBatch) -> list[str]:
         if self._steps.pads:

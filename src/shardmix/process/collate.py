@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from shardmix.config.decoding import RAGGED_KINDS
 from shardmix.errors import DataError
 from shardmix.util.text import first_few, printable
 
@@ -31,6 +32,7 @@ class PictureRows:
 
     Attributes:
         picture_axes: The fields of pictures, each with its number of axes.
+        label_kinds: The fields of boxes, points and intrinsics, each with the name of its kind.
     """
 
     def __init__(self, count: int, allocate: Allocator = np.empty) -> None:
@@ -39,6 +41,7 @@ class PictureRows:
         self._arrays: dict[str, NDArray[Any]] = {}
         self._row_views: dict[str, list[Any]] = {}  # what each sample was given, by field
         self.picture_axes: dict[str, int] = {}
+        self.label_kinds: dict[str, str] = {}
 
     def put(self, name: str, row: int, pixels: NDArray[Any]) -> torch.Tensor:
         """Copy a picture into its row, and return a tensor that views the row.
@@ -60,6 +63,7 @@ class PictureRows:
     def note_fields_of(self, other: "PictureRows") -> None:
         """Learn the fields of a substitute, which may be the batch's only sample with pictures."""
         self.picture_axes |= other.picture_axes
+        self.label_kinds |= other.label_kinds
 
     def adopt(self, name: str, array: NDArray[Any]) -> list[NDArray[Any]]:
         """Keep a finished array as a field of the batch, and return a view of each row."""
@@ -67,13 +71,19 @@ class PictureRows:
         self._row_views[name] = list(array)
         return self._row_views[name]
 
-    def collate(self, samples: Sequence[Sample]) -> dict[str, Any]:
-        """Do what `collate` does, but reuse each array whose rows the samples still hold."""
+    def collate(self, samples: Sequence[Sample], is_padded: bool = False) -> dict[str, Any]:
+        """Do what `collate` does, but reuse each array whose rows the samples still hold.
+
+        Unless they are padded, boxes and points stay a list, also where their numbers are equal.
+        So a field has the same type in every batch.
+        """
         columns = columns_of(samples)
-        batch = {}
+        batch: dict[str, Any] = {}
         for name, values in columns.items():
             if name in self._arrays and self._are_unchanged_rows(name, values):
                 batch[name] = torch.from_numpy(self._arrays[name])
+            elif self.label_kinds.get(name) in RAGGED_KINDS and not is_padded:
+                batch[name] = values
             else:
                 batch[name] = _collate_field(name, columns)
         return batch

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmix.config.decoding import MAP_KINDS, Kind
+from shardmix.config.decoding import LABEL_KINDS, MAP_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.compression import unpack_whole
@@ -25,6 +25,7 @@ from shardmix.process.kinds import (
     extension_of,
 )
 from shardmix.process.media.arrays import decode_array
+from shardmix.process.media.labels import open_labels
 from shardmix.process.media.maps import open_map
 from shardmix.process.media.rgb import open_frame_array, open_rgb
 from shardmix.read.fields import Column
@@ -134,6 +135,8 @@ def _decode_as_kind(source: Any, context: DecodeContext) -> Any:
         return open_rgb(source, context)
     if name in MAP_KINDS:
         return open_map(source, context)
+    if name in LABEL_KINDS:
+        return open_labels(source, context)
     if name == "array":
         return decode_array(source, context)
     if name == "audio":
@@ -232,7 +235,7 @@ def _decode_row_value(
         return value
     if kind.read:
         return _decode_with_reader(kind.read, value, context)
-    if kind.name == "array":
+    if kind.name == "array" or kind.name in LABEL_KINDS:
         return _decode_as_kind(value, context)
     if isinstance(value, list) and all(entry is None for entry in value):
         return value  # a list of files that has none

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardmix.config.decoding import PHOTO_KINDS, Resize
+from shardmix.config.decoding import LABEL_KINDS, PHOTO_KINDS, Resize
 from shardmix.errors import DataError, ShardmixError
 from shardmix.process.collate import PictureRows, Sample
 from shardmix.process.geometry.chooser import FieldPicture
 from shardmix.process.geometry.picture import Geometry
+from shardmix.process.labels import FieldLabels
 from shardmix.process.sample_decoder import PreparedSample, SampleDecoder
 from shardmix.read.fields import Column
 from shardmix.read.raw_batch import NULL, RawBatch, has_marker
@@ -193,7 +194,7 @@ def _add_failure(raw: RawBatch, row: int, error: ShardmixError) -> None:
 
 def _is_cheap_to_hold(sample: PreparedSample) -> bool:
     """Tell whether a sample's pictures are all JPEGs. An open array or video takes memory."""
-    return all(field.picture.is_jpeg for field in sample.pictures)
+    return all(field.picture.is_jpeg or field.kind.name in LABEL_KINDS for field in sample.pictures)
 
 
 def _decode_waiting(
@@ -211,10 +212,12 @@ def _decode_waiting(
 
 
 def _store_picture(
-    rows: PictureRows | None, row: int, field: FieldPicture, pixels: NDArray[Any]
+    rows: PictureRows | None, row: int, field: FieldPicture | FieldLabels, pixels: NDArray[Any]
 ) -> torch.Tensor:
-    """Copy a picture into its row of the batch. One in a list of files gets separate memory."""
-    if rows and not field.list_index:
+    """Copy a picture into its row of the batch. Labels and lists get separate memory."""
+    if rows and field.kind.name in LABEL_KINDS:
+        rows.label_kinds[field.column.name] = field.kind.name
+    elif rows and not field.list_index:
         return rows.put(field.column.name, row, pixels)
     return torch.from_numpy(pixels.copy())
 

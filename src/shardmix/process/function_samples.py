@@ -15,7 +15,8 @@ from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat
 from shardmix.process.geometry.chooser import FieldPicture
 from shardmix.process.kinds import UnclearKind
-from shardmix.process.sample_decoder import SampleDecoder
+from shardmix.process.labels import FieldLabels
+from shardmix.process.sample_decoder import PreparedSample, SampleDecoder
 from shardmix.read.fields import KEY, Column, FieldPicker, read_field
 from shardmix.util.text import printable
 
@@ -84,6 +85,7 @@ class _LazySample(MutableMapping[str, Any]):
 
     def __init__(self, fields: dict[str, Any], decoder: SampleDecoder) -> None:
         self._fields = fields
+        self._stored = [field for field in fields.values() if type(field) is _Stored]
         self._decoder = decoder
 
     def __getitem__(self, name: str) -> Any:
@@ -92,6 +94,10 @@ class _LazySample(MutableMapping[str, Any]):
             return field
         if field.load().content is None:
             return None
+        if self._decoder.holds_labels(field.column):  # they need only their picture's header
+            pictures = [other for other in self._stored if self._is_picture(other.load())]
+            self._fields[name] = self._decode([field, *pictures], only=field.column)[name]
+            return self._fields[name]
         together = [field]
         if self._is_picture(field):  # a mask is turned upright with its photo
             stored = [other.load() for other in self._fields.values() if type(other) is _Stored]
@@ -126,17 +132,25 @@ class _LazySample(MutableMapping[str, Any]):
     def _is_picture(self, field: _Stored) -> bool:
         return self._decoder.holds_picture(field.column, field.content)
 
-    def _decode(self, fields: list[_Stored]) -> dict[str, Any]:
+    def _decode(self, fields: list[_Stored], only: Column | None = None) -> dict[str, Any]:
         stored = {field.column: field.for_decoding() for field in fields}
         try:
             sample = self._decoder.prepare(stored, size=None, seed=0)
+            sample = _with_only(sample, only) if only else sample
             self._decoder.decode_pictures(sample, _as_tensor)
         except UnclearKind as error:
             raise UnclearKind(f"no kinds are inferred for its samples, and {error}") from None
         return sample.values
 
 
-def _as_tensor(field: FieldPicture, pixels: Any) -> Any:
+def _with_only(sample: PreparedSample, column: Column) -> PreparedSample:
+    """Return a sample in which only one field is left to decode."""
+    kept = [i for i, field in enumerate(sample.pictures) if field.column == column]
+    pictures = [sample.pictures[i] for i in kept]
+    return sample._replace(pictures=pictures, geometries=[sample.geometries[i] for i in kept])
+
+
+def _as_tensor(field: FieldPicture | FieldLabels, pixels: Any) -> Any:
     import torch  # the commands need it only for a function that looks at pictures
 
     return torch.from_numpy(pixels.copy())

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from shardmix.catalog.outlines import ValueOutline
-from shardmix.config.decoding import MAP_KINDS, PICTURE_KINDS, Kind
+from shardmix.config.decoding import LABEL_KINDS, MAP_KINDS, PICTURE_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError
 from shardmix.mixture.inferred_kinds import InferredKind, InferredKinds
@@ -82,6 +82,9 @@ class KindInferrer:
                 nested lists is ``[[]]``.
         """
         kind = self._configured_kind(column)
+        if kind.name in LABEL_KINDS:  # the values may show another form than the default
+            names_form = kind.units and (kind.format or kind.name != "boxes")
+            return not names_form and self._can_open(column)
         if kind.name != "auto":
             return kind.name == "audio" and kind.rate is None
         extension = extension_of(column)
@@ -96,8 +99,9 @@ class KindInferrer:
         return _is_placeholder_of_nested_lists(example) or bool(array_shapes_in(example))
 
     def is_configured_map(self, column: Column) -> bool:
-        """Tell whether `decode` makes a field a map that opens without the user's code."""
-        return self._configured_kind(column).name in MAP_KINDS and self._can_open(column)
+        """Tell whether `decode` makes a field a map or labels that open without the user's code."""
+        kind = self._configured_kind(column)
+        return kind.name in (*MAP_KINDS, *LABEL_KINDS) and self._can_open(column)
 
     def is_configured_picture(self, column: Column) -> bool:
         """Tell whether `decode` gives a field one of the kinds of pictures."""
@@ -149,9 +153,9 @@ class KindInferrer:
             raise unclear_kind_error([ambiguity], self._decoder.configured_kinds) from None
 
     def _can_open(self, column: Column) -> bool:
-        """Tell whether a field may be a picture, and opens without the user's code or torch."""
+        """Tell whether a field may take a geometry, and opens without the user's code or torch."""
         kind = self._configured_kind(column)
-        if kind.name not in ("auto", *PICTURE_KINDS) or kind.read:
+        if kind.name not in ("auto", *PICTURE_KINDS, *LABEL_KINDS) or kind.read:
             return False
         return extension_of(column) not in UNOPENED_EXTENSIONS
 
@@ -227,10 +231,17 @@ class KindInferrer:
             stored = sample.stored
             openable = {column: stored[column] for column in stored if self._can_open(column)}
             misses_a_picture = any(map(self.is_configured_picture, stored.keys() - openable.keys()))
-            if misses_a_picture or not sample.is_exact:
-                continue
             try:
-                decoder.choose_geometries(decoder.open(openable), size, seed=0)
+                # The form of labels shows without their picture too.
+                decoder.open(
+                    {each: stored[each] for each in filter(decoder.holds_labels, openable)}
+                )
+                if misses_a_picture or not sample.is_exact:
+                    continue
+                opened = decoder.open(openable)
+                geometries = decoder.choose_geometries(opened, size, seed=0)
+                if opened.labels and opened.pictures:
+                    decoder.with_labels(opened, geometries)
             except Ambiguity as ambiguity:
                 raise unclear_kind_error([ambiguity], decoder.configured_kinds) from None
             except DataError:

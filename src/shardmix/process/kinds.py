@@ -6,6 +6,7 @@ A kind says what a field is decoded to, such as `rgb`, `mask` or `audio`.
 from collections.abc import Mapping
 
 from shardmix.config.decoding import ALL_FIELDS, Kind
+from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError
 from shardmix.read.fields import Column
 from shardmix.util.images import is_image
@@ -74,6 +75,16 @@ def configured_kind(column: Column, decode: Mapping[str, Kind], has_geometry: bo
     # A table's images need no extension.
     may_be_image = is_image(extension) or (column.of_row and extension not in WEBDATASET_EXTENSIONS)
     return AUTO if has_geometry and may_be_image else BYTES
+
+
+def inner_key_of(column: Column, pick: str) -> tuple[str, ...]:
+    """Return the keys inside a field that its value in `fields` names, as json.boxes does."""
+    depth = column.field.count(".") + 1
+    for choice in choices_in(pick):
+        parts = choice.split(".")
+        if ".".join(parts[:depth]).lower() == column.field.lower():
+            return tuple(parts[depth:])
+    return ()
 
 
 def loads_pickle(column: Column, kind: Kind) -> bool:

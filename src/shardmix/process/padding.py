@@ -25,6 +25,7 @@ def pad(
     fills: Mapping[str, float],
     picture_axes: Mapping[str, int],
     length_field: str | None = None,
+    label_kinds: Mapping[str, str] | None = None,
 ) -> None:
     """Pad the first axis of each field's arrays in place, and add the lengths as NAME_lengths.
 
@@ -38,10 +39,14 @@ def pad(
             axis is a length, so the others are left alone unless a transform has changed that
             number.
         length_field: The field by whose length these samples were batched together.
+        label_kinds: The kind of each field of labels. A camera's matrix has no length.
     """
     for name, values in columns_of(samples).items():
-        if name.startswith("__"):
+        label_kind = (label_kinds or {}).get(name)
+        if name.startswith("__") or label_kind == "intrinsics":
             continue
+        if label_kind == "points":
+            values = _with_shapes_for_no_points(values)
         if name == length_field or name in fills or _PER_TOKEN_NAME.search(name):
             values = _lists_to_arrays(values)
         present = [value for value in values if value is not None]
@@ -85,7 +90,7 @@ def pad_pictures(
 def refuse_unpadded_pictures(samples: list[Sample], picture_axes: Mapping[str, int]) -> None:
     """Raise if pictures that have kept their shapes cannot be stacked without `pad`."""
     for name in picture_axes:
-        values = [sample.get(name) for sample in samples]
+        values: list[Any] = [sample.get(name) for sample in samples]
         if all(map(is_array, values)) and len({value.shape[-2:] for value in values}) > 1:
             raise DataError(
                 f"the pictures in {printable(name)!r} differ in size, since resize: {{short}} "
@@ -147,6 +152,14 @@ def _pad_to(array: Any, shape: tuple[int, ...], fill: float) -> Any:
     padded = array.new_full(shape, fill) if is_tensor else np.full(shape, fill, array.dtype)
     padded[tuple(map(slice, array.shape))] = array
     return padded
+
+
+def _with_shapes_for_no_points(values: list[Any]) -> list[Any]:
+    """Give an empty array of points the others' axes, which an empty list in JSON does not show."""
+    filled = [value for value in values if is_array(value) and value.ndim and len(value)]
+    if not filled:
+        return values
+    return [filled[0][:0] if is_array(each) and each.shape[:1] == (0,) else each for each in values]
 
 
 def _lists_to_arrays(values: list[Any]) -> list[Any]:

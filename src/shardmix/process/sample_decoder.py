@@ -7,19 +7,22 @@ pictures have to be cropped alike, so decoding takes three steps:
 2. `choose_geometries` decides how each picture is oriented, cropped, resized and flipped.
 3. `decode_pictures` decodes each picture straight into its geometry.
 
-`prepare` takes the first two steps, and `decode` takes all three.
+`prepare` takes the first two steps, and `decode` takes all three. Boxes, points and intrinsics join
+the pictures after the second step.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardmix.config.decoding import PICTURE_KINDS, Kind, Resize, ShortSide
+import numpy as np
+
+from shardmix.config.decoding import LABEL_KINDS, PICTURE_KINDS, Kind, Resize, ShortSide
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.mixture.inferred_kinds import ImageCheck, InferredKind, InferredKinds
 from shardmix.plan.scales import Size
-from shardmix.process.ambiguity import Ambiguity, AspectMismatch, unclear_kind_error
+from shardmix.process.ambiguity import Ambiguity, AspectMismatch, OddLabels, unclear_kind_error
 from shardmix.process.context import DecodeContext, Decoder
 from shardmix.process.decoders import decoder_for, holds_images
 from shardmix.process.geometry.chooser import FieldPicture, GeometryChooser, ListIndex
@@ -32,16 +35,20 @@ from shardmix.process.kinds import (
     RGB,
     configured_kind,
     extension_of,
+    inner_key_of,
     key_in_decode,
     loads_pickle,
 )
+from shardmix.process.labels import FieldLabels, attach_labels, check_without_picture
 from shardmix.process.media.arrays import ArrayWithUnknownAxes
+from shardmix.process.media.labels import StoredLabels
 from shardmix.read.fields import Column
 from shardmix.util.text import describe_error, printable
 
 _UNLISTED = math.inf
 _MAX_CACHED_FIELDS = 10_000  # some data has new field names in every sample
-_TYPES_IN_LISTS_OF_FILES = (Picture, ArrayWithUnknownAxes, list, bytes, type(None))
+_TYPES_WITH_GEOMETRY = (Picture, ArrayWithUnknownAxes, StoredLabels)
+_TYPES_IN_LISTS_OF_FILES = (*_TYPES_WITH_GEOMETRY, list, bytes, type(None))
 _AUDIO_EXTENSIONS = ("wav", "flac", "mp3", "ogg", "opus", "m4a", "aac")
 _VIDEO_EXTENSIONS = ("mp4", "mov", "mkv", "webm", "avi")
 
@@ -72,6 +79,7 @@ class OpenSample(NamedTuple):
     values: dict[str, Any]  # by the field's name in the batch
     pictures: list[FieldPicture]  # sorted, so that the first is the one that the batch reports on
     array_holders: list[tuple[Column, Any]]  # the values that may hold plain arrays
+    labels: list[FieldLabels]
 
 
 class PreparedSample(NamedTuple):
@@ -80,9 +88,10 @@ class PreparedSample(NamedTuple):
     values: dict[str, Any]  # by the field's name in the batch
     pictures: list[FieldPicture]
     geometries: list[Geometry]  # one for each picture
+    unmoved_labels: Sequence[FieldLabels] = ()  # those of a sample without pictures
 
 
-def _pixels_as_they_are(field: FieldPicture, pixels: Any) -> Any:
+def _pixels_as_they_are(field: FieldPicture | FieldLabels, pixels: Any) -> Any:
     return pixels
 
 
@@ -112,6 +121,7 @@ class SampleDecoder:
         self._find_decoder = find_decoder
         self._inferred_kinds = inferred_kinds
         self._picked_fields = list(sample_settings.fields or ())
+        self._listed_picks = settings.listed_fields_of(subset)
         self._may_flip = bool(sample_settings.flip)
         self._chooser = GeometryChooser(
             crop=sample_settings.crop,
@@ -149,12 +159,23 @@ class SampleDecoder:
         try:
             sample = self.open(stored)
             geometries = self.choose_geometries(sample, size, seed)
+            if sample.labels:
+                return self.with_labels(sample, geometries)
         except Ambiguity as ambiguity:
             raise self._refusal(ambiguity) from None
         return PreparedSample(sample.values, sample.pictures, geometries)
 
+    def with_labels(self, sample: OpenSample, geometries: list[Geometry]) -> PreparedSample:
+        """Give a sample's labels the geometries of their pictures. May raise `Ambiguity`."""
+        if sample.pictures:
+            pictures, geometries = attach_labels(sample.labels, sample.pictures, geometries)
+            return PreparedSample(sample.values, pictures, geometries)
+        for field in sample.labels:
+            check_without_picture(field)
+        return PreparedSample(sample.values, [], [], sample.labels)
+
     def decode_pictures(
-        self, sample: PreparedSample, store: Callable[[FieldPicture, Any], Any]
+        self, sample: PreparedSample, store: Callable[[FieldPicture | FieldLabels, Any], Any]
     ) -> None:
         """Decode a sample's pictures into its values. This raises the same errors as `prepare`.
 
@@ -171,12 +192,15 @@ class SampleDecoder:
             except Exception as error:
                 raise _error_in_field(field.column, error) from error
             _set_picture_value(sample.values, field, store(field, pixels))
+        for labels in sample.unmoved_labels:
+            as_stored = labels.values.astype(np.float32)
+            _set_picture_value(sample.values, labels, store(labels, as_stored))
 
     def open(self, stored: Mapping[Column, Any]) -> OpenSample:
         """Read the header of each picture, and decode all other fields. May raise `Ambiguity`."""
         if len(self._field_decoders) > _MAX_CACHED_FIELDS:
             self._field_decoders.clear()
-        sample = OpenSample({}, [], [])
+        sample = OpenSample({}, [], [], [])
         with_unknown_axes: list[tuple[Column, ListIndex, ArrayWithUnknownAxes]] = []
         for column, data in stored.items():
             field = self._field_decoders.get(column) or self.field_decoder(column)
@@ -194,6 +218,8 @@ class SampleDecoder:
             for index, entry in found:
                 if type(entry) is Picture:
                     sample.pictures.append(FieldPicture(column, index, field.context.kind, entry))
+                elif type(entry) is StoredLabels:
+                    sample.labels.append(FieldLabels(column, index, field.configured, entry.values))
                 else:
                     with_unknown_axes.append((column, index, entry))
             if field.may_hold_plain_arrays and not found:
@@ -240,6 +266,17 @@ class SampleDecoder:
             return holds_images(column, data)
         return kind.name in PICTURE_KINDS and data is not None
 
+    def holds_labels(self, column: Column) -> bool:
+        """Tell whether a field has boxes, points or intrinsics."""
+        return configured_kind(column, self.configured_kinds, self.has_geometry).name in LABEL_KINDS
+
+    def check_alone(self, column: Column, data: Any) -> None:
+        """Raise what `prepare` would for a field, as far as that shows without the others."""
+        try:
+            self.open({column: data})
+        except Ambiguity as ambiguity:
+            raise self._refusal(ambiguity) from None
+
     def would_unpickle(self, column: Column) -> bool:
         """Tell whether decoding a field would load a pickle, which can run code."""
         kind = configured_kind(column, self.configured_kinds, self.has_geometry)
@@ -248,7 +285,9 @@ class SampleDecoder:
     def _refusal(self, ambiguity: Ambiguity) -> ShardmixError:
         """Return the error for an ambiguity, with the `decode` line that would settle it."""
         unclear = unclear_kind_error([ambiguity], self.configured_kinds)
-        if isinstance(ambiguity, AspectMismatch) and self._settings.tolerant:
+        # Labels that a function reads were not checked in the first samples, so all may be odd.
+        is_one_odd = isinstance(ambiguity, OddLabels) and not callable(ambiguity.suggestion.read)
+        if (is_one_odd or isinstance(ambiguity, AspectMismatch)) and self._settings.tolerant:
             return DataError(str(unclear))
         return unclear
 
@@ -260,12 +299,15 @@ class SampleDecoder:
             raise _unknown_extension(column)
         inferred = self._inferred_kinds.get(column.name)
         kind, image_check = _effective_kind(configured, inferred)
+        pick = self._listed_picks.get(column.name, "")
         context = DecodeContext(
             kind=kind,
             limits=self._settings.limits,
             exact_resize=self._settings.exact_resize,
             pads=bool(self._settings.pad),
             may_flip=self._may_flip,
+            inner_key=inner_key_of(column, pick),
+            is_optional=pick.endswith("?"),
         )
         return FieldDecoder(
             decoder=decoder,
@@ -343,8 +385,8 @@ def _effective_kind(configured: Kind, inferred: InferredKind | None) -> tuple[Ki
 
 
 def _find_pictures(value: Any, index: ListIndex = ()) -> Iterator[tuple[ListIndex, Any]]:
-    """Yield each `Picture` or `ArrayWithUnknownAxes` in a decoded value, with its list index."""
-    if type(value) in (Picture, ArrayWithUnknownAxes):
+    """Yield each picture or `StoredLabels` in a decoded value, with its list index."""
+    if type(value) in _TYPES_WITH_GEOMETRY:
         yield index, value
     elif type(value) is list:
         for position, entry in enumerate(value):
@@ -362,7 +404,9 @@ def _resolve_axes(
         raise _error_in_field(column, error) from error
 
 
-def _set_picture_value(values: dict[str, Any], field: FieldPicture, value: Any) -> None:
+def _set_picture_value(
+    values: dict[str, Any], field: FieldPicture | FieldLabels, value: Any
+) -> None:
     """Replace a `Picture` among a sample's values, or in one of their lists, with `value`."""
     if not field.list_index:
         values[field.column.name] = value

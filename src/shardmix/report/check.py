@@ -317,6 +317,9 @@ class _TrialDecoding:
     def _decode(self, picked: Mapping[Column, Any]) -> None:
         would_unpickle = self._decoder.would_unpickle
         safe = {column: value for column, value in picked.items() if not would_unpickle(column)}
+        if self._job.settings.subsets[self._job.subset].join:  # their picture may be elsewhere
+            for column in list(filter(self._decoder.holds_labels, safe)):
+                self._decoder.check_alone(column, safe.pop(column))
         if not self._decodes_nothing:
             self._decoder.decode(safe, self._size)
             return

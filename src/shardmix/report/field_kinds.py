@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardmix.catalog.catalog import describe_source
-from shardmix.config.decoding import Kind
+from shardmix.config.decoding import LABEL_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError, DataError, errors_at, warn
@@ -40,7 +40,7 @@ def infer_kinds(settings: Settings, name: str, sources: Sequence[FirstSamples]) 
     inferrer = KindInferrer(settings, name)
     # With only a geometry, a field that the first sample lacks is checked in the batch that has it.
     configured = (settings.for_samples_of(name).decode or {}).values()
-    asks_for_inference = any(kind.name in ("auto", "audio") for kind in configured)
+    asks_for_inference = any(kind.name in ("auto", "audio", *LABEL_KINDS) for kind in configured)
     max_samples = KEPT_GLANCES if asks_for_inference else 1
     with errors_at(describe_source(name, None)):
         examples = [_example_values(source, inferrer, max_samples) for source in sources]
