@@ -182,11 +182,11 @@ def test_a_change_does_not_read_again_the_rows_that_waited_for_their_files(tmp_p
     write_file(tmp_path / "rows.jsonl.gz", [{"image": "a", "padding": padding}] * 1500)
     files = {"image": f"{server.url}/images"}
     subsets = {"s": Subset(f"{server.url}/rows.jsonl.gz", files=files), "t": write_subset(tmp_path, "t", [4])}
-    loader = Loader(Mixer(subsets, 50, stop="all_exhausted", network={"concurrency": 64}))
+    loader = Loader(Mixer(subsets, 50, stop={"steps": 24}, network={"concurrency": 64}))
     for step, _ in zip(range(12), loader):
         if step == 8:
             server.forget()
-            loader.reweight({"s": 2, "t": 1})
+            loader.reweight({"s": 1, "t": 2})
     assert not [request for request in server.requests if request.path.endswith(".gz")]
 
 
@@ -376,7 +376,8 @@ def is_even(sample):
     return sample["n"] % 2 == 0
 
 
-def test_values_look_into_the_files_and_fetch_each_once(tmp_path, server):
+def test_values_look_into_the_files_and_fetch_each_once(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("SHARDMIX_CACHE", str(tmp_path))  # rows in there are no listing of a folder
     rows, folder = pictures(tmp_path, [(32, 64), (64, 32), (16, 64)] * 4)
     remote = {"image": f"{server.url}/images"}
 
@@ -445,6 +446,14 @@ def test_the_entries_of_a_row_share_one_request(tmp_path, server):
     assert sorted(numbers_in(mix)) == sorted([*range(10)] * 4)
     assert len(file_requests(server)) == 10
     assert any("up to 4.0 times in a pass. Set cache" in warning for warning in mix.plan()["warnings"])
+
+
+def test_named_texts_are_packed(tmp_path):
+    folder = put(tmp_path / "texts", {"a.txt": b"aaa", "b.txt": b"bbbbb"})
+    rows = write_file(tmp_path / "rows.jsonl", [{"text": "a.txt"}, {"text": "b.txt"}])
+    pack = {"length": 8, "field": "text", "tokenizer": lambda text: list(text.encode())}
+    [batch] = Mixer({"s": Subset(rows, files={"text": folder})}, 1, pack=pack, stop="once")
+    assert bytes(batch["input_ids"][0].tolist()) in (b"aaabbbbb", b"bbbbbaaa")
 
 
 def test_a_join_names_files_too(tmp_path):

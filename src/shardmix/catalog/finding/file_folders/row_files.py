@@ -29,7 +29,7 @@ from shardmix.util import urls
 from shardmix.util.text import printable
 from shardmix.util.urls import redact_url
 
-_CACHE_FOLDER = "folders-v1"
+LISTINGS_FOLDER = "folders-v1"
 _SHARD_ROWS = 2**17
 _MOST_FILES_LISTED_AT_EACH_START = 10**6  # in a bucket, where nothing tells of a change
 _MOST_COMPARED_FILES = 10**5  # of a folder whose times differ from its index's, as a copy's do
@@ -62,7 +62,7 @@ def shards_of(storage: Storage, settings: ShardSettings) -> tuple[str, ...]:
     choice = Choice(folder, patterns, settings.split, storage.config.tolerant)
     stored = listing_file.find(storage, folder, settings.index)
     # Two folders with equal names in them must not share shards, under which values are cached.
-    home = local.cache_folder(_CACHE_FOLDER, storage.identity(folder))
+    home = local.cache_folder(LISTINGS_FOLDER, storage.identity(folder))
     record_path = f"{home}/{digest(choice)}.json"
 
     def load() -> _Record | None:

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from shardmix.catalog.finding.file_folders.row_files import LISTINGS_FOLDER
 from shardmix.catalog.selecting.values.arrays import Values
 from shardmix.catalog.selecting.values.file_fields import decode_files
 from shardmix.config.storage import Limits
@@ -143,8 +144,8 @@ class SampleValue(abc.ABC):
 
 def _place_of(folder: str, shard: str) -> str:
     """Name a folder in cache keys. An index stays of use if it moves together with the shard."""
-    if shard.startswith(local.cache_folder("")):  # it lists that folder, and no other shard does
-        return ""
+    if shard.startswith(local.cache_folder(LISTINGS_FOLDER, "")):
+        return ""  # the shard lists that folder, and no other shard does
     if urls.is_local(folder):  # a link may be pointed at other files
         folder = os.path.realpath(folder)
     if urls.is_local(shard):
