@@ -67,6 +67,18 @@ def test_mean_and_std_of_ones_own_on_large_pictures(tmp_path):
     assert_normalized(batch["png"], plain["png"], [0.5], [0.5, 0.25, 1])
 
 
+def test_memory_is_used_again_only_when_no_part_of_its_batch_is_kept(tmp_path):
+    mix = mix_of(tmp_path, photos(8), batch_size=1, resize=512)
+    kept, addresses = {}, []
+    for step, batch in enumerate(Loader(mix, normalize="imagenet")):
+        addresses.append(batch["png"].data_ptr())
+        if step < 3:
+            kept[step] = batch["png"][0, :, :4] if step else batch["png"].numpy()[0, :, :4]
+    assert len(set(addresses)) == 3 + 2
+    for part, plain in zip(kept.values(), mix):
+        assert_normalized(torch.as_tensor(part), plain["png"][0, :, :4])
+
+
 def test_lists_of_pictures_and_missing_ones(tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq

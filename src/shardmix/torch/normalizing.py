@@ -15,6 +15,7 @@ from shardmix.config.normalize import Normalize
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
 from shardmix.torch.containers import entries_of, with_entries
+from shardmix.util.allocator import ArrayRecycler
 from shardmix.util.text import first_few, printable
 
 _CACHED_VALUES = 2**18  # so many floats stay in the processor's cache between two steps
@@ -42,6 +43,7 @@ class Normalizer:
         std = torch.tensor(options.std, dtype=torch.float64, device="cpu").view(3, 1, 1)
         self._coefficients = torch.stack([1 / (255 * std), -mean / std]).float()
         self._on_device: dict[torch.device, torch.Tensor] = {}  # copies of the coefficients
+        self._memory = ArrayRecycler()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_on_device": {}}
@@ -118,8 +120,7 @@ class Normalizer:
         scale, shift = self._on_device[pixels.device]
         if not pixels.is_cpu or not pixels.numel():
             return torch.addcmul(shift, pixels, scale)
-        # NumPy asks for huge pages, and so spares most page faults.
-        floats = torch.from_numpy(np.empty(pixels.shape, np.float32))
+        floats = torch.from_numpy(self._memory.empty(pixels.shape, np.float32))
         shape = pixels.shape[-3:]
         count = max(1, _CACHED_VALUES // shape.numel())
         sources = pixels.reshape(-1, *shape).split(count)

@@ -2,11 +2,17 @@
 
 import ctypes
 import functools
+import math
 import mmap
+import weakref
+from collections import deque
+from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 _MIN_MMAP_BYTES = 2**21
+_MOST_SPARE_BLOCKS = 4
 
 
 @functools.cache
@@ -54,3 +60,37 @@ def mapped_room(size: int) -> memoryview:
     if size < _MIN_MMAP_BYTES:
         return room_for(size)
     return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+
+
+class ArrayRecycler:
+    """Allocates large arrays in the memory of earlier ones that nothing refers to any more.
+
+    malloc maps fresh pages for each block of over 32 MiB, and the kernel's filling them with zeros
+    costs as much as writing them. A copy of this starts empty.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[memoryview] = deque(maxlen=_MOST_SPARE_BLOCKS)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrayRecycler, ()
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        """Return an uninitialized array, as `np.empty` does."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size < _MIN_MMAP_BYTES:
+            return np.empty(shape, dtype)
+        block = self._take_spare(size) or room_for(size)
+        # Views of this array refer to it and not to the block, since that is no array.
+        array = np.frombuffer(block[:size], dtype)
+        weakref.finalize(array, self._spare.append, block).atexit = False
+        return array.reshape(shape)
+
+    def _take_spare(self, size: int) -> memoryview | None:
+        """Remove and return a spare block that is large enough, and at most twice that."""
+        for _ in range(len(self._spare)):  # another thread may append meanwhile
+            block = self._spare.popleft()
+            if size <= len(block) <= 2 * size:
+                return block
+            self._spare.append(block)
+        return None
