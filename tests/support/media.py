@@ -81,3 +81,33 @@ def flat_frame(pixel_format, values, **attributes):
     for name, value in attributes.items():
         setattr(frame, name, value)
     return frame
+
+
+def numbered_video(count, container="mp4", codec="libx264", sound=None, times=None, sound_start=0, fps=10, **options):
+    """A video whose frames show their number, as `frame_numbers` reads it. With `sound`, a codec, it has a click at the
+    time of each seventh frame, which has a flash. `times` are the frames', in hundredths of a second."""
+    times = np.arange(count) * (100 // fps) if times is None else np.array(times)
+    file = io.BytesIO()
+    with av.open(file, "w", container) as output:
+        video = output.add_stream(codec, fps, options={key: str(value) for key, value in options.items()})
+        video.height, video.width, video.codec_context.time_base = 16, 48, Fraction(1, 100)
+        track = output.add_stream(sound, 48000, layout="mono") if sound else None
+        packets = []
+        for number, time in enumerate(times.tolist()):
+            stripes = np.array([number // 10 * 20, number % 10 * 20, 255 * (number % 7 == 0)], np.uint8)
+            frame = av.VideoFrame.from_ndarray(np.tile(stripes.repeat(16)[None, :, None], (16, 1, 3)))
+            frame.pts, frame.time_base = time, Fraction(1, 100)
+            packets += video.encode(frame)
+        packets += video.encode()
+        if track:
+            clicks = np.zeros(round((times[-1] / 100 + 1 / fps - sound_start) * 48000), np.float32)
+            places = np.round((times[::7] / 100 - sound_start + 0.02) * 48000).astype(int)
+            clicks[(places[places >= 0, None] + np.arange(-8, 9))] = 0.9 * np.hanning(17)
+            packets += sound_packets(track, clicks, sound_start)
+        output.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    return file.getvalue()
+
+
+def frame_numbers(clip):
+    tens, ones = (np.round(np.asarray(clip)[:, 0, 8, column] / 20).astype(int) for column in (8, 24))
+    return (10 * tens + ones).tolist()

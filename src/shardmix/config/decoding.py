@@ -1,7 +1,7 @@
 """`decode`, `resize`, `crop` and `flip`: what each field becomes, and how pictures are cut."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from shardmix.config.clips import RANDOM, TIME_OPTIONS, LaterTime, Time, is_path
 from shardmix.config.model import Model
 from shardmix.config.values import (
     Count,
@@ -62,8 +63,8 @@ KIND_OPTIONS = {
     "points": ("swap", "visibility", "origin", *_LABEL_OPTIONS),
     "intrinsics": ("frame", "origin", *_LABEL_OPTIONS),
     "array": ("read",),
-    "audio": ("rate", "mono"),
-    "video": ("frames", "fps", *_PICTURE_OPTIONS),
+    "audio": ("rate", "mono", *TIME_OPTIONS),
+    "video": ("frames", "fps", "stride", *TIME_OPTIONS, *_PICTURE_OPTIONS),
 }
 CROP_OPTIONS = {"center": ("fraction",), "random_resized": ("scale", "ratio")}
 
@@ -176,6 +177,14 @@ class Kind(Model):
     """How many frames to take."""
     fps: Positive | None = None
     """Take this many frames per second, from the start."""
+    stride: Count | None = None
+    """Take every so many of the stored frames."""
+    start: Time | None = None
+    """Where the clip starts: random, a number of seconds, or a stored value such as json.start."""
+    seconds: LaterTime | None = None
+    """How long the clip is: a number, or a stored value."""
+    end: LaterTime | None = None
+    """Where the clip ends, in place of seconds: a number, or a stored value."""
 
     @classmethod
     def expand_shorthand(cls, value: Any) -> Any:
@@ -199,6 +208,33 @@ class Kind(Model):
             raise ValueError(f"{option} cannot go with read. Choose the frames in the function")
         return self
 
+    @model_validator(mode="after")
+    def _check_clip(self) -> Self:
+        if self.read and self.has_clip:
+            raise ValueError("a clip cannot go with read. Choose the frames in the function")
+        if self.stride and self.fps:
+            raise ValueError("stride and fps both say how far apart the frames are. Set only one")
+        if self.end and self.seconds:
+            raise ValueError("end and seconds both say how long the clip is. Set only one")
+        if isinstance(self.start, float) and isinstance(self.end, float) and self.end <= self.start:
+            raise ValueError(f"end must come after start, got {self.end:g} and {self.start:g}")
+        return self
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether this is a sound or a video, which its sample's clip applies to."""
+        return self.name in ("audio", "video")
+
+    @property
+    def has_clip(self) -> bool:
+        """Whether its options choose a stretch of time for its sample."""
+        return self.start is not None or bool(self.seconds or self.end or self.stride)
+
+    @property
+    def time_paths(self) -> list[str]:
+        """The stored values that its options name."""
+        return [str(time) for time in (self.start, self.seconds, self.end) if is_path(time)]
+
     def changed(self, **options: Any) -> "Kind":
         """Return a copy with another name or other options, which are not validated."""
         return self.model_copy(update=options)
@@ -217,6 +253,28 @@ class Kind(Model):
         return _braced(f"{self.name}: {_braced(', '.join(options))}")
 
 
+def check_clips(decode: Mapping[str, Kind], functions: Container[str]) -> None:
+    """Refuse a subset's kinds if they leave a clip open, given the names in its `values`."""
+    timed = {field: kind for field, kind in decode.items() if kind.is_timed}
+    is_random = any(kind.start == RANDOM for kind in timed.values())
+    if is_random and not any(kind.seconds or kind.frames for kind in timed.values()):
+        raise ValueError("start: random needs the clip's length. Set seconds, or a video's frames")
+    for field, kind in timed.items():
+        setting = f"decode.{printable(field)}"
+        if is_random and kind.end and kind.start in (None, RANDOM):
+            raise ValueError(f"{setting}: end cannot go with start: random. Set seconds")
+        if kind.read and any(other.has_clip for other in timed.values()):
+            raise ValueError(
+                f"{setting}: read gives frames without times, so they cannot follow the sample's "
+                "clip. Cut both in a transform"
+            )
+        for path in filter(functions.__contains__, kind.time_paths):
+            raise ValueError(
+                f"{setting}: a clip's times are read with each sample, so they must be stored, "
+                f"and values.{printable(path)} is a function"
+            )
+
+
 def _braced(text: str) -> str:
     return "{" + text + "}"
 
@@ -230,7 +288,7 @@ def _as_yaml(value: Any) -> str:
         return json.dumps(value)
     if isinstance(value, str) and not (value.isalpha() and value.islower()):  # a field's name
         return value if value.startswith('"') else json.dumps(value)
-    return str(value).lower()
+    return value if isinstance(value, str) else str(value).lower()
 
 
 def _check_ascending(bounds: tuple[float, float]) -> tuple[float, float]:

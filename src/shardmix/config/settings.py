@@ -7,7 +7,8 @@ from typing import Annotated, ClassVar, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
-from shardmix.config.decoding import LABEL_KINDS, Kind, Resize, ShortSide
+from shardmix.config.clips import picks_of_times
+from shardmix.config.decoding import LABEL_KINDS, Kind, Resize, ShortSide, check_clips
 from shardmix.config.folder_address import FILE_FIELD
 from shardmix.config.holdout import Holdout
 from shardmix.config.lengths import (
@@ -346,6 +347,9 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         if pack and (chosen["fields"] or not chosen["transform"]):  # a transform may use any field
             listed = chosen["fields"] or {pack.document_field: self.document_pick_of(name)}
             chosen["fields"] = _with_defaults(listed, self.beside_tokens_of(name))
+        paths = [path for kind in (chosen["decode"] or {}).values() for path in kind.time_paths]
+        if paths and chosen["fields"]:
+            chosen["fields"] = {**chosen["fields"], **picks_of_times(paths, subset.expand)}
         return SampleSettings.model_construct(**chosen)
 
     def holdout_of(self, name: str) -> Holdout | None:
@@ -374,6 +378,10 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         samples = self.for_samples_of(name)
         is_resized = bool(self.scales or samples.resize)
         return is_resized or samples.crop is not None or samples.flip is not None
+
+    def has_clips(self, name: str) -> bool:
+        """Tell whether a subset's sounds and videos are cut to a stretch of time."""
+        return any(kind.has_clip for kind in (self.for_samples_of(name).decode or {}).values())
 
     def picture_size(self, name: str) -> Resize | None:
         """Return what a subset's pictures are resized to, if they are.
@@ -448,6 +456,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
             self._check_lengths_of(name)
         for name in self.subsets:
             self._check_batches_of(name)
+            check_clips(self.for_samples_of(name).decode or {}, self.subsets[name].values)
         self._check_schedule()
         self._check_amounts()
         self._check_holdouts()

@@ -42,7 +42,7 @@ REPEATED = "repeated files, skipped"
 # The fields that shardmix itself adds to a batch.
 RESERVED = (
     *("__key__", "__url__", "__subset__", "__pad__", "__substituted__", "__scale__"),
-    *("__crop__", "__original_size__", "__flipped__", "__entry__"),
+    *("__crop__", "__original_size__", "__flipped__", "__entry__", "__clip__"),
 )
 
 REQUESTS_OF_A_READ = 8  # the most that one cursor has in flight

@@ -16,6 +16,7 @@ class DecodeContext(NamedTuple):
     exact_resize: bool
     pads: bool  # whether the setting `pad` is on, so that lengths may differ within a batch
     may_flip: bool  # whether the subset's pictures may be flipped
+    has_clips: bool = False  # whether a sound or a video is left open until its clip is chosen
     inner_key: tuple[str, ...] = ()  # the keys that lead to labels inside a file or a struct
     is_optional: bool = False  # whether the field's value in `fields` ends in ?
 

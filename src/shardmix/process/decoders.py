@@ -17,6 +17,7 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.compression import unpack_whole
 from shardmix.process.ambiguity import Ambiguity
+from shardmix.process.clips import Clip
 from shardmix.process.context import DecodeContext, Decoder
 from shardmix.process.kinds import (
     NESTED_EXTENSIONS,
@@ -30,10 +31,12 @@ from shardmix.process.media.maps import open_map
 from shardmix.process.media.rgb import open_frame_array, open_rgb
 from shardmix.read.fields import Column
 from shardmix.read.raw_batch import NULL
+from shardmix.util.containers import NoSound
 from shardmix.util.extras import require_extra
 from shardmix.util.images import holds_image, is_image
 from shardmix.util.nesting import refuse_deep_nesting
 from shardmix.util.npy import is_npy
+from shardmix.util.sound.arrays import is_sound_array
 from shardmix.util.text import describe_error, printable
 from shardmix.util.text_fields import TEXT_FIELD_EXTENSIONS, decode_text_field
 
@@ -146,19 +149,31 @@ def _decode_as_kind(source: Any, context: DecodeContext) -> Any:
 
 def _open_video(source: Any, context: DecodeContext) -> Any:
     if type(source) is bytes and not is_npy(source):
-        from shardmix.process.media.video import open_video
+        from shardmix.process.media.video import OpenVideo
 
-        return open_video(source, context)
-    if context.kind.frames or context.kind.fps:
+        video = OpenVideo(source, context)
+        return video if context.has_clips else video.cut(Clip())
+    if context.kind.frames or context.kind.fps or context.has_clips:
         raise ConfigError(
-            "it is an array, and frames and fps are for video files. "
+            "it is an array, and frames, fps and clips are for video files. "
             "Choose its frames in a transform"
         )
     return open_frame_array(source, context)
 
 
-def _decode_audio(data: bytes, context: DecodeContext) -> Any:
-    from shardmix.process.media.audio import decode_audio
+def _decode_audio(data: Any, context: DecodeContext) -> Any:
+    try:
+        return _open_sound(data, context)
+    except NoSound as error:
+        if context.is_optional:
+            return None
+        raise DataError(
+            f"{error}. To allow a mute video, end the sound's value in fields with ?"
+        ) from None
+
+
+def _open_sound(data: Any, context: DecodeContext) -> Any:
+    from shardmix.process.media.audio import OpenSound, decode_audio
 
     if context.kind.rate is None:
         raise Ambiguity(
@@ -166,10 +181,10 @@ def _decode_audio(data: bytes, context: DecodeContext) -> Any:
             context.kind.changed(rate=_read_sample_rate(data, context)),
             "Files of other rates than the one given are resampled",
         )
-    return decode_audio(data, context)
+    return OpenSound(data, context) if context.has_clips else decode_audio(data, context)
 
 
-def _read_sample_rate(data: bytes, context: DecodeContext) -> int:
+def _read_sample_rate(data: Any, context: DecodeContext) -> int:
     from shardmix.process.media.audio import stored_rate
 
     return stored_rate(data)
@@ -233,6 +248,10 @@ def _decode_row_value(
         )
     if kind.name == "auto":
         return value
+    if kind.name == "audio" and file_decoder and is_sound_array(value):
+        return file_decoder(value, context)
+    if kind.name == "audio" and type(value) is list and any(map(is_sound_array, value)):
+        return [_decode_row_value(field, kind, file_decoder, entry, context) for entry in value]
     if kind.read:
         return _decode_with_reader(kind.read, value, context)
     if kind.name == "array" or kind.name in LABEL_KINDS:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardmix.config.decoding import LABEL_KINDS, PHOTO_KINDS, Resize
 from shardmix.errors import DataError, ShardmixError
+from shardmix.process.clips import CLIP
 from shardmix.process.collate import PictureRows, Sample
 from shardmix.process.geometry.chooser import FieldPicture
 from shardmix.process.geometry.picture import Geometry
@@ -43,6 +44,7 @@ class BatchDecoder:
         self._catalog_of_subset = shards.catalog_of.tolist()
         names = {subset.catalog.name for subset in mixture.subsets}
         self._reports_geometry = any(map(mixture.settings.has_geometry, names))
+        self._reports_clips = any(map(mixture.settings.has_clips, names))
         self._picks_fields = any(picker.choices for picker in shards.pickers)
         self._decoders: dict[int, SampleDecoder] = {}  # by catalog
         self.photos: set[str] = set()
@@ -65,6 +67,8 @@ class BatchDecoder:
             sample = origin_of(raw, row)
             if self._picks_fields:  # such a field stays None if the sample lacks it
                 sample |= dict.fromkeys(self._shards.pickers[catalog].choices)
+            if self._reports_clips:  # it stays so if the sample has no sound or video
+                sample[CLIP] = np.zeros(2)
             samples.append(sample)
             if row in raw.failures:
                 continue
@@ -74,7 +78,8 @@ class BatchDecoder:
                 size = self._shards.subsets[subset].shown_as(number).resize
             try:
                 decoder = self._decoders.get(catalog) or self._new_decoder(catalog)
-                prepared = decoder.prepare(_stored_fields(raw, row), size, seed=key << 32 | row)
+                entry = raw.entries[row] if raw.entries else 0
+                prepared = decoder.prepare(_stored_fields(raw, row), size, key << 32 | row, entry)
             except ShardmixError as error:
                 _add_failure(raw, row, error)
                 continue

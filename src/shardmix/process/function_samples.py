@@ -1,8 +1,8 @@
 """Makes the samples that the functions in a subset's `values` get.
 
-They are picked and decoded as for a batch, but a picture keeps its size and is never flipped. No
-kinds are inferred for them: inference looks at the first samples that `where` selects, and `where`
-may go by these very functions.
+They are picked and decoded as for a batch, but a picture keeps its size and is never flipped, and
+no clip is cut from a sound or a video. No kinds are inferred for them: inference looks at the first
+samples that `where` selects, and `where` may go by these very functions.
 """
 
 import pickle
@@ -10,9 +10,11 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from shardmix.catalog.value_functions import SampleMaker
+from shardmix.config.clips import is_read_for_times
 from shardmix.config.settings import Settings
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat
+from shardmix.process.clips import CLIP
 from shardmix.process.geometry.chooser import FieldPicture
 from shardmix.process.kinds import UnclearKind
 from shardmix.process.labels import FieldLabels
@@ -49,7 +51,7 @@ class FunctionSamples:
             fields = {
                 column.name: _Stored(column, stored[column.field])
                 for column in picker.columns(tuple(stored))
-                if column.name != KEY and column.name not in joined
+                if column.name not in (KEY, *joined) and not is_read_for_times(column.name)
             }
             return _LazySample(dict.fromkeys(picked) | fields, decoder)
 
@@ -135,12 +137,12 @@ class _LazySample(MutableMapping[str, Any]):
     def _decode(self, fields: list[_Stored], only: Column | None = None) -> dict[str, Any]:
         stored = {field.column: field.for_decoding() for field in fields}
         try:
-            sample = self._decoder.prepare(stored, size=None, seed=0)
+            sample = self._decoder.prepare(stored, size=None, seed=0, entry=None)
             sample = _with_only(sample, only) if only else sample
             self._decoder.decode_pictures(sample, _as_tensor)
         except UnclearKind as error:
             raise UnclearKind(f"no kinds are inferred for its samples, and {error}") from None
-        return sample.values
+        return {name: value for name, value in sample.values.items() if name != CLIP}
 
 
 def _with_only(sample: PreparedSample, column: Column) -> PreparedSample:

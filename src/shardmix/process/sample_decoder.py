@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardmix.config.clips import is_read_for_times
 from shardmix.config.decoding import LABEL_KINDS, PICTURE_KINDS, Kind, Resize, ShortSide
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.mixture.inferred_kinds import ImageCheck, InferredKind, InferredKinds
 from shardmix.plan.scales import Size
 from shardmix.process.ambiguity import Ambiguity, AspectMismatch, OddLabels, unclear_kind_error
+from shardmix.process.clips import CLIP, ClipCutter, cut_recordings, start_and_length
 from shardmix.process.context import DecodeContext, Decoder
 from shardmix.process.decoders import decoder_for, holds_images
 from shardmix.process.geometry.chooser import FieldPicture, GeometryChooser, ListIndex
@@ -121,6 +123,9 @@ class SampleDecoder:
         self._find_decoder = find_decoder
         self._inferred_kinds = inferred_kinds
         self._picked_fields = list(sample_settings.fields or ())
+        self._cutter = None
+        if settings.has_clips(subset):
+            self._cutter = ClipCutter(evaluation, settings.subsets[subset].expand, settings.limits)
         self._listed_picks = settings.listed_fields_of(subset)
         self._may_flip = bool(sample_settings.flip)
         self._chooser = GeometryChooser(
@@ -132,32 +137,37 @@ class SampleDecoder:
         self._field_decoders: dict[Column, FieldDecoder] = {}
 
     def decode(
-        self, stored: Mapping[Column, Any], size: Resize | None, seed: int = 0
+        self,
+        stored: Mapping[Column, Any],
+        size: Resize | None,
+        seed: int = 0,
+        entry: int | None = 0,
     ) -> tuple[dict[str, Any], Geometry | None]:
         """Return a sample's values by field, and the geometry of its first picture if it has one.
 
         `prepare` explains the arguments and the errors.
         """
-        sample = self.prepare(stored, size, seed)
+        sample = self.prepare(stored, size, seed, entry)
         self.decode_pictures(sample, _pixels_as_they_are)
         return sample.values, sample.geometries[0] if sample.geometries else None
 
     def prepare(
-        self, stored: Mapping[Column, Any], size: Resize | None, seed: int
+        self, stored: Mapping[Column, Any], size: Resize | None, seed: int, entry: int | None = 0
     ) -> PreparedSample:
         """Open a sample, and choose the geometry of each of its pictures.
 
         Args:
             stored: The sample's fields as the shard has them.
             size: What to resize pictures to, or None to keep their sizes.
-            seed: Seeds the sample's random crop and flip.
+            seed: Seeds the sample's random crop, flip and clip.
+            entry: Whose stored times give the clip, under `expand`. With None no clip is cut.
 
         Raises:
             UnclearKind: A field might get a wrong value, unless the user sets its kind.
             DataError: The sample is corrupt.
         """
         try:
-            sample = self.open(stored)
+            sample = self.open(stored, seed, entry)
             geometries = self.choose_geometries(sample, size, seed)
             if sample.labels:
                 return self.with_labels(sample, geometries)
@@ -196,18 +206,20 @@ class SampleDecoder:
             as_stored = labels.values.astype(np.float32)
             _set_picture_value(sample.values, labels, store(labels, as_stored))
 
-    def open(self, stored: Mapping[Column, Any]) -> OpenSample:
+    def open(
+        self, stored: Mapping[Column, Any], seed: int = 0, entry: int | None = None
+    ) -> OpenSample:
         """Read the header of each picture, and decode all other fields. May raise `Ambiguity`."""
         if len(self._field_decoders) > _MAX_CACHED_FIELDS:
             self._field_decoders.clear()
         sample = OpenSample({}, [], [], [])
         with_unknown_axes: list[tuple[Column, ListIndex, ArrayWithUnknownAxes]] = []
-        for column, data in stored.items():
-            field = self._field_decoders.get(column) or self.field_decoder(column)
-            try:
-                value = field.decoder(data, field.context) if field.decoder else data
-            except Exception as error:  # decoders raise exceptions of any type
-                raise _error_in_field(column, error) from error
+        if self._cutter:
+            decoded, sample.values[CLIP] = self._decode_clips(self._cutter, stored, seed, entry)
+        else:
+            decoded = self._decode_fields(stored)
+        for column, value in decoded.items():
+            field = self._field_decoders[column]
             sample.values[column.name] = value
             if type(value) is Picture:
                 sample.pictures.append(FieldPicture(column, (), field.context.kind, value))
@@ -215,13 +227,13 @@ class SampleDecoder:
             if type(value) in SCALAR_TYPES or field.configured.name == "bytes":
                 continue
             found = list(_find_pictures(value))
-            for index, entry in found:
-                if type(entry) is Picture:
-                    sample.pictures.append(FieldPicture(column, index, field.context.kind, entry))
-                elif type(entry) is StoredLabels:
-                    sample.labels.append(FieldLabels(column, index, field.configured, entry.values))
+            for index, item in found:
+                if type(item) is Picture:
+                    sample.pictures.append(FieldPicture(column, index, field.context.kind, item))
+                elif type(item) is StoredLabels:
+                    sample.labels.append(FieldLabels(column, index, field.configured, item.values))
                 else:
-                    with_unknown_axes.append((column, index, entry))
+                    with_unknown_axes.append((column, index, item))
             if field.may_hold_plain_arrays and not found:
                 sample.array_holders.append((column, value))
         if with_unknown_axes:
@@ -282,6 +294,38 @@ class SampleDecoder:
         kind = configured_kind(column, self.configured_kinds, self.has_geometry)
         return loads_pickle(column, kind)
 
+    def count_clips(self, stored: Mapping[Column, Any]) -> int:
+        """Return for how many entries a sample stores the times of a clip, or else 1."""
+        if self._cutter is None:
+            return 1
+        kinds = [self.field_decoder(column).configured for column in _for_the_batch(stored)]
+        paths = [path for kind in kinds for path in kind.time_paths]
+        return self._cutter.count_entries(stored, paths)
+
+    def _decode_fields(self, stored: Mapping[Column, Any]) -> dict[Column, Any]:
+        """Return what each field's decoder makes of it."""
+        decoded = {}
+        for column, data in stored.items():
+            field = self._field_decoders.get(column) or self.field_decoder(column)
+            try:
+                decoded[column] = field.decoder(data, field.context) if field.decoder else data
+            except Exception as error:  # decoders raise exceptions of any type
+                raise _error_in_field(column, error) from error
+        return decoded
+
+    def _decode_clips(
+        self, cutter: ClipCutter, stored: Mapping[Column, Any], seed: int, entry: int | None
+    ) -> tuple[dict[Column, Any], Any]:
+        """Return the fields with their sounds and videos cut, and the clip's start and length."""
+        decoded = self._decode_fields(_for_the_batch(stored))
+        clips = cutter.choose(decoded, stored, seed, entry)
+        for column, value in decoded.items():
+            try:
+                decoded[column] = cut_recordings(value, clips)
+            except Exception as error:
+                raise _error_in_field(column, error) from error
+        return decoded, start_and_length(clips)
+
     def _refusal(self, ambiguity: Ambiguity) -> ShardmixError:
         """Return the error for an ambiguity, with the `decode` line that would settle it."""
         unclear = unclear_kind_error([ambiguity], self.configured_kinds)
@@ -306,6 +350,7 @@ class SampleDecoder:
             exact_resize=self._settings.exact_resize,
             pads=bool(self._settings.pad),
             may_flip=self._may_flip,
+            has_clips=self._cutter is not None,
             inner_key=inner_key_of(column, pick),
             is_optional=pick.endswith("?"),
         )
@@ -371,6 +416,11 @@ class SampleDecoder:
         for column, value in sample.array_holders:
             decoder = self._field_decoders[column]
             check_later_arrays(column, value, decoder.configured, decoder.inferred, sizes)
+
+
+def _for_the_batch(stored: Mapping[Column, Any]) -> dict[Column, Any]:
+    """Leave out the fields that were read only for the times of a clip."""
+    return {column: data for column, data in stored.items() if not is_read_for_times(column.name)}
 
 
 def _effective_kind(configured: Kind, inferred: InferredKind | None) -> tuple[Kind, ImageCheck]:

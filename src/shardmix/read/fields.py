@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from shardmix.config.clips import is_read_for_times
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
 from shardmix.formats.base import DOCUMENTS, RESERVED, WHOLE, ShardFormat
@@ -47,7 +48,11 @@ class FieldPicker:
     ) -> None:
         subset_settings = settings.subsets[subset]
         fields = settings.for_samples_of(subset).fields
-        self.choices = {name: choices_in(text) for name, text in (fields or {}).items()}
+        self.choices = {
+            name: choices_in(text)
+            for name, text in (fields or {}).items()
+            if not is_read_for_times(name)
+        }
         self.required = [name for name, text in (fields or {}).items() if not text.endswith("?")]
         self.prefix = f"{join}." if join else ""
         self._holds_values = not shard_format.fields_are_files

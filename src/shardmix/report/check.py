@@ -20,6 +20,7 @@ from shardmix.catalog.selecting.selection import select
 from shardmix.catalog.selecting.values import Unusable, gathering
 from shardmix.catalog.selecting.values.stored import KeyColumn
 from shardmix.catalog.value_functions import value_functions
+from shardmix.config.clips import readings_of
 from shardmix.config.decoding import ALL_FIELDS
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, DataError, ShardmixError
@@ -321,12 +322,27 @@ class _TrialDecoding:
             for column in list(filter(self._decoder.holds_labels, safe)):
                 self._decoder.check_alone(column, safe.pop(column))
         if not self._decodes_nothing:
-            self._decoder.decode(safe, self._size)
+            for entry in self._entries_to_decode(safe):
+                self._decoder.decode(safe, self._size, entry=entry)
             return
         for column, value in safe.items():
             # The config asks for no kind, so only corruption counts.
             with contextlib.suppress(UnclearKind):
                 self._decoder.decode({column: value}, self._size)
+
+    def _entries_to_decode(self, picked: Mapping[Column, Any]) -> Sequence[int | None]:
+        """Return the entries that have clips of their own, or None for a file without a clip.
+
+        Each side of a join is checked by itself, and the times may be on another.
+        """
+        subset = self._job.settings.subsets[self._job.subset]
+        paths = [
+            path for kind in self._decoder.configured_kinds.values() for path in kind.time_paths
+        ]
+        readings = [readings_of(path, subset.expand)[0] for path in paths]
+        if any(subset.source_of(reading)[0] != self._job.join for reading in readings):
+            return [None]
+        return range(self._decoder.count_clips(picked))
 
     def _length_problem(self, values: Mapping[str, Any]) -> str | None:
         """Say why a sample cannot be measured. A corrupt fallback may be unused, and is noted."""

@@ -29,11 +29,16 @@ _ORIENTATIONS = {
     (0, -1, -1, 0): 7,
     (0, -1, 1, 0): 8,
 }
+_MATROSKA_SIGNATURE = b"\x1aE\xdf\xa3"
 _SIDEWAYS = (5, 6, 7, 8)
 RESTART_SECONDS = 1  # time stamps that jump back further belong to another recording
 RESTARTED_STAMPS = (
     "its time stamps start again, as in files that were joined end to end. Join them with a muxer"
 )
+
+
+class NoSound(DataError):
+    """A file is intact, but has no sound track."""
 
 
 def open_container(data: bytes, format_name: str | None = None) -> Any:
@@ -49,6 +54,11 @@ def open_container(data: bytes, format_name: str | None = None) -> Any:
     )
 
 
+def is_usual_video(data: bytes) -> bool:
+    """Tell whether a file starts as MP4, QuickTime, Matroska and WebM files do."""
+    return data.startswith(b"ftyp", 4) or data.startswith(_MATROSKA_SIGNATURE)
+
+
 def check_size(declared: int, present: int) -> None:
     """Raise `DataError` if a RIFF header declares more bytes than are present."""
     if present + _RIFF_TOLERANCE_BYTES < declared < _RIFF_UNKNOWN_SIZE:
@@ -60,7 +70,7 @@ def check_size(declared: int, present: int) -> None:
 def sound_stream(container: Any) -> Any:
     """Return the default audio track, or else the first."""
     if not container.streams.audio:
-        raise DataError("it has no sound")
+        raise (NoSound if container.streams.video else DataError)("it has no sound")
     return max(container.streams.audio, key=lambda stream: _has_disposition(stream, "default"))
 
 
@@ -95,19 +105,19 @@ def read_packets(container: Any) -> list[Any]:
     packets = [packet for packet in container.demux() if packet.size]
     if container.duration and container.format.name.startswith(_FORMATS_WITH_DURATION):
         declared_seconds = container.duration / 1e6
-        if _end_seconds(packets) + _DURATION_TOLERANCE_SECONDS < declared_seconds:
+        if not _reach(packets, declared_seconds - _DURATION_TOLERANCE_SECONDS):
             raise DataError("it is empty or cut off")
     return packets
 
 
-def _end_seconds(packets: list[Any]) -> float:
-    """Return the time at which the last packet ends, plus one packet's duration as a margin."""
+def _reach(packets: list[Any], seconds: float) -> bool:
+    """Tell whether any packet ends at a time or later, with one packet's duration as a margin."""
     ends = (
         float((packet.pts + 2 * (packet.duration or 0)) * packet.time_base)
-        for packet in packets
+        for packet in reversed(packets)
         if packet.pts is not None
     )
-    return max(ends, default=0)
+    return seconds <= 0 or any(end >= seconds for end in ends)
 
 
 def packets_of(stream: Any, packets: list[Any]) -> list[Any]:

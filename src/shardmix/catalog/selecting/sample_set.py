@@ -241,9 +241,11 @@ class ListedSamples(SampleSet):
 
     Attributes:
         numbers: The stored numbers, in a type that also holds the catalog's total.
+        entries: Which entry of its sample each is, if a sample's entries lie in several buckets.
     """
 
     numbers: NDArray[Any]
+    entries: NDArray[Any] | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, numbers: NDArray[Any], catalog: Catalog) -> "ListedSamples":
@@ -266,7 +268,7 @@ class ListedSamples(SampleSet):
         return ListedSamples(counts[counts > 0], numbers)
 
     def hashed_parts(self) -> Iterable[NDArray[Any]]:
-        return [self.numbers]
+        return [self.numbers] if self.entries is None else [self.numbers, self.entries]
 
     def lowest(self, count: int) -> Ints:
         lowest = self.numbers if self.size <= count else np.partition(self.numbers, count)[:count]

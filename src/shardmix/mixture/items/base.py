@@ -162,12 +162,10 @@ class Items(ABC):
         """Return whether a sample may be the substitute in a row of `Batches.pieces`."""
         return True
 
-    def numbers_of(self, stored: int) -> range:
+    def numbers_of(self, stored: int) -> list[int]:
         """Return a stored sample's numbers in `selected`: none, one, or one for each entry."""
-        for first, stop in self.numbers_from(np.array([stored, stored + 1])):
-            if first < stop:
-                return range(first, stop)
-        return range(0)
+        bounds = self.numbers_from(np.array([stored, stored + 1]))
+        return [number for first, stop in bounds for number in range(first, stop)]
 
     def numbers_from(self, bounds: Ints) -> Iterator[Ints]:
         """Yield the number of the first sample at or after each of some stored numbers.

@@ -18,6 +18,7 @@ from shardmix.mixture.items.base import (
 )
 from shardmix.mixture.items.length_buckets import sort_into_buckets
 from shardmix.mixture.items.lengths import LengthScan, LengthTotals
+from shardmix.mixture.items.used_samples import entry_ids, samples_of
 from shardmix.plan.buckets import BucketFiller, BucketTable, places_per_step
 from shardmix.plan.scattering import Scattering
 from shardmix.plan.shuffle import ShuffleSizes
@@ -51,6 +52,7 @@ class BucketBatches(Items):
         super().__init__(catalog, selected)
         self._table = table
         self._stored = selected.numbers  # those of the samples that the table has
+        self._entries = selected.entries
 
     def only(self, kept: RankedBitmap, drop_last: bool) -> "BucketBatches | None":
         """Return the batches of only some samples in the same buckets, unless they make none."""
@@ -119,6 +121,8 @@ class BucketBatches(Items):
         return (self._first_from(bucket, bounds) for bucket in range(len(self._table.starts) - 1))
 
     def entries_of(self, samples: Ints) -> Ints:
+        if self._entries is not None:
+            return self._entries[samples].astype(np.int64)
         entries = samples.copy()
         for bucket, rows in places_by_value(find_runs(self._table.starts, samples)[0]):
             entries[rows] -= self._first_from(bucket, self.selected.stored(samples[rows]))
@@ -216,13 +220,20 @@ class LengthBatches(BucketBatches):
     ) -> None:
         compute = functools.partial(sort_into_buckets, scan, buckets, max_batch_size, drop_last)
         facts, samples = scan.cached(compute, buckets, max_batch_size, drop_last)
+        entries = None
+        if scan.differs_by_entry:
+            stored = samples_of(samples)
+            entries = (samples - entry_ids(stored, 0)).astype(np.uint32)
+            samples = stored.astype(np.min_scalar_type(scan.catalog.starts[-1]))
         self._buckets: list[dict[str, Any]] = facts["buckets"]
         sizes = np.array([bucket["samples"] for bucket in self._buckets], np.int64)
         batch_sizes = np.array([bucket["batch_size"] for bucket in self._buckets], np.int64)
         table = BucketTable.build(samples, starts_of(sizes), batch_sizes, drop_last)
         counts = np.array(facts["counts"], np.int64)
         entries_per_sample = scan.selected.entries_per_sample
-        selected = ListedSamples(counts, samples, entries_per_sample=entries_per_sample)
+        selected = ListedSamples(
+            counts, samples, entries=entries, entries_per_sample=entries_per_sample
+        )
         super().__init__(scan.catalog, selected, table)
 
         lengths = np.array([bucket["length"] for bucket in self._buckets])

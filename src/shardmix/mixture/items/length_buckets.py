@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from shardmix.catalog.selecting import prepared
 from shardmix.mixture.items.lengths import LengthScan
+from shardmix.mixture.items.used_samples import entry_ids
 from shardmix.util.arrays import Floats, Ints, places_by_value, runs, starts_of
 
 _CANDIDATE_EDGES = 256  # by quantile, and as many again at equal ratios
@@ -80,11 +81,13 @@ def sort_into_buckets(
 ) -> prepared.Result:
     """Return facts about the buckets, and the stored numbers of their samples in bucket order.
 
-    `LengthBatches` explains the arguments.
+    If lengths differ between a sample's entries, the numbers are `entry_ids`. `LengthBatches`
+    explains the arguments.
     """
     catalog = scan.catalog
     budget = scan.rules.limit
-    narrow = np.min_scalar_type(catalog.starts[-1])
+    shard_starts = entry_ids(catalog.starts, 0) if scan.differs_by_entry else catalog.starts
+    narrow = np.dtype(np.int64) if scan.differs_by_entry else np.min_scalar_type(shard_starts[-1])
     parts = _repeatable_parts(scan, narrow)
 
     histogram = _Histogram(np.empty(0), np.empty(0, np.int64))
@@ -115,7 +118,7 @@ def sort_into_buckets(
         for number, rows in places_by_value(edges.searchsorted(lengths)):
             if number in kept:
                 kept[number].add(stored[rows], lengths[rows], samples)
-                counts += np.diff(stored[rows].searchsorted(catalog.starts))
+                counts += np.diff(stored[rows].searchsorted(shard_starts))
 
     descriptions = [bucket.described() for bucket in kept.values()]
     length = sum(bucket["length"] for bucket in descriptions)
@@ -133,8 +136,13 @@ def sort_into_buckets(
 def _repeatable_parts(scan: LengthScan, narrow: np.dtype[Any]) -> Callable[[], _Parts]:
     """Return a function that goes through all samples. It holds them, unless shards list them."""
 
+    def numbers_of(stored: Ints) -> Ints:
+        if not scan.differs_by_entry:
+            return stored
+        return entry_ids(stored, np.arange(len(stored)) - stored.searchsorted(stored))
+
     def read() -> _Parts:
-        return ((part.stored.astype(narrow), part.lengths) for part in scan.by_part())
+        return ((numbers_of(part.stored).astype(narrow), part.lengths) for part in scan.by_part())
 
     if scan.catalog.format.lists_lengths:
         return read

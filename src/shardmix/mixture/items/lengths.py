@@ -95,13 +95,13 @@ def parts_of(catalog: Catalog, selected: SampleSet, shards: Ints | None = None) 
     return parts
 
 
-def read_part(catalog: Catalog, selected: SampleSet, lengths: Lengths, part: Part) -> PartLengths:
+def read_part(selected: SampleSet, lengths: Lengths, part: Part) -> PartLengths:
     """Load the lengths of a part's samples."""
-    stored = selected.stored(np.arange(part.first, part.stop))
+    samples = np.arange(part.first, part.stop)
+    stored = selected.stored(samples)
     if not (len(stored) or selected.is_whole):
         return PartLengths(part.shard, stored, np.empty(0))
-    indexes = stored - catalog.starts[part.shard]
-    return PartLengths(part.shard, stored, lengths.of_samples(part.shard, indexes))
+    return PartLengths(part.shard, stored, lengths.of_selected(selected, samples, part.shard))
 
 
 class LengthScan:
@@ -121,6 +121,11 @@ class LengthScan:
         self.rules = rules
         self._storage = storage
         self._lost: list[int] = []  # for each shard with lost samples, the stored number of one
+
+    @property
+    def differs_by_entry(self) -> bool:
+        """Whether the entries of one sample may have different lengths."""
+        return self.selected.entries_per_sample > 1 and self.lengths.source.is_by_entry
 
     def cached(self, compute: Callable[[], prepared.Result], *purpose: object) -> prepared.Result:
         """Return what `compute` makes of `by_part`. A large result is made once on each machine.
@@ -151,7 +156,7 @@ class LengthScan:
         return each_of(self.catalog, self._load, parts, title, cores())
 
     def _load(self, part: Part) -> PartLengths:
-        shard, stored, lengths = read_part(self.catalog, self.selected, self.lengths, part)
+        shard, stored, lengths = read_part(self.selected, self.lengths, part)
         if self.rules.too_long == "error":
             too_long = np.flatnonzero(lengths > self.rules.limit)
             if len(too_long):

@@ -278,8 +278,8 @@ class PackedRows(Items):
         shard = int(self.group_shards[numbers[0]])
         firsts = self.document_starts[numbers]
         counts = self.document_starts[np.add(numbers, 1)] - firsts
-        indexes = self.selected.stored(ranges(firsts, counts)) - self.catalog.starts[shard]
-        whole_lengths = self._whole_lengths(lengths.of_samples(shard, indexes))
+        samples = ranges(firsts, counts)
+        whole_lengths = self._whole_lengths(lengths.of_selected(self.selected, samples, shard))
         by_group = np.split(whole_lengths, counts.cumsum()[:-1])
         return [Group(shard, *group) for group in zip(firsts.tolist(), by_group)]
 
@@ -302,9 +302,10 @@ class PackedRows(Items):
         """A whole sample or a chat must fit the room that the failed one had. Texts are cut."""
         if not (self._packs_samples or self._packs_chats):
             return True
-        shards, indexes = self.catalog.locate(self.selected.stored(np.array([sample])))
+        samples = np.array([sample])
+        [shard], _ = self.catalog.locate(self.selected.stored(samples))
         lengths = tools.lengths_of(self.catalog, self.lengths_edition)
-        [length] = self._whole_lengths(lengths.of_samples(int(shards[0]), indexes))
+        [length] = self._whole_lengths(lengths.of_selected(self.selected, samples, int(shard)))
         return bool(0 < length <= piece[packing.LENGTH])
 
     def describe(self, row: ReportRow) -> list[ReportRow]:
@@ -359,8 +360,8 @@ class PackedRows(Items):
         parts = parts_of(self.catalog, self.selected, shards)
 
         def is_alike(part: Part) -> bool:
-            first = read_part(self.catalog, self.selected, one, part).lengths
-            second = read_part(self.catalog, self.selected, other, part).lengths
+            first = read_part(self.selected, one, part).lengths
+            second = read_part(self.selected, other, part).lengths
             return np.array_equal(self._whole_lengths(first), self._whole_lengths(second))
 
         title = f"Comparing the lengths of {self.catalog.description}"

@@ -357,14 +357,14 @@ class _MovedLengths(Lengths):
         self._catalog = catalog
         self._present_shards = present_shards
 
-    def of_samples(self, shard: int, indexes: Ints) -> Floats:
+    def of_samples(self, shard: int, indexes: Ints, entries: Ints | None = None) -> Floats:
         if self._present_shards[shard] < 0:
             raise StateError(
                 f"{self._catalog.describe_shard(shard)}: this mix lacks the shard, and its lengths "
                 "decide which row a document was packed into. Give `shardmix plan --history` the "
                 "config of that time"
             )
-        return self._present.of_samples(int(self._present_shards[shard]), indexes)
+        return self._present.of_samples(int(self._present_shards[shard]), indexes, entries)
 
 
 class RecordedSpan(Span):

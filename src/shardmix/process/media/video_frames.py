@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shardmix.errors import DataError
-from shardmix.util.arrays import Floats
+from shardmix.util.arrays import Floats, Ints
 from shardmix.util.containers import (
     RESTART_SECONDS,
     RESTARTED_STAMPS,
@@ -35,13 +35,16 @@ class VideoFrames:
 
     Attributes:
         times: When each frame is shown, in seconds after the first.
+        seconds_per_frame: How long a frame is shown, on average.
+        seconds: When the last frame ends.
+        tolerance: By how many seconds a frame's time may be off.
     """
 
     def __init__(self, container: Any, stream: Any) -> None:
         self._decoder = stream.codec_context
         self._decoder.thread_count = 1  # the loader's workers already run in parallel
         self._seconds_per_tick = float(stream.time_base)
-        self._seconds_per_frame = 1 / float(stream.average_rate or _DEFAULT_FPS)
+        self.seconds_per_frame = 1 / float(stream.average_rate or _DEFAULT_FPS)
         self._packets = from_first_key_frame(packets_of(stream, read_packets(container)))
         if not self._packets:
             raise DataError("it has no key frame")
@@ -57,17 +60,12 @@ class VideoFrames:
             self.times = self._seconds_after_first(self._timestamps)
         else:
             raise DataError("its edit list shows none of its frames")
-        self._duration = self.times[-1] + 0.9 * self._seconds_per_frame
+        self.seconds = float(self.times[-1]) + self.seconds_per_frame
+        self.tolerance = self.seconds_per_frame / 10  # containers round their times
 
-    def count_at_fps(self, fps: float) -> int:
-        """Return the number of frames that the video has when it is resampled to `fps`."""
-        return max(1, int(np.ceil(self._duration * fps)))
-
-    def indices_at_fps(self, fps: float, count: int) -> list[int]:
-        """Return the indices of the first `count` frames of the video, resampled to `fps`."""
-        tolerance = self._seconds_per_frame / 10  # containers round their times
-        moments = np.arange(count) / fps + tolerance
-        return (self.times.searchsorted(moments, "right") - 1).tolist()
+    def shown_at(self, moments: Floats) -> Ints:
+        """Return the index of the frame that is on show at each moment."""
+        return self.times.searchsorted(moments + self.tolerance, "right") - 1
 
     def decode(self, indices: list[int]) -> Iterator[Any]:
         """Yield the frames at some ascending indices, which may repeat."""
@@ -101,7 +99,7 @@ class VideoFrames:
         """Return the frames' times from the decoding timestamps, which show dropped frames too."""
         timestamps = [packet.dts for packet in self._packets]
         if None in timestamps:
-            return np.arange(len(timestamps), dtype=np.float64) * self._seconds_per_frame
+            return np.arange(len(timestamps), dtype=np.float64) * self.seconds_per_frame
         return (np.sort(timestamps) - timestamps[0]) * self._seconds_per_tick
 
     def _decode_packets(self, packets: Iterable[Any]) -> Iterator[Any]:

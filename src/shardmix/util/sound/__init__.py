@@ -1,5 +1,6 @@
 """Reads sound files.
 
 Start at `files.py`, which detects a file's format. The reader of each format returns `Recording`s,
-which `waveforms.py` defines. `track.py` is the fallback for any format that FFmpeg reads.
+which `waveforms.py` defines. `any_format.py` is the fallback for all that FFmpeg reads. It decodes
+a whole track with `track.py`, and a part of one with `seeking.py`.
 """

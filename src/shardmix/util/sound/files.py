@@ -3,20 +3,35 @@
 Durations come from the same readers that decode the sound, so the two always agree.
 """
 
-from shardmix.util.containers import open_container, packets_of, read_packets
+from typing import Any, TypeAlias
+
+from shardmix.util.containers import (
+    is_usual_video,
+    open_container,
+    packets_of,
+    read_packets,
+    sound_stream,
+)
+from shardmix.util.sound.any_format import SoundTrack
+from shardmix.util.sound.arrays import SoundArray
 from shardmix.util.sound.flac import flac_recording
 from shardmix.util.sound.mp3 import is_mp3, mp3_recordings
 from shardmix.util.sound.ogg import OggLink, ogg_recordings
-from shardmix.util.sound.track import SoundTrack
 from shardmix.util.sound.wav import is_wav, wav_files
-from shardmix.util.sound.waveforms import Recording, skip_id3_tags
+from shardmix.util.sound.waveforms import Parts, Recording, skip_id3_tags
 
-_MATROSKA_SIGNATURE = b"\x1aE\xdf\xa3"
+Sound: TypeAlias = bytes | dict[str, Any]  # a file, or a value that `is_sound_array`
+
 _OGG_HEADER_BYTES = 1024  # have the first page of each track
 
 
-def recordings_in(data: bytes) -> list[Recording]:
-    """Return a file's recordings. There is one, unless several files were concatenated."""
+def recordings_in(data: Sound, verify: bool = True) -> list[Recording]:
+    """Return a file's recordings. There is one, unless several files were concatenated.
+
+    Without `verify`, the checksums of Ogg pages are left to FFmpeg, which skips a corrupt page.
+    """
+    if isinstance(data, dict):
+        return [SoundArray.of(data)]
     start = skip_id3_tags(data)
     if is_wav(data, start):
         return [
@@ -26,10 +41,16 @@ def recordings_in(data: bytes) -> list[Recording]:
     if data.startswith(b"fLaC", start):
         return [flac_recording(data[start:])]
     if data.startswith(b"OggS", start):
-        return ogg_recordings(data, start)
+        return ogg_recordings(data, start, verify)
     if is_mp3(data, start) or _is_mp3_after_junk(data):
         return list(mp3_recordings(data))
     return [SoundTrack(data)]
+
+
+def parts_of(data: Sound) -> Parts | None:
+    """Return a way to decode a part of a sound, or None if it has to be decoded whole."""
+    recordings = recordings_in(data, verify=False)  # reading a part notices a page that is skipped
+    return recordings[0].parts() if len(recordings) == 1 else None
 
 
 def is_only_sound(data: bytes) -> bool:
@@ -42,14 +63,13 @@ def is_only_sound(data: bytes) -> bool:
 
 def _is_mp3_after_junk(data: bytes) -> bool:
     """Ask FFmpeg whether a file is an MP3 that starts with other bytes."""
-    is_mp4 = data.startswith(b"ftyp", 4)
-    if is_mp4 or data.startswith(_MATROSKA_SIGNATURE):
+    if is_usual_video(data):
         return False  # this saves opening the most common containers twice
     with open_container(data) as container:
         return container.format.name == "mp3"
 
 
-def sound_seconds(data: bytes) -> float:
+def sound_seconds(data: Sound) -> float:
     """Return the duration of what the kind `audio` decodes a file to.
 
     For most formats, this decodes at most the start and the end of the file.
@@ -71,6 +91,7 @@ def packet_seconds(data: bytes) -> float:
     if is_wav(data, start) or data.startswith(b"fLaC", start):
         return recordings_in(data)[0].seconds()
     with open_container(data) as container:
+        sound_stream(container)  # which raises if there is none
         stream = container.streams.audio[0]
         packets = packets_of(stream, read_packets(container))
         return float(sum(packet.duration or 0 for packet in packets) * stream.time_base)

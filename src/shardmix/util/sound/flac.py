@@ -6,10 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmix.errors import DataError
-from shardmix.util.sound.track import SoundTrack
+from shardmix.util.containers import open_container
+from shardmix.util.sound.any_format import SoundTrack
+from shardmix.util.sound.seeking import parts_of_track
 from shardmix.util.sound.waveforms import (
     SAMPLE_BYTES,
     CheckBytes,
+    Parts,
     Recording,
     Segment,
     join_frames,
@@ -63,6 +66,9 @@ class _FlacFile(NamedTuple):
                 f"{self.length:,}"
             )
         return segments
+
+    def parts(self) -> Parts | None:
+        return parts_of_track(lambda: open_container(self.data, "flac"), lambda _: self.length)
 
     def _decode_as_one_packet(self, check_bytes: CheckBytes) -> list[Segment] | None:
         """Give the decoder the whole file, so that nobody has to search for the end of each frame.

@@ -12,8 +12,10 @@ import numpy as np
 
 from shardmix.errors import DataError
 from shardmix.util.containers import open_container
-from shardmix.util.sound.track import SoundTrack, TrackReader
-from shardmix.util.sound.waveforms import SAMPLE_BYTES, CheckBytes, Recording, Segment
+from shardmix.util.sound.any_format import SoundTrack
+from shardmix.util.sound.seeking import parts_of_track
+from shardmix.util.sound.track import TrackReader
+from shardmix.util.sound.waveforms import SAMPLE_BYTES, CheckBytes, Parts, Recording, Segment
 
 _PAGE_HEADER = struct.Struct("<4sxBqIIIB")
 _CHECKSUM = slice(22, 26)  # within a page
@@ -71,6 +73,14 @@ class OggLink(NamedTuple):
             segments.append(Segment(last.rate, silence))
         return segments
 
+    def parts(self) -> Parts | None:
+        if len(self.granule_positions) < 2:
+            return None
+        return parts_of_track(
+            lambda: open_container(self.data, "ogg"),
+            lambda container: self._declared_length(container.streams.audio[0], []),
+        )
+
     def _declared_length(self, stream: Any, packets: list[Any]) -> int:
         """Return the number of samples at the decoder's rate. It is a whole number at `rate` too.
 
@@ -90,17 +100,10 @@ class OggLink(NamedTuple):
         return length - length % (stream.rate // self.rate())
 
 
-class _Page(NamedTuple):
-    starts_a_track: bool
-    granule_position: int
-    body_start: int
-    end: int
-
-
-def ogg_recordings(data: bytes, start: int) -> list[Recording]:
-    """Return a recording for each link of the Ogg file at `start`."""
+def ogg_recordings(data: bytes, start: int, verify: bool = True) -> list[Recording]:
+    """Return a recording for each link of the Ogg file at `start`, and `verify` its checksums."""
     recordings: list[Recording] = []
-    for link in _split_into_links(data, start):
+    for link in _split_into_links(data, start, verify):
         if link.tracks == 1 and link.first_packet.startswith((_VORBIS, _OPUS)):
             recordings.append(link)
         else:
@@ -108,7 +111,7 @@ def ogg_recordings(data: bytes, start: int) -> list[Recording]:
     return recordings
 
 
-def _split_into_links(data: bytes, start: int) -> list[OggLink]:
+def _split_into_links(data: bytes, start: int, verify: bool) -> list[OggLink]:
     """Return the links from `start` on. Bytes after the last page are ignored.
 
     A link begins with the first pages of all its tracks. Any later first page begins a new link.
@@ -120,25 +123,27 @@ def _split_into_links(data: bytes, start: int) -> list[OggLink]:
     is_in_first_pages = True
     position = start
     while (position := data.find(b"OggS\0", position)) >= 0:
-        page = _read_page(data, position)
-        if page.starts_a_track and not is_in_first_pages:
+        starts_a_track, granule_position, body_start, end = _read_page(data, position)
+        if verify:
+            _verify_checksum(data, position, end)
+        if starts_a_track and not is_in_first_pages:
             links.append(OggLink(data[start:position], tracks, first_packet, granule_positions))
             start = position
             tracks = 0
             granule_positions = []
-        is_in_first_pages = page.starts_a_track
-        if page.starts_a_track:
+        is_in_first_pages = starts_a_track
+        if starts_a_track:
             if tracks == 0:
-                first_packet = data[page.body_start : page.end]
+                first_packet = data[body_start:end]
             tracks += 1
-        if page.granule_position > 0:
-            granule_positions.append(page.granule_position)
-        position = page.end
+        if granule_position > 0:
+            granule_positions.append(granule_position)
+        position = end
     return [*links, OggLink(data[start:], tracks, first_packet, granule_positions)]
 
 
-def _read_page(data: bytes, start: int) -> _Page:
-    """Read the header of the page at `start`, and verify the page's checksum."""
+def _read_page(data: bytes, start: int) -> tuple[bool, int, int, int]:
+    """Return whether a page starts a track, its granule position, its body's start and its end."""
     table_start = start + _PAGE_HEADER.size  # of the table with the size of each segment
     if table_start > len(data):
         raise DataError("it is cut off")
@@ -147,10 +152,13 @@ def _read_page(data: bytes, start: int) -> _Page:
     end = body_start + sum(data[table_start:body_start])
     if end > len(data):
         raise DataError("it is cut off")
+    return bool(flags & _BEGINNING_OF_STREAM), granule_position, body_start, end
+
+
+def _verify_checksum(data: bytes, start: int, end: int) -> None:
     # Ogg's CRC-32 is zlib's with the bits of each byte reversed, and without zlib's two inversions.
     page = bytearray(data[start:end].translate(_REVERSED_BITS))
     stored_checksum = int.from_bytes(page[_CHECKSUM])
     page[_CHECKSUM] = bytes(4)
     if zlib.crc32(page, 0xFFFFFFFF) ^ 0xFFFFFFFF != stored_checksum:
         raise DataError(f"it is corrupt: the page at byte {start} has a wrong checksum")
-    return _Page(bool(flags & _BEGINNING_OF_STREAM), granule_position, body_start, end)

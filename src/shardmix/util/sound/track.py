@@ -14,7 +14,6 @@ from shardmix.util.containers import (
     RESTART_SECONDS,
     RESTARTED_STAMPS,
     first_frame_seconds,
-    open_container,
     packets_of,
     read_packets,
     sound_stream,
@@ -31,7 +30,7 @@ from shardmix.util.sound.waveforms import (
 _FORMATS_WITH_TIMESTAMPS = ("mov", "matroska", "mpeg", "flv", "asf", "avi", "ogg")
 _FORMATS_WITH_SAMPLE_COUNT = ("aiff", "au", "nistsphere")
 _JITTER_SECONDS = 0.04  # timestamps may be this far off before they count as a gap or an overlap
-_ROUNDING_SECONDS = 0.002  # many containers keep their times in milliseconds
+ROUNDING_SECONDS = 0.002  # many containers keep their times in milliseconds
 _MAX_PADDING_SECONDS = 0.5
 _EDGE_PACKETS = 4  # an encoder's delay and padding lie within so many packets of each end
 
@@ -74,43 +73,15 @@ class FrameRun:
         return Segment(self.rate, waveform)
 
 
-class SoundTrack:
-    """The default sound track of any file that FFmpeg reads, as a `Recording`.
+class TrackReader:
+    """Reads the packets of an open file's sound track. It can decode them once, into runs.
 
     Args:
-        data: The whole file.
-        format_name: FFmpeg's name for the file's format, or None to have FFmpeg detect it.
+        container: The open file.
+        first_packets: Those of all tracks that have been read, if only the start is wanted.
     """
 
-    def __init__(self, data: bytes, format_name: str | None = None) -> None:
-        self._data = data
-        self._format_name = format_name
-
-    def rate(self) -> int:
-        with open_container(self._data, self._format_name) as container:
-            # Ask the first frame, since a header may give another rate than the frames have.
-            for frame in container.decode(sound_stream(container)):
-                return frame.sample_rate
-        raise DataError("it has no sound")
-
-    def seconds(self) -> float:
-        with open_container(self._data, self._format_name) as container:
-            runs = TrackReader(container).measure_from_ends()
-        if runs is None:
-            with open_container(self._data, self._format_name) as container:
-                runs = TrackReader(container).decode_runs(keep_frames=False)
-        rates = sorted({run.rate for run in runs})
-        return sum(sum(run.length for run in runs if run.rate == rate) / rate for rate in rates)
-
-    def decode(self, check_bytes: CheckBytes) -> list[Segment]:
-        with open_container(self._data, self._format_name) as container:
-            return [run.to_segment() for run in TrackReader(container).decode_runs(check_bytes)]
-
-
-class TrackReader:
-    """Reads the packets of an open file's sound track. It can decode them once, into runs."""
-
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: Any, first_packets: list[Any] | None = None) -> None:
         self.stream = sound_stream(container)
         self._format = container.format.name
         self._decoder = self.stream.codec_context
@@ -120,7 +91,7 @@ class TrackReader:
         configure_decoder(self._decoder)
         is_pcm = self._decoder.name.startswith("pcm_")
         self._is_counted_pcm = is_pcm and self._format in _FORMATS_WITH_SAMPLE_COUNT
-        packets_of_all_tracks = read_packets(container)
+        packets_of_all_tracks = first_packets or read_packets(container)
         self.packets = packets_of(self.stream, packets_of_all_tracks)
         self._video_start = first_frame_seconds(container, packets_of_all_tracks)
         self._seconds_per_tick = float(self.stream.time_base)
@@ -140,9 +111,16 @@ class TrackReader:
         if self._is_counted_pcm:
             # FFmpeg cuts raw samples into very small packets, and one large one decodes faster.
             packets = [av.Packet(b"".join(packets))]
-        runs = self._decode(packets, check_bytes, keep_frames)
+        runs = self._decode([*packets, None], check_bytes, keep_frames)
         self._align(runs)
+        self._finish(runs[-1])
         check_bytes(sum(SAMPLE_BYTES * run.channels * run.length for run in runs))
+        return runs
+
+    def decode_start(self) -> list[FrameRun]:
+        """Decode the first packets into aligned runs, and leave the decoder ready for the next."""
+        runs = self._decode(self.packets, _no_limit, keep_frames=True)
+        self._align(runs)
         return runs
 
     def measure_from_ends(self) -> list[FrameRun] | None:
@@ -168,7 +146,7 @@ class TrackReader:
         # Decode the tail as if it followed the head directly.
         middle_ticks = tail[0].pts - middle[0].pts
         _shift_timestamps(tail, -middle_ticks)
-        runs = self._decode(head + tail, _no_limit, keep_frames=True)
+        runs = self._decode([*head, *tail, None], _no_limit, keep_frames=True)
         _shift_timestamps(tail, middle_ticks)
 
         # The last packet of the head shows how many samples each one in the middle should have.
@@ -179,10 +157,11 @@ class TrackReader:
         packet_samples = frames_of_last_packet[0].samples
         times = (np.array(timestamps) - timestamps[0]) * self._seconds_per_tick
         expected_times = np.arange(len(times)) * packet_samples / run.rate
-        if np.abs(times - expected_times).max() > _ROUNDING_SECONDS:
+        if np.abs(times - expected_times).max() > ROUNDING_SECONDS:
             return None
         run.decoded += len(middle) * packet_samples
         self._align(runs)
+        self._finish(run)
         return runs
 
     def _is_aac_with_several_rates(self) -> bool:
@@ -195,13 +174,16 @@ class TrackReader:
     def _decode(
         self, packets: list[Any], check_bytes: CheckBytes, keep_frames: bool
     ) -> list[FrameRun]:
-        """Decode packets, and start a new run where the format changes or the timestamps jump."""
+        """Decode packets, and start a new run where the format changes or the timestamps jump.
+
+        None in place of a packet flushes the decoder.
+        """
         is_flac_in_ogg = self._format == "ogg" and self._decoder.name == "flac"
         has_timestamps = self._format.startswith(_FORMATS_WITH_TIMESTAMPS) and not is_flac_in_ogg
         runs: list[FrameRun] = []
         previous_format = None
         kept_bytes = 0
-        for packet in [*packets, None]:  # None flushes the decoder
+        for packet in packets:
             for frame in self._decoder.decode(packet):
                 frame_format = (frame.sample_rate, frame.layout, frame.format.name)
                 time = None
@@ -231,7 +213,7 @@ class TrackReader:
                 if restarts and has_video:
                     raise DataError(RESTARTED_STAMPS)
                 gap = run.start - filled_until
-                tolerance = _ROUNDING_SECONDS if run is runs[0] else _JITTER_SECONDS
+                tolerance = ROUNDING_SECONDS if run is runs[0] else _JITTER_SECONDS
                 if restarts:
                     filled_until = run.start
                 elif gap > tolerance:
@@ -241,9 +223,12 @@ class TrackReader:
                 previous_end = run.start + run.decoded / run.rate
             if filled_until is not None:
                 filled_until += run.length / run.rate
+
+    def _finish(self, last: FrameRun) -> None:
+        """Hold the track's last run against the end that the file declares."""
         if self.stream.duration:
-            self._check_sample_count(runs[-1])
-            self._trim_mp4_padding(runs[-1])
+            self._check_sample_count(last)
+            self.trim_mp4_padding(last, self.packets[-1])
 
     def _check_sample_count(self, last: FrameRun) -> None:
         """Raise if raw samples stop before the count in the file's header."""
@@ -251,18 +236,17 @@ class TrackReader:
         if self._is_counted_pcm and last.decoded + 1 < declared:
             raise DataError(f"it is cut off: it has {last.decoded:,} of its {declared:,} samples")
 
-    def _trim_mp4_padding(self, last: FrameRun) -> None:
-        """Trim the encoder's padding, which lies after the end that an MP4 file declares."""
+    def trim_mp4_padding(self, last: FrameRun, packet: Any) -> None:
+        """Trim what lies after the end that an MP4 file declares, given its last run and packet."""
         stream = self.stream
-        packet = self.packets[-1]
         if not self._format.startswith("mov") or last.start is None or packet.pts is None:
             return
         end = ((stream.start_time or 0) + stream.duration) * self._seconds_per_tick
         end_of_packets = (packet.pts + (packet.duration or 0)) * self._seconds_per_tick
-        if abs(end - end_of_packets) < _ROUNDING_SECONDS:
+        if abs(end - end_of_packets) < ROUNDING_SECONDS:
             end = end_of_packets  # which is more precise than the edit list
         excess = last.start + last.decoded / last.rate - end
-        is_rounding = self._decoder.codec.lossless and excess < _ROUNDING_SECONDS
+        is_rounding = self._decoder.codec.lossless and excess < ROUNDING_SECONDS
         if 0 < excess < _MAX_PADDING_SECONDS and not is_rounding:
             last.trim_end = round(excess * last.rate)
 

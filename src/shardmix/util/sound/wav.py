@@ -16,6 +16,7 @@ from shardmix.util.containers import check_size
 from shardmix.util.sound.waveforms import (
     SAMPLE_BYTES,
     CheckBytes,
+    Parts,
     Segment,
     Waveform,
     as_floats,
@@ -91,10 +92,17 @@ class WavFile(NamedTuple):
         return self._length / self.rate()
 
     def decode(self, check_bytes: CheckBytes) -> list[Segment]:
+        check_bytes(SAMPLE_BYTES * self._length * self._channels)
+        return [Segment(self.rate(), self._read(0, self._length))]
+
+    def parts(self) -> Parts:
+        return Parts(self.rate(), self._channels, self._length, self._read)
+
+    def _read(self, first: int, stop: int) -> Waveform:
         tag, width = self._encoding
-        count = self._length * self._channels
-        check_bytes(SAMPLE_BYTES * count)
-        stored = np.frombuffer(self.samples, np.uint8, count * width)
+        count = (stop - first) * self._channels
+        offset = first * self._channels * width
+        stored = np.frombuffer(self.samples, np.uint8, count * width, offset)
         if width == 3:
             widened = np.zeros((count, 4), np.uint8)
             for byte in range(3):
@@ -106,7 +114,7 @@ class WavFile(NamedTuple):
             samples = _g711_table(_G711_CODECS[tag]).take(stored)
         else:
             samples = as_floats(stored.view(_DTYPES[tag, width]))
-        return [Segment(self.rate(), samples.reshape(-1, self._channels).T)]
+        return samples.reshape(-1, self._channels).T
 
     def with_repaired_header(self) -> bytes:
         """Return a file of just the format and the samples, with true sizes, for FFmpeg to read."""

@@ -22,6 +22,17 @@ class Segment(NamedTuple):
     waveform: Waveform
 
 
+class Parts(NamedTuple):
+    """A recording of which any part can be decoded without the rest."""
+
+    rate: int  # of the decoded samples
+    channels: int
+    length: int  # in samples per channel
+    # Takes a first and a stop, and may be called once. It returns those samples of a whole
+    # decoding, or None if it turns out that only a whole decoding can give them.
+    read: Callable[[int, int], Waveform | None]
+
+
 class Recording(Protocol):
     """A sound file, or one of several that were concatenated."""
 
@@ -33,6 +44,9 @@ class Recording(Protocol):
 
     def decode(self, check_bytes: CheckBytes) -> list[Segment]:
         """Return the sound, and call `check_bytes` before each large allocation."""
+
+    def parts(self) -> Parts | None:
+        """Return a way to decode a part of the sound, if its format has one."""
 
 
 def as_floats(samples: NDArray[Any]) -> Waveform:

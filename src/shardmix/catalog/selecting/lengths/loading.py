@@ -2,7 +2,8 @@
 
 import enum
 import functools
-from typing import Any, TypeAlias
+import itertools
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from shardmix.catalog.catalog import Catalog
 from shardmix.catalog.selecting import joins
 from shardmix.catalog.selecting.lengths.source import LengthSource
+from shardmix.catalog.selecting.sample_set import SampleSet
 from shardmix.catalog.selecting.values import (
     Measure,
     Unusable,
@@ -21,7 +23,7 @@ from shardmix.catalog.selecting.values import (
 from shardmix.catalog.selecting.values.engine import corrupt_value_error
 from shardmix.errors import DataError, errors_at
 from shardmix.storage.storage import Storage
-from shardmix.util.arrays import Floats, Ints, places_by_value
+from shardmix.util.arrays import Floats, Ints, places_by_value, starts_of
 from shardmix.util.caches import SharedCache
 from shardmix.util.text import printable
 
@@ -41,6 +43,30 @@ class _Field(enum.IntEnum):
 # What one side, the subset or a join, has for each sample. The length is NaN if there is none.
 _CANDIDATE = np.dtype([("length", np.float64), ("field", np.int8)])
 _Candidates: TypeAlias = NDArray[np.void]
+
+
+class _EntryLengths(NamedTuple):
+    """The lengths of all entries of a shard's samples."""
+
+    starts: Ints  # where those of each sample begin, followed by their number
+    is_shared: NDArray[np.bool_]  # whether a sample has one length for all its entries
+    lengths: Floats  # followed by NaN
+
+    @classmethod
+    def of(cls, values: list[Any]) -> "_EntryLengths":
+        """Take each sample's length, or its list of them."""
+        is_shared = np.array([not isinstance(value, list) for value in values], bool)
+        lists = [value if isinstance(value, list) else [value] for value in values]
+        starts = starts_of(np.array(list(map(len, lists)), np.int64))
+        return cls(starts, is_shared, np.array([*itertools.chain(*lists), None], float))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self)
+
+    def at(self, indexes: Ints, entries: Ints) -> Floats:
+        positions = self.starts[indexes] + np.where(self.is_shared[indexes], 0, entries)
+        return self.lengths[np.where(positions < self.starts[indexes + 1], positions, -1)]
 
 
 class Lengths:
@@ -65,7 +91,13 @@ class Lengths:
             return self
         return Lengths(self._catalog, source, self._storage)
 
-    def of_samples(self, shard: int, indexes: Ints) -> Floats:
+    def of_selected(self, selected: SampleSet, samples: Ints, shard: int) -> Floats:
+        """Return the lengths of some rising samples of a set, which all lie in one shard."""
+        stored = selected.stored(samples)
+        entries = samples - selected.count_below(stored) if self.source.is_by_entry else None
+        return self.of_samples(shard, stored - self._catalog.starts[shard], entries)
+
+    def of_samples(self, shard: int, indexes: Ints, entries: Ints | None = None) -> Floats:
         """Return the lengths of some of a shard's samples, with NaN for one that has none.
 
         As in reading, the first side that has the field decides, even if that gives no length.
@@ -73,7 +105,11 @@ class Lengths:
         Args:
             shard: The shard's number.
             indexes: The samples' indexes in it, which never fall.
+            entries: Which entry of its sample each is. Only the lengths of clips need them.
         """
+        if self.source.is_by_entry:
+            of_entries = self._cache.get((None, shard), lambda: self._load_entries(shard))
+            return of_entries.at(indexes, entries)
         if not self.source.is_listed_by(self._catalog.format):
             return self._cache.get((None, shard), lambda: self._load(shard))[indexes]
         with errors_at(self._catalog.describe_shard(shard)):
@@ -112,6 +148,22 @@ class Lengths:
             np.copyto(lengths, candidates["length"], where=undecided)
             undecided &= candidates["field"] == _Field.ABSENT
         return lengths
+
+    def _load_entries(self, shard: int) -> _EntryLengths:
+        [(name, value)] = self.values.items()
+        if name is None:
+            return _EntryLengths.of(values_of(self._catalog, shard, self._storage, value))
+        join = self._joins[name]
+        storage = self._storage.with_options(join.catalog.storage_options)
+        partners = joins.partners_in(self._catalog, join, shard, self._storage)
+        matched = np.flatnonzero(partners >= 0)
+        their_shards, their_indexes = join.catalog.locate(partners[matched])
+        values = [None] * len(partners)
+        for their_shard, positions in places_by_value(their_shards):
+            theirs = values_of(join.catalog, their_shard, storage, value)
+            for index, their_index in zip(matched[positions], their_indexes[positions]):
+                values[index] = theirs[their_index]
+        return _EntryLengths.of(values)
 
     def _candidates(self, side: Catalog, shard: int) -> _Candidates:
         storage = self._storage.with_options(side.storage_options)

@@ -15,8 +15,10 @@ from shardmix.catalog.selecting.values.value_files import WITH_UNUSABLE
 from shardmix.config.storage import Limits
 from shardmix.errors import ConfigError, DataError
 from shardmix.formats.base import ShardFormat
+from shardmix.util.containers import NoSound, open_container, video_seconds, video_stream
 from shardmix.util.extras import missing_extra
 from shardmix.util.npy import is_npy, read_header
+from shardmix.util.sound.arrays import is_sound_array
 from shardmix.util.sound.files import packet_seconds, sound_seconds
 from shardmix.util.text import describe_error, printable
 
@@ -61,6 +63,8 @@ def _length_or_unusable(length: Any) -> Any:
 class FieldLength(MeasuredLength):
     """A number itself, the entries of a list or of an array's first axis, or a sound's seconds.
 
+    A video has the seconds of its sound, or if it is mute those of its frames.
+
     Args:
         setting: The field's name in the settings, for messages.
         raw: Measure as `raw_lengths` asks.
@@ -83,19 +87,28 @@ class FieldLength(MeasuredLength):
             return len(content)
         if isinstance(content, np.ndarray) and content.ndim:
             return len(content)
-        if not isinstance(content, bytes):
+        if not (isinstance(content, bytes) or is_sound_array(content)):
             return scalar_or_none(content)
         try:
+            if not isinstance(content, bytes):
+                return sound_seconds(content)
             if is_npy(content):
                 shape, _ = read_header(io.BytesIO(content))
                 return shape[0]
-            return packet_seconds(content) if self._is_raw else sound_seconds(content)
+            return self._seconds_of(content)
         except ImportError as error:
             raise missing_extra("audio", "the length of a sound", error) from None
         except Exception as error:  # decoders raise all kinds
             return DataError(
                 f"it is corrupt, or is neither a sound nor an array ({describe_error(error)})"
             )
+
+    def _seconds_of(self, data: bytes) -> float:
+        try:
+            return packet_seconds(data) if self._is_raw else sound_seconds(data)
+        except NoSound:
+            with open_container(data) as container:
+                return video_seconds(container, video_stream(container))
 
     def _refuse_texts_and_records(self, content: Any) -> None:
         """Refuse to count a list's entries if each may stand for any number of tokens."""

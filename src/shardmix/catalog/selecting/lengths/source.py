@@ -5,6 +5,12 @@ import json
 from typing import NamedTuple
 
 from shardmix.catalog.selecting.lengths.measures import FieldLength, TokenCount
+from shardmix.catalog.selecting.lengths.of_clips import (
+    CappedLength,
+    SpanLengths,
+    StoredSpan,
+    clip_length_of,
+)
 from shardmix.catalog.selecting.tokens.tokenizer import Tokenizer, Tokenizers
 from shardmix.catalog.selecting.values import SampleValue, value_at
 from shardmix.catalog.selecting.values.functions import FunctionName
@@ -24,6 +30,7 @@ RAW = "raw"  # the edition of the lengths that `raw_lengths` asks for
 _RAW_IS_EXACT = frozenset({"npy", "flac", "aif", "aiff", "au", "sph"})
 _RAW_MAY_DIFFER = frozenset(
     {"wav", "mp3", "ogg", "oga", "opus", "m4a", "mp4", "aac", "webm", "mka", "wma", "amr"}
+    | {"mov", "m4v", "mkv", "avi", "flv", "wmv", "mpg", "mpeg", "ts", "ogv"}
 )
 
 
@@ -38,6 +45,7 @@ class LengthSource(NamedTuple):
         edition: Empty, or `RAW`, or a digest that sets new counts apart from stale ones of a
             function with the same fingerprint.
         is_function: Whether the name is that of a function in the subset's `values`.
+        of_clip: Where the lengths of clips or entries are stored, or the clips' fixed length.
     """
 
     name: str
@@ -46,6 +54,7 @@ class LengthSource(NamedTuple):
     beside: dict[str | None, dict[str, list[str]]]
     edition: str
     is_function: bool = False
+    of_clip: StoredSpan | float | None = None
 
     @classmethod
     def of(cls, settings: Settings, subset: str, tokenizers: Tokenizers) -> "LengthSource | None":
@@ -60,6 +69,10 @@ class LengthSource(NamedTuple):
         if settings.packs_tokens:
             pick = settings.document_pick_of(subset)
         source_of = settings.subsets[subset].source_of
+        of_clip = None if settings.packs_tokens else clip_length_of(settings, subset, name)
+        if isinstance(of_clip, StoredSpan):
+            join, span = of_clip.in_its_shards(settings.subsets[subset])
+            return cls(name, {join: [span.path]}, None, {join: {}}, edition, of_clip=span)
 
         choices: dict[str | None, list[str]] = {}
         sources = map(source_of, choices_in(pick))
@@ -75,7 +88,12 @@ class LengthSource(NamedTuple):
         for kind, pick in settings.beside_tokens_of(subset).items():
             for join, choice in map(source_of, choices_in(pick)):
                 beside.setdefault(join, {}).setdefault(kind, []).append(choice)
-        return cls(name, choices, tokenizers.of(settings, subset), beside, edition)
+        return cls(name, choices, tokenizers.of(settings, subset), beside, edition, of_clip=of_clip)
+
+    @property
+    def is_by_entry(self) -> bool:
+        """Whether each entry of a sample may store a length of its own."""
+        return isinstance(self.of_clip, StoredSpan)
 
     def in_edition(self, edition: str) -> "LengthSource":
         """Return the source of the same lengths in another edition, which must exist."""
@@ -102,6 +120,10 @@ class LengthSource(NamedTuple):
         """
         if self.is_function:
             return FunctionName(self.name)
+        if isinstance(self.of_clip, StoredSpan):
+            return SpanLengths(self.of_clip)
+        if self.of_clip:
+            return CappedLength(self._replace(of_clip=None).value(join, shard_format), self.of_clip)
         choices = self.choices[join]
         is_raw = self.edition == RAW
         has_fallback = len(self.choices) > 1

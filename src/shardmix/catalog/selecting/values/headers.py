@@ -14,6 +14,7 @@ from shardmix.util.extras import missing_extra
 from shardmix.util.images import header_size, holds_image
 from shardmix.util.nesting import inside
 from shardmix.util.npy import is_npy
+from shardmix.util.sound.arrays import is_sound_array
 from shardmix.util.sound.files import is_only_sound, sound_seconds
 from shardmix.util.text import describe_error
 from shardmix.util.text_fields import TEXT_FIELD_EXTENSIONS
@@ -83,11 +84,13 @@ def _may_hold_media(block: FieldBlock, field: str) -> bool:
         return extension not in TEXT_FIELD_EXTENSIONS and extension not in COMPRESSIONS
     [first] = block.columns.values(field, slice(1))
     if isinstance(first, dict):
-        return "bytes" in first  # the struct in which `datasets` has a file
+        return "bytes" in first or is_sound_array(first)  # the structs of `datasets`
     return not isinstance(first, str | list)
 
 
 def _is_media(field: str, content: Any) -> bool:
+    if is_sound_array(content):
+        return content.keys().isdisjoint((*_SIDES, _SECONDS))  # a stored value comes first
     if type(content) is not bytes or is_npy(content):
         return False
     head = content[:_SNIFFED_BYTES]
@@ -103,12 +106,12 @@ def _from_other(content: Any, key: str) -> Any:
     return scalar_or_none(inside(content, [key]))
 
 
-def _from_header(field: str, data: bytes, key: str) -> float | DataError | None:
+def _from_header(field: str, data: Any, key: str) -> float | DataError | None:
     """Return a file's upright side or its duration, or None if such a file has none."""
     try:
         if holds_image(field, data):
             return header_size(data)[_SIDES.index(key)] if key in _SIDES else None
-        if not is_only_sound(data):
+        if not (is_sound_array(data) or is_only_sound(data)):
             with containers.open_container(data) as container:
                 stream = containers.video_stream(container)
                 is_moving = stream is not None and not containers.is_still(stream)

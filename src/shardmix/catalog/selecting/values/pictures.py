@@ -8,6 +8,8 @@ from shardmix.catalog.selecting.values.arrays import Values
 from shardmix.catalog.selecting.values.base import FieldBlock, FieldValue, SampleValue
 from shardmix.errors import DataError
 from shardmix.formats.base import ShardFormat
+from shardmix.util import containers
+from shardmix.util.extras import missing_extra
 from shardmix.util.images import header_size, holds_image, is_image
 from shardmix.util.text import describe_error
 
@@ -40,7 +42,7 @@ class FirstPictureSize(SampleValue):
 
 
 class PictureSize(FieldValue):
-    """The [height, width] of the picture in the first of some fields that a sample has."""
+    """The [height, width] of the picture or video in the first of some fields that a sample has."""
 
     is_worth_encoding = False
 
@@ -48,7 +50,22 @@ class PictureSize(FieldValue):
         super().__init__(f"{IMAGE_SIZE}={json.dumps(choices)}", choices)
 
     def from_contents(self, contents: list[Any]) -> list[Any]:
-        return list(map(_size_or_error, contents))
+        return list(map(_size_of_picture_or_video, contents))
+
+
+def _size_of_picture_or_video(content: Any) -> list[int] | DataError:
+    size = _size_or_error(content)
+    if not isinstance(size, DataError) or type(content) is not bytes or holds_image("", content):
+        return size
+    try:
+        with containers.open_container(content) as container:
+            return list(containers.upright_size(container, containers.video_stream(container)))
+    except ImportError as error:
+        if containers.is_usual_video(content):
+            raise missing_extra("video", "the size of a video", error) from None
+        return size
+    except Exception:  # decoders raise all kinds
+        return size
 
 
 def _size_or_error(content: Any) -> list[int] | DataError:
