@@ -448,6 +448,17 @@ def test_the_entries_of_a_row_share_one_request(tmp_path, server):
     assert any("up to 4.0 times in a pass. Set cache" in warning for warning in mix.plan()["warnings"])
 
 
+def test_segments_of_named_recordings_are_batched_by_length(tmp_path, server):
+    put(tmp_path / "images", {"a.wav": sound_file(np.arange(8000, dtype=np.float32) / 2**15, 8000)})
+    segments = [{"start": 0.25, "end": 0.5}, {"start": 0.5, "end": 1}]
+    rows = write_file(tmp_path / "rows.jsonl", [{"audio": "a.wav", "segments": segments}])
+    decode = {"audio": {"audio": {"start": "segments.start", "end": "segments.end"}}}
+    subset = Subset(rows, files={"audio": f"{server.url}/images"}, expand="segments", decode=decode, length="audio")
+    mix = Mixer({"s": subset}, batching="by_length", batch_budget=0.5, pad=True, stop="once")
+    clips = [(batch["audio"].flatten() * 2**15).round().tolist() for batch in mix]
+    assert sorted(clips) == [list(range(2000, 4000)), list(range(4000, 8000))]
+
+
 def test_named_texts_are_packed(tmp_path):
     folder = put(tmp_path / "texts", {"a.txt": b"aaa", "b.txt": b"bbbbb"})
     rows = write_file(tmp_path / "rows.jsonl", [{"text": "a.txt"}, {"text": "b.txt"}])
