@@ -3,6 +3,7 @@
 It has a row for each of the first few batches, and in it a card for each of the first few samples.
 """
 
+import functools
 import itertools
 import os
 import textwrap
@@ -15,6 +16,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from shardmix.cli.pictures import as_picture
 from shardmix.cli.preview_labels import LabelPainter
+from shardmix.cli.preview_views import pictures_of_views
 from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError
 from shardmix.util.text import describe_error, printable
@@ -59,7 +61,8 @@ class _Card:
             for field, column in batch.items()
             if not field.startswith("__") and hasattr(column, "__getitem__")
         }
-        pictures = _pictures_among(values, LabelPainter(settings, self.subset))
+        draw = functools.partial(_pictures_among, painter=LabelPainter(settings, self.subset))
+        pictures = pictures_of_views(values, batch, draw, _TILE)
         self.pictures = dict(list(pictures.items())[:_MAX_PICTURES])
         self.other_values = {
             field: value for field, value in values.items() if field not in pictures

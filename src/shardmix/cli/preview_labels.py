@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 from shardmix.config.decoding import LABEL_KINDS, MAP_KINDS, Kind
 from shardmix.config.settings import Settings
 from shardmix.config.subset import choices_in
+from shardmix.config.views import view_of
 from shardmix.mixture.mixture import configured_name
 from shardmix.process.collate import is_array
 from shardmix.process.kinds import configured_kind
@@ -30,7 +31,7 @@ class LabelPainter:
         samples = settings.for_samples_of(name) if name else settings  # a collate may rename it
         self._decode = samples.decode or {}
         self._picks = samples.fields or {}
-        self._view_suffixes: list[str] = []
+        self._view_names = settings.view_names
 
     def is_label(self, field: str) -> bool:
         """Tell whether a field holds coordinates, and so is no picture despite its shape."""
@@ -59,8 +60,7 @@ class LabelPainter:
         return next((pictures[field] for field in [*named, *photos, *pictures]), None)
 
     def _without_view(self, field: str) -> str:
-        suffix = next((suffix for suffix in self._view_suffixes if field.endswith(suffix)), "")
-        return field.removesuffix(suffix)
+        return field.rpartition(".")[0] if view_of(field) in self._view_names else field
 
     def _kind_of(self, field: str) -> Kind:
         name = self._without_view(field)

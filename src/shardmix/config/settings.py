@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from shardmix.config.clips import picks_of_times
-from shardmix.config.decoding import LABEL_KINDS, Kind, Resize, ShortSide, check_clips
+from shardmix.config.decoding import LABEL_KINDS, Crop, Kind, Resize, ShortSide, check_clips
 from shardmix.config.folder_address import FILE_FIELD
 from shardmix.config.holdout import Holdout
 from shardmix.config.lengths import (
@@ -40,6 +40,7 @@ from shardmix.config.values import (
     Word,
     named,
 )
+from shardmix.config.views import View, check_stackable, name_in_view
 from shardmix.errors import ConfigError
 
 T = TypeVar("T")
@@ -216,7 +217,10 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     def fills(self) -> dict[str, float]:
         """What `pad` fills some fields with. All others get zeros."""
         given = self.pad if isinstance(self.pad, dict) else {}
-        return {LABELS: IGNORED_LABEL, **given}
+        in_views = {
+            name_in_view(name, view): given[name] for name in given for view in self.view_names
+        }
+        return {LABELS: IGNORED_LABEL, **in_views, **given}
 
     @property
     def stage_unit(self) -> StageUnit:
@@ -328,7 +332,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
     def __copy__(self) -> Self:
         """Leave the cache behind, since `model_copy` goes on to change the copy's settings."""
         copied = super().__copy__()
-        for cached in ("_sample_settings", "_packs", "has_holdout", "keeps_shapes"):
+        for cached in ("_sample_settings", "_packs", "has_holdout", "keeps_shapes", "view_names"):
             vars(copied).pop(cached, None)
         return copied
 
@@ -343,6 +347,11 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
             chosen["decode"] = _with_defaults(subset.decode, self.decode)
         if chosen["fields"] and chosen["decode"]:
             chosen["fields"] = _with_holders_of_labels(chosen["fields"], chosen["decode"], subset)
+        if chosen["views"]:
+            chosen["views"] = {
+                view_name: view.with_defaults(chosen["crop"], chosen["flip"])
+                for view_name, view in chosen["views"].items()
+            }
         pack = self.token_pack_of(name)
         if pack and (chosen["fields"] or not chosen["transform"]):  # a transform may use any field
             listed = chosen["fields"] or {pack.document_field: self.document_pick_of(name)}
@@ -374,14 +383,23 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         return self.for_samples_of(name).length
 
     def has_geometry(self, name: str) -> bool:
-        """Tell whether `resize`, `scales`, `crop` or `flip` applies to a subset's pictures."""
+        """Tell whether `resize`, `scales`, `views`, `crop` or `flip` applies to a subset."""
         samples = self.for_samples_of(name)
-        is_resized = bool(self.scales or samples.resize)
+        is_resized = bool(self.scales or samples.resize or samples.views)
         return is_resized or samples.crop is not None or samples.flip is not None
 
     def has_clips(self, name: str) -> bool:
         """Tell whether a subset's sounds and videos are cut to a stretch of time."""
         return any(kind.has_clip for kind in (self.for_samples_of(name).decode or {}).values())
+
+    def views_of(self, name: str) -> dict[str, View]:
+        """Return a subset's views, each with the subset's `crop` and `flip` as its defaults."""
+        return self.for_samples_of(name).views or {}
+
+    @functools.cached_property
+    def view_names(self) -> frozenset[str]:
+        """The names of all subsets' views."""
+        return frozenset(view for name in self.subsets for view in self.views_of(name))
 
     def picture_size(self, name: str) -> Resize | None:
         """Return what a subset's pictures are resized to, if they are.
@@ -392,8 +410,10 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
 
     @functools.cached_property
     def keeps_shapes(self) -> bool:
-        """Whether the `resize` of any subset keeps the shapes of its pictures."""
-        return any(isinstance(self.picture_size(name), ShortSide) for name in self.subsets)
+        """Whether the `resize` of any subset or view keeps the shapes of its pictures."""
+        sizes = list(map(self.picture_size, self.subsets))
+        sizes += [view.resize for name in self.subsets for view in self.views_of(name).values()]
+        return any(isinstance(size, ShortSide) for size in sizes)
 
     @property
     def pads_pictures(self) -> bool:
@@ -457,6 +477,7 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         for name in self.subsets:
             self._check_batches_of(name)
             check_clips(self.for_samples_of(name).decode or {}, self.subsets[name].values)
+        self._check_shared_views()
         self._check_schedule()
         self._check_amounts()
         self._check_holdouts()
@@ -572,18 +593,40 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
             raise ValueError(
                 f"subset {name!r} has resize, but scales decide the size of every image"
             )
-        crop = samples.crop
-        if crop and crop.has_shape_of_size and isinstance(samples.resize, ShortSide):
+        if samples.views:
+            self._check_views_of(name)
+        else:
+            _check_crop(f"subset {name!r}", samples.crop, self.picture_size(name))
+
+    def _check_views_of(self, name: str) -> None:
+        views = self.views_of(name)
+        for view_name, view in views.items():
+            owner = f"view {view_name!r} of subset {name!r}"
+            size = view.resize or self.picture_size(name)
+            _check_crop(owner, view.crop, size)
+            check_stackable(view, size, owner)
+        has_buckets = self.subsets[name].split_by == "aspect"
+        if (self.scales or has_buckets) and all(view.resize for view in views.values()):
             raise ValueError(
-                f"subset {name!r} has crop: {crop.name}, which takes its shape from one size, and "
-                "resize: {short} keeps each picture's. Give resize a size, or set crop to none or "
-                "random_resized"
+                f"{'scales' if self.scales else 'aspect buckets'} would size none of the views of "
+                f"subset {name!r}, since each has its own resize. Remove it from those that are to "
+                "follow them"
             )
-        if crop and (crop.is_random or crop.fraction) and not (samples.resize or self.scales):
-            raise ValueError(
-                f"subset {name!r} has crop: {crop.name}, which needs a size from resize or scales. "
-                "If only some subsets have pictures, set crop on those"
-            )
+
+    def _check_shared_views(self) -> None:
+        """Refuse subsets whose pictures would have different names or counts in one batch."""
+        if self.per_subset or not self.view_names:
+            return
+        counts = {
+            name: {view_name: view.count for view_name, view in self.views_of(name).items()}
+            for name in filter(self.has_geometry, self.subsets)
+        }
+        for one, other in pairwise(counts):
+            if counts[one] != counts[other]:
+                raise ValueError(
+                    f"the subsets {one!r} and {other!r} share batches, so they need views of the "
+                    "same names and counts. Set views on the mix, or set batching: per_subset"
+                )
 
     def _check_holdouts(self) -> None:
         """Refuse subsets that would put equal values of one `holdout.by` on different sides."""
@@ -666,6 +709,21 @@ class Settings(StorageConfig, SampleSettings, OrderSettings):
         raise ValueError(
             f"a schedule in {self.stage_unit} needs batches of one size. {cure}, or write the "
             "schedule in steps"
+        )
+
+
+def _check_crop(owner: str, crop: Crop | None, size: Resize | None) -> None:
+    """Refuse a crop that does not go with the size. `owner` names the subset or the view."""
+    if crop and crop.has_shape_of_size and isinstance(size, ShortSide):
+        raise ValueError(
+            f"{owner} has crop: {crop.name}, which takes its shape from one size, and "
+            "resize: {short} keeps each picture's. Give resize a size, or set crop to none or "
+            "random_resized"
+        )
+    if crop and (crop.is_random or crop.fraction) and not size:
+        raise ValueError(
+            f"{owner} has crop: {crop.name}, which needs a size from resize or scales. "
+            "If only some subsets have pictures, set crop on those"
         )
 
 

@@ -36,6 +36,7 @@ from shardmix.config.values import (
     switch,
     word,
 )
+from shardmix.config.views import Views, refuse_unused_defaults
 from shardmix.util import urls
 from shardmix.util.text import printable
 
@@ -180,11 +181,19 @@ class SampleSettings(Model):
     picture is stretched."""
     flip: Chance | None = None
     """The probability of a horizontal flip."""
+    views: Views | None = None
+    """Several crops of each picture, such as {"local": {"count": 8, "resize": 96}}. A picture jpg
+    then arrives as jpg.local, with the crops on its first axis."""
     transform: Function | None = None
     """A function from a decoded sample to a sample, or its name as module:function."""
     length: Annotated[str, Field(min_length=1)] | None = None
     """Under by_length, what gives a sample's length: a stored value such as json.duration, or a
     field of audio, an array or a list."""
+
+    @model_validator(mode="after")
+    def _check_views(self) -> Self:
+        refuse_unused_defaults(self.views or {}, self.keys_set)
+        return self
 
 
 class ShardSettings(Model):
@@ -470,6 +479,8 @@ class Subset:
         crop: Which part of a picture is kept: center, random or random_resized. With none, the
             whole picture is stretched.
         flip: The probability of a horizontal flip.
+        views: Several crops of each picture, such as {"local": {"count": 8, "resize": 96}}. A
+            picture jpg then arrives as jpg.local, with the crops on its first axis.
         transform: A function from a decoded sample to a sample, or its name as module:function.
         length: Under by_length, what gives a sample's length: a stored value such as json.duration,
             or a field of audio, an array or a list.
@@ -509,6 +520,7 @@ class Subset:
         resize: int | Sequence[int] | Mapping[str, int] | None = None,
         crop: CropName | Mapping[str, Any] | None = None,
         flip: float | None = None,
+        views: Mapping[str, Mapping[str, Any]] | None = None,
         transform: Callable[[dict[str, Any]], dict[str, Any]] | str | None = None,
         length: str | None = None,
         **unknown: Never,

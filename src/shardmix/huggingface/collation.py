@@ -91,6 +91,7 @@ class Collation:
         self._mix_pads = bool(settings.pad)
         self._pads_pictures = settings.pads_pictures
         self._fills = settings.fills
+        self._view_names = settings.view_names
         if not settings.collate:  # a collate expects the padding that it gets without the Trainer
             self._fills = _default_fills(model) | settings.fills
         self._length_fields = {
@@ -210,7 +211,7 @@ class Collation:
         return collate(rows)
 
     def _pad(self, samples: list[Sample], length_field: str | None = None) -> None:
-        pad(samples, self._fills, _IMAGE_NDIMS, length_field)
+        pad(samples, self._fills, _IMAGE_NDIMS, length_field, views=self._view_names)
         if self._pads_pictures:
             pad_pictures(samples, self._fills, _IMAGE_NDIMS)
 

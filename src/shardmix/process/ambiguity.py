@@ -37,8 +37,8 @@ class Ambiguity(Exception):
         self.column = column
 
     def in_field(self, column: Column) -> "Ambiguity":
-        """Return a copy that names the field."""
-        return type(self)(self.reason, self.suggestion, self.advice, column)
+        """Return a copy that names the field, unless this names one already."""
+        return type(self)(self.reason, self.suggestion, self.advice, self.column or column)
 
 
 class AspectMismatch(Ambiguity):

@@ -56,7 +56,12 @@ class Assembler(ABC):
     ) -> None:
         """Apply the setting `pad` to samples that are collated together."""
         pad(
-            samples, self._settings.fills, pictures.picture_axes, length_field, pictures.label_kinds
+            samples,
+            self._settings.fills,
+            pictures.picture_axes,
+            length_field,
+            pictures.label_kinds,
+            self._settings.view_names,
         )
         if self._settings.pads_pictures:
             pad_pictures(samples, self._settings.fills, pictures.picture_axes)

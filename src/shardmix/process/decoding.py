@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardmix.config.decoding import LABEL_KINDS, PHOTO_KINDS, Resize
+from shardmix.config.views import View, name_in_view
 from shardmix.errors import DataError, ShardmixError
 from shardmix.process.clips import CLIP
 from shardmix.process.collate import PictureRows, Sample
@@ -45,6 +47,10 @@ class BatchDecoder:
         names = {subset.catalog.name for subset in mixture.subsets}
         self._reports_geometry = any(map(mixture.settings.has_geometry, names))
         self._reports_clips = any(map(mixture.settings.has_clips, names))
+        # Subsets that share batches have the same views, unless they have no pictures.
+        self._views = [mixture.settings.views_of(catalog.name) for catalog in shards.catalogs]
+        if not mixture.settings.per_subset:
+            self._views = [max(self._views, key=len)] * len(self._views)
         self._picks_fields = any(picker.choices for picker in shards.pickers)
         self._decoders: dict[int, SampleDecoder] = {}  # by catalog
         self.photos: set[str] = set()
@@ -59,6 +65,7 @@ class BatchDecoder:
         """
         samples = []
         geometries: list[Geometry | None] = [None] * len(raw.keys)
+        crops: list[Mapping[str, list[Geometry]]] = [{}] * len(raw.keys)
         # Decoding pixels evicts the interpreter from the processor's caches, which makes the Python
         # around it twice as slow. So headers are read and crops are chosen for all samples first.
         waiting: deque[_WaitingSample] = deque()
@@ -84,6 +91,7 @@ class BatchDecoder:
                 _add_failure(raw, row, error)
                 continue
             geometries[row] = prepared.geometries[0] if prepared.geometries else None
+            crops[row] = prepared.crops
             self.photos.update(
                 field.column.name for field in prepared.pictures if field.kind.name in PHOTO_KINDS
             )
@@ -92,7 +100,8 @@ class BatchDecoder:
                 _decode_waiting(waiting, raw, samples, rows)
         _decode_waiting(waiting, raw, samples, rows)
         if self._reports_geometry:
-            _report_geometries(samples, geometries, rows)
+            views = self._views[self._catalog_of_subset[raw.subset[0]]]
+            _report_geometries(samples, geometries, crops, views, rows)
         return samples
 
     def _new_decoder(self, catalog: int) -> SampleDecoder:
@@ -213,6 +222,8 @@ def _decode_waiting(
         except ShardmixError as error:
             _add_failure(raw, row, error)
         else:
+            for name in prepared.replaced:
+                samples[row].pop(name, None)
             samples[row] |= prepared.values
 
 
@@ -228,15 +239,38 @@ def _store_picture(
 
 
 def _report_geometries(
-    samples: list[Sample], geometries: list[Geometry | None], rows: PictureRows | None
+    samples: list[Sample],
+    geometries: list[Geometry | None],
+    crops: list[Mapping[str, list[Geometry]]],
+    views: Mapping[str, View],
+    rows: PictureRows | None,
 ) -> None:
-    """Add the fields that say what was done to each sample's first picture, or else zeros."""
+    """Add the fields that say what was done to each sample's first picture, or else zeros.
+
+    Args:
+        samples: The samples of a batch.
+        geometries: That picture's geometry in each sample.
+        crops: Its geometries in each sample, by view.
+        views: The batch's views.
+        rows: Gets the arrays, so that they need no stacking.
+    """
     sizes = np.array([each.upright_size if each else (0, 0) for each in geometries], np.int64)
+    arrays = {"__original_size__": sizes}
+    for name, view in views.items():
+        of_view = [each for sample in crops for each in sample.get(name, [None] * view.count)]
+        flips = np.array([each.flipped if each else False for each in of_view])
+        arrays[name_in_view("__crop__", name)] = _boxes_of(of_view).reshape(-1, view.count, 4)
+        arrays[name_in_view("__flipped__", name)] = flips.reshape(-1, view.count)
+    if not views:
+        arrays["__crop__"] = _boxes_of(geometries)
+    for name, numbers in arrays.items():
+        for sample, row in zip(samples, rows.adopt(name, numbers) if rows else numbers):
+            sample[name] = row
+    if not views:
+        for sample, geometry in zip(samples, geometries):
+            sample["__flipped__"] = geometry.flipped if geometry else False
+
+
+def _boxes_of(geometries: Sequence[Geometry | None]) -> NDArray[np.int64]:
     boxes = np.array([tuple(each.box) if each else (0, 0, 0, 0) for each in geometries])
-    crops = np.rint(boxes).astype(np.int64)
-    for name, numbers in (("__original_size__", sizes), ("__crop__", crops)):
-        views = rows.adopt(name, numbers) if rows else numbers
-        for sample, view in zip(samples, views):
-            sample[name] = view
-    for sample, geometry in zip(samples, geometries):
-        sample["__flipped__"] = geometry.flipped if geometry else False
+    return np.rint(boxes).astype(np.int64)

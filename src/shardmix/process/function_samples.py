@@ -38,7 +38,9 @@ class FunctionSamples:
 
     def maker(self, shard_format: ShardFormat) -> SampleMaker:
         picker = FieldPicker(self._settings, self._subset, None, shard_format)
-        decoder = SampleDecoder(self._settings, self._subset, inferred_kinds={}, evaluation=True)
+        decoder = SampleDecoder(
+            self._settings, self._subset, inferred_kinds={}, evaluation=True, makes_views=False
+        )
         # What a join may give to a batch is left out, and does not pass for an absent field.
         joined = {
             name

@@ -1,13 +1,14 @@
 """The setting `pad`: pads the arrays in a batch's samples to one length or one size."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
 import torch
 
 from shardmix.config.lengths import LABELS
+from shardmix.config.views import view_of
 from shardmix.errors import ConfigError, DataError
 from shardmix.process.collate import Sample, columns_of, is_array
 from shardmix.util.text import printable
@@ -26,6 +27,7 @@ def pad(
     picture_axes: Mapping[str, int],
     length_field: str | None = None,
     label_kinds: Mapping[str, str] | None = None,
+    views: Set[str] = frozenset(),
 ) -> None:
     """Pad the first axis of each field's arrays in place, and add the lengths as NAME_lengths.
 
@@ -40,26 +42,29 @@ def pad(
             number.
         length_field: The field by whose length these samples were batched together.
         label_kinds: The kind of each field of labels. A camera's matrix has no length.
+        views: The names of the mix's views. Their fields have the crops first, so the next axis
+            is padded.
     """
     for name, values in columns_of(samples).items():
         label_kind = (label_kinds or {}).get(name)
         if name.startswith("__") or label_kind == "intrinsics":
             continue
+        axis = 1 if view_of(name) in views else 0
         if label_kind == "points":
-            values = _with_shapes_for_no_points(values)
+            values = _with_shapes_for_no_points(values, axis)
         if name == length_field or name in fills or _PER_TOKEN_NAME.search(name):
             values = _lists_to_arrays(values)
         present = [value for value in values if value is not None]
-        if not present or not all(is_array(value) and value.ndim for value in present):
+        if not present or not all(is_array(value) and value.ndim > axis for value in present):
             continue
-        if picture_axes.get(name) == present[0].ndim < _VIDEO_AXES:
+        if picture_axes.get(name) == present[0].ndim < _VIDEO_AXES + axis:
             continue
         fill = _fill_of(name, fills)
-        longest = max(map(len, present))
+        longest = max(value.shape[axis] for value in present)
         for sample, value in zip(samples, values):
-            _add_field(sample, f"{name}_lengths", 0 if value is None else len(value))
+            _add_field(sample, f"{name}_lengths", 0 if value is None else value.shape[axis])
             if value is not None:
-                shape = (longest, *value.shape[1:])
+                shape = (*value.shape[:axis], longest, *value.shape[axis + 1 :])
                 sample[name] = _pad_to(_widen_for_fill(value, fill), shape, fill)
 
 
@@ -154,12 +159,14 @@ def _pad_to(array: Any, shape: tuple[int, ...], fill: float) -> Any:
     return padded
 
 
-def _with_shapes_for_no_points(values: list[Any]) -> list[Any]:
+def _with_shapes_for_no_points(values: list[Any], axis: int) -> list[Any]:
     """Give an empty array of points the others' axes, which an empty list in JSON does not show."""
-    filled = [value for value in values if is_array(value) and value.ndim and len(value)]
+    lengths = [each.shape[axis] if is_array(each) and each.ndim > axis else None for each in values]
+    filled = [value for value, length in zip(values, lengths) if length]
     if not filled:
         return values
-    return [filled[0][:0] if is_array(each) and each.shape[:1] == (0,) else each for each in values]
+    empty = filled[0][:, :0] if axis else filled[0][:0]
+    return [empty if length == 0 else value for value, length in zip(values, lengths)]
 
 
 def _lists_to_arrays(values: list[Any]) -> list[Any]:

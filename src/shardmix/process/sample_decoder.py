@@ -8,18 +8,20 @@ pictures have to be cropped alike, so decoding takes three steps:
 3. `decode_pictures` decodes each picture straight into its geometry.
 
 `prepare` takes the first two steps, and `decode` takes all three. Boxes, points and intrinsics join
-the pictures after the second step.
+the pictures after the second step. Under `views`, each is then replaced with one for each view.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardmix.config.clips import is_read_for_times
-from shardmix.config.decoding import LABEL_KINDS, PICTURE_KINDS, Kind, Resize, ShortSide
+from shardmix.config.decoding import LABEL_KINDS, PICTURE_KINDS, Kind, Resize
 from shardmix.config.settings import Settings
+from shardmix.config.subset import choices_in
 from shardmix.errors import ConfigError, DataError, ShardmixError
 from shardmix.mixture.inferred_kinds import ImageCheck, InferredKind, InferredKinds
 from shardmix.plan.scales import Size
@@ -44,7 +46,9 @@ from shardmix.process.kinds import (
 from shardmix.process.labels import FieldLabels, attach_labels, check_without_picture
 from shardmix.process.media.arrays import ArrayWithUnknownAxes
 from shardmix.process.media.labels import StoredLabels
+from shardmix.process.views import ViewChooser
 from shardmix.read.fields import Column
+from shardmix.util.images import is_image
 from shardmix.util.text import describe_error, printable
 
 _UNLISTED = math.inf
@@ -91,6 +95,8 @@ class PreparedSample(NamedTuple):
     pictures: list[FieldPicture]
     geometries: list[Geometry]  # one for each picture
     unmoved_labels: Sequence[FieldLabels] = ()  # those of a sample without pictures
+    crops: Mapping[str, list[Geometry]] = {}  # by view, those of the first picture
+    replaced: Set[str] = frozenset()  # the fields whose views have taken their place
 
 
 def _pixels_as_they_are(field: FieldPicture | FieldLabels, pixels: Any) -> Any:
@@ -106,6 +112,7 @@ class SampleDecoder:
         inferred_kinds: What the subset's first samples have shown about its fields.
         evaluation: True to crop at the centre and never flip.
         find_decoder: Returns a field's decoder, given its configured kind.
+        makes_views: False gives each picture once, under its plain name, despite `views`.
     """
 
     def __init__(
@@ -115,6 +122,7 @@ class SampleDecoder:
         inferred_kinds: InferredKinds,
         evaluation: bool,
         find_decoder: Callable[[Column, Kind], Decoder | None] = decoder_for,
+        makes_views: bool = True,
     ) -> None:
         sample_settings = settings.for_samples_of(subset)
         self.configured_kinds = sample_settings.decode or {}
@@ -127,7 +135,8 @@ class SampleDecoder:
         if settings.has_clips(subset):
             self._cutter = ClipCutter(evaluation, settings.subsets[subset].expand, settings.limits)
         self._listed_picks = settings.listed_fields_of(subset)
-        self._may_flip = bool(sample_settings.flip)
+        views = settings.views_of(subset)
+        self._may_flip = bool(sample_settings.flip) or any(view.flip for view in views.values())
         self._chooser = GeometryChooser(
             crop=sample_settings.crop,
             flip=sample_settings.flip,
@@ -135,6 +144,13 @@ class SampleDecoder:
             has_aspect_buckets=settings.subsets[subset].split_by == "aspect",
         )
         self._field_decoders: dict[Column, FieldDecoder] = {}
+        self._views = ViewChooser(views, self._chooser) if views and makes_views else None
+        # These are renamed for the views also where a sample lacks them.
+        self._picked_pictures = [
+            name
+            for name, pick in (sample_settings.fields or {}).items()
+            if self._views and self._is_for_pictures(Column(name=name, field=choices_in(pick)[0]))
+        ]
 
     def decode(
         self,
@@ -169,11 +185,12 @@ class SampleDecoder:
         try:
             sample = self.open(stored, seed, entry)
             geometries = self.choose_geometries(sample, size, seed)
+            prepared = PreparedSample(sample.values, sample.pictures, geometries)
             if sample.labels:
-                return self.with_labels(sample, geometries)
+                prepared = self.with_labels(sample, geometries)
         except Ambiguity as ambiguity:
             raise self._refusal(ambiguity) from None
-        return PreparedSample(sample.values, sample.pictures, geometries)
+        return self._in_views(self._views, prepared, stored) if self._views else prepared
 
     def with_labels(self, sample: OpenSample, geometries: list[Geometry]) -> PreparedSample:
         """Give a sample's labels the geometries of their pictures. May raise `Ambiguity`."""
@@ -249,6 +266,8 @@ class SampleDecoder:
     ) -> list[Geometry]:
         """Return the geometry of each picture. `size` and `seed` are those of `prepare`.
 
+        Under `views` these are the geometries for the first crop, followed by those for the others.
+
         Raises:
             Ambiguity: An image does not fit its inferred kind, or an array without a kind looks
                 like a picture and would no longer line up with the others.
@@ -256,8 +275,9 @@ class SampleDecoder:
         for field in sample.pictures:
             if self._field_decoders[field.column].image_check != "nothing":
                 self._check_image(field, sample)
-        geometries = self._chooser.choose(sample.pictures, size, seed) if sample.pictures else []
-        if type(size) is ShortSide:
+        chooser = self._views or self._chooser
+        geometries = chooser.choose(sample.pictures, size, seed) if sample.pictures else []
+        if self._settings.keeps_shapes:
             self._check_scaled_sizes(sample.pictures, geometries)
         if sample.array_holders:
             moves_pixels = self.has_geometry or any(each.orientation != 1 for each in geometries)
@@ -326,6 +346,41 @@ class SampleDecoder:
                 raise _error_in_field(column, error) from error
         return decoded, start_and_length(clips)
 
+    def _in_views(
+        self,
+        views: ViewChooser,
+        sample: PreparedSample,
+        stored: Iterable[Column],
+    ) -> PreparedSample:
+        """Replace each of a sample's pictures with one for each view."""
+        count = len(sample.pictures)
+        followers = [
+            (field, sample.geometries[i::count]) for i, field in enumerate(sample.pictures)
+        ]
+        replaced = {field.column.name for field, _ in followers}
+        replaced.update(self._picked_pictures, [each.column.name for each in sample.unmoved_labels])
+        for column in stored:
+            may_be_empty = isinstance(sample.values.get(column.name), list | None)
+            if may_be_empty and self._is_for_pictures(column):
+                replaced.add(column.name)
+        values = views.renamed(dict.fromkeys(self._picked_pictures) | sample.values, replaced)
+        crops = views.by_view(followers[0][1]) if followers else {}
+        labels = [each for field in sample.unmoved_labels for each in views.repeated(field)]
+        prepared = PreparedSample(values, [], [], labels, crops, replaced)
+        for field, of_crops in followers:
+            for picture, geometry in views.split(field, of_crops):
+                prepared.pictures.append(picture)
+                prepared.geometries.append(geometry)
+        return prepared
+
+    def _is_for_pictures(self, column: Column) -> bool:
+        """Tell whether a field is known to have pictures or labels wherever it has a value."""
+        kind = configured_kind(column, self.configured_kinds, self.has_geometry)
+        if kind.name != "auto":
+            return kind.name in (*PICTURE_KINDS, *LABEL_KINDS)
+        inferred = self._inferred_kinds.get(column.name)
+        return inferred.kind.name in PICTURE_KINDS if inferred else is_image(extension_of(column))
+
     def _refusal(self, ambiguity: Ambiguity) -> ShardmixError:
         """Return the error for an ambiguity, with the `decode` line that would settle it."""
         unclear = unclear_kind_error([ambiguity], self.configured_kinds)
@@ -336,6 +391,8 @@ class SampleDecoder:
         return unclear
 
     def _new_field_decoder(self, column: Column) -> FieldDecoder:
+        if self._views:
+            self._views.check_name(column.name)
         configured = configured_kind(column, self.configured_kinds, self.has_geometry)
         decoder = self._find_decoder(column, configured)
         has_no_decoder = decoder is None and configured.name == "auto"
@@ -403,7 +460,7 @@ class SampleDecoder:
 
     def _check_scaled_sizes(self, pictures: list[FieldPicture], geometries: list[Geometry]) -> None:
         """Raise for a picture so narrow that scaling up its shorter side exceeds the limits."""
-        for field, geometry in zip(pictures, geometries):
+        for field, geometry in zip(itertools.cycle(pictures), geometries):
             try:
                 self._field_decoders[field.column].context.check_pixels(*geometry.size)
             except DataError as error:

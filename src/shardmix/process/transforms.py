@@ -35,8 +35,13 @@ def transformed(transform: Callable[[Sample], Any], sample: Sample) -> Sample:
             "return the sample as a dict. To leave samples out, use where. For another kind of "
             "batch, use collate"
         )
-    kept = {name: sample[name] for name in sample if name.startswith("__") and name.endswith("__")}
+    kept = {name: sample[name] for name in sample if _is_ours(name)}
     return {**kept, **result}
+
+
+def _is_ours(name: str) -> bool:
+    """Tell whether a name is one such as ``__key__``, or ``__crop__.global`` for a view."""
+    return name.startswith("__") and (name.endswith("__") or "__." in name)
 
 
 @contextlib.contextmanager

@@ -80,6 +80,8 @@ class Mixer(IterableDataset[Any]):
         crop: Which part of a picture is kept: center, random or random_resized. With none, the
             whole picture is stretched.
         flip: The probability of a horizontal flip.
+        views: Several crops of each picture, such as {"local": {"count": 8, "resize": 96}}. A
+            picture jpg then arrives as jpg.local, with the crops on its first axis.
         transform: A function from a decoded sample to a sample, or its name as module:function.
         length: Under by_length, what gives a sample's length: a stored value such as json.duration,
             or a field of audio, an array or a list.
@@ -148,6 +150,7 @@ class Mixer(IterableDataset[Any]):
         resize: int | Sequence[int] | Mapping[str, int] | None = None,
         crop: CropName | Mapping[str, Any] | None = None,
         flip: float | None = None,
+        views: Mapping[str, Mapping[str, Any]] | None = None,
         transform: Callable[[dict[str, Any]], dict[str, Any]] | str | None = None,
         length: str | None = None,
         exact_resize: bool = False,
