@@ -23,6 +23,7 @@ BENCHMARKS = {
     "lengths": ("lengths", "packing and batches by length"),
     "tokens": ("tokens.command", "tokens per second from token files, beside Megatron, litdata and Grain"),
     "chat": ("chat", "packed chats, beside the bare template and tokenizer"),
+    "folder": ("folder", "a folder of JPEGs with random crops, beside a DataLoader over Pillow"),
     "selection": ("selection", "selecting from 100 million Parquet rows"),
     "holdout": ("holdout", "what a hold-out costs training, and what evaluating it reads"),
     "expand": ("expand", "the bytes that expand fetches of short and long recordings"),

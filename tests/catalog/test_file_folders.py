@@ -10,7 +10,7 @@ import shardmix
 from shardmix import ConfigError, Mixer, Subset
 from shardmix.catalog.finding.file_folders import row_files, walking
 from shardmix.cli import check
-from tests.support.data import image_bytes, index, warnings_of, write_config
+from tests.support.data import image_bytes, index, write_config
 from tests.support.resume import global_epoch, loaders
 from tests.support.rows import samples_of
 from tests.support.stores import s3_store
@@ -178,9 +178,11 @@ def test_a_machine_lists_a_folder_again_only_when_it_has_changed(tmp_path, monke
     assert labels(write(tmp_path, ["cat/old/7.jpg"])) == PETS | {"cat/old/7.jpg": 0}
 
 
+@pytest.mark.filterwarnings("ignore:cannot write to the cache")
 def test_a_folder_is_read_where_the_cache_cannot_be_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardmix.storage.base._warned", set())  # other tests expect that warning
     monkeypatch.setenv("SHARDMIX_CACHE", str(write(tmp_path, ["file"]) / "file/cache"))
-    warnings_of(lambda: None if labels(write(tmp_path / "pets", PETS)) == PETS else pytest.fail("other samples"))
+    assert labels(write(tmp_path / "pets", PETS)) == PETS
 
 
 def test_a_state_outlasts_new_files_only_with_an_index(tmp_path, monkeypatch):
@@ -202,8 +204,13 @@ def test_a_state_outlasts_new_files_only_with_an_index(tmp_path, monkeypatch):
     assert [batch["__key__"] for batch in resumed] == rest
 
     index(folder, shard_format="folder")
-    with pytest.raises(shardmix.StateError, match="had 60 samples and now has 62"):
+    with pytest.raises(shardmix.StateError, match=r"had 60 samples and now has 62.*folder has other files"):
         loaders(subsets, 1, state=state, batch_size=5, lanes=2)
+    with pytest.raises(shardmix.StateError, match="rename the subset"):
+        loaders(subsets, 1, batch_size=5, lanes=2)[0].load_state_dict(state, adapt=True)
+    [renamed] = loaders({"more": subsets["s"]}, 1, batch_size=5, lanes=2)
+    renamed.load_state_dict(state, adapt=True)
+    assert next(iter(renamed))["__subset__"] == ["more"] * 5
 
 
 def test_a_file_that_has_gone_is_left_to_on_error(tmp_path):
@@ -241,7 +248,8 @@ def test_selections_read_no_file_and_a_holdout_outlasts_new_files(server, tmp_pa
     before = held()
     assert len({key[:3] for key in before}) == 10
     shutil.rmtree(folder / "_shardmix")
-    assert write(folder, ["c00/0.jpg"]) and held() - {"c00/0.jpg"} == before
+    write(folder, ["c00/0.jpg"])
+    assert held() - {"c00/0.jpg"} == before
 
 
 def test_a_bucket_gives_the_samples_of_its_local_copy(moto, tmp_path, monkeypatch):

@@ -38,6 +38,10 @@ _SAVE_AGAIN = (
     "Load it once with the config that it was saved with, and save it again. That state can be "
     "adapted"
 )
+RESTORE_FOLDER = (
+    "Its folder has other files than the run had. Undo that change and run `shardmix index`, after "
+    "which new files do no harm. Or rename the subset and pass adapt=True, to start a new pass"
+)
 GO_ON_AFTER = (
     "To go on without repeats after any change, write the used samples with the earlier config, by "
     "Loader.save_used or `shardmix used`. Give this mix that file as after, and load no state"
@@ -113,6 +117,8 @@ def _cannot_keep_pass(
                     f"subset {printable(subset.name)!r} cannot keep its pass, because it {cause}. "
                     f"{GO_ON_AFTER}"
                 )
+    if catalog.folder:
+        return StateError(f"{catalog.description} cannot keep its pass. {RESTORE_FOLDER}")
     if any(subset.unused for subset in subsets):
         cause = "it has other shards, and its first pass is of the samples that were left before"
     elif first.items.can_add_shards:

@@ -9,7 +9,7 @@ from shardmix.config.settings import Settings
 from shardmix.errors import ConfigError, StateError
 from shardmix.mixture.changing import taken_over
 from shardmix.mixture.differences import setting_differences, subset_differences
-from shardmix.mixture.earlier_plan import GO_ON_AFTER, earlier_data, earlier_plan
+from shardmix.mixture.earlier_plan import GO_ON_AFTER, RESTORE_FOLDER, earlier_data, earlier_plan
 from shardmix.mixture.fingerprints import (
     Row,
     has_same_shards,
@@ -298,7 +298,10 @@ def _cures(mixture: Mixture, saved: SavedRun, comparison: _Comparison) -> str:
         by_catalog = {
             subset.catalog: rows[subset.name] for subset in mixture.subsets if subset.name in rows
         }
-        if not all(has_same_shards(row, catalog) for catalog, row in by_catalog.items()):
+        changed = [side for side, row in by_catalog.items() if not has_same_shards(row, side)]
+        if any(catalog.folder for catalog in changed):
+            return RESTORE_FOLDER
+        if changed:
             cures.append(_NAME_THE_SHARDS)
         cures.append(GO_ON_AFTER)
     return ". ".join(cures)
